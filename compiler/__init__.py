@@ -1,0 +1,1 @@
+"""Computation in, object code out. Knows no processes."""

@@ -1,0 +1,78 @@
+"""How compiled code is called, and the table through which alone it reaches the outside.
+
+An object file exports
+
+    i32 replica_run(Runtime *runtime, void **arguments, void **results, void *arena,
+                    void *constants)
+
+`arguments` and `results` hold one pointer per leaf, depth first, each to a dense array in the
+layout that the program's shapes give, aligned to its element at least. Arguments are only read,
+and results overlap nothing. `arena` has `Program.arena_bytes(threads)` bytes, aligned to 64 and
+with any contents. The function returns 0, `ABORTED`, or the first other status that an entry
+point gave it. It keeps no state between calls, so many threads may run it at once.
+"""
+
+import ctypes
+import enum
+
+RUN_SYMBOL = "replica_run"
+ALIGNMENT = 64
+
+OK = 0
+ABORTED = 1  # the abort flag was seen; a runtime gives its own meanings to higher statuses
+
+
+class Entry(enum.Enum):
+    """The entry points that take a site. Each value is the name of its field in `Runtime`."""
+
+    INFEED = "infeed"
+    OUTFEED = "outfeed"
+    COLLECTIVE = "collective"
+    SEND = "send"
+    RECEIVE = "receive"
+    HOST_CALL = "host_call"
+
+
+_POINTER, _I32, _I64 = ctypes.c_void_p, ctypes.c_int32, ctypes.c_int64
+
+RunFunction = ctypes.CFUNCTYPE(_I32, _POINTER, _POINTER, _POINTER, _POINTER, _POINTER)
+
+# status = entry(context, site, buffers): `site` indexes `Program.sites`, and `buffers` points to
+# the site's operands and then its results. Results never overlap operands. Once the entry point
+# returns, the program may overwrite any of them.
+EntryPoint = ctypes.CFUNCTYPE(_I32, _POINTER, _I64, ctypes.POINTER(_POINTER))
+
+# task(closure, begin, end, thread) does trips [begin, end). `thread`, below `Runtime.threads`,
+# picks scratch memory, so two tasks that run at once must differ in it.
+Task = ctypes.CFUNCTYPE(None, _POINTER, _I64, _I64, _I64)
+
+# status = parallel_for(pool, task, closure, count) covers [0, count) once, in any pieces. Pool
+# threads must take on the caller's floating-point mode. Never called when `threads` is 1.
+ParallelFor = ctypes.CFUNCTYPE(_I32, _POINTER, _POINTER, _POINTER, _I64)
+
+# combine(out, left, right, count) sets out[i] = reducer(left[i], right[i]) for `count` elements.
+# `out` may be exactly `left` or `right`.
+Combine = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _I64)
+
+
+class Runtime(ctypes.Structure):
+    """The table that a caller passes in. Every field is one 64-bit word."""
+
+    _fields_ = (
+        ("context", _POINTER),  # the first argument of every `Entry`
+        *((entry.value, _POINTER) for entry in Entry),
+        ("pool", _POINTER),
+        ("parallel_for", _POINTER),
+        ("threads", _I64),
+        ("abort", _POINTER),  # an i32 that every loop polls; anything but 0 ends the run
+        ("replica", _I64),
+        ("seed", ctypes.c_uint64),
+        ("draws", ctypes.c_uint64),  # random operations run so far; the caller starts it at 0
+        ("counters", _POINTER),  # if profiled, u64 (cycles, calls) for each of `Program.steps`
+    )
+
+
+def word(field: str) -> int:
+    """Which word of `Runtime` holds a field."""
+    offset: int = getattr(Runtime, field).offset
+    return offset // 8

@@ -1,0 +1,1 @@
+"""Kernels and the control function that calls them."""

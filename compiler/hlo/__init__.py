@@ -1,0 +1,1 @@
+"""The intermediate representation: types, shapes, instructions and computations."""

@@ -1,0 +1,82 @@
+"""The kinds of attribute that an opcode can declare, and their structured values."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Form(enum.Enum):
+    """How an attribute is written in HLO text. Every value is immutable and hashable."""
+
+    INT = enum.auto()
+    INTS = enum.auto()  # {1,2}: a tuple of int
+    FLOAT = enum.auto()
+    BOOL = enum.auto()
+    WORD = enum.auto()  # LT: a str
+    STRING = enum.auto()  # "quoted": a str
+    RAW = enum.auto()  # any balanced text, kept as a str
+    COMPUTATION = enum.auto()
+    COMPUTATIONS = enum.auto()  # {a, b}: a tuple of Computation
+    GROUPS = enum.auto()  # {{0,1},{2,3}} in any spelling: a tuple of tuples of int
+    WINDOW = enum.auto()  # a tuple of WindowDimension
+    PADDING = enum.auto()  # a tuple of Padding
+    RANGES = enum.auto()  # {[a:b:c]}: a tuple of Range
+    DIM_LABELS = enum.auto()  # ConvolutionDimensions
+    SHAPE = enum.auto()  # a Shape, layout included
+    # These stand between the parentheses, in place of operands.
+    NUMBER = enum.auto()  # parameter(0): an int
+    LITERAL = enum.auto()  # constant({1, 2}): a Literal
+    # These are not written as attributes: the text's declared shapes supply them.
+    RESULT_SHAPE = enum.auto()  # a Shape without layout
+    RESULT_TYPE = enum.auto()  # an ElementType
+    RESULT_LAYOUT = enum.auto()  # minor to major: a tuple of int, or None
+    OPERAND_LAYOUT = enum.auto()  # the same, of operand 0
+
+
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One attribute of an opcode. Its key in the record is its name in HLO text."""
+
+    form: Form
+    default: Any = REQUIRED
+
+
+class Range(NamedTuple):
+    start: int
+    limit: int
+    stride: int = 1
+
+
+class Padding(NamedTuple):
+    low: int
+    high: int
+    interior: int = 0
+
+
+class WindowDimension(NamedTuple):
+    size: int
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    base_dilation: int = 1  # lhs_dilate
+    window_dilation: int = 1  # rhs_dilate
+    reversed: bool = False  # rhs_reversal
+
+
+class ConvolutionDimensions(NamedTuple):
+    """Which dimension of each array plays which part."""
+
+    input_batch: int
+    input_feature: int
+    input_spatial: tuple[int, ...]
+    kernel_input_feature: int
+    kernel_output_feature: int
+    kernel_spatial: tuple[int, ...]
+    output_batch: int
+    output_feature: int
+    output_spatial: tuple[int, ...]

@@ -1,0 +1,186 @@
+"""Shapes: arrays with an optional layout, nested tuples of them, and tokens."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.hlo.types import TOKEN, TUPLE, ElementType, element_type
+
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 48  # keeps every byte offset far inside 64 bits
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class Shape:
+    """The type of a value: `Shape(np.float32, (3, 4))`, `Shape.tuple_of(a, b)` or a token.
+
+    `layout` lists the dimensions from minor to major; None means row-major. Layouts belong to
+    arguments, results and feeds. The shape of an instruction never has one.
+    """
+
+    type: ElementType
+    dims: tuple[int, ...]
+    layout: tuple[int, ...] | None
+    elements: tuple[Shape, ...]
+    size: int = field(compare=False)
+
+    def __init__(
+        self,
+        dtype: ElementType | DTypeLike,
+        dims: Iterable[int] = (),
+        layout: Iterable[int] | None = None,
+        *,
+        elements: tuple[Shape, ...] = (),
+    ) -> None:
+        dims = _integers("dimensions", dims)
+        size = math.prod(dims)
+        if dims:
+            _check_dimensions(dims, size)
+        if layout is not None:
+            layout = _integers("layout", layout)
+            if sorted(layout) != list(range(len(dims))):
+                raise InvalidArgumentError(
+                    f"the layout {layout} does not fit the dimensions {dims}: "
+                    f"it must list each of the {len(dims)} once, from minor to major"
+                )
+        assign = object.__setattr__
+        assign(self, "type", element_type(dtype))
+        assign(self, "dims", dims)
+        assign(self, "layout", layout)
+        assign(self, "elements", elements)
+        assign(self, "size", size)
+
+    @staticmethod
+    def tuple_of(*elements: Shape) -> Shape:
+        """The shape of a tuple with these members."""
+        for index, element in enumerate(elements):
+            if not isinstance(element, Shape):
+                raise InvalidArgumentError(f"tuple member {index} must be a Shape, got {element!r}")
+        return Shape(TUPLE, elements=elements)
+
+    @staticmethod
+    def token() -> Shape:
+        """The shape of a value that carries no data and only orders effects."""
+        return Shape(TOKEN)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def is_tuple(self) -> bool:
+        return self.type is TUPLE
+
+    @property
+    def is_token(self) -> bool:
+        return self.type is TOKEN
+
+    @property
+    def is_array(self) -> bool:
+        return self.type is not TUPLE and self.type is not TOKEN
+
+    @property
+    def nbytes(self) -> int:
+        if self.type is TUPLE:
+            return sum(element.nbytes for element in self.elements)
+        return self.size * self.type.bytes
+
+    @property
+    def major_to_minor(self) -> tuple[int, ...]:
+        """The dimensions in the order in which memory holds them."""
+        return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
+
+    def with_dims(self, dims: Iterable[int]) -> Shape:
+        return Shape(self.type, dims)
+
+    def with_type(self, dtype: ElementType | DTypeLike) -> Shape:
+        return Shape(dtype, self.dims)
+
+    def with_layout(self, layout: Iterable[int] | None) -> Shape:
+        return Shape(self.type, self.dims, layout)
+
+    def without_layout(self) -> Shape:
+        return self.map_leaves(lambda leaf: leaf if leaf.layout is None else leaf.with_layout(None))
+
+    def leaves(self) -> Iterator[Shape]:
+        """The arrays, depth first. Tokens have no data and are left out."""
+        if self.type is TUPLE:
+            for element in self.elements:
+                yield from element.leaves()
+        elif self.type is not TOKEN:
+            yield self
+
+    def map_leaves(self, function: Callable[[Shape], Shape]) -> Shape:
+        if self.type is TUPLE:
+            return Shape(TUPLE, elements=tuple(e.map_leaves(function) for e in self.elements))
+        return self if self.type is TOKEN else function(self)
+
+    def __str__(self) -> str:
+        if self.type is TUPLE:
+            return f"({', '.join(map(str, self.elements))})"
+        layout = "" if self.layout is None else f"{{{','.join(map(str, self.layout))}}}"
+        return f"{self.type.name}[{','.join(map(str, self.dims))}]{layout}"
+
+    def __repr__(self) -> str:
+        return f"Shape({self})"
+
+    def to_plain(self) -> list[Any]:
+        """Lists, strings and numbers, for msgpack and JSON."""
+        if self.type is TUPLE:
+            return ["tuple", [element.to_plain() for element in self.elements]]
+        return [self.type.name, list(self.dims), None if self.layout is None else list(self.layout)]
+
+    @staticmethod
+    def from_plain(plain: Sequence[Any]) -> Shape:
+        if plain[0] == "tuple":
+            return Shape.tuple_of(*map(Shape.from_plain, plain[1]))
+        return Shape.token() if plain[0] == "token" else Shape(*plain)
+
+
+@dataclass(frozen=True)
+class ProgramShape:
+    """What a computation takes and returns."""
+
+    parameters: tuple[Shape, ...]
+    result: Shape
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.parameters))}) -> {self.result}"
+
+
+def row_major_strides(dims: Sequence[int]) -> tuple[int, ...]:
+    """The distance, in elements, between neighbours along each dimension."""
+    strides = [1] * len(dims)
+    for axis in range(len(dims) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * dims[axis]
+    return tuple(strides)
+
+
+def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise InvalidArgumentError(
+            f"a shape's {what} must be a sequence of integers, got {values!r}"
+        ) from None
+
+
+def _check_dimensions(dims: tuple[int, ...], size: int) -> None:
+    if len(dims) > MAX_RANK:
+        raise ResourceExhaustedError(f"a shape has rank {len(dims)}; the limit is {MAX_RANK}")
+    if min(dims) < 0:
+        raise InvalidArgumentError(f"dimensions cannot be negative, got {dims}")
+    if (size or math.prod(d for d in dims if d)) > MAX_ELEMENTS:
+        raise ResourceExhaustedError(f"the dimensions {dims} pass the limit of 2**48 elements")

@@ -1,0 +1,144 @@
+"""The 15 element types, and their NumPy counterparts."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from compiler.errors import InvalidArgumentError
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Kind(enum.Flag):
+    """A family of element types. Rules name what they accept as a union of these."""
+
+    PRED = enum.auto()
+    SIGNED = enum.auto()
+    UNSIGNED = enum.auto()
+    FLOAT = enum.auto()
+    COMPLEX = enum.auto()
+    TUPLE = enum.auto()
+    TOKEN = enum.auto()
+
+    INTEGER = SIGNED | UNSIGNED
+    INEXACT = FLOAT | COMPLEX
+    NUMBER = INTEGER | INEXACT
+    ANY = PRED | NUMBER
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ElementType:
+    """There is one instance of each, so types compare by identity."""
+
+    name: str
+    kind: Kind
+    dtype: np.dtype[Any]
+    bytes: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name.upper()
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.bytes
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind is Kind.SIGNED or self.kind is Kind.UNSIGNED
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether this is a signed integer."""
+        return self.kind is Kind.SIGNED
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind is Kind.COMPLEX
+
+    @property
+    def real(self) -> ElementType:
+        """The type of a complex number's parts; any other type itself."""
+        return F32 if self is C64 else F64 if self is C128 else self
+
+    @property
+    def arithmetic(self) -> ElementType:
+        """The type in which this one is computed and accumulated: f32 for the half floats."""
+        return F32 if self is F16 or self is BF16 else self
+
+    @property
+    def lowest(self) -> int | float:
+        """The value that no other is below."""
+        return -np.inf if self.is_float else -(1 << self.bits - 1) if self.is_signed else 0
+
+    @property
+    def highest(self) -> int | float:
+        """The value that no other is above."""
+        if self.is_integer:
+            return (1 << self.bits - self.is_signed) - 1
+        return np.inf if self.is_float else 1
+
+
+def _array_type(name: str, kind: Kind, dtype: DTypeLike) -> ElementType:
+    return ElementType(name, kind, np.dtype(dtype), np.dtype(dtype).itemsize)
+
+
+PRED = _array_type("pred", Kind.PRED, np.bool_)
+S8 = _array_type("s8", Kind.SIGNED, np.int8)
+S16 = _array_type("s16", Kind.SIGNED, np.int16)
+S32 = _array_type("s32", Kind.SIGNED, np.int32)
+S64 = _array_type("s64", Kind.SIGNED, np.int64)
+U8 = _array_type("u8", Kind.UNSIGNED, np.uint8)
+U16 = _array_type("u16", Kind.UNSIGNED, np.uint16)
+U32 = _array_type("u32", Kind.UNSIGNED, np.uint32)
+U64 = _array_type("u64", Kind.UNSIGNED, np.uint64)
+F16 = _array_type("f16", Kind.FLOAT, np.float16)
+BF16 = _array_type("bf16", Kind.FLOAT, ml_dtypes.bfloat16)
+F32 = _array_type("f32", Kind.FLOAT, np.float32)
+F64 = _array_type("f64", Kind.FLOAT, np.float64)
+C64 = _array_type("c64", Kind.COMPLEX, np.complex64)
+C128 = _array_type("c128", Kind.COMPLEX, np.complex128)
+TUPLE = ElementType("tuple", Kind.TUPLE, np.dtype(object), 0)
+TOKEN = ElementType("token", Kind.TOKEN, np.dtype(object), 0)
+
+ELEMENT_TYPES = (PRED, S8, S16, S32, S64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128)
+TYPES_BY_NAME = {t.name: t for t in ELEMENT_TYPES}
+# NumPy's file formats store bfloat16 as two opaque bytes.
+_TYPES_BY_DTYPE = {t.dtype: t for t in ELEMENT_TYPES} | {np.dtype("V2"): BF16}
+_INTEGERS = {(t.bits, t.is_signed): t for t in ELEMENT_TYPES if t.is_integer}
+
+
+def element_type(spelling: ElementType | DTypeLike) -> ElementType:
+    """The element type meant by a NumPy dtype of any byte order, or by a name such as "f32"."""
+    if isinstance(spelling, ElementType):
+        return spelling
+    if isinstance(spelling, str) and spelling in TYPES_BY_NAME:
+        return TYPES_BY_NAME[spelling]
+    try:
+        dtype = np.dtype(spelling)
+        return _TYPES_BY_DTYPE[dtype if dtype.isnative else dtype.newbyteorder("=")]
+    except (TypeError, ValueError, KeyError):
+        supported = ", ".join(t.dtype.name for t in ELEMENT_TYPES)
+        raise InvalidArgumentError(
+            f"{spelling!r} is not a supported element type; use one of {supported}"
+        ) from None
+
+
+def integer_type(bits: int, *, signed: bool) -> ElementType:
+    return _INTEGERS[bits, signed]
+
+
+def complex_type(part: ElementType) -> ElementType:
+    return C128 if part is F64 else C64

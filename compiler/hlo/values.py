@@ -1,0 +1,82 @@
+"""Host values: NumPy arrays, nested tuples of them, and None for a token."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, element_type
+
+HostValue: TypeAlias = Any  # Array | tuple[HostValue, ...] | None
+
+MAX_TUPLE_DEPTH = 64
+
+
+def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
+    """What a user passed, as arrays of a supported type in native byte order, with any strides."""
+    if isinstance(value, tuple):
+        if len(path) == MAX_TUPLE_DEPTH:
+            raise InvalidArgumentError(f"tuples may nest {MAX_TUPLE_DEPTH} deep at most")
+        return tuple(as_host_value(item, (*path, index)) for index, item in enumerate(value))
+    try:
+        array = np.asarray(value)
+        dtype = element_type(array.dtype).dtype
+    except (InvalidArgumentError, ValueError, TypeError) as error:
+        member = f"tuple member {''.join(f'[{i}]' for i in path)}: " if path else ""
+        raise InvalidArgumentError(
+            f"{member}expected an array or a tuple of arrays, got {reprlib.repr(value)}: {error}"
+        ) from None
+    if array.dtype == dtype:
+        return array
+    return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype)
+
+
+def shape_of(value: HostValue) -> Shape:
+    if isinstance(value, tuple):
+        return Shape.tuple_of(*map(shape_of, value))
+    return Shape.token() if value is None else Shape(value.dtype, value.shape)
+
+
+def flatten(value: HostValue) -> Iterator[Array]:
+    """The arrays, in the order of `Shape.leaves`."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from flatten(item)
+    elif value is not None:
+        yield value
+
+
+def unflatten(shape: Shape, leaves: Iterable[Any]) -> HostValue:
+    """The inverse of `flatten`."""
+    remaining = iter(leaves)
+    if shape.is_tuple:
+        return tuple(unflatten(element, remaining) for element in shape.elements)
+    return None if shape.is_token else next(remaining)
+
+
+class Literal:
+    """A constant array that cannot change, equal to another when their bits are."""
+
+    __slots__ = ("array", "data", "shape")
+
+    def __init__(self, value: object) -> None:
+        given = as_host_value(value)
+        if isinstance(given, tuple):
+            raise InvalidArgumentError("a literal is one array; build a tuple from several")
+        self.shape = Shape(given.dtype, given.shape)
+        self.data: bytes = given.tobytes()
+        self.array: Array = np.frombuffer(self.data, given.dtype).reshape(given.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and (self.shape, self.data) == (other.shape, other.data)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.data))
+
+    def __repr__(self) -> str:
+        return f"Literal({self.shape})"

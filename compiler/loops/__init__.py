@@ -1,0 +1,1 @@
+"""A small loop IR with explicit vectors, and its way through LLVM."""

@@ -1,0 +1,1 @@
+"""Where every value lives during a run."""

@@ -1,0 +1,1 @@
+"""One record per opcode, one file per family. `catalogue.OPS` lists them all."""

@@ -1,0 +1,109 @@
+"""The ways in which an op becomes machine code. Each is a trait that passes can ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.types import ElementType
+
+if TYPE_CHECKING:
+    from compiler.loops.function import Function
+    from compiler.loops.index import Index, Point
+    from compiler.loops.memory import Pointer, View
+    from compiler.loops.value import Value
+    from compiler.program import Site
+
+
+class Pointwise(Op):
+    """Each result element depends on the operands' elements at the same place."""
+
+    weight = 1  # roughly the vector instructions spent on it; fusion recomputes only light ops
+
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        """The result for scalars or vectors, already rounded to the instruction's type.
+
+        f16 and bf16 arrive and leave as f32 values that the narrow type holds exactly.
+        """
+        raise NotImplementedError
+
+
+class Elements(Protocol):
+    """Computes elements of instructions inside some loop nest."""
+
+    f: Function
+
+    def read(self, instruction: Instruction, at: Point) -> Value:
+        """One element, or a vector of them if `at` holds a lane. `at` must be in bounds."""
+
+    def inside(self, index: Index, start: int, limit: int) -> Value:
+        """Whether start <= index < limit. Loops are cut so that this is mostly a constant."""
+
+    def apply(self, computation: Computation, *arguments: Value) -> list[Value]:
+        """Inlines a computation over scalars. Vector arguments apply it to each lane."""
+
+
+class Indexed(Op):
+    """Each result element can be computed alone, from operand elements found by index."""
+
+    is_view = False  # whether it only picks one element of operand 0, at an affine index
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        raise NotImplementedError
+
+
+class Workspace(Elements, Protocol):
+    """What a `Routine` writes its loops with. All arrays are row-major."""
+
+    runtime: Pointer  # the run's `compiler.abi.Runtime`, as 64-bit words
+
+    def operand(self, number: int) -> View:
+        """The memory of an operand that is neither fused nor updated."""
+
+    def result(self, number: int = 0) -> View:
+        """The memory of one leaf of the result."""
+
+    def scratch(self, type: ElementType, *dims: int) -> View:
+        """Uninitialised memory private to the running thread, aligned to a cache line."""
+
+    def parallel(self, count: int, work: int) -> AbstractContextManager[Index]:
+        """The outermost loop, whose trips threads may share; `work` is the cycles of one trip.
+
+        A routine uses it at most once, and then writes to results only inside it.
+        """
+
+    def sweep(self, *dims: int) -> Iterator[Point]:
+        """Loops over a box in row-major order, with vectors along the last dimension.
+
+        The `for` body runs once for whole vectors and once more if there is a remainder.
+        """
+
+
+class Routine(Op):
+    """Writes its own loops. It is never run for a result without elements."""
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        """Operands read only through `read`, about once an element, which need no memory."""
+        return ()
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        """Result leaves that start as an operand's contents: in its memory, if it dies here."""
+        return {}
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        raise NotImplementedError
+
+
+class External(Op):
+    """Calls one of the runtime's entry points. See `compiler.abi`."""
+
+    def site(self, instruction: Instruction) -> Site:
+        """What the runtime must know. The buffers are the operands' leaves, then the result's."""
+        raise NotImplementedError
+
+    def reducers(self, instruction: Instruction) -> Sequence[Computation]:
+        """For a reducing collective, the scalar function that combines each operand."""
+        return ()

@@ -1,0 +1,183 @@
+"""The ops that hold a computation together: parameters, constants, tuples and broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType
+from compiler.hlo.values import HostValue, Literal
+from compiler.ops.lowering import Elements, Indexed
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+    from compiler.loops.index import Point
+    from compiler.loops.value import Value
+
+
+class Parameter(Op):
+    """An argument of the computation."""
+
+    name = "parameter"
+    attributes = {"number": Attribute(Form.NUMBER), "shape": Attribute(Form.RESULT_SHAPE)}
+    arity = 0
+    constant_foldable = False
+
+    def infer(self, *, number: int, shape: Shape) -> Shape:
+        if number < 0:
+            raise self.error(f"the number cannot be negative, got {number}")
+        return shape.without_layout()
+
+
+class Constant(Op):
+    """An array known when compiling."""
+
+    name = "constant"
+    attributes = {"literal": Attribute(Form.LITERAL)}
+    arity = 0
+
+    def infer(self, *, literal: Literal) -> Shape:
+        return literal.shape
+
+    def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
+        return instruction["literal"].array
+
+
+class Tuple(Op):
+    """Its operands, as one value."""
+
+    name = "tuple"
+    takes_tuples = True
+
+    def infer(self, *operands: Shape) -> Shape:
+        return Shape.tuple_of(*operands)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return operands
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return members(cotangent)
+
+
+class GetTupleElement(Op):
+    """One member of a tuple."""
+
+    name = "get-tuple-element"
+    attributes = {"index": Attribute(Form.INT)}
+    arity = 1
+    takes_tuples = True
+
+    def infer(self, operand: Shape, *, index: int) -> Shape:
+        if not operand.is_tuple or not 0 <= index < len(operand.elements):
+            raise self.error(f"expected a tuple with a member {index}, got {operand}")
+        return operand.elements[index]
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Any) -> HostValue:
+        return operand[instruction["index"]]
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [operand] = instruction.operands
+        return member(operand, instruction["index"]) if operand.op is tuple_ else None
+
+
+class Broadcast(Indexed):
+    """Repeats the operand; its dimension i becomes the result's `dimensions[i]`."""
+
+    name = "broadcast"
+    attributes = {"dimensions": Attribute(Form.INTS, ()), "shape": Attribute(Form.RESULT_SHAPE)}
+    arity = 1
+    is_view = True
+
+    def infer(self, operand: Shape, *, dimensions: tuple[int, ...], shape: Shape) -> Shape:
+        if (
+            not shape.is_array
+            or len(set(dimensions)) != len(dimensions)
+            or not all(0 <= d < shape.rank for d in dimensions)
+            or tuple(shape.dims[d] for d in dimensions) != operand.dims
+        ):
+            raise self.error(f"{operand} does not lie along dimensions {dimensions} of {shape}")
+        return operand.with_dims(shape.dims)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        dims, kept = instruction.shape.dims, instruction["dimensions"]
+        ordered = operand.transpose(np.argsort(kept)) if kept else operand
+        spread = [n if d in kept else 1 for d, n in enumerate(dims)]
+        return np.broadcast_to(ordered.reshape(spread), dims)
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        return elements.read(instruction.operands[0], [at[d] for d in instruction["dimensions"]])
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        from compiler.ops.movement import transposed  # both families are built on this one
+        from compiler.ops.reduction import summed
+
+        kept = instruction["dimensions"]
+        total = summed(cotangent, [d for d in range(cotangent.shape.rank) if d not in kept])
+        return [transposed(total, [sorted(kept).index(d) for d in kept])]
+
+
+parameter = Parameter()
+constant = Constant()
+tuple_ = Tuple()
+get_tuple_element = GetTupleElement()
+broadcast = Broadcast()
+
+
+def literal(value: object) -> Instruction:
+    """A constant with the value's own NumPy type."""
+    return constant(literal=Literal(value))
+
+
+def scalar(type: ElementType, value: complex) -> Instruction:
+    """A constant of the given type. Integers wrap and floats round."""
+    with np.errstate(over="ignore"):
+        return literal(np.asarray(value).astype(type.dtype))
+
+
+def broadcast_to(x: Instruction, dims: Iterable[int], along: Iterable[int] = ()) -> Instruction:
+    """`x` repeated to fill `dims`, with its own dimensions placed `along` these."""
+    shape, along = x.shape.with_dims(dims), tuple(along)
+    if shape == x.shape and along == tuple(range(shape.rank)):
+        return x
+    return broadcast(x, dimensions=along, shape=shape)
+
+
+def full(shape: Shape, value: complex) -> Instruction:
+    if shape.is_tuple:
+        return tuple_(*(full(element, value) for element in shape.elements))
+    return broadcast_to(scalar(shape.type, value), shape.dims)
+
+
+def full_like(x: Instruction, value: complex) -> Instruction:
+    return full(x.shape, value)
+
+
+def uniform_value(x: Instruction) -> Any:
+    """The Python number that fills `x`, if it is a repeated constant; else None."""
+    while x.op is broadcast:
+        x = x.operands[0]
+    return x["literal"].array.item() if x.op is constant and x.shape.size == 1 else None
+
+
+def member(x: Instruction, index: int) -> Instruction:
+    return x.operands[index] if x.op is tuple_ else get_tuple_element(x, index=index)
+
+
+def members(x: Instruction) -> list[Instruction]:
+    return [member(x, index) for index in range(len(x.shape.elements))]
+
+
+def computation_of(name: str, body: Callable[..., Instruction], *shapes: Shape) -> Computation:
+    """The computation that `body` builds from parameters of these shapes."""
+    parameters = [parameter(number=n, shape=shape) for n, shape in enumerate(shapes)]
+    return Computation(name, parameters, body(*parameters))

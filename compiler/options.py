@@ -1,0 +1,31 @@
+"""What a user can ask of the compiler."""
+
+from dataclasses import dataclass
+from os import PathLike
+
+from compiler.hlo.shape import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """Options of `Client.compile`.
+
+    Attributes:
+        device_ordinal: The device that the executable is meant for; checked against the cluster.
+        result_layout: The result's shape, with the layouts that its arrays should have.
+        profile: Count the cycles of every kernel, feed and collective.
+        flush_subnormals: Treat subnormal floats as zero, as XLA:CPU does.
+        dump_graph_to: A folder for the optimised computation as a DOT graph.
+        dump_optimized_to: A folder for the optimised computation as text.
+        dump_passes_to: A folder for the text after each pass, and the LLVM text.
+        snapshot: Record each execution, so that it can be replayed.
+    """
+
+    device_ordinal: int | None = None
+    result_layout: Shape | None = None
+    profile: bool = False
+    flush_subnormals: bool = False
+    dump_graph_to: str | PathLike[str] | None = None
+    dump_optimized_to: str | PathLike[str] | None = None
+    dump_passes_to: str | PathLike[str] | None = None
+    snapshot: bool = False

@@ -1,0 +1,1 @@
+"""Rewrites from a computation as given to the form that code generation takes."""

@@ -1,0 +1,1 @@
+"""Which device runs which replica. No I/O."""

@@ -1,0 +1,1 @@
+"""Compile an array program once and run it on many worker processes."""

@@ -1,0 +1,1 @@
+"""Bytes between processes. Knows no HLO."""
