@@ -1,0 +1,71 @@
+"""The table from (computation, replica) to device ordinal, and back."""
+
+import operator
+from dataclasses import dataclass
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+
+
+@dataclass(frozen=True)
+class DeviceAssignment:
+    """Replica r of computation c runs on device `c * replicas + r`."""
+
+    replicas: int
+    computations: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("the replica count", self.replicas)
+        check_count("the computation count", self.computations)
+
+    def device_ordinal(self, replica: int, computation: int = 0) -> int:
+        first = check_index("computation", computation, self.computations) * self.replicas
+        return first + check_index("replica", replica, self.replicas)
+
+    def device_ordinals(self, computation: int = 0) -> range:
+        """The devices of one computation, in the order of its replicas."""
+        first = self.device_ordinal(0, computation)
+        return range(first, first + self.replicas)
+
+    def locate(self, device_ordinal: int) -> tuple[int, int]:
+        """The (replica, computation) that a device runs."""
+        count = self.replicas * self.computations
+        computation, replica = divmod(check_index("device", device_ordinal, count), self.replicas)
+        return replica, computation
+
+    def describe(self, device_ordinal: int) -> str:
+        """How messages name a device: `replica 1`, or `replica 1 of device handle 2`."""
+        replica, computation = self.locate(device_ordinal)
+        handle = f" of device handle {computation}" if self.computations > 1 else ""
+        return f"replica {replica}{handle}"
+
+
+def assign_devices(replicas: int, computations: int, device_count: int) -> DeviceAssignment:
+    """Gives each computation devices of its own."""
+    assignment = DeviceAssignment(replicas, computations)
+    if replicas * computations > device_count:
+        raise ResourceExhaustedError(
+            f"{computations} computation(s) of {replicas} replica(s) need "
+            f"{replicas * computations} devices, but the cluster has {device_count}"
+        )
+    return assignment
+
+
+def check_count(what: str, value: object) -> int:
+    count = _integer(value)
+    if count is None or count < 1:
+        raise InvalidArgumentError(f"{what} must be an integer of at least 1, got {value!r}")
+    return count
+
+
+def check_index(what: str, value: object, count: int) -> int:
+    index = _integer(value)
+    if index is None or not 0 <= index < count:
+        raise InvalidArgumentError(f"{what} must be an integer in [0, {count}), got {value!r}")
+    return index
+
+
+def _integer(value: object) -> int | None:
+    try:
+        return None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return None

@@ -1,0 +1,47 @@
+"""Loads a package's public names on first use.
+
+The `from ... import ...` lines that the package shows to type checkers are also the table of where
+each name lives, so the two cannot drift apart.
+"""
+
+import ast
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_exports(
+    namespace: dict[str, Any],
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of the package with these globals."""
+    package = namespace["__name__"]
+
+    @functools.cache
+    def origins() -> dict[str, tuple[str, str]]:
+        return {
+            alias.asname or alias.name: (node.module, alias.name)
+            for node in ast.walk(ast.parse(namespace["__loader__"].get_source(package)))
+            if isinstance(node, ast.ImportFrom) and node.module
+            for alias in node.names
+        }
+
+    def load(name: str) -> Any:
+        module, original = origins().get(name, (package, name))
+        if module != package:
+            namespace[name] = _attribute_or_submodule(module, original)
+        elif name.isidentifier() and importlib.util.find_spec(f"{package}.{original}"):
+            namespace[name] = importlib.import_module(f"{package}.{original}")
+        else:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return namespace[name]
+
+    return load, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+def _attribute_or_submodule(module: str, name: str) -> Any:
+    parent = importlib.import_module(module)
+    if hasattr(parent, name):
+        return getattr(parent, name)
+    return importlib.import_module(f"{module}.{name}")
