@@ -1,0 +1,209 @@
+"""The ops that run other computations, and the one that joins tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED, S32, Array
+from compiler.hlo.values import HostValue
+from compiler.ops.checks import check_signature, listed
+from compiler.ops.lowering import Indexed, Pointwise
+from compiler.ops.movement import reshape, transpose
+from compiler.ops.structure import (
+    broadcast,
+    broadcast_to,
+    constant,
+    get_tuple_element,
+    member,
+    tuple_,
+)
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class Call(Op):
+    """The result of a computation on the operands."""
+
+    name = "call"
+    attributes = {"to_apply": Attribute(Form.COMPUTATION)}
+    takes_tuples = True
+
+    def infer(self, *operands: Shape, **attributes: Any) -> Shape:
+        callee: Computation = attributes[self.computation_attributes[0]]
+        check_signature(self, "computation", callee, operands)
+        return callee.root.shape
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return run.call(next(instruction.called), *operands)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return cost_of(next(instruction.called))
+
+
+class Fusion(Call):
+    """A call that XLA would compile as one kernel. It is inlined and fused afresh."""
+
+    name = "fusion"
+    attributes = {"kind": Attribute(Form.WORD), "calls": Attribute(Form.COMPUTATION)}
+
+
+class Map(Indexed):
+    """Applies a scalar function at every place of the operands."""
+
+    name = "map"
+    attributes = {"dimensions": Attribute(Form.INTS, ()), "to_apply": Attribute(Form.COMPUTATION)}
+
+    def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
+        if len({x.dims for x in operands}) != 1:
+            raise self.error(f"needs operands of equal dimensions, got {listed(operands)}")
+        if dimensions not in ((), tuple(range(operands[0].rank))):
+            raise self.error(f"must cover all dimensions of {operands[0]}, got {dimensions}")
+        result = to_apply.root.shape
+        if not result.is_array or result.rank:
+            raise self.error(f"the function {to_apply.name} must return a scalar, got {result}")
+        check_signature(self, "function", to_apply, [x.with_dims(()) for x in operands])
+        return result.with_dims(operands[0].dims)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        return run.apply(instruction["to_apply"], *operands)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return cost_of(instruction["to_apply"]) * instruction.shape.size
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        return vectorized(instruction["to_apply"], instruction.operands, instruction.shape.dims)
+
+
+class While(Op):
+    """Replaces the state by `body` of it for as long as `condition` holds of it."""
+
+    name = "while"
+    attributes = {"condition": Attribute(Form.COMPUTATION), "body": Attribute(Form.COMPUTATION)}
+    arity = 1
+    takes_tuples = True
+
+    def infer(self, state: Shape, *, condition: Computation, body: Computation) -> Shape:
+        check_signature(self, "condition", condition, [state], Shape(PRED))
+        check_signature(self, "body", body, [state], state)
+        return state
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, state: Any) -> HostValue:
+        while run.call(instruction["condition"], state):
+            state = run.call(instruction["body"], state)
+        return state
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return cost_of(instruction["condition"]) + cost_of(instruction["body"])
+
+
+class Conditional(Op):
+    """Runs one branch on its own operand, chosen by a pred or by an index.
+
+    True picks the first branch. An index out of range picks the last.
+    """
+
+    name = "conditional"
+    attributes = {
+        "true_computation": Attribute(Form.COMPUTATION, None),
+        "false_computation": Attribute(Form.COMPUTATION, None),
+        "branch_computations": Attribute(Form.COMPUTATIONS, ()),
+    }
+    takes_tuples = True
+
+    def infer(
+        self,
+        *operands: Shape,
+        true_computation: Computation | None,
+        false_computation: Computation | None,
+        branch_computations: tuple[Computation, ...],
+    ) -> Shape:
+        pair = [c for c in (true_computation, false_computation) if c is not None]
+        if len(pair) != (0 if branch_computations else 2):
+            raise self.error("needs either a true and a false computation, or a list of branches")
+        choices = branch_computations or pair
+        if len(operands) != 1 + len(choices):
+            raise self.error(
+                f"needs a selector and an operand for each of its {len(choices)} branches, "
+                f"got {listed(operands)}"
+            )
+        if operands[0] != Shape(S32) and (operands[0] != Shape(PRED) or len(choices) != 2):
+            raise self.error(
+                f"the selector must be s32[], or pred[] for two branches, got {operands[0]}"
+            )
+        for branch, operand in zip(choices, operands[1:]):
+            check_signature(self, "branch", branch, [operand], choices[0].root.shape)
+        return choices[0].root.shape
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, selector: Array, *operands: Any
+    ) -> HostValue:
+        index = int(~selector if selector.dtype == bool else selector)
+        if not 0 <= index < len(operands):
+            index = -1
+        return run.call(branches(instruction)[index], operands[index])
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        costs = [cost_of(branch) for branch in instruction.called]
+        return Cost(max(c.flop_count for c in costs), max(c.transcendental_count for c in costs))
+
+
+class AfterAll(Op):
+    """A token that follows all of its operands."""
+
+    name = "after-all"
+    takes_tuples = True
+
+    def infer(self, *operands: Shape) -> Shape:
+        return Shape.token()
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return None
+
+
+call = Call()
+fusion = Fusion()
+map_ = Map()
+while_ = While()
+conditional = Conditional()
+after_all = AfterAll()
+
+
+def branches(instruction: Instruction) -> list[Computation]:
+    """A conditional's computations, in the order of their operands."""
+    return list(instruction.called)
+
+
+def vectorized(
+    function: Computation, arguments: Sequence[Instruction], dims: Sequence[int]
+) -> Instruction | None:
+    """A function of scalars applied to whole arrays of `dims`; None unless it is all pointwise."""
+    if function.has_effect:
+        return None
+    lifted = dict(zip(function.parameters, arguments))
+    for old in function.instructions:
+        if old not in lifted:
+            new = _lift(old, [lifted[x] for x in old.operands], dims)
+            if new is None:
+                return None
+            lifted[old] = new
+    return lifted[function.root]
+
+
+def _lift(old: Instruction, operands: list[Instruction], dims: Sequence[int]) -> Instruction | None:
+    if old.shape.rank:
+        return None
+    if old.op is constant:
+        return broadcast_to(old, dims)
+    if old.op in (broadcast, reshape, transpose):
+        return operands[0]
+    if old.op is get_tuple_element:
+        return member(operands[0], old["index"])
+    if isinstance(old.op, Call | Map):
+        return vectorized(next(old.called), operands, dims)
+    return old.remade(operands) if old.op is tuple_ or isinstance(old.op, Pointwise) else None
