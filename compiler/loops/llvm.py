@@ -1,0 +1,99 @@
+"""The only door to LLVM: text to object code, and object code to addresses."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from compiler.errors import FailedPreconditionError
+from compiler.loops.module import Module
+from compiler.loops.target import Target
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _prepared(module: Module) -> Any:
+    """The module parsed and verified, with variables in registers.
+
+    The builder has done the middle end's work already, so only these passes repay their time.
+    """
+    parsed = llvm.parse_assembly(module.text(), llvm.create_context())
+    machine = _machine(module.target)
+    parsed.data_layout = str(machine.target_data)
+    parsed.verify()  # the back end aborts the process on bad IR
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+def emit_object(module: Module) -> bytes:
+    code: bytes = _machine(module.target).emit_object(_prepared(module))
+    return code
+
+
+def emit_assembly(module: Module) -> str:
+    assembly: str = _machine(module.target).emit_assembly(_prepared(module))
+    return assembly
+
+
+class Library:
+    """Loaded object code: `library[symbol]` is an address, valid while the library lives."""
+
+    def __init__(self, linker: Any, tracker: Any) -> None:
+        self._tracker = tracker
+        self._linker = linker
+
+    def __getitem__(self, symbol: str) -> int:
+        address: int = self._tracker[symbol]
+        return address
+
+    def __del__(self) -> None:
+        self._tracker.close()  # before the linker can go
+
+
+class _Linkers:
+    """A linker never forgets a library's name, so each serves a fixed number and then retires."""
+
+    LIBRARIES_EACH = 64
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._linker: Any = None
+        self._count = 0
+
+    def next(self) -> tuple[Any, str]:
+        with self._lock:
+            if self._count % self.LIBRARIES_EACH == 0:
+                llvm.initialize_native_target()
+                llvm.initialize_native_asmprinter()
+                self._linker = llvm.create_lljit_compiler(suppress_errors=True)
+            self._count += 1
+            return self._linker, f"library{self._count}"
+
+
+_LINKERS = _Linkers()
+
+
+def load(object_code: bytes, symbols: Iterable[str]) -> Library:
+    """Links object code into this process. An undefined symbol is an error here, not a crash."""
+    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    linker, name = _LINKERS.next()
+    try:
+        return Library(linker, builder.link(linker, name))
+    except RuntimeError as error:
+        raise FailedPreconditionError(f"cannot load compiled code: {error}") from None

@@ -1,0 +1,103 @@
+"""The CPUs that code is generated for, and every machine number that generators use."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import ElementType
+
+
+@dataclass(frozen=True)
+class Target:
+    """A level of an architecture. Code for one level gives the same bits on every CPU of it."""
+
+    name: str
+    architecture: str
+    cpu: str  # LLVM's name
+    needs: frozenset[str]  # LLVM's names for the features that a host must have
+    vector_bytes: int
+    tile_rows: int  # a dot's register tile: rows by vectors
+    tile_vectors: int
+    has_fma: bool
+    has_half_conversion: bool
+    has_rounding: bool  # floor, ceil and the like are single instructions
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86_64"
+
+    def lanes(self, type: ElementType) -> int:
+        """How many elements one register holds while computing."""
+        return self.vector_bytes // type.real.arithmetic.bytes
+
+    def runs(self, other: Target) -> bool:
+        """Whether code for `other` runs on this target's CPUs."""
+        return other.architecture == self.architecture and other.needs <= self.needs
+
+
+_V2 = frozenset({"cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# Within an architecture, from oldest to newest.
+TARGETS = (
+    Target("x86-64", "x86_64", "x86-64", frozenset(), 16, 4, 2, False, False, False),
+    Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 4, 2, False, False, True),
+    Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 6, 2, True, True, True),
+    Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 6, 4, True, True, True),
+    Target("aarch64", "aarch64", "generic", frozenset(), 16, 6, 4, True, True, True),
+)
+
+# The cache that every supported core has to itself, at least.
+L1_BYTES = 32 << 10
+L2_BYTES = 512 << 10
+
+
+def target_named(name: str) -> Target:
+    for target in TARGETS:
+        if target.name == name:
+            return target
+    known = ", ".join(target.name for target in TARGETS)
+    raise InvalidArgumentError(f"unknown CPU target {name!r}; the targets are {known}")
+
+
+@functools.cache
+def native_target() -> Target:
+    """The newest target that this machine runs."""
+    import llvmlite.binding  # slow to load, and not needed to name a target
+
+    present = {name for name, on in llvmlite.binding.get_host_cpu_features().items() if on}
+    for target in reversed(TARGETS):
+        if target.architecture == platform.machine() and target.needs <= present:
+            return target
+    raise UnimplementedError(f"replica runs on x86_64 and aarch64, not on {platform.machine()}")
+
+
+def host_target() -> Target:
+    """The target that `REPLICA_TARGET` pins, or else the newest that this machine runs."""
+    native, pinned = native_target(), os.environ.get("REPLICA_TARGET")
+    target = target_named(pinned) if pinned else native
+    if not native.runs(target):
+        raise FailedPreconditionError(
+            f"REPLICA_TARGET asks for {target.name}, but this machine is {native.name}"
+        )
+    return target
+
+
+def common_target(targets: Iterable[Target]) -> Target:
+    """The newest target that all of these run."""
+    distinct = set(targets)
+    for candidate in reversed(TARGETS):
+        if all(target.runs(candidate) for target in distinct):
+            return candidate
+    names = " and ".join(sorted(target.name for target in distinct))
+    raise FailedPreconditionError(f"one cluster cannot mix the architectures of {names}")
