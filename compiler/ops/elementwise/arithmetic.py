@@ -1,0 +1,152 @@
+"""Sums, products, quotients, signs and rounding."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import Array, Kind
+from compiler.ops.elementwise.comparison import chosen, compared
+from compiler.ops.elementwise.conversion import conjugated, converted
+from compiler.ops.elementwise.family import Elementwise
+from compiler.ops.structure import uniform_value
+
+
+def _is(x: Instruction, number: float) -> bool:
+    """Whether `x` is real and filled with this number. Zeros of floats must agree in sign."""
+    value = uniform_value(x)
+    if value != number or x.shape.type.is_complex:
+        return False
+    return not x.shape.type.is_float or math.copysign(1, value) == math.copysign(1, number)
+
+
+def _without(x: Instruction, y: Instruction, neutral: float) -> Instruction | None:
+    return x if _is(y, neutral) else y if _is(x, neutral) else None
+
+
+add = Elementwise(
+    "add",
+    2,
+    Kind.ANY,
+    np.add,
+    pullback=lambda g, z, x, y: (g, g),
+    shortcut=lambda x, y: _without(x, y, -0.0),
+    neutral=lambda _: 0,
+)
+subtract = Elementwise(
+    "subtract",
+    2,
+    Kind.NUMBER,
+    np.subtract,
+    pullback=lambda g, z, x, y: (g, -g),
+    shortcut=lambda x, y: x if _is(y, 0.0) else None,
+)
+multiply = Elementwise(
+    "multiply",
+    2,
+    Kind.ANY,
+    np.multiply,
+    pullback=lambda g, z, x, y: (g * y, g * x),
+    shortcut=lambda x, y: _without(x, y, 1),
+    neutral=lambda _: 1,
+)
+mulhi = Elementwise(
+    "mulhi",
+    2,
+    Kind.INTEGER,
+    lambda x, y: np.asarray(x.astype(object) * y.astype(object) >> 8 * x.itemsize, x.dtype),
+    weight=6,
+)
+negate: Elementwise = Elementwise(
+    "negate",
+    1,
+    Kind.NUMBER,
+    np.negative,
+    pullback=lambda g, y, x: -g,
+    shortcut=lambda x: x.operands[0] if x.op is negate else None,
+)
+
+
+def _quotient(x: Array, y: Array) -> Any:
+    if x.dtype.kind == "c":  # NumPy's own scaling overflows near the ends of the range
+        return np.divide(x, y, dtype=np.clongdouble)
+    if x.dtype.kind == "f":
+        return x / y
+    return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
+
+
+def _divide_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
+    if _is(y, 1):
+        return x
+    divisor = uniform_value(y)
+    if divisor is None or not x.shape.type.is_float:
+        return None
+    fraction, exponent = math.frexp(divisor)
+    exact = abs(fraction) == 0.5 and abs(exponent - 1) <= -ml_dtypes.finfo(x.shape.dtype).minexp
+    return x * (1 / divisor) if exact else None
+
+
+def _remainder_pullback(
+    g: Instruction, _: Instruction, x: Instruction, y: Instruction
+) -> tuple[Instruction, Instruction]:
+    ratio = x / y
+    return g, -g * sign(ratio) * floor(abs_(ratio))
+
+
+divide = Elementwise(
+    "divide",
+    2,
+    Kind.NUMBER,
+    _quotient,
+    pullback=lambda g, z, x, y: (share := g / y, -share * z),
+    shortcut=_divide_shortcut,
+    weight=6,
+)
+remainder = Elementwise(
+    "remainder",
+    2,
+    Kind.INTEGER | Kind.FLOAT,
+    lambda x, y: np.where((y == 0) & (x.dtype.kind != "f"), x, np.fmod(x, y)),
+    pullback=_remainder_pullback,
+    weight=16,
+)
+
+
+def _abs_pullback(g: Instruction, _: Instruction, x: Instruction) -> Instruction:
+    if x.shape.type.is_complex:
+        return converted(g, x.shape.type) * conjugated(_direction(x))
+    return chosen(compared(x, 0, "GE"), g, -g)
+
+
+def _direction(z: Instruction) -> Instruction:
+    """`sign(z)` in ops whose gradient is not taken to be zero."""
+    length = abs_(z)
+    return z / converted(chosen(compared(length, 0, "EQ"), 1, length), z.shape.type)
+
+
+def _sign(x: Array) -> Any:
+    if x.dtype.kind == "c":
+        wide = x.astype(np.clongdouble)
+        return np.where(x == 0, x, wide / abs(wide))
+    return np.where(x == 0, x, np.sign(x))
+
+
+abs_: Elementwise = Elementwise(
+    "abs", 1, Kind.NUMBER, np.abs, pullback=_abs_pullback, result=lambda type: type.real
+)
+sign = Elementwise("sign", 1, Kind.NUMBER, _sign, weight=3)
+
+
+def _round_half_away(x: Array) -> Any:
+    fraction, whole = np.modf(x)
+    return whole + np.copysign(abs(fraction) >= 0.5, x)
+
+
+floor = Elementwise("floor", 1, Kind.FLOAT, np.floor)
+ceil = Elementwise("ceil", 1, Kind.FLOAT, np.ceil)
+round_nearest_even = Elementwise("round-nearest-even", 1, Kind.FLOAT, np.rint)
+round_nearest_afz = Elementwise("round-nearest-afz", 1, Kind.FLOAT, _round_half_away, weight=4)

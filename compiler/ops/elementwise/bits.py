@@ -1,0 +1,168 @@
+"""Logic, shifts, bit counts, and reading a value's bits as another type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType, Kind, integer_type
+from compiler.ops.elementwise.conversion import converted
+from compiler.ops.elementwise.family import Elementwise, PerElement
+from compiler.ops.structure import broadcast_to, full_like, uniform_value
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+_LOGICAL = Kind.PRED | Kind.INTEGER
+
+
+def _unsigned(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def _all_ones(type: ElementType) -> int | float:
+    return -1 if type.is_signed else type.highest
+
+
+def _shifted_in_sign(x: Array, by: Array) -> Array:
+    signed = x.view(f"i{x.itemsize}")
+    return np.asarray(signed >> np.minimum(_unsigned(by), 8 * x.itemsize - 1).astype(signed.dtype))
+
+
+def _leading_zeros(x: Array) -> Array:
+    return np.asarray(sum(_unsigned(x) >> n == 0 for n in range(8 * x.itemsize)))
+
+
+def _logic_shortcut(x: Instruction, y: Instruction, *, absorbs: int | float) -> Instruction | None:
+    """For `and` and `or`: one constant absorbs the other operand, and its inverse leaves it."""
+    for one, other in (x, y), (y, x):
+        if (value := uniform_value(one)) in (0, _all_ones(x.shape.type)):
+            return one if value == absorbs else other
+    return x if x is y else None
+
+
+def _unless_by_zero(x: Instruction, by: Instruction) -> Instruction | None:
+    return x if uniform_value(by) == 0 else None
+
+
+and_ = Elementwise(
+    "and",
+    2,
+    _LOGICAL,
+    np.bitwise_and,
+    shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=0),
+    neutral=_all_ones,
+)
+or_ = Elementwise(
+    "or",
+    2,
+    _LOGICAL,
+    np.bitwise_or,
+    shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=_all_ones(x.shape.type)),
+    neutral=lambda _: 0,
+)
+xor = Elementwise("xor", 2, _LOGICAL, np.bitwise_xor, shortcut=_unless_by_zero, neutral=lambda _: 0)
+not_: Elementwise = Elementwise(
+    "not", 1, _LOGICAL, np.invert, shortcut=lambda x: x.operands[0] if x.op is not_ else None
+)
+# NumPy shifts unsigned numbers by their width or more to zero, as XLA does.
+shift_left = Elementwise(
+    "shift-left",
+    2,
+    Kind.INTEGER,
+    lambda x, by: _unsigned(x) << _unsigned(by),
+    shortcut=_unless_by_zero,
+)
+shift_right_logical = Elementwise(
+    "shift-right-logical",
+    2,
+    Kind.INTEGER,
+    lambda x, by: _unsigned(x) >> _unsigned(by),
+    shortcut=_unless_by_zero,
+)
+shift_right_arithmetic = Elementwise(
+    "shift-right-arithmetic", 2, Kind.INTEGER, _shifted_in_sign, shortcut=_unless_by_zero
+)
+popcnt = Elementwise("popcnt", 1, Kind.INTEGER, lambda x: np.bitwise_count(_unsigned(x)), weight=10)
+count_leading_zeros = Elementwise("count-leading-zeros", 1, Kind.INTEGER, _leading_zeros, weight=16)
+
+
+class BitcastConvert(PerElement):
+    """The same bits as another type.
+
+    A narrower type adds a last dimension for the pieces, least significant first, and a wider
+    one consumes it.
+    """
+
+    name = "bitcast-convert"
+    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, type: ElementType) -> Shape:
+        source = operand.type
+        if source is not type and (source.kind | type.kind) not in Kind.INTEGER | Kind.FLOAT:
+            raise self.error(f"only integers and floats can change type, got {operand} to {type}")
+        if source.bytes == type.bytes:
+            return operand.with_type(type)
+        if source.bytes > type.bytes:
+            return Shape(type, (*operand.dims, source.bytes // type.bytes))
+        pieces = type.bytes // source.bytes
+        if operand.dims[-1:] != (pieces,):
+            raise self.error(f"to make {type} the last dimension must be {pieces}, got {operand}")
+        return Shape(type, operand.dims[:-1])
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array) -> Array:
+        shape, source = instruction.shape, instruction.operands[0].shape
+        if source.type.bytes == shape.type.bytes:
+            return np.asarray(x).view(shape.dtype)
+        return np.ravel(x).view(shape.dtype).reshape(shape.dims)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x] = instruction.operands
+        if x.op is bitcast_convert and x.operands[0].shape == instruction.shape:
+            return x.operands[0]
+        return x if x.shape == instruction.shape else None
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        [x], type = instruction.operands, instruction.shape.type
+        if x.shape.type.bytes == type.bytes:
+            return None
+        regroup = _split if x.shape.type.bytes > type.bytes else _joined
+        bits = reinterpreted(x, integer_type(x.shape.type.bits, signed=False))
+        return reinterpreted(regroup(bits, instruction.shape.with_type(f"u{type.bits}")), type)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [cotangent if instruction.operands[0].shape == instruction.shape else None]
+
+
+def _split(x: Instruction, shape: Shape) -> Instruction:
+    from compiler.ops.movement import iota_along  # that family is built on this one
+
+    repeated = broadcast_to(x, shape.dims, range(x.shape.rank))
+    offsets = iota_along(repeated.shape, x.shape.rank) * shape.type.bits
+    return converted(shift_right_logical(repeated, offsets), shape.type)
+
+
+def _joined(x: Instruction, shape: Shape) -> Instruction:
+    from compiler.ops.movement import reshaped, sliced  # that family is built on this one
+
+    def piece(n: int) -> Instruction:
+        wide = converted(reshaped(sliced(x, shape.rank, n, n + 1), shape.dims), shape.type)
+        return shift_left(wide, full_like(wide, n * x.shape.type.bits))
+
+    return functools.reduce(or_, map(piece, range(x.shape.dims[-1])))
+
+
+bitcast_convert = BitcastConvert()
+
+
+def reinterpreted(x: Instruction, type: ElementType) -> Instruction:
+    return x if x.shape.type is type else bitcast_convert(x, type=type)

@@ -1,0 +1,130 @@
+"""Comparisons, and choosing by their results."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction, Operand
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED, Array, Kind
+from compiler.ops.elementwise.family import Elementwise, PerElement, check_alike, only_wanted
+from compiler.ops.structure import broadcast_to, full_like, uniform_value
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+_DIRECTIONS = {
+    "EQ": operator.eq,
+    "NE": operator.ne,
+    "LT": operator.lt,
+    "LE": operator.le,
+    "GT": operator.gt,
+    "GE": operator.ge,
+}
+_ORDERS = {
+    "FLOAT": Kind.INEXACT,
+    "TOTALORDER": Kind.FLOAT | Kind.INTEGER | Kind.PRED,
+    "SIGNED": Kind.SIGNED,
+    "UNSIGNED": Kind.UNSIGNED | Kind.PRED,
+}
+
+
+class Compare(PerElement):
+    """Compares two arrays. Complex numbers are ordered by real part, then by imaginary part."""
+
+    name = "compare"
+    attributes = {"direction": Attribute(Form.WORD), "type": Attribute(Form.WORD, None)}
+    arity = 2
+
+    def infer(self, left: Shape, right: Shape, *, direction: str, type: str | None) -> Shape:
+        check_alike(self, left, right)
+        if direction not in _DIRECTIONS:
+            raise self.error(f"the direction must be one of {[*_DIRECTIONS]}, got {direction!r}")
+        fitting = [order for order, kinds in _ORDERS.items() if left.type.kind in kinds]
+        if type is not None and type not in fitting:
+            raise self.error(f"the comparison type for {left} is one of {fitting}, got {type!r}")
+        return left.with_type(PRED)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array, y: Array) -> Array:
+        holds, type = _DIRECTIONS[instruction["direction"]], instruction.operands[0].shape.type
+        with np.errstate(invalid="ignore"):
+            if type.is_complex:
+                return np.where(x.real == y.real, holds(x.imag, y.imag), holds(x.real, y.real))
+            if is_total_order(instruction):
+                return np.asarray(holds(_rank(x), _rank(y)))
+            return np.asarray(holds(*(np.asarray(v, type.arithmetic.dtype) for v in (x, y))))
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return None, None
+
+
+def is_total_order(comparison: Instruction) -> bool:
+    """Whether it orders floats with their NaNs and signed zeros."""
+    return comparison["type"] == "TOTALORDER" and comparison.operands[0].shape.type.is_float
+
+
+def _rank(x: Array) -> Array:
+    bits = np.asarray(x).view(f"i{x.dtype.itemsize}")
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+class Select(PerElement):
+    """Operand 1 where operand 0, which may be a scalar, is true, and operand 2 elsewhere."""
+
+    name = "select"
+    arity = 3
+
+    def infer(self, which: Shape, on_true: Shape, on_false: Shape) -> Shape:
+        check_alike(self, on_true, on_false)
+        if which.type is not PRED or which.dims not in ((), on_true.dims):
+            raise self.error(f"operand 0 must be pred[] or {on_true.with_type(PRED)}, got {which}")
+        return on_true
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> Array:
+        which, on_true, on_false = operands
+        return np.where(which, on_true, on_false)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        which, on_true, on_false = instruction.operands
+        if (known := uniform_value(which)) is not None:
+            return on_true if known else on_false
+        return on_true if on_true is on_false else None
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        which, on_true, on_false = instruction.operands
+        if which.shape.dims == on_true.shape.dims:
+            return None
+        return select(broadcast_to(which, on_true.shape.dims), on_true, on_false)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        which = instruction.operands[0]
+        return only_wanted([None, chosen(which, cotangent, 0), chosen(which, 0, cotangent)], wanted)
+
+
+compare = Compare()
+select = Select()
+is_finite = Elementwise("is-finite", 1, Kind.FLOAT, np.isfinite, result=lambda _: PRED)
+
+
+def _like(x: Instruction, value: Operand) -> Instruction:
+    return value if isinstance(value, Instruction) else full_like(x, value)
+
+
+def compared(x: Instruction, y: Operand, direction: str) -> Instruction:
+    """`compare`, where `y` may be a Python number."""
+    return compare(x, _like(x, y), direction=direction)
+
+
+def chosen(which: Instruction, on_true: Operand, on_false: Operand) -> Instruction:
+    """`select`, where one of the choices may be a Python number."""
+    like = next(x for x in (on_true, on_false) if isinstance(x, Instruction))
+    return select(which, _like(like, on_true), _like(like, on_false))

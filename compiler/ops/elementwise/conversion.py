@@ -1,0 +1,209 @@
+"""Changing the type or precision of numbers, and taking complex ones apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import ml_dtypes
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
+from compiler.ops.elementwise.family import Elementwise, PerElement, check_kind
+from compiler.ops.structure import full_like
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+def _saturated(x: Array, type: ElementType) -> Array:
+    x = np.nan_to_num(np.asarray(x, np.float64), nan=0.0)
+    too_high = x >= float(type.highest + 1)
+    inside = np.where(too_high, 0.0, np.maximum(x, type.lowest)).astype(type.dtype)
+    return np.where(too_high, type.dtype.type(type.highest), inside)
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """As f32 whose last bit says "inexact", so that a second rounding acts as the only one."""
+    exact = np.asarray(x, np.longdouble)
+    near = exact.astype(np.float32)
+    below = np.where(abs(near) > abs(exact), np.nextafter(near, np.float32(0)), near)
+    return np.asarray(below.view(np.uint32) | (below != exact)).view(np.float32)
+
+
+class Convert(PerElement):
+    """The nearest value of another type. Floats are truncated to integers, and saturate."""
+
+    name = "convert"
+    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, type: ElementType) -> Shape:
+        if type.kind not in Kind.ANY:
+            raise self.error(f"cannot convert {operand} to a {type}")
+        return operand.with_type(type)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array) -> Array:
+        source, target = instruction.operands[0].shape.type, instruction.shape.type
+        with np.errstate(all="ignore"):
+            x = np.asarray(x, source.arithmetic.dtype)
+            if target is PRED:
+                return np.asarray(x != 0)
+            if source.is_complex and not target.is_complex:
+                x = x.real
+            if source.kind in Kind.INEXACT and target.is_integer:
+                return _saturated(x, target)
+            if target is BF16 and x.dtype != np.float32:
+                x = _rounded_to_odd(x)
+            return x.astype(target.dtype)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], type = instruction.operands, instruction.shape.type
+        if x.op is convert and _holds_all(x.shape.type, x.operands[0].shape.type):
+            return converted(x.operands[0], type)
+        return x if x.shape.type is type else None
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        source = instruction.operands[0].shape.type
+        smooth = (source.kind | instruction.shape.type.kind) in Kind.INEXACT
+        return [converted(cotangent, source) if smooth else None]
+
+
+def _holds_all(wide: ElementType, narrow: ElementType) -> bool:
+    """Whether passing through `wide` changes nothing about a conversion from `narrow`."""
+    return narrow is PRED or (wide.kind is narrow.kind and wide.bytes > narrow.bytes)
+
+
+class ReducePrecision(PerElement):
+    """Rounds as if to a float with these fields and no subnormals, and keeps the type."""
+
+    name = "reduce-precision"
+    attributes = {"exponent_bits": Attribute(Form.INT), "mantissa_bits": Attribute(Form.INT)}
+    arity = 1
+    weight = 8
+
+    def infer(self, operand: Shape, *, exponent_bits: int, mantissa_bits: int) -> Shape:
+        check_kind(self, Kind.FLOAT, operand)
+        if exponent_bits < 1 or mantissa_bits < 0:
+            raise self.error(
+                "expected exponent_bits >= 1 and mantissa_bits >= 0, "
+                f"got {exponent_bits} and {mantissa_bits}"
+            )
+        return operand
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array) -> Array:
+        own, unsigned = ml_dtypes.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}").type
+        bits = np.asarray(x).view(unsigned)
+        with np.errstate(all="ignore"):
+            if (dropped := own.nmant - instruction["mantissa_bits"]) > 0:
+                bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
+                bits = bits << dropped
+            y = np.asarray(bits).view(x.dtype).astype(np.float64)
+            if instruction["exponent_bits"] < own.nexp:
+                bias = 2 ** (instruction["exponent_bits"] - 1) - 1
+                y = np.where(abs(y) >= 2.0 ** (bias + 1), np.copysign(np.inf, y), y)
+                y = np.where(abs(y) < 2.0 ** (1 - bias), np.copysign(0.0, y), y)
+            return np.where(np.isnan(x), x, y.astype(x.dtype))
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [instruction.remade([cotangent])]
+
+
+class StochasticConvert(PerElement):
+    """A float as an integer, rounded away from zero if operand 1 is below its fraction."""
+
+    name = "stochastic-convert"
+    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    arity = 2
+    weight = 16
+
+    def infer(self, operand: Shape, random: Shape, *, type: ElementType) -> Shape:
+        check_kind(self, Kind.FLOAT, operand)
+        expected = operand.with_type(f"u{operand.type.bits}")
+        if random != expected:
+            raise self.error(f"the random bits for {operand} must be {expected}, got {random}")
+        if not type.is_integer:
+            raise self.error(f"the result must have an integer type, got {type}")
+        return operand.with_type(type)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array, bits: Array) -> Array:
+        with np.errstate(all="ignore"):
+            fraction, whole = np.modf(np.asarray(x, np.float64))
+            away = bits < (abs(fraction) * 2.0 ** (8 * bits.dtype.itemsize)).astype(np.uint64)
+            return _saturated(whole + np.copysign(away, fraction), instruction.shape.type)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return None, None
+
+
+class MakeComplex(Elementwise):
+    """A complex number from its real and imaginary parts."""
+
+    def infer(self, first: Shape, *others: Shape) -> Shape:
+        if first.type is not F32 and first.type is not F64:
+            raise self.error(f"the parts must be f32 or f64, got {first}")
+        return super().infer(first, *others)
+
+
+def _paired(re: Array, im: Array) -> Array:
+    z = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
+    z.real, z.imag = re, im
+    return z
+
+
+def _part_shortcut(z: Instruction, part: int) -> Instruction | None:
+    if z.shape.type.is_float:
+        return full_like(z, 0) if part else z
+    return z.operands[part] if z.op is complex_ else None
+
+
+def _imag_pullback(g: Instruction, _: Instruction, z: Instruction) -> Instruction:
+    return complex_(full_like(g, 0), -g) if z.shape.type.is_complex else full_like(g, 0)
+
+
+convert = Convert()
+reduce_precision = ReducePrecision()
+stochastic_convert = StochasticConvert()
+complex_: Elementwise = MakeComplex(
+    "complex",
+    2,
+    Kind.FLOAT,
+    _paired,
+    pullback=lambda g, z, x, y: (real(g), -imag(g)),
+    result=complex_type,
+)
+real: Elementwise = Elementwise(
+    "real",
+    1,
+    Kind.INEXACT,
+    np.real,
+    pullback=lambda g, x, z: converted(g, z.shape.type),
+    shortcut=lambda z: _part_shortcut(z, 0),
+    result=lambda type: type.real,
+)
+imag: Elementwise = Elementwise(
+    "imag",
+    1,
+    Kind.INEXACT,
+    np.imag,
+    pullback=_imag_pullback,
+    shortcut=lambda z: _part_shortcut(z, 1),
+    result=lambda type: type.real,
+)
+
+
+def converted(x: Instruction, type: ElementType) -> Instruction:
+    return x if x.shape.type is type else convert(x, type=type)
+
+
+def conjugated(z: Instruction) -> Instruction:
+    return complex_(real(z), -imag(z)) if z.shape.type.is_complex else z

@@ -1,0 +1,113 @@
+"""Maximum, minimum and clamp."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType, Kind
+from compiler.ops.elementwise.comparison import chosen, compared
+from compiler.ops.elementwise.family import Elementwise, only_wanted
+from compiler.ops.structure import broadcast_to, uniform_value
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+def _extremum(name: str, pick: np.ufunc, direction: str) -> Elementwise:
+    largest = direction == "GT"
+
+    def reference(x: Array, y: Array) -> Any:
+        if x.dtype.kind == "c":
+            wins = np.greater if largest else np.less
+            first = np.where(x.real == y.real, wins(x.imag, y.imag), wins(x.real, y.real))
+            return np.where(first, x, y)
+        if x.dtype.kind == "f":  # NumPy leaves the order of -0 and +0 open
+            return np.where(x == y, np.where(np.signbit(x) == largest, y, x), pick(x, y))
+        return pick(x, y)
+
+    def neutral(type: ElementType) -> Any:
+        bound = type.real.lowest if largest else type.real.highest
+        return complex(bound, bound) if type.is_complex else bound
+
+    def shortcut(x: Instruction, y: Instruction) -> Instruction | None:
+        if x.shape.type.is_complex:
+            return None
+        if x is y or uniform_value(y) == neutral(x.shape.type):
+            return x
+        return y if uniform_value(x) == neutral(x.shape.type) else None
+
+    def pullback(
+        g: Instruction, _: Instruction, x: Instruction, y: Instruction
+    ) -> tuple[Instruction, Instruction]:
+        tie = chosen(compared(x, y, "EQ"), g * 0.5, 0)
+        return chosen(compared(x, y, direction), g, tie), chosen(compared(y, x, direction), g, tie)
+
+    return Elementwise(
+        name,
+        2,
+        Kind.ANY,
+        reference,
+        pullback=pullback,
+        shortcut=shortcut,
+        neutral=neutral,
+        weight=2,
+    )
+
+
+maximum = _extremum("maximum", np.maximum, "GT")
+minimum = _extremum("minimum", np.minimum, "LT")
+
+
+class Clamp(Op):
+    """`minimum(maximum(low, x), high)`, where either bound may be a scalar."""
+
+    name = "clamp"
+    arity = 3
+
+    def infer(self, low: Shape, operand: Shape, high: Shape) -> Shape:
+        for bound in low, high:
+            if bound.type is not operand.type or bound.dims not in ((), operand.dims):
+                raise self.error(f"a bound must be {operand.type}[] or {operand}, got {bound}")
+        return operand
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> Array:
+        low, x, high = operands
+        return minimum.evaluate(run, instruction, maximum.evaluate(run, instruction, low, x), high)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return Cost(flop_count=instruction.shape.size)
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        low, x, high = _spread(instruction)
+        return minimum(maximum(low, x), high)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        from compiler.ops.reduction import summed  # that family is built on this one
+
+        low, x, high = _spread(instruction)
+        decides = (
+            compared(x, low, "LT") & compared(low, high, "LT"),
+            compared(low, x, "LT") & compared(x, high, "LT"),
+            compared(high, maximum(low, x), "LT"),
+        )
+        shares = [
+            summed(chosen(where, cotangent, 0), range(x.shape.rank - operand.shape.rank))
+            for where, operand in zip(decides, instruction.operands)
+        ]
+        return only_wanted(shares, wanted)
+
+
+def _spread(instruction: Instruction) -> list[Instruction]:
+    dims = instruction.shape.dims
+    return [broadcast_to(x, dims, range(x.shape.rank)) for x in instruction.operands]
+
+
+clamp = Clamp()

@@ -1,0 +1,112 @@
+"""The record that most elementwise opcodes share, built from one function for each rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import C128, F64, Array, ElementType, Kind
+from compiler.ops.lowering import Pointwise
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+_KIND_NAMES = {
+    Kind.PRED: "pred",
+    Kind.INTEGER: "integer",
+    Kind.FLOAT: "floating-point",
+    Kind.COMPLEX: "complex",
+}
+
+
+def check_kind(op: Op, kinds: Kind, operand: Shape) -> None:
+    if operand.type.kind not in kinds:
+        accepted = " or ".join(name for kind, name in _KIND_NAMES.items() if kind in kinds)
+        raise op.error(f"expected {accepted} operands, got {operand}")
+
+
+def check_alike(op: Op, first: Shape, *others: Shape) -> None:
+    for other in others:
+        if other.type is not first.type or other.dims != first.dims:
+            raise op.error(f"the operands must have one shape, got {first} and {other}")
+
+
+class PerElement(Pointwise):
+    """Counts as one operation for each element of its result."""
+
+    transcendental = False
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        size = instruction.shape.size
+        return Cost(transcendental_count=size) if self.transcendental else Cost(flop_count=size)
+
+    def identity(self, type: ElementType) -> Any:
+        """For an associative and commutative op, the number that leaves any other as it is."""
+        return None
+
+
+@dataclass(eq=False, repr=False)
+class Elementwise(PerElement):
+    """An op without attributes whose operands all have one shape.
+
+    Attributes:
+        kinds: The operand types that it accepts.
+        reference: The result in NumPy. Half floats arrive as f32, and the operands of a
+            transcendental as f64 or c128; what it returns is rounded to the result's type.
+        pullback: `(cotangent, result, *operands)` to the cotangent of the one operand, or to a
+            tuple of them. Without it the op is piecewise constant.
+        shortcut: The operands to a cheaper instruction with the same bits, or to None.
+        neutral: The type to the op's identity.
+        result: The operands' type to the result's.
+    """
+
+    name: str
+    arity: int = field()  # without the default that `Op` gives it
+    kinds: Kind
+    reference: Callable[..., Any]
+    _: KW_ONLY
+    pullback: Callable[..., Instruction | tuple[Instruction, ...]] | None = None
+    shortcut: Callable[..., Instruction | None] | None = None
+    neutral: Callable[[ElementType], Any] | None = None
+    result: Callable[[ElementType], ElementType] | None = None
+    weight: int = 1
+    transcendental: bool = False
+
+    def infer(self, first: Shape, *others: Shape) -> Shape:
+        check_alike(self, first, *others)
+        check_kind(self, self.kinds, first)
+        return first.with_type(self.result(first.type)) if self.result else first
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> Array:
+        type = instruction.operands[0].shape.type.arithmetic
+        if self.transcendental and type.kind in Kind.INEXACT:
+            type = C128 if type.is_complex else F64
+        with np.errstate(all="ignore"):
+            value = self.reference(*(np.asarray(x, type.dtype) for x in operands))
+            return np.asarray(value).astype(instruction.shape.dtype, copy=False)
+
+    def identity(self, type: ElementType) -> Any:
+        return self.neutral(type) if self.neutral else None
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        return self.shortcut(*instruction.operands) if self.shortcut else None
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        if self.pullback is None or instruction.shape.type.kind not in Kind.INEXACT:
+            return [None] * self.arity
+        found = self.pullback(cotangent, instruction, *instruction.operands)
+        return only_wanted(found if isinstance(found, tuple) else [found], wanted)
+
+
+def only_wanted(
+    cotangents: Sequence[Instruction | None], wanted: Sequence[bool]
+) -> list[Instruction | None]:
+    return [cotangent if want else None for cotangent, want in zip(cotangents, wanted)]
