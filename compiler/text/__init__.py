@@ -1,0 +1,1 @@
+"""HLO text: reading it, printing it, and drawing it as a graph."""

@@ -1,0 +1,47 @@
+"""From a file's contents to HLO text, with advice for the formats that are mistaken for it."""
+
+import json
+import re
+import reprlib
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+
+MAX_TEXT_LENGTH = 1 << 30
+
+_FROM_JAX = 'jax.jit(f).lower(*args).as_text("hlo")'
+_FROM_PROTO = (
+    f"dump with --xla_dump_hlo_as_text, use {_FROM_JAX}, or call as_hlo_text() on the computation"
+)
+_OTHER_FORMATS = (
+    (r"\AML.R", "MLIR bytecode (StableHLO)", f"use {_FROM_JAX}"),
+    (r"\A(PK\x03\x04|.NUMPY)", "a NumPy or zip archive", "pass the program's text file"),
+    (r"[\x00-\x08\x0e-\x19]", "binary data, perhaps a serialized HLO proto", _FROM_PROTO),
+    (
+        r"\A(\s|//[^\n]*+)*+(#\w+ = |\"?(builtin\.)?module\"? ?(@|attributes|\(\)|\{\s*func)"
+        r"|func\.func)",
+        "StableHLO (MLIR)",
+        f'pass "hlo" to as_text, as in {_FROM_JAX}',
+    ),
+    (r'\A\s*(name: "|hlo_module \{)', "an HLO proto in text format", _FROM_PROTO),
+    (r"\A\s*(\{ lambda |let \w+ = \{ lambda )", "a jaxpr", f"use {_FROM_JAX}"),
+)
+
+
+def decode(contents: str | bytes) -> str:
+    """The text with no byte-order mark and with plain line ends."""
+    if not isinstance(contents, str | bytes | bytearray):
+        raise InvalidArgumentError(
+            f"expected HLO text as str or bytes, got {reprlib.repr(contents)}"
+        )
+    if len(contents) > MAX_TEXT_LENGTH:
+        raise ResourceExhaustedError(
+            f"the text has {len(contents):,} characters; the limit is {MAX_TEXT_LENGTH:,}. "
+            "Pass large constants as arguments"
+        )
+    if not isinstance(contents, str):
+        contents = contents.decode(json.detect_encoding(contents), errors="replace")
+    text = contents.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    for pattern, what, advice in _OTHER_FORMATS:
+        if re.search(pattern, text[:4096]):
+            raise InvalidArgumentError(f"this is {what}, not HLO text: {advice}")
+    return text

@@ -1,0 +1,94 @@
+"""Reads lists of devices: replica groups in their three spellings, and iota device orders."""
+
+import math
+import re
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.hlo.shape import MAX_RANK
+from compiler.hlo.types import Array
+from compiler.text.numbers import inside, read_integer, read_integers
+from compiler.text.scanner import excerpt, split_commas
+
+MAX_DEVICES = 1 << 16
+
+Groups = tuple[tuple[int, ...], ...]
+
+_IOTA = re.compile(r"\[([^\]]*+)\]\s*+(?:T\(([^)]*+)\))?")
+_IOTA_GROUPS = re.compile(r"\[([^\]]*+)\]\s*+<=\s*+(.*)")
+_MESH_GROUPS = re.compile(r"mesh\[([^\]]*+)\](?:,\s*+device_ids=\(([^{]*)\))?\s*+\{(.*)\}")
+_AXIS = re.compile(r"""('[^']*+'|"[^"]*+"|\w++)(?:\s*+:\s*+\((\d++)\)(\d++))?""")
+
+
+def read_groups(text: str) -> Groups:
+    """`{{0,1},{2,3}}`, `[2,2]<=[4]` or `mesh['a'=2,'b'=2] {'b'}`."""
+    if match := _IOTA_GROUPS.fullmatch(text):
+        table = arrange(read_device_order(match[2]), read_integers(match[1]))
+        if table.ndim != 2:
+            raise InvalidArgumentError(f"expected [groups,size]<=[...], got {excerpt(text)}")
+    elif match := _MESH_GROUPS.fullmatch(text):
+        table = _mesh_groups(*match.groups())
+    else:
+        return tuple(read_integers(inside(group)) for group in split_commas(inside(text)))
+    return tuple(map(tuple, table.tolist()))
+
+
+def read_device_order(text: str) -> Array:
+    """`0,2,1,3`, or the same as `[2,2]T(1,0)`."""
+    match = _IOTA.fullmatch(text)
+    if match is None:
+        return np.array(read_integers(text), np.int64)
+    dims = read_integers(match[1])
+    order = read_integers(match[2]) if match[2] else range(len(dims))
+    if sorted(order) != list(range(len(dims))):
+        raise InvalidArgumentError(f"{excerpt(text)} must transpose each dimension once")
+    return np.arange(device_count(dims)).reshape(dims).transpose(order).ravel()
+
+
+def device_count(dims: tuple[int, ...]) -> int:
+    if len(dims) > MAX_RANK or min(dims, default=1) < 1:
+        raise InvalidArgumentError(
+            f"devices need at most {MAX_RANK} dimensions, all positive, got {excerpt(str(dims))}"
+        )
+    if math.prod(dims) > MAX_DEVICES:
+        raise ResourceExhaustedError(f"{list(dims)} passes the limit of {MAX_DEVICES:,} devices")
+    return math.prod(dims)
+
+
+def arrange(devices: Array, dims: tuple[int, ...]) -> Array:
+    if device_count(dims) != devices.size:
+        raise InvalidArgumentError(f"{devices.size} devices do not fill {list(dims)}")
+    return devices.reshape(dims)
+
+
+def _mesh_groups(mesh: str, device_order: str | None, axes: str) -> Array:
+    sizes = {}
+    for entry in split_commas(mesh):
+        name, _, size = entry.rpartition("=")
+        sizes[name.strip()] = read_integer(size)
+    count = device_count(tuple(sizes.values()))
+    devices = arrange(read_device_order(device_order or f"[{count}]"), (count,))
+    group, member, size_of_group = np.arange(count), np.zeros(count, np.int64), 1
+    for axis in split_commas(axes):
+        stride, extent = axis_stride_and_size(sizes, axis)
+        coordinate = np.arange(count) // stride % extent
+        group -= coordinate * stride
+        member = member * extent + coordinate
+        size_of_group *= extent
+        if size_of_group * np.unique(group).size != count:
+            raise InvalidArgumentError(f"the mesh axes {excerpt(axes)} overlap")
+    return devices[np.lexsort((member, group))].reshape(-1, size_of_group)
+
+
+def axis_stride_and_size(mesh: dict[str, int], axis: str) -> tuple[int, int]:
+    """How a mesh axis `'a'`, or its part `'a':(before)size`, runs through the row-major mesh."""
+    match = _AXIS.fullmatch(axis)
+    if match is None or match[1] not in mesh:
+        raise InvalidArgumentError(f"expected one of the mesh axes {[*mesh]}, got {excerpt(axis)}")
+    whole = mesh[match[1]]
+    before, size = (read_integer(match[2]), read_integer(match[3])) if match[2] else (1, whole)
+    if before * size == 0 or whole % (before * size):
+        raise InvalidArgumentError(f"{excerpt(axis)} does not divide an axis of size {whole}")
+    later = list(mesh.values())[list(mesh).index(match[1]) + 1 :]
+    return math.prod(later) * whole // (before * size), size

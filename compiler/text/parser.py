@@ -1,0 +1,297 @@
+"""Reads HLO text. What an opcode takes comes from its record, which also verifies it."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from compiler.errors import (
+    InvalidArgumentError,
+    ReplicaError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from compiler.hlo.attributes import REQUIRED, Form
+from compiler.hlo.instruction import NOTHING, Computation, Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.ops.catalogue import OPS
+from compiler.ops.structure import constant, literal, parameter, tuple_
+from compiler.text.decoding import decode
+from compiler.text.forms import SPELLINGS
+from compiler.text.literals import read_array
+from compiler.text.numbers import inside, read_integer
+from compiler.text.scanner import NAME, Scanner, excerpt, split_commas
+from compiler.text.shapes import DeclaredShape, ShapeReader
+from compiler.text.sources import SourceReader
+from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
+
+MAX_CALL_DEPTH = 64
+MAX_INLINED_INSTRUCTIONS = 2_000_000
+_MAX_PLACES_SHOWN = 100
+
+_ANNOTATIONS = "sharding", "frontend_attributes"
+_MODULE = re.compile(rf"\s*+HloModule\s++%?({NAME})")
+_COMPUTATION = re.compile(rf"\s*+(ENTRY\s++)?%?({NAME})(?=\s*+[({{])")
+_OPEN, _CLOSE = re.compile(r"\s*+\{"), re.compile(r"\s*+\}")
+
+T = TypeVar("T")
+Scope = dict[str, tuple[Instruction, DeclaredShape]]
+
+
+def parse_hlo(text: str | bytes) -> Computation:
+    """The entry computation of an HLO module, in any of the forms that JAX and XLA print.
+
+    Bytes may be UTF-8 or UTF-16. Errors give the line, the column and the instruction, and
+    everything that replica does not support is listed in one `UnimplementedError`.
+    """
+    return _Parser(Scanner(decode(text))).read_module()
+
+
+class _Parser:
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        module = scanner.accept(_MODULE)
+        self._module_name = module[1] if module else ""
+        self._header = {key: value.text for key, value in read_attributes(scanner).items()}
+        self._sources = SourceReader(scanner)
+        self._shapes = ShapeReader()
+        self._values: dict[tuple[Form, str], Any] = {}
+        self._computations: dict[str, Computation] = {}
+        self._inlined_sizes: dict[Computation, int] = {}
+        self._unsupported: dict[str, list[Token]] = {}
+
+    def read_module(self) -> Computation:
+        scanner, entry, last = self._scanner, None, None
+        while last is None or scanner.peek():
+            head = scanner.expect(_COMPUTATION, "a computation such as 'ENTRY main { ... }'")
+            name = Token(head[2], head.start(2))
+            if name.text in self._computations:
+                raise scanner.error(f"the computation {name.text} is defined twice", name.position)
+            if head[1] and entry:
+                raise scanner.error(f"{entry.name} is the ENTRY already", head.start(1))
+            last = self._computations[name.text] = self._read_computation(name)
+            entry = last if head[1] else entry
+        if self._unsupported:
+            raise self._unsupported_error()
+        entry = entry or last
+        entry.name, entry.header = self._module_name or entry.name, self._header
+        return entry
+
+    def _read_computation(self, name: Token) -> Computation:
+        scanner = self._scanner
+        skip_signature(scanner)
+        scanner.expect(_OPEN, "'{'")
+        scope: Scope = {}
+        parameters: list[tuple[Instruction, Token]] = []
+        root = None
+        while statement := read_statement(scanner):
+            instruction = self._define(statement, scope)
+            if instruction.op is parameter and statement.opcode.text == parameter.name:
+                parameters.append((instruction, statement.arguments))
+            if statement.is_root and root:
+                raise scanner.error(f"{root.name} is the ROOT already", statement.name.position)
+            root = instruction if statement.is_root else root
+        if not scope:
+            raise scanner.expected("an instruction such as 'x = f32[3] parameter(0)'")
+        scanner.expect(_CLOSE, "', attribute=value', another instruction or '}'")
+        scanner.subject = ""
+        read_attributes(scanner)
+        body = [instruction for instruction, _ in scope.values()]
+        computation = Computation(name.text, self._in_order(parameters), root or body[-1], body)
+        self._check_limits(computation, name)
+        return computation
+
+    def _in_order(self, parameters: list[tuple[Instruction, Token]]) -> list[Instruction]:
+        parameters.sort(key=lambda pair: pair[0]["number"])
+        for expected, (instruction, number) in enumerate(parameters):
+            if instruction["number"] != expected:
+                self._scanner.subject = instruction.name
+                rule = "parameters are numbered from 0, once each"
+                problem = f"{rule}: expected {expected}, got {instruction['number']}"
+                raise self._scanner.error(problem, number.position)
+        return [instruction for instruction, _ in parameters]
+
+    def _check_limits(self, computation: Computation, name: Token) -> None:
+        size = len(computation.instructions)
+        if computation.depth > 1:
+            size += sum(self._inlined_sizes[c] for i in computation.instructions for c in i.called)
+        self._inlined_sizes[computation] = size
+        if computation.depth > MAX_CALL_DEPTH:
+            problem = f"calls nest deeper than the limit of {MAX_CALL_DEPTH} under {name.text}"
+        elif size > MAX_INLINED_INSTRUCTIONS:
+            problem = (
+                f"{name.text} has {size:,} instructions once its calls are inlined; the limit is "
+                f"{MAX_INLINED_INSTRUCTIONS:,}. Use a loop for what repeats"
+            )
+        else:
+            return
+        raise self._scanner.located(ResourceExhaustedError(problem), name.position)
+
+    def _define(self, statement: Statement, scope: Scope) -> Instruction:
+        name, given = statement.name.text, statement.attributes
+        if name in scope:
+            raise self._scanner.error("this name is defined twice", statement.name.position)
+        source = self._sources.read(given["metadata"].text) if "metadata" in given else None
+        if source and source.file:
+            self._scanner.subject = f"{name} ({source})"
+        declared = self._read(self._shapes.read, statement.shape)
+        instruction = self._make_or_stand_in(statement, declared, scope)
+        instruction.name, instruction.source = name, source
+        if given:
+            kept = {key: given[key].text for key in _ANNOTATIONS if key in given}
+            instruction.annotations = kept or NOTHING
+        scope[name] = instruction, declared
+        return instruction
+
+    def _make_or_stand_in(
+        self, statement: Statement, declared: DeclaredShape, scope: Scope
+    ) -> Instruction:
+        """After the first unsupported thing, reading goes on only to find the others."""
+        for what in declared.unsupported:
+            self._note_unsupported(what, statement.shape)
+        op = OPS.get(statement.opcode.text)
+        if op is None or op.internal:
+            what = f"the opcode {statement.opcode.text[:80]}"
+            self._note_unsupported(what, statement.opcode)
+        else:
+            try:
+                return self._make(op, statement, declared, scope)
+            except UnimplementedError as error:
+                self._note_unsupported(str(error), statement.opcode)
+            except InvalidArgumentError:
+                if not self._unsupported:
+                    raise
+        return parameter(number=0, shape=declared.shape)
+
+    def _make(
+        self, op: Op, statement: Statement, declared: DeclaredShape, scope: Scope
+    ) -> Instruction:
+        if op is constant:
+            return self._read(lambda text: _constant(text, declared.shape), statement.arguments)
+        operands = [] if op is parameter else self._operands(statement.arguments, scope)
+        attributes = self._attributes(op, statement, declared, operands) if op.attributes else {}
+        try:
+            instruction = op(*[operand for operand, _ in operands], **attributes)
+        except UnimplementedError:
+            raise
+        except ReplicaError as error:
+            raise self._scanner.located(error, statement.opcode.position) from None
+        if instruction.shape != declared.shape:
+            shapes = ", ".join(str(operand.shape) for operand, _ in operands)
+            problem = f"{op.name} of ({shapes}) gives {instruction.shape}, not {declared.shape}"
+            raise self._scanner.error(problem, statement.shape.position)
+        return instruction
+
+    def _operands(self, arguments: Token, scope: Scope) -> list[tuple[Instruction, DeclaredShape]]:
+        try:
+            return [scope[word.strip().removeprefix("%")] for word in arguments.text.split(",")]
+        except KeyError:  # no operands, operands with their shapes, or a mistake
+            pass
+        operands, position = [], 0
+        for word in self._read(split_commas, arguments):
+            position = arguments.text.index(word, position)
+            operands.append(self._operand(Token(word, arguments.position + position), scope))
+            position += len(word)
+        return operands
+
+    def _operand(self, word: Token, scope: Scope) -> tuple[Instruction, DeclaredShape]:
+        *shape, name = word.text.rsplit(None, 1) or [""]
+        found = scope.get(name.removeprefix("%"))
+        if found is None:
+            problem = f"the operand {excerpt(name)} is not defined above, in this computation"
+            raise self._scanner.error(problem, word.position)
+        if shape:
+            stated = self._read(self._shapes.read, Token(shape[0], word.position)).shape
+            if stated != found[1].shape:
+                problem = f"the operand {name} is {found[1].shape}, not {stated}"
+                raise self._scanner.error(problem, word.position)
+        return found
+
+    def _attributes(
+        self,
+        op: Op,
+        statement: Statement,
+        declared: DeclaredShape,
+        operands: list[tuple[Instruction, DeclaredShape]],
+    ) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, attribute in op.attributes.items():
+            form = attribute.form
+            if form in _FROM_RESULT:
+                values[key] = _FROM_RESULT[form](declared)
+            elif form is Form.OPERAND_LAYOUT:
+                values[key] = operands[0][1].with_layout.layout if operands else None
+            elif form is Form.NUMBER:
+                values[key] = self._read(read_integer, statement.arguments)
+            elif key in statement.attributes:
+                values[key] = self._value(key, form, statement.attributes[key])
+            elif attribute.default is REQUIRED:
+                problem = f"{op.name} needs the attribute {key}"
+                raise self._scanner.error(problem, statement.opcode.position)
+        for key in statement.attributes:
+            if key not in op.attributes and key != "metadata":
+                self._refuse_misspelling(op, key, statement)
+        return values
+
+    def _refuse_misspelling(self, op: Op, key: str, statement: Statement) -> None:
+        """Unknown attributes are skipped, but a slip must not quietly leave one at its default."""
+        for meant in op.attributes.keys() - statement.attributes.keys():
+            if abs(len(meant) - len(key)) < 2 and difflib.get_close_matches(key, [meant], 1, 0.85):
+                problem = f"{op.name} has no attribute {key}; did you mean {meant}?"
+                raise self._scanner.error(problem, statement.attributes[key].position)
+
+    def _value(self, key: str, form: Form, token: Token) -> Any:
+        if (form, token.text) not in self._values:
+            self._values[form, token.text] = self._read(self._reader(form), token, f"{key}: ")
+        return self._values[form, token.text]
+
+    def _reader(self, form: Form) -> Callable[[str], Any]:
+        if form is Form.COMPUTATION:
+            return self._computation
+        if form is Form.COMPUTATIONS:
+            return lambda text: tuple(map(self._computation, split_commas(inside(text))))
+        if form is Form.SHAPE:
+            return lambda text: self._shapes.read(text).with_layout
+        return SPELLINGS[form].read
+
+    def _computation(self, name: str) -> Computation:
+        computation = self._computations.get(name.removeprefix("%"))
+        if computation is None:
+            raise InvalidArgumentError(f"no computation named {excerpt(name)} is defined above")
+        return computation
+
+    def _read(self, reader: Callable[[str], T], token: Token, prefix: str = "") -> T:
+        try:
+            return reader(token.text)
+        except ReplicaError as error:
+            raise self._scanner.located(type(error)(f"{prefix}{error}"), token.position) from None
+
+    def _note_unsupported(self, what: str, token: Token) -> None:
+        self._unsupported.setdefault(what, []).append(Token(self._scanner.subject, token.position))
+
+    def _unsupported_error(self) -> UnimplementedError:
+        lines = ["replica does not support all that this program uses:"]
+        for what, (first, *others) in self._unsupported.items():
+            # Finding a line costs a pass over the text, so a flood of kinds goes without.
+            shown = len(lines) <= _MAX_PLACES_SHOWN
+            place = self._scanner.place(first.position, first.text) if shown else first.text
+            more = f" (and {len(others)} more)" if others else ""
+            lines.append(f"  {place}{more}: {what}")
+        return UnimplementedError("\n".join(lines))
+
+
+_FROM_RESULT: Mapping[Form, Callable[[DeclaredShape], Any]] = {
+    Form.RESULT_SHAPE: lambda declared: declared.shape,
+    Form.RESULT_LAYOUT: lambda declared: declared.with_layout.layout,
+    Form.RESULT_TYPE: lambda declared: next(declared.shape.leaves(), declared.shape).type,
+}
+
+
+def _constant(text: str, shape: Shape) -> Instruction:
+    if not shape.is_tuple or text.strip() == "{...}":
+        return literal(read_array(text, shape))
+    parts = split_commas(inside(text.strip(), "()"))
+    if len(parts) != len(shape.elements):
+        raise InvalidArgumentError(f"the values {excerpt(text)} do not have the shape {shape}")
+    return tuple_(*map(_constant, parts, shape.elements))

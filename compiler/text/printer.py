@@ -1,0 +1,124 @@
+"""Prints a computation as HLO text that `parse_hlo` and XLA read back."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from compiler.hlo.attributes import REQUIRED, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import Literal
+from compiler.text.forms import SPELLINGS
+from compiler.text.literals import print_array
+from compiler.text.names import Namer, inert
+from compiler.text.sources import print_metadata
+from compiler.text.strings import quote
+
+Layout = tuple[int, ...] | None
+
+_NOT_WRITTEN = {Form.NUMBER, Form.LITERAL, Form.RESULT_SHAPE, Form.RESULT_TYPE}
+_NOT_WRITTEN |= {Form.RESULT_LAYOUT, Form.OPERAND_LAYOUT}
+# XLA insists on these even when they are empty.
+_ALWAYS_WRITTEN = {
+    "dimensions",
+    "offset_dims",
+    "collapsed_slice_dims",
+    "start_index_map",
+    "update_window_dims",
+    "inserted_window_dims",
+    "scatter_dims_to_operand_dims",
+}
+# What XLA's lexer takes for a keyword, a type or dimension labels unless `%` comes first.
+_RESERVED = re.compile(
+    r"HloModule|ENTRY|ROOT|true|false|inf|nan|maximal|replicated|manual|unknown|unreduced|mesh"
+    r"|pred|token|tuple|opaque|buffer|(?:[sufc]|bf)\d\w*|shard_\w+|last_tile_dim_replicate"
+)
+
+
+def print_module(computation: Computation) -> str:
+    """The computation and all that it calls. Names are made unique and inert."""
+    return _Printer(computation).text()
+
+
+def print_attributes(instruction: Instruction, names: dict[Computation, str]) -> Iterator[str]:
+    """`key=value` for each attribute that text must hold."""
+    for key, attribute in instruction.op.attributes.items():
+        value, default = instruction[key], attribute.default
+        if instruction.op.internal:
+            yield f"{key}={_print_anything(value, names)}"
+        elif attribute.form in _NOT_WRITTEN or value is None:
+            continue
+        elif default is REQUIRED or value != default or key in _ALWAYS_WRITTEN:
+            yield f"{key}={_print_value(attribute.form, value, names)}"
+
+
+def _print_value(form: Form, value: Any, names: dict[Computation, str]) -> str:
+    return SPELLINGS[form].write(value) if form in SPELLINGS else _print_anything(value, names)
+
+
+def _print_anything(value: Any, names: dict[Computation, str]) -> str:
+    """The attributes of the compiler's own ops are for people to read, and may be any value."""
+    if isinstance(value, Computation):
+        return names.get(value) or inert(value.name)
+    if isinstance(value, tuple | list):
+        return f"{{{', '.join(_print_anything(item, names) for item in value)}}}"
+    return str(value) if isinstance(value, Shape | int | float) else quote(str(value))
+
+
+def _attribute_of_form(instruction: Instruction, *forms: Form) -> list[Any]:
+    return [instruction[k] for k, a in instruction.op.attributes.items() if a.form in forms]
+
+
+class _Printer:
+    def __init__(self, entry: Computation) -> None:
+        self._entry = entry
+        namer = Namer()
+        self._computations = {c: "%" + namer.fresh(c.name or "computation") for c in entry.walk()}
+        self._namer = Namer()
+
+    def text(self) -> str:
+        name = inert(self._entry.name or "module")
+        header = [f"HloModule {'%' if _RESERVED.fullmatch(name) else ''}{name}"]
+        header += [f"{key}={value}" for key, value in self._entry.header.items()]
+        blocks = ["\n".join(self._lines(computation)) for computation in self._computations]
+        return "\n\n".join([", ".join(header), *blocks]) + "\n"
+
+    def _lines(self, computation: Computation) -> Iterator[str]:
+        entry = "ENTRY " if computation is self._entry else ""
+        yield f"{entry}{self._computations[computation]} {{"
+        layouts = _layouts(computation)
+        names: dict[Instruction, str] = {}
+        for instruction in computation.instructions:
+            operands = [names[operand] for operand in instruction.operands]
+            for layout in _attribute_of_form(instruction, Form.OPERAND_LAYOUT):
+                if layout != layouts[first := instruction.operands[0]]:
+                    operands[0] = copy = "%" + self._namer.fresh("copy")
+                    yield f"  {copy} = {first.shape.with_layout(layout)} copy({names[first]})"
+            name = "%" + self._namer.fresh(instruction.name or instruction.op.name)
+            names[instruction] = name
+            shape, layout = instruction.shape, layouts.get(instruction)
+            shape = shape.with_layout(layout) if layout else shape
+            root = "ROOT " if instruction is computation.root else ""
+            yield f"  {root}{name} = {shape} {self._application(instruction, operands)}"
+        yield "}"
+
+    def _application(self, instruction: Instruction, operands: list[str]) -> str:
+        for value in _attribute_of_form(instruction, Form.NUMBER, Form.LITERAL):
+            operands = [print_array(value.array) if isinstance(value, Literal) else str(value)]
+        parts = [f"{instruction.op.name}({', '.join(operands)})"]
+        parts += print_attributes(instruction, self._computations)
+        parts += [f"{key}={value}" for key, value in instruction.annotations.items()]
+        if instruction.source and any(instruction.source):
+            parts.append(f"metadata={print_metadata(instruction.source)}")
+        return ", ".join(parts)
+
+
+def _layouts(computation: Computation) -> dict[Instruction, Layout]:
+    """The layouts that carry meaning, as around a bitcast. The first claim on a value wins."""
+    layouts: dict[Instruction, Layout] = {}
+    for instruction in computation.instructions:
+        for layout in _attribute_of_form(instruction, Form.RESULT_LAYOUT):
+            layouts[instruction] = layout
+        for layout in _attribute_of_form(instruction, Form.OPERAND_LAYOUT):
+            layouts.setdefault(instruction.operands[0], layout)
+    return layouts

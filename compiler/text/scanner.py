@@ -1,0 +1,127 @@
+"""A position in HLO text, and the ways to move it past names, strings and brackets.
+
+Every pattern here is possessive, so no input makes it backtrack.
+"""
+
+import re
+from typing import TypeVar
+
+from compiler.errors import InvalidArgumentError, ReplicaError, ResourceExhaustedError
+
+MAX_NESTING = 64
+
+NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
+STRING = r'"(?:[^"\\]++|\\[\s\S])*+"'
+_PLAIN = r'[^"(){}\[\]]++'
+
+
+def _group(depth: int) -> str:
+    inner = f"|{_group(depth - 1)}" if depth > 1 else ""
+    return rf"[({{\[](?:{_PLAIN}|{STRING}{inner})*+[)}}\]]"
+
+
+# Brackets that nest this little, as nearly all do, are passed in one match.
+SHALLOW_GROUP = _group(4)
+
+_GROUP = re.compile(SHALLOW_GROUP)
+_BRACKET = re.compile(rf'(?:{_PLAIN}|{STRING})*+([^"]?)')
+_COMMENT = re.compile(rf'((?:[^"/]++|{STRING}?|/(?![/*]))*+)(//.*+|/\*[\s\S]*?(?:\*/|\Z))?')
+_NOT_NEWLINE = re.compile(r".")
+_SPACE = re.compile(r"\s*+")
+
+Error = TypeVar("Error", bound=ReplicaError)
+
+
+def _blank_comment(match: re.Match[str]) -> str:
+    code, comment = match.groups("")
+    return code + (_NOT_NEWLINE.sub(" ", comment) if "\n" in comment else " " * len(comment))
+
+
+def excerpt(text: str, length: int = 40) -> str:
+    """The start of some text, quoted for a message."""
+    line = text[: length + 1].partition("\n")[0]
+    return repr(line if len(line) <= length else line[:length] + "...")
+
+
+class Scanner:
+    """Reads forwards. Comments are blanked in place, so that positions stay true."""
+
+    def __init__(self, text: str) -> None:
+        self.text = _COMMENT.sub(_blank_comment, text) if "//" in text or "/*" in text else text
+        self.position = 0
+        self.subject = ""  # the instruction being read, for messages
+
+    def accept(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self.text, self.position)
+        if match:
+            self.position = match.end()
+        return match
+
+    def expect(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        match = self.accept(pattern)
+        if match is None:
+            raise self.expected(what)
+        return match
+
+    def peek(self) -> str:
+        """Moves to the next character that is no space, and returns it; "" at the end."""
+        self.accept(_SPACE)
+        return self.text[self.position : self.position + 1]
+
+    def group(self) -> str:
+        """Moves past the bracket here and its partner, and returns both with all between."""
+        start = self.position
+        if not self.accept(_GROUP):
+            self._pass_deep_group()
+        return self.text[start : self.position]
+
+    def _pass_deep_group(self) -> None:
+        start, depth = self.position, 0
+        while bracket := self.expect(_BRACKET, "a bracket")[1]:
+            depth += 1 if bracket in "({[" else -1
+            if depth == 0:
+                return
+            if depth > MAX_NESTING:
+                problem = f"brackets nest deeper than the limit of {MAX_NESTING}"
+                raise self.located(ResourceExhaustedError(problem), start)
+        if self.position < len(self.text):
+            raise self.error("this string is never closed", self.position)
+        raise self.error(
+            f"this '{self.text[start]}' is never closed; is the text cut short?", start
+        )
+
+    def expected(self, what: str) -> InvalidArgumentError:
+        if not self.peek():
+            return self.error(f"expected {what}, but the text ends", len(self.text.rstrip()))
+        found = excerpt(self.text[self.position : self.position + 50])
+        return self.error(f"expected {what}, got {found}", self.position)
+
+    def error(self, problem: str, position: int) -> InvalidArgumentError:
+        return self.located(InvalidArgumentError(problem), position)
+
+    def located(self, error: Error, position: int) -> Error:
+        """The same kind of error, saying where it is."""
+        return type(error)(f"{self.place(position, self.subject)}: {error}")
+
+    def place(self, position: int, subject: str) -> str:
+        line = self.text.count("\n", 0, position) + 1
+        column = position - self.text.rfind("\n", 0, position)
+        return f"line {line}, column {column}" + (f", in {subject[:200]}" if subject else "")
+
+
+def split_commas(text: str) -> list[str]:
+    """The parts between the commas that no bracket or string encloses."""
+    scanner, parts, start = Scanner(text), [], 0
+    while scanner.accept(_UP_TO_COMMA) and (next_character := scanner.peek()):
+        if next_character == ",":
+            parts.append(text[start : scanner.position].strip())
+            start = scanner.position = scanner.position + 1
+        elif next_character in "({[":
+            scanner.group()
+        else:
+            raise InvalidArgumentError(f"unmatched {next_character} in {excerpt(text)}")
+    last = text[start:].strip()
+    return [*parts, last] if last or parts else []
+
+
+_UP_TO_COMMA = re.compile(rf'(?:[^",(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP})*+')
