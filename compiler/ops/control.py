@@ -12,6 +12,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed
+from compiler.ops.elementwise import clamp
 from compiler.ops.lowering import Indexed, Pointwise
 from compiler.ops.movement import reshape, transpose
 from compiler.ops.structure import (
@@ -206,4 +207,5 @@ def _lift(old: Instruction, operands: list[Instruction], dims: Sequence[int]) ->
         return member(operands[0], old["index"])
     if isinstance(old.op, Call | Map):
         return vectorized(next(old.called), operands, dims)
-    return old.remade(operands) if old.op is tuple_ or isinstance(old.op, Pointwise) else None
+    is_pointwise = isinstance(old.op, Pointwise) or old.op in (clamp, tuple_)
+    return old.remade(operands) if is_pointwise else None

@@ -1,0 +1,213 @@
+"""Convolution of any rank and layout, with groups, strides, padding and both dilations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, ConvolutionDimensions, Form, WindowDimension
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType
+from compiler.hlo.values import HostValue
+from compiler.ops.dot import product_type, reference_dtype
+from compiler.ops.elementwise import converted
+from compiler.ops.lowering import Routine
+from compiler.ops.movement import inverse_permutation, moved, reshaped, resized, reversed_along
+from compiler.ops.structure import full_like
+from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+Order = tuple[int, ...]
+
+
+def orders(labels: ConvolutionDimensions) -> tuple[Order, Order, Order]:
+    """Input and output axes as (batch, feature, *spatial), the kernel's as (in, out, ...)."""
+    return (
+        (labels.input_batch, labels.input_feature, *labels.input_spatial),
+        (labels.kernel_input_feature, labels.kernel_output_feature, *labels.kernel_spatial),
+        (labels.output_batch, labels.output_feature, *labels.output_spatial),
+    )
+
+
+def labelled(input: Order, kernel: Order, output: Order) -> ConvolutionDimensions:
+    """The inverse of `orders`."""
+    parts = ((order[0], order[1], order[2:]) for order in (input, kernel, output))
+    return ConvolutionDimensions._make(field for part in parts for field in part)
+
+
+class Convolution(Routine):
+    """Slides a kernel over the input, without flipping it, and sums the products.
+
+    Group g of the output features sees only group g of the input's features, or of its batch.
+    """
+
+    name = "convolution"
+    attributes = {
+        "window": Attribute(Form.WINDOW, ()),
+        "dim_labels": Attribute(Form.DIM_LABELS),
+        "feature_group_count": Attribute(Form.INT, 1),
+        "batch_group_count": Attribute(Form.INT, 1),
+        "type": Attribute(Form.RESULT_TYPE, None),
+    }
+    arity = 2
+
+    def infer(
+        self,
+        lhs: Shape,
+        rhs: Shape,
+        *,
+        window: tuple[WindowDimension, ...],
+        dim_labels: ConvolutionDimensions,
+        feature_group_count: int,
+        batch_group_count: int,
+        type: ElementType | None,
+    ) -> Shape:
+        input, kernel, output = orders(dim_labels)
+        everything = list(range(lhs.rank))
+        if rhs.rank != lhs.rank or any(sorted(o) != everything for o in (input, kernel, output)):
+            raise self.error(
+                f"the labels must name each dimension of {lhs}, of {rhs} and of the result once, "
+                f"got {input}, {kernel} and {output}"
+            )
+        batch, features, *spatial = (lhs.dims[d] for d in input)
+        depth, outputs, *extent = (rhs.dims[d] for d in kernel)
+        self._check_groups(batch, outputs, feature_group_count, batch_group_count)
+        if features != depth * feature_group_count:
+            raise self.error(
+                f"the kernel {rhs} takes {feature_group_count} group(s) of {depth} features, "
+                f"but the input {lhs} has {features}"
+            )
+        if extent != (sizes := [w.size for w in window]):
+            raise self.error(f"the window {sizes} must have the spatial sizes of the kernel {rhs}")
+        dims = batch // batch_group_count, outputs, *windowed_dims(self, spatial, window)
+        result = product_type(self, lhs, rhs, type)
+        return Shape(result, [dims[n] for n in inverse_permutation(output)])
+
+    def _check_groups(self, batch: int, outputs: int, by_feature: int, by_batch: int) -> None:
+        if min(by_feature, by_batch) != 1:
+            raise self.error(
+                "the feature and batch group counts must be positive, and one of them 1, "
+                f"got {by_feature} and {by_batch}"
+            )
+        if batch % by_batch:
+            raise self.error(f"a batch of {batch} does not divide into {by_batch} groups")
+        if outputs % (groups := by_feature * by_batch):
+            raise self.error(f"{outputs} output features do not divide into {groups} groups")
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, lhs: Array, rhs: Array
+    ) -> HostValue:
+        shape, window = instruction.shape, instruction["window"]
+        if not shape.size:
+            return np.zeros(shape.dims, shape.dtype)
+        input, kernel, output = orders(instruction["dim_labels"])
+        dtype = reference_dtype(shape.type)
+        images = _grouped(lhs.transpose(input).astype(dtype), instruction)
+        weights = rhs.transpose(*kernel[2:], *kernel[:2]).astype(dtype)
+        weights = np.flip(weights, [axis for axis, w in enumerate(window) if w.reversed])
+        *spatial, groups, batch, depth = images.shape
+        places = [shape.dims[d] for d in output[2:]]
+        total = np.zeros((*places, groups, batch, weights.shape[-1] // groups), dtype)
+        for tap in taps(spatial, window):
+            seen = np.zeros((*places, groups, batch, depth), dtype)
+            seen[tap.outputs] = images[tap.inputs]
+            total += seen @ weights[tap.offset].reshape(depth, groups, total.shape[-1]).swapaxes(
+                0, 1
+            )
+        joined = np.moveaxis(total.swapaxes(-3, -2).reshape(*places, batch, -1), (-2, -1), (0, 1))
+        return joined.transpose(inverse_permutation(output)).astype(shape.dtype)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        lhs, rhs = (x.shape.dims for x in instruction.operands)
+        input, kernel, output = orders(instruction["dim_labels"])
+        per_tap = instruction.shape.dims[output[0]] * rhs[kernel[0]] * rhs[kernel[1]]
+        counts = (real_tap_count(lhs[d], w) for d, w in zip(input[2:], instruction["window"]))
+        return Cost(2 * per_tap * math.prod(counts))
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        lhs, rhs = instruction.operands
+        if not (cotangent.shape.size and lhs.shape.size):
+            return [full_like(lhs, 0), full_like(rhs, 0)]
+        images, weights = (converted(x, cotangent.shape.type) for x in (lhs, rhs))
+        found = (
+            _to_input(instruction, cotangent, weights),
+            _to_kernel(instruction, cotangent, images),
+        )
+        pairs = zip(found, instruction.operands, wanted)
+        return [converted(share, x.shape.type) if want else None for share, x, want in pairs]
+
+
+def _grouped(images: Array, instruction: Instruction) -> Array:
+    """From (batch, feature, *spatial) to (*spatial, group, batch, feature)."""
+    batch, features, *spatial = images.shape
+    by_batch, by_feature = instruction["batch_group_count"], instruction["feature_group_count"]
+    sizes = batch // by_batch, features // by_feature
+    split = images.reshape(by_batch, sizes[0], by_feature, sizes[1], *spatial).swapaxes(1, 2)
+    return np.moveaxis(
+        split.reshape(by_batch * by_feature, *sizes, *spatial), (0, 1, 2), (-3, -2, -1)
+    )
+
+
+def _swapped(order: Order) -> Order:
+    return order[1], order[0], *order[2:]
+
+
+def _regrouped(x: Instruction, groups: int, source: int, destination: int) -> Instruction:
+    """Moves a factor of `groups` from the major end of one dimension to that of another."""
+    if groups == 1:
+        return x
+    dims = list(x.shape.dims)
+    dims[source] //= groups
+    split = reshaped(x, resized(dims, source, groups, dims[source]))
+    dims[destination] *= groups
+    return reshaped(moved(split, source, destination), dims)
+
+
+def _to_input(forward: Instruction, cotangent: Instruction, weights: Instruction) -> Instruction:
+    input, kernel, output = orders(forward["dim_labels"])
+    dims, by_batch = forward.operands[0].shape.dims, forward["batch_group_count"]
+    groups = forward["feature_group_count"] * by_batch
+    window = [transposed_window(dims[d], w) for d, w in zip(input[2:], forward["window"])]
+    flipped = reversed_along(weights, [d for d, w in zip(kernel[2:], window) if w.reversed])
+    result = convolution(
+        cotangent,
+        _regrouped(flipped, groups, kernel[1], kernel[0]),
+        window=tuple(w._replace(reversed=False) for w in window),
+        dim_labels=labelled(output, _swapped(kernel), input),
+        feature_group_count=groups,
+    )
+    return _regrouped(result, by_batch, input[1], input[0])
+
+
+def _to_kernel(forward: Instruction, cotangent: Instruction, images: Instruction) -> Instruction:
+    """The cotangent slides over the input, with batch and features in each other's parts."""
+    input, kernel, output = orders(forward["dim_labels"])
+    window = []
+    for source, result, w in zip(input[2:], output[2:], forward["window"]):
+        size = cotangent.shape.dims[result]
+        span = dilated(size, w.stride) + dilated(w.size, w.window_dilation) - 1
+        high = span - w.low - dilated(images.shape.dims[source], w.base_dilation)
+        window.append(
+            WindowDimension(size, w.window_dilation, w.low, high, w.base_dilation, w.stride)
+        )
+    weights = convolution(
+        images,
+        cotangent,
+        window=tuple(window),
+        dim_labels=labelled(_swapped(input), output, kernel),
+        feature_group_count=forward["batch_group_count"],
+        batch_group_count=forward["feature_group_count"],
+    )
+    return reversed_along(weights, [d for d, w in zip(kernel[2:], forward["window"]) if w.reversed])
+
+
+convolution = Convolution()

@@ -1,0 +1,150 @@
+"""The general matrix product, and the rules for types that it shares with convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType, Kind
+from compiler.hlo.values import HostValue
+from compiler.ops.checks import check_axes
+from compiler.ops.elementwise import converted
+from compiler.ops.lowering import Routine
+from compiler.ops.movement import inverse_permutation, transposed
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+_TOWER = (Kind.PRED, Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX)
+_EXACT_DTYPES = (np.bool_, np.uint64, np.float64, np.complex128)
+
+
+def _level(type: ElementType) -> int:
+    return next(level for level, kinds in enumerate(_TOWER) if type.kind in kinds)
+
+
+def product_type(op: Op, lhs: Shape, rhs: Shape, result: ElementType | None) -> ElementType:
+    """The type of a sum of products. Operands are converted to its arithmetic type first."""
+    if result is None:
+        if lhs.type is not rhs.type:
+            raise op.error(f"the operands' types differ, so name the result's: {lhs} and {rhs}")
+        return lhs.type
+    if result.kind not in Kind.ANY or _level(result) < max(_level(lhs.type), _level(rhs.type)):
+        raise op.error(f"{result} cannot hold products of {lhs} and {rhs}")
+    return result
+
+
+def reference_dtype(result: ElementType) -> type[Any]:
+    """Wide enough that the order of a sum hardly shows. Integers wrap alike at any width."""
+    return _EXACT_DTYPES[_level(result)]
+
+
+class DotAxes(NamedTuple):
+    """The parts that one operand's dimensions play."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    contracting: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: Shape, batch: Sequence[int], contracting: Sequence[int]) -> DotAxes:
+        free = tuple(d for d in range(shape.rank) if d not in batch and d not in contracting)
+        return DotAxes(tuple(batch), free, tuple(contracting))
+
+
+def dot_axes(instruction: Instruction) -> tuple[DotAxes, DotAxes]:
+    left, right = (
+        DotAxes.of(x.shape, instruction[f"{s}_batch_dims"], instruction[f"{s}_contracting_dims"])
+        for x, s in zip(instruction.operands, ("lhs", "rhs"))
+    )
+    return left, right
+
+
+class Dot(Routine):
+    """Sums products over the contracting dimensions.
+
+    The result has the batch dimensions, then the left operand's others, then the right's.
+    """
+
+    name = "dot"
+    attributes = {
+        "lhs_batch_dims": Attribute(Form.INTS, ()),
+        "lhs_contracting_dims": Attribute(Form.INTS, ()),
+        "rhs_batch_dims": Attribute(Form.INTS, ()),
+        "rhs_contracting_dims": Attribute(Form.INTS, ()),
+        "type": Attribute(Form.RESULT_TYPE, None),
+    }
+    arity = 2
+
+    def infer(self, lhs: Shape, rhs: Shape, *, type: ElementType | None, **axes: Any) -> Shape:
+        sizes = []
+        for side, shape in ("lhs", lhs), ("rhs", rhs):
+            batch, contracting = axes[f"{side}_batch_dims"], axes[f"{side}_contracting_dims"]
+            what = f"the {side} batch and contracting dimensions"
+            check_axes(self, what, (*batch, *contracting), shape)
+            parts = DotAxes.of(shape, batch, contracting)
+            sizes.append(DotAxes(*(tuple(shape.dims[d] for d in part) for part in parts)))
+        left, right = sizes
+        for part in "batch", "contracting":
+            if getattr(left, part) != getattr(right, part):
+                raise self.error(
+                    f"the {part} sizes must match, got {getattr(left, part)} of {lhs} "
+                    f"and {getattr(right, part)} of {rhs}"
+                )
+        return Shape(product_type(self, lhs, rhs, type), left.batch + left.free + right.free)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        shape = instruction.shape
+        left, right = (
+            x.astype(reference_dtype(shape.type))
+            .transpose(axes.batch + axes.free + axes.contracting)
+            .reshape([math.prod(x.shape[d] for d in part) for part in axes])
+            for x, axes in zip(operands, dot_axes(instruction))
+        )
+        return (left @ right.swapaxes(1, 2)).reshape(shape.dims).astype(shape.dtype)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        dims = instruction.operands[0].shape.dims
+        depth = math.prod(dims[d] for d in instruction["lhs_contracting_dims"])
+        return Cost(2 * instruction.shape.size * depth)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [_pullback(instruction, cotangent, n) if wanted[n] else None for n in (0, 1)]
+
+
+def _pullback(instruction: Instruction, cotangent: Instruction, side: int) -> Instruction:
+    """One operand's cotangent, with the factors ordered so as to spare a transpose."""
+    axes = dot_axes(instruction)
+    own, other = axes[side], axes[1 - side]
+    first = len(own.batch) + (0 if side else len(own.free))
+    factors = [
+        (cotangent, tuple(range(len(own.batch))), tuple(range(first, first + len(other.free)))),
+        (converted(instruction.operands[1 - side], cotangent.shape.type), other.batch, other.free),
+    ]
+    parts = [own.free, tuple(d for _, d in sorted(zip(other.contracting, own.contracting)))]
+    if own.free and own.contracting and own.contracting[0] < own.free[0]:
+        factors.reverse()
+        parts.reverse()
+    (lhs, lhs_batch, lhs_contracting), (rhs, rhs_batch, rhs_contracting) = factors
+    product = dot(
+        lhs,
+        rhs,
+        lhs_batch_dims=lhs_batch,
+        lhs_contracting_dims=lhs_contracting,
+        rhs_batch_dims=rhs_batch,
+        rhs_contracting_dims=rhs_contracting,
+    )
+    ordered = transposed(product, inverse_permutation(own.batch + parts[0] + parts[1]))
+    return converted(ordered, instruction.operands[side].shape.type)
+
+
+dot = Dot()

@@ -1,0 +1,294 @@
+"""The ops that combine many elements into one: over whole dimensions, or over windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.errors import UnimplementedError
+from compiler.hlo.attributes import Attribute, Form, WindowDimension
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32, Array, ElementType
+from compiler.hlo.values import HostValue, flatten
+from compiler.ops.checks import check_axes, check_signature, listed, one_or_tuple
+from compiler.ops.elementwise import (
+    Elementwise,
+    PerElement,
+    add,
+    chosen,
+    compare,
+    compared,
+    converted,
+    maximum,
+    minimum,
+    multiply,
+    select,
+)
+from compiler.ops.lowering import Routine
+from compiler.ops.movement import padded, sliced
+from compiler.ops.structure import (
+    broadcast_to,
+    computation_of,
+    members,
+    parameter,
+    scalar,
+    tuple_,
+)
+from compiler.ops.window import taps, transposed_window, windowed_dims
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class Reduction(Routine):
+    """Takes n arrays of equal dimensions, then n initial scalars.
+
+    `to_apply` takes n accumulated scalars, then n new ones, and returns n. Half floats are
+    accumulated in f32.
+    """
+
+    def check(self, operands: Sequence[Shape], to_apply: Computation) -> Sequence[Shape]:
+        """The arrays, once the initial values and the reducer are found to fit them."""
+        arrays = operands[: len(operands) // 2]
+        scalars = [x.with_dims(()) for x in arrays]
+        if len({x.dims for x in arrays}) != 1 or list(operands[len(arrays) :]) != scalars:
+            raise self.error(
+                "needs arrays of equal dimensions, then an initial scalar of the type of each, "
+                f"got {listed(operands)}"
+            )
+        check_signature(self, "reducer", to_apply, scalars * 2, one_or_tuple(scalars))
+        return arrays
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        function, count = widened(instruction["to_apply"]), len(operands) // 2
+        wide = [x.astype(p.shape.dtype, copy=False) for x, p in zip(operands, function.parameters)]
+
+        def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+            return list(flatten(run.apply(function, *left, *right)))
+
+        totals = self.fold(instruction, combine, wide[:count], wide[count:])
+        results = tuple(
+            np.broadcast_to(total, leaf.dims).astype(leaf.dtype)
+            for total, leaf in zip(totals, instruction.shape.leaves())
+        )
+        return results if count > 1 else results[0]
+
+    def fold(
+        self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
+    ) -> list[Array]:
+        """The reference results, in the accumulators' types."""
+        raise NotImplementedError
+
+    def no_gradient(self, instruction: Instruction, offered: str) -> UnimplementedError:
+        return UnimplementedError(
+            f"{instruction.label}: {self.name} has a gradient only with {offered} as its reducer"
+        )
+
+
+Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+
+
+class Reduce(Reduction):
+    """Combines all elements along `dimensions`, starting from an initial value."""
+
+    name = "reduce"
+    attributes = {"dimensions": Attribute(Form.INTS, ()), "to_apply": Attribute(Form.COMPUTATION)}
+
+    def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
+        arrays = self.check(operands, to_apply)
+        check_axes(self, "dimensions", dimensions, arrays[0])
+        dims = [n for axis, n in enumerate(arrays[0].dims) if axis not in dimensions]
+        return one_or_tuple([x.with_dims(dims) for x in arrays])
+
+    def fold(
+        self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
+    ) -> list[Array]:
+        axes, kept = sorted(instruction["dimensions"]), next(instruction.shape.leaves()).dims
+        count = math.prod(arrays[0].shape[axis] for axis in axes)
+        rows = [np.moveaxis(x, axes, range(len(axes))).reshape(count, *kept) for x in arrays]
+        # Neighbours pair up, so a reducer need only be associative.
+        while (count := len(rows[0])) > 1:
+            pairs = combine([x[: count - 1 : 2] for x in rows], [x[1::2] for x in rows])
+            rows = [np.concatenate([p, x[count - count % 2 :]]) for p, x in zip(pairs, rows)]
+        return combine(initial, [x[0, ...] for x in rows]) if count else initial
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        inputs, outputs = instruction.operands[0].shape.size, next(instruction.shape.leaves()).size
+        return cost_of(instruction["to_apply"]) * max(inputs - outputs, 0)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        op, axes = combining_op(instruction["to_apply"]), instruction["dimensions"]
+        if op not in (add, multiply, maximum, minimum):
+            raise self.no_gradient(instruction, "add, multiply, maximum or minimum")
+        x, initial = instruction.operands
+        if op is add:
+            shares = _spread(cotangent, x, axes), cotangent
+        elif op is multiply:
+            start = broadcast_to(initial, cotangent.shape.dims)
+            others = _product_of_others(x, axes)
+            shares = (
+                _spread(cotangent * start, x, axes) * others,
+                cotangent * reduced(x, multiply, axes),
+            )
+        else:
+            shares = _shares_of_extremum(instruction, cotangent, wanted[1])
+        return [shares[0], summed(shares[1], range(cotangent.shape.rank)) if wanted[1] else None]
+
+
+def _spread(result: Instruction, x: Instruction, axes: Sequence[int]) -> Instruction:
+    """The result of reducing `x`, repeated along the reduced dimensions."""
+    return broadcast_to(result, x.shape.dims, [d for d in range(x.shape.rank) if d not in axes])
+
+
+def _product_of_others(x: Instruction, axes: Sequence[int]) -> Instruction:
+    is_zero = compared(x, 0, "EQ")
+    nonzero, zero = chosen(is_zero, 1, x), converted(is_zero, S32)
+    other_zeros = _spread(summed(zero, axes), x, axes) - zero
+    quotient = _spread(reduced(nonzero, multiply, axes), x, axes) / nonzero
+    return chosen(compared(other_zeros, 0, "EQ"), quotient, 0)
+
+
+def _shares_of_extremum(
+    instruction: Instruction, cotangent: Instruction, with_initial: bool
+) -> tuple[Instruction, Instruction]:
+    """Ties share the cotangent equally."""
+    (x, initial), axes = instruction.operands, instruction["dimensions"]
+    wins = compared(x, _spread(instruction, x, axes), "EQ")
+    start_wins = compared(instruction, broadcast_to(initial, instruction.shape.dims), "EQ")
+    ties = summed(converted(wins, x.shape.type), axes)
+    share = cotangent / (ties + converted(start_wins, x.shape.type) if with_initial else ties)
+    return chosen(wins, _spread(share, x, axes), 0), chosen(start_wins, share, 0)
+
+
+class ReduceWindow(Reduction):
+    """Combines the elements under each place of a window. Padding holds the initial value."""
+
+    name = "reduce-window"
+    attributes = {"window": Attribute(Form.WINDOW, ()), "to_apply": Attribute(Form.COMPUTATION)}
+
+    def infer(
+        self, *operands: Shape, window: tuple[WindowDimension, ...], to_apply: Computation
+    ) -> Shape:
+        arrays = self.check(operands, to_apply)
+        dims = windowed_dims(self, arrays[0].dims, window)
+        return one_or_tuple([x.with_dims(dims) for x in arrays])
+
+    def fold(
+        self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
+    ) -> list[Array]:
+        dims, totals = next(instruction.shape.leaves()).dims, initial
+        for tap in taps(arrays[0].shape, instruction["window"]) if all(dims) else ():
+            seen = [np.full(dims, value) for value in initial]
+            for into, array in zip(seen, arrays):
+                into[tap.outputs] = array[tap.inputs]
+            totals = combine(totals, seen)
+        return totals
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        steps = math.prod(w.size for w in instruction["window"]) - 1
+        return cost_of(instruction["to_apply"]) * (steps * next(instruction.shape.leaves()).size)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        op, window = combining_op(instruction["to_apply"]), instruction["window"]
+        if op not in (add, maximum, minimum) or wanted[1]:
+            raise self.no_gradient(instruction, "a fixed initial value and add, maximum or minimum")
+        x, zero = instruction.operands[0], scalar(cotangent.shape.type, 0)
+        if op is not add:
+            return [_routed_to_extrema(instruction, cotangent, op), None]
+        back = [
+            transposed_window(n, w)._replace(reversed=False) for n, w in zip(x.shape.dims, window)
+        ]
+        return [instruction.remade([cotangent, zero], window=tuple(back)), None]
+
+
+def _routed_to_extrema(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:
+    from compiler.ops.indexing import select_and_scatter  # that family is built on this one
+
+    (x, initial), window = pooling.operands, pooling["window"]
+    keeps = functools.partial(compare, direction="GE" if op is maximum else "LE")
+    routed = select_and_scatter(
+        padded(x, initial, [(0, 0, w.base_dilation - 1) for w in window]),
+        cotangent,
+        scalar(x.shape.type, 0),
+        window=tuple(w._replace(base_dilation=1) for w in window),
+        select=computation_of("keeps", keeps, initial.shape, initial.shape),
+        scatter=reducer(add, x.shape.type),
+    )
+    for axis, w in enumerate(window):
+        routed = sliced(routed, axis, 0, routed.shape.dims[axis], w.base_dilation)
+    return routed
+
+
+reduce = Reduce()
+reduce_window = ReduceWindow()
+
+
+@functools.cache
+def reducer(op: Op, type: ElementType) -> Computation:
+    """The computation `(a, b) -> op(a, b)` over scalars."""
+    return computation_of(f"{op.name}_{type}", op, Shape(type), Shape(type))
+
+
+def combining_op(function: Computation) -> PerElement | None:
+    """The associative and commutative op that a function applies to its two parameters, if any."""
+    root = function.root
+    if len(function.parameters) != 2 or set(root.operands) != set(function.parameters):
+        return None
+    if isinstance(root.op, PerElement) and root.op.identity(root.shape.type) is not None:
+        return root.op
+    return None
+
+
+def identity_of(op: PerElement, type: ElementType) -> Instruction:
+    return scalar(type, op.identity(type))
+
+
+def reduced(x: Instruction, op: PerElement, axes: Iterable[int]) -> Instruction:
+    dimensions, type = tuple(axes), x.shape.type
+    if not dimensions:
+        return x
+    return reduce(x, identity_of(op, type), dimensions=dimensions, to_apply=reducer(op, type))
+
+
+def summed(x: Instruction, axes: Iterable[int]) -> Instruction:
+    return reduced(x, add, axes)
+
+
+def widened(function: Computation) -> Computation:
+    """A function of scalars that takes, computes and returns f32 in place of half floats."""
+    if all(p.shape.type.arithmetic is p.shape.type for p in function.parameters):
+        return function
+    wide: dict[Instruction, Instruction] = {}
+    for old in function.instructions:
+        operands = [wide[x] for x in old.operands]
+        if old.op is parameter:
+            wide[old] = old.remade((), shape=_wide(old.shape))
+        elif isinstance(old.op, Elementwise) or old.op in (compare, select, tuple_):
+            wide[old] = old.remade(operands)
+        else:
+            narrow = [_retyped(new, x.shape) for new, x in zip(operands, old.operands)]
+            wide[old] = _retyped(old.remade(narrow), _wide(old.shape))
+    parameters = [wide[p] for p in function.parameters]
+    return Computation(function.name, parameters, wide[function.root], wide.values())
+
+
+def _wide(shape: Shape) -> Shape:
+    return shape.map_leaves(lambda leaf: leaf.with_type(leaf.type.arithmetic))
+
+
+def _retyped(x: Instruction, shape: Shape) -> Instruction:
+    if x.shape == shape:
+        return x
+    if shape.is_tuple:
+        return tuple_(*map(_retyped, members(x), shape.elements))
+    return converted(x, shape.type)
