@@ -79,7 +79,7 @@ def _parameters(shapes: Iterable[Shape]) -> list[Instruction]:
 def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | None:
     parameters = _parameters(p.shape.with_dims(dims) for p in function.parameters)
     root = vectorized(function, parameters, dims)
-    return root and Computation(function.name, parameters, root)
+    return None if root is None else Computation(function.name, parameters, root)
 
 
 def _expansion(instruction: Instruction) -> Computation:

@@ -111,7 +111,7 @@ class Convolution(Routine):
         dtype = reference_dtype(shape.type)
         images = _grouped(lhs.transpose(input).astype(dtype), instruction)
         weights = rhs.transpose(*kernel[2:], *kernel[:2]).astype(dtype)
-        weights = np.flip(weights, [axis for axis, w in enumerate(window) if w.reversed])
+        weights = np.flip(weights, tuple(axis for axis, w in enumerate(window) if w.reversed))
         *spatial, groups, batch, depth = images.shape
         places = [shape.dims[d] for d in output[2:]]
         total = np.zeros((*places, groups, batch, weights.shape[-1] // groups), dtype)
