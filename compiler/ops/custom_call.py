@@ -1,0 +1,165 @@
+"""Custom-call. Every target that is understood is another spelling of some other op."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import ElementType
+from compiler.host import CALLBACK
+from compiler.ops.checks import listed
+from compiler.ops.host_call import on_host
+from compiler.ops.linalg import lapack_call
+from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
+from compiler.ops.sort import topk
+from compiler.ops.structure import parameter, tuple_
+
+TOP_K = "TopK"
+PYTHON_CALLBACKS = frozenset(
+    {"xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"}
+)
+IDENTITIES = frozenset(
+    {"Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement"}
+)
+# These stand between a partitioned program's global shapes and those of one partition.
+SHARD_BOUNDARIES = frozenset(
+    {
+        "xla.sdy.GlobalToLocalShape",
+        "xla.sdy.LocalToGlobalShape",
+        "SPMDFullToShardShape",
+        "SPMDShardToFullShape",
+    }
+)
+
+
+def lapack_target(routine: str, type: ElementType) -> str:
+    name = COMPLEX_NAMES.get(routine, routine) if type.is_complex else routine
+    return f"lapack_{TYPE_LETTERS[type]}{name}_ffi"
+
+
+LAPACK_TARGETS = {
+    lapack_target(routine, type): (routine, type) for routine in SIGNATURES for type in TYPE_LETTERS
+}
+
+# An entry of `{uplo = 76 : ui8, left = true}`, or of the same in JSON.
+_OPTION = re.compile(r'\b(\w{1,32})\\?"? ?[=:] ?(-?\d{1,18}|true|false)\b')
+
+
+class CustomCall(Op):
+    """Calls LAPACK, top-k or a Python callback, or marks how a value is sharded."""
+
+    name = "custom-call"
+    attributes = {
+        "custom_call_target": Attribute(Form.STRING),
+        "operand_layout_constraints": Attribute(Form.RAW, ""),
+        "custom_call_has_side_effect": Attribute(Form.BOOL, False),
+        "output_to_operand_aliasing": Attribute(Form.RAW, ""),
+        "called_computations": Attribute(Form.COMPUTATIONS, ()),
+        "api_version": Attribute(Form.WORD, ""),
+        "backend_config": Attribute(Form.RAW, ""),
+        "shape": Attribute(Form.RESULT_SHAPE),
+    }
+    takes_tuples = True
+
+    def infer(
+        self, *operands: Shape, custom_call_target: str, backend_config: str, shape: Shape, **_: Any
+    ) -> Shape:
+        shape = shape.without_layout()
+        if custom_call_target in SHARD_BOUNDARIES:
+            return shape
+        given = [parameter(number=n, shape=operand) for n, operand in enumerate(operands)]
+        actual = _meaning(custom_call_target, backend_config, given, shape).shape
+        if actual != shape:
+            raise self.error(f"{custom_call_target} of {listed(operands)} is {actual}, not {shape}")
+        return shape
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return instruction["custom_call_target"] in PYTHON_CALLBACKS
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        target, operands = instruction["custom_call_target"], instruction.operands
+        meaning = _meaning(target, instruction["backend_config"], operands, instruction.shape)
+        if meaning.shape != instruction.shape:
+            raise InvalidArgumentError(
+                f"{instruction.label}: {target} turns {meaning.shape} into {instruction.shape}, so "
+                "this is a pmap or shard_map dump with global shapes; `replica run` splits its "
+                "arguments over the replicas and joins the results"
+            )
+        return meaning
+
+
+custom_call = CustomCall()
+
+
+def _meaning(
+    target: str, config: str, operands: Sequence[Instruction], shape: Shape
+) -> Instruction:
+    """What the call does, in other ops. The caller checks that it has the declared shape."""
+    if target in IDENTITIES or target in SHARD_BOUNDARIES:
+        is_plain = len(operands) == 1 and operands[0].shape.is_tuple == shape.is_tuple
+        return operands[0] if is_plain else tuple_(*operands)
+    if target in LAPACK_TARGETS:
+        return _lapack_meaning(target, _options(config), operands)
+    if target in PYTHON_CALLBACKS:
+        return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
+    if target == TOP_K:
+        values = next(shape.leaves(), shape)
+        return topk(*operands, k=values.dims[-1] if values.dims else 0)
+    raise UnimplementedError(
+        f"custom-call: the target {target!r} is not supported; the targets are LAPACK's "
+        f"{', '.join(SIGNATURES)}, {TOP_K}, JAX's Python callbacks and its sharding marks"
+    )
+
+
+def _options(config: str) -> dict[str, int]:
+    truths = {"true": 1, "false": 0}
+    return {name: int(truths.get(value, value)) for name, value in _OPTION.findall(config)}
+
+
+def _lapack_meaning(
+    target: str, given: dict[str, int], operands: Sequence[Instruction]
+) -> Instruction:
+    routine, type = LAPACK_TARGETS[target]
+    if operands and operands[0].shape.type is not type:
+        raise custom_call.error(f"{target} takes {type}, got {operands[0].shape}")
+    options = {
+        name: chr(given[name]) if letters and 0 <= given[name] < 128 else given[name]
+        for name, letters in SIGNATURES[routine].options.items()
+        if name in given
+    }
+    return lapack_call.call(routine, *operands, **options)
+
+
+def declared_shape(instruction: Instruction) -> Shape:
+    """The result's shape as HLO text must give it: XLA hands LAPACK its buffers as they lie."""
+    if instruction["custom_call_target"] not in LAPACK_TARGETS:
+        return instruction.shape
+    routine, _ = LAPACK_TARGETS[instruction["custom_call_target"]]
+    return _column_major(instruction.shape, len(batch_dims(routine, instruction.operands[0].shape)))
+
+
+def _column_major(shape: Shape, batch_rank: int) -> Shape:
+    batch = range(batch_rank)[::-1]
+    return shape.map_leaves(lambda leaf: leaf.with_layout([*range(batch_rank, leaf.rank), *batch]))
+
+
+def lapack_custom_call(routine: str, *operands: Instruction, **options: str) -> Instruction:
+    """A call as JAX would write it, so that XLA can read it back."""
+    shape, first = lapack_call.call(routine, *operands, **options).shape, operands[0].shape
+    batch_rank = len(batch_dims(routine, first))
+    layouts = listed([_column_major(x.shape, batch_rank) for x in operands])
+    config = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in sorted(options.items()))
+    return custom_call(
+        *operands,
+        custom_call_target=lapack_target(routine, first.type),
+        operand_layout_constraints=f"{{{layouts}}}",
+        api_version="API_VERSION_TYPED_FFI",
+        backend_config=f"{{{config}}}",
+        shape=shape,
+    )

@@ -1,0 +1,5 @@
+"""The discrete Fourier transform."""
+
+from compiler.ops.fft.record import fft
+
+__all__ = ["fft"]

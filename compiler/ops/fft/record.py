@@ -1,0 +1,73 @@
+"""The record of fft."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import C64, C128, F32, F64, Array, complex_type
+from compiler.hlo.values import HostValue
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+_REFERENCES: dict[str, Callable[..., Array]] = {
+    "FFT": np.fft.fftn,
+    "IFFT": np.fft.ifftn,
+    "RFFT": np.fft.rfftn,
+    "IRFFT": np.fft.irfftn,
+}
+
+
+class Fft(Op):
+    """The Fourier transform, or its inverse, over the trailing dimensions.
+
+    RFFT takes reals and keeps the first n // 2 + 1 frequencies of the last; IRFFT undoes it.
+    """
+
+    name = "fft"
+    attributes = {"fft_type": Attribute(Form.WORD), "fft_length": Attribute(Form.INTS)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, fft_type: str, fft_length: tuple[int, ...]) -> Shape:
+        if fft_type not in _REFERENCES:
+            raise self.error(f"fft_type must be one of {', '.join(_REFERENCES)}, got {fft_type}")
+        types = (F32, F64) if fft_type == "RFFT" else (C64, C128)
+        if operand.type not in types:
+            raise self.error(f"{fft_type} takes {types[0]} or {types[1]}, got {operand}")
+        if not 1 <= len(fft_length) <= operand.rank:
+            raise self.error(f"fft_length={fft_length} needs 1 to rank lengths for {operand}")
+        signal = (*operand.dims[: -len(fft_length)], *fft_length)
+        half = (*signal[:-1], signal[-1] and signal[-1] // 2 + 1)
+        expected = half if fft_type == "IRFFT" else signal
+        if operand.dims != expected:
+            raise self.error(
+                f"{fft_type} with fft_length={fft_length} takes the dimensions {expected}, "
+                f"got {operand}"
+            )
+        if fft_type == "RFFT":
+            return Shape(complex_type(operand.type), half)
+        return Shape(operand.type.real, signal) if fft_type == "IRFFT" else operand
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        shape, lengths = instruction.shape, instruction["fft_length"]
+        if not shape.size:
+            return np.zeros(shape.dims, shape.dtype)
+        wide = operand.astype(np.result_type(operand, np.float64))
+        transform = _REFERENCES[instruction["fft_type"]]
+        return transform(wide, lengths, range(-len(lengths), 0)).astype(shape.dtype)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        levels = 1
+        for length in instruction["fft_length"]:
+            levels *= max(length.bit_length() - 1, 0)
+        return Cost(flop_count=8 * levels * instruction.operands[0].shape.size)
+
+
+fft = Fft()

@@ -1,0 +1,65 @@
+"""The op through which a program calls one of the functions in `compiler.host`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler import host
+from compiler.abi import Entry
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import HostValue, flatten, unflatten
+from compiler.ops.lowering import External
+from compiler.program import Site
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class HostCall(External):
+    """Hands its operands to a Python function, which fills the result."""
+
+    name = "host-call"
+    attributes = {
+        "target": Attribute(Form.STRING),
+        "config": Attribute(Form.STRING),
+        "shape": Attribute(Form.RESULT_SHAPE),
+    }
+    takes_tuples = True
+    internal = True
+
+    def infer(self, *operands: Shape, target: str, config: str, shape: Shape) -> Shape:
+        return shape.without_layout()
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        given = [np.asarray(leaf, order="C") for leaf in flatten(operands)]
+        results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
+        host.call(instruction["target"], instruction["config"], given, results)
+        return unflatten(instruction.shape, results)
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return bool(instruction["target"] == host.CALLBACK)
+
+    def site(self, instruction: Instruction) -> Site:
+        return Site(
+            Entry.HOST_CALL,
+            instruction.label,
+            operands=tuple(leaf for x in instruction.operands for leaf in x.shape.leaves()),
+            results=tuple(instruction.shape.leaves()),
+            target=instruction["target"],
+            config=instruction["config"],
+        )
+
+
+host_call = HostCall()
+
+
+def on_host(
+    target: str, operands: Sequence[Instruction], shape: Shape, **options: object
+) -> Instruction:
+    return host_call(*operands, target=target, config=json.dumps(options), shape=shape)

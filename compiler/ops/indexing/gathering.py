@@ -1,0 +1,77 @@
+"""Gather: windows of an operand, read from where an index array says."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue
+from compiler.ops.indexing.windows import GATHER_NAMES, Windows
+from compiler.ops.lowering import Indexed
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class Gather(Indexed):
+    """Stacks one window of the operand for each index vector, clamped so that the window fits."""
+
+    name = "gather"
+    attributes = {
+        **dict.fromkeys(GATHER_NAMES, Attribute(Form.INTS, ())),
+        "index_vector_dim": Attribute(Form.INT),
+        "slice_sizes": Attribute(Form.INTS, ()),
+        "indices_are_sorted": Attribute(Form.BOOL, False),
+    }
+    arity = 2
+
+    def infer(
+        self, operand: Shape, indices: Shape, *, slice_sizes: tuple[int, ...], **attributes: Any
+    ) -> Shape:
+        windows = Windows.of(operand, indices, GATHER_NAMES, attributes)
+        windows.check(self, GATHER_NAMES)
+        if len(slice_sizes) != operand.rank or not all(
+            0 <= size <= extent for size, extent in zip(slice_sizes, operand.dims)
+        ):
+            raise self.error(f"slice_sizes={slice_sizes} does not fit in {operand}")
+        window = [slice_sizes[d] for d in windows.spanned]
+        result = operand.with_dims(windows.stacked(windows.counts, window))
+        for d in windows.collapsed + windows.operand_batch:
+            if slice_sizes[d] > 1 or (slice_sizes[d] == 0 and result.size):
+                raise self.error(
+                    f"dimension {d} is collapsed or a batch, so its slice size must be 1, "
+                    f"got slice_sizes={slice_sizes}"
+                )
+        return result
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, operand: Array, indices: Array
+    ) -> HostValue:
+        if not instruction.shape.size:
+            return operand.ravel()[:0].reshape(instruction.shape.dims)
+        places, _ = _windows(instruction).locate(indices, instruction.shape)
+        return operand.ravel()[places.ravel()].reshape(places.shape)
+
+
+gather = Gather()
+
+
+def _windows(instruction: Instruction) -> Windows:
+    operand, indices = instruction.operands
+    return Windows.of(operand.shape, indices.shape, GATHER_NAMES, instruction.attributes)
+
+
+def along_axis(operand: Shape, indices: Shape, axis: int) -> Windows:
+    """Single elements picked along `axis`, with every other dimension a batch."""
+    others = tuple(d for d in range(operand.rank) if d != axis)
+    return Windows(operand, indices, (), (axis,), (axis,), others, others, indices.rank)
+
+
+def taken_along(x: Instruction, indices: Instruction, axis: int) -> Instruction:
+    """NumPy's `take_along_axis`, with the indices clamped."""
+    sizes = tuple(min(extent, 1) for extent in x.shape.dims)
+    geometry = along_axis(x.shape, indices.shape, axis).attributes(GATHER_NAMES)
+    return gather(x, indices, slice_sizes=sizes, **geometry)

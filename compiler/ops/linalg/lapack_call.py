@@ -1,0 +1,93 @@
+"""One op for all of LAPACK's routines. Custom calls and the linear algebra opcodes become it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, unflatten
+from compiler.ops.checks import one_or_tuple
+from compiler.ops.host_call import on_host
+from compiler.ops.linalg.matrices import swapped
+from compiler.ops.linalg.references import REFERENCES
+from compiler.ops.linalg.signatures import batch_dims, result_shape
+from compiler.ops.lowering import Routine
+from compiler.ops.movement import reshaped
+from compiler.ops.structure import computation_of, full, members, tuple_
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+OptionPairs: TypeAlias = tuple[tuple[str, Any], ...]
+
+# A row-major matrix is its own transpose to LAPACK. These routines can work on that directly,
+# once they are told that left is right and lower is upper.
+_MIRRORED = {"potrf", "trsm"}
+_MIRROR = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
+
+
+class Lapack(Routine):
+    """A routine of `signatures.SIGNATURES` on a batch of matrices."""
+
+    name = "lapack"
+    attributes = {"routine": Attribute(Form.WORD), "options": Attribute(Form.RAW, ())}
+    internal = True
+
+    def infer(self, *operands: Shape, routine: str, options: OptionPairs) -> Shape:
+        return result_shape(routine, operands, dict(options))
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
+        if routine not in REFERENCES:
+            library = computation_of(
+                routine, lambda *xs: _in_library(instruction.remade(xs)), *shapes
+            )
+            return run.call(library, *operands)
+        results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
+        for at in np.ndindex(batch_dims(routine, shapes[0])):
+            values = REFERENCES[routine](*(x[at] for x in operands), **dict(instruction["options"]))
+            for result, value in zip(results, values):
+                result[at] = value
+        return unflatten(instruction.shape, results)
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        return _in_library(instruction)
+
+
+lapack = Lapack()
+
+
+def call(routine: str, *operands: Instruction, **options: Any) -> Instruction:
+    return lapack(*operands, routine=routine, options=tuple(sorted(options.items())))
+
+
+def _in_library(instruction: Instruction) -> Instruction:
+    """The host call, on column-major matrices with the batch as one dimension."""
+    routine, options = instruction["routine"], dict(instruction["options"])
+    if routine == "ormqr" and not instruction.operands[1].shape.size:
+        return instruction.operands[2]
+    if not all(x.shape.size for x in instruction.operands[:1]):
+        return full(instruction.shape, 0)
+    batch = batch_dims(routine, instruction.operands[0].shape)
+    if routine in _MIRRORED:
+        options |= {name: _MIRROR[name][options[name]] for name in options.keys() & _MIRROR}
+
+    def turned(x: Instruction) -> Instruction:
+        return swapped(x) if x.shape.rank == 3 and routine not in _MIRRORED else x
+
+    def stored(x: Instruction) -> Instruction:
+        return turned(reshaped(x, (math.prod(batch), *x.shape.dims[len(batch) :])))
+
+    leaves = list(instruction.shape.leaves())
+    shape = one_or_tuple([stored(full(leaf, 0)).shape for leaf in leaves])
+    called = on_host(routine, [stored(x) for x in instruction.operands], shape, **options)
+    results: Sequence[Instruction] = members(called) if shape.is_tuple else [called]
+    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(results, leaves)]
+    return tuple_(*results) if shape.is_tuple else results[0]

@@ -1,0 +1,78 @@
+"""Shorthand for instructions whose last two dimensions form matrices."""
+
+from __future__ import annotations
+
+import functools
+
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32
+from compiler.ops.dot import dot
+from compiler.ops.elementwise import chosen, compared, conjugated, converted
+from compiler.ops.movement import iota_along, moved, reshaped, sliced
+from compiler.ops.structure import broadcast_to
+
+
+def swapped(x: Instruction) -> Instruction:
+    return moved(x, x.shape.rank - 1, x.shape.rank - 2)
+
+
+def adjoint(x: Instruction) -> Instruction:
+    return conjugated(swapped(x))
+
+
+def product(*factors: Instruction) -> Instruction:
+    rank = factors[0].shape.rank
+    batch = tuple(range(rank - 2))
+    times = functools.partial(
+        dot,
+        lhs_batch_dims=batch,
+        rhs_batch_dims=batch,
+        lhs_contracting_dims=(rank - 1,),
+        rhs_contracting_dims=(rank - 2,),
+    )
+    return functools.reduce(times, factors)
+
+
+def where_row(direction: str, shape: Shape) -> Instruction:
+    """Where an element's row compares so with its column: "GE" is the lower triangle."""
+    rows, columns = (iota_along(shape.with_type(S32), shape.rank - d) for d in (2, 1))
+    return compared(rows, columns, direction)
+
+
+def triangle(x: Instruction, direction: str) -> Instruction:
+    """`x` with zeros outside `where_row(direction)`."""
+    return chosen(where_row(direction, x.shape), x, 0)
+
+
+def identity(shape: Shape) -> Instruction:
+    return converted(where_row("EQ", shape), shape.type)
+
+
+def diagonal(x: Instruction) -> Instruction:
+    """Of a square matrix."""
+    *batch, n, _ = x.shape.dims
+    return sliced(reshaped(x, (*batch, n * n)), len(batch), 0, n * n, n + 1)
+
+
+def rows(x: Instruction, start: int, limit: int) -> Instruction:
+    return sliced(x, x.shape.rank - 2, start, limit)
+
+
+def columns(x: Instruction, start: int, limit: int) -> Instruction:
+    return sliced(x, x.shape.rank - 1, start, limit)
+
+
+def as_rows(vector: Instruction, count: int) -> Instruction:
+    """A matrix with `count` rows that all equal the vector."""
+    *batch, n = vector.shape.dims
+    return broadcast_to(vector, (*batch, count, n), (*range(len(batch)), len(batch) + 1))
+
+
+def as_columns(vector: Instruction, count: int) -> Instruction:
+    return broadcast_to(vector, (*vector.shape.dims, count), range(vector.shape.rank))
+
+
+def per_matrix(scalars: Instruction, like: Instruction) -> Instruction:
+    """One value for each member of the batch, spread over that member of `like`."""
+    return broadcast_to(scalars, like.shape.dims, range(scalars.shape.rank))

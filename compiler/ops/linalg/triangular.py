@@ -1,0 +1,94 @@
+"""The opcodes cholesky and triangular-solve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Kind
+from compiler.ops.elementwise import chosen, compared, converted
+from compiler.ops.linalg.lapack_call import call
+from compiler.ops.linalg.matrices import per_matrix, triangle
+from compiler.ops.structure import members
+
+_TRANSPOSITIONS = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
+
+
+class Cholesky(Op):
+    """The triangular factor of Hermitian matrices, of which only that triangle is read.
+
+    The other triangle is zero. A matrix that is not positive definite gives a triangle of NaN.
+    """
+
+    name = "cholesky"
+    attributes = {"lower": Attribute(Form.BOOL, False)}
+    arity = 1
+
+    def infer(self, a: Shape, *, lower: bool) -> Shape:
+        _check_square(self, a)
+        return a
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return Cost(flop_count=instruction.shape.size * instruction.shape.dims[-1] // 3)
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        lower = instruction["lower"]
+        factor, info = members(call("potrf", *_widened(instruction), uplo="L" if lower else "U"))
+        factor = chosen(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
+        return converted(triangle(factor, "GE" if lower else "LE"), instruction.shape.type)
+
+
+class TriangularSolve(Op):
+    """The x for which op(a) x = b, or x op(a) = b, where only a triangle of `a` is read."""
+
+    name = "triangular-solve"
+    attributes = {
+        "left_side": Attribute(Form.BOOL, False),
+        "lower": Attribute(Form.BOOL, False),
+        "unit_diagonal": Attribute(Form.BOOL, False),
+        "transpose_a": Attribute(Form.WORD, "NO_TRANSPOSE"),
+    }
+    arity = 2
+
+    def infer(self, a: Shape, b: Shape, *, left_side: bool, transpose_a: str, **_: Any) -> Shape:
+        _check_square(self, a)
+        if transpose_a not in _TRANSPOSITIONS:
+            raise self.error(f"transpose_a must be one of {[*_TRANSPOSITIONS]}, got {transpose_a}")
+        if (b.type, b.rank, b.dims[:-2]) != (a.type, a.rank, a.dims[:-2]):
+            raise self.error(f"the operands must agree in type and batch, got {a} and {b}")
+        if b.dims[-2 if left_side else -1] != a.dims[-1]:
+            lines = "rows" if left_side else "columns"
+            raise self.error(f"{b} must have {a.dims[-1]} {lines} to be solved with {a}")
+        return b
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return Cost(flop_count=2 * instruction.shape.size * instruction.operands[0].shape.dims[-1])
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        x = call(
+            "trsm",
+            *_widened(instruction),
+            side="L" if instruction["left_side"] else "R",
+            uplo="L" if instruction["lower"] else "U",
+            trans_x=_TRANSPOSITIONS[instruction["transpose_a"]],
+            diag="U" if instruction["unit_diagonal"] else "N",
+        )
+        return converted(x, instruction.shape.type)
+
+
+cholesky = Cholesky()
+triangular_solve = TriangularSolve()
+
+
+def _check_square(op: Op, a: Shape) -> None:
+    if a.type.kind not in Kind.INEXACT or a.rank < 2 or a.dims[-1] != a.dims[-2]:
+        raise op.error(f"takes square matrices of a float or complex type, got {a}")
+
+
+def _widened(instruction: Instruction) -> list[Instruction]:
+    return [converted(x, x.shape.type.arithmetic) for x in instruction.operands]

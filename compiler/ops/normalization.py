@@ -1,0 +1,126 @@
+"""The three batch-norm opcodes, which are shorthand for sums and elementwise arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.ops.checks import listed, only_axis
+from compiler.ops.elementwise import converted, rsqrt
+from compiler.ops.reduction import summed
+from compiler.ops.structure import broadcast_to, tuple_
+
+
+class _Features:
+    """Moves between an array and vectors with one element for each of its features."""
+
+    def __init__(self, instruction: Instruction) -> None:
+        self._dims = instruction.operands[0].shape.dims
+        self._axis: int = instruction["feature_index"]
+        self._epsilon: float = instruction["epsilon"]
+        self._others = [d for d in range(len(self._dims)) if d != self._axis]
+        self.count = math.prod(self._dims[d] for d in self._others)
+
+    def spread(self, vector: Instruction) -> Instruction:
+        return broadcast_to(vector, self._dims, (self._axis,))
+
+    def total(self, x: Instruction) -> Instruction:
+        return summed(x, self._others)
+
+    def inverse_deviation(self, variance: Instruction) -> Instruction:
+        return rsqrt(variance + self._epsilon)
+
+    def normalised(
+        self, centred: Instruction, scale: Instruction, offset: Instruction, variance: Instruction
+    ) -> Instruction:
+        return centred * self.spread(scale * self.inverse_deviation(variance)) + self.spread(offset)
+
+
+class BatchNorm(Op):
+    """What the three share. Half floats are computed in f32, and rounded once."""
+
+    attributes = {"epsilon": Attribute(Form.FLOAT), "feature_index": Attribute(Form.INT)}
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        wide = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
+        values = self.formula(_Features(instruction), *wide)
+        results = [converted(x, leaf.type) for x, leaf in zip(values, instruction.shape.leaves())]
+        return tuple_(*results) if instruction.shape.is_tuple else results[0]
+
+    def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
+        raise NotImplementedError
+
+    def per_feature(self, x: Shape, vectors: Sequence[Shape], feature_index: int) -> Shape:
+        """The shape of the vectors, which may be more precise than a half-float `x`."""
+        count = x.dims[only_axis(self, (feature_index,), x)]
+        fitting = {Shape(type, (count,)) for type in (x.type, x.type.arithmetic)}
+        if not x.type.is_float or not fitting.issuperset(vectors):
+            raise self.error(
+                f"takes floats, and vectors of their type for the {count} features of {x}, "
+                f"got {listed(vectors)}"
+            )
+        return vectors[0]
+
+
+class BatchNormTraining(BatchNorm):
+    """(x, scale, offset) to x normalised by each feature's own mean and variance, and those."""
+
+    name = "batch-norm-training"
+    arity = 3
+
+    def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
+        vector = self.per_feature(x, vectors, feature_index)
+        return Shape.tuple_of(x, vector, vector)
+
+    def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
+        x, scale, offset = operands
+        mean = features.total(x) / features.count
+        centred = x - features.spread(mean)
+        variance = features.total(centred * centred) / features.count
+        return features.normalised(centred, scale, offset, variance), mean, variance
+
+
+class BatchNormInference(BatchNorm):
+    """(x, scale, offset, mean, variance) to x normalised by the given statistics."""
+
+    name = "batch-norm-inference"
+    arity = 5
+
+    def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
+        self.per_feature(x, vectors, feature_index)
+        return x
+
+    def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
+        x, scale, offset, mean, variance = operands
+        return [features.normalised(x - features.spread(mean), scale, offset, variance)]
+
+
+class BatchNormGrad(BatchNorm):
+    """(x, scale, mean, variance, the output's gradient) to the gradients of x, scale and offset."""
+
+    name = "batch-norm-grad"
+    arity = 5
+
+    def infer(self, x: Shape, *others: Shape, epsilon: float, feature_index: int) -> Shape:
+        vector = self.per_feature(x, others[:-1], feature_index)
+        if others[-1] != x:
+            raise self.error(f"the output's gradient must be {x}, got {others[-1]}")
+        return Shape.tuple_of(x, vector, vector)
+
+    def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
+        x, scale, mean, variance, gradient = operands
+        inverse = features.inverse_deviation(variance)
+        unit = (x - features.spread(mean)) * features.spread(inverse)
+        of_offset, of_scale = features.total(gradient), features.total(gradient * unit)
+        explained = features.spread(of_offset) + unit * features.spread(of_scale)
+        of_x = features.spread(scale * inverse) * (gradient - explained / features.count)
+        return of_x, of_scale, of_offset
+
+
+batch_norm_training = BatchNormTraining()
+batch_norm_inference = BatchNormInference()
+batch_norm_grad = BatchNormGrad()

@@ -1,0 +1,160 @@
+"""The records of sort and topk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.errors import ResourceExhaustedError
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Cost, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED, S32, Array, ElementType
+from compiler.hlo.values import HostValue
+from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
+from compiler.ops.elementwise import chosen, compare, compared, imag, real
+from compiler.ops.lowering import Routine
+from compiler.ops.movement import iota_along
+from compiler.ops.structure import computation_of, members
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+LONGEST_ROW = (1 << 31) - 1  # places in a row are s32
+
+
+class Sort(Routine):
+    """Orders the operands together along one dimension. Ties always keep their order.
+
+    The comparator takes two elements of each operand in turn. If it is not a consistent order,
+    the result is still some permutation.
+    """
+
+    name = "sort"
+    attributes = {
+        "dimensions": Attribute(Form.INTS),
+        "is_stable": Attribute(Form.BOOL, False),
+        "to_apply": Attribute(Form.COMPUTATION),
+    }
+
+    def infer(
+        self, *operands: Shape, dimensions: tuple[int, ...], is_stable: bool, to_apply: Computation
+    ) -> Shape:
+        if len({operand.dims for operand in operands}) != 1:
+            raise self.error(f"takes arrays of the same dimensions, got {listed(operands)}")
+        _check_row(self, operands[0].dims[only_axis(self, dimensions, operands[0])])
+        pairs = [Shape(operand.type) for operand in operands for _ in range(2)]
+        check_signature(self, "comparator", to_apply, pairs, Shape(PRED))
+        return one_or_tuple(operands)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        [axis] = instruction["dimensions"]
+        rows = [np.moveaxis(operand, axis, -1) for operand in operands]
+
+        def precedes(a: Array, b: Array) -> Array:
+            pairs = (np.take_along_axis(row, places, -1) for row in rows for places in (a, b))
+            return np.asarray(run.apply(instruction["to_apply"], *pairs))
+
+        order = np.broadcast_to(np.arange(rows[0].shape[-1]), rows[0].shape).copy()
+        for low, high in _sorting_network(order.shape[-1] if order.size else 0):
+            a, b = order[..., low], order[..., high]
+            forward, backward = precedes(a, b), precedes(b, a)
+            swap = np.where(forward == backward, a > b, backward)
+            order[..., low], order[..., high] = np.where(swap, b, a), np.where(swap, a, b)
+        results = tuple(np.moveaxis(np.take_along_axis(row, order, -1), -1, axis) for row in rows)
+        return results if len(results) > 1 else results[0]
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return _sorting_cost(instruction)
+
+
+class TopK(Routine):
+    """The k largest or smallest of each row in total order, and their places. Ties go by place."""
+
+    name = "topk"
+    attributes = {"k": Attribute(Form.INT), "largest": Attribute(Form.BOOL, True)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, k: int, largest: bool) -> Shape:
+        if operand.type.is_complex:
+            raise self.error(f"complex numbers have no order, got {operand}")
+        if not operand.rank or not 0 <= k <= operand.dims[-1]:
+            raise self.error(f"cannot take k={k} elements from the last dimension of {operand}")
+        _check_row(self, operand.dims[-1])
+        values = operand.with_dims((*operand.dims[:-1], k))
+        return Shape.tuple_of(values, values.with_type(S32))
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        keys = operand
+        if instruction.operands[0].shape.type.is_float:
+            bits = operand.view(f"i{operand.itemsize}")
+            keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+        order = np.argsort(~keys if instruction["largest"] else keys, kind="stable")
+        places = order[..., : instruction["k"]]
+        return np.take_along_axis(operand, places, -1), places.astype(np.int32)
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return _sorting_cost(instruction)
+
+
+sort = Sort()
+topk = TopK()
+
+
+def _check_row(op: Op, length: int) -> None:
+    if length > LONGEST_ROW:
+        raise ResourceExhaustedError(
+            f"{op.name}: a row has {length} elements; the limit is {LONGEST_ROW}"
+        )
+
+
+def _sorting_cost(instruction: Instruction) -> Cost:
+    count = instruction.operands[0].shape.size
+    return Cost(flop_count=count * (count - 1).bit_length())
+
+
+def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
+    """The pairs that each stage of a bitonic sort compares, for any length."""
+    places = np.arange(length)
+    for level in range(max(length - 1, 0).bit_length()):
+        for flip in ((2 << level) - 1, *(1 << bit for bit in reversed(range(level)))):
+            partners = places ^ flip
+            lower = (places < partners) & (partners < length)
+            yield places[lower], partners[lower]
+
+
+def sorted_by(operands: Sequence[Instruction], axis: int, keys: int = 1) -> list[Instruction]:
+    """The operands in NumPy's order of the first `keys` of them: NaN last, and -0 equal to 0."""
+
+    def precedes(*elements: Instruction) -> Instruction:
+        left = [part for x in elements[0 : 2 * keys : 2] for part in _canonical_parts(x)]
+        right = [part for x in elements[1 : 2 * keys : 2] for part in _canonical_parts(x)]
+        result = _compared(left.pop(), right.pop(), "LT")
+        for a, b in zip(left[::-1], right[::-1]):
+            result = _compared(a, b, "LT") | (_compared(a, b, "EQ") & result)
+        return result
+
+    scalars = [Shape(x.shape.type) for x in operands for _ in range(2)]
+    comparator = computation_of("precedes", precedes, *scalars)
+    result = sort(*operands, dimensions=(axis,), is_stable=True, to_apply=comparator)
+    return members(result) if len(operands) > 1 else [result]
+
+
+def argsorted(x: Instruction, axis: int, type: ElementType = S32) -> Instruction:
+    """NumPy's stable `argsort`."""
+    return sorted_by([x, iota_along(x.shape.with_type(type), axis)], axis)[1]
+
+
+def _canonical_parts(x: Instruction) -> list[Instruction]:
+    if x.shape.type.is_complex:
+        return _canonical_parts(real(x)) + _canonical_parts(imag(x))
+    if x.shape.type.is_float:
+        return [chosen(compared(x, x, "NE"), np.nan, chosen(compared(x, 0, "EQ"), 0, x))]
+    return [x]
+
+
+def _compared(a: Instruction, b: Instruction, direction: str) -> Instruction:
+    return compare(a, b, direction=direction, type="TOTALORDER" if a.shape.type.is_float else None)
