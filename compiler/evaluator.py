@@ -16,6 +16,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from compiler.mailboxes import Mailboxes
 from compiler.ops.control import vectorized
 from compiler.ops.structure import parameter
+from compiler.passes.bind_replicas import bind_replicas
 
 
 class Evaluation:
@@ -115,7 +116,7 @@ def evaluate(
     run = Evaluation(seed=seed)
     for value in infeed:
         run.mailboxes.put(("infeed", 0), as_host_value(value))
-    result = run.call(computation, *_arguments(computation, arguments))
+    result = run.call(bind_replicas(computation, 1), *_arguments(computation, arguments))
     if outfeed is not None:
         outfeed += run.mailboxes.drain(("outfeed", 0))
     return result
@@ -142,9 +143,10 @@ def evaluate_parallel(
     mailboxes = mailboxes or Mailboxes()
     tasks = []
     for computation, arguments in instances.items():
+        bound = bind_replicas(computation, len(arguments))
         for replica, given in enumerate(arguments):
             run = Evaluation(replica, len(arguments), seed, mailboxes)
-            tasks.append(functools.partial(run.call, computation, *_arguments(computation, given)))
+            tasks.append(functools.partial(run.call, bound, *_arguments(computation, given)))
     results = iter(mailboxes.run_together(tasks))
     return [[next(results) for _ in arguments] for arguments in instances.values()]
 
