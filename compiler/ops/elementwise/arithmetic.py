@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import ml_dtypes
@@ -10,10 +11,13 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
+from compiler.loops.maths import arithmetic, complexes, integers
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.conversion import conjugated, converted
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import uniform_value
+
+_REAL = Kind.INTEGER | Kind.FLOAT
 
 
 def _is(x: Instruction, number: float) -> bool:
@@ -31,8 +35,8 @@ def _without(x: Instruction, y: Instruction, neutral: float) -> Instruction | No
 add = Elementwise(
     "add",
     2,
-    Kind.ANY,
     np.add,
+    {Kind.PRED: operator.or_, _REAL: operator.add, Kind.COMPLEX: complexes.add},
     pullback=lambda g, z, x, y: (g, g),
     shortcut=lambda x, y: _without(x, y, -0.0),
     neutral=lambda _: 0,
@@ -40,16 +44,16 @@ add = Elementwise(
 subtract = Elementwise(
     "subtract",
     2,
-    Kind.NUMBER,
     np.subtract,
+    {_REAL: operator.sub, Kind.COMPLEX: complexes.subtract},
     pullback=lambda g, z, x, y: (g, -g),
     shortcut=lambda x, y: x if _is(y, 0.0) else None,
 )
 multiply = Elementwise(
     "multiply",
     2,
-    Kind.ANY,
     np.multiply,
+    {Kind.PRED: operator.and_, _REAL: operator.mul, Kind.COMPLEX: complexes.multiply},
     pullback=lambda g, z, x, y: (g * y, g * x),
     shortcut=lambda x, y: _without(x, y, 1),
     neutral=lambda _: 1,
@@ -57,15 +61,16 @@ multiply = Elementwise(
 mulhi = Elementwise(
     "mulhi",
     2,
-    Kind.INTEGER,
     lambda x, y: np.asarray(x.astype(object) * y.astype(object) >> 8 * x.itemsize, x.dtype),
+    {Kind.INTEGER: integers.multiply_high},
     weight=6,
 )
 negate: Elementwise = Elementwise(
     "negate",
     1,
-    Kind.NUMBER,
     np.negative,
+    {_REAL: operator.neg, Kind.COMPLEX: complexes.negate},
+    exact=True,
     pullback=lambda g, y, x: -g,
     shortcut=lambda x: x.operands[0] if x.op is negate else None,
 )
@@ -100,8 +105,8 @@ def _remainder_pullback(
 divide = Elementwise(
     "divide",
     2,
-    Kind.NUMBER,
     _quotient,
+    {Kind.INTEGER: integers.divide, Kind.FLOAT: operator.truediv, Kind.COMPLEX: complexes.divide},
     pullback=lambda g, z, x, y: (share := g / y, -share * z),
     shortcut=_divide_shortcut,
     weight=6,
@@ -109,8 +114,9 @@ divide = Elementwise(
 remainder = Elementwise(
     "remainder",
     2,
-    Kind.INTEGER | Kind.FLOAT,
     lambda x, y: np.where((y == 0) & (x.dtype.kind != "f"), x, np.fmod(x, y)),
+    {Kind.INTEGER: integers.remainder, Kind.FLOAT: arithmetic.remainder},
+    exact=True,
     pullback=_remainder_pullback,
     weight=16,
 )
@@ -136,9 +142,22 @@ def _sign(x: Array) -> Any:
 
 
 abs_: Elementwise = Elementwise(
-    "abs", 1, Kind.NUMBER, np.abs, pullback=_abs_pullback, result=lambda type: type.real
+    "abs",
+    1,
+    np.abs,
+    {_REAL: abs, Kind.COMPLEX: complexes.magnitude},
+    exact=True,
+    pullback=_abs_pullback,
+    result=lambda type: type.real,
 )
-sign = Elementwise("sign", 1, Kind.NUMBER, _sign, weight=3)
+sign = Elementwise(
+    "sign",
+    1,
+    _sign,
+    {Kind.INTEGER: integers.sign, Kind.FLOAT: arithmetic.sign, Kind.COMPLEX: complexes.sign},
+    exact=True,
+    weight=3,
+)
 
 
 def _round_half_away(x: Array) -> Any:
@@ -146,7 +165,16 @@ def _round_half_away(x: Array) -> Any:
     return whole + np.copysign(abs(fraction) >= 0.5, x)
 
 
-floor = Elementwise("floor", 1, Kind.FLOAT, np.floor)
-ceil = Elementwise("ceil", 1, Kind.FLOAT, np.ceil)
-round_nearest_even = Elementwise("round-nearest-even", 1, Kind.FLOAT, np.rint)
-round_nearest_afz = Elementwise("round-nearest-afz", 1, Kind.FLOAT, _round_half_away, weight=4)
+floor = Elementwise("floor", 1, np.floor, {Kind.FLOAT: arithmetic.floor}, exact=True)
+ceil = Elementwise("ceil", 1, np.ceil, {Kind.FLOAT: arithmetic.ceil}, exact=True)
+round_nearest_even = Elementwise(
+    "round-nearest-even", 1, np.rint, {Kind.FLOAT: arithmetic.round_to_even}, exact=True
+)
+round_nearest_afz = Elementwise(
+    "round-nearest-afz",
+    1,
+    _round_half_away,
+    {Kind.FLOAT: arithmetic.round_half_away},
+    exact=True,
+    weight=4,
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind, integer_type
+from compiler.loops.maths import conversion, integers
+from compiler.loops.value import Value
 from compiler.ops.elementwise.conversion import converted
 from compiler.ops.elementwise.family import Elementwise, PerElement
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
@@ -54,43 +57,70 @@ def _unless_by_zero(x: Instruction, by: Instruction) -> Instruction | None:
 and_ = Elementwise(
     "and",
     2,
-    _LOGICAL,
     np.bitwise_and,
+    {_LOGICAL: operator.and_},
     shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=0),
     neutral=_all_ones,
 )
 or_ = Elementwise(
     "or",
     2,
-    _LOGICAL,
     np.bitwise_or,
+    {_LOGICAL: operator.or_},
     shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=_all_ones(x.shape.type)),
     neutral=lambda _: 0,
 )
-xor = Elementwise("xor", 2, _LOGICAL, np.bitwise_xor, shortcut=_unless_by_zero, neutral=lambda _: 0)
+xor = Elementwise(
+    "xor",
+    2,
+    np.bitwise_xor,
+    {_LOGICAL: operator.xor},
+    shortcut=_unless_by_zero,
+    neutral=lambda _: 0,
+)
 not_: Elementwise = Elementwise(
-    "not", 1, _LOGICAL, np.invert, shortcut=lambda x: x.operands[0] if x.op is not_ else None
+    "not",
+    1,
+    np.invert,
+    {_LOGICAL: operator.invert},
+    shortcut=lambda x: x.operands[0] if x.op is not_ else None,
 )
 # NumPy shifts unsigned numbers by their width or more to zero, as XLA does.
 shift_left = Elementwise(
     "shift-left",
     2,
-    Kind.INTEGER,
     lambda x, by: _unsigned(x) << _unsigned(by),
+    {Kind.INTEGER: integers.shift_left},
     shortcut=_unless_by_zero,
 )
 shift_right_logical = Elementwise(
     "shift-right-logical",
     2,
-    Kind.INTEGER,
     lambda x, by: _unsigned(x) >> _unsigned(by),
+    {Kind.INTEGER: integers.shift_right_logical},
     shortcut=_unless_by_zero,
 )
 shift_right_arithmetic = Elementwise(
-    "shift-right-arithmetic", 2, Kind.INTEGER, _shifted_in_sign, shortcut=_unless_by_zero
+    "shift-right-arithmetic",
+    2,
+    _shifted_in_sign,
+    {Kind.INTEGER: integers.shift_right_arithmetic},
+    shortcut=_unless_by_zero,
 )
-popcnt = Elementwise("popcnt", 1, Kind.INTEGER, lambda x: np.bitwise_count(_unsigned(x)), weight=10)
-count_leading_zeros = Elementwise("count-leading-zeros", 1, Kind.INTEGER, _leading_zeros, weight=16)
+popcnt = Elementwise(
+    "popcnt",
+    1,
+    lambda x: np.bitwise_count(_unsigned(x)),
+    {Kind.INTEGER: integers.count_ones},
+    weight=10,
+)
+count_leading_zeros = Elementwise(
+    "count-leading-zeros",
+    1,
+    _leading_zeros,
+    {Kind.INTEGER: integers.count_leading_zeros},
+    weight=16,
+)
 
 
 class BitcastConvert(PerElement):
@@ -122,6 +152,9 @@ class BitcastConvert(PerElement):
         if source.type.bytes == shape.type.bytes:
             return np.asarray(x).view(shape.dtype)
         return np.ravel(x).view(shape.dtype).reshape(shape.dims)
+
+    def compute(self, instruction: Instruction, x: Value) -> Value:
+        return conversion.reinterpret(x, instruction.operands[0].shape.type, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         [x] = instruction.operands

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,8 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction, Operand
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, Kind
+from compiler.loops.maths import arithmetic, complexes, floats
+from compiler.loops.value import Value
 from compiler.ops.elementwise.family import Elementwise, PerElement, check_alike, only_wanted
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
 
@@ -26,6 +28,7 @@ _DIRECTIONS = {
     "GT": operator.gt,
     "GE": operator.ge,
 }
+_LOWERED = {**_DIRECTIONS, "EQ": Value.eq, "NE": Value.ne}
 _ORDERS = {
     "FLOAT": Kind.INEXACT,
     "TOTALORDER": Kind.FLOAT | Kind.INTEGER | Kind.PRED,
@@ -59,6 +62,14 @@ class Compare(PerElement):
                 return np.asarray(holds(_rank(x), _rank(y)))
             return np.asarray(holds(*(np.asarray(v, type.arithmetic.dtype) for v in (x, y))))
 
+    def compute(self, instruction: Instruction, x: Value, y: Value) -> Value:
+        holds: Callable[[Value, Value], Value] = _LOWERED[instruction["direction"]]
+        if x.type.is_complex:
+            return complexes.compare(holds, x, y)
+        if is_total_order(instruction):
+            return holds(arithmetic.rank(x), arithmetic.rank(y))
+        return holds(x, y)
+
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
@@ -91,6 +102,10 @@ class Select(PerElement):
         which, on_true, on_false = operands
         return np.where(which, on_true, on_false)
 
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        which, on_true, on_false = operands
+        return which.select(on_true, on_false)
+
     def simplify(self, instruction: Instruction) -> Instruction | None:
         which, on_true, on_false = instruction.operands
         if (known := uniform_value(which)) is not None:
@@ -112,7 +127,9 @@ class Select(PerElement):
 
 compare = Compare()
 select = Select()
-is_finite = Elementwise("is-finite", 1, Kind.FLOAT, np.isfinite, result=lambda _: PRED)
+is_finite = Elementwise(
+    "is-finite", 1, np.isfinite, {Kind.FLOAT: floats.is_finite}, result=lambda _: PRED
+)
 
 
 def _like(x: Instruction, value: Operand) -> Instruction:

@@ -12,6 +12,8 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
+from compiler.loops.maths import conversion
+from compiler.loops.value import Value
 from compiler.ops.elementwise.family import Elementwise, PerElement, check_kind
 from compiler.ops.structure import full_like
 
@@ -59,6 +61,9 @@ class Convert(PerElement):
             if target is BF16 and x.dtype != np.float32:
                 x = _rounded_to_odd(x)
             return x.astype(target.dtype)
+
+    def compute(self, instruction: Instruction, x: Value) -> Value:
+        return conversion.convert(x, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         [x], type = instruction.operands, instruction.shape.type
@@ -110,6 +115,9 @@ class ReducePrecision(PerElement):
                 y = np.where(abs(y) < 2.0 ** (1 - bias), np.copysign(0.0, y), y)
             return np.where(np.isnan(x), x, y.astype(x.dtype))
 
+    def compute(self, instruction: Instruction, x: Value) -> Value:
+        return conversion.reduce_precision(x, instruction.shape.type, **instruction.attributes)
+
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
@@ -138,6 +146,9 @@ class StochasticConvert(PerElement):
             fraction, whole = np.modf(np.asarray(x, np.float64))
             away = bits < (abs(fraction) * 2.0 ** (8 * bits.dtype.itemsize)).astype(np.uint64)
             return _saturated(whole + np.copysign(away, fraction), instruction.shape.type)
+
+    def compute(self, instruction: Instruction, x: Value, bits: Value) -> Value:
+        return conversion.convert_stochastically(x, bits, instruction.shape.type)
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
@@ -176,16 +187,17 @@ stochastic_convert = StochasticConvert()
 complex_: Elementwise = MakeComplex(
     "complex",
     2,
-    Kind.FLOAT,
     _paired,
+    {Kind.FLOAT: Value.complex},
     pullback=lambda g, z, x, y: (real(g), -imag(g)),
     result=complex_type,
 )
 real: Elementwise = Elementwise(
     "real",
     1,
-    Kind.INEXACT,
     np.real,
+    {Kind.FLOAT: lambda x: x, Kind.COMPLEX: lambda z: z.real},
+    exact=True,
     pullback=lambda g, x, z: converted(g, z.shape.type),
     shortcut=lambda z: _part_shortcut(z, 0),
     result=lambda type: type.real,
@@ -193,8 +205,9 @@ real: Elementwise = Elementwise(
 imag: Elementwise = Elementwise(
     "imag",
     1,
-    Kind.INEXACT,
     np.imag,
+    {Kind.FLOAT: lambda x: x.like(0), Kind.COMPLEX: lambda z: z.imag},
+    exact=True,
     pullback=_imag_pullback,
     shortcut=lambda z: _part_shortcut(z, 1),
     result=lambda type: type.real,

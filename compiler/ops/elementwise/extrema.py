@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
+from compiler.loops.maths import arithmetic, complexes
+from compiler.loops.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise, only_wanted
 from compiler.ops.structure import broadcast_to, uniform_value
@@ -19,7 +22,9 @@ if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 
-def _extremum(name: str, pick: np.ufunc, direction: str) -> Elementwise:
+def _extremum(
+    name: str, pick: np.ufunc, direction: str, lowerings: Mapping[Kind, Callable[..., Value]]
+) -> Elementwise:
     largest = direction == "GT"
 
     def reference(x: Array, y: Array) -> Any:
@@ -51,17 +56,38 @@ def _extremum(name: str, pick: np.ufunc, direction: str) -> Elementwise:
     return Elementwise(
         name,
         2,
-        Kind.ANY,
         reference,
+        lowerings,
         pullback=pullback,
         shortcut=shortcut,
         neutral=neutral,
         weight=2,
+        exact=True,
     )
 
 
-maximum = _extremum("maximum", np.maximum, "GT")
-minimum = _extremum("minimum", np.minimum, "LT")
+maximum = _extremum(
+    "maximum",
+    np.maximum,
+    "GT",
+    {
+        Kind.PRED: operator.or_,
+        Kind.INTEGER: Value.max,
+        Kind.FLOAT: arithmetic.maximum,
+        Kind.COMPLEX: complexes.maximum,
+    },
+)
+minimum = _extremum(
+    "minimum",
+    np.minimum,
+    "LT",
+    {
+        Kind.PRED: operator.and_,
+        Kind.INTEGER: Value.min,
+        Kind.FLOAT: arithmetic.minimum,
+        Kind.COMPLEX: complexes.minimum,
+    },
+)
 
 
 class Clamp(Op):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, Array, ElementType, Kind
+from compiler.loops.maths.conversion import rounded
+from compiler.loops.value import Value
 from compiler.ops.lowering import Pointwise
 
 if TYPE_CHECKING:
@@ -19,15 +22,16 @@ if TYPE_CHECKING:
 
 _KIND_NAMES = {
     Kind.PRED: "pred",
-    Kind.INTEGER: "integer",
+    Kind.SIGNED: "integer",
+    Kind.UNSIGNED: "integer",
     Kind.FLOAT: "floating-point",
     Kind.COMPLEX: "complex",
 }
 
 
-def check_kind(op: Op, kinds: Kind, operand: Shape) -> None:
+def check_kind(op: Op, kinds: Collection[Kind], operand: Shape) -> None:
     if operand.type.kind not in kinds:
-        accepted = " or ".join(name for kind, name in _KIND_NAMES.items() if kind in kinds)
+        accepted = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
         raise op.error(f"expected {accepted} operands, got {operand}")
 
 
@@ -56,31 +60,37 @@ class Elementwise(PerElement):
     """An op without attributes whose operands all have one shape.
 
     Attributes:
-        kinds: The operand types that it accepts.
         reference: The result in NumPy. Half floats arrive as f32, and the operands of a
             transcendental as f64 or c128; what it returns is rounded to the result's type.
+        lowerings: The code for each kind of operand that the op accepts.
         pullback: `(cotangent, result, *operands)` to the cotangent of the one operand, or to a
             tuple of them. Without it the op is piecewise constant.
         shortcut: The operands to a cheaper instruction with the same bits, or to None.
         neutral: The type to the op's identity.
         result: The operands' type to the result's.
+        exact: Whether the result of half floats needs no rounding.
     """
 
     name: str
     arity: int = field()  # without the default that `Op` gives it
-    kinds: Kind
     reference: Callable[..., Any]
+    lowerings: Mapping[Kind, Callable[..., Value]]
     _: KW_ONLY
     pullback: Callable[..., Instruction | tuple[Instruction, ...]] | None = None
     shortcut: Callable[..., Instruction | None] | None = None
     neutral: Callable[[ElementType], Any] | None = None
     result: Callable[[ElementType], ElementType] | None = None
     weight: int = 1
+    exact: bool = False
     transcendental: bool = False
+
+    @cached_property
+    def _by_kind(self) -> dict[Kind, Callable[..., Value]]:
+        return {kind: code for kinds, code in self.lowerings.items() for kind in kinds}
 
     def infer(self, first: Shape, *others: Shape) -> Shape:
         check_alike(self, first, *others)
-        check_kind(self, self.kinds, first)
+        check_kind(self, self._by_kind, first)
         return first.with_type(self.result(first.type)) if self.result else first
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> Array:
@@ -90,6 +100,12 @@ class Elementwise(PerElement):
         with np.errstate(all="ignore"):
             value = self.reference(*(np.asarray(x, type.dtype) for x in operands))
             return np.asarray(value).astype(instruction.shape.dtype, copy=False)
+
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        value = self._by_kind[operands[0].type.kind](*operands)
+        if self.exact:
+            return value
+        return rounded(value, instruction.shape.type, narrow_nans=not self.transcendental)
 
     def identity(self, type: ElementType) -> Any:
         return self.neutral(type) if self.neutral else None

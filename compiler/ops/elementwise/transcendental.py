@@ -10,6 +10,8 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
+from compiler.loops.maths import complexes, exponentials, floats, integers, logarithms, trigonometry
+from compiler.loops.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import full_like, uniform_value
@@ -18,13 +20,15 @@ from compiler.ops.structure import full_like, uniform_value
 def _function(
     name: str,
     reference: Callable[[Array], Any],
+    real: Callable[[Value], Value],
+    complex: Callable[[Value], Value] | None,
     pullback: Callable[[Instruction, Instruction, Instruction], Instruction],
     weight: int,
-    kinds: Kind = Kind.INEXACT,
 ) -> Elementwise:
     """A function of one number. `pullback` takes the cotangent, the result and the operand."""
+    lowerings = {Kind.FLOAT: real} | ({Kind.COMPLEX: complex} if complex else {})
     return Elementwise(
-        name, 1, kinds, reference, pullback=pullback, weight=weight, transcendental=True
+        name, 1, reference, lowerings, pullback=pullback, weight=weight, transcendental=True
     )
 
 
@@ -57,28 +61,86 @@ def _asin_pullback(g: Instruction, _: Instruction, x: Instruction) -> Instructio
     return g * rsqrt((1 - x) * (1 + x))
 
 
-sqrt = _function("sqrt", np.sqrt, lambda g, y, x: g * (0.5 / y), 8)
-rsqrt = _function("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: g * (-0.5 * (y / x)), 14)
-cbrt = _function("cbrt", _cbrt, lambda g, y, x: g / (3 * (y * y)), 30)
-exponential = _function("exponential", np.exp, lambda g, y, x: g * y, 16)
-exponential_minus_one = _function(
-    "exponential-minus-one", np.expm1, lambda g, y, x: g * (y + 1), 20
+sqrt = _function("sqrt", np.sqrt, floats.sqrt, complexes.sqrt, lambda g, y, x: g * (0.5 / y), 8)
+rsqrt = _function(
+    "rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    logarithms.rsqrt,
+    complexes.rsqrt,
+    lambda g, y, x: g * (-0.5 * (y / x)),
+    14,
 )
-log = _function("log", np.log, lambda g, y, x: g / x, 24)
-log_plus_one = _function("log-plus-one", _log1p, lambda g, y, x: g / (x + 1), 26)
-logistic = _function("logistic", _logistic, lambda g, y, x: g * (y * (1 - y)), 24)
-erf = _function("erf", _erf, _erf_pullback, 20, Kind.FLOAT)
-sine: Elementwise = _function("sine", np.sin, lambda g, y, x: g * cosine(x), 24)
-cosine: Elementwise = _function("cosine", np.cos, lambda g, y, x: -g * sine(x), 24)
-tan = _function("tan", np.tan, lambda g, y, x: g * (1 + y * y), 30)
-asin = _function("asin", np.arcsin, _asin_pullback, 40)
-acos = _function("acos", np.arccos, lambda g, y, x: -_asin_pullback(g, y, x), 40)
-sinh: Elementwise = _function("sinh", np.sinh, lambda g, y, x: g * cosh(x), 40)
-cosh: Elementwise = _function("cosh", np.cosh, lambda g, y, x: g * sinh(x), 24)
-tanh = _function("tanh", np.tanh, lambda g, y, x: g * ((1 + y) * (1 - y)), 18)
-asinh = _function("asinh", np.arcsinh, lambda g, y, x: g * rsqrt(x * x + 1), 50)
-acosh = _function("acosh", np.arccosh, lambda g, y, x: g * (rsqrt(x - 1) * rsqrt(x + 1)), 50)
-atanh = _function("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (1 + x)), 36)
+cbrt = _function(
+    "cbrt", _cbrt, logarithms.cbrt, complexes.cbrt, lambda g, y, x: g / (3 * (y * y)), 30
+)
+exponential = _function(
+    "exponential", np.exp, exponentials.exp, complexes.exp, lambda g, y, x: g * y, 16
+)
+exponential_minus_one = _function(
+    "exponential-minus-one",
+    np.expm1,
+    exponentials.expm1,
+    complexes.expm1,
+    lambda g, y, x: g * (y + 1),
+    20,
+)
+log = _function("log", np.log, logarithms.log, complexes.log, lambda g, y, x: g / x, 24)
+log_plus_one = _function(
+    "log-plus-one", _log1p, logarithms.log1p, complexes.log1p, lambda g, y, x: g / (x + 1), 26
+)
+logistic = _function(
+    "logistic",
+    _logistic,
+    exponentials.logistic,
+    complexes.logistic,
+    lambda g, y, x: g * (y * (1 - y)),
+    24,
+)
+erf = _function("erf", _erf, exponentials.erf, None, _erf_pullback, 20)
+sine: Elementwise = _function(
+    "sine", np.sin, trigonometry.sin, complexes.sin, lambda g, y, x: g * cosine(x), 24
+)
+cosine: Elementwise = _function(
+    "cosine", np.cos, trigonometry.cos, complexes.cos, lambda g, y, x: -g * sine(x), 24
+)
+tan = _function("tan", np.tan, trigonometry.tan, complexes.tan, lambda g, y, x: g * (1 + y * y), 30)
+asin = _function("asin", np.arcsin, trigonometry.asin, complexes.asin, _asin_pullback, 40)
+acos = _function(
+    "acos",
+    np.arccos,
+    trigonometry.acos,
+    complexes.acos,
+    lambda g, y, x: -_asin_pullback(g, y, x),
+    40,
+)
+sinh: Elementwise = _function(
+    "sinh", np.sinh, exponentials.sinh, complexes.sinh, lambda g, y, x: g * cosh(x), 40
+)
+cosh: Elementwise = _function(
+    "cosh", np.cosh, exponentials.cosh, complexes.cosh, lambda g, y, x: g * sinh(x), 24
+)
+tanh = _function(
+    "tanh", np.tanh, exponentials.tanh, complexes.tanh, lambda g, y, x: g * ((1 + y) * (1 - y)), 18
+)
+asinh = _function(
+    "asinh", np.arcsinh, logarithms.asinh, complexes.asinh, lambda g, y, x: g * rsqrt(x * x + 1), 50
+)
+acosh = _function(
+    "acosh",
+    np.arccosh,
+    logarithms.acosh,
+    complexes.acosh,
+    lambda g, y, x: g * (rsqrt(x - 1) * rsqrt(x + 1)),
+    50,
+)
+atanh = _function(
+    "atanh",
+    np.arctanh,
+    logarithms.atanh,
+    complexes.atanh,
+    lambda g, y, x: g / ((1 - x) * (1 + x)),
+    36,
+)
 
 
 def _atan2(y: Array, x: Array) -> Any:
@@ -120,8 +182,8 @@ def _power_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
 atan2 = Elementwise(
     "atan2",
     2,
-    Kind.INEXACT,
     _atan2,
+    {Kind.FLOAT: trigonometry.atan2, Kind.COMPLEX: complexes.atan2},
     pullback=lambda g, z, y, x: ((share := g / (x * x + y * y)) * x, -share * y),
     weight=32,
     transcendental=True,
@@ -129,8 +191,8 @@ atan2 = Elementwise(
 power: Elementwise = Elementwise(
     "power",
     2,
-    Kind.NUMBER,
     _power,
+    {Kind.INTEGER: integers.power, Kind.FLOAT: logarithms.power, Kind.COMPLEX: complexes.power},
     pullback=_power_pullback,
     shortcut=_power_shortcut,
     weight=80,
