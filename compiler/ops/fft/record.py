@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,9 @@ from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C64, C128, F32, F64, Array, complex_type
 from compiler.hlo.values import HostValue
+from compiler.ops.elementwise import conjugated, real
+from compiler.ops.movement import padded
+from compiler.ops.structure import broadcast_to, literal
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -68,6 +72,23 @@ class Fft(Op):
         for length in instruction["fft_length"]:
             levels *= max(length.bit_length() - 1, 0)
         return Cost(flop_count=8 * levels * instruction.operands[0].shape.size)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        kind, lengths = instruction["fft_type"], instruction["fft_length"]
+        if kind in ("FFT", "IFFT"):  # their matrices are symmetric
+            return [instruction.remade([cotangent])]
+        [x] = instruction.operands
+        if kind == "RFFT":
+            missing = x.shape.dims[-1] - cotangent.shape.dims[-1]
+            whole = padded(cotangent, 0, [(0, 0)] * (x.shape.rank - 1) + [(0, missing)])
+            return [real(instruction.remade([whole], fft_type="FFT"))]
+        # A frequency counts twice unless it is its own mirror image.
+        times = np.where(2 * np.arange(x.shape.dims[-1]) % max(lengths[-1], 1), 2, 1)
+        weights = literal((times / max(math.prod(lengths), 1)).astype(x.shape.dtype))
+        spectrum = conjugated(instruction.remade([cotangent], fft_type="RFFT"))
+        return [spectrum * broadcast_to(weights, x.shape.dims, [x.shape.rank - 1])]
 
 
 fft = Fft()

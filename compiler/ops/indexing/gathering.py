@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from compiler.hlo.attributes import Attribute, Form
@@ -9,8 +10,13 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
-from compiler.ops.indexing.windows import GATHER_NAMES, Windows
-from compiler.ops.lowering import Indexed
+from compiler.loops.index import Index, Point
+from compiler.loops.value import Value
+from compiler.ops.elementwise import add
+from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
+from compiler.ops.lowering import Elements, Indexed
+from compiler.ops.reduction import reducer
+from compiler.ops.structure import full_like
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -55,8 +61,35 @@ class Gather(Indexed):
         places, _ = _windows(instruction).locate(indices, instruction.shape)
         return operand.ravel()[places.ravel()].reshape(places.shape)
 
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        (operand, indices), windows = instruction.operands, _windows(instruction)
+        given = windows.read_starts(indices, [at[d] for d in windows.counting_dims], elements)
+        starts = list(map(_clamped, given, windows.last_starts(instruction["slice_sizes"])))
+        return elements.read(operand, windows.in_operand(at, starts, Index()))
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        from compiler.ops.indexing.scattering import scatter  # each is the other's gradient
+
+        (operand, indices), windows = instruction.operands, _windows(instruction)
+        total = scatter(
+            full_like(operand, 0),
+            windows.clamped(indices, instruction["slice_sizes"]),
+            cotangent,
+            to_apply=reducer(add, operand.shape.type),
+            **windows.attributes(SCATTER_NAMES),
+        )
+        return total, None
+
 
 gather = Gather()
+
+
+def _clamped(start: Value, last: int) -> Index:
+    if start.type.is_signed:
+        start = start.max(0)
+    return Index.of(start.min(last) if last < start.type.highest else start, 0, last)
 
 
 def _windows(instruction: Instruction) -> Windows:

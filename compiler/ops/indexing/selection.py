@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form, WindowDimension
+from compiler.hlo.attributes import Attribute, Form, Range, WindowDimension
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, Array
+from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
+from compiler.loops.index import Index, Point, delinearise, linearise
+from compiler.loops.value import Value
 from compiler.ops.checks import check_signature
-from compiler.ops.indexing.scattering import combine_in_order
-from compiler.ops.lowering import Routine
+from compiler.ops.control import call, vectorized
+from compiler.ops.elementwise import add, chosen, compared, select
+from compiler.ops.indexing.combining import combine_in_order, combine_lanes
+from compiler.ops.lowering import Routine, Workspace
+from compiler.ops.movement import iota_along, padded, reshaped, slice_
+from compiler.ops.reduction import combining_op, reduce_window, summed
+from compiler.ops.structure import broadcast_to, computation_of, full, member, scalar, tuple_
+from compiler.ops.sweeps import long_sweep, nested_loops
 from compiler.ops.window import taps, windowed_dims
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
+
+
+_MAX_UNROLLED_TAPS = 16
 
 
 class SelectAndScatter(Routine):
@@ -79,8 +91,121 @@ class SelectAndScatter(Routine):
         each = cost_of(instruction["select"]) * comparisons + cost_of(instruction["scatter"])
         return each * instruction.operands[1].shape.size
 
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        (operand, source, initial), window = instruction.operands, instruction["window"]
+        if not operand.shape.size or not source.shape.size:
+            return broadcast_to(initial, operand.shape.dims)
+        are_tiles = all(w == WindowDimension(w.size, w.size) for w in window)
+        if are_tiles and math.prod(w.size for w in window) <= _MAX_UNROLLED_TAPS:
+            return _over_tiles(instruction) if not window or window[-1].size == 1 else None
+        return None
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return (1,)
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        (_, source, initial), window = instruction.operands, instruction["window"]
+        # Along leading dimensions that no window spans, each part of the result stands alone.
+        outer = len(list(itertools.takewhile(WindowDimension(1).__eq__, window[:-1])))
+        parts, result = source.shape.dims[:outer], work.result()
+        cycles = math.prod(source.shape.dims[outer:]) * (4 + math.prod(w.size for w in window) // 2)
+        with work.parallel(math.prod(parts), cycles) as number:
+            part = delinearise(number, parts)
+            flat = result.reshaped(math.prod(parts), math.prod(result.dims[outer:]))
+            for [place] in work.sweep(flat.dims[1]):
+                flat[number, place] = work.read(initial, [])
+            for rest in long_sweep(work, source.shape.dims[outer:]):
+                at = [*part, *rest]
+                places, news = _pick(instruction, at, work), [work.read(source, at)]
+                combine_lanes(work, instruction["scatter"], [result.pointer], places, news)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        if combining_op(instruction["scatter"]) is not add:
+            return super().gradient(instruction, cotangent, wanted)
+        of_initial = summed(cotangent, range(cotangent.shape.rank)) if wanted[2] else None
+        return None, _picked_from(cotangent, instruction), of_initial
+
 
 select_and_scatter = SelectAndScatter()
+
+
+def _pick(instruction: Instruction, at: Point, work: Workspace) -> Value:
+    """The flat place that a window picks, or -1 if it sees only padding."""
+    f, operand, window = work.f, work.operand(0), instruction["window"]
+    lanes = max((index.lanes for index in at), default=1)
+    corner = [index * w.stride - w.low for index, w in zip(at, window)]
+    sizes = [w.size for w in window]
+    step_type = S32 if linearise([*map(Index, sizes)], operand.dims).high < 1 << 31 else S64
+    held = f.variable(f.constant(operand.pointer.type, 0, lanes))
+    held_step = f.variable(f.constant(step_type, -1, lanes))
+    with nested_loops(f, sizes) as offsets:
+        point, is_real = [], f.constant(PRED, True)
+        for start, offset, extent in zip(corner, offsets, operand.dims):
+            index = start + offset
+            if index.low < 0 or index.high >= extent:
+                given = f.value(index)
+                is_real &= (given >= 0) & (given < extent)
+                index = Index.of(given.max(0).min(extent - 1), 0, extent - 1)
+            point.append(index)
+        seen = operand[point].splat(lanes)
+        [stays] = work.apply(instruction["select"], held.get(), seen)
+        takes = is_real & ((held_step.get() < 0) | ~stays)
+        held.set(takes.select(seen, held.get()))
+        step = f.value(linearise(offsets, operand.dims)).cast(step_type)
+        held_step.set(takes.select(step, held_step.get()))
+    step = held_step.get().cast(S64)
+    return (step < 0).select(step, step + f.value(linearise(corner, operand.dims)))
+
+
+def _over_tiles(instruction: Instruction) -> Instruction | None:
+    """Windows that abut, as elementwise ops that fuse with their neighbours."""
+    (operand, source, initial), window = instruction.operands, instruction["window"]
+    counts, sizes = source.shape.dims, [w.size for w in window]
+    views = [
+        slice_(operand, slice=tuple(Range(o, n * s, s) for o, n, s in zip(offsets, counts, sizes)))
+        for offsets in itertools.product(*map(range, sizes))
+    ]
+    held, picked = views[0], full(Shape(S32, counts), 0)
+    for number, seen in enumerate(views[1:], 1):
+        if (stays := vectorized(instruction["select"], [held, seen], counts)) is None:
+            return None
+        held, picked = select(stays, held, seen), chosen(stays, picked, number)
+    sent = vectorized(instruction["scatter"], [broadcast_to(initial, counts), source], counts)
+    if sent is None:
+        return None
+    # Each dimension that a window spans becomes two: which window, and where in it.
+    split = [[n, size] if size > 1 else [n] for n, size in zip(counts, sizes)]
+    tiled = [extent for extents in split for extent in extents]
+    which = list(itertools.accumulate(map(len, split), initial=0))[:-1]
+    where = [d for d in range(len(tiled)) if d not in which]
+    numbers = reshaped(iota_along(Shape(S32, [len(views)]), 0), [tiled[d] for d in where])
+    is_picked = compared(
+        broadcast_to(picked, tiled, which), broadcast_to(numbers, tiled, where), "EQ"
+    )
+    tiles = select(is_picked, broadcast_to(sent, tiled, which), broadcast_to(initial, tiled))
+    covered = [n * size for n, size in zip(counts, sizes)]
+    margins = [(0, extent - n) for extent, n in zip(operand.shape.dims, covered)]
+    return padded(reshaped(tiles, covered), initial, margins)
+
+
+def _picked_from(x: Instruction, instruction: Instruction) -> Instruction:
+    """The element of `x` at each window's pick, or zero for a window of padding."""
+    operand = instruction.operands[0]
+
+    def keep(*pairs: Instruction) -> Instruction:
+        held, seen = pairs[:3], pairs[3:]
+        stays = call(held[0], seen[0], to_apply=instruction["select"])
+        stays = (stays & held[2]) | ~seen[2]
+        return tuple_(*(select(stays, a, b) for a, b in zip(held, seen)))
+
+    arrays = operand, x, full(x.shape.with_type(PRED), True)
+    blanks = [scalar(array.shape.type, 0) for array in arrays]
+    function = computation_of("keep", keep, *(blank.shape for blank in blanks * 2))
+    return member(
+        reduce_window(*arrays, *blanks, window=instruction["window"], to_apply=function), 1
+    )
 
 
 def _reference_picks(

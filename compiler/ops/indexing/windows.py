@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
+from compiler.hlo.types import PRED, S64, Array
+from compiler.loops.index import Index, Point
+from compiler.loops.value import Value
+from compiler.ops.elementwise import compared, converted, maximum, minimum
+from compiler.ops.lowering import Elements
+from compiler.ops.movement import concatenated, reshaped, sliced
+from compiler.ops.structure import full, full_like
 
 T = TypeVar("T")
 
@@ -133,6 +140,43 @@ class Windows:
         for extent, place in zip(self.operand.dims, self.in_operand(at, starts, 0)):
             flat = flat * extent + place
         return np.asarray(flat), inside
+
+    def read_starts(self, indices: Instruction, window: Point, elements: Elements) -> list[Value]:
+        """The index vector of one window, or of one in each lane."""
+        places = (self.in_indices(window, Index(member)) for member in range(len(self.indexed)))
+        return [elements.read(indices, place) for place in places]
+
+    def members(self, indices: Instruction) -> list[Instruction]:
+        """One array of the dimensions `counts` for each member of the index vectors."""
+        vectors = reshaped(indices, self._vector_dims())
+        parts = (sliced(vectors, self.vector_dim, n, n + 1) for n in range(len(self.indexed)))
+        return [reshaped(part, self.counts) for part in parts]
+
+    def _vector_dims(self) -> list[int]:
+        before, after = self.counts[: self.vector_dim], self.counts[self.vector_dim :]
+        return [*before, len(self.indexed), *after]
+
+    def clamped(self, indices: Instruction, sizes: Sequence[int]) -> Instruction:
+        """The indices, moved so that every window lies inside."""
+        one_member = self._vector_dims()
+        one_member[self.vector_dim] = 1
+        parts = []
+        for start, last in zip(self.members(indices), self.last_starts(sizes)):
+            highest = full_like(start, min(last, indices.shape.type.highest))
+            parts.append(
+                reshaped(minimum(maximum(start, full_like(start, 0)), highest), one_member)
+            )
+        return (
+            reshaped(concatenated(parts, self.vector_dim), indices.shape.dims) if parts else indices
+        )
+
+    def fitting(self, indices: Instruction, sizes: Sequence[int]) -> Instruction:
+        """Whether each window lies inside."""
+        fits = full(Shape(PRED, self.counts), True)
+        for start, last in zip(self.members(indices), self.last_starts(sizes)):
+            wide = converted(start, S64)
+            fits = fits & compared(wide, 0, "GE") & compared(wide, last, "LE")
+        return fits
 
     def check(self, op: Op, names: Sequence[str]) -> None:
         """Verifies all that does not depend on the size of a window."""

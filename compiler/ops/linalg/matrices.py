@@ -8,7 +8,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.ops.dot import dot
-from compiler.ops.elementwise import chosen, compared, conjugated, converted
+from compiler.ops.elementwise import chosen, compared, conjugated, converted, real
 from compiler.ops.movement import iota_along, moved, reshaped, sliced
 from compiler.ops.structure import broadcast_to
 
@@ -43,6 +43,17 @@ def where_row(direction: str, shape: Shape) -> Instruction:
 def triangle(x: Instruction, direction: str) -> Instruction:
     """`x` with zeros outside `where_row(direction)`."""
     return chosen(where_row(direction, x.shape), x, 0)
+
+
+def real_part(x: Instruction) -> Instruction:
+    """With the type of `x`."""
+    return converted(real(x), x.shape.type) if x.shape.type.is_complex else x
+
+
+def folded(gradient: Instruction, *, lower: bool) -> Instruction:
+    """The gradient in a Hermitian matrix, as that in the one triangle which stands for it."""
+    both = triangle(gradient + adjoint(gradient), "GT" if lower else "LT")
+    return both + triangle(real_part(gradient), "EQ")
 
 
 def identity(shape: Shape) -> Instruction:

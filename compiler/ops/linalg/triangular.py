@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.hlo.attributes import Attribute, Form
@@ -11,9 +11,9 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
-from compiler.ops.elementwise import chosen, compared, converted
+from compiler.ops.elementwise import chosen, compared, conjugated, converted
 from compiler.ops.linalg.lapack_call import call
-from compiler.ops.linalg.matrices import per_matrix, triangle
+from compiler.ops.linalg.matrices import adjoint, folded, per_matrix, product, swapped, triangle
 from compiler.ops.structure import members
 
 _TRANSPOSITIONS = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
@@ -41,6 +41,17 @@ class Cholesky(Op):
         factor, info = members(call("potrf", *_widened(instruction), uplo="L" if lower else "U"))
         factor = chosen(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
         return converted(triangle(factor, "GE" if lower else "LE"), instruction.shape.type)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        factor, seed, lower = instruction, conjugated(cotangent), instruction["lower"]
+        if not lower:
+            factor, seed = adjoint(factor), adjoint(seed)
+        inner = product(adjoint(factor), triangle(seed, "GE"))
+        inner = (triangle(inner, "GE") + adjoint(triangle(inner, "GT"))) * 0.5
+        inner = triangular_solve(factor, inner, left_side=True, lower=True, transpose_a="ADJOINT")
+        return [conjugated(folded(triangular_solve(factor, inner, lower=True), lower=lower))]
 
 
 class TriangularSolve(Op):
@@ -79,6 +90,22 @@ class TriangularSolve(Op):
             diag="U" if instruction["unit_diagonal"] else "N",
         )
         return converted(x, instruction.shape.type)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        a, how = instruction.operands[0], instruction["transpose_a"]
+        of_b = instruction.remade(
+            [conjugated(a) if how == "ADJOINT" else a, cotangent],
+            transpose_a="TRANSPOSE" if how == "NO_TRANSPOSE" else "NO_TRANSPOSE",
+        )
+        factors = of_b, swapped(instruction)
+        of_a = -product(*(factors if instruction["left_side"] else factors[::-1]))
+        of_a = {"NO_TRANSPOSE": of_a, "TRANSPOSE": swapped(of_a), "ADJOINT": adjoint(of_a)}[how]
+        read = ("G" if instruction["lower"] else "L") + (
+            "T" if instruction["unit_diagonal"] else "E"
+        )
+        return triangle(of_a, read), of_b
 
 
 cholesky = Cholesky()

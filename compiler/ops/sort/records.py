@@ -16,9 +16,12 @@ from compiler.hlo.types import PRED, S32, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.elementwise import chosen, compare, compared, imag, real
+from compiler.ops.indexing import overwriter, scatter
+from compiler.ops.indexing.gathering import along_axis
+from compiler.ops.indexing.windows import SCATTER_NAMES
 from compiler.ops.lowering import Routine
 from compiler.ops.movement import iota_along
-from compiler.ops.structure import computation_of, members
+from compiler.ops.structure import computation_of, full_like, member, members, parameter
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -70,6 +73,21 @@ class Sort(Routine):
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
 
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        operands, [axis] = instruction.operands, instruction["dimensions"]
+        old: Computation = instruction["to_apply"]
+        unread = [parameter(number=len(old.parameters) + n, shape=Shape(S32)) for n in range(2)]
+        places = iota_along(operands[0].shape.with_type(S32), axis)
+        comparator = Computation(old.name, [*old.parameters, *unread], old.root)
+        origins = members(instruction.remade([*operands, places], to_apply=comparator))[-1]
+        shares = members(cotangent) if len(operands) > 1 else [cotangent]
+        return [
+            _put_back(share, origins, x, axis) if is_wanted else None
+            for share, x, is_wanted in zip(shares, operands, wanted)
+        ]
+
 
 class TopK(Routine):
     """The k largest or smallest of each row in total order, and their places. Ties go by place."""
@@ -99,9 +117,24 @@ class TopK(Routine):
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
 
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        [x] = instruction.operands
+        return [_put_back(member(cotangent, 0), member(instruction, 1), x, x.shape.rank - 1)]
+
 
 sort = Sort()
 topk = TopK()
+
+
+def _put_back(
+    values: Instruction, origins: Instruction, like: Instruction, axis: int
+) -> Instruction:
+    geometry = along_axis(like.shape, origins.shape, axis).attributes(SCATTER_NAMES)
+    return scatter(
+        full_like(like, 0), origins, values, to_apply=overwriter(like.shape.type), **geometry
+    )
 
 
 def _check_row(op: Op, length: int) -> None:

@@ -1,0 +1,75 @@
+"""Combines updates into arrays at flat places, in order: in NumPy, and in generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler.hlo.instruction import Computation
+from compiler.hlo.types import Array
+from compiler.hlo.values import flatten
+from compiler.loops.index import Index
+from compiler.loops.memory import Pointer
+from compiler.loops.value import Value
+from compiler.ops.lowering import Workspace
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+def combine_in_order(
+    run: Evaluation,
+    combiner: Computation,
+    results: Sequence[Array],
+    places: Array,
+    updates: Sequence[Array],
+) -> None:
+    """The reference: `results[places[i]] = combiner(results[places[i]], updates[i])` for each i."""
+    for turn in _turns(places):
+        olds = [result[places[turn]] for result in results]
+        news = run.apply(combiner, *olds, *(update[turn] for update in updates))
+        for result, new in zip(results, flatten(news)):
+            result[places[turn]] = new
+
+
+def _turns(places: Array) -> Iterator[Array]:
+    """The positions of each place's first visit, then of each second visit, and so on."""
+    if places.size:
+        order = np.argsort(places, kind="stable")
+        visit = np.arange(places.size) - np.searchsorted(places[order], places[order])
+        by_visit = order[np.argsort(visit, kind="stable")]
+        yield from np.split(by_visit, np.cumsum(np.bincount(visit))[:-1])
+
+
+def combine_at(
+    work: Workspace,
+    combiner: Computation,
+    results: Sequence[Pointer],
+    place: Index,
+    updates: Sequence[Value],
+) -> None:
+    """One update of each result, or a vector of them at places that all differ."""
+    olds = [result[place] for result in results]
+    news = work.apply(combiner, *olds, *(update.splat(place.lanes) for update in updates))
+    for result, new in zip(results, news):
+        result[place] = new
+
+
+def combine_lanes(
+    work: Workspace,
+    combiner: Computation,
+    results: Sequence[Pointer],
+    places: Value,
+    updates: Sequence[Value],
+) -> None:
+    """A vector of updates at places that may repeat, one lane after another. -1 skips a lane."""
+    f, lanes = work.f, places.lanes
+    spilled = [Pointer.on_stack(f, vector.type, lanes) for vector in (places, *updates)]
+    for memory, vector in zip(spilled, (places, *updates)):
+        memory[Index.lane(lanes)] = vector
+    with f.loop(lanes) as lane:
+        place, *news = (memory[lane] for memory in spilled)
+        with f.when(place >= 0):
+            combine_at(work, combiner, results, Index.of(place), news)
