@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -97,4 +98,4 @@ def _two_over_pi(start: Value) -> list[Value]:
     contents = np.frombuffer(digits.to_bytes(8 * _WORDS), ">u8").astype(np.uint64)
     table = Pointer(f.address_of(f.module.table(contents)), U64, frozen=True)
     words = [table[Index.of((start >> 6).bitcast(S64)) + n] for n in range(4)]
-    return [word.intrinsic("fshl", after, start) for word, after in zip(words, words[1:])]
+    return [word.intrinsic("fshl", after, start) for word, after in itertools.pairwise(words)]

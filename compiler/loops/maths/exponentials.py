@@ -13,6 +13,7 @@ from compiler.loops.maths.floats import (
     at_most,
     bias,
     bits_of,
+    exact_sum,
     flip_sign,
     float_of,
     fraction_bits,
@@ -31,14 +32,19 @@ _SWAMPS_ONE = {F32: 20.0, F64: 40.0}  # from here on, exp(x) - 1 rounds to exp(x
 _ERF_IS_ONE = {F32: 3.92, F64: 6.0}
 
 
-def _reduce(x: Value, offset: int, *, coarse: bool = False) -> tuple[Value, Value]:
-    """Writes x as n ln 2 + r, and returns r and an integer whose low bits are n + offset."""
+def _doublings(x: Value, offset: int) -> tuple[Value, Value]:
+    """The whole number n nearest to x / ln 2, and an integer whose low bits are n + offset."""
     shift = rounder(x.type) + offset
     shifted = x.mul_add(1 / LN2, shift)
-    n = shifted - shift
+    return shifted - shift, bits_of(shifted)
+
+
+def _reduce(x: Value, offset: int, *, coarse: bool = False) -> tuple[Value, Value]:
+    """Writes x as n ln 2 + r, and returns r and that integer."""
+    n, field = _doublings(x, offset)
     for piece in [LN2] if coarse else LN2_PIECES[x.type]:
         x = n.mul_add(-piece, x)
-    return x, bits_of(shifted)
+    return x, field
 
 
 def _small_expm1(r: Value) -> Value:
@@ -49,12 +55,16 @@ def _with_exponent(field: Value, like: Value) -> Value:
     return float_of(field << fraction_bits(like.type))
 
 
-def _exp_in_range(x: Value, *, tail: Value | None = None, halved: bool = False) -> Value:
-    """2**n is applied as two factors, so that subnormals and overflow round as they should."""
-    r, both = _reduce(x, 2 * bias(x.type) - halved)
+def _factors(both: Value, like: Value) -> tuple[Value, Value]:
+    """2**n in two, so that subnormals and overflow round as they should. Takes n + 2 bias."""
     field = both >> 1
-    first, second = _with_exponent(field, x), _with_exponent(both - field, x)
-    return _small_expm1(r if tail is None else r + tail).mul_add(first, first) * second
+    return _with_exponent(field, like), _with_exponent(both - field, like)
+
+
+def _exp_in_range(x: Value, *, halved: bool = False) -> Value:
+    r, both = _reduce(x, 2 * bias(x.type) - halved)
+    first, second = _factors(both, x)
+    return _small_expm1(r).mul_add(first, first) * second
 
 
 def _above_underflow(x: Value) -> Value:
@@ -66,9 +76,19 @@ def _below_overflow(x: Value) -> Value:
     return at_most(x, (bias(x.type) + 3) * LN2)
 
 
-def exp(x: Value, tail: Value | None = None) -> Value:
-    """`tail` holds further, low-order bits of the argument."""
-    return _exp_in_range(_above_underflow(_below_overflow(x)), tail=tail)
+def exp(x: Value) -> Value:
+    return _exp_in_range(_above_underflow(_below_overflow(x)))
+
+
+def exp_of_sum(x: Value, tail: Value) -> Value:
+    """exp(x + tail), so nearly rounded once that a result which the type holds is exact."""
+    x, (high, low) = _above_underflow(_below_overflow(x)), LN2_PIECES[x.type]
+    n, both = _doublings(x, 2 * bias(x.type))
+    r, r_lost = exact_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
+    head, lost = exact_sum(r.like(1), r)
+    rest = (r * r).mul_add(polynomial(r, coefficients.EXP[r.type]), r_lost.mul_add(head, lost))
+    first, second = _factors(both, x)
+    return (head + rest) * first * second
 
 
 def expm1(x: Value) -> Value:

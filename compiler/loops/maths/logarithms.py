@@ -9,7 +9,7 @@ from fractions import Fraction
 from compiler.hlo.types import F32, F64
 from compiler.loops.maths import coefficients
 from compiler.loops.maths.arithmetic import round_to_even
-from compiler.loops.maths.exponentials import LN2, LN2_PIECES, exp
+from compiler.loops.maths.exponentials import LN2, LN2_PIECES, exp, exp_of_sum
 from compiler.loops.maths.floats import (
     bias,
     bits_of,
@@ -87,7 +87,7 @@ def log1p(x: Value) -> Value:
 def _log1p_or_doubled(moderate: Value, size: Value) -> Value:
     """log1p(moderate), or log(2 size) where `moderate` would have overflowed on the way."""
     huge = size > _DWARFS_ONE
-    return log1p(huge.select(size, moderate)) + huge.select(size.like(LN2), 0)
+    return log1p(huge.select(size - 1, moderate)) + huge.select(size.like(LN2), 0)
 
 
 def asinh(x: Value) -> Value:
@@ -153,7 +153,7 @@ def power(x: Value, y: Value) -> Value:
     product, lost = _times_log(y, size)
     ordinary = (size > 0) & is_finite(x)
     product = ordinary.select(product, y * size.eq(0).select(-math.inf, size))
-    result = exp(product, (abs(product) < _BEYOND_EXP).select(lost, 0))
+    result = exp_of_sum(product, (abs(product) < _BEYOND_EXP).select(lost, 0))
     result = (y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y))).select(1, result)
     whole, half = round_to_even(y).eq(y), y * 0.5
     odd = whole & round_to_even(half).ne(half)

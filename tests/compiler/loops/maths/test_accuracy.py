@@ -1,0 +1,180 @@
+"""The error bounds of docs/numerics.md, against answers in extended precision."""
+
+import re
+from pathlib import Path
+
+import mpmath
+import numpy as np
+import pytest
+from pointwise import (
+    any_bits,
+    assert_same,
+    assert_within,
+    awkward,
+    compiled,
+    every_combination,
+    on_oldest_and_newest_target,
+)
+
+from compiler.hlo.types import BF16, C64, C128, F16, F32, F64
+from compiler.ops.catalogue import OPS
+
+SAMPLES = 10_000
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def erf(x):
+    def one(value):
+        with mpmath.workprec(80):
+            return np.longdouble(str(mpmath.erf(float(value)))) if value else value
+
+    return np.array([one(value) for value in x])
+
+
+def log1p(z):
+    series = sum((-1) ** (n + 1) * z**n / n for n in range(8, 0, -1))
+    return np.where(abs(z) < 2**-8, series, np.log1p(z)) if z.dtype.kind == "c" else np.log1p(z)
+
+
+EXACT = {
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "cbrt": lambda x: x ** (1 / np.longdouble(3)) if x.dtype.kind == "c" else np.cbrt(x),
+    "exponential": np.exp,
+    "exponential-minus-one": np.expm1,
+    "log": np.log,
+    "log-plus-one": log1p,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": erf,
+    "sine": np.sin,
+    "cosine": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "atan2": np.arctan2,
+    "power": np.power,
+}
+EXACT_FOR_COMPLEX = {"abs": np.abs, "sign": lambda z: z / abs(z), "divide": np.divide}
+
+
+def documented_bounds():
+    page = (Path(__file__).parents[4] / "docs" / "numerics.md").read_text()
+    rows = re.findall(r"^\| `([\w-]+)` \|([\d. ]+)\|([\d. ]+)\|([\d. ]+)\|$", page, re.MULTILINE)
+    return {
+        (name, type): float(bound)
+        for name, single, double, complex_ in rows
+        for type, bound in ((F32, single), (F64, double), (C64, complex_), (C128, complex_))
+        if bound.strip()
+    }
+
+
+BOUNDS = documented_bounds()
+
+
+def samples(type, count, seed):
+    """Every binade, the ranges in which results are neither 0 nor infinite, and the seams."""
+    rng, reach = np.random.default_rng(seed), np.log(np.finfo(type.dtype).max)
+    near = rng.choice([-1, 1], count) * 2.0 ** rng.uniform(-30, 0, count)
+    parts = [
+        any_bits(type, count, seed),
+        *(rng.uniform(-limit, limit, count) for limit in (1, 4, 20, 1.2 * reach)),
+        near,
+        near + rng.choice([-1, 1], count),
+        np.round(2.0 ** rng.uniform(0, 40, count)) * (np.pi / 2),
+    ]
+    return np.concatenate([part.astype(type.dtype) for part in parts])
+
+
+def real_arguments(name, type):
+    count = SAMPLES // 20 if name == "erf" else SAMPLES
+    edges = every_combination(*[awkward(type)] * OPS[name].arity)
+    drawn = [samples(type, count, seed) for seed in range(OPS[name].arity)]
+    if name == "power":  # exponents that lead anywhere in the range of results, and whole ones
+        x, y = drawn
+        reach = np.random.default_rng(2).uniform(-1.1, 1, x.size) * np.log(np.finfo(x.dtype).max)
+        y = np.concatenate([y, reach / np.log(abs(x)), np.round(y[::-1])]).astype(x.dtype)
+        drawn = [np.tile(x, 3), y]
+    return [np.concatenate([edge, more, edge[:7]]) for edge, more in zip(edges, drawn)]
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("type", [F32, F64], ids=str)
+@pytest.mark.parametrize("name", EXACT)
+def test_a_real_function_keeps_its_bound(name, type, target):
+    arguments = real_arguments(name, type)
+    exact = EXACT[name](*(x.astype(np.longdouble) for x in arguments))
+    got = compiled(OPS[name], *arguments, target=target)
+    assert_within(BOUNDS[name, type], got, exact, *arguments)
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("type", [F16, BF16], ids=str)
+@pytest.mark.parametrize("name", ["sqrt", "exponential", "log", "tanh", "logistic", "sine"])
+def test_every_half_float_gives_the_nearest_or_all_but(name, type, target):
+    x = np.arange(1 << 16, dtype=np.uint16).view(type.dtype)
+    exact = EXACT[name](x.astype(np.float64))
+    assert_within(0.501, compiled(OPS[name], x, target=target), exact, x)
+
+
+def complex_samples(type, seed):
+    parts = [samples(type.real, SAMPLES // 20, seed + n) for n in range(2)]
+    mixed = np.random.default_rng(seed).permutation(parts[1])
+    axes = every_combination(*[np.array([-3, -1, -0.5, -0.0, 0.0, 0.5, 1, 3])] * 2)
+    z = np.empty(2 * mixed.size + axes[0].size, type.dtype)
+    z.real = np.concatenate([parts[0], parts[0], axes[0]])
+    z.imag = np.concatenate([parts[1], mixed, axes[1]])
+    return np.where(np.isfinite(abs(z)), z, 2 + 1j)
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("type", [C64, C128], ids=str)
+@pytest.mark.parametrize("name", [name for name, type in BOUNDS if type is C64])
+def test_a_complex_function_keeps_its_bound(name, type, target):
+    arguments = [complex_samples(type, 2 * n) for n in range(OPS[name].arity)]
+    exact = (EXACT | EXACT_FOR_COMPLEX)[name](*(z.astype(np.clongdouble) for z in arguments))
+    finite = np.isfinite(exact.astype(type.dtype))
+    got = compiled(OPS[name], *arguments, target=target)
+    assert_within(BOUNDS[name, type], got[finite], exact[finite], *(z[finite] for z in arguments))
+
+
+@on_oldest_and_newest_target
+def test_the_angles_nearest_to_a_multiple_of_half_pi_are_reduced_right(target):
+    for x in np.float32([16367173 * 2.0**72]), np.float64([6381956970095103 * 2.0**797]):
+        got = compiled(OPS["cosine"], x, target=target)
+        assert_within(2, got, np.cos(x.astype(np.longdouble)), x)
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("name", ["sine", "remainder"])
+def test_a_lane_on_the_slow_path_leaves_its_neighbours_alone(name, target):
+    x = np.random.default_rng(0).uniform(-100, 100, 800).astype(np.float32)
+    others = [x[::-1]] * (OPS[name].arity - 1)
+    spoiled = np.where(np.arange(x.size) % 8 == 0, np.float32(1e30), x)
+    calm, disturbed = (compiled(OPS[name], v, *others, target=target) for v in (x, spoiled))
+    assert_same(disturbed[x == spoiled], calm[x == spoiled])
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_results_that_programs_count_on_are_exact(dtype, target):
+    def check(name, want, *arguments):
+        arguments = [np.array(x, dtype) for x in arguments]
+        assert_same(compiled(OPS[name], *arguments, target=target), np.array(want, dtype))
+
+    whole = np.arange(-40.0, 41)
+    check("exponential", [1, 0], [0, -np.inf])
+    check("log", [0], [1])
+    check("cosine", [1], [0])
+    check("tanh", [1, -1], [30, -np.inf])
+    check("erf", [1, -1], [6, -np.inf])
+    check("logistic", [0.5, 1, 0], [0, 50, -np.inf])
+    check("cbrt", whole, whole**3)
+    check("power", 2**whole, np.full_like(whole, 2), whole)
+    check("power", whole**3, whole, np.full_like(whole, 3))
+    check("power", 10 ** np.arange(11), np.full(11, 10), np.arange(11))
