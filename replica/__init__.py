@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 refuse_shadowed_packages()
 
 if TYPE_CHECKING:
+    from compiler.builder import Builder
     from compiler.errors import (
         DeadlineExceededError,
         DeadlockError,
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
         ResourceExhaustedError,
         UnimplementedError,
     )
-    from compiler.hlo.instruction import Computation
+    from compiler.hlo.channel import ChannelHandle, ChannelKind
+    from compiler.hlo.instruction import Computation, Instruction
     from compiler.hlo.shape import ProgramShape, Shape
     from compiler.options import CompileOptions
     from compiler.text.parser import parse_hlo
@@ -33,12 +35,16 @@ else:
     __getattr__, __dir__ = lazy_exports(globals())
 
 __all__ = [
+    "Builder",
+    "ChannelHandle",
+    "ChannelKind",
     "CompileOptions",
     "Computation",
     "DeadlineExceededError",
     "DeadlockError",
     "DeviceAssignment",
     "FailedPreconditionError",
+    "Instruction",
     "InvalidArgumentError",
     "NotFoundError",
     "ProgramShape",

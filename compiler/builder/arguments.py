@@ -1,0 +1,135 @@
+"""Checks the arguments of builder methods against their annotations, and normalises them."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.channel import ChannelHandle
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, ElementType, Kind, element_type
+from compiler.ops.structure import literal, scalar
+
+# A NumPy value becomes a constant. A Python number takes the type of the operand beside it.
+Operand: TypeAlias = Instruction | Array | np.generic | complex
+Operands: TypeAlias = Operand | Sequence[Operand]
+TypeLike: TypeAlias = ElementType | DTypeLike
+Reducer: TypeAlias = Computation | str  # a str names an opcode, such as "maximum"
+WindowPadding: TypeAlias = str | Sequence[Sequence[int]]  # "VALID", "SAME" or (low, high) pairs
+
+
+def _instance(*classes: type) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if not isinstance(value, classes):
+            raise TypeError
+        return value
+
+    return check
+
+
+def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda values: tuple(map(convert, _instance(Sequence, np.ndarray)(values)))
+
+
+def _instruction(value: Any) -> Instruction:
+    if isinstance(value, np.ndarray | np.generic):
+        return literal(value)
+    checked: Instruction = _instance(Instruction)(value)
+    return checked
+
+
+def _operand(value: Any) -> Any:
+    return value if type(value) in (bool, int, float, complex) else _instruction(value)
+
+
+def _operands(value: Any) -> Any:
+    return tuple(map(_operand, value if isinstance(value, list | tuple) else [value]))
+
+
+_integers = _each(operator.index)
+_integer_rows = _each(_integers)
+
+
+class Expectation(NamedTuple):
+    description: str
+    convert: Callable[[Any], Any]  # raises TypeError
+
+
+_EXPECTATIONS: Mapping[str, Expectation] = {
+    "Instruction": Expectation("an instruction or a NumPy value", _instruction),
+    "Sequence[Instruction]": Expectation("a list of instructions", _each(_instruction)),
+    "Operand": Expectation("an instruction, a NumPy value or a number", _operand),
+    "Operands": Expectation("one or several instructions or numbers", _operands),
+    "Computation": Expectation("a built computation", _instance(Computation)),
+    "Sequence[Computation]": Expectation("a list of computations", _each(_instance(Computation))),
+    "Reducer": Expectation("a built computation or an opcode", _instance(Computation, str)),
+    "Shape": Expectation("a Shape", _instance(Shape)),
+    "ChannelHandle": Expectation("a ChannelHandle", _instance(ChannelHandle)),
+    "TypeLike": Expectation("an element type", element_type),
+    "int": Expectation("an integer", operator.index),
+    "Sequence[int]": Expectation("a list of integers", _integers),
+    "Sequence[Sequence[int]]": Expectation("lists of integers in a list", _integer_rows),
+    "WindowPadding": Expectation(
+        '"VALID", "SAME" or (low, high) pairs',
+        lambda value: value if isinstance(value, str) else _integer_rows(value),
+    ),
+    "float": Expectation("a number", lambda x: float(_instance(int, float, np.number)(x))),
+    "bool": Expectation("True or False", lambda x: bool(_instance(int, np.bool_)(x))),
+    "str": Expectation("a string", _instance(str)),
+    "object": Expectation("anything", lambda value: value),
+}
+
+
+def checker(method: str, name: str, annotation: str) -> Callable[[Any], Any]:
+    """The function that takes one argument of a method to its normal form, or refuses it."""
+    required = annotation.removesuffix(" | None")
+    description, convert = _EXPECTATIONS[required]
+
+    def check(value: Any) -> Any:
+        if value is None and required != annotation:
+            return None
+        try:
+            return convert(value)
+        except TypeError:
+            raise InvalidArgumentError(
+                f"{method}: `{name}` must be {description}, got {reprlib.repr(value)}"
+            ) from None
+
+    return check
+
+
+def typed(value: Operand, type: ElementType) -> Instruction:
+    """An operand as an instruction. A Python number must be of a kind that `type` can hold."""
+    if isinstance(value, Instruction):
+        return value
+    assert isinstance(value, int | float | complex)
+    if isinstance(value, int) and type.kind not in Kind.INEXACT:
+        fits = type.lowest <= value <= type.highest
+    else:
+        fits = type.kind in (Kind.COMPLEX if isinstance(value, complex) else Kind.INEXACT)
+    if not fits or type.kind not in Kind.ANY:
+        raise InvalidArgumentError(f"the number {value} does not fit {type}, the type beside it")
+    return scalar(type, float(value) if isinstance(value, int) and type.is_float else value)
+
+
+def alike(*values: Operand) -> list[Instruction]:
+    """Operands of which the Python numbers take the type of the first instruction."""
+    model = next((x for x in values if isinstance(x, Instruction)), None)
+    if model is None:
+        raise InvalidArgumentError(
+            f"the numbers {values} have no element type; make one a constant, such as np.float32(1)"
+        )
+    return [typed(value, model.shape.type) for value in values]
+
+
+def instructions(values: Operands) -> list[Instruction]:
+    """Checked `Operands` among which no Python number makes sense."""
+    assert isinstance(values, tuple)
+    return [alike(value)[0] for value in values]

@@ -1,0 +1,177 @@
+"""Builder methods for feeds, channels and collectives. The builder threads the tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from compiler.builder.arguments import Operands, Reducer, instructions
+from compiler.builder.core import BuilderCore, operation
+from compiler.builder.functional import as_computation
+from compiler.hlo.channel import ChannelHandle, ChannelKind
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.ops import channels, collectives, feeds, replica_ids
+from compiler.ops.checks import one_or_tuple, only_axis
+from compiler.ops.control import after_all
+from compiler.ops.identities import add_dependency
+from compiler.ops.movement import resized
+from compiler.ops.structure import member, members, tuple_
+
+
+def _end_of(op: Op, channel: ChannelHandle, refused: ChannelKind) -> dict[str, Any]:
+    if channel.kind is refused:
+        kinds = " or ".join(kind.value for kind in ChannelKind if kind is not refused)
+        raise op.error(f"expected a {kinds} channel, got {channel}")
+    return {"channel_id": channel.number, "is_host_transfer": channel.with_host}
+
+
+def _group_size(op: Op, shard_count: int | None, groups: Sequence[Sequence[int]]) -> int:
+    count = len(groups[0]) if shard_count is None and groups else shard_count
+    if count is None or count < 1:
+        raise op.error(f"needs replica_groups, or a positive shard_count, got {shard_count}")
+    return count
+
+
+class CommunicationMethods(BuilderCore):
+    """`replica_groups` are lists of replica numbers; by default all replicas form one group."""
+
+    def _latest_token(self) -> Instruction:
+        return self._token or after_all()
+
+    def _data_of(self, arrival: Instruction) -> Instruction:
+        self._token = self._record(member(arrival, 1))
+        return member(arrival, 0)
+
+    @operation
+    def infeed(self, shape: Shape, config: str = "") -> Instruction:
+        """The next value of this replica's infeed queue."""
+        both = Shape.tuple_of(shape.without_layout(), Shape.token())
+        return self._data_of(feeds.infeed(self._latest_token(), shape=both, infeed_config=config))
+
+    @operation
+    def outfeed(self, x: Instruction, shape: Shape | None = None, config: str = "") -> None:
+        """Appends `x` to this replica's outfeed queue, in the layouts of `shape`."""
+        self._token = self._record(
+            feeds.outfeed(
+                x, self._latest_token(), outfeed_shape=shape or x.shape, outfeed_config=config
+            )
+        )
+
+    @operation
+    def send(self, x: Instruction, channel: ChannelHandle) -> None:
+        """Queues `x` for another computation, or for the host."""
+        end = _end_of(channels.send, channel, ChannelKind.HOST_TO_DEVICE)
+        started = channels.send(x, self._latest_token(), **end)
+        self._token = self._record(channels.send_done(started, **end))
+
+    @operation
+    def recv(self, shape: Shape, channel: ChannelHandle) -> Instruction:
+        """Waits for the next value from another computation, or from the host."""
+        end = _end_of(channels.recv, channel, ChannelKind.DEVICE_TO_HOST)
+        transfer = channels.in_flight(shape.without_layout())
+        started = channels.recv(self._latest_token(), shape=transfer, **end)
+        return self._data_of(channels.recv_done(started, **end))
+
+    @operation
+    def after_all(self, *operands: Instruction) -> Instruction:
+        """A token. Effects need none to keep their order, but a called computation may take one."""
+        return after_all(*operands)
+
+    @operation
+    def add_dependency(self, x: Instruction, token: Instruction) -> Instruction:
+        """`x`, once `token` is there."""
+        return add_dependency(x, token)
+
+    @operation
+    def replica_id(self) -> Instruction:
+        """This replica's number, as u32."""
+        return replica_ids.replica_id()
+
+    @operation
+    def partition_id(self) -> Instruction:
+        """This partition's number, as u32. Partitions run as replicas."""
+        return replica_ids.partition_id()
+
+    @operation
+    def all_reduce(
+        self, xs: Operands, reducer: Reducer = "add", replica_groups: Sequence[Sequence[int]] = ()
+    ) -> Instruction:
+        """The reduction of all members' values. A list of arrays, or a tuple, gives a tuple."""
+        arrays = instructions(xs)
+        if len(arrays) == 1 and arrays[0].shape.is_tuple:
+            return tuple_(
+                *(self.all_reduce(x, reducer, replica_groups) for x in members(arrays[0]))
+            )
+        function = as_computation(collectives.all_reduce, reducer, arrays)
+        return collectives.all_reduce(*arrays, to_apply=function, replica_groups=replica_groups)
+
+    @operation
+    def all_gather(
+        self,
+        xs: Operands,
+        dimension: int = 0,
+        shard_count: int | None = None,
+        replica_groups: Sequence[Sequence[int]] = (),
+    ) -> Instruction:
+        """All members' values joined along `dimension`. `shard_count` is the size of a group."""
+        op, arrays = collectives.all_gather, instructions(xs)
+        shape = _rescaled(op, arrays, dimension, _group_size(op, shard_count, replica_groups), 1)
+        return op(*arrays, dimensions=(dimension,), shape=shape, replica_groups=replica_groups)
+
+    @operation
+    def reduce_scatter(
+        self,
+        xs: Operands,
+        dimension: int = 0,
+        shard_count: int | None = None,
+        reducer: Reducer = "add",
+        replica_groups: Sequence[Sequence[int]] = (),
+    ) -> Instruction:
+        """An all-reduce of which member i keeps block i along `dimension`."""
+        op, arrays = collectives.reduce_scatter, instructions(xs)
+        return op(
+            *arrays,
+            dimensions=(dimension,),
+            shape=_rescaled(op, arrays, dimension, 1, _group_size(op, shard_count, replica_groups)),
+            to_apply=as_computation(op, reducer, arrays),
+            replica_groups=replica_groups,
+        )
+
+    @operation
+    def all_to_all(
+        self, xs: Operands, dimension: int | None = 0, replica_groups: Sequence[Sequence[int]] = ()
+    ) -> Instruction:
+        """Member i gets everyone's block i along `dimension`; with None, everyone's operand i."""
+        dimensions = () if dimension is None else (dimension,)
+        return collectives.all_to_all(
+            *instructions(xs), dimensions=dimensions, replica_groups=replica_groups
+        )
+
+    @operation
+    def collective_permute(
+        self, xs: Operands, source_target_pairs: Sequence[Sequence[int]]
+    ) -> Instruction:
+        """Each target gets its source's value. A replica with no source gets zeros."""
+        return collectives.collective_permute(
+            *instructions(xs), source_target_pairs=source_target_pairs
+        )
+
+    @operation
+    def collective_broadcast(
+        self, xs: Operands, replica_groups: Sequence[Sequence[int]] = ()
+    ) -> Instruction:
+        """The value of each group's first member. A replica in no group gets zeros."""
+        return collectives.collective_broadcast(*instructions(xs), replica_groups=replica_groups)
+
+
+def _rescaled(op: Op, arrays: Sequence[Instruction], axis: int, times: int, parts: int) -> Shape:
+    """The arrays' shapes, with one dimension multiplied by `times` and split in `parts`."""
+    shapes = []
+    for shape in (x.shape for x in arrays):
+        size, rest = divmod(shape.dims[only_axis(op, [axis], shape)] * times, parts)
+        if rest:
+            raise op.error(f"dimension {axis} of {shape} does not split in {parts}")
+        shapes.append(shape.with_dims(resized(shape.dims, axis, size)))
+    return one_or_tuple(shapes)

@@ -1,0 +1,194 @@
+"""Builder methods that take other computations: control flow, reductions, scatters and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.builder.arguments import (
+    Operand,
+    Operands,
+    Reducer,
+    WindowPadding,
+    instructions,
+    typed,
+)
+from compiler.builder.core import BuilderCore, operation
+from compiler.builder.windows import make_window
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.types import PRED
+from compiler.ops import control, reduction
+from compiler.ops.catalogue import OPS
+from compiler.ops.elementwise import Elementwise
+from compiler.ops.indexing import scatter, select_and_scatter
+from compiler.ops.sort import sort, sorted_by, topk
+from compiler.ops.structure import tuple_
+
+
+def as_computation(op: Op, function: Reducer, arrays: Sequence[Instruction]) -> Computation:
+    """A reducer, which may be given as the name of a binary opcode."""
+    if isinstance(function, Computation):
+        return function
+    named = OPS.get(function)
+    if not isinstance(named, Elementwise) or named.arity != 2:
+        raise op.error(f'expected a binary opcode such as "add" or "maximum", got {function!r}')
+    if not arrays:
+        raise op.error("needs at least one operand")
+    return reduction.reducer(named, arrays[0].shape.type)
+
+
+def _with_initial(op: Op, xs: Operands, initial: Operands) -> list[Instruction]:
+    arrays = instructions(xs)
+    assert isinstance(initial, tuple)
+    if not arrays or len(initial) != len(arrays):
+        raise op.error(
+            f"needs arrays and an initial value for each, got {len(arrays)} and {len(initial)}"
+        )
+    return arrays + [typed(value, x.shape.type) for value, x in zip(initial, arrays)]
+
+
+class FunctionalMethods(BuilderCore):
+    """Methods that take several arrays at once give a tuple, unless there is only one."""
+
+    @operation
+    def call(self, computation: Computation, operands: Operands = ()) -> Instruction:
+        """The result of a computation on the operands."""
+        return control.call(*instructions(operands), to_apply=computation)
+
+    @operation
+    def fusion(self, computation: Computation, operands: Operands = ()) -> Instruction:
+        """A call that XLA would compile as one loop."""
+        return control.fusion(*instructions(operands), kind="kLoop", calls=computation)
+
+    @operation
+    def map(self, operands: Operands, function: Computation) -> Instruction:
+        """Applies a function of scalars at every place of the operands."""
+        arrays = instructions(operands)
+        dimensions = tuple(range(arrays[0].shape.rank)) if arrays else ()
+        return control.map_(*arrays, dimensions=dimensions, to_apply=function)
+
+    @operation
+    def while_(self, condition: Computation, body: Computation, state: Instruction) -> Instruction:
+        """Replaces the state by `body` of it for as long as `condition` holds of it."""
+        return control.while_(state, condition=condition, body=body)
+
+    @operation
+    def conditional(
+        self,
+        selector: Instruction,
+        branches: Sequence[Computation],
+        operands: Sequence[Instruction],
+    ) -> Instruction:
+        """Runs one branch on its own operand.
+
+        A true pred picks the first of two. An s32 index out of range picks the last.
+        """
+        if selector.shape.type is PRED and len(branches) == 2:
+            on_true, on_false = branches
+            return control.conditional(
+                selector, *operands, true_computation=on_true, false_computation=on_false
+            )
+        return control.conditional(selector, *operands, branch_computations=branches)
+
+    @operation
+    def reduce(
+        self, xs: Operands, initial: Operands, reducer: Reducer, dimensions: Sequence[int]
+    ) -> Instruction:
+        """Combines all elements along `dimensions`, starting from `initial`."""
+        operands = _with_initial(reduction.reduce, xs, initial)
+        function = as_computation(reduction.reduce, reducer, operands)
+        return reduction.reduce(*operands, dimensions=dimensions, to_apply=function)
+
+    @operation
+    def reduce_window(
+        self,
+        xs: Operands,
+        initial: Operands,
+        reducer: Reducer,
+        sizes: Sequence[int],
+        strides: Sequence[int] | None = None,
+        padding: WindowPadding = "VALID",
+        *,
+        base_dilation: Sequence[int] | None = None,
+        window_dilation: Sequence[int] | None = None,
+    ) -> Instruction:
+        """Combines the elements under each place of a window. Padding holds `initial`."""
+        op = reduction.reduce_window
+        operands = _with_initial(op, xs, initial)
+        dims = operands[0].shape.dims
+        window = make_window(op, dims, sizes, strides, padding, base_dilation, window_dilation)
+        return op(*operands, window=window, to_apply=as_computation(op, reducer, operands))
+
+    @operation
+    def select_and_scatter(
+        self,
+        x: Instruction,
+        source: Instruction,
+        initial: Operand,
+        select: Computation,
+        scatter: Reducer,
+        sizes: Sequence[int],
+        strides: Sequence[int] | None = None,
+        padding: WindowPadding = "VALID",
+    ) -> Instruction:
+        """Combines each element of `source` into the place that `select` picks in its window."""
+        return select_and_scatter(
+            x,
+            source,
+            typed(initial, source.shape.type),
+            window=make_window(select_and_scatter, x.shape.dims, sizes, strides, padding),
+            select=select,
+            scatter=as_computation(select_and_scatter, scatter, [source]),
+        )
+
+    @operation
+    def scatter(
+        self,
+        xs: Operands,
+        indices: Instruction,
+        updates: Operands,
+        combiner: Reducer,
+        *,
+        scatter_dims_to_operand_dims: Sequence[int],
+        index_vector_dim: int,
+        update_window_dims: Sequence[int] = (),
+        inserted_window_dims: Sequence[int] = (),
+        input_batching_dims: Sequence[int] = (),
+        scatter_indices_batching_dims: Sequence[int] = (),
+    ) -> Instruction:
+        """Combines a window of `updates` into `xs` at each index, with XLA's dimension numbers."""
+        arrays = instructions(xs)
+        return scatter(
+            *arrays,
+            indices,
+            *instructions(updates),
+            to_apply=as_computation(scatter, combiner, arrays),
+            scatter_dims_to_operand_dims=scatter_dims_to_operand_dims,
+            index_vector_dim=index_vector_dim,
+            update_window_dims=update_window_dims,
+            inserted_window_dims=inserted_window_dims,
+            input_batching_dims=input_batching_dims,
+            scatter_indices_batching_dims=scatter_indices_batching_dims,
+        )
+
+    @operation
+    def sort(
+        self, xs: Operands, dimension: int | None = None, comparator: Computation | None = None
+    ) -> Instruction:
+        """Sorts stably along a dimension, by default the last.
+
+        `comparator` takes two elements of each operand. Without it the first operand ascends.
+        """
+        arrays = instructions(xs)
+        if not arrays or not all(x.shape.is_array for x in arrays):
+            raise sort.error(f"needs one or more arrays, got {[x.shape for x in arrays]}")
+        axis = arrays[0].shape.rank - 1 if dimension is None else dimension
+        if comparator is not None:
+            return sort(*arrays, dimensions=(axis,), is_stable=True, to_apply=comparator)
+        results = sorted_by(arrays, axis)
+        return tuple_(*results) if len(results) > 1 else results[0]
+
+    @operation
+    def topk(self, x: Instruction, k: int, largest: bool = True) -> Instruction:
+        """The `k` extreme values along the last dimension, in order, and their s32 indices."""
+        return topk(x, k=k, largest=largest)

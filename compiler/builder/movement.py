@@ -1,0 +1,165 @@
+"""Builder methods that rearrange, select and bundle values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.builder.arguments import Operand, Operands, instructions, typed
+from compiler.builder.core import BuilderCore, operation
+from compiler.builder.elementwise import stretched
+from compiler.hlo.attributes import Padding, Range
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S64
+from compiler.ops import identities, movement, structure
+from compiler.ops.checks import check_axes
+from compiler.ops.indexing import gather
+
+
+def _starts(given: Operands) -> list[Instruction]:
+    """Scalar starts, from scalars and numbers or from one vector that holds them all."""
+    assert isinstance(given, tuple)
+    starts = [typed(start, S64) for start in given]
+    if len(starts) != 1 or starts[0].shape.rank != 1:
+        return starts
+    [vector] = starts
+    pieces = (movement.sliced(vector, 0, n, n + 1) for n in range(vector.shape.size))
+    return [movement.reshaped(piece, ()) for piece in pieces]
+
+
+class MovementMethods(BuilderCore):
+    """Dimensions are numbered from 0, and never from the end."""
+
+    @operation
+    def broadcast(self, x: Instruction, sizes: Sequence[int]) -> Instruction:
+        """Repeats `x` along new leading dimensions of these sizes."""
+        shape = x.shape.with_dims((*sizes, *x.shape.dims))
+        return structure.broadcast(x, dimensions=tuple(range(len(sizes), shape.rank)), shape=shape)
+
+    @operation
+    def broadcast_in_dim(
+        self, x: Instruction, dims: Sequence[int], dimensions: Sequence[int]
+    ) -> Instruction:
+        """Repeats `x` to fill `dims`, with its dimension i at `dimensions[i]`. Ones stretch."""
+        check_axes(structure.broadcast, "dimensions", dimensions, x.shape.with_dims(dims))
+        if len(dimensions) != x.shape.rank:
+            raise structure.broadcast.error(f"{x.shape} cannot lie along dimensions {dimensions}")
+        return stretched(x, dims, dimensions)
+
+    @operation
+    def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
+        """The same elements, in row-major order, under other dimensions."""
+        return movement.reshape(x, shape=x.shape.with_dims(dims))
+
+    @operation
+    def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
+        """The result's dimension i is `permutation[i]` of `x`, as in NumPy."""
+        return movement.transpose(x, dimensions=permutation)
+
+    @operation
+    def reverse(self, x: Instruction, dimensions: Sequence[int]) -> Instruction:
+        """Turns the given dimensions back to front."""
+        return movement.reverse(x, dimensions=dimensions)
+
+    @operation
+    def slice(
+        self,
+        x: Instruction,
+        starts: Sequence[int],
+        limits: Sequence[int],
+        strides: Sequence[int] | None = None,
+    ) -> Instruction:
+        """`x[start:limit:stride]` in each dimension."""
+        strides = (1,) * len(starts) if strides is None else strides
+        if not len(starts) == len(limits) == len(strides):
+            raise movement.slice_.error(
+                f"expected as many starts as limits and strides, got {starts}, {limits}, {strides}"
+            )
+        return movement.slice_(x, slice=tuple(map(Range, starts, limits, strides)))
+
+    @operation
+    def pad(self, x: Instruction, value: Operand, padding: Sequence[Sequence[int]]) -> Instruction:
+        """Pads each dimension by (low, high) or (low, high, interior). Negative edges crop."""
+        if any(len(amounts) not in (2, 3) for amounts in padding):
+            raise movement.pad.error(f"expected (low, high[, interior]) for each, got {padding}")
+        config = tuple(Padding(*amounts) for amounts in padding)
+        return movement.pad(x, typed(value, x.shape.type), padding=config)
+
+    @operation
+    def concatenate(self, xs: Sequence[Instruction], dimension: int) -> Instruction:
+        """Joins arrays along one dimension."""
+        return movement.concatenate(*xs, dimensions=(dimension,))
+
+    @operation
+    def iota(self, shape: Shape, dimension: int = 0) -> Instruction:
+        """Each element is its own index along `dimension`."""
+        return movement.iota_along(shape, dimension)
+
+    @operation
+    def dynamic_slice(self, x: Instruction, starts: Operands, sizes: Sequence[int]) -> Instruction:
+        """A box at run-time starts, given as scalars or one vector, and clamped so that it fits."""
+        return movement.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
+
+    @operation
+    def dynamic_update_slice(
+        self, x: Instruction, update: Instruction, starts: Operands
+    ) -> Instruction:
+        """`x` with a box replaced. The starts are those of `dynamic_slice`."""
+        return movement.dynamic_update_slice(x, update, *_starts(starts))
+
+    @operation
+    def gather(
+        self,
+        x: Instruction,
+        indices: Instruction,
+        *,
+        slice_sizes: Sequence[int],
+        start_index_map: Sequence[int],
+        index_vector_dim: int,
+        offset_dims: Sequence[int] = (),
+        collapsed_slice_dims: Sequence[int] = (),
+        operand_batching_dims: Sequence[int] = (),
+        start_indices_batching_dims: Sequence[int] = (),
+    ) -> Instruction:
+        """A slice of `x` for each start in `indices`, with XLA's dimension numbers."""
+        return gather(
+            x,
+            indices,
+            slice_sizes=slice_sizes,
+            start_index_map=start_index_map,
+            index_vector_dim=index_vector_dim,
+            offset_dims=offset_dims,
+            collapsed_slice_dims=collapsed_slice_dims,
+            operand_batching_dims=operand_batching_dims,
+            start_indices_batching_dims=start_indices_batching_dims,
+        )
+
+    @operation
+    def get_dimension_size(self, x: Instruction, dimension: int) -> Instruction:
+        """The size of one dimension, as an s32 scalar."""
+        return identities.get_dimension_size(x, dimensions=(dimension,))
+
+    @operation
+    def bitcast(self, x: Instruction, shape: Shape) -> Instruction:
+        """The row-major bytes of `x`, read as `shape` in its layout."""
+        return identities.bitcast(x, shape=shape.without_layout(), result_layout=shape.layout)
+
+    @operation
+    def copy(self, x: Instruction) -> Instruction:
+        """The same value."""
+        return identities.copy(x)
+
+    @operation
+    def opt_barrier(self, x: Instruction) -> Instruction:
+        """The same value, which XLA's own passes would not look through."""
+        return identities.opt_barrier(x)
+
+    @operation
+    def get_tuple_element(self, x: Instruction, index: int) -> Instruction:
+        """One member of a tuple."""
+        return structure.get_tuple_element(x, index=index)
+
+    @operation
+    def tuple(self, *members: Operands) -> Instruction:
+        """Several values as one. They may be given one by one, or as a list."""
+        return structure.tuple_(*(x for group in members for x in instructions(group)))

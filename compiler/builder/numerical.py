@@ -1,0 +1,206 @@
+"""Builder methods for products, transforms, factorisations, normalisation and random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.builder.arguments import (
+    Operand,
+    Operands,
+    TypeLike,
+    WindowPadding,
+    instructions,
+    typed,
+)
+from compiler.builder.core import BuilderCore, operation
+from compiler.builder.windows import make_window
+from compiler.hlo.attributes import Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.ops import linalg, normalization, random
+from compiler.ops.convolution import convolution, labelled, orders
+from compiler.ops.custom_call import custom_call
+from compiler.ops.dot import dot
+from compiler.ops.fft import fft
+from compiler.text.forms import SPELLINGS
+
+
+class NumericalMethods(BuilderCore):
+    """Matrix operations treat leading dimensions as a batch."""
+
+    @operation
+    def dot(self, x: Instruction, y: Instruction, *, type: TypeLike | None = None) -> Instruction:
+        """The product of vectors or matrices. `type` is the result's, if not the operands'."""
+        if not {x.shape.rank, y.shape.rank} <= {1, 2}:
+            raise dot.error(
+                f"expected vectors or matrices, got {x.shape} and {y.shape}; use dot_general"
+            )
+        return self.dot_general(x, y, [(x.shape.rank - 1,), (0,)], type=type)
+
+    @operation
+    def dot_general(
+        self,
+        x: Instruction,
+        y: Instruction,
+        contracting: Sequence[Sequence[int]],
+        batch: Sequence[Sequence[int]] = ((), ()),
+        *,
+        type: TypeLike | None = None,
+    ) -> Instruction:
+        """Sums products over `contracting`. It and `batch` are (x's dimensions, y's dimensions).
+
+        The result has the batch dimensions, then the others of `x`, then those of `y`.
+        """
+        if len(contracting) != 2 or len(batch) != 2:
+            raise dot.error(f"expected dimensions for two operands, got {contracting} and {batch}")
+        return dot(
+            x,
+            y,
+            lhs_contracting_dims=contracting[0],
+            rhs_contracting_dims=contracting[1],
+            lhs_batch_dims=batch[0],
+            rhs_batch_dims=batch[1],
+            type=type,
+        )
+
+    @operation
+    def convolution(
+        self,
+        x: Instruction,
+        kernel: Instruction,
+        strides: Sequence[int] | None = None,
+        padding: WindowPadding = "VALID",
+        *,
+        lhs_dilation: Sequence[int] | None = None,
+        rhs_dilation: Sequence[int] | None = None,
+        dim_labels: str | None = None,
+        feature_group_count: int = 1,
+        batch_group_count: int = 1,
+        type: TypeLike | None = None,
+    ) -> Instruction:
+        """Slides `kernel` over `x` without flipping it.
+
+        `dim_labels` is as in HLO text, such as "b01f_01io->b01f". By default `x` and the result
+        are (batch, feature, *spatial) and the kernel is (out, in, *spatial).
+        """
+        plain = tuple(range(max(x.shape.rank, 2)))
+        labels = labelled(plain, (1, 0, *plain[2:]), plain)
+        if dim_labels is not None:
+            labels = SPELLINGS[Form.DIM_LABELS].read(dim_labels)
+        if not x.shape.rank == kernel.shape.rank == len(orders(labels)[0]):
+            raise convolution.error(
+                f"expected operands of rank {len(orders(labels)[0])}, "
+                f"got {x.shape} and {kernel.shape}"
+            )
+        dims = [x.shape.dims[d] for d in labels.input_spatial]
+        sizes = [kernel.shape.dims[d] for d in labels.kernel_spatial]
+        window = make_window(convolution, dims, sizes, strides, padding, lhs_dilation, rhs_dilation)
+        groups = {
+            "feature_group_count": feature_group_count,
+            "batch_group_count": batch_group_count,
+        }
+        return convolution(x, kernel, window=window, dim_labels=labels, type=type, **groups)
+
+    @operation
+    def fft(self, x: Instruction, kind: str, lengths: Sequence[int]) -> Instruction:
+        """An "FFT", "IFFT", "RFFT" or "IRFFT" over the last `len(lengths)` dimensions."""
+        return fft(x, fft_type=kind, fft_length=lengths)
+
+    @operation
+    def cholesky(self, a: Instruction, lower: bool = True) -> Instruction:
+        """The triangular factor of a positive definite matrix."""
+        return linalg.cholesky(a, lower=lower)
+
+    @operation
+    def triangular_solve(
+        self,
+        a: Instruction,
+        b: Instruction,
+        *,
+        left_side: bool = True,
+        lower: bool = True,
+        unit_diagonal: bool = False,
+        transpose_a: str = "NO_TRANSPOSE",
+    ) -> Instruction:
+        """Solves `a x = b`, or `x a = b`. `transpose_a` may be "TRANSPOSE" or "ADJOINT"."""
+        form = {"left_side": left_side, "lower": lower, "unit_diagonal": unit_diagonal}
+        return linalg.triangular_solve(a, b, transpose_a=transpose_a, **form)
+
+    @operation
+    def batch_norm_training(
+        self,
+        x: Instruction,
+        scale: Instruction,
+        offset: Instruction,
+        epsilon: float,
+        feature_index: int,
+    ) -> Instruction:
+        """(normalised, mean, variance), taken over all dimensions but `feature_index`."""
+        return normalization.batch_norm_training(
+            x, scale, offset, epsilon=epsilon, feature_index=feature_index
+        )
+
+    @operation
+    def batch_norm_inference(
+        self,
+        x: Instruction,
+        scale: Instruction,
+        offset: Instruction,
+        mean: Instruction,
+        variance: Instruction,
+        epsilon: float,
+        feature_index: int,
+    ) -> Instruction:
+        """`x` normalised with a given mean and variance."""
+        return normalization.batch_norm_inference(
+            x, scale, offset, mean, variance, epsilon=epsilon, feature_index=feature_index
+        )
+
+    @operation
+    def batch_norm_grad(
+        self,
+        x: Instruction,
+        scale: Instruction,
+        mean: Instruction,
+        variance: Instruction,
+        cotangent: Instruction,
+        epsilon: float,
+        feature_index: int,
+    ) -> Instruction:
+        """The cotangents of the operand, scale and offset of `batch_norm_training`."""
+        return normalization.batch_norm_grad(
+            x, scale, mean, variance, cotangent, epsilon=epsilon, feature_index=feature_index
+        )
+
+    @operation
+    def rng(
+        self, a: Operand, b: Operand, shape: Shape, distribution: str = "uniform"
+    ) -> Instruction:
+        """Numbers that are "uniform" on [a, b), or "normal" with mean `a` and deviation `b`."""
+        a, b = typed(a, shape.type), typed(b, shape.type)
+        return random.rng(a, b, distribution=f"rng_{distribution}", shape=shape)
+
+    @operation
+    def rng_bit_generator(
+        self, state: Instruction, shape: Shape, algorithm: str = "default"
+    ) -> Instruction:
+        """(next state, random bits), by the "default", "three_fry" or "philox" algorithm."""
+        both = Shape.tuple_of(state.shape, shape)
+        return random.rng_bit_generator(state, algorithm=f"rng_{algorithm}", shape=both)
+
+    @operation
+    def rng_get_and_update_state(self, delta: int) -> Instruction:
+        """A state for `rng_bit_generator` that differs between draws and between replicas."""
+        return random.rng_get_and_update_state(delta=delta)
+
+    @operation
+    def custom_call(
+        self, target: str, operands: Operands, shape: Shape, backend_config: str = ""
+    ) -> Instruction:
+        """One of the custom calls that JAX emits, such as "lapack_sgetrf_ffi"."""
+        return custom_call(
+            *instructions(operands),
+            custom_call_target=target,
+            shape=shape,
+            backend_config=backend_config,
+        )
