@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from compiler.errors import (
@@ -21,6 +21,7 @@ from compiler.text.decoding import decode
 from compiler.text.forms import SPELLINGS
 from compiler.text.literals import read_array
 from compiler.text.numbers import inside, read_integer
+from compiler.text.repeats import Repeats, Scope
 from compiler.text.scanner import NAME, Scanner, excerpt, split_commas
 from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
@@ -36,7 +37,6 @@ _COMPUTATION = re.compile(rf"\s*+(ENTRY\s++)?%?({NAME})(?=\s*+[({{])")
 _OPEN, _CLOSE = re.compile(r"\s*+\{"), re.compile(r"\s*+\}")
 
 T = TypeVar("T")
-Scope = dict[str, tuple[Instruction, DeclaredShape]]
 
 
 def parse_hlo(text: str | bytes) -> Computation:
@@ -55,6 +55,7 @@ class _Parser:
         self._module_name = module[1] if module else ""
         self._header = {key: value.text for key, value in read_attributes(scanner).items()}
         self._sources = SourceReader(scanner)
+        self._repeats = Repeats(scanner, self._sources)
         self._shapes = ShapeReader()
         self._values: dict[tuple[Form, str], Any] = {}
         self._computations: dict[str, Computation] = {}
@@ -83,33 +84,47 @@ class _Parser:
         skip_signature(scanner)
         scanner.expect(_OPEN, "'{'")
         scope: Scope = {}
-        parameters: list[tuple[Instruction, Token]] = []
-        root = None
-        while statement := read_statement(scanner):
-            instruction = self._define(statement, scope)
-            if instruction.op is parameter and statement.opcode.text == parameter.name:
-                parameters.append((instruction, statement.arguments))
-            if statement.is_root and root:
-                raise scanner.error(f"{root.name} is the ROOT already", statement.name.position)
-            root = instruction if statement.is_root else root
+        parameters: list[tuple[Instruction, int]] = []
+        roots: list[Instruction] = []
+        for instruction, is_root, position in self._read_instructions(scope):
+            if instruction.op is parameter:
+                parameters.append((instruction, position))
+            if is_root and roots:
+                raise scanner.error(f"{roots[0].name} is the ROOT already", position)
+            if is_root:
+                roots.append(instruction)
         if not scope:
             raise scanner.expected("an instruction such as 'x = f32[3] parameter(0)'")
         scanner.expect(_CLOSE, "', attribute=value', another instruction or '}'")
         scanner.subject = ""
         read_attributes(scanner)
         body = [instruction for instruction, _ in scope.values()]
-        computation = Computation(name.text, self._in_order(parameters), root or body[-1], body)
+        computation = Computation(name.text, self._in_order(parameters), (roots or body)[-1], body)
         self._check_limits(computation, name)
         return computation
 
-    def _in_order(self, parameters: list[tuple[Instruction, Token]]) -> list[Instruction]:
+    def _read_instructions(self, scope: Scope) -> Iterator[tuple[Instruction, bool, int]]:
+        """Each instruction, whether it is the root, and where its name stands."""
+        while True:
+            line = None if self._unsupported else self._repeats.look_ahead(scope)
+            if line and (instruction := self._repeats.accept(line, scope)):
+                yield instruction, line.is_root, line.match.start(2)
+            elif statement := read_statement(self._scanner):
+                yield self._define(statement, scope), statement.is_root, statement.name.position
+                if line:
+                    self._repeats.remember(line, scope)
+            else:
+                return
+
+    def _in_order(self, parameters: list[tuple[Instruction, int]]) -> list[Instruction]:
         parameters.sort(key=lambda pair: pair[0]["number"])
-        for expected, (instruction, number) in enumerate(parameters):
-            if instruction["number"] != expected:
+        for expected, (instruction, position) in enumerate(parameters):
+            # Stand-ins are parameters too, and have no place in the numbering.
+            if instruction["number"] != expected and not self._unsupported:
                 self._scanner.subject = instruction.name
                 rule = "parameters are numbered from 0, once each"
                 problem = f"{rule}: expected {expected}, got {instruction['number']}"
-                raise self._scanner.error(problem, number.position)
+                raise self._scanner.error(problem, position)
         return [instruction for instruction, _ in parameters]
 
     def _check_limits(self, computation: Computation, name: Token) -> None:

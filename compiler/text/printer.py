@@ -8,6 +8,7 @@ from compiler.hlo.attributes import REQUIRED, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
+from compiler.ops.custom_call import custom_call, declared_shape
 from compiler.text.forms import SPELLINGS
 from compiler.text.literals import print_array
 from compiler.text.names import Namer, inert
@@ -28,10 +29,10 @@ _ALWAYS_WRITTEN = {
     "inserted_window_dims",
     "scatter_dims_to_operand_dims",
 }
-# What XLA's lexer takes for a keyword, a type or dimension labels unless `%` comes first.
+# XLA refuses a name that spells a keyword or a type, or starts with two underscores.
 _RESERVED = re.compile(
     r"HloModule|ENTRY|ROOT|true|false|inf|nan|maximal|replicated|manual|unknown|unreduced|mesh"
-    r"|pred|token|tuple|opaque|buffer|(?:[sufc]|bf)\d\w*|shard_\w+|last_tile_dim_replicate"
+    r"|pred|token|opaque|opaque_type|(?:[sufc]|bf)\d\w*|shard_\w+|last_tile_dim_replicate"
 )
 
 
@@ -62,7 +63,15 @@ def _print_anything(value: Any, names: dict[Computation, str]) -> str:
         return names.get(value) or inert(value.name)
     if isinstance(value, tuple | list):
         return f"{{{', '.join(_print_anything(item, names) for item in value)}}}"
-    return str(value) if isinstance(value, Shape | int | float) else quote(str(value))
+    if isinstance(value, Shape):
+        return str(_printable(value))
+    return str(value) if isinstance(value, int | float) else quote(str(value))
+
+
+def _legal(name: str) -> str:
+    name = inert(name)
+    name = f"a{name[1:]}" if name.startswith("__") else name
+    return f"{name}_" if _RESERVED.fullmatch(name) else name
 
 
 def _attribute_of_form(instruction: Instruction, *forms: Form) -> list[Any]:
@@ -73,12 +82,11 @@ class _Printer:
     def __init__(self, entry: Computation) -> None:
         self._entry = entry
         namer = Namer()
-        self._computations = {c: "%" + namer.fresh(c.name or "computation") for c in entry.walk()}
+        self._computations = {c: "%" + namer.fresh(_legal(c.name or "f")) for c in entry.walk()}
         self._namer = Namer()
 
     def text(self) -> str:
-        name = inert(self._entry.name or "module")
-        header = [f"HloModule {'%' if _RESERVED.fullmatch(name) else ''}{name}"]
+        header = [f"HloModule {_legal(self._entry.name or 'module')}"]
         header += [f"{key}={value}" for key, value in self._entry.header.items()]
         blocks = ["\n".join(self._lines(computation)) for computation in self._computations]
         return "\n\n".join([", ".join(header), *blocks]) + "\n"
@@ -94,10 +102,9 @@ class _Printer:
                 if layout != layouts[first := instruction.operands[0]]:
                     operands[0] = copy = "%" + self._namer.fresh("copy")
                     yield f"  {copy} = {first.shape.with_layout(layout)} copy({names[first]})"
-            name = "%" + self._namer.fresh(instruction.name or instruction.op.name)
+            name = "%" + self._namer.fresh(_legal(instruction.name or instruction.op.name))
             names[instruction] = name
-            shape, layout = instruction.shape, layouts.get(instruction)
-            shape = shape.with_layout(layout) if layout else shape
+            shape = _declared(instruction, layouts.get(instruction))
             root = "ROOT " if instruction is computation.root else ""
             yield f"  {root}{name} = {shape} {self._application(instruction, operands)}"
         yield "}"
@@ -111,6 +118,17 @@ class _Printer:
         if instruction.source and any(instruction.source):
             parts.append(f"metadata={print_metadata(instruction.source)}")
         return ", ".join(parts)
+
+
+def _declared(instruction: Instruction, layout: Layout) -> Shape:
+    if instruction.op is custom_call and not layout:
+        return _printable(declared_shape(instruction))
+    return instruction.shape.with_layout(layout) if layout else instruction.shape
+
+
+def _printable(shape: Shape) -> Shape:
+    """XLA takes the empty layout of `f32[]{}` for something else."""
+    return shape.map_leaves(lambda leaf: leaf if leaf.dims else leaf.with_layout(None))
 
 
 def _layouts(computation: Computation) -> dict[Instruction, Layout]:

@@ -1,0 +1,81 @@
+"""Recognises a line that differs from an earlier one only in its names and metadata.
+
+Most lines of a dump do. They need no second reading and no second verification, which halves the
+time that parsing takes.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from compiler.hlo.instruction import Instruction
+from compiler.text.scanner import NAME, SHALLOW_GROUP, Scanner
+from compiler.text.shapes import ARRAY_SHAPE, DeclaredShape
+from compiler.text.sources import SourceReader
+
+Scope = dict[str, tuple[Instruction, DeclaredShape]]
+
+_LINE = re.compile(
+    rf"\s*+(ROOT )?%?({NAME}) = ((?:{ARRAY_SHAPE}|\([^()]*+\)) ({NAME}))\(([^()]*+)\)"
+    rf"((?:[^,\n]++|,(?! metadata=))*+)(?:, metadata=({SHALLOW_GROUP}))?(?=\n\s*+[^,\s])"
+)
+_WITHOUT_OPERANDS = "parameter", "constant"
+
+
+class Line(NamedTuple):
+    """An instruction laid out as XLA prints it. `key` holds all that decides its meaning."""
+
+    match: re.Match[str]
+    key: Hashable
+    operands: tuple[Instruction, ...]
+
+    @property
+    def is_root(self) -> bool:
+        return self.match[1] is not None
+
+
+class Repeats:
+    def __init__(self, scanner: Scanner, sources: SourceReader) -> None:
+        self._scanner = scanner
+        self._sources = sources
+        self._models: dict[Hashable, tuple[Instruction, DeclaredShape]] = {}
+
+    def look_ahead(self, scope: Scope) -> Line | None:
+        match = _LINE.match(self._scanner.text, self._scanner.position)
+        if match is None or match[2] in scope:
+            return None
+        head, opcode, arguments, attributes = match.group(3, 4, 5, 6)
+        if opcode in _WITHOUT_OPERANDS:
+            return Line(match, (head, attributes, arguments), ())
+        try:
+            operands, shapes = zip(
+                *[scope[name.removeprefix("%")] for name in arguments.split(", ")]
+            )
+        except KeyError:
+            return None
+        # Each spelling of a shape is read once, so its identity stands for it.
+        return Line(match, (head, attributes, *map(id, shapes)), operands)
+
+    def accept(self, line: Line, scope: Scope) -> Instruction | None:
+        """Defines the line's instruction and moves past it, if its like has been read before."""
+        if (known := self._models.get(line.key)) is None:
+            return None
+        (model, declared), (name, metadata) = known, line.match.group(2, 7)
+        source = self._sources.read(metadata) if metadata else None
+        instruction = Instruction(
+            model.op, line.operands, model.attributes, model.shape, name, source, model.annotations
+        )
+        scope[name] = instruction, declared
+        self._scanner.position, self._scanner.subject = line.match.end(), name
+        return instruction
+
+    def remember(self, line: Line, scope: Scope) -> None:
+        """Called once the line is read in full. That reading must agree with the pattern's."""
+        instruction, _ = defined = scope[line.match[2]]
+        hides_metadata = instruction.source is not None and not line.match[7]
+        is_whole = self._scanner.position == line.match.end() and not hides_metadata
+        if is_whole and (instruction.op.name, instruction.operands) == (
+            line.match[4],
+            line.operands,
+        ):
+            self._models[line.key] = defined

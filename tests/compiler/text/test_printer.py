@@ -1,0 +1,122 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from compiler.evaluator import evaluate
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Computation, Source
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import ELEMENT_TYPES, F32, PRED
+from compiler.ops.control import call
+from compiler.ops.identities import bitcast
+from compiler.ops.structure import computation_of, literal, tuple_
+from compiler.text.graph import print_graph
+from compiler.text.parser import parse_hlo
+
+DUMPS = sorted((Path(__file__).parent / "dumps").glob("*.hlo"))
+HOSTILE = '../a "b"\n}; %x = \\N <i>&é'
+
+
+def through_xla(text):
+    xla = pytest.importorskip("jaxlib.xla_client").hlo
+    options = xla.HloPrintOptions()
+    options.print_large_constants = True
+    return xla.hlo_module_from_text(text).to_string(options)
+
+
+def meaning(entry):
+    """What is computed, whatever the names and the order of lines."""
+    known = {}
+
+    def plain(value):
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return known[value.root] if isinstance(value, Computation) else value
+
+    for computation in entry.walk():
+        for i in computation.instructions:
+            values = [
+                plain(v) for k, v in i.attributes.items() if i.op.attributes[k].form != Form.RAW
+            ]
+            known[i] = hash((i.op.name, i.shape, *values, *map(known.get, i.operands)))
+    return known[entry.root]
+
+
+@pytest.mark.parametrize("path", DUMPS, ids=lambda path: path.stem)
+def test_xla_reads_back_what_is_printed(path):
+    computation = parse_hlo(path.read_text())
+    text = computation.as_hlo_text()
+    assert parse_hlo(text).as_hlo_text() == text
+    assert meaning(parse_hlo(through_xla(text))) == meaning(computation)
+
+
+@pytest.mark.parametrize("type", ELEMENT_TYPES, ids=str)
+def test_constants_survive_bit_for_bit(type):
+    bits = np.random.default_rng(0).integers(0, 2 if type is PRED else 256, 2000 * type.bytes)
+    values = bits.astype(np.uint8).view(type.dtype).reshape(2, 1, -1)
+    corners = np.array([-0.0, np.inf, np.nan, 1.0] if type.real.is_float else [1]).astype(
+        type.dtype
+    )
+    arrays = values, corners, values[0, 0, 0], values[:, :0]
+    text = Computation("c", [], tuple_(*map(literal, arrays))).as_hlo_text()
+    assert [a.tobytes() for a in evaluate(parse_hlo(text))] == [a.tobytes() for a in arrays]
+    for got, expected in zip(evaluate(parse_hlo(through_xla(text))), arrays, strict=True):
+        with np.errstate(invalid="ignore"):
+            numbers = expected == expected  # XLA quietens a signalling NaN
+        assert got[numbers].tobytes() == expected[numbers].tobytes()
+
+
+def test_bitcasts_keep_their_layouts_when_they_share_an_operand():
+    def body(x):
+        flat = Shape(F32, (6,))
+        back = bitcast(x, shape=x.shape, result_layout=(0, 1))
+        return tuple_(
+            back, bitcast(x, shape=flat, operand_layout=(0, 1)), bitcast(back, shape=flat)
+        )
+
+    computation = computation_of("f", body, Shape(F32, (2, 3)))
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    again = parse_hlo(through_xla(computation.as_hlo_text()))
+    np.testing.assert_equal(evaluate(again, [x]), evaluate(computation, [x]))
+
+
+def hostile(name):
+    inner = computation_of(name, lambda x: -x, Shape(F32))
+    outer = computation_of(name, lambda x: call(x + x, to_apply=inner) * 2, Shape(F32))
+    for instruction in outer.instructions[:3]:
+        instruction.name, instruction.source = name, Source(name, 3, name)
+    return outer
+
+
+@pytest.mark.parametrize(
+    "name", [HOSTILE, "", "f32", "ROOT", "1st", "inf", "add.1", "__x", "tuple", "b01f_01io"]
+)
+def test_any_name_prints_as_a_unique_inert_one(name):
+    again = parse_hlo(through_xla(hostile(name).as_hlo_text()))
+    assert evaluate(again, [np.float32(3)]) == -12
+    assert (again.parameters[0].source or Source()).op_name == name
+
+
+def test_the_graph_has_every_edge_and_keeps_text_inside_its_labels():
+    graph = print_graph(hostile(HOSTILE))
+    structure = re.sub(r'"(?:[^"\\\n]|\\["\\n])*"', "", graph)
+    assert re.fullmatch(r"[\w\s{}\[\]=,;>\-]*", structure, re.ASCII)
+    assert (structure.count("{"), structure.count("}"), structure.count("->")) == (3, 3, 7)
+
+
+def test_the_compilers_own_ops_print_whatever_they_hold():
+    class Kernel(Op):
+        name, internal = "kernel", True
+        attributes = {"plan": Attribute(Form.RAW), "parts": Attribute(Form.INTS)}
+
+        def infer(self, x, **_):
+            return x
+
+    def body(x):
+        return Kernel()(x, plan={"a": slice(2)}, parts=(None, [Shape(F32), 3]))
+
+    text = computation_of("f", body, Shape(F32)).as_hlo_text()
+    assert """plan="{'a': slice(None, 2, None)}", parts={"None", {f32[], 3}}""" in text
