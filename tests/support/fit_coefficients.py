@@ -63,6 +63,9 @@ def tables():
     exp = (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / abs(mp.expm1(r)), -0.3467, 0.3467)
     yield "expm1(r) = r + r^2 P(r)", "EXP", {"F32": (*exp, 5), "F64": (*exp, 10)}
 
+    tanh = (*odd_tail(mp.tanh, 1), 0, 0.03004)
+    yield "tanh(r) = r + r^3 P(r^2)", "TANH", {"F32": (*tanh, 2), "F64": (*tanh, 6)}
+
     def log_ratio(s):
         return 2 * mp.atanh(s)
 

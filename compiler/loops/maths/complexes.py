@@ -36,6 +36,25 @@ def multiply(z: Value, w: Value) -> Value:
 
 
 def divide(z: Value, w: Value) -> Value:
+    """As in C, a number with an infinite part is infinite even if its other part is NaN."""
+    f, quotient = z.f, _finite_quotient(z, w)
+    result, lost = f.variable(quotient), floats.is_nan(quotient.real) & floats.is_nan(quotient.imag)
+    with f.when(lost.any(), rarely=True):
+        (z_infinite, top), (w_infinite, bottom) = _boxed(z), _boxed(w)
+        size = z_infinite.select(z.real.like(math.inf), 0)
+        limit = _scaled(multiply(top, pair(bottom.real, -bottom.imag)), size)
+        result.set((lost & (z_infinite ^ w_infinite)).select(limit, quotient))
+    return result.get()
+
+
+def _boxed(z: Value) -> tuple[Value, Value]:
+    """Whether `z` is infinite, and a finite number in its direction."""
+    infinite = logarithms.either_infinite(*z.parts)
+    units = (copy_sign(abs(part).eq(math.inf).cast(part.type), part) for part in z.parts)
+    return infinite, infinite.select(pair(*units), z)
+
+
+def _finite_quotient(z: Value, w: Value) -> Value:
     """Smith's method, at half size where its sums could overflow."""
     huge = _larger_part(z).max(_larger_part(w)) > floats.largest(z.type.real) / 2
     factor = huge.select(z.real.like(0.5), 1)
@@ -164,7 +183,7 @@ def log1p(z: Value) -> Value:
 def power(z: Value, w: Value) -> Value:
     """Computed in c128, since exp magnifies the error of `w log z`."""
     raised = convert(exp(multiply(convert(w, C128), log(convert(z, C128)))), z.type)
-    of_zero = (w.real > 0).select(z.like(0), z.like(complex(math.nan, math.nan)))
+    of_zero = (w.real > 0).select(z.like(0), _scaled(z, math.nan))
     return _is_zero(w).select(z.like(1), _is_zero(z).select(of_zero, raised))
 
 

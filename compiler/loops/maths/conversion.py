@@ -8,9 +8,9 @@ from compiler.hlo.types import BF16, F16, F32, F64, PRED, S32, U64, ElementType
 from compiler.loops import halves
 from compiler.loops.maths.arithmetic import floor
 from compiler.loops.maths.floats import (
-    bias,
     bits_of,
     copy_sign,
+    exponent_bits,
     float_of,
     fraction_bits,
     is_nan,
@@ -101,13 +101,13 @@ def reinterpret(x: Value, source: ElementType, type: ElementType) -> Value:
     return x.bitcast(type) if type.arithmetic is type else halves.widen(bits_of(x), type)
 
 
-def reduce_precision(x: Value, type: ElementType, exponent_bits: int, mantissa_bits: int) -> Value:
-    """Rounds as if to a float with these fields and no subnormals."""
+def reduce_precision(x: Value, type: ElementType, exponent: int, mantissa: int) -> Value:
+    """Rounds as if to a float with fields of so many bits and no subnormals."""
     bits = bits_of(x) if type is x.type else halves.narrow(x, type)
-    if mantissa_bits < fraction_bits(type):
-        bits = _drop_bits(bits, fraction_bits(type) - mantissa_bits)
-    if exponent_bits <= bias(type).bit_length():
-        reach, sign = (1 << exponent_bits - 1) - 1, bits & 1 << type.bits - 1
+    if mantissa < fraction_bits(type):
+        bits = _drop_bits(bits, fraction_bits(type) - mantissa)
+    if exponent < exponent_bits(type):
+        reach, sign = (1 << exponent - 1) - 1, bits & 1 << type.bits - 1
         size = bits ^ sign
         size = (size >= pattern(type, 2.0 ** (reach + 1))).select(pattern(type, math.inf), size)
         bits = sign | (size < pattern(type, 2.0 ** (1 - reach))).select(0, size)

@@ -32,17 +32,17 @@ _SWAMPS_ONE = {F32: 20.0, F64: 40.0}  # from here on, exp(x) - 1 rounds to exp(x
 _ERF_IS_ONE = {F32: 3.92, F64: 6.0}
 
 
-def _doublings(x: Value, offset: int) -> tuple[Value, Value]:
-    """The whole number n nearest to x / ln 2, and an integer whose low bits are n + offset."""
+def _steps(x: Value, offset: int, step: float = LN2) -> tuple[Value, Value]:
+    """The whole number n nearest to x / step, and an integer whose low bits are n + offset."""
     shift = rounder(x.type) + offset
-    shifted = x.mul_add(1 / LN2, shift)
+    shifted = x.mul_add(1 / step, shift)
     return shifted - shift, bits_of(shifted)
 
 
-def _reduce(x: Value, offset: int, *, coarse: bool = False) -> tuple[Value, Value]:
+def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
     """Writes x as n ln 2 + r, and returns r and that integer."""
-    n, field = _doublings(x, offset)
-    for piece in [LN2] if coarse else LN2_PIECES[x.type]:
+    n, field = _steps(x, offset)
+    for piece in LN2_PIECES[x.type]:
         x = n.mul_add(-piece, x)
     return x, field
 
@@ -83,7 +83,7 @@ def exp(x: Value) -> Value:
 def exp_of_sum(x: Value, tail: Value) -> Value:
     """exp(x + tail), so nearly rounded once that a result which the type holds is exact."""
     x, (high, low) = _above_underflow(_below_overflow(x)), LN2_PIECES[x.type]
-    n, both = _doublings(x, 2 * bias(x.type))
+    n, both = _steps(x, 2 * bias(x.type))
     r, r_lost = exact_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
     head, lost = exact_sum(r.like(1), r)
     rest = (r * r).mul_add(polynomial(r, coefficients.EXP[r.type]), r_lost.mul_add(head, lost))
@@ -101,12 +101,14 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size = abs(x)
-    # Where n is large enough for ln 2's last bits to matter to `grown`, they cancel in the ratio.
-    r, field = _reduce(at_most(size + size, _SWAMPS_ONE[x.type]), bias(x.type), coarse=True)
-    scale = _with_exponent(field, x)
-    grown = _small_expm1(r).mul_add(scale, scale - 1)
-    return flip_sign(grown / (grown + 2), x)
+    """By the addition formula, from a small r and tanh(n ln 2 / 2) = (2**n - 1) / (2**n + 1)."""
+    size = at_most(abs(x), _SWAMPS_ONE[x.type] / 2)
+    n, field = _steps(size, bias(x.type), LN2 / 2)
+    r = n.mul_add(-LN2 / 2, size)  # one piece will do: as n grows, tanh flattens
+    square, scale = r * r, _with_exponent(field, x)
+    small = (r * square).mul_add(polynomial(square, coefficients.TANH[x.type]), r)
+    below, above = scale - 1, scale + 1
+    return flip_sign(above.mul_add(small, below) / below.mul_add(small, above), x)
 
 
 def logistic(x: Value) -> Value:

@@ -6,30 +6,32 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-import ml_dtypes
-
 from compiler.hlo.types import BF16, F16, F32, F64, ElementType, integer_type
 from compiler.loops.value import Operand, Value
 
-_FORMATS = {type: ml_dtypes.finfo(type.dtype) for type in (F16, BF16, F32, F64)}
+_FRACTION_BITS = {F16: 10, BF16: 7, F32: 23, F64: 52}
 _LONGEST_CHAIN = 4
 
 
 def fraction_bits(type: ElementType) -> int:
-    return int(_FORMATS[type].nmant)
+    return _FRACTION_BITS[type]
+
+
+def exponent_bits(type: ElementType) -> int:
+    return type.bits - 1 - fraction_bits(type)
 
 
 def bias(type: ElementType) -> int:
     """What the exponent field holds for 1.0, which is also the largest exponent."""
-    return int(_FORMATS[type].maxexp) - 1
+    return (1 << exponent_bits(type) - 1) - 1
 
 
 def smallest_normal(type: ElementType) -> float:
-    return float(_FORMATS[type].smallest_normal)
+    return 2.0 ** (1 - bias(type))
 
 
 def largest(type: ElementType) -> float:
-    return float(_FORMATS[type].max)
+    return (2 - 2.0 ** -fraction_bits(type)) * 2.0 ** bias(type)
 
 
 def rounder(type: ElementType) -> float:

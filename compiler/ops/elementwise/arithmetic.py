@@ -6,14 +6,13 @@ import math
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.loops.maths import arithmetic, complexes, integers
+from compiler.loops.maths import arithmetic, complexes, floats, integers
 from compiler.ops.elementwise.comparison import chosen, compared
-from compiler.ops.elementwise.conversion import conjugated, converted
+from compiler.ops.elementwise.conversion import conjugated, converted, paired
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import uniform_value
 
@@ -76,9 +75,22 @@ negate: Elementwise = Elementwise(
 )
 
 
+def _complex_quotient(z: Array, w: Array) -> Any:
+    """NumPy's overflows near the ends of the range, and gives NaN where C gives 0 or infinity."""
+    quotient = np.divide(z, w, dtype=np.clongdouble)
+    heading, size = _heading(z) * _heading(w).conj(), np.where(np.isinf(z), np.inf, 0)
+    lost = np.isnan(quotient.real) & np.isnan(quotient.imag) & (np.isinf(z) != np.isinf(w))
+    return np.where(lost, paired(heading.real * size, heading.imag * size), quotient)
+
+
+def _heading(z: Array) -> Array:
+    units = (np.copysign(np.isinf(part), part) for part in (z.real, z.imag))
+    return np.where(np.isinf(z), paired(*units), z)
+
+
 def _quotient(x: Array, y: Array) -> Any:
-    if x.dtype.kind == "c":  # NumPy's own scaling overflows near the ends of the range
-        return np.divide(x, y, dtype=np.clongdouble)
+    if x.dtype.kind == "c":
+        return _complex_quotient(x, y)
     if x.dtype.kind == "f":
         return x / y
     return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
@@ -91,7 +103,7 @@ def _divide_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
     if divisor is None or not x.shape.type.is_float:
         return None
     fraction, exponent = math.frexp(divisor)
-    exact = abs(fraction) == 0.5 and abs(exponent - 1) <= -ml_dtypes.finfo(x.shape.dtype).minexp
+    exact = abs(fraction) == 0.5 and abs(exponent - 1) < floats.bias(x.shape.type)
     return x * (1 / divisor) if exact else None
 
 

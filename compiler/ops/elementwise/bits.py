@@ -153,7 +153,8 @@ class BitcastConvert(PerElement):
             return np.asarray(x).view(shape.dtype)
         return np.ravel(x).view(shape.dtype).reshape(shape.dims)
 
-    def compute(self, instruction: Instruction, x: Value) -> Value:
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        [x] = operands
         return conversion.reinterpret(x, instruction.operands[0].shape.type, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:

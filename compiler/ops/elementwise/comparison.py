@@ -57,12 +57,14 @@ class Compare(PerElement):
         holds, type = _DIRECTIONS[instruction["direction"]], instruction.operands[0].shape.type
         with np.errstate(invalid="ignore"):
             if type.is_complex:
-                return np.where(x.real == y.real, holds(x.imag, y.imag), holds(x.real, y.real))
+                tie = x.real == y.real
+                return np.asarray(np.where(tie, holds(x.imag, y.imag), holds(x.real, y.real)))
             if is_total_order(instruction):
                 return np.asarray(holds(_rank(x), _rank(y)))
             return np.asarray(holds(*(np.asarray(v, type.arithmetic.dtype) for v in (x, y))))
 
-    def compute(self, instruction: Instruction, x: Value, y: Value) -> Value:
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        x, y = operands
         holds: Callable[[Value, Value], Value] = _LOWERED[instruction["direction"]]
         if x.type.is_complex:
             return complexes.compare(holds, x, y)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
-from compiler.loops.maths import conversion
+from compiler.loops.maths import conversion, floats
 from compiler.loops.value import Value
 from compiler.ops.elementwise.family import Elementwise, PerElement, check_kind
 from compiler.ops.structure import full_like
@@ -62,7 +61,8 @@ class Convert(PerElement):
                 x = _rounded_to_odd(x)
             return x.astype(target.dtype)
 
-    def compute(self, instruction: Instruction, x: Value) -> Value:
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        [x] = operands
         return conversion.convert(x, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
@@ -102,21 +102,23 @@ class ReducePrecision(PerElement):
         return operand
 
     def evaluate(self, run: Evaluation, instruction: Instruction, x: Array) -> Array:
-        own, unsigned = ml_dtypes.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}").type
-        bits = np.asarray(x).view(unsigned)
+        type = instruction.shape.type
+        bits = np.asarray(x).view(f"u{type.bytes}")
         with np.errstate(all="ignore"):
-            if (dropped := own.nmant - instruction["mantissa_bits"]) > 0:
+            if (dropped := floats.fraction_bits(type) - instruction["mantissa_bits"]) > 0:
                 bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
                 bits = bits << dropped
             y = np.asarray(bits).view(x.dtype).astype(np.float64)
-            if instruction["exponent_bits"] < own.nexp:
+            if instruction["exponent_bits"] < floats.exponent_bits(type):
                 bias = 2 ** (instruction["exponent_bits"] - 1) - 1
                 y = np.where(abs(y) >= 2.0 ** (bias + 1), np.copysign(np.inf, y), y)
                 y = np.where(abs(y) < 2.0 ** (1 - bias), np.copysign(0.0, y), y)
             return np.where(np.isnan(x), x, y.astype(x.dtype))
 
-    def compute(self, instruction: Instruction, x: Value) -> Value:
-        return conversion.reduce_precision(x, instruction.shape.type, **instruction.attributes)
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        [x] = operands
+        widths = instruction["exponent_bits"], instruction["mantissa_bits"]
+        return conversion.reduce_precision(x, instruction.shape.type, *widths)
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
@@ -147,7 +149,8 @@ class StochasticConvert(PerElement):
             away = bits < (abs(fraction) * 2.0 ** (8 * bits.dtype.itemsize)).astype(np.uint64)
             return _saturated(whole + np.copysign(away, fraction), instruction.shape.type)
 
-    def compute(self, instruction: Instruction, x: Value, bits: Value) -> Value:
+    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+        x, bits = operands
         return conversion.convert_stochastically(x, bits, instruction.shape.type)
 
     def gradient(
@@ -165,7 +168,8 @@ class MakeComplex(Elementwise):
         return super().infer(first, *others)
 
 
-def _paired(re: Array, im: Array) -> Array:
+def paired(re: Array, im: Array) -> Array:
+    """`re + 1j * im`, without the product that turns an infinity into NaN."""
     z = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
     z.real, z.imag = re, im
     return z
@@ -187,7 +191,7 @@ stochastic_convert = StochasticConvert()
 complex_: Elementwise = MakeComplex(
     "complex",
     2,
-    _paired,
+    paired,
     {Kind.FLOAT: Value.complex},
     pullback=lambda g, z, x, y: (real(g), -imag(g)),
     result=complex_type,

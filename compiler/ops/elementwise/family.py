@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,7 @@ _KIND_NAMES = {
 }
 
 
-def check_kind(op: Op, kinds: Collection[Kind], operand: Shape) -> None:
+def check_kind(op: Op, kinds: Iterable[Kind], operand: Shape) -> None:
     if operand.type.kind not in kinds:
         accepted = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
         raise op.error(f"expected {accepted} operands, got {operand}")

@@ -146,3 +146,20 @@ def test_the_ops_on_a_floats_bits_agree(type, target):
             return ops.stochastic_convert(x, bits, type=result)
 
         check_exactly(drawn, operands(type, unsigned), target)
+
+
+@on_oldest_and_newest_target
+def test_complex_division_knows_zero_and_infinity(target):
+    inf, nan = np.inf, np.nan
+    rows = [
+        (1 + 2j, complex(inf, nan), 0),
+        (1 + 2j, complex(-inf, inf), 0),
+        (complex(inf, nan), 1 + 2j, complex(inf, -inf)),
+        (1 - 2j, 0, complex(inf, -inf)),
+        (3e38 + 3e38j, 3e38 + 3e38j, 1),
+        (0, 0, complex(nan, nan)),
+        (inf, inf, complex(nan, nan)),
+    ]
+    z, w, want = np.array(rows * 2, np.complex64).T.copy()
+    for got in compiled(ops.divide, z, w, target=target), evaluated(ops.divide, z, w):
+        np.testing.assert_array_equal(got.view(np.float32), want.view(np.float32))

@@ -156,7 +156,7 @@ def pulled_back(root, cotangent, operand):
     return totals.get(operand) or full_like(operand, 0)
 
 
-IN_JAX = {
+RENAMED = {
     "add": lax.add,
     "subtract": lax.sub,
     "multiply": lax.mul,
@@ -173,9 +173,11 @@ IN_JAX = {
     "cosine": lax.cos,
     # The rule of lax.acosh has the wrong sign left of the imaginary axis.
     "acosh": lambda x: lax.log(x + lax.sqrt(x - 1) * lax.sqrt(x + 1)),
-} | {
-    name: getattr(lax, name)
-    for name in ["abs", "sign", "floor", "complex", "real", "imag", "sqrt", "rsqrt", "cbrt", "log", "logistic", "erf", "tan", "asin", "acos", "atan2", "sinh", "cosh", "tanh", "asinh", "atanh"]
+}
+IN_JAX = {
+    op.name: RENAMED.get(op.name) or getattr(lax, op.name)
+    for op in OPS.values()
+    if isinstance(op, ops.Elementwise) and (op.pullback or op in (ops.sign, ops.floor))
 }
 REAL_ONLY = {"remainder", "maximum", "minimum", "floor", "complex", "cbrt", "erf", "atan2"}
 
