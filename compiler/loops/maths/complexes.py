@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from compiler.hlo.types import C128
-from compiler.loops.maths import exponentials, floats, logarithms, trigonometry
+from compiler.loops.maths import exponentials, floats, logarithms, powers, trigonometry
 from compiler.loops.maths.conversion import convert
 from compiler.loops.maths.floats import copy_sign, flip_sign
 from compiler.loops.value import Operand, Value
@@ -49,7 +49,7 @@ def divide(z: Value, w: Value) -> Value:
 
 def _boxed(z: Value) -> tuple[Value, Value]:
     """Whether `z` is infinite, and a finite number in its direction."""
-    infinite = logarithms.either_infinite(*z.parts)
+    infinite = powers.either_infinite(*z.parts)
     units = (copy_sign(abs(part).eq(math.inf).cast(part.type), part) for part in z.parts)
     return infinite, infinite.select(pair(*units), z)
 
@@ -105,11 +105,11 @@ def minimum(z: Value, w: Value) -> Value:
 
 
 def magnitude(z: Value) -> Value:
-    return logarithms.hypot(*z.parts)
+    return powers.hypot(*z.parts)
 
 
 def sign(z: Value) -> Value:
-    a, b = _scaled(z, logarithms.scale_of(*z.parts)[1]).parts
+    a, b = _scaled(z, powers.scale_of(*z.parts)[1]).parts
     length = floats.sqrt(a.mul_add(a, b * b))
     return _is_zero(z).select(z, pair(a / length, b / length))
 
@@ -131,8 +131,8 @@ def rsqrt(z: Value) -> Value:
 
 def cbrt(z: Value) -> Value:
     sine, cosine = trigonometry.sin_and_cos(trigonometry.atan2(z.imag, z.real) * (1 / 3))
-    unit, inverse = logarithms.scale_of(*z.parts)
-    length = logarithms.cbrt(magnitude(_scaled(z, inverse))) * logarithms.cbrt(unit)
+    unit, inverse = powers.scale_of(*z.parts)
+    length = powers.cbrt(magnitude(_scaled(z, inverse))) * powers.cbrt(unit)
     return _scaled(pair(cosine, sine), length)
 
 
@@ -170,7 +170,7 @@ def logistic(z: Value) -> Value:
 def log(z: Value) -> Value:
     larger, ratio = trigonometry.slope(*z.parts)
     length = logarithms.log1p(ratio * ratio).mul_add(0.5, logarithms.log(larger))
-    length = logarithms.either_infinite(*z.parts).select(math.inf, length)
+    length = powers.either_infinite(*z.parts).select(math.inf, length)
     return pair(length, trigonometry.atan2(z.imag, z.real))
 
 
@@ -256,7 +256,7 @@ def acosh(z: Value) -> Value:
 def atanh(z: Value) -> Value:
     """Half of log((1 + z) / (1 - z)), whose real part is a log1p that cannot cancel."""
     a, b = z.parts
-    gap = logarithms.hypot(1 - abs(a), b)
+    gap = powers.hypot(1 - abs(a), b)
     far = logarithms.log1p(abs(a) / gap * 4 / gap) * 0.25
     near_pole = (exponentials.LN2 - logarithms.log(gap)) * 0.5
     length = (gap < 2.0**-56).select(near_pole, floats.is_finite(gap).select(far, 1 / gap))

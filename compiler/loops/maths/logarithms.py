@@ -1,4 +1,4 @@
-"""Logarithms, the inverse hyperbolic functions, powers and roots."""
+"""Logarithms, and the inverse hyperbolic functions."""
 
 from __future__ import annotations
 
@@ -8,18 +8,14 @@ from fractions import Fraction
 
 from compiler.hlo.types import F32, F64
 from compiler.loops.maths import coefficients
-from compiler.loops.maths.arithmetic import round_to_even
-from compiler.loops.maths.exponentials import LN2, LN2_PIECES, exp, exp_of_sum
+from compiler.loops.maths.exponentials import LN2, LN2_PIECES
 from compiler.loops.maths.floats import (
-    bias,
     bits_of,
     copy_sign,
     exact_product,
     exact_sum,
-    flip_sign,
     float_of,
     fraction_bits,
-    is_finite,
     largest,
     nan_where,
     pattern,
@@ -34,7 +30,6 @@ from compiler.loops.value import Value
 _SQRT_HALF = math.sqrt(0.5)
 _TWO_THIRDS = pieces(Fraction(2, 3), 53, 53)
 _DWARFS_ONE = 2.0**28  # from here on, x * x + 1 rounds to x * x
-_BEYOND_EXP = 1000.0
 
 
 def _exponent(field: Value) -> Value:
@@ -106,17 +101,6 @@ def atanh(x: Value) -> Value:
     return copy_sign(nan_where(size > 1, log1p((size + size) / (1 - size)) * 0.5), x)
 
 
-def rsqrt(x: Value) -> Value:
-    return 1 / sqrt(x)
-
-
-def cbrt(x: Value) -> Value:
-    size = abs(x)
-    guess = exp(log(size) * (1 / 3))
-    improved = (size / (guess * guess) - guess).mul_add(1 / 3, guess)
-    return ((size > 0) & is_finite(x)).select(flip_sign(improved, x), x)
-
-
 def _long_log(x: Value) -> tuple[Value, Value]:
     """The logarithm of a positive f64 to about 64 bits, as a sum of two."""
     n, f = _split(x)
@@ -135,7 +119,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     return exact_sum(total, (cube * square).mul_add(series, lost + first_lost + second_lost))
 
 
-def _times_log(y: Value, x: Value) -> tuple[Value, Value]:
+def times_log(y: Value, x: Value) -> tuple[Value, Value]:
     """y log x for a positive x, as a sum of two: exp magnifies its error by up to `bias`."""
     if x.type is F64:
         high, low = _long_log(x)
@@ -145,34 +129,3 @@ def _times_log(y: Value, x: Value) -> tuple[Value, Value]:
     wide = n.mul_add(LN2, _small_log1p(f, coefficients.LOG_FOR_POWER)) * y.cast(F64)
     product = wide.cast(F32)
     return product, (wide - product.cast(F64)).cast(F32)
-
-
-def power(x: Value, y: Value) -> Value:
-    """C's pow, with all its special cases."""
-    size = abs(x)
-    product, lost = _times_log(y, size)
-    ordinary = (size > 0) & is_finite(x)
-    product = ordinary.select(product, y * size.eq(0).select(-math.inf, size))
-    result = exp_of_sum(product, (abs(product) < _BEYOND_EXP).select(lost, 0))
-    result = (y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y))).select(1, result)
-    whole, half = round_to_even(y).eq(y), y * 0.5
-    odd = whole & round_to_even(half).ne(half)
-    return nan_where((x < 0) & ordinary & ~whole, odd.select(flip_sign(result, x), result))
-
-
-def hypot(x: Value, y: Value) -> Value:
-    unit, inverse = scale_of(x, y)
-    a, b = x * inverse, y * inverse
-    return either_infinite(x, y).select(math.inf, sqrt(a.mul_add(a, b * b)) * unit)
-
-
-def scale_of(x: Value, y: Value) -> tuple[Value, Value]:
-    """A power of two near the larger magnitude, and its inverse. Both are normal."""
-    type = x.type
-    larger = abs(x).max(abs(y)).max(smallest_normal(type)).min(2.0 ** (bias(type) - 1))
-    field = bits_of(larger) & pattern(type, math.inf)
-    return float_of(field), float_of(2 * pattern(type, 1.0) - field)
-
-
-def either_infinite(x: Value, y: Value) -> Value:
-    return abs(x).eq(math.inf) | abs(y).eq(math.inf)

@@ -31,6 +31,11 @@ def _without(x: Instruction, y: Instruction, neutral: float) -> Instruction | No
     return x if _is(y, neutral) else y if _is(x, neutral) else None
 
 
+def _high_half(x: Array, y: Array) -> Array:
+    wide = np.dtype(object if x.itemsize == 8 else f"{x.dtype.kind}8")
+    return np.asarray(x.astype(wide) * y.astype(wide) >> 8 * x.itemsize, x.dtype)
+
+
 add = Elementwise(
     "add",
     2,
@@ -60,7 +65,7 @@ multiply = Elementwise(
 mulhi = Elementwise(
     "mulhi",
     2,
-    lambda x, y: np.asarray(x.astype(object) * y.astype(object) >> 8 * x.itemsize, x.dtype),
+    _high_half,
     {Kind.INTEGER: integers.multiply_high},
     weight=6,
 )

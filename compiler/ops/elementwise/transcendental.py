@@ -10,7 +10,15 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.loops.maths import complexes, exponentials, floats, integers, logarithms, trigonometry
+from compiler.loops.maths import (
+    complexes,
+    exponentials,
+    floats,
+    integers,
+    logarithms,
+    powers,
+    trigonometry,
+)
 from compiler.loops.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise
@@ -65,14 +73,12 @@ sqrt = _function("sqrt", np.sqrt, floats.sqrt, complexes.sqrt, lambda g, y, x: g
 rsqrt = _function(
     "rsqrt",
     lambda x: 1 / np.sqrt(x),
-    logarithms.rsqrt,
+    powers.rsqrt,
     complexes.rsqrt,
     lambda g, y, x: g * (-0.5 * (y / x)),
     14,
 )
-cbrt = _function(
-    "cbrt", _cbrt, logarithms.cbrt, complexes.cbrt, lambda g, y, x: g / (3 * (y * y)), 30
-)
+cbrt = _function("cbrt", _cbrt, powers.cbrt, complexes.cbrt, lambda g, y, x: g / (3 * (y * y)), 30)
 exponential = _function(
     "exponential", np.exp, exponentials.exp, complexes.exp, lambda g, y, x: g * y, 16
 )
@@ -192,7 +198,7 @@ power: Elementwise = Elementwise(
     "power",
     2,
     _power,
-    {Kind.INTEGER: integers.power, Kind.FLOAT: logarithms.power, Kind.COMPLEX: complexes.power},
+    {Kind.INTEGER: integers.power, Kind.FLOAT: powers.power, Kind.COMPLEX: complexes.power},
     pullback=_power_pullback,
     shortcut=_power_shortcut,
     weight=80,

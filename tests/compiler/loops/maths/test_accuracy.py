@@ -18,6 +18,7 @@ from pointwise import (
 
 from compiler.hlo.types import BF16, C64, C128, F16, F32, F64
 from compiler.ops.catalogue import OPS
+from compiler.ops.structure import full_like
 
 SAMPLES = 10_000
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -120,6 +121,16 @@ def test_every_half_float_gives_the_nearest_or_all_but(name, type, target):
     x = np.arange(1 << 16, dtype=np.uint16).view(type.dtype)
     exact = EXACT[name](x.astype(np.float64))
     assert_within(0.501, compiled(OPS[name], x, target=target), exact, x)
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("type", [F32, F64], ids=str)
+@pytest.mark.parametrize("y", [-6, -1.5, -0.5, 0.5, 0.75, 1.5, 3, 5.5])
+def test_a_constant_exponent_keeps_the_bound(y, type, target):
+    [x] = real_arguments("sqrt", type)
+    got = compiled(lambda x: OPS["power"](x, full_like(x, y)), x, target=target)
+    exact = np.power(x.astype(np.longdouble), np.full(x.shape, y, np.longdouble))
+    assert_within(BOUNDS["power", type], got, exact, x)
 
 
 def complex_samples(type, seed):
