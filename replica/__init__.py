@@ -31,6 +31,35 @@ if TYPE_CHECKING:
     from compiler.options import CompileOptions
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
+    from replica.client import Client
+    from replica.global_data import GlobalData
+    from replica.executable import Executable
+    from replica.frontend import nn, random
+    from replica.frontend.array import Traced
+    from replica.frontend.collectives import (
+        all_gather,
+        all_to_all,
+        pmax,
+        pmean,
+        pmin,
+        ppermute,
+        psum,
+        reduce_scatter,
+        replica_count,
+        replica_id,
+    )
+    from replica.frontend.control import cond, scan, while_loop
+    from replica.frontend.feeds import infeed, outfeed
+    from replica.frontend.gradients import grad, stop_gradient, value_and_grad
+    from replica.frontend.jit import jit
+    from replica.frontend.operands import asarray
+    from replica.frontend.scope import PrecisionWarning
+    from replica.frontend.trees import tree_leaves, tree_map
+    from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+    from replica.local import local_cluster
+    from replica.profile import ComputationStats, ExecutionProfile, StepProfile
+    from replica.snapshot import Snapshot, load_snapshot
+    from replica.status import ClusterStatus, DeviceStatus
 else:
     __getattr__, __dir__ = lazy_exports(globals())
 
@@ -38,20 +67,61 @@ __all__ = [
     "Builder",
     "ChannelHandle",
     "ChannelKind",
+    "Client",
+    "ClusterStatus",
     "CompileOptions",
     "Computation",
+    "ComputationInstance",
+    "ComputationStats",
     "DeadlineExceededError",
     "DeadlockError",
+    "Device",
     "DeviceAssignment",
+    "DeviceHandle",
+    "DeviceStatus",
+    "Executable",
+    "ExecutionOptions",
+    "ExecutionProfile",
     "FailedPreconditionError",
+    "GlobalData",
     "Instruction",
     "InvalidArgumentError",
     "NotFoundError",
+    "PrecisionWarning",
     "ProgramShape",
     "ReplicaError",
     "ReplicaLostError",
     "ResourceExhaustedError",
     "Shape",
+    "Snapshot",
+    "StepProfile",
+    "Traced",
     "UnimplementedError",
+    "all_gather",
+    "all_to_all",
+    "asarray",
+    "cond",
+    "grad",
+    "infeed",
+    "jit",
+    "load_snapshot",
+    "local_cluster",
+    "nn",
+    "outfeed",
     "parse_hlo",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "random",
+    "reduce_scatter",
+    "replica_count",
+    "replica_id",
+    "scan",
+    "stop_gradient",
+    "tree_leaves",
+    "tree_map",
+    "value_and_grad",
+    "while_loop",
 ]

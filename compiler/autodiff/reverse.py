@@ -1,0 +1,275 @@
+"""The backward sweep over a function, through tuples, scans, branches and each op's own rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from compiler.autodiff.splicing import extracted, placeholder, substitute, upstream
+from compiler.autodiff.structured import Branch, Scan, ScanBody, branched
+from compiler.errors import UnimplementedError
+from compiler.hlo.instruction import Computation, Instruction, Source
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Kind
+from compiler.ops.control import conditional, while_
+from compiler.ops.lowering import Movement
+from compiler.ops.structure import full, full_like, get_tuple_element, members, tuple_
+
+# None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
+Cotangent: TypeAlias = Any  # Instruction | list[Cotangent] | None
+
+_STOP = "stop_gradient"
+
+
+def stop_gradient(x: Instruction) -> Instruction:
+    """`x`, taken for a constant. The mark is on an identity that the simplifier removes."""
+    marked = get_tuple_element(tuple_(x), index=0)
+    marked.name = _STOP
+    return marked
+
+
+def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
+    """A function that gives the same results, then the first's gradient in each wanted parameter.
+
+    `function` takes arrays and returns a flat tuple that starts with a scalar.
+    """
+    sweep = _swept(function, wanted, {0: full_like(members(function.root)[0], 1)})
+    gradients = [
+        _dense(sweep.cotangents.get(number), x.shape)
+        for number, x in enumerate(function.parameters)
+        if wanted[number]
+    ]
+    results, in_order = [*sweep.results, *gradients], [*sweep.forward, *sweep.backward]
+    return extracted(f"{function.name}_gradient", function.parameters, results, in_order)
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """A function and its pullback as one graph, over the function's own parameters."""
+
+    forward: list[Instruction]  # its loops and branches also give what `backward` reads
+    results: list[Instruction]
+    backward: list[Instruction]
+    cotangents: dict[int, Instruction]  # by parameter, where not zero
+
+    @property
+    def effects(self) -> list[Instruction]:
+        return [x for x in self.backward if x.has_effect]
+
+    def residuals(self, at_hand: Iterable[Instruction]) -> list[Instruction]:
+        """The forward values to keep for the backward part, which can also read those `at_hand`."""
+        forward, free = set(self.forward), set(at_hand)
+
+        def is_kept(x: Instruction) -> bool:
+            if x in free or not x.shape.is_array:
+                return False
+            if x.op is get_tuple_element:
+                return x.operands[0] in forward
+            is_free = isinstance(x.op, Movement) or (not x.operands and x.op.constant_foldable)
+            return x in forward and not is_free
+
+        return upstream([*self.effects, *self.cotangents.values()], is_kept).boundary
+
+
+def _swept(
+    function: Computation, wanted: Sequence[bool], seeds: Mapping[int, Instruction]
+) -> _Sweep:
+    """Pulls the cotangents of some results, `seeds`, back to the wanted parameters."""
+    varied = _varied(function, wanted)
+    results = members(function.root)
+    totals: dict[Instruction, Cotangent] = {}
+    for number, seed in seeds.items():
+        if results[number] in varied:
+            totals[results[number]] = _sum(totals.get(results[number]), seed)
+    known = {*function.instructions, *seeds.values()}
+    backward: list[Instruction] = []
+    stand_ins: dict[Instruction, Instruction] = {}
+    for x in reversed(function.instructions):
+        if x.operands and not _is_zero(totals.get(x)):
+            shares, stand_ins[x] = _pulled_back(x, totals[x], varied)
+            changed = [(o, s) for o, s in zip(x.operands, shares) if o in varied and s is not None]
+            for operand, share in changed:
+                totals[operand] = _sum(totals.get(operand), share)
+            made = upstream(_leaves([totals[o] for o, _ in changed]), _old(known, stand_ins[x]))
+            backward += _labelled(made.inside, x.source)
+            known.update(made.inside)
+    cotangents = {n: totals[x] for n, x in enumerate(function.parameters) if x in totals}
+    return _with_stand_ins(
+        _Sweep([*function.instructions], results, backward, cotangents), stand_ins
+    )
+
+
+def _old(known: set[Instruction], stand_in: Instruction) -> Any:
+    return lambda x: x is stand_in or x in known
+
+
+def _with_stand_ins(sweep: _Sweep, stand_ins: Mapping[Instruction, Instruction]) -> _Sweep:
+    """Puts the loops and branches that keep residuals in the place of those that do not."""
+    new: dict[Instruction, Instruction] = {}
+    forward = []
+    for old in sweep.forward:
+        stand_in = stand_ins.get(old, old)
+        stand_in.source = old.source
+        made = upstream([stand_in], new.__contains__).inside
+        substitute(made, new)
+        new[old] = new[stand_in]
+        forward += [new[x] for x in made]
+    substitute(sweep.backward, new)
+    return _Sweep(
+        forward,
+        [new.get(x, x) for x in sweep.results],
+        [new[x] for x in sweep.backward],
+        {number: new.get(x, x) for number, x in sweep.cotangents.items()},
+    )
+
+
+def _varied(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
+    """The values that depend smoothly on the wanted parameters."""
+    varied = {x for x, is_wanted in zip(function.parameters, wanted) if is_wanted}
+    for x in function.instructions:
+        if x.name != _STOP and not varied.isdisjoint(x.operands):
+            if any(leaf.type.kind in Kind.INEXACT for leaf in x.shape.leaves()):
+                varied.add(x)
+    return varied
+
+
+def _pulled_back(
+    x: Instruction, cotangent: Cotangent, varied: set[Instruction]
+) -> tuple[Sequence[Cotangent], Instruction]:
+    """The operands' cotangents, and what must run in place of `x` for them to be computed."""
+    if x.op is tuple_:
+        return cotangent, x
+    if x.op is get_tuple_element:
+        count = len(x.operands[0].shape.elements)
+        return [[cotangent if n == x["index"] else None for n in range(count)]], x
+    if x.op is while_:
+        return _through_loop(x, cotangent, [o in varied for o in members(x.operands[0])])
+    if x.op is conditional and all(isinstance(branch, Branch) for branch in x.called):
+        return _through_branches(x, cotangent, [o in varied for o in members(x.operands[1])])
+    shares = x.op.gradient(x, _dense(cotangent, x.shape), [o in varied for o in x.operands])
+    return [_nested(share) for share in shares], x
+
+
+def _through_loop(
+    loop: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
+) -> tuple[list[Cotangent], Instruction]:
+    """A forward scan stacks the residuals of each step, and one in the other direction reads them."""
+    if not isinstance(loop["body"], ScanBody):
+        raise UnimplementedError(
+            f"{loop.source or loop.label}: a while_loop has no gradient, since its number of trips "
+            "is unknown; use scan, or stop_gradient on its result"
+        )
+    scan: Scan = loop["body"].scan
+    step, operands = scan.step, members(loop.operands[0])[: len(scan.step.parameters)]
+    given = scan.results(cotangent)
+    seeds, sweep = _swept_step(scan, wanted, given)
+
+    carries, slices, fixed = scan.parts(range(len(operands)))
+    invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + slices])
+    kept = sweep.residuals([*invariant, *(step.parameters[n] for n in slices)])
+    keeping = extracted(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
+    forward = replace(scan, step=keeping)(operands)
+    stacks = scan.results(members(forward))[len(sweep.results) :]
+
+    # Each of these maps what the backward step reads to the operand that supplies it.
+    carried = {seeds[n]: _dense(given[n], seeds[n].shape) for n in carries if n in seeds}
+    summed = {n: placeholder(operands[n].shape) for n in fixed if n in sweep.cotangents}
+    carried |= {total: full_like(total, 0) for total in summed.values()}
+    rows = {seeds[n]: given[n] for n in seeds if n >= scan.carries} | dict(zip(kept, stacks))
+    rows |= {step.parameters[n]: operands[n] for n in slices}
+    inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
+    results = {n: _dense(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
+    results |= {n: total + sweep.cotangents[n] for n, total in summed.items()}
+    results |= {n: sweep.cotangents[n] for n in slices if n in sweep.cotangents}
+    pullback = extracted(f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects)
+    backward = Scan(pullback, len(carried), len(rows), scan.length, not scan.reverse)
+    shares = dict(zip(results, backward.results(members(backward([*inputs.values()])))))
+    return [[shares.get(n) for n in range(len(cotangent))]], forward
+
+
+def _swept_step(
+    scan: Scan, wanted: Sequence[bool], given: Sequence[Cotangent]
+) -> tuple[dict[int, Instruction], _Sweep]:
+    """The sweep of one step, with a seed for each result whose cotangent can ever be non-zero."""
+    step, results = scan.step, members(scan.step.root)
+    wanted = list(wanted[: len(step.parameters)])
+    while True:  # a carry that starts as a constant may come to depend on what is wanted
+        varied = _varied(step, wanted)
+        joining = [n for n in range(scan.carries) if results[n] in varied and not wanted[n]]
+        if not joining:
+            break
+        wanted = [is_wanted or n in joining for n, is_wanted in enumerate(wanted)]
+    live = {n for n, x in enumerate(given) if x is not None and (n >= scan.carries or wanted[n])}
+    while True:  # and one that nobody reads at the end may feed one that is read
+        seeds = {n: placeholder(results[n].shape) for n in sorted(live)}
+        sweep = _swept(step, wanted, seeds)
+        reached = {n for n in sweep.cotangents if n < scan.carries}
+        if reached <= live:
+            return seeds, sweep
+        live |= reached
+
+
+def _invariant(body: Sequence[Instruction], changing: Sequence[Instruction]) -> list[Instruction]:
+    """The instructions of a loop body that give the same value on every trip."""
+    moving = set(changing)
+    for x in body:
+        if x.has_effect or not moving.isdisjoint(x.operands):
+            moving.add(x)
+    return [x for x in body if x not in moving]
+
+
+def _through_branches(
+    choice: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
+) -> tuple[list[Cotangent], Instruction]:
+    """Each forward branch also returns its residuals, and zeros for those of the other."""
+    predicate, operands = choice.operands[0], members(choice.operands[1])
+    functions = [branch.function for branch in choice.called if isinstance(branch, Branch)]
+    seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if x is not None}
+    sweeps = [_swept(function, wanted, seeds) for function in functions]
+    kept = [sweep.residuals(f.parameters) for f, sweep in zip(functions, sweeps)]
+    reached = sorted({n for sweep in sweeps for n in sweep.cotangents})
+    keeping, pullbacks = [], []
+    for f, sweep, own in zip(functions, sweeps, kept):
+        given = [x if group is own else full_like(x, 0) for group in kept for x in group]
+        keeping.append(extracted(f.name, f.parameters, [*sweep.results, *given], sweep.forward))
+        taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
+        inputs = [*f.parameters, *seeds.values(), *taken]
+        results = [_dense(sweep.cotangents.get(n), operands[n].shape) for n in reached]
+        pullbacks.append(extracted(f"{f.name}_pullback", inputs, results, sweep.effects))
+    forward = branched(predicate, keeping, operands)
+    arguments = [*operands, *(cotangent[n] for n in seeds), *members(forward)[len(cotangent) :]]
+    shares = dict(zip(reached, members(branched(predicate, pullbacks, arguments))))
+    return [None, [shares.get(n) for n in range(len(operands))], None], forward
+
+
+def _sum(a: Cotangent, b: Cotangent) -> Cotangent:
+    if a is None or b is None:
+        return b if a is None else a
+    return list(map(_sum, a, b)) if isinstance(a, list) else a + b
+
+
+def _leaves(cotangent: Cotangent) -> list[Instruction]:
+    if isinstance(cotangent, list):
+        return [leaf for member in cotangent for leaf in _leaves(member)]
+    return [] if cotangent is None else [cotangent]
+
+
+def _is_zero(cotangent: Cotangent) -> bool:
+    return not _leaves(cotangent)
+
+
+def _dense(cotangent: Cotangent, shape: Shape) -> Instruction:
+    if isinstance(cotangent, list):
+        return tuple_(*map(_dense, cotangent, shape.elements))
+    return full(shape, 0) if cotangent is None else cotangent
+
+
+def _nested(x: Instruction | None) -> Cotangent:
+    return [_nested(m) for m in members(x)] if x is not None and x.shape.is_tuple else x
+
+
+def _labelled(instructions: list[Instruction], source: Source | None) -> list[Instruction]:
+    for x in instructions:
+        x.source = x.source or source
+    return instructions

@@ -1,0 +1,381 @@
+"""The array that stands for a value while a function is traced, and its way into NumPy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from compiler.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ReplicaError,
+    UnimplementedError,
+)
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import ElementType
+from replica.frontend.registry import Function, Implementation, implementation_of
+from replica.frontend.scope import active_scope, current_scope, refusal, user_source
+
+Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
+
+_PYTHON_NUMBERS = (int, float, complex)
+_NARROW, _WIDE = ("float32", "complex64"), ("float64", "complex128")
+
+
+@dataclass
+class View:
+    """How a slice, transpose or reshape shares its elements with the array that it came from."""
+
+    base: Traced
+    read: Callable[[Traced], Traced]  # from the base
+    write: Callable[[Traced, Traced], Traced]  # the base, once the view holds a new value
+    is_contiguous: bool
+    seen: Instruction  # what the base held when the view was last read
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def operate(*operands: Any) -> Any:
+        if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
+            return NotImplemented
+        result = call(f"np.{ufunc.__name__}", *(operands[::-1] if reflected else operands))
+        if isinstance(result, Traced) and result.dtype != bool:
+            result.is_weak = all(map(is_weak, operands))  # as Python's own arithmetic would be
+        return result
+
+    return operate
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    plain = _operator(ufunc)
+
+    def in_place(self: Traced, other: Any) -> Any:
+        # NumPy hands out immutable scalars where this class has arrays of rank 0.
+        return ufunc(self, other, out=self) if self.ndim else plain(self, other)
+
+    return plain, _operator(ufunc, reflected=True), in_place
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments, **keywords: call(f"np.{name}", self, *arguments, **keywords)
+
+
+class Traced:
+    """An array whose shape and dtype are known, and whose values exist only when the program runs.
+
+    It behaves as `np.ndarray` does. One that `is_weak` stands for a Python number, and takes on
+    the precision of the arrays that it meets.
+    """
+
+    __slots__ = ("_instruction", "_scope", "is_weak", "view")
+
+    def __init__(self, instruction: Instruction, *, is_weak: bool = False) -> None:
+        self._scope = current_scope()
+        self._scope.record([instruction])
+        self._instruction = instruction
+        self.is_weak = is_weak
+        self.view: View | None = None
+
+    @property
+    def instruction(self) -> Instruction:
+        """What computes the array's present contents."""
+        if not self._scope.is_open or self._scope.outermost is not current_scope().outermost:
+            raise refusal(
+                f"{self!r} is used outside the function that was traced to make it; "
+                "return it from that function instead of keeping it in an outer variable",
+                FailedPreconditionError,
+            )
+        if self.view and self.view.seen is not self.view.base.instruction:
+            self._instruction = self.view.read(self.view.base).instruction
+            self.view.seen = self.view.base.instruction
+        return self._instruction
+
+    def assign(self, value: Traced) -> None:
+        """Replaces the contents, and through a view those of its base."""
+        if self.view:
+            base = self.view.base
+            base.assign(self.view.write(base, value))
+            self.view.seen = base.instruction
+        elif self._scope is not current_scope():
+            raise refusal(
+                "a loop body, branch or differentiated function cannot change an array from "
+                "outside it; pass the array in and return the new one, or change a .copy()"
+            )
+        self._instruction = value.instruction
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._instruction.shape.dims
+
+    @property
+    def element_type(self) -> ElementType:
+        return self._instruction.shape.type
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._instruction.shape.size
+
+    @property
+    def at(self) -> Updates:
+        """`x.at[index].set(value)` and its kin give an updated copy."""
+        return Updates(self)
+
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    device = "cpu"
+    T = property(_method("transpose"))
+    mT = property(_method("matrix_transpose"))
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+
+    def __repr__(self) -> str:
+        source = self._instruction.source
+        return f"Traced({self._instruction.shape}{f' from {source}' if source else ''})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")  # NumPy and Python probe for this error
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return call("indexing", self, key)
+
+    def __setitem__(self, key: Any, value: Tensor) -> None:
+        call("item assignment", self, key, value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        name = f"np.{ufunc.__name__}"
+        if method == "__call__":
+            return call(name, *inputs, **keywords)
+        implementation_of(name)
+        implementation = implementation_of(f"np.ufunc.{method}")
+        return _invoke(f"{name}.{method}", implementation, (ufunc, *inputs), keywords)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        module = function.__module__.replace("numpy", "np", 1)
+        return call(f"{module}.{function.__name__}", *arguments, **keywords)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise self._unknown(
+            "NumPy cannot read it",
+            "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
+            "np.array([traced, ...]) write replica.asarray(...). To assign into a NumPy array, "
+            "first wrap it in replica.asarray",
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise self._unknown(
+            "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
+            "use np.where or replica.cond to choose, replica.while_loop to loop, and & | ~ for logic",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise self._unknown(
+            "it cannot be a size, an axis, a range or an index into a list or NumPy array",
+            "for table[traced] write replica.asarray(table)[traced], loop with replica.while_loop, "
+            "and give sizes as Python constants or through static_argnums",
+        )
+
+    def item(self, *index: Any) -> NoReturn:
+        raise self._unknown(
+            "it cannot become a Python number",
+            "use .astype(...) and NumPy's functions rather than float(), int() and math, and return "
+            "it to see it. To assign into a NumPy array, first wrap that in replica.asarray",
+        )
+
+    __float__ = __int__ = __complex__ = tolist = item
+
+    def __format__(self, specification: str) -> str:
+        return self.item() if specification else repr(self)
+
+    def _unknown(self, so: str, advice: str) -> ReplicaError:
+        return refusal(f"{self!r} has no value until the program runs, so {so}; {advice}")
+
+    def astype(self, dtype: Any, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
+        return call("np.astype", self, dtype, copy=copy, casting=casting)
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
+        return call("np.reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return call("np.transpose", self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.ravel(order).copy()
+
+    def fill(self, value: Tensor) -> None:
+        self[...] = value
+
+    def sort(self, *arguments: Any, **keywords: Any) -> None:
+        self[...] = call("np.sort", self, *arguments, **keywords)
+
+    def __copy__(self, memo: Any = None) -> Tensor:
+        return Traced(self.instruction, is_weak=self.is_weak)
+
+    __deepcopy__ = __copy__
+
+    all, any, argmax, argmin = map(_method, ["all", "any", "argmax", "argmin"])
+    argsort, choose, clip, copy = map(_method, ["argsort", "choose", "clip", "copy"])
+    cumprod, cumsum, diagonal, dot = map(_method, ["cumprod", "cumsum", "diagonal", "dot"])
+    max, mean, min, nonzero, prod = map(_method, ["max", "mean", "min", "nonzero", "prod"])
+    ravel, repeat, round, squeeze = map(_method, ["ravel", "repeat", "round", "squeeze"])
+    std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
+    searchsorted, trace, var = map(_method, ["searchsorted", "trace", "var"])
+    conj = conjugate = _method("conjugate")
+    __round__ = _method("round")
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, reflected=True)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+
+
+def _update(ufunc: np.ufunc | None) -> Callable[[Updates, Tensor], Tensor]:
+    return lambda self, value: call(".at[]", self.array, self.key, value, ufunc)
+
+
+@dataclass(frozen=True, eq=False)
+class Updates:
+    """`x.at[key]`. Each method gives a new array; all but `set` apply a repeated index each time."""
+
+    array: Traced
+    key: Any = ...
+
+    def __getitem__(self, key: Any) -> Updates:
+        return Updates(self.array, key)
+
+    set, add, subtract = _update(None), _update(np.add), _update(np.subtract)
+    multiply, divide = _update(np.multiply), _update(np.divide)
+    min, max = _update(np.minimum), _update(np.maximum)
+
+
+def is_weak(x: Tensor) -> bool:
+    """Whether it is a Python number or stands for one. `np.float64` derives from `float`."""
+    return x.is_weak if isinstance(x, Traced) else type(x) in _PYTHON_NUMBERS
+
+
+def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Runs the traced implementation of a NumPy function."""
+    return _invoke(name, implementation_of(name), arguments, keywords)
+
+
+def located(function: Function) -> Function:
+    """Makes a function of the front end one call: its errors name it and the user's line."""
+    implementation = Implementation(function, gives_views=False)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if active_scope():
+            return _invoke(function.__name__, implementation, arguments, keywords)
+        try:
+            return function(*arguments, **keywords)
+        except (ValueError, TypeError) as error:
+            raise refusal(f"{function.__name__}: {error}") from error
+
+    return wrapper  # type: ignore[return-value]
+
+
+def _invoke(
+    name: str, implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    scope = current_scope()
+    if scope.call:  # one implementation is using another
+        return implementation.function(*arguments, **keywords)
+    source = scope.call = user_source(name)
+    try:
+        result = _as_numpy_would(implementation, arguments, keywords)
+    except ReplicaError as error:
+        raise type(error)(f"{source}: {name}: {error}") from None
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise InvalidArgumentError(f"{source}: {name}: {error}") from error
+    finally:
+        scope.call = None
+    if _was_widened(result, arguments) and name != "np.astype" and "dtype" not in keywords:
+        scope.warn_of_widening(
+            f"{name} of {', '.join(_dtypes(arguments))} gives {result.dtype} by NumPy's rules, "
+            "which doubles the time and memory of all that follows; convert the other operand "
+            "with .astype(np.float32), or this one with .astype(np.float64) if that is meant"
+        )
+    return result
+
+
+def _as_numpy_would(
+    implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
+    out = keywords.pop("out", None)
+    keywords.pop("device", None)  # NumPy has only one
+    if unknown := keywords.keys() - _keywords_of(implementation.function, keywords):
+        raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
+    result = implementation.function(*arguments, **keywords)
+    if out is not None:
+        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out)
+    if isinstance(result, Traced) and not implementation.gives_views:
+        return Traced(result.instruction)
+    return result
+
+
+def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters if given else {}
+    return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
+
+
+def _stored(result: Any, out: Any) -> Any:
+    if isinstance(out, tuple):
+        return tuple(x if to is None else _stored(x, to) for x, to in zip(result, out, strict=True))
+    if not isinstance(out, Traced):
+        raise InvalidArgumentError(
+            "a NumPy array cannot hold a traced result; write a = a + x for a += x, "
+            "or first wrap the array in replica.asarray"
+        )
+    out.assign(call("np.broadcast_to", result.astype(out.dtype, casting="same_kind"), out.shape))
+    return out
+
+
+def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
+    if not isinstance(result, Traced) or result.dtype.name not in _WIDE:
+        return False
+    return any(dtype in _NARROW for dtype in _dtypes(arguments))
+
+
+def _dtypes(arguments: Sequence[Any]) -> Iterator[str]:
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from _dtypes(argument)
+        elif isinstance(argument, Traced | np.ndarray | np.generic) and not is_weak(argument):
+            yield argument.dtype.name

@@ -1,0 +1,172 @@
+"""What replicas compute together. Each function takes an array or a nested container of them.
+
+`groups` divides the replicas into lists that each communicate among themselves.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from compiler.ops import collectives as ops
+from compiler.ops import replica_ids
+from compiler.ops.elementwise import PerElement, add, maximum, minimum
+from compiler.ops.movement import resized
+from compiler.ops.reduction import reducer
+from replica.frontend.array import Tensor, Traced, is_weak, located
+from replica.frontend.operands import along_one, apply, traced
+from replica.frontend.scope import current_scope
+from replica.frontend.trees import Tree, tree_map
+
+Groups: TypeAlias = Iterable[Iterable[int]] | None
+
+
+def replica_count() -> int:
+    """How many replicas run the function being traced. Under `jit` there is one."""
+    return current_scope("replica_count").replicas
+
+
+def replica_id() -> Tensor:
+    """The number of the replica that runs this: an int32 that promotes as a Python integer does."""
+    current_scope("replica_id")
+    return Traced(apply(replica_ids.replica_id).astype(np.int32).instruction, is_weak=True)
+
+
+@located
+def psum(tree: Tree, *, groups: Groups = None) -> Tree:
+    """The sum over the replicas, with the same bits on each. Bools are counted."""
+    return _all_reduce("psum", add, tree_map(_countable, tree), groups)
+
+
+@located
+def pmean(tree: Tree, *, groups: Groups = None) -> Tree:
+    """The mean over the replicas."""
+    members = _groups("pmean", groups)
+    return tree_map(lambda total: total / _size(members), psum(tree, groups=members or None))
+
+
+@located
+def pmax(tree: Tree, *, groups: Groups = None) -> Tree:
+    """The elementwise maximum over the replicas."""
+    return _all_reduce("pmax", maximum, tree, groups)
+
+
+@located
+def pmin(tree: Tree, *, groups: Groups = None) -> Tree:
+    """The elementwise minimum over the replicas."""
+    return _all_reduce("pmin", minimum, tree, groups)
+
+
+def _countable(x: Tensor) -> Tensor:
+    return x.astype(np.int64) if isinstance(x, Traced) and x.dtype == bool else x
+
+
+def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
+    """One exchange for all the leaves of each type."""
+    members = _groups(name, groups)
+    leaves, structure = optree.tree_flatten(tree)
+    operands = [traced(leaf).instruction for leaf in leaves]
+    for type in dict.fromkeys(x.shape.type for x in operands):
+        numbers = [n for n, x in enumerate(operands) if x.shape.type is type]
+        totals = ops.all_reduce(
+            *(operands[n] for n in numbers), to_apply=reducer(op, type), replica_groups=members
+        )
+        for n, total in zip(numbers, ops.results_of(totals)):
+            leaves[n] = Traced(total, is_weak=is_weak(leaves[n]))
+    return structure.unflatten(leaves)
+
+
+@located
+def all_gather(tree: Tree, *, axis: int = 0, tiled: bool = False, groups: Groups = None) -> Tree:
+    """Every replica's array, stacked along a new axis or, if `tiled`, joined along an old one."""
+    members = _groups("all_gather", groups)
+
+    def gathered(leaf: Tensor) -> Tensor:
+        x, along = along_one(leaf if tiled else np.expand_dims(traced(leaf), axis), axis)
+        shape = Shape(x.dtype, resized(x.shape, along, x.shape[along] * _size(members)))
+        return _along(ops.all_gather, x, along, members, shape=shape)
+
+    return tree_map(gathered, tree)
+
+
+@located
+def reduce_scatter(tree: Tree, *, axis: int = 0, groups: Groups = None) -> Tree:
+    """The sum over the replicas, cut along `axis` into equal blocks. Replica r keeps block r."""
+    members = _groups("reduce_scatter", groups)
+
+    def scattered(leaf: Tensor) -> Tensor:
+        x, along = along_one(_countable(traced(leaf)), axis)
+        shape = Shape(x.dtype, resized(x.shape, along, _block_length(x, along, members)))
+        combine = reducer(add, x.element_type)
+        return _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
+
+    return tree_map(scattered, tree)
+
+
+@located
+def all_to_all(
+    tree: Tree, split_axis: int = 0, concat_axis: int = 0, *, groups: Groups = None
+) -> Tree:
+    """Cuts `split_axis` into equal blocks. Replica r joins everyone's block r along `concat_axis`."""
+    members = _groups("all_to_all", groups)
+
+    def exchanged(leaf: Tensor) -> Tensor:
+        (x, split), (_, joined) = along_one(leaf, split_axis), along_one(leaf, concat_axis)
+        count, length = _size(members), _block_length(x, split, members)
+        blocks = np.moveaxis(x.reshape(resized(x.shape, split, count, length)), split, 0)
+        block = blocks.shape[1:]
+        received = np.moveaxis(_along(ops.all_to_all, blocks, 0, members), 0, joined)
+        return received.reshape(resized(block, joined, count * block[joined]))
+
+    return tree_map(exchanged, tree)
+
+
+@located
+def ppermute(tree: Tree, pairs: Iterable[tuple[int, int]]) -> Tree:
+    """Sends the value along each (source, target) pair. A replica with no source gets zeros."""
+    count, routes = current_scope("ppermute").replicas, _as_lists(pairs)
+    if not all(0 <= end < count for pair in routes for end in pair):
+        raise InvalidArgumentError(f"the pairs must name replicas in [0, {count}), got {routes}")
+    return tree_map(
+        functools.partial(apply, ops.collective_permute, source_target_pairs=routes), tree
+    )
+
+
+def _along(op: Callable[..., Any], x: Tensor, axis: int, members: Any, **attributes: Any) -> Tensor:
+    everybody = (tuple(range(replica_count())),)
+    return apply(op, x, dimensions=(axis,), replica_groups=members or everybody, **attributes)
+
+
+def _groups(user: str, groups: Groups) -> tuple[tuple[int, ...], ...]:
+    count = current_scope(user).replicas
+    members = () if groups is None else _as_lists(groups)
+    if groups is not None and sorted(r for group in members for r in group) != list(range(count)):
+        raise InvalidArgumentError(
+            f"the groups must hold each of {count} replicas once, got {members}"
+        )
+    return members
+
+
+def _as_lists(lists: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(map(int, items)) for items in lists)
+
+
+def _size(members: Sequence[Sequence[int]]) -> int:
+    if len(set(map(len, members))) > 1:
+        raise InvalidArgumentError(f"the groups must be of equal size, got {members}")
+    return len(members[0]) if members else replica_count()
+
+
+def _block_length(x: Tensor, axis: int, members: Sequence[Sequence[int]]) -> int:
+    length: int = x.shape[axis]
+    if length % _size(members):
+        raise InvalidArgumentError(
+            f"axis {axis} of {x.shape} does not divide among {_size(members)} replicas; pad it"
+        )
+    return length // _size(members)

@@ -1,0 +1,216 @@
+"""Loops and branches that run inside the compiled program."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from compiler.autodiff.splicing import extracted, inlined, placeholder
+from compiler.autodiff.structured import Scan, branched
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.types import PRED, S32
+from compiler.ops.control import while_
+from compiler.ops.elementwise import converted
+from compiler.ops.structure import full, members, parameter, tuple_
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.jit import jit
+from replica.frontend.operands import traced
+from replica.frontend.scope import active_scope, current_scope, refusal
+from replica.frontend.tracing import (
+    ArrayType,
+    Trace,
+    arrays_of,
+    instructions_of,
+    trace_within,
+    types_of,
+)
+from replica.frontend.trees import Tree, leaf_name
+
+
+def while_loop(
+    condition: Callable[[Tree], Tensor], body: Callable[[Tree], Tree], state: Tree
+) -> Tree:
+    """`while condition(state): state = body(state)`, and then the state.
+
+    The state keeps its structure, shapes and dtypes. The loop has no gradient; `scan` has.
+    """
+    if not active_scope():
+        return jit(lambda state: while_loop(condition, body, state))(state)
+    step, types = _settled("while_loop", "state", lambda state: (body(state), None), state)
+    structure = optree.tree_structure(state)
+    test = trace_within(
+        lambda x: _predicate("while_loop", condition(x)), structure.unflatten(types)
+    )
+    start = tuple_(*_as_types(instructions_of(state), types), *step.captured, *test.captured)
+    whole = parameter(number=0, shape=start.shape)
+    values, count = members(whole), len(types)
+    asked = inlined(test.computation, values[:count] + values[count + len(step.captured) :])
+    stepped = inlined(step.computation, values[: count + len(step.captured)])
+    root = tuple_(*_as_types(stepped.results, types), *values[count:])
+    loop = while_(
+        start,
+        condition=Computation("condition", [whole], asked.results[0], asked.instructions),
+        body=Computation("body", [whole], root, stepped.instructions),
+    )
+    return structure.unflatten(arrays_of(_recorded(loop)[:count], types))
+
+
+def scan(
+    step: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    carry: Tree,
+    xs: Tree = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Tree, Tree]:
+    """`for x in xs: carry, y = step(carry, x)`, and then the carry and the stacked `y`s.
+
+    Every array in `xs` is cut along its first axis. Without `xs`, give `length`. With `reverse`,
+    the rows are visited from last to first, and each `y` stays in the row of its `x`.
+    """
+    if not active_scope():
+        return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
+    sliced, row_structure = types_of(xs, "xs")
+    length = _length(sliced, row_structure, length)
+    row = row_structure.unflatten(x.shape.with_dims(x.shape.dims[1:]) for x in sliced)
+    body, types = _settled("scan", "carry", step, carry, row)
+    start = _as_types(instructions_of(carry), types)
+    outputs = [
+        ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in body.types[len(types) :]
+    ]
+    if length == 0:
+        results = [*start, *(full(y.shape, 0) for y in outputs)]
+    else:
+        function = _adapted(body, [*types, *body.types[len(types) :]], body.captured)
+        loop = Scan(function, len(types), len(sliced), length, bool(reverse))
+        results = loop.results(_recorded(loop([*start, *instructions_of(xs), *body.captured])))
+    carry, ys = body.structure.unflatten(arrays_of(results, [*types, *outputs]))
+    return carry, ys
+
+
+def cond(
+    predicate: Tensor, if_true: Callable[..., Tree], if_false: Callable[..., Tree], *operands: Tree
+) -> Tree:
+    """`if_true(*operands) if predicate else if_false(*operands)`. Only that branch runs."""
+    if not active_scope():
+        return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
+            predicate, *operands
+        )
+    chosen = _predicate("cond", predicate).instruction
+    first, second = branches = [trace_within(branch, *operands) for branch in (if_true, if_false)]
+    if first.structure != second.structure:
+        raise refusal(
+            "cond: the branches must return the same structure, "
+            f"got {_sketch(first.structure)} and {_sketch(second.structure)}"
+        )
+    types = []
+    for number, (a, b) in enumerate(zip(first.types, second.types)):
+        if (joined := _joined(a, b)) is None:
+            raise refusal(
+                f"cond: {leaf_name('result', first.structure, number)} is {a.shape} in one branch "
+                f"and {b.shape} in the other; make them agree with astype or broadcast_to"
+            )
+        types.append(joined)
+    captured = list(dict.fromkeys(first.captured + second.captured))
+    functions = [_adapted(branch, types, captured) for branch in branches]
+    choice = branched(chosen, functions, [*instructions_of(operands), *captured])
+    return first.structure.unflatten(arrays_of(_recorded(choice), types))
+
+
+def _settled(
+    loop: str, name: str, step: Callable[..., Any], state: Tree, *others: Tree
+) -> tuple[Trace, list[ArrayType]]:
+    """A loop's step and the types of its state, in which Python numbers become what they meet."""
+
+    def paired(*arguments: Tree) -> tuple[Tree, Tree]:
+        result = step(*arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise refusal(f"scan: the step must return (carry, output), got {result!r}")
+        return result[0], result[1]
+
+    paired.__name__ = getattr(step, "__name__", "step")
+    types, structure = types_of(state, name)
+    while True:
+        body = trace_within(paired, structure.unflatten(types), *others)
+        if (returned := body.structure.child(0)) != structure:
+            raise refusal(
+                f"{loop}: the {name} must keep its structure, "
+                f"but {_sketch(structure)} became {_sketch(returned)}"
+            )
+        settled = []
+        for number, (before, after) in enumerate(zip(types, body.types)):
+            if (joined := _joined(before, after)) is None:
+                raise refusal(
+                    f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
+                    f"{before.shape} became {after.shape}; start it so, or convert it with astype"
+                )
+            settled.append(joined)
+        if settled == types:
+            return body, types
+        types = settled
+
+
+def _joined(a: ArrayType, b: ArrayType) -> ArrayType | None:
+    """The type that can hold both without changing a dtype that the user chose, if there is one."""
+    if a.shape.dims != b.shape.dims:
+        return None
+    dtype = np.result_type(
+        *(x.shape.dtype.type().item() if x.is_weak else x.shape.dtype for x in (a, b))
+    )
+    if any(not x.is_weak and x.shape.dtype != dtype for x in (a, b)):
+        return None
+    return ArrayType(a.shape.with_type(dtype), a.is_weak and b.is_weak)
+
+
+def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
+    return [converted(x, type.shape.type) for x, type in zip(values, types, strict=True)]
+
+
+def _adapted(
+    function: Trace, types: Sequence[ArrayType], captured: Sequence[Instruction]
+) -> Computation:
+    """The function with results of these types, and parameters for all of these captured values."""
+    shapes = function.computation.program_shape.parameters
+    own = [placeholder(shape) for shape in shapes[: len(shapes) - len(function.captured)]]
+    outer = {x: placeholder(x.shape) for x in captured}
+    body = inlined(function.computation, [*own, *(outer[x] for x in function.captured)])
+    results = _as_types(body.results, types)
+    return extracted(function.computation.name, [*own, *outer.values()], results, body.instructions)
+
+
+def _recorded(control: Instruction) -> list[Instruction]:
+    """Its results. It runs for its effects even if there are none."""
+    current_scope().record([control])
+    return members(control)
+
+
+def _predicate(user: str, value: Tensor) -> Traced:
+    predicate: Traced = traced(value)
+    if predicate.size != 1:
+        raise refusal(
+            f"{user}: the condition must be one value, got {predicate.instruction.shape}; "
+            "reduce it with np.any or np.all, or choose element by element with np.where"
+        )
+    return Traced(converted(predicate.reshape(()).instruction, PRED))
+
+
+def _length(sliced: Sequence[ArrayType], structure: optree.PyTreeSpec, length: int | None) -> int:
+    known = None if length is None else ("length", operator.index(length))
+    for number, (shape, _) in enumerate(sliced):
+        name = leaf_name("xs", structure, number)
+        if not shape.dims:
+            raise refusal(f"scan: {name} is {shape}, and has no first axis to loop over")
+        known = known or (f"the length of {name}", shape.dims[0])
+        if shape.dims[0] != known[1]:
+            raise refusal(f"scan: {name} has {shape.dims[0]} rows, but {known[0]} is {known[1]}")
+    if known is None or not 0 <= known[1] <= S32.highest:
+        raise refusal(f"scan: give xs, or a length from 0 to {S32.highest}; got {length}")
+    return known[1]
+
+
+def _sketch(structure: optree.PyTreeSpec) -> str:
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")

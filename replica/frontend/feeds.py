@@ -1,0 +1,59 @@
+"""The replica's queues from and to the host, inside a traced function.
+
+The host sees nested tuples: a list is a tuple, and a dict the tuple of its values by sorted key.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import flatten, unflatten
+from compiler.ops import feeds as ops
+from compiler.ops.control import after_all
+from compiler.ops.structure import members
+from replica.frontend.array import Traced, located
+from replica.frontend.scope import Scope, current_scope
+from replica.frontend.tracing import instructions_of, packed, unpacked
+from replica.frontend.trees import Tree
+
+
+@located
+def infeed(shapes: Tree) -> Tree:
+    """The next value of this replica's infeed queue. `shapes` is a `Shape` or a container of them."""
+    scope = current_scope("infeed")
+    leaves, structure = optree.tree_flatten(shapes)
+    if not all(isinstance(leaf, Shape) for leaf in leaves):
+        raise InvalidArgumentError(
+            f"expected replica.Shape(dtype, dims) for each array, got {shapes!r}"
+        )
+    expected = Shape.tuple_of(_as_tuples(structure, leaves), Shape.token())
+    data, scope.token = members(ops.infeed(_latest_token(scope), shape=expected))
+    scope.record([scope.token])
+    arrays = map(Traced, flatten(unpacked(data)))
+    return structure.unflatten(unflatten(leaf, arrays) for leaf in leaves)
+
+
+@located
+def outfeed(tree: Tree) -> None:
+    """Appends a value to this replica's outfeed queue."""
+    scope, leaves = current_scope("outfeed"), instructions_of(tree)
+    shape = _as_tuples(optree.tree_structure(tree), [x.shape for x in leaves])
+    scope.token = ops.outfeed(packed(unflatten(shape, leaves)), _latest_token(scope))
+    scope.record([scope.token])
+
+
+def _as_tuples(structure: optree.PyTreeSpec, leaves: list[Shape]) -> Shape:
+    def joined(kind: Any, metadata: Any, children: tuple[Shape, ...]) -> Shape:
+        return Shape.tuple_of(*children)
+
+    shape: Shape = structure.walk(leaves, joined)
+    return shape
+
+
+def _latest_token(scope: Scope) -> Instruction:
+    return scope.token or after_all()

@@ -1,0 +1,147 @@
+"""Elementwise functions that are not ufuncs: conversion, selection, rounding and comparison."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.ops import elementwise as ops
+from replica.frontend.array import Tensor
+from replica.frontend.operands import (
+    apply,
+    broadcast_together,
+    inexact,
+    promoted,
+    result_type,
+    traced,
+)
+from replica.frontend.registry import implements
+
+implements("np.result_type")(result_type)
+implements("np.can_cast")(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
+implements("np.iscomplexobj")(lambda x: x.dtype.kind == "c")
+implements("np.isrealobj")(lambda x: x.dtype.kind != "c")
+implements("np.iscomplex")(lambda x: x.imag != 0)
+implements("np.isreal")(lambda x: x.imag == 0)
+implements("np.isposinf")(lambda x: x == np.inf)
+implements("np.isneginf")(lambda x: x == -np.inf)
+implements("np.fix")(lambda x: np.trunc(x))
+implements("np.copy")(lambda a, order="K", subok=False: a)
+
+
+@implements("np.astype")
+def astype(x: Tensor, dtype: Any, *, copy: bool = True, casting: Any = "unsafe") -> Tensor:
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise InvalidArgumentError(
+            f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
+        )
+    return traced(x, dtype)
+
+
+@implements("np.real")
+def real(val: Tensor) -> Tensor:
+    return apply(ops.real, val) if val.dtype.kind == "c" else val
+
+
+@implements("np.imag")
+def imag(val: Tensor) -> Tensor:
+    return apply(ops.imag, val) if val.dtype.kind == "c" else np.zeros_like(val)
+
+
+@implements("np.angle")
+def angle(z: Tensor, deg: bool = False) -> Tensor:
+    radians = np.arctan2(z.imag, z.real)
+    return np.degrees(radians) if deg else radians
+
+
+@implements("np.where")
+def where(condition: Tensor, *choices: Tensor) -> Tensor:
+    if len(choices) != 2:
+        raise UnimplementedError(
+            "with one argument, the shape of its result depends on the values; "
+            "write np.where(condition, x, y)"
+        )
+    return apply(ops.select, *broadcast_together(traced(condition, bool), *promoted(*choices)))
+
+
+@implements("np.select")
+def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Tensor = 0) -> Tensor:
+    *choices, result = promoted(*choicelist, default)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = np.where(condition, choice, result)
+    return result
+
+
+@implements("np.choose")
+def choose(a: Tensor, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
+    index = a % len(choices) if mode == "wrap" else np.clip(a, 0, len(choices) - 1)
+    return select([index == n for n in range(len(choices))], list(choices), False)
+
+
+@implements("np.clip")
+def clip(
+    a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
+) -> Tensor:
+    a, low, high = traced(a), a_min if min is None else min, a_max if max is None else max
+    if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+    raised = a if low is None else np.maximum(a, low)
+    return raised if high is None else np.minimum(raised, high)
+
+
+@implements("np.round", "np.around")
+def round_(a: Tensor, decimals: int = 0) -> Tensor:
+    if a.dtype.kind in "biu":
+        return a if decimals >= 0 else round_(a.astype(np.float64), decimals).astype(a.dtype)
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+
+
+@implements("np.nan_to_num")
+def nan_to_num(
+    x: Tensor, *, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
+) -> Tensor:
+    if x.dtype.kind == "c":
+        parts = (
+            nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
+        )
+        return apply(ops.complex_, *parts)
+    if not x.element_type.is_float:
+        return x
+    largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
+    values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return select([np.isnan(x), x == np.inf, x == -np.inf], [traced(v, x.dtype) for v in values], x)
+
+
+@implements("np.sinc")
+def sinc(x: Tensor) -> Tensor:
+    [x] = inexact(x)
+    angle = math.pi * np.where(x == 0, 1, x)
+    return np.where(x == 0, 1, np.sin(angle) / angle)
+
+
+@implements("np.isclose")
+def isclose(
+    a: Tensor, b: Tensor, rtol: Tensor = 1e-5, atol: Tensor = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    a, b = inexact(a, b)
+    close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements("np.allclose")
+def allclose(*arguments: Any, **keywords: Any) -> Tensor:
+    return np.all(isclose(*arguments, **keywords))
+
+
+@implements("np.array_equal")
+def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
+    a, b = traced(a1), traced(a2)
+    if a.shape != b.shape:
+        return traced(False)
+    return np.all((a == b) | np.isnan(a) & np.isnan(b) if equal_nan else a == b)

@@ -1,0 +1,257 @@
+"""Functions that join, split, repeat and pad arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.attributes import Padding
+from compiler.ops.movement import concatenated, pad, resized
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.operands import (
+    Axes,
+    along_one,
+    apply,
+    axes_of,
+    holds_traced,
+    integers,
+    on_axis,
+    promoted,
+    stretched,
+    traced,
+)
+from replica.frontend.registry import implements
+
+
+@implements("np.concatenate")
+def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+    parts = promoted(*arrays) if dtype is None else [traced(x, dtype) for x in arrays]
+    _, along = along_one(parts[0], axis)
+    parts = [x.ravel() for x in parts] if axis is None else parts
+    if len({(x.ndim, resized(x.shape, along)) for x in parts}) > 1:
+        shapes = " and ".join(str(shape) for shape in dict.fromkeys(x.shape for x in parts))
+        raise InvalidArgumentError(f"the shapes may differ only along axis {axis}, got {shapes}")
+    return Traced(concatenated([x.instruction for x in parts], along))
+
+
+@implements("np.stack")
+def stack(arrays: Sequence[Tensor], axis: int = 0, *, dtype: Any = None) -> Tensor:
+    parts = [traced(x) for x in arrays]
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+        raise InvalidArgumentError(
+            f"the shapes must be equal, got {' and '.join(map(str, shapes))}"
+        )
+    return concatenate([np.expand_dims(x, axis) for x in parts], axis, dtype=dtype)
+
+
+@implements("np.vstack")
+def vstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
+    return concatenate([np.atleast_2d(traced(x)) for x in tup], 0, dtype=dtype)
+
+
+@implements("np.hstack")
+def hstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
+    parts = [np.atleast_1d(traced(x)) for x in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
+
+
+@implements("np.dstack")
+def dstack(tup: Sequence[Tensor]) -> Tensor:
+    return concatenate([np.atleast_3d(traced(x)) for x in tup], 2)
+
+
+@implements("np.column_stack")
+def column_stack(tup: Sequence[Tensor]) -> Tensor:
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(traced, tup)], 1)
+
+
+@implements("np.block")
+def block(arrays: Any) -> Tensor:
+    def depth(x: Any) -> int:
+        return 1 + depth(x[0]) if isinstance(x, list) else 0
+
+    def rank(x: Any) -> int:
+        return max(map(rank, x)) if isinstance(x, list) else traced(x).ndim
+
+    def joined(x: Any) -> Tensor:
+        if isinstance(x, list):
+            return concatenate([joined(item) for item in x], -depth(x))
+        return traced(x)[(None,) * (ndim - rank(x))]
+
+    ndim = max(depth(arrays), rank(arrays))
+    return joined(arrays)
+
+
+@implements("np.append")
+def append(arr: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
+    return concatenate([traced(arr), traced(values)], axis)
+
+
+@implements("np.delete")
+def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
+    x, axis = along_one(arr, axis)
+    return x[on_axis(axis, np.delete(np.arange(x.shape[axis]), _constant(obj, "the places")))]
+
+
+@implements("np.insert")
+def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Tensor:
+    x, axis = along_one(arr, axis)
+    new, length = traced(values, x.dtype), x.shape[axis]
+    new = new[(None,) * (x.ndim - new.ndim)]
+    if np.ndim(_constant(obj, "the places")) == 0 and not isinstance(obj, slice):
+        new = np.moveaxis(new, 0, axis)
+    places = np.arange(length)[obj] if isinstance(obj, slice) else np.ravel(obj)
+    count = new.shape[axis] if places.size == 1 else places.size
+    order = np.insert(np.arange(length), places, length + np.arange(count))
+    return concatenate([x, stretched(new, resized(x.shape, axis, count))], axis)[
+        on_axis(axis, order)
+    ]
+
+
+def _constant(value: Any, what: str) -> Any:
+    if holds_traced(value):
+        raise InvalidArgumentError(f"{what} decide the result's shape, so they must be constants")
+    return value
+
+
+@implements("np.array_split")
+def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    x, axis = along_one(ary, axis)
+    pieces = np.array_split(np.arange(x.shape[axis]), _constant(indices_or_sections, "the cuts"))
+    return [x[on_axis(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
+
+
+@implements("np.split")
+def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    if np.ndim(indices_or_sections) == 0 and ary.shape[axis] % operator.index(indices_or_sections):
+        raise InvalidArgumentError(
+            f"axis {axis} of {ary.shape} does not divide into {indices_or_sections} equal parts; "
+            "np.array_split allows unequal ones"
+        )
+    return array_split(ary, indices_or_sections, axis)
+
+
+implements("np.vsplit")(lambda ary, cuts: split(ary, cuts, 0))
+implements("np.hsplit")(lambda ary, cuts: split(ary, cuts, min(ary.ndim - 1, 1)))
+implements("np.dsplit")(lambda ary, cuts: split(ary, cuts, 2))
+implements("np.unstack")(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
+
+
+@implements("np.tile")
+def tile(A: Tensor, reps: Any) -> Tensor:
+    x, counts = traced(A), integers(reps)
+    dims, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
+    spaced = x.reshape([size for n in dims for size in (1, n)])
+    repeated = stretched(spaced, [size for pair in zip(counts, dims) for size in pair])
+    return repeated.reshape([count * n for count, n in zip(counts, dims)])
+
+
+@implements("np.repeat")
+def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    x, axis = along_one(a, axis)
+    length = x.shape[axis]
+    if np.ndim(_constant(repeats, "the counts")):
+        return x[on_axis(axis, np.repeat(np.arange(length), repeats))]
+    repeated = stretched(np.expand_dims(x, axis + 1), resized(x.shape, axis, length, repeats))
+    return repeated.reshape(resized(x.shape, axis, length * repeats))
+
+
+@implements("np.resize")
+def resize(a: Tensor, new_shape: Any) -> Tensor:
+    size = int(np.prod(integers(new_shape)))
+    if not a.size:
+        return np.zeros_like(a, shape=new_shape)
+    return tile(a.ravel(), -(-size // a.size))[:size].reshape(new_shape)
+
+
+@implements("np.roll")
+def roll(a: Tensor, shift: Any, axis: Axes = None) -> Tensor:
+    x = traced(a)
+    if axis is None:
+        return roll(x.ravel(), shift, 0).reshape(x.shape)
+    shifts, axes = list(shift) if _is_several(shift) else [shift], integers(axis)
+    count = np.broadcast_shapes(len(shifts), len(axes))[0]
+    for n in range(count if x.size else 0):
+        x = _rolled(x, shifts[n % len(shifts)], axes_of(x, axes[n % len(axes)])[0])
+    return x
+
+
+def _is_several(value: Any) -> bool:
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
+
+
+def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
+    length = x.shape[axis]
+    if isinstance(shift, Traced):
+        start = length - shift.astype(np.int64) % length
+        return concatenate([x, x], axis)[on_axis(axis, slice(start, start + length))]
+    cut = -operator.index(shift) % length
+    return concatenate([x[on_axis(axis, slice(cut, None))], x[on_axis(axis, slice(cut))]], axis)
+
+
+@implements("np.pad")
+def pad_(
+    array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+) -> Tensor:
+    widths = np.broadcast_to(_constant(pad_width, "the widths"), (array.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise InvalidArgumentError(f"the widths must be integers from 0 up, got {pad_width}")
+    if mode not in _PAD_MODES:
+        raise UnimplementedError(f"the mode must be one of {', '.join(_PAD_MODES)}, got {mode!r}")
+    values = traced(constant_values, array.dtype)
+    if mode in ("constant", "empty") and not values.ndim:
+        return apply(pad, array, values, padding=tuple(Padding(*w) for w in widths.tolist()))
+    values = stretched(values, widths.shape)
+    for axis, width in enumerate(widths.tolist()):
+        borders = _borders(array, axis, width, mode) if mode != "constant" else values[axis]
+        before, after = (
+            stretched(b, resized(array.shape, axis, n)) for b, n in zip(borders, width)
+        )
+        array = concatenate([before, array, after], axis)
+    return array
+
+
+_PAD_STATISTICS: dict[str, Any] = {
+    "maximum": np.max,
+    "minimum": np.min,
+    "mean": np.mean,
+    "median": np.median,
+}
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty", *_PAD_STATISTICS)
+
+
+def _borders(x: Tensor, axis: int, width: Sequence[int], mode: Any) -> list[Tensor]:
+    """What goes before and after `x`, or something that broadcasts to it."""
+    if mode in _PAD_STATISTICS:
+        value = _PAD_STATISTICS[mode](x, axis, keepdims=True)
+        return [(np.rint(value) if x.dtype.kind in "iu" else value).astype(x.dtype)] * 2
+    length = x.shape[axis]
+    sources = np.pad(np.arange(length), width, mode)
+    return [
+        x[on_axis(axis, _as_slice(s))] for s in (sources[: width[0]], sources[width[0] + length :])
+    ]
+
+
+def _as_slice(places: Any) -> Any:
+    """A slice where one picks the same elements, or the only one, since it needs no gather."""
+    steps = set(np.diff(places).tolist())
+    if not places.size or steps <= {0}:
+        return slice(places[0], places[0] + 1) if places.size else slice(0)
+    if steps == {1}:
+        return slice(places[0], places[-1] + 1)
+    return slice(places[0], places[-1] - 1 if places[-1] else None, -1) if steps == {-1} else places
+
+
+@implements("np.lib.stride_tricks.sliding_window_view")
+def sliding_window_view(x: Tensor, window_shape: Any, axis: Axes = None) -> Tensor:
+    axes = range(x.ndim) if axis is None else [axes_of(x, d)[0] for d in integers(axis)]
+    for d, size in zip(axes, integers(window_shape), strict=True):
+        count = x.shape[d] - size + 1
+        if not 0 < count <= x.shape[d]:
+            raise InvalidArgumentError(f"a window of {size} does not fit axis {d} of {x.shape}")
+        x = np.moveaxis(x[on_axis(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1)
+    return x

@@ -1,0 +1,223 @@
+"""`np.linalg`. Where NumPy raises `LinAlgError` for the values, the result holds NaN or infinity."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Instruction
+from compiler.ops import linalg as ops
+from compiler.ops.linalg import decompositions
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.functions.reductions import with_kept
+from replica.frontend.functions.ufuncs import by_squaring
+from replica.frontend.operands import Axes, apply, axes_of, inexact, stretched, traced
+from replica.frontend.registry import implements
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _matrices(a: Tensor, *, square: bool = False) -> Tensor:
+    [x] = inexact(a)
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        kind = "square matrices" if square else "matrices"
+        raise InvalidArgumentError(f"expected {kind} in the last two axes, got the shape {x.shape}")
+    return x
+
+
+def _factors(decompose: Callable[..., Any], a: Tensor, **options: Any) -> list[Tensor]:
+    parts: tuple[Instruction, ...] = decompose(a.instruction, **options)
+    return [Traced(part) for part in parts]
+
+
+def _adjoint(x: Tensor) -> Tensor:
+    return x.mT.conj()
+
+
+implements("np.linalg.inv")(lambda a: apply(decompositions.inverse, _matrices(a, square=True)))
+implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
+implements("np.linalg.svdvals")(lambda x: apply(decompositions.singular_values, _matrices(x)))
+implements("np.linalg.eigvalsh")(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
+implements("np.linalg.eigvals")(lambda a: eig(a).eigenvalues)
+implements("np.linalg.diagonal")(lambda x, *, offset=0: x.diagonal(offset, -2, -1))
+implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: x.trace(offset, -2, -1, dtype))
+
+
+@implements("np.linalg.cholesky")
+def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
+    factor = apply(ops.cholesky, _matrices(a, square=True), lower=not upper)
+    return np.triu(factor) if upper else np.tril(factor)
+
+
+@implements("np.linalg.solve")
+def solve(a: Tensor, b: Tensor) -> Tensor:
+    a, b = inexact(_matrices(a, square=True), traced(b))
+    columns = b[:, None] if b.ndim == 1 else _matrices(b)
+    if columns.shape[-2] != a.shape[-1]:
+        raise InvalidArgumentError(
+            f"b must have a row for each of a's, got {a.shape} and {b.shape}"
+        )
+    batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
+    x = apply(decompositions.solve, *(stretched(m, batch + m.shape[-2:]) for m in (a, columns)))
+    return x[..., 0] if b.ndim == 1 else x
+
+
+@implements("np.linalg.slogdet")
+def slogdet(a: Tensor) -> SlogdetResult:
+    return SlogdetResult(*_factors(decompositions.slogdet, _matrices(a, square=True)))
+
+
+@implements("np.linalg.eigh")
+def eigh(a: Tensor, UPLO: str = "L") -> EigResult:
+    if UPLO.upper() not in ("L", "U"):
+        raise InvalidArgumentError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
+    lower = UPLO.upper() == "L"
+    return EigResult(*_factors(decompositions.eigh, _matrices(a, square=True), lower=lower))
+
+
+@implements("np.linalg.eig")
+def eig(a: Tensor) -> EigResult:
+    return EigResult(*_factors(decompositions.eig, _matrices(a, square=True)))
+
+
+@implements("np.linalg.qr")
+def qr(a: Tensor, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise InvalidArgumentError(f"the mode must be 'reduced', 'complete' or 'r', got {mode!r}")
+    result = QRResult(*_factors(decompositions.qr, _matrices(a), complete=mode == "complete"))
+    return result.R if mode == "r" else result
+
+
+@implements("np.linalg.svd")
+def svd(
+    a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    if not compute_uv:
+        return np.linalg.svdvals(a)
+    return SVDResult(*_factors(decompositions.svd, _matrices(a), full_matrices=full_matrices))
+
+
+def _rounding_level(a: Tensor) -> float:
+    """The share of the largest singular value below which one may be rounding error."""
+    return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+
+
+def _significant(values: Tensor, share: Tensor) -> Tensor:
+    return values > traced(share, values.dtype)[..., None] * values[..., :1]
+
+
+def _pseudo_inverse(a: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    u, s, vh = svd(a, full_matrices=False)
+    kept = _significant(s, share)
+    inverted = np.where(kept, 1 / np.where(kept, s, 1), 0)
+    return _adjoint(vh) @ (inverted[..., None] * _adjoint(u)), s
+
+
+@implements("np.linalg.pinv")
+def pinv(
+    a: Tensor, rcond: Tensor = None, hermitian: bool = False, *, rtol: Tensor = 1e-15
+) -> Tensor:
+    x, share = _matrices(a), rtol if rcond is None else rcond
+    return _pseudo_inverse(x, _rounding_level(x) if share is None else share)[0]
+
+
+@implements("np.linalg.lstsq")
+def lstsq(a: Tensor, b: Tensor, rcond: float | None = None) -> tuple[Tensor, ...]:
+    """The residuals are there for every tall matrix, even one of deficient rank."""
+    a, b = inexact(_matrices(a), traced(b))
+    share = _rounding_level(a) if rcond is None else rcond
+    inverse, values = _pseudo_inverse(a, share)
+    x = inverse @ b
+    residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0))
+    rank = _significant(values, share).sum(dtype=np.int32)
+    return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, values
+
+
+@implements("np.linalg.matrix_rank")
+def matrix_rank(
+    A: Tensor, tol: Tensor = None, hermitian: bool = False, *, rtol: Tensor = None
+) -> Tensor:
+    x = _matrices(np.atleast_2d(traced(A)))
+    values = np.linalg.svdvals(x)
+    if tol is not None:
+        return (values > traced(tol)[..., None]).sum(-1)
+    return _significant(values, _rounding_level(x) if rtol is None else rtol).sum(-1)
+
+
+@implements("np.linalg.matrix_power")
+def matrix_power(a: Tensor, n: int) -> Tensor:
+    shape, n = _matrices(a, square=True).shape, operator.index(n)
+    if n == 0:
+        return stretched(np.eye(shape[-1], dtype=a.dtype), shape)
+    return by_squaring(a if n > 0 else np.linalg.inv(a), abs(n), np.matmul)
+
+
+@implements("np.linalg.cond")
+def cond(x: Tensor, p: Any = None) -> Tensor:
+    if p in (None, 2, -2):
+        values = np.linalg.svdvals(x)
+        return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    return matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
+
+
+@implements("np.linalg.norm")
+def norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    axes = axes_of(x, axis)
+    if ord is None or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise InvalidArgumentError(f"ord={ord!r} needs one or two axes, got {axes} of {x.shape}")
+    return with_kept(matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord=ord), x, axes, keepdims)
+
+
+@implements("np.linalg.vector_norm")
+def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    if isinstance(ord, str):
+        raise InvalidArgumentError(f"vectors have no norm {ord!r}; give a number")
+    [x] = inexact(x)
+    size = x if ord == 2 and x.dtype.kind != "c" else abs(x)
+    if ord == np.inf:
+        return size.max(axis, keepdims=keepdims, initial=None if size.size else 0)
+    if ord == -np.inf:
+        return size.min(axis, keepdims=keepdims)
+    if ord == 0:
+        return (size != 0).sum(axis, size.dtype, keepdims=keepdims)
+    return (size ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
+
+
+@implements("np.linalg.matrix_norm")
+def matrix_norm(x: Tensor, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    x = _matrices(x)
+    if ord == "fro":
+        result = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        result = np.linalg.svdvals(x).sum(-1)
+    elif ord in (1, -1, 2, -2, np.inf, -np.inf):
+        sizes = np.linalg.svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
+        result = sizes.max(-1) if ord > 0 else sizes.min(-1)
+    else:
+        raise InvalidArgumentError(f"ord must be 'fro', 'nuc', or ±1, ±2 or ±inf, got {ord!r}")
+    return result[..., None, None] if keepdims else result

@@ -1,0 +1,159 @@
+"""Functions of sampled signals: differences, integrals, convolution and interpolation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
+from compiler.ops.convolution import convolution
+from compiler.ops.movement import resized
+from replica.frontend.array import Tensor
+from replica.frontend.operands import (
+    Axes,
+    along_one,
+    apply,
+    axes_of,
+    inexact,
+    on_axis,
+    promoted,
+    stretched,
+    traced,
+)
+from replica.frontend.registry import implements
+
+
+def _neighbours(x: Tensor, axis: int, distance: int = 1) -> tuple[Tensor, Tensor]:
+    return x[on_axis(axis, slice(-distance))], x[on_axis(axis, slice(distance, None))]
+
+
+@implements("np.diff")
+def diff(
+    a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
+) -> Tensor:
+    x, axis = along_one(a, axis)
+    if n < 0:
+        raise InvalidArgumentError(f"the order cannot be negative, got {n}")
+    if n:
+        parts = [traced(part) for part in (prepend, x, append) if part is not None]
+        edge = resized(x.shape, axis, 1)
+        x = np.concatenate([part if part.ndim else stretched(part, edge) for part in parts], axis)
+    for _ in range(n):
+        before, after = _neighbours(x, axis)
+        x = after != before if x.dtype == bool else after - before
+    return x
+
+
+@implements("np.ediff1d")
+def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tensor:
+    steps = diff(traced(ary).ravel())
+    parts = (part for part in (to_begin, steps, to_end) if part is not None)
+    return np.concatenate([traced(part, steps.dtype) for part in parts], None)
+
+
+@implements("np.gradient")
+def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None) -> Any:
+    [y] = inexact(f)
+    axes = axes_of(y, axis)
+    spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
+    slopes = tuple(_slope(y, d, spacing) for d, spacing in zip(axes, spacings, strict=True))
+    return slopes if len(slopes) > 1 else slopes[0]
+
+
+def _slope(y: Tensor, axis: int, spacing: Tensor) -> Tensor:
+    """One-sided at the ends, and between them the mean of both sides, weighted to second order."""
+    if y.shape[axis] < 2:
+        raise InvalidArgumentError(f"axis {axis} of {y.shape} needs at least 2 elements")
+    if np.ndim(spacing):
+        gaps = diff(traced(spacing, y.dtype)).reshape(-1, *[1] * (y.ndim - axis - 1))
+        slopes = diff(y, axis=axis) / gaps
+        left, right = _neighbours(slopes, axis)
+        inner = (left * gaps[1:] + right * gaps[:-1]) / (gaps[1:] + gaps[:-1])
+    else:
+        gap, (before, after) = traced(spacing, y.dtype), _neighbours(y, axis, 2)
+        slopes, inner = diff(y, axis=axis) / gap, (after - before) / (2 * gap)
+    first, last = slopes[on_axis(axis, slice(1))], slopes[on_axis(axis, slice(-1, None))]
+    return np.concatenate([first, inner, last], axis)
+
+
+@implements("np.trapezoid")
+def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> Tensor:
+    if x is not None:
+        dx = diff(x) if np.ndim(x) == 1 else np.moveaxis(diff(x, axis=axis), axis, -1)
+    y = np.moveaxis(traced(y), axis, -1)
+    return (dx * (y[..., 1:] + y[..., :-1]) / 2.0).sum(-1)
+
+
+@implements("np.unwrap")
+def unwrap(p: Tensor, *, axis: int = -1, period: float = 2 * np.pi) -> Tensor:
+    x, axis = along_one(inexact(p)[0], axis)
+    steps = diff(x, axis=axis)
+    turns = np.sign(steps) * np.ceil(abs(steps) / period - 0.5)
+    return x - period * np.cumulative_sum(turns, axis=axis, include_initial=True)
+
+
+_ONE_CHANNEL = ConvolutionDimensions(0, 1, (2,), 1, 0, (2,), 0, 1, (2,))
+
+
+@implements("np.convolve")
+def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
+    signal, kernel = sorted(_vectors(a, v), key=len, reverse=True)
+    return _slid(signal, kernel[::-1], mode)
+
+
+@implements("np.correlate")
+def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
+    a, v = _vectors(a, v)
+    v = v.conj().astype(v.dtype)
+    return _slid(a, v, mode) if len(a) >= len(v) else _slid(v, a, mode)[::-1]
+
+
+def _vectors(*arrays: Tensor) -> list[Tensor]:
+    vectors = [np.atleast_1d(x) for x in promoted(*map(traced, arrays))]
+    if any(x.ndim != 1 or not x.size for x in vectors):
+        shapes = " and ".join(str(x.shape) for x in vectors)
+        raise InvalidArgumentError(f"expected vectors with elements, got {shapes}; see nn.conv")
+    return vectors
+
+
+def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
+    size = len(kernel)
+    edges = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}
+    if mode not in edges:
+        raise InvalidArgumentError(f"the mode must be 'full', 'same' or 'valid', got {mode!r}")
+    window = (WindowDimension(size, 1, *edges[mode]),)
+    operands = signal[None, None], kernel[None, None]
+    return apply(convolution, *operands, window=window, dim_labels=_ONE_CHANNEL).ravel()
+
+
+@implements("np.interp")
+def interp(
+    x: Tensor, xp: Tensor, fp: Tensor, left: Tensor = None, right: Tensor = None, period: Any = None
+) -> Tensor:
+    x, xp = traced(x, np.float64), traced(xp, np.float64)
+    fp = traced(fp, np.result_type(traced(fp), np.float64))
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise InvalidArgumentError(
+            f"xp and fp must be equal vectors, got {xp.shape} and {fp.shape}"
+        )
+    if period is not None:
+        period, left, right = abs(period), None, None
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, (xp % period)[order], np.pad(fp[order], 1, "wrap")
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+    low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, max(len(xp) - 2, 0))
+    width = xp[low + 1] - xp[low]
+    inside = fp[low] + (x - xp[low]) * ((fp[low + 1] - fp[low]) / np.where(width == 0, 1, width))
+    ends = fp[0] if left is None else left, fp[-1] if right is None else right
+    return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
+
+
+@implements("np.polyval")
+def polyval(p: Tensor, x: Tensor) -> Tensor:
+    coefficients, x = promoted(traced(p), traced(x))
+    result = np.zeros_like(x)
+    for coefficient in coefficients:
+        result = result * x + coefficient
+    return result

@@ -1,0 +1,226 @@
+"""Means, spreads, quantiles and histograms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.functions.reductions import flattened
+from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
+from replica.frontend.registry import implements
+
+
+def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
+    if where is True:
+        return math.prod(x.shape[d] for d in axes_of(x, axis))
+    return stretched(where, x.shape).sum(axis, x.real.dtype, keepdims=keepdims)
+
+
+@implements("np.mean")
+def mean(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Tensor = True
+) -> Tensor:
+    x = inexact(a)[0] if dtype is None else traced(a, dtype)
+    total = widened(x).sum(axis, keepdims=keepdims, where=where)
+    return (total / _count(widened(x), axis, keepdims, where)).astype(x.dtype)
+
+
+@implements("np.var")
+def var(
+    a: Tensor,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Tensor = True,
+    mean: Tensor = None,
+    correction: float | None = None,
+) -> Tensor:
+    x = inexact(a)[0] if dtype is None else traced(a, dtype)
+    wide = widened(x)
+    centre = np.mean(wide, axis, keepdims=True, where=where) if mean is None else mean
+    deviation = wide - centre if where is True else np.where(where, wide - centre, 0)
+    total = (deviation * deviation.conj()).real.sum(axis, keepdims=keepdims)
+    freedom = _count(wide, axis, keepdims, where) - (ddof if correction is None else correction)
+    return (total / np.maximum(traced(freedom, total.dtype), 0)).astype(x.real.dtype)
+
+
+@implements("np.std")
+def std(*arguments: Any, **keywords: Any) -> Tensor:
+    return np.sqrt(var(*arguments, **keywords))
+
+
+def _skipping_nan(
+    statistic: Callable[..., Tensor],
+    a: Tensor,
+    *arguments: Any,
+    where: Tensor = True,
+    **keywords: Any,
+) -> Tensor:
+    return statistic(a, *arguments, where=~np.isnan(a) & where, **keywords)
+
+
+implements("np.nanmean")(functools.partial(_skipping_nan, mean))
+implements("np.nanvar")(functools.partial(_skipping_nan, var))
+implements("np.nanstd")(functools.partial(_skipping_nan, std))
+
+
+@implements("np.average")
+def average(
+    a: Tensor,
+    axis: Axes = None,
+    weights: Tensor = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    x, weights = inexact(inexact(a)[0], 1 if weights is None else weights)
+    axes = axes_of(x, axis)
+    if weights.ndim and weights.shape != x.shape:
+        if weights.shape != tuple(x.shape[d] for d in axes):
+            raise InvalidArgumentError(
+                f"weights of shape {weights.shape} do not fit {x.shape} at {axis}"
+            )
+        weights = np.moveaxis(
+            weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
+        )
+    total = stretched(weights, x.shape).sum(axis, keepdims=keepdims)
+    result = (x * weights).sum(axis, keepdims=keepdims) / total
+    return (result, total) if returned else result
+
+
+# Each gives the place to read among the sorted elements, from the exact one.
+_METHODS: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": lambda place: place,
+    "lower": np.floor,
+    "higher": np.ceil,
+    "nearest": np.rint,
+    "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2,
+}
+
+
+def _around(
+    a: Tensor, q: Tensor, axis: Axes, method: str, keepdims: bool, skip_nan: bool
+) -> list[Tensor]:
+    """The elements below and above each quantile, and its share of the way between them."""
+    axes = axes_of(a, axis)
+    rows = np.sort(flattened(a, axes), axis=0)
+    if not len(rows):
+        raise InvalidArgumentError(f"an empty axis has no quantiles, and the shape is {a.shape}")
+    last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
+    place = _METHODS[method](np.reshape(q, (-1, *[1] * (rows.ndim - 1))) * last)
+    low, high = (np.take_along_axis(rows, f(place).astype(int), 0) for f in (np.floor, np.ceil))
+    if not skip_nan:
+        low, high = (np.where(np.isnan(rows[-1]), rows[-1], x) for x in (low, high))
+    kept = [1 if d in axes else n for d, n in enumerate(a.shape) if keepdims or d not in axes]
+    share = stretched(place - np.floor(place), low.shape)
+    return [x.reshape((*np.shape(q), *kept)) for x in (low, high, share)]
+
+
+def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
+    @implements(f"np.{name}")
+    def quantile(
+        a: Tensor, q: Tensor, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+    ) -> Tensor:
+        if method not in _METHODS:
+            raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
+        x, example = traced(a), q
+        if isinstance(q, Traced):
+            example = 0.0 if q.is_weak else np.zeros(q.shape, q.dtype)
+        dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
+        fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
+        low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
+        if method not in ("linear", "midpoint"):
+            return low
+        gap, share = np.subtract(*inexact(high, low)), share.astype(dtype)
+        between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
+        return np.where(low == high, low, between).astype(dtype)
+
+
+_quantiles("quantile", 1, skip_nan=False)
+_quantiles("percentile", 100, skip_nan=False)
+_quantiles("nanquantile", 1, skip_nan=True)
+_quantiles("nanpercentile", 100, skip_nan=True)
+
+
+def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
+    return np.where(low == high, low, (low + high) / 2)
+
+
+implements("np.median")(functools.partial(_median, False))
+implements("np.nanmedian")(functools.partial(_median, True))
+
+
+@implements("np.cov")
+def cov(
+    m: Tensor,
+    y: Tensor = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    given = [traced(x) for x in (m, y) if x is not None]
+    rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
+    rows = rows.astype(np.result_type(rows, np.float64) if dtype is None else dtype)
+    deviations = rows - rows.mean(1, keepdims=True)
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else ddof)
+    return (deviations @ deviations.T.conj() / max(freedom, 0)).squeeze()
+
+
+@implements("np.corrcoef")
+def corrcoef(x: Tensor, y: Tensor = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(covariance.diagonal().real)
+    correlation = covariance / spread[:, None] / spread
+    return correlation if correlation.dtype.kind == "c" else np.clip(correlation, -1, 1)
+
+
+@implements("np.bincount")
+def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
+    if not isinstance(x, Traced):
+        minlength = len(np.bincount(x, minlength=minlength))
+    elif minlength <= 0:
+        raise InvalidArgumentError(
+            "the length of its result depends on the values; give it as minlength=, "
+            "and larger values will be left out"
+        )
+    x, amounts = traced(x), traced(1, np.intp) if weights is None else traced(weights, np.float64)
+    if x.ndim != 1 or x.dtype.kind not in "biu":
+        raise InvalidArgumentError(
+            f"expected a vector of integers, got {x.dtype} of shape {x.shape}"
+        )
+    bins = np.where(x < 0, minlength, x.astype(np.intp))
+    return np.zeros_like(amounts, shape=minlength).at[bins].add(amounts)
+
+
+@implements("np.histogram")
+def histogram(
+    a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
+) -> tuple[Tensor, Tensor]:
+    if isinstance(bins, str):
+        raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")
+    [x] = inexact(traced(a).ravel())
+    edges = traced(bins) if np.ndim(bins) else _even_edges(x, bins, range)
+    count = len(edges) - 1
+    index = np.where(x == edges[-1], count, np.searchsorted(edges, x, side="right")) - 1
+    amounts = traced(1, np.intp) if weights is None else traced(weights).ravel()
+    totals = np.zeros_like(amounts, shape=count).at[np.where(index < 0, count, index)].add(amounts)
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
+
+
+def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:
+    low, high = (traced(v, np.float64) for v in ((x.min(), x.max()) if limits is None else limits))
+    margin = np.where(low == high, 0.5, 0.0)
+    return np.linspace(low - margin, high + margin, count + 1).astype(x.dtype)

@@ -1,0 +1,262 @@
+"""Layers, activations and optimisers. Images have the shape (batch, *spatial, channels).
+
+Every function also takes NumPy arrays outside a traced function.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
+from compiler.ops.convolution import convolution
+from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
+from compiler.ops.reduction import identity_of, reduce_window, reducer
+from replica.frontend import random
+from replica.frontend.array import Tensor, Traced, located
+from replica.frontend.gradients import stop_gradient
+from replica.frontend.jit import compiled_when_called_alone
+from replica.frontend.operands import Axes, apply, asarray, inexact, integers, promoted
+from replica.frontend.optimizers import SGD, Adam
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "avg_pool",
+    "conv",
+    "cross_entropy",
+    "dropout",
+    "elu",
+    "gelu",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "logsumexp",
+    "max_pool",
+    "one_hot",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+]
+
+Sizes = int | Sequence[int]
+Paddings = str | int | Sequence[int | tuple[int, int]]
+
+
+@located
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0), with slope 0 at 0."""
+    return np.where(x <= 0, 0, x)
+
+
+@located
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    """x where it is positive, and `slope * x` elsewhere."""
+    return np.where(x >= 0, x, slope * x)
+
+
+@located
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
+
+
+@compiled_when_called_alone()
+@located
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return apply(logistic, *inexact(x))
+
+
+@located
+def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
+    return x * sigmoid(x)
+
+
+@compiled_when_called_alone()
+@located
+def gelu(x: Tensor) -> Tensor:
+    """x times the normal distribution function of x, without approximation by tanh."""
+    [x] = inexact(x)
+    return (0.5 * x * (1 + apply(erf, x * math.sqrt(0.5)))).astype(x.dtype)
+
+
+@located
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return np.logaddexp(x, 0)
+
+
+def _shifted(x: Tensor, axis: Axes) -> Tensor:
+    return x - stop_gradient(np.max(x, axis, keepdims=True))
+
+
+@located
+def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """exp(x), scaled to sum to 1 along `axis`."""
+    weights = np.exp(_shifted(x, axis))
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+@located
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    shifted = _shifted(x, axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+@located
+def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    top = stop_gradient(np.max(x, axis, keepdims=True))
+    top = np.where(np.isfinite(top), top, 0)
+    result = top + np.log(np.sum(np.exp(x - top), axis, keepdims=True))
+    return result if keepdims else np.squeeze(result, axis)
+
+
+@located
+def one_hot(labels: Tensor, classes: int, dtype: DTypeLike = np.float32) -> Tensor:
+    """A new last axis that is 1 at each label and 0 elsewhere."""
+    return (asarray(labels)[..., None] == np.arange(classes, dtype=np.int32)).astype(dtype)
+
+
+@located
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The loss of each row of logits, for its integer label. Mask and sum it yourself."""
+    logits, labels = asarray(logits), asarray(labels)
+    if labels.shape != logits.shape[:-1] or labels.dtype.kind not in "iu":
+        raise InvalidArgumentError(
+            f"logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, "
+            f"got {labels.dtype} of shape {labels.shape}"
+        )
+    return -np.sum(log_softmax(logits), -1, where=one_hot(labels, logits.shape[-1], bool))
+
+
+@located
+def layer_norm(x: Tensor, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+    """x with mean 0 and variance 1 along `axis`."""
+    centred = x - np.mean(x, axis, keepdims=True)
+    return centred / np.sqrt(np.mean(centred * centred, axis, keepdims=True) + epsilon)
+
+
+@located
+def dropout(key: Tensor, x: Tensor, rate: float) -> Tensor:
+    """x with each element zeroed with probability `rate`, and the rest scaled to keep the mean."""
+    if not isinstance(rate, Traced) and not 0 <= rate < 1:
+        raise InvalidArgumentError(f"the rate must be in [0, 1), got {rate}")
+    return np.where(random.bernoulli(key, rate, np.shape(x)), 0, x / (1 - rate))
+
+
+@compiled_when_called_alone("stride", "padding", "dilation", "groups")
+@located
+def conv(
+    x: Tensor,
+    kernel: Tensor,
+    stride: Sizes = 1,
+    padding: Paddings = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides a kernel of shape (*spatial, channels in a group, output channels) over images.
+
+    `padding` is "valid", "same", a number, or a number or a (low, high) pair for each spatial axis.
+    """
+    x, kernel = promoted(x, kernel)
+    if x.ndim < 3 or kernel.ndim != x.ndim or kernel.shape[-2] * groups != x.shape[-1]:
+        raise InvalidArgumentError(
+            "expected images (batch, *spatial, channels) and a kernel (*spatial, channels / groups, "
+            f"outputs), got {x.shape} and {kernel.shape} with groups={groups}"
+        )
+    rank = x.ndim - 2
+    spatial, taps = tuple(range(1, rank + 1)), tuple(range(rank))
+    return apply(
+        convolution,
+        x,
+        kernel,
+        window=_window(x, kernel.shape[:rank], stride, padding, dilation),
+        dim_labels=ConvolutionDimensions(
+            0, rank + 1, spatial, rank, rank + 1, taps, 0, rank + 1, spatial
+        ),
+        feature_group_count=groups,
+    )
+
+
+@compiled_when_called_alone("size", "stride", "padding")
+@located
+def max_pool(
+    x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
+) -> Tensor:
+    """The maximum of each window. By default the windows touch and do not overlap."""
+    return _pooled(maximum, x, size, stride, padding)
+
+
+@compiled_when_called_alone("size", "stride", "padding")
+@located
+def avg_pool(
+    x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
+) -> Tensor:
+    """The mean of each window, in which padding does not count."""
+    [x] = inexact(x)
+    totals = _pooled(add, x, size, stride, padding)
+    if padding == "valid":
+        return totals / math.prod(_for_each_axis("size", size, x.ndim - 2))
+    return totals / _pooled(add, np.ones_like(x[:1, ..., :1]), size, stride, padding)
+
+
+def _pooled(
+    op: PerElement, x: Tensor, size: Sizes, stride: Sizes | None, padding: Paddings
+) -> Tensor:
+    if x.ndim < 3:
+        raise InvalidArgumentError(f"expected images (batch, *spatial, channels), got {x.shape}")
+    spatial = _window(x, size, size if stride is None else stride, padding, 1)
+    window = WindowDimension(1), *spatial, WindowDimension(1)
+    start, combine = Traced(identity_of(op, x.element_type)), reducer(op, x.element_type)
+    return apply(reduce_window, x, start, window=window, to_apply=combine)
+
+
+def _window(
+    x: Tensor, sizes: Sizes, strides: Sizes, padding: Paddings, dilations: Sizes
+) -> tuple[WindowDimension, ...]:
+    rank = x.ndim - 2
+    columns = zip(
+        x.shape[1:-1],
+        _for_each_axis("size", sizes, rank),
+        _for_each_axis("stride", strides, rank),
+        _for_each_axis("padding", padding, rank),
+        _for_each_axis("dilation", dilations, rank),
+    )
+    return tuple(
+        WindowDimension(size, stride, *_edges(edges, length, (size - 1) * gap + 1, stride), 1, gap)
+        for length, size, stride, edges, gap in columns
+    )
+
+
+def _for_each_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
+    values = value if isinstance(value, tuple | list) else [value] * rank
+    if len(values) != rank:
+        raise InvalidArgumentError(
+            f"the {name} needs an entry for each of {rank} axes, got {value}"
+        )
+    if name != "padding" and min(integers(values)) < 1:
+        raise InvalidArgumentError(f"the {name} must be at least 1, got {value}")
+    return values
+
+
+def _edges(padding: Any, length: int, span: int, stride: int) -> tuple[int, int]:
+    if not isinstance(padding, str):
+        low, high = integers(np.broadcast_to(padding, 2))
+        return low, high
+    if padding.lower() not in ("same", "valid"):
+        raise InvalidArgumentError(
+            f"the padding must be 'valid', 'same' or numbers, got {padding!r}"
+        )
+    total = max((length - 1) // stride * stride + span - length, 0) * (padding.lower() == "same")
+    return total // 2, total - total // 2

@@ -1,0 +1,153 @@
+"""Turns what users pass into instructions, by NumPy's rules of promotion and broadcasting."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import Array, element_type
+from compiler.hlo.values import as_host_value
+from compiler.ops.elementwise import converted, real
+from compiler.ops.movement import reshaped
+from compiler.ops.structure import broadcast_to, literal
+from replica.frontend.array import Tensor, Traced, is_weak, located
+from replica.frontend.scope import active_scope
+
+Axes = int | Sequence[int] | None
+
+
+@located
+def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+    """`np.asarray` for traced functions, where NumPy offers no hook.
+
+    It makes a traced array of a NumPy array, so that it can take traced indices and assignments,
+    or of nested lists that hold traced values. Outside a traced function it is `np.asarray`.
+    """
+    return traced(value, dtype) if active_scope() else np.asarray(value, dtype)
+
+
+def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+    """The value as a traced array, of `dtype` if one is given."""
+    if isinstance(value, Traced):
+        return value if dtype is None else _cast(value, dtype)
+    if holds_traced(value):
+        return np.stack([traced(item, dtype) for item in value])
+    if value is None or isinstance(value, str | dict):
+        raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
+    return Traced(_constant(as_host_value(np.asarray(value, dtype))))
+
+
+def holds_traced(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(holds_traced, value))
+    return isinstance(value, Traced)
+
+
+def _constant(array: Array) -> Instruction:
+    """A constant, or one element repeated if the array is something like `np.zeros`."""
+    if array.size > 1:
+        first = array[(0,) * array.ndim]
+        if first.tobytes() * array.size == array.tobytes():
+            return broadcast_to(literal(first), array.shape)
+    return literal(array)
+
+
+def _cast(x: Traced, dtype: DTypeLike) -> Traced:
+    type, instruction = element_type(dtype), x.instruction
+    if type is x.element_type and not x.is_weak:
+        return x
+    if x.element_type.is_complex and not type.is_complex and type.dtype != bool:
+        instruction = real(instruction)
+    return Traced(converted(instruction, type))
+
+
+def result_type(*values: Any) -> np.dtype[Any]:
+    """`np.result_type`, for which weak traced values count as the Python numbers that they are."""
+    return np.result_type(*map(_for_promotion, values))
+
+
+def _for_promotion(value: Any) -> Any:
+    if isinstance(value, Traced):
+        return value.dtype.type(0).item() if value.is_weak else value.dtype
+    return traced(value).dtype if isinstance(value, list | tuple | range) else value
+
+
+def promoted(*values: Tensor) -> list[Tensor]:
+    dtype = result_type(*values)
+    return [traced(value, dtype) for value in values]
+
+
+def inexact(*values: Tensor) -> list[Tensor]:
+    """The values in one floating or complex type, which for integers is float64."""
+    dtype = result_type(*values)
+    return [traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half floats as float32, in which formulas of several steps are computed."""
+    return traced(x, x.element_type.arithmetic.dtype)
+
+
+def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
+    """The dtypes of the inputs and then the outputs of the loop that NumPy would choose."""
+    given = [type(_for_promotion(x)) if is_weak(x) else traced(x).dtype for x in inputs]
+    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
+    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
+
+
+def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`np.broadcast_to`."""
+    x, shape = traced(x), tuple(shape)
+    if x.shape == shape:
+        return x
+    extra = len(shape) - x.ndim
+    if extra < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[extra:])):
+        raise InvalidArgumentError(f"cannot broadcast the shape {x.shape} to {shape}")
+    kept = [axis + extra for axis, n in enumerate(x.shape) if n == shape[axis + extra]]
+    return Traced(broadcast_to(reshaped(x.instruction, [shape[d] for d in kept]), shape, kept))
+
+
+def broadcast_together(*values: Tensor) -> list[Tensor]:
+    arrays = [traced(value) for value in values]
+    shapes = [x.shape for x in arrays]
+    try:
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise InvalidArgumentError(f"the shapes {listed} cannot be broadcast together") from None
+    return [stretched(x, shape) for x in arrays]
+
+
+def apply(build: Callable[..., Instruction], *operands: Tensor, **attributes: Any) -> Tensor:
+    """An op's record, or any function of instructions, on arrays."""
+    return Traced(build(*(traced(x).instruction for x in operands), **attributes))
+
+
+def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    """The axes that a NumPy `axis` argument means; None is all of them."""
+    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)  # type: ignore[arg-type]
+
+
+def along_one(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """The array and axis for functions that take None to mean the flattened array."""
+    x = traced(x)
+    return (x.ravel(), 0) if axis is None else (x, axes_of(x, operator.index(axis))[0])
+
+
+def integers(values: Any) -> tuple[int, ...]:
+    """A shape, or the like, from one integer or several."""
+    is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
+    return tuple(map(operator.index, [values] if is_one else values))
+
+
+def on_axis(axis: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis, counted from the front."""
+    return (*[slice(None)] * axis, key)

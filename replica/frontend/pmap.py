@@ -1,0 +1,49 @@
+"""Runs a traced function on every replica of a cluster."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import optree
+
+from replica.frontend.jit import Specializations
+from replica.frontend.scope import active_scope, refusal
+from replica.frontend.tracing import host_arrays, trace, types_of
+from replica.frontend.trees import Tree, leaf_name
+
+if TYPE_CHECKING:
+    from replica.client import Client
+    from replica.handles import Executable
+
+
+def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`function` run on all replicas at once: replica r takes and gives row r of every array.
+
+    It is compiled once for each set of argument shapes.
+    """
+    executables: Specializations[tuple[Executable, optree.PyTreeSpec]] = Specializations()
+
+    @functools.wraps(function)
+    def mapped(*arguments: Any) -> Tree:
+        if active_scope():
+            raise refusal("pmap cannot be called while tracing; call the function itself")
+        types, structure = types_of(arguments, "arguments")
+        found = executables.get(key := (structure, *types))
+        if found is None:
+            for number, (shape, _) in enumerate(types):
+                if shape.dims[:1] != (client.replicas,):
+                    raise refusal(
+                        f"pmap: {leaf_name('arguments', structure, number)} is {shape}, but needs a "
+                        f"first axis with a row for each of the {client.replicas} replicas; to give "
+                        "all the same value, use np.broadcast_to"
+                    )
+            rows = structure.unflatten(shape.with_dims(shape.dims[1:]) for shape, _ in types)
+            result = trace(function, *rows, replicas=client.replicas)
+            found = executables.add(key, (client.compile(result.computation), result.structure))
+        arrays = host_arrays(optree.tree_leaves(arguments))
+        shards = [client.transfer_to_replicas([x[r, ...] for r in range(len(x))]) for x in arrays]
+        return found[1].unflatten(client.transfer_from_replicas(client.execute(found[0], shards)))
+
+    return mapped

@@ -1,0 +1,32 @@
+"""Nested containers of arrays: tuples, lists, dicts, named tuples and None."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import optree
+
+from replica.frontend.scope import refusal
+
+Tree: TypeAlias = Any
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Applies `function` to each array of `tree`, and those at the same place in the `others`."""
+    leaves, structure = optree.tree_flatten(tree)
+    try:
+        columns = [structure.flatten_up_to(other) for other in others]
+    except ValueError as error:
+        raise refusal(f"tree_map needs containers of the same structure: {error}") from None
+    return structure.unflatten(map(function, leaves, *columns))
+
+
+def tree_leaves(tree: Tree) -> list[Any]:
+    """The arrays of a nested container, depth first and with a dict's keys sorted."""
+    return optree.tree_leaves(tree)
+
+
+def leaf_name(root: str, structure: optree.PyTreeSpec, leaf: int) -> str:
+    """How the user would write the way to one leaf: `state['w'][0]`."""
+    return structure.accessors()[leaf].codify(root)
