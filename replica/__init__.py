@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
     from replica.client import Client
-    from replica.global_data import GlobalData
     from replica.executable import Executable
     from replica.frontend import nn, random
     from replica.frontend.array import Traced
@@ -55,6 +54,7 @@ if TYPE_CHECKING:
     from replica.frontend.operands import asarray
     from replica.frontend.scope import PrecisionWarning
     from replica.frontend.trees import tree_leaves, tree_map
+    from replica.global_data import GlobalData
     from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.local import local_cluster
     from replica.profile import ComputationStats, ExecutionProfile, StepProfile

@@ -16,6 +16,7 @@ from compiler.errors import ReplicaError
 
 SUBCOMMAND_MODULES: tuple[str, ...] = (
     # In the order of the help text.
+    "replay",
 )
 
 _INTERRUPTED = 130  # what shells report after SIGINT

@@ -1,0 +1,450 @@
+"""The client: everything that a user can ask of a cluster."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+from os import PathLike, getpid
+from typing import Any, Self, TypeVar
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.channel import ChannelHandle, ChannelKind
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import ProgramShape, Shape
+from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
+from compiler.options import CompileOptions
+from placer.assignment import assign_devices, check_count, check_index
+from replica import global_data, packing
+from replica.arguments import argument_shape, checked_arguments, own_data
+from replica.cluster import Cluster
+from replica.executable import Executable, HostFunction, Loader
+from replica.execution import Executor, Prepared
+from replica.feeds import HostEnd, checked_timeout
+from replica.global_data import GlobalData
+from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+from replica.link import CLOSED, Link
+from replica.profile import ComputationStats, ExecutionProfile, execution_statistics
+from replica.replay import replay
+from replica.snapshot import Snapshot, load_snapshot
+from replica.status import ClusterStatus
+
+T = TypeVar("T")
+
+_DEFAULT_OPTIONS = ExecutionOptions()
+
+
+class Client:
+    """Runs computations on every replica of a cluster. Any number of threads may share it.
+
+    `local_cluster` and its kin make one. Where a call takes `device`, None means device handle 0.
+
+    Attributes:
+        replicas: How many copies of each program run together.
+        threads: How many threads each replica has.
+        target: The CPU level that all code is generated for.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._cluster = cluster = Cluster(link)
+        self._session = cluster.session
+        self.replicas, self.threads, self.target = cluster.replicas, cluster.threads, cluster.target
+        self._loader = Loader(
+            self._session, self.replicas, self.target, self.threads, cluster.capacity
+        )
+        self._executor = Executor(self._session, cluster.last_run)
+        self._channel_numbers = itertools.count(1)
+
+    def close(self) -> None:
+        """Ends all runs and frees everything. Calls that are waiting raise an error."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.replicas} replica(s){', closed' if self.closed else ''}>"
+
+    @property
+    def closed(self) -> bool:
+        return self._session.failure is CLOSED
+
+    # Devices.
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """Every physical device. If a worker is being replaced, this waits for the new one."""
+        return self._cluster.devices()
+
+    def get_device_handles(self, n: int) -> list[DeviceHandle]:
+        """The first `n` logical devices, each of `replicas` physical ones."""
+        self._session.check_open()
+        assign_devices(self.replicas, check_count("the device handle count", n), self._cluster.size)
+        return self._cluster.handles[:n]
+
+    def replica_number_to_device_ordinal(self, r: int, device: DeviceHandle | None = None) -> int:
+        return self._cluster.device(device).ordinals[check_index("replica", r, self.replicas)]
+
+    def reset_device(self, device: DeviceHandle | None = None) -> None:
+        """Cancels runs, empties and reopens the queues, and ends the calls that wait on them.
+
+        With no handle, it resets every device. Data and executables stay.
+        """
+        self._cluster.reset(device)
+
+    def status(self) -> ClusterStatus:
+        """What each device is doing now. It can be asked at any time, from any thread."""
+        return self._cluster.status()
+
+    # Running.
+
+    def compile(
+        self,
+        computation: Computation,
+        argument_shapes: Sequence[Shape] | None = None,
+        options: CompileOptions | None = None,
+        *,
+        callbacks: Sequence[HostFunction] = (),
+    ) -> Executable:
+        """Compiles once, and loads the code on every worker.
+
+        Args:
+            argument_shapes: Checked against the parameters. Their layouts are honoured.
+            callbacks: The Python functions that the program calls, by index. They take and return
+                NumPy arrays, and run in this process.
+        """
+        self._session.check_open()
+        _expect(Computation, "the computation", computation)
+        options = _expect(
+            CompileOptions, "options", CompileOptions() if options is None else options
+        )
+        if options.device_ordinal is not None:
+            usable = len(self._cluster.handles) * self.replicas
+            check_index("the device ordinal", options.device_ordinal, usable)
+        return self._loader.compile(computation, argument_shapes, options, callbacks)
+
+    def execute(
+        self,
+        program: Executable | Computation | Sequence[ComputationInstance],
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+    ) -> GlobalData:
+        """Runs a program on every replica and waits. Arguments are handles or NumPy values.
+
+        Given instances instead, it runs them in parallel, and returns the first result that is not
+        an empty tuple, or the first if all are.
+        """
+        if timeout is not None:
+            timeout = checked_timeout(timeout)
+        session = self._session
+        if (
+            type(program) is Executable
+            and options is None
+            and type(arguments) in (list, tuple)
+            and program._session is session
+            and session.pid == getpid()
+        ):
+            cluster = self._cluster
+            target = cluster.logical[program._handle] if device is None else cluster.device(device)
+            if result := self._executor.run_directly(target, program, arguments, timeout):
+                return result
+        if isinstance(program, Executable | Computation) or not isinstance(program, list | tuple):
+            instance = ComputationInstance(program, arguments, device, options)  # type: ignore[arg-type]
+            return self._executor.run(self._prepare(instance), timeout)
+        if arguments or device or options:
+            raise InvalidArgumentError("each instance has its own arguments, device and options")
+        results = self.execute_parallel(program, timeout=timeout)
+        return next((result for result in results if result.shape != packing.EMPTY), results[0])
+
+    def execute_async(
+        self,
+        program: Executable | Computation,
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+    ) -> Future[GlobalData]:
+        """Starts a run, after those before it on its device. The future's `cancel` stops it."""
+        timeout = checked_timeout(timeout)
+        prepared = self._prepare(ComputationInstance(program, arguments, device, options))
+        return self._executor.submit([prepared], timeout, lambda results: results[0])
+
+    def execute_and_transfer(
+        self,
+        program: Executable | Computation | Sequence[ComputationInstance],
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        result = self.execute(program, arguments, device=device, options=options, timeout=timeout)
+        return self.transfer(result)
+
+    def execute_parallel(
+        self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
+    ) -> list[GlobalData]:
+        """Starts all replicas of all instances before waiting for any. Any failure fails all."""
+        if not isinstance(instances, list | tuple) or not instances:
+            raise InvalidArgumentError(
+                f"expected a list of one or more ComputationInstance, got {reprlib.repr(instances)}"
+            )
+        timeout = checked_timeout(timeout)
+        runs = [self._prepare(_expect(ComputationInstance, "an instance", i)) for i in instances]
+        handles = [run.launch.handle for run in runs]
+        for number, handle in enumerate(handles):
+            if (first := handles.index(handle)) != number:
+                raise InvalidArgumentError(
+                    f"instances {first} and {number} are both on device handle {handle}; "
+                    "each needs a device of its own from get_device_handles"
+                )
+        return self._executor.submit(runs, timeout, lambda results: results).result()
+
+    def _prepare(self, instance: ComputationInstance) -> Prepared:
+        program, options = instance.program, instance.options
+        options = _expect(
+            ExecutionOptions, "options", _DEFAULT_OPTIONS if options is None else options
+        )
+        device = self._cluster.device(instance.device)
+        arguments = checked_arguments(self._session, _computation(program), instance.arguments)
+        if isinstance(program, Computation):
+            shapes = [argument_shape(argument) for argument in arguments]
+            program = self.compile(
+                program, shapes, CompileOptions(result_layout=options.result_layout)
+            )
+        elif program._session is not self._session:
+            raise InvalidArgumentError(f"{program} belongs to another client")
+        elif options.result_layout is not None:
+            program = self._loader.with_result_layout(program, options.result_layout)
+        if instance.device is None:
+            device = self._cluster.logical[program._handle]
+        return self._executor.prepare(device.attached(), program, arguments, options)
+
+    def run_steps(self, *arguments: Any, **options: Any) -> Any:
+        """Runs a step function over a dataset; see `replica.training.steps.run_steps`."""
+        from replica.training.steps import run_steps  # it is built on this class
+
+        return run_steps(self, *arguments, **options)
+
+    def pmap(self, *arguments: Any, **options: Any) -> Any:
+        """Maps a function over a leading replica axis; see `replica.frontend.pmap.pmap`."""
+        from replica.frontend.pmap import pmap  # it is built on this class
+
+        return pmap(self, *arguments, **options)
+
+    # Data.
+
+    def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
+        """Puts a copy of an array, or of nested tuples of them, on each replica."""
+        residence = self._cluster.device(device).attached()
+        return global_data.upload(residence, [as_host_value(value)] * self.replicas)
+
+    def transfer_to_replicas(
+        self, values: Sequence[object], device: DeviceHandle | None = None
+    ) -> GlobalData:
+        """Puts `values[r]` on replica r. `()` leaves a replica empty."""
+        residence = self._cluster.device(device).attached()
+        return global_data.upload(residence, global_data.replica_values(values, self.replicas))
+
+    def transfer(
+        self,
+        data: GlobalData,
+        replica: int | None = None,
+        layout: Shape | Sequence[int] | None = None,
+    ) -> HostValue:
+        """A copy of one replica's value; by default, of the first that holds anything but `()`.
+
+        Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
+        """
+        return global_data.download(own_data(self._session, data), replica, layout)
+
+    def transfer_from_replicas(self, data: GlobalData) -> HostValue:
+        """Every replica's value, with the arrays stacked on a new leading axis."""
+        return global_data.download_stacked(own_data(self._session, data))
+
+    def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
+        own_data(self._session, data)._live_block()
+        return data._form.shapes[data._replica(replica)]
+
+    def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
+        """A handle for each member. They share the tuple's memory, and are freed in any order."""
+        return global_data.members(own_data(self._session, data))
+
+    def unregister(self, data: GlobalData) -> None:
+        """Frees a handle now, rather than when it is dropped."""
+        global_data.free(own_data(self._session, data))
+
+    # Feeds and channels.
+
+    def transfer_to_infeed(
+        self,
+        value: object,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Copies a value into one replica's infeed queue, waiting only while that is full."""
+        HostEnd(self._cluster.device(device), replica, "infeed", timeout).put(value)
+
+    def transfer_many_to_infeed(
+        self,
+        values: object,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Enqueues a value for each index of the arrays' leading axis.
+
+        Returns how many went in, which is fewer than all only if the timeout ran out.
+        """
+        return HostEnd(self._cluster.device(device), replica, "infeed", timeout).put_many(values)
+
+    def close_infeed(
+        self, replica: int | None = None, *, device: DeviceHandle | None = None
+    ) -> None:
+        """Closes one replica's infeed, or all, until `reset_device`. What is in it can be read."""
+        residence = self._cluster.device(device).attached()
+        for each in range(self.replicas) if replica is None else [replica]:
+            residence.access(check_index("replica", each, self.replicas)).close_infeed()
+
+    def transfer_from_outfeed(
+        self,
+        shape: Shape | None = None,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
+        return HostEnd(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
+
+    def transfer_many_from_outfeed(
+        self,
+        shape: Shape,
+        limit: int,
+        replica: int = 0,
+        *,
+        at_least: int = 1,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
+        end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
+        return end.get_many(shape, at_least, limit)
+
+    def create_channel_handle(self) -> ChannelHandle:
+        """A channel from one computation to another."""
+        return self._new_channel(ChannelKind.DEVICE_TO_DEVICE)
+
+    def create_host_to_device_channel_handle(self) -> ChannelHandle:
+        return self._new_channel(ChannelKind.HOST_TO_DEVICE)
+
+    def create_device_to_host_channel_handle(self) -> ChannelHandle:
+        return self._new_channel(ChannelKind.DEVICE_TO_HOST)
+
+    def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
+        self._session.check_open()
+        return ChannelHandle(next(self._channel_numbers), kind)
+
+    def send_to_device(
+        self,
+        value: object,
+        channel: ChannelHandle,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Like `transfer_to_infeed`, on a host-to-device channel."""
+        number = _channel_number(channel, ChannelKind.HOST_TO_DEVICE)
+        HostEnd(self._cluster.device(device), replica, number, timeout).put(value)
+
+    def receive_from_device(
+        self,
+        channel: ChannelHandle,
+        shape: Shape | None = None,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Like `transfer_from_outfeed`, on a device-to-host channel."""
+        number = _channel_number(channel, ChannelKind.DEVICE_TO_HOST)
+        return HostEnd(self._cluster.device(device), replica, number, timeout).get(shape)
+
+    # Inspection.
+
+    def compute_constant(
+        self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
+    ) -> HostValue:
+        """Evaluates, in this process, a value that depends on nothing outside its program."""
+        from compiler.evaluator import compute_constant  # not paid for by a client's start
+
+        self._session.check_open()
+        value = compute_constant(
+            source if isinstance(source, Instruction) else _computation(source)
+        )
+        shape = packing.laid_out(shape_of(value), layout)
+        return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
+
+    def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
+        self._session.check_open()
+        return (program if isinstance(program, Executable) else _computation(program)).program_shape
+
+    def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
+        from compiler.cost import computation_cost  # not paid for by a client's start
+
+        self._session.check_open()
+        cost = computation_cost(_computation(program))
+        return ComputationStats(cost.flop_count, cost.transcendental_count)
+
+    def execution_stats_as_string(
+        self, program: Computation | Executable, profile: ExecutionProfile | None
+    ) -> str:
+        """One line with the work in a program, and the rate at which a run did it."""
+        if profile is not None:
+            _expect(ExecutionProfile, "the profile", profile)
+        return execution_statistics(self.get_computation_stats(program), profile)
+
+    def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
+        self._session.check_open()
+        return load_snapshot(path)
+
+    def replay(self, snapshot: Snapshot, device: DeviceHandle | None = None) -> GlobalData:
+        """Runs a snapshot again with its arguments, seed and infeed, dropping its outfeed."""
+        return replay(self, _expect(Snapshot, "the snapshot", snapshot), device)
+
+
+def _expect(kind: type[T], what: str, value: object) -> T:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(
+            f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
+        )
+    return value
+
+
+def _computation(program: object) -> Computation:
+    if isinstance(program, Executable):
+        return program.computation
+    if not isinstance(program, Computation):
+        raise InvalidArgumentError(
+            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
+            f"got {reprlib.repr(program)}"
+        )
+    return program
+
+
+def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
+    if _expect(ChannelHandle, "the channel", channel).kind is not kind:
+        raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
+    return channel.number

@@ -1,0 +1,1 @@
+"""Orders runs, watches workers, and turns every failure into one named answer."""

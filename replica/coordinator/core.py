@@ -1,0 +1,228 @@
+"""The coordinator's logic: events in, actions out. It has no clock, socket or thread."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
+from replica import protocol
+from replica.coordinator import events
+from replica.coordinator.events import Action, Event, Kill, Log, Spawn
+from replica.coordinator.membership import IDLE, Membership, Seat
+from replica.coordinator.schedule import CANCELLED, Schedule
+from replica.coordinator.timing import Timing
+from replica.coordinator.watch import Watch
+from replica.protocol import Done, Failed, Failure, Load, Message, Unload, WorkerInfo
+
+MAX_FAILED_STARTS = 3  # in a row, before a device is given up
+
+
+@dataclass
+class _Relay:
+    """A request of the client that some workers must answer."""
+
+    message: Load | protocol.Access
+    awaited: set[int]
+
+
+class Coordinator:
+    """Call `handle` with each event, and with a `Tick` whenever `next_deadline` has come.
+
+    The driver starts the first workers itself. It must do the actions in order, and keep the order
+    of the messages to and from each peer; between peers, any delay or reordering is harmless.
+    """
+
+    def __init__(
+        self, replicas: int, devices: int, timing: Timing | None = None, now: float = 0.0
+    ) -> None:
+        self._timing = timing or Timing()
+        self._members = Membership(replicas, devices, now)
+        self._programs: dict[int, Load] = {}  # by slot
+        self._schedule = Schedule(self._members, self._programs, self._timing)
+        self._watch = Watch(self._members, self._schedule, self._timing, now)
+        self._relays: dict[int, _Relay] = {}  # by the request that the workers know
+        self._expected = set(range(devices))  # vacant, and not given up
+        self._log_level = protocol.SetLogLevel(logging.WARNING)
+
+    @property
+    def next_deadline(self) -> float:
+        vacancies = (self._members.seats[device].vacant_since for device in self._expected)
+        join_deadline = min(vacancies, default=math.inf) + self._timing.join_seconds
+        return min(self._watch.next_deadline, self._schedule.next_deadline, join_deadline)
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        match event:
+            case events.FromClient(message):
+                self._serve(message, now)
+            case events.FromWorker(device, message) if self._members.seats[device].worker:
+                self._hear(device, message, now)
+            case events.Joined(device, worker):
+                self._seat(device, worker, now)
+            case events.Exited(device, reason):
+                self._vacate(device, reason, now)
+            case events.Busy(device):
+                self._members.seats[device].heard = True
+            case events.ClientLeft():
+                self._forget_client(now)
+            case events.Tick():
+                self._expire(now)
+        self._schedule.advance()
+        actions, self._members.actions = self._members.actions, []
+        return actions
+
+    def _serve(self, message: Message, now: float) -> None:
+        handles, devices = range(len(self._schedule.teams)), range(len(self._members.seats))
+        match message:
+            case protocol.Run() if self._is_well_formed(message):
+                self._schedule.submit(message, now)
+            case protocol.Cancel(run):
+                if job := self._schedule.jobs.get(run):
+                    self._schedule.fail(job, CANCELLED, now)
+            case protocol.Attach(request, handle) if handle in handles:
+                self._schedule.attach(request, handle)
+            case protocol.Reset(request, handle) if handle in handles:
+                self._schedule.reset(handle, now)
+                self._schedule.attach(request, handle)
+            case protocol.Survey(request):
+                self._watch.survey(request)
+            case Load():
+                self._programs[message.slot] = message
+                self._relay(message, self._members.present())
+            case Unload(slot):
+                self._unload(slot)
+            case protocol.Access(_, device) if device in devices:
+                self._relay(message, self._members.present([device]))
+            case protocol.Returned(device) if device in devices:
+                self._members.tell([device], message)
+            case protocol.SetLogLevel():
+                self._log_level = message
+                self._members.tell(devices, message)
+            case _ if hasattr(message, "request"):
+                error = InvalidArgumentError(f"the coordinator cannot serve {message!r:.200}")
+                self._members.refuse(message.request, Failure.of(error))
+
+    def _is_well_formed(self, run: protocol.Run) -> bool:
+        handles = {launch.handle for launch in run.launches}
+        return (
+            0 < len(handles) == len(run.launches)
+            and handles.issubset(range(len(self._schedule.teams)))
+            and run.request not in self._schedule.jobs
+        )
+
+    def _relay(self, message: Load | protocol.Access, devices: set[int]) -> None:
+        if devices:
+            request = self._members.new_request()
+            self._relays[request] = _Relay(message, devices)
+            self._members.tell(devices, replace(message, request=request))
+        elif isinstance(message, Load):
+            self._members.answer(Done(message.request))  # each gets it as it joins
+        else:
+            error = ReplicaLostError(f"{self._members.name(message.device)} has no worker")
+            self._members.refuse(message.request, Failure.of(error))
+
+    def _unload(self, slot: int) -> None:
+        if self._programs.pop(slot, None):
+            self._members.tell(self._members.present(), Unload(slot))
+
+    def _hear(self, device: int, message: Message, now: float) -> None:
+        self._members.seats[device].heard = True
+        match message:
+            case Done(request) | Failed(request) if request in self._relays:
+                self._relay_back(device, message)
+            case Done():
+                self._watch.hear(device, message, now)
+                self._schedule.hear(device, message, now)
+            case Failed(request, failure):
+                if any(team.request == request for team in self._schedule.teams):
+                    self._give_up(device, f"cannot get ready to run: {failure.text}", now)
+                else:
+                    self._schedule.hear(device, message, now)
+            case protocol.Callback():
+                self._members.answer(replace(message, device=device))
+            case protocol.Logged(level, logger, text):
+                self._members.actions.append(
+                    Log(level, f"{self._members.name(device)}: {text}", logger)
+                )
+
+    def _relay_back(self, device: int, answer: Done | Failed) -> None:
+        relay = self._relays[answer.request]
+        relay.awaited.discard(device)
+        if isinstance(answer, Failed) and isinstance(relay.message, Load):
+            self._unload(relay.message.slot)
+        if isinstance(answer, Failed) or not relay.awaited:
+            del self._relays[answer.request]
+            self._members.answer(replace(answer, request=relay.message.request))
+
+    def _seat(self, device: int, worker: WorkerInfo, now: float) -> None:
+        if self._members.seats[device].worker:
+            self._lose(device, "was displaced by another", now)
+        self._members.seats[device] = Seat(worker, activity=IDLE, answered=True, stuck_since=now)
+        self._expected.discard(device)
+        self._members.tell([device], self._log_level)
+        for program in self._programs.values():
+            self._members.tell([device], replace(program, request=self._members.new_request()))
+        text = f"{self._members.name(device)} is pid {worker.pid} on {worker.host}"
+        self._members.actions.append(Log(logging.INFO, text))
+
+    def _vacate(self, device: int, reason: str, now: float) -> None:
+        seat = self._members.seats[device]
+        if seat.worker:
+            self._lose(device, reason, now)
+        else:
+            seat.failed_starts += 1
+        if self._members.seats[device].failed_starts < MAX_FAILED_STARTS:
+            self._members.actions.append(Spawn(device))
+        else:
+            self._give_up(device, f"cannot be started: it {reason}", now)
+
+    def _kill(self, device: int, reason: str, now: float) -> None:
+        self._members.actions.append(Kill(device))
+        self._vacate(device, reason, now)
+
+    def _lose(self, device: int, reason: str, now: float) -> None:
+        worker = self._members.seats[device].worker
+        assert worker
+        text = (
+            f"{self._members.name(device)} was lost: "
+            f"its worker (pid {worker.pid} on {worker.host}) {reason}"
+        )
+        failure = Failure.of(ReplicaLostError(text))
+        self._members.seats[device] = Seat(vacant_since=now)
+        self._expected.add(device)
+        self._members.actions.append(Log(logging.WARNING, text))
+        if (handle := self._members.handle_of(device)) is not None:
+            team = self._members.assignment.device_ordinals(handle)
+            self._expected |= set(team) - self._members.present(team)
+            self._schedule.lose(handle, device, failure, now)
+        for request, relay in list(self._relays.items()):
+            if device in relay.awaited:
+                is_load = isinstance(relay.message, Load)  # its successor will get the program
+                self._relay_back(device, Done(request) if is_load else Failed(request, failure))
+
+    def _give_up(self, device: int, reason: str, now: float) -> None:
+        self._expected.discard(device)
+        error = ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
+        self._schedule.give_up(self._members.handle_of(device), Failure.of(error), now)
+
+    def _expire(self, now: float) -> None:
+        timing = self._timing
+        for device in self._schedule.expire(now):
+            self._kill(
+                device, f"did not stop within {timing.stop_seconds:g} s, and was killed", now
+            )
+        for device in self._watch.expire(now):
+            silence = f"{timing.heartbeat_seconds:g} s"
+            self._kill(device, f"answered no heartbeat for {silence}, and was killed", now)
+        for device in sorted(self._expected):
+            if now >= self._members.seats[device].vacant_since + timing.join_seconds:
+                self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)
+
+    def _forget_client(self, now: float) -> None:
+        gone = Failure.of(FailedPreconditionError("the client has left"))
+        for job in list(self._schedule.jobs.values()):
+            self._schedule.fail(job, gone, now)
+        for team in self._schedule.teams:
+            self._schedule.reset(team.handle, now, forget_client=True)
+        self._programs.clear()

@@ -1,0 +1,90 @@
+"""What goes into the coordinator's core, and what comes out."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from replica.protocol import Message, WorkerInfo
+
+
+@dataclass(frozen=True)
+class FromClient:
+    message: Message
+
+
+@dataclass(frozen=True)
+class ClientLeft:
+    """Its runs end and its executables go, so that the next client finds a clean cluster."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A worker has taken a vacant device."""
+
+    device: int
+    worker: WorkerInfo
+
+
+@dataclass(frozen=True)
+class FromWorker:
+    """From the device's present worker. The driver drops what earlier ones still say."""
+
+    device: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The device's worker is gone, whether or not it had joined."""
+
+    device: int
+    reason: str  # completes a sentence about the worker: "was killed by SIGKILL"
+
+
+@dataclass(frozen=True)
+class Busy:
+    """The worker is seen to use the CPU, so its silence is not held against it."""
+
+    device: int
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Nothing happened, but `Coordinator.next_deadline` has come."""
+
+
+Event: TypeAlias = FromClient | ClientLeft | Joined | FromWorker | Exited | Busy | Tick
+
+
+@dataclass(frozen=True)
+class ToClient:
+    message: Message
+
+
+@dataclass(frozen=True)
+class ToWorker:
+    device: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Kill:
+    """End the worker before doing any later action: those assume that it writes nothing more."""
+
+    device: int
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """Start a worker for a vacant device."""
+
+    device: int
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    text: str
+    logger: str = "replica.coordinator"
+
+
+Action: TypeAlias = ToClient | ToWorker | Kill | Spawn | Log

@@ -1,0 +1,85 @@
+"""Which worker holds each device, and what its heartbeats say."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from placer.assignment import DeviceAssignment
+from replica.coordinator.events import Action, ToClient, ToWorker
+from replica.protocol import Activity, Failed, Failure, Message, Roster, State, WorkerInfo
+
+VACANT = Activity(State.VACANT)
+SILENT = Activity(State.SILENT)
+IDLE = Activity(State.IDLE)
+
+
+@dataclass
+class Seat:
+    """A device, and its worker if it has one."""
+
+    worker: WorkerInfo | None = None
+    vacant_since: float = 0.0
+    failed_starts: int = 0
+    heard: bool = True  # since the last probe went out
+    silent_seconds: float = 0.0
+    answered: bool = False  # the last probe
+    activity: Activity = VACANT
+    stuck_probes: int = 0  # in a row, each answered before the next went out
+    stuck_since: float = 0.0
+    warned: bool = False  # about the present wait
+
+    def record(self, activity: Activity, now: float) -> None:
+        self.answered, self.activity = True, activity
+        if not activity.stuck:
+            self.forget_wait(now)
+        else:
+            self.stuck_probes += 1
+
+    def forget_wait(self, now: float) -> None:
+        self.stuck_probes, self.stuck_since, self.warned = 0, now, False
+
+    @property
+    def known_activity(self) -> Activity:
+        return SILENT if self.worker and not self.answered else self.activity
+
+
+class Membership:
+    """The seats, and the actions that the present event has given rise to so far."""
+
+    def __init__(self, replicas: int, devices: int, now: float) -> None:
+        self.assignment = DeviceAssignment(replicas, devices // replicas)
+        self.seats = [Seat(vacant_since=now) for _ in range(devices)]
+        self.last_run = 0
+        self.actions: list[Action] = []
+        self._requests = itertools.count(1)
+
+    def new_request(self) -> int:
+        return next(self._requests)
+
+    def present(self, devices: Iterable[int] | None = None) -> set[int]:
+        devices = range(len(self.seats)) if devices is None else devices
+        return {device for device in devices if self.seats[device].worker}
+
+    def handle_of(self, device: int) -> int | None:
+        """None for a spare device: one of too few to make up another device handle."""
+        handle = device // self.assignment.replicas
+        return handle if handle < self.assignment.computations else None
+
+    def name(self, device: int) -> str:
+        spare = self.handle_of(device) is None
+        return f"device {device}" if spare else self.assignment.describe(device)
+
+    def roster(self, epoch: int = 0) -> Roster:
+        workers = tuple(seat.worker for seat in self.seats)
+        return Roster(self.assignment.replicas, workers, epoch, self.last_run)
+
+    def tell(self, devices: Iterable[int], message: Message) -> None:
+        self.actions += [ToWorker(device, message) for device in sorted(self.present(devices))]
+
+    def answer(self, message: Message) -> None:
+        self.actions.append(ToClient(message))
+
+    def refuse(self, request: int, failure: Failure) -> None:
+        self.answer(Failed(request, failure))

@@ -1,0 +1,324 @@
+"""Runs, in order, on device handles; and the way back to order after one goes wrong.
+
+    READY -> RUNNING -> READY
+       any of them -> STOPPING -> VACANT -> PREPARING -> READY
+
+A run is answered only when no worker can touch its buffers any more, so the client may reuse them.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from compiler.errors import DeadlineExceededError, DeadlockError, FailedPreconditionError
+from replica.coordinator.diagnosis import tabulate
+from replica.coordinator.membership import SILENT, VACANT, Membership
+from replica.coordinator.timing import Timing
+from replica.protocol import (
+    Activity,
+    Done,
+    Failed,
+    Failure,
+    Load,
+    Lost,
+    Message,
+    Prepare,
+    Route,
+    Run,
+    Start,
+    Stop,
+)
+
+CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
+RESET = Failure.of(FailedPreconditionError("the run was cancelled by reset_device()"))
+_WANT_A_TABLE = {DeadlineExceededError.__name__, DeadlockError.__name__}
+
+
+class Phase(enum.Enum):
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()
+    VACANT = enum.auto()  # stopped, and short of a worker
+    PREPARING = enum.auto()
+
+
+@dataclass(eq=False)
+class Job:
+    """A `Run` that has not been answered."""
+
+    run: Run
+    teams: list[Team]
+    deadline: float
+    start_request: int = 0  # once started
+    finished: dict[int, Message] = field(default_factory=dict)  # by device
+    failure: Failure | None = None
+    worker_failures: dict[int, Failure] = field(default_factory=dict)
+    interrupted: dict[int, Activity] = field(default_factory=dict)
+
+    @property
+    def devices(self) -> list[int]:
+        return [device for team in self.teams for device in team.devices]
+
+
+@dataclass(eq=False)
+class Team:
+    """The devices of one device handle."""
+
+    handle: int
+    devices: range
+    phase: Phase = Phase.VACANT
+    epoch: int = 0  # how many workers it has lost
+    last_loss: Failure | None = None
+    given_up: Failure | None = None  # why no worker is to be expected
+    job: Job | None = None
+    queue: list[Job] = field(default_factory=list)
+    attaching: list[int] = field(default_factory=list)  # requests that wait for READY
+    # While STOPPING or PREPARING.
+    request: int = 0
+    awaited: set[int] = field(default_factory=set)
+    stop_deadline: float = math.inf
+    # For the next `Prepare`.
+    empty_queues: bool = False
+    forget_client: bool = False
+    empty_channels: set[int] = field(default_factory=set)
+
+
+class Schedule:
+    """Its methods note what has happened; `advance` then does all that has become possible."""
+
+    def __init__(self, members: Membership, programs: dict[int, Load], timing: Timing) -> None:
+        self._members, self._programs, self._timing = members, programs, timing
+        handles = range(members.assignment.computations)
+        self.teams = [Team(h, members.assignment.device_ordinals(h)) for h in handles]
+        self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
+        self._ending: list[Job] = []  # failed, and waiting for their workers to stop
+        self._timed: set[Job] = set()
+        self._senders: dict[int, Team] = {}  # by channel
+        self._assembled = False  # every device has had a worker
+
+    @property
+    def next_deadline(self) -> float:
+        stops = (team.stop_deadline for team in self.teams if team.phase is Phase.STOPPING)
+        return min((*stops, *(job.deadline for job in self._timed)), default=math.inf)
+
+    def submit(self, run: Run, now: float) -> None:
+        teams = [self.teams[launch.handle] for launch in run.launches]
+        deadline = math.inf if run.timeout is None else now + run.timeout - run.elapsed
+        job = self.jobs[run.request] = Job(run, teams, deadline)
+        if run.timeout is not None:
+            self._timed.add(job)
+        for team in teams:
+            team.queue.append(job)
+        for team, launch in zip(teams, run.launches):
+            if failure := team.given_up or (launch.epoch != team.epoch and team.last_loss):
+                self.fail(job, failure, now)
+
+    def attach(self, request: int, handle: int) -> None:
+        self.teams[handle].attaching.append(request)
+
+    def reset(self, handle: int, now: float, *, forget_client: bool = False) -> None:
+        team = self.teams[handle]
+        team.empty_queues = True
+        team.forget_client |= forget_client
+        self._fail_all(team, RESET, now)
+
+    def lose(self, handle: int, device: int, failure: Failure, now: float) -> None:
+        team = self.teams[handle]
+        team.epoch, team.last_loss, team.given_up = team.epoch + 1, failure, None
+        team.awaited.discard(device)
+        self._members.answer(Lost(handle, team.epoch, failure))
+        if team.job:
+            team.job.interrupted.setdefault(device, VACANT)
+        self._fail_all(team, failure, now)
+        # What it had sent is gone, so whoever receives from it would wait for ever.
+        sent = {channel for channel, sender in self._senders.items() if sender is team}
+        self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
+        for job in list(self.jobs.values()):
+            if any(sent.intersection(program.receives) for _, program in self.programs_of(job)):
+                self.fail(job, failure, now)
+
+    def give_up(self, handle: int | None, failure: Failure, now: float) -> None:
+        """Stops waiting for a worker. Nothing runs until all the first ones have come."""
+        for team in self.teams:
+            if team.handle == handle or not self._assembled:
+                team.given_up = failure
+                for job in list(team.queue):
+                    self.fail(job, failure, now)
+
+    def fail(self, job: Job, failure: Failure, now: float) -> None:
+        """The first failure of a job is the one that the client hears of."""
+        if job.failure:
+            return
+        job.failure = failure
+        self._timed.discard(job)
+        self._ending.append(job)
+        programs = list(self.programs_of(job))
+        received = {channel for _, program in programs for channel in program.receives}
+        for team in job.teams:
+            if team.job is job:
+                self._stop(team, now)
+            else:
+                team.queue.remove(job)
+        for team, program in programs if job.start_request else ():
+            team.empty_channels |= received.intersection(program.sends)
+
+    def hear(self, device: int, answer: Done | Failed, now: float) -> None:
+        handle = self._members.handle_of(device)
+        if handle is None:
+            return
+        team = self.teams[handle]
+        job = team.job
+        if answer.request == team.request and isinstance(answer, Done):
+            team.awaited.discard(device)
+            if job and answer.results and isinstance(activity := answer.results[0], Activity):
+                job.interrupted.setdefault(device, activity)
+        elif job and answer.request == job.start_request:
+            if isinstance(answer, Done):
+                job.finished[device] = answer.results[0]
+            elif job.worker_failures or not job.failure:
+                job.worker_failures[device] = answer.failure
+                self.fail(job, answer.failure, now)
+
+    def expire(self, now: float) -> list[int]:
+        """Fails the jobs whose time is up, and gives the devices that are late to stop."""
+        for job in sorted((j for j in self._timed if j.deadline <= now), key=lambda j: j.deadline):
+            what = "finish" if job.start_request else "start, behind earlier work,"
+            error = DeadlineExceededError(f"the run did not {what} within {job.run.timeout:g} s")
+            self.fail(job, Failure.of(error), now)
+        late = []
+        for team in self.teams:
+            if team.phase is Phase.STOPPING and team.stop_deadline <= now:
+                late += sorted(team.awaited)
+                if team.job:
+                    team.job.interrupted |= dict.fromkeys(team.awaited, SILENT)
+        return late
+
+    def advance(self) -> None:
+        self._assembled = self._assembled or all(seat.worker for seat in self._members.seats)
+        for team in self.teams:
+            self._complete(team)
+            self._recover(team)
+        for job in [job for job in self._ending if self._has_stopped(job)]:
+            self._ending.remove(job)
+            self._end(job, Failed(job.run.request, self._verdict(job)))
+        for team in self.teams:
+            self._answer_attaching(team)
+            if team.queue and all(self._can_start(t, team.queue[0]) for t in team.queue[0].teams):
+                self._start(team.queue[0])
+
+    def programs_of(self, job: Job) -> Iterator[tuple[Team, Load]]:
+        for team, launch in zip(job.teams, job.run.launches):
+            if program := self._programs.get(launch.slot):
+                yield team, program
+
+    def _fail_all(self, team: Team, failure: Failure, now: float) -> None:
+        for job in [*filter(None, [team.job]), *team.queue]:
+            self.fail(job, failure, now)
+        self._stop(team, now)  # even with no job: the client may have started one by itself
+
+    def _stop(self, team: Team, now: float) -> None:
+        if team.phase in (Phase.READY, Phase.RUNNING):
+            self._ask(team, Phase.STOPPING)
+            team.stop_deadline = now + self._timing.stop_seconds
+            self._members.tell(team.devices, Stop(team.request))
+        elif team.phase is Phase.PREPARING:
+            team.phase, team.request = Phase.VACANT, 0  # nothing runs, so just prepare again
+
+    def _ask(self, team: Team, phase: Phase) -> None:
+        team.phase, team.request = phase, self._members.new_request()
+        team.awaited = self._members.present(team.devices)
+
+    def _complete(self, team: Team) -> None:
+        job = team.job
+        if job and not job.failure and len(job.finished) == len(job.teams) * len(team.devices):
+            for member in job.teams:
+                member.phase = Phase.READY
+            self._end(job, Done(job.run.request, tuple(job.finished[d] for d in job.devices)))
+
+    def _recover(self, team: Team) -> None:
+        if team.phase is Phase.PREPARING and not team.awaited:
+            team.phase, team.empty_channels = Phase.READY, set()
+            team.empty_queues = team.forget_client = False
+        # A channel may be emptied only when both its ends are at rest.
+        partners = team.job.teams if team.job else [team]
+        if team.phase is Phase.STOPPING and not any(
+            t.awaited for t in partners if t.phase is Phase.STOPPING
+        ):
+            team.phase = Phase.VACANT
+        if team.phase is Phase.VACANT and self._assembled and self._is_complete(team):
+            self._prepare(team)
+
+    def _is_complete(self, team: Team) -> bool:
+        return all(self._members.seats[device].worker for device in team.devices)
+
+    def _prepare(self, team: Team) -> None:
+        self._ask(team, Phase.PREPARING)
+        team.given_up = None
+        roster, channels = self._members.roster(), tuple(sorted(team.empty_channels))
+        for device in team.devices:
+            emptying = (channels, team.empty_queues, team.forget_client)
+            self._members.tell([device], Prepare(team.request, device, roster, *emptying))
+
+    def _has_stopped(self, job: Job) -> bool:
+        if job.start_request:
+            return all(team.phase in (Phase.READY, Phase.VACANT) for team in job.teams)
+        return not job.run.launches[0].posted or job.teams[0].phase is not Phase.STOPPING
+
+    def _verdict(self, job: Job) -> Failure:
+        assert job.failure
+        failure = job.failure
+        if job.worker_failures:
+            device, failure = min(job.worker_failures.items())
+            failure = replace(failure, text=f"{self._members.name(device)}: {failure.text}")
+        if failure.kind not in _WANT_A_TABLE:
+            return failure
+        table = tabulate(self._members.assignment, job.interrupted)
+        return replace(failure, text=failure.text + table)
+
+    def _end(self, job: Job, answer: Message) -> None:
+        del self.jobs[job.run.request]
+        self._timed.discard(job)
+        for team in job.teams:
+            if team.job is job:
+                team.job = None
+        self._members.answer(answer)
+
+    def _answer_attaching(self, team: Team) -> None:
+        while team.attaching and (team.given_up or team.phase in (Phase.READY, Phase.RUNNING)):
+            request = team.attaching.pop(0)
+            if team.given_up:
+                self._members.refuse(request, team.given_up)
+            else:
+                self._members.answer(Done(request, (self._members.roster(team.epoch),)))
+
+    @staticmethod
+    def _can_start(team: Team, job: Job) -> bool:
+        return team.phase is Phase.READY and team.job is None and team.queue[0] is job
+
+    def _start(self, job: Job) -> None:
+        job.start_request = self._members.new_request()
+        for team in job.teams:
+            team.phase, team.job = Phase.RUNNING, team.queue.pop(0)
+        for team, program in self.programs_of(job):
+            self._senders |= dict.fromkeys(program.sends, team)
+        self._route(job)
+        for team, launch in zip(job.teams, job.run.launches):
+            self._members.last_run = max(self._members.last_run, launch.number)
+            self._members.tell(team.devices, Start(job.start_request, launch))
+
+    def _route(self, started: Job) -> None:
+        """Introduces the two ends of each of the job's channels, whichever has started first."""
+        for team in self.teams:
+            for receiver, program in self.programs_of(team.job) if team.job else ():
+                for channel in program.receives if receiver is team else ():
+                    sender = self._senders.get(channel)
+                    if sender and started in (sender.job, team.job):
+                        self._introduce(channel, sender, team)
+
+    def _introduce(self, channel: int, sender: Team, receiver: Team) -> None:
+        for source, target in zip(sender.devices, receiver.devices):
+            if worker := self._members.seats[source].worker:
+                self._members.tell([target], Route(channel, worker))

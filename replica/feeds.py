@@ -1,0 +1,124 @@
+"""The host's end of one replica's infeed, outfeed or channel."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import time
+
+import numpy as np
+
+from compiler.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ReplicaError,
+)
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
+from placer.assignment import check_index
+from replica import packing
+from replica.logical_device import LogicalDevice
+from replica.protocol import QueueName, Values
+
+_log = logging.getLogger("replica.queues")
+
+# A wait that begins after a run has failed gives the next run this long to be started.
+_GRACE_SECONDS = 0.5
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
+    return float(timeout)
+
+
+class HostEnd:
+    """Serves one call. Its waits end with an error when the run that they depend on has failed."""
+
+    def __init__(
+        self, device: LogicalDevice, replica: int, queue: QueueName, timeout: float | None
+    ) -> None:
+        self._replica = check_index("replica", replica, len(device.ordinals))
+        self._device, self._queue, self._timeout = device, queue, checked_timeout(timeout)
+        self._residence = device.attached()
+        self._failure_count = device.failure_count
+        self._waiting_since: float | None = None
+
+    def __str__(self) -> str:
+        queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
+        handle = f" of device handle {self._device.handle}" if self._device.handle else ""
+        return f"{queue} of replica {self._replica}{handle}"
+
+    def put(self, value: object) -> None:
+        value = as_host_value(value)
+        stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
+        if not self._enqueue(Values(shape_of(value), 1, stacked)):
+            raise DeadlineExceededError(f"{self} had no room within {self._timeout:g} s")
+
+    def put_many(self, values: object) -> int:
+        stacked = as_host_value(values)
+        leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
+        if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
+            raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
+        shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
+        return self._enqueue(Values(shape, len(leaves[0]), leaves))
+
+    def get(self, shape: Shape | None) -> HostValue:
+        values = self._dequeue(shape, 1, 1)
+        if values is None:
+            raise DeadlineExceededError(f"nothing came from {self} within {self._timeout:g} s")
+        if shape is None or shape == shape.without_layout():
+            shape = values.shape
+        leaves = (
+            stacked[0, ...] if leaf.layout is None else packing.copy_in_layout(stacked[0], leaf)
+            for stacked, leaf in zip(values.leaves, shape.leaves())
+        )
+        return unflatten(shape, leaves)
+
+    def get_many(self, shape: Shape, at_least: int, limit: int) -> HostValue:
+        if shape is None or not 0 <= at_least <= limit or limit < 1:
+            raise InvalidArgumentError(
+                f"expected a shape and 0 <= at_least <= limit, got {shape}, {at_least} and {limit}"
+            )
+        if values := self._dequeue(shape, at_least, limit):
+            return unflatten(shape, values.leaves)
+        return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
+
+    def _enqueue(self, values: Values) -> int:
+        access = self._residence.access(self._replica)
+        try:
+            count = access.enqueue(self._queue, values, self._timeout, self._check)
+        except (InvalidArgumentError, FailedPreconditionError) as error:
+            raise self._named(error) from None
+        _log.debug("%s: enqueued %d of %s", self, count, values.shape)
+        return count
+
+    def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
+        if not isinstance(shape, Shape | None):
+            raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
+        access = self._residence.access(self._replica)
+        try:
+            values = access.dequeue(self._queue, shape, at_least, limit, self._timeout, self._check)
+        except (InvalidArgumentError, FailedPreconditionError) as error:
+            raise self._named(error) from None
+        if values:
+            _log.debug("%s: dequeued %d of %s", self, values.count, values.shape)
+        return values
+
+    def _named(self, error: ReplicaError) -> ReplicaError:
+        return type(error)(f"replica {self._replica}: {error}")
+
+    def _check(self) -> None:
+        now = time.monotonic()
+        if self._waiting_since is None:
+            self._waiting_since = now
+            _log.debug("%s: waiting", self)
+        self._residence.check()
+        if failure := self._device.last_failure:
+            is_new = self._device.failure_count != self._failure_count
+            if is_new or now >= self._waiting_since + _GRACE_SECONDS:
+                raise failure.error()

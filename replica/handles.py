@@ -1,0 +1,73 @@
+"""The plain values that name devices and say how to run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+
+if TYPE_CHECKING:
+    from compiler.hlo.instruction import Computation
+    from replica.executable import Executable
+
+
+@dataclass(frozen=True)
+class Device:
+    """A physical device: one worker process. Its `pid` changes when the worker is replaced."""
+
+    ordinal: int
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class DeviceHandle:
+    """A logical device: the physical devices on which the replicas of one computation run."""
+
+    number: int
+    ordinals: tuple[int, ...]
+    client: int = field(repr=False)  # tells one client's handles from another's
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions:
+    """Options of `Client.execute`.
+
+    Attributes:
+        seed: For the program's `rng` instructions; fresh for each run by default.
+        result_layout: The result's shape, with the layouts that its arrays should have.
+        donate: The numbers of the arguments whose handles are used up by the run.
+        keep: The replicas that keep the result, by default all. The others hold `()`.
+    """
+
+    seed: int | None = None
+    result_layout: Shape | None = None
+    donate: Collection[int] = ()
+    keep: Collection[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed is not None and not hasattr(self.seed, "__index__"):
+            raise InvalidArgumentError(f"seed must be an integer, got {self.seed!r}")
+        if not isinstance(self.result_layout, Shape | None):
+            raise InvalidArgumentError(f"result_layout must be a Shape, got {self.result_layout!r}")
+        for name in ("donate", "keep") if self.keep is not None else ("donate",):
+            try:
+                object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+            except TypeError:
+                raise InvalidArgumentError(
+                    f"{name} must be a collection of integers, got {getattr(self, name)!r}"
+                ) from None
+
+
+@dataclass(frozen=True)
+class ComputationInstance:
+    """One of the programs that `Client.execute_parallel` starts together."""
+
+    program: Executable | Computation
+    arguments: Sequence[Any] = ()
+    device: DeviceHandle | None = None
+    options: ExecutionOptions | None = None

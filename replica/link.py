@@ -1,0 +1,131 @@
+"""The client's line to a coordinator, wherever that is, and the requests open on it."""
+
+from __future__ import annotations
+
+import abc
+import concurrent.futures
+import contextlib
+import itertools
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+from compiler.errors import FailedPreconditionError
+from replica import protocol
+from replica.mailbox import Errands
+from replica.protocol import Done, Failed, Failure, Message
+
+Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
+
+CLOSED = Failure.of(FailedPreconditionError("the client is closed"))
+FORKED = Failure.of(
+    FailedPreconditionError(
+        "a client works only in the process that made it; start another in this forked child"
+    )
+)
+
+
+class Link(abc.ABC):
+    """Carries messages between a client and a coordinator, in order."""
+
+    shares_memory = False  # with every worker; if not, all data travels in messages
+
+    @abc.abstractmethod
+    def open(self, deliver: Callable[[Message], None]) -> None:
+        """Starts giving `deliver` the coordinator's messages, one at a time.
+
+        A bare `Failure` says that the link has broken for good.
+        """
+
+    @abc.abstractmethod
+    def send(self, message: Message) -> None:
+        """From any thread or finalizer, even after `close`. It must not wait for an answer."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """From any thread, the delivering one included."""
+
+    def wait(self, future: Future[Any], timeout: float | None) -> None:
+        """Every wait of the client for the cluster passes here, so a virtual clock can advance."""
+        with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+            Future.exception(future, timeout)  # a subclass's own method may lead back here
+
+
+class Session:
+    """Pairs requests with their answers. The link closes with it, or once nothing refers to it."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.pid = os.getpid()
+        self.failure: Failure | None = None  # why no more can be asked
+        self.listeners: dict[type[Message], Callable[[Any], None]] = {}
+        self.errands = Errands("replica-errands")
+        self.callbacks = Errands("replica-callbacks")  # those that programs call
+        self.done_callbacks = Errands("replica-done-callbacks")  # those of futures
+        self.data_numbers = itertools.count(1)
+        # Random at the top, so that a cluster's next client never repeats this one's numbers.
+        self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)
+        self._open: dict[int, Future[Results]] = {}
+        self._log_level = logging.WARNING
+        closers = (link.close, self.errands.close, self.callbacks.close, self.done_callbacks.close)
+        self._finalizer = weakref.finalize(self, _close_all, self.pid, closers)
+        weak_deliver = weakref.WeakMethod(self._deliver)
+        link.open(lambda message: deliver(message) if (deliver := weak_deliver()) else None)
+
+    def check_open(self) -> None:
+        if self.pid != os.getpid():
+            raise FORKED.error()
+        if self.failure:
+            raise self.failure.error()
+
+    def expect(self) -> tuple[int, Future[Results]]:
+        """A new request number, and the future of its answer."""
+        request, answer = next(self.numbers), Future[Results]()
+        self._open[request] = answer
+        if self.failure:
+            self._deliver(Failed(request, self.failure))
+        if (level := logging.getLogger("replica.worker").getEffectiveLevel()) != self._log_level:
+            self._log_level = level
+            self.link.send(protocol.SetLogLevel(level))
+        return request, answer
+
+    def ask(self, kind: Callable[..., Message], *fields: Any) -> Future[Results]:
+        self.check_open()
+        request, answer = self.expect()
+        self.link.send(kind(request, *fields))
+        return answer
+
+    def result(self, answer: Future[Results]) -> Results:
+        self.link.wait(answer, None)
+        return answer.result()
+
+    def call(self, kind: Callable[..., Message], *fields: Any) -> Results:
+        return self.result(self.ask(kind, *fields))
+
+    def close(self) -> None:
+        if self.pid == os.getpid():
+            self._deliver(CLOSED)
+            self._finalizer()
+
+    def _deliver(self, message: Message) -> None:
+        if isinstance(message, Failure):
+            self.failure = self.failure or message
+            for request in list(self._open):
+                self._deliver(Failed(request, self.failure))
+        if isinstance(message, Done | Failed):
+            if answer := self._open.pop(message.request, None):
+                if isinstance(message, Done):
+                    answer.set_result(message.results)
+                else:
+                    answer.set_exception(message.failure.error())
+        elif listener := self.listeners.get(type(message)):
+            listener(message)
+
+
+def _close_all(pid: int, closers: tuple[Callable[[], None], ...]) -> None:
+    if pid == os.getpid():
+        for close in closers:
+            close()

@@ -1,0 +1,50 @@
+"""A cluster on this machine."""
+
+import time
+
+from compiler.errors import ResourceExhaustedError
+from placer.assignment import assign_devices, check_count
+from replica.client import Client
+from replica.coordinator.core import Coordinator
+from replica.coordinator.shell import Shell
+from replica.coordinator.timing import Timing
+from replica.machine import usable_cores, usable_memory_bytes
+from replica.processes import LocalLauncher
+from transport.sockets import Listener, private_address
+
+_WORKER_BYTES = 48 << 20  # of private memory, before it does anything
+MAX_THREADS = 1024
+
+
+def local_cluster(
+    replicas: int | None = None, *, devices: int | None = None, threads: int = 1
+) -> Client:
+    """Starts one worker process per device, and returns their client once all are ready.
+
+    Args:
+        replicas: How many copies of each program run together; by default, the usable cores.
+        devices: By default `replicas`. More allow several device handles.
+        threads: For each replica.
+    """
+    threads = check_count("threads", threads)
+    if devices is not None:
+        devices = check_count("devices", devices)
+    if replicas is None:
+        replicas = min(max(1, usable_cores() // threads), devices or usable_cores())
+    replicas = check_count("replicas", replicas)
+    devices = devices or replicas
+    assign_devices(replicas, 1, devices)
+    _check_size(devices, threads)
+    core = Coordinator(replicas, devices, Timing.from_environment(), time.monotonic())
+    launcher = LocalLauncher(devices, threads)
+    return Client(Shell(core, Listener(private_address()), launcher, shares_memory=True))
+
+
+def _check_size(devices: int, threads: int) -> None:
+    if threads > MAX_THREADS:
+        raise ResourceExhaustedError(f"a replica may have {MAX_THREADS} threads, got {threads}")
+    if devices > (most := usable_memory_bytes() // _WORKER_BYTES):
+        raise ResourceExhaustedError(
+            f"this machine's memory holds {most} worker processes at most, not {devices}; "
+            "simulated_cluster can rehearse more"
+        )

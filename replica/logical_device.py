@@ -1,0 +1,162 @@
+"""The client's view of one device handle: its workers of the moment, and their memory."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from compiler.errors import ReplicaError
+from replica import protocol
+from replica.access import DeviceAccess, MessageAccess, SharedAccess
+from replica.link import Session
+from replica.protocol import Failure, WorkerInfo
+from transport.heap import Heap
+from transport.launch import Launcher
+from transport.memory import DeviceMemory
+
+
+class Block:
+    """The same range of every replica's heap. It is free again when nothing refers to it."""
+
+    __slots__ = ("_freed", "offset")
+
+    def __init__(self, offset: int, freed: deque[int]) -> None:
+        self.offset, self._freed = offset, freed
+
+    def __del__(self) -> None:
+        self._freed.append(self.offset)  # this can run anywhere, even under the heap's lock
+
+
+class Residence:
+    """A device handle's workers, from when they are all there until one is lost."""
+
+    def __init__(self, device: LogicalDevice, epoch: int, workers: Sequence[WorkerInfo]) -> None:
+        self.device, self.epoch, self.workers = device, epoch, workers
+        self.name = str(next(device.session.numbers))
+        self.failure: Failure | None = None  # why it has ended
+        self.launcher: Launcher | None = None
+        self._accesses: Sequence[DeviceAccess]
+        if device.session.link.shares_memory:
+            memories = [DeviceMemory.attach(worker.locator) for worker in workers]
+            self._accesses = [SharedAccess(memory) for memory in memories]
+            self.launcher = Launcher(memories)
+        else:
+            self._accesses = [MessageAccess(device.session, d) for d in device.ordinals]
+
+    def access(self, replica: int) -> DeviceAccess:
+        accesses = self._accesses
+        self.check()
+        return accesses[replica]
+
+    def check(self) -> None:
+        self.device.session.check_open()
+        if self.failure:
+            raise self.failure.error()
+
+    def end(self, failure: Failure) -> None:
+        """The memory is unmapped as the last thread that is using it lets go."""
+        self.failure = self.failure or failure
+        self.launcher, self._accesses = None, ()
+
+
+class LogicalDevice:
+    """Runs reach the workers through the coordinator, or straight through shared memory.
+
+    The two ways never overlap. A direct run holds `gate` until it ends or is handed to the
+    coordinator, and starts only while `claims` is empty. Anything else first adds a claim, and then
+    passes through the gate once.
+    """
+
+    def __init__(self, session: Session, handle: int, ordinals: range, capacity: int) -> None:
+        self.session, self.handle, self.ordinals = session, handle, ordinals
+        self.gate = threading.Lock()
+        self.claims: set[int] = set()
+        self.residence: Residence | None = None
+        self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
+        self.failure_count = 0
+        self._epoch = 0
+        self._attaching = threading.Lock()
+        self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
+        self._freed: deque[int] = deque()
+
+    def attached(self) -> Residence:
+        """Waits, if it must, for a lost worker to be replaced."""
+        self.session.check_open()
+        while (residence := self.residence) is None:
+            [roster] = self.session.call(protocol.Attach, self.handle)
+            self.attach(roster)
+        return residence
+
+    def attach(self, roster: protocol.Roster) -> None:
+        with self._attaching:
+            if self.residence is None and roster.epoch == max(self._epoch, roster.epoch):
+                workers = [worker for d in self.ordinals if (worker := roster.workers[d])]
+                self.residence = Residence(self, roster.epoch, workers)
+        if self.session.failure:
+            self.detach(self.session.failure)
+
+    def detach(self, failure: Failure, epoch: int = 0) -> None:
+        with self._attaching:
+            residence, self.residence, self._epoch = self.residence, None, epoch
+        if residence:
+            residence.end(failure)
+
+    def lose(self, lost: protocol.Lost) -> None:
+        self.detach(lost.failure, lost.epoch)
+        self.note_failure(lost.failure)
+        with self.exclusive():
+            pass  # a direct run has ended now, or the coordinator has been told of it
+
+    def note_failure(self, failure: Failure) -> None:
+        self.last_failure = failure
+        self.failure_count += 1
+
+    def claim(self, request: int) -> None:
+        """Keeps direct runs out until the claim is discarded, and waits for one under way."""
+        self.claims.add(request)
+        with self.gate:
+            self.last_failure = None
+
+    def end_reset(self, request: int) -> None:
+        self.last_failure = None
+        self.claims.discard(request)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """No direct run goes on during this block, which must not wait for the coordinator."""
+        claim = next(self.session.numbers)
+        try:
+            self.claims.add(claim)
+            with self.gate:
+                yield
+        finally:
+            self.claims.discard(claim)
+
+    def allocate(self, nbytes: int) -> Block:
+        heap, freed = self._heap, self._freed
+        with self._heap_lock:
+            while freed:
+                heap.free(freed.pop())
+            return Block(heap.allocate(nbytes), freed)
+
+    @property
+    def used_bytes(self) -> int:
+        with self._heap_lock:
+            while self._freed:
+                self._heap.free(self._freed.pop())
+            return self._heap.used_bytes
+
+    def trim(self) -> None:
+        """Gives back the pages that have been free since the last call."""
+        with self._heap_lock:
+            while self._freed:
+                self._heap.free(self._freed.pop())
+            self._heap.trim()
+
+    def _release(self, offset: int, size: int) -> None:
+        if residence := self.residence:
+            with contextlib.suppress(ReplicaError):  # its memory is going anyway
+                for replica in range(len(self.ordinals)):
+                    residence.access(replica).release(offset, size)

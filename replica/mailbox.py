@@ -1,0 +1,92 @@
+"""Ways to hand work to the one thread that may do it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_log = logging.getLogger("replica.client")
+
+
+class Mailbox(Generic[T]):
+    """A queue that a poller can wait for. `put` is safe in finalizers, and after `close`."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._lock = threading.RLock()  # keeps `put` from ringing a descriptor that was reused
+        self._owner: int | None = os.getpid()
+
+    def fileno(self) -> int:
+        return self._bell
+
+    def put(self, item: T) -> None:
+        if self._owner == os.getpid():
+            with self._lock:
+                if self._owner is not None:
+                    self._items.append(item)
+                    os.eventfd_write(self._bell, 1)
+
+    def drain(self) -> Iterator[T]:
+        """What is there now. Whatever comes meanwhile rings again."""
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._bell)
+        for _ in range(len(self._items)):
+            yield self._items.popleft()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._owner is not None:
+                self._owner = None
+                self._items.clear()
+                os.close(self._bell)
+
+
+class Errands:
+    """Calls functions in order on a thread of its own, which starts with the first."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def add(self, errand: Callable[[], object]) -> None:
+        with self._lock:
+            if not self._closed:
+                if self._queue is None:
+                    self._queue = queue.SimpleQueue()
+                    threading.Thread(
+                        target=_do_all, args=(self._queue,), name=self._name, daemon=True
+                    ).start()
+                self._queue.put(errand)
+                return
+        _do(errand)
+
+    def close(self) -> None:
+        """Errands already added are still done; later ones are done by whoever adds them."""
+        with self._lock:
+            self._closed = True
+            if self._queue:
+                self._queue.put(None)
+
+
+def _do_all(errands: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+    while errand := errands.get():
+        _do(errand)
+        del errand  # it may be all that keeps a buffer alive
+
+
+def _do(errand: Callable[[], object]) -> None:
+    try:
+        errand()
+    except Exception:
+        _log.exception("a callback failed")

@@ -1,0 +1,387 @@
+"""Everything that the client, the coordinator and the workers say to each other.
+
+A message with a `request` number is answered by exactly one `Done` or `Failed` with that number.
+The coordinator passes some of the client's messages on, under numbers of its own.
+
+A value has the same heap offset on every replica of its device handle, so one `Launch` serves all.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from compiler import errors
+from compiler.hlo.shape import Shape
+
+Payload: TypeAlias = Any  # bytes, a memoryview or a contiguous array; it travels as a raw frame
+QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
+
+
+@dataclass(frozen=True)
+class Message:
+    """Any of the records below."""
+
+
+@dataclass(frozen=True)
+class Failure(Message):
+    """A `ReplicaError` on its way to whoever should raise it."""
+
+    kind: str
+    text: str
+
+    @staticmethod
+    def of(error: BaseException) -> Failure:
+        if isinstance(error, errors.ReplicaError):
+            return Failure(type(error).__name__, str(error))
+        kind = errors.ResourceExhaustedError if isinstance(error, MemoryError) else None
+        return Failure((kind or errors.ReplicaError).__name__, f"{type(error).__name__}: {error}")
+
+    def error(self) -> errors.ReplicaError:
+        kinds = {kind.__name__: kind for kind in errors.ReplicaError.__subclasses__()}
+        return kinds.get(self.kind, errors.ReplicaError)(self.text)
+
+
+@dataclass(frozen=True)
+class WorkerInfo(Message):
+    host: str
+    pid: int
+    target: str  # the newest CPU target that it runs
+    threads: int
+    cores: int  # usable on its host
+    memory_bytes: int  # likewise
+    heap_bytes: int
+    locator: str  # of its shared memory, for processes on its host
+    address: str = ""  # for workers on other hosts
+
+
+class State(enum.Enum):
+    IDLE = "idle"
+    COMPUTING = "computing"
+    WAITING = "waiting"
+    SILENT = "silent"  # its worker does not answer
+    VACANT = "vacant"  # it has no worker
+
+
+class Wait(enum.Enum):
+    """What a program can wait for."""
+
+    INFEED = "its infeed queue"
+    OUTFEED = "room in its outfeed queue"
+    COLLECTIVE = "a collective"
+    SEND = "room in a channel"
+    RECEIVE = "a value from a channel"
+    HOST = "the client"
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    """What a device is doing. `instruction` is the feed, channel or collective last reached."""
+
+    state: State
+    instruction: str = ""
+    step: int = 0  # how often this run has reached it
+    wait: Wait | None = None
+    peer: int | None = None  # the replica waited for
+    channel: int = 0
+    stuck: bool = False  # in this one wait since the previous probe, and still unable to go on
+
+
+@dataclass(frozen=True)
+class Timed(Message):
+    """What a run took on one device."""
+
+    nanoseconds: int
+    cycles: int
+    consumed: tuple[Consumed, ...] = ()
+
+
+@dataclass(frozen=True)
+class Consumed(Message):
+    """A value that a recorded run took in."""
+
+    site: int
+    leaves: tuple[Payload, ...]
+
+
+@dataclass(frozen=True)
+class Values(Message):
+    """`count` values of one shape. Each leaf holds them all, row-major, one after another."""
+
+    shape: Shape
+    count: int
+    leaves: tuple[Payload, ...]
+
+
+# Answers.
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    request: int
+    results: tuple[Message, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    request: int
+    failure: Failure
+
+
+# From the client to the coordinator.
+
+
+@dataclass(frozen=True)
+class Attach(Message):
+    """Answered with a `Roster` once the device handle has all its workers, ready to run."""
+
+    request: int
+    handle: int
+
+
+@dataclass(frozen=True)
+class Load(Message):
+    """Gives every worker, now and in future, a program."""
+
+    request: int
+    slot: int
+    program: Payload
+    sends: tuple[int, ...] = ()  # its device-to-device channels
+    receives: tuple[int, ...] = ()
+    recorded: bool = False  # for snapshots
+
+
+@dataclass(frozen=True)
+class Unload(Message):
+    slot: int
+
+
+@dataclass(frozen=True)
+class Launch(Message):
+    """One program on all replicas of one device handle."""
+
+    handle: int
+    epoch: int  # of the device handle, when the arguments were put there
+    number: int  # above that of every earlier run
+    slot: int
+    seed: int
+    result: int  # heap offsets, from here on
+    arguments: bytes  # a u64 for each leaf
+    counters: int | None = None
+    posted: bool = False  # the client has started it through shared memory already
+
+
+@dataclass(frozen=True)
+class Run(Message):
+    """Answered with a `Timed` per launch and replica, or a failure; never while any still runs."""
+
+    request: int
+    launches: tuple[Launch, ...]
+    timeout: float | None = None
+    elapsed: float = 0.0  # of the timeout
+
+
+@dataclass(frozen=True)
+class Cancel(Message):
+    run: int  # its request
+
+
+@dataclass(frozen=True)
+class Reset(Message):
+    """Ends the device handle's runs and empties its queues."""
+
+    request: int
+    handle: int
+
+
+@dataclass(frozen=True)
+class Survey(Message):
+    """Answered with an `Activity` for each device."""
+
+    request: int
+
+
+@dataclass(frozen=True)
+class Access(Message):
+    """Has a worker do one of the operations below, for a client that cannot reach its memory."""
+
+    request: int
+    device: int
+    operation: Message
+
+
+@dataclass(frozen=True)
+class Write(Message):
+    offset: int
+    data: Payload
+
+
+@dataclass(frozen=True)
+class Read(Message):
+    """Answered with a `Write` that holds the bytes."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """Gives free pages of the heap back to the system."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Enqueue(Message):
+    """Answered with `Values`, without leaves, that count how many went in before the timeout."""
+
+    token: int  # names it in an `Interrupt`
+    queue: QueueName
+    values: Values
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Dequeue(Message):
+    """Answered with `Values`, or with nothing if none came before the timeout."""
+
+    token: int
+    queue: QueueName
+    shape: Shape | None
+    at_least: int
+    limit: int
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Interrupt(Message):
+    """Ends the wait of an `Enqueue` or `Dequeue`."""
+
+    token: int
+
+
+@dataclass(frozen=True)
+class CloseInfeed(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class SetLogLevel(Message):
+    level: int
+
+
+# From the coordinator to the client.
+
+
+@dataclass(frozen=True)
+class Roster(Message):
+    """The workers by device ordinal. Workers get it too, with each `Prepare`."""
+
+    replicas: int
+    workers: tuple[WorkerInfo | None, ...]
+    epoch: int = 0  # of the device handle asked about
+    last_run: int = 0  # a new client numbers its launches from here
+
+
+@dataclass(frozen=True)
+class Lost(Message):
+    """A worker is gone, and with it all data on its device handle. Sent before anything is stopped.
+
+    The client starts nothing more through shared memory once it has taken this in.
+    """
+
+    handle: int
+    epoch: int  # the new one
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Pulse(Message):
+    """Comes every few seconds: the coordinator lives, and it is time to give back idle memory."""
+
+
+# From the coordinator to a worker.
+
+
+@dataclass(frozen=True)
+class Prepare(Message):
+    """Readies an idle worker for runs: at first, and after anything went wrong."""
+
+    request: int
+    device: int
+    roster: Roster
+    empty_channels: tuple[int, ...] = ()
+    empty_queues: bool = False
+    forget_client: bool = False  # drop its programs and data too
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    """Answered with a `Timed`, unless it is stopped."""
+
+    request: int
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class Route(Message):
+    """Tells the receiver of a channel where its sender is."""
+
+    channel: int
+    sender: WorkerInfo
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    """Answered, once nothing runs, with the `Activity` that it interrupted."""
+
+    request: int
+
+
+@dataclass(frozen=True)
+class Probe(Message):
+    """The heartbeat. Answered with an `Activity`."""
+
+    request: int
+
+
+@dataclass(frozen=True)
+class Shutdown(Message):
+    pass
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    name: str  # unlike any other worker's; a launcher knows its workers by it
+    worker: WorkerInfo
+
+
+@dataclass(frozen=True)
+class Logged(Message):
+    level: int
+    logger: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Callback(Message):
+    """A running program calls a function of the client, which answers with `Returned`."""
+
+    device: int
+    number: int
+    slot: int
+    site: int
+    operands: tuple[Payload, ...]
+
+
+@dataclass(frozen=True)
+class Returned(Message):
+    device: int
+    number: int
+    results: tuple[Payload, ...] = ()
+    failure: Failure | None = None

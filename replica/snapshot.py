@@ -1,0 +1,172 @@
+"""The record of one execution: all that is needed to run it again, and what it gave.
+
+The file is a ZIP archive of `manifest.json`, `computation.hlo` and one member of raw, row-major,
+little-endian bytes per array. The archive's checksums catch damage.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.abi import Entry
+from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaError, UnimplementedError
+from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from replica.packing import arrays_of
+from replica.protocol import Timed
+
+if TYPE_CHECKING:
+    from replica.executable import Executable
+
+FORMAT = "replica snapshot"
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class ReplicaRecord:
+    """What went into one replica, and what came out."""
+
+    arguments: tuple[HostValue, ...]
+    infeed: tuple[HostValue, ...]  # the values that the run consumed
+    received: tuple[tuple[int, HostValue], ...]  # (channel, value), likewise
+    result: HostValue
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """One execution. `Client.replay` runs it again, as does `replica replay` once it is saved."""
+
+    computation: Computation
+    records: tuple[ReplicaRecord, ...]  # by replica
+    seed: int
+    target: str
+    flush_subnormals: bool = False
+
+    @property
+    def replicas(self) -> int:
+        return len(self.records)
+
+    @property
+    def arguments(self) -> tuple[HostValue, ...]:
+        """Those of replica 0."""
+        return self.records[0].arguments
+
+    @property
+    def result(self) -> HostValue:
+        """That of the first replica that kept one."""
+        results = (record.result for record in self.records)
+        return next((r for r in results if not (isinstance(r, tuple) and not r)), ())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the file only once the new one is whole."""
+        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+        try:
+            with zipfile.ZipFile(partial, "w") as archive:
+                self._write(archive)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _write(self, archive: zipfile.ZipFile) -> None:
+        numbers = itertools.count()
+
+        def stored(value: HostValue) -> list[Any]:
+            for leaf in flatten(value):
+                archive.writestr(f"arrays/{next(numbers)}", leaf.tobytes())
+            return shape_of(value).to_plain()
+
+        replicas = [
+            {
+                "arguments": [stored(value) for value in record.arguments],
+                "infeed": [stored(value) for value in record.infeed],
+                "received": [[channel, stored(value)] for channel, value in record.received],
+                "result": stored(record.result),
+            }
+            for record in self.records
+        ]
+        settings = {key: getattr(self, key) for key in ("seed", "target", "flush_subnormals")}
+        manifest = {"format": FORMAT, "version": VERSION, **settings, "replicas": replicas}
+        archive.writestr("manifest.json", json.dumps(manifest))
+        archive.writestr("computation.hlo", self.computation.as_hlo_text())
+
+
+def record(
+    executable: Executable,
+    seed: int,
+    arguments: Sequence[Sequence[HostValue]],
+    results: Sequence[HostValue],
+    timings: Sequence[Timed],
+) -> Snapshot:
+    program, records = executable.program, []
+    for own_arguments, result, timed in zip(arguments, results, timings, strict=True):
+        taken = []
+        for consumed in timed.consumed:
+            site = program.sites[consumed.site]
+            assert site.shape
+            leaves = (leaf.copy() for leaf in arrays_of(consumed.leaves, site.results))
+            taken.append((site, unflatten(site.shape, leaves)))
+        infeed = tuple(value for site, value in taken if site.entry is Entry.INFEED)
+        received = tuple((s.channel, value) for s, value in taken if s.entry is Entry.RECEIVE)
+        records.append(ReplicaRecord(tuple(own_arguments), infeed, received, result))
+    flush = executable.options.flush_subnormals
+    return Snapshot(executable.computation, tuple(records), seed, program.target, flush)
+
+
+def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
+    """Reads what `Snapshot.save` wrote. It needs no cluster."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive)
+    except FileNotFoundError:
+        raise NotFoundError(f"there is no snapshot at {os.fspath(path)}") from None
+    except UnimplementedError as error:
+        raise UnimplementedError(f"{os.fspath(path)}: {error}") from None
+    except (
+        *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
+        *(ValueError, TypeError, LookupError, AttributeError, RuntimeError, ReplicaError),
+    ) as error:
+        raise InvalidArgumentError(
+            f"{os.fspath(path)} is not a snapshot, or is truncated or damaged: {error}"
+        ) from None
+
+
+def _read(archive: zipfile.ZipFile) -> Snapshot:
+    from compiler.text.parser import parse_hlo  # not paid for by a client's start
+
+    manifest = json.loads(archive.read("manifest.json"))
+    if manifest["format"] != FORMAT or not manifest["replicas"]:
+        raise ValueError("its manifest describes no execution")
+    if manifest["version"] != VERSION:
+        raise UnimplementedError(
+            f"this snapshot has format version {manifest['version']}, but this release of replica "
+            f"reads version {VERSION}"
+        )
+    members: Iterator[bytes] = (archive.read(f"arrays/{number}") for number in itertools.count())
+
+    def loaded(plain: list[Any]) -> HostValue:
+        shape = Shape.from_plain(plain)
+        leaves = (np.frombuffer(next(members), s.dtype).reshape(s.dims) for s in shape.leaves())
+        return unflatten(shape, [leaf.copy() for leaf in leaves])
+
+    records = tuple(
+        ReplicaRecord(
+            tuple(map(loaded, replica["arguments"])),
+            tuple(map(loaded, replica["infeed"])),
+            tuple((int(channel), loaded(value)) for channel, value in replica["received"]),
+            loaded(replica["result"]),
+        )
+        for replica in manifest["replicas"]
+    )
+    settings = int(manifest["seed"]), str(manifest["target"]), bool(manifest["flush_subnormals"])
+    return Snapshot(parse_hlo(archive.read("computation.hlo").decode()), records, *settings)

@@ -1,0 +1,42 @@
+"""What every device of a cluster is doing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    """One device, at the moment when it was asked.
+
+    Attributes:
+        activity: "idle", "computing", "waiting", "silent" (no answer) or "vacant" (no worker).
+        instruction: The feed, channel or collective that it waits in, or last reached.
+        step: How often this run has reached that instruction.
+        waits_for: "infeed", "outfeed", "collective", "send", "receive", "host" or None.
+        peer: The replica that a collective waits for.
+    """
+
+    ordinal: int
+    activity: str
+    instruction: str
+    step: int
+    waits_for: str | None
+    peer: int | None
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    """Prints as one line per device.
+
+    Attributes:
+        data_bytes: For each device handle, what its `GlobalData` take on each replica.
+    """
+
+    devices: tuple[DeviceStatus, ...]
+    data_bytes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.devices))

@@ -1,0 +1,1 @@
+"""The process that holds one device and runs what the coordinator sends it."""

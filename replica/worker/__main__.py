@@ -1,0 +1,35 @@
+"""How the local launcher starts a worker. Users start theirs with `replica worker`."""
+
+import argparse
+import os
+import signal
+import traceback
+
+from replica.worker.process import serve
+from transport.sockets import Dialer, remove_private_address
+
+parser = argparse.ArgumentParser(prog="python -m replica.worker", description=__doc__)
+parser.add_argument("--connect", required=True)
+parser.add_argument("--name", required=True)
+parser.add_argument("--threads", type=int, default=1)
+parser.add_argument("--parent", type=int, required=True, help="the worker ends when it does")
+arguments = parser.parse_args()
+
+
+def is_orphaned() -> bool:
+    # Unlike the parent-death signal, this does not care whether the spawning thread has ended.
+    return bool(os.getppid() != arguments.parent)
+
+
+status = 0
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # the client decides what Ctrl-C stops
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # sent with SIGCONT when a stopped worker is orphaned
+try:
+    serve(Dialer(arguments.connect), arguments.name, arguments.threads, is_orphaned)
+except BaseException:
+    traceback.print_exc()
+    status = 1
+finally:
+    if is_orphaned():
+        remove_private_address(arguments.connect)
+    os._exit(status)  # a program may still be running, and there is nothing to flush

@@ -1,0 +1,165 @@
+"""What a worker does with each message. Runs themselves stay in native code."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+
+from compiler.errors import FailedPreconditionError
+from compiler.loops.target import native_target
+from replica import machine, protocol
+from replica.mailbox import Errands
+from replica.protocol import Activity, Done, Failed, Failure, Message, Timed, WorkerInfo
+from replica.worker import reports
+from replica.worker.operations import Operations
+from replica.worker.programs import Programs
+from transport.device import Device
+from transport.launch import Launcher
+from transport.memory import DeviceMemory
+from transport.status import Code, stuck
+
+_log = logging.getLogger("replica.worker")
+
+_ABORT_AGAIN_SECONDS = 0.02
+
+
+class Worker:
+    """`handle` never waits for a program or a queue, so probes and stops are always heard.
+
+    Answers go to `send`, which other threads call too.
+    """
+
+    def __init__(self, send: Callable[[Message], None], threads: int = 1) -> None:
+        self._send = send
+        self._memory = DeviceMemory.create()
+        self._launcher = Launcher([self._memory])
+        self._device: Device | None = None  # made once it is known which replica this is
+        self._programs = Programs(self._memory, send)
+        self._operations = Operations(self._memory, send)
+        self._peers = {self._memory.locator: self._memory}
+        self._waits = Errands("replica-run")  # in order, so a stop is answered after its run
+        self._probed = self._memory.status()
+        self.info = WorkerInfo(
+            host=machine.host_name(),
+            pid=os.getpid(),
+            target=native_target().name,
+            threads=threads,
+            cores=machine.usable_cores(),
+            memory_bytes=machine.usable_memory_bytes(),
+            heap_bytes=self._memory.heap_bytes,
+            locator=self._memory.locator,
+        )
+
+    def handle(self, message: Message) -> None:
+        try:
+            self._dispatch(message)
+        except Exception as error:
+            if request := getattr(message, "request", None):
+                _log.debug("%s failed", type(message).__name__, exc_info=True)
+                self._send(Failed(request, Failure.of(error)))
+            else:
+                _log.warning("%s failed: %s", type(message).__name__, error)
+
+    def close(self) -> None:
+        self._waits.close()
+        self._operations.interrupt_all()
+        if self._device:
+            self._device.close()
+        self._memory.close()
+
+    def _dispatch(self, message: Message) -> None:
+        match message:
+            case protocol.Probe(request):
+                self._send(Done(request, (self._probe(),)))
+            case protocol.Start():
+                self._start(message)
+            case protocol.Stop(request):
+                self._stop(request)
+            case protocol.Access(request, _, operation):
+                self._operations.serve(request, operation)
+            case protocol.Load(request):
+                self._programs.load(message)
+                self._send(Done(request))
+            case protocol.Unload(slot):
+                self._programs.unload(slot)
+            case protocol.Prepare(request):
+                self._prepare(message)
+                self._send(Done(request))
+            case protocol.Route(channel, sender) if self._device:
+                self._device.route(channel, self._reach(sender))
+            case protocol.Returned():
+                self._programs.accept(message)
+            case protocol.SetLogLevel(level):
+                logging.getLogger("replica").setLevel(level)
+
+    def _prepare(self, prepare: protocol.Prepare) -> None:
+        roster = prepare.roster
+        replica = prepare.device % roster.replicas
+        if prepare.forget_client:
+            self._forget_client()
+        if prepare.empty_queues:
+            self._memory.reset()
+        for channel in prepare.empty_channels:
+            self._memory.channel(channel).reset()
+        workers = [worker for worker in roster.workers if worker]
+        if self._device is None:
+            busy = sum(worker.threads for worker in workers if worker.host == self.info.host)
+            self._device = Device(self._memory, replica, self.info.threads, busy > self.info.cores)
+        living = {self.info.locator, *(worker.locator for worker in workers)}
+        self._peers = {key: memory for key, memory in self._peers.items() if key in living}
+        team = roster.workers[prepare.device - replica :][: roster.replicas]
+        self._device.connect([self._reach(worker) for worker in team if worker])
+        self._programs.bind_to(self._device, prepare.device)
+
+    def _forget_client(self) -> None:
+        self._operations.interrupt_all()
+        self._programs.forget()
+        self._memory.release(0, self._memory.heap_bytes)
+        if self._device:
+            self._device.close()  # with its routes
+            self._device = None
+
+    def _reach(self, worker: WorkerInfo) -> DeviceMemory:
+        if worker.host != self.info.host:
+            raise FailedPreconditionError(f"cannot reach a worker on {worker.host}")
+        if worker.locator not in self._peers:
+            self._peers[worker.locator] = DeviceMemory.attach(worker.locator)
+        return self._peers[worker.locator]
+
+    def _start(self, start: protocol.Start) -> None:
+        launch = start.launch
+        _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
+        if not launch.posted:
+            self._programs.consumed.clear()
+            request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
+            self._launcher.start(*request, launch.counters)
+        self._waits.add(functools.partial(self._report_end, start.request))
+
+    def _report_end(self, request: int) -> None:
+        self._launcher.join()
+        [outcome] = self._launcher.outcomes()
+        assert outcome and self._device
+        _log.debug("the run has ended: %s after %d ns", outcome.code.name, outcome.nanoseconds)
+        if outcome.code is Code.OK:
+            consumed, self._programs.consumed = tuple(self._programs.consumed), []
+            self._send(Done(request, (Timed(outcome.nanoseconds, outcome.cycles, consumed),)))
+        elif outcome.code is not Code.ABORTED:
+            error = reports.explain(self._memory, self._programs.sites(), self._device.failure)
+            self._send(Failed(request, Failure.of(error)))
+
+    def _stop(self, request: int) -> None:
+        activity = reports.interrupted(self._memory.status(), self._programs.sites())
+        self._memory.abort()
+
+        def report_stop() -> None:
+            while not self._launcher.join(_ABORT_AGAIN_SECONDS):
+                self._memory.abort()
+            self._send(Done(request, (activity,)))
+
+        self._waits.add(report_stop)
+
+    def _probe(self) -> Activity:
+        before, self._probed = self._probed, self._memory.status()
+        return reports.activity(self._probed, self._programs.sites(), stuck(before, self._probed))
