@@ -15,6 +15,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import C64, C128, F32, F64, Array, complex_type
 from compiler.hlo.values import HostValue
 from compiler.ops.elementwise import conjugated, real
+from compiler.ops.fft.plans import planned
 from compiler.ops.movement import padded
 from compiler.ops.structure import broadcast_to, literal
 
@@ -72,6 +73,10 @@ class Fft(Op):
         for length in instruction["fft_length"]:
             levels *= max(length.bit_length() - 1, 0)
         return Cost(flop_count=8 * levels * instruction.operands[0].shape.size)
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        [x] = instruction.operands
+        return planned(x, instruction["fft_type"], instruction["fft_length"], instruction.shape)
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from compiler.loops.index import Index, Point
 from compiler.loops.value import Value
 from compiler.ops.elementwise import add
 from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
-from compiler.ops.lowering import Elements, Indexed
+from compiler.ops.lowering import Access, Elements, Indexed
 from compiler.ops.reduction import reducer
 from compiler.ops.structure import full_like
 
@@ -60,6 +62,21 @@ class Gather(Indexed):
             return operand.ravel()[:0].reshape(instruction.shape.dims)
         places, _ = _windows(instruction).locate(indices, instruction.shape)
         return operand.ravel()[places.ravel()].reshape(places.shape)
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        windows, dims = _windows(instruction), instruction.shape.dims
+        read = instruction.operands[operand].shape
+        if operand == 0:
+            along = dict(zip(windows.spanned, windows.window_dims))
+            along |= {d: windows.counting_dims[count] for d, count in windows.batches.items()}
+            sources = [None if d in windows.indexed else along.get(d) for d in range(read.rank)]
+        else:
+            sources = windows.in_indices([*windows.counting_dims], None)
+        # The leading dimensions that the result has in the same place and at the same size.
+        kept = itertools.takewhile(
+            lambda d: sources[d] == d and read.dims[d] == dims[d], range(read.rank)
+        )
+        return Access(math.prod(dims[d] for d in kept), repeats=instruction.shape.size > read.size)
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         (operand, indices), windows = instruction.operands, _windows(instruction)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,10 +15,11 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, unflatten
 from compiler.ops.checks import one_or_tuple
 from compiler.ops.host_call import on_host
+from compiler.ops.linalg import elimination, householder, tridiagonal, unrolled
 from compiler.ops.linalg.matrices import swapped
 from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
-from compiler.ops.lowering import Routine
+from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import computation_of, full, members, tuple_
 
@@ -31,6 +32,17 @@ OptionPairs: TypeAlias = tuple[tuple[str, Any], ...]
 # once they are told that left is right and lower is upper.
 _MIRRORED = {"potrf", "trsm"}
 _MIRROR = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
+
+# The generated versions of each routine, with the most real numbers that its first matrix may
+# hold. LAPACK takes the rest.
+_GENERATORS: dict[str, list[tuple[int, Callable[..., None]]]] = {
+    "getrf": [(25, unrolled.getrf), (1 << 22, elimination.getrf)],
+    "potrf": [(25, unrolled.potrf), (1 << 22, elimination.potrf)],
+    "trsm": [(1 << 22, elimination.trsm)],
+    "geqrf": [(1 << 18, householder.geqrf)],
+    "orgqr": [(1 << 18, householder.orgqr)],
+    "gtsv": [(1 << 28, tridiagonal.gtsv)],
+}
 
 
 class Lapack(Routine):
@@ -58,7 +70,15 @@ class Lapack(Routine):
         return unflatten(instruction.shape, results)
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        return _in_library(instruction)
+        return None if _generator(instruction) else _in_library(instruction)
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return {"getrf": [0], "geqrf": [0], "trsm": [1]}.get(instruction["routine"], [])
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        generator = _generator(instruction)
+        assert generator is not None
+        generator(instruction, work, **dict(instruction["options"]))
 
 
 lapack = Lapack()
@@ -68,12 +88,22 @@ def call(routine: str, *operands: Instruction, **options: Any) -> Instruction:
     return lapack(*operands, routine=routine, options=tuple(sorted(options.items())))
 
 
+def _generator(instruction: Instruction) -> Callable[..., None] | None:
+    routine, first = instruction["routine"], instruction.operands[0].shape
+    if all(x.shape.size for x in instruction.operands):
+        elements = math.prod(first.dims[len(batch_dims(routine, first)) :])
+        for limit, generator in _GENERATORS.get(routine, ()):
+            if elements * (1 + first.type.is_complex) <= limit:
+                return generator
+    return None
+
+
 def _in_library(instruction: Instruction) -> Instruction:
     """The host call, on column-major matrices with the batch as one dimension."""
     routine, options = instruction["routine"], dict(instruction["options"])
     if routine == "ormqr" and not instruction.operands[1].shape.size:
         return instruction.operands[2]
-    if not all(x.shape.size for x in instruction.operands[:1]):
+    if not instruction.operands[0].shape.size:
         return full(instruction.shape, 0)
     batch = batch_dims(routine, instruction.operands[0].shape)
     if routine in _MIRRORED:

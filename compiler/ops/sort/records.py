@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,8 +19,9 @@ from compiler.ops.elementwise import chosen, compare, compared, imag, real
 from compiler.ops.indexing import overwriter, scatter
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.indexing.windows import SCATTER_NAMES
-from compiler.ops.lowering import Routine
+from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along
+from compiler.ops.sort.rows import emit_sort, emit_topk
 from compiler.ops.structure import computation_of, full_like, member, members, parameter
 
 if TYPE_CHECKING:
@@ -73,6 +74,12 @@ class Sort(Routine):
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
 
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return range(len(instruction.operands))
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        emit_sort(instruction, work)
+
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
@@ -116,6 +123,9 @@ class TopK(Routine):
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        emit_topk(instruction, work)
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]

@@ -1,0 +1,140 @@
+"""Triangular solves, Cholesky and LU as generated loops, one panel of columns at a time."""
+
+from __future__ import annotations
+
+import math
+
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import S32
+from compiler.loops.index import Index, delinearise
+from compiler.loops.memory import View
+from compiler.loops.value import Value
+from compiler.ops.linalg import field
+from compiler.ops.linalg.batches import each_matrix
+from compiler.ops.linalg.field import Rows
+from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
+from compiler.ops.lowering import Workspace
+
+
+def trsm(
+    instruction: Instruction, work: Workspace, *, side: str, uplo: str, trans_x: str, diag: str
+) -> None:
+    """Every variant is forward substitution from the left, seen through other indices."""
+    f, b, type = work.f, instruction.operands[1], instruction.shape.type
+    a, batch, turn = work.operand(0), b.shape.dims[:-2], 1 if side == "L" else -1
+    n, columns = b.shape.dims[-2:][::turn]
+    is_flipped = (trans_x != "N") != (side == "R")
+    is_forward = (uplo == "L") != is_flipped
+    width = min(columns, panel_width(f, type))
+    panels = -(-columns // width)
+
+    def line(i: Index) -> Index:
+        return i if is_forward else n - 1 - i
+
+    with work.parallel(math.prod(batch) * panels, n * n) as task:
+        *matrix, panel = delinearise(task, (*batch, panels))
+        # A last panel that would be narrower overlaps its neighbour instead.
+        start = panel * width
+        if columns % width:
+            start = Index.of(f.value(start).min(columns - width), 0, columns - width)
+        solved, lanes = Rows(work, type, n, width), Index.lane(width)
+
+        def coefficient(i: Index, k: Index) -> Value:
+            x = a[[*matrix, *(line(i), line(k))[:: -1 if is_flipped else 1]]]
+            return field.conjugate(x) if trans_x == "C" else x
+
+        def solve(first: Index, count: int) -> None:
+            places = [[*matrix, *(line(first + r), start + lanes)[::turn]] for r in range(count)]
+            tile = [work.read(b, at).splat(width) for at in places]
+            if first.high:
+                tile = eliminated(
+                    f, tile, first, f.loop(first), lambda k: solved[k, lanes], coefficient
+                )
+            divisor = None if diag == "U" else lambda i: coefficient(i, i)
+            for r, x in enumerate(substituted(tile, first, coefficient, divisor)):
+                work.result()[places[r]] = x
+                if n > TILE_ROWS:
+                    solved[first + r, lanes] = x
+
+        if n % TILE_ROWS:
+            solve(Index(), n % TILE_ROWS)
+        if n >= TILE_ROWS:
+            with f.loop(n % TILE_ROWS, n, TILE_ROWS) as first:
+                solve(first, TILE_ROWS)
+
+
+def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
+    """Finds the upper factor. The transpose of the lower one is that of the transposed matrix."""
+    f, [a], turn = work.f, instruction.operands, 1 if uplo == "U" else -1
+    n, type = a.shape.dims[-1], a.shape.type
+    with each_matrix(instruction, work) as (matrix, [result, info]):
+        u, given = Panels(work, type, n, n), work.operand(0)
+        u.load(lambda i, j: given[[*matrix, *(i, j)[::turn]]])
+        failure = f.variable(f.constant(S32, 0))
+        with f.loop(u.count) as panel:
+            start = panel * u.width
+            if u.count > 1:
+                u.update(
+                    panel,
+                    start + u.width,
+                    lambda i, k: field.conjugate(u[k, i]),
+                    lambda i: field.real(u[i, i]),
+                )
+            with u.own_columns(panel, n) as column:
+                j = start + column
+                square = field.real(u.memory[panel, j, column])
+                fails = failure.get().eq(0) & ~(square > 0)
+                failure.set(fails.select(f.value(j + 1).cast(S32), failure.get()))
+                root = square.intrinsic("sqrt")
+                row = field.over(u.memory[panel, j, u.lanes], root)
+                is_diagonal = u.lanes_after(column).eq(0)
+                u.memory[panel, j, u.lanes] = is_diagonal.select(field.promoted(root, type), row)
+                with f.loop(column + 1, u.width) as below:
+                    factor = field.conjugate(u.memory[panel, j, below])
+                    at = panel, start + below, u.lanes
+                    u.memory[at] = field.minus_product(u.memory[at], factor, row)
+        for i, j, x in u.unload():
+            at = (i, j)[::turn]
+            is_factor = f.value(j).cast(S32) >= f.value(i).cast(S32)
+            result[at] = is_factor.select(x, given[[*matrix, *at]])
+        info[()] = failure.get()
+
+
+def getrf(instruction: Instruction, work: Workspace) -> None:
+    f, [a] = work.f, instruction.operands
+    m, n = a.shape.dims[-2:]
+    with each_matrix(instruction, work) as (matrix, [result, pivots, info]):
+        lu = Panels(work, a.shape.type, m, n)
+        lu.load(lambda i, j: work.read(a, [*matrix, i, j]))
+        info[()] = 0
+        with f.loop(lu.count) as panel:
+            if lu.count > 1:
+                lu.update(panel, Index(m + -m % TILE_ROWS), lambda i, k: lu[i, k], None)
+            with lu.own_columns(panel, min(m, n)) as column:
+                _pivot_on(lu, panel, column, pivots, info)
+        for i, j, x in lu.unload():
+            result[i, j] = x
+
+
+def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View) -> None:
+    """One step of Gaussian elimination, within a panel."""
+    f, memory, j = lu.f, lu.memory, panel * lu.width + column
+    best, chosen = f.variable(field.size(memory[panel, j, column])), f.variable(f.value(j))
+    with f.loop(j + 1, lu.rows) as i:
+        size = field.size(memory[panel, i, column])
+        with f.when(size > best.get(), rarely=True):
+            best.set(size)
+            chosen.set(f.value(i))
+    other = chosen.get()
+    pivots[j] = other.cast(S32) + 1
+    with f.loop(lu.count) as each:
+        here, there = (each, j, lu.lanes), (each, other, lu.lanes)
+        memory[here], memory[there] = memory[there], memory[here]
+    is_zero = best.get().eq(0)
+    info[()] = (is_zero & info[()].eq(0)).select(f.value(j + 1).cast(S32), info[()])
+    row, pivot = memory[panel, j, lu.lanes], is_zero.select(1, memory[panel, j, column])
+    beyond = lu.lanes_after(column)
+    with f.loop(j + 1, lu.rows) as i:
+        old, factor = memory[panel, i, lu.lanes], field.over(memory[panel, i, column], pivot)
+        new = (beyond > 0).select(field.minus_product(old, factor, row), old)
+        memory[panel, i, lu.lanes] = beyond.eq(0).select(factor, new)

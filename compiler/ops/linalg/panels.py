@@ -1,0 +1,140 @@
+"""The layout and the register tile that the generated factorisations share.
+
+A matrix is cut into panels of columns, each as wide as a vector or two. Nearly all the work is in
+one tile, which takes from a few of a panel's rows their multiples of the rows above.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from compiler.hlo.types import ElementType, integer_type
+from compiler.loops.function import Function
+from compiler.loops.index import Index
+from compiler.loops.value import Value
+from compiler.ops.linalg import field
+from compiler.ops.linalg.field import Rows
+from compiler.ops.lowering import Workspace
+
+TILE_ROWS = 4
+
+Coefficient = Callable[[Index, Index], Value]  # what to take from one row, of another
+
+
+def panel_width(f: Function, type: ElementType) -> int:
+    return max(TILE_ROWS, f.target.lanes(type) * (1 if type.is_complex else 2))
+
+
+def eliminated(
+    f: Function,
+    tile: Sequence[Value],
+    first: Index,
+    above: AbstractContextManager[Index],
+    row: Callable[[Index], Value],
+    coefficient: Coefficient,
+) -> list[Value]:
+    """The rows from `first` on, less their multiples of each row that the loop `above` visits."""
+    totals = [f.variable(x) for x in tile]
+    with above as k:
+        solved = row(k)
+        for r, total in enumerate(totals):
+            total.set(field.minus_product(total.get(), coefficient(first + r, k), solved))
+    return [total.get() for total in totals]
+
+
+def substituted(
+    tile: Sequence[Value],
+    first: Index,
+    coefficient: Coefficient,
+    divisor: Callable[[Index], Value] | None,
+) -> list[Value]:
+    """Solves the tile's own small triangle. Without a divisor, its diagonal is 1."""
+    solved: list[Value] = []
+    for r, x in enumerate(tile):
+        for k, earlier in enumerate(solved):
+            x = field.minus_product(x, coefficient(first + r, first + k), earlier)
+        solved.append(field.over(x, divisor(first + r)) if divisor else x)
+    return solved
+
+
+class Panels:
+    """A matrix in scratch, stored panel by panel and padded with zeros."""
+
+    def __init__(self, work: Workspace, type: ElementType, rows: int, columns: int) -> None:
+        self.work, self.f, self.rows, self.columns = work, work.f, rows, columns
+        self.width = min(panel_width(work.f, type), max(TILE_ROWS, 1 << (columns - 1).bit_length()))
+        self.count, self.height = -(-columns // self.width), -(-rows // self.width) * self.width
+        self.lanes = Index.lane(self.width)
+        self.memory = Rows(work, type, self.count, self.height, self.width)
+
+    def __getitem__(self, at: tuple[Index, Index]) -> Value:
+        panel, column = divmod(at[1], self.width)
+        return self.memory[panel, at[0], column]
+
+    def _places(self) -> Iterator[tuple[Index, Index, Index]]:
+        """Each row's parts: the row, the panel, and lanes for the columns that the matrix has."""
+        whole, rest = divmod(self.columns, self.width)
+        with self.f.loop(self.rows) as i:
+            if whole:
+                with self.f.loop(whole) as panel:
+                    yield i, panel, self.lanes
+            if rest:
+                yield i, Index(whole), Index.lane(rest)
+
+    def load(self, element: Callable[[Index, Index], Value]) -> None:
+        zeros = self.f.constant(self.memory.type, 0, self.width)
+        if self.columns % self.width:
+            with self.f.loop(self.rows) as i:
+                self.memory[self.count - 1, i, self.lanes] = zeros
+        if self.height > self.rows:
+            with self.f.loop(self.count) as panel, self.f.loop(self.rows, self.height) as i:
+                self.memory[panel, i, self.lanes] = zeros
+        for i, panel, lanes in self._places():
+            self.memory[panel, i, lanes] = element(i, panel * self.width + lanes)
+
+    def unload(self) -> Iterator[tuple[Index, Index, Value]]:
+        for i, panel, lanes in self._places():
+            yield i, panel * self.width + lanes, self.memory[panel, i, lanes]
+
+    def update(
+        self,
+        panel: Index,
+        limit: Index,
+        coefficient: Coefficient,
+        divisor: Callable[[Index], Value] | None,
+    ) -> None:
+        """Brings a panel's rows up to `limit` level with the finished panels to its left."""
+        f, start = self.f, panel * self.width
+        with f.loop(limit // TILE_ROWS) as number:
+            first = number * TILE_ROWS
+            tile = [self.memory[panel, first + r, self.lanes] for r in range(TILE_ROWS)]
+            above = self._by_panels(f.value(first).min(f.value(start)))
+            tile = eliminated(
+                f, tile, first, above, lambda k: self.memory[panel, k, self.lanes], coefficient
+            )
+            self._put(panel, first, tile)
+            with f.when(f.value(first) < f.value(start)):
+                self._put(panel, first, substituted(tile, first, coefficient, divisor))
+
+    @contextmanager
+    def _by_panels(self, limit: Value) -> Iterator[Index]:
+        """Counts to `limit` in two loops, so that dividing by the width costs nothing."""
+        with self.f.loop((limit + (self.width - 1)) / self.width) as panel:
+            remaining = (limit - self.f.value(panel * self.width)).min(self.width)
+            with self.f.loop(Index.of(remaining, 1, self.width)) as offset:
+                yield panel * self.width + offset
+
+    def _put(self, panel: Index, first: Index, tile: Sequence[Value]) -> None:
+        for r, x in enumerate(tile):
+            self.memory[panel, first + r, self.lanes] = x
+
+    def lanes_after(self, column: Index) -> Value:
+        """How far each lane lies to the right of one of the panel's columns."""
+        type = integer_type(self.memory.type.real.bits, signed=True)
+        return self.f.constants(type, range(self.width)) - self.f.value(column).cast(type)
+
+    def own_columns(self, panel: Index, limit: int) -> AbstractContextManager[Index]:
+        """A loop over the panel's columns, as far as the matrix's column `limit`."""
+        remaining = self.f.value(limit - panel * self.width).min(self.width)
+        return self.f.loop(Index.of(remaining, 0, self.width))

@@ -1,0 +1,136 @@
+"""The loops of sort and topk: each row is brought into scratch, ordered, and written out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.types import S32, S64
+from compiler.loops.function import Function
+from compiler.loops.index import Index, delinearise
+from compiler.loops.memory import Pointer, View
+from compiler.loops.value import Value
+from compiler.ops.lowering import Workspace
+from compiler.ops.sort.keys import Key, integer_key, key_type, keys_of, words_of
+from compiler.ops.sort.orders import KeyedRow, merged_order
+
+_SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
+_MAX_RUNNING_MINIMA = 4  # vectors
+
+
+def emit_sort(instruction: Instruction, work: Workspace) -> None:
+    operands, [axis] = instruction.operands, instruction["dimensions"]
+    comparator: Computation = instruction["to_apply"]
+    others = list(operands[0].shape.dims)
+    length = others.pop(axis)
+    with work.parallel(math.prod(others), length * _SORT_CYCLES) as number:
+        row = delinearise(number, others)
+        copies = [work.scratch(x.shape.type, length) for x in operands]
+        for [place] in work.sweep(length):
+            for x, copy in zip(operands, copies):
+                copy[place] = work.read(x, [*row[:axis], place, *row[axis:]])
+        if keys := keys_of(comparator):
+            order = _keyed_order(work, comparator, keys, copies)
+        else:
+
+            def precedes(a: Value, b: Value) -> Value:
+                return work.apply(comparator, *(copy[i] for copy in copies for i in (a, b)))[0]
+
+            order = merged_order(work, length, precedes)
+        with work.f.loop(length) as place:
+            origin = order[place]
+            for leaf, copy in enumerate(copies):
+                work.result(leaf)[[*row[:axis], place, *row[axis:]]] = copy[origin]
+
+
+def _keyed_order(
+    work: Workspace, comparator: Computation, keys: Sequence[Key], copies: Sequence[View]
+) -> View:
+    [length] = copies[0].dims
+    keyed = KeyedRow(work, length, sum(key_type(key.value.shape.type).bytes // 4 for key in keys))
+    for [place] in work.sweep(length):
+        elements = [x for copy in copies for x in [copy[place]] * 2]
+        words = []
+        for key in keys:
+            [x] = work.apply(Computation("key", comparator.parameters, key.value), *elements)
+            type = key.value.shape.type
+            words += words_of(
+                integer_key(x, type, descending=key.descending, total_order=key.total_order)
+            )
+        keyed[place] = words
+    return keyed.order(Index(length))
+
+
+def emit_topk(instruction: Instruction, work: Workspace) -> None:
+    """A quick bound on the k-th key leaves a few candidates, and only those are sorted."""
+    f, shape, k = work.f, instruction.operands[0].shape, instruction["k"]
+    rows, length = math.prod(shape.dims[:-1]), shape.dims[-1]
+    with work.parallel(rows, length * _SCAN_CYCLES + 4 * k * _SORT_CYCLES) as number:
+        row = work.operand(0).pointer + number * length
+
+        def key(place: Index) -> Value:
+            return integer_key(
+                row[place], shape.type, descending=instruction["largest"], total_order=True
+            )
+
+        candidates = work.scratch(S32, length + 1).pointer
+        count = _find_candidates(
+            f, key, length, k, f.target.lanes(key_type(shape.type)), candidates
+        )
+        keyed = KeyedRow(work, length, key_type(shape.type).bytes // 4)
+        with f.loop(count) as i:
+            keyed[i] = words_of(key(Index.of(candidates[i])))
+        order = keyed.order(count)
+        with f.loop(k) as i:
+            place = candidates[order[i]]
+            work.result(0).pointer[number * k + i] = row[place]
+            work.result(1).pointer[number * k + i] = place
+
+
+def _find_candidates(
+    f: Function, key: Callable[[Index], Value], length: int, k: int, lanes: int, places: Pointer
+) -> Index:
+    """Lists, in rising order, places that include those of the k least keys. Returns how many."""
+    vectors = -(-k // lanes)
+    together = min(vectors, _MAX_RUNNING_MINIMA)
+    groups = -(-vectors // together)
+    if length < 2 * groups * together * lanes:
+        with f.loop(length) as i:
+            places[i] = f.value(i).cast(S32)
+        return Index(length)
+    bound = _bound(f, key, length, k, together * lanes, groups)
+    count = f.variable(f.constant(S64, 0))
+
+    def consider(first: Index, many: int) -> None:
+        with f.loop(first, first + many) as i:
+            places[count.get()] = f.value(i).cast(S32)
+            count.set(count.get() + (key(i) <= bound).cast(S64))
+
+    with f.loop(0, length - length % lanes, lanes) as first:
+        with f.when((key(first + Index.lane(lanes)) <= bound).any()):
+            consider(first, lanes)
+    consider(Index(length - length % lanes), length % lanes)
+    return Index.of(count.get(), k, length)
+
+
+def _bound(
+    f: Function, key: Callable[[Index], Value], length: int, k: int, width: int, groups: int
+) -> Value:
+    """Folds the row into k or more columns. The greatest of their minima has k keys at or below."""
+    type, columns = key(Index()).type, width * groups
+    greatest = f.variable(f.constant(type, type.lowest, width))
+    with f.loop(groups) as group:
+        least = f.variable(f.constant(type, type.highest, width))
+        with f.loop(length // columns) as fold:
+            least.set(least.get().min(key(fold * columns + group * width + Index.lane(width))))
+        greatest.set(greatest.get().max(least.get()))
+    bound = greatest.get()
+    while bound.lanes > 1:  # with lanes to spare, merging columns tightens the bound
+        half = (bound.lanes + 1) // 2
+        low, high = (
+            bound.shuffle(range(half)),
+            bound.shuffle(range(bound.lanes - half, bound.lanes)),
+        )
+        bound = low.min(high) if bound.lanes // 2 >= k and bound.lanes % 2 == 0 else low.max(high)
+    return bound

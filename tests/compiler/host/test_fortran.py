@@ -1,0 +1,40 @@
+"""How LAPACK is reached: on one thread, and with advice when SciPy is missing."""
+
+import sys
+
+import numpy as np
+import pytest
+import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from compiler import host
+from compiler.errors import FailedPreconditionError, UnimplementedError
+from compiler.host import fortran
+
+
+def factored(a):
+    results = [np.empty_like(a), np.empty(a.shape[:2], a.dtype)]
+    host.call("geqrf", "{}", [a], results)
+    return results[0].tobytes()
+
+
+def test_results_do_not_depend_on_the_blas_threads_which_are_left_as_they_were():
+    a = np.random.default_rng(0).standard_normal((1, 400, 400), np.float32)
+    with threadpool_limits(1, "blas"):
+        alone = factored(a)
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        assert factored(a) == alone
+        assert threadpool_info() == before
+
+
+def test_a_missing_scipy_names_the_extra(monkeypatch):
+    fortran._function.cache_clear()
+    monkeypatch.setitem(sys.modules, "scipy.linalg", None)
+    with pytest.raises(FailedPreconditionError, match=r"dgeqrf.*replica-runtime\[linalg\]"):
+        factored(np.ones((1, 2, 2)))
+
+
+def test_a_callback_without_its_function_says_what_to_do():
+    with pytest.raises(UnimplementedError, match=r"replica\.jax\.jit"):
+        host.call("callback", '{"index": 0}', [], [])

@@ -1,0 +1,117 @@
+"""The custom calls that JAX emits, against JAX itself."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+import pytest
+from compiler.pipeline import compile_program
+from compiler.runner import run
+from jax import lax
+from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.shape import Shape
+from compiler.ops.custom_call import custom_call
+
+
+@pytest.mark.parametrize("dtype", LAPACK_TYPES)
+def test_every_lapack_target_matches_jax(dtype):
+    def uses(a, tall, v):
+        packed, tau = jnp.linalg.qr(tall, "raw")
+        return (
+            jnp.linalg.solve(a, a.mT),
+            jnp.linalg.cholesky(a @ a.mT.conj() + jnp.eye(4, dtype=dtype)),
+            lax.linalg.triangular_solve(a, tall, transpose_a=True, conjugate_a=True),
+            jnp.linalg.qr(tall, "complete"),
+            jax.scipy.linalg.qr(tall, pivoting=True),
+            lax.linalg.ormqr(packed.mT, tau, tall, transpose=True),
+            jnp.linalg.eigh(a, symmetrize_input=False, UPLO="U"),
+            jnp.linalg.svd(tall),
+            jnp.linalg.svd(tall.mT, full_matrices=False),
+            jnp.linalg.svdvals(tall),
+            lax.linalg.svd(tall, algorithm=lax.linalg.SvdAlgorithm.QR),
+            lax.linalg.eig(a),
+            jnp.linalg.eigvals(a),
+            jax.scipy.linalg.schur(a),
+            jax.scipy.linalg.hessenberg(a, calc_q=True),
+            lax.linalg.tridiagonal(a),
+            lax.linalg.tridiagonal_solve(
+                v.at[:, 0].set(0), v * v, (v + 1).at[:, -1].set(0), tall.mT
+            ),
+        )
+
+    check_like_jax(
+        uses, normal(dtype, 2, 4, 4), normal(dtype, 2, 7, 4), normal(dtype, 2, 4), ulps=500
+    )
+
+
+def test_values_that_are_not_finite_give_nan_for_their_matrix_alone(capfd):
+    a = np.stack([np.diag([3.0, 2, 1])] * 3)
+    a[0, 1, 0], a[2, 0, 0] = np.inf, np.nan
+    expected = np.array([[np.nan] * 3, [3, 2, 1], [np.nan] * 3])
+    function = lowered(lambda a: (jnp.linalg.svd(a)[1], jnp.linalg.eigvals(a).real), a)
+    assert_same(run(function, a), [expected, expected], ulps=1)
+    assert capfd.readouterr() == ("", "")
+
+
+def called(target, shape, *arguments, **attributes):
+    return built(
+        lambda *xs: custom_call(*xs, custom_call_target=target, shape=shape, **attributes),
+        *arguments,
+    )
+
+
+def test_top_k_takes_k_from_its_shape():
+    x, shape = np.float32([[1, 5, 3]]), Shape.tuple_of(Shape("f32", (1, 2)), Shape("s32", (1, 2)))
+    check(called("TopK", shape, x), [x], [np.float32([[5, 3]]), np.int32([[1, 2]])])
+
+
+@pytest.mark.parametrize(
+    "target", ["Sharding", "xla.sdy.GlobalToLocalShape", "SPMDShardToFullShape"]
+)
+def test_sharding_marks_are_identities(target):
+    x = np.arange(3.0)
+    check(called(target, Shape("f64", (3,)), x), [x], x)
+
+
+def test_a_dump_with_global_shapes_is_refused_when_compiled():
+    computation = called("xla.sdy.GlobalToLocalShape", Shape("f64", (2,)), np.arange(4.0))
+    with pytest.raises(InvalidArgumentError, match="replica run"):
+        compile_program(computation)
+
+
+def test_callbacks_become_sites_even_when_nothing_uses_them():
+    def noisy(x):
+        jax.debug.print("{}", x)
+        jax.debug.print("{}", x[:1], ordered=True)
+        return x
+
+    sites = compile_program(lowered(noisy, np.zeros(3))).sites
+    assert {site.target for site in sites} == {"callback"}
+    assert sorted(json.loads(site.config)["index"] for site in sites) == [0, 1]
+    assert {site.operands for site in sites} == {(Shape("f64", (3,)),), (Shape("f64", (1,)),)}
+
+
+def test_an_unknown_target_is_named():
+    with pytest.raises(UnimplementedError, match="my_kernel"):
+        called("my_kernel", Shape("f32"))
+
+
+@pytest.mark.parametrize(
+    ("target", "dims", "config", "message"),
+    [
+        ("lapack_dpotrf_ffi", (3, 4), "{uplo = 76 : ui8}", r"takes \[..., n, n\]"),
+        ("lapack_dpotrf_ffi", (3, 3), "{uplo = 77 : ui8}", "uplo must be one of"),
+        ("lapack_dpotrf_ffi", (3, 3), "", "takes the options"),
+        ("lapack_spotrf_ffi", (3, 3), '{"uplo": 76}', "takes f32"),
+        ("lapack_dgetrf_ffi", (3, 3), "", r"is \(f64\[3,3\], s32\[3\], s32\[\]\), not"),
+        ("lapack_dgehrd_ffi", (3, 3), "{high = 9 : i32, low = 1 : i32}", "low <= high <= n"),
+    ],
+)
+def test_a_call_that_does_not_fit_its_routine_is_refused(target, dims, config, message):
+    shape = Shape.tuple_of(Shape("f64", dims), Shape("s32"))
+    with pytest.raises(InvalidArgumentError, match=message):
+        called(target, shape, np.zeros(dims), backend_config=config)
