@@ -1,0 +1,108 @@
+"""Collectives over shared memory, against NumPy and the design's tree."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scripted_devices
+from scripted_devices import (
+    Rig,
+    check_collective,
+    check_every_collective,
+    collective_site,
+    every_collective,
+)
+
+from compiler.hlo.shape import Shape
+from compiler.program import Collective
+from transport.launch import Launcher
+from transport.memory import DeviceMemory
+from transport.native.records import MAILBOX_PAYLOAD_BYTES
+from transport.status import Activity, Code, stuck
+
+
+def all_reduce(replicas, count):
+    return collective_site(Collective.ALL_REDUCE, [range(replicas)], Shape(np.float32, (count,)))
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3, 4, 7])
+def test_every_collective_gives_the_reference_bits(replicas):
+    sizes = [0, 4, 36, MAILBOX_PAYLOAD_BYTES, MAILBOX_PAYLOAD_BYTES + 4, 150_004]
+    with Rig(replicas) as rig:
+        rig.run(every_collective(replicas, sizes), check_every_collective)
+
+
+def test_thirty_two_replicas_work():
+    with Rig(32) as rig:
+        rig.run([all_reduce(32, count) for count in (1, 33, 20_001)], check_every_collective)
+
+
+@pytest.mark.parametrize("replicas", [2, 5])
+def test_processes_agree_under_random_delays(replicas):
+    memories = [DeviceMemory.create(1 << 12) for _ in range(replicas)]
+    script = Path(scripted_devices.__file__).with_name("stressed_replica.py")
+    locators = [memory.locator for memory in memories]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workers = [
+        subprocess.Popen([sys.executable, script, str(replica), *locators], **pipes)
+        for replica in range(replicas)
+    ]
+    try:
+        assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * replicas
+        launcher = Launcher(memories)
+        for run in (1, 2):
+            launcher.start(run, 0, run, 0, b"")
+            assert launcher.wait(120), [memory.status() for memory in memories]
+            assert [outcome.code for outcome in launcher.outcomes()] == [Code.OK] * replicas
+    finally:
+        for worker in workers:
+            worker.communicate(timeout=30)
+    assert [worker.returncode for worker in workers] == [0] * replicas
+
+
+@pytest.mark.parametrize("count", [4, 100_000])
+def test_peers_at_different_sites_of_equal_shape_are_told_so(count):
+    with Rig(2) as rig:
+        rig.start([all_reduce(2, count)] * 2, lambda run: run.call(run.replica, 1.0))
+        assert rig.finish() == [Code.MISMATCH] * 2
+        status = rig.memories[0].status()
+        assert (status.site, status.peer, status.peer_site) == (0, 1, 1)
+
+
+def test_a_wait_for_a_finished_peer_is_provably_stuck_and_the_next_run_is_clean():
+    def uneven(run):
+        for step in range(3 - run.replica):
+            check_collective(run, 1, step)
+
+    sites = [all_reduce(2, 50_000), all_reduce(2, 4)]
+    with Rig(2) as rig:
+        rig.start(sites, uneven)
+        waiting = rig.memories[0]
+        while waiting.status().visits < 3 or waiting.status().activity is not Activity.WAITING:
+            time.sleep(0.01)
+        before = waiting.status()
+        assert not stuck(before, before)
+        while not stuck(before, waiting.status()):
+            time.sleep(0.01)
+        assert (before.site, before.peer, before.visits) == (1, 1, 3)
+        assert rig.abort() == [Code.ABORTED, Code.OK]
+        rig.run(sites, check_every_collective)
+
+
+def test_runs_aborted_at_any_moment_leave_nothing_for_the_next():
+    def endless(run):
+        for step in range(10**9):
+            check_collective(run, step % 2, step)
+
+    sites = [all_reduce(3, 7), all_reduce(3, 30_000)]
+    with Rig(3) as rig:
+        for delay in np.linspace(0, 0.01, 8):
+            rig.start(sites, endless)
+            time.sleep(delay)
+            rig.memories[0].abort()
+            assert not rig.launcher.wait(30)  # the first failure ends the wait
+            assert rig.abort() == [Code.ABORTED] * 3
+            rig.run(sites, check_every_collective)

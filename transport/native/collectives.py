@@ -1,0 +1,157 @@
+"""Runs a collective's schedule over shared memory.
+
+Peers meet before each round: each stamps a mailbox for the other and waits for the other's stamp,
+which publishes all that it wrote before. A pair's two mailboxes alternate. A device writes one
+again only after a further meeting, by which time its peer has finished reading it.
+
+Small operands travel in the mailbox, so one meeting is all that they need. Large ones are read in
+place, and a last meeting keeps each device's buffers still until everybody has read them.
+"""
+
+from __future__ import annotations
+
+from compiler.hlo.types import S64, U8, U64
+from compiler.loops.function import Function
+from compiler.loops.memory import Pointer
+from compiler.loops.value import Value
+from transport.native import records
+from transport.native.records import (
+    Control,
+    DeviceRecord,
+    Mailbox,
+    MoveRecord,
+    Peer,
+    Round,
+    Schedule,
+    Term,
+)
+from transport.native.routines import (
+    Record,
+    call,
+    call_for_code,
+    check,
+    copy,
+    count,
+    each,
+    element,
+    routine,
+    word,
+    words,
+)
+from transport.native.waits import advance, wait_for
+from transport.status import Code
+
+_BLOCK_BYTES = 8 << 10  # partial sums stay in the first-level cache
+_MAX_DEPTH = records.MAX_REPLICAS.bit_length()
+
+
+def _peer(device: Record, replica: Value) -> Record:
+    return element(Peer, device.peers, replica)
+
+
+def _mailbox(memory: Value, reader: Value, stamp: Value) -> Record:
+    number = reader * 2 + (stamp & 1)
+    return Record(Mailbox, memory + records.MAILBOXES_OFFSET + number * records.MAILBOX_BYTES)
+
+
+def _address(device: Record, replica: Value, span: Record) -> Value:
+    peer = _peer(device, replica)
+    return peer.origin + words(peer.table)[span.buffer] + span.offset
+
+
+@routine(DeviceRecord, Schedule, int, int)
+def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+    eager = schedule.eager.ne(0)
+    with count(f, schedule.peer_count) as number:
+        replica = words(schedule.peers)[number]
+        peer = _peer(device, replica)
+        peer.stamp += 1
+        ours = _mailbox(device.memory, replica, peer.stamp)
+        with count(f, eager.select(schedule.operand_count, 0)) as operand:
+            place = ours.end_address + words(schedule.places)[operand]
+            copy(place, words(buffers)[operand], words(schedule.sizes)[operand])
+        with f.when(~eager):
+            words(ours.end_address)[0] = schedule.table
+        ours.site = site
+        advance(f, ours.part("stamp"), peer.stamp)
+
+    whereabouts = Record(Control, device.memory).part("whereabouts")
+    with count(f, schedule.peer_count) as number:
+        whereabouts.peer = replica = words(schedule.peers)[number]
+        peer = _peer(device, replica)
+        theirs = _mailbox(peer.memory, device.replica, peer.stamp)
+        check(wait_for(f, device.part("waiter"), theirs.part("stamp"), peer.stamp))
+        with f.when(theirs.site.ne(site), rarely=True):
+            whereabouts.peer_site = theirs.site
+            f.return_(int(Code.MISMATCH))
+        peer.origin = eager.select(theirs.end_address, peer.memory)
+        peer.table = eager.select(schedule.places, peer.memory + words(theirs.end_address)[0])
+
+
+@routine(DeviceRecord, MoveRecord, int)
+def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
+    """Evaluates the terms on a stack, a block at a time. The bottom of the stack is the target."""
+    stack = Pointer.on_stack(f, S64, _MAX_DEPTH)
+    partials = word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
+    with count(f, (move.nbytes + (_BLOCK_BYTES - 1)) / _BLOCK_BYTES) as block:
+        start = block * _BLOCK_BYTES
+        elements = (move.nbytes - start).min(_BLOCK_BYTES) / move.element_bytes
+        depth = f.variable(start.like(0))
+        with each(Term, move.terms, move.term_count) as term:
+            top = f.variable(_address(device, term.replica, term) + start)
+            with count(f, term.merges):
+                depth.set(below := depth.get() - 1)
+                out = below.eq(0).select(target + start, partials + below * _BLOCK_BYTES)
+                call(f, move.combine, out, stack[below], top.get(), elements)
+                top.set(out)
+            stack[depth.get()] = top.get()
+            depth.set(depth.get() + 1)
+
+
+def _run_move(f: Function, device: Record, move: Record) -> None:
+    target = _address(device, device.replica, move)
+    with f.when(move.term_count.eq(0)):
+        words(target).cast(U8).clear(move.nbytes)
+    with f.when(move.term_count.eq(1)):
+        term = Record(Term, move.terms)
+        copy(target, _address(device, term.replica, term), move.nbytes)
+    with f.when(move.term_count > 1):
+        _reduce(f, device, move, target)
+
+
+def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Value) -> Pointer:
+    """Fills this device's table. A buffer that peers cannot see, such as a constant, is staged."""
+    table = words(device.memory + schedule.table)
+    with count(f, schedule.operand_count * 2) as buffer:
+        address = words(buffers)[buffer]
+        table[buffer] = offset = address - device.memory
+        is_private = offset.bitcast(U64) >= device.memory_bytes.bitcast(U64)
+        with f.when(is_private & schedule.eager.eq(0), rarely=True):
+            table[buffer] = place = words(schedule.places)[buffer]
+            with f.when(buffer < schedule.operand_count):
+                copy(device.memory + place, address, words(schedule.sizes)[buffer])
+    table[schedule.operand_count * 2] = schedule.scratch
+    own = _peer(device, device.replica)
+    own.origin, own.table = device.memory, table
+    return table
+
+
+@routine(DeviceRecord, Schedule, int, int)
+def run_schedule(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
+) -> None:
+    table = _publish_buffers(f, device, schedule, buffers)
+    with count(f, schedule.round_count) as number:
+        with f.when(schedule.exchange.ne(0)):
+            check(call_for_code(f, schedule.exchange, number))
+        check(_meet(f, device, schedule, site, buffers))
+        round = element(Round, schedule.rounds, number)
+        with each(MoveRecord, round.moves, round.move_count) as move:
+            _run_move(f, device, move)
+    with f.when(schedule.eager.eq(0)):
+        check(_meet(f, device, schedule, site, buffers))
+        with count(f, schedule.operand_count) as number:
+            result = schedule.operand_count + number
+            address, used = words(buffers)[result], device.memory + table[result]
+            with f.when(address.ne(used), rarely=True):
+                copy(address, used, words(schedule.sizes)[result])

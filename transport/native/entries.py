@@ -1,0 +1,72 @@
+"""The entry points of `compiler.abi`. Each notes where the device is, and then does its work."""
+
+from __future__ import annotations
+
+from compiler.abi import Entry
+from compiler.loops.function import Function
+from compiler.loops.value import Value
+from transport.native import rings
+from transport.native.collectives import run_schedule
+from transport.native.records import Binding, Control, DeviceRecord, Ring, Route, SiteRecord
+from transport.native.routines import Record, Routine, call_for_code, check, element, routine
+from transport.native.waits import wait
+
+
+def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
+    """The device and the site. The record costs a few plain stores to a line of its own."""
+    device, site = Record(DeviceRecord, binding.device), element(SiteRecord, binding.sites, number)
+    whereabouts = Record(Control, device.memory).part("whereabouts")
+    site.visits = site.run.eq(whereabouts.run).select(site.visits, 0) + 1
+    site.run = whereabouts.run
+    whereabouts.site, whereabouts.visits, whereabouts.peer = number, site.visits, -1
+    whereabouts.progress += 1
+    return device, site
+
+
+def _move_value(f: Function, move: Routine, device: Record, site: Record, buffers: Value) -> None:
+    waiter, route = device.part("waiter"), Record(Route, site.route)
+    wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
+    ring = Record(Ring, route.part("ring").at("value").atomic_load())
+    with f.when(route.fetch.ne(0), rarely=True):
+        check(call_for_code(f, route.fetch))
+    waiter.moved = 0
+    check(move(f, ring, waiter, ring.at("state").atomic_load(), site.format, buffers, 1))
+
+
+def _call_back(f: Function, site: Record, number: Value, buffers: Value) -> None:
+    f.return_(call_for_code(f, site.callback, 0, number, buffers))
+
+
+@routine(Binding, int, int)
+def receive(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    device, site = _enter(binding, number)
+    _move_value(f, rings.take, device, site, buffers)
+    with f.when(site.callback.ne(0), rarely=True):
+        _call_back(f, site, number, buffers)
+
+
+@routine(Binding, int, int)
+def send(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    _move_value(f, rings.put, *_enter(binding, number), buffers)
+
+
+@routine(Binding, int, int)
+def collective(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    device, site = _enter(binding, number)
+    f.return_(run_schedule(f, device, site.schedule, number, buffers))
+
+
+@routine(Binding, int, int)
+def host_call(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    _call_back(f, _enter(binding, number)[1], number, buffers)
+
+
+# A feed is a channel whose route is known from the start.
+ENTRY_POINTS = {
+    Entry.INFEED: receive,
+    Entry.OUTFEED: send,
+    Entry.COLLECTIVE: collective,
+    Entry.SEND: send,
+    Entry.RECEIVE: receive,
+    Entry.HOST_CALL: host_call,
+}

@@ -1,0 +1,122 @@
+"""Both ends of a launch: posting a request to devices, and a device's loop that serves them."""
+
+from __future__ import annotations
+
+import ctypes
+
+from compiler import abi
+from compiler.loops.function import Function
+from compiler.loops.value import Value
+from transport.native import records
+from transport.native.records import Binding, Control, DeviceRecord, Peer, Request, Waiter
+from transport.native.routines import (
+    Record,
+    call_for_code,
+    check,
+    copy,
+    count,
+    each,
+    return_if,
+    routine,
+    words,
+)
+from transport.native.waits import advance, now, wait, wait_for
+from transport.status import Activity, Code
+
+# Each run counts its meetings from a multiple of 2**64 / golden ratio. Those lie far apart, so no
+# stamp that an aborted run left in a mailbox can pass for a later one.
+_STAMP_SPACING = 0x9E3779B97F4A7C15
+
+
+def _value(control: Record, counter: str) -> Value:
+    return control.part(counter).at("value").atomic_load()
+
+
+@routine(int, int, Request, int)
+def post(f: Function, devices: Value, total: Value, request: Record, arguments: Value) -> None:
+    """Asks every device for the same run, or none of them if one is busy."""
+    with count(f, total) as number:
+        control = Record(Control, words(devices)[number])
+        return_if(_value(control, "posted").ne(_value(control, "finished")), Code.BUSY)
+    with count(f, total) as number:
+        control = Record(Control, words(devices)[number])
+        copy(control.part("request").address, request.address, total.like(ctypes.sizeof(Request)))
+        copy(control.address + records.ARGUMENTS_OFFSET, arguments, request.argument_count * 8)
+        with f.when(control.abort.ne(0)):  # a needless store would take the line from the device
+            control.abort = 0
+        advance(f, control.part("posted"), _value(control, "posted") + 1)
+
+
+@routine(int, int, Waiter)
+def await_all(f: Function, devices: Value, total: Value, waiter: Record) -> None:
+    """Returns the longest run's nanoseconds if all ended well, and otherwise -1."""
+    longest, failed = f.variable(total.like(0)), f.variable(total.like(0))
+    with count(f, total) as number:
+        control = Record(Control, words(devices)[number])
+        code = wait_for(f, waiter, control.part("finished"), _value(control, "posted"))
+        return_if(code.ne(Code.OK), -1)
+        longest.set(longest.get().max(control.nanoseconds))
+        failed.set(failed.get() | control.code)
+    f.return_(failed.get().eq(Code.OK).select(longest.get(), -1))
+
+
+@routine(int, int, Request, int, Waiter)
+def post_and_await(
+    f: Function, devices: Value, total: Value, request: Record, arguments: Value, waiter: Record
+) -> None:
+    return_if(post(f, devices, total, request, arguments).ne(Code.OK), -int(Code.BUSY))
+    f.return_(await_all(f, devices, total, waiter))
+
+
+def _resolve(f: Function, pointers: Value, base: Value, offsets: Value, total: Value) -> None:
+    with count(f, total) as leaf:
+        words(pointers)[leaf] = base + words(offsets)[leaf]
+
+
+@routine(DeviceRecord, Request)
+def _execute(f: Function, device: Record, request: Record) -> None:
+    address = (words(device.bindings) + (request.slot & records.MAX_SLOTS - 1)).atomic_load()
+    return_if(address.eq(0), Code.UNBOUND)
+    binding, heap = Record(Binding, address), device.memory + records.HEAP_OFFSET
+    # The offsets become pointers where they lie; the next request writes them afresh.
+    arguments = device.memory + records.ARGUMENTS_OFFSET
+    _resolve(f, arguments, heap, arguments, request.argument_count)
+    block = heap + request.result_block
+    _resolve(f, binding.results, block, binding.result_offsets, binding.result_count)
+    runtime = Record(abi.Runtime, binding.runtime)
+    runtime.seed, runtime.draws = request.seed, 0
+    with f.when(request.counters >= 0):
+        runtime.counters = heap + request.counters
+    with f.when(request.counters < 0):
+        runtime.counters = binding.spare_counters
+    with each(Peer, device.peers, device.replica_count) as peer:
+        peer.stamp = request.run * _STAMP_SPACING
+    parameters = runtime, arguments, binding.results, device.arena, binding.constants
+    f.return_(call_for_code(f, binding.function, *parameters))
+
+
+@routine(DeviceRecord)
+def _await_request(f: Function, device: Record) -> None:
+    control = Record(Control, device.memory)
+    finished = _value(control, "finished")
+    idler = Record(Waiter, device.idler)
+    idler.naps_left = 1
+    wait(idler, control.part("posted"), lambda n: n.ne(finished), finished + 1)
+
+
+@routine(DeviceRecord)
+def serve(f: Function, device: Record) -> None:
+    """Runs requests until the device is stopped, or has been idle for one long nap."""
+    control = Record(Control, device.memory)
+    request, whereabouts = control.part("request"), control.part("whereabouts")
+    with f.repeat():
+        check(_await_request(f, device))
+        whereabouts.run, whereabouts.visits = request.run, 0
+        whereabouts.site = whereabouts.peer = whereabouts.peer_site = -1
+        whereabouts.activity = Activity.COMPUTING
+        start, first_cycle = now(f), f.cycles()
+        code = _execute(f, device, request)
+        cycles, nanoseconds = f.cycles() - first_cycle, now(f) - start
+        whereabouts.code, whereabouts.activity = code, Activity.IDLE
+        control.code, control.nanoseconds, control.cycles = code, nanoseconds, cycles
+        advance(f, control.part("finished"), _value(control, "posted"))

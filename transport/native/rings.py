@@ -1,0 +1,221 @@
+"""Queues of whole values in shared memory, between one producer and one consumer.
+
+A value is never split. The last one of a lap runs on past the capacity into sparse memory, and
+counts only as the rest of that lap; the next starts at offset 0. So a value of any size fits, and
+a queue holds at most its capacity plus one value. The overhang is safe to write, because the end
+of a lap is free only once the previous lap's last value has been taken.
+
+The producer publishes a value by moving `tail`, and the consumer frees it by moving `head`. Neither
+waits in between, so a timeout or an abort never leaves half a value.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable
+
+from compiler.loops.function import Function
+from compiler.loops.value import Value
+from transport.native.records import (
+    CLOSED_BIT,
+    MAX_DESCRIPTION_BYTES,
+    RING_DATA_OFFSET,
+    Envelope,
+    Format,
+    Ring,
+    Waiter,
+)
+from transport.native.routines import Record, call, check, copy, count, return_if, routine, words
+from transport.native.waits import advance, notify, rouse, wait, wait_for
+from transport.status import Code
+
+
+def _envelope(ring: Record, position: Value) -> Record:
+    return Record(Envelope, ring.address + RING_DATA_OFFSET + (position & ring.capacity - 1))
+
+
+def _within_lap(ring: Record, position: Value, nbytes: Value) -> Value:
+    """The position `nbytes` further on, or the end of the lap if that comes first."""
+    return (position + nbytes).min((position | ring.capacity - 1) + 1)
+
+
+def _position(ring: Record, end: str) -> Value:
+    return ring.part(end).at("value").atomic_load("seq_cst")
+
+
+def _state_since(ring: Record, state: Value) -> Value:
+    """The ring's state now. Returns from the function if it was reset since it had `state`."""
+    current = ring.at("state").atomic_load()
+    return_if((current ^ state) > CLOSED_BIT, Code.RESET)
+    return current
+
+
+def _for_leaves(
+    format: Record, leaves: Value, row: Value, data: Value, move: Callable[..., None]
+) -> None:
+    """Calls `move(in the ring, in the caller's stacked leaves, nbytes)` for one value's leaves."""
+    f = row.f
+    cursor = f.variable(data)
+    with count(f, format.leaf_count) as leaf:
+        nbytes = words(format.leaf_bytes)[leaf]
+        move(cursor.get(), words(leaves)[leaf] + row * nbytes, nbytes)
+        cursor.set(cursor.get() + nbytes)
+
+
+@routine(Ring, Waiter, int, int)
+def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Value) -> None:
+    def has_room(head: Value) -> Value:
+        return_if((_state_since(ring, state) & CLOSED_BIT).ne(0), Code.CLOSED)
+        return end - head <= ring.capacity
+
+    with f.when(~has_room(_position(ring, "head"))):
+        notify(f, ring.part("tail"))
+        half_empty = _position(ring, "tail") - (ring.capacity >> 1)
+        wait(waiter, ring.part("head"), has_room, half_empty.max(end - ring.capacity))
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def _put_one(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    leaves: Value,
+    row: Value,
+) -> None:
+    tail = _position(ring, "tail")
+    end = _within_lap(ring, tail, format.stride)
+    check(_await_room(f, ring, waiter, state, end))
+    ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
+    with f.when(_position(ring, "trimming").ne(0), rarely=True):
+        check(wait_for(f, waiter, ring.part("trimming"), 0))
+    envelope = _envelope(ring, tail)
+    envelope.next, envelope.fingerprint = end, format.fingerprint
+    envelope.description_bytes = format.description_bytes
+    copy(envelope.end_address, format.description, format.description_bytes)
+    _for_leaves(format, leaves, row, envelope.end_address + format.description_bytes, copy)
+    ring.put_count += 1
+    ring.part("tail").at("value").atomic_store(end, "seq_cst")
+    ring.at("writing").atomic_store(0)
+
+
+@routine(Ring, Waiter, int, int)
+def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes: Value) -> None:
+    """Waits until the ring holds a value. Asleep, it asks to be woken once `nbytes` have come."""
+    head = _position(ring, "head")
+
+    def has_value(tail: Value) -> Value:
+        with f.when((_state_since(ring, state) & CLOSED_BIT).ne(0), rarely=True):
+            # Read again, as `tail` may be from before the last value that preceded the close.
+            return_if(_position(ring, "tail").eq(head), Code.CLOSED)
+        return tail.ne(head)
+
+    with f.when(~has_value(_position(ring, "tail"))):
+        notify(f, ring.part("head"))
+        wanted = _within_lap(ring, head, nbytes.min(ring.capacity >> 1))
+        wait(waiter, ring.part("tail"), has_value, wanted)
+
+
+@routine(Ring, Waiter, int, Format, int, int, int)
+def _take_one(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    leaves: Value,
+    row: Value,
+    rows: Value,
+) -> None:
+    head = _position(ring, "head")
+    check(await_value(f, ring, waiter, state, (rows - row) * format.stride))
+    envelope = _envelope(ring, head)
+    return_if(envelope.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
+    # After a reset the envelope may hold anything; the swap below then fails.
+    data = envelope.end_address + envelope.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
+    _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
+    freed = ring.part("head").at("value").compare_and_swap(head, envelope.next)
+    return_if(freed.ne(head), Code.RESET)
+    ring.taken_count += 1
+
+
+def _batch(waiter: Record, rows: Value, move: Callable[[Value], Value], end: Record) -> None:
+    """Moves rows from `waiter.moved` on, and wakes the other side once."""
+    f = rows.f
+    code = f.variable(rows.like(int(Code.OK)))
+    with f.repeat() as moving:
+        moving.exit_if(waiter.moved >= rows)
+        code.set(move(waiter.moved))
+        moving.exit_if(code.get().ne(Code.OK))
+        waiter.moved += 1
+    notify(f, end)
+    f.return_(code.get())
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def put(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    leaves: Value,
+    rows: Value,
+) -> None:
+    """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
+    tail = ring.part("tail")
+    _batch(waiter, rows, lambda row: _put_one(f, ring, waiter, state, format, leaves, row), tail)
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def take(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    leaves: Value,
+    rows: Value,
+) -> None:
+    """The inverse of `put`."""
+
+    def take_row(row: Value) -> Value:
+        return _take_one(f, ring, waiter, state, format, leaves, row, rows)
+
+    _batch(waiter, rows, take_row, ring.part("head"))
+
+
+@routine(Ring, int)
+def set_closed(f: Function, ring: Record, closed: Value) -> None:
+    with f.when(closed.ne(0)):
+        ring.at("state").atomic_update("or", CLOSED_BIT)
+    with f.when(closed.eq(0)):
+        ring.at("state").atomic_update("and", ~CLOSED_BIT)
+    rouse(f, ring.part("head"))
+    rouse(f, ring.part("tail"))
+
+
+@routine(Ring)
+def reset(f: Function, ring: Record) -> None:
+    """`head` only grows, so a consumer that was in the middle of a value fails to free it."""
+    ring.at("state").atomic_update("add", 2)  # first, or a blocked producer would use the room
+    ring.part("head").at("value").atomic_update("max", _position(ring, "tail"))
+    ring.put_count = ring.taken_count = 0
+    advance(f, ring.part("trimming"), 0)  # in case a process died while trimming
+    set_closed(f, ring, 0)
+
+
+@routine(Ring, int)
+def trim(f: Function, ring: Record, data_bytes: Value) -> None:
+    """Gives an empty ring's pages back, or returns BUSY.
+
+    This and the producer each raise a flag and then read the other's, so they never both go on.
+    """
+    ring.part("trimming").at("value").atomic_store(1, "seq_cst")
+    quiet = ring.at("writing").atomic_load("seq_cst").eq(0)
+    unused = quiet & _position(ring, "tail").eq(_position(ring, "head"))
+    with f.when(unused):
+        call(f, "madvise", ring.address + RING_DATA_OFFSET, data_bytes, mmap.MADV_REMOVE)
+    advance(f, ring.part("trimming"), 0)
+    return_if(~unused, Code.BUSY)

@@ -1,0 +1,134 @@
+"""Native functions as decorated Python ones, with records whose fields read as attributes.
+
+Every parameter and result is a 64-bit word, addresses too. Where `compiler.abi` expects an i32
+result, it reads the low half of the same register.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from compiler.hlo.types import S32, S64, U8
+from compiler.loops.function import Function
+from compiler.loops.index import Index
+from compiler.loops.memory import Pointer
+from compiler.loops.module import Module
+from compiler.loops.value import POINTER, Value
+from transport.status import Code
+
+Layout: TypeAlias = type[ctypes.Structure]
+Word: TypeAlias = "Value | Record | Pointer | int"
+
+
+def word(f: Function, value: Word) -> Value:
+    if isinstance(value, Record | Pointer):
+        return value.address.bitcast(S64)
+    return value.cast(S64) if isinstance(value, Value) else f.constant(S64, int(value))
+
+
+def words(address: Value) -> Pointer:
+    return Pointer(address.bitcast(POINTER), S64)
+
+
+class Record:
+    """A record at a run-time address. `r.x` and `r.x = v` are plain accesses, in program order."""
+
+    layout: Layout
+    address: Value
+
+    def __init__(self, layout: Layout, address: Value) -> None:
+        self.__dict__.update(layout=layout, address=address)
+
+    def at(self, field: str) -> Pointer:
+        """A field's address, for atomic access."""
+        return words(self.address) + getattr(self.layout, field).offset // 8
+
+    def part(self, field: str) -> Record:
+        """A record nested in this one."""
+        return Record(self.layout.__annotations__[field], self.at(field).address.bitcast(S64))
+
+    @property
+    def end_address(self) -> Value:
+        return self.address + ctypes.sizeof(self.layout)
+
+    def __getattr__(self, field: str) -> Value:
+        return self.at(field)[0]
+
+    def __setattr__(self, field: str, value: Word) -> None:
+        self.at(field)[0] = word(self.address.f, value)
+
+
+def element(layout: Layout, array: Value, index: Value) -> Record:
+    return Record(layout, array + index * ctypes.sizeof(layout))
+
+
+@contextmanager
+def count(f: Function, limit: Value) -> Iterator[Value]:
+    with f.loop(Index.of(limit)) as index:
+        yield f.value(index)
+
+
+@contextmanager
+def each(layout: Layout, array: Value, length: Value) -> Iterator[Record]:
+    with count(array.f, length) as index:
+        yield element(layout, array, index)
+
+
+def copy(target: Value, source: Value, nbytes: Value) -> None:
+    words(target).cast(U8).copy_from(words(source).cast(U8), nbytes)
+
+
+def call(f: Function, callee: Value | str, *arguments: Word) -> Value:
+    """Calls an address, or a function of the C library."""
+    target = callee if isinstance(callee, str) else callee.bitcast(POINTER)
+    return f.call(target, *(word(f, argument) for argument in arguments), returns=S64)
+
+
+def call_for_code(f: Function, callee: Value, *arguments: Word) -> Value:
+    """Calls a function whose result is an i32."""
+    return call(f, callee, *arguments).cast(S32).cast(S64)
+
+
+def return_if(condition: Value, result: Word) -> None:
+    with condition.f.when(condition):
+        condition.f.return_(word(condition.f, result))
+
+
+def check(code: Value) -> None:
+    """Passes a failure on to the caller."""
+    return_if(code.ne(Code.OK), code)
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """Calling one while writing a function emits a call. Falling off its end returns `Code.OK`."""
+
+    body: Callable[..., None]
+    parameters: tuple[Any, ...]
+
+    @property
+    def symbol(self) -> str:
+        return f"replica_{self.body.__name__.lstrip('_')}"
+
+    def define(self, module: Module) -> Function:
+        return module.shared(self, lambda: self._write(module))
+
+    def _write(self, module: Module) -> Function:
+        with module.function(self.symbol, [S64] * len(self.parameters), S64, export=True) as f:
+            pairs = zip(self.parameters, f.parameters)
+            self.body(f, *(value if kind is int else Record(kind, value) for kind, value in pairs))
+            f.return_(int(Code.OK))
+        return f
+
+    def __call__(self, f: Function, *arguments: Word) -> Value:
+        assert len(arguments) == len(self.parameters), self.symbol
+        return f.call(self.define(f.module), *(word(f, argument) for argument in arguments))
+
+
+def routine(*parameters: Layout | type[int]) -> Callable[[Callable[..., None]], Routine]:
+    """Each parameter is an `int`, or the layout of the record that it points to."""
+    return lambda body: Routine(body, parameters)

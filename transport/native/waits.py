@@ -1,0 +1,117 @@
+"""The one way to wait for another thread or process: spin, yield, then nap on a futex.
+
+No wake-up is lost. The sleeper sets `asleep` and then reads `value`; the waker sets `value` and
+then reads `asleep`. All four are sequentially consistent, so one of the two sees the other's write.
+Naps are short, so a flag that nobody announces, such as abort, is still seen in time.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from compiler.hlo.types import S32, S64
+from compiler.loops.function import Function
+from compiler.loops.memory import Pointer
+from compiler.loops.value import Value
+from transport.native.records import Counter, Waiter, Whereabouts
+from transport.native.routines import Record, Word, call, return_if, routine, words
+from transport.status import Activity, Code
+
+_FUTEX_CALL = {"x86_64": 202, "aarch64": 98}
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_NS_PER_SECOND = 10**9
+
+
+@routine()
+def now(f: Function) -> None:
+    """Monotonic nanoseconds."""
+    clock = Pointer.on_stack(f, S64, 2)
+    call(f, "clock_gettime", time.CLOCK_MONOTONIC, clock)
+    f.return_(clock[0] * _NS_PER_SECOND + clock[1])
+
+
+def _futex(f: Function, counter: Record, operation: int, timeout: Word) -> None:
+    """The kernel sees the low half of `asleep`, as both architectures are little-endian."""
+    number = _FUTEX_CALL[f.target.architecture]
+    call(f, "syscall", number, counter.at("asleep"), operation, 1, timeout)
+
+
+@routine(Counter)
+def rouse(f: Function, counter: Record) -> None:
+    """Makes a counter's waiter look again."""
+    with f.when(counter.at("asleep").atomic_update("xchg", 0).ne(0)):
+        _futex(f, counter, _FUTEX_WAKE, 0)
+
+
+@routine(Counter)
+def notify(f: Function, counter: Record) -> None:
+    """Wakes the waiter if what it wants has come. It follows a sequentially consistent write."""
+    with f.when(counter.at("asleep").atomic_load("seq_cst").ne(0)):
+        with f.when(counter.at("value").atomic_load() - counter.at("wanted").atomic_load() >= 0):
+            rouse(f, counter)
+
+
+@routine(Counter, int)
+def advance(f: Function, counter: Record, value: Value) -> None:
+    """Publishes everything written so far to whoever sees this value."""
+    counter.at("value").atomic_store(value, "seq_cst")
+    notify(f, counter)
+
+
+@routine(Counter, int, int, int)
+def _nap(f: Function, counter: Record, seen: Value, wanted: Value, nanoseconds: Value) -> None:
+    counter.at("wanted").atomic_store(wanted)
+    counter.at("asleep").atomic_store(1, "seq_cst")
+    with f.when(counter.at("value").atomic_load("seq_cst").eq(seen)):
+        timeout = Pointer.on_stack(f, S64, 2)
+        timeout[0], timeout[1] = nanoseconds / _NS_PER_SECOND, nanoseconds % _NS_PER_SECOND
+        _futex(f, counter, _FUTEX_WAIT, timeout)
+    counter.at("asleep").atomic_store(0)
+
+
+@routine(Waiter, Counter, int, int, int)
+def _pause(
+    f: Function, waiter: Record, counter: Record, seen: Value, wanted: Value, waited_ns: Value
+) -> None:
+    """Passes the time between two looks at a counter, or says why the wait must end."""
+    return_if(words(waiter.abort).cast(S32).atomic_load().ne(0), Code.ABORTED)
+    return_if(waiter.naps_left.eq(0), Code.TIMED_OUT)
+    with f.when(waited_ns < waiter.spin_ns):
+        f.relax()
+        f.return_(int(Code.OK))
+    with f.when(waited_ns < waiter.yield_ns):
+        call(f, "sched_yield")
+        f.return_(int(Code.OK))
+    whereabouts = Record(Whereabouts, waiter.whereabouts)
+    whereabouts.at("activity").atomic_store(int(Activity.WAITING))
+    whereabouts.at("naps").atomic_store(whereabouts.naps + 1)
+    waiter.naps_left -= 1
+    _nap(f, counter, seen, wanted, waiter.nap_ns)
+
+
+def wait(
+    waiter: Record, counter: Record, is_ready: Callable[[Value], Value], wanted: Value
+) -> None:
+    """Goes on once `is_ready(value)` holds, or returns from the function with the reason why not.
+
+    `wanted` may lie beyond the first ready value, so that one wake-up serves many.
+    """
+    f = waiter.address.f
+    value = counter.at("value")
+    with f.when(~is_ready(value.atomic_load())):
+        start = now(f)
+        with f.repeat() as looking:
+            seen = value.atomic_load()
+            looking.exit_if(is_ready(seen))
+            code = _pause(f, waiter, counter, seen, wanted, now(f) - start)
+            return_if(code.ne(Code.OK), code)
+        whereabouts = Record(Whereabouts, waiter.whereabouts)
+        with f.when(whereabouts.activity.eq(Activity.WAITING)):
+            whereabouts.at("progress").atomic_store(whereabouts.progress + 1)
+            whereabouts.at("activity").atomic_store(int(Activity.COMPUTING))
+
+
+@routine(Waiter, Counter, int)
+def wait_for(f: Function, waiter: Record, counter: Record, value: Value) -> None:
+    wait(waiter, counter, lambda seen: seen.eq(value), value)

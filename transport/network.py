@@ -1,0 +1,212 @@
+"""Collectives and channels between hosts, straight from worker to worker.
+
+A device that has waited for a nap's length probes its peer. The answer travels behind everything
+that the peer has sent, so it proves that nothing is in flight, or shows that something was lost.
+Only such an answer counts as a nap, and so a slow link is never taken for a deadlock.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from compiler.errors import ReplicaLostError
+from compiler.hlo.types import Array
+from transport.carriers import Carrier
+from transport.links import WINDOW_BYTES, Chunk, Link, Pieces, chunked, cost, scatter
+from transport.memory import DeviceMemory
+from transport.remote_channels import RemoteChannels
+from transport.status import Activity, Code
+from transport.switchboard import Switchboard
+from transport.waiting import NAP_SECONDS
+from transport.wire import Message
+
+SILENCE_SECONDS = 20.0
+_STALL_SECONDS = 1.0
+
+
+class UnreachableError(ReplicaLostError):
+    """A peer on another host has stopped answering, or some of its messages were lost."""
+
+
+class _Stopped(Exception):
+    def __init__(self, code: Code) -> None:
+        self.code = code
+
+
+@dataclass
+class _Flow:
+    """What is left to trade with one peer in this round."""
+
+    replica: int
+    address: str
+    link: Link
+    outgoing: deque[list[Array]]
+    incoming: deque[list[Array]]
+
+
+class Network:
+    """One device's end of the network. Give it to the `Device`, and its `address` to the peers."""
+
+    def __init__(self, carrier: Carrier, silence_seconds: float = SILENCE_SECONDS) -> None:
+        self.address = carrier.address
+        self._silence_seconds = silence_seconds
+        self._links: dict[str, Link] = {}
+        self._probes = 0
+        self._answered = 0  # the latest probe that found nothing in flight
+        self._board = Switchboard(carrier)
+
+    def serve(self, memory: DeviceMemory) -> None:
+        self._memory, self._whereabouts = memory, memory.control.whereabouts
+        with self._board.lock:
+            self._channels = RemoteChannels(self._board, memory)
+            self._board.handlers.update(
+                chunk=self._on_chunk,
+                credit=self._on_credit,
+                probe=self._on_probe,
+                answer=self._on_answer,
+            )
+
+    def close(self) -> None:
+        self._board.close()
+
+    # On the device's thread.
+
+    def trade(
+        self,
+        site: int,
+        addresses: Mapping[int, str],
+        sends: Mapping[int, Pieces],
+        receives: Mapping[int, Pieces],
+    ) -> Code:
+        """Sends and receives at once, so that two peers cannot both wait for credit."""
+        with self._board.lock:
+            flows = [
+                _Flow(
+                    peer,
+                    addresses[peer],
+                    self._link(addresses[peer], self._whereabouts.run),
+                    deque(chunked(sends[peer]) if peer in sends else ()),
+                    deque(chunked(receives[peer]) if peer in receives else ()),
+                )
+                for peer in sends.keys() | receives.keys()
+            ]
+            try:
+                while flows:
+                    self._await(flows[0].address, lambda: self._advance(site, flows))
+            except _Stopped as stopped:
+                return stopped.code
+        return Code.OK
+
+    def fetch(self, channel: int, address: str) -> Code:
+        """Waits until this device's own queue for a channel holds a value from its sender."""
+        with self._board.lock:
+            if self._channels.deliver(channel):
+                return Code.OK
+            try:
+                self._channels.request(channel, address)
+                self._await(address, lambda: self._channels.deliver(channel))
+            except _Stopped as stopped:
+                self._channels.withdraw(channel, address)
+                return stopped.code
+        return Code.OK
+
+    def _advance(self, site: int, flows: list[_Flow]) -> bool:
+        """Does all that needs no waiting, drops the flows that end, and says if anything moved."""
+        moved = [self._send(site, flow) for flow in flows]
+        moved += [self._consume(site, flow) for flow in flows]
+        flows[:] = [flow for flow in flows if flow.outgoing or flow.incoming]
+        if flows:
+            self._whereabouts.peer = flows[0].replica
+        return any(moved)
+
+    def _send(self, site: int, flow: _Flow) -> bool:
+        link, before = flow.link, flow.link.sent
+        while flow.outgoing and link.has_credit:
+            data = b"".join(flow.outgoing.popleft())  # a copy, as the program will move on
+            self._board.send(flow.address, "chunk", [data], run=link.run, n=link.sent, site=site)
+            link.sent += 1
+            link.spent += cost(len(data))
+        return link.sent != before
+
+    def _consume(self, site: int, flow: _Flow) -> bool:
+        link, before = flow.link, flow.link.used
+        while flow.incoming and link.inbox:
+            chunk = link.inbox.popleft()
+            if chunk.site != site or not scatter(chunk.data, flow.incoming.popleft()):
+                self._whereabouts.peer, self._whereabouts.peer_site = flow.replica, chunk.site
+                raise _Stopped(Code.MISMATCH)
+            link.used += cost(len(chunk.data))
+        if link.owes_credit:
+            link.announced = link.used
+            self._board.send(flow.address, "credit", run=link.run, used=link.used)
+        return link.used != before
+
+    def _await(self, address: str, attempt: Callable[[], bool]) -> None:
+        """Handles messages until an attempt succeeds, keeping the device's status true."""
+        whereabouts, link = self._whereabouts, self._link(address, self._whereabouts.run)
+        started = probed_at = time.monotonic()
+        probe = 0  # the one that is unanswered, if any
+        while not attempt():
+            now = time.monotonic()
+            self._check(address, link, now - max(started, self._board.heard_at.get(address, 0)))
+            if probe and self._answered == probe:
+                whereabouts.naps, probe = whereabouts.naps + 1, 0
+            if not probe and now - probed_at >= NAP_SECONDS:
+                whereabouts.activity, probed_at = Activity.WAITING, now
+                probe = self._probes = self._probes + 1
+                self._board.send(address, "probe", run=link.run, probe=probe, sent=link.sent)
+            self._board.listen(NAP_SECONDS)
+        whereabouts.progress += 1
+        whereabouts.activity = Activity.COMPUTING
+
+    def _check(self, address: str, link: Link, silent_seconds: float) -> None:
+        if self._memory.control.abort:
+            if silent_seconds > _STALL_SECONDS or not link.has_credit:
+                self._board.carrier.hang_up(address)  # or each aborted run would queue more
+            raise _Stopped(Code.ABORTED)
+        if link.is_broken:
+            raise UnreachableError(f"the link to {address} broke, and data was lost")
+        if silent_seconds > self._silence_seconds:
+            self._board.carrier.hang_up(address)
+            raise UnreachableError(f"{address} has not answered for {self._silence_seconds:g} s")
+
+    # Handlers, on whichever thread is receiving.
+
+    def _link(self, address: str, run: int) -> Link:
+        """A peer may begin a run before this device does. A past run gets a link to nowhere."""
+        if self._links.setdefault(address, Link()).run < run:
+            self._links[address] = Link(run)
+        return self._links[address] if self._links[address].run == run else Link(run)
+
+    def _on_chunk(self, sender: str, message: Message) -> None:
+        header, [data] = message.header, message.frames
+        link = self._link(sender, header["run"])
+        within_credit = link.received - link.used < WINDOW_BYTES
+        if header["n"] != link.arrived or not within_credit:
+            link.is_broken = True
+            return
+        link.inbox.append(Chunk(int(header["site"]), data))
+        link.arrived += 1
+        link.received += cost(len(data))
+
+    def _on_credit(self, sender: str, message: Message) -> None:
+        link = self._link(sender, message.header["run"])
+        link.repaid = max(link.repaid, message.header["used"])
+
+    def _on_probe(self, sender: str, message: Message) -> None:
+        header = message.header
+        link = self._link(sender, header["run"])
+        link.is_broken |= header["sent"] != link.arrived
+        self._channels.serve()
+        state = {"sent": link.sent, "used": link.announced, "broken": link.is_broken}
+        self._board.send(sender, "answer", run=link.run, probe=header["probe"], **state)
+
+    def _on_answer(self, sender: str, message: Message) -> None:
+        header = message.header
+        link = self._link(sender, header["run"])
+        link.is_broken |= bool(header["broken"]) or header["sent"] != link.arrived
+        self._on_credit(sender, message)
+        self._answered = header["probe"]

@@ -1,0 +1,252 @@
+"""Collectives as data: what each member copies and reduces, round by round.
+
+A member writes only its own buffers and reads anybody's. What it reads in a round was complete
+when that round began, and nobody writes it again. Shared memory runs a plan with a barrier before
+each round; a network turns each read from another host into a message.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from compiler.abi import ALIGNMENT
+from compiler.program import Collective, Site
+
+# While a member reads no more than this from the others, one round beats sharing out the work.
+MAX_DIRECT_BYTES = 64 << 10
+
+
+class Span(NamedTuple):
+    """Where bytes start. Buffers count through a site's operands, its results, then scratch."""
+
+    replica: int
+    buffer: int
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    left: Source
+    right: Source
+
+
+Source: TypeAlias = Span | Reduction
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    target: Span
+    source: Source | None  # None gives zeros
+    nbytes: int
+    operand: int  # whose reducer and element type apply
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One member's part. Peers list each other, and have equally many rounds."""
+
+    peers: tuple[int, ...]
+    rounds: tuple[tuple[Move, ...], ...]
+    scratch_bytes: int = 0
+
+
+def spans(source: Source | None) -> Iterator[Span]:
+    """What a source reads, from left to right."""
+    if isinstance(source, Reduction):
+        yield from spans(source.left)
+        yield from spans(source.right)
+    elif source is not None:
+        yield source
+
+
+def reduction_tree(leaves: Sequence[Source]) -> Source:
+    """The one order of addition: split at the largest power of two below the count."""
+    if len(leaves) == 1:
+        return leaves[0]
+    half = _split(len(leaves))
+    return Reduction(reduction_tree(leaves[:half]), reduction_tree(leaves[half:]))
+
+
+def _split(count: int) -> int:
+    return 1 << (count - 1).bit_length() - 1
+
+
+def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan:
+    """What `replica` does at a site, when replica r lives on `hosts[r]`."""
+    if site.collective is Collective.PERMUTE:
+        source = next((s for s, t in site.groups if t == replica), None)
+        partners = {member for pair in site.groups if replica in pair for member in pair}
+        return _copy_from(site, replica, source, sorted(partners))
+    group = next((group for group in site.groups if replica in group), ())
+    if site.collective is Collective.BROADCAST:
+        root = group[0] if group else None
+        return _copy_from(site, replica, root, group if replica == root else group[:1])
+    if site.collective is Collective.ALL_REDUCE and _is_worth_slicing(site, group, hosts):
+        return _SlicedAllReduce(site, group, hosts, replica).plan()
+    moves = [
+        move
+        for operand in range(len(site.operands))
+        for move in _direct_moves(site, operand, group, replica)
+    ]
+    return _one_round(replica, group, moves)
+
+
+def _one_round(replica: int, partners: Sequence[int], moves: Sequence[Move]) -> Plan:
+    peers = tuple(member for member in partners if member != replica)
+    return Plan(peers, (tuple(move for move in moves if move.nbytes),))
+
+
+def _copy_from(site: Site, replica: int, source: int | None, partners: Sequence[int]) -> Plan:
+    moves = []
+    for operand, shape in enumerate(site.operands):
+        origin = None if source is None else Span(source, operand)
+        result = Span(replica, len(site.operands) + operand)
+        moves.append(Move(result, origin, shape.nbytes, operand))
+    return _one_round(replica, partners, moves)
+
+
+def _direct_moves(site: Site, operand: int, group: Sequence[int], replica: int) -> Iterator[Move]:
+    """Every member reads what it needs straight from the others' operands."""
+    scatters = site.collective in (Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
+    block = site.operands[operand].nbytes // (len(group) if scatters else 1)
+    start = block * group.index(replica) if scatters else 0
+    sources = [Span(member, operand, start) for member in group]
+    result = len(site.operands) + operand
+    if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
+        yield Move(Span(replica, result), reduction_tree(sources), block, operand)
+    else:
+        for position, source in enumerate(sources):
+            yield Move(Span(replica, result, position * block), source, block, operand)
+
+
+def _is_worth_slicing(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> bool:
+    if len(group) == 2 and hosts[group[0]] != hosts[group[1]]:
+        return False  # the link would carry as much, in twice the rounds
+    return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > MAX_DIRECT_BYTES
+
+
+class _Piece(NamedTuple):
+    """The part of one operand that the member at `position` reduces for everybody."""
+
+    position: int
+    operand: int
+    offset: int
+    nbytes: int
+
+
+def _pieces(sizes: Sequence[int], members: int) -> Iterator[_Piece]:
+    """Cuts the operands, laid end to end, into equal shares on cache-line boundaries."""
+    padded = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
+    share = -(-sum(padded) // (members * ALIGNMENT)) * ALIGNMENT
+    for operand, (size, start) in enumerate(zip(sizes, itertools.accumulate(padded, initial=0))):
+        offset = 0
+        while offset < size:
+            position, used = divmod(start + offset, share)
+            nbytes = min(share - used, size - offset)
+            yield _Piece(position, operand, offset, nbytes)
+            offset += nbytes
+
+
+class _SlicedAllReduce:
+    """Each member reduces a share, and the others copy it. A share crosses to a host only once.
+
+    On every host, one member is the share's delegate; on its own host that is its owner.
+      1. Delegates reduce the subtrees that lie wholly on their host.
+      2. The owner reduces what is left of the tree.
+      3. Delegates copy the share from its owner.
+      4. The rest copy it from their delegate.
+    Rounds in which nobody has work are left out, so one host needs only 2 and 4.
+    """
+
+    def __init__(
+        self, site: Site, group: Sequence[int], hosts: Sequence[Hashable], replica: int
+    ) -> None:
+        self.group, self.hosts, self.replica = group, hosts, replica
+        self.operands = len(site.operands)
+        self.residents: dict[Hashable, list[int]] = {}
+        for member in group:
+            self.residents.setdefault(hosts[member], []).append(member)
+        self.pieces = list(_pieces([shape.nbytes for shape in site.operands], len(group)))
+        # Scratch holds a row for each subtree of the host, and in it a place for every piece.
+        padded = (-(-piece.nbytes // ALIGNMENT) * ALIGNMENT for piece in self.pieces)
+        *places, self.row_bytes = itertools.accumulate(padded, initial=0)
+        self.places = dict(zip(self.pieces, places))
+        self.subtrees: dict[Hashable, list[Sequence[int]]] = {host: [] for host in self.residents}
+        if len(self.residents) > 1:
+            self._find_subtrees(group)
+
+    def _find_subtrees(self, members: Sequence[int]) -> None:
+        if len({self.hosts[member] for member in members}) > 1:
+            half = _split(len(members))
+            self._find_subtrees(members[:half])
+            self._find_subtrees(members[half:])
+        elif len(members) > 1:
+            self.subtrees[self.hosts[members[0]]].append(members)
+
+    def plan(self) -> Plan:
+        stages: list[tuple[Callable[[_Piece], Iterator[Move]], bool]] = [
+            (self._reduce_subtrees, any(self.subtrees.values())),
+            (self._reduce_share, True),
+            (self._copy_from_owner, len(self.residents) > 1),
+            (self._copy_from_delegate, len(self.residents) < len(self.group)),
+        ]
+        rounds = tuple(
+            tuple(move for piece in self.pieces for move in stage(piece))
+            for stage, needed in stages
+            if needed
+        )
+        peers = tuple(member for member in self.group if member != self.replica)
+        return Plan(peers, rounds, self.row_bytes * len(self.subtrees[self.hosts[self.replica]]))
+
+    def _delegate(self, piece: _Piece, neighbour: int) -> int:
+        """Who looks after a piece on the host where `neighbour` lives."""
+        owner, residents = self.group[piece.position], self.residents[self.hosts[neighbour]]
+        if self.hosts[owner] == self.hosts[neighbour]:
+            return owner
+        return residents[piece.position % len(residents)]
+
+    def _is_foreign_delegate(self, piece: _Piece) -> bool:
+        return self._delegate(piece, self.replica) == self.replica != self.group[piece.position]
+
+    def _partial(self, piece: _Piece, subtree: Sequence[int]) -> Span:
+        row = self.subtrees[self.hosts[subtree[0]]].index(subtree)
+        offset = row * self.row_bytes + self.places[piece]
+        return Span(self._delegate(piece, subtree[0]), 2 * self.operands, offset)
+
+    def _result(self, piece: _Piece, member: int) -> Span:
+        return Span(member, self.operands + piece.operand, piece.offset)
+
+    def _tree(self, piece: _Piece, members: Sequence[int]) -> Source:
+        """The reduction over some members, using the partial sums of other hosts."""
+        host = self.hosts[members[0]]
+        if len(members) == 1:
+            return Span(members[0], piece.operand, piece.offset)
+        if host != self.hosts[self.replica] and members in self.subtrees[host]:
+            return self._partial(piece, members)
+        half = _split(len(members))
+        return Reduction(self._tree(piece, members[:half]), self._tree(piece, members[half:]))
+
+    def _reduce_subtrees(self, piece: _Piece) -> Iterator[Move]:
+        if self._is_foreign_delegate(piece):
+            for subtree in self.subtrees[self.hosts[self.replica]]:
+                yield _move(piece, self._partial(piece, subtree), self._tree(piece, subtree))
+
+    def _reduce_share(self, piece: _Piece) -> Iterator[Move]:
+        if self.group[piece.position] == self.replica:
+            yield _move(piece, self._result(piece, self.replica), self._tree(piece, self.group))
+
+    def _copy_from_owner(self, piece: _Piece) -> Iterator[Move]:
+        if self._is_foreign_delegate(piece):
+            owner = self.group[piece.position]
+            yield _move(piece, self._result(piece, self.replica), self._result(piece, owner))
+
+    def _copy_from_delegate(self, piece: _Piece) -> Iterator[Move]:
+        if (delegate := self._delegate(piece, self.replica)) != self.replica:
+            yield _move(piece, self._result(piece, self.replica), self._result(piece, delegate))
+
+
+def _move(piece: _Piece, target: Span, source: Source) -> Move:
+    return Move(target, source, piece.nbytes, piece.operand)

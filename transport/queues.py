@@ -1,0 +1,313 @@
+"""The host's end of an infeed, an outfeed or a channel."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from compiler.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from transport.formats import ValueFormat, described_shape, format_of
+from transport.native import rings
+from transport.native.library import native
+from transport.native.records import (
+    CLOSED_BIT,
+    MAX_DESCRIPTION_BYTES,
+    RING_DATA_OFFSET,
+    Envelope,
+    Ring,
+)
+from transport.native.routines import Routine
+from transport.segments import Window
+from transport.status import Code
+from transport.waiting import FOR_A_QUEUE, NAP_SECONDS, Check, HostWaiter, deadline_after
+
+logger = logging.getLogger("replica.transport")
+
+QueuedValue: TypeAlias = tuple[Shape, list[Array]]
+
+
+class _End:
+    """One end of a ring, which this process's threads take turns at."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.waiter = HostWaiter(FOR_A_QUEUE)
+
+    def acquire(self, deadline: float, check: Check | None) -> bool:
+        while not self.lock.acquire(timeout=max(0, min(NAP_SECONDS, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                return False
+            if check is not None:
+                check()
+        return True
+
+
+class Queue:
+    """A FIFO of whole values, bounded in bytes, that any number of threads may share.
+
+    Only one process at a time may put, and one may get. A blocked call runs `check` now and then,
+    and ends with whatever that raises. A timeout of 0 polls.
+    """
+
+    def __init__(self, name: str, window: Window, capacity: int) -> None:
+        self.name = name
+        self.address = window.address
+        self._window = window
+        self._ring = Ring.from_address(window.address)
+        self._ring.capacity = capacity
+        self._producer, self._consumer = _End(), _End()
+        self._trimmed_at = self._last_seen_at = 0
+
+    def __len__(self) -> int:
+        return max(0, self._ring.put_count - self._ring.taken_count)
+
+    @property
+    def put_count(self) -> int:
+        """Values put since the last reset."""
+        return self._ring.put_count
+
+    @property
+    def taken_count(self) -> int:
+        return self._ring.taken_count
+
+    @property
+    def resets(self) -> int:
+        return self._ring.state >> 1
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._ring.state & CLOSED_BIT)
+
+    def format_for(self, shape: Shape) -> ValueFormat:
+        """Refuses a shape that the device could not hold."""
+        format = format_of(shape)
+        limit = self._window.nbytes - RING_DATA_OFFSET - self._ring.capacity
+        limit -= MAX_DESCRIPTION_BYTES
+        if format.record.stride > limit or format.record.description_bytes > MAX_DESCRIPTION_BYTES:
+            raise ResourceExhaustedError(
+                f"a value of {shape.nbytes:,} bytes in {len(format.leaves):,} arrays is too large "
+                f"for the {self.name}, whose limit is {limit:,} bytes"
+            )
+        return format
+
+    def put(
+        self,
+        shape: Shape,
+        leaves: Sequence[Array],
+        timeout: float | None = None,
+        check: Check | None = None,
+    ) -> None:
+        if not self._put(shape, leaves, (), timeout, check):
+            raise DeadlineExceededError(
+                f"the {self.name} stayed full for {timeout:g} s, with {len(self)} values waiting"
+            )
+
+    def put_many(
+        self,
+        shape: Shape,
+        stacked: Sequence[Array],
+        timeout: float | None = None,
+        check: Check | None = None,
+    ) -> int:
+        """Enqueues a value for each row of the leaves, and returns how many went in in time."""
+        return self._put(shape, stacked, (len(stacked[0]) if stacked else 0,), timeout, check)
+
+    def _put(
+        self,
+        shape: Shape,
+        leaves: Sequence[Array],
+        batch: tuple[int, ...],
+        timeout: float | None,
+        check: Check | None,
+    ) -> int:
+        format, state, deadline = self.format_for(shape), self._ring.state, deadline_after(timeout)
+        dense = _dense(format, leaves, batch)
+        if not self._producer.acquire(deadline, check):
+            return 0
+        try:
+            rows = batch[0] if batch else 1
+            code = self._move(
+                rings.put, self._producer, state, format, dense, rows, deadline, check
+            )
+            if code not in (Code.OK, Code.TIMED_OUT):
+                raise self._error(code, shape)
+            logger.debug(
+                "%s: enqueued %d of %s", self.name, self._producer.waiter.record.moved, shape
+            )
+            return self._producer.waiter.record.moved
+        finally:
+            self._producer.lock.release()
+
+    def get(
+        self, shape: Shape | None = None, timeout: float | None = None, check: Check | None = None
+    ) -> QueuedValue:
+        """The next value's shape, as its producer gave it, and its leaves, which are row-major."""
+        state, deadline, end = self._ring.state, deadline_after(timeout), self._consumer
+        if not end.acquire(deadline, check):
+            raise self._error(Code.TIMED_OUT, shape, timeout)
+        try:
+            for _ in end.waiter.attempts(deadline, check):
+                code = native(rings.await_value)(self.address, end.waiter.address, state, 1)
+                if code != Code.TIMED_OUT:
+                    break
+            if code != Code.OK:
+                raise self._error(code, shape, timeout)
+            found = self._shape_at(self._ring.head.value)
+            if shape is not None and shape.without_layout() != found.without_layout():
+                raise self._error(Code.WRONG_SHAPE, shape)
+            format = format_of(found)
+            leaves = [np.empty(leaf.dims, leaf.dtype) for leaf in format.leaves]
+            if code := self._move(rings.take, end, state, format, leaves, 1, deadline, check):
+                raise self._error(code, shape, timeout)
+            logger.debug("%s: dequeued %s", self.name, found)
+            return found, leaves
+        finally:
+            end.lock.release()
+
+    def get_many(
+        self, shape: Shape, count: int, timeout: float | None = None, check: Check | None = None
+    ) -> list[Array]:
+        """Up to `count` values, stacked. Fewer come if the time runs out or the queue is closed.
+
+        Values already taken are never dropped: the batch ends before a value of another shape,
+        and if `check` raises, that too is left for the next call to report.
+        """
+        format, state, deadline = self.format_for(shape), self._ring.state, deadline_after(timeout)
+        stacked = [np.empty((count, *leaf.dims), leaf.dtype) for leaf in format.leaves]
+        end = self._consumer
+        if not end.acquire(deadline, check):
+            return [leaf[:0] for leaf in stacked]
+        try:
+            code = self._move(rings.take, end, state, format, stacked, count, deadline, check)
+            if code in (Code.WRONG_SHAPE, Code.RESET):
+                raise self._error(code, shape)
+        except Exception:
+            if not end.waiter.record.moved:
+                raise
+        finally:
+            taken = end.waiter.record.moved
+            end.lock.release()
+        logger.debug("%s: dequeued %d of %s", self.name, taken, shape)
+        return [leaf[:taken] for leaf in stacked]
+
+    def _move(
+        self,
+        routine: Routine,
+        end: _End,
+        state: int,
+        format: ValueFormat,
+        leaves: Sequence[Array],
+        rows: int,
+        deadline: float,
+        check: Check | None,
+    ) -> int:
+        addresses = array.array("Q", [leaf.ctypes.data for leaf in leaves]).tobytes()
+        move, waiter = native(routine), end.waiter
+        waiter.record.moved = 0
+        for _ in waiter.attempts(deadline, check):
+            code: int = move(self.address, waiter.address, state, format.address, addresses, rows)
+            if code != Code.TIMED_OUT:
+                break
+        return code
+
+    def _error(self, code: int, shape: Shape | None, timeout: float | None = None) -> Exception:
+        if code == Code.TIMED_OUT:
+            return DeadlineExceededError(f"nothing came from the {self.name} in {timeout:g} s")
+        if code == Code.WRONG_SHAPE:
+            return InvalidArgumentError(
+                f"expected {shape} from the {self.name}, but the next value is {self.peek()}; "
+                "it is still there"
+            )
+        event = "is closed" if code == Code.CLOSED else "was reset during the wait"
+        return FailedPreconditionError(f"the {self.name} {event}")
+
+    # Looking without taking, which is meant for when no other process is consuming.
+
+    def peek(self) -> Shape | None:
+        head = self._ring.head.value
+        return None if head == self._ring.tail.value else self._shape_at(head)
+
+    def pending(self) -> list[QueuedValue]:
+        """A copy of every value in the queue."""
+        values, position, tail = [], self._ring.head.value, self._ring.tail.value
+        while position < tail:
+            shape, envelope = self._shape_at(position), self._envelope(position)
+            offset = _after(envelope) + envelope.description_bytes - self.address
+            leaves = []
+            for leaf in shape.leaves():
+                leaves.append(
+                    np.ndarray(leaf.dims, leaf.dtype, self._window.bytes(), offset).copy()
+                )
+                offset += leaf.nbytes
+            values.append((shape, leaves))
+            position = envelope.next
+        return values
+
+    def _envelope(self, position: int) -> Envelope:
+        offset = RING_DATA_OFFSET + position % self._ring.capacity
+        return Envelope.from_address(self.address + offset)
+
+    def _shape_at(self, position: int) -> Shape:
+        envelope = self._envelope(position)
+        nbytes = min(envelope.description_bytes, MAX_DESCRIPTION_BYTES)
+        try:
+            return described_shape(ctypes.string_at(_after(envelope), max(0, nbytes)))
+        except (ValueError, TypeError, LookupError):  # only a reset lets a producer overwrite it
+            raise self._error(Code.RESET, None) from None
+
+    def close(self) -> None:
+        """Refuses further values. Those in the queue can still be read."""
+        native(rings.set_closed)(self.address, True)
+        logger.debug("%s: closed", self.name)
+
+    def reopen(self) -> None:
+        native(rings.set_closed)(self.address, False)
+
+    def reset(self) -> None:
+        """Drops every value, reopens the queue, and ends the calls that wait on it."""
+        native(rings.reset)(self.address)
+        logger.debug("%s: reset", self.name)
+
+    def dispose(self) -> None:
+        """Resets the queue and gives its pages back at once."""
+        self.reset()
+        self._release_pages()
+
+    def trim(self) -> None:
+        """Gives the pages back, if the queue is empty and was not used since the last call."""
+        tail, earlier = self._ring.tail.value, self._last_seen_at
+        self._last_seen_at = tail
+        if self._trimmed_at != tail == earlier and self._release_pages():
+            self._trimmed_at = tail
+
+    def _release_pages(self) -> bool:
+        code: int = native(rings.trim)(self.address, self._window.nbytes - RING_DATA_OFFSET)
+        return code == Code.OK
+
+
+def _after(envelope: Envelope) -> int:
+    return ctypes.addressof(envelope) + ctypes.sizeof(Envelope)
+
+
+def _dense(format: ValueFormat, leaves: Sequence[Any], batch: tuple[int, ...]) -> list[Array]:
+    """The leaves as row-major arrays, checked so that native code reads nothing beyond them."""
+    dense = [np.asarray(leaf, order="C") for leaf in leaves]
+    given = [(leaf.dtype, leaf.shape) for leaf in dense]
+    expected = [(leaf.dtype, batch + leaf.dims) for leaf in format.leaves]
+    if given != expected:
+        raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
+    return dense

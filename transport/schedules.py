@@ -1,0 +1,83 @@
+"""Turns a collective's plan into the tables that native code runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from compiler.abi import ALIGNMENT
+from compiler.program import Site
+from transport.native.records import (
+    MAILBOX_PAYLOAD_BYTES,
+    MoveRecord,
+    Round,
+    Schedule,
+    Tables,
+    Term,
+)
+from transport.plans import Move, Plan, Reduction, Source
+
+# Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
+MAX_EAGER_BYTES = 128 << 10
+
+_ELEMENT_ALIGNMENT = 16
+
+
+def aligned_offsets(sizes: Iterable[int], start: int, alignment: int = ALIGNMENT) -> list[int]:
+    """Where each block starts, and then where the last one ends."""
+    padded = (-(-size // alignment) * alignment for size in sizes)
+    return list(itertools.accumulate(padded, initial=start))
+
+
+def build_schedule(
+    site: Site, plan: Plan, combiners: Sequence[int], workspace: int, tables: Tables
+) -> tuple[Schedule, int]:
+    """The schedule, and the end of the shared memory that it may use from `workspace` on."""
+    sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
+    *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
+    fan_out = max(map(len, site.groups), default=1) - 1  # peers must all come to one answer
+    fits = packed_bytes <= MAILBOX_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
+    # Later rounds read peers' results, which no mailbox holds. Alone, a device needs no staging.
+    eager = (fits and len(plan.rounds) == 1) or not plan.peers
+    table_bytes = 8 * (len(sizes) + 1)
+    table, scratch, *staging, end = aligned_offsets(
+        [table_bytes, plan.scratch_bytes, *sizes], workspace
+    )
+    rounds = [
+        Round(len(moves), tables.records(_record(site, m, combiners, tables) for m in moves))
+        for moves in plan.rounds
+    ]
+    schedule = Schedule(
+        peer_count=len(plan.peers),
+        peers=tables.words(plan.peers),
+        round_count=len(rounds),
+        rounds=tables.records(rounds),
+        operand_count=len(site.operands),
+        sizes=tables.words(sizes),
+        eager=eager,
+        places=tables.words(packed if eager else staging),
+        table=table,
+        scratch=scratch,
+    )
+    return schedule, end
+
+
+def _record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:
+    terms = [] if move.source is None else _postfix(move.source)
+    return MoveRecord(
+        buffer=move.target.buffer,
+        offset=move.target.offset,
+        nbytes=move.nbytes,
+        element_bytes=site.operands[move.operand].type.bytes,
+        combine=combiners[move.operand] if len(terms) > 1 else 0,
+        term_count=len(terms),
+        terms=tables.records(terms),
+    )
+
+
+def _postfix(source: Source) -> list[Term]:
+    if not isinstance(source, Reduction):
+        return [Term(*source)]
+    terms = _postfix(source.left) + _postfix(source.right)
+    terms[-1].merges += 1
+    return terms

@@ -1,0 +1,131 @@
+"""Sparse shared memory with no name in any file system, so none can be left behind.
+
+A segment is a memfd. Another process of the same user opens it through `/proc`, and maps only the
+windows that it needs. Pages exist from first use until they are released.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from compiler.errors import ReplicaLostError, ResourceExhaustedError
+from compiler.hlo.types import Array
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Window:
+    """A mapped part of a segment. It is unmapped when the last array that views it has gone."""
+
+    def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        # Python's own mmap would hold a descriptor for each window.
+        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, offset)
+        if self.address == -1:
+            raise ResourceExhaustedError(
+                f"cannot reserve {nbytes:,} bytes of address space for shared memory: "
+                f"{os.strerror(ctypes.get_errno())}; raise `ulimit -v`"
+            )
+        self.nbytes = nbytes
+        # A core dump would otherwise fill in every page.
+        _libc.madvise(self.address, nbytes, mmap.MADV_DONTDUMP)
+        weakref.finalize(self, _libc.munmap, self.address, nbytes).atexit = False
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        data = (self.address, False)
+        return {"version": 3, "typestr": "|u1", "shape": (self.nbytes,), "data": data}
+
+    def bytes(self) -> Array:
+        return np.asarray(self)
+
+    def release(self, offset: int, nbytes: int) -> None:
+        """Frees the pages that lie wholly in a range, in every process. They then read as zeros."""
+        start = -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = min(offset + nbytes, self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < end:
+            _libc.madvise(self.address + start, end - start, mmap.MADV_REMOVE)
+
+
+class Segment:
+    def __init__(self, descriptor: int, locator: str) -> None:
+        self.locator = locator
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+
+    @staticmethod
+    def create(nbytes: int) -> Segment:
+        name = f"replica-{secrets.token_hex(8)}"
+        descriptor = os.memfd_create(name)
+        segment = Segment(descriptor, f"{os.getpid()}:{descriptor}:{name}")
+        os.fchmod(descriptor, 0o600)
+        try:
+            os.ftruncate(descriptor, nbytes)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"cannot size shared memory: {error.strerror}; it is a sparse file, so "
+                "`ulimit -f` must be unlimited"
+            ) from None
+        return segment
+
+    @staticmethod
+    def attach(locator: str) -> Segment:
+        """Opens a segment that its creator still holds. The random name guards against reuse."""
+        pid, number, name = locator.split(":")
+        path = f"/proc/{int(pid)}/fd/{int(number)}"
+        try:
+            if name in os.readlink(path):
+                descriptor = os.open(path, os.O_RDWR)
+                segment = Segment(descriptor, locator)
+                if name in os.readlink(f"/proc/self/fd/{descriptor}"):
+                    return segment
+            reason = "it was closed"
+        except OSError as error:
+            reason = str(error.strerror)
+        raise ReplicaLostError(
+            f"cannot open the shared memory of process {pid}: {reason}. If that process runs in "
+            "another container or as another user, give it a REPLICA_HOST of its own"
+        )
+
+    def map(self, offset: int, nbytes: int) -> Window:
+        return Window(self._open_descriptor(), offset, nbytes)
+
+    @property
+    def resident_bytes(self) -> int:
+        return os.fstat(self._open_descriptor()).st_blocks * 512
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps out other threads and processes. The kernel unlocks for one that dies."""
+        with self._lock:
+            fcntl.flock(self._open_descriptor(), fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        """Windows stay valid."""
+        with self._lock:
+            self._close()
+
+    def _open_descriptor(self) -> int:
+        if not self._close.alive:
+            raise ReplicaLostError("this device's shared memory has been closed")
+        return self._descriptor

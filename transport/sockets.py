@@ -1,0 +1,249 @@
+"""ZeroMQ sockets that carry messages: private to their owner on ipc, CURVE with keys on TCP.
+
+A socket belongs to one thread at a time. Sending never blocks, so whoever sends in bulk bounds
+what is in flight with credits of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from transport import wire
+from transport.keys import Keys
+from transport.wire import Message
+
+logger = logging.getLogger("replica.transport")
+
+_IPC, _TCP = "ipc://", "tcp://"
+_DIRECTORY_PREFIX, _SOCKET_NAME = "replica-", "socket"
+_MAX_IPC_ROOT_BYTES = 80  # a socket's whole path ends at 107
+_DOMAIN = "replica"
+_LINGER_MS = 200  # lets a last message out, without holding up an exit
+_HANDSHAKE_MS = 5000
+# A listener that cannot decrypt the greeting just hangs up, but so does one that is restarting.
+_HANG_UPS_MEANING_REFUSAL = 5
+
+
+def private_address() -> str:
+    """An ipc address in a new directory that only this user can enter."""
+    for root in (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/dev/shm"):
+        if root and len(os.fsencode(root)) <= _MAX_IPC_ROOT_BYTES:
+            with contextlib.suppress(OSError):
+                directory = tempfile.mkdtemp(prefix=_DIRECTORY_PREFIX, dir=root)
+                return f"{_IPC}{directory}/{_SOCKET_NAME}"
+    raise FailedPreconditionError(
+        "there is nowhere to put a socket: set TMPDIR to a writable directory whose path has at "
+        f"most {_MAX_IPC_ROOT_BYTES} bytes"
+    )
+
+
+def remove_private_address(address: str) -> None:
+    """Removes what `private_address` made, if it is still there. Other addresses are left alone."""
+    path = address.removeprefix(_IPC)
+    directory = os.path.dirname(path)
+    if address.startswith(_IPC) and os.path.basename(directory).startswith(_DIRECTORY_PREFIX):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.rmdir(directory)
+
+
+class _Endpoint:
+    """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`."""
+
+    def __init__(
+        self, kind: int, address: str, keys: Keys | None, beside: _Endpoint | None = None
+    ) -> None:
+        if not address.startswith((_IPC, _TCP)):
+            raise InvalidArgumentError(f"expected an address like tcp://HOST:PORT, got {address!r}")
+        if address.startswith(_TCP) and keys is None:
+            raise InvalidArgumentError(
+                f"{address} needs the cluster's keys, as every TCP connection is authenticated "
+                "and encrypted; `replica keys DIR` makes them"
+            )
+        self.address = address
+        self._owns_context = beside is None
+        self._context: zmq.Context[Any] = beside._context if beside else zmq.Context()
+        self.socket: zmq.Socket[bytes] = self._context.socket(kind)
+        self.socket.sndhwm = self.socket.rcvhwm = 0
+        self.socket.maxmsgsize = wire.MAX_PART_BYTES + 1024  # CURVE adds a few bytes
+        self.socket.linger = _LINGER_MS
+        self.socket.handshake_ivl = _HANDSHAKE_MS
+        self.socket.ipv6 = "[" in address
+
+    @contextlib.contextmanager
+    def _opening(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except zmq.ZMQError as error:
+            self.close()
+            reason = zmq.strerror(error.errno)
+            raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
+
+    def _waiting_parts(self) -> list[zmq.Frame] | None:
+        try:
+            return self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return None
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._owns_context:
+            self._context.destroy()
+
+
+class Listener(_Endpoint):
+    """The end that many peers dial. A port of `*` or 0 picks a free one; see `address`."""
+
+    def __init__(self, address: str, keys: Keys | None = None) -> None:
+        super().__init__(zmq.ROUTER, address, keys)
+        self._authenticator: Any = None
+        self.socket.router_mandatory = True
+        if keys is not None:
+            self._admit_only(keys)
+        with self._opening("listen on"):
+            self.socket.bind(address)
+        self.address = os.fsdecode(self.socket.last_endpoint)  # type: ignore[arg-type]
+
+    def _admit_only(self, keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # brings in asyncio, which ipc can skip
+
+        silent = logging.Logger("authenticator", logging.CRITICAL)  # it would log public keys
+        self._authenticator = ThreadAuthenticator(self._context, log=silent)
+        self._authenticator.configure_curve_callback(_DOMAIN, _AllowList(keys))
+        self._authenticator.start()
+        self.socket.curve_secretkey = keys.listener_secret
+        self.socket.curve_server = True
+        # With no authenticator to ask, refuse everybody rather than nobody.
+        self.socket.zap_domain = _DOMAIN.encode()
+        self.socket.zap_enforce_domain = True
+
+    def send(self, peer: bytes, message: Message) -> bool:
+        """Whether the peer was still connected."""
+        try:
+            self.socket.send_multipart([peer, *wire.encode(message)], copy=False)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def receive(self, timeout: float | None = None) -> tuple[bytes, Message] | None:
+        """The next well-formed message and who sent it, or None once the time is up."""
+        for wait_ms in _waits(timeout):
+            if wait_ms != 0:
+                self.socket.poll(wait_ms)
+            while parts := self._waiting_parts():
+                peer = parts[0].bytes
+                try:
+                    return peer, wire.decode(parts[1:])
+                except wire.VersionError as error:
+                    logger.warning("refused a peer of %s: %s", self.address, error)
+                    self.send(peer, Message({}))  # the preamble tells it why
+                except wire.MalformedMessageError as error:
+                    logger.debug("dropped a message to %s: %s", self.address, error)
+        return None
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._authenticator is not None:
+            self._authenticator.stop()
+            self._authenticator = None
+        super().close()
+        remove_private_address(self.address)
+
+
+class _AllowList:
+    def __init__(self, keys: Keys) -> None:
+        self._allowed = keys.dialer_public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if key != self._allowed:
+            logger.warning("refused a peer whose key is not this cluster's")
+        return key == self._allowed
+
+
+class Dialer(_Endpoint):
+    """The end that connects, before or after the listener starts, and again if the link drops."""
+
+    def __init__(
+        self, address: str, keys: Keys | None = None, beside: Listener | None = None
+    ) -> None:
+        super().__init__(zmq.DEALER, address, keys, beside)
+        if keys is not None:
+            self.socket.curve_serverkey = keys.listener_public
+            self.socket.curve_publickey = keys.dialer_public
+            self.socket.curve_secretkey = keys.dialer_secret
+        self._hang_ups = 0
+        self._handshakes = self.socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
+            f"inproc://handshakes-{secrets.token_hex(8)}",
+        )
+        self._poller = zmq.Poller()
+        self._poller.register(self.socket, zmq.POLLIN)
+        self._poller.register(self._handshakes, zmq.POLLIN)
+        with self._opening("connect to"):
+            self.socket.connect(address)
+
+    def send(self, message: Message) -> None:
+        # A refused socket has nowhere to queue; `receive` reports the refusal.
+        with contextlib.suppress(zmq.Again):
+            self.socket.send_multipart(wire.encode(message), zmq.NOBLOCK, copy=False)
+
+    def receive(self, timeout: float | None = None) -> Message | None:
+        """The next well-formed message, or None once the time is up. Raises if refused."""
+        for wait_ms in _waits(timeout):
+            if wait_ms != 0:
+                self._poller.poll(wait_ms)
+            while parts := self._waiting_parts():
+                try:
+                    return wire.decode(parts)
+                except wire.VersionError as error:
+                    raise self._refusal(f"{error}; install one release on every host") from None
+                except wire.MalformedMessageError as error:
+                    logger.debug("dropped a message from %s: %s", self.address, error)
+            self._check_handshakes()
+        return None
+
+    def _check_handshakes(self) -> None:
+        while self._handshakes.poll(0):
+            event = int.from_bytes(self._handshakes.recv_multipart()[0][:2], "little")
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._hang_ups = 0
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+                self._hang_ups += 1
+            else:
+                self._hang_ups = _HANG_UPS_MEANING_REFUSAL
+        if self._hang_ups >= _HANG_UPS_MEANING_REFUSAL:
+            raise self._refusal("it does not accept these keys; use a copy of the cluster's own")
+
+    def _refusal(self, reason: str) -> FailedPreconditionError:
+        return FailedPreconditionError(f"{self.address} refused the connection: {reason}")
+
+    def close(self) -> None:
+        if not self.socket.closed:
+            self.socket.disable_monitor()
+            self._handshakes.close()
+        super().close()
+
+
+def _waits(timeout: float | None) -> Iterator[int | None]:
+    """How long to poll, in milliseconds, before each look at a socket. The first look is free."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    yield 0
+    while (left := deadline - time.monotonic()) > 0:
+        yield math.ceil(min(left, 3600) * 1000)

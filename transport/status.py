@@ -1,0 +1,68 @@
+"""What a device is doing, how its run ended, and when it is provably stuck."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from compiler import abi
+
+
+class Code(enum.IntEnum):
+    """How a run, or one operation in it, ended."""
+
+    OK = abi.OK
+    ABORTED = abi.ABORTED
+    CLOSED = 2  # the queue is closed, and for a reader also empty
+    WRONG_SHAPE = 3  # the value at the front of the queue stays there
+    MISMATCH = 4  # a peer is at another collective
+    HOST_CALL_FAILED = 5
+    UNBOUND = 6  # the launch named no bound program
+    RESET = 7  # the queue was reset during the wait
+    TIMED_OUT = 8  # only the host's waits have a limit
+    BUSY = 9  # the device has not finished its last run
+    UNREACHABLE = 10  # a peer on another host does not answer, or messages were lost
+
+
+class Activity(enum.IntEnum):
+    IDLE = 0
+    COMPUTING = 1
+    WAITING = 2  # asleep at a site; shorter waits count as computing
+
+
+@dataclass(frozen=True)
+class Status:
+    """A snapshot of one device. After a failure, `site`, `peer` and `peer_site` say where."""
+
+    run: int
+    activity: Activity
+    code: Code  # of the last run that ended
+    site: int | None  # the last one entered, as an index into `Program.sites`
+    peer: int | None  # the replica that a collective waits for
+    peer_site: int | None  # where that replica is, after a mismatch
+    visits: int  # to `site` in this run, this one included
+    progress: int  # changes whenever a site is entered or a sleep ends well
+    naps: int  # how often the device has looked, found nothing and gone back to sleep
+
+    def to_plain(self) -> list[int | None]:
+        return [None if field is None else int(field) for field in astuple(self)]
+
+    @staticmethod
+    def from_plain(plain: Sequence[Any]) -> Status:
+        run, activity, code, *rest = plain
+        return Status(run, Activity(activity), Code(code), *rest)
+
+
+def stuck(before: Status, after: Status) -> bool:
+    """Whether a device stayed in one wait, and looked again in between without success.
+
+    One nap might follow a look made before the first snapshot, so it takes two. A stopped or
+    starved process takes none, and so is never called stuck.
+    """
+    return (
+        before.activity is after.activity is Activity.WAITING
+        and (before.run, before.progress) == (after.run, after.progress)
+        and after.naps >= before.naps + 2
+    )

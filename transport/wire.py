@@ -1,0 +1,100 @@
+"""The wire format: a versioned msgpack header, followed by raw frames. Nothing is pickled.
+
+The first part of a message is `PREAMBLE` and then msgpack's `[header, frame lengths]`. Each frame
+follows in parts of at most `MAX_PART_BYTES`, so a socket can refuse anything larger unread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import msgpack
+import numpy as np
+
+from compiler.errors import ResourceExhaustedError
+
+Buffer: TypeAlias = Any  # bytes, a memoryview or an array
+
+VERSION = 1
+MAGIC = b"replica"
+PREAMBLE = MAGIC + bytes([VERSION])
+MAX_PART_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Message:
+    """Arrays are sent row-major, and every frame arrives as a memoryview of bytes."""
+
+    header: dict[str, Any]
+    frames: Sequence[Buffer] = ()
+
+
+class MalformedMessageError(ValueError):
+    """These bytes are no message."""
+
+
+class VersionError(MalformedMessageError):
+    """The sender speaks another version of the protocol."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it speaks protocol version {version}, and this process {VERSION}")
+
+
+def encode(message: Message) -> list[Buffer]:
+    frames = [_as_bytes(frame) for frame in message.frames]
+    first = PREAMBLE + msgpack.packb([message.header, [len(frame) for frame in frames]])
+    if len(first) > MAX_PART_BYTES:
+        raise ResourceExhaustedError(
+            f"a message header takes {len(first):,} bytes; the limit is {MAX_PART_BYTES:,}"
+        )
+    parts = (frame[at : at + MAX_PART_BYTES] for frame in frames for at in _starts(len(frame)))
+    return [first, *parts]
+
+
+def decode(parts: Sequence[Buffer]) -> Message:
+    """The inverse of `encode`. Whatever the bytes, it raises only `MalformedMessageError`."""
+    remaining = map(memoryview, parts)
+    header, lengths = _decode_first(next(remaining, memoryview(b"")))
+    frames = [_join(remaining, length) for length in lengths]
+    if next(remaining, None) is not None:
+        raise MalformedMessageError("there are more frames than the header lists")
+    return Message(header, frames)
+
+
+def _as_bytes(frame: Buffer) -> memoryview:
+    if isinstance(frame, np.ndarray | np.generic):  # not every dtype has a buffer format
+        return np.ascontiguousarray(frame).reshape(-1).view(np.uint8).data
+    view = memoryview(frame)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+
+
+def _starts(length: int) -> range:
+    return range(0, length, MAX_PART_BYTES)
+
+
+def _decode_first(part: memoryview) -> tuple[dict[str, Any], list[int]]:
+    if len(part) < len(PREAMBLE) or part[: len(MAGIC)] != MAGIC:
+        raise MalformedMessageError("the preamble is missing")
+    if part[len(MAGIC)] != VERSION:
+        raise VersionError(part[len(MAGIC)])
+    try:
+        header, lengths = msgpack.unpackb(part[len(PREAMBLE) :], strict_map_key=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise MalformedMessageError(f"the header is not msgpack: {error}") from None
+    if not isinstance(header, dict) or not isinstance(lengths, list):
+        raise MalformedMessageError("expected a header and a list of lengths")
+    if not all(type(length) is int and length >= 0 for length in lengths):
+        raise MalformedMessageError("a frame length is not a count")
+    return header, lengths
+
+
+def _join(parts: Iterator[memoryview], length: int) -> memoryview:
+    pieces = []
+    for start in _starts(length):
+        piece = next(parts, None)
+        if piece is None or len(piece) != min(MAX_PART_BYTES, length - start):
+            raise MalformedMessageError(f"a frame does not have the {length} bytes listed")
+        pieces.append(piece)
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
