@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import Any
 
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before any thread pool is sized
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,6 +140,10 @@ def speedup(name: str, function: Callable[..., Any], *arguments: np.ndarray) -> 
 
 
 def main(words: list[str]) -> None:
+    if len(cores := os.sched_getaffinity(0)) > 1:  # start again, so that no thread pool has more
+        os.sched_setaffinity(0, {max(cores)})
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     print(f"{'program':32}{'run, us':>10}{'XLA':>10}{'ratio':>9}{'compile, ms':>12}{'XLA':>8}")
     cases = (case for family in (sorts, indexing, transforms, linear_algebra) for case in family())

@@ -85,7 +85,8 @@ def _weighted(x: Instruction, table: Array) -> Instruction:
 
 
 def _turns(numerators: Array, denominator: int, inverse: bool = False) -> Array:
-    return np.exp((2j if inverse else -2j) * np.pi / denominator * (numerators % denominator))
+    step = (2j if inverse else -2j) * np.pi / denominator
+    return np.asarray(np.exp(step * (numerators % denominator)))
 
 
 def _in_two_steps(x: Instruction, inverse: bool) -> Instruction:

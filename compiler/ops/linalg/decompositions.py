@@ -23,6 +23,7 @@ from compiler.ops.elementwise import (
     converted,
     log,
     multiply,
+    real,
     select,
     sign,
 )
@@ -79,8 +80,9 @@ def _decomposed(routine: str, a: Instruction, **options: str) -> list[Instructio
 
 
 def _over(x: Instruction, divisor: Instruction) -> Instruction:
-    """Zero where the real divisor is, so that an unused result cannot spoil a gradient."""
-    return chosen(compared(divisor, 0, "EQ"), 0, x / converted(divisor, x.shape.type))
+    """Zero where the divisor is, so that an unused result cannot spoil a gradient."""
+    is_zero = compared(divisor, 0, "EQ")
+    return chosen(is_zero, 0, x / converted(chosen(is_zero, 1, divisor), x.shape.type))
 
 
 def _gaps(values: Instruction) -> Instruction:
@@ -207,9 +209,21 @@ def eigh(a: Instruction, lower: bool = True) -> Arrays:
 
 
 def eig(a: Instruction) -> Arrays:
-    """The complex eigenvalues and right eigenvectors. They have no gradient."""
-    *values, _, vectors = _decomposed("geev", a, compute_left="N", compute_right="V")
-    return values[0] if a.shape.type.is_complex else complex_(*values), vectors
+    """The complex eigenvalues and right eigenvectors."""
+
+    def body(a: Instruction) -> Arrays:
+        *values, _, vectors = _decomposed("geev", a, compute_left="N", compute_right="V")
+        return values[0] if a.shape.type.is_complex else complex_(*values), vectors
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        values, dual = results[0], adjoint(results[1])
+        inner = product(dual, seeds[1])
+        inner -= product(dual, results[1], triangle(real_part(inner), "EQ"))  # lengths stay 1
+        inner = _over(inner, conjugated(_gaps(values))) + _diagonal_matrix(seeds[0], inner)
+        total = solve(dual, product(inner, dual))
+        return [total if a.shape.type.is_complex else real(total)]
+
+    return _called("eig", body, pullback, a)
 
 
 def svd(a: Instruction, full_matrices: bool = False) -> Arrays:

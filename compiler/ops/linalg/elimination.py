@@ -91,8 +91,8 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
                 u.memory[panel, j, u.lanes] = is_diagonal.select(field.promoted(root, type), row)
                 with f.loop(column + 1, u.width) as below:
                     factor = field.conjugate(u.memory[panel, j, below])
-                    at = panel, start + below, u.lanes
-                    u.memory[at] = field.minus_product(u.memory[at], factor, row)
+                    lower = panel, start + below, u.lanes
+                    u.memory[lower] = field.minus_product(u.memory[lower], factor, row)
         for i, j, x in u.unload():
             at = (i, j)[::turn]
             is_factor = f.value(j).cast(S32) >= f.value(i).cast(S32)

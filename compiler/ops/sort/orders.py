@@ -108,8 +108,8 @@ def _by_radix(
             place = f.value(i).bitcast(U64) if word_count == 1 else current[i] & 0xFFFFFFFF
             key = (keys[place] ^ S32.lowest).bitcast(U32).cast(U64)
             current[i] = key << 32 | place
-            for digit in range(_DIGITS):
-                starts[key >> digit * _DIGIT_BITS & _BUCKETS - 1, digit] += 1
+            for number in range(_DIGITS):
+                starts[key >> number * _DIGIT_BITS & _BUCKETS - 1, number] += 1
         _accumulate(f, starts)
         with f.loop(_DIGITS) as digit:
             here, there = held.get(), f.value(count) - held.get()

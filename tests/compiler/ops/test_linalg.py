@@ -158,6 +158,13 @@ class TestGradientsMatchDifferences:
         uses = lambda a, b: [d.solve(a, b), d.inverse(a), d.determinant(a), *d.slogdet(a)]  # noqa: E731
         check_gradient(uses, normal(dtype, 2, 4, 4), normal(dtype, 2, 4, 3))
 
+    def test_eig(self, dtype):
+        def uses(a):
+            values, vectors = decompositions.eig(a)
+            return values, abs_(vectors)
+
+        check_gradient(uses, normal(dtype, 2, 4, 4))
+
     @pytest.mark.parametrize("lower", [True, False])
     def test_eigh(self, dtype, lower):
         def uses(a):
