@@ -11,7 +11,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.ops import elementwise as ops
 from compiler.ops.movement import reshaped
-from compiler.ops.structure import broadcast_to
+from compiler.ops.structure import broadcast_to, members, tuple_
 
 
 def stretched(x: Instruction, dims: Sequence[int], along: Sequence[int]) -> Instruction:
@@ -41,6 +41,13 @@ def _broadcast_together(op: Op, x: Operand, y: Operand, along: Sequence[int]) ->
             raise op.error(f"the shapes {given} are incompatible in dimension {axis}")
         dims[axis] = size if dims[axis] == 1 else dims[axis]
     return [stretched(v, dims, everything if v.shape.rank == high.rank else along) for v in pair]
+
+
+def _selected(which: Instruction, x: Instruction, y: Instruction) -> Instruction:
+    if x.shape.is_tuple and x.shape == y.shape and not which.shape.rank:
+        return tuple_(*(_selected(which, *pair) for pair in zip(members(x), members(y))))
+    dims = max((v.shape.dims for v in (x, y, which)), key=len)
+    return ops.select(which, *(v if v.shape.rank else broadcast_to(v, dims) for v in (x, y)))
 
 
 class _BoundBinary(Protocol):
@@ -148,13 +155,11 @@ class ElementwiseMethods(BuilderCore):
 
     @operation
     def select(self, which: Instruction, on_true: Operand, on_false: Operand) -> Instruction:
-        """`on_true` where `which` holds, else `on_false`. Any of the three may be a scalar."""
-        choices = alike(on_true, on_false)
-        dims = max((x.shape.dims for x in (*choices, which)), key=len)
-        is_scalar = [x.shape.is_array and not x.shape.rank for x in choices]
-        return ops.select(
-            which, *(broadcast_to(x, dims) if flag else x for x, flag in zip(choices, is_scalar))
-        )
+        """`on_true` where `which` holds, else `on_false`.
+
+        Any of the three may be a scalar, and a scalar `which` can choose between tuples.
+        """
+        return _selected(which, *alike(on_true, on_false))
 
     @operation
     def clamp(self, low: Operand, x: Operand, high: Operand) -> Instruction:

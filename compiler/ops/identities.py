@@ -30,7 +30,7 @@ class Identity(Op):
     arity = 1
     takes_tuples = True
 
-    def infer(self, operand: Shape, *others: Shape) -> Shape:
+    def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
         return operand
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
@@ -70,7 +70,7 @@ class AddDependency(Identity):
     name = "add-dependency"
     arity = 2
 
-    def infer(self, operand: Shape, *others: Shape) -> Shape:
+    def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
         if not others[0].is_token:
             raise self.error(f"operand 1 must be a token, got {listed(others)}")
         return operand
