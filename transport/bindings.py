@@ -152,4 +152,4 @@ class BoundProgram:
 
 
 def _bytes(address: int, nbytes: int) -> Array:
-    return np.frombuffer(_ALL_MEMORY.from_address(address), np.uint8, nbytes)
+    return np.frombuffer(memoryview(_ALL_MEMORY.from_address(address)), np.uint8, nbytes)

@@ -7,6 +7,7 @@ Only such an answer counts as a nap, and so a slow link is never taken for a dea
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -106,8 +107,9 @@ class Network:
             if self._channels.deliver(channel):
                 return Code.OK
             try:
-                self._channels.request(channel, address)
-                self._await(address, lambda: self._channels.deliver(channel))
+                request = functools.partial(self._channels.request, channel, address)
+                request()
+                self._await(address, lambda: self._channels.deliver(channel), remind=request)
             except _Stopped as stopped:
                 self._channels.withdraw(channel, address)
                 return stopped.code
@@ -125,7 +127,9 @@ class Network:
     def _send(self, site: int, flow: _Flow) -> bool:
         link, before = flow.link, flow.link.sent
         while flow.outgoing and link.has_credit:
-            data = b"".join(flow.outgoing.popleft())  # a copy, as the program will move on
+            data = b"".join(
+                piece.data for piece in flow.outgoing.popleft()
+            )  # a copy, as the program will move on
             self._board.send(flow.address, "chunk", [data], run=link.run, n=link.sent, site=site)
             link.sent += 1
             link.spent += cost(len(data))
@@ -144,20 +148,24 @@ class Network:
             self._board.send(flow.address, "credit", run=link.run, used=link.used)
         return link.used != before
 
-    def _await(self, address: str, attempt: Callable[[], bool]) -> None:
+    def _await(
+        self, address: str, attempt: Callable[[], bool], remind: Callable[[], None] = lambda: None
+    ) -> None:
         """Handles messages until an attempt succeeds, keeping the device's status true."""
         whereabouts, link = self._whereabouts, self._link(address, self._whereabouts.run)
         started = probed_at = time.monotonic()
-        probe = 0  # the one that is unanswered, if any
+        unanswered = 0  # the earliest such probe of this wait, if any
         while not attempt():
             now = time.monotonic()
             self._check(address, link, now - max(started, self._board.heard_at.get(address, 0)))
-            if probe and self._answered == probe:
-                whereabouts.naps, probe = whereabouts.naps + 1, 0
-            if not probe and now - probed_at >= NAP_SECONDS:
+            if 0 < unanswered <= self._answered:
+                whereabouts.naps, unanswered = whereabouts.naps + 1, 0
+                remind()
+            if now - probed_at >= (_STALL_SECONDS if unanswered else NAP_SECONDS):
                 whereabouts.activity, probed_at = Activity.WAITING, now
-                probe = self._probes = self._probes + 1
-                self._board.send(address, "probe", run=link.run, probe=probe, sent=link.sent)
+                self._probes += 1
+                unanswered = unanswered or self._probes
+                self._board.send(address, "probe", run=link.run, probe=self._probes, sent=link.sent)
             self._board.listen(NAP_SECONDS)
         whereabouts.progress += 1
         whereabouts.activity = Activity.COMPUTING
@@ -202,11 +210,13 @@ class Network:
         link.is_broken |= header["sent"] != link.arrived
         self._channels.serve()
         state = {"sent": link.sent, "used": link.announced, "broken": link.is_broken}
+        state["replies"] = self._channels.replies_to[sender]
         self._board.send(sender, "answer", run=link.run, probe=header["probe"], **state)
 
     def _on_answer(self, sender: str, message: Message) -> None:
         header = message.header
         link = self._link(sender, header["run"])
         link.is_broken |= bool(header["broken"]) or header["sent"] != link.arrived
+        link.is_broken |= self._channels.missed_replies(sender, int(header["replies"]))
         self._on_credit(sender, message)
-        self._answered = header["probe"]
+        self._answered = int(header["probe"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,8 @@ class RemoteChannels:
         self._board, self._memory = board, memory
         self._requests: dict[int, _Request] = {}
         self._arrived: dict[int, deque[tuple[int, QueuedValue]]] = defaultdict(deque)
+        self.replies_to: Counter[str] = Counter()
+        self._replies_from: Counter[str] = Counter()
         board.handlers.update(
             request=self._on_request, withdraw=self._on_withdraw, values=self._on_values
         )
@@ -66,7 +68,13 @@ class RemoteChannels:
             del self._arrived[channel]
         return len(queue) > 0
 
+    def missed_replies(self, sender: str, sent: int) -> bool:
+        """Whether fewer replies came than the sender counts. Each loss is reported once."""
+        came, self._replies_from[sender] = self._replies_from[sender], sent
+        return came < sent
+
     def _on_values(self, sender: str, message: Message) -> None:
+        self._replies_from[sender] += 1
         header, frames = message.header, iter(message.frames)
         for shape in map(Shape.from_plain, header["shapes"]):
             leaves = [np.ndarray(leaf.dims, leaf.dtype, next(frames)) for leaf in shape.leaves()]
@@ -76,7 +84,9 @@ class RemoteChannels:
 
     def _on_request(self, sender: str, message: Message) -> None:
         channel, resets = int(message.header["channel"]), message.header["resets"]
-        self._requests[channel] = _Request(sender, resets, time.monotonic())
+        earlier = self._requests.get(channel)  # a receiver repeats a request that may be lost
+        since = earlier.since if earlier else time.monotonic()
+        self._requests[channel] = _Request(sender, resets, since)
 
     def _on_withdraw(self, sender: str, message: Message) -> None:
         self._requests.pop(message.header["channel"], None)
@@ -99,6 +109,7 @@ class RemoteChannels:
         fields = {"channel": channel, "resets": request.resets}
         shapes = [shape.to_plain() for shape, _ in values]
         self._board.send(request.address, "values", frames, shapes=shapes, **fields)
+        self.replies_to[request.address] += 1
 
 
 def _ready_values(queue: Queue) -> list[QueuedValue]:

@@ -88,7 +88,7 @@ class _Endpoint:
             yield
         except zmq.ZMQError as error:
             self.close()
-            reason = zmq.strerror(error.errno)
+            reason = zmq.strerror(error.errno or 0)
             raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
 
     def _waiting_parts(self) -> list[zmq.Frame] | None:

@@ -55,7 +55,7 @@ def encode(message: Message) -> list[Buffer]:
 
 def decode(parts: Sequence[Buffer]) -> Message:
     """The inverse of `encode`. Whatever the bytes, it raises only `MalformedMessageError`."""
-    remaining = map(memoryview, parts)
+    remaining = (memoryview(part) for part in parts)
     header, lengths = _decode_first(next(remaining, memoryview(b"")))
     frames = [_join(remaining, length) for length in lengths]
     if next(remaining, None) is not None:

@@ -45,7 +45,8 @@ class Record:
 
     def at(self, field: str) -> Pointer:
         """A field's address, for atomic access."""
-        return words(self.address) + getattr(self.layout, field).offset // 8
+        offset: int = getattr(self.layout, field).offset
+        return words(self.address) + offset // 8
 
     def part(self, field: str) -> Record:
         """A record nested in this one."""

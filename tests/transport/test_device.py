@@ -1,0 +1,151 @@
+"""Launches, host calls, the thread pool, and a device's memory."""
+
+import array
+import ctypes
+import threading
+import time
+
+import numpy as np
+import pytest
+from scripted_devices import Rig, Script, no_host_call, program, queue_site, view
+
+from compiler import abi
+from compiler.abi import Entry
+from compiler.errors import FailedPreconditionError, ReplicaLostError, ResourceExhaustedError
+from compiler.hlo.shape import Shape
+from compiler.loops import llvm
+from compiler.loops.target import TARGETS, native_target
+from compiler.program import Site
+from transport import device as device_module
+from transport.device import Device
+from transport.launch import Launcher
+from transport.memory import DeviceMemory
+from transport.native.library import write_module
+from transport.status import Code, Status
+
+VECTOR = Shape(np.int32, (3,))
+
+
+def test_a_launch_passes_arguments_results_and_the_seed():
+    def body(run):
+        x, y = (view(run.arguments[n], VECTOR) for n in range(2))
+        view(run.results[1], VECTOR)[:] = x - y + run.replica
+        return run.runtime.seed
+
+    with Rig(3) as rig:
+        rig.bind([], body, result_offsets=(0, 128))
+        for memory in rig.memories:
+            memory.array(0, VECTOR)[:], memory.array(64, VECTOR)[:] = 1, (10, 20, 30)
+        rig.launcher.run(1, 0, 2**64 - 1, 256, array.array("Q", [64, 0]).tobytes(), 1)
+        assert rig.finish() == [Code.OK] * 3
+        assert [m.array(384, VECTOR)[2] for m in rig.memories] == [29, 30, 31]
+        assert rig.scripts[2].result == 2**64 - 1
+        assert all(outcome.nanoseconds and outcome.cycles for outcome in rig.launcher.outcomes())
+
+
+def test_a_busy_device_refuses_a_launch_and_an_empty_slot_is_reported():
+    with Rig(1) as rig:
+        rig.start([queue_site(Entry.INFEED, VECTOR)], lambda run: run.call(0))
+        for launch in (rig.launcher.start, lambda *request: rig.launcher.run(*request, 0)):
+            with pytest.raises(FailedPreconditionError, match="previous run"):
+                launch(7, 0, 0, 0, b"")
+        assert not rig.launcher.wait(0.01)
+        assert rig.abort() == [Code.ABORTED]
+        rig.devices[0].unbind(0)
+        assert rig.launcher.run(8, 0, 0, 0, b"", 1) == -1
+        assert rig.finish() == [Code.UNBOUND]
+        status = rig.memories[0].status()
+        assert Status.from_plain(status.to_plain()) == status
+
+
+def test_a_new_device_ends_the_run_that_a_dead_one_left():
+    memory = DeviceMemory.create()
+    launcher = Launcher([memory])
+    launcher.start(1, 0, 0, 0, b"")
+    Device(memory).close()
+    assert launcher.outcomes()[0].code is Code.ABORTED
+
+
+def test_a_host_call_fills_its_results_or_fails_the_run():
+    def host_call(site, operands, results):
+        results[0][:] = 6 // operands[0].item()
+
+    sites = [Site(Entry.HOST_CALL, "divide", (Shape(np.int8),), (VECTOR,))]
+    with Rig(1) as rig:
+        assert rig.run(sites, lambda run: run.call(0, 2)[0].sum(), host_call=host_call) == [9]
+        rig.start(sites, lambda run: run.call(0, 0), host_call=host_call)
+        assert rig.finish() == [Code.HOST_CALL_FAILED]
+        assert isinstance(rig.devices[0].failure, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_the_pool_covers_each_trip_once_in_the_callers_rounding_mode(threads):
+    libm, upward = ctypes.CDLL("libm.so.6"), 0x800 if native_target().is_x86 else 0x400000
+    trips, owners, sums, tiny = [], {}, set(), 1e-30
+
+    @abi.Task
+    def task(closure, begin, end, thread):
+        trips.extend(range(begin, end))
+        owners.setdefault(thread, set()).add(threading.get_ident())
+        sums.add(1.0 + tiny)
+        time.sleep(1e-4)
+
+    def body(run):
+        libm.fesetround(upward)
+        for count in (0, 1, 2, 7, 33, 1000) * 10:
+            trips.clear()
+            parallel_for = abi.ParallelFor(run.runtime.parallel_for)
+            assert parallel_for(run.runtime.pool, task, None, count) == abi.OK
+            assert sorted(trips) == list(range(count))
+        libm.fesetround(0)
+
+    with Rig(1, threads=threads) as rig:
+        rig.run([], body)
+    assert sorted(owners) == list(range(threads))
+    assert all(len(idents) == 1 for idents in owners.values())
+    assert sums == {np.nextafter(1.0, 2)}
+
+
+def test_a_program_too_large_for_memory_is_refused_when_bound():
+    with Rig(1) as rig, pytest.raises(ResourceExhaustedError, match="temporary memory"):
+        rig.devices[0].bind(0, program([], 1 << 46), Script([], None), no_host_call, ())
+
+
+@pytest.mark.parametrize("unbind", [False, True])
+def test_arena_pages_go_back_when_idle_or_unbound(monkeypatch, unbind):
+    monkeypatch.setattr(device_module, "IDLE_SECONDS", 600 if unbind else 0.05)
+
+    def body(run):
+        run.arena[: 8 << 20] = 1
+        return memory.resident_bytes
+
+    with Rig(1) as rig:
+        [memory] = rig.memories
+        assert rig.run([], body)[0] > 8 << 20
+        if unbind:
+            rig.devices[0].unbind(0)
+        while memory.resident_bytes > 1 << 20:
+            time.sleep(0.01)
+
+
+def test_heap_views_follow_layouts_and_outlive_the_memory():
+    memory = DeviceMemory.create()
+    shape = Shape(np.int16, (2, 3, 4), layout=(0, 2, 1))
+    memory.array(64, shape)[...] = 5
+    seen = DeviceMemory.attach(memory.locator).array(64, shape)
+    memory.close()
+    assert (seen.strides, seen.sum()) == ((2, 16, 4), 120)
+    with pytest.raises(ReplicaLostError, match="cannot open the shared memory"):
+        DeviceMemory.attach(memory.locator)
+
+
+def test_only_whole_pages_are_released():
+    memory = DeviceMemory.create()
+    values = memory.array(0, Shape(np.uint8, (1 << 20,)))
+    values[:] = 1
+    memory.release(1, (1 << 20) - 2)
+    assert (values[0], values[1 << 19], values[-1]) == (1, 0, 1)
+
+
+def test_the_native_library_compiles_for_arm():
+    assert llvm.emit_object(write_module(TARGETS[-1])).startswith(b"\x7fELF")

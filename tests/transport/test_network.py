@@ -1,0 +1,194 @@
+"""Collectives and channels between hosts, over CURVE on the loopback interface."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+from scripted_devices import (
+    Rig,
+    check_collective,
+    check_every_collective,
+    collective_site,
+    every_collective,
+    queue_site,
+)
+
+from compiler.abi import Entry
+from compiler.hlo.shape import Shape
+from compiler.program import Collective
+from transport.carriers import SocketCarrier
+from transport.keys import Keys
+from transport.links import CHUNK_BYTES, WINDOW_BYTES
+from transport.network import Network
+from transport.status import Activity, Code, stuck
+from transport.wire import Message
+
+KEYS = Keys.generate()
+
+
+class FaultyCarrier(SocketCarrier):
+    """Counts what it sends, and loses the messages that `loses` picks."""
+
+    def __init__(self):
+        super().__init__("tcp://127.0.0.1:*", KEYS)
+        self.loses, self.sent_bytes = lambda header: False, 0
+
+    def send(self, address, message):
+        self.sent_bytes += sum(memoryview(frame).nbytes for frame in message.frames)
+        if not self.loses(message.header):
+            super().send(address, message)
+
+
+def across(hosts, silence_seconds=20):
+    carriers = [FaultyCarrier() for _ in hosts]
+    rig = Rig(len(hosts), hosts, [Network(carrier, silence_seconds) for carrier in carriers])
+    rig.carriers = carriers
+    return rig
+
+
+def all_reduce(count, replicas=2):
+    return collective_site(Collective.ALL_REDUCE, [range(replicas)], Shape(np.float32, (count,)))
+
+
+def until_stuck(memory):
+    while (before := memory.status()).activity is not Activity.WAITING or not before.naps:
+        time.sleep(0.01)
+    while not stuck(before, after := memory.status()):
+        before = before if before.progress == after.progress else after
+        time.sleep(0.01)
+    return after
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac"])
+def test_hosts_give_the_same_bits_as_one(hosts):
+    sizes = [0, 36, 40_000, CHUNK_BYTES, CHUNK_BYTES + 4]
+    with across(hosts) as rig:
+        rig.run(every_collective(len(hosts), sizes), check_every_collective)
+
+
+def test_bound_programs_follow_replicas_to_other_hosts():
+    with across("aab") as rig:
+        rig.run([all_reduce(40_000, 3)], check_every_collective)
+        for hosts in ("abb", "aaa"):
+            rig.place(hosts)
+            rig.launcher.start(next(rig.runs), 0, 0, 0, b"")
+            assert rig.finish() == [Code.OK] * 3
+
+
+def test_a_stalled_peer_is_sent_no_more_than_the_window():
+    def body(run):
+        if run.replica == 1:
+            assert until_stuck(rig.memories[0]).peer == 1
+            assert WINDOW_BYTES // 2 < rig.carriers[0].sent_bytes <= WINDOW_BYTES + CHUNK_BYTES
+        check_collective(run, 0, 0)
+
+    with across("ab") as rig:
+        rig.run([all_reduce(3 * WINDOW_BYTES // 4)], body)
+
+
+def test_a_mismatch_is_found_and_the_next_run_is_clean():
+    with across("ab") as rig:
+        rig.start([all_reduce(4)] * 2, lambda run: run.call(run.replica, 1.0))
+        assert rig.finish() == [Code.MISMATCH] * 2
+        assert (rig.memories[0].status().peer, rig.memories[0].status().peer_site) == (1, 1)
+        rig.start([all_reduce(4)], lambda run: run.replica or run.call(0, 1.0))
+        until_stuck(rig.memories[0])
+        assert rig.abort() == [Code.ABORTED, Code.OK]
+        rig.run([all_reduce(4)], check_every_collective)
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_a_lost_chunk_is_an_error_that_names_the_peer(lost):
+    with across("ab") as rig:
+        rig.carriers[1].loses = lambda header: header.get("n") == lost
+        rig.start([all_reduce(3 * CHUNK_BYTES // 4)], check_every_collective)
+        assert rig.finish()[0] is Code.UNREACHABLE
+        assert f"link to {rig.networks[1].address} broke" in str(rig.devices[0].failure)
+
+
+def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
+    with across("ab", silence_seconds=1) as rig:
+        for carrier in rig.carriers:
+            carrier.loses = lambda header: True
+        rig.start([all_reduce(4)], check_every_collective)
+        assert rig.finish() == [Code.UNREACHABLE] * 2
+        assert f"{rig.networks[1].address} has not answered" in str(rig.devices[0].failure)
+        assert (rig.memories[0].status().peer, rig.memories[0].status().naps) == (1, 0)
+        for carrier in rig.carriers:
+            carrier.loses = lambda header: False
+        rig.run([all_reduce(4)], check_every_collective)
+
+
+def test_nonsense_from_a_member_is_dropped():
+    junk = [None, -1, "x", [], {}, 2**64 - 1, 0.5, b""]
+    names = ["run", "n", "site", "used", "sent", "probe", "channel", "resets", "shapes", "broken"]
+    kinds = ["chunk", "credit", "probe", "answer", "request", "withdraw", "values", "other"]
+    random, member = np.random.default_rng(0), SocketCarrier("tcp://127.0.0.1:*", KEYS)
+    with across("ab") as rig:
+        for number in range(400):
+            header = {name: junk[random.integers(len(junk))] for name in names}
+            header |= {"kind": kinds[number % len(kinds)], "from": member.address}
+            member.send(rig.networks[0].address, Message(header, [b"x"] * (number % 3)))
+        last = {"kind": "probe", "from": member.address, "run": 0, "sent": 0, "probe": "last"}
+        member.send(rig.networks[0].address, Message(last))
+        while member.receive(10).header.get("probe") != "last":
+            pass
+        rig.run([all_reduce(4)], check_every_collective)
+    member.close()
+
+
+def channel_sites(*shapes):
+    return [queue_site(e, s, channel=9) for s in shapes for e in (Entry.SEND, Entry.RECEIVE)]
+
+
+def test_a_channel_carries_values_of_any_size_in_order():
+    pair = Shape.tuple_of(Shape(np.int32), Shape(np.int8, (0,)))
+    sites = channel_sites(pair, Shape(np.int32, (100_000,)))
+
+    def body(run):
+        for step in range(300):
+            send = 2 * (step % 30 == 7)
+            if run.replica == 0:
+                run.call(send, *[step, 0][: len(sites[send].operands)])
+            else:
+                assert (run.call(send + 1)[0] == step).all()
+
+    with across("ab") as rig:
+        rig.devices[1].route(9, rig.networks[0].address)
+        rig.run(sites, body)
+
+
+def test_a_channel_loses_nothing_to_an_abort_or_a_wrong_shape_until_it_is_reset():
+    number, real = Shape(np.int64), Shape(np.float64)
+
+    def receive(shape):
+        rig.start(channel_sites(shape), lambda run: run.replica and run.call(1))
+
+    with across("ab") as rig:
+        sender, receiver = rig.memories
+        rig.devices[1].route(9, rig.networks[0].address)
+        receive(number)
+        until_stuck(receiver)
+        assert rig.abort()[1] is Code.ABORTED
+        sender.channel(9).put_many(number, [np.arange(1, 4)])
+        receive(real)
+        assert rig.finish()[1] is Code.WRONG_SHAPE
+        receive(number)
+        assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [1])
+        sender.reset(), receiver.reset()
+        sender.channel(9).put(number, [9])
+        receive(number)
+        assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [9])
+
+
+def test_a_lost_channel_value_is_an_error_and_a_lost_request_is_repeated():
+    with across("ab") as rig:
+        rig.carriers[0].loses = lambda header: header["kind"] == "values"
+        rig.devices[1].route(9, rig.networks[0].address)
+        sites = channel_sites(Shape(np.int8))
+        rig.start(sites, lambda run: run.call(1) if run.replica else run.call(0, 5))
+        assert rig.finish() == [Code.OK, Code.UNREACHABLE]
+        rig.carriers[0].loses, requests = lambda header: False, itertools.count()
+        rig.carriers[1].loses = lambda header: header["kind"] == "request" and not next(requests)
+        assert rig.run(sites, lambda run: run.call(1) if run.replica else run.call(0, 6))[1] == [6]

@@ -1,0 +1,257 @@
+"""The contract of feeds and channels, from the host and from a device."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scripted_devices import Rig, queue_site
+
+from compiler.abi import Entry
+from compiler.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import flatten, shape_of
+from transport.memory import DeviceMemory
+from transport.status import Activity, Code
+
+CAPACITY = 4096
+NUMBER = Shape(np.int64)
+
+
+@pytest.fixture
+def memory():
+    return DeviceMemory.create(CAPACITY)
+
+
+@pytest.fixture
+def queue(memory):
+    return memory.infeed
+
+
+def put(queue, value, timeout=None):
+    queue.put(shape_of(value), list(flatten(value)), timeout)
+
+
+def fill(queue):
+    return queue.put_many(NUMBER, [np.arange(10_000)], timeout=0)
+
+
+def test_nested_empty_and_strided_values_arrive_whole(queue):
+    grid = np.arange(12, dtype=np.float32).reshape(3, 4)
+    value = (grid.T, ((), np.zeros((0, 3), np.int8), None), np.ones(3, ml_dtypes.bfloat16))
+    put(queue, value)
+    put(queue, ())
+    assert [shape for shape, _ in queue.pending()] == [shape_of(value), Shape.tuple_of()]
+    for shape, leaves in (queue.pending()[0], queue.get()):
+        assert shape == shape_of(value)
+        assert [leaf.tobytes() for leaf in leaves] == [leaf.tobytes() for leaf in flatten(value)]
+    assert (len(queue), queue.get(), queue.peek()) == (1, (Shape.tuple_of(), []), None)
+
+
+def test_the_producers_layout_is_reported_and_does_not_affect_the_check(queue):
+    laid_out = Shape(np.int8, (2, 3), (0, 1))
+    queue.put(laid_out, [np.ones((2, 3), np.int8)])
+    assert queue.get(Shape(np.int8, (2, 3)))[0] == laid_out
+
+
+def test_a_wrong_shape_of_equal_length_loses_nothing(queue):
+    put(queue, np.ones((2, 3), np.float32))
+    for take in (queue.get, lambda shape: queue.get_many(shape, 2)):
+        with pytest.raises(InvalidArgumentError, match=r"expected f32\[3,2\].* is f32\[2,3\]"):
+            take(Shape(np.float32, (3, 2)))
+    assert queue.get()[1][0].sum() == 6
+
+
+def test_leaves_that_do_not_fit_their_shape_are_refused(queue):
+    with pytest.raises(InvalidArgumentError, match="expected arrays"):
+        queue.put(Shape(np.int8, (100,)), [np.zeros(1, np.int8)])
+    with pytest.raises(ResourceExhaustedError, match="too large for the infeed"):
+        queue.put(Shape(np.int8, (1 << 46,)), [])
+
+
+def test_a_full_queue_holds_the_producer_back(queue):
+    assert fill(queue) == CAPACITY // 64
+    with pytest.raises(DeadlineExceededError, match="infeed stayed full"):
+        put(queue, np.int64(1), timeout=0.03)
+    queue.get()
+    put(queue, np.int64(1), timeout=0)
+
+
+def test_an_empty_queue_times_out(queue):
+    with pytest.raises(DeadlineExceededError, match="nothing came from the infeed"):
+        queue.get(timeout=0.03)
+    assert queue.get_many(NUMBER, 5, timeout=0)[0].shape == (0,)
+
+
+def test_a_value_larger_than_the_ring_needs_no_reader(queue):
+    put(queue, np.int64(1))
+    put(queue, np.arange(100_000), timeout=0)
+    queue.get()
+    assert (queue.get()[1][0] == np.arange(100_000)).all()
+
+
+def test_a_batch_ends_before_another_shape_or_a_failed_check(queue):
+    def fail():
+        raise ConnectionError
+
+    queue.put_many(NUMBER, [np.arange(3)])
+    put(queue, np.float32(1))
+    assert queue.get_many(NUMBER, 9)[0].tolist() == [0, 1, 2]
+    assert queue.get_many(Shape(np.float32), 9, check=fail)[0].tolist() == [1]
+    with pytest.raises(ConnectionError):
+        queue.get_many(NUMBER, 9, check=fail)
+
+
+def test_a_closed_queue_drains_and_then_refuses(queue):
+    put(queue, np.int64(7))
+    queue.close()
+    with pytest.raises(FailedPreconditionError, match="infeed is closed"):
+        put(queue, np.int64(8))
+    assert queue.get_many(NUMBER, 9)[0].tolist() == [7]
+    with pytest.raises(FailedPreconditionError, match="infeed is closed"):
+        queue.get()
+    queue.reopen()
+    put(queue, np.int64(8))
+
+
+def test_a_reset_wakes_every_waiter_and_empties_the_queues(memory):
+    fill(memory.infeed)
+    blocked = threading.Barrier(5)
+
+    def check(seen=threading.local()):  # noqa: B008
+        if not hasattr(seen, "before"):
+            seen.before = blocked.wait(10)
+
+    with ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(memory.outfeed.get, check=check) for _ in range(2)]
+        calls += [threads.submit(memory.infeed.put, NUMBER, [1], check=check) for _ in range(2)]
+        blocked.wait(10)
+        memory.reset()
+        for call in calls:
+            with pytest.raises(FailedPreconditionError, match="was reset"):
+                call.result(10)
+    assert (len(memory.infeed), memory.infeed.peek()) == (0, None)
+    assert fill(memory.infeed) == CAPACITY // 64
+
+
+def test_tuples_from_many_threads_never_interleave(queue):
+    def produce(n):
+        for step in range(50):
+            put(queue, (np.full(n * 97, n), np.full(3, step), np.full(700, n)))
+
+    with ThreadPoolExecutor(8) as threads:
+        producing = threads.map(produce, range(8))
+        steps = {n: [] for n in range(8)}
+        for _ in range(400):
+            first, step, last = queue.get(timeout=30)[1]
+            assert first.tolist() == [last[0]] * 97 * last[0]
+            steps[last[0]].append(step[0])
+        list(producing)
+    assert all(seen == list(range(50)) for seen in steps.values())
+
+
+ECHO = """
+import sys
+from transport.memory import DeviceMemory
+memory = DeviceMemory.attach(sys.argv[1])
+for _ in range(int(sys.argv[2])):
+    memory.outfeed.put(*memory.infeed.get(timeout=60), timeout=60)
+"""
+
+
+def test_values_of_any_size_survive_another_process_and_trimming(memory):
+    random = np.random.default_rng(0)
+    sizes = random.choice([0, 1, 25, 40, 41, 2000, 4000, 4072, 4096, 4097, 30_000], 1500)
+    values = [random.integers(1, 256, size, np.uint8) for size in sizes]
+
+    def produce():
+        for number, value in enumerate(values):
+            put(memory.infeed, value, timeout=60)
+            time.sleep(1e-3 * (number % 50 == 0))
+
+    with subprocess.Popen([sys.executable, "-c", ECHO, memory.locator, str(len(values))]):
+        with ThreadPoolExecutor(1) as thread:
+            producing = thread.submit(produce)
+            for value in values:
+                assert memory.outfeed.get(timeout=60)[1][0].tobytes() == value.tobytes()
+                for _ in range(2):
+                    memory.trim_queues()
+            producing.result()
+
+
+def test_an_unused_queue_gives_its_pages_back(memory, queue):
+    put(queue, np.ones(1 << 20))
+    memory.trim_queues(), memory.trim_queues()
+    assert queue.get()[1][0].all()
+    assert memory.resident_bytes > 8 << 20
+    memory.trim_queues()
+    assert memory.resident_bytes < 1 << 20
+
+
+def test_processes_find_the_same_channel_and_a_dropped_one_starts_empty(memory):
+    other = DeviceMemory.attach(memory.locator)
+    for channel in (5, 0, 1 << 40):
+        put(memory.channel(channel), np.int64(channel))
+    assert other.channel(0).get()[1] == [0]
+    other.drop_channel(5)
+    assert other.channel(6).peek() is None
+    assert memory.channel(5).peek() is None
+    assert other.channel(1 << 40).get()[1] == [1 << 40]
+
+
+def test_a_device_streams_batches_through_small_rings():
+    def double(run):
+        while True:
+            run.call(1, run.call(0)[0] * 2)
+
+    with Rig(1, queue_bytes=CAPACITY) as rig, ThreadPoolExecutor(1) as thread:
+        [memory] = rig.memories
+        rig.start([queue_site(Entry.INFEED, NUMBER), queue_site(Entry.OUTFEED, NUMBER)], double)
+        doubled = thread.submit(memory.outfeed.get_many, NUMBER, 1000, 30)
+        assert memory.infeed.put_many(NUMBER, [np.arange(1000)], 30) == 1000
+        memory.infeed.close()
+        assert doubled.result()[0].tolist() == list(range(0, 2000, 2))
+        assert rig.finish() == [Code.CLOSED]
+        assert (memory.status().site, memory.status().visits) == (0, 1001)
+
+
+def test_a_device_leaves_a_value_of_the_wrong_shape_for_the_next_run():
+    seen = []
+    with Rig(1) as rig:
+        put(rig.memories[0].infeed, np.float64(3))
+        rig.start([queue_site(Entry.INFEED, NUMBER)], lambda run: run.call(0))
+        assert rig.finish() == [Code.WRONG_SHAPE]
+        sites = [queue_site(Entry.INFEED, Shape(np.float64))]
+        watch = lambda site, leaves: seen.append((site, leaves[0].item()))  # noqa: E731
+        assert rig.run(sites, lambda run: run.call(0), on_receive=watch) == [[3]]
+    assert seen == [(0, 3)]
+
+
+def test_a_receive_waits_for_its_route_and_host_channels_need_none():
+    sites = [
+        queue_site(Entry.RECEIVE, NUMBER, channel=1, with_host=True),
+        queue_site(Entry.SEND, NUMBER, channel=2),
+        queue_site(Entry.RECEIVE, NUMBER, channel=2),
+        queue_site(Entry.SEND, NUMBER, channel=3, with_host=True),
+    ]
+
+    def relay(run):
+        run.call(2 * run.replica + 1, run.call(2 * run.replica)[0] + 1)
+
+    with Rig(2) as rig:
+        first, second = rig.memories
+        put(first.channel(1), np.int64(40))
+        rig.start(sites, relay)
+        while second.status().activity is not Activity.WAITING:
+            time.sleep(0.005)
+        rig.devices[1].route(2, first)
+        assert second.channel(3).get(timeout=30)[1] == [42]
