@@ -18,7 +18,7 @@ from compiler.ops.host_call import on_host
 from compiler.ops.linalg import lapack_call
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
 from compiler.ops.sort import topk
-from compiler.ops.structure import parameter, tuple_
+from compiler.ops.structure import full, members, parameter, tuple_
 
 TOP_K = "TopK"
 PYTHON_CALLBACKS = frozenset(
@@ -105,7 +105,7 @@ def _meaning(
         is_plain = len(operands) == 1 and operands[0].shape.is_tuple == shape.is_tuple
         return operands[0] if is_plain else tuple_(*operands)
     if target in LAPACK_TARGETS:
-        return _lapack_meaning(target, _options(config), operands)
+        return _lapack_meaning(target, _options(config), operands, shape)
     if target in PYTHON_CALLBACKS:
         return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
     if target == TOP_K:
@@ -123,7 +123,7 @@ def _options(config: str) -> dict[str, int]:
 
 
 def _lapack_meaning(
-    target: str, given: dict[str, int], operands: Sequence[Instruction]
+    target: str, given: dict[str, int], operands: Sequence[Instruction], shape: Shape
 ) -> Instruction:
     routine, type = LAPACK_TARGETS[target]
     if operands and operands[0].shape.type is not type:
@@ -133,7 +133,12 @@ def _lapack_meaning(
         for name, letters in SIGNATURES[routine].options.items()
         if name in given
     }
-    return lapack_call.call(routine, *operands, **options)
+    result = lapack_call.call(routine, *operands, **options)
+    if routine in ("gesdd", "gesvd") and options["mode"] == "N" and len(shape.elements) == 5:
+        # JAX declares the vectors that it does not ask for as either thin or square.
+        a, values, _, _, info = members(result)
+        return tuple_(a, values, *(full(unused, 0) for unused in shape.elements[2:4]), info)
+    return result
 
 
 def declared_shape(instruction: Instruction) -> Shape:

@@ -67,9 +67,9 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
     """Finds the upper factor. The transpose of the lower one is that of the transposed matrix."""
     f, [a], turn = work.f, instruction.operands, 1 if uplo == "U" else -1
     n, type = a.shape.dims[-1], a.shape.type
-    with each_matrix(instruction, work) as (matrix, [result, info]):
-        u, given = Panels(work, type, n, n), work.operand(0)
-        u.load(lambda i, j: given[[*matrix, *(i, j)[::turn]]])
+    with each_matrix(instruction, work) as (_, [result, info]):
+        u = Panels(work, type, n, n)
+        u.load(lambda i, j: result[(i, j)[::turn]], is_upper=True)
         failure = f.variable(f.constant(S32, 0))
         with f.loop(u.count) as panel:
             start = panel * u.width
@@ -77,7 +77,7 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
                 u.update(
                     panel,
                     start + u.width,
-                    lambda i, k: field.conjugate(u[k, i]),
+                    lambda i, k: field.conjugate(u[k, i].splat(u.width)),
                     lambda i: field.real(u[i, i]),
                 )
             with u.own_columns(panel, n) as column:
@@ -93,10 +93,10 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
                     factor = field.conjugate(u.memory[panel, j, below])
                     lower = panel, start + below, u.lanes
                     u.memory[lower] = field.minus_product(u.memory[lower], factor, row)
-        for i, j, x in u.unload():
+        for i, j, x in u.unload(is_upper=True):
             at = (i, j)[::turn]
             is_factor = f.value(j).cast(S32) >= f.value(i).cast(S32)
-            result[at] = is_factor.select(x, given[[*matrix, *at]])
+            result[at] = is_factor.select(x, result[at])
         info[()] = failure.get()
 
 
@@ -132,9 +132,10 @@ def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View)
         memory[here], memory[there] = memory[there], memory[here]
     is_zero = best.get().eq(0)
     info[()] = (is_zero & info[()].eq(0)).select(f.value(j + 1).cast(S32), info[()])
-    row, pivot = memory[panel, j, lu.lanes], is_zero.select(1, memory[panel, j, column])
-    beyond = lu.lanes_after(column)
+    pivot, beyond = is_zero.select(1, memory[panel, j, column]), lu.lanes_after(column)
+    # With these, one product both eliminates to the right and leaves the factor in the column.
+    row = beyond.eq(0).select(-1, (beyond > 0).select(memory[panel, j, lu.lanes], 0))
+    kept = beyond.eq(0).select(0, best.get().like(1))
     with f.loop(j + 1, lu.rows) as i:
         old, factor = memory[panel, i, lu.lanes], field.over(memory[panel, i, column], pivot)
-        new = (beyond > 0).select(field.minus_product(old, factor, row), old)
-        memory[panel, i, lu.lanes] = beyond.eq(0).select(factor, new)
+        memory[panel, i, lu.lanes] = field.minus_product(field.scaled(old, kept), factor, row)

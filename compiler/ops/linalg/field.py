@@ -37,9 +37,13 @@ def times(a: Value, b: Value) -> Value:
     return complexes.multiply(a, b) if a.parts else a * b
 
 
+def scaled(x: Value, real_factor: Value) -> Value:
+    return Value.complex(x.real * real_factor, x.imag * real_factor) if x.parts else x * real_factor
+
+
 def minus_product(total: Value, a: Value, b: Value) -> Value:
     if not total.parts:
-        return (-a).mul_add(b, total)
+        return (-a.matched(b)[0]).mul_add(b, total)  # negated last, so that it joins the FMA
     return Value.complex(
         a.imag.mul_add(b.imag, minus_product(total.real, a.real, b.real)),
         minus_product(minus_product(total.imag, a.real, b.imag), a.imag, b.real),

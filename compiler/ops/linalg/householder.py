@@ -90,13 +90,14 @@ def _reflect(
     f, memory = a.f, a.memory
     total = f.variable(memory[panel, k, a.lanes])
     with f.loop(k + 1, a.rows) as i:
-        weight = field.negated(field.conjugate(vector(i)))
-        total.set(field.minus_product(total.get(), weight, memory[panel, i, a.lanes]))
-    shift = field.times(tau, total.get())
+        weight = field.conjugate(vector(i).splat(a.width))
+        total.set(
+            field.minus_product(total.get(), field.negated(weight), memory[panel, i, a.lanes])
+        )
+    shift = changes.select(field.times(tau, total.get()), 0)
 
     def subtract(i: Index, multiple: Value) -> None:
-        old = memory[panel, i, a.lanes]
-        memory[panel, i, a.lanes] = changes.select(field.minus_product(old, multiple, shift), old)
+        memory[panel, i, a.lanes] = field.minus_product(memory[panel, i, a.lanes], multiple, shift)
 
     subtract(k, tau.like(1))
     with f.loop(k + 1, a.rows) as i:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -74,6 +74,9 @@ class Lapack(Routine):
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return {"getrf": [0], "geqrf": [0], "trsm": [1]}.get(instruction["routine"], [])
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        return {0: 0} if instruction["routine"] == "potrf" else {}
 
     def emit(self, instruction: Instruction, work: Workspace) -> None:
         generator = _generator(instruction)

@@ -72,17 +72,19 @@ class Panels:
         panel, column = divmod(at[1], self.width)
         return self.memory[panel, at[0], column]
 
-    def _places(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Each row's parts: the row, the panel, and lanes for the columns that the matrix has."""
+    def _places(self, is_upper: bool) -> Iterator[tuple[Index, Index, Index]]:
+        """Each row of each panel, with lanes for the columns that the matrix has."""
         whole, rest = divmod(self.columns, self.width)
-        with self.f.loop(self.rows) as i:
-            if whole:
-                with self.f.loop(whole) as panel:
+        if whole:
+            with self.f.loop(whole) as panel:
+                with self.f.loop((panel + 1) * self.width if is_upper else self.rows) as i:
                     yield i, panel, self.lanes
-            if rest:
+        if rest:
+            with self.f.loop(self.rows) as i:
                 yield i, Index(whole), Index.lane(rest)
 
-    def load(self, element: Callable[[Index, Index], Value]) -> None:
+    def load(self, element: Callable[[Index, Index], Value], *, is_upper: bool = False) -> None:
+        """An upper triangle leaves out what lies below the panels' diagonal blocks."""
         zeros = self.f.constant(self.memory.type, 0, self.width)
         if self.columns % self.width:
             with self.f.loop(self.rows) as i:
@@ -90,11 +92,11 @@ class Panels:
         if self.height > self.rows:
             with self.f.loop(self.count) as panel, self.f.loop(self.rows, self.height) as i:
                 self.memory[panel, i, self.lanes] = zeros
-        for i, panel, lanes in self._places():
+        for i, panel, lanes in self._places(is_upper):
             self.memory[panel, i, lanes] = element(i, panel * self.width + lanes)
 
-    def unload(self) -> Iterator[tuple[Index, Index, Value]]:
-        for i, panel, lanes in self._places():
+    def unload(self, *, is_upper: bool = False) -> Iterator[tuple[Index, Index, Value]]:
+        for i, panel, lanes in self._places(is_upper):
             yield i, panel * self.width + lanes, self.memory[panel, i, lanes]
 
     def update(

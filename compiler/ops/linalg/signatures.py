@@ -37,7 +37,7 @@ class Signature:
 
 
 def _svd_results(options: Options, is_complex: bool) -> str:
-    return "Tmn Rk Tmk Tkn I" if options["mode"] == "S" else "Tmn Rk Tmm Tnn I"
+    return "Tmn Rk Tmm Tnn I" if options["mode"] == "A" else "Tmn Rk Tmk Tkn I"
 
 
 SIGNATURES = {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
-from compiler.loops.index import Index, Point
+from compiler.loops.index import Index
 from compiler.loops.memory import View
 from compiler.loops.value import Value
 from compiler.ops.linalg import field
@@ -15,11 +15,6 @@ from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.lowering import Workspace
 
 Matrix = dict[tuple[int, int], Value]
-
-
-def _read(a: Instruction, matrix: Point, work: Workspace) -> Matrix:
-    places = itertools.product(*map(range, a.shape.dims[-2:]))
-    return {(i, j): work.read(a, [*matrix, Index(i), Index(j)]) for i, j in places}
 
 
 def _write(a: Matrix, result: View, info: View, failures: Sequence[Value]) -> None:
@@ -39,8 +34,8 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
     def at(i: int, j: int) -> tuple[int, int]:
         return (i, j) if uplo == "L" else (j, i)
 
-    with each_matrix(instruction, work) as (matrix, [result, info]):
-        a = _read(given, matrix, work)
+    with each_matrix(instruction, work) as (_, [result, info]):
+        a = {at(i, j): result[at(i, j)] for i in range(n) for j in range(i + 1)}
         for j in range(n):
             for i, k in itertools.product(range(j, n), range(j)):
                 a[at(i, j)] = field.minus_product(
@@ -58,7 +53,8 @@ def getrf(instruction: Instruction, work: Workspace) -> None:
     [given] = instruction.operands
     (m, n), failures = given.shape.dims[-2:], []
     with each_matrix(instruction, work) as (matrix, [result, pivots, info]):
-        a = _read(given, matrix, work)
+        places = itertools.product(range(m), range(n))
+        a = {(i, j): work.read(given, [*matrix, Index(i), Index(j)]) for i, j in places}
         for j in range(min(m, n)):
             best, chosen = field.size(a[j, j]), work.f.constant(S32, j)
             for i in range(j + 1, m):

@@ -16,6 +16,7 @@ from compiler.ops.sort.keys import Key, integer_key, key_type, keys_of, words_of
 from compiler.ops.sort.orders import KeyedRow, merged_order
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
+_SHORTEST_FILTERED = 8  # rows, in multiples of k; a bound would leave most of a shorter one
 _MAX_RUNNING_MINIMA = 4  # vectors
 
 
@@ -46,7 +47,7 @@ def emit_sort(instruction: Instruction, work: Workspace) -> None:
 
 def _keyed_order(
     work: Workspace, comparator: Computation, keys: Sequence[Key], copies: Sequence[View]
-) -> View:
+) -> Pointer:
     [length] = copies[0].dims
     keyed = KeyedRow(work, length, sum(key_type(key.value.shape.type).bytes // 4 for key in keys))
     for [place] in work.sweep(length):
@@ -75,12 +76,15 @@ def emit_topk(instruction: Instruction, work: Workspace) -> None:
             )
 
         candidates = work.scratch(S32, length + 1).pointer
-        count = _find_candidates(
-            f, key, length, k, f.target.lanes(key_type(shape.type)), candidates
-        )
         keyed = KeyedRow(work, length, key_type(shape.type).bytes // 4)
-        with f.loop(count) as i:
-            keyed[i] = words_of(key(Index.of(candidates[i])))
+        lanes, count = f.target.lanes(key_type(shape.type)), Index(length)
+        if length < _SHORTEST_FILTERED * max(k, lanes):
+            for [i] in work.sweep(length):
+                candidates[i], keyed[i] = f.value(i).cast(S32), words_of(key(i))
+        else:
+            count = _find_candidates(f, key, length, k, lanes, candidates)
+            with f.loop(count) as i:
+                keyed[i] = words_of(key(Index.of(candidates[i])))
         order = keyed.order(count)
         with f.loop(k) as i:
             place = candidates[order[i]]
@@ -95,10 +99,6 @@ def _find_candidates(
     vectors = -(-k // lanes)
     together = min(vectors, _MAX_RUNNING_MINIMA)
     groups = -(-vectors // together)
-    if length < 2 * groups * together * lanes:
-        with f.loop(length) as i:
-            places[i] = f.value(i).cast(S32)
-        return Index(length)
     bound = _bound(f, key, length, k, together * lanes, groups)
     count = f.variable(f.constant(S64, 0))
 

@@ -32,6 +32,8 @@ def test_every_lapack_target_matches_jax(dtype):
             jnp.linalg.svd(tall),
             jnp.linalg.svd(tall.mT, full_matrices=False),
             jnp.linalg.svdvals(tall),
+            jnp.linalg.svd(tall.mT, full_matrices=False, compute_uv=False),
+            lax.linalg.svd(tall, full_matrices=False, compute_uv=False),
             lax.linalg.svd(tall, algorithm=lax.linalg.SvdAlgorithm.QR),
             lax.linalg.eig(a),
             jnp.linalg.eigvals(a),

@@ -42,10 +42,19 @@ def test_sort_is_stable_for_every_type_along_either_axis(type):
     check(body, [x], [*orders, np.take_along_axis(x, orders[1], 1)])
 
 
-@pytest.mark.parametrize("length", [0, 1, 2, 7, 8, 9, 80, 81, 5000])
+@pytest.mark.parametrize("length", [0, 1, 2, 7, 8, 9, 64, 65, 128, 129, 5000, 8193])
 def test_sort_handles_every_length(length):
     x = normal(np.float32, 2, length)
     check(built(lambda x: sorted_by([x], 1), x), [x], [np.sort(x)])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32, np.float64])
+def test_keys_that_differ_only_in_their_low_bits_are_sorted(dtype):
+    rng = np.random.default_rng(0)
+    x = np.stack([rng.integers(spread, size=1000) for spread in (3, 1000, 1 << 16, 1 << 20)])
+    x[:, :2] = -(1 << 30), 1 << 30
+    x = (x + (1 << 22)).astype(dtype)
+    check(built(lambda x: argsorted(x, 1), x), [x], np.argsort(x, kind="stable").astype(np.int32))
 
 
 def test_jax_sorts_match_and_are_recognised_as_keys():
