@@ -12,9 +12,9 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
 from compiler.loops.maths import arithmetic, complexes, floats, integers
 from compiler.ops.elementwise.comparison import chosen, compared
-from compiler.ops.elementwise.conversion import conjugated, converted, paired
+from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, paired
 from compiler.ops.elementwise.family import Elementwise
-from compiler.ops.structure import uniform_value
+from compiler.ops.structure import full_like, uniform_value
 
 _REAL = Kind.INTEGER | Kind.FLOAT
 
@@ -141,14 +141,15 @@ remainder = Elementwise(
 
 def _abs_pullback(g: Instruction, _: Instruction, x: Instruction) -> Instruction:
     if x.shape.type.is_complex:
-        return converted(g, x.shape.type) * conjugated(_direction(x))
+        return converted(g, x.shape.type) * conjugated(sign(x))
     return chosen(compared(x, 0, "GE"), g, -g)
 
 
-def _direction(z: Instruction) -> Instruction:
-    """`sign(z)` in ops whose gradient is not taken to be zero."""
-    length = abs_(z)
-    return z / converted(chosen(compared(length, 0, "EQ"), 1, length), z.shape.type)
+def _sign_pullback(g: Instruction, s: Instruction, z: Instruction) -> Instruction | None:
+    if not z.shape.type.is_complex:
+        return None
+    turn = imag(g * s)
+    return complex_(full_like(turn, 0), turn) / chosen(compared(z, 0, "EQ"), 1, z)
 
 
 def _sign(x: Array) -> Any:
@@ -167,11 +168,12 @@ abs_: Elementwise = Elementwise(
     pullback=_abs_pullback,
     result=lambda type: type.real,
 )
-sign = Elementwise(
+sign: Elementwise = Elementwise(
     "sign",
     1,
     _sign,
     {Kind.INTEGER: integers.sign, Kind.FLOAT: arithmetic.sign, Kind.COMPLEX: complexes.sign},
+    pullback=_sign_pullback,
     exact=True,
     weight=3,
 )

@@ -64,7 +64,7 @@ class Elementwise(PerElement):
             transcendental as f64 or c128; what it returns is rounded to the result's type.
         lowerings: The code for each kind of operand that the op accepts.
         pullback: `(cotangent, result, *operands)` to the cotangent of the one operand, or to a
-            tuple of them. Without it the op is piecewise constant.
+            tuple of them. None stands for zero.
         shortcut: The operands to a cheaper instruction with the same bits, or to None.
         neutral: The type to the op's identity.
         result: The operands' type to the result's.
@@ -76,7 +76,7 @@ class Elementwise(PerElement):
     reference: Callable[..., Any]
     lowerings: Mapping[Kind, Callable[..., Value]]
     _: KW_ONLY
-    pullback: Callable[..., Instruction | tuple[Instruction, ...]] | None = None
+    pullback: Callable[..., Instruction | tuple[Instruction, ...] | None] | None = None
     shortcut: Callable[..., Instruction | None] | None = None
     neutral: Callable[[ElementType], Any] | None = None
     result: Callable[[ElementType], ElementType] | None = None

@@ -171,13 +171,14 @@ RENAMED = {
     "log-plus-one": lax.log1p,
     "sine": lax.sin,
     "cosine": lax.cos,
+    "sign": lambda x: x / abs(x),  # the rule of lax.sign is zero for complex numbers too
     # The rule of lax.acosh has the wrong sign left of the imaginary axis.
     "acosh": lambda x: lax.log(x + lax.sqrt(x - 1) * lax.sqrt(x + 1)),
 }
 IN_JAX = {
     op.name: RENAMED.get(op.name) or getattr(lax, op.name)
     for op in OPS.values()
-    if isinstance(op, ops.Elementwise) and (op.pullback or op in (ops.sign, ops.floor))
+    if isinstance(op, ops.Elementwise) and (op.pullback or op is ops.floor)
 }
 REAL_ONLY = {"remainder", "maximum", "minimum", "floor", "complex", "cbrt", "erf", "atan2"}
 
