@@ -3,12 +3,11 @@
 import re
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, Array, ElementType, element_type
+from compiler.hlo.types import BF16, PRED, Array, ElementType, element_type
 from compiler.text.scanner import excerpt
 
 _ONLY_PUNCTUATION = dict.fromkeys(c for c in range(128) if chr(c) not in "{},()")
@@ -94,7 +93,7 @@ def _first_unreadable(words: Sequence[str], type: ElementType) -> str:
 
 
 def _mantissa_mask(type: ElementType) -> int:
-    return (1 << int(ml_dtypes.finfo(type.dtype).nmant)) - 1
+    return (1 << (7 if type is BF16 else int(np.finfo(type.dtype).nmant))) - 1
 
 
 def print_array(array: Array) -> str:

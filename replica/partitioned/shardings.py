@@ -1,0 +1,105 @@
+"""Reads tilings from the two notations for shardings: XLA's own, and Shardy's."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import Array
+from compiler.text.groups import arrange, axis_stride_and_size, device_count, read_device_order
+from compiler.text.numbers import inside, read_integer, read_integers
+from compiler.text.scanner import excerpt, split_commas
+from compiler.text.strings import unquote
+from replica.partitioned.tiling import Tiling
+
+_DEVICES = re.compile(r"devices=\[([^\]]*+)\](?:<=)?(\[[^\]]*+\](?:T\([^)]*+\))?|[0-9,]++)")
+_UNTILED = re.compile(r"\{\s*(replicated|manual|maximal|unknown)\b")
+_MESH = re.compile(r"#sdy\.mesh<\[([^\]]*+)\](?:,\s*device_ids=\[([^\]]*+)\])?>")
+_SHARDING = re.compile(r"<(?:@([\w.$\-]++)|mesh(<[^>]*+>)),\s*+\[([^\]]*+)\]")
+_DIMENSION = re.compile(r"\{([^{}]*+)\}")
+
+
+def sharded_devices(sharding: str) -> int | None:
+    """How many devices one of XLA's shardings is for, if it says."""
+    match = _DEVICES.search(sharding)
+    return device_count(read_integers(match[1])) if match else None
+
+
+def read_sharding(sharding: str, rank: int, replicas: int) -> Tiling:
+    """`{replicated}`, or `{devices=[2,1,2]<=[4] last_tile_dim_replicate}` and the like."""
+    if _UNTILED.match(sharding):
+        return Tiling.whole(rank, replicas)
+    match = _DEVICES.search(sharding)
+    if match is None:
+        raise UnimplementedError(f"the sharding {excerpt(sharding)} is not supported")
+    devices = arrange(read_device_order(match[2]), read_integers(match[1]))
+    if devices.ndim < rank or devices.size != replicas:
+        raise InvalidArgumentError(
+            f"the sharding {excerpt(sharding)} does not fit rank {rank} and {replicas} devices"
+        )
+    return Tiling.of(devices, rank)
+
+
+def read_dictionary(text: str) -> dict[str, str]:
+    """The entries of `frontend_attributes` and the like, with quotes removed."""
+    entries = (entry.partition("=") for entry in split_commas(inside(text or "{}")))
+    return {key.strip(): unquote(value.strip()) for key, _, value in entries}
+
+
+class Mesh(NamedTuple):
+    axes: dict[str, int]  # the names keep their quotes
+    devices: Array
+
+
+def read_meshes(header: Mapping[str, str]) -> dict[str, Mesh]:
+    listed = read_dictionary(header.get("frontend_attributes", "")).get("xla.sdy.meshes", "")
+    # A mesh's angle brackets may hold a comma, so the entries are found by their starts.
+    parts = re.split(r"([\w.$\-]++)\s*+=\s*+(?=#sdy\.mesh)", listed)
+    return {name: _read_mesh(text) for name, text in zip(parts[1::2], parts[2::2])}
+
+
+def _read_mesh(text: str) -> Mesh:
+    match = _MESH.match(text)
+    if match is None:
+        raise InvalidArgumentError(f'expected a mesh such as <["i"=2]>, got {excerpt(text)}')
+    entries = (entry.rpartition("=") for entry in split_commas(match[1]))
+    axes = {name.strip(): read_integer(size) for name, _, size in entries}
+    count = device_count(tuple(axes.values()))
+    return Mesh(axes, arrange(read_device_order(match[2] or f"[{count}]"), (count,)))
+
+
+def read_shardy_tilings(text: str, manual_axes: str, meshes: Mapping[str, Mesh]) -> list[Tiling]:
+    """One tiling for each value in `#sdy.sharding_per_value<[<@mesh, [{"i"}, {}]>, ...]>`.
+
+    Only manual axes change the shapes that a program sees. Along the others every replica
+    computes the same.
+    """
+    tilings = []
+    for name, inline, dimensions in _SHARDING.findall(text):
+        if name and name not in meshes:
+            raise InvalidArgumentError(f"the HloModule line declares no mesh named {name}")
+        mesh = meshes[name] if name else _read_mesh(f"#sdy.mesh{inline}")
+        axes = [
+            [axis for axis in split_commas(listed) if axis[: axis.rfind('"') + 1] in manual]
+            for manual in [set(re.findall(r'"[^"]*+"', manual_axes))]
+            for listed in _DIMENSION.findall(dimensions)
+        ]
+        tilings.append(_mesh_tiling(mesh, axes))
+    return tilings
+
+
+def _mesh_tiling(mesh: Mesh, axes_of_dimensions: list[list[str]]) -> Tiling:
+    position = np.arange(mesh.devices.size)
+    copy, block, counts = position.copy(), np.zeros_like(position), []
+    for axes in axes_of_dimensions:
+        counts.append(1)
+        for axis in axes:
+            stride, size = axis_stride_and_size(mesh.axes, axis)
+            coordinate = position // stride % size
+            copy -= coordinate * stride
+            block = block * size + coordinate
+            counts[-1] *= size
+    ordered = mesh.devices[np.lexsort((copy, block))]
+    return Tiling.of(arrange(ordered, (*counts, np.unique(copy).size)), len(counts))

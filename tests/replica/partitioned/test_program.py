@@ -1,0 +1,66 @@
+import random
+import subprocess
+import sys
+
+import numpy as np
+import partitioned_dumps
+import pytest
+from mutation import mutated
+
+from compiler.errors import InvalidArgumentError, ReplicaError
+from compiler.evaluator import evaluate_replicas
+from compiler.ops.collectives import all_gather
+from compiler.text.parser import parse_hlo
+from replica.partitioned.program import partition
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    pytest.importorskip("jax")
+    folder = tmp_path_factory.mktemp("dumps")
+    subprocess.run([sys.executable, partitioned_dumps.__file__, folder], check=True)
+    return folder
+
+
+def load(dumps, name, replicas=partitioned_dumps.DEVICES):
+    return partition(parse_hlo((dumps / f"{name}.hlo").read_text()), replicas)
+
+
+@pytest.mark.parametrize("name", partitioned_dumps.CASES)
+def test_split_run_and_joined_gives_what_xla_gives(dumps, name):
+    program, case = load(dumps, name), np.load(dumps / f"{name}.npz")
+    arguments = [case[key] for key in case if key.startswith("arg")]
+    assert [shape.dims for shape in program.argument_shapes] == [a.shape for a in arguments]
+    blocks = [tiling.split(array) for tiling, array in zip(program.parameters, arguments)]
+    each = [[block[r] for block in blocks] for r in range(program.replicas)]
+    results = list(zip(*evaluate_replicas(program.computation, each)))
+    assert len(results) == len(case) - len(arguments)
+    for index, parts in enumerate(results):
+        joined = program.result_tiling(index, parts).join(parts)
+        np.testing.assert_allclose(joined, case[f"out{index}"], 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", ["pmap-shardy", "two_regions-shardy", "two_regions-gspmd"])
+def test_values_that_only_cross_into_regions_stay_in_blocks(dumps, name):
+    program = load(dumps, name)
+    assert program.computation.parameters[0].shape.dims == (1, 8)
+    assert all(i.op is not all_gather for c in program.computation.walk() for i in c.instructions)
+
+
+@pytest.mark.parametrize("name", ["two_axes-shardy", "two_axes-gspmd", "two_axes-optimised"])
+def test_the_dump_decides_the_replica_count(dumps, name):
+    assert load(dumps, name, None).replicas == 4
+    with pytest.raises(InvalidArgumentError, match="made for 4 devices, so it cannot run on 2"):
+        load(dumps, name, 2)
+
+
+@pytest.mark.parametrize("name", ["surrounded-shardy", "surrounded-gspmd", "two_axes-optimised"])
+def test_damaged_shardings_are_refused_with_our_error(dumps, name):
+    lines, rng, refused = (dumps / f"{name}.hlo").read_text().split("\n"), random.Random(name), 0
+    sharded = [n for n, line in enumerate(lines) if "shard" in line or "mesh" in line]
+    for n in rng.choices(sharded, k=300):
+        try:
+            partition(parse_hlo("\n".join([*lines[:n], mutated(lines[n], rng), *lines[n + 1 :]])))
+        except ReplicaError:
+            refused += 1
+    assert refused
