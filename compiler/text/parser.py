@@ -72,6 +72,7 @@ class _Parser:
             if head[1] and entry:
                 raise scanner.error(f"{entry.name} is the ENTRY already", head.start(1))
             last = self._computations[name.text] = self._read_computation(name)
+            read_attributes(scanner)
             entry = last if head[1] else entry
         if self._unsupported:
             raise self._unsupported_error()
@@ -97,7 +98,6 @@ class _Parser:
             raise scanner.expected("an instruction such as 'x = f32[3] parameter(0)'")
         scanner.expect(_CLOSE, "', attribute=value', another instruction or '}'")
         scanner.subject = ""
-        read_attributes(scanner)
         body = [instruction for instruction, _ in scope.values()]
         computation = Computation(name.text, self._in_order(parameters), (roots or body)[-1], body)
         self._check_limits(computation, name)
@@ -202,13 +202,7 @@ class _Parser:
         try:
             return [scope[word.strip().removeprefix("%")] for word in arguments.text.split(",")]
         except KeyError:  # no operands, operands with their shapes, or a mistake
-            pass
-        operands, position = [], 0
-        for word in self._read(split_commas, arguments):
-            position = arguments.text.index(word, position)
-            operands.append(self._operand(Token(word, arguments.position + position), scope))
-            position += len(word)
-        return operands
+            return [self._operand(word, scope) for word in self._parts(arguments)]
 
     def _operand(self, word: Token, scope: Scope) -> tuple[Instruction, DeclaredShape]:
         *shape, name = word.text.rsplit(None, 1) or [""]
@@ -251,30 +245,42 @@ class _Parser:
 
     def _refuse_misspelling(self, op: Op, key: str, statement: Statement) -> None:
         """Unknown attributes are skipped, but a slip must not quietly leave one at its default."""
-        for meant in op.attributes.keys() - statement.attributes.keys():
-            if abs(len(meant) - len(key)) < 2 and difflib.get_close_matches(key, [meant], 1, 0.85):
-                problem = f"{op.name} has no attribute {key}; did you mean {meant}?"
-                raise self._scanner.error(problem, statement.attributes[key].position)
+        given = statement.attributes
+        absent = [k for k in op.attributes if k not in given and abs(len(k) - len(key)) < 2]
+        if absent and (meant := difflib.get_close_matches(key, absent, 1, 0.85)):
+            problem = f"{op.name} has no attribute {key}; did you mean {meant[0]}?"
+            raise self._scanner.error(problem, given[key].position)
 
     def _value(self, key: str, form: Form, token: Token) -> Any:
+        if form is Form.COMPUTATION:
+            return self._callee(key, token)
+        if form is Form.COMPUTATIONS:
+            listed = Token(self._read(inside, token, f"{key}: "), token.position + 1)
+            return tuple(self._callee(key, part) for part in self._parts(listed))
+        if form is Form.SHAPE:
+            return self._read(self._shapes.read, token, f"{key}: ").with_layout
         if (form, token.text) not in self._values:
-            self._values[form, token.text] = self._read(self._reader(form), token, f"{key}: ")
+            self._values[form, token.text] = self._read(SPELLINGS[form].read, token, f"{key}: ")
         return self._values[form, token.text]
 
-    def _reader(self, form: Form) -> Callable[[str], Any]:
-        if form is Form.COMPUTATION:
-            return self._computation
-        if form is Form.COMPUTATIONS:
-            return lambda text: tuple(map(self._computation, split_commas(inside(text))))
-        if form is Form.SHAPE:
-            return lambda text: self._shapes.read(text).with_layout
-        return SPELLINGS[form].read
+    def _callee(self, key: str, token: Token) -> Computation:
+        scanner = self._scanner
+        if token.text.startswith("{"):  # XLA's canonical form writes the body in place
+            resume, scanner.position = (scanner.position, scanner.subject), token.position
+            computation = self._read_computation(Token(key, token.position))
+            scanner.position, scanner.subject = resume
+            return computation
+        if (name := token.text.removeprefix("%")) not in self._computations:
+            problem = f"{key}: no computation named {excerpt(name)} is defined above"
+            raise scanner.error(problem, token.position)
+        return self._computations[name]
 
-    def _computation(self, name: str) -> Computation:
-        computation = self._computations.get(name.removeprefix("%"))
-        if computation is None:
-            raise InvalidArgumentError(f"no computation named {excerpt(name)} is defined above")
-        return computation
+    def _parts(self, token: Token) -> Iterator[Token]:
+        offset = 0
+        for part in self._read(split_commas, token):
+            offset = token.text.index(part, offset)
+            yield Token(part, token.position + offset)
+            offset += len(part)
 
     def _read(self, reader: Callable[[str], T], token: Token, prefix: str = "") -> T:
         try:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from compiler.hlo.attributes import REQUIRED, Form
+from compiler.hlo.attributes import Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
@@ -19,9 +19,13 @@ Layout = tuple[int, ...] | None
 
 _NOT_WRITTEN = {Form.NUMBER, Form.LITERAL, Form.RESULT_SHAPE, Form.RESULT_TYPE}
 _NOT_WRITTEN |= {Form.RESULT_LAYOUT, Form.OPERAND_LAYOUT}
-# XLA insists on these even when they are empty.
+# XLA insists on these even at their default.
 _ALWAYS_WRITTEN = {
+    "algorithm",
     "dimensions",
+    "dynamic_slice_sizes",
+    "slice",
+    "slice_sizes",
     "offset_dims",
     "collapsed_slice_dims",
     "start_index_map",
@@ -49,7 +53,7 @@ def print_attributes(instruction: Instruction, names: dict[Computation, str]) ->
             yield f"{key}={_print_anything(value, names)}"
         elif attribute.form in _NOT_WRITTEN or value is None:
             continue
-        elif default is REQUIRED or value != default or key in _ALWAYS_WRITTEN:
+        elif value != default or key in _ALWAYS_WRITTEN:
             yield f"{key}={_print_value(attribute.form, value, names)}"
 
 

@@ -15,9 +15,11 @@ from compiler.text.sources import SourceReader
 
 Scope = dict[str, tuple[Instruction, DeclaredShape]]
 
+# Bounded, so that a whole module on one line is not searched to its end for each instruction.
+_ATTRIBUTES = r"(?:,(?! metadata=)[^,\n]{0,100}+){0,40}+"
 _LINE = re.compile(
     rf"\s*+(ROOT )?%?({NAME}) = ((?:{ARRAY_SHAPE}|\([^()]*+\)) ({NAME}))\(([^()]*+)\)"
-    rf"((?:[^,\n]++|,(?! metadata=))*+)(?:, metadata=({SHALLOW_GROUP}))?(?=\n\s*+[^,\s])"
+    rf"({_ATTRIBUTES})(?:, metadata=({SHALLOW_GROUP}))?(?=\n\s*+[^,\s])"
 )
 _WITHOUT_OPERANDS = "parameter", "constant"
 

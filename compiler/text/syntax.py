@@ -9,7 +9,7 @@ from compiler.text.shapes import ARRAY_SHAPE
 _DEFINITION = re.compile(rf"\s*+(ROOT\s++(?!=))?%?({NAME})\s*+=\s*+")
 _ARRAY_SHAPE = re.compile(ARRAY_SHAPE)
 _OPCODE = re.compile(rf"\s*+({NAME})\s*+(?=\()")
-_KEY = re.compile(rf"\s*+,\s*+({NAME})\s*+=[ \t]*+")
+_KEY = re.compile(rf"\s*+,\s*+({NAME})\s*+=(?:\s*+(?=\{{)|[ \t]*+)")
 # A value ends at a space or comma, except in `mesh[...], device_ids=(...) {...}` and in a literal
 # that follows its shape.
 _VALUE = re.compile(

@@ -20,10 +20,10 @@ DUMPS = sorted((Path(__file__).parent / "dumps").glob("*.hlo"))
 HOSTILE = '../a "b"\n}; %x = \\N <i>&é'
 
 
-def through_xla(text):
+def through_xla(text, form=None):
     xla = pytest.importorskip("jaxlib.xla_client").hlo
-    options = xla.HloPrintOptions()
-    options.print_large_constants = True
+    options = getattr(xla.HloPrintOptions, form)() if form else xla.HloPrintOptions()
+    options.print_large_constants = options.print_backend_config = True
     return xla.hlo_module_from_text(text).to_string(options)
 
 
@@ -50,7 +50,8 @@ def test_xla_reads_back_what_is_printed(path):
     computation = parse_hlo(path.read_text())
     text = computation.as_hlo_text()
     assert parse_hlo(text).as_hlo_text() == text
-    assert meaning(parse_hlo(through_xla(text))) == meaning(computation)
+    for form in None, "short_parsable", "canonical":
+        assert meaning(parse_hlo(through_xla(text, form))) == meaning(computation)
 
 
 @pytest.mark.parametrize("type", ELEMENT_TYPES, ids=str)
@@ -81,6 +82,16 @@ def test_bitcasts_keep_their_layouts_when_they_share_an_operand():
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
     again = parse_hlo(through_xla(computation.as_hlo_text()))
     np.testing.assert_equal(evaluate(again, [x]), evaluate(computation, [x]))
+
+
+def test_xla_gets_the_attributes_that_it_requires_even_when_they_are_empty():
+    text = """e { x = f32[] parameter(0)  state = u64[2] parameter(1)
+        a = f32[] slice(x)  b = f32[] dynamic-slice(a)  c = f32[] reverse(b)  d = f32[] transpose(c)
+        bits = (u64[2], u32[3]) rng-bit-generator(state)
+        ROOT t = (f32[], (u64[2], u32[3])) tuple(d, bits) }"""
+    assert meaning(parse_hlo(through_xla(parse_hlo(text).as_hlo_text()))) == meaning(
+        parse_hlo(text)
+    )
 
 
 def hostile(name):
