@@ -128,9 +128,9 @@ def _varied(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
     """The values that depend smoothly on the wanted parameters."""
     varied = {x for x, is_wanted in zip(function.parameters, wanted) if is_wanted}
     for x in function.instructions:
-        if x.name != _STOP and not varied.isdisjoint(x.operands):
-            if any(leaf.type.kind in Kind.INEXACT for leaf in x.shape.leaves()):
-                varied.add(x)
+        is_reached = x.name != _STOP and not varied.isdisjoint(x.operands)
+        if is_reached and any(leaf.type.kind in Kind.INEXACT for leaf in x.shape.leaves()):
+            varied.add(x)
     return varied
 
 
@@ -154,7 +154,7 @@ def _pulled_back(
 def _through_loop(
     loop: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
 ) -> tuple[list[Cotangent], Instruction]:
-    """A forward scan stacks the residuals of each step, and one in the other direction reads them."""
+    """The forward scan stacks each step's residuals, and one in the other direction reads them."""
     if not isinstance(loop["body"], ScanBody):
         raise UnimplementedError(
             f"{loop.source or loop.label}: a while_loop has no gradient, since its number of trips "

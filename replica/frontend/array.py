@@ -27,6 +27,10 @@ _PYTHON_NUMBERS = (int, float, complex)
 _NARROW, _WIDE = ("float32", "complex64"), ("float64", "complex128")
 
 
+class UnknownAttributeError(UnimplementedError, AttributeError):
+    """NumPy's arrays have the attribute and traced ones do not. `hasattr` says False."""
+
+
 @dataclass
 class View:
     """How a slice, transpose or reshape shares its elements with the array that it came from."""
@@ -35,7 +39,11 @@ class View:
     read: Callable[[Traced], Traced]  # from the base
     write: Callable[[Traced, Traced], Traced]  # the base, once the view holds a new value
     is_contiguous: bool
-    seen: Instruction  # what the base held when the view was last read
+    key: object = NotImplemented  # the index that made it, if one did
+
+    def __post_init__(self) -> None:
+        self.owner: Traced = self.base.sharing.owner if self.base.sharing else self.base
+        self.seen = self.owner.instruction  # what the owner held when the view was last read
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
@@ -71,14 +79,14 @@ class Traced:
     the precision of the arrays that it meets.
     """
 
-    __slots__ = ("_instruction", "_scope", "is_weak", "view")
+    __slots__ = ("_instruction", "_scope", "is_weak", "sharing")
 
     def __init__(self, instruction: Instruction, *, is_weak: bool = False) -> None:
         self._scope = current_scope()
         self._scope.record([instruction])
         self._instruction = instruction
         self.is_weak = is_weak
-        self.view: View | None = None
+        self.sharing: View | None = None
 
     @property
     def instruction(self) -> Instruction:
@@ -89,17 +97,17 @@ class Traced:
                 "return it from that function instead of keeping it in an outer variable",
                 FailedPreconditionError,
             )
-        if self.view and self.view.seen is not self.view.base.instruction:
-            self._instruction = self.view.read(self.view.base).instruction
-            self.view.seen = self.view.base.instruction
+        if self.sharing and self.sharing.seen is not self.sharing.owner.instruction:
+            self._instruction = self.sharing.read(self.sharing.base).instruction
+            self.sharing.seen = self.sharing.owner.instruction
         return self._instruction
 
     def assign(self, value: Traced) -> None:
         """Replaces the contents, and through a view those of its base."""
-        if self.view:
-            base = self.view.base
-            base.assign(self.view.write(base, value))
-            self.view.seen = base.instruction
+        if self.sharing:
+            base = self.sharing.base
+            base.assign(self.sharing.write(base, value))
+            self.sharing.seen = self.sharing.owner.instruction
         elif self._scope is not current_scope():
             raise refusal(
                 "a loop body, branch or differentiated function cannot change an array from "
@@ -144,6 +152,12 @@ class Traced:
         source = self._instruction.source
         return f"Traced({self._instruction.shape}{f' from {source}' if source else ''})"
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        problem = f"ndarray.{name} cannot be traced; use the functions listed in docs/numpy.md"
+        raise refusal(problem, UnknownAttributeError)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")  # NumPy and Python probe for this error
@@ -186,7 +200,7 @@ class Traced:
     def __bool__(self) -> NoReturn:
         raise self._unknown(
             "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
-            "use np.where or replica.cond to choose, replica.while_loop to loop, and & | ~ for logic",
+            "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic",
         )
 
     def __index__(self) -> NoReturn:
@@ -199,8 +213,8 @@ class Traced:
     def item(self, *index: Any) -> NoReturn:
         raise self._unknown(
             "it cannot become a Python number",
-            "use .astype(...) and NumPy's functions rather than float(), int() and math, and return "
-            "it to see it. To assign into a NumPy array, first wrap that in replica.asarray",
+            "use .astype(...) and NumPy's functions rather than float(), int() and math, and "
+            "return it to see it. To assign into a NumPy array, first wrap that in replica.asarray",
         )
 
     __float__ = __int__ = __complex__ = tolist = item
@@ -213,6 +227,9 @@ class Traced:
 
     def astype(self, dtype: Any, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
         return call("np.astype", self, dtype, copy=copy, casting=casting)
+
+    def view(self, dtype: Any) -> Tensor:
+        return call("ndarray.view", self, dtype)
 
     def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
         return call("np.reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
@@ -271,7 +288,7 @@ def _update(ufunc: np.ufunc | None) -> Callable[[Updates, Tensor], Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Updates:
-    """`x.at[key]`. Each method gives a new array; all but `set` apply a repeated index each time."""
+    """`x.at[key]`. Each method gives a new array. All but `set` apply every repeated index."""
 
     array: Traced
     key: Any = ...
@@ -296,7 +313,7 @@ def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
 
 def located(function: Function) -> Function:
     """Makes a function of the front end one call: its errors name it and the user's line."""
-    implementation = Implementation(function, gives_views=False)
+    implementation = Implementation(function, gives_views=True)
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -325,7 +342,7 @@ def _invoke(
         raise InvalidArgumentError(f"{source}: {name}: {error}") from error
     finally:
         scope.call = None
-    if _was_widened(result, arguments) and name != "np.astype" and "dtype" not in keywords:
+    if _was_widened(result, arguments) and not _names_a_dtype([*arguments, *keywords.values()]):
         scope.warn_of_widening(
             f"{name} of {', '.join(_dtypes(arguments))} gives {result.dtype} by NumPy's rules, "
             "which doubles the time and memory of all that follows; convert the other operand "
@@ -340,11 +357,13 @@ def _as_numpy_would(
     """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
     out = keywords.pop("out", None)
     keywords.pop("device", None)  # NumPy has only one
-    if unknown := keywords.keys() - _keywords_of(implementation.function, keywords):
+    known = _keywords_of(implementation.function, keywords)
+    where = keywords.pop("where", True) if out is not None and "where" not in known else True
+    if unknown := keywords.keys() - known:
         raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
     result = implementation.function(*arguments, **keywords)
     if out is not None:
-        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out)
+        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
     if isinstance(result, Traced) and not implementation.gives_views:
         return Traced(result.instruction)
     return result
@@ -355,15 +374,10 @@ def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
     return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
 
 
-def _stored(result: Any, out: Any) -> Any:
+def _stored(result: Any, out: Any, where: Tensor) -> Any:
     if isinstance(out, tuple):
-        return tuple(x if to is None else _stored(x, to) for x, to in zip(result, out, strict=True))
-    if not isinstance(out, Traced):
-        raise InvalidArgumentError(
-            "a NumPy array cannot hold a traced result; write a = a + x for a += x, "
-            "or first wrap the array in replica.asarray"
-        )
-    out.assign(call("np.broadcast_to", result.astype(out.dtype, casting="same_kind"), out.shape))
+        return tuple(x if to is None else _stored(x, to, where) for x, to in zip(result, out))
+    call("np.copyto", out, result, where=where)
     return out
 
 
@@ -371,6 +385,13 @@ def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
     if not isinstance(result, Traced) or result.dtype.name not in _WIDE:
         return False
     return any(dtype in _NARROW for dtype in _dtypes(arguments))
+
+
+def _names_a_dtype(arguments: Sequence[Any]) -> bool:
+    names = (*_WIDE, "f8", "c16", "float", "double", "complex")
+    return any(
+        x in names if isinstance(x, str) else isinstance(x, type | np.dtype) for x in arguments
+    )
 
 
 def _dtypes(arguments: Sequence[Any]) -> Iterator[str]:

@@ -113,7 +113,7 @@ def reduce_scatter(tree: Tree, *, axis: int = 0, groups: Groups = None) -> Tree:
 def all_to_all(
     tree: Tree, split_axis: int = 0, concat_axis: int = 0, *, groups: Groups = None
 ) -> Tree:
-    """Cuts `split_axis` into equal blocks. Replica r joins everyone's block r along `concat_axis`."""
+    """Replica r gets everyone's block r of `split_axis`, joined along `concat_axis`."""
     members = _groups("all_to_all", groups)
 
     def exchanged(leaf: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def scan(
     *,
     length: int | None = None,
     reverse: bool = False,
-) -> tuple[Tree, Tree]:
+) -> Any:
     """`for x in xs: carry, y = step(carry, x)`, and then the carry and the stacked `y`s.
 
     Every array in `xs` is cut along its first axis. Without `xs`, give `length`. With `reverse`,
@@ -88,8 +88,7 @@ def scan(
         function = _adapted(body, [*types, *body.types[len(types) :]], body.captured)
         loop = Scan(function, len(types), len(sliced), length, bool(reverse))
         results = loop.results(_recorded(loop([*start, *instructions_of(xs), *body.captured])))
-    carry, ys = body.structure.unflatten(arrays_of(results, [*types, *outputs]))
-    return carry, ys
+    return body.structure.unflatten(arrays_of(results, [*types, *outputs]))
 
 
 def cond(

@@ -12,11 +12,11 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import flatten, unflatten
+from compiler.hlo.values import unflatten
 from compiler.ops import feeds as ops
 from compiler.ops.control import after_all
 from compiler.ops.structure import members
-from replica.frontend.array import Traced, located
+from replica.frontend.array import located
 from replica.frontend.scope import Scope, current_scope
 from replica.frontend.tracing import instructions_of, packed, unpacked
 from replica.frontend.trees import Tree
@@ -24,7 +24,7 @@ from replica.frontend.trees import Tree
 
 @located
 def infeed(shapes: Tree) -> Tree:
-    """The next value of this replica's infeed queue. `shapes` is a `Shape` or a container of them."""
+    """The next value of this replica's infeed queue, given its `Shape` or a container of them."""
     scope = current_scope("infeed")
     leaves, structure = optree.tree_flatten(shapes)
     if not all(isinstance(leaf, Shape) for leaf in leaves):
@@ -34,7 +34,7 @@ def infeed(shapes: Tree) -> Tree:
     expected = Shape.tuple_of(_as_tuples(structure, leaves), Shape.token())
     data, scope.token = members(ops.infeed(_latest_token(scope), shape=expected))
     scope.record([scope.token])
-    arrays = map(Traced, flatten(unpacked(data)))
+    arrays = iter(unpacked(data))
     return structure.unflatten(unflatten(leaf, arrays) for leaf in leaves)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from compiler.autodiff import reverse
 from compiler.autodiff.splicing import inlined
@@ -16,7 +15,7 @@ from replica.frontend.array import Traced, is_weak
 from replica.frontend.jit import jit
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import Trace, instructions_of, trace_within, types_of
-from replica.frontend.trees import Tree, leaf_name, tree_map
+from replica.frontend.trees import Tree, leaf_name, tree_flatten, tree_map
 
 
 def grad(
@@ -48,7 +47,7 @@ def value_and_grad(
     @functools.wraps(function)
     def both(*arguments: Any, **keywords: Any) -> tuple[Any, Tree]:
         chosen = _chosen(arguments, numbers)
-        leaves, structure = optree.tree_flatten((arguments, keywords))
+        leaves, structure = tree_flatten((arguments, keywords))
 
         def differentiate(varied: Sequence[Tree], arrays: dict[int, Any]) -> Tree:
             given, named = structure.unflatten(arrays.get(n, x) for n, x in enumerate(leaves))
@@ -112,7 +111,7 @@ def _differentiated(function: Callable[..., Any], has_aux: bool, *arguments: Tre
 
 
 def _check_result(forward: Trace, has_aux: bool) -> None:
-    result = forward.structure.unflatten(type.shape for type in forward.types)
+    result: Tree = forward.structure.unflatten(type.shape for type in forward.types)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise refusal(f"grad: with has_aux the function must return (value, aux), got {result}")
     value = result[0] if has_aux else result

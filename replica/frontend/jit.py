@@ -6,20 +6,21 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import optree
 
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.values import as_host_value
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
 from replica.frontend.array import Traced, is_weak
 from replica.frontend.operands import traced
 from replica.frontend.registry import Function
 from replica.frontend.scope import active_scope, refusal
-from replica.frontend.tracing import host_arrays, trace, types_of
-from replica.frontend.trees import Tree, tree_map
-
-if TYPE_CHECKING:
-    from compiler.runner import LoadedProgram
+from replica.frontend.tracing import trace, types_of
+from replica.frontend.trees import Tree, tree_flatten, tree_map
 
 MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
 
@@ -64,14 +65,13 @@ def jit(
             arguments = tuple(None if n in numbers else x for n, x in enumerate(arguments))
         if active_scope():
             return _bound(function, static)(*tree_map(_private_copy, (arguments, keywords)))
-        leaves, structure = optree.tree_flatten((arguments, keywords) if keywords else arguments)
+        leaves, structure = tree_flatten((arguments, keywords) if keywords else arguments)
         signature: list[Any] = [structure, _hashable(static) if static else None]
-        for leaf in leaves:
-            if type(leaf) is np.ndarray and leaf.dtype.isbuiltin == 1:
-                signature += leaf.shape, leaf.dtype
-            else:
-                leaves, signature[2:] = _converted(leaves, arguments, keywords)
-                break
+        for number, leaf in enumerate(leaves):
+            if type(leaf) is not np.ndarray or leaf.dtype.isbuiltin != 1:
+                signature.append(is_weak(leaf))
+                leaves[number] = leaf = _as_array(leaf, arguments, keywords)
+            signature += leaf.shape, leaf.dtype
         found = programs.get(key := tuple(signature))
         if found is None:
             found = programs.add(key, _compiled(_bound(function, static), arguments, keywords))
@@ -80,30 +80,18 @@ def jit(
     return compiled
 
 
-def _converted(leaves: list[Any], arguments: Tree, keywords: Tree) -> tuple[list[Any], list[Any]]:
-    """The leaves as arrays and their part of the signature, where some are not plain arrays."""
-    arrays, signature = [], []
-    for leaf in leaves:
-        array = np.asarray(leaf) if not isinstance(leaf, Traced) else leaf.instruction
-        if (
-            not isinstance(array, np.ndarray)
-            or array.dtype.kind not in "biufc"
-            or (not array.dtype.isnative)
-        ):
-            types_of(arguments, "arguments"), types_of(keywords, "keywords")
-            [array] = host_arrays([leaf])
-        arrays.append(array)
-        signature += None if is_weak(leaf) else array.shape, array.dtype
-    return arrays, signature
+def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
+    try:
+        return as_host_value(leaf)
+    except InvalidArgumentError:
+        types_of(arguments, "arguments")  # these refuse it by name
+        types_of(keywords, "keywords")
+        raise
 
 
 def _compiled(
     function: Callable[..., Tree], arguments: Tree, keywords: Tree
 ) -> tuple[LoadedProgram, optree.PyTreeSpec]:
-    from compiler.pipeline import compile_program
-    from compiler.runner import LoadedProgram
-
-    types_of(arguments, "arguments"), types_of(keywords, "keywords")
     result = trace(function, arguments, keywords)
     return LoadedProgram(compile_program(result.computation)), result.structure
 
@@ -122,31 +110,29 @@ def _bound(function: Callable[..., Tree], static: dict[int | str, Any]) -> Calla
 def _static_parameters(
     function: Callable[..., Tree], numbers: int | Sequence[int], names: str | Sequence[str]
 ) -> tuple[set[int], list[str]]:
-    """Each static parameter by both its position and its name, so that it can be passed either way."""
+    """The static parameters both by position and by name, since callers may use either."""
     if not callable(function):
         raise refusal(f"jit needs a function, got {function!r}")
     positions = {numbers} if isinstance(numbers, int) else set(numbers)
     named = {names} if isinstance(names, str) else set(names)
     if positions or named:
-        for number, parameter in enumerate(inspect.signature(function).parameters.values()):
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-                if number in positions or parameter.name in named:
-                    positions.add(number)
-                    named.add(parameter.name)
+        for number, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+            is_static = number in positions or name in named
+            if is_static and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                positions.add(number)
+                named.add(name)
     return positions, sorted(named)
 
 
 def _hashable(static: dict[int | str, Any]) -> Hashable:
-    for name, value in static.items():
-        try:
-            hash(value)
-        except TypeError:
+    leaves, structure = tree_flatten(list(static.items()))
+    for leaf in leaves:
+        if not isinstance(leaf, Hashable):
             raise refusal(
-                f"the static argument {name!r} must be hashable, got a {type(value).__name__}; "
-                "pass a tuple for a list, and pass arrays as ordinary arguments"
-            ) from None
-    # 1, 1.0 and True are equal, and do not trace alike.
-    return tuple((name, type(value), value) for name, value in static.items())
+                f"static arguments must be hashable or containers of what is, got a "
+                f"{type(leaf).__name__}; pass arrays as ordinary arguments"
+            )
+    return structure, *leaves, *map(type, leaves)  # 1 and 1.0 are equal, and do not trace alike
 
 
 def _private_copy(leaf: Any) -> Traced:

@@ -167,13 +167,13 @@ def conv(
 ) -> Tensor:
     """Slides a kernel of shape (*spatial, channels in a group, output channels) over images.
 
-    `padding` is "valid", "same", a number, or a number or a (low, high) pair for each spatial axis.
+    `padding` is "valid", "same" or a number; or a number or (low, high) for each axis.
     """
     x, kernel = promoted(x, kernel)
     if x.ndim < 3 or kernel.ndim != x.ndim or kernel.shape[-2] * groups != x.shape[-1]:
         raise InvalidArgumentError(
-            "expected images (batch, *spatial, channels) and a kernel (*spatial, channels / groups, "
-            f"outputs), got {x.shape} and {kernel.shape} with groups={groups}"
+            "expected images (batch, *spatial, channels) and a kernel (*spatial, "
+            f"channels / groups, outputs), got {x.shape} and {kernel.shape} with groups={groups}"
         )
     rank = x.ndim - 2
     spatial, taps = tuple(range(1, rank + 1)), tuple(range(rank))

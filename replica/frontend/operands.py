@@ -14,12 +14,12 @@ from numpy.typing import DTypeLike
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, element_type
-from compiler.hlo.values import as_host_value
+from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.elementwise import converted, real
 from compiler.ops.movement import reshaped
-from compiler.ops.structure import broadcast_to, literal
+from compiler.ops.structure import broadcast_to, constant, literal
 from replica.frontend.array import Tensor, Traced, is_weak, located
-from replica.frontend.scope import active_scope
+from replica.frontend.scope import active_scope, current_scope
 
 Axes = int | Sequence[int] | None
 
@@ -52,12 +52,19 @@ def holds_traced(value: object) -> bool:
 
 
 def _constant(array: Array) -> Instruction:
-    """A constant, or one element repeated if the array is something like `np.zeros`."""
-    if array.size > 1:
-        first = array[(0,) * array.ndim]
-        if first.tobytes() * array.size == array.tobytes():
-            return broadcast_to(literal(first), array.shape)
-    return literal(array)
+    """A constant without the repetition that `np.zeros`, `np.broadcast_to` and the like give."""
+    varying = [axis for axis, stride in enumerate(array.strides) if stride or not array.size]
+    distinct = Literal(array[tuple(slice(None) if d in varying else 0 for d in range(array.ndim))])
+    first = distinct.data[: array.itemsize]
+    if (
+        array.size
+        and distinct.data.endswith(first)
+        and distinct.data == first * distinct.shape.size
+    ):
+        return broadcast_to(literal(array[(0,) * array.ndim]), array.shape)
+    # An array that an unrolled loop uses many times is held once.
+    shared = current_scope().outermost.constants.setdefault(distinct, constant(literal=distinct))
+    return broadcast_to(shared, array.shape, varying)
 
 
 def _cast(x: Traced, dtype: DTypeLike) -> Traced:
@@ -77,7 +84,9 @@ def result_type(*values: Any) -> np.dtype[Any]:
 def _for_promotion(value: Any) -> Any:
     if isinstance(value, Traced):
         return value.dtype.type(0).item() if value.is_weak else value.dtype
-    return traced(value).dtype if isinstance(value, list | tuple | range) else value
+    if is_weak(value) or isinstance(value, np.ndarray | np.generic | np.dtype | type):
+        return value
+    return traced(value).dtype
 
 
 def promoted(*values: Tensor) -> list[Tensor]:
@@ -98,7 +107,9 @@ def widened(x: Tensor) -> Tensor:
 
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
     """The dtypes of the inputs and then the outputs of the loop that NumPy would choose."""
-    given = [type(_for_promotion(x)) if is_weak(x) else traced(x).dtype for x in inputs]
+    given: list[Any] = [_for_promotion(x) for x in inputs]
+    yields = [is_weak(x) and not all(map(is_weak, inputs)) for x in inputs]
+    given = [type(x) if weak else np.result_type(x) for x, weak in zip(given, yields)]
     signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
 
@@ -133,7 +144,7 @@ def apply(build: Callable[..., Instruction], *operands: Tensor, **attributes: An
 
 def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
     """The axes that a NumPy `axis` argument means; None is all of them."""
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)  # type: ignore[arg-type]
+    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
 def along_one(x: Tensor, axis: int | None) -> tuple[Tensor, int]:

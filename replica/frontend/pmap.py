@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import optree
 
+from compiler.hlo.shape import Shape
 from replica.frontend.jit import Specializations
 from replica.frontend.scope import active_scope, refusal
-from replica.frontend.tracing import host_arrays, trace, types_of
-from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.tracing import ArrayType, host_arrays, trace, types_of
+from replica.frontend.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
     from replica.client import Client
-    from replica.handles import Executable
+    from replica.executable import Executable
 
 
 def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -32,18 +33,22 @@ def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
         types, structure = types_of(arguments, "arguments")
         found = executables.get(key := (structure, *types))
         if found is None:
-            for number, (shape, _) in enumerate(types):
-                if shape.dims[:1] != (client.replicas,):
-                    raise refusal(
-                        f"pmap: {leaf_name('arguments', structure, number)} is {shape}, but needs a "
-                        f"first axis with a row for each of the {client.replicas} replicas; to give "
-                        "all the same value, use np.broadcast_to"
-                    )
-            rows = structure.unflatten(shape.with_dims(shape.dims[1:]) for shape, _ in types)
+            rows = structure.unflatten(_rows(types, structure, client.replicas))
             result = trace(function, *rows, replicas=client.replicas)
             found = executables.add(key, (client.compile(result.computation), result.structure))
-        arrays = host_arrays(optree.tree_leaves(arguments))
+        arrays = host_arrays(tree_leaves(arguments))
         shards = [client.transfer_to_replicas([x[r, ...] for r in range(len(x))]) for x in arrays]
         return found[1].unflatten(client.transfer_from_replicas(client.execute(found[0], shards)))
 
     return mapped
+
+
+def _rows(types: list[ArrayType], structure: optree.PyTreeSpec, replicas: int) -> list[Shape]:
+    for number, (shape, _) in enumerate(types):
+        if shape.dims[:1] != (replicas,):
+            raise refusal(
+                f"pmap: {leaf_name('arguments', structure, number)} is {shape}, but needs a first "
+                f"axis with a row for each of the {replicas} replicas; to give all the same "
+                "value, use np.broadcast_to"
+            )
+    return [shape.with_dims(shape.dims[1:]) for shape, _ in types]

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -92,7 +91,8 @@ def uniform(
     key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32, low: Tensor = 0, high: Tensor = 1
 ) -> Tensor:
     """Floats from `low` up to, and without, `high`."""
-    fraction = _fractions(key, shape, dtype, ml_dtypes.finfo(_float(dtype)).nmant).astype(dtype)
+    places = -round(math.log2(np.spacing(_float(dtype).type(1))))
+    fraction = _fractions(key, shape, dtype, places).astype(dtype)
     low, high = asarray(low, dtype), asarray(high, dtype)
     drawn = low + fraction * (high - low)
     return np.where(drawn < high, drawn, low)  # rounding can reach the limit

@@ -31,10 +31,9 @@ _SHAPE_DEPENDS_ON_VALUES = {
     **dict.fromkeys(["intersect1d", "setdiff1d"], "make a mask with np.isin"),
 }
 _ALTERNATIVES = {
-    **dict.fromkeys(["put", "place", "putmask", "fill_diagonal"], _ASSIGN),
+    **dict.fromkeys(["put", "place", "putmask"], _ASSIGN),
     **dict.fromkeys(["apply_over_axes", "piecewise"], _LOOP),
     **dict.fromkeys(["save", "savez", "savetxt", "array2string"], "send it with replica.outfeed"),
-    "copyto": "for np.full(shape, traced) write np.broadcast_to(traced, shape); else " + _ASSIGN,
     "array_equiv": "write np.all(a == b)",
 }
 

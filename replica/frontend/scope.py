@@ -17,6 +17,7 @@ from compiler.autodiff.splicing import extracted, placeholder, upstream
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
+from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 
 _LIBRARIES = (
@@ -44,6 +45,7 @@ class Scope:
         self.call: Source | None = None  # the user's call into the front end, while it lasts
         self.token: Instruction | None = None  # what the latest feed gave
         self.parameters: list[Instruction] = []
+        self.constants: dict[Literal, Instruction] = {}
         self._instructions: list[Instruction] = []
         self._owners: dict[Instruction, Scope] = parent._owners if parent else {}
         self._has_warned = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from compiler.autodiff.splicing import inlined
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import as_host_value, flatten, unflatten
+from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from replica.frontend.array import Tensor, Traced, is_weak
 from replica.frontend.operands import traced
@@ -79,7 +79,7 @@ def _trace(
     return Trace(computation, structure, tuple(types), tuple(captured))
 
 
-def _called(function: Callable[..., Tree], arguments: Sequence[Tree]) -> Tree:
+def _called(function: Callable[..., Tree], arguments: Tree) -> Tree:
     try:
         return function(*arguments)
     except ValueError as error:
@@ -110,8 +110,8 @@ def _type_of(leaf: Any) -> ArrayType:
         return leaf
     if isinstance(leaf, Shape):
         return ArrayType(leaf.without_layout())
-    array = leaf if isinstance(leaf, Traced) else as_host_value(leaf)
-    return ArrayType(Shape(array.dtype, array.shape), is_weak(leaf))
+    shape = leaf.instruction.shape if isinstance(leaf, Traced) else shape_of(as_host_value(leaf))
+    return ArrayType(shape, is_weak(leaf))
 
 
 def instructions_of(tree: Tree) -> list[Instruction]:
@@ -137,7 +137,7 @@ def call_computation(computation: Computation, *arguments: Tensor) -> list[Tenso
         )
     body = inlined(computation, [packed(x) for x in unflatten(shapes, leaves)])
     scope.record(body.instructions)
-    return [Traced(x) for x in flatten(unpacked(body.root))]
+    return unpacked(body.root)
 
 
 def packed(value: Any) -> Instruction:
@@ -145,11 +145,11 @@ def packed(value: Any) -> Instruction:
     return tuple_(*map(packed, value)) if isinstance(value, tuple) else value
 
 
-def unpacked(x: Instruction) -> Any:
-    """The inverse of `packed`. A token is None."""
+def unpacked(x: Instruction) -> list[Tensor]:
+    """The arrays in a value, depth first."""
     if x.shape.is_tuple:
-        return tuple(map(unpacked, members(x)))
-    return x if x.shape.is_array else None
+        return [leaf for member in members(x) for leaf in unpacked(member)]
+    return [Traced(x)] if x.shape.is_array else []
 
 
 def host_arrays(leaves: Iterable[Any]) -> list[np.ndarray[Any, Any]]:

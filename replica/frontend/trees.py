@@ -11,10 +11,12 @@ from replica.frontend.scope import refusal
 
 Tree: TypeAlias = Any
 
+tree_flatten: Callable[..., tuple[list[Any], optree.PyTreeSpec]] = optree.tree_flatten
+
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` to each array of `tree`, and those at the same place in the `others`."""
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = tree_flatten(tree)
     try:
         columns = [structure.flatten_up_to(other) for other in others]
     except ValueError as error:

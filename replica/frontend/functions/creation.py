@@ -95,6 +95,12 @@ def logspace(
     return np.power(base, linspace(start, stop, num, endpoint))
 
 
+@implements("np.geomspace")
+def geomspace(start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True) -> Tensor:
+    start, stop = inexact(start, stop)
+    return start * (stop / start) ** linspace(np.zeros_like(start), 1, num, endpoint)
+
+
 @implements("np.meshgrid")
 def meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):

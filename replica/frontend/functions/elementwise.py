@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import element_type
 from compiler.ops import elementwise as ops
-from replica.frontend.array import Tensor
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import (
     apply,
     broadcast_together,
@@ -21,7 +22,9 @@ from replica.frontend.operands import (
 )
 from replica.frontend.registry import implements
 
-implements("np.result_type")(result_type)
+implements("np.result_type")(
+    lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
+)
 implements("np.can_cast")(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
 implements("np.iscomplexobj")(lambda x: x.dtype.kind == "c")
 implements("np.isrealobj")(lambda x: x.dtype.kind != "c")
@@ -30,7 +33,7 @@ implements("np.isreal")(lambda x: x.imag == 0)
 implements("np.isposinf")(lambda x: x == np.inf)
 implements("np.isneginf")(lambda x: x == -np.inf)
 implements("np.fix")(lambda x: np.trunc(x))
-implements("np.copy")(lambda a, order="K", subok=False: a)
+implements("np.copy")(lambda a, order="K", subok=False: Traced(a.instruction))
 
 
 @implements("np.astype")
@@ -40,6 +43,14 @@ def astype(x: Tensor, dtype: Any, *, copy: bool = True, casting: Any = "unsafe")
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
         )
     return traced(x, dtype)
+
+
+@implements("ndarray.view")
+def view(x: Tensor, dtype: Any) -> Tensor:
+    type = element_type(dtype)
+    if type.bytes != x.itemsize:
+        raise UnimplementedError(f"the dtype must be as wide as {x.dtype}, got {type.dtype}")
+    return apply(ops.bitcast_convert, x, type=type)
 
 
 @implements("np.real")

@@ -1,4 +1,4 @@
-"""Reading and writing by index. A traced index out of bounds reads the nearest and writes nothing."""
+"""Reading and writing by index. One out of bounds reads the nearest element and writes nothing."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from compiler.ops.movement import (
     slice_,
 )
 from compiler.ops.structure import scalar
-from replica.frontend.array import Tensor, Traced
+from replica.frontend.array import Tensor, Traced, is_weak
 from replica.frontend.functions.creation import positions
 from replica.frontend.functions.shapes import view_of
 from replica.frontend.keys import Selection, from_the_front, selection_of
@@ -42,21 +42,42 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         lambda base: _read(base, selection),
         lambda base, new: _written(base, selection, new, None),
         is_contiguous=_is_contiguous(selection, x.shape),
+        key=key,
     )
 
 
 @implements("item assignment")
 def setitem(x: Tensor, key: Any, value: Tensor) -> None:
-    x.assign(updated(x, key, value, None))
+    view = value.sharing if isinstance(value, Traced) else None
+    if not (view and view.base is x and view.key is key):  # the second half of `x[key] += y`
+        x.assign(updated(x, key, value, None))
+
+
+def _assignable(target: Tensor) -> Tensor:
+    if not isinstance(target, Traced):
+        raise InvalidArgumentError(
+            "a NumPy array cannot hold traced values; first wrap it in replica.asarray, or write "
+            "a = a + x for a += x, and np.broadcast_to(traced, shape) for np.full(shape, traced)"
+        )
+    return target
+
+
+@implements("np.copyto")
+def copyto(dst: Tensor, src: Tensor, casting: str = "same_kind", where: Tensor = True) -> None:
+    new = traced(src, dst.dtype if is_weak(src) else None).astype(dst.dtype, casting=casting)
+    new = new if where is True else np.where(where, new, dst)
+    _assignable(dst).assign(stretched(new, dst.shape))
+
+
+@implements("np.fill_diagonal")
+def fill_diagonal(a: Tensor, val: Tensor) -> None:
+    count = min(a.shape)
+    _assignable(a)[(np.arange(count),) * a.ndim] = np.resize(traced(val), count)
 
 
 @implements("np.ufunc.at")
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
-    if not isinstance(a, Traced):
-        raise InvalidArgumentError(
-            "a NumPy array cannot hold the result; wrap it in replica.asarray"
-        )
-    a.assign(updated(a, indices, b, ufunc))
+    _assignable(a).assign(updated(a, indices, b, ufunc))
 
 
 @implements(".at[]")
@@ -226,11 +247,7 @@ def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tens
 
 @implements("np.put_along_axis")
 def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> None:
-    if not isinstance(arr, Traced):
-        raise InvalidArgumentError(
-            "a NumPy array cannot hold the result; wrap it in replica.asarray"
-        )
-    (x, axis), indices = along_one(arr, axis), traced(indices)
+    (x, axis), indices = along_one(_assignable(arr), axis), traced(indices)
     shape = _beside(x, indices, axis)
     x[tuple(indices if d == axis else positions(shape, d) for d in range(x.ndim))] = values
 

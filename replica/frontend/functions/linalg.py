@@ -1,4 +1,4 @@
-"""`np.linalg`. Where NumPy raises `LinAlgError` for the values, the result holds NaN or infinity."""
+"""`np.linalg`. Where the values make NumPy raise `LinAlgError`, the result is not finite."""
 
 from __future__ import annotations
 
@@ -60,8 +60,8 @@ def _adjoint(x: Tensor) -> Tensor:
 implements("np.linalg.inv")(lambda a: apply(decompositions.inverse, _matrices(a, square=True)))
 implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
 implements("np.linalg.svdvals")(lambda x: apply(decompositions.singular_values, _matrices(x)))
-implements("np.linalg.eigvalsh")(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
-implements("np.linalg.eigvals")(lambda a: eig(a).eigenvalues)
+implements("np.linalg.eigvalsh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO).eigenvalues)
+implements("np.linalg.eigvals")(lambda a: np.linalg.eig(a).eigenvalues)
 implements("np.linalg.diagonal")(lambda x, *, offset=0: x.diagonal(offset, -2, -1))
 implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: x.trace(offset, -2, -1, dtype))
 
@@ -122,7 +122,7 @@ def svd(
 
 def _rounding_level(a: Tensor) -> float:
     """The share of the largest singular value below which one may be rounding error."""
-    return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+    return float(max(a.shape[-2:]) * np.finfo(a.dtype).eps)
 
 
 def _significant(values: Tensor, share: Tensor) -> Tensor:

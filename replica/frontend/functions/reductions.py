@@ -102,7 +102,8 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
     length = x.shape[axis]
     if length < 2:
         return x
-    if ufunc not in _ASSOCIATIVE:
+    # Of the running reductions of floats, only the sum has a gradient as a window.
+    if ufunc not in _ASSOCIATIVE or (ufunc is not np.add and x.dtype.kind not in "biu"):
         rows = np.moveaxis(x, axis, 0)
         _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
         return np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis)

@@ -27,9 +27,6 @@ implements("np.ndim")(lambda a: a.ndim)
 implements("np.size")(lambda a, axis=None: math.prod(a.shape[d] for d in axes_of(a, axis)))
 implements("np.broadcast_to")(lambda array, shape: stretched(array, integers(shape)))
 implements("np.broadcast_arrays")(lambda *arrays: tuple(broadcast_together(*arrays)))
-implements("np.ravel", gives_views=True)(lambda a, order="C": reshape(a, -1, order))
-implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))
-implements("np.flipud", gives_views=True)(lambda m: flip(m, 0))
 
 
 def view_of(
@@ -38,16 +35,17 @@ def view_of(
     write: Callable[[Traced, Traced], Traced],
     *,
     is_contiguous: bool,
+    key: object = NotImplemented,
 ) -> Tensor:
     """`read(base)`, which sees later changes to the base, and passes on its own by `write`."""
     result = Traced(read(base).instruction)
     if base.ndim and result.ndim:
-        result.view = View(base, read, write, is_contiguous and _is_dense(base), base.instruction)
+        result.sharing = View(base, read, write, is_contiguous and _is_dense(base), key)
     return result
 
 
 def _is_dense(x: Traced) -> bool:
-    return x.view is None or x.view.is_contiguous
+    return x.sharing is None or x.sharing.is_contiguous
 
 
 @implements("np.reshape", gives_views=True)
@@ -149,3 +147,8 @@ def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
     for _ in range(k % 4):
         m = swapaxes(flip(m, axes[1]), *axes)
     return m[...]
+
+
+implements("np.ravel", gives_views=True)(lambda a, order="C": reshape(a, -1, order))
+implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))
+implements("np.flipud", gives_views=True)(lambda m: flip(m, 0))

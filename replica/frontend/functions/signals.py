@@ -25,10 +25,6 @@ from replica.frontend.operands import (
 from replica.frontend.registry import implements
 
 
-def _neighbours(x: Tensor, axis: int, distance: int = 1) -> tuple[Tensor, Tensor]:
-    return x[on_axis(axis, slice(-distance))], x[on_axis(axis, slice(distance, None))]
-
-
 @implements("np.diff")
 def diff(
     a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
@@ -41,7 +37,7 @@ def diff(
         edge = resized(x.shape, axis, 1)
         x = np.concatenate([part if part.ndim else stretched(part, edge) for part in parts], axis)
     for _ in range(n):
-        before, after = _neighbours(x, axis)
+        before, after = x[on_axis(axis, slice(-1))], x[on_axis(axis, slice(1, None))]
         x = after != before if x.dtype == bool else after - before
     return x
 
@@ -54,28 +50,32 @@ def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tens
 
 
 @implements("np.gradient")
-def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None) -> Any:
+def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 1) -> Any:
     [y] = inexact(f)
     axes = axes_of(y, axis)
+    if edge_order not in (1, 2) or any(y.shape[d] <= edge_order for d in axes):
+        raise InvalidArgumentError(
+            f"edge_order must be 1 or 2 and below every length, got {edge_order} for {y.shape}"
+        )
     spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
-    slopes = tuple(_slope(y, d, spacing) for d, spacing in zip(axes, spacings, strict=True))
+    slopes = tuple(
+        np.moveaxis(
+            _slope(np.moveaxis(y, d, -1), traced(spacing, y.dtype), edge_order), -1, d
+        ).copy()
+        for d, spacing in zip(axes, spacings, strict=True)
+    )
     return slopes if len(slopes) > 1 else slopes[0]
 
 
-def _slope(y: Tensor, axis: int, spacing: Tensor) -> Tensor:
-    """One-sided at the ends, and between them the mean of both sides, weighted to second order."""
-    if y.shape[axis] < 2:
-        raise InvalidArgumentError(f"axis {axis} of {y.shape} needs at least 2 elements")
-    if np.ndim(spacing):
-        gaps = diff(traced(spacing, y.dtype)).reshape(-1, *[1] * (y.ndim - axis - 1))
-        slopes = diff(y, axis=axis) / gaps
-        left, right = _neighbours(slopes, axis)
-        inner = (left * gaps[1:] + right * gaps[:-1]) / (gaps[1:] + gaps[:-1])
-    else:
-        gap, (before, after) = traced(spacing, y.dtype), _neighbours(y, axis, 2)
-        slopes, inner = diff(y, axis=axis) / gap, (after - before) / (2 * gap)
-    first, last = slopes[on_axis(axis, slice(1))], slopes[on_axis(axis, slice(-1, None))]
-    return np.concatenate([first, inner, last], axis)
+def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
+    """That of the parabola through each three points along the last axis."""
+    gaps = diff(spacing) if spacing.ndim else stretched(spacing, [y.shape[-1] - 1])
+    slopes = diff(y) / gaps
+    bends = diff(slopes) / (gaps[1:] + gaps[:-1])
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
+    return np.concatenate([first, slopes[..., :-1] + bends * gaps[:-1], last], -1)
 
 
 @implements("np.trapezoid")
@@ -148,6 +148,13 @@ def interp(
     inside = fp[low] + (x - xp[low]) * ((fp[low + 1] - fp[low]) / np.where(width == 0, 1, width))
     ends = fp[0] if left is None else left, fp[-1] if right is None else right
     return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
+
+
+@implements("np.polyfit")
+def polyfit(x: Tensor, y: Tensor, deg: int) -> Tensor:
+    powers, values = np.vander(traced(x, np.float64), deg + 1), traced(y, np.float64)
+    scale = np.linalg.norm(powers, axis=0)  # columns of one size are far better conditioned
+    return (np.linalg.lstsq(powers / scale, values)[0].T / scale).T
 
 
 @implements("np.polyval")

@@ -201,8 +201,13 @@ def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
         raise InvalidArgumentError(
             f"expected a vector of integers, got {x.dtype} of shape {x.shape}"
         )
-    bins = np.where(x < 0, minlength, x.astype(np.intp))
-    return np.zeros_like(amounts, shape=minlength).at[bins].add(amounts)
+    return _binned(amounts, x.astype(np.intp), minlength)
+
+
+def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
+    """The total of each bin. Amounts for bins that do not exist are left out."""
+    totals: Tensor = np.zeros_like(amounts, shape=count)
+    return totals.at[np.where(bins < 0, count, bins)].add(amounts)
 
 
 @implements("np.histogram")
@@ -216,7 +221,7 @@ def histogram(
     count = len(edges) - 1
     index = np.where(x == edges[-1], count, np.searchsorted(edges, x, side="right")) - 1
     amounts = traced(1, np.intp) if weights is None else traced(weights).ravel()
-    totals = np.zeros_like(amounts, shape=count).at[np.where(index < 0, count, index)].add(amounts)
+    totals = _binned(amounts, index, count)
     return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
 
 

@@ -1,0 +1,135 @@
+"""Reading and writing by index."""
+
+import hypothesis.extra.numpy as numpy_strategies
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from traced_cases import agrees_with_numpy, assert_same, sample
+
+import replica
+from compiler.evaluator import evaluate
+from replica.frontend.tracing import trace
+
+ARRAYS = {
+    "x": sample("f4", 4, 5, 3),
+    "m": sample("f4", 4, 5),
+    "v": sample("f4", 9),
+    "i": np.array([3, -1, 0, 0], np.int32),
+    "j": np.array([[1], [-2]], np.int64),
+    "u": np.array([2, 0], np.uint8),
+    "k": np.array(2),
+}
+
+test_reading = agrees_with_numpy(
+    """
+    x[1], x[-1, 2], x[1, 2, 0], x[...], x[()], x[None, ..., None, 1], k[None], k[...]
+    v[2:7], v[::2], v[::-1], v[7:1:-3], v[5:2], v[-100:100], x[1:, ::-2, :1]
+    x[k], x[:, -k], x[k, ..., k - 1], x[1:3, k, None], v[k + 1]
+    v[k : k + 3], m[:, k - 1 : k + 1], v[k * 2 : (k + 1) * 2], x[k, k : 2 + k], x[i, k : k + 2]
+    x[i], x[:, j], x[i, j], x[i, :, j], x[1, :, u], x[:, 1, u],
+        x[k, i], x[i, None, j], x[:, i, ..., j]
+    x[[0, 2]], x[[[0], [1]], [1, 2, 3]], x[[]], v[[k, 1]], x[::-1, i], v[u.astype(np.uint64)]
+    x[np.array([True, False, True, True])], x[np.eye(4, 5, dtype=bool), 1:],
+        m[np.ix_([0, 1], [2, 4])]
+    replica.asarray(np.arange(10) ** 2)[i], [row for row in m]
+    np.take(m, i), x.take(j, 1), np.take(v, i * 7, mode="wrap"), np.take(v, i * 7, mode="clip")
+    np.take(m, [1, 2], axis=1), np.take(v, 3), np.compress([True, False, True], m, 1)
+    np.take_along_axis(m, i[:, None], 1), np.take_along_axis(m, j, 0),
+        np.take_along_axis(m, i, None)
+    np.unravel_index(u + 7, (3, 4)), np.ravel_multi_index((u, u), (3, 4))
+    """,
+    **ARRAYS,
+)
+
+test_writing = agrees_with_numpy(
+    """
+    x[1] = 0; x[:, 2] = v[:3]; x[..., -1] = m; x[0, 0, 0] = k; x
+    v[::2] = 1; v[7:0:-3] = v[:3].copy(); v[4:4] = 5; m[::-1, 1::2] = m[None, :1, :2] * 2; v, m
+    x[k] = 1; x[:, k - 1, 1:] = m[:, :2]; v[k : k + 2] = [7, 8]; x, v
+    m[i] = m * 2; x[j, :, u] = v[:5]; x[1:3, [0, 4]] = -1; m, x
+    v[i] += 1; m[1:-1, 1:-1] += m[:-2, 1:-1] * 2; x[k] *= 2; v, m, x
+    m[m < 0] = 0; x[i > 0] = v[:3]; v[np.arange(9) > 6] = [1, 2]; m, x, v
+    i[0] = 2.7; v.fill(k); m.sort(axis=0); i, v, m
+    np.add.at(v, i, 1); np.maximum.at(m, (i, i), v[:4]); np.multiply.at(x, u, 3); v, m, x
+    np.put_along_axis(m, i[:, None], 9, 1); np.fill_diagonal(m, v[:3]); m
+    out = replica.asarray(np.zeros((3, 2))); out[k] = u; out
+    """,
+    **ARRAYS,
+)
+
+test_views_share_their_elements_and_copies_do_not = agrees_with_numpy(
+    """
+    x[1][2][:2] = 7; x[k + 1][0] = 8; x
+    row = m[1]; m[1, 2] = 100; m *= 2; row
+    row = m[1]; row += 1; m.T[0] = 5; m.reshape(-1)[::7] = 6; np.flip(m)[0, 0] = 7; m, row
+    a, b, c = np.split(v, 3); b[:] = 0; np.squeeze(m[None])[0] = 1; v, m
+    first = v[0]; v[0] = 100; first
+    a = m[i]; b = m.copy(); c = np.roll(m, 0); d = m.flatten();
+        e = m.T.reshape(-1); m[:] = 0; a, b, c, d, e
+    a = +m; b = m.astype(m.dtype); c = np.take(m, 0, 0); a[:] = 0; b[:] = 1; c[:] = 2; m
+    """,
+    **ARRAYS,
+)
+
+
+def test_at_gives_updated_copies_and_applies_repeats():
+    def updates(v, i):
+        at = v.at[i]
+        masked = v.at[v > 2].add(10)
+        return (
+            v,
+            at.set(9),
+            at.add(1),
+            at.subtract(1),
+            at.multiply(2),
+            at.divide(2),
+            at.min(2),
+            at.max(3),
+            masked,
+        )
+
+    results = replica.jit(updates)(np.array([1.0, 2, 4]), np.array([2, 2, 0]))
+    expected = (
+        [1, 2, 4],
+        [9, 2, 9],
+        [2, 2, 6],
+        [0, 2, 2],
+        [2, 2, 16],
+        [0.5, 2, 1],
+        [1, 2, 2],
+        [3, 2, 4],
+        [1, 2, 14],
+    )
+    np.testing.assert_array_equal(results, expected)
+
+
+def test_traced_indices_out_of_bounds_read_the_nearest_and_write_nothing():
+    def function(v, i):
+        return v[i], v[i[0]], v.at[i].set(0), v.at[i[0]].set(0), v[i[0] : i[0] + 2]
+
+    results = replica.jit(function)(np.array([1, 2, 3]), np.array([3, -4, 2**40]))
+    assert [x.tolist() for x in results] == [[3, 1, 3], 3, [1, 2, 3], [1, 2, 3], [2, 3]]
+
+
+@st.composite
+def keys(draw, shape):
+    """A basic index in which some integers have become arrays."""
+    key = draw(numpy_strategies.basic_indices(shape, allow_newaxis=True))
+    arrays = st.sampled_from([(), (), (2,), (3, 1)])
+    return tuple(
+        np.full(draw(arrays), item) if isinstance(item, int) and draw(st.booleans()) else item
+        for item in (key if isinstance(key, tuple) else (key,))
+    )
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(keys((3, 1, 4, 2)))
+def test_any_mixture_of_indices_selects_what_numpy_does(key):
+    def function(x):
+        own = tuple(replica.asarray(k) if isinstance(k, np.ndarray) else k for k in key)
+        y = x.copy()
+        y[own] = x[own] + 100
+        return x[own], y
+
+    x = np.arange(24).reshape(3, 1, 4, 2)
+    assert_same(evaluate(trace(function, x).computation, [x]), function(x))

@@ -1,0 +1,106 @@
+"""`jit`: what it takes and gives, and when it traces again."""
+
+import collections
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from traced_cases import assert_same
+
+import replica
+from replica import jit
+from replica.frontend.tracing import call_computation, trace
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_containers_and_keywords_go_in_and_come_out():
+    def function(points, *, scale):
+        return {"b": [Point(points[0].y * scale, None)], "a": 7, "same": points[1]}
+
+    result = jit(function)([Point(1.0, np.float32([1, 2])), np.int8(3)], scale=2)
+    assert list(result) == ["b", "a", "same"] and isinstance(result["b"][0], Point)
+    assert_same(result, {"a": 7, "b": np.float32([2, 4]), "same": np.int8(3)})
+
+
+def test_it_traces_once_for_each_signature():
+    seen = []
+    double = jit(lambda x: seen.append(x.dtype) or x * 2)
+    for x in (np.ones(3), np.zeros(3), np.ones(2), np.ones(3, "f4"), 1.0, 2.0, np.float64(1), 1):
+        assert_same(double(x), x * 2)
+    assert seen == ["f8", "f8", "f4", "f8", "f8", "i8"]
+
+
+def test_python_numbers_stay_weak_through_python_arithmetic_only():
+    def function(x, rate, count):
+        return x * rate, x * (1 - rate / count), x * -count, x * np.sqrt(rate), x[0] < count
+
+    arguments = np.float32([1, 2]), 0.25, 3
+    with pytest.warns(replica.PrecisionWarning):
+        assert_same(jit(function)(*arguments), function(*arguments))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.arange(24.0).reshape(4, 6)[::-1, ::2],
+        np.asfortranarray(np.arange(12.0).reshape(4, 3)),
+        np.arange(12.0).reshape(4, 3).astype(">f8"),
+        np.broadcast_to(2.0, (4, 3)),
+        np.frombuffer(bytes(1) + np.arange(12.0).tobytes(), offset=1).reshape(4, 3),
+        np.arange(3).astype(ml_dtypes.bfloat16),
+        np.zeros((0, 3)),
+    ],
+)
+def test_any_memory_layout_is_accepted(x):
+    assert_same(jit(lambda x: x + x)(x), x + x)
+
+
+def test_arguments_are_never_changed_and_results_are_fresh():
+    def zeroed(x):
+        x[0] = 0
+        return x
+
+    x, identity = np.ones(2), jit(lambda x: x)
+    assert jit(zeroed)(x).tolist() == [0, 1] and x.tolist() == [1, 1]
+    assert_same(jit(lambda x: (jit(zeroed)(x), x))(x), (np.array([0.0, 1]), x))
+    first, second = identity(x), identity(x * 2)
+    assert first.tolist() == [1, 1] and not np.shares_memory(first, x) and second.flags.writeable
+
+
+def test_static_arguments_by_position_or_name():
+    head = jit(lambda x, count, how="sum": getattr(np, how)(x[:count]), static_argnums=(1, 2))
+    x = np.arange(5)
+    assert [head(x, 3), head(x, count=4), head(x, 3, "max"), head(x, 3, how="min")] == [3, 6, 2, 0]
+    scaled = jit(lambda x, by: x * by, static_argnames="by")
+    assert [scaled(x, 1).dtype, scaled(x, 1.0).dtype] == ["i8", "f8"]
+
+
+def test_threads_trace_and_call_at_once():
+    function = jit(lambda x: np.cumsum(np.sort(x) * 2)[-1])
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda n: function(np.full(1000 + n % 2, n)), range(200))
+    assert list(results) == [2 * n * (1000 + n % 2) for n in range(200)]
+
+
+def test_every_instruction_carries_the_users_line():
+    def loss(x):
+        y = np.std(x)
+        return np.sin(y)
+
+    first = loss.__code__.co_firstlineno
+    instructions = trace(replica.value_and_grad(loss), np.ones(3)).computation.instructions[:-1]
+    assert {x.source.file for x in instructions} == {__file__}
+    lines = {x.op.name: x.source.line - first for x in instructions}
+    assert (lines["sqrt"], lines["sine"], lines["cosine"]) == (1, 2, 2)
+
+
+def test_a_ready_computation_can_be_called_while_tracing():
+    b, shape = replica.Builder("swap"), replica.Shape(np.float32, (2,))
+    pair = b.parameter(0, replica.Shape.tuple_of(shape, shape))
+    swap = b.build(b.tuple(b.get_tuple_element(pair, 1), b.tuple(-b.get_tuple_element(pair, 0))))
+    x = np.float32([1, 2])
+    assert_same(jit(lambda x: call_computation(swap, x, x * 2))(x), [x * 2, -x])
+    with pytest.raises(replica.InvalidArgumentError, match=r"takes \(f32\[2\], f32\[2\]\), got"):
+        jit(lambda x: call_computation(swap, x))(x)
