@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -198,17 +198,19 @@ class Computation:
         return print_module(self)
 
 
-def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
-    """The roots in order, each after all that it needs. Chains of any length are fine."""
+def post_order(
+    roots: Iterable[Instruction], known: Container[Instruction] = ()
+) -> list[Instruction]:
+    """The roots in order, each after all that it needs but for what is `known` already."""
     done: dict[Instruction, None] = {}
     for root in roots:
-        if root in done:
+        if root in done or root in known:
             continue
         stack = [(root, iter(root.operands))]
         while stack:
             instruction, operands = stack[-1]
             for operand in operands:
-                if operand not in done:
+                if operand not in done and operand not in known:
                     stack.append((operand, iter(operand.operands)))
                     break
             else:

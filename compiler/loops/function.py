@@ -85,6 +85,7 @@ class Function:
         self.target = module.target
         self.returns = returns
         self.symbol = ""  # set when the function is finished
+        self.tiles: dict[tuple[Value, Index], list[Value]] = {}  # see `Pointer._load_transposed`
         self._top = self._scope = Scope(None)
         self._slots: list[str] = []
         self._known: dict[str, Value] = {}
@@ -126,6 +127,8 @@ class Function:
         return Value(self, type, len(numbers), text, self._top)
 
     def undefined(self, type: ElementType, lanes: int) -> Value:
+        if type.is_complex:
+            return Value.complex(self.undefined(type.real, lanes), self.undefined(type.real, lanes))
         return Value(self, type, lanes, "poison", self._top)
 
     def address_of(self, symbol: str) -> Value:
@@ -147,9 +150,11 @@ class Function:
     def _atom(self, atom: Atom) -> Value:
         if atom.inner is not None:
             inner = self.value(atom.inner).bitcast(U64)
-            result = inner / atom.divisor if atom.kind == "quotient" else inner % atom.divisor
+            result = inner / atom.number if atom.kind == "quotient" else inner % atom.number
             return result.bitcast(S64)
-        return self.constants(S64, range(atom.lanes)) if atom.value is None else atom.value
+        if atom.kind == "lane":
+            return self.constants(S64, range(atom.lanes))
+        return self.constant(S64, atom.number) if atom.value is None else atom.value
 
     def variable(self, initial: Value) -> Variable:
         return Variable(initial)
@@ -241,6 +246,12 @@ class Function:
         scope.is_open, self._scope = False, outer
         # Added only now, after whatever the body has hoisted.
         outer.lines += [opening, *scope.lines, closing]
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """A block out of which nothing is hoisted, so memory can be frozen just within it."""
+        with self._nested(Scope(self._scope, branch=True), "", ""):
+            yield
 
     @contextmanager
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:

@@ -21,21 +21,21 @@ UNBOUNDED = 1 << 62
 class Atom:
     """A term that cannot be taken apart further. It lies in [low, high]."""
 
-    __slots__ = ("_hash", "_key", "divisor", "high", "inner", "kind", "lanes", "low", "value")
+    __slots__ = ("_hash", "_key", "high", "inner", "kind", "lanes", "low", "number", "value")
 
     def __init__(
         self,
-        kind: Literal["lane", "value", "quotient", "remainder"],
+        kind: Literal["lane", "value", "quotient", "remainder", "copy", "symbol"],
         low: int,
         high: int,
         lanes: int,
         value: Value | None = None,
         inner: Index | None = None,
-        divisor: int = 0,
+        number: int = 0,  # the divisor, or which copy or symbol this is
     ) -> None:
         self.kind, self.low, self.high, self.lanes = kind, low, high, lanes
-        self.value, self.inner, self.divisor = value, inner, divisor
-        self._key = (kind, lanes, value, inner, divisor)
+        self.value, self.inner, self.number = value, inner, number
+        self._key = (kind, high, value, inner, number)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -46,8 +46,8 @@ class Atom:
 
     def __repr__(self) -> str:
         if self.inner is None:
-            return "lane" if self.value is None else self.value.text
-        return f"({self.inner}){'//' if self.kind == 'quotient' else '%'}{self.divisor}"
+            return f"{self.kind}{self.number}" if self.value is None else self.value.text
+        return f"({self.inner}){'//' if self.kind == 'quotient' else '%'}{self.number}"
 
 
 class Index:
@@ -83,6 +83,18 @@ class Index:
     def lane(lanes: int) -> Index:
         """0, 1, ... across a vector."""
         return Index(0, {Atom("lane", 0, lanes - 1, lanes): 1} if lanes > 1 else None)
+
+    @staticmethod
+    def copy(number: int, copies: int) -> Index:
+        """The number of one copy of an unrolled body. Loads can share work among the copies."""
+        return Index(0, {Atom("copy", 0, copies - 1, 1, number=number): 1})
+
+    @staticmethod
+    def symbol(number: int, extent: int) -> Index:
+        """An unknown below `extent`, for finding out how an array is read."""
+        return Index(
+            0, {Atom("symbol", 0, extent - 1, 1, number=number): 1} if extent > 1 else None
+        )
 
     @property
     def constant(self) -> int | None:
@@ -157,10 +169,10 @@ class Index:
         [(atom, factor), *others] = self.terms.items()
         if atom.inner is not None and (factor, self.offset) == (1, 0) and not others:
             if atom.kind == "quotient":
-                return atom.inner // (atom.divisor * divisor), Index(0, {remainder: 1})
-            if atom.divisor % divisor == 0:
+                return atom.inner // (atom.number * divisor), Index(0, {remainder: 1})
+            if atom.number % divisor == 0:
                 inner, remaining = divmod(atom.inner, divisor)
-                return inner % (atom.divisor // divisor), remaining
+                return inner % (atom.number // divisor), remaining
         return Index(0, {quotient: 1}), Index(0, {remainder: 1})
 
     def atoms(self) -> Iterator[Atom]:
@@ -169,6 +181,9 @@ class Index:
             yield atom
             if atom.inner is not None:
                 yield from atom.inner.atoms()
+
+    def symbols(self) -> set[int]:
+        return {atom.number for atom in self.atoms() if atom.kind == "symbol"}
 
     def lane_stride(self) -> int | None:
         """The step from each lane to the next; None if it is not constant."""
@@ -180,6 +195,13 @@ class Index:
                 stride = factor
         return stride
 
+    def unrolled_row(self) -> Atom | None:
+        """The `copy` in this index, if its copies and lanes together read a square tile."""
+        for atom, factor in self.terms.items():
+            if atom.kind == "copy" and factor == 1 and atom.high + 1 == self.lanes:
+                return atom
+        return None
+
     def in_lane(self, number: int) -> Index:
         """The scalar index that one lane holds."""
         result = Index(self.offset, {a: k for a, k in self.terms.items() if a.lanes == 1})
@@ -187,7 +209,7 @@ class Index:
             if atom.lanes == 1:
                 continue
             if atom.inner is not None:
-                part = divmod(atom.inner.in_lane(number), atom.divisor)[atom.kind == "remainder"]
+                part = divmod(atom.inner.in_lane(number), atom.number)[atom.kind == "remainder"]
             elif atom.value is not None:
                 part = Index.of(atom.value.lane(number), atom.low, atom.high)
             else:
@@ -215,7 +237,7 @@ def _recombined(index: Index) -> Index:
     for atom, factor in index.terms.items():
         if atom.kind == "remainder":
             assert atom.inner is not None
-            quotient, weight = atom.inner // atom.divisor, factor * atom.divisor
+            quotient, weight = atom.inner // atom.number, factor * atom.number
             if all(index.terms.get(a) == k * weight for a, k in quotient.terms.items()):
                 parts = (index, Index(0, {atom: 1}), quotient, atom.inner)
                 return weighted_sum(parts, (1, -factor, -weight, factor))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,14 +55,16 @@ class Library:
 
     def __init__(self, linker: Any, tracker: Any) -> None:
         self._tracker = tracker
-        self._linker = linker
+        # The code is unloaded while its linker still lives. At exit there is no need to.
+        weakref.finalize(self, _unload, tracker, linker).atexit = False
 
     def __getitem__(self, symbol: str) -> int:
         address: int = self._tracker[symbol]
         return address
 
-    def __del__(self) -> None:
-        self._tracker.close()  # before the linker can go
+
+def _unload(tracker: Any, linker: Any) -> None:
+    tracker.close()
 
 
 class _Linkers:

@@ -11,7 +11,7 @@ from compiler.hlo.types import BF16, F16, PRED, S64, U8, U16, ElementType
 from compiler.loops import halves
 from compiler.loops.function import Function
 from compiler.loops.index import Index, IndexLike, weighted_sum
-from compiler.loops.value import POINTER, Operand, Value, pack, spell_type
+from compiler.loops.value import POINTER, Operand, Value, pack, spell_type, transpose
 
 Ordering = Literal["monotonic", "acquire", "release", "acq_rel", "seq_cst"]
 
@@ -57,6 +57,8 @@ class Pointer:
         if type is F16 or type is BF16:
             return halves.widen(self.cast(U16)[index], type)
         lanes, stride = index.lanes, index.lane_stride()
+        if stride and stride >= lanes and self.frozen and (row := index.unrolled_row()):
+            return self._load_transposed(index - Index(0, {row: 1}), stride)[row.number]
         if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or 1 < lanes <= abs(stride):
             return pack([self._load(index.in_lane(n), 1) for n in range(lanes)])
         if stride < 0:
@@ -85,6 +87,16 @@ class Pointer:
             picks = list(range(lanes))
         return result
 
+    def _load_transposed(self, corner: Index, stride: int) -> list[Value]:
+        """The columns of a square tile. Each copy of an unrolled body finds them computed."""
+        lanes, first = corner.lanes, corner.in_lane(0)
+        f, key = self.address.f, (self.address, corner)
+        known = f.tiles.get(key)
+        if known is None or not all(row.is_available for row in known):
+            rows = [self._load(first + n * stride, lanes) for n in range(lanes)]
+            f.tiles[key] = known = transpose(rows)
+        return known
+
     def _load_complex(self, index: Index) -> Value:
         parts, lanes = self.cast(self.type.real), index.lanes
         if index.lane_stride() != 1:
@@ -102,6 +114,8 @@ class Pointer:
             self.cast(U8)[index] = value.cast(U8)
         elif type is F16 or type is BF16:
             self.cast(U16)[index] = halves.narrow(value, type)
+        elif index.lane_stride() == -1:
+            self[index.in_lane(lanes - 1) + Index.lane(lanes)] = value.shuffle(range(lanes)[::-1])
         elif lanes > 1 and index.lane_stride() != 1:
             for n in range(lanes):
                 self[index.in_lane(n)] = value.lane(n)

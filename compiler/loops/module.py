@@ -59,6 +59,9 @@ class Module:
             self._shared[key] = define()
         return self._shared[key]
 
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}_{len(self._symbols)}"
+
     def table(self, contents: Array) -> str:
         """The symbol of a small read-only array; see `Function.address_of`."""
         data = contents.tobytes()

@@ -95,6 +95,11 @@ class Value:
         return self.parts[1]
 
     @property
+    def is_available(self) -> bool:
+        """Whether the code being written can still use it."""
+        return all(part.scope.is_open for part in self.parts) if self.parts else self.scope.is_open
+
+    @property
     def spelled_type(self) -> str:
         return spell_type(self.type, self.lanes)
 
@@ -371,6 +376,18 @@ def pack(scalars: Sequence[Value]) -> Value:
     for number, scalar in enumerate(scalars):
         vector = vector.with_lane(number, scalar)
     return vector
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square of vectors whose side is a power of two."""
+    side, rows = len(rows), list(rows)
+    for bit in (side >> n for n in range(1, side.bit_length())):
+        low = [n + side - bit if n & bit else n for n in range(side)]
+        high = [pick + bit for pick in low]
+        for n in (n for n in range(side) if not n & bit):
+            a, b = rows[n], rows[n + bit]
+            rows[n], rows[n + bit] = a.shuffle(low, b), a.shuffle(high, b)
+    return rows
 
 
 def mangle(type: ElementType, lanes: int) -> str:

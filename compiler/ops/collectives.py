@@ -98,6 +98,10 @@ class CollectiveOp(External):
         """The result where there is only one replica."""
         return _like(instruction, instruction.operands)
 
+    def can_combine(self, instruction: Instruction, other: Instruction) -> bool:
+        deciding = self.attributes.keys() - {"channel_id", "shape"}
+        return all(instruction[key] == other[key] for key in deciding)
+
     def site(self, instruction: Instruction) -> Site:
         return Site(
             Entry.COLLECTIVE,

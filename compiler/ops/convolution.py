@@ -10,15 +10,22 @@ import numpy as np
 
 from compiler.hlo.attributes import Attribute, ConvolutionDimensions, Form, WindowDimension
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost
+from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import HostValue
-from compiler.ops.dot import product_type, reference_dtype
+from compiler.ops.dot import dot, product_type, reference_dtype
 from compiler.ops.elementwise import converted
-from compiler.ops.lowering import Routine
-from compiler.ops.movement import inverse_permutation, moved, reshaped, resized, reversed_along
-from compiler.ops.structure import full_like
+from compiler.ops.movement import (
+    inverse_permutation,
+    moved,
+    reshaped,
+    resized,
+    reversed_along,
+    transposed,
+)
+from compiler.ops.sliding import windows_over
+from compiler.ops.structure import full_like, scalar
 from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
 
 if TYPE_CHECKING:
@@ -42,7 +49,7 @@ def labelled(input: Order, kernel: Order, output: Order) -> ConvolutionDimension
     return ConvolutionDimensions._make(field for part in parts for field in part)
 
 
-class Convolution(Routine):
+class Convolution(Op):
     """Slides a kernel over the input, without flipping it, and sums the products.
 
     Group g of the output features sees only group g of the input's features, or of its batch.
@@ -144,6 +151,60 @@ class Convolution(Routine):
         )
         pairs = zip(found, instruction.operands, wanted)
         return [converted(share, x.shape.type) if want else None for share, x, want in pairs]
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        return _as_dot(instruction)
+
+
+def _as_dot(instruction: Instruction) -> Instruction:
+    """A dot of the input's windows, which are never copied, with the kernel.
+
+    Each operand keeps its layout. Its dimensions are named, and one is split to expose the groups.
+    """
+    (lhs, rhs), window = instruction.operands, instruction["window"]
+    input, kernel, output = orders(instruction["dim_labels"])
+    groups = instruction["feature_group_count"] * instruction["batch_group_count"]
+    places, offsets = ([f"{stem}{n}" for n in range(len(window))] for stem in ("place", "offset"))
+
+    along = dict(zip(input[2:], window))
+    everywhere = [along.get(d, WindowDimension(1)) for d in range(lhs.shape.rank)]
+    seen = windows_over(lhs, scalar(lhs.shape.type, 0), everywhere)
+    grouped = input[instruction["batch_group_count"] == 1]
+    names = _named(input, [("batch", "unit"), ("in", "unit"), *zip(places, offsets)])
+    left, left_names = _with_groups(seen, names, 2 * grouped, groups)
+
+    flipped = reversed_along(rhs, [d for d, w in zip(kernel[2:], window) if w.reversed])
+    names = _named(kernel, [(name,) for name in ("in", "out", *offsets)])
+    right, right_names = _with_groups(flipped, names, kernel[1], groups)
+
+    summed = [name for name in left_names if name == "in" or name in offsets]
+    product = dot(
+        left,
+        right,
+        lhs_batch_dims=(left_names.index("group"),),
+        rhs_batch_dims=(right_names.index("group"),),
+        lhs_contracting_dims=tuple(map(left_names.index, summed)),
+        rhs_contracting_dims=tuple(map(right_names.index, summed)),
+        type=instruction.shape.type,
+    )
+    got = ["group", *(name for name in left_names if name == "batch" or name in places), "out"]
+    wanted = _named(output, [("batch",), ("group", "out"), *zip(places)])
+    return reshaped(transposed(product, map(got.index, wanted)), instruction.shape.dims)
+
+
+def _named(order: Order, names: Sequence[tuple[str, ...]]) -> list[str]:
+    """Names given by part, in the order of an array's dimensions."""
+    return [name for part in inverse_permutation(order) for name in names[part]]
+
+
+def _with_groups(
+    x: Instruction, names: list[str], axis: int, groups: int
+) -> tuple[Instruction, list[str]]:
+    """Splits "group" off the major end of one dimension, and drops those named "unit"."""
+    dims = resized(x.shape.dims, axis, groups, x.shape.dims[axis] // groups)
+    sizes = dict(zip([*names[:axis], "group", *names[axis:]], dims))
+    sizes.pop("unit", None)
+    return reshaped(x, sizes.values()), list(sizes)
 
 
 def _grouped(images: Array, instruction: Instruction) -> Array:

@@ -16,7 +16,6 @@ from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_axes
 from compiler.ops.elementwise import converted
-from compiler.ops.lowering import Routine
 from compiler.ops.movement import inverse_permutation, transposed
 
 if TYPE_CHECKING:
@@ -67,10 +66,11 @@ def dot_axes(instruction: Instruction) -> tuple[DotAxes, DotAxes]:
     return left, right
 
 
-class Dot(Routine):
+class Dot(Op):
     """Sums products over the contracting dimensions.
 
     The result has the batch dimensions, then the left operand's others, then the right's.
+    `passes.contractions` lowers it.
     """
 
     name = "dot"

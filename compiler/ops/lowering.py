@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Op
@@ -39,20 +41,56 @@ class Elements(Protocol):
     def read(self, instruction: Instruction, at: Point) -> Value:
         """One element, or a vector of them if `at` holds a lane. `at` must be in bounds."""
 
-    def inside(self, index: Index, start: int, limit: int) -> Value:
-        """Whether start <= index < limit. Loops are cut so that this is mostly a constant."""
+    def within(self, at: Point, dims: Sequence[int]) -> tuple[Value, Point]:
+        """Whether a point lies in a box, and the nearest point that does.
+
+        Loops are cut at the box's edges, so that the answer is mostly a constant.
+        """
 
     def apply(self, computation: Computation, *arguments: Value) -> list[Value]:
         """Inlines a computation over scalars. Vector arguments apply it to each lane."""
 
 
+class Access(NamedTuple):
+    """How an op reads one operand. Fusion decides by this."""
+
+    # With result and operand each cut into this many equal, contiguous parts, part i reads only
+    # part i.
+    rows: int = 1
+    repeats: bool = False  # whether an element is read for several results
+    reads: int = 1  # elements read for each result
+
+
+def common_rows(result: Sequence[int], operand: Sequence[int]) -> int:
+    """`Access.rows` of an op that leaves alone the leading dimensions that keep their size."""
+    same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(result, operand))
+    return math.prod(size for size, _ in same)
+
+
 class Indexed(Op):
     """Each result element can be computed alone, from operand elements found by index."""
 
-    is_view = False  # whether it only picks one element of operand 0, at an affine index
+    weight = 1  # as `Pointwise.weight`
+    has_edges = False  # whether it asks `within`
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(repeats=instruction.shape.size > instruction.operands[operand].shape.size)
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         raise NotImplementedError
+
+
+class Movement(Indexed):
+    """Only picks one element of operand 0, so that it can be read from memory with no copy."""
+
+    weight = 0
+
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        """The operand's element that appears at this place."""
+        raise NotImplementedError
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        return elements.read(instruction.operands[0], self.source(instruction, at))
 
 
 class Workspace(Elements, Protocol):
@@ -107,3 +145,7 @@ class External(Op):
     def reducers(self, instruction: Instruction) -> Sequence[Computation]:
         """For a reducing collective, the scalar function that combines each operand."""
         return ()
+
+    def can_combine(self, instruction: Instruction, other: Instruction) -> bool:
+        """Whether two independent instructions of this op can be one, with a result per operand."""
+        return False

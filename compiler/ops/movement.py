@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,18 +12,35 @@ import numpy as np
 from compiler.hlo.attributes import Attribute, Form, Padding, Range, WindowDimension
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import MAX_ELEMENTS, Shape
-from compiler.hlo.types import Array
+from compiler.hlo.types import S32, S64, U64, Array
 from compiler.hlo.values import HostValue
+from compiler.loops.index import Index, Point, delinearise, linearise
+from compiler.loops.value import Value
 from compiler.ops.checks import check_axes, listed, only_axis
-from compiler.ops.lowering import Indexed, Routine
-from compiler.ops.structure import full_like, scalar
+from compiler.ops.lowering import (
+    Access,
+    Elements,
+    Indexed,
+    Movement,
+    Routine,
+    Workspace,
+    common_rows,
+)
+from compiler.ops.structure import (
+    broadcast,
+    broadcast_to,
+    full_like,
+    leading_in_place,
+    scalar,
+    uniform_value,
+)
 from compiler.ops.window import dilated, taps
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 
-class Reshape(Indexed):
+class Reshape(Movement):
     """The same elements, in row-major order, under other dimensions."""
 
     name = "reshape"
@@ -42,14 +60,39 @@ class Reshape(Indexed):
     ) -> Sequence[Instruction | None]:
         return [reshaped(cotangent, instruction.operands[0].shape.dims)]
 
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        offset = linearise(at, instruction.shape.dims)
+        return delinearise(offset, instruction.operands[0].shape.dims)
 
-class Transpose(Indexed):
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(rows=instruction.shape.size)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], dims = instruction.operands, instruction.shape.dims
+        if x.shape.dims == dims:
+            return x
+        if x.op is reshape:
+            return reshaped(x.operands[0], dims)
+        if x.op is broadcast and (along := _carried_over(x["dimensions"], x.shape.dims, dims)):
+            return broadcast_to(x.operands[0], dims, along)
+        if x.op is broadcast and not x["dimensions"]:
+            return broadcast_to(x.operands[0], dims)
+        return None
+
+
+def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int]:
+    """Where a reshape puts these dimensions; nothing unless it keeps each of them whole."""
+    places = {(math.prod(new[:d]), size): d for d, size in enumerate(new)}
+    keys = [(math.prod(old[:d]), old[d]) for d in axes]
+    return [places[key] for key in keys] if places.keys() >= set(keys) else []
+
+
+class Transpose(Movement):
     """The result's dimension i is the operand's `dimensions[i]`."""
 
     name = "transpose"
     attributes = {"dimensions": Attribute(Form.INTS, ())}
     arity = 1
-    is_view = True
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
         if sorted(dimensions) != list(range(operand.rank)):
@@ -64,14 +107,30 @@ class Transpose(Indexed):
     ) -> Sequence[Instruction | None]:
         return [transposed(cotangent, inverse_permutation(instruction["dimensions"]))]
 
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        return [at[d] for d in inverse_permutation(instruction["dimensions"])]
 
-class Slice(Indexed):
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        placed = inverse_permutation(instruction["dimensions"])
+        return Access(leading_in_place(instruction.shape.dims, placed))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], order = instruction.operands, instruction["dimensions"]
+        if x.op is transpose:
+            return transposed(x.operands[0], [x["dimensions"][d] for d in order])
+        if x.op is broadcast:
+            along = [order.index(d) for d in x["dimensions"]]
+            return broadcast_to(x.operands[0], instruction.shape.dims, along)
+        moving = [d for d in order if x.shape.dims[d] != 1]
+        return reshaped(x, instruction.shape.dims) if moving == sorted(moving) else None
+
+
+class Slice(Movement):
     """A strided box of the operand."""
 
     name = "slice"
     attributes = {"slice": Attribute(Form.RANGES, ())}
     arity = 1
-    is_view = True
 
     def infer(self, operand: Shape, *, slice: tuple[Range, ...]) -> Shape:
         if len(slice) != operand.rank:
@@ -97,14 +156,39 @@ class Slice(Indexed):
         ]
         return [padded(cotangent, 0, paddings)]
 
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        return [i * stride + start for i, (start, _, stride) in zip(at, instruction["slice"])]
 
-class Reverse(Indexed):
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(common_rows(instruction.shape.dims, instruction.operands[0].shape.dims))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], ranges = instruction.operands, instruction["slice"]
+        if x.shape == instruction.shape:
+            return x
+        if x.op is broadcast:
+            inner = slice_(x.operands[0], slice=tuple(ranges[d] for d in x["dimensions"]))
+            return broadcast_to(inner, instruction.shape.dims, x["dimensions"])
+        if x.op is slice_:
+            picks = (range(*a)[slice(*b)] for a, b in zip(x["slice"], ranges))
+            bounds = (Range(p[0], p[-1] + 1, p.step if len(p) > 1 else 1) for p in picks)
+            return slice_(x.operands[0], slice=tuple(bounds))
+        if x.op is concatenate:
+            [axis] = x["dimensions"]
+            start, limit, stride = ranges[axis]
+            for part, (low, high) in zip(x.operands, _spans(x)):
+                if low <= start and limit <= high:
+                    local = Range(start - low, limit - low, stride)
+                    return slice_(part, slice=(*ranges[:axis], local, *ranges[axis + 1 :]))
+        return None
+
+
+class Reverse(Movement):
     """Turns the given dimensions back to front."""
 
     name = "reverse"
     attributes = {"dimensions": Attribute(Form.INTS, ())}
     arity = 1
-    is_view = True
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
         check_axes(self, "dimensions", dimensions, operand)
@@ -118,11 +202,23 @@ class Reverse(Indexed):
     ) -> Sequence[Instruction | None]:
         return [reversed_along(cotangent, instruction["dimensions"])]
 
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        dims, turned = instruction.shape.dims, instruction["dimensions"]
+        return [dims[d] - 1 - i if d in turned else i for d, i in enumerate(at)]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(math.prod(instruction.shape.dims[: min(instruction["dimensions"])]))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x] = instruction.operands
+        return x if all(x.shape.dims[d] == 1 for d in instruction["dimensions"]) else None
+
 
 class Pad(Indexed):
     """Puts a scalar between the elements, then around them. Negative edges crop."""
 
     name = "pad"
+    has_edges = True
     attributes = {"padding": Attribute(Form.PADDING, ())}
     arity = 2
 
@@ -166,11 +262,30 @@ class Pad(Indexed):
         is_padding = padded(full_like(kept, 0), 1, padding)
         return [kept, summed(cotangent * is_padding, range(len(padding)))]
 
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        (x, filler), padding = instruction.operands, instruction["padding"]
+        split = [divmod(i - low, gap + 1) for i, (low, _, gap) in zip(at, padding)]
+        places, gaps = zip(*split)
+        inside, nearest = elements.within(places + gaps, x.shape.dims + (1,) * len(at))
+        return _either(inside, elements, (x, nearest[: len(at)]), (filler, ()))
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        untouched = itertools.takewhile(lambda amounts: not any(amounts), instruction["padding"])
+        rows = math.prod(instruction.shape.dims[: len(list(untouched))])
+        return Access(repeats=True) if operand else Access(rows)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, filler = instruction.operands
+        if not x.shape.size or (x.op is broadcast and x.operands[0] is filler):
+            return broadcast_to(filler, instruction.shape.dims)
+        return None if any(map(any, instruction["padding"])) else x
+
 
 class Concatenate(Indexed):
     """Joins the operands along one dimension."""
 
     name = "concatenate"
+    has_edges = True
     attributes = {"dimensions": Attribute(Form.INTS)}
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...]) -> Shape:
@@ -191,14 +306,39 @@ class Concatenate(Indexed):
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
         [axis] = instruction["dimensions"]
-        edges = itertools.accumulate((x.shape.dims[axis] for x in instruction.operands), initial=0)
-        return [sliced(cotangent, axis, start, limit) for start, limit in itertools.pairwise(edges)]
+        return [sliced(cotangent, axis, start, limit) for start, limit in _spans(instruction)]
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        [axis], result = instruction["dimensions"], None
+        for part, (low, high) in zip(instruction.operands, _spans(instruction)):
+            if at[axis].low < high and low <= at[axis].high:
+                inside, [nearest] = elements.within([at[axis] - low], [high - low])
+                value = elements.read(part, [*at[:axis], nearest, *at[axis + 1 :]])
+                result = value if result is None else inside.select(value, result)
+        assert result is not None
+        return result
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(math.prod(instruction.shape.dims[: instruction["dimensions"][0]]))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        parts = [x for x in instruction.operands if x.shape.size]
+        unchanged = 1 < len(parts) == len(instruction.operands)
+        return None if unchanged else concatenated(parts, instruction["dimensions"][0])
+
+
+def _spans(concatenation: Instruction) -> Iterable[tuple[int, int]]:
+    """Where each operand starts and ends."""
+    [axis] = concatenation["dimensions"]
+    sizes = (x.shape.dims[axis] for x in concatenation.operands)
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
 
 class Iota(Indexed):
     """Each element is its own index along `iota_dimension`."""
 
     name = "iota"
+    weight = 0
     attributes = {"iota_dimension": Attribute(Form.INT), "shape": Attribute(Form.RESULT_SHAPE)}
     arity = 0
 
@@ -212,11 +352,34 @@ class Iota(Indexed):
         spread = resized((1,) * shape.rank, axis, len(line))
         return np.broadcast_to(line.reshape(spread), shape.dims)
 
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        f, index = elements.f, at[instruction["iota_dimension"]]
+        type = S32 if instruction.shape.size <= S32.highest else S64
+        if stride := index.lane_stride():
+            steps = f.constants(type, range(0, stride * index.lanes, stride))
+            return (f.value(index.in_lane(0)).cast(type) + steps).cast(instruction.shape.type)
+        return f.value(index).cast(type).cast(instruction.shape.type)
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        from compiler.ops.elementwise import converted  # that family is built on this one
+
+        shape, axis = instruction.shape, instruction["iota_dimension"]
+        if shape.dims[axis] == 1:
+            return full_like(instruction, 0)
+        if shape.rank > 1:
+            return broadcast_to(
+                iota_along(shape.with_dims([shape.dims[axis]]), 0), shape.dims, [axis]
+            )
+        if shape.type.is_complex or shape.type.arithmetic is not shape.type:
+            return converted(iota_along(shape.with_type(S64), 0), shape.type)
+        return None
+
 
 class DynamicSlice(Indexed):
     """A box whose starts are scalar operands, each clamped so that the box fits."""
 
     name = "dynamic-slice"
+    weight = 0
     attributes = {"dynamic_slice_sizes": Attribute(Form.INTS, ())}
 
     def infer(self, *operands: Shape, dynamic_slice_sizes: tuple[int, ...]) -> Shape:
@@ -236,6 +399,21 @@ class DynamicSlice(Indexed):
         operand, *starts = instruction.operands
         placed = dynamic_update_slice(full_like(operand, 0), cotangent, *starts)
         return [placed, *[None] * len(starts)]
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        x, *starts = instruction.operands
+        corner = _corner(elements, x.shape.dims, instruction.shape, starts)
+        return elements.read(x, [i + start for i, start in zip(at, corner)])
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, *starts = instruction.operands
+        if x.op is broadcast and not x["dimensions"]:
+            return broadcast_to(x.operands[0], instruction.shape.dims)
+        if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
+            return None
+        return slice_(
+            x, slice=tuple(Range(s, s + n) for s, n in zip(corner, instruction.shape.dims))
+        )
 
 
 class DynamicUpdateSlice(Routine):
@@ -263,6 +441,79 @@ class DynamicUpdateSlice(Routine):
         outside = dynamic_update_slice(cotangent, full_like(update, 0), *starts)
         inside = dynamic_slice(cotangent, *starts, dynamic_slice_sizes=update.shape.dims)
         return [outside, inside, *[None] * len(starts)]
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, update, *starts = instruction.operands
+        if update.shape.size in (0, x.shape.size):
+            return update if update.shape.size else x
+        corner = _fixed_starts(x.shape.dims, update.shape, starts)
+        if corner is not None and 2 * update.shape.size >= x.shape.size:
+            return overlay(x, update, starts=tuple(corner))
+        return None
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        return {0: 0}
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return range(1, len(instruction.operands))
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        x, update, *starts = instruction.operands
+        corner, result = _corner(work, x.shape.dims, update.shape, starts), work.result()
+        for at in work.sweep(*update.shape.dims):
+            result[[i + start for i, start in zip(at, corner)]] = work.read(update, at)
+
+
+class Overlay(Indexed):
+    """An update of a large box at a fixed place, computed anew rather than in place."""
+
+    name = "overlay"
+    attributes = {"starts": Attribute(Form.INTS)}
+    has_edges = internal = True
+
+    def infer(self, operand: Shape, update: Shape, *, starts: tuple[int, ...]) -> Shape:
+        return operand
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, old: Array, update: Array
+    ) -> HostValue:
+        return dynamic_update_slice.evaluate(run, instruction, old, update, *instruction["starts"])
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(common_rows(instruction.shape.dims, instruction.operands[1].shape.dims))
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        old, update = instruction.operands
+        shifted = [i - start for i, start in zip(at, instruction["starts"])]
+        inside, nearest = elements.within(shifted, update.shape.dims)
+        return _either(inside, elements, (update, nearest), (old, at))
+
+
+def _either(choice: Value, elements: Elements, *places: tuple[Instruction, Point]) -> Value:
+    """The element at the first place or at the second, reading both only if it must."""
+    if choice.constant is not None:
+        return elements.read(*places[not choice.constant])
+    return choice.select(*(elements.read(*place) for place in places))
+
+
+def _fixed_starts(
+    dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> list[int] | None:
+    """The clamped starts of a box, if all are known when compiling."""
+    known = [0 if d == n else uniform_value(s) for s, d, n in zip(starts, dims, box.dims)]
+    return None if None in known else [s.start for s in _clamped_box(dims, box.dims, known)]
+
+
+def _corner(
+    elements: Elements, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> Point:
+    """The clamped starts of a box, at run time."""
+    corner = []
+    for start, size, extent in zip(starts, dims, box.dims):
+        value = elements.read(start, ())
+        wide = value.cast(S64).max(0) if value.type.is_signed else value.cast(U64)
+        corner.append(Index.of(wide.min(size - extent), 0, size - extent))
+    return corner
 
 
 def _check_box(
@@ -292,6 +543,7 @@ concatenate = Concatenate()
 iota = Iota()
 dynamic_slice = DynamicSlice()
 dynamic_update_slice = DynamicUpdateSlice()
+overlay = Overlay()
 
 
 def resized(dims: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:

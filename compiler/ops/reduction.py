@@ -30,8 +30,8 @@ from compiler.ops.elementwise import (
     multiply,
     select,
 )
-from compiler.ops.lowering import Routine
 from compiler.ops.movement import padded, sliced
+from compiler.ops.sliding import cumulative, scanned_axis, windows_over
 from compiler.ops.structure import (
     broadcast_to,
     computation_of,
@@ -39,6 +39,7 @@ from compiler.ops.structure import (
     parameter,
     scalar,
     tuple_,
+    uniform_value,
 )
 from compiler.ops.window import taps, transposed_window, windowed_dims
 
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 
-class Reduction(Routine):
+class Reduction(Op):
     """Takes n arrays of equal dimensions, then n initial scalars.
 
     `to_apply` takes n accumulated scalars, then n new ones, and returns n. Half floats are
@@ -84,6 +85,17 @@ class Reduction(Routine):
     ) -> list[Array]:
         """The reference results, in the accumulators' types."""
         raise NotImplementedError
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        function = instruction["to_apply"]
+        if not instruction.operands[0].shape.size and self is reduce:
+            initial = instruction.operands[len(instruction.operands) // 2 :]
+            results = [broadcast_to(x, s.dims) for x, s in zip(initial, instruction.shape.leaves())]
+            return tuple_(*results) if len(results) > 1 else results[0]
+        if (wide := widened(function)) is function:
+            return None
+        operands = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
+        return _retyped(instruction.remade(operands, to_apply=wide), instruction.shape)
 
     def no_gradient(self, instruction: Instruction, offered: str) -> UnimplementedError:
         return UnimplementedError(
@@ -209,6 +221,25 @@ class ReduceWindow(Reduction):
             transposed_window(n, w)._replace(reversed=False) for n, w in zip(x.shape.dims, window)
         ]
         return [instruction.remade([cotangent, zero], window=tuple(back)), None]
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        if (wide := super().expand(instruction)) is not None:
+            return wide
+        window, function = instruction["window"], instruction["to_apply"]
+        count = len(instruction.operands) // 2
+        arrays, initial = instruction.operands[:count], instruction.operands[count:]
+        scan = scanned_axis(arrays[0].shape.dims, window)
+        if scan and count == 1 and _is_neutral(initial[0], function):
+            return cumulative(*instruction.operands, **scan._asdict(), to_apply=function)
+        seen = [windows_over(x, value, window) for x, value in zip(arrays, initial)]
+        offsets = tuple(range(1, 2 * len(window), 2))
+        return reduce(*seen, *initial, dimensions=offsets, to_apply=function)
+
+
+def _is_neutral(initial: Instruction, function: Computation) -> bool:
+    """Whether combining with it changes nothing. Infinity is taken to be, as in logaddexp."""
+    op, value = combining_op(function), uniform_value(initial)
+    return bool(value == op.identity(initial.shape.type) if op else value in (np.inf, -np.inf))
 
 
 def _routed_to_extrema(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:

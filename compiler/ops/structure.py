@@ -13,12 +13,11 @@ from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import HostValue, Literal
-from compiler.ops.lowering import Elements, Indexed
+from compiler.ops.lowering import Access, Movement
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
     from compiler.loops.index import Point
-    from compiler.loops.value import Value
 
 
 class Parameter(Op):
@@ -47,6 +46,15 @@ class Constant(Op):
 
     def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
         return instruction["literal"].array
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        value: Literal = instruction["literal"]
+        if (
+            value.shape.size > 1
+            and value.data == value.data[: value.shape.type.bytes] * value.shape.size
+        ):
+            return broadcast_to(literal(value.array.flat[0]), value.shape.dims)
+        return None
 
 
 class Tuple(Op):
@@ -88,13 +96,12 @@ class GetTupleElement(Op):
         return member(operand, instruction["index"]) if operand.op is tuple_ else None
 
 
-class Broadcast(Indexed):
+class Broadcast(Movement):
     """Repeats the operand; its dimension i becomes the result's `dimensions[i]`."""
 
     name = "broadcast"
     attributes = {"dimensions": Attribute(Form.INTS, ()), "shape": Attribute(Form.RESULT_SHAPE)}
     arity = 1
-    is_view = True
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...], shape: Shape) -> Shape:
         if (
@@ -112,8 +119,27 @@ class Broadcast(Indexed):
         spread = [n if d in kept else 1 for d, n in enumerate(dims)]
         return np.broadcast_to(ordered.reshape(spread), dims)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
-        return elements.read(instruction.operands[0], [at[d] for d in instruction["dimensions"]])
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        return [at[d] for d in instruction["dimensions"]]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        rows = leading_in_place(instruction.shape.dims, instruction["dimensions"])
+        return Access(rows, repeats=True)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        from compiler.ops.movement import reshape, reshaped, transposed
+
+        [x], dims, along = instruction.operands, instruction.shape.dims, instruction["dimensions"]
+        if x.op is broadcast:
+            return broadcast_to(x.operands[0], dims, [along[d] for d in x["dimensions"]])
+        if x.shape.size == instruction.shape.size:
+            return reshaped(transposed(x, np.argsort(along).tolist()), dims)
+        # The operand keeps no dimension of size 1, so that equal broadcasts look alike.
+        if 1 in x.shape.dims:
+            lean = x.operands[0] if x.op is reshape else x
+            kept = [d for d in along if dims[d] != 1]
+            return broadcast_to(reshaped(lean, [dims[d] for d in kept]), dims, kept)
+        return None
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
@@ -131,6 +157,18 @@ constant = Constant()
 tuple_ = Tuple()
 get_tuple_element = GetTupleElement()
 broadcast = Broadcast()
+
+
+def leading_in_place(dims: Sequence[int], placed: Sequence[int]) -> int:
+    """`Access.rows` when the operand's dimensions become `placed` of a result with `dims`."""
+    rows = 1
+    for axis, origin in zip(
+        *([d for d in ds if dims[d] != 1] for ds in (range(len(dims)), placed))
+    ):
+        if axis != origin:
+            break
+        rows *= dims[axis]
+    return rows
 
 
 def literal(value: object) -> Instruction:
@@ -164,7 +202,7 @@ def full_like(x: Instruction, value: complex) -> Instruction:
 
 def uniform_value(x: Instruction) -> Any:
     """The Python number that fills `x`, if it is a repeated constant; else None."""
-    while x.op is broadcast:
+    while isinstance(x.op, Movement):
         x = x.operands[0]
     return x["literal"].array.item() if x.op is constant and x.shape.size == 1 else None
 

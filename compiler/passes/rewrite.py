@@ -2,56 +2,89 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, post_order
 
 Rule = Callable[[Instruction], Instruction | None]
+Callees = Callable[[Computation], Computation]
 
 
 def rewrite(computation: Computation, rule: Rule) -> Computation:
-    """Replaces each instruction by what the rule gives for it, if anything, and drops dead code.
+    """Replaces each instruction by what the rule gives for it, if anything.
 
     The rule sees an instruction after its operands and callees have been rewritten.
     """
+    return rewrite_with_users(computation, lambda instruction, _: rule(instruction))
+
+
+def rewrite_with_users(
+    computation: Computation,
+    rule: Callable[[Instruction, Sequence[Instruction]], Instruction | None],
+) -> Computation:
+    """Like `rewrite`, for a rule that also sees who used the instruction before any rewriting."""
+
+    def rewritten(each: Computation) -> Computation:
+        new: dict[Instruction, Instruction] = {}
+        body: dict[Instruction, None] = {}
+        for old in each.instructions:
+            current = rebuilt(old, [new[x] for x in old.operands])
+            new[old] = rule(current, each.users[old]) or current
+            for made in post_order([new[old]], body):
+                made.name, made.source = made.name or old.name, made.source or old.source
+                body[made] = None
+        parameters = [new[p] for p in each.parameters]
+        return Computation(each.name, parameters, new[each.root], body, each.header)
+
+    return bottom_up(computation, rewritten)
+
+
+def bottom_up(computation: Computation, transform: Callees) -> Computation:
+    """Transforms each computation once, after those that it calls."""
     done: dict[Computation, Computation] = {}
     for each in computation.walk():
-        done[each] = rewrite_one(each, rule, done.__getitem__)
+        done[each] = transform(substituted(each, {}, callee=done.__getitem__))
     return done[computation]
 
 
-def rewrite_one(
+def substituted(
     computation: Computation,
-    rule: Rule,
-    callee: Callable[[Computation], Computation] = lambda unchanged: unchanged,
+    replacements: Mapping[Instruction, Instruction],
+    parameters: Sequence[Instruction] | None = None,
+    callee: Callees = lambda unchanged: unchanged,
 ) -> Computation:
-    """Like `rewrite`, but leaves the callees to `callee`."""
-    new: dict[Instruction, Instruction] = {}
-    seen: set[Instruction] = set()
+    """The computation with some instructions or callees exchanged for others of their shape."""
+    new = dict(replacements)
     for old in computation.instructions:
-        current = rebuilt(old, [new[x] for x in old.operands], callee)
-        seen.add(current)
-        new[old] = rule(current) or current
-        seen.update(inherit_labels(new[old], old, seen))
-    effects = [new[i] for i in computation.instructions if i.has_effect]
-    parameters = [new[p] for p in computation.parameters]
-    root = new[computation.root]
-    return Computation(computation.name, parameters, root, effects, computation.header)
+        if old not in new:
+            new[old] = rebuilt(old, [new[x] for x in old.operands], with_callees(old, callee))
+    if all(old is instruction for old, instruction in new.items()) and parameters is None:
+        return computation
+    body = [new[old] for old in computation.instructions]
+    parameters = computation.parameters if parameters is None else parameters
+    return Computation(
+        computation.name, parameters, new[computation.root], body, computation.header
+    )
+
+
+def with_callees(instruction: Instruction, callee: Callees) -> Mapping[str, Any]:
+    """The instruction's attributes, with each computation among them exchanged."""
+    attributes = instruction.attributes
+    for key in instruction.op.computation_attributes:
+        old = attributes[key]
+        new = tuple(map(callee, old)) if isinstance(old, tuple) else old and callee(old)
+        attributes = attributes if new == old else {**attributes, key: new}
+    return attributes
 
 
 def rebuilt(
     instruction: Instruction,
     operands: Sequence[Instruction],
-    callee: Callable[[Computation], Computation] | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Instruction:
-    """The instruction with operands and callees of the same shapes as before; itself if alike."""
-    attributes: Mapping[str, Any] = instruction.attributes
-    if callee:
-        for key in instruction.op.computation_attributes:
-            old = attributes[key]
-            new = tuple(map(callee, old)) if isinstance(old, tuple) else old and callee(old)
-            attributes = attributes if new == old else {**attributes, key: new}
+    """Like `copied`, but the instruction itself if nothing changes."""
+    attributes = instruction.attributes if attributes is None else attributes
     if attributes is instruction.attributes and tuple(operands) == instruction.operands:
         return instruction
     return copied(instruction, operands, attributes)
@@ -60,21 +93,6 @@ def rebuilt(
 def copied(
     instruction: Instruction, operands: Sequence[Instruction], attributes: Mapping[str, Any]
 ) -> Instruction:
+    """The instruction with other operands and attributes that leave its shape as it is."""
     labels = instruction.name, instruction.source, instruction.annotations
     return Instruction(instruction.op, tuple(operands), attributes, instruction.shape, *labels)
-
-
-def inherit_labels(
-    new: Instruction, old: Instruction, existing: Container[Instruction]
-) -> set[Instruction]:
-    """Labels what a rule has just made like the instruction that it replaces, and returns it."""
-    made: set[Instruction] = set()
-    pending = [new]
-    while pending:
-        instruction = pending.pop()
-        if instruction not in existing and instruction not in made:
-            made.add(instruction)
-            instruction.name = instruction.name or old.name
-            instruction.source = instruction.source or old.source
-            pending += instruction.operands
-    return made

@@ -1,0 +1,196 @@
+"""Writes the function for one task:
+
+    void kernel(void **frame, i32 *slots, i64 begin, i64 end, void *scratch)
+
+Its n-th buffer is `frame[slots[n]]`, so tasks that differ only in their buffers share a function.
+It does trips `begin` up to `end`, and any division of the trips gives the same result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from compiler.codegen.axes import choose_axes
+from compiler.codegen.elements import Place, Reader
+from compiler.codegen.matmul import Matmul
+from compiler.codegen.nest import emit_nest
+from compiler.codegen.pieces import Share, split, trips_of, walk
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import S32, S64, U8, U64, ElementType
+from compiler.loops.function import Function
+from compiler.loops.index import Index, Point
+from compiler.loops.memory import Pointer, View
+from compiler.loops.module import Module
+from compiler.loops.value import POINTER
+from compiler.memory.buffers import aligned
+from compiler.memory.steps import Kernel
+from compiler.ops.lowered import matmul
+from compiler.ops.lowering import Routine
+from compiler.passes.blocking import PARALLEL_CYCLES
+from compiler.passes.tasks import Nest, Task, footprint
+
+SIGNATURE = (POINTER, POINTER, S64, S64, POINTER)
+RUNTIME_SLOT = 0
+BLOCK_BYTES = 96 << 10
+MAX_THREAD_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class Compiled:
+    function: Function
+    trips: int
+    is_parallel: bool
+    scratch_bytes: int
+
+
+def emit_kernel(module: Module, kernel: Kernel) -> Compiled:
+    with module.function("kernel", SIGNATURE) as f:
+        writer = _Writer(f, kernel)
+        writer.write()
+    is_parallel = writer.trips > 1 and writer.cycles >= PARALLEL_CYCLES
+    return Compiled(f, writer.trips, is_parallel, writer.scratch_bytes)
+
+
+class _Writer:
+    def __init__(self, f: Function, kernel: Kernel) -> None:
+        self.f, self.task, self.inlining = f, kernel.task, kernel.inlining
+        self.trips, self.cycles, self.scratch_bytes = 1, kernel.task.cycles, 0
+        frame, slots = map(Pointer, f.parameters, (POINTER, S32), (True, True))
+        self.runtime = Pointer(frame[RUNTIME_SLOT], U64)
+        self._places = {
+            leaf: Place(Pointer(frame[slots[number]], leaf.shape.type))
+            for number, leaf in enumerate(kernel.buffers)
+        }
+        self._written: set[Instruction] = set()
+
+    def write(self) -> None:
+        nest = self.task.nests[0]
+        self._written = set(nest.members)
+        if len(self.task.nests) > 1:
+            self._in_blocks()
+        elif nest.is_generic:
+            self._generic(nest, Index(), Index(), nest.size)
+        elif nest.leader.op is matmul:
+            product = Matmul(self.f, nest.leader, self.place, self.scratch)
+            with self.f.loop(*self.share(product.trips)) as trip:
+                product.emit_trip(trip)
+        else:
+            assert isinstance(nest.leader.op, Routine), f"{nest.leader} has no lowering"
+            nest.leader.op.emit(nest.leader, _Workspace(self, nest.leader))
+
+    def share(self, trips: int) -> Share:
+        """Declares how many trips there are, and gives the running thread's."""
+        self.trips = trips
+        if trips == 1 or self.cycles < PARALLEL_CYCLES:
+            return Share(Index(), Index(trips))
+        begin, end = self.f.parameters[2:4]
+        return Share(Index.of(begin, 0, trips - 1), Index.of(end, 1, trips))
+
+    def scratch(self, type: ElementType, count: int) -> Pointer:
+        start = Pointer(self.f.parameters[4], U8) + self.scratch_bytes
+        self.scratch_bytes += aligned(count * type.bytes)
+        return start.cast(type)
+
+    def results(self, instruction: Instruction) -> Sequence[Place | None]:
+        return [self._places.get(leaf) for leaf in self.inlining.leaves(instruction)]
+
+    def memory(self, instruction: Instruction) -> Place | None:
+        """None for what is computed where it is read, or is passed on in a register."""
+        if self.inlining.is_inlined(instruction):
+            return None
+        return self.place(instruction) if self.results(instruction)[0] else None
+
+    def place(self, instruction: Instruction) -> Place:
+        """Whatever the present nest does not write is frozen while it runs."""
+        place = self._places[self.inlining.leaves(instruction)[0]]
+        frozen = instruction not in self._written
+        return Place(Pointer(place.pointer.address, place.pointer.type, frozen), place.origin)
+
+    def _generic(self, nest: Nest, start: Index, any_start: Index, size: int) -> None:
+        axes = choose_axes(self.f.target, self.memory, nest, any_start, size)
+        share = None
+        if len(self.task.nests) == 1 and axes and not axes[0].is_reduced:
+            share = self.share(trips_of(axes[0].pieces))
+        emit_nest(self.f, self.memory, self.results, nest, axes, start, share)
+
+    def _in_blocks(self) -> None:
+        task, rows = self.task, self.task.rows
+        height = _block_rows(task)
+        local = {x: self.scratch(x.shape.type, x.shape.size // rows * height) for x in task.locals}
+        blocks, shared_scratch, most = split(0, rows, height), self.scratch_bytes, 0
+        for first, count in walk(self.f, blocks, self.share(trips_of(blocks))):
+            for leaf, pointer in local.items():
+                self._places[leaf] = Place(pointer, first * (leaf.shape.size // rows))
+            any_first = (
+                Index.symbol(-1, (first.high - first.low) // height + 1) * height + first.low
+            )
+            for nest in task.nests:
+                self._written, self.scratch_bytes, row = (
+                    set(nest.members),
+                    shared_scratch,
+                    nest.size // rows,
+                )
+                with self.f.region():
+                    if nest.is_generic:
+                        self._generic(nest, first * row, any_first * row, count * row)
+                    else:
+                        product = Matmul(self.f, nest.leader, self.place, self.scratch)
+                        product.emit_block(first * row, count * row)
+                most = max(most, self.scratch_bytes)
+        self.scratch_bytes = most
+
+
+def _block_rows(task: Task) -> int:
+    """Few enough rows to stay in cache and occupy threads; a divisor of all of them if one is near."""
+    for_cache = footprint(task.nests, task.rows) / BLOCK_BYTES
+    for_threads = min(MAX_THREAD_BLOCKS, 2 * task.cycles // PARALLEL_CYCLES)
+    wanted = min(max(for_cache, for_threads, 1), task.max_blocks)
+
+    def misfit(blocks: int) -> float:
+        sizes = [(nest.size // blocks, stride) for nest in task.nests for stride in nest.strides]
+        straddles = any(max(pair) % min(pair) for pair in sizes)
+        return abs(math.log2(blocks / wanted)) + straddles + (blocks % 2 and blocks < 8) / 2
+
+    near = range(math.ceil(wanted / 4), min(int(4 * wanted), task.max_blocks) + 1)
+    divisors = [blocks for blocks in near if task.rows % blocks == 0]
+    return task.rows // min(divisors, key=misfit) if divisors else math.ceil(task.rows / wanted)
+
+
+class _Workspace(Reader):
+    """The `lowering.Workspace` of a routine."""
+
+    def __init__(self, writer: _Writer, instruction: Instruction) -> None:
+        super().__init__(writer.f, writer.memory)
+        self.runtime = writer.runtime
+        self._writer, self._instruction = writer, instruction
+
+    def operand(self, number: int) -> View:
+        x = self._instruction.operands[number]
+        return View.row_major(self._writer.place(x).pointer, x.shape.dims)
+
+    def result(self, number: int = 0) -> View:
+        place = self._writer.results(self._instruction)[number]
+        assert place is not None
+        return View.row_major(place.pointer, [*self._instruction.shape.leaves()][number].dims)
+
+    def scratch(self, type: ElementType, *dims: int) -> View:
+        return View.row_major(self._writer.scratch(type, math.prod(dims)), dims)
+
+    @contextmanager
+    def parallel(self, count: int, work: int) -> Iterator[Index]:
+        self._writer.cycles = count * work
+        with self.f.loop(*self._writer.share(count)) as trip:
+            yield trip
+
+    def sweep(self, *dims: int) -> Iterator[Point]:
+        if not dims:
+            yield ()
+            return
+        lanes = self.f.target.lanes(next(self._instruction.shape.leaves()).type)
+        width = 1 if len(dims) > 1 else lanes
+        for first, count in walk(self.f, split(0, dims[0], width)):
+            for rest in self.sweep(*dims[1:]):
+                yield (first + Index.lane(count), *rest)

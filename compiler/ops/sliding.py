@@ -1,0 +1,140 @@
+"""What windowed ops expand to: a view of every window, and a running reduction."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form, WindowDimension
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue
+from compiler.loops.index import Index, Point, delinearise, linearise
+from compiler.loops.value import Value
+from compiler.ops.lowering import Access, Movement, Routine, Workspace
+from compiler.ops.movement import padded
+from compiler.ops.window import window_count
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class Windows(Movement):
+    """Splits each dimension in two: the place of an unpadded window, and the offset within it."""
+
+    name = "windows"
+    attributes = {"window": Attribute(Form.WINDOW)}
+    internal = True
+
+    def infer(self, operand: Shape, *, window: tuple[WindowDimension, ...]) -> Shape:
+        pairs = ((window_count(size, w), w.size) for size, w in zip(operand.dims, window))
+        return operand.with_dims(itertools.chain(*pairs))
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        at: Any = np.indices(instruction.shape.dims, sparse=True)
+        return operand[tuple(self.source(instruction, at))]
+
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        parts = zip(at[::2], at[1::2], instruction["window"])
+        return [place * w.stride + offset * w.window_dilation for place, offset, w in parts]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        window, dims = instruction["window"], instruction.operands[0].shape.dims
+        untouched = itertools.takewhile(lambda w: w.size == w.stride == 1, window)
+        overlap = instruction.shape.size > math.prod(dims)
+        return Access(math.prod(dims[: len(list(untouched))]), repeats=overlap)
+
+
+class Cumulative(Routine):
+    """Each element combines all those up to it along one axis. The initial value is neutral."""
+
+    name = "cumulative"
+    attributes = {
+        "axis": Attribute(Form.INT),
+        "backwards": Attribute(Form.BOOL),
+        "to_apply": Attribute(Form.COMPUTATION),
+    }
+    internal = True
+
+    def infer(self, operand: Shape, initial: Shape, **attributes: Any) -> Shape:
+        return operand
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, operand: Array, total: Array
+    ) -> HostValue:
+        result = operand.copy()
+        rows = np.moveaxis(result, instruction["axis"], 0)
+        for n in range(len(rows))[:: -1 if instruction["backwards"] else 1]:
+            rows[n] = total = run.apply(instruction["to_apply"], total, rows[n, ...])
+        return result
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return (0, 1)
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        (x, initial), axis, dims = instruction.operands, instruction["axis"], instruction.shape.dims
+        outer, length, inner = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
+        function, neutral = instruction["to_apply"], work.read(initial, ())
+        result = work.result().reshaped(outer, length, inner)
+
+        def place(row: Index, step: Index, column: Index) -> tuple[Point, Value]:
+            at = [row, length - 1 - step if instruction["backwards"] else step, column]
+            return at, work.read(x, delinearise(linearise(at, result.dims), dims))
+
+        with work.parallel(outer, length * inner) as row:
+            if inner == 1:
+                total = work.f.variable(neutral)
+                for [step] in work.sweep(length):
+                    at, value = place(row, step, Index())
+                    prefixes = _prefixes(work, function, value.splat(step.lanes), neutral)
+                    result[at] = work.apply(function, total.get(), prefixes)[0]
+                    total.set(work.apply(function, total.get(), prefixes.lane(step.lanes - 1))[0])
+                return
+            totals = work.scratch(x.shape.type, inner)
+            for [column] in work.sweep(inner):
+                totals[column] = neutral
+            for step, column in work.sweep(length, inner):
+                at, value = place(row, step, column)
+                totals[column] = result[at] = work.apply(function, totals[column], value)[0]
+
+
+def _prefixes(work: Workspace, function: Computation, vector: Value, neutral: Value) -> Value:
+    """The running reduction across the lanes of one vector, by doubling."""
+    lanes = vector.lanes
+    for reach in (1 << n for n in range((lanes - 1).bit_length())):
+        picks = [n - reach if n >= reach else lanes + n for n in range(lanes)]
+        [vector] = work.apply(function, vector.shuffle(picks, neutral.splat(lanes)), vector)
+    return vector
+
+
+windows = Windows()
+cumulative = Cumulative()
+
+
+def windows_over(
+    x: Instruction, filler: Instruction, window: Sequence[WindowDimension]
+) -> Instruction:
+    """Every window of `x`, with `filler` for padding and holes."""
+    spread = padded(x, filler, [(w.low, w.high, w.base_dilation - 1) for w in window])
+    plain = (w._replace(low=0, high=0, base_dilation=1, reversed=False) for w in window)
+    return windows(spread, window=tuple(plain))
+
+
+class Scan(NamedTuple):
+    axis: int
+    backwards: bool
+
+
+def scanned_axis(dims: Sequence[int], window: Sequence[WindowDimension]) -> Scan | None:
+    """Whether a window is how `cumsum` is spelled: as wide as one axis, and padded on one side."""
+    match [axis for axis, w in enumerate(window) if w != WindowDimension(1)]:
+        case [axis] if window[axis] == WindowDimension(dims[axis], low=dims[axis] - 1):
+            return Scan(axis, backwards=False)
+        case [axis] if window[axis] == WindowDimension(dims[axis], high=dims[axis] - 1):
+            return Scan(axis, backwards=True)
+    return None

@@ -1,0 +1,35 @@
+"""What fits the caches: the sizes by which dots are tiled and kernels are cut into blocks."""
+
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import ElementType
+from compiler.loops.index import Index
+from compiler.loops.target import L1_BYTES, L2_BYTES, Target
+from compiler.ops.lowered import separable_chain, traced_offset
+
+PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
+MIN_MATMUL_ROWS = 24  # in a block, so that the right operand is reused enough
+CACHE_WAY_BYTES = 4096  # addresses this far apart compete for the same lines
+
+
+def tile_columns(type: ElementType, target: Target) -> int:
+    return target.tile_vectors * target.lanes(type)
+
+
+def stays_in_cache(rhs: Instruction) -> bool:
+    """Whether a matmul can sweep its right operand once for each block of rows."""
+    return rhs.shape.nbytes // rhs.shape.dims[0] <= L2_BYTES
+
+
+def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:
+    """The distance between the rows of a panel, if tiles may as well read it where it lies."""
+    batch, k, n = rhs.shape.dims
+    width, depth = min(n, tile_columns(rhs.shape.type, target)), Index.symbol(1, k)
+    column = Index.symbol(2, -(-n // width)) * width + Index.lane(width)
+    offset = traced_offset(separable_chain(rhs), [Index.symbol(0, batch), depth, column])
+    stride = offset.terms.get(next(iter(depth.terms)), 0)
+    if offset.lane_stride() != 1 or 1 in (offset - depth * stride).symbols():
+        return None
+    step = abs(stride) * rhs.shape.type.bytes
+    is_dense = step <= 256 or step * k <= L1_BYTES // 2
+    is_spread = step % (CACHE_WAY_BYTES // 16) != 0 and stays_in_cache(rhs)
+    return stride if is_dense or is_spread or rows <= 2 * target.tile_rows else None

@@ -1,0 +1,159 @@
+"""Turns each dot into a matmul, or into a sum of products where a register tile would be wasted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.types import PRED
+from compiler.loops.target import Target
+from compiler.ops.dot import DotAxes, dot, dot_axes
+from compiler.ops.elementwise import add, complex_, converted, imag, or_, real
+from compiler.ops.lowered import matmul, product, separable_chain, stored
+from compiler.ops.lowering import Movement
+from compiler.ops.movement import inverse_permutation, moved, reshaped, transpose, transposed
+from compiler.ops.reduction import reduced, summed
+from compiler.ops.structure import broadcast_to, full_like
+from compiler.passes.blocking import panel_stride, stays_in_cache, tile_columns
+from compiler.passes.rewrite import rewrite_with_users
+
+MIN_TILE_SIDE = 3  # rows or columns
+MIN_TILE_DEPTH = 5
+MIN_TILE_PRODUCTS = 1024
+LONG_DEPTH = 8192  # from here a sum is cut into parts, for accuracy and for threads
+MIN_PART_DEPTH = 512
+MAX_PARTS = 16
+
+
+def lower_dots(computation: Computation, target: Target) -> Computation:
+    def rule(instruction: Instruction, users: Sequence[Instruction]) -> Instruction | None:
+        if instruction.op is not dot:
+            return None
+        # A dot that is only transposed is computed in that order, and the transposes cancel.
+        is_turned = len(users) == 1 and users[0].op is transpose
+        order = users[0]["dimensions"] if is_turned else tuple(range(instruction.shape.rank))
+        return _Contraction(*dot_axes(instruction), order, target).of(instruction)
+
+    return rewrite_with_users(computation, rule)
+
+
+@dataclass(frozen=True)
+class _Contraction:
+    left: DotAxes
+    right: DotAxes
+    order: tuple[int, ...]  # in which the result's dimensions are wanted
+    target: Target
+
+    def of(self, instruction: Instruction) -> Instruction:
+        if not instruction.operands[0].shape.size:
+            return full_like(instruction, 0)
+        type = instruction.shape.type
+        widen = functools.partial(converted, type=type.arithmetic)
+        a, b = (
+            x if x.shape.type is type.arithmetic else _beneath_views(x, widen)
+            for x in instruction.operands
+        )
+        if not type.is_complex:
+            return converted(self._real(a, b, instruction.shape.dims), type)
+        (ar, ai), (br, bi) = ((_beneath_views(x, real), _beneath_views(x, imag)) for x in (a, b))
+        rr, ii, ri, ir = (
+            self._real(x, y, instruction.shape.dims)
+            for x, y in ((ar, br), (ai, bi), (ar, bi), (ai, br))
+        )
+        return complex_(rr - ii, ri + ir)
+
+    def _real(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
+        _, m, k = _sizes(a, self.left)
+        n = _sizes(b, self.right)[1]
+        if (
+            a.shape.type is PRED
+            or min(m, n) < MIN_TILE_SIDE
+            or k < MIN_TILE_DEPTH
+            or m * n * k < MIN_TILE_PRODUCTS
+        ):
+            return self._sum_of_products(a, b, dims)
+        batch, middle = len(self.left.batch), len(self.left.batch) + len(self.left.free)
+        last = [d for d in self.order if dims[d] > 1][-1]
+        if not batch <= last < middle or m < self.target.lanes(a.shape.type) <= n:
+            return reshaped(self._tiled(_matrices(a, self.left), _matrices(b, self.right)), dims)
+        swap = [*range(batch), *range(middle, len(dims)), *range(batch, middle)]
+        swapped = self._tiled(_matrices(b, self.right), _matrices(a, self.left))
+        return transposed(reshaped(swapped, [dims[d] for d in swap]), inverse_permutation(swap))
+
+    def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
+        """The summed dimensions go before the last kept one, which vectors are likely to follow."""
+        depth = [a.shape.dims[d] for d in self.left.contracting]
+        kept, sums = list(self.order), list(range(len(dims), len(dims) + len(depth)))
+        split = len(kept) - (sum(size > 1 for size in dims) > 1)
+        nest = [*kept[:split], *sums, *kept[split:]]
+        sizes = [[*dims, *depth][d] for d in nest]
+        factors, first_free = [], len(self.left.batch)
+        for x, axes in (a, self.left), (b, self.right):
+            roles = [
+                *range(len(axes.batch)),
+                *range(first_free, first_free + len(axes.free)),
+                *sums,
+            ]
+            role_of = dict(zip(axes.batch + axes.free + axes.contracting, roles))
+            along = [nest.index(role_of[d]) for d in range(x.shape.rank)]
+            factors.append(broadcast_to(x, sizes, along))
+            first_free += len(axes.free)
+        summed_axes = [nest.index(d) for d in sums]
+        if a.shape.type is PRED:
+            total = reduced(factors[0] & factors[1], or_, summed_axes)
+        else:
+            total = reduced(product(*factors), add, summed_axes)
+        return transposed(total, inverse_permutation(self.order))
+
+    def _tiled(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:
+        """The product of [batch, m, k] and [batch, n, k]."""
+        (batch, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
+        if batch == 1 and k >= LONG_DEPTH and 8 * m * n <= k * max(m, n):
+            if parts := _in_parts(lhs, rhs_turned):
+                return summed(self._tiled(*parts), [0])
+        rhs = transposed(rhs_turned, (0, 2, 1))
+        if batch == 1 and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
+            rhs = _packed(rhs, tile_columns(rhs.shape.type, self.target))
+        return matmul(lhs, rhs)
+
+
+def _sizes(x: Instruction, axes: DotAxes) -> list[int]:
+    return [math.prod(x.shape.dims[d] for d in part) for part in axes]
+
+
+def _matrices(x: Instruction, axes: DotAxes) -> Instruction:
+    """An operand as [batch, free, contracting]."""
+    return reshaped(transposed(x, axes.batch + axes.free + axes.contracting), _sizes(x, axes))
+
+
+def _beneath_views(x: Instruction, change: Callable[[Instruction], Instruction]) -> Instruction:
+    """Changes the element type under any movements that repeat or reorder, as those cost nothing."""
+    if not isinstance(x.op, Movement) or x.operands[0].shape.size > x.shape.size:
+        return change(x)
+    return x.remade([_beneath_views(x.operands[0], change)])
+
+
+def _in_parts(*factors: Instruction) -> list[Instruction] | None:
+    """[1, free, k] as [parts, free, k / parts], if both can still be read in place."""
+    k = factors[0].shape.dims[2]
+    for parts in range(min(MAX_PARTS, k // MIN_PART_DEPTH), 1, -1):
+        if k % parts == 0:
+            cut = [moved(reshaped(x, (x.shape.dims[1], parts, k // parts)), 1, 0) for x in factors]
+            if all(separable_chain(a)[-1] is separable_chain(b)[-1] for a, b in zip(cut, factors)):
+                return cut
+    return None
+
+
+def _packed(rhs: Instruction, columns: int) -> Instruction:
+    """The same matrix, read from a copy in which each panel is contiguous.
+
+    As an instruction of its own, the copy is shared between dots and moves out of loops.
+    """
+    _, k, n = rhs.shape.dims
+    if n % columns:
+        return stored(rhs)
+    panels = stored(transposed(reshaped(rhs, (k, n // columns, columns)), (1, 0, 2)))
+    return reshaped(transposed(panels, (1, 0, 2)), rhs.shape.dims)

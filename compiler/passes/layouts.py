@@ -1,0 +1,35 @@
+"""Makes the layouts of arguments and results explicit, as transposes of row-major buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.ops.control import call
+from compiler.ops.movement import inverse_permutation, transposed
+from compiler.ops.structure import members, parameter, tuple_
+
+
+def apply_layouts(
+    computation: Computation, parameters: Sequence[Shape], result: Shape
+) -> Computation:
+    """A computation on the buffers that hold values of these laid-out shapes."""
+    if all(leaf.layout is None for shape in (*parameters, result) for leaf in shape.leaves()):
+        return computation
+    buffers = [parameter(number=n, shape=s.map_leaves(_physical)) for n, s in enumerate(parameters)]
+    values = [_turned(x, shape, inverse_permutation) for x, shape in zip(buffers, parameters)]
+    root = _turned(call(*values, to_apply=computation), result, tuple)
+    return Computation(computation.name, buffers, root, header=computation.header)
+
+
+def _physical(shape: Shape) -> Shape:
+    return shape.with_dims(shape.dims[axis] for axis in shape.major_to_minor)
+
+
+def _turned(
+    x: Instruction, shape: Shape, direction: Callable[[Sequence[int]], Sequence[int]]
+) -> Instruction:
+    if shape.is_tuple:
+        return tuple_(*(_turned(m, s, direction) for m, s in zip(members(x), shape.elements)))
+    return x if shape.is_token else transposed(x, direction(shape.major_to_minor))

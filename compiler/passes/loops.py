@@ -1,0 +1,216 @@
+"""Rules for `while`: a flat state, short loops unrolled, and invariants moved out of the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.ops.control import after_all, call, while_
+from compiler.ops.elementwise import add, compare
+from compiler.ops.lowered import stored
+from compiler.ops.lowering import Indexed, Movement, Pointwise
+from compiler.ops.structure import (
+    broadcast,
+    computation_of,
+    constant,
+    full_like,
+    get_tuple_element,
+    member,
+    members,
+    parameter,
+    tuple_,
+    uniform_value,
+)
+from compiler.passes.rewrite import substituted
+
+MAX_UNROLLED_TRIPS = 16
+MAX_UNROLLED_INSTRUCTIONS = 1000
+SMALL_ELEMENTS = 16
+
+State = Sequence[Instruction]
+
+
+def simplify_loop(loop: Instruction) -> Instruction | None:
+    """Leaves a tuple of arrays as the state, with no constant or unread invariant in it."""
+    if loop.op is not while_:
+        return None
+    return _flattened(loop) or _unrolled(loop) or _without_idle_members(loop)
+
+
+def _loop(
+    old: Instruction,
+    initial: State,
+    to_old: Callable[[State], Instruction],
+    advance: Callable[[State], State],
+) -> State:
+    """The final state of a loop that tests the old one's condition."""
+    shape = Shape.tuple_of(*(x.shape for x in initial))
+    condition, body = old["condition"], old["body"]
+    test = computation_of(
+        condition.name, lambda state: call(to_old(members(state)), to_apply=condition), shape
+    )
+    step = computation_of(body.name, lambda state: tuple_(*advance(members(state))), shape)
+    return members(while_(tuple_(*initial), condition=test, body=step))
+
+
+def _arrays(x: Instruction) -> list[Instruction]:
+    if x.shape.is_tuple:
+        return [array for part in members(x) for array in _arrays(part)]
+    return [] if x.shape.is_token else [x]
+
+
+def _nested(shape: Shape, arrays: Iterator[Instruction]) -> Instruction:
+    if shape.is_tuple:
+        return tuple_(*(_nested(element, arrays) for element in shape.elements))
+    return after_all() if shape.is_token else next(arrays)
+
+
+def _flattened(loop: Instruction) -> Instruction | None:
+    shape, [initial], body = loop.shape, loop.operands, loop["body"]
+    is_flat = shape.is_tuple and all(element.is_array for element in shape.elements)
+    if is_flat and initial.op is tuple_ and body.root.op is tuple_:
+        return None
+
+    def to_old(state: State) -> Instruction:
+        return _nested(shape, iter(state))
+
+    def advance(state: State) -> State:
+        return _arrays(call(to_old(state), to_apply=body))
+
+    return to_old(_loop(loop, _arrays(initial), to_old, advance))
+
+
+def _member_number(x: Instruction, computation: Computation) -> int | None:
+    """Which member of a loop's state `x` is, if it is one."""
+    is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
+    return x["index"] if is_member else None
+
+
+def trip_count(loop: Instruction) -> int | None:
+    """For a loop that counts up by one from a constant to a constant."""
+    condition, body = loop["condition"], loop["body"]
+    test = condition.root
+    if condition.has_effect or test.op is not compare or test["direction"] != "LT":
+        return None
+    number = _member_number(test.operands[0], condition)
+    if number is None or not test.operands[0].shape.type.is_integer:
+        return None
+    step = body.root.operands[number]
+    if step.op is not add or _member_number(step.operands[0], body) != number:
+        return None
+    start, limit = uniform_value(member(loop.operands[0], number)), uniform_value(test.operands[1])
+    if start is None or limit is None or uniform_value(step.operands[1]) != 1:
+        return None
+    return max(0, int(limit - start))
+
+
+def _unrolled(loop: Instruction) -> Instruction | None:
+    """Unrolls a loop whose trips would then fuse into one pass over memory."""
+    trips, body = trip_count(loop), loop["body"].instructions
+    if trips is None or trips > MAX_UNROLLED_TRIPS:
+        return None
+    fits = trips * len(body) <= MAX_UNROLLED_INSTRUCTIONS
+    if trips > 1 and not (fits and all(map(_fuses_across_trips, body))):
+        return None
+    [state] = loop.operands
+    for _ in range(trips):
+        state = call(state, to_apply=loop["body"])
+    return state
+
+
+def _fuses_across_trips(x: Instruction) -> bool:
+    if isinstance(x.op, Pointwise) or x.op in (parameter, constant, tuple_, get_tuple_element):
+        return True
+    return isinstance(x.op, Indexed) and (x.op is broadcast or x.shape.size <= SMALL_ELEMENTS)
+
+
+def invariants(loop: Instruction) -> set[int]:
+    """The members of a flat state that no trip changes."""
+    body = loop["body"]
+    return {n for n, x in enumerate(body.root.operands) if _member_number(x, body) == n}
+
+
+def _read_members(computation: Computation) -> set[int]:
+    """The members of the state that something besides the next state reads."""
+    [state], root, users = computation.parameters, computation.root, computation.users
+    if any(user.op is not get_tuple_element for user in users[state]):
+        return set(range(len(state.shape.elements)))
+    passed_on = root.operands if root.op is tuple_ else ()
+    moved = {x for n, x in enumerate(passed_on) if _member_number(x, computation) != n}
+    return {x["index"] for x in users[state] if x in moved or not passed_on or users[x] != [root]}
+
+
+def _without_idle_members(loop: Instruction) -> Instruction | None:
+    """Takes out invariants that are constants, which are remade inside, or that nothing reads."""
+    initial, body = loop.operands[0].operands, loop["body"]
+    read = _read_members(body) | _read_members(loop["condition"])
+    idle = {n for n in invariants(loop) if n not in read or _is_constant(initial[n])}
+    if not idle:
+        return None
+    kept = [n for n in range(len(initial)) if n not in idle]
+
+    def widened(state: State, filler: Callable[[Instruction], Instruction]) -> Instruction:
+        changing = dict(zip(kept, state))
+        return tuple_(*(changing.get(n) or filler(x) for n, x in enumerate(initial)))
+
+    def to_old(state: State) -> Instruction:
+        return widened(state, lambda x: x if _is_constant(x) else full_like(x, 0))
+
+    def advance(state: State) -> State:
+        after = call(to_old(state), to_apply=body)
+        return [member(after, n) for n in kept]
+
+    return widened(_loop(loop, [initial[n] for n in kept], to_old, advance), lambda x: x)
+
+
+def _is_constant(x: Instruction) -> bool:
+    return (x.operands[0] if x.op is broadcast else x).op is constant
+
+
+def hoist_invariants(loop: Instruction) -> Instruction | None:
+    """Computes before a loop what is the same on every trip, and passes it in with the state."""
+    if loop.op is not while_ or not (hoisted := _worth_hoisting(loop)):
+        return None
+    body, [initial] = loop["body"], loop.operands
+    before = Computation("invariants", body.parameters, tuple_(*hoisted))
+    given = [parameter(number=1 + n, shape=x.shape) for n, x in enumerate(hoisted)]
+    rest = substituted(body, dict(zip(hoisted, given)), [*body.parameters, *given])
+    count = len(initial.operands)
+
+    def to_old(state: State) -> Instruction:
+        return tuple_(*state[:count])
+
+    def advance(state: State) -> State:
+        return [*members(call(to_old(state), *state[count:], to_apply=rest)), *state[count:]]
+
+    extended = [*initial.operands, *members(call(initial, to_apply=before))]
+    return to_old(_loop(loop, extended, to_old, advance))
+
+
+def _worth_hoisting(loop: Instruction) -> list[Instruction]:
+    """The last invariant values that take work. Views of them, and larger values, stay inside."""
+    body, members_kept = loop["body"], invariants(loop)
+    # Each invariant value, with the size of the largest array in memory that it is made from.
+    origin_size: dict[Instruction, int] = {}
+    for x in body.instructions:
+        if x.op is constant or _member_number(x, body) in members_kept:
+            origin_size[x] = x.shape.size
+        elif x.op not in (parameter, while_, tuple_) and not x.has_effect:
+            if all(operand in origin_size for operand in x.operands):
+                size = max((origin_size[operand] for operand in x.operands), default=0)
+                is_cheap = isinstance(x.op, Pointwise | Indexed) and x.op is not stored
+                origin_size[x] = size if is_cheap else max(size, x.shape.size)
+
+    hoisted: dict[Instruction, None] = {}
+    pending = [x for x in origin_size if any(u not in origin_size for u in body.users[x])]
+    seen = set(pending)
+    for x in pending:
+        if not x.operands or x.operands[0] is body.parameters[0]:
+            continue
+        if isinstance(x.op, Movement) or x.shape.size > max(origin_size[x], SMALL_ELEMENTS):
+            pending += [operand for operand in dict.fromkeys(x.operands) if operand not in seen]
+            seen.update(x.operands)
+        elif x.shape.is_array:
+            hoisted[x] = None
+    return list(hoisted)
