@@ -56,10 +56,9 @@ class DeviceAccess(Protocol):
 class SharedAccess:
     def __init__(self, memory: DeviceMemory) -> None:
         self.memory = memory
-        self._heap = memory.array(0, Shape(U8, (memory.heap_bytes,)))
 
     def read(self, offset: int, size: int) -> Array:
-        return self._heap[offset : offset + size]
+        return self.memory.array(offset, Shape(U8, (size,)))
 
     def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]:
         return contextlib.nullcontext(self.read(offset, size))
