@@ -72,6 +72,8 @@ class BoundProgram:
             spare_counters=tables.words([0] * 2 * len(program.steps)),
             results=tables.words(result_offsets),
             result_count=len(result_offsets),
+            result_bytes=program.result.nbytes,
+            arena_bytes=arena_bytes,
             result_offsets=tables.words(result_offsets),
         )
         self.address = ctypes.addressof(self._record)

@@ -85,6 +85,7 @@ class Device:
                 self.memory.trim_queues()
 
     def _release_arena_from(self, offset: int) -> None:
+        self._record.enlarged_arena_bytes = 0
         self.memory.window.release(offset, self.memory.window.nbytes - offset)
 
     def connect(

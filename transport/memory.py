@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -14,9 +15,11 @@ from compiler.errors import InvalidArgumentError, ReplicaLostError, ResourceExha
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
 from transport.native import records
-from transport.native.records import HEAP_OFFSET, Control, Whereabouts
+from transport.native.library import native
+from transport.native.pages import MIN_ENLARGED_BYTES, enlarge_pages
+from transport.native.records import HEAP_OFFSET, MAX_DESCRIPTION_BYTES, Control, Whereabouts
 from transport.queues import Queue
-from transport.segments import Segment
+from transport.segments import HUGE_PAGE_BYTES, Segment
 from transport.status import Activity, Code, Status
 
 DEFAULT_QUEUE_BYTES = 16 << 20
@@ -24,7 +27,6 @@ MAX_CHANNELS = 4096
 
 _WINDOW_SPACING = 1 << 44  # in the sparse file: the main window, and then one for each queue
 _FEEDS = 2
-_ROUNDING = 1 << 21
 
 
 class DeviceMemory:
@@ -38,15 +40,17 @@ class DeviceMemory:
         self._segment = segment
         first_page = segment.map(0, mmap.PAGESIZE)
         self.heap_bytes: int = Control.from_address(first_page.address).heap_bytes
-        self.arena_offset = HEAP_OFFSET + self.heap_bytes
+        heap_end = HEAP_OFFSET + self.heap_bytes
+        self.arena_offset = heap_end + -heap_end % HUGE_PAGE_BYTES
         self.window = segment.map(0, self.arena_offset + self.heap_bytes)
         self.address = self.window.address
         self.control = Control.from_buffer(self.window.bytes().data)
         self.abort_address = self.address + vars(Control)["abort"].offset
-        self._heap = self.window.bytes()[HEAP_OFFSET : self.arena_offset]
+        self._heap = self.window.bytes()[HEAP_OFFSET:heap_end]
         self._directory = np.ndarray(
             MAX_CHANNELS, np.int64, self.window.bytes(), records.DIRECTORY_OFFSET
         )  # a channel's id plus 1, or 0 for a free slot
+        self._backoff = ctypes.c_int64()
         self._channels: dict[int, tuple[int, Queue]] = {}
 
     @staticmethod
@@ -88,7 +92,10 @@ class DeviceMemory:
             order = shape.major_to_minor
             steps = dict(zip(order, row_major_strides([shape.dims[axis] for axis in order])))
             strides = [steps[axis] * shape.type.bytes for axis in range(shape.rank)]
-        return np.ndarray(shape.dims, shape.dtype, self._heap, offset, strides)
+        view: Array = np.ndarray(shape.dims, shape.dtype, self._heap, offset, strides)
+        if view.nbytes >= MIN_ENLARGED_BYTES:
+            native(enlarge_pages)(view.ctypes.data, view.nbytes, ctypes.addressof(self._backoff))
+        return view
 
     def release(self, offset: int, nbytes: int) -> None:
         self.window.release(HEAP_OFFSET + offset, min(nbytes, self.heap_bytes - offset))
@@ -110,7 +117,7 @@ class DeviceMemory:
 
     def _open_queue(self, name: str, slot: int) -> Queue:
         capacity = self.control.queue_bytes
-        nbytes = self.heap_bytes + capacity + 2 * records.MAX_DESCRIPTION_BYTES
+        nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 2 * MAX_DESCRIPTION_BYTES
         return Queue(name, self._segment.map((1 + slot) * _WINDOW_SPACING, nbytes), capacity)
 
     def channel(self, channel: int) -> Queue:
@@ -190,4 +197,4 @@ def _reservation_bytes() -> int:
     if addresses == resource.RLIM_INFINITY:
         addresses = 1 << 47
     windows = 8 * max(4, os.cpu_count() or 1)  # four a device, with as much again to spare
-    return max(1, min(physical, addresses // windows) // _ROUNDING) * _ROUNDING
+    return max(1, min(physical, addresses // windows) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES

@@ -27,6 +27,7 @@ from transport.native.records import (
     CLOSED_BIT,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
+    RING_PAGES_OFFSET,
     Envelope,
     Ring,
 )
@@ -96,7 +97,7 @@ class Queue:
         """Refuses a shape that the device could not hold."""
         format = format_of(shape)
         limit = self._window.nbytes - RING_DATA_OFFSET - self._ring.capacity
-        limit -= MAX_DESCRIPTION_BYTES
+        limit -= MAX_DESCRIPTION_BYTES  # which a reader may overshoot by during a reset
         if format.record.stride > limit or format.record.description_bytes > MAX_DESCRIPTION_BYTES:
             raise ResourceExhaustedError(
                 f"a value of {shape.nbytes:,} bytes in {len(format.leaves):,} arrays is too large "
@@ -295,7 +296,7 @@ class Queue:
             self._trimmed_at = tail
 
     def _release_pages(self) -> bool:
-        code: int = native(rings.trim)(self.address, self._window.nbytes - RING_DATA_OFFSET)
+        code: int = native(rings.trim)(self.address, self._window.nbytes - RING_PAGES_OFFSET)
         return code == Code.OK
 
 

@@ -21,6 +21,10 @@ import numpy as np
 from compiler.errors import ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.types import Array
 
+HUGE_PAGE_BYTES = 2 << 20
+
+_NO_ACCESS, _FIXED = 0, 0x10  # Linux's, which the mmap module lacks
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -28,22 +32,29 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def _map(*arguments: int | None) -> int:
+    address: int = _libc.mmap(*arguments)
+    if address == -1:
+        raise ResourceExhaustedError(
+            f"cannot reserve {arguments[1]:,} bytes of address space for shared memory: "
+            f"{os.strerror(ctypes.get_errno())}; raise `ulimit -v`"
+        )
+    return address
+
+
 class Window:
     """A mapped part of a segment. It is unmapped when the last array that views it has gone."""
 
     def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        # Python's own mmap would hold a descriptor for each window.
-        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, offset)
-        if self.address == -1:
-            raise ResourceExhaustedError(
-                f"cannot reserve {nbytes:,} bytes of address space for shared memory: "
-                f"{os.strerror(ctypes.get_errno())}; raise `ulimit -v`"
-            )
+        # Huge pages need an aligned address, which Python's own mmap cannot ask for.
+        room = nbytes + HUGE_PAGE_BYTES
+        start = _map(None, room, _NO_ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        weakref.finalize(self, _libc.munmap, start, room).atexit = False
+        aligned, access = start + -start % HUGE_PAGE_BYTES, mmap.PROT_READ | mmap.PROT_WRITE
+        self.address = _map(aligned, nbytes, access, mmap.MAP_SHARED | _FIXED, descriptor, offset)
         self.nbytes = nbytes
         # A core dump would otherwise fill in every page.
         _libc.madvise(self.address, nbytes, mmap.MADV_DONTDUMP)
-        weakref.finalize(self, _libc.munmap, self.address, nbytes).atexit = False
 
     @property
     def __array_interface__(self) -> dict[str, object]:

@@ -20,7 +20,6 @@ from transport.device import Device
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
 
-ARENA_BYTES = 64 << 20
 # Subtraction shows any change in the order of operands, and rounding any change of tree.
 REDUCERS = {F32: np.add, F64: np.add, S8: np.subtract}
 
@@ -70,7 +69,7 @@ class Run:
         self.sites, self.runtime, self.replica = sites, runtime, runtime.replica
         self.arguments = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
         self.results = ctypes.cast(results, ctypes.POINTER(ctypes.c_void_p))
-        self.arena = view(arena, Shape(np.uint8, (ARENA_BYTES,)))
+        self.arena = view(arena, Shape(np.uint8, (arena_bytes(sites),)))
 
     def call(self, number, *operands, private=False):
         """Visits a site. Buffers are in the arena unless private, and are spoilt afterwards."""
@@ -96,7 +95,13 @@ def view(address, shape):
     return np.ndarray(shape.dims, shape.dtype, (ctypes.c_char * shape.nbytes).from_address(address))
 
 
-def program(sites, temporary_bytes=ARENA_BYTES):
+def arena_bytes(sites):
+    needs = (sum(s.nbytes + 64 for s in (*site.operands, *site.results)) for site in sites)
+    return 64 + max(needs, default=0)
+
+
+def program(sites, temporary_bytes=None):
+    temporary_bytes = temporary_bytes or arena_bytes(sites)
     return Program(
         "script", b"", b"", "", 1, (), Shape.tuple_of(), tuple(sites), (), temporary_bytes, 0
     )

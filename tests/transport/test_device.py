@@ -121,7 +121,7 @@ def test_arena_pages_go_back_when_idle_or_unbound(monkeypatch, unbind):
 
     with Rig(1) as rig:
         [memory] = rig.memories
-        assert rig.run([], body)[0] > 8 << 20
+        assert rig.run([queue_site(Entry.INFEED, Shape(np.int8, (9 << 20,)))], body)[0] > 8 << 20
         if unbind:
             rig.devices[0].unbind(0)
         while memory.resident_bytes > 1 << 20:

@@ -8,6 +8,7 @@ from compiler import abi
 from compiler.loops.function import Function
 from compiler.loops.value import Value
 from transport.native import records
+from transport.native.pages import enlarge_pages
 from transport.native.records import Binding, Control, DeviceRecord, Peer, Request, Waiter
 from transport.native.routines import (
     Record,
@@ -73,6 +74,14 @@ def _resolve(f: Function, pointers: Value, base: Value, offsets: Value, total: V
         words(pointers)[leaf] = base + words(offsets)[leaf]
 
 
+def _prepare_pages(f: Function, device: Record, binding: Record, block: Value) -> None:
+    backoff = device.part("waiter").at("backoff")
+    enlarge_pages(f, block, binding.result_bytes, backoff)
+    with f.when(binding.arena_bytes > device.enlarged_arena_bytes):
+        enlarge_pages(f, device.arena, binding.arena_bytes, backoff)
+        device.enlarged_arena_bytes = binding.arena_bytes
+
+
 @routine(DeviceRecord, Request)
 def _execute(f: Function, device: Record, request: Record) -> None:
     address = (words(device.bindings) + (request.slot & records.MAX_SLOTS - 1)).atomic_load()
@@ -83,6 +92,7 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     _resolve(f, arguments, heap, arguments, request.argument_count)
     block = heap + request.result_block
     _resolve(f, binding.results, block, binding.result_offsets, binding.result_count)
+    _prepare_pages(f, device, binding, block)
     runtime = Record(abi.Runtime, binding.runtime)
     runtime.seed, runtime.draws = request.seed, 0
     with f.when(request.counters >= 0):

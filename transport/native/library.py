@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
+import threading
+from pathlib import Path
 from typing import Any
 
+import llvmlite
+
+from compiler import abi
 from compiler.loops import llvm
 from compiler.loops.module import Module
 from compiler.loops.target import Target, native_target
-from transport.native import entries, launches, pools, rings, waits
+from transport import segments, status
+from transport.native import entries, launches, pages, pools, rings, waits
 from transport.native.routines import Routine
+from transport.native.stash import stashed
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),
@@ -18,6 +26,7 @@ _EXPORTED = (
     launches.await_all,
     launches.post_and_await,
     launches.serve,
+    pages.enlarge_pages,
     pools.parallel_for,
     pools.help_out,
     rings.put,
@@ -29,6 +38,7 @@ _EXPORTED = (
     waits.advance,
     waits.rouse,
 )
+_LOADING = threading.Lock()
 
 
 def write_module(target: Target) -> Module:
@@ -38,14 +48,27 @@ def write_module(target: Target) -> Module:
     return module
 
 
+def _source_key() -> bytes:
+    """Stands for everything that the object code depends on."""
+    here, loops = Path(__file__).parent, Path(llvm.__file__).parent
+    constants = [Path(str(module.__file__)) for module in (abi, segments, status)]
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for path in sorted([*here.glob("*.py"), *loops.glob("*.py"), *constants]):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
 @functools.cache
-def _library() -> llvm.Library:
-    object_code = llvm.emit_object(write_module(native_target()))
+def _load() -> llvm.Library:
+    target = native_target()
+    name = f"transport.{target.name}.bin"
+    object_code = stashed(name, _source_key(), lambda: llvm.emit_object(write_module(target)))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 
 def address_of(routine: Routine) -> int:
-    return _library()[routine.symbol]
+    with _LOADING:  # a second copy would be unloaded while its addresses were in use
+        return _load()[routine.symbol]
 
 
 @functools.cache

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 CACHE_LINE_BYTES = 64
+# NumPy's large arrays start just past a page boundary. Shared ones start half a page away, as a
+# copy between addresses that are nearly equal modulo 4096 runs at a third of the speed.
+STAGGER_BYTES = 2048
 
 _S = TypeVar("_S", bound=type[ctypes.Structure])
 
@@ -72,7 +75,8 @@ class Ring(ctypes.Structure):
     taken_count: int
 
 
-RING_DATA_OFFSET = 4096
+RING_PAGES_OFFSET = 2 << 20  # keeps the header out of the data's huge pages
+RING_DATA_OFFSET = RING_PAGES_OFFSET + STAGGER_BYTES
 CLOSED_BIT = 1
 MAX_DESCRIPTION_BYTES = 1 << 24
 
@@ -146,7 +150,7 @@ ARGUMENTS_OFFSET = 1 << 16  # the heap offsets of a request's arguments
 MAX_ARGUMENTS = 1 << 20
 MAILBOXES_OFFSET = 1 << 24  # two for each replica
 MAX_REPLICAS = 4096
-HEAP_OFFSET = 1 << 29
+HEAP_OFFSET = (1 << 29) + STAGGER_BYTES
 
 
 # Private to one process.
@@ -162,6 +166,7 @@ class Waiter(ctypes.Structure):
     naps_left: int  # before it gives up; negative for no limit
     abort: int  # the address of a flag
     whereabouts: int  # the address of the record to keep up to date
+    backoff: int  # see `enlarge_pages`
     moved: int  # how many values the last queue operation put or took
 
 
@@ -251,6 +256,8 @@ class Binding(ctypes.Structure):
     spare_counters: int  # for a profiled program, when a request names none
     results: int  # room for the pointers
     result_count: int
+    result_bytes: int  # of the whole block
+    arena_bytes: int
     result_offsets: int
 
 
@@ -269,6 +276,7 @@ class DeviceRecord(ctypes.Structure):
     memory: int
     memory_bytes: int
     arena: int
+    enlarged_arena_bytes: int
     replica: int
     replica_count: int
     peers: int

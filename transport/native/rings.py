@@ -16,10 +16,12 @@ from collections.abc import Callable
 
 from compiler.loops.function import Function
 from compiler.loops.value import Value
+from transport.native.pages import enlarge_pages
 from transport.native.records import (
     CLOSED_BIT,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
+    RING_PAGES_OFFSET,
     Envelope,
     Format,
     Ring,
@@ -91,6 +93,7 @@ def _put_one(
     with f.when(_position(ring, "trimming").ne(0), rarely=True):
         check(wait_for(f, waiter, ring.part("trimming"), 0))
     envelope = _envelope(ring, tail)
+    enlarge_pages(f, envelope, format.stride, waiter.at("backoff"))
     envelope.next, envelope.fingerprint = end, format.fingerprint
     envelope.description_bytes = format.description_bytes
     copy(envelope.end_address, format.description, format.description_bytes)
@@ -132,6 +135,7 @@ def _take_one(
     check(await_value(f, ring, waiter, state, (rows - row) * format.stride))
     envelope = _envelope(ring, head)
     return_if(envelope.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
+    enlarge_pages(f, envelope, format.stride, waiter.at("backoff"))
     # After a reset the envelope may hold anything; the swap below then fails.
     data = envelope.end_address + envelope.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
     _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
@@ -216,6 +220,6 @@ def trim(f: Function, ring: Record, data_bytes: Value) -> None:
     quiet = ring.at("writing").atomic_load("seq_cst").eq(0)
     unused = quiet & _position(ring, "tail").eq(_position(ring, "head"))
     with f.when(unused):
-        call(f, "madvise", ring.address + RING_DATA_OFFSET, data_bytes, mmap.MADV_REMOVE)
+        call(f, "madvise", ring.address + RING_PAGES_OFFSET, data_bytes, mmap.MADV_REMOVE)
     advance(f, ring.part("trimming"), 0)
     return_if(~unused, Code.BUSY)

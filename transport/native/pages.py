@@ -1,0 +1,38 @@
+"""Backs large ranges of shared memory with huge pages.
+
+Most systems give shared memory small pages only, and then the first copy into it takes over ten
+times as long as the next. Since Linux 6.1 a process may ask for a range to be collapsed anyway.
+"""
+
+from __future__ import annotations
+
+from compiler.hlo.types import S32
+from compiler.loops.function import Function
+from compiler.loops.value import Value
+from transport.native.routines import Word, call, count, return_if, routine, words
+from transport.segments import HUGE_PAGE_BYTES
+from transport.status import Code
+
+MIN_ENLARGED_BYTES = HUGE_PAGE_BYTES
+
+_POPULATE_WRITE, _COLLAPSE = 23, 25  # Linux's advice, which the mmap module lacks
+_CALLS_SKIPPED_AFTER_REFUSAL = 64
+
+
+def _advise(f: Function, start: Value, nbytes: Word, advice: int) -> Value:
+    return call(f, "madvise", start, nbytes, advice).cast(S32).eq(0)
+
+
+@routine(int, int, int)
+def enlarge_pages(f: Function, address: Value, nbytes: Value, backoff: Value) -> None:
+    """Changes no contents. `backoff` points to a word, as a refusal can be slow to come."""
+    return_if(nbytes < MIN_ENLARGED_BYTES, Code.OK)
+    words(backoff)[0] = skips = (words(backoff)[0] - 1).max(0)
+    return_if(skips > 0, Code.OK)
+    start = address & -HUGE_PAGE_BYTES
+    length = (address + nbytes + (HUGE_PAGE_BYTES - 1) & -HUGE_PAGE_BYTES) - start
+    return_if(_advise(f, start, length, _COLLAPSE), Code.OK)
+    with count(f, length / HUGE_PAGE_BYTES) as page:  # a wholly empty one is never collapsed
+        _advise(f, start + page * HUGE_PAGE_BYTES, 1, _POPULATE_WRITE)
+    with f.when(~_advise(f, start, length, _COLLAPSE)):
+        words(backoff)[0] = _CALLS_SKIPPED_AFTER_REFUSAL
