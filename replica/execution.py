@@ -146,6 +146,7 @@ class Executor:
                 seed = next(self._seeds)
             else:
                 result, offset, seed = prepared.result, prepared.launch.result, prepared.launch.seed
+            _log.debug("a direct request runs %s on handle %d", executable, device.handle)
             request = (next(self._numbers), executable._slot, seed, offset, words)
             patience = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
             device.last_failure = None

@@ -20,7 +20,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from placer.assignment import check_index
 from replica import packing
 from replica.logical_device import LogicalDevice
-from replica.protocol import QueueName, Values
+from replica.protocol import Failure, QueueName, Values
 
 _log = logging.getLogger("replica.queues")
 
@@ -110,6 +110,10 @@ class HostEnd:
         return values
 
     def _named(self, error: ReplicaError) -> ReplicaError:
+        """The queue's own errors do not know whose queue it is."""
+        self._residence.check()
+        if Failure.of(error) == self._device.last_failure:
+            return error
         return type(error)(f"replica {self._replica}: {error}")
 
     def _check(self) -> None:

@@ -16,6 +16,8 @@ from compiler.errors import ReplicaError
 
 SUBCOMMAND_MODULES: tuple[str, ...] = (
     # In the order of the help text.
+    "run",
+    "check",
     "replay",
 )
 

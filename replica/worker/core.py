@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from compiler.errors import FailedPreconditionError
 from compiler.loops.target import native_target
@@ -53,8 +53,14 @@ class Worker:
         )
 
     def handle(self, message: Message) -> None:
-        try:
+        with self._answering_errors(message):
             self._dispatch(message)
+
+    @contextlib.contextmanager
+    def _answering_errors(self, message: Message) -> Iterator[None]:
+        """Even a fault of our own must be answered, or somebody would wait for ever."""
+        try:
+            yield
         except Exception as error:
             if request := getattr(message, "request", None):
                 _log.debug("%s failed", type(message).__name__, exc_info=True)
@@ -132,22 +138,28 @@ class Worker:
         launch = start.launch
         _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
         if not launch.posted:
-            self._programs.consumed.clear()
             request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
             self._launcher.start(*request, launch.counters)
-        self._waits.add(functools.partial(self._report_end, start.request))
 
-    def _report_end(self, request: int) -> None:
+        def report_end() -> None:
+            with self._answering_errors(start):
+                if timed := self._await_end():
+                    self._send(Done(start.request, (timed,)))
+
+        self._waits.add(report_end)
+
+    def _await_end(self) -> Timed | None:
+        """None if the run was stopped. It raises the reason if the run failed."""
         self._launcher.join()
         [outcome] = self._launcher.outcomes()
         assert outcome and self._device
         _log.debug("the run has ended: %s after %d ns", outcome.code.name, outcome.nanoseconds)
-        if outcome.code is Code.OK:
-            consumed, self._programs.consumed = tuple(self._programs.consumed), []
-            self._send(Done(request, (Timed(outcome.nanoseconds, outcome.cycles, consumed),)))
-        elif outcome.code is not Code.ABORTED:
-            error = reports.explain(self._memory, self._programs.sites(), self._device.failure)
-            self._send(Failed(request, Failure.of(error)))
+        consumed, self._programs.consumed = tuple(self._programs.consumed), []
+        if outcome.code is Code.ABORTED:
+            return None
+        if outcome.code is not Code.OK:
+            raise reports.explain(self._memory, self._programs.sites(), self._device.failure)
+        return Timed(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:
         activity = reports.interrupted(self._memory.status(), self._programs.sites())

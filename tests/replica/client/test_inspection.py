@@ -1,0 +1,110 @@
+import dataclasses
+import json
+import re
+import zipfile
+
+import numpy as np
+import pytest
+from clusters import SCALAR, VECTOR, assert_same, built, repeated
+
+import replica
+from replica import CompileOptions, InvalidArgumentError, Shape
+from replica.cli import main
+
+ONES = np.ones(4, np.float32)
+
+
+def test_a_constant_is_computed_in_the_layout_asked_for(client):
+    matrix = np.arange(6, dtype=np.int32).reshape(2, 3)
+    value = client.compute_constant(built(lambda b: b.constant(matrix) * 2), layout=(0, 1))
+    assert value.flags.f_contiguous
+    assert_same(value, matrix * 2)
+    with pytest.raises(InvalidArgumentError, match="is not constant: it depends on replica-id"):
+        client.compute_constant(built(lambda b: b.replica_id()))
+
+
+def test_work_is_counted_and_timed(client):
+    shapes = Shape(np.float32, (10, 5)), Shape(np.float32, (5, 30))
+    computation = built(lambda b, x, y: b.tanh(b.dot(x, y)), *shapes)
+    assert str(client.get_computation_shape(computation)) == "(f32[10,5], f32[5,30]) -> f32[10,30]"
+    assert client.get_computation_stats(computation) == replica.ComputationStats(3000, 300)
+    result = client.execute(computation, [np.ones(shape.dims, np.float32) for shape in shapes])
+    assert re.fullmatch(
+        r"\[Execution Statistics\] flop count: 3000, transcendental count: 300, compute execution "
+        r"time: [1-9]\d* nsec, compute cycles: [1-9]\d*, performance: [\d.e-]+gflop/s",
+        client.execution_stats_as_string(computation, result.profile),
+    )
+    untimed = client.transfer_to_server(ONES).profile
+    assert client.execution_stats_as_string(computation, untimed).endswith("] not available.")
+
+
+def test_a_profile_ties_cycles_and_calls_to_source_lines(client):
+    computation = repeated(lambda b, trip: b.outfeed(trip), times=7)
+    executable = client.compile(computation, options=CompileOptions(profile=True))
+    for _ in range(2):  # the counts start afresh
+        profile = client.execute(executable).profile
+        [step] = [s for s in profile.steps if any("outfeed" in name for name in s.instructions)]
+        assert step.calls == 7 and step.cycles > 0
+    assert step.sources[0].startswith("test_inspection.py:")
+    assert step.sources[0] in str(profile)
+
+
+@pytest.fixture
+def recorded(client):
+    down = client.create_host_to_device_channel_handle()
+
+    def body(b, x):
+        total = b.all_reduce(x + b.infeed(VECTOR) * b.recv(VECTOR, down))
+        b.outfeed(total)
+        return b.tuple(total, b.rng(0, 1, SCALAR))
+
+    for r in range(2):
+        client.transfer_many_to_infeed(np.stack([ONES + r, ONES * 99]), r)
+        client.send_to_device(ONES * 2, down, r)
+    executable = client.compile(built(body, VECTOR), options=CompileOptions(snapshot=True))
+    result = client.execute(executable, [client.transfer_to_replicas([ONES, ONES * 10])])
+    client.reset_device()
+    return result
+
+
+def test_a_snapshot_holds_every_replica_and_replays_to_the_same_bits(client, recorded, tmp_path):
+    recorded.snapshot.save(tmp_path / "run.snapshot")
+    snapshot = client.load_snapshot(tmp_path / "run.snapshot")
+    assert snapshot.replicas == 2
+    assert_same(snapshot.result[0], 17 * ONES)
+    assert_same(snapshot.records[1].arguments, (10 * ONES,))
+    assert_same(snapshot.records[1].infeed, (2 * ONES,))
+    replayed = client.replay(snapshot)
+    assert_same(client.transfer_from_replicas(replayed), client.transfer_from_replicas(recorded))
+
+
+@pytest.mark.parametrize("cluster", ["shared memory"], indirect=True)
+def test_the_replay_command_compares_with_the_recording(recorded, tmp_path, capsys):
+    path = tmp_path / "run.snapshot"
+    first, second = recorded.snapshot.records
+    wrong = dataclasses.replace(second, result=(np.float32([17, 17, 5, 17]), second.result[1]))
+    dataclasses.replace(recorded.snapshot, records=(first, wrong)).save(path)
+    assert main(["replay", str(path)]) == 1
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "replica 0: matches the recording",
+        "replica 1: result array 0 differs: element 2 is 17.0, but 5.0 was recorded",
+    ]
+    assert main(["replay", str(tmp_path / "none")]) == 1
+    assert capsys.readouterr().err == f"replica: error: there is no snapshot at {tmp_path}/none\n"
+
+
+def test_a_damaged_or_newer_snapshot_is_refused(recorded, tmp_path):
+    path = tmp_path / "run.snapshot"
+    recorded.snapshot.save(path)
+    whole, flipped = path.read_bytes(), (17 * ONES).tobytes()
+    with zipfile.ZipFile(path) as archive:
+        manifest = json.loads(archive.read("manifest.json"))
+    truncations = [whole[:size] for size in range(0, len(whole), 211)]
+    for damaged in (*truncations, whole.replace(flipped, flipped[::-1])):
+        path.write_bytes(damaged)
+        with pytest.raises(InvalidArgumentError, match="is truncated or damaged"):
+            replica.load_snapshot(path)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("manifest.json", json.dumps(manifest | {"version": 2}))
+    with pytest.raises(replica.UnimplementedError, match=r"format version 2, but .* version 1"):
+        replica.load_snapshot(path)

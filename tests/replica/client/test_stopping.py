@@ -1,0 +1,88 @@
+"""Runs that would never end, on workers that are healthy."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+from clusters import SCALAR, built, eventually, on_replica, repeated
+
+from replica import ComputationInstance, DeadlineExceededError, DeadlockError
+
+ENDLESS = repeated(lambda b, trip: None)
+PLACE = r"all-reduce\.\d+ \(test_stopping\.py:\d+\), step"
+
+
+@pytest.fixture(autouse=True)
+def the_same_workers_go_on(client):
+    devices = client.devices
+    yield
+    assert client.execute_and_transfer(built(lambda b: b.all_reduce(b.replica_id() + 1))) == 3
+    assert client.devices == devices
+
+
+def total(b, x):
+    return b.all_reduce(x)
+
+
+def test_cancel_stops_an_endless_loop_and_a_run_that_waits_its_turn(client):
+    running, queued = client.execute_async(ENDLESS), client.execute_async(ENDLESS)
+    eventually(lambda: client.status().devices[0].activity == "computing")
+    assert queued.cancel() and running.cancel() and running.cancel()
+    assert not concurrent.futures.wait([running, queued], timeout=5).not_done
+    with pytest.raises(concurrent.futures.CancelledError):
+        running.result()
+
+
+@pytest.mark.parametrize("timeout", [0, 0.02])
+def test_a_short_timeout_stops_an_endless_loop(client, timeout):
+    with pytest.raises(DeadlineExceededError, match=f"did not finish within {timeout} s"):
+        client.execute(ENDLESS, timeout=timeout)
+
+
+def test_a_timeout_and_the_status_say_who_waits_for_what(client):
+    program = on_replica(1, lambda b, x: total(b, b.infeed(SCALAR)), total)
+    run = client.execute_async(program, timeout=1.5)
+    eventually(lambda: client.status().devices[1].waits_for == "infeed")
+    status = eventually(lambda: (status := client.status()).devices[0].peer == 1 and status)
+    assert [device.activity for device in status.devices] == ["waiting"] * 2 + ["idle"] * 2
+    with pytest.raises(
+        DeadlineExceededError, match=f"replica 0 .* for replica 1 in {PLACE} 1"
+    ) as e:
+        run.result()
+    assert "replica 1 of device handle 0 waits for its infeed queue in infeed" in str(e.value)
+    assert [line.strip() for line in str(e.value).splitlines()[1:]] == str(status).splitlines()[:2]
+
+
+def test_a_replica_that_has_finished_is_a_deadlock(client):
+    with pytest.raises(DeadlockError, match=f"replica 1 .* for replica 0 in {PLACE} 1") as error:
+        client.execute(on_replica(1, total, lambda b, x: x))
+    assert "replica 0 of device handle 0 has finished" in str(error.value)
+
+
+def test_mismatched_collectives_of_equal_shape_are_a_deadlock(client):
+    with pytest.raises(DeadlockError, match="mismatched collectives") as error:
+        client.execute(on_replica(1, total, lambda b, x: b.all_reduce(x, "maximum")))
+    places = {line.rpartition(" in ")[2] for line in str(error.value).splitlines()[1:]}
+    assert len(places) == 2 and all("test_stopping.py:" in place for place in places)
+
+
+def test_a_cycle_of_channels_is_a_deadlock(client):
+    there, back = client.create_channel_handle(), client.create_channel_handle()
+
+    def relay(source, target):
+        return built(lambda b: b.send(b.recv(SCALAR, source), target))
+
+    programs = (relay(there, back), relay(back, there))
+    instances = list(map(ComputationInstance, programs, [()] * 2, client.get_device_handles(2)))
+    with pytest.raises(DeadlockError) as error:
+        client.execute_parallel(instances)
+    assert str(error.value).count("waits for a value from channel") == 4
+
+
+def test_a_replica_that_is_merely_late_is_left_alone(client):
+    run = client.execute_async(built(lambda b: total(b, b.infeed(SCALAR))))
+    client.transfer_to_infeed(np.float32(1), 0)
+    with pytest.raises(TimeoutError):
+        run.result(timeout=1.5)
+    client.transfer_to_infeed(np.float32(2), 1)
+    assert client.transfer(run.result()) == 3

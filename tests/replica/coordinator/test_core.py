@@ -1,0 +1,394 @@
+"""The real core, on a fake clock, between a model client and model workers."""
+
+import heapq
+import itertools
+import logging
+import random
+from collections import Counter
+
+import pytest
+
+from replica import codec, protocol
+from replica.coordinator import events
+from replica.coordinator.core import Coordinator
+from replica.coordinator.diagnosis import deadlocked
+from replica.coordinator.timing import Timing
+from replica.protocol import Activity, Done, Failed, Failure, Launch, State, Timed, Wait
+from transport import wire
+from transport.heap import Heap
+
+FOREVER = 1e9
+CLIENT = "client"
+
+
+def through_the_wire(message):
+    return codec.decode(wire.decode(wire.encode(codec.encode(message))))
+
+
+class ModelWorker:
+    def __init__(self, world, device):
+        self.world, self.device = world, device
+        self.alive, self.resumes_at = True, 0.0
+        self.running = None  # a Start
+        self.slots, self.last_number, self.prepared = set(), 0, False
+
+    def say(self, message):
+        def hear():
+            if self.world.workers[self.device] is self:
+                self.world.handle(events.FromWorker(self.device, through_the_wire(message)))
+
+        self.world.carry((self, "up"), hear)
+
+    def activity(self):
+        if not self.running:
+            return Activity(State.IDLE)
+        return self.world.plans[self.running.launch.number].get(("activity", self.device)) or (
+            Activity(State.COMPUTING)
+        )
+
+    def hear(self, message):
+        match message:
+            case _ if not self.alive:
+                pass
+            case protocol.Start(_, launch):
+                assert self.prepared and not self.running and launch.slot in self.slots
+                assert launch.number > self.last_number
+                self.running, self.last_number = message, launch.number
+                seconds = self.world.plans[launch.number].get(self.device, 0.001)
+                self.world.after(seconds, lambda: self.finish(message))
+            case protocol.Stop(request):
+                self.say(Done(request, (self.activity(),)))
+                self.running = None
+            case protocol.Probe(request):
+                self.say(Done(request, (self.activity(),)))
+            case protocol.Prepare(request):
+                assert not self.running
+                self.prepared = True
+                self.say(Done(request))
+            case protocol.Load(request, slot):
+                self.slots.add(slot)
+                self.say(Done(request))
+            case protocol.Access(request):
+                self.say(Done(request))
+
+    def finish(self, start):
+        if self.alive and self.running is start:
+            self.running = None
+            failure = self.world.plans[start.launch.number].get(("failure", self.device))
+            self.say(
+                Failed(start.request, failure) if failure else Done(start.request, (Timed(1, 1),))
+            )
+
+
+class World:
+    """Messages keep their order on each link, and are delayed at random against other links."""
+
+    def __init__(self, replicas=2, devices=2, seed=0, delay=0.001, timing=None, can_start=True):
+        self.random, self.delay, self.can_start = random.Random(seed), delay, can_start
+        self.replicas, self.now = replicas, 0.0
+        self.core = Coordinator(replicas, devices, timing)
+        self.agenda, self.order, self.link_free = [], itertools.count(), {}
+        self.workers = dict.fromkeys(range(devices))
+        self.requests, self.answers, self.answer_counts = itertools.count(1), {}, Counter()
+        self.asked, self.answered_at, self.logs = set(), {}, []
+        self.plans, self.epochs = {}, Counter()
+        self.heap, self.buffers = Heap(1 << 20), {}
+        for device in range(devices):
+            self.spawn(device)
+        self.ask(protocol.Load, 0, b"code")
+
+    def after(self, seconds, action):
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action))
+
+    def carry(self, link, action):
+        end = link[0] if isinstance(link[0], ModelWorker) else None
+        earliest = max(self.now, self.link_free.get(link, 0), end.resumes_at if end else 0)
+        self.link_free[link] = at = max(
+            earliest, self.now + self.random.expovariate(1 / self.delay)
+        )
+        heapq.heappush(self.agenda, (at, next(self.order), action))
+
+    def spawn(self, device):
+        def join():
+            if not self.can_start:
+                return self.handle(events.Exited(device, "exited with status 1"))
+            self.workers[device] = ModelWorker(self, device)
+            info = protocol.WorkerInfo("host", 100 + device, "x86-64", 1, 2, 1 << 30, 1 << 30, "")
+            self.handle(events.Joined(device, info))
+
+        self.after(self.random.uniform(0.05, 0.4), join)
+
+    def end(self, device):
+        worker, self.workers[device] = self.workers[device], None
+        worker.alive, worker.running = False, None
+
+    def crash(self, device):
+        def notice():
+            if self.workers[device] is worker:
+                self.end(device)
+                self.handle(events.Exited(device, "was killed by SIGSEGV"))
+
+        if worker := self.workers[device]:
+            worker.alive, worker.running = False, None
+            self.after(self.random.expovariate(1 / self.delay), notice)
+
+    def pause(self, device, seconds):
+        if worker := self.workers[device]:
+            worker.resumes_at = self.now + seconds
+
+    def handle(self, event):
+        for action in self.core.handle(event, self.now):
+            match action:
+                case events.ToWorker(device, message):
+                    worker, message = self.workers[device], through_the_wire(message)
+                    self.carry((worker, "down"), lambda w=worker, m=message: w.hear(m))
+                case events.Kill(device):
+                    self.end(device)
+                case events.Spawn(device):
+                    self.spawn(device)
+                case events.ToClient(message):
+                    self.hear(through_the_wire(message))
+                case events.Log(level, text) if level >= logging.WARNING:
+                    self.logs.append(text)
+
+    def hear(self, message):
+        if isinstance(message, protocol.Lost):
+            self.epochs[message.handle] = message.epoch
+        if isinstance(message, Done | Failed):
+            self.answer_counts[message.request] += 1
+            self.answers[message.request], self.answered_at[message.request] = message, self.now
+            if (buffer := self.buffers.get(message.request)) is not None:
+                self.assert_unused(message.request)
+                self.heap.free(buffer)  # a second free would raise
+
+    def assert_unused(self, number):
+        for worker in filter(None, self.workers.values()):
+            assert not worker.running or worker.running.launch.number != number
+
+    def send(self, message):
+        self.carry((CLIENT,), lambda: self.handle(events.FromClient(through_the_wire(message))))
+
+    def ask(self, kind, *fields):
+        self.asked.add(request := next(self.requests))
+        self.send(kind(request, *fields))
+        return request
+
+    def run(self, plan=None, handles=(0,), timeout=None, slots=None):
+        self.asked.add(request := next(self.requests))
+        self.plans[request], self.buffers[request] = plan or {}, self.heap.allocate(64)
+        launches = tuple(
+            Launch(h, self.epochs[h], request, slot, 0, self.buffers[request], b"")
+            for h, slot in zip(handles, slots or itertools.repeat(0))
+        )
+        self.send(protocol.Run(request, launches, timeout))
+        return request
+
+    def pass_time(self, seconds):
+        end = self.now + seconds
+        while True:
+            next_action = self.agenda[0][0] if self.agenda else FOREVER
+            self.now = max(self.now, min(next_action, self.core.next_deadline, end))
+            if self.now >= end:
+                return self
+            if next_action <= self.now:
+                heapq.heappop(self.agenda)[2]()
+            else:
+                self.handle(events.Tick())
+
+    def failure(self, request):
+        failure = self.answers[request].failure
+        return f"{failure.kind}: {failure.text}"
+
+
+def act_at_random(world, runs):
+    choose, devices = world.random, range(len(world.workers))
+    handles = choose.sample(range(2), choose.choice([1, 1, 2]))
+    match choose.choice(["run"] * 5 + ["cancel", "crash", "pause", "reset", "other"]):
+        case "run":
+            plan = {device: choose.choice([0.001, 0.01, 0.3]) for device in devices}
+            if choose.random() < 0.15:
+                plan["failure", choose.choice(devices)] = Failure("InvalidArgumentError", "no")
+            timeout = choose.choice([None, None, 0, 0.05, 2])
+            if timeout is not None and choose.random() < 0.3:
+                plan[choose.choice(devices)] = FOREVER
+            runs.append(world.run(plan, handles, timeout))
+        case "cancel" if runs:
+            world.send(protocol.Cancel(choose.choice(runs[-4:])))
+        case "crash":
+            world.crash(choose.choice(devices))
+        case "pause":
+            world.pause(choose.choice(devices), choose.choice([0.1, 1, 30]))
+        case "reset":
+            world.ask(protocol.Reset, handles[0])
+        case "other":
+            world.ask(protocol.Survey)
+            world.ask(protocol.Attach, handles[0])
+            world.ask(protocol.Load, choose.randrange(1, 9), b"code")
+            world.ask(protocol.Access, choose.choice(devices), protocol.Read(0, 8))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_each_request_ends_once_and_each_buffer_is_freed_once_whatever_happens(seed):
+    world = World(replicas=2, devices=5, seed=seed, delay=[0.001, 0.02, 0.1][seed % 3])
+    runs = []
+    for _ in range(50):
+        act_at_random(world, runs)
+        world.pass_time(world.random.choice([0, 0.002, 0.05, 0.6]))
+    world.pass_time(50)
+    last = world.run(handles=(0, 1))
+    world.pass_time(5)
+    assert world.answer_counts == dict.fromkeys(world.asked, 1)
+    assert world.heap.used_bytes == 0
+    assert len(world.answers[last].results) == 4
+
+
+def test_a_crash_is_named_at_once_and_the_worker_replaced():
+    world = World().pass_time(1)
+    run, queued = world.run({0: FOREVER, 1: FOREVER}), world.run()
+    world.pass_time(1).crash(1)
+    world.pass_time(0.04)
+    for request in (run, queued):
+        assert world.failure(request) == (
+            "ReplicaLostError: replica 1 was lost: "
+            "its worker (pid 101 on host) was killed by SIGSEGV"
+        )
+    again = world.run()
+    assert isinstance(world.pass_time(1).answers[again], Done)
+
+
+def test_a_run_whose_arguments_were_lost_on_its_way_does_not_start():
+    world = World().pass_time(1)
+    world.crash(0)
+    world.pass_time(1).epochs.clear()  # as if the client had not heard yet
+    run = world.run()
+    assert "replica 0 was lost" in world.pass_time(1).failure(run)
+
+
+def test_a_slow_replica_is_left_alone_but_a_silent_one_is_killed():
+    world = World().pass_time(1)
+    waiting = Activity(State.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
+    slow = world.run({0: 500, 1: 500, ("activity", 0): waiting})
+    assert isinstance(world.pass_time(501).answers[slow], Done)
+    [warning] = world.logs
+    assert warning == (
+        "replica 0 has been waiting for 60 s\n"
+        "  replica 0 waits for replica 1 in all-reduce.1, step 1\n"
+        "  replica 1 is computing"
+    )
+    run = world.run({0: FOREVER})
+    world.pause(1, FOREVER)
+    assert run not in world.pass_time(9).answers
+    assert "answered no heartbeat for 10 s" in world.pass_time(2).failure(run)
+
+
+def test_a_silent_worker_that_uses_the_cpu_is_left_alone():
+    world = World().pass_time(1)
+    world.pause(1, 30)
+    for _ in range(30):
+        world.handle(events.Busy(1))
+        world.pass_time(1)
+    assert not world.logs
+
+
+def test_a_coordinator_that_was_suspended_blames_nobody():
+    world = World().pass_time(1)
+    world.pause(0, 3601)
+    world.pass_time(1.5).now += 3600
+    assert not world.pass_time(5).logs
+
+
+def test_a_worker_that_ignores_a_stop_is_killed_within_the_second():
+    world = World().pass_time(1)
+    run = world.run({0: FOREVER, 1: FOREVER}, timeout=1)
+    world.pass_time(0.5).pause(1, FOREVER)
+    assert world.pass_time(1.4).failure(run) == (
+        "DeadlineExceededError: the run did not finish within 1 s\n"
+        "  replica 0 is computing\n"
+        "  replica 1 does not answer"
+    )
+
+
+def test_waiting_for_a_replica_that_has_finished_is_a_deadlock():
+    world = World().pass_time(1)
+    waiting = Activity(State.WAITING, "all-reduce.1 (a.py:3)", 7, Wait.COLLECTIVE, 1, stuck=True)
+    run = world.run({0: FOREVER, ("activity", 0): waiting})
+    assert world.pass_time(1).failure(run).splitlines()[1:] == [
+        "  replica 0 waits for replica 1 in all-reduce.1 (a.py:3), step 7",
+        "  replica 1 has finished",
+    ]
+
+
+def test_waiting_for_a_replica_that_waits_for_the_client_is_no_deadlock():
+    world = World().pass_time(1)
+    plan = {
+        0: FOREVER,
+        1: FOREVER,
+        ("activity", 0): Activity(State.WAITING, "sum", 1, Wait.COLLECTIVE, 1, stuck=True),
+        ("activity", 1): Activity(State.WAITING, "in", 1, Wait.INFEED, stuck=True),
+    }
+    run = world.run(plan)
+    assert run not in world.pass_time(100).answers
+
+
+def test_a_receiver_is_deadlocked_only_once_its_sender_is_known_to_be():
+    world = World(replicas=1, devices=2)
+    world.ask(protocol.Load, 1, b"code", (7,), (8,))
+    world.ask(protocol.Load, 2, b"code", (8,), (7,))
+
+    def receiving(device, channel):
+        activity = Activity(State.WAITING, "recv", 1, Wait.RECEIVE, channel=channel, stuck=True)
+        return {device: FOREVER, ("activity", device): activity}
+
+    first = world.pass_time(1).run(receiving(0, 8), [0], slots=[1])
+    assert first not in world.pass_time(10).answers
+    second = world.run(receiving(1, 7), [1], slots=[2])
+    world.pass_time(1)
+    assert "waits for a value from channel 8" in world.failure(first)
+    assert world.failure(second).startswith("DeadlockError")
+
+
+def test_the_lowest_failing_replica_is_named():
+    world = World(replicas=3, devices=3).pass_time(1)
+    failures = {("failure", d): Failure("InvalidArgumentError", f"bad {d}") for d in (1, 2)}
+    run = world.run({1: 0, 2: 0, **failures})
+    assert world.pass_time(1).failure(run) == "InvalidArgumentError: replica 1: bad 1"
+
+
+def test_workers_that_cannot_start_are_given_up():
+    world = World(can_start=False)
+    attach = world.ask(protocol.Attach, 0)
+    assert "cannot be started: it exited with status 1" in world.pass_time(3).failure(attach)
+
+
+def test_a_replacement_that_never_comes_ends_the_wait_but_may_still_join():
+    world = World(timing=Timing(join_seconds=5)).pass_time(1)
+    world.spawn, spawn = lambda device: None, world.spawn
+    world.crash(1)
+    run = world.pass_time(1).run()
+    assert "replica 1 did not join within 5 s" in world.pass_time(5).failure(run)
+    spawn(1)
+    run = world.pass_time(1).run()
+    assert isinstance(world.pass_time(1).answers[run], Done)
+
+
+def test_a_client_that_leaves_has_its_runs_stopped():
+    world = World().pass_time(1)
+    run = world.run({0: FOREVER, 1: FOREVER})
+    world.pass_time(1).handle(events.ClientLeft())
+    assert "the client has left" in world.pass_time(1).failure(run)
+
+
+def test_requests_for_devices_that_do_not_exist_are_refused():
+    world = World().pass_time(1)
+    refused = [
+        world.ask(protocol.Attach, 1),
+        world.ask(protocol.Access, -1, protocol.CloseInfeed()),
+        world.run(handles=(0, 0)),
+        world.run(handles=()),
+    ]
+    world.pass_time(1)
+    assert all(world.failure(request).startswith("InvalidArgumentError") for request in refused)
+
+
+def test_only_waiters_that_nobody_can_release_are_deadlocked():
+    assert deadlocked({0: {1}, 1: {0}, 2: {0}, 3: {4}, 5: {3}, 6: set(), 7: {0, 4}}) == {0, 1, 2, 6}

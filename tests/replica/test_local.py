@@ -1,0 +1,297 @@
+"""A local cluster's processes: how they start, fail, are replaced and end."""
+
+import contextlib
+import gc
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from clusters import SCALAR, built, eventually, is_running, start
+
+import replica
+from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
+
+ROOT = Path(__file__).parents[2]
+SUM_OF_IDS = built(lambda b: b.all_reduce(b.replica_id() + 1))
+FED_SUM = built(lambda b: b.outfeed(b.all_reduce(b.infeed(SCALAR))))
+
+
+@contextlib.contextmanager
+def script(folder, source, **environment):
+    """Runs a script with no `__main__` guard, in a session of its own."""
+    path = folder / "script.py"
+    path.write_text("import replica\nfrom clusters import *\n" + textwrap.dedent(source))
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/support")} | environment
+    with subprocess.Popen(
+        [sys.executable, "-u", path],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def suspend(pid):
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED)
+
+
+def socket_of(pid):
+    words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return Path(words[words.index("--connect") + 1].removeprefix("ipc://"))
+
+
+@pytest.mark.parametrize("way", ["shared memory", "messages"])
+def test_a_lost_worker_is_named_and_replaced(way):
+    with start(way, 2) as client, ThreadPoolExecutor(2) as pool:
+        executable, data = client.compile(SUM_OF_IDS), client.transfer_to_server(np.float32(1))
+        survivor, victim = client.devices
+        client.transfer_to_infeed(np.float32(1), 0)
+        waiters = pool.submit(client.execute, FED_SUM), pool.submit(client.transfer_from_outfeed)
+        eventually(lambda: client.status().devices[0].peer == 1)
+        os.kill(victim.pid, signal.SIGSEGV)
+        for waiter in waiters:
+            with pytest.raises(ReplicaLostError, match=f"replica 1 .*pid {victim.pid} .*SIGSEGV"):
+                waiter.result()
+        assert client.execute_and_transfer(executable) == 3
+        assert client.devices[0] == survivor and client.devices[1] != victim
+        with pytest.raises(ReplicaLostError, match=r"data handle \d+ was lost: replica 1"):
+            client.transfer(data)
+        with pytest.raises(ReplicaLostError, match="was lost"):
+            client.execute(built(lambda b, x: x, SCALAR), [data])
+        client.unregister(data)
+
+
+def test_a_worker_killed_among_repeated_runs_never_gives_a_wrong_result():
+    with replica.local_cluster(2, devices=4) as client:
+        executable, other = client.compile(SUM_OF_IDS), client.get_device_handles(2)[1]
+        elsewhere = client.transfer_to_server(np.float32(5), other)
+        for victim in (0, 1):
+            threading.Timer(0.05, os.kill, (client.devices[victim].pid, signal.SIGKILL)).start()
+            with pytest.raises(ReplicaLostError, match=f"replica {victim} of device handle 0"):
+                while True:
+                    assert client.execute_and_transfer(executable) == 3
+        assert client.execute_and_transfer(executable) == 3
+        assert client.transfer(elsewhere) == 5
+
+
+def test_a_stopped_worker_is_found_by_heartbeat_or_by_a_timeout(monkeypatch, caplog):
+    monkeypatch.setenv("REPLICA_HEARTBEAT_SECONDS", "2")
+    monkeypatch.setenv("REPLICA_STALL_SECONDS", "0.5")
+    with replica.local_cluster(2) as client:
+        executable, stopped = client.compile(SUM_OF_IDS), client.devices[1].pid
+        suspend(stopped)
+        with pytest.raises(ReplicaLostError, match=r"replica 1 .* answered no heartbeat for 2 s"):
+            client.execute(executable)
+        assert re.search(
+            "waiting for 0.5 s\n.*replica 1 in all-reduce.*\n.* not answer", caplog.text
+        )
+        assert not is_running(stopped)
+        suspend(client.devices[0].pid)
+        with pytest.raises(replica.DeadlineExceededError, match="replica 0 does not answer"):
+            client.execute(executable, timeout=0.2)
+        assert client.execute_and_transfer(executable) == 3
+
+
+def resources():
+    gc.collect()
+    shared = Path("/proc/self/maps").read_text().count("memfd:replica")
+    return len(os.listdir("/proc/self/fd")), shared, threading.active_count()
+
+
+def test_closing_ends_every_wait_and_leaves_nothing():
+    before = resources()
+    client = replica.local_cluster(2)
+    pids, data = [device.pid for device in client.devices], client.transfer_to_server(1)
+    socket, executable = socket_of(pids[0]), client.compile(FED_SUM)
+    assert socket.parent.stat().st_mode & 0o777 == 0o700
+    with ThreadPoolExecutor(1) as pool:
+        waiters = client.execute_async(executable), pool.submit(client.transfer_from_outfeed)
+        client.close()
+    client.close()
+    uses = (client.status, lambda: client.transfer(data), lambda: client.execute(executable))
+    for use in (*(waiter.result for waiter in waiters), *uses, lambda: client.compile(FED_SUM)):
+        with pytest.raises(FailedPreconditionError, match="the client is closed"):
+            use()
+    assert client.closed and not socket.parent.exists() and not any(map(is_running, pids))
+    del waiters, use
+    eventually(lambda: all(now <= then for now, then in zip(resources(), before)))
+
+
+def test_a_cluster_outlives_its_thread_but_not_its_last_handle():
+    with ThreadPoolExecutor(1) as pool:
+        client = pool.submit(replica.local_cluster, 1).result()
+    [device], data = client.devices, client.execute(SUM_OF_IDS)
+    del client
+    gc.collect()
+    assert np.from_dlpack(data) == 1
+    del data
+    eventually(lambda: gc.collect() >= 0 and not is_running(device.pid))
+
+
+def test_handles_belong_to_one_client():
+    with replica.local_cluster(1) as ours, replica.local_cluster(1) as theirs:
+        same = built(lambda b, x: x, SCALAR)
+        data, executable = theirs.transfer_to_server(np.float32(1)), theirs.compile(same)
+        for misuse in (
+            lambda: ours.transfer(data),
+            lambda: ours.execute(ours.compile(same), [data]),
+            lambda: ours.execute(executable, [np.float32(1)]),
+            lambda: ours.transfer_to_server(1, theirs.get_device_handles(1)[0]),
+        ):
+            with pytest.raises(InvalidArgumentError, match="belongs to another client"):
+                misuse()
+
+
+def test_nothing_outlives_a_client_that_is_killed(tmp_path):
+    source = """
+        import os
+        client = replica.local_cluster(2)
+        client.execute_async(repeated(lambda b, trip: b.all_reduce(trip)))
+        if not os.fork():
+            time.sleep(3)  # holding every descriptor of the client
+            os._exit(0)
+        print(*(device.pid for device in client.devices))
+        time.sleep(100)
+    """
+    with script(tmp_path, source) as process:
+        pids = list(map(int, process.stdout.readline().split()))
+        socket = socket_of(pids[0])
+        process.kill()
+        eventually(lambda: not any(map(is_running, pids)) and not socket.parent.exists())
+
+
+def test_ctrl_c_stops_the_run_and_spares_the_workers(tmp_path):
+    source = """
+        client = replica.local_cluster(2)
+        devices, endless = client.devices, client.compile(repeated(lambda b, trip: None))
+        quick = client.compile(built(lambda b: b.all_reduce(b.replica_id() + 1)))
+        for program in (endless, quick):
+            try:
+                print("running")
+                while True:
+                    client.execute(program)
+            except KeyboardInterrupt:
+                print(client.execute_and_transfer(quick), client.devices == devices)
+    """
+    with script(tmp_path, source) as process:
+        for _ in range(2):
+            assert process.stdout.readline() == "running\n"
+            threading.Timer(0.3, os.killpg, (process.pid, signal.SIGINT)).start()
+            assert process.stdout.readline() == "3 True\n"
+        assert process.stdout.read() == "" and process.wait() == 0
+
+
+def test_a_forked_child_cannot_harm_the_cluster(tmp_path):
+    source = """
+        import os, sys, warnings
+        warnings.simplefilter("ignore")
+        client = replica.local_cluster(1)
+        negate = client.compile(built(lambda b, x: -x, SCALAR))
+        data = client.transfer_to_server(np.float32(4))
+        if not os.fork():
+            try:
+                client.execute(negate, [data])
+            except replica.FailedPreconditionError as error:
+                print(error)
+            del negate, data
+            client.close()
+            sys.exit()
+        os.wait()
+        print(client.execute_and_transfer(negate, [data]))
+    """
+    with script(tmp_path, source) as process:
+        refusal, result = process.stdout.read().splitlines()
+    assert "only in the process that made it" in refusal and result == "-4.0"
+
+
+def test_odd_surroundings_do_not_matter(tmp_path):
+    """A long TMPDIR, an unknown host name, and a `transport.py` where workers start."""
+    temporary = tmp_path / ("t" * 200)
+    temporary.mkdir()
+    (temporary / "transport.py").write_text("raise SystemExit('shadowed')")
+    source = f"""
+        import os
+        os.chdir({str(temporary)!r})
+        with replica.local_cluster(2) as client:
+            total = client.execute_and_transfer(built(lambda b: b.all_reduce(b.replica_id())))
+            print(total, client.devices[1].host)
+    """
+    with script(tmp_path, source, TMPDIR=str(temporary), REPLICA_HOST="no-such.invalid") as process:
+        assert process.stdout.read() == "1 no-such.invalid\n"
+
+
+def test_a_small_dev_shm_is_no_limit(tmp_path):
+    prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+    try:
+        subprocess.run([*prefix, mount], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs the right to make a mount namespace")
+    (tmp_path / "large.py").write_text(
+        "import numpy as np, replica\n"
+        "client = replica.local_cluster(2)\n"
+        "print(client.transfer(client.transfer_to_server(np.ones(80 << 20, np.int8)), 1).sum())"
+    )
+    command = [*prefix, f'{mount} && exec "$0" "$1"', sys.executable, tmp_path / "large.py"]
+    assert subprocess.check_output(command, text=True) == f"{80 << 20}\n"
+
+
+def test_thirty_two_replicas_share_two_cores(tmp_path):
+    source = """
+        import os
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        with replica.local_cluster(32) as client:
+            client.execute(repeated(lambda b, trip: b.outfeed(b.all_reduce(trip)), times=50))
+            print(client.transfer_many_from_outfeed(COUNT, 50, replica=31).sum())
+    """
+    with script(tmp_path, source, REPLICA_JOIN_SECONDS="150") as process:
+        assert process.stdout.read() == f"{32 * sum(range(50))}\n"
+
+
+def test_a_shadowed_package_is_named(tmp_path):
+    (tmp_path / "transport.py").touch()
+    with script(tmp_path, "") as process:
+        assert f"{tmp_path.resolve()}/transport.py hides it" in process.stdout.read()
+
+
+def test_workers_that_cannot_start_are_reported(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with pytest.raises(ReplicaLostError, match="cannot be started: it exited with status 1"):
+        replica.local_cluster(1)
+
+
+def test_bad_settings_are_refused(monkeypatch):
+    with pytest.raises(InvalidArgumentError, match=r"replicas must be .* at least 1, got 0"):
+        replica.local_cluster(0)
+    with pytest.raises(replica.ResourceExhaustedError, match=r"need 3 devices, but .* has 2"):
+        replica.local_cluster(3, devices=2)
+    with pytest.raises(replica.ResourceExhaustedError, match="worker processes at most"):
+        replica.local_cluster(10**9)
+    monkeypatch.setenv("REPLICA_STALL_SECONDS", "soon")
+    with pytest.raises(InvalidArgumentError, match=r"REPLICA_STALL_SECONDS must be .* got 'soon'"):
+        replica.local_cluster(1)
+
+
+def test_every_export_loads_and_a_worker_imports_no_compiler():
+    assert all(getattr(replica, name) is not None for name in replica.__all__)
+    check = "import sys, replica.worker.process; print('compiler.pipeline' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+def test_the_pipeline_example_runs():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/pipeline.py"], text=True)
+    assert output.splitlines()[-1] == "16 batches match NumPy"
