@@ -16,7 +16,7 @@ from compiler.hlo.values import HostValue
 from compiler.loops.function import Function
 from compiler.loops.index import Index, delinearise
 from compiler.loops.memory import View
-from compiler.loops.value import Value
+from compiler.loops.value import Value, transpose
 from compiler.ops.fft import butterflies
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.structure import literal
@@ -133,13 +133,13 @@ class _Buffer:
         source, target = self._reals(self.work.operand(0)), self._reals(self.work.result())
         rows = [first + r for r in range(self.lanes)]
         with self._tiles() as point:
-            tile = _transposed([source[row, point * 2 + self.lane] for row in rows])
+            tile = transpose([source[row, point * 2 + self.lane] for row in rows])
             for k in range(self.lanes // 2):
                 self._put(point + k, tile[2 * k : 2 * k + 2])
         self._run()
         with self._tiles() as point:
             tile = [part for k in range(self.lanes // 2) for part in self._get(point + k)]
-            for row, vector in zip(rows, _transposed(tile)):
+            for row, vector in zip(rows, transpose(tile)):
                 target[row, point * 2 + self.lane] = vector
 
     def _reals(self, view: View) -> View:
@@ -150,17 +150,3 @@ class _Buffer:
         points = self.lanes // 2
         with self.f.loop(0, self.n, points) as point:
             yield _within(self.f, point, self.n - points)
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Swaps the off-diagonal blocks of a square, at each size of block."""
-    n, size = len(rows), len(rows) // 2
-    while size:
-        low = [n + lane - size if lane & size else lane for lane in range(n)]
-        high = [n + lane if lane & size else lane + size for lane in range(n)]
-        for r in range(n):
-            if not r & size:
-                a, b = rows[r], rows[r + size]
-                rows[r], rows[r + size] = a.shuffle(low, b), a.shuffle(high, b)
-        size //= 2
-    return rows

@@ -21,6 +21,7 @@ from compiler.ops.checks import check_signature
 from compiler.ops.control import call, vectorized
 from compiler.ops.elementwise import add, chosen, compared, select
 from compiler.ops.indexing.combining import combine_in_order, combine_lanes
+from compiler.ops.indexing.gathering import taken_along
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along, padded, reshaped, slice_
 from compiler.ops.reduction import combining_op, reduce_window, summed
@@ -192,20 +193,22 @@ def _over_tiles(instruction: Instruction) -> Instruction | None:
 
 def _picked_from(x: Instruction, instruction: Instruction) -> Instruction:
     """The element of `x` at each window's pick, or zero for a window of padding."""
-    operand = instruction.operands[0]
+    operand, count = instruction.operands[0], x.shape.size
 
-    def keep(*pairs: Instruction) -> Instruction:
-        held, seen = pairs[:3], pairs[3:]
-        stays = call(held[0], seen[0], to_apply=instruction["select"])
-        stays = (stays & held[2]) | ~seen[2]
-        return tuple_(*(select(stays, a, b) for a, b in zip(held, seen)))
+    def keep(
+        held: Instruction, held_at: Instruction, seen: Instruction, at: Instruction
+    ) -> Instruction:
+        stays = call(held, seen, to_apply=instruction["select"]) & compared(held_at, count, "NE")
+        stays |= compared(at, count, "EQ")
+        return tuple_(select(stays, held, seen), select(stays, held_at, at))
 
-    arrays = operand, x, full(x.shape.with_type(PRED), True)
-    blanks = [scalar(array.shape.type, 0) for array in arrays]
+    places = reshaped(iota_along(Shape(S64, [count]), 0), x.shape.dims)
+    blanks = scalar(operand.shape.type, 0), scalar(S64, count)
     function = computation_of("keep", keep, *(blank.shape for blank in blanks * 2))
-    return member(
-        reduce_window(*arrays, *blanks, window=instruction["window"], to_apply=function), 1
-    )
+    picks = reduce_window(operand, places, *blanks, window=instruction["window"], to_apply=function)
+    flat = reshaped(member(picks, 1), [instruction.operands[1].shape.size])
+    taken = taken_along(padded(reshaped(x, [count]), 0, [(0, 1)]), flat, 0)
+    return reshaped(taken, instruction.operands[1].shape.dims)
 
 
 def _reference_picks(
