@@ -30,9 +30,9 @@ def negate(z: Value) -> Value:
 
 
 def multiply(z: Value, w: Value) -> Value:
-    """Without FMA, which would leave a residue in the imaginary part of `z * conj(z)`."""
+    """Fuses the products that XLA:CPU fuses, so that overflow gives the same infinities."""
     (a, b), (c, d) = z.parts, w.parts
-    return pair(a * c - b * d, a * d + b * c)
+    return pair(a.mul_add(c, -(b * d)), b.mul_add(c, a * d))
 
 
 def divide(z: Value, w: Value) -> Value:

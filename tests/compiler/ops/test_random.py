@@ -10,8 +10,12 @@ from compiler.errors import InvalidArgumentError
 from compiler.evaluator import evaluate, evaluate_replicas, is_constant
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F16, F32, F64, S8, S32, S64, U8, U16, U32, U64
+from compiler.ops.control import while_
+from compiler.ops.elementwise import compared
+from compiler.ops.movement import concatenated, sliced
 from compiler.ops.random import rng, rng_bit_generator
-from compiler.ops.structure import computation_of, literal, scalar, tuple_
+from compiler.ops.structure import computation_of, full, literal, member, scalar, tuple_
+from compiler.runner import run
 
 COUNT = 20_000
 UNLIKELY = 1e-4  # seeds are fixed, so a test that passes once always does
@@ -44,9 +48,10 @@ def generator(algorithm, state, bits):
 def test_the_bits_and_next_state_are_those_of_xla(algorithm, type, dims):
     with jax.enable_x64():
         want = lax.rng_bit_generator(STATE, dims, type.dtype, algorithm=algorithm)
-    got = evaluate(generator(algorithm.name.lower(), STATE, Shape(type, dims)), [STATE])
-    for ours, theirs in zip(got, want, strict=True):
-        np.testing.assert_array_equal(ours, np.asarray(theirs), strict=True)
+    program = generator(algorithm.name.lower(), STATE, Shape(type, dims))
+    for got in evaluate(program, [STATE]), run(program, STATE):
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_array_equal(ours, np.asarray(theirs), strict=True)
 
 
 def test_philox_with_a_whole_counter_gives_its_published_answer():
@@ -101,6 +106,32 @@ def test_seeds_replicas_draws_and_neighbours_are_independent():
     streams = np.reshape(runs[:2], (-1, COUNT))
     correlations = np.corrcoef([*streams, *np.roll(streams, 1, axis=1)])
     assert abs(correlations - np.eye(len(correlations))).max() < 4.5 / np.sqrt(COUNT)
+
+
+def test_compiled_code_draws_the_evaluators_numbers():
+    def body():
+        uniform = [draw(type, 1, 100, count=33) for type in (S8, U64, BF16, F32, F64)]
+        return tuple_(*uniform, draw(F32, 0, 1, count=0), draw(F64, 1, 2, "rng_normal", count=33))
+
+    program, seed = computation_of("draws", body), 2**63 + 5
+    (*uniform, normal), (*want, want_normal) = run(program, seed=seed), evaluate(program, seed=seed)
+    for ours, theirs in zip(uniform, want, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    np.testing.assert_allclose(normal, want_normal, rtol=0, atol=1e-14)
+
+
+def test_the_stream_advances_in_a_loop():
+    def step(state):
+        history = concatenated([sliced(member(state, 1), 0, 1, 9), draw(F64, 0, 1, count=1)], 0)
+        return tuple_(member(state, 0) + 1, history)
+
+    shape = Shape.tuple_of(Shape(S32), Shape(F64, [9]))
+    more = computation_of("more", lambda state: compared(member(state, 0), 9, "LT"), shape)
+    loop = while_(full(shape, 0), condition=more, body=computation_of("step", step, shape))
+    program = computation_of("loop", lambda: member(loop, 1))
+    history = run(program, seed=3)
+    assert len(set(history)) == 9
+    np.testing.assert_array_equal(history, evaluate(program, seed=3))
 
 
 def test_a_draw_is_never_a_constant():
