@@ -1,0 +1,14 @@
+"""JAX's `jit` and `pmap`, and a step for `run_steps`: JAX traces, replica compiles and runs."""
+
+import importlib.util
+
+if importlib.util.find_spec("jax") is None:
+    raise ModuleNotFoundError(
+        "replica.jax needs JAX: pip install 'replica-runtime[jax]'", name="jax"
+    )
+
+from replica.jax.jitted import jit
+from replica.jax.mapped import pmap
+from replica.jax.sharded import ShardedArray
+
+__all__ = ["ShardedArray", "jit", "pmap"]

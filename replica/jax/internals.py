@@ -1,0 +1,49 @@
+"""Everything that the bridge needs from JAX and that JAX does not make public."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, dtypes
+from jaxlib import _jax
+
+from compiler.hlo.types import Array
+
+Aval = jax.core.ShapedArray
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `grad`, `vmap` or another transformation."""
+    return not core.trace_state_clean()
+
+
+def trace_context() -> Hashable:
+    """The settings that change what a function traces to, such as `jax_enable_x64`."""
+    context: Hashable = config.trace_context()
+    return context
+
+
+def host_callbacks(lowered: Any) -> Sequence[Callable[..., Any]]:
+    """The Python functions that the lowered text refers to by index."""
+    return tuple(lowered._lowering.compile_args["host_callbacks"])
+
+
+def adopt(array: Array, aval: Aval) -> Any:
+    """`array` as a JAX array of this type: `device_put` at a tenth of the cost."""
+    sharding, devices = _host_device()
+    return _jax.batched_device_put(aval, sharding, [array], devices, False)
+
+
+@functools.cache
+def _host_device() -> tuple[Any, list[Any]]:
+    device = jax.local_devices(backend="cpu")[0]
+    return jax.sharding.SingleDeviceSharding(device), [device]
+
+
+def register_array_type(
+    cls: type, aval_of: Callable[[Any], Aval], to_jax: Callable[[Any], jax.Array]
+) -> None:
+    """Lets JAX's own functions take instances of `cls`."""
+    core.pytype_aval_mappings[cls] = aval_of
+    dtypes.register_canonicalize_value_handler(cls, to_jax)

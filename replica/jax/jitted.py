@@ -1,0 +1,112 @@
+"""`jit`: a JAX function as native code in the calling process."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
+
+from compiler.hlo.types import Array
+from replica.jax.arguments import (
+    Names,
+    Numbers,
+    Selection,
+    Signature,
+    flatten_call,
+    usable_donations,
+)
+from replica.jax.clusters import default_client
+from replica.jax.internals import is_tracing
+from replica.jax.leaves import restorer, to_host
+from replica.jax.lowering import Lowered, is_lowering, lower, name_of
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    in_shardings: object = None,
+    out_shardings: object = None,
+    keep_unused: bool = False,
+    inline: bool = False,
+) -> Callable[..., Any]:
+    """`jax.jit`, compiled by replica. It takes and returns JAX arrays.
+
+    The function runs in the calling process, unless it holds a `shard_map` over several devices:
+    then it runs on as many local workers. The last four options change no result and are ignored.
+    """
+    statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    if fun is None:
+        return functools.partial(
+            jit, **statics, donate_argnums=donate_argnums, donate_argnames=donate_argnames
+        )
+    static = Selection(fun, static_argnums, static_argnames)
+    donated = Selection(fun, donate_argnums, donate_argnames)
+    nested = jax.jit(fun, **statics)
+    compiled: dict[Signature, _Compiled] = {}
+
+    @functools.wraps(fun)
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            _warn_if_jax_runs(fun)
+            return nested(*args, **kwargs)
+        signature, leaves = flatten_call(static, args, kwargs)
+        program = compiled.get(signature)
+        if program is None:
+            program = compiled[signature] = _Compiled(fun, signature, donated)
+        return program(leaves)
+
+    return jitted
+
+
+def _warn_if_jax_runs(fun: Callable[..., Any]) -> None:
+    if not is_lowering.get():
+        warnings.warn(
+            f"{name_of(fun)} is called under a JAX transformation, so XLA runs it and replica does "
+            "not. Apply replica.jax.jit last, as in jit(jax.grad(f))",
+            stacklevel=3,
+        )
+
+
+class _Compiled:
+    def __init__(self, fun: Callable[..., Any], signature: Signature, donated: Selection) -> None:
+        lowered = lower(signature.over_leaves(fun), signature.avals, name_of(fun))
+        self._avals = signature.avals
+        self._constants = lowered.constants
+        self._run = _in_this_process(lowered) if lowered.program.replicas == 1 else _spread(lowered)
+        self._restorers = [restorer(aval) for aval in lowered.result_avals]
+        self._unflatten = lowered.result_tree.unflatten
+        self._donated = usable_donations(signature, donated, lowered.result_avals, signature.avals)
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        arrays = self._run(*map(to_host, leaves, self._avals), *self._constants)
+        for index in self._donated:
+            if isinstance(leaves[index], jax.Array):
+                leaves[index].delete()
+        return self._unflatten([restore(a) for restore, a in zip(self._restorers, arrays)])
+
+
+def _in_this_process(lowered: Lowered) -> Callable[..., Sequence[Array]]:
+    program = compile_program(lowered.program.computation)
+    return LoadedProgram(program, callbacks=lowered.callbacks).call
+
+
+def _spread(lowered: Lowered) -> Callable[..., Sequence[Array]]:
+    program = lowered.program
+    client = default_client(program.replicas)
+    executable = client.compile(program.computation, callbacks=lowered.callbacks)
+
+    def run(*arrays: Array) -> Sequence[Array]:
+        blocks = [tiling.split(array) for tiling, array in zip(program.parameters, arrays)]
+        result = client.execute(executable, [client.transfer_to_replicas(b) for b in blocks])
+        stacks = client.transfer_from_replicas(result)
+        return [tiling.join(list(stack)) for tiling, stack in zip(program.results or (), stacks)]
+
+    return run

@@ -1,0 +1,42 @@
+"""The leaves of JAX's trees as plain NumPy arrays, and back."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from compiler.errors import UnimplementedError
+from compiler.hlo.types import Array
+from replica.jax.internals import Aval, adopt
+
+
+def is_key(aval: Aval) -> bool:
+    dtype = aval.dtype
+    return not isinstance(dtype, np.dtype) and jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def plain_aval(aval: Any, shape: Iterable[int] | None = None) -> Aval:
+    """The type with no trace of where the value lives, and perhaps another shape."""
+    if not isinstance(aval, Aval):
+        raise UnimplementedError(f"replica.jax passes arrays and keys, not {aval}")
+    return Aval(aval.shape if shape is None else tuple(shape), aval.dtype, aval.weak_type)
+
+
+def to_host(leaf: Any, aval: Aval) -> Array:
+    """The array that compiled code takes: a key's data, and 64-bit values as JAX narrows them."""
+    if is_key(aval):
+        return np.asarray(jax.random.key_data(leaf))
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, np.bool_)
+    return np.asarray(leaf, aval.dtype)
+
+
+def restorer(aval: Aval) -> Callable[[Array], Any]:
+    """The inverse of `to_host`. It takes over the array's memory."""
+    if is_key(aval):
+        return functools.partial(jax.random.wrap_key_data, dtype=aval.dtype)
+    if aval.dtype == jax.dtypes.float0:
+        return lambda array: np.zeros(array.shape, jax.dtypes.float0)
+    return lambda array: adopt(array, aval)

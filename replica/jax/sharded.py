@@ -1,0 +1,137 @@
+"""The results of `pmap`, which stay on the workers until someone looks at them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from compiler.errors import FailedPreconditionError
+from compiler.hlo.types import Array
+from replica.client import Client
+from replica.global_data import GlobalData
+from replica.jax.internals import Aval, register_array_type
+from replica.jax.leaves import restorer
+
+
+class Results:
+    """One call's tuple of results, taken apart only when a member is needed."""
+
+    def __init__(self, client: Client, data: GlobalData) -> None:
+        self.client = client
+        self._data = data
+
+    @cached_property
+    def members(self) -> list[GlobalData]:
+        members = list(self.client.deconstruct_tuple(self._data))
+        del self._data  # so that a member's memory goes when its array does
+        return members
+
+
+class ShardedArray:
+    """An array with one slice on each replica.
+
+    Passing it to `pmap` again moves nothing. Any other use copies it to the host, once, and it
+    then behaves as a `jax.Array`.
+    """
+
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, results: Results, index: int, aval: Aval, axis: int | None) -> None:
+        self.aval = aval
+        self._client, self._axis = results.client, axis
+        self._source: tuple[Results, int] | GlobalData | None = results, index
+        self._fetched: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.aval.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def block_until_ready(self) -> ShardedArray:
+        """A call has finished by the time it returns, so there is nothing to wait for."""
+        return self
+
+    def is_deleted(self) -> bool:
+        return self._source is None
+
+    def delete(self) -> None:
+        self._source = self._fetched = None
+
+    def data_on(self, client: Client, axis: int | None) -> GlobalData | None:
+        """The slices, if they already lie as asked."""
+        return self._data() if client is self._client and axis == self._axis else None
+
+    def _data(self) -> GlobalData:
+        if self._source is None:
+            raise FailedPreconditionError(
+                f"this {self.aval} array was donated or deleted: use the call's result"
+            )
+        if isinstance(self._source, tuple):
+            results, index = self._source
+            self._source = results.members[index]
+        return self._source
+
+    def __jax_array__(self) -> Any:
+        if self._fetched is None:
+            if self._axis is None:
+                array = self._client.transfer(self._data(), replica=0)
+            else:
+                array = np.moveaxis(
+                    self._client.transfer_from_replicas(self._data()), 0, self._axis
+                )
+            with jax.ensure_compile_time_eval():
+                self._fetched = restorer(self.aval)(array)
+        return self._fetched
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.__jax_array__(), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # libraries probe for these, which must not cost a transfer
+            raise AttributeError(f"a ShardedArray has no attribute {name!r}")
+        return getattr(self.__jax_array__(), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.__jax_array__(),)
+
+    def __repr__(self) -> str:
+        if self.is_deleted():
+            return f"ShardedArray({self.aval}, deleted)"
+        return f"Sharded{self.__jax_array__()!r}"
+
+
+def _same(array: Any) -> Any:
+    return array
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        this, *others = (x.__jax_array__() if isinstance(x, ShardedArray) else x for x in operands)
+        return getattr(this, name)(*others)
+
+    return method
+
+
+_BINARY = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+_OTHERS = "eq ne lt le gt ge neg pos abs invert round getitem len iter bool int float complex index"
+for _name in [*f"{_BINARY} {_OTHERS} str format".split(), *(f"r{n}" for n in _BINARY.split())]:
+    setattr(ShardedArray, f"__{_name}__", _forwarded(f"__{_name}__"))
+
+register_array_type(ShardedArray, lambda array: array.aval, ShardedArray.__jax_array__)
