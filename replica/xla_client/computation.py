@@ -1,0 +1,205 @@
+"""The 2018 client's buffers and computations, over the real client's handles."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compiler import options
+from compiler.hlo import shape as hlo
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.values import HostValue
+from compiler.ops.control import call, conditional
+from compiler.ops.elementwise import compared
+from compiler.ops.replica_ids import replica_id
+from compiler.ops.structure import computation_of, full, members, tuple_
+from compiler.passes.bind_replicas import bind_replicas
+from replica.executable import Executable
+from replica.global_data import GlobalData
+from replica.xla_client.service import SERVICE
+from replica.xla_client.shapes import LayoutFunction, Shape, from_hlo, to_hlo
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class CompileOptions:
+    """Options of `LocalComputation.Compile`.
+
+    Attributes:
+        generate_hlo_graph: A regular expression. A computation whose name it matches is drawn as
+            a DOT graph, in a new temporary folder that is logged.
+        dump_optimized_hlo_proto_to: A folder for the optimised computation, as text.
+        dump_per_pass_hlo_proto_to: A folder for the text after each pass.
+        hlo_profile: Log the cycles of each kernel after every execution.
+        result_shape: The result's layouts. `Compile` sets it when given a `layout_fn`.
+    """
+
+    generate_hlo_graph: str | None = None
+    dump_optimized_hlo_proto_to: str | None = None
+    dump_per_pass_hlo_proto_to: str | None = None
+    hlo_profile: bool = False
+    result_shape: Shape | None = None
+
+
+def _translated(given: CompileOptions, name: str) -> options.CompileOptions:
+    graph_folder = None
+    if given.generate_hlo_graph and re.search(given.generate_hlo_graph, name):
+        graph_folder = tempfile.mkdtemp(prefix="hlo-graph-")
+        log.warning("the graph of %s goes to %s", name, graph_folder)
+    return options.CompileOptions(
+        result_layout=None if given.result_shape is None else to_hlo(given.result_shape),
+        profile=bool(given.hlo_profile),
+        dump_graph_to=graph_folder,
+        dump_optimized_to=given.dump_optimized_hlo_proto_to,
+        dump_passes_to=given.dump_per_pass_hlo_proto_to,
+    )
+
+
+def _check_layouts(value: Any, layout_fn: LayoutFunction | None) -> None:
+    """Values travel by index and are laid out as the executable wants, whatever is asked here."""
+    if layout_fn is not None:
+        shape = Shape.from_numpy(value)
+        laid_out = shape.map_leaves(layout_fn)
+        if to_hlo(laid_out).without_layout() != to_hlo(shape):
+            raise ValueError(f"layout_fn may only set layouts, but turned {shape} into {laid_out}")
+
+
+class LocalBuffer:
+    """A value on the device. It is freed by `delete`, or when the object is collected."""
+
+    def __init__(self, data: GlobalData) -> None:
+        self._data: GlobalData | None = data
+
+    @staticmethod
+    def from_py(npval: Any, layout_fn: LayoutFunction | None = None) -> LocalBuffer:
+        """Copies an array, or a tuple of them, to the device."""
+        _check_layouts(npval, layout_fn)
+        return LocalBuffer(SERVICE.client().transfer_to_server(npval))
+
+    @staticmethod
+    def from_pyval(pyval: Any, layout_fn: LayoutFunction | None = None) -> LocalBuffer:
+        """The later name of `from_py`."""
+        return LocalBuffer.from_py(pyval, layout_fn)
+
+    def to_py(self) -> HostValue:
+        """Copies the value back."""
+        return SERVICE.client().transfer(self._live(), replica=0)
+
+    def delete(self) -> None:
+        """Frees the value. Deleting twice is harmless."""
+        data, self._data = self._data, None
+        if data is not None:
+            SERVICE.client().unregister(data)
+
+    def is_deleted(self) -> bool:
+        """Whether `delete` was called."""
+        return self._data is None
+
+    def _live(self) -> GlobalData:
+        if self._data is None:
+            raise ValueError("this LocalBuffer was deleted")
+        return self._data
+
+
+class LocalComputation:
+    """A computation, which runs once compiled. Uncompiled ones serve as sub-computations."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        executable: Executable | None = None,
+        argument_shapes: Sequence[hlo.Shape] = (),
+    ) -> None:
+        self.computation = computation
+        self._executable = executable
+        self._argument_shapes = argument_shapes
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it came from `Compile`."""
+        return self._executable is not None
+
+    def Compile(
+        self,
+        argument_shapes: Iterable[Shape] = (),
+        compile_options: CompileOptions | None = None,
+        layout_fn: LayoutFunction | None = None,
+    ) -> LocalComputation:
+        """A new, compiled computation. `layout_fn` lays out each argument and result array."""
+        if self.is_compiled:
+            raise ValueError("Attempt to compile a compiled local XLA computation.")
+        compile_options = compile_options or CompileOptions()
+        if layout_fn is not None:
+            argument_shapes = [shape.map_leaves(layout_fn) for shape in argument_shapes]
+            compile_options.result_shape = from_hlo(self.computation.root.shape).map_leaves(
+                layout_fn
+            )
+        shapes = [to_hlo(shape) for shape in argument_shapes]
+        translated = _translated(compile_options, self.computation.name)
+        executable = SERVICE.client().compile(self.computation, shapes, translated)
+        return LocalComputation(self.computation, executable, shapes)
+
+    def CompileWithExampleArguments(
+        self,
+        arguments: Iterable[Any] = (),
+        compile_options: CompileOptions | None = None,
+        layout_fn: LayoutFunction | None = None,
+    ) -> LocalComputation:
+        """`Compile`, with the shapes of these arguments."""
+        return self.Compile(list(map(Shape.from_numpy, arguments)), compile_options, layout_fn)
+
+    def Execute(
+        self, arguments: Iterable[Any] = (), layout_fn: LayoutFunction | None = None
+    ) -> HostValue:
+        """Runs all replicas on copies of the same arguments, and gives replica 0's result."""
+        executable, values = self._compiled(), list(arguments)
+        _check_layouts(tuple(values), layout_fn)
+        return LocalBuffer(self._run(executable, values)).to_py()
+
+    def ExecuteWithLocalBuffers(self, arguments: Iterable[LocalBuffer] = ()) -> LocalBuffer:
+        """Runs once, on replica 0 alone, and leaves the result on the device."""
+        executable = self._compiled() if SERVICE.replicas == 1 else self._for_first_replica
+        return LocalBuffer(self._run(executable, [buffer._live() for buffer in arguments]))
+
+    def _compiled(self) -> Executable:
+        if self._executable is None:
+            raise ValueError("Cannot execute an uncompiled local XLA computation.")
+        return self._executable
+
+    @functools.cached_property
+    def _for_first_replica(self) -> Executable:
+        same_options = self._compiled().options
+        alone = _on_first_replica(self.computation)
+        return SERVICE.client().compile(alone, self._argument_shapes, same_options)
+
+    def _run(self, executable: Executable, arguments: Sequence[Any]) -> GlobalData:
+        result = SERVICE.client().execute(executable, arguments)
+        if executable.options.profile:
+            log.warning("profile of %s:\n%s", self.computation.name, result.profile)
+        return result
+
+
+def _on_first_replica(computation: Computation) -> Computation:
+    """Replica 0 runs the computation as if it were the only one, and the others give zeros."""
+    alone, name = bind_replicas(computation, 1), computation.name
+    packed = tuple_(*alone.parameters)
+
+    def run(arguments: Instruction) -> Instruction:
+        return call(*members(arguments), to_apply=alone)
+
+    root = conditional(
+        compared(replica_id(), 0, "EQ"),
+        packed,
+        packed,
+        true_computation=computation_of(f"{name}.first", run, packed.shape),
+        false_computation=computation_of(
+            f"{name}.others", lambda _: full(alone.root.shape, 0), packed.shape
+        ),
+    )
+    return Computation(name, alone.parameters, root)

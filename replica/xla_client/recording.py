@@ -1,0 +1,116 @@
+"""What the 2018 builder does around each operation: metadata, and errors kept until `Build`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+from compiler.builder import Builder
+from compiler.cost import computation_cost
+from compiler.errors import ReplicaError
+from compiler.evaluator import is_constant
+from compiler.hlo.instruction import Instruction, Source
+from compiler.hlo.op import Cost
+from replica.xla_client import xla_data_pb2
+from replica.xla_client.computation import LocalComputation
+from replica.xla_client.service import SERVICE
+from replica.xla_client.shapes import Shape, from_hlo
+
+Handle: TypeAlias = Instruction
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class OpMetadata(NamedTuple):
+    """Where an operation comes from."""
+
+    op_type: str | None = None
+    op_name: str | None = None
+    source_file: str | None = None
+    source_line: int | None = None
+
+
+def OpMetadataToProto(pyobj: OpMetadata) -> xla_data_pb2.OpMetadata:
+    """The message with the fields that are not None."""
+    fields = {name: getattr(pyobj, name) for name in OpMetadata._fields}
+    return xla_data_pb2.OpMetadata(**{k: v for k, v in fields.items() if v is not None})
+
+
+def CurrentSourceInfoMetadata(
+    op_type: str | None = None, op_name: str | None = None, skip_frames: int = 1
+) -> OpMetadata:
+    """Metadata with the base name of the caller's file, and its line."""
+    frame = sys._getframe(skip_frames)
+    return OpMetadata(op_type, op_name, os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+
+
+class _Failed:
+    """The handle of an operation that could not be added."""
+
+
+def deferred(method: Method) -> Method:
+    """Labels an operation with its caller's line, and keeps its error for `Build`."""
+
+    @functools.wraps(method)
+    def recording(self: Recorder, /, *arguments: Any, **keywords: Any) -> Any:
+        caller = sys._getframe(1)
+        source = self._metadata or Source(caller.f_code.co_filename, caller.f_lineno)
+        if self._error is None:
+            try:
+                with self._builder.labelled(source):
+                    return method(self, *arguments, **keywords)
+            except ReplicaError as error:
+                self._error = error
+        return None if method.__name__ == "Outfeed" else _Failed()
+
+    return cast(Method, recording)
+
+
+class Recorder:
+    """The methods of `ComputationBuilder` that add no operation."""
+
+    def __init__(self, name: str | bytes) -> None:
+        SERVICE.create()
+        self._builder = Builder(name.decode() if isinstance(name, bytes) else name)
+        self._metadata: Source | None = None
+        self._error: ReplicaError | None = None
+        self._parameter_numbers = itertools.count()
+
+    def _raise_first_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def Build(self) -> LocalComputation:
+        """An uncompiled computation, whose result is the last operation but for outfeeds."""
+        self._raise_first_error()
+        return LocalComputation(self._builder.build())
+
+    def SetOpMetadata(self, op_metadata: OpMetadata) -> None:
+        """Labels the operations added from now on."""
+        given = OpMetadataToProto(op_metadata)
+        self._metadata = Source(given.source_file, given.source_line, given.op_name, given.op_type)
+
+    def ClearOpMetadata(self) -> None:
+        """Goes back to labelling operations with their caller's file and line."""
+        self._metadata = None
+
+    def GetShape(self, operand: Handle) -> Shape:
+        """The shape of an operation's value, without a layout."""
+        self._raise_first_error()
+        return from_hlo(operand.shape)
+
+    def GetReturnValueShape(self) -> Shape:
+        """The shape of the result so far."""
+        return from_hlo(self.Build().computation.root.shape)
+
+    def IsConstant(self, operand: Handle, num_parameters: int = 0) -> bool:
+        """Whether a value is fixed once the first `num_parameters` parameters are."""
+        self._raise_first_error()
+        return is_constant(operand, num_parameters)
+
+    def GetComputationStats(self) -> Cost:
+        """The `flop_count` and `transcendental_count` of the computation so far."""
+        return computation_cost(self.Build().computation)
