@@ -17,6 +17,7 @@ from compiler.mailboxes import Mailboxes
 from compiler.ops.control import vectorized
 from compiler.ops.structure import parameter
 from compiler.passes.bind_replicas import bind_replicas
+from compiler.passes.rewrite import rewrite
 
 
 class Evaluation:
@@ -80,6 +81,8 @@ def _parameters(shapes: Iterable[Shape]) -> list[Instruction]:
 def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | None:
     parameters = _parameters(p.shape.with_dims(dims) for p in function.parameters)
     root = vectorized(function, parameters, dims)
+    if root is None and not function.has_effect:  # copies and bitcasts expand to pointwise ops
+        root = vectorized(rewrite(function, lambda i: i.op.expand(i)), parameters, dims)
     return None if root is None else Computation(function.name, parameters, root)
 
 
