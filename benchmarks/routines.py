@@ -13,15 +13,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
 from jax import lax
 
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
 from compiler.text.parser import parse_hlo
 
 Case = tuple[str, Callable[..., Any], *tuple[np.ndarray, ...]]
 
-SECONDS_EACH = 0.15
+SECONDS_EACH = 0.1
 RNG = np.random.default_rng(0)
 
 

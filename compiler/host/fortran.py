@@ -6,28 +6,32 @@ import contextlib
 import ctypes
 import enum
 import functools
-import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError
-from compiler.hlo.types import Array
+from compiler.hlo.types import S64, Array
+from compiler.loops.memory import Pointer
+from compiler.loops.module import Module
+from compiler.loops.target import native_target
+from compiler.loops.value import POINTER
 
 _TYPE_LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_QUERY = -1  # as the length of a work array, asks the routine what it should be
 
-# The number of BLAS threads belongs to the whole process, so calls take turns to set it.
+# The number of BLAS threads and the prepared calls belong to the whole process.
 _TURN = threading.Lock()
 
 
 class Work(enum.Enum):
     """Stands for a work array and its length, which the routine itself is asked for."""
 
-    OWN_TYPE = enum.auto()
-    REAL = enum.auto()
-    INTEGER = enum.auto()
+    OWN_TYPE = 0
+    REAL = 1
+    INTEGER = 2
 
 
 Argument: TypeAlias = int | str | Array | Work | None
@@ -39,71 +43,88 @@ def call(routine: str, like: Array, *arguments: Argument) -> None:
     An array whose first dimension counts the matrices gives each call its part; an array whose
     first dimension is 1 serves them all.
     """
-    function = _function(_TYPE_LETTERS[like.dtype.char] + routine, _count(arguments))
-    with _TURN, _one_thread():
-        if any(isinstance(argument, Work) for argument in arguments):
-            query = _with_work(arguments, like, itertools.repeat(-1))
-            function(*next(_calls(query, 1)))
-            arguments = _with_work(arguments, like, _asked_lengths(arguments, query))
-        for addresses in _calls(arguments, len(like)):
-            function(*addresses)
+    form = tuple([x.dtype.type if isinstance(x, np.ndarray) else x for x in arguments])
+    arrays = [x for x in arguments if isinstance(x, np.ndarray)]
+    with _TURN:
+        prepared = _prepared(routine, like.dtype, form)
+        with _one_thread():
+            prepared.run(arrays, len(like))
 
 
-def _count(arguments: Sequence[Argument]) -> int:
-    return len(arguments) + sum(isinstance(argument, Work) for argument in arguments)
+class _Call:
+    """A routine with all its arguments but the arrays. Fortran takes everything by address."""
+
+    def __init__(self, routine: str, dtype: np.dtype[Any], form: Sequence[object]) -> None:
+        self._array_places: list[int] = []
+        self._work: dict[int, np.dtype[Any]] = {}
+        work_dtypes = dtype, np.finfo(dtype).dtype, np.dtype(np.int32)
+        scalars: list[int] = []
+        for x in form:
+            if isinstance(x, type):
+                self._array_places.append(len(scalars))
+            elif isinstance(x, Work):
+                self._work[len(scalars)] = work_dtypes[x.value]
+                scalars.append(0)
+            scalars.append(ord(x) if isinstance(x, str) else x if isinstance(x, int) else _QUERY)
+        self._scalars = np.array(scalars, np.int32)
+        # For each argument, its address in the first call and its step to the next.
+        self._table = (ctypes.c_int64 * (2 * len(scalars)))()
+        self._table[::2] = [self._scalars.ctypes.data + 4 * n for n in range(len(scalars))]
+        self._function = _address(_TYPE_LETTERS[dtype.char] + routine, len(scalars))
+        self._repeat, self._library = _repeater(len(scalars))
+
+    def run(self, arrays: Sequence[Array], count: int) -> None:
+        for place, array in zip(self._array_places, arrays):
+            self._table[2 * place] = array.ctypes.data
+            self._table[2 * place + 1] = array.nbytes // count if len(array) > 1 else 0
+        if any(self._scalars[place + 1] == _QUERY for place in self._work):
+            for place, answer in self._run_with_work(1).items():
+                # A length that came back in single precision may have been rounded down.
+                self._scalars[place + 1] = int(answer[0].real * (1 + 2**-22)) + 1
+        self._run_with_work(count)
+
+    def _run_with_work(self, count: int) -> dict[int, Array]:
+        work = {}
+        for place, dtype in self._work.items():
+            work[place] = np.empty(abs(self._scalars[place + 1]), dtype)
+            self._table[2 * place] = work[place].ctypes.data
+        self._repeat(self._function, self._table, count)
+        return work
 
 
-def _with_work(
-    arguments: Sequence[Argument], like: Array, lengths: Iterator[int]
-) -> tuple[Argument, ...]:
-    dtypes = {Work.OWN_TYPE: like.dtype, Work.REAL: like.real.dtype, Work.INTEGER: np.int32}
-    spelled: list[Argument] = []
-    for argument in arguments:
-        if isinstance(argument, Work):
-            length = next(lengths)
-            spelled += [np.zeros((1, max(length, 1)), dtypes[argument]), length]
-        else:
-            spelled.append(argument)
-    return tuple(spelled)
-
-
-def _asked_lengths(arguments: Sequence[Argument], query: Sequence[Any]) -> Iterator[int]:
-    answers = iter(query)
-    for argument, answer in zip(arguments, answers):
-        if isinstance(argument, Work):
-            next(answers)
-            # A length that came back in single precision may have been rounded down.
-            yield int(answer.item().real * (1 + 2**-22)) + 1
-
-
-def _calls(arguments: Sequence[Argument], count: int) -> Iterator[tuple[Any, ...]]:
-    return zip(*(_addresses(argument, count) for argument in arguments))
-
-
-def _addresses(argument: Argument, count: int) -> Iterable[Any]:
-    """Fortran takes everything by address. ctypes passes that of a bytes object's contents."""
-    if isinstance(argument, np.ndarray):
-        first, step = argument.ctypes.data, argument.nbytes // len(argument)
-        if len(argument) > 1 and step:
-            return range(first, first + count * step, step)
-        return [first] * count
-    if isinstance(argument, int):
-        return [argument.to_bytes(4, "little", signed=True)] * count
-    return [argument.encode() if isinstance(argument, str) else None] * count
+_prepared = functools.lru_cache(maxsize=256)(_Call)
 
 
 @functools.cache
-def _function(name: str, arity: int) -> Callable[..., None]:
+def _repeater(arity: int) -> tuple[Callable[..., None], object]:
+    """The loop over a batch in native code, as ctypes costs as much as a small matrix does.
+
+    The function is valid while the second result lives.
+    """
+    from compiler.loops.llvm import emit_object, load  # slow to load, and the parser imports this
+
+    module = Module(native_target())
+    with module.function("repeat", [POINTER, POINTER, S64], export=True) as f:
+        function, table = f.parameters[0], Pointer(f.parameters[1], S64, frozen=True)
+        with f.loop(f.parameters[2]) as number:
+            addresses = (table[2 * n] + table[2 * n + 1] * f.value(number) for n in range(arity))
+            f.call(function, *(address.bitcast(POINTER) for address in addresses))
+    library = load(emit_object(module), ["repeat"])
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    return prototype(library["repeat"]), library
+
+
+def _address(name: str, arity: int) -> int:
     try:
         from scipy.linalg import cython_blas, cython_lapack
     except ImportError as error:
         raise _missing_extra(name, error) from None
-    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
+    capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
     api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
     signature = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     assert signature.count(b",") + 1 == arity, f"{name} is {signature}"
     unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
-    return ctypes.CFUNCTYPE(None, *[pointer] * arity)(unwrap(capsule, signature))
+    return int(unwrap(capsule, signature))
 
 
 @functools.cache

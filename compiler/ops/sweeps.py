@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from compiler.hlo.types import ElementType
 from compiler.loops.function import Function
 from compiler.loops.index import Index, Point
 from compiler.ops.lowering import Workspace
+
+_MAX_UNROLLED = 8
 
 
 @contextmanager
@@ -23,3 +27,14 @@ def long_sweep(work: Workspace, dims: Sequence[int]) -> Iterator[Point]:
     for at in work.sweep(*long or [1]):
         coordinates = iter(at)
         yield [Index() if extent == 1 else next(coordinates) for extent in dims]
+
+
+def wide_sweep(work: Workspace, dims: Sequence[int], type: ElementType) -> Iterator[Point]:
+    """`long_sweep` for a box inside a hot loop: one of a few vectors gets no loop of its own."""
+    if max(dims, default=1) == math.prod(dims) <= _MAX_UNROLLED * work.f.target.lanes(type):
+        lanes, length = work.f.target.lanes(type), math.prod(dims)
+        for first in range(0, length, lanes):
+            part = first + Index.lane(min(lanes, length - first))
+            yield [Index() if extent == 1 else part for extent in dims]
+    else:
+        yield from long_sweep(work, dims)

@@ -25,7 +25,7 @@ from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import dynamic_slice, dynamic_update_slice, iota_along, reshaped
 from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.structure import broadcast_to, computation_of, full, scalar, tuple_
-from compiler.ops.sweeps import long_sweep, nested_loops
+from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -155,12 +155,11 @@ class _Loops:
 
     def window_by_window(self) -> None:
         windows = self.windows
+        extents = [self.stack.dims[d] for d in windows.window_dims]
         with nested_loops(self.f, windows.counts) as window:
             starts, fits = self._starts(window)
             with self.f.when(fits):
-                for offsets in long_sweep(
-                    self.work, [self.stack.dims[d] for d in windows.window_dims]
-                ):
+                for offsets in wide_sweep(self.work, extents, self.stack.type):
                     at = windows.stacked(window, offsets)
                     news = [self.work.read(update, at) for update in self.updates]
                     combine_at(

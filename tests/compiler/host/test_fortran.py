@@ -29,7 +29,7 @@ def test_results_do_not_depend_on_the_blas_threads_which_are_left_as_they_were()
 
 
 def test_a_missing_scipy_names_the_extra(monkeypatch):
-    fortran._function.cache_clear()
+    fortran._prepared.cache_clear()
     monkeypatch.setitem(sys.modules, "scipy.linalg", None)
     with pytest.raises(FailedPreconditionError, match=r"dgeqrf.*replica-runtime\[linalg\]"):
         factored(np.ones((1, 2, 2)))
