@@ -1,0 +1,25 @@
+"""The network path, carried by a real MPI."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import scripted_devices
+
+
+@pytest.mark.skipif(
+    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")),
+    reason="needs Open MPI's mpirun and mpi4py",
+)
+def test_ranks_give_the_same_bits_as_one_host():
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
+    local_only = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    script = Path(scripted_devices.__file__).with_name("mpi_replica.py")
+    command = [*mpirun, *local_only, sys.executable, "-m", "mpi4py", script]
+    environment = {**os.environ, "PYTHONPATH": str(script.parent)}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=environment)
+    assert (done.returncode, done.stdout.count("agreed")) == (0, 3), done.stderr
