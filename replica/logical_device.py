@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from compiler.errors import ReplicaError
 from replica import protocol
@@ -77,6 +77,8 @@ class LogicalDevice:
         self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
         self.failure_count = 0
         self._epoch = 0
+        self._lease = threading.RLock()
+        self._tenant: tuple[int, Callable[[], None]] | None = None  # its thread, and `vacate`
         self._attaching = threading.Lock()
         self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
         self._freed: deque[int] = deque()
@@ -113,8 +115,24 @@ class LogicalDevice:
         self.last_failure = failure
         self.failure_count += 1
 
+    @contextlib.contextmanager
+    def leased(self, vacate: Callable[[], None]) -> Iterator[None]:
+        """Gives this thread the queues. `vacate` ends its streaming run before any other."""
+        with self._lease:
+            self._vacate()
+            outer, self._tenant = self._tenant, (threading.get_ident(), vacate)
+            try:
+                yield
+            finally:
+                self._tenant = outer
+
+    def _vacate(self) -> None:
+        if (tenant := self._tenant) and tenant[0] == threading.get_ident():
+            tenant[1]()
+
     def claim(self, request: int) -> None:
         """Keeps direct runs out until the claim is discarded, and waits for one under way."""
+        self._vacate()
         self.claims.add(request)
         with self.gate:
             self.last_failure = None
