@@ -69,6 +69,9 @@ class Runtime(ctypes.Structure):
         ("seed", ctypes.c_uint64),
         ("draws", ctypes.c_uint64),  # random operations run so far; the caller starts it at 0
         ("counters", _POINTER),  # if profiled, u64 (cycles, calls) for each of `Program.steps`
+        # If traced, null or u64 words: the capacity, the count so far, and then for each step that
+        # ran and fitted, its number and the cycle counter before and after it.
+        ("events", _POINTER),
     )
 
 

@@ -14,6 +14,7 @@ class CompileOptions:
         device_ordinal: The device that the executable is meant for; checked against the cluster.
         result_layout: The result's shape, with the layouts that its arrays should have.
         profile: Count the cycles of every kernel, feed and collective.
+        trace: Also record when each one ran, for a timeline.
         flush_subnormals: Treat subnormal floats as zero, as XLA:CPU does.
         dump_graph_to: A folder for the optimised computation as a DOT graph.
         dump_optimized_to: A folder for the optimised computation as text.
@@ -24,6 +25,7 @@ class CompileOptions:
     device_ordinal: int | None = None
     result_layout: Shape | None = None
     profile: bool = False
+    trace: bool = False
     flush_subnormals: bool = False
     dump_graph_to: str | PathLike[str] | None = None
     dump_optimized_to: str | PathLike[str] | None = None

@@ -51,6 +51,7 @@ class Step:
     name: str
     instructions: tuple[str, ...]
     sources: tuple[str, ...]  # "train.py:12"
+    site: int = -1  # its number in `Program.sites`, unless it is a kernel
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 import secrets
 from collections.abc import Callable, Sequence
@@ -23,6 +24,12 @@ from compiler.program import Program, Site
 Callback = Callable[..., Any]
 
 _HOST_CALL_FAILED = abi.ABORTED + 1
+_MIN_ALIGNED_BYTES = 4096  # aligning a smaller result takes longer than it saves
+
+# NumPy's stable ABI puts an array's data pointer right after the object header. Reading it there
+# is ten times faster than `array.ctypes.data`.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_void_p.from_address
 
 
 def aligned_bytes(count: int) -> Array:
@@ -81,7 +88,7 @@ class _Caller:
         self._name, self._sites, self._callbacks = program.name, program.sites, loaded.callbacks
         self._parameters = [leaf for shape in program.parameters for leaf in shape.leaves()]
         self._expected = [(leaf.dtype, leaf.dims) for leaf in self._parameters]
-        self._results = list(program.result.leaves())
+        self._allocators = list(map(_allocator, program.result.leaves()))
         self._error: BaseException | None = None
         self._arena = aligned_bytes(program.arena_bytes())
         self._counters = np.zeros(2 * len(program.steps), np.uint64)
@@ -94,7 +101,7 @@ class _Caller:
             seed=secrets.randbits(64),
             counters=self._counters.ctypes.data,
         )
-        self._pointers = (ctypes.c_void_p * (len(self._parameters) + len(self._results)))()
+        self._pointers = (ctypes.c_void_p * (len(self._parameters) + len(self._allocators)))()
         start = ctypes.addressof(self._pointers)
         addresses = start, start + 8 * len(self._parameters), self._arena.ctypes.data
         self._arguments = (ctypes.addressof(self._runtime), *addresses, loaded.constants_address)
@@ -109,8 +116,8 @@ class _Caller:
         if seed is not None:  # otherwise the stream just goes on
             self._runtime.seed, self._runtime.draws = seed, 0
         arguments = list(map(_dense, leaves, self._parameters))
-        results = list(map(_empty, self._results))
-        self._pointers[:] = [x.ctypes.data for x in (*arguments, *results)]
+        results = [allocate() for allocate in self._allocators]
+        self._pointers[:] = [_word_at(id(x) + _DATA_FIELD).value for x in arguments + results]
         if self._run(*self._arguments) != abi.OK:
             error, self._error = self._error, None
             assert error is not None
@@ -146,15 +153,20 @@ class _Caller:
 def _dense(array: Array, shape: Shape) -> Array:
     if shape.layout is not None:
         array = array.transpose(shape.major_to_minor)
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy(order="C")
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _allocator(shape: Shape) -> Callable[[], Array]:
+    if shape.layout is None and shape.nbytes < _MIN_ALIGNED_BYTES:
+        return functools.partial(np.empty, shape.dims, shape.dtype)
+    return functools.partial(_empty, shape)
 
 
 def _empty(shape: Shape) -> Array:
     if shape.layout is not None:
         order = shape.major_to_minor
         return _empty(shape.with_dims(shape.dims[d] for d in order)).transpose(np.argsort(order))
-    if shape.nbytes < 4096:
-        return np.empty(shape.dims, shape.dtype)
     return aligned_bytes(shape.nbytes).view(shape.dtype).reshape(shape.dims)
 
 

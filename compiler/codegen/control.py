@@ -38,7 +38,7 @@ class Control:
         self.profiled: list[ProfiledStep] = []
         self.constants = bytearray(plan.constant_data)
         self.scratch_bytes = 0
-        self._module, self._plan, self._profiles = module, plan, options.profile
+        self._module, self._plan, self._options = module, plan, options
         buffers = [*plan.arguments, *plan.results, *plan.temporaries, *plan.constants]
         self._slots = {
             buffer: slot for slot, buffer in enumerate(buffers, services.FIRST_BUFFER_SLOT)
@@ -126,7 +126,7 @@ class Control:
         assert isinstance(op, External)
         combiners = (services.combiner(self._module, c).symbol for c in op.reducers(instruction))
         site = replace(op.site(instruction), combiners=tuple(combiners))
-        with f.region(), self._counted([instruction]):
+        with f.region(), self._counted([instruction], len(self.sites)):
             entry, count = abi.word(site.entry.value), len(step.buffers)
             numbers = map(f.value, (count, entry, len(self.sites)))
             enter = services.enter(self._module)
@@ -138,20 +138,18 @@ class Control:
             self._f.return_(status)
 
     @contextmanager
-    def _counted(self, instructions: Sequence[Instruction]) -> Iterator[None]:
-        if not self._profiles:
+    def _counted(self, instructions: Sequence[Instruction], site: int = -1) -> Iterator[None]:
+        if not (self._options.profile or self._options.trace):
             yield
             return
         start = self._f.cycles()
         yield
-        counters = Pointer(self._runtime.cast(POINTER)[abi.word("counters")], U64)
-        counters += 2 * len(self.profiled)
-        counters[0] += self._f.cycles() - start
-        counters[1] += 1
+        record = services.record(self._module, self._options.trace)
+        self._f.call(record, self._runtime.address, self._f.value(len(self.profiled)), start)
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
         kinds = "+".join(dict.fromkeys(x.op.name for x in instructions))
-        self.profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources))))
+        self.profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site))
 
     def _loop(self, step: Loop) -> None:
         f, frame = self._f, self._frame

@@ -70,6 +70,28 @@ def enter(module: Module) -> Function:
     return module.shared("enter", define)
 
 
+def record(module: Module, with_events: bool) -> Function:
+    """`record(runtime, step, start)` notes that a step has just ended."""
+
+    def define() -> Function:
+        with module.function("record", [POINTER, S64, U64]) as f:
+            runtime, step, start = Pointer(f.parameters[0], POINTER), *f.parameters[1:]
+            end, counters = f.cycles(), Pointer(runtime[abi.word("counters")], U64)
+            with f.when(counters.address.bitcast(U64).ne(0)):
+                counters[2 * step] += end - start
+                counters[2 * step + 1] += 1
+            events = Pointer(runtime[abi.word("events")], U64)
+            with f.when(events.address.bitcast(U64).ne(0) & with_events):
+                count = events[1]
+                events[1] = count + 1
+                with f.when(count < events[0]):
+                    for field, value in enumerate([step.bitcast(U64), start, end], 2):
+                        events[3 * count + field] = value
+        return f
+
+    return module.shared("record", define)
+
+
 def combiner(module: Module, reducer: Computation) -> Function:
     """The exported `abi.Combine` for a reducer."""
 

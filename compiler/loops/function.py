@@ -154,7 +154,9 @@ class Function:
             return result.bitcast(S64)
         if atom.kind == "lane":
             return self.constants(S64, range(atom.lanes))
-        return self.constant(S64, atom.number) if atom.value is None else atom.value
+        if atom.kind == "copy":
+            return self.constant(S64, atom.number)
+        return self.undefined(S64, 1) if atom.value is None else atom.value
 
     def variable(self, initial: Value) -> Variable:
         return Variable(initial)

@@ -199,7 +199,7 @@ class Index:
         """The `copy` in this index, if its copies and lanes together read a square tile."""
         for atom, factor in self.terms.items():
             if atom.kind == "copy" and factor == 1 and atom.high + 1 == self.lanes:
-                return atom
+                return atom if self.lanes.bit_count() == 1 else None
         return None
 
     def in_lane(self, number: int) -> Index:

@@ -9,18 +9,22 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, S32, Array
+from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed
-from compiler.ops.elementwise import clamp
-from compiler.ops.lowering import Indexed, Pointwise
-from compiler.ops.movement import reshape, transpose
+from compiler.ops.elementwise import clamp, compared
+from compiler.ops.lowering import Pointwise
+from compiler.ops.movement import dynamic_slice, dynamic_update_slice, reshape, reshaped, transpose
 from compiler.ops.structure import (
     broadcast,
     broadcast_to,
+    computation_of,
     constant,
+    full,
     get_tuple_element,
     member,
+    members,
+    scalar,
     tuple_,
 )
 
@@ -54,7 +58,7 @@ class Fusion(Call):
     attributes = {"kind": Attribute(Form.WORD), "calls": Attribute(Form.COMPUTATION)}
 
 
-class Map(Indexed):
+class Map(Op):
     """Applies a scalar function at every place of the operands."""
 
     name = "map"
@@ -78,7 +82,27 @@ class Map(Indexed):
         return cost_of(instruction["to_apply"]) * instruction.shape.size
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        return vectorized(instruction["to_apply"], instruction.operands, instruction.shape.dims)
+        whole = vectorized(instruction["to_apply"], instruction.operands, instruction.shape.dims)
+        return whole or _one_by_one(instruction)
+
+
+def _one_by_one(mapping: Instruction) -> Instruction:
+    """A map as a loop, for a function with effects, loops or arrays in it."""
+    size = mapping.shape.size
+    flat = [reshaped(x, [size]) for x in mapping.operands]
+    start = tuple_(scalar(S64, 0), full(mapping.shape.with_dims([size]), 0), *flat)
+
+    def advance(state: Instruction) -> Instruction:
+        n, results, *arrays = members(state)
+        arguments = (reshaped(dynamic_slice(x, n, dynamic_slice_sizes=(1,)), ()) for x in arrays)
+        value = reshaped(call(*arguments, to_apply=mapping["to_apply"]), [1])
+        return tuple_(n + 1, dynamic_update_slice(results, value, n), *arrays)
+
+    if not size:
+        return full(mapping.shape, 0)
+    condition = computation_of("more", lambda s: compared(member(s, 0), size, "LT"), start.shape)
+    final = while_(start, condition=condition, body=computation_of("map", advance, start.shape))
+    return reshaped(member(final, 1), mapping.shape.dims)
 
 
 class While(Op):

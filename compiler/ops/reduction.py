@@ -247,6 +247,9 @@ def _routed_to_extrema(pooling: Instruction, cotangent: Instruction, op: Op | No
 
     (x, initial), window = pooling.operands, pooling["window"]
     keeps = functools.partial(compare, direction="GE" if op is maximum else "LE")
+    if not _is_neutral(initial, pooling["to_apply"]):
+        initial_wins = compared(pooling, broadcast_to(initial, pooling.shape.dims), "EQ")
+        cotangent = chosen(initial_wins, 0, cotangent)
     routed = select_and_scatter(
         padded(x, initial, [(0, 0, w.base_dilation - 1) for w in window]),
         cotangent,

@@ -11,7 +11,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED
 from compiler.loops.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
-from compiler.ops.elementwise import add, complex_, converted, imag, or_, real
+from compiler.ops.elementwise import complex_, converted, imag, multiply, or_, real
 from compiler.ops.lowered import matmul, product, separable_chain, stored
 from compiler.ops.lowering import Movement
 from compiler.ops.movement import inverse_permutation, moved, reshaped, transpose, transposed
@@ -105,7 +105,7 @@ class _Contraction:
         if a.shape.type is PRED:
             total = reduced(factors[0] & factors[1], or_, summed_axes)
         else:
-            total = reduced(product(*factors), add, summed_axes)
+            total = summed((product if sums else multiply)(*factors), summed_axes)
         return transposed(total, inverse_permutation(self.order))
 
     def _tiled(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:

@@ -136,10 +136,11 @@ def _host(task: Task, nest: Nest) -> Nest | None:
 def _still_fits(task: Task, nest: Nest, rows: int, host: Nest | None) -> bool:
     """Whether the joined kernel has blocks enough for threads, each small enough for the cache."""
     blocks = min(rows, task.max_blocks, nest.max_blocks)
+    cycles = task.cycles + nest.cycles
     for part in task, nest:
-        if part.cycles >= PARALLEL_CYCLES and blocks < min(ENOUGH_BLOCKS, part.max_blocks):
-            if part is not task or blocks < 2 or nest.is_generic:
-                return False
+        needed = min(part.max_blocks, ENOUGH_BLOCKS * part.cycles // max(cycles, 1) + 1)
+        if part.cycles >= PARALLEL_CYCLES and blocks < min(needed, ENOUGH_BLOCKS):
+            return False
     if host is not None and len(task.nests) == 1:
         return True
     return footprint([*task.nests, nest], rows) <= blocks * L2_BYTES

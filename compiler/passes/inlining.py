@@ -12,7 +12,7 @@ from typing import NamedTuple
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import after_all, while_
-from compiler.ops.lowered import matmul, separable_chain, stored
+from compiler.ops.lowered import matmul, product, separable_chain, stored
 from compiler.ops.lowering import Access, Indexed, Pointwise, Routine
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
@@ -160,7 +160,7 @@ class Inlining:
             group = _Group(x, [access for _, access in readers[x]])
             if self.is_inlined(x) and group.readings == [_ELEMENTWISE]:
                 host = readers[x][0][0]
-                if host.cost < MAX_COST and levels[x] < MAX_DEPTH:
+                if (host.cost < MAX_COST and levels[x] < MAX_DEPTH) or x.op is product:
                     group = host
                 elif _weight(x):
                     self._stored.add(x)
@@ -189,7 +189,7 @@ class Inlining:
             expression.depth += group.depth
             for leaf, rows in self._memory_operands(x):
                 expression.include(_load(leaf), Access(rows))
-            if self.is_inlined(x) and _is_worth_inlining(x.shape.size, group.readings, expression):
+            if self.is_inlined(x) and _is_worth_inlining(x, group.readings, expression):
                 inlined[x] = expression
             else:
                 self._stored.add(x)
@@ -214,8 +214,10 @@ class _Group:
             self.uncut_rows = math.gcd(self.uncut_rows, x.op.access(x, 0).rows)
 
 
-def _is_worth_inlining(size: int, readings: Sequence[Access], expression: Expression) -> bool:
-    cost = expression.cost
+def _is_worth_inlining(x: Instruction, readings: Sequence[Access], expression: Expression) -> bool:
+    size, cost = x.shape.size, expression.cost
+    if x.op is product:
+        return True  # its sum reads the factors
     if expression.depth > MAX_DEPTH or 2 * cost * max(a.reads for a in readings) ** 2 > MAX_COST:
         return False
     if cost == 0:
