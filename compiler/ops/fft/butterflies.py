@@ -70,14 +70,14 @@ def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last:
                 spectrum = _dft([Value.complex(point[real], point[imag]) for point in points])
                 for q, (point, y) in enumerate(zip(points, spectrum)):
                     if q and not is_last:
-                        y = _times(y, roots[f.value(j) * (blocks * q)])
+                        y = times(y, roots[f.value(j) * (blocks * q)])
                     point[real], point[imag] = y.parts
         return f
 
     return module.shared(("fft", type, lanes, radix, is_last), define)
 
 
-def _times(z: Value, w: Value) -> Value:
+def times(z: Value, w: Value) -> Value:
     (a, b), (c, d) = z.parts, w.parts
     return Value.complex(a.mul_add(c, -(b * d)), a.mul_add(d, b * c))
 
@@ -91,7 +91,7 @@ def _dft(xs: Sequence[Value]) -> list[Value]:
         if 4 * k == n:
             odd = Value.complex(odd.imag, -odd.real)
         elif k:
-            odd = _times(odd, odd.like(cmath.exp(-2j * math.pi * k / n)))  # type: ignore[arg-type]
+            odd = times(odd, odd.like(cmath.exp(-2j * math.pi * k / n)))  # type: ignore[arg-type]
         lower.append(add(even, odd))
         upper.append(subtract(even, odd))
     return lower + upper

@@ -1,8 +1,11 @@
-"""The generated FFT: many complex transforms at once, one in each lane of a vector."""
+"""The generated FFT: many transforms at once, one in each lane of a vector.
+
+An even number of reals are transformed as half as many complex numbers, and then untangled.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -13,9 +16,11 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
 from compiler.hlo.values import HostValue
+from compiler.host import fourier
 from compiler.loops.function import Function
-from compiler.loops.index import Index, delinearise
-from compiler.loops.memory import View
+from compiler.loops.index import Index, IndexLike, delinearise
+from compiler.loops.maths.complexes import add, subtract
+from compiler.loops.memory import Pointer, View
 from compiler.loops.value import Value, transpose
 from compiler.ops.fft import butterflies
 from compiler.ops.lowering import Routine, Workspace
@@ -28,125 +33,147 @@ if TYPE_CHECKING:
 class SmoothFft(Routine):
     """Transforms the middle dimension of three, whose length has only small prime factors.
 
-    Its other operands are tables: the roots of unity, and `butterflies.final_places`.
+    The real kinds need an even length and a last dimension of 1. The other operands are tables.
     """
 
     name = "smooth-fft"
-    attributes = {"inverse": Attribute(Form.BOOL)}
+    attributes = {"fft_type": Attribute(Form.WORD)}
     arity = 3
     internal = True
 
-    def infer(self, operand: Shape, roots: Shape, places: Shape, *, inverse: bool) -> Shape:
-        return operand
+    def infer(self, operand: Shape, roots: Shape, places: Shape, *, fft_type: str) -> Shape:
+        outer, n, _ = operand.dims
+        if fft_type == "RFFT":
+            return Shape(roots.type, (outer, n // 2 + 1, 1))
+        return Shape(roots.type.real, (outer, 2 * n - 2, 1)) if fft_type == "IRFFT" else operand
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
-        return (np.fft.ifft if instruction["inverse"] else np.fft.fft)(operands[0], axis=1)
+        result = np.empty(instruction.shape.dims, instruction.shape.dtype)
+        fourier.transform(operands[0], result, fft_type=instruction["fft_type"])
+        return result
 
     def emit(self, instruction: Instruction, work: Workspace) -> None:
-        f, (outer, n, inner), type = work.f, instruction.shape.dims, instruction.shape.type
+        f, (outer, n, inner) = work.f, instruction.shape.dims
         across = inner if inner > 1 else outer
-        lanes = min(f.target.lanes(type), 1 << across.bit_length() - 1)
+        lanes = min(f.target.lanes(instruction.shape.type), 1 << across.bit_length() - 1)
         counts = outer if inner > 1 else 1, -(-across // lanes)
         with work.parallel(counts[0] * counts[1], 3 * n * n.bit_length()) as task:
-            plane, group = delinearise(task, counts)
-            buffer = _Buffer(instruction, work, lanes)
-            first = _within(f, group * lanes, across - lanes)
-            if inner == 1 and 2 * n >= lanes:
-                buffer.transform_rows(first)
+            plane, number = delinearise(task, counts)
+            group, first = (
+                _Group(instruction, work, lanes),
+                _within(f, number * lanes, across - lanes),
+            )
+            if inner > 1:
+                group.transform_strided(plane, first + group.lane)
+            elif 1 < lanes <= 2 * group.n:
+                group.transform_rows(first)
             else:
-                lane = first + Index.lane(lanes)
-                buffer.transform_columns(*((plane, lane) if inner > 1 else (lane, Index())))
-
-
-class Paired(Routine):
-    """Rows of reals as half as many complex numbers, or the reverse. The bytes stay as they are."""
-
-    name = "paired"
-    arity = 1
-    internal = True
-
-    def infer(self, operand: Shape) -> Shape:
-        rows, n = operand.dims
-        if operand.type.is_complex:
-            return Shape(operand.type.real, (rows, 2 * n))
-        return Shape(complex_type(operand.type), (rows, n // 2))
-
-    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
-        return np.ascontiguousarray(operand).view(instruction.shape.dtype)
-
-    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
-        return {0: 0}
-
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
-        pass
+                group.transform_strided(first + group.lane, Index())
 
 
 smooth_fft = SmoothFft()
-paired = Paired()
 
 
-def smooth_transform(x: Instruction, *, inverse: bool) -> Instruction:
-    n = x.shape.dims[1]
-    roots = np.exp(-2j * np.pi / n * np.arange(n)).astype(x.shape.dtype)
-    places = butterflies.final_places(butterflies.radices_of(n) or [])
-    return smooth_fft(x, literal(roots), literal(places), inverse=inverse)
+def smooth_transform(x: Instruction, fft_type: str, length: int) -> Instruction:
+    n = length // 2 if "R" in fft_type else length
+    turns = np.arange(n) / n
+    if "R" in fft_type:  # then come the factors that untangle
+        turns = np.append(turns, np.arange(n // 2 + 1) / length + 1 / 4)
+    roots = np.exp(-2j * np.pi * turns).astype(complex_type(x.shape.type.real).dtype)
+    roots[turns == 1 / 4] = -1j  # exactly, so that the mean of reals is real
+    places = np.append(butterflies.final_places(butterflies.radices_of(n) or []), np.int32(n))
+    return smooth_fft(x, literal(roots), literal(places), fft_type=fft_type)
 
 
 def _within(f: Function, start: Index, last: int) -> Index:
-    """A last group that would stick out overlaps its neighbour instead."""
+    """A last step that would stick out overlaps its neighbour instead."""
     return start if start.high <= last else Index.of(f.value(start).min(last), 0, last)
 
 
-class _Buffer:
-    """Moves one group of transforms in and out. Swapping the parts both ways makes an inverse."""
+class _Group:
+    """One vector of transforms. Swapping each number's parts going in and out makes an inverse."""
 
     def __init__(self, instruction: Instruction, work: Workspace, lanes: int) -> None:
-        self.work, self.f, self.lanes, self.lane = work, work.f, lanes, Index.lane(lanes)
-        self.n, self.type = instruction.shape.dims[1], instruction.shape.type
-        self.swap = int(instruction["inverse"])
-        self.memory = work.scratch(self.type.real, self.n, 2, lanes)
+        self.f, self.lanes, self.lane = work.f, lanes, Index.lane(lanes)
+        self.kind: str = instruction["fft_type"]
+        self.is_inverse = self.kind.startswith("I")
+        self.roots, self.places = work.operand(1).pointer, work.operand(2)
+        self.n = self.places.dims[0] - 1
+        self.source, self.target = map(self._as_complex, (work.operand(0), work.result()))
+        self.buffer = work.scratch(self.roots.type.real, self.n + 1, 2, lanes)
 
-    def _run(self) -> None:
-        radices, roots = butterflies.radices_of(self.n) or [], self.work.operand(1).pointer
-        butterflies.transform(self.f, self.memory.pointer, self.lanes, radices, roots)
+    def _as_complex(self, view: View) -> View:
+        if view.pointer.type.is_complex:
+            return view
+        return View.row_major(view.pointer.cast(self.roots.type), (view.dims[0], self.n, 1))
 
-    def _put(self, point: Index, parts: Sequence[Value]) -> None:
-        for number, part in enumerate(parts):
-            self.memory[point, number ^ self.swap, self.lane] = part
+    def __getitem__(self, point: IndexLike) -> Value:
+        return Value.complex(*(self.buffer[point, n ^ self.is_inverse, self.lane] for n in (0, 1)))
 
-    def _get(self, frequency: Index) -> list[Value]:
-        place = self.work.operand(2)[frequency]
-        parts = [self.memory[place, number ^ self.swap, self.lane] for number in range(2)]
-        return [part * (1 / self.n) for part in parts] if self.swap else parts
+    def __setitem__(self, point: IndexLike, z: Value) -> None:
+        for n, part in enumerate(z.parts):
+            self.buffer[point, n ^ self.is_inverse, self.lane] = part
 
-    def transform_columns(self, outer: Index, inner: Index) -> None:
-        with self.f.loop(self.n) as point:
-            self._put(point, self.work.operand(0)[outer, point, inner].parts)
-        self._run()
-        with self.f.loop(self.n) as point:
-            self.work.result()[outer, point, inner] = Value.complex(*self._get(point))
+    def _output(self, frequency: Index) -> Value:
+        z = self[self.places[frequency]]
+        return _scaled(z, 1 / self.n) if self.is_inverse else z
+
+    def transform_strided(self, outer: Index, inner: Index) -> None:
+        with self.f.loop(self.source.dims[1]) as point:
+            self[point] = self.source[outer, point, inner]
+        self._transform()
+        with self.f.loop(self.target.dims[1]) as point:
+            self.target[outer, point, inner] = self._output(point)
 
     def transform_rows(self, first: Index) -> None:
         """Rows are turned into lanes, and back, in square tiles of real numbers."""
-        if self.lanes == 1:
-            return self.transform_columns(first, Index())
-        source, target = self._reals(self.work.operand(0)), self._reals(self.work.result())
-        rows = [first + r for r in range(self.lanes)]
-        with self._tiles() as point:
-            tile = transpose([source[row, point * 2 + self.lane] for row in rows])
+        with self._tiles(self.source, first) as (point, rows):
+            tile = transpose([row[self.lane] for row in rows])
             for k in range(self.lanes // 2):
-                self._put(point + k, tile[2 * k : 2 * k + 2])
-        self._run()
-        with self._tiles() as point:
-            tile = [part for k in range(self.lanes // 2) for part in self._get(point + k)]
+                self[point + k] = Value.complex(tile[2 * k], tile[2 * k + 1])
+        self._transform()
+        with self._tiles(self.target, first) as (point, rows):
+            tile = [part for k in range(self.lanes // 2) for part in self._output(point + k).parts]
             for row, vector in zip(rows, transpose(tile)):
-                target[row, point * 2 + self.lane] = vector
-
-    def _reals(self, view: View) -> View:
-        return View.row_major(view.pointer.cast(self.type.real), (view.dims[0], 2 * self.n))
+                row[self.lane] = vector
 
     @contextmanager
-    def _tiles(self) -> Iterator[Index]:
-        points = self.lanes // 2
-        with self.f.loop(0, self.n, points) as point:
-            yield _within(self.f, point, self.n - points)
+    def _tiles(self, view: View, first: Index) -> Iterator[tuple[Index, list[Pointer]]]:
+        points, count = self.lanes // 2, view.dims[1]
+        with self.f.loop(0, count, points) as point:
+            point = _within(self.f, point, count - points)
+            corner = (view.pointer + (first * count + point)).cast(view.pointer.type.real)
+            yield point, [corner + 2 * count * r for r in range(self.lanes)]
+
+    def _transform(self) -> None:
+        if self.kind == "IRFFT":
+            for end in (0, self.n):  # its own mirror image, and so real
+                self[end] = Value.complex(self[end].real, self[end].real.like(0))
+            self._untangle()
+        radices = butterflies.radices_of(self.n) or []
+        butterflies.transform(self.f, self.buffer.pointer, self.lanes, radices, self.roots)
+        if self.kind == "RFFT":
+            self[self.n] = self[0]
+            self._untangle()
+
+    def _untangle(self) -> None:
+        """Goes between the spectrum of reals and that of their pairs, either way."""
+        with self.f.loop(self.n // 2 + 1) as k:
+            low, high = (i if self.is_inverse else self.places[i] for i in (k, self.n - k))
+            a, b, turn = (
+                _scaled(self[low], 0.5),
+                _conjugate(_scaled(self[high], 0.5)),
+                self.roots[self.n + k],
+            )
+            turned = butterflies.times(
+                subtract(a, b), _conjugate(turn) if self.is_inverse else turn
+            )
+            self[low], self[high] = add(add(a, b), turned), _conjugate(subtract(add(a, b), turned))
+
+
+def _scaled(z: Value, factor: float) -> Value:
+    return Value.complex(z.real * factor, z.imag * factor)
+
+
+def _conjugate(z: Value) -> Value:
+    return Value.complex(z.real, -z.imag)

@@ -12,15 +12,13 @@ import numpy as np
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
-from compiler.ops.elementwise import complex_, conjugated, converted, imag, real
+from compiler.ops.elementwise import complex_, converted, imag, real
 from compiler.ops.fft.butterflies import radices_of
-from compiler.ops.fft.kernel import paired, smooth_transform
+from compiler.ops.fft.kernel import smooth_transform
 from compiler.ops.host_call import on_host
 from compiler.ops.movement import (
-    concatenated,
     padded,
     reshaped,
-    reversed_along,
     sliced,
     transposed,
 )
@@ -28,8 +26,8 @@ from compiler.ops.structure import broadcast_to, full, literal
 
 _LONGEST_GENERATED = 1 << 20  # the tables grow with the length; NumPy takes the rest
 _LONGEST_WHOLE = 4096  # a vector of these still fits in the second-level cache
-_SHORTEST_SPLIT = 64
-_ENOUGH_LANES = 8
+_SHORTEST_SPLIT = 128
+_ENOUGH_LANES = 4
 
 
 def planned(x: Instruction, fft_type: str, lengths: tuple[int, ...], result: Shape) -> Instruction:
@@ -53,29 +51,34 @@ def _along_middle(x: Instruction, kind: str, n: int) -> Instruction:
         type = x.shape.type.real if kind == "IRFFT" else complex_type(x.shape.type.real)
         dims = x.shape.dims[0], n // 2 + 1 if kind == "RFFT" else n, x.shape.dims[2]
         return on_host("fft", [x], Shape(type, dims), fft_type=kind)
-    if kind in ("FFT", "IFFT"):
-        return _complex(x, inverse=kind == "IFFT")
-    rows = reshaped(x, x.shape.dims[:2])
-    rows = _from_real(rows) if kind == "RFFT" else _to_real(rows, n)
-    return reshaped(rows, (*rows.shape.dims, 1))
+    if "R" not in kind:
+        return _complex(x, kind)
+    if n % 2 == 0 and radices_of(n) is not None and _fits_whole(x, n // 2):
+        return smooth_transform(x, kind, n)
+    if kind == "RFFT":
+        return sliced(_complex(converted(x, complex_type(x.shape.type)), "FFT"), 1, 0, n // 2 + 1)
+    # Each frequency stands for its mirror image too, unless it is that image, and so real.
+    is_own_mirror = 2 * np.arange(n // 2 + 1) % n == 0
+    parts = _weighted(real(x), 2 - is_own_mirror), _weighted(imag(x), 2 * ~is_own_mirror)
+    return real(_complex(padded(complex_(*parts), 0, [(0, 0), (0, (n - 1) // 2), (0, 0)]), "IFFT"))
 
 
-def _complex(x: Instruction, *, inverse: bool) -> Instruction:
+def _fits_whole(x: Instruction, n: int) -> bool:
+    """Whether one run of the kernel serves well."""
+    outer, _, inner = x.shape.dims
+    return n < _SHORTEST_SPLIT or (n <= _LONGEST_WHOLE and outer * inner >= _ENOUGH_LANES)
+
+
+def _complex(x: Instruction, kind: str) -> Instruction:
     outer, n, inner = x.shape.dims
     if n == 1:
         return x
     if radices_of(n) is None:
-        return _by_convolution(x, inverse)
+        return _by_convolution(x, kind)
     if 1 < inner < _ENOUGH_LANES <= outer * inner:
-        rows = _rows(reshaped(transposed(x, (0, 2, 1)), (outer * inner, n)), inverse=inverse)
+        rows = _complex(reshaped(transposed(x, (0, 2, 1)), (outer * inner, n, 1)), kind)
         return transposed(reshaped(rows, (outer, inner, n)), (0, 2, 1))
-    if n > _LONGEST_WHOLE or (outer * inner < _ENOUGH_LANES and n >= _SHORTEST_SPLIT):
-        return _in_two_steps(x, inverse)
-    return smooth_transform(x, inverse=inverse)
-
-
-def _rows(x: Instruction, *, inverse: bool) -> Instruction:
-    return reshaped(_complex(reshaped(x, (*x.shape.dims, 1)), inverse=inverse), x.shape.dims)
+    return smooth_transform(x, kind, n) if _fits_whole(x, n) else _in_two_steps(x, kind)
 
 
 def _weighted(x: Instruction, table: Array) -> Instruction:
@@ -84,60 +87,29 @@ def _weighted(x: Instruction, table: Array) -> Instruction:
     return x * broadcast_to(literal(table.astype(x.shape.dtype)), x.shape.dims, along)
 
 
-def _turns(numerators: Array, denominator: int, inverse: bool = False) -> Array:
-    step = (2j if inverse else -2j) * np.pi / denominator
+def _turns(numerators: Array, denominator: int, kind: str) -> Array:
+    step = (2j if kind == "IFFT" else -2j) * np.pi / denominator
     return np.asarray(np.exp(step * (numerators % denominator)))
 
 
-def _in_two_steps(x: Instruction, inverse: bool) -> Instruction:
+def _in_two_steps(x: Instruction, kind: str) -> Instruction:
     """Cooley and Tukey's split into two short transforms, each with the other's length in lanes."""
     outer, n, inner = x.shape.dims
     short = next(d for d in range(math.isqrt(n), 0, -1) if n % d == 0)
     long = n // short
-    x = smooth_transform(reshaped(x, (outer, short, long * inner)), inverse=inverse)
+    x = smooth_transform(reshaped(x, (outer, short, long * inner)), kind, short)
     x = transposed(reshaped(x, (outer, short, long, inner)), (0, 2, 1, 3))
-    x = _weighted(x, _turns(np.outer(np.arange(long), np.arange(short)), n, inverse))
-    x = smooth_transform(reshaped(x, (outer, long, short * inner)), inverse=inverse)
+    x = _weighted(x, _turns(np.outer(np.arange(long), np.arange(short)), n, kind))
+    x = smooth_transform(reshaped(x, (outer, long, short * inner)), kind, long)
     return reshaped(x, (outer, n, inner))
 
 
-def _by_convolution(x: Instruction, inverse: bool) -> Instruction:
+def _by_convolution(x: Instruction, kind: str) -> Instruction:
     """Bluestein's method: a convolution with a chirp, through transforms of a smooth length."""
     n = x.shape.dims[1]
     size = min(odd << (-(-(2 * n - 1) // odd) - 1).bit_length() for odd in (1, 3, 5))
-    chirp = _turns(np.arange(n) ** 2, 2 * n, inverse)
+    chirp = _turns(np.arange(n) ** 2, 2 * n, kind)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()
-    x = _complex(padded(_weighted(x, chirp), 0, [(0, 0), (0, size - n), (0, 0)]), inverse=False)
-    x = _complex(_weighted(x, np.fft.fft(kernel)), inverse=True)
-    return _weighted(sliced(x, 1, 0, n), chirp / n if inverse else chirp)
-
-
-def _from_real(x: Instruction) -> Instruction:
-    """An even number of reals are transformed as half as many complex numbers, then untangled."""
-    n = x.shape.dims[1]
-    if n % 2:
-        whole = _rows(converted(x, complex_type(x.shape.type)), inverse=False)
-        return sliced(whole, 1, 0, n // 2 + 1)
-    z = _rows(paired(x), inverse=False)
-    re, im = real(sliced(z, 1, 0, 1)), imag(sliced(z, 1, 0, 1))
-    ends = [converted(end, z.shape.type) for end in (re + im, re - im)]
-    middle = _untangled(sliced(z, 1, 1, n // 2), -1j * _turns(np.arange(1, n // 2), n))
-    return concatenated([ends[0], middle, ends[1]], 1)
-
-
-def _to_real(x: Instruction, n: int) -> Instruction:
-    """The imaginary parts of the frequencies that are their own mirror images are ignored."""
-    first = real(sliced(x, 1, 0, 1))
-    if n % 2:
-        rest = sliced(x, 1, 1, n // 2 + 1)
-        whole = [converted(first, x.shape.type), rest, conjugated(reversed_along(rest, [1]))]
-        return real(_rows(concatenated(whole, 1), inverse=True))
-    last = real(sliced(x, 1, n // 2, n // 2 + 1))
-    middle = _untangled(sliced(x, 1, 1, n // 2), 1j * _turns(np.arange(1, n // 2), n, True))
-    z = concatenated([complex_((first + last) * 0.5, (first - last) * 0.5), middle], 1)
-    return paired(_rows(z, inverse=True))
-
-
-def _untangled(z: Instruction, turns: Array) -> Instruction:
-    mirrored = conjugated(reversed_along(z, [1]))
-    return _weighted(z, (1 + turns) / 2) + _weighted(mirrored, (1 - turns) / 2)
+    x = _complex(padded(_weighted(x, chirp), 0, [(0, 0), (0, size - n), (0, 0)]), "FFT")
+    x = _complex(_weighted(x, np.fft.fft(kernel)), "IFFT")
+    return _weighted(sliced(x, 1, 0, n), chirp / n if kind == "IFFT" else chirp)

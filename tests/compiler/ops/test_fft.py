@@ -44,6 +44,8 @@ def check_all_four(dtype, batch, lengths):
         (np.complex64, (2,), (10, 15)),
         (np.complex128, (), (9, 4, 3)),
         (np.complex64, (), (128, 2)),
+        (np.complex64, (9,), (10,)),
+        (np.complex128, (), (6,)),
     ],
 )
 def test_transforms_match_numpy(dtype, batch, lengths):
