@@ -60,6 +60,9 @@ if TYPE_CHECKING:
     from replica.profile import ComputationStats, ExecutionProfile, StepProfile
     from replica.snapshot import Snapshot, load_snapshot
     from replica.status import ClusterStatus, DeviceStatus
+    from replica.training.dataset import Dataset
+    from replica.training.outputs import Stretch
+    from replica.training.state import PerReplica
 else:
     __getattr__, __dir__ = lazy_exports(globals())
 
@@ -73,6 +76,7 @@ __all__ = [
     "Computation",
     "ComputationInstance",
     "ComputationStats",
+    "Dataset",
     "DeadlineExceededError",
     "DeadlockError",
     "Device",
@@ -87,6 +91,7 @@ __all__ = [
     "Instruction",
     "InvalidArgumentError",
     "NotFoundError",
+    "PerReplica",
     "PrecisionWarning",
     "ProgramShape",
     "ReplicaError",
@@ -95,6 +100,7 @@ __all__ = [
     "Shape",
     "Snapshot",
     "StepProfile",
+    "Stretch",
     "Traced",
     "UnimplementedError",
     "all_gather",

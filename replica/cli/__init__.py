@@ -16,6 +16,7 @@ from compiler.errors import ReplicaError
 
 SUBCOMMAND_MODULES: tuple[str, ...] = (
     # In the order of the help text.
+    "demo",
     "run",
     "check",
     "replay",

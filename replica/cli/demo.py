@@ -1,0 +1,34 @@
+"""`replica demo`: trains a classifier of handwritten digits on a local cluster."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any
+
+import replica
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "demo", help="train on handwritten digits", description="Data-parallel training."
+    )
+    parser.add_argument("--replicas", type=int, default=2, metavar="N", help="default: 2")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from replica.training import digits  # loads the compiler, which `--help` does without
+
+    training, test = digits.split()
+    with replica.local_cluster(options.replicas) as client:
+        print(
+            f"{len(training[0]):,} UCI handwritten digits to learn from, {len(test[0])} held back"
+        )
+        print(f"{client.replicas} replica(s), in processes", *(d.pid for d in client.devices))
+        start = time.perf_counter()
+        params, losses = digits.train(client, *training)
+        seconds = time.perf_counter() - start
+    print(f"{len(losses):,} steps in {seconds:.2f} s, compiling included")
+    loss = f"loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+    print(f"{loss}, test accuracy {digits.accuracy(params, *test):.3f}")

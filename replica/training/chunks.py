@@ -1,0 +1,119 @@
+"""Columns of rows, and the runs of global batches that are cut from them."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from replica.frontend.trees import Tree, leaf_name
+
+PADDING = -1  # in place of a row number
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What all batches of a dataset have in common."""
+
+    structure: optree.PyTreeSpec
+    rows: tuple[Shape, ...]  # of one row of each column
+    batch_size: int
+
+    def width(self, replicas: int) -> int:
+        """The rows that each replica gets in a step, padding included."""
+        return -(-self.batch_size // replicas)
+
+    def shard_shapes(self, replicas: int) -> list[Shape]:
+        return [row.with_dims((self.width(replicas), *row.dims)) for row in self.rows]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Arrays of equal length, and the container that they came in."""
+
+    arrays: list[Array]
+    structure: optree.PyTreeSpec
+    rows: tuple[Shape, ...]
+
+    @staticmethod
+    def of(tree: Tree, name: str) -> Columns:
+        """Copies nothing. `name` is what errors call the tree."""
+        tree = dict(tree) if isinstance(tree, Mapping) else tree
+        leaves, structure = optree.tree_flatten(tree, is_leaf=is_list_of_numbers)
+        if not leaves:
+            raise InvalidArgumentError(f"{name} holds no arrays: got {reprlib.repr(tree)}")
+        arrays: list[Array] = []
+        rows = []
+        for number, leaf in enumerate(leaves):
+            try:
+                arrays.append(array := np.asarray(leaf))
+                rows.append(Shape(array.dtype, array.shape[1:]))
+            except (RuntimeError, ValueError, TypeError) as error:
+                problem = f"must be an array of numbers, got {reprlib.repr(leaf)}: {error}"
+            else:
+                problem = _unequal(array, arrays[0], name, structure)
+            if problem:
+                raise InvalidArgumentError(f"{leaf_name(name, structure, number)} {problem}")
+        return Columns(arrays, structure, tuple(rows))
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+
+def _unequal(array: Array, first: Array, name: str, structure: optree.PyTreeSpec) -> str:
+    if not array.ndim:
+        return f"is the single value {array}, but needs a first axis with a row for each sample"
+    if len(array) != len(first):
+        return f"has {len(array):,} rows, but {leaf_name(name, structure, 0)} has {len(first):,}"
+    return ""
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    return bool(isinstance(node, list) and node) and isinstance(node[0], numbers.Number | np.bool_)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive global batches, as row numbers. It is the same for any number of replicas.
+
+    Attributes:
+        rows: Indexed by step and place in the batch. A short batch ends in `PADDING`.
+        held_bytes: The memory that stays in use for as long as the chunk does.
+        checksums: For each step, of all data up to and including it; empty if none is kept.
+    """
+
+    columns: Sequence[Array]
+    rows: Array
+    held_bytes: int
+    checksums: Sequence[int] = ()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, steps: slice) -> Chunk:
+        return Chunk(self.columns, self.rows[steps], self.held_bytes, self.checksums[steps])
+
+    def shard(self, replica: int, width: int) -> tuple[Array, ...]:
+        """One replica's number of real rows at each step, and then its rows of each column."""
+        rows = np.full((len(self), width), PADDING)
+        own = self.rows[:, replica * width : (replica + 1) * width]
+        rows[:, : own.shape[1]] = own
+        is_padding = rows == PADDING
+        counts = width - is_padding.sum(axis=1, dtype=np.int32)
+        return counts, *(_gathered(column, rows, is_padding) for column in self.columns)
+
+
+def _gathered(column: Array, rows: Array, is_padding: Array) -> Array:
+    # `take` is the faster, but would first copy the whole of any other kind of array.
+    is_plain = column.flags.c_contiguous and column.flags.aligned
+    taken: Array = column.take(rows, axis=0) if is_plain else column[rows]
+    taken[is_padding] = np.zeros((), column.dtype)
+    return taken

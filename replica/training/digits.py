@@ -1,0 +1,64 @@
+"""The demo's model: a network with one hidden layer, trained with Adam on handwritten digits."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+
+import replica
+from compiler.hlo.types import Array
+from replica.data import digits
+from replica.frontend import nn
+from replica.frontend.array import Tensor
+from replica.frontend.trees import Tree
+
+Rows: TypeAlias = tuple[Array, Array]  # images and labels
+
+HELD_BACK, HIDDEN, BATCH_SIZE, EPOCHS = 360, 128, 64, 40
+
+_OPTIMIZER = nn.Adam(3e-3)
+
+
+def split() -> tuple[Rows, Rows]:
+    """The rows to learn from, and those held back."""
+    images, labels = digits()
+    order = np.random.RandomState(0).permutation(len(labels))
+    training, test = order[HELD_BACK:], order[:HELD_BACK]
+    return (images[training], labels[training]), (images[test], labels[test])
+
+
+def logits(params: Tree, images: Tensor) -> Tensor:
+    return np.tanh(images @ params["w1"] + params["b1"]) @ params["w2"] + params["b2"]
+
+
+def total_loss(params: Tree, images: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    return np.sum(mask * nn.cross_entropy(logits(params, images), labels))
+
+
+def step(state: Tree, batch: Tree, mask: Tensor) -> tuple[Tree, Tensor]:
+    params, moments = state
+    sums = replica.value_and_grad(total_loss)(params, *batch, mask)
+    sums, rows = replica.psum((sums, np.sum(mask, dtype=np.float32)))
+    loss, grads = replica.tree_map(lambda total: total / rows, sums)
+    return _OPTIMIZER.update(params, grads, moments), loss
+
+
+def train(
+    client: replica.Client, images: Array, labels: Array, epochs: int = EPOCHS
+) -> tuple[Tree, Array]:
+    """The weights, and the loss at each step."""
+    random = np.random.RandomState(0)
+    params = {
+        "w1": random.normal(0, 64**-0.5, (64, HIDDEN)).astype(np.float32),
+        "b1": np.zeros(HIDDEN, np.float32),
+        "w2": random.normal(0, HIDDEN**-0.5, (HIDDEN, 10)).astype(np.float32),
+        "b2": np.zeros(10, np.float32),
+    }
+    data = replica.Dataset((images, labels), BATCH_SIZE, epochs=epochs, shuffle=0)
+    (params, _), losses = client.run_steps(step, (params, _OPTIMIZER.init(params)), data)
+    return params, losses[:, 0]
+
+
+def accuracy(params: Tree, images: Array, labels: Array) -> float:
+    return float(np.mean(np.argmax(logits(params, images), axis=1) == labels))

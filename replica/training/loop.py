@@ -1,0 +1,211 @@
+"""Traces a step, and puts it between an infeed and an outfeed in one loop."""
+
+from __future__ import annotations
+
+import hashlib
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED, S32, S64
+from compiler.hlo.values import Literal
+from compiler.ops import feeds
+from replica.frontend.array import Tensor
+from replica.frontend.control import while_loop
+from replica.frontend.feeds import infeed, outfeed
+from replica.frontend.tracing import ArrayType, Trace, call_computation, trace
+from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.training.chunks import Schema
+from replica.training.state import State, unwrapped
+
+Step: TypeAlias = Callable[[Tree, Tree, Any], tuple[Tree, Tree]]
+
+# The infeed carries a header with a number of steps, then a value for each of them, and so on until
+# a header of 0. So the host needs to know neither how long a stream is nor what comes next in it.
+HEADER = Shape.tuple_of(Shape(S64))
+_COUNT = Shape(S32)  # of the real rows in a shard
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A step for one number of replicas.
+
+    Each trip takes a count of real rows and the batch's leaves from the infeed, and gives that
+    count and the outputs' leaves to the outfeed.
+    """
+
+    step: Trace  # of (state, batch, mask) to (state, outputs)
+    types: Sequence[ArrayType]  # of the state
+    schema: Schema
+    replicas: int
+
+    @staticmethod
+    def of(step: Step, state: State, schema: Schema, replicas: int) -> Loop:
+        """Python numbers in the state take the type that the step makes of them."""
+        batch = schema.structure.unflatten(schema.shard_shapes(replicas))
+        mask = Shape(PRED, (schema.width(replicas),)) if schema.rows else None
+        name, types = getattr(step, "__name__", "step"), list(state.types)
+        while True:
+            arguments = state.structure.unflatten(types), batch, mask
+            traced = trace(_paired(step), *arguments, replicas=replicas, name=name)
+            if (settled := _settled(state.structure, types, traced)) == types:
+                _refuse_feeds(traced.computation)
+                return Loop(traced, types, schema, replicas)
+            types = settled
+
+    @property
+    def width(self) -> int:
+        return self.schema.width(self.replicas)
+
+    @property
+    def infeed(self) -> Shape:
+        return Shape.tuple_of(_COUNT, *self.schema.shard_shapes(self.replicas))
+
+    @property
+    def outfeed(self) -> Shape:
+        return Shape.tuple_of(_COUNT, *(t.shape for t in self.step.types[len(self.types) :]))
+
+    @property
+    def output_structure(self) -> optree.PyTreeSpec:
+        return self.step.structure.child(1)
+
+    def computation(self) -> Computation:
+        """From the state's leaves to a tuple of the same."""
+
+        def trip(carry: Tree) -> Tree:
+            left, state = carry
+            count, *batch = infeed(self.infeed.elements)
+            mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
+            results = call_computation(self.step.computation, *state, *batch, *mask)
+            outfeed((count, *results[len(state) :]))
+            return left - 1, [new.astype(old.dtype) for new, old in zip(results, state)]
+
+        def chunk(carry: Tree) -> Tree:
+            _, state = while_loop(_has_steps, trip, carry)
+            return infeed(HEADER.elements)[0], state
+
+        def steps(*state: Tensor) -> Tree:
+            return while_loop(_has_steps, chunk, (infeed(HEADER.elements)[0], list(state)))[1]
+
+        shapes = (type.shape for type in self.types)
+        name = self.step.computation.name
+        return trace(steps, *shapes, replicas=self.replicas, name=name).computation
+
+    def fingerprint(self) -> str:
+        """Changes with what the step computes, but not with its names or lines."""
+        numbers: dict[object, int] = {}
+        digest = hashlib.sha256()
+        for computation in self.step.computation.walk():
+            for x in computation.instructions:
+                attributes = [_spelled(x[key], numbers) for key in sorted(x.attributes)]
+                operands = [numbers[operand] for operand in x.operands]
+                digest.update(f"{x.shape} {x.op.name} {operands} {attributes}\n".encode())
+                numbers[x] = len(numbers)
+            digest.update(f"root {numbers[computation.root]}\n".encode())
+            numbers[computation] = len(numbers)
+        return digest.hexdigest()
+
+
+def _has_steps(carry: Tree) -> Tensor:
+    return carry[0] > 0
+
+
+def _spelled(value: object, numbers: dict[object, int]) -> str:
+    if isinstance(value, Literal):
+        return hashlib.sha256(value.data).hexdigest()
+    if isinstance(value, tuple):
+        return f"({','.join(_spelled(item, numbers) for item in value)})"
+    return str(numbers[value] if isinstance(value, Computation) else value)
+
+
+def _paired(step: Step) -> Step:
+    def paired(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
+        result = step(state, batch, mask)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InvalidArgumentError(
+                f"the step must return (state, outputs), got {reprlib.repr(result)}; "
+                "either may be None"
+            )
+        return unwrapped(result[0]), result[1]
+
+    return paired
+
+
+def _settled(structure: optree.PyTreeSpec, types: list[ArrayType], step: Trace) -> list[ArrayType]:
+    if (returned := step.structure.child(0)) != structure:
+        before = structure.unflatten(type.shape for type in types)
+        after = returned.unflatten(type.shape for type in step.types[: returned.num_leaves])
+        raise InvalidArgumentError(
+            f"the state must keep its structure, but the step turned {before} into {after}"
+        )
+    settled = []
+    for number, (old, new) in enumerate(zip(types, step.types)):
+        dtype = np.result_type(*map(_promotable, (old, new)))
+        if old.shape.dims != new.shape.dims or any(
+            not type.is_weak and type.shape.dtype != dtype for type in (old, new)
+        ):
+            raise InvalidArgumentError(
+                f"{leaf_name('state', structure, number)} must keep its type, but the step turned "
+                f"{old.shape} into {new.shape}; start it so, or convert it with astype"
+            )
+        settled.append(ArrayType(old.shape.with_type(dtype), old.is_weak and new.is_weak))
+    return settled
+
+
+def _promotable(type: ArrayType) -> Any:
+    return type.shape.dtype.type().item() if type.is_weak else type.shape.dtype
+
+
+def _refuse_feeds(step: Computation) -> None:
+    for computation in step.walk():
+        for instruction in computation.instructions:
+            if instruction.op in (feeds.infeed, feeds.outfeed):
+                raise InvalidArgumentError(
+                    f"the step has its own {instruction.label}, but run_steps uses those queues; "
+                    "take the batch as an argument, and return the outputs"
+                )
+
+
+def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
+    """The step whose leaves are the computation's: state, batch and perhaps mask, in that order."""
+    parameters = list(Shape.tuple_of(*computation.program_shape.parameters).leaves())
+
+    def step(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
+        arguments, structure = tree_leaves((state, batch)), optree.tree_structure(state)
+        has_mask = mask is not None and len(parameters) > len(arguments)
+        results = _called(computation, parameters, arguments + [mask] * has_mask)
+        if may_pad and not has_mask:
+            raise InvalidArgumentError(
+                f"some batches may need padding, but {computation.name} takes no mask; add a last "
+                f"parameter pred[{len(mask)}], or use drop_remainder=True and a batch size that "
+                "the replica count divides"
+            )
+        kept, outputs = results[: structure.num_leaves], results[structure.num_leaves :]
+        if len(kept) < structure.num_leaves:
+            raise InvalidArgumentError(
+                f"{computation.name} must return the {structure.num_leaves} arrays of the state "
+                f"and then any outputs, but returns {computation.root.shape}"
+            )
+        return structure.unflatten(kept), outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    step.__name__ = computation.name
+    return step
+
+
+def _called(computation: Computation, takes: list[Shape], arguments: list[Tensor]) -> list[Tensor]:
+    given = [
+        x.astype(shape.dtype) if x.is_weak else x for x, shape in zip(arguments, takes)
+    ] + arguments[len(takes) :]
+    if (shapes := [Shape(x.dtype, x.shape) for x in given]) != takes:
+        raise InvalidArgumentError(
+            f"{computation.name} takes {Shape.tuple_of(*takes)}, but the state, one replica's rows "
+            f"and any mask are {Shape.tuple_of(*shapes)}"
+        )
+    return call_computation(computation, *given)

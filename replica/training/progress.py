@@ -1,0 +1,49 @@
+"""A progress bar on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from compiler.hlo.types import Array, element_type
+
+Report: TypeAlias = Callable[[int, Sequence[Array]], None]  # steps done, and the latest outputs
+
+
+@contextlib.contextmanager
+def progress_bar(name: str, done: int, total: int | None, show: bool | None) -> Iterator[Report]:
+    """By default it shows only on a terminal. Beside it is the mean of the first scalar output."""
+    if not (_is_terminal() if show is None else show):
+        yield lambda done, outputs: None
+        return
+    from rich import console, progress  # not paid for without a terminal
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[value]}"),
+        console=console.Console(stderr=True),
+        refresh_per_second=4,  # it shares the cores with the replicas
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    task = bar.add_task(name, total=total, completed=done, value="")
+    with bar:
+        yield lambda done, outputs: bar.update(task, completed=done, value=_first_scalar(outputs))
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _first_scalar(outputs: Sequence[Array]) -> str:
+    for leaf in outputs:
+        if leaf.ndim == 2 and element_type(leaf.dtype).is_float:
+            with np.errstate(all="ignore"):
+                return f"{leaf.astype(np.float64).mean():.4g}"
+    return ""
