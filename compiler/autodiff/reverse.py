@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
 
+from compiler.autodiff.cotangents import Cotangent, accumulated, dense, nested, non_zeros
 from compiler.autodiff.splicing import extracted, placeholder, substitute, upstream
 from compiler.autodiff.structured import Branch, Scan, ScanBody, branched
 from compiler.errors import UnimplementedError
-from compiler.hlo.instruction import Computation, Instruction, Source
-from compiler.hlo.shape import Shape
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import Kind
 from compiler.ops.control import conditional, while_
 from compiler.ops.lowering import Movement
-from compiler.ops.structure import full, full_like, get_tuple_element, members, tuple_
-
-# None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
-Cotangent: TypeAlias = Any  # Instruction | list[Cotangent] | None
+from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
 
 _STOP = "stop_gradient"
 
@@ -34,9 +30,9 @@ def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
 
     `function` takes arrays and returns a flat tuple that starts with a scalar.
     """
-    sweep = _swept(function, wanted, {0: full_like(members(function.root)[0], 1)})
+    sweep = _swept(function, wanted, {0: full_like(members(function.root)[0], 1)}, {})
     gradients = [
-        _dense(sweep.cotangents.get(number), x.shape)
+        dense(sweep.cotangents.get(number), x.shape)
         for number, x in enumerate(function.parameters)
         if wanted[number]
     ]
@@ -66,42 +62,52 @@ class _Sweep:
                 return False
             if x.op is get_tuple_element:
                 return x.operands[0] in forward
-            is_free = isinstance(x.op, Movement) or (not x.operands and x.op.constant_foldable)
-            return x in forward and not is_free
+            return x in forward and not _is_remade_for_nothing(x)
 
         return upstream([*self.effects, *self.cotangents.values()], is_kept).boundary
 
 
+def _is_remade_for_nothing(x: Instruction) -> bool:
+    """Constants are, and so are views, but keeping a whole array for a corner of it is waste."""
+    if isinstance(x.op, Movement):
+        return 8 * x.shape.size >= x.operands[0].shape.size
+    return not x.operands and x.op.constant_foldable
+
+
 def _swept(
-    function: Computation, wanted: Sequence[bool], seeds: Mapping[int, Instruction]
+    function: Computation,
+    wanted: Sequence[bool],
+    seeds: Mapping[int, Instruction],
+    earlier: Mapping[int, Instruction],
 ) -> _Sweep:
-    """Pulls the cotangents of some results, `seeds`, back to the wanted parameters."""
-    varied = _varied(function, wanted)
-    results = members(function.root)
-    totals: dict[Instruction, Cotangent] = {}
+    """Pulls the cotangents of some results, `seeds`, back to the wanted parameters.
+
+    The cotangent of a parameter is added to its entry in `earlier`, if it has one.
+    """
+    varied, results = _varied(function, wanted), members(function.root)
+    totals: dict[Instruction, Cotangent] = {function.parameters[n]: x for n, x in earlier.items()}
     for number, seed in seeds.items():
         if results[number] in varied:
-            totals[results[number]] = _sum(totals.get(results[number]), seed)
-    known = {*function.instructions, *seeds.values()}
+            totals[results[number]] = accumulated(totals.get(results[number]), seed)
+    known = {*function.instructions, *seeds.values(), *earlier.values()}
     backward: list[Instruction] = []
     stand_ins: dict[Instruction, Instruction] = {}
     for x in reversed(function.instructions):
-        if x.operands and not _is_zero(totals.get(x)):
+        if x.operands and non_zeros(totals.get(x)):
             shares, stand_ins[x] = _pulled_back(x, totals[x], varied)
-            changed = [(o, s) for o, s in zip(x.operands, shares) if o in varied and s is not None]
-            for operand, share in changed:
-                totals[operand] = _sum(totals.get(operand), share)
-            made = upstream(_leaves([totals[o] for o, _ in changed]), _old(known, stand_ins[x]))
-            backward += _labelled(made.inside, x.source)
-            known.update(made.inside)
-    cotangents = {n: totals[x] for n, x in enumerate(function.parameters) if x in totals}
-    return _with_stand_ins(
-        _Sweep([*function.instructions], results, backward, cotangents), stand_ins
-    )
-
-
-def _old(known: set[Instruction], stand_in: Instruction) -> Any:
-    return lambda x: x is stand_in or x in known
+            known.add(stand_ins[x])
+            for operand, share in zip(x.operands, shares):
+                if operand in varied:
+                    totals[operand] = accumulated(totals.get(operand), share)
+            sums = non_zeros([totals.get(operand) for operand in x.operands])
+            for made in upstream(sums, known.__contains__).inside:
+                made.source = made.source or x.source
+                known.add(made)
+                backward.append(made)
+    reached = {n: totals.get(x) for n, x in enumerate(function.parameters)}
+    cotangents = {n: x for n, x in reached.items() if x is not None and x is not earlier.get(n)}
+    sweep = _Sweep([*function.instructions], results, backward, cotangents)
+    return _with_stand_ins(sweep, stand_ins)
 
 
 def _with_stand_ins(sweep: _Sweep, stand_ins: Mapping[Instruction, Instruction]) -> _Sweep:
@@ -147,8 +153,8 @@ def _pulled_back(
         return _through_loop(x, cotangent, [o in varied for o in members(x.operands[0])])
     if x.op is conditional and all(isinstance(branch, Branch) for branch in x.called):
         return _through_branches(x, cotangent, [o in varied for o in members(x.operands[1])])
-    shares = x.op.gradient(x, _dense(cotangent, x.shape), [o in varied for o in x.operands])
-    return [_nested(share) for share in shares], x
+    shares = x.op.gradient(x, dense(cotangent, x.shape), [o in varied for o in x.operands])
+    return [nested(share) for share in shares], x
 
 
 def _through_loop(
@@ -163,9 +169,11 @@ def _through_loop(
     scan: Scan = loop["body"].scan
     step, operands = scan.step, members(loop.operands[0])[: len(scan.step.parameters)]
     given = scan.results(cotangent)
-    seeds, sweep = _swept_step(scan, wanted, given)
-
     carries, slices, fixed = scan.parts(range(len(operands)))
+    totals = {n: placeholder(operands[n].shape) for n in fixed if wanted[n]}
+    seeds, sweep = _swept_step(scan, wanted, given, totals)
+    summed = [n for n in fixed if n in sweep.cotangents]
+
     invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + slices])
     kept = sweep.residuals([*invariant, *(step.parameters[n] for n in slices)])
     keeping = extracted(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
@@ -173,15 +181,13 @@ def _through_loop(
     stacks = scan.results(members(forward))[len(sweep.results) :]
 
     # Each of these maps what the backward step reads to the operand that supplies it.
-    carried = {seeds[n]: _dense(given[n], seeds[n].shape) for n in carries if n in seeds}
-    summed = {n: placeholder(operands[n].shape) for n in fixed if n in sweep.cotangents}
-    carried |= {total: full_like(total, 0) for total in summed.values()}
+    carried = {seeds[n]: dense(given[n], seeds[n].shape) for n in carries if n in seeds}
+    carried |= {totals[n]: full_like(operands[n], 0) for n in summed}
     rows = {seeds[n]: given[n] for n in seeds if n >= scan.carries} | dict(zip(kept, stacks))
     rows |= {step.parameters[n]: operands[n] for n in slices}
     inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
-    results = {n: _dense(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
-    results |= {n: total + sweep.cotangents[n] for n, total in summed.items()}
-    results |= {n: sweep.cotangents[n] for n in slices if n in sweep.cotangents}
+    results = {n: dense(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
+    results |= {n: sweep.cotangents[n] for n in summed + slices if n in sweep.cotangents}
     pullback = extracted(f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects)
     backward = Scan(pullback, len(carried), len(rows), scan.length, not scan.reverse)
     shares = dict(zip(results, backward.results(members(backward([*inputs.values()])))))
@@ -189,7 +195,10 @@ def _through_loop(
 
 
 def _swept_step(
-    scan: Scan, wanted: Sequence[bool], given: Sequence[Cotangent]
+    scan: Scan,
+    wanted: Sequence[bool],
+    given: Sequence[Cotangent],
+    totals: Mapping[int, Instruction],
 ) -> tuple[dict[int, Instruction], _Sweep]:
     """The sweep of one step, with a seed for each result whose cotangent can ever be non-zero."""
     step, results = scan.step, members(scan.step.root)
@@ -203,7 +212,7 @@ def _swept_step(
     live = {n for n, x in enumerate(given) if x is not None and (n >= scan.carries or wanted[n])}
     while True:  # and one that nobody reads at the end may feed one that is read
         seeds = {n: placeholder(results[n].shape) for n in sorted(live)}
-        sweep = _swept(step, wanted, seeds)
+        sweep = _swept(step, wanted, seeds, totals)
         reached = {n for n in sweep.cotangents if n < scan.carries}
         if reached <= live:
             return seeds, sweep
@@ -226,7 +235,7 @@ def _through_branches(
     predicate, operands = choice.operands[0], members(choice.operands[1])
     functions = [branch.function for branch in choice.called if isinstance(branch, Branch)]
     seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if x is not None}
-    sweeps = [_swept(function, wanted, seeds) for function in functions]
+    sweeps = [_swept(function, wanted, seeds, {}) for function in functions]
     kept = [sweep.residuals(f.parameters) for f, sweep in zip(functions, sweeps)]
     reached = sorted({n for sweep in sweeps for n in sweep.cotangents})
     keeping, pullbacks = [], []
@@ -235,41 +244,9 @@ def _through_branches(
         keeping.append(extracted(f.name, f.parameters, [*sweep.results, *given], sweep.forward))
         taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
         inputs = [*f.parameters, *seeds.values(), *taken]
-        results = [_dense(sweep.cotangents.get(n), operands[n].shape) for n in reached]
+        results = [dense(sweep.cotangents.get(n), operands[n].shape) for n in reached]
         pullbacks.append(extracted(f"{f.name}_pullback", inputs, results, sweep.effects))
     forward = branched(predicate, keeping, operands)
     arguments = [*operands, *(cotangent[n] for n in seeds), *members(forward)[len(cotangent) :]]
     shares = dict(zip(reached, members(branched(predicate, pullbacks, arguments))))
     return [None, [shares.get(n) for n in range(len(operands))], None], forward
-
-
-def _sum(a: Cotangent, b: Cotangent) -> Cotangent:
-    if a is None or b is None:
-        return b if a is None else a
-    return list(map(_sum, a, b)) if isinstance(a, list) else a + b
-
-
-def _leaves(cotangent: Cotangent) -> list[Instruction]:
-    if isinstance(cotangent, list):
-        return [leaf for member in cotangent for leaf in _leaves(member)]
-    return [] if cotangent is None else [cotangent]
-
-
-def _is_zero(cotangent: Cotangent) -> bool:
-    return not _leaves(cotangent)
-
-
-def _dense(cotangent: Cotangent, shape: Shape) -> Instruction:
-    if isinstance(cotangent, list):
-        return tuple_(*map(_dense, cotangent, shape.elements))
-    return full(shape, 0) if cotangent is None else cotangent
-
-
-def _nested(x: Instruction | None) -> Cotangent:
-    return [_nested(m) for m in members(x)] if x is not None and x.shape.is_tuple else x
-
-
-def _labelled(instructions: list[Instruction], source: Source | None) -> list[Instruction]:
-    for x in instructions:
-        x.source = x.source or source
-    return instructions

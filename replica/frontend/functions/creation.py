@@ -97,7 +97,7 @@ def logspace(
 
 @implements("np.geomspace")
 def geomspace(start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True) -> Tensor:
-    start, stop = inexact(start, stop)
+    start, stop, _ = inexact(start, stop, np.float64(0))
     return start * (stop / start) ** linspace(np.zeros_like(start), 1, num, endpoint)
 
 

@@ -27,7 +27,15 @@ from replica.frontend.array import Tensor, Traced, is_weak
 from replica.frontend.functions.creation import positions
 from replica.frontend.functions.shapes import view_of
 from replica.frontend.keys import Selection, from_the_front, selection_of
-from replica.frontend.operands import along_one, apply, on_axis, promoted, stretched, traced
+from replica.frontend.operands import (
+    along_one,
+    apply,
+    holds_traced,
+    on_axis,
+    promoted,
+    stretched,
+    traced,
+)
 from replica.frontend.registry import implements
 from replica.frontend.tracing import trace_within
 
@@ -219,7 +227,7 @@ def combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
 @implements("np.take")
 def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     x, axis = along_one(a, axis)
-    indices = indices if isinstance(indices, Traced) else np.asarray(indices, int)
+    indices = traced(indices) if holds_traced(indices) else np.asarray(indices, int)
     if mode == "wrap":
         indices = indices % x.shape[axis]
     elif mode == "clip":

@@ -113,7 +113,7 @@ def _around(
     axes = axes_of(a, axis)
     rows = np.sort(flattened(a, axes), axis=0)
     if not len(rows):
-        raise InvalidArgumentError(f"an empty axis has no quantiles, and the shape is {a.shape}")
+        rows = np.full_like(inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
     last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
     place = _METHODS[method](np.reshape(q, (-1, *[1] * (rows.ndim - 1))) * last)
     low, high = (np.take_along_axis(rows, f(place).astype(int), 0) for f in (np.floor, np.ceil))

@@ -50,6 +50,7 @@ CASES = lines(
     replica.scan(lambda c, row: ((c[1], c[0] * row[1]), row[0]), (1.0, v[0]), x, reverse=True)[0][0]
     replica.scan(lambda c, _: ((c[0] + 1, np.sin(c[1]) * v[c[0]]), None), (0, p), length=3)[0][1]
     replica.scan(lambda c, m: replica.scan(lambda d, r: (np.cos(d * r), d), c, m), v[:3], a)
+    replica.scan(lambda c, i: (c * x[i, i] + x[i[None], 1:] @ v[1:], x), p[:1], np.arange(3))
     replica.cond(v[0] > 0, lambda: np.exp(x) * v, lambda: x),
         replica.cond(v[0] < 0, np.sin, np.exp, p)
     replica.scan(lambda c, s: (replica.cond(s > 0, lambda: c * s, lambda: np.sin(c * p)), c), p, v)
@@ -117,3 +118,14 @@ def test_a_loop_keeps_memory_linear_in_its_length():
     computation = trace(grad(loss, (0, 1)), *shapes).computation
     arrays = (x.shape for c in computation.walk() for x in c.instructions if x.shape.is_array)
     assert max(shape.size for shape in arrays) == 1000 * 64
+
+
+def test_a_loop_that_reads_by_index_adds_to_the_gradient_in_place():
+    def loss(x, places):
+        return scan(
+            lambda total, i: (total + np.sin(x[i]) * x[i + places].sum(), None), 0.0, places
+        )[0]
+
+    computation = trace(grad(loss), np.ones(1000), np.arange(3)).computation
+    whole = {x.op.name for c in computation.walk() for x in c.instructions if x.shape.size == 1000}
+    assert "add" not in whole and {"scatter", "dynamic-update-slice"} <= whole

@@ -83,7 +83,7 @@ def test_psum_of_local_gradients_is_the_gradient_on_all_the_rows(client):
     x, y, mask = sample("f4", R, 7, 4), sample("f4", R, 7), sample("?", R, 7)
     step = client.pmap(lambda *given: replica.psum(replica.value_and_grad(loss)(*given)))
     hidden = np.tanh(x @ params["w"])
-    pull = 2 * mask * (hidden @ params["v"] - y)
+    pull = 2 * (mask * (hidden @ params["v"] - y))
     of_w = np.einsum("rni,rn,rnj->ij", x, pull, (1 - hidden**2) * params["v"])
     expected = loss(params, x, y, mask), {"w": of_w, "v": np.einsum("rn,rnj->j", pull, hidden)}
     assert_same(

@@ -55,6 +55,7 @@ test_statistics = agrees_with_numpy(
     np.average(x), np.average(i, 1, w), np.average(v, weights=w, returned=True), np.average(i, 0)
     np.median(v), np.median(x, 1), np.median(i, (0, 1), keepdims=True),
         np.median(n, 1), np.nanmedian(n, 1)
+    np.median(e, 0), np.median(np.append(v[0], np.float32(np.inf)))
     np.quantile(v, 0.3), np.quantile(x, [0, 0.25, 1], 2), np.percentile(i, 40, 1, keepdims=True)
     np.quantile(x, q, (0, 1)), np.nanquantile(n, [0.2, 0.9], 1), np.nanpercentile(n, 75)
     [np.quantile(i, 0.3, 1, method=method) for method in ("lower", "higher", "nearest", "midpoint")]
