@@ -106,9 +106,9 @@ def _in_library(instruction: Instruction) -> Instruction:
     routine, options = instruction["routine"], dict(instruction["options"])
     if routine == "ormqr" and not instruction.operands[1].shape.size:
         return instruction.operands[2]
-    if not instruction.operands[0].shape.size:
-        return full(instruction.shape, 0)
     batch = batch_dims(routine, instruction.operands[0].shape)
+    if any(x.shape.rank == len(batch) + 2 and not x.shape.size for x in instruction.operands):
+        return full(instruction.shape, 0)
     if routine in _MIRRORED:
         options |= {name: _MIRROR[name][options[name]] for name in options.keys() & _MIRROR}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,14 +15,14 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
-from compiler.ops.elementwise import chosen, compare, compared, imag, real
-from compiler.ops.indexing import overwriter, scatter
+from compiler.ops.elementwise import chosen, compare, compared, converted, imag, real
+from compiler.ops.indexing import overwriter, scatter, taken_along
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.indexing.windows import SCATTER_NAMES
-from compiler.ops.lowering import Routine, Workspace
-from compiler.ops.movement import iota_along
-from compiler.ops.sort.rows import emit_sort, emit_topk
-from compiler.ops.structure import computation_of, full_like, member, members, parameter
+from compiler.ops.lowering import Movement, Routine, Workspace
+from compiler.ops.movement import iota, iota_along, reshape
+from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
+from compiler.ops.structure import computation_of, full_like, member, members, parameter, tuple_
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -55,24 +55,27 @@ class Sort(Routine):
         return one_or_tuple(operands)
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
-        [axis] = instruction["dimensions"]
-        rows = [np.moveaxis(operand, axis, -1) for operand in operands]
-
-        def precedes(a: Array, b: Array) -> Array:
-            pairs = (np.take_along_axis(row, places, -1) for row in rows for places in (a, b))
-            return np.asarray(run.apply(instruction["to_apply"], *pairs))
-
-        order = np.broadcast_to(np.arange(rows[0].shape[-1]), rows[0].shape).copy()
-        for low, high in _sorting_network(order.shape[-1] if order.size else 0):
-            a, b = order[..., low], order[..., high]
-            forward, backward = precedes(a, b), precedes(b, a)
-            swap = np.where(forward == backward, a > b, backward)
-            order[..., low], order[..., high] = np.where(swap, b, a), np.where(swap, a, b)
-        results = tuple(np.moveaxis(np.take_along_axis(row, order, -1), -1, axis) for row in rows)
+        order, [axis] = _reference_order(run, instruction, operands), instruction["dimensions"]
+        results = tuple(np.take_along_axis(x, order, axis) for x in operands)
         return results if len(results) > 1 else results[0]
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        """An argsort needs only the order. Its other results are gathers, and mostly unused."""
+        operands, [axis] = instruction.operands, instruction["dimensions"]
+        if len(operands) == 1 or not operands[0].shape.size or not any(map(_is_count, operands)):
+            return None
+        order = sort_order(*operands, **instruction.attributes)
+        return tuple_(
+            *(
+                converted(order, x.shape.type)
+                if x.op is iota and x["iota_dimension"] == axis
+                else taken_along(x, order, axis)
+                for x in operands
+            )
+        )
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
@@ -94,6 +97,26 @@ class Sort(Routine):
             _put_back(share, origins, x, axis) if is_wanted else None
             for share, x, is_wanted in zip(shares, operands, wanted)
         ]
+
+
+class SortOrder(Routine):
+    """For each place in the result of the same sort, the place that its element comes from."""
+
+    name = "sort-order"
+    attributes = Sort.attributes
+    internal = True
+
+    def infer(self, *operands: Shape, **attributes: Any) -> Shape:
+        return operands[0].with_type(S32)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        return _reference_order(run, instruction, operands)
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return range(len(instruction.operands))
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        emit_order(instruction, work)
 
 
 class TopK(Routine):
@@ -135,7 +158,14 @@ class TopK(Routine):
 
 
 sort = Sort()
+sort_order = SortOrder()
 topk = TopK()
+
+
+def _is_count(x: Instruction) -> bool:
+    while isinstance(x.op, Movement) or x.op is reshape:
+        x = x.operands[0]
+    return x.op is iota
 
 
 def _put_back(
@@ -157,6 +187,24 @@ def _check_row(op: Op, length: int) -> None:
 def _sorting_cost(instruction: Instruction) -> Cost:
     count = instruction.operands[0].shape.size
     return Cost(flop_count=count * (count - 1).bit_length())
+
+
+def _reference_order(run: Evaluation, instruction: Instruction, operands: Sequence[Array]) -> Array:
+    """A network asks the comparator about whole arrays at once. Ties go by place."""
+    [axis] = instruction["dimensions"]
+    rows = [np.moveaxis(operand, axis, -1) for operand in operands]
+
+    def precedes(a: Array, b: Array) -> Array:
+        pairs = (np.take_along_axis(row, places, -1) for row in rows for places in (a, b))
+        return np.asarray(run.apply(instruction["to_apply"], *pairs))
+
+    order = np.broadcast_to(np.arange(rows[0].shape[-1], dtype=np.int32), rows[0].shape).copy()
+    for low, high in _sorting_network(order.shape[-1] if order.size else 0):
+        a, b = order[..., low], order[..., high]
+        forward, backward = precedes(a, b), precedes(b, a)
+        swap = np.where(forward == backward, a > b, backward)
+        order[..., low], order[..., high] = np.where(swap, b, a), np.where(swap, a, b)
+    return np.moveaxis(order, -1, axis)
 
 
 def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import S32, S64
 from compiler.loops.function import Function
-from compiler.loops.index import Index, delinearise
+from compiler.loops.index import Index, Point, delinearise
 from compiler.loops.memory import Pointer, View
 from compiler.loops.value import Value
 from compiler.ops.lowering import Workspace
-from compiler.ops.sort.keys import Key, integer_key, key_type, keys_of, words_of
+from compiler.ops.sort.keys import integer_key, key_type, keys_of, words_of
 from compiler.ops.sort.orders import KeyedRow, merged_order
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
@@ -21,41 +23,71 @@ _MAX_RUNNING_MINIMA = 4  # vectors
 
 
 def emit_sort(instruction: Instruction, work: Workspace) -> None:
-    operands, [axis] = instruction.operands, instruction["dimensions"]
-    comparator: Computation = instruction["to_apply"]
-    others = list(operands[0].shape.dims)
-    length = others.pop(axis)
-    with work.parallel(math.prod(others), length * _SORT_CYCLES) as number:
-        row = delinearise(number, others)
-        copies = [work.scratch(x.shape.type, length) for x in operands]
-        for [place] in work.sweep(length):
-            for x, copy in zip(operands, copies):
-                copy[place] = work.read(x, [*row[:axis], place, *row[axis:]])
-        if keys := keys_of(comparator):
-            order = _keyed_order(work, comparator, keys, copies)
-        else:
-
-            def precedes(a: Value, b: Value) -> Value:
-                return work.apply(comparator, *(copy[i] for copy in copies for i in (a, b)))[0]
-
-            order = merged_order(work, length, precedes)
+    with _each_row(instruction, work) as (length, at):
+        copies = _copies(instruction, work, length, at)
+        order = _order(instruction, work, length, lambda place: [copy[place] for copy in copies])
         with work.f.loop(length) as place:
             origin = order[place]
             for leaf, copy in enumerate(copies):
-                work.result(leaf)[[*row[:axis], place, *row[axis:]]] = copy[origin]
+                work.result(leaf)[at(place)] = copy[origin]
 
 
-def _keyed_order(
-    work: Workspace, comparator: Computation, keys: Sequence[Key], copies: Sequence[View]
+def emit_order(instruction: Instruction, work: Workspace) -> None:
+    with _each_row(instruction, work) as (length, at):
+        copies = [] if keys_of(instruction["to_apply"]) else _copies(instruction, work, length, at)
+
+        def elements(place: Index) -> list[Value]:  # keys are read once, and need no copy
+            return [copy[place] for copy in copies] or [
+                work.read(x, at(place)) for x in instruction.operands
+            ]
+
+        order = _order(instruction, work, length, elements)
+        for [place] in work.sweep(length):
+            work.result()[at(place)] = order[place]
+
+
+@contextmanager
+def _each_row(
+    instruction: Instruction, work: Workspace
+) -> Iterator[tuple[int, Callable[[Index], Point]]]:
+    """The length of a row, and where each of its places lies."""
+    others, [axis] = list(instruction.operands[0].shape.dims), instruction["dimensions"]
+    length = others.pop(axis)
+    with work.parallel(math.prod(others), length * _SORT_CYCLES) as number:
+        row = delinearise(number, others)
+        yield length, lambda place: [*row[:axis], place, *row[axis:]]
+
+
+def _copies(
+    instruction: Instruction, work: Workspace, length: int, at: Callable[[Index], Point]
+) -> list[View]:
+    copies = [work.scratch(x.shape.type, length) for x in instruction.operands]
+    for [place] in work.sweep(length):
+        for x, copy in zip(instruction.operands, copies):
+            copy[place] = work.read(x, at(place))
+    return copies
+
+
+def _order(
+    instruction: Instruction, work: Workspace, length: int, elements: Callable[[Index], list[Value]]
 ) -> Pointer:
-    [length] = copies[0].dims
+    comparator: Computation = instruction["to_apply"]
+
+    def applied(function: Computation, a: Index, b: Index) -> Value:
+        return work.apply(function, *itertools.chain(*zip(elements(a), elements(b))))[0]
+
+    if not (keys := keys_of(comparator)):
+        return merged_order(
+            work, length, lambda a, b: applied(comparator, Index.of(a), Index.of(b))
+        )
     keyed = KeyedRow(work, length, sum(key_type(key.value.shape.type).bytes // 4 for key in keys))
     for [place] in work.sweep(length):
-        elements = [x for copy in copies for x in [copy[place]] * 2]
         words = []
         for key in keys:
-            [x] = work.apply(Computation("key", comparator.parameters, key.value), *elements)
-            type = key.value.shape.type
+            x, type = (
+                applied(Computation("key", comparator.parameters, key.value), place, place),
+                key.value.shape.type,
+            )
             words += words_of(
                 integer_key(x, type, descending=key.descending, total_order=key.total_order)
             )

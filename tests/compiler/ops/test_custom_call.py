@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 import pytest
-from compiler.pipeline import compile_program
-from compiler.runner import run
 from jax import lax
 from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.evaluator import evaluate
 from compiler.hlo.shape import Shape
+from compiler.loops.target import TARGETS, native_target
 from compiler.ops.custom_call import custom_call
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram, run
 
 
 @pytest.mark.parametrize("dtype", LAPACK_TYPES)
@@ -48,6 +50,28 @@ def test_every_lapack_target_matches_jax(dtype):
     check_like_jax(
         uses, normal(dtype, 2, 4, 4), normal(dtype, 2, 7, 4), normal(dtype, 2, 4), ulps=500
     )
+
+
+@pytest.mark.parametrize(
+    "target", [t for t in TARGETS if t is not native_target()], ids=lambda t: t.name
+)
+def test_the_generated_routines_build_for_every_target_and_agree_where_they_run(target):
+    def uses(a):
+        square = a[:, :19] + 9 * jnp.eye(19, dtype=a.dtype)
+        return (
+            jnp.sort(a),
+            lax.top_k(a, 3),
+            jnp.fft.rfft(a),
+            jnp.linalg.inv(square),
+            jnp.linalg.qr(square),
+        )
+
+    a = normal(np.float32, 19, 150)
+    computation = lowered(uses, a)
+    program = compile_program(computation, target=target)
+    assert program.target == target.name and program.object_code
+    if native_target().runs(target):
+        assert_same(tuple(LoadedProgram(program).call(a)), evaluate(computation, [a]), ulps=32)
 
 
 def test_values_that_are_not_finite_give_nan_for_their_matrix_alone(capfd):

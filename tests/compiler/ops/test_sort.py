@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiler.runner import run
 from jax import lax
 from routines import built, check, check_gradient, check_like_jax, lowered, normal
 
@@ -11,9 +10,11 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, S32
 from compiler.ops.elementwise import abs_, compared
+from compiler.ops.movement import iota_along
 from compiler.ops.sort import argsorted, sort, sorted_by, topk
 from compiler.ops.sort.keys import keys_of
 from compiler.ops.structure import computation_of, member
+from compiler.runner import run
 
 
 def awkward(type, *dims):
@@ -86,6 +87,15 @@ def test_any_comparator_sorts_stably(precedes, key, is_keyed, length):
     assert (keys_of(comparator) is not None) == is_keyed
     expected = np.take_along_axis(x, np.argsort(key(x), 0, kind="stable"), 0)
     check(built(lambda x: sort(x, dimensions=(0,), to_apply=comparator), x), [x], expected)
+
+
+def test_argsort_takes_any_comparator():
+    x = np.round(3 * normal(np.float32, 3, 33))
+    scalars = *[Shape(F32)] * 2, *[Shape(S32)] * 2
+    comparator = computation_of("precedes", lambda a, b, i, j: compared(a - b, 0, "LT"), *scalars)
+    places = iota_along(Shape(S32, x.shape), 1)
+    body = built(lambda x: sort(x, places, dimensions=(1,), to_apply=comparator), x)
+    check(body, [x], [np.sort(x, kind="stable"), np.argsort(x, kind="stable").astype(np.int32)])
 
 
 @pytest.mark.parametrize(
