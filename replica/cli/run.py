@@ -21,6 +21,9 @@ def register(subparsers: Any) -> None:
         metavar="AXES",
         help="the axis along which to join each result, or 'none' for one copy, as in 0,none",
     )
+    parser.add_argument(
+        "--infeed", type=Path, metavar="FILE", help="shard the rows of a .npy or .npz file"
+    )
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop a longer run")
     parser.set_defaults(run=run)
 

@@ -10,5 +10,6 @@ if importlib.util.find_spec("jax") is None:
 from replica.jax.jitted import jit
 from replica.jax.mapped import pmap
 from replica.jax.sharded import ShardedArray
+from replica.jax.steps import step
 
-__all__ = ["ShardedArray", "jit", "pmap"]
+__all__ = ["ShardedArray", "jit", "pmap", "step"]

@@ -85,12 +85,12 @@ def flatten_call(
     try:
         avals = tuple(map(jax.typeof, leaves))
     except TypeError:
-        _refuse_non_arrays([*enumerate(args), *kwargs.items()])
+        refuse_non_arrays([*enumerate(args), *kwargs.items()])
         raise
     return Signature(tuple(statics), tree, avals, trace_context()), leaves
 
 
-def _refuse_non_arrays(arguments: Iterable[tuple[int | str, Any]]) -> None:
+def refuse_non_arrays(arguments: Iterable[tuple[int | str, Any]]) -> None:
     for key, argument in arguments:
         for path, leaf in jax.tree.leaves_with_path(argument):
             if not jax.extend.core.valid_jaxtype(leaf):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
 
 from compiler.hlo.types import Array
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
 from replica.jax.arguments import (
     Names,
     Numbers,

@@ -18,12 +18,13 @@ class Arguments(NamedTuple):
 
 
 def split_arguments(program: Partitioned, arrays: Sequence[Array]) -> Arguments:
-    """Each array has its parameter's global shape, or else a leading axis over the replicas."""
+    """Each array has its parameter's global shape, or else a leading axis over the replicas.
+
+    There may be fewer arrays than parameters, when a feed supplies the rest.
+    """
     blocks, is_per_replica = [], False
     described = zip(program.computation.parameters, program.parameters, program.argument_shapes)
-    for number, (array, (declared, tiling, whole)) in enumerate(
-        zip(arrays, described, strict=True)
-    ):
+    for number, (array, (declared, tiling, whole)) in enumerate(zip(arrays, described)):
         stacked = declared.shape.with_dims((program.replicas, *declared.shape.dims))
         if shape_of(array) == whole:
             blocks.append(tiling.split(array))

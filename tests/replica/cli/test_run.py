@@ -92,3 +92,57 @@ def test_a_debug_print_shows_its_operands(run):
 def test_mistakes_get_one_clear_line(run, text, options, arrays, message):
     results, output = run(text, *options, **arrays)
     assert results is None and message in output.err.splitlines()[-1]
+
+
+ADD = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }"
+ECHO = """e { t = token[] after-all()
+  in = (f32[2,3], token[]) infeed(t)
+  x = f32[2,3] get-tuple-element(in), index=0
+  sum = f32[2,3] all-reduce(x), to_apply=add
+  out = token[] outfeed(sum, t)
+  ROOT y = f32[2,3] negate(x) }"""
+SUM_OF_FOUR_ROWS = """
+more { s = (s32[], f32[3]) parameter(0)  i = s32[] get-tuple-element(s), index=0
+  n = s32[] constant(4)  ROOT lt = pred[] compare(i, n), direction=LT }
+body { s = (s32[], f32[3]) parameter(0)  i = s32[] get-tuple-element(s), index=0
+  t = token[] after-all()  in = (f32[3], token[]) infeed(t)
+  x = f32[3] get-tuple-element(in), index=0  total = f32[3] get-tuple-element(s), index=1
+  one = s32[] constant(1)  j = s32[] add(i, one)  sum = f32[3] add(total, x)
+  ROOT r = (s32[], f32[3]) tuple(j, sum) }
+e { s = (s32[], f32[3]) constant((0, {0, 0, 0}))
+  w = (s32[], f32[3]) while(s), condition=more, body=body
+  ROOT total = f32[3] get-tuple-element(w), index=1 }"""
+COUNTING_STEP = """e { total = f32[] parameter(0)  x = f32[2,3] parameter(1)
+  mask = pred[2] parameter(2)
+  zero = f32[] constant(0)  own = f32[] reduce(x, zero), dimensions={0,1}, to_apply=add
+  all = f32[] all-reduce(own), to_apply=add  new = f32[] add(total, all)
+  ROOT r = (f32[], pred[2]) tuple(new, mask) }"""
+
+
+def fed(run, text, rows, **arrays):
+    x = np.arange(3 * rows, dtype=np.float32).reshape(rows, 3)
+    np.save("rows.npy", x)
+    return x, *run(f"{ADD}\n{text}", "--replicas", "2", "--infeed", "rows.npy", **arrays)
+
+
+def test_a_program_with_one_infeed_repeats_until_the_file_ends(run):
+    x, results, _ = fed(run, ECHO, 12)
+    np.testing.assert_array_equal(results["out0"].reshape(12, 3), -x)
+    np.testing.assert_array_equal(results["outfeed0"][:, 1], x.reshape(3, 2, 2, 3).sum(axis=1))
+    assert "do not fill whole batches" in fed(run, ECHO, 13)[2].err
+    assert "--infeed must name a file" in run(f"{ADD}\n{ECHO}")[1].err
+
+
+def test_a_loop_reads_its_own_rows_and_leftovers_are_reported(run):
+    x, results, output = fed(run, SUM_OF_FOUR_ROWS, 8)
+    np.testing.assert_array_equal(results["out0"], [x[0::2].sum(axis=0), x[1::2].sum(axis=0)])
+    assert output.err == ""
+    assert "before it had read all" in fed(run, SUM_OF_FOUR_ROWS, 10)[2].err
+    assert "closed" in fed(run, SUM_OF_FOUR_ROWS, 6)[2].err
+
+
+def test_a_program_with_no_infeed_is_a_step(run):
+    x, results, _ = fed(run, COUNTING_STEP, 9, arg0=np.float32(0.5))
+    assert results["out0"] == x.sum() + 0.5
+    assert (results["out1"].shape, results["out1"].sum()) == ((3, 2, 2), 9)
+    assert "such as (f32[3,3])" in fed(run, DOUBLE.removeprefix("HloModule m"), 9)[2].err

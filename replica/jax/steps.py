@@ -1,0 +1,114 @@
+"""`step`: a JAX function as the body of `Client.run_steps`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.types import Array
+from replica.frontend.collectives import replica_count
+from replica.frontend.tracing import call_computation
+from replica.jax.arguments import refuse_non_arrays
+from replica.jax.internals import Aval
+from replica.jax.leaves import plain_aval, restorer, to_host
+from replica.jax.lowering import Callback, lower_for_replicas, name_of
+from replica.training.state import PerReplica
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `run_steps` takes in place of a NumPy function."""
+
+    function: Callable[..., Any]
+    axis_name: Hashable
+
+    def bind(self, state: Any) -> BoundStep:
+        return BoundStep(self, state)
+
+
+def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> Step:
+    """Lets `client.run_steps` run `fun(state, batch, mask) -> (state, outputs)`, written in JAX.
+
+    It sees one replica's rows, and its collectives name the replicas' axis as `axis_name`.
+    """
+    return Step(fun, axis_name)
+
+
+class BoundStep:
+    """Presents a JAX pytree as named arrays, and the function as a NumPy step over those."""
+
+    def __init__(self, step: Step, state: Any) -> None:
+        self._step = step
+        self.callbacks: Sequence[Callback] = ()
+        whole, marks = _unwrapped(state)
+        refuse_non_arrays([("state", whole)])
+        named, self._tree = jax.tree.flatten_with_path(whole)
+        self.state: dict[str, Any] = {}
+        self._avals: dict[str, Aval] = {}  # of one replica's part
+        for (path, leaf), is_per_replica in zip(named, marks, strict=True):
+            name, aval = keystr(path), plain_aval(jax.typeof(leaf))
+            array = to_host(leaf, aval)
+            self.state[name] = PerReplica(array) if is_per_replica else array
+            self._avals[name] = plain_aval(aval, aval.shape[is_per_replica:])
+
+    def step(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
+        fed, fed_tree = jax.tree.flatten((batch, mask))
+        fed = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in fed]
+        count, function = len(self._avals), self._step.function
+
+        def of_leaves(*leaves: Any) -> Any:
+            old = self._tree.unflatten(leaves[:count])
+            return self._checked(function(old, *fed_tree.unflatten(leaves[count:])))
+
+        avals = [*self._avals.values(), *(Aval(x.shape, x.dtype) for x in fed)]
+        name, axis_name = name_of(function), self._step.axis_name
+        lowered = lower_for_replicas(of_leaves, avals, name, axis_name, replica_count())
+        self.callbacks = lowered.callbacks
+        self._output_tree = lowered.result_tree.children()[1]
+        self._output_avals = lowered.result_avals[count:]
+        arguments = *(state[name] for name in self._avals), *fed, *lowered.constants
+        results = call_computation(lowered.program.computation, *arguments)
+        return dict(zip(self._avals, results)), results[count:]
+
+    def _checked(self, result: Any) -> tuple[Any, Any]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            got = jax.tree.structure(result)
+            raise InvalidArgumentError(f"a step must return (state, outputs), got {got}")
+        leaves, tree = jax.tree.flatten(result[0])
+        if tree != self._tree:
+            raise InvalidArgumentError(f"the state came in as {self._tree}, but leaves as {tree}")
+        for (name, before), after in zip(self._avals.items(), map(jax.typeof, leaves)):
+            if (after.shape, after.dtype) != (before.shape, before.dtype):
+                raise InvalidArgumentError(
+                    f"state{name} came in as {before}, but leaves as {after}"
+                )
+        return leaves, result[1]
+
+    def restore_state(self, state: Mapping[str, Array]) -> Any:
+        return self._tree.unflatten(_restored(state[name], a) for name, a in self._avals.items())
+
+    def restore_outputs(self, outputs: Sequence[Array]) -> Any:
+        pairs = zip(outputs, self._output_avals, strict=True)
+        return self._output_tree.unflatten(_restored(array, aval) for array, aval in pairs)
+
+
+def _unwrapped(state: Any) -> tuple[Any, list[bool]]:
+    """The state with no `PerReplica` in it, and for each leaf whether it was in one."""
+    parts, tree = jax.tree.flatten(state, is_leaf=lambda part: isinstance(part, PerReplica))
+    values = [part.value if isinstance(part, PerReplica) else part for part in parts]
+    marks = [
+        part is not value for part, value in zip(parts, values) for _ in jax.tree.leaves(value)
+    ]
+    return tree.unflatten(values), marks
+
+
+def _restored(array: Array, aval: Aval) -> Any:
+    """The array may have leading axes that `aval` lacks."""
+    array = np.array(array)  # the caller's may be used again
+    return restorer(plain_aval(aval, array.shape))(array)

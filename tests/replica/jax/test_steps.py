@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+
+import replica
+import replica.jax
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(21, 3)), RNG.normal(size=21)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with replica.local_cluster(replicas=2) as client:
+        yield client
+
+
+def test_a_train_state_learns_as_it_does_in_jax_on_whole_batches(client):
+    def train(state, batch, mask, total=lambda tree: jax.lax.psum(tree, "i")):
+        def loss(params):
+            return jnp.sum(mask * (batch[0] @ params["w"] + 1 - batch[1]) ** 2)
+
+        value, grads = total(jax.value_and_grad(loss)(state.params))
+        return state.apply_gradients(grads=grads), {"loss": value}
+
+    expected = TrainState.create(apply_fn=None, params={"w": jnp.zeros(3)}, tx=optax.adam(0.1))
+    data = replica.Dataset((X, Y), batch_size=8)
+    state, outputs = client.run_steps(replica.jax.step(train, "i"), expected, data)
+    for number, rows in enumerate(np.split(np.arange(21), [8, 16])):
+        expected, output = train(expected, (X[rows], Y[rows]), 1, lambda tree: tree)
+        np.testing.assert_allclose(outputs["loss"][number], [output["loss"]] * 2, rtol=1e-5)
+    assert isinstance(state, TrainState) and state.step == 3
+    np.testing.assert_allclose(state.params["w"], expected.params["w"], rtol=1e-4)
+
+
+def test_each_replica_keeps_its_own_key_and_can_print(client, capsys):
+    def draw(state, batch, mask):
+        jax.debug.print("step {}", state["count"])
+        key, subkey = jax.random.split(state["key"])
+        return {"key": key, "count": state["count"] + 1}, jax.random.bits(subkey)
+
+    keys = jax.random.split(jax.random.key(0))
+    initial = {"key": replica.PerReplica(keys), "count": 0}
+    state, bits = client.run_steps(replica.jax.step(draw), initial, 2)
+    for number in range(2):
+        keys, subkeys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        np.testing.assert_array_equal(bits[number], jax.vmap(jax.random.bits)(subkeys))
+    assert (state["key"] == keys).all() and state["count"] == 2
+    assert sorted(capsys.readouterr().out.splitlines()) == ["step 0"] * 2 + ["step 1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda w: ({"w": w.astype(jnp.int32)}, ()), r"state\['w'\] came in as float32\[3\]"),
+        (lambda w: ([w], ()), "the state came in as"),
+        (lambda w: {"w": w}, r"must return \(state, outputs\)"),
+    ],
+)
+def test_a_state_that_changes_its_type_is_named(client, result, message):
+    step = replica.jax.step(lambda state, batch, mask: result(state["w"]), "i")
+    with pytest.raises(replica.InvalidArgumentError, match=message):
+        client.run_steps(step, {"w": jnp.zeros(3)}, replica.Dataset(X, batch_size=8))
