@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+from compiler.cache import Cache, cache_key
 from compiler.codegen.control import Control
 from compiler.dumps import Dumps
 from compiler.errors import InvalidArgumentError
@@ -34,12 +35,20 @@ def compile_program(
     options: CompileOptions | None = None,
     argument_shapes: Sequence[Shape] | None = None,
     target: Target | None = None,
+    cache: Cache | None = None,
 ) -> Program:
     """Compiles for a number of replicas. Argument shapes, if given, are checked and laid out."""
     options, target = options or CompileOptions(), target or host_target()
     parameters = _laid_out_parameters(computation, argument_shapes)
     result = _laid_out_result(computation, options.result_layout)
-    return _compile(computation, parameters, result, replicas, options, target)
+    settings = parameters, result, replicas, options, target
+    if options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to:
+        return _compile(computation, *settings)
+    cache, key = cache or Cache.default(), cache_key(computation, *settings[:-1], target.name)
+    if (program := cache.get(key)) is None:
+        program = _compile(computation, *settings)
+        cache.put(key, program)
+    return program
 
 
 def _compile(
