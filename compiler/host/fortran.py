@@ -43,7 +43,9 @@ def call(routine: str, like: Array, *arguments: Argument) -> None:
     An array whose first dimension counts the matrices gives each call its part; an array whose
     first dimension is 1 serves them all.
     """
-    form = tuple([x.dtype.type if isinstance(x, np.ndarray) else x for x in arguments])
+    form: tuple[Any, ...] = tuple(
+        [x.dtype.type if isinstance(x, np.ndarray) else x for x in arguments]
+    )
     arrays = [x for x in arguments if isinstance(x, np.ndarray)]
     with _TURN:
         prepared = _prepared(routine, like.dtype, form)

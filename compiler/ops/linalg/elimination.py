@@ -15,6 +15,8 @@ from compiler.ops.linalg.field import Rows
 from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
 from compiler.ops.lowering import Workspace
 
+_LARGE = 100
+
 
 def trsm(
     instruction: Instruction, work: Workspace, *, side: str, uplo: str, trans_x: str, diag: str
@@ -27,6 +29,8 @@ def trsm(
     is_forward = (uplo == "L") != is_flipped
     width = min(columns, panel_width(f, type))
     panels = -(-columns // width)
+    # A taller tile reuses more of each load, but is more code than a small solve repays.
+    height = f.target.tile_rows if n > _LARGE and not type.is_complex else TILE_ROWS
 
     def line(i: Index) -> Index:
         return i if is_forward else n - 1 - i
@@ -53,14 +57,14 @@ def trsm(
             divisor = None if diag == "U" else lambda i: coefficient(i, i)
             for r, x in enumerate(substituted(tile, first, coefficient, divisor)):
                 work.result()[places[r]] = x
-                if n > TILE_ROWS:
+                if n > height:
                     solved[first + r, lanes] = x
 
-        if n % TILE_ROWS:
-            solve(Index(), n % TILE_ROWS)
-        if n >= TILE_ROWS:
-            with f.loop(n % TILE_ROWS, n, TILE_ROWS) as first:
-                solve(first, TILE_ROWS)
+        if n % height:
+            solve(Index(), n % height)
+        if n >= height:
+            with f.loop(n % height, n, height) as first:
+                solve(first, height)
 
 
 def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:

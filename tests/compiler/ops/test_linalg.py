@@ -65,7 +65,7 @@ def test_half_floats_are_factored_in_single_precision():
 
 @pytest.mark.parametrize(
     ("dtype", "n", "columns"),
-    [(np.float32, 3, 1), (np.float32, 9, 33), (np.float64, 22, 7), (np.complex64, 9, 9)],
+    [(np.float32, 3, 1), (np.float32, 9, 33), (np.float64, 103, 7), (np.complex64, 9, 9)],
 )
 def test_triangular_solve_in_every_variant(dtype, n, columns, lowering):
     a, b = dominant(dtype, 2, n, n) / n, normal(dtype, 2, n, columns)
