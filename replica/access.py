@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.errors import DeadlineExceededError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import U8, Array
+from compiler.hlo.types import Array
 from replica import protocol
 from replica.packing import arrays_of
 from replica.protocol import Access, Message, QueueName, Values
@@ -58,7 +58,7 @@ class SharedAccess:
         self.memory = memory
 
     def read(self, offset: int, size: int) -> Array:
-        return self.memory.array(offset, Shape(U8, (size,)))
+        return self.memory.bytes(offset, size)
 
     def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]:
         return contextlib.nullcontext(self.read(offset, size))

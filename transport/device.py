@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
@@ -18,7 +20,14 @@ from transport.network import Network, UnreachableError
 from transport.pool import ThreadPool
 from transport.routes import Routes
 from transport.status import Activity, Code
-from transport.waiting import BETWEEN_RUNS, CROWDED, IN_A_RUN, NAP_SECONDS, HostWaiter
+from transport.waiting import (
+    BETWEEN_RUNS,
+    CROWDED,
+    IN_A_RUN,
+    NAP_SECONDS,
+    ON_ITS_OWN_CORE,
+    HostWaiter,
+)
 
 IDLE_SECONDS = 5.0  # after which unused pages are given back
 
@@ -40,7 +49,7 @@ class Device:
         self.addresses: dict[int, str] = {}  # of the replicas on other hosts
         self.hosts: Sequence[Hashable] = ()
         self.failure: BaseException | None = None  # what a callback last raised
-        patience = CROWDED if crowded else IN_A_RUN
+        self._patience = patience = CROWDED if crowded else IN_A_RUN
         self.pool = ThreadPool(threads, patience)
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
@@ -66,12 +75,14 @@ class Device:
             ),
         )
         self.address = ctypes.addressof(self._record)
-        self._end_abandoned_run()
+        self._recover()
         self._thread = threading.Thread(target=self._serve, name="replica-device", daemon=True)
         self._thread.start()
 
-    def _end_abandoned_run(self) -> None:
+    def _recover(self) -> None:
         """This memory may have belonged to a worker that died."""
+        for queue in self.memory.queues():
+            queue.recover()
         control = self.memory.control
         control.whereabouts.activity = Activity.IDLE
         if control.finished.value != control.posted.value:
@@ -111,10 +122,25 @@ class Device:
             else:
                 record.memory = peer.address
         self._peers, self._record.replica_count = tuple(peers), len(peers)
+        self._settle([r for r, remote in enumerate(is_remote) if not remote])
         if hosts != self.hosts:
             self.hosts = hosts
             for bound in self._bound.values():
                 bound.bind_sites()
+
+    def _settle(self, neighbours: Sequence[int]) -> None:
+        """Gives this replica a core to itself if there is exactly one for each.
+
+        The client is then one thread too many, and the scheduler would often make room for it by
+        putting two replicas together. With cores to spare it does better by itself.
+        """
+        cores, patience = sorted(os.sched_getaffinity(0)), self._patience
+        if len(neighbours) == len(cores) > 1 and self.pool.threads == 1:
+            cores, patience = [cores[neighbours.index(self.replica)]], ON_ITS_OWN_CORE
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(self._thread.native_id or 0, cores)
+        waiter = self._record.waiter
+        waiter.spin_ns, waiter.yield_ns = patience.spin_ns, patience.yield_ns
 
     def bind(
         self,

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.errors import FailedPreconditionError, ResourceExhaustedError
+from compiler.errors import FailedPreconditionError, ReplicaError, ResourceExhaustedError
 from transport.memory import DeviceMemory
 from transport.native import launches
 from transport.native.library import native
-from transport.native.records import MAX_ARGUMENTS, Request, Tables
+from transport.native.records import MAX_ARGUMENTS, Crew, Tables
 from transport.status import Code
-from transport.waiting import FOR_A_RUN, NAP_SECONDS, HostWaiter, deadline_after
+from transport.waiting import FOR_A_RUN, HostWaiter, deadline_after
 
-_MAX_NAPS = 4  # in one native call, so that Python gets to see signals
+_pack_request = struct.Struct("qqQqqq").pack  # the fields of `records.Request`
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,11 @@ class Launcher:
     def __init__(self, memories: Sequence[DeviceMemory]) -> None:
         self._controls = [memory.control for memory in memories]
         self._tables = Tables()
-        self._devices = self._tables.words(memory.address for memory in memories), len(memories)
-        self._request = Request()
-        self._request_address = ctypes.addressof(self._request)
         self._waiter = HostWaiter(FOR_A_RUN)
+        addresses = self._tables.words(memory.address for memory in memories)
+        self._crew = Crew(len(memories), addresses, self._waiter.address, FOR_A_RUN.yield_ns)
+        self._address = ctypes.addressof(self._crew)
         self._post_and_await = native(launches.post_and_await)
-
-    def _fill(
-        self, run: int, slot: int, seed: int, block: int, arguments: bytes, counters: int
-    ) -> None:
-        if len(arguments) > 8 * MAX_ARGUMENTS:
-            raise ResourceExhaustedError(
-                f"a run has {len(arguments) // 8:,} argument arrays; the limit is {MAX_ARGUMENTS:,}"
-            )
-        Request.__init__(self._request, run, slot, seed, block, counters, len(arguments) >> 3)
 
     def start(
         self,
@@ -59,9 +51,10 @@ class Launcher:
         arguments: bytes,
         counters: int | None = None,
     ) -> None:
-        self._fill(run, slot, seed, result_block, arguments, -1 if counters is None else counters)
-        if native(launches.post)(*self._devices, self._request_address, arguments) == Code.BUSY:
-            raise _busy()
+        counters = -1 if counters is None else counters
+        request = _pack_request(run, slot, seed, result_block, counters, len(arguments) >> 3)
+        if code := native(launches.post)(self._address, request, arguments):
+            raise _refusal(code, arguments)
 
     def run(
         self, run: int, slot: int, seed: int, result_block: int, arguments: bytes, timeout: float
@@ -69,24 +62,19 @@ class Launcher:
         """Starts and waits in one native call. Returns the longest device's nanoseconds.
 
         If it returns -1, the run has failed or goes on, which `wait` and `outcomes` will tell. It
-        waits a tenth of a second at most.
+        waits a tenth of a second at most, so that Python gets to see signals.
         """
-        self._fill(run, slot, seed, result_block, arguments, -1)
-        waiter = self._waiter
-        waiter.allow(timeout)
-        if timeout > NAP_SECONDS:
-            waiter.record.naps_left = int(min(timeout / NAP_SECONDS, _MAX_NAPS))
-        nanoseconds: int = self._post_and_await(
-            *self._devices, self._request_address, arguments, waiter.address
-        )
-        if nanoseconds == -Code.BUSY:
-            raise _busy()
+        request = _pack_request(run, slot, seed, result_block, -1, len(arguments) >> 3)
+        timeout_ns = int(timeout * 1e9) if timeout < 0.1 else 100_000_000
+        nanoseconds: int = self._post_and_await(self._address, request, arguments, timeout_ns)
+        if nanoseconds < -1:
+            raise _refusal(-nanoseconds, arguments)
         return nanoseconds
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the run has ended everywhere. It returns early once one device has failed."""
         for _ in self._waiter.attempts(deadline_after(timeout)):
-            if native(launches.await_all)(*self._devices, self._waiter.address) >= 0:
+            if native(launches.await_all)(self._address) >= 0:
                 return True
             outcomes = self.outcomes()
             if any(outcome and outcome.code is not Code.OK for outcome in outcomes):
@@ -96,7 +84,7 @@ class Launcher:
     def join(self, timeout: float | None = None) -> bool:
         """Like `wait`, but goes on waiting for the others after a failure."""
         for _ in self._waiter.attempts(deadline_after(timeout)):
-            native(launches.await_all)(*self._devices, self._waiter.address)
+            native(launches.await_all)(self._address)
             if all(self.outcomes()):
                 return True
         return False
@@ -112,9 +100,13 @@ class Launcher:
 
     @property
     def cycles(self) -> int:
-        """Of the last run, on the device that took longest."""
-        return max([control.cycles for control in self._controls])
+        """Of the last run that was waited for, on the device that took longest."""
+        return self._crew.cycles
 
 
-def _busy() -> FailedPreconditionError:
-    return FailedPreconditionError("a device has not finished its previous run")
+def _refusal(code: int, arguments: bytes) -> ReplicaError:
+    if code == Code.BUSY:
+        return FailedPreconditionError("a device has not finished its previous run")
+    return ResourceExhaustedError(
+        f"a run has {len(arguments) // 8:,} argument arrays; the limit is {MAX_ARGUMENTS:,}"
+    )

@@ -92,9 +92,14 @@ class DeviceMemory:
             order = shape.major_to_minor
             steps = dict(zip(order, row_major_strides([shape.dims[axis] for axis in order])))
             strides = [steps[axis] * shape.type.bytes for axis in range(shape.rank)]
-        view: Array = np.ndarray(shape.dims, shape.dtype, self._heap, offset, strides)
-        if view.nbytes >= MIN_ENLARGED_BYTES:
-            native(enlarge_pages)(view.ctypes.data, view.nbytes, ctypes.addressof(self._backoff))
+        return np.ndarray(shape.dims, shape.dtype, self.bytes(offset, shape.nbytes), 0, strides)
+
+    def bytes(self, offset: int, nbytes: int) -> Array:
+        view = self._heap[offset : offset + nbytes]
+        if len(view) != nbytes or offset < 0:
+            raise InvalidArgumentError(f"{nbytes:,} bytes at {offset:,} are not within the heap")
+        if nbytes >= MIN_ENLARGED_BYTES:
+            native(enlarge_pages)(view.ctypes.data, nbytes, ctypes.addressof(self._backoff))
         return view
 
     def release(self, offset: int, nbytes: int) -> None:
@@ -163,9 +168,11 @@ class DeviceMemory:
             queue.reset()
 
     def trim_queues(self) -> None:
+        """For the device alone. The lock keeps `drop_channel` from trimming at the same time."""
         with contextlib.suppress(ReplicaLostError):  # closed meanwhile
             for queue in self.queues():
-                queue.trim()
+                with self._segment.locked():
+                    queue.trim()
 
     # The run.
 

@@ -21,7 +21,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from transport.formats import ValueFormat, described_shape, format_of
-from transport.native import rings
+from transport.native import rings, waits
 from transport.native.library import native
 from transport.native.records import (
     CLOSED_BIT,
@@ -294,6 +294,10 @@ class Queue:
         self._last_seen_at = tail
         if self._trimmed_at != tail == earlier and self._release_pages():
             self._trimmed_at = tail
+
+    def recover(self) -> None:
+        """Lets producers go on, in case the device died in the middle of `trim`."""
+        native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)
 
     def _release_pages(self) -> bool:
         code: int = native(rings.trim)(self.address, self._window.nbytes - RING_PAGES_OFFSET)

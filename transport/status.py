@@ -59,7 +59,8 @@ def stuck(before: Status, after: Status) -> bool:
     """Whether a device stayed in one wait, and looked again in between without success.
 
     One nap might follow a look made before the first snapshot, so it takes two. A stopped or
-    starved process takes none, and so is never called stuck.
+    starved process takes none, and so is never called stuck. A deadlock is proved when this holds
+    for every unfinished device, twice in a row, between three rounds of snapshots.
     """
     return (
         before.activity is after.activity is Activity.WAITING

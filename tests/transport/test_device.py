@@ -49,6 +49,8 @@ def test_a_busy_device_refuses_a_launch_and_an_empty_slot_is_reported():
         for launch in (rig.launcher.start, lambda *request: rig.launcher.run(*request, 0)):
             with pytest.raises(FailedPreconditionError, match="previous run"):
                 launch(7, 0, 0, 0, b"")
+        with pytest.raises(ResourceExhaustedError, match="argument arrays"):
+            rig.launcher.run(7, 0, 0, 0, bytes(9 << 20), 0)
         assert not rig.launcher.wait(0.01)
         assert rig.abort() == [Code.ABORTED]
         rig.devices[0].unbind(0)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from compiler import abi
 from compiler.loops.function import Function
 from compiler.loops.value import Value
 from transport.native import records
 from transport.native.pages import enlarge_pages
-from transport.native.records import Binding, Control, DeviceRecord, Peer, Request, Waiter
+from transport.native.records import Binding, Control, Crew, DeviceRecord, Peer, Request, Waiter
 from transport.native.routines import (
     Record,
     call_for_code,
@@ -19,9 +21,10 @@ from transport.native.routines import (
     each,
     return_if,
     routine,
+    word,
     words,
 )
-from transport.native.waits import advance, now, wait, wait_for
+from transport.native.waits import advance, notify, now, wait, wait_for
 from transport.status import Activity, Code
 
 # Each run counts its meetings from a multiple of 2**64 / golden ratio. Those lie far apart, so no
@@ -33,40 +36,53 @@ def _value(control: Record, counter: str) -> Value:
     return control.part(counter).at("value").atomic_load()
 
 
-@routine(int, int, Request, int)
-def post(f: Function, devices: Value, total: Value, request: Record, arguments: Value) -> None:
+@contextmanager
+def _each_control(crew: Record) -> Iterator[Record]:
+    with count(crew.address.f, crew.count) as number:
+        yield Record(Control, words(crew.memories)[number])
+
+
+@routine(Crew, Request, int)
+def post(f: Function, crew: Record, request: Record, arguments: Value) -> None:
     """Asks every device for the same run, or none of them if one is busy."""
-    with count(f, total) as number:
-        control = Record(Control, words(devices)[number])
+    return_if(request.argument_count > records.MAX_ARGUMENTS, Code.WRONG_SHAPE)
+    with _each_control(crew) as control:
         return_if(_value(control, "posted").ne(_value(control, "finished")), Code.BUSY)
-    with count(f, total) as number:
-        control = Record(Control, words(devices)[number])
-        copy(control.part("request").address, request.address, total.like(ctypes.sizeof(Request)))
+    with _each_control(crew) as control:
+        copy(control.part("request").address, request.address, word(f, ctypes.sizeof(Request)))
         copy(control.address + records.ARGUMENTS_OFFSET, arguments, request.argument_count * 8)
         with f.when(control.abort.ne(0)):  # a needless store would take the line from the device
             control.abort = 0
-        advance(f, control.part("posted"), _value(control, "posted") + 1)
+        control.part("posted").at("value").atomic_update("add", 1)
+    with _each_control(crew) as control:  # only now, as a device that wakes may take this core
+        notify(f, control.part("posted"))
 
 
-@routine(int, int, Waiter)
-def await_all(f: Function, devices: Value, total: Value, waiter: Record) -> None:
+@routine(Crew)
+def await_all(f: Function, crew: Record) -> None:
     """Returns the longest run's nanoseconds if all ended well, and otherwise -1."""
-    longest, failed = f.variable(total.like(0)), f.variable(total.like(0))
-    with count(f, total) as number:
-        control = Record(Control, words(devices)[number])
-        code = wait_for(f, waiter, control.part("finished"), _value(control, "posted"))
+    longest, failed = f.variable(word(f, 0)), f.variable(word(f, 0))
+    crew.cycles = 0
+    with _each_control(crew) as control:
+        code = wait_for(f, crew.waiter, control.part("finished"), _value(control, "posted"))
         return_if(code.ne(Code.OK), -1)
         longest.set(longest.get().max(control.nanoseconds))
         failed.set(failed.get() | control.code)
+        crew.cycles = crew.cycles.max(control.cycles)
     f.return_(failed.get().eq(Code.OK).select(longest.get(), -1))
 
 
-@routine(int, int, Request, int, Waiter)
+@routine(Crew, Request, int, int)
 def post_and_await(
-    f: Function, devices: Value, total: Value, request: Record, arguments: Value, waiter: Record
+    f: Function, crew: Record, request: Record, arguments: Value, timeout_ns: Value
 ) -> None:
-    return_if(post(f, devices, total, request, arguments).ne(Code.OK), -int(Code.BUSY))
-    f.return_(await_all(f, devices, total, waiter))
+    """As `await_all`, or minus the code of a refusal. Each device may need a nap of its own."""
+    code = post(f, crew, request, arguments)
+    return_if(code.ne(Code.OK), -code)
+    waiter = Record(Waiter, crew.waiter)
+    waiter.naps_left = (timeout_ns > 0).select(crew.count + 1, 0)
+    waiter.nap_ns, waiter.yield_ns = timeout_ns / (crew.count + 1), crew.yield_ns
+    f.return_(await_all(f, crew))
 
 
 def _resolve(f: Function, pointers: Value, base: Value, offsets: Value, total: Value) -> None:

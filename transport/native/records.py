@@ -162,12 +162,25 @@ class Waiter(ctypes.Structure):
 
     spin_ns: int
     yield_ns: int
+    shy_ns: int  # how long yielding was last suspended for
+    shy_until_ns: int
     nap_ns: int
     naps_left: int  # before it gives up; negative for no limit
     abort: int  # the address of a flag
     whereabouts: int  # the address of the record to keep up to date
     backoff: int  # see `enlarge_pages`
     moved: int  # how many values the last queue operation put or took
+
+
+@record
+class Crew(ctypes.Structure):
+    """The devices that one launcher starts."""
+
+    count: int
+    memories: int  # an address for each
+    waiter: int
+    yield_ns: int
+    cycles: int  # the most that one of them took in the last run
 
 
 @record

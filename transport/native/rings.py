@@ -206,7 +206,6 @@ def reset(f: Function, ring: Record) -> None:
     ring.at("state").atomic_update("add", 2)  # first, or a blocked producer would use the room
     ring.part("head").at("value").atomic_update("max", _position(ring, "tail"))
     ring.put_count = ring.taken_count = 0
-    advance(f, ring.part("trimming"), 0)  # in case a process died while trimming
     set_closed(f, ring, 0)
 
 

@@ -21,6 +21,8 @@ from transport.status import Activity, Code
 _FUTEX_CALL = {"x86_64": 202, "aarch64": 98}
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _NS_PER_SECOND = 10**9
+_SLOW_YIELD_NS = 500_000
+_LONGEST_SHY_NS = 128_000_000
 
 
 @routine()
@@ -70,6 +72,23 @@ def _nap(f: Function, counter: Record, seen: Value, wanted: Value, nanoseconds: 
     counter.at("asleep").atomic_store(0)
 
 
+@routine(Waiter)
+def _yield(f: Function, waiter: Record) -> None:
+    """Offers the core to others, or returns BUSY if that has lately proved dear.
+
+    A stranger that is given the core keeps it for a whole time slice, while a sleeper gets it back
+    when woken. So a slow yield suspends yielding, for twice as long each time it recurs at once.
+    """
+    before = now(f)
+    return_if(before < waiter.shy_until_ns, Code.BUSY)
+    call(f, "sched_yield")
+    after = now(f)
+    with f.when(after - before > _SLOW_YIELD_NS, rarely=True):
+        recurs = before - waiter.shy_until_ns < waiter.shy_ns
+        waiter.shy_ns = recurs.select(waiter.shy_ns * 2, _SLOW_YIELD_NS * 2).min(_LONGEST_SHY_NS)
+        waiter.shy_until_ns = after + waiter.shy_ns
+
+
 @routine(Waiter, Counter, int, int, int)
 def _pause(
     f: Function, waiter: Record, counter: Record, seen: Value, wanted: Value, waited_ns: Value
@@ -81,8 +100,7 @@ def _pause(
         f.relax()
         f.return_(int(Code.OK))
     with f.when(waited_ns < waiter.yield_ns):
-        call(f, "sched_yield")
-        f.return_(int(Code.OK))
+        return_if(_yield(f, waiter).eq(Code.OK), Code.OK)
     whereabouts = Record(Whereabouts, waiter.whereabouts)
     whereabouts.at("activity").atomic_store(int(Activity.WAITING))
     whereabouts.at("naps").atomic_store(whereabouts.naps + 1)
