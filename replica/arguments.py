@@ -6,8 +6,10 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, as_host_value, shape_of
 from replica.executable import Executable
@@ -39,32 +41,44 @@ def checked_arguments(
             f"Invalid number of arguments for {computation.name}, "
             f"expected {len(computation.parameters)}, got {len(arguments)}"
         )
-    return [_checked(session, computation, *numbered) for numbered in enumerate(arguments)]
+    pairs = enumerate(zip(computation.parameters, arguments))
+    return [_checked(session, number, *pair) for number, pair in pairs]
 
 
-def _checked(
-    session: Session, computation: Computation, number: int, argument: Any
-) -> GlobalData | HostValue:
-    parameter = computation.parameters[number]
-    name = f"argument {number}" + (f" ({parameter.source})" if str(parameter.source or "") else "")
+def _checked(session: Session, number: int, parameter: Instruction, argument: Any) -> Any:
+    expected = parameter.shape
     if isinstance(argument, GlobalData):
         own_data(session, argument)._live_block()
         shapes = argument._form.shapes
+    elif _is_array_of(argument, expected) or (argument is None and expected.is_token):
+        return argument
     else:
         try:
-            if argument is not None or not parameter.shape.is_token:
-                argument = as_host_value(argument)
+            argument = as_host_value(argument)
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{name}: {error}") from None
+            raise InvalidArgumentError(f"{_name(number, parameter)}: {error}") from None
         shapes = (shape_of(argument),)
     for replica, shape in enumerate(shapes):
-        if shape != parameter.shape and shape.without_layout() != parameter.shape:
+        if shape != expected and shape.without_layout() != expected:
             where = f" on replica {replica}" if len(set(shapes)) > 1 else ""
             raise InvalidArgumentError(
-                f"Invalid argument shape for {name}, "
-                f"expected {parameter.shape}, got {shape.without_layout()}{where}"
+                f"Invalid argument shape for {_name(number, parameter)}, "
+                f"expected {expected}, got {shape.without_layout()}{where}"
             )
     return argument
+
+
+def _is_array_of(value: object, shape: Shape) -> bool:
+    return (
+        type(value) is np.ndarray
+        and shape.is_array
+        and (value.dtype, value.shape) == (shape.dtype, shape.dims)
+    )
+
+
+def _name(number: int, parameter: Instruction) -> str:
+    source = str(parameter.source or "")
+    return f"argument {number} ({source})" if source else f"argument {number}"
 
 
 def argument_shape(argument: GlobalData | HostValue) -> Shape:
@@ -76,16 +90,16 @@ def placed_arguments(
 ) -> list[GlobalData]:
     """Handles that the executable can take as they are, given checked arguments."""
     placed, replicas = [], range(len(residence.workers))
-    wanted = zip(executable._signature(residence).keys, executable.program.parameters)
-    for number, (argument, (key, shape)) in enumerate(zip(arguments, wanted)):
+    forms = executable._signature(residence).parameters
+    for number, (argument, form) in enumerate(zip(arguments, forms)):
         if not isinstance(argument, GlobalData):
-            argument = upload(residence, [argument for _ in replicas], shape)
+            argument = upload(residence, [argument for _ in replicas], form)
         elif (home := argument._form.residence.device) is not residence.device:
             raise InvalidArgumentError(
                 f"argument {number} is on device handle {home.handle}, but the run is on device "
                 f"handle {residence.device.handle}; transfer it there first"
             )
-        elif argument._key != key:  # it has another layout
-            argument = upload(residence, [download(argument, r) for r in replicas], shape)
+        elif argument._key != form.key:  # it has another layout
+            argument = upload(residence, [download(argument, r) for r in replicas], form)
         placed.append(argument)
     return placed

@@ -24,7 +24,7 @@ from replica.execution import Executor, Prepared
 from replica.feeds import HostEnd, checked_timeout
 from replica.global_data import GlobalData
 from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
-from replica.link import CLOSED, Link
+from replica.link import Link
 from replica.profile import ComputationStats, ExecutionProfile, execution_statistics
 from replica.replay import replay
 from replica.snapshot import Snapshot, load_snapshot
@@ -71,7 +71,7 @@ class Client:
 
     @property
     def closed(self) -> bool:
-        return self._session.failure is CLOSED
+        return self._session.closed
 
     # Devices.
 

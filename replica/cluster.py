@@ -45,11 +45,13 @@ class Cluster:
         self.threads = min(worker.threads for worker in self._workers)
         self.target = _choose_target(self._workers)
         self._assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
-        teams = list(map(self._assignment.device_ordinals, range(self._assignment.computations)))
         self.capacity = _capacity(self._workers, self.replicas)
-        self.logical = [LogicalDevice(session, *team, self.capacity) for team in enumerate(teams)]
+        self.logical = [
+            LogicalDevice(session, self._assignment, handle, self.capacity)
+            for handle in range(self._assignment.computations)
+        ]
         owner = next(session.numbers)
-        self.handles = [DeviceHandle(n, tuple(team), owner) for n, team in enumerate(teams)]
+        self.handles = [DeviceHandle(d.handle, tuple(d.ordinals), owner) for d in self.logical]
         session.listeners[protocol.Lost] = lambda lost: self.logical[lost.handle].lose(lost)
         session.listeners[protocol.Pulse] = self._on_pulse
         session.listeners[Failure] = self._on_end

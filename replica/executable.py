@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from compiler.abi import Entry
+from compiler.cache import Cache
 from compiler.errors import (
     InvalidArgumentError,
     ReplicaError,
@@ -28,7 +29,7 @@ from compiler.loops.target import Target
 from compiler.options import CompileOptions
 from compiler.program import Program, Site
 from replica import packing, protocol
-from replica.global_data import Form, argument_key
+from replica.global_data import Form, form_of
 from replica.link import Link, Session
 from replica.logical_device import Residence
 from replica.protocol import Failure
@@ -44,6 +45,7 @@ class Signature(NamedTuple):
     """What an executable takes and gives on one set of workers."""
 
     residence: Residence
+    parameters: list[Form]
     keys: list[str]
     result: Form
 
@@ -82,12 +84,15 @@ class Executable:
     def __repr__(self) -> str:
         return f"<Executable {self.computation.name}: {self.program_shape}>"
 
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
+
     def _signature(self, residence: Residence) -> Signature:
         signature = self._signatures.get(residence.device.handle)
         if signature is None or signature.residence is not residence:
-            keys = [argument_key(residence, shape) for shape in self.program.parameters]
-            result = Form(residence, [self.program.result] * self.program.replicas)
-            signature = Signature(residence, keys, result)
+            shapes = (*self.program.parameters, self.program.result)
+            *forms, result = (form_of(residence, (s,) * self.program.replicas) for s in shapes)
+            signature = Signature(residence, forms, [form.key for form in forms], result)
             self._signatures[residence.device.handle] = signature
         return signature
 
@@ -100,6 +105,7 @@ class Loader:
     ) -> None:
         self._session, self._replicas, self._target = session, replicas, target
         self._threads, self._capacity = threads, capacity
+        self._cache = Cache.default()
         self._loaded = weakref.WeakValueDictionary[int, Executable]()
         self._new_slots, self._free_slots = itertools.count(), deque[int]()
         session.listeners[protocol.Callback] = self._on_callback
@@ -119,6 +125,7 @@ class Loader:
             options=options,
             argument_shapes=argument_shapes,
             target=self._target,
+            cache=self._cache,
         )
         self._check_memory(program)
         _check_callbacks(program, callbacks)

@@ -21,7 +21,7 @@ from placer.assignment import check_index
 from replica import protocol
 from replica.arguments import placed_arguments
 from replica.executable import Executable
-from replica.global_data import Form, GlobalData, download
+from replica.global_data import GlobalData, download, form_of
 from replica.handles import ExecutionOptions
 from replica.link import Results, Session
 from replica.logical_device import Block, LogicalDevice, Residence
@@ -58,9 +58,9 @@ class Prepared:
 class Execution(Future[T], Generic[T]):
     """A run's future. `cancel` also stops a program that is running."""
 
-    def __init__(self, session: Session, request: int) -> None:
+    def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
         super().__init__()
-        self._session, self._request = session, request
+        self._devices, self._session, self._request = devices, devices[0].session, request
 
     def cancel(self) -> bool:
         with self._condition:
@@ -96,15 +96,20 @@ class Execution(Future[T], Generic[T]):
                 self.set_result(outcome)
 
     def _wait(self, timeout: float | None) -> None:
-        if self.done():
-            return
-        if self._session.pid != os.getpid():
+        if self._session.pid != os.getpid() and not self.done():
             self._session.check_open()
         try:
-            self._session.link.wait(self, timeout)
+            if not self.done():
+                self._session.link.wait(self, timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
+        if self.done() and (self.cancelled() or super().exception()):
+            self._note_raised()
+
+    def _note_raised(self) -> None:
+        for device in self._devices:
+            device.failure_was_raised = True
 
 
 class Executor:
@@ -146,7 +151,8 @@ class Executor:
                 seed = next(self._seeds)
             else:
                 result, offset, seed = prepared.result, prepared.launch.result, prepared.launch.seed
-            _log.debug("a direct request runs %s on handle %d", executable, device.handle)
+            if _log.isEnabledFor(logging.DEBUG):
+                _log.debug("a direct request runs %s on handle %d", executable, device.handle)
             request = (next(self._numbers), executable._slot, seed, offset, words)
             patience = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
             device.last_failure = None
@@ -184,7 +190,9 @@ class Executor:
         form = executable._signature(residence).result
         if options.keep is not None:
             kept = {check_index("a replica to keep", r, len(replicas)) for r in options.keep}
-            form = Form(residence, [form.shapes[r] if r in kept else EMPTY for r in replicas])
+            form = form_of(
+                residence, tuple(form.shapes[r] if r in kept else EMPTY for r in replicas)
+            )
         placed = placed_arguments(residence, executable, arguments)
         result = device.allocate(executable._signature(residence).result.nbytes)
         counters = _zeroed_counters(residence, len(executable.program.steps))
@@ -214,8 +222,8 @@ class Executor:
     ) -> Execution[T]:
         """Has the coordinator start these together, after all that it was given before."""
         request, answer = self._session.expect()
-        execution = Execution[T](self._session, request)
         devices = [run.residence.device for run in runs]
+        execution = Execution[T](devices, request)
         answer.add_done_callback(functools.partial(self._on_answer, runs, execution, outcome))
         try:
             for run, device in zip(runs, devices):
@@ -260,6 +268,8 @@ class Executor:
             if error:
                 run.residence.device.note_failure(Failure.of(error))
             run.residence.device.claims.discard(execution._request)
+        if execution.cancelled():
+            execution._note_raised()
         _log.debug("request %d has ended: %s", execution._request, error or "ok")
 
         def conclude() -> None:

@@ -26,6 +26,7 @@ _log = logging.getLogger("replica.queues")
 
 # A wait that begins after a run has failed gives the next run this long to be started.
 _GRACE_SECONDS = 0.5
+_POLL_SECONDS = 0.1  # a shorter timeout is a poll, not worth asking the workers about
 
 
 def checked_timeout(timeout: float | None) -> float | None:
@@ -47,6 +48,7 @@ class HostEnd:
         self._residence = device.attached()
         self._failure_count = device.failure_count
         self._waiting_since: float | None = None
+        self._warned = False
 
     def __str__(self) -> str:
         queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
@@ -57,7 +59,7 @@ class HostEnd:
         value = as_host_value(value)
         stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
         if not self._enqueue(Values(shape_of(value), 1, stacked)):
-            raise DeadlineExceededError(f"{self} had no room within {self._timeout:g} s")
+            raise self._timed_out(f"{self} had no room")
 
     def put_many(self, values: object) -> int:
         stacked = as_host_value(values)
@@ -70,7 +72,7 @@ class HostEnd:
     def get(self, shape: Shape | None) -> HostValue:
         values = self._dequeue(shape, 1, 1)
         if values is None:
-            raise DeadlineExceededError(f"nothing came from {self} within {self._timeout:g} s")
+            raise self._timed_out(f"nothing came from {self}")
         if shape is None or shape == shape.without_layout():
             shape = values.shape
         leaves = (
@@ -116,13 +118,28 @@ class HostEnd:
             return error
         return type(error)(f"replica {self._replica}: {error}")
 
+    def _timed_out(self, what: str) -> DeadlineExceededError:
+        assert self._timeout is not None
+        survey = self._device.survey() if self._timeout >= _POLL_SECONDS else ""
+        return DeadlineExceededError(f"{what} within {self._timeout:g} s{survey}")
+
     def _check(self) -> None:
-        now = time.monotonic()
+        now, device = time.monotonic(), self._device
         if self._waiting_since is None:
             self._waiting_since = now
             _log.debug("%s: waiting", self)
         self._residence.check()
-        if failure := self._device.last_failure:
-            is_new = self._device.failure_count != self._failure_count
-            if is_new or now >= self._waiting_since + _GRACE_SECONDS:
-                raise failure.error()
+        if (failure := device.last_failure) and self._is_doomed(now - self._waiting_since):
+            device.failure_was_raised = True
+            raise failure.error()
+        if not self._warned and now - self._waiting_since >= device.session.stall_seconds:
+            self._warned = True
+            seconds, survey = device.session.stall_seconds, device.survey()
+            _log.warning("the client has waited %g s for %s%s", seconds, self, survey)
+
+    def _is_doomed(self, waited: float) -> bool:
+        """Whether this wait is for the run that has failed, rather than for one still to come."""
+        if self._device.failure_count != self._failure_count:
+            return True
+        is_informed = self._device.failure_was_raised and self._timeout is not None
+        return waited >= _GRACE_SECONDS and not is_informed

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import array
+import functools
 import logging
+import operator
 import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +19,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from placer.assignment import check_index
 from replica import packing
 from replica.logical_device import Block, Residence
-from replica.packing import EMPTY
+from replica.packing import EMPTY, packing_of
 from replica.profile import ExecutionProfile
 
 if TYPE_CHECKING:
@@ -24,30 +27,47 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("replica.client")
 
-_REMEMBERED_PLACES = 16
+_REMEMBERED_PLACES = 64
+_REMEMBERED_FORMS = 256
 
 
 class Form:
     """What handles of one shape on one device share, so that each costs little to make."""
 
-    def __init__(self, residence: Residence, shapes: Sequence[Shape]) -> None:
-        self.residence, self.shapes = residence, tuple(shapes)
-        distinct = set(self.shapes)
-        self.nbytes = max(map(packing.packed_bytes, distinct))
-        self.key = argument_key(residence, shapes[0]) if len(distinct) == 1 else ""
+    def __init__(self, residence: Residence, shapes: tuple[Shape, ...]) -> None:
+        self.residence, self.shapes = residence, shapes
+        self.packings = [packing_of(shape) for shape in shapes]
+        self.nbytes = max(each.nbytes for each in self.packings)
+        self.first_replica = next((r for r, shape in enumerate(shapes) if shape != EMPTY), 0)
+        # A handle can be passed as it is to a parameter with the same key.
+        is_uniform = len({each.name for each in self.packings}) == 1
+        self.key = f"{residence.name} {self.packings[0].name}" if is_uniform else ""
         self.words: dict[int, bytes] = {}  # by offset; repeated runs reuse a few
-        self._leaf_offsets = np.array(packing.leaf_offsets(shapes[0]), np.uint64)
 
     def words_at(self, offset: int) -> bytes:
-        if len(self.words) == _REMEMBERED_PLACES:
+        if len(self.words) >= _REMEMBERED_PLACES:
             self.words.clear()
-        words = self.words[offset] = (self._leaf_offsets + np.uint64(offset)).tobytes()
+        offsets = [offset + relative for relative in self.packings[0].offsets]
+        words = self.words[offset] = array.array("Q", offsets).tobytes()
         return words
 
+    @functools.cached_property
+    def members(self) -> list[tuple[Form, list[int]]]:
+        """Of a tuple, each with its offset on every replica. `()` has `()` for every member."""
+        members, offsets = [], [0] * len(self.shapes)
+        for index in range(len(self.shapes[self.first_replica].elements)):
+            parts = tuple(s.elements[index] if s.elements else EMPTY for s in self.shapes)
+            members.append((form := form_of(self.residence, parts), offsets))
+            offsets = [offset + each.nbytes for offset, each in zip(offsets, form.packings)]
+        return members
 
-def argument_key(residence: Residence, shape: Shape) -> str:
-    """A handle can be passed as it is to any parameter with the same key."""
-    return f"{residence.name} {packing.canonical(shape)}"
+
+def form_of(residence: Residence, shapes: tuple[Shape, ...]) -> Form:
+    if (form := residence.forms.get(shapes)) is None:
+        if len(residence.forms) >= _REMEMBERED_FORMS:
+            residence.forms.clear()
+        form = residence.forms[shapes] = Form(residence, shapes)
+    return form
 
 
 class GlobalData:
@@ -73,13 +93,14 @@ class GlobalData:
 
     def __init__(self, form: Form, block: Block, offsets: Sequence[int] | None = None) -> None:
         """`offsets` says where each replica's value starts, if not where the block does."""
-        start = block.offset if offsets is None else offsets[0]
         self._form = form
         self._block: Block | None = block
         self._offsets = offsets
-        self._key = form.key
+        self._key, start = form.key, block.offset
+        if offsets is not None and offsets.count(start := offsets[0]) != len(offsets):
+            self._key = ""  # a launch gives all replicas the same offsets
         self._words = form.words.get(start) or form.words_at(start)
-        self._number = next(form.residence.device.session.data_numbers)
+        self._number = next(form.residence.data_numbers)
         self._timing: tuple[Any, ...] | None = None
         self.snapshot: Snapshot | None = None
 
@@ -120,10 +141,9 @@ class GlobalData:
         return (1, 0)  # the CPU
 
     def _replica(self, replica: int | None) -> int:
-        shapes = self._form.shapes
         if replica is None:
-            return next((r for r, shape in enumerate(shapes) if shape != EMPTY), 0)
-        return check_index("replica", replica, len(shapes))
+            return self._form.first_replica
+        return check_index("replica", replica, len(self._form.shapes))
 
     def _live_block(self) -> Block:
         block, residence = self._block, self._form.residence
@@ -157,17 +177,15 @@ def replica_values(values: Any, replicas: int) -> list[HostValue]:
 
 
 def upload(
-    residence: Residence, values: Sequence[HostValue], shape: Shape | None = None
+    residence: Residence, values: Sequence[HostValue], form: Form | None = None
 ) -> GlobalData:
-    """Puts `values[r]` on replica r, in the layout of `shape` or else row-major."""
-    if shape is None and all(value is values[0] for value in values):
-        shape = shape_of(values[0])
-    form = Form(residence, [shape or shape_of(value) for value in values])
+    """Puts `values[r]` on replica r, in the layout of `form` or else row-major."""
+    form = form or form_of(residence, tuple(map(shape_of, values)))
     data = GlobalData(form, block := residence.device.allocate(form.nbytes))
-    for replica, (value, shape) in enumerate(zip(values, form.shapes)):
-        _log.debug("transfer of %s to replica %d as data handle %d", shape, replica, data.number)
-        with residence.access(replica).writing(block.offset, packing.packed_bytes(shape)) as target:
-            for view, leaf in zip(packing.leaf_views(target, shape), flatten(value), strict=True):
+    for replica, (value, shape, each) in enumerate(zip(values, form.shapes, form.packings)):
+        _log.debug("transfer of %s to replica %d as data handle %d", shape, replica, data._number)
+        with residence.access(replica).writing(block.offset, each.nbytes) as target:
+            for view, leaf in zip(each.views(target), flatten(value)):
                 view[...] = leaf
     return data
 
@@ -178,6 +196,8 @@ def download(
     block, replica = data._live_block(), data._replica(replica)
     wanted = packing.laid_out(data._form.shapes[replica], layout)
     views = _views(data, block, replica)
+    if layout is None:
+        return unflatten(wanted, [view.copy("K") for view in views])
     return unflatten(wanted, list(map(packing.copy_in_layout, views, wanted.leaves())))
 
 
@@ -198,18 +218,19 @@ def download_stacked(data: GlobalData) -> HostValue:
 
 def _views(data: GlobalData, block: Block, replica: int) -> list[Array]:
     """They are valid while the caller holds the block."""
-    shape = data._form.shapes[replica]
-    _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, data.number)
+    form = data._form
+    shape, each = form.shapes[replica], form.packings[replica]
+    _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, data._number)
     offset = block.offset if data._offsets is None else data._offsets[replica]
-    stored = data._form.residence.access(replica).read(offset, packing.packed_bytes(shape))
-    data._form.residence.check()  # or these may be the bytes of its worker's successor
-    return packing.leaf_views(stored, shape)
+    stored = form.residence.access(replica).read(offset, each.nbytes)
+    if form.residence.failure:  # these may be the bytes of its worker's successor
+        data._live_block()
+    return each.views(stored)
 
 
 def members(data: GlobalData) -> list[GlobalData]:
-    """A handle for each member of a tuple. A replica that holds `()` holds `()` in each."""
-    block, shapes, residence = data._live_block(), data._form.shapes, data._form.residence
-    count = len(data.shape.elements)
+    """A handle for each member of a tuple."""
+    block, shapes, count = data._live_block(), data._form.shapes, len(data.shape.elements)
     for replica, shape in enumerate(shapes):
         if not shape.is_tuple or len(shape.elements) not in (0, count):
             expected = f"a tuple of {count}" if data.shape.is_tuple else "a tuple"
@@ -217,15 +238,11 @@ def members(data: GlobalData) -> list[GlobalData]:
                 f"expected {expected}, but data handle {data.number} holds {shape} "
                 f"on replica {replica}"
             )
-    offsets = list(data._offsets or [block.offset] * len(shapes))
-    handles = []
-    for index in range(count):
-        parts = [shape.elements[index] if shape.elements else EMPTY for shape in shapes]
-        handles.append(GlobalData(Form(residence, parts), block, offsets))
-        if len(set(offsets)) > 1:
-            handles[-1]._key = ""  # a launch gives all replicas the same offsets
-        offsets = [offset + packing.packed_bytes(part) for offset, part in zip(offsets, parts)]
-    return handles
+    starts = data._offsets or [block.offset] * len(shapes)
+    return [
+        GlobalData(form, block, list(map(operator.add, starts, offsets)))
+        for form, offsets in data._form.members
+    ]
 
 
 def free(data: GlobalData) -> None:

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
 from replica import protocol
+from replica.coordinator.timing import Timing
 from replica.mailbox import Errands
 from replica.protocol import Done, Failed, Failure, Message
 
@@ -59,6 +60,8 @@ class Session:
 
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.closed = False
+        self.stall_seconds = Timing.from_environment().stall_seconds
         self.pid = os.getpid()
         self.failure: Failure | None = None  # why no more can be asked
         self.listeners: dict[type[Message], Callable[[Any], None]] = {}
@@ -107,6 +110,7 @@ class Session:
 
     def close(self) -> None:
         if self.pid == os.getpid():
+            self.closed = True
             self._deliver(CLOSED)
             self._finalizer()
 

@@ -4,29 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from compiler.errors import ReplicaError
+from compiler.hlo.shape import Shape
+from placer.assignment import DeviceAssignment
 from replica import protocol
 from replica.access import DeviceAccess, MessageAccess, SharedAccess
+from replica.coordinator.diagnosis import tabulate
 from replica.link import Session
 from replica.protocol import Failure, WorkerInfo
 from transport.heap import Heap
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
 
+if TYPE_CHECKING:
+    from replica.global_data import Form
+
 
 class Block:
     """The same range of every replica's heap. It is free again when nothing refers to it."""
 
-    __slots__ = ("_freed", "offset")
+    __slots__ = ("__weakref__", "offset")
+    offset: int
 
-    def __init__(self, offset: int, freed: deque[int]) -> None:
-        self.offset, self._freed = offset, freed
 
-    def __del__(self) -> None:
-        self._freed.append(self.offset)  # this can run anywhere, even under the heap's lock
+class _Extent(weakref.ref[Block]):
+    """Outlives its block, and is then appended to a queue by C code.
+
+    A `__del__` would be slower, and would swallow any Ctrl-C that fell within it.
+    """
+
+    __slots__ = ("nbytes", "offset")
+    offset: int
+    nbytes: int
 
 
 class Residence:
@@ -35,6 +49,8 @@ class Residence:
     def __init__(self, device: LogicalDevice, epoch: int, workers: Sequence[WorkerInfo]) -> None:
         self.device, self.epoch, self.workers = device, epoch, workers
         self.name = str(next(device.session.numbers))
+        self.data_numbers = device.session.data_numbers
+        self.forms: dict[tuple[Shape, ...], Form] = {}  # a cache, by the shape on each replica
         self.failure: Failure | None = None  # why it has ended
         self.launcher: Launcher | None = None
         self._accesses: Sequence[DeviceAccess]
@@ -69,19 +85,24 @@ class LogicalDevice:
     passes through the gate once.
     """
 
-    def __init__(self, session: Session, handle: int, ordinals: range, capacity: int) -> None:
-        self.session, self.handle, self.ordinals = session, handle, ordinals
+    def __init__(
+        self, session: Session, assignment: DeviceAssignment, handle: int, capacity: int
+    ) -> None:
+        self.session, self.handle, self._assignment = session, handle, assignment
+        self.ordinals = assignment.device_ordinals(handle)
         self.gate = threading.Lock()
         self.claims: set[int] = set()
         self.residence: Residence | None = None
         self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
         self.failure_count = 0
+        self.failure_was_raised = False
         self._epoch = 0
         self._lease = threading.RLock()
         self._tenant: tuple[int, Callable[[], None]] | None = None  # its thread, and `vacate`
         self._attaching = threading.Lock()
         self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
-        self._freed: deque[int] = deque()
+        self._extents: dict[int, _Extent] = {}  # by offset
+        self._freed: deque[_Extent] = deque()
 
     def attached(self) -> Residence:
         """Waits, if it must, for a lost worker to be replaced."""
@@ -112,8 +133,15 @@ class LogicalDevice:
             pass  # a direct run has ended now, or the coordinator has been told of it
 
     def note_failure(self, failure: Failure) -> None:
-        self.last_failure = failure
+        self.last_failure, self.failure_was_raised = failure, False
         self.failure_count += 1
+
+    def survey(self) -> str:
+        """What each replica is doing, to follow a headline."""
+        if not (self.claims or self.gate.locked()):
+            return "; no program is running there"
+        activities = self.session.call(protocol.Survey)
+        return tabulate(self._assignment, {d: activities[d] for d in self.ordinals})
 
     @contextlib.contextmanager
     def leased(self, vacate: Callable[[], None]) -> Iterator[None]:
@@ -153,25 +181,37 @@ class LogicalDevice:
             self.claims.discard(claim)
 
     def allocate(self, nbytes: int) -> Block:
-        heap, freed = self._heap, self._freed
+        freed = self._freed
         with self._heap_lock:
-            while freed:
-                heap.free(freed.pop())
-            return Block(heap.allocate(nbytes), freed)
+            while freed and freed[0].nbytes != nbytes:
+                self._free(freed.popleft())
+            # A repeated run takes the block that the last one left, and never reaches the heap.
+            offset = freed.popleft().offset if freed else self._heap.allocate(nbytes)
+            extent = _Extent(block := Block(), freed.append)
+            block.offset, extent.offset, extent.nbytes = offset, offset, nbytes
+            self._extents[offset] = extent
+        return block
+
+    def _free(self, extent: _Extent) -> None:
+        del self._extents[extent.offset]
+        self._heap.free(extent.offset)
 
     @property
     def used_bytes(self) -> int:
-        with self._heap_lock:
-            while self._freed:
-                self._heap.free(self._freed.pop())
-            return self._heap.used_bytes
+        with self._settled_heap() as heap:
+            return heap.used_bytes
 
     def trim(self) -> None:
         """Gives back the pages that have been free since the last call."""
+        with self._settled_heap() as heap:
+            heap.trim()
+
+    @contextlib.contextmanager
+    def _settled_heap(self) -> Iterator[Heap]:
         with self._heap_lock:
             while self._freed:
-                self._heap.free(self._freed.pop())
-            self._heap.trim()
+                self._free(self._freed.popleft())
+            yield self._heap
 
     def _release(self, offset: int, size: int) -> None:
         if residence := self.residence:

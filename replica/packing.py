@@ -5,6 +5,7 @@ A member of a tuple is thus packed just as it would be alone, and can share the 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,55 +14,52 @@ import numpy as np
 
 from compiler.abi import ALIGNMENT
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.shape import Shape
+from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
 
 EMPTY = Shape.tuple_of()
 
 
-def packed_bytes(shape: Shape) -> int:
-    return sum(map(_aligned_bytes, shape.leaves()))
+class Packing:
+    """Of one shape. `packing_of` remembers them, as each transfer needs one."""
+
+    def __init__(self, shape: Shape) -> None:
+        leaves = list(shape.leaves())
+        sizes = (-(-leaf.nbytes // ALIGNMENT) * ALIGNMENT for leaf in leaves)
+        *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
+        self.name = str(shape.map_leaves(_without_default_layout))  # equal when the bytes are alike
+        self._leaves = [
+            (leaf.dims, leaf.dtype, offset, _strides(leaf))
+            for leaf, offset in zip(leaves, self.offsets)
+        ]
+
+    def views(self, block: Array) -> list[Array]:
+        """The leaves of the value that starts at the first of these bytes."""
+        return [
+            np.ndarray(dims, dtype, block, at, steps) for dims, dtype, at, steps in self._leaves
+        ]
 
 
-def leaf_offsets(shape: Shape) -> list[int]:
-    return list(itertools.accumulate(map(_aligned_bytes, shape.leaves()), initial=0))[:-1]
-
-
-def _aligned_bytes(leaf: Shape) -> int:
-    return -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def leaf_views(block: Array, shape: Shape) -> list[Array]:
-    """The leaves of the value that starts at the first of these bytes."""
-    return [
-        _in_logical_order(np.ndarray(_stored_dims(leaf), leaf.dtype, block, offset), leaf)
-        for leaf, offset in zip(shape.leaves(), leaf_offsets(shape))
-    ]
+@functools.lru_cache(maxsize=1024)
+def packing_of(shape: Shape) -> Packing:
+    return Packing(shape)
 
 
 def copy_in_layout(array: Array, leaf: Shape) -> Array:
-    copy = _in_logical_order(np.empty(_stored_dims(leaf), leaf.dtype), leaf)
-    copy[...] = array
-    return copy
+    if not leaf.layout:
+        return np.array(array, order="C")
+    stored = np.array(array.transpose(leaf.major_to_minor), order="C")
+    return stored.transpose(np.argsort(leaf.major_to_minor))
 
 
-def _stored_dims(leaf: Shape) -> tuple[int, ...]:
-    return leaf.dims if leaf.layout is None else tuple(leaf.dims[d] for d in leaf.major_to_minor)
+def _strides(leaf: Shape) -> tuple[int, ...]:
+    order = leaf.major_to_minor
+    steps = dict(zip(order, row_major_strides([leaf.dims[axis] for axis in order])))
+    return tuple(steps[axis] * leaf.type.bytes for axis in range(leaf.rank))
 
 
-def _in_logical_order(stored: Array, leaf: Shape) -> Array:
-    return stored if leaf.layout is None else stored.transpose(np.argsort(leaf.major_to_minor))
-
-
-def canonical(shape: Shape) -> Shape:
-    """With row-major layouts left unsaid, so that shapes are equal when their bytes are alike."""
-    return shape.map_leaves(
-        lambda leaf: leaf.with_layout(None) if leaf.layout and _is_row_major(leaf) else leaf
-    )
-
-
-def _is_row_major(leaf: Shape) -> bool:
-    return leaf.major_to_minor == tuple(range(leaf.rank))
+def _without_default_layout(leaf: Shape) -> Shape:
+    return leaf.with_layout(None) if leaf.major_to_minor == tuple(range(leaf.rank)) else leaf
 
 
 def laid_out(shape: Shape, layout: Shape | Sequence[int] | None) -> Shape:

@@ -9,12 +9,11 @@ import logging
 import queue
 from collections.abc import Callable, Sequence
 
-from compiler.runner import LoadedProgram
-
 from compiler.abi import Entry
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.program import Program, Site
+from compiler.runner import LoadedProgram
 from replica import packing
 from replica.protocol import Callback, Consumed, Load, Message, Returned
 from transport.device import Device
@@ -52,7 +51,7 @@ class Programs:
             return
         program = Program.from_bytes(load.program)
         host_call = functools.partial(self._host_call, load.slot)
-        offsets = packing.leaf_offsets(program.result)
+        offsets = packing.Packing(program.result).offsets
         on_receive = self._record if load.recorded else None
         self._device.bind(
             load.slot, program, LoadedProgram(program), host_call, offsets, on_receive

@@ -104,6 +104,9 @@ def test_a_stopped_worker_is_found_by_heartbeat_or_by_a_timeout(monkeypatch, cap
         with pytest.raises(replica.DeadlineExceededError, match="replica 0 does not answer"):
             client.execute(executable, timeout=0.2)
         assert client.execute_and_transfer(executable) == 3
+        with pytest.raises(replica.DeadlineExceededError):
+            client.transfer_from_outfeed(timeout=0.7)
+        assert "waited 0.5 s for the outfeed of replica 0; no program is running" in caplog.text
 
 
 def resources():

@@ -132,6 +132,15 @@ def test_a_reader_hears_that_the_run_it_waits_for_has_failed(client):
         with pytest.raises(FailedPreconditionError, match=r"replica 1.* closed and empty"):
             client.transfer_from_outfeed(replica=1)
     assert run.exception()
+    with pytest.raises(DeadlineExceededError, match="; no program is running there"):
+        client.transfer_from_outfeed(replica=1, timeout=0.6)
+
+
+def test_a_timeout_on_a_queue_says_what_the_replicas_are_doing(client):
+    client.execute_async(echo(SCALAR, 1))
+    eventually(lambda: client.status().devices[1].waits_for)
+    with pytest.raises(DeadlineExceededError, match=r"\n  replica 1 .* waits for its infeed queue"):
+        client.transfer_from_outfeed(timeout=0.1)
 
 
 def test_the_host_talks_to_each_replica_over_channels(client):

@@ -1,0 +1,54 @@
+import contextlib
+import random
+
+import numpy as np
+import pytest
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from replica import codec, protocol
+from transport import wire
+
+SHAPE = Shape.tuple_of(Shape(np.float32, (2, 3), (0, 1)))
+WAITING = protocol.Activity(protocol.State.WAITING, "sum", 3, protocol.Wait.COLLECTIVE, 1)
+WORKER = protocol.WorkerInfo("host", 1, "x86-64", 1, 2, 3, 4, "locator")
+MESSAGES = [
+    protocol.Access(1, 0, protocol.Enqueue(2, 7, protocol.Values(SHAPE, 1, (b"data",)), None)),
+    protocol.Access(1, 0, protocol.Dequeue(2, "outfeed", None, 1, 1, 0.5)),
+    protocol.Done(2, (WAITING, protocol.Roster(2, (WORKER, None)))),
+    protocol.Run(3, (protocol.Launch(0, 0, 1, 2, 2**64 - 1, 64, b"\0" * 8),), 1.5),
+]
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_a_message_survives_the_wire(message):
+    assert codec.decode(wire.decode(wire.encode(codec.encode(message)))) == message
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {},
+        {"Nothing": []},
+        {"Stop": []},
+        {"Stop": ["1"]},
+        {"Stop": [None]},
+        {"Hello": ["a", {"Stop": [1]}]},
+    ],
+)
+def test_a_field_of_the_wrong_type_is_refused(header):
+    with pytest.raises(InvalidArgumentError, match="malformed message"):
+        codec.decode(wire.Message(header))
+
+
+def test_damaged_bytes_give_a_message_or_a_refusal():
+    choose, refused = random.Random(0), 0
+    for _ in range(2000):
+        first, *frames = wire.encode(codec.encode(choose.choice(MESSAGES)))
+        damaged = bytearray(first)
+        damaged[choose.randrange(len(damaged))] = choose.randrange(256)
+        refused += 1
+        with contextlib.suppress(InvalidArgumentError, wire.MalformedMessageError):
+            assert isinstance(codec.decode(wire.decode([damaged, *frames])), protocol.Message)
+            refused -= 1
+    assert 0 < refused < 2000
