@@ -68,6 +68,13 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return plain, _operator(ufunc, reflected=True), in_place
 
 
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Python's `2**k` is a float for negative k, so it is one wherever k may be negative."""
+    if is_weak(base) and is_weak(exponent) and (type(exponent) is not int or exponent < 0):
+        base = base * 1.0
+    return _operator(np.power)(base, exponent)
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda self, *arguments, **keywords: call(f"np.{name}", self, *arguments, **keywords)
 
@@ -194,7 +201,8 @@ class Traced:
             "NumPy cannot read it",
             "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
             "np.array([traced, ...]) write replica.asarray(...). To assign into a NumPy array, "
-            "first wrap it in replica.asarray",
+            "first wrap it in replica.asarray. For np.float32(x) write x.astype(np.float32), for "
+            "np.full(shape, x) np.broadcast_to(x, shape), and give sizes as Python constants",
         )
 
     def __bool__(self) -> NoReturn:
@@ -225,8 +233,8 @@ class Traced:
     def _unknown(self, so: str, advice: str) -> ReplicaError:
         return refusal(f"{self!r} has no value until the program runs, so {so}; {advice}")
 
-    def astype(self, dtype: Any, *, copy: bool = True, casting: str = "unsafe") -> Tensor:
-        return call("np.astype", self, dtype, copy=copy, casting=casting)
+    def astype(self, dtype: Any, **keywords: Any) -> Tensor:
+        return call("np.astype", self, dtype, **keywords)
 
     def view(self, dtype: Any) -> Tensor:
         return call("ndarray.view", self, dtype)
@@ -245,6 +253,15 @@ class Traced:
 
     def sort(self, *arguments: Any, **keywords: Any) -> None:
         self[...] = call("np.sort", self, *arguments, **keywords)
+
+    def __pow__(self, exponent: Tensor) -> Tensor:
+        return _power(self, exponent)
+
+    def __ipow__(self, exponent: Tensor) -> Tensor:
+        return call("np.power", self, exponent, out=self) if self.ndim else self**exponent
+
+    def __rpow__(self, base: Tensor) -> Tensor:
+        return _power(base, self)
 
     def __copy__(self, memo: Any = None) -> Tensor:
         return Traced(self.instruction, is_weak=self.is_weak)
@@ -268,7 +285,6 @@ class Traced:
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
     __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
-    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)

@@ -69,7 +69,7 @@ def jit(
         signature: list[Any] = [structure, _hashable(static) if static else None]
         for number, leaf in enumerate(leaves):
             if type(leaf) is not np.ndarray or leaf.dtype.isbuiltin != 1:
-                signature.append(is_weak(leaf))
+                signature.append(type(leaf))
                 leaves[number] = leaf = _as_array(leaf, arguments, keywords)
             signature += leaf.shape, leaf.dtype
         found = programs.get(key := tuple(signature))

@@ -19,7 +19,7 @@ from compiler.ops.elementwise import converted, real
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import broadcast_to, constant, literal
 from replica.frontend.array import Tensor, Traced, is_weak, located
-from replica.frontend.scope import active_scope, current_scope
+from replica.frontend.scope import active_scope, current_scope, refusal
 
 Axes = int | Sequence[int] | None
 
@@ -42,7 +42,13 @@ def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
         return np.stack([traced(item, dtype) for item in value])
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
+    refuse_masked(value)
     return Traced(_constant(as_host_value(np.asarray(value, dtype))))
+
+
+def refuse_masked(value: object) -> None:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise refusal("a masked array would lose its mask; pass its .filled(0) and its .mask")
 
 
 def holds_traced(value: object) -> bool:

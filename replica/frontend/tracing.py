@@ -18,7 +18,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from replica.frontend.array import Tensor, Traced, is_weak
-from replica.frontend.operands import traced
+from replica.frontend.operands import refuse_masked, traced
 from replica.frontend.scope import Scope, current_scope, entered, refusal
 from replica.frontend.trees import Tree, leaf_name
 
@@ -94,6 +94,7 @@ def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], optree.PyTreeSpec]
     leaves, structure = optree.tree_flatten(tree, is_leaf=lambda x: isinstance(x, ArrayType))
     types = []
     for number, leaf in enumerate(leaves):
+        refuse_masked(leaf)
         try:
             types.append(_type_of(leaf))
         except InvalidArgumentError:

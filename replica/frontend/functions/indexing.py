@@ -91,6 +91,8 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
 @implements(".at[]")
 def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
     new = traced(value, x.dtype)
+    if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
+        new, combine = -new, np.add
     if isinstance(key, Traced) and key.dtype == bool:
         return _masked(x, key, new, combine)
     selection = selection_of(key, x.shape)

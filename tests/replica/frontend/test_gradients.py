@@ -31,7 +31,8 @@ CASES = lines(
     x.cumsum(1), v.cumprod(), np.maximum.accumulate(x), np.logaddexp.reduce(x), np.quantile(x, 0.3)
     x[1:, ::-2], x[[0, 0, 2], [1, 1, 3]], x[np.argmax(p) % 3], np.sort(x), np.take(v, np.argsort(x))
     x[0] = v * 2; x[1:, ::2] *= p[0]; x[[2, 1], [1, 0]] = p[:2]; x[np.argmin(p) % 3] += 1; x
-    np.add.at(v, [0, 0, 1], p[:3]); np.maximum.at(x, [0, 0], p); x[x > 1] = p[0]; v, x
+    np.add.at(v, [0, 0, 1], p[:3]); np.maximum.at(x, [0, 0], p); x[x > 1] = p[0];
+        np.subtract.at(v, [2, 2], p[2:]); v, x
     np.pad(x, 2, "reflect"), np.pad(v, 1, constant_values=p[0]), np.tile(v, 2), np.roll(x, 1, 1)
     x @ v, a @ a.mT, np.einsum("bii,ij->bj", a, x), np.kron(v, p), np.convolve(x.ravel(), v, "same")
     np.interp(p, [0, 0.3, 0.6, 1], v), np.gradient(x, axis=1),

@@ -34,7 +34,16 @@ def test_it_traces_once_for_each_signature():
 
 def test_python_numbers_stay_weak_through_python_arithmetic_only():
     def function(x, rate, count):
-        return x * rate, x * (1 - rate / count), x * -count, x * np.sqrt(rate), x[0] < count
+        return (
+            x * rate,
+            x * (1 - rate / count),
+            x * -count,
+            x * 2**-count,
+            count**2,
+            count**-1,
+            x * np.sqrt(rate),
+            x[0] < count,
+        )
 
     arguments = np.float32([1, 2]), 0.25, 3
     with pytest.warns(replica.PrecisionWarning):

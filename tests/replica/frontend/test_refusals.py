@@ -74,6 +74,7 @@ REFUSALS = [
     (lambda x, i: x[0, 0], r"2 indices are too many for the shape \(4,\)"),
     (lambda x, i: x[x], r"an index must be an integer"),
     (lambda x, i: x + x[:3], r"np\.add: the shapes \(4,\) and \(3,\) cannot be broadcast"),
+    (lambda x, i: x + np.ma.masked_less(X, 0), r"would lose its mask"),
     (lambda x, i: x + None, r"np\.add: expected an array or a number, got None"),
     (lambda x, i: x @ np.ones((3, 2)), r"np\.matmul: the shapes \(4,\) and \(3, 2\)"),
     (lambda x, i: x.sum(1), r"np\.sum: axis 1 is out of bounds"),
@@ -178,6 +179,7 @@ def test_a_traced_array_is_of_no_use_afterwards():
         (lambda: replica.jit(np.sum)(2**70), r"arguments\[0\] must be an array"),
         (lambda: replica.jit(lambda x: (x, "done"))(X), r"the result of lambda\[1\] must be"),
         (lambda: replica.jit(np.sum, static_argnums=1)(X, X), r"static arguments must be hashable"),
+        (lambda: replica.jit(np.sum)(np.ma.masked_less(X, 0)), r"would lose its mask"),
         (lambda: replica.jit(None), r"jit needs a function"),
     ],
 )
