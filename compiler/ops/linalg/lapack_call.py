@@ -34,15 +34,16 @@ _MIRRORED = {"potrf", "trsm"}
 _MIRROR = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
 
 # The generated versions of each routine, with the most real numbers that its first matrix may
-# hold. LAPACK takes the rest.
+# hold. Past that it leaves the cache, and LAPACK's blocking wins.
 _GENERATORS: dict[str, list[tuple[int, Callable[..., None]]]] = {
-    "getrf": [(25, unrolled.getrf), (1 << 22, elimination.getrf)],
-    "potrf": [(25, unrolled.potrf), (1 << 22, elimination.potrf)],
-    "trsm": [(1 << 22, elimination.trsm)],
-    "geqrf": [(1 << 18, householder.geqrf)],
-    "orgqr": [(1 << 18, householder.orgqr)],
+    "getrf": [(25, unrolled.getrf), (1 << 19, elimination.getrf)],
+    "potrf": [(25, unrolled.potrf), (1 << 19, elimination.potrf)],
+    "trsm": [(1 << 18, elimination.trsm)],
+    "geqrf": [(1 << 17, householder.geqrf)],
+    "orgqr": [(1 << 17, householder.orgqr)],
     "gtsv": [(1 << 28, tridiagonal.gtsv)],
 }
+_FEW_COLUMNS = 16
 
 
 class Lapack(Routine):
@@ -92,13 +93,14 @@ def call(routine: str, *operands: Instruction, **options: Any) -> Instruction:
 
 
 def _generator(instruction: Instruction) -> Callable[..., None] | None:
-    routine, first = instruction["routine"], instruction.operands[0].shape
-    if all(x.shape.size for x in instruction.operands):
-        elements = math.prod(first.dims[len(batch_dims(routine, first)) :])
-        for limit, generator in _GENERATORS.get(routine, ()):
-            if elements * (1 + first.type.is_complex) <= limit:
-                return generator
-    return None
+    routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
+    if not all(shape.size for shape in shapes):
+        return None
+    size = shapes[0].size
+    if routine == "trsm":  # few right-hand sides read the triangle too few times to need a cache
+        size = min(size, _FEW_COLUMNS * shapes[1].size)
+    reals = size * (1 + shapes[0].type.is_complex) // math.prod(batch_dims(routine, shapes[0]))
+    return next((write for limit, write in _GENERATORS.get(routine, ()) if reals <= limit), None)
 
 
 def _in_library(instruction: Instruction) -> Instruction:
