@@ -6,8 +6,9 @@ An object file exports
                     void *constants)
 
 `arguments` and `results` hold one pointer per leaf, depth first, each to a dense array in the
-layout that the program's shapes give, aligned to its element at least. Arguments are only read,
-and results overlap nothing. `arena` has `Program.arena_bytes(threads)` bytes, aligned to 64 and
+layout that the program's shapes give, aligned to its element at least. Arguments are only read.
+Results overlap nothing, and the large ones, aligned to 64, also hold temporaries until they are
+written. `arena` has `Program.arena_bytes(threads)` bytes, aligned to 64 and
 with any contents. The function returns 0, `ABORTED`, or the first other status that an entry
 point gave it. It keeps no state between calls, so many threads may run it at once.
 """
@@ -17,6 +18,7 @@ import enum
 
 RUN_SYMBOL = "replica_run"
 ALIGNMENT = 64
+MIN_ALIGNED_BYTES = 4096  # a smaller result need not be aligned beyond its element
 
 OK = 0
 ABORTED = 1  # the abort flag was seen; a runtime gives its own meanings to higher statuses

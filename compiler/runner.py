@@ -24,7 +24,6 @@ from compiler.program import Program, Site
 Callback = Callable[..., Any]
 
 _HOST_CALL_FAILED = abi.ABORTED + 1
-_MIN_ALIGNED_BYTES = 4096  # aligning a smaller result takes longer than it saves
 
 # NumPy's stable ABI puts an array's data pointer right after the object header. Reading it there
 # is ten times faster than `array.ctypes.data`.
@@ -158,7 +157,7 @@ def _dense(array: Array, shape: Shape) -> Array:
 
 
 def _allocator(shape: Shape) -> Callable[[], Array]:
-    if shape.layout is None and shape.nbytes < _MIN_ALIGNED_BYTES:
+    if shape.layout is None and shape.nbytes < abi.MIN_ALIGNED_BYTES:
         return functools.partial(np.empty, shape.dims, shape.dtype)
     return functools.partial(_empty, shape)
 

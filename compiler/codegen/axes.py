@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.codegen.elements import Memory
-from compiler.codegen.pieces import Piece, split
+from compiler.codegen.pieces import Piece, split, trips_of
 from compiler.codegen.probe import Probe, Touch
+from compiler.hlo.instruction import Instruction
 from compiler.loops.index import Index, weighted_sum
 from compiler.loops.memory import MAX_SHUFFLED_STRIDE
 from compiler.loops.target import Target
@@ -18,6 +19,9 @@ from compiler.passes.tasks import Nest
 MAX_EMITTED_COST = 1500  # of all the copies of a body that cuts make
 MAX_TRANSPOSED_COST = 16  # of a body that is copied once for each lane
 MAX_SPLITS = 6
+MAX_TURNED_BYTES = 128 << 10
+MIN_TURNED_REUSE = 32
+LONG_CYCLES = 500_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,23 @@ class Axis:
         return [p for start, limit in spans for p in split(start, limit, self.lanes * self.copies)]
 
 
-def choose_axes(target: Target, memory: Memory, nest: Nest, start: Index, size: int) -> list[Axis]:
-    """The loops, outermost first, over `size` elements from `start`.
+@dataclass(frozen=True)
+class Loops:
+    axes: Sequence[Axis]  # outermost first
+    # Small inputs that are read so often across their rows that a transposed copy pays: each with
+    # the length of those rows.
+    turned: Mapping[Instruction, int]
+
+
+def choose_loops(
+    target: Target,
+    memory: Memory,
+    nest: Nest,
+    start: Index,
+    size: int,
+    is_input: Callable[[Instruction], bool],
+) -> Loops:
+    """The loops over `size` elements from `start`.
 
     Any choice computes the same elements. Only the order of a reduction depends on it.
     """
@@ -46,7 +65,7 @@ def choose_axes(target: Target, memory: Memory, nest: Nest, start: Index, size: 
         for low, high in itertools.pairwise(bounds)
     ][::-1]
     if not axes:
-        return []
+        return Loops([], {})
     for splits in itertools.count():
         symbols = [Index.symbol(number, axis.extent) for number, axis in enumerate(axes)]
         offset = start + weighted_sum(symbols, [axis.stride for axis in axes])
@@ -55,7 +74,7 @@ def choose_axes(target: Target, memory: Memory, nest: Nest, start: Index, size: 
             break
         axes = finer
     numbered = _merged(_with_cuts(axes, probe), probe)
-    return _vectorised(numbered, probe, nest, target.vector_bytes // max(probe.widest, 1))
+    return _Vectoriser(numbered, probe, nest, target, is_input).loops()
 
 
 def _split_at_a_division(axes: Sequence[Axis], touches: Sequence[Touch]) -> list[Axis] | None:
@@ -107,71 +126,103 @@ def _continues(touch: Touch, inner: int, extent: int) -> bool:
     return stride is not None and touch.stride(inner - 1) == stride * extent
 
 
-def _vectorised(axes: dict[int, Axis], probe: Probe, nest: Nest, lanes: int) -> list[Axis]:
-    candidates = [n for n in reversed(axes) if not (axes[n].is_reduced and nest.is_ordered)]
-    costs = {n: _cost_per_element(axes, n, probe, nest, lanes) for n in candidates}
-    best = min(costs, key=costs.__getitem__, default=None)
-    if best is not None and costs[best] < probe.cost + len(probe.touches):
-        tile = _tile_axis(axes, best, probe, nest, lanes)
-        if tile is not None:
-            axes[tile] = replace(axes[tile], copies=lanes)
-        else:
-            lanes *= _vectors_per_trip(axes[best], best, probe, nest, lanes)
-        axes[best] = replace(axes[best], lanes=lanes)
-    return sorted(axes.values(), key=lambda axis: axis.is_reduced)
+class _Vectoriser:
+    """Puts the vectors on the axis along which they cost least."""
 
+    def __init__(
+        self,
+        axes: dict[int, Axis],
+        probe: Probe,
+        nest: Nest,
+        target: Target,
+        is_input: Callable[[Instruction], bool],
+    ) -> None:
+        self._axes, self._probe, self._nest, self._is_input = axes, probe, nest, is_input
+        self._lanes = target.vector_bytes // probe.widest
+        self._work = probe.cost + len(probe.touches)
 
-def _cost_per_element(
-    axes: dict[int, Axis], number: int, probe: Probe, nest: Nest, lanes: int
-) -> float:
-    """In instructions, if vectors follow this axis."""
-    axis = axes[number]
-    used = axis.extent / sum(piece.trips for piece in replace(axis, lanes=lanes).pieces)
-    is_tiled = _tile_axis(axes, number, probe, nest, lanes) is not None
-    depth = math.prod(a.extent for a in axes.values() if a.is_reduced)
-    cost = 1.0 + probe.cost + 4 * used * (number in probe.uncut)
-    for touch in probe.touches:
-        stride = touch.stride(number)
-        if touch.is_free and touch.is_store:  # a reduction's result, stored once for `depth`
-            cost += (8 * used if axis.is_reduced else 1 if stride == 1 else 2 * used) / depth
-        elif stride is None:
-            cost += 3 * used
-        elif touch.is_free or stride == 0:
-            cost += 0.25
-        elif abs(stride) == 1:
-            cost += 1
-        elif touch.is_store:
-            cost += 2 * used
-        else:
-            shuffled = 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * used
-            cost += min(shuffled, 4) if is_tiled else shuffled
-    return cost / used
+    def loops(self) -> Loops:
+        axes, lanes = dict(self._axes), self._lanes
+        allowed = (n for n in reversed(axes) if not (axes[n].is_reduced and self._nest.is_ordered))
+        costs = {number: self._cost_per_element(number) for number in allowed}
+        best, turned = min(costs, key=costs.__getitem__, default=None), {}
+        if best is not None and costs[best] < self._work:
+            turned = self._turned(best)
+            if (tile := self._tile_axis(best)) is not None:
+                axes[tile] = replace(axes[tile], copies=lanes)
+            else:
+                lanes *= self._vectors_per_trip(best)
+            axes[best] = replace(axes[best], lanes=lanes)
+        return Loops(sorted(axes.values(), key=lambda axis: axis.is_reduced), turned)
 
+    def _turned(self, number: int) -> dict[Instruction, int]:
+        turned = {}
+        for touch in self._probe.touches:
+            x, stride = touch.array, touch.stride(number) or 0
+            if x is None or stride < 2 or x.shape.size % stride or not self._is_input(x):
+                continue
+            is_reused = x.shape.size * MIN_TURNED_REUSE <= self._nest.size
+            if is_reused and x.shape.nbytes <= MAX_TURNED_BYTES:
+                turned[x] = stride
+        for touch in self._probe.touches:
+            if touch.array in turned and touch.stride(number) not in (0, turned[touch.array]):
+                del turned[touch.array]
+        return turned
 
-def _tile_axis(
-    axes: dict[int, Axis], vector: int, probe: Probe, nest: Nest, lanes: int
-) -> int | None:
-    """An axis along which a load is contiguous that is far from it along the vector's."""
-    if axes[vector].is_reduced or axes[vector].extent < lanes or lanes > 16:
+    def _strides(self, number: int) -> list[tuple[Touch, int | None]]:
+        """Each touch's stride along an axis, once the small inputs are turned."""
+        turned = self._turned(number)
+        strides = ((touch, touch.stride(number)) for touch in self._probe.touches)
+        return [(t, 1 if stride and t.array in turned else stride) for t, stride in strides]
+
+    def _cost_per_element(self, number: int) -> float:
+        """In instructions."""
+        axis, is_tiled = self._axes[number], self._tile_axis(number) is not None
+        used = axis.extent / trips_of(replace(axis, lanes=self._lanes).pieces)
+        depth = math.prod(a.extent for a in self._axes.values() if a.is_reduced)
+        cost = 1.0 + self._probe.cost + 4 * used * (number in self._probe.uncut)
+        for touch, stride in self._strides(number):
+            if touch.is_free and touch.is_store:  # a reduction's result
+                cost += (8 * used if axis.is_reduced else 1 if stride == 1 else 2 * used) / depth
+            elif stride is None:
+                cost += 3 * used
+            elif touch.is_free or stride == 0:
+                cost += 0.25
+            elif abs(stride) == 1:
+                cost += 1
+            elif touch.is_store:
+                cost += 2 * used
+            else:
+                shuffled = 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * used
+                cost += min(shuffled, 4) if is_tiled else shuffled
+        return cost / used
+
+    def _tile_axis(self, vector: int) -> int | None:
+        """An axis along which a load is contiguous that is far from it along the vector's."""
+        axis, lanes = self._axes[vector], self._lanes
+        if axis.is_reduced or axis.extent < lanes or lanes > 16:
+            return None
+        if self._work > MAX_TRANSPOSED_COST or self._nest.size < 16 * lanes * lanes:
+            return None
+        far = (t for t, stride in self._strides(vector) if t.array and (stride or 0) >= lanes)
+        for touch, (number, other) in itertools.product(far, self._axes.items()):
+            fits = other.extent >= lanes and other.is_reduced == bool(self._nest.reduced)
+            if touch.stride(number) == 1 and fits and not other.cuts:
+                return number
         return None
-    if probe.cost + len(probe.touches) > MAX_TRANSPOSED_COST or nest.size < 16 * lanes * lanes:
-        return None
-    for touch in probe.touches:
-        if not touch.is_store and not touch.is_free and (touch.stride(vector) or 0) >= lanes:
-            for number, axis in axes.items():
-                is_plain = axis.extent >= lanes and not axis.cuts
-                if touch.stride(number) == 1 and is_plain and axis.is_reduced == bool(nest.reduced):
-                    return number
-    return None
 
-
-def _vectors_per_trip(axis: Axis, number: int, probe: Probe, nest: Nest, lanes: int) -> int:
-    """Several vectors at once hide latency, and cost time to compile."""
-    strides = [touch.stride(number) for touch in probe.touches if not touch.is_free]
-    if any(stride is None or abs(stride) > 1 for stride in strides) or nest.cycles < 100:
-        return 1
-    load = probe.cost + len(probe.touches)
-    wanted = 4 if load <= (24 if nest.reduced else 6) and lanes <= 16 else 2 if lanes <= 16 else 1
-    while wanted > 1 and axis.extent % (wanted * lanes) and axis.extent < 4 * wanted * lanes:
-        wanted //= 2
-    return wanted
+    def _vectors_per_trip(self, number: int) -> int:
+        """Several vectors at once hide latency, and cost time to compile."""
+        axis, nest, lanes = self._axes[number], self._nest, self._lanes
+        strides = [stride for touch, stride in self._strides(number) if not touch.is_free]
+        if any(s is None or abs(s) > 1 for s in strides) or nest.cycles < 100 or lanes > 16:
+            return 1
+        is_light = self._work <= (24 if nest.reduced else 6)
+        wanted = (
+            4
+            if is_light or (nest.cycles >= LONG_CYCLES and self._probe.cost > 8 * len(strides))
+            else 2
+        )
+        while wanted > 1 and axis.extent % (wanted * lanes) and axis.extent < 4 * wanted * lanes:
+            wanted //= 2
+        return wanted

@@ -21,7 +21,7 @@ from compiler.loops.function import Function
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER, Value
-from compiler.memory.buffers import Buffer, aligned
+from compiler.memory.buffers import Buffer, Space, aligned
 from compiler.memory.plan import Plan
 from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch
 from compiler.ops.lowering import External
@@ -71,11 +71,16 @@ class Control:
             for buffers, given in (plan.arguments, arguments), (plan.results, results):
                 if buffers:
                     (frame + self._slots[buffers[0]]).copy_from(given, len(buffers))
-            for buffers, base in (plan.temporaries, arena), (plan.constants, constants):
-                if buffers:
-                    offsets = self._table(constants, S64, [buffer.place for buffer in buffers])
-                    with f.loop(len(buffers)) as n:
-                        frame[n + self._slots[buffers[0]]] = (base + offsets[n]).address
+            frame[services.ARENA_SLOT], frame[services.CONSTANTS_SLOT] = (
+                arena.address,
+                constants.address,
+            )
+            if placed := [*plan.temporaries, *plan.constants]:
+                bases = self._table(constants, S32, [self._base_slot(x) for x in placed])
+                offsets = self._table(constants, S64, [buffer.place for buffer in placed])
+                with f.loop(len(placed)) as n:
+                    address = (Pointer(frame[bases[n]], U8) + offsets[n]).address
+                    frame[n + self._slots[placed[0]]] = address
             with services.flushing_subnormals(f, flushes):
                 status = f.call(steps, frame.address, constants.address, scratch.address)
             f.return_(status)
@@ -88,6 +93,12 @@ class Control:
 
     def _slot(self, buffer: Buffer) -> int:
         return self._slots[buffer.final]
+
+    def _base_slot(self, buffer: Buffer) -> int:
+        """The slot of what a buffer's offset counts from."""
+        if buffer.space is Space.CONSTANT:
+            return services.CONSTANTS_SLOT
+        return services.ARENA_SLOT if buffer.host is None else self._slot(buffer.host)
 
     def _slot_list(self, buffers: Sequence[Buffer]) -> Value:
         return self._table(self._data, S32, [self._slot(buffer) for buffer in buffers]).address

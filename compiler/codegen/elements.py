@@ -33,6 +33,18 @@ class Place:
         return self.pointer + (offset - self.origin)
 
 
+@dataclass(frozen=True)
+class Turned(Place):
+    """A transposed copy of an array seen as `rows` rows of `columns`, read by the same offsets."""
+
+    rows: int = 1
+    columns: int = 1
+
+    def __getitem__(self, offset: Index) -> Value:
+        row, column = divmod(offset, self.columns)
+        return self.pointer[column * self.rows + row]
+
+
 _ZERO = Index()
 
 Memory = Callable[[Instruction], Place | None]  # None for what is inlined

@@ -8,13 +8,14 @@ It does trips `begin` up to `end`, and any division of the trips gives the same 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from compiler.codegen.axes import choose_axes
-from compiler.codegen.elements import Place, Reader
+from compiler.codegen.axes import Loops, choose_loops
+from compiler.codegen.elements import Place, Reader, Turned
 from compiler.codegen.matmul import Matmul
 from compiler.codegen.nest import emit_nest
 from compiler.codegen.pieces import Share, split, trips_of, walk
@@ -30,12 +31,10 @@ from compiler.memory.steps import Kernel
 from compiler.ops.lowered import matmul
 from compiler.ops.lowering import Routine
 from compiler.passes.blocking import PARALLEL_CYCLES
-from compiler.passes.tasks import Nest, Task, footprint
+from compiler.passes.tasks import Nest, block_rows
 
 SIGNATURE = (POINTER, POINTER, S64, S64, POINTER)
 RUNTIME_SLOT = 0
-BLOCK_BYTES = 96 << 10
-MAX_THREAD_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ class _Writer:
             for number, leaf in enumerate(kernel.buffers)
         }
         self._written: set[Instruction] = set()
+        self._turned: dict[tuple[Instruction, int], Place] = {}
 
     def write(self) -> None:
         nest = self.task.nests[0]
@@ -72,7 +72,7 @@ class _Writer:
         if len(self.task.nests) > 1:
             self._in_blocks()
         elif nest.is_generic:
-            self._generic(nest, Index(), Index(), nest.size)
+            self._alone(nest)
         elif nest.leader.op is matmul:
             product = Matmul(self.f, nest.leader, self.place, self.scratch)
             with self.f.loop(*self.share(product.trips)) as trip:
@@ -109,54 +109,61 @@ class _Writer:
         frozen = instruction not in self._written
         return Place(Pointer(place.pointer.address, place.pointer.type, frozen), place.origin)
 
-    def _generic(self, nest: Nest, start: Index, any_start: Index, size: int) -> None:
-        axes = choose_axes(self.f.target, self.memory, nest, any_start, size)
-        share = None
-        if len(self.task.nests) == 1 and axes and not axes[0].is_reduced:
-            share = self.share(trips_of(axes[0].pieces))
-        emit_nest(self.f, self.memory, self.results, nest, axes, start, share)
+    def _is_input(self, instruction: Instruction) -> bool:
+        return self.inlining.leaves(instruction)[0] in self.task.inputs
+
+    def _loops(self, nest: Nest, start: Index, size: int) -> Loops:
+        """Plans a nest, and makes the transposed copies that it asks for."""
+        loops = choose_loops(self.f.target, self.memory, nest, start, size, self._is_input)
+        for x, columns in loops.turned.items():
+            if (x, columns) not in self._turned:
+                self._turned[x, columns] = self._turn(x, columns)
+        return loops
+
+    def _turn(self, x: Instruction, columns: int) -> Place:
+        f, source, rows = self.f, self.place(x), x.shape.size // columns
+        copy = self.scratch(x.shape.type, x.shape.size)
+        with f.loop(columns) as column, f.loop(rows) as row:
+            copy[column * rows + row] = source[row * columns + column]
+        return Turned(Pointer(copy.address, copy.type, frozen=True), rows=rows, columns=columns)
+
+    def _generic(self, nest: Nest, loops: Loops, start: Index, share: Share | None = None) -> None:
+        turned = {x: self._turned[x, columns] for x, columns in loops.turned.items()}
+
+        def memory(x: Instruction) -> Place | None:
+            return turned.get(x) or self.memory(x)
+
+        emit_nest(self.f, memory, self.results, nest, loops.axes, start, share)
+
+    def _alone(self, nest: Nest) -> None:
+        loops = self._loops(nest, Index(), nest.size)
+        is_divisible = loops.axes and not loops.axes[0].is_reduced
+        share = self.share(trips_of(loops.axes[0].pieces)) if is_divisible else None
+        self._generic(nest, loops, Index(), share)
 
     def _in_blocks(self) -> None:
-        task, rows = self.task, self.task.rows
-        height = _block_rows(task)
-        local = {x: self.scratch(x.shape.type, x.shape.size // rows * height) for x in task.locals}
-        blocks, shared_scratch, most = split(0, rows, height), self.scratch_bytes, 0
-        for first, count in walk(self.f, blocks, self.share(trips_of(blocks))):
-            for leaf, pointer in local.items():
-                self._places[leaf] = Place(pointer, first * (leaf.shape.size // rows))
-            any_first = (
-                Index.symbol(-1, (first.high - first.low) // height + 1) * height + first.low
+        task, rows, height = self.task, self.task.rows, block_rows(self.task)
+        for leaf in task.locals:
+            self._places[leaf] = Place(
+                self.scratch(leaf.shape.type, leaf.shape.size // rows * height)
             )
+        blocks, plans = split(0, rows, height), {}
+        for (start, trips, count), nest in itertools.product(blocks, task.nests):
+            if nest.is_generic:
+                any_first, row = Index.symbol(-1, trips) * count + start, nest.size // rows
+                plans[count, nest] = self._loops(nest, any_first * row, count * row)
+        for first, count in walk(self.f, blocks, self.share(trips_of(blocks))):
+            for leaf in task.locals:
+                origin = first * (leaf.shape.size // rows)
+                self._places[leaf] = Place(self._places[leaf].pointer, origin)
             for nest in task.nests:
-                self._written, self.scratch_bytes, row = (
-                    set(nest.members),
-                    shared_scratch,
-                    nest.size // rows,
-                )
+                self._written, row = set(nest.members), nest.size // rows
                 with self.f.region():
                     if nest.is_generic:
-                        self._generic(nest, first * row, any_first * row, count * row)
+                        self._generic(nest, plans[count, nest], first * row)
                     else:
                         product = Matmul(self.f, nest.leader, self.place, self.scratch)
                         product.emit_block(first * row, count * row)
-                most = max(most, self.scratch_bytes)
-        self.scratch_bytes = most
-
-
-def _block_rows(task: Task) -> int:
-    """Few enough rows to stay in cache and occupy threads; a divisor of all of them if one is near."""
-    for_cache = footprint(task.nests, task.rows) / BLOCK_BYTES
-    for_threads = min(MAX_THREAD_BLOCKS, 2 * task.cycles // PARALLEL_CYCLES)
-    wanted = min(max(for_cache, for_threads, 1), task.max_blocks)
-
-    def misfit(blocks: int) -> float:
-        sizes = [(nest.size // blocks, stride) for nest in task.nests for stride in nest.strides]
-        straddles = any(max(pair) % min(pair) for pair in sizes)
-        return abs(math.log2(blocks / wanted)) + straddles + (blocks % 2 and blocks < 8) / 2
-
-    near = range(math.ceil(wanted / 4), min(int(4 * wanted), task.max_blocks) + 1)
-    divisors = [blocks for blocks in near if task.rows % blocks == 0]
-    return task.rows // min(divisors, key=misfit) if divisors else math.ceil(task.rows / wanted)
 
 
 class _Workspace(Reader):

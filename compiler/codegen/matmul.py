@@ -21,8 +21,8 @@ from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.target import L2_BYTES
 from compiler.loops.value import POINTER
-from compiler.ops.lowered import separable_chain, traced_offset
-from compiler.passes.blocking import PARALLEL_CYCLES, panel_stride, tile_columns
+from compiler.ops.lowered import separable_chain, traced_offset, view_chain
+from compiler.passes.blocking import PARALLEL_CYCLES, is_contiguous, panel_stride, tile_columns
 
 MAX_DEPTH_BYTES = 2048  # of one row of the left operand, in a block
 MIN_PANELS = 4  # in a block
@@ -37,12 +37,10 @@ class _Operand:
     def offset(self, *at: Index) -> Index:
         return traced_offset(self.chain, at)
 
-    def stride(self, axis: int) -> int | None:
-        """The step between neighbours along an axis, if they are evenly spaced."""
-        dims = self.chain[0].shape.dims
-        return self.offset(
-            *(Index.lane(n if d == axis else 1) for d, n in enumerate(dims))
-        ).lane_stride()
+    def is_contiguous(self, axis: int, lanes: int) -> bool:
+        return is_contiguous(self.chain[0], axis, lanes) and len(view_chain(self.chain[0])) == len(
+            self.chain
+        )
 
 
 class Matmul:
@@ -81,7 +79,7 @@ class Matmul:
         self._packed_rhs = self._packed_lhs = None
         if self._panel_stride is None:
             self._packed_rhs = scratch(self._type, self._block_panels * self._depth * self._width)
-        if self._lhs.stride(1) == 1 and self._block_panels >= MIN_PANELS:
+        if self._lhs.is_contiguous(1, m) and self._block_panels >= MIN_PANELS:
             self._packed_lhs = scratch(self._type, self._depth * f.target.tile_rows)
 
     def _tiles(self, rows: int) -> list[Piece]:
@@ -117,9 +115,9 @@ class Matmul:
         self._emit(batch, Index(), tiles, Share(part * each, part * each + each), block)
 
     def emit_block(self, start: Index, size: int) -> None:
-        """Computes `size` elements from `start`: whole matrices of a batch, or else whole rows."""
-        batch, m, n = self._dims
-        matrices, rows = (size // (m * n), m) if batch > 1 else (1, size // n)
+        """Computes `size` elements from `start`: whole matrices, or else whole rows of one."""
+        _, m, n = self._dims
+        matrices, rows = max(1, size // (m * n)), min(m, size // n)
         first_matrix, first_row = divmod(start // n, m)
         with self._f.loop(matrices) as matrix, self._f.loop(self.column_blocks) as block:
             self._emit(first_matrix + matrix, first_row, self._tiles(rows), None, block)
@@ -178,6 +176,7 @@ class Matmul:
     def _pack_rhs(self, batch: Index, first: Index, depth: int, panels: Share) -> None:
         f, rhs, packed = self._f, self._rhs, self._packed_rhs
         assert packed is not None
+        lanes = f.target.lanes(self._type)
 
         def copy(k: Index, panel: Index, column: Index) -> None:
             start = (panel - panels.begin * self._width) * self._depth
@@ -185,12 +184,11 @@ class Matmul:
                 rhs.offset(batch, first + k, panel + column)
             ]
 
-        if rhs.stride(1) != 1:
+        if not rhs.is_contiguous(1, lanes):
             with f.loop(depth) as k:
                 for panel, columns in walk(f, self._panels, panels):
                     copy(k, panel, Index.lane(columns))
             return
-        lanes = f.target.lanes(self._type)
         for panel, columns in walk(f, self._panels, panels):
             for column, width in walk(f, split(0, columns, lanes)):
                 for k, copies in walk(f, split(0, depth, lanes if width == lanes else 1)):

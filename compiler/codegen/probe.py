@@ -29,6 +29,7 @@ class Touch:
     strides: dict[int, int | None]  # by axis, for those that matter; None where it is irregular
     is_store: bool = False
     is_free: bool = False
+    array: Instruction | None = None  # what a load reads
 
     def stride(self, axis: int) -> int | None:
         return self.strides.get(axis, 0)
@@ -72,21 +73,28 @@ class Probe(Reader):
                 axes |= self._axes_of.setdefault(atom, set(self._axes_read or ()))
         return axes
 
-    def _touch(self, offset: Index, *, is_store: bool = False, is_free: bool = False) -> None:
+    def _touch(
+        self,
+        offset: Index,
+        array: Instruction | None = None,
+        *,
+        is_store: bool = False,
+        is_free: bool = False,
+    ) -> None:
         strides: dict[int, int | None] = {}
         for atom, factor in offset.terms.items():
             if atom.kind == "symbol":
                 strides.setdefault(atom.number, factor)
             else:
                 strides |= dict.fromkeys(self._axes(Index(0, {atom: 1})))
-        self.touches.append(Touch(offset, strides, is_store, is_free))
+        self.touches.append(Touch(offset, strides, is_store, is_free, array))
 
     def _unknown(self, type: ElementType) -> Value:
         self.widest = max(self.widest, type.real.arithmetic.bytes)
         return self.f.undefined(type.arithmetic, 1)
 
     def load(self, instruction: Instruction, place: Place, offset: Index) -> Value:
-        self._touch(offset)
+        self._touch(offset, instruction)
         return self._unknown(instruction.shape.type)
 
     def read(self, instruction: Instruction, at: Point) -> Value:

@@ -16,7 +16,8 @@ from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER
 
-SCRATCH_SLOT, SCRATCH_BYTES_SLOT, FIRST_BUFFER_SLOT = range(RUNTIME_SLOT + 1, RUNTIME_SLOT + 4)
+# The slots of a frame that follow `RUNTIME_SLOT`.
+SCRATCH_SLOT, SCRATCH_BYTES_SLOT, ARENA_SLOT, CONSTANTS_SLOT, FIRST_BUFFER_SLOT = range(1, 6)
 
 _X86_FLUSH_BITS = 1 << 15 | 1 << 6  # of results, and of operands
 _ARM_FLUSH_BIT = 1 << 24

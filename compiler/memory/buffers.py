@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.abi import ALIGNMENT
+from compiler.abi import ALIGNMENT, MIN_ALIGNED_BYTES
 
 _TICKS_PER_BUCKET = 32
+_MAX_HOSTS = 32
 
 
 class Space(enum.Enum):
@@ -29,6 +30,7 @@ class Buffer:
     first: int = 0
     last: int = 0
     merged_into: Buffer | None = None
+    host: Buffer | None = None  # the result whose memory it borrows, in place of the arena's
 
     @property
     def final(self) -> Buffer:
@@ -44,19 +46,37 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def assign_offsets(buffers: Sequence[Buffer]) -> int:
-    """Gives each buffer, largest first, the lowest offset free throughout its life.
+def assign_offsets(buffers: Sequence[Buffer], results: Sequence[Buffer]) -> int:
+    """Gives each buffer, largest first, the lowest offset that is free throughout its life.
 
-    Returns the size of the arena.
+    A result that is not yet written is free memory too. Returns the size of the arena.
     """
-    placed: dict[int, list[Buffer]] = defaultdict(list)
-    total = 0
+    arena = _Region(None)
+    largest = sorted(results, key=lambda result: -result.nbytes)[:_MAX_HOSTS]
+    hosts = [_Region(result) for result in reversed(largest) if result.nbytes >= MIN_ALIGNED_BYTES]
     for buffer in sorted(buffers, key=lambda b: -b.nbytes):
+        if buffer.nbytes < MIN_ALIGNED_BYTES or not any(host.take(buffer) for host in hosts):
+            arena.take(buffer)
+    return arena.nbytes
+
+
+class _Region:
+    """The arena, or a result's memory."""
+
+    def __init__(self, result: Buffer | None) -> None:
+        self.nbytes = 0
+        self._result = result
+        self._placed: dict[int, list[Buffer]] = defaultdict(list)  # by stretch of time
+
+    def take(self, buffer: Buffer) -> bool:
+        result = self._result
+        if result and (buffer.last >= result.first or buffer.nbytes > result.nbytes):
+            return False
         buckets = range(buffer.first // _TICKS_PER_BUCKET, buffer.last // _TICKS_PER_BUCKET + 1)
         taken = {
             (other.place, other.place + aligned(other.nbytes))
             for bucket in buckets
-            for other in placed[bucket]
+            for other in self._placed[bucket]
             if other.first <= buffer.last and buffer.first <= other.last
         }
         offset = 0
@@ -64,7 +84,10 @@ def assign_offsets(buffers: Sequence[Buffer]) -> int:
             if offset + buffer.nbytes <= start:
                 break
             offset = max(offset, end)
-        buffer.place, total = offset, max(total, offset + aligned(buffer.nbytes))
+        if result and offset + buffer.nbytes > result.nbytes:
+            return False
+        buffer.host, buffer.place = result, offset
+        self.nbytes = max(self.nbytes, offset + aligned(buffer.nbytes))
         for bucket in buckets:
-            placed[bucket].append(buffer)
-    return total
+            self._placed[bucket].append(buffer)
+        return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,13 +37,21 @@ def plan_memory(computation: Computation) -> Plan:
     given = [leaf for p in computation.parameters for leaf in p.shape.leaves()]
     arguments = [Buffer(Space.ARGUMENT, leaf.nbytes, n) for n, leaf in enumerate(given)]
     returned = computation.root.shape.leaves()
-    results = [Buffer(Space.RESULT, leaf.nbytes, n) for n, leaf in enumerate(returned)]
+    results = [
+        Buffer(Space.RESULT, leaf.nbytes, n, first=sys.maxsize) for n, leaf in enumerate(returned)
+    ]
     run = _Run()
     steps = _Scope(run, computation, arguments).returning_in(results)
     temporaries = [buffer for buffer in run.temporaries if buffer.merged_into is None]
     constants, data = list(run.constants.values()), bytes(run.constant_data)
     return Plan(
-        steps, arguments, results, temporaries, constants, data, assign_offsets(temporaries)
+        steps,
+        arguments,
+        results,
+        temporaries,
+        constants,
+        data,
+        assign_offsets(temporaries, results),
     )
 
 
@@ -68,7 +77,7 @@ class _Run:
 
     def touch(self, *buffers: Buffer) -> None:
         for buffer in buffers:
-            buffer.final.last = self.now
+            buffer.final.first, buffer.final.last = min(buffer.final.first, self.now), self.now
 
 
 class _Scope:

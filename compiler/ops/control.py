@@ -12,7 +12,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed
-from compiler.ops.elementwise import clamp, compared
+from compiler.ops.elementwise import clamp, compared, select
 from compiler.ops.lowering import Pointwise
 from compiler.ops.movement import dynamic_slice, dynamic_update_slice, reshape, reshaped, transpose
 from compiler.ops.structure import (
@@ -24,12 +24,17 @@ from compiler.ops.structure import (
     get_tuple_element,
     member,
     members,
+    parameter,
     scalar,
     tuple_,
+    uniform_value,
 )
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
+
+
+_MAX_SELECTED_INSTRUCTIONS = 100
 
 
 class Call(Op):
@@ -168,14 +173,43 @@ class Conditional(Op):
     def evaluate(
         self, run: Evaluation, instruction: Instruction, selector: Array, *operands: Any
     ) -> HostValue:
-        index = int(~selector if selector.dtype == bool else selector)
-        if not 0 <= index < len(operands):
-            index = -1
+        index = _branch_number(selector.item(), len(operands))
         return run.call(branches(instruction)[index], operands[index])
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         costs = [cost_of(branch) for branch in instruction.called]
         return Cost(max(c.flop_count for c in costs), max(c.transcendental_count for c in costs))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        """Takes a known branch, or computes all of a few scalar ones and selects."""
+        (selector, *operands), choices = instruction.operands, branches(instruction)
+        if (known := uniform_value(selector)) is not None:
+            number = _branch_number(known, len(choices))
+            return call(operands[number], to_apply=choices[number])
+        body = [x for choice in choices for x in choice.instructions]
+        if len(body) > _MAX_SELECTED_INSTRUCTIONS or not all(map(_is_scalar_arithmetic, body)):
+            return None
+        *others, result = (call(x, to_apply=choice) for x, choice in zip(operands, choices))
+        for number, other in enumerate(others):
+            is_taken = selector if selector.shape.type is PRED else compared(selector, number, "EQ")
+            result = _selected(is_taken, other, result)
+        return result
+
+
+def _branch_number(selector: bool | int, count: int) -> int:
+    number = int(not selector) if isinstance(selector, bool) else selector
+    return number if 0 <= number < count else count - 1
+
+
+def _is_scalar_arithmetic(x: Instruction) -> bool:
+    is_plain = x.op in (parameter, constant, tuple_, get_tuple_element)
+    return not x.shape.rank and (is_plain or isinstance(x.op, Pointwise))
+
+
+def _selected(choice: Instruction, a: Instruction, b: Instruction) -> Instruction:
+    if a.shape.is_tuple:
+        return tuple_(*(_selected(choice, x, y) for x, y in zip(members(a), members(b))))
+    return a if a.shape.is_token else select(choice, a, b)
 
 
 class AfterAll(Op):

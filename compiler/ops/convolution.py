@@ -17,21 +17,25 @@ from compiler.hlo.values import HostValue
 from compiler.ops.dot import dot, product_type, reference_dtype
 from compiler.ops.elementwise import converted
 from compiler.ops.movement import (
+    concatenated,
     inverse_permutation,
     moved,
     reshaped,
     resized,
     reversed_along,
+    sliced,
     transposed,
 )
 from compiler.ops.sliding import windows_over
-from compiler.ops.structure import full_like, scalar
+from compiler.ops.structure import full, full_like, scalar
 from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 Order = tuple[int, ...]
+
+_MAX_PHASES = 4
 
 
 def orders(labels: ConvolutionDimensions) -> tuple[Order, Order, Order]:
@@ -153,7 +157,37 @@ class Convolution(Op):
         return [converted(share, x.shape.type) if want else None for share, x, want in pairs]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
+        for number, w in enumerate(instruction["window"]):
+            if 1 < w.base_dilation <= _MAX_PHASES and w.stride == w.window_dilation == 1:
+                return _by_phases(instruction, number)
         return _as_dot(instruction)
+
+
+def _by_phases(instruction: Instruction, number: int) -> Instruction:
+    """A convolution over a dilated axis without multiplying the holes, as in a stride's gradient.
+
+    Every d-th output sees every d-th tap of the kernel: d small convolutions, interleaved.
+    """
+    (lhs, rhs), window = instruction.operands, list(instruction["window"])
+    along, taps_along, axis = (order[2 + number] for order in orders(instruction["dim_labels"]))
+    w, dims = window[number], instruction.shape.dims
+    rhs = reversed_along(rhs, [taps_along] if w.reversed else [])
+    period, count = w.base_dilation, -(-dims[axis] // w.base_dilation)
+    phases = []
+    for phase in range(period):
+        first = (w.low - phase) % period
+        size, low = len(range(first, w.size, period)), (w.low - phase - first) // period
+        window[number] = WindowDimension(
+            size, 1, low, count + size - 1 - lhs.shape.dims[along] - low
+        )
+        if size:
+            kernel = sliced(rhs, taps_along, first, w.size, period)
+            outputs = instruction.remade([lhs, kernel], window=tuple(window))
+        else:
+            outputs = full(instruction.shape.with_dims(resized(dims, axis, count)), 0)
+        phases.append(reshaped(outputs, resized(dims, axis, count, 1)))
+    woven = reshaped(concatenated(phases, axis + 1), resized(dims, axis, count * period))
+    return sliced(woven, axis, 0, dims[axis])
 
 
 def _as_dot(instruction: Instruction) -> Instruction:

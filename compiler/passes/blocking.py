@@ -4,10 +4,11 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
 from compiler.loops.index import Index
 from compiler.loops.target import L1_BYTES, L2_BYTES, Target
-from compiler.ops.lowered import separable_chain, traced_offset
+from compiler.ops.lowered import separable_chain, traced_offset, view_chain
 
 PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
 MIN_MATMUL_ROWS = 24  # in a block, so that the right operand is reused enough
+MIN_SPLIT_ROWS = 128  # of a matrix in a batch, for blocks to take only part of it
 CACHE_WAY_BYTES = 4096  # addresses this far apart compete for the same lines
 
 
@@ -18,6 +19,14 @@ def tile_columns(type: ElementType, target: Target) -> int:
 def stays_in_cache(rhs: Instruction) -> bool:
     """Whether a matmul can sweep its right operand once for each block of rows."""
     return rhs.shape.nbytes // rhs.shape.dims[0] <= L2_BYTES
+
+
+def is_contiguous(x: Instruction, axis: int, lanes: int) -> bool:
+    """Whether aligned vectors along an axis of a view are neighbours in the memory beneath it."""
+    at = [Index.symbol(d, size) for d, size in enumerate(x.shape.dims)]
+    width = min(lanes, x.shape.dims[axis])
+    at[axis] = Index.symbol(axis, x.shape.dims[axis] // width) * width + Index.lane(width)
+    return traced_offset(view_chain(x), at).lane_stride() == 1
 
 
 def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:

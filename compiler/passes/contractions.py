@@ -17,7 +17,13 @@ from compiler.ops.lowering import Movement
 from compiler.ops.movement import inverse_permutation, moved, reshaped, transpose, transposed
 from compiler.ops.reduction import reduced, summed
 from compiler.ops.structure import broadcast_to, full_like
-from compiler.passes.blocking import panel_stride, stays_in_cache, tile_columns
+from compiler.passes.blocking import (
+    MIN_SPLIT_ROWS,
+    is_contiguous,
+    panel_stride,
+    stays_in_cache,
+    tile_columns,
+)
 from compiler.passes.rewrite import rewrite_with_users
 
 MIN_TILE_SIDE = 3  # rows or columns
@@ -77,17 +83,38 @@ class _Contraction:
             return self._sum_of_products(a, b, dims)
         batch, middle = len(self.left.batch), len(self.left.batch) + len(self.left.free)
         last = [d for d in self.order if dims[d] > 1][-1]
-        if not batch <= last < middle or m < self.target.lanes(a.shape.type) <= n:
-            return reshaped(self._tiled(_matrices(a, self.left), _matrices(b, self.right)), dims)
+        left, right = _matrices(a, self.left), _matrices(b, self.right)
+        straight = self._cycles(left, right, is_turned=last < middle)
+        if straight <= self._cycles(right, left, is_turned=not batch <= last < middle):
+            return reshaped(self._tiled(left, right), dims)
         swap = [*range(batch), *range(middle, len(dims)), *range(batch, middle)]
-        swapped = self._tiled(_matrices(b, self.right), _matrices(a, self.left))
+        swapped = self._tiled(right, left)
         return transposed(reshaped(swapped, [dims[d] for d in swap]), inverse_permutation(swap))
 
+    def _cycles(self, lhs: Instruction, rhs_turned: Instruction, *, is_turned: bool) -> float:
+        """An estimate for one product: its tiles, packing the right, and transposing the result."""
+        (_, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
+        lanes = self.target.lanes(lhs.shape.type)
+        vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
+        packing = (
+            1
+            if is_contiguous(rhs_turned, 1, lanes)
+            else 3
+            if is_contiguous(rhs_turned, 2, lanes)
+            else 16
+        )
+        return k * vectors * (m / 2 + packing) + 4 * m * n / lanes * is_turned
+
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
-        """The summed dimensions go before the last kept one, which vectors are likely to follow."""
+        """The summed dimensions go last or last but one, so as to walk the larger operand in order."""
         depth = [a.shape.dims[d] for d in self.left.contracting]
         kept, sums = list(self.order), list(range(len(dims), len(dims) + len(depth)))
-        split = len(kept) - (sum(size > 1 for size in dims) > 1)
+        large, axes = max((a, self.left), (b, self.right), key=lambda pair: pair[0].shape.size)
+        summed_last = any(
+            is_contiguous(large, d, 2) for d in axes.contracting if large.shape.dims[d] > 1
+        )
+        wide = [place for place, d in enumerate(kept) if dims[d] > 1]
+        split = len(kept) if summed_last or not wide else wide[-1]
         nest = [*kept[:split], *sums, *kept[split:]]
         sizes = [[*dims, *depth][d] for d in nest]
         factors, first_free = [], len(self.left.batch)
@@ -115,7 +142,8 @@ class _Contraction:
             if parts := _in_parts(lhs, rhs_turned):
                 return summed(self._tiled(*parts), [0])
         rhs = transposed(rhs_turned, (0, 2, 1))
-        if batch == 1 and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
+        is_reused = batch == 1 or m >= MIN_SPLIT_ROWS
+        if is_reused and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
             rhs = _packed(rhs, tile_columns(rhs.shape.type, self.target))
         return matmul(lhs, rhs)
 
@@ -152,8 +180,8 @@ def _packed(rhs: Instruction, columns: int) -> Instruction:
 
     As an instruction of its own, the copy is shared between dots and moves out of loops.
     """
-    _, k, n = rhs.shape.dims
+    batch, k, n = rhs.shape.dims
     if n % columns:
         return stored(rhs)
-    panels = stored(transposed(reshaped(rhs, (k, n // columns, columns)), (1, 0, 2)))
-    return reshaped(transposed(panels, (1, 0, 2)), rhs.shape.dims)
+    panels = stored(transposed(reshaped(rhs, (batch, k, n // columns, columns)), (0, 2, 1, 3)))
+    return reshaped(transposed(panels, (0, 2, 1, 3)), rhs.shape.dims)

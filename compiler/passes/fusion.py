@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.loops.target import L2_BYTES
+from compiler.ops.lowered import matmul
 from compiler.passes.blocking import PARALLEL_CYCLES
 from compiler.passes.inlining import Inlining, Leaf
 from compiler.passes.tasks import Nest, Task, footprint
@@ -143,4 +144,6 @@ def _still_fits(task: Task, nest: Nest, rows: int, host: Nest | None) -> bool:
             return False
     if host is not None and len(task.nests) == 1:
         return True
-    return footprint([*task.nests, nest], rows) <= blocks * L2_BYTES
+    # A part that could have far smaller blocks by itself gives them up only for a good fit.
+    is_coarser = 4 * blocks <= max(task.max_blocks, nest.max_blocks) and nest.leader.op is matmul
+    return footprint([*task.nests, nest], rows) <= blocks * L2_BYTES // (2 if is_coarser else 1)

@@ -25,6 +25,7 @@ MAX_COST = 600  # of one expression, in vector instructions
 MAX_DEPTH = 150  # of one expression; reading it recurses this deep
 MAX_SHARED_COST = 2  # of a value that several readers recompute
 MAX_GENERATED_COST = 8  # the same, if it reads nothing nearly as large as itself
+MAX_ROUTINE_COST = 16  # of an operand of a routine, whose loops hide no latency
 MAX_INLINED_OPERANDS = 4
 
 _ELEMENTWISE = Access(SAME_PLACE)
@@ -113,7 +114,7 @@ class Inlining:
     def _memory_operands(self, x: Instruction) -> Iterator[tuple[Leaf, int]]:
         """What an instruction needs in memory, but for what it updates; each with its rows."""
         if x.op is matmul:
-            for operand, axes in zip(x.operands, (2, 1)):
+            for operand, axes in zip(x.operands, (2, 1), strict=True):
                 *views, base = separable_chain(operand)
                 rows = math.gcd(
                     math.prod(x.shape.dims[:axes]), *(_access(v, 0).rows for v in views)
@@ -158,6 +159,7 @@ class Inlining:
             if x.op in _WITHOUT_WORK or (self.is_inlined(x) and not readers[x]):
                 continue
             group = _Group(x, [access for _, access in readers[x]])
+            group.feeds_routine = any(isinstance(g.root.op, Routine) for g, _ in readers[x])
             if self.is_inlined(x) and group.readings == [_ELEMENTWISE]:
                 host = readers[x][0][0]
                 if (host.cost < MAX_COST and levels[x] < MAX_DEPTH) or x.op is product:
@@ -189,7 +191,7 @@ class Inlining:
             expression.depth += group.depth
             for leaf, rows in self._memory_operands(x):
                 expression.include(_load(leaf), Access(rows))
-            if self.is_inlined(x) and _is_worth_inlining(x, group.readings, expression):
+            if self.is_inlined(x) and _is_worth_inlining(group, expression):
                 inlined[x] = expression
             else:
                 self._stored.add(x)
@@ -206,6 +208,7 @@ class _Group:
     cost: int = 0
     depth: int = 0
     uncut_rows: int = 0
+    feeds_routine: bool = False
 
     def absorb(self, x: Instruction, level: int) -> None:
         self.cost += _weight(x)
@@ -214,7 +217,8 @@ class _Group:
             self.uncut_rows = math.gcd(self.uncut_rows, x.op.access(x, 0).rows)
 
 
-def _is_worth_inlining(x: Instruction, readings: Sequence[Access], expression: Expression) -> bool:
+def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
+    x, readings = group.root, group.readings
     size, cost = x.shape.size, expression.cost
     if x.op is product:
         return True  # its sum reads the factors
@@ -224,6 +228,8 @@ def _is_worth_inlining(x: Instruction, readings: Sequence[Access], expression: E
         return True
     if size > 1 and any(access.repeats for access in readings):
         return False  # whereas a scalar is hoisted out of its reader's loops
+    if size > 1 and group.feeds_routine and cost > MAX_ROUTINE_COST:
+        return False
     loaded = sum(min(leaf.shape.size, size) for leaf in expression.reads)
     return (
         len(readings) == 1

@@ -33,9 +33,17 @@ State = Sequence[Instruction]
 
 def simplify_loop(loop: Instruction) -> Instruction | None:
     """Leaves a tuple of arrays as the state, with no constant or unread invariant in it."""
+    if loop.op is get_tuple_element and loop.operands[0].op is while_:
+        return _passed_through(loop.operands[0], loop["index"])
     if loop.op is not while_:
         return None
     return _flattened(loop) or _unrolled(loop) or _without_idle_members(loop)
+
+
+def _passed_through(loop: Instruction, number: int) -> Instruction | None:
+    body = loop["body"]
+    is_invariant = _member_number(body.root.operands[number], body) == number
+    return member(loop.operands[0], number) if is_invariant else None
 
 
 def _loop(

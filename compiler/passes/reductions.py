@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import MAX_RANK
 from compiler.ops.lowered import product, short_reduce
-from compiler.ops.movement import reshaped, resized, sliced
+from compiler.ops.movement import concatenated, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reduce, reduced
+from compiler.ops.structure import members
 
 MAX_SHORT = 9
 MAX_SHORT_ROW = 4  # along the last axis, where unrolling makes loads strided
 PART_ELEMENTS = 8192  # what one part of a long reduce reads, roughly
-MIN_PART_ROWS = 32
+MIN_PART_ROWS = 16
+MIN_STRIDED_ROW = 256  # kept elements from which walking down columns misses the cache
+STRETCHES = 16
 
 
 def fit_reduce(instruction: Instruction) -> Instruction | None:
-    if instruction.op is not reduce or instruction.shape.is_tuple:
+    if instruction.op is not reduce:
         return None
-    return _unrolled(instruction) or _split(instruction)
+    short = None if instruction.shape.is_tuple else _unrolled(instruction)
+    return short or (_split if combining_op(instruction["to_apply"]) else _side_by_side)(
+        instruction
+    )
 
 
 def _unrolled(instruction: Instruction) -> Instruction | None:
@@ -39,28 +46,57 @@ def _split(instruction: Instruction) -> Instruction | None:
     (x, initial), axes = instruction.operands, instruction["dimensions"]
     op, dims = combining_op(instruction["to_apply"]), x.shape.dims
     axis = min(d for d in axes if dims[d] > 1)
-    inner, kept = (
-        math.prod(dims[axis + 1 :]),
-        math.prod(dims[d] for d in range(axis, len(dims)) if d not in axes),
-    )
-    # A part's result is small beside what it reads.
-    wanted = max(-(-PART_ELEMENTS // inner), -(-MIN_PART_ROWS * kept // inner))
-    is_long = dims[axis] * inner >= 8 * PART_ELEMENTS * (1 if math.prod(dims[:axis]) < 8 else 16)
-    if op is None or not is_long or dims[axis] < 4 * wanted or x.shape.rank >= 30:
+    length = _part_length(dims, axes, axis)
+    if op is None or length is None:
         return None
-    length = next((n for n in range(wanted, 2 * wanted) if dims[axis] % n == 0), wanted)
-    parts = dims[axis] // length
+    covered = dims[axis] // length * length
     whole = _each_factor(
-        x,
-        lambda y: reshaped(sliced(y, axis, 0, parts * length), resized(dims, axis, parts, length)),
+        x, lambda y: _in_parts(sliced(y, axis, 0, covered), axis, covered // length)
     )
     partial = reduced(whole, op, [d + (d >= axis) for d in axes])
     before = sum(d not in axes for d in range(axis))
     total = instruction.remade([partial, initial], dimensions=(before,))
-    if parts * length == dims[axis]:
+    if covered == dims[axis]:
         return total
-    rest = _each_factor(x, lambda y: sliced(y, axis, parts * length, dims[axis]))
+    rest = _each_factor(x, lambda y: sliced(y, axis, covered, dims[axis]))
     return op(total, reduced(rest, op, axes))
+
+
+def _part_length(dims: Sequence[int], axes: Sequence[int], axis: int) -> int | None:
+    """A part reads far more than it gives, and its length divides the axis if it easily can."""
+    inner = math.prod(dims[axis + 1 :])
+    kept = math.prod(dims[d] for d in range(axis, len(dims)) if d not in axes)
+    wanted = -(-max(PART_ELEMENTS, MIN_PART_ROWS * kept) // inner)
+    # Where the leading rows already serve threads, only accuracy is a reason to split.
+    min_parts = 4 if math.prod(dims[:axis]) < 8 or kept >= MIN_STRIDED_ROW else 128
+    if dims[axis] < min_parts * wanted or len(dims) == MAX_RANK:
+        return None
+    return next((n for n in range(wanted, 2 * wanted) if dims[axis] % n == 0), wanted)
+
+
+def _in_parts(x: Instruction, axis: int, parts: int) -> Instruction:
+    return reshaped(x, resized(x.shape.dims, axis, parts, x.shape.dims[axis] // parts))
+
+
+def _side_by_side(instruction: Instruction) -> Instruction | None:
+    """Gives a reducer that must go in order, such as argmax's, stretches to put in its lanes.
+
+    Like XLA, this takes the initial value to be neutral.
+    """
+    count, axes = len(instruction.operands) // 2, instruction["dimensions"]
+    arrays, initial = instruction.operands[:count], instruction.operands[count:]
+    size = arrays[0].shape.size
+    if next(instruction.shape.leaves()).dims or size < STRETCHES**2 or not axes:
+        return None
+    rows, covered = [reshaped(x, [size]) for x in arrays], size // STRETCHES * STRETCHES
+    stretches = [_in_parts(sliced(x, 0, 0, covered), 0, STRETCHES) for x in rows]
+    partial = _results(instruction.remade([*stretches, *initial], dimensions=(1,)))
+    rest = [concatenated([p, sliced(x, 0, covered, size)], 0) for p, x in zip(partial, rows)]
+    return instruction.remade([*rest, *initial], dimensions=(0,))
+
+
+def _results(x: Instruction) -> list[Instruction]:
+    return members(x) if x.shape.is_tuple else [x]
 
 
 def _each_factor(x: Instruction, view: Callable[[Instruction], Instruction]) -> Instruction:

@@ -13,10 +13,17 @@ from compiler.loops.index import Index, delinearise, linearise
 from compiler.ops.lowered import kept_rows, matmul
 from compiler.ops.lowering import Indexed, Pointwise
 from compiler.ops.reduction import combining_op, reduce
-from compiler.passes.blocking import MIN_MATMUL_ROWS, stays_in_cache
+from compiler.passes.blocking import (
+    MIN_MATMUL_ROWS,
+    MIN_SPLIT_ROWS,
+    PARALLEL_CYCLES,
+    stays_in_cache,
+)
 from compiler.passes.inlining import SAME_PLACE, Expression, Leaf
 
 MAX_SEARCHED_TASKS = 400
+BLOCK_BYTES = 96 << 10
+MAX_THREAD_BLOCKS = 16
 
 
 def domain(member: Instruction) -> Shape:
@@ -64,7 +71,8 @@ class Nest:
                     span = range(span.start, reduced.pop().stop)
                 reduced.append(span)
         elif member.op is matmul:
-            rows = shape.dims[0] if shape.dims[0] > 1 else shape.dims[1]
+            batch, m, _ = shape.dims
+            rows = batch * m if batch == 1 or m >= MIN_SPLIT_ROWS else batch
         elif isinstance(member.op, Pointwise | Indexed):
             rows = shape.size
         rows = math.gcd(rows, expression.uncut_rows)
@@ -106,7 +114,7 @@ class Nest:
         if self.leader.op is not matmul:
             return self.rows
         batch, m, _ = self.leader.shape.dims
-        return batch if batch > 1 else max(1, m // MIN_MATMUL_ROWS)
+        return min(self.rows, batch * max(1, m // MIN_MATMUL_ROWS))
 
     def can_merge(self, other: Nest) -> bool:
         if not (self.is_generic and other.is_generic) or self.size != other.size:
@@ -205,3 +213,28 @@ def footprint(nests: Iterable[Nest], rows: int) -> int:
             if leaf_rows % rows == 0 and leaf.instruction not in arrays:
                 arrays[leaf] = min(leaf.shape.nbytes, nest.size * 16)
     return sum(arrays.values())
+
+
+def block_rows(task: Task) -> int:
+    """How many of its rows a kernel takes at once: few enough for the cache and for threads."""
+    for_cache = footprint(task.nests, task.rows) / BLOCK_BYTES
+    for_threads = min(MAX_THREAD_BLOCKS, 2 * task.cycles // PARALLEL_CYCLES)
+    wanted = min(max(for_cache, for_threads, 1), task.max_blocks)
+    # A block has whole matrices of a batch, or part of one.
+    batches = [n.leader.shape.dims[0] for n in task.nests if n.leader.op is matmul]
+
+    def misfit(blocks: int) -> float:
+        sizes = [(nest.size // blocks, stride) for nest in task.nests for stride in nest.strides]
+        straddles = not all(_nests_in(*pair) for pair in sizes)
+        return abs(math.log2(blocks / wanted)) + straddles + (blocks % 2 and blocks < 8) / 2
+
+    near = range(math.ceil(wanted / 4), min(int(4 * wanted), task.max_blocks) + 1)
+    even = [n for n in near if task.rows % n == 0 and all(_nests_in(n, b) for b in batches)]
+    if even:
+        return task.rows // min(even, key=misfit)
+    units = math.gcd(task.rows, *(batch for batch in batches if batch > 1))
+    return math.ceil(units / wanted) * (task.rows // units)
+
+
+def _nests_in(a: int, b: int) -> bool:
+    return max(a, b) % min(a, b) == 0
