@@ -58,6 +58,8 @@ if TYPE_CHECKING:
     from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.local import local_cluster
     from replica.profile import ComputationStats, ExecutionProfile, StepProfile
+    from replica.remote.client import connect
+    from replica.remote.on_ray import ray_cluster
     from replica.snapshot import Snapshot, load_snapshot
     from replica.status import ClusterStatus, DeviceStatus
     from replica.training.dataset import Dataset
@@ -107,6 +109,7 @@ __all__ = [
     "all_to_all",
     "asarray",
     "cond",
+    "connect",
     "grad",
     "infeed",
     "jit",
@@ -121,6 +124,7 @@ __all__ = [
     "ppermute",
     "psum",
     "random",
+    "ray_cluster",
     "reduce_scatter",
     "replica_count",
     "replica_id",

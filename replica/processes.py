@@ -15,16 +15,13 @@ from compiler.errors import ResourceExhaustedError
 from replica._shadowing import INSTALL_FOLDER
 from replica.coordinator.events import Busy, Exited
 from replica.coordinator.shell import Launcher
+from replica.machine import ONE_BLAS_THREAD
 from replica.protocol import Hello
-
-_ONE_BLAS_THREAD = dict.fromkeys(
-    ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"
-)
 
 
 def worker_environment() -> dict[str, str]:
     """This process's environment, made fit for `python -P -m replica.worker`."""
-    environment = os.environ | _ONE_BLAS_THREAD
+    environment = os.environ | ONE_BLAS_THREAD
     if not INSTALL_FOLDER.endswith("-packages"):  # a source tree, which only this process may know
         paths = (INSTALL_FOLDER, environment.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -133,6 +133,11 @@ class Failed(Message):
 
 
 @dataclass(frozen=True)
+class Knock(Message):
+    """A client in another process asks for the cluster, and says `Shutdown` when it leaves."""
+
+
+@dataclass(frozen=True)
 class Attach(Message):
     """Answered with a `Roster` once the device handle has all its workers, ready to run."""
 
@@ -276,6 +281,13 @@ class SetLogLevel(Message):
 
 
 @dataclass(frozen=True)
+class Welcome(Message):
+    """Answers a `Knock`."""
+
+    obstacle: str  # why to knock again later: "has 1 of its 2 workers"; empty if it is let in
+
+
+@dataclass(frozen=True)
 class Roster(Message):
     """The workers by device ordinal. Workers get it too, with each `Prepare`."""
 
@@ -299,7 +311,10 @@ class Lost(Message):
 
 @dataclass(frozen=True)
 class Pulse(Message):
-    """Comes every few seconds: the coordinator lives, and it is time to give back idle memory."""
+    """Comes every few seconds: the coordinator lives, and it is time to give back idle memory.
+
+    Workers and distant clients send it too. One that has been given up gets a bare `Failure` back.
+    """
 
 
 # From the coordinator to a worker.

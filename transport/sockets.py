@@ -31,6 +31,8 @@ _MAX_IPC_ROOT_BYTES = 80  # a socket's whole path ends at 107
 _DOMAIN = "replica"
 _LINGER_MS = 200  # lets a last message out, without holding up an exit
 _HANDSHAKE_MS = 5000
+_CONNECT_MS = 3500  # or the kernel's retries would grow ever further apart while a link is cut
+_LONGEST_SECONDS = 1e6  # whose milliseconds fit a socket option
 # A listener that cannot decrypt the greeting just hangs up, but so does one that is restarting.
 _HANG_UPS_MEANING_REFUSAL = 5
 
@@ -60,10 +62,18 @@ def remove_private_address(address: str) -> None:
 
 
 class _Endpoint:
-    """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`."""
+    """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`.
+
+    A TCP connection is dropped once its data has gone unacknowledged for `patience_seconds`.
+    """
 
     def __init__(
-        self, kind: int, address: str, keys: Keys | None, beside: _Endpoint | None = None
+        self,
+        kind: int,
+        address: str,
+        keys: Keys | None,
+        patience_seconds: float | None,
+        beside: _Endpoint | None = None,
     ) -> None:
         if not address.startswith((_IPC, _TCP)):
             raise InvalidArgumentError(f"expected an address like tcp://HOST:PORT, got {address!r}")
@@ -81,6 +91,9 @@ class _Endpoint:
         self.socket.linger = _LINGER_MS
         self.socket.handshake_ivl = _HANDSHAKE_MS
         self.socket.ipv6 = "[" in address
+        self.socket.connect_timeout = _CONNECT_MS
+        if patience_seconds is not None:
+            self.socket.tcp_maxrt = math.ceil(min(patience_seconds, _LONGEST_SECONDS) * 1000)
 
     @contextlib.contextmanager
     def _opening(self, verb: str) -> Iterator[None]:
@@ -106,8 +119,10 @@ class _Endpoint:
 class Listener(_Endpoint):
     """The end that many peers dial. A port of `*` or 0 picks a free one; see `address`."""
 
-    def __init__(self, address: str, keys: Keys | None = None) -> None:
-        super().__init__(zmq.ROUTER, address, keys)
+    def __init__(
+        self, address: str, keys: Keys | None = None, patience_seconds: float | None = None
+    ) -> None:
+        super().__init__(zmq.ROUTER, address, keys, patience_seconds)
         self._authenticator: Any = None
         self.socket.router_mandatory = True
         if keys is not None:
@@ -178,16 +193,22 @@ class Dialer(_Endpoint):
     """The end that connects, before or after the listener starts, and again if the link drops."""
 
     def __init__(
-        self, address: str, keys: Keys | None = None, beside: Listener | None = None
+        self,
+        address: str,
+        keys: Keys | None = None,
+        beside: Listener | None = None,
+        patience_seconds: float | None = None,
     ) -> None:
-        super().__init__(zmq.DEALER, address, keys, beside)
+        super().__init__(zmq.DEALER, address, keys, patience_seconds, beside)
         if keys is not None:
             self.socket.curve_serverkey = keys.listener_public
             self.socket.curve_publickey = keys.dialer_public
             self.socket.curve_secretkey = keys.dialer_secret
         self._hang_ups = 0
+        self._is_connected = self._has_dropped = False
         self._handshakes = self.socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_DISCONNECTED
             | zmq.EVENT_HANDSHAKE_FAILED_AUTH
             | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
@@ -219,11 +240,19 @@ class Dialer(_Endpoint):
             self._check_handshakes()
         return None
 
+    def take_drop(self) -> bool:
+        """Whether `receive` has seen a connection end since the last call."""
+        has_dropped, self._has_dropped = self._has_dropped, False
+        return has_dropped
+
     def _check_handshakes(self) -> None:
         while self._handshakes.poll(0):
             event = int.from_bytes(self._handshakes.recv_multipart()[0][:2], "little")
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._hang_ups = 0
+                self._hang_ups, self._is_connected = 0, True
+            elif event == zmq.EVENT_DISCONNECTED:
+                self._has_dropped |= self._is_connected
+                self._is_connected = False
             elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 self._hang_ups += 1
             else:

@@ -20,6 +20,10 @@ SUBCOMMAND_MODULES: tuple[str, ...] = (
     "run",
     "check",
     "replay",
+    "keys",
+    "serve",
+    "worker",
+    "launch",
 )
 
 _INTERRUPTED = 130  # what shells report after SIGINT

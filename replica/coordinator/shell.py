@@ -95,7 +95,10 @@ class Shell(Link):
 
     def hear_stranger(self, peer: bytes, message: Message) -> None:
         """A message from a peer that is no worker: a client elsewhere, or a worker given up."""
-        self._listener.send(peer, codec.encode(Shutdown()))
+        self._tell(peer, Shutdown())
+
+    def _tell(self, peer: bytes, message: Message) -> None:
+        self._listener.send(peer, codec.encode(message))
 
     def _run(self) -> None:
         try:
@@ -107,8 +110,8 @@ class Shell(Link):
             self._deliver(Failure.of(error))
         finally:
             self._mailbox.close()
-            for peer in self._devices:
-                self._listener.send(peer, codec.encode(Shutdown()))
+            for peer in (*self._devices, *(peer for peer, _ in self._candidates.values())):
+                self._tell(peer, Shutdown())
             self._launcher.close()
             self._listener.close()
 
@@ -174,7 +177,7 @@ class Shell(Link):
             case events.ToClient(message):
                 self._deliver(message)
             case events.ToWorker(device, message):
-                self._listener.send(self._peers[device], codec.encode(message))
+                self._tell(self._peers[device], message)
             case events.Kill(device):
                 self._launcher.kill(device)
                 self._forget(device)

@@ -7,7 +7,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
-from compiler.errors import FailedPreconditionError
 from compiler.loops.target import native_target
 from replica import machine, protocol
 from replica.mailbox import Errands
@@ -18,6 +17,7 @@ from replica.worker.programs import Programs
 from transport.device import Device
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
+from transport.network import Network
 from transport.status import Code, stuck
 
 _log = logging.getLogger("replica.worker")
@@ -31,8 +31,11 @@ class Worker:
     Answers go to `send`, which other threads call too.
     """
 
-    def __init__(self, send: Callable[[Message], None], threads: int = 1) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[Message], None], threads: int = 1, network: Network | None = None
+    ) -> None:
+        self._send, self._network = send, network
+        self._hosts: dict[str, str] = {}  # by network address
         self._memory = DeviceMemory.create()
         self._launcher = Launcher([self._memory])
         self._device: Device | None = None  # made once it is known which replica this is
@@ -50,6 +53,7 @@ class Worker:
             memory_bytes=machine.usable_memory_bytes(),
             heap_bytes=self._memory.heap_bytes,
             locator=self._memory.locator,
+            address=network.address if network else "",
         )
 
     def handle(self, message: Message) -> None:
@@ -112,11 +116,13 @@ class Worker:
         workers = [worker for worker in roster.workers if worker]
         if self._device is None:
             busy = sum(worker.threads for worker in workers if worker.host == self.info.host)
-            self._device = Device(self._memory, replica, self.info.threads, busy > self.info.cores)
+            crowded = busy > self.info.cores
+            self._device = Device(self._memory, replica, self.info.threads, crowded, self._network)
         living = {self.info.locator, *(worker.locator for worker in workers)}
         self._peers = {key: memory for key, memory in self._peers.items() if key in living}
         team = roster.workers[prepare.device - replica :][: roster.replicas]
-        self._device.connect([self._reach(worker) for worker in team if worker])
+        members = [worker for worker in team if worker]
+        self._device.connect(list(map(self._reach, members)), [worker.host for worker in members])
         self._programs.bind_to(self._device, prepare.device)
 
     def _forget_client(self) -> None:
@@ -127,9 +133,10 @@ class Worker:
             self._device.close()  # with its routes
             self._device = None
 
-    def _reach(self, worker: WorkerInfo) -> DeviceMemory:
+    def _reach(self, worker: WorkerInfo) -> DeviceMemory | str:
         if worker.host != self.info.host:
-            raise FailedPreconditionError(f"cannot reach a worker on {worker.host}")
+            self._hosts[worker.address] = worker.host
+            return worker.address
         if worker.locator not in self._peers:
             self._peers[worker.locator] = DeviceMemory.attach(worker.locator)
         return self._peers[worker.locator]
@@ -158,7 +165,8 @@ class Worker:
         if outcome.code is Code.ABORTED:
             return None
         if outcome.code is not Code.OK:
-            raise reports.explain(self._memory, self._programs.sites(), self._device.failure)
+            sites, raised = self._programs.sites(), self._device.failure
+            raise reports.explain(self._memory, sites, raised, self._hosts)
         return Timed(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:

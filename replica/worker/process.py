@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import zmq
 
 from compiler.errors import InvalidArgumentError
 from replica import codec
 from replica.mailbox import Mailbox
-from replica.protocol import Hello, Logged, Message, Shutdown
+from replica.protocol import Failure, Hello, Logged, Message, Pulse, Shutdown
 from replica.worker.core import Worker
-from transport.sockets import Dialer
+from transport import wire
+from transport.network import Network
 
 _log = logging.getLogger("replica.worker")
 
 _POLL_MILLISECONDS = 500
+_PULSE_SECONDS = 0.9
+
+
+class Line(Protocol):
+    """What leads to the coordinator: a `Dialer`, or something like one."""
+
+    @property
+    def socket(self) -> Any:
+        """For a `zmq.Poller` to wait on, once `receive` has given None."""
+
+    def send(self, message: wire.Message) -> None: ...
+
+    def receive(self, timeout: float | None = None) -> wire.Message | None: ...
+
+    def close(self) -> None: ...
 
 
 class _ForwardedLogs(logging.Handler):
@@ -28,25 +46,50 @@ class _ForwardedLogs(logging.Handler):
         self._send(Logged(record.levelno, record.name, self.format(record)))
 
 
-def serve(dialer: Dialer, name: str, threads: int, should_end: Callable[[], bool]) -> None:
-    """Serves until the coordinator says to stop, or `should_end` does. It owns this process."""
+def serve(
+    line: Line,
+    name: str,
+    threads: int,
+    should_end: Callable[[], bool],
+    network: Network | None = None,
+) -> bool:
+    """Serves until the coordinator says to stop, or `should_end` does. It owns this process.
+
+    True means that the coordinator goes on, but has given this worker up.
+    """
     outbox: Mailbox[Message] = Mailbox()
     logging.getLogger("replica").addHandler(_ForwardedLogs(outbox.put))
-    worker = Worker(outbox.put, threads)
-    outbox.put(Hello(name, worker.info))
+    worker = Worker(outbox.put, threads, network)
     poller = zmq.Poller()
-    poller.register(dialer.socket, zmq.POLLIN)
+    poller.register(line.socket, zmq.POLLIN)
     poller.register(outbox.fileno(), zmq.POLLIN)
+    # Unlike an answer to a probe, a pulse does not wait behind what this worker is being sent.
+    sign_of_life: Message = Hello(name, worker.info)
+    due = time.monotonic()
     while not should_end():
+        if (now := time.monotonic()) >= due:
+            outbox.put(sign_of_life)
+            due = now + _PULSE_SECONDS
         for message in outbox.drain():
-            dialer.send(codec.encode(message))
-        poller.poll(_POLL_MILLISECONDS)
-        if received := dialer.receive(timeout=0):
-            try:
-                message = codec.decode(received)
-            except InvalidArgumentError as error:
-                _log.warning("dropped a %s", error)
-                continue
-            if isinstance(message, Shutdown):
-                return
-            worker.handle(message)
+            line.send(codec.encode(message))
+        match _next_message(line):
+            case None:
+                poller.poll(_POLL_MILLISECONDS)
+            case Failure():
+                return True
+            case Shutdown():
+                worker.close()
+                break
+            case message:
+                sign_of_life = Pulse()
+                worker.handle(message)
+    return False
+
+
+def _next_message(line: Line) -> Message | None:
+    while received := line.receive(timeout=0):
+        try:
+            return codec.decode(received)
+        except InvalidArgumentError as error:
+            _log.warning("dropped a %s", error)
+    return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from compiler.abi import Entry
@@ -11,6 +11,7 @@ from compiler.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     ReplicaError,
+    ReplicaLostError,
 )
 from compiler.program import Site
 from replica.protocol import Activity, Failure, State, Wait
@@ -57,9 +58,12 @@ def _waiting(status: Status, site: Site, stuck: bool) -> Activity:
 
 
 def explain(
-    memory: DeviceMemory, sites: Sequence[Site], raised: BaseException | None
+    memory: DeviceMemory,
+    sites: Sequence[Site],
+    raised: BaseException | None,
+    hosts: Mapping[str, str],
 ) -> ReplicaError:
-    """Why the last run failed. `raised` is what a host call last raised."""
+    """Why the last run failed. `raised` is what a host call last raised; `hosts` is by address."""
     status = memory.status()
     site = _site(sites, status.site)
     if site is None:
@@ -74,6 +78,10 @@ def explain(
     if status.code is Code.HOST_CALL_FAILED and raised:
         failure = Failure.of(raised)
         return replace(failure, text=f"{place}: {failure.text}").error()
+    if status.code is Code.UNREACHABLE:
+        [host] = {hosts[word] for word in str(raised).split() if word in hosts} or ["another host"]
+        peer = "the sender" if status.peer is None else f"replica {status.peer}"
+        return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
     if status.code is Code.WRONG_SHAPE:
         return InvalidArgumentError(f"{place}: {_wrong_shape(memory, site)}")
     events = {Code.CLOSED: "is closed and empty", Code.RESET: "was reset"}

@@ -1,0 +1,37 @@
+"""`replica launch`: runs a script on the ranks that mpirun or srun has started."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from replica.machine import ONE_BLAS_THREAD
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "launch",
+        help="run a script on a cluster from mpirun or srun",
+        description="Every rank hosts a worker. Rank 0 also runs the script, which calls "
+        "replica.connect(). The exit status is the script's.",
+    )
+    parser.add_argument("--replicas", metavar="N", type=int, help="default: one for each rank")
+    parser.add_argument("--threads", metavar="N", type=int, default=1, help="for each rank")
+    parser.add_argument("script", metavar="SCRIPT.py")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    environment = dict(os.environ)
+    os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
+    from placer.assignment import check_count
+    from replica.remote.on_mpi import run_rank
+
+    if arguments.replicas is not None:
+        check_count("--replicas", arguments.replicas)
+    threads = check_count("--threads", arguments.threads)
+    command = [sys.executable, arguments.script, *arguments.arguments]
+    return run_rank(command, environment, arguments.replicas, threads)

@@ -1,0 +1,59 @@
+"""`replica serve`: the coordinator of a cluster that is started by hand."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import queue
+import signal
+from typing import Any
+
+from replica.cli.keys import add_keys_option
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "serve",
+        help="coordinate a cluster that is started by hand",
+        description="Coordinates workers from `replica worker`, for one client at a time. "
+        "Ctrl-C or SIGTERM ends it, and its workers too.",
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="ADDRESS",
+        default="127.0.0.1",
+        help="HOST, HOST:PORT or tcp://HOST:PORT (default: %(default)s, port 7420)",
+    )
+    add_keys_option(parser)
+    parser.add_argument("--replicas", metavar="N", type=int, required=True)
+    parser.add_argument(
+        "--devices", metavar="N", type=int, help="the workers to wait for (default: the replicas)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from placer.assignment import assign_devices, check_count
+    from replica.protocol import Failure
+    from replica.remote.addresses import listening_address, load_keys
+    from replica.remote.seating import Seating
+    from replica.remote.server import Server, network_timing
+    from transport.sockets import Listener
+
+    replicas = check_count("--replicas", arguments.replicas)
+    devices = replicas if arguments.devices is None else check_count("--devices", arguments.devices)
+    assign_devices(replicas, 1, devices)
+    timing, address = network_timing(), listening_address(arguments.listen)
+    listener = Listener(address, load_keys(arguments.keys), timing.heartbeat_seconds)
+    server = Server(listener, Seating(replicas, devices), timing)
+    if arguments.log_level == "warning":
+        logging.getLogger("replica.coordinator").setLevel(logging.INFO)  # who comes and goes
+    endings = queue.SimpleQueue[object]()
+    signal.signal(signal.SIGTERM, lambda *_: endings.put(None))
+    server.open(endings.put)
+    try:
+        print(f"listening on {listener.address} for {devices} worker(s)", flush=True)
+        if isinstance(failure := endings.get(), Failure):
+            raise failure.error()
+    finally:
+        server.close()

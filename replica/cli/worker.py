@@ -1,0 +1,49 @@
+"""`replica worker`: one device of a cluster that is started by hand."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from replica.cli.keys import add_keys_option
+from replica.machine import ONE_BLAS_THREAD
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "worker",
+        help="be one device of a cluster that is started by hand",
+        description="Works for `replica serve` until that ends. If the coordinator gives it up, "
+        "as after a cut link, it starts afresh and joins again.",
+    )
+    parser.add_argument(
+        "--connect",
+        metavar="ADDRESS",
+        default="127.0.0.1",
+        help="where `replica serve` listens (default: %(default)s, port 7420)",
+    )
+    add_keys_option(parser)
+    parser.add_argument("--threads", metavar="N", type=int, default=1)
+    parser.add_argument(
+        "--listen",
+        metavar="ADDRESS",
+        help="for workers on other hosts (default: a free port on the interface that leads to "
+        "the coordinator)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
+    from placer.assignment import check_count
+    from replica.remote.addresses import dialing_address, listening_address
+    from replica.remote.worker import work_for
+    from transport.keys import Keys
+
+    coordinator, keys = dialing_address(arguments.connect), Keys.load(arguments.keys)
+    listen = arguments.listen and listening_address(arguments.listen, default_port=0)
+    if work_for(coordinator, keys, check_count("--threads", arguments.threads), listen=listen):
+        print("replica: the coordinator gave this worker up; joining again", file=sys.stderr)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])  # this ends any run

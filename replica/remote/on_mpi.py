@@ -1,0 +1,126 @@
+"""One rank of an MPI job: a worker, and on rank 0 also the coordinator and the user's script."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compiler.errors import FailedPreconditionError
+from placer.assignment import assign_devices
+from replica.coordinator import events
+from replica.protocol import Failure, Logged, Lost, Message
+from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
+from replica.remote.ranks import RankDialer, RankListener
+from replica.remote.seating import Seating
+from replica.remote.server import Server, network_timing
+from replica.remote.worker import network_on
+from replica.worker.process import Line, serve
+from transport.mpi import MpiCarrier
+from transport.network import Network
+from transport.sockets import Dialer, remove_private_address
+
+# With the first three, an MPI library in the script would take itself for rank 0, which is taken.
+_NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
+
+
+def run_rank(
+    command: Sequence[str], environment: Mapping[str, str], replicas: int | None, threads: int
+) -> int:
+    """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
+    world = _world()
+    seating = Seating(replicas or world.size, world.size)
+    assign_devices(seating.replicas, 1, seating.devices)
+    logging.getLogger("replica").propagate = False  # every line goes to the script's logging
+    signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
+    control, network = MpiCarrier(world.Dup()), network_on(MpiCarrier(world.Dup()))
+    if world.rank:
+        _work(world, RankDialer(control), threads, network)
+        return 0
+    job = _Job(world, RankListener(control), seating)
+    job.begin(command, environment)
+    _work(world, Dialer(job.address), threads, network)
+    return job.end()
+
+
+def _world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise FailedPreconditionError(
+            f"`replica launch` needs an MPI library, and replica's extra `mpi`: {error}"
+        ) from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise FailedPreconditionError("`replica launch` needs an MPI with MPI_THREAD_MULTIPLE")
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if MPI.COMM_WORLD.size == 1 and tasks != "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        raise FailedPreconditionError(
+            f"srun started {tasks} tasks, but MPI sees each alone; give srun the option that this "
+            "MPI needs, usually --mpi=pmix (`srun --mpi=list` shows the choices)"
+        )
+    return MPI.COMM_WORLD
+
+
+def _work(world: Any, line: Line, threads: int, network: Network) -> None:
+    try:
+        serve(line, f"{world.rank:09}", threads, lambda: False, network)
+    except Exception as error:  # the other ranks would wait for this one for ever
+        _abort(world, f"rank {world.rank} failed: {Failure.of(error).text}")
+    network.close()
+    line.close()
+
+
+def _abort(world: Any, reason: str) -> None:
+    print(f"replica: error: {reason}", file=sys.stderr, flush=True)
+    world.Abort(1)
+
+
+class _Job(Server):
+    """It serves for as long as the script runs. MPI replaces no rank, so a loss ends the job."""
+
+    def __init__(self, world: Any, listener: RankListener, seating: Seating) -> None:
+        super().__init__(listener, seating, network_timing())
+        self._world, self.address = world, listener.address
+
+    def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        kept = {k: v for k, v in environment.items() if not k.startswith(_NOT_FOR_THE_SCRIPT)}
+        self._script = subprocess.Popen(command, env=kept | {ADDRESS_VARIABLE: self.address})
+        signal.signal(signal.SIGTERM, self._on_termination)
+        self.open(self._fail)
+        threading.Thread(target=self._close_after_script, daemon=True).start()
+
+    def end(self) -> int:
+        self.close()
+        status = self._script.wait()
+        return status if status >= 0 else 128 - status
+
+    def _close_after_script(self) -> None:
+        self._script.wait()
+        self.close()
+
+    def _on_termination(self, number: int, frame: object) -> None:
+        self._script.terminate()
+        remove_private_address(self.address)
+        os._exit(128 + number)
+
+    def _fail(self, failure: Message) -> None:
+        assert isinstance(failure, Failure)
+        self._script.kill()
+        remove_private_address(self.address)
+        _abort(self._world, f"{failure.text}. The job ends; run it again to resume a checkpoint")
+
+    def _do(self, action: events.Action) -> None:
+        match action:
+            case events.ToClient(Lost(failure=failure)):
+                self._fail(failure)
+            case events.Kill():
+                pass  # its `Lost` follows
+            case events.Log(level, text, logger):  # this process's own log goes to the coordinator
+                self._tell_client(Logged(level, logger, text))
+            case _:
+                super()._do(action)

@@ -1,0 +1,111 @@
+"""A coordinator whose clients are in other processes, and come one at a time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass, replace
+
+from compiler.errors import FailedPreconditionError
+from replica import codec
+from replica.coordinator import events
+from replica.coordinator.core import Coordinator
+from replica.coordinator.shell import Shell
+from replica.coordinator.timing import Timing
+from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome
+from replica.remote.seating import Seating
+from transport.sockets import Listener
+
+DISMISSED = Failure.of(
+    FailedPreconditionError("the coordinator has lost touch with this process, and given it up")
+)
+
+
+def network_timing() -> Timing:
+    """A stop has a network to cross, and may wait behind data."""
+    timing = Timing.from_environment()
+    return replace(timing, stop_seconds=max(timing.stop_seconds, timing.heartbeat_seconds))
+
+
+@dataclass
+class _Client:
+    peer: bytes
+    heard_at: float
+
+
+class Server(Shell):
+    """A peer is gone when its connection is. One that dials again is a stranger.
+
+    `open` starts it. Its `deliver` is given nothing but the failure that ends the server.
+    """
+
+    def __init__(self, listener: Listener, seating: Seating, timing: Timing) -> None:
+        core = Coordinator(seating.replicas, seating.devices, timing, time.monotonic())
+        super().__init__(core, listener, seating)
+        self._seating, self._timing = seating, timing
+        self._client: _Client | None = None
+        self._dropped: set[bytes] = set()  # peers whose connection was found closed in this turn
+
+    def hear_stranger(self, peer: bytes, message: Message) -> None:
+        if isinstance(message, Knock):
+            self._tell(peer, Welcome(self._let_in(peer)))
+        elif not self._client or self._client.peer != peer:
+            if isinstance(message, Pulse):  # once a second, however much else it sends
+                self._tell(peer, DISMISSED)
+        elif isinstance(message, Shutdown):
+            self._see_off("has left")
+        else:
+            self._client.heard_at = time.monotonic()
+            self._handle(events.FromClient(message))
+
+    def _let_in(self, peer: bytes) -> str:
+        """Makes a peer the client, or says why it must wait."""
+        if (client := self._client) and client.peer != peer:
+            # A suspended client keeps the cluster until another wants it.
+            is_silent = time.monotonic() - client.heard_at > self._timing.heartbeat_seconds
+            if not is_silent and self._listener.send(client.peer, codec.encode(Pulse())):
+                return "is in use by another client"
+            self._tell(client.peer, DISMISSED)
+            self._see_off("has disappeared")
+        if not self._client:
+            if shortage := self._seating.shortage():
+                return shortage
+            self._do(events.Log(logging.INFO, "a client has connected"))
+            self._client = _Client(peer, time.monotonic())
+        return ""
+
+    def _see_off(self, what_happened: str) -> None:
+        self._client = None
+        self._do(events.Log(logging.INFO, f"the client {what_happened}; its runs and data go too"))
+        self._handle(events.ClientLeft())
+
+    def _turn(self) -> bool:
+        goes_on = super()._turn()
+        while self._dropped:
+            peer = self._dropped.pop()
+            if self._client and self._client.peer == peer:
+                self._see_off("has disappeared")
+            elif peer in self._devices:
+                self._handle(events.Exited(self._devices[peer], "is no longer connected"))
+        if self._candidates:
+            self._candidates = {name: self._candidates[name] for name in self._seating.waiting}
+        return goes_on
+
+    def _tell(self, peer: bytes, message: Message) -> None:
+        if not self._listener.send(peer, codec.encode(message)):
+            self._dropped.add(peer)
+
+    def _do(self, action: events.Action) -> None:
+        match action:
+            case events.ToClient(message):
+                self._tell_client(message)
+                return
+            case events.Kill(device) if device in self._peers:
+                self._tell(self._peers[device], DISMISSED)
+            case events.Log(level, text, logger):
+                self._tell_client(Logged(level, logger, text))
+        super()._do(action)
+
+    def _tell_client(self, message: Message) -> None:
+        if self._client:
+            self._tell(self._client.peer, message)

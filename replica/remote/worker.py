@@ -1,0 +1,55 @@
+"""A worker that reaches its coordinator and its peers over TCP."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+from replica.coordinator.timing import Timing
+from replica.remote.addresses import address_facing
+from replica.worker.process import serve
+from transport.carriers import Carrier, SocketCarrier
+from transport.keys import Keys
+from transport.network import Network
+from transport.sockets import Dialer
+
+_log = logging.getLogger("replica.worker")
+
+_RETRY_SECONDS = 1.0
+
+
+def network_on(carrier: Carrier) -> Network:
+    """Its patience outlasts the coordinator's, which can tell better who has gone."""
+    return Network(carrier, 2 * Timing.from_environment().heartbeat_seconds)
+
+
+def work_for(
+    coordinator: str,
+    keys: Keys,
+    threads: int,
+    *,
+    listen: str | None = None,
+    name: str | None = None,
+    should_end: Callable[[], bool] = lambda: False,
+) -> bool:
+    """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
+    patience = Timing.from_environment().heartbeat_seconds
+    network = network_on(SocketCarrier(listen or _await_route(coordinator), keys))
+    dialer = Dialer(coordinator, keys, patience_seconds=patience)
+    _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
+    return serve(dialer, name or secrets.token_hex(8), threads, should_end, network)
+
+
+def _await_route(coordinator: str) -> str:
+    """The coordinator's name may come into being after this worker, as on Kubernetes."""
+    has_warned = False
+    while True:
+        try:
+            return address_facing(coordinator)
+        except OSError as error:
+            if not has_warned:
+                _log.warning("cannot reach %s yet: %s", coordinator, error.strerror)
+            has_warned = True
+            time.sleep(_RETRY_SECONDS)
