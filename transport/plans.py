@@ -1,8 +1,8 @@
 """Collectives as data: what each member copies and reduces, round by round.
 
-A member writes only its own buffers and reads anybody's. What it reads in a round was complete
-when that round began, and nobody writes it again. Shared memory runs a plan with a barrier before
-each round; a network turns each read from another host into a message.
+A member reads anybody's buffers, and writes its own or the results of members on its host. What it
+reads in a round was complete when that round began, and no byte is written twice. Shared memory
+puts a barrier before each round; a network turns each read from another host into a message.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeAlias
 from compiler.abi import ALIGNMENT
 from compiler.program import Collective, Site
 
-# While a member reads no more than this from the others, one round beats sharing out the work.
-MAX_DIRECT_BYTES = 64 << 10
+# While a member reads no more than this from the others, reducing all beats sharing out the work.
+MAX_DIRECT_BYTES = 2 << 10
+MAX_DIRECT_BYTES_BETWEEN_HOSTS = 64 << 10
 
 
 class Span(NamedTuple):
@@ -42,6 +43,7 @@ class Move:
     source: Source | None  # None gives zeros
     nbytes: int
     operand: int  # whose reducer and element type apply
+    copies: tuple[Span, ...] = ()  # of the target, for other members on this host
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
     peers: tuple[int, ...]
     rounds: tuple[tuple[Move, ...], ...]
     scratch_bytes: int = 0
+    reads_only_operands: bool = True  # and writes only its own results; peers agree on this
 
 
 def spans(source: Source | None) -> Iterator[Span]:
@@ -125,7 +128,9 @@ def _direct_moves(site: Site, operand: int, group: Sequence[int], replica: int) 
 def _is_worth_slicing(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> bool:
     if len(group) == 2 and hosts[group[0]] != hosts[group[1]]:
         return False  # the link would carry as much, in twice the rounds
-    return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > MAX_DIRECT_BYTES
+    spread = len({hosts[member] for member in group}) > 1
+    limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS if spread else MAX_DIRECT_BYTES
+    return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
 
 
 class _Piece(NamedTuple):
@@ -151,14 +156,13 @@ def _pieces(sizes: Sequence[int], members: int) -> Iterator[_Piece]:
 
 
 class _SlicedAllReduce:
-    """Each member reduces a share, and the others copy it. A share crosses to a host only once.
+    """Each member reduces a share for everybody. A share crosses to a host only once.
 
     On every host, one member is the share's delegate; on its own host that is its owner.
       1. Delegates reduce the subtrees that lie wholly on their host.
-      2. The owner reduces what is left of the tree.
-      3. Delegates copy the share from its owner.
-      4. The rest copy it from their delegate.
-    Rounds in which nobody has work are left out, so one host needs only 2 and 4.
+      2. The owner reduces what is left of the tree, into every result on its host.
+      3. Delegates copy the share from its owner, into every result on theirs.
+    Rounds in which nobody has work are left out, so one host needs only the second.
     """
 
     def __init__(
@@ -191,7 +195,6 @@ class _SlicedAllReduce:
             (self._reduce_subtrees, any(self.subtrees.values())),
             (self._reduce_share, True),
             (self._copy_from_owner, len(self.residents) > 1),
-            (self._copy_from_delegate, len(self.residents) < len(self.group)),
         ]
         rounds = tuple(
             tuple(move for piece in self.pieces for move in stage(piece))
@@ -199,7 +202,8 @@ class _SlicedAllReduce:
             if needed
         )
         peers = tuple(member for member in self.group if member != self.replica)
-        return Plan(peers, rounds, self.row_bytes * len(self.subtrees[self.hosts[self.replica]]))
+        scratch_bytes = self.row_bytes * len(self.subtrees[self.hosts[self.replica]])
+        return Plan(peers, rounds, scratch_bytes, reads_only_operands=False)
 
     def _delegate(self, piece: _Piece, neighbour: int) -> int:
         """Who looks after a piece on the host where `neighbour` lives."""
@@ -232,21 +236,18 @@ class _SlicedAllReduce:
     def _reduce_subtrees(self, piece: _Piece) -> Iterator[Move]:
         if self._is_foreign_delegate(piece):
             for subtree in self.subtrees[self.hosts[self.replica]]:
-                yield _move(piece, self._partial(piece, subtree), self._tree(piece, subtree))
+                source = self._tree(piece, subtree)
+                yield Move(self._partial(piece, subtree), source, piece.nbytes, piece.operand)
 
     def _reduce_share(self, piece: _Piece) -> Iterator[Move]:
         if self.group[piece.position] == self.replica:
-            yield _move(piece, self._result(piece, self.replica), self._tree(piece, self.group))
+            yield self._for_the_host(piece, self._tree(piece, self.group))
 
     def _copy_from_owner(self, piece: _Piece) -> Iterator[Move]:
         if self._is_foreign_delegate(piece):
-            owner = self.group[piece.position]
-            yield _move(piece, self._result(piece, self.replica), self._result(piece, owner))
+            yield self._for_the_host(piece, self._result(piece, self.group[piece.position]))
 
-    def _copy_from_delegate(self, piece: _Piece) -> Iterator[Move]:
-        if (delegate := self._delegate(piece, self.replica)) != self.replica:
-            yield _move(piece, self._result(piece, self.replica), self._result(piece, delegate))
-
-
-def _move(piece: _Piece, target: Span, source: Source) -> Move:
-    return Move(target, source, piece.nbytes, piece.operand)
+    def _for_the_host(self, piece: _Piece, source: Source) -> Move:
+        neighbours = self.residents[self.hosts[self.replica]]
+        copies = tuple(self._result(piece, other) for other in neighbours if other != self.replica)
+        return Move(self._result(piece, self.replica), source, piece.nbytes, piece.operand, copies)

@@ -37,8 +37,7 @@ def build_schedule(
     *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
     fan_out = max(map(len, site.groups), default=1) - 1  # peers must all come to one answer
     fits = packed_bytes <= MAILBOX_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
-    # Later rounds read peers' results, which no mailbox holds. Alone, a device needs no staging.
-    eager = (fits and len(plan.rounds) == 1) or not plan.peers
+    eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
     table_bytes = 8 * (len(sizes) + 1)
     table, scratch, *staging, end = aligned_offsets(
         [table_bytes, plan.scratch_bytes, *sizes], workspace
@@ -65,8 +64,9 @@ def build_schedule(
 def _record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:
     terms = [] if move.source is None else _postfix(move.source)
     return MoveRecord(
-        buffer=move.target.buffer,
-        offset=move.target.offset,
+        target=Term(*move.target),
+        copy_count=len(move.copies),
+        copies=tables.records(Term(*span) for span in move.copies),
         nbytes=move.nbytes,
         element_bytes=site.operands[move.operand].type.bytes,
         combine=combiners[move.operand] if len(terms) > 1 else 0,

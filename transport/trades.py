@@ -47,7 +47,7 @@ def plan_on_host(site: Site, replica: int, hosts: Sequence[Hashable]) -> tuple[P
     landing = _Landing(Span(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote))
     rounds = tuple(landing.localise(moves, trade) for moves, trade in zip(plan.rounds, trades))
     local = tuple(peer for peer in plan.peers if hosts[peer] == hosts[replica])
-    return Plan(local, rounds, landing.free.offset), trades
+    return replace(plan, peers=local, rounds=rounds, scratch_bytes=landing.free.offset), trades
 
 
 @dataclass
@@ -62,6 +62,7 @@ class _Landing:
         for move in moves:
             if isinstance(move.source, Span) and move.source.replica in self.remote:
                 _expect(trade, move.source.replica, move.target, move.nbytes)
+                kept += [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
             else:
                 source = move.source and self._land(move.source, move.nbytes, trade)
                 kept.append(replace(move, source=source))

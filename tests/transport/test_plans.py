@@ -40,7 +40,9 @@ def interpret(site, hosts):
         moves = [move for plan in plans for moves in plan.rounds[number:][:1] for move in moves]
         values = [read(move.source, move).copy() if move.source else 0 for move in moves]
         for move, value in zip(moves, values):
-            read(move.target, move)[:] = value
+            for target in (move.target, *move.copies):
+                assert hosts[target.replica] == hosts[move.target.replica]
+                read(target, move)[:] = value
     for replica, plan in enumerate(plans):
         for peer in plan.peers:
             assert replica in plans[peer].peers and len(plans[peer].rounds) == len(plan.rounds)

@@ -4,8 +4,8 @@ Peers meet before each round: each stamps a mailbox for the other and waits for 
 which publishes all that it wrote before. A pair's two mailboxes alternate. A device writes one
 again only after a further meeting, by which time its peer has finished reading it.
 
-Small operands travel in the mailbox, so one meeting is all that they need. Large ones are read in
-place, and a last meeting keeps each device's buffers still until everybody has read them.
+Small operands travel in the mailbox, so one meeting is all that they need. Otherwise buffers are
+used in place, and a last meeting keeps each device there until its peers have done with them.
 """
 
 from __future__ import annotations
@@ -54,8 +54,8 @@ def _mailbox(memory: Value, reader: Value, stamp: Value) -> Record:
     return Record(Mailbox, memory + records.MAILBOXES_OFFSET + number * records.MAILBOX_BYTES)
 
 
-def _address(device: Record, replica: Value, span: Record) -> Value:
-    peer = _peer(device, replica)
+def _address(device: Record, span: Record) -> Value:
+    peer = _peer(device, span.replica)
     return peer.origin + words(peer.table)[span.buffer] + span.offset
 
 
@@ -95,10 +95,11 @@ def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
     partials = word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
     with count(f, (move.nbytes + (_BLOCK_BYTES - 1)) / _BLOCK_BYTES) as block:
         start = block * _BLOCK_BYTES
-        elements = (move.nbytes - start).min(_BLOCK_BYTES) / move.element_bytes
+        nbytes = (move.nbytes - start).min(_BLOCK_BYTES)
+        elements = nbytes / move.element_bytes
         depth = f.variable(start.like(0))
         with each(Term, move.terms, move.term_count) as term:
-            top = f.variable(_address(device, term.replica, term) + start)
+            top = f.variable(_address(device, term) + start)
             with count(f, term.merges):
                 depth.set(below := depth.get() - 1)
                 out = below.eq(0).select(target + start, partials + below * _BLOCK_BYTES)
@@ -106,15 +107,17 @@ def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
                 top.set(out)
             stack[depth.get()] = top.get()
             depth.set(depth.get() + 1)
+        with each(Term, move.copies, move.copy_count) as span:  # while the block is in the cache
+            copy(_address(device, span) + start, target + start, nbytes)
 
 
 def _run_move(f: Function, device: Record, move: Record) -> None:
-    target = _address(device, device.replica, move)
+    target = _address(device, move.part("target"))
     with f.when(move.term_count.eq(0)):
         words(target).cast(U8).clear(move.nbytes)
     with f.when(move.term_count.eq(1)):
         term = Record(Term, move.terms)
-        copy(target, _address(device, term.replica, term), move.nbytes)
+        copy(target, _address(device, term), move.nbytes)
     with f.when(move.term_count > 1):
         _reduce(f, device, move, target)
 

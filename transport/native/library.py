@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import threading
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 
-from compiler import abi
 from compiler.loops import llvm
 from compiler.loops.module import Module
 from compiler.loops.target import Target, native_target
-from transport import segments, status
 from transport.native import entries, launches, pages, pools, rings, waits
 from transport.native.routines import Routine
 from transport.native.stash import stashed
@@ -48,21 +44,12 @@ def write_module(target: Target) -> Module:
     return module
 
 
-def _source_key() -> bytes:
-    """Stands for everything that the object code depends on."""
-    here, loops = Path(__file__).parent, Path(llvm.__file__).parent
-    constants = [Path(str(module.__file__)) for module in (abi, segments, status)]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted([*here.glob("*.py"), *loops.glob("*.py"), *constants]):
-        digest.update(path.read_bytes())
-    return digest.digest()
-
-
 @functools.cache
 def _load() -> llvm.Library:
-    target = native_target()
-    name = f"transport.{target.name}.bin"
-    object_code = stashed(name, _source_key(), lambda: llvm.emit_object(write_module(target)))
+    module = write_module(target := native_target())
+    # Not a hash of source files: they can change on disk after this process has imported them.
+    key = f"{llvmlite.__version__}\n{module.text()}".encode()
+    object_code = stashed(f"transport.{target.name}.bin", key, lambda: llvm.emit_object(module))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 

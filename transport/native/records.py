@@ -207,8 +207,9 @@ class Term(ctypes.Structure):
 
 @record
 class MoveRecord(ctypes.Structure):
-    buffer: int
-    offset: int
+    target: Term
+    copy_count: int  # only a reduction has copies
+    copies: int
     nbytes: int
     element_bytes: int
     combine: int
