@@ -144,7 +144,7 @@ class CommunicationMethods(BuilderCore):
         self, xs: Operands, dimension: int | None = 0, replica_groups: Sequence[Sequence[int]] = ()
     ) -> Instruction:
         """Member i gets everyone's block i along `dimension`; with None, everyone's operand i."""
-        dimensions = () if dimension is None else (dimension,)
+        dimensions = None if dimension is None else (dimension,)
         return collectives.all_to_all(
             *instructions(xs), dimensions=dimensions, replica_groups=replica_groups
         )

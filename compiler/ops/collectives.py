@@ -339,9 +339,9 @@ class AllToAll(CollectiveOp):
 
     name = "all-to-all"
     kind = Collective.ALL_TO_ALL
-    attributes = {**_GROUPS, "dimensions": Attribute(Form.INTS, ())}
+    attributes = {**_GROUPS, "dimensions": Attribute(Form.INTS, None)}
 
-    def infer(self, *operands: Shape, dimensions: tuple[int, ...], **grouping: Any) -> Shape:
+    def infer(self, *operands: Shape, dimensions: tuple[int, ...] | None, **grouping: Any) -> Shape:
         count = self.check_groups(operands, grouping)
         if not dimensions:
             if len(set(operands)) != 1 or count not in (None, len(operands)):

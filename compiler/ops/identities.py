@@ -61,7 +61,7 @@ class Domain(Identity):
     """Its operand, at the border of a sharded region."""
 
     name = "domain"
-    attributes = {"domain": Attribute(Form.RAW, "")}
+    attributes = {"domain": Attribute(Form.RAW)}
 
 
 class AddDependency(Identity):

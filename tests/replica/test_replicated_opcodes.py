@@ -1,8 +1,13 @@
 """The ops that reach beyond a replica, on real workers, against the evaluator."""
 
+import random
+
 import numpy as np
 import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
 from opcode_rows import CLUSTER_ROWS, CLUSTER_SIZE, TRANSFER_OPCODES, Case, assert_close, relay
+from random_programs import random_program
 
 import replica
 from compiler.evaluator import evaluate_replicas
@@ -86,3 +91,11 @@ def test_a_collective_in_a_loops_condition_keeps_the_replicas_in_step(client):
     doubling = computation_of("doubling", lambda x: x * 2, Shape("f32"))
     b.while_(test.build(), doubling, b.parameter(0, Shape("f32")))
     check(client, b.build(), [[np.float32(5**r)] for r in range(CLUSTER_SIZE)])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=15)
+@given(seed=st.integers(0, 2**32))
+def test_random_programs(client, seed):
+    computation, arguments = random_program(random.Random(seed), 10, CLUSTER_SIZE)
+    note(computation.as_hlo_text())
+    check(client, computation, [arguments] * CLUSTER_SIZE)

@@ -175,6 +175,7 @@ def _lu(b):
     return b.custom_call(f"lapack_{letter}getrf_ffi", _triangle(b), Shape.tuple_of(*results))
 
 
+_DOMAIN = '{kind="sharding", entry={replicated}, exit={replicated}}'
 _BLAS = ("f32", "f64", "c64", "c128")
 _tuples = Row(lambda b: b.get_tuple_element(b.tuple(b.x(7), b.tuple(b.x(), b.x(0))), 1))
 _tokens = Row(lambda b: b.add_dependency(b.x(7), b.after_all(b.after_all())))
@@ -219,7 +220,7 @@ ROWS = {
     "copy-start": _copies,
     "copy-done": _copies,
     "opt-barrier": Row(lambda b: b.opt_barrier(b.tuple(b.x(7), b.x()))),
-    "domain": Row(lambda b: identities.domain(b.x(7))),
+    "domain": Row(lambda b: identities.domain(b.x(7), domain=_DOMAIN)),
     "after-all": _tokens,
     "add-dependency": _tokens,
     "bitcast": Row(

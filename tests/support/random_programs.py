@@ -1,5 +1,6 @@
 """Random programs whose values are whole numbers, so that any order of summing gives the same."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,19 +8,24 @@ import numpy as np
 from compiler.builder import Builder
 from compiler.evaluator import Evaluation
 from compiler.hlo.instruction import post_order
-from compiler.hlo.types import BF16, F16, F32, F64, PRED, S8, S32, S64, U8, U16
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8, U16
 from compiler.hlo.values import shape_of
 
-TYPES = (F32, F32, F32, F32, S32, S32, F64, BF16, F16, S8, U8, U16, S64)
+TYPES = (F32, F32, F32, F32, S32, S32, F64, BF16, F16, S8, U8, U16, S64, C64)
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33)
 LARGE_SIZES = (48, 64, 67, 130, 257, 600)
 MAX_ELEMENTS = 80_000
 MAX_MAGNITUDE = 64  # a sum of thousands of products of these is still exact in f32
 
 
-def random_program(random, steps=12):
-    """A computation and its arguments. `random` is a `random.Random`, or Hypothesis's."""
-    program = Program(random, random.choice(TYPES))
+def random_program(random, steps=12, replicas=1):
+    """A computation and its arguments. `random` is a `random.Random`, or Hypothesis's.
+
+    With several replicas it has collectives, and only integers, whose size needs no watching.
+    """
+    types = TYPES if replicas == 1 else [type for type in TYPES if type.is_integer]
+    program = Program(random, random.choice(types), replicas)
     results = program.grow(steps)
     return program.b.build(program.b.tuple(results)), program.arguments
 
@@ -27,8 +33,8 @@ def random_program(random, steps=12):
 class Program:
     """Grows by applying random operations to random earlier values."""
 
-    def __init__(self, random, type, depth=0):
-        self.random, self.type, self.depth = random, type, depth
+    def __init__(self, random, type, replicas, depth=0):
+        self.random, self.type, self.replicas, self.depth = random, type, replicas, depth
         self.b = Builder(f"random{depth}")
         self.arguments, self.pool, self.values = [], [], {}
         self.data = np.random.default_rng(random.randrange(1000))
@@ -39,7 +45,8 @@ class Program:
             self.pool.append(self.fresh(self.dims()))
         for _ in range(steps):
             x = self.pool[-1] if self.chance(0.6) else self.random.choice(self.pool)
-            result = self.random.choice(STEPS)(self, x)
+            is_collective = self.replicas > 1 and self.chance(0.4)
+            result = (collective if is_collective else self.random.choice(STEPS))(self, x)
             if result is not None and result.shape.size <= MAX_ELEMENTS:
                 self.pool.append(self.tamed(result))
         used = {operand for i in post_order(self.pool) for operand in i.operands}
@@ -76,7 +83,8 @@ class Program:
 
     def fresh(self, dims, type=None, low=-4, high=4):
         type = type or self.type
-        value = np.asarray(self.data.integers(low, high + 1, dims)).astype(type.dtype)
+        real, imaginary = self.data.integers(low, high + 1, (2, *dims))
+        value = np.asarray(real + 1j * imaginary if type.is_complex else real).astype(type.dtype)
         return self.b.constant(value) if self.depth or self.chance(0.1) else self.declare(value)
 
     def value(self, x):
@@ -86,11 +94,17 @@ class Program:
         return self.values[x]
 
     def tamed(self, x):
-        if not x.shape.type.is_float or np.all(
-            np.abs(self.value(x).astype(float)) <= MAX_MAGNITUDE
+        if x.shape.type.is_integer or np.all(
+            np.abs(self.value(x).astype(complex)) <= MAX_MAGNITUDE
         ):
             return x
-        return self.b.remainder(self.b.clamp(-2000, x, 2000), 13)
+        return self.wrapped(x)
+
+    def wrapped(self, x):
+        b = self.b
+        if x.shape.type.is_complex:
+            return b.complex(self.wrapped(b.real(x)), self.wrapped(b.imag(x)))
+        return b.remainder(b.clamp(-2000, x, 2000) if x.shape.type.is_float else x, 13)
 
     def like(self, dims):
         """A value of these dimensions, made from an earlier one where that can be done."""
@@ -124,7 +138,9 @@ def binary(p, x):
 
 
 def costly(p, x):
-    if not p.type.is_float:
+    if p.type.is_complex:
+        return p.b.multiply(x, 1j)
+    if p.type.is_integer:
         return p.b.divide(x, p.like(x.shape.dims))
     return p.b.floor(p.b.sqrt(p.b.abs(x)) if p.chance(0.5) else p.b.divide(x, 2))
 
@@ -321,10 +337,53 @@ def sort(p, x):
         return p.b.sort(x, *p.axes(x.shape.rank, 1))
 
 
+def argmax(p, x):
+    if not x.shape.rank:
+        return None
+    c, [axis] = Builder("argmax"), p.axes(x.shape.rank, 1)
+    best, at, new, place = (c.parameter(n, Shape(t)) for n, t in enumerate([p.type, S32] * 2))
+    keep = c.compare(best, new, "GT") | (c.compare(best, new, "EQ") & c.compare(at, place, "LT"))
+    function = c.build(c.tuple(c.select(keep, best, new), c.select(keep, at, place)))
+    places = p.b.iota(x.shape.with_type(S32), axis)
+    both = p.b.reduce([x, places], [p.type.lowest, 1000], function, [axis])
+    if x.shape.dims[axis] and p.chance(0.5):
+        p.pool.append(p.b.get_tuple_element(both, 0))
+    return p.b.convert(p.b.get_tuple_element(both, 1), p.type)
+
+
+def unpool(p, x):
+    c, rank = Builder("select"), x.shape.rank
+    select = c.build(c.compare(*(c.parameter(n, Shape(p.type)) for n in range(2)), "GE"))
+    window = p.factors(rank, (1, 2, 3)), p.factors(rank), p.random.choice(("VALID", "SAME"))
+    pooled = p.b.reduce_window(x, p.type.lowest, "maximum", *window)
+    source = pooled if p.chance(0.5) else p.like(pooled.shape.dims)
+    return p.b.select_and_scatter(x, source, 0, select, "add", *window)
+
+
+def collective(p, x):
+    b, order = p.b, p.axes(p.replicas, p.replicas)
+    size = p.random.choice([n for n in range(2, p.replicas + 1) if p.replicas % n == 0])
+    groups = [order[start : start + size] for start in range(0, p.replicas, size)]
+    if p.chance(0.7):
+        x = b.add(x, b.convert(b.replica_id(), p.type))
+    choices = [
+        *[lambda: b.all_reduce(x, p.random.choice(("add", "add", "maximum")))] * 3,
+        lambda: b.all_reduce(x, "add", groups),
+        lambda: b.collective_permute(x, list(enumerate(order))[: p.integer(1, p.replicas)]),
+        lambda: b.collective_broadcast(x, groups),
+    ]
+    for axis in p.axes(x.shape.rank, min(x.shape.rank, 1)):
+        choices.append(functools.partial(b.all_gather, x, axis, size, groups))
+        if x.shape.dims[axis] % size == 0:
+            choices.append(functools.partial(b.reduce_scatter, x, axis, size, "add", groups))
+            choices.append(functools.partial(b.all_to_all, x, axis, groups))
+    return p.random.choice(choices)()
+
+
 def _nested(p, state):
     """A program that takes (s32, values...) as its parameter, and the members of that."""
-    inner = Program(p.random, p.type, p.depth + 1)
-    held = inner.declare(p.value(state))
+    inner = Program(p.random, p.type, p.replicas, p.depth + 1)
+    held = inner.b.parameter(0, state.shape) if p.type.is_integer else inner.declare(p.value(state))
     count, *inner.pool = (inner.b.get_tuple_element(held, n) for n in range(len(state.operands)))
     return inner, count, list(inner.pool)
 
@@ -332,12 +391,12 @@ def _nested(p, state):
 def _next_value(inner, count, old):
     """A value of the shape of `old`: itself, another, or itself updated at the counter."""
     b, dims = inner.b, old.shape.dims
-    if inner.chance(0.15):
+    if inner.chance(0.25):
         return old
     if inner.chance(0.4):
         return b.dynamic_update_slice(old, inner.like(_box(inner, old)), [count] * len(dims))
     new = inner.like(dims)
-    return new if inner.chance(0.3) else b.remainder(b.clamp(0, b.add(new, old), 100), 13)
+    return inner.wrapped(b.add(new, old)) if inner.chance(0.7) else inner.tamed(new)
 
 
 def _state(p, x, count):
@@ -345,11 +404,12 @@ def _state(p, x, count):
 
 
 def _unpacked(p, result, first):
-    *others, last = (
-        p.b.get_tuple_element(result, n) for n in range(first, len(result.shape.elements))
-    )
-    p.pool += [p.tamed(other) for other in others]
-    return last
+    """Uses some members of the result, and leaves the others dead."""
+    numbers = range(first, len(result.shape.elements))
+    chosen = p.random.sample(numbers, p.integer(1, len(numbers)))
+    *others, last = (p.b.get_tuple_element(result, n) for n in chosen)
+    p.pool += map(p.tamed, others)
+    return binary(p, last) if p.chance(0.5) else last
 
 
 def loop(p, x):
@@ -360,7 +420,7 @@ def loop(p, x):
         body.grow(p.integer(0, 4))
         body.b.tuple(count + 1, *(_next_value(body, count, old) for old in carried))
         test, count, _ = _nested(p, state)
-        test.b.compare(count, p.integer(0, 5), "LT")
+        test.b.compare(count, p.random.choice((0, 1, 2, 3, 4, 9, 10)), "LT")
         return _unpacked(p, p.b.while_(test.b.build(), body.b.build(), state), 1)
 
 
@@ -383,5 +443,5 @@ STEPS = (
     *[binary] * 5,
     *[transpose, reshape, slice_, reduce, dot] * 2,
     *(costly, choose, convert, iota, broadcast, reverse, pad, concatenate, dynamic_slice, update),
-    *(normalize, window, convolution, gather, scatter, sort, loop, conditional),
+    *(normalize, window, convolution, gather, scatter, sort, argmax, unpool, loop, conditional),
 )

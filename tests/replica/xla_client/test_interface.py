@@ -1,5 +1,6 @@
 """The 2018 client around its operations: shapes, buffers, errors, options and replicas."""
 
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,6 +142,18 @@ def test_layouts_and_dumps(c, tmp_path):
         result = compiled.ExecuteWithLocalBuffers([LocalBuffer.from_py(value, column_major)])
         np.testing.assert_array_equal(result.to_py(), -MATRIX)
     assert {path.parent.name for path in tmp_path.glob("*/*")} == {"optimized", "passes"}
+
+
+def test_the_graph_and_the_profile_are_logged(c, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    c.Tanh(c.ParameterFromNumpy(MATRIX))
+    options = xla_client.CompileOptions()
+    options.generate_hlo_graph, options.hlo_profile = "^te", True
+    c.Build().CompileWithExampleArguments([MATRIX], options).Execute([MATRIX])
+    [graph] = tmp_path.glob("hlo-graph-*/*")
+    assert "digraph" in graph.read_text()
+    assert str(graph.parent) in caplog.text
+    assert "tanh.1 (test_interface.py:" in caplog.text
 
 
 def test_a_deleted_buffer_is_refused(c):
