@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compiler.autodiff.cotangents import Cotangent, accumulated, dense, nested, non_zeros
 from compiler.autodiff.splicing import extracted, placeholder, substitute, upstream
-from compiler.autodiff.structured import Branch, Scan, ScanBody, branched
+from compiler.autodiff.structured import Scan, ScanBody, Tupled, branched
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import Kind
@@ -151,7 +151,7 @@ def _pulled_back(
         return [[cotangent if n == x["index"] else None for n in range(count)]], x
     if x.op is while_:
         return _through_loop(x, cotangent, [o in varied for o in members(x.operands[0])])
-    if x.op is conditional and all(isinstance(branch, Branch) for branch in x.called):
+    if x.op is conditional and all(isinstance(branch, Tupled) for branch in x.called):
         return _through_branches(x, cotangent, [o in varied for o in members(x.operands[1])])
     shares = x.op.gradient(x, dense(cotangent, x.shape), [o in varied for o in x.operands])
     return [nested(share) for share in shares], x
@@ -233,7 +233,7 @@ def _through_branches(
 ) -> tuple[list[Cotangent], Instruction]:
     """Each forward branch also returns its residuals, and zeros for those of the other."""
     predicate, operands = choice.operands[0], members(choice.operands[1])
-    functions = [branch.function for branch in choice.called if isinstance(branch, Branch)]
+    functions = [branch.function for branch in choice.called if isinstance(branch, Tupled)]
     seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if x is not None}
     sweeps = [_swept(function, wanted, seeds, {}) for function in functions]
     kept = [sweep.residuals(f.parameters) for f, sweep in zip(functions, sweeps)]

@@ -92,8 +92,8 @@ def _with_row(x: Instruction, row: Instruction, value: Instruction) -> Instructi
     return dynamic_update_slice(x, reshaped(value, (1, *value.shape.dims)), *starts)
 
 
-class Branch(Computation):
-    """A function that takes its arguments as one tuple."""
+class Tupled(Computation):
+    """A function that takes its arguments as one tuple, as a branch must."""
 
     def __init__(self, function: Computation) -> None:
         self.function = function
@@ -106,7 +106,7 @@ def branched(
     predicate: Instruction, functions: Sequence[Computation], arguments: Sequence[Instruction]
 ) -> Instruction:
     """The first of two functions on the arguments if the predicate holds, or else the second."""
-    if_true, if_false = map(Branch, functions)
+    if_true, if_false = map(Tupled, functions)
     operand = tuple_(*arguments)
     return conditional(
         predicate, operand, operand, true_computation=if_true, false_computation=if_false

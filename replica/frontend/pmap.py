@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import optree
 
+from compiler.autodiff.structured import Tupled
 from compiler.hlo.shape import Shape
 from replica.frontend.jit import Specializations
 from replica.frontend.scope import active_scope, refusal
@@ -35,10 +36,12 @@ def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
         if found is None:
             rows = structure.unflatten(_rows(types, structure, client.replicas))
             result = trace(function, *rows, replicas=client.replicas)
-            found = executables.add(key, (client.compile(result.computation), result.structure))
+            executable = client.compile(Tupled(result.computation))  # one transfer for all leaves
+            found = executables.add(key, (executable, result.structure))
         arrays = host_arrays(tree_leaves(arguments))
-        shards = [client.transfer_to_replicas([x[r, ...] for r in range(len(x))]) for x in arrays]
-        return found[1].unflatten(client.transfer_from_replicas(client.execute(found[0], shards)))
+        shards = [tuple(x[r, ...] for x in arrays) for r in range(client.replicas)]
+        results = client.execute(found[0], [client.transfer_to_replicas(shards)])
+        return found[1].unflatten(client.transfer_from_replicas(results))
 
     return mapped
 

@@ -254,7 +254,8 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 
 def _log_of_sum(x: Tensor, y: Tensor, scale: float) -> Tensor:
     # Selecting, unlike max and abs, has the right derivatives where x equals y.
-    high, low = np.where(x > y, x, y), np.where(x > y, y, x)
+    high: Tensor = np.where(x > y, x, y)
+    low: Tensor = np.where(x > y, y, x)
     gap = np.where(np.isinf(x) & (x == y), 0, low - high)
     return high + np.log1p(np.exp(gap * scale)) / scale
 
