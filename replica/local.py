@@ -1,16 +1,21 @@
 """A cluster on this machine."""
 
+from __future__ import annotations
+
 import time
+from typing import TYPE_CHECKING
 
 from compiler.errors import ResourceExhaustedError
 from placer.assignment import assign_devices, check_count
-from replica.client import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
 from replica.coordinator.timing import Timing
 from replica.machine import usable_cores, usable_memory_bytes
 from replica.processes import LocalLauncher
 from transport.sockets import Listener, private_address
+
+if TYPE_CHECKING:
+    from replica.client import Client
 
 _WORKER_BYTES = 48 << 20  # of private memory, before it does anything
 MAX_THREADS = 1024
@@ -36,8 +41,15 @@ def local_cluster(
     assign_devices(replicas, 1, devices)
     _check_size(devices, threads)
     core = Coordinator(replicas, devices, Timing.from_environment(), time.monotonic())
-    launcher = LocalLauncher(devices, threads)
-    return Client(Shell(core, Listener(private_address()), launcher, shares_memory=True))
+    listener, launcher = Listener(private_address()), LocalLauncher(devices, threads)
+    try:
+        launcher.start(listener.address)
+        from replica.client import Client  # loads while the workers do
+    except BaseException:
+        launcher.close()
+        listener.close()
+        raise
+    return Client(Shell(core, listener, launcher, shares_memory=True))
 
 
 def _check_size(devices: int, threads: int) -> None:

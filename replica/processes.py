@@ -89,9 +89,10 @@ class LocalLauncher(Launcher):
         self._serial = itertools.count()
 
     def start(self, address: str) -> None:
-        self._options += ["--connect", address]
-        for device in range(self._count):
-            self.spawn(device)
+        if not self._workers:  # they may have been given a head start on the shell
+            self._options += ["--connect", address]
+            for device in range(self._count):
+                self.spawn(device)
 
     def admit(self, hello: Hello) -> Mapping[str, int]:
         return {w.name: device for device, w in self._workers.items() if w.name == hello.name}
