@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from compiler.errors import ReplicaError
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.executable import Executable
 from replica.global_data import GlobalData
@@ -20,9 +21,7 @@ from replica.training.loop import Loop
 if TYPE_CHECKING:
     from replica.client import Client
 
-# At most two chunks are under way, and a queue has room for both, or for one value of any size.
-# So feeding never waits for a replica that is itself waiting for its outfeed to be drained.
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.05
 _POLL_SECONDS = 0.2
@@ -48,13 +47,60 @@ class Pace:
         self.steps = max(1, min(fitting, 4 * self.steps, self._most))
 
 
+class _Lane:
+    """The traffic with one replica. No call waits for long, so that the others are served too."""
+
+    def __init__(
+        self, client: Client, device: DeviceHandle | None, replica: int, outfeed: Shape, step: int
+    ) -> None:
+        self._client, self._device, self._replica = client, device, replica
+        self._outfeed = outfeed
+        self.received = step  # the first whose outputs have not come
+        self.unsent = deque[tuple[Array, ...]]()  # stacks of values
+        self._outputs: list[Sequence[Array]] = []
+
+    def announce(self, steps: int) -> None:
+        self.unsent.append((np.array([steps], np.int64),))
+
+    def send(self) -> None:
+        while self.unsent:
+            values = self.unsent.popleft()
+            sent = self._client.transfer_many_to_infeed(
+                values, self._replica, device=self._device, timeout=_POLL_SECONDS
+            )
+            if sent < len(values[0]):
+                self.unsent.appendleft(tuple(leaf[sent:] for leaf in values))
+                return
+
+    def receive(self, needed: int, fed: int) -> None:
+        """Waits for the outputs before step `needed`, and takes any later ones that are there."""
+        if self.received < fed:
+            outputs = self._client.transfer_many_from_outfeed(
+                self._outfeed,
+                fed - self.received,
+                self._replica,
+                at_least=max(0, needed - self.received),
+                device=self._device,
+                timeout=_POLL_SECONDS,
+            )
+            if count := len(outputs[0]):
+                self._outputs.append(outputs)
+                self.received += count
+
+    def take(self, steps: int) -> list[Array]:
+        leaves = [np.concatenate(x) if len(x) > 1 else x[0] for x in zip(*self._outputs)]
+        self._outputs = [[leaf[steps:] for leaf in leaves]] if steps < len(leaves[0]) else []
+        return [leaf[:steps] for leaf in leaves]
+
+
 class Leg:
     """The steps from one state on the devices to the next.
 
     Attributes:
-        fed: The number of the first step whose batch has not been sent.
+        fed: The number of the first step whose batch has not been given.
         arrived: Outputs that nobody has taken yet: the first step's number, and each leaf
             indexed by step and replica.
+        is_open: Whether more can be fed.
     """
 
     def __init__(
@@ -66,8 +112,9 @@ class Leg:
         state: Sequence[GlobalData],
         first_step: int,
     ) -> None:
-        self._client, self._device = client, device
-        self._width, self._outfeed = loop.width, loop.outfeed
+        self._client, self._device, self._width = client, device, loop.width
+        outfeed = loop.outfeed
+        self._lanes = [_Lane(client, device, r, outfeed, first_step) for r in range(loop.replicas)]
         self.started_at = time.monotonic()
         self.fed = self._received = first_step
         self.arrived = deque[tuple[int, list[Array]]]()
@@ -78,57 +125,56 @@ class Leg:
 
     def feed(self, chunk: Chunk) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
-        for replica in range(self._client.replicas):
-            shard = chunk.shard(replica, self._width)
-            self._announce(len(chunk), replica)
-            self._client.transfer_many_to_infeed(shard, replica, device=self._device)
+        for replica, lane in enumerate(self._lanes):
+            lane.announce(len(chunk))
+            lane.unsent.append(chunk.shard(replica, self._width))
+            lane.send()
         self.fed += len(chunk)
-        self._receive(self.fed - len(chunk))
+        self._exchange(self.fed - len(chunk))
 
     def finish(self) -> GlobalData:
         """Ends the loop after what has been fed, and gives the state at that point."""
         if self._failure:
             raise self._failure
-        if self.is_open:
-            self.is_open = False
-            for replica in range(self._client.replicas):
-                self._announce(0, replica)
-            self._receive(self.fed)
+        self._close()
+        self._exchange(self.fed)
         return self._run.result()
 
     def vacate(self) -> None:
         """Frees the device for the user's code, which is not the one to hear of a failure."""
-        if self.is_open:
+        if not self._failure:
             try:
                 self.finish()
             except ReplicaError as error:
                 self._failure = error
                 self._client.reset_device(self._device)
 
-    def _announce(self, steps: int, replica: int) -> None:
-        self._client.transfer_to_infeed((np.int64(steps),), replica, device=self._device)
+    def _close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            for lane in self._lanes:
+                lane.announce(0)
 
-    def _receive(self, until: int) -> None:
-        if count := until - self._received:
-            by_replica = [self._drained(r, count) for r in range(self._client.replicas)]
-            leaves = [np.stack(leaf, axis=1) for leaf in zip(*by_replica)]
-            self.arrived.append((self._received, leaves))
-            self._received = until
+    def _exchange(self, needed: int) -> None:
+        """Goes on until all is sent, and all outputs before step `needed` have come."""
+        lanes = self._lanes
+        while any(lane.unsent or lane.received < needed for lane in lanes):
+            before = [lane.received for lane in lanes]
+            for lane in lanes:
+                lane.send()
+            for lane in lanes:
+                lane.receive(needed, self.fed)
+            if before == [lane.received for lane in lanes]:
+                self._on_stall()
+        if steps := min(lane.received for lane in lanes) - self._received:
+            by_leaf = zip(*(lane.take(steps) for lane in lanes))
+            self.arrived.append((self._received, [np.stack(leaf, axis=1) for leaf in by_leaf]))
+            self._received += steps
 
-    def _drained(self, replica: int, count: int) -> Sequence[Array]:
-        parts = []
-        while count:
-            part = self._client.transfer_many_from_outfeed(
-                self._outfeed,
-                count,
-                replica,
-                at_least=count,
-                device=self._device,
-                timeout=_POLL_SECONDS,
-            )
-            if len(part[0]):
-                parts.append(part)
-                count -= len(part[0])
-            elif self._run.done():
-                self._run.result()  # it may have failed before this wait began
-        return parts[0] if len(parts) == 1 else [np.concatenate(leaf) for leaf in zip(*parts)]
+    def _on_stall(self) -> None:
+        if self._run.done():
+            self._run.result()  # it may have failed before the waits began
+        # A replica that has run out of batches may have skipped a collective at which the others
+        # wait. That is proved a deadlock only once it no longer waits for the host.
+        if any(lane.received == self.fed for lane in self._lanes):
+            self._close()
