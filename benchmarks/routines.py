@@ -83,6 +83,7 @@ def transforms() -> Iterator[Case]:
     yield "fft c64 65536", jnp.fft.fft, normal(65536, dtype=np.complex64)
     yield "fft c64 32x1009", jnp.fft.fft, normal(32, 1009, dtype=np.complex64)
     yield "fft2 c64 256x256", jnp.fft.fft2, normal(256, 256, dtype=np.complex64)
+    yield "rfft f32 65536", jnp.fft.rfft, normal(65536)
     yield "rfft f32 256x512", jnp.fft.rfft, normal(256, 512)
     yield (
         "rfft2 and back f64 128x128",
@@ -107,6 +108,23 @@ def linear_algebra() -> Iterator[Case]:
         if dims[-1] < 1024:
             yield f"eigh {name}", lambda a: jnp.linalg.eigh(a)[0], a
             yield f"svd {name}", jnp.linalg.svdvals, a
+
+
+def in_loops() -> Iterator[Case]:
+    def mapped(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda xs: lax.map(function, xs)
+
+    yield "loop of solve 4x4", mapped(lambda a: jnp.linalg.solve(a, a[0])), positive(1000, 4, 4)
+    yield "loop of eigh 6x6", mapped(jnp.linalg.eigh), positive(200, 6, 6)
+    yield "loop of svd 6x6", mapped(jnp.linalg.svd), positive(200, 6, 6)
+    yield "loop of fft 256", mapped(jnp.fft.fft), normal(200, 256, dtype=np.complex64)
+    yield "loop of fft 64", mapped(jnp.fft.fft), normal(200, 64, dtype=np.complex64)
+    yield "loop of rfft 1024", mapped(jnp.fft.rfft), normal(200, 1024)
+    yield (
+        "loop of tridiagonal 256",
+        mapped(lambda d: lax.linalg.tridiagonal_solve(d[0], d[1] + 9, d[2], d[3:].T)),
+        normal(200, 4, 256),
+    )
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -146,7 +164,11 @@ def main(words: list[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     print(f"{'program':32}{'run, us':>10}{'XLA':>10}{'ratio':>9}{'compile, ms':>12}{'XLA':>8}")
-    cases = (case for family in (sorts, indexing, transforms, linear_algebra) for case in family())
+    cases = (
+        case
+        for family in (sorts, indexing, transforms, linear_algebra, in_loops)
+        for case in family()
+    )
     ratios = [speedup(*case) for case in cases if not words or any(w in case[0] for w in words)]
     print(f"geometric mean {geometric_mean(ratios):.2f}x")
 

@@ -6,11 +6,15 @@ from collections.abc import Callable, Sequence
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array
-from compiler.host import fourier, lapack
+from compiler.host import fortran, fourier, lapack
 
 CALLBACK = "callback"  # the one target that the runtime serves, with the client's own functions
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {"fft": fourier.transform, **lapack.ROUTINES}
+_FUNCTIONS: dict[str, Callable[..., None]] = {
+    "fft": fourier.transform,
+    "address": fortran.find,
+    **lapack.ROUTINES,
+}
 
 
 def call(target: str, config: str, operands: Sequence[Array], results: Sequence[Array]) -> None:

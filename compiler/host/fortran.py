@@ -72,7 +72,7 @@ class _Call:
         # For each argument, its address in the first call and its step to the next.
         self._table = (ctypes.c_int64 * (2 * len(scalars)))()
         self._table[::2] = [self._scalars.ctypes.data + 4 * n for n in range(len(scalars))]
-        self._function = _address(_TYPE_LETTERS[dtype.char] + routine, len(scalars))
+        self._function = _address(_TYPE_LETTERS[dtype.char] + routine)
         self._repeat, self._library = _repeater(len(scalars))
 
     def run(self, arrays: Sequence[Array], count: int) -> None:
@@ -116,7 +116,13 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
     return prototype(library["repeat"]), library
 
 
-def _address(name: str, arity: int) -> int:
+def find(address: Array, *, name: str) -> None:
+    """Tells compiled code where a routine is."""
+    address[...] = _address(name)
+
+
+@functools.cache
+def _address(name: str) -> int:
     try:
         from scipy.linalg import cython_blas, cython_lapack
     except ImportError as error:
@@ -124,7 +130,6 @@ def _address(name: str, arity: int) -> int:
     capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
     api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
     signature = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
-    assert signature.count(b",") + 1 == arity, f"{name} is {signature}"
     unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
     return int(unwrap(capsule, signature))
 

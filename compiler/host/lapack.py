@@ -15,7 +15,7 @@ from compiler.hlo.types import Array
 from compiler.host.fortran import Argument, Work, call
 
 _WORK = Work.OWN_TYPE
-_NOT_FINITE = -4  # LAPACK's `info` for a bad matrix argument
+NOT_FINITE = -4  # LAPACK's `info` for a bad matrix argument
 
 
 def _ignored_info() -> Array:
@@ -40,7 +40,7 @@ def _finite_only(a: Array, info: Array, *others: Array) -> Iterator[None]:
         return
     a[bad] = 0
     yield
-    info[bad] = _NOT_FINITE
+    info[bad] = NOT_FINITE
     for result in (a, *others):
         result[bad] = np.nan
 

@@ -16,6 +16,7 @@ from compiler.hlo.values import HostValue, unflatten
 from compiler.ops.checks import one_or_tuple
 from compiler.ops.host_call import on_host
 from compiler.ops.linalg import elimination, householder, tridiagonal, unrolled
+from compiler.ops.linalg.direct_call import called_directly
 from compiler.ops.linalg.matrices import swapped
 from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
@@ -122,7 +123,9 @@ def _in_library(instruction: Instruction) -> Instruction:
 
     leaves = list(instruction.shape.leaves())
     shape = one_or_tuple([stored(full(leaf, 0)).shape for leaf in leaves])
-    called = on_host(routine, [stored(x) for x in instruction.operands], shape, **options)
+    called = called_directly(
+        on_host(routine, [stored(x) for x in instruction.operands], shape, **options)
+    )
     results: Sequence[Instruction] = members(called) if shape.is_tuple else [called]
     results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(results, leaves)]
     return tuple_(*results) if shape.is_tuple else results[0]

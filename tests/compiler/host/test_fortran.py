@@ -5,11 +5,17 @@ import sys
 import numpy as np
 import pytest
 import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
+from routines import LAPACK_TYPES, assert_same, built, normal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from compiler import host
 from compiler.errors import FailedPreconditionError, UnimplementedError
+from compiler.evaluator import evaluate
 from compiler.host import fortran
+from compiler.ops.linalg.decompositions import eigh, svd
+from compiler.ops.movement import sliced
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
 
 
 def factored(a):
@@ -28,8 +34,22 @@ def test_results_do_not_depend_on_the_blas_threads_which_are_left_as_they_were()
         assert threadpool_info() == before
 
 
+@pytest.mark.parametrize("dtype", LAPACK_TYPES)
+def test_direct_calls_agree_with_host_calls_whatever_the_blas_threads(dtype):
+    a = normal(dtype, 3, 24, 24)
+    computation = built(lambda a: [*eigh(a), *svd(a), *svd(sliced(a, 2, 0, 5), True)], a)
+    program = LoadedProgram(compile_program(computation))
+    assert {site.target for site in program.program.sites} == {"address"}
+    with threadpool_limits(2, "blas"):
+        threaded = program.call(a)
+    with threadpool_limits(1, "blas"):
+        assert_same(tuple(program.call(a)), threaded)
+    assert_same(evaluate(computation, [a]), threaded, ulps=200)
+
+
 def test_a_missing_scipy_names_the_extra(monkeypatch):
     fortran._prepared.cache_clear()
+    fortran._address.cache_clear()
     monkeypatch.setitem(sys.modules, "scipy.linalg", None)
     with pytest.raises(FailedPreconditionError, match=r"dgeqrf.*replica-runtime\[linalg\]"):
         factored(np.ones((1, 2, 2)))

@@ -143,6 +143,7 @@ def test_everyday_indexing_matches_jax():
             table.at[ids[0]].multiply(table[3]),
             table.at[1:-1, 2:].set(table[2:, :7]),
             table.at[::2].add(1),
+            (table * 2).at[ids].add((table * 2)[ids[::-1]]),
         )
 
     ids = np.random.default_rng(0).integers(17, size=33, dtype=np.int32)

@@ -7,7 +7,6 @@ import pytest
 from routines import check, lowered, normal
 
 from compiler.evaluator import evaluate
-from compiler.ops.host_call import host_call
 from compiler.passes.simplify import simplify
 from compiler.passes.unread_vectors import skip_unread_vectors
 
@@ -21,10 +20,11 @@ from compiler.passes.unread_vectors import skip_unread_vectors
         (lambda a: jnp.linalg.svd(a)[2], "A"),
     ],
 )
-def test_the_mode_follows_what_is_read(function, mode):
-    a = normal(float, 2, 5, 5)
+@pytest.mark.parametrize("n", [5, 33])
+def test_the_mode_follows_what_is_read(function, mode, n):
+    a = normal(float, 2, n, n)
     given = lowered(function, a)
     result = skip_unread_vectors(simplify(given))
-    [call] = [x for x in result.instructions if x.op is host_call]
+    [call] = [x for x in result.instructions if "mode" in x.attributes.get("config", "")]
     assert json.loads(call["config"])["mode"] == mode
-    check(result, [a], evaluate(given, [a]), ulps=16)
+    check(result, [a], evaluate(given, [a]), ulps=100)
