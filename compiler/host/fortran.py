@@ -116,9 +116,9 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
     return prototype(library["repeat"]), library
 
 
-def find(address: Array, *, name: str) -> None:
+def find(name: Array, address: Array) -> None:
     """Tells compiled code where a routine is."""
-    address[...] = _address(name)
+    address[...] = _address(name.tobytes().decode())
 
 
 @functools.cache

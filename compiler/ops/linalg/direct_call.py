@@ -1,6 +1,6 @@
 """Calls LAPACK straight from compiled code, for matrices that cost less than entering Python does.
 
-One host call finds the routine's address. It has no operands, so it leaves any loop around it.
+One host call finds the routine's address. It is invariant, so it leaves any loop around it.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
@@ -20,6 +22,7 @@ from compiler.loops.value import POINTER
 from compiler.ops.host_call import host_call, on_host
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, TYPE_LETTERS
 from compiler.ops.lowering import Routine, Workspace
+from compiler.ops.structure import literal
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -67,7 +70,8 @@ def called_directly(call: Instruction) -> Instruction:
     if routine not in _WRITERS or max(a.shape.dims[1:]) > _LONGEST_SIDE:
         return call
     name = COMPLEX_NAMES.get(routine, routine) if a.shape.type.is_complex else routine
-    address = on_host("address", [], Shape(U64), name=TYPE_LETTERS[a.shape.type] + name)
+    letters = np.frombuffer((TYPE_LETTERS[a.shape.type] + name).encode(), np.uint8)
+    address = on_host("address", [literal(letters)], Shape(U64))
     return direct_call(a, address, **call.attributes)
 
 

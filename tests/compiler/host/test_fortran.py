@@ -2,10 +2,11 @@
 
 import sys
 
+import jax
 import numpy as np
 import pytest
 import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
-from routines import LAPACK_TYPES, assert_same, built, normal
+from routines import LAPACK_TYPES, assert_same, built, lowered, normal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from compiler import host
@@ -15,7 +16,7 @@ from compiler.host import fortran
 from compiler.ops.linalg.decompositions import eigh, svd
 from compiler.ops.movement import sliced
 from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
+from compiler.runner import LoadedProgram, run
 
 
 def factored(a):
@@ -45,6 +46,17 @@ def test_direct_calls_agree_with_host_calls_whatever_the_blas_threads(dtype):
     with threadpool_limits(1, "blas"):
         assert_same(tuple(program.call(a)), threaded)
     assert_same(evaluate(computation, [a]), threaded, ulps=200)
+
+
+def test_a_loop_of_small_decompositions_enters_python_once(monkeypatch):
+    targets, serve = [], host.call
+    monkeypatch.setattr(
+        host, "call", lambda target, *rest: (targets.append(target), serve(target, *rest))
+    )
+    a = normal(float, 20, 3, 3)
+    values = run(lowered(lambda a: jax.lax.map(jax.numpy.linalg.svdvals, a), a), a)
+    assert_same(values, np.linalg.svdvals(a), ulps=16)
+    assert targets == ["address"]
 
 
 def test_a_missing_scipy_names_the_extra(monkeypatch):
