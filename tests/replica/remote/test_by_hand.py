@@ -1,0 +1,150 @@
+"""`replica keys`, `serve`, `worker` and `connect`, on loopback."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from by_hand import REPLICA, Commands
+from clusters import eventually
+
+import replica
+from replica import codec
+from replica.cli import main
+from replica.protocol import Access, Hello, Pulse, Read
+from replica.remote.server import DISMISSED
+from transport import wire
+from transport.keys import Keys
+from transport.sockets import Dialer
+
+SQUATTER = """
+import sys, numpy as np, replica
+client = replica.connect(sys.argv[1], keys=sys.argv[2])
+data = client.transfer_to_server(np.ones(16 << 20, np.float32))
+client.transfer_to_infeed(np.int32(7), replica=1)
+b = replica.Builder("waits")
+run = client.execute_async(b.build(b.all_reduce(b.infeed(replica.Shape(np.int32)))))
+while client.status().devices[1].waits_for != "collective":
+    pass
+print("running", flush=True)
+input()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Its first worker starts before the coordinator."""
+    with Commands(tmp_path_factory.mktemp("cluster")) as commands:
+        commands.workers = [commands.worker("a")]
+        commands.serve("--replicas", 2)
+        commands.workers.append(commands.worker("b"))
+        yield commands
+
+
+def connected(cluster, timeout=120):
+    return replica.connect(cluster.address, keys=cluster.keys, timeout=timeout)
+
+
+def total(client):
+    return client.pmap(replica.psum)(np.array([3, 4])).tolist()
+
+
+def shared_bytes(pid):
+    files = [path for path in Path(f"/proc/{pid}/fd").iterdir() if "memfd" in os.readlink(path)]
+    return max(path.stat().st_blocks * 512 for path in files)
+
+
+def test_clients_take_turns(cluster):
+    with connected(cluster) as client:
+        assert [(d.host, d.pid) for d in client.devices] == [
+            (host, worker.pid) for host, worker in zip("ab", cluster.workers)
+        ]
+        with pytest.raises(replica.DeadlineExceededError, match="in use by another client"):
+            connected(cluster, timeout=2)
+        assert total(client) == [7, 7]
+    with connected(cluster) as client:
+        assert total(client) == [7, 7]
+
+
+def test_a_client_that_disappears_leaves_nothing_behind(cluster):
+    command = [sys.executable, "-c", SQUATTER, cluster.address, cluster.keys]
+    pid = cluster.workers[0].pid
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as squatter:
+        assert squatter.stdout.readline() == b"running\n"
+        assert shared_bytes(pid) >= 64 << 20
+        squatter.kill()
+    eventually(lambda: shared_bytes(pid) < 16 << 20)
+    with connected(cluster) as client:
+        assert [device.activity for device in client.status().devices] == ["idle", "idle"]
+        assert total(client) == [7, 7]
+
+
+def test_other_keys_and_other_versions_are_refused_and_told_so(cluster, tmp_path, monkeypatch):
+    connected(cluster).close()
+    assert main(["keys", str(tmp_path)]) == 0
+    with pytest.raises(replica.FailedPreconditionError, match="does not accept these keys"):
+        replica.connect(cluster.address, keys=tmp_path)
+    command = [*REPLICA, "worker", "--connect", cluster.address, "--keys", tmp_path]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert refused.returncode == 1
+    assert refused.stderr.count("\n") == 1 and "does not accept these keys" in refused.stderr
+    monkeypatch.setattr(wire, "VERSION", 99)
+    monkeypatch.setattr(wire, "PREAMBLE", wire.MAGIC + bytes([99]))
+    with pytest.raises(replica.FailedPreconditionError, match="protocol version"):
+        connected(cluster)
+
+
+def test_what_a_stranger_sends_does_no_harm(cluster):
+    with connected(cluster) as client:
+        stranger = Dialer(cluster.address, Keys.load(cluster.keys))
+        cluster.callback(stranger.close)
+        stranger.socket.send(b"nonsense")
+        stranger.send(wire.Message({Hello.__name__: [1, 2]}))
+        stranger.send(codec.encode(Access(1, 0, Read(0, 8))))
+        stranger.send(codec.encode(Pulse()))
+        assert codec.decode(stranger.receive(60)) == DISMISSED
+        assert total(client) == [7, 7]
+
+
+def test_a_killed_worker_is_named_and_another_takes_its_place(cluster, caplog):
+    with connected(cluster) as client, caplog.at_level(logging.WARNING):
+        data = client.transfer_to_server(np.float32(1))
+        cluster.workers[1].kill()
+        eventually(lambda: "on b) is no longer connected" in caplog.text)
+        with pytest.raises(replica.ReplicaLostError, match="replica 1 was lost"):
+            client.transfer(data)
+        cluster.workers[1] = cluster.worker("c")
+        assert total(client) == [7, 7]
+        assert [device.host for device in client.devices] == ["a", "c"]
+
+
+def test_no_key_is_logged(cluster):
+    connected(cluster).close()
+    keys, log = Keys.load(cluster.keys), cluster.log.read_bytes()
+    assert b"a client has connected" in log
+    for key in (keys.listener_secret, keys.dialer_secret, keys.listener_public, keys.dialer_public):
+        assert key not in log
+
+
+def test_workers_outlive_a_crashed_coordinator_and_end_with_one_that_is_stopped(tmp_path):
+    with Commands(tmp_path) as commands:
+        with pytest.raises(replica.DeadlineExceededError, match="does not answer"):
+            connected(commands, timeout=0)
+        server = commands.serve("--replicas", 1)
+        eventually(lambda: "listening on" in commands.log.read_text(), 60)
+        with pytest.raises(replica.DeadlineExceededError, match="has 0 of its 1 workers"):
+            connected(commands, timeout=2)
+        worker = commands.worker("a")
+        with connected(commands) as client:
+            server.kill()
+            with pytest.raises(replica.FailedPreconditionError, match="no longer connected"):
+                client.transfer_from_outfeed()
+        server = commands.serve("--replicas", 1)
+        with connected(commands) as client:
+            assert client.devices[0].pid == worker.pid
+        server.send_signal(signal.SIGTERM)
+        assert (server.wait(60), worker.wait(60)) == (0, 0)

@@ -1,0 +1,28 @@
+"""Which worker gets which device."""
+
+from replica.protocol import Hello, WorkerInfo
+from replica.remote import seating
+from replica.remote.seating import Seating
+
+
+def hello(name):
+    return Hello(name, WorkerInfo(name[0], 1, "x86-64", 1, 1, 1, 1, ""))
+
+
+def test_neighbours_share_a_host_whatever_the_order_of_arrival_and_after_a_loss():
+    seats = Seating(4, 4)
+    assert [seats.admit(hello(name)) for name in ("b1", "a1", "b1", "b2")] == [{}] * 4
+    assert seats.shortage() == "has 3 of its 4 workers"
+    assert seats.admit(hello("a2")) == {"a1": 0, "a2": 1, "b1": 2, "b2": 3}
+    assert (seats.admit(hello("c1")), seats.shortage()) == ({}, "")
+    seats.kill(0)
+    seats.spawn(3)
+    assert seats.admit(hello("b3")) == {"b3": 3}
+    assert seats.admit(hello("c1")) == {"c1": 0}
+
+
+def test_a_worker_that_has_fallen_silent_gets_no_device(monkeypatch):
+    seats = Seating(2, 2)
+    for now, name, admitted in [(0, "a1", {}), (10, "a2", {}), (11, "a3", {"a2": 0, "a3": 1})]:
+        monkeypatch.setattr(seating.time, "monotonic", lambda now=now: now)
+        assert seats.admit(hello(name)) == admitted
