@@ -55,12 +55,11 @@ class BoundProgram:
         on_receive: OnReceive | None,
     ) -> None:
         self._device, self.program, self._loaded = device, program, loaded
-        self._host_call, self._on_receive = host_call, on_receive
+        self._is_watched = on_receive is not None
         self._tables = tables = Tables()
         self._formats: list[object] = []
-        self._callback = tables.function(
-            abi.EntryPoint(lambda _, *call: device.guarded(self._call_back, *call))
-        )
+        callback = _site_callback(device, program.sites, host_call, on_receive)
+        self._callback = tables.function(callback)
         arena_bytes = program.arena_bytes(device.pool.threads)
         self._workspace = aligned_offsets([arena_bytes], device.memory.arena_offset)[-1]
         self.end_offset = self._workspace  # of the shared memory that a run may touch
@@ -107,7 +106,7 @@ class BoundProgram:
             return SiteRecord(callback=self._callback)
         assert site.shape is not None
         self._formats.append(format := self._device.memory.infeed.format_for(site.shape))
-        watched = self._on_receive is not None and site.entry in (Entry.INFEED, Entry.RECEIVE)
+        watched = self._is_watched and site.entry in (Entry.INFEED, Entry.RECEIVE)
         route = self._device.routes.address_for(site)
         return SiteRecord(route=route, format=format.address, callback=self._callback * watched)
 
@@ -139,18 +138,26 @@ class BoundProgram:
 
         return _Exchange(lambda round: device.guarded(exchange, round))
 
-    def _call_back(self, number: int, buffers: Any) -> Code:
-        site = self.program.sites[number]
+
+def _site_callback(
+    device: Device, sites: Sequence[Site], host_call: HostCall, on_receive: OnReceive | None
+) -> Any:
+    """Not a method: a cycle would keep an unbound program's code until the next collection."""
+
+    def call(number: int, buffers: Any) -> Code:
+        site = sites[number]
         arrays = [
             _bytes(buffers[index] or 0, shape.nbytes).view(shape.dtype).reshape(shape.dims)
             for index, shape in enumerate((*site.operands, *site.results))
         ]
         operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
         if site.entry is Entry.HOST_CALL:
-            self._host_call(site, operands, results)
-        elif self._on_receive is not None:
-            self._on_receive(number, results)
+            host_call(site, operands, results)
+        elif on_receive is not None:
+            on_receive(number, results)
         return Code.OK
+
+    return abi.EntryPoint(lambda _, number, buffers: device.guarded(call, number, buffers))
 
 
 def _bytes(address: int, nbytes: int) -> Array:

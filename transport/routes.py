@@ -11,7 +11,7 @@ from compiler.program import Program, Site
 from transport.memory import DeviceMemory
 from transport.native import waits
 from transport.native.library import native
-from transport.native.records import Route
+from transport.native.records import Route, function_address
 from transport.queues import Queue
 from transport.status import Code
 
@@ -64,7 +64,7 @@ class Routes:
     def fetch_from_afar(self, channel: int, fetch: Callable[[], Code]) -> None:
         """`fetch` fills this device's own queue for the channel."""
         way = self._way(Entry.RECEIVE, channel)
-        way.fetch, way.record.fetch = fetch, ctypes.cast(way.trampoline, ctypes.c_void_p).value or 0
+        way.fetch, way.record.fetch = fetch, function_address(way.trampoline)
         way.lead_to(self._memory, self._memory.channel(channel))
 
     def prune(self, programs: Iterable[Program]) -> None:
@@ -73,4 +73,4 @@ class Routes:
         for (entry, channel), way in list(self._ways.items()):
             is_live = way.memory is not None and way.memory.has_channel(channel)
             if not is_live and (entry, channel) not in named:
-                del self._ways[entry, channel]
+                self._ways.pop((entry, channel)).lead_to(None, None)

@@ -2,8 +2,11 @@
 
 import array
 import ctypes
+import gc
+import os
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -128,6 +131,33 @@ def test_arena_pages_go_back_when_idle_or_unbound(monkeypatch, unbind):
             rig.devices[0].unbind(0)
         while memory.resident_bytes > 1 << 20:
             time.sleep(0.01)
+
+
+def test_unbinding_frees_a_program_without_the_garbage_collector():
+    class Loaded:
+        address = constants_address = 0
+
+    with Rig(1) as rig:
+        gc.disable()
+        try:
+            parts = program([Site(Entry.HOST_CALL, "call")]), Loaded(), lambda *call: None
+            references = list(map(weakref.ref, parts))
+            rig.devices[0].bind(0, *parts, ())
+            del parts
+            assert all(reference() for reference in references)
+            rig.devices[0].unbind(0)
+            assert not any(reference() for reference in references)
+        finally:
+            gc.enable()
+
+
+def test_replicas_are_pinned_only_when_there_is_exactly_a_core_for_each():
+    cores = os.sched_getaffinity(0)
+    for replicas in (len(cores), len(cores) + 1):
+        with Rig(replicas) as rig:
+            allowed = rig.run([], lambda run: os.sched_getaffinity(0))
+        own = [{core} for core in sorted(cores)]
+        assert allowed == (own if replicas == len(cores) else [cores] * replicas)
 
 
 def test_heap_views_follow_layouts_and_outlive_the_memory():

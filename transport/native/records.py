@@ -26,6 +26,11 @@ def record(layout: _S) -> _S:
     return layout
 
 
+def function_address(function: Any) -> int:
+    """`ctypes.cast` would make the function refer to itself."""
+    return ctypes.c_int64.from_address(ctypes.addressof(function)).value
+
+
 class Tables:
     """Owns arrays that native code is given the addresses of."""
 
@@ -41,7 +46,7 @@ class Tables:
 
     def function(self, function: Any) -> int:
         self._arrays.append(function)
-        return ctypes.cast(function, ctypes.c_void_p).value or 0
+        return function_address(function)
 
     def _array(self, element: Any, values: list[Any]) -> int:
         array = (element * len(values))(*values)
