@@ -67,6 +67,10 @@ class SharedAccess:
         self.memory.release(offset, size)
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
+        if values.files:
+            from replica.training.shards import read_rows  # most workers never need it
+
+            values = read_rows(values)
         if values.count != 1:
             return self._queue(queue).put_many(values.shape, values.leaves, timeout, check)
         try:

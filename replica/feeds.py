@@ -20,7 +20,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from placer.assignment import check_index
 from replica import packing
 from replica.logical_device import LogicalDevice
-from replica.protocol import Failure, QueueName, Values
+from replica.protocol import Failure, FileColumn, QueueName, Values
 
 _log = logging.getLogger("replica.queues")
 
@@ -61,13 +61,13 @@ class HostEnd:
         if not self._enqueue(Values(shape_of(value), 1, stacked)):
             raise self._timed_out(f"{self} had no room")
 
-    def put_many(self, values: object) -> int:
+    def put_many(self, values: object, files: tuple[FileColumn, ...] = ()) -> int:
         stacked = as_host_value(values)
         leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
             raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
         shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
-        return self._enqueue(Values(shape, len(leaves[0]), leaves))
+        return self._enqueue(Values(shape, len(leaves[0]), leaves, files))
 
     def get(self, shape: Shape | None) -> HostValue:
         values = self._dequeue(shape, 1, 1)

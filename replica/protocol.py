@@ -106,12 +106,23 @@ class Consumed(Message):
 
 
 @dataclass(frozen=True)
+class FileColumn(Message):
+    """One array of a `.npy` or `.npz` file, and how to know that a host has the right file."""
+
+    path: str
+    number: int
+    shape: Shape
+    checksum: int
+
+
+@dataclass(frozen=True)
 class Values(Message):
     """`count` values of one shape. Each leaf holds them all, row-major, one after another."""
 
     shape: Shape
     count: int
     leaves: tuple[Payload, ...]
+    files: tuple[FileColumn, ...] = ()  # if any, the one leaf numbers the rows to be read there
 
 
 # Answers.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.frontend.trees import Tree, leaf_name
+from replica.protocol import FileColumn
 
 PADDING = -1  # in place of a row number
 
@@ -88,27 +89,36 @@ class Chunk:
         rows: Indexed by step and place in the batch. A short batch ends in `PADDING`.
         held_bytes: The memory that stays in use for as long as the chunk does.
         checksums: For each step, of all data up to and including it; empty if none is kept.
+        files: Where the columns are, if workers are to read them for themselves.
     """
 
     columns: Sequence[Array]
     rows: Array
     held_bytes: int
     checksums: Sequence[int] = ()
+    files: tuple[FileColumn, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, steps: slice) -> Chunk:
-        return Chunk(self.columns, self.rows[steps], self.held_bytes, self.checksums[steps])
+        return replace(self, rows=self.rows[steps], checksums=self.checksums[steps])
 
     def shard(self, replica: int, width: int) -> tuple[Array, ...]:
-        """One replica's number of real rows at each step, and then its rows of each column."""
+        return gathered_rows(self.columns, self.row_numbers(replica, width))
+
+    def row_numbers(self, replica: int, width: int) -> Array:
         rows = np.full((len(self), width), PADDING)
         own = self.rows[:, replica * width : (replica + 1) * width]
         rows[:, : own.shape[1]] = own
-        is_padding = rows == PADDING
-        counts = width - is_padding.sum(axis=1, dtype=np.int32)
-        return counts, *(_gathered(column, rows, is_padding) for column in self.columns)
+        return rows
+
+
+def gathered_rows(columns: Sequence[Array], rows: Array) -> tuple[Array, ...]:
+    """One replica's number of real rows at each step, and then its rows of each column."""
+    is_padding = rows == PADDING
+    counts = rows.shape[1] - is_padding.sum(axis=1, dtype=np.int32)
+    return counts, *(_gathered(column, rows, is_padding) for column in columns)
 
 
 def _gathered(column: Array, rows: Array, is_padding: Array) -> Array:

@@ -6,6 +6,7 @@ import numbers
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from compiler.hlo.values import as_host_value
 from replica.frontend.trees import Tree
 from replica.training.chunks import Columns, Schema, is_list_of_numbers
 from replica.training.files import open_arrays
+from replica.training.shards import file_columns
 from replica.training.sources import Stream, Table
 
 
@@ -32,6 +34,8 @@ class Dataset:
         epochs: Passes over the source, or None for no end.
         shuffle: A seed that gives each epoch its own order, or None for the order given.
         drop_remainder: Leave out short batches, instead of padding them with masked zeros.
+        read_by_workers: Have each worker read its own rows of the files, which every host must
+            have at the same paths. Otherwise the client reads them, and sends them on.
     """
 
     def __init__(
@@ -42,12 +46,17 @@ class Dataset:
         epochs: int | None = 1,
         shuffle: int | None = None,
         drop_remainder: bool = False,
+        read_by_workers: bool = False,
     ) -> None:
         self.batch_size = optional_count("batch_size", batch_size, 1, int(S32.highest))
         self.epochs = optional_count("epochs", epochs, 0)
         self.shuffle = optional_count("shuffle, a seed,", shuffle, 0)
         self.drop_remainder = bool(drop_remainder)
         self._source = self._table(source) if _is_table(source) else self._stream(source)
+        if read_by_workers:
+            if not isinstance(self._source, Table):
+                raise InvalidArgumentError("read_by_workers needs files, but this is an iterable")
+            self._source = replace(self._source, files=file_columns(source))
 
     def _table(self, source: Any) -> Table:
         if self.batch_size is None:

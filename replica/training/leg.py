@@ -13,8 +13,10 @@ from compiler.errors import ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.executable import Executable
+from replica.feeds import HostEnd
 from replica.global_data import GlobalData
 from replica.handles import DeviceHandle, ExecutionOptions
+from replica.protocol import FileColumn
 from replica.training.chunks import Chunk
 from replica.training.loop import Loop
 
@@ -56,20 +58,26 @@ class _Lane:
         self._client, self._device, self._replica = client, device, replica
         self._outfeed = outfeed
         self.received = step  # the first whose outputs have not come
-        self.unsent = deque[tuple[Array, ...]]()  # stacks of values
+        self.unsent = deque[tuple[tuple[Array, ...], tuple[FileColumn, ...]]]()  # see `Values`
         self._outputs: list[Sequence[Array]] = []
 
     def announce(self, steps: int) -> None:
-        self.unsent.append((np.array([steps], np.int64),))
+        self.unsent.append(((np.array([steps], np.int64),), ()))
+
+    def add(self, chunk: Chunk, width: int) -> None:
+        self.announce(len(chunk))
+        if chunk.files:
+            self.unsent.append(((chunk.row_numbers(self._replica, width),), chunk.files))
+        else:
+            self.unsent.append((chunk.shard(self._replica, width), ()))
 
     def send(self) -> None:
         while self.unsent:
-            values = self.unsent.popleft()
-            sent = self._client.transfer_many_to_infeed(
-                values, self._replica, device=self._device, timeout=_POLL_SECONDS
-            )
+            values, files = self.unsent.popleft()
+            device = self._client._cluster.device(self._device)
+            sent = HostEnd(device, self._replica, "infeed", _POLL_SECONDS).put_many(values, files)
             if sent < len(values[0]):
-                self.unsent.appendleft(tuple(leaf[sent:] for leaf in values))
+                self.unsent.appendleft((tuple(leaf[sent:] for leaf in values), files))
                 return
 
     def receive(self, needed: int, fed: int) -> None:
@@ -125,9 +133,8 @@ class Leg:
 
     def feed(self, chunk: Chunk) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
-        for replica, lane in enumerate(self._lanes):
-            lane.announce(len(chunk))
-            lane.unsent.append(chunk.shard(replica, self._width))
+        for lane in self._lanes:
+            lane.add(chunk, self._width)
             lane.send()
         self.fed += len(chunk)
         self._exchange(self.fed - len(chunk))

@@ -16,6 +16,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from replica.frontend.trees import leaf_name
+from replica.protocol import FileColumn
 from replica.training.chunks import PADDING, Chunk, Columns, Schema
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
@@ -50,6 +51,7 @@ class Table:
     epochs: int | None
     seed: int | None
     drop_remainder: bool
+    files: tuple[FileColumn, ...] = ()  # if workers read the columns for themselves
 
     @property
     def steps_per_epoch(self) -> int:
@@ -72,11 +74,11 @@ class Table:
         return _TableReader(self)
 
     def identity(self) -> dict[str, Any]:
-        checksums = [_sampled_checksum(column) for column in self.columns]
+        checksums = [sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
 
 
-def _sampled_checksum(column: Array) -> int:
+def sampled_checksum(column: Array) -> int:
     rows = max(1, _CHECKED_BLOCK_BYTES // max(1, column[:1].nbytes))
     stride = rows * (1 + column.nbytes // _CHECKED_BYTES)
     checksum = 0
@@ -109,7 +111,7 @@ class _TableReader:
             rows[done * size :][: len(chosen)] = chosen
             done += last - first
         self._step += count
-        return Chunk(table.columns, rows.reshape(count, size), rows.nbytes)
+        return Chunk(table.columns, rows.reshape(count, size), rows.nbytes, files=table.files)
 
     def _rows(self, epoch: int, start: int, stop: int) -> Array:
         if self._table.seed is None:
