@@ -164,24 +164,16 @@ def _over_tiles(instruction: Instruction) -> Instruction | None:
     """Windows that abut, as elementwise ops that fuse with their neighbours."""
     (operand, source, initial), window = instruction.operands, instruction["window"]
     counts, sizes = source.shape.dims, [w.size for w in window]
-    views = [
-        slice_(operand, slice=tuple(Range(o, n * s, s) for o, n, s in zip(offsets, counts, sizes)))
-        for offsets in itertools.product(*map(range, sizes))
-    ]
-    held, picked = views[0], full(Shape(S32, counts), 0)
-    for number, seen in enumerate(views[1:], 1):
-        if (stays := vectorized(instruction["select"], [held, seen], counts)) is None:
-            return None
-        held, picked = select(stays, held, seen), chosen(stays, picked, number)
+    picked = _picks_in_tiles(operand, instruction["select"], counts, sizes)
     sent = vectorized(instruction["scatter"], [broadcast_to(initial, counts), source], counts)
-    if sent is None:
+    if picked is None or sent is None:
         return None
     # Each dimension that a window spans becomes two: which window, and where in it.
     split = [[n, size] if size > 1 else [n] for n, size in zip(counts, sizes)]
     tiled = [extent for extents in split for extent in extents]
     which = list(itertools.accumulate(map(len, split), initial=0))[:-1]
     where = [d for d in range(len(tiled)) if d not in which]
-    numbers = reshaped(iota_along(Shape(S32, [len(views)]), 0), [tiled[d] for d in where])
+    numbers = reshaped(iota_along(Shape(S32, [math.prod(sizes)]), 0), [tiled[d] for d in where])
     is_picked = compared(
         broadcast_to(picked, tiled, which), broadcast_to(numbers, tiled, where), "EQ"
     )
@@ -189,6 +181,22 @@ def _over_tiles(instruction: Instruction) -> Instruction | None:
     covered = [n * size for n, size in zip(counts, sizes)]
     margins = [(0, extent - n) for extent, n in zip(operand.shape.dims, covered)]
     return padded(reshaped(tiles, covered), initial, margins)
+
+
+def _picks_in_tiles(
+    operand: Instruction, selector: Computation, counts: Sequence[int], sizes: Sequence[int]
+) -> Instruction | None:
+    """Which of its elements each tile picks, counting in row-major order."""
+    held, *others = (
+        slice_(operand, slice=tuple(Range(o, n * s, s) for o, n, s in zip(offsets, counts, sizes)))
+        for offsets in itertools.product(*map(range, sizes))
+    )
+    picked = full(Shape(S32, counts), 0)
+    for number, seen in enumerate(others, 1):
+        if (stays := vectorized(selector, [held, seen], counts)) is None:
+            return None
+        held, picked = select(stays, held, seen), chosen(stays, picked, number)
+    return picked
 
 
 def _picked_from(x: Instruction, instruction: Instruction) -> Instruction:

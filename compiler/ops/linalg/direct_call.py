@@ -86,8 +86,8 @@ def _fortran(work: Workspace, *arguments: Pointer | int | str) -> None:
     work.f.call(work.operand(1)[()].bitcast(POINTER), *addresses)
 
 
-def _room(work: Workspace, type: ElementType, length: int) -> tuple[Pointer, int]:
-    return work.scratch(type, length).pointer, length
+def _room(work: Workspace, type: ElementType, length: int) -> list[Pointer | int]:
+    return [work.scratch(type, length).pointer, length]
 
 
 def _syevd(
@@ -101,8 +101,8 @@ def _syevd(
     uplo: str,
 ) -> None:
     n = instruction.operands[0].shape.dims[1]
-    reals = _room(work, a.type.real, 2 * n * n + 5 * n + 1) if a.type.is_complex else ()
-    rooms = *_room(work, a.type, _WORK_LENGTH), *reals, *_room(work, S32, 5 * n + 3)
+    reals = _room(work, a.type.real, 2 * n * n + 5 * n + 1) if a.type.is_complex else []
+    rooms = _room(work, a.type, _WORK_LENGTH) + reals + _room(work, S32, 5 * n + 3)
     _fortran(work, mode, uplo, n, a, n, values, *rooms, info)
 
 
@@ -117,8 +117,8 @@ def _gesdd(instruction: Instruction, work: Workspace, *results: Pointer, mode: s
             is_finite.set(is_finite.get() & (abs(part) < math.inf))
     k, vt_rows = min(m, n), instruction.shape.elements[3].dims[2]
     real_length = k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
-    reals = _room(work, a.type.real, real_length)[:1] if a.type.is_complex else ()
-    rooms = *_room(work, a.type, _WORK_LENGTH), *reals, work.scratch(S32, 8 * k).pointer
+    reals = _room(work, a.type.real, real_length)[:1] if a.type.is_complex else []
+    rooms = _room(work, a.type, _WORK_LENGTH) + reals + _room(work, S32, 8 * k)[:1]
     info[0] = NOT_FINITE
     with f.when(is_finite.get()):
         _fortran(work, mode, m, n, a, m, s, u, m, vt, vt_rows, *rooms, info)
