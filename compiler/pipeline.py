@@ -51,6 +51,20 @@ def compile_program(
     return program
 
 
+def passes(
+    parameters: Sequence[Shape], result: Shape, replicas: int, target: Target
+) -> dict[str, Pass]:
+    """The rewrites, in order. Fusion and scheduling follow, as part of the memory plan."""
+    return {
+        "bind-replicas": functools.partial(bind_replicas, replicas=replicas),
+        "apply-layouts": functools.partial(apply_layouts, parameters=parameters, result=result),
+        "simplify": lambda c: simplify(c, simplify_loop),
+        "combine-collectives": combine_collectives,
+        "lower-dots": functools.partial(lower_dots, target=target),
+        "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),
+    }
+
+
 def _compile(
     computation: Computation,
     parameters: tuple[Shape, ...],
@@ -59,16 +73,8 @@ def _compile(
     options: CompileOptions,
     target: Target,
 ) -> Program:
-    passes: dict[str, Pass] = {
-        "bind-replicas": functools.partial(bind_replicas, replicas=replicas),
-        "apply-layouts": functools.partial(apply_layouts, parameters=parameters, result=result),
-        "simplify": lambda c: simplify(c, simplify_loop),
-        "combine-collectives": combine_collectives,
-        "lower-dots": functools.partial(lower_dots, target=target),
-        "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),
-    }
     dumps = Dumps(computation, options)
-    for name, run in passes.items():
+    for name, run in passes(parameters, result, replicas, target).items():
         computation = run(computation)
         dumps.after_pass(name, computation)
     plan, module = plan_memory(computation), Module(target)

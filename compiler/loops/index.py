@@ -113,6 +113,8 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
             return Index(self.offset + other, self.terms) if other else self
+        if not self.terms or not other.terms:
+            return Index(self.offset + other.offset, self.terms or other.terms)
         return weighted_sum((self, other), (1, 1))
 
     __radd__ = __add__
@@ -141,6 +143,10 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        if self.low >= 0 and self.high < divisor:
+            return Index(), self
+        if divisor == 1:
+            return self, Index()
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole, rest

@@ -40,8 +40,9 @@ def normalise(type: ElementType, number: Any) -> Any:
             return float(type.dtype.type(number))
     if type is PRED:
         return bool(number)
-    lowest = int(type.lowest)
-    return (int(number) - lowest) % (1 << type.bits) + lowest
+    modulus = 1 << 8 * type.bytes
+    lowest = -(modulus >> 1) if type.is_signed else 0
+    return (int(number) - lowest) % modulus + lowest
 
 
 def spell_number(type: ElementType, number: Any) -> str:
@@ -138,7 +139,11 @@ class Value:
         if fold and not a.type.is_float:
             if a.constant is not None and b.constant is not None:
                 return a.like(fold(a.constant, b.constant))
-            if neutral is not None and b.constant == normalise(a.type, neutral):
+            if (
+                neutral is not None
+                and b.constant is not None
+                and b.constant == normalise(a.type, neutral)
+            ):
                 return a
         return a.f.emit(a.type, a.lanes, f"{opcode} {a}, {b.text}", a, b, traps=fold is None)
 

@@ -11,6 +11,7 @@ from compiler.abi import ALIGNMENT, MIN_ALIGNED_BYTES
 
 _TICKS_PER_BUCKET = 32
 _MAX_HOSTS = 32
+_MAX_SEARCHED_BUFFERS = 1000  # with more alive at once, looking for a gap takes quadratic time
 
 
 class Space(enum.Enum):
@@ -73,6 +74,18 @@ class _Region:
         if result and (buffer.last >= result.first or buffer.nbytes > result.nbytes):
             return False
         buckets = range(buffer.first // _TICKS_PER_BUCKET, buffer.last // _TICKS_PER_BUCKET + 1)
+        offset = self._lowest_offset(buffer, buckets)
+        if result and offset + buffer.nbytes > result.nbytes:
+            return False
+        buffer.host, buffer.place = result, offset
+        self.nbytes = max(self.nbytes, offset + aligned(buffer.nbytes))
+        for bucket in buckets:
+            self._placed[bucket].append(buffer)
+        return True
+
+    def _lowest_offset(self, buffer: Buffer, buckets: range) -> int:
+        if any(len(self._placed[bucket]) > _MAX_SEARCHED_BUFFERS for bucket in buckets):
+            return self.nbytes
         taken = {
             (other.place, other.place + aligned(other.nbytes))
             for bucket in buckets
@@ -84,10 +97,4 @@ class _Region:
             if offset + buffer.nbytes <= start:
                 break
             offset = max(offset, end)
-        if result and offset + buffer.nbytes > result.nbytes:
-            return False
-        buffer.host, buffer.place = result, offset
-        self.nbytes = max(self.nbytes, offset + aligned(buffer.nbytes))
-        for bucket in buckets:
-            self._placed[bucket].append(buffer)
-        return True
+        return offset

@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 
+_MAX_PARTS = 32
+
+
 class Reshape(Movement):
     """The same elements, in row-major order, under other dimensions."""
 
@@ -323,6 +326,11 @@ class Concatenate(Indexed):
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         parts = [x for x in instruction.operands if x.shape.size]
+        if len(parts) > _MAX_PARTS:  # a kernel's time to compile grows faster than its operands
+            [axis], starts = instruction["dimensions"], range(0, len(parts), _MAX_PARTS)
+            return concatenated(
+                [concatenated(parts[n : n + _MAX_PARTS], axis) for n in starts], axis
+            )
         unchanged = 1 < len(parts) == len(instruction.operands)
         return None if unchanged else concatenated(parts, instruction["dimensions"][0])
 

@@ -1,0 +1,155 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from compiled import assert_exact, matrix_product, repeated, run_in_pieces, traced, whole_numbers
+
+from compiler.hlo.attributes import WindowDimension
+from compiler.loops.target import TARGETS, native_target
+from compiler.ops.convolution import convolution, labelled
+from compiler.ops.dot import dot
+from compiler.ops.elementwise import add, converted, exponential, maximum, tanh
+from compiler.ops.movement import concatenated, padded, sliced, transposed
+from compiler.ops.reduction import reduce_window, reduced, reducer, summed
+from compiler.ops.sort import argsorted
+from compiler.ops.structure import broadcast_to, scalar, tuple_
+from compiler.pipeline import compile_program
+from compiler.runner import LoadedProgram
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(7, 9, 33), (8, 5, 31), (130, 70, 129), (33, 1100, 200), (601, 600, 257), (9, 16384, 17)],
+)
+@pytest.mark.parametrize("turned", [(0, 0), (1, 0), (0, 1)], ids=str)
+def test_products_of_awkward_sizes_in_any_layout(m, k, n, turned):
+    sizes = zip([(m, k), (k, n)], turned)
+    a, b = (whole_numbers(*(dims[::-1] if is_turned else dims)) for dims, is_turned in sizes)
+    axes = {"lhs_contracting_dims": (1 - turned[0],), "rhs_contracting_dims": (turned[1],)}
+    assert_exact(lambda a, b: dot(a, b, **axes) + 1, a, b)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, ml_dtypes.bfloat16, np.float64, np.complex64])
+def test_products_of_other_types(dtype):
+    assert_exact(matrix_product, *(whole_numbers(*d, dtype=dtype) for d in [(19, 23), (23, 37)]))
+
+
+@pytest.mark.parametrize(("batch", "m"), [(5, 20), (3, 131), (6, 256)])
+def test_batched_products_share_blocks_with_their_neighbours(batch, m):
+    def attend(q, k):
+        axes = {f"{side}_batch_dims": (0,) for side in ("lhs", "rhs")}
+        scores = dot(q * 2, k, lhs_contracting_dims=(2,), rhs_contracting_dims=(2,), **axes)
+        return scores - broadcast_to(reduced(scores, maximum, [2]), scores.shape.dims, [0, 1])
+
+    assert_exact(attend, whole_numbers(batch, m, 24), whole_numbers(batch, 200, 24))
+
+
+@pytest.mark.parametrize(
+    "window", [(3, 2, 1, 2), (4, 2, 2, 2), (1, 0, 1, 2), (5, -1, 4, 3), (2, 3, -2, 4)]
+)
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_convolution_over_a_dilated_input(window, is_reversed):
+    size, low, high, dilation = window
+    along = WindowDimension(size, 1, low, high, dilation, 1, is_reversed)
+    labels = labelled((0, 3, 1, 2), (2, 3, 0, 1), (0, 1, 2, 3))
+    images, kernel = whole_numbers(2, 5, 6, 7), whole_numbers(size, size, 7, 9)
+    assert_exact(
+        lambda x, k: convolution(x, k, window=(along,) * 2, dim_labels=labels), images, kernel
+    )
+
+
+@pytest.mark.parametrize("dims", [(100_003,), (4099, 37), (37, 4099), (3, 700, 300)], ids=str)
+def test_long_reductions_along_every_axis(dims):
+    def totals(x):
+        return tuple_(
+            *(summed(x, [d]) for d in range(len(dims))), reduced(x, maximum, range(len(dims)))
+        )
+
+    assert_exact(totals, whole_numbers(*dims))
+
+
+def test_a_long_sum_keeps_its_accuracy():
+    x = np.full(1 << 24, 0.1, np.float32)
+    [total] = LoadedProgram(compile_program(traced(lambda x: summed(x, [0]), x))).call(x)
+    assert total == pytest.approx(x.sum(dtype=np.float64), rel=1e-5)
+
+
+@pytest.mark.parametrize(("points", "width"), [(64, 3), (101, 7), (70, 32)])
+def test_pairwise_distances_read_a_turned_copy(points, width):
+    def distances(a, b):
+        dims = (len(x), points, width)
+        offsets = broadcast_to(a, dims, [0, 2]) - broadcast_to(b, dims, [1, 2])
+        return summed(offsets * offsets, [2])
+
+    x = whole_numbers(211, width)
+    assert_exact(distances, x, whole_numbers(points, width))
+
+
+@pytest.mark.parametrize("dims", [(70, 150), (8, 4096), (33, 7)], ids=str)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64, np.complex64])
+def test_transposes_with_ragged_tiles(dims, dtype):
+    assert_exact(lambda x: transposed(x, (1, 0)), whole_numbers(*dims, dtype=dtype))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_sums_in_both_directions(axis):
+    def running(x):
+        n, zero = x.shape.dims[axis], scalar(x.shape.type, 0)
+        wide = WindowDimension(n, low=n - 1), WindowDimension(n, high=n - 1)
+        windows = [tuple(w if d == axis else WindowDimension(1) for d in (0, 1)) for w in wide]
+        plus = reducer(add, x.shape.type)
+        return tuple_(*(reduce_window(x, zero, window=w, to_apply=plus) for w in windows))
+
+    assert_exact(running, whole_numbers(19, 35))
+
+
+def test_a_concatenation_of_many_parts():
+    assert_exact(lambda x: concatenated([x * n for n in range(70)], 1), whole_numbers(3, 2))
+
+
+def test_an_expression_deeper_than_the_stack():
+    def chain(x):
+        for n in range(1500):
+            x = transposed(x, (1, 0)) + 1 if n % 3 else -x
+        return x
+
+    assert_exact(chain, whole_numbers(3, 3))
+
+
+def network(x, w):
+    hidden = tanh(matrix_product(x, w))
+    weights = exponential(hidden)
+    shares = weights / broadcast_to(summed(weights, [1]), weights.shape.dims, [0])
+
+    def diffuse(trip, u):
+        wide = padded(u, 0, [(1, 1), (0, 0)])
+        return [u * 0.5 + sliced(wide, 0, 0, u.shape.dims[0]) * 0.25]
+
+    [smooth] = repeated(17, diffuse, shares)
+    moments = matrix_product(transposed(x, (1, 0)), smooth)
+    order = argsorted(converted(hidden, x.shape.type), 1)
+    return tuple_(smooth, moments, summed(smooth, [0]), summed(moments, [0, 1]), order)
+
+
+def test_results_do_not_depend_on_how_threads_divide_the_work():
+    rng = np.random.default_rng(0)
+    arguments = [rng.standard_normal(dims, np.float32) for dims in [(1103, 300), (300, 333)]]
+    computation = traced(network, *arguments)
+    alone, _ = run_in_pieces(computation, arguments, threads=1)
+    divided, trips = run_in_pieces(computation, arguments, threads=3)
+    assert trips > 100
+    assert [x.tobytes() for x in divided] == [x.tobytes() for x in alone]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_target_builds_and_those_of_this_machine_run(target):
+    arguments = whole_numbers(37, 21) / 8, whole_numbers(21, 70) / 8
+    program = compile_program(traced(network, *arguments), target=target)
+    machine = int.from_bytes(program.object_code[18:20], "little")
+    assert machine == {"x86_64": 62, "aarch64": 183}[target.architecture]
+    if native_target().runs(target):
+        x, w = arguments
+        smooth = np.exp(np.tanh(x @ w))
+        smooth /= smooth.sum(1, keepdims=True)
+        for _ in range(17):
+            smooth = smooth * 0.5 + np.pad(smooth, [(1, 0), (0, 0)])[:-1] * 0.25
+        np.testing.assert_allclose(LoadedProgram(program).call(x, w)[0], smooth, rtol=1e-5)

@@ -1,0 +1,82 @@
+import itertools
+
+import numpy as np
+import pytest
+from compiled import assert_exact, planned, repeated, steps_of, whole_numbers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compiler.memory.buffers import Buffer, Space, assign_offsets
+from compiler.memory.steps import Copy, Loop
+from compiler.ops.movement import dynamic_slice, dynamic_update_slice, reversed_along
+from compiler.ops.structure import full_like, tuple_
+
+ROWS = whole_numbers(40, 100)
+
+
+def large_copies_in_loops(plan):
+    inside = [step for loop in steps_of(Loop, plan.steps) for step in loop.body]
+    return [copy for copy in steps_of(Copy, inside) if copy.source.nbytes > 256]
+
+
+def test_a_scan_updates_its_output_in_place_even_when_it_reads_it():
+    def step(trip, rows, total):
+        zero = full_like(trip, 0)
+        old = dynamic_slice(rows, trip, zero, dynamic_slice_sizes=(1, 100))
+        rows = dynamic_update_slice(rows, old + total, trip, zero)
+        return rows, old + 1
+
+    def body(rows, total):
+        return tuple_(*repeated(40, step, rows, total))
+
+    assert not [
+        c for c in large_copies_in_loops(planned(body, ROWS, ROWS[:1])) if c.source.nbytes > 400
+    ]
+    assert_exact(body, ROWS, ROWS[:1])
+
+
+@pytest.mark.parametrize("trips", [2, 3, 20, 21])
+def test_a_state_that_cannot_be_overwritten_alternates_between_two_buffers(trips):
+    def body(x):
+        return repeated(trips, lambda trip, x: [reversed_along(x, [0]) + x * 0 + 1], x)[0]
+
+    assert not large_copies_in_loops(planned(body, ROWS))
+    assert_exact(body, ROWS)
+
+
+@pytest.mark.parametrize("sources", list(itertools.product(range(4), repeat=3))[::3], ids=str)
+def test_members_may_take_each_others_places(sources):
+    def step(trip, *state):
+        values = [*state, reversed_along(state[0], [1]) + 1]
+        return [values[source] for source in sources]
+
+    assert_exact(lambda x: tuple_(*repeated(19, step, x, x * 2, x)), ROWS)
+
+
+def test_arguments_are_never_written():
+    def body(x):
+        return tuple_(x, x, repeated(20, lambda trip, y: [y + 1], x)[0])
+
+    given = ROWS.copy()
+    assert_exact(body, given)
+    np.testing.assert_array_equal(given, ROWS)
+
+
+lives = st.tuples(st.integers(0, 20_000), st.integers(0, 100), st.integers(0, 60))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(lives, max_size=30), st.lists(lives, max_size=3))
+def test_buffers_alive_together_never_overlap(temporaries, returned):
+    buffers = [
+        Buffer(Space.ARENA, size, first=at, last=at + span) for size, at, span in temporaries
+    ]
+    results = [Buffer(Space.RESULT, size, first=at) for size, at, _ in returned]
+    total = assign_offsets(buffers, results)
+    for a in buffers:
+        assert a.place % 64 == 0
+        assert a.place + a.nbytes <= (total if a.host is None else a.host.nbytes)
+        assert a.host is None or a.last < a.host.first
+    for a, b in itertools.combinations(buffers, 2):
+        if a.host is b.host and a.first <= b.last and b.first <= a.last and a.nbytes and b.nbytes:
+            assert a.place + a.nbytes <= b.place or b.place + b.nbytes <= a.place
