@@ -1,0 +1,36 @@
+# kubectl apply -f deploy/kuberay.yaml, once KubeRay is installed and the nodes can pull the image
+# that the Dockerfile builds. Pods must be able to reach each other on any TCP port.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: replica-train
+spec:
+  entrypoint: python /opt/replica/deploy/train.py --ray 4 --checkpoint /tmp/checkpoint
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # the head holds the client and the coordinator, and no worker
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: replica:0.1.0
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {cpu: "2", memory: 4Gi}
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams:
+          num-cpus: "2"
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: replica:0.1.0
+                resources:
+                  requests: {cpu: "2", memory: 4Gi}
+                  limits: {cpu: "2", memory: 4Gi}

@@ -1,0 +1,44 @@
+"""`ray_cluster` on a real Ray of two nodes, which starts only on a test host."""
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import namespaces
+import pytest
+import travelling
+from needs import need
+
+
+@pytest.mark.timeout(600)
+def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():
+    need(not namespaces.why_not(), namespaces.why_not())
+    need(importlib.util.find_spec("ray"), "needs Ray")
+    script = Path(travelling.__file__).with_name("ray_nodes.py")
+    # Ray's sockets lie in this folder, so its path must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, namespaces.hosts(1) as [host]:
+        # Without this file, a head node asks cloud metadata services where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            **os.environ,
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_ENABLE_AUTO_CONNECT": "0",
+        }
+        environment.pop("RAY_ADDRESS", None)
+        output = host.run([sys.executable, script], timeout=540, env=environment)
+        seen = json.loads(Path(home, "seen.json").read_text())
+    assert "no running Ray" in seen["without Ray"]
+    assert "did not place 9 workers" in seen["too large"]
+    first, second, third = seen["rosters"]
+    assert first[0][0] == first[1][0] != first[2][0]  # neighbours share a node
+    assert [a == b for a, b in zip(first, second)] == [False, True, True]
+    assert second[0][0] == first[0][0] and third[2][0] != first[2][0]
+    assert seen["digests"] == [travelling.trained_on_one_host(3)] * 2
+    assert seen["groups"] == ["REMOVED"] * 3
+    assert "2 replicas on host0/" in output and "loss " in output  # from deploy/train.py

@@ -1,0 +1,64 @@
+"""Starts Ray's nodes, and trains on them through the loss of a worker and of a node."""
+
+import json
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import namespaces
+import travelling
+from clusters import eventually
+
+import replica
+
+
+def check_isolation():
+    """Ray may start only where it can reach nothing, and has no reason to try."""
+    assert not namespaces.has_route_out()
+    assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "{}"
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+
+
+def refusal(*arguments, **options):
+    try:
+        replica.ray_cluster(*arguments, **options).close()
+    except replica.ReplicaError as error:
+        return str(error)
+
+
+def main():
+    check_isolation()
+    import ray
+    from ray.cluster_utils import Cluster
+
+    seen = {"without Ray": refusal(1), "digests": [], "rosters": []}
+    small = {"object_store_memory": 80 << 20}
+    nodes = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, **small})
+    doomed = nodes.add_node(num_cpus=1, **small)
+    ray.init(address=nodes.address)
+    seen["too large"] = refusal(9, timeout=0.2)
+
+    def replace_node():
+        nodes.remove_node(doomed)
+        nodes.add_node(num_cpus=1, **small)
+
+    with replica.ray_cluster(3, timeout=150) as client:
+        pid = client.devices[0].pid
+        seen["rosters"].append([(device.host, device.pid) for device in client.devices])
+        for number, fault in enumerate((lambda: os.kill(pid, signal.SIGKILL), replace_node)):
+            seen["digests"].append(travelling.trained(client, Path.home() / str(number), fault))
+            seen["rosters"].append([(device.host, device.pid) for device in client.devices])
+    sys.argv[1:] = ["--ray", "2"]
+    runpy.run_path(Path(__file__).parents[2] / "deploy" / "train.py", run_name="__main__")
+    eventually(lambda: ray.available_resources().get("CPU") == 3)
+    seen["groups"] = [group["state"] for group in ray.util.placement_group_table().values()]
+    (Path.home() / "seen.json").write_text(json.dumps(seen))
+    ray.shutdown()
+    nodes.shutdown()
+
+
+if __name__ == "__main__":
+    main()
