@@ -23,6 +23,7 @@ from compiler.passes.layouts import apply_layouts
 from compiler.passes.loops import hoist_invariants, simplify_loop
 from compiler.passes.reductions import fit_reduce
 from compiler.passes.simplify import simplify
+from compiler.passes.unread_vectors import skip_unread_vectors
 from compiler.program import Program
 
 Pass = Callable[[Computation], Computation]
@@ -59,6 +60,7 @@ def passes(
         "bind-replicas": functools.partial(bind_replicas, replicas=replicas),
         "apply-layouts": functools.partial(apply_layouts, parameters=parameters, result=result),
         "simplify": lambda c: simplify(c, simplify_loop),
+        "skip-unread-vectors": skip_unread_vectors,
         "combine-collectives": combine_collectives,
         "lower-dots": functools.partial(lower_dots, target=target),
         "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),

@@ -171,7 +171,7 @@ def _empty(shape: Shape) -> Array:
 
 def _at(address: int | None, shape: Shape) -> Array:
     memory = (ctypes.c_char * shape.nbytes).from_address(address or 0)
-    return np.frombuffer(memory, shape.dtype).reshape(shape.dims)
+    return np.frombuffer(memoryview(memory), shape.dtype).reshape(shape.dims)
 
 
 def run(computation: Computation, *arguments: object, seed: int | None = None) -> HostValue:

@@ -192,12 +192,13 @@ class _Scope:
             taken.add(source)
         self._run.now += 1
         for output in task.outputs:
-            if output not in task.updates:
-                source = self._reusable(task, output, taken)
-                taken |= {source} if source else set()
-                self._buffers[output] = (
-                    self._buffer(source) if source else self._fresh(output.shape.nbytes)
-                )
+            if output in task.updates:
+                continue
+            if (spent := self._reusable(task, output, taken)) is None:
+                self._buffers[output] = self._fresh(output.shape.nbytes)
+            else:
+                self._buffers[output] = self._buffer(spent)
+                taken.add(spent)
 
     def _reusable(self, task: Task, output: Leaf, taken: set[Leaf]) -> Leaf | None:
         """An input to compute this output over. A loop's state is kept for its own successor."""

@@ -36,8 +36,8 @@ class Stored(Pointwise):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         return operand
 
-    def compute(self, instruction: Instruction, operand: Value) -> Value:
-        return operand
+    def compute(self, instruction: Instruction, *operands: Value) -> Value:
+        return operands[0]
 
 
 class Product(Pointwise):
@@ -52,8 +52,8 @@ class Product(Pointwise):
     def evaluate(self, run: Evaluation, instruction: Instruction, *factors: Array) -> HostValue:
         return np.multiply(*factors)
 
-    def compute(self, instruction: Instruction, left: Value, right: Value) -> Value:
-        return left * right
+    def compute(self, instruction: Instruction, *factors: Value) -> Value:
+        return factors[0] * factors[1]
 
 
 class ShortReduce(Indexed):

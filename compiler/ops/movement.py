@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsInt
 
 import numpy as np
 
@@ -536,7 +536,7 @@ def _check_box(
 
 
 def _clamped_box(
-    dims: Sequence[int], sizes: Sequence[int], starts: Sequence[Array]
+    dims: Sequence[int], sizes: Sequence[int], starts: Sequence[SupportsInt]
 ) -> tuple[slice, ...]:
     firsts = [min(max(int(start), 0), d - n) for start, d, n in zip(starts, dims, sizes)]
     return tuple(slice(first, first + n) for first, n in zip(firsts, sizes))

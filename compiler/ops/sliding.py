@@ -36,8 +36,9 @@ class Windows(Movement):
         return operand.with_dims(itertools.chain(*pairs))
 
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
-        at: Any = np.indices(instruction.shape.dims, sparse=True)
-        return operand[tuple(self.source(instruction, at))]
+        at = np.indices(instruction.shape.dims, sparse=True)
+        parts = zip(at[::2], at[1::2], instruction["window"])
+        return operand[tuple(i * w.stride + k * w.window_dilation for i, k, w in parts)]
 
     def source(self, instruction: Instruction, at: Point) -> Point:
         parts = zip(at[::2], at[1::2], instruction["window"])

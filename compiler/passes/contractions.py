@@ -106,7 +106,7 @@ class _Contraction:
         return k * vectors * (m / 2 + packing) + 4 * m * n / lanes * is_turned
 
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
-        """The summed dimensions go last or last but one, so as to walk the larger operand in order."""
+        """The sums go last or last but one, whichever walks the larger operand in order."""
         depth = [a.shape.dims[d] for d in self.left.contracting]
         kept, sums = list(self.order), list(range(len(dims), len(dims) + len(depth)))
         large, axes = max((a, self.left), (b, self.right), key=lambda pair: pair[0].shape.size)
@@ -138,9 +138,9 @@ class _Contraction:
     def _tiled(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:
         """The product of [batch, m, k] and [batch, n, k]."""
         (batch, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
-        if batch == 1 and k >= LONG_DEPTH and 8 * m * n <= k * max(m, n):
-            if parts := _in_parts(lhs, rhs_turned):
-                return summed(self._tiled(*parts), [0])
+        is_long = batch == 1 and k >= max(LONG_DEPTH, 8 * min(m, n))
+        if is_long and (parts := _in_parts(lhs, rhs_turned)):
+            return summed(self._tiled(*parts), [0])
         rhs = transposed(rhs_turned, (0, 2, 1))
         is_reused = batch == 1 or m >= MIN_SPLIT_ROWS
         if is_reused and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
@@ -158,7 +158,7 @@ def _matrices(x: Instruction, axes: DotAxes) -> Instruction:
 
 
 def _beneath_views(x: Instruction, change: Callable[[Instruction], Instruction]) -> Instruction:
-    """Changes the element type under any movements that repeat or reorder, as those cost nothing."""
+    """Changes the element type beneath any movements that repeat or reorder, which are free."""
     if not isinstance(x.op, Movement) or x.operands[0].shape.size > x.shape.size:
         return change(x)
     return x.remade([_beneath_views(x.operands[0], change)])

@@ -108,11 +108,12 @@ class _Fusion:
             leaving.update(task.inputs)
             passed_on |= inside
         for task in self.tasks:
+            writes_all = len(task.nests) == 1 and not task.nests[0].is_generic
             for member in task.members:
                 for leaf in self._inlining.leaves(member):
                     if leaf.instruction is not member:
                         continue  # a loop's invariant
-                    if leaf in leaving or not task.nests[0].is_generic and len(task.nests) == 1:
+                    if leaf in leaving or writes_all:
                         task.outputs.append(leaf)
                     elif leaf in passed_on:
                         task.locals.append(leaf)

@@ -204,11 +204,12 @@ def _worth_hoisting(loop: Instruction) -> list[Instruction]:
     for x in body.instructions:
         if x.op is constant or _member_number(x, body) in members_kept:
             origin_size[x] = x.shape.size
-        elif x.op not in (parameter, while_, tuple_) and not x.has_effect:
-            if all(operand in origin_size for operand in x.operands):
-                size = max((origin_size[operand] for operand in x.operands), default=0)
-                is_cheap = isinstance(x.op, Pointwise | Indexed) and x.op is not stored
-                origin_size[x] = size if is_cheap else max(size, x.shape.size)
+        elif x.op in (parameter, while_, tuple_) or x.has_effect:
+            continue
+        elif all(operand in origin_size for operand in x.operands):
+            size = max((origin_size[operand] for operand in x.operands), default=0)
+            is_cheap = isinstance(x.op, Pointwise | Indexed) and x.op is not stored
+            origin_size[x] = size if is_cheap else max(size, x.shape.size)
 
     hoisted: dict[Instruction, None] = {}
     pending = [x for x in origin_size if any(u not in origin_size for u in body.users[x])]

@@ -61,7 +61,8 @@ class Nest:
 
     @staticmethod
     def of(member: Instruction, expression: Expression) -> Nest:
-        shape, reduced, rows = domain(member), [], 1
+        shape, rows = domain(member), 1
+        reduced: list[range] = []
         strides = row_major_strides(shape.dims)
         if member.op is reduce:
             rows = kept_rows(member)
