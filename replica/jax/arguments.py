@@ -83,7 +83,7 @@ def flatten_call(
         args = tuple(positional)
     leaves, tree = jax.tree.flatten((args, kwargs))
     try:
-        avals = tuple(map(jax.typeof, leaves))
+        avals = tuple([getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves])
     except TypeError:
         refuse_non_arrays([*enumerate(args), *kwargs.items()])
         raise

@@ -32,7 +32,7 @@ def host_callbacks(lowered: Any) -> Sequence[Callable[..., Any]]:
 def adopt(array: Array, aval: Aval) -> Any:
     """`array` as a JAX array of this type: `device_put` at a tenth of the cost."""
     sharding, devices = _host_device()
-    return _jax.batched_device_put(aval, sharding, [array], devices, False)
+    return _jax.batched_device_put(aval, sharding, [array], devices, False, enable_x64=True)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from replica.jax.arguments import (
 )
 from replica.jax.clusters import default_client
 from replica.jax.internals import is_tracing
-from replica.jax.leaves import restorer, to_host
+from replica.jax.leaves import is_sharded, restorer, to_host
 from replica.jax.lowering import Lowered, is_lowering, lower, name_of
 
 
@@ -82,15 +82,27 @@ class _Compiled:
         self._constants = lowered.constants
         self._run = _in_this_process(lowered) if lowered.program.replicas == 1 else _spread(lowered)
         self._restorers = [restorer(aval) for aval in lowered.result_avals]
+        self._specs = {
+            n: a.sharding.spec for n, a in enumerate(lowered.result_avals) if is_sharded(a)
+        }
         self._unflatten = lowered.result_tree.unflatten
         self._donated = usable_donations(signature, donated, lowered.result_avals, signature.avals)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         arrays = self._run(*map(to_host, leaves, self._avals), *self._constants)
+        results = [restore(array) for restore, array in zip(self._restorers, arrays)]
+        for index, spec in self._specs.items():
+            results[index] = jax.device_put(results[index], jax.NamedSharding(_mesh(leaves), spec))
         for index in self._donated:
             if isinstance(leaves[index], jax.Array):
                 leaves[index].delete()
-        return self._unflatten([restore(a) for restore, a in zip(self._restorers, arrays)])
+        return self._unflatten(results)
+
+
+def _mesh(leaves: Sequence[Any]) -> Any:
+    """Where results with an explicit sharding go: to the arguments' mesh, or the current one."""
+    meshes = (x.sharding.mesh for x in leaves if is_sharded(jax.typeof(x)))
+    return next(meshes, None) or jax.sharding.get_mesh()
 
 
 def _in_this_process(lowered: Lowered) -> Callable[..., Sequence[Array]]:

@@ -12,11 +12,6 @@ from compiler.hlo.types import Array
 from replica.jax.internals import Aval, adopt
 
 
-def is_key(aval: Aval) -> bool:
-    dtype = aval.dtype
-    return not isinstance(dtype, np.dtype) and jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def plain_aval(aval: Any, shape: Iterable[int] | None = None) -> Aval:
     """The type with no trace of where the value lives, and perhaps another shape."""
     if not isinstance(aval, Aval):
@@ -24,18 +19,23 @@ def plain_aval(aval: Any, shape: Iterable[int] | None = None) -> Aval:
     return Aval(aval.shape if shape is None else tuple(shape), aval.dtype, aval.weak_type)
 
 
+def is_sharded(aval: Aval) -> bool:
+    """Whether the type names mesh axes, as `f32[8@i]` does."""
+    return any(axes is not None for axes in aval.sharding.spec)
+
+
 def to_host(leaf: Any, aval: Aval) -> Array:
     """The array that compiled code takes: a key's data, and 64-bit values as JAX narrows them."""
-    if is_key(aval):
+    dtype = aval.dtype
+    if not isinstance(dtype, np.dtype):
         return np.asarray(jax.random.key_data(leaf))
-    if aval.dtype == jax.dtypes.float0:
-        return np.zeros(aval.shape, np.bool_)
-    return np.asarray(leaf, aval.dtype)
+    return np.asarray(leaf, dtype) if dtype.itemsize else np.zeros(aval.shape, np.bool_)  # float0
 
 
 def restorer(aval: Aval) -> Callable[[Array], Any]:
     """The inverse of `to_host`. It takes over the array's memory."""
-    if is_key(aval):
+    aval = plain_aval(aval)
+    if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return functools.partial(jax.random.wrap_key_data, dtype=aval.dtype)
     if aval.dtype == jax.dtypes.float0:
         return lambda array: np.zeros(array.shape, jax.dtypes.float0)

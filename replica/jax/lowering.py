@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.text.parser import parse_hlo
 from replica.jax.internals import Aval, host_callbacks
-from replica.jax.leaves import plain_aval, to_host
+from replica.jax.leaves import is_sharded, plain_aval, to_host
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.program import Partitioned, partition
 
@@ -69,7 +69,7 @@ def _lower(
     finally:
         is_lowering.reset(previous)
     result_tree = jax.tree.structure(traced.out_info)
-    result_avals = tuple(map(plain_aval, traced.jaxpr.out_avals))
+    result_avals = tuple(traced.jaxpr.out_avals)
     large = {n: c for n, c in enumerate(traced.jaxpr.consts) if np.size(c) > _MAX_EMBEDDED_ELEMENTS}
     if large:
         passed = _passing_constants(traced.jaxpr, list(large))
@@ -83,10 +83,11 @@ def _lower(
     return Lowered(partition(module, replicas), constants, callbacks, result_tree, result_avals)
 
 
-def _spec(aval: Aval) -> jax.ShapeDtypeStruct:
-    aval = plain_aval(aval)
-    shape, dtype, weak = aval.shape, aval.dtype, aval.weak_type
-    return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak)  # type: ignore[no-untyped-call]
+def _spec(aval: Aval) -> Any:
+    """An explicit sharding is part of the type: `shard_map` takes its `in_specs` from it."""
+    plain, describe = plain_aval(aval), cast(Any, jax.ShapeDtypeStruct)
+    sharding = aval.sharding if is_sharded(aval) else None
+    return describe(plain.shape, plain.dtype, weak_type=plain.weak_type, sharding=sharding)
 
 
 def _jitted(function: Callable[..., Any], name: str) -> Any:

@@ -187,7 +187,7 @@ def _without_axis(aval: Aval, axis: Axis) -> Aval:
 
 def _with_axis(aval: Aval, axis: Axis, size: int) -> tuple[Aval, Axis]:
     if axis is None:
-        return aval, None
+        return plain_aval(aval), None
     if not -aval.ndim - 1 <= axis <= aval.ndim:
         raise InvalidArgumentError(f"out_axes: {aval} has no place for an axis {axis}")
     axis %= aval.ndim + 1

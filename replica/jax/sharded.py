@@ -32,21 +32,24 @@ class Results:
         return members
 
 
-class ShardedArray:
-    """An array with one slice on each replica.
+class ShardedArray(jax.Array):
+    """A `jax.Array` with one slice on each replica.
 
-    Passing it to `pmap` again moves nothing. Any other use copies it to the host, once, and it
-    then behaves as a `jax.Array`.
+    Passing it to `pmap` again moves nothing. Any other use copies it to the host, once.
     """
 
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, results: Results, index: int, aval: Aval, axis: int | None) -> None:
-        self.aval = aval
+        self._aval = aval
         self._client, self._axis = results.client, axis
         self._source: tuple[Results, int] | GlobalData | None = results, index
         self._fetched: Any = None
+
+    @property
+    def aval(self) -> Aval:
+        return self._aval
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,11 +103,11 @@ class ShardedArray:
                 self._fetched = restorer(self.aval)(array)
         return self._fetched
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, context: None = None, copy: bool | None = None) -> Array:
         return np.array(self.__jax_array__(), dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # libraries probe for these, which must not cost a transfer
+        if name.startswith("__"):  # libraries probe for these, which must not cost a transfer
             raise AttributeError(f"a ShardedArray has no attribute {name!r}")
         return getattr(self.__jax_array__(), name)
 
@@ -122,16 +125,30 @@ def _same(array: Any) -> Any:
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
+    def method(*operands: Any, **options: Any) -> Any:
         this, *others = (x.__jax_array__() if isinstance(x, ShardedArray) else x for x in operands)
-        return getattr(this, name)(*others)
+        return getattr(this, name)(*others, **options)
 
     return method
 
 
-_BINARY = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
-_OTHERS = "eq ne lt le gt ge neg pos abs invert round getitem len iter bool int float complex index"
-for _name in [*f"{_BINARY} {_OTHERS} str format".split(), *(f"r{n}" for n in _BINARY.split())]:
-    setattr(ShardedArray, f"__{_name}__", _forwarded(f"__{_name}__"))
+def _forwarded_member(name: str) -> property:
+    return property(lambda array: getattr(array.__jax_array__(), name))
 
+
+def _forward_the_rest() -> None:
+    """`jax.Array` only declares its members, so each leads to that of the copy on the host."""
+    binary = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+    others = "eq ne lt le gt ge neg pos abs invert round getitem setitem contains len iter bool"
+    conversions = (
+        "int float complex index str format copy deepcopy dlpack dlpack_device array_namespace"
+    )
+    for name in [*f"{binary} {others} {conversions}".split(), *(f"r{n}" for n in binary.split())]:
+        setattr(ShardedArray, f"__{name}__", _forwarded(f"__{name}__"))
+    for name in set(dir(jax.Array)) - set(vars(ShardedArray)):
+        if not name.startswith("_"):
+            setattr(ShardedArray, name, _forwarded_member(name))
+
+
+_forward_the_rest()
 register_array_type(ShardedArray, lambda array: array.aval, ShardedArray.__jax_array__)

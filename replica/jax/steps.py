@@ -48,6 +48,7 @@ class BoundStep:
         self.callbacks: Sequence[Callback] = ()
         whole, marks = _unwrapped(state)
         refuse_non_arrays([("state", whole)])
+        self._tree: Any
         named, self._tree = jax.tree.flatten_with_path(whole)
         self.state: dict[str, Any] = {}
         self._avals: dict[str, Aval] = {}  # of one replica's part
@@ -58,6 +59,7 @@ class BoundStep:
             self._avals[name] = plain_aval(aval, aval.shape[is_per_replica:])
 
     def step(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
+        fed_tree: Any
         fed, fed_tree = jax.tree.flatten((batch, mask))
         fed = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in fed]
         count, function = len(self._avals), self._step.function
@@ -80,6 +82,7 @@ class BoundStep:
         if not isinstance(result, tuple | list) or len(result) != 2:
             got = jax.tree.structure(result)
             raise InvalidArgumentError(f"a step must return (state, outputs), got {got}")
+        tree: Any
         leaves, tree = jax.tree.flatten(result[0])
         if tree != self._tree:
             raise InvalidArgumentError(f"the state came in as {self._tree}, but leaves as {tree}")
@@ -100,6 +103,7 @@ class BoundStep:
 
 def _unwrapped(state: Any) -> tuple[Any, list[bool]]:
     """The state with no `PerReplica` in it, and for each leaf whether it was in one."""
+    tree: Any
     parts, tree = jax.tree.flatten(state, is_leaf=lambda part: isinstance(part, PerReplica))
     values = [part.value if isinstance(part, PerReplica) else part for part in parts]
     marks = [

@@ -66,12 +66,13 @@ def start_xla(devices: int) -> None:
 
 def _compile(text: str, devices: Sequence[Any]) -> Any:
     import jax
-    from jaxlib import _hlo, _jax
+    from jaxlib import _jax
+    from jaxlib._hlo import hlo_module_from_text
 
     options = _jax.CompileOptions()
     options.num_replicas = len(devices)
     try:
-        proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+        proto = hlo_module_from_text(text).as_serialized_hlo_module_proto()
         module = _jax.mlir.hlo_to_stablehlo(proto)
         return devices[0].client.compile_and_load(module, _jax.DeviceList(tuple(devices)), options)
     except jax.errors.JaxRuntimeError as error:

@@ -123,6 +123,18 @@ def test_a_shard_map_runs_on_workers():
     np.testing.assert_array_equal(jit(lambda v: 2 * total(v))(x), expected)
 
 
+def test_explicit_shardings_are_part_of_the_type_from_call_to_call():
+    script = """import jax, numpy as np, replica.jax
+jax.config.update("jax_num_cpu_devices", 2)
+mesh = jax.make_mesh((2,), ("i",))
+f = jax.shard_map(lambda v: v + v.sum(), mesh=mesh, out_specs=jax.P("i"))
+x = jax.device_put(np.arange(4), jax.NamedSharding(mesh, jax.P("i")))
+g = replica.jax.jit(f)
+print(g(g(x)))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip("[ ]\n").split() == ["4", "5", "22", "23"], done.stderr
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(replica.InvalidArgumentError, match=r"argument 1\['mode'\] is 'fast'"):
         jit(lambda x, options: x)(X, {"mode": "fast"})

@@ -1,9 +1,11 @@
+import copy
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import serialization
 from jax import lax
 
 import replica
@@ -73,7 +75,7 @@ def test_results_stay_on_the_workers_between_calls(client, monkeypatch):
         patch.setattr(client, "transfer_to_server", None)
         for _ in range(3):
             got, expected = step(*got), jax.vmap(f)(*expected)
-    assert (got[0] == expected[0]).all()
+    np.testing.assert_array_equal(*(jax.random.key_data(keys) for keys in (got[0], expected[0])))
     assert_close(got[1], expected[1])
 
 
@@ -94,6 +96,8 @@ def test_a_result_acts_as_a_jax_array(client):
         lambda a: X + a.at[0].set(2).mean(axis=1, keepdims=True),
         lambda a: X * a,
         jnp.mean,
+        copy.deepcopy,
+        lambda a: serialization.msgpack_restore(serialization.to_bytes({"a": a})),
         jax.jit(jnp.sin),
         jit(jnp.sin),
         jax.device_put,
@@ -104,6 +108,12 @@ def test_a_result_acts_as_a_jax_array(client):
     ]:
         assert_close(use(y.block_until_ready()), use(jnp.asarray(X)))
     assert f"{y[0, 0, 0]:.2f}" == f"{X[0, 0, 0]:.2f}"
+
+
+def test_a_64_bit_result_stays_so_when_it_is_read_later(client):
+    with jax.enable_x64():
+        y = pmap(lambda x: x + 1, client=client)(np.arange(3) << 40)
+    assert np.asarray(y).tolist() == [1, 2**40 + 1, 2**41 + 1]
 
 
 def test_every_replica_prints(client, capsys):
