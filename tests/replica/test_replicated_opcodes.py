@@ -22,9 +22,11 @@ def client():
         yield client
 
 
-def check(client, computation, arguments):
+def check(client, computation, arguments, executable=None):
     placed = [client.transfer_to_replicas(list(column)) for column in zip(*arguments)]
-    result = client.execute(computation, placed, options=replica.ExecutionOptions(seed=7))
+    result = client.execute(
+        executable or computation, placed, options=replica.ExecutionOptions(seed=7)
+    )
     actual = tuple(client.transfer(result, replica=r) for r in range(CLUSTER_SIZE))
     assert_close(actual, tuple(evaluate_replicas(computation, arguments, seed=7)))
 
@@ -95,7 +97,15 @@ def test_a_collective_in_a_loops_condition_keeps_the_replicas_in_step(client):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=15)
 @given(seed=st.integers(0, 2**32))
-def test_random_programs(client, seed):
-    computation, arguments = random_program(random.Random(seed), 10, CLUSTER_SIZE)
+def test_random_programs_in_random_layouts(client, seed):
+    choices = random.Random(seed)
+    computation, arguments = random_program(choices, 10, CLUSTER_SIZE)
     note(computation.as_hlo_text())
-    check(client, computation, [arguments] * CLUSTER_SIZE)
+
+    def laid_out(shape):
+        return shape.map_leaves(lambda s: s.with_layout(choices.sample(range(s.rank), s.rank)))
+
+    shapes = [laid_out(parameter.shape) for parameter in computation.parameters]
+    options = replica.CompileOptions(result_layout=laid_out(computation.root.shape))
+    executable = client.compile(computation, shapes, options)
+    check(client, computation, [arguments] * CLUSTER_SIZE, executable)
