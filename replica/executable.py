@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import reprlib
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -179,6 +180,7 @@ class Loader:
         self._session.callbacks.add(lambda: self._session.link.send(self._call_back(call)))
 
     def _call_back(self, call: protocol.Callback) -> protocol.Returned:
+        self._session.called_back = (threading.get_ident(), call.device)
         try:
             executable = self._loaded[call.slot]
             site = executable.program.sites[call.site]

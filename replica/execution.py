@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from compiler.errors import ReplicaError
+from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.values import HostValue
 from placer.assignment import check_index
 from replica import protocol
@@ -185,6 +185,7 @@ class Executor:
         options: ExecutionOptions,
     ) -> Prepared:
         device, replicas = residence.device, range(len(residence.workers))
+        _refuse_reentry(device)
         numbers = [check_index("an argument to donate", n, len(arguments)) for n in options.donate]
         donated = [arguments[n] for n in numbers if isinstance(arguments[n], GlobalData)]
         form = executable._signature(residence).result
@@ -287,6 +288,15 @@ class Executor:
 
 def _only(results: list[GlobalData]) -> GlobalData:
     return results[0]
+
+
+def _refuse_reentry(device: LogicalDevice) -> None:
+    thread, ordinal = device.session.called_back or (None, -1)
+    if thread == threading.get_ident() and ordinal in device.ordinals:
+        raise FailedPreconditionError(
+            f"a callback cannot start a run on device handle {device.handle}, "
+            "whose program is waiting for that callback"
+        )
 
 
 def _donate(run: Prepared) -> None:

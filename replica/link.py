@@ -68,6 +68,7 @@ class Session:
         self.errands = Errands("replica-errands")
         self.callbacks = Errands("replica-callbacks")  # those that programs call
         self.done_callbacks = Errands("replica-done-callbacks")  # those of futures
+        self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
         self.data_numbers = itertools.count(1)
         # Random at the top, so that a cluster's next client never repeats this one's numbers.
         self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)

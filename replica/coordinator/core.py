@@ -63,7 +63,8 @@ class Coordinator:
             case events.Exited(device, reason):
                 self._vacate(device, reason, now)
             case events.Busy(device):
-                self._members.seats[device].heard = True
+                seat = self._members.seats[device]
+                seat.heard, seat.vacant_since = True, now  # it may still be starting
             case events.ClientLeft():
                 self._forget_client(now)
             case events.Tick():

@@ -261,7 +261,7 @@ def test_thirty_two_replicas_share_two_cores(tmp_path):
             client.execute(repeated(lambda b, trip: b.outfeed(b.all_reduce(trip)), times=50))
             print(client.transfer_many_from_outfeed(COUNT, 50, replica=31).sum())
     """
-    with script(tmp_path, source, REPLICA_JOIN_SECONDS="150") as process:
+    with script(tmp_path, source) as process:
         assert process.stdout.read() == f"{32 * sum(range(50))}\n"
 
 

@@ -1,11 +1,23 @@
 import pytest
+from by_hand import Commands
 from clusters import start
 
+import replica
 
-@pytest.fixture(scope="package", params=["shared memory", "messages"])
-def cluster(request):
-    with start(request.param, replicas=2, devices=4) as client:
-        yield client
+
+@pytest.fixture(scope="package", params=["shared memory", "network"])
+def cluster(request, tmp_path_factory):
+    if request.param == "shared memory":
+        with start(request.param, replicas=2, devices=4) as client:
+            yield client
+        return
+    # With a host for each worker, every collective and channel crosses the network.
+    with Commands(tmp_path_factory.mktemp("cluster")) as commands:
+        commands.serve("--replicas", 2, "--devices", 4)
+        for host in "abcd":
+            commands.worker(host)
+        with replica.connect(commands.address, keys=commands.keys, timeout=150) as client:
+            yield client
 
 
 @pytest.fixture

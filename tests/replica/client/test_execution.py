@@ -252,6 +252,10 @@ def test_callbacks_run_in_the_client(client):
         run(lambda x: 1 / 0)
     with pytest.raises(replica.ReplicaError, match=r"expected it to return \(f32\[4\]\), got 1"):
         run(lambda x: 1)
+    with pytest.raises(
+        replica.ReplicaError, match="a callback cannot start a run on device handle"
+    ):
+        run(lambda x: client.execute(built(lambda b: None)))
     with pytest.raises(replica.UnimplementedError, match=r"callbacks\[0\]"):
         client.compile(computation)
 

@@ -371,6 +371,17 @@ def test_a_replacement_that_never_comes_ends_the_wait_but_may_still_join():
     assert isinstance(world.pass_time(1).answers[run], Done)
 
 
+def test_a_worker_that_is_busy_starting_is_waited_for():
+    world = World(timing=Timing(join_seconds=5)).pass_time(1)
+    world.spawn = lambda device: None
+    world.crash(1)
+    attach = world.pass_time(1).ask(protocol.Attach, 0)
+    for _ in range(10):
+        world.pass_time(1).handle(events.Busy(1))
+    assert attach not in world.answers
+    assert "did not join" in world.pass_time(6).failure(attach)
+
+
 def test_a_client_that_leaves_has_its_runs_stopped():
     world = World().pass_time(1)
     run = world.run({0: FOREVER, 1: FOREVER})
