@@ -21,6 +21,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from transport.formats import ValueFormat, described_shape, format_of
+from transport.gathered import Gathered
 from transport.native import rings, waits
 from transport.native.library import native
 from transport.native.records import (
@@ -120,7 +121,7 @@ class Queue:
     def put_many(
         self,
         shape: Shape,
-        stacked: Sequence[Array],
+        stacked: Sequence[Array | Gathered],
         timeout: float | None = None,
         check: Check | None = None,
     ) -> int:
@@ -130,20 +131,22 @@ class Queue:
     def _put(
         self,
         shape: Shape,
-        leaves: Sequence[Array],
+        leaves: Sequence[Array | Gathered],
         batch: tuple[int, ...],
         timeout: float | None,
         check: Check | None,
     ) -> int:
         format, state, deadline = self.format_for(shape), self._ring.state, deadline_after(timeout)
-        dense = _dense(format, leaves, batch)
+        sources = _sources(format, leaves, batch)  # they must outlive the call
+        if sources and isinstance(sources[0], Gathered):
+            routine, words = rings.put_gathered, [w for x in sources for w in x.words(len(batch))]
+        else:
+            routine, words = rings.put, _addresses(sources)
         if not self._producer.acquire(deadline, check):
             return 0
         try:
             rows = batch[0] if batch else 1
-            code = self._move(
-                rings.put, self._producer, state, format, dense, rows, deadline, check
-            )
+            code = self._move(routine, self._producer, state, format, words, rows, deadline, check)
             if code not in (Code.OK, Code.TIMED_OUT):
                 raise self._error(code, shape)
             logger.debug(
@@ -172,7 +175,9 @@ class Queue:
                 raise self._error(Code.WRONG_SHAPE, shape)
             format = format_of(found)
             leaves = [np.empty(leaf.dims, leaf.dtype) for leaf in format.leaves]
-            if code := self._move(rings.take, end, state, format, leaves, 1, deadline, check):
+            if code := self._move(
+                rings.take, end, state, format, _addresses(leaves), 1, deadline, check
+            ):
                 raise self._error(code, shape, timeout)
             logger.debug("%s: dequeued %s", self.name, found)
             return found, leaves
@@ -193,7 +198,9 @@ class Queue:
         if not end.acquire(deadline, check):
             return [leaf[:0] for leaf in stacked]
         try:
-            code = self._move(rings.take, end, state, format, stacked, count, deadline, check)
+            code = self._move(
+                rings.take, end, state, format, _addresses(stacked), count, deadline, check
+            )
             if code in (Code.WRONG_SHAPE, Code.RESET):
                 raise self._error(code, shape)
         except Exception:
@@ -211,12 +218,12 @@ class Queue:
         end: _End,
         state: int,
         format: ValueFormat,
-        leaves: Sequence[Array],
+        words: Sequence[int],
         rows: int,
         deadline: float,
         check: Check | None,
     ) -> int:
-        addresses = array.array("Q", [leaf.ctypes.data for leaf in leaves]).tobytes()
+        addresses = array.array("Q", words).tobytes()
         move, waiter = native(routine), end.waiter
         waiter.record.moved = 0
         for _ in waiter.attempts(deadline, check):
@@ -308,9 +315,17 @@ def _after(envelope: Envelope) -> int:
     return ctypes.addressof(envelope) + ctypes.sizeof(Envelope)
 
 
-def _dense(format: ValueFormat, leaves: Sequence[Any], batch: tuple[int, ...]) -> list[Array]:
-    """The leaves as row-major arrays, checked so that native code reads nothing beyond them."""
-    dense = [np.asarray(leaf, order="C") for leaf in leaves]
+def _addresses(leaves: Sequence[Array]) -> list[int]:
+    return [leaf.ctypes.data for leaf in leaves]
+
+
+def _sources(format: ValueFormat, leaves: Sequence[Any], batch: tuple[int, ...]) -> list[Any]:
+    """The leaves all row-major or all `Gathered`, checked so that nothing is read beyond them."""
+    dense: list[Any]
+    if any(isinstance(leaf, Gathered) for leaf in leaves):
+        dense = [Gathered.checked(leaf, len(batch)) for leaf in leaves]
+    else:
+        dense = [np.asarray(leaf, order="C") for leaf in leaves]
     given = [(leaf.dtype, leaf.shape) for leaf in dense]
     expected = [(leaf.dtype, batch + leaf.dims) for leaf in format.leaves]
     if given != expected:

@@ -76,7 +76,8 @@ class _Slot:
         return dict(document)
 
     def load(self, manifest: dict[str, Any]) -> Checkpoint:
-        tensors = dict(safetensors.deserialize(self._read(_STATE, manifest)))
+        data = self._read(_STATE, manifest)
+        tensors = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
         state = {}
         for name, entry in manifest["state"].items():
             shape = _shape(entry)
@@ -138,7 +139,7 @@ class CheckpointFolder:
 
     def latest(self) -> Checkpoint | None:
         """The newest that is whole, or None if none was ever completed."""
-        manifests, damage = {}, []
+        manifests, damage = {}, list[str]()
         for slot in self._slots:
             with _noting_damage(slot, damage):
                 if manifest := slot.manifest():

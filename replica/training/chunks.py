@@ -13,9 +13,11 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
+from compiler.hlo.types import Array, element_type
+from compiler.hlo.values import as_host_value
 from replica.frontend.trees import Tree, leaf_name
 from replica.protocol import FileColumn
+from transport.gathered import Gathered
 
 PADDING = -1  # in place of a row number
 
@@ -107,6 +109,14 @@ class Chunk:
     def shard(self, replica: int, width: int) -> tuple[Array, ...]:
         return gathered_rows(self.columns, self.row_numbers(replica, width))
 
+    def shard_in_place(self, replica: int, width: int) -> tuple[Array | Gathered, ...]:
+        """The same, but leaving the copying to a queue in shared memory wherever it can do it."""
+        rows = self.row_numbers(replica, width)
+        return _counts(rows), *(
+            Gathered(column, rows) if _is_plain(column) else as_host_value(_gathered(column, rows))
+            for column in self.columns
+        )
+
     def row_numbers(self, replica: int, width: int) -> Array:
         rows = np.full((len(self), width), PADDING)
         own = self.rows[:, replica * width : (replica + 1) * width]
@@ -116,14 +126,21 @@ class Chunk:
 
 def gathered_rows(columns: Sequence[Array], rows: Array) -> tuple[Array, ...]:
     """One replica's number of real rows at each step, and then its rows of each column."""
-    is_padding = rows == PADDING
-    counts = rows.shape[1] - is_padding.sum(axis=1, dtype=np.int32)
-    return counts, *(_gathered(column, rows, is_padding) for column in columns)
+    return _counts(rows), *(_gathered(column, rows) for column in columns)
 
 
-def _gathered(column: Array, rows: Array, is_padding: Array) -> Array:
+def _counts(rows: Array) -> Array:
+    counts: Array = (rows != PADDING).sum(axis=1, dtype=np.int32)
+    return counts
+
+
+def _is_plain(column: Array) -> bool:
+    return column.flags.c_contiguous and column.dtype == element_type(column.dtype).dtype
+
+
+def _gathered(column: Array, rows: Array) -> Array:
     # `take` is the faster, but would first copy the whole of any other kind of array.
-    is_plain = column.flags.c_contiguous and column.flags.aligned
-    taken: Array = column.take(rows, axis=0) if is_plain else column[rows]
-    taken[is_padding] = np.zeros((), column.dtype)
+    can_take = column.flags.c_contiguous and column.flags.aligned
+    taken: Array = column.take(rows, axis=0) if can_take else column[rows]
+    taken[rows == PADDING] = np.zeros((), column.dtype)
     return taken

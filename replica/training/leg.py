@@ -5,25 +5,28 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from compiler.errors import ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from compiler.hlo.values import as_host_value
 from replica.executable import Executable
 from replica.feeds import HostEnd
 from replica.global_data import GlobalData
 from replica.handles import DeviceHandle, ExecutionOptions
-from replica.protocol import FileColumn
+from replica.logical_device import LogicalDevice
+from replica.protocol import QueueName, Values
 from replica.training.chunks import Chunk
-from replica.training.loop import Loop
+from replica.training.loop import HEADER, Loop
 
 if TYPE_CHECKING:
     from replica.client import Client
 
-_CHUNK_BYTES = 4 << 20  # for each replica; two are under way, and its queues have room for both
+_CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.05
 _POLL_SECONDS = 0.2
@@ -52,45 +55,44 @@ class Pace:
 class _Lane:
     """The traffic with one replica. No call waits for long, so that the others are served too."""
 
-    def __init__(
-        self, client: Client, device: DeviceHandle | None, replica: int, outfeed: Shape, step: int
-    ) -> None:
-        self._client, self._device, self._replica = client, device, replica
-        self._outfeed = outfeed
+    def __init__(self, device: LogicalDevice, replica: int, loop: Loop, step: int) -> None:
+        self._device, self._replica, self._loop = device, replica, loop
         self.received = step  # the first whose outputs have not come
-        self.unsent = deque[tuple[tuple[Array, ...], tuple[FileColumn, ...]]]()  # see `Values`
+        self.unsent = deque[Values]()
         self._outputs: list[Sequence[Array]] = []
 
     def announce(self, steps: int) -> None:
-        self.unsent.append(((np.array([steps], np.int64),), ()))
+        self.unsent.append(Values(HEADER, 1, (np.array([steps], np.int64),)))
 
-    def add(self, chunk: Chunk, width: int) -> None:
-        self.announce(len(chunk))
+    def add(self, chunk: Chunk) -> None:
+        shape, place = self._loop.infeed, (self._replica, self._loop.width)
+        leaves: tuple[Any, ...]
         if chunk.files:
-            self.unsent.append(((chunk.row_numbers(self._replica, width),), chunk.files))
+            shape, leaves = Shape.tuple_of(Shape(int, place[1:])), (chunk.row_numbers(*place),)
+        elif self._device.session.link.shares_memory:
+            leaves = chunk.shard_in_place(*place)
         else:
-            self.unsent.append((chunk.shard(self._replica, width), ()))
+            leaves = as_host_value(chunk.shard(*place))
+        self.announce(len(chunk))
+        self.unsent.append(Values(shape, len(chunk), leaves, chunk.files))
 
     def send(self) -> None:
         while self.unsent:
-            values, files = self.unsent.popleft()
-            device = self._client._cluster.device(self._device)
-            sent = HostEnd(device, self._replica, "infeed", _POLL_SECONDS).put_many(values, files)
-            if sent < len(values[0]):
-                self.unsent.appendleft((tuple(leaf[sent:] for leaf in values), files))
+            values = self.unsent.popleft()
+            sent = self._end("infeed")._enqueue(values)
+            if sent < values.count:
+                rest = tuple(leaf[sent:] for leaf in values.leaves)
+                self.unsent.appendleft(replace(values, count=values.count - sent, leaves=rest))
                 return
+
+    def _end(self, queue: QueueName) -> HostEnd:
+        return HostEnd(self._device, self._replica, queue, _POLL_SECONDS)
 
     def receive(self, needed: int, fed: int) -> None:
         """Waits for the outputs before step `needed`, and takes any later ones that are there."""
         if self.received < fed:
-            outputs = self._client.transfer_many_from_outfeed(
-                self._outfeed,
-                fed - self.received,
-                self._replica,
-                at_least=max(0, needed - self.received),
-                device=self._device,
-                timeout=_POLL_SECONDS,
-            )
+            at_least, limit = max(0, needed - self.received), fed - self.received
+            outputs = self._end("outfeed").get_many(self._loop.outfeed, at_least, limit)
             if count := len(outputs[0]):
                 self._outputs.append(outputs)
                 self.received += count
@@ -120,9 +122,9 @@ class Leg:
         state: Sequence[GlobalData],
         first_step: int,
     ) -> None:
-        self._client, self._device, self._width = client, device, loop.width
-        outfeed = loop.outfeed
-        self._lanes = [_Lane(client, device, r, outfeed, first_step) for r in range(loop.replicas)]
+        self._client, self._device = client, device
+        queues = client._cluster.device(device)
+        self._lanes = [_Lane(queues, r, loop, first_step) for r in range(loop.replicas)]
         self.started_at = time.monotonic()
         self.fed = self._received = first_step
         self.arrived = deque[tuple[int, list[Array]]]()
@@ -134,7 +136,7 @@ class Leg:
     def feed(self, chunk: Chunk) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
         for lane in self._lanes:
-            lane.add(chunk, self._width)
+            lane.add(chunk)
             lane.send()
         self.fed += len(chunk)
         self._exchange(self.fed - len(chunk))

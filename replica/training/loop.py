@@ -6,6 +6,7 @@ import hashlib
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,11 +65,11 @@ class Loop:
     def width(self) -> int:
         return self.schema.width(self.replicas)
 
-    @property
+    @cached_property
     def infeed(self) -> Shape:
         return Shape.tuple_of(_COUNT, *self.schema.shard_shapes(self.replicas))
 
-    @property
+    @cached_property
     def outfeed(self) -> Shape:
         return Shape.tuple_of(_COUNT, *(t.shape for t in self.step.types[len(self.types) :]))
 

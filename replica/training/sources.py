@@ -236,11 +236,8 @@ def _columns(name: str, item: Any) -> Columns:
 
 def _misfit(batch: Columns, schema: Schema) -> str:
     if batch.structure != schema.structure:
-        found, first = (
-            batch.structure.unflatten(batch.rows),
-            schema.structure.unflatten(schema.rows),
-        )
-        return f"its rows are {found}, but those of the first batch are {first}"
+        now, then = batch.structure.unflatten(batch.rows), schema.structure.unflatten(schema.rows)
+        return f"its rows are {now}, but those of the first batch are {then}"
     for number, (found, first) in enumerate(zip(batch.rows, schema.rows)):
         if found != first:
             name = leaf_name("batch", schema.structure, number)

@@ -26,6 +26,7 @@ _EXPORTED = (
     pools.parallel_for,
     pools.help_out,
     rings.put,
+    rings.put_gathered,
     rings.take,
     rings.await_value,
     rings.set_closed,

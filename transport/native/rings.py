@@ -12,7 +12,8 @@ waits in between, so a timeout or an abort never leaves half a value.
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from compiler.loops.function import Function
 from compiler.loops.value import Value
@@ -76,17 +77,10 @@ def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Va
         wait(waiter, ring.part("head"), has_room, half_empty.max(end - ring.capacity))
 
 
-@routine(Ring, Waiter, int, Format, int, int)
-def _put_one(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    leaves: Value,
-    row: Value,
-) -> None:
-    tail = _position(ring, "tail")
+@contextmanager
+def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> Iterator[Value]:
+    """Gives the address at which to write the next value's leaves, and then publishes it."""
+    f, tail = state.f, _position(ring, "tail")
     end = _within_lap(ring, tail, format.stride)
     check(_await_room(f, ring, waiter, state, end))
     ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
@@ -97,10 +91,47 @@ def _put_one(
     envelope.next, envelope.fingerprint = end, format.fingerprint
     envelope.description_bytes = format.description_bytes
     copy(envelope.end_address, format.description, format.description_bytes)
-    _for_leaves(format, leaves, row, envelope.end_address + format.description_bytes, copy)
+    yield envelope.end_address + format.description_bytes
     ring.put_count += 1
     ring.part("tail").at("value").atomic_store(end, "seq_cst")
     ring.at("writing").atomic_store(0)
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def _put_one(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    leaves: Value,
+    row: Value,
+) -> None:
+    with _appending(ring, waiter, state, format) as data:
+        _for_leaves(format, leaves, row, data, copy)
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def _gather_one(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    sources: Value,
+    row: Value,
+) -> None:
+    with _appending(ring, waiter, state, format) as data:
+        cursor = f.variable(data)
+        with count(f, format.leaf_count) as leaf:
+            table, numbers, pieces, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
+            with count(f, pieces) as piece:
+                number = words(numbers)[row * pieces + piece]
+                with f.when(number >= 0):
+                    copy(cursor.get(), table + number * nbytes, nbytes)
+                with f.when(number < 0, rarely=True):
+                    call(f, "memset", cursor.get(), 0, nbytes)
+                cursor.set(cursor.get() + nbytes)
 
 
 @routine(Ring, Waiter, int, int)
@@ -170,6 +201,28 @@ def put(
     """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
     tail = ring.part("tail")
     _batch(waiter, rows, lambda row: _put_one(f, ring, waiter, state, format, leaves, row), tail)
+
+
+@routine(Ring, Waiter, int, Format, int, int)
+def put_gathered(
+    f: Function,
+    ring: Record,
+    waiter: Record,
+    state: Value,
+    format: Record,
+    sources: Value,
+    rows: Value,
+) -> None:
+    """Like `put`, for leaves that are made of numbered pieces of tables.
+
+    `sources` has four words for each leaf: the addresses of the table and of the numbers, the
+    pieces in a value, and the bytes in a piece. A negative number stands for zeros.
+    """
+
+    def gather_row(row: Value) -> Value:
+        return _gather_one(f, ring, waiter, state, format, sources, row)
+
+    _batch(waiter, rows, gather_row, ring.part("tail"))
 
 
 @routine(Ring, Waiter, int, Format, int, int)
