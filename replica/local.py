@@ -12,13 +12,13 @@ from replica.coordinator.shell import Shell
 from replica.coordinator.timing import Timing
 from replica.machine import usable_cores, usable_memory_bytes
 from replica.processes import LocalLauncher
+from replica.sizes import checked_threads
 from transport.sockets import Listener, private_address
 
 if TYPE_CHECKING:
     from replica.client import Client
 
 _WORKER_BYTES = 48 << 20  # of private memory, before it does anything
-MAX_THREADS = 1024
 
 
 def local_cluster(
@@ -31,7 +31,7 @@ def local_cluster(
         devices: By default `replicas`. More allow several device handles.
         threads: For each replica.
     """
-    threads = check_count("threads", threads)
+    threads = checked_threads(threads)
     if devices is not None:
         devices = check_count("devices", devices)
     if replicas is None:
@@ -39,7 +39,7 @@ def local_cluster(
     replicas = check_count("replicas", replicas)
     devices = devices or replicas
     assign_devices(replicas, 1, devices)
-    _check_size(devices, threads)
+    _check_size(devices)
     core = Coordinator(replicas, devices, Timing.from_environment(), time.monotonic())
     listener, launcher = Listener(private_address()), LocalLauncher(devices, threads)
     try:
@@ -52,9 +52,7 @@ def local_cluster(
     return Client(Shell(core, listener, launcher, shares_memory=True))
 
 
-def _check_size(devices: int, threads: int) -> None:
-    if threads > MAX_THREADS:
-        raise ResourceExhaustedError(f"a replica may have {MAX_THREADS} threads, got {threads}")
+def _check_size(devices: int) -> None:
     if devices > (most := usable_memory_bytes() // _WORKER_BYTES):
         raise ResourceExhaustedError(
             f"this machine's memory holds {most} worker processes at most, not {devices}; "

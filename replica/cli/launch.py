@@ -27,11 +27,7 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     environment = dict(os.environ)
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
-    from placer.assignment import check_count
     from replica.remote.on_mpi import run_rank
 
-    if arguments.replicas is not None:
-        check_count("--replicas", arguments.replicas)
-    threads = check_count("--threads", arguments.threads)
     command = [sys.executable, arguments.script, *arguments.arguments]
-    return run_rank(command, environment, arguments.replicas, threads)
+    return run_rank(command, environment, arguments.replicas, arguments.threads)

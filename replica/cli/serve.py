@@ -33,16 +33,14 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from placer.assignment import assign_devices, check_count
     from replica.protocol import Failure
     from replica.remote.addresses import listening_address, load_keys
     from replica.remote.seating import Seating
     from replica.remote.server import Server, network_timing
+    from replica.sizes import checked_size
     from transport.sockets import Listener
 
-    replicas = check_count("--replicas", arguments.replicas)
-    devices = replicas if arguments.devices is None else check_count("--devices", arguments.devices)
-    assign_devices(replicas, 1, devices)
+    replicas, devices = checked_size(arguments.replicas, arguments.devices)
     timing, address = network_timing(), listening_address(arguments.listen)
     listener = Listener(address, load_keys(arguments.keys), timing.heartbeat_seconds)
     server = Server(listener, Seating(replicas, devices), timing)

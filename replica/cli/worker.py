@@ -37,13 +37,13 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
-    from placer.assignment import check_count
-    from replica.remote.addresses import dialing_address, listening_address
+    from replica.remote.addresses import dialing_address, peer_address
     from replica.remote.worker import work_for
+    from replica.sizes import checked_threads
     from transport.keys import Keys
 
     coordinator, keys = dialing_address(arguments.connect), Keys.load(arguments.keys)
-    listen = arguments.listen and listening_address(arguments.listen, default_port=0)
-    if work_for(coordinator, keys, check_count("--threads", arguments.threads), listen=listen):
+    listen = arguments.listen and peer_address(arguments.listen)
+    if work_for(coordinator, keys, checked_threads(arguments.threads), listen=listen):
         print("replica: the coordinator gave this worker up; joining again", file=sys.stderr)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])  # this ends any run

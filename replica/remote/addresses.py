@@ -42,6 +42,16 @@ def listening_address(text: str, default_port: int = DEFAULT_PORT) -> str:
         raise FailedPreconditionError(f"cannot listen on {text}: {error.strerror}") from None
 
 
+def peer_address(text: str) -> str:
+    """A listening address that is also given to others to dial."""
+    address = listening_address(text, default_port=0)
+    if address.startswith(("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")):
+        raise InvalidArgumentError(
+            f"other workers dial this address, so it must name one interface; got {text!r}"
+        )
+    return address
+
+
 def address_facing(address: str) -> str:
     """A listening address on the interface that leads to another. Raises OSError if none does."""
     if _is_ipc(address):

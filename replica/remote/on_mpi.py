@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler.errors import FailedPreconditionError
-from placer.assignment import assign_devices
 from replica.coordinator import events
 from replica.protocol import Failure, Logged, Lost, Message
 from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
@@ -20,6 +19,7 @@ from replica.remote.ranks import RankDialer, RankListener
 from replica.remote.seating import Seating
 from replica.remote.server import Server, network_timing
 from replica.remote.worker import network_on
+from replica.sizes import checked_size, checked_threads
 from replica.worker.process import Line, serve
 from transport.mpi import MpiCarrier
 from transport.network import Network
@@ -34,8 +34,8 @@ def run_rank(
 ) -> int:
     """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
     world = _world()
-    seating = Seating(replicas or world.size, world.size)
-    assign_devices(seating.replicas, 1, seating.devices)
+    seating = Seating(*checked_size(world.size if replicas is None else replicas, world.size))
+    threads = checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
     control, network = MpiCarrier(world.Dup()), network_on(MpiCarrier(world.Dup()))

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
-from placer.assignment import assign_devices, check_count
 from placer.placement import Location, place
 from replica import machine
 from replica.client import Client
@@ -24,8 +23,9 @@ from replica.feeds import checked_timeout
 from replica.mailbox import Mailbox
 from replica.processes import describe_exit, worker_environment
 from replica.protocol import Hello
-from replica.remote.addresses import listening_address
+from replica.remote.addresses import peer_address
 from replica.remote.server import network_timing
+from replica.sizes import checked_size, checked_threads
 from transport.keys import Keys
 from transport.sockets import Listener
 
@@ -55,9 +55,7 @@ def ray_cluster(
         timeout: Seconds to wait for Ray to place or replace a worker; by default
             `REPLICA_JOIN_SECONDS`, or 60.
     """
-    replicas, threads = check_count("replicas", replicas), check_count("threads", threads)
-    devices = replicas if devices is None else check_count("devices", devices)
-    assign_devices(replicas, 1, devices)
+    (replicas, devices), threads = checked_size(replicas, devices), checked_threads(threads)
     timing = network_timing()
     if timeout is not None:
         timing = replace(timing, join_seconds=checked_timeout(timeout) or timeout)
@@ -92,7 +90,7 @@ def _connected_ray() -> Any:
 
 def _node_address(ray: Any) -> str:
     ip = ray.util.get_node_ip_address()
-    return listening_address(f"[{ip}]" if ":" in ip else ip, default_port=0)
+    return peer_address(f"[{ip}]" if ":" in ip else ip)
 
 
 class _Reservation:

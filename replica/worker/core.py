@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
+from compiler.errors import FailedPreconditionError
 from compiler.loops.target import native_target
 from replica import machine, protocol
 from replica.mailbox import Errands
@@ -23,6 +24,7 @@ from transport.status import Code, stuck
 _log = logging.getLogger("replica.worker")
 
 _ABORT_AGAIN_SECONDS = 0.02
+_LOOPBACK = ("tcp://127.", "tcp://[::1]")
 
 
 class Worker:
@@ -135,6 +137,7 @@ class Worker:
 
     def _reach(self, worker: WorkerInfo) -> DeviceMemory | str:
         if worker.host != self.info.host:
+            _check_reachable(worker, self.info)
             self._hosts[worker.address] = worker.host
             return worker.address
         if worker.locator not in self._peers:
@@ -183,3 +186,11 @@ class Worker:
     def _probe(self) -> Activity:
         before, self._probed = self._probed, self._memory.status()
         return reports.activity(self._probed, self._programs.sites(), stuck(before, self._probed))
+
+
+def _check_reachable(peer: WorkerInfo, here: WorkerInfo) -> None:
+    if peer.address.startswith(_LOOPBACK) and not here.address.startswith(_LOOPBACK):
+        raise FailedPreconditionError(
+            f"a worker on {peer.host} listens on {peer.address}, which {here.host} cannot reach; "
+            "give it --listen, or --connect with an address that other hosts share"
+        )

@@ -25,12 +25,12 @@ class Commands(contextlib.ExitStack):
     def serve(self, *options, host=None):
         return self._start(["serve", "--listen", self.address, *options], host)
 
-    def worker(self, host):
+    def worker(self, host, *options, program=REPLICA):
         """`host` is a test host, or a name to go by on this one."""
-        return self._start(["worker", "--connect", self.address], host)
+        return self._start(["worker", "--connect", self.address, *options], host, program)
 
-    def _start(self, arguments, host):
-        command = [*REPLICA, *map(str, arguments), "--keys", str(self.keys)]
+    def _start(self, arguments, host, program=REPLICA):
+        command = [*program, *map(str, arguments), "--keys", str(self.keys)]
         with self.log.open("a") as log:
             options = {"stdout": log, "stderr": log, "env": self.environment}
             if hasattr(host, "start"):

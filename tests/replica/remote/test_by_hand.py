@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from by_hand import REPLICA, Commands
 from clusters import eventually
 
 import replica
+from compiler.loops.target import TARGETS
 from replica import codec
 from replica.cli import main
 from replica.protocol import Access, Hello, Pulse, Read
@@ -21,6 +23,12 @@ from transport import wire
 from transport.keys import Keys
 from transport.sockets import Dialer
 
+OLDEST_TARGET = next(t.name for t in TARGETS if t.architecture == platform.machine())
+ON_AN_OLD_CPU = f"""
+import sys, replica.cli, replica.worker.core, compiler.loops.target
+replica.worker.core.native_target = lambda: compiler.loops.target.target_named({OLDEST_TARGET!r})
+sys.exit(replica.cli.main())
+"""
 SQUATTER = """
 import sys, numpy as np, replica
 client = replica.connect(sys.argv[1], keys=sys.argv[2])
@@ -39,7 +47,7 @@ input()
 def cluster(tmp_path_factory):
     """Its first worker starts before the coordinator."""
     with Commands(tmp_path_factory.mktemp("cluster")) as commands:
-        commands.workers = [commands.worker("a")]
+        commands.workers = [commands.worker("a", program=[sys.executable, "-c", ON_AN_OLD_CPU])]
         commands.serve("--replicas", 2)
         commands.workers.append(commands.worker("b"))
         yield commands
@@ -68,6 +76,31 @@ def test_clients_take_turns(cluster):
         assert total(client) == [7, 7]
     with connected(cluster) as client:
         assert total(client) == [7, 7]
+
+
+def test_mixed_cpus_get_code_for_the_oldest(cluster):
+    with connected(cluster) as client:
+        assert client.target.name == OLDEST_TARGET
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["serve", "--replicas", "0"], "replicas must be an integer of at least 1"),
+        (["serve", "--replicas", "1000000000"], "4,096 at most"),
+        (["serve", "--replicas", "2", "--devices", "1"], "need 2 devices"),
+        (["serve", "--replicas", "2", "--listen", "ADDRESS"], "already in use"),
+        (["worker", "--connect", "ADDRESS", "--listen", "0.0.0.0"], "must name one interface"),
+        (["worker", "--connect", "ADDRESS", "--threads", "0"], "threads must be"),
+    ],
+)
+def test_a_bad_option_is_one_line(cluster, arguments, problem):
+    connected(cluster).close()
+    arguments = [word.replace("ADDRESS", cluster.address) for word in arguments]
+    command = [*REPLICA, *arguments, "--keys", cluster.keys]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert problem in refused.stderr
 
 
 def test_a_client_that_disappears_leaves_nothing_behind(cluster):
