@@ -85,15 +85,15 @@ def _compile(
     return Program(
         name=computation.name,
         object_code=emit_object(module),
-        constants=bytes(control.constants),
+        constants=bytes(control.frame.constants),
         target=target.name,
         replicas=replicas,
         parameters=parameters,
         result=result,
         sites=tuple(control.sites),
         steps=tuple(control.profiled),
-        temporary_bytes=control.temporary_bytes,
-        scratch_bytes=control.scratch_bytes,
+        temporary_bytes=control.frame.temporary_bytes,
+        scratch_bytes=control.frame.scratch_bytes,
     )
 
 

@@ -1,8 +1,4 @@
-"""Writes `replica_run`: the function that calls kernels and entry points, and loops over them.
-
-Every buffer has a slot in a frame of pointers, filled once per run. A step is then a call with a
-constant list of slots, and a loop exchanges two buffers by exchanging two slots.
-"""
+"""Writes `replica_run`: the code that calls kernels and entry points, and loops over them."""
 
 from __future__ import annotations
 
@@ -10,103 +6,59 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from compiler import abi
 from compiler.codegen import services
-from compiler.codegen.kernel import RUNTIME_SLOT, emit_kernel
+from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
+from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import PRED, S32, S64, U8, U32, U64, ElementType
+from compiler.hlo.types import PRED, S32, U8, U32, ElementType
 from compiler.loops.function import Function
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER, Value
-from compiler.memory.buffers import Buffer, Space, aligned
+from compiler.memory.buffers import Buffer
 from compiler.memory.plan import Plan
-from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch
+from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch, every_step, written
 from compiler.ops.lowering import External
 from compiler.options import CompileOptions
 from compiler.program import Site
 from compiler.program import Step as ProfiledStep
+
+MAX_TIGHT_STEPS = 24
+MAX_TIGHT_ELEMENTS = 64
 
 
 class Control:
     """Writes the whole program into a module, and then holds what a `Program` needs beside it."""
 
     def __init__(self, module: Module, plan: Plan, options: CompileOptions) -> None:
+        self.frame = Frame(plan)
         self.sites: list[Site] = []
         self.profiled: list[ProfiledStep] = []
-        self.constants = bytearray(plan.constant_data)
-        self.scratch_bytes = 0
-        self._module, self._plan, self._options = module, plan, options
-        buffers = [*plan.arguments, *plan.results, *plan.temporaries, *plan.constants]
-        self._slots = {
-            buffer: slot for slot, buffer in enumerate(buffers, services.FIRST_BUFFER_SLOT)
-        }
-        frame_bytes = 8 * (services.FIRST_BUFFER_SLOT + len(buffers))
-        self.temporary_bytes = plan.arena_bytes + aligned(frame_bytes)
-
-        is_straight = not any(isinstance(step, Loop) for step in plan.steps)
-        with module.function("steps", [POINTER] * 3, S32, cold=is_straight) as f:
-            self._f = f
-            self._frame, self._data = (
-                Pointer(f.parameters[0], POINTER),
-                Pointer(f.parameters[1], U8),
-            )
-            self._scratch = f.parameters[2]
-            self._runtime = Pointer(self._frame[RUNTIME_SLOT], U64)
-            self._steps(plan.steps)
-            f.return_(abi.OK)
-        self._entry(f, options.flush_subnormals)
-
-    def _entry(self, steps: Function, flushes: bool) -> None:
-        plan = self._plan
-        with self._module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
-            runtime, arguments, results = (Pointer(p, POINTER) for p in f.parameters[:3])
-            arena, constants = (Pointer(p, U8) for p in f.parameters[3:])
-            frame, scratch = (arena + plan.arena_bytes).cast(POINTER), arena + self.temporary_bytes
-            frame[RUNTIME_SLOT] = runtime.address
-            frame[services.SCRATCH_SLOT] = scratch.address
-            frame.cast(S64)[services.SCRATCH_BYTES_SLOT] = self.scratch_bytes
-            for buffers, given in (plan.arguments, arguments), (plan.results, results):
-                if buffers:
-                    (frame + self._slots[buffers[0]]).copy_from(given, len(buffers))
-            frame[services.ARENA_SLOT], frame[services.CONSTANTS_SLOT] = (
-                arena.address,
-                constants.address,
-            )
-            if placed := [*plan.temporaries, *plan.constants]:
-                bases = self._table(constants, S32, [self._base_slot(x) for x in placed])
-                offsets = self._table(constants, S64, [buffer.place for buffer in placed])
-                with f.loop(len(placed)) as n:
-                    address = (Pointer(frame[bases[n]], U8) + offsets[n]).address
-                    frame[n + self._slots[placed[0]]] = address
-            with services.flushing_subnormals(f, flushes):
-                status = f.call(steps, frame.address, constants.address, scratch.address)
+        self.options = options
+        is_straight = not any(isinstance(step, Loop) for step in every_step(plan.steps))
+        with module.function("steps", [POINTER], S32, cold=is_straight) as steps:
+            _Steps(self, steps).write(plan.steps)
+            steps.return_(abi.OK)
+        with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
+            frame = self.frame.fill(f)
+            with services.flushing_subnormals(f, options.flush_subnormals):
+                status = f.call(steps, frame.address)
             f.return_(status)
 
-    def _table(self, constants: Pointer, type: ElementType, numbers: Sequence[int]) -> Pointer:
-        self.constants += bytes(-len(self.constants) % type.bytes)
-        table = (constants + len(self.constants)).cast(type)
-        self.constants += np.array(numbers, type.dtype).tobytes()
-        return table
 
-    def _slot(self, buffer: Buffer) -> int:
-        return self._slots[buffer.final]
+class _Steps:
+    """Writes steps into a function that takes the frame and returns a status."""
 
-    def _base_slot(self, buffer: Buffer) -> int:
-        """The slot of what a buffer's offset counts from."""
-        if buffer.space is Space.CONSTANT:
-            return services.CONSTANTS_SLOT
-        return services.ARENA_SLOT if buffer.host is None else self._slot(buffer.host)
+    def __init__(self, control: Control, f: Function) -> None:
+        self._control, self._f, self._slot = control, f, control.frame.slot
+        self._frame = Pointer(f.parameters[0], POINTER)
+        self._runtime = Pointer(self._frame[RUNTIME_SLOT], POINTER)
+        self._constants = Pointer(self._frame[CONSTANTS_SLOT], U8)
+        self._scratch = self._frame[SCRATCH_SLOT]
+        self._is_profiled = control.options.profile or control.options.trace
 
-    def _slot_list(self, buffers: Sequence[Buffer]) -> Value:
-        return self._table(self._data, S32, [self._slot(buffer) for buffer in buffers]).address
-
-    def _pointer(self, buffer: Buffer, type: ElementType = U8) -> Pointer:
-        return Pointer(self._frame[self._slot(buffer)], type)
-
-    def _steps(self, steps: Sequence[Step]) -> None:
+    def write(self, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
                 case Kernel():
@@ -120,58 +72,76 @@ class Control:
                 case Switch():
                     self._switch(step)
 
-    def _kernel(self, step: Kernel) -> None:
-        f, kernel = self._f, emit_kernel(self._module, step)
-        self.scratch_bytes = max(self.scratch_bytes, kernel.scratch_bytes)
-        with f.region(), self._counted(step.task.members):
-            frame, slots = self._frame.address, self._slot_list(list(step.buffers.values()))
-            trips = f.value(kernel.trips)
-            if kernel.is_parallel:
-                function = f.address_of(kernel.function.symbol)
-                self._check(f.call(services.launch(self._module), frame, slots, function, trips))
-            else:
-                f.call(kernel.function, frame, slots, f.value(0), trips, self._scratch)
+    def _pointer(self, buffer: Buffer, type: ElementType = U8) -> Pointer:
+        return Pointer(self._frame[self._slot(buffer)], type)
 
-    def _call(self, step: Call) -> None:
-        f, instruction, op = self._f, step.instruction, step.instruction.op
-        assert isinstance(op, External)
-        combiners = (services.combiner(self._module, c).symbol for c in op.reducers(instruction))
-        site = replace(op.site(instruction), combiners=tuple(combiners))
-        with f.region(), self._counted([instruction], len(self.sites)):
-            entry, count = abi.word(site.entry.value), len(step.buffers)
-            numbers = map(f.value, (count, entry, len(self.sites)))
-            enter = services.enter(self._module)
-            self._check(f.call(enter, self._frame.address, self._slot_list(step.buffers), *numbers))
-        self.sites.append(site)
+    def _slot_list(self, buffers: Sequence[Buffer]) -> Value:
+        slots = [self._slot(buffer) for buffer in buffers]
+        return self._control.frame.table(self._constants, S32, slots).address
+
+    def _needs_scratch(self, nbytes: int) -> None:
+        self._control.frame.scratch_bytes = max(self._control.frame.scratch_bytes, nbytes)
 
     def _check(self, status: Value) -> None:
         with self._f.when(status.ne(abi.OK), rarely=True):
             self._f.return_(status)
 
+    def _kernel(self, step: Kernel) -> None:
+        f, kernel = self._f, emit_kernel(self._f.module, step)
+        self._needs_scratch(kernel.scratch_bytes)
+        with f.region(), self._counted(step.task.members):
+            frame, slots = self._frame.address, self._slot_list(list(step.buffers.values()))
+            trips = f.value(kernel.trips)
+            if kernel.is_parallel:
+                function = f.address_of(kernel.function.symbol)
+                self._check(f.call(services.launch(f.module), frame, slots, function, trips))
+            else:
+                f.call(kernel.function, frame, slots, f.value(0), trips, self._scratch)
+
+    def _call(self, step: Call) -> None:
+        f, sites, op = self._f, self._control.sites, step.instruction.op
+        assert isinstance(op, External)
+        combiners = (services.combiner(f.module, c).symbol for c in op.reducers(step.instruction))
+        site = replace(op.site(step.instruction), combiners=tuple(combiners))
+        with f.region(), self._counted([step.instruction], len(sites)):
+            numbers = map(f.value, (len(step.buffers), abi.word(site.entry.value), len(sites)))
+            slots = self._slot_list(step.buffers)
+            self._check(f.call(services.enter(f.module), self._frame.address, slots, *numbers))
+        sites.append(site)
+
     @contextmanager
     def _counted(self, instructions: Sequence[Instruction], site: int = -1) -> Iterator[None]:
-        if not (self._options.profile or self._options.trace):
+        if not self._is_profiled:
             yield
             return
-        start = self._f.cycles()
+        f, profiled = self._f, self._control.profiled
+        start = f.cycles()
         yield
-        record = services.record(self._module, self._options.trace)
-        self._f.call(record, self._runtime.address, self._f.value(len(self.profiled)), start)
+        record = services.record(f.module, self._control.options.trace)
+        f.call(record, self._runtime.address, f.value(len(profiled)), start)
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
         kinds = "+".join(dict.fromkeys(x.op.name for x in instructions))
-        self.profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site))
+        profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site))
 
     def _loop(self, step: Loop) -> None:
+        if self._is_profiled or not _is_tight(step):
+            self._repeat(step)
+            return
+        with self._f.module.function("loop", [POINTER], S32) as f:
+            _TightLoop(self._control, f, step).write_all()
+        self._check(self._f.call(f, self._frame.address))
+
+    def _repeat(self, step: Loop) -> None:
         f, frame = self._f, self._frame
         homes = [self._pointer(home) for home, _ in step.swaps]
-        abort = Pointer(self._runtime.cast(POINTER)[abi.word("abort")], S32)
+        abort = Pointer(self._runtime[abi.word("abort")], S32)
         with f.repeat() as loop:
             with f.when(abort.atomic_load("monotonic").ne(0), rarely=True):
                 f.return_(abi.ABORTED)
-            self._steps(step.condition)
+            self.write(step.condition)
             loop.exit_if(~self._pointer(step.verdict, PRED)[0])
-            self._steps(step.body)
+            self.write(step.body)
             for a, b in (map(self._slot, pair) for pair in step.swaps):
                 frame[a], frame[b] = frame[b], frame[a]
         # After an odd number of trips the state is in the spare buffers, which are free from here.
@@ -186,4 +156,52 @@ class Control:
         number = (~selector if selector.type is PRED else selector).cast(U32)
         for branch, steps in enumerate(step.branches):
             with self._f.when(number.min(len(step.branches) - 1).eq(branch)):
-                self._steps(steps)
+                self.write(steps)
+
+
+class _TightLoop(_Steps):
+    """A loop over a few small values, with its kernels inlined.
+
+    The small buffers that it writes move to the stack, from which LLVM takes them into registers.
+    """
+
+    def __init__(self, control: Control, f: Function, loop: Loop) -> None:
+        super().__init__(control, f)
+        self._outermost = loop
+        small = (b.final for b in written([loop]) if b.nbytes <= MAX_REGISTER_BYTES)
+        self._on_stack = {b: Pointer.on_stack(f, U8, b.nbytes) for b in dict.fromkeys(small)}
+
+    def write_all(self) -> None:
+        carried = [b.final for b in self._outermost.state if b.final in self._on_stack]
+        for buffer in carried:
+            self._on_stack[buffer].copy_from(super()._pointer(buffer), buffer.nbytes)
+        self._repeat(self._outermost)
+        for buffer in carried:
+            super()._pointer(buffer).copy_from(self._on_stack[buffer], buffer.nbytes)
+        self._f.return_(abi.OK)
+
+    def _pointer(self, buffer: Buffer, type: ElementType = U8) -> Pointer:
+        local = self._on_stack.get(buffer.final)
+        return local.cast(type) if local else super()._pointer(buffer, type)
+
+    def _kernel(self, step: Kernel) -> None:
+        with self._f.region():
+            addresses = [self._pointer(buffer).address for buffer in step.buffers.values()]
+            runtime = self._runtime.address
+            self._needs_scratch(emit_inline(self._f, step, addresses, runtime, self._scratch))
+
+    def _loop(self, step: Loop) -> None:
+        self._repeat(step)
+
+
+def _is_tight(loop: Loop) -> bool:
+    steps = list(every_step([loop]))
+    kernels = [step.task for step in steps if isinstance(step, Kernel)]
+    if len(steps) > MAX_TIGHT_STEPS or any(isinstance(step, Call) for step in steps):
+        return False
+    # An update in place does as much work as it has elements to put in.
+    updates = (
+        x for task in kernels if task.updates for x in task.leader.operands[len(task.updates) :]
+    )
+    sizes = [nest.size for task in kernels if not task.updates for nest in task.nests]
+    return max([*sizes, *(x.shape.size for x in updates)], default=0) <= MAX_TIGHT_ELEMENTS

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from compiler.codegen.axes import Loops, choose_loops
 from compiler.codegen.elements import Place, Reader, Turned
+from compiler.codegen.frame import RUNTIME_SLOT
 from compiler.codegen.matmul import Matmul
 from compiler.codegen.nest import emit_nest
 from compiler.codegen.pieces import Share, split, trips_of, walk
@@ -25,7 +26,7 @@ from compiler.loops.function import Function
 from compiler.loops.index import Index, Point
 from compiler.loops.memory import Pointer, View
 from compiler.loops.module import Module
-from compiler.loops.value import POINTER
+from compiler.loops.value import POINTER, Value
 from compiler.memory.buffers import aligned
 from compiler.memory.steps import Kernel
 from compiler.ops.lowered import matmul
@@ -34,7 +35,7 @@ from compiler.passes.blocking import PARALLEL_CYCLES
 from compiler.passes.tasks import Nest, block_rows
 
 SIGNATURE = (POINTER, POINTER, S64, S64, POINTER)
-RUNTIME_SLOT = 0
+MAX_REGISTER_BYTES = 64  # an array this small goes on the stack, where LLVM may dissolve it
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,40 @@ class Compiled:
 
 def emit_kernel(module: Module, kernel: Kernel) -> Compiled:
     with module.function("kernel", SIGNATURE) as f:
-        writer = _Writer(f, kernel)
+        frame, slots = map(Pointer, f.parameters, (POINTER, S32), (True, True))
+        addresses = [frame[slots[number]] for number in range(len(kernel.buffers))]
+        begin, end, scratch = f.parameters[2:]
+        writer = _Writer(f, kernel, addresses, frame[RUNTIME_SLOT], scratch, (begin, end))
         writer.write()
     is_parallel = writer.trips > 1 and writer.cycles >= PARALLEL_CYCLES
     return Compiled(f, writer.trips, is_parallel, writer.scratch_bytes)
 
 
+def emit_inline(
+    f: Function, kernel: Kernel, addresses: Sequence[Value], runtime: Value, scratch: Value
+) -> int:
+    """Writes all of a kernel's trips into another function. Returns the bytes of scratch."""
+    writer = _Writer(f, kernel, addresses, runtime, scratch, None)
+    writer.write()
+    return writer.scratch_bytes
+
+
 class _Writer:
-    def __init__(self, f: Function, kernel: Kernel) -> None:
+    def __init__(
+        self,
+        f: Function,
+        kernel: Kernel,
+        addresses: Sequence[Value],
+        runtime: Value,
+        scratch: Value,
+        bounds: tuple[Value, Value] | None,
+    ) -> None:
         self.f, self.task, self.inlining = f, kernel.task, kernel.inlining
         self.trips, self.cycles, self.scratch_bytes = 1, kernel.task.cycles, 0
-        frame, slots = map(Pointer, f.parameters, (POINTER, S32), (True, True))
-        self.runtime = Pointer(frame[RUNTIME_SLOT], U64)
+        self.runtime, self._scratch, self._bounds = Pointer(runtime, U64), scratch, bounds
         self._places = {
-            leaf: Place(Pointer(frame[slots[number]], leaf.shape.type))
-            for number, leaf in enumerate(kernel.buffers)
+            leaf: Place(Pointer(address, leaf.shape.type))
+            for leaf, address in zip(kernel.buffers, addresses)
         }
         self._written: set[Instruction] = set()
         self._turned: dict[tuple[Instruction, int], Place] = {}
@@ -84,13 +104,15 @@ class _Writer:
     def share(self, trips: int) -> Share:
         """Declares how many trips there are, and gives the running thread's."""
         self.trips = trips
-        if trips == 1 or self.cycles < PARALLEL_CYCLES:
+        if self._bounds is None or trips == 1 or self.cycles < PARALLEL_CYCLES:
             return Share(Index(), Index(trips))
-        begin, end = self.f.parameters[2:4]
+        begin, end = self._bounds
         return Share(Index.of(begin, 0, trips - 1), Index.of(end, 1, trips))
 
     def scratch(self, type: ElementType, count: int) -> Pointer:
-        start = Pointer(self.f.parameters[4], U8) + self.scratch_bytes
+        if count * type.bytes <= MAX_REGISTER_BYTES:
+            return Pointer.on_stack(self.f, type, count)
+        start = Pointer(self._scratch, U8) + self.scratch_bytes
         self.scratch_bytes += aligned(count * type.bytes)
         return start.cast(type)
 

@@ -22,10 +22,17 @@ from compiler.loops.module import Module
 from compiler.loops.target import L2_BYTES
 from compiler.loops.value import POINTER
 from compiler.ops.lowered import separable_chain, traced_offset, view_chain
-from compiler.passes.blocking import PARALLEL_CYCLES, is_contiguous, panel_stride, tile_columns
+from compiler.passes.blocking import (
+    PARALLEL_CYCLES,
+    is_contiguous,
+    panel_stride,
+    stays_in_cache,
+    tile_columns,
+)
 
 MAX_DEPTH_BYTES = 2048  # of one row of the left operand, in a block
 MIN_PANELS = 4  # in a block
+MAX_STREAMS = 16  # rows of an unpacked right operand that the prefetcher follows at once
 ENOUGH_TRIPS = 4
 
 
@@ -61,18 +68,18 @@ class Matmul:
         self._width = tile_columns(self._type, f.target)
         self._panels = split(0, n, self._width)
 
-        parts = -(-k * self._type.bytes // MAX_DEPTH_BYTES)
-        self._depth = min(k, -(-k // (parts * lanes)) * lanes)
-        self._depths = split(0, k, self._depth)
         self._panel_stride = panel_stride(instruction.operands[1], m, f.target)
-        panels, fitting = (
-            trips_of(self._panels),
-            L2_BYTES // 2 // (self._depth * self._width * self._type.bytes),
-        )
-        if self._panel_stride is None and batch == 1:
+        is_cached = stays_in_cache(instruction.operands[1])
+        self._depth = _even_size(k, MAX_DEPTH_BYTES // self._type.bytes, lanes)
+        if not is_cached and abs(self._panel_stride or 0) > 4 * self._width:
+            self._depth = min(k, MAX_STREAMS)
+        self._depths = split(0, k, self._depth)
+        panels, panel_bytes = trips_of(self._panels), self._depth * self._width * self._type.bytes
+        fitting = L2_BYTES // 2 // panel_bytes
+        if batch == 1 and not is_cached:
             fitting = min(fitting, max(MIN_PANELS, panels // ENOUGH_TRIPS))
-        self.column_blocks = -(-panels // fitting)
-        self._block_panels = -(-panels // self.column_blocks)
+        self._block_panels = _even_size(panels, fitting, 1)
+        self.column_blocks = -(-panels // self._block_panels)
 
         self._row_offsets = scratch(S64, f.target.tile_rows)
         self._depth_offsets = scratch(S64, self._depth)
@@ -194,6 +201,12 @@ class Matmul:
                 for k, copies in walk(f, split(0, depth, lanes if width == lanes else 1)):
                     for number in range(copies):
                         copy(k + Index.copy(number, copies), panel, column + Index.lane(width))
+
+
+def _even_size(total: int, most: int, multiple: int) -> int:
+    """The size of the fewest nearly equal blocks of about `most` that cover a total."""
+    blocks = -(-total // most)
+    return min(total, -(-total // (blocks * multiple)) * multiple)
 
 
 def _tile(module: Module, type: ElementType, rows: int, columns: int) -> Function:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from compiler import abi
 from compiler.codegen.elements import Reader
-from compiler.codegen.kernel import RUNTIME_SLOT
+from compiler.codegen.frame import RUNTIME_SLOT, SCRATCH_BYTES_SLOT, SCRATCH_SLOT
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import S32, S64, U8, U32, U64
 from compiler.loops.function import Function
@@ -15,9 +15,6 @@ from compiler.loops.index import Index
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER
-
-# The slots of a frame that follow `RUNTIME_SLOT`.
-SCRATCH_SLOT, SCRATCH_BYTES_SLOT, ARENA_SLOT, CONSTANTS_SLOT, FIRST_BUFFER_SLOT = range(1, 6)
 
 _X86_FLUSH_BITS = 1 << 15 | 1 << 6  # of results, and of operands
 _ARM_FLUSH_BIT = 1 << 24

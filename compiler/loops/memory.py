@@ -32,7 +32,7 @@ class Pointer:
 
     @staticmethod
     def on_stack(f: Function, type: ElementType, count: int) -> Pointer:
-        return Pointer(f.stack_slot(f"[{count * type.bytes} x i8]", alignment=64), type)
+        return Pointer(f.stack_slot(f"[{count * type.bytes} x i8]", alignment=16), type)
 
     def cast(self, type: ElementType) -> Pointer:
         return replace(self, type=type)

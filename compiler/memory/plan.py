@@ -236,7 +236,7 @@ class _Scope:
         run.now += 1
         for _, spare in swaps:
             spare.first, spare.last = start, run.now
-        return Loop(condition, verdict, body, swaps)
+        return Loop(state, condition, verdict, body, swaps)
 
     def _switch(self, task: Task) -> Switch:
         selector, *operands = task.leader.operands

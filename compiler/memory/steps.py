@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -38,6 +38,7 @@ class Copy:
 class Loop:
     """A `while`. Each pair in `swaps` holds a member of the state and its next value."""
 
+    state: Sequence[Buffer]
     condition: Sequence[Step]
     verdict: Buffer
     body: Sequence[Step]
@@ -52,3 +53,22 @@ class Switch:
 
 
 Step: TypeAlias = Kernel | Call | Copy | Loop | Switch
+
+
+def every_step(steps: Sequence[Step]) -> Iterator[Step]:
+    """These steps and all that are inside them."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from every_step([*step.condition, *step.body])
+        elif isinstance(step, Switch):
+            yield from every_step([inner for branch in step.branches for inner in branch])
+
+
+def written(steps: Sequence[Step]) -> Iterator[Buffer]:
+    """What the kernels and copies among these steps write."""
+    for step in every_step(steps):
+        if isinstance(step, Kernel):
+            yield from (step.buffers[leaf] for leaf in step.task.outputs)
+        elif isinstance(step, Copy):
+            yield step.destination

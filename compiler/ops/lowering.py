@@ -105,7 +105,7 @@ class Workspace(Elements, Protocol):
         """The memory of one leaf of the result."""
 
     def scratch(self, type: ElementType, *dims: int) -> View:
-        """Uninitialised memory private to the running thread, aligned to a cache line."""
+        """Uninitialised memory private to the running thread."""
 
     def parallel(self, count: int, work: int) -> AbstractContextManager[Index]:
         """The outermost loop, whose trips threads may share; `work` is the cycles of one trip.

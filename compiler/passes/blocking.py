@@ -41,4 +41,5 @@ def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:
     step = abs(stride) * rhs.shape.type.bytes
     is_dense = step <= 256 or step * k <= L1_BYTES // 2
     is_spread = step % (CACHE_WAY_BYTES // 16) != 0 and stays_in_cache(rhs)
+    is_spread &= rows < MIN_SPLIT_ROWS
     return stride if is_dense or is_spread or rows <= 2 * target.tile_rows else None

@@ -14,7 +14,16 @@ from compiler.ops.dot import DotAxes, dot, dot_axes
 from compiler.ops.elementwise import complex_, converted, imag, multiply, or_, real
 from compiler.ops.lowered import matmul, product, separable_chain, stored
 from compiler.ops.lowering import Movement
-from compiler.ops.movement import inverse_permutation, moved, reshaped, transpose, transposed
+from compiler.ops.movement import (
+    concatenated,
+    inverse_permutation,
+    moved,
+    padded,
+    reshaped,
+    sliced,
+    transpose,
+    transposed,
+)
 from compiler.ops.reduction import reduced, summed
 from compiler.ops.structure import broadcast_to, full_like
 from compiler.passes.blocking import (
@@ -181,7 +190,13 @@ def _packed(rhs: Instruction, columns: int) -> Instruction:
     As an instruction of its own, the copy is shared between dots and moves out of loops.
     """
     batch, k, n = rhs.shape.dims
-    if n % columns:
+    if n <= columns:
         return stored(rhs)
-    panels = stored(transposed(reshaped(rhs, (batch, k, n // columns, columns)), (0, 2, 1, 3)))
-    return reshaped(transposed(panels, (0, 2, 1, 3)), rhs.shape.dims)
+    whole = n // columns * columns
+    parts = [
+        sliced(rhs, 2, 0, whole),
+        padded(sliced(rhs, 2, whole, n), 0, [(0, 0), (0, 0), (0, -n % columns)]),
+    ]
+    panels = (reshaped(x, (batch, k, x.shape.dims[2] // columns, columns)) for x in parts)
+    copy = stored(concatenated([transposed(x, (0, 2, 1, 3)) for x in panels], 1))
+    return sliced(reshaped(transposed(copy, (0, 2, 1, 3)), (batch, k, n + -n % columns)), 2, 0, n)

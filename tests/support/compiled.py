@@ -9,7 +9,7 @@ from compiler.evaluator import evaluate
 from compiler.hlo.values import flatten, shape_of
 from compiler.loops.target import host_target
 from compiler.memory.plan import plan_memory
-from compiler.memory.steps import Loop, Switch
+from compiler.memory.steps import every_step
 from compiler.ops.control import while_
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import compared
@@ -64,13 +64,7 @@ def planned(body, *arguments):
 
 
 def steps_of(kind, steps):
-    """Those of one class, also inside loops and branches."""
-    found = [step for step in steps if isinstance(step, kind)]
-    for step in steps:
-        inner = [step.condition, step.body] if isinstance(step, Loop) else []
-        for nested in step.branches if isinstance(step, Switch) else inner:
-            found += steps_of(kind, nested)
-    return found
+    return [step for step in every_step(steps) if isinstance(step, kind)]
 
 
 def run_in_pieces(computation, arguments, threads):

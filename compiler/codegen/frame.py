@@ -1,0 +1,67 @@
+"""The frame: one pointer for each buffer of a run, filled once when the run starts.
+
+A step is then a call with a constant list of slots, and a loop exchanges two buffers by exchanging
+two slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.hlo.types import S32, S64, U8, ElementType
+from compiler.loops.function import Function
+from compiler.loops.memory import Pointer
+from compiler.loops.value import POINTER
+from compiler.memory.buffers import Buffer, Space, aligned
+from compiler.memory.plan import Plan
+
+RUNTIME_SLOT, SCRATCH_SLOT, SCRATCH_BYTES_SLOT, ARENA_SLOT, CONSTANTS_SLOT, _FIRST_BUFFER = range(6)
+
+
+class Frame:
+    """The frame follows the temporaries in the arena, and each thread's scratch follows it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        buffers = [*plan.arguments, *plan.results, *plan.temporaries, *plan.constants]
+        self._slots = {buffer: slot for slot, buffer in enumerate(buffers, _FIRST_BUFFER)}
+        self.constants = bytearray(plan.constant_data)
+        self.temporary_bytes = plan.arena_bytes + aligned(8 * (_FIRST_BUFFER + len(buffers)))
+        self.scratch_bytes = 0
+
+    def slot(self, buffer: Buffer) -> int:
+        return self._slots[buffer.final]
+
+    def table(self, constants: Pointer, type: ElementType, numbers: Sequence[int]) -> Pointer:
+        """Adds numbers to the program's constants, which keeps them out of its code."""
+        self.constants += bytes(-len(self.constants) % type.bytes)
+        table = (constants + len(self.constants)).cast(type)
+        self.constants += np.array(numbers, type.dtype).tobytes()
+        return table
+
+    def fill(self, f: Function) -> Pointer:
+        """Writes the start of `replica_run`."""
+        plan, (runtime, arguments, results, arena, constants) = self._plan, f.parameters
+        frame = (Pointer(arena, U8) + plan.arena_bytes).cast(POINTER)
+        frame[RUNTIME_SLOT], frame[ARENA_SLOT], frame[CONSTANTS_SLOT] = runtime, arena, constants
+        frame[SCRATCH_SLOT] = (Pointer(arena, U8) + self.temporary_bytes).address
+        frame.cast(S64)[SCRATCH_BYTES_SLOT] = self.scratch_bytes
+        for buffers, given in (plan.arguments, arguments), (plan.results, results):
+            if buffers:
+                (frame + self.slot(buffers[0])).copy_from(Pointer(given, POINTER), len(buffers))
+        if placed := [*plan.temporaries, *plan.constants]:
+            bases = self.table(Pointer(constants, U8), S32, list(map(self._base_slot, placed)))
+            offsets = self.table(Pointer(constants, U8), S64, [buffer.place for buffer in placed])
+            with f.loop(len(placed)) as n:
+                frame[n + self.slot(placed[0])] = (
+                    Pointer(frame[bases[n]], U8) + offsets[n]
+                ).address
+        return frame
+
+    def _base_slot(self, buffer: Buffer) -> int:
+        """The slot of what a buffer's offset counts from."""
+        if buffer.space is Space.CONSTANT:
+            return CONSTANTS_SLOT
+        return ARENA_SLOT if buffer.host is None else self.slot(buffer.host)
