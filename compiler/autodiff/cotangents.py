@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import add
 from compiler.ops.indexing import scatter
-from compiler.ops.movement import dynamic_slice, dynamic_update_slice
 from compiler.ops.reduction import combining_op
 from compiler.ops.structure import full, members, tuple_, uniform_value
 

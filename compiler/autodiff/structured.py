@@ -13,9 +13,10 @@ from compiler.autodiff.splicing import inlined
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.control import conditional, while_
 from compiler.ops.elementwise import compared
-from compiler.ops.movement import dynamic_slice, dynamic_update_slice, reshaped
+from compiler.ops.movement import reshaped
 from compiler.ops.structure import computation_of, full, members, parameter, scalar, tuple_
 
 Item = TypeVar("Item")

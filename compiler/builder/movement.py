@@ -11,7 +11,7 @@ from compiler.hlo.attributes import Padding, Range
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64
-from compiler.ops import identities, movement, structure
+from compiler.ops import boxes, identities, movement, structure
 from compiler.ops.checks import check_axes
 from compiler.ops.indexing import gather
 
@@ -98,14 +98,14 @@ class MovementMethods(BuilderCore):
     @operation
     def dynamic_slice(self, x: Instruction, starts: Operands, sizes: Sequence[int]) -> Instruction:
         """A box at run-time starts, given as scalars or one vector, and clamped so that it fits."""
-        return movement.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
+        return boxes.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
 
     @operation
     def dynamic_update_slice(
         self, x: Instruction, update: Instruction, starts: Operands
     ) -> Instruction:
         """`x` with a box replaced. The starts are those of `dynamic_slice`."""
-        return movement.dynamic_update_slice(x, update, *_starts(starts))
+        return boxes.dynamic_update_slice(x, update, *_starts(starts))
 
     @operation
     def gather(

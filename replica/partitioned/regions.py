@@ -13,9 +13,10 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops.boxes import dynamic_slice
 from compiler.ops.collectives import all_gather
 from compiler.ops.custom_call import IDENTITIES, custom_call
-from compiler.ops.movement import dynamic_slice, reshaped, transposed
+from compiler.ops.movement import reshaped, transposed
 from compiler.ops.replica_ids import partition_id
 from compiler.ops.structure import get_tuple_element, literal, member, members, parameter, tuple_
 from replica.partitioned.shardings import (

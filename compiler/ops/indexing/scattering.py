@@ -15,6 +15,7 @@ from compiler.hlo.types import PRED, S64, U64, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Index, Point, linearise
 from compiler.loops.value import Value
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
 from compiler.ops.elementwise import add, chosen, compared, converted, maximum, minimum, select
@@ -22,7 +23,7 @@ from compiler.ops.indexing.combining import combine_at, combine_in_order, combin
 from compiler.ops.indexing.gathering import gather
 from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
 from compiler.ops.lowering import Routine, Workspace
-from compiler.ops.movement import dynamic_slice, dynamic_update_slice, iota_along, reshaped
+from compiler.ops.movement import iota_along, reshaped
 from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.structure import broadcast_to, computation_of, full, scalar, tuple_
 from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep

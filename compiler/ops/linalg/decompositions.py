@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
+from compiler.ops.boxes import dynamic_slice
 from compiler.ops.control import Call, while_
 from compiler.ops.custom_call import lapack_custom_call
 from compiler.ops.elementwise import (
@@ -44,7 +45,7 @@ from compiler.ops.linalg.matrices import (
     triangle,
 )
 from compiler.ops.linalg.triangular import triangular_solve
-from compiler.ops.movement import dynamic_slice, iota_along, padded, reshaped
+from compiler.ops.movement import iota_along, padded, reshaped
 from compiler.ops.reduction import reduced, summed
 from compiler.ops.structure import computation_of, member, members, scalar, tuple_
 

@@ -12,16 +12,9 @@ from compiler.hlo.attributes import Range
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.indexing import gather, overwriter, scatter, taken_along
-from compiler.ops.movement import (
-    dynamic_slice,
-    dynamic_update_slice,
-    padded,
-    reshaped,
-    resized,
-    reversed_along,
-    slice_,
-)
+from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
 from compiler.ops.structure import scalar
 from replica.frontend.array import Tensor, Traced, is_weak
 from replica.frontend.functions.creation import positions

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from compiler.memory.buffers import Buffer, Space, assign_offsets
 from compiler.memory.steps import Copy, Loop
-from compiler.ops.movement import dynamic_slice, dynamic_update_slice, reversed_along
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
+from compiler.ops.movement import reversed_along
 from compiler.ops.structure import full_like, tuple_
 
 ROWS = whole_numbers(40, 100)

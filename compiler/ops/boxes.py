@@ -1,0 +1,190 @@
+"""The ops that read or replace a box whose place is known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, SupportsInt
+
+from compiler.hlo.attributes import Attribute, Form, Range
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S64, U64, Array
+from compiler.hlo.values import HostValue
+from compiler.loops.index import Index, Point
+from compiler.loops.value import Value
+from compiler.ops.checks import listed
+from compiler.ops.lowering import (
+    Access,
+    Elements,
+    Indexed,
+    Routine,
+    Workspace,
+    common_rows,
+)
+from compiler.ops.movement import either, slice_
+from compiler.ops.structure import (
+    broadcast,
+    broadcast_to,
+    full_like,
+    uniform_value,
+)
+
+if TYPE_CHECKING:
+    from compiler.evaluator import Evaluation
+
+
+class DynamicSlice(Indexed):
+    """A box whose starts are scalar operands, each clamped so that the box fits."""
+
+    name = "dynamic-slice"
+    weight = 0
+    attributes = {"dynamic_slice_sizes": Attribute(Form.INTS, ())}
+
+    def infer(self, *operands: Shape, dynamic_slice_sizes: tuple[int, ...]) -> Shape:
+        if not operands:
+            raise self.error("needs an operand to slice")
+        _check_box(self, operands[0], dynamic_slice_sizes, operands[1:])
+        return operands[0].with_dims(dynamic_slice_sizes)
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, operand: Array, *starts: Array
+    ) -> HostValue:
+        return operand[_clamped_box(operand.shape, instruction.shape.dims, starts)]
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        operand, *starts = instruction.operands
+        placed = dynamic_update_slice(full_like(operand, 0), cotangent, *starts)
+        return [placed, *[None] * len(starts)]
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        x, *starts = instruction.operands
+        corner = _corner(elements, x.shape.dims, instruction.shape, starts)
+        return elements.read(x, [i + start for i, start in zip(at, corner)])
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, *starts = instruction.operands
+        if x.op is broadcast and not x["dimensions"]:
+            return broadcast_to(x.operands[0], instruction.shape.dims)
+        if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
+            return None
+        return slice_(
+            x, slice=tuple(Range(s, s + n) for s, n in zip(corner, instruction.shape.dims))
+        )
+
+
+class DynamicUpdateSlice(Routine):
+    """The operand with one box replaced. Each start is clamped so that the update fits."""
+
+    name = "dynamic-update-slice"
+
+    def infer(self, *operands: Shape) -> Shape:
+        if len(operands) < 2 or operands[0].type is not operands[1].type:
+            raise self.error(f"needs an array and an update of its type, got {listed(operands)}")
+        _check_box(self, operands[0], operands[1].dims, operands[2:])
+        return operands[0]
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, old: Array, update: Array, *starts: Array
+    ) -> HostValue:
+        result = old.copy()
+        result[_clamped_box(old.shape, update.shape, starts)] = update
+        return result
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        _, update, *starts = instruction.operands
+        outside = dynamic_update_slice(cotangent, full_like(update, 0), *starts)
+        inside = dynamic_slice(cotangent, *starts, dynamic_slice_sizes=update.shape.dims)
+        return [outside, inside, *[None] * len(starts)]
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, update, *starts = instruction.operands
+        if update.shape.size in (0, x.shape.size):
+            return update if update.shape.size else x
+        corner = _fixed_starts(x.shape.dims, update.shape, starts)
+        if corner is not None and 2 * update.shape.size >= x.shape.size:
+            return overlay(x, update, starts=tuple(corner))
+        return None
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        return {0: 0}
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return range(1, len(instruction.operands))
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        x, update, *starts = instruction.operands
+        corner, result = _corner(work, x.shape.dims, update.shape, starts), work.result()
+        for at in work.sweep(*update.shape.dims):
+            result[[i + start for i, start in zip(at, corner)]] = work.read(update, at)
+
+
+class Overlay(Indexed):
+    """An update of a large box at a fixed place, computed anew rather than in place."""
+
+    name = "overlay"
+    attributes = {"starts": Attribute(Form.INTS)}
+    has_edges = internal = True
+
+    def infer(self, operand: Shape, update: Shape, *, starts: tuple[int, ...]) -> Shape:
+        return operand
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, old: Array, update: Array
+    ) -> HostValue:
+        return dynamic_update_slice.evaluate(run, instruction, old, update, *instruction["starts"])
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(common_rows(instruction.shape.dims, instruction.operands[1].shape.dims))
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        old, update = instruction.operands
+        shifted = [i - start for i, start in zip(at, instruction["starts"])]
+        inside, nearest = elements.within(shifted, update.shape.dims)
+        return either(inside, elements, (update, nearest), (old, at))
+
+
+def _fixed_starts(
+    dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> list[int] | None:
+    """The clamped starts of a box, if all are known when compiling."""
+    known = [0 if d == n else uniform_value(s) for s, d, n in zip(starts, dims, box.dims)]
+    return None if None in known else [s.start for s in _clamped_box(dims, box.dims, known)]
+
+
+def _corner(
+    elements: Elements, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> Point:
+    """The clamped starts of a box, at run time."""
+    corner = []
+    for start, size, extent in zip(starts, dims, box.dims):
+        value = elements.read(start, ())
+        wide = value.cast(S64).max(0) if value.type.is_signed else value.cast(U64)
+        corner.append(Index.of(wide.min(size - extent), 0, size - extent))
+    return corner
+
+
+def _check_box(
+    op: Indexed | Routine, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
+) -> None:
+    if len(sizes) != operand.rank or not all(0 <= n <= d for n, d in zip(sizes, operand.dims)):
+        raise op.error(f"a box of {tuple(sizes)} does not fit in {operand}")
+    if len(starts) != operand.rank or any(s.rank or not s.type.is_integer for s in starts):
+        raise op.error(
+            f"{operand} needs {operand.rank} integer scalar(s) as starts, got {listed(starts)}"
+        )
+
+
+def _clamped_box(
+    dims: Sequence[int], sizes: Sequence[int], starts: Sequence[SupportsInt]
+) -> tuple[slice, ...]:
+    firsts = [min(max(int(start), 0), d - n) for start, d, n in zip(starts, dims, sizes)]
+    return tuple(slice(first, first + n) for first, n in zip(firsts, sizes))
+
+
+dynamic_slice = DynamicSlice()
+dynamic_update_slice = DynamicUpdateSlice()
+overlay = Overlay()
