@@ -1,0 +1,190 @@
+"""`run_steps` beside JAX, Open MPI and PyTorch DDP; the cost of feeding; memory in a long run.
+
+python benchmarks/training.py [SECTION ...] [--peers jax jax-scan mpi ddp]
+"""
+
+import argparse
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import training_peers
+from training_peers import PROBLEMS, RATE, REPLICAS, Problem, backward, seconds_per_step
+
+import replica
+from replica import nn
+
+PEERS = {  # the name to show, and the module needed
+    "jax": ("JAX, a call for each step", "jax"),
+    "jax-scan": ("JAX, a scan for each epoch", "jax"),
+    "mpi": ("Open MPI + NumPy", "mpi4py"),
+    "ddp": ("PyTorch DDP, gloo", "torch"),
+}
+PEER_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": str(REPLICAS),
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
+
+
+def loss(params, x, y, mask):
+    for w, b in zip(params[:-2:2], params[1:-2:2]):
+        x = nn.relu(x @ w + b)
+    return np.sum(mask * nn.cross_entropy(x @ params[-2] + params[-1], y)) / (REPLICAS * len(x))
+
+
+def step(params, batch, mask):
+    value, grads = replica.psum(replica.value_and_grad(loss)(params, *batch, mask))
+    return [p - RATE * g for p, g in zip(params, grads)], value
+
+
+def columns(problem: Problem) -> tuple[np.ndarray, ...]:
+    return tuple(array.reshape(-1, *array.shape[3:]) for array in problem.data())
+
+
+def streamed(client: replica.Client, problem: Problem, shuffle: int | None = None):
+    rows, params = columns(problem), problem.params()
+
+    def train(epochs):
+        data = replica.Dataset(rows, REPLICAS * problem.rows, epochs=epochs, shuffle=shuffle)
+        return client.run_steps(step, params, data, progress=False)[0]
+
+    return train
+
+
+@functools.cache
+def reference(problem: Problem) -> list[np.ndarray]:
+    """The weights after one epoch, from one process in float64."""
+    params = [p.astype(np.float64) for p in problem.params()]
+    grads = [np.empty_like(p) for p in params]
+    for x, y in zip(*problem.data()):
+        backward(params, x.reshape(y.size, -1).astype(np.float64), y.ravel(), grads, RATE / y.size)
+        params = [p - g for p, g in zip(params, grads)]
+    return params
+
+
+def check(name: str, problem: Problem, params) -> None:
+    """Against the distance that the weights have moved. A ReLU near zero may go either way."""
+    for got, want, start in zip(params, reference(problem), problem.params(), strict=True):
+        error = np.linalg.norm(got - want) / np.linalg.norm(want - start)
+        if not error < 1e-2:
+            sys.exit(f"{name} is wrong on {problem}: its weights are off by {error:.1e}")
+
+
+def time_peer(peer: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, training_peers.__file__, peer, folder]
+        if peer == "mpi":
+            command = [*MPIRUN, "-n", str(REPLICAS), *command]
+        environment = {**os.environ, **PEER_ENVIRONMENT, "RENDEZVOUS": f"file://{folder}/store"}
+        ranks = [
+            subprocess.Popen(command, env={**environment, "RANK": str(rank)})
+            for rank in range(REPLICAS if peer == "ddp" else 1)
+        ]
+        try:
+            if any(rank.wait() for rank in ranks):
+                sys.exit(f"{peer} failed")
+        finally:
+            for rank in ranks:
+                rank.terminate()
+        results = [list(np.load(Path(folder, f"{n}.npz")).values()) for n in range(len(PROBLEMS))]
+    for problem, (_, *params) in zip(PROBLEMS, results):
+        check(peer, problem, params)
+    return [float(seconds) for seconds, *_ in results]
+
+
+def sgd(options: argparse.Namespace) -> None:
+    print("Microseconds for an SGD step on two replicas, and how many times faster replica is")
+    print(f"{'':28}", *(f"{problem!s:>32}" for problem in PROBLEMS))
+    ours = []
+    with replica.local_cluster(REPLICAS) as client:
+        for problem in PROBLEMS:
+            train = streamed(client, problem)
+            check("replica", problem, train(1))
+            ours.append(seconds_per_step(train, problem))
+    print(f"{'replica, run_steps':28}", *(f"{seconds * 1e6:23,.1f}{'':9}" for seconds in ours))
+    for peer in options.peers:
+        name, module = PEERS[peer]
+        if not importlib.util.find_spec(module) or (peer == "mpi" and not shutil.which("mpirun")):
+            print(f"{name:28} is not installed")
+            continue
+        cells = (f"{s * 1e6:23,.1f} {s / own:7.2f}x" for s, own in zip(time_peer(peer), ours))
+        print(f"{name:28}", *cells, flush=True)
+
+
+def resident(client: replica.Client, problem: Problem):
+    """The same steps with no feeds: each replica uses its first batch again and again."""
+    params = [np.stack([p] * REPLICAS) for p in problem.params()]
+    x, y = (array[0] for array in problem.data())
+    masks = np.ones(y.shape, bool)
+
+    @client.pmap
+    def repeat(steps, params, x, y, mask):
+        def once(carry):
+            left, params, total = carry
+            params, value = step(params, (x, y), mask)
+            return left - 1, params, total + value
+
+        return replica.while_loop(lambda carry: carry[0] > 0, once, (steps, params, np.float32(0)))
+
+    return lambda epochs: repeat(np.full(REPLICAS, epochs * problem.steps), params, x, y, masks)
+
+
+def feeding(options: argparse.Namespace) -> None:
+    print("Microseconds for a step of about 1 ms, with shuffled batches fed and with none")
+    with replica.local_cluster(REPLICAS) as client:
+        for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
+            unfed = seconds_per_step(resident(client, problem), problem)
+            fed = seconds_per_step(streamed(client, problem, shuffle=0), problem)
+            print(
+                f"{problem!s:32} {fed * 1e6:7,.0f} fed, {unfed * 1e6:7,.0f} unfed: "
+                f"{fed / unfed - 1:+.1%}"
+            )
+
+
+def resident_mib(pid: int) -> float:
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+def memory(options: argparse.Namespace) -> None:
+    print("Resident MiB over a million steps whose outputs go to a callback")
+    problem = Problem((64, 16, 10), 8, 128)
+    data = replica.Dataset(columns(problem), REPLICAS * problem.rows, epochs=None, shuffle=0)
+    with replica.local_cluster(REPLICAS) as client:
+        worker, start = client.devices[0].pid, time.perf_counter()
+
+        def watch(number, losses):
+            if (done := number + 1) % 200_000 == 0:
+                sizes = f"client {resident_mib(os.getpid()):.1f}, worker {resident_mib(worker):.1f}"
+                print(f"step {done:9,}: {sizes}, after {time.perf_counter() - start:.1f} s")
+            return done == 1_000_000
+
+        client.run_steps(step, problem.params(), data, callback=watch, progress=False)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (sgd, feeding, memory)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"no section is called {unknown.pop()}")
+    for name in options.sections or sections:
+        sections[name](options)
+        print()
+
+
+if __name__ == "__main__":
+    main()
