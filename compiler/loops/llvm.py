@@ -82,7 +82,8 @@ class _Linkers:
             if self._count % self.LIBRARIES_EACH == 0:
                 llvm.initialize_native_target()
                 llvm.initialize_native_asmprinter()
-                self._linker = llvm.create_lljit_compiler(suppress_errors=True)
+                # The older linker maps code and data apart, and aborts if they end up 2 GiB so.
+                self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
             self._count += 1
             return self._linker, f"library{self._count}"
 
