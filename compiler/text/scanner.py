@@ -27,6 +27,7 @@ _GROUP = re.compile(SHALLOW_GROUP)
 _BRACKET = re.compile(rf'(?:{_PLAIN}|{STRING})*+([^"]?)')
 _COMMENT = re.compile(rf'((?:[^"/]++|{STRING}?|/(?![/*]))*+)(//.*+|/\*[\s\S]*?(?:\*/|\Z))?')
 _NOT_NEWLINE = re.compile(r".")
+_UP_TO_COMMA = re.compile(rf'(?:[^",(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP})*+')
 _SPACE = re.compile(r"\s*+")
 
 Error = TypeVar("Error", bound=ReplicaError)
@@ -122,6 +123,3 @@ def split_commas(text: str) -> list[str]:
             raise InvalidArgumentError(f"unmatched {next_character} in {excerpt(text)}")
     last = text[start:].strip()
     return [*parts, last] if last or parts else []
-
-
-_UP_TO_COMMA = re.compile(rf'(?:[^",(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP})*+')

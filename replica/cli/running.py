@@ -83,9 +83,8 @@ def _run(options: argparse.Namespace, program: Partitioned) -> Results:
         if reads:
             arrays = _run_fed(options, program, reads, client, host, start)
         else:
-            arrays = _joined(
-                options, program, arguments, client.transfer_from_replicas(host.run(start))
-            )
+            stacks = client.transfer_from_replicas(host.run(start))
+            arrays = _joined(options, program, arguments, stacks)
     return _numbered(arrays) | host.outfeed_arrays()
 
 

@@ -18,6 +18,7 @@ _DEVICES = re.compile(r"devices=\[([^\]]*+)\](?:<=)?(\[[^\]]*+\](?:T\([^)]*+\))?
 _UNTILED = re.compile(r"\{\s*(replicated|manual|maximal|unknown)\b")
 _MESH = re.compile(r"#sdy\.mesh<\[([^\]]*+)\](?:,\s*device_ids=\[([^\]]*+)\])?>")
 _SHARDING = re.compile(r"<(?:@([\w.$\-]++)|mesh(<[^>]*+>)),\s*+\[([^\]]*+)\]")
+_AXIS_NAME = re.compile(r'"[^"]*+"')
 _DIMENSION = re.compile(r"\{([^{}]*+)\}")
 
 
@@ -76,14 +77,13 @@ def read_shardy_tilings(text: str, manual_axes: str, meshes: Mapping[str, Mesh])
     Only manual axes change the shapes that a program sees. Along the others every replica
     computes the same.
     """
-    tilings = []
+    manual, tilings = set(_AXIS_NAME.findall(manual_axes)), []
     for name, inline, dimensions in _SHARDING.findall(text):
         if name and name not in meshes:
             raise InvalidArgumentError(f"the HloModule line declares no mesh named {name}")
         mesh = meshes[name] if name else _read_mesh(f"#sdy.mesh{inline}")
         axes = [
-            [axis for axis in split_commas(listed) if axis[: axis.rfind('"') + 1] in manual]
-            for manual in [set(re.findall(r'"[^"]*+"', manual_axes))]
+            [axis for axis in split_commas(listed) if manual & set(_AXIS_NAME.findall(axis))]
             for listed in _DIMENSION.findall(dimensions)
         ]
         tilings.append(_mesh_tiling(mesh, axes))
