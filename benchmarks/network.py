@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 import namespaces
 from by_hand import Commands
+from clusters import eventually
 
 import replica
 from transport.keys import Keys
@@ -58,8 +59,8 @@ def stalled_peer_bytes(client: replica.Client) -> int:
     before = sum(map(private_bytes, pids))
     run = client.execute_async(program)
     client.transfer_to_infeed(np.float32(1), replica=0)
+    eventually(lambda: client.status().devices[0].waits_for == "collective", seconds=60)
     time.sleep(STALL_SECONDS)
-    assert client.status().devices[0].waits_for == "collective"
     grown = sum(map(private_bytes, pids)) - before
     run.cancel()
     client.reset_device()
