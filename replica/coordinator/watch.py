@@ -28,6 +28,9 @@ class Watch:
         self._unanswered: set[int] = set()
         self._surveys: list[int] = []  # for the next round
         self._surveys_under_way: list[int] = []
+        # The running jobs and their finished devices, as the last round and this one began.
+        self._finished_before: dict[Job, set[int]] = {}
+        self._finished: dict[Job, set[int]] = {}
 
     @property
     def next_deadline(self) -> float:
@@ -59,6 +62,8 @@ class Watch:
         self._request, self._sent = self._members.new_request(), now
         self._unanswered = self._members.present()
         self._surveys_under_way, self._surveys = self._surveys, []
+        self._finished_before = self._finished
+        self._finished = {job: set(job.finished) for job in self._running_jobs()}
         for device in self._unanswered:
             seat = self._members.seats[device]
             seat.silent_seconds = 0.0 if seat.heard else seat.silent_seconds + elapsed
@@ -74,12 +79,17 @@ class Watch:
         limit = self._timing.heartbeat_seconds
         return sorted(d for d in self._unanswered if self._members.seats[d].silent_seconds >= limit)
 
+    def _running_jobs(self) -> list[Job]:
+        jobs = (team.job for team in self._schedule.teams)
+        return list(dict.fromkeys(job for job in jobs if job and not job.failure))
+
     def _conclude(self, now: float) -> None:
         activities = tuple(seat.known_activity for seat in self._members.seats)
         for request in self._surveys_under_way:
             self._members.answer(Done(request, activities))
         self._surveys_under_way = []
-        jobs = dict.fromkeys(t.job for t in self._schedule.teams if t.job and not t.job.failure)
+        # What the probes say may be about the run before, if this one is newer than they are.
+        jobs = [job for job in self._running_jobs() if job in self._finished_before]
         waits_for = {
             device: others
             for job in jobs
@@ -105,8 +115,9 @@ class Watch:
             others = {device - replica + peer for peer in peers}
         else:
             others = {first + replica for first in self._other_ends(activity)}
-        # One that has finished its part can do nothing more until the whole job ends.
-        return others.difference(job.finished) if others else None
+        # One that has finished its part can do nothing more until the whole job ends. But its last
+        # act may have been to release this device, which must therefore have looked again since.
+        return others - self._finished_before[job] if others else None
 
     def _other_ends(self, activity: Activity) -> list[int]:
         """The first device of each team that runs, or is to run, the other end of a channel."""

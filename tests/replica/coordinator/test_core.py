@@ -318,6 +318,17 @@ def test_waiting_for_a_replica_that_has_finished_is_a_deadlock():
     ]
 
 
+@pytest.mark.parametrize("seconds", [2.0, 2.05, 2.1, 2.15])
+def test_a_slow_replica_that_releases_its_peer_and_finishes_is_no_deadlock(seconds):
+    """The peer answers a probe, is then released, and the round ends late with that old answer."""
+    world = World(devices=3).pass_time(1)
+    waiting = Activity(State.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
+    run = world.run({0: 5, 1: seconds, ("activity", 0): waiting})
+    world.pause(2, 4)
+    world.after(seconds, lambda: world.plans[run].pop(("activity", 0)))
+    assert isinstance(world.pass_time(6).answers[run], Done)
+
+
 def test_waiting_for_a_replica_that_waits_for_the_client_is_no_deadlock():
     world = World().pass_time(1)
     plan = {
