@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import numbers
-import time
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from placer.assignment import check_index
 from replica import packing
 from replica.logical_device import LogicalDevice
-from replica.protocol import Failure, FileColumn, QueueName, Values
+from replica.protocol import Failure, QueueName, Values
 
 _log = logging.getLogger("replica.queues")
 
@@ -58,16 +57,16 @@ class HostEnd:
     def put(self, value: object) -> None:
         value = as_host_value(value)
         stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
-        if not self._enqueue(Values(shape_of(value), 1, stacked)):
+        if not self.enqueue(Values(shape_of(value), 1, stacked)):
             raise self._timed_out(f"{self} had no room")
 
-    def put_many(self, values: object, files: tuple[FileColumn, ...] = ()) -> int:
+    def put_many(self, values: object) -> int:
         stacked = as_host_value(values)
         leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
             raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
         shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
-        return self._enqueue(Values(shape, len(leaves[0]), leaves, files))
+        return self.enqueue(Values(shape, len(leaves[0]), leaves))
 
     def get(self, shape: Shape | None) -> HostValue:
         values = self._dequeue(shape, 1, 1)
@@ -90,7 +89,7 @@ class HostEnd:
             return unflatten(shape, values.leaves)
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
 
-    def _enqueue(self, values: Values) -> int:
+    def enqueue(self, values: Values) -> int:
         access = self._residence.access(self._replica)
         try:
             count = access.enqueue(self._queue, values, self._timeout, self._check)
@@ -124,7 +123,7 @@ class HostEnd:
         return DeadlineExceededError(f"{what} within {self._timeout:g} s{survey}")
 
     def _check(self) -> None:
-        now, device = time.monotonic(), self._device
+        now, device = self._device.session.link.now(), self._device
         if self._waiting_since is None:
             self._waiting_since = now
             _log.debug("%s: waiting", self)

@@ -95,6 +95,7 @@ class LogicalDevice:
         self.residence: Residence | None = None
         self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
         self.failure_count = 0
+        self.has_leftovers = False  # in its queues, from a `run_steps` that lost a worker
         self.failure_was_raised = False
         self._epoch = 0
         self._lease = threading.RLock()
@@ -166,7 +167,7 @@ class LogicalDevice:
             self.last_failure = None
 
     def end_reset(self, request: int) -> None:
-        self.last_failure = None
+        self.last_failure, self.has_leftovers = None, False
         self.claims.discard(request)
 
     @contextlib.contextmanager

@@ -51,13 +51,15 @@ class Columns:
         """Copies nothing. `name` is what errors call the tree."""
         tree = dict(tree) if isinstance(tree, Mapping) else tree
         leaves, structure = optree.tree_flatten(tree, is_leaf=is_list_of_numbers)
+        if any(map(_has_fields, leaves)):
+            return Columns.of(structure.unflatten(map(split_fields, leaves)), name)
         if not leaves:
             raise InvalidArgumentError(f"{name} holds no arrays: got {reprlib.repr(tree)}")
         arrays: list[Array] = []
         rows = []
         for number, leaf in enumerate(leaves):
             try:
-                arrays.append(array := np.asarray(leaf))
+                arrays.append(array := _as_array(leaf))
                 rows.append(Shape(array.dtype, array.shape[1:]))
             except (RuntimeError, ValueError, TypeError) as error:
                 problem = f"must be an array of numbers, got {reprlib.repr(leaf)}: {error}"
@@ -69,6 +71,21 @@ class Columns:
 
     def __len__(self) -> int:
         return len(self.arrays[0])
+
+
+def _has_fields(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.names is not None
+
+
+def split_fields(leaf: Any) -> Tree:
+    """An array of records as a dict with a view of each field; anything else as it is."""
+    return {k: split_fields(leaf[k]) for k in leaf.dtype.names} if _has_fields(leaf) else leaf
+
+
+def _as_array(leaf: Any) -> Array:
+    if isinstance(leaf, np.ndarray) and hasattr(leaf, "mask"):
+        raise TypeError("its mask would be lost; use .filled(), and pass the mask as a column")
+    return np.asarray(leaf)
 
 
 def _unequal(array: Array, first: Array, name: str, structure: optree.PyTreeSpec) -> str:

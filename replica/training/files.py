@@ -15,21 +15,23 @@ from numpy.lib import format as npy
 
 from compiler.errors import InvalidArgumentError, NotFoundError
 from compiler.hlo.types import Array
+from replica.frontend.trees import Tree
+from replica.training.chunks import split_fields
 
 _ZIP_MAGIC = b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
-def open_arrays(name: str | os.PathLike[str]) -> Array | dict[str, Array]:
+def open_arrays(name: str | os.PathLike[str]) -> Tree:
     """The array of a `.npy` file, or those of a `.npz` file by name. The content says which."""
     path = Path(name).expanduser()
     try:
         with path.open("rb") as file:
             magic = file.read(len(npy.MAGIC_PREFIX))
             if magic == npy.MAGIC_PREFIX:
-                return _mapped(file, 0, path.stat().st_size)
+                return split_fields(_mapped(file, 0, path.stat().st_size))
             if magic.startswith(_ZIP_MAGIC):
-                return _members(file)
+                return {key: split_fields(x) for key, x in _members(file).items()}
     except FileNotFoundError:
         raise NotFoundError(f"there is no file {path}") from None
     except (OSError, ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:

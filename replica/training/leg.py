@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from compiler.errors import ReplicaError
+from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.05
+_LANE_SECONDS = 0.004  # of a chunk for each replica, since each is served in turn
 _POLL_SECONDS = 0.2
 
 
@@ -45,10 +45,11 @@ class Pace:
         )
         row_number_bytes = loop.width * np.dtype(int).itemsize
         self._most = max(1, _CHUNK_BYTES // max(step_bytes, row_number_bytes))
+        self._seconds = max(_CHUNK_SECONDS, _LANE_SECONDS * loop.replicas)
         self.steps = 1
 
     def observe(self, steps: int, seconds: float) -> None:
-        fitting = int(steps * _CHUNK_SECONDS / max(seconds, 1e-6))
+        fitting = int(steps * self._seconds / max(seconds, 1e-6))
         self.steps = max(1, min(fitting, 4 * self.steps, self._most))
 
 
@@ -79,7 +80,7 @@ class _Lane:
     def send(self) -> None:
         while self.unsent:
             values = self.unsent.popleft()
-            sent = self._end("infeed")._enqueue(values)
+            sent = self._end("infeed").enqueue(values)
             if sent < values.count:
                 rest = tuple(leaf[sent:] for leaf in values.leaves)
                 self.unsent.appendleft(replace(values, count=values.count - sent, leaves=rest))
@@ -124,8 +125,9 @@ class Leg:
     ) -> None:
         self._client, self._device = client, device
         queues = client._cluster.device(device)
+        self._residence = queues.attached()  # a new worker's queues would be of no use
         self._lanes = [_Lane(queues, r, loop, first_step) for r in range(loop.replicas)]
-        self.started_at = time.monotonic()
+        self.started_at = queues.session.link.now()
         self.fed = self._received = first_step
         self.arrived = deque[tuple[int, list[Array]]]()
         self.is_open = True
@@ -135,6 +137,7 @@ class Leg:
 
     def feed(self, chunk: Chunk) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
+        self._residence.check()
         for lane in self._lanes:
             lane.add(chunk)
             lane.send()
@@ -168,21 +171,26 @@ class Leg:
         """Goes on until all is sent, and all outputs before step `needed` have come."""
         lanes = self._lanes
         while any(lane.unsent or lane.received < needed for lane in lanes):
-            before = [lane.received for lane in lanes]
+            self._residence.check()
+            before, had_ended = [lane.received for lane in lanes], self._run.done()
             for lane in lanes:
                 lane.send()
             for lane in lanes:
                 lane.receive(needed, self.fed)
             if before == [lane.received for lane in lanes]:
-                self._on_stall()
+                self._on_stall(had_ended)
         if steps := min(lane.received for lane in lanes) - self._received:
             by_leaf = zip(*(lane.take(steps) for lane in lanes))
             self.arrived.append((self._received, [np.stack(leaf, axis=1) for leaf in by_leaf]))
             self._received += steps
 
-    def _on_stall(self) -> None:
-        if self._run.done():
-            self._run.result()  # it may have failed before the waits began
+    def _on_stall(self, had_ended: bool) -> None:
+        if had_ended:
+            self._run.result()
+            self._residence.check()
+            raise FailedPreconditionError(
+                "outputs of run_steps are missing; nothing else may use or reset its queues"
+            )
         # A replica that has run out of batches may have skipped a collective at which the others
         # wait. That is proved a deadlock only once it no longer waits for the host.
         if any(lane.received == self.fed for lane in self._lanes):

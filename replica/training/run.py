@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ class Run:
         self, plan: Plan, reader: Reader, position: Position, state: State, outputs: OutputLog
     ) -> None:
         self._plan, self._reader, self._outputs = plan, reader, outputs
-        self._pace = Pace(plan.loop)
+        self._pace, self._now = Pace(plan.loop), plan.client._session.link.now
         self._position = position  # at which the current leg began
         self._state = state  # at that position, if there are checkpoints
         self._resident: Sequence[GlobalData] | None = None  # the same, on the devices
@@ -72,15 +71,21 @@ class Run:
         self._backlog = deque[Chunk]()  # read, and yet to be fed
         self._delivered = position.step  # the first step whose outputs the user has not had
         self._end = math.inf  # where the callback has stopped the run
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved_step, self._saved_at = position.step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._user_failed = False
 
     def complete(self) -> State:
         plan = self._plan
-        with plan.client._cluster.device(plan.device).leased(self._vacate):
+        device = plan.client._cluster.device(plan.device)
+        with device.leased(self._vacate):
+            self._is_dirty = device.has_leftovers
             try:
                 self._persevere()
+            except ReplicaLostError:
+                if not self._user_failed:  # a reset would hold the news back until a worker came
+                    device.has_leftovers, self._is_dirty = True, False
+                raise
             finally:
                 with contextlib.suppress(ReplicaError):  # the first error says more
                     self._clean()
@@ -104,7 +109,7 @@ class Run:
                 if failures > self._plan.max_failures:
                     raise ReplicaLostError(
                         f"{error}; giving up after {failures} failure(s) without progress, "
-                        f"with a checkpoint at step {self._saved_step:,}"
+                        f"but the same call resumes from step {self._saved_step:,}"
                     ) from None
                 _log.warning("%s; going on from step %d", error, self._position.step)
                 self._resident = None
@@ -138,7 +143,7 @@ class Run:
                 self._journal.append(chunk)
                 room -= chunk.held_bytes
             leg.feed(chunk)
-            steps, now = self._deliver(leg), time.monotonic()
+            steps, now = self._deliver(leg), self._now()
             if steps:
                 self._pace.observe(steps, now - then)
             if (then := now) > deadline or room < 0:
@@ -210,13 +215,13 @@ class Run:
     def _is_save_due(self) -> bool:
         if every := self._plan.checkpoint_every:
             return self._position.step % every == 0
-        return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+        return self._now() - self._saved_at >= CHECKPOINT_SECONDS
 
     def _save(self, checkpointer: Checkpointer) -> None:
         # While steps are being repeated, the outputs are ahead of the state.
         if self._saved_step < self._position.step == self._delivered:
             checkpointer.save(self._position, self._state, self._outputs)
-            self._saved_step, self._saved_at = self._position.step, time.monotonic()
+            self._saved_step, self._saved_at = self._position.step, self._now()
 
     def _rewind(self) -> None:
         self._backlog.extendleft(reversed(self._journal))

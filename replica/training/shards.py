@@ -66,7 +66,7 @@ def _contents(path: str) -> dict[FileColumn, Array]:
 @functools.lru_cache(_OPEN_FILES)
 def _opened(path: str, version: object) -> dict[FileColumn, Array]:
     """In the order in which a `Dataset` has them."""
-    arrays: list[Array] = optree.tree_leaves(open_arrays(path))  # type: ignore[arg-type]
+    arrays: list[Array] = optree.tree_leaves(open_arrays(path))
     return {
         FileColumn(path, number, Shape(x.dtype, x.shape), sampled_checksum(x)): x
         for number, x in enumerate(arrays)

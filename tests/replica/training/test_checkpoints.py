@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from clusters import assert_same
+from clusters import assert_same, eventually
 
 import replica
 from compiler.hlo.types import ELEMENT_TYPES
 from replica import Dataset, FailedPreconditionError, PerReplica
 from replica.training import checkpoints
-from replica.training.leg import Pace
+from replica.training.leg import Leg, Pace
 from replica.training.outputs import OutputLog
 from replica.training.sources import Position
 
@@ -286,6 +286,22 @@ def test_a_lost_worker_is_recovered_from_only_with_a_checkpoint(client, tmp_path
         train(client, tmp_path / "b", data, callback=kill, checkpoint_every=500), expected(data)
     )
     assert seen == list(range(2000)) and "going on from step" in caplog.text
+
+
+def test_outputs_that_die_with_their_worker_are_computed_again(client, tmp_path, monkeypatch):
+    close, victims = Leg._close, [client.devices[0].pid]
+
+    def close_and_kill(leg):
+        close(leg)
+        if victims:
+            for lane in leg._lanes:
+                lane.send()
+            leg._run.result()
+            os.kill(victims.pop(), signal.SIGKILL)
+            eventually(lambda: leg._residence.failure)
+
+    monkeypatch.setattr(Leg, "_close", close_and_kill)
+    assert resumed_from(client, tmp_path) == 0
 
 
 def test_chaos_in_short():

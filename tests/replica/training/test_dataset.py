@@ -73,6 +73,17 @@ def test_files_give_what_their_arrays_give(array, tmp_path):
             assert all((b["x"][m, 0] == 3 * b["y"][m] + 1).all() for b, m in steps)
 
 
+def test_records_are_a_dict_of_their_fields(tmp_path):
+    records = np.array([(1, (0.5, 1.5)), (2, (2.5, 3.5))], [("user", ">i2"), ("at", "f4", 2)])
+    np.save(tmp_path / "records.npy", records)
+    for source in records, [records], tmp_path / "records.npy":
+        [[(batch, _)]] = Dataset(source, 2).shards(1)
+        assert replica.tree_map(np.ndarray.tolist, batch) == {
+            "user": [1, 2],
+            "at": [[0.5, 1.5], [2.5, 3.5]],
+        }
+
+
 def test_a_file_larger_than_memory_is_read_a_batch_at_a_time(tmp_path):
     rows = 1 << 18  # of 1 MiB each, in a sparse file
     mapped = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (rows, 1 << 20))
@@ -121,6 +132,7 @@ ROWS = np.zeros((4, 3), np.float32)
         ({"x": ROWS, "y": ROWS[:3]}, {}, r"data\['y'\] has 3 rows, but data\['x'\] has 4"),
         ((ROWS, 1.5), {}, r"data\[1\] is the single value 1.5"),
         ((ROWS, np.array(list("abcd"))), {}, r"data\[1\] must be an array of numbers"),
+        (np.ma.masked_equal(ROWS, 0), {}, "its mask would be lost"),
         ((), {}, "holds no arrays"),
         (7, {}, "expected arrays, .* got 7"),
         (ROWS, {"batch_size": None}, "needs a batch_size"),

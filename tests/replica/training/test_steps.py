@@ -81,6 +81,15 @@ def test_a_long_stream_of_uneven_batches_is_fed_whole(client):
     assert_same(totals, np.stack([sums[:-1]] * 2, axis=1))
 
 
+def test_columns_may_lie_in_memory_in_any_way(client):
+    plain = np.arange(1, 22, dtype=np.float32).reshape(7, 3)
+    unaligned = np.frombuffer(b"\0" + plain.tobytes(), np.float32, offset=1).reshape(7, 3)
+    columns = plain, np.asfortranarray(plain), plain.astype(">f4"), unaligned, plain[:, :0]
+    data = Dataset(columns, 3, epochs=3, shuffle=0)
+    _, outputs = client.run_steps(lambda s, batch, mask: (s, batch), None, data, input_order=True)
+    assert_same(outputs, tuple(np.tile(x.astype(np.float32), (3, 1)) for x in columns))
+
+
 def test_batches_and_outputs_may_be_larger_than_the_queues(client):
     rows = np.broadcast_to(np.arange(7, dtype=np.uint8)[:, None], (7, 17 << 20))
     sums = []
