@@ -44,15 +44,8 @@ def plan_memory(computation: Computation) -> Plan:
     steps = _Scope(run, computation, arguments).returning_in(results)
     temporaries = [buffer for buffer in run.temporaries if buffer.merged_into is None]
     constants, data = list(run.constants.values()), bytes(run.constant_data)
-    return Plan(
-        steps,
-        arguments,
-        results,
-        temporaries,
-        constants,
-        data,
-        assign_offsets(temporaries, results),
-    )
+    arena_bytes = assign_offsets(temporaries, results)
+    return Plan(steps, arguments, results, temporaries, constants, data, arena_bytes)
 
 
 class _Run:
@@ -98,13 +91,9 @@ class _Scope:
         self._buffers = dict(zip(given, parameters, strict=True))
         self._results = inlining.leaves(computation.root)
         self._own: set[Buffer] = set()  # made here
-        # For a body: the member of the state that each value is on its way to replace.
-        self._replaces = {
-            new: old for new, old in zip(self._results, given) if is_body and new != old
-        }
-        self._state = {
-            self._buffers[old] for new, old in zip(self._results, given) if is_body and new != old
-        }
+        changing = [(new, old) for new, old in zip(self._results, given) if is_body and new != old]
+        self._state = {self._buffers[old] for _, old in changing}
+        self._replaces = dict(changing)  # the member that each value is on its way to become
 
         tasks = schedule(fuse(computation, inlining), self._results, self._replaces)
         self._last_reader: dict[Leaf, Task | None] = {x: t for t in tasks for x in t.inputs}
@@ -141,9 +130,8 @@ class _Scope:
         for leaf, home in zip(self._results, state, strict=True):
             buffer = self._buffer(leaf)
             if buffer is not home:
-                moves[
-                    buffer if buffer in self._own and buffer not in moves else self._clone(buffer)
-                ] = home
+                is_free = buffer in self._own and buffer not in moves
+                moves[buffer if is_free else self._clone(buffer)] = home
         swaps = []
         for buffer, home in moves.items():
             if home.last < buffer.first:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED
 from compiler.loops.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
-from compiler.ops.elementwise import complex_, converted, imag, multiply, or_, real
+from compiler.ops.elementwise import complex_, converted, imag, or_, real
 from compiler.ops.lowered import matmul, product, separable_chain, stored
 from compiler.ops.lowering import Movement
 from compiler.ops.movement import (
@@ -105,44 +106,38 @@ class _Contraction:
         (_, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
         lanes = self.target.lanes(lhs.shape.type)
         vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
-        packing = (
-            1
-            if is_contiguous(rhs_turned, 1, lanes)
-            else 3
-            if is_contiguous(rhs_turned, 2, lanes)
-            else 16
-        )
+        packing = 3 if is_contiguous(rhs_turned, 2, lanes) else 16  # by tiles, or one by one
+        packing = 1 if is_contiguous(rhs_turned, 1, lanes) else packing
         return k * vectors * (m / 2 + packing) + 4 * m * n / lanes * is_turned
 
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
-        """The sums go last or last but one, whichever walks the larger operand in order."""
-        depth = [a.shape.dims[d] for d in self.left.contracting]
-        kept, sums = list(self.order), list(range(len(dims), len(dims) + len(depth)))
-        large, axes = max((a, self.left), (b, self.right), key=lambda pair: pair[0].shape.size)
-        summed_last = any(
-            is_contiguous(large, d, 2) for d in axes.contracting if large.shape.dims[d] > 1
-        )
-        wide = [place for place, d in enumerate(kept) if dims[d] > 1]
-        split = len(kept) if summed_last or not wide else wide[-1]
-        nest = [*kept[:split], *sums, *kept[split:]]
-        sizes = [[*dims, *depth][d] for d in nest]
-        factors, first_free = [], len(self.left.batch)
-        for x, axes in (a, self.left), (b, self.right):
-            roles = [
-                *range(len(axes.batch)),
-                *range(first_free, first_free + len(axes.free)),
-                *sums,
-            ]
-            role_of = dict(zip(axes.batch + axes.free + axes.contracting, roles))
-            along = [nest.index(role_of[d]) for d in range(x.shape.rank)]
-            factors.append(broadcast_to(x, sizes, along))
-            first_free += len(axes.free)
-        summed_axes = [nest.index(d) for d in sums]
+        """Numbers the result's dimensions and then the summed ones, and spreads both over all."""
+        extents = [*dims, *(a.shape.dims[d] for d in self.left.contracting)]
+        batch, sums = range(len(self.left.batch)), range(len(dims), len(extents))
+        split = self._place_of_sums(a, b, dims)
+        nest = [*self.order[:split], *sums, *self.order[split:]]
+
+        def spread(x: Instruction, axes: DotAxes, first_free: int) -> Instruction:
+            free = range(first_free, first_free + len(axes.free))
+            numbers = dict(zip(itertools.chain(*axes), [*batch, *free, *sums]))
+            along = [nest.index(numbers[d]) for d in range(x.shape.rank)]
+            return broadcast_to(x, [extents[d] for d in nest], along)
+
+        left = spread(a, self.left, len(batch))
+        right = spread(b, self.right, len(batch) + len(self.left.free))
+        axes = range(split, split + len(sums))
         if a.shape.type is PRED:
-            total = reduced(factors[0] & factors[1], or_, summed_axes)
+            total = reduced(left & right, or_, axes)
         else:
-            total = summed((product if sums else multiply)(*factors), summed_axes)
+            total = summed(product(left, right), axes) if sums else left * right
         return transposed(total, inverse_permutation(self.order))
+
+    def _place_of_sums(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> int:
+        """Last, or before the last dimension that matters: whichever walks memory in order."""
+        large, axes = (a, self.left) if a.shape.size >= b.shape.size else (b, self.right)
+        wide = [place for place, d in enumerate(self.order) if dims[d] > 1]
+        deep = [d for d in axes.contracting if large.shape.dims[d] > 1]
+        return len(dims) if not wide or any(is_contiguous(large, d, 2) for d in deep) else wide[-1]
 
     def _tiled(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:
         """The product of [batch, m, k] and [batch, n, k]."""

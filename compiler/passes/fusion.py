@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -18,6 +19,7 @@ MAX_STREAMS = 20  # arrays that one nest walks through together
 MAX_CANDIDATES = 3
 ENOUGH_BLOCKS = 8
 SMALL_ELEMENTS = 64
+MAX_SIZE_RATIO = 64  # a large nest gains nothing by joining the producer of a far smaller input
 
 
 def fuse(computation: Computation, inlining: Inlining) -> list[Task]:
@@ -72,28 +74,23 @@ class _Fusion:
             if host is None and (task not in before or len(task.nests) == MAX_NESTS):
                 continue
             if _still_fits(task, nest, rows, host) and not task.may_precede(before - {task}):
-                host.merge(nest) if host else task.nests.append(nest)
+                if host is None:
+                    task.nests.append(nest)
+                else:
+                    host.merge(nest)
                 task.rows = rows
                 return task
         return None
 
     def _candidates(self, nest: Nest) -> Iterator[Task]:
         """Producers and then fellow readers, of the largest inputs first."""
-        ranked = sorted(
-            (
-                leaf
-                for leaf in nest.reads
-                if leaf.shape.size * SMALL_ELEMENTS >= nest.size or nest.size <= SMALL_ELEMENTS**2
-            ),
-            key=lambda leaf: -leaf.shape.size,
+        least = nest.size // MAX_SIZE_RATIO if nest.size > MAX_SIZE_RATIO**2 else 0
+        inputs = sorted(
+            (x for x in nest.reads if x.shape.size >= least), key=lambda x: -x.shape.size
         )
-        producers = [
-            self._producers[x.instruction] for x in ranked if x.instruction in self._producers
-        ]
-        yield from producers[:MAX_CANDIDATES]
-        yield from (
-            self._last_readers[x] for x in ranked[:MAX_CANDIDATES] if x in self._last_readers
-        )
+        producers = filter(None, (self._producers.get(x.instruction) for x in inputs))
+        yield from itertools.islice(producers, MAX_CANDIDATES)
+        yield from filter(None, map(self._last_readers.get, inputs[:MAX_CANDIDATES]))
         if nest.size == 1 and self._last_scalars:
             yield self._last_scalars
 

@@ -24,6 +24,7 @@ from compiler.passes.inlining import SAME_PLACE, Expression, Leaf
 MAX_SEARCHED_TASKS = 400
 BLOCK_BYTES = 96 << 10
 MAX_THREAD_BLOCKS = 16
+MAX_SEARCHED_BLOCKS = 4096
 
 
 def domain(member: Instruction) -> Shape:
@@ -229,7 +230,8 @@ def block_rows(task: Task) -> int:
         straddles = not all(_nests_in(*pair) for pair in sizes)
         return abs(math.log2(blocks / wanted)) + straddles + (blocks % 2 and blocks < 8) / 2
 
-    near = range(math.ceil(wanted / 4), min(int(4 * wanted), task.max_blocks) + 1)
+    reach = min(3 * wanted, MAX_SEARCHED_BLOCKS)
+    near = range(math.ceil(wanted - reach / 4), min(int(wanted + reach), task.max_blocks) + 1)
     even = [n for n in near if task.rows % n == 0 and all(_nests_in(n, b) for b in batches)]
     if even:
         return task.rows // min(even, key=misfit)
