@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from clusters import SCALAR, built, eventually, is_running, start
+from needs import need
 
 import replica
 from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
@@ -243,7 +244,7 @@ def test_a_small_dev_shm_is_no_limit(tmp_path):
     try:
         subprocess.run([*prefix, mount], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip("needs the right to make a mount namespace")
+        need(False, "needs the right to make a mount namespace")
     (tmp_path / "large.py").write_text(
         "import numpy as np, replica\n"
         "client = replica.local_cluster(2)\n"

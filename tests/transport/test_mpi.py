@@ -7,15 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import scripted_devices
+from needs import need
 
 
-@pytest.mark.skipif(
-    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")),
-    reason="needs Open MPI's mpirun and mpi4py",
-)
 def test_ranks_give_the_same_bits_as_one_host():
+    has_mpi = shutil.which("mpirun") and importlib.util.find_spec("mpi4py")
+    need(has_mpi, "needs Open MPI's mpirun and mpi4py")
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
     local_only = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     script = Path(scripted_devices.__file__).with_name("mpi_replica.py")
