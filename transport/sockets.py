@@ -35,6 +35,9 @@ _CONNECT_MS = 3500  # or the kernel's retries would grow ever further apart whil
 _LONGEST_SECONDS = 1e6  # whose milliseconds fit a socket option
 # A listener that cannot decrypt the greeting just hangs up, but so does one that is restarting.
 _HANG_UPS_MEANING_REFUSAL = 5
+# pyzmq's multipart calls spend more time on its flag enums than on a small message.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 def private_address() -> str:
@@ -94,6 +97,8 @@ class _Endpoint:
         self.socket.connect_timeout = _CONNECT_MS
         if patience_seconds is not None:
             self.socket.tcp_maxrt = math.ceil(min(patience_seconds, _LONGEST_SECONDS) * 1000)
+        self._poller = zmq.Poller()
+        self._poller.register(self.socket, _POLLIN)
 
     @contextlib.contextmanager
     def _opening(self, verb: str) -> Iterator[None]:
@@ -105,10 +110,17 @@ class _Endpoint:
             raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
 
     def _waiting_parts(self) -> list[zmq.Frame] | None:
-        try:
-            return self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
-        except zmq.Again:
+        if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return None
+        parts = [self.socket.recv(copy=False)]
+        while parts[-1].more:
+            parts.append(self.socket.recv(copy=False))
+        return parts
+
+    def _send_parts(self, parts: list[wire.Buffer]) -> None:
+        for part in parts[:-1]:
+            self.socket.send(part, _NOBLOCK | _SNDMORE, copy=False)
+        self.socket.send(parts[-1], _NOBLOCK, copy=False)
 
     def close(self) -> None:
         self.socket.close()
@@ -147,7 +159,7 @@ class Listener(_Endpoint):
     def send(self, peer: bytes, message: Message) -> bool:
         """Whether the peer was still connected."""
         try:
-            self.socket.send_multipart([peer, *wire.encode(message)], copy=False)
+            self._send_parts([peer, *wire.encode(message)])
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
@@ -158,7 +170,7 @@ class Listener(_Endpoint):
         """The next well-formed message and who sent it, or None once the time is up."""
         for wait_ms in _waits(timeout):
             if wait_ms != 0:
-                self.socket.poll(wait_ms)
+                self._poller.poll(wait_ms)
             while parts := self._waiting_parts():
                 peer = parts[0].bytes
                 try:
@@ -214,8 +226,6 @@ class Dialer(_Endpoint):
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
             f"inproc://handshakes-{secrets.token_hex(8)}",
         )
-        self._poller = zmq.Poller()
-        self._poller.register(self.socket, zmq.POLLIN)
         self._poller.register(self._handshakes, zmq.POLLIN)
         with self._opening("connect to"):
             self.socket.connect(address)
@@ -223,7 +233,7 @@ class Dialer(_Endpoint):
     def send(self, message: Message) -> None:
         # A refused socket has nowhere to queue; `receive` reports the refusal.
         with contextlib.suppress(zmq.Again):
-            self.socket.send_multipart(wire.encode(message), zmq.NOBLOCK, copy=False)
+            self._send_parts(wire.encode(message))
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next well-formed message, or None once the time is up. Raises if refused."""
