@@ -53,6 +53,21 @@ def test_a_lost_rank_ends_the_job_and_running_it_again_gives_the_same_bits(hosts
     assert output.split()[-1] == travelling.trained_on_one_host(4)
 
 
+def test_a_rank_that_falls_silent_is_named_and_ends_the_job(hosts, tmp_path, monkeypatch):
+    monkeypatch.setenv("REPLICA_HEARTBEAT_SECONDS", "4")
+    script = tmp_path / "freezes.py"
+    script.write_text(
+        "import os, signal, replica\n"
+        "client = replica.connect()\n"
+        "os.kill(client.devices[3].pid, signal.SIGSTOP)\n"
+        "client.transfer_from_outfeed()\n"
+    )
+    job = mpirun(hosts, tmp_path, script)
+    errors = job.communicate(timeout=150)[1]
+    assert job.returncode == 1
+    assert "on host1) answered no heartbeat" in errors and "run it again" in errors
+
+
 def test_the_script_has_its_own_arguments_and_gives_the_exit_status(hosts, tmp_path):
     script = tmp_path / "fails.py"
     script.write_text("import sys; print(sys.argv[1:], __name__); sys.exit(3)")
