@@ -1,6 +1,7 @@
 """Compiles functions of instructions, and looks at what the compiler made of them."""
 
 import ctypes
+import mmap
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from compiler.ops.dot import dot
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, literal, member, members, tuple_
 from compiler.pipeline import compile_program, passes
-from compiler.runner import LoadedProgram, aligned_bytes
+from compiler.runner import LoadedProgram
 
 
 def whole_numbers(*dims, dtype=np.float32, seed=0):
@@ -67,13 +68,25 @@ def steps_of(kind, steps):
     return [step for step in every_step(steps) if isinstance(step, kind)]
 
 
-def run_in_pieces(computation, arguments, threads):
-    """Runs each parallel loop one trip at a time, backwards, over dirty memory.
+def fenced(contents, at_end):
+    """A copy that touches a page which may not be read or written, at one end or the other."""
+    data = np.ascontiguousarray(contents).reshape(-1).view(np.uint8)
+    inside = -(-data.size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
+    for fence in 0, mmap.PAGESIZE + inside:
+        address = ctypes.c_void_p(memory.ctypes.data + fence)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inside - data.size) * at_end
+    memory[start : start + data.size] = data
+    return memory[start : start + data.size]
+
+
+def run_in_pieces(program, arguments, threads, at_end=True):
+    """Runs each parallel loop one trip at a time, backwards, over dirty and fenced memory.
 
     Returns the results and the number of trips.
     """
-    program, trips = compile_program(computation), []
-    loaded = LoadedProgram(program)
+    loaded, trips = LoadedProgram(program), []
 
     @abi.ParallelFor
     def parallel_for(pool, task, closure, count):
@@ -82,15 +95,16 @@ def run_in_pieces(computation, arguments, threads):
         trips.append(count)
         return abi.OK
 
-    abort, arena = ctypes.c_int32(), aligned_bytes(program.arena_bytes(threads))
-    pointer = ctypes.cast(parallel_for, ctypes.c_void_p)
+    def dirty(nbytes):
+        return fenced(np.full(nbytes, 0xFF, np.uint8), at_end)
+
+    abort, pointer = ctypes.c_int32(), ctypes.cast(parallel_for, ctypes.c_void_p)
     runtime = abi.Runtime(parallel_for=pointer, threads=threads, abort=ctypes.addressof(abort))
     leaves = list(program.result.leaves())
-    results = [aligned_bytes(leaf.nbytes) for leaf in leaves]
-    for memory in arena, *results:
-        memory[:] = 0xFF
-    tables = [np.array([x.ctypes.data for x in xs], np.uintp) for xs in (arguments, results)]
-    addresses = (array.ctypes.data for array in (*tables, arena))
+    given, results = [fenced(x, at_end) for x in arguments], [dirty(x.nbytes) for x in leaves]
+    tables = [np.array([x.ctypes.data for x in xs], np.uintp) for xs in (given, results)]
+    constants = fenced(np.frombuffer(program.constants, np.uint8), at_end=False)
+    memory = *tables, dirty(program.arena_bytes(threads)), constants
     run = abi.RunFunction(loaded.address)
-    assert run(ctypes.addressof(runtime), *addresses, loaded.constants_address) == abi.OK
+    assert run(ctypes.addressof(runtime), *(array.ctypes.data for array in memory)) == abi.OK
     return [x.view(s.dtype).reshape(s.dims) for x, s in zip(results, leaves)], sum(trips)

@@ -133,9 +133,9 @@ def network(x, w):
 def test_results_do_not_depend_on_how_threads_divide_the_work():
     rng = np.random.default_rng(0)
     arguments = [rng.standard_normal(dims, np.float32) for dims in [(1103, 300), (300, 333)]]
-    computation = traced(network, *arguments)
-    alone, _ = run_in_pieces(computation, arguments, threads=1)
-    divided, trips = run_in_pieces(computation, arguments, threads=3)
+    program = compile_program(traced(network, *arguments))
+    alone, _ = run_in_pieces(program, arguments, threads=1)
+    divided, trips = run_in_pieces(program, arguments, threads=3)
     assert trips > 100
     assert [x.tobytes() for x in divided] == [x.tobytes() for x in alone]
 

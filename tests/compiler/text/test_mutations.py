@@ -3,12 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiled import run_in_pieces
 from mutation import mutated
 
 from compiler.errors import ReplicaError
 from compiler.evaluator import evaluate
 from compiler.hlo.values import flatten
-from compiler.runner import run
+from compiler.pipeline import compile_program
 from compiler.text.parser import parse_hlo
 
 DUMPS = sorted((Path(__file__).parent / "dumps").glob("*.hlo"))
@@ -42,7 +43,7 @@ def behaviour(computation):
     ["conv_depthwise_grad", "conv_dilated_1d_grad", "fancy_index_grad", "max_pool_grad", "switch"],
 )
 def test_what_is_accepted_compiles_and_agrees_with_the_evaluator(name):
-    """A read or write out of bounds shows as a crash or as a difference."""
+    """A read or write out of bounds meets a fence and crashes."""
     path, rng = DUMPS[0].with_stem(name), np.random.default_rng(0)
     mutants = {behaviour(mutant): mutant for mutant in accepted_mutants(path, 200)}
     mutants.pop(behaviour(parse_hlo(path.read_text())), None)
@@ -50,6 +51,8 @@ def test_what_is_accepted_compiles_and_agrees_with_the_evaluator(name):
     for mutant in list(mutants.values())[:6]:
         shapes = mutant.program_shape.parameters
         arguments = [np.asarray(rng.integers(-3, 9, s.dims)).astype(s.dtype) for s in shapes]
-        results = flatten(run(mutant, *arguments)), flatten(evaluate(mutant, arguments))
-        for got, expected in zip(*results, strict=True):
+        program = compile_program(mutant)
+        run_in_pieces(program, arguments, threads=1, at_end=False)
+        results, _ = run_in_pieces(program, arguments, threads=1)
+        for got, expected in zip(results, flatten(evaluate(mutant, arguments)), strict=True):
             np.testing.assert_allclose(got.astype(complex), expected.astype(complex), 1e-2, 1e-3)
