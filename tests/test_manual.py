@@ -1,0 +1,75 @@
+"""The Python examples of the README and the manual run, and print what their comments say."""
+
+import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import replica
+from replica.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with replica.local_cluster(2) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/builder.md", "docs/client.md", "docs/jax.md", "docs/xla_client.md"]
+)
+def test_a_pages_first_example_is_a_script_that_prints_what_it_says(page):
+    script = examples(page)[0]
+    Path("example.py").write_text(script)
+    run = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
+    promised = re.findall(r"print\(.*\)  # ([^,\n]+)", script)
+    assert promised
+    assert (run.returncode, run.stderr, run.stdout.splitlines()) == (0, "", promised)
+
+
+def test_the_jax_training_loop_learns(client):
+    import jax
+    import optax
+    from flax.training.train_state import TrainState
+
+    import replica.jax
+
+    x, w = np.random.default_rng(0).standard_normal((300, 3), np.float32), np.float32([1, 2, 3])
+    state = TrainState.create(
+        apply_fn=lambda params, x: x @ params["w"], params={"w": 0 * w}, tx=optax.sgd(2e-3)
+    )
+    names = dict(jax=jax, jnp=jax.numpy, replica=replica, client=client, state=state, x=x, y=x @ w)
+    exec(examples("docs/jax.md")[1], names)
+    np.testing.assert_allclose(names["state"].params["w"], w, atol=1e-2)
+
+
+def test_the_profiling_examples_run_in_order(client, capsys, caplog):
+    caplog.set_level(logging.WARNING, "replica")  # so that the page's own level is undone
+    b = replica.Builder("step")
+    computation = b.build(b.all_reduce(b.exponential(b.parameter(0, replica.Shape("f4", (4,))))))
+    names = dict(replica=replica, logging=logging, client=client, computation=computation)
+    names.update(executable=client.compile(computation), arguments=[np.zeros(4, np.float32)])
+    for example in examples("docs/profiling.md"):
+        exec(example, names)
+    np.testing.assert_array_equal(client.transfer(names["result"]), [2, 2, 2, 2])
+    assert "all-reduce" in capsys.readouterr().out
+
+    page = (ROOT / "docs" / "profiling.md").read_text()
+    [(command, output)] = re.findall(r"```console\n\$ replica (.*?)\n(.*?)```", page, re.DOTALL)
+    assert not main(command.split())
+    assert capsys.readouterr().out == output
