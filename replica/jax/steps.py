@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,18 +15,19 @@ from compiler.hlo.types import Array
 from replica.frontend.collectives import replica_count
 from replica.frontend.tracing import call_computation
 from replica.jax.arguments import refuse_non_arrays
-from replica.jax.internals import Aval
+from replica.jax.internals import Aval, trace_context
 from replica.jax.leaves import plain_aval, restorer, to_host
-from replica.jax.lowering import Callback, lower_for_replicas, name_of
+from replica.jax.lowering import Callback, Lowered, lower_for_replicas, name_of
 from replica.training.state import PerReplica
 
 
 @dataclass(frozen=True)
 class Step:
-    """What `run_steps` takes in place of a NumPy function."""
+    """What `run_steps` takes in place of a NumPy function. Like `jit`, it traces once per type."""
 
     function: Callable[..., Any]
     axis_name: Hashable
+    lowered: dict[Hashable, Lowered] = field(default_factory=dict, repr=False, compare=False)
 
     def bind(self, state: Any) -> BoundStep:
         return BoundStep(self, state)
@@ -70,7 +71,10 @@ class BoundStep:
 
         avals = [*self._avals.values(), *(Aval(x.shape, x.dtype) for x in fed)]
         name, axis_name = name_of(function), self._step.axis_name
-        lowered = lower_for_replicas(of_leaves, avals, name, axis_name, replica_count())
+        key = self._tree, fed_tree, *avals, replica_count(), trace_context()
+        if (lowered := self._step.lowered.get(key)) is None:
+            lowered = lower_for_replicas(of_leaves, avals, name, axis_name, replica_count())
+            self._step.lowered[key] = lowered
         self.callbacks = lowered.callbacks
         self._output_tree = lowered.result_tree.children()[1]
         self._output_avals = lowered.result_avals[count:]

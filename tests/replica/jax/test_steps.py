@@ -64,3 +64,21 @@ def test_a_state_that_changes_its_type_is_named(client, result, message):
     step = replica.jax.step(lambda state, batch, mask: result(state["w"]), "i")
     with pytest.raises(replica.InvalidArgumentError, match=message):
         client.run_steps(step, {"w": jnp.zeros(3)}, replica.Dataset(X, batch_size=8))
+
+
+def test_a_step_is_traced_again_only_for_new_types(client):
+    traces = []
+
+    def add_up(state, batch, mask):
+        traces.append(batch.shape)
+        return jax.tree.map(lambda x: x + jax.lax.psum(batch.sum(), "i"), state), None
+
+    step, state = replica.jax.step(add_up, "i"), {"a": 0.0}
+    for rows in 4, 8, 12:
+        state, _ = client.run_steps(step, state, replica.Dataset(np.ones(rows), 4))
+    assert (state, traces) == ({"a": 24}, [(2,)])
+
+    data = replica.Dataset(np.ones(6), 6)
+    assert client.run_steps(step, state, data)[0] == {"a": 30}
+    assert client.run_steps(step, {"b": state["a"]}, data)[0] == {"b": 30}
+    assert traces == [(2,), (3,), (3,)]
