@@ -86,6 +86,14 @@ class Team:
     empty_channels: set[int] = field(default_factory=set)
 
 
+def _shared_end(channel: int, role: str, first: Team, second: Team) -> Failure:
+    error = FailedPreconditionError(
+        f"channel {channel} can have one {role} at a time, but has one on device handle "
+        f"{first.handle} and another on device handle {second.handle}; give each its own channel"
+    )
+    return Failure.of(error)
+
+
 class Schedule:
     """Its methods note what has happened; `advance` then does all that has become possible."""
 
@@ -97,6 +105,7 @@ class Schedule:
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
         self._timed: set[Job] = set()
         self._senders: dict[int, Team] = {}  # by channel
+        self._ends: dict[tuple[int, str], tuple[Job, Team]] = {}  # the latest job to use each
         self._assembled = False  # every device has had a worker
 
     @property
@@ -115,6 +124,24 @@ class Schedule:
         for team, launch in zip(teams, run.launches):
             if failure := team.given_up or (launch.epoch != team.epoch and team.last_loss):
                 self.fail(job, failure, now)
+        self._take_channel_ends(job, now)
+
+    def _take_channel_ends(self, job: Job, now: float) -> None:
+        """A second sender's values would never be read, and two receivers would race for them."""
+        ends = [
+            ((channel, role), team)
+            for team, program in self.programs_of(job)
+            for role, channels in (("sender", program.sends), ("receiver", program.receives))
+            for channel in channels
+        ]
+        taken: dict[tuple[int, str], tuple[Job, Team]] = {}
+        for end, team in ends:
+            holder, other = taken.get(end) or self._ends.get(end) or (job, team)
+            if other is not team and not holder.failure:
+                self.fail(job, _shared_end(*end, other, team), now)
+            taken[end] = job, team
+        if not job.failure:
+            self._ends |= taken
 
     def attach(self, request: int, handle: int) -> None:
         self.teams[handle].attaching.append(request)
@@ -281,6 +308,7 @@ class Schedule:
     def _end(self, job: Job, answer: Message) -> None:
         del self.jobs[job.run.request]
         self._timed.discard(job)
+        self._ends = {end: held for end, held in self._ends.items() if held[0] is not job}
         for team in job.teams:
             if team.job is job:
                 team.job = None

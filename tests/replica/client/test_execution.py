@@ -71,6 +71,20 @@ def test_either_end_of_a_channel_may_start_first(client):
     assert client.execute_and_transfer(receiver, device=first) == 2
 
 
+def test_a_channel_has_one_sender_and_one_receiver_at_a_time(client):
+    channel, (first, second) = client.create_channel_handle(), client.get_device_handles(2)
+    sender = built(lambda b, x: b.send(x, channel), SCALAR)
+    receiver = built(lambda b: b.recv(SCALAR, channel))
+    senders = [ComputationInstance(sender, [np.float32(1)], device) for device in (first, second)]
+    with pytest.raises(replica.FailedPreconditionError, match=r"one sender at a .* 0 and .* 1;"):
+        client.execute_parallel(senders)
+    waiting = client.execute_async(receiver, device=second)
+    with pytest.raises(replica.FailedPreconditionError, match=r"one receiver at a .* 1 and .* 0;"):
+        client.execute(receiver, device=first)
+    client.execute(sender, [np.float32(2)], device=first)
+    assert client.transfer(waiting.result()) == 2
+
+
 def test_a_failed_instance_fails_the_call_and_leaves_nothing_in_its_channels(client):
     channel, (first, second) = client.create_channel_handle(), client.get_device_handles(2)
     sender = client.compile(built(lambda b, x: b.send(x, channel), SCALAR))
