@@ -254,6 +254,14 @@ class Traced:
     def sort(self, *arguments: Any, **keywords: Any) -> None:
         self[...] = call("np.sort", self, *arguments, **keywords)
 
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        if device != self.device:
+            raise refusal(f"to_device: the only device is {self.device!r}, got {device!r}")
+        return self
+
+    def __round__(self, ndigits: int | None = None) -> Tensor:
+        return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
+
     def __pow__(self, exponent: Tensor) -> Tensor:
         return _power(self, exponent)
 
@@ -276,7 +284,6 @@ class Traced:
     std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
     searchsorted, trace, var = map(_method, ["searchsorted", "trace", "var"])
     conj = conjugate = _method("conjugate")
-    __round__ = _method("round")
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)

@@ -64,7 +64,7 @@ def jit(
             static |= {name: keywords.pop(name) for name in names if name in keywords}
             arguments = tuple(None if n in numbers else x for n, x in enumerate(arguments))
         if active_scope():
-            return _bound(function, static)(*tree_map(_private_copy, (arguments, keywords)))
+            return with_static(function, static)(*tree_map(_private_copy, (arguments, keywords)))
         leaves, structure = tree_flatten((arguments, keywords) if keywords else arguments)
         signature: list[Any] = [structure, _hashable(static) if static else None]
         for number, leaf in enumerate(leaves):
@@ -74,7 +74,7 @@ def jit(
             signature += leaf.shape, leaf.dtype
         found = programs.get(key := tuple(signature))
         if found is None:
-            found = programs.add(key, _compiled(_bound(function, static), arguments, keywords))
+            found = programs.add(key, _compiled(with_static(function, static), arguments, keywords))
         return found[1].unflatten(found[0].call(*leaves))
 
     return compiled
@@ -96,7 +96,7 @@ def _compiled(
     return LoadedProgram(compile_program(result.computation)), result.structure
 
 
-def _bound(function: Callable[..., Tree], static: dict[int | str, Any]) -> Callable[..., Tree]:
+def with_static(function: Callable[..., Tree], static: dict[int | str, Any]) -> Callable[..., Tree]:
     """The function of (arguments, keywords) that puts the static ones back."""
 
     @functools.wraps(function)

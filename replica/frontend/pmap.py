@@ -10,9 +10,9 @@ import optree
 
 from compiler.autodiff.structured import Tupled
 from compiler.hlo.shape import Shape
-from replica.frontend.jit import Specializations
+from replica.frontend.jit import Specializations, with_static
 from replica.frontend.scope import active_scope, refusal
-from replica.frontend.tracing import ArrayType, host_arrays, trace, types_of
+from replica.frontend.tracing import host_arrays, trace, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
@@ -28,30 +28,33 @@ def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
     executables: Specializations[tuple[Executable, optree.PyTreeSpec]] = Specializations()
 
     @functools.wraps(function)
-    def mapped(*arguments: Any) -> Tree:
+    def mapped(*arguments: Any, **keywords: Any) -> Tree:
         if active_scope():
             raise refusal("pmap cannot be called while tracing; call the function itself")
-        types, structure = types_of(arguments, "arguments")
-        found = executables.get(key := (structure, *types))
+        replicas = client.replicas
+        given = _rows(arguments, "arguments", replicas), _rows(keywords, "keywords", replicas)
+        found = executables.get(given)
         if found is None:
-            rows = structure.unflatten(_rows(types, structure, client.replicas))
-            result = trace(function, *rows, replicas=client.replicas)
+            rows = [structure.unflatten(shapes) for structure, shapes in given]
+            result = trace(with_static(function, {}), *rows, replicas=replicas)
             executable = client.compile(Tupled(result.computation))  # one transfer for all leaves
-            found = executables.add(key, (executable, result.structure))
-        arrays = host_arrays(tree_leaves(arguments))
-        shards = [tuple(x[r, ...] for x in arrays) for r in range(client.replicas)]
+            found = executables.add(given, (executable, result.structure))
+        arrays = host_arrays(tree_leaves((arguments, keywords)))
+        shards = [tuple(x[r, ...] for x in arrays) for r in range(replicas)]
         results = client.execute(found[0], [client.transfer_to_replicas(shards)])
         return found[1].unflatten(client.transfer_from_replicas(results))
 
     return mapped
 
 
-def _rows(types: list[ArrayType], structure: optree.PyTreeSpec, replicas: int) -> list[Shape]:
+def _rows(tree: Tree, name: str, replicas: int) -> tuple[optree.PyTreeSpec, tuple[Shape, ...]]:
+    """What one replica gets of these arguments."""
+    types, structure = types_of(tree, name)
     for number, (shape, _) in enumerate(types):
         if shape.dims[:1] != (replicas,):
             raise refusal(
-                f"pmap: {leaf_name('arguments', structure, number)} is {shape}, but needs a first "
+                f"pmap: {leaf_name(name, structure, number)} is {shape}, but needs a first "
                 f"axis with a row for each of the {replicas} replicas; to give all the same "
                 "value, use np.broadcast_to"
             )
-    return [shape.with_dims(shape.dims[1:]) for shape, _ in types]
+    return structure, tuple(shape.with_dims(shape.dims[1:]) for shape, _ in types)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -258,6 +259,25 @@ def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> N
 @implements("np.compress")
 def compress(condition: Any, a: Tensor, axis: int | None = None) -> Tensor:
     return take(a, np.flatnonzero(condition), axis)
+
+
+@implements("np.ix_")
+def ix_(*args: Tensor) -> tuple[Tensor, ...]:
+    vectors = [traced(x) if holds_traced(x) else np.ix_(x)[0] for x in args]
+    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in vectors):
+        raise InvalidArgumentError(f"traced indices must be vectors of integers, got {args}")
+    return tuple(x.reshape(resized((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
+
+
+def _of_the_shape_alone(function: Callable[..., Any]) -> None:
+    @implements(f"np.{function.__name__}")
+    def implementation(arr: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        return function(np.broadcast_to(0, arr.shape), *arguments, **keywords)
+
+
+_of_the_shape_alone(np.diag_indices_from)
+_of_the_shape_alone(np.tril_indices_from)
+_of_the_shape_alone(np.triu_indices_from)
 
 
 @implements("np.unravel_index")

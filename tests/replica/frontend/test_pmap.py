@@ -34,6 +34,14 @@ def test_reductions_of_containers(client):
     assert_same(client.pmap(function)(x, n), (expected, x / R))
 
 
+def test_keyword_arguments_are_mapped_too(client):
+    x, y = sample("f4", R, 2), sample("f4", R)
+    mapped = client.pmap(lambda a, *, by, plus: a * by + plus)
+    assert_same(mapped(x, plus=x, by=y), x * y[:, None] + x)
+    with pytest.raises(replica.InvalidArgumentError, match=r"keywords\['by'\] is f64\[\]"):
+        mapped(x, plus=x, by=2.0)
+
+
 def test_collectives_that_move_blocks(client):
     def function(x):
         return [

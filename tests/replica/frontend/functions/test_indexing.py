@@ -36,6 +36,9 @@ test_reading = agrees_with_numpy(
     np.take(m, [1, 2], axis=1), np.take(v, 3), np.compress([True, False, True], m, 1)
     np.take_along_axis(m, i[:, None], 1), np.take_along_axis(m, j, 0),
         np.take_along_axis(m, i, None)
+    m[np.ix_(i, u)], x[np.ix_(u, [True, False, True, False, True], [k, 0])]
+    m[np.triu_indices_from(m, 1)], m[np.tril_indices_from(m, k=-1)],
+        m[np.diag_indices_from(m[:, :4])]
     np.unravel_index(u + 7, (3, 4)), np.ravel_multi_index((u, u), (3, 4))
     """,
     **ARRAYS,

@@ -82,6 +82,7 @@ test_elementwise_functions = agrees_with_numpy(
     np.select([x < -1, x < 1], [x, y], 9), np.choose(i % 3, [x, y, 5]),
         i.choose([1, 2], mode="wrap")
     np.clip(x, -1, 1), x.clip(min=y), np.clip(i, None, 2), np.clip(u, -5, 300), np.clip(i, 0.5, 3)
+    round(x.sum()), round(x.sum(), 1), x.to_device(x.device)
     np.round(x), np.around(s, 1), x.round(2), np.round(i * 7, -1), np.round(z, 1), np.fix(x)
     np.real(z), np.imag(z), x.real, x.imag, z.conj(), np.angle(z), np.angle(x, deg=True)
     np.nan_to_num(s), np.nan_to_num(s, nan=1, posinf=2, neginf=3), np.nan_to_num(i), np.sinc(i / 4)
