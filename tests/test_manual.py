@@ -53,7 +53,8 @@ def test_the_jax_training_loop_learns(client):
     state = TrainState.create(
         apply_fn=lambda params, x: x @ params["w"], params={"w": 0 * w}, tx=optax.sgd(2e-3)
     )
-    names = dict(jax=jax, jnp=jax.numpy, replica=replica, client=client, state=state, x=x, y=x @ w)
+    names = {"jax": jax, "jnp": jax.numpy, "replica": replica, "client": client}
+    names.update(state=state, x=x, y=x @ w)
     exec(examples("docs/jax.md")[1], names)
     np.testing.assert_allclose(names["state"].params["w"], w, atol=1e-2)
 
@@ -62,7 +63,7 @@ def test_the_profiling_examples_run_in_order(client, capsys, caplog):
     caplog.set_level(logging.WARNING, "replica")  # so that the page's own level is undone
     b = replica.Builder("step")
     computation = b.build(b.all_reduce(b.exponential(b.parameter(0, replica.Shape("f4", (4,))))))
-    names = dict(replica=replica, logging=logging, client=client, computation=computation)
+    names = {"replica": replica, "logging": logging, "client": client, "computation": computation}
     names.update(executable=client.compile(computation), arguments=[np.zeros(4, np.float32)])
     for example in examples("docs/profiling.md"):
         exec(example, names)
