@@ -70,7 +70,7 @@ class Cache:
             if int(key, 16) % self.max_bytes < len(data) * _SWEEPS_PER_FILLING:
                 self._sweep()
         except OSError as error:
-            _log.warning("cannot use %s as the compile cache: %s", self.folder, error)
+            _warn_once(self.folder, error.strerror or str(error))
 
     def _is_private(self) -> bool:
         status = self.folder.stat()
@@ -87,6 +87,12 @@ class Cache:
             kept += size
             if kept > self.max_bytes * 3 // 4:
                 Path(path).unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    advice = "REPLICA_CACHE_DIR names another place"
+    _log.warning("cannot use %s as the compile cache (%s); %s", folder, reason, advice)
 
 
 def cache_key(computation: Computation, *settings: object) -> str:

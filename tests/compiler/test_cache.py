@@ -68,10 +68,11 @@ def test_a_folder_that_others_can_write_is_not_used(cache, compilations, caplog)
     assert "others own it or can write to it" in caplog.text
 
 
-def test_a_cache_that_cannot_be_made_only_warns(tmp_path, caplog):
+def test_a_cache_that_cannot_be_made_only_warns_once(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert compile_program(adding(X), cache=Cache(tmp_path / "file" / "programs")).object_code
-    assert "cannot use" in caplog.text
+    for _ in range(2):
+        assert compile_program(adding(X), cache=Cache(tmp_path / "file" / "programs")).object_code
+    assert caplog.text.count("cannot use") == 1
 
 
 def test_concurrent_writers_keep_it_whole_and_bounded(cache):
