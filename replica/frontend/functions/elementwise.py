@@ -36,13 +36,14 @@ implements("np.fix")(lambda x: np.trunc(x))
 implements("np.copy")(lambda a, order="K", subok=False: Traced(a.instruction))
 
 
-@implements("np.astype")
+@implements("np.astype", gives_views=True)
 def astype(x: Tensor, dtype: Any, *, copy: bool = True, casting: Any = "unsafe") -> Tensor:
     if not np.can_cast(x.dtype, dtype, casting):
         raise InvalidArgumentError(
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
         )
-    return traced(x, dtype)
+    converted = traced(x, dtype)
+    return Traced(converted.instruction) if copy else converted
 
 
 @implements("ndarray.view")

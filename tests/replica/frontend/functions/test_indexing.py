@@ -69,6 +69,7 @@ test_views_share_their_elements_and_copies_do_not = agrees_with_numpy(
     first = v[0]; v[0] = 100; first
     a = m[i]; b = m.copy(); c = np.roll(m, 0); d = m.flatten();
         e = m.T.reshape(-1); m[:] = 0; a, b, c, d, e
+    a = m.astype("f4", copy=False); b = m.astype("f8", copy=False); a += 1; b += 2; m, b
     a = +m; b = m.astype(m.dtype); c = np.take(m, 0, 0); a[:] = 0; b[:] = 1; c[:] = 2; m
     """,
     **ARRAYS,
