@@ -36,7 +36,9 @@ def main():
 
     seen = {"without Ray": refusal(1), "digests": [], "rosters": []}
     small = {"object_store_memory": 80 << 20}
-    nodes = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False, **small})
+    watchful = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+    head = {"num_cpus": 2, "include_dashboard": False, "_system_config": watchful, **small}
+    nodes = Cluster(initialize_head=True, head_node_args=head)
     doomed = nodes.add_node(num_cpus=1, **small)
     ray.init(address=nodes.address)
     seen["too large"] = refusal(9, timeout=0.2)
