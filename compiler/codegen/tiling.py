@@ -46,7 +46,7 @@ class Tiling:
         panels, fitting = -(-n // width), L2_BYTES // 2 // (depth * width * type.bytes)
         if batch == 1 and not is_cached:
             fitting = min(fitting, max(MIN_PANELS, panels // ENOUGH_COLUMN_BLOCKS))
-        block_panels = _even_size(panels, fitting, 1)
+        block_panels = _even_size(panels, max(fitting, 1), 1)
         column_blocks = -(-panels // block_panels)
 
         # Each part of the rows packs the right operand again, so there are few.

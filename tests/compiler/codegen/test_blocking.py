@@ -2,6 +2,7 @@
 
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 from compiled import run_in_pieces
@@ -11,6 +12,7 @@ from random_programs import random_program
 from compiler.cache import Cache
 from compiler.evaluator import evaluate
 from compiler.hlo.values import flatten
+from compiler.loops.target import native_target, target_named
 from compiler.pipeline import compile_program
 
 TINY_MACHINE = {
@@ -42,9 +44,9 @@ def shrink_the_machine(patch):
             patch.setattr(module, name, value)
 
 
-def check(seed, cache):
+def check(seed, cache, target=None):
     computation, arguments = random_program(random.Random(seed), 3 + seed % 12)
-    program = compile_program(computation, cache=cache)
+    program = compile_program(computation, cache=cache, target=target)
     results, trips = run_in_pieces(program, arguments, threads=3, at_end=seed % 2)
     assert_close(tuple(results), tuple(flatten(evaluate(computation, arguments))))
     return trips
@@ -54,3 +56,11 @@ def check(seed, cache):
 def test_random_programs_in_many_blocks_stay_right_and_in_bounds(first, monkeypatch, tmp_path):
     shrink_the_machine(monkeypatch)
     assert sum(check(seed, Cache(tmp_path)) for seed in range(first, first + 20)) > 100
+
+
+@pytest.mark.parametrize("name", ["x86-64-v4", "aarch64"])
+def test_the_vectors_and_tiles_of_other_targets_work_on_this_one(name, monkeypatch, tmp_path):
+    other, sizes = target_named(name), ("vector_bytes", "tile_rows", "tile_vectors")
+    target = replace(native_target(), **{size: getattr(other, size) for size in sizes})
+    shrink_the_machine(monkeypatch)
+    assert sum(check(seed, Cache(tmp_path), target) for seed in range(100, 112)) > 50
