@@ -52,6 +52,8 @@ class Step:
     instructions: tuple[str, ...]
     sources: tuple[str, ...]  # "train.py:12"
     site: int = -1  # its number in `Program.sites`, unless it is a kernel
+    estimated_cycles: int = 0  # of one call of a kernel
+    nbytes: int = 0  # of its buffers
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from compiler.options import CompileOptions
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
+    from placer.topology import Topology
     from replica.client import Client
     from replica.executable import Executable
     from replica.frontend import nn, random
@@ -60,6 +61,11 @@ if TYPE_CHECKING:
     from replica.profile import ComputationStats, ExecutionProfile, StepProfile
     from replica.remote.client import connect
     from replica.remote.on_ray import ray_cluster
+    from replica.simulator.cluster import SimulatedClient, simulated_cluster
+    from replica.simulator.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
+    from replica.simulator.forecast import Forecast, Prediction
+    from replica.simulator.injection import inject_faults
+    from replica.simulator.prediction import simulate
     from replica.snapshot import Snapshot, load_snapshot
     from replica.status import ClusterStatus, DeviceStatus
     from replica.training.dataset import Dataset
@@ -78,6 +84,7 @@ __all__ = [
     "Computation",
     "ComputationInstance",
     "ComputationStats",
+    "Crash",
     "Dataset",
     "DeadlineExceededError",
     "DeadlockError",
@@ -89,20 +96,29 @@ __all__ = [
     "ExecutionOptions",
     "ExecutionProfile",
     "FailedPreconditionError",
+    "Fault",
+    "Forecast",
     "GlobalData",
     "Instruction",
     "InvalidArgumentError",
     "NotFoundError",
+    "Partition",
+    "Pause",
     "PerReplica",
     "PrecisionWarning",
+    "Prediction",
     "ProgramShape",
     "ReplicaError",
     "ReplicaLostError",
     "ResourceExhaustedError",
     "Shape",
+    "SimulatedClient",
+    "SlowLink",
+    "SlowReplica",
     "Snapshot",
     "StepProfile",
     "Stretch",
+    "Topology",
     "Traced",
     "UnimplementedError",
     "all_gather",
@@ -112,6 +128,7 @@ __all__ = [
     "connect",
     "grad",
     "infeed",
+    "inject_faults",
     "jit",
     "load_snapshot",
     "local_cluster",
@@ -129,6 +146,8 @@ __all__ = [
     "replica_count",
     "replica_id",
     "scan",
+    "simulate",
+    "simulated_cluster",
     "stop_gradient",
     "tree_leaves",
     "tree_map",

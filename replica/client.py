@@ -416,6 +416,10 @@ class Client:
             _expect(ExecutionProfile, "the profile", profile)
         return execution_statistics(self.get_computation_stats(program), profile)
 
+    def write_timeline(self, path: str | PathLike[str]) -> None:
+        """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
+        self._session.timeline.write(path)
+
     def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
         self._session.check_open()
         return load_snapshot(path)

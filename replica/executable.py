@@ -75,7 +75,7 @@ class Executable:
         self._handle = (options.device_ordinal or 0) // program.replicas
         # Only the coordinator can route channels, and only it brings back a recording.
         linked = _channels(program, Entry.SEND) or _channels(program, Entry.RECEIVE)
-        self._is_direct = not (linked or options.profile or options.snapshot)
+        self._is_direct = not (linked or options.profile or options.trace or options.snapshot)
 
     @property
     def program_shape(self) -> ProgramShape:
@@ -123,7 +123,7 @@ class Loader:
         program = compile_program(
             computation,
             replicas=self._replicas,
-            options=options,
+            options=replace(options, profile=True) if self._session.link.is_simulated else options,
             argument_shapes=argument_shapes,
             target=self._target,
             cache=self._cache,
@@ -191,6 +191,8 @@ class Loader:
             _log.debug("a callback raised", exc_info=True)
             failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
             return protocol.Returned(call.device, call.number, failure=Failure.of(failure))
+        finally:
+            self._session.called_back = None
         return protocol.Returned(call.device, call.number, results)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.values import HostValue
 from placer.assignment import check_index
-from replica import protocol
+from replica import protocol, timeline
 from replica.arguments import placed_arguments
 from replica.executable import Executable
 from replica.global_data import GlobalData, download, form_of
@@ -117,7 +117,7 @@ class Executor:
         self._session = session
         self._numbers = itertools.count(last_run + 1)
         self._sending = threading.Lock()  # so that runs are sent in the order of their numbers
-        self._seeds = itertools.count(int.from_bytes(os.urandom(7)))
+        self._seeds = itertools.count(session.link.first_seed())
 
     def run_directly(
         self,
@@ -196,7 +196,7 @@ class Executor:
             )
         placed = placed_arguments(residence, executable, arguments)
         result = device.allocate(executable._signature(residence).result.nbytes)
-        counters = _zeroed_counters(residence, len(executable.program.steps))
+        counters = _zeroed_counters(residence, executable)
         launch = Launch(
             device.handle,
             residence.epoch,
@@ -305,13 +305,18 @@ def _donate(run: Prepared) -> None:
             data._free("donated to a run")
 
 
-def _zeroed_counters(residence: Residence, steps: int) -> Block | None:
-    if not steps:
+def _zeroed_counters(residence: Residence, executable: Executable) -> Block | None:
+    """They are followed by the record of events, which has room only if the run is traced."""
+    device, options, replicas = residence.device, executable.options, len(residence.workers)
+    nbytes = len(executable.program.steps) * _COUNTER_BYTES
+    if not (nbytes and (options.profile or options.trace)):
         return None
-    block = residence.device.allocate(steps * _COUNTER_BYTES)
-    for replica in range(len(residence.workers)):
-        with residence.access(replica).writing(block.offset, steps * _COUNTER_BYTES) as counters:
+    capacity = device.session.timeline.capacity(replicas) if options.trace else 0
+    block = device.allocate(nbytes + timeline.record_bytes(capacity))
+    for access in map(residence.access, range(replicas)):
+        with access.writing(block.offset, nbytes + timeline.HEADER_BYTES) as counters:
             counters[:] = 0
+            counters[nbytes:].view(np.int64)[0] = capacity
     return block
 
 
@@ -321,6 +326,10 @@ def _results(runs: Sequence[Prepared], timings: Sequence[Timed]) -> list[GlobalD
         own = timings[index * replicas : (index + 1) * replicas]
         slowest = max(own, key=lambda timed: timed.nanoseconds)
         run.result._timing = (slowest.nanoseconds, slowest.cycles, _step_profiles(run))
+        if run.executable.options.trace and run.launch.counters is not None:
+            program, session = run.executable.program, run.residence.device.session
+            events = run.launch.counters + len(program.steps) * _COUNTER_BYTES
+            session.timeline.add(program, run.residence, events, own)
         if run.executable.options.snapshot:
             results = [download(run.result, replica) for replica in range(replicas)]
             run.result.snapshot = record(

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ from replica import protocol
 from replica.coordinator.timing import Timing
 from replica.mailbox import Errands
 from replica.protocol import Done, Failed, Failure, Message
+from replica.timeline import Timeline
 
 Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
 
@@ -33,6 +35,7 @@ class Link(abc.ABC):
     """Carries messages between a client and a coordinator, in order."""
 
     shares_memory = False  # with every worker; if not, all data travels in messages
+    is_simulated = False  # its workers tell the time by counting the steps of their programs
 
     @abc.abstractmethod
     def open(self, deliver: Callable[[Message], None]) -> None:
@@ -54,6 +57,18 @@ class Link(abc.ABC):
         with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
             Future.exception(future, timeout)  # a subclass's own method may lead back here
 
+    def now(self) -> float:
+        """Seconds, on the clock by which `wait` counts."""
+        return time.monotonic()
+
+    def first_seed(self) -> int:
+        """For runs that are given none."""
+        return int.from_bytes(os.urandom(7))
+
+    def errands(self, name: str) -> Errands:
+        """For work that the cluster waits on, and that may itself wait on the cluster."""
+        return Errands(name)
+
 
 class Session:
     """Pairs requests with their answers. The link closes with it, or once nothing refers to it."""
@@ -65,10 +80,11 @@ class Session:
         self.pid = os.getpid()
         self.failure: Failure | None = None  # why no more can be asked
         self.listeners: dict[type[Message], Callable[[Any], None]] = {}
-        self.errands = Errands("replica-errands")
-        self.callbacks = Errands("replica-callbacks")  # those that programs call
+        self.errands = link.errands("replica-errands")
+        self.callbacks = link.errands("replica-callbacks")  # those that programs call
         self.done_callbacks = Errands("replica-done-callbacks")  # those of futures
         self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
+        self.timeline = Timeline(link.now(), link.is_simulated)
         self.data_numbers = itertools.count(1)
         # Random at the top, so that a cluster's next client never repeats this one's numbers.
         self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)

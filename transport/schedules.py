@@ -43,7 +43,7 @@ def build_schedule(
         [table_bytes, plan.scratch_bytes, *sizes], workspace
     )
     rounds = [
-        Round(len(moves), tables.records(_record(site, m, combiners, tables) for m in moves))
+        Round(len(moves), tables.records(move_record(site, m, combiners, tables) for m in moves))
         for moves in plan.rounds
     ]
     schedule = Schedule(
@@ -61,7 +61,7 @@ def build_schedule(
     return schedule, end
 
 
-def _record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:
+def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:
     terms = [] if move.source is None else _postfix(move.source)
     return MoveRecord(
         target=Term(*move.target),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -89,7 +89,7 @@ class _Steps:
     def _kernel(self, step: Kernel) -> None:
         f, kernel = self._f, emit_kernel(self._f.module, step)
         self._needs_scratch(kernel.scratch_bytes)
-        with f.region(), self._counted(step.task.members):
+        with f.region(), self._counted(step.task.members, step.buffers.values(), step.task.cycles):
             frame, slots = self._frame.address, self._slot_list(list(step.buffers.values()))
             trips = f.value(kernel.trips)
             if kernel.is_parallel:
@@ -103,14 +103,20 @@ class _Steps:
         assert isinstance(op, External)
         combiners = (services.combiner(f.module, c).symbol for c in op.reducers(step.instruction))
         site = replace(op.site(step.instruction), combiners=tuple(combiners))
-        with f.region(), self._counted([step.instruction], len(sites)):
+        with f.region(), self._counted([step.instruction], step.buffers, site=len(sites)):
             numbers = map(f.value, (len(step.buffers), abi.word(site.entry.value), len(sites)))
             slots = self._slot_list(step.buffers)
             self._check(f.call(services.enter(f.module), self._frame.address, slots, *numbers))
         sites.append(site)
 
     @contextmanager
-    def _counted(self, instructions: Sequence[Instruction], site: int = -1) -> Iterator[None]:
+    def _counted(
+        self,
+        instructions: Sequence[Instruction],
+        buffers: Iterable[Buffer],
+        cycles: int = 0,
+        site: int = -1,
+    ) -> Iterator[None]:
         if not self._is_profiled:
             yield
             return
@@ -122,7 +128,8 @@ class _Steps:
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
         kinds = "+".join(dict.fromkeys(x.op.name for x in instructions))
-        profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site))
+        work = cycles, sum(buffer.nbytes for buffer in buffers)
+        profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site, *work))
 
     def _loop(self, step: Loop) -> None:
         if self._is_profiled or not _is_tight(step):

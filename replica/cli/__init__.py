@@ -20,6 +20,7 @@ SUBCOMMAND_MODULES: tuple[str, ...] = (
     "run",
     "check",
     "replay",
+    "simulate",
     "keys",
     "serve",
     "worker",

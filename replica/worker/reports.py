@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from compiler.abi import Entry
 from compiler.errors import (
@@ -13,9 +14,9 @@ from compiler.errors import (
     ReplicaError,
     ReplicaLostError,
 )
+from compiler.hlo.shape import Shape
 from compiler.program import Site
 from replica.protocol import Activity, Failure, State, Wait
-from transport.memory import DeviceMemory
 from transport.status import Code, Status
 
 _WAITS = {
@@ -26,6 +27,21 @@ _WAITS = {
     Entry.RECEIVE: Wait.RECEIVE,
     Entry.HOST_CALL: Wait.HOST,
 }
+
+
+class _Peekable(Protocol):
+    def peek(self) -> Shape | None: ...
+
+
+class Inspectable(Protocol):
+    """A device's memory, or a simulated worker."""
+
+    @property
+    def infeed(self) -> _Peekable: ...
+
+    def channel(self, number: int, /) -> _Peekable: ...
+
+    def status(self) -> Status: ...
 
 
 def _site(sites: Sequence[Site], index: int | None) -> Site | None:
@@ -58,7 +74,7 @@ def _waiting(status: Status, site: Site, stuck: bool) -> Activity:
 
 
 def explain(
-    memory: DeviceMemory,
+    memory: Inspectable,
     sites: Sequence[Site],
     raised: BaseException | None,
     hosts: Mapping[str, str],
@@ -95,7 +111,7 @@ def _queue_name(site: Site) -> str:
     return f"the {site.entry.value} queue" if is_feed else f"channel {site.channel}"
 
 
-def _wrong_shape(memory: DeviceMemory, site: Site) -> str:
+def _wrong_shape(memory: Inspectable, site: Site) -> str:
     found: object = "a value of another shape"
     if site.entry is Entry.INFEED:
         found = memory.infeed.peek()

@@ -122,6 +122,11 @@ def _run_move(f: Function, device: Record, move: Record) -> None:
         _reduce(f, device, move, target)
 
 
+def run_round(f: Function, device: Record, round: Record) -> None:
+    with each(MoveRecord, round.moves, round.move_count) as move:
+        _run_move(f, device, move)
+
+
 def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Value) -> Pointer:
     """Fills this device's table. A buffer that peers cannot see, such as a constant, is staged."""
     table = words(device.memory + schedule.table)
@@ -148,9 +153,7 @@ def run_schedule(
         with f.when(schedule.exchange.ne(0)):
             check(call_for_code(f, schedule.exchange, number))
         check(_meet(f, device, schedule, site, buffers))
-        round = element(Round, schedule.rounds, number)
-        with each(MoveRecord, round.moves, round.move_count) as move:
-            _run_move(f, device, move)
+        run_round(f, device, element(Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
         check(_meet(f, device, schedule, site, buffers))
         with count(f, schedule.operand_count) as number:

@@ -113,8 +113,9 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     runtime.seed, runtime.draws = request.seed, 0
     with f.when(request.counters >= 0):
         runtime.counters = heap + request.counters
+        runtime.events = runtime.counters + binding.counter_bytes
     with f.when(request.counters < 0):
-        runtime.counters = binding.spare_counters
+        runtime.counters, runtime.events = binding.spare_counters, 0
     with each(Peer, device.peers, device.replica_count) as peer:
         peer.stamp = request.run * _STAMP_SPACING
     parameters = runtime, arguments, binding.results, device.arena, binding.constants

@@ -273,6 +273,7 @@ class Binding(ctypes.Structure):
     constants: int
     sites: int
     spare_counters: int  # for a profiled program, when a request names none
+    counter_bytes: int  # a traced program's events follow the counters that a request names
     results: int  # room for the pointers
     result_count: int
     result_bytes: int  # of the whole block

@@ -1,0 +1,186 @@
+"""A cluster's hosts, links and racks, and the TOML text that describes them."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import numbers
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from placer import units
+from placer.assignment import check_count
+from placer.placement import Location, place
+
+MAX_TEXT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """Hosts that are all alike. Times are seconds, and rates bytes per second, or text with units.
+
+    Attributes:
+        latency: One way, between two hosts of a rack.
+        bandwidth: Of each host's link, in each direction, packet headers included.
+        jitter: The most that is added at random to a message's latency.
+        speed: Of a device's kernels, as a multiple of the reference.
+        memory_bandwidth: The bytes that a device reads and writes in a second.
+        encryption: The bytes that a device encrypts and decrypts in a second, or "none".
+        message_time: What sending or receiving one message costs a device.
+        hosts_per_rack: By default there is one rack.
+        oversubscription: The bandwidth of a rack's hosts over that of its uplink.
+        rack_latency: Added between racks.
+    """
+
+    hosts: int
+    devices_per_host: int = 1
+    latency: float = 50e-6
+    bandwidth: float = 1.25e9
+    jitter: float = 0.0
+    speed: float = 1.0
+    memory_bandwidth: float = 20e9
+    encryption: float = 240e6
+    message_time: float = 50e-6
+    hosts_per_rack: int | None = None
+    oversubscription: float = 1.0
+    rack_latency: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in _FIELDS.values():
+            if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
+                object.__setattr__(self, field.name, field.checked(field.name, value))
+
+    @staticmethod
+    def parse(contents: str | bytes) -> Topology:
+        """From the contents of a topology file."""
+        given = dict(_flattened(_read_toml(contents)))
+        for key in given:
+            if key not in _FIELDS:
+                raise InvalidArgumentError(f"unknown key {key}; {_advice_on(key)}")
+        required = ["hosts"]
+        if check_count("hosts", given.get("hosts", 1)) > 1:
+            required += ["link.latency", "link.bandwidth"]
+        if any(key.startswith("rack.") for key in given):
+            required.append("rack.hosts")
+        for key in required:
+            if key not in given:
+                raise InvalidArgumentError(f"{key} is missing; add, say, {_spelled(key)}")
+        return Topology(**{_FIELDS[k].name: _FIELDS[k].from_file(k, v) for k, v in given.items()})
+
+    @property
+    def devices(self) -> int:
+        return self.hosts * self.devices_per_host
+
+    @property
+    def uplink_bandwidth(self) -> float:
+        return self.bandwidth * (self.hosts_per_rack or self.hosts) / self.oversubscription
+
+    def rack_of(self, host: int) -> int:
+        return host // (self.hosts_per_rack or self.hosts)
+
+    def check_room(self, what: str, count: int) -> int:
+        if check_count(what, count) > self.devices:
+            raise ResourceExhaustedError(
+                f"{count:,} {what} need as many devices, but the topology has {self.devices:,} "
+                f"(hosts = {self.hosts}, devices_per_host = {self.devices_per_host}); "
+                f"set hosts = {-(-count // self.devices_per_host)}, or ask for fewer {what}"
+            )
+        return int(count)
+
+    def place(self, replicas: int, devices: int) -> list[int]:
+        """The host of each device ordinal, as the placer seats real workers on the first hosts."""
+        hosts = [n // self.devices_per_host for n in range(self.check_room("devices", devices))]
+        locations = [Location(f"host{host}", f"rack{self.rack_of(host):09}") for host in hosts]
+        return [hosts[worker] for worker in place(locations, replicas)]
+
+
+def _ratio(field: str, value: object) -> float:
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?::\s*(0*[1-9]\d*)|x)?\s*", str(value))):
+        raise InvalidArgumentError(f'{field} must be a ratio such as 4 or "4:1", got {value!r}')
+    return float(match[1]) / float(match[2] or 1)
+
+
+def _encryption(field: str, value: object) -> float:
+    is_off = value is False or str(value).strip().lower() in ("none", "off")
+    return math.inf if is_off else units.bytes_per_second(field, value)
+
+
+class _Field(NamedTuple):
+    name: str  # in `Topology`
+    read: Callable[[str, object], float]
+    example: str
+
+    def checked(self, label: str, value: object) -> float:
+        if self.read is check_count:
+            return check_count(label, value)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        number = float(value) if is_number else self.read(label, value)  # type: ignore[arg-type]
+        is_time = self.read is units.seconds
+        if not (number >= 0 if is_time else number > 0):
+            least = "at least" if is_time else "above"
+            raise InvalidArgumentError(f"{label} must be {least} 0, got {value!r}")
+        if number == math.inf and self.read is not _encryption:
+            raise InvalidArgumentError(f"{label} must be finite, got {value!r}")
+        return number
+
+    def from_file(self, key: str, value: object) -> Any:
+        """A file must give the units that Python may leave out."""
+        return self.checked(key, value if self.read is _ratio else self.read(key, value))
+
+
+_FIELDS = {
+    "hosts": _Field("hosts", check_count, "8"),
+    "devices_per_host": _Field("devices_per_host", check_count, "1"),
+    "link.latency": _Field("latency", units.seconds, '"50us"'),
+    "link.bandwidth": _Field("bandwidth", units.bytes_per_second, '"10Gbit/s"'),
+    "link.jitter": _Field("jitter", units.seconds, '"5us"'),
+    "device.speed": _Field("speed", _ratio, "1.5"),
+    "device.memory_bandwidth": _Field("memory_bandwidth", units.bytes_per_second, '"20GB/s"'),
+    "device.encryption": _Field("encryption", _encryption, '"240MB/s"'),
+    "device.message_time": _Field("message_time", units.seconds, '"50us"'),
+    "rack.hosts": _Field("hosts_per_rack", check_count, "16"),
+    "rack.oversubscription": _Field("oversubscription", _ratio, "4"),
+    "rack.latency": _Field("rack_latency", units.seconds, '"10us"'),
+}
+
+
+def _read_toml(contents: str | bytes) -> dict[str, Any]:
+    if len(contents) > MAX_TEXT_BYTES:
+        raise ResourceExhaustedError(f"a topology has {MAX_TEXT_BYTES:,} bytes at most")
+    if not isinstance(contents, str):
+        contents = contents.decode(json.detect_encoding(contents), errors="replace")
+    lines = re.split(r"\r\n|\r|\n", contents.removeprefix("\ufeff"))
+    try:
+        return tomllib.loads("\n".join([*lines, ""]))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        where = re.search(r"line (\d+)", str(error))
+        line = f", in {lines[int(where[1]) - 1].strip():.80}" if where else ""
+        raise InvalidArgumentError(
+            f'not valid TOML: {error}{line}. A value with a unit goes in plain quotes: "50us"'
+        ) from None
+
+
+def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{inner}", each) for inner, each in value.items())
+        else:
+            yield key, value
+
+
+def _spelled(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    place = f"under [{section}]" if section else "before the first section"
+    return f"{name} = {_FIELDS[key].example} {place}"
+
+
+def _advice_on(key: str) -> str:
+    name = key.rpartition(".")[2].lower()
+    misplaced = [k for k, field in _FIELDS.items() if name in (k.rpartition(".")[2], field.name)]
+    near = difflib.get_close_matches(key.lower(), misplaced or _FIELDS, 1, 0 if misplaced else 0.6)
+    return f"did you mean {_spelled(near[0])}?" if near else f"the keys are {', '.join(_FIELDS)}"

@@ -1,0 +1,71 @@
+"""Times and data rates as people write them."""
+
+import re
+import unicodedata
+
+from compiler.errors import InvalidArgumentError
+
+_QUANTITY = re.compile(r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)", re.DOTALL)
+_TIME = re.compile(r"(n|nano|u|μ|micro|m|milli|)(?:s|secs?|seconds?)", re.IGNORECASE)
+_RATE = re.compile(
+    r"(ki?|mi?|gi?|ti?|)(bits?|bytes?|b)(\s*/\s*s(?:ec|econd)?|ps|e|)", re.IGNORECASE
+)
+_FRACTIONS = {
+    "": 1,
+    "m": 1e3,
+    "milli": 1e3,
+    "u": 1e6,
+    "μ": 1e6,
+    "micro": 1e6,
+    "n": 1e9,
+    "nano": 1e9,
+}
+_MULTIPLES = {"": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+def seconds(field: str, value: object) -> float:
+    number, unit = _split(field, value, ("us", "ms"))
+    if not unit and number == 0:
+        return 0.0
+    if not (match := _TIME.fullmatch(unit)):
+        raise _bad_unit(field, value, number, unit, ("us", "ms"), "ns, us, ms or s")
+    return number / _FRACTIONS[match[1].lower()]
+
+
+def bytes_per_second(field: str, value: object) -> float:
+    examples = ("Gbit/s", "GB/s")
+    number, unit = _split(field, value, examples)
+    match = _RATE.fullmatch(unit)
+    if not match or not (match[3] or match[2].lower().startswith("bit")):
+        raise _bad_unit(field, value, number, unit, examples, "bits or bytes per second")
+    prefix, amount, per = match.groups()
+    # Only its case tells b from B, which means nothing where all letters were given one case.
+    if len(amount) == 1 and (per.isupper() != (per == "E") or re.fullmatch(r"[mgt]b/s", unit)):
+        bits, whole = (f'"{number:g}{prefix.upper()}{word}/s"' for word in ("bit", "B"))
+        raise InvalidArgumentError(
+            f"{field} = {value!r} could be bits or bytes; write {bits} or {whole}"
+        )
+    is_bytes = amount == "B" or amount.lower().startswith("byte")
+    return number * _MULTIPLES[prefix.lower()] / (1 if is_bytes else 8)
+
+
+def _split(field: str, value: object, examples: tuple[str, str]) -> tuple[float, str]:
+    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip())
+    if not match or match[2].startswith(","):
+        raise InvalidArgumentError(
+            f"{field} must be a number, not negative and with no comma, and a unit, "
+            f'as in "2.5{examples[0]}"; got {value!r}'
+        )
+    return float(match[1]), match[2]
+
+
+def _bad_unit(
+    field: str, value: object, number: float, unit: str, examples: tuple[str, str], known: str
+) -> InvalidArgumentError:
+    problem = f"is not in {known}" if unit else "has no unit"
+    fixes = " or ".join(f'"{number:g}{example}"' for example in examples)
+    return InvalidArgumentError(f"{field} = {value!r} {problem}; write, say, {fixes}")

@@ -1,0 +1,95 @@
+"""`replica simulate`: predicts an HLO file's step time on a cluster that need not exist."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from replica.simulator.subjects import Subject
+
+_DESCRIPTION = """Measures one replica's compute on this machine, and adds what the collectives'
+plans would take on the topology's links."""
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "simulate", help="predict step times on a topology", description=_DESCRIPTION
+    )
+    parser.add_argument("file", type=Path, metavar="FILE.hlo", help="HLO text from JAX or XLA")
+    parser.add_argument("--topology", type=Path, required=True, metavar="FILE.toml")
+    parser.add_argument(
+        "--replicas",
+        type=_numbers,
+        dest="counts",
+        metavar="2,8,64",
+        help="default: what the file was made for, or the powers of two that fit",
+    )
+    parser.add_argument(
+        "--args", type=Path, metavar="IN.npz", help="arg0, arg1, ... (default: random, from --seed)"
+    )
+    parser.add_argument(
+        "--fed",
+        type=_numbers,
+        default=[],
+        metavar="1,2",
+        help="the arguments that the client streams for each step",
+    )
+    parser.add_argument("--seed", type=_number, default=0, help="for arguments, rng and jitter")
+    parser.add_argument("--json", action="store_true", help="print a list in place of the table")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("simulation.png"),
+        metavar="FILE.png",
+        help="also draw it (default name: simulation.png)",
+    )
+    parser.set_defaults(run=run, replicas=None)
+
+
+def _number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def _numbers(text: str) -> list[int]:
+    return [_number(word) for word in re.split(r"[,\s]+", text.strip(", "))]
+
+
+def run(options: argparse.Namespace) -> None:
+    from replica.cli.dumps import note  # these load the compiler, which `--help` does without
+    from replica.simulator.cluster import load_topology
+    from replica.simulator.forecast import new_figure
+    from replica.simulator.prediction import forecast
+
+    topology = load_topology(options.topology)
+    if options.plot:  # before the work, so that a slip does not cost its results
+        new_figure(options.plot)
+        if not options.plot.parent.is_dir():
+            raise NotFoundError(f"--plot must name a file in a folder that exists: {options.plot}")
+    result = forecast(_subject(options), topology, options.counts, options.seed)
+    for text in result.notes:
+        note(text)
+    print(result.to_json() if options.json else result.table())
+    if options.plot:
+        result.plot(options.plot)
+        note(f"the plot is in {options.plot}")
+
+
+def _subject(options: argparse.Namespace) -> Subject:
+    from placer.assignment import check_index
+    from replica.cli.dumps import load_arguments, load_dump
+    from replica.partitioned.execution import split_arguments
+    from replica.simulator.subjects import of_module
+
+    program = load_dump(options).program
+    shapes = program.computation.program_shape.parameters
+    fed = sum(shapes[check_index("each of --fed", n, len(shapes))].nbytes for n in set(options.fed))
+    arguments = split_arguments(program, load_arguments(options, program, len(shapes)))
+    return of_module(program.module, [blocks[0] for blocks in arguments.blocks], fed)

@@ -1,0 +1,118 @@
+"""Predicted step times, as values, a table, JSON and a plot."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
+
+_PARTS = {
+    "compute": "compute_seconds",
+    "communication": "communication_seconds",
+    "input wait": "input_wait_seconds",
+}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One call of a program on one number of replicas.
+
+    Attributes:
+        bound: What takes most of the time: "compute", "input", "latency", "bandwidth", "memory"
+            (copies and sums within hosts), or "messages" (handling and encrypting them).
+    """
+
+    replicas: int
+    compute_seconds: float
+    communication_seconds: float
+    input_wait_seconds: float
+    bound: str
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds + self.input_wait_seconds
+
+    @property
+    def efficiency(self) -> float:
+        """The throughput, over that of as many replicas that never had to wait."""
+        return self.compute_seconds / self.seconds if self.seconds else 1.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A prediction for each replica count. Printing it gives a table."""
+
+    predictions: tuple[Prediction, ...]
+    notes: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return iter(self.predictions)
+
+    def __len__(self) -> int:
+        return len(self.predictions)
+
+    def __getitem__(self, index: int) -> Prediction:
+        return self.predictions[index]
+
+    def __str__(self) -> str:
+        return "\n".join([self.table(), *(f"note: {note}" for note in self.notes)])
+
+    def table(self) -> str:
+        rows = [["replicas", "step time", "efficiency", *_PARTS, "bound by"]]
+        for each in self:
+            parts = (_spelled(getattr(each, name)) for name in _PARTS.values())
+            totals = str(each.replicas), _spelled(each.seconds), f"{each.efficiency:.1%}"
+            rows.append([*totals, *parts, each.bound])
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+    def to_json(self) -> str:
+        names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound"
+        return json.dumps(
+            [{name: getattr(each, name) for name in names} for each in self], indent=2
+        )
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Saves the step time, its parts and the efficiency, in the format of the name's suffix."""
+        figure = new_figure(path)
+        times, efficiencies = figure.subplots(1, 2)
+        places, bottoms = range(len(self)), [0.0] * len(self)
+        scale, unit = _unit(max(each.seconds for each in self))
+        for label, name in _PARTS.items():
+            heights = [getattr(each, name) / scale for each in self]
+            times.bar(places, heights, bottom=bottoms, label=label)
+            bottoms = [sum(pair) for pair in zip(bottoms, heights)]
+        times.legend()
+        times.set_ylabel(f"predicted step time ({unit})")
+        efficiencies.plot(places, [100 * each.efficiency for each in self], marker="o")
+        efficiencies.set(ylabel="predicted efficiency (%)", ylim=(0, 105))
+        for axes in times, efficiencies:
+            axes.set_xticks(places, [str(each.replicas) for each in self])
+            axes.set_xlabel("replicas")
+        figure.savefig(path)
+
+
+def new_figure(path: str | os.PathLike[str]) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise FailedPreconditionError(
+            "a plot needs matplotlib: pip install 'replica-runtime[plot]'"
+        ) from None
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    if os.path.splitext(path)[1][1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise InvalidArgumentError(f"a plot's name must end in .png, .svg or .pdf, got {path}")
+    return figure
+
+
+def _unit(seconds: float) -> tuple[float, str]:
+    return (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "us")
+
+
+def _spelled(seconds: float) -> str:
+    scale, unit = _unit(seconds)
+    return f"{seconds / scale:.2f} {unit}" if seconds else "0"

@@ -1,0 +1,135 @@
+"""Times one replica's program on this machine, as if every other replica held the same data."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler import abi
+from compiler.abi import Entry
+from compiler.errors import DeadlineExceededError, ResourceExhaustedError
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.program import Collective, Program, Site
+from compiler.runner import LoadedProgram, aligned_bytes
+from replica.machine import usable_memory_bytes
+from replica.packing import Packing
+from replica.simulator.fibers import ENDED, Fiber
+
+MAX_SECONDS = 60.0  # for one run
+MAX_INFEEDS = 1000  # at one site; a loop that wants more is taken to read until its feed closes
+
+_REPEAT_SECONDS = 0.25
+_MAX_RUNS = 30
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float  # of the fastest run, between its sites and in its host calls
+    visits: Counter[int]  # by site
+    is_cut_short: bool
+
+
+def check_memory(program: Program) -> None:
+    needed = sum(x.nbytes for x in (*program.parameters, program.result)) + program.arena_bytes()
+    if needed > usable_memory_bytes():
+        raise ResourceExhaustedError(
+            f"one of {program.replicas:,} replicas of {program.name} needs {needed:,} bytes, "
+            "which is more than this machine has to measure it in"
+        )
+
+
+def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurement:
+    """Feeds, channels and Python callbacks give zeros."""
+    replica = _LoneReplica(program, arguments, seed)
+    deadline = time.monotonic() + _REPEAT_SECONDS
+    runs = [replica.run()]
+    is_long = runs[0].seconds > 4 * _REPEAT_SECONDS  # so that cold caches hardly matter
+    while not is_long and len(runs) < _MAX_RUNS and (len(runs) < 3 or time.monotonic() < deadline):
+        runs.append(replica.run())
+    return min(runs, key=lambda run: run.seconds)
+
+
+class _LoneReplica:
+    def __init__(self, program: Program, arguments: Sequence[Array], seed: int) -> None:
+        self._program, self._seed = program, seed
+        self._loaded = LoadedProgram(program)
+        self._fiber = Fiber(self._loaded, 0)
+        packings = [Packing(x) for x in (Shape.tuple_of(*program.parameters), program.result)]
+        self._blocks = [aligned_bytes(packing.nbytes) for packing in packings]
+        for view, argument in zip(packings[0].views(self._blocks[0]), arguments, strict=True):
+            view[...] = argument
+        self._arguments, self._results = (
+            [block.ctypes.data + offset for offset in packing.offsets]
+            for block, packing in zip(self._blocks, packings)
+        )
+
+    def run(self) -> Measurement:
+        fiber, visits, outside = self._fiber, Counter[int](), 0.0
+        fiber.start(self._arguments, self._results, self._seed)
+        limit = threading.Timer(MAX_SECONDS, fiber.abort)
+        limit.start()
+        try:
+            while (number := fiber.resume()) != ENDED:
+                site = self._program.sites[number]
+                if site.entry is Entry.INFEED and visits[number] == MAX_INFEEDS:
+                    break
+                visits[number] += 1
+                outside += self._serve(site)
+        finally:
+            limit.cancel()
+        if number == ENDED and fiber.state.status != abi.OK:
+            raise DeadlineExceededError(
+                f"one replica of {self._program.name} did not finish in {MAX_SECONDS:g} s; give it "
+                "arguments on which its loops end, or simulate fewer trips"
+            )
+        return Measurement(fiber.busy_seconds + outside, visits, number != ENDED)
+
+    def _serve(self, site: Site) -> float:
+        """Fills the results, and gives the seconds that count as compute."""
+        operands, results = self._fiber.arrays(site)
+        if site.entry is Entry.COLLECTIVE:
+            for number, pair in enumerate(zip(operands, results)):
+                self._mirror(site, number, *(array.reshape(-1) for array in pair))
+        elif site.entry is Entry.HOST_CALL and site.target != "callback":
+            from compiler import host  # loads SciPy
+
+            start = time.perf_counter()
+            host.call(site.target, site.config, operands, results)
+            return time.perf_counter() - start
+        else:
+            for result in results:
+                result[...] = 0
+        return 0.0
+
+    def _mirror(self, site: Site, number: int, operand: Array, result: Array) -> None:
+        """What replica 0 gets from peers like itself, so that `psum(1)` still counts them."""
+        size = next((len(group) for group in site.groups if 0 in group), 1)
+        if not result.size:
+            return
+        if site.collective is Collective.ALL_TO_ALL:
+            operand = operand[: len(operand) // size]
+        if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
+            combine = abi.Combine(self._loaded.symbol(site.combiners[number]))
+            operand = _repeated(combine, operand[: len(result)], size)
+        result.reshape(-1, len(operand))[:] = operand
+
+
+def _repeated(combine: Callable[..., None], value: Array, count: int) -> Array:
+    """The reduction of `count` copies of a value, by doubling."""
+
+    def combined(left: Array, right: Array) -> Array:
+        out = np.empty_like(left)
+        combine(out.ctypes.data, left.ctypes.data, right.ctypes.data, len(out))
+        return out
+
+    total = value
+    for bit in f"{count:b}"[1:]:
+        total = functools.reduce(combined, [total, total, value][: 2 + int(bit)])
+    return total

@@ -1,0 +1,108 @@
+"""Runs a collective's real plans over the buffers of replicas that have stopped at it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from compiler.program import Site
+from compiler.runner import LoadedProgram, aligned_bytes
+from replica.simulator.clock import Action
+from replica.simulator.demands import demands
+from replica.simulator.fibers import Fiber
+from replica.simulator.network import Network
+from replica.simulator.traffic import Members, Reads, parties, reads_of
+from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
+from transport.plans import Move, Reduction, plan_collective
+from transport.schedules import move_record
+
+
+class _Guest(NamedTuple):
+    fiber: Fiber
+    release: Action
+
+
+class Venue:
+    """One site of one program on one device handle, whose replica r lives on `hosts[r]`.
+
+    It looks to the transport's native code like one host on which all replicas' buffers lie.
+    """
+
+    def __init__(
+        self, site: Site, loaded: LoadedProgram, hosts: Sequence[int], network: Network
+    ) -> None:
+        self.site, self.hosts, self.network = site, hosts, network
+        self.combiners = [loaded.symbol(name) for name in site.combiners]
+        self.tables = Tables()
+        self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
+        peers = self.tables.records(Peer(table=row.ctypes.data) for row in self.buffers)
+        self.device = self.tables.records([DeviceRecord(peers=peers)])
+        self.parties: dict[int, Party] = {}
+        for members in parties(site, len(hosts)):
+            self.parties |= dict.fromkeys(members, Party(self, members))
+
+
+class Party:
+    """Replicas that wait for each other. Their bytes move at the instant when they may all go."""
+
+    def __init__(self, venue: Venue, members: Members) -> None:
+        self._venue, self._members = venue, members
+        self._hosts = frozenset(venue.hosts[member] for member in members)
+        self._present: dict[int, _Guest] = {}
+        self._scratch: list[object] = []
+        self._moves: dict[int, list[MoveRecord]] = {}  # by round
+        self._demands = demands(venue.network.fabric, venue.hosts, map(self._plan, members))
+        tables = venue.tables
+        rounds = (Round(len(moves), tables.records(moves)) for moves in self._moves.values())
+        self._rounds = [tables.records([round]) for round in rounds]
+        self._moves.clear()
+        self._rows = {member: venue.buffers[member].ctypes.data for member in members}
+
+    def _plan(self, member: int) -> tuple[int, list[Reads]]:
+        venue = self._venue
+        plan = plan_collective(venue.site, member, venue.hosts)
+        self._scratch.append(scratch := aligned_bytes(plan.scratch_bytes))
+        venue.buffers[member, -1] = scratch.ctypes.data
+        for number, moves in enumerate(plan.rounds):
+            self._moves.setdefault(number, []).extend(
+                move_record(venue.site, move, venue.combiners, venue.tables)
+                for move in _with_copies_apart(moves)
+            )
+        return member, reads_of(plan)
+
+    def absentee(self) -> int | None:
+        return next((member for member in self._members if member not in self._present), None)
+
+    def arrive(self, member: int, fiber: Fiber, release: Action) -> None:
+        ctypes.memmove(self._rows[member], fiber.state.buffers, 16 * len(self._venue.site.operands))
+        self._present[member] = _Guest(fiber, release)
+        if len(self._present) == len(self._members):
+            conclude = functools.partial(self._conclude, self._present)
+            self._venue.network.carry(self._demands, self._hosts, conclude)
+
+    def leave(self, member: int) -> None:
+        if len(self._present) == len(self._members):
+            self._present = dict(self._present)  # so the exchange under way comes to nothing
+        self._present.pop(member, None)
+
+    def _conclude(self, present: dict[int, _Guest]) -> None:
+        if present is self._present:
+            self._present = {}
+            for round in self._rounds:
+                present[self._members[0]].fiber.make_moves(self._venue.device, round)
+            for member in self._members:
+                present[member].release()
+
+
+def _with_copies_apart(moves: Sequence[Move]) -> Iterator[Move]:
+    """The native code makes a move's copies only as part of a reduction."""
+    for move in moves:
+        if isinstance(move.source, Reduction) or not move.copies:
+            yield move
+        else:
+            for target in move.target, *move.copies:
+                yield Move(target, move.source, move.nbytes, move.operand)

@@ -1,0 +1,51 @@
+"""A program as all simulated workers share it, and what its steps cost in virtual time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler.abi import Entry
+from compiler.program import Program, Step
+from compiler.runner import LoadedProgram
+from placer.topology import Topology
+from replica.packing import Packing
+from replica.protocol import Load
+from replica.simulator.meetings import Venue
+from replica.simulator.network import Network
+from replica.simulator.queues import Form
+
+# A device of speed 1. Measured times would make each history differ from the last.
+_HERTZ = 2.5e9
+_CALL_SECONDS = 20e-9
+
+
+class SharedProgram:
+    """`seconds` has the cost of one call of each step."""
+
+    def __init__(self, load: Load, network: Network) -> None:
+        self.load, self._network = load, network
+        self.program = program = Program.from_bytes(load.program)
+        self.loaded = LoadedProgram(program)
+        self.result_offsets = Packing(program.result).offsets
+        self.forms = {
+            n: Form.of(s.shape) for n, s in enumerate(program.sites) if s.shape is not None
+        }
+        self.step_of = {step.site: number for number, step in enumerate(program.steps)}
+        topology = network.fabric.topology
+        self.seconds = np.array([self._seconds(step, topology) for step in program.steps])
+        self._venues: dict[tuple[int, int], Venue] = {}
+
+    def _seconds(self, step: Step, topology: Topology) -> float:
+        """A roofline. What a collective takes is the network's to say."""
+        if step.site >= 0 and self.program.sites[step.site].entry is Entry.COLLECTIVE:
+            return 0.0
+        work = max(step.estimated_cycles / _HERTZ, step.nbytes / topology.memory_bandwidth)
+        return (_CALL_SECONDS + work) / topology.speed
+
+    def venue(self, site: int, handle: int, hosts: Sequence[int]) -> Venue:
+        if (site, handle) not in self._venues:
+            venue = Venue(self.program.sites[site], self.loaded, hosts, self._network)
+            self._venues[site, handle] = venue
+        return self._venues[site, handle]

@@ -1,0 +1,245 @@
+"""One run on one simulated device: stretches of real compiled code, and the sites between them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from compiler import abi
+from compiler.abi import Entry
+from compiler.errors import ResourceExhaustedError
+from compiler.program import Site
+from replica import packing
+from replica.protocol import Callback, Consumed, Returned, Start, Timed
+from replica.simulator.demands import demands
+from replica.simulator.fibers import ENDED, Fiber
+from replica.simulator.meetings import Party
+from replica.simulator.programs import SharedProgram
+from replica.simulator.queues import Form, Queue
+from replica.simulator.recording import Recording
+from replica.simulator.traffic import Reads
+from transport.status import Activity, Code, Status
+
+if TYPE_CHECKING:
+    from replica.simulator.worker import Worker
+
+MAX_STRETCH_SECONDS = 60.0  # of real time, during which the virtual clock cannot move
+
+
+class Run:
+    """A stretch is computed at once, and its virtual time is spent before its site is entered."""
+
+    def __init__(self, worker: Worker, start: Start, program: SharedProgram, fiber: Fiber) -> None:
+        self._worker, self.request, self._launch = worker, start.request, start.launch
+        self._program, self._fiber, self.sites = program, fiber, program.program.sites
+        self._clock, self._processor = worker.world.clock, worker.processor
+        self._activity, self._code = Activity.COMPUTING, Code.OK
+        self._site: int | None = None  # the last entered
+        self._next = ENDED
+        self._visits = [0] * len(self.sites)
+        self._progress, self._probed = 0, -1
+        self._party: Party | None = None
+        self._is_fetching = self._has_fetched = False
+        self._consumed: list[Consumed] = []
+        self._began = self._arrived = self._left = self._clock.now
+        self._charged = 0.0
+        self._counters = np.zeros(2 * len(program.seconds), np.int64)
+        self._calls = self._counters[1::2]
+        self._recording: Recording | None = None
+
+    def begin(self) -> None:
+        launch, heap, runtime = self._launch, self._worker.heap, self._fiber.runtime
+        if launch.counters is not None:
+            self._recording = Recording(self._program, heap[launch.counters :], self._calls)
+        runtime.counters = self._counters.ctypes.data
+        runtime.events = self._recording.events_address if self._recording else 0
+        base = heap.ctypes.data
+        arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
+        results = [base + launch.result + offset for offset in self._program.result_offsets]
+        self._fiber.start(arguments, results, launch.seed)
+        self._go_on()
+
+    def stop(self, code: Code = Code.ABORTED) -> None:
+        if self._activity is not Activity.IDLE:
+            self._activity, self._code = Activity.IDLE, code
+            self._processor.abandon()
+            if self._party:
+                self._party.leave(self._worker.replica)
+
+    def status(self) -> Status:
+        site, peer = self._site, self._party.absentee() if self._party else None
+        visits = 0 if site is None else self._visits[site]
+        where = site, peer, None, visits, self._progress, 0
+        return Status(self._launch.number, self._activity, self._code, *where)
+
+    def probe_is_stuck(self) -> bool:
+        """Whether it has been in one wait since the last probe, with nothing on its way."""
+        before, self._probed = self._probed, self._progress
+        is_served = self._is_fetching or (self._party and self._party.absentee() is None)
+        return self._activity is Activity.WAITING and before == self._progress and not is_served
+
+    def interrupt_if_overdue(self, real_seconds: float) -> None:
+        """From another thread, while a stretch is being computed."""
+        if real_seconds > MAX_STRETCH_SECONDS or self._is_past_its_timeout():
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        self._fiber.abort()
+
+    def _is_past_its_timeout(self) -> bool:
+        deadline = self._worker.world.deadlines.get(self._launch.number, math.inf)
+        return self._left + self._cost() - self._charged > deadline
+
+    def _cost(self) -> float:
+        return float(self._program.seconds.dot(self._calls))
+
+    def _go_on(self) -> None:
+        self._activity, self._party, self._left = Activity.COMPUTING, None, self._clock.now
+        world = self._worker.world
+        world.computing = (self, self._progress)
+        self._next = self._fiber.resume()
+        world.computing = None
+        if self._next != ENDED or self._fiber.state.status == abi.OK:
+            charged, self._charged = self._charged, self._cost()
+            self._processor.spend(self._charged - charged, self._arrive)
+        elif not self._is_past_its_timeout():  # else it computes until it is stopped
+            self.stop()
+            self._worker.answer(self.request, _too_long(self._program.program.name))
+
+    def _arrive(self) -> None:
+        now = self._clock.now
+        if self._recording:
+            self._recording.note(self._site, self._arrived, self._left, now)
+        if self._next == ENDED:
+            self.stop(Code.OK)
+            nanoseconds = max(1, round((now - self._began) * 1e9))
+            timed = Timed(nanoseconds, nanoseconds, tuple(self._consumed))
+            self._worker.answer(self.request, (timed,))
+            return
+        self._site, self._arrived, self._activity = self._next, now, Activity.WAITING
+        self._visits[self._next] += 1
+        self._progress += 1
+        site = self.sites[self._next]
+        _SERVICES[site.entry](self, site)
+
+    def retry(self) -> None:
+        """Looks again at the queue that it waits for, if it does."""
+        if self._activity is Activity.WAITING and self._site in self._program.forms:
+            site = self.sites[self._next]
+            _SERVICES[site.entry](self, site)
+
+    def _fail(self, code: Code, raised: BaseException | None = None) -> None:
+        self.stop(code)
+        self._worker.report_failure(raised)
+
+    def _meet(self, site: Site) -> None:
+        worker = self._worker
+        venue = self._program.venue(self._next, self._launch.handle, worker.team_hosts)
+        self._party = venue.parties[worker.replica]
+        self._party.arrive(worker.replica, self._fiber, self._go_on)
+
+    def _put(self, site: Site) -> None:
+        queue = self._worker.queue("outfeed" if site.entry is Entry.OUTFEED else site.channel)
+        form = self._program.forms[self._next]
+        if not queue.has_room(form):
+            return queue.watch(self.retry)
+        addresses = self._fiber.addresses(len(form.sizes))
+        queue.put(form, list(map(ctypes.string_at, addresses, form.sizes)))
+        self._go_on()
+
+    def _take(self, site: Site) -> None:
+        is_own = site.entry is Entry.INFEED or site.with_host
+        holder = self._worker if is_own else self._worker.senders.get(site.channel)
+        if holder is None or self._is_fetching:
+            return
+        queue = holder.queue("infeed" if site.entry is Entry.INFEED else site.channel)
+        form = self._program.forms[self._next]
+        if not len(queue):
+            return self._fail(Code.CLOSED) if queue.closed else queue.watch(self.retry)
+        if not queue.begins_with(form):
+            return self._fail(Code.WRONG_SHAPE)
+        if holder.host != self._worker.host and not self._has_fetched:
+            return self._fetch(holder.host, form)
+        self._unpack(site, queue)
+
+    def _unpack(self, site: Site, queue: Queue) -> None:
+        _, leaves = queue.take()
+        for address, leaf in zip(self._fiber.addresses(len(leaves)), leaves):
+            ctypes.memmove(address, leaf, len(leaf))
+        if self._program.load.recorded:
+            self._consumed.append(Consumed(self._next, tuple(leaves)))
+        self._has_fetched = False
+        self._go_on()
+
+    def _fetch(self, source: int, form: Form) -> None:
+        """A request goes to the sender, and its value comes back."""
+
+        def fetched() -> None:
+            self._is_fetching, self._has_fetched = False, True
+            self.retry()
+
+        self._is_fetching = True
+        network, hosts = self._worker.world.network, (source, self._worker.host)
+        asking, sending = (
+            demands(network.fabric, hosts, [(to, [Reads(np.array([1 - to]), np.array([n]), n)])])
+            for to, n in enumerate((0, sum(form.sizes)))
+        )
+        network.carry(asking + sending, hosts, fetched)
+
+    def _call(self, site: Site) -> None:
+        operands, results = self._fiber.arrays(site)
+        if site.target == "callback":
+            copies = tuple(operand.copy() for operand in operands)
+            place = self._worker.ordinal, self._call_number, self._launch.slot, self._next
+            return self._worker.send(Callback(*place, copies))
+        from compiler import host  # loads SciPy
+
+        self._conclude_call(
+            functools.partial(host.call, site.target, site.config, operands, results)
+        )
+
+    @property
+    def _call_number(self) -> int:
+        return self._launch.number << 32 | self._progress
+
+    def accept(self, returned: Returned) -> None:
+        def fill() -> None:
+            if returned.failure:
+                raise returned.failure.error()
+            site = self.sites[self._next]
+            values = packing.arrays_of(returned.results, site.results)
+            for result, value in zip(self._fiber.arrays(site)[1], values):
+                result[...] = value
+
+        if self._activity is Activity.WAITING and returned.number == self._call_number:
+            self._conclude_call(fill)
+
+    def _conclude_call(self, fill: Callable[[], object]) -> None:
+        try:
+            fill()
+        except Exception as error:
+            self._fail(Code.HOST_CALL_FAILED, error)
+        else:
+            self._go_on()
+
+
+_SERVICES = {
+    Entry.COLLECTIVE: Run._meet,
+    Entry.OUTFEED: Run._put,
+    Entry.SEND: Run._put,
+    Entry.INFEED: Run._take,
+    Entry.RECEIVE: Run._take,
+    Entry.HOST_CALL: Run._call,
+}
+
+
+def _too_long(name: str) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"{name} computed for {MAX_STRETCH_SECONDS:g} s of real time without reaching a feed or a "
+        "collective, which is a simulated replica's limit; if its loop never ends, give a timeout"
+    )
