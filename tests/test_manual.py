@@ -42,6 +42,12 @@ def test_a_pages_first_example_is_a_script_that_prints_what_it_says(page):
     assert (run.returncode, run.stderr, run.stdout.splitlines()) == (0, "", promised)
 
 
+def test_getting_started_prints_what_it_says(capsys):
+    exec("".join(examples("docs/getting_started.md")), {})
+    shares = np.float32([[1, 3], [2, 2]]) / 8
+    assert capsys.readouterr().out == f"[-2. -4.  6.]\n{shares}\n" + "[3. 3. 3. 3.]\n" * 2
+
+
 def test_the_jax_training_loop_learns(client):
     import jax
     import optax
