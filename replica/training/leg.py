@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
-_CHUNK_SECONDS = 0.05
+_CHUNK_SECONDS = 0.1  # Python, with cold caches, takes a millisecond or two for each
 _LANE_SECONDS = 0.004  # of a chunk for each replica, since each is served in turn
 _POLL_SECONDS = 0.2
 
