@@ -22,13 +22,15 @@ def progress_bar(name: str, done: int, total: int | None, show: bool | None) -> 
         return
     from rich import console, progress  # not paid for without a terminal
 
+    # A notebook understands a terminal's codes, while rich's own display there needs ipywidgets.
+    in_notebook = console.Console().is_jupyter or None
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.fields[value]}"),
-        console=console.Console(stderr=True),
+        console=console.Console(stderr=True, force_jupyter=False, force_terminal=in_notebook),
         refresh_per_second=4,  # it shares the cores with the replicas
         redirect_stdout=sys.stdout.isatty(),
     )
