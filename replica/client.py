@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from os import PathLike, getpid
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
@@ -17,6 +17,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
 from replica import global_data, packing
+from replica._exports import LazyMethod
 from replica.arguments import argument_shape, checked_arguments, own_data
 from replica.cluster import Cluster
 from replica.executable import Executable, HostFunction, Loader
@@ -29,6 +30,10 @@ from replica.profile import ComputationStats, ExecutionProfile, execution_statis
 from replica.replay import replay
 from replica.snapshot import Snapshot, load_snapshot
 from replica.status import ClusterStatus
+
+if TYPE_CHECKING:
+    from replica.frontend import pmap as mapping
+    from replica.training import steps
 
 T = TypeVar("T")
 
@@ -122,6 +127,11 @@ class Client:
         options = _expect(
             CompileOptions, "options", CompileOptions() if options is None else options
         )
+        if not isinstance(argument_shapes, list | tuple | None):
+            raise InvalidArgumentError(
+                "argument_shapes must be a list or tuple with a Shape for each parameter, "
+                f"got {reprlib.repr(argument_shapes)}"
+            )
         if options.device_ordinal is not None:
             usable = len(self._cluster.handles) * self.replicas
             check_index("the device ordinal", options.device_ordinal, usable)
@@ -155,17 +165,16 @@ class Client:
             target = cluster.logical[program._handle] if device is None else cluster.device(device)
             if result := self._executor.run_directly(target, program, arguments, timeout):
                 return result
-        if isinstance(program, Executable | Computation) or not isinstance(program, list | tuple):
-            instance = ComputationInstance(program, arguments, device, options)  # type: ignore[arg-type]
-            return self._executor.run(self._prepare(instance), timeout)
-        if arguments or device or options:
-            raise InvalidArgumentError("each instance has its own arguments, device and options")
-        results = self.execute_parallel(program, timeout=timeout)
-        return next((result for result in results if result.shape != packing.EMPTY), results[0])
+        if isinstance(program, list | tuple):
+            return self.execute_async(
+                program, arguments, device=device, options=options, timeout=timeout
+            ).result()
+        instance = ComputationInstance(program, arguments, device, options)  # type: ignore[arg-type]
+        return self._executor.run(self._prepare(instance), timeout)
 
     def execute_async(
         self,
-        program: Executable | Computation,
+        program: Executable | Computation | Sequence[ComputationInstance],
         arguments: Sequence[Any] = (),
         *,
         device: DeviceHandle | None = None,
@@ -174,8 +183,11 @@ class Client:
     ) -> Future[GlobalData]:
         """Starts a run, after those before it on its device. The future's `cancel` stops it."""
         timeout = checked_timeout(timeout)
-        prepared = self._prepare(ComputationInstance(program, arguments, device, options))
-        return self._executor.submit([prepared], timeout, lambda results: results[0])
+        if not isinstance(program, list | tuple):
+            program = [ComputationInstance(program, arguments, device, options)]  # type: ignore[arg-type]
+        elif arguments or device or options:
+            raise InvalidArgumentError("each instance has its own arguments, device and options")
+        return self._executor.submit(self._prepare_all(program), timeout, _first_with_a_value)
 
     def execute_and_transfer(
         self,
@@ -193,11 +205,14 @@ class Client:
         self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
     ) -> list[GlobalData]:
         """Starts all replicas of all instances before waiting for any. Any failure fails all."""
+        timeout = checked_timeout(timeout)
+        return self._executor.submit(self._prepare_all(instances), timeout, list).result()
+
+    def _prepare_all(self, instances: Sequence[ComputationInstance]) -> list[Prepared]:
         if not isinstance(instances, list | tuple) or not instances:
             raise InvalidArgumentError(
                 f"expected a list of one or more ComputationInstance, got {reprlib.repr(instances)}"
             )
-        timeout = checked_timeout(timeout)
         runs = [self._prepare(_expect(ComputationInstance, "an instance", i)) for i in instances]
         handles = [run.launch.handle for run in runs]
         for number, handle in enumerate(handles):
@@ -206,7 +221,7 @@ class Client:
                     f"instances {first} and {number} are both on device handle {handle}; "
                     "each needs a device of its own from get_device_handles"
                 )
-        return self._executor.submit(runs, timeout, lambda results: results).result()
+        return runs
 
     def _prepare(self, instance: ComputationInstance) -> Prepared:
         program, options = instance.program, instance.options
@@ -228,17 +243,11 @@ class Client:
             device = self._cluster.logical[program._handle]
         return self._executor.prepare(device.attached(), program, arguments, options)
 
-    def run_steps(self, *arguments: Any, **options: Any) -> Any:
-        """Runs a step function over a dataset; see `replica.training.steps.run_steps`."""
-        from replica.training.steps import run_steps  # it is built on this class
-
-        return run_steps(self, *arguments, **options)
-
-    def pmap(self, *arguments: Any, **options: Any) -> Any:
-        """Maps a function over a leading replica axis; see `replica.frontend.pmap.pmap`."""
-        from replica.frontend.pmap import pmap  # it is built on this class
-
-        return pmap(self, *arguments, **options)
+    if TYPE_CHECKING:
+        run_steps, pmap = steps.run_steps, mapping.pmap
+    else:  # they are built on this class, and a client's start should not pay for them
+        run_steps = LazyMethod("replica.training.steps")
+        pmap = LazyMethod("replica.frontend.pmap")
 
     # Data.
 
@@ -435,6 +444,10 @@ def _expect(kind: type[T], what: str, value: object) -> T:
             f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
         )
     return value
+
+
+def _first_with_a_value(results: list[GlobalData]) -> GlobalData:
+    return next((result for result in results if result.shape != packing.EMPTY), results[0])
 
 
 def _computation(program: object) -> Computation:

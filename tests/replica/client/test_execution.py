@@ -1,4 +1,5 @@
 import concurrent.futures
+import inspect
 import logging
 import re
 
@@ -56,8 +57,19 @@ def test_instances_run_together_and_execute_picks_the_first_with_a_result(client
     assert_same(client.transfer_from_replicas(received), np.float32([-5, -6]))
     assert sent.profile.nanoseconds > 0 and received.profile.cycles > 0
     assert client.execute_and_transfer(instances) == -5
+    assert client.transfer(client.execute_async(instances).result()) == -5
     nothing = built(lambda b: None)
     assert client.execute_and_transfer([ComputationInstance(nothing, [], second)]) == ()
+
+
+def test_one_shape_in_place_of_a_list_is_refused(client):
+    with pytest.raises(InvalidArgumentError, match=r"a Shape for each parameter, got Shape"):
+        client.compile(built(lambda b, x: -x, VECTOR), VECTOR)
+
+
+def test_methods_that_load_late_show_their_own_signatures(client):
+    assert list(inspect.signature(client.run_steps).parameters)[:3] == ["step", "state", "data"]
+    assert "replica r takes and gives row r" in replica.Client.pmap.__doc__
 
 
 def test_either_end_of_a_channel_may_start_first(client):
