@@ -202,7 +202,8 @@ class Traced:
             "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
             "np.array([traced, ...]) write replica.asarray(...). To assign into a NumPy array, "
             "first wrap it in replica.asarray. For np.float32(x) write x.astype(np.float32), for "
-            "np.full(shape, x) np.broadcast_to(x, shape), and give sizes as Python constants",
+            "np.full(shape, x) np.broadcast_to(x, shape), for np.r_ and np.c_ np.hstack and "
+            "np.column_stack, and give sizes as Python constants",
         )
 
     def __bool__(self) -> NoReturn:

@@ -59,6 +59,7 @@ REFUSALS = [
     ),
     (lambda x, i: x.nonzero(), r"np\.nonzero cannot be traced.*np\.where"),
     (lambda x, i: np.where(x), r"write np\.where\(condition, x, y\)"),
+    (lambda x, i: np.r_[x, 0], r"for np\.r_ and np\.c_ np\.hstack"),
     (lambda x, i: np.roots(x), r"np\.roots cannot be traced: .*docs/numpy\.md"),
     (lambda x, i: x.flat, r"ndarray\.flat cannot be traced"),
     (lambda x, i: np.spacing(x), r"np\.spacing cannot be traced"),
