@@ -182,5 +182,5 @@ def _spelled(key: str) -> str:
 def _advice_on(key: str) -> str:
     name = key.rpartition(".")[2].lower()
     misplaced = [k for k, field in _FIELDS.items() if name in (k.rpartition(".")[2], field.name)]
-    near = difflib.get_close_matches(key.lower(), misplaced or _FIELDS, 1, 0 if misplaced else 0.6)
+    near = misplaced or difflib.get_close_matches(key.lower(), _FIELDS, 1)
     return f"did you mean {_spelled(near[0])}?" if near else f"the keys are {', '.join(_FIELDS)}"

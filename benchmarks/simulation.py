@@ -1,0 +1,116 @@
+"""The simulator's speed and memory at size, and what tracing costs a real run.
+
+python benchmarks/simulation.py [--json]
+
+Each of the first two runs in a fresh process with an empty compile cache, start-up included.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import replica
+from replica.training import digits
+
+TRACED_STEPS, TRACED_PAIRS = 200, 15
+
+
+def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:
+    normal = np.random.default_rng(0).standard_normal
+    weights = [normal((m, n), np.float32) / m**0.5 for m, n in itertools.pairwise(widths)]
+    return weights, normal((rows, widths[0]), np.float32)
+
+
+def sgd_step(weights, x):
+    def loss(weights):
+        hidden = x
+        for w in weights:
+            hidden = np.tanh(hidden @ w)
+        return np.mean(hidden**2)
+
+    grads = replica.pmean(replica.grad(loss)(weights))
+    return [w - 0.01 * g for w, g in zip(weights, grads)]
+
+
+def predict() -> None:
+    topology = replica.Topology(hosts=1024, hosts_per_rack=32, oversubscription=4)
+    arguments = network((784, 512, 256, 10), 128)
+    print(replica.simulate(sgd_step, *arguments, topology=topology, replicas=1024), file=sys.stderr)
+
+
+def train() -> None:
+    training, test = digits.split()
+    with replica.simulated_cluster(replica.Topology(hosts=32, devices_per_host=8)) as client:
+        params, losses = digits.train(client, *training)
+        accuracy = digits.accuracy(params, *test)
+        summary = f"{len(losses)} steps, {client.now:.1f} virtual s, test accuracy {accuracy:.3f}"
+    print(summary, file=sys.stderr)
+    assert accuracy > 0.95
+
+
+JOBS = {"predict 1,024 replicas": predict, "train the demo on 256 replicas": train}
+
+
+def in_a_process(job: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        start, environment = time.perf_counter(), {**os.environ, "REPLICA_CACHE_DIR": cache}
+        process = subprocess.Popen([sys.executable, __file__, "--job", job], env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{job} failed")
+    seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return {"seconds": seconds, "CPU seconds": busy, "peak MB": usage.ru_maxrss * 1024 / 1e6}
+
+
+def tracing_cost(client: replica.Client, widths: tuple[int, ...], rows: int) -> dict[str, float]:
+    """The median over pairs of runs, each of many steps, of the time inside the program."""
+    from replica.frontend.tracing import trace
+
+    def steps(weights, x):
+        def trip(carry):
+            return carry[0] + 1, sgd_step(carry[1], x)
+
+        return replica.while_loop(lambda carry: carry[0] < TRACED_STEPS, trip, (0, weights))
+
+    weights, x = network(widths, rows)
+    computation = trace(steps, weights, x, replicas=client.replicas).computation
+    data = [client.transfer_to_server(array) for array in (*weights, x)]
+    choices = (replica.CompileOptions(trace=traced) for traced in (False, True))
+    programs = [client.compile(computation, options=options) for options in choices]
+    pairs = [
+        [client.execute_async(program, data).result().profile.nanoseconds for program in programs]
+        for _ in range(TRACED_PAIRS)
+    ]
+    return {
+        "us a step": statistics.median(plain for plain, _ in pairs) / TRACED_STEPS / 1e3,
+        "% more when traced": statistics.median(100 * (on / off - 1) for off, on in pairs),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        return JOBS[arguments.job]()
+    results = {job: in_a_process(job) for job in JOBS}
+    with replica.local_cluster(1) as client:
+        results["trace 64-128-10, 32 rows"] = tracing_cost(client, (64, 128, 10), 32)
+        results["trace 256-256-10, 64 rows"] = tracing_cost(client, (256, 256, 10), 64)
+    if arguments.json:
+        return print(json.dumps(results))
+    for name, figures in results.items():
+        print(f"{name:32}", ", ".join(f"{value:.1f} {unit}" for unit, value in figures.items()))
+
+
+if __name__ == "__main__":
+    main()

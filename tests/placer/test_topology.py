@@ -1,0 +1,89 @@
+"""Topology files, as people write them and get them wrong."""
+
+import math
+
+import pytest
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from placer.topology import Topology
+
+TEXT = """hosts = 8
+devices_per_host = 1
+
+[link]  # each host's connection, full duplex
+latency = "50us"
+bandwidth = "10Gbit/s"
+"""
+EXPECTED = Topology(hosts=8, latency=50e-6, bandwidth=1.25e9)
+
+
+@pytest.mark.parametrize(
+    "rate",
+    ["10 Gbps", "1.25GB/s", "10Gb/s", "10gbit", "10000 Mbit/sec", "10GbE", "1e10bps", "1250MBps"],
+)
+def test_rates_have_many_spellings(rate):
+    assert Topology.parse(TEXT.replace("10Gbit/s", rate)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "time", ["50 \u00b5s", "50\u03bcs", "0.05ms", "50\u00a0usec", "50000 ns", "5e-5 seconds"]
+)
+def test_times_have_many_spellings(time):
+    assert Topology.parse(TEXT.replace("50us", time)).latency == pytest.approx(50e-6)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(encoding):
+    text = TEXT.replace("\n", "\r\n").replace("us", "\u00b5s")
+    assert Topology.parse(text.encode(encoding)) == EXPECTED
+
+
+def test_every_section_is_read():
+    topology = Topology.parse(
+        TEXT + 'jitter = "2us"\n[rack]\nhosts = 4\noversubscription = "5:2"\nlatency = "1us"\n'
+        '[device]\nspeed = 2\nencryption = "none"\nmemory_bandwidth = "1GiB/s"\nmessage_time = 0'
+    )
+    assert (topology.jitter, topology.rack_latency, topology.message_time) == (2e-6, 1e-6, 0)
+    assert (topology.speed, topology.encryption, topology.memory_bandwidth) == (2, math.inf, 2**30)
+    assert topology.uplink_bandwidth == 2e9
+    assert [topology.rack_of(host) for host in (3, 4)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"50us"', "50", r'link.latency = 50 has no unit; write, say, "50us"'),
+        ("10Gbit/s", "10", r'link.bandwidth .* has no unit; write, say, "10Gbit/s"'),
+        ("10Gbit/s", "10GB", "link.bandwidth .* not in bits or bytes per second"),
+        ("10Gbit/s", "10gb/s", "could be bits or bytes"),
+        ("10Gbit/s", "10GBPS", "could be bits or bytes"),
+        ("10Gbit/s", "1,25GB/s", "no comma"),
+        ("10Gbit/s", "0Gbit/s", "link.bandwidth must be above 0"),
+        ("50us", "-50us", "link.latency must be a number, not negative"),
+        ("50us", "1e999s", "link.latency must be finite"),
+        ('"50us"', "50us", "line 5.*latency = 50us.*quotes"),
+        (
+            "bandwidth",
+            "bandwith",
+            r"unknown key link.bandwith; did you mean bandwidth = .*\[link\]",
+        ),
+        ("[link]", "", r"unknown key latency; did you mean latency = .* under \[link\]"),
+        ("hosts = 8", "", "hosts is missing; add"),
+        ("hosts = 8", "hosts = 2.5", "hosts must be an integer"),
+        ('latency = "50us"', "", "link.latency is missing"),
+        ("[link]", "[rack]\noversubscription = 4\n[link]", "rack.hosts is missing"),
+    ],
+)
+def test_an_error_names_the_field_and_the_fix(old, new, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        Topology.parse(TEXT.replace(old, new))
+
+
+def test_more_replicas_than_devices_says_how_many_hosts_would_do():
+    with pytest.raises(ResourceExhaustedError, match=r"9 replicas .* has 4 .* set hosts = 5"):
+        Topology(hosts=2, devices_per_host=2).check_room("replicas", 9)
+
+
+def test_the_placer_keeps_a_computation_on_one_host_and_racks_in_order():
+    assert Topology(hosts=2, devices_per_host=4).place(3, 8)[:6] == [0, 0, 0, 1, 1, 1]
+    assert Topology(hosts=24, hosts_per_rack=2).place(24, 24) == list(range(24))

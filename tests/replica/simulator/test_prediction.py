@@ -1,0 +1,113 @@
+"""Predictions against hand arithmetic and the simulated cluster, from Python and the command."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import replica
+from replica import Topology
+from replica.cli import main
+
+WIRE = Topology(hosts=64, latency=0, bandwidth="1MB/s", encryption="none", message_time=0)
+MEGABYTE = np.ones(250_000, np.float32)
+FRAMED = pytest.approx(1.07, abs=0.02)  # headers and acknowledgements, over the payload
+
+HLO = """HloModule sums
+add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+ENTRY main {
+  x = f32[1000] parameter(0)
+  ROOT y = f32[1000] all-reduce(x), replica_groups={}, to_apply=add
+}
+"""
+
+
+def seconds(function, topology, replicas, *arguments):
+    [prediction] = replica.simulate(function, *arguments, topology=topology, replicas=replicas)
+    return prediction.communication_seconds
+
+
+def test_a_large_all_reduce_is_bound_by_each_link_or_by_the_uplink_or_by_encryption():
+    assert seconds(replica.psum, WIRE, 2, MEGABYTE) == FRAMED
+    assert seconds(replica.psum, WIRE, 8, MEGABYTE) / (2 * 7 / 8) == FRAMED
+    racked = replace(WIRE, hosts_per_rack=4, oversubscription=4)  # 16 eighths cross, twice
+    assert seconds(replica.psum, racked, 8, MEGABYTE) / 4 == FRAMED
+    encrypted = replace(WIRE, bandwidth="1TB/s", encryption="1MB/s")  # it sends and receives
+    assert seconds(replica.psum, encrypted, 2, MEGABYTE) == pytest.approx(2, rel=0.01)
+
+
+def test_groups_that_cross_one_uplink_share_it():
+    def in_pairs(x):
+        return replica.psum(x, groups=[[0, 2], [1, 3]])
+
+    racked = replace(WIRE, hosts_per_rack=2, oversubscription=2)
+    assert seconds(in_pairs, racked, 4, MEGABYTE) / 2 == FRAMED
+
+
+def test_loops_count_by_their_trips():
+    def function(limit):
+        return replica.while_loop(
+            lambda n: n < limit, lambda n: n + replica.psum(n * 0 + 1), limit * 0
+        )
+
+    far = replace(WIRE, latency="1s")
+    assert seconds(function, far, 3, np.int32(21)) == pytest.approx(7, rel=0.01)
+
+
+def test_streamed_arguments_can_starve_the_replicas():
+    one, five = replica.simulate(np.sum, MEGABYTE, topology=WIRE, replicas=[1, 5], fed=[0])
+    assert (five.bound, five.seconds) == ("input", pytest.approx(4))
+    assert five.efficiency < 0.01 and one.communication_seconds == 0
+
+
+def test_a_prediction_agrees_with_the_simulated_cluster():
+    topology = Topology(hosts=3, devices_per_host=2, hosts_per_rack=2, oversubscription=8)
+    module, x = replica.parse_hlo(HLO.replace("1000", "250000")), MEGABYTE
+    with replica.simulated_cluster(topology) as client:
+        simulated = client.execute(module, [x]).profile.nanoseconds / 1e9
+    assert seconds(module, topology, 6, x) == pytest.approx(simulated, rel=0.02)
+
+
+def test_jax_functions_are_predicted_like_numpy_ones():
+    jax = pytest.importorskip("jax")
+    [prediction] = replica.simulate(
+        lambda p: jax.lax.psum(p["w"], "i"),
+        {"w": MEGABYTE},
+        topology=WIRE,
+        replicas=8,
+        axis_name="i",
+    )
+    assert prediction.communication_seconds == seconds(replica.psum, WIRE, 8, MEGABYTE)
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    def run(text, *options):
+        (tmp_path / "f.hlo").write_text(text)
+        (tmp_path / "t.toml").write_text('hosts = 8\n[link]\nlatency = "1ms"\nbandwidth = "1 Gbps"')
+        files = str(tmp_path / "f.hlo"), "--topology", str(tmp_path / "t.toml")
+        return main(["simulate", *files, *options]), *capsys.readouterr()
+
+    return run
+
+
+def test_the_command_prints_a_table_json_and_a_plot(command, tmp_path):
+    status, out, _ = command(HLO, "--replicas", "2,8", "--json")
+    two, eight = json.loads(out)
+    assert (status, two["replicas"], eight["replicas"], two["bound"]) == (0, 2, 8, "latency")
+    assert two["seconds"] == pytest.approx(two["compute_seconds"] + two["communication_seconds"])
+    assert 1e-3 < two["seconds"] < eight["seconds"] < 3e-3
+    _, out, _ = command(HLO, "--plot", str(tmp_path / "plot.svg"))
+    assert [line.split()[0] for line in out.splitlines()] == ["replicas", "1", "2", "4", "8"]
+    assert "predicted step time" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_command_says_when_the_count_is_fixed_or_too_large(command):
+    fixed = HLO.replace("groups={}", "groups={{0,1}}")
+    status, out, err = command(fixed, "--json")
+    assert (status, len(json.loads(out))) == (0, 1) and "fix the replica count at 2" in err
+    status, _, err = command(fixed, "--replicas", "2,8")
+    assert status == 1 and "fix the replica count at 2, so it cannot run on 8" in err
+    status, _, err = command(HLO, "--replicas", "16")
+    assert status == 1 and "set hosts = 16" in err
