@@ -139,8 +139,9 @@ def with_jax(problem: Problem, whole_epochs: bool = False):
         params = jax.device_put(problem.params(), NamedSharding(mesh, P()))
         for _ in range(epochs):
             for batch in feed:
-                params, _ = run(params, batch)
-            jax.block_until_ready(params)
+                # With several steps in flight, XLA's all-reduce can deadlock on two cores.
+                params, value = run(params, batch)
+                value.block_until_ready()
         return [np.asarray(p) for p in params]
 
     return train, 0, int
