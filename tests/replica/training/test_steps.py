@@ -243,6 +243,15 @@ def test_the_bar_shows_steps_and_the_loss_only_on_request_or_a_terminal(client, 
     assert re.search(r"fit .* 12/12 .* 0\.125", capsys.readouterr().err)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_notebook_gets_a_bar_that_needs_no_widgets(client, capsys, monkeypatch):
+    shell = type("ZMQInteractiveShell", (), {})
+    monkeypatch.setattr("builtins.get_ipython", shell, raising=False)
+    client.run_steps(lambda state, batch, mask: (state, None), None, 12, progress=True)
+    shown = capsys.readouterr().err
+    assert "\r" in shown and "12/12" in shown
+
+
 W = {"w": np.zeros(3, np.float32)}
 
 
