@@ -108,7 +108,8 @@ class _Contraction:
         vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
         packing = 3 if is_contiguous(rhs_turned, 2, lanes) else 16  # by tiles, or one by one
         packing = 1 if is_contiguous(rhs_turned, 1, lanes) else packing
-        return k * vectors * (m / 2 + packing) + 4 * m * n / lanes * is_turned
+        turning = 12 * m * n / lanes if is_turned else 0  # it also keeps the epilogue from fusing
+        return k * vectors * (m / 2 + packing) + turning
 
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
         """Numbers the result's dimensions and then the summed ones, and spreads both over all."""

@@ -13,7 +13,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import after_all, while_
 from compiler.ops.lowered import matmul, product, separable_chain, stored
-from compiler.ops.lowering import Access, Indexed, Pointwise, Routine
+from compiler.ops.lowering import Access, Indexed, Movement, Pointwise, Routine
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
 from compiler.ops.structure import constant, get_tuple_element, parameter, tuple_
@@ -23,6 +23,7 @@ SAME_PLACE = 0  # as `Access.rows`: each element reads only the one at its own o
 
 MAX_COST = 600  # of one expression, in vector instructions
 MAX_DEPTH = 150  # of one expression; reading it recurses this deep
+MAX_EDGES = 12  # pads and the like in one expression, whose body is copied for each cut
 MAX_SHARED_COST = 2  # of a value that several readers recompute
 MAX_GENERATED_COST = 8  # the same, if it reads nothing nearly as large as itself
 MAX_ROUTINE_COST = 16  # of an operand of a routine, whose loops hide no latency
@@ -50,10 +51,12 @@ class Expression:
     reads: dict[Leaf, int] = field(default_factory=dict)
     # Loops are cut at the edges of pads and the like. Blocks of this many rows never cross a cut.
     uncut_rows: int = 0
+    edges: int = 0  # how many such ops it has
 
     def include(self, operand: Expression, access: Access) -> None:
         self.cost += operand.cost * access.reads + access.reads - 1
         self.depth = max(self.depth, operand.depth)
+        self.edges += operand.edges
         for leaf, rows in operand.reads.items():
             self.reads[leaf] = math.gcd(self.reads.get(leaf, SAME_PLACE), access.rows, rows)
         if operand.uncut_rows:
@@ -155,14 +158,16 @@ class Inlining:
         groups: dict[Instruction, _Group] = {}
         readers: dict[Instruction, list[tuple[_Group, Access]]] = defaultdict(list)
         levels: dict[Instruction, int] = defaultdict(int)
+        elements_read: dict[Instruction, int] = defaultdict(int)
         for x in reversed(self._computation.instructions):
             if x.op in _WITHOUT_WORK or (self.is_inlined(x) and not readers[x]):
                 continue
             group = _Group(x, [access for _, access in readers[x]])
+            group.elements_read = elements_read[x]
             group.feeds_routine = any(isinstance(g.root.op, Routine) for g, _ in readers[x])
             if self.is_inlined(x) and group.readings == [_ELEMENTWISE]:
                 host = readers[x][0][0]
-                if (host.cost < MAX_COST and levels[x] < MAX_DEPTH) or x.op is product:
+                if (not host.is_full and levels[x] < MAX_DEPTH) or x.op is product or _has_edges(x):
                     group = host
                 elif _weight(x):
                     self._stored.add(x)
@@ -173,6 +178,8 @@ class Inlining:
                 if access != _ELEMENTWISE or (group, access) not in readers[operand][-4:]:
                     readers[operand].append((group, access))
                     group.inputs.append((operand, access))
+                    is_part = isinstance(x.op, Movement) and x.shape.size < operand.shape.size
+                    elements_read[operand] += (x if is_part else operand).shape.size
                 levels[operand] = max(levels[operand], level)
         return groups
 
@@ -182,7 +189,7 @@ class Inlining:
             group = groups.get(x)
             if group is None or group.root is not x:
                 continue
-            expression = Expression(group.cost, uncut_rows=group.uncut_rows)
+            expression = Expression(group.cost, uncut_rows=group.uncut_rows, edges=group.edges)
             for operand, access in group.inputs:
                 if operand in inlined:
                     expression.include(inlined[operand], access)
@@ -208,13 +215,20 @@ class _Group:
     cost: int = 0
     depth: int = 0
     uncut_rows: int = 0
+    edges: int = 0
+    elements_read: int = 0  # of the root, by all its readers
     feeds_routine: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        return self.cost >= MAX_COST or self.edges >= MAX_EDGES
 
     def absorb(self, x: Instruction, level: int) -> None:
         self.cost += _weight(x)
         self.depth = max(self.depth, level)
-        if isinstance(x.op, Indexed) and x.op.has_edges:
-            self.uncut_rows = math.gcd(self.uncut_rows, x.op.access(x, 0).rows)
+        self.edges += sum(map(_has_edges, x.operands))
+        if _has_edges(x):
+            self.uncut_rows = math.gcd(self.uncut_rows, _access(x, 0).rows)
 
 
 def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
@@ -233,6 +247,7 @@ def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
     loaded = sum(min(leaf.shape.size, size) for leaf in expression.reads)
     return (
         len(readings) == 1
+        or (len(readings) == 2 and group.elements_read <= size)  # each reads its own part
         or (cost <= MAX_SHARED_COST and 2 * loaded <= 3 * size)
         or (cost <= MAX_GENERATED_COST and 4 * loaded <= size)
     )
@@ -240,6 +255,10 @@ def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
 
 def _load(leaf: Leaf) -> Expression:
     return Expression(reads={leaf: SAME_PLACE})
+
+
+def _has_edges(x: Instruction) -> bool:
+    return isinstance(x.op, Indexed) and x.op.has_edges
 
 
 def _weight(x: Instruction) -> int:

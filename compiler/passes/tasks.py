@@ -19,9 +19,10 @@ from compiler.passes.blocking import (
     PARALLEL_CYCLES,
     stays_in_cache,
 )
-from compiler.passes.inlining import SAME_PLACE, Expression, Leaf
+from compiler.passes.inlining import MAX_EDGES, SAME_PLACE, Expression, Leaf
 
 MAX_SEARCHED_TASKS = 400
+MAX_MEMBERS = 48
 BLOCK_BYTES = 96 << 10
 MAX_THREAD_BLOCKS = 16
 MAX_SEARCHED_BLOCKS = 4096
@@ -58,6 +59,7 @@ class Nest:
     reduced: tuple[range, ...]  # the spans of stride that reductions remove
     reads: dict[Leaf, int]
     cost: int
+    edges: int
     rows: int  # it can be computed in this many independent, contiguous parts
 
     @staticmethod
@@ -80,7 +82,16 @@ class Nest:
         rows = math.gcd(rows, expression.uncut_rows)
         bounds = frozenset({1, shape.size, *strides})
         reads = dict(expression.reads)
-        return Nest([member], shape.size, bounds, tuple(reduced), reads, expression.cost, rows)
+        return Nest(
+            [member],
+            shape.size,
+            bounds,
+            tuple(reduced),
+            reads,
+            expression.cost,
+            expression.edges,
+            rows,
+        )
 
     @property
     def leader(self) -> Instruction:
@@ -121,6 +132,8 @@ class Nest:
     def can_merge(self, other: Nest) -> bool:
         if not (self.is_generic and other.is_generic) or self.size != other.size:
             return False
+        if len(self.members) >= MAX_MEMBERS or self.edges + other.edges > 2 * MAX_EDGES:
+            return False
         if self.is_ordered or other.is_ordered:
             return False
         if self.reduced and other.reduced and self.reduced != other.reduced:
@@ -138,6 +151,7 @@ class Nest:
         self.strides |= other.strides
         self.reduced = self.reduced or other.reduced
         self.cost += other.cost
+        self.edges += other.edges
         self.rows = math.gcd(self.rows, other.rows)
 
 
@@ -192,7 +206,7 @@ class Task:
         position = next(
             n for n, nest in enumerate(self.nests) if output.instruction in nest.members
         )
-        writer = self.nests[position]
+        writer, inputs = self.nests[position], set(self.inputs)
         if not writer.is_generic or output.instruction.op is reduce:
             return []
         return [
@@ -200,7 +214,7 @@ class Task:
             for leaf, rows in writer.reads.items()
             if rows == SAME_PLACE
             and leaf.shape.nbytes == output.shape.nbytes
-            and leaf in self.inputs
+            and leaf in inputs
             and all(nest.reads.get(leaf, 0) % self.rows == 0 for nest in self.nests[:position])
             and all(leaf not in nest.reads for nest in self.nests[position + 1 :])
         ]

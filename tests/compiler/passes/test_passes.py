@@ -16,7 +16,7 @@ from compiler.memory.steps import Kernel
 from compiler.ops.collectives import all_reduce
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import add, compared, exponential, log, maximum, tanh
-from compiler.ops.movement import reshaped, transposed
+from compiler.ops.movement import padded, reshaped, sliced, transposed
 from compiler.ops.reduction import reduce, reduced, reducer, summed
 from compiler.ops.structure import broadcast_to, computation_of, literal, scalar, tuple_
 
@@ -112,3 +112,17 @@ def test_independent_all_reduces_merge_and_dependent_ones_do_not():
     assert [len(x.operands) for x in result.instructions if x.has_effect] == [2, 2]
     arguments = [[X], [X + 1]]
     np.testing.assert_array_equal(*(evaluate_replicas(c, arguments) for c in (result, computation)))
+
+
+def test_a_long_sum_of_awkward_length_does_not_store_its_terms():
+    x = np.zeros(1_000_003, np.float32)
+    assert planned(lambda x: summed(exponential(x), [0]), x).arena_bytes < x.nbytes // 100
+
+
+def test_a_sum_of_many_pads_is_cut_into_small_kernels():
+    def body(x):
+        return sum(padded(sliced(x, 0, n, n + 1), 0, [(n, 63 - n), (0, 0)]) for n in range(64))
+
+    nests = [nest for step in planned(body, X).steps for nest in step.task.nests]
+    assert len(nests) > 2
+    assert_exact(body, X)
