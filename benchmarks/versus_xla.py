@@ -188,9 +188,8 @@ def main() -> None:
         print(f"{name:20}{run} |", *(f"{s * 1e3:9.0f}" for s in compiles), "|", memory, flush=True)
     for kind in "run", "compile":
         ratios = [pair["xla"][kind] / pair["replica"][kind] for pair in figures.values()]
-        print(
-            f"{kind}: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"{kind}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))
 
