@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
@@ -13,7 +13,7 @@ from compiler.hlo.types import PRED
 from compiler.loops.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
 from compiler.ops.elementwise import complex_, converted, imag, or_, real
-from compiler.ops.lowered import matmul, product, separable_chain, stored
+from compiler.ops.lowered import matmul, product, separable_chain, stored, view_chain
 from compiler.ops.lowering import Movement
 from compiler.ops.movement import (
     concatenated,
@@ -34,6 +34,7 @@ from compiler.passes.blocking import (
     stays_in_cache,
     tile_columns,
 )
+from compiler.passes.loops import invariant_values
 from compiler.passes.rewrite import rewrite_with_users
 
 MIN_TILE_SIDE = 3  # rows or columns
@@ -45,13 +46,15 @@ MAX_PARTS = 16
 
 
 def lower_dots(computation: Computation, target: Target) -> Computation:
+    fixed = {x for each in computation.walk() for x in invariant_values(each)}
+
     def rule(instruction: Instruction, users: Sequence[Instruction]) -> Instruction | None:
         if instruction.op is not dot:
             return None
         # A dot that is only transposed is computed in that order, and the transposes cancel.
         is_turned = len(users) == 1 and users[0].op is transpose
         order = users[0]["dimensions"] if is_turned else tuple(range(instruction.shape.rank))
-        return _Contraction(*dot_axes(instruction), order, target).of(instruction)
+        return _Contraction(*dot_axes(instruction), order, target, fixed).of(instruction)
 
     return rewrite_with_users(computation, rule)
 
@@ -62,6 +65,7 @@ class _Contraction:
     right: DotAxes
     order: tuple[int, ...]  # in which the result's dimensions are wanted
     target: Target
+    fixed: Container[Instruction]  # loop invariants, which are packed once for all trips
 
     def of(self, instruction: Instruction) -> Instruction:
         if not instruction.operands[0].shape.size:
@@ -108,6 +112,7 @@ class _Contraction:
         vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
         packing = 3 if is_contiguous(rhs_turned, 2, lanes) else 16  # by tiles, or one by one
         packing = 1 if is_contiguous(rhs_turned, 1, lanes) else packing
+        packing *= view_chain(rhs_turned)[-1] not in self.fixed
         turning = 12 * m * n / lanes if is_turned else 0  # it also keeps the epilogue from fusing
         return k * vectors * (m / 2 + packing) + turning
 

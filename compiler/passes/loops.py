@@ -139,6 +139,13 @@ def invariants(loop: Instruction) -> set[int]:
     return {n for n, x in enumerate(body.root.operands) if _member_number(x, body) == n}
 
 
+def invariant_values(computation: Computation) -> Iterator[Instruction]:
+    """What the bodies of this computation's loops read that no trip changes."""
+    for loop in computation.instructions:
+        if loop.op is while_:
+            yield from (loop["body"].root.operands[number] for number in invariants(loop))
+
+
 def _read_members(computation: Computation) -> set[int]:
     """The members of the state that something besides the next state reads."""
     [state], root, users = computation.parameters, computation.root, computation.users
