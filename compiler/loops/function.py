@@ -47,25 +47,28 @@ class Repetition:
 
 
 class Variable:
-    """A value that can be assigned. LLVM keeps it in a register."""
+    """A value that can be assigned. LLVM keeps it in registers.
+
+    Between blocks LLVM takes a vector of odd length apart into scalars, so one is kept padded.
+    """
 
     def __init__(self, initial: Value) -> None:
-        self._like = initial
-        self._slots = [
-            (initial.f.stack_slot(part.spelled_type), part) for part in initial.parts or [initial]
-        ]
+        self._like, self._padded = initial, 1 << (initial.lanes - 1).bit_length()
+        self._type = spell_type(initial.type.real, self._padded)
+        self._slots = [initial.f.stack_slot(self._type) for _ in initial.parts or [initial]]
         self.set(initial)
 
     def get(self) -> Value:
-        parts = [
-            like.f.emit_here(like.type, like.lanes, f"load {like.spelled_type}, {slot}")
-            for slot, like in self._slots
-        ]
-        return Value.complex(*parts) if self._like.parts else parts[0]
+        f, type, lanes = self._like.f, self._like.type.real, self._like.lanes
+        parts = [f.emit_here(type, self._padded, f"load {self._type}, {s}") for s in self._slots]
+        value = Value.complex(*parts) if self._like.parts else parts[0]
+        return value if lanes == self._padded else value.shuffle(range(lanes))
 
     def set(self, value: Operand) -> None:
         value = self._like.like(value).splat(self._like.lanes)
-        for (slot, _), part in zip(self._slots, value.parts or [value], strict=True):
+        if value.lanes != self._padded:  # the lane past the end is undefined, and costs nothing
+            value = value.shuffle([min(n, value.lanes) for n in range(self._padded)])
+        for slot, part in zip(self._slots, value.parts or [value], strict=True):
             part.f.statement(f"store {part}, {slot}")
 
 
@@ -179,6 +182,8 @@ class Function:
                 known if known.type is type else Value(self, type, lanes, known.text, known.scope)
             )
         scope = self._scope.safe_floor if traps else self._scope.floor
+        if lanes.bit_count() > 1:  # see `Variable`
+            scope = self._scope
         for operand in operands:
             if operand.scope.depth > scope.depth:
                 scope = operand.scope
