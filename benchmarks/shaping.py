@@ -35,7 +35,8 @@ def delayed(host, milliseconds: int) -> Iterator[None]:
             f"wirefilter -v {hub}:tap://{far} -d {milliseconds}",
         ):
             words = f"ip netns exec {host._switch} {command}".split()
-            process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+            process = subprocess.Popen(words, stdin=subprocess.PIPE, **quiet)
             stack.enter_context(process)
             stack.callback(process.kill)
             while not (hub / "ctl").exists():

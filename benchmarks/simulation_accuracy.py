@@ -4,7 +4,8 @@ python benchmarks/simulation_accuracy.py [--json]
 
 The hosts are network namespaces with one replica each, so it needs root, iproute2, nftables,
 vde-switch and vde-wirefilter. Two all-reduces on an unshaped link calibrate `message_time` and
-`encryption`. Each other link is described by its nominal rate and by the latency of an echo.
+`encryption`, and two on each shaped link its `latency` and `bandwidth`. The nominal error is that
+of the link's set rate and an echo's latency instead.
 """
 
 import argparse
@@ -45,13 +46,18 @@ class Rig(NamedTuple):
     cases: tuple[str, ...]
 
 
-CALIBRATION = Rig(2, None, 0, ("all-reduce 1", "all-reduce 2048"))  # KiB, or else rows
+def checking(replicas: int, mbits: int | None, delay_ms: int, kibibytes: int, *cases: str) -> Rig:
+    """Its first two cases calibrate. A size is in KiB, or else in rows."""
+    return Rig(replicas, mbits, delay_ms, ("all-reduce 1", f"all-reduce {kibibytes}", *cases))
+
+
+UNSHAPED = checking(2, None, 0, 2048)
 RIGS = (
-    Rig(2, 100, 0, ("all-reduce 64", "all-reduce 1024", "all-gather 256", "sgd 64")),
-    Rig(2, 400, 0, ("all-reduce 512", "permute 4096", "sgd 8192", "products 768")),
-    Rig(2, 50, 5, ("all-reduce 4", "all-reduce 256", "sgd 1024", "products 1024")),
-    Rig(4, 50, 0, ("all-reduce 16", "all-reduce 512", "all-gather 128", "all-to-all 512")),
-    Rig(4, 20, 10, ("all-reduce 2", "all-reduce 128", "permute 8")),
+    checking(2, 100, 0, 384, "all-reduce 64", "all-reduce 1024", "all-gather 256", "sgd 64"),
+    checking(2, 400, 0, 1536, "all-reduce 512", "permute 4096", "sgd 8192", "products 768"),
+    checking(2, 50, 5, 384, "all-reduce 4", "all-reduce 256", "sgd 1024", "products 1024"),
+    checking(4, 50, 0, 256, "all-reduce 16", "all-reduce 512", "all-gather 128", "all-to-all 512"),
+    checking(4, 20, 10, 192, "all-reduce 2", "all-reduce 128", "permute 8"),
 )
 
 
@@ -152,46 +158,51 @@ def measured(rig: Rig) -> tuple[replica.Topology, list[float]]:
     return replica.Topology(hosts=rig.replicas, latency=latency, bandwidth=bandwidth), seconds
 
 
-def calibrated() -> dict[str, float]:
-    """With no link to wait for, a step's time is linear in the two costs."""
-    topology, seconds = measured(CALIBRATION)
+def fitted(topology: replica.Topology, fields: tuple[str, str], cases, seconds) -> dict[str, float]:
+    """The time and the rate with which the model gives two cases their measured times.
 
-    def model(message_time: float, byte_time: float) -> np.ndarray:
-        costs = replace(topology, message_time=message_time, encryption=1 / byte_time)
-        times = [predicted(case, costs).communication_seconds for case in CALIBRATION.cases]
-        return np.array(times) / PREDICTED_TRIPS
+    It is linear in the time and in the rate's inverse.
+    """
 
-    guess = np.array([topology.message_time, 1 / topology.encryption])
-    base = model(*guess)
-    slopes = np.transpose([model(*guess * doubled) - base for doubled in ((2, 1), (1, 2))])
-    message_time, byte_time = guess * (1 + np.linalg.solve(slopes, seconds - base))
-    return {"message_time": float(message_time), "encryption": float(1 / byte_time)}
+    def costs(delay: float, byte_time: float) -> dict[str, float]:
+        return dict(zip(fields, (max(0.0, float(delay)), float(1 / byte_time))))
+
+    def model(unknowns: np.ndarray) -> np.ndarray:
+        trial = replace(topology, **costs(*unknowns))
+        return np.array([predicted(case, trial).seconds for case in cases]) / PREDICTED_TRIPS
+
+    guess = np.array([getattr(topology, fields[0]), 1 / getattr(topology, fields[1])])
+    base, steps = model(guess), np.diag([1e-3, guess[1]])
+    slopes = np.transpose([model(guess + step) - base for step in steps])
+    return costs(*guess + np.linalg.solve(slopes, seconds - base) @ steps)
 
 
-def compared(rig: Rig, costs: dict[str, float]) -> Iterator[dict]:
-    topology, times = measured(rig)
-    for case, seconds in zip(rig.cases, times):
-        prediction = predicted(case, replace(topology, **costs))
+def compared(rig: Rig, device: dict[str, float]) -> Iterator[dict]:
+    nominal, times = measured(rig)
+    nominal = replace(nominal, **device)
+    link = fitted(nominal, ("latency", "bandwidth"), rig.cases[:2], times[:2])
+    for case, seconds in zip(rig.cases[2:], times[2:]):
+        prediction, unfitted = (predicted(case, t) for t in (replace(nominal, **link), nominal))
         yield {
             "case": case,
             "replicas": rig.replicas,
             "Mbit/s": rig.mbits,
-            "latency ms": topology.latency * 1e3,
+            "delay ms": rig.delay_ms,
             "bound": prediction.bound,
             "measured ms": seconds * 1e3,
             "predicted ms": prediction.seconds / PREDICTED_TRIPS * 1e3,
             "error %": 100 * (prediction.seconds / PREDICTED_TRIPS / seconds - 1),
+            "nominal error %": 100 * (unfitted.seconds / PREDICTED_TRIPS / seconds - 1),
         }
 
 
-def summary(rows: list[dict]) -> dict[str, float]:
-    """The geometric mean is of the factors by which predictions miss, which tiny errors cannot
-    pull down as they would that of the percentages."""
-    misses = [abs(math.log1p(row["error %"] / 100)) for row in rows]
-    return {
-        "geometric-mean error %": 100 * math.expm1(statistics.fmean(misses)),
-        "worst error %": max((row["error %"] for row in rows), key=abs),
-    }
+def summary(rows: list[dict]) -> Iterator[tuple[str, float]]:
+    """The mean is of the factors by which predictions miss, so one lucky case cannot lower it."""
+    for column in "error %", "nominal error %":
+        errors = [row[column] for row in rows]
+        misses = [abs(math.log1p(error / 100)) for error in errors]
+        yield f"geometric-mean {column}", 100 * math.expm1(statistics.fmean(misses))
+        yield f"worst {column}", max(errors, key=abs)
 
 
 def main() -> None:
@@ -209,13 +220,14 @@ def main() -> None:
             return print(json.dumps([latency, [step_seconds(client, case) for case in cases]]))
     if reason := namespaces.why_not():
         raise SystemExit(reason)
-    costs = calibrated()
+    topology, times = measured(UNSHAPED)
+    costs = fitted(topology, ("message_time", "encryption"), UNSHAPED.cases, times)
     rows = [row for rig in RIGS for row in compared(rig, costs)]
     if arguments.json:
-        return print(json.dumps({"calibration": costs, "cases": rows, **summary(rows)}))
+        return print(json.dumps({"calibration": costs, "cases": rows, **dict(summary(rows))}))
     for row in [rows[0].keys(), *(row.values() for row in rows)]:
         print(*(f"{cell:15.2f}" if isinstance(cell, float) else f"{cell:>15}" for cell in row))
-    for name, value in (costs | summary(rows)).items():
+    for name, value in (costs | dict(summary(rows))).items():
         print(f"{name}: {value:.3g}")
 
 

@@ -63,7 +63,7 @@ class Topology:
             if key not in _FIELDS:
                 raise InvalidArgumentError(f"unknown key {key}; {_advice_on(key)}")
         required = ["hosts"]
-        if check_count("hosts", given.get("hosts", 1)) > 1:
+        if _count("hosts", given.get("hosts", 1)) > 1:
             required += ["link.latency", "link.bandwidth"]
         if any(key.startswith("rack.") for key in given):
             required.append("rack.hosts")
@@ -99,6 +99,11 @@ class Topology:
         return [hosts[worker] for worker in place(locations, replicas)]
 
 
+def _count(field: str, value: object) -> int:
+    is_quoted = isinstance(value, str) and re.fullmatch(r"\s*\d{1,18}\s*", value)
+    return check_count(field, int(str(value)) if is_quoted else value)
+
+
 def _ratio(field: str, value: object) -> float:
     if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?::\s*(0*[1-9]\d*)|x)?\s*", str(value))):
         raise InvalidArgumentError(f'{field} must be a ratio such as 4 or "4:1", got {value!r}')
@@ -116,8 +121,8 @@ class _Field(NamedTuple):
     example: str
 
     def checked(self, label: str, value: object) -> float:
-        if self.read is check_count:
-            return check_count(label, value)
+        if self.read is _count:
+            return _count(label, value)
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         number = float(value) if is_number else self.read(label, value)  # type: ignore[arg-type]
         is_time = self.read is units.seconds
@@ -134,8 +139,8 @@ class _Field(NamedTuple):
 
 
 _FIELDS = {
-    "hosts": _Field("hosts", check_count, "8"),
-    "devices_per_host": _Field("devices_per_host", check_count, "1"),
+    "hosts": _Field("hosts", _count, "8"),
+    "devices_per_host": _Field("devices_per_host", _count, "1"),
     "link.latency": _Field("latency", units.seconds, '"50us"'),
     "link.bandwidth": _Field("bandwidth", units.bytes_per_second, '"10Gbit/s"'),
     "link.jitter": _Field("jitter", units.seconds, '"5us"'),
@@ -143,7 +148,7 @@ _FIELDS = {
     "device.memory_bandwidth": _Field("memory_bandwidth", units.bytes_per_second, '"20GB/s"'),
     "device.encryption": _Field("encryption", _encryption, '"240MB/s"'),
     "device.message_time": _Field("message_time", units.seconds, '"50us"'),
-    "rack.hosts": _Field("hosts_per_rack", check_count, "16"),
+    "rack.hosts": _Field("hosts_per_rack", _count, "16"),
     "rack.oversubscription": _Field("oversubscription", _ratio, "4"),
     "rack.latency": _Field("rack_latency", units.seconds, '"10us"'),
 }
@@ -154,7 +159,7 @@ def _read_toml(contents: str | bytes) -> dict[str, Any]:
         raise ResourceExhaustedError(f"a topology has {MAX_TEXT_BYTES:,} bytes at most")
     if not isinstance(contents, str):
         contents = contents.decode(json.detect_encoding(contents), errors="replace")
-    lines = re.split(r"\r\n|\r|\n", contents.removeprefix("\ufeff"))
+    lines = re.split(r"\r\n|\r|\n", contents.removeprefix("\ufeff").replace("\xa0", " "))
     try:
         return tomllib.loads("\n".join([*lines, ""]))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -10,6 +10,7 @@ import random
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -146,7 +147,15 @@ class _PostedErrands(Errands):
 
     def __init__(self, name: str, post: Callable[[Action], None]) -> None:
         super().__init__(name)
-        self._post = post
+        self._post, self._pending = post, deque[Action]()
 
     def add(self, errand: Callable[[], object]) -> None:
-        self._post(errand)
+        self._pending.append(errand)
+        self._post(self._do_pending)
+
+    def close(self) -> None:
+        self._do_pending()
+
+    def _do_pending(self) -> None:
+        while self._pending:
+            self._pending.popleft()()

@@ -31,7 +31,7 @@ _MAX_RUNS = 30
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds: float  # of the fastest run, between its sites and in its host calls
+    seconds: float  # of the median run, between its sites and in its host calls
     visits: Counter[int]  # by site
     is_cut_short: bool
 
@@ -53,7 +53,7 @@ def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurem
     is_long = runs[0].seconds > 4 * _REPEAT_SECONDS  # so that cold caches hardly matter
     while not is_long and len(runs) < _MAX_RUNS and (len(runs) < 3 or time.monotonic() < deadline):
         runs.append(replica.run())
-    return min(runs, key=lambda run: run.seconds)
+    return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
 
 
 class _LoneReplica:

@@ -150,4 +150,5 @@ def fair_rates(demands: Sequence[Demand], bandwidths: Array) -> Array:
         paces[is_rising] += rise
         is_rising[owners[room - rise * growth < _FINISHED]] = False
         is_rising &= paces < 1 - _FINISHED
-    return paces / alone
+    rates: Array = paces / alone
+    return rates

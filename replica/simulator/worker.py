@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,7 +34,8 @@ class Worker:
         self.replica = ordinal % world.replicas
         self.team_hosts = world.hosts[ordinal - self.replica :][: world.replicas]
         self.processor = Processor(world.clock)
-        self.heap = np.frombuffer(sparse_memory(world.heap_bytes), np.uint8)
+        self._pages = sparse_memory(world.heap_bytes)
+        self.heap = np.frombuffer(self._pages, np.uint8)
         self.senders: dict[int, Worker] = {}  # by channel
         self._queues: dict[QueueName, Queue] = {}
         self._calls: dict[int, QueueCall] = {}  # by token
@@ -143,8 +145,12 @@ class Worker:
                 self.infeed.close()
             case protocol.Interrupt(token) if token in self._calls:
                 self._calls[token].interrupt()
-            case protocol.Interrupt() | protocol.Release():
-                pass
+            case protocol.Interrupt():
+                pass  # the call has ended by itself
+            case protocol.Release(offset, size):
+                skipped = -offset % mmap.PAGESIZE
+                if (whole := (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+                    self._pages.madvise(mmap.MADV_DONTNEED, offset + skipped, whole)
             case _:
                 raise InvalidArgumentError(f"a worker cannot serve {operation!r:.200}")
         return ()

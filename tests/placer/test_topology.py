@@ -38,6 +38,10 @@ def test_a_file_saved_on_windows_means_the_same(encoding):
     assert Topology.parse(text.encode(encoding)) == EXPECTED
 
 
+def test_quoted_counts_and_pasted_spaces_are_accepted():
+    assert Topology.parse(TEXT.replace("hosts = 8", 'hosts =\u00a0"8"')) == EXPECTED
+
+
 def test_every_section_is_read():
     topology = Topology.parse(
         TEXT + 'jitter = "2us"\n[rack]\nhosts = 4\noversubscription = "5:2"\nlatency = "1us"\n'
