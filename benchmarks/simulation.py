@@ -2,7 +2,7 @@
 
 python benchmarks/simulation.py [--json]
 
-Each of the first two runs in a fresh process with an empty compile cache, start-up included.
+Each simulation runs in a fresh process with an empty compile cache, start-up included.
 """
 
 import argparse
@@ -46,9 +46,10 @@ def predict() -> None:
     print(replica.simulate(sgd_step, *arguments, topology=topology, replicas=1024), file=sys.stderr)
 
 
-def train() -> None:
+def train(hosts: int) -> None:
     training, test = digits.split()
-    with replica.simulated_cluster(replica.Topology(hosts=32, devices_per_host=8)) as client:
+    topology = replica.Topology(hosts=hosts, devices_per_host=256 // hosts)
+    with replica.simulated_cluster(topology) as client:
         params, losses = digits.train(client, *training)
         accuracy = digits.accuracy(params, *test)
         summary = f"{len(losses)} steps, {client.now:.1f} virtual s, test accuracy {accuracy:.3f}"
@@ -56,7 +57,11 @@ def train() -> None:
     assert accuracy > 0.95
 
 
-JOBS = {"predict 1,024 replicas": predict, "train the demo on 256 replicas": train}
+JOBS = {
+    "predict 1,024 replicas": predict,
+    "train the demo on 32 x 8": lambda: train(32),
+    "train the demo on 256 x 1": lambda: train(256),
+}
 
 
 def in_a_process(job: str) -> dict[str, float]:

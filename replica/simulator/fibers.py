@@ -185,16 +185,17 @@ class Fiber:
 
     def addresses(self, count: int) -> list[int]:
         """Of the buffers of the site at which it has stopped."""
-        return _ALL_WORDS.from_address(self.state.buffers)[:count] if count else []
+        return _words_at(self.state.buffers)[:count] if count else []
 
     def arrays(self, site: Site) -> tuple[list[Array], list[Array]]:
         """The same buffers, as the site's operands and its results."""
         shapes = site.operands + site.results
         arrays = [
-            np.ndarray(shape.dims, shape.dtype, _ALL_WORDS.from_address(address))
+            np.ndarray(shape.dims, shape.dtype, _words_at(address))
             for shape, address in zip(shapes, self.addresses(len(shapes)))
         ]
         return arrays[: len(site.operands)], arrays[len(site.operands) :]
 
 
-_ALL_WORDS: Any = ctypes.c_int64 * (1 << 56)  # one type for any length, as ctypes keeps each
+# One type for any length, as ctypes keeps each for ever.
+_words_at: Any = (ctypes.c_int64 * (1 << 56)).from_address

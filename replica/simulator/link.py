@@ -96,7 +96,7 @@ class SimulatedLink(Link):
             if due > deadline:
                 clock.now = max(clock.now, deadline)
                 return
-            world.step()
+            world.advance(deadline)
 
     def _await_help(self, until: float) -> bool:
         """With only timeouts ahead, time passes at its real pace, since another thread may act."""

@@ -26,6 +26,7 @@ from replica.simulator.run import Run
 from replica.simulator.worker import Worker
 
 RESTART_SECONDS = 0.5  # from a worker's end until its successor says hello
+_BURST = 64  # events between looks at what other threads want
 
 
 class World:
@@ -51,7 +52,7 @@ class World:
         self._living: set[Worker] = set()
         self._serials = itertools.count()
         self._core = Coordinator(replicas, devices, Timing.from_environment())
-        self._tick_at = 0.0
+        self._tick_at, self._has_delivered = 0.0, False
         self._programs = weakref.WeakValueDictionary[int, SharedProgram]()  # by their bytes' id
         self._last_arrivals = defaultdict[tuple[int, bool], float](float)  # by device and direction
         self._busy_until = {True: 0.0, False: 0.0}  # the first host's link, by direction
@@ -62,13 +63,16 @@ class World:
     def next_time(self) -> float:
         return min(self.clock.next_time, max(self._tick_at, self.clock.now))
 
-    def step(self) -> None:
-        """Does what is due at `next_time`."""
-        if self.clock.next_time <= self._tick_at:
-            self.clock.step()
-        else:
-            self.clock.now = max(self._tick_at, self.clock.now)
-            self._handle(events.Tick())
+    def advance(self, limit: float) -> None:
+        """Does what is due at `next_time`, and goes on up to `limit` while nobody need be told."""
+        clock, self._has_delivered = self.clock, False
+        if clock.next_time > self._tick_at:
+            clock.now = max(self._tick_at, clock.now)
+            return self._handle(events.Tick())
+        for _ in range(_BURST):
+            clock.step()
+            if self._has_delivered or not clock.work or clock.next_time > min(limit, self._tick_at):
+                return
 
     def from_client(self, message: Message) -> None:
         if isinstance(message, protocol.Run) and message.timeout is not None:
@@ -106,6 +110,7 @@ class World:
                 case events.ToWorker(device, message):
                     self._to_worker(self.workers[device], message)
                 case events.ToClient(message):
+                    self._has_delivered = True
                     self.deliver(message)
                 case events.Kill(device):
                     self._kill(self.workers[device])
