@@ -180,6 +180,8 @@ def test_nothing_outlives_a_client_that_is_killed(tmp_path):
 
 def test_ctrl_c_stops_the_run_and_spares_the_workers(tmp_path):
     source = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
         client = replica.local_cluster(2)
         devices, endless = client.devices, client.compile(repeated(lambda b, trip: None))
         quick = client.compile(built(lambda b: b.all_reduce(b.replica_id() + 1)))
