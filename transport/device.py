@@ -32,6 +32,10 @@ from transport.waiting import (
 IDLE_SECONDS = 5.0  # after which unused pages are given back
 
 
+class StoppedError(Exception):
+    """Raised by a host call that gave up because its run was stopped, which is no failure."""
+
+
 class Device:
     """Its methods are for one controlling thread. Runs are started with a `Launcher`."""
 
@@ -197,6 +201,8 @@ class Device:
         """Calls Python for native code. ctypes would print an exception and let the run go on."""
         try:
             return callback(*arguments)
+        except StoppedError:
+            return Code.ABORTED
         except BaseException as error:
             self.failure = error
             lost = isinstance(error, UnreachableError)

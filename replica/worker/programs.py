@@ -10,13 +10,12 @@ import queue
 from collections.abc import Callable, Sequence
 
 from compiler.abi import Entry
-from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.program import Program, Site
 from compiler.runner import LoadedProgram
 from replica import packing
 from replica.protocol import Callback, Consumed, Load, Message, Returned
-from transport.device import Device
+from transport.device import Device, StoppedError
 from transport.memory import DeviceMemory
 
 _log = logging.getLogger("replica.worker")
@@ -108,4 +107,4 @@ class Programs:
                 returned = self._returned.get(timeout=_ABORT_CHECK_SECONDS)
                 if returned.number == number:  # others are for runs that were stopped
                     return returned
-        raise FailedPreconditionError("the run was stopped")
+        raise StoppedError

@@ -2,6 +2,7 @@ import concurrent.futures
 import inspect
 import logging
 import re
+import time
 
 import numpy as np
 import pytest
@@ -284,6 +285,25 @@ def test_callbacks_run_in_the_client(client):
         run(lambda x: client.execute(built(lambda b: None)))
     with pytest.raises(replica.UnimplementedError, match=r"callbacks\[0\]"):
         client.compile(computation)
+
+
+def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(client):
+    def call_back(b, x):
+        return b.custom_call(
+            "xla_ffi_python_cpu_callback", [x + b.infeed(VECTOR)], Shape.tuple_of()
+        )
+
+    def fail_then_linger(x):
+        if x[0] == 2:
+            client.transfer_to_infeed(0 * ONES, replica=0)
+            time.sleep(0.2)
+            raise KeyError("the cause")
+        time.sleep(0.3)
+
+    program = client.compile(built(call_back, VECTOR), callbacks=[fail_then_linger])
+    client.transfer_to_infeed(ONES, replica=1)
+    with pytest.raises(replica.ReplicaError, match=r"replica 1 .* the cause"):
+        client.execute(program, [ONES])
 
 
 def test_sixteen_threads_share_a_client_while_one_waits_on_a_queue(client):
