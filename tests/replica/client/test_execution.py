@@ -302,7 +302,7 @@ def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(clie
 
     program = client.compile(built(call_back, VECTOR), callbacks=[fail_then_linger])
     client.transfer_to_infeed(ONES, replica=1)
-    with pytest.raises(replica.ReplicaError, match=r"replica 1 .* the cause"):
+    with pytest.raises(replica.ReplicaError, match=r"replica 1 .* KeyError: 'the cause'"):
         client.execute(program, [ONES])
 
 
