@@ -20,7 +20,7 @@ import numpy as np
 import replica
 from replica.training import digits
 
-TRACED_STEPS, TRACED_PAIRS = 200, 15
+TRACED_STEPS, TRACED_PAIRS = 200, 50
 
 
 def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:
