@@ -7,7 +7,7 @@ from compiler.loops.target import L1_BYTES, L2_BYTES, Target
 from compiler.ops.lowered import separable_chain, traced_offset, view_chain
 
 PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
-MIN_MATMUL_ROWS = 24  # in a block, so that the right operand is reused enough
+MIN_MATMUL_ROWS = 16  # in a block, so that the right operand is reused enough
 MIN_SPLIT_ROWS = 128  # of a matrix in a batch, for blocks to take only part of it
 CACHE_WAY_BYTES = 4096  # addresses this far apart compete for the same lines
 
