@@ -56,7 +56,7 @@ def streamed(client: replica.Client, problem: Problem, shuffle: int | None = Non
     rows, params = columns(problem), problem.params()
 
     def train(epochs):
-        data = replica.Dataset(rows, REPLICAS * problem.rows, epochs=epochs, shuffle=shuffle)
+        data = replica.Dataset(rows, client.replicas * problem.rows, epochs=epochs, shuffle=shuffle)
         return client.run_steps(step, params, data, progress=False)[0]
 
     return train
@@ -123,16 +123,17 @@ def sgd(options: argparse.Namespace) -> None:
 
 
 def resident(client: replica.Client, problem: Problem):
-    """The same steps with no feeds: each replica uses its first batch again and again."""
+    """The same steps with no feeds: each replica already holds all its batches."""
     params = [np.stack([p] * REPLICAS) for p in problem.params()]
-    x, y = (array[0] for array in problem.data())
+    x, y = (array.swapaxes(0, 1) for array in problem.data())
     masks = np.ones(y.shape, bool)
 
     @client.pmap
     def repeat(steps, params, x, y, mask):
         def once(carry):
             left, params, total = carry
-            params, value = step(params, (x, y), mask)
+            n = left % problem.steps
+            params, value = step(params, (x[n], y[n]), mask[n])
             return left - 1, params, total + value
 
         return replica.while_loop(lambda carry: carry[0] > 0, once, (steps, params, np.float32(0)))
@@ -144,12 +145,24 @@ def feeding(options: argparse.Namespace) -> None:
     print("Microseconds for a step of about 1 ms, with shuffled batches fed and with none")
     with replica.local_cluster(REPLICAS) as client:
         for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
-            unfed = seconds_per_step(resident(client, problem), problem)
-            fed = seconds_per_step(streamed(client, problem, shuffle=0), problem)
+            both = resident(client, problem), streamed(client, problem, shuffle=0)
+            rounds = [[seconds_per_step(train, problem) for train in both] for _ in range(2)]
+            unfed, fed = np.min(rounds, axis=0)
             print(
                 f"{problem!s:32} {fed * 1e6:7,.0f} fed, {unfed * 1e6:7,.0f} unfed: "
                 f"{fed / unfed - 1:+.1%}"
             )
+
+
+def crowding(options: argparse.Namespace) -> None:
+    print("Rows per second with eight replicas, as a share of those with two")
+    for problem in PROBLEMS:
+        rates = []
+        for replicas in REPLICAS, 8:
+            with replica.local_cluster(replicas) as client:
+                # An epoch has the same rows whatever the replica count.
+                rates.append(1 / seconds_per_step(streamed(client, problem), problem))
+        print(f"{problem!s:32} {rates[1] / rates[0]:.0%}")
 
 
 def resident_mib(pid: int) -> float:
@@ -174,7 +187,7 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (sgd, feeding, memory)}
+    sections = {section.__name__: section for section in (sgd, feeding, crowding, memory)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
