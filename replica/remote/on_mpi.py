@@ -13,7 +13,7 @@ from typing import Any
 
 from compiler.errors import FailedPreconditionError
 from replica.coordinator import events
-from replica.protocol import Failure, Logged, Lost, Message
+from replica.protocol import Failure, Hello, Logged, Lost, Message
 from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
 from replica.remote.ranks import RankDialer, RankListener
 from replica.remote.seating import Seating
@@ -86,6 +86,8 @@ class _Job(Server):
     def __init__(self, world: Any, listener: RankListener, seating: Seating) -> None:
         super().__init__(listener, seating, network_timing())
         self._world, self.address = world, listener.address
+        self._heard: set[str] = set()
+        self._all_heard = threading.Event()
 
     def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         kept = {k: v for k, v in environment.items() if not k.startswith(_NOT_FOR_THE_SCRIPT)}
@@ -101,7 +103,14 @@ class _Job(Server):
 
     def _close_after_script(self) -> None:
         self._script.wait()
+        self._all_heard.wait()  # only a rank that has spoken is told to shut down
         self.close()
+
+    def _admit(self, peer: bytes, hello: Hello) -> None:
+        super()._admit(peer, hello)
+        self._heard.add(hello.name)
+        if len(self._heard) == self._world.size:
+            self._all_heard.set()
 
     def _on_termination(self, number: int, frame: object) -> None:
         self._script.terminate()

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from compiler.runner import run
 
 from compiler.autodiff.reverse import with_gradient
 from compiler.evaluator import evaluate
@@ -11,6 +10,7 @@ from compiler.hlo.values import flatten
 from compiler.ops.elementwise import real
 from compiler.ops.reduction import summed
 from compiler.ops.structure import computation_of, literal, tuple_
+from compiler.runner import run
 from compiler.text.parser import parse_hlo
 
 LAPACK_TYPES = (np.float32, np.float64, np.complex64, np.complex128)
