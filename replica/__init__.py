@@ -32,8 +32,13 @@ if TYPE_CHECKING:
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
     from placer.topology import Topology
-    from replica.client import Client
-    from replica.executable import Executable
+    from replica.client.core import Client
+    from replica.client.executable import Executable
+    from replica.client.global_data import GlobalData
+    from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+    from replica.client.profile import ComputationStats, ExecutionProfile, StepProfile
+    from replica.client.snapshot import Snapshot, load_snapshot
+    from replica.client.status import ClusterStatus, DeviceStatus
     from replica.frontend import nn, random
     from replica.frontend.array import Traced
     from replica.frontend.collectives import (
@@ -55,10 +60,7 @@ if TYPE_CHECKING:
     from replica.frontend.operands import asarray
     from replica.frontend.scope import PrecisionWarning
     from replica.frontend.trees import tree_leaves, tree_map
-    from replica.global_data import GlobalData
-    from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.local import local_cluster
-    from replica.profile import ComputationStats, ExecutionProfile, StepProfile
     from replica.remote.client import connect
     from replica.remote.on_ray import ray_cluster
     from replica.simulator.cluster import SimulatedClient, simulated_cluster
@@ -66,8 +68,6 @@ if TYPE_CHECKING:
     from replica.simulator.forecast import Forecast, Prediction
     from replica.simulator.injection import inject_faults
     from replica.simulator.prediction import simulate
-    from replica.snapshot import Snapshot, load_snapshot
-    from replica.status import ClusterStatus, DeviceStatus
     from replica.training.dataset import Dataset
     from replica.training.outputs import Stretch
     from replica.training.state import PerReplica

@@ -18,7 +18,7 @@ from transport.memory import DeviceMemory
 from transport.queues import Queue
 
 if TYPE_CHECKING:
-    from replica.link import Results, Session
+    from replica.client.link import Results, Session
 
 Check: TypeAlias = Callable[[], None]  # called now and then during a wait; raises to end it
 

@@ -16,7 +16,7 @@ from replica.sizes import checked_threads
 from transport.sockets import Listener, private_address
 
 if TYPE_CHECKING:
-    from replica.client import Client
+    from replica.client.core import Client
 
 _WORKER_BYTES = 48 << 20  # of private memory, before it does anything
 
@@ -44,7 +44,7 @@ def local_cluster(
     listener, launcher = Listener(private_address()), LocalLauncher(devices, threads)
     try:
         launcher.start(listener.address)
-        from replica.client import Client  # loads while the workers do
+        from replica.client.core import Client  # loads while the workers do
     except BaseException:
         launcher.close()
         listener.close()

@@ -14,7 +14,7 @@ from compiler.hlo.values import shape_of
 from compiler.ops.channels import ChannelOp
 from compiler.ops.feeds import Transfer
 from replica.cli.dumps import load_arguments, load_dump
-from replica.handles import ExecutionOptions
+from replica.client.handles import ExecutionOptions
 from replica.local import local_cluster
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.execution import split_arguments

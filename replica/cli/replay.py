@@ -18,8 +18,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from replica.client.snapshot import load_snapshot
     from replica.local import local_cluster
-    from replica.snapshot import load_snapshot
 
     snapshot = load_snapshot(arguments.snapshot)
     with local_cluster(snapshot.replicas) as client:

@@ -19,10 +19,10 @@ from compiler.ops.feeds import infeed
 from replica.cli.batches import batch_form, infeed_values
 from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
 from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
-from replica.client import Client
+from replica.client.core import Client
+from replica.client.global_data import GlobalData
+from replica.client.handles import ExecutionOptions
 from replica.frontend.trees import tree_leaves
-from replica.global_data import GlobalData
-from replica.handles import ExecutionOptions
 from replica.local import local_cluster
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.execution import Arguments, join_results, split_arguments

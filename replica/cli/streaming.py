@@ -21,8 +21,8 @@ from compiler.hlo.values import HostValue, flatten, shape_of
 from compiler.ops.control import Call, after_all
 from compiler.ops.feeds import infeed
 from compiler.ops.structure import tuple_
-from replica.client import Client
-from replica.global_data import GlobalData
+from replica.client.core import Client
+from replica.client.global_data import GlobalData
 
 _POLL_SECONDS = 0.005
 _FEEDER_SECONDS = 0.5  # a feeder that outlasts the run by this much has data left

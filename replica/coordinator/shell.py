@@ -12,10 +12,10 @@ import zmq
 
 from compiler.errors import InvalidArgumentError
 from replica import codec
+from replica.client.link import Link
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
-from replica.link import Link
 from replica.mailbox import Mailbox
 from replica.protocol import Failure, Hello, Message, Shutdown
 from transport.sockets import Listener

@@ -16,8 +16,8 @@ from replica.frontend.tracing import host_arrays, trace, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
-    from replica.client import Client
-    from replica.executable import Executable
+    from replica.client.core import Client
+    from replica.client.executable import Executable
 
 
 def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -2,7 +2,7 @@
 
 import threading
 
-from replica.client import Client
+from replica.client.core import Client
 from replica.local import local_cluster
 
 # One import is all that a JAX user changes, so there is no other owner to hand these to.

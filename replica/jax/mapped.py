@@ -10,9 +10,9 @@ import numpy as np
 from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from replica.client import Client
-from replica.global_data import GlobalData
-from replica.handles import ExecutionOptions
+from replica.client.core import Client
+from replica.client.global_data import GlobalData
+from replica.client.handles import ExecutionOptions
 from replica.jax.arguments import Numbers, Selection, Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import Aval, is_tracing

@@ -14,10 +14,10 @@ import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica import codec
-from replica.client import Client
+from replica.client.core import Client
+from replica.client.feeds import checked_timeout
+from replica.client.link import Link
 from replica.coordinator.timing import Timing
-from replica.feeds import checked_timeout
-from replica.link import Link
 from replica.mailbox import Mailbox
 from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome
 from replica.remote.addresses import ADDRESS_VARIABLE, KeySource, dialing_address, load_keys

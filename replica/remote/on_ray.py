@@ -15,11 +15,11 @@ from typing import Any
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from placer.placement import Location, place
 from replica import machine
-from replica.client import Client
+from replica.client.core import Client
+from replica.client.feeds import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Exited
 from replica.coordinator.shell import Launcher, Shell
-from replica.feeds import checked_timeout
 from replica.mailbox import Mailbox
 from replica.processes import describe_exit, worker_environment
 from replica.protocol import Hello

@@ -17,9 +17,9 @@ from compiler.errors import (
 )
 from placer.assignment import assign_devices
 from placer.topology import MAX_TEXT_BYTES, Topology
-from replica.client import Client
-from replica.feeds import checked_timeout
-from replica.global_data import GlobalData
+from replica.client.core import Client
+from replica.client.feeds import checked_timeout
+from replica.client.global_data import GlobalData
 from replica.simulator.faults import Fault, checked_seed, drawn
 from replica.simulator.link import SimulatedLink
 from replica.simulator.world import World

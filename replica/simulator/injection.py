@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from compiler.errors import InvalidArgumentError, ReplicaError
-from replica.client import Client
+from replica.client.core import Client
 from replica.simulator.faults import Crash, Fault, ProcessFault, SlowReplica, checked_seed, drawn
 
 _SLICE_SECONDS = 0.005  # that a slow replica runs for at a time

@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from compiler.errors import FailedPreconditionError
-from replica.link import Link
+from replica.client.link import Link
 from replica.mailbox import Errands
 from replica.protocol import Failure, Message
 from replica.simulator.clock import Action

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica import timeline
+from replica.client import timeline
 from replica.simulator.programs import SharedProgram
 
 

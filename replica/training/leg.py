@@ -13,17 +13,17 @@ from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.executable import Executable
-from replica.feeds import HostEnd
-from replica.global_data import GlobalData
-from replica.handles import DeviceHandle, ExecutionOptions
-from replica.logical_device import LogicalDevice
+from replica.client.executable import Executable
+from replica.client.feeds import HostEnd
+from replica.client.global_data import GlobalData
+from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.logical_device import LogicalDevice
 from replica.protocol import QueueName, Values
 from replica.training.chunks import Chunk
 from replica.training.loop import HEADER, Loop
 
 if TYPE_CHECKING:
-    from replica.client import Client
+    from replica.client.core import Client
 
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value

@@ -19,9 +19,9 @@ import numpy as np
 
 from compiler.errors import ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
-from replica.executable import Executable
-from replica.global_data import GlobalData
-from replica.handles import DeviceHandle
+from replica.client.executable import Executable
+from replica.client.global_data import GlobalData
+from replica.client.handles import DeviceHandle
 from replica.training.chunks import Chunk
 from replica.training.leg import Leg, Pace
 from replica.training.loop import Loop
@@ -32,7 +32,7 @@ from replica.training.sources import Position, Reader
 from replica.training.state import State
 
 if TYPE_CHECKING:
-    from replica.client import Client
+    from replica.client.core import Client
 
 _log = logging.getLogger("replica.training")
 

@@ -15,9 +15,9 @@ from replica.frontend.tracing import ArrayType, host_arrays, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
-    from replica.client import Client
-    from replica.global_data import GlobalData
-    from replica.handles import DeviceHandle
+    from replica.client.core import Client
+    from replica.client.global_data import GlobalData
+    from replica.client.handles import DeviceHandle
 
 
 @dataclass(frozen=True, eq=False)

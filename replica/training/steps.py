@@ -13,9 +13,9 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
-from replica.executable import Executable, HostFunction
+from replica.client.executable import Executable, HostFunction
+from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
-from replica.handles import DeviceHandle
 from replica.training import checkpoints
 from replica.training.chunks import Schema
 from replica.training.dataset import Dataset, count, optional_count, source_of
@@ -28,7 +28,7 @@ from replica.training.sources import Position, Stream, Table
 from replica.training.state import State
 
 if TYPE_CHECKING:
-    from replica.client import Client
+    from replica.client.core import Client
 
 
 def run_steps(

@@ -19,8 +19,8 @@ from compiler.ops.elementwise import compared
 from compiler.ops.replica_ids import replica_id
 from compiler.ops.structure import computation_of, full, members, tuple_
 from compiler.passes.bind_replicas import bind_replicas
-from replica.executable import Executable
-from replica.global_data import GlobalData
+from replica.client.executable import Executable
+from replica.client.global_data import GlobalData
 from replica.xla_client.service import SERVICE
 from replica.xla_client.shapes import LayoutFunction, Shape, from_hlo, to_hlo
 

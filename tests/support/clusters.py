@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import replica
-from replica.client import Client
+from replica.client.core import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
 from replica.processes import LocalLauncher

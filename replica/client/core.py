@@ -16,20 +16,21 @@ from compiler.hlo.shape import ProgramShape, Shape
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
-from replica import global_data, packing
+from replica import packing
 from replica._exports import LazyMethod
-from replica.arguments import argument_shape, checked_arguments, own_data
-from replica.cluster import Cluster
-from replica.executable import Executable, HostFunction, Loader
-from replica.execution import Executor, Prepared
-from replica.feeds import HostEnd, checked_timeout
-from replica.global_data import GlobalData
-from replica.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
-from replica.link import Link
-from replica.profile import ComputationStats, ExecutionProfile, execution_statistics
-from replica.replay import replay
-from replica.snapshot import Snapshot, load_snapshot
-from replica.status import ClusterStatus
+from replica.client import global_data
+from replica.client.arguments import argument_shape, checked_arguments, own_data
+from replica.client.cluster import Cluster
+from replica.client.executable import Executable, HostFunction, Loader
+from replica.client.execution import Executor, Prepared
+from replica.client.feeds import HostEnd, checked_timeout
+from replica.client.global_data import GlobalData
+from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+from replica.client.link import Link
+from replica.client.profile import ComputationStats, ExecutionProfile, execution_statistics
+from replica.client.replay import replay
+from replica.client.snapshot import Snapshot, load_snapshot
+from replica.client.status import ClusterStatus
 
 if TYPE_CHECKING:
     from replica.frontend import pmap as mapping

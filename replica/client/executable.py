@@ -30,9 +30,9 @@ from compiler.loops.target import Target
 from compiler.options import CompileOptions
 from compiler.program import Program, Site
 from replica import packing, protocol
-from replica.global_data import Form, form_of
-from replica.link import Link, Session
-from replica.logical_device import Residence
+from replica.client.global_data import Form, form_of
+from replica.client.link import Link, Session
+from replica.client.logical_device import Residence
 from replica.protocol import Failure
 
 HostFunction: TypeAlias = Callable[..., Any]

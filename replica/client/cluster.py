@@ -11,12 +11,12 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.loops.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
 from replica import protocol
+from replica.client.handles import Device, DeviceHandle
+from replica.client.link import Link, Session
+from replica.client.logical_device import LogicalDevice
+from replica.client.status import ClusterStatus, DeviceStatus
 from replica.coordinator.diagnosis import describe
-from replica.handles import Device, DeviceHandle
-from replica.link import Link, Session
-from replica.logical_device import LogicalDevice
 from replica.protocol import Activity, Failure, Roster, WorkerInfo
-from replica.status import ClusterStatus, DeviceStatus
 from transport.native.launches import post_and_await
 from transport.native.library import address_of
 

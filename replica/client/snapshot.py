@@ -27,7 +27,7 @@ from replica.packing import arrays_of
 from replica.protocol import Timed
 
 if TYPE_CHECKING:
-    from replica.executable import Executable
+    from replica.client.executable import Executable
 
 FORMAT = "replica snapshot"
 VERSION = 1

@@ -14,15 +14,15 @@ from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
 from replica import protocol
 from replica.access import DeviceAccess, MessageAccess, SharedAccess
+from replica.client.link import Session
 from replica.coordinator.diagnosis import tabulate
-from replica.link import Session
 from replica.protocol import Failure, WorkerInfo
 from transport.heap import Heap
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
 
 if TYPE_CHECKING:
-    from replica.global_data import Form
+    from replica.client.global_data import Form
 
 
 class Block:

@@ -16,10 +16,10 @@ from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
 from replica import protocol
+from replica.client.timeline import Timeline
 from replica.coordinator.timing import Timing
 from replica.mailbox import Errands
 from replica.protocol import Done, Failed, Failure, Message
-from replica.timeline import Timeline
 
 Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
 

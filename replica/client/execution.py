@@ -18,17 +18,18 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.values import HostValue
 from placer.assignment import check_index
-from replica import protocol, timeline
-from replica.arguments import placed_arguments
-from replica.executable import Executable
-from replica.global_data import GlobalData, download, form_of
-from replica.handles import ExecutionOptions
-from replica.link import Results, Session
-from replica.logical_device import Block, LogicalDevice, Residence
+from replica import protocol
+from replica.client import timeline
+from replica.client.arguments import placed_arguments
+from replica.client.executable import Executable
+from replica.client.global_data import GlobalData, download, form_of
+from replica.client.handles import ExecutionOptions
+from replica.client.link import Results, Session
+from replica.client.logical_device import Block, LogicalDevice, Residence
+from replica.client.profile import StepProfile
+from replica.client.snapshot import record
 from replica.packing import EMPTY
-from replica.profile import StepProfile
 from replica.protocol import Failure, Launch, Timed
-from replica.snapshot import record
 
 T = TypeVar("T")
 

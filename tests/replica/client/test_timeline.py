@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replica
-from replica import timeline
+from replica.client import timeline
 
 TRACED = replica.CompileOptions(trace=True)
 

@@ -18,12 +18,12 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from placer.assignment import check_index
 from replica import packing
-from replica.logical_device import Block, Residence
+from replica.client.logical_device import Block, Residence
+from replica.client.profile import ExecutionProfile
 from replica.packing import EMPTY, packing_of
-from replica.profile import ExecutionProfile
 
 if TYPE_CHECKING:
-    from replica.snapshot import Snapshot
+    from replica.client.snapshot import Snapshot
 
 _log = logging.getLogger("replica.client")
 

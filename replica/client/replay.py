@@ -13,12 +13,12 @@ from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
 from compiler.program import Program
-from replica.global_data import GlobalData
-from replica.handles import DeviceHandle, ExecutionOptions
-from replica.snapshot import Snapshot
+from replica.client.global_data import GlobalData
+from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from replica.client import Client
+    from replica.client.core import Client
 
 # Passes one value. It raises if there is none, or no room.
 Move: TypeAlias = Callable[[], object]

@@ -20,7 +20,7 @@ from compiler.program import Program, Step
 
 if TYPE_CHECKING:
     from replica.access import DeviceAccess
-    from replica.logical_device import Residence
+    from replica.client.logical_device import Residence
     from replica.protocol import Timed
 
 _log = logging.getLogger("replica.client")

@@ -18,7 +18,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from placer.assignment import check_index
 from replica import packing
-from replica.logical_device import LogicalDevice
+from replica.client.logical_device import LogicalDevice
 from replica.protocol import Failure, QueueName, Values
 
 _log = logging.getLogger("replica.queues")

@@ -12,10 +12,10 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, as_host_value, shape_of
-from replica.executable import Executable
-from replica.global_data import GlobalData, download, upload
-from replica.link import Session
-from replica.logical_device import Residence
+from replica.client.executable import Executable
+from replica.client.global_data import GlobalData, download, upload
+from replica.client.link import Session
+from replica.client.logical_device import Residence
 
 
 def own_data(session: Session, data: object) -> GlobalData:
