@@ -8,14 +8,15 @@ import math
 import numbers
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from placer import units
 from placer.assignment import check_count
-from placer.placement import Location, place
+from placer.placement import Location, natural_order, place
 
 MAX_TEXT_BYTES = 1 << 20
 
@@ -25,6 +26,7 @@ class Topology:
     """Hosts that are all alike. Times are seconds, and rates bytes per second, or text with units.
 
     Attributes:
+        host_names: Of real hosts, rack by rack. A list given as `hosts` sets both.
         latency: One way, between two hosts of a rack.
         bandwidth: Of each host's link, in each direction, packet headers included.
         jitter: The most that is added at random to a message's latency.
@@ -49,8 +51,13 @@ class Topology:
     hosts_per_rack: int | None = None
     oversubscription: float = 1.0
     rack_latency: float = 0.0
+    host_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        given: object = self.hosts
+        if isinstance(given, list | tuple):
+            object.__setattr__(self, "host_names", _names(given))
+            object.__setattr__(self, "hosts", len(given))
         for field in _FIELDS.values():
             if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
                 object.__setattr__(self, field.name, field.checked(field.name, value))
@@ -62,6 +69,10 @@ class Topology:
         for key in given:
             if key not in _FIELDS:
                 raise InvalidArgumentError(f"unknown key {key}; {_advice_on(key)}")
+        names: tuple[str, ...] = ()
+        if isinstance(given.get("hosts"), list):
+            names = _names(given["hosts"])
+            given["hosts"] = len(names)
         required = ["hosts"]
         if _count("hosts", given.get("hosts", 1)) > 1:
             required += ["link.latency", "link.bandwidth"]
@@ -70,7 +81,8 @@ class Topology:
         for key in required:
             if key not in given:
                 raise InvalidArgumentError(f"{key} is missing; add, say, {_spelled(key)}")
-        return Topology(**{_FIELDS[k].name: _FIELDS[k].from_file(k, v) for k, v in given.items()})
+        fields = {_FIELDS[key].name: _FIELDS[key].from_file(key, v) for key, v in given.items()}
+        return Topology(**fields, host_names=names)
 
     @property
     def devices(self) -> int:
@@ -92,11 +104,31 @@ class Topology:
             )
         return int(count)
 
+    def locate(self, hosts: Sequence[str]) -> list[Location]:
+        """Where workers on these hosts are. Hosts fill racks as listed, or else by their names."""
+        names = self.host_names or sorted(set(hosts), key=natural_order)
+        racks = {name: f"rack{self.rack_of(number)}" for number, name in enumerate(names)}
+        return [Location(host, racks.get(host, f"unlisted {host}")) for host in hosts]
+
     def place(self, replicas: int, devices: int) -> list[int]:
         """The host of each device ordinal, as the placer seats real workers on the first hosts."""
         hosts = [n // self.devices_per_host for n in range(self.check_room("devices", devices))]
-        locations = [Location(f"host{host}", f"rack{self.rack_of(host):09}") for host in hosts]
+        locations = [Location(f"host{host}", f"rack{self.rack_of(host)}") for host in hosts]
         return [hosts[worker] for worker in place(locations, replicas)]
+
+
+def _names(listed: Sequence[Any]) -> tuple[str, ...]:
+    if not (listed and all(isinstance(name, str) and name.strip() for name in listed)):
+        raise InvalidArgumentError(
+            f'hosts must be a count, or names such as ["node1", "node2"]; got {listed!r:.80}'
+        )
+    names = tuple(name.strip() for name in listed)
+    [(commonest, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise InvalidArgumentError(
+            f"hosts lists {commonest!r} {count} times; list it once, and set devices_per_host"
+        )
+    return names
 
 
 def _count(field: str, value: object) -> int:

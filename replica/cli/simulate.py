@@ -64,9 +64,9 @@ def _numbers(text: str) -> list[int]:
 
 def run(options: argparse.Namespace) -> None:
     from replica.cli.dumps import note  # these load the compiler, which `--help` does without
-    from replica.simulator.cluster import load_topology
     from replica.simulator.forecast import new_figure
     from replica.simulator.prediction import forecast
+    from replica.simulator.topologies import load_topology
 
     topology = load_topology(options.topology)
     if options.plot:  # before the work, so that a slip does not cost its results

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import os
-import reprlib
 from collections.abc import Iterable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from compiler.errors import (
     InvalidArgumentError,
-    NotFoundError,
-    ReplicaError,
     ResourceExhaustedError,
 )
 from placer.assignment import assign_devices
-from placer.topology import MAX_TEXT_BYTES, Topology
+from placer.topology import Topology
 from replica.client.core import Client
 from replica.client.feeds import checked_timeout
 from replica.client.global_data import GlobalData
 from replica.simulator.faults import Fault, checked_seed, drawn
 from replica.simulator.link import SimulatedLink
+from replica.simulator.topologies import TopologySource, load_topology
 from replica.simulator.world import World
 from transport.native.records import MAX_REPLICAS
-
-TopologySource: TypeAlias = Topology | str | os.PathLike[str]
 
 
 class SimulatedClient(Client):
@@ -91,19 +85,3 @@ def check_replicas(topology: Topology, replicas: int) -> int:
             f"a cluster has {MAX_REPLICAS:,} replicas at most, not {count:,}"
         )
     return count
-
-
-def load_topology(source: TopologySource) -> Topology:
-    if isinstance(source, Topology):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidArgumentError(
-            f"the topology must be a file's path or a Topology, got {reprlib.repr(source)}"
-        )
-    try:
-        with Path(source).open("rb") as file:
-            return Topology.parse(file.read(MAX_TEXT_BYTES + 1))
-    except OSError as error:
-        raise NotFoundError(f"cannot read the topology {source}: {error.strerror}") from None
-    except ReplicaError as error:
-        raise type(error)(f"{source}: {error}") from None

@@ -14,13 +14,14 @@ from compiler.pipeline import compile_program
 from compiler.program import Program, Site
 from placer.topology import Topology
 from replica.simulator.clock import Clock
-from replica.simulator.cluster import TopologySource, check_replicas, load_topology
+from replica.simulator.cluster import check_replicas
 from replica.simulator.demands import Demand, Fabric, demands
 from replica.simulator.faults import checked_seed
 from replica.simulator.forecast import Forecast, Prediction
 from replica.simulator.measurement import MAX_INFEEDS, Measurement, check_memory, measure
 from replica.simulator.network import Network
 from replica.simulator.subjects import Subject, subject_of
+from replica.simulator.topologies import TopologySource, load_topology
 from replica.simulator.traffic import estimated_reads, parties
 from transport.native.records import MAX_REPLICAS
 

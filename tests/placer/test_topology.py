@@ -5,6 +5,7 @@ import math
 import pytest
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from placer.placement import place
 from placer.topology import Topology
 
 TEXT = """hosts = 8
@@ -91,3 +92,20 @@ def test_more_replicas_than_devices_says_how_many_hosts_would_do():
 def test_the_placer_keeps_a_computation_on_one_host_and_racks_in_order():
     assert Topology(hosts=2, devices_per_host=4).place(3, 8)[:6] == [0, 0, 0, 1, 1, 1]
     assert Topology(hosts=24, hosts_per_rack=2).place(24, 24) == list(range(24))
+
+
+def test_real_hosts_fill_racks_as_listed_or_else_by_name():
+    def seated(hosts_line, arrivals):
+        text = f'{hosts_line}\nrack.hosts = 2\nlink.latency = "1ms"\nlink.bandwidth = "1Gbps"'
+        locations = Topology.parse(text).locate(arrivals)
+        return [(locations[w].host, locations[w].rack) for w in place(locations, len(arrivals))]
+
+    by_name = [("n1", "rack0"), ("n2", "rack0"), ("n10", "rack1")]
+    assert seated("hosts = 3", ["n10", "n2", "n1"]) == by_name
+    listed = [("a", "rack0"), ("c", "rack0"), ("b", "rack1"), ("0", "unlisted 0")]
+    assert seated('hosts = ["c", "a", "b"]', ["0", "a", "b", "c"]) == listed
+    assert Topology(hosts=["c", "a"]) == Topology(hosts=2, host_names=("c", "a"))
+    with pytest.raises(InvalidArgumentError, match="hosts lists 'a' 2 times"):
+        seated('hosts = ["a", "b", "a"]', [])
+    with pytest.raises(InvalidArgumentError, match="a count, or names"):
+        seated("hosts = [1, 2]", [])
