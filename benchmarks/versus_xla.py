@@ -109,8 +109,8 @@ def on_replica(options: argparse.Namespace, folder: Path) -> Figures:
         folder / "ours.npz", *(x if replicas > 1 else x[0] for x in replica.tree_leaves(results))
     )
     memory = {
-        "bytes": executable.program.temporary_bytes,
-        "scratch": executable.program.scratch_bytes,
+        "bytes": executable.memory.temporaries,
+        "scratch": executable.memory.scratch,
     }
     return {"run": seconds, "compile": compile_seconds, **memory}
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from placer.assignment import DeviceAssignment
     from placer.topology import Topology
     from replica.client.core import Client
-    from replica.client.executable import Executable
+    from replica.client.executable import Executable, MemoryNeeds
     from replica.client.global_data import GlobalData
     from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.client.profile import ComputationStats, ExecutionProfile, StepProfile
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from replica.frontend.operands import asarray
     from replica.frontend.scope import PrecisionWarning
     from replica.frontend.trees import tree_leaves, tree_map
-    from replica.local import local_cluster
+    from replica.local.cluster import local_cluster
     from replica.remote.client import connect
     from replica.remote.on_ray import ray_cluster
     from replica.simulator.cluster import SimulatedClient, simulated_cluster
@@ -101,6 +101,7 @@ __all__ = [
     "GlobalData",
     "Instruction",
     "InvalidArgumentError",
+    "MemoryNeeds",
     "NotFoundError",
     "Partition",
     "Pause",

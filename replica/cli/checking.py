@@ -15,7 +15,7 @@ from compiler.ops.channels import ChannelOp
 from compiler.ops.feeds import Transfer
 from replica.cli.dumps import load_arguments, load_dump
 from replica.client.handles import ExecutionOptions
-from replica.local import local_cluster
+from replica.local.cluster import local_cluster
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.execution import split_arguments
 from replica.partitioned.on_xla import XlaRun, start_xla

@@ -24,7 +24,7 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo
-from replica.machine import usable_memory_bytes
+from replica.local.machine import usable_memory_bytes
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.program import Partitioned, partition
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from replica.machine import ONE_BLAS_THREAD
+from replica.local.machine import ONE_BLAS_THREAD
 
 
 def register(subparsers: Any) -> None:

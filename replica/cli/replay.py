@@ -19,14 +19,14 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from replica.client.snapshot import load_snapshot
-    from replica.local import local_cluster
+    from replica.local.cluster import local_cluster
 
     snapshot = load_snapshot(arguments.snapshot)
     with local_cluster(snapshot.replicas) as client:
-        if client.target.name != snapshot.target:
+        if client.target != snapshot.target:
             print(
                 f"replica: warning: recorded on {snapshot.target} but replayed on "
-                f"{client.target.name}, which may round differently; REPLICA_TARGET pins it",
+                f"{client.target}, which may round differently; REPLICA_TARGET pins it",
                 file=sys.stderr,
             )
         result = client.replay(snapshot)

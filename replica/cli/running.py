@@ -23,7 +23,7 @@ from replica.client.core import Client
 from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
 from replica.frontend.trees import tree_leaves
-from replica.local import local_cluster
+from replica.local.cluster import local_cluster
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.execution import Arguments, join_results, split_arguments
 from replica.partitioned.program import Partitioned

@@ -33,11 +33,11 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from replica.coordinator.sizes import checked_size
     from replica.protocol import Failure
     from replica.remote.addresses import listening_address, load_keys
     from replica.remote.seating import Seating
     from replica.remote.server import Server, network_timing
-    from replica.sizes import checked_size
     from transport.sockets import Listener
 
     replicas, devices = checked_size(arguments.replicas, arguments.devices)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from replica.cli.keys import add_keys_option
-from replica.machine import ONE_BLAS_THREAD
+from replica.local.machine import ONE_BLAS_THREAD
 
 
 def register(subparsers: Any) -> None:
@@ -37,9 +37,9 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
+    from replica.coordinator.sizes import checked_threads
     from replica.remote.addresses import dialing_address, peer_address
     from replica.remote.worker import work_for
-    from replica.sizes import checked_threads
     from transport.keys import Keys
 
     coordinator, keys = dialing_address(arguments.connect), Keys.load(arguments.keys)

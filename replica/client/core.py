@@ -16,7 +16,6 @@ from compiler.hlo.shape import ProgramShape, Shape
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
-from replica import packing
 from replica._exports import LazyMethod
 from replica.client import global_data
 from replica.client.arguments import argument_shape, checked_arguments, own_data
@@ -31,6 +30,7 @@ from replica.client.profile import ComputationStats, ExecutionProfile, execution
 from replica.client.replay import replay
 from replica.client.snapshot import Snapshot, load_snapshot
 from replica.client.status import ClusterStatus
+from replica.protocol import packing
 
 if TYPE_CHECKING:
     from replica.frontend import pmap as mapping
@@ -49,15 +49,16 @@ class Client:
     Attributes:
         replicas: How many copies of each program run together.
         threads: How many threads each replica has.
-        target: The CPU level that all code is generated for.
+        target: The CPU level that all code is generated for, such as "x86-64-v3".
     """
 
     def __init__(self, link: Link) -> None:
         self._cluster = cluster = Cluster(link)
         self._session = cluster.session
-        self.replicas, self.threads, self.target = cluster.replicas, cluster.threads, cluster.target
+        self.replicas, self.threads = cluster.replicas, cluster.threads
+        self.target = cluster.target.name
         self._loader = Loader(
-            self._session, self.replicas, self.target, self.threads, cluster.capacity
+            self._session, self.replicas, cluster.target, self.threads, cluster.capacity
         )
         self._executor = Executor(self._session, cluster.last_run)
         self._channel_numbers = itertools.count(1)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,11 +29,11 @@ from compiler.hlo.types import Array
 from compiler.loops.target import Target
 from compiler.options import CompileOptions
 from compiler.program import Program, Site
-from replica import packing, protocol
+from replica import protocol
 from replica.client.global_data import Form, form_of
 from replica.client.link import Link, Session
 from replica.client.logical_device import Residence
-from replica.protocol import Failure
+from replica.protocol import Failure, packing
 
 HostFunction: TypeAlias = Callable[..., Any]
 
@@ -51,12 +51,33 @@ class Signature(NamedTuple):
     result: Form
 
 
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """The bytes that a run takes on each replica. `scratch` is for each of its threads."""
+
+    arguments: int
+    result: int
+    temporaries: int
+    scratch: int
+    constants: int
+
+
+def _memory_needs(program: Program) -> MemoryNeeds:
+    return MemoryNeeds(
+        arguments=sum(shape.nbytes for shape in program.parameters),
+        result=program.result.nbytes,
+        temporaries=program.temporary_bytes,
+        scratch=program.scratch_bytes,
+        constants=len(program.constants),
+    )
+
+
 class Executable:
     """A computation compiled for all replicas of one client. Dropping it unloads it.
 
     Attributes:
         computation: As it was given.
-        program: The object code, with its sites and memory needs.
+        options: Those that it was compiled with.
     """
 
     def __init__(
@@ -68,7 +89,7 @@ class Executable:
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
     ) -> None:
-        self.computation, self.program, self.options = computation, program, options
+        self.computation, self._program, self.options = computation, program, options
         self._session, self._slot, self._callbacks = session, slot, tuple(callbacks)
         self._signatures: dict[int, Signature] = {}  # by device handle
         self._relaid: dict[Shape, Executable] = {}  # by result layout
@@ -80,10 +101,15 @@ class Executable:
     @property
     def program_shape(self) -> ProgramShape:
         """With the layouts in which it takes its arguments and gives its result."""
-        return ProgramShape(self.program.parameters, self.program.result)
+        return ProgramShape(self._program.parameters, self._program.result)
+
+    @property
+    def memory(self) -> MemoryNeeds:
+        """What a run takes on each replica, which is all planned when compiling."""
+        return _memory_needs(self._program)
 
     def __repr__(self) -> str:
-        return f"<Executable {self.computation.name}: {self.program_shape}>"
+        return f"<Executable {self.computation.name}: {self._program_shape}>"
 
     def __reduce__(self) -> Any:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
@@ -91,8 +117,8 @@ class Executable:
     def _signature(self, residence: Residence) -> Signature:
         signature = self._signatures.get(residence.device.handle)
         if signature is None or signature.residence is not residence:
-            shapes = (*self.program.parameters, self.program.result)
-            *forms, result = (form_of(residence, (s,) * self.program.replicas) for s in shapes)
+            shapes = (*self._program.parameters, self._program.result)
+            *forms, result = (form_of(residence, (s,) * self._program.replicas) for s in shapes)
             signature = Signature(residence, forms, [form.key for form in forms], result)
             self._signatures[residence.device.handle] = signature
         return signature
@@ -140,13 +166,13 @@ class Loader:
         return executable
 
     def with_result_layout(self, executable: Executable, layout: Shape) -> Executable:
-        layout = packing.laid_out(executable.program.result, layout)
-        if layout == executable.program.result:
+        layout = packing.laid_out(executable._program.result, layout)
+        if layout == executable._program.result:
             return executable
         if layout not in executable._relaid:
             executable._relaid[layout] = self.compile(
                 executable.computation,
-                executable.program.parameters,
+                executable._program.parameters,
                 replace(executable.options, result_layout=layout),
                 executable._callbacks,
             )
@@ -163,12 +189,8 @@ class Loader:
         )
 
     def _check_memory(self, program: Program) -> None:
-        needs = {
-            "arguments": sum(shape.nbytes for shape in program.parameters),
-            "result": program.result.nbytes,
-            "temporaries": program.arena_bytes(self._threads),
-            "constants": len(program.constants),
-        }
+        needs = asdict(_memory_needs(program))
+        needs["scratch"] *= self._threads
         if sum(needs.values()) > self._capacity:
             parts = ", ".join(f"{size:,} for its {part}" for part, size in needs.items() if size)
             raise ResourceExhaustedError(
@@ -183,7 +205,7 @@ class Loader:
         self._session.called_back = (threading.get_ident(), call.device)
         try:
             executable = self._loaded[call.slot]
-            site = executable.program.sites[call.site]
+            site = executable._program.sites[call.site]
             function = executable._callbacks[_callback_index(site)]
             operands = [array.copy() for array in packing.arrays_of(call.operands, site.operands)]
             results = _conforming(site, function(*operands))

@@ -28,8 +28,8 @@ from replica.client.link import Results, Session
 from replica.client.logical_device import Block, LogicalDevice, Residence
 from replica.client.profile import StepProfile
 from replica.client.snapshot import record
-from replica.packing import EMPTY
 from replica.protocol import Failure, Launch, Timed
+from replica.protocol.packing import EMPTY
 
 T = TypeVar("T")
 
@@ -309,7 +309,7 @@ def _donate(run: Prepared) -> None:
 def _zeroed_counters(residence: Residence, executable: Executable) -> Block | None:
     """They are followed by the record of events, which has room only if the run is traced."""
     device, options, replicas = residence.device, executable.options, len(residence.workers)
-    nbytes = len(executable.program.steps) * _COUNTER_BYTES
+    nbytes = len(executable._program.steps) * _COUNTER_BYTES
     if not (nbytes and (options.profile or options.trace)):
         return None
     capacity = device.session.timeline.capacity(replicas) if options.trace else 0
@@ -328,7 +328,7 @@ def _results(runs: Sequence[Prepared], timings: Sequence[Timed]) -> list[GlobalD
         slowest = max(own, key=lambda timed: timed.nanoseconds)
         run.result._timing = (slowest.nanoseconds, slowest.cycles, _step_profiles(run))
         if run.executable.options.trace and run.launch.counters is not None:
-            program, session = run.executable.program, run.residence.device.session
+            program, session = run.executable._program, run.residence.device.session
             events = run.launch.counters + len(program.steps) * _COUNTER_BYTES
             session.timeline.add(program, run.residence, events, own)
         if run.executable.options.snapshot:
@@ -340,7 +340,7 @@ def _results(runs: Sequence[Prepared], timings: Sequence[Timed]) -> list[GlobalD
 
 
 def _step_profiles(run: Prepared) -> tuple[StepProfile, ...]:
-    steps, offset = run.executable.program.steps, run.launch.counters
+    steps, offset = run.executable._program.steps, run.launch.counters
     if offset is None:
         return ()
     accesses = map(run.residence.access, range(len(run.residence.workers)))

@@ -17,9 +17,8 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from placer.assignment import check_index
-from replica import packing
 from replica.client.logical_device import LogicalDevice
-from replica.protocol import Failure, QueueName, Values
+from replica.protocol import Failure, QueueName, Values, packing
 
 _log = logging.getLogger("replica.queues")
 

@@ -17,10 +17,10 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from placer.assignment import check_index
-from replica import packing
 from replica.client.logical_device import Block, Residence
 from replica.client.profile import ExecutionProfile
-from replica.packing import EMPTY, packing_of
+from replica.protocol import packing
+from replica.protocol.packing import EMPTY, packing_of
 
 if TYPE_CHECKING:
     from replica.client.snapshot import Snapshot

@@ -18,8 +18,8 @@ from compiler.errors import FailedPreconditionError
 from replica import protocol
 from replica.client.timeline import Timeline
 from replica.coordinator.timing import Timing
-from replica.mailbox import Errands
 from replica.protocol import Done, Failed, Failure, Message
+from replica.protocol.mailbox import Errands
 
 Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
 

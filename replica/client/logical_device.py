@@ -13,10 +13,10 @@ from compiler.errors import ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
 from replica import protocol
-from replica.access import DeviceAccess, MessageAccess, SharedAccess
 from replica.client.link import Session
 from replica.coordinator.diagnosis import tabulate
 from replica.protocol import Failure, WorkerInfo
+from replica.protocol.access import DeviceAccess, MessageAccess, SharedAccess
 from transport.heap import Heap
 from transport.launch import Launcher
 from transport.memory import DeviceMemory

@@ -33,7 +33,7 @@ def replay(client: Client, snapshot: Snapshot, device: DeviceHandle | None = Non
         )
     options = CompileOptions(flush_subnormals=snapshot.flush_subnormals)
     executable = client.compile(snapshot.computation, options=options)
-    moves = _host_moves(client, snapshot, executable.program, device)
+    moves = _host_moves(client, snapshot, executable._program, device)
     by_parameter = zip(*(record.arguments for record in snapshot.records))
     arguments = [
         None if values[0] is None else client.transfer_to_replicas(values, device)

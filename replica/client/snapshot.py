@@ -23,8 +23,8 @@ from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaError, U
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
-from replica.packing import arrays_of
 from replica.protocol import Timed
+from replica.protocol.packing import arrays_of
 
 if TYPE_CHECKING:
     from replica.client.executable import Executable
@@ -108,7 +108,7 @@ def record(
     results: Sequence[HostValue],
     timings: Sequence[Timed],
 ) -> Snapshot:
-    program, records = executable.program, []
+    program, records = executable._program, []
     for own_arguments, result, timed in zip(arguments, results, timings, strict=True):
         taken = []
         for consumed in timed.consumed:

@@ -19,9 +19,9 @@ from compiler.hlo.types import Array
 from compiler.program import Program, Step
 
 if TYPE_CHECKING:
-    from replica.access import DeviceAccess
     from replica.client.logical_device import Residence
     from replica.protocol import Timed
+    from replica.protocol.access import DeviceAccess
 
 _log = logging.getLogger("replica.client")
 

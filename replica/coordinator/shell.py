@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 import zmq
 
 from compiler.errors import InvalidArgumentError
-from replica import codec
 from replica.client.link import Link
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
-from replica.mailbox import Mailbox
-from replica.protocol import Failure, Hello, Message, Shutdown
+from replica.protocol import Failure, Hello, Message, Shutdown, codec
+from replica.protocol.mailbox import Mailbox
 from transport.sockets import Listener
 
 _log = logging.getLogger("replica.coordinator")

@@ -13,13 +13,12 @@ from collections.abc import Callable
 import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from replica import codec
 from replica.client.core import Client
 from replica.client.feeds import checked_timeout
 from replica.client.link import Link
 from replica.coordinator.timing import Timing
-from replica.mailbox import Mailbox
-from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome
+from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
+from replica.protocol.mailbox import Mailbox
 from replica.remote.addresses import ADDRESS_VARIABLE, KeySource, dialing_address, load_keys
 from transport.sockets import Dialer
 

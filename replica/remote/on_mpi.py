@@ -13,13 +13,13 @@ from typing import Any
 
 from compiler.errors import FailedPreconditionError
 from replica.coordinator import events
+from replica.coordinator.sizes import checked_size, checked_threads
 from replica.protocol import Failure, Hello, Logged, Lost, Message
 from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
 from replica.remote.ranks import RankDialer, RankListener
 from replica.remote.seating import Seating
 from replica.remote.server import Server, network_timing
 from replica.remote.worker import network_on
-from replica.sizes import checked_size, checked_threads
 from replica.worker.process import Line, serve
 from transport.mpi import MpiCarrier
 from transport.network import Network

@@ -14,18 +14,18 @@ from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from placer.placement import Location, place
-from replica import machine
 from replica.client.core import Client
 from replica.client.feeds import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Exited
 from replica.coordinator.shell import Launcher, Shell
-from replica.mailbox import Mailbox
-from replica.processes import describe_exit, worker_environment
+from replica.coordinator.sizes import checked_size, checked_threads
+from replica.local import machine
+from replica.local.processes import describe_exit, worker_environment
 from replica.protocol import Hello
+from replica.protocol.mailbox import Mailbox
 from replica.remote.addresses import peer_address
 from replica.remote.server import network_timing
-from replica.sizes import checked_size, checked_threads
 from transport.keys import Keys
 from transport.sockets import Listener
 

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from replica.mailbox import Mailbox
+from replica.protocol.mailbox import Mailbox
 from transport.carriers import Carrier
 from transport.sockets import Dialer, Listener, private_address
 from transport.wire import Message

@@ -7,12 +7,11 @@ import time
 from dataclasses import dataclass, replace
 
 from compiler.errors import FailedPreconditionError
-from replica import codec
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
 from replica.coordinator.timing import Timing
-from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome
+from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
 from replica.remote.seating import Seating
 from transport.sockets import Listener
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from compiler.errors import FailedPreconditionError
 from replica.client.link import Link
-from replica.mailbox import Errands
 from replica.protocol import Failure, Message
+from replica.protocol.mailbox import Errands
 from replica.simulator.clock import Action
 from replica.simulator.world import World
 

@@ -18,8 +18,8 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.program import Collective, Program, Site
 from compiler.runner import LoadedProgram, aligned_bytes
-from replica.machine import usable_memory_bytes
-from replica.packing import Packing
+from replica.local.machine import usable_memory_bytes
+from replica.protocol.packing import Packing
 from replica.simulator.fibers import ENDED, Fiber
 
 MAX_SECONDS = 60.0  # for one run

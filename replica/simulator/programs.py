@@ -10,8 +10,8 @@ from compiler.abi import Entry
 from compiler.program import Program, Step
 from compiler.runner import LoadedProgram
 from placer.topology import Topology
-from replica.packing import Packing
 from replica.protocol import Load
+from replica.protocol.packing import Packing
 from replica.simulator.meetings import Venue
 from replica.simulator.network import Network
 from replica.simulator.queues import Form

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.shape import Shape
-from replica.packing import arrays_of
 from replica.protocol import Dequeue, Enqueue, Message, Values
+from replica.protocol.packing import arrays_of
 from replica.simulator.clock import Action, Clock
 from transport.formats import format_of
 from transport.memory import DEFAULT_QUEUE_BYTES

@@ -14,8 +14,7 @@ from compiler import abi
 from compiler.abi import Entry
 from compiler.errors import ResourceExhaustedError
 from compiler.program import Site
-from replica import packing
-from replica.protocol import Callback, Consumed, Returned, Start, Timed
+from replica.protocol import Callback, Consumed, Returned, Start, Timed, packing
 from replica.simulator.demands import demands
 from replica.simulator.fibers import ENDED, Fiber
 from replica.simulator.meetings import Party

@@ -16,7 +16,7 @@ from replica import protocol
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.timing import Timing
-from replica.machine import usable_memory_bytes
+from replica.local.machine import usable_memory_bytes
 from replica.protocol import Load, Message
 from replica.simulator.clock import Action, Clock
 from replica.simulator.demands import Fabric

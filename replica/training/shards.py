@@ -14,7 +14,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Repli
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, flatten
-from replica import machine
+from replica.local import machine
 from replica.protocol import FileColumn, Values
 from replica.training.chunks import gathered_rows
 from replica.training.files import open_arrays

@@ -83,7 +83,7 @@ def run_steps(
             check_row_outputs(loop)
         checkpointer, position, log = None, Position(), OutputLog()
         if folder:
-            target = client.target.name
+            target = client.target
             checkpointer = Checkpointer(folder, loop, source, target, keeps_outputs=keeps_outputs)
             position, initial, log = checkpointer.restore(initial, program.loop_for)
             reader.seek(position)

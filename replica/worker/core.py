@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 
 from compiler.errors import FailedPreconditionError
 from compiler.loops.target import native_target
-from replica import machine, protocol
-from replica.mailbox import Errands
+from replica import protocol
+from replica.local import machine
 from replica.protocol import Activity, Done, Failed, Failure, Message, Timed, WorkerInfo
+from replica.protocol.mailbox import Errands
 from replica.worker import reports
 from replica.worker.operations import Operations
 from replica.worker.programs import Programs

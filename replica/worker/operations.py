@@ -12,9 +12,9 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from replica import protocol
-from replica.access import Check, SharedAccess
-from replica.packing import arrays_of
 from replica.protocol import Dequeue, Done, Enqueue, Failed, Failure, Message
+from replica.protocol.access import Check, SharedAccess
+from replica.protocol.packing import arrays_of
 from transport.memory import DeviceMemory
 
 

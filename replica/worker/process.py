@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import zmq
 
 from compiler.errors import InvalidArgumentError
-from replica import codec
-from replica.mailbox import Mailbox
-from replica.protocol import Failure, Hello, Logged, Message, Pulse, Shutdown
+from replica.protocol import Failure, Hello, Logged, Message, Pulse, Shutdown, codec
+from replica.protocol.mailbox import Mailbox
 from replica.worker.core import Worker
 from transport import wire
 from transport.network import Network

@@ -13,8 +13,7 @@ from compiler.abi import Entry
 from compiler.hlo.types import Array
 from compiler.program import Program, Site
 from compiler.runner import LoadedProgram
-from replica import packing
-from replica.protocol import Callback, Consumed, Load, Message, Returned
+from replica.protocol import Callback, Consumed, Load, Message, Returned, packing
 from transport.device import Device, StoppedError
 from transport.memory import DeviceMemory
 

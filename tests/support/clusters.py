@@ -9,7 +9,7 @@ import replica
 from replica.client.core import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
-from replica.processes import LocalLauncher
+from replica.local.processes import LocalLauncher
 from transport.sockets import Listener, private_address
 
 SCALAR = replica.Shape(np.float32)

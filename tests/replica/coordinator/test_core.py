@@ -8,12 +8,12 @@ from collections import Counter
 
 import pytest
 
-from replica import codec, protocol
+from replica import protocol
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.diagnosis import deadlocked
 from replica.coordinator.timing import Timing
-from replica.protocol import Activity, Done, Failed, Failure, Launch, State, Timed, Wait
+from replica.protocol import Activity, Done, Failed, Failure, Launch, State, Timed, Wait, codec
 from transport import wire
 from transport.heap import Heap
 

@@ -15,9 +15,8 @@ from clusters import eventually
 
 import replica
 from compiler.loops.target import TARGETS
-from replica import codec
 from replica.cli import main
-from replica.protocol import Access, Hello, Pulse, Read
+from replica.protocol import Access, Hello, Pulse, Read, codec
 from replica.remote.server import DISMISSED
 from transport import wire
 from transport.keys import Keys
@@ -80,7 +79,7 @@ def test_clients_take_turns(cluster):
 
 def test_mixed_cpus_get_code_for_the_oldest(cluster):
     with connected(cluster) as client:
-        assert client.target.name == OLDEST_TARGET
+        assert client.target == OLDEST_TARGET
 
 
 @pytest.mark.parametrize(

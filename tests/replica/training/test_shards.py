@@ -5,7 +5,7 @@ import pytest
 from clusters import assert_same, start
 
 import replica
-from replica import codec
+from replica.protocol import codec
 from transport import wire
 
 X = np.arange(41 * 500, dtype=">f4").reshape(500, 41).T  # of the other byte order, column-major

@@ -12,8 +12,8 @@ from compiler.errors import DeadlineExceededError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica import protocol
-from replica.packing import arrays_of
 from replica.protocol import Access, Message, QueueName, Values
+from replica.protocol.packing import arrays_of
 from transport.memory import DeviceMemory
 from transport.queues import Queue
 

@@ -1,4 +1,4 @@
-"""A cluster on this machine."""
+"""Starts a local cluster."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from compiler.errors import ResourceExhaustedError
 from placer.assignment import assign_devices, check_count
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
+from replica.coordinator.sizes import checked_threads
 from replica.coordinator.timing import Timing
-from replica.machine import usable_cores, usable_memory_bytes
-from replica.processes import LocalLauncher
-from replica.sizes import checked_threads
+from replica.local.machine import usable_cores, usable_memory_bytes
+from replica.local.processes import LocalLauncher
 from transport.sockets import Listener, private_address
 
 if TYPE_CHECKING:

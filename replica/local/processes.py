@@ -15,7 +15,7 @@ from compiler.errors import ResourceExhaustedError
 from replica._shadowing import INSTALL_FOLDER
 from replica.coordinator.events import Busy, Exited
 from replica.coordinator.shell import Launcher
-from replica.machine import ONE_BLAS_THREAD
+from replica.local.machine import ONE_BLAS_THREAD
 from replica.protocol import Hello
 
 

@@ -20,7 +20,7 @@ from needs import need
 import replica
 from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SUM_OF_IDS = built(lambda b: b.all_reduce(b.replica_id() + 1))
 FED_SUM = built(lambda b: b.outfeed(b.all_reduce(b.infeed(SCALAR))))
 

@@ -6,7 +6,8 @@ import pytest
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from replica import codec, protocol
+from replica import protocol
+from replica.protocol import codec
 from transport import wire
 
 SHAPE = Shape.tuple_of(Shape(np.float32, (2, 3), (0, 1)))
