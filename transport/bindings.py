@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
-
-import numpy as np
 
 from compiler import abi
 from compiler.abi import Entry
 from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.program import Program, Site
+from transport.exchanges import Exchange
 from transport.native.entries import ENTRY_POINTS
 from transport.native.library import address_of
 from transport.native.records import Binding, SiteRecord, Tables
-from transport.schedules import aligned_offsets, build_schedule
+from transport.plans import aligned_offsets
+from transport.schedules import build_schedule
+from transport.segments import bytes_at
 from transport.status import Code
-from transport.trades import Extent, Trade, plan_on_host
+from transport.trades import plan_on_host
 
 if TYPE_CHECKING:
     from transport.device import Device
@@ -27,7 +29,6 @@ HostCall: TypeAlias = Callable[[Site, list[Array], list[Array]], object]
 OnReceive: TypeAlias = Callable[[int, list[Array]], object]
 
 _Exchange = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
-_ALL_MEMORY = ctypes.c_char * (1 << 60)  # one type for any length, as ctypes keeps each for ever
 
 
 class Loaded(Protocol):
@@ -118,26 +119,10 @@ class BoundProgram:
         schedule, end = build_schedule(site, plan, combiners, self._workspace, self._tables)
         self.end_offset = max(self.end_offset, end)
         if trades:
-            exchange = self._exchange(number, trades, schedule.table, 2 * len(site.operands) + 1)
+            run = Exchange(device, number, site, trades, combiners, schedule.table).run
+            exchange = _Exchange(functools.partial(device.guarded, run))
             schedule.exchange = self._tables.function(exchange)
         return self._tables.records([schedule])
-
-    def _exchange(self, number: int, trades: Sequence[Trade], table: int, buffers: int) -> Any:
-        device, base = self._device, self._device.memory.address
-        offsets = (ctypes.c_int64 * buffers).from_address(base + table)
-
-        def pieces(extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
-            return {
-                peer: [_bytes(base + offsets[e.buffer] + e.offset, e.nbytes) for e in listed]
-                for peer, listed in extents.items()
-            }
-
-        def exchange(round: int) -> Code:
-            assert device.network is not None
-            sends, receives = pieces(trades[round].sends), pieces(trades[round].receives)
-            return device.network.trade(number, device.addresses, sends, receives)
-
-        return _Exchange(lambda round: device.guarded(exchange, round))
 
 
 def _site_callback(
@@ -148,7 +133,7 @@ def _site_callback(
     def call(number: int, buffers: Any) -> Code:
         site = sites[number]
         arrays = [
-            _bytes(buffers[index] or 0, shape.nbytes).view(shape.dtype).reshape(shape.dims)
+            bytes_at(buffers[index] or 0, shape.nbytes).view(shape.dtype).reshape(shape.dims)
             for index, shape in enumerate((*site.operands, *site.results))
         ]
         operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
@@ -159,7 +144,3 @@ def _site_callback(
         return Code.OK
 
     return abi.EntryPoint(lambda _, number, buffers: device.guarded(call, number, buffers))
-
-
-def _bytes(address: int, nbytes: int) -> Array:
-    return np.frombuffer(memoryview(_ALL_MEMORY.from_address(address)), np.uint8, nbytes)

@@ -13,6 +13,7 @@ from compiler.hlo.types import Array
 
 CHUNK_BYTES = 128 << 10  # small enough that encryption, the wire and decryption overlap
 WINDOW_BYTES = 4 << 20  # the most that a peer may have been sent and not yet used
+MAX_LEAD_CHUNKS = WINDOW_BYTES // CHUNK_BYTES // 2 - 1  # two peers' leads fit in one window
 _CHUNK_OVERHEAD_BYTES = 256  # so that tiny chunks are bounded too
 
 Pieces: TypeAlias = Sequence[Array]  # of bytes
@@ -63,6 +64,11 @@ def chunked(pieces: Pieces) -> Iterator[list[Array]]:
         chunk.append(piece)
         room -= len(piece)
     yield chunk
+
+
+def joined(pieces: Pieces) -> bytes:
+    """A copy, as the program may move on before the chunk has left."""
+    return b"".join(piece.data for piece in pieces)
 
 
 def scatter(data: memoryview, pieces: Pieces) -> bool:

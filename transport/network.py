@@ -10,13 +10,24 @@ from __future__ import annotations
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
 from transport.carriers import Carrier
-from transport.links import WINDOW_BYTES, Chunk, Link, Pieces, chunked, cost, scatter
+from transport.links import (
+    MAX_LEAD_CHUNKS,
+    WINDOW_BYTES,
+    Chunk,
+    Link,
+    Pieces,
+    chunked,
+    cost,
+    joined,
+    scatter,
+)
 from transport.memory import DeviceMemory
 from transport.remote_channels import RemoteChannels
 from transport.status import Activity, Code
@@ -37,6 +48,13 @@ class _Stopped(Exception):
         self.code = code
 
 
+class Task(NamedTuple):
+    """Work for the device once so many bytes have come from each peer."""
+
+    due: Mapping[int, int]
+    run: Callable[[], object]
+
+
 @dataclass
 class _Flow:
     """What is left to trade with one peer in this round."""
@@ -46,6 +64,18 @@ class _Flow:
     link: Link
     outgoing: deque[list[Array]]
     incoming: deque[list[Array]]
+    lead: int = 0  # the chunks sent, less those received
+    landed_bytes: int = 0
+
+    @property
+    def may_send(self) -> bool:
+        """Credit returns behind the peer's own chunks. Were both to send a whole window at once,
+        it would come only when both had run dry. So each keeps in step with what it receives.
+
+        Two peers cannot both be ahead once all has arrived, so this holds nobody for ever.
+        """
+        is_ahead = bool(self.incoming) and self.lead >= MAX_LEAD_CHUNKS
+        return bool(self.outgoing) and self.link.has_credit and not is_ahead
 
 
 class Network:
@@ -81,11 +111,15 @@ class Network:
         addresses: Mapping[int, str],
         sends: Mapping[int, Pieces],
         receives: Mapping[int, Pieces],
+        tasks: Sequence[Task],
     ) -> Code:
-        """Sends and receives at once, so that two peers cannot both wait for credit."""
+        """Sends and receives at once, so that two peers cannot both wait for credit.
+
+        The tasks run in order, each as soon as its bytes are there.
+        """
         with self._board.lock:
-            flows = [
-                _Flow(
+            by_peer = {
+                peer: _Flow(
                     peer,
                     addresses[peer],
                     self._link(addresses[peer], self._whereabouts.run),
@@ -93,10 +127,16 @@ class Network:
                     deque(chunked(receives[peer]) if peer in receives else ()),
                 )
                 for peer in sends.keys() | receives.keys()
-            ]
+            }
+            flows = list(by_peer.values())
+            advance = functools.partial(self._advance, site, flows)
             try:
+                for task in tasks:
+                    while any(by_peer[peer].landed_bytes < n for peer, n in task.due.items()):
+                        self._await(flows[0].address, advance)
+                    task.run()
                 while flows:
-                    self._await(flows[0].address, lambda: self._advance(site, flows))
+                    self._await(flows[0].address, advance)
             except _Stopped as stopped:
                 return stopped.code
         return Code.OK
@@ -117,7 +157,7 @@ class Network:
 
     def _advance(self, site: int, flows: list[_Flow]) -> bool:
         """Does all that needs no waiting, drops the flows that end, and says if anything moved."""
-        moved = [self._send(site, flow) for flow in flows]
+        moved = [self._send(site, flow) for flow in flows]  # first, so a peer sees a mismatch too
         moved += [self._consume(site, flow) for flow in flows]
         flows[:] = [flow for flow in flows if flow.outgoing or flow.incoming]
         if flows:
@@ -126,12 +166,13 @@ class Network:
 
     def _send(self, site: int, flow: _Flow) -> bool:
         link, before = flow.link, flow.link.sent
-        while flow.outgoing and link.has_credit:
-            data = b"".join(
-                piece.data for piece in flow.outgoing.popleft()
-            )  # a copy, as the program will move on
-            self._board.send(flow.address, "chunk", [data], run=link.run, n=link.sent, site=site)
+        while flow.may_send:
+            data = joined(flow.outgoing.popleft())
+            fields = {"run": link.run, "n": link.sent, "site": site, "used": link.used}
+            self._board.send(flow.address, "chunk", [data], **fields)
+            link.announced = link.used
             link.sent += 1
+            flow.lead += 1
             link.spent += cost(len(data))
         return link.sent != before
 
@@ -143,6 +184,8 @@ class Network:
                 self._whereabouts.peer, self._whereabouts.peer_site = flow.replica, chunk.site
                 raise _Stopped(Code.MISMATCH)
             link.used += cost(len(chunk.data))
+            flow.lead -= 1
+            flow.landed_bytes += len(chunk.data)
         if link.owes_credit:
             link.announced = link.used
             self._board.send(flow.address, "credit", run=link.run, used=link.used)
@@ -199,6 +242,7 @@ class Network:
         link.inbox.append(Chunk(int(header["site"]), data))
         link.arrived += 1
         link.received += cost(len(data))
+        self._on_credit(sender, message)
 
     def _on_credit(self, sender: str, message: Message) -> None:
         link = self._link(sender, message.header["run"])

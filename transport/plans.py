@@ -8,7 +8,7 @@ puts a barrier before each round; a network turns each read from another host in
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -27,11 +27,17 @@ class Span(NamedTuple):
     buffer: int
     offset: int = 0
 
+    def after(self, nbytes: int) -> Span:
+        return Span(self.replica, self.buffer, self.offset + nbytes)
+
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
     left: Source
     right: Source
+
+    def after(self, nbytes: int) -> Reduction:
+        return Reduction(self.left.after(nbytes), self.right.after(nbytes))
 
 
 Source: TypeAlias = Span | Reduction
@@ -45,6 +51,13 @@ class Move:
     operand: int  # whose reducer and element type apply
     copies: tuple[Span, ...] = ()  # of the target, for other members on this host
 
+    def part(self, start: int, nbytes: int) -> Move:
+        if nbytes == self.nbytes:
+            return self
+        source = self.source and self.source.after(start)
+        copies = tuple(span.after(start) for span in self.copies)
+        return Move(self.target.after(start), source, nbytes, self.operand, copies)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -54,6 +67,15 @@ class Plan:
     rounds: tuple[tuple[Move, ...], ...]
     scratch_bytes: int = 0
     reads_only_operands: bool = True  # and writes only its own results; peers agree on this
+
+
+def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGNMENT) -> list[int]:
+    """Where each block starts, and then where the last one ends."""
+    return list(itertools.accumulate((padded(size, alignment) for size in sizes), initial=start))
 
 
 def spans(source: Source | None) -> Iterator[Span]:
@@ -144,9 +166,9 @@ class _Piece(NamedTuple):
 
 def _pieces(sizes: Sequence[int], members: int) -> Iterator[_Piece]:
     """Cuts the operands, laid end to end, into equal shares on cache-line boundaries."""
-    padded = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
-    share = -(-sum(padded) // (members * ALIGNMENT)) * ALIGNMENT
-    for operand, (size, start) in enumerate(zip(sizes, itertools.accumulate(padded, initial=0))):
+    *starts, total = aligned_offsets(sizes)
+    share = padded(total, members * ALIGNMENT) // members
+    for operand, (size, start) in enumerate(zip(sizes, starts)):
         offset = 0
         while offset < size:
             position, used = divmod(start + offset, share)
@@ -175,8 +197,7 @@ class _SlicedAllReduce:
             self.residents.setdefault(hosts[member], []).append(member)
         self.pieces = list(_pieces([shape.nbytes for shape in site.operands], len(group)))
         # Scratch holds a row for each subtree of the host, and in it a place for every piece.
-        padded = (-(-piece.nbytes // ALIGNMENT) * ALIGNMENT for piece in self.pieces)
-        *places, self.row_bytes = itertools.accumulate(padded, initial=0)
+        *places, self.row_bytes = aligned_offsets(piece.nbytes for piece in self.pieces)
         self.places = dict(zip(self.pieces, places))
         self.subtrees: dict[Hashable, list[Sequence[int]]] = {host: [] for host in self.residents}
         if len(self.residents) > 1:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from compiler.abi import ALIGNMENT
 from compiler.program import Site
 from transport.native.records import (
     MAILBOX_PAYLOAD_BYTES,
@@ -15,18 +13,12 @@ from transport.native.records import (
     Tables,
     Term,
 )
-from transport.plans import Move, Plan, Reduction, Source
+from transport.plans import Move, Plan, Reduction, Source, aligned_offsets
 
 # Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
 MAX_EAGER_BYTES = 128 << 10
 
 _ELEMENT_ALIGNMENT = 16
-
-
-def aligned_offsets(sizes: Iterable[int], start: int, alignment: int = ALIGNMENT) -> list[int]:
-    """Where each block starts, and then where the last one ends."""
-    padded = (-(-size // alignment) * alignment for size in sizes)
-    return list(itertools.accumulate(padded, initial=start))
 
 
 def build_schedule(
@@ -42,10 +34,7 @@ def build_schedule(
     table, scratch, *staging, end = aligned_offsets(
         [table_bytes, plan.scratch_bytes, *sizes], workspace
     )
-    rounds = [
-        Round(len(moves), tables.records(move_record(site, m, combiners, tables) for m in moves))
-        for moves in plan.rounds
-    ]
+    rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
     schedule = Schedule(
         peer_count=len(plan.peers),
         peers=tables.words(plan.peers),
@@ -59,6 +48,13 @@ def build_schedule(
         scratch=scratch,
     )
     return schedule, end
+
+
+def round_record(
+    site: Site, moves: Sequence[Move], combiners: Sequence[int], tables: Tables
+) -> Round:
+    records = (move_record(site, move, combiners, tables) for move in moves)
+    return Round(len(moves), tables.records(records))
 
 
 def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from compiler.abi import ALIGNMENT
 from compiler.program import Site
-from transport.plans import Move, Plan, Reduction, Source, Span, plan_collective, spans
+from transport.plans import Move, Plan, Reduction, Source, Span, padded, plan_collective, spans
+
+STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
 
 
 class Extent(NamedTuple):
@@ -19,65 +21,91 @@ class Extent(NamedTuple):
     nbytes: int
 
 
+class Stage(NamedTuple):
+    """Moves that may be made once so many bytes have come from each peer, while more travel."""
+
+    moves: tuple[Move, ...]
+    due: dict[int, int]
+
+
 @dataclass(frozen=True)
 class Trade:
-    """What crosses the network before one round, by peer. Both ends list it in the same order."""
+    """What crosses the network in one round, by peer. Both ends list it in the same order."""
 
     sends: dict[int, list[Extent]] = field(default_factory=dict)
     receives: dict[int, list[Extent]] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
 
 
 def plan_on_host(site: Site, replica: int, hosts: Sequence[Hashable]) -> tuple[Plan, list[Trade]]:
-    """A plan that reads only from this host, and a trade for each round if it needs any."""
+    """If other hosts take part, each round has a trade, and its moves are in that trade's stages.
+
+    Either way, no move reads from another host.
+    """
     plan = plan_collective(site, replica, hosts)
     remote = [peer for peer in plan.peers if hosts[peer] != hosts[replica]]
     if not remote:
         return plan, []
-    trades = [Trade() for _ in plan.rounds]
+    landing = _Landing(Span(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote))
+    trades = [landing.trade_for(moves) for moves in plan.rounds]
     for peer in remote:
         for trade, moves in zip(trades, plan_collective(site, peer, hosts).rounds, strict=True):
-            wanted = [
-                Extent(span.buffer, span.offset, move.nbytes)
-                for move in moves
-                for span in spans(move.source)
-                if span.replica == replica
-            ]
-            if wanted:
+            if wanted := list(_read_from(replica, moves)):
                 trade.sends[peer] = wanted
-    landing = _Landing(Span(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote))
-    rounds = tuple(landing.localise(moves, trade) for moves, trade in zip(plan.rounds, trades))
     local = tuple(peer for peer in plan.peers if hosts[peer] == hosts[replica])
+    rounds = ((),) * len(trades)
     return replace(plan, peers=local, rounds=rounds, scratch_bytes=landing.free.offset), trades
 
 
-@dataclass
+def _read_from(replica: int, moves: Sequence[Move]) -> Iterator[Extent]:
+    for move in _shortened(moves):
+        for span in spans(move.source):
+            if span.replica == replica:
+                yield Extent(span.buffer, span.offset, move.nbytes)
+
+
+def _shortened(moves: Sequence[Move]) -> Iterator[Move]:
+    """The same work, in moves that each fit a stage."""
+    for move in moves:
+        for start in range(0, move.nbytes, STAGE_BYTES):
+            yield move.part(start, min(STAGE_BYTES, move.nbytes - start))
+
+
 class _Landing:
     """Finds a place for all that arrives: a copy's own target, or else the scratch buffer."""
 
-    free: Span
-    remote: set[int]
+    def __init__(self, free: Span, remote: set[int]) -> None:
+        self.free, self._remote = free, remote
 
-    def localise(self, moves: Sequence[Move], trade: Trade) -> tuple[Move, ...]:
-        kept = []
-        for move in moves:
-            if isinstance(move.source, Span) and move.source.replica in self.remote:
-                _expect(trade, move.source.replica, move.target, move.nbytes)
-                kept += [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
-            else:
-                source = move.source and self._land(move.source, move.nbytes, trade)
-                kept.append(replace(move, source=source))
-        return tuple(kept)
+    def trade_for(self, moves: Sequence[Move]) -> Trade:
+        self._trade, self._due = Trade(), Counter[int]()
+        staged: list[Move] = []
+        nbytes = 0
+        for move in _shortened(moves):
+            staged += self._localised(move)
+            nbytes += move.nbytes
+            if staged and nbytes >= STAGE_BYTES:
+                self._trade.stages.append(Stage(tuple(staged), dict(self._due)))
+                staged, nbytes = [], 0
+        if staged:
+            self._trade.stages.append(Stage(tuple(staged), dict(self._due)))
+        return self._trade
 
-    def _land(self, source: Source, nbytes: int, trade: Trade) -> Source:
+    def _localised(self, move: Move) -> list[Move]:
+        if isinstance(move.source, Span) and move.source.replica in self._remote:
+            self._expect(move.source.replica, move.target, move.nbytes)
+            return [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
+        return [replace(move, source=move.source and self._landed(move.source, move.nbytes))]
+
+    def _landed(self, source: Source, nbytes: int) -> Source:
         if isinstance(source, Reduction):
-            return Reduction(*(self._land(s, nbytes, trade) for s in (source.left, source.right)))
-        if source.replica not in self.remote:
+            return Reduction(self._landed(source.left, nbytes), self._landed(source.right, nbytes))
+        if source.replica not in self._remote:
             return source
-        place = self.free
-        self.free = place._replace(offset=place.offset + -(-nbytes // ALIGNMENT) * ALIGNMENT)
-        _expect(trade, source.replica, place, nbytes)
+        place, self.free = self.free, self.free.after(padded(nbytes))
+        self._expect(source.replica, place, nbytes)
         return place
 
-
-def _expect(trade: Trade, peer: int, place: Span, nbytes: int) -> None:
-    trade.receives.setdefault(peer, []).append(Extent(place.buffer, place.offset, nbytes))
+    def _expect(self, peer: int, place: Span, nbytes: int) -> None:
+        self._trade.receives.setdefault(peer, []).append(Extent(place.buffer, place.offset, nbytes))
+        self._due[peer] += nbytes

@@ -17,6 +17,7 @@ from scripted_devices import (
 from compiler.abi import Entry
 from compiler.hlo.shape import Shape
 from compiler.program import Collective
+from transport import trades
 from transport.carriers import SocketCarrier
 from transport.keys import Keys
 from transport.links import CHUNK_BYTES, WINDOW_BYTES
@@ -67,6 +68,13 @@ def test_hosts_give_the_same_bits_as_one(hosts):
         rig.run(every_collective(len(hosts), sizes), check_every_collective)
 
 
+@pytest.mark.parametrize("hosts", ["ab", "aab", "abc"])
+def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypatch):
+    monkeypatch.setattr(trades, "STAGE_BYTES", CHUNK_BYTES // 4)
+    with across(hosts) as rig:
+        rig.run(every_collective(len(hosts), [3 * CHUNK_BYTES + 4]), check_every_collective)
+
+
 def test_bound_programs_follow_replicas_to_other_hosts():
     with across("aab") as rig:
         rig.run([all_reduce(40_000, 3)], check_every_collective)
@@ -76,15 +84,21 @@ def test_bound_programs_follow_replicas_to_other_hosts():
             assert rig.finish() == [Code.OK] * 3
 
 
-def test_a_stalled_peer_is_sent_no_more_than_the_window():
+@pytest.mark.parametrize(
+    ("kind", "most"),
+    [(Collective.BROADCAST, WINDOW_BYTES), (Collective.ALL_REDUCE, WINDOW_BYTES // 2)],
+)
+def test_a_stalled_peer_is_sent_a_window_or_half_of_one_if_it_has_to_answer(kind, most):
     def body(run):
         if run.replica == 1:
             assert until_stuck(rig.memories[0]).peer == 1
-            assert WINDOW_BYTES // 2 < rig.carriers[0].sent_bytes <= WINDOW_BYTES + CHUNK_BYTES
+            assert most // 2 < rig.carriers[0].sent_bytes <= most
         check_collective(run, 0, 0)
 
     with across("ab") as rig:
-        rig.run([all_reduce(3 * WINDOW_BYTES // 4)], body)
+        rig.run(
+            [collective_site(kind, [range(2)], Shape(np.float32, (3 * WINDOW_BYTES // 4,)))], body
+        )
 
 
 def test_a_mismatch_is_found_and_the_next_run_is_clean():

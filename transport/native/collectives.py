@@ -122,6 +122,7 @@ def _run_move(f: Function, device: Record, move: Record) -> None:
         _reduce(f, device, move, target)
 
 
+@routine(DeviceRecord, Round)
 def run_round(f: Function, device: Record, round: Record) -> None:
     with each(MoveRecord, round.moves, round.move_count) as move:
         _run_move(f, device, move)
@@ -150,9 +151,9 @@ def run_schedule(
 ) -> None:
     table = _publish_buffers(f, device, schedule, buffers)
     with count(f, schedule.round_count) as number:
+        check(_meet(f, device, schedule, site, buffers))
         with f.when(schedule.exchange.ne(0)):
             check(call_for_code(f, schedule.exchange, number))
-        check(_meet(f, device, schedule, site, buffers))
         run_round(f, device, element(Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
         check(_meet(f, device, schedule, site, buffers))

@@ -12,12 +12,13 @@ import llvmlite
 from compiler.loops import llvm
 from compiler.loops.module import Module
 from compiler.loops.target import Target, native_target
-from transport.native import entries, launches, pages, pools, rings, waits
+from transport.native import collectives, entries, launches, pages, pools, rings, waits
 from transport.native.routines import Routine
 from transport.native.stash import stashed
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),
+    collectives.run_round,
     launches.post,
     launches.await_all,
     launches.post_and_await,
