@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.autodiff.cotangents import Cotangent, accumulated, dense, nested, non_zeros
-from compiler.autodiff.splicing import extracted, placeholder, substitute, upstream
+from compiler.autodiff.splicing import extracted, placeholder, upstream
 from compiler.autodiff.structured import Scan, ScanBody, Tupled, branched
 from compiler.errors import UnimplementedError
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.types import Kind
 from compiler.ops.control import conditional, while_
 from compiler.ops.lowering import Movement
 from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
+from compiler.passes.rewrite import substitute
 
 _STOP = "stop_gradient"
 
@@ -100,7 +101,7 @@ def _swept(
                 if operand in varied:
                     totals[operand] = accumulated(totals.get(operand), share)
             sums = non_zeros([totals.get(operand) for operand in x.operands])
-            for made in upstream(sums, known.__contains__).inside:
+            for made in post_order(sums, known):
                 made.source = made.source or x.source
                 known.add(made)
                 backward.append(made)
@@ -117,7 +118,7 @@ def _with_stand_ins(sweep: _Sweep, stand_ins: Mapping[Instruction, Instruction])
     for old in sweep.forward:
         stand_in = stand_ins.get(old, old)
         stand_in.source = old.source
-        made = upstream([stand_in], new.__contains__).inside
+        made = post_order([stand_in], new)
         substitute(made, new)
         new[old] = new[stand_in]
         forward += [new[x] for x in made]

@@ -6,11 +6,13 @@ A "function" here is a computation that takes arrays and returns one flat tuple 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.shape import Shape
 from compiler.ops.structure import members, parameter, tuple_
+from compiler.passes.rewrite import substitute
 
 
 class Upstream(NamedTuple):
@@ -18,33 +20,21 @@ class Upstream(NamedTuple):
     boundary: list[Instruction]
 
 
-def upstream(roots: Iterable[Instruction], stop: Callable[[Instruction], bool]) -> Upstream:
+@dataclass(frozen=True)
+class _Where:
+    """The instructions of which something holds."""
+
+    holds: Callable[[Instruction], bool]
+
+    def __contains__(self, instruction: Any) -> bool:
+        return self.holds(instruction)
+
+
+def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) -> Upstream:
     """All that the roots need, as far back as the instructions at which `stop` holds."""
-    found = Upstream([], [])
-    seen: set[Instruction] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        instruction, ready = stack.pop()
-        if ready:
-            found.inside.append(instruction)
-        elif instruction not in seen:
-            seen.add(instruction)
-            if stop(instruction):
-                found.boundary.append(instruction)
-            else:
-                stack.append((instruction, True))
-                stack.extend((operand, False) for operand in reversed(instruction.operands))
-    return found
-
-
-def substitute(instructions: Iterable[Instruction], new: dict[Instruction, Instruction]) -> None:
-    """Adds to `new` what each instruction becomes once its operands are replaced."""
-    for instruction in instructions:
-        if instruction not in new:
-            operands = tuple(new.get(operand, operand) for operand in instruction.operands)
-            # Each copy of an effect happens, so two copies cannot be one instruction.
-            shared = operands == instruction.operands and not instruction.has_effect
-            new[instruction] = instruction if shared else instruction.remade(operands)
+    inside = post_order(roots, _Where(stop))
+    met = dict.fromkeys([*(operand for x in inside for operand in x.operands), *roots])
+    return Upstream(inside, list(filter(stop, met)))
 
 
 def placeholder(shape: Shape) -> Instruction:
@@ -63,8 +53,8 @@ def extracted(
     for x, declared in new.items():
         declared.source = x.source
     root = tuple_(*results)
-    inside = upstream([*in_order, root], new.__contains__).inside
-    substitute(inside, new)
+    inside = post_order([*in_order, root], new)
+    substitute(inside, new, repeats_effects=True)
     return Computation(name, [new[x] for x in inputs], new[root], (new[x] for x in inside))
 
 
@@ -81,5 +71,5 @@ def inlined(computation: Computation, arguments: Sequence[Instruction]) -> Inlin
     """A copy of the computation's instructions that reads `arguments` for its parameters."""
     new = dict(zip(computation.parameters, arguments, strict=True))
     body = [x for x in computation.instructions if x not in new]
-    substitute(body, new)
+    substitute(body, new, repeats_effects=True)
     return Inlined(new[computation.root], [new[x] for x in body])

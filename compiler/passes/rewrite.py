@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
@@ -56,9 +56,7 @@ def substituted(
 ) -> Computation:
     """The computation with some instructions or callees exchanged for others of their shape."""
     new = dict(replacements)
-    for old in computation.instructions:
-        if old not in new:
-            new[old] = rebuilt(old, [new[x] for x in old.operands], with_callees(old, callee))
+    substitute(computation.instructions, new, callee)
     if all(old is instruction for old, instruction in new.items()) and parameters is None:
         return computation
     body = [new[old] for old in computation.instructions]
@@ -66,6 +64,24 @@ def substituted(
     return Computation(
         computation.name, parameters, new[computation.root], body, computation.header
     )
+
+
+def substitute(
+    instructions: Iterable[Instruction],
+    new: dict[Instruction, Instruction],
+    callee: Callees = lambda unchanged: unchanged,
+    *,
+    repeats_effects: bool = False,
+) -> None:
+    """Adds to `new` what each instruction becomes once its operands and callees are exchanged.
+
+    An unchanged one stands for itself. But an instruction runs once, so a copy that is to run
+    besides the original, as in a function pasted twice, `repeats_effects` in new ones.
+    """
+    for old in instructions:
+        if old not in new:
+            remake = copied if repeats_effects and old.has_effect else rebuilt
+            new[old] = remake(old, [new.get(x, x) for x in old.operands], with_callees(old, callee))
 
 
 def with_callees(instruction: Instruction, callee: Callees) -> Mapping[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from compiler.autodiff.splicing import upstream
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.instruction import Instruction, post_order
 from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.array import Tensor, Traced
@@ -177,7 +176,7 @@ class _Sums:
         self._unknowns: dict[Hashable, int] = {}
 
     def of(self, root: Instruction) -> _Sum:
-        for x in upstream([root], self._sums.__contains__).inside:
+        for x in post_order([root], self._sums):
             self._sums[x] = self._read(x, [self._sums[operand] for operand in x.operands])
         return self._sums[root]
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
 
@@ -55,7 +55,7 @@ class Scope:
         self.record(self.parameters[-1:])
         return self.parameters[-1]
 
-    def record(self, instructions: Iterable[Instruction]) -> None:
+    def record(self, instructions: Sequence[Instruction]) -> None:
         """Takes in new instructions, with whatever new ones they need. Effects keep this order."""
         source = self.call or user_source()
         for instruction in upstream(instructions, self._is_recorded).inside:
