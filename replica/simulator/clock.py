@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Action: TypeAlias = Callable[[], object]
-Appointment: TypeAlias = list[Any]  # time, number, action or None, and whether it is work
+Appointment: TypeAlias = list[Any]  # its action or None, and whether it is work
 
 
 class Clock:
-    """`work` counts the appointments that are not mere timeouts."""
+    """`work` counts the appointments that are not mere timeouts.
+
+    Replicas in step fall due at the same instants, so the heap holds each instant once.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0
         self.work = 0
-        self._agenda: list[Appointment] = []
-        self._numbers = itertools.count()
+        self._instants: list[float] = []
+        self._agenda: dict[float, deque[Appointment]] = {}
 
     def at(self, time: float, action: Action, *, is_work: bool = True) -> Appointment:
-        appointment = [time, next(self._numbers), action, is_work]
-        heapq.heappush(self._agenda, appointment)
+        if (due := self._agenda.get(time)) is None:
+            due = self._agenda[time] = deque()
+            heapq.heappush(self._instants, time)
+        due.append(appointment := [action, is_work])
         self.work += is_work
         return appointment
 
@@ -31,28 +36,36 @@ class Clock:
         return self.at(self.now + seconds, action, is_work=is_work)
 
     def cancel(self, appointment: Appointment | None) -> None:
-        if appointment and appointment[2]:
-            appointment[2] = None
-            self.work -= appointment[3]
+        if appointment and appointment[0]:
+            appointment[0] = None
+            self.work -= appointment[1]
 
     @property
     def next_time(self) -> float:
-        agenda = self._agenda
-        while agenda and agenda[0][2] is None:
-            heapq.heappop(agenda)
-        return agenda[0][0] if agenda else math.inf
+        while self._instants:
+            due = self._agenda[self._instants[0]]
+            while due and due[0][0] is None:
+                due.popleft()
+            if due:
+                return self._instants[0]
+            del self._agenda[heapq.heappop(self._instants)]
+        return math.inf
 
     def step(self) -> None:
-        """Keeps the appointment at `next_time`, which must just have been read."""
-        appointment = heapq.heappop(self._agenda)
-        self.now, _, action, is_work = appointment
-        appointment[2] = None
-        self.work -= is_work
-        action()
+        """Keeps the appointments at `next_time`, which must just have been read."""
+        self.now = self._instants[0]
+        due = self._agenda[self.now]
+        for _ in range(len(due)):
+            action, is_work = appointment = due.popleft()
+            if action:
+                appointment[0] = None
+                self.work -= is_work
+                action()
 
     def run(self) -> None:
         while self.next_time < math.inf:
             self.step()
 
     def clear(self) -> None:
+        self._instants.clear()
         self._agenda.clear()

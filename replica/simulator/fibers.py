@@ -6,7 +6,6 @@ scheduler. No Python frame ever lies on a fiber's stack, so ending one is just n
 
 import ctypes
 import functools
-import mmap
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from compiler import abi
-from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.loops import llvm
 from compiler.loops.function import Function
@@ -23,15 +21,24 @@ from compiler.loops.module import Module
 from compiler.loops.target import native_target
 from compiler.loops.value import Value
 from compiler.program import Site
-from compiler.runner import LoadedProgram, aligned_bytes
+from compiler.runner import LoadedProgram
+from replica.simulator.memory import BYTES, sparse_memory
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, Round, record
-from transport.native.routines import Record, call, call_for_code, return_if, routine, word
+from transport.native.routines import (
+    Record,
+    call,
+    call_for_code,
+    count,
+    return_if,
+    routine,
+    word,
+    words,
+)
 
 ENDED = -1
 
 _STACK_BYTES = 8 << 20
-_MAP_NORESERVE = 0x4000
 _LOADING = threading.Lock()
 
 
@@ -60,6 +67,17 @@ class _State(ctypes.Structure):
     cycles: int  # spent in the program
     device: int  # with `round`, moves to make instead of going on
     round: int
+    steps: int  # how many the program counts the calls of
+    prices: int  # of one call of each
+    bill: int  # for all the calls so far
+
+
+def _pause_meters(f: Function, state: Record) -> None:
+    state.cycles += word(f, f.cycles())
+    counters, bill = words(Record(abi.Runtime, state.runtime).counters), f.variable(word(f, 0))
+    with count(f, state.steps) as step:
+        bill.set(bill.get() + words(state.prices)[step] * counters[step * 2 + 1])
+    state.bill = bill.get()
 
 
 @routine(_State)
@@ -67,13 +85,13 @@ def _begin(f: Function, state: Record) -> None:
     given = state.runtime, state.arguments, state.results, state.arena, state.constants
     state.cycles = -word(f, f.cycles())
     state.status = call_for_code(f, state.function, *given)
-    state.cycles += word(f, f.cycles())
+    _pause_meters(f, state)
     state.site = ENDED
 
 
 @routine(_State, int, int)
 def _stop_at(f: Function, state: Record, site: Value, buffers: Value) -> None:
-    state.cycles += word(f, f.cycles())
+    _pause_meters(f, state)
     state.site, state.buffers = site, buffers
     with f.repeat():
         call(f, "swapcontext", state.own, state.caller)
@@ -111,30 +129,22 @@ def _libraries() -> tuple[llvm.Library, Any]:
     return llvm.load(llvm.emit_object(module), symbols), libc
 
 
-def sparse_memory(nbytes: int) -> mmap.mmap:
-    """Zeros that cost nothing until they are touched."""
-    try:
-        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    except OSError as error:
-        raise ResourceExhaustedError(f"cannot map {nbytes:,} bytes: {error}") from None
-
-
 class Fiber:
     """One replica's runs of one program.
 
     Attributes:
         runtime: The table that the program is given.
-        state: Its `site`, `buffers` and `status` tell of the last `resume`.
+        state: Its `site`, `status` and `bill` tell of the last `resume`.
     """
 
-    def __init__(self, loaded: LoadedProgram, replica: int) -> None:
+    def __init__(self, loaded: LoadedProgram, replica: int, arena: Array) -> None:
         with _LOADING:
             self._library, self._libc = _libraries()
         self._loaded, self._swap = loaded, self._libc.swapcontext
         self._contexts = _Context(), _Context()
         self._own, self._caller = map(ctypes.addressof, self._contexts)
         self._stack = np.frombuffer(sparse_memory(_STACK_BYTES), np.uint8)
-        self._arena = aligned_bytes(loaded.program.arena_bytes())
+        self._arena = arena
         self._abort = ctypes.c_int32()
         entries = {entry.value: self._library[_stop_at.symbol] for entry in abi.Entry}
         self.runtime = abi.Runtime(
@@ -163,6 +173,13 @@ class Fiber:
         begin, state = self._library[_begin.symbol], ctypes.addressof(self.state)
         self._libc.makecontext(pointer(self._own), pointer(begin), 1, pointer(state))
 
+    def meter(self, prices: Array) -> Array:
+        """Has a profiled program's next run billed by its steps. Gives a view of their calls."""
+        self._prices, self._counters = prices, np.zeros((len(prices), 2), np.int64)
+        self.state.steps, self.state.prices = len(prices), prices.ctypes.data
+        self.runtime.counters = self._counters.ctypes.data
+        return self._counters[:, 1]
+
     def resume(self) -> int:
         """Runs to the next site, and gives its number, or else `ENDED`."""
         self._swap(self._caller, self._own)
@@ -183,19 +200,24 @@ class Fiber:
         """From any thread: has `resume` return at the next trip of any loop."""
         self._abort.value = 1
 
-    def addresses(self, count: int) -> list[int]:
+    def addresses(self, count: int) -> memoryview:
         """Of the buffers of the site at which it has stopped."""
-        return _words_at(self.state.buffers)[:count] if count else []
+        start = self.state.buffers
+        return BYTES[start : start + 8 * count].cast("q")
+
+    def read(self, sizes: Sequence[int]) -> list[bytes]:
+        """Copies the first of those buffers."""
+        return [BYTES[at : at + n].tobytes() for at, n in zip(self.addresses(len(sizes)), sizes)]
+
+    def write(self, leaves: Sequence[bytes]) -> None:
+        for at, leaf in zip(self.addresses(len(leaves)), leaves):
+            BYTES[at : at + len(leaf)] = leaf
 
     def arrays(self, site: Site) -> tuple[list[Array], list[Array]]:
         """The same buffers, as the site's operands and its results."""
         shapes = site.operands + site.results
         arrays = [
-            np.ndarray(shape.dims, shape.dtype, _words_at(address))
-            for shape, address in zip(shapes, self.addresses(len(shapes)))
+            np.ndarray(shape.dims, shape.dtype, BYTES[at : at + shape.nbytes])
+            for shape, at in zip(shapes, self.addresses(len(shapes)))
         ]
         return arrays[: len(site.operands)], arrays[len(site.operands) :]
-
-
-# One type for any length, as ctypes keeps each for ever.
-_words_at: Any = (ctypes.c_int64 * (1 << 56)).from_address

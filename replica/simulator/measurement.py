@@ -60,7 +60,7 @@ class _LoneReplica:
     def __init__(self, program: Program, arguments: Sequence[Array], seed: int) -> None:
         self._program, self._seed = program, seed
         self._loaded = LoadedProgram(program)
-        self._fiber = Fiber(self._loaded, 0)
+        self._fiber = Fiber(self._loaded, 0, aligned_bytes(program.arena_bytes()))
         packings = [Packing(x) for x in (Shape.tuple_of(*program.parameters), program.result)]
         self._blocks = [aligned_bytes(packing.nbytes) for packing in packings]
         for view, argument in zip(packings[0].views(self._blocks[0]), arguments, strict=True):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,16 +14,34 @@ from compiler.runner import LoadedProgram, aligned_bytes
 from replica.simulator.clock import Action
 from replica.simulator.demands import demands
 from replica.simulator.fibers import Fiber
+from replica.simulator.memory import BYTES
 from replica.simulator.network import Network
 from replica.simulator.traffic import Members, Reads, parties, reads_of
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 from transport.plans import Move, Reduction, plan_collective
 from transport.schedules import move_record
 
+_TABLE_BYTES = 1 << 16
 
-class _Guest(NamedTuple):
-    fiber: Fiber
-    release: Action
+_Guest: TypeAlias = tuple[Fiber, Action]  # and how to release it
+
+
+class _PackedTables(Tables):
+    """Lays records end to end. A party of 256 has 50,000 moves, which are read in order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._next = self._room = 0
+
+    def records(self, values: Iterable[ctypes.Structure]) -> int:
+        packed = b"".join(values)  # type: ignore[arg-type]
+        if len(packed) > self._room:
+            self._arrays.append(block := aligned_bytes(max(len(packed), _TABLE_BYTES)))
+            self._next, self._room = block.ctypes.data, len(block)
+        address, self._next = self._next, self._next + len(packed)
+        self._room -= len(packed)
+        BYTES[address : self._next] = packed
+        return address
 
 
 class Venue:
@@ -37,7 +55,7 @@ class Venue:
     ) -> None:
         self.site, self.hosts, self.network = site, hosts, network
         self.combiners = [loaded.symbol(name) for name in site.combiners]
-        self.tables = Tables()
+        self.tables = _PackedTables()
         self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
         peers = self.tables.records(Peer(table=row.ctypes.data) for row in self.buffers)
         self.device = self.tables.records([DeviceRecord(peers=peers)])
@@ -60,7 +78,9 @@ class Party:
         rounds = (Round(len(moves), tables.records(moves)) for moves in self._moves.values())
         self._rounds = [tables.records([round]) for round in rounds]
         self._moves.clear()
-        self._rows = {member: venue.buffers[member].ctypes.data for member in members}
+        self._rows = {
+            member: venue.buffers[member, :-1].data.cast("B").cast("q") for member in members
+        }
 
     def _plan(self, member: int) -> tuple[int, list[Reads]]:
         venue = self._venue
@@ -75,11 +95,14 @@ class Party:
         return member, reads_of(plan)
 
     def absentee(self) -> int | None:
+        if len(self._present) == len(self._members):
+            return None
         return next((member for member in self._members if member not in self._present), None)
 
     def arrive(self, member: int, fiber: Fiber, release: Action) -> None:
-        ctypes.memmove(self._rows[member], fiber.state.buffers, 16 * len(self._venue.site.operands))
-        self._present[member] = _Guest(fiber, release)
+        row = self._rows[member]
+        row[:] = fiber.addresses(len(row))
+        self._present[member] = fiber, release
         if len(self._present) == len(self._members):
             conclude = functools.partial(self._conclude, self._present)
             self._venue.network.carry(self._demands, self._hosts, conclude)
@@ -92,10 +115,11 @@ class Party:
     def _conclude(self, present: dict[int, _Guest]) -> None:
         if present is self._present:
             self._present = {}
+            fiber, _ = present[self._members[0]]
             for round in self._rounds:
-                present[self._members[0]].fiber.make_moves(self._venue.device, round)
-            for member in self._members:
-                present[member].release()
+                fiber.make_moves(self._venue.device, round)
+            for _, release in map(present.__getitem__, self._members):
+                release()
 
 
 def _with_copies_apart(moves: Sequence[Move]) -> Iterator[Move]:

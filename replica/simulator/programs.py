@@ -12,7 +12,9 @@ from compiler.runner import LoadedProgram
 from placer.topology import Topology
 from replica.protocol import Load
 from replica.protocol.packing import Packing
+from replica.simulator.fibers import Fiber
 from replica.simulator.meetings import Venue
+from replica.simulator.memory import Slabs
 from replica.simulator.network import Network
 from replica.simulator.queues import Form
 
@@ -22,7 +24,7 @@ _CALL_SECONDS = 20e-9
 
 
 class SharedProgram:
-    """`seconds` has the cost of one call of each step."""
+    """`picoseconds` has the cost of one call of each step."""
 
     def __init__(self, load: Load, network: Network) -> None:
         self.load, self._network = load, network
@@ -34,7 +36,9 @@ class SharedProgram:
         }
         self.step_of = {step.site: number for number, step in enumerate(program.steps)}
         topology = network.fabric.topology
-        self.seconds = np.array([self._seconds(step, topology) for step in program.steps])
+        costs = [round(self._seconds(step, topology) * 1e12) for step in program.steps]
+        self.picoseconds = np.array(costs, np.int64)
+        self._slabs = Slabs()
         self._venues: dict[tuple[int, int], Venue] = {}
 
     def _seconds(self, step: Step, topology: Topology) -> float:
@@ -43,6 +47,9 @@ class SharedProgram:
             return 0.0
         work = max(step.estimated_cycles / _HERTZ, step.nbytes / topology.memory_bandwidth)
         return (_CALL_SECONDS + work) / topology.speed
+
+    def new_fiber(self, replica: int) -> Fiber:
+        return Fiber(self.loaded, replica, self._slabs.take(self.program.arena_bytes()))
 
     def venue(self, site: int, handle: int, hosts: Sequence[int]) -> Venue:
         if (site, handle) not in self._venues:

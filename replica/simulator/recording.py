@@ -22,7 +22,7 @@ class Recording:
 
     def note(self, site: int | None, arrived: float, began: float, ended: float) -> None:
         """The program came to a site, if it had begun, and then left it for a stretch of work."""
-        costs = self._program.seconds
+        costs = self._program.picoseconds / 1e12
         nominal = costs * (self._calls - self._calls_before)
         slowdown = (ended - began) / (nominal.sum() or 1)
         self._seconds += nominal * slowdown

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -46,16 +45,13 @@ class Run:
         self._is_fetching = self._has_fetched = False
         self._consumed: list[Consumed] = []
         self._began = self._arrived = self._left = self._clock.now
-        self._charged = 0.0
-        self._counters = np.zeros(2 * len(program.seconds), np.int64)
-        self._calls = self._counters[1::2]
+        self._calls, self._paid = fiber.meter(program.picoseconds), 0
         self._recording: Recording | None = None
 
     def begin(self) -> None:
         launch, heap, runtime = self._launch, self._worker.heap, self._fiber.runtime
         if launch.counters is not None:
             self._recording = Recording(self._program, heap[launch.counters :], self._calls)
-        runtime.counters = self._counters.ctypes.data
         runtime.events = self._recording.events_address if self._recording else 0
         base = heap.ctypes.data
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
@@ -92,10 +88,8 @@ class Run:
 
     def _is_past_its_timeout(self) -> bool:
         deadline = self._worker.world.deadlines.get(self._launch.number, math.inf)
-        return self._left + self._cost() - self._charged > deadline
-
-    def _cost(self) -> float:
-        return float(self._program.seconds.dot(self._calls))
+        owed = int(self._program.picoseconds @ self._calls) - self._paid
+        return self._left + owed / 1e12 > deadline
 
     def _go_on(self) -> None:
         self._activity, self._party, self._left = Activity.COMPUTING, None, self._clock.now
@@ -104,8 +98,8 @@ class Run:
         self._next = self._fiber.resume()
         world.computing = None
         if self._next != ENDED or self._fiber.state.status == abi.OK:
-            charged, self._charged = self._charged, self._cost()
-            self._processor.spend(self._charged - charged, self._arrive)
+            paid, self._paid = self._paid, self._fiber.state.bill
+            self._processor.spend((self._paid - paid) / 1e12, self._arrive)
         elif not self._is_past_its_timeout():  # else it computes until it is stopped
             self.stop()
             self._worker.answer(self.request, _too_long(self._program.program.name))
@@ -147,8 +141,7 @@ class Run:
         form = self._program.forms[self._next]
         if not queue.has_room(form):
             return queue.watch(self.retry)
-        addresses = self._fiber.addresses(len(form.sizes))
-        queue.put(form, list(map(ctypes.string_at, addresses, form.sizes)))
+        queue.put(form, self._fiber.read(form.sizes))
         self._go_on()
 
     def _take(self, site: Site) -> None:
@@ -168,8 +161,7 @@ class Run:
 
     def _unpack(self, site: Site, queue: Queue) -> None:
         _, leaves = queue.take()
-        for address, leaf in zip(self._fiber.addresses(len(leaves)), leaves):
-            ctypes.memmove(address, leaf, len(leaf))
+        self._fiber.write(leaves)
         if self._program.load.recorded:
             self._consumed.append(Consumed(self._next, tuple(leaves)))
         self._has_fetched = False

@@ -12,7 +12,8 @@ from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.loops.target import native_target
 from replica import protocol
 from replica.protocol import Dequeue, Done, Enqueue, Failed, Failure, Message, QueueName, WorkerInfo
-from replica.simulator.fibers import Fiber, sparse_memory
+from replica.simulator.fibers import Fiber
+from replica.simulator.memory import sparse_memory
 from replica.simulator.processor import Processor
 from replica.simulator.programs import SharedProgram
 from replica.simulator.queues import Queue, QueueCall
@@ -130,7 +131,7 @@ class Worker:
     def _start(self, start: protocol.Start) -> None:
         program = self._programs[start.launch.slot]
         if not self._fiber or self._fiber[0] is not program:
-            self._fiber = program, Fiber(program.loaded, self.replica)
+            self._fiber = program, program.new_fiber(self.replica)
         self._run = Run(self, start, *self._fiber)
         self._run.begin()
 
