@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,27 @@ from replica.client.executable import Executable
 from replica.client.global_data import GlobalData, download, upload
 from replica.client.link import Session
 from replica.client.logical_device import Residence
+
+T = TypeVar("T")
+
+
+def expect(kind: type[T], what: str, value: object) -> T:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(
+            f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
+        )
+    return value
+
+
+def computation_of(program: object) -> Computation:
+    if isinstance(program, Executable):
+        return program.computation
+    if not isinstance(program, Computation):
+        raise InvalidArgumentError(
+            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
+            f"got {reprlib.repr(program)}"
+        )
+    return program
 
 
 def own_data(session: Session, data: object) -> GlobalData:

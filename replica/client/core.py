@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from os import PathLike, getpid
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
@@ -18,14 +18,15 @@ from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
 from replica._exports import LazyMethod
 from replica.client import global_data
-from replica.client.arguments import argument_shape, checked_arguments, own_data
+from replica.client.arguments import computation_of, expect, own_data
 from replica.client.cluster import Cluster
 from replica.client.executable import Executable, HostFunction, Loader
-from replica.client.execution import Executor, Prepared
+from replica.client.execution import Executor
 from replica.client.feeds import HostEnd, checked_timeout
 from replica.client.global_data import GlobalData
 from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
 from replica.client.link import Link
+from replica.client.preparation import Prepared, Runnable, as_instances, prepare_all
 from replica.client.profile import ComputationStats, ExecutionProfile, execution_statistics
 from replica.client.replay import replay
 from replica.client.snapshot import Snapshot, load_snapshot
@@ -35,10 +36,6 @@ from replica.protocol import packing
 if TYPE_CHECKING:
     from replica.frontend import pmap as mapping
     from replica.training import steps
-
-T = TypeVar("T")
-
-_DEFAULT_OPTIONS = ExecutionOptions()
 
 
 class Client:
@@ -125,8 +122,8 @@ class Client:
                 NumPy arrays, and run in this process.
         """
         self._session.check_open()
-        _expect(Computation, "the computation", computation)
-        options = _expect(
+        expect(Computation, "the computation", computation)
+        options = expect(
             CompileOptions, "options", CompileOptions() if options is None else options
         )
         if not isinstance(argument_shapes, list | tuple | None):
@@ -141,66 +138,67 @@ class Client:
 
     def execute(
         self,
-        program: Executable | Computation | Sequence[ComputationInstance],
+        program: Runnable | None = None,
         arguments: Sequence[Any] = (),
         *,
         device: DeviceHandle | None = None,
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
     ) -> GlobalData:
         """Runs a program on every replica and waits. Arguments are handles or NumPy values.
 
-        Given instances instead, it runs them in parallel, and returns the first result that is not
-        an empty tuple, or the first if all are.
+        Given `instances` instead, first or by name, it runs them in parallel, and returns the first
+        result that is not an empty tuple, or the first if all are.
         """
         if timeout is not None:
             timeout = checked_timeout(timeout)
-        session = self._session
+        session, cluster = self._session, self._cluster
         if (
             type(program) is Executable
             and options is None
+            and instances is None
             and type(arguments) in (list, tuple)
             and program._session is session
             and session.pid == getpid()
         ):
-            cluster = self._cluster
             target = cluster.logical[program._handle] if device is None else cluster.device(device)
             if result := self._executor.run_directly(target, program, arguments, timeout):
                 return result
-        if isinstance(program, list | tuple):
-            return self.execute_async(
-                program, arguments, device=device, options=options, timeout=timeout
-            ).result()
-        instance = ComputationInstance(program, arguments, device, options)  # type: ignore[arg-type]
-        return self._executor.run(self._prepare(instance), timeout)
+        runs = self._prepared(as_instances(program, arguments, device, options, instances))
+        if len(runs) == 1:
+            return self._executor.run(runs[0], timeout)
+        return self._executor.submit(runs, timeout, _first_with_a_value).result()
 
     def execute_async(
         self,
-        program: Executable | Computation | Sequence[ComputationInstance],
+        program: Runnable | None = None,
         arguments: Sequence[Any] = (),
         *,
         device: DeviceHandle | None = None,
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
     ) -> Future[GlobalData]:
         """Starts a run, after those before it on its device. The future's `cancel` stops it."""
         timeout = checked_timeout(timeout)
-        if not isinstance(program, list | tuple):
-            program = [ComputationInstance(program, arguments, device, options)]  # type: ignore[arg-type]
-        elif arguments or device or options:
-            raise InvalidArgumentError("each instance has its own arguments, device and options")
-        return self._executor.submit(self._prepare_all(program), timeout, _first_with_a_value)
+        runs = self._prepared(as_instances(program, arguments, device, options, instances))
+        return self._executor.submit(runs, timeout, _first_with_a_value)
 
     def execute_and_transfer(
         self,
-        program: Executable | Computation | Sequence[ComputationInstance],
+        program: Runnable | None = None,
         arguments: Sequence[Any] = (),
         *,
         device: DeviceHandle | None = None,
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
     ) -> HostValue:
-        result = self.execute(program, arguments, device=device, options=options, timeout=timeout)
+        """`execute`, and then `transfer` of its result."""
+        result = self.execute(
+            program, arguments, device=device, options=options, timeout=timeout, instances=instances
+        )
         return self.transfer(result)
 
     def execute_parallel(
@@ -208,42 +206,10 @@ class Client:
     ) -> list[GlobalData]:
         """Starts all replicas of all instances before waiting for any. Any failure fails all."""
         timeout = checked_timeout(timeout)
-        return self._executor.submit(self._prepare_all(instances), timeout, list).result()
+        return self._executor.submit(self._prepared(instances), timeout, list).result()
 
-    def _prepare_all(self, instances: Sequence[ComputationInstance]) -> list[Prepared]:
-        if not isinstance(instances, list | tuple) or not instances:
-            raise InvalidArgumentError(
-                f"expected a list of one or more ComputationInstance, got {reprlib.repr(instances)}"
-            )
-        runs = [self._prepare(_expect(ComputationInstance, "an instance", i)) for i in instances]
-        handles = [run.launch.handle for run in runs]
-        for number, handle in enumerate(handles):
-            if (first := handles.index(handle)) != number:
-                raise InvalidArgumentError(
-                    f"instances {first} and {number} are both on device handle {handle}; "
-                    "each needs a device of its own from get_device_handles"
-                )
-        return runs
-
-    def _prepare(self, instance: ComputationInstance) -> Prepared:
-        program, options = instance.program, instance.options
-        options = _expect(
-            ExecutionOptions, "options", _DEFAULT_OPTIONS if options is None else options
-        )
-        device = self._cluster.device(instance.device)
-        arguments = checked_arguments(self._session, _computation(program), instance.arguments)
-        if isinstance(program, Computation):
-            shapes = [argument_shape(argument) for argument in arguments]
-            program = self.compile(
-                program, shapes, CompileOptions(result_layout=options.result_layout)
-            )
-        elif program._session is not self._session:
-            raise InvalidArgumentError(f"{program} belongs to another client")
-        elif options.result_layout is not None:
-            program = self._loader.with_result_layout(program, options.result_layout)
-        if instance.device is None:
-            device = self._cluster.logical[program._handle]
-        return self._executor.prepare(device.attached(), program, arguments, options)
+    def _prepared(self, instances: Sequence[ComputationInstance]) -> list[Prepared]:
+        return prepare_all(self._cluster, self._loader, instances)
 
     if TYPE_CHECKING:
         run_steps, pmap = steps.run_steps, mapping.pmap
@@ -403,20 +369,22 @@ class Client:
 
         self._session.check_open()
         value = compute_constant(
-            source if isinstance(source, Instruction) else _computation(source)
+            source if isinstance(source, Instruction) else computation_of(source)
         )
         shape = packing.laid_out(shape_of(value), layout)
         return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
 
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
         self._session.check_open()
-        return (program if isinstance(program, Executable) else _computation(program)).program_shape
+        return (
+            program if isinstance(program, Executable) else computation_of(program)
+        ).program_shape
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
         from compiler.cost import computation_cost  # not paid for by a client's start
 
         self._session.check_open()
-        cost = computation_cost(_computation(program))
+        cost = computation_cost(computation_of(program))
         return ComputationStats(cost.flop_count, cost.transcendental_count)
 
     def execution_stats_as_string(
@@ -424,7 +392,7 @@ class Client:
     ) -> str:
         """One line with the work in a program, and the rate at which a run did it."""
         if profile is not None:
-            _expect(ExecutionProfile, "the profile", profile)
+            expect(ExecutionProfile, "the profile", profile)
         return execution_statistics(self.get_computation_stats(program), profile)
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
@@ -437,33 +405,14 @@ class Client:
 
     def replay(self, snapshot: Snapshot, device: DeviceHandle | None = None) -> GlobalData:
         """Runs a snapshot again with its arguments, seed and infeed, dropping its outfeed."""
-        return replay(self, _expect(Snapshot, "the snapshot", snapshot), device)
-
-
-def _expect(kind: type[T], what: str, value: object) -> T:
-    if not isinstance(value, kind):
-        raise InvalidArgumentError(
-            f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
-        )
-    return value
+        return replay(self, expect(Snapshot, "the snapshot", snapshot), device)
 
 
 def _first_with_a_value(results: list[GlobalData]) -> GlobalData:
     return next((result for result in results if result.shape != packing.EMPTY), results[0])
 
 
-def _computation(program: object) -> Computation:
-    if isinstance(program, Executable):
-        return program.computation
-    if not isinstance(program, Computation):
-        raise InvalidArgumentError(
-            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
-            f"got {reprlib.repr(program)}"
-        )
-    return program
-
-
 def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
-    if _expect(ChannelHandle, "the channel", channel).kind is not kind:
+    if expect(ChannelHandle, "the channel", channel).kind is not kind:
         raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
     return channel.number

@@ -109,7 +109,7 @@ class Executable:
         return _memory_needs(self._program)
 
     def __repr__(self) -> str:
-        return f"<Executable {self.computation.name}: {self._program_shape}>"
+        return f"<Executable {self.computation.name}: {self.program_shape}>"
 
     def __reduce__(self) -> Any:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")

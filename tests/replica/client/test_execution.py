@@ -59,6 +59,9 @@ def test_instances_run_together_and_execute_picks_the_first_with_a_result(client
     assert sent.profile.nanoseconds > 0 and received.profile.cycles > 0
     assert client.execute_and_transfer(instances) == -5
     assert client.transfer(client.execute_async(instances).result()) == -5
+    assert client.transfer(client.execute(instances=instances)) == -5
+    with pytest.raises(InvalidArgumentError, match="each instance has its own program"):
+        client.execute(receiver, instances=instances)
     nothing = built(lambda b: None)
     assert client.execute_and_transfer([ComputationInstance(nothing, [], second)]) == ()
 

@@ -1,0 +1,71 @@
+"""The future of a run that the coordinator watches."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Generic, TypeVar
+
+from replica import protocol
+from replica.client.logical_device import LogicalDevice
+
+T = TypeVar("T")
+
+
+class Execution(Future[T], Generic[T]):
+    """A run's future. `cancel` also stops a program that is running."""
+
+    def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
+        super().__init__()
+        self._devices, self._session, self._request = devices, devices[0].session, request
+
+    def cancel(self) -> bool:
+        with self._condition:
+            was_done = self.done()
+            if super().cancel() and not was_done:
+                self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
+                self._session.link.send(protocol.Cancel(self._request))
+            return self.cancelled()
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        self._wait(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception(0)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """`fn` gets a thread on which it is free to use the client."""
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(lambda _: self._session.done_callbacks.add(lambda: fn(self)))
+
+    def _settle(self, outcome: T | BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):  # it was cancelled
+            if isinstance(outcome, BaseException):
+                self.set_exception(outcome)
+            else:
+                self.set_result(outcome)
+
+    def _wait(self, timeout: float | None) -> None:
+        if self._session.pid != os.getpid() and not self.done():
+            self._session.check_open()
+        try:
+            if not self.done():
+                self._session.link.wait(self, timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if self.done() and (self.cancelled() or super().exception()):
+            self._note_raised()
+
+    def _note_raised(self) -> None:
+        for device in self._devices:
+            device.failure_was_raised = True

@@ -1,0 +1,68 @@
+"""What a run leaves besides its value: a profile, a timeline and a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from replica.client import timeline
+from replica.client.executable import Executable
+from replica.client.global_data import GlobalData, download
+from replica.client.logical_device import Block, Residence
+from replica.client.profile import StepProfile
+from replica.client.snapshot import record
+from replica.protocol import Timed
+
+if TYPE_CHECKING:
+    from replica.client.preparation import Prepared
+
+_COUNTER_BYTES = 16  # cycles and calls
+
+
+def zeroed_counters(residence: Residence, executable: Executable) -> Block | None:
+    """They are followed by the record of events, which has room only if the run is traced."""
+    device, options, replicas = residence.device, executable.options, len(residence.workers)
+    nbytes = len(executable._program.steps) * _COUNTER_BYTES
+    if not (nbytes and (options.profile or options.trace)):
+        return None
+    capacity = device.session.timeline.capacity(replicas) if options.trace else 0
+    block = device.allocate(nbytes + timeline.record_bytes(capacity))
+    for access in map(residence.access, range(replicas)):
+        with access.writing(block.offset, nbytes + timeline.HEADER_BYTES) as counters:
+            counters[:] = 0
+            counters[nbytes:].view(np.int64)[0] = capacity
+    return block
+
+
+def results_of(runs: Sequence[Prepared], timings: Sequence[Timed]) -> list[GlobalData]:
+    """Each run's result, with its profile and snapshot. `timings` is by run, then replica."""
+    replicas = len(timings) // len(runs)
+    for index, run in enumerate(runs):
+        own = timings[index * replicas : (index + 1) * replicas]
+        slowest = max(own, key=lambda timed: timed.nanoseconds)
+        run.result._timing = (slowest.nanoseconds, slowest.cycles, _step_profiles(run))
+        if run.executable.options.trace and run.launch.counters is not None:
+            program, session = run.executable._program, run.residence.device.session
+            events = run.launch.counters + len(program.steps) * _COUNTER_BYTES
+            session.timeline.add(program, run.residence, events, own)
+        if run.executable.options.snapshot:
+            results = [download(run.result, replica) for replica in range(replicas)]
+            run.result.snapshot = record(
+                run.executable, run.launch.seed, run.recorded_arguments, results, own
+            )
+    return [run.result for run in runs]
+
+
+def _step_profiles(run: Prepared) -> tuple[StepProfile, ...]:
+    steps, offset = run.executable._program.steps, run.launch.counters
+    if offset is None:
+        return ()
+    accesses = map(run.residence.access, range(len(run.residence.workers)))
+    raw = np.stack([access.read(offset, len(steps) * _COUNTER_BYTES) for access in accesses])
+    by_step = raw.view(np.uint64).reshape(len(raw), -1, 2).swapaxes(0, 1).tolist()
+    return tuple(
+        StepProfile(step.name, step.instructions, step.sources, *max(counters))
+        for step, counters in zip(steps, by_step)
+    )
