@@ -37,11 +37,7 @@ class Cluster:
 
     def _assemble(self, roster: Roster) -> None:
         session, self._workers = self.session, [worker for worker in roster.workers if worker]
-        self.replicas, self.size, self.last_run = (
-            roster.replicas,
-            len(roster.workers),
-            roster.last_run,
-        )
+        self.replicas, self.size = roster.replicas, len(roster.workers)
         self.threads = min(worker.threads for worker in self._workers)
         self.target = _choose_target(self._workers)
         self._assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
@@ -55,8 +51,7 @@ class Cluster:
         session.listeners[protocol.Lost] = lambda lost: self.logical[lost.handle].lose(lost)
         session.listeners[protocol.Pulse] = self._on_pulse
         session.listeners[Failure] = self._on_end
-        for device in self.logical:
-            device.attached()
+        self.last_run = max(roster.last_run, *(d.attached().last_run for d in self.logical))
 
     def device(self, handle: DeviceHandle | None) -> LogicalDevice:
         self.session.check_open()

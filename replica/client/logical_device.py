@@ -53,11 +53,13 @@ class Residence:
         self.forms: dict[tuple[Shape, ...], Form] = {}  # a cache, by the shape on each replica
         self.failure: Failure | None = None  # why it has ended
         self.launcher: Launcher | None = None
+        self.last_run = 0  # an earlier client's direct runs are unknown to the coordinator
         self._accesses: Sequence[DeviceAccess]
         if device.session.link.shares_memory:
             memories = [DeviceMemory.attach(worker.locator) for worker in workers]
             self._accesses = [SharedAccess(memory) for memory in memories]
             self.launcher = Launcher(memories)
+            self.last_run = max(memory.status().run for memory in memories)
         else:
             self._accesses = [MessageAccess(device.session, d) for d in device.ordinals]
 

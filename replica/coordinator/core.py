@@ -210,12 +210,9 @@ class Coordinator:
     def _expire(self, now: float) -> None:
         timing = self._timing
         for device in self._schedule.expire(now):
-            self._kill(
-                device, f"did not stop within {timing.stop_seconds:g} s, and was killed", now
-            )
+            self._kill(device, f"did not stop within {timing.stop_seconds:g} s", now)
         for device in self._watch.expire(now):
-            silence = f"{timing.heartbeat_seconds:g} s"
-            self._kill(device, f"answered no heartbeat for {silence}, and was killed", now)
+            self._kill(device, f"answered no heartbeat for {timing.heartbeat_seconds:g} s", now)
         for device in sorted(self._expected):
             if now >= self._members.seats[device].vacant_since + timing.join_seconds:
                 self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)

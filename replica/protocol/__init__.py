@@ -296,6 +296,7 @@ class Welcome(Message):
     """Answers a `Knock`."""
 
     obstacle: str  # why to knock again later: "has 1 of its 2 workers"; empty if it is let in
+    shares_memory: bool = False  # the client is to map the memory of the workers
 
 
 @dataclass(frozen=True)
