@@ -133,14 +133,15 @@ class Device:
                 bound.bind_sites()
 
     def _settle(self, neighbours: Sequence[int]) -> None:
-        """Gives this replica a core to itself if there is exactly one for each.
+        """Ties this replica to a core if the replicas divide evenly among the cores.
 
         The client is then one thread too many, and the scheduler would often make room for it by
-        putting two replicas together. With cores to spare it does better by itself.
+        moving a replica, for which all the others then wait. With cores to spare it does better.
         """
         cores, patience = sorted(os.sched_getaffinity(0)), self._patience
-        if len(neighbours) == len(cores) > 1 and self.pool.threads == 1:
-            cores, patience = [cores[neighbours.index(self.replica)]], ON_ITS_OWN_CORE
+        if len(cores) > 1 and len(neighbours) % len(cores) == 0 and self.pool.threads == 1:
+            patience = ON_ITS_OWN_CORE if len(neighbours) == len(cores) else CROWDED
+            cores = [cores[neighbours.index(self.replica) % len(cores)]]
         with contextlib.suppress(OSError):  # a sandbox may forbid it
             os.sched_setaffinity(self._thread.native_id or 0, cores)
         waiter = self._record.waiter

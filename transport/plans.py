@@ -59,6 +59,24 @@ class Move:
         return Move(self.target.after(start), source, nbytes, self.operand, copies)
 
 
+class Piece(NamedTuple):
+    """The part of one operand that the member at `position` reduces for everybody."""
+
+    position: int
+    operand: int
+    offset: int
+    nbytes: int
+
+
+class Shares(NamedTuple):
+    """A whole group's work, in a form in which any member can do any other's share."""
+
+    members: Sequence[int]
+    position: int  # of this member
+    moves: Sequence[Move]  # one for the whole of each operand
+    pieces: Sequence[Piece]
+
+
 @dataclass(frozen=True)
 class Plan:
     """One member's part. Peers list each other, and have equally many rounds."""
@@ -67,6 +85,7 @@ class Plan:
     rounds: tuple[tuple[Move, ...], ...]
     scratch_bytes: int = 0
     reads_only_operands: bool = True  # and writes only its own results; peers agree on this
+    shares: Shares | None = None  # another way to do the rounds; peers agree on this too
 
 
 def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -155,16 +174,7 @@ def _is_worth_slicing(site: Site, group: Sequence[int], hosts: Sequence[Hashable
     return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
 
 
-class _Piece(NamedTuple):
-    """The part of one operand that the member at `position` reduces for everybody."""
-
-    position: int
-    operand: int
-    offset: int
-    nbytes: int
-
-
-def _pieces(sizes: Sequence[int], members: int) -> Iterator[_Piece]:
+def _pieces(sizes: Sequence[int], members: int) -> Iterator[Piece]:
     """Cuts the operands, laid end to end, into equal shares on cache-line boundaries."""
     *starts, total = aligned_offsets(sizes)
     share = padded(total, members * ALIGNMENT) // members
@@ -173,7 +183,7 @@ def _pieces(sizes: Sequence[int], members: int) -> Iterator[_Piece]:
         while offset < size:
             position, used = divmod(start + offset, share)
             nbytes = min(share - used, size - offset)
-            yield _Piece(position, operand, offset, nbytes)
+            yield Piece(position, operand, offset, nbytes)
             offset += nbytes
 
 
@@ -191,11 +201,11 @@ class _SlicedAllReduce:
         self, site: Site, group: Sequence[int], hosts: Sequence[Hashable], replica: int
     ) -> None:
         self.group, self.hosts, self.replica = group, hosts, replica
-        self.operands = len(site.operands)
+        self.operands, self.sizes = len(site.operands), [shape.nbytes for shape in site.operands]
         self.residents: dict[Hashable, list[int]] = {}
         for member in group:
             self.residents.setdefault(hosts[member], []).append(member)
-        self.pieces = list(_pieces([shape.nbytes for shape in site.operands], len(group)))
+        self.pieces = list(_pieces(self.sizes, len(group)))
         # Scratch holds a row for each subtree of the host, and in it a place for every piece.
         *places, self.row_bytes = aligned_offsets(piece.nbytes for piece in self.pieces)
         self.places = dict(zip(self.pieces, places))
@@ -212,7 +222,7 @@ class _SlicedAllReduce:
             self.subtrees[self.hosts[members[0]]].append(members)
 
     def plan(self) -> Plan:
-        stages: list[tuple[Callable[[_Piece], Iterator[Move]], bool]] = [
+        stages: list[tuple[Callable[[Piece], Iterator[Move]], bool]] = [
             (self._reduce_subtrees, any(self.subtrees.values())),
             (self._reduce_share, True),
             (self._copy_from_owner, len(self.residents) > 1),
@@ -224,27 +234,35 @@ class _SlicedAllReduce:
         )
         peers = tuple(member for member in self.group if member != self.replica)
         scratch_bytes = self.row_bytes * len(self.subtrees[self.hosts[self.replica]])
-        return Plan(peers, rounds, scratch_bytes, reads_only_operands=False)
+        return Plan(peers, rounds, scratch_bytes, reads_only_operands=False, shares=self._shares())
 
-    def _delegate(self, piece: _Piece, neighbour: int) -> int:
+    def _shares(self) -> Shares | None:
+        """Two members gain nothing from standing in for each other, as both are running."""
+        if len(self.residents) > 1 or len(self.group) <= 2:
+            return None
+        wholes = (Piece(0, operand, 0, nbytes) for operand, nbytes in enumerate(self.sizes))
+        moves = [self._for_the_host(whole, self._tree(whole, self.group)) for whole in wholes]
+        return Shares(self.group, self.group.index(self.replica), moves, self.pieces)
+
+    def _delegate(self, piece: Piece, neighbour: int) -> int:
         """Who looks after a piece on the host where `neighbour` lives."""
         owner, residents = self.group[piece.position], self.residents[self.hosts[neighbour]]
         if self.hosts[owner] == self.hosts[neighbour]:
             return owner
         return residents[piece.position % len(residents)]
 
-    def _is_foreign_delegate(self, piece: _Piece) -> bool:
+    def _is_foreign_delegate(self, piece: Piece) -> bool:
         return self._delegate(piece, self.replica) == self.replica != self.group[piece.position]
 
-    def _partial(self, piece: _Piece, subtree: Sequence[int]) -> Span:
+    def _partial(self, piece: Piece, subtree: Sequence[int]) -> Span:
         row = self.subtrees[self.hosts[subtree[0]]].index(subtree)
         offset = row * self.row_bytes + self.places[piece]
         return Span(self._delegate(piece, subtree[0]), 2 * self.operands, offset)
 
-    def _result(self, piece: _Piece, member: int) -> Span:
+    def _result(self, piece: Piece, member: int) -> Span:
         return Span(member, self.operands + piece.operand, piece.offset)
 
-    def _tree(self, piece: _Piece, members: Sequence[int]) -> Source:
+    def _tree(self, piece: Piece, members: Sequence[int]) -> Source:
         """The reduction over some members, using the partial sums of other hosts."""
         host = self.hosts[members[0]]
         if len(members) == 1:
@@ -254,21 +272,21 @@ class _SlicedAllReduce:
         half = _split(len(members))
         return Reduction(self._tree(piece, members[:half]), self._tree(piece, members[half:]))
 
-    def _reduce_subtrees(self, piece: _Piece) -> Iterator[Move]:
+    def _reduce_subtrees(self, piece: Piece) -> Iterator[Move]:
         if self._is_foreign_delegate(piece):
             for subtree in self.subtrees[self.hosts[self.replica]]:
                 source = self._tree(piece, subtree)
                 yield Move(self._partial(piece, subtree), source, piece.nbytes, piece.operand)
 
-    def _reduce_share(self, piece: _Piece) -> Iterator[Move]:
+    def _reduce_share(self, piece: Piece) -> Iterator[Move]:
         if self.group[piece.position] == self.replica:
             yield self._for_the_host(piece, self._tree(piece, self.group))
 
-    def _copy_from_owner(self, piece: _Piece) -> Iterator[Move]:
+    def _copy_from_owner(self, piece: Piece) -> Iterator[Move]:
         if self._is_foreign_delegate(piece):
             yield self._for_the_host(piece, self._result(piece, self.group[piece.position]))
 
-    def _for_the_host(self, piece: _Piece, source: Source) -> Move:
+    def _for_the_host(self, piece: Piece, source: Source) -> Move:
         neighbours = self.residents[self.hosts[self.replica]]
         copies = tuple(self._result(piece, other) for other in neighbours if other != self.replica)
         return Move(self._result(piece, self.replica), source, piece.nbytes, piece.operand, copies)

@@ -13,7 +13,7 @@ from transport.native.records import (
     Tables,
     Term,
 )
-from transport.plans import Move, Plan, Reduction, Source, aligned_offsets
+from transport.plans import Move, Plan, Reduction, Shares, Source, aligned_offsets
 
 # Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
 MAX_EAGER_BYTES = 128 << 10
@@ -34,12 +34,17 @@ def build_schedule(
     table, scratch, *staging, end = aligned_offsets(
         [table_bytes, plan.scratch_bytes, *sizes], workspace
     )
-    rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
+    if plan.shares:
+        rounds = _share_records(site, plan.shares, combiners, tables)
+    else:
+        rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
     schedule = Schedule(
         peer_count=len(plan.peers),
         peers=tables.words(plan.peers),
         round_count=len(rounds),
         rounds=tables.records(rounds),
+        members=tables.words(plan.shares.members) if plan.shares else 0,
+        position=plan.shares.position if plan.shares else 0,
         operand_count=len(site.operands),
         sizes=tables.words(sizes),
         eager=eager,
@@ -48,6 +53,19 @@ def build_schedule(
         scratch=scratch,
     )
     return schedule, end
+
+
+def _share_records(
+    site: Site, shares: Shares, combiners: Sequence[int], tables: Tables
+) -> list[Round]:
+    """The pieces of an operand use the same terms, so the tables grow only as the group does."""
+    wholes = [move_record(site, move, combiners, tables) for move in shares.moves]
+    by_member: list[list[MoveRecord]] = [[] for _ in shares.members]
+    for piece in shares.pieces:
+        part = MoveRecord.from_buffer_copy(wholes[piece.operand])
+        part.start, part.nbytes = piece.offset, piece.nbytes
+        by_member[piece.position].append(part)
+    return [Round(len(parts), tables.records(parts)) for parts in by_member]
 
 
 def round_record(

@@ -6,6 +6,9 @@ again only after a further meeting, by which time its peer has finished reading 
 
 Small operands travel in the mailbox, so one meeting is all that they need. Otherwise buffers are
 used in place, and a last meeting keeps each device there until its peers have done with them.
+
+A large all-reduce on one host has no last meeting. After the first, whoever is running does any
+share that is unclaimed, so a member that is waiting for a core needs no turn until all is done.
 """
 
 from __future__ import annotations
@@ -34,11 +37,12 @@ from transport.native.routines import (
     count,
     each,
     element,
+    return_if,
     routine,
     word,
     words,
 )
-from transport.native.waits import advance, wait_for
+from transport.native.waits import advance, notify, wait_for
 from transport.status import Code
 
 _BLOCK_BYTES = 8 << 10  # partial sums stay in the first-level cache
@@ -61,7 +65,7 @@ def _address(device: Record, span: Record) -> Value:
 
 @routine(DeviceRecord, Schedule, int, int)
 def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
-    eager = schedule.eager.ne(0)
+    eager, offer = schedule.eager.ne(0), _peer(device, device.replica).offer
     with count(f, schedule.peer_count) as number:
         replica = words(schedule.peers)[number]
         peer = _peer(device, replica)
@@ -70,9 +74,7 @@ def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: V
         with count(f, eager.select(schedule.operand_count, 0)) as operand:
             place = ours.end_address + words(schedule.places)[operand]
             copy(place, words(buffers)[operand], words(schedule.sizes)[operand])
-        with f.when(~eager):
-            words(ours.end_address)[0] = schedule.table
-        ours.site = site
+        ours.site, ours.table, ours.offer = site, schedule.table, offer
         advance(f, ours.part("stamp"), peer.stamp)
 
     whereabouts = Record(Control, device.memory).part("whereabouts")
@@ -85,7 +87,8 @@ def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: V
             whereabouts.peer_site = theirs.site
             f.return_(int(Code.MISMATCH))
         peer.origin = eager.select(theirs.end_address, peer.memory)
-        peer.table = eager.select(schedule.places, peer.memory + words(theirs.end_address)[0])
+        peer.table = eager.select(schedule.places, peer.memory + theirs.table)
+        peer.offer = theirs.offer
 
 
 @routine(DeviceRecord, MoveRecord, int)
@@ -94,8 +97,8 @@ def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
     stack = Pointer.on_stack(f, S64, _MAX_DEPTH)
     partials = word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
     with count(f, (move.nbytes + (_BLOCK_BYTES - 1)) / _BLOCK_BYTES) as block:
-        start = block * _BLOCK_BYTES
-        nbytes = (move.nbytes - start).min(_BLOCK_BYTES)
+        start = move.start + block * _BLOCK_BYTES
+        nbytes = (move.nbytes - block * _BLOCK_BYTES).min(_BLOCK_BYTES)
         elements = nbytes / move.element_bytes
         depth = f.variable(start.like(0))
         with each(Term, move.terms, move.term_count) as term:
@@ -146,10 +149,7 @@ def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Val
 
 
 @routine(DeviceRecord, Schedule, int, int)
-def run_schedule(
-    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
-) -> None:
-    table = _publish_buffers(f, device, schedule, buffers)
+def _run_rounds(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
     with count(f, schedule.round_count) as number:
         check(_meet(f, device, schedule, site, buffers))
         with f.when(schedule.exchange.ne(0)):
@@ -157,8 +157,59 @@ def run_schedule(
         run_round(f, device, element(Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
         check(_meet(f, device, schedule, site, buffers))
-        with count(f, schedule.operand_count) as number:
-            result = schedule.operand_count + number
-            address, used = words(buffers)[result], device.memory + table[result]
-            with f.when(address.ne(used), rarely=True):
-                copy(address, used, words(schedule.sizes)[result])
+
+
+def _word_of(device: Record, replica: Value, counter: str) -> Pointer:
+    return Record(Control, _peer(device, replica).memory).part(counter).at("value")
+
+
+@routine(DeviceRecord, Schedule, int)
+def _claim_share(f: Function, device: Record, schedule: Record, position: Value) -> None:
+    """Does a member's share, unless somebody has. Whoever finishes the last releases them all.
+
+    A device never makes the same offer twice, so a latecomer claims nothing of a later collective.
+    Each decrement publishes a share to the next one's maker, and the releases publish them all.
+    """
+    members = words(schedule.members)
+    offer, offered = (
+        _word_of(device, members[position], "offer"),
+        _peer(device, members[position]).offer,
+    )
+    return_if(offer.atomic_load().ne(offered), Code.OK)
+    return_if(offer.compare_and_swap(offered, offered + 1).ne(offered), Code.OK)
+    run_round(f, device, element(Round, schedule.rounds, position))
+    return_if(_word_of(device, members[0], "unfinished").atomic_update("sub", 1) > 1, Code.OK)
+    with count(f, schedule.round_count) as number:
+        releases = Record(Control, _peer(device, members[number]).memory).part("releases")
+        releases.at("value").atomic_update("add", 1)
+        notify(f, releases)
+
+
+@routine(DeviceRecord, Schedule, int, int)
+def _run_shares(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+    control, size = Record(Control, device.memory), schedule.round_count
+    releases, offer = control.part("releases"), control.part("offer").at("value")
+    released = releases.at("value").atomic_load() + 1
+    _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
+    offer.atomic_store(offered)
+    control.part("unfinished").at("value").atomic_store(size)  # only the first member's is used
+    check(_meet(f, device, schedule, site, buffers))
+    with count(f, (releases.at("value").atomic_load().eq(released)).select(0, size)) as distance:
+        _claim_share(f, device, schedule, (schedule.position + distance) % size)
+    check(wait_for(f, device.part("waiter"), releases, released))
+
+
+@routine(DeviceRecord, Schedule, int, int)
+def run_schedule(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
+) -> None:
+    table = _publish_buffers(f, device, schedule, buffers)
+    with f.when(schedule.members.eq(0)):
+        check(_run_rounds(f, device, schedule, site, buffers))
+    with f.when(schedule.members.ne(0)):
+        check(_run_shares(f, device, schedule, site, buffers))
+    with count(f, schedule.eager.eq(0).select(schedule.operand_count, 0)) as number:
+        result = schedule.operand_count + number
+        address, used = words(buffers)[result], device.memory + table[result]
+        with f.when(address.ne(used), rarely=True):
+            copy(address, used, words(schedule.sizes)[result])

@@ -101,6 +101,8 @@ class Mailbox(ctypes.Structure):
 
     stamp: Counter
     site: int
+    table: int  # the offset of the device's table of buffers, unless the operands follow
+    offer: int  # what `Control.offer` holds until its share is claimed
 
 
 MAILBOX_PAYLOAD_BYTES = 32 << 10
@@ -145,7 +147,10 @@ class Control(ctypes.Structure):
     code: int
     nanoseconds: int
     cycles: int
-    apart: Counter  # unused: keeps the busy fields below off the line that the client spins on
+    offer: Counter  # odd while this device's share of an all-reduce is unclaimed; nobody waits
+    unfinished: Counter  # the shares of an all-reduce that this device leads; nobody waits
+    releases: Counter  # how many shared all-reduces have been finished for this device
+    apart: Counter  # unused: keeps the busy fields below off the lines that others read
     whereabouts: Whereabouts
 
 
@@ -215,6 +220,7 @@ class MoveRecord(ctypes.Structure):
     target: Term
     copy_count: int  # only a reduction has copies
     copies: int
+    start: int  # how far into all its spans a reduction begins
     nbytes: int
     element_bytes: int
     combine: int
@@ -236,6 +242,8 @@ class Schedule(ctypes.Structure):
     peers: int
     round_count: int
     rounds: int
+    members: int  # if not 0, the group, and then the rounds are its members' shares
+    position: int  # of this device in it
     operand_count: int
     sizes: int  # of each operand and result
     eager: int  # whether operands travel in the mailboxes
@@ -289,6 +297,7 @@ class Peer(ctypes.Structure):
     stamp: int  # of the last meeting
     origin: int
     table: int
+    offer: int
 
 
 @record
