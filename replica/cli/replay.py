@@ -18,15 +18,16 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from replica.client.replay import replay_target
     from replica.client.snapshot import load_snapshot
     from replica.local.cluster import local_cluster
 
     snapshot = load_snapshot(arguments.snapshot)
     with local_cluster(snapshot.replicas) as client:
-        if client.target != snapshot.target:
+        if replay_target(snapshot, client.target).name != snapshot.target:
             print(
                 f"replica: warning: recorded on {snapshot.target} but replayed on "
-                f"{client.target}, which may round differently; REPLICA_TARGET pins it",
+                f"{client.target}, which may round differently",
                 file=sys.stderr,
             )
         result = client.replay(snapshot)

@@ -13,9 +13,10 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, as_host_value, shape_of
 from replica.client.executable import Executable
-from replica.client.global_data import GlobalData, download, upload
+from replica.client.global_data import GlobalData
 from replica.client.link import Session
 from replica.client.logical_device import Residence
+from replica.client.transfers import download, upload
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import reprlib
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -17,7 +16,7 @@ from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unf
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
 from replica._exports import LazyMethod
-from replica.client import global_data
+from replica.client import transfers
 from replica.client.arguments import computation_of, expect, own_data
 from replica.client.cluster import Cluster
 from replica.client.executable import Executable, HostFunction, Loader
@@ -28,9 +27,10 @@ from replica.client.handles import ComputationInstance, Device, DeviceHandle, Ex
 from replica.client.link import Link
 from replica.client.preparation import Prepared, Runnable, as_instances, prepare_all
 from replica.client.profile import ComputationStats, ExecutionProfile, execution_statistics
-from replica.client.replay import replay
+from replica.client.replay import Replayer
 from replica.client.snapshot import Snapshot, load_snapshot
 from replica.client.status import ClusterStatus
+from replica.client.tuples import Tuples
 from replica.protocol import packing
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Client:
             self._session, self.replicas, cluster.target, self.threads, cluster.capacity
         )
         self._executor = Executor(self._session, cluster.last_run)
-        self._channel_numbers = itertools.count(1)
+        self._tuples, self._replayer = Tuples(), Replayer(cluster, self._loader)
 
     def close(self) -> None:
         """Ends all runs and frees everything. Calls that are waiting raise an error."""
@@ -222,14 +222,14 @@ class Client:
     def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
         """Puts a copy of an array, or of nested tuples of them, on each replica."""
         residence = self._cluster.device(device).attached()
-        return global_data.upload(residence, [as_host_value(value)] * self.replicas)
+        return transfers.upload(residence, [as_host_value(value)] * self.replicas)
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
     ) -> GlobalData:
         """Puts `values[r]` on replica r. `()` leaves a replica empty."""
         residence = self._cluster.device(device).attached()
-        return global_data.upload(residence, global_data.replica_values(values, self.replicas))
+        return transfers.upload(residence, transfers.replica_values(values, self.replicas))
 
     def transfer(
         self,
@@ -241,11 +241,11 @@ class Client:
 
         Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
         """
-        return global_data.download(own_data(self._session, data), replica, layout)
+        return transfers.download(own_data(self._session, data), replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> HostValue:
         """Every replica's value, with the arrays stacked on a new leading axis."""
-        return global_data.download_stacked(own_data(self._session, data))
+        return transfers.download_stacked(own_data(self._session, data))
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
         own_data(self._session, data)._live_block()
@@ -253,11 +253,11 @@ class Client:
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         """A handle for each member. They share the tuple's memory, and are freed in any order."""
-        return global_data.members(own_data(self._session, data))
+        return self._tuples.members(own_data(self._session, data))
 
     def unregister(self, data: GlobalData) -> None:
         """Frees a handle now, rather than when it is dropped."""
-        global_data.free(own_data(self._session, data))
+        own_data(self._session, data)._unregister()
 
     # Feeds and channels.
 
@@ -331,7 +331,7 @@ class Client:
 
     def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
         self._session.check_open()
-        return ChannelHandle(next(self._channel_numbers), kind)
+        return ChannelHandle(next(self._session.channel_numbers), kind)
 
     def send_to_device(
         self,
@@ -404,8 +404,8 @@ class Client:
         return load_snapshot(path)
 
     def replay(self, snapshot: Snapshot, device: DeviceHandle | None = None) -> GlobalData:
-        """Runs a snapshot again with its arguments, seed and infeed, dropping its outfeed."""
-        return replay(self, expect(Snapshot, "the snapshot", snapshot), device)
+        """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
+        return self._replayer.replay(self, expect(Snapshot, "the snapshot", snapshot), device)
 
 
 def _first_with_a_value(results: list[GlobalData]) -> GlobalData:

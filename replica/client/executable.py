@@ -144,16 +144,34 @@ class Loader:
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
     ) -> Executable:
+        program = self.generate(computation, argument_shapes, options, self._target)
+        return self.load(computation, program, options, callbacks)
+
+    def generate(
+        self,
+        computation: Computation,
+        argument_shapes: Sequence[Shape] | None,
+        options: CompileOptions,
+        target: Target,
+    ) -> Program:
         from compiler.pipeline import compile_program  # not paid for by a client's start
 
-        program = compile_program(
+        return compile_program(
             computation,
             replicas=self._replicas,
             options=replace(options, profile=True) if self._session.link.is_simulated else options,
             argument_shapes=argument_shapes,
-            target=self._target,
+            target=target,
             cache=self._cache,
         )
+
+    def load(
+        self,
+        computation: Computation,
+        program: Program,
+        options: CompileOptions,
+        callbacks: Sequence[HostFunction],
+    ) -> Executable:
         self._check_memory(program)
         _check_callbacks(program, callbacks)
         slot = self._take_slot()
@@ -206,7 +224,7 @@ class Loader:
         try:
             executable = self._loaded[call.slot]
             site = executable._program.sites[call.site]
-            function = executable._callbacks[_callback_index(site)]
+            function = executable._callbacks[callback_index(site)]
             operands = [array.copy() for array in packing.arrays_of(call.operands, site.operands)]
             results = _conforming(site, function(*operands))
         except BaseException as error:
@@ -227,18 +245,21 @@ def _channels(program: Program, entry: Entry) -> tuple[int, ...]:
     return tuple({s.channel: 0 for s in program.sites if s.entry is entry and not s.with_host})
 
 
-def _callback_index(site: Site) -> int:
+def is_callback(site: Site) -> bool:
+    return site.entry is Entry.HOST_CALL and site.target == "callback"
+
+
+def callback_index(site: Site) -> int:
     index: int = json.loads(site.config)["index"]
     return index
 
 
 def _check_callbacks(program: Program, callbacks: Sequence[HostFunction]) -> None:
     for site in program.sites:
-        is_callback = site.entry is Entry.HOST_CALL and site.target == "callback"
-        if is_callback and not 0 <= _callback_index(site) < len(callbacks):
+        if is_callback(site) and not 0 <= callback_index(site) < len(callbacks):
             raise UnimplementedError(
                 f"{site.label} is a callback into Python, and HLO text does not hold the function; "
-                f"use replica.jax, or pass the function as callbacks[{_callback_index(site)}]"
+                f"use replica.jax, or pass the function as callbacks[{callback_index(site)}]"
             )
 
 

@@ -1,31 +1,21 @@
-"""Values that stay on the workers, and their way there and back."""
+"""Handles to values that stay on the workers."""
 
 from __future__ import annotations
 
 import array
 import functools
-import logging
-import operator
-import reprlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaLostError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
-from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
 from placer.assignment import check_index
 from replica.client.logical_device import Block, Residence
 from replica.client.profile import ExecutionProfile
-from replica.protocol import packing
 from replica.protocol.packing import EMPTY, packing_of
 
 if TYPE_CHECKING:
     from replica.client.snapshot import Snapshot
-
-_log = logging.getLogger("replica.client")
 
 _REMEMBERED_PLACES = 64
 _REMEMBERED_FORMS = 256
@@ -68,6 +58,14 @@ def form_of(residence: Residence, shapes: tuple[Shape, ...]) -> Form:
             residence.forms.clear()
         form = residence.forms[shapes] = Form(residence, shapes)
     return form
+
+
+class Place(NamedTuple):
+    """Where a value lies. Its bytes stay there while this is held, even if the handle moves on."""
+
+    block: Block
+    offsets: Sequence[int]  # by replica
+    words: bytes  # the offset of each leaf, as a launch wants them
 
 
 class GlobalData:
@@ -121,6 +119,7 @@ class GlobalData:
 
     @property
     def freed(self) -> bool:
+        """Whether it was unregistered or donated."""
         return self._block is None
 
     def __repr__(self) -> str:
@@ -135,6 +134,8 @@ class GlobalData:
             raise BufferError(f"DLPack takes one array, not {self.shape}; use deconstruct_tuple")
         if options.get("copy") is False:
             raise BufferError("the buffer belongs to a worker, so DLPack must copy it")
+        from replica.client.transfers import download  # which is built on this class
+
         return download(self).__dlpack__(**{**options, "copy": None})
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -154,102 +155,27 @@ class GlobalData:
             raise ReplicaLostError(f"data handle {self._number} was lost: {residence.failure.text}")
         return block
 
+    def _place(self) -> Place:
+        with self._form.residence.device.moving:
+            block, offsets, words = self._live_block(), self._offsets, self._words
+        return Place(block, offsets or [block.offset] * len(self._form.shapes), words)
+
+    def _move_to(self, block: Block) -> None:
+        """The block must hold a copy of the value."""
+        device = self._form.residence.device
+        with device.exclusive(), device.moving:
+            if not self.freed:
+                self._block, self._offsets = block, None
+                self._key, self._words = self._form.key, self._form.words_at(block.offset)
+
+    def _unregister(self) -> None:
+        """Runs that have been given the handle keep its buffers until they end."""
+        with self._form.residence.device.exclusive():
+            if self.freed:
+                self._live_block()
+            self._free("unregistered")
+
     def _free(self, fate: str) -> None:
-        self._fate = fate
-        self._key, self._block = "", None
-
-
-def replica_values(values: Any, replicas: int) -> list[HostValue]:
-    """What a user passed as one value per replica."""
-    is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-    if not is_sequence or len(values) != replicas:
-        got = len(values) if is_sequence else reprlib.repr(values)
-        raise InvalidArgumentError(
-            f"expected a list of {replicas} values, one per replica, got {got}"
-        )
-    checked = []
-    for replica, value in enumerate(values):
-        try:
-            checked.append(as_host_value(value))
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"the value for replica {replica}: {error}") from None
-    return checked
-
-
-def upload(
-    residence: Residence, values: Sequence[HostValue], form: Form | None = None
-) -> GlobalData:
-    """Puts `values[r]` on replica r, in the layout of `form` or else row-major."""
-    form = form or form_of(residence, tuple(map(shape_of, values)))
-    data = GlobalData(form, block := residence.device.allocate(form.nbytes))
-    for replica, (value, shape, each) in enumerate(zip(values, form.shapes, form.packings)):
-        _log.debug("transfer of %s to replica %d as data handle %d", shape, replica, data._number)
-        with residence.access(replica).writing(block.offset, each.nbytes) as target:
-            for view, leaf in zip(each.views(target), flatten(value)):
-                view[...] = leaf
-    return data
-
-
-def download(
-    data: GlobalData, replica: int | None = None, layout: Shape | Sequence[int] | None = None
-) -> HostValue:
-    block, replica = data._live_block(), data._replica(replica)
-    wanted = packing.laid_out(data._form.shapes[replica], layout)
-    views = _views(data, block, replica)
-    if layout is None:
-        return unflatten(wanted, [view.copy("K") for view in views])
-    return unflatten(wanted, list(map(packing.copy_in_layout, views, wanted.leaves())))
-
-
-def download_stacked(data: GlobalData) -> HostValue:
-    block, shapes = data._live_block(), data._form.shapes
-    for replica, shape in enumerate(shapes):
-        if shape != shapes[0]:
-            raise InvalidArgumentError(
-                f"cannot stack the replicas of data handle {data.number}: "
-                f"replica 0 holds {shapes[0]}, but replica {replica} holds {shape}"
-            )
-    stacks = [np.empty((len(shapes), *leaf.dims), leaf.dtype) for leaf in shapes[0].leaves()]
-    for replica in range(len(shapes)):
-        for stack, view in zip(stacks, _views(data, block, replica)):
-            stack[replica] = view
-    return unflatten(shapes[0], stacks)
-
-
-def _views(data: GlobalData, block: Block, replica: int) -> list[Array]:
-    """They are valid while the caller holds the block."""
-    form = data._form
-    shape, each = form.shapes[replica], form.packings[replica]
-    _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, data._number)
-    offset = block.offset if data._offsets is None else data._offsets[replica]
-    stored = form.residence.access(replica).read(offset, each.nbytes)
-    if form.residence.failure:  # these may be the bytes of its worker's successor
-        data._live_block()
-    return each.views(stored)
-
-
-def members(data: GlobalData) -> list[GlobalData]:
-    """A handle for each member of a tuple."""
-    block, shapes, count = data._live_block(), data._form.shapes, len(data.shape.elements)
-    for replica, shape in enumerate(shapes):
-        if not shape.is_tuple or len(shape.elements) not in (0, count):
-            expected = f"a tuple of {count}" if data.shape.is_tuple else "a tuple"
-            raise InvalidArgumentError(
-                f"expected {expected}, but data handle {data.number} holds {shape} "
-                f"on replica {replica}"
-            )
-    starts = data._offsets or [block.offset] * len(shapes)
-    return [
-        GlobalData(form, block, list(map(operator.add, starts, offsets)))
-        for form, offsets in data._form.members
-    ]
-
-
-def free(data: GlobalData) -> None:
-    """Runs that have been given the handle keep its buffers until they end."""
-    device = data._form.residence.device
-    device.session.check_open()
-    with device.exclusive():
-        if data.freed:
-            data._live_block()
-        data._free("unregistered")
+        with self._form.residence.device.moving:
+            self._fate = fate
+            self._key, self._block = "", None

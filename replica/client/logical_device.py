@@ -22,14 +22,15 @@ from transport.launch import Launcher
 from transport.memory import DeviceMemory
 
 if TYPE_CHECKING:
-    from replica.client.global_data import Form
+    from replica.client.global_data import Form, GlobalData
 
 
 class Block:
     """The same range of every replica's heap. It is free again when nothing refers to it."""
 
-    __slots__ = ("__weakref__", "offset")
+    __slots__ = ("__weakref__", "handles", "offset")
     offset: int
+    handles: list[weakref.ref[GlobalData]]  # set once it is shared by the members of a large tuple
 
 
 class _Extent(weakref.ref[Block]):
@@ -93,6 +94,7 @@ class LogicalDevice:
         self.session, self.handle, self._assignment = session, handle, assignment
         self.ordinals = assignment.device_ordinals(handle)
         self.gate = threading.Lock()
+        self.moving = threading.RLock()  # held to change, or to read, where a handle's value lies
         self.claims: set[int] = set()
         self.residence: Residence | None = None
         self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues

@@ -22,10 +22,11 @@ from replica.client.arguments import (
 )
 from replica.client.cluster import Cluster
 from replica.client.executable import Executable, Loader
-from replica.client.global_data import Form, GlobalData, download, form_of
+from replica.client.global_data import Form, GlobalData, form_of
 from replica.client.handles import ComputationInstance, DeviceHandle, ExecutionOptions
 from replica.client.logical_device import Block, LogicalDevice, Residence
 from replica.client.readings import zeroed_counters
+from replica.client.transfers import download
 from replica.protocol import Launch
 from replica.protocol.packing import EMPTY
 
@@ -126,6 +127,7 @@ def _placed(
     kept = whole if options.keep is None else _kept_on(whole, options.keep)
     placed = placed_arguments(residence, executable, arguments)
     result, counters = device.allocate(whole.nbytes), zeroed_counters(residence, executable)
+    places = [data._place() for data in placed]
     launch = Launch(
         device.handle,
         residence.epoch,
@@ -133,10 +135,10 @@ def _placed(
         executable._slot,
         next(device.session.seeds) if options.seed is None else int(options.seed) & _SEED_MASK,
         result.offset,
-        b"".join([argument._words for argument in placed]),
+        b"".join([place.words for place in places]),
         counters.offset if counters else None,
     )
-    blocks = [result, counters, *(argument._live_block() for argument in placed)]
+    blocks = [result, counters, *(place.block for place in places)]
     donated = [arguments[n] for n in numbers if isinstance(arguments[n], GlobalData)]
     run = Prepared(executable, residence, launch, GlobalData(kept, result), blocks, placed, donated)
     if executable.options.snapshot:

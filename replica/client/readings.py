@@ -9,10 +9,11 @@ import numpy as np
 
 from replica.client import timeline
 from replica.client.executable import Executable
-from replica.client.global_data import GlobalData, download
+from replica.client.global_data import GlobalData
 from replica.client.logical_device import Block, Residence
 from replica.client.profile import StepProfile
 from replica.client.snapshot import record
+from replica.client.transfers import download
 from replica.protocol import Timed
 
 if TYPE_CHECKING:

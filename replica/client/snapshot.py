@@ -6,15 +6,17 @@ little-endian bytes per array. The archive's checksums catch damage.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
+import reprlib
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +25,10 @@ from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaError, U
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from compiler.program import Program
+from replica.client.executable import Executable, callback_index
 from replica.protocol import Timed
 from replica.protocol.packing import arrays_of
-
-if TYPE_CHECKING:
-    from replica.client.executable import Executable
 
 FORMAT = "replica snapshot"
 VERSION = 1
@@ -35,26 +36,50 @@ VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class ReplicaRecord:
-    """What went into one replica, and what came out."""
+    """What went into one replica, and what came out.
+
+    Attributes:
+        infeed: The values that the run consumed, in order.
+        received: Likewise, each with the number of its channel.
+        returned: The arrays that each call back into Python gave, with the callback's index.
+    """
 
     arguments: tuple[HostValue, ...]
-    infeed: tuple[HostValue, ...]  # the values that the run consumed
-    received: tuple[tuple[int, HostValue], ...]  # (channel, value), likewise
+    infeed: tuple[HostValue, ...]
+    received: tuple[tuple[int, HostValue], ...]
+    returned: tuple[tuple[int, HostValue], ...]
     result: HostValue
+
+    def __repr__(self) -> str:
+        taken = len(self.infeed) + len(self.received) + len(self.returned)
+        return (
+            f"<ReplicaRecord: {len(self.arguments)} argument(s) and {taken} other value(s) in, "
+            f"{shape_of(self.result)} out>"
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """One execution. `Client.replay` runs it again, as does `replica replay` once it is saved."""
+    """One execution. `Client.replay` runs it again, as does `replica replay` once it is saved.
+
+    Attributes:
+        computation: As it was given.
+        records: By replica.
+        target: The CPU level that it ran on.
+    """
 
     computation: Computation
-    records: tuple[ReplicaRecord, ...]  # by replica
+    records: tuple[ReplicaRecord, ...]
     seed: int
     target: str
     flush_subnormals: bool = False
 
+    def __repr__(self) -> str:
+        return f"<Snapshot of {self.computation.name} on {self.replicas} replica(s)>"
+
     @property
     def replicas(self) -> int:
+        """How many ran."""
         return len(self.records)
 
     @property
@@ -75,8 +100,11 @@ class Snapshot:
             with zipfile.ZipFile(partial, "w") as archive:
                 self._write(archive)
             partial.replace(path)
+        except OSError as error:  # it would name the partial file
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
         finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def _write(self, archive: zipfile.ZipFile) -> None:
         numbers = itertools.count()
@@ -91,6 +119,7 @@ class Snapshot:
                 "arguments": [stored(value) for value in record.arguments],
                 "infeed": [stored(value) for value in record.infeed],
                 "received": [[channel, stored(value)] for channel, value in record.received],
+                "returned": [[index, stored(arrays)] for index, arrays in record.returned],
                 "result": stored(record.result),
             }
             for record in self.records
@@ -108,23 +137,33 @@ def record(
     results: Sequence[HostValue],
     timings: Sequence[Timed],
 ) -> Snapshot:
-    program, records = executable._program, []
-    for own_arguments, result, timed in zip(arguments, results, timings, strict=True):
-        taken = []
-        for consumed in timed.consumed:
-            site = program.sites[consumed.site]
-            assert site.shape
-            leaves = (leaf.copy() for leaf in arrays_of(consumed.leaves, site.results))
-            taken.append((site, unflatten(site.shape, leaves)))
-        infeed = tuple(value for site, value in taken if site.entry is Entry.INFEED)
-        received = tuple((s.channel, value) for s, value in taken if s.entry is Entry.RECEIVE)
-        records.append(ReplicaRecord(tuple(own_arguments), infeed, received, result))
-    flush = executable.options.flush_subnormals
-    return Snapshot(executable.computation, tuple(records), seed, program.target, flush)
+    program, flush = executable._program, executable.options.flush_subnormals
+    records = tuple(
+        _replica_record(program, *own) for own in zip(arguments, timings, results, strict=True)
+    )
+    return Snapshot(executable.computation, records, seed, program.target, flush)
+
+
+def _replica_record(
+    program: Program, arguments: Sequence[HostValue], timed: Timed, result: HostValue
+) -> ReplicaRecord:
+    infeed, received, returned = [], [], []
+    for consumed in timed.consumed:
+        site = program.sites[consumed.site]
+        leaves = tuple(leaf.copy() for leaf in arrays_of(consumed.leaves, site.results))
+        if site.shape is None:
+            returned.append((callback_index(site), leaves))
+        elif site.entry is Entry.INFEED:
+            infeed.append(unflatten(site.shape, leaves))
+        else:
+            received.append((site.channel, unflatten(site.shape, leaves)))
+    return ReplicaRecord(tuple(arguments), tuple(infeed), tuple(received), tuple(returned), result)
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     """Reads what `Snapshot.save` wrote. It needs no cluster."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"expected the path of a snapshot, got {reprlib.repr(path)}")
     try:
         with zipfile.ZipFile(path) as archive:
             return _read(archive)
@@ -164,6 +203,7 @@ def _read(archive: zipfile.ZipFile) -> Snapshot:
             tuple(map(loaded, replica["arguments"])),
             tuple(map(loaded, replica["infeed"])),
             tuple((int(channel), loaded(value)) for channel, value in replica["received"]),
+            tuple((int(index), loaded(arrays)) for index, arrays in replica["returned"]),
             loaded(replica["result"]),
         )
         for replica in manifest["replicas"]

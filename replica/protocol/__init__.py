@@ -99,7 +99,7 @@ class Timed(Message):
 
 @dataclass(frozen=True)
 class Consumed(Message):
-    """A value that a recorded run took in."""
+    """A value that a recorded run took in, from a queue or a callback."""
 
     site: int
     leaves: tuple[Payload, ...]

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from compiler.abi import Entry
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.loops.target import native_target
+from compiler.program import Site
 from replica import protocol
 from replica.protocol import Dequeue, Done, Enqueue, Failed, Failure, Message, QueueName, WorkerInfo
 from replica.simulator.fibers import Fiber
@@ -60,11 +62,10 @@ class Worker:
             self._queues[name] = Queue(spelled, self.world.clock)
         return self._queues[name]
 
-    channel = queue
-
-    @property
-    def infeed(self) -> Queue:
-        return self.queue("infeed")
+    def source(self, site: Site) -> Queue:
+        if site.entry is Entry.INFEED:
+            return self.queue("infeed")
+        return (self if site.with_host else self.senders[site.channel]).queue(site.channel)
 
     def status(self) -> Status:
         return self._run.status() if self._run else _NEVER_RUN
@@ -143,7 +144,7 @@ class Worker:
                 source = np.frombuffer(data, np.uint8)
                 self.heap[offset : offset + len(source)] = source
             case protocol.CloseInfeed():
-                self.infeed.close()
+                self.queue("infeed").close()
             case protocol.Interrupt(token) if token in self._calls:
                 self._calls[token].interrupt()
             case protocol.Interrupt():

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator
 
+from compiler.abi import Entry
 from compiler.errors import FailedPreconditionError
 from compiler.loops.target import native_target
+from compiler.program import Site
 from replica import protocol
 from replica.local import machine
 from replica.protocol import Activity, Done, Failed, Failure, Message, Timed, WorkerInfo
@@ -20,7 +23,8 @@ from transport.device import Device
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
 from transport.network import Network
-from transport.status import Code, stuck
+from transport.queues import Queue
+from transport.status import Code, Status, stuck
 
 _log = logging.getLogger("replica.worker")
 
@@ -45,6 +49,7 @@ class Worker:
         self._programs = Programs(self._memory, send)
         self._operations = Operations(self._memory, send)
         self._peers = {self._memory.locator: self._memory}
+        self._holders = weakref.WeakValueDictionary[int, DeviceMemory]()  # of each channel's queue
         self._waits = Errands("replica-run")  # in order, so a stop is answered after its run
         self._probed = self._memory.status()
         self.info = WorkerInfo(
@@ -101,7 +106,7 @@ class Worker:
                 self._prepare(message)
                 self._send(Done(request))
             case protocol.Route(channel, sender) if self._device:
-                self._device.route(channel, self._reach(sender))
+                self._route(channel, sender)
             case protocol.Returned():
                 self._programs.accept(message)
             case protocol.SetLogLevel(level):
@@ -145,6 +150,22 @@ class Worker:
             self._peers[worker.locator] = DeviceMemory.attach(worker.locator)
         return self._peers[worker.locator]
 
+    def _route(self, channel: int, sender: WorkerInfo) -> None:
+        assert self._device
+        source = self._reach(sender)
+        # Values from another host are fetched into this device's own queue.
+        self._holders[channel] = self._memory if isinstance(source, str) else source
+        self._device.route(channel, source)
+
+    def source(self, site: Site) -> Queue:
+        if site.entry is Entry.INFEED:
+            return self._memory.infeed
+        holder = self._memory if site.with_host else self._holders.get(site.channel, self._memory)
+        return holder.channel(site.channel)
+
+    def status(self) -> Status:
+        return self._memory.status()
+
     def _start(self, start: protocol.Start) -> None:
         launch = start.launch
         _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
@@ -170,7 +191,7 @@ class Worker:
             return None
         if outcome.code is not Code.OK:
             sites, raised = self._programs.sites(), self._device.failure
-            raise reports.explain(self._memory, sites, raised, self._hosts)
+            raise reports.explain(self, sites, raised, self._hosts)
         return Timed(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:

@@ -48,7 +48,7 @@ class Programs:
             self._unbound[load.slot] = load
             return
         program = Program.from_bytes(load.program)
-        host_call = functools.partial(self._host_call, load.slot)
+        host_call = functools.partial(self._host_call, load.slot, load.recorded)
         offsets = packing.Packing(program.result).offsets
         on_receive = self._record if load.recorded else None
         self._device.bind(
@@ -85,7 +85,7 @@ class Programs:
         self.consumed.append(Consumed(site, tuple(leaf.copy() for leaf in leaves)))
 
     def _host_call(
-        self, slot: int, site: Site, operands: list[Array], results: list[Array]
+        self, slot: int, is_recorded: bool, site: Site, operands: list[Array], results: list[Array]
     ) -> None:
         if site.target != "callback":
             from compiler import host  # most programs never need it
@@ -99,6 +99,8 @@ class Programs:
             raise returned.failure.error()
         for result, value in zip(results, packing.arrays_of(returned.results, site.results)):
             result[...] = value
+        if is_recorded:
+            self._record(index, results)
 
     def _await_return(self, number: int) -> Returned:
         while not self._memory.control.abort:

@@ -34,12 +34,10 @@ class _Peekable(Protocol):
 
 
 class Inspectable(Protocol):
-    """A device's memory, or a simulated worker."""
+    """A worker, real or simulated."""
 
-    @property
-    def infeed(self) -> _Peekable: ...
-
-    def channel(self, number: int, /) -> _Peekable: ...
+    def source(self, site: Site) -> _Peekable:
+        """The queue that an infeed or a receive reads."""
 
     def status(self) -> Status: ...
 
@@ -74,13 +72,13 @@ def _waiting(status: Status, site: Site, stuck: bool) -> Activity:
 
 
 def explain(
-    memory: Inspectable,
+    worker: Inspectable,
     sites: Sequence[Site],
     raised: BaseException | None,
     hosts: Mapping[str, str],
 ) -> ReplicaError:
     """Why the last run failed. `raised` is what a host call last raised; `hosts` is by address."""
-    status = memory.status()
+    status = worker.status()
     site = _site(sites, status.site)
     if site is None:
         return FailedPreconditionError(f"the program could not run ({status.code.name})")
@@ -99,7 +97,7 @@ def explain(
         peer = "the sender" if status.peer is None else f"replica {status.peer}"
         return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
     if status.code is Code.WRONG_SHAPE:
-        return InvalidArgumentError(f"{place}: {_wrong_shape(memory, site)}")
+        return InvalidArgumentError(f"{place}: {_wrong_shape(worker, site)}")
     events = {Code.CLOSED: "is closed and empty", Code.RESET: "was reset"}
     if status.code in events:
         return FailedPreconditionError(f"{place}: {_queue_name(site)} {events[status.code]}")
@@ -111,12 +109,8 @@ def _queue_name(site: Site) -> str:
     return f"the {site.entry.value} queue" if is_feed else f"channel {site.channel}"
 
 
-def _wrong_shape(memory: Inspectable, site: Site) -> str:
-    found: object = "a value of another shape"
-    if site.entry is Entry.INFEED:
-        found = memory.infeed.peek()
-    elif site.with_host:
-        found = memory.channel(site.channel).peek()
+def _wrong_shape(worker: Inspectable, site: Site) -> str:
+    found = worker.source(site).peek() or "a value of another shape"  # it may have been reset since
     return (
         f"expected {site.shape} from {_queue_name(site)}, got {found}. The value is still there; "
         "run a program that takes it, or call reset_device()"

@@ -1,4 +1,5 @@
 import concurrent.futures
+import gc
 import inspect
 import logging
 import re
@@ -173,6 +174,38 @@ def test_donated_arguments_are_used_up(client):
         assert_same(client.transfer(result), client.transfer(x) * 2)
         with pytest.raises(replica.NotFoundError, match="was freed: it was donated"):
             client.transfer(y)
+
+
+@pytest.mark.parametrize(("size", "donate", "copies"), [(1 << 19, [0], 1), (1 << 13, [], 3)])
+def test_keeping_each_loss_keeps_no_old_weights(client, size, donate, copies):
+    def body(b, weights):
+        own = b.convert(b.replica_id(), np.float32)
+        return b.tuple(weights + 1, b.tuple(b.reduce(weights, 0, "maximum", [0]) + own))
+
+    step, losses = client.compile(built(body, Shape(np.float32, (size,)))), []
+    gc.collect()
+    before = client.status().data_bytes[0]
+    weights, options = (
+        client.transfer_to_server(np.zeros(size, np.float32)),
+        ExecutionOptions(donate=donate),
+    )
+    for _ in range(12):
+        weights, rest = client.deconstruct_tuple(client.execute(step, [weights], options=options))
+        losses += client.deconstruct_tuple(rest)
+    assert client.status().data_bytes[0] - before < (copies + 0.5) * 4 * size
+    negate = client.compile(built(lambda b, x: -x, SCALAR))
+    for n, loss in enumerate(losses):
+        negated = client.transfer_from_replicas(client.execute(negate, [loss]))
+        assert_same(negated, -np.float32([n, n + 1]))
+
+
+def test_a_wrong_shape_on_a_channel_is_named_and_stays(client):
+    channel, second = client.create_channel_handle(), client.get_device_handles(2)[1]
+    client.execute(built(lambda b: b.send(b.constant(ONES), channel)))
+    with pytest.raises(InvalidArgumentError, match=r"expected f32\[\] from .*, got f32\[4\]"):
+        client.execute(built(lambda b: b.recv(SCALAR, channel)), device=second)
+    receiver = built(lambda b: b.recv(VECTOR, channel))
+    assert_same(client.execute_and_transfer(receiver, device=second, timeout=20), ONES)
 
 
 def test_only_the_chosen_replicas_keep_the_result(client):

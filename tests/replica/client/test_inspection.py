@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from clusters import SCALAR, VECTOR, assert_same, built, repeated
 import replica
 from replica import CompileOptions, InvalidArgumentError, Shape
 from replica.cli import main
+from replica.client.snapshot import VERSION
 
 ONES = np.ones(4, np.float32)
 
@@ -91,6 +93,58 @@ def test_the_replay_command_compares_with_the_recording(recorded, tmp_path, caps
     ]
     assert main(["replay", str(tmp_path / "none")]) == 1
     assert capsys.readouterr().err == f"replica: error: there is no snapshot at {tmp_path}/none\n"
+
+
+def test_a_replay_leaves_the_queues_alone(client, recorded):
+    client.transfer_to_infeed(7 * ONES)
+    client.execute(built(lambda b: b.outfeed(b.constant(8 * ONES))))
+    assert_same(client.transfer(client.replay(recorded.snapshot))[0], 17 * ONES)
+    assert_same(client.transfer_from_outfeed(timeout=0), 8 * ONES)
+    with pytest.raises(replica.DeadlineExceededError):
+        client.transfer_from_outfeed(timeout=0)
+    client.transfer_to_infeed(0 * ONES, 1)
+    assert_same(client.execute_and_transfer(built(lambda b: b.infeed(VECTOR))), 7 * ONES)
+
+
+def test_one_stage_of_a_pipeline_replays_alone_and_without_its_callback(client, tmp_path):
+    there, back = client.create_channel_handle(), client.create_channel_handle()
+
+    def driver(b):
+        b.send(b.broadcast(b.convert(b.replica_id() + 1, np.float32), [4]), there)
+        return b.recv(VECTOR, back)
+
+    def stage(b):
+        x = b.recv(VECTOR, there)
+        called = b.custom_call("xla_ffi_python_cpu_callback", [x], Shape.tuple_of(VECTOR))
+        b.send(y := x + b.get_tuple_element(called, 0), back)
+        return y
+
+    options = CompileOptions(snapshot=True)
+    recording = client.compile(built(stage), options=options, callbacks=[lambda x: [10 * x]])
+    programs, handles = (built(driver), recording), client.get_device_handles(2)
+    instances = list(map(replica.ComputationInstance, programs, [()] * 2, handles))
+    client.execute_parallel(instances)[1].snapshot.save(tmp_path / "stage")
+    for handle in handles:
+        replayed = client.replay(replica.load_snapshot(tmp_path / "stage"), handle)
+        assert_same(client.transfer_from_replicas(replayed), np.stack([11 * ONES, 22 * ONES]))
+
+
+@pytest.mark.parametrize("cluster", ["shared memory"], indirect=True)
+def test_a_replay_that_wants_more_than_was_recorded_says_so(client, recorded):
+    first, second = recorded.snapshot.records
+    records = (first, dataclasses.replace(second, infeed=()))
+    with pytest.raises(replica.FailedPreconditionError, match=r"replica 1: infeed.* wants more"):
+        client.replay(dataclasses.replace(recorded.snapshot, records=records))
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_snapshot_of_every_format_version_still_replays(client, version):
+    """Each was saved by the first release to write its version, and must never be remade."""
+    snapshot = replica.load_snapshot(Path(__file__).with_name(f"snapshot_v{version}.zip"))
+    # x + infeed * received + callback(x), with x = r + 1, infeed = 2, received = 3, callback = 10 x
+    want = np.stack([17 * ONES, 28 * ONES])
+    assert_same(np.stack([record.result for record in snapshot.records]), want)
+    assert_same(client.transfer_from_replicas(client.replay(snapshot)), want)
 
 
 def test_a_damaged_or_newer_snapshot_is_refused(recorded, tmp_path):
