@@ -1,4 +1,4 @@
-"""The simulator's speed and memory at size, and what tracing costs a real run.
+"""The simulator's speed and memory at size.
 
 python benchmarks/simulation.py [--json]
 
@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,8 +18,6 @@ import numpy as np
 
 import replica
 from replica.training import digits
-
-TRACED_STEPS, TRACED_PAIRS = 200, 50
 
 
 def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -75,31 +72,6 @@ def in_a_process(job: str) -> dict[str, float]:
     return {"seconds": seconds, "CPU seconds": busy, "peak MB": usage.ru_maxrss * 1024 / 1e6}
 
 
-def tracing_cost(client: replica.Client, widths: tuple[int, ...], rows: int) -> dict[str, float]:
-    """The median over pairs of runs, each of many steps, of the time inside the program."""
-    from replica.frontend.tracing import trace
-
-    def steps(weights, x):
-        def trip(carry):
-            return carry[0] + 1, sgd_step(carry[1], x)
-
-        return replica.while_loop(lambda carry: carry[0] < TRACED_STEPS, trip, (0, weights))
-
-    weights, x = network(widths, rows)
-    computation = trace(steps, weights, x, replicas=client.replicas).computation
-    data = [client.transfer_to_server(array) for array in (*weights, x)]
-    choices = (replica.CompileOptions(trace=traced) for traced in (False, True))
-    programs = [client.compile(computation, options=options) for options in choices]
-    pairs = [
-        [client.execute_async(program, data).result().profile.nanoseconds for program in programs]
-        for _ in range(TRACED_PAIRS)
-    ]
-    return {
-        "us a step": statistics.median(plain for plain, _ in pairs) / TRACED_STEPS / 1e3,
-        "% more when traced": statistics.median(100 * (on / off - 1) for off, on in pairs),
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
@@ -108,9 +80,6 @@ def main() -> None:
     if arguments.job:
         return JOBS[arguments.job]()
     results = {job: in_a_process(job) for job in JOBS}
-    with replica.local_cluster(1) as client:
-        results["trace 64-128-10, 32 rows"] = tracing_cost(client, (64, 128, 10), 32)
-        results["trace 256-256-10, 64 rows"] = tracing_cost(client, (256, 256, 10), 64)
     if arguments.json:
         return print(json.dumps(results))
     for name, figures in results.items():

@@ -71,10 +71,26 @@ class Runtime(ctypes.Structure):
         ("seed", ctypes.c_uint64),
         ("draws", ctypes.c_uint64),  # random operations run so far; the caller starts it at 0
         ("counters", _POINTER),  # if profiled, u64 (cycles, calls) for each of `Program.steps`
-        # If traced, null or u64 words: the capacity, the count so far, and then for each step that
-        # ran and fitted, its number and the cycle counter before and after it.
-        ("events", _POINTER),
+        ("events", _POINTER),  # if traced, null or an `EventRing`
     )
+
+
+class EventRing(ctypes.Structure):
+    """The head of a traced program's latest events. Each is two i64: a step, and when it began.
+
+    A step ends as the next begins. Times are readings of the cycle counter, so the caller stamps
+    the ring with pairs of (nanoseconds, cycles) that say what they are worth.
+    """
+
+    _fields_ = (
+        ("mask", _I64),  # event n is in place `n & mask`
+        ("count", _I64),
+        *((name, _I64) for name in ("first_ns", "first_cycle", "last_ns", "last_cycle")),
+    )
+
+
+# In place of a step, the events with which a caller closes a run.
+RUN_ENDED, RUN_STOPPED = -1, -2
 
 
 def word(field: str) -> int:

@@ -14,7 +14,7 @@ class CompileOptions:
         device_ordinal: The device that the executable is meant for; checked against the cluster.
         result_layout: The result's shape, with the layouts that its arrays should have.
         profile: Count the cycles of every kernel, feed and collective.
-        trace: Also record when each one ran, for a timeline.
+        trace: Record when they ran, for a timeline. Without `profile`, short kernels are grouped.
         flush_subnormals: Treat subnormal floats as zero, as XLA:CPU does.
         dump_graph_to: A folder for the optimised computation as a DOT graph.
         dump_optimized_to: A folder for the optimised computation as text.

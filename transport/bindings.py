@@ -70,7 +70,6 @@ class BoundProgram:
             function=loaded.address,
             constants=loaded.constants_address,
             spare_counters=tables.words([0] * 2 * len(program.steps)),
-            counter_bytes=16 * len(program.steps),
             results=tables.words(result_offsets),
             result_count=len(result_offsets),
             result_bytes=program.result.nbytes,

@@ -15,7 +15,7 @@ from transport.native.records import MAX_ARGUMENTS, Crew, Tables
 from transport.status import Code
 from transport.waiting import FOR_A_RUN, HostWaiter, deadline_after
 
-_pack_request = struct.Struct("qqQqqq").pack  # the fields of `records.Request`
+_pack_request = struct.Struct("qqQqqqq").pack  # the fields of `records.Request`
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Launcher:
 
     A run's number is the same on all replicas and above all earlier ones. A run may start only
     when the one before has ended on every replica, on other hosts too. `arguments` holds a native
-    u64 for each leaf; like `result_block` and `counters`, those are offsets into the heap.
+    u64 for each leaf; like `result_block`, `counters` and `events`, those are heap offsets.
     """
 
     def __init__(self, memories: Sequence[DeviceMemory]) -> None:
@@ -50,21 +50,29 @@ class Launcher:
         result_block: int,
         arguments: bytes,
         counters: int | None = None,
+        events: int = -1,
     ) -> None:
-        counters = -1 if counters is None else counters
-        request = _pack_request(run, slot, seed, result_block, counters, len(arguments) >> 3)
+        records = -1 if counters is None else counters, events
+        request = _pack_request(run, slot, seed, result_block, *records, len(arguments) >> 3)
         if code := native(launches.post)(self._address, request, arguments):
             raise _refusal(code, arguments)
 
     def run(
-        self, run: int, slot: int, seed: int, result_block: int, arguments: bytes, timeout: float
+        self,
+        run: int,
+        slot: int,
+        seed: int,
+        result_block: int,
+        arguments: bytes,
+        timeout: float,
+        events: int = -1,
     ) -> int:
         """Starts and waits in one native call. Returns the longest device's nanoseconds.
 
         If it returns -1, the run has failed or goes on, which `wait` and `outcomes` will tell. It
         waits a tenth of a second at most, so that Python gets to see signals.
         """
-        request = _pack_request(run, slot, seed, result_block, -1, len(arguments) >> 3)
+        request = _pack_request(run, slot, seed, result_block, -1, events, len(arguments) >> 3)
         timeout_ns = int(timeout * 1e9) if timeout < 0.1 else 100_000_000
         nanoseconds: int = self._post_and_await(self._address, request, arguments, timeout_ns)
         if nanoseconds < -1:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from compiler import abi
-from compiler.codegen import services
+from compiler.codegen import services, slices
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
@@ -38,7 +38,8 @@ class Control:
         self.options = options
         is_straight = not any(isinstance(step, Loop) for step in every_step(plan.steps))
         with module.function("steps", [POINTER], S32, cold=is_straight) as steps:
-            _Steps(self, steps).write(plan.steps)
+            is_sliced = options.trace and not options.profile
+            (_SlicedSteps if is_sliced else _Steps)(self, steps).write(plan.steps)
             steps.return_(abi.OK)
         with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
             frame = self.frame.fill(f)
@@ -56,7 +57,7 @@ class _Steps:
         self._runtime = Pointer(self._frame[RUNTIME_SLOT], POINTER)
         self._constants = Pointer(self._frame[CONSTANTS_SLOT], U8)
         self._scratch = self._frame[SCRATCH_SLOT]
-        self._is_profiled = control.options.profile or control.options.trace
+        self._is_profiled = control.options.profile
 
     def write(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -120,16 +121,23 @@ class _Steps:
         if not self._is_profiled:
             yield
             return
-        f, profiled = self._f, self._control.profiled
+        f = self._f
+        number = self._begin(instructions, site, cycles, sum(buffer.nbytes for buffer in buffers))
         start = f.cycles()
         yield
-        record = services.record(f.module, self._control.options.trace)
-        f.call(record, self._runtime.address, f.value(len(profiled)), start)
+        f.call(services.record(f.module), self._runtime.address, number, start)
+
+    def _begin(self, instructions: Sequence[Instruction], site: int, *work: int) -> Value:
+        """Lists a step of the profile, marks its start if the run is traced, and numbers it."""
+        f, profiled = self._f, self._control.profiled
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
-        kinds = "+".join(dict.fromkeys(x.op.name for x in instructions))
-        work = cycles, sum(buffer.nbytes for buffer in buffers)
+        kinds = "+".join(dict.fromkeys(x.op.name for x in instructions)) or "copy"
+        number = f.value(len(profiled))
         profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site, *work))
+        if self._control.options.trace:
+            f.call(services.mark(f.module), self._runtime.address, number)
+        return number
 
     def _loop(self, step: Loop) -> None:
         if self._is_profiled or not _is_tight(step):
@@ -164,6 +172,27 @@ class _Steps:
         for branch, steps in enumerate(step.branches):
             with self._f.when(number.min(len(step.branches) - 1).eq(branch)):
                 self.write(steps)
+
+
+class _SlicedSteps(_Steps):
+    """The same code as an untraced program's, with a mark before each slice of its timeline."""
+
+    _is_in_a_loop = False
+
+    def write(self, steps: Sequence[Step]) -> None:
+        for group in slices.slices(steps):
+            if isinstance(first := group[0], Call):
+                self._begin([first.instruction], len(self._control.sites))
+            elif slices.is_divided(first):
+                outside = self._is_in_a_loop
+                self._is_in_a_loop |= isinstance(first, Loop)
+                super().write(group)
+                self._is_in_a_loop = outside
+                continue
+            elif not (self._is_in_a_loop and slices.is_bookkeeping(group)):
+                kernels = (step for step in every_step(group) if isinstance(step, Kernel))
+                self._begin([x for kernel in kernels for x in kernel.task.members], -1)
+            _Steps(self._control, self._f).write(group)
 
 
 class _TightLoop(_Steps):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -68,8 +69,8 @@ def enter(module: Module) -> Function:
     return module.shared("enter", define)
 
 
-def record(module: Module, with_events: bool) -> Function:
-    """`record(runtime, step, start)` notes that a step has just ended."""
+def record(module: Module) -> Function:
+    """`record(runtime, step, start)` counts a step that has just ended."""
 
     def define() -> Function:
         with module.function("record", [POINTER, S64, U64]) as f:
@@ -78,16 +79,25 @@ def record(module: Module, with_events: bool) -> Function:
             with f.when(counters.address.bitcast(U64).ne(0)):
                 counters[2 * step] += end - start
                 counters[2 * step + 1] += 1
-            events = Pointer(runtime[abi.word("events")], U64)
-            with f.when(events.address.bitcast(U64).ne(0) & with_events):
-                count = events[1]
-                events[1] = count + 1
-                with f.when(count < events[0]):
-                    for field, value in enumerate([step.bitcast(U64), start, end], 2):
-                        events[3 * count + field] = value
         return f
 
     return module.shared("record", define)
+
+
+def mark(module: Module) -> Function:
+    """`mark(runtime, step)` adds an event to the run's `abi.EventRing`, if it has one."""
+
+    def define() -> Function:
+        with module.function("mark", [POINTER, S64]) as f:
+            ring = Pointer(Pointer(f.parameters[0], POINTER)[abi.word("events")], S64)
+            with f.when(ring.address.bitcast(U64).ne(0)):
+                mask, count = ring[0], ring[1]
+                event = ring + ctypes.sizeof(abi.EventRing) // 8 + (count & mask) * 2
+                event[0], event[1] = f.parameters[1], f.cycles().bitcast(S64)
+                (ring + 1).atomic_store(count + 1, "release")  # it may be read during the run
+        return f
+
+    return module.shared("mark", define)
 
 
 def combiner(module: Module, reducer: Computation) -> Function:

@@ -49,6 +49,7 @@ class Signature(NamedTuple):
     parameters: list[Form]
     keys: list[str]
     result: Form
+    events: int  # the heap offset of its ring, or -1 if it is not traced
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Executable:
         self._handle = (options.device_ordinal or 0) // program.replicas
         # Only the coordinator can route channels, and only it brings back a recording.
         linked = _channels(program, Entry.SEND) or _channels(program, Entry.RECEIVE)
-        self._is_direct = not (linked or options.profile or options.trace or options.snapshot)
+        self._is_direct = not (linked or options.profile or options.snapshot)
 
     @property
     def program_shape(self) -> ProgramShape:
@@ -119,7 +120,8 @@ class Executable:
         if signature is None or signature.residence is not residence:
             shapes = (*self._program.parameters, self._program.result)
             *forms, result = (form_of(residence, (s,) * self._program.replicas) for s in shapes)
-            signature = Signature(residence, forms, [form.key for form in forms], result)
+            events = self._session.timeline.follow(self, residence) if self.options.trace else -1
+            signature = Signature(residence, forms, [form.key for form in forms], result, events)
             self._signatures[residence.device.handle] = signature
         return signature
 

@@ -75,7 +75,7 @@ class Executor:
             patience = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
             device.last_failure = None
             try:
-                nanoseconds = launcher.run(*request, patience)
+                nanoseconds = launcher.run(*request, patience, signature.events)
             except BaseException:  # Ctrl-C, with the run perhaps under way
                 self._hand_over(residence, executable, arguments, result, request, None).cancel()
                 raise

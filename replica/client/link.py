@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
 from replica import protocol
+from replica.client.events import Heap
 from replica.client.timeline import Timeline
 from replica.coordinator.timing import Timing
 from replica.protocol import Done, Failed, Failure, Message
@@ -61,6 +62,10 @@ class Link(abc.ABC):
         """Seconds, on the clock by which `wait` counts."""
         return time.monotonic()
 
+    def heap_of(self, device: int) -> Heap | None:
+        """A way to the heap of a device that lives in this process, which takes it no time."""
+        return None
+
     def first_seed(self) -> int:
         """For runs that are given none."""
         return int.from_bytes(os.urandom(7))
@@ -84,7 +89,7 @@ class Session:
         self.callbacks = link.errands("replica-callbacks")  # those that programs call
         self.done_callbacks = Errands("replica-done-callbacks")  # those of futures
         self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
-        self.timeline = Timeline(link.now(), link.is_simulated)
+        self.timeline = Timeline(link)
         self.data_numbers = itertools.count(1)
         self.channel_numbers = itertools.count(1)
         self.seeds = itertools.count(link.first_seed())

@@ -123,7 +123,8 @@ def _placed(
 ) -> Prepared:
     device, replicas = residence.device, range(len(residence.workers))
     numbers = [check_index("an argument to donate", n, len(arguments)) for n in options.donate]
-    whole = executable._signature(residence).result
+    signature = executable._signature(residence)
+    whole = signature.result
     kept = whole if options.keep is None else _kept_on(whole, options.keep)
     placed = placed_arguments(residence, executable, arguments)
     result, counters = device.allocate(whole.nbytes), zeroed_counters(residence, executable)
@@ -137,6 +138,7 @@ def _placed(
         result.offset,
         b"".join([place.words for place in places]),
         counters.offset if counters else None,
+        signature.events,
     )
     blocks = [result, counters, *(place.block for place in places)]
     donated = [arguments[n] for n in numbers if isinstance(arguments[n], GlobalData)]

@@ -1,4 +1,4 @@
-"""What a run leaves besides its value: a profile, a timeline and a snapshot."""
+"""What a run leaves besides its value: a profile and a snapshot."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replica.client import timeline
 from replica.client.executable import Executable
 from replica.client.global_data import GlobalData
 from replica.client.logical_device import Block, Residence
@@ -23,17 +22,13 @@ _COUNTER_BYTES = 16  # cycles and calls
 
 
 def zeroed_counters(residence: Residence, executable: Executable) -> Block | None:
-    """They are followed by the record of events, which has room only if the run is traced."""
-    device, options, replicas = residence.device, executable.options, len(residence.workers)
     nbytes = len(executable._program.steps) * _COUNTER_BYTES
-    if not (nbytes and (options.profile or options.trace)):
+    if not (nbytes and executable.options.profile):
         return None
-    capacity = device.session.timeline.capacity(replicas) if options.trace else 0
-    block = device.allocate(nbytes + timeline.record_bytes(capacity))
-    for access in map(residence.access, range(replicas)):
-        with access.writing(block.offset, nbytes + timeline.HEADER_BYTES) as counters:
+    block = residence.device.allocate(nbytes)
+    for access in map(residence.access, range(len(residence.workers))):
+        with access.writing(block.offset, nbytes) as counters:
             counters[:] = 0
-            counters[nbytes:].view(np.int64)[0] = capacity
     return block
 
 
@@ -44,10 +39,6 @@ def results_of(runs: Sequence[Prepared], timings: Sequence[Timed]) -> list[Globa
         own = timings[index * replicas : (index + 1) * replicas]
         slowest = max(own, key=lambda timed: timed.nanoseconds)
         run.result._timing = (slowest.nanoseconds, slowest.cycles, _step_profiles(run))
-        if run.executable.options.trace and run.launch.counters is not None:
-            program, session = run.executable._program, run.residence.device.session
-            events = run.launch.counters + len(program.steps) * _COUNTER_BYTES
-            session.timeline.add(program, run.residence, events, own)
         if run.executable.options.snapshot:
             results = [download(run.result, replica) for replica in range(replicas)]
             run.result.snapshot = record(

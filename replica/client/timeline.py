@@ -1,171 +1,138 @@
-"""When each kernel, collective and feed of traced runs took place, as a Chrome trace."""
+"""Gathers the events of a client's traced programs, and puts all hosts' on one clock.
+
+Nothing is done for each run, so one that fails, or is still going, is there like any other.
+"""
 
 from __future__ import annotations
 
-import json
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import weakref
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.abi import Entry
-from compiler.errors import FailedPreconditionError
-from compiler.hlo.types import Array
-from compiler.program import Program, Step
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
+from replica.client.chrome_trace import Track, write_trace
+from replica.client.events import Reading, Ring, ring_bytes
 
 if TYPE_CHECKING:
+    from replica.client.executable import Executable
+    from replica.client.link import Link
     from replica.client.logical_device import Residence
-    from replica.protocol import Timed
-    from replica.protocol.access import DeviceAccess
 
 _log = logging.getLogger("replica.client")
 
-MAX_EVENTS = 1 << 21  # in one timeline; Perfetto labours over more
-
-# A device's record, as in `abi.Runtime.events`.
-_HEADER_WORDS, _EVENT_WORDS = 2, 3
-HEADER_BYTES = 8 * _HEADER_WORDS
-
-_CATEGORIES = {
-    Entry.INFEED: "feed",
-    Entry.OUTFEED: "feed",
-    Entry.SEND: "channel",
-    Entry.RECEIVE: "channel",
-    Entry.COLLECTIVE: "collective",
-    Entry.HOST_CALL: "host call",
-}
+MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
 
 
-def record_bytes(capacity: int) -> int:
-    return HEADER_BYTES + 8 * _EVENT_WORDS * capacity
+class _Recorder:
+    """The rings of one executable on one set of workers."""
 
+    def __init__(self, executable: Executable, residence: Residence, link: Link) -> None:
+        self.program, self.residence, self.opened = executable._program, residence, link.now()
+        self._executable, ordinals = weakref.ref(executable), residence.device.ordinals
+        capacity = 1 << (MAX_EVENTS // len(ordinals)).bit_length() - 1
+        self.block = residence.device.allocate(ring_bytes(capacity))
+        heaps = (link.heap_of(d) or residence.access(r) for r, d in enumerate(ordinals))
+        self._rings = [Ring(heap, self.block.offset, capacity) for heap in heaps]
 
-def events_in(words: Array) -> Array:
-    """A view of a record's rows: a step's number, its start and its end."""
-    count = int(min(words[:_HEADER_WORDS]))
-    return words[_HEADER_WORDS:][: _EVENT_WORDS * count].reshape(count, _EVENT_WORDS)
+    @property
+    def is_over(self) -> bool:
+        return self._executable() is None or self.residence.failure is not None
 
-
-@dataclass(frozen=True)
-class _Track:
-    """One device's part in one run."""
-
-    program: Program
-    ordinal: int
-    steps: Array
-    nanoseconds: Array  # a start and an end for each
+    def read(self) -> dict[int, Reading]:
+        """By replica. A distant worker that is lost takes its events with it."""
+        readings = {}
+        for replica, ring in enumerate(self._rings):
+            with contextlib.suppress(ReplicaError):
+                if reading := ring.read():
+                    readings[replica] = reading
+        return readings
 
 
 class Timeline:
-    """Gathers a client's traced runs until they are written."""
+    """Holds the latest events until they are written."""
 
-    def __init__(self, origin: float, is_virtual: bool) -> None:
-        self._origin, self._is_virtual = origin, is_virtual
+    def __init__(self, link: Link) -> None:
+        self._link, self._origin = link, _nanoseconds(link.now())
         self._lock = threading.Lock()
-        self._tracks: list[_Track] = []
-        self._places: dict[int, tuple[str, str]] = {}  # by device: its host and its name
-        self._ends: dict[int, int] = {}  # by device handle, of its last run
+        self._recorders: list[_Recorder] = []
+        self._offsets: dict[str, int] = {}  # by host, from its clock to the client's
+        self._tracks = deque[list[Track]]()  # by recorder, oldest first
         self._kept = self._dropped = 0
 
-    def capacity(self, replicas: int) -> int:
-        """The events that each replica of the next run may record."""
-        return max(0, MAX_EVENTS - self._kept) // replicas
-
-    def add(
-        self, program: Program, residence: Residence, offset: int, timings: Sequence[Timed]
-    ) -> None:
-        """Takes in a run that has just ended, whose records lie at a heap offset."""
-        device = residence.device
-        records, lost = zip(*(_read(residence.access(r), offset) for r in range(len(timings))))
-        times = [record[:, 1:] for record in records]
+    def follow(self, executable: Executable, residence: Residence) -> int:
+        """Gives each of these workers a ring for the executable's runs, at this heap offset."""
         with self._lock:
-            if not self._is_virtual:
-                times = self._on_one_clock(times, residence, timings)
-            for replica, ordinal in enumerate(device.ordinals):
-                name = f"replica {replica}" + f" of handle {device.handle}" * bool(device.handle)
-                self._places[ordinal] = residence.workers[replica].host, name
-                self._tracks.append(
-                    _Track(program, ordinal, records[replica][:, 0], times[replica])
-                )
-            self._kept += sum(map(len, records))
-            self._dropped += sum(lost)
-
-    def _on_one_clock(
-        self, cycles: Sequence[Array], residence: Residence, timings: Sequence[Timed]
-    ) -> list[Array]:
-        """Each host has its own cycle counter, so hosts are taken to have finished together."""
-        device, hosts = residence.device, [worker.host for worker in residence.workers]
-        firsts: dict[str, int] = {}
-        lasts: dict[str, int] = {}
-        ticks: dict[str, float] = {}
-        for host, own, timed in zip(hosts, cycles, timings):
-            if len(own):
-                firsts[host] = min(firsts.get(host, own[0, 0]), own[0, 0])
-                lasts[host] = max(lasts.get(host, 0), own[0, 0] + timed.cycles)
-                ticks[host] = timed.nanoseconds / max(timed.cycles, 1)
-        length = max((round((lasts[h] - firsts[h]) * ticks[h]) for h in ticks), default=0)
-        now = round((device.session.link.now() - self._origin) * 1e9)
-        end = self._ends[device.handle] = max(now, self._ends.get(device.handle, 0) + length)
-        return [
-            end + np.rint((own - lasts[host]) * ticks[host]).astype(np.int64) if len(own) else own
-            for host, own in zip(hosts, cycles)
-        ]
+            self._gather([recorder for recorder in self._recorders if recorder.is_over])
+            self._recorders.append(recorder := _Recorder(executable, residence, self._link))
+            return recorder.block.offset
 
     def write(self, path: str | os.PathLike[str]) -> None:
         with self._lock:
+            self._gather(list(self._recorders))
             if not self._tracks:
                 raise FailedPreconditionError(
-                    "no traced run has ended since the last timeline was written; compile with "
+                    "no traced program has run since the last timeline was written; compile with "
                     "CompileOptions(trace=True), or give run_steps those options"
                 )
-            with Path(path).open("w", encoding="utf-8") as file:
-                file.write(f'{{"displayTimeUnit":"ns","droppedEvents":{self._dropped},')
-                file.write('"traceEvents":[\n')
-                file.writelines(",\n" * bool(n) + line for n, line in enumerate(self._lines()))
-                file.write("\n]}\n")
+            try:
+                with Path(path).open("w", encoding="utf-8") as file:
+                    write_trace(file, [t for tracks in self._tracks for t in tracks], self._dropped)
+            except (OSError, TypeError) as error:
+                raise InvalidArgumentError(f"cannot write a timeline to {path}: {error}") from None
             if self._dropped:
-                _log.warning("%s lacks the last %d events, past its limit", path, self._dropped)
-            self._tracks, self._kept, self._dropped = [], 0, 0
+                _log.warning("%s lacks %d earlier events, past its limit", path, self._dropped)
+            self._tracks.clear()
+            self._kept = self._dropped = 0
 
-    def _lines(self) -> Iterator[str]:
-        """A host is a process, and a replica a thread. Perfetto keeps the number 0 for itself."""
-        pids: dict[str, int] = {}
-        for ordinal, (host, name) in sorted(self._places.items()):
-            if host not in pids:
-                pids[host] = len(pids) + 1
-                yield _metadata("process_name", pids[host], 0, name=host)
-            yield _metadata("thread_name", pids[host], ordinal + 1, name=name)
-            yield _metadata("thread_sort_index", pids[host], ordinal + 1, sort_index=ordinal)
-        described: dict[int, list[str]] = {}
-        for track in self._tracks:
-            program, pid = track.program, pids[self._places[track.ordinal][0]]
-            if id(program) not in described:
-                described[id(program)] = [_described(program, step) for step in program.steps]
-            steps, place = described[id(program)], f'"pid":{pid},"tid":{track.ordinal + 1}'
-            for step, (start, end) in zip(track.steps.tolist(), track.nanoseconds.tolist()):
-                times = f'"ts":{start / 1e3:.3f},"dur":{(end - start) / 1e3:.3f}'
-                yield f'{{"ph":"X",{place},{times},{steps[step]}}}'
+    def _gather(self, recorders: list[_Recorder]) -> None:
+        for recorder in recorders:
+            if recorder.is_over:
+                self._recorders.remove(recorder)
+            if readings := recorder.read():
+                self._tracks.append(tracks := self._as_tracks(recorder, readings))
+                self._kept += sum(len(track.steps) for track in tracks)
+                self._dropped += sum(reading.overwritten for reading in readings.values())
+        while self._kept > MAX_EVENTS:
+            oldest = sum(len(track.steps) for track in self._tracks.popleft())
+            self._kept, self._dropped = self._kept - oldest, self._dropped + oldest
+
+    def _as_tracks(self, recorder: _Recorder, readings: dict[int, Reading]) -> list[Track]:
+        """A step that never ended lasts until now, or until a lost worker's peers stopped."""
+        device = recorder.residence.device
+        hosts = {replica: recorder.residence.workers[replica].host for replica in readings}
+        self._align({hosts[r]: readings[r].opened for r in readings}, _nanoseconds(recorder.opened))
+        starts = {r: readings[r].starts + self._offsets[hosts[r]] - self._origin for r in readings}
+        end = max(int(own[-1]) for own in starts.values())
+        if not recorder.is_over:
+            end = max(end, _nanoseconds(self._link.now()) - self._origin)
+        handle = f" of handle {device.handle}" * bool(device.handle)
+        return [
+            Track(
+                recorder.program,
+                device.ordinals[replica],
+                hosts[replica],
+                f"replica {replica}{handle}",
+                reading.steps,
+                np.append(starts[replica], end),
+            )
+            for replica, reading in readings.items()
+        ]
+
+    def _align(self, opened: dict[str, int], asked: int) -> None:
+        """A distant host is taken to have begun its first traced run when its peers did."""
+        is_shared = self._link.shares_memory or self._link.is_simulated
+        known = (time + self._offsets[h] for h, time in opened.items() if h in self._offsets)
+        began = next(known, asked)
+        for host, time in opened.items():
+            self._offsets.setdefault(host, 0 if is_shared else began - time)
 
 
-def _read(access: DeviceAccess, offset: int) -> tuple[Array, int]:
-    """A device's events, and how many more did not fit."""
-    capacity, count = access.read(offset, HEADER_BYTES).view(np.int64).tolist()
-    words = access.read(offset, record_bytes(min(capacity, count))).view(np.int64)
-    return events_in(words).copy(), max(0, count - capacity)
-
-
-def _metadata(kind: str, pid: int, tid: int, **arguments: object) -> str:
-    return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": arguments})
-
-
-def _described(program: Program, step: Step) -> str:
-    """The fields that all of a step's events share."""
-    category = "kernel" if step.site < 0 else _CATEGORIES[program.sites[step.site].entry]
-    arguments = {"instructions": ", ".join(step.instructions), "source": ", ".join(step.sources)}
-    fields = {"name": step.name, "cat": category, "args": arguments}
-    return json.dumps(fields, separators=(",", ":"))[1:-1]
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)

@@ -185,6 +185,7 @@ class Launch(Message):
     result: int  # heap offsets, from here on
     arguments: bytes  # a u64 for each leaf
     counters: int | None = None
+    events: int = -1  # a traced program's ring
     posted: bool = False  # the client has started it through shared memory already
 
 

@@ -20,6 +20,7 @@ from replica.client.link import Link
 from replica.protocol import Failure, Message
 from replica.protocol.mailbox import Errands
 from replica.simulator.clock import Action
+from replica.simulator.worker import Worker
 from replica.simulator.world import World
 
 _TURN_SECONDS = 0.002  # between a thread's tries to take over from the one that moves the clock
@@ -57,6 +58,9 @@ class SimulatedLink(Link):
 
     def now(self) -> float:
         return self.world.clock.now
+
+    def heap_of(self, device: int) -> Worker:
+        return self.world.workers[device]
 
     def first_seed(self) -> int:
         return random.Random(f"runs {self._seed}").getrandbits(56)

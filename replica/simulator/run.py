@@ -50,8 +50,8 @@ class Run:
 
     def begin(self) -> None:
         launch, heap, runtime = self._launch, self._worker.heap, self._fiber.runtime
-        if launch.counters is not None:
-            self._recording = Recording(self._program, heap[launch.counters :], self._calls)
+        if launch.counters is not None or launch.events >= 0:
+            self._recording = Recording(self._program, launch, heap, self._calls)
         runtime.events = self._recording.events_address if self._recording else 0
         base = heap.ctypes.data
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
@@ -61,6 +61,10 @@ class Run:
 
     def stop(self, code: Code = Code.ABORTED) -> None:
         if self._activity is not Activity.IDLE:
+            if self._recording:
+                if code is not Code.OK and self._activity is Activity.COMPUTING:
+                    self._recording.note_stretch(self._left, self._clock.now, is_whole=False)
+                self._recording.close(self._clock.now, code is Code.OK)
             self._activity, self._code = Activity.IDLE, code
             self._processor.abandon()
             if self._party:
@@ -107,7 +111,9 @@ class Run:
     def _arrive(self) -> None:
         now = self._clock.now
         if self._recording:
-            self._recording.note(self._site, self._arrived, self._left, now)
+            if self._site is not None:
+                self._recording.note_wait(self._site, self._left - self._arrived)
+            self._recording.note_stretch(self._left, now)
         if self._next == ENDED:
             self.stop(Code.OK)
             nanoseconds = max(1, round((now - self._began) * 1e9))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ import numpy as np
 
 from compiler.abi import Entry
 from compiler.errors import InvalidArgumentError, ReplicaError
+from compiler.hlo.types import Array
 from compiler.loops.target import native_target
 from compiler.program import Site
 from replica import protocol
@@ -66,6 +68,12 @@ class Worker:
         if site.entry is Entry.INFEED:
             return self.queue("infeed")
         return (self if site.with_host else self.senders[site.channel]).queue(site.channel)
+
+    def read(self, offset: int, size: int) -> Array:
+        return self.heap[offset : offset + size]
+
+    def writing(self, offset: int, size: int) -> contextlib.nullcontext[Array]:
+        return contextlib.nullcontext(self.read(offset, size))
 
     def status(self) -> Status:
         return self._run.status() if self._run else _NEVER_RUN
@@ -139,7 +147,7 @@ class Worker:
     def _do(self, operation: Message) -> tuple[Message, ...]:
         match operation:
             case protocol.Read(offset, size):
-                return (protocol.Write(offset, self.heap[offset : offset + size].copy()),)
+                return (protocol.Write(offset, self.read(offset, size).copy()),)
             case protocol.Write(offset, data):
                 source = np.frombuffer(data, np.uint8)
                 self.heap[offset : offset + len(source)] = source

@@ -171,7 +171,7 @@ class Worker:
         _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
         if not launch.posted:
             request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
-            self._launcher.start(*request, launch.counters)
+            self._launcher.start(*request, launch.counters, launch.events)
 
         def report_end() -> None:
             with self._answering_errors(start):

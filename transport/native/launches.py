@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from compiler import abi
+from compiler.codegen import services
 from compiler.loops.function import Function
-from compiler.loops.value import Value
+from compiler.loops.value import POINTER, Value
 from transport.native import records
 from transport.native.pages import enlarge_pages
 from transport.native.records import Binding, Control, Crew, DeviceRecord, Peer, Request, Waiter
 from transport.native.routines import (
     Record,
+    call,
     call_for_code,
     check,
     copy,
@@ -30,6 +32,7 @@ from transport.status import Activity, Code
 # Each run counts its meetings from a multiple of 2**64 / golden ratio. Those lie far apart, so no
 # stamp that an aborted run left in a mailbox can pass for a later one.
 _STAMP_SPACING = 0x9E3779B97F4A7C15
+_STAMP_GAP_MICROSECONDS = 200
 
 
 def _value(control: Record, counter: str) -> Value:
@@ -98,6 +101,18 @@ def _prepare_pages(f: Function, device: Record, binding: Record, block: Value) -
         device.enlarged_arena_bytes = binding.arena_bytes
 
 
+def _stamp(f: Function, ring: Record) -> None:
+    ring.last_ns, ring.last_cycle = now(f), f.cycles()
+
+
+def _open_ring(f: Function, ring: Record) -> None:
+    """Two stamps give the counter's rate at once, since the first run may never end."""
+    with f.when(ring.first_ns.eq(0)):
+        ring.first_ns, ring.first_cycle = now(f), f.cycles()
+        call(f, "usleep", _STAMP_GAP_MICROSECONDS)
+        _stamp(f, ring)
+
+
 @routine(DeviceRecord, Request)
 def _execute(f: Function, device: Record, request: Record) -> None:
     address = (words(device.bindings) + (request.slot & records.MAX_SLOTS - 1)).atomic_load()
@@ -111,15 +126,21 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     _prepare_pages(f, device, binding, block)
     runtime = Record(abi.Runtime, binding.runtime)
     runtime.seed, runtime.draws = request.seed, 0
-    with f.when(request.counters >= 0):
-        runtime.counters = heap + request.counters
-        runtime.events = runtime.counters + binding.counter_bytes
-    with f.when(request.counters < 0):
-        runtime.counters, runtime.events = binding.spare_counters, 0
+    runtime.counters = (request.counters < 0).select(
+        binding.spare_counters, heap + request.counters
+    )
+    runtime.events = (request.events < 0).select(0, heap + request.events)
     with each(Peer, device.peers, device.replica_count) as peer:
         peer.stamp = request.run * _STAMP_SPACING
     parameters = runtime, arguments, binding.results, device.arena, binding.constants
-    f.return_(call_for_code(f, binding.function, *parameters))
+    with f.when(runtime.events.ne(0), rarely=True):
+        _open_ring(f, Record(abi.EventRing, runtime.events))
+    code = call_for_code(f, binding.function, *parameters)
+    with f.when(runtime.events.ne(0), rarely=True):
+        closing = code.eq(Code.OK).select(word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
+        f.call(services.mark(f.module), runtime.address.bitcast(POINTER), closing)
+        _stamp(f, Record(abi.EventRing, runtime.events))
+    f.return_(code)
 
 
 @routine(DeviceRecord)

@@ -131,6 +131,7 @@ class Request(ctypes.Structure):
     seed: int
     result_block: int  # this and the rest are offsets into the heap
     counters: int  # -1 for none
+    events: int  # likewise
     argument_count: int
 
 
@@ -281,7 +282,6 @@ class Binding(ctypes.Structure):
     constants: int
     sites: int
     spare_counters: int  # for a profiled program, when a request names none
-    counter_bytes: int  # a traced program's events follow the counters that a request names
     results: int  # room for the pointers
     result_count: int
     result_bytes: int  # of the whole block

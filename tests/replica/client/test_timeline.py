@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 from collections import Counter
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import replica
 from replica.client import timeline
+from replica.frontend.tracing import trace as trace_function
 
 TRACED = replica.CompileOptions(trace=True)
 
@@ -50,7 +53,88 @@ def test_each_replica_has_a_track_of_kernels_collectives_and_feeds(client, tmp_p
     with pytest.raises(replica.FailedPreconditionError, match="trace=True"):
         client.write_timeline(tmp_path / "again.json")
 
-    monkeypatch.setattr(timeline, "MAX_EVENTS", 10)
+    monkeypatch.setattr(timeline, "MAX_EVENTS", 16)
     trace = written(client, tmp_path / "short.json")
-    assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 10
+    assert [e["name"] for e in track_of(trace, 0) if e["cat"] == "feed"][-2:] == [
+        "outfeed",
+        "infeed",
+    ]
+    assert sum(event["ph"] == "X" for event in trace["traceEvents"]) == 14  # and two ends
     assert trace["droppedEvents"] > 20
+
+
+def track_of(trace, replica):
+    return [e for e in trace["traceEvents"] if e["ph"] != "M" and e["tid"] == replica + 1]
+
+
+def read(client, path):
+    client.write_timeline(path)
+    return json.loads(path.read_text())
+
+
+def sum_of_feeds(client):
+    b = replica.Builder("sum_of_feeds")
+    total = b.all_reduce(b.infeed(replica.Shape(np.float32, ())))
+    return client.compile(b.build(total), options=TRACED)
+
+
+def test_a_run_that_timed_out_shows_what_each_replica_waited_for(client, tmp_path):
+    program = sum_of_feeds(client)
+    client.transfer_to_infeed(np.float32(1), replica=0)
+    with pytest.raises(replica.DeadlineExceededError):
+        client.execute(program, timeout=0.3)
+    with pytest.raises(replica.InvalidArgumentError, match="cannot write a timeline to"):
+        client.write_timeline(tmp_path / "no" / "such.json")
+    trace = read(client, tmp_path / "run.json")
+    for number, awaited in enumerate(["all-reduce", "infeed"]):
+        *_, wait, end = track_of(trace, number)
+        assert (wait["name"], end["name"]) == (awaited, "stopped")
+        assert 0.1e6 < wait["dur"] < 30e6
+
+
+def test_a_crash_and_the_recovery_are_on_one_timeline(tmp_path):
+    faults = [replica.Crash(1, at="10ms")]
+    topology = replica.Topology(hosts=2, latency="1ms")
+    with replica.simulated_cluster(topology, faults=faults) as client:
+        program = sum_of_feeds(client)
+        with pytest.raises(replica.ReplicaLostError):
+            client.execute(program)
+        for number in range(2):
+            client.transfer_to_infeed(np.float32(1), replica=number)
+        client.execute(program)
+        events = track_of(read(client, tmp_path / "run.json"), 1)
+    assert [e["name"] for e in events if e["cat"] != "kernel"] == [
+        *("infeed", "stopped", "infeed", "all-reduce")
+    ]
+    assert events[1]["ts"] == pytest.approx(10e3, abs=3e3) and events[2]["ts"] > 0.5e6
+
+
+def test_a_killed_worker_and_a_run_under_way_leave_their_last_steps(tmp_path):
+    with replica.local_cluster(2) as client:
+        b = replica.Builder("echo")
+        b.outfeed(b.constant(np.float32(1)))
+        program = b.build(b.infeed(replica.Shape(np.float32, ())))
+        run = client.execute_async(client.compile(program, options=TRACED))
+        for number in range(2):
+            client.transfer_from_outfeed(replica=number)
+        assert track_of(read(client, tmp_path / "live.json"), 1)[-1]["name"] == "unfinished"
+        os.kill(client.devices[1].pid, signal.SIGKILL)
+        assert isinstance(run.exception(), replica.ReplicaLostError)
+        trace = read(client, tmp_path / "run.json")
+    assert [track_of(trace, number)[-1]["name"] for number in range(2)] == ["stopped", "unfinished"]
+
+
+def test_a_loop_of_short_trips_is_one_slice_unless_it_is_profiled(tmp_path):
+    def halved(x):
+        return replica.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+
+    computation = trace_function(halved, np.float32(0), replicas=1).computation
+    counts = []
+    with replica.local_cluster(1) as client:
+        x = client.transfer_to_server(np.float32(2**20))
+        for options in TRACED, replica.CompileOptions(trace=True, profile=True):
+            program = client.compile(computation, options=options)
+            assert [client.transfer(client.execute(program, [x])) for _ in range(3)] == [(1,)] * 3
+            names = [e["name"] for e in track_of(read(client, tmp_path / "run.json"), 0)]
+            counts.append(sum("compare" in name for name in names))
+    assert counts[0] <= 2 * 3 and counts[1] >= 20 * 3
