@@ -5,6 +5,7 @@ import re
 import reprlib
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.text.scanner import OR_STOP
 
 MAX_TEXT_LENGTH = 1 << 30
 
@@ -17,8 +18,8 @@ _OTHER_FORMATS = (
     (r"\A(PK\x03\x04|.NUMPY)", "a NumPy or zip archive", "pass the program's text file"),
     (r"[\x00-\x08\x0e-\x19]", "binary data, perhaps a serialized HLO proto", _FROM_PROTO),
     (
-        r"\A(\s|//[^\n]*+)*+(#\w+ = |\"?(builtin\.)?module\"? ?(@|attributes|\(\)|\{\s*func)"
-        r"|func\.func)",
+        rf"\A(\s|//[^\n]*+{OR_STOP})*+"
+        r"(#\w+ = |\"?(builtin\.)?module\"? ?(@|attributes|\(\)|\{\s*func)|func\.func)",
         "StableHLO (MLIR)",
         f'pass "hlo" to as_text, as in {_FROM_JAX}',
     ),

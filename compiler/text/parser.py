@@ -30,6 +30,7 @@ from compiler.text.syntax import Statement, Token, read_attributes, read_stateme
 MAX_CALL_DEPTH = 64
 MAX_INLINED_INSTRUCTIONS = 2_000_000
 _MAX_PLACES_SHOWN = 100
+_MAX_IGNORED_MISTAKES = 20  # wording one may cost a pass over the text
 
 _ANNOTATIONS = "sharding", "frontend_attributes"
 _MODULE = re.compile(rf"\s*+HloModule\s++%?({NAME})")
@@ -61,6 +62,7 @@ class _Parser:
         self._computations: dict[str, Computation] = {}
         self._inlined_sizes: dict[Computation, int] = {}
         self._unsupported: dict[str, list[Token]] = {}
+        self._ignored_mistakes = 0  # found after something unsupported, which may have caused them
 
     def read_module(self) -> Computation:
         scanner, entry, last = self._scanner, None, None
@@ -169,7 +171,7 @@ class _Parser:
         if op is None or op.internal:
             what = f"the opcode {statement.opcode.text[:80]}"
             self._note_unsupported(what, statement.opcode)
-        else:
+        elif self._ignored_mistakes < _MAX_IGNORED_MISTAKES:
             try:
                 return self._make(op, statement, declared, scope)
             except UnimplementedError as error:
@@ -177,6 +179,7 @@ class _Parser:
             except InvalidArgumentError:
                 if not self._unsupported:
                     raise
+                self._ignored_mistakes += 1
         return parameter(number=0, shape=declared.shape)
 
     def _make(

@@ -118,6 +118,8 @@ class _Printer:
             operands = [print_array(value.array) if isinstance(value, Literal) else str(value)]
         parts = [f"{instruction.op.name}({', '.join(operands)})"]
         parts += print_attributes(instruction, self._computations)
+        if () in _attribute_of_form(instruction, Form.PADDING):  # XLA cannot spell a scalar's pad
+            parts = [f"copy({operands[0]})"]
         parts += [f"{key}={value}" for key, value in instruction.annotations.items()]
         if instruction.source and any(instruction.source):
             parts.append(f"metadata={print_metadata(instruction.source)}")

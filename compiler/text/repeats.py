@@ -9,14 +9,14 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from compiler.hlo.instruction import Instruction
-from compiler.text.scanner import NAME, SHALLOW_GROUP, Scanner
+from compiler.text.scanner import NAME, OR_STOP, SHALLOW_GROUP, Scanner
 from compiler.text.shapes import ARRAY_SHAPE, DeclaredShape
 from compiler.text.sources import SourceReader
 
 Scope = dict[str, tuple[Instruction, DeclaredShape]]
 
 # Bounded, so that a whole module on one line is not searched to its end for each instruction.
-_ATTRIBUTES = r"(?:,(?! metadata=)[^,\n]{0,100}+){0,40}+"
+_ATTRIBUTES = rf"(?:,(?! metadata=)[^,\n]{{0,100}}+{OR_STOP}){{0,40}}+"
 _LINE = re.compile(
     rf"\s*+(ROOT )?%?({NAME}) = ((?:{ARRAY_SHAPE}|\([^()]*+\)) ({NAME}))\(([^()]*+)\)"
     rf"({_ATTRIBUTES})(?:, metadata=({SHALLOW_GROUP}))?(?=\n\s*+[^,\s])"

@@ -10,24 +10,29 @@ from compiler.errors import InvalidArgumentError, ReplicaError, ResourceExhauste
 
 MAX_NESTING = 64
 
+# Ends every group that repeats possessively. Before Python 3.11.5, `re` keeps what a last, failed
+# repetition had read; trying one more alternative, which never matches, gives it back.
+OR_STOP = "|(?!)"
+
 NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
-STRING = r'"(?:[^"\\]++|\\[\s\S])*+"'
+STRING = rf'"(?:[^"\\]++|\\[\s\S]{OR_STOP})*+"'
 _PLAIN = r'[^"(){}\[\]]++'
 
 
 def _group(depth: int) -> str:
     inner = f"|{_group(depth - 1)}" if depth > 1 else ""
-    return rf"[({{\[](?:{_PLAIN}|{STRING}{inner})*+[)}}\]]"
+    return rf"[({{\[](?:{_PLAIN}|{STRING}{inner}{OR_STOP})*+[)}}\]]"
 
 
 # Brackets that nest this little, as nearly all do, are passed in one match.
 SHALLOW_GROUP = _group(4)
 
 _GROUP = re.compile(SHALLOW_GROUP)
-_BRACKET = re.compile(rf'(?:{_PLAIN}|{STRING})*+([^"]?)')
-_COMMENT = re.compile(rf'((?:[^"/]++|{STRING}?|/(?![/*]))*+)(//.*+|/\*[\s\S]*?(?:\*/|\Z))?')
+_BRACKET = re.compile(rf'(?:{_PLAIN}|{STRING}{OR_STOP})*+([^"]?)')
+_CODE = rf'(?:[^"/]++|{STRING}?|/(?![/*]){OR_STOP})*+'
+_COMMENT = re.compile(rf"({_CODE})(//.*+|/\*[\s\S]*?(?:\*/|\Z))?")
 _NOT_NEWLINE = re.compile(r".")
-_UP_TO_COMMA = re.compile(rf'(?:[^",(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP})*+')
+_UP_TO_COMMA = re.compile(rf'(?:[^",(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP}{OR_STOP})*+')
 _SPACE = re.compile(r"\s*+")
 
 Error = TypeVar("Error", bound=ReplicaError)

@@ -7,9 +7,9 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import F16, S8, TYPES_BY_NAME, ElementType
 from compiler.text.numbers import inside, read_integers
-from compiler.text.scanner import excerpt, split_commas
+from compiler.text.scanner import OR_STOP, excerpt, split_commas
 
-ARRAY_SHAPE = r"\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?+"
+ARRAY_SHAPE = rf"\w++\[[^\[\]]*+\](?:\{{[^{{}}]*+\}}{OR_STOP})?+"
 
 _ARRAY = re.compile(r"(\w++)\[([^\[\]]*+)\](?:\{([^{}:]*+)(?::[^{}]*+)?\})?")
 _NARROW_TYPE = re.compile(r"[su][124]|f[468]e\d\w+|opaque")

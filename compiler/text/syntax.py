@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from compiler.text.scanner import NAME, SHALLOW_GROUP, STRING, Scanner
+from compiler.text.scanner import NAME, OR_STOP, SHALLOW_GROUP, STRING, Scanner
 from compiler.text.shapes import ARRAY_SHAPE
 
 _DEFINITION = re.compile(rf"\s*+(ROOT\s++(?!=))?%?({NAME})\s*+=\s*+")
@@ -14,7 +14,7 @@ _KEY = re.compile(rf"\s*+,\s*+({NAME})\s*+=(?:\s*+(?=\{{)|[ \t]*+)")
 # that follows its shape.
 _VALUE = re.compile(
     rf"""(?:[^\s,"(){{}}\[\]]++|{STRING}|{SHALLOW_GROUP}
-    |(?<=[\])}}])[ \t]++(?=[{{(]|[-+.\w]++[ \t]*+[,\n])|(?<=\]),\s*+device_ids=)*+""",
+    |(?<=[\])}}])[ \t]++(?=[{{(]|[-+.\w]++[ \t]*+[,\n])|(?<=\]),\s*+device_ids={OR_STOP})*+""",
     re.VERBOSE,
 )
 _SIGNATURE_ARROW = re.compile(r"\s*+->\s*+")

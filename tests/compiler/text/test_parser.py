@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -8,8 +9,10 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError, Unimpl
 from compiler.evaluator import evaluate
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.instruction import Source
+from compiler.text import scanner
 from compiler.text.groups import read_groups
 from compiler.text.parser import MAX_CALL_DEPTH, parse_hlo
+from compiler.text.scanner import Scanner
 
 DUMPS = Path(__file__).parent / "dumps"
 
@@ -200,6 +203,21 @@ def test_everything_unsupported_is_listed_at_once():
     expected = ["(and 1 more): the element type f8e4m3fn", "dynamic", "first_", "ragged", "second_"]
     for line, number, words in zip(lines, (3, 5, 6, 7, 8), expected, strict=True):
         assert f"line {number}, column" in line and words in line
+
+
+def test_mistakes_after_something_unsupported_are_not_all_worded(monkeypatch):
+    worded, place = [], Scanner.place
+    monkeypatch.setattr(Scanner, "place", lambda *given: worded.append(1) or place(*given))
+    misuses = [f"y{n} = f32[] negate(t)" for n in range(500)]
+    text = module("t = (f32[], f32[]) ragged-dot()", *misuses, "z = f8e5m2[] negate(t)")
+    assert re.search("ragged-dot(?s:.*)f8e5m2", refusal(text, UnimplementedError))
+    assert len(worded) < 50
+
+
+def test_possessive_groups_suit_early_releases_of_python_3_11():
+    sources = "".join(path.read_text() for path in Path(scanner.__file__).parent.glob("*.py"))
+    endings = re.findall(r"(.{9})(?<!\\)\)(?:[*+?]|\{+[\d,]+\}+)\+", sources)
+    assert set(endings) == {"{OR_STOP}"}
 
 
 def test_other_formats_are_recognised():

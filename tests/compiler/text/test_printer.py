@@ -12,6 +12,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, PRED
 from compiler.ops.control import call
 from compiler.ops.identities import bitcast
+from compiler.ops.movement import pad
 from compiler.ops.structure import computation_of, literal, tuple_
 from compiler.text.graph import print_graph
 from compiler.text.parser import parse_hlo
@@ -131,3 +132,9 @@ def test_the_compilers_own_ops_print_whatever_they_hold():
 
     text = computation_of("f", body, Shape(F32)).as_hlo_text()
     assert """plan="{'a': slice(None, 2, None)}", parts={"None", {f32[], 3}}""" in text
+
+
+def test_xla_reads_the_pad_of_a_scalar():
+    padding = computation_of("f", lambda x, y: pad(x, y, padding=()), Shape(F32), Shape(F32))
+    read_back = parse_hlo(through_xla(padding.as_hlo_text()))
+    assert evaluate(read_back, [np.float32(2), np.float32(3)]) == 2
