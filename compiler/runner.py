@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import json
+import operator
 import secrets
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from compiler import abi
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
@@ -24,18 +28,29 @@ from compiler.program import Program, Site
 Callback = Callable[..., Any]
 
 _HOST_CALL_FAILED = abi.ABORTED + 1
+_DENSE = 0x101  # NumPy's flags for C order and for alignment to the element
 
-# NumPy's stable ABI puts an array's data pointer right after the object header. Reading it there
-# is ten times faster than `array.ctypes.data`.
-_DATA_FIELD = object.__basicsize__
-_word_at = ctypes.c_void_p.from_address
+# NumPy's stable ABI puts an array's data pointer right after the object header, so it is
+# `_DATA[id(array) // 8]`. That is many times faster than `array.ctypes.data`.
+_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+
+
+class Pool(Protocol):
+    """Threads that a run may share its loops among: the values for `abi.Runtime`."""
+
+    threads: int
+    address: int
+    parallel_for: int
 
 
 def aligned_bytes(count: int) -> Array:
     """Uninitialised memory that starts on a cache line."""
-    memory = np.empty(count + abi.ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % abi.ALIGNMENT
-    return memory[start : start + count]
+    return _aligned(count, (count,), np.uint8)
+
+
+def _aligned(nbytes: int, dims: tuple[int, ...], dtype: DTypeLike) -> Array:
+    memory = np.empty(nbytes + abi.ALIGNMENT, np.uint8)
+    return np.ndarray(dims, dtype, memory, -_DATA[id(memory) // 8] % abi.ALIGNMENT)
 
 
 class LoadedProgram:
@@ -64,12 +79,28 @@ class LoadedProgram:
 
     def call(self, *leaves: Array, seed: int | None = None) -> list[Array]:
         """The result's leaves for the arguments' leaves, in fresh arrays. Any thread may call."""
+        if [(x.dtype, x.shape) for x in leaves] != self._expected:
+            expected = Shape.tuple_of(*itertools.starmap(Shape, self._expected))
+            got = Shape.tuple_of(*(Shape(x.dtype, x.shape) for x in leaves))
+            raise InvalidArgumentError(
+                f"{self.program.name} takes the arrays {expected}, got {got}"
+            )
+        return self.call_unchecked(leaves, None, seed)
+
+    @functools.cached_property
+    def _expected(self) -> list[tuple[np.dtype[Any], tuple[int, ...]]]:
+        return [(x.dtype, x.dims) for shape in self.program.parameters for x in shape.leaves()]
+
+    def call_unchecked(
+        self, leaves: Sequence[Array], pool: Pool | None = None, seed: int | None = None
+    ) -> list[Array]:
+        """`call`, for one who knows that the leaves have the parameters' dtypes and dimensions."""
         try:
             caller = self._idle.pop()
         except IndexError:
             caller = _Caller(self)
         try:
-            return caller.call(leaves, seed)
+            return caller.call(leaves, pool, seed)
         finally:
             self._idle.append(caller)
 
@@ -84,15 +115,17 @@ class _Caller:
                 raise FailedPreconditionError(
                     f"{site.label} needs a cluster's queues or replicas; run it through a client"
                 )
-        self._name, self._sites, self._callbacks = program.name, program.sites, loaded.callbacks
-        self._parameters = [leaf for shape in program.parameters for leaf in shape.leaves()]
-        self._expected = [(leaf.dtype, leaf.dims) for leaf in self._parameters]
+        self._program, self._callbacks = program, loaded.callbacks
+        parameters = [leaf for shape in program.parameters for leaf in shape.leaves()]
+        has_layouts = any(leaf.layout is not None for leaf in parameters)
+        self._orders = [leaf.major_to_minor for leaf in parameters] if has_layouts else None
         self._allocators = list(map(_allocator, program.result.leaves()))
         self._error: BaseException | None = None
         self._arena = aligned_bytes(program.arena_bytes())
         self._counters = np.zeros(2 * len(program.steps), np.uint64)
         self._abort = ctypes.c_int32()
         self._entry = abi.EntryPoint(self._host_call)
+        self._pool: Pool | None = None
         self._runtime = abi.Runtime(
             host_call=ctypes.cast(self._entry, ctypes.c_void_p),
             threads=1,
@@ -100,31 +133,45 @@ class _Caller:
             seed=secrets.randbits(64),
             counters=self._counters.ctypes.data,
         )
-        self._pointers = (ctypes.c_void_p * (len(self._parameters) + len(self._allocators)))()
-        start = ctypes.addressof(self._pointers)
-        addresses = start, start + 8 * len(self._parameters), self._arena.ctypes.data
-        self._arguments = (ctypes.addressof(self._runtime), *addresses, loaded.constants_address)
-        self._run = abi.RunFunction(loaded.address)
+        words = struct.Struct(f"{len(parameters) + len(self._allocators)}P")
+        pointers = aligned_bytes(words.size)
+        self._set_pointers = functools.partial(words.pack_into, pointers.data, 0)
+        start, runtime = pointers.ctypes.data, ctypes.addressof(self._runtime)
+        self._arena_address = ctypes.c_void_p(self._arena.ctypes.data)
+        self._run = functools.partial(
+            abi.RunFunction(loaded.address),
+            *map(ctypes.c_void_p, (runtime, start, start + 8 * len(parameters))),
+            self._arena_address,
+            ctypes.c_void_p(loaded.constants_address),
+        )
 
-    def call(self, leaves: Sequence[Array], seed: int | None) -> list[Array]:
-        if [(x.dtype, x.shape) for x in leaves] != self._expected:
-            got = Shape.tuple_of(*(Shape(x.dtype, x.shape) for x in leaves))
-            raise InvalidArgumentError(
-                f"{self._name} takes the arrays {Shape.tuple_of(*self._parameters)}, got {got}"
-            )
+    def call(self, leaves: Sequence[Array], pool: Pool | None, seed: int | None) -> list[Array]:
+        if pool is not self._pool:
+            self._use(pool)
         if seed is not None:  # otherwise the stream just goes on
             self._runtime.seed, self._runtime.draws = seed, 0
-        arguments = list(map(_dense, leaves, self._parameters))
-        results = [allocate() for allocate in self._allocators]
-        self._pointers[:] = [_word_at(id(x) + _DATA_FIELD).value for x in arguments + results]
-        if self._run(*self._arguments) != abi.OK:
+        if self._orders:
+            leaves = list(map(np.transpose, leaves, self._orders))
+        arguments = [x if x.flags.num & _DENSE == _DENSE else x.copy() for x in leaves]
+        results = list(map(operator.call, self._allocators))
+        self._set_pointers(*[_DATA[id(x) // 8] for x in arguments + results])
+        if self._run() != abi.OK:
             error, self._error = self._error, None
             assert error is not None
             raise error
         return results
 
+    def _use(self, pool: Pool | None) -> None:
+        runtime, threads = self._runtime, pool.threads if pool else 1
+        if (nbytes := self._program.arena_bytes(threads)) > len(self._arena):
+            self._arena = aligned_bytes(nbytes)
+            self._arena_address.value = self._arena.ctypes.data
+        if pool:
+            runtime.pool, runtime.parallel_for = pool.address, pool.parallel_for
+        self._pool, runtime.threads = pool, threads
+
     def _host_call(self, context: int, number: int, buffers: Any) -> int:
-        site = self._sites[number]
+        site = self._program.sites[number]
         arrays = [_at(buffers[n], shape) for n, shape in enumerate(site.operands + site.results)]
         try:
             self._serve(site, arrays[: len(site.operands)], arrays[len(site.operands) :])
@@ -149,24 +196,17 @@ class _Caller:
             result[...] = value
 
 
-def _dense(array: Array, shape: Shape) -> Array:
-    if shape.layout is not None:
-        array = array.transpose(shape.major_to_minor)
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
-
-
 def _allocator(shape: Shape) -> Callable[[], Array]:
-    if shape.layout is None and shape.nbytes < abi.MIN_ALIGNED_BYTES:
-        return functools.partial(np.empty, shape.dims, shape.dtype)
-    return functools.partial(_empty, shape)
-
-
-def _empty(shape: Shape) -> Array:
     if shape.layout is not None:
         order = shape.major_to_minor
-        return _empty(shape.with_dims(shape.dims[d] for d in order)).transpose(np.argsort(order))
-    return aligned_bytes(shape.nbytes).view(shape.dtype).reshape(shape.dims)
+        allocate, back = (
+            _allocator(shape.with_dims(shape.dims[d] for d in order)),
+            np.argsort(order),
+        )
+        return lambda: allocate().transpose(back)
+    if shape.nbytes < abi.MIN_ALIGNED_BYTES:
+        return functools.partial(np.empty, shape.dims, shape.dtype)
+    return functools.partial(_aligned, shape.nbytes, shape.dims, shape.dtype)
 
 
 def _at(address: int | None, shape: Shape) -> Array:

@@ -12,17 +12,20 @@ import numpy as np
 import optree
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.types import ELEMENT_TYPES
 from compiler.hlo.values import as_host_value
-from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
 from replica.frontend.array import Traced, is_weak
 from replica.frontend.operands import traced
 from replica.frontend.registry import Function
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.tracing import trace, types_of
 from replica.frontend.trees import Tree, tree_flatten, tree_map
+from replica.local.calls import Call, in_this_process
 
 MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
+
+_READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
+_NUMBERS = float, int, np.generic
 
 Compiled = TypeVar("Compiled")
 
@@ -54,7 +57,7 @@ def jit(
     passed to the function as they are, and each new value of one compiles it again.
     """
     numbers, names = _static_parameters(function, static_argnums, static_argnames)
-    programs: Specializations[tuple[LoadedProgram, optree.PyTreeSpec]] = Specializations()
+    programs: Specializations[tuple[Call, optree.PyTreeSpec]] = Specializations()
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Tree:
@@ -66,34 +69,31 @@ def jit(
         if active_scope():
             return with_static(function, static)(*tree_map(_private_copy, (arguments, keywords)))
         leaves, structure = tree_flatten((arguments, keywords) if keywords else arguments)
-        signature: list[Any] = [structure, _hashable(static) if static else None]
+        signature: list[Any] = [structure, not keywords, _hashable(static) if static else None]
         for number, leaf in enumerate(leaves):
-            if type(leaf) is not np.ndarray or leaf.dtype.isbuiltin != 1:
+            if type(leaf) is not np.ndarray or leaf.dtype not in _READY_DTYPES:
                 signature.append(type(leaf))
                 leaves[number] = leaf = _as_array(leaf, arguments, keywords)
             signature += leaf.shape, leaf.dtype
         found = programs.get(key := tuple(signature))
         if found is None:
-            found = programs.add(key, _compiled(with_static(function, static), arguments, keywords))
-        return found[1].unflatten(found[0].call(*leaves))
+            result = trace(with_static(function, static), arguments, keywords)
+            found = programs.add(key, (in_this_process(result.computation), result.structure))
+        call, result_structure = found
+        return result_structure.unflatten(call(leaves))
 
     return compiled
 
 
 def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
+    if isinstance(leaf, _NUMBERS) and (array := np.asarray(leaf)).dtype in _READY_DTYPES:
+        return array
     try:
         return as_host_value(leaf)
     except InvalidArgumentError:
         types_of(arguments, "arguments")  # these refuse it by name
         types_of(keywords, "keywords")
         raise
-
-
-def _compiled(
-    function: Callable[..., Tree], arguments: Tree, keywords: Tree
-) -> tuple[LoadedProgram, optree.PyTreeSpec]:
-    result = trace(function, arguments, keywords)
-    return LoadedProgram(compile_program(result.computation)), result.structure
 
 
 def with_static(function: Callable[..., Tree], static: dict[int | str, Any]) -> Callable[..., Tree]:

@@ -15,6 +15,8 @@ from replica.jax.internals import Aval, trace_context
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
 
+_flatten = jax.tree_util.default_registry.flatten
+
 
 class Selection:
     """Some of a function's arguments. As in JAX, numbers or names alone imply the other."""
@@ -81,7 +83,7 @@ def flatten_call(
             statics.append((key, type(holder[key]), _hashable(holder[key], key)))
             holder[key] = None
         args = tuple(positional)
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = _flatten((args, kwargs))
     try:
         avals = tuple([getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves])
     except TypeError:

@@ -29,10 +29,12 @@ def host_callbacks(lowered: Any) -> Sequence[Callable[..., Any]]:
     return tuple(lowered._lowering.compile_args["host_callbacks"])
 
 
-def adopt(array: Array, aval: Aval) -> Any:
-    """`array` as a JAX array of this type: `device_put` at a tenth of the cost."""
+def adopter(aval: Aval) -> Callable[[Array], Any]:
+    """What makes a JAX array of this type from NumPy's: `device_put` at a tenth of the cost."""
     sharding, devices = _host_device()
-    return _jax.batched_device_put(aval, sharding, [array], devices, False, enable_x64=True)
+    put, sharing = _jax.batched_device_put, _jax.HostBufferSemantics.ZERO_COPY
+    # Not committed, not copied and not narrowed to 32 bits. Keywords would make the call slower.
+    return lambda array: put(aval, sharding, [array], devices, False, False, sharing, True)
 
 
 @functools.cache

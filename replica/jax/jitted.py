@@ -1,6 +1,7 @@
 """`jit`: a JAX function as native code in the calling process."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,6 @@ from typing import Any
 import jax
 
 from compiler.hlo.types import Array
-from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
 from replica.jax.arguments import (
     Names,
     Numbers,
@@ -22,6 +21,7 @@ from replica.jax.clusters import default_client
 from replica.jax.internals import is_tracing
 from replica.jax.leaves import is_sharded, restorer, to_host
 from replica.jax.lowering import Lowered, is_lowering, lower, name_of
+from replica.local.calls import Call, in_this_process
 
 
 def jit(
@@ -80,7 +80,10 @@ class _Compiled:
         lowered = lower(signature.over_leaves(fun), signature.avals, name_of(fun))
         self._avals = signature.avals
         self._constants = lowered.constants
-        self._run = _in_this_process(lowered) if lowered.program.replicas == 1 else _spread(lowered)
+        if lowered.program.replicas == 1:
+            self._run = in_this_process(lowered.program.computation, lowered.callbacks)
+        else:
+            self._run = _spread(lowered)
         self._restorers = [restorer(aval) for aval in lowered.result_avals]
         self._specs = {
             n: a.sharding.spec for n, a in enumerate(lowered.result_avals) if is_sharded(a)
@@ -89,8 +92,8 @@ class _Compiled:
         self._donated = usable_donations(signature, donated, lowered.result_avals, signature.avals)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        arrays = self._run(*map(to_host, leaves, self._avals), *self._constants)
-        results = [restore(array) for restore, array in zip(self._restorers, arrays)]
+        arrays = self._run([*map(to_host, leaves, self._avals), *self._constants])
+        results = list(map(operator.call, self._restorers, arrays))
         for index, spec in self._specs.items():
             results[index] = jax.device_put(results[index], jax.NamedSharding(_mesh(leaves), spec))
         for index in self._donated:
@@ -105,17 +108,12 @@ def _mesh(leaves: Sequence[Any]) -> Any:
     return next(meshes, None) or jax.sharding.get_mesh()
 
 
-def _in_this_process(lowered: Lowered) -> Callable[..., Sequence[Array]]:
-    program = compile_program(lowered.program.computation)
-    return LoadedProgram(program, callbacks=lowered.callbacks).call
-
-
-def _spread(lowered: Lowered) -> Callable[..., Sequence[Array]]:
+def _spread(lowered: Lowered) -> Call:
     program = lowered.program
     client = default_client(program.replicas)
     executable = client.compile(program.computation, callbacks=lowered.callbacks)
 
-    def run(*arrays: Array) -> Sequence[Array]:
+    def run(arrays: Sequence[Array]) -> list[Array]:
         blocks = [tiling.split(array) for tiling, array in zip(program.parameters, arrays)]
         result = client.execute(executable, [client.transfer_to_replicas(b) for b in blocks])
         stacks = client.transfer_from_replicas(result)

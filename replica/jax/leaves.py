@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array
-from replica.jax.internals import Aval, adopt
+from replica.jax.internals import Aval, adopter
 
 
 def plain_aval(aval: Any, shape: Iterable[int] | None = None) -> Aval:
@@ -39,4 +39,4 @@ def restorer(aval: Aval) -> Callable[[Array], Any]:
         return functools.partial(jax.random.wrap_key_data, dtype=aval.dtype)
     if aval.dtype == jax.dtypes.float0:
         return lambda array: np.zeros(array.shape, jax.dtypes.float0)
-    return lambda array: adopt(array, aval)
+    return adopter(aval)

@@ -1,6 +1,9 @@
 """`jit`: what it takes and gives, and when it traces again."""
 
 import collections
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -11,6 +14,7 @@ from traced_cases import assert_same
 import replica
 from replica import jit
 from replica.frontend.tracing import call_computation, trace
+from replica.local.machine import usable_cores
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -113,3 +117,35 @@ def test_a_ready_computation_can_be_called_while_tracing():
     assert_same(jit(lambda x: call_computation(swap, x, x * 2))(x), [x * 2, -x])
     with pytest.raises(replica.InvalidArgumentError, match=r"takes \(f32\[2\], f32\[2\]\), got"):
         jit(lambda x: call_computation(swap, x))(x)
+
+
+def test_keywords_are_not_mistaken_for_a_tuple_and_a_dict():
+    count = jit(lambda *arguments, **keywords: np.int32(len(arguments)))
+    assert (count(1, k=1), count((1,), {"k": 1})) == (1, 2)
+
+
+SHARING = """
+import threading, zlib, numpy as np, replica
+x = np.random.default_rng(0).standard_normal((301, 301), np.float32)
+f = replica.jit(lambda x: np.tanh(x @ x).sum(0))
+f(x[:3, :3])
+print(threading.active_count(), zlib.crc32(f(x)), threading.active_count())
+"""
+
+
+def test_large_programs_use_every_core_for_the_same_bits():
+    def report(limit):
+        environment = os.environ | {"OMP_NUM_THREADS": limit}
+        output = subprocess.check_output([sys.executable, "-c", SHARING], env=environment)
+        return [int(word) for word in output.split()]
+
+    alone, together = report("1"), report("")
+    assert alone == [1, together[1], 1]
+    assert together == [1, alone[1], usable_cores()]
+
+
+def test_calls_that_find_the_threads_taken_give_the_same_bits():
+    x = np.random.default_rng(0).standard_normal((301, 301), np.float32)
+    f = jit(lambda x: np.tanh(x @ x))
+    with ThreadPoolExecutor(4) as pool:
+        assert {y.tobytes() for y in pool.map(f, [x] * 40)} == {f(x).tobytes()}
