@@ -14,6 +14,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.loops.index import Index, weighted_sum
 from compiler.loops.memory import MAX_SHUFFLED_STRIDE
 from compiler.loops.target import Target
+from compiler.passes.blocking import PARALLEL_CYCLES
 from compiler.passes.tasks import Nest
 
 MAX_EMITTED_COST = 1500  # of all the copies of a body that cuts make
@@ -22,6 +23,12 @@ MAX_SPLITS = 6
 MAX_TURNED_BYTES = 128 << 10
 MIN_TURNED_REUSE = 32
 LONG_CYCLES = 500_000
+# Memory delivers most when a few long runs are read side by side: one is too few, and 16 too many.
+ROWS_TOGETHER = 4
+BAND_ROWS = 8
+MIN_BANDED_STRIDE_BYTES = 1024
+MIN_STREAMED_CYCLES = 5000
+MAX_STREAMED_COST = 12  # of a body that waits for memory
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Axis:
     is_reduced: bool
     cuts: tuple[int, ...] = ()
     lanes: int = 1
-    copies: int = 1  # unrolled, so that loads can transpose square tiles
+    copies: int = 1  # unrolled, to transpose square tiles or to reduce several rows together
+    band: int = 0  # if reduced: this many rows are added to all the totals before the next ones
 
     @property
     def pieces(self) -> list[Piece]:
@@ -126,6 +134,15 @@ def _continues(touch: Touch, inner: int, extent: int) -> bool:
     return stride is not None and touch.stride(inner - 1) == stride * extent
 
 
+def _in_runs(rows: Axis) -> list[Axis]:
+    """Takes rows together: from places far apart if they divide evenly, and else neighbours."""
+    length, rest = divmod(rows.extent, ROWS_TOGETHER)
+    if rest:
+        return [replace(rows, copies=ROWS_TOGETHER)]
+    runs = Axis(ROWS_TOGETHER, length * rows.stride, is_reduced=False, copies=ROWS_TOGETHER)
+    return [replace(rows, extent=length), runs]
+
+
 class _Vectoriser:
     """Puts the vectors on the axis along which they cost least."""
 
@@ -140,6 +157,8 @@ class _Vectoriser:
         self._axes, self._probe, self._nest, self._is_input = axes, probe, nest, is_input
         self._lanes = target.vector_bytes // probe.widest
         self._work = probe.cost + len(probe.touches)
+        is_whole = math.prod(axis.extent for axis in axes.values()) == nest.size
+        self._is_shared = is_whole and nest.cycles >= PARALLEL_CYCLES  # its outermost loop is
 
     def loops(self) -> Loops:
         axes, lanes = dict(self._axes), self._lanes
@@ -150,7 +169,11 @@ class _Vectoriser:
             turned = self._turned(best)
             if (tile := self._tile_axis(best)) is not None:
                 axes[tile] = replace(axes[tile], copies=lanes)
+            elif (rows := self._rows_together(best)) is not None:
+                axes |= dict(zip((rows, -1), _in_runs(axes[rows])))
+                lanes *= min(2, self._vectors_per_trip(best))
             else:
+                axes |= self._banded(best)
                 lanes *= self._vectors_per_trip(best)
             axes[best] = replace(axes[best], lanes=lanes)
         return Loops(sorted(axes.values(), key=lambda axis: axis.is_reduced), turned)
@@ -210,6 +233,30 @@ class _Vectoriser:
             if touch.stride(number) == 1 and fits and not other.cuts:
                 return number
         return None
+
+    def _rows_together(self, vector: int) -> int | None:
+        """The axis along which several light reductions, each along its row, can share a loop."""
+        kept = [number for number, axis in self._axes.items() if not axis.is_reduced]
+        if not self._axes[vector].is_reduced or not kept or self._work > MAX_STREAMED_COST:
+            return None
+        if self._nest.cycles < MIN_STREAMED_CYCLES or any(a.cuts for a in self._axes.values()):
+            return None
+        is_dense = all(stride in (0, 1) for t, stride in self._strides(vector) if not t.is_free)
+        return kept[-1] if is_dense and self._axes[kept[-1]].extent >= 4 * ROWS_TOGETHER else None
+
+    def _banded(self, vector: int) -> dict[int, Axis]:
+        """Sums down long columns take a band of rows at a time, and keep their totals in memory."""
+        kept = [number for number, axis in self._axes.items() if not axis.is_reduced]
+        tall = {number: axis for number, axis in self._axes.items() if axis.is_reduced}
+        if len(tall) != 1 or kept[-1:] != [vector] or self._nest.cycles < MIN_STREAMED_CYCLES:
+            return {}
+        [(number, axis)], is_shared = tall.items(), self._is_shared and len(kept) == 1
+        if is_shared or axis.cuts or axis.extent <= BAND_ROWS or self._nest.is_ordered:
+            return {}
+        loads = (touch for touch, stride in self._strides(vector) if touch.array and stride == 1)
+        apart = max((abs(touch.stride(number) or 0) for touch in loads), default=0)
+        is_far = apart * self._probe.widest >= MIN_BANDED_STRIDE_BYTES
+        return {number: replace(axis, band=BAND_ROWS)} if is_far else {}
 
     def _vectors_per_trip(self, number: int) -> int:
         """Several vectors at once hide latency, and cost time to compile."""

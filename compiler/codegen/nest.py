@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from compiler.codegen.axes import Axis
 from compiler.codegen.elements import Memory, Place, Reader
-from compiler.codegen.pieces import Share, walk
+from compiler.codegen.pieces import Share, split, walk
 from compiler.hlo.instruction import Instruction
 from compiler.loops.function import Function
 from compiler.loops.index import Index, delinearise
@@ -28,27 +30,47 @@ def emit_nest(
     share: Share | None = None,
 ) -> None:
     """Computes the elements from `start` on. `share` limits the outermost loop."""
-    kept, reduced = ([axis for axis in axes if axis.is_reduced == flag] for flag in (False, True))
-    across = max(
-        (piece.width for axis in reduced if axis.lanes > 1 for piece in axis.pieces), default=0
+    reductions = [member for member in nest.members if member.op is reduce]
+    vectors = (
+        piece for axis in axes if axis.is_reduced and axis.lanes > 1 for piece in axis.pieces
     )
-    for row in _offsets(f, kept, [start], share):
+    across = max((piece.width for piece in vectors), default=0)
+    for rows, reduced, resumes in _rows(f, axes, start, share):
         reader = Reader(f, memory)
-        totals = [_Totals(reader, m, row.lanes, across) for m in nest.members if m.op is reduce]
-        for offset in _offsets(f, reduced, [row]):
-            _body(Reader(f, memory), results, nest, totals, offset)
-        for each in totals:
-            for place, value in zip(results(each.reduction), each.finish()):
-                if place is not None:
-                    place[result_offset(each.reduction, row)] = value
+        totals = [[_Totals(reader, m, row, across) for m in reductions] for row in rows]
+        for each in itertools.chain(*totals) if resumes is not None else ():
+            each.resume(results(each.reduction), resumes)
+        for steps in _offsets(f, reduced, [Index()]):
+            for (row, running), step in itertools.product(zip(rows, totals), steps):
+                _body(Reader(f, memory), results, nest, running, row + step)
+        for each in itertools.chain(*totals):
+            each.store(results(each.reduction))
+
+
+def _rows(
+    f: Function, axes: Sequence[Axis], start: Index, share: Share | None
+) -> Iterator[tuple[Sequence[Index], Sequence[Axis], Value | None]]:
+    """Opens the loops over results, and gives the offsets of those that are computed together.
+
+    With them come the axes to reduce and, for a band, whether an earlier one has left totals.
+    """
+    kept, reduced = ([axis for axis in axes if axis.is_reduced == flag] for flag in (False, True))
+    if not reduced or not reduced[0].band:
+        yield from ((rows, reduced, None) for rows in _offsets(f, kept, [start], share))
+        return
+    [tall] = reduced
+    for [corner] in _offsets(f, kept[:-1], [start], share):
+        for top, height in walk(f, split(0, tall.extent, tall.band)):
+            for rows in _offsets(f, kept[-1:], [corner + top * tall.stride]):
+                yield rows, [replace(tall, extent=height)], f.value(top) > 0
 
 
 def _offsets(
     f: Function, axes: Sequence[Axis], starts: Sequence[Index], share: Share | None = None
-) -> Iterator[Index]:
-    """Opens the loops, and gives each offset for which the body must be written."""
+) -> Iterator[Sequence[Index]]:
+    """Opens the loops, and gives in each the offsets for which the body must be written."""
     if not axes:
-        yield from starts
+        yield starts
         return
     axis = axes[0]
     for first, width in walk(f, axis.pieces, share):
@@ -79,8 +101,8 @@ class _Totals:
     Either each lane is a result of its own, or `across` lanes are partial totals of one.
     """
 
-    def __init__(self, reader: Reader, reduction: Instruction, lanes: int, across: int) -> None:
-        self.reduction = reduction
+    def __init__(self, reader: Reader, reduction: Instruction, row: Index, across: int) -> None:
+        self.reduction, self._at = reduction, result_offset(reduction, row)
         self._reader, self._across = reader, across
         f, starts = reader.f, reduction.operands[len(reduction.operands) // 2 :]
         self._initial = [reader.read(x, ()) for x in starts]
@@ -89,7 +111,13 @@ class _Totals:
             assert op is not None
             self._variables = [f.variable(f.constant(type, op.identity(type), across))]
         else:
-            self._variables = [f.variable(value.splat(lanes)) for value in self._initial]
+            self._variables = [f.variable(value.splat(row.lanes)) for value in self._initial]
+
+    def resume(self, places: Sequence[Place | None], condition: Value) -> None:
+        """Goes on from the stored totals, if there are any yet."""
+        for variable, place in zip(self._variables, places):
+            assert place is not None
+            variable.set(condition.select(place[self._at], variable.get()))
 
     def add(self, reader: Reader, offset: Index) -> None:
         at, lanes = delinearise(offset, domain(self.reduction).dims), offset.lanes
@@ -104,7 +132,12 @@ class _Totals:
         for variable, total in zip(self._variables, totals):
             variable.set(total)
 
-    def finish(self) -> list[Value]:
+    def store(self, places: Sequence[Place | None]) -> None:
+        for place, value in zip(places, self._finished()):
+            if place is not None:
+                place[self._at] = value
+
+    def _finished(self) -> list[Value]:
         totals = [variable.get() for variable in self._variables]
         if not self._across:
             return totals

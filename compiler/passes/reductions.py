@@ -16,6 +16,8 @@ MAX_SHORT = 9
 MAX_SHORT_ROW = 4  # along the last axis, where unrolling makes loads strided
 PART_ELEMENTS = 8192  # what one part of a long reduce reads, roughly
 MIN_PART_ROWS = 16
+MAX_PART_ROWS = 64  # of a matrix that meets a vector; other sums tend to share small blocks
+ENOUGH_PARTS = 8
 MIN_STRIDED_ROW = 256  # kept elements from which walking down columns misses the cache
 STRETCHES = 16
 
@@ -46,7 +48,8 @@ def _split(instruction: Instruction) -> Instruction | None:
     (x, initial), axes = instruction.operands, instruction["dimensions"]
     op, dims = combining_op(instruction["to_apply"]), x.shape.dims
     axis = min(d for d in axes if dims[d] > 1)
-    length = _part_length(dims, axes, axis)
+    rows = min(MAX_PART_ROWS, dims[axis] // ENOUGH_PARTS) if x.op is product else 0
+    length = _part_length(dims, axes, axis, max(rows, MIN_PART_ROWS))
     if op is None or length is None:
         return None
     covered = dims[axis] // length * length
@@ -62,11 +65,11 @@ def _split(instruction: Instruction) -> Instruction | None:
     return op(total, reduced(rest, op, axes))
 
 
-def _part_length(dims: Sequence[int], axes: Sequence[int], axis: int) -> int | None:
+def _part_length(dims: Sequence[int], axes: Sequence[int], axis: int, rows: int) -> int | None:
     """A part reads far more than it gives, and its length divides the axis if it easily can."""
     inner = math.prod(dims[axis + 1 :])
     kept = math.prod(dims[d] for d in range(axis, len(dims)) if d not in axes)
-    wanted = -(-max(PART_ELEMENTS, MIN_PART_ROWS * kept) // inner)
+    wanted = -(-max(PART_ELEMENTS, rows * kept) // inner)
     # Where the leading rows already serve threads, only accuracy is a reason to split.
     min_parts = 4 if math.prod(dims[:axis]) < 8 or kept >= MIN_STRIDED_ROW else 128
     if dims[axis] < min_parts * wanted or len(dims) == MAX_RANK:
