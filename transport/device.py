@@ -25,6 +25,7 @@ from transport.waiting import (
     CROWDED,
     IN_A_RUN,
     NAP_SECONDS,
+    ON_A_SHARED_CORE,
     ON_ITS_OWN_CORE,
     HostWaiter,
 )
@@ -126,7 +127,9 @@ class Device:
             else:
                 record.memory = peer.address
         self._peers, self._record.replica_count = tuple(peers), len(peers)
-        self._settle([r for r, remote in enumerate(is_remote) if not remote])
+        neighbours = [r for r, remote in enumerate(is_remote) if not remote]
+        self._record.waiter.lender = self._peer_records[neighbours[0]].memory
+        self._settle(neighbours)
         if hosts != self.hosts:
             self.hosts = hosts
             for bound in self._bound.values():
@@ -140,7 +143,7 @@ class Device:
         """
         cores, patience = sorted(os.sched_getaffinity(0)), self._patience
         if len(cores) > 1 and len(neighbours) % len(cores) == 0 and self.pool.threads == 1:
-            patience = ON_ITS_OWN_CORE if len(neighbours) == len(cores) else CROWDED
+            patience = ON_ITS_OWN_CORE if len(neighbours) == len(cores) else ON_A_SHARED_CORE
             cores = [cores[neighbours.index(self.replica) % len(cores)]]
         with contextlib.suppress(OSError):  # a sandbox may forbid it
             os.sched_setaffinity(self._thread.native_id or 0, cores)

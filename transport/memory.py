@@ -122,7 +122,7 @@ class DeviceMemory:
 
     def _open_queue(self, name: str, slot: int) -> Queue:
         capacity = self.control.queue_bytes
-        nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 2 * MAX_DESCRIPTION_BYTES
+        nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 4 * MAX_DESCRIPTION_BYTES
         return Queue(name, self._segment.map((1 + slot) * _WINDOW_SPACING, nbytes), capacity)
 
     def channel(self, channel: int) -> Queue:

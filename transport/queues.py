@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from transport.formats import ValueFormat, described_shape, format_of
-from transport.gathered import Gathered
 from transport.native import rings, waits
 from transport.native.library import native
 from transport.native.records import (
@@ -29,11 +28,13 @@ from transport.native.records import (
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
     RING_PAGES_OFFSET,
+    STAGGER_BYTES,
     Envelope,
     Ring,
 )
 from transport.native.routines import Routine
-from transport.segments import Window
+from transport.parcels import Leaf, addresses, parcel
+from transport.segments import HUGE_PAGE_BYTES, Window
 from transport.status import Code
 from transport.waiting import FOR_A_QUEUE, NAP_SECONDS, Check, HostWaiter, deadline_after
 
@@ -71,20 +72,13 @@ class Queue:
         self._window = window
         self._ring = Ring.from_address(window.address)
         self._ring.capacity = capacity
+        room = (window.nbytes - RING_PAGES_OFFSET) // 2
+        self._ring.spacing = room - room % HUGE_PAGE_BYTES
         self._producer, self._consumer = _End(), _End()
         self._trimmed_at = self._last_seen_at = 0
 
     def __len__(self) -> int:
         return max(0, self._ring.put_count - self._ring.taken_count)
-
-    @property
-    def put_count(self) -> int:
-        """Values put since the last reset."""
-        return self._ring.put_count
-
-    @property
-    def taken_count(self) -> int:
-        return self._ring.taken_count
 
     @property
     def resets(self) -> int:
@@ -97,7 +91,7 @@ class Queue:
     def format_for(self, shape: Shape) -> ValueFormat:
         """Refuses a shape that the device could not hold."""
         format = format_of(shape)
-        limit = self._window.nbytes - RING_DATA_OFFSET - self._ring.capacity
+        limit = self._ring.spacing - STAGGER_BYTES - self._ring.capacity // 2
         limit -= MAX_DESCRIPTION_BYTES  # which a reader may overshoot by during a reset
         if format.record.stride > limit or format.record.description_bytes > MAX_DESCRIPTION_BYTES:
             raise ResourceExhaustedError(
@@ -121,7 +115,7 @@ class Queue:
     def put_many(
         self,
         shape: Shape,
-        stacked: Sequence[Array | Gathered],
+        stacked: Sequence[Leaf],
         timeout: float | None = None,
         check: Check | None = None,
     ) -> int:
@@ -131,17 +125,13 @@ class Queue:
     def _put(
         self,
         shape: Shape,
-        leaves: Sequence[Array | Gathered],
+        leaves: Sequence[Leaf],
         batch: tuple[int, ...],
         timeout: float | None,
         check: Check | None,
     ) -> int:
-        format, state, deadline = self.format_for(shape), self._ring.state, deadline_after(timeout)
-        sources = _sources(format, leaves, batch)  # they must outlive the call
-        if sources and isinstance(sources[0], Gathered):
-            routine, words = rings.put_gathered, [w for x in sources for w in x.words(len(batch))]
-        else:
-            routine, words = rings.put, _addresses(sources)
+        state, deadline = self._ring.state, deadline_after(timeout)
+        routine, format, words, _owners = parcel(self.format_for(shape), leaves, batch)
         if not self._producer.acquire(deadline, check):
             return 0
         try:
@@ -176,7 +166,7 @@ class Queue:
             format = format_of(found)
             leaves = [np.empty(leaf.dims, leaf.dtype) for leaf in format.leaves]
             if code := self._move(
-                rings.take, end, state, format, _addresses(leaves), 1, deadline, check
+                rings.take, end, state, format, addresses(leaves), 1, deadline, check
             ):
                 raise self._error(code, shape, timeout)
             logger.debug("%s: dequeued %s", self.name, found)
@@ -199,7 +189,7 @@ class Queue:
             return [leaf[:0] for leaf in stacked]
         try:
             code = self._move(
-                rings.take, end, state, format, _addresses(stacked), count, deadline, check
+                rings.take, end, state, format, addresses(stacked), count, deadline, check
             )
             if code in (Code.WRONG_SHAPE, Code.RESET):
                 raise self._error(code, shape)
@@ -223,11 +213,11 @@ class Queue:
         deadline: float,
         check: Check | None,
     ) -> int:
-        addresses = array.array("Q", words).tobytes()
+        packed = array.array("Q", words).tobytes()
         move, waiter = native(routine), end.waiter
         waiter.record.moved = 0
         for _ in waiter.attempts(deadline, check):
-            code: int = move(self.address, waiter.address, state, format.address, addresses, rows)
+            code: int = move(self.address, waiter.address, state, format.address, packed, rows)
             if code != Code.TIMED_OUT:
                 break
         return code
@@ -249,25 +239,10 @@ class Queue:
         head = self._ring.head.value
         return None if head == self._ring.tail.value else self._shape_at(head)
 
-    def pending(self) -> list[QueuedValue]:
-        """A copy of every value in the queue."""
-        values, position, tail = [], self._ring.head.value, self._ring.tail.value
-        while position < tail:
-            shape, envelope = self._shape_at(position), self._envelope(position)
-            offset = _after(envelope) + envelope.description_bytes - self.address
-            leaves = []
-            for leaf in shape.leaves():
-                leaves.append(
-                    np.ndarray(leaf.dims, leaf.dtype, self._window.bytes(), offset).copy()
-                )
-                offset += leaf.nbytes
-            values.append((shape, leaves))
-            position = envelope.next
-        return values
-
     def _envelope(self, position: int) -> Envelope:
-        offset = RING_DATA_OFFSET + position % self._ring.capacity
-        return Envelope.from_address(self.address + offset)
+        half, offset = divmod(position % self._ring.capacity, self._ring.capacity // 2)
+        start = self.address + RING_DATA_OFFSET + half * self._ring.spacing
+        return Envelope.from_address(start + offset)
 
     def _shape_at(self, position: int) -> Shape:
         envelope = self._envelope(position)
@@ -313,21 +288,3 @@ class Queue:
 
 def _after(envelope: Envelope) -> int:
     return ctypes.addressof(envelope) + ctypes.sizeof(Envelope)
-
-
-def _addresses(leaves: Sequence[Array]) -> list[int]:
-    return [leaf.ctypes.data for leaf in leaves]
-
-
-def _sources(format: ValueFormat, leaves: Sequence[Any], batch: tuple[int, ...]) -> list[Any]:
-    """The leaves all row-major or all `Gathered`, checked so that nothing is read beyond them."""
-    dense: list[Any]
-    if any(isinstance(leaf, Gathered) for leaf in leaves):
-        dense = [Gathered.checked(leaf, len(batch)) for leaf in leaves]
-    else:
-        dense = [np.asarray(leaf, order="C") for leaf in leaves]
-    given = [(leaf.dtype, leaf.shape) for leaf in dense]
-    expected = [(leaf.dtype, batch + leaf.dims) for leaf in format.leaves]
-    if given != expected:
-        raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
-    return dense

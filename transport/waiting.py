@@ -29,6 +29,7 @@ class Patience:
 
 IN_A_RUN = Patience(spin_ns=2_000, yield_ns=1_000_000)
 ON_ITS_OWN_CORE = Patience(spin_ns=10_000, yield_ns=1_000_000)
+ON_A_SHARED_CORE = Patience(spin_ns=0, yield_ns=1_000_000)
 CROWDED = Patience(spin_ns=0, yield_ns=200_000)
 BETWEEN_RUNS = Patience(spin_ns=0, yield_ns=200_000)
 FOR_A_RUN = Patience(spin_ns=0, yield_ns=100_000)

@@ -6,7 +6,7 @@ import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import optree
@@ -17,9 +17,11 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import as_host_value
 from replica.frontend.trees import Tree, leaf_name
 from replica.protocol import FileColumn
-from transport.gathered import Gathered
+from transport.parcels import Gathered, Leaf
 
 PADDING = -1  # in place of a row number
+
+LentTable: TypeAlias = tuple[Array, int]  # a column in replica 0's heap, and its offset there
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,13 @@ class Chunk:
     def shard(self, replica: int, width: int) -> tuple[Array, ...]:
         return gathered_rows(self.columns, self.row_numbers(replica, width))
 
-    def shard_in_place(self, replica: int, width: int) -> tuple[Array | Gathered, ...]:
+    def shard_in_place(
+        self, replica: int, width: int, lent: Sequence[LentTable]
+    ) -> tuple[Leaf, ...]:
         """The same, but leaving the copying to a queue in shared memory wherever it can do it."""
         rows = self.row_numbers(replica, width)
+        if lent:
+            return _counts(rows), *(Gathered(table, rows, offset) for table, offset in lent)
         return _counts(rows), *(
             Gathered(column, rows) if _is_plain(column) else as_host_value(_gathered(column, rows))
             for column in self.columns

@@ -19,7 +19,8 @@ from replica.client.global_data import GlobalData
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.logical_device import LogicalDevice
 from replica.protocol import QueueName, Values
-from replica.training.chunks import Chunk
+from replica.training.chunks import Chunk, LentTable
+from replica.training.loans import Loan
 from replica.training.loop import HEADER, Loop
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
-_CHUNK_SECONDS = 0.1  # Python, with cold caches, takes a millisecond or two for each
+_CHUNK_SECONDS = 0.2  # Python, with cold caches, takes a millisecond or two for each
 _LANE_SECONDS = 0.004  # of a chunk for each replica, since each is served in turn
 _POLL_SECONDS = 0.2
 
@@ -38,19 +39,24 @@ class Pace:
     Chunks depend on timing, so nothing that is computed may depend on them.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        step_bytes = max(
-            shape.nbytes + _OVERHEAD_BYTES * len(shape.elements)
-            for shape in (loop.infeed, loop.outfeed)
-        )
+    def __init__(self, loop: Loop, loan: Loan) -> None:
         row_number_bytes = loop.width * np.dtype(int).itemsize
-        self._most = max(1, _CHUNK_BYTES // max(step_bytes, row_number_bytes))
+        lent_bytes = (row_number_bytes + _OVERHEAD_BYTES) * len(loop.infeed.elements)
+        least_bytes = max(row_number_bytes, _queued_bytes(loop.outfeed))
+        self._loan = loan
+        self._most_sent = _CHUNK_BYTES // max(least_bytes, _queued_bytes(loop.infeed))
+        self._most_lent = _CHUNK_BYTES // max(least_bytes, lent_bytes)
         self._seconds = max(_CHUNK_SECONDS, _LANE_SECONDS * loop.replicas)
         self.steps = 1
 
     def observe(self, steps: int, seconds: float) -> None:
         fitting = int(steps * self._seconds / max(seconds, 1e-6))
-        self.steps = max(1, min(fitting, 4 * self.steps, self._most))
+        most = self._most_lent if self._loan.is_made else self._most_sent
+        self.steps = max(1, min(fitting, 4 * self.steps, most))
+
+
+def _queued_bytes(shape: Shape) -> int:
+    return shape.nbytes + _OVERHEAD_BYTES * len(shape.elements)
 
 
 class _Lane:
@@ -65,13 +71,13 @@ class _Lane:
     def announce(self, steps: int) -> None:
         self.unsent.append(Values(HEADER, 1, (np.array([steps], np.int64),)))
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk, lent: Sequence[LentTable]) -> None:
         shape, place = self._loop.infeed, (self._replica, self._loop.width)
         leaves: tuple[Any, ...]
         if chunk.files:
             shape, leaves = Shape.tuple_of(Shape(int, place[1:])), (chunk.row_numbers(*place),)
         elif self._device.session.link.shares_memory:
-            leaves = chunk.shard_in_place(*place)
+            leaves = chunk.shard_in_place(*place, lent)
         else:
             leaves = as_host_value(chunk.shard(*place))
         self.announce(len(chunk))
@@ -135,11 +141,12 @@ class Leg:
         options = ExecutionOptions(seed=first_step)
         self._run = client.execute_async(executable, state, device=device, options=options)
 
-    def feed(self, chunk: Chunk) -> None:
+    def feed(self, chunk: Chunk, loan: Loan) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
         self._residence.check()
+        lent = loan.tables_for(self._residence, len(chunk))
         for lane in self._lanes:
-            lane.add(chunk)
+            lane.add(chunk, lent)
             lane.send()
         self.fed += len(chunk)
         self._exchange(self.fed - len(chunk))

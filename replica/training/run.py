@@ -24,6 +24,7 @@ from replica.client.global_data import GlobalData
 from replica.client.handles import DeviceHandle
 from replica.training.chunks import Chunk
 from replica.training.leg import Leg, Pace
+from replica.training.loans import Loan
 from replica.training.loop import Loop
 from replica.training.outputs import OutputLog
 from replica.training.progress import Report
@@ -49,6 +50,7 @@ class Plan:
     device: DeviceHandle | None
     loop: Loop
     executable: Executable
+    loan: Loan
     callback: Callable[[int, list[Array]], Any] | None
     keeps_outputs: bool
     report: Report
@@ -62,7 +64,7 @@ class Run:
         self, plan: Plan, reader: Reader, position: Position, state: State, outputs: OutputLog
     ) -> None:
         self._plan, self._reader, self._outputs = plan, reader, outputs
-        self._pace, self._now = Pace(plan.loop), plan.client._session.link.now
+        self._pace, self._now = Pace(plan.loop, plan.loan), plan.client._session.link.now
         self._position = position  # at which the current leg began
         self._state = state  # at that position, if there are checkpoints
         self._resident: Sequence[GlobalData] | None = None  # the same, on the devices
@@ -142,7 +144,7 @@ class Run:
             if plan.callback or plan.checkpointer:
                 self._journal.append(chunk)
                 room -= chunk.held_bytes
-            leg.feed(chunk)
+            leg.feed(chunk, plan.loan)
             steps, now = self._deliver(leg), self._now()
             if steps:
                 self._pace.observe(steps, now - then)

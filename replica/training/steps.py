@@ -19,6 +19,7 @@ from replica.frontend.trees import Tree
 from replica.training import checkpoints
 from replica.training.chunks import Schema
 from replica.training.dataset import Dataset, count, optional_count, source_of
+from replica.training.loans import Loan
 from replica.training.loop import Loop, Step, hlo_step
 from replica.training.outputs import OutputLog, check_row_outputs
 from replica.training.progress import progress_bar
@@ -95,6 +96,7 @@ def run_steps(
             device,
             loop,
             executable,
+            Loan(source, client._session.link.shares_memory),
             callback and (lambda number, leaves: callback(number, program.outputs(leaves))),
             keeps_outputs,
             stack.enter_context(bar),

@@ -21,6 +21,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import flatten, shape_of
 from transport.memory import DeviceMemory
+from transport.native.copies import MIN_STREAMED_BYTES
 from transport.status import Activity, Code
 
 CAPACITY = 4096
@@ -50,10 +51,9 @@ def test_nested_empty_and_strided_values_arrive_whole(queue):
     value = (grid.T, ((), np.zeros((0, 3), np.int8), None), np.ones(3, ml_dtypes.bfloat16))
     put(queue, value)
     put(queue, ())
-    assert [shape for shape, _ in queue.pending()] == [shape_of(value), Shape.tuple_of()]
-    for shape, leaves in (queue.pending()[0], queue.get()):
-        assert shape == shape_of(value)
-        assert [leaf.tobytes() for leaf in leaves] == [leaf.tobytes() for leaf in flatten(value)]
+    shape, leaves = queue.get()
+    assert shape == shape_of(value)
+    assert [leaf.tobytes() for leaf in leaves] == [leaf.tobytes() for leaf in flatten(value)]
     assert (len(queue), queue.get(), queue.peek()) == (1, (Shape.tuple_of(), []), None)
 
 
@@ -97,6 +97,23 @@ def test_a_value_larger_than_the_ring_needs_no_reader(queue):
     put(queue, np.arange(100_000), timeout=0)
     queue.get()
     assert (queue.get()[1][0] == np.arange(100_000)).all()
+
+
+@pytest.mark.parametrize("lead", [0, 1, 23, 63])
+def test_large_leaves_arrive_whole_at_any_alignment(queue, lead):
+    noise = np.random.default_rng(lead).integers(1, 256, MIN_STREAMED_BYTES + 100, np.uint8)
+    value = noise[:lead], noise[3:], noise[:MIN_STREAMED_BYTES], noise[: MIN_STREAMED_BYTES - 1]
+    put(queue, value)
+    assert [leaf.tobytes() for leaf in queue.get()[1]] == [leaf.tobytes() for leaf in value]
+
+
+def test_two_values_of_any_size_fit_so_that_writing_overlaps_with_reading(queue):
+    put(queue, np.full(100_000, 0), timeout=0)
+    for number in range(1, 5):
+        put(queue, np.full(100_000, number), timeout=0)
+        with pytest.raises(DeadlineExceededError):
+            put(queue, np.int8(0), timeout=0)
+        assert (queue.get()[1][0] == number - 1).all()
 
 
 def test_a_batch_ends_before_another_shape_or_a_failed_check(queue):

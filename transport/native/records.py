@@ -68,9 +68,10 @@ class Counter(ctypes.Structure):
 
 @record
 class Ring(ctypes.Structure):
-    """A queue's header. Positions only grow; modulo the capacity they are offsets into the data."""
+    """A queue's header. Positions only grow; modulo the capacity they are places in the data."""
 
     capacity: int  # a power of two
+    spacing: int  # from the first half of the data to the second
     state: int  # twice the number of resets, plus 1 if closed
     trimming: Counter
     tail: Counter  # where the producer writes next
@@ -93,6 +94,18 @@ class Envelope(ctypes.Structure):
     next: int  # the position of the following value
     fingerprint: int
     description_bytes: int
+    has_loans: int  # if so, each leaf begins with a `Loan`
+
+
+@record
+class Loan(ctypes.Structure):
+    """Says that a leaf is rows of a table, whose numbers follow, or else that its bytes follow."""
+
+    table: int  # an offset into the lender's heap, or `NOT_LENT`
+    row_count: int
+
+
+NOT_LENT = -1
 
 
 @record
@@ -181,6 +194,7 @@ class Waiter(ctypes.Structure):
     whereabouts: int  # the address of the record to keep up to date
     backoff: int  # see `enlarge_pages`
     moved: int  # how many values the last queue operation put or took
+    lender: int  # the memory that holds the tables of lent leaves, or 0
 
 
 @record
@@ -203,6 +217,7 @@ class Format(ctypes.Structure):
     description_bytes: int
     leaf_count: int
     leaf_bytes: int  # the address of a word for each leaf
+    has_loans: int
     stride: int  # the bytes that one value takes, with its envelope
 
 

@@ -1,9 +1,9 @@
 """Queues of whole values in shared memory, between one producer and one consumer.
 
-A value is never split. The last one of a lap runs on past the capacity into sparse memory, and
-counts only as the rest of that lap; the next starts at offset 0. So a value of any size fits, and
-a queue holds at most its capacity plus one value. The overhang is safe to write, because the end
-of a lap is free only once the previous lap's last value has been taken.
+A ring has two halves, each followed by sparse memory. A value is never split: the last one of a
+half runs on past its end, and counts only as the rest of that half. So values of any size fit, and
+one can be written while another is read. The overhang is safe to write, because the end of a half
+is free only once its last value of the previous lap has been taken.
 
 The producer publishes a value by moving `tail`, and the consumer frees it by moving `head`. Neither
 waits in between, so a timeout or an abort never leaves half a value.
@@ -17,29 +17,44 @@ from contextlib import contextmanager
 
 from compiler.loops.function import Function
 from compiler.loops.value import Value
+from transport.native.copies import copy_to_ring
 from transport.native.pages import enlarge_pages
 from transport.native.records import (
     CLOSED_BIT,
+    HEAP_OFFSET,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
     RING_PAGES_OFFSET,
+    Control,
     Envelope,
     Format,
+    Loan,
     Ring,
     Waiter,
 )
 from transport.native.routines import Record, call, check, copy, count, return_if, routine, words
 from transport.native.waits import advance, notify, rouse, wait, wait_for
+from transport.segments import HUGE_PAGE_BYTES
 from transport.status import Code
+
+_ANY_BYTES = (1 << 63) - 1
 
 
 def _envelope(ring: Record, position: Value) -> Record:
-    return Record(Envelope, ring.address + RING_DATA_OFFSET + (position & ring.capacity - 1))
+    half = ring.capacity >> 1
+    start = (position & half).ne(0).select(ring.spacing, 0)
+    return Record(Envelope, ring.address + RING_DATA_OFFSET + start + (position & half - 1))
 
 
-def _within_lap(ring: Record, position: Value, nbytes: Value) -> Value:
-    """The position `nbytes` further on, or the end of the lap if that comes first."""
-    return (position + nbytes).min((position | ring.capacity - 1) + 1)
+def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
+    """The position `nbytes` further on, or the end of its half if that comes first."""
+    return (position + nbytes).min((position | (ring.capacity >> 1) - 1) + 1)
+
+
+def _enlarge_on_crossing(envelope: Record, format: Record, waiter: Record) -> None:
+    """Asks for huge pages when a value reaches into a new one, so a quiet ring stays small."""
+    start = envelope.address & -HUGE_PAGE_BYTES
+    enlarge_pages(start.f, start, envelope.address - start + format.stride, waiter.at("backoff"))
 
 
 def _position(ring: Record, end: str) -> Value:
@@ -81,15 +96,15 @@ def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Va
 def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> Iterator[Value]:
     """Gives the address at which to write the next value's leaves, and then publishes it."""
     f, tail = state.f, _position(ring, "tail")
-    end = _within_lap(ring, tail, format.stride)
+    end = _within_half(ring, tail, format.stride)
     check(_await_room(f, ring, waiter, state, end))
     ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
     with f.when(_position(ring, "trimming").ne(0), rarely=True):
         check(wait_for(f, waiter, ring.part("trimming"), 0))
     envelope = _envelope(ring, tail)
-    enlarge_pages(f, envelope, format.stride, waiter.at("backoff"))
+    _enlarge_on_crossing(envelope, format, waiter)
     envelope.next, envelope.fingerprint = end, format.fingerprint
-    envelope.description_bytes = format.description_bytes
+    envelope.description_bytes, envelope.has_loans = format.description_bytes, format.has_loans
     copy(envelope.end_address, format.description, format.description_bytes)
     yield envelope.end_address + format.description_bytes
     ring.put_count += 1
@@ -108,7 +123,21 @@ def _put_one(
     row: Value,
 ) -> None:
     with _appending(ring, waiter, state, format) as data:
-        _for_leaves(format, leaves, row, data, copy)
+        _for_leaves(format, leaves, row, data, copy_to_ring)
+
+
+@routine(int, int, int, int, int, int)
+def _gather(
+    f: Function, out: Value, table: Value, limit: Value, numbers: Value, rows: Value, nbytes: Value
+) -> None:
+    """Copies numbered rows of `nbytes` each. One that starts outside [0, limit] gives zeros."""
+    with count(f, rows) as row:
+        offset = words(numbers)[row] * nbytes
+        is_inside = (offset >= 0) & (offset <= limit)
+        with f.when(is_inside):
+            copy(out + row * nbytes, table + offset, nbytes)
+        with f.when(~is_inside, rarely=True):
+            call(f, "memset", out + row * nbytes, 0, nbytes)
 
 
 @routine(Ring, Waiter, int, Format, int, int)
@@ -125,13 +154,8 @@ def _gather_one(
         cursor = f.variable(data)
         with count(f, format.leaf_count) as leaf:
             table, numbers, pieces, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
-            with count(f, pieces) as piece:
-                number = words(numbers)[row * pieces + piece]
-                with f.when(number >= 0):
-                    copy(cursor.get(), table + number * nbytes, nbytes)
-                with f.when(number < 0, rarely=True):
-                    call(f, "memset", cursor.get(), 0, nbytes)
-                cursor.set(cursor.get() + nbytes)
+            _gather(f, cursor.get(), table, _ANY_BYTES, numbers + row * pieces * 8, pieces, nbytes)
+            cursor.set(cursor.get() + pieces * nbytes)
 
 
 @routine(Ring, Waiter, int, int)
@@ -147,8 +171,27 @@ def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes:
 
     with f.when(~has_value(_position(ring, "tail"))):
         notify(f, ring.part("head"))
-        wanted = _within_lap(ring, head, nbytes.min(ring.capacity >> 1))
+        wanted = _within_half(ring, head, nbytes)
         wait(waiter, ring.part("tail"), has_value, wanted)
+
+
+@routine(Control, Format, int, int, int)
+def _collect_loans(
+    f: Function, lender: Record, format: Record, leaves: Value, row: Value, data: Value
+) -> None:
+    """Copies out a value that has lent leaves. No number in it is trusted; see `_take_one`."""
+    cursor = f.variable(data)
+    with count(f, format.leaf_count) as leaf:
+        loan, nbytes = Record(Loan, cursor.get()), words(format.leaf_bytes)[leaf]
+        out, table = words(leaves)[leaf] + row * nbytes, loan.table.min(lender.heap_bytes)
+        with f.when(table < 0):
+            copy(out, loan.end_address, nbytes)
+            cursor.set(loan.end_address + nbytes)
+        with f.when(table >= 0):
+            rows = loan.row_count.min(nbytes).max(1)
+            start, limit = lender.address + HEAP_OFFSET + table, lender.heap_bytes - table
+            _gather(f, out, start, limit - nbytes / rows, loan.end_address, rows, nbytes / rows)
+            cursor.set(loan.end_address + rows * 8)
 
 
 @routine(Ring, Waiter, int, Format, int, int, int)
@@ -163,13 +206,18 @@ def _take_one(
     rows: Value,
 ) -> None:
     head = _position(ring, "head")
-    check(await_value(f, ring, waiter, state, (rows - row) * format.stride))
+    check(await_value(f, ring, waiter, state, (rows - row - 1) * format.stride + 1))
     envelope = _envelope(ring, head)
     return_if(envelope.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
-    enlarge_pages(f, envelope, format.stride, waiter.at("backoff"))
     # After a reset the envelope may hold anything; the swap below then fails.
     data = envelope.end_address + envelope.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
-    _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
+    has_loans = envelope.has_loans.ne(0)
+    with f.when(has_loans):
+        return_if(waiter.lender.eq(0), Code.WRONG_SHAPE)
+        _collect_loans(f, waiter.lender, format, leaves, row, data)
+    with f.when(~has_loans):
+        _enlarge_on_crossing(envelope, format, waiter)
+        _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
     freed = ring.part("head").at("value").compare_and_swap(head, envelope.next)
     return_if(freed.ne(head), Code.RESET)
     ring.taken_count += 1

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from scripted_devices import Rig, queue_site
 
+from compiler.abi import Entry
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from transport.gathered import Gathered
 from transport.memory import DeviceMemory
+from transport.parcels import Gathered
 
 TABLE = np.arange(1, 22, dtype=np.int16).reshape(7, 3)
 SHAPE = Shape.tuple_of(Shape(np.int8), Shape(np.int16, (5, 3)), Shape(np.int16, (5, 0)))
@@ -32,3 +34,21 @@ def test_nothing_is_read_beyond_the_table(table, row):
     with pytest.raises(InvalidArgumentError, match="expected"):
         queue.put(Shape(np.int16, (1, 3)), [Gathered(table, np.array([row]))])
     assert not len(queue)
+
+
+def test_a_device_gathers_lent_rows_from_the_first_replicas_heap():
+    rows = np.random.default_rng(0).integers(-1, 7, (40, 5))
+    numbers = np.arange(40, dtype=np.int8)
+    with Rig(2, queue_bytes=1 << 14) as rig:
+        table = rig.memories[0].array(640, Shape(np.int16, (7, 3)))
+        leaves = [numbers, Gathered(table, rows, 640), Gathered(TABLE[:, :0], rows, 0)]
+        for memory in rig.memories:
+            assert memory.infeed.put_many(SHAPE, leaves) == 40
+        table[...] = TABLE  # only now, so the rows cannot have travelled in the ring
+        with pytest.raises(InvalidArgumentError):
+            rig.memories[1].infeed.get()
+        taken = rig.run([queue_site(Entry.INFEED, SHAPE)], lambda run: [run.call(0) for _ in rows])
+    for values in taken:
+        got, gathered, _ = map(np.stack, zip(*values))
+        np.testing.assert_array_equal(got, numbers)
+        np.testing.assert_array_equal(gathered, np.where(rows[..., None] < 0, 0, TABLE[rows]))
