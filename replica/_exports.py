@@ -5,10 +5,12 @@ each name lives, so the two cannot drift apart.
 """
 
 import ast
+import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -38,6 +40,18 @@ def lazy_exports(
         return namespace[name]
 
     return load, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports, which make many objects and no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class LazyMethod:

@@ -11,7 +11,6 @@ import logging
 import math
 import os
 import secrets
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +20,12 @@ import zmq
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from transport import wire
 from transport.keys import Keys
+from transport.private_addresses import remove_private_address
 from transport.wire import Message
 
 logger = logging.getLogger("replica.transport")
 
 _IPC, _TCP = "ipc://", "tcp://"
-_DIRECTORY_PREFIX, _SOCKET_NAME = "replica-", "socket"
-_MAX_IPC_ROOT_BYTES = 80  # a socket's whole path ends at 107
 _DOMAIN = "replica"
 _LINGER_MS = 200  # lets a last message out, without holding up an exit
 _HANDSHAKE_MS = 5000
@@ -38,30 +36,6 @@ _HANG_UPS_MEANING_REFUSAL = 5
 # pyzmq's multipart calls spend more time on its flag enums than on a small message.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
-
-
-def private_address() -> str:
-    """An ipc address in a new directory that only this user can enter."""
-    for root in (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/dev/shm"):
-        if root and len(os.fsencode(root)) <= _MAX_IPC_ROOT_BYTES:
-            with contextlib.suppress(OSError):
-                directory = tempfile.mkdtemp(prefix=_DIRECTORY_PREFIX, dir=root)
-                return f"{_IPC}{directory}/{_SOCKET_NAME}"
-    raise FailedPreconditionError(
-        "there is nowhere to put a socket: set TMPDIR to a writable directory whose path has at "
-        f"most {_MAX_IPC_ROOT_BYTES} bytes"
-    )
-
-
-def remove_private_address(address: str) -> None:
-    """Removes what `private_address` made, if it is still there. Other addresses are left alone."""
-    path = address.removeprefix(_IPC)
-    directory = os.path.dirname(path)
-    if address.startswith(_IPC) and os.path.basename(directory).startswith(_DIRECTORY_PREFIX):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        with contextlib.suppress(OSError):
-            os.rmdir(directory)
 
 
 class _Endpoint:

@@ -62,9 +62,8 @@ class Coordinator:
                 self._seat(device, worker, now)
             case events.Exited(device, reason):
                 self._vacate(device, reason, now)
-            case events.Busy(device):
-                seat = self._members.seats[device]
-                seat.heard, seat.vacant_since = True, now  # it may still be starting
+            case events.Busy(device, cpu_seconds):
+                self._members.seats[device].note_busy(cpu_seconds, now)
             case events.ClientLeft():
                 self._forget_client(now)
             case events.Tick():

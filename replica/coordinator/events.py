@@ -42,9 +42,10 @@ class Exited:
 
 @dataclass(frozen=True)
 class Busy:
-    """The worker is seen to use the CPU, so its silence is not held against it."""
+    """The worker uses the CPU or waits for it, so its silence is not held against it."""
 
     device: int
+    cpu_seconds: float = 0.0  # that it has had in all
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from placer.assignment import DeviceAssignment
 from replica.coordinator.events import Action, ToClient, ToWorker
+from replica.coordinator.timing import Timing
 from replica.protocol import Activity, Failed, Failure, Message, Roster, State, WorkerInfo
 
 VACANT = Activity(State.VACANT)
@@ -29,6 +31,18 @@ class Seat:
     stuck_probes: int = 0  # in a row, each answered before the next went out
     stuck_since: float = 0.0
     warned: bool = False  # about the present wait
+    busy_at: float = -math.inf
+    cpu_seconds: float = 0.0
+    cpu_seconds_at_stop: float = 0.0
+
+    def note_busy(self, cpu_seconds: float, now: float) -> None:
+        self.heard, self.busy_at, self.cpu_seconds = True, now, cpu_seconds
+        self.vacant_since = now  # it may still be starting
+
+    def is_starved(self, timing: Timing, now: float) -> bool:
+        """Whether a crowded machine has yet to give it a fair chance to obey its last stop."""
+        has_had = self.cpu_seconds - self.cpu_seconds_at_stop
+        return now - self.busy_at < timing.busy_probe_seconds and has_had < timing.stop_cpu_seconds
 
     def record(self, activity: Activity, now: float) -> None:
         self.answered, self.activity = True, activity

@@ -8,13 +8,14 @@ A run is answered only when no worker can touch its buffers any more, so the cli
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from compiler.errors import DeadlineExceededError, DeadlockError, FailedPreconditionError
+from replica.coordinator.channels import Channels
 from replica.coordinator.diagnosis import tabulate
+from replica.coordinator.jobs import Job, Phase, Team
 from replica.coordinator.membership import SILENT, VACANT, Membership
 from replica.coordinator.timing import Timing
 from replica.protocol import (
@@ -26,7 +27,6 @@ from replica.protocol import (
     Lost,
     Message,
     Prepare,
-    Route,
     Run,
     Start,
     Stop,
@@ -35,63 +35,6 @@ from replica.protocol import (
 CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
 RESET = Failure.of(FailedPreconditionError("the run was cancelled by reset_device()"))
 _WANT_A_TABLE = {DeadlineExceededError.__name__, DeadlockError.__name__}
-
-
-class Phase(enum.Enum):
-    READY = enum.auto()
-    RUNNING = enum.auto()
-    STOPPING = enum.auto()
-    VACANT = enum.auto()  # stopped, and short of a worker
-    PREPARING = enum.auto()
-
-
-@dataclass(eq=False)
-class Job:
-    """A `Run` that has not been answered."""
-
-    run: Run
-    teams: list[Team]
-    deadline: float
-    start_request: int = 0  # once started
-    finished: dict[int, Message] = field(default_factory=dict)  # by device
-    failure: Failure | None = None
-    worker_failures: dict[int, Failure] = field(default_factory=dict)
-    interrupted: dict[int, Activity] = field(default_factory=dict)
-
-    @property
-    def devices(self) -> list[int]:
-        return [device for team in self.teams for device in team.devices]
-
-
-@dataclass(eq=False)
-class Team:
-    """The devices of one device handle."""
-
-    handle: int
-    devices: range
-    phase: Phase = Phase.VACANT
-    epoch: int = 0  # how many workers it has lost
-    last_loss: Failure | None = None
-    given_up: Failure | None = None  # why no worker is to be expected
-    job: Job | None = None
-    queue: list[Job] = field(default_factory=list)
-    attaching: list[int] = field(default_factory=list)  # requests that wait for READY
-    # While STOPPING or PREPARING.
-    request: int = 0
-    awaited: set[int] = field(default_factory=set)
-    stop_deadline: float = math.inf
-    # For the next `Prepare`.
-    empty_queues: bool = False
-    forget_client: bool = False
-    empty_channels: set[int] = field(default_factory=set)
-
-
-def _shared_end(channel: int, role: str, first: Team, second: Team) -> Failure:
-    error = FailedPreconditionError(
-        f"channel {channel} can have one {role} at a time, but has one on device handle "
-        f"{first.handle} and another on device handle {second.handle}; give each its own channel"
-    )
-    return Failure.of(error)
 
 
 class Schedule:
@@ -104,8 +47,7 @@ class Schedule:
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
         self._timed: set[Job] = set()
-        self._senders: dict[int, Team] = {}  # by channel
-        self._ends: dict[tuple[int, str], tuple[Job, Team]] = {}  # the latest job to use each
+        self._channels = Channels(members, programs)
         self._assembled = False  # every device has had a worker
 
     @property
@@ -124,24 +66,8 @@ class Schedule:
         for team, launch in zip(teams, run.launches):
             if failure := team.given_up or (launch.epoch != team.epoch and team.last_loss):
                 self.fail(job, failure, now)
-        self._take_channel_ends(job, now)
-
-    def _take_channel_ends(self, job: Job, now: float) -> None:
-        """A second sender's values would never be read, and two receivers would race for them."""
-        ends = [
-            ((channel, role), team)
-            for team, program in self.programs_of(job)
-            for role, channels in (("sender", program.sends), ("receiver", program.receives))
-            for channel in channels
-        ]
-        taken: dict[tuple[int, str], tuple[Job, Team]] = {}
-        for end, team in ends:
-            holder, other = taken.get(end) or self._ends.get(end) or (job, team)
-            if other is not team and not holder.failure:
-                self.fail(job, _shared_end(*end, other, team), now)
-            taken[end] = job, team
-        if not job.failure:
-            self._ends |= taken
+        if not job.failure and (refusal := self._channels.take_ends(job)):
+            self.fail(job, refusal, now)
 
     def attach(self, request: int, handle: int) -> None:
         self.teams[handle].attaching.append(request)
@@ -160,12 +86,8 @@ class Schedule:
         if team.job:
             team.job.interrupted.setdefault(device, VACANT)
         self._fail_all(team, failure, now)
-        # What it had sent is gone, so whoever receives from it would wait for ever.
-        sent = {channel for channel, sender in self._senders.items() if sender is team}
-        self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
-        for job in list(self.jobs.values()):
-            if any(sent.intersection(program.receives) for _, program in self.programs_of(job)):
-                self.fail(job, failure, now)
+        for job in self._channels.lose_sender(team, self.jobs.values()):
+            self.fail(job, failure, now)
 
     def give_up(self, handle: int | None, failure: Failure, now: float) -> None:
         """Stops waiting for a worker. Nothing runs until all the first ones have come."""
@@ -182,15 +104,13 @@ class Schedule:
         job.failure = failure
         self._timed.discard(job)
         self._ending.append(job)
-        programs = list(self.programs_of(job))
-        received = {channel for _, program in programs for channel in program.receives}
         for team in job.teams:
             if team.job is job:
                 self._stop(team, now)
             else:
                 team.queue.remove(job)
-        for team, program in programs if job.start_request else ():
-            team.empty_channels |= received.intersection(program.sends)
+        if job.start_request:
+            self._channels.discard_between(job)
 
     def hear(self, device: int, answer: Done | Failed, now: float) -> None:
         handle = self._members.handle_of(device)
@@ -215,12 +135,15 @@ class Schedule:
             what = "finish" if job.start_request else "start, behind earlier work,"
             error = DeadlineExceededError(f"the run did not {what} within {job.run.timeout:g} s")
             self.fail(job, Failure.of(error), now)
-        late = []
-        for team in self.teams:
-            if team.phase is Phase.STOPPING and team.stop_deadline <= now:
-                late += sorted(team.awaited)
-                if team.job:
-                    team.job.interrupted |= dict.fromkeys(team.awaited, SILENT)
+        stopping = (team for team in self.teams if team.phase is Phase.STOPPING)
+        return [d for team in stopping if team.stop_deadline <= now for d in self._late(team, now)]
+
+    def _late(self, team: Team, now: float) -> list[int]:
+        seats = self._members.seats
+        late = sorted(d for d in team.awaited if not seats[d].is_starved(self._timing, now))
+        team.stop_deadline = now + self._timing.busy_probe_seconds / 2
+        if team.job:
+            team.job.interrupted |= dict.fromkeys(late, SILENT)
         return late
 
     def advance(self) -> None:
@@ -237,9 +160,7 @@ class Schedule:
                 self._start(team.queue[0])
 
     def programs_of(self, job: Job) -> Iterator[tuple[Team, Load]]:
-        for team, launch in zip(job.teams, job.run.launches):
-            if program := self._programs.get(launch.slot):
-                yield team, program
+        return job.programs(self._programs)
 
     def _fail_all(self, team: Team, failure: Failure, now: float) -> None:
         for job in [*filter(None, [team.job]), *team.queue]:
@@ -250,6 +171,8 @@ class Schedule:
         if team.phase in (Phase.READY, Phase.RUNNING):
             self._ask(team, Phase.STOPPING)
             team.stop_deadline = now + self._timing.stop_seconds
+            for seat in (self._members.seats[device] for device in team.devices):
+                seat.cpu_seconds_at_stop = seat.cpu_seconds
             self._members.tell(team.devices, Stop(team.request))
         elif team.phase is Phase.PREPARING:
             team.phase, team.request = Phase.VACANT, 0  # nothing runs, so just prepare again
@@ -308,7 +231,7 @@ class Schedule:
     def _end(self, job: Job, answer: Message) -> None:
         del self.jobs[job.run.request]
         self._timed.discard(job)
-        self._ends = {end: held for end, held in self._ends.items() if held[0] is not job}
+        self._channels.release_ends(job)
         for team in job.teams:
             if team.job is job:
                 team.job = None
@@ -330,23 +253,7 @@ class Schedule:
         job.start_request = self._members.new_request()
         for team in job.teams:
             team.phase, team.job = Phase.RUNNING, team.queue.pop(0)
-        for team, program in self.programs_of(job):
-            self._senders |= dict.fromkeys(program.sends, team)
-        self._route(job)
+        self._channels.connect(job, self.teams)
         for team, launch in zip(job.teams, job.run.launches):
             self._members.last_run = max(self._members.last_run, launch.number)
             self._members.tell(team.devices, Start(job.start_request, launch))
-
-    def _route(self, started: Job) -> None:
-        """Introduces the two ends of each of the job's channels, whichever has started first."""
-        for team in self.teams:
-            for receiver, program in self.programs_of(team.job) if team.job else ():
-                for channel in program.receives if receiver is team else ():
-                    sender = self._senders.get(channel)
-                    if sender and started in (sender.job, team.job):
-                        self._introduce(channel, sender, team)
-
-    def _introduce(self, channel: int, sender: Team, receiver: Team) -> None:
-        for source, target in zip(sender.devices, receiver.devices):
-            if worker := self._members.seats[source].worker:
-                self._members.tell([target], Route(channel, worker))

@@ -16,6 +16,7 @@ class Timing:
     pulse_seconds: float = 2.0
     settle_seconds: float = 0.35  # a wait must have lasted this long to be part of a proof
     stop_seconds: float = 0.7  # to obey a stop, before being killed
+    stop_cpu_seconds: float = 0.2  # that it gets first, if it is kept waiting for the CPU
     heartbeat_seconds: float = 10.0  # of silence, before being killed
     stall_seconds: float = 60.0  # in one wait, before a warning
     join_seconds: float = 60.0  # of vacancy, before calls stop waiting for a worker

@@ -8,8 +8,9 @@ import math
 from compiler.errors import DeadlockError
 from replica.coordinator.diagnosis import deadlocked, tabulate
 from replica.coordinator.events import Log
+from replica.coordinator.jobs import Job
 from replica.coordinator.membership import Membership
-from replica.coordinator.schedule import Job, Schedule
+from replica.coordinator.schedule import Schedule
 from replica.coordinator.timing import Timing
 from replica.protocol import Activity, Done, Failure, Probe, Pulse, Wait
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import TYPE_CHECKING
 
 from compiler.errors import ResourceExhaustedError
 from placer.assignment import assign_devices, check_count
-from replica.coordinator.core import Coordinator
-from replica.coordinator.shell import Shell
+from replica._exports import collector_paused
 from replica.coordinator.sizes import checked_threads
 from replica.coordinator.timing import Timing
 from replica.local.machine import usable_cores, usable_memory_bytes
-from replica.local.processes import LocalLauncher
-from transport.sockets import Listener, private_address
+from replica.local.processes import Workers
+from transport.private_addresses import private_address, remove_private_address
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -40,16 +40,21 @@ def local_cluster(
     devices = devices or replicas
     assign_devices(replicas, 1, devices)
     _check_size(devices)
-    core = Coordinator(replicas, devices, Timing.from_environment(), time.monotonic())
-    listener, launcher = Listener(private_address()), LocalLauncher(devices, threads)
-    try:
-        launcher.start(listener.address)
-        from replica.client.core import Client  # loads while the workers do
-    except BaseException:
-        launcher.close()
-        listener.close()
-        raise
-    return Client(Shell(core, listener, launcher, shares_memory=True))
+    timing, address = Timing.from_environment(), private_address()
+    with contextlib.ExitStack() as undo:
+        undo.callback(remove_private_address, address)
+        workers = Workers(address, devices, threads)
+        undo.callback(workers.close)
+        with collector_paused():  # these load while the workers do, which takes just as long
+            from replica.client.core import Client
+            from replica.coordinator.core import Coordinator
+            from replica.coordinator.shell import Shell
+            from replica.local.launcher import LocalLauncher
+            from transport.sockets import Listener
+        core = Coordinator(replicas, devices, timing, time.monotonic())
+        shell = Shell(core, Listener(address), LocalLauncher(workers), shares_memory=True)
+        undo.pop_all()
+    return Client(shell)
 
 
 def _check_size(devices: int) -> None:

@@ -1,4 +1,4 @@
-"""The launcher of a local cluster: each worker is a child process."""
+"""Workers as child processes. This imports little, so that they can start before all else."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compiler.errors import ResourceExhaustedError
 from replica._shadowing import INSTALL_FOLDER
-from replica.coordinator.events import Busy, Exited
-from replica.coordinator.shell import Launcher
 from replica.local.machine import ONE_BLAS_THREAD
-from replica.protocol import Hello
 
 
 def worker_environment() -> dict[str, str]:
@@ -42,7 +39,7 @@ def describe_exit(status: int) -> str:
 class WorkerProcess:
     def __init__(self, name: str, options: Sequence[str], environment: Mapping[str, str]) -> None:
         self.name = name
-        self._cpu_ticks = 0
+        self.cpu_seconds = 0.0
         # The child holds the pipe's other end, so this one becomes readable as it dies.
         self.sentinel, held = os.pipe()
         try:
@@ -67,64 +64,66 @@ class WorkerProcess:
         except BlockingIOError:
             return self.process.poll() is not None
 
-    def has_used_cpu(self) -> bool:
-        """Since the last call."""
-        before = self._cpu_ticks
+    def is_busy(self) -> bool:
+        """Whether it has used the CPU since the last call, or is waiting for its turn to."""
+        before, folder = self.cpu_seconds, Path(f"/proc/{self.process.pid}")
         with contextlib.suppress(OSError):
-            fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-            self._cpu_ticks = int(fields[11]) + int(fields[12])
-        return self._cpu_ticks != before
+            user, system = _stat(folder)[11:13]
+            self.cpu_seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+            threads = (folder / "task").iterdir()
+            return self.cpu_seconds != before or any(_stat(t)[0] == "R" for t in threads)
+        return self.cpu_seconds != before
 
     def reap(self) -> int:
         os.close(self.sentinel)
         return self.process.wait()
 
 
-class LocalLauncher(Launcher):
-    def __init__(self, devices: int, threads: int) -> None:
-        self._count = devices
-        self._options = ["--threads", str(threads), "--parent", str(os.getpid())]
+def _stat(folder: Path) -> list[str]:
+    """The fields after a process's or thread's name, from its state on."""
+    return (folder / "stat").read_text().rpartition(")")[2].split()
+
+
+class Workers:
+    """A process for each device. They start at once, and dial until the address is listened on."""
+
+    def __init__(self, address: str, devices: int, threads: int) -> None:
+        self.address, self._count = address, devices
+        self.by_device: dict[int, WorkerProcess] = {}
+        self._options = [
+            "--connect",
+            address,
+            "--threads",
+            str(threads),
+            "--parent",
+            str(os.getpid()),
+        ]
         self._environment = worker_environment()
-        self._workers: dict[int, WorkerProcess] = {}
         self._serial = itertools.count()
-
-    def start(self, address: str) -> None:
-        if not self._workers:  # they may have been given a head start on the shell
-            self._options += ["--connect", address]
-            for device in range(self._count):
+        try:
+            for device in range(devices):
                 self.spawn(device)
-
-    def admit(self, hello: Hello) -> Mapping[str, int]:
-        return {w.name: device for device, w in self._workers.items() if w.name == hello.name}
+        except BaseException:
+            self.close()
+            raise
 
     def spawn(self, device: int) -> None:
         name = f"{device}.{next(self._serial)}"
         try:
-            self._workers[device] = WorkerProcess(name, self._options, self._environment)
+            self.by_device[device] = WorkerProcess(name, self._options, self._environment)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"cannot start the worker of device {device} of {self._count}: {error}"
             ) from None
 
     def kill(self, device: int) -> None:
-        if worker := self._workers.pop(device, None):
+        if worker := self.by_device.pop(device, None):
             worker.process.kill()
             worker.reap()
 
     def close(self) -> None:
         # A worker owns nothing that outlives it, so there is nothing for it to tidy.
-        for worker in self._workers.values():
+        for worker in self.by_device.values():
             worker.process.kill()
-        while self._workers:
-            self._workers.popitem()[1].reap()
-
-    def descriptors(self) -> list[int]:
-        return [worker.sentinel for worker in self._workers.values()]
-
-    def poll(self) -> Iterator[Exited | Busy]:
-        for device in list(self._workers):
-            worker = self._workers[device]
-            if worker.has_exited():
-                yield Exited(device, describe_exit(self._workers.pop(device).reap()))
-            elif worker.has_used_cpu():
-                yield Busy(device)
+        while self.by_device:
+            self.by_device.popitem()[1].reap()

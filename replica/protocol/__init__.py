@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, dataclass_transform
 
 from compiler import errors
 from compiler.hlo.shape import Shape
@@ -19,12 +19,27 @@ Payload: TypeAlias = Any  # bytes, a memoryview or a contiguous array; it travel
 QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
 class Message:
-    """Any of the records below."""
+    """Any of the records below, each of which is a frozen dataclass.
+
+    They share the methods here, as generating them for each would slow every process's start.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
 
 
-@dataclass(frozen=True)
 class Failure(Message):
     """A `ReplicaError` on its way to whoever should raise it."""
 
@@ -43,7 +58,6 @@ class Failure(Message):
         return kinds.get(self.kind, errors.ReplicaError)(self.text)
 
 
-@dataclass(frozen=True)
 class WorkerInfo(Message):
     host: str
     pid: int
@@ -75,7 +89,6 @@ class Wait(enum.Enum):
     HOST = "the client"
 
 
-@dataclass(frozen=True)
 class Activity(Message):
     """What a device is doing. `instruction` is the feed, channel or collective last reached."""
 
@@ -88,7 +101,6 @@ class Activity(Message):
     stuck: bool = False  # in this one wait since the previous probe, and still unable to go on
 
 
-@dataclass(frozen=True)
 class Timed(Message):
     """What a run took on one device."""
 
@@ -97,7 +109,6 @@ class Timed(Message):
     consumed: tuple[Consumed, ...] = ()
 
 
-@dataclass(frozen=True)
 class Consumed(Message):
     """A value that a recorded run took in, from a queue or a callback."""
 
@@ -105,7 +116,6 @@ class Consumed(Message):
     leaves: tuple[Payload, ...]
 
 
-@dataclass(frozen=True)
 class FileColumn(Message):
     """One array of a `.npy` or `.npz` file, and how to know that a host has the right file."""
 
@@ -115,7 +125,6 @@ class FileColumn(Message):
     checksum: int
 
 
-@dataclass(frozen=True)
 class Values(Message):
     """`count` values of one shape. Each leaf holds them all, row-major, one after another."""
 
@@ -128,13 +137,11 @@ class Values(Message):
 # Answers.
 
 
-@dataclass(frozen=True)
 class Done(Message):
     request: int
     results: tuple[Message, ...] = ()
 
 
-@dataclass(frozen=True)
 class Failed(Message):
     request: int
     failure: Failure
@@ -143,12 +150,10 @@ class Failed(Message):
 # From the client to the coordinator.
 
 
-@dataclass(frozen=True)
 class Knock(Message):
     """A client in another process asks for the cluster, and says `Shutdown` when it leaves."""
 
 
-@dataclass(frozen=True)
 class Attach(Message):
     """Answered with a `Roster` once the device handle has all its workers, ready to run."""
 
@@ -156,7 +161,6 @@ class Attach(Message):
     handle: int
 
 
-@dataclass(frozen=True)
 class Load(Message):
     """Gives every worker, now and in future, a program."""
 
@@ -168,12 +172,10 @@ class Load(Message):
     recorded: bool = False  # for snapshots
 
 
-@dataclass(frozen=True)
 class Unload(Message):
     slot: int
 
 
-@dataclass(frozen=True)
 class Launch(Message):
     """One program on all replicas of one device handle."""
 
@@ -189,7 +191,6 @@ class Launch(Message):
     posted: bool = False  # the client has started it through shared memory already
 
 
-@dataclass(frozen=True)
 class Run(Message):
     """Answered with a `Timed` per launch and replica, or a failure; never while any still runs."""
 
@@ -199,12 +200,10 @@ class Run(Message):
     elapsed: float = 0.0  # of the timeout
 
 
-@dataclass(frozen=True)
 class Cancel(Message):
     run: int  # its request
 
 
-@dataclass(frozen=True)
 class Reset(Message):
     """Ends the device handle's runs and empties its queues."""
 
@@ -212,14 +211,12 @@ class Reset(Message):
     handle: int
 
 
-@dataclass(frozen=True)
 class Survey(Message):
     """Answered with an `Activity` for each device."""
 
     request: int
 
 
-@dataclass(frozen=True)
 class Access(Message):
     """Has a worker do one of the operations below, for a client that cannot reach its memory."""
 
@@ -228,13 +225,11 @@ class Access(Message):
     operation: Message
 
 
-@dataclass(frozen=True)
 class Write(Message):
     offset: int
     data: Payload
 
 
-@dataclass(frozen=True)
 class Read(Message):
     """Answered with a `Write` that holds the bytes."""
 
@@ -242,7 +237,6 @@ class Read(Message):
     size: int
 
 
-@dataclass(frozen=True)
 class Release(Message):
     """Gives free pages of the heap back to the system."""
 
@@ -250,7 +244,6 @@ class Release(Message):
     size: int
 
 
-@dataclass(frozen=True)
 class Enqueue(Message):
     """Answered with `Values`, without leaves, that count how many went in before the timeout."""
 
@@ -260,7 +253,6 @@ class Enqueue(Message):
     timeout: float | None
 
 
-@dataclass(frozen=True)
 class Dequeue(Message):
     """Answered with `Values`, or with nothing if none came before the timeout."""
 
@@ -272,19 +264,16 @@ class Dequeue(Message):
     timeout: float | None
 
 
-@dataclass(frozen=True)
 class Interrupt(Message):
     """Ends the wait of an `Enqueue` or `Dequeue`."""
 
     token: int
 
 
-@dataclass(frozen=True)
 class CloseInfeed(Message):
     pass
 
 
-@dataclass(frozen=True)
 class SetLogLevel(Message):
     level: int
 
@@ -292,7 +281,6 @@ class SetLogLevel(Message):
 # From the coordinator to the client.
 
 
-@dataclass(frozen=True)
 class Welcome(Message):
     """Answers a `Knock`."""
 
@@ -300,7 +288,6 @@ class Welcome(Message):
     shares_memory: bool = False  # the client is to map the memory of the workers
 
 
-@dataclass(frozen=True)
 class Roster(Message):
     """The workers by device ordinal. Workers get it too, with each `Prepare`."""
 
@@ -310,7 +297,6 @@ class Roster(Message):
     last_run: int = 0  # a new client numbers its launches from here
 
 
-@dataclass(frozen=True)
 class Lost(Message):
     """A worker is gone, and with it all data on its device handle. Sent before anything is stopped.
 
@@ -322,7 +308,6 @@ class Lost(Message):
     failure: Failure
 
 
-@dataclass(frozen=True)
 class Pulse(Message):
     """Comes every few seconds: the coordinator lives, and it is time to give back idle memory.
 
@@ -333,7 +318,6 @@ class Pulse(Message):
 # From the coordinator to a worker.
 
 
-@dataclass(frozen=True)
 class Prepare(Message):
     """Readies an idle worker for runs: at first, and after anything went wrong."""
 
@@ -345,7 +329,6 @@ class Prepare(Message):
     forget_client: bool = False  # drop its programs and data too
 
 
-@dataclass(frozen=True)
 class Start(Message):
     """Answered with a `Timed`, unless it is stopped."""
 
@@ -353,7 +336,6 @@ class Start(Message):
     launch: Launch
 
 
-@dataclass(frozen=True)
 class Route(Message):
     """Tells the receiver of a channel where its sender is."""
 
@@ -361,21 +343,18 @@ class Route(Message):
     sender: WorkerInfo
 
 
-@dataclass(frozen=True)
 class Stop(Message):
     """Answered, once nothing runs, with the `Activity` that it interrupted."""
 
     request: int
 
 
-@dataclass(frozen=True)
 class Probe(Message):
     """The heartbeat. Answered with an `Activity`."""
 
     request: int
 
 
-@dataclass(frozen=True)
 class Shutdown(Message):
     pass
 
@@ -383,20 +362,17 @@ class Shutdown(Message):
 # From a worker.
 
 
-@dataclass(frozen=True)
 class Hello(Message):
     name: str  # unlike any other worker's; a launcher knows its workers by it
     worker: WorkerInfo
 
 
-@dataclass(frozen=True)
 class Logged(Message):
     level: int
     logger: str
     text: str
 
 
-@dataclass(frozen=True)
 class Callback(Message):
     """A running program calls a function of the client, which answers with `Returned`."""
 
@@ -407,7 +383,6 @@ class Callback(Message):
     operands: tuple[Payload, ...]
 
 
-@dataclass(frozen=True)
 class Returned(Message):
     device: int
     number: int

@@ -23,7 +23,8 @@ from replica.remote.worker import network_on
 from replica.worker.process import Line, serve
 from transport.mpi import MpiCarrier
 from transport.network import Network
-from transport.sockets import Dialer, remove_private_address
+from transport.private_addresses import remove_private_address
+from transport.sockets import Dialer
 
 # With the first three, an MPI library in the script would take itself for rank 0, which is taken.
 _NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)

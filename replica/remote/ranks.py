@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from replica.protocol.mailbox import Mailbox
 from transport.carriers import Carrier
-from transport.sockets import Dialer, Listener, private_address
+from transport.private_addresses import private_address
+from transport.sockets import Dialer, Listener
 from transport.wire import Message
 
 _LOOK_SECONDS = 0.05

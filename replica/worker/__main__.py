@@ -1,12 +1,19 @@
 """How the local launcher starts a worker. Users start theirs with `replica worker`."""
 
 import argparse
+import gc
 import os
 import signal
 import traceback
 
-from replica.worker.process import serve
-from transport.sockets import Dialer, remove_private_address
+from replica._exports import collector_paused
+from transport.private_addresses import remove_private_address
+
+with collector_paused():
+    from replica.worker.process import serve
+    from transport.sockets import Dialer
+
+    gc.freeze()  # or the first collections would go through it all after all
 
 parser = argparse.ArgumentParser(prog="python -m replica.worker", description=__doc__)
 parser.add_argument("--connect", required=True)

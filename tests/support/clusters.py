@@ -9,8 +9,10 @@ import replica
 from replica.client.core import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
-from replica.local.processes import LocalLauncher
-from transport.sockets import Listener, private_address
+from replica.local.launcher import LocalLauncher
+from replica.local.processes import Workers
+from transport.private_addresses import private_address
+from transport.sockets import Listener
 
 SCALAR = replica.Shape(np.float32)
 VECTOR = replica.Shape(np.float32, (4,))
@@ -22,7 +24,10 @@ def start(way, replicas, devices=None):
     if way == "shared memory":
         return replica.local_cluster(replicas, devices=devices)
     core = Coordinator(replicas, devices or replicas, now=time.monotonic())
-    return Client(Shell(core, Listener(private_address()), LocalLauncher(devices or replicas, 1)))
+    listener = Listener(private_address())
+    return Client(
+        Shell(core, listener, LocalLauncher(Workers(listener.address, devices or replicas, 1)))
+    )
 
 
 def built(body, *shapes, name="test"):

@@ -11,7 +11,8 @@ import zmq
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from transport import wire
 from transport.keys import FILE_NAMES, Keys
-from transport.sockets import Dialer, Listener, private_address
+from transport.private_addresses import private_address
+from transport.sockets import Dialer, Listener
 from transport.wire import Message
 
 KEYS = Keys.generate()

@@ -297,6 +297,20 @@ def test_a_coordinator_that_was_suspended_blames_nobody():
     assert not world.pass_time(5).logs
 
 
+@pytest.mark.parametrize(("share_of_a_core", "is_spared"), [(0.03, True), (1.0, False)])
+def test_a_worker_is_not_killed_for_waiting_for_the_cpu(share_of_a_core, is_spared):
+    world = World().pass_time(1)
+    run = world.run({0: FOREVER, 1: FOREVER})
+    world.pass_time(0.1).pause(1, 3)
+    worker = world.workers[1]
+    world.send(protocol.Cancel(run))
+    for tenths in range(40):
+        world.handle(events.Busy(1, share_of_a_core * tenths / 10))
+        world.pass_time(0.1)
+        assert (run in world.answers) == (not is_spared) or tenths not in range(10, 28)
+    assert "cancelled" in world.failure(run) and (world.workers[1] is worker) == is_spared
+
+
 def test_a_worker_that_ignores_a_stop_is_killed_within_the_second():
     world = World().pass_time(1)
     run = world.run({0: FOREVER, 1: FOREVER}, timeout=1)

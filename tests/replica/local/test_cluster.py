@@ -298,6 +298,11 @@ def test_every_export_loads_and_a_worker_imports_no_compiler():
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
+def test_workers_are_started_before_anything_large_is_imported():
+    check = "import sys, replica.local.cluster; print({'numpy', 'zmq'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
 def test_the_pipeline_example_runs():
     output = subprocess.check_output([sys.executable, ROOT / "examples/pipeline.py"], text=True)
     assert output.splitlines()[-1] == "16 batches match NumPy"

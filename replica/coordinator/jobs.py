@@ -1,0 +1,64 @@
+"""The schedule's state: the runs that are not yet answered, and the devices that they run on."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from replica.protocol import Activity, Failure, Load, Message, Run
+
+
+class Phase(enum.Enum):
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()
+    VACANT = enum.auto()  # stopped, and short of a worker
+    PREPARING = enum.auto()
+
+
+@dataclass(eq=False)
+class Job:
+    """A `Run` that has not been answered."""
+
+    run: Run
+    teams: list[Team]
+    deadline: float
+    start_request: int = 0  # once started
+    finished: dict[int, Message] = field(default_factory=dict)  # by device
+    failure: Failure | None = None
+    worker_failures: dict[int, Failure] = field(default_factory=dict)
+    interrupted: dict[int, Activity] = field(default_factory=dict)
+
+    @property
+    def devices(self) -> list[int]:
+        return [device for team in self.teams for device in team.devices]
+
+    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[Team, Load]]:
+        for team, launch in zip(self.teams, self.run.launches):
+            if program := loaded.get(launch.slot):
+                yield team, program
+
+
+@dataclass(eq=False)
+class Team:
+    """The devices of one device handle."""
+
+    handle: int
+    devices: range
+    phase: Phase = Phase.VACANT
+    epoch: int = 0  # how many workers it has lost
+    last_loss: Failure | None = None
+    given_up: Failure | None = None  # why no worker is to be expected
+    job: Job | None = None
+    queue: list[Job] = field(default_factory=list)
+    attaching: list[int] = field(default_factory=list)  # requests that wait for READY
+    # While STOPPING or PREPARING.
+    request: int = 0
+    awaited: set[int] = field(default_factory=set)
+    stop_deadline: float = math.inf
+    # For the next `Prepare`.
+    empty_queues: bool = False
+    forget_client: bool = False
+    empty_channels: set[int] = field(default_factory=set)
