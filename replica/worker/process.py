@@ -59,6 +59,16 @@ def serve(
     outbox: Mailbox[Message] = Mailbox()
     logging.getLogger("replica").addHandler(_ForwardedLogs(outbox.put))
     worker = Worker(outbox.put, threads, network)
+    try:
+        return _relay(line, worker, name, outbox, should_end)
+    except BaseException:
+        worker.close()  # or a thread that waits on a queue would keep the process from exiting
+        raise
+
+
+def _relay(
+    line: Line, worker: Worker, name: str, outbox: Mailbox[Message], should_end: Callable[[], bool]
+) -> bool:
     poller = zmq.Poller()
     poller.register(line.socket, zmq.POLLIN)
     poller.register(outbox.fileno(), zmq.POLLIN)
