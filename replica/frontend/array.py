@@ -46,9 +46,15 @@ class View:
         self.seen = self.owner.instruction  # what the owner held when the view was last read
 
 
+def _takes_over(operand: Any) -> bool:
+    """Whether an operation on a traced array and this is left to this."""
+    opts_out = getattr(operand, "__array_ufunc__", True) is None
+    return opts_out or hasattr(type(operand), "takes_over_from_traced")
+
+
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operate(*operands: Any) -> Any:
-        if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
+        if any(map(_takes_over, operands)):
             return NotImplemented
         result = call(f"np.{ufunc.__name__}", *(operands[::-1] if reflected else operands))
         if isinstance(result, Traced) and result.dtype != bool:
@@ -76,7 +82,11 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments, **keywords: call(f"np.{name}", self, *arguments, **keywords)
+    def method(self: Traced, *arguments: Any, **keywords: Any) -> Any:
+        return call(f"np.{name}", self, *arguments, **keywords)
+
+    method.__doc__ = f"As `numpy.{name}` of this array."
+    return method
 
 
 class Traced:
@@ -124,6 +134,7 @@ class Traced:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._instruction.shape.dims
 
     @property
@@ -132,14 +143,17 @@ class Traced:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
         return self.element_type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._instruction.shape.size
 
     @property
@@ -147,8 +161,13 @@ class Traced:
         """`x.at[index].set(value)` and its kin give an updated copy."""
         return Updates(self)
 
-    itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
+    @property
+    def flat(self) -> Flat:
+        """The elements in row-major order, to read or assign by one index."""
+        return Flat(self)
+
+    itemsize = property(lambda self: self.dtype.itemsize, doc="The bytes of one element.")
+    nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = "cpu"
     T = property(_method("transpose"))
     mT = property(_method("matrix_transpose"))
@@ -180,6 +199,8 @@ class Traced:
         call("item assignment", self, key, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if any(map(_takes_over, inputs)):
+            return NotImplemented
         name = f"np.{ufunc.__name__}"
         if method == "__call__":
             return call(name, *inputs, **keywords)
@@ -235,27 +256,35 @@ class Traced:
         return refusal(f"{self!r} has no value until the program runs, so {so}; {advice}")
 
     def astype(self, dtype: Any, **keywords: Any) -> Tensor:
+        """The values converted to another type."""
         return call("np.astype", self, dtype, **keywords)
 
     def view(self, dtype: Any) -> Tensor:
+        """A copy of the bits, read as another type."""
         return call("ndarray.view", self, dtype)
 
     def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
+        """As `numpy.reshape` of this array."""
         return call("np.reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
 
     def transpose(self, *axes: Any) -> Tensor:
+        """As `numpy.transpose` of this array."""
         return call("np.transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Tensor:
+        """A copy with one axis."""
         return self.ravel(order).copy()
 
     def fill(self, value: Tensor) -> None:
+        """Sets every element."""
         self[...] = value
 
     def sort(self, *arguments: Any, **keywords: Any) -> None:
+        """Sorts in place."""
         self[...] = call("np.sort", self, *arguments, **keywords)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """The array itself, as the array API standard asks."""
         if device != self.device:
             raise refusal(f"to_device: the only device is {self.device!r}, got {device!r}")
         return self
@@ -283,7 +312,7 @@ class Traced:
     max, mean, min, nonzero, prod = map(_method, ["max", "mean", "min", "nonzero", "prod"])
     ravel, repeat, round, squeeze = map(_method, ["ravel", "repeat", "round", "squeeze"])
     std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
-    searchsorted, trace, var = map(_method, ["searchsorted", "trace", "var"])
+    put, searchsorted, trace, var = map(_method, ["put", "searchsorted", "trace", "var"])
     conj = conjugate = _method("conjugate")
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
@@ -323,6 +352,25 @@ class Updates:
     set, add, subtract = _update(None), _update(np.add), _update(np.subtract)
     multiply, divide = _update(np.multiply), _update(np.divide)
     min, max = _update(np.minimum), _update(np.maximum)
+
+
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """`x.flat`. As in NumPy, reading gives a copy, and too few assigned values are repeated."""
+
+    array: Traced
+
+    def __len__(self) -> int:
+        return self.array.size
+
+    def __iter__(self) -> Iterator[Traced]:
+        return iter(self.array.flatten())
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.array.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Tensor) -> None:
+        call("np.put", self.array, key, value)
 
 
 def is_weak(x: Tensor) -> bool:

@@ -100,7 +100,7 @@ def _item(item: Any) -> Any:
     if isinstance(array, Traced) and array.dtype == bool:
         raise InvalidArgumentError(
             "with a traced mask, the shape of the result depends on the values; write "
-            "np.where(mask, x, 0), or np.sum(x, where=mask). Only x[mask] = number can be traced"
+            "np.where(mask, x, 0), or np.sum(x, where=mask). A traced mask must be the whole index"
         )
     if isinstance(item, list | tuple) and not array.size:
         return array.astype(int)

@@ -141,7 +141,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @located
-def layer_norm(x: Tensor, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+def layer_norm(x: Tensor, axis: Axes = -1, *, epsilon: float = 1e-5) -> Tensor:
     """x with mean 0 and variance 1 along `axis`."""
     centred = x - np.mean(x, axis, keepdims=True)
     return centred / np.sqrt(np.mean(centred * centred, axis, keepdims=True) + epsilon)

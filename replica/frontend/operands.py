@@ -19,6 +19,7 @@ from compiler.ops.elementwise import converted, real
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import broadcast_to, constant, literal
 from replica.frontend.array import Tensor, Traced, is_weak, located
+from replica.frontend.masks import Picked
 from replica.frontend.scope import active_scope, current_scope, refusal
 
 Axes = int | Sequence[int] | None
@@ -47,6 +48,8 @@ def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def refuse_masked(value: object) -> None:
+    if isinstance(value, Picked):
+        value.refuse()
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise refusal("a masked array would lose its mask; pass its .filled(0) and its .mask")
 

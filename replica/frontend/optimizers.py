@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -44,6 +44,7 @@ class Adam:
     rate: Rate = 1e-3
     beta1: float = 0.9
     beta2: float = 0.999
+    _: KW_ONLY
     epsilon: float = 1e-8
     weight_decay: float = 0.0
 

@@ -13,3 +13,7 @@ from replica.jax.sharded import ShardedArray
 from replica.jax.steps import step
 
 __all__ = ["ShardedArray", "jit", "pmap", "step"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -49,22 +49,27 @@ class ShardedArray(jax.Array):
 
     @property
     def aval(self) -> Aval:
+        """The type, as JAX sees it."""
         return self._aval
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, the mapped one included."""
         return tuple(self.aval.shape)
 
     @property
     def dtype(self) -> Any:
+        """The type of the elements."""
         return self.aval.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements on all replicas."""
         return math.prod(self.shape)
 
     def block_until_ready(self) -> ShardedArray:
@@ -72,9 +77,11 @@ class ShardedArray(jax.Array):
         return self
 
     def is_deleted(self) -> bool:
+        """Whether it was deleted or donated."""
         return self._source is None
 
     def delete(self) -> None:
+        """Lets go of the slices and of any copy on the host."""
         self._source = self._fetched = None
 
     def data_on(self, client: Client, axis: int | None) -> GlobalData | None:
@@ -133,7 +140,9 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 def _forwarded_member(name: str) -> property:
-    return property(lambda array: getattr(array.__jax_array__(), name))
+    return property(
+        lambda array: getattr(array.__jax_array__(), name), doc=f"As `jax.Array.{name}`."
+    )
 
 
 def _forward_the_rest() -> None:

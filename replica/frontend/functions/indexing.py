@@ -21,6 +21,7 @@ from replica.frontend.array import Tensor, Traced, is_weak
 from replica.frontend.functions.creation import positions
 from replica.frontend.functions.shapes import view_of
 from replica.frontend.keys import Selection, from_the_front, selection_of
+from replica.frontend.masks import Picked, row_shape
 from replica.frontend.operands import (
     along_one,
     apply,
@@ -36,6 +37,8 @@ from replica.frontend.tracing import trace_within
 
 @implements("indexing", gives_views=True)
 def getitem(x: Tensor, key: Any) -> Tensor:
+    if _is_traced_mask(key):
+        return Picked.of(x, key)
     selection = selection_of(key, x.shape)
     if not selection.is_basic:
         return _read(x, selection)
@@ -46,6 +49,10 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         is_contiguous=_is_contiguous(selection, x.shape),
         key=key,
     )
+
+
+def _is_traced_mask(key: Any) -> bool:
+    return isinstance(key, Traced) and key.dtype == bool
 
 
 @implements("item assignment")
@@ -77,6 +84,20 @@ def fill_diagonal(a: Tensor, val: Tensor) -> None:
     _assignable(a)[(np.arange(count),) * a.ndim] = np.resize(traced(val), count)
 
 
+@implements("np.put")
+def put(a: Tensor, ind: Any, v: Tensor) -> None:
+    flat = _assignable(a).flatten()
+    if not _is_traced_mask(ind):
+        v = np.resize(traced(v, a.dtype), selection_of(ind, flat.shape).shape)
+    a.assign(updated(flat, ind, v, None).reshape(a.shape))
+
+
+@implements("np.putmask")
+def putmask(a: Tensor, mask: Tensor, values: Tensor) -> None:
+    new = np.resize(traced(values, a.dtype), a.shape)
+    _assignable(a).assign(np.where(traced(mask).reshape(a.shape), new, a))
+
+
 @implements("np.ufunc.at")
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
     _assignable(a).assign(updated(a, indices, b, ufunc))
@@ -84,11 +105,11 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
 
 @implements(".at[]")
 def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    if _is_traced_mask(key):
+        return _masked(x, key, value, combine)
     new = traced(value, x.dtype)
     if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
         new, combine = -new, np.add
-    if isinstance(key, Traced) and key.dtype == bool:
-        return _masked(x, key, new, combine)
     selection = selection_of(key, x.shape)
     extra = max(new.ndim - len(selection.shape), 0)
     if set(new.shape[:extra]) == {1}:
@@ -97,14 +118,15 @@ def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Ten
 
 
 def _masked(x: Tensor, mask: Tensor, value: Tensor, combine: np.ufunc | None) -> Tensor:
-    rest = x.shape[mask.ndim :]
-    if mask.shape != x.shape[: mask.ndim]:
-        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape}")
-    if value.ndim > len(rest) and set(value.shape[: value.ndim - len(rest)]) != {1}:
+    rest = row_shape(x, mask)
+    if isinstance(value, Picked):
+        value = value.spread(mask, x.ndim)
+    elif set((shape := traced(value).shape)[: -len(rest) or None]) - {1}:
         raise InvalidArgumentError(
-            f"how many values a traced mask takes is unknown, so {value.shape} cannot be assigned; "
+            f"how many values a traced mask takes is unknown, so {shape} cannot be assigned; "
             "write np.where(mask, values, x)"
         )
+    value = traced(value, x.dtype)
     new = value if combine is None else combine(x, value).astype(x.dtype)
     return np.where(mask.reshape(mask.shape + (1,) * len(rest)), new, x)
 

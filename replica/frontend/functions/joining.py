@@ -1,4 +1,4 @@
-"""Functions that join, split, repeat and pad arrays."""
+"""Functions that join, split and repeat arrays."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.hlo.attributes import Padding
-from compiler.ops.movement import concatenated, pad, resized
+from compiler.errors import InvalidArgumentError
+from compiler.ops.movement import concatenated, resized
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import (
     Axes,
     along_one,
-    apply,
     axes_of,
     holds_traced,
     integers,
@@ -191,59 +189,6 @@ def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
         return concatenate([x, x], axis)[on_axis(axis, slice(start, start + length))]
     cut = -operator.index(shift) % length
     return concatenate([x[on_axis(axis, slice(cut, None))], x[on_axis(axis, slice(cut))]], axis)
-
-
-@implements("np.pad")
-def pad_(
-    array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
-) -> Tensor:
-    widths = np.broadcast_to(_constant(pad_width, "the widths"), (array.ndim, 2))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise InvalidArgumentError(f"the widths must be integers from 0 up, got {pad_width}")
-    if mode not in _PAD_MODES:
-        raise UnimplementedError(f"the mode must be one of {', '.join(_PAD_MODES)}, got {mode!r}")
-    values = traced(constant_values, array.dtype)
-    if mode in ("constant", "empty") and not values.ndim:
-        return apply(pad, array, values, padding=tuple(Padding(*w) for w in widths.tolist()))
-    values = stretched(values, widths.shape)
-    for axis, width in enumerate(widths.tolist()):
-        borders = _borders(array, axis, width, mode) if mode != "constant" else values[axis]
-        before, after = (
-            stretched(b, resized(array.shape, axis, n)) for b, n in zip(borders, width)
-        )
-        array = concatenate([before, array, after], axis)
-    return array
-
-
-_PAD_STATISTICS: dict[str, Any] = {
-    "maximum": np.max,
-    "minimum": np.min,
-    "mean": np.mean,
-    "median": np.median,
-}
-_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty", *_PAD_STATISTICS)
-
-
-def _borders(x: Tensor, axis: int, width: Sequence[int], mode: Any) -> list[Tensor]:
-    """What goes before and after `x`, or something that broadcasts to it."""
-    if mode in _PAD_STATISTICS:
-        value = _PAD_STATISTICS[mode](x, axis, keepdims=True)
-        return [(np.rint(value) if x.dtype.kind in "iu" else value).astype(x.dtype)] * 2
-    length = x.shape[axis]
-    sources = np.pad(np.arange(length), width, mode)
-    return [
-        x[on_axis(axis, _as_slice(s))] for s in (sources[: width[0]], sources[width[0] + length :])
-    ]
-
-
-def _as_slice(places: Any) -> Any:
-    """A slice where one picks the same elements, or the only one, since it needs no gather."""
-    steps = set(np.diff(places).tolist())
-    if not places.size or steps <= {0}:
-        return slice(places[0], places[0] + 1) if places.size else slice(0)
-    if steps == {1}:
-        return slice(places[0], places[-1] + 1)
-    return slice(places[0], places[-1] - 1 if places[-1] else None, -1) if steps == {-1} else places
 
 
 @implements("np.lib.stride_tricks.sliding_window_view")

@@ -1,4 +1,4 @@
-"""Means, spreads, quantiles and histograms."""
+"""Means, spreads, covariances and histograms."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.functions.reductions import flattened
 from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
 
@@ -96,69 +95,6 @@ def average(
     return (result, total) if returned else result
 
 
-# Each gives the place to read among the sorted elements, from the exact one.
-_METHODS: dict[str, Callable[[Tensor], Tensor]] = {
-    "linear": lambda place: place,
-    "lower": np.floor,
-    "higher": np.ceil,
-    "nearest": np.rint,
-    "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2,
-}
-
-
-def _around(
-    a: Tensor, q: Tensor, axis: Axes, method: str, keepdims: bool, skip_nan: bool
-) -> list[Tensor]:
-    """The elements below and above each quantile, and its share of the way between them."""
-    axes = axes_of(a, axis)
-    rows = np.sort(flattened(a, axes), axis=0)
-    if not len(rows):
-        rows = np.full_like(inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
-    last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
-    place = _METHODS[method](np.reshape(q, (-1, *[1] * (rows.ndim - 1))) * last)
-    low, high = (np.take_along_axis(rows, f(place).astype(int), 0) for f in (np.floor, np.ceil))
-    if not skip_nan:
-        low, high = (np.where(np.isnan(rows[-1]), rows[-1], x) for x in (low, high))
-    kept = [1 if d in axes else n for d, n in enumerate(a.shape) if keepdims or d not in axes]
-    share = stretched(place - np.floor(place), low.shape)
-    return [x.reshape((*np.shape(q), *kept)) for x in (low, high, share)]
-
-
-def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
-    @implements(f"np.{name}")
-    def quantile(
-        a: Tensor, q: Tensor, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
-    ) -> Tensor:
-        if method not in _METHODS:
-            raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
-        x, example = traced(a), q
-        if isinstance(q, Traced):
-            example = 0.0 if q.is_weak else np.zeros(q.shape, q.dtype)
-        dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
-        fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
-        low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
-        if method not in ("linear", "midpoint"):
-            return low
-        gap, share = np.subtract(*inexact(high, low)), share.astype(dtype)
-        between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
-        return np.where(low == high, low, between).astype(dtype)
-
-
-_quantiles("quantile", 1, skip_nan=False)
-_quantiles("percentile", 100, skip_nan=False)
-_quantiles("nanquantile", 1, skip_nan=True)
-_quantiles("nanpercentile", 100, skip_nan=True)
-
-
-def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
-    return np.where(low == high, low, (low + high) / 2)
-
-
-implements("np.median")(functools.partial(_median, False))
-implements("np.nanmedian")(functools.partial(_median, True))
-
-
 @implements("np.cov")
 def cov(
     m: Tensor,
@@ -166,15 +102,22 @@ def cov(
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
+    fweights: Tensor = None,
+    aweights: Tensor = None,
     *,
     dtype: Any = None,
 ) -> Tensor:
     given = [traced(x) for x in (m, y) if x is not None]
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
     rows = rows.astype(np.result_type(rows, np.float64) if dtype is None else dtype)
-    deviations = rows - rows.mean(1, keepdims=True)
-    freedom = rows.shape[1] - (int(not bias) if ddof is None else ddof)
-    return (deviations @ deviations.T.conj() / max(freedom, 0)).squeeze()
+    counts, trust = (
+        stretched(traced(1 if w is None else w, rows.real.dtype), rows.shape[1:])
+        for w in (fweights, aweights)
+    )
+    weights, ddof = counts * trust, int(not bias) if ddof is None else ddof
+    deviations = rows - np.average(rows, 1, weights, keepdims=True)
+    freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
+    return (deviations @ (deviations * weights).T.conj() / np.maximum(freedom, 0)).squeeze()
 
 
 @implements("np.corrcoef")

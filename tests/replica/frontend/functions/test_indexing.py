@@ -60,6 +60,39 @@ test_writing = agrees_with_numpy(
     **ARRAYS,
 )
 
+test_traced_masks = agrees_with_numpy(
+    """
+    m[m < 0] *= 2; x[m > 0] += v[:3]; i[i > 0] //= k; v[v > 0] **= 2; m, x, i, v
+    m[m > 0] = np.log(m[m > 0]); v[v < 1] -= v[::-1][v < 1] * v[0]; m, v
+    x[i > 0] = v[1] - x[i > 0]; m[m > 0] = np.clip(m[m > 0], None, 1); x, m
+    positive = m > 0; old = m[positive]; m *= 0; m[positive] = old.astype(int); m
+    positive = m > 0; old = m[positive]; positive[:] = False; old.sum()
+    m[m > 0].sum(), np.mean(m[m > 0] ** 2), m[m < 0].max(), np.min(i[i > 0]), m[m > 9].prod()
+    x[m > 0].mean(0), x[i > -1].std((0, 2), ddof=1), np.sum(x[m > 0], axis=-1).max()
+    (m[m > 0] > 1).any(), np.all(v[v > 0] > 0), np.var(v[:3] * x[m < 0], keepdims=True)
+    """,
+    **ARRAYS,
+)
+
+test_flat = agrees_with_numpy(
+    """
+    m.flat[7], m.T.flat[::3], x.flat[i], m.flat[k], list(u.flat), len(m.flat)
+    m.flat[::6] += 1; x.T.flat[i[:3]] = [7, 8]; v.flat[v > 0] = 0; m, x, v
+    np.put(m, u, v); x.put(k, 5); np.putmask(v, v > 0, [1, 2]); m, x, v
+    """,
+    **ARRAYS,
+)
+
+
+def test_rows_that_a_mask_leaves_out_do_not_spoil_a_gradient():
+    def loss(x, w):
+        return np.sum(w * np.sqrt(x[x > 0] - 2))
+
+    x = np.array([-1, 0, 6, np.nan, 18], np.float32)
+    gradients = replica.jit(replica.grad(loss, (0, 1)))(x, np.float32(8))
+    assert_same(gradients, (np.float32([0, 0, 2, 0, 1]), np.float32(6)))
+
+
 test_views_share_their_elements_and_copies_do_not = agrees_with_numpy(
     """
     x[1][2][:2] = 7; x[k + 1][0] = 8; x

@@ -59,6 +59,12 @@ test_statistics = agrees_with_numpy(
     np.quantile(v, 0.3), np.quantile(x, [0, 0.25, 1], 2), np.percentile(i, 40, 1, keepdims=True)
     np.quantile(x, q, (0, 1)), np.nanquantile(n, [0.2, 0.9], 1), np.nanpercentile(n, 75)
     [np.quantile(i, 0.3, 1, method=method) for method in ("lower", "higher", "nearest", "midpoint")]
+    [np.quantile(a, np.arange(11) / 10, -1, method=method) for method in ("inverted_cdf",
+        "averaged_inverted_cdf", "closest_observation") for a in (i, v, v[:1])]
+    [np.nanquantile(n, [0, 0.1, 0.5, 0.8, 1], 1, method=method) for method in ("hazen", "weibull",
+        "interpolated_inverted_cdf", "median_unbiased", "normal_unbiased")]
+    f = np.arange(len(v)) % 3; np.cov(v, w, fweights=f), np.cov(v, aweights=abs(w)),
+        np.cov(v, w, ddof=2, fweights=f, aweights=abs(w))
     np.cov(v), np.cov(v, w), np.cov(i, rowvar=False, bias=True), np.cov(z, ddof=0), np.corrcoef(i)
     np.bincount(u, minlength=7), np.bincount(u, w, 6), np.bincount([1, 1, 4], v[:3])
     np.histogram(long), np.histogram(v, 4, (-1, 1), weights=w),

@@ -68,6 +68,11 @@ test_joining = agrees_with_numpy(
         np.pad(i, ((1, 0), (2, 3)), constant_values=7)
     np.pad(m, 1, constant_values=((1, 2), (3, 4))), np.pad(v, 2, "empty")[2:-2]
     [np.pad(m, ((2, 0), (1, 3)), mode) for mode in ("edge", "reflect", "symmetric", "wrap")]
+    np.pad(m, {-1: (1, 2)}), np.pad(m, (2, 1), "mean", stat_length=(2, 50)),
+        np.pad(i, 1, "maximum", stat_length=2)
+    [np.pad(a, (3, 2), "linear_ramp", end_values=(5, -1)) for a in (m, i, v)],
+        np.pad(v, (0, 2), "linear_ramp")
+    [np.pad(m, (1, 2), mode, reflect_type="odd") for mode in ("reflect", "symmetric")]
     [np.pad(m, (7, 5), mode) for mode in ("edge", "reflect", "symmetric", "wrap")]
     [np.pad(a, (1, 2), mode) for mode in ("maximum", "minimum", "mean", "median") for a in (m, i)]
     np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2))

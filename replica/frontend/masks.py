@@ -1,0 +1,132 @@
+"""`x[mask]` for a traced mask: every row is kept, beside the mask that says which count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Instruction
+from compiler.ops.structure import parameter
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.scope import user_source
+
+_ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
+_REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max}
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
+
+
+class Picked(NDArrayOperatorsMixin):
+    """The rows that a mask picks. Nobody knows how many, so they have no shape.
+
+    They can go through ufuncs, be reduced, and be assigned under the same mask.
+    """
+
+    takes_over_from_traced = True
+
+    def __init__(self, mask: Tensor, rows: Tensor) -> None:
+        self._mask = mask
+        self._rows = rows  # one for each element of the mask, picked or not
+        self._source = user_source()
+
+    @staticmethod
+    def of(x: Tensor, mask: Tensor) -> Picked:
+        return Picked(mask.copy(), x.reshape(mask.size, *row_shape(x, mask)).copy())
+
+    def spread(self, mask: Tensor, rank: int) -> Tensor:
+        """The rows in the places that `mask` took them from, to assign to an array of this rank."""
+        if not self._has(mask) or mask.ndim + self.ndim - 1 != rank:
+            self.refuse()
+        return self._rows.reshape(mask.shape + self._rows.shape[1:])
+
+    dtype = property(lambda self: self._rows.dtype)
+    ndim = property(lambda self: self._rows.ndim)
+    sum, prod, mean, var, std = map(_method, [np.sum, np.prod, np.mean, np.var, np.std])
+    any, all, min, max = map(_method, [np.any, np.all, np.min, np.max])
+
+    def astype(self, dtype: Any) -> Picked:
+        return Picked(self._mask, self._rows.astype(dtype))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        out = keywords.pop("out", None)
+        is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
+        if not is_elementwise or "where" in keywords or (out and out[0] is not self):
+            self.refuse()
+        rows = ufunc(*map(self._operand, inputs), **keywords)
+        if out is None:
+            return Picked(self._mask, rows)
+        np.copyto(self._rows, rows)
+        return self
+
+    def _operand(self, x: Any) -> Tensor:
+        """Rows that were not picked become ones, or NaN from them would spoil a gradient."""
+        if isinstance(x, Picked) and self._has(x._mask) and x.ndim == self.ndim:
+            return np.where(self._where(), x._rows, x.dtype.type(1))
+        if isinstance(x, Picked) or np.ndim(x) >= self.ndim:
+            self.refuse()
+        is_array = isinstance(x, Traced) and not x.is_weak
+        return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        if function in _ELEMENTWISE and not keywords:
+            return Picked(self._mask, function(*map(self._operand, arguments)))
+        if function not in _REDUCTIONS or arguments[0] is not self or "where" in keywords:
+            self.refuse()
+        rows = self._operand(self)
+        axis = arguments[1] if len(arguments) > 1 else keywords.get("axis")
+        if axis is not None and 0 not in normalize_axis_tuple(axis, self.ndim):
+            return Picked(self._mask, function(rows, *arguments[1:], **keywords))
+        type = rows.element_type
+        start = {np.min: {"initial": type.highest}, np.max: {"initial": type.lowest}}
+        keywords = {**start.get(function, {}), **keywords, "where": self._where()}
+        return function(rows, *arguments[1:], **keywords)
+
+    def _where(self) -> Tensor:
+        return self._mask.reshape(self._mask.size, *[1] * (self.ndim - 1))
+
+    def _has(self, mask: Tensor) -> bool:
+        return _computed_alike(self._mask.instruction, mask.instruction)
+
+    def refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InvalidArgumentError(
+            f"{self._source}: with a traced mask, the shape of x[mask] depends on the values, so "
+            "it can only go through ufuncs, be reduced, or be assigned under the same mask; write "
+            "np.where(mask, x, 0)"
+        )
+
+    __array__ = __len__ = __bool__ = __iter__ = __getitem__ = __setitem__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"x[mask] has no attribute {name!r}")
+        self.refuse()
+
+
+def row_shape(x: Tensor, mask: Tensor) -> tuple[int, ...]:
+    """The shape of what one element of the mask picks."""
+    if mask.shape != x.shape[: mask.ndim]:
+        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape}")
+    return tuple(x.shape[mask.ndim :])
+
+
+def _computed_alike(a: Instruction, b: Instruction) -> bool:
+    """Whether two values are sure to be equal, as the masks in `y[x > 0] = x[x > 0]` are."""
+    pending, seen = [(a, b)], set()
+    while pending:
+        x, y = pair = pending.pop()
+        if x is not y and pair not in seen:
+            seen.add(pair)
+            recipes = [(z.op, z.shape, z.attributes, len(z.operands)) for z in pair]
+            if recipes[0] != recipes[1] or x.op is parameter or x.has_effect:
+                return False
+            pending += zip(x.operands, y.operands)
+    return True
