@@ -3,15 +3,16 @@
 python benchmarks/simulation_accuracy.py [--json]
 
 The hosts are network namespaces with one replica each, so it needs root, iproute2, nftables,
-vde-switch and vde-wirefilter. Two all-reduces on an unshaped link calibrate `message_time` and
-`encryption`, and two on each shaped link its `latency` and `bandwidth`. The nominal error is that
-of the link's set rate and an echo's latency instead.
+vde-switch and vde-wirefilter. Each case is predicted twice: from a topology of the link's set rate,
+an echo's latency and the default device; and after `replica.calibrate`, of the device on an
+unshaped link and then of each shaped link. Its sizes are none of those that are checked.
 """
 
 import argparse
 import contextlib
 import json
 import math
+import os
 import socket
 import statistics
 import subprocess
@@ -35,7 +36,7 @@ from by_hand import Commands
 import replica
 from replica.frontend.tracing import trace
 
-RUNS, RUN_SECONDS, PREDICTED_TRIPS = 5, 0.2, 4
+RUNS, RUN_SECONDS, TRIPS = 5, 0.15, 2
 ECHO_PORT, ECHOES = 7007, 40
 
 
@@ -43,21 +44,16 @@ class Rig(NamedTuple):
     replicas: int
     mbits: int | None
     delay_ms: int
-    cases: tuple[str, ...]
+    cases: tuple[str, ...] = ()  # a size is in KiB, or else in rows
 
 
-def checking(replicas: int, mbits: int | None, delay_ms: int, kibibytes: int, *cases: str) -> Rig:
-    """Its first two cases calibrate. A size is in KiB, or else in rows."""
-    return Rig(replicas, mbits, delay_ms, ("all-reduce 1", f"all-reduce {kibibytes}", *cases))
-
-
-UNSHAPED = checking(2, None, 0, 2048)
+UNSHAPED = Rig(2, None, 0)
 RIGS = (
-    checking(2, 100, 0, 384, "all-reduce 64", "all-reduce 1024", "all-gather 256", "sgd 64"),
-    checking(2, 400, 0, 1536, "all-reduce 512", "permute 4096", "sgd 8192", "products 768"),
-    checking(2, 50, 5, 384, "all-reduce 4", "all-reduce 256", "sgd 1024", "products 1024"),
-    checking(4, 50, 0, 256, "all-reduce 16", "all-reduce 512", "all-gather 128", "all-to-all 512"),
-    checking(4, 20, 10, 192, "all-reduce 2", "all-reduce 128", "permute 8"),
+    Rig(2, 100, 0, ("all-reduce 64", "all-reduce 1024", "all-gather 256", "sgd 64")),
+    Rig(2, 400, 0, ("all-reduce 512", "permute 4096", "sgd 8192", "products 768")),
+    Rig(2, 50, 5, ("all-reduce 4", "all-reduce 256", "sgd 1024", "products 1024")),
+    Rig(4, 50, 0, ("all-reduce 16", "all-reduce 512", "all-gather 128", "all-to-all 512")),
+    Rig(4, 20, 10, ("all-reduce 2", "all-reduce 128", "permute 8")),
 )
 
 
@@ -96,18 +92,17 @@ def step_seconds(client: replica.Client, case: str) -> float:
     executable = client.compile(traced.computation)
     data = [client.transfer_to_server(leaf) for leaf in replica.tree_leaves(state)]
 
-    def timed(trips: int) -> float:
-        return (
-            client.execute(executable, [np.int32(trips), *data]).profile.nanoseconds / 1e9 / trips
-        )
+    def seconds(trips: int) -> float:
+        return client.execute(executable, [np.int32(trips), *data]).profile.nanoseconds / 1e9
 
-    trips = max(PREDICTED_TRIPS, round(RUN_SECONDS / timed(3)))
-    return statistics.median(timed(trips) for _ in range(RUNS))
+    first = min(seconds(1) for _ in range(3))  # includes the wait for the last replica to start
+    trips = max(TRIPS, round(RUN_SECONDS / first))
+    return statistics.median((seconds(1 + trips) - first) / trips for _ in range(RUNS))
 
 
 def predicted(case: str, topology: replica.Topology) -> replica.Prediction:
     function, state = program(case)
-    arguments = np.int32(PREDICTED_TRIPS), state
+    arguments = np.int32(TRIPS), state
     return replica.simulate(function, *arguments, topology=topology, replicas=topology.hosts)[0]
 
 
@@ -141,7 +136,42 @@ def shaped(rig: Rig) -> Iterator[list[namespaces.Host]]:
         yield hosts
 
 
-def measured(rig: Rig) -> tuple[replica.Topology, list[float]]:
+def on_shared_cores(topology: replica.Topology) -> replica.Topology:
+    """Hosts that outnumber this machine's cores each handle messages with a part of one."""
+    share = min(1, len(os.sched_getaffinity(0)) / topology.hosts)
+    message_time, encryption = topology.message_time / share, topology.encryption * share
+    return replace(topology, message_time=message_time, encryption=encryption)
+
+
+def compared(client: replica.Client, rig: Rig, latency: float, device: dict) -> dict:
+    """On the first host. The unshaped rig gives the `device` that the others are given."""
+    bandwidth = f"{rig.mbits or 100_000}Mbit/s"
+    stated = replica.Topology(hosts=rig.replicas, latency=latency, bandwidth=bandwidth)
+    if not device:
+        found = replica.calibrate(client, stated, "device")
+        return {"message_time": found.message_time, "encryption": found.encryption}
+    calibrated = replica.calibrate(client, on_shared_cores(replace(stated, **device)))
+    rows = []
+    for case in rig.cases:
+        seconds = step_seconds(client, case)
+        plain, fitted = (predicted(case, t) for t in (on_shared_cores(stated), calibrated))
+        rows.append(
+            {
+                "case": case,
+                "replicas": rig.replicas,
+                "Mbit/s": rig.mbits,
+                "delay ms": rig.delay_ms,
+                "bound": plain.bound,
+                "measured ms": seconds * 1e3,
+                "predicted ms": plain.seconds / TRIPS * 1e3,
+                "error %": 100 * (plain.seconds / TRIPS / seconds - 1),
+                "calibrated %": 100 * (fitted.seconds / TRIPS / seconds - 1),
+            }
+        )
+    return {"cases": rows}
+
+
+def on_hosts(rig: Rig, device: dict) -> dict:
     with (
         shaped(rig) as hosts,
         tempfile.TemporaryDirectory() as folder,
@@ -152,53 +182,13 @@ def measured(rig: Rig) -> tuple[replica.Topology, list[float]]:
             commands.worker(host)
         script = [sys.executable, __file__]
         hosts[1].start([*script, "--echo", hosts[1].ip], stdout=subprocess.PIPE).stdout.readline()
-        client = [*script, "--client", commands.address, commands.keys, hosts[1].ip, *rig.cases]
-        latency, seconds = json.loads(hosts[0].run(client, timeout=600))
-    bandwidth = f"{rig.mbits or 100_000}Mbit/s"
-    return replica.Topology(hosts=rig.replicas, latency=latency, bandwidth=bandwidth), seconds
-
-
-def fitted(topology: replica.Topology, fields: tuple[str, str], cases, seconds) -> dict[str, float]:
-    """The time and the rate with which the model gives two cases their measured times.
-
-    It is linear in the time and in the rate's inverse.
-    """
-
-    def costs(delay: float, byte_time: float) -> dict[str, float]:
-        return dict(zip(fields, (max(0.0, float(delay)), float(1 / byte_time))))
-
-    def model(unknowns: np.ndarray) -> np.ndarray:
-        trial = replace(topology, **costs(*unknowns))
-        return np.array([predicted(case, trial).seconds for case in cases]) / PREDICTED_TRIPS
-
-    guess = np.array([getattr(topology, fields[0]), 1 / getattr(topology, fields[1])])
-    base, steps = model(guess), np.diag([1e-3, guess[1]])
-    slopes = np.transpose([model(guess + step) - base for step in steps])
-    return costs(*guess + np.linalg.solve(slopes, seconds - base) @ steps)
-
-
-def compared(rig: Rig, device: dict[str, float]) -> Iterator[dict]:
-    nominal, times = measured(rig)
-    nominal = replace(nominal, **device)
-    link = fitted(nominal, ("latency", "bandwidth"), rig.cases[:2], times[:2])
-    for case, seconds in zip(rig.cases[2:], times[2:]):
-        prediction, unfitted = (predicted(case, t) for t in (replace(nominal, **link), nominal))
-        yield {
-            "case": case,
-            "replicas": rig.replicas,
-            "Mbit/s": rig.mbits,
-            "delay ms": rig.delay_ms,
-            "bound": prediction.bound,
-            "measured ms": seconds * 1e3,
-            "predicted ms": prediction.seconds / PREDICTED_TRIPS * 1e3,
-            "error %": 100 * (prediction.seconds / PREDICTED_TRIPS / seconds - 1),
-            "nominal error %": 100 * (unfitted.seconds / PREDICTED_TRIPS / seconds - 1),
-        }
+        job = json.dumps([commands.address, str(commands.keys), hosts[1].ip, rig, device])
+        return json.loads(hosts[0].run([*script, "--client", job], timeout=600))
 
 
 def summary(rows: list[dict]) -> Iterator[tuple[str, float]]:
     """The mean is of the factors by which predictions miss, so one lucky case cannot lower it."""
-    for column in "error %", "nominal error %":
+    for column in "error %", "calibrated %":
         errors = [row[column] for row in rows]
         misses = [abs(math.log1p(error / 100)) for error in errors]
         yield f"geometric-mean {column}", 100 * math.expm1(statistics.fmean(misses))
@@ -208,21 +198,20 @@ def summary(rows: list[dict]) -> Iterator[tuple[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--client", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--client", type=json.loads, help=argparse.SUPPRESS)
     parser.add_argument("--echo", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.echo:
         echo(arguments.echo, serves=True)
     if arguments.client:
-        address, keys, peer, *cases = arguments.client
+        address, keys, peer, rig, device = arguments.client
         with replica.connect(address, keys=keys) as client:
             latency = echo(peer, serves=False)
-            return print(json.dumps([latency, [step_seconds(client, case) for case in cases]]))
+            return print(json.dumps(compared(client, Rig(*rig), latency, device)))
     if reason := namespaces.why_not():
         raise SystemExit(reason)
-    topology, times = measured(UNSHAPED)
-    costs = fitted(topology, ("message_time", "encryption"), UNSHAPED.cases, times)
-    rows = [row for rig in RIGS for row in compared(rig, costs)]
+    costs = on_hosts(UNSHAPED, {})
+    rows = [row for rig in RIGS for row in on_hosts(rig, costs)["cases"]]
     if arguments.json:
         return print(json.dumps({"calibration": costs, "cases": rows, **dict(summary(rows))}))
     for row in [rows[0].keys(), *(row.values() for row in rows)]:

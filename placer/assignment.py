@@ -18,6 +18,7 @@ class DeviceAssignment:
         check_count("the computation count", self.computations)
 
     def device_ordinal(self, replica: int, computation: int = 0) -> int:
+        """The device that runs one replica of one computation."""
         first = check_index("computation", computation, self.computations) * self.replicas
         return first + check_index("replica", replica, self.replicas)
 

@@ -46,8 +46,8 @@ class Topology:
     jitter: float = 0.0
     speed: float = 1.0
     memory_bandwidth: float = 20e9
-    encryption: float = 240e6
-    message_time: float = 50e-6
+    encryption: float = 530e6
+    message_time: float = 190e-6
     hosts_per_rack: int | None = None
     oversubscription: float = 1.0
     rack_latency: float = 0.0
@@ -84,18 +84,32 @@ class Topology:
         fields = {_FIELDS[key].name: _FIELDS[key].from_file(key, v) for key, v in given.items()}
         return Topology(**fields, host_names=names)
 
+    def as_toml(self) -> str:
+        """The text of a file that describes it, to six digits."""
+        lines = []
+        for key, field in _FIELDS.items():
+            if not key.startswith("rack.") or self.hosts_per_rack:
+                lines.append(f"{key} = {field.spelled(getattr(self, field.name))}\n")
+        if self.host_names:
+            lines[0] = f"hosts = {json.dumps(self.host_names, ensure_ascii=False)}\n"
+        return "".join(lines)
+
     @property
     def devices(self) -> int:
+        """On all hosts together."""
         return self.hosts * self.devices_per_host
 
     @property
     def uplink_bandwidth(self) -> float:
+        """Of each rack, in each direction."""
         return self.bandwidth * (self.hosts_per_rack or self.hosts) / self.oversubscription
 
     def rack_of(self, host: int) -> int:
+        """Hosts and racks both count from 0."""
         return host // (self.hosts_per_rack or self.hosts)
 
     def check_room(self, what: str, count: int) -> int:
+        """Gives back a count of replicas or devices, unless there are too few devices for it."""
         if check_count(what, count) > self.devices:
             raise ResourceExhaustedError(
                 f"{count:,} {what} need as many devices, but the topology has {self.devices:,} "
@@ -165,6 +179,13 @@ class _Field(NamedTuple):
             raise InvalidArgumentError(f"{label} must be finite, got {value!r}")
         return number
 
+    def spelled(self, value: float) -> str:
+        if self.read in (_count, _ratio):
+            return f"{value:.6f}".rstrip("0").rstrip(".")
+        if self.read is units.seconds:
+            return f'"{value * 1e6:g}us"'
+        return '"none"' if value == math.inf else f'"{value / 1e6:g}MB/s"'
+
     def from_file(self, key: str, value: object) -> Any:
         """A file must give the units that Python may leave out."""
         return self.checked(key, value if self.read is _ratio else self.read(key, value))
@@ -178,8 +199,8 @@ _FIELDS = {
     "link.jitter": _Field("jitter", units.seconds, '"5us"'),
     "device.speed": _Field("speed", _ratio, "1.5"),
     "device.memory_bandwidth": _Field("memory_bandwidth", units.bytes_per_second, '"20GB/s"'),
-    "device.encryption": _Field("encryption", _encryption, '"240MB/s"'),
-    "device.message_time": _Field("message_time", units.seconds, '"50us"'),
+    "device.encryption": _Field("encryption", _encryption, '"530MB/s"'),
+    "device.message_time": _Field("message_time", units.seconds, '"190us"'),
     "rack.hosts": _Field("hosts_per_rack", _count, "16"),
     "rack.oversubscription": _Field("oversubscription", _ratio, "4"),
     "rack.latency": _Field("rack_latency", units.seconds, '"10us"'),

@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from replica.local.cluster import local_cluster
     from replica.remote.client import connect
     from replica.remote.on_ray import ray_cluster
+    from replica.simulator.calibration import calibrate
     from replica.simulator.cluster import SimulatedClient, simulated_cluster
     from replica.simulator.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
     from replica.simulator.forecast import Forecast, Prediction
@@ -125,6 +126,7 @@ __all__ = [
     "all_gather",
     "all_to_all",
     "asarray",
+    "calibrate",
     "cond",
     "connect",
     "grad",

@@ -21,7 +21,9 @@ def register(subparsers: Any) -> None:
         "simulate", help="predict step times on a topology", description=_DESCRIPTION
     )
     parser.add_argument("file", type=Path, metavar="FILE.hlo", help="HLO text from JAX or XLA")
-    parser.add_argument("--topology", type=Path, required=True, metavar="FILE.toml")
+    parser.add_argument(
+        "--topology", type=Path, required=True, metavar="FILE.toml", help="hosts, links and racks"
+    )
     parser.add_argument(
         "--replicas",
         type=_numbers,

@@ -75,7 +75,7 @@ def simulated_cluster(
     faults = drawn(faults, seed, replicas, world.hosts)
     client = SimulatedClient(SimulatedLink(world, seed))
     for fault in faults:
-        fault.schedule(world)
+        fault._schedule(world)
     return client
 
 

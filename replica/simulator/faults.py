@@ -31,22 +31,22 @@ class Fault(abc.ABC):
     seconds: Time = math.inf
 
     @property
-    def span(self) -> tuple[float, float]:
+    def _span(self) -> tuple[float, float]:
         """When it begins and ends, once it is drawn."""
         assert isinstance(self.at, float) and isinstance(self.seconds, float)
         return self.at, self.at + self.seconds
 
-    def draw(self, chance: random.Random, replicas: int, hosts: Sequence[int]) -> Self:
+    def _draw(self, chance: random.Random, replicas: int, hosts: Sequence[int]) -> Self:
         """The same fault, checked and with nothing left open. Device d is on `hosts[d]`."""
         at, seconds = (self._time(name, chance) for name in ("at", "seconds"))
         return replace(self, at=at, seconds=seconds, **self._victim(chance, replicas, hosts))
 
-    def schedule(self, world: World) -> None:
+    def _schedule(self, world: World) -> None:
         def begin() -> None:
             if (undo := self._strike(world)) and end < math.inf:
                 world.clock.after(end - start, undo)
 
-        start, end = self.span
+        start, end = self._span
         world.clock.after(start, begin, is_work=False)
 
     @abc.abstractmethod
@@ -86,7 +86,7 @@ class ProcessFault(Fault):
         return {"replica": check_index(f"{type(self).__name__}.replica", replica, len(hosts))}
 
     @property
-    def device(self) -> int:
+    def _device(self) -> int:
         assert self.replica is not None
         return self.replica
 
@@ -96,7 +96,7 @@ class Crash(ProcessFault):
     """The worker dies, and is replaced."""
 
     def _strike(self, world: World) -> None:
-        world.crash(self.device)
+        world.crash(self._device)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Pause(ProcessFault):
     """The worker stops, as under SIGSTOP. If it misses too many heartbeats, it is replaced."""
 
     def _strike(self, world: World) -> Action:
-        return world.workers[self.device].processor.slow(math.inf)
+        return world.workers[self._device].processor.slow(math.inf)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class SlowReplica(ProcessFault):
         return super()._victim(chance, replicas, hosts) | {"factor": self._factor(self.factor)}
 
     def _strike(self, world: World) -> Action:
-        return world.workers[self.device].processor.slow(self.factor)
+        return world.workers[self._device].processor.slow(self.factor)
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def drawn(faults: Iterable[Fault], seed: int, replicas: int, hosts: Sequence[int
                 f"got {reprlib.repr(fault)}"
             )
     chance = random.Random(f"faults {seed}")
-    return [fault.draw(chance, replicas, hosts) for fault in listed]
+    return [fault._draw(chance, replicas, hosts) for fault in listed]
 
 
 def checked_seed(seed: object) -> int:

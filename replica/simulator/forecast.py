@@ -34,6 +34,7 @@ class Prediction:
 
     @property
     def seconds(self) -> float:
+        """Of the whole call."""
         return self.compute_seconds + self.communication_seconds + self.input_wait_seconds
 
     @property
@@ -62,6 +63,7 @@ class Forecast:
         return "\n".join([self.table(), *(f"note: {note}" for note in self.notes)])
 
     def table(self) -> str:
+        """As `replica simulate` prints it, without the notes."""
         rows = [["replicas", "step time", "efficiency", *_PARTS, "bound by"]]
         for each in self:
             parts = (_spelled(getattr(each, name)) for name in _PARTS.values())
@@ -71,6 +73,7 @@ class Forecast:
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
     def to_json(self) -> str:
+        """As `replica simulate --json` prints it."""
         names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound"
         return json.dumps(
             [{name: getattr(each, name) for name in names} for each in self], indent=2

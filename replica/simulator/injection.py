@@ -49,12 +49,12 @@ def _apply(client: Client, fault: ProcessFault, start: float, over: threading.Ev
     def lasts_until(moment: float) -> bool:
         return not over.wait(None if moment == math.inf else moment - time.monotonic())
 
-    begin, end = (start + seconds for seconds in fault.span)
+    begin, end = (start + seconds for seconds in fault._span)
     if not lasts_until(begin):
         return
     # The worker may be gone, or the client closed. A descriptor never names a later process.
     with contextlib.suppress(ProcessLookupError, ReplicaError), contextlib.ExitStack() as stack:
-        worker = os.pidfd_open(client.devices[fault.device].pid)
+        worker = os.pidfd_open(client.devices[fault._device].pid)
         stack.callback(os.close, worker)
         if isinstance(fault, Crash):
             return signal.pidfd_send_signal(worker, signal.SIGKILL)

@@ -21,14 +21,15 @@ class Form(NamedTuple):
 
     shape: Shape
     fingerprint: int
-    stride: int  # the room that a value takes
+    room: int  # that a value takes; two of any size fit
     sizes: tuple[int, ...]  # of its leaves
 
     @staticmethod
     def of(shape: Shape) -> Form:
         format = format_of(shape)
         sizes = tuple(leaf.nbytes for leaf in format.leaves)
-        return Form(shape, format.record.fingerprint, format.record.stride, sizes)
+        room = min(format.record.stride, DEFAULT_QUEUE_BYTES // 2)
+        return Form(shape, format.record.fingerprint, room, sizes)
 
 
 class Queue:
@@ -51,16 +52,16 @@ class Queue:
         return self._values[0][0].fingerprint == form.fingerprint
 
     def has_room(self, form: Form) -> bool:
-        return not self._values or self._nbytes + form.stride <= DEFAULT_QUEUE_BYTES
+        return self._nbytes + form.room <= DEFAULT_QUEUE_BYTES
 
     def put(self, form: Form, leaves: list[bytes]) -> None:
         self._values.append((form, leaves))
-        self._nbytes += form.stride
+        self._nbytes += form.room
         self._notify()
 
     def take(self) -> tuple[Form, list[bytes]]:
         value = self._values.popleft()
-        self._nbytes -= value[0].stride
+        self._nbytes -= value[0].room
         self._notify()
         return value
 

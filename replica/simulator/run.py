@@ -61,6 +61,7 @@ class Run:
 
     def stop(self, code: Code = Code.ABORTED) -> None:
         if self._activity is not Activity.IDLE:
+            self._worker.log("the run has ended: %s", code.name)
             if self._recording:
                 if code is not Code.OK and self._activity is Activity.COMPUTING:
                     self._recording.note_stretch(self._left, self._clock.now, is_whole=False)
@@ -212,6 +213,8 @@ class Run:
             values = packing.arrays_of(returned.results, site.results)
             for result, value in zip(self._fiber.arrays(site)[1], values):
                 result[...] = value
+            if self._program.load.recorded:
+                self._consumed.append(Consumed(self._next, tuple(v.tobytes() for v in values)))
 
         if self._activity is Activity.WAITING and returned.number == self._call_number:
             self._conclude_call(fill)

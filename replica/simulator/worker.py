@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import mmap
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,8 @@ from transport.status import Activity, Code, Status
 
 if TYPE_CHECKING:
     from replica.simulator.world import World
+
+_log = logging.getLogger("replica.worker")
 
 _NEVER_RUN = Status(0, Activity.IDLE, Code.OK, None, None, None, 0, 0, 0)
 # Above any that Linux gives, so that a signal meant for a simulated worker reaches no process.
@@ -78,6 +81,9 @@ class Worker:
     def status(self) -> Status:
         return self._run.status() if self._run else _NEVER_RUN
 
+    def log(self, text: str, *arguments: object) -> None:
+        _log.debug("at %.6f s: device %d: " + text, self.world.clock.now, self.ordinal, *arguments)
+
     def send(self, message: Message) -> None:
         self.processor.when_awake(functools.partial(self.world.from_worker, self, message))
 
@@ -121,10 +127,12 @@ class Worker:
                     run.stop()
                 return (activity,)
             case protocol.Load(_, slot):
-                self._programs[slot] = self.world.shared(message)
+                self._programs[slot] = shared = self.world.shared(message)
+                self.log("loaded %s into slot %d", shared.program.name, slot)
                 return ()
-            case protocol.Unload(slot):
-                self._programs.pop(slot, None)
+            case protocol.Unload(slot) if slot in self._programs:
+                del self._programs[slot]
+                self.log("unloaded slot %d", slot)
             case protocol.Prepare(empty_channels=channels, empty_queues=empties_all):
                 for name in list(self._queues) if empties_all else channels:
                     self.queue(name).reset()
@@ -138,6 +146,7 @@ class Worker:
         return None
 
     def _start(self, start: protocol.Start) -> None:
+        self.log("starting run %d", start.launch.number)
         program = self._programs[start.launch.slot]
         if not self._fiber or self._fiber[0] is not program:
             self._fiber = program, program.new_fiber(self.replica)

@@ -101,7 +101,8 @@ def test_a_channel_between_hosts_takes_its_bytes_time():
                 replica.ComputationInstance(sender, [value], first),
             ]
         )
-        assert 1.0 < result.profile.nanoseconds / 1e9 < 1.1
+        framed = 1514 / 1448 / 0.94  # TCP fills 94% of a link
+        assert result.profile.nanoseconds / 1e9 == pytest.approx(framed, rel=0.01)
         assert_same(client.transfer(result), value)
 
 
@@ -155,3 +156,14 @@ def test_bad_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(replica.InvalidArgumentError, match=message):
             replica.simulated_cluster(TOPOLOGY, faults=[fault])
+
+
+def test_simulated_workers_log_with_their_device_and_the_virtual_time(caplog):
+    b = replica.Builder("one")
+    with caplog.at_level("DEBUG", "replica.worker"):
+        with replica.simulated_cluster(replica.Topology(hosts=2, latency="1s")) as client:
+            client.execute(b.build(b.constant(np.float32(1))))
+    said = [text.split(" s: device 1: ") for text in caplog.messages if "device 1" in text]
+    expected = ["loaded one into slot 0", "starting run 1", "the run has ended: OK"]
+    assert [text for _, text in said][:3] == expected
+    assert float(said[1][0].removeprefix("at ")) >= float(said[0][0].removeprefix("at ")) + 2

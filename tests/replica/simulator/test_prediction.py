@@ -12,7 +12,8 @@ from replica.cli import main
 
 WIRE = Topology(hosts=64, latency=0, bandwidth="1MB/s", encryption="none", message_time=0)
 MEGABYTE = np.ones(250_000, np.float32)
-FRAMED = pytest.approx(1.07, abs=0.02)  # headers and acknowledgements, over the payload
+# Headers and acknowledgements add 7% to the payload, and TCP leaves some of a link unused.
+ALONE, SHARED = (pytest.approx(1.07 / use, abs=0.02) for use in (0.94, 0.87))
 
 HLO = """HloModule sums
 add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
@@ -29,10 +30,10 @@ def seconds(function, topology, replicas, *arguments):
 
 
 def test_a_large_all_reduce_is_bound_by_each_link_or_by_the_uplink_or_by_encryption():
-    assert seconds(replica.psum, WIRE, 2, MEGABYTE) == FRAMED
-    assert seconds(replica.psum, WIRE, 8, MEGABYTE) / (2 * 7 / 8) == FRAMED
+    assert seconds(replica.psum, WIRE, 2, MEGABYTE) == ALONE
+    assert seconds(replica.psum, WIRE, 8, MEGABYTE) / (2 * 7 / 8) == SHARED
     racked = replace(WIRE, hosts_per_rack=4, oversubscription=4)  # 16 eighths cross, twice
-    assert seconds(replica.psum, racked, 8, MEGABYTE) / 4 == FRAMED
+    assert seconds(replica.psum, racked, 8, MEGABYTE) / 4 == SHARED
     encrypted = replace(WIRE, bandwidth="1TB/s", encryption="1MB/s")  # it sends and receives
     assert seconds(replica.psum, encrypted, 2, MEGABYTE) == pytest.approx(2, rel=0.01)
 
@@ -42,7 +43,7 @@ def test_groups_that_cross_one_uplink_share_it():
         return replica.psum(x, groups=[[0, 2], [1, 3]])
 
     racked = replace(WIRE, hosts_per_rack=2, oversubscription=2)
-    assert seconds(in_pairs, racked, 4, MEGABYTE) / 2 == FRAMED
+    assert seconds(in_pairs, racked, 4, MEGABYTE) / 2 == ALONE
 
 
 def test_loops_count_by_their_trips():
@@ -97,7 +98,7 @@ def test_the_command_prints_a_table_json_and_a_plot(command, tmp_path):
     two, eight = json.loads(out)
     assert (status, two["replicas"], eight["replicas"], two["bound"]) == (0, 2, 8, "latency")
     assert two["seconds"] == pytest.approx(two["compute_seconds"] + two["communication_seconds"])
-    assert 1e-3 < two["seconds"] < eight["seconds"] < 3e-3
+    assert 1e-3 < two["seconds"] < eight["seconds"] < 5e-3
     _, out, _ = command(HLO, "--plot", str(tmp_path / "plot.svg"))
     assert [line.split()[0] for line in out.splitlines()] == ["replicas", "1", "2", "4", "8"]
     assert "predicted step time" in (tmp_path / "plot.svg").read_text()

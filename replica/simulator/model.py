@@ -1,0 +1,89 @@
+"""What a measured program's collectives and feeds would add to its compute, on a topology."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from compiler.abi import Entry
+from compiler.program import Program, Site
+from placer.topology import Topology
+from replica.simulator.clock import Clock
+from replica.simulator.demands import Demand, Fabric, demands
+from replica.simulator.forecast import Prediction
+from replica.simulator.measurement import Measurement
+from replica.simulator.network import Network
+from replica.simulator.traffic import estimated_reads, parties
+
+_JITTER_SAMPLES = 16
+
+
+class Model:
+    """Replicas are taken to keep in step, so all of a site's groups use the links at once."""
+
+    def __init__(self, topology: Topology, hosts: Sequence[int], seed: int = 0) -> None:
+        """Replica r lives on `hosts[r]`."""
+        self._topology, self._hosts, self._chance = topology, hosts, random.Random(seed)
+        self._fabric = Fabric(topology, max(self._hosts) + 1)
+
+    def predict(self, program: Program, measured: Measurement, fed_bytes: int) -> Prediction:
+        visits = Counter[Site]()  # sites that differ in name alone are modelled once
+        for number, count in measured.visits.items():
+            visits[replace(program.sites[number], label="", combiners=())] += count
+        causes: dict[str, float] = dict.fromkeys(("latency", "bandwidth", "messages", "memory"), 0)
+        streams = {Entry.INFEED: fed_bytes, Entry.OUTFEED: 0}
+        for site, count in visits.items():
+            if site.entry is Entry.COLLECTIVE:
+                for cause, seconds in self.collective(site).items():
+                    causes[cause] += count * seconds
+            elif site.entry in streams and site.shape is not None:
+                streams[site.entry] += count * site.shape.nbytes
+        compute, communication = measured.seconds / self._topology.speed, sum(causes.values())
+        # Queues let the client work ahead, so replicas wait only if it is slower than they are.
+        wait = max(0.0, self._streaming(max(streams.values())) - compute - communication)
+        causes |= {"compute": compute, "input": wait}
+        bound = max(causes, key=causes.__getitem__)
+        return Prediction(len(self._hosts), compute, communication, wait, bound)
+
+    def collective(self, site: Site) -> dict[str, float]:
+        """The seconds of one visit, by their cause."""
+        hosts, fabric = self._hosts, self._fabric
+        plans = [
+            demands(fabric, hosts, estimated_reads(site, members, hosts))
+            for members in parties(site, len(hosts))
+        ]
+        samples = _JITTER_SAMPLES if self._topology.jitter else 1
+        seconds = sum(self._carry(plans) for _ in range(samples)) / samples
+        causes = max(map(self._besides_the_wire, plans), key=lambda each: sum(each.values()))
+        return causes | {"bandwidth": seconds - sum(causes.values())}
+
+    def _carry(self, plans: Sequence[Sequence[Demand]]) -> float:
+        network = Network(self._fabric, clock := Clock(), self._chance)
+        for rounds in plans:
+            network.carry(rounds, (), lambda: None)
+        clock.run()
+        return clock.now
+
+    def _besides_the_wire(self, rounds: Sequence[Demand]) -> dict[str, float]:
+        def handling(demand: Demand) -> float:
+            wire = (demand.link_bytes / self._fabric.bandwidths[demand.links]).max(initial=0)
+            return demand.lead + (demand.floor if demand.floor > wire else 0)
+
+        return {
+            "latency": sum(demand.latency for demand in rounds),
+            "messages": sum(map(handling, rounds)),
+            "memory": sum(demand.local for demand in rounds),
+        }
+
+    def _streaming(self, nbytes: int) -> float:
+        """The time that a client on the first host takes to give every replica so many bytes."""
+        topology = self._topology
+        remote = sum(host > 0 for host in self._hosts)
+        far = sum(topology.rack_of(host) > 0 for host in self._hosts)
+        return nbytes * max(
+            len(self._hosts) / topology.memory_bandwidth,
+            remote / min(topology.bandwidth, topology.encryption),
+            far / topology.uplink_bandwidth,
+        )

@@ -1,0 +1,37 @@
+"""Calibration finds the figures of a cluster whose figures are known."""
+
+from dataclasses import replace
+
+import pytest
+
+import replica
+from replica import Topology
+
+
+def test_it_finds_the_links_of_a_larger_topology_and_saves_them():
+    guess = Topology(hosts=64, devices_per_host=2, hosts_per_rack=8)
+    actual = Topology(hosts=3, latency="2ms", bandwidth="40Mbit/s")
+    with replica.simulated_cluster(actual) as client:
+        found = replica.calibrate(client, guess)
+    assert (found.latency, found.bandwidth) == pytest.approx((2e-3, 5e6), rel=0.02)
+    assert replace(found, latency=guess.latency, bandwidth=guess.bandwidth) == guess
+    assert vars(Topology.parse(found.as_toml())) == pytest.approx(vars(found), rel=1e-5)
+
+
+def test_it_finds_the_devices_unless_the_links_cannot_be_right():
+    guess = Topology(hosts=2, latency=0, bandwidth="100Gbit/s")
+    with replica.simulated_cluster(
+        replace(guess, message_time="2ms", encryption="9MB/s")
+    ) as client:
+        found = replica.calibrate(client, guess, "device")
+        assert (found.message_time, found.encryption) == pytest.approx((2e-3, 9e6), rel=0.02)
+        with pytest.raises(replica.FailedPreconditionError, match="latency and bandwidth allow"):
+            replica.calibrate(client, replace(guess, bandwidth="1MB/s"), "device")
+
+
+def test_one_host_has_no_links_to_time():
+    with (
+        replica.simulated_cluster(Topology(hosts=1, devices_per_host=2)) as client,
+        pytest.raises(replica.FailedPreconditionError, match="two or more hosts"),
+    ):
+        replica.calibrate(client, Topology(hosts=2))
