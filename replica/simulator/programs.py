@@ -22,6 +22,8 @@ from replica.simulator.queues import Form
 _HERTZ = 2.5e9
 _CALL_SECONDS = 20e-9
 
+_FEEDS = {Entry.INFEED: "infeed", Entry.OUTFEED: "outfeed"}
+
 
 class SharedProgram:
     """`picoseconds` has the cost of one call of each step."""
@@ -34,6 +36,7 @@ class SharedProgram:
         self.forms = {
             n: Form.of(s.shape) for n, s in enumerate(program.sites) if s.shape is not None
         }
+        self.feeds = {n: _FEEDS[s.entry] for n, s in enumerate(program.sites) if s.entry in _FEEDS}
         self.step_of = {step.site: number for number, step in enumerate(program.steps)}
         topology = network.fabric.topology
         costs = [round(self._seconds(step, topology) * 1e12) for step in program.steps]

@@ -49,7 +49,7 @@ class Queue:
         return self._values[0][0].shape if self._values else None
 
     def begins_with(self, form: Form) -> bool:
-        return self._values[0][0].fingerprint == form.fingerprint
+        return bool(self._values) and self._values[0][0].fingerprint == form.fingerprint
 
     def has_room(self, form: Form) -> bool:
         return self._nbytes + form.room <= DEFAULT_QUEUE_BYTES
@@ -96,6 +96,7 @@ class QueueCall:
         self._operation, self._queue, self._clock, self._answer = operation, queue, clock, answer
         self._resets, self._is_over = queue.resets, False
         self._given = 0
+        self._stacks: list[tuple[bytes, int]] = []  # of each leaf to give, and the size of one
         self._taken: list[tuple[Form, list[bytes]]] = []
         timeout = operation.timeout
         self._timer = None if timeout is None else clock.after(timeout, self._end, is_work=False)
@@ -120,9 +121,11 @@ class QueueCall:
         queue, form = self._queue, Form.of(values.shape)
         if queue.closed:
             return self._end(FailedPreconditionError(f"the {queue.name} is closed"))
-        stacks = arrays_of(values.leaves, format_of(values.shape).leaves, values.count)
-        while self._given < values.count and queue.has_room(form):
-            queue.put(form, [stack[self._given, ...].tobytes() for stack in stacks])
+        if not self._stacks:
+            stacks = arrays_of(values.leaves, format_of(values.shape).leaves, values.count)
+            self._stacks = [(stack.tobytes(), n) for stack, n in zip(stacks, form.sizes)]
+        while (given := self._given) < values.count and queue.has_room(form):
+            queue.put(form, [stack[given * n : (given + 1) * n] for stack, n in self._stacks])
             self._given += 1
         if self._given == values.count:
             self._end()

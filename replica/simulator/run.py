@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from replica.simulator.worker import Worker
 
 MAX_STRETCH_SECONDS = 60.0  # of real time, during which the virtual clock cannot move
+# A feed that is ready is served up to this much early, which spares most of the turns of a step.
+_RUN_AHEAD_PICOSECONDS = 100_000_000
 
 
 class Run:
@@ -97,35 +99,55 @@ class Run:
         return self._left + owed / 1e12 > deadline
 
     def _go_on(self) -> None:
-        self._activity, self._party, self._left = Activity.COMPUTING, None, self._clock.now
-        world = self._worker.world
+        now, world = self._clock.now, self._worker.world
+        if self._recording and self._site is not None:
+            self._recording.note_wait(self._site, now - self._arrived)
+        self._activity, self._party, self._left = Activity.COMPUTING, None, now
         world.computing = (self, self._progress)
+        state, horizon = self._fiber.state, self._paid + _RUN_AHEAD_PICOSECONDS
         self._next = self._fiber.resume()
+        while self._next in self._program.feeds and state.bill < horizon and self._pass_feed():
+            self._next = self._fiber.resume()
         world.computing = None
-        if self._next != ENDED or self._fiber.state.status == abi.OK:
-            paid, self._paid = self._paid, self._fiber.state.bill
+        if self._next != ENDED or state.status == abi.OK:
+            paid, self._paid = self._paid, state.bill
             self._processor.spend((self._paid - paid) / 1e12, self._arrive)
         elif not self._is_past_its_timeout():  # else it computes until it is stopped
             self.stop()
             self._worker.answer(self.request, _too_long(self._program.program.name))
 
+    def _pass_feed(self) -> bool:
+        """Serves a feed within the stretch, if it need not wait."""
+        name, form = self._program.feeds[self._next], self._program.forms[self._next]
+        queue = self._worker.queue(name)
+        if name == "outfeed" and queue.has_room(form):
+            queue.put(form, self._fiber.read(form.sizes))
+        elif name == "infeed" and queue.begins_with(form):
+            self._unpack(queue)
+        else:
+            return False
+        self._enter()
+        return True
+
+    def _enter(self) -> None:
+        self._site = self._next
+        self._visits[self._next] += 1
+        self._progress += 1
+
     def _arrive(self) -> None:
         now = self._clock.now
         if self._recording:
-            if self._site is not None:
-                self._recording.note_wait(self._site, self._left - self._arrived)
             self._recording.note_stretch(self._left, now)
         if self._next == ENDED:
             self.stop(Code.OK)
             nanoseconds = max(1, round((now - self._began) * 1e9))
             timed = Timed(nanoseconds, nanoseconds, tuple(self._consumed))
             self._worker.answer(self.request, (timed,))
-            return
-        self._site, self._arrived, self._activity = self._next, now, Activity.WAITING
-        self._visits[self._next] += 1
-        self._progress += 1
-        site = self.sites[self._next]
-        _SERVICES[site.entry](self, site)
+        else:
+            self._arrived, self._activity = now, Activity.WAITING
+            self._enter()
+            site = self.sites[self._next]
+            _SERVICES[site.entry](self, site)
 
     def retry(self) -> None:
         """Looks again at the queue that it waits for, if it does."""
@@ -164,15 +186,15 @@ class Run:
             return self._fail(Code.WRONG_SHAPE)
         if holder.host != self._worker.host and not self._has_fetched:
             return self._fetch(holder.host, form)
-        self._unpack(site, queue)
+        self._unpack(queue)
+        self._has_fetched = False
+        self._go_on()
 
-    def _unpack(self, site: Site, queue: Queue) -> None:
+    def _unpack(self, queue: Queue) -> None:
         _, leaves = queue.take()
         self._fiber.write(leaves)
         if self._program.load.recorded:
             self._consumed.append(Consumed(self._next, tuple(leaves)))
-        self._has_fetched = False
-        self._go_on()
 
     def _fetch(self, source: int, form: Form) -> None:
         """A request goes to the sender, and its value comes back."""

@@ -45,6 +45,7 @@ class World:
         self.clock = Clock()
         fabric = Fabric(topology, max(self.hosts) + 1)
         self.network = Network(fabric, self.clock, random.Random(f"jitter {seed}"))
+        self._latencies = [fabric.latency(0, host) for host in range(fabric.hosts)]
         self.deliver: Callable[[Message], None] = lambda _: None
         self.workers: dict[int, Worker] = {}
         self.deadlines: dict[int, float] = {}
@@ -154,7 +155,7 @@ class World:
             sent = max(sent, self._busy_until[is_outward]) + nbytes / rate
             self._busy_until[is_outward] = sent
         lane = worker.ordinal, is_outward
-        time = max(self._last_arrivals[lane], sent + network.fabric.latency(0, host))
+        time = max(self._last_arrivals[lane], sent + self._latencies[host])
         self._last_arrivals[lane] = time
         self.clock.at(time, functools.partial(network.when_connected, (0, host), arrive))
 

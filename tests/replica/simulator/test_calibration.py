@@ -15,7 +15,9 @@ def test_it_finds_the_links_of_a_larger_topology_and_saves_them():
         found = replica.calibrate(client, guess)
     assert (found.latency, found.bandwidth) == pytest.approx((2e-3, 5e6), rel=0.02)
     assert replace(found, latency=guess.latency, bandwidth=guess.bandwidth) == guess
-    assert vars(Topology.parse(found.as_toml())) == pytest.approx(vars(found), rel=1e-5)
+    saved = Topology.parse(found.as_toml())
+    assert (saved.latency, saved.bandwidth) == pytest.approx((found.latency, found.bandwidth), 1e-5)
+    assert Topology.parse(guess.as_toml()) == guess
 
 
 def test_it_finds_the_devices_unless_the_links_cannot_be_right():

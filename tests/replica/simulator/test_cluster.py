@@ -81,7 +81,8 @@ def test_feeds_work_and_a_wrong_shape_loses_nothing(client):
 
 def test_a_full_queue_holds_the_client_back_for_virtual_time(client):
     value, start = np.zeros(9 << 20, np.uint8), client.now
-    client.transfer_to_infeed(value)
+    for _ in range(2):  # a queue holds two values of any size
+        client.transfer_to_infeed(value)
     with pytest.raises(replica.DeadlineExceededError, match=r"had no room within 0\.05 s"):
         client.transfer_to_infeed(value, timeout=0.05)
     assert client.now - start == pytest.approx(0.05)
