@@ -54,7 +54,7 @@ class Link:
 
 
 def chunked(pieces: Pieces) -> Iterator[list[Array]]:
-    """Regroups pieces into chunks. There is always one, so that peers compare their sites."""
+    """Regroups pieces into chunks, which are all full but for the last."""
     chunk: list[Array] = []
     room = CHUNK_BYTES
     for piece in pieces:

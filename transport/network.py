@@ -119,13 +119,7 @@ class Network:
         """
         with self._board.lock:
             by_peer = {
-                peer: _Flow(
-                    peer,
-                    addresses[peer],
-                    self._link(addresses[peer], self._whereabouts.run),
-                    deque(chunked(sends[peer]) if peer in sends else ()),
-                    deque(chunked(receives[peer]) if peer in receives else ()),
-                )
+                peer: self._flow(peer, addresses[peer], sends.get(peer), receives.get(peer))
                 for peer in sends.keys() | receives.keys()
             }
             flows = list(by_peer.values())
@@ -154,6 +148,12 @@ class Network:
                 self._channels.withdraw(channel, address)
                 return stopped.code
         return Code.OK
+
+    def _flow(
+        self, peer: int, address: str, sends: Pieces | None, receives: Pieces | None
+    ) -> _Flow:
+        outgoing, incoming = (deque(chunked(way) if way else ()) for way in (sends, receives))
+        return _Flow(peer, address, self._link(address, self._whereabouts.run), outgoing, incoming)
 
     def _advance(self, site: int, flows: list[_Flow]) -> bool:
         """Does all that needs no waiting, drops the flows that end, and says if anything moved."""

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from transport.formats import ValueFormat, described_shape, format_of
 from transport.native import rings, waits
 from transport.native.library import native
 from transport.native.records import (
-    CLOSED_BIT,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
     RING_PAGES_OFFSET,
@@ -43,20 +42,50 @@ logger = logging.getLogger("replica.transport")
 QueuedValue: TypeAlias = tuple[Shape, list[Array]]
 
 
+class _Wait(NamedTuple):
+    """What ends a blocked call."""
+
+    state: int  # of the ring when the call began, so that a reset since then is noticed
+    deadline: float
+    check: Check | None
+
+
 class _End:
     """One end of a ring, which this process's threads take turns at."""
 
-    def __init__(self) -> None:
+    def __init__(self, ring: int) -> None:
+        self._ring = ring
         self.lock = threading.Lock()
         self.waiter = HostWaiter(FOR_A_QUEUE)
 
-    def acquire(self, deadline: float, check: Check | None) -> bool:
+    def acquire(self, wait: _Wait) -> bool:
+        deadline, check = wait.deadline, wait.check
         while not self.lock.acquire(timeout=max(0, min(NAP_SECONDS, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 return False
             if check is not None:
                 check()
         return True
+
+    @property
+    def moved(self) -> int:
+        """How many values the last `move` got through, even if it raised."""
+        return self.waiter.record.moved
+
+    def call(self, routine: Routine, wait: _Wait, *arguments: int | bytes) -> int:
+        """Calls a routine of `rings` again and again, until it has ended or the time is up."""
+        function, waiter = native(routine), self.waiter
+        for _ in waiter.attempts(wait.deadline, wait.check):
+            code: int = function(self._ring, waiter.address, wait.state, *arguments)
+            if code != Code.TIMED_OUT:
+                break
+        return code
+
+    def move(
+        self, routine: Routine, wait: _Wait, format: ValueFormat, words: Sequence[int], rows: int
+    ) -> int:
+        self.waiter.record.moved = 0
+        return self.call(routine, wait, format.address, array.array("Q", words).tobytes(), rows)
 
 
 class Queue:
@@ -74,7 +103,7 @@ class Queue:
         self._ring.capacity = capacity
         room = (window.nbytes - RING_PAGES_OFFSET) // 2
         self._ring.spacing = room - room % HUGE_PAGE_BYTES
-        self._producer, self._consumer = _End(), _End()
+        self._producer, self._consumer = _End(self.address), _End(self.address)
         self._trimmed_at = self._last_seen_at = 0
 
     def __len__(self) -> int:
@@ -83,10 +112,6 @@ class Queue:
     @property
     def resets(self) -> int:
         return self._ring.state >> 1
-
-    @property
-    def closed(self) -> bool:
-        return bool(self._ring.state & CLOSED_BIT)
 
     def format_for(self, shape: Shape) -> ValueFormat:
         """Refuses a shape that the device could not hold."""
@@ -130,44 +155,35 @@ class Queue:
         timeout: float | None,
         check: Check | None,
     ) -> int:
-        state, deadline = self._ring.state, deadline_after(timeout)
+        wait, end = self._wait(timeout, check), self._producer
         routine, format, words, _owners = parcel(self.format_for(shape), leaves, batch)
-        if not self._producer.acquire(deadline, check):
+        if not end.acquire(wait):
             return 0
         try:
-            rows = batch[0] if batch else 1
-            code = self._move(routine, self._producer, state, format, words, rows, deadline, check)
+            code = end.move(routine, wait, format, words, batch[0] if batch else 1)
             if code not in (Code.OK, Code.TIMED_OUT):
                 raise self._error(code, shape)
-            logger.debug(
-                "%s: enqueued %d of %s", self.name, self._producer.waiter.record.moved, shape
-            )
-            return self._producer.waiter.record.moved
+            logger.debug("%s: enqueued %d of %s", self.name, end.moved, shape)
+            return end.moved
         finally:
-            self._producer.lock.release()
+            end.lock.release()
 
     def get(
         self, shape: Shape | None = None, timeout: float | None = None, check: Check | None = None
     ) -> QueuedValue:
         """The next value's shape, as its producer gave it, and its leaves, which are row-major."""
-        state, deadline, end = self._ring.state, deadline_after(timeout), self._consumer
-        if not end.acquire(deadline, check):
+        wait, end = self._wait(timeout, check), self._consumer
+        if not end.acquire(wait):
             raise self._error(Code.TIMED_OUT, shape, timeout)
         try:
-            for _ in end.waiter.attempts(deadline, check):
-                code = native(rings.await_value)(self.address, end.waiter.address, state, 1)
-                if code != Code.TIMED_OUT:
-                    break
-            if code != Code.OK:
+            if code := end.call(rings.await_value, wait, 1):
                 raise self._error(code, shape, timeout)
             found = self._shape_at(self._ring.head.value)
             if shape is not None and shape.without_layout() != found.without_layout():
                 raise self._error(Code.WRONG_SHAPE, shape)
             format = format_of(found)
             leaves = [np.empty(leaf.dims, leaf.dtype) for leaf in format.leaves]
-            if code := self._move(
-                rings.take, end, state, format, addresses(leaves), 1, deadline, check
-            ):
+            if code := end.move(rings.take, wait, format, addresses(leaves), 1):
                 raise self._error(code, shape, timeout)
             logger.debug("%s: dequeued %s", self.name, found)
             return found, leaves
@@ -182,45 +198,25 @@ class Queue:
         Values already taken are never dropped: the batch ends before a value of another shape,
         and if `check` raises, that too is left for the next call to report.
         """
-        format, state, deadline = self.format_for(shape), self._ring.state, deadline_after(timeout)
+        format, wait, end = self.format_for(shape), self._wait(timeout, check), self._consumer
         stacked = [np.empty((count, *leaf.dims), leaf.dtype) for leaf in format.leaves]
-        end = self._consumer
-        if not end.acquire(deadline, check):
+        if not end.acquire(wait):
             return [leaf[:0] for leaf in stacked]
         try:
-            code = self._move(
-                rings.take, end, state, format, addresses(stacked), count, deadline, check
-            )
+            code = end.move(rings.take, wait, format, addresses(stacked), count)
             if code in (Code.WRONG_SHAPE, Code.RESET):
                 raise self._error(code, shape)
         except Exception:
-            if not end.waiter.record.moved:
+            if not end.moved:
                 raise
         finally:
-            taken = end.waiter.record.moved
+            taken = end.moved
             end.lock.release()
         logger.debug("%s: dequeued %d of %s", self.name, taken, shape)
         return [leaf[:taken] for leaf in stacked]
 
-    def _move(
-        self,
-        routine: Routine,
-        end: _End,
-        state: int,
-        format: ValueFormat,
-        words: Sequence[int],
-        rows: int,
-        deadline: float,
-        check: Check | None,
-    ) -> int:
-        packed = array.array("Q", words).tobytes()
-        move, waiter = native(routine), end.waiter
-        waiter.record.moved = 0
-        for _ in waiter.attempts(deadline, check):
-            code: int = move(self.address, waiter.address, state, format.address, packed, rows)
-            if code != Code.TIMED_OUT:
-                break
-        return code
+    def _wait(self, timeout: float | None, check: Check | None) -> _Wait:
+        return _Wait(self._ring.state, deadline_after(timeout), check)
 
     def _error(self, code: int, shape: Shape | None, timeout: float | None = None) -> Exception:
         if code == Code.TIMED_OUT:
@@ -254,11 +250,8 @@ class Queue:
 
     def close(self) -> None:
         """Refuses further values. Those in the queue can still be read."""
-        native(rings.set_closed)(self.address, True)
+        native(rings.close)(self.address)
         logger.debug("%s: closed", self.name)
-
-    def reopen(self) -> None:
-        native(rings.set_closed)(self.address, False)
 
     def reset(self) -> None:
         """Drops every value, reopens the queue, and ends the calls that wait on it."""

@@ -17,7 +17,13 @@ from replica.training.sources import Stream, Table
 
 
 class Stretch(NamedTuple):
-    """The outputs, indexed by step and replica, of steps that ran on one number of replicas."""
+    """The outputs, indexed by step and replica, of steps that ran on one number of replicas.
+
+    Attributes:
+        first_step: The number of the first of these steps, in the whole run.
+        replicas: How many replicas ran them.
+        outputs: In the container that the step returned.
+    """
 
     first_step: int
     replicas: int

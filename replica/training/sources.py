@@ -66,9 +66,8 @@ class Table:
 
     def order(self, epoch: int) -> Array:
         """The shuffled row numbers. NumPy promises that these two classes never change them."""
-        return np.random.RandomState(np.random.PCG64([self.seed or 0, epoch])).permutation(
-            self.rows
-        )
+        random = np.random.RandomState(np.random.PCG64([self.seed or 0, epoch]))
+        return random.permutation(self.rows)
 
     def reader(self) -> Reader:
         return _TableReader(self)

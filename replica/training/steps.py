@@ -107,9 +107,9 @@ def run_steps(
         final = program.final_state(Run(plan, reader, position, initial, log).complete())
     if not keeps_outputs:
         return final, None
-    return final, program.outputs(log.in_input_order(source)) if input_order else program.stacked(
-        log
-    )
+    if input_order:
+        return final, program.outputs(log.in_input_order(source))
+    return final, program.stacked(log)
 
 
 def _check_choices(

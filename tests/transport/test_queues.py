@@ -136,7 +136,7 @@ def test_a_closed_queue_drains_and_then_refuses(queue):
     assert queue.get_many(NUMBER, 9)[0].tolist() == [7]
     with pytest.raises(FailedPreconditionError, match="infeed is closed"):
         queue.get()
-    queue.reopen()
+    queue.reset()
     put(queue, np.int64(8))
 
 

@@ -30,7 +30,7 @@ _EXPORTED = (
     rings.put_gathered,
     rings.take,
     rings.await_value,
-    rings.set_closed,
+    rings.close,
     rings.reset,
     rings.trim,
     waits.advance,

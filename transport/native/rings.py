@@ -291,14 +291,15 @@ def take(
     _batch(waiter, rows, take_row, ring.part("head"))
 
 
-@routine(Ring, int)
-def set_closed(f: Function, ring: Record, closed: Value) -> None:
-    with f.when(closed.ne(0)):
-        ring.at("state").atomic_update("or", CLOSED_BIT)
-    with f.when(closed.eq(0)):
-        ring.at("state").atomic_update("and", ~CLOSED_BIT)
+def _rouse_both_ends(f: Function, ring: Record) -> None:
     rouse(f, ring.part("head"))
     rouse(f, ring.part("tail"))
+
+
+@routine(Ring)
+def close(f: Function, ring: Record) -> None:
+    ring.at("state").atomic_update("or", CLOSED_BIT)
+    _rouse_both_ends(f, ring)
 
 
 @routine(Ring)
@@ -307,7 +308,8 @@ def reset(f: Function, ring: Record) -> None:
     ring.at("state").atomic_update("add", 2)  # first, or a blocked producer would use the room
     ring.part("head").at("value").atomic_update("max", _position(ring, "tail"))
     ring.put_count = ring.taken_count = 0
-    set_closed(f, ring, 0)
+    ring.at("state").atomic_update("and", ~CLOSED_BIT)
+    _rouse_both_ends(f, ring)
 
 
 @routine(Ring, int)
