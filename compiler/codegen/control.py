@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from compiler import abi
-from compiler.codegen import services, slices
+from compiler.codegen import events, services, slices
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
@@ -136,7 +136,7 @@ class _Steps:
         number = f.value(len(profiled))
         profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site, *work))
         if self._control.options.trace:
-            f.call(services.mark(f.module), self._runtime.address, number)
+            f.call(events.mark(f.module), self._runtime.address, number)
         return number
 
     def _loop(self, step: Loop) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from compiler import abi
-from compiler.codegen import services
+from compiler.codegen import events
 from compiler.loops.function import Function
 from compiler.loops.value import POINTER, Value
 from transport.native import records
@@ -139,7 +139,7 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     code = call_for_code(f, binding.function, *parameters)
     with f.when(runtime.events.ne(0), rarely=True):
         closing = code.eq(Code.OK).select(word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
-        f.call(services.mark(f.module), runtime.address.bitcast(POINTER), closing)
+        f.call(events.mark(f.module), runtime.address.bitcast(POINTER), closing)
         _stamp(f, Record(abi.EventRing, runtime.events))
     f.return_(code)
 
