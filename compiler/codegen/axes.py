@@ -39,6 +39,7 @@ class Axis:
     cuts: tuple[int, ...] = ()
     lanes: int = 1
     copies: int = 1  # unrolled, to transpose square tiles or to reduce several rows together
+    weaves: bool = False  # whether stores wait for the few elements that lie between its lanes
     band: int = 0  # if reduced: this many rows are added to all the totals before the next ones
 
     @property
@@ -122,16 +123,11 @@ def _merged(axes: Sequence[Axis], probe: Probe) -> dict[int, Axis]:
             outer is not None
             and outer.is_reduced == axis.is_reduced
             and not (outer.cuts or axis.cuts or {number - 1, number} & probe.uncut)
-            and all(_continues(touch, number, axis.extent) for touch in probe.touches)
+            and all(touch.continues(number, axis.extent) for touch in probe.touches)
         ):
             axis = replace(axis, extent=merged.pop(number - 1).extent * axis.extent)
         merged[number] = axis
     return merged
-
-
-def _continues(touch: Touch, inner: int, extent: int) -> bool:
-    stride = touch.stride(inner)
-    return stride is not None and touch.stride(inner - 1) == stride * extent
 
 
 def _in_runs(rows: Axis) -> list[Axis]:
@@ -175,7 +171,7 @@ class _Vectoriser:
             else:
                 axes |= self._banded(best)
                 lanes *= self._vectors_per_trip(best)
-            axes[best] = replace(axes[best], lanes=lanes)
+            axes[best] = replace(axes[best], lanes=lanes, weaves=self._weaves(best))
         return Loops(sorted(axes.values(), key=lambda axis: axis.is_reduced), turned)
 
     def _turned(self, number: int) -> dict[Instruction, int]:
@@ -214,11 +210,20 @@ class _Vectoriser:
             elif abs(stride) == 1:
                 cost += 1
             elif touch.is_store:
-                cost += 2 * used
+                cost += 1 + stride if self._weaves(number) else 2 * used
             else:
                 shuffled = 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * used
                 cost += min(shuffled, 4) if is_tiled else shuffled
         return cost / used
+
+    def _weaves(self, vector: int) -> bool:
+        """Whether the loops just inside an axis are short, and fill the gaps between its lanes."""
+        axis = self._axes[vector]
+        if not 1 < axis.stride <= MAX_SHUFFLED_STRIDE or self._tile_axis(vector) is not None:
+            return False
+        in_order = sorted(self._axes.values(), key=lambda a: a.is_reduced) == [*self._axes.values()]
+        is_last_kind = axis.is_reduced == bool(self._nest.reduced)
+        return axis.extent >= self._lanes and in_order and is_last_kind
 
     def _tile_axis(self, vector: int) -> int | None:
         """An axis along which a load is contiguous that is far from it along the vector's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -143,13 +144,12 @@ class _Steps:
         if self._is_profiled or not _is_tight(step):
             self._repeat(step)
             return
-        with self._f.module.function("loop", [POINTER], S32) as f:
+        with self._f.module.function("loop", [POINTER], S32, scalar=True) as f:
             _TightLoop(self._control, f, step).write_all()
         self._check(self._f.call(f, self._frame.address))
 
     def _repeat(self, step: Loop) -> None:
-        f, frame = self._f, self._frame
-        homes = [self._pointer(home) for home, _ in step.swaps]
+        f, homes = self._f, [self._pointer(ring[0]) for ring in step.rings]
         abort = Pointer(self._runtime[abi.word("abort")], S32)
         with f.repeat() as loop:
             with f.when(abort.atomic_load("monotonic").ne(0), rarely=True):
@@ -157,14 +157,23 @@ class _Steps:
             self.write(step.condition)
             loop.exit_if(~self._pointer(step.verdict, PRED)[0])
             self.write(step.body)
-            for a, b in (map(self._slot, pair) for pair in step.swaps):
-                frame[a], frame[b] = frame[b], frame[a]
-        # After an odd number of trips the state is in the spare buffers, which are free from here.
-        for home, (state, spare) in zip(homes, step.swaps):
-            final = self._pointer(state)
-            with f.when(final.address.compare("ne", home.address)):
-                home.copy_from(final, state.nbytes)
-                frame[self._slot(state)], frame[self._slot(spare)] = home.address, final.address
+            for ring in step.rings:
+                self._rotate(ring)
+        for home, ring in zip(homes, step.rings):
+            self._bring_home(ring, home)
+
+    def _rotate(self, ring: Sequence[Buffer]) -> None:
+        first, *rest = (self._pointer(buffer).address for buffer in ring)
+        for buffer, address in zip(ring, [*rest, first]):
+            self._frame[self._slot(buffer)] = address
+
+    def _bring_home(self, ring: Sequence[Buffer], home: Pointer) -> None:
+        """Turns a ring on to where it began, values and all, as its spare is free from here."""
+        with self._f.repeat() as turning:
+            turning.exit_if(self._pointer(ring[0]).address.compare("eq", home.address))
+            for later, earlier in itertools.pairwise(ring[::-1]):
+                self._pointer(later).copy_from(self._pointer(earlier), earlier.nbytes)
+            self._rotate(ring)
 
     def _switch(self, step: Switch) -> None:
         selector = self._pointer(step.selector, step.selector_type)[0]

@@ -24,25 +24,28 @@ class Place:
     origin: Index = field(default_factory=Index)
 
     def __getitem__(self, offset: Index) -> Value:
-        return self.pointer[offset - self.origin if self.origin != _ZERO else offset]
+        return self.pointer[self._within(offset)]
 
     def __setitem__(self, offset: Index, value: Value) -> None:
-        self.pointer[offset - self.origin if self.origin != _ZERO else offset] = value
+        self.pointer[self._within(offset)] = value
 
     def address(self, offset: Index) -> Pointer:
-        return self.pointer + (offset - self.origin)
+        return self.pointer + self._within(offset)
+
+    def _within(self, offset: Index) -> Index:
+        return offset - self.origin if self.origin != _ZERO else offset
 
 
 @dataclass(frozen=True)
 class Turned(Place):
-    """A transposed copy of an array seen as `rows` rows of `columns`, read by the same offsets."""
+    """A transposed copy of an array seen as `rows` rows of `columns`, found by the same offsets."""
 
     rows: int = 1
     columns: int = 1
 
-    def __getitem__(self, offset: Index) -> Value:
-        row, column = divmod(offset, self.columns)
-        return self.pointer[column * self.rows + row]
+    def _within(self, offset: Index) -> Index:
+        row, column = divmod(offset - self.origin, self.columns)
+        return column * self.rows + row
 
 
 _ZERO = Index()

@@ -18,7 +18,7 @@ from compiler.codegen.axes import Loops, choose_loops
 from compiler.codegen.elements import Place, Reader, Turned
 from compiler.codegen.frame import RUNTIME_SLOT
 from compiler.codegen.matmul import Matmul
-from compiler.codegen.nest import emit_nest
+from compiler.codegen.nest import NestWriter
 from compiler.codegen.pieces import Share, split, trips_of, walk
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32, S64, U8, U64, ElementType
@@ -155,7 +155,7 @@ class _Writer:
         def memory(x: Instruction) -> Place | None:
             return turned.get(x) or self.memory(x)
 
-        emit_nest(self.f, memory, self.results, nest, loops.axes, start, share)
+        NestWriter(self.f, memory, self.results, nest).write(loops.axes, start, share)
 
     def _alone(self, nest: Nest) -> None:
         loops = self._loops(nest, Index(), nest.size)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from compiler.codegen.axes import Axis
-from compiler.codegen.elements import Memory, Place, Reader
+from compiler.codegen.elements import Memory, Place, Reader, Turned
 from compiler.codegen.pieces import Share, split, walk
 from compiler.hlo.instruction import Instruction
 from compiler.loops.function import Function
 from compiler.loops.index import Index, delinearise
+from compiler.loops.memory import Pointer
 from compiler.loops.value import Value
 from compiler.ops.lowered import accumulate
 from compiler.ops.reduction import combining_op, reduce
@@ -20,79 +22,86 @@ from compiler.passes.tasks import Nest, domain, result_offset
 Results = Callable[[Instruction], Sequence[Place | None]]  # None for a leaf that nobody reads
 
 
-def emit_nest(
-    f: Function,
-    memory: Memory,
-    results: Results,
-    nest: Nest,
-    axes: Sequence[Axis],
-    start: Index,
-    share: Share | None = None,
-) -> None:
-    """Computes the elements from `start` on. `share` limits the outermost loop."""
-    reductions = [member for member in nest.members if member.op is reduce]
-    vectors = (
-        piece for axis in axes if axis.is_reduced and axis.lanes > 1 for piece in axis.pieces
-    )
-    across = max((piece.width for piece in vectors), default=0)
-    for rows, reduced, resumes in _rows(f, axes, start, share):
-        reader = Reader(f, memory)
-        totals = [[_Totals(reader, m, row, across) for m in reductions] for row in rows]
-        for each in itertools.chain(*totals) if resumes is not None else ():
-            each.resume(results(each.reduction), resumes)
-        for steps in _offsets(f, reduced, [Index()]):
-            for (row, running), step in itertools.product(zip(rows, totals), steps):
-                _body(Reader(f, memory), results, nest, running, row + step)
-        for each in itertools.chain(*totals):
-            each.store(results(each.reduction))
+class NestWriter:
+    """Writes one nest, in the loops that `choose_loops` has planned."""
 
+    def __init__(self, f: Function, memory: Memory, results: Results, nest: Nest) -> None:
+        self._f, self._memory, self._results = f, memory, results
+        self._reductions = [member for member in nest.members if member.op is reduce]
+        self._elementwise = [member for member in nest.members if member.op is not reduce]
+        self._places = {m: place for m in self._elementwise if (place := results(m)[0]) is not None}
 
-def _rows(
-    f: Function, axes: Sequence[Axis], start: Index, share: Share | None
-) -> Iterator[tuple[Sequence[Index], Sequence[Axis], Value | None]]:
-    """Opens the loops over results, and gives the offsets of those that are computed together.
+    def write(self, axes: Sequence[Axis], start: Index, share: Share | None = None) -> None:
+        """Computes the elements from `start` on. `share` limits the outermost loop."""
+        vectors = (p for axis in axes if axis.is_reduced and axis.lanes > 1 for p in axis.pieces)
+        across = max((piece.width for piece in vectors), default=0)
+        for rows, reduced, resumes in self._rows(axes, start, share):
+            reader = Reader(self._f, self._memory)
+            totals = [[_Totals(reader, m, row, across) for m in self._reductions] for row in rows]
+            if resumes is not None:
+                for each in itertools.chain(*totals):
+                    each.resume(self._results(each.reduction), resumes)
+            for offsets in self._offsets(reduced, rows):
+                for offset, running in zip(offsets, itertools.cycle(totals)):
+                    self._body(offset, running)
+            for each in itertools.chain(*totals):
+                each.store(self._results(each.reduction))
 
-    With them come the axes to reduce and, for a band, whether an earlier one has left totals.
-    """
-    kept, reduced = ([axis for axis in axes if axis.is_reduced == flag] for flag in (False, True))
-    if not reduced or not reduced[0].band:
-        yield from ((rows, reduced, None) for rows in _offsets(f, kept, [start], share))
-        return
-    [tall] = reduced
-    for [corner] in _offsets(f, kept[:-1], [start], share):
-        for top, height in walk(f, split(0, tall.extent, tall.band)):
-            for rows in _offsets(f, kept[-1:], [corner + top * tall.stride]):
-                yield rows, [replace(tall, extent=height)], f.value(top) > 0
+    def _rows(
+        self, axes: Sequence[Axis], start: Index, share: Share | None
+    ) -> Iterator[tuple[Sequence[Index], Sequence[Axis], Value | None]]:
+        """Opens the loops over results, and gives the offsets of those that are computed together.
 
+        With them come the axes to reduce and, for a band, whether an earlier one has left totals.
+        """
+        kept, reduced = ([a for a in axes if a.is_reduced == flag] for flag in (False, True))
+        if not reduced or not reduced[0].band:
+            yield from ((rows, reduced, None) for rows in self._offsets(kept, [start], share))
+            return
+        [tall] = reduced
+        for [corner] in self._offsets(kept[:-1], [start], share):
+            for top, height in walk(self._f, split(0, tall.extent, tall.band)):
+                for rows in self._offsets(kept[-1:], [corner + top * tall.stride]):
+                    yield rows, [replace(tall, extent=height)], self._f.value(top) > 0
 
-def _offsets(
-    f: Function, axes: Sequence[Axis], starts: Sequence[Index], share: Share | None = None
-) -> Iterator[Sequence[Index]]:
-    """Opens the loops, and gives in each the offsets for which the body must be written."""
-    if not axes:
-        yield starts
-        return
-    axis = axes[0]
-    for first, width in walk(f, axis.pieces, share):
-        if axis.copies > 1:
-            steps = [first + (Index.copy(n, width) if width > 1 else 0) for n in range(width)]
-        else:
-            steps = [first + Index.lane(width)]
-        yield from _offsets(f, axes[1:], [s + step * axis.stride for s in starts for step in steps])
+    def _offsets(
+        self, axes: Sequence[Axis], starts: Sequence[Index], share: Share | None = None
+    ) -> Iterator[Sequence[Index]]:
+        """Opens the loops, and gives in each the offsets for which the body must be written."""
+        if not axes:
+            yield starts
+            return
+        axis = axes[0]
+        for first, width in walk(self._f, axis.pieces, share):
+            if axis.copies > 1:
+                steps = [first + (Index.copy(n, width) if width > 1 else 0) for n in range(width)]
+            else:
+                steps = [first + Index.lane(width)]
+            corners = [start + step * axis.stride for step in steps for start in starts]
+            with self._woven(corners[0], axis.stride) if axis.weaves else nullcontext():
+                yield from self._offsets(axes[1:], corners)
 
+    @contextmanager
+    def _woven(self, corner: Index, length: int) -> Iterator[None]:
+        """With a short row in each lane, collects its columns and then stores whole rows."""
+        f, places, rows, first = self._f, self._places, corner.lanes, corner.in_lane(0)
+        columns = {m: Pointer.on_stack(f, m.shape.type, rows * length) for m in places}
+        self._places = {m: Turned(columns[m], first, rows, length) for m in places}
+        yield
+        self._places, everything = places, Index.lane(rows * length)
+        picks = [column * rows + row for row in range(rows) for column in range(length)]
+        for member, place in places.items():
+            place[first + everything] = columns[member][everything].shuffle(picks)
 
-def _body(
-    reader: Reader, results: Results, nest: Nest, totals: Sequence[_Totals], offset: Index
-) -> None:
-    """Every load comes before any store, because a result may take an input's memory."""
-    for member in nest.members:
-        if member.op is not reduce:
+    def _body(self, offset: Index, totals: Sequence[_Totals]) -> None:
+        """Every load comes before any store, because a result may take an input's memory."""
+        reader = Reader(self._f, self._memory)
+        for member in self._elementwise:
             reader.fixed[member] = reader.compute(member, delinearise(offset, member.shape.dims))
-    for each in totals:
-        each.add(reader, offset)
-    for member, value in reader.fixed.items():
-        if (place := results(member)[0]) is not None:
-            place[offset] = value
+        for each in totals:
+            each.add(reader, offset)
+        for member, place in self._places.items():
+            place[offset] = reader.fixed[member]
 
 
 class _Totals:

@@ -30,9 +30,15 @@ class Touch:
     is_store: bool = False
     is_free: bool = False
     array: Instruction | None = None  # what a load reads
+    gathered: frozenset[int] = frozenset()  # axes along which an index that was loaded adds to it
 
     def stride(self, axis: int) -> int | None:
-        return self.strides.get(axis, 0)
+        return None if axis in self.gathered else self.strides.get(axis, 0)
+
+    def continues(self, inner: int, extent: int) -> bool:
+        """Whether it steps through an axis and the one before as if they were one."""
+        stride, outer = self.strides.get(inner, 0), self.strides.get(inner - 1, 0)
+        return stride is not None and outer == stride * extent
 
 
 class Probe(Reader):
@@ -82,12 +88,15 @@ class Probe(Reader):
         is_free: bool = False,
     ) -> None:
         strides: dict[int, int | None] = {}
+        gathered: set[int] = set()
         for atom, factor in offset.terms.items():
             if atom.kind == "symbol":
                 strides.setdefault(atom.number, factor)
+            elif atom.kind == "value":
+                gathered |= self._axes(Index(0, {atom: 1}))
             else:
                 strides |= dict.fromkeys(self._axes(Index(0, {atom: 1})))
-        self.touches.append(Touch(offset, strides, is_store, is_free, array))
+        self.touches.append(Touch(offset, strides, is_store, is_free, array, frozenset(gathered)))
 
     def _unknown(self, type: ElementType) -> Value:
         self.widest = max(self.widest, type.real.arithmetic.bytes)

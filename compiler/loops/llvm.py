@@ -33,11 +33,31 @@ def _prepared(module: Module) -> Any:
     machine = _machine(module.target)
     parsed.data_layout = str(machine.target_data)
     parsed.verify()  # the back end aborts the process on bad IR
+    _run(_promotion(), parsed, machine)
+    for symbol in module.scalar_functions:
+        _run(_shortening(), parsed.get_function(symbol), machine)
+    return parsed
+
+
+@functools.cache
+def _promotion() -> Any:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return parsed
+    return passes
+
+
+@functools.cache
+def _shortening() -> Any:
+    passes = llvm.create_new_function_pass_manager()
+    passes.add_instruction_combine_pass()
+    return passes
+
+
+def _run(passes: Any, code: Any, machine: Any) -> None:
+    """llvmlite never frees a list of passes, so those are kept. It also loses 1.5 KB with each
+    builder, but a builder points into the stack of its first run and cannot serve another."""
+    passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
 def emit_object(module: Module) -> bytes:

@@ -21,6 +21,7 @@ class Module:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.scalar_functions: set[str] = set()
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
         self._symbols: dict[str | bytes, str] = {}
@@ -35,10 +36,12 @@ class Module:
         *,
         export: bool = False,
         cold: bool = False,
+        scalar: bool = False,
     ) -> Iterator[Function]:
         """Defines a function. Only an exported one keeps its name exactly; see `f.symbol`.
 
-        A `cold` one is not optimised, and so compiles several times faster.
+        A `cold` one is not optimised, and so compiles several times faster. One that is mostly
+        `scalar` arithmetic waits on each result, so LLVM is asked to shorten it.
         """
         result = None if returns is None else _with_lanes(returns)
         f = Function(self, [_with_lanes(p) for p in parameters], result)
@@ -52,6 +55,8 @@ class Module:
             self._definitions.append(f"define {linkage}{_spell_result(result)} @{symbol}{text}")
         f.symbol = self._symbols[key]
         self._declarations[f.symbol] = ""
+        if scalar:
+            self.scalar_functions.add(f.symbol)
 
     def shared(self, key: Hashable, define: Callable[[], Function]) -> Function:
         """The function that `define` writes, which is asked for only once per key."""

@@ -218,11 +218,11 @@ class Value:
         return self * factor + addend
 
     def min(self, other: Operand) -> Value:
-        """The lesser. For floats, `other` when they tie or either is NaN."""
+        """The lesser. For floats, `other` when they tie or either is a quiet NaN."""
         return (self < other).select(self, other)
 
     def max(self, other: Operand) -> Value:
-        """The greater. For floats, `other` when they tie or either is NaN."""
+        """The greater. For floats, `other` when they tie or either is a quiet NaN."""
         return (self > other).select(self, other)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:

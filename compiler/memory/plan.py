@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation
@@ -122,25 +122,26 @@ class _Scope:
         self._run.touch(verdict)
         return self._steps, verdict
 
-    def as_body(self, state: Sequence[Buffer]) -> tuple[list[Step], list[tuple[Buffer, Buffer]]]:
-        """The steps, and the buffers that change places after them."""
+    def as_body(self, state: Sequence[Buffer]) -> tuple[list[Step], list[list[Buffer]]]:
+        """The steps, and the rings of buffers that change places after them."""
+        sources = zip(state, map(self._buffer, self._results), strict=True)
+        nexts = {home: buffer for home, buffer in sources if buffer is not home}
         # No member may be overwritten while its value is still wanted, so first each new value
         # gets a buffer to itself.
-        moves: dict[Buffer, Buffer] = {}
-        for leaf, home in zip(self._results, state, strict=True):
-            buffer = self._buffer(leaf)
-            if buffer is not home:
-                is_free = buffer in self._own and buffer not in moves
-                moves[buffer if is_free else self._clone(buffer)] = home
-        swaps = []
-        for buffer, home in moves.items():
-            if home.last < buffer.first:
+        moves: dict[Buffer, list[Buffer]] = {}
+        for line in _lines_of_succession(nexts):
+            buffer = nexts[line[-1]]
+            is_free = buffer in self._own and buffer not in moves
+            moves[buffer if is_free else self._clone(buffer)] = line
+        rings = []
+        for buffer, [home, *others] in moves.items():
+            if not others and home.last < buffer.first:
                 buffer.merge_into(home)
             elif home.nbytes <= MAX_COPIED_STATE_BYTES:
                 self._copy(buffer, home)
             else:
-                swaps.append((home, buffer))
-        return self._steps, swaps
+                rings.append([home, *others, buffer])
+        return self._steps, rings
 
     # Buffers.
 
@@ -220,11 +221,11 @@ class _Scope:
         state = [self._buffer(leaf) for leaf in self._inlining.leaves(loop)]
         condition, verdict = _Scope(run, loop["condition"], state).as_condition()
         run.now += 1
-        body, swaps = _Scope(run, loop["body"], state, is_body=True).as_body(state)
+        body, rings = _Scope(run, loop["body"], state, is_body=True).as_body(state)
         run.now += 1
-        for _, spare in swaps:
+        for *_, spare in rings:
             spare.first, spare.last = start, run.now
-        return Loop(state, condition, verdict, body, swaps)
+        return Loop(state, condition, verdict, body, rings)
 
     def _switch(self, task: Task) -> Switch:
         selector, *operands = task.leader.operands
@@ -235,3 +236,18 @@ class _Scope:
             bodies.append(_Scope(self._run, branch, given).returning_in(results))
         [choice] = self._inlining.leaves(selector)
         return Switch(self._buffer(choice), selector.shape.type, bodies)
+
+
+def _lines_of_succession(nexts: Mapping[Buffer, Buffer]) -> Iterator[list[Buffer]]:
+    """The members that change, in lines of large ones that each take the value of the following.
+
+    `(previous, present) = (present, new)` makes a line of two. Most members stand alone.
+    """
+    left, inherited = dict(nexts), set(nexts.values())
+    for first in sorted(nexts, key=lambda home: home in inherited):
+        line, home = [], first
+        while home in left and (not line or home.nbytes > MAX_COPIED_STATE_BYTES):
+            line.append(home)
+            home = left.pop(home)
+        if line:
+            yield line

@@ -36,13 +36,17 @@ class Copy:
 
 @dataclass(frozen=True)
 class Loop:
-    """A `while`. Each pair in `swaps` holds a member of the state and its next value."""
+    """A `while`.
+
+    A ring is some members of the state and then a spare buffer. After a trip each one's next value
+    is in the buffer that follows it, so the buffers change places and nothing is copied.
+    """
 
     state: Sequence[Buffer]
     condition: Sequence[Step]
     verdict: Buffer
     body: Sequence[Step]
-    swaps: Sequence[tuple[Buffer, Buffer]]
+    rings: Sequence[Sequence[Buffer]]
 
 
 @dataclass(frozen=True)

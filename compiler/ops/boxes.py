@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, SupportsInt
+from typing import TYPE_CHECKING, Any, SupportsInt
 
 from compiler.hlo.attributes import Attribute, Form, Range
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import S64, U64, Array
+from compiler.hlo.types import S64, U64, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Index, Point
 from compiler.loops.value import Value
 from compiler.ops.checks import listed
 from compiler.ops.lowering import (
+    SAME_PLACE,
     Access,
     Elements,
     Indexed,
+    Pointwise,
     Routine,
     Workspace,
     common_rows,
 )
-from compiler.ops.movement import either, slice_
+from compiler.ops.movement import slice_
 from compiler.ops.structure import (
     broadcast,
     broadcast_to,
+    computation_of,
     full_like,
     uniform_value,
 )
@@ -69,9 +72,7 @@ class DynamicSlice(Indexed):
             return broadcast_to(x.operands[0], instruction.shape.dims)
         if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
             return None
-        return slice_(
-            x, slice=tuple(Range(s, s + n) for s, n in zip(corner, instruction.shape.dims))
-        )
+        return slice_(x, slice=_ranges(corner, instruction.shape))
 
 
 class DynamicUpdateSlice(Routine):
@@ -106,7 +107,7 @@ class DynamicUpdateSlice(Routine):
             return update if update.shape.size else x
         corner = _fixed_starts(x.shape.dims, update.shape, starts)
         if corner is not None and 2 * update.shape.size >= x.shape.size:
-            return overlay(x, update, starts=tuple(corner))
+            return overlay(x, update, starts=tuple(corner), to_apply=overwriter(x.shape.type))
         return None
 
     def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
@@ -123,28 +124,58 @@ class DynamicUpdateSlice(Routine):
 
 
 class Overlay(Indexed):
-    """An update of a large box at a fixed place, computed anew rather than in place."""
+    """Combines an update into a large box at a fixed place, as part of a pass over the whole."""
 
     name = "overlay"
-    attributes = {"starts": Attribute(Form.INTS)}
+    attributes = {"starts": Attribute(Form.INTS), "to_apply": Attribute(Form.COMPUTATION)}
     has_edges = internal = True
 
-    def infer(self, operand: Shape, update: Shape, *, starts: tuple[int, ...]) -> Shape:
+    def infer(self, operand: Shape, update: Shape, **attributes: Any) -> Shape:
         return operand
 
     def evaluate(
         self, run: Evaluation, instruction: Instruction, old: Array, update: Array
     ) -> HostValue:
-        return dynamic_update_slice.evaluate(run, instruction, old, update, *instruction["starts"])
+        result, box = old.copy(), _clamped_box(old.shape, update.shape, instruction["starts"])
+        result[box] = run.apply(instruction["to_apply"], old[box], update)
+        return result
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        """Takes in the addition of `x.at[box].add(y)`, so that `x` is read once and can fuse."""
+        (old, update), function = instruction.operands, instruction["to_apply"]
+        if function.root is not function.parameters[1] or not isinstance(update.op, Pointwise):
+            return None
+        if [x.shape for x in update.operands] != [update.shape] * 2:
+            return None
+        (part, other), element = update.operands, Shape(update.shape.type)
+        box = _ranges(instruction["starts"], update.shape)
+        if part.op is not slice_ or part.operands[0] is not old or part["slice"] != box:
+            return None
+        combiner = computation_of(update.op.name, lambda *xs: update.remade(xs), element, element)
+        return instruction.remade([old, other], to_apply=combiner)
 
     def access(self, instruction: Instruction, operand: int) -> Access:
-        return Access(common_rows(instruction.shape.dims, instruction.operands[1].shape.dims))
+        rows = common_rows(instruction.shape.dims, instruction.operands[1].shape.dims)
+        return Access(rows if operand else SAME_PLACE)
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         old, update = instruction.operands
         shifted = [i - start for i, start in zip(at, instruction["starts"])]
         inside, nearest = elements.within(shifted, update.shape.dims)
-        return either(inside, elements, (update, nearest), (old, at))
+        kept = elements.read(old, at)
+        if inside.constant is not None and not inside.constant:
+            return kept
+        [new] = elements.apply(instruction["to_apply"], kept, elements.read(update, nearest))
+        return inside.select(new, kept)
+
+
+def overwriter(type: ElementType) -> Computation:
+    """The combiner that keeps the update."""
+    return computation_of("overwrite", lambda old, new: new, Shape(type), Shape(type))
+
+
+def _ranges(corner: Sequence[int], box: Shape) -> tuple[Range, ...]:
+    return tuple(Range(start, start + size) for start, size in zip(corner, box.dims))
 
 
 def _fixed_starts(

@@ -51,6 +51,9 @@ class Elements(Protocol):
         """Inlines a computation over scalars. Vector arguments apply it to each lane."""
 
 
+SAME_PLACE = 0  # as `Access.rows`: each element reads only the one at its own offset
+
+
 class Access(NamedTuple):
     """How an op reads one operand. Fusion decides by this."""
 

@@ -13,13 +13,11 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import after_all, while_
 from compiler.ops.lowered import matmul, product, separable_chain, stored
-from compiler.ops.lowering import Access, Indexed, Movement, Pointwise, Routine
+from compiler.ops.lowering import SAME_PLACE, Access, Indexed, Movement, Pointwise, Routine
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
 from compiler.ops.structure import constant, get_tuple_element, parameter, tuple_
 from compiler.passes.loops import invariants
-
-SAME_PLACE = 0  # as `Access.rows`: each element reads only the one at its own offset
 
 MAX_COST = 600  # of one expression, in vector instructions
 MAX_DEPTH = 150  # of one expression; reading it recurses this deep
@@ -228,7 +226,8 @@ class _Group:
         self.depth = max(self.depth, level)
         self.edges += sum(map(_has_edges, x.operands))
         if _has_edges(x):
-            self.uncut_rows = math.gcd(self.uncut_rows, _access(x, 0).rows)
+            arrays = (number for number, operand in enumerate(x.operands) if operand.shape.rank)
+            self.uncut_rows = math.gcd(self.uncut_rows, *(_access(x, n).rows for n in arrays))
 
 
 def _is_worth_inlining(group: _Group, expression: Expression) -> bool:

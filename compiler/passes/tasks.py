@@ -11,7 +11,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.loops.index import Index, delinearise, linearise
 from compiler.ops.lowered import kept_rows, matmul
-from compiler.ops.lowering import Indexed, Pointwise
+from compiler.ops.lowering import SAME_PLACE, Indexed, Pointwise
 from compiler.ops.reduction import combining_op, reduce
 from compiler.passes.blocking import (
     MIN_MATMUL_ROWS,
@@ -19,7 +19,7 @@ from compiler.passes.blocking import (
     PARALLEL_CYCLES,
     stays_in_cache,
 )
-from compiler.passes.inlining import MAX_EDGES, SAME_PLACE, Expression, Leaf
+from compiler.passes.inlining import MAX_EDGES, Expression, Leaf
 
 MAX_SEARCHED_TASKS = 400
 MAX_MEMBERS = 48

@@ -81,7 +81,8 @@ def _saturated(x: Value, type: ElementType) -> Value:
         whole = raised.min(type.highest).cast(S32 if type.bits < 32 else type).cast(type)
     else:
         whole = (x >= float(type.highest + 1)).select(type.highest, raised.cast(type))
-    return is_nan(x).select(0, whole) if type.is_signed else whole
+    # Only on x86 has `max` surely made a NaN the lowest value: AArch64 passes a signalling one on.
+    return whole if x.f.target.is_x86 and not type.is_signed else is_nan(x).select(0, whole)
 
 
 def convert_stochastically(x: Value, random: Value, type: ElementType) -> Value:

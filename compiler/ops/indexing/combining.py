@@ -65,11 +65,7 @@ def combine_lanes(
     updates: Sequence[Value],
 ) -> None:
     """A vector of updates at places that may repeat, one lane after another. -1 skips a lane."""
-    f, lanes = work.f, places.lanes
-    spilled = [Pointer.on_stack(f, vector.type, lanes) for vector in (places, *updates)]
-    for memory, vector in zip(spilled, (places, *updates)):
-        memory[Index.lane(lanes)] = vector
-    with f.loop(lanes) as lane:
-        place, *news = (memory[lane] for memory in spilled)
-        with f.when(place >= 0):
+    for lane in range(places.lanes):
+        place, *news = (vector.splat(places.lanes).lane(lane) for vector in (places, *updates))
+        with work.f.when(place >= 0):
             combine_at(work, combiner, results, Index.of(place), news)

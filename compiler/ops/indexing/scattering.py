@@ -11,11 +11,11 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, S64, U64, Array, ElementType
+from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Index, Point, linearise
 from compiler.loops.value import Value
-from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice, overwriter
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
 from compiler.ops.elementwise import add, chosen, compared, converted, maximum, minimum, select
@@ -25,7 +25,7 @@ from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along, reshaped
 from compiler.ops.reduction import combining_op, reducer
-from compiler.ops.structure import broadcast_to, computation_of, full, scalar, tuple_
+from compiler.ops.structure import broadcast_to, full, scalar, tuple_
 from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
 
 if TYPE_CHECKING:
@@ -243,8 +243,3 @@ def _windows(instruction: Instruction) -> Windows:
     operands = instruction.operands
     indices = operands[len(operands) // 2]
     return Windows.of(operands[0].shape, indices.shape, SCATTER_NAMES, instruction.attributes)
-
-
-def overwriter(type: ElementType) -> Computation:
-    """The combiner that keeps the update."""
-    return computation_of("overwrite", lambda old, new: new, Shape(type), Shape(type))

@@ -1,10 +1,20 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from compiled import assert_exact, matrix_product, repeated, run_in_pieces, traced, whole_numbers
+from compiled import (
+    assert_exact,
+    matrix_product,
+    planned,
+    repeated,
+    run_in_pieces,
+    traced,
+    whole_numbers,
+)
 
 from compiler.hlo.attributes import WindowDimension
+from compiler.hlo.types import S32
 from compiler.loops.target import TARGETS, native_target
+from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import add, converted, exponential, maximum, tanh
@@ -65,6 +75,35 @@ def test_long_reductions_along_every_axis(dims):
         )
 
     assert_exact(totals, whole_numbers(*dims))
+
+
+@pytest.mark.parametrize("dims", [(64, 1024), (1031, 300), (536, 4099), (20, 5000)], ids=str)
+def test_a_matrix_meets_a_vector_on_either_side(dims):
+    def products(a, left, right):
+        return tuple_(matrix_product(left, a), matrix_product(a, right))
+
+    assert_exact(products, *(whole_numbers(*d) for d in [dims, (1, dims[0]), (dims[1], 1)]))
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4])
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.bfloat16, np.float64, np.complex64])
+def test_short_rows_are_made_a_column_at_a_time(columns, dtype):
+    def stack(x, y):
+        rows = concatenated([x * (n + 1) for n in range(columns)], 2) + y
+        return tuple_(rows, summed(rows, [1, 2]), summed(rows * 2, [0]))
+
+    assert_exact(stack, *(np.sign(whole_numbers(2, 37, n, dtype=dtype)) for n in (1, columns)))
+
+
+def test_adding_to_a_large_box_is_one_pass_that_leaves_the_rest_alone():
+    def add_inside(x, y):
+        x, corner = x * 2, (scalar(S32, 1), scalar(S32, 2))
+        box = dynamic_slice(x, *corner, dynamic_slice_sizes=y.shape.dims)
+        return dynamic_update_slice(x, box - y, *corner)
+
+    arguments = whole_numbers(30, 41), whole_numbers(28, 37)
+    assert len(planned(add_inside, *arguments).steps) == 1
+    assert_exact(add_inside, *arguments)
 
 
 def test_a_long_sum_keeps_its_accuracy():

@@ -54,6 +54,18 @@ def test_members_may_take_each_others_places(sources):
     assert_exact(lambda x: tuple_(*repeated(19, step, x, x * 2, x)), ROWS)
 
 
+@pytest.mark.parametrize("trips", [20, 21, 22, 23])
+def test_a_history_moves_along_without_copies(trips):
+    def step(trip, oldest, old, present):
+        return old, present, reversed_along(oldest, [1]) - present + 1
+
+    def body(x):
+        return tuple_(*repeated(trips, step, x, x * 2, x + 1))
+
+    assert not large_copies_in_loops(planned(body, ROWS))
+    assert_exact(body, ROWS)
+
+
 def test_arguments_are_never_written():
     def body(x):
         return tuple_(x, x, repeated(20, lambda trip, y: [y + 1], x)[0])
