@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import Any
 
 
@@ -12,7 +13,9 @@ def register(subparsers: Any) -> None:
         help="make a cluster's key files",
         description="Makes a cluster's key files. Whoever can read them can run code on it.",
     )
-    parser.add_argument("directory", metavar="DIR", help="made if need be; keys in it are kept")
+    parser.add_argument(
+        "directory", metavar="DIR", help="made if need be; keys in it are never replaced"
+    )
     parser.set_defaults(run=run)
 
 
@@ -23,5 +26,5 @@ def add_keys_option(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from transport.keys import Keys
 
-    Keys.generate().save(arguments.directory)
+    Keys.generate().save(os.path.expanduser(arguments.directory))
     print(f"made keys in {arguments.directory}; copy it to each host, and keep it private")

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from replica.cli.serve import add_topology_option
 from replica.local.machine import ONE_BLAS_THREAD
 
 
@@ -19,7 +20,8 @@ def register(subparsers: Any) -> None:
     )
     parser.add_argument("--replicas", metavar="N", type=int, help="default: one for each rank")
     parser.add_argument("--threads", metavar="N", type=int, default=1, help="for each rank")
-    parser.add_argument("script", metavar="SCRIPT.py")
+    add_topology_option(parser)
+    parser.add_argument("script", metavar="SCRIPT.py", help="run once, beside rank 0")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     parser.set_defaults(run=run)
 
@@ -28,6 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     environment = dict(os.environ)
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
     from replica.remote.on_mpi import run_rank
+    from replica.simulator.topologies import load_topology
 
+    topology = load_topology(arguments.topology) if arguments.topology else None
     command = [sys.executable, arguments.script, *arguments.arguments]
-    return run_rank(command, environment, arguments.replicas, arguments.threads)
+    return run_rank(command, environment, arguments.replicas, arguments.threads, topology)

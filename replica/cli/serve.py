@@ -25,11 +25,26 @@ def register(subparsers: Any) -> None:
         help="HOST, HOST:PORT or tcp://HOST:PORT (default: %(default)s, port 7420)",
     )
     add_keys_option(parser)
-    parser.add_argument("--replicas", metavar="N", type=int, required=True)
+    parser.add_argument(
+        "--replicas",
+        metavar="N",
+        type=int,
+        required=True,
+        help="how many copies of each program run together",
+    )
     parser.add_argument(
         "--devices", metavar="N", type=int, help="the workers to wait for (default: the replicas)"
     )
+    add_topology_option(parser)
     parser.set_defaults(run=run)
+
+
+def add_topology_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--topology",
+        metavar="FILE.toml",
+        help="as for `replica simulate`; hosts of one rack get neighbouring replicas",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,12 +53,15 @@ def run(arguments: argparse.Namespace) -> None:
     from replica.remote.addresses import listening_address, load_keys
     from replica.remote.seating import Seating
     from replica.remote.server import Server, network_timing
+    from replica.simulator.topologies import load_topology
     from transport.sockets import Listener
 
     replicas, devices = checked_size(arguments.replicas, arguments.devices)
+    topology = load_topology(arguments.topology) if arguments.topology else None
+    seating = Seating(replicas, devices, topology)
     timing, address = network_timing(), listening_address(arguments.listen)
     listener = Listener(address, load_keys(arguments.keys), timing.heartbeat_seconds)
-    server = Server(listener, Seating(replicas, devices), timing)
+    server = Server(listener, seating, timing)
     if arguments.log_level == "warning":
         logging.getLogger("replica.coordinator").setLevel(logging.INFO)  # who comes and goes
     endings = queue.SimpleQueue[object]()

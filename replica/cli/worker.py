@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from replica.cli.keys import add_keys_option
-from replica.local.machine import ONE_BLAS_THREAD
+from replica.local.machine import ONE_BLAS_THREAD, host_name
 
 
 def register(subparsers: Any) -> None:
@@ -25,7 +25,9 @@ def register(subparsers: Any) -> None:
         help="where `replica serve` listens (default: %(default)s, port 7420)",
     )
     add_keys_option(parser)
-    parser.add_argument("--threads", metavar="N", type=int, default=1)
+    parser.add_argument(
+        "--threads", metavar="N", type=int, default=1, help="for its replica (default: %(default)s)"
+    )
     parser.add_argument(
         "--listen",
         metavar="ADDRESS",
@@ -38,12 +40,13 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
     from replica.coordinator.sizes import checked_threads
-    from replica.remote.addresses import dialing_address, peer_address
+    from replica.remote.addresses import dialing_address, load_keys, peer_address
     from replica.remote.worker import work_for
-    from transport.keys import Keys
 
-    coordinator, keys = dialing_address(arguments.connect), Keys.load(arguments.keys)
+    coordinator, keys = dialing_address(arguments.connect), load_keys(arguments.keys)
     listen = arguments.listen and peer_address(arguments.listen)
-    if work_for(coordinator, keys, checked_threads(arguments.threads), listen=listen):
+    threads = checked_threads(arguments.threads)
+    print(f"offering a device on {host_name()} to {coordinator}", flush=True)
+    if work_for(coordinator, keys, threads, listen=listen):
         print("replica: the coordinator gave this worker up; joining again", file=sys.stderr)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])  # this ends any run

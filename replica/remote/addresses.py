@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import reprlib
@@ -11,11 +12,12 @@ from typing import TypeAlias
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from transport.keys import Keys
 
-KeySource: TypeAlias = Keys | str | os.PathLike[str] | None
+KeySource: TypeAlias = Keys | str | os.PathLike[str]
 
 DEFAULT_PORT = 7420
-DEFAULT_ADDRESS = f"tcp://127.0.0.1:{DEFAULT_PORT}"
 ADDRESS_VARIABLE, KEYS_VARIABLE = "REPLICA_ADDRESS", "REPLICA_KEYS"
+
+_log = logging.getLogger("replica.transport")
 
 _IPC = "ipc://"
 _TCP = re.compile(r"(?:tcp://)?(?P<host>[\w.-]+|\*|\[[\w:.%]+\])(?::(?P<port>[0-9]{1,5}|\*))?")
@@ -37,9 +39,16 @@ def listening_address(text: str, default_port: int = DEFAULT_PORT) -> str:
         return text
     host, port = _split(text, default_port)
     try:
-        return _joined(host if host == "*" else _resolved(host)[1], port)
+        number = host if host == "*" else _resolved(host)[1]
     except OSError as error:
         raise FailedPreconditionError(f"cannot listen on {text}: {error.strerror}") from None
+    if number.startswith("127.") and host.lower() not in (number, "localhost"):
+        _log.warning(
+            "%s stands for %s here, which no other host can reach; write its IP address instead",
+            host,
+            number,
+        )
+    return _joined(number, port)
 
 
 def peer_address(text: str) -> str:
@@ -63,10 +72,7 @@ def address_facing(address: str) -> str:
         return _joined(probe.getsockname()[0], 0)
 
 
-def load_keys(source: KeySource) -> Keys | None:
-    """From a directory, by default the one that the environment names."""
-    if source is None:
-        return Keys.load(named) if (named := os.environ.get(KEYS_VARIABLE)) else None
+def load_keys(source: KeySource) -> Keys:
     if isinstance(source, Keys):
         return source
     if not isinstance(source, str | os.PathLike):

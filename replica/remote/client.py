@@ -19,7 +19,13 @@ from replica.client.link import Link
 from replica.coordinator.timing import Timing
 from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
 from replica.protocol.mailbox import Mailbox
-from replica.remote.addresses import ADDRESS_VARIABLE, KeySource, dialing_address, load_keys
+from replica.remote.addresses import (
+    ADDRESS_VARIABLE,
+    KEYS_VARIABLE,
+    KeySource,
+    dialing_address,
+    load_keys,
+)
 from transport.sockets import Dialer
 
 _KNOCK_SECONDS = 0.1
@@ -28,7 +34,7 @@ _LEAST_SILENCE_SECONDS = 30.0  # the coordinator's pulse may wait behind a large
 
 
 def connect(
-    address: str | None = None, *, keys: KeySource = None, timeout: float | None = None
+    address: str | None = None, *, keys: KeySource | None = None, timeout: float | None = None
 ) -> Client:
     """Returns the client of a running cluster, once all its workers are there.
 
@@ -48,19 +54,20 @@ def connect(
             "connect() without an address needs a script that `replica launch` has started, or "
             f"{ADDRESS_VARIABLE}; give the address of `replica serve`, or use local_cluster()"
         )
-    dialer = Dialer(
-        dialing_address(address), load_keys(keys), patience_seconds=timing.heartbeat_seconds
-    )
+    if keys is None:
+        keys = os.environ.get(KEYS_VARIABLE) or None
+    loaded = None if keys is None else load_keys(keys)
+    dialer = Dialer(dialing_address(address), loaded, patience_seconds=timing.heartbeat_seconds)
     try:
-        _knock(dialer, math.inf if seconds is None else seconds)
+        welcome = _knock(dialer, math.inf if seconds is None else seconds)
     except BaseException:
         dialer.close()
         raise
     silence_seconds = max(_LEAST_SILENCE_SECONDS, 3 * timing.heartbeat_seconds)
-    return Client(RemoteLink(dialer, silence_seconds))
+    return Client(RemoteLink(dialer, silence_seconds, welcome.shares_memory))
 
 
-def _knock(dialer: Dialer, seconds: float) -> None:
+def _knock(dialer: Dialer, seconds: float) -> Welcome:
     deadline = time.monotonic() + seconds
     obstacle = silence = "does not answer; is `replica serve` listening there?"
     while True:
@@ -69,7 +76,7 @@ def _knock(dialer: Dialer, seconds: float) -> None:
         dialer.send(codec.encode(Knock()))
         if isinstance(answer := _received(dialer, _PULSE_SECONDS), Welcome):
             if not (obstacle := answer.obstacle):
-                return
+                return answer
             time.sleep(_KNOCK_SECONDS)
         if time.monotonic() >= deadline:
             raise DeadlineExceededError(
@@ -87,8 +94,9 @@ def _received(dialer: Dialer, timeout: float) -> Message | None:
 class RemoteLink(Link):
     """A thread that owns the dialer of a client who has been let in."""
 
-    def __init__(self, dialer: Dialer, silence_seconds: float) -> None:
+    def __init__(self, dialer: Dialer, silence_seconds: float, shares_memory: bool) -> None:
         self._dialer, self._silence_seconds = dialer, silence_seconds
+        self.shares_memory = shares_memory
         self._outbox: Mailbox[Message] = Mailbox()
 
     def open(self, deliver: Callable[[Message], None]) -> None:

@@ -9,14 +9,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from compiler.errors import FailedPreconditionError
+from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.sizes import checked_size, checked_threads
 from replica.protocol import Failure, Hello, Logged, Lost, Message
 from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
-from replica.remote.ranks import RankDialer, RankListener
+from replica.remote.ranks import RankListener, line_from
 from replica.remote.seating import Seating
 from replica.remote.server import Server, network_timing
 from replica.remote.worker import network_on
@@ -31,22 +32,29 @@ _NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
 
 
 def run_rank(
-    command: Sequence[str], environment: Mapping[str, str], replicas: int | None, threads: int
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    replicas: int | None,
+    threads: int,
+    topology: Topology | None,
 ) -> int:
     """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
     world = _world()
-    seating = Seating(*checked_size(world.size if replicas is None else replicas, world.size))
-    threads = checked_threads(threads)
+    replicas, devices = checked_size(world.size if replicas is None else replicas, world.size)
+    seating, threads = Seating(replicas, devices, topology), checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
     control, network = MpiCarrier(world.Dup()), network_on(MpiCarrier(world.Dup()))
-    if world.rank:
-        _work(world, RankDialer(control), threads, network)
-        return 0
-    job = _Job(world, RankListener(control), seating)
-    job.begin(command, environment)
-    _work(world, Dialer(job.address), threads, network)
-    return job.end()
+    try:
+        if world.rank:
+            _work(world.rank, line_from(control), threads, network)
+            return 0
+        job = _Job(world, RankListener(control, world.size), seating)
+        job.begin(command, environment)
+        _work(world.rank, Dialer(job.address), threads, network)
+        return job.end()
+    except Exception as error:  # the other ranks would wait for this one for ever
+        _abort(world, f"rank {world.rank} failed: {Failure.of(error).text}")
 
 
 def _world() -> Any:
@@ -67,18 +75,16 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _work(world: Any, line: Line, threads: int, network: Network) -> None:
-    try:
-        serve(line, f"{world.rank:09}", threads, lambda: False, network)
-    except Exception as error:  # the other ranks would wait for this one for ever
-        _abort(world, f"rank {world.rank} failed: {Failure.of(error).text}")
+def _work(rank: int, line: Line, threads: int, network: Network) -> None:
+    serve(line, f"{rank:09}", threads, lambda: False, network)
     network.close()
     line.close()
 
 
-def _abort(world: Any, reason: str) -> None:
+def _abort(world: Any, reason: str) -> NoReturn:
     print(f"replica: error: {reason}", file=sys.stderr, flush=True)
     world.Abort(1)
+    os._exit(1)  # the standard lets an abort return
 
 
 class _Job(Server):
@@ -87,7 +93,7 @@ class _Job(Server):
     def __init__(self, world: Any, listener: RankListener, seating: Seating) -> None:
         super().__init__(listener, seating, network_timing())
         self._world, self.address = world, listener.address
-        self._heard: set[str] = set()
+        self._unheard = set(range(world.size))
         self._all_heard = threading.Event()
 
     def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -104,13 +110,17 @@ class _Job(Server):
 
     def _close_after_script(self) -> None:
         self._script.wait()
-        self._all_heard.wait()  # only a rank that has spoken is told to shut down
+        # Only a rank that has spoken can be told to shut down.
+        if not self._all_heard.wait(min(self._timing.join_seconds, threading.TIMEOUT_MAX)):
+            rank, seconds = min(self._unheard), self._timing.join_seconds
+            self._abort(f"the worker of rank {rank} did not start within {seconds:g} s")
         self.close()
 
     def _admit(self, peer: bytes, hello: Hello) -> None:
         super()._admit(peer, hello)
-        self._heard.add(hello.name)
-        if len(self._heard) == self._world.size:
+        self._unheard.discard(int(hello.name))
+        if not self._unheard:
+            self.shares_memory = self._seating.is_on_one_host  # the script is rank 0's child
             self._all_heard.set()
 
     def _on_termination(self, number: int, frame: object) -> None:
@@ -120,9 +130,12 @@ class _Job(Server):
 
     def _fail(self, failure: Message) -> None:
         assert isinstance(failure, Failure)
+        self._abort(f"{failure.text}. The job ends; run it again to resume a checkpoint")
+
+    def _abort(self, reason: str) -> None:
         self._script.kill()
         remove_private_address(self.address)
-        _abort(self._world, f"{failure.text}. The job ends; run it again to resume a checkpoint")
+        _abort(self._world, reason)
 
     def _do(self, action: events.Action) -> None:
         match action:

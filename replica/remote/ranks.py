@@ -1,19 +1,36 @@
-"""The coordinator's messages over MPI, so that a job needs no address, port or key."""
+"""How each rank of an MPI job reaches the coordinator, with no port or key."""
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
 
+from replica.local.machine import host_name
 from replica.protocol.mailbox import Mailbox
+from replica.worker.process import Line
 from transport.carriers import Carrier
 from transport.private_addresses import private_address
 from transport.sockets import Dialer, Listener
 from transport.wire import Message
 
 _LOOK_SECONDS = 0.05
-_FIRST_RANK = "mpi://0"
+_SCHEME = "mpi://"
+_FIRST_RANK = f"{_SCHEME}0"
+
+
+def line_from(carrier: Carrier) -> Line:
+    """For a rank other than the first, whose invitation it waits for.
+
+    MPI has to be polled, so a rank that can see the coordinator's socket takes that instead.
+    """
+    while not (invitation := carrier.receive(_LOOK_SECONDS)):
+        pass
+    host, address = invitation.header["host"], invitation.header["address"]
+    if host == host_name() and os.path.exists(address.removeprefix("ipc://")):
+        return Dialer(address)
+    return RankDialer(carrier)
 
 
 class _Pump:
@@ -37,16 +54,19 @@ class _Pump:
 
 
 class RankListener(Listener):
-    """On rank 0: a private socket for the script, on which the ranks appear as peers too."""
+    """On rank 0: a private socket, on which the ranks of other hosts appear as peers too."""
 
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, carrier: Carrier, ranks: int) -> None:
         super().__init__(private_address())
         self._carrier = carrier
         self._inlet = Dialer(self.address, beside=self)
         self._pump = _Pump(carrier, self._inlet.send)
+        invitation = Message({"host": host_name(), "address": self.address})
+        for rank in range(1, ranks):
+            carrier.send(f"{_SCHEME}{rank}", invitation)
 
     def send(self, peer: bytes, message: Message) -> bool:
-        if not peer.startswith(b"mpi://"):  # ZeroMQ's own names begin with a zero
+        if not peer.startswith(_SCHEME.encode()):  # ZeroMQ's own names begin with a zero
             return super().send(peer, message)
         self._carrier.send(peer.decode(), message)
         return True
@@ -64,7 +84,7 @@ class RankListener(Listener):
 
 
 class RankDialer:
-    """On every other rank: its worker's line to the `RankListener`."""
+    """A worker's line to the `RankListener` of another host."""
 
     def __init__(self, carrier: Carrier) -> None:
         self._carrier = carrier

@@ -11,7 +11,7 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
 from replica.coordinator.timing import Timing
-from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
+from replica.protocol import Failure, Hello, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
 from replica.remote.seating import Seating
 from transport.sockets import Listener
 
@@ -47,7 +47,7 @@ class Server(Shell):
 
     def hear_stranger(self, peer: bytes, message: Message) -> None:
         if isinstance(message, Knock):
-            self._tell(peer, Welcome(self._let_in(peer)))
+            self._answer_knock(peer)
         elif not self._client or self._client.peer != peer:
             if isinstance(message, Pulse):  # once a second, however much else it sends
                 self._tell(peer, DISMISSED)
@@ -57,26 +57,49 @@ class Server(Shell):
             self._client.heard_at = time.monotonic()
             self._handle(events.FromClient(message))
 
+    def _answer_knock(self, peer: bytes) -> None:
+        before = self._client
+        self._tell(peer, Welcome(self._let_in(peer), self.shares_memory))
+        if self._client is not before and (hosts := ", ".join(self._seating.unlisted_hosts)):
+            text = f"the topology does not list {hosts}; such a host counts as a rack of its own"
+            self._do(events.Log(logging.WARNING, text))
+
     def _let_in(self, peer: bytes) -> str:
         """Makes a peer the client, or says why it must wait."""
         if (client := self._client) and client.peer != peer:
-            # A suspended client keeps the cluster until another wants it.
-            is_silent = time.monotonic() - client.heard_at > self._timing.heartbeat_seconds
-            if not is_silent and self._listener.send(client.peer, codec.encode(Pulse())):
+            if self._holds_on(client):
                 return "is in use by another client"
             self._tell(client.peer, DISMISSED)
             self._see_off("has disappeared")
         if not self._client:
             if shortage := self._seating.shortage():
                 return shortage
-            self._do(events.Log(logging.INFO, "a client has connected"))
+            self._note("a client has connected")
             self._client = _Client(peer, time.monotonic())
         return ""
 
+    def _holds_on(self, client: _Client) -> bool:
+        """A suspended client yields to another, unless it could still write to the workers."""
+        is_silent = time.monotonic() - client.heard_at > self._timing.heartbeat_seconds
+        if is_silent and not self.shares_memory:
+            return False
+        return self._listener.send(client.peer, codec.encode(Pulse()))
+
     def _see_off(self, what_happened: str) -> None:
         self._client = None
-        self._do(events.Log(logging.INFO, f"the client {what_happened}; its runs and data go too"))
+        self._note(f"the client {what_happened}; its runs and data go too")
         self._handle(events.ClientLeft())
+
+    def _admit(self, peer: bytes, hello: Hello) -> None:
+        is_new = hello.name not in self._candidates
+        super()._admit(peer, hello)
+        if is_new and hello.name in self._candidates:  # one that gets a device is logged with it
+            fate = self._seating.shortage() or "is full, so it stands by"
+            worker = f"pid {hello.worker.pid} on {hello.worker.host}"
+            self._note(f"{worker} has come; the cluster {fate}")
+
+    def _note(self, text: str) -> None:
+        self._do(events.Log(logging.INFO, text))
 
     def _turn(self) -> bool:
         goes_on = super()._turn()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable
 
 from replica.coordinator.timing import Timing
 from replica.remote.addresses import address_facing
@@ -32,14 +31,13 @@ def work_for(
     *,
     listen: str | None = None,
     name: str | None = None,
-    should_end: Callable[[], bool] = lambda: False,
 ) -> bool:
     """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
     patience = Timing.from_environment().heartbeat_seconds
     network = network_on(SocketCarrier(listen or _await_route(coordinator), keys))
     dialer = Dialer(coordinator, keys, patience_seconds=patience)
     _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
-    return serve(dialer, name or secrets.token_hex(8), threads, should_end, network)
+    return serve(dialer, name or secrets.token_hex(8), threads, lambda: False, network)
 
 
 def _await_route(coordinator: str) -> str:

@@ -1,9 +1,12 @@
 """Addresses and keys, as users write them."""
 
+import socket
+
 import pytest
 from by_hand import free_address
 
 import replica
+from replica.cli import main
 from replica.remote.addresses import address_facing, dialing_address, listening_address, load_keys
 from transport.keys import Keys
 
@@ -33,10 +36,18 @@ def test_a_listener_takes_names_and_free_ports():
     assert address_facing("tcp://localhost:7420") == "tcp://127.0.0.1:*"
 
 
-def test_keys_come_from_a_folder_or_the_environment(tmp_path, monkeypatch):
-    (keys := Keys.generate()).save(tmp_path)
-    monkeypatch.setenv("REPLICA_KEYS", str(tmp_path))
-    assert load_keys(tmp_path) == load_keys(None) == keys
+def test_a_name_that_stands_for_loopback_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", ("127.0.1.1", 0))])
+    listening_address("127.0.1.1"), listening_address("localhost")
+    assert not caplog.text
+    assert listening_address("node0") == "tcp://127.0.1.1:7420"
+    assert "node0 stands for 127.0.1.1 here" in caplog.text
+
+
+def test_keys_come_from_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["keys", "~/keys"]) == 0
+    assert load_keys("~/keys") == (keys := Keys.load(tmp_path / "keys"))
     with pytest.raises(replica.InvalidArgumentError, match=r"got a bytes$"):
         load_keys(keys.to_bytes())
 

@@ -6,6 +6,7 @@ import platform
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,11 @@ import sys, replica.cli, replica.worker.core, compiler.loops.target
 replica.worker.core.native_target = lambda: compiler.loops.target.target_named({OLDEST_TARGET!r})
 sys.exit(replica.cli.main())
 """
+TOPOLOGY = """
+hosts = ["b", "a"]
+link = {latency = "50us", bandwidth = "1Gbit/s"}
+rack = {hosts = 1}
+"""
 SQUATTER = """
 import sys, numpy as np, replica
 client = replica.connect(sys.argv[1], keys=sys.argv[2])
@@ -46,14 +52,23 @@ input()
 def cluster(tmp_path_factory):
     """Its first worker starts before the coordinator."""
     with Commands(tmp_path_factory.mktemp("cluster")) as commands:
-        commands.workers = [commands.worker("a", program=[sys.executable, "-c", ON_AN_OLD_CPU])]
-        commands.serve("--replicas", 2)
-        commands.workers.append(commands.worker("b"))
+        commands.workers = [commands.worker("b", program=[sys.executable, "-c", ON_AN_OLD_CPU])]
+        topology = commands.keys.with_name("racks.toml")
+        topology.write_text(TOPOLOGY)
+        commands.serve("--replicas", 2, "--topology", topology)
+        commands.workers.append(commands.worker("a"))
         yield commands
 
 
 def connected(cluster, timeout=120):
     return replica.connect(cluster.address, keys=cluster.keys, timeout=timeout)
+
+
+def obstacle(cluster):
+    """What stands in the way at the first knock. On a busy machine, that may be slowness."""
+    with pytest.raises(replica.DeadlineExceededError) as refusal:
+        connected(cluster, timeout=0)
+    return str(refusal.value)
 
 
 def total(client):
@@ -65,13 +80,16 @@ def shared_bytes(pid):
     return max(path.stat().st_blocks * 512 for path in files)
 
 
+def test_workers_are_seated_by_the_topology(cluster):
+    with connected(cluster) as client:
+        assert [device.pid for device in client.devices] == [w.pid for w in cluster.workers]
+        assert client.devices[0].host == "b"
+    assert "has come; the cluster has 1 of its 2 workers" in cluster.log.read_text()
+
+
 def test_clients_take_turns(cluster):
     with connected(cluster) as client:
-        assert [(d.host, d.pid) for d in client.devices] == [
-            (host, worker.pid) for host, worker in zip("ab", cluster.workers)
-        ]
-        with pytest.raises(replica.DeadlineExceededError, match="in use by another client"):
-            connected(cluster, timeout=2)
+        eventually(lambda: "in use by another client" in obstacle(cluster), 60)
         assert total(client) == [7, 7]
     with connected(cluster) as client:
         assert total(client) == [7, 7]
@@ -89,14 +107,15 @@ def test_mixed_cpus_get_code_for_the_oldest(cluster):
         (["serve", "--replicas", "1000000000"], "4,096 at most"),
         (["serve", "--replicas", "2", "--devices", "1"], "need 2 devices"),
         (["serve", "--replicas", "2", "--listen", "ADDRESS"], "already in use"),
+        (["serve", "--replicas", "3", "--topology", "RACKS"], "the topology has 2"),
         (["worker", "--connect", "ADDRESS", "--listen", "0.0.0.0"], "must name one interface"),
         (["worker", "--connect", "ADDRESS", "--threads", "0"], "threads must be"),
     ],
 )
 def test_a_bad_option_is_one_line(cluster, arguments, problem):
     connected(cluster).close()
-    arguments = [word.replace("ADDRESS", cluster.address) for word in arguments]
-    command = [*REPLICA, *arguments, "--keys", cluster.keys]
+    meanings = {"ADDRESS": cluster.address, "RACKS": cluster.keys.with_name("racks.toml")}
+    command = [*REPLICA, *(meanings.get(word, word) for word in arguments), "--keys", cluster.keys]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert problem in refused.stderr
@@ -109,7 +128,7 @@ def test_a_client_that_disappears_leaves_nothing_behind(cluster):
         assert squatter.stdout.readline() == b"running\n"
         assert shared_bytes(pid) >= 64 << 20
         squatter.kill()
-    eventually(lambda: shared_bytes(pid) < 16 << 20)
+    eventually(lambda: shared_bytes(pid) < 16 << 20, 60)
     with connected(cluster) as client:
         assert [device.activity for device in client.status().devices] == ["idle", "idle"]
         assert total(client) == [7, 7]
@@ -146,12 +165,31 @@ def test_a_killed_worker_is_named_and_another_takes_its_place(cluster, caplog):
     with connected(cluster) as client, caplog.at_level(logging.WARNING):
         data = client.transfer_to_server(np.float32(1))
         cluster.workers[1].kill()
-        eventually(lambda: "on b) is no longer connected" in caplog.text)
+        eventually(lambda: "on a) is no longer connected" in caplog.text, 60)
         with pytest.raises(replica.ReplicaLostError, match="replica 1 was lost"):
             client.transfer(data)
         cluster.workers[1] = cluster.worker("c")
         assert total(client) == [7, 7]
-        assert [device.host for device in client.devices] == ["a", "c"]
+        assert [device.host for device in client.devices] == ["b", "c"]
+    with connected(cluster):
+        eventually(lambda: "the topology does not list c" in caplog.text, 60)
+
+
+def test_ctrl_c_ends_a_worker_that_the_client_is_waiting_on(cluster):
+    with connected(cluster) as client, ThreadPoolExecutor() as threads:
+        host, waiting = (
+            client.devices[1].host,
+            threads.submit(client.transfer_from_outfeed, None, 1),
+        )
+        eventually(waiting.running, 60)
+        total(client)  # by now the worker has the request
+        cluster.workers[1].send_signal(signal.SIGINT)
+        try:
+            assert cluster.workers[1].wait(20) == 130
+        finally:
+            cluster.workers[1].kill()
+            cluster.workers[1] = cluster.worker(host)
+        assert isinstance(waiting.exception(60), replica.ReplicaLostError)
 
 
 def test_no_key_is_logged(cluster):
@@ -164,12 +202,9 @@ def test_no_key_is_logged(cluster):
 
 def test_workers_outlive_a_crashed_coordinator_and_end_with_one_that_is_stopped(tmp_path):
     with Commands(tmp_path) as commands:
-        with pytest.raises(replica.DeadlineExceededError, match="does not answer"):
-            connected(commands, timeout=0)
+        assert "does not answer" in obstacle(commands)
         server = commands.serve("--replicas", 1)
-        eventually(lambda: "listening on" in commands.log.read_text(), 60)
-        with pytest.raises(replica.DeadlineExceededError, match="has 0 of its 1 workers"):
-            connected(commands, timeout=2)
+        eventually(lambda: "has 0 of its 1 workers" in obstacle(commands), 60)
         worker = commands.worker("a")
         with connected(commands) as client:
             server.kill()

@@ -1,5 +1,10 @@
 """Which worker gets which device."""
 
+from types import SimpleNamespace
+
+import pytest
+
+from placer.topology import Topology
 from replica.protocol import Hello, WorkerInfo
 from replica.remote import seating
 from replica.remote.seating import Seating
@@ -7,6 +12,13 @@ from replica.remote.seating import Seating
 
 def hello(name):
     return Hello(name, WorkerInfo(name[0], 1, "x86-64", 1, 1, 1, 1, ""))
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(seating, "time", clock)
+    return clock
 
 
 def test_neighbours_share_a_host_whatever_the_order_of_arrival_and_after_a_loss():
@@ -21,8 +33,15 @@ def test_neighbours_share_a_host_whatever_the_order_of_arrival_and_after_a_loss(
     assert seats.admit(hello("c1")) == {"c1": 0}
 
 
-def test_a_worker_that_has_fallen_silent_gets_no_device(monkeypatch):
+def test_hosts_of_one_rack_get_neighbouring_devices():
+    seats = Seating(4, 4, Topology(hosts=["a", "c", "b", "x"], hosts_per_rack=2))
+    *_, admitted = [seats.admit(hello(name)) for name in "abcd"]
+    assert admitted == {"a": 0, "c": 1, "b": 2, "d": 3}
+    assert seats.unlisted_hosts == ["d"]
+
+
+def test_a_worker_that_has_fallen_silent_gets_no_device(clock):
     seats = Seating(2, 2)
     for now, name, admitted in [(0, "a1", {}), (10, "a2", {}), (11, "a3", {"a2": 0, "a3": 1})]:
-        monkeypatch.setattr(seating.time, "monotonic", lambda now=now: now)
+        clock.now = now
         assert seats.admit(hello(name)) == admitted
