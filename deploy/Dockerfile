@@ -7,14 +7,16 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/replica
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY compiler compiler
 COPY transport transport
 COPY placer placer
 COPY replica replica
 COPY deploy deploy
-RUN pip install --no-cache-dir '.[mpi,ray]' 'ray[default]' && useradd --create-home replica
+RUN pip install --no-cache-dir '.[mpi,ray]' 'ray[default]~=2.61.0' \
+    && useradd --create-home --uid 1000 replica
 
-USER replica
+# A number, since Kubernetes cannot tell from a name that the user is not root.
+USER 1000
 WORKDIR /home/replica
 CMD ["replica", "--help"]

@@ -8,6 +8,9 @@ spec:
   entrypoint: python /opt/replica/deploy/train.py --ray 4 --checkpoint /tmp/checkpoint
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: 2.61.0  # as in the Dockerfile
+    authOptions:
+      mode: token  # this Ray does not start without one, so KubeRay must hand it out
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # the head holds the client and the coordinator, and no worker

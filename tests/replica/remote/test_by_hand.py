@@ -29,6 +29,11 @@ import sys, replica.cli, replica.worker.core, compiler.loops.target
 replica.worker.core.native_target = lambda: compiler.loops.target.target_named({OLDEST_TARGET!r})
 sys.exit(replica.cli.main())
 """
+IN_THE_FOREGROUND = """
+import signal, sys, replica.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+sys.exit(replica.cli.main())
+"""
 TOPOLOGY = """
 hosts = ["b", "a"]
 link = {latency = "50us", bandwidth = "1Gbit/s"}
@@ -175,23 +180,6 @@ def test_a_killed_worker_is_named_and_another_takes_its_place(cluster, caplog):
         eventually(lambda: "the topology does not list c" in caplog.text, 60)
 
 
-def test_ctrl_c_ends_a_worker_that_the_client_is_waiting_on(cluster):
-    with connected(cluster) as client, ThreadPoolExecutor() as threads:
-        host, waiting = (
-            client.devices[1].host,
-            threads.submit(client.transfer_from_outfeed, None, 1),
-        )
-        eventually(waiting.running, 60)
-        total(client)  # by now the worker has the request
-        cluster.workers[1].send_signal(signal.SIGINT)
-        try:
-            assert cluster.workers[1].wait(20) == 130
-        finally:
-            cluster.workers[1].kill()
-            cluster.workers[1] = cluster.worker(host)
-        assert isinstance(waiting.exception(60), replica.ReplicaLostError)
-
-
 def test_no_key_is_logged(cluster):
     connected(cluster).close()
     keys, log = Keys.load(cluster.keys), cluster.log.read_bytes()
@@ -215,3 +203,16 @@ def test_workers_outlive_a_crashed_coordinator_and_end_with_one_that_is_stopped(
             assert client.devices[0].pid == worker.pid
         server.send_signal(signal.SIGTERM)
         assert (server.wait(60), worker.wait(60)) == (0, 0)
+
+
+def test_ctrl_c_ends_a_worker_that_the_client_is_waiting_on(tmp_path):
+    with Commands(tmp_path) as commands, ThreadPoolExecutor() as threads:
+        commands.serve("--replicas", 1)
+        worker = commands.worker("a", program=[sys.executable, "-c", IN_THE_FOREGROUND])
+        with connected(commands) as client:
+            waiting = threads.submit(client.transfer_from_outfeed)
+            eventually(waiting.running, 60)
+            client.transfer_to_server(np.float32(1))  # by now the worker has both requests
+            worker.send_signal(signal.SIGINT)
+            assert worker.wait(60) == 130
+            assert isinstance(waiting.exception(60), replica.ReplicaLostError)
