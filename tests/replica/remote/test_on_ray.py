@@ -29,6 +29,7 @@ def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_ENABLE_AUTO_CONNECT": "0",
+            "RAY_worker_niceness": "0",  # or other tests would starve its actors
         }
         environment.pop("RAY_ADDRESS", None)
         output = host.run([sys.executable, script], timeout=540, env=environment)
