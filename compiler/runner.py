@@ -26,6 +26,7 @@ from compiler.loops.target import native_target, target_named
 from compiler.program import Program, Site
 
 Callback = Callable[..., Any]
+Flag = ctypes.c_int32  # loops poll it, and anything but 0 ends the run
 
 _HOST_CALL_FAILED = abi.ABORTED + 1
 _DENSE = 0x101  # NumPy's flags for C order and for alignment to the element
@@ -85,14 +86,18 @@ class LoadedProgram:
             raise InvalidArgumentError(
                 f"{self.program.name} takes the arrays {expected}, got {got}"
             )
-        return self.call_unchecked(leaves, None, seed)
+        return self.call_unchecked(leaves, seed=seed)
 
     @functools.cached_property
     def _expected(self) -> list[tuple[np.dtype[Any], tuple[int, ...]]]:
         return [(x.dtype, x.dims) for shape in self.program.parameters for x in shape.leaves()]
 
     def call_unchecked(
-        self, leaves: Sequence[Array], pool: Pool | None = None, seed: int | None = None
+        self,
+        leaves: Sequence[Array],
+        abort: Flag | None = None,
+        pool: Pool | None = None,
+        seed: int | None = None,
     ) -> list[Array]:
         """`call`, for one who knows that the leaves have the parameters' dtypes and dimensions."""
         try:
@@ -100,7 +105,7 @@ class LoadedProgram:
         except IndexError:
             caller = _Caller(self)
         try:
-            return caller.call(leaves, pool, seed)
+            return caller.call(leaves, abort, pool, seed)
         finally:
             self._idle.append(caller)
 
@@ -123,13 +128,14 @@ class _Caller:
         self._error: BaseException | None = None
         self._arena = aligned_bytes(program.arena_bytes())
         self._counters = np.zeros(2 * len(program.steps), np.uint64)
-        self._abort = ctypes.c_int32()
+        self._never = Flag()
+        self._abort: Flag | None = None
         self._entry = abi.EntryPoint(self._host_call)
         self._pool: Pool | None = None
         self._runtime = abi.Runtime(
             host_call=ctypes.cast(self._entry, ctypes.c_void_p),
             threads=1,
-            abort=ctypes.addressof(self._abort),
+            abort=ctypes.addressof(self._never),
             seed=secrets.randbits(64),
             counters=self._counters.ctypes.data,
         )
@@ -145,7 +151,12 @@ class _Caller:
             ctypes.c_void_p(loaded.constants_address),
         )
 
-    def call(self, leaves: Sequence[Array], pool: Pool | None, seed: int | None) -> list[Array]:
+    def call(
+        self, leaves: Sequence[Array], abort: Flag | None, pool: Pool | None, seed: int | None
+    ) -> list[Array]:
+        if abort is not self._abort:
+            self._abort = abort
+            self._runtime.abort = ctypes.addressof(self._never if abort is None else abort)
         if pool is not self._pool:
             self._use(pool)
         if seed is not None:  # otherwise the stream just goes on
@@ -157,8 +168,7 @@ class _Caller:
         self._set_pointers(*[_DATA[id(x) // 8] for x in arguments + results])
         if self._run() != abi.OK:
             error, self._error = self._error, None
-            assert error is not None
-            raise error
+            raise error or FailedPreconditionError(f"{self._program.name} was interrupted")
         return results
 
     def _use(self, pool: Pool | None) -> None:

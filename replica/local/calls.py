@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
+from compiler.ops.control import while_
 from compiler.pipeline import compile_program
-from compiler.runner import Callback, LoadedProgram, Pool
+from compiler.runner import Callback, Flag, LoadedProgram, Pool
+from replica.local.interrupts import interruptibly
 from replica.local.machine import usable_cores
 
 # A program whose arrays are all smaller has no loop worth sharing, and starts no threads.
@@ -25,19 +27,23 @@ Call = Callable[[Sequence[Array]], list[Array]]
 
 def in_this_process(computation: Computation, callbacks: Sequence[Callback] = ()) -> Call:
     """Compiles a function from leaves to leaves. The caller checks their dtypes and dimensions."""
-    loaded = LoadedProgram(compile_program(computation), callbacks)
-    shapes = (x.shape for each in computation.walk() for x in each.instructions)
-    if any(shape.is_array and shape.size >= _MIN_SHARED_ELEMENTS for shape in shapes):
-        return functools.partial(_on_all_cores, loaded)
-    return loaded.call_unchecked
+    call = LoadedProgram(compile_program(computation), callbacks).call_unchecked
+    instructions = [x for each in computation.walk() for x in each.instructions]
+    is_large = any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions)
+    run: Callable[..., list[Array]] = functools.partial(_on_all_cores, call) if is_large else call
+    if any(x.op is while_ for x in instructions):
+        return lambda leaves: interruptibly(functools.partial(run, leaves))
+    return run
 
 
-def _on_all_cores(loaded: LoadedProgram, leaves: Sequence[Array]) -> list[Array]:
+def _on_all_cores(
+    call: Callable[..., list[Array]], leaves: Sequence[Array], abort: Flag | None = None
+) -> list[Array]:
     """A call that finds the pool taken runs on its own thread, with the same result."""
     if not _POOL_IN_USE.acquire(blocking=False):
-        return loaded.call_unchecked(leaves)
+        return call(leaves, abort)
     try:
-        return loaded.call_unchecked(leaves, _pool())
+        return call(leaves, abort, _pool())
     finally:
         _POOL_IN_USE.release()
 
