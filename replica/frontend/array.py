@@ -1,9 +1,7 @@
-"""The array that stands for a value while a function is traced, and its way into NumPy."""
+"""The array that stands for a value while a function is traced, with NumPy's operators."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -11,39 +9,18 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from compiler.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
     ReplicaError,
     UnimplementedError,
 )
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import ElementType
-from replica.frontend.registry import Function, Implementation, implementation_of
-from replica.frontend.scope import active_scope, current_scope, refusal, user_source
+from replica.frontend.dispatch import call, call_ufunc_method
+from replica.frontend.scope import refusal
+from replica.frontend.variables import Variable, is_weak
 
 Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
-
-_PYTHON_NUMBERS = (int, float, complex)
-_NARROW, _WIDE = ("float32", "complex64"), ("float64", "complex128")
 
 
 class UnknownAttributeError(UnimplementedError, AttributeError):
     """NumPy's arrays have the attribute and traced ones do not. `hasattr` says False."""
-
-
-@dataclass
-class View:
-    """How a slice, transpose or reshape shares its elements with the array that it came from."""
-
-    base: Traced
-    read: Callable[[Traced], Traced]  # from the base
-    write: Callable[[Traced, Traced], Traced]  # the base, once the view holds a new value
-    is_contiguous: bool
-    key: object = NotImplemented  # the index that made it, if one did
-
-    def __post_init__(self) -> None:
-        self.owner: Traced = self.base.sharing.owner if self.base.sharing else self.base
-        self.seen = self.owner.instruction  # what the owner held when the view was last read
 
 
 def _takes_over(operand: Any) -> bool:
@@ -89,57 +66,18 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-class Traced:
+class Traced(Variable):
     """An array whose shape and dtype are known, and whose values exist only when the program runs.
 
-    It behaves as `np.ndarray` does. One that `is_weak` stands for a Python number, and takes on
-    the precision of the arrays that it meets.
+    It behaves as `np.ndarray` does.
     """
 
-    __slots__ = ("_instruction", "_scope", "is_weak", "sharing")
-
-    def __init__(self, instruction: Instruction, *, is_weak: bool = False) -> None:
-        self._scope = current_scope()
-        self._scope.record([instruction])
-        self._instruction = instruction
-        self.is_weak = is_weak
-        self.sharing: View | None = None
-
-    @property
-    def instruction(self) -> Instruction:
-        """What computes the array's present contents."""
-        if not self._scope.is_open or self._scope.outermost is not current_scope().outermost:
-            raise refusal(
-                f"{self!r} is used outside the function that was traced to make it; "
-                "return it from that function instead of keeping it in an outer variable",
-                FailedPreconditionError,
-            )
-        if self.sharing and self.sharing.seen is not self.sharing.owner.instruction:
-            self._instruction = self.sharing.read(self.sharing.base).instruction
-            self.sharing.seen = self.sharing.owner.instruction
-        return self._instruction
-
-    def assign(self, value: Traced) -> None:
-        """Replaces the contents, and through a view those of its base."""
-        if self.sharing:
-            base = self.sharing.base
-            base.assign(self.sharing.write(base, value))
-            self.sharing.seen = self.sharing.owner.instruction
-        elif self._scope is not current_scope():
-            raise refusal(
-                "a loop body, branch or differentiated function cannot change an array from "
-                "outside it; pass the array in and return the new one, or change a .copy()"
-            )
-        self._instruction = value.instruction
+    __slots__ = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
         return self._instruction.shape.dims
-
-    @property
-    def element_type(self) -> ElementType:
-        return self._instruction.shape.type
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -174,10 +112,6 @@ class Traced:
     real = property(_method("real"))
     imag = property(_method("imag"))
 
-    def __repr__(self) -> str:
-        source = self._instruction.source
-        return f"Traced({self._instruction.shape}{f' from {source}' if source else ''})"
-
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
@@ -201,12 +135,9 @@ class Traced:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if any(map(_takes_over, inputs)):
             return NotImplemented
-        name = f"np.{ufunc.__name__}"
         if method == "__call__":
-            return call(name, *inputs, **keywords)
-        implementation_of(name)
-        implementation = implementation_of(f"np.ufunc.{method}")
-        return _invoke(f"{name}.{method}", implementation, (ufunc, *inputs), keywords)
+            return call(f"np.{ufunc.__name__}", *inputs, **keywords)
+        return call_ufunc_method(ufunc, method, inputs, keywords)
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -364,111 +295,10 @@ class Flat:
         return self.array.size
 
     def __iter__(self) -> Iterator[Traced]:
-        return iter(self.array.flatten())
+        yield from self.array.flatten()
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.array.flatten()[key]
 
     def __setitem__(self, key: Any, value: Tensor) -> None:
         call("np.put", self.array, key, value)
-
-
-def is_weak(x: Tensor) -> bool:
-    """Whether it is a Python number or stands for one. `np.float64` derives from `float`."""
-    return x.is_weak if isinstance(x, Traced) else type(x) in _PYTHON_NUMBERS
-
-
-def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
-    """Runs the traced implementation of a NumPy function."""
-    return _invoke(name, implementation_of(name), arguments, keywords)
-
-
-def located(function: Function) -> Function:
-    """Makes a function of the front end one call: its errors name it and the user's line."""
-    implementation = Implementation(function, gives_views=True)
-
-    @functools.wraps(function)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        if active_scope():
-            return _invoke(function.__name__, implementation, arguments, keywords)
-        try:
-            return function(*arguments, **keywords)
-        except (ValueError, TypeError) as error:
-            raise refusal(f"{function.__name__}: {error}") from error
-
-    return wrapper  # type: ignore[return-value]
-
-
-def _invoke(
-    name: str, implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
-) -> Any:
-    scope = current_scope()
-    if scope.call:  # one implementation is using another
-        return implementation.function(*arguments, **keywords)
-    source = scope.call = user_source(name)
-    try:
-        result = _as_numpy_would(implementation, arguments, keywords)
-    except ReplicaError as error:
-        raise type(error)(f"{source}: {name}: {error}") from None
-    except (ValueError, TypeError, IndexError, OverflowError) as error:
-        raise InvalidArgumentError(f"{source}: {name}: {error}") from error
-    finally:
-        scope.call = None
-    if _was_widened(result, arguments) and not _names_a_dtype([*arguments, *keywords.values()]):
-        scope.warn_of_widening(
-            f"{name} of {', '.join(_dtypes(arguments))} gives {result.dtype} by NumPy's rules, "
-            "which doubles the time and memory of all that follows; convert the other operand "
-            "with .astype(np.float32), or this one with .astype(np.float64) if that is meant"
-        )
-    return result
-
-
-def _as_numpy_would(
-    implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
-) -> Any:
-    """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
-    out = keywords.pop("out", None)
-    keywords.pop("device", None)  # NumPy has only one
-    known = _keywords_of(implementation.function, keywords)
-    where = keywords.pop("where", True) if out is not None and "where" not in known else True
-    if unknown := keywords.keys() - known:
-        raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
-    result = implementation.function(*arguments, **keywords)
-    if out is not None:
-        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
-    if isinstance(result, Traced) and not implementation.gives_views:
-        return Traced(result.instruction)
-    return result
-
-
-def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
-    parameters = inspect.signature(function).parameters if given else {}
-    return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
-
-
-def _stored(result: Any, out: Any, where: Tensor) -> Any:
-    if isinstance(out, tuple):
-        return tuple(x if to is None else _stored(x, to, where) for x, to in zip(result, out))
-    call("np.copyto", out, result, where=where)
-    return out
-
-
-def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
-    if not isinstance(result, Traced) or result.dtype.name not in _WIDE:
-        return False
-    return any(dtype in _NARROW for dtype in _dtypes(arguments))
-
-
-def _names_a_dtype(arguments: Sequence[Any]) -> bool:
-    names = (*_WIDE, "f8", "c16", "float", "double", "complex")
-    return any(
-        x in names if isinstance(x, str) else isinstance(x, type | np.dtype) for x in arguments
-    )
-
-
-def _dtypes(arguments: Sequence[Any]) -> Iterator[str]:
-    for argument in arguments:
-        if isinstance(argument, list | tuple):
-            yield from _dtypes(argument)
-        elif isinstance(argument, Traced | np.ndarray | np.generic) and not is_weak(argument):
-            yield argument.dtype.name

@@ -19,10 +19,12 @@ from compiler.ops import replica_ids
 from compiler.ops.elementwise import PerElement, add, maximum, minimum
 from compiler.ops.movement import resized
 from compiler.ops.reduction import reducer
-from replica.frontend.array import Tensor, Traced, is_weak, located
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.dispatch import located
 from replica.frontend.operands import along_one, apply, traced
 from replica.frontend.scope import current_scope
 from replica.frontend.trees import Tree, tree_map
+from replica.frontend.variables import is_weak
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 

@@ -16,7 +16,7 @@ from compiler.hlo.values import unflatten
 from compiler.ops import feeds as ops
 from compiler.ops.control import after_all
 from compiler.ops.structure import members
-from replica.frontend.array import located
+from replica.frontend.dispatch import located
 from replica.frontend.scope import Scope, current_scope
 from replica.frontend.tracing import instructions_of, packed, unpacked
 from replica.frontend.trees import Tree

@@ -11,11 +11,12 @@ import numpy as np
 from compiler.autodiff import reverse
 from compiler.autodiff.splicing import inlined
 from compiler.hlo.types import Kind
-from replica.frontend.array import Traced, is_weak
+from replica.frontend.array import Traced
 from replica.frontend.jit import jit
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import Trace, instructions_of, trace_within, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_flatten, tree_map
+from replica.frontend.variables import is_weak
 
 
 def grad(

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import optree
@@ -14,35 +12,18 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import ELEMENT_TYPES
 from compiler.hlo.values import as_host_value
-from replica.frontend.array import Traced, is_weak
+from replica.frontend.array import Traced
 from replica.frontend.operands import traced
 from replica.frontend.registry import Function
 from replica.frontend.scope import active_scope, refusal
+from replica.frontend.specializations import Chosen, Key, Specializations, replaced
 from replica.frontend.tracing import trace, types_of
 from replica.frontend.trees import Tree, tree_flatten, tree_map
+from replica.frontend.variables import is_weak
 from replica.local.calls import Call, in_this_process
-
-MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
 
 _READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
 _NUMBERS = float, int, np.generic
-
-Compiled = TypeVar("Compiled")
-
-
-class Specializations(Generic[Compiled]):
-    """What one function was compiled to, for each signature with which it was called."""
-
-    def __init__(self) -> None:
-        self._compiled: dict[Hashable, Compiled] = {}
-        self._lock = threading.Lock()
-        self.get = self._compiled.get
-
-    def add(self, signature: Hashable, compiled: Compiled) -> Compiled:
-        with self._lock:
-            if len(self._compiled) >= MAX_SPECIALIZATIONS:
-                del self._compiled[next(iter(self._compiled))]
-            return self._compiled.setdefault(signature, compiled)
 
 
 def jit(
@@ -56,16 +37,16 @@ def jit(
     Arguments and results are arrays, numbers and nested containers of them. Static arguments are
     passed to the function as they are, and each new value of one compiles it again.
     """
-    numbers, names = _static_parameters(function, static_argnums, static_argnames)
+    if not callable(function):
+        raise refusal(f"jit needs a function, got {function!r}")
+    statics = Chosen(function, static_argnums, static_argnames)
     programs: Specializations[tuple[Call, optree.PyTreeSpec]] = Specializations()
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Tree:
-        static: dict[int | str, Any] = {}
-        if numbers or names:
-            static = {n: x for n, x in enumerate(arguments) if n in numbers}
-            static |= {name: keywords.pop(name) for name in names if name in keywords}
-            arguments = tuple(None if n in numbers else x for n, x in enumerate(arguments))
+        static: dict[Key, Any] = {}
+        if not statics.is_empty:
+            static, arguments, keywords = statics.taken_from(arguments, keywords)
         if active_scope():
             return with_static(function, static)(*tree_map(_private_copy, (arguments, keywords)))
         leaves, structure = tree_flatten((arguments, keywords) if keywords else arguments)
@@ -96,35 +77,18 @@ def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
         raise
 
 
-def with_static(function: Callable[..., Tree], static: dict[int | str, Any]) -> Callable[..., Tree]:
+def with_static(function: Callable[..., Tree], static: dict[Key, Any]) -> Callable[..., Tree]:
     """The function of (arguments, keywords) that puts the static ones back."""
 
     @functools.wraps(function)
     def bound(arguments: Sequence[Any], keywords: dict[str, Any]) -> Tree:
-        named = {name: x for name, x in static.items() if isinstance(name, str)}
-        return function(*(static.get(n, x) for n, x in enumerate(arguments)), **keywords, **named)
+        arguments, keywords = replaced(arguments, keywords, static)
+        return function(*arguments, **keywords)
 
     return bound
 
 
-def _static_parameters(
-    function: Callable[..., Tree], numbers: int | Sequence[int], names: str | Sequence[str]
-) -> tuple[set[int], list[str]]:
-    """The static parameters both by position and by name, since callers may use either."""
-    if not callable(function):
-        raise refusal(f"jit needs a function, got {function!r}")
-    positions = {numbers} if isinstance(numbers, int) else set(numbers)
-    named = {names} if isinstance(names, str) else set(names)
-    if positions or named:
-        for number, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-            is_static = number in positions or name in named
-            if is_static and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-                positions.add(number)
-                named.add(name)
-    return positions, sorted(named)
-
-
-def _hashable(static: dict[int | str, Any]) -> Hashable:
+def _hashable(static: dict[Key, Any]) -> Hashable:
     leaves, structure = tree_flatten(list(static.items()))
     for leaf in leaves:
         if not isinstance(leaf, Hashable):

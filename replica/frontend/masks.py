@@ -19,7 +19,7 @@ _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max}
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
 
 

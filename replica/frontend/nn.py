@@ -18,7 +18,8 @@ from compiler.ops.convolution import convolution
 from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
 from compiler.ops.reduction import identity_of, reduce_window, reducer
 from replica.frontend import random
-from replica.frontend.array import Tensor, Traced, located
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.dispatch import located
 from replica.frontend.gradients import stop_gradient
 from replica.frontend.jit import compiled_when_called_alone
 from replica.frontend.operands import Axes, apply, asarray, inexact, integers, promoted

@@ -18,9 +18,11 @@ from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.elementwise import converted, real
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import broadcast_to, constant, literal
-from replica.frontend.array import Tensor, Traced, is_weak, located
+from replica.frontend.array import Tensor, Traced
+from replica.frontend.dispatch import located
 from replica.frontend.masks import Picked
 from replica.frontend.scope import active_scope, current_scope, refusal
+from replica.frontend.variables import is_weak
 
 Axes = int | Sequence[int] | None
 

@@ -10,8 +10,9 @@ import optree
 
 from compiler.autodiff.structured import Tupled
 from compiler.hlo.shape import Shape
-from replica.frontend.jit import Specializations, with_static
+from replica.frontend.jit import with_static
 from replica.frontend.scope import active_scope, refusal
+from replica.frontend.specializations import Specializations
 from replica.frontend.tracing import host_arrays, trace, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
 

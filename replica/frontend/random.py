@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.types import element_type
-from replica.frontend.array import Tensor, Traced, located
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.collectives import replica_id
+from replica.frontend.dispatch import located
 from replica.frontend.functions.creation import positions
 from replica.frontend.operands import asarray, integers
 from replica.frontend.scope import active_scope

@@ -17,10 +17,11 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
-from replica.frontend.array import Tensor, Traced, is_weak
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import refuse_masked, traced
 from replica.frontend.scope import Scope, current_scope, entered, refusal
 from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.variables import is_weak
 
 
 class ArrayType(NamedTuple):

@@ -9,10 +9,8 @@ from typing import Any
 import jax
 
 from compiler.hlo.types import Array
+from replica.frontend.specializations import Chosen, Names, Numbers, Specializations
 from replica.jax.arguments import (
-    Names,
-    Numbers,
-    Selection,
     Signature,
     flatten_call,
     usable_donations,
@@ -47,10 +45,10 @@ def jit(
         return functools.partial(
             jit, **statics, donate_argnums=donate_argnums, donate_argnames=donate_argnames
         )
-    static = Selection(fun, static_argnums, static_argnames)
-    donated = Selection(fun, donate_argnums, donate_argnames)
+    static = Chosen(fun, static_argnums, static_argnames)
+    donated = Chosen(fun, donate_argnums, donate_argnames)
     nested = jax.jit(fun, **statics)
-    compiled: dict[Signature, _Compiled] = {}
+    compiled: Specializations[_Compiled] = Specializations()
 
     @functools.wraps(fun)
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -60,7 +58,7 @@ def jit(
         signature, leaves = flatten_call(static, args, kwargs)
         program = compiled.get(signature)
         if program is None:
-            program = compiled[signature] = _Compiled(fun, signature, donated)
+            program = compiled.add(signature, _Compiled(fun, signature, donated))
         return program(leaves)
 
     return jitted
@@ -76,7 +74,7 @@ def _warn_if_jax_runs(fun: Callable[..., Any]) -> None:
 
 
 class _Compiled:
-    def __init__(self, fun: Callable[..., Any], signature: Signature, donated: Selection) -> None:
+    def __init__(self, fun: Callable[..., Any], signature: Signature, donated: Chosen) -> None:
         lowered = lower(signature.over_leaves(fun), signature.avals, name_of(fun))
         self._avals = signature.avals
         self._constants = lowered.constants

@@ -13,7 +13,8 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from replica.client.core import Client
 from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
-from replica.jax.arguments import Numbers, Selection, Signature, flatten_call, usable_donations
+from replica.frontend.specializations import Chosen, Numbers, Specializations
+from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import Aval, is_tracing
 from replica.jax.leaves import plain_aval, to_host
@@ -38,9 +39,9 @@ def pmap(
 
     With no client, a local cluster starts with one worker for each slice of the mapped axis.
     """
-    static = Selection(fun, static_broadcasted_argnums)
-    donated = Selection(fun, donate_argnums)
-    compiled: dict[Signature, _Mapped] = {}
+    static = Chosen(fun, static_broadcasted_argnums)
+    donated = Chosen(fun, donate_argnums)
+    compiled: Specializations[_Mapped] = Specializations()
 
     def compile_for(signature: Signature) -> _Mapped:
         axes = _argument_axes(signature, in_axes)
@@ -59,7 +60,7 @@ def pmap(
         signature, leaves = flatten_call(static, args, kwargs)
         program = compiled.get(signature)
         if program is None:
-            program = compiled[signature] = compile_for(signature)
+            program = compiled.add(signature, compile_for(signature))
         return program(leaves)
 
     return mapped
@@ -74,7 +75,7 @@ class _Mapped:
         client: Client,
         axes: Sequence[Axis],
         out_axes: Any,
-        donated: Selection,
+        donated: Chosen,
     ) -> None:
         slices = [_without_axis(aval, axis) for aval, axis in zip(signature.avals, axes)]
         function, name = signature.over_leaves(fun), name_of(fun)

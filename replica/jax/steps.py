@@ -13,6 +13,7 @@ from jax.tree_util import keystr
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.frontend.collectives import replica_count
+from replica.frontend.specializations import Specializations
 from replica.frontend.tracing import call_computation
 from replica.jax.arguments import refuse_non_arrays
 from replica.jax.internals import Aval, trace_context
@@ -27,7 +28,9 @@ class Step:
 
     function: Callable[..., Any]
     axis_name: Hashable
-    lowered: dict[Hashable, Lowered] = field(default_factory=dict, repr=False, compare=False)
+    lowered: Specializations[Lowered] = field(
+        default_factory=Specializations, init=False, repr=False, compare=False
+    )
 
     def bind(self, state: Any) -> BoundStep:
         return BoundStep(self, state)
@@ -74,7 +77,7 @@ class BoundStep:
         key = self._tree, fed_tree, *avals, replica_count(), trace_context()
         if (lowered := self._step.lowered.get(key)) is None:
             lowered = lower_for_replicas(of_leaves, avals, name, axis_name, replica_count())
-            self._step.lowered[key] = lowered
+            self._step.lowered.add(key, lowered)
         self.callbacks = lowered.callbacks
         self._output_tree = lowered.result_tree.children()[1]
         self._output_avals = lowered.result_avals[count:]

@@ -17,7 +17,7 @@ from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.indexing import gather, overwriter, scatter, taken_along
 from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
 from compiler.ops.structure import scalar
-from replica.frontend.array import Tensor, Traced, is_weak
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.functions.creation import positions
 from replica.frontend.functions.shapes import view_of
 from replica.frontend.keys import Selection, from_the_front, selection_of
@@ -33,6 +33,7 @@ from replica.frontend.operands import (
 )
 from replica.frontend.registry import implements
 from replica.frontend.tracing import trace_within
+from replica.frontend.variables import is_weak
 
 
 @implements("indexing", gives_views=True)

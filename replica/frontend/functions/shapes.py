@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.movement import inverse_permutation, reshaped, transposed
-from replica.frontend.array import Tensor, Traced, View
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import (
     Axes,
     apply,
@@ -21,6 +21,7 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
+from replica.frontend.variables import View
 
 implements("np.shape")(lambda a: a.shape)
 implements("np.ndim")(lambda a: a.ndim)

@@ -144,6 +144,30 @@ def test_large_programs_use_every_core_for_the_same_bits():
     assert together == [1, alone[1], usable_cores()]
 
 
+ENDLESS = """
+import os, signal, threading, numpy as np, replica
+spin = replica.jit(lambda x: replica.while_loop(lambda x: x[0] > 0, lambda x: x * x, x))
+for size in 1, 10_000:
+    spin(np.zeros(size))
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        spin(np.ones(size))
+    except KeyboardInterrupt:
+        print(spin(np.full(size, 0.5))[0])
+"""
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_function_still_works():
+    # A job in the background starts with the signal ignored.
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){ENDLESS}"
+    output = subprocess.check_output([sys.executable, "-c", script], timeout=60)
+    assert output.split() == [b"0.0", b"0.0"]
+
+
+def test_a_static_argument_may_be_counted_from_the_end():
+    assert jit(lambda x, name: getattr(np, name)(x), static_argnums=-1)(-2, "abs") == 2
+
+
 def test_calls_that_find_the_threads_taken_give_the_same_bits():
     x = np.random.default_rng(0).standard_normal((301, 301), np.float32)
     f = jit(lambda x: np.tanh(x @ x))

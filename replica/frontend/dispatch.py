@@ -1,0 +1,126 @@
+"""One call of a NumPy function while tracing: its keywords, its `out`, errors and warnings."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
+from replica.frontend.registry import Function, Implementation, implementation_of
+from replica.frontend.scope import active_scope, current_scope, refusal, user_source
+from replica.frontend.variables import Variable
+
+_NARROW, _WIDE = (np.float32, np.complex64), (np.float64, np.complex128)
+_WIDE_NAMES = "float64", "complex128", "f8", "c16", "float", "double", "complex"
+
+
+def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Runs the traced implementation of a NumPy function."""
+    return _invoke(name, implementation_of(name), arguments, keywords)
+
+
+def call_ufunc_method(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    """Runs `np.add.reduce` or the like."""
+    implementation_of(name := f"np.{ufunc.__name__}")  # refuses an unknown ufunc by its own name
+    implementation = implementation_of(f"np.ufunc.{method}")
+    return _invoke(f"{name}.{method}", implementation, (ufunc, *inputs), keywords)
+
+
+def located(function: Function) -> Function:
+    """Makes a function of the front end one call: its errors name it and the user's line."""
+    implementation = Implementation(function, gives_views=True)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if active_scope():
+            return _invoke(function.__name__, implementation, arguments, keywords)
+        try:
+            return function(*arguments, **keywords)
+        except (ValueError, TypeError) as error:
+            raise refusal(f"{function.__name__}: {error}") from error
+
+    return wrapper  # type: ignore[return-value]
+
+
+def _invoke(
+    name: str, implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    scope = current_scope()
+    if scope.call:  # one implementation is using another
+        return implementation.function(*arguments, **keywords)
+    source = scope.call = user_source(name)
+    try:
+        result = _as_numpy_would(implementation, arguments, keywords)
+    except ReplicaError as error:
+        raise type(error)(f"{source}: {name}: {error}") from None
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise InvalidArgumentError(f"{source}: {name}: {error}") from error
+    finally:
+        scope.call = None
+    if _was_widened(result, arguments) and not _names_a_dtype([*arguments, *keywords.values()]):
+        given = ", ".join(dtype.name for dtype in _dtypes(arguments))
+        scope.warn_of_widening(
+            f"{name} of {given} gives {result.dtype} by NumPy's rules, "
+            "which doubles the time and memory of all that follows; convert the other operand "
+            "with .astype(np.float32), or this one with .astype(np.float64) if that is meant"
+        )
+    return result
+
+
+def _as_numpy_would(
+    implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
+    out = keywords.pop("out", None)
+    keywords.pop("device", None)  # NumPy has only one
+    known = _keywords_of(implementation.function, keywords)
+    where = keywords.pop("where", True) if out is not None and "where" not in known else True
+    if unknown := keywords.keys() - known:
+        raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
+    result = implementation.function(*arguments, **keywords)
+    if out is not None:
+        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
+    if isinstance(result, Variable) and not implementation.gives_views:
+        return type(result)(result.instruction)
+    return result
+
+
+def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters if given else {}
+    return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
+
+
+def _stored(result: Any, out: Any, where: Any) -> Any:
+    if isinstance(out, tuple):
+        return tuple(x if to is None else _stored(x, to, where) for x, to in zip(result, out))
+    call("np.copyto", out, result, where=where)
+    return out
+
+
+def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
+    if not isinstance(result, Variable) or result.element_type.dtype not in _WIDE:
+        return False
+    return any(dtype in _NARROW for dtype in _dtypes(arguments))
+
+
+def _names_a_dtype(arguments: Sequence[Any]) -> bool:
+    return any(
+        x in _WIDE_NAMES if isinstance(x, str) else isinstance(x, type | np.dtype)
+        for x in arguments
+    )
+
+
+def _dtypes(arguments: Sequence[Any]) -> Iterator[np.dtype[Any]]:
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from _dtypes(argument)
+        elif isinstance(argument, Variable) and not argument.is_weak:
+            yield argument.element_type.dtype
+        elif isinstance(argument, np.ndarray | np.generic):
+            yield argument.dtype

@@ -1,0 +1,74 @@
+"""What decides that a function is compiled again, and the programs that are kept for it."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
+
+Numbers = int | Iterable[int] | None
+Names = str | Iterable[str] | None
+Key = int | str  # an argument's position or keyword
+
+Compiled = TypeVar("Compiled")
+
+
+class Specializations(Generic[Compiled]):
+    """What one function was compiled to, for each signature with which it was called."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._lock = threading.Lock()
+        self.get = self._compiled.get
+
+    def add(self, signature: Hashable, compiled: Compiled) -> Compiled:
+        with self._lock:
+            if len(self._compiled) >= MAX_SPECIALIZATIONS:
+                del self._compiled[next(iter(self._compiled))]
+            return self._compiled.setdefault(signature, compiled)
+
+
+class Chosen:
+    """Some of a function's arguments, such as the static ones, however a call passes them."""
+
+    def __init__(self, function: Callable[..., Any], numbers: Numbers, names: Names = None) -> None:
+        self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        self._names = {names} if isinstance(names, str) else set(names or ())
+        self.is_empty = not self._numbers and not self._names
+        for number, parameter in enumerate(() if self.is_empty else _parameters(function)):
+            is_chosen = number in self._numbers or parameter.name in self._names
+            if is_chosen and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                self._numbers.add(number)
+                self._names.add(parameter.name)
+
+    def among(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Key]:
+        """Those that one call passes."""
+        count = len(arguments)
+        numbers = {n % count for n in self._numbers if -count <= n < count}
+        return [*sorted(numbers), *sorted(self._names & keywords.keys())]
+
+    def taken_from(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[dict[Key, Any], tuple[Any, ...], dict[str, Any]]:
+        """Their values in one call, and the call with None in their places."""
+        keys = self.among(arguments, keywords)
+        values = {k: arguments[k] if isinstance(k, int) else keywords[k] for k in keys}
+        return values, *replaced(arguments, keywords, dict.fromkeys(keys))
+
+
+def replaced(
+    arguments: Sequence[Any], keywords: Mapping[str, Any], values: Mapping[Key, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call with other values for some of its arguments."""
+    positional = tuple([values.get(number, x) for number, x in enumerate(arguments)])
+    return positional, {name: values.get(name, x) for name, x in keywords.items()}
+
+
+def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return ()
