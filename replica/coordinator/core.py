@@ -37,7 +37,7 @@ class Coordinator:
     def __init__(
         self, replicas: int, devices: int, timing: Timing | None = None, now: float = 0.0
     ) -> None:
-        self._timing = timing or Timing()
+        self._timing = (timing or Timing()).for_cluster(devices)
         self._members = Membership(replicas, devices, now)
         self._programs: dict[int, Load] = {}  # by slot
         self._schedule = Schedule(self._members, self._programs, self._timing)

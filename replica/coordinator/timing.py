@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.errors import InvalidArgumentError
+
+_PROBES_A_SECOND = 250
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Timing:
     heartbeat_seconds: float = 10.0  # of silence, before being killed
     stall_seconds: float = 60.0  # in one wait, before a warning
     join_seconds: float = 60.0  # of vacancy, before calls stop waiting for a worker
+
+    def for_cluster(self, devices: int) -> Timing:
+        """Many workers are probed less often, or their answers would keep the coordinator busy."""
+        spread = min(self.idle_probe_seconds, devices / _PROBES_A_SECOND)
+        return replace(self, busy_probe_seconds=max(self.busy_probe_seconds, spread))
 
     @staticmethod
     def from_environment() -> Timing:
