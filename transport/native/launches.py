@@ -105,10 +105,9 @@ def _stamp(f: Function, ring: Record) -> None:
     ring.last_ns, ring.last_cycle = now(f), f.cycles()
 
 
-def _open_ring(f: Function, device: Record, ring: Record) -> None:
+def _open_ring(f: Function, ring: Record) -> None:
     """Two stamps give the counter's rate at once, since the first run may never end."""
     with f.when(ring.first_ns.eq(0)):
-        enlarge_pages(f, ring, (ring.mask + 1) * 16, device.part("waiter").at("backoff"))
         ring.first_ns, ring.first_cycle = now(f), f.cycles()
         call(f, "usleep", _STAMP_GAP_MICROSECONDS)
         _stamp(f, ring)
@@ -135,7 +134,7 @@ def _execute(f: Function, device: Record, request: Record) -> None:
         peer.stamp = request.run * _STAMP_SPACING
     parameters = runtime, arguments, binding.results, device.arena, binding.constants
     with f.when(runtime.events.ne(0), rarely=True):
-        _open_ring(f, device, Record(abi.EventRing, runtime.events))
+        _open_ring(f, Record(abi.EventRing, runtime.events))
     code = call_for_code(f, binding.function, *parameters)
     with f.when(runtime.events.ne(0), rarely=True):
         closing = code.eq(Code.OK).select(word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
