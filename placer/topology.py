@@ -56,11 +56,17 @@ class Topology:
     def __post_init__(self) -> None:
         given: object = self.hosts
         if isinstance(given, list | tuple):
-            object.__setattr__(self, "host_names", _names(given))
+            object.__setattr__(self, "host_names", given)
             object.__setattr__(self, "hosts", len(given))
         for field in _FIELDS.values():
             if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
                 object.__setattr__(self, field.name, field.checked(field.name, value))
+        if self.host_names:
+            object.__setattr__(self, "host_names", names := _names(self.host_names))
+            if len(names) != self.hosts:
+                raise InvalidArgumentError(
+                    f"hosts is {self.hosts}, but host_names has {len(names)}; give hosts the names"
+                )
 
     @staticmethod
     def parse(contents: str | bytes) -> Topology:
@@ -218,9 +224,12 @@ def _read_toml(contents: str | bytes) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         where = re.search(r"line (\d+)", str(error))
         line = f", in {lines[int(where[1]) - 1].strip():.80}" if where else ""
-        raise InvalidArgumentError(
-            f'not valid TOML: {error}{line}. A value with a unit goes in plain quotes: "50us"'
-        ) from None
+        advice = (
+            'A value with a unit goes in plain quotes: "50us"'
+            if "=" in line or not where
+            else "A line is key = value, [section] or # comment"
+        )
+        raise InvalidArgumentError(f"not valid TOML: {error}{line}. {advice}") from None
 
 
 def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

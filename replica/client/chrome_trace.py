@@ -11,6 +11,9 @@ from compiler.abi import RUN_STOPPED, Entry
 from compiler.hlo.types import Array
 from compiler.program import Program, Step
 
+# Perfetto prints these after the names, where small ones would pass for replica numbers.
+_FIRST_TID, _FIRST_PID = 10_000, 20_000
+
 _CATEGORIES = {
     Entry.INFEED: "feed",
     Entry.OUTFEED: "feed",
@@ -44,10 +47,10 @@ def write_trace(file: TextIO, tracks: Sequence[Track], dropped: int) -> None:
 
 
 def _lines(tracks: Sequence[Track]) -> Iterator[str]:
-    """A host is a process, and a replica a thread. No two share a number, and none has 0."""
-    places = sorted({(track.ordinal + 1, track.host, track.name) for track in tracks})
+    """A host is a process, and a replica a thread."""
+    places = sorted({(_FIRST_TID + track.ordinal, track.host, track.name) for track in tracks})
     hosts = dict.fromkeys(host for _, host, _ in places)
-    pids = {host: places[-1][0] + number for number, host in enumerate(hosts, 1)}
+    pids = {host: pid for pid, host in enumerate(hosts, _FIRST_PID)}
     for host, pid in pids.items():
         yield _metadata("process_name", pid, pid, name=host)
         yield _metadata("process_sort_index", pid, pid, sort_index=pid)
@@ -57,7 +60,7 @@ def _lines(tracks: Sequence[Track]) -> Iterator[str]:
     programs = {id(track.program): track.program for track in tracks}
     described = {key: [_described(p, step) for step in p.steps] for key, p in programs.items()}
     for track in tracks:
-        place = f'"pid":{pids[track.host]},"tid":{track.ordinal + 1}'
+        place = f'"pid":{pids[track.host]},"tid":{_FIRST_TID + track.ordinal}'
         yield from _events(track, place, described[id(track.program)])
 
 

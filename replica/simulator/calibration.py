@@ -43,10 +43,9 @@ def calibrate(
         part: "link" fits `latency` and `bandwidth`. "device" fits `message_time` and
             `encryption`, and needs links that are much faster than the devices.
     """
-    topology = load_topology(topology)
+    hosts, topology = _hosts_of(client), load_topology(topology)
     if not isinstance(part, str) or part not in _FIELDS:
         raise InvalidArgumentError(f'part must be "link" or "device", got {part!r}')
-    hosts = _hosts_of(client)
     small = _timed(client, _SMALL_BYTES)
     for nbytes in _LARGE_BYTES:
         if _timed(client, nbytes, runs=0).seconds > 2 * small.seconds + _LARGE_SECONDS:
@@ -74,7 +73,9 @@ def _timed(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
         return while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, pmax(c[1])), (trips, x))
 
     def seconds(trips: int) -> float:
-        return client.execute(program, [np.int32(trips), data]).profile.nanoseconds / 1e9
+        profile = client.execute(program, [np.int32(trips), data]).profile
+        assert profile
+        return profile.nanoseconds / 1e9
 
     x = np.zeros(nbytes // 4, np.float32)
     traced = trace(all_reduces, np.int32(0), x, replicas=client.replicas)
@@ -94,7 +95,7 @@ def _fitted(
     time, rate = _FIELDS[part]
 
     def trial(unknowns: Array) -> Topology:
-        return replace(topology, **{time: unknowns[0], rate: 1 / unknowns[1]})  # type: ignore[arg-type]
+        return replace(topology, **{time: unknowns[0], rate: 1 / unknowns[1]})
 
     def excess(unknowns: Array) -> Array:
         model = Model(trial(unknowns), hosts)

@@ -96,7 +96,10 @@ class Forecast:
         for axes in times, efficiencies:
             axes.set_xticks(places, [str(each.replicas) for each in self])
             axes.set_xlabel("replicas")
-        figure.savefig(path)
+        try:
+            figure.savefig(path)
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot write a plot to {path}: {error.strerror}") from None
 
 
 def new_figure(path: str | os.PathLike[str]) -> Any:

@@ -34,7 +34,7 @@ class _PackedTables(Tables):
         self._next = self._room = 0
 
     def records(self, values: Iterable[ctypes.Structure]) -> int:
-        packed = b"".join(values)  # type: ignore[arg-type]
+        packed = b"".join(values)
         if len(packed) > self._room:
             self._arrays.append(block := aligned_bytes(max(len(packed), _TABLE_BYTES)))
             self._next, self._room = block.ctypes.data, len(block)

@@ -64,7 +64,7 @@ def _counts(subject: Subject, topology: Topology, given: int | Iterable[int] | N
     fixed, most = subject.fixed_replicas, min(topology.devices, MAX_REPLICAS)
     if given is None:
         given = fixed or sorted({most, *(1 << power for power in range(most.bit_length()))})
-    listed = given if isinstance(given, Iterable) else [given]
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     counts = [check_replicas(topology, count) for count in listed]
     if not counts:
         raise InvalidArgumentError("replicas must give at least one count")

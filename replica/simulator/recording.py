@@ -69,7 +69,7 @@ class _Ring:
         count, self._draft.count = self._draft.count, 0
         skipped = max(0, count - len(self._drafted))
         self._head.count += skipped * is_whole  # the rest then overwrite every row
-        return self._drafted[np.arange(skipped, count) & self._draft.mask, 0]
+        return np.asarray(self._drafted[np.arange(skipped, count) & self._draft.mask, 0])
 
     def add(self, steps: Array, seconds: Array) -> None:
         places = (self._head.count + np.arange(len(steps))) & self._head.mask

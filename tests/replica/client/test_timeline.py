@@ -64,7 +64,9 @@ def test_each_replica_has_a_track_of_kernels_collectives_and_feeds(client, tmp_p
 
 
 def track_of(trace, replica):
-    return [e for e in trace["traceEvents"] if e["ph"] != "M" and e["tid"] == replica + 1]
+    events = trace["traceEvents"]
+    [tid] = (e["tid"] for e in events if e.get("args") == {"name": f"replica {replica}"})
+    return [e for e in events if e["ph"] != "M" and e["tid"] == tid]
 
 
 def read(client, path):
@@ -82,7 +84,7 @@ def test_a_run_that_timed_out_shows_what_each_replica_waited_for(client, tmp_pat
     program = sum_of_feeds(client)
     client.transfer_to_infeed(np.float32(1), replica=0)
     with pytest.raises(replica.DeadlineExceededError):
-        client.execute(program, timeout=0.3)
+        client.execute(program, timeout=0.5)
     with pytest.raises(replica.InvalidArgumentError, match="cannot write a timeline to"):
         client.write_timeline(tmp_path / "no" / "such.json")
     trace = read(client, tmp_path / "run.json")
