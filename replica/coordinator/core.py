@@ -222,4 +222,7 @@ class Coordinator:
             self._schedule.fail(job, gone, now)
         for team in self._schedule.teams:
             self._schedule.reset(team.handle, now, forget_client=True)
+        spares = [d for d in self._members.present() if self._members.handle_of(d) is None]
+        for slot in self._programs:  # the others forget theirs once they have stopped
+            self._members.tell(spares, Unload(slot))
         self._programs.clear()

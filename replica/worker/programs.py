@@ -65,8 +65,8 @@ class Programs:
             _log.debug("unloaded slot %d", slot)
 
     def forget(self) -> None:
-        """Unloads all that was bound. What comes later waits for another device."""
-        for slot in list(self._sites):
+        """Unloads everything. What comes later waits for another device."""
+        for slot in [*self._unbound, *self._sites]:
             self.unload(slot)
         self._device = None
 
