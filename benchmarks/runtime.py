@@ -128,7 +128,7 @@ def launch() -> None:
 def transfers() -> None:
     print(f"{'':28}{'GB/s':>8}{'plain copy':>12}{'share':>8}")
     with replica.local_cluster(1) as client:
-        for mib in (4, 64):
+        for mib in (4, 16, 64):
             transfers_of(client, np.arange(mib * MIB // 4, dtype=np.int32))
 
 

@@ -4,6 +4,12 @@
 class ReplicaError(RuntimeError):
     """The base of every error that replica raises on purpose."""
 
+    __module__ = "replica"  # the name under which tracebacks show it, and users import it
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "replica"
+
 
 class InvalidArgumentError(ReplicaError):
     """A program, value or option is wrong whatever the state of the cluster."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from os import PathLike
 
+from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 
 
@@ -31,3 +32,12 @@ class CompileOptions:
     dump_optimized_to: str | PathLike[str] | None = None
     dump_passes_to: str | PathLike[str] | None = None
     snapshot: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("profile", "trace", "flush_subnormals", "snapshot"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
+            object.__setattr__(self, name, bool(value))
+        for name in ("dump_graph_to", "dump_optimized_to", "dump_passes_to"):
+            if not isinstance(value := getattr(self, name), str | PathLike | None):
+                raise InvalidArgumentError(f"{name} must be the path of a folder, got {value!r}")

@@ -32,14 +32,15 @@ if TYPE_CHECKING:
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
     from placer.topology import Topology
+    from replica import jax as jax  # not in `__all__`, as it needs an extra
+    from replica import nn, random, xla_client
     from replica.client.core import Client
     from replica.client.executable import Executable, MemoryNeeds
     from replica.client.global_data import GlobalData
     from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.client.profile import ComputationStats, ExecutionProfile, StepProfile
-    from replica.client.snapshot import Snapshot, load_snapshot
+    from replica.client.snapshot import ReplicaRecord, Snapshot, load_snapshot
     from replica.client.status import ClusterStatus, DeviceStatus
-    from replica.frontend import nn, random
     from replica.frontend.array import Traced
     from replica.frontend.collectives import (
         all_gather,
@@ -73,7 +74,7 @@ if TYPE_CHECKING:
     from replica.training.outputs import Stretch
     from replica.training.state import PerReplica
 else:
-    __getattr__, __dir__ = lazy_exports(globals())
+    __getattr__, __dir__ = lazy_exports(globals(), optional=["jax"])
 
 __all__ = [
     "Builder",
@@ -112,6 +113,7 @@ __all__ = [
     "ProgramShape",
     "ReplicaError",
     "ReplicaLostError",
+    "ReplicaRecord",
     "ResourceExhaustedError",
     "Shape",
     "SimulatedClient",
@@ -156,4 +158,5 @@ __all__ = [
     "tree_map",
     "value_and_grad",
     "while_loop",
+    "xla_client",
 ]

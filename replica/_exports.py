@@ -9,15 +9,17 @@ import contextlib
 import functools
 import gc
 import importlib
-import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 
 def lazy_exports(
-    namespace: dict[str, Any],
+    namespace: dict[str, Any], optional: Sequence[str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of the package with these globals."""
+    """The `__getattr__` and `__dir__` of the package with these globals.
+
+    They offer its `__all__`, and the `optional` submodules, which `import *` must not load.
+    """
     package = namespace["__name__"]
 
     @functools.cache
@@ -30,16 +32,22 @@ def lazy_exports(
         }
 
     def load(name: str) -> Any:
-        module, original = origins().get(name, (package, name))
-        if module != package:
-            namespace[name] = _attribute_or_submodule(module, original)
-        elif name.isidentifier() and importlib.util.find_spec(f"{package}.{original}"):
-            namespace[name] = importlib.import_module(f"{package}.{original}")
-        else:
+        if name not in namespace["__all__"] and name not in optional:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module, original = origins()[name]
+        if module == package:
+            return importlib.import_module(f"{package}.{original}")
+        namespace[name] = getattr(importlib.import_module(module), original)
         return namespace[name]
 
-    return load, lambda: sorted({*namespace, *namespace["__all__"]})
+    def names() -> list[str]:
+        return [
+            *namespace["__all__"],
+            *(name for name in optional if name in namespace),
+            "__version__",
+        ]
+
+    return load, names
 
 
 @contextlib.contextmanager
@@ -65,10 +73,3 @@ class LazyMethod:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return getattr(importlib.import_module(self._module), self._name).__get__(instance, owner)
-
-
-def _attribute_or_submodule(module: str, name: str) -> Any:
-    parent = importlib.import_module(module)
-    if hasattr(parent, name):
-        return getattr(parent, name)
-    return importlib.import_module(f"{module}.{name}")

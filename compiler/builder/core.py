@@ -38,7 +38,7 @@ def operation(method: Method) -> Method:
                 is_variadic = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
                 check = checks[name]
                 call.arguments[name] = tuple(map(check, value)) if is_variadic else check(value)
-            with self.labelled(source):
+            with self._labelled(source):
                 result = method(*call.args, **call.kwargs)
                 if result is not None:
                     self._last = self._record(result)
@@ -66,7 +66,7 @@ class BuilderCore:
         return f"<Builder {self.name}: {len(self._instructions)} instruction(s)>"
 
     @contextlib.contextmanager
-    def labelled(self, source: Source) -> Iterator[None]:
+    def _labelled(self, source: Source) -> Iterator[None]:
         """Within it, operations are said to come from `source` and not from their caller."""
         outer, self._source = self._source, source
         try:

@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+from compiler.errors import InvalidArgumentError
+
 
 class ChannelKind(enum.Enum):
     """Who sends and who receives."""
@@ -19,8 +21,13 @@ class ChannelHandle:
     number: int
     kind: ChannelKind = ChannelKind.DEVICE_TO_DEVICE
 
+    def __post_init__(self) -> None:
+        if type(self.number) is not int or not 0 <= self.number < 1 << 62:
+            raise InvalidArgumentError(f"a channel's number is in [0, 2**62), got {self.number!r}")
+
     @property
     def with_host(self) -> bool:
+        """Whether one end is the client."""
         return self.kind is not ChannelKind.DEVICE_TO_DEVICE
 
     def __str__(self) -> str:

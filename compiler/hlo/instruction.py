@@ -32,8 +32,9 @@ class Source(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Instruction:
-    """One application of an opcode, made by calling its record: `transpose(x, dimensions=(1, 0))`.
+    """One application of an opcode, and the value that it gives, as a builder's methods return.
 
+    Inside the compiler it is made by calling its record: `transpose(x, dimensions=(1, 0))`.
     What it computes never changes: passes make new instructions. Only the labels (`name`,
     `source`, `annotations`) are filled in afterwards, by whoever knows them. `annotations` keeps
     text that does not affect the result, such as `sharding`.
@@ -167,6 +168,7 @@ class Computation:
 
     @cached_property
     def program_shape(self) -> ProgramShape:
+        """The shapes of its parameters and result."""
         return ProgramShape(tuple(p.shape for p in self.parameters), self.root.shape)
 
     @cached_property

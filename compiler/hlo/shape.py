@@ -73,26 +73,32 @@ class Shape:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of an array's elements."""
         return self.type.dtype
 
     @property
     def rank(self) -> int:
+        """The number of dimensions."""
         return len(self.dims)
 
     @property
     def is_tuple(self) -> bool:
+        """Whether it has `elements`, in place of a type and dimensions."""
         return self.type is TUPLE
 
     @property
     def is_token(self) -> bool:
+        """Whether it only orders effects."""
         return self.type is TOKEN
 
     @property
     def is_array(self) -> bool:
+        """Whether it is neither a tuple nor a token."""
         return self.type is not TUPLE and self.type is not TOKEN
 
     @property
     def nbytes(self) -> int:
+        """The size of all its arrays together."""
         if self.type is TUPLE:
             return sum(element.nbytes for element in self.elements)
         return self.size * self.type.bytes
@@ -103,15 +109,19 @@ class Shape:
         return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
 
     def with_dims(self, dims: Iterable[int]) -> Shape:
+        """The same type under other dimensions, row-major."""
         return Shape(self.type, dims)
 
     def with_type(self, dtype: ElementType | DTypeLike) -> Shape:
+        """The same dimensions of another type, row-major."""
         return Shape(dtype, self.dims)
 
     def with_layout(self, layout: Iterable[int] | None) -> Shape:
+        """The same array with its dimensions in this order, from minor to major."""
         return Shape(self.type, self.dims, layout)
 
     def without_layout(self) -> Shape:
+        """The same shape with every array row-major."""
         return self.map_leaves(lambda leaf: leaf if leaf.layout is None else leaf.with_layout(None))
 
     def leaves(self) -> Iterator[Shape]:
@@ -123,6 +133,7 @@ class Shape:
             yield self
 
     def map_leaves(self, function: Callable[[Shape], Shape]) -> Shape:
+        """The same nesting, with `function` applied to each array."""
         if self.type is TUPLE:
             return Shape(TUPLE, elements=tuple(e.map_leaves(function) for e in self.elements))
         return self if self.type is TOKEN else function(self)
@@ -144,6 +155,7 @@ class Shape:
 
     @staticmethod
     def from_plain(plain: Sequence[Any]) -> Shape:
+        """The inverse of `to_plain`."""
         if plain[0] == "tuple":
             return Shape.tuple_of(*map(Shape.from_plain, plain[1]))
         return Shape.token() if plain[0] == "token" else Shape(*plain)

@@ -10,30 +10,37 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import replica
 from compiler.errors import ReplicaError
 
-SUBCOMMAND_MODULES: tuple[str, ...] = (
-    # In the order of the help text.
-    "demo",
-    "run",
-    "check",
-    "replay",
-    "simulate",
-    "keys",
-    "serve",
-    "worker",
-    "launch",
-)
+# In the order of the help text, each with its examples.
+COMMANDS = {
+    "demo": ("replica demo", "replica demo --replicas 4"),
+    "run": (
+        "replica run step.hlo --args in.npz --out out.npz",
+        "replica run reader.hlo --replicas 4 --infeed rows.npy",
+    ),
+    "check": ("replica check step.hlo", "replica check step.hlo --args in.npz --tolerance 1e-5"),
+    "replay": ("replica replay step.snapshot",),
+    "simulate": ("replica simulate step.hlo --topology rack.toml --replicas 2,8,64 --json",),
+    "keys": ("replica keys ~/cluster-keys",),
+    "serve": ("replica serve --listen 10.0.0.1:7420 --keys ~/cluster-keys --replicas 8",),
+    "worker": ("replica worker --connect 10.0.0.1:7420 --keys ~/cluster-keys",),
+    "launch": ("mpirun -n 8 replica launch train.py", "srun replica launch train.py --epochs 3"),
+}
 
+_MISUSED = 2
 _INTERRUPTED = 130  # what shells report after SIGINT
 _BROKEN_PIPE = 141  # and after SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand. An error that the user can mend is one line on standard error."""
-    arguments = _parser().parse_args(argv)
+    arguments = (parser := _parser()).parse_args(argv)
+    if "run" not in arguments:
+        parser.exit(_MISUSED, parser.format_help())
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("replica").setLevel(arguments.log_level.upper())
     try:
@@ -48,10 +55,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ReplicaError, OSError) as error:
         print(f"replica: error: {error}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"replica: error: out of memory. {error}".strip(), file=sys.stderr)
+        return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="replica", description=replica.__doc__)
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Examples keep their lines, and all else is wrapped."""
+        return text if text.startswith("example") else super()._fill_text(text, width, indent)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISUSED, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
+
+    def show_examples(self, examples: Sequence[str]) -> None:
+        self.formatter_class = _Formatter
+        self.epilog = "\n  ".join(["examples:" if examples[1:] else "example:", *examples])
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="replica", description=replica.__doc__)
+    parser.show_examples([COMMANDS["demo"][0], COMMANDS["run"][0], "replica run --help"])
     parser.add_argument("--version", action="version", version=f"replica {replica.__version__}")
     parser.add_argument(
         "--log-level",
@@ -59,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
         default="warning",
         help="how much the client and its workers log (default: %(default)s)",
     )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in SUBCOMMAND_MODULES:
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, examples in COMMANDS.items():
         importlib.import_module(f"{__name__}.{name}").register(subparsers)
+        subparsers.choices[name].show_examples(examples)
     return parser

@@ -11,9 +11,14 @@ import replica
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
-        "demo", help="train on handwritten digits", description="Data-parallel training."
+        "demo",
+        help="train on handwritten digits",
+        description="Trains a small network on handwritten digits, with each batch shared among "
+        "the replicas of a local cluster, and prints its accuracy on digits that it has not seen.",
     )
-    parser.add_argument("--replicas", type=int, default=2, metavar="N", help="default: 2")
+    parser.add_argument(
+        "--replicas", type=int, default=2, metavar="N", help="worker processes (default: 2)"
+    )
     parser.set_defaults(run=run)
 
 

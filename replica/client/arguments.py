@@ -72,11 +72,11 @@ def _checked(session: Session, number: int, parameter: Instruction, argument: An
     if isinstance(argument, GlobalData):
         own_data(session, argument)._live_block()
         shapes = argument._form.shapes
-    elif _is_array_of(argument, expected) or (argument is None and expected.is_token):
+    elif _is_array_of(argument, expected):
         return argument
     else:
         try:
-            argument = as_host_value(argument)
+            argument = _host_value(argument, expected)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{_name(number, parameter)}: {error}") from None
         shapes = (shape_of(argument),)
@@ -88,6 +88,14 @@ def _checked(session: Session, number: int, parameter: Instruction, argument: An
                 f"expected {expected}, got {shape.without_layout()}{where}"
             )
     return argument
+
+
+def _host_value(value: object, shape: Shape, path: tuple[int, ...] = ()) -> HostValue:
+    """As `as_host_value`, but None may stand where the shape has a token, as it does in results."""
+    if isinstance(value, tuple) and shape.is_tuple and len(value) == len(shape.elements):
+        members = enumerate(zip(value, shape.elements))
+        return tuple(_host_value(member, part, (*path, n)) for n, (member, part) in members)
+    return None if value is None and shape.is_token else as_host_value(value, path)
 
 
 def _is_array_of(value: object, shape: Shape) -> bool:

@@ -61,7 +61,7 @@ class Cluster:
             raise InvalidArgumentError(
                 f"expected a DeviceHandle from get_device_handles, got {reprlib.repr(handle)}"
             )
-        if handle.client != self.handles[0].client:
+        if handle._owner != self.handles[0]._owner:
             raise InvalidArgumentError(f"device handle {handle.number} belongs to another client")
         return self.logical[handle.number]
 

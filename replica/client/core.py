@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import reprlib
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -58,6 +59,7 @@ class Client:
             self._session, self.replicas, cluster.target, self.threads, cluster.capacity
         )
         self._executor = Executor(self._session, cluster.last_run)
+        self._channel_numbers = itertools.count(1)
         self._tuples, self._replayer = Tuples(), Replayer(cluster, self._loader)
 
     def close(self) -> None:
@@ -73,8 +75,12 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client of {self.replicas} replica(s){', closed' if self.closed else ''}>"
 
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(f"{self} cannot be copied or pickled; start another")
+
     @property
     def closed(self) -> bool:
+        """Whether `close` was called."""
         return self._session.closed
 
     # Devices.
@@ -91,6 +97,7 @@ class Client:
         return self._cluster.handles[:n]
 
     def replica_number_to_device_ordinal(self, r: int, device: DeviceHandle | None = None) -> int:
+        """The physical device on which replica `r` of a device handle runs."""
         return self._cluster.device(device).ordinals[check_index("replica", r, self.replicas)]
 
     def reset_device(self, device: DeviceHandle | None = None) -> None:
@@ -130,6 +137,10 @@ class Client:
             raise InvalidArgumentError(
                 "argument_shapes must be a list or tuple with a Shape for each parameter, "
                 f"got {reprlib.repr(argument_shapes)}"
+            )
+        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+            raise InvalidArgumentError(
+                f"callbacks must be a list of functions, got {reprlib.repr(callbacks)}"
             )
         if options.device_ordinal is not None:
             usable = len(self._cluster.handles) * self.replicas
@@ -248,6 +259,7 @@ class Client:
         return transfers.download_stacked(own_data(self._session, data))
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
+        """The shape, with its layout, of the value that `transfer` would give."""
         own_data(self._session, data)._live_block()
         return data._form.shapes[data._replica(replica)]
 
@@ -317,21 +329,23 @@ class Client:
     ) -> HostValue:
         """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
         end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
-        return end.get_many(shape, at_least, limit)
+        return end.get_many(shape, at_least, check_count("limit", limit))
 
     def create_channel_handle(self) -> ChannelHandle:
         """A channel from one computation to another."""
         return self._new_channel(ChannelKind.DEVICE_TO_DEVICE)
 
     def create_host_to_device_channel_handle(self) -> ChannelHandle:
+        """A channel from `send_to_device` to a computation."""
         return self._new_channel(ChannelKind.HOST_TO_DEVICE)
 
     def create_device_to_host_channel_handle(self) -> ChannelHandle:
+        """A channel from a computation to `receive_from_device`."""
         return self._new_channel(ChannelKind.DEVICE_TO_HOST)
 
     def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
         self._session.check_open()
-        return ChannelHandle(next(self._session.channel_numbers), kind)
+        return ChannelHandle(next(self._channel_numbers), kind)
 
     def send_to_device(
         self,
@@ -375,12 +389,14 @@ class Client:
         return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
 
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
+        """The shapes of a program's parameters and result."""
         self._session.check_open()
         return (
             program if isinstance(program, Executable) else computation_of(program)
         ).program_shape
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
+        """The work in a computation as it was given, counted as XLA does."""
         from compiler.cost import computation_cost  # not paid for by a client's start
 
         self._session.check_open()
@@ -400,10 +416,11 @@ class Client:
         self._session.timeline.write(path)
 
     def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
+        """Reads what `Snapshot.save` wrote."""
         self._session.check_open()
         return load_snapshot(path)
 
-    def replay(self, snapshot: Snapshot, device: DeviceHandle | None = None) -> GlobalData:
+    def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
         """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
         return self._replayer.replay(self, expect(Snapshot, "the snapshot", snapshot), device)
 

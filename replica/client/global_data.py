@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaLostError
 from compiler.hlo.shape import Shape
@@ -127,6 +127,9 @@ class GlobalData:
 
     def __reduce__(self) -> Any:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; transfer its value")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError("a GlobalData has a value on each replica; client.transfer gives one")
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a copy of the array on the first replica that holds one."""

@@ -30,7 +30,7 @@ class DeviceHandle:
 
     number: int
     ordinals: tuple[int, ...]
-    client: int = field(repr=False)  # tells one client's handles from another's
+    _owner: int = field(repr=False)  # tells one client's handles from another's
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,7 +91,6 @@ class Session:
         self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
         self.timeline = Timeline(link)
         self.data_numbers = itertools.count(1)
-        self.channel_numbers = itertools.count(1)
         self.seeds = itertools.count(link.first_seed())
         # Random at the top, so that a cluster's next client never repeats this one's numbers.
         self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)

@@ -8,6 +8,7 @@ and leaves the device's own queues as they are.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -29,6 +30,7 @@ from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.link import Session
 from replica.client.logical_device import LogicalDevice
 from replica.client.snapshot import ReplicaRecord, Snapshot
+from replica.client.transfers import upload
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -41,6 +43,7 @@ _AS_CHANNEL = {
     Entry.OUTFEED: Entry.SEND,
     Entry.SEND: Entry.SEND,
 }
+_FIRST_SPARE_CHANNEL = 1 << 40  # above those of handles and of HLO text
 _IDLE_SECONDS = 0.005
 _IDLE_ROUNDS_PER_SURVEY = 50
 
@@ -72,12 +75,13 @@ class Replayer:
     def __init__(self, cluster: Cluster, loader: Loader) -> None:
         self._cluster, self._loader = cluster, loader
         self._spare_channels: deque[int] = deque()  # all empty; a device has room for only so many
+        self._new_channels = itertools.count(_FIRST_SPARE_CHANNEL)
 
     def replay(self, client: Client, snapshot: Snapshot, handle: DeviceHandle | None) -> GlobalData:
         device = self._cluster.device(handle)
         executable, channels = self._load(snapshot)
         arguments = [
-            None if values[0] is None else client.transfer_to_replicas(values, handle)
+            upload(device.attached(), values)
             for values in zip(*(record.arguments for record in snapshot.records))
         ]
         ends = [
@@ -113,7 +117,7 @@ class Replayer:
         try:
             return self._spare_channels.pop()
         except IndexError:
-            return next(self._cluster.session.channel_numbers)
+            return next(self._new_channels)
 
 
 def replay_target(snapshot: Snapshot, available: str) -> Target:

@@ -1,5 +1,6 @@
 """What every device of a cluster is doing."""
 
+import textwrap
 from dataclasses import dataclass
 
 
@@ -26,10 +27,13 @@ class DeviceStatus:
     def __str__(self) -> str:
         return self.description
 
+    def __repr__(self) -> str:
+        return f"<DeviceStatus: {self}>"
+
 
 @dataclass(frozen=True)
 class ClusterStatus:
-    """Prints as one line per device.
+    """What every device is doing. It prints as one line for each.
 
     Attributes:
         data_bytes: For each device handle, what its `GlobalData` take on each replica.
@@ -40,3 +44,6 @@ class ClusterStatus:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.devices))
+
+    def __repr__(self) -> str:
+        return f"<ClusterStatus\n{textwrap.indent(str(self), '  ')}>"

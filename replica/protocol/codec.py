@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import types
 import typing
@@ -29,6 +30,15 @@ def decode(received: wire.Message) -> Message:
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise InvalidArgumentError(f"malformed message: {error!r:.200}") from None
     return message
+
+
+def request_of(malformed: wire.Message) -> int | None:
+    """The number that its sender awaits an answer to, if that much can be made out."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):
+        [(name, parts)] = malformed.header.items()
+        if next(iter(_FIELDS[_KINDS[name]]), None) == "request" and type(parts[0]) is int:
+            return parts[0]
+    return None
 
 
 def _plain(value: Any, annotation: Any, frames: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import zmq
 
 from compiler.errors import InvalidArgumentError
-from replica.protocol import Failure, Hello, Logged, Message, Pulse, Shutdown, codec
+from replica.protocol import Failed, Failure, Hello, Logged, Message, Pulse, Shutdown, codec
 from replica.protocol.mailbox import Mailbox
 from replica.worker.core import Worker
 from transport import wire
@@ -100,5 +100,8 @@ def _next_message(line: Line) -> Message | None:
         try:
             return codec.decode(received)
         except InvalidArgumentError as error:
-            _log.warning("dropped a %s", error)
+            if request := codec.request_of(received):
+                line.send(codec.encode(Failed(request, Failure.of(error))))
+            else:
+                _log.warning("dropped a %s", error)
     return None

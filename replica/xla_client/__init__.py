@@ -1,13 +1,13 @@
 """XLA's Python client of TensorFlow 1.8, as a thin layer over the real client."""
 
 from replica.xla_client import xla_data_pb2
-from replica.xla_client.builder import (
-    ComputationBuilder,
+from replica.xla_client.builder import ComputationBuilder
+from replica.xla_client.computation import CompileOptions, LocalBuffer, LocalComputation
+from replica.xla_client.configs import (
     GetDotDimensionsFromLists,
     GetPaddingConfigFromTriples,
     PaddingType,
 )
-from replica.xla_client.computation import CompileOptions, LocalBuffer, LocalComputation
 from replica.xla_client.recording import CurrentSourceInfoMetadata, OpMetadata, OpMetadataToProto
 from replica.xla_client.service import (
     get_replica_count,
@@ -45,3 +45,7 @@ __all__ = [
     "transfer_to_infeed",
     "xla_data_pb2",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

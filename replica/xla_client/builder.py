@@ -1,169 +1,29 @@
-"""The operations of the 2018 builder, each in terms of `Builder`."""
+"""The 2018 builder: its values, feeds, movements and products, each in terms of `Builder`."""
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from compiler.errors import InvalidArgumentError
-from compiler.hlo import shape as hlo
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.types import F32, ElementType
-from compiler.ops.elementwise import converted
 from compiler.ops.movement import resized
-from replica.xla_client.computation import LocalComputation
-from replica.xla_client.recording import Handle, Recorder, deferred
+from replica.xla_client.configs import (
+    GetDotDimensionsFromLists,
+    Integers,
+    PaddingType,
+    padding_name,
+)
+from replica.xla_client.elementwise import ElementwiseMethods
+from replica.xla_client.functional import FunctionalMethods
+from replica.xla_client.operands import at_width, shape_of, widest
+from replica.xla_client.recording import Handle, deferred
 from replica.xla_client.shapes import XLA_ELEMENT_TYPE_TO_DTYPE, Shape, to_hlo
 from replica.xla_client.xla_data_pb2 import DotDimensionNumbers, PaddingConfig
 
-Integers = Sequence[int]
 
-
-class PaddingType(enum.Enum):
-    """VALID adds no padding. SAME adds what gives ceil(size / stride) outputs."""
-
-    VALID = 1
-    SAME = 2
-
-
-def GetPaddingConfigFromTriples(triples: Iterable[Integers]) -> PaddingConfig:
-    """The message for a (low, high, interior) in each dimension."""
-    config = PaddingConfig()
-    for low, high, interior in triples:
-        config.dimensions.add(
-            edge_padding_low=low, edge_padding_high=high, interior_padding=interior
-        )
-    return config
-
-
-def GetDotDimensionsFromLists(
-    dimension_numbers: Sequence[Sequence[Integers]],
-) -> DotDimensionNumbers:
-    """The message for ((lhs_contract, rhs_contract), (lhs_batch, rhs_batch))."""
-    contracting, batch = dimension_numbers
-    return DotDimensionNumbers(*map(list, (*contracting, *batch)))
-
-
-def _shape(operand: Handle) -> hlo.Shape:
-    if not isinstance(operand, Instruction):
-        raise InvalidArgumentError(f"expected the handle of an operation, got {operand!r}")
-    return operand.shape
-
-
-def _uncompiled(computation: LocalComputation) -> Computation:
-    if not isinstance(computation, LocalComputation):
-        raise InvalidArgumentError(f"expected the result of Build(), got {computation!r}")
-    return computation.computation
-
-
-def _padding(padding: PaddingType) -> str:
-    if not isinstance(padding, PaddingType):
-        raise ValueError(f"expected PaddingType.VALID or PaddingType.SAME, got {padding!r}")
-    return padding.name
-
-
-def _at_width(operand: Handle, type: ElementType) -> Handle:
-    return converted(operand, type) if _shape(operand).type.is_float and type.is_float else operand
-
-
-def _widest(*operands: Handle) -> list[Handle]:
-    """XLA lets the widths of floats differ, and computes in the widest."""
-    types = {_shape(operand).type for operand in operands}
-    if len(types) < 2 or not all(type.is_float for type in types):
-        return list(operands)
-    return [_at_width(x, max(F32, *types, key=lambda type: type.bytes)) for x in operands]
-
-
-def _for(function: Computation, *operands: Handle) -> list[Handle]:
-    """Floats at the widths of the function's parameters."""
-    fitted = [_at_width(x, p.shape.type) for x, p in zip(operands, function.parameters)]
-    return [*fitted, *operands[len(fitted) :]]
-
-
-def _unary(name: str) -> Callable[..., Handle]:
-    def method(self: Recorder, operand: Handle) -> Handle:
-        result: Handle = getattr(self._builder, name)(operand)
-        return result
-
-    method.__doc__ = f"Elementwise `{name}`."
-    return deferred(method)
-
-
-def _power_of(exponent: float) -> Callable[..., Handle]:
-    def method(self: Recorder, operand: Handle) -> Handle:
-        base, power = _widest(operand, self._builder.constant(np.float32(exponent)))
-        return self._builder.power(base, power)
-
-    method.__doc__ = f"Elementwise `Pow` by {exponent}."
-    return deferred(method)
-
-
-def _binary(name: str, *direction: str) -> Callable[..., Handle]:
-    def method(
-        self: Recorder, lhs: Handle, rhs: Handle, *, broadcast_dimensions: Integers = ()
-    ) -> Handle:
-        apply = getattr(self._builder, name)
-        result: Handle = apply(*_widest(lhs, rhs), *direction, broadcast_dimensions)
-        return result
-
-    method.__doc__ = f"Elementwise `{' '.join([name, *direction])}`."
-    return deferred(method)
-
-
-def _scalar(dtype: type[np.generic]) -> Callable[..., Handle]:
-    def method(self: Recorder, value: Any) -> Handle:
-        return self._builder.constant(np.array(value, dtype))
-
-    method.__doc__ = f"A constant of type {dtype.__name__}."
-    return deferred(method)
-
-
-class ComputationBuilder(Recorder):
+class ComputationBuilder(ElementwiseMethods, FunctionalMethods):
     """Builds a computation. The first error is remembered, and raised by `Build`."""
-
-    ConstantF32Scalar = _scalar(np.float32)
-    ConstantF64Scalar = _scalar(np.float64)
-    ConstantS32Scalar = _scalar(np.int32)
-    ConstantS64Scalar = _scalar(np.int64)
-    ConstantPredScalar = _scalar(np.bool_)
-
-    Not = _unary("not_")
-    Abs = _unary("abs")
-    Exp = _unary("exponential")
-    Floor = _unary("floor")
-    Round = _unary("round_nearest_afz")
-    Ceil = _unary("ceil")
-    Log = _unary("log")
-    Sign = _unary("sign")
-    Cos = _unary("cosine")
-    Sin = _unary("sine")
-    Tanh = _unary("tanh")
-    IsFinite = _unary("is_finite")
-    Neg = _unary("negate")
-    SqrtF32 = _power_of(0.5)
-    SquareF32 = _power_of(2)
-    ReciprocalF32 = _power_of(-1)
-
-    Eq = _binary("compare", "EQ")
-    Ne = _binary("compare", "NE")
-    Ge = _binary("compare", "GE")
-    Gt = _binary("compare", "GT")
-    Lt = _binary("compare", "LT")
-    Le = _binary("compare", "LE")
-    Add = _binary("add")
-    Sub = _binary("subtract")
-    Mul = _binary("multiply")
-    Div = _binary("divide")
-    Rem = _binary("remainder")
-    Max = _binary("maximum")
-    Min = _binary("minimum")
-    And = _binary("and_")
-    Or = _binary("or_")
-    Pow = _binary("power")
 
     @deferred
     def Constant(self, value: Any) -> Handle:
@@ -216,7 +76,7 @@ class ComputationBuilder(Recorder):
     @deferred
     def Concatenate(self, operands: Iterable[Handle], dimension: int) -> Handle:
         """Joins arrays along one dimension."""
-        return self._builder.concatenate(_widest(*operands), dimension)
+        return self._builder.concatenate(widest(*operands), dimension)
 
     @deferred
     def ConvertElementType(self, operand: Handle, new_element_type: int) -> Handle:
@@ -238,7 +98,7 @@ class ComputationBuilder(Recorder):
                 (d.edge_padding_low, d.edge_padding_high, d.interior_padding)
                 for d in padding_config.dimensions
             ]
-        operand, padding_value = _widest(operand, padding_value)
+        operand, padding_value = widest(operand, padding_value)
         return self._builder.pad(operand, padding_value, padding_config)
 
     @deferred
@@ -253,7 +113,7 @@ class ComputationBuilder(Recorder):
         """Merges consecutive, ascending dimensions."""
         if len(dimensions) < 2:
             return operand
-        dims, first, limit = _shape(operand).dims, dimensions[0], dimensions[-1] + 1
+        dims, first, limit = shape_of(operand).dims, dimensions[0], dimensions[-1] + 1
         if list(dimensions) != list(range(first, limit)) or first < 0 or limit > len(dims):
             raise InvalidArgumentError(
                 f"Collapse: expected consecutive, ascending dimensions of {operand.shape}, "
@@ -280,12 +140,12 @@ class ComputationBuilder(Recorder):
     @deferred
     def Clamp(self, min: Handle, operand: Handle, max: Handle) -> Handle:
         """The operand, kept between two bounds that may be scalars."""
-        return self._builder.clamp(*_widest(min, operand, max))
+        return self._builder.clamp(*widest(min, operand, max))
 
     @deferred
     def Select(self, pred: Handle, on_true: Handle, on_false: Handle) -> Handle:
         """`on_true` where `pred` holds, else `on_false`. A scalar can also pick between tuples."""
-        return self._builder.select(pred, *_widest(on_true, on_false))
+        return self._builder.select(pred, *widest(on_true, on_false))
 
     @deferred
     def Slice(
@@ -303,7 +163,7 @@ class ComputationBuilder(Recorder):
         self, operand: Handle, start_index: int, limit_index: int, stride: int, dimno: int
     ) -> Handle:
         """Slices one dimension, and keeps the others whole."""
-        dims = _shape(operand).dims
+        dims = shape_of(operand).dims
         if not 0 <= dimno < len(dims):
             raise InvalidArgumentError(f"SliceInDim: {operand.shape} has no dimension {dimno}")
         starts = resized([0] * len(dims), dimno, start_index)
@@ -318,7 +178,7 @@ class ComputationBuilder(Recorder):
     @deferred
     def DynamicUpdateSlice(self, operand: Handle, update: Handle, start_indices: Handle) -> Handle:
         """The operand with a box replaced, whose starts are one vector."""
-        update = _at_width(update, _shape(operand).type)
+        update = at_width(update, shape_of(operand).type)
         return self._builder.dynamic_update_slice(operand, update, start_indices)
 
     @deferred
@@ -332,100 +192,9 @@ class ComputationBuilder(Recorder):
         return self._builder.get_tuple_element(tup, index)
 
     @deferred
-    def Call(self, computation_to_apply: LocalComputation, operands: Iterable[Handle]) -> Handle:
-        """The result of a computation on the operands."""
-        return self._builder.call(_uncompiled(computation_to_apply), list(operands))
-
-    @deferred
-    def Map(
-        self,
-        operands: Sequence[Handle],
-        computation_to_apply: LocalComputation,
-        dimensions: Integers,
-        static_operands: Iterable[Handle] = (),
-    ) -> Handle:
-        """Applies a scalar function at every place. Static operands are its last arguments."""
-        function = _uncompiled(computation_to_apply)
-        dims = _shape(operands[0]).dims if operands else ()
-        if list(dimensions) != list(range(len(dims))):
-            raise InvalidArgumentError(
-                f"Map: dimensions must list all {len(dims)} in order, got {tuple(dimensions)}"
-            )
-        repeated = [self._builder.broadcast(x, dims) for x in static_operands]
-        return self._builder.map(_for(function, *operands, *repeated), function)
-
-    @deferred
-    def Reduce(
-        self,
-        operand: Handle,
-        init_value: Handle,
-        computation_to_apply: LocalComputation,
-        dimensions: Integers,
-    ) -> Handle:
-        """Combines all elements along `dimensions`."""
-        function = _uncompiled(computation_to_apply)
-        operand, init_value = _for(function, operand, init_value)
-        return self._builder.reduce(operand, init_value, function, dimensions)
-
-    @deferred
-    def ReduceWindow(
-        self,
-        operand: Handle,
-        init_value: Handle,
-        computation_to_apply: LocalComputation,
-        window_dimensions: Integers,
-        window_strides: Integers,
-        padding: PaddingType,
-    ) -> Handle:
-        """Combines the elements under each place of a window."""
-        function = _uncompiled(computation_to_apply)
-        operand, init_value = _for(function, operand, init_value)
-        window = window_dimensions, window_strides, _padding(padding)
-        return self._builder.reduce_window(operand, init_value, function, *window)
-
-    @deferred
-    def SelectAndScatter(
-        self,
-        operand: Handle,
-        select: LocalComputation,
-        window_dimensions: Integers,
-        window_strides: Integers,
-        padding: PaddingType,
-        source: Handle,
-        init_value: Handle,
-        scatter: LocalComputation,
-    ) -> Handle:
-        """Combines each source element into the place that `select` picks in its window."""
-        picks, combines = _uncompiled(select), _uncompiled(scatter)
-        [operand] = _for(picks, operand)
-        source, init_value = _for(combines, source, init_value)
-        window = window_dimensions, window_strides, _padding(padding)
-        return self._builder.select_and_scatter(
-            operand, source, init_value, picks, combines, *window
-        )
-
-    @deferred
-    def While(self, cond: LocalComputation, body: LocalComputation, init: Handle) -> Handle:
-        """Applies `body` to one carried value for as long as `cond` holds of it."""
-        return self._builder.while_(_uncompiled(cond), _uncompiled(body), init)
-
-    @deferred
-    def Conditional(
-        self,
-        pred: Handle,
-        true_operand: Handle,
-        true_computation: LocalComputation,
-        false_operand: Handle,
-        false_computation: LocalComputation,
-    ) -> Handle:
-        """Runs one of two computations, on its own operand."""
-        branches = _uncompiled(true_computation), _uncompiled(false_computation)
-        return self._builder.conditional(pred, branches, (true_operand, false_operand))
-
-    @deferred
     def Dot(self, lhs: Handle, rhs: Handle) -> Handle:
         """The product of vectors or matrices."""
-        return self._builder.dot(*_widest(lhs, rhs))
+        return self._builder.dot(*widest(lhs, rhs))
 
     @deferred
     def DotGeneral(
@@ -440,7 +209,7 @@ class ComputationBuilder(Recorder):
             numbers = GetDotDimensionsFromLists(numbers)
         contracting = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
         batch = numbers.lhs_batch_dimensions, numbers.rhs_batch_dimensions
-        lhs, rhs = _widest(lhs, rhs)
+        lhs, rhs = widest(lhs, rhs)
         return self._builder.dot_general(lhs, rhs, contracting, batch)
 
     @deferred
@@ -448,8 +217,8 @@ class ComputationBuilder(Recorder):
         self, lhs: Handle, rhs: Handle, window_strides: Integers, padding: PaddingType
     ) -> Handle:
         """Convolves (batch, feature, *spatial) with a kernel of (out, in, *spatial)."""
-        lhs, rhs = _widest(lhs, rhs)
-        return self._builder.convolution(lhs, rhs, window_strides, _padding(padding))
+        lhs, rhs = widest(lhs, rhs)
+        return self._builder.convolution(lhs, rhs, window_strides, padding_name(padding))
 
     @deferred
     def ConvWithGeneralPadding(
@@ -462,7 +231,7 @@ class ComputationBuilder(Recorder):
         rhs_dilation: Integers,
     ) -> Handle:
         """`Conv` with dilations, and with (low, high) padding that follows the input's dilation."""
-        lhs, rhs = _widest(lhs, rhs)
+        lhs, rhs = widest(lhs, rhs)
         return self._builder.convolution(
             lhs, rhs, window_strides, padding, lhs_dilation=lhs_dilation, rhs_dilation=rhs_dilation
         )
@@ -470,9 +239,9 @@ class ComputationBuilder(Recorder):
     @deferred
     def RngNormal(self, mu: Handle, sigma: Handle, dims: Integers) -> Handle:
         """Normal numbers of the type of `mu`."""
-        return self._builder.rng(mu, sigma, _shape(mu).with_dims(dims), "normal")
+        return self._builder.rng(mu, sigma, shape_of(mu).with_dims(dims), "normal")
 
     @deferred
     def RngUniform(self, a: Handle, b: Handle, dims: Integers) -> Handle:
         """Numbers that are uniform on [a, b)."""
-        return self._builder.rng(a, b, _shape(a).with_dims(dims), "uniform")
+        return self._builder.rng(a, b, shape_of(a).with_dims(dims), "uniform")

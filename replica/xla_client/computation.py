@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import reprlib
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -76,6 +77,9 @@ class LocalBuffer:
     def __init__(self, data: GlobalData) -> None:
         self._data: GlobalData | None = data
 
+    def __repr__(self) -> str:
+        return f"<xla_client.LocalBuffer: {self._data.shape if self._data else 'deleted'}>"
+
     @staticmethod
     def from_py(npval: Any, layout_fn: LayoutFunction | None = None) -> LocalBuffer:
         """Copies an array, or a tuple of them, to the device."""
@@ -116,9 +120,14 @@ class LocalComputation:
         executable: Executable | None = None,
         argument_shapes: Sequence[hlo.Shape] = (),
     ) -> None:
-        self.computation = computation
+        self._computation = computation
         self._executable = executable
         self._argument_shapes = argument_shapes
+
+    def __repr__(self) -> str:
+        name, shape = self._computation.name, self._computation.program_shape
+        state = "compiled" if self.is_compiled else "uncompiled"
+        return f"<xla_client.LocalComputation {name}: {shape}, {state}>"
 
     @property
     def is_compiled(self) -> bool:
@@ -137,13 +146,13 @@ class LocalComputation:
         compile_options = compile_options or CompileOptions()
         if layout_fn is not None:
             argument_shapes = [shape.map_leaves(layout_fn) for shape in argument_shapes]
-            compile_options.result_shape = from_hlo(self.computation.root.shape).map_leaves(
+            compile_options.result_shape = from_hlo(self._computation.root.shape).map_leaves(
                 layout_fn
             )
         shapes = [to_hlo(shape) for shape in argument_shapes]
-        translated = _translated(compile_options, self.computation.name)
-        executable = SERVICE.client().compile(self.computation, shapes, translated)
-        return LocalComputation(self.computation, executable, shapes)
+        translated = _translated(compile_options, self._computation.name)
+        executable = SERVICE.client().compile(self._computation, shapes, translated)
+        return LocalComputation(self._computation, executable, shapes)
 
     def CompileWithExampleArguments(
         self,
@@ -165,7 +174,7 @@ class LocalComputation:
     def ExecuteWithLocalBuffers(self, arguments: Iterable[LocalBuffer] = ()) -> LocalBuffer:
         """Runs once, on replica 0 alone, and leaves the result on the device."""
         executable = self._compiled() if SERVICE.replicas == 1 else self._for_first_replica
-        return LocalBuffer(self._run(executable, [buffer._live() for buffer in arguments]))
+        return LocalBuffer(self._run(executable, list(map(_data_of, arguments))))
 
     def _compiled(self) -> Executable:
         if self._executable is None:
@@ -175,14 +184,20 @@ class LocalComputation:
     @functools.cached_property
     def _for_first_replica(self) -> Executable:
         same_options = self._compiled().options
-        alone = _on_first_replica(self.computation)
+        alone = _on_first_replica(self._computation)
         return SERVICE.client().compile(alone, self._argument_shapes, same_options)
 
     def _run(self, executable: Executable, arguments: Sequence[Any]) -> GlobalData:
         result = SERVICE.client().execute(executable, arguments)
         if executable.options.profile:
-            log.warning("profile of %s:\n%s", self.computation.name, result.profile)
+            log.warning("profile of %s:\n%s", self._computation.name, result.profile)
         return result
+
+
+def _data_of(buffer: LocalBuffer) -> GlobalData:
+    if not isinstance(buffer, LocalBuffer):
+        raise TypeError(f"expected a LocalBuffer from from_py, got {reprlib.repr(buffer)}")
+    return buffer._live()
 
 
 def _on_first_replica(computation: Computation) -> Computation:

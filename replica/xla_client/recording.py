@@ -14,7 +14,7 @@ from compiler.cost import computation_cost
 from compiler.errors import ReplicaError
 from compiler.evaluator import is_constant
 from compiler.hlo.instruction import Instruction, Source
-from compiler.hlo.op import Cost
+from replica.client.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
 from replica.xla_client.computation import LocalComputation
 from replica.xla_client.service import SERVICE
@@ -60,7 +60,7 @@ def deferred(method: Method) -> Method:
         source = self._metadata or Source(caller.f_code.co_filename, caller.f_lineno)
         if self._error is None:
             try:
-                with self._builder.labelled(source):
+                with self._builder._labelled(source):
                     return method(self, *arguments, **keywords)
             except ReplicaError as error:
                 self._error = error
@@ -78,6 +78,10 @@ class Recorder:
         self._metadata: Source | None = None
         self._error: ReplicaError | None = None
         self._parameter_numbers = itertools.count()
+
+    def __repr__(self) -> str:
+        failure = f", failed: {self._error}" if self._error else ""
+        return f"<xla_client.ComputationBuilder {self._builder.name}{failure}>"
 
     def _raise_first_error(self) -> None:
         if self._error is not None:
@@ -104,13 +108,14 @@ class Recorder:
 
     def GetReturnValueShape(self) -> Shape:
         """The shape of the result so far."""
-        return from_hlo(self.Build().computation.root.shape)
+        return from_hlo(self.Build()._computation.root.shape)
 
     def IsConstant(self, operand: Handle, num_parameters: int = 0) -> bool:
         """Whether a value is fixed once the first `num_parameters` parameters are."""
         self._raise_first_error()
         return is_constant(operand, num_parameters)
 
-    def GetComputationStats(self) -> Cost:
+    def GetComputationStats(self) -> ComputationStats:
         """The `flop_count` and `transcendental_count` of the computation so far."""
-        return computation_cost(self.Build().computation)
+        cost = computation_cost(self.Build()._computation)
+        return ComputationStats(cost.flop_count, cost.transcendental_count)

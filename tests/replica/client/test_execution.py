@@ -234,6 +234,11 @@ def test_layouts_of_arguments_and_results_are_honoured(client):
         assert_same(result, -MATRIX)
 
 
+def test_a_token_in_a_tuple_goes_in_as_it_came_out(client):
+    same = built(lambda b, x: x, Shape.tuple_of(Shape.token(), SCALAR))
+    assert client.execute_and_transfer(same, [(None, np.float32(2))]) == (None, 2)
+
+
 def test_a_device_ordinal_picks_the_default_device(client):
     record = built(lambda b: b.outfeed(b.replica_id()))
     client.execute(client.compile(record, options=CompileOptions(device_ordinal=2)))
@@ -274,6 +279,10 @@ def test_misuse_names_what_was_expected_and_leaves_the_cluster_usable(client):
         "expected an Executable, or a Computation": lambda: client.execute("negate"),
         "of type Computation, got <Builder": lambda: client.compile(replica.Builder()),
         "of type CompileOptions": lambda: client.compile(computation, options={}),
+        "snapshot must be True or False": lambda: CompileOptions(snapshot="run.zip"),
+        "dump_graph_to must be the path of a folder": lambda: CompileOptions(dump_graph_to=True),
+        "callbacks must be a list of functions": lambda: client.compile(computation, callbacks=abs),
+        "client.transfer gives one": lambda: client.transfer_to_server((one, elsewhere)),
         "of type ExecutionOptions": lambda: client.execute(negate, [one], options={}),
         "timeout must be None or seconds": lambda: client.execute(negate, [one], timeout=-1),
         "one or more ComputationInstance": lambda: client.execute_parallel([]),

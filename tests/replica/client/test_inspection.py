@@ -125,7 +125,7 @@ def test_one_stage_of_a_pipeline_replays_alone_and_without_its_callback(client, 
     instances = list(map(replica.ComputationInstance, programs, [()] * 2, handles))
     client.execute_parallel(instances)[1].snapshot.save(tmp_path / "stage")
     for handle in handles:
-        replayed = client.replay(replica.load_snapshot(tmp_path / "stage"), handle)
+        replayed = client.replay(replica.load_snapshot(tmp_path / "stage"), device=handle)
         assert_same(client.transfer_from_replicas(replayed), np.stack([11 * ONES, 22 * ONES]))
 
 

@@ -18,7 +18,7 @@ from clusters import SCALAR, built, eventually, is_running, start
 from needs import need
 
 import replica
-from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
+from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError, protocol
 
 ROOT = Path(__file__).parents[3]
 SUM_OF_IDS = built(lambda b: b.all_reduce(b.replica_id() + 1))
@@ -280,6 +280,12 @@ def test_workers_that_cannot_start_are_reported(monkeypatch):
         replica.local_cluster(1)
 
 
+def test_a_request_that_a_worker_cannot_read_is_refused_and_not_left_waiting():
+    with replica.local_cluster(1) as client:
+        with pytest.raises(InvalidArgumentError, match="malformed message"):
+            client._session.call(protocol.Access, 0, protocol.Read("here", 1))
+
+
 def test_bad_settings_are_refused(monkeypatch):
     with pytest.raises(InvalidArgumentError, match=r"replicas must be .* at least 1, got 0"):
         replica.local_cluster(0)
@@ -292,15 +298,17 @@ def test_bad_settings_are_refused(monkeypatch):
         replica.local_cluster(1)
 
 
-def test_every_export_loads_and_a_worker_imports_no_compiler():
-    assert all(getattr(replica, name) is not None for name in replica.__all__)
-    check = "import sys, replica.worker.process; print('compiler.pipeline' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
-
-
-def test_workers_are_started_before_anything_large_is_imported():
-    check = "import sys, replica.local.cluster; print({'numpy', 'zmq'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("replica.local.cluster", ("numpy", "zmq")),  # or the workers could not start meanwhile
+        ("replica.worker.process", ("compiler.ops", "compiler.passes", "replica.client")),
+        ("replica.client.core", ("compiler.ops", "compiler.passes", "replica.frontend")),
+    ],
+)
+def test_starting_imports_no_more_than_it_needs(module, unwanted):
+    check = f"import sys, {module}; print([name for name in {unwanted} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
 
 
 def test_the_pipeline_example_runs():

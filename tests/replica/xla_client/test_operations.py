@@ -1,5 +1,7 @@
 """Every method of the 2018 builder, compiled and run, against NumPy."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -298,3 +300,19 @@ def test_every_operation_is_tested():
         "ParameterWithShape",
         "ParameterFromNumpy",
     }
+
+
+@pytest.mark.parametrize("dims", [(), (0, 2), (3, 3)])
+def test_map_hands_static_operands_of_any_shape_over_whole(dims):
+    table, indices = (
+        np.float32([5, 7, 11]),
+        (np.arange(math.prod(dims), dtype=np.int32) % 3).reshape(dims),
+    )
+    f = xla_client.ComputationBuilder("look_up")
+    index, whole, pair = map(f.ParameterFromNumpy, (np.int32(0), table, (ONE, ONE)))
+    found = f.DynamicSlice(whole, f.Reshape(index, None, [1]), [1])
+    f.Add(f.Reshape(found, None, []), f.GetTupleElement(pair, 1))
+    c = xla_client.ComputationBuilder("mapped")
+    statics = c.Constant(table), c.Tuple(c.Constant(ZERO), c.Constant(ONE))
+    c.Map([c.Constant(indices)], f.Build(), range(len(dims)), static_operands=statics)
+    np.testing.assert_array_equal(c.Build().Compile().Execute(), table[indices] + ONE, strict=True)

@@ -1,0 +1,66 @@
+"""The public names and signatures, which are a promise."""
+
+import importlib
+import inspect
+import pickle
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import reference
+
+import replica
+
+REWRITE = "if that is meant, run `python tests/support/reference.py`"
+
+
+def signatures(page):
+    found, heading = set(), ""
+    for line in page.splitlines():
+        if line.startswith("#"):
+            heading = line.lstrip("# ")
+        elif line.startswith("| `"):
+            found |= {f"{heading}.{name}" for name in line.split(" | ")[0].split("`")[1::2]}
+    return found
+
+
+def test_the_names_and_signatures_are_those_of_the_reference():
+    promised, offered = signatures(reference.PAGE.read_text()), signatures(reference.page())
+    assert "replica.local_cluster(replicas=None, *, devices=None, threads=1)" in promised
+    assert not promised - offered, f"this breaks users' code; {REWRITE}"
+    assert not offered - promised, f"this is a new promise; {REWRITE}"
+
+
+def test_everything_public_has_a_docstring():
+    assert not [entry for *entry, summary in reference.entries() if summary is None]
+
+
+@pytest.mark.parametrize("name", reference.MODULES)
+def test_a_module_shows_its_public_names_alone(name):
+    module = importlib.import_module(name)
+    assert {name for name in dir(module) if name[0] != "_"} - {"jax"} == set(module.__all__)
+    for value in (getattr(module, name) for name in module.__all__):
+        assert not inspect.isclass(value) or value.__repr__ is not object.__repr__, value
+
+
+def test_submodules_load_on_first_use_and_only_one_needs_jax():
+    check = (
+        "import sys; sys.modules['jax'] = None; import replica; from replica import *\n"
+        "from replica.nn import relu; from replica.random import key\n"
+        "print(nn.relu is relu, random.key is key, xla_client.get_replica_count())\n"
+        "print(hasattr(replica, 'simulater')); replica.jax"
+    )
+    done = subprocess.run([sys.executable, "-c", check], text=True, capture_output=True)
+    assert done.stdout == "True True 1\nFalse\n" and "replica.jax needs JAX" in done.stderr
+
+
+def test_errors_go_by_their_public_names():
+    error = pickle.loads(pickle.dumps(replica.NotFoundError("gone")))
+    assert traceback.format_exception_only(error) == ["replica.NotFoundError: gone\n"]
+
+
+@pytest.mark.parametrize("package", ["compiler", "transport", "placer", "replica"])
+def test_every_package_is_marked_as_typed(package):
+    assert Path(importlib.import_module(package).__file__).with_name("py.typed").exists()
