@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
-import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.program import Program
+from transport.affinity import settle
 from transport.bindings import BoundProgram, HostCall, Loaded, OnReceive
 from transport.memory import DeviceMemory
 from transport.native import launches, waits
 from transport.native.library import native
-from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Waiter
+from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables, Waiter
 from transport.network import Network, UnreachableError
 from transport.pool import ThreadPool
 from transport.routes import Routes
@@ -25,8 +24,6 @@ from transport.waiting import (
     CROWDED,
     IN_A_RUN,
     NAP_SECONDS,
-    ON_A_SHARED_CORE,
-    ON_ITS_OWN_CORE,
     HostWaiter,
 )
 
@@ -59,6 +56,7 @@ class Device:
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
         self._slots = (ctypes.c_int64 * MAX_SLOTS).from_buffer(_zeros(ctypes.c_int64, MAX_SLOTS))
+        self._tables = Tables()
         self._bound: dict[int, BoundProgram] = {}
         self.routes = Routes(memory)
         self._idler = HostWaiter(BETWEEN_RUNS, IDLE_SECONDS)
@@ -129,26 +127,13 @@ class Device:
         self._peers, self._record.replica_count = tuple(peers), len(peers)
         neighbours = [r for r, remote in enumerate(is_remote) if not remote]
         self._record.waiter.lender = self._peer_records[neighbours[0]].memory
-        self._settle(neighbours)
+        seat = neighbours.index(self.replica) if self.pool.threads == 1 else None
+        thread, waiter = self._thread.native_id or 0, self._record.waiter
+        settle(thread, waiter, self._patience, seat, len(neighbours), self._tables)
         if hosts != self.hosts:
             self.hosts = hosts
             for bound in self._bound.values():
                 bound.bind_sites()
-
-    def _settle(self, neighbours: Sequence[int]) -> None:
-        """Ties this replica to a core if the replicas divide evenly among the cores.
-
-        The client is then one thread too many, and the scheduler would often make room for it by
-        moving a replica, for which all the others then wait. With cores to spare it does better.
-        """
-        cores, patience = sorted(os.sched_getaffinity(0)), self._patience
-        if len(cores) > 1 and len(neighbours) % len(cores) == 0 and self.pool.threads == 1:
-            patience = ON_ITS_OWN_CORE if len(neighbours) == len(cores) else ON_A_SHARED_CORE
-            cores = [cores[neighbours.index(self.replica) % len(cores)]]
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setaffinity(self._thread.native_id or 0, cores)
-        waiter = self._record.waiter
-        waiter.spin_ns, waiter.yield_ns = patience.spin_ns, patience.yield_ns
 
     def bind(
         self,

@@ -141,10 +141,10 @@ class Chunk:
         )
 
     def row_numbers(self, replica: int, width: int) -> Array:
-        rows = np.full((len(self), width), PADDING)
         own = self.rows[:, replica * width : (replica + 1) * width]
-        rows[:, : own.shape[1]] = own
-        return rows
+        if missing := width - own.shape[1]:
+            return np.pad(own, ((0, 0), (0, missing)), constant_values=PADDING)
+        return own.copy()
 
 
 def gathered_rows(columns: Sequence[Array], rows: Array) -> tuple[Array, ...]:
@@ -153,7 +153,9 @@ def gathered_rows(columns: Sequence[Array], rows: Array) -> tuple[Array, ...]:
 
 
 def _counts(rows: Array) -> Array:
-    counts: Array = (rows != PADDING).sum(axis=1, dtype=np.int32)
+    counts = np.full(len(rows), rows.shape[1], np.int32)
+    short = np.flatnonzero(rows[:, -1] == PADDING)  # padding comes last, and seldom
+    counts[short] = (rows[short] != PADDING).sum(axis=1)
     return counts
 
 

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.2  # Python, with cold caches, takes a millisecond or two for each
-_LANE_SECONDS = 0.004  # of a chunk for each replica, since each is served in turn
+# A chunk lasts at least this long for each replica, since they are served in turn.
+_SHARED_LANE_SECONDS, _REMOTE_LANE_SECONDS = 0.004, 0.02
 _POLL_SECONDS = 0.2
 
 
@@ -39,14 +40,15 @@ class Pace:
     Chunks depend on timing, so nothing that is computed may depend on them.
     """
 
-    def __init__(self, loop: Loop, loan: Loan) -> None:
+    def __init__(self, loop: Loop, loan: Loan, shares_memory: bool) -> None:
         row_number_bytes = loop.width * np.dtype(int).itemsize
         lent_bytes = (row_number_bytes + _OVERHEAD_BYTES) * len(loop.infeed.elements)
         least_bytes = max(row_number_bytes, _queued_bytes(loop.outfeed))
         self._loan = loan
         self._most_sent = _CHUNK_BYTES // max(least_bytes, _queued_bytes(loop.infeed))
         self._most_lent = _CHUNK_BYTES // max(least_bytes, lent_bytes)
-        self._seconds = max(_CHUNK_SECONDS, _LANE_SECONDS * loop.replicas)
+        lane_seconds = _SHARED_LANE_SECONDS if shares_memory else _REMOTE_LANE_SECONDS
+        self._seconds = max(_CHUNK_SECONDS, lane_seconds * loop.replicas)
         self.steps = 1
 
     def observe(self, steps: int, seconds: float) -> None:

@@ -64,7 +64,8 @@ class Run:
         self, plan: Plan, reader: Reader, position: Position, state: State, outputs: OutputLog
     ) -> None:
         self._plan, self._reader, self._outputs = plan, reader, outputs
-        self._pace, self._now = Pace(plan.loop, plan.loan), plan.client._session.link.now
+        link = plan.client._session.link
+        self._pace, self._now = Pace(plan.loop, plan.loan, link.shares_memory), link.now
         self._position = position  # at which the current leg began
         self._state = state  # at that position, if there are checkpoints
         self._resident: Sequence[GlobalData] | None = None  # the same, on the devices

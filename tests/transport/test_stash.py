@@ -1,5 +1,8 @@
 """The native library's place on disk."""
 
+import os
+from pathlib import Path
+
 from transport.native import stash
 
 
@@ -25,3 +28,12 @@ def test_a_cache_directory_that_others_can_write_is_not_trusted(tmp_path, monkey
     assert tmp_path in stash._directories()
     tmp_path.chmod(0o777)
     assert tmp_path not in stash._directories()
+
+
+def test_sources_stand_for_the_code_only_if_they_are_older_than_the_process(tmp_path):
+    old = Path(os.__file__).with_name("json")
+    assert (old / "decoder.py").read_bytes() in stash.imported_sources([old])
+    assert stash.imported_sources([old, tmp_path]) is None  # as when only bytecode is shipped
+    (tmp_path / "edited.py").write_text("")
+    os.utime(tmp_path / "edited.py", (0, 0))
+    assert stash.imported_sources([old, tmp_path]) is None

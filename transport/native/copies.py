@@ -9,7 +9,7 @@ from compiler.loops.value import Value
 from transport.native.records import CACHE_LINE_BYTES
 from transport.native.routines import copy, count, routine, words
 
-MIN_STREAMED_BYTES = 256 << 10
+MIN_STREAMED_BYTES = 1 << 20
 
 
 @routine(int, int, int)

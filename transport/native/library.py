@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -14,7 +15,7 @@ from compiler.loops.module import Module
 from compiler.loops.target import Target, native_target
 from transport.native import collectives, entries, launches, pages, pools, rings, waits
 from transport.native.routines import Routine
-from transport.native.stash import stashed
+from transport.native.stash import imported_sources, stashed
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),
@@ -36,6 +37,11 @@ _EXPORTED = (
     waits.advance,
     waits.rouse,
 )
+_ROOT = Path(__file__).parents[2]
+_SOURCES = [
+    _ROOT / name
+    for name in ("transport", "transport/native", "compiler", "compiler/hlo", "compiler/loops")
+]
 _LOADING = threading.Lock()
 
 
@@ -48,10 +54,13 @@ def write_module(target: Target) -> Module:
 
 @functools.cache
 def _load() -> llvm.Library:
-    module = write_module(target := native_target())
-    # Not a hash of source files: they can change on disk after this process has imported them.
-    key = f"{llvmlite.__version__}\n{module.text()}".encode()
-    object_code = stashed(f"transport.{target.name}.bin", key, lambda: llvm.emit_object(module))
+    target = native_target()
+    module = functools.cache(lambda: write_module(target))
+    # Writing the text takes longer than all else here, so the sources stand for it where they can.
+    key = f"{llvmlite.__version__} {target.name}".encode() + (
+        imported_sources(_SOURCES) or module().text().encode()
+    )
+    object_code = stashed(f"transport.{target.name}.bin", key, lambda: llvm.emit_object(module()))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 

@@ -188,6 +188,11 @@ class Waiter(ctypes.Structure):
     yield_ns: int
     shy_ns: int  # how long yielding was last suspended for
     shy_until_ns: int
+    home: int  # the address of a mask with the core that it shares with other replicas, or 0
+    range: int  # likewise, all the cores that it may use while it is roaming
+    mask_bytes: int
+    roams_until_ns: int  # 0 while it is at home
+    debt_until_ns: int  # when it will have made up for the time lost to slow yields at home
     nap_ns: int
     naps_left: int  # before it gives up; negative for no limit
     abort: int  # the address of a flag

@@ -23,6 +23,8 @@ _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _NS_PER_SECOND = 10**9
 _SLOW_YIELD_NS = 500_000
 _LONGEST_SHY_NS = 128_000_000
+_DEBT_PER_LOSS = 3  # so the debt grows while over a third of the time is lost
+_MOST_DEBT_NS, _ROAMING_NS = 60_000_000, 2 * _NS_PER_SECOND
 
 
 @routine()
@@ -72,6 +74,20 @@ def _nap(f: Function, counter: Record, seen: Value, wanted: Value, nanoseconds: 
     counter.at("asleep").atomic_store(0)
 
 
+def _move(f: Function, waiter: Record, mask: Value, roams_until_ns: Word) -> None:
+    call(f, "sched_setaffinity", 0, waiter.mask_bytes, mask)
+    waiter.roams_until_ns = roams_until_ns
+
+
+@routine(Waiter, int, int)
+def _note_loss(f: Function, waiter: Record, before: Value, after: Value) -> None:
+    """At home, a burst of the client's work is borne, but a stranger that stays is left alone."""
+    debt_until_ns = waiter.debt_until_ns.max(before) + (after - before) * _DEBT_PER_LOSS
+    waiter.debt_until_ns = debt_until_ns
+    with f.when(debt_until_ns - after > _MOST_DEBT_NS):
+        _move(f, waiter, waiter.range, after + _ROAMING_NS)
+
+
 @routine(Waiter)
 def _yield(f: Function, waiter: Record) -> None:
     """Offers the core to others, or returns BUSY if that has lately proved dear.
@@ -83,7 +99,12 @@ def _yield(f: Function, waiter: Record) -> None:
     return_if(before < waiter.shy_until_ns, Code.BUSY)
     call(f, "sched_yield")
     after = now(f)
+    is_roaming = waiter.roams_until_ns.ne(0)
+    with f.when(is_roaming & (before > waiter.roams_until_ns), rarely=True):
+        _move(f, waiter, waiter.home, 0)
     with f.when(after - before > _SLOW_YIELD_NS, rarely=True):
+        with f.when(waiter.home.ne(0) & ~is_roaming):
+            f.return_(_note_loss(f, waiter, before, after))
         recurs = before - waiter.shy_until_ns < waiter.shy_ns
         waiter.shy_ns = recurs.select(waiter.shy_ns * 2, _SLOW_YIELD_NS * 2).min(_LONGEST_SHY_NS)
         waiter.shy_until_ns = after + waiter.shy_ns
