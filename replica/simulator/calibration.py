@@ -26,6 +26,7 @@ _SMALL_BYTES, _LARGE_BYTES = 1 << 10, [3 << power for power in range(15, 25)]
 _LARGE_SECONDS = 0.02  # beyond twice the small one, so that the rate stands out
 _RUNS, _RUN_SECONDS, _MIN_TRIPS = 5, 0.1, 2
 _NEWTON_STEPS = 8
+_LEAST_GROWTH = -0.9  # in one step, so that the unknowns stay positive
 
 
 class _Sample(NamedTuple):
@@ -117,10 +118,12 @@ def _fitted(
 
 
 def _solved(excess: Callable[[Array], Array], unknowns: Array) -> Array:
-    """Newton's method, kept to positive values."""
+    """Newton's method. If even no time is too long for the small sample, it fits the large."""
     for _ in range(_NEWTON_STEPS):
         here, steps = excess(unknowns), np.diag(unknowns / 100)
-        slopes = np.transpose([excess(unknowns + step) - here for step in steps])
-        change = np.linalg.lstsq(slopes, -here, rcond=None)[0] @ steps
-        unknowns = np.maximum(unknowns + change, unknowns / 10)
+        slopes = np.transpose([excess(unknowns + step) - here for step in steps]) * 100
+        growth = np.linalg.lstsq(slopes, -here, rcond=None)[0]
+        if growth[0] < _LEAST_GROWTH and slopes[1, 1]:
+            growth[1] = -(here[1] + slopes[1, 0] * _LEAST_GROWTH) / slopes[1, 1]
+        unknowns = unknowns * (1 + np.maximum(growth, _LEAST_GROWTH))
     return unknowns

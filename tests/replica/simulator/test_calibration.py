@@ -20,6 +20,14 @@ def test_it_finds_the_links_of_a_larger_topology_and_saves_them():
     assert Topology.parse(guess.as_toml()) == guess
 
 
+def test_devices_that_are_quicker_than_stated_leave_no_latency_and_the_right_bandwidth():
+    actual = Topology(hosts=4, latency=0, bandwidth="50Mbit/s", message_time="50us")
+    with replica.simulated_cluster(actual) as client:
+        found = replica.calibrate(client, replace(actual, message_time="200us", bandwidth="1Gbps"))
+    assert found.latency < 1e-6
+    assert found.bandwidth == pytest.approx(actual.bandwidth, rel=0.05)
+
+
 def test_it_finds_the_devices_unless_the_links_cannot_be_right():
     guess = Topology(hosts=2, latency=0, bandwidth="100Gbit/s")
     with replica.simulated_cluster(
