@@ -6,7 +6,7 @@ stands in for Python's: it raises the flag that loops poll, and then passes the 
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal.getsignal` is ten times slower
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes microseconds
 import ctypes
 import functools
 import signal
