@@ -12,7 +12,7 @@ from compiler.errors import (
     ReplicaError,
     UnimplementedError,
 )
-from replica.frontend.dispatch import call, call_ufunc_method
+from replica.frontend.dispatch import call, call_ufunc
 from replica.frontend.scope import refusal
 from replica.frontend.variables import Variable, is_weak
 
@@ -135,9 +135,7 @@ class Traced(Variable):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if any(map(_takes_over, inputs)):
             return NotImplemented
-        if method == "__call__":
-            return call(f"np.{ufunc.__name__}", *inputs, **keywords)
-        return call_ufunc_method(ufunc, method, inputs, keywords)
+        return call_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -244,6 +242,7 @@ class Traced(Variable):
     ravel, repeat, round, squeeze = map(_method, ["ravel", "repeat", "round", "squeeze"])
     std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
     put, searchsorted, trace, var = map(_method, ["put", "searchsorted", "trace", "var"])
+    argpartition = _method("argpartition")
     conj = conjugate = _method("conjugate")
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)

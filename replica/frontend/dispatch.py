@@ -23,11 +23,14 @@ def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
     return _invoke(name, implementation_of(name), arguments, keywords)
 
 
-def call_ufunc_method(
+def call_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """Runs `np.add.reduce` or the like."""
-    implementation_of(name := f"np.{ufunc.__name__}")  # refuses an unknown ufunc by its own name
+    """Runs `np.add`, `np.add.reduce` or the like. SciPy's ufuncs go by their bare names."""
+    name = f"np.{ufunc.__name__}" if hasattr(np, ufunc.__name__) else ufunc.__name__
+    if method == "__call__":
+        return call(name, *inputs, **keywords)
+    implementation_of(name)  # refuses an unknown ufunc by its own name
     implementation = implementation_of(f"np.ufunc.{method}")
     return _invoke(f"{name}.{method}", implementation, (ufunc, *inputs), keywords)
 

@@ -22,7 +22,6 @@ IMPLEMENTATIONS: dict[str, Implementation] = {}
 
 _MASK = "keep every element and mask the unwanted ones with np.where(mask, x, 0)"
 _COUNT = "use np.sort, or np.bincount(x, minlength=n) to count"
-_LOOP = "write the function on whole arrays, or loop with replica.scan"
 _SHAPE_DEPENDS_ON_VALUES = {
     **dict.fromkeys(["nonzero", "flatnonzero", "argwhere", "extract", "trim_zeros"], _MASK),
     **dict.fromkeys(["unique", "unique_all", "unique_counts", "unique_inverse"], _COUNT),
@@ -31,7 +30,7 @@ _SHAPE_DEPENDS_ON_VALUES = {
 }
 _ALTERNATIVES = {
     "place": "assign to a traced array, as in x[index] = value",
-    **dict.fromkeys(["apply_over_axes", "piecewise"], _LOOP),
+    "apply_over_axes": "write the function on whole arrays, or loop with replica.scan",
     **dict.fromkeys(["save", "savez", "savetxt", "array2string"], "send it with replica.outfeed"),
     "array_equiv": "write np.all(a == b)",
 }

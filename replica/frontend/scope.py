@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
-
-import numpy as np
-import optree
 
 from compiler.autodiff.splicing import extracted, placeholder, upstream
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
@@ -20,10 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 
-_LIBRARIES = (
-    *(os.path.dirname(file) + os.sep for file in (__file__, np.__file__, optree.__file__)),
-    contextlib.__file__,
-)
+_LIBRARIES = "replica.frontend.", "numpy.", "scipy.", "optree.", "contextlib."
 _CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
@@ -120,7 +113,7 @@ def current_scope(needed_by: str = "a traced array") -> Scope:
 
 
 def user_source(call: str = "") -> Source:
-    """The innermost running line that is neither the front end's nor NumPy's."""
+    """The innermost running line that is neither the front end's, NumPy's nor SciPy's."""
     return _source_of(_user_frame()[0], call)
 
 
@@ -132,7 +125,7 @@ def refusal(problem: str, kind: type[ReplicaError] = InvalidArgumentError) -> Re
 
 def _user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 

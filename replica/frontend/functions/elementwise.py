@@ -157,3 +157,19 @@ def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
     if a.shape != b.shape:
         return traced(False)
     return np.all((a == b) | np.isnan(a) & np.isnan(b) if equal_nan else a == b)
+
+
+@implements("np.piecewise")
+def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    x = traced(x)
+    conditions = [condlist] if traced(condlist).ndim == x.ndim else list(condlist)
+    conditions = [traced(condition, bool) for condition in conditions]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~np.any(traced(conditions), 0))
+    result = np.zeros_like(x)
+    for condition, piece in zip(conditions, funclist, strict=True):
+        # A piece sees ones outside its part, where it might give NaN and so spoil a gradient.
+        own = np.where(condition, x, x.dtype.type(1))
+        value = piece(own, *arguments, **keywords) if callable(piece) else piece
+        result = np.where(condition, traced(value, x.dtype), result)
+    return result

@@ -157,15 +157,38 @@ def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
 def histogram(
     a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
 ) -> tuple[Tensor, Tensor]:
+    index, edges = _bins_of(inexact(traced(a).ravel())[0], bins, range)
+    amounts = traced(1, np.intp) if weights is None else traced(weights).ravel()
+    totals = _binned(amounts, index, len(edges) - 1)
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
+
+
+@implements("np.histogram2d")
+def histogram2d(
+    x: Tensor,
+    y: Tensor,
+    bins: Any = 10,
+    range: Any = None,
+    density: bool = False,
+    weights: Tensor = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    is_pair = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) == 2
+    columns = inexact(x, y) if range is None else [traced(v, np.float64) for v in (x, y)]
+    settings = bins if is_pair else [bins] * 2, [None] * 2 if range is None else range
+    (row, x_edges), (column, y_edges) = map(_bins_of, columns, *settings)
+    areas = np.outer(np.diff(x_edges), np.diff(y_edges))
+    index = np.where((column >= 0) & (column < areas.shape[1]), row * areas.shape[1] + column, -1)
+    amounts = traced(1 if weights is None else weights, np.float64)
+    totals = _binned(amounts, index, areas.size).reshape(areas.shape)
+    return totals / areas / totals.sum() if density else totals, x_edges, y_edges
+
+
+def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
+    """The bin of each value, which may be one before the first or after the last, and the edges."""
     if isinstance(bins, str):
         raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")
-    [x] = inexact(traced(a).ravel())
-    edges = traced(bins) if np.ndim(bins) else _even_edges(x, bins, range)
-    count = len(edges) - 1
-    index = np.where(x == edges[-1], count, np.searchsorted(edges, x, side="right")) - 1
-    amounts = traced(1, np.intp) if weights is None else traced(weights).ravel()
-    totals = _binned(amounts, index, count)
-    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
+    edges = traced(bins) if np.ndim(bins) else _even_edges(x, bins, limits)
+    return np.where(x == edges[-1], len(edges) - 1, np.searchsorted(edges, x, "right")) - 1, edges
 
 
 def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:

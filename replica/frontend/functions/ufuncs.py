@@ -20,7 +20,6 @@ from replica.frontend.gradients import stop_gradient
 from replica.frontend.operands import (
     apply,
     broadcast_together,
-    inexact,
     loop_dtypes,
     traced,
     widened,
@@ -97,10 +96,6 @@ ufunc("floor_divide", widen=True)(lambda x, y: np.divmod(x, y)[0])
 ufunc("remainder", widen=True)(lambda x, y: np.divmod(x, y)[1])
 ufunc("logaddexp2", widen=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
 ufunc("logaddexp", widen=True)(lambda x, y: _log_of_sum(x, y, 1))
-
-# SciPy's ufuncs come through the same hook, under their bare names.
-implements("np.erf")(lambda x: apply(ops.erf, *inexact(x)))
-implements("np.expit")(lambda x: apply(ops.logistic, *inexact(x)))
 
 
 def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from replica.frontend.registry import IMPLEMENTATIONS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text()
-NAMES = {name[3:] for name in IMPLEMENTATIONS if name.startswith("np.")} - {"erf", "expit"}
+NAMES = {name[3:] for name in IMPLEMENTATIONS if name.startswith("np.")}
 
 # Version 2024.12, without the functions that take no array or whose result's shape is not static.
 STANDARD = """abs acos acosh add all any argmax argmin argsort asin asinh astype atan atan2 atanh

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 
 import replica
 from replica import (
@@ -62,6 +63,8 @@ REFUSALS = [
     (lambda x, i: np.r_[x, 0], r"for np\.r_ and np\.c_ np\.hstack"),
     (lambda x, i: np.roots(x), r"np\.roots cannot be traced: .*docs/numpy\.md"),
     (lambda x, i: x.strides, r"ndarray\.strides cannot be traced"),
+    (lambda x, i: scipy.special.softmax(x), r"NumPy cannot read it"),
+    (lambda x, i: scipy.special.j0(x), r": j0 cannot be traced"),
     (lambda x, i: np.spacing(x), r"np\.spacing cannot be traced"),
     (lambda x, i: np.full(3, i, int), r"np\.broadcast_to\(traced, shape\)"),
     (lambda x, i: np.bincount(x.astype(int)), r"give it as minlength="),

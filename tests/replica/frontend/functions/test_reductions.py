@@ -65,6 +65,9 @@ test_statistics = agrees_with_numpy(
         "interpolated_inverted_cdf", "median_unbiased", "normal_unbiased")]
     f = np.arange(len(v)) % 3; np.cov(v, w, fweights=f), np.cov(v, aweights=abs(w)),
         np.cov(v, w, ddof=2, fweights=f, aweights=abs(w))
+    np.histogram2d(v, w, 3), np.histogram2d(v, w, (2, 4), [[-1, 1], [-1, 0.5]], weights=v),
+        np.histogram2d(v, w, [-1.0, 0, 0.5, 2], density=True)
+    np.piecewise(v, [v < 0, v > 1], [np.negative, 7, np.sqrt]), np.piecewise(i, [i > 0], [2.5])
     np.cov(v), np.cov(v, w), np.cov(i, rowvar=False, bias=True), np.cov(z, ddof=0), np.corrcoef(i)
     np.bincount(u, minlength=7), np.bincount(u, w, 6), np.bincount([1, 1, 4], v[:3])
     np.histogram(long), np.histogram(v, 4, (-1, 1), weights=w),
