@@ -15,7 +15,7 @@ from by_hand import REPLICA, Commands
 from clusters import eventually
 
 import replica
-from compiler.loops.target import TARGETS
+from compiler.loops.target import TARGETS, native_target
 from replica.cli import main
 from replica.protocol import Access, Hello, Pulse, Read, codec
 from replica.remote.server import DISMISSED
@@ -24,9 +24,9 @@ from transport.keys import Keys
 from transport.sockets import Dialer
 
 OLDEST_TARGET = next(t.name for t in TARGETS if t.architecture == platform.machine())
-ON_AN_OLD_CPU = f"""
-import sys, replica.cli, replica.worker.core, compiler.loops.target
-replica.worker.core.native_target = lambda: compiler.loops.target.target_named({OLDEST_TARGET!r})
+ON_AN_OLD_CPU = """
+import sys, llvmlite.binding, replica.cli
+llvmlite.binding.get_host_cpu_features = dict
 sys.exit(replica.cli.main())
 """
 IN_THE_FOREGROUND = """
@@ -216,3 +216,21 @@ def test_ctrl_c_ends_a_worker_that_the_client_is_waiting_on(tmp_path):
             worker.send_signal(signal.SIGINT)
             assert worker.wait(60) == 130
             assert isinstance(waiting.exception(60), replica.ReplicaLostError)
+
+
+@pytest.mark.skipif(native_target().name == OLDEST_TARGET, reason="no CPU is older than this one")
+def test_a_replacement_too_old_for_one_clients_code_serves_the_next(tmp_path):
+    with Commands(tmp_path) as commands:
+        commands.serve("--replicas", 1)
+        worker = commands.worker("a")
+        with connected(commands) as client:
+            double = client.pmap(lambda x: 2 * x)
+            assert double(np.array([3])) == 6
+            worker.kill()
+            eventually(lambda: "was lost" in commands.log.read_text(), 60)
+            commands.worker("b", program=[sys.executable, "-c", ON_AN_OLD_CPU])
+            eventually(lambda: " on b\n" in commands.log.read_text(), 60)
+            with pytest.raises(replica.ReplicaLostError, match=f"this {OLDEST_TARGET} machine"):
+                double(np.array([3]))
+        with connected(commands) as client:
+            assert client.pmap(lambda x: 2 * x)(np.array([4])) == 8
