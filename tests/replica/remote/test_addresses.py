@@ -47,7 +47,8 @@ def test_a_name_that_stands_for_loopback_is_pointed_out(monkeypatch, caplog):
 def test_keys_come_from_a_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert main(["keys", "~/keys"]) == 0
-    assert load_keys("~/keys") == (keys := Keys.load(tmp_path / "keys"))
+    keys = Keys.load(tmp_path / "keys")
+    assert load_keys("~/keys") == keys
     with pytest.raises(replica.InvalidArgumentError, match=r"got a bytes$"):
         load_keys(keys.to_bytes())
 
