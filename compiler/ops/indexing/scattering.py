@@ -18,7 +18,17 @@ from compiler.loops.value import Value
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice, overwriter
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
-from compiler.ops.elementwise import add, chosen, compared, converted, maximum, minimum, select
+from compiler.ops.elementwise import (
+    add,
+    chosen,
+    compared,
+    converted,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    select,
+)
 from compiler.ops.indexing.combining import combine_at, combine_in_order, combine_lanes
 from compiler.ops.indexing.gathering import gather
 from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
@@ -121,11 +131,15 @@ class Scatter(Routine):
             return cotangent, None, _taken_back(instruction, cotangent)
         if combining_op(combiner) in (maximum, minimum):
             return _shares_of_extrema(instruction, cotangent)
+        if combining_op(combiner) is multiply:
+            return _shares_of_factors(instruction, cotangent)
+        if combiner.root.op is divide and combiner.root.operands == combiner.parameters:
+            return _shares_of_divisors(instruction, cotangent)
         if combiner.root is combiner.parameters[-1]:
             return _shares_of_last_writes(instruction, cotangent)
         raise UnimplementedError(
-            f"{instruction.label}: scatter has a gradient only when it sets, adds, or takes the "
-            "maximum or minimum"
+            f"{instruction.label}: scatter has a gradient only when it sets, adds, multiplies, "
+            "divides, or takes the maximum or minimum"
         )
 
 
@@ -226,6 +240,27 @@ def _shares_of_last_writes(
     was_kept = compared(_taken_back(instruction, writers), numbers, "EQ")
     of_update = chosen(was_kept, _taken_back(instruction, cotangent), 0)
     return chosen(compared(writers, 0, "EQ"), cotangent, 0), None, of_update
+
+
+def _shares_of_factors(
+    instruction: Instruction, cotangent: Instruction
+) -> Sequence[Instruction | None]:
+    """Each factor gets the product of the others. Zeros are counted, and never divided by."""
+    (operand, indices, update), type = instruction.operands, cotangent.shape.type
+    is_zero = compared(update, 0, "EQ")
+    own, factor = converted(is_zero, type), chosen(~is_zero, update, 1)
+    zeros = instruction.remade([full(operand.shape, 0), indices, own], to_apply=reducer(add, type))
+    others = _taken_back(instruction, instruction.remade([cotangent * operand, indices, factor]))
+    of_update = chosen(compared(_taken_back(instruction, zeros), own, "EQ"), others / factor, 0)
+    return instruction.remade([cotangent, indices, update]), None, of_update
+
+
+def _shares_of_divisors(
+    instruction: Instruction, cotangent: Instruction
+) -> Sequence[Instruction | None]:
+    _, indices, update = instruction.operands
+    of_update = -_taken_back(instruction, cotangent * instruction) / update
+    return instruction.remade([cotangent, indices, update]), None, of_update
 
 
 def _shares_of_extrema(

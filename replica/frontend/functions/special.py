@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.ops.elementwise import erf, logistic
 from replica.frontend.array import Tensor
-from replica.frontend.operands import apply, inexact
+from replica.frontend.operands import apply, inexact, traced
 from replica.frontend.registry import implements
 
 # From here on, these terms of Stirling's series, B(2k) / (2k (2k - 1)), reach float64's precision.
@@ -43,7 +43,7 @@ def gammaln(x: Tensor) -> Tensor:
     value = _log_gamma(np.where(is_reflected, 1 - x, x))
     sine = abs(np.sin(math.pi * np.where(is_reflected, x - np.rint(x), 0.5)))
     value = np.where(is_reflected, math.log(math.pi) - np.log(sine) - value, value)
-    return np.where(np.isinf(x), x, value).astype(given.dtype)
+    return traced(np.where(np.isinf(x), x, value), given.dtype)
 
 
 def _log_gamma(x: Tensor) -> Tensor:

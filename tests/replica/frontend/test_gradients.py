@@ -130,3 +130,23 @@ def test_a_loop_that_reads_by_index_adds_to_the_gradient_in_place():
     computation = trace(grad(loss), np.ones(1000), np.arange(3)).computation
     whole = {x.op.name for c in computation.walk() for x in c.instructions if x.shape.size == 1000}
     assert "add" not in whole and {"scatter", "dynamic-update-slice"} <= whole
+
+
+@pytest.mark.parametrize(
+    ("method", "factors", "expected"),
+    [
+        ("multiply", [2, 4, 0, 8, 0, 0, 9], ([8, 0, 0, 1], [4, 2, 16, 0, 0, 0, 0])),
+        (
+            "divide",
+            [2, 4, 1, 2, 1, 1, 9],
+            ([1 / 8, 1 / 2, 1, 1], [-1 / 16, -1 / 32, -1, -0.5, -3, -3, 0]),
+        ),
+    ],
+)
+def test_scaling_at_repeated_indices_and_by_zero(method, factors, expected):
+    def total(x, factors, places):
+        return getattr(x.at[places], method)(factors).sum()
+
+    arguments = np.arange(1.0, 5), np.float64(factors), np.array([0, 0, 1, 1, 2, 2, 7])
+    for got, wanted in zip(replica.grad(total, (0, 1))(*arguments), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted)
