@@ -379,4 +379,4 @@ def test_requests_transfers_queues_and_workers_are_logged(client, caplog):
         r"runs <Executable same",
         "replica 1 of device handle 0: loaded same",
     ):
-        eventually(lambda line=line: re.search(line, caplog.text), seconds=5)
+        eventually(lambda line=line: re.search(line, caplog.text))

@@ -1,3 +1,5 @@
+import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,13 +110,15 @@ def test_an_outfeed_has_the_layout_of_the_program_or_of_the_reader(client):
     assert_same((as_written, as_asked), (cube, cube))
 
 
-def test_reset_cancels_runs_empties_queues_and_wakes_waiters(client):
+def test_reset_cancels_runs_empties_queues_and_wakes_waiters(client, caplog):
+    caplog.set_level(logging.DEBUG, "replica.queues")
     client.transfer_to_infeed(np.float32(1), 0)
     client.transfer_to_infeed(np.float32(1), 0)
     take = client.compile(built(lambda b: b.infeed(SCALAR)))
     runs = [client.execute_async(take) for _ in range(2)]
     with ThreadPoolExecutor(1) as pool:
         waiter = pool.submit(client.transfer_from_outfeed)
+        eventually(lambda: "the outfeed of replica 0: waiting" in caplog.text)
         eventually(lambda: client.status().devices[1].waits_for == "infeed")
         client.reset_device()
         for outcome in (waiter, *runs):
@@ -138,9 +142,13 @@ def test_a_reader_hears_that_the_run_it_waits_for_has_failed(client):
 
 def test_a_timeout_on_a_queue_says_what_the_replicas_are_doing(client):
     client.execute_async(echo(SCALAR, 1))
-    eventually(lambda: client.status().devices[1].waits_for)
-    with pytest.raises(DeadlineExceededError, match=r"\n  replica 1 .* waits for its infeed queue"):
-        client.transfer_from_outfeed(timeout=0.1)
+
+    def says_so():  # on a busy machine a worker may miss a probe, and is then called silent
+        with pytest.raises(DeadlineExceededError) as error:
+            client.transfer_from_outfeed(timeout=0.1)
+        return re.search(r"\n  replica 1 .* waits for its infeed queue", str(error.value))
+
+    eventually(says_so)
 
 
 def test_the_host_talks_to_each_replica_over_channels(client):

@@ -1,6 +1,8 @@
 """Runs that would never end, on workers that are healthy."""
 
 import concurrent.futures
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -41,16 +43,27 @@ def test_a_short_timeout_stops_an_endless_loop(client, timeout):
 
 def test_a_timeout_and_the_status_say_who_waits_for_what(client):
     program = on_replica(1, lambda b, x: total(b, b.infeed(SCALAR)), total)
-    run = client.execute_async(program, timeout=1.5)
-    eventually(lambda: client.status().devices[1].waits_for == "infeed")
-    status = eventually(lambda: (status := client.status()).devices[0].peer == 1 and status)
-    assert [device.activity for device in status.devices] == ["waiting"] * 2 + ["idle"] * 2
-    with pytest.raises(
-        DeadlineExceededError, match=f"replica 0 .* for replica 1 in {PLACE} 1"
-    ) as e:
-        run.result()
-    assert "replica 1 of device handle 0 waits for its infeed queue in infeed" in str(e.value)
-    assert [line.strip() for line in str(e.value).splitlines()[1:]] == str(status).splitlines()[:2]
+    run = client.execute_async(executable := client.compile(program))
+
+    def settled_status():
+        status = client.status()
+        activities = [device.activity for device in status.devices]
+        return activities == ["waiting"] * 2 + ["idle"] * 2 and status
+
+    status = eventually(settled_status)
+    assert (status.devices[0].peer, status.devices[1].waits_for) == (1, "infeed")
+    run.cancel()
+    timeouts = (0.2 * 2**n for n in itertools.count())
+
+    def message_once_both_wait():  # a busy machine may not get that far within the timeout
+        with pytest.raises(DeadlineExceededError) as error:
+            client.execute(executable, timeout=next(timeouts))
+        return str(error.value).count(" waits for ") == 2 and str(error.value)
+
+    message = eventually(message_once_both_wait)
+    assert re.search(f"replica 0 .* for replica 1 in {PLACE} 1", message)
+    assert "replica 1 of device handle 0 waits for its infeed queue in infeed" in message
+    assert [line.strip() for line in message.splitlines()[1:]] == str(status).splitlines()[:2]
 
 
 def test_a_replica_that_has_finished_is_a_deadlock(client):

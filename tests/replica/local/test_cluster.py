@@ -89,25 +89,34 @@ def test_a_worker_killed_among_repeated_runs_never_gives_a_wrong_result():
         assert client.transfer(elsewhere) == 5
 
 
-def test_a_stopped_worker_is_found_by_heartbeat_or_by_a_timeout(monkeypatch, caplog):
+def test_a_stopped_worker_is_found_by_heartbeat_or_by_a_timeout(monkeypatch):
     monkeypatch.setenv("REPLICA_HEARTBEAT_SECONDS", "2")
-    monkeypatch.setenv("REPLICA_STALL_SECONDS", "0.5")
     with replica.local_cluster(2) as client:
         executable, stopped = client.compile(SUM_OF_IDS), client.devices[1].pid
         suspend(stopped)
         with pytest.raises(ReplicaLostError, match=r"replica 1 .* answered no heartbeat for 2 s"):
             client.execute(executable)
-        assert re.search(
-            "waiting for 0.5 s\n.*replica 1 in all-reduce.*\n.* not answer", caplog.text
-        )
         assert not is_running(stopped)
         suspend(client.devices[0].pid)
         with pytest.raises(replica.DeadlineExceededError, match="replica 0 does not answer"):
             client.execute(executable, timeout=0.2)
         assert client.execute_and_transfer(executable) == 3
-        with pytest.raises(replica.DeadlineExceededError):
-            client.transfer_from_outfeed(timeout=0.7)
-        assert "waited 0.5 s for the outfeed of replica 0; no program is running" in caplog.text
+
+
+def test_a_stall_is_warned_of_and_the_run_goes_on(monkeypatch, caplog):
+    monkeypatch.setenv("REPLICA_HEARTBEAT_SECONDS", "100")
+    monkeypatch.setenv("REPLICA_STALL_SECONDS", "0.3")
+    with replica.local_cluster(2) as client, ThreadPoolExecutor(1) as pool:
+        executable, stopped = client.compile(SUM_OF_IDS), client.devices[1].pid
+        suspend(stopped)
+        run = client.execute_async(executable)
+        warning = "waiting for 0.3 s\n.*replica 1 in all-reduce.*\n.* not answer"
+        eventually(lambda: re.search(warning, caplog.text))
+        os.kill(stopped, signal.SIGCONT)
+        assert client.transfer(run.result()) == 3
+        pool.submit(client.transfer_from_outfeed, timeout=30)
+        eventually(lambda: "0.3 s for the outfeed of replica 0; no program is" in caplog.text)
+        client.reset_device()
 
 
 def resources():
