@@ -8,7 +8,7 @@ Each result adds its products in order, whatever the blocking.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from compiler.codegen.elements import Place
@@ -20,8 +20,11 @@ from compiler.loops.function import Function
 from compiler.loops.index import Index, delinearise, linearise
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
+from compiler.loops.target import LINE_BYTES
 from compiler.loops.value import POINTER, Value
 from compiler.ops.lowered import separable_chain, traced_offset
+
+ROWS_AHEAD = 8  # of the one being packed; the hardware does not prefetch across pages
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class _Operand:
 
     def __getitem__(self, at: tuple[Index, ...]) -> Value:
         return self.place[self.offset(*at)]
+
+    def prefetch(self, at: tuple[Index, ...], axis: int, distance: int) -> None:
+        """Asks for what lies about this far on from an element, along one axis."""
+        origin = [Index()] * len(at)
+        onward = [*origin[:axis], Index(min(distance, self.chain[0].shape.dims[axis] - 1))]
+        step = self.offset(*onward, *origin[axis + 1 :]) - self.offset(*origin)
+        self.place.address(self.offset(*at) + step).prefetch()
 
 
 class Matmul:
@@ -54,10 +64,12 @@ class Matmul:
         self._depths = split(0, instruction.operands[0].shape.dims[2], tiling.depth)
         self._row_offsets = scratch(S64, tiling.height)
         self._depth_offsets = scratch(S64, tiling.depth)
+        # Packed panels and tiles lie a little apart, or they would all want the same cache sets.
+        self._pitch = tiling.depth + 2
         columns = tiling.block_panels * tiling.width if tiling.panel_stride is None else 0
-        self._packed_rhs = scratch(instruction.shape.type, tiling.depth * columns)
-        rows = tiling.height if tiling.packs_left else 0
-        self._packed_lhs = scratch(instruction.shape.type, tiling.depth * rows)
+        self._packed_rhs = scratch(instruction.shape.type, self._pitch * columns)
+        rows = tiling.strip_rows if tiling.packs_left else 0
+        self._packed_lhs = scratch(instruction.shape.type, self._pitch * rows)
 
     @property
     def trips(self) -> int:
@@ -65,21 +77,21 @@ class Matmul:
         return self._dims[0] * self.tiling.row_parts * self.tiling.column_blocks
 
     def emit_trip(self, trip: Index) -> None:
-        parts, tiles = self.tiling.row_parts, self.tiling.tiles(self._dims[1])
+        parts, strips = self.tiling.row_parts, self.tiling.strips(self._dims[1])
         batch, part, block = delinearise(trip, (self._dims[0], parts, self.tiling.column_blocks))
-        share = Share(*((part + n) * trips_of(tiles) // parts for n in (0, 1)))
-        self._emit(batch, Index(), tiles, share, block)
+        share = Share(*((part + n) * trips_of(strips) // parts for n in (0, 1)))
+        self._emit(batch, Index(), strips, share, block)
 
     def emit_block(self, start: Index, size: int) -> None:
         """Computes `size` elements from `start`: whole matrices, or else whole rows of one."""
         _, m, n = self._dims
-        matrices, tiles = max(1, size // (m * n)), self.tiling.tiles(min(m, size // n))
+        matrices, strips = max(1, size // (m * n)), self.tiling.strips(min(m, size // n))
         first_matrix, first_row = divmod(start // n, m)
         with self._f.loop(matrices) as matrix, self._f.loop(self.tiling.column_blocks) as block:
-            self._emit(first_matrix + matrix, first_row, tiles, None, block)
+            self._emit(first_matrix + matrix, first_row, strips, None, block)
 
     def _emit(
-        self, batch: Index, first_row: Index, tiles: list[Piece], share: Share | None, block: Index
+        self, batch: Index, first_row: Index, strips: list[Piece], share: Share | None, block: Index
     ) -> None:
         f, tiling = self._f, self.tiling
         panels = Share(block * tiling.block_panels, (block + 1) * tiling.block_panels)
@@ -89,16 +101,29 @@ class Matmul:
             self._fill_depth_offsets(k, depth)
             if tiling.panel_stride is None:
                 self._pack_right(batch, k, depth, panels)
-            for row, rows in walk(f, tiles, share):
-                left = self._left(batch, first_row + row, rows, k, depth)
-                for column, columns in walk(f, self._panels, panels):
-                    right = self._right(batch, k, column, panels)
-                    corner = linearise([batch, first_row + row, column], self._dims)
-                    result = self._result.address(corner)
-                    sizes = map(f.value, (depth, right_stride, self._dims[2]))
-                    tile = _tile(f.module, result.type, rows, columns)
-                    addresses = left.address, *tables, right.address, result.address
-                    f.call(tile, *addresses, *sizes, f.value(k) > 0)
+            for top, height in walk(f, strips, share):
+                for row, rows, left in self._lefts(batch, first_row + top, height, k, depth):
+                    for column, columns in walk(f, self._panels, panels):
+                        right = self._right(batch, k, column, panels)
+                        result = self._result.address(linearise([batch, row, column], self._dims))
+                        if tiling.looks_ahead:
+                            panel = column // tiling.width - panels.begin
+                            self._look_ahead(batch, row, rows, k, panel, result)
+                        sizes = map(f.value, (depth, right_stride, self._dims[2]))
+                        tile = _tile(f.module, result.type, rows, columns)
+                        addresses = left.address, *tables, right.address, result.address
+                        f.call(tile, *addresses, *sizes, f.value(k) > 0)
+
+    def _look_ahead(
+        self, batch: Index, top: Index, rows: int, k: Index, panel: Index, result: Pointer
+    ) -> None:
+        """Asks for the next tile's results, and for this panel's share of the next left rows."""
+        f, tiling, line = self._f, self.tiling, LINE_BYTES // result.type.bytes
+        lines = -(-tiling.depth // (tiling.block_panels * line))
+        with f.loop(rows) as row:
+            (result + row * self._dims[2] + tiling.width).prefetch()
+            with f.loop(0 if tiling.packs_left else lines) as n:
+                self._lhs.prefetch((batch, top + row, k + (panel * lines + n) * line), 1, rows)
 
     def _fill_depth_offsets(self, first: Index, depth: int) -> None:
         f, zero = self._f, Index()
@@ -107,23 +132,41 @@ class Matmul:
             packed = k * self.tiling.height
             self._depth_offsets[k] = f.value(packed if self.tiling.packs_left else offset)
 
-    def _left(self, batch: Index, first: Index, rows: int, k: Index, depth: int) -> Pointer:
-        """What the two tables count from, once the table of rows is filled."""
-        f, lhs, lane = self._f, self._lhs, Index.lane(rows)
-        corner = lhs.offset(batch, first, Index())
-        with f.loop(rows) as row:
-            self._row_offsets[row] = f.value(lhs.offset(batch, first + row, Index()) - corner)
-        if not self.tiling.packs_left:
-            return lhs.place.address(corner)
-        with f.loop(depth) as step:
-            self._packed_lhs[step * self.tiling.height + lane] = lhs[batch, first + lane, k + step]
-        return self._packed_lhs
+    def _lefts(
+        self, batch: Index, top: Index, height: int, k: Index, depth: int
+    ) -> Iterator[tuple[Index, int, Pointer]]:
+        """Loops over a strip's tiles: the first row, the rows, and what the tables count from."""
+        f, lhs, tiles = self._f, self._lhs, self.tiling.tiles(height)
+        if self.tiling.packs_left:
+            self._pack_left(batch, top, tiles, k, depth)
+        for start, rows in walk(f, tiles):
+            first = top + start
+            corner = lhs.offset(batch, first, Index())
+            with f.loop(rows) as row:
+                self._row_offsets[row] = f.value(lhs.offset(batch, first + row, Index()) - corner)
+            left = self._packed_left(start) if self.tiling.packs_left else lhs.place.address(corner)
+            yield first, rows, left
+
+    def _packed_left(self, start: Index) -> Pointer:
+        """Where the tile that starts at a row of the strip is. A short one takes as much room."""
+        height = self.tiling.height
+        return self._packed_lhs + (start + height - 1) // height * height * self._pitch
+
+    def _pack_left(
+        self, batch: Index, top: Index, tiles: list[Piece], first: Index, depth: int
+    ) -> None:
+        f = self._f
+        with f.loop(depth) as k:
+            for start, rows in walk(f, tiles):
+                lane, packed = Index.lane(rows), self._packed_left(start) + k * self.tiling.height
+                self._lhs.prefetch((batch, top + start, first + k), 2, ROWS_AHEAD)
+                packed[lane] = self._lhs[batch, top + start + lane, first + k]
 
     def _right(self, batch: Index, k: Index, column: Index, panels: Share) -> Pointer:
         """Where the panel that starts at a column is."""
         if self.tiling.panel_stride is not None:
             return self._rhs.place.address(self._rhs.offset(batch, k, column))
-        return self._packed_rhs + (column - panels.begin * self.tiling.width) * self.tiling.depth
+        return self._packed_rhs + (column - panels.begin * self.tiling.width) * self._pitch
 
     def _pack_right(self, batch: Index, first: Index, depth: int, panels: Share) -> None:
         """Reads along whichever axis is contiguous."""
@@ -136,6 +179,7 @@ class Matmul:
         if not lies_in_order(self._rhs.chain[0], 1, lanes):
             with f.loop(depth) as k:
                 for start, columns in walk(f, self._panels, panels):
+                    self._rhs.prefetch((batch, first + k, start), 1, ROWS_AHEAD)
                     copy(k, start, Index.lane(columns))
             return
         for start, columns in walk(f, self._panels, panels):

@@ -21,6 +21,7 @@ MAX_STREAMS = 16  # rows of an unpacked right operand that the prefetcher follow
 MIN_PANELS = 4  # in a block
 ENOUGH_COLUMN_BLOCKS = 4
 ENOUGH_TRIPS = 16
+STRIP_TILES = 8  # of a transposed left operand are packed at once, to use whole cache lines
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tiling:
     row_parts: int  # for threads, when the matmul is a kernel by itself
     panel_stride: int | None  # None if the right operand is packed
     packs_left: bool
+    looks_ahead: bool  # whether the left operand and the result come from beyond the cache
 
     @staticmethod
     def of(matmul: Instruction, target: Target) -> Tiling:
@@ -50,12 +52,25 @@ class Tiling:
         column_blocks = -(-panels // block_panels)
 
         # Each part of the rows packs the right operand again, so there are few.
-        by_reuse, by_work = m // (256 if stride is None else 16), m * n * k // 16 // PARALLEL_CYCLES
+        packs_left = lies_in_order(lhs, 1, m) and block_panels >= MIN_PANELS
+        min_part_rows = (
+            256 if stride is None else STRIP_TILES * target.tile_rows if packs_left else 16
+        )
+        by_reuse, by_work = m // min_part_rows, m * n * k // 16 // PARALLEL_CYCLES
         parts = min(by_reuse, 2 * by_work, ENOUGH_TRIPS // (batch * column_blocks))
         parts = max(1, parts - parts % 2)
-        packs_left = lies_in_order(lhs, 1, m) and block_panels >= MIN_PANELS
+        is_streamed = view_chain(lhs)[-1].shape.size >= lhs.shape.size and not stays_in_cache(lhs)
+        looks_ahead = is_streamed and not is_cached and depth > MAX_STREAMS
         blocks = depth, block_panels, column_blocks, parts
-        return Tiling(target.tile_rows, width, *blocks, stride, packs_left)
+        return Tiling(target.tile_rows, width, *blocks, stride, packs_left, looks_ahead)
+
+    @property
+    def strip_rows(self) -> int:
+        return STRIP_TILES * self.height
+
+    def strips(self, rows: int) -> list[Piece]:
+        """The rows in the steps by which they are packed, and shared among threads."""
+        return split(0, rows, self.strip_rows) if self.packs_left else self.tiles(rows)
 
     def tiles(self, rows: int) -> list[Piece]:
         """A tile with few rows waits on its own sums, so the last two share their rows evenly."""

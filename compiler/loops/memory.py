@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from compiler.hlo.shape import row_major_strides
-from compiler.hlo.types import BF16, F16, PRED, S64, U8, U16, ElementType
+from compiler.hlo.types import BF16, F16, PRED, S32, S64, U8, U16, ElementType
 from compiler.loops import halves
 from compiler.loops.function import Function
 from compiler.loops.index import Index, IndexLike, weighted_sum
@@ -125,6 +125,12 @@ class Pointer:
             self.cast(type.real)[index.in_lane(0) * 2 + Index.lane(2 * lanes)] = both
         else:
             value.f.statement(f"store {value}, {self._at(index.in_lane(0))}, align {type.bytes}")
+
+    def prefetch(self) -> None:
+        """Asks for this line of memory. Any address will do, even one outside the array."""
+        f = self.address.f
+        for_reading, to_keep, as_data = (f.constant(S32, n) for n in (0, 3, 1))
+        f.call("llvm.prefetch.p0", self.address, for_reading, to_keep, as_data)
 
     def copy_from(self, source: Pointer, count: IndexLike) -> None:
         """Copies `count` elements, which do not overlap these."""

@@ -60,6 +60,7 @@ TARGETS = (
 # The cache that every supported core has to itself, at least.
 L1_BYTES = 32 << 10
 L2_BYTES = 512 << 10
+LINE_BYTES = 64
 
 
 def target_named(name: str) -> Target:

@@ -106,15 +106,17 @@ class _Contraction:
         return transposed(reshaped(swapped, [dims[d] for d in swap]), inverse_permutation(swap))
 
     def _cycles(self, lhs: Instruction, rhs_turned: Instruction, *, is_turned: bool) -> float:
-        """An estimate for one product: its tiles, packing the right, and transposing the result."""
+        """An estimate for one product: its tiles, packing, and transposing the result."""
         (_, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
         lanes = self.target.lanes(lhs.shape.type)
         vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
         packing = 3 if is_contiguous(rhs_turned, 2, lanes) else 16  # by tiles, or one by one
+        packing += 2 * (not stays_in_cache(rhs_turned))
         packing = 1 if is_contiguous(rhs_turned, 1, lanes) else packing
         packing *= view_chain(rhs_turned)[-1] not in self.fixed
         turning = 12 * m * n / lanes if is_turned else 0  # it also keeps the epilogue from fusing
-        return k * vectors * (m / 2 + packing) + turning
+        across = m / 2 if is_contiguous(lhs, 1, lanes) and not stays_in_cache(lhs) else 0
+        return k * (vectors * (m / 2 + packing) + across) + turning
 
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
         """Numbers the result's dimensions and then the summed ones, and spreads both over all."""
