@@ -23,6 +23,7 @@ from compiler.passes.layouts import apply_layouts
 from compiler.passes.loops import hoist_invariants, simplify_loop
 from compiler.passes.reductions import fit_reduce
 from compiler.passes.simplify import simplify
+from compiler.passes.unread_fills import skip_unread_fills
 from compiler.passes.unread_vectors import skip_unread_vectors
 from compiler.program import Program
 
@@ -64,6 +65,7 @@ def passes(
         "combine-collectives": combine_collectives,
         "lower-dots": functools.partial(lower_dots, target=target),
         "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),
+        "skip-unread-fills": skip_unread_fills,
     }
 
 

@@ -11,6 +11,7 @@ from compiler.hlo.values import Literal
 from compiler.memory.buffers import Buffer, Space, aligned, assign_offsets
 from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch
 from compiler.ops.control import branches, conditional, while_
+from compiler.ops.lowered import unset
 from compiler.ops.lowering import External
 from compiler.ops.structure import constant
 from compiler.passes.fusion import fuse
@@ -175,9 +176,12 @@ class _Scope:
         taken: set[Leaf] = set()
         for output, source in task.updates.items():
             also_read = source in taken or any(source in nest.reads for nest in task.nests)
-            buffer = self._buffer(source)
-            in_place = self._is_spent(source, task) and not also_read
-            self._buffers[output] = buffer if in_place else self._clone(buffer)
+            if source.instruction.op is unset:
+                self._buffers[output] = self._fresh(output.shape.nbytes)
+            elif self._is_spent(source, task) and not also_read:
+                self._buffers[output] = self._buffer(source)
+            else:
+                self._buffers[output] = self._clone(self._buffer(source))
             taken.add(source)
         self._run.now += 1
         for output in task.outputs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +20,7 @@ from compiler.ops.movement import (
     concatenated,
     inverse_permutation,
     moved,
+    padded,
     reshaped,
     resized,
     reversed_along,
@@ -158,29 +159,55 @@ class Convolution(Op):
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         for number, w in enumerate(instruction["window"]):
-            if 1 < w.base_dilation <= _MAX_PHASES and w.stride == w.window_dilation == 1:
-                return _by_phases(instruction, number)
+            if _has_phases(w):
+                return _padded_once(instruction) or _by_phases(instruction, number)
         return _as_dot(instruction)
 
 
-def _by_phases(instruction: Instruction, number: int) -> Instruction:
-    """A convolution over a dilated axis without multiplying the holes, as in a stride's gradient.
+def _has_phases(w: WindowDimension) -> bool:
+    return 1 < w.base_dilation <= _MAX_PHASES and w.stride == w.window_dilation == 1
 
-    Every d-th output sees every d-th tap of the kernel: d small convolutions, interleaved.
+
+def _phases(instruction: Instruction, number: int) -> Iterator[tuple[int, WindowDimension]]:
+    """Along an axis dilated by d, every d-th output sees every d-th tap of the kernel.
+
+    Gives each phase's first tap, and its window over the input as it is.
     """
+    input, _, output = (order[2 + number] for order in orders(instruction["dim_labels"]))
+    w, length = instruction["window"][number], instruction.operands[0].shape.dims[input]
+    period, count = w.base_dilation, -(-instruction.shape.dims[output] // w.base_dilation)
+    for phase in range(period):
+        first = (w.low - phase) % period
+        size, low = len(range(first, w.size, period)), (w.low - phase - first) // period
+        yield first, WindowDimension(size, 1, low, count + size - 1 - length - low)
+
+
+def _padded_once(instruction: Instruction) -> Instruction | None:
+    """Pads the input enough for all phases, so that each need only slice it."""
     (lhs, rhs), window = instruction.operands, list(instruction["window"])
-    along, taps_along, axis = (order[2 + number] for order in orders(instruction["dim_labels"]))
+    amounts = [(0, 0)] * lhs.shape.rank
+    for number, (axis, w) in enumerate(zip(orders(instruction["dim_labels"])[0][2:], window)):
+        if _has_phases(w) or w.base_dilation == 1:
+            parts = [part for _, part in _phases(instruction, number)] if _has_phases(w) else [w]
+            low, high = map(max, zip((0, 0), *((p.low, p.high) for p in parts if p.size)))
+            amounts[axis], period = (low, high), w.base_dilation
+            window[number] = w._replace(low=w.low - low * period, high=w.high - high * period)
+    if not any(map(any, amounts)):
+        return None
+    return instruction.remade([padded(lhs, 0, amounts), rhs], window=tuple(window))
+
+
+def _by_phases(instruction: Instruction, number: int) -> Instruction:
+    """A convolution over a dilated axis as small ones, interleaved, that multiply no holes."""
+    (lhs, rhs), window = instruction.operands, list(instruction["window"])
+    _, taps_along, axis = (order[2 + number] for order in orders(instruction["dim_labels"]))
     w, dims = window[number], instruction.shape.dims
     rhs = reversed_along(rhs, [taps_along] if w.reversed else [])
     period, count = w.base_dilation, -(-dims[axis] // w.base_dilation)
     phases = []
-    for phase in range(period):
-        first = (w.low - phase) % period
-        size, low = len(range(first, w.size, period)), (w.low - phase - first) // period
-        window[number] = WindowDimension(
-            size, 1, low, count + size - 1 - lhs.shape.dims[along] - low
-        )
-        if size:
+    for first, part in _phases(instruction, number):
+        window[number] = part
+        if part.size:
             kernel = sliced(rhs, taps_along, first, w.size, period)
             outputs = instruction.remade([lhs, kernel], window=tuple(window))
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
@@ -100,6 +101,21 @@ class Matmul(Op):
         return np.matmul(*factors)
 
 
+class Unset(Op):
+    """Memory with anything in it, as the start of a loop's member that is never read."""
+
+    name = "unset"
+    attributes = {"shape": Attribute(Form.RESULT_SHAPE)}
+    internal = True
+
+    def infer(self, *, shape: Shape) -> Shape:
+        return shape
+
+    def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
+        return np.zeros(instruction.shape.dims, instruction.shape.dtype)
+
+
+unset = Unset()
 stored = Stored()
 product = Product()
 short_reduce = ShortReduce()

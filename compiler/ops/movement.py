@@ -278,7 +278,11 @@ class Pad(Indexed):
         x, filler = instruction.operands
         if not x.shape.size or (x.op is broadcast and x.operands[0] is filler):
             return broadcast_to(filler, instruction.shape.dims)
-        return None if any(map(any, instruction["padding"])) else x
+        if any(max(amounts) > 0 for amounts in instruction["padding"]):
+            return None
+        for axis, (low, high, _) in enumerate(instruction["padding"]):
+            x = sliced(x, axis, -low, x.shape.dims[axis] + high)
+        return x
 
 
 class Concatenate(Indexed):

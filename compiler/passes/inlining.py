@@ -12,7 +12,7 @@ from typing import NamedTuple
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import after_all, while_
-from compiler.ops.lowered import matmul, product, separable_chain, stored
+from compiler.ops.lowered import matmul, product, separable_chain, stored, unset
 from compiler.ops.lowering import SAME_PLACE, Access, Indexed, Movement, Pointwise, Routine
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
@@ -28,7 +28,7 @@ MAX_ROUTINE_COST = 16  # of an operand of a routine, whose loops hide no latency
 MAX_INLINED_OPERANDS = 4
 
 _ELEMENTWISE = Access(SAME_PLACE)
-_WITHOUT_WORK = (parameter, constant, reshape, tuple_, get_tuple_element, after_all)
+_WITHOUT_WORK = (parameter, constant, unset, reshape, tuple_, get_tuple_element, after_all)
 
 
 class Leaf(NamedTuple):

@@ -42,7 +42,7 @@ def simplify_loop(loop: Instruction) -> Instruction | None:
 
 def _passed_through(loop: Instruction, number: int) -> Instruction | None:
     body = loop["body"]
-    is_invariant = _member_number(body.root.operands[number], body) == number
+    is_invariant = member_number(body.root.operands[number], body) == number
     return member(loop.operands[0], number) if is_invariant else None
 
 
@@ -89,28 +89,44 @@ def _flattened(loop: Instruction) -> Instruction | None:
     return to_old(_loop(loop, _arrays(initial), to_old, advance))
 
 
-def _member_number(x: Instruction, computation: Computation) -> int | None:
+def member_number(x: Instruction, computation: Computation) -> int | None:
     """Which member of a loop's state `x` is, if it is one."""
     is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
     return x["index"] if is_member else None
 
 
+def counted_values(loop: Instruction, number: int | None) -> range | None:
+    """A member's value on each trip, if it counts up from a constant and the trips are known."""
+    start, trips = _start_of_count(loop, number), trip_count(loop)
+    if number is None or start is None or trips is None:
+        return None
+    wraps = start + trips > loop.shape.elements[number].type.highest
+    return None if wraps else range(start, start + trips)
+
+
+def _start_of_count(loop: Instruction, number: int | None) -> int | None:
+    """The constant from which a member counts up by one, if it does."""
+    if number is None:
+        return None
+    step, start = (
+        loop["body"].root.operands[number],
+        uniform_value(member(loop.operands[0], number)),
+    )
+    if step.op is not add or member_number(step.operands[0], loop["body"]) != number:
+        return None
+    counts = step.shape.type.is_integer and uniform_value(step.operands[1]) == 1
+    return int(start) if counts and start is not None else None
+
+
 def trip_count(loop: Instruction) -> int | None:
     """For a loop that counts up by one from a constant to a constant."""
-    condition, body = loop["condition"], loop["body"]
+    condition = loop["condition"]
     test = condition.root
     if condition.has_effect or test.op is not compare or test["direction"] != "LT":
         return None
-    number = _member_number(test.operands[0], condition)
-    if number is None or not test.operands[0].shape.type.is_integer:
-        return None
-    step = body.root.operands[number]
-    if step.op is not add or _member_number(step.operands[0], body) != number:
-        return None
-    start, limit = uniform_value(member(loop.operands[0], number)), uniform_value(test.operands[1])
-    if start is None or limit is None or uniform_value(step.operands[1]) != 1:
-        return None
-    return max(0, int(limit - start))
+    start = _start_of_count(loop, member_number(test.operands[0], condition))
+    limit = uniform_value(test.operands[1])
+    return None if start is None or limit is None else max(0, int(limit) - start)
 
 
 def _unrolled(loop: Instruction) -> Instruction | None:
@@ -136,7 +152,7 @@ def _fuses_across_trips(x: Instruction) -> bool:
 def invariants(loop: Instruction) -> set[int]:
     """The members of a flat state that no trip changes."""
     body = loop["body"]
-    return {n for n, x in enumerate(body.root.operands) if _member_number(x, body) == n}
+    return {n for n, x in enumerate(body.root.operands) if member_number(x, body) == n}
 
 
 def invariant_values(computation: Computation) -> Iterator[Instruction]:
@@ -152,7 +168,7 @@ def _read_members(computation: Computation) -> set[int]:
     if any(user.op is not get_tuple_element for user in users[state]):
         return set(range(len(state.shape.elements)))
     passed_on = root.operands if root.op is tuple_ else ()
-    moved = {x for n, x in enumerate(passed_on) if _member_number(x, computation) != n}
+    moved = {x for n, x in enumerate(passed_on) if member_number(x, computation) != n}
     return {x["index"] for x in users[state] if x in moved or not passed_on or users[x] != [root]}
 
 
@@ -209,7 +225,7 @@ def _worth_hoisting(loop: Instruction) -> list[Instruction]:
     # Each invariant value, with the size of the largest array in memory that it is made from.
     origin_size: dict[Instruction, int] = {}
     for x in body.instructions:
-        if x.op is constant or _member_number(x, body) in members_kept:
+        if x.op is constant or member_number(x, body) in members_kept:
             origin_size[x] = x.shape.size
         elif x.op in (parameter, while_, tuple_) or x.has_effect:
             continue

@@ -2,15 +2,28 @@ import itertools
 
 import numpy as np
 import pytest
-from compiled import assert_exact, planned, repeated, steps_of, whole_numbers
+from compiled import (
+    assert_exact,
+    opcodes,
+    optimised,
+    planned,
+    repeated,
+    run_in_pieces,
+    steps_of,
+    traced,
+    whole_numbers,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compiler.evaluator import evaluate
+from compiler.hlo.values import shape_of
 from compiler.memory.buffers import Buffer, Space, assign_offsets
 from compiler.memory.steps import Copy, Loop
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.movement import reversed_along
-from compiler.ops.structure import full_like, tuple_
+from compiler.ops.structure import full, full_like, tuple_
+from compiler.pipeline import compile_program
 
 ROWS = whole_numbers(40, 100)
 
@@ -64,6 +77,30 @@ def test_a_history_moves_along_without_copies(trips):
 
     assert not large_copies_in_loops(planned(body, ROWS))
     assert_exact(body, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("trips", "row", "is_covered"),
+    [
+        (40, lambda trip: trip, True),
+        (40, lambda trip: full_like(trip, 40) - trip - 1, True),
+        (39, lambda trip: trip, False),
+        (40, lambda trip: trip + 1, False),
+        (40, lambda trip: full_like(trip, 40) - trip, False),
+        (40, lambda trip: trip * 0, False),
+    ],
+)
+def test_an_output_is_filled_first_only_if_the_loop_may_leave_some_of_it(trips, row, is_covered):
+    def step(trip, rows, value):
+        return dynamic_update_slice(rows, value, row(trip), full_like(trip, 0)), value + 1
+
+    def body(x):
+        return repeated(trips, step, full(shape_of(ROWS), 7), x)[0]
+
+    computation = traced(body, ROWS[:1])
+    assert ("unset" in opcodes(optimised(computation))) == is_covered
+    [rows], _ = run_in_pieces(compile_program(computation), [ROWS[:1]], threads=1)
+    np.testing.assert_array_equal(rows, evaluate(computation, [ROWS[:1]]))
 
 
 def test_arguments_are_never_written():
