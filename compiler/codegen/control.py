@@ -192,7 +192,7 @@ class _SlicedSteps(_Steps):
         for group in slices.slices(steps):
             if isinstance(first := group[0], Call):
                 self._begin([first.instruction], len(self._control.sites))
-            elif slices.is_divided(first):
+            elif slices.is_divided(first) and not (isinstance(first, Loop) and _is_tight(first)):
                 outside = self._is_in_a_loop
                 self._is_in_a_loop |= isinstance(first, Loop)
                 super().write(group)
