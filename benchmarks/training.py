@@ -141,13 +141,17 @@ def resident(client: replica.Client, problem: Problem):
     return lambda epochs: repeat(np.full(REPLICAS, epochs * problem.steps), params, x, y, masks)
 
 
+def best_of_turns(problem: Problem, *trainers) -> np.ndarray:
+    """Each one's seconds for a step. They take turns, so a busy spell of the host hits all."""
+    return np.min([[seconds_per_step(train, problem) for train in trainers] for _ in range(2)], 0)
+
+
 def feeding(options: argparse.Namespace) -> None:
     print("Microseconds for a step of about 1 ms, with shuffled batches fed and with none")
     with replica.local_cluster(REPLICAS) as client:
         for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
             both = resident(client, problem), streamed(client, problem, shuffle=0)
-            rounds = [[seconds_per_step(train, problem) for train in both] for _ in range(2)]
-            unfed, fed = np.min(rounds, axis=0)
+            unfed, fed = best_of_turns(problem, *both)
             print(
                 f"{problem!s:32} {fed * 1e6:7,.0f} fed, {unfed * 1e6:7,.0f} unfed: "
                 f"{fed / unfed - 1:+.1%}"
@@ -156,13 +160,13 @@ def feeding(options: argparse.Namespace) -> None:
 
 def crowding(options: argparse.Namespace) -> None:
     print("Rows per second with eight replicas, as a share of those with two")
-    for problem in PROBLEMS:
-        rates = []
-        for replicas in REPLICAS, 8:
-            with replica.local_cluster(replicas) as client:
-                # An epoch has the same rows whatever the replica count.
-                rates.append(1 / seconds_per_step(streamed(client, problem), problem))
-        print(f"{problem!s:32} {rates[1] / rates[0]:.0%}")
+    with replica.local_cluster(REPLICAS) as few, replica.local_cluster(8) as many:
+        for problem in PROBLEMS:  # an epoch has the same rows whatever the replica count
+            two, eight = best_of_turns(problem, streamed(few, problem), streamed(many, problem))
+            print(
+                f"{problem!s:32} {two / eight:.0%}: {eight * 1e6:,.0f} us against {two * 1e6:,.0f} "
+                f"for {REPLICAS * problem.rows} rows"
+            )
 
 
 def resident_mib(pid: int) -> float:
