@@ -65,9 +65,12 @@ class BuilderCore:
     def __repr__(self) -> str:
         return f"<Builder {self.name}: {len(self._instructions)} instruction(s)>"
 
+    def labelled(self, file: str, line: int) -> contextlib.AbstractContextManager[None]:
+        """Within it, operations are said to come from this line, and not from their caller's."""
+        return self._labelled(Source(file, line))
+
     @contextlib.contextmanager
     def _labelled(self, source: Source) -> Iterator[None]:
-        """Within it, operations are said to come from `source` and not from their caller."""
         outer, self._source = self._source, source
         try:
             yield

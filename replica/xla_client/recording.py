@@ -17,6 +17,7 @@ from compiler.hlo.instruction import Instruction, Source
 from replica.client.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
 from replica.xla_client.computation import LocalComputation
+from replica.xla_client.operands import shape_of
 from replica.xla_client.service import SERVICE
 from replica.xla_client.shapes import Shape, from_hlo
 
@@ -104,7 +105,7 @@ class Recorder:
     def GetShape(self, operand: Handle) -> Shape:
         """The shape of an operation's value, without a layout."""
         self._raise_first_error()
-        return from_hlo(operand.shape)
+        return from_hlo(shape_of(operand))
 
     def GetReturnValueShape(self) -> Shape:
         """The shape of the result so far."""

@@ -170,3 +170,10 @@ def test_a_mistake_is_explained_and_located(b, message):
         MISTAKES[message](b)
     assert message in str(caught.value)
     assert str(caught.value).rpartition(" ")[2].startswith("(test_builder.py:")
+
+
+def test_a_layer_can_pass_on_its_own_callers_line():
+    b = Builder()
+    with b.labelled("model.py", 7):
+        inside = b.replica_id()
+    assert inside.label.endswith("(model.py:7)") and "test_builder.py" in b.replica_id().label
