@@ -249,7 +249,8 @@ def _lines_of_succession(nexts: Mapping[Buffer, Buffer]) -> Iterator[list[Buffer
     """
     left, inherited = dict(nexts), set(nexts.values())
     for first in sorted(nexts, key=lambda home: home in inherited):
-        line, home = [], first
+        line: list[Buffer] = []
+        home = first
         while home in left and (not line or home.nbytes > MAX_COPIED_STATE_BYTES):
             line.append(home)
             home = left.pop(home)
