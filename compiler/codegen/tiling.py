@@ -32,41 +32,32 @@ class Tiling:
     block_panels: int
     column_blocks: int
     row_parts: int  # for threads, when the matmul is a kernel by itself
+    strip_rows: int  # of a left operand that is packed
     panel_stride: int | None  # None if the right operand is packed
     packs_left: bool
     looks_ahead: bool  # whether the left operand and the result come from beyond the cache
 
     @staticmethod
     def of(matmul: Instruction, target: Target) -> Tiling:
-        (lhs, rhs), (batch, m, n), type = matmul.operands, matmul.shape.dims, matmul.shape.type
-        k, width = lhs.shape.dims[2], tile_columns(type, target)
-        stride, is_cached = panel_stride(rhs, m, target), stays_in_cache(rhs)
-        depth = _even_size(k, MAX_DEPTH_BYTES // type.bytes, target.lanes(type))
-        if not is_cached and abs(stride or 0) > 4 * width:
-            depth = min(k, MAX_STREAMS)
-
-        panels, fitting = -(-n // width), L2_BYTES // 2 // (depth * width * type.bytes)
-        if batch == 1 and not is_cached:
-            fitting = min(fitting, max(MIN_PANELS, panels // ENOUGH_COLUMN_BLOCKS))
-        block_panels = _even_size(panels, max(fitting, 1), 1)
-        column_blocks = -(-panels // block_panels)
-
-        # Each part of the rows packs the right operand again, so there are few.
-        packs_left = lies_in_order(lhs, 1, m) and block_panels >= MIN_PANELS
-        min_part_rows = (
-            256 if stride is None else STRIP_TILES * target.tile_rows if packs_left else 16
-        )
-        by_reuse, by_work = m // min_part_rows, m * n * k // 16 // PARALLEL_CYCLES
-        parts = min(by_reuse, 2 * by_work, ENOUGH_TRIPS // (batch * column_blocks))
-        parts = max(1, parts - parts % 2)
+        (lhs, rhs), (batch, m, n) = matmul.operands, matmul.shape.dims
+        height, width = target.tile_rows, tile_columns(matmul.shape.type, target)
+        stride = panel_stride(rhs, m, target)
+        depth, block_panels = _block(rhs, stride, target)
+        column_blocks = -(-n // (width * block_panels))
+        parts = _row_parts(matmul, batch * column_blocks, packs_right=stride is None)
         is_streamed = view_chain(lhs)[-1].shape.size >= lhs.shape.size and not stays_in_cache(lhs)
-        looks_ahead = is_streamed and not is_cached and depth > MAX_STREAMS
-        blocks = depth, block_panels, column_blocks, parts
-        return Tiling(target.tile_rows, width, *blocks, stride, packs_left, looks_ahead)
-
-    @property
-    def strip_rows(self) -> int:
-        return STRIP_TILES * self.height
+        return Tiling(
+            height,
+            width,
+            depth,
+            block_panels,
+            column_blocks,
+            parts,
+            strip_rows=height * _even_size(-(-m // (height * parts)), STRIP_TILES, 1),
+            panel_stride=stride,
+            packs_left=lies_in_order(lhs, 1, m) and block_panels >= MIN_PANELS,
+            looks_ahead=is_streamed and not stays_in_cache(rhs) and depth > MAX_STREAMS,
+        )
 
     def strips(self, rows: int) -> list[Piece]:
         """The rows in the steps by which they are packed, and shared among threads."""
@@ -85,6 +76,27 @@ def lies_in_order(operand: Instruction, axis: int, lanes: int) -> bool:
     if separable_chain(operand) != view_chain(operand):
         return axis == 2
     return is_contiguous(operand, axis, lanes)
+
+
+def _block(rhs: Instruction, stride: int | None, target: Target) -> tuple[int, int]:
+    """The depth and the panels of as much of the right operand as half the L2 cache holds."""
+    (batch, k, n), type, is_cached = rhs.shape.dims, rhs.shape.type, stays_in_cache(rhs)
+    width = tile_columns(type, target)
+    depth = _even_size(k, MAX_DEPTH_BYTES // type.bytes, target.lanes(type))
+    if not is_cached and abs(stride or 0) > 4 * width:
+        depth = min(k, MAX_STREAMS)
+    panels, fitting = -(-n // width), L2_BYTES // 2 // (depth * width * type.bytes)
+    if batch == 1 and not is_cached:
+        fitting = min(fitting, max(MIN_PANELS, panels // ENOUGH_COLUMN_BLOCKS))
+    return depth, _even_size(panels, max(fitting, 1), 1)
+
+
+def _row_parts(matmul: Instruction, trips: int, *, packs_right: bool) -> int:
+    """Into how many parts threads may cut the rows. Each part packs the right operand again."""
+    (_, m, k), n = matmul.operands[0].shape.dims, matmul.shape.dims[2]
+    by_reuse, by_work = m // (256 if packs_right else 16), m * n * k // 16 // PARALLEL_CYCLES
+    parts = min(by_reuse, 2 * by_work, ENOUGH_TRIPS // trips)
+    return max(1, parts - parts % 2)
 
 
 def _even_size(total: int, most: int, multiple: int) -> int:
