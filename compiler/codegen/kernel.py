@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from compiler.codegen.axes import Loops, choose_loops
+from compiler.codegen.axes import choose_loops
 from compiler.codegen.elements import Place, Reader, Turned
 from compiler.codegen.frame import RUNTIME_SLOT
+from compiler.codegen.loops import Loops
 from compiler.codegen.matmul import Matmul
 from compiler.codegen.nest import NestWriter
 from compiler.codegen.pieces import Share, split, trips_of, walk

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-from compiler.codegen.axes import Axis
 from compiler.codegen.elements import Memory, Place, Reader, Turned
+from compiler.codegen.loops import Axis
 from compiler.codegen.pieces import Share, split, walk
 from compiler.hlo.instruction import Instruction
 from compiler.loops.function import Function
