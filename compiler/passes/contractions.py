@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.types import PRED
+from compiler.hlo.types import F32, PRED, S32
 from compiler.loops.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
-from compiler.ops.elementwise import complex_, converted, imag, or_, real
+from compiler.ops.elementwise import add, complex_, convert, converted, imag, or_, real
 from compiler.ops.lowered import matmul, product, separable_chain, stored, view_chain
 from compiler.ops.lowering import Movement
 from compiler.ops.movement import (
@@ -43,6 +43,7 @@ MIN_TILE_PRODUCTS = 1024
 LONG_DEPTH = 8192  # from here a sum is cut into parts, for accuracy and for threads
 MIN_PART_DEPTH = 512
 MAX_PARTS = 16
+_EXACT_IN_F32 = 1 << 24
 
 
 def lower_dots(computation: Computation, target: Target) -> Computation:
@@ -71,6 +72,8 @@ class _Contraction:
         if not instruction.operands[0].shape.size:
             return full_like(instruction, 0)
         type = instruction.shape.type
+        if type.is_integer and (total := self._of_bytes(instruction)) is not None:
+            return total
         widen = functools.partial(converted, type=type.arithmetic)
         a, b = (
             x if x.shape.type is type.arithmetic else _beneath_views(x, widen)
@@ -84,6 +87,27 @@ class _Contraction:
             for x, y in ((ar, br), (ai, bi), (ar, bi), (ai, br))
         )
         return complex_(rr - ii, ri + ir)
+
+    def _of_bytes(self, instruction: Instruction) -> Instruction | None:
+        """Sums products of bytes in f32, twice as fast, in stretches short enough to be exact."""
+        a, b = factors = [_beneath_views(x, _unwidened) for x in instruction.operands]
+        if any(x.shape.type.bits != 8 or not x.shape.type.is_integer for x in factors):
+            return None
+        (_, m, k), n = _sizes(a, self.left), _sizes(b, self.right)[1]
+        if min(m, n) < MIN_TILE_SIDE or not self.left.contracting:
+            return None
+        largest = math.prod(max(-x.shape.type.lowest, x.shape.type.highest) for x in factors)
+        axes = self.left.contracting[0], self.right.contracting[0]
+        extent = a.shape.dims[axes[0]]
+        step = _EXACT_IN_F32 // int(largest) // (k // extent)
+        if extent > step * MAX_PARTS:
+            return None
+        floats = [_beneath_views(x, functools.partial(converted, type=F32)) for x in factors]
+        totals = []
+        for start in range(0, extent, step):
+            a, b = (sliced(x, d, start, min(start + step, extent)) for x, d in zip(floats, axes))
+            totals.append(converted(self._real(a, b, instruction.shape.dims), S32))
+        return converted(functools.reduce(add, totals), instruction.shape.type)
 
     def _real(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:
         _, m, k = _sizes(a, self.left)
@@ -174,6 +198,14 @@ def _beneath_views(x: Instruction, change: Callable[[Instruction], Instruction])
     if not isinstance(x.op, Movement) or x.operands[0].shape.size > x.shape.size:
         return change(x)
     return x.remade([_beneath_views(x.operands[0], change)])
+
+
+def _unwidened(x: Instruction) -> Instruction:
+    """The integers that `x` is a conversion of, if that keeps their values, and else `x`."""
+    if x.op is not convert or not x.operands[0].shape.type.is_integer:
+        return x
+    narrow, wide = x.operands[0].shape.type, x.shape.type
+    return x.operands[0] if wide.lowest <= narrow.lowest and narrow.highest <= wide.highest else x
 
 
 def _in_parts(*factors: Instruction) -> list[Instruction] | None:

@@ -12,7 +12,7 @@ from compiled import (
 )
 
 from compiler.hlo.attributes import WindowDimension
-from compiler.hlo.types import S32
+from compiler.hlo.types import S8, S32, U64
 from compiler.loops.target import TARGETS, native_target
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.convolution import convolution, labelled
@@ -41,6 +41,16 @@ def test_products_of_awkward_sizes_in_any_layout(m, k, n, turned):
 @pytest.mark.parametrize("dtype", [np.int8, np.int64, ml_dtypes.bfloat16, np.float64, np.complex64])
 def test_products_of_other_types(dtype):
     assert_exact(matrix_product, *(whole_numbers(*d, dtype=dtype) for d in [(19, 23), (23, 37)]))
+
+
+@pytest.mark.parametrize("depth", [258, 1024, 1025, 5000, 20_000])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("result", [S8, S32, U64], ids=str)
+def test_products_of_the_largest_bytes_are_exact(depth, dtype, result):
+    extreme = np.iinfo(dtype).min or np.iinfo(dtype).max
+    a, b = np.full((7, depth), extreme, dtype), np.full((depth, 17), extreme, dtype)
+    a[1:, 0], b[0], b[1:, 1] = 1, 1, 127
+    assert_exact(lambda a, b: matrix_product(converted(a, result), converted(b, result)), a, b)
 
 
 @pytest.mark.parametrize(("batch", "m"), [(5, 20), (3, 131), (6, 256)])
