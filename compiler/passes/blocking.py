@@ -9,6 +9,7 @@ from compiler.ops.lowered import separable_chain, traced_offset, view_chain
 PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
 MIN_MATMUL_ROWS = 16  # in a block, so that the right operand is reused enough
 MIN_SPLIT_ROWS = 128  # of a matrix in a batch, for blocks to take only part of it
+FAR_BYTES = 4 * L2_BYTES
 CACHE_WAY_BYTES = 4096  # addresses this far apart compete for the same lines
 
 
@@ -42,4 +43,7 @@ def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:
     is_dense = step <= 256 or step * k <= L1_BYTES // 2
     is_spread = step % (CACHE_WAY_BYTES // 16) != 0 and stays_in_cache(rhs)
     is_spread &= rows < MIN_SPLIT_ROWS
-    return stride if is_dense or is_spread or rows <= 2 * target.tile_rows else None
+    # From far away, packing fetches whole rows in order, where a panel would skip through them.
+    is_far = view_chain(rhs)[-1].shape.nbytes > FAR_BYTES and abs(stride) > 2 * width
+    is_fit = (is_dense or is_spread) and not is_far
+    return stride if is_fit or rows <= 2 * target.tile_rows else None

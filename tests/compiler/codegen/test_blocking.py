@@ -18,6 +18,7 @@ from compiler.pipeline import compile_program
 TINY_MACHINE = {
     "L1_BYTES": 256,
     "L2_BYTES": 8192,
+    "FAR_BYTES": 4096,
     "BLOCK_BYTES": 256,
     "PARALLEL_CYCLES": 8,
     "MIN_MATMUL_ROWS": 2,
