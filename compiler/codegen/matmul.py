@@ -170,23 +170,43 @@ class Matmul:
 
     def _pack_right(self, batch: Index, first: Index, depth: int, panels: Share) -> None:
         """Reads along whichever axis is contiguous."""
-        f, lanes = self._f, self._f.target.lanes(self._packed_rhs.type)
-
-        def copy(k: Index, start: Index, column: Index) -> None:
-            panel = self._right(batch, first, start, panels)
-            panel[k * self.tiling.width + column] = self._rhs[batch, first + k, start + column]
-
-        if not lies_in_order(self._rhs.chain[0], 1, lanes):
+        f, rhs, width = self._f, self._rhs, self.tiling.width
+        lanes = f.target.lanes(self._packed_rhs.type)
+        is_turned = lies_in_order(rhs.chain[0], 1, lanes)
+        if not is_turned and lies_in_order(rhs.chain[0], 2, width):
             with f.loop(depth) as k:
                 for start, columns in walk(f, self._panels, panels):
-                    self._rhs.prefetch((batch, first + k, start), 1, ROWS_AHEAD)
-                    copy(k, start, Index.lane(columns))
+                    panel, lane = self._right(batch, first, start, panels), Index.lane(columns)
+                    rhs.prefetch((batch, first + k, start), 1, ROWS_AHEAD)
+                    panel[k * width + lane] = rhs[batch, first + k, start + lane]
             return
+        pack = self._pack_turned if is_turned else self._pack_in_runs
         for start, columns in walk(f, self._panels, panels):
-            for column, width in walk(f, split(0, columns, lanes)):
-                for k, copies in walk(f, split(0, depth, lanes if width == lanes else 1)):
-                    for number in range(copies):
-                        copy(k + Index.copy(number, copies), start, column + Index.lane(width))
+            for column, count in walk(f, split(0, columns, lanes)):
+                packed = self._right(batch, first, start, panels) + column
+                pack(packed, batch, first, depth, start + column, Index.lane(count))
+
+    def _pack_turned(
+        self, packed: Pointer, batch: Index, first: Index, depth: int, column: Index, lane: Index
+    ) -> None:
+        """Packs a vector's columns by square tiles, which loads transpose."""
+        is_square = lane.lanes == self._f.target.lanes(packed.type)
+        for start, copies in walk(self._f, split(0, depth, lane.lanes if is_square else 1)):
+            for k in (start + Index.copy(number, copies) for number in range(copies)):
+                packed[k * self.tiling.width + lane] = self._rhs[batch, first + k, column + lane]
+
+    def _pack_in_runs(
+        self, packed: Pointer, batch: Index, first: Index, depth: int, column: Index, lane: Index
+    ) -> None:
+        """Packs a vector's columns, which in an image are neighbours unless a row ends there."""
+        f, rhs, zero = self._f, self._rhs, Index()
+        offsets = f.value(rhs.offset(zero, zero, column + lane) - lane)
+        is_run = offsets.eq(offsets.lane(0)).all()
+        with f.when(is_run), f.loop(depth) as k:
+            run = rhs.place.address(rhs.offset(batch, first + k, column))
+            packed[k * self.tiling.width + lane] = run[lane]
+        with f.when(~is_run), f.loop(depth) as k:
+            packed[k * self.tiling.width + lane] = rhs[batch, first + k, column + lane]
 
 
 def _tile(module: Module, type: ElementType, rows: int, columns: int) -> Function:

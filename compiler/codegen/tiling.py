@@ -11,6 +11,7 @@ from compiler.ops.lowered import separable_chain, view_chain
 from compiler.passes.blocking import (
     PARALLEL_CYCLES,
     is_contiguous,
+    is_streamed,
     panel_stride,
     stays_in_cache,
     tile_columns,
@@ -45,7 +46,6 @@ class Tiling:
         depth, block_panels = _block(rhs, stride, target)
         column_blocks = -(-n // (width * block_panels))
         parts = _row_parts(matmul, batch * column_blocks, packs_right=stride is None)
-        is_streamed = view_chain(lhs)[-1].shape.size >= lhs.shape.size and not stays_in_cache(lhs)
         return Tiling(
             height,
             width,
@@ -56,7 +56,7 @@ class Tiling:
             strip_rows=height * _even_size(-(-m // (height * parts)), STRIP_TILES, 1),
             panel_stride=stride,
             packs_left=lies_in_order(lhs, 1, m) and block_panels >= MIN_PANELS,
-            looks_ahead=is_streamed and not stays_in_cache(rhs) and depth > MAX_STREAMS,
+            looks_ahead=is_streamed(lhs) and not stays_in_cache(rhs) and depth > MAX_STREAMS,
         )
 
     def strips(self, rows: int) -> list[Piece]:

@@ -22,6 +22,7 @@ from compiler.ops.lowering import (
     Routine,
     Workspace,
     common_rows,
+    reads_much_of,
 )
 from compiler.ops.movement import slice_
 from compiler.ops.structure import (
@@ -60,6 +61,13 @@ class DynamicSlice(Indexed):
         operand, *starts = instruction.operands
         placed = dynamic_update_slice(full_like(operand, 0), cotangent, *starts)
         return [placed, *[None] * len(starts)]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        if operand:
+            return super().access(instruction, operand)
+        x = instruction.operands[0]
+        rows = common_rows(instruction.shape.dims, x.shape.dims)
+        return Access(rows, is_shifted=reads_much_of(instruction, x))
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         x, *starts = instruction.operands

@@ -62,6 +62,11 @@ class Access(NamedTuple):
     rows: int = 1
     repeats: bool = False  # whether an element is read for several results
     reads: int = 1  # elements read for each result
+    is_shifted: bool = False  # whether much of it is read, from a start known only at run time
+
+
+def reads_much_of(result: Instruction, operand: Instruction) -> bool:
+    return 4 * result.shape.size >= operand.shape.size
 
 
 def common_rows(result: Sequence[int], operand: Sequence[int]) -> int:

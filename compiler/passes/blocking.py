@@ -22,6 +22,11 @@ def stays_in_cache(rhs: Instruction) -> bool:
     return rhs.shape.nbytes // rhs.shape.dims[0] <= L2_BYTES
 
 
+def is_streamed(x: Instruction) -> bool:
+    """Whether a matmul's operand is too large for the cache, and no mere repetition of less."""
+    return not stays_in_cache(x) and view_chain(x)[-1].shape.size >= x.shape.size
+
+
 def is_contiguous(x: Instruction, axis: int, lanes: int) -> bool:
     """Whether aligned vectors along an axis of a view are neighbours in the memory beneath it."""
     at = [Index.symbol(d, size) for d, size in enumerate(x.shape.dims)]

@@ -30,6 +30,7 @@ from compiler.ops.structure import broadcast_to, full_like
 from compiler.passes.blocking import (
     MIN_SPLIT_ROWS,
     is_contiguous,
+    is_streamed,
     panel_stride,
     stays_in_cache,
     tile_columns,
@@ -135,11 +136,11 @@ class _Contraction:
         lanes = self.target.lanes(lhs.shape.type)
         vectors = max(-(-n // lanes), 1.3)  # a tile one vector wide waits on its loads
         packing = 3 if is_contiguous(rhs_turned, 2, lanes) else 16  # by tiles, or one by one
-        packing += 2 * (not stays_in_cache(rhs_turned))
+        packing += 2 * is_streamed(rhs_turned)
         packing = 1 if is_contiguous(rhs_turned, 1, lanes) else packing
         packing *= view_chain(rhs_turned)[-1] not in self.fixed
         turning = 12 * m * n / lanes if is_turned else 0  # it also keeps the epilogue from fusing
-        across = m / 2 if is_contiguous(lhs, 1, lanes) and not stays_in_cache(lhs) else 0
+        across = m / 2 if is_contiguous(lhs, 1, lanes) and is_streamed(lhs) else 0
         return k * (vectors * (m / 2 + packing) + across) + turning
 
     def _sum_of_products(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction:

@@ -237,6 +237,8 @@ def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
         return True  # its sum reads the factors
     if expression.depth > MAX_DEPTH or 2 * cost * max(a.reads for a in readings) ** 2 > MAX_COST:
         return False
+    if (expression.edges or _has_edges(x)) and any(access.is_shifted for access in readings):
+        return False  # its loops could not be cut, so each element would be chosen alone
     if cost == 0:
         return True
     if size > 1 and any(access.repeats for access in readings):

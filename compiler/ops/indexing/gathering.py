@@ -16,7 +16,7 @@ from compiler.loops.index import Index, Point
 from compiler.loops.value import Value
 from compiler.ops.elementwise import add
 from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
-from compiler.ops.lowering import Access, Elements, Indexed
+from compiler.ops.lowering import Access, Elements, Indexed, reads_much_of
 from compiler.ops.reduction import reducer
 from compiler.ops.structure import full_like
 
@@ -76,7 +76,11 @@ class Gather(Indexed):
         kept = itertools.takewhile(
             lambda d: sources[d] == d and read.dims[d] == dims[d], range(read.rank)
         )
-        return Access(math.prod(dims[d] for d in kept), repeats=instruction.shape.size > read.size)
+        return Access(
+            math.prod(dims[d] for d in kept),
+            repeats=instruction.shape.size > read.size,
+            is_shifted=operand == 0 and reads_much_of(instruction, instruction.operands[0]),
+        )
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         (operand, indices), windows = instruction.operands, _windows(instruction)

@@ -116,6 +116,17 @@ def test_adding_to_a_large_box_is_one_pass_that_leaves_the_rest_alone():
     assert_exact(add_inside, *arguments)
 
 
+@pytest.mark.parametrize("shift", [0, 7, 99, 500])
+def test_a_roll_by_a_given_amount_reads_a_stored_copy(shift):
+    def roll(x, shift):
+        return dynamic_slice(concatenated([x, x], 0), shift, dynamic_slice_sizes=(100,))
+
+    arguments = whole_numbers(100), np.array(shift, np.int32)
+    [kernel] = planned(roll, *arguments).steps
+    assert [x.op.name for x in kernel.task.members] == ["concatenate", "dynamic-slice"]
+    assert_exact(roll, *arguments)
+
+
 def test_a_long_sum_keeps_its_accuracy():
     x = np.full(1 << 24, 0.1, np.float32)
     [total] = LoadedProgram(compile_program(traced(lambda x: summed(x, [0]), x))).call(x)
