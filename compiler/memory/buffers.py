@@ -48,16 +48,26 @@ def aligned(nbytes: int) -> int:
 
 
 def assign_offsets(buffers: Sequence[Buffer], results: Sequence[Buffer]) -> int:
-    """Gives each buffer, largest first, the lowest offset that is free throughout its life.
+    """Gives each buffer the lowest offset that is free throughout its life.
 
-    A result that is not yet written is free memory too. Returns the size of the arena.
+    A result that is not yet written is free memory too. It goes to the largest buffers or to the
+    latest, whichever leaves the smaller arena. Returns the size of that.
     """
-    arena = _Region(None)
-    largest = sorted(results, key=lambda result: -result.nbytes)[:_MAX_HOSTS]
-    hosts = [_Region(result) for result in reversed(largest) if result.nbytes >= MIN_ALIGNED_BYTES]
-    for buffer in sorted(buffers, key=lambda b: -b.nbytes):
-        if buffer.nbytes < MIN_ALIGNED_BYTES or not any(host.take(buffer) for host in hosts):
-            arena.take(buffer)
+    large = [result for result in results if result.nbytes >= MIN_ALIGNED_BYTES]
+    hosts = sorted(large, key=lambda result: result.nbytes)[-_MAX_HOSTS:]
+    order = sorted(buffers, key=lambda buffer: -buffer.nbytes)
+    if hosts:
+        latest_first = sorted(order, key=lambda buffer: -buffer.last)
+        order = min(order, latest_first, key=lambda each: _place(each, hosts))
+    return _place(order, hosts)
+
+
+def _place(buffers: Sequence[Buffer], results: Sequence[Buffer]) -> int:
+    """Offers buffers to the results in this order, and puts the rest in the arena by size."""
+    arena, hosts = _Region(None), [_Region(result) for result in results]
+    rest = (b for b in buffers if b.nbytes < MIN_ALIGNED_BYTES or not any(h.take(b) for h in hosts))
+    for buffer in sorted(rest, key=lambda b: -b.nbytes):
+        arena.take(buffer)
     return arena.nbytes
 
 

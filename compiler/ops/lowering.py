@@ -139,6 +139,10 @@ class Routine(Op):
         """Result leaves that start as an operand's contents: in its memory, if it dies here."""
         return {}
 
+    def overwritable_operands(self, instruction: Instruction) -> Collection[int]:
+        """Operands whose memory the result may take, as each part is read before it is written."""
+        return ()
+
     def emit(self, instruction: Instruction, work: Workspace) -> None:
         raise NotImplementedError
 

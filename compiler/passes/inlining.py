@@ -124,11 +124,13 @@ class Inlining:
         elif x.op is while_:
             yield from ((leaf, 1) for leaf in self.leaves(x) if leaf.instruction is not x)
         elif not isinstance(x.op, Pointwise | Indexed) and x.op not in (reduce, *_WITHOUT_WORK):
-            elsewhere: set[int] = set()
+            read = dict.fromkeys(range(len(x.operands)), 1)
             if isinstance(x.op, Routine):
+                read |= dict.fromkeys(x.op.overwritable_operands(x), SAME_PLACE)
                 elsewhere = {*x.op.fused_operands(x), *x.op.updated_operands(x).values()}
-            for number, operand in enumerate(x.operands):
-                yield from ((leaf, 1) for leaf in self.leaves(operand) if number not in elsewhere)
+                read = {number: rows for number, rows in read.items() if number not in elsewhere}
+            for number, rows in read.items():
+                yield from ((leaf, rows) for leaf in self.leaves(x.operands[number]))
 
     def _store_what_must_be(self) -> None:
         instructions = self._computation.instructions

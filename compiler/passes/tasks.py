@@ -207,7 +207,7 @@ class Task:
             n for n, nest in enumerate(self.nests) if output.instruction in nest.members
         )
         writer, inputs = self.nests[position], set(self.inputs)
-        if not writer.is_generic or output.instruction.op is reduce:
+        if output.instruction.op is reduce:
             return []
         return [
             leaf

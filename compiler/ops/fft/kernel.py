@@ -5,7 +5,7 @@ An even number of reals are transformed as half as many complex numbers, and the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -51,6 +51,13 @@ class SmoothFft(Routine):
         result = np.empty(instruction.shape.dims, instruction.shape.dtype)
         fourier.transform(operands[0], result, fft_type=instruction["fft_type"])
         return result
+
+    def overwritable_operands(self, instruction: Instruction) -> Collection[int]:
+        """Unless the last group overlaps its neighbour, on a target with up to 16 lanes."""
+        outer, _, inner = instruction.shape.dims
+        across = inner if inner > 1 else outer
+        is_even = across % 16 == 0 or across.bit_count() == 1
+        return (0,) if is_even and instruction.operands[0].shape == instruction.shape else ()
 
     def emit(self, instruction: Instruction, work: Workspace) -> None:
         f, (outer, n, inner) = work.f, instruction.shape.dims

@@ -21,6 +21,7 @@ from compiler.hlo.values import shape_of
 from compiler.memory.buffers import Buffer, Space, assign_offsets
 from compiler.memory.steps import Copy, Loop
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
+from compiler.ops.fft import fft
 from compiler.ops.movement import reversed_along
 from compiler.ops.structure import full, full_like, tuple_
 from compiler.pipeline import compile_program
@@ -101,6 +102,23 @@ def test_an_output_is_filled_first_only_if_the_loop_may_leave_some_of_it(trips, 
     assert ("unset" in opcodes(optimised(computation))) == is_covered
     [rows], _ = run_in_pieces(compile_program(computation), [ROWS[:1]], threads=1)
     np.testing.assert_array_equal(rows, evaluate(computation, [ROWS[:1]]))
+
+
+@pytest.mark.parametrize(("dims", "temporaries"), [((32, 48), 0), ((30, 20), 2)], ids=str)
+def test_a_transform_overwrites_an_operand_that_nothing_else_needs(dims, temporaries):
+    def body(x):
+        return fft(x + 1, fft_type="FFT", fft_length=dims)
+
+    x = whole_numbers(*dims, dtype=np.complex64)
+    assert len(planned(body, x).temporaries) == temporaries
+    [spectrum], _ = run_in_pieces(compile_program(traced(body, x)), [x], threads=2)
+    np.testing.assert_allclose(spectrum, np.fft.fft2(x + 1), atol=1e-3)
+
+
+def test_results_lend_their_memory_to_what_is_alive_at_the_peak():
+    early, late = (Buffer(Space.ARENA, n, first=0, last=t) for n, t in [(16384, 3), (8192, 8)])
+    last = Buffer(Space.ARENA, 16384, first=7, last=9)
+    assert assign_offsets([early, late, last], [Buffer(Space.RESULT, 16384, first=9)]) == 16384
 
 
 def test_arguments_are_never_written():
