@@ -92,7 +92,8 @@ def append(arr: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
 @implements("np.delete")
 def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
     x, axis = along_one(arr, axis)
-    return x[on_axis(axis, np.delete(np.arange(x.shape[axis]), _constant(obj, "the places")))]
+    kept = np.delete(np.arange(x.shape[axis]), shape_deciding(obj, "the places"))
+    return x[on_axis(axis, kept)]
 
 
 @implements("np.insert")
@@ -100,17 +101,17 @@ def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Te
     x, axis = along_one(arr, axis)
     new, length = traced(values, x.dtype), x.shape[axis]
     new = new[(None,) * (x.ndim - new.ndim)]
-    if np.ndim(_constant(obj, "the places")) == 0 and not isinstance(obj, slice):
+    if np.ndim(shape_deciding(obj, "the places")) == 0 and not isinstance(obj, slice):
         new = np.moveaxis(new, 0, axis)
     places = np.arange(length)[obj] if isinstance(obj, slice) else np.ravel(obj)
     count = new.shape[axis] if places.size == 1 else places.size
     order = np.insert(np.arange(length), places, length + np.arange(count))
-    return concatenate([x, stretched(new, resized(x.shape, axis, count))], axis)[
-        on_axis(axis, order)
-    ]
+    appended = concatenate([x, stretched(new, resized(x.shape, axis, count))], axis)
+    return appended[on_axis(axis, order)]
 
 
-def _constant(value: Any, what: str) -> Any:
+def shape_deciding(value: Any, what: str) -> Any:
+    """An argument on which the result's shape depends, and which therefore cannot be traced."""
     if holds_traced(value):
         raise InvalidArgumentError(f"{what} decide the result's shape, so they must be constants")
     return value
@@ -119,7 +120,8 @@ def _constant(value: Any, what: str) -> Any:
 @implements("np.array_split")
 def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x, axis = along_one(ary, axis)
-    pieces = np.array_split(np.arange(x.shape[axis]), _constant(indices_or_sections, "the cuts"))
+    cuts = shape_deciding(indices_or_sections, "the cuts")
+    pieces = np.array_split(np.arange(x.shape[axis]), cuts)
     return [x[on_axis(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
 
 
@@ -152,7 +154,7 @@ def tile(A: Tensor, reps: Any) -> Tensor:
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     x, axis = along_one(a, axis)
     length = x.shape[axis]
-    if np.ndim(_constant(repeats, "the counts")):
+    if np.ndim(shape_deciding(repeats, "the counts")):
         return x[on_axis(axis, np.repeat(np.arange(length), repeats))]
     repeated = stretched(np.expand_dims(x, axis + 1), resized(x.shape, axis, length, repeats))
     return repeated.reshape(resized(x.shape, axis, length * repeats))

@@ -148,7 +148,8 @@ def pinv(
 def lstsq(a: Tensor, b: Tensor, rcond: float | None = None) -> tuple[Tensor, ...]:
     """The residuals are there for every tall matrix, even one of deficient rank."""
     a, b = inexact(_matrices(a), traced(b))
-    share = _rounding_level(a) if rcond is None else rcond
+    share: Tensor = _rounding_level(a) if rcond is None else rcond
+    share = np.where(share < 0, np.finfo(a.dtype).eps, share)  # as LAPACK reads a negative one
     inverse, values = _pseudo_inverse(a, share)
     x = inverse @ b
     residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0))
@@ -179,8 +180,12 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 def cond(x: Tensor, p: Any = None) -> Tensor:
     if p in (None, 2, -2):
         values = np.linalg.svdvals(x)
-        return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
-    return matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
+        largest, smallest = values[..., 0], values[..., -1]
+        ratio = smallest / largest if p == -2 else largest / smallest
+    else:
+        ratio = matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
+    is_singular = np.isnan(ratio) & ~np.isnan(x).any((-2, -1))
+    return np.where(is_singular, np.inf, ratio)
 
 
 @implements("np.linalg.norm")

@@ -12,7 +12,8 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.attributes import Padding
 from compiler.ops.movement import pad, resized
 from replica.frontend.array import Tensor
-from replica.frontend.operands import apply, axes_of, holds_traced, on_axis, stretched, traced
+from replica.frontend.functions.joining import shape_deciding
+from replica.frontend.operands import apply, axes_of, on_axis, stretched, traced
 from replica.frontend.registry import implements
 
 # borders(x, axis, widths, setting) gives what goes before and after `x`, or what broadcasts to it.
@@ -42,11 +43,7 @@ def _widths(array: Tensor, given: Any) -> list[list[int]]:
     if isinstance(given, dict):
         by_axis = {axes_of(array, axis)[0]: pair for axis, pair in given.items()}
         given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
-    if holds_traced(given):
-        raise InvalidArgumentError(
-            "the widths decide the result's shape, so they must be constants"
-        )
-    widths = np.broadcast_to(given, (array.ndim, 2))
+    widths = np.broadcast_to(shape_deciding(given, "the widths"), (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise InvalidArgumentError(f"the widths must be integers from 0 up, got {given}")
     return list(widths.tolist())

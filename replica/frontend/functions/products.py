@@ -97,10 +97,9 @@ implements("np.linalg.multi_dot")(lambda arrays: functools.reduce(dot, arrays))
 def kron(a: Tensor, b: Tensor) -> Tensor:
     a, b = traced(a), traced(b)
     left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
-    blocks = a.reshape([m for n in left for m in (n, 1)]) * b.reshape(
-        [m for n in right for m in (1, n)]
-    )
-    return blocks.reshape([m * n for m, n in zip(left, right)])
+    across_blocks = a.reshape([m for n in left for m in (n, 1)])
+    within_block = b.reshape([m for n in right for m in (1, n)])
+    return (across_blocks * within_block).reshape([m * n for m, n in zip(left, right)])
 
 
 @implements("np.cross", "np.linalg.cross")

@@ -10,7 +10,7 @@ import numpy as np
 from compiler.errors import UnimplementedError
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.functions.reductions import flattened
-from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced
+from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
 
 
@@ -96,7 +96,8 @@ _quantiles("nanpercentile", 100, skip_nan=True)
 
 def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
-    return np.where(low == high, low, (low + high) / 2)
+    middle = (widened(low) + widened(high)) / 2  # the sum of two half floats may overflow
+    return np.where(low == high, low, middle.astype(low.dtype))
 
 
 implements("np.median")(functools.partial(_median, False))

@@ -41,11 +41,10 @@ def _accumulator(ufunc: np.ufunc, x: Tensor, dtype: Any) -> Tensor:
 
 
 def with_kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    return (
-        result.reshape([1 if d in axes else n for d, n in enumerate(x.shape)])
-        if keepdims
-        else result
-    )
+    """The result of reducing `x`, with a 1 for each reduced axis if `keepdims` asks for it."""
+    if not keepdims:
+        return result
+    return result.reshape([1 if d in axes else n for d, n in enumerate(x.shape)])
 
 
 @implements("np.ufunc.reduce")
@@ -164,7 +163,7 @@ def _nan_extreme(
     ufunc: np.ufunc, worst: float, a: Tensor, axis: Axes = None, **keywords: Any
 ) -> Tensor:
     result = reduce(ufunc, _without_nan(a, worst), axis, **keywords)
-    if a.dtype.kind in "biu" or "initial" in keywords:
+    if a.dtype.kind in "biu" or keywords.get("initial") is not None:
         return result
     return np.where(np.isnan(a).all(axis, keepdims=keywords.get("keepdims", False)), np.nan, result)
 

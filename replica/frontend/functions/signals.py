@@ -75,7 +75,11 @@ def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     first, last = slopes[..., :1], slopes[..., -1:]
     if edge_order == 2:
         first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
-    return np.concatenate([first, slopes[..., :-1] + bends * gaps[:-1], last], -1)
+    if spacing.ndim:
+        inner = slopes[..., :-1] + bends * gaps[:-1]
+    else:  # the middle point has no weight, so a NaN there must not count
+        inner = (y[..., 2:] - y[..., :-2]) / (2 * spacing)
+    return np.concatenate([first, inner, last], -1)
 
 
 @implements("np.trapezoid")
@@ -146,6 +150,8 @@ def interp(
     low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, max(len(xp) - 2, 0))
     width = xp[low + 1] - xp[low]
     inside = fp[low] + (x - xp[low]) * ((fp[low + 1] - fp[low]) / np.where(width == 0, 1, width))
+    # At a sample, a neighbour that is not finite has no weight.
+    inside = np.where(np.isnan(inside) & (x == xp[low]), fp[low], inside)
     ends = fp[0] if left is None else left, fp[-1] if right is None else right
     return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
 

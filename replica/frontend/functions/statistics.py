@@ -192,6 +192,8 @@ def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
 
 
 def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:
-    low, high = (traced(v, np.float64) for v in ((x.min(), x.max()) if limits is None else limits))
+    if limits is None:
+        limits = (x.min(), x.max()) if x.size else (0, 1)
+    low, high = (traced(limit, np.float64) for limit in limits)
     margin = np.where(low == high, 0.5, 0.0)
     return np.linspace(low - margin, high + margin, count + 1).astype(x.dtype)

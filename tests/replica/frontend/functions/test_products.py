@@ -94,3 +94,15 @@ test_fft = agrees_with_numpy(
     """,
     **ARRAYS,
 )
+
+test_singular_matrices_and_missing_samples = agrees_with_numpy(
+    """
+    x, _, rank, _ = np.linalg.lstsq(flat, knots, rcond=-1); x, rank
+    np.linalg.cond(flat * 0), np.linalg.cond(np.ones_like(flat[:2]), 1)
+    np.gradient(gaps), np.gradient(gaps, 0.5)
+    np.interp(knots, knots, gaps[:3]), np.interp(knots, knots, gaps[3:])
+    """,
+    flat=np.array([[1.0, 0], [2, 0], [3, 0]]),
+    knots=np.array([1.0, 2, 4]),
+    gaps=np.array([1, np.nan, 2, 9, np.inf, 4]),
+)

@@ -89,3 +89,13 @@ test_sorting_and_searching = agrees_with_numpy(
     """,
     **ARRAYS,
 )
+
+test_statistics_of_huge_missing_and_no_values = agrees_with_numpy(
+    """
+    np.median(huge), np.nanmedian(huge)
+    np.nanmax(missing, initial=None), np.nanmin(missing, initial=3)
+    np.histogram(missing[:0], 3)
+    """,
+    huge=np.array([60000, 61024, 62016, 63008], np.float16),
+    missing=np.full(2, np.nan),
+)
