@@ -28,7 +28,7 @@ from compiler.ops.lowering import External
 from compiler.ops.movement import concatenated, moved, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.replica_ids import partition_id, replica_id
-from compiler.ops.structure import full, members, tuple_
+from compiler.ops.structure import full, members, packed, tuple_
 from compiler.program import Collective, Site
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class CollectiveOp(External):
 
     def alone(self, instruction: Instruction) -> Instruction:
         """The result where there is only one replica."""
-        return _like(instruction, instruction.operands)
+        return packed(instruction.shape, instruction.operands)
 
     def can_combine(self, instruction: Instruction, other: Instruction) -> bool:
         deciding = self.attributes.keys() - {"channel_id", "shape"}
@@ -128,10 +128,6 @@ def _exchange(
 
 def results_of(x: Instruction) -> list[Instruction]:
     return members(x) if x.shape.is_tuple else [x]
-
-
-def _like(instruction: Instruction, results: Sequence[Instruction]) -> Instruction:
-    return tuple_(*results) if instruction.shape.is_tuple else results[0]
 
 
 def _grouping(instruction: Instruction) -> dict[str, Any]:
@@ -256,7 +252,7 @@ def _along_first(
     """The same collective along dimension 0, which has size `count` in its results."""
     shape = one_or_tuple([x.shape.with_dims((count, *x.shape.dims[1:])) for x in operands])
     blocks = instruction.remade(operands, dimensions=(0,), shape=shape)
-    return _like(instruction, [_blocks_joined(x, instruction) for x in results_of(blocks)])
+    return packed(instruction.shape, [_blocks_joined(x, instruction) for x in results_of(blocks)])
 
 
 class AllGather(CollectiveOp):
@@ -378,7 +374,9 @@ class AllToAll(CollectiveOp):
             return None
         blocks = [_blocks_first(x, instruction) for x in operands]
         swapped = instruction.remade(blocks, dimensions=(0,))
-        return _like(instruction, [_blocks_joined(x, instruction) for x in results_of(swapped)])
+        return packed(
+            instruction.shape, [_blocks_joined(x, instruction) for x in results_of(swapped)]
+        )
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]

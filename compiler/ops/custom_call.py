@@ -28,14 +28,9 @@ IDENTITIES = frozenset(
     {"Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement"}
 )
 # These stand between a partitioned program's global shapes and those of one partition.
-SHARD_BOUNDARIES = frozenset(
-    {
-        "xla.sdy.GlobalToLocalShape",
-        "xla.sdy.LocalToGlobalShape",
-        "SPMDFullToShardShape",
-        "SPMDShardToFullShape",
-    }
-)
+TO_SHARDS = frozenset({"xla.sdy.GlobalToLocalShape", "SPMDFullToShardShape"})
+FROM_SHARDS = frozenset({"xla.sdy.LocalToGlobalShape", "SPMDShardToFullShape"})
+SHARD_BOUNDARIES = TO_SHARDS | FROM_SHARDS
 
 
 def lapack_target(routine: str, type: ElementType) -> str:

@@ -12,7 +12,7 @@ from compiler.hlo.shape import Shape
 from compiler.ops.checks import listed, only_axis
 from compiler.ops.elementwise import converted, rsqrt
 from compiler.ops.reduction import summed
-from compiler.ops.structure import broadcast_to, tuple_
+from compiler.ops.structure import broadcast_to, packed
 
 
 class _Features:
@@ -49,7 +49,7 @@ class BatchNorm(Op):
         wide = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
         values = self.formula(_Features(instruction), *wide)
         results = [converted(x, leaf.type) for x, leaf in zip(values, instruction.shape.leaves())]
-        return tuple_(*results) if instruction.shape.is_tuple else results[0]
+        return packed(instruction.shape, results)
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         raise NotImplementedError

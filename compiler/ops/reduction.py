@@ -36,6 +36,7 @@ from compiler.ops.structure import (
     broadcast_to,
     computation_of,
     members,
+    packed,
     parameter,
     scalar,
     tuple_,
@@ -88,10 +89,6 @@ class Reduction(Op):
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         function = instruction["to_apply"]
-        if not instruction.operands[0].shape.size and self is reduce:
-            initial = instruction.operands[len(instruction.operands) // 2 :]
-            results = [broadcast_to(x, s.dims) for x, s in zip(initial, instruction.shape.leaves())]
-            return tuple_(*results) if len(results) > 1 else results[0]
         if (wide := widened(function)) is function:
             return None
         operands = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
@@ -129,6 +126,13 @@ class Reduce(Reduction):
             pairs = combine([x[: count - 1 : 2] for x in rows], [x[1::2] for x in rows])
             rows = [np.concatenate([p, x[count - count % 2 :]]) for p, x in zip(pairs, rows)]
         return combine(initial, [x[0, ...] for x in rows]) if count else initial
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        if instruction.operands[0].shape.size:
+            return super().expand(instruction)
+        initial = instruction.operands[len(instruction.operands) // 2 :]
+        results = [broadcast_to(x, s.dims) for x, s in zip(initial, instruction.shape.leaves())]
+        return packed(instruction.shape, results)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         inputs, outputs = instruction.operands[0].shape.size, next(instruction.shape.leaves()).size

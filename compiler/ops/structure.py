@@ -215,6 +215,11 @@ def members(x: Instruction) -> list[Instruction]:
     return [member(x, index) for index in range(len(x.shape.elements))]
 
 
+def packed(shape: Shape, results: Sequence[Instruction]) -> Instruction:
+    """The results of a variadic op as one value: a tuple if `shape` is one, else the only one."""
+    return tuple_(*results) if shape.is_tuple else results[0]
+
+
 def computation_of(name: str, body: Callable[..., Instruction], *shapes: Shape) -> Computation:
     """The computation that `body` builds from parameters of these shapes."""
     parameters = [parameter(number=n, shape=shape) for n, shape in enumerate(shapes)]

@@ -15,7 +15,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.boxes import dynamic_slice
 from compiler.ops.collectives import all_gather
-from compiler.ops.custom_call import IDENTITIES, custom_call
+from compiler.ops.custom_call import IDENTITIES, SHARD_BOUNDARIES, TO_SHARDS, custom_call
 from compiler.ops.movement import reshaped, transposed
 from compiler.ops.replica_ids import partition_id
 from compiler.ops.structure import get_tuple_element, literal, member, members, parameter, tuple_
@@ -28,10 +28,6 @@ from replica.partitioned.shardings import (
     sharded_devices,
 )
 from replica.partitioned.tiling import Tiling
-
-_ENTER = "xla.sdy.GlobalToLocalShape", "SPMDFullToShardShape"
-_LEAVE = "xla.sdy.LocalToGlobalShape", "SPMDShardToFullShape"
-_HINTS = tuple(IDENTITIES)
 
 
 class LocalProgram(NamedTuple):
@@ -47,7 +43,7 @@ def region_devices(module: Computation) -> int | None:
     meshes = read_meshes(module.header)
     for computation in module.walk():
         for instruction in computation.instructions:
-            if _target(instruction) in _ENTER + _LEAVE:
+            if _target(instruction) in SHARD_BOUNDARIES:
                 if _target(instruction).startswith("xla.sdy"):
                     counts = [t.replicas for t in _shardy_tilings(instruction, meshes)]
                 else:
@@ -73,7 +69,7 @@ def _shardy_tilings(boundary: Instruction, meshes: dict[str, Mesh]) -> list[Tili
 
 def _global_sharding(boundary: Instruction) -> str:
     """In the older form, the instruction that has the global shape carries the sharding."""
-    entering = _target(boundary) in _ENTER and boundary.operands
+    entering = _target(boundary) in TO_SHARDS and boundary.operands
     holder = boundary.operands[0] if entering else boundary
     return holder.annotations.get("sharding", "{replicated}")
 
@@ -107,7 +103,7 @@ class _Localizer:
 
     def _callee(self, callee: Computation) -> Computation:
         if not any(
-            _target(i) in _ENTER + _LEAVE + _HINTS or self._changed_callees(i)
+            _target(i) in SHARD_BOUNDARIES | IDENTITIES or self._changed_callees(i)
             for i in callee.instructions
         ):
             return callee
@@ -119,9 +115,9 @@ class _Localizer:
         self, module: Computation
     ) -> Iterator[tuple[Instruction, tuple[Shape, Tiling]]]:
         for instruction in module.instructions:
-            if _target(instruction) in _ENTER:
+            if _target(instruction) in TO_SHARDS:
                 for operand, shape, tiling in self._crossings(instruction):
-                    while _target(operand) in _HINTS and len(operand.operands) == 1:
+                    while _target(operand) in IDENTITIES and len(operand.operands) == 1:
                         operand = operand.operands[0]
                     if operand.op is parameter and not tiling.is_whole:
                         yield operand, (shape, tiling)
@@ -135,11 +131,11 @@ class _Localizer:
             if old in new:
                 continue
             operands, target = [new[operand] for operand in old.operands], _target(old)
-            if target in _ENTER + _LEAVE:
-                move = self._block if target in _ENTER else self._gathered
+            if target in SHARD_BOUNDARIES:
+                move = self._block if target in TO_SHARDS else self._gathered
                 moved = [move(new[x], tiling) for x, _, tiling in self._crossings(old)]
                 new[old] = tuple_(*moved) if old.shape.is_tuple else moved[0]
-            elif target in _HINTS and [x.shape for x in operands] == [old.shape]:
+            elif target in IDENTITIES and [x.shape for x in operands] == [old.shape]:
                 new[old] = operands[0]
             elif old.op is get_tuple_element and operands[0].op is tuple_:
                 new[old] = member(operands[0], old["index"])
@@ -170,7 +166,7 @@ class _Localizer:
             sharding = _global_sharding(boundary)
             tilings = [read_sharding(sharding, shape.rank, self._replicas) for shape in shapes]
         before = [x.shape for x in boundary.operands]
-        pairs = zip(shapes, before) if _target(boundary) in _ENTER else zip(before, shapes)
+        pairs = zip(shapes, before) if _target(boundary) in TO_SHARDS else zip(before, shapes)
         if not len(before) == len(shapes) == len(tilings) or not all(
             self._relates(tiling, *pair) for tiling, pair in zip(tilings, pairs)
         ):

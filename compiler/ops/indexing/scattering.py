@@ -35,7 +35,7 @@ from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along, reshaped
 from compiler.ops.reduction import combining_op, reducer
-from compiler.ops.structure import broadcast_to, full, scalar, tuple_
+from compiler.ops.structure import broadcast_to, full, packed, scalar
 from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Scatter(Routine):
     def expand(self, instruction: Instruction) -> Instruction | None:
         windows, count = _windows(instruction), len(instruction.operands) // 2
         if not windows.operand.size or not instruction.operands[-1].shape.size:
-            return tuple_(*instruction.operands[:count]) if count > 1 else instruction.operands[0]
+            return packed(instruction.shape, instruction.operands[:count])
         return _as_one_update(instruction) if count == math.prod(windows.counts) == 1 else None
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:

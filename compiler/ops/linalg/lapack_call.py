@@ -22,7 +22,7 @@ from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import reshaped
-from compiler.ops.structure import computation_of, full, members, tuple_
+from compiler.ops.structure import computation_of, full, members, packed
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -128,4 +128,4 @@ def _in_library(instruction: Instruction) -> Instruction:
     )
     results: Sequence[Instruction] = members(called) if shape.is_tuple else [called]
     results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(results, leaves)]
-    return tuple_(*results) if shape.is_tuple else results[0]
+    return packed(shape, results)
