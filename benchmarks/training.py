@@ -62,6 +62,14 @@ def streamed(client: replica.Client, problem: Problem, shuffle: int | None = Non
     return train
 
 
+def batch_by_batch(client: replica.Client, problem: Problem):
+    """From a list of batches, every byte of which passes through the client on each epoch."""
+    batches = list(zip(*(np.split(column, problem.steps) for column in columns(problem))))
+    return lambda epochs: client.run_steps(
+        step, problem.params(), replica.Dataset(batches, epochs=epochs), progress=False
+    )
+
+
 @functools.cache
 def reference(problem: Problem) -> list[np.ndarray]:
     """The weights after one epoch, from one process in float64."""
@@ -147,14 +155,14 @@ def best_of_turns(problem: Problem, *trainers) -> np.ndarray:
 
 
 def feeding(options: argparse.Namespace) -> None:
-    print("Microseconds for a step of about 1 ms, with shuffled batches fed and with none")
+    print("Microseconds for a step of about 1 ms, with no feeds, and what feeding adds")
     with replica.local_cluster(REPLICAS) as client:
         for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
-            both = resident(client, problem), streamed(client, problem, shuffle=0)
-            unfed, fed = best_of_turns(problem, *both)
+            fed = streamed(client, problem, shuffle=0), batch_by_batch(client, problem)
+            unfed, arrays, batches = best_of_turns(problem, resident(client, problem), *fed)
             print(
-                f"{problem!s:32} {fed * 1e6:7,.0f} fed, {unfed * 1e6:7,.0f} unfed: "
-                f"{fed / unfed - 1:+.1%}"
+                f"{problem!s:32} {unfed * 1e6:7,.0f}: {arrays / unfed - 1:+.1%} from shuffled "
+                f"arrays, {batches / unfed - 1:+.1%} from a list of batches"
             )
 
 
