@@ -2,10 +2,11 @@
 
 python benchmarks/versus_xla.py [NAME ...] [--mode MODE] [--programs FILE] [--json FILE]
 
-XLA runs under each of its settings below, and its best time counts. Both sides have the same cores,
-start with their arguments on the device, and block on every call. Compile times come from a started
-compiler with an empty cache, and replica's include parsing. Each result must agree to 1e-3 of its
-largest magnitude, or 1e-9 in f64. A ratio above 1 means that replica is faster.
+The two take two turns each, XLA under each of its settings below, and the better time of each
+counts. They have the same cores, start with their arguments on the device, and block on every call.
+Compile times come from a started compiler, and replica's include parsing; its second turn finds the
+program in the disk cache. Each result must agree to 1e-3 of its largest magnitude, or 1e-9 in f64.
+A ratio above 1 means that replica is faster.
 """
 
 import argparse
@@ -98,9 +99,8 @@ def on_replica(options: argparse.Namespace, folder: Path) -> Figures:
     text = (folder / "program.hlo").read_text()
     with replica.local_cluster(replicas, threads=threads) as client:
         client.compile(replica.parse_hlo(WARM_UP))
-        executable, compile_seconds = timed(lambda: client.compile(replica.parse_hlo(text)))
-        if options.side == "cached":
-            return {"compile": compile_seconds}
+        computation, parse_seconds = timed(lambda: replica.parse_hlo(text))
+        executable, compile_seconds = timed(lambda: client.compile(computation))
         shards = (list(x) if replicas > 1 else [x] for x in arrays(folder, "arguments"))
         data = [client.transfer_to_replicas(values) for values in shards]
         seconds = median_seconds(lambda: client.execute(executable, data))
@@ -112,7 +112,12 @@ def on_replica(options: argparse.Namespace, folder: Path) -> Figures:
         "bytes": executable.memory.temporaries,
         "scratch": executable.memory.scratch,
     }
-    return {"run": seconds, "compile": compile_seconds, **memory}
+    return {
+        "run": seconds,
+        "parse": parse_seconds,
+        "compile": parse_seconds + compile_seconds,
+        **memory,
+    }
 
 
 def in_new_process(
@@ -138,14 +143,17 @@ def in_new_process(
     return json.loads(output.splitlines()[-1])
 
 
+def turn(options: argparse.Namespace, name: str, folder: Path, flags: str) -> list[Figures]:
+    return [in_new_process(options, name, side, folder, flags) for side in ("xla", "replica")]
+
+
 def compare(options: argparse.Namespace, name: str) -> dict[str, Figures]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        runs = [in_new_process(options, name, "xla", folder, flags) for flags in XLA_SETTINGS]
+        runs, (cold, cached) = zip(*(turn(options, name, folder, flags) for flags in XLA_SETTINGS))
         xla = {key: min(run[key] for run in runs) for key in runs[0]} | {"bytes": runs[0]["bytes"]}
-        ours = in_new_process(options, name, "replica", folder)
-        if options.mode == "one-core":
-            ours["cached"] = in_new_process(options, name, "cached", folder)["compile"]
+        ours = cold | {"run": min(cold["run"], cached["run"]), "cached": cached["compile"]}
+        ours["cached_parse"] = cached["parse"]
         for got, wanted in zip(arrays(folder, "ours"), arrays(folder, "results"), strict=True):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), name
             share = 1e-9 if wanted.dtype in (np.float64, np.complex128) else xla["tolerance"]
@@ -163,7 +171,7 @@ def main() -> None:
     )
     parser.add_argument("--programs", type=Path, default=Path(__file__).with_name("programs.py"))
     parser.add_argument("--json", type=Path, help="where to write every figure")
-    parser.add_argument("--side", choices=["xla", "replica", "cached"], help=argparse.SUPPRESS)
+    parser.add_argument("--side", choices=["xla", "replica"], help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
@@ -183,7 +191,7 @@ def main() -> None:
         figures[name] = compare(options, name)
         xla, ours = figures[name].values()
         run = f"{xla['run'] * 1e3:9.3f}{ours['run'] * 1e3:11.3f}{xla['run'] / ours['run']:7.2f}"
-        compiles = (xla["compile"], ours["compile"], ours.get("cached", np.nan))
+        compiles = (xla["compile"], ours["compile"], ours["cached"])
         memory = f"{xla['bytes'] >> 10}, {ours['bytes'] >> 10} + {ours['scratch'] >> 10}"
         print(f"{name:20}{run} |", *(f"{s * 1e3:9.0f}" for s in compiles), "|", memory, flush=True)
     for kind in "run", "compile":

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.shape import Shape
 from compiler.ops.lowering import External
-from compiler.ops.structure import members, tuple_
+from compiler.ops.structure import members, packed
 from compiler.passes.rewrite import bottom_up, rebuilt
 
 MAX_OPERANDS = 256
@@ -57,7 +57,7 @@ def _combined(computation: Computation) -> Computation:
             results = iter(members(batch[0].remade([new[x] for x in operands], **declared)))
             for each in batch:
                 mine = [next(results) for _ in each.operands]
-                new[each] = tuple_(*mine) if each.shape.is_tuple else mine[0]
+                new[each] = packed(each.shape, mine)
     carry_over(computation.instructions)
     root, body = new[computation.root], list(new.values())
     return Computation(computation.name, computation.parameters, root, body, computation.header)
