@@ -17,7 +17,7 @@ import time
 import numpy as np
 
 import replica
-from replica.training import digits
+from replica.cli import digits
 
 
 def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:

@@ -23,7 +23,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from replica.training import digits  # loads the compiler, which `--help` does without
+    from replica.cli import digits  # loads the compiler, which `--help` does without
 
     training, test = digits.split()
     with replica.local_cluster(options.replicas) as client:

@@ -9,7 +9,7 @@ from clusters import assert_same, start
 
 import replica
 from replica import Dataset, InvalidArgumentError, PerReplica
-from replica.training import digits
+from replica.cli import digits
 
 ZERO = np.int64(0)
 
