@@ -13,10 +13,10 @@ from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.program import Program, Site
 from transport.exchanges import Exchange
+from transport.moves import aligned_offsets
 from transport.native.entries import ENTRY_POINTS
 from transport.native.library import address_of
 from transport.native.records import Binding, SiteRecord, Tables
-from transport.plans import aligned_offsets
 from transport.schedules import build_schedule
 from transport.segments import bytes_at
 from transport.status import Code

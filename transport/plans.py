@@ -1,121 +1,33 @@
-"""Collectives as data: what each member copies and reduces, round by round.
-
-A member reads anybody's buffers, and writes its own or the results of members on its host. What it
-reads in a round was complete when that round began, and no byte is written twice. Shared memory
-puts a barrier before each round; a network turns each read from another host into a message.
-"""
+"""Chooses the plan for a collective, and makes the direct and the shared-out ones."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from compiler.abi import ALIGNMENT
 from compiler.program import Collective, Site
+from transport.butterfly import Butterfly
+from transport.moves import (
+    Move,
+    Piece,
+    Plan,
+    Reduction,
+    Shares,
+    Source,
+    Span,
+    aligned_offsets,
+    left_count,
+    padded,
+    reduction_tree,
+)
 
 # While a member reads no more than this from the others, reducing all beats sharing out the work.
 MAX_DIRECT_BYTES = 2 << 10
 MAX_DIRECT_BYTES_BETWEEN_HOSTS = 64 << 10
-
-
-class Span(NamedTuple):
-    """Where bytes start. Buffers count through a site's operands, its results, then scratch."""
-
-    replica: int
-    buffer: int
-    offset: int = 0
-
-    def after(self, nbytes: int) -> Span:
-        return Span(self.replica, self.buffer, self.offset + nbytes)
-
-
-@dataclass(frozen=True, slots=True)
-class Reduction:
-    left: Source
-    right: Source
-
-    def after(self, nbytes: int) -> Reduction:
-        return Reduction(self.left.after(nbytes), self.right.after(nbytes))
-
-
-Source: TypeAlias = Span | Reduction
-
-
-@dataclass(frozen=True, slots=True)
-class Move:
-    target: Span
-    source: Source | None  # None gives zeros
-    nbytes: int
-    operand: int  # whose reducer and element type apply
-    copies: tuple[Span, ...] = ()  # of the target, for other members on this host
-
-    def part(self, start: int, nbytes: int) -> Move:
-        if nbytes == self.nbytes:
-            return self
-        source = self.source and self.source.after(start)
-        copies = tuple(span.after(start) for span in self.copies)
-        return Move(self.target.after(start), source, nbytes, self.operand, copies)
-
-
-class Piece(NamedTuple):
-    """The part of one operand that the member at `position` reduces for everybody."""
-
-    position: int
-    operand: int
-    offset: int
-    nbytes: int
-
-
-class Shares(NamedTuple):
-    """A whole group's work, in a form in which any member can do any other's share."""
-
-    members: Sequence[int]
-    position: int  # of this member
-    moves: Sequence[Move]  # one for the whole of each operand
-    pieces: Sequence[Piece]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One member's part. Peers list each other, and have equally many rounds."""
-
-    peers: tuple[int, ...]
-    rounds: tuple[tuple[Move, ...], ...]
-    scratch_bytes: int = 0
-    reads_only_operands: bool = True  # and writes only its own results; peers agree on this
-    shares: Shares | None = None  # another way to do the rounds; peers agree on this too
-
-
-def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
-
-
-def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGNMENT) -> list[int]:
-    """Where each block starts, and then where the last one ends."""
-    return list(itertools.accumulate((padded(size, alignment) for size in sizes), initial=start))
-
-
-def spans(source: Source | None) -> Iterator[Span]:
-    """What a source reads, from left to right."""
-    if isinstance(source, Reduction):
-        yield from spans(source.left)
-        yield from spans(source.right)
-    elif source is not None:
-        yield source
-
-
-def reduction_tree(leaves: Sequence[Source]) -> Source:
-    """The one order of addition: split at the largest power of two below the count."""
-    if len(leaves) == 1:
-        return leaves[0]
-    half = _split(len(leaves))
-    return Reduction(reduction_tree(leaves[:half]), reduction_tree(leaves[half:]))
-
-
-def _split(count: int) -> int:
-    return 1 << (count - 1).bit_length() - 1
+# On more hosts, a message to every member costs more than a butterfly's further rounds,
+MAX_HOSTS_ALL_TO_ALL = 8
+# unless each member's share fills a message anyway.
+MAX_BUTTERFLY_SHARE_BYTES = 128 << 10
 
 
 def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan:
@@ -128,6 +40,9 @@ def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan
     if site.collective is Collective.BROADCAST:
         root = group[0] if group else None
         return _copy_from(site, replica, root, group if replica == root else group[:1])
+    if takes_butterfly(site, group, hosts):
+        sizes = [shape.nbytes for shape in site.operands]
+        return Butterfly(sizes, group, tuple(hosts[member] for member in group)).plan(replica)
     if site.collective is Collective.ALL_REDUCE and _is_worth_slicing(site, group, hosts):
         return _SlicedAllReduce(site, group, hosts, replica).plan()
     moves = [
@@ -136,6 +51,14 @@ def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan
         for move in _direct_moves(site, operand, group, replica)
     ]
     return _one_round(replica, group, moves)
+
+
+def takes_butterfly(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> bool:
+    return (
+        site.collective is Collective.ALL_REDUCE
+        and sum(shape.nbytes for shape in site.operands) < MAX_BUTTERFLY_SHARE_BYTES * len(group)
+        and len({hosts[member] for member in group}) > MAX_HOSTS_ALL_TO_ALL
+    )
 
 
 def _one_round(replica: int, partners: Sequence[int], moves: Sequence[Move]) -> Plan:
@@ -215,7 +138,7 @@ class _SlicedAllReduce:
 
     def _find_subtrees(self, members: Sequence[int]) -> None:
         if len({self.hosts[member] for member in members}) > 1:
-            half = _split(len(members))
+            half = left_count(len(members))
             self._find_subtrees(members[:half])
             self._find_subtrees(members[half:])
         elif len(members) > 1:
@@ -269,7 +192,7 @@ class _SlicedAllReduce:
             return Span(members[0], piece.operand, piece.offset)
         if host != self.hosts[self.replica] and members in self.subtrees[host]:
             return self._partial(piece, members)
-        half = _split(len(members))
+        half = left_count(len(members))
         return Reduction(self._tree(piece, members[:half]), self._tree(piece, members[half:]))
 
     def _reduce_subtrees(self, piece: Piece) -> Iterator[Move]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.program import Site
+from transport.moves import Move, Plan, Reduction, Shares, Source, aligned_offsets
 from transport.native.records import (
     MAILBOX_PAYLOAD_BYTES,
     MoveRecord,
@@ -13,7 +14,6 @@ from transport.native.records import (
     Tables,
     Term,
 )
-from transport.plans import Move, Plan, Reduction, Shares, Source, aligned_offsets
 
 # Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
 MAX_EAGER_BYTES = 128 << 10

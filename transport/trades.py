@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from compiler.program import Site
-from transport.plans import Move, Plan, Reduction, Source, Span, padded, plan_collective, spans
+from transport.moves import Move, Plan, Reduction, Source, Span, padded, spans
+from transport.plans import plan_collective
 
 STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
 

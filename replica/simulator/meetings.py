@@ -17,8 +17,9 @@ from replica.simulator.fibers import Fiber
 from replica.simulator.memory import BYTES
 from replica.simulator.network import Network
 from replica.simulator.traffic import Members, Reads, parties, reads_of
+from transport.moves import Move, Reduction
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
-from transport.plans import Move, Reduction, plan_collective
+from transport.plans import plan_collective
 from transport.schedules import move_record
 
 _TABLE_BYTES = 1 << 16
@@ -27,7 +28,7 @@ _Guest: TypeAlias = tuple[Fiber, Action]  # and how to release it
 
 
 class _PackedTables(Tables):
-    """Lays records end to end. A party of 256 has 50,000 moves, which are read in order."""
+    """Lays records end to end. A large party has thousands of moves, which are read in order."""
 
     def __init__(self) -> None:
         super().__init__()

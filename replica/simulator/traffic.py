@@ -10,7 +10,8 @@ import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.program import Collective, Site
-from transport.plans import Move, Plan, plan_collective, spans
+from transport.moves import Move, Plan, spans
+from transport.plans import plan_collective, takes_butterfly
 
 Members: TypeAlias = tuple[int, ...]
 
@@ -58,14 +59,15 @@ def estimated_reads(
     """Each member's reads, at a cost that suits parties of thousands.
 
     In a large party the hosts are cut into stretches, and only the middle one of each is planned.
-    The others read what it does, with the two hosts' places exchanged.
+    The others read what it does, with the two hosts' places exchanged. That holds only where all
+    read from all, so plans with few partners are made in full.
     """
 
     def planned(member: int) -> list[Reads]:
         return reads_of(plan_collective(site, member, hosts))
 
     is_sparse = site.collective in (Collective.PERMUTE, Collective.BROADCAST)
-    if is_sparse or len(members) <= _PLANNED_IN_FULL:
+    if is_sparse or takes_butterfly(site, members, hosts) or len(members) <= _PLANNED_IN_FULL:
         yield from zip(members, map(planned, members))
         return
     residents: dict[int, list[int]] = {}

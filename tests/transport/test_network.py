@@ -17,7 +17,7 @@ from scripted_devices import (
 from compiler.abi import Entry
 from compiler.hlo.shape import Shape
 from compiler.program import Collective
-from transport import trades
+from transport import plans, trades
 from transport.carriers import SocketCarrier
 from transport.keys import Keys
 from transport.links import CHUNK_BYTES, WINDOW_BYTES
@@ -73,6 +73,13 @@ def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypat
     monkeypatch.setattr(trades, "STAGE_BYTES", CHUNK_BYTES // 4)
     with across(hosts) as rig:
         rig.run(every_collective(len(hosts), [3 * CHUNK_BYTES + 4]), check_every_collective)
+
+
+@pytest.mark.parametrize("hosts", ["abcde", "aabbccd", "aaaabbc", "aaabbbc", "aaaaaaaabbc"])
+def test_a_butterfly_gives_the_same_bits(hosts, monkeypatch):
+    monkeypatch.setattr(plans, "MAX_HOSTS_ALL_TO_ALL", 2)
+    with across(hosts) as rig:
+        rig.run([all_reduce(n, len(hosts)) for n in (0, 9, 70_001)], check_every_collective)
 
 
 def test_bound_programs_follow_replicas_to_other_hosts():

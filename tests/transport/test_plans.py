@@ -12,10 +12,12 @@ from scripted_devices import (
 
 from compiler.hlo.shape import Shape
 from compiler.program import Collective
-from transport.plans import Reduction, Span, plan_collective, reduction_tree
+from transport.moves import Reduction, Span, reduction_tree
+from transport.plans import plan_collective
 from transport.trades import plan_on_host
 
 PLACEMENTS = ["a", "ab", "aab", "aabb", "abab", "aaabb", "aaabbb", "aaaabbc", "abbbbbbccd"]
+PLACEMENTS += ["abcdefghijk", "aabbccddeeffgghhiij"]
 
 
 def interpret(site, hosts):

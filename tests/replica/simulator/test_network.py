@@ -48,9 +48,10 @@ def test_a_permute_links_its_chains():
     assert sorted(parties(site, 5)) == [(0, 1, 3, 4), (2,)]
 
 
+@pytest.mark.parametrize("share", [160, 40_000])
 @pytest.mark.parametrize("devices_per_host", [1, 4])
-def test_estimated_traffic_is_that_of_the_full_plans(devices_per_host):
-    members, shape = tuple(range(70)), (Shape(np.float32, (70 * 160,)),)
+def test_estimated_traffic_is_that_of_the_full_plans(devices_per_host, share):
+    members, shape = tuple(range(70)), (Shape(np.float32, (70 * share,)),)
     site = Site(
         Entry.COLLECTIVE, "", shape, shape, collective=Collective.ALL_REDUCE, groups=(members,)
     )
