@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from training_peers import PROBLEMS, RATE, REPLICAS, Problem, backward, seconds_
 import replica
 from replica import nn
 
+TURNS, SECONDS_PER_TURN = 11, 0.4
 PEERS = {  # the name to show, and the module needed
     "jax": ("JAX, a call for each step", "jax"),
     "jax-scan": ("JAX, a scan for each epoch", "jax"),
@@ -149,9 +151,17 @@ def resident(client: replica.Client, problem: Problem):
     return lambda epochs: repeat(np.full(REPLICAS, epochs * problem.steps), params, x, y, masks)
 
 
-def best_of_turns(problem: Problem, *trainers) -> np.ndarray:
-    """Each one's seconds for a step. They take turns, so a busy spell of the host hits all."""
-    return np.min([[seconds_per_step(train, problem) for train in trainers] for _ in range(2)], 0)
+def in_turns(problem: Problem, *trainers) -> np.ndarray:
+    """Each one's median seconds for a step. Short turns let a slow spell of the host hit all."""
+
+    def seconds(train, epochs: int) -> float:
+        return timeit.timeit(lambda: train(epochs), "gc.enable()", number=1)
+
+    set_up = [min(seconds(train, 1) for _ in range(3)) for train in trainers]
+    epoch = (seconds(trainers[0], 9) - set_up[0]) / 8
+    epochs = max(8, round(SECONDS_PER_TURN / epoch))
+    turns = [[seconds(train, 1 + epochs) for train in trainers] for _ in range(TURNS)]
+    return (np.median(turns, 0) - set_up) / (epochs * problem.steps)
 
 
 def feeding(options: argparse.Namespace) -> None:
@@ -159,7 +169,7 @@ def feeding(options: argparse.Namespace) -> None:
     with replica.local_cluster(REPLICAS) as client:
         for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
             fed = streamed(client, problem, shuffle=0), batch_by_batch(client, problem)
-            unfed, arrays, batches = best_of_turns(problem, resident(client, problem), *fed)
+            unfed, arrays, batches = in_turns(problem, resident(client, problem), *fed)
             print(
                 f"{problem!s:32} {unfed * 1e6:7,.0f}: {arrays / unfed - 1:+.1%} from shuffled "
                 f"arrays, {batches / unfed - 1:+.1%} from a list of batches"
@@ -170,7 +180,7 @@ def crowding(options: argparse.Namespace) -> None:
     print("Rows per second with eight replicas, as a share of those with two")
     with replica.local_cluster(REPLICAS) as few, replica.local_cluster(8) as many:
         for problem in PROBLEMS:  # an epoch has the same rows whatever the replica count
-            two, eight = best_of_turns(problem, streamed(few, problem), streamed(many, problem))
+            two, eight = in_turns(problem, streamed(few, problem), streamed(many, problem))
             print(
                 f"{problem!s:32} {two / eight:.0%}: {eight * 1e6:,.0f} us against {two * 1e6:,.0f} "
                 f"for {REPLICAS * problem.rows} rows"
