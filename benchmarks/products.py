@@ -6,7 +6,6 @@ import time
 import timeit
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 import numpy as np
 
@@ -40,6 +39,7 @@ def compare(client: replica.Client, m: int, k: int, n: int, dtype: type) -> tupl
 
 
 def main() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with replica.local_cluster(1) as client:
         for m, k, n, dtype in SHAPES:
             rate, ratio = compare(client, m, k, n, dtype)
