@@ -14,7 +14,7 @@ from compiler.errors import (
 )
 from replica.frontend.dispatch import call, call_ufunc
 from replica.frontend.scope import refusal
-from replica.frontend.variables import Variable, is_weak
+from replica.frontend.variables import Variable, instruction_of, is_weak
 
 Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
 
@@ -35,7 +35,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
             return NotImplemented
         result = call(f"np.{ufunc.__name__}", *(operands[::-1] if reflected else operands))
         if isinstance(result, Traced) and result.dtype != bool:
-            result.is_weak = all(map(is_weak, operands))  # as Python's own arithmetic would be
+            result._is_weak = all(map(is_weak, operands))  # as Python's own arithmetic would be
         return result
 
     return operate
@@ -82,7 +82,7 @@ class Traced(Variable):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
-        return self.element_type.dtype
+        return self._instruction.shape.dtype
 
     @property
     def ndim(self) -> int:
@@ -231,7 +231,7 @@ class Traced(Variable):
         return _power(base, self)
 
     def __copy__(self, memo: Any = None) -> Tensor:
-        return Traced(self.instruction, is_weak=self.is_weak)
+        return Traced(instruction_of(self), is_weak=self._is_weak)
 
     __deepcopy__ = __copy__
 

@@ -14,9 +14,10 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32
 from compiler.ops import collectives as ops
 from compiler.ops import replica_ids
-from compiler.ops.elementwise import PerElement, add, maximum, minimum
+from compiler.ops.elementwise import PerElement, add, converted, maximum, minimum
 from compiler.ops.movement import resized
 from compiler.ops.reduction import reducer
 from replica.frontend.array import Tensor, Traced
@@ -24,7 +25,7 @@ from replica.frontend.dispatch import located
 from replica.frontend.operands import along_one, apply, traced
 from replica.frontend.scope import current_scope
 from replica.frontend.trees import Tree, tree_map
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 
@@ -37,7 +38,7 @@ def replica_count() -> int:
 def replica_id() -> Tensor:
     """The number of the replica that runs this: an int32 that promotes as a Python integer does."""
     current_scope("replica_id")
-    return Traced(apply(replica_ids.replica_id).astype(np.int32).instruction, is_weak=True)
+    return Traced(converted(replica_ids.replica_id(), S32), is_weak=True)
 
 
 @located
@@ -73,7 +74,7 @@ def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
     """One exchange for all the leaves of each type."""
     members = _groups(name, groups)
     leaves, structure = optree.tree_flatten(tree)
-    operands = [traced(leaf).instruction for leaf in leaves]
+    operands = [instruction_of(traced(leaf)) for leaf in leaves]
     for type in dict.fromkeys(x.shape.type for x in operands):
         numbers = [n for n, x in enumerate(operands) if x.shape.type is type]
         totals = ops.all_reduce(
@@ -105,7 +106,7 @@ def reduce_scatter(tree: Tree, *, axis: int = 0, groups: Groups = None) -> Tree:
     def scattered(leaf: Tensor) -> Tensor:
         x, along = along_one(_countable(traced(leaf)), axis)
         shape = Shape(x.dtype, resized(x.shape, along, _block_length(x, along, members)))
-        combine = reducer(add, x.element_type)
+        combine = reducer(add, element_type_of(x))
         return _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
 
     return tree_map(scattered, tree)

@@ -29,6 +29,7 @@ from replica.frontend.tracing import (
     types_of,
 )
 from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.variables import instruction_of
 
 
 def while_loop(
@@ -99,7 +100,7 @@ def cond(
         return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
             predicate, *operands
         )
-    chosen = _predicate("cond", predicate).instruction
+    chosen = instruction_of(_predicate("cond", predicate))
     first, second = branches = [trace_within(branch, *operands) for branch in (if_true, if_false)]
     if first.structure != second.structure:
         raise refusal(
@@ -191,10 +192,10 @@ def _predicate(user: str, value: Tensor) -> Traced:
     predicate: Traced = traced(value)
     if predicate.size != 1:
         raise refusal(
-            f"{user}: the condition must be one value, got {predicate.instruction.shape}; "
+            f"{user}: the condition must be one value, got {instruction_of(predicate).shape}; "
             "reduce it with np.any or np.all, or choose element by element with np.where"
         )
-    return Traced(converted(predicate.reshape(()).instruction, PRED))
+    return Traced(converted(instruction_of(predicate.reshape(())), PRED))
 
 
 def _length(sliced: Sequence[ArrayType], structure: optree.PyTreeSpec, length: int | None) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from replica.frontend.registry import Function, Implementation, implementation_of
 from replica.frontend.scope import active_scope, current_scope, refusal, user_source
-from replica.frontend.variables import Variable
+from replica.frontend.variables import Variable, element_type_of, instruction_of, is_weak
 
 _NARROW, _WIDE = (np.float32, np.complex64), (np.float64, np.complex128)
 _WIDE_NAMES = "float64", "complex128", "f8", "c16", "float", "double", "complex"
@@ -90,7 +90,7 @@ def _as_numpy_would(
     if out is not None:
         return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
     if isinstance(result, Variable) and not implementation.gives_views:
-        return type(result)(result.instruction)
+        return type(result)(instruction_of(result))
     return result
 
 
@@ -107,7 +107,7 @@ def _stored(result: Any, out: Any, where: Any) -> Any:
 
 
 def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
-    if not isinstance(result, Variable) or result.element_type.dtype not in _WIDE:
+    if not isinstance(result, Variable) or element_type_of(result).dtype not in _WIDE:
         return False
     return any(dtype in _NARROW for dtype in _dtypes(arguments))
 
@@ -123,7 +123,7 @@ def _dtypes(arguments: Sequence[Any]) -> Iterator[np.dtype[Any]]:
     for argument in arguments:
         if isinstance(argument, list | tuple):
             yield from _dtypes(argument)
-        elif isinstance(argument, Variable) and not argument.is_weak:
-            yield argument.element_type.dtype
+        elif isinstance(argument, Variable) and not is_weak(argument):
+            yield element_type_of(argument).dtype
         elif isinstance(argument, np.ndarray | np.generic):
             yield argument.dtype

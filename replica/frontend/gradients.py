@@ -16,7 +16,7 @@ from replica.frontend.jit import jit
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import Trace, instructions_of, trace_within, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_flatten, tree_map
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import instruction_of, is_weak
 
 
 def grad(
@@ -76,7 +76,7 @@ def stop_gradient(tree: Tree) -> Tree:
     def stopped(x: Any) -> Any:
         if not isinstance(x, Traced):
             return x
-        return Traced(reverse.stop_gradient(x.instruction), is_weak=is_weak(x))
+        return Traced(reverse.stop_gradient(instruction_of(x)), is_weak=is_weak(x))
 
     return tree_map(stopped, tree)
 

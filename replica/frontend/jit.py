@@ -19,7 +19,7 @@ from replica.frontend.scope import active_scope, refusal
 from replica.frontend.specializations import Chosen, Key, Specializations, replaced
 from replica.frontend.tracing import trace, types_of
 from replica.frontend.trees import Tree, tree_flatten, tree_map
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import instruction_of, is_weak
 from replica.local.calls import Call, in_this_process
 
 _READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
@@ -100,7 +100,7 @@ def _hashable(static: dict[Key, Any]) -> Hashable:
 
 
 def _private_copy(leaf: Any) -> Traced:
-    return Traced(traced(leaf).instruction, is_weak=is_weak(leaf))
+    return Traced(instruction_of(traced(leaf)), is_weak=is_weak(leaf))
 
 
 def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:

@@ -14,6 +14,7 @@ from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import holds_traced, traced
+from replica.frontend.variables import instruction_of
 
 
 @dataclass
@@ -159,7 +160,7 @@ def _distance(start: Tensor, stop: Tensor) -> int | None:
     ):
         return None
     sums = _Sums()
-    difference = _combined(sums.of(stop.instruction), sums.of(start.instruction), -1)
+    difference = _combined(sums.of(instruction_of(stop)), sums.of(instruction_of(start)), -1)
     constant = difference.pop(_ONE, 0)
     return None if any(difference.values()) else constant
 

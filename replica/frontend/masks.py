@@ -14,6 +14,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.ops.structure import parameter
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.scope import user_source
+from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max}
@@ -71,7 +72,7 @@ class Picked(NDArrayOperatorsMixin):
             return np.where(self._where(), x._rows, x.dtype.type(1))
         if isinstance(x, Picked) or np.ndim(x) >= self.ndim:
             self.refuse()
-        is_array = isinstance(x, Traced) and not x.is_weak
+        is_array = isinstance(x, Traced) and not is_weak(x)
         return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
 
     def __array_function__(
@@ -85,7 +86,7 @@ class Picked(NDArrayOperatorsMixin):
         axis = arguments[1] if len(arguments) > 1 else keywords.get("axis")
         if axis is not None and 0 not in normalize_axis_tuple(axis, self.ndim):
             return Picked(self._mask, function(rows, *arguments[1:], **keywords))
-        type = rows.element_type
+        type = element_type_of(rows)
         start = {np.min: {"initial": type.highest}, np.max: {"initial": type.lowest}}
         keywords = {**start.get(function, {}), **keywords, "where": self._where()}
         return function(rows, *arguments[1:], **keywords)
@@ -94,7 +95,7 @@ class Picked(NDArrayOperatorsMixin):
         return self._mask.reshape(self._mask.size, *[1] * (self.ndim - 1))
 
     def _has(self, mask: Tensor) -> bool:
-        return _computed_alike(self._mask.instruction, mask.instruction)
+        return _computed_alike(instruction_of(self._mask), instruction_of(mask))
 
     def refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InvalidArgumentError(

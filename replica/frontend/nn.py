@@ -24,6 +24,7 @@ from replica.frontend.gradients import stop_gradient
 from replica.frontend.jit import compiled_when_called_alone
 from replica.frontend.operands import Axes, apply, asarray, inexact, integers, promoted
 from replica.frontend.optimizers import SGD, Adam
+from replica.frontend.variables import element_type_of
 
 __all__ = [
     "SGD",
@@ -219,7 +220,7 @@ def _pooled(
         raise InvalidArgumentError(f"expected images (batch, *spatial, channels), got {x.shape}")
     spatial = _window(x, size, size if stride is None else stride, padding, 1)
     window = WindowDimension(1), *spatial, WindowDimension(1)
-    start, combine = Traced(identity_of(op, x.element_type)), reducer(op, x.element_type)
+    start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
     return apply(reduce_window, x, start, window=window, to_apply=combine)
 
 

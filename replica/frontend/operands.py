@@ -22,7 +22,7 @@ from replica.frontend.array import Tensor, Traced
 from replica.frontend.dispatch import located
 from replica.frontend.masks import Picked
 from replica.frontend.scope import active_scope, current_scope, refusal
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
 Axes = int | Sequence[int] | None
 
@@ -79,10 +79,10 @@ def _constant(array: Array) -> Instruction:
 
 
 def _cast(x: Traced, dtype: DTypeLike) -> Traced:
-    type, instruction = element_type(dtype), x.instruction
-    if type is x.element_type and not x.is_weak:
+    type, instruction = element_type(dtype), instruction_of(x)
+    if type is element_type_of(x) and not is_weak(x):
         return x
-    if x.element_type.is_complex and not type.is_complex and type.dtype != bool:
+    if element_type_of(x).is_complex and not type.is_complex and type.dtype != bool:
         instruction = real(instruction)
     return Traced(converted(instruction, type))
 
@@ -94,7 +94,7 @@ def result_type(*values: Any) -> np.dtype[Any]:
 
 def _for_promotion(value: Any) -> Any:
     if isinstance(value, Traced):
-        return value.dtype.type(0).item() if value.is_weak else value.dtype
+        return value.dtype.type(0).item() if is_weak(value) else value.dtype
     if is_weak(value) or isinstance(value, np.ndarray | np.generic | np.dtype | type):
         return value
     return traced(value).dtype
@@ -113,7 +113,7 @@ def inexact(*values: Tensor) -> list[Tensor]:
 
 def widened(x: Tensor) -> Tensor:
     """Half floats as float32, in which formulas of several steps are computed."""
-    return traced(x, x.element_type.arithmetic.dtype)
+    return traced(x, element_type_of(x).arithmetic.dtype)
 
 
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
@@ -134,7 +134,7 @@ def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
     if extra < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[extra:])):
         raise InvalidArgumentError(f"cannot broadcast the shape {x.shape} to {shape}")
     kept = [axis + extra for axis, n in enumerate(x.shape) if n == shape[axis + extra]]
-    return Traced(broadcast_to(reshaped(x.instruction, [shape[d] for d in kept]), shape, kept))
+    return Traced(broadcast_to(reshaped(instruction_of(x), [shape[d] for d in kept]), shape, kept))
 
 
 def broadcast_together(*values: Tensor) -> list[Tensor]:
@@ -150,7 +150,7 @@ def broadcast_together(*values: Tensor) -> list[Tensor]:
 
 def apply(build: Callable[..., Instruction], *operands: Tensor, **attributes: Any) -> Tensor:
     """An op's record, or any function of instructions, on arrays."""
-    return Traced(build(*(traced(x).instruction for x in operands), **attributes))
+    return Traced(build(*(instruction_of(traced(x)) for x in operands), **attributes))
 
 
 def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import refuse_masked, traced
 from replica.frontend.scope import Scope, current_scope, entered, refusal
 from replica.frontend.trees import Tree, leaf_name
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import instruction_of, is_weak
 
 
 class ArrayType(NamedTuple):
@@ -112,12 +112,14 @@ def _type_of(leaf: Any) -> ArrayType:
         return leaf
     if isinstance(leaf, Shape):
         return ArrayType(leaf.without_layout())
-    shape = leaf.instruction.shape if isinstance(leaf, Traced) else shape_of(as_host_value(leaf))
+    shape = (
+        instruction_of(leaf).shape if isinstance(leaf, Traced) else shape_of(as_host_value(leaf))
+    )
     return ArrayType(shape, is_weak(leaf))
 
 
 def instructions_of(tree: Tree) -> list[Instruction]:
-    return [traced(leaf).instruction for leaf in optree.tree_leaves(tree)]
+    return [instruction_of(traced(leaf)) for leaf in optree.tree_leaves(tree)]
 
 
 def arrays_of(instructions: Iterable[Instruction], types: Iterable[ArrayType]) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""What a traced array holds: an instruction that assignments replace, or a view of another's."""
+"""What a traced array holds: an instruction that assignments replace, or a view of another's.
+
+Users hold these objects, so their state is private. The front end reaches it by these functions.
+"""
 
 from __future__ import annotations
 
@@ -25,62 +28,63 @@ class View:
     key: object = NotImplemented  # the index that made it, if one did
 
     def __post_init__(self) -> None:
-        self.owner: Variable = self.base.sharing.owner if self.base.sharing else self.base
-        self.seen = self.owner.instruction  # what the owner held when the view was last read
+        self.owner: Variable = self.base._view.owner if self.base._view else self.base
+        self.seen = instruction_of(self.owner)  # what the owner held when the view was last read
 
 
 class Variable:
-    """The state of a traced array.
+    """The state of a traced array."""
 
-    One that `is_weak` stands for a Python number, and takes on the precision of the arrays that it
-    meets.
-    """
+    __slots__ = ("_instruction", "_is_weak", "_scope", "_view")
 
-    __slots__ = ("_instruction", "_scope", "is_weak", "sharing")
-
-    def __init__(self, instruction: Instruction, *, is_weak: bool = False) -> None:
+    def __init__(
+        self, instruction: Instruction, *, is_weak: bool = False, view: View | None = None
+    ) -> None:
         self._scope = current_scope()
         self._scope.record([instruction])
-        self._instruction = instruction
-        self.is_weak = is_weak
-        self.sharing: View | None = None
-
-    @property
-    def instruction(self) -> Instruction:
-        """What computes the array's present contents."""
-        if not self._scope.is_open or self._scope.outermost is not current_scope().outermost:
-            raise refusal(
-                f"{self!r} is used outside the function that was traced to make it; "
-                "return it from that function instead of keeping it in an outer variable",
-                FailedPreconditionError,
-            )
-        if self.sharing and self.sharing.seen is not self.sharing.owner.instruction:
-            self._instruction = self.sharing.read(self.sharing.base).instruction
-            self.sharing.seen = self.sharing.owner.instruction
-        return self._instruction
-
-    def assign(self, value: Variable) -> None:
-        """Replaces the contents, and through a view those of its base."""
-        if self.sharing:
-            base = self.sharing.base
-            base.assign(self.sharing.write(base, value))
-            self.sharing.seen = self.sharing.owner.instruction
-        elif self._scope is not current_scope():
-            raise refusal(
-                "a loop body, branch or differentiated function cannot change an array from "
-                "outside it; pass the array in and return the new one, or change a .copy()"
-            )
-        self._instruction = value.instruction
-
-    @property
-    def element_type(self) -> ElementType:
-        return self._instruction.shape.type
+        self._instruction, self._is_weak, self._view = instruction, is_weak, view
 
     def __repr__(self) -> str:
         source = self._instruction.source
         return f"Traced({self._instruction.shape}{f' from {source}' if source else ''})"
 
 
-def is_weak(x: Any) -> bool:
-    """Whether it is a Python number or stands for one. `np.float64` derives from `float`."""
-    return x.is_weak if isinstance(x, Variable) else type(x) in _PYTHON_NUMBERS
+def instruction_of(x: Variable) -> Instruction:
+    """What computes the array's present contents."""
+    if not x._scope.is_open or x._scope.outermost is not current_scope().outermost:
+        raise refusal(
+            f"{x!r} is used outside the function that was traced to make it; "
+            "return it from that function instead of keeping it in an outer variable",
+            FailedPreconditionError,
+        )
+    if (view := x._view) and view.seen is not instruction_of(view.owner):
+        x._instruction = instruction_of(view.read(view.base))
+        view.seen = instruction_of(view.owner)
+    return x._instruction
+
+
+def assign(x: Variable, value: Variable) -> None:
+    """Replaces the contents, and through a view those of its base."""
+    if view := x._view:
+        assign(view.base, view.write(view.base, value))
+        view.seen = instruction_of(view.owner)
+    elif x._scope is not current_scope():
+        raise refusal(
+            "a loop body, branch or differentiated function cannot change an array from "
+            "outside it; pass the array in and return the new one, or change a .copy()"
+        )
+    x._instruction = instruction_of(value)
+
+
+def element_type_of(x: Variable) -> ElementType:
+    return x._instruction.shape.type
+
+
+def sharing_of(x: object) -> View | None:
+    return x._view if isinstance(x, Variable) else None
+
+
+def is_weak(x: object) -> bool:
+    """Whether it is or stands for a Python number, which takes the precision of what it meets."""
+    # Not `isinstance`, as `np.float64` derives from `float`.
+    return x._is_weak if isinstance(x, Variable) else type(x) in _PYTHON_NUMBERS

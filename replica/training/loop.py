@@ -23,6 +23,7 @@ from replica.frontend.control import while_loop
 from replica.frontend.feeds import infeed, outfeed
 from replica.frontend.tracing import ArrayType, Trace, call_computation, trace
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.frontend.variables import is_weak
 from replica.training.chunks import Schema
 from replica.training.state import State, unwrapped
 
@@ -202,7 +203,7 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
 
 def _called(computation: Computation, takes: list[Shape], arguments: list[Tensor]) -> list[Tensor]:
     given = [
-        x.astype(shape.dtype) if x.is_weak else x for x, shape in zip(arguments, takes)
+        x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)
     ] + arguments[len(takes) :]
     if (shapes := [Shape(x.dtype, x.shape) for x in given]) != takes:
         raise InvalidArgumentError(

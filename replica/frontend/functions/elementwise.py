@@ -21,6 +21,7 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
+from replica.frontend.variables import element_type_of, instruction_of
 
 implements("np.result_type")(
     lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
@@ -33,7 +34,7 @@ implements("np.isreal")(lambda x: x.imag == 0)
 implements("np.isposinf")(lambda x: x == np.inf)
 implements("np.isneginf")(lambda x: x == -np.inf)
 implements("np.fix")(lambda x: np.trunc(x))
-implements("np.copy")(lambda a, order="K", subok=False: Traced(a.instruction))
+implements("np.copy")(lambda a, order="K", subok=False: Traced(instruction_of(a)))
 
 
 @implements("np.astype", gives_views=True)
@@ -43,7 +44,7 @@ def astype(x: Tensor, dtype: Any, *, copy: bool = True, casting: Any = "unsafe")
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
         )
     converted = traced(x, dtype)
-    return Traced(converted.instruction) if copy else converted
+    return Traced(instruction_of(converted)) if copy else converted
 
 
 @implements("ndarray.view")
@@ -123,7 +124,7 @@ def nan_to_num(
             nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
         )
         return apply(ops.complex_, *parts)
-    if not x.element_type.is_float:
+    if not element_type_of(x).is_float:
         return x
     largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
     values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf

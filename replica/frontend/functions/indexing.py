@@ -33,7 +33,7 @@ from replica.frontend.operands import (
 )
 from replica.frontend.registry import implements
 from replica.frontend.tracing import trace_within
-from replica.frontend.variables import is_weak
+from replica.frontend.variables import assign, element_type_of, is_weak, sharing_of
 
 
 @implements("indexing", gives_views=True)
@@ -58,9 +58,9 @@ def _is_traced_mask(key: Any) -> bool:
 
 @implements("item assignment")
 def setitem(x: Tensor, key: Any, value: Tensor) -> None:
-    view = value.sharing if isinstance(value, Traced) else None
+    view = sharing_of(value)
     if not (view and view.base is x and view.key is key):  # the second half of `x[key] += y`
-        x.assign(updated(x, key, value, None))
+        assign(x, updated(x, key, value, None))
 
 
 def _assignable(target: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _assignable(target: Tensor) -> Tensor:
 def copyto(dst: Tensor, src: Tensor, casting: str = "same_kind", where: Tensor = True) -> None:
     new = traced(src, dst.dtype if is_weak(src) else None).astype(dst.dtype, casting=casting)
     new = new if where is True else np.where(where, new, dst)
-    _assignable(dst).assign(stretched(new, dst.shape))
+    assign(_assignable(dst), stretched(new, dst.shape))
 
 
 @implements("np.fill_diagonal")
@@ -90,18 +90,18 @@ def put(a: Tensor, ind: Any, v: Tensor) -> None:
     flat = _assignable(a).flatten()
     if not _is_traced_mask(ind):
         v = np.resize(traced(v, a.dtype), selection_of(ind, flat.shape).shape)
-    a.assign(updated(flat, ind, v, None).reshape(a.shape))
+    assign(a, updated(flat, ind, v, None).reshape(a.shape))
 
 
 @implements("np.putmask")
 def putmask(a: Tensor, mask: Tensor, values: Tensor) -> None:
     new = np.resize(traced(values, a.dtype), a.shape)
-    _assignable(a).assign(np.where(traced(mask).reshape(a.shape), new, a))
+    copyto(a, new, where=traced(mask).reshape(a.shape))
 
 
 @implements("np.ufunc.at")
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
-    _assignable(a).assign(updated(a, indices, b, ufunc))
+    assign(_assignable(a), updated(a, indices, b, ufunc))
 
 
 @implements(".at[]")
@@ -227,7 +227,7 @@ def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc |
             scatter_dims_to_operand_dims=tuple(selection.starts),
             index_vector_dim=indices.ndim - 1,
             unique_indices=not selection.picked,
-            to_apply=overwriter(x.element_type) if combine is None else combiner(combine, x),
+            to_apply=overwriter(element_type_of(x)) if combine is None else combiner(combine, x),
         )
     else:
         region = value.reshape(_window(selection))

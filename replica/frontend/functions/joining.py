@@ -23,6 +23,7 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
+from replica.frontend.variables import instruction_of
 
 
 @implements("np.concatenate")
@@ -33,7 +34,7 @@ def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = 
     if len({(x.ndim, resized(x.shape, along)) for x in parts}) > 1:
         shapes = " and ".join(str(shape) for shape in dict.fromkeys(x.shape for x in parts))
         raise InvalidArgumentError(f"the shapes may differ only along axis {axis}, got {shapes}")
-    return Traced(concatenated([x.instruction for x in parts], along))
+    return Traced(concatenated([instruction_of(x) for x in parts], along))
 
 
 @implements("np.stack")

@@ -17,6 +17,7 @@ from replica.frontend.functions.reductions import with_kept
 from replica.frontend.functions.ufuncs import by_squaring
 from replica.frontend.operands import Axes, apply, axes_of, inexact, stretched, traced
 from replica.frontend.registry import implements
+from replica.frontend.variables import instruction_of
 
 
 class EigResult(NamedTuple):
@@ -49,7 +50,7 @@ def _matrices(a: Tensor, *, square: bool = False) -> Tensor:
 
 
 def _factors(decompose: Callable[..., Any], a: Tensor, **options: Any) -> list[Tensor]:
-    parts: tuple[Instruction, ...] = decompose(a.instruction, **options)
+    parts: tuple[Instruction, ...] = decompose(instruction_of(a), **options)
     return [Traced(part) for part in parts]
 
 

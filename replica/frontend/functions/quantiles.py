@@ -12,6 +12,7 @@ from replica.frontend.array import Tensor, Traced
 from replica.frontend.functions.reductions import flattened
 from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
+from replica.frontend.variables import is_weak
 
 
 def _plotting_position(alpha: float, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
@@ -77,7 +78,7 @@ def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
             raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
         x, example = traced(a), q
         if isinstance(q, Traced):
-            example = 0.0 if q.is_weak else np.zeros(q.shape, q.dtype)
+            example = 0.0 if is_weak(q) else np.zeros(q.shape, q.dtype)
         dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
         fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
         low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)

@@ -18,6 +18,7 @@ from replica.frontend.control import scan
 from replica.frontend.functions.creation import positions
 from replica.frontend.operands import Axes, along_one, apply, axes_of, on_axis, stretched, traced
 from replica.frontend.registry import implements
+from replica.frontend.variables import element_type_of
 
 # The ufuncs that may be applied in any order. The others are applied by a loop.
 _ASSOCIATIVE: dict[np.ufunc, ops.PerElement] = {
@@ -69,7 +70,7 @@ def reduce(
     if ufunc in _ASSOCIATIVE:
         op = _ASSOCIATIVE[ufunc]
         if where is not True:
-            x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, x.element_type)))
+            x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
         result = apply(reduced, x, op=op, axes=sorted(axes))
         result = result if initial is None else ufunc(traced(initial, x.dtype), result)
     else:
@@ -108,7 +109,7 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
         return np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis)
     op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
     window[axis] = WindowDimension(length, low=length - 1)
-    start, combine = Traced(identity_of(op, x.element_type)), reducer(op, x.element_type)
+    start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
     return apply(reduce_window, x, start, window=tuple(window), to_apply=combine)
 
 

@@ -21,7 +21,7 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
-from replica.frontend.variables import View
+from replica.frontend.variables import View, instruction_of, sharing_of
 
 implements("np.shape")(lambda a: a.shape)
 implements("np.ndim")(lambda a: a.ndim)
@@ -39,14 +39,15 @@ def view_of(
     key: object = NotImplemented,
 ) -> Tensor:
     """`read(base)`, which sees later changes to the base, and passes on its own by `write`."""
-    result = Traced(read(base).instruction)
-    if base.ndim and result.ndim:
-        result.sharing = View(base, read, write, is_contiguous and _is_dense(base), key)
-    return result
+    contents = instruction_of(read(base))
+    if not base.ndim or not contents.shape.dims:  # these stand for NumPy's immutable scalars
+        return Traced(contents)
+    return Traced(contents, view=View(base, read, write, is_contiguous and _is_dense(base), key))
 
 
 def _is_dense(x: Traced) -> bool:
-    return x.sharing is None or x.sharing.is_contiguous
+    view = sharing_of(x)
+    return view is None or view.is_contiguous
 
 
 @implements("np.reshape", gives_views=True)

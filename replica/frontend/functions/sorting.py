@@ -12,6 +12,7 @@ from replica.frontend.array import Tensor, Traced
 from replica.frontend.functions.creation import positions
 from replica.frontend.operands import along_one, promoted, traced
 from replica.frontend.registry import implements
+from replica.frontend.variables import instruction_of
 
 MAX_COMPARED = 32  # up to this length, comparing with every element beats a binary search
 
@@ -19,7 +20,7 @@ MAX_COMPARED = 32  # up to this length, comparing with every element beats a bin
 @implements("np.sort")
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     x, axis = along_one(a, axis)
-    return Traced(sorted_by([x.instruction], axis)[0])
+    return Traced(sorted_by([instruction_of(x)], axis)[0])
 
 
 @implements("np.argsort")
@@ -36,7 +37,7 @@ implements("np.argpartition")(lambda a, kth, axis=-1, kind=None: argsort(a, axis
 def lexsort(keys: Any, axis: int = -1) -> Tensor:
     columns = [traced(key) for key in keys][::-1]
     first, axis = along_one(columns[0], axis)
-    operands = [x.instruction for x in (*columns, positions(first.shape, axis))]
+    operands = [instruction_of(x) for x in (*columns, positions(first.shape, axis))]
     return Traced(sorted_by(operands, axis, keys=len(columns))[-1]).astype(np.intp)
 
 

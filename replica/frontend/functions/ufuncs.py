@@ -14,7 +14,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import integer_type
 from compiler.ops import elementwise as ops
 from compiler.ops.structure import uniform_value
-from replica.frontend.array import Tensor
+from replica.frontend.array import Tensor, Traced
 from replica.frontend.control import while_loop
 from replica.frontend.gradients import stop_gradient
 from replica.frontend.operands import (
@@ -25,6 +25,7 @@ from replica.frontend.operands import (
     widened,
 )
 from replica.frontend.registry import Function, implements
+from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
 MAX_MULTIPLIED_POWER = 16  # constant whole exponents up to this become products
 
@@ -126,7 +127,10 @@ def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) ->
         if _is_out_of_range(y, dtypes[1]):
             return np.full_like(x, python(0, y), bool)
         if dtypes[0].kind in "iu":  # a traced Python integer may be out of range too
-            dtypes = [v.dtype if getattr(v, "is_weak", 0) else d for v, d in zip((x, y), dtypes)]
+            dtypes = [
+                v.dtype if isinstance(v, Traced) and is_weak(v) else dtype
+                for v, dtype in zip((x, y), dtypes)
+            ]
         x, y = broadcast_together(traced(x, dtypes[0]), traced(y, dtypes[1]))
         if x.dtype == y.dtype:
             return _compared(x, y, direction)
@@ -169,22 +173,22 @@ def _is_infinite(x: Any) -> Any:
 def _of_parts(x: Tensor, test: Any, join: np.ufunc, *, otherwise: bool) -> Tensor:
     if x.dtype.kind == "c":
         return join(apply(test, x.real), apply(test, x.imag))
-    return apply(test, x) if x.element_type.is_float else np.full_like(x, otherwise, bool)
+    return apply(test, x) if element_type_of(x).is_float else np.full_like(x, otherwise, bool)
 
 
 def _rounded(op: Any, x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
         return apply(ops.complex_, apply(op, x.real), apply(op, x.imag))
-    return apply(op, x) if x.element_type.is_float else x
+    return apply(op, x) if element_type_of(x).is_float else x
 
 
 def bits_of(x: Tensor) -> Tensor:
     """A float's bits, as a signed integer."""
-    return apply(ops.bitcast_convert, x, type=integer_type(x.element_type.bits, signed=True))
+    return apply(ops.bitcast_convert, x, type=integer_type(element_type_of(x).bits, signed=True))
 
 
 def from_bits(bits: Tensor, like: Tensor) -> Tensor:
-    return apply(ops.bitcast_convert, bits, type=like.element_type)
+    return apply(ops.bitcast_convert, bits, type=element_type_of(like))
 
 
 @ufunc("absolute", "fabs")
@@ -221,7 +225,7 @@ def arctan(x: Tensor) -> Tensor:
 
 @ufunc("power", "float_power", widen=True)
 def power(x: Tensor, y: Tensor) -> Tensor:
-    exponent = uniform_value(y.instruction)
+    exponent = uniform_value(instruction_of(y))
     if exponent in range(-MAX_MULTIPLIED_POWER, 0) and x.dtype.kind == "i":
         raise InvalidArgumentError("integers cannot be raised to negative integer powers")
     if exponent in range(MAX_MULTIPLIED_POWER + 1):
@@ -241,7 +245,7 @@ def by_squaring(x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], T
 @ufunc("fmod")
 def fmod(x: Tensor, y: Tensor) -> Tensor:
     remainder = apply(ops.remainder, x, y)
-    return remainder if x.element_type.is_float else np.where(y == 0, 0, remainder)
+    return remainder if element_type_of(x).is_float else np.where(y == 0, 0, remainder)
 
 
 @ufunc("divmod", widen=True)
@@ -250,7 +254,7 @@ def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     truncated = fmod(x, y)
     overshot = (truncated != 0) & ((truncated < 0) != (y < 0))
     remainder = np.where(overshot, truncated + y, truncated)
-    if not x.element_type.is_float:
+    if not element_type_of(x).is_float:
         return np.where(y == 0, 0, apply(ops.divide, x, y) - overshot), remainder
     quotient = np.where(y == 0, x / y, np.rint((x - truncated) / y) - overshot)
     return stop_gradient(quotient), np.where(truncated == 0, np.copysign(0, y), remainder)
