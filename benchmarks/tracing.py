@@ -5,7 +5,8 @@ python benchmarks/tracing.py [--json]
 The host's speed drifts by far more than the cost. So runs of a few milliseconds are made in
 shuffled threes: one traced, and two from separate untraced executables. The cost is the median
 ratio within a three, and the control, between the untraced two, shows what the method gives for
-no difference at all.
+no difference at all. An executable's first runs are counted apart, as their events go to pages
+that the system has yet to provide.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from simulation import network, sgd_step
 import replica
 from replica.frontend.tracing import trace
 
-SECONDS_A_CASE = 2.0
+SECONDS_A_CASE, FIRST_RUNS = 4.0, 100
 CHOICES = [replica.CompileOptions(trace=traced) for traced in (False, False, True)]
 
 
@@ -62,9 +63,11 @@ def cost(client: replica.Client, step: Callable, state, trips: int, calls: int) 
                 client.execute(programs[number], data)
             seconds[number] = time.perf_counter() - start
     plain, control, traced = np.transpose(rounds)
+    ratios = traced / plain
     return {
         "us a step": statistics.median(plain) / trips / calls * 1e6,
-        "% more when traced": 100 * (statistics.median(traced / plain) - 1),
+        "% more when traced": 100 * (statistics.median(ratios[len(ratios) // 2 :]) - 1),
+        "% in the first runs": 100 * (statistics.median(ratios[:FIRST_RUNS]) - 1),
         "% in the control": 100 * (statistics.median(control / plain) - 1),
     }
 

@@ -37,10 +37,11 @@ class Control:
         self.sites: list[Site] = []
         self.profiled: list[ProfiledStep] = []
         self.options = options
+        is_sliced = options.trace and not options.profile
+        self.slices = slices.Slices(plan.steps if is_sliced else [], is_inlined=_is_tight)
         is_straight = not any(isinstance(step, Loop) for step in every_step(plan.steps))
         with module.function("steps", [POINTER], S32, cold=is_straight) as steps:
-            is_sliced = options.trace and not options.profile
-            (_SlicedSteps if is_sliced else _Steps)(self, steps).write(plan.steps)
+            _Steps(self, steps).write(plan.steps)
             steps.return_(abi.OK)
         with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
             frame = self.frame.fill(f)
@@ -62,6 +63,8 @@ class _Steps:
 
     def write(self, steps: Sequence[Step]) -> None:
         for step in steps:
+            if (members := self._control.slices.opened_by(step)) is not None:
+                self._begin(members, len(self._control.sites) if isinstance(step, Call) else -1)
             match step:
                 case Kernel():
                     self._kernel(step)
@@ -181,27 +184,6 @@ class _Steps:
         for branch, steps in enumerate(step.branches):
             with self._f.when(number.min(len(step.branches) - 1).eq(branch)):
                 self.write(steps)
-
-
-class _SlicedSteps(_Steps):
-    """The same code as an untraced program's, with a mark before each slice of its timeline."""
-
-    _is_in_a_loop = False
-
-    def write(self, steps: Sequence[Step]) -> None:
-        for group in slices.slices(steps):
-            if isinstance(first := group[0], Call):
-                self._begin([first.instruction], len(self._control.sites))
-            elif slices.is_divided(first) and not (isinstance(first, Loop) and _is_tight(first)):
-                outside = self._is_in_a_loop
-                self._is_in_a_loop |= isinstance(first, Loop)
-                super().write(group)
-                self._is_in_a_loop = outside
-                continue
-            elif not (self._is_in_a_loop and slices.is_bookkeeping(group)):
-                kernels = (step for step in every_step(group) if isinstance(step, Kernel))
-                self._begin([x for kernel in kernels for x in kernel.task.members], -1)
-            _Steps(self._control, self._f).write(group)
 
 
 class _TightLoop(_Steps):

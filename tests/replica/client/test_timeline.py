@@ -140,3 +140,23 @@ def test_a_loop_of_short_trips_is_one_slice_unless_it_is_profiled(tmp_path):
             names = [e["name"] for e in track_of(read(client, tmp_path / "run.json"), 0)]
             counts.append(sum("compare" in name for name in names))
     assert counts[0] <= 2 * 3 and counts[1] >= 20 * 3
+
+
+def test_short_work_on_both_sides_of_a_trips_end_shares_a_slice(tmp_path):
+    def trip(state):
+        count, x = state
+        return count + 1, np.exp(replica.psum(np.tanh(x)))
+
+    def five_trips(x):
+        return replica.while_loop(lambda state: state[0] < 5, trip, (0, x))[1]
+
+    x = np.ones(9, np.float32)
+    computation = trace_function(five_trips, x, replicas=2).computation
+    with replica.local_cluster(2) as client:
+        client.execute(client.compile(computation, options=TRACED), [x])
+        names = [e["name"] for e in track_of(read(client, tmp_path / "run.json"), 0)]
+    reductions = [n for n, name in enumerate(names) if name == "all-reduce"]
+    assert len(reductions) == 5 and "tanh" in names[reductions[0] - 1]
+    for one, following in itertools.pairwise(reductions):
+        [between] = names[one + 1 : following]
+        assert {"exponential", "tanh"} <= set(between.split("+"))
