@@ -45,36 +45,43 @@ def _crew_width(homes: tuple[Hashable, ...]) -> int:
 
 
 class Butterfly:
-    """The plans of a group whose member at position p lives on `homes[p]`, not all one host."""
+    """The plans of a group whose member at position p lives on `homes[p]`, not all one host.
+
+    Attributes:
+        width: The lanes of a crew, and the members of all but the last.
+        crews: Without the ghosts.
+        lane_lines: The cache lines in a lane.
+        halvings: At how many of the `levels`, from the lowest, a pair keeps half each.
+    """
 
     def __init__(
         self, sizes: Sequence[int], group: Sequence[int], homes: tuple[Hashable, ...]
     ) -> None:
         self._sizes, self._group, self._homes = sizes, group, homes
-        self._width = _crew_width(homes)
-        self._crews = -(-len(group) // self._width)
-        self._levels = (self._crews - 1).bit_length()
-        self._half = 1 << self._levels - 1
+        self.width = _crew_width(homes)
+        self.crews = -(-len(group) // self.width)
+        self.levels = (self.crews - 1).bit_length()
+        self._half = 1 << self.levels - 1
         *self._starts, total = aligned_offsets(sizes)
-        self._lane_lines = -(-total // (ALIGNMENT * self._width))
-        lines = [-(-self._lane_lines >> level) * ALIGNMENT for level in range(self._levels)]
-        self._halvings = sum(nbytes > MAX_UNHALVED_BYTES for nbytes in lines[:-1])
+        self.lane_lines = -(-total // (ALIGNMENT * self.width))
+        lines = [-(-self.lane_lines >> level) * ALIGNMENT for level in range(self.levels)]
+        self.halvings = sum(nbytes > MAX_UNHALVED_BYTES for nbytes in lines[:-1])
         # A seat's scratch has a row for its sum at each level. A crew of one has its operands.
-        rows = [lines[min(level, self._halvings)] for level in range(self._levels)]
-        rows[0] *= self._width > 1
+        rows = [lines[min(level, self.halvings)] for level in range(self.levels)]
+        rows[0] *= self.width > 1
         *self._rows, self._seat_bytes = aligned_offsets(rows)
 
     def plan(self, replica: int) -> Plan:
-        crew, place = divmod(self._group.index(replica), self._width)
-        lanes = range(place, self._width, len(self._members(crew)))  # the last crew may be short
+        crew, place = divmod(self._group.index(replica), self.width)
+        lanes = range(place, self.width, len(self._members(crew)))  # the last crew may be short
         own = [_Seat(crew, lane) for lane in lanes]
-        has_ghost = crew < self._half and crew + self._half >= self._crews
+        has_ghost = crew < self._half and crew + self._half >= self.crews
         seats = [*own, _Seat(crew + self._half, place)] if has_ghost else own
-        rounds = [[self._sum_crew(seat) for seat in own]] if self._width > 1 else []
-        rounds += [[self._climb(s, level) for s in seats] for level in range(self._levels - 1)]
+        rounds = [[self._sum_crew(seat) for seat in own]] if self.width > 1 else []
+        rounds += [[self._climb(s, level) for s in seats] for level in range(self.levels - 1)]
         rounds += [[self._finish(seat) for seat in own]]
-        rounds += [[self._fetch(s, level) for s in own] for level in range(self._halvings)][::-1]
-        partners = {self._player(s.across(level)) for s in seats for level in range(self._levels)}
+        rounds += [[self._fetch(s, level) for s in own] for level in range(self.halvings)][::-1]
+        partners = {self._player(s.across(level)) for s in seats for level in range(self.levels)}
         return Plan(
             peers=tuple(sorted(partners.union(self._members(crew)) - {replica})),
             rounds=tuple(tuple(itertools.chain(*moves)) for moves in rounds),
@@ -95,9 +102,9 @@ class Butterfly:
                 yield Move(target, self._joined(seat, level, part), part.nbytes, part.operand)
 
     def _finish(self, seat: _Seat) -> Iterator[Move]:
-        for part in self._parts(seat, self._levels):
+        for part in self._parts(seat, self.levels):
             target, *copies = self._results(seat, part)
-            source = self._joined(seat, self._levels - 1, part)
+            source = self._joined(seat, self.levels - 1, part)
             yield Move(target, source, part.nbytes, part.operand, tuple(copies))
 
     def _fetch(self, seat: _Seat, level: int) -> Iterator[Move]:
@@ -115,11 +122,11 @@ class Butterfly:
         return self._homes[self._first(seat.crew)]
 
     def _first(self, crew: int) -> int:
-        return (crew if crew < self._crews else crew - self._half) * self._width
+        return (crew if crew < self.crews else crew - self._half) * self.width
 
     def _members(self, crew: int) -> Sequence[int]:
         first = self._first(crew)
-        return self._group[first : first + self._width]
+        return self._group[first : first + self.width]
 
     def _player(self, seat: _Seat) -> int:
         members = self._members(seat.crew)
@@ -127,12 +134,12 @@ class Butterfly:
 
     def _has_sum(self, seat: _Seat, level: int) -> bool:
         """Whether the seat's subtree of 2**level crews has any but ghosts."""
-        return seat.crew >> level << level < self._crews
+        return seat.crew >> level << level < self.crews
 
     def _stretch(self, seat: _Seat, level: int) -> tuple[int, int]:
         """What a seat keeps on reaching a level, of the operands laid end to end."""
-        start, stop = seat.lane * self._lane_lines, (seat.lane + 1) * self._lane_lines
-        for bit in range(min(level, self._halvings)):
+        start, stop = seat.lane * self.lane_lines, (seat.lane + 1) * self.lane_lines
+        for bit in range(min(level, self.halvings)):
             middle = (start + stop) // 2
             start, stop = (middle, stop) if seat.crew >> bit & 1 else (start, middle)
         return start * ALIGNMENT, stop * ALIGNMENT
@@ -151,7 +158,7 @@ class Butterfly:
         player, crew_size = self._player(seat), len(self._members(seat.crew))
         if level == 0 and crew_size == 1:
             return Span(player, part.operand, part.offset)
-        number = seat.lane // crew_size if seat.crew < self._crews else 1  # of the player's seats
+        number = seat.lane // crew_size if seat.crew < self.crews else 1  # of the player's seats
         within = self._starts[part.operand] + part.offset - self._stretch(seat, level)[0]
         offset = number * self._seat_bytes + self._rows[level] + within
         return Span(player, 2 * len(self._sizes), offset)

@@ -43,7 +43,7 @@ def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan
     if takes_butterfly(site, group, hosts):
         sizes = [shape.nbytes for shape in site.operands]
         return Butterfly(sizes, group, tuple(hosts[member] for member in group)).plan(replica)
-    if site.collective is Collective.ALL_REDUCE and _is_worth_slicing(site, group, hosts):
+    if takes_slices(site, group, hosts):
         return _SlicedAllReduce(site, group, hosts, replica).plan()
     moves = [
         move
@@ -59,6 +59,17 @@ def takes_butterfly(site: Site, group: Sequence[int], hosts: Sequence[Hashable])
         and sum(shape.nbytes for shape in site.operands) < MAX_BUTTERFLY_SHARE_BYTES * len(group)
         and len({hosts[member] for member in group}) > MAX_HOSTS_ALL_TO_ALL
     )
+
+
+def takes_slices(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> bool:
+    """Whether an all-reduce that takes no butterfly is shared out."""
+    if site.collective is not Collective.ALL_REDUCE:
+        return False
+    if len(group) == 2 and hosts[group[0]] != hosts[group[1]]:
+        return False  # the link would carry as much, in twice the rounds
+    spread = len({hosts[member] for member in group}) > 1
+    limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS if spread else MAX_DIRECT_BYTES
+    return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
 
 
 def _one_round(replica: int, partners: Sequence[int], moves: Sequence[Move]) -> Plan:
@@ -89,19 +100,24 @@ def _direct_moves(site: Site, operand: int, group: Sequence[int], replica: int) 
             yield Move(Span(replica, result, position * block), source, block, operand)
 
 
-def _is_worth_slicing(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> bool:
-    if len(group) == 2 and hosts[group[0]] != hosts[group[1]]:
-        return False  # the link would carry as much, in twice the rounds
-    spread = len({hosts[member] for member in group}) > 1
-    limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS if spread else MAX_DIRECT_BYTES
-    return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
+def share_bytes(sizes: Sequence[int], members: int) -> int:
+    """Of the operands laid end to end, when they are cut equally on cache-line boundaries."""
+    return padded(aligned_offsets(sizes)[-1], members * ALIGNMENT) // members
+
+
+def local_subtrees(members: Sequence[int], hosts: Sequence[Hashable]) -> Iterator[Sequence[int]]:
+    """The largest subtrees of the tree of addition that each lie on one host, from the left."""
+    if all(hosts[member] == hosts[members[0]] for member in members):
+        yield members
+    else:
+        half = left_count(len(members))
+        yield from local_subtrees(members[:half], hosts)
+        yield from local_subtrees(members[half:], hosts)
 
 
 def _pieces(sizes: Sequence[int], members: int) -> Iterator[Piece]:
-    """Cuts the operands, laid end to end, into equal shares on cache-line boundaries."""
-    *starts, total = aligned_offsets(sizes)
-    share = padded(total, members * ALIGNMENT) // members
-    for operand, (size, start) in enumerate(zip(sizes, starts)):
+    share = share_bytes(sizes, members)
+    for operand, (size, start) in enumerate(zip(sizes, aligned_offsets(sizes))):
         offset = 0
         while offset < size:
             position, used = divmod(start + offset, share)
@@ -133,16 +149,9 @@ class _SlicedAllReduce:
         *places, self.row_bytes = aligned_offsets(piece.nbytes for piece in self.pieces)
         self.places = dict(zip(self.pieces, places))
         self.subtrees: dict[Hashable, list[Sequence[int]]] = {host: [] for host in self.residents}
-        if len(self.residents) > 1:
-            self._find_subtrees(group)
-
-    def _find_subtrees(self, members: Sequence[int]) -> None:
-        if len({self.hosts[member] for member in members}) > 1:
-            half = left_count(len(members))
-            self._find_subtrees(members[:half])
-            self._find_subtrees(members[half:])
-        elif len(members) > 1:
-            self.subtrees[self.hosts[members[0]]].append(members)
+        for subtree in local_subtrees(group, hosts):
+            if 1 < len(subtree) < len(group):
+                self.subtrees[hosts[subtree[0]]].append(subtree)
 
     def plan(self) -> Plan:
         stages: list[tuple[Callable[[Piece], Iterator[Move]], bool]] = [

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from compiler.hlo.types import Array
 from placer.topology import Topology
-from replica.simulator.traffic import Reads
+from replica.simulator.parties import Party
+from replica.simulator.traffic import Mesh, Reads, Traffic, traffic_of
 from transport.links import CHUNK_BYTES, WINDOW_BYTES
 from transport.trades import STAGE_BYTES
 
@@ -41,15 +43,12 @@ class Fabric:
         is_far = bool(self.racks[source] != self.racks[target])
         return self.topology.latency + is_far * self.topology.rack_latency
 
-    def paths(self, sources: Array, target: int) -> Iterator[tuple[Array, Array, Array]]:
-        """For each hop of flows to a host: which flows take it, its links, and their opposites."""
-        every, ends = np.arange(len(sources)), np.full(len(sources), target)
-        yield every, sources, sources + self.hosts
-        yield every, ends + self.hosts, ends
-        if len(far := np.flatnonzero(self.racks[sources] != self.racks[target])):
-            ups, downs = (2 * self.hosts + self.racks[hosts[far]] for hosts in (sources, ends))
-            yield far, ups, ups + self._rack_count
-            yield far, downs + self._rack_count, downs
+    def hosts_links(self, hosts: Array, is_inward: bool) -> Array:
+        return hosts + is_inward * self.hosts
+
+    def uplinks(self, hosts: Array, is_inward: bool) -> Array:
+        links: Array = 2 * self.hosts + self.racks[hosts] + is_inward * self._rack_count
+        return links
 
 
 @dataclass(frozen=True)
@@ -71,68 +70,109 @@ class Demand:
     floor: float
     local: float
 
+    def wire_seconds(self, bandwidths: Array) -> float:
+        """Of its bytes on their busiest link, with no others there."""
+        return float((self.link_bytes / bandwidths[self.links]).max(initial=0))
+
+
+def demands_of(party: Party, hosts: Sequence[int], fabric: Fabric) -> list[Demand]:
+    """One for each round of a party's plans. Replica r lives on `hosts[r]`."""
+    homes = [hosts[member] for member in party.members]
+    return [demand_of(traffic, homes, fabric) for traffic in traffic_of(party, hosts)]
+
+
+def demand_of(traffic: Traffic, homes: Sequence[int], fabric: Fabric) -> Demand:
+    """The member at position p lives on host `homes[p]`."""
+    tally = _Tally(fabric, np.array(homes))
+    for reads in traffic.reads:
+        if isinstance(reads, Mesh):
+            tally.add_mesh(reads)
+        else:
+            tally.add_reads(reads)
+    return tally.demand(traffic.written)
+
+
+class _Ends(NamedTuple):
+    """One end of some flows between hosts. Each row stands for `flows` of them."""
+
+    members: Array
+    nbytes: Array  # of each
+    flows: Array
+    far_flows: Array  # those of them that join two racks
+
 
 class _Tally:
-    """Adds up the members' reads in one round."""
+    """Adds up one round, by link and by member."""
 
-    def __init__(self, fabric: Fabric, hosts: Array) -> None:
-        self._fabric, self._topology, self._hosts = fabric, fabric.topology, hosts
-        self._loads, self._flows = np.zeros((2, len(fabric.bandwidths)))  # by link
-        self._handling = np.zeros(len(hosts))  # seconds, by replica
-        self._messages = self._largest = 0
-        self._tail = self._local = 0.0
+    def __init__(self, fabric: Fabric, homes: Array) -> None:
+        self._fabric, self._topology, self._homes = fabric, fabric.topology, homes
+        self._racks = fabric.racks[homes]
+        self._loads, self._flows = np.zeros((2, len(fabric.bandwidths)))
+        self._handling, self._tails = np.zeros((2, len(homes)))  # seconds
+        self._taken, self._neighbours = np.zeros((2, len(homes)))  # bytes, and their local sources
+        self._largest = np.zeros(len(homes), np.int64)  # of the flows that each receives
+        self._messages = 0
 
-    def add(self, replica: int, reads: Reads) -> None:
-        is_remote = self._hosts[reads.sources] != self._hosts[replica]
-        sources, nbytes = reads.sources[is_remote], reads.nbytes[is_remote]
-        summing = reads.touched / self._topology.memory_bandwidth
-        if len(sources):
-            self._receive(replica, sources, nbytes)
-            last_stage = summing * min(1, STAGE_BYTES / max(1, int(nbytes.max())))
-            self._handling[replica] += summing - last_stage
-            summing = last_stage
-        meeting = _MEETING_SECONDS * (len(reads.sources) - len(sources))
-        self._local = max(self._local, meeting + summing)
+    def add_reads(self, reads: Reads) -> None:
+        is_remote = self._homes[reads.sources] != self._homes[reads.readers]
+        self._taken += np.bincount(reads.readers, reads.nbytes, len(self._homes))
+        self._neighbours += np.bincount(reads.readers, ~is_remote, len(self._homes))
+        readers, sources, nbytes = (column[is_remote] for column in reads)
+        counts = np.ones(len(nbytes)), self._racks[readers] != self._racks[sources]
+        self._send(_Ends(sources, nbytes, *counts))
+        self._receive(_Ends(readers, nbytes, *counts))
 
-    def _receive(self, replica: int, sources: Array, nbytes: Array) -> None:
-        messages = np.maximum(1, -(-nbytes // CHUNK_BYTES))
-        sent = nbytes + messages * _MESSAGE_BYTES
-        for flows, links, backs in self._fabric.paths(self._hosts[sources], self._hosts[replica]):
-            np.add.at(self._loads, links, sent[flows] * _FRAMING)
-            np.add.at(self._loads, backs, sent[flows] * _ACKNOWLEDGING)
-            np.add.at(self._flows, links, 1.0)
-        handling = self._seconds_at_one_end(messages, nbytes)
-        self._handling[sources] += handling
-        self._handling[replica] += handling.sum()
-        lasts = self._seconds_at_one_end(1, nbytes - (messages - 1) * CHUNK_BYTES)
-        self._tail = max(self._tail, float(lasts.sum()))
-        self._messages += int(messages.sum())
-        self._largest = max(self._largest, int(nbytes.max()))
+    def add_mesh(self, mesh: Mesh) -> None:
+        count = len(self._homes)
+        on_host, in_rack = (np.bincount(places)[places] for places in (self._homes, self._racks))
+        self._taken += count * mesh.nbytes
+        self._neighbours += on_host
+        if on_host[0] < count:
+            nbytes = np.full(count, mesh.nbytes)
+            self._send(ends := _Ends(np.arange(count), nbytes, count - on_host, count - in_rack))
+            self._receive(ends)
+
+    def _send(self, ends: _Ends) -> None:
+        self._messages += int((self._pass(ends, is_inward=False) * ends.flows).sum())
+
+    def _receive(self, ends: _Ends) -> None:
+        messages = self._pass(ends, is_inward=True)
+        lasts = self._seconds_at_one_end(1, ends.nbytes - (messages - 1) * CHUNK_BYTES)
+        self._tails += self._by_member(ends, lasts * ends.flows)
+        np.maximum.at(self._largest, ends.members, ends.nbytes)
+
+    def _pass(self, ends: _Ends, is_inward: bool) -> Array:
+        """Charges the members and the links on their side. Gives the messages in each flow."""
+        messages: Array = np.maximum(1, -(-ends.nbytes // CHUNK_BYTES))
+        handling = self._seconds_at_one_end(messages, ends.nbytes)
+        self._handling += self._by_member(ends, handling * ends.flows)
+        fabric, on_wire = self._fabric, ends.nbytes + messages * _MESSAGE_BYTES
+        for hop, flows in (fabric.hosts_links, ends.flows), (fabric.uplinks, ends.far_flows):
+            links, backs = hop(self._homes, is_inward), hop(self._homes, not is_inward)
+            nbytes = self._by_member(ends, on_wire * flows)
+            np.add.at(self._loads, links, nbytes * _FRAMING)
+            np.add.at(self._loads, backs, nbytes * _ACKNOWLEDGING)
+            np.add.at(self._flows, links, self._by_member(ends, flows))
+        return messages
+
+    def _by_member(self, ends: _Ends, values: Array) -> Array:
+        return np.bincount(ends.members, values, len(self._homes))
 
     def _seconds_at_one_end(self, messages: Array | int, nbytes: Array | int) -> Array:
         topology = self._topology
         return np.asarray(messages * topology.message_time + nbytes / topology.encryption)
 
-    def demand(self) -> Demand:
+    def demand(self, written: Array | int) -> Demand:
         links = np.flatnonzero(self._loads)
         loads = self._loads[links] / np.where(self._flows[links] > 1, _USE_BY_SEVERAL, _USE_BY_ONE)
+        summing = (self._taken + written) / self._topology.memory_bandwidth
+        last_stage = summing * STAGE_BYTES / np.maximum(STAGE_BYTES, self._largest)
+        local = float((_MEETING_SECONDS * self._neighbours + last_stage).max())
         latency = lead = floor = 0.0
         if self._messages:
-            is_far = bool(links[-1] >= 2 * self._fabric.hosts)
+            is_far, largest = bool(links[-1] >= 2 * self._fabric.hosts), int(self._largest.max())
             latency = self._topology.latency + is_far * self._topology.rack_latency
-            lead = float(self._seconds_at_one_end(1, min(self._largest, CHUNK_BYTES))) + self._tail
-            credits = 2 * latency * (max(0, self._largest - 1) // WINDOW_BYTES)
-            floor = max(float(self._handling.max()) - lead, credits)
-        return Demand(links, loads, self._messages, latency, lead, floor, self._local)
-
-
-def demands(
-    fabric: Fabric, hosts: Sequence[int], reads: Iterable[tuple[int, Sequence[Reads]]]
-) -> list[Demand]:
-    """One for each round, from each member's reads. Replica r lives on `hosts[r]`."""
-    tallies: list[_Tally] = []
-    for replica, rounds in reads:
-        tallies = tallies or [_Tally(fabric, np.array(hosts)) for _ in rounds]
-        for tally, each in zip(tallies, rounds, strict=True):
-            tally.add(replica, each)
-    return [tally.demand() for tally in tallies]
+            lead = float(self._seconds_at_one_end(1, min(largest, CHUNK_BYTES)) + self._tails.max())
+            credits = 2 * latency * (max(0, largest - 1) // WINDOW_BYTES)
+            floor = max(float((self._handling + summing - last_stage).max()) - lead, credits)
+        return Demand(links, loads, self._messages, latency, lead, floor, local)

@@ -12,11 +12,11 @@ import numpy as np
 from compiler.program import Site
 from compiler.runner import LoadedProgram, aligned_bytes
 from replica.simulator.clock import Action
-from replica.simulator.demands import demands
+from replica.simulator.demands import demands_of
 from replica.simulator.fibers import Fiber
 from replica.simulator.memory import BYTES
 from replica.simulator.network import Network
-from replica.simulator.traffic import Members, Reads, parties, reads_of
+from replica.simulator.parties import Party, parties
 from transport.moves import Move, Reduction
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 from transport.plans import plan_collective
@@ -54,46 +54,40 @@ class Venue:
     def __init__(
         self, site: Site, loaded: LoadedProgram, hosts: Sequence[int], network: Network
     ) -> None:
-        self.site, self.hosts, self.network = site, hosts, network
+        self.hosts, self.network = hosts, network
         self.combiners = [loaded.symbol(name) for name in site.combiners]
         self.tables = _PackedTables()
         self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
         peers = self.tables.records(Peer(table=row.ctypes.data) for row in self.buffers)
         self.device = self.tables.records([DeviceRecord(peers=peers)])
-        self.parties: dict[int, Party] = {}
-        for members in parties(site, len(hosts)):
-            self.parties |= dict.fromkeys(members, Party(self, members))
+        self.meetings: dict[int, Meeting] = {}  # by replica
+        for party in parties(site, len(hosts)):
+            self.meetings |= dict.fromkeys(party.members, Meeting(self, party))
 
 
-class Party:
-    """Replicas that wait for each other. Their bytes move at the instant when they may all go."""
+class Meeting:
+    """A party's members wait for each other. Their bytes move at the instant when all may go."""
 
-    def __init__(self, venue: Venue, members: Members) -> None:
-        self._venue, self._members = venue, members
-        self._hosts = frozenset(venue.hosts[member] for member in members)
+    def __init__(self, venue: Venue, party: Party) -> None:
+        self._venue, self._members = venue, sorted(party.members)
+        self._hosts = frozenset(venue.hosts[member] for member in party.members)
         self._present: dict[int, _Guest] = {}
         self._scratch: list[object] = []
-        self._moves: dict[int, list[MoveRecord]] = {}  # by round
-        self._demands = demands(venue.network.fabric, venue.hosts, map(self._plan, members))
-        tables = venue.tables
-        rounds = (Round(len(moves), tables.records(moves)) for moves in self._moves.values())
-        self._rounds = [tables.records([round]) for round in rounds]
-        self._moves.clear()
-        self._rows = {
-            member: venue.buffers[member, :-1].data.cast("B").cast("q") for member in members
-        }
+        self._demands = demands_of(party, venue.hosts, venue.network.fabric)
+        plans = [self._plan(party.site, member) for member in self._members]
+        moves = [record for round in zip(*plans) for records in round for record in records]
+        self._moves = venue.tables.records([Round(len(moves), venue.tables.records(moves))])
+        self._rows = {m: venue.buffers[m, :-1].data.cast("B").cast("q") for m in self._members}
 
-    def _plan(self, member: int) -> tuple[int, list[Reads]]:
+    def _plan(self, site: Site, member: int) -> list[list[MoveRecord]]:
         venue = self._venue
-        plan = plan_collective(venue.site, member, venue.hosts)
+        plan = plan_collective(site, member, venue.hosts)
         self._scratch.append(scratch := aligned_bytes(plan.scratch_bytes))
         venue.buffers[member, -1] = scratch.ctypes.data
-        for number, moves in enumerate(plan.rounds):
-            self._moves.setdefault(number, []).extend(
-                move_record(venue.site, move, venue.combiners, venue.tables)
-                for move in _with_copies_apart(moves)
-            )
-        return member, reads_of(plan)
+        return [
+            [move_record(site, move, venue.combiners, venue.tables) for move in moves]
+            for moves in map(_with_copies_apart, plan.rounds)
+        ]
 
     def absentee(self) -> int | None:
         if len(self._present) == len(self._members):
@@ -117,8 +111,7 @@ class Party:
         if present is self._present:
             self._present = {}
             fiber, _ = present[self._members[0]]
-            for round in self._rounds:
-                fiber.make_moves(self._venue.device, round)
+            fiber.make_moves(self._venue.device, self._moves)
             for _, release in map(present.__getitem__, self._members):
                 release()
 

@@ -11,13 +11,13 @@ from compiler.abi import Entry
 from compiler.program import Program, Site
 from placer.topology import Topology
 from replica.simulator.clock import Clock
-from replica.simulator.demands import Demand, Fabric, demands
+from replica.simulator.demands import Demand, Fabric, demands_of
 from replica.simulator.forecast import Prediction
 from replica.simulator.measurement import Measurement
 from replica.simulator.network import Network
-from replica.simulator.traffic import estimated_reads, parties
+from replica.simulator.parties import parties
 
-_JITTER_SAMPLES = 16
+_JITTER_DRAWS = 16  # at least, for each round of a site; every party makes its own
 
 
 class Model:
@@ -50,11 +50,8 @@ class Model:
     def collective(self, site: Site) -> dict[str, float]:
         """The seconds of one visit, by their cause."""
         hosts, fabric = self._hosts, self._fabric
-        plans = [
-            demands(fabric, hosts, estimated_reads(site, members, hosts))
-            for members in parties(site, len(hosts))
-        ]
-        samples = _JITTER_SAMPLES if self._topology.jitter else 1
+        plans = [demands_of(party, hosts, fabric) for party in parties(site, len(hosts))]
+        samples = -(-_JITTER_DRAWS // len(plans)) if self._topology.jitter else 1
         seconds = sum(self._carry(plans) for _ in range(samples)) / samples
         causes = max(map(self._besides_the_wire, plans), key=lambda each: sum(each.values()))
         return causes | {"bandwidth": seconds - sum(causes.values())}
@@ -68,7 +65,7 @@ class Model:
 
     def _besides_the_wire(self, rounds: Sequence[Demand]) -> dict[str, float]:
         def handling(demand: Demand) -> float:
-            wire = (demand.link_bytes / self._fabric.bandwidths[demand.links]).max(initial=0)
+            wire = demand.wire_seconds(self._fabric.bandwidths)
             return demand.lead + (demand.floor if demand.floor > wire else 0)
 
         return {

@@ -136,6 +136,9 @@ def fair_rates(demands: Sequence[Demand], bandwidths: Array) -> Array:
     All speed up together, in proportion to their pace when alone, and each stops when a link that
     it uses is full.
     """
+    if len(demands) == 1:  # as in every round of a group of all replicas
+        [demand] = demands
+        return np.array([1 / max(demand.floor, demand.wire_seconds(bandwidths))])
     owners = np.repeat(np.arange(len(demands)), [len(demand.links) for demand in demands])
     links = np.concatenate([demand.links for demand in demands])
     seconds = np.concatenate([demand.link_bytes for demand in demands]) / bandwidths[links]

@@ -14,13 +14,13 @@ from compiler.abi import Entry
 from compiler.errors import ResourceExhaustedError
 from compiler.program import Site
 from replica.protocol import Callback, Consumed, Returned, Start, Timed, packing
-from replica.simulator.demands import demands
+from replica.simulator.demands import demand_of
 from replica.simulator.fibers import ENDED, Fiber
-from replica.simulator.meetings import Party
+from replica.simulator.meetings import Meeting
 from replica.simulator.programs import SharedProgram
 from replica.simulator.queues import Form, Queue
 from replica.simulator.recording import Recording
-from replica.simulator.traffic import Reads
+from replica.simulator.traffic import Reads, Traffic
 from transport.status import Activity, Code, Status
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Run:
         self._next = ENDED
         self._visits = [0] * len(self.sites)
         self._progress, self._probed = 0, -1
-        self._party: Party | None = None
+        self._meeting: Meeting | None = None
         self._is_fetching = self._has_fetched = False
         self._consumed: list[Consumed] = []
         self._began = self._arrived = self._left = self._clock.now
@@ -70,11 +70,11 @@ class Run:
                 self._recording.close(self._clock.now, code is Code.OK)
             self._activity, self._code = Activity.IDLE, code
             self._processor.abandon()
-            if self._party:
-                self._party.leave(self._worker.replica)
+            if self._meeting:
+                self._meeting.leave(self._worker.replica)
 
     def status(self) -> Status:
-        site, peer = self._site, self._party.absentee() if self._party else None
+        site, peer = self._site, self._meeting.absentee() if self._meeting else None
         visits = 0 if site is None else self._visits[site]
         where = site, peer, None, visits, self._progress, 0
         return Status(self._launch.number, self._activity, self._code, *where)
@@ -82,7 +82,7 @@ class Run:
     def probe_is_stuck(self) -> bool:
         """Whether it has been in one wait since the last probe, with nothing on its way."""
         before, self._probed = self._probed, self._progress
-        is_served = self._is_fetching or (self._party and self._party.absentee() is None)
+        is_served = self._is_fetching or (self._meeting and self._meeting.absentee() is None)
         return self._activity is Activity.WAITING and before == self._progress and not is_served
 
     def interrupt_if_overdue(self, real_seconds: float) -> None:
@@ -102,7 +102,7 @@ class Run:
         now, world = self._clock.now, self._worker.world
         if self._recording and self._site is not None:
             self._recording.note_wait(self._site, now - self._arrived)
-        self._activity, self._party, self._left = Activity.COMPUTING, None, now
+        self._activity, self._meeting, self._left = Activity.COMPUTING, None, now
         world.computing = (self, self._progress)
         state, horizon = self._fiber.state, self._paid + _RUN_AHEAD_PICOSECONDS
         self._next = self._fiber.resume()
@@ -162,8 +162,8 @@ class Run:
     def _meet(self, site: Site) -> None:
         worker = self._worker
         venue = self._program.venue(self._next, self._launch.handle, worker.team_hosts)
-        self._party = venue.parties[worker.replica]
-        self._party.arrive(worker.replica, self._fiber, self._go_on)
+        self._meeting = venue.meetings[worker.replica]
+        self._meeting.arrive(worker.replica, self._fiber, self._go_on)
 
     def _put(self, site: Site) -> None:
         queue = self._worker.queue("outfeed" if site.entry is Entry.OUTFEED else site.channel)
@@ -205,11 +205,8 @@ class Run:
 
         self._is_fetching = True
         network, hosts = self._worker.world.network, (source, self._worker.host)
-        asking, sending = (
-            demands(network.fabric, hosts, [(to, [Reads(np.array([1 - to]), np.array([n]), n)])])
-            for to, n in enumerate((0, sum(form.sizes)))
-        )
-        network.carry(asking + sending, hosts, fetched)
+        rounds = _message(1, 0, nbytes=0), _message(0, 1, sum(form.sizes))
+        network.carry([demand_of(each, hosts, network.fabric) for each in rounds], hosts, fetched)
 
     def _call(self, site: Site) -> None:
         operands, results = self._fiber.arrays(site)
@@ -258,6 +255,10 @@ _SERVICES = {
     Entry.RECEIVE: Run._take,
     Entry.HOST_CALL: Run._call,
 }
+
+
+def _message(source: int, reader: int, nbytes: int) -> Traffic:
+    return Traffic([Reads(*np.array([[reader], [source], [nbytes]]))], written=0)
 
 
 def _too_long(name: str) -> ResourceExhaustedError:

@@ -1,0 +1,95 @@
+"""The bytes that are counted for a whole party are those of its members' plans."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from scripted_devices import collective_site
+
+from compiler.hlo.shape import Shape
+from compiler.program import Collective
+from placer.topology import Topology
+from replica.simulator import traffic
+from replica.simulator.demands import Fabric, demand_of
+from replica.simulator.parties import parties
+from replica.simulator.traffic import Mesh, Reads, Traffic, traffic_of
+from transport import butterfly, plans
+from transport.moves import spans
+
+
+def planned(site, members, hosts):
+    """For each round, the bytes by reader and source, and those that each member writes."""
+    each = [plans.plan_collective(site, member, hosts).rounds for member in members]
+    for round in zip(*each, strict=True):
+        read = Counter()
+        for member, moves in zip(members, round):
+            for move in moves:
+                for span in spans(move.source):
+                    read[member, span.replica] += move.nbytes
+        written = [sum(move.nbytes * (1 + len(move.copies)) for move in moves) for moves in round]
+        yield sorted(read.items()), written
+
+
+def counted(party, hosts):
+    members = party.members
+    for blocks, written in traffic_of(party, hosts):
+        read = []
+        for block in blocks:
+            if isinstance(block, Mesh):
+                read += [((to, source), block.nbytes) for to in members for source in members]
+            else:
+                read += [((members[to], members[source]), n) for to, source, n in zip(*block)]
+        yield sorted(read), np.broadcast_to(written, len(members)).tolist()
+
+
+def random_hosts(chance):
+    counts = chance.choice([[1], [1], [2], [3], [4], [2, 4], [1, 2, 3], [5, 8]])
+    hosts = [h for h in range(chance.randint(1, 20)) for _ in range(chance.choice(counts))]
+    hosts += [20] * chance.randrange(4)
+    if chance.random() < 0.2:
+        chance.shuffle(hosts)
+    return hosts
+
+
+def random_groups(chance, kind, count):
+    order = chance.sample(range(count), count) if chance.random() < 0.3 else range(count)
+    if kind is Collective.PERMUTE:
+        return list(zip(order, chance.sample(order, chance.choice([count, count // 2 + 1]))))
+    size = chance.choice([count, chance.choice([n for n in range(1, 99) if count % n == 0])])
+    groups = [order[start : start + size] for start in range(0, count, size)]
+    return groups[:1] if kind is Collective.BROADCAST else groups
+
+
+@pytest.mark.parametrize("kind", Collective)
+def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
+    chance = random.Random(0)
+    monkeypatch.setattr(traffic, "_BLOCK_PAIRS", 200)
+    for _ in range(80 if kind is Collective.ALL_REDUCE else 8):
+        monkeypatch.setattr(butterfly, "MAX_UNHALVED_BYTES", chance.choice([0, 128, 8192]))
+        monkeypatch.setattr(plans, "MAX_HOSTS_ALL_TO_ALL", chance.choice([1, 8, 20]))
+        hosts = random_hosts(chance)
+        lengths = [chance.randrange(chance.choice([2, 99, 9999])) for _ in range(3)]
+        shapes = [Shape(np.float32, (n,)) for n in lengths[: chance.randint(1, 3)]]
+        site = collective_site(kind, random_groups(chance, kind, len(hosts)), *shapes)
+        found = parties(site, len(hosts))
+        assert sorted(m for party in found for m in party.members) == list(range(len(hosts)))
+        for party in found:
+            assert list(counted(party, hosts)) == list(planned(site, party.members, hosts))
+
+
+def test_a_permute_links_its_chains_and_rings():
+    pairs = (4, 1), (0, 3), (6, 5), (3, 4), (5, 6), (7, 7)
+    found = parties(collective_site(Collective.PERMUTE, pairs), 8)
+    assert sorted(party.members for party in found) == [(0, 3, 4, 1), (2,), (5, 6), (7,)]
+
+
+@pytest.mark.parametrize("homes", [[0], [2, 2], [0, 1], [0, 0, 1, 3, 3, 3, 4]])
+@pytest.mark.parametrize("nbytes", [1, 5_000_000])
+def test_a_mesh_asks_as_much_as_its_reads_one_by_one(homes, nbytes):
+    fabric = Fabric(Topology(hosts=5, hosts_per_rack=2, rack_latency="1ms"), 5)
+    readers, sources = np.indices((len(homes),) * 2).reshape(2, -1)
+    listed = Reads(readers, sources, np.full(len(readers), nbytes))
+    one, other = (demand_of(Traffic([each], 7), homes, fabric) for each in (Mesh(nbytes), listed))
+    for name, value in vars(one).items():
+        assert value == pytest.approx(getattr(other, name), rel=1e-12), name
