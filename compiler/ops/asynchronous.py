@@ -17,11 +17,10 @@ from compiler.ops.collectives import (
     collective_broadcast,
     collective_permute,
     reduce_scatter,
-    results_of,
 )
 from compiler.ops.control import call
 from compiler.ops.identities import Identity
-from compiler.ops.structure import full, member, tuple_
+from compiler.ops.structure import full, member, tuple_, unpacked
 
 _SHAPE = {"shape": Attribute(Form.RESULT_SHAPE)}
 
@@ -75,7 +74,7 @@ class CollectiveStart(Start):
         attributes = self._own_attributes(**instruction.attributes)
         result = self.collective(*instruction.operands, **attributes)
         if result.shape != instruction.shape.elements[1]:
-            result = tuple_(*results_of(result))
+            result = tuple_(*unpacked(result))
         return self.progress(instruction, result)
 
 

@@ -28,7 +28,7 @@ from compiler.ops.lowering import External
 from compiler.ops.movement import concatenated, moved, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.replica_ids import partition_id, replica_id
-from compiler.ops.structure import full, members, packed, tuple_
+from compiler.ops.structure import full, packed, tuple_, unpacked
 from compiler.program import Collective, Site
 
 if TYPE_CHECKING:
@@ -126,10 +126,6 @@ def _exchange(
     return [run.mailboxes.take(("collective", sender, run.replica), waiter) for sender in senders]
 
 
-def results_of(x: Instruction) -> list[Instruction]:
-    return members(x) if x.shape.is_tuple else [x]
-
-
 def _grouping(instruction: Instruction) -> dict[str, Any]:
     return {key: instruction[key] for key in _GLOBAL_GROUPS}
 
@@ -193,12 +189,12 @@ class AllReduce(ReducingCollective):
             )
 
         def sums(xs: Sequence[Instruction]) -> list[Instruction]:
-            return results_of(instruction.remade(xs, to_apply=reducer(add, xs[0].shape.type)))
+            return unpacked(instruction.remade(xs, to_apply=reducer(add, xs[0].shape.type)))
 
-        totals = sums(results_of(cotangent))
+        totals = sums(unpacked(cotangent))
         if op is add:
             return totals
-        wins = [compared(x, y, "EQ") for x, y in zip(instruction.operands, results_of(instruction))]
+        wins = [compared(x, y, "EQ") for x, y in zip(instruction.operands, unpacked(instruction))]
         ties = sums([converted(win, total.shape.type) for win, total in zip(wins, totals)])
         return [chosen(win, total / count, 0) for win, total, count in zip(wins, totals, ties)]
 
@@ -252,7 +248,7 @@ def _along_first(
     """The same collective along dimension 0, which has size `count` in its results."""
     shape = one_or_tuple([x.shape.with_dims((count, *x.shape.dims[1:])) for x in operands])
     blocks = instruction.remade(operands, dimensions=(0,), shape=shape)
-    return packed(instruction.shape, [_blocks_joined(x, instruction) for x in results_of(blocks)])
+    return packed(instruction.shape, [_blocks_joined(x, instruction) for x in unpacked(blocks)])
 
 
 class AllGather(CollectiveOp):
@@ -281,13 +277,13 @@ class AllGather(CollectiveOp):
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
         totals = reduce_scatter(
-            *results_of(cotangent),
+            *unpacked(cotangent),
             dimensions=instruction["dimensions"],
             shape=one_or_tuple([x.shape for x in instruction.operands]),
             to_apply=reducer(add, instruction.operands[0].shape.type),
             **_grouping(instruction),
         )
-        return results_of(totals)
+        return unpacked(totals)
 
 
 class ReduceScatter(ReducingCollective):
@@ -322,12 +318,12 @@ class ReduceScatter(ReducingCollective):
                 f"{instruction.label}: reduce-scatter has a gradient only for add"
             )
         whole = all_gather(
-            *results_of(cotangent),
+            *unpacked(cotangent),
             dimensions=instruction["dimensions"],
             shape=one_or_tuple([x.shape for x in instruction.operands]),
             **_grouping(instruction),
         )
-        return results_of(whole)
+        return unpacked(whole)
 
 
 class AllToAll(CollectiveOp):
@@ -375,13 +371,13 @@ class AllToAll(CollectiveOp):
         blocks = [_blocks_first(x, instruction) for x in operands]
         swapped = instruction.remade(blocks, dimensions=(0,))
         return packed(
-            instruction.shape, [_blocks_joined(x, instruction) for x in results_of(swapped)]
+            instruction.shape, [_blocks_joined(x, instruction) for x in unpacked(swapped)]
         )
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        return results_of(instruction.remade(results_of(cotangent)))
+        return unpacked(instruction.remade(unpacked(cotangent)))
 
 
 class CollectivePermute(CollectiveOp):
@@ -422,7 +418,7 @@ class CollectivePermute(CollectiveOp):
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
         back = tuple((target, source) for source, target in instruction["source_target_pairs"])
-        return results_of(instruction.remade(results_of(cotangent), source_target_pairs=back))
+        return unpacked(instruction.remade(unpacked(cotangent), source_target_pairs=back))
 
 
 class CollectiveBroadcast(CollectiveOp):
@@ -445,16 +441,15 @@ class CollectiveBroadcast(CollectiveOp):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        return [_sum_at_first(instruction, share) for share in results_of(cotangent)]
+        return [_sum_at_first(instruction, share) for share in unpacked(cotangent)]
 
 
 def _sum_at_first(broadcast: Instruction, x: Instruction) -> Instruction:
     groups, channel = broadcast["replica_groups"], broadcast["channel_id"]
     if not any(groups):
         total = all_reduce(x, channel_id=channel, to_apply=reducer(add, x.shape.type))
-        return chosen(
-            compared(replica_id() if channel is None else partition_id(), 0, "EQ"), total, 0
-        )
+        own = replica_id() if channel is None else partition_id()
+        return chosen(compared(own, 0, "EQ"), total, 0)
     rounds = [tuple((group[n], group[0]) for group in groups) for n in range(len(groups[0]))]
     return along_tree(
         add, [collective_permute(x, channel_id=channel, source_target_pairs=p) for p in rounds]

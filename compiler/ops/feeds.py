@@ -42,11 +42,8 @@ def _holds_token(shape: Shape) -> bool:
 
 def received(run: Evaluation, instruction: Instruction, address: Hashable) -> HostValue:
     """The (data, token) that an instruction takes from a queue."""
-    waiter, expected = (
-        f"replica {run.replica} at {instruction.label}",
-        instruction.shape.elements[0],
-    )
-    value = run.mailboxes.take(address, waiter)
+    waiter = f"replica {run.replica} at {instruction.label}"
+    value, expected = run.mailboxes.take(address, waiter), instruction.shape.elements[0]
     if shape_of(value) != expected:
         raise InvalidArgumentError(f"{waiter} expected {expected}, got {shape_of(value)}")
     return value, None

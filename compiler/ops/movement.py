@@ -17,20 +17,8 @@ from compiler.hlo.values import HostValue
 from compiler.loops.index import Point, delinearise, linearise
 from compiler.loops.value import Value
 from compiler.ops.checks import check_axes, listed, only_axis
-from compiler.ops.lowering import (
-    Access,
-    Elements,
-    Indexed,
-    Movement,
-    common_rows,
-)
-from compiler.ops.structure import (
-    broadcast,
-    broadcast_to,
-    full_like,
-    leading_in_place,
-    scalar,
-)
+from compiler.ops.lowering import Access, Elements, Indexed, Movement, common_rows
+from compiler.ops.structure import broadcast, broadcast_to, full_like, leading_in_place, scalar
 from compiler.ops.window import dilated, taps
 
 if TYPE_CHECKING:
@@ -73,18 +61,15 @@ class Reshape(Movement):
             return x
         if x.op is reshape:
             return reshaped(x.operands[0], dims)
-        if x.op is broadcast and (along := _carried_over(x["dimensions"], x.shape.dims, dims)):
-            return broadcast_to(x.operands[0], dims, along)
-        if x.op is broadcast and not x["dimensions"]:
-            return broadcast_to(x.operands[0], dims)
-        return None
+        along = _carried_over(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
+        return None if along is None else broadcast_to(x.operands[0], dims, along)
 
 
-def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int]:
-    """Where a reshape puts these dimensions; nothing unless it keeps each of them whole."""
+def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """Where a reshape puts these dimensions, if it keeps each of them whole."""
     places = {(math.prod(new[:d]), size): d for d, size in enumerate(new)}
     keys = [(math.prod(old[:d]), old[d]) for d in axes]
-    return [places[key] for key in keys] if places.keys() >= set(keys) else []
+    return [places[key] for key in keys] if places.keys() >= set(keys) else None
 
 
 class Transpose(Movement):
@@ -267,7 +252,10 @@ class Pad(Indexed):
         split = [divmod(i - low, gap + 1) for i, (low, _, gap) in zip(at, padding)]
         places, gaps = zip(*split)
         inside, nearest = elements.within(places + gaps, x.shape.dims + (1,) * len(at))
-        return either(inside, elements, (x, nearest[: len(at)]), (filler, ()))
+        if inside.constant is not None and not inside.constant:
+            return elements.read(filler, ())
+        value = elements.read(x, nearest[: len(at)])
+        return value if inside.constant else inside.select(value, elements.read(filler, ()))
 
     def access(self, instruction: Instruction, operand: int) -> Access:
         untouched = itertools.takewhile(lambda amounts: not any(amounts), instruction["padding"])
@@ -329,9 +317,8 @@ class Concatenate(Indexed):
         parts = [x for x in instruction.operands if x.shape.size]
         if len(parts) > _MAX_PARTS:  # a kernel's time to compile grows faster than its operands
             [axis], starts = instruction["dimensions"], range(0, len(parts), _MAX_PARTS)
-            return concatenated(
-                [concatenated(parts[n : n + _MAX_PARTS], axis) for n in starts], axis
-            )
+            groups = [concatenated(parts[n : n + _MAX_PARTS], axis) for n in starts]
+            return concatenated(groups, axis)
         unchanged = 1 < len(parts) == len(instruction.operands)
         return None if unchanged else concatenated(parts, instruction["dimensions"][0])
 
@@ -376,19 +363,11 @@ class Iota(Indexed):
         if shape.dims[axis] == 1:
             return full_like(instruction, 0)
         if shape.rank > 1:
-            return broadcast_to(
-                iota_along(shape.with_dims([shape.dims[axis]]), 0), shape.dims, [axis]
-            )
+            line = iota_along(shape.with_dims([shape.dims[axis]]), 0)
+            return broadcast_to(line, shape.dims, [axis])
         if shape.type.is_complex or shape.type.arithmetic is not shape.type:
             return converted(iota_along(shape.with_type(S64), 0), shape.type)
         return None
-
-
-def either(choice: Value, elements: Elements, *places: tuple[Instruction, Point]) -> Value:
-    """The element at the first place or at the second, reading both only if it must."""
-    if choice.constant is not None:
-        return elements.read(*places[not choice.constant])
-    return choice.select(*(elements.read(*place) for place in places))
 
 
 reshape = Reshape()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
 
-class Windows(Movement):
+class SlidingWindows(Movement):
     """Splits each dimension in two: the place of an unpadded window, and the offset within it."""
 
     name = "windows"
@@ -113,7 +113,7 @@ def _prefixes(work: Workspace, function: Computation, vector: Value, neutral: Va
     return vector
 
 
-windows = Windows()
+windows = SlidingWindows()
 cumulative = Cumulative()
 
 

@@ -49,11 +49,9 @@ class Constant(Op):
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         value: Literal = instruction["literal"]
-        if (
-            value.shape.size > 1
-            and value.data == value.data[: value.shape.type.bytes] * value.shape.size
-        ):
-            return broadcast_to(literal(value.array.flat[0]), value.shape.dims)
+        shape = value.shape
+        if shape.size > 1 and value.data == value.data[: shape.type.bytes] * shape.size:
+            return broadcast_to(literal(value.array.flat[0]), shape.dims)
         return None
 
 
@@ -161,10 +159,8 @@ broadcast = Broadcast()
 
 def leading_in_place(dims: Sequence[int], placed: Sequence[int]) -> int:
     """`Access.rows` when the operand's dimensions become `placed` of a result with `dims`."""
-    rows = 1
-    for axis, origin in zip(
-        *([d for d in ds if dims[d] != 1] for ds in (range(len(dims)), placed))
-    ):
+    rows, long = 1, [d for d, size in enumerate(dims) if size != 1]
+    for axis, origin in zip(long, (d for d in placed if dims[d] != 1)):
         if axis != origin:
             break
         rows *= dims[axis]
@@ -218,6 +214,11 @@ def members(x: Instruction) -> list[Instruction]:
 def packed(shape: Shape, results: Sequence[Instruction]) -> Instruction:
     """The results of a variadic op as one value: a tuple if `shape` is one, else the only one."""
     return tuple_(*results) if shape.is_tuple else results[0]
+
+
+def unpacked(x: Instruction) -> list[Instruction]:
+    """The inverse of `packed`."""
+    return members(x) if x.shape.is_tuple else [x]
 
 
 def computation_of(name: str, body: Callable[..., Instruction], *shapes: Shape) -> Computation:

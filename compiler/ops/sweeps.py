@@ -21,6 +21,11 @@ def nested_loops(f: Function, dims: Sequence[int]) -> Iterator[list[Index]]:
         yield [loops.enter_context(f.loop(extent)) for extent in dims]
 
 
+def overlapping_start(f: Function, start: Index, last: int) -> Index:
+    """Where a step of a loop starts, if a last one that would stick out overlaps its neighbour."""
+    return start if start.high <= last else Index.of(f.value(start).min(last), 0, last)
+
+
 def long_sweep(work: Workspace, dims: Sequence[int]) -> Iterator[Point]:
     """`Workspace.sweep`, with its vectors along the last dimension that is longer than 1."""
     long = [extent for extent in dims if extent != 1]
@@ -31,8 +36,8 @@ def long_sweep(work: Workspace, dims: Sequence[int]) -> Iterator[Point]:
 
 def wide_sweep(work: Workspace, dims: Sequence[int], type: ElementType) -> Iterator[Point]:
     """`long_sweep` for a box inside a hot loop: one of a few vectors gets no loop of its own."""
-    if max(dims, default=1) == math.prod(dims) <= _MAX_UNROLLED * work.f.target.lanes(type):
-        lanes, length = work.f.target.lanes(type), math.prod(dims)
+    lanes, length = work.f.target.lanes(type), math.prod(dims)
+    if max(dims, default=1) == length <= _MAX_UNROLLED * lanes:
         for first in range(0, length, lanes):
             part = first + Index.lane(min(lanes, length - first))
             yield [Index() if extent == 1 else part for extent in dims]

@@ -10,7 +10,7 @@ from compiler.hlo.shape import MAX_RANK
 from compiler.ops.lowered import product, short_reduce
 from compiler.ops.movement import concatenated, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reduce, reduced
-from compiler.ops.structure import members
+from compiler.ops.structure import unpacked
 
 MAX_SHORT = 9
 MAX_SHORT_ROW = 4  # along the last axis, where unrolling makes loads strided
@@ -93,13 +93,9 @@ def _side_by_side(instruction: Instruction) -> Instruction | None:
         return None
     rows, covered = [reshaped(x, [size]) for x in arrays], size // STRETCHES * STRETCHES
     stretches = [_in_parts(sliced(x, 0, 0, covered), 0, STRETCHES) for x in rows]
-    partial = _results(instruction.remade([*stretches, *initial], dimensions=(1,)))
+    partial = unpacked(instruction.remade([*stretches, *initial], dimensions=(1,)))
     rest = [concatenated([p, sliced(x, 0, covered, size)], 0) for p, x in zip(partial, rows)]
     return instruction.remade([*rest, *initial], dimensions=(0,))
-
-
-def _results(x: Instruction) -> list[Instruction]:
-    return members(x) if x.shape.is_tuple else [x]
 
 
 def _each_factor(x: Instruction, view: Callable[[Instruction], Instruction]) -> Instruction:

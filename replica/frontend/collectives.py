@@ -20,6 +20,7 @@ from compiler.ops import replica_ids
 from compiler.ops.elementwise import PerElement, add, converted, maximum, minimum
 from compiler.ops.movement import resized
 from compiler.ops.reduction import reducer
+from compiler.ops.structure import unpacked
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.dispatch import located
 from replica.frontend.operands import along_one, apply, traced
@@ -80,7 +81,7 @@ def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
         totals = ops.all_reduce(
             *(operands[n] for n in numbers), to_apply=reducer(op, type), replica_groups=members
         )
-        for n, total in zip(numbers, ops.results_of(totals)):
+        for n, total in zip(numbers, unpacked(totals)):
             leaves[n] = Traced(total, is_weak=is_weak(leaves[n]))
     return structure.unflatten(leaves)
 

@@ -29,6 +29,19 @@ def negate(z: Value) -> Value:
     return pair(-z.real, -z.imag)
 
 
+def conjugate(z: Value) -> Value:
+    return pair(z.real, -z.imag)
+
+
+def scaled(z: Value, factor: Operand) -> Value:
+    """The product with a real number."""
+    return pair(z.real * factor, z.imag * factor)
+
+
+def over_i(z: Value) -> Value:
+    return pair(z.imag, -z.real)
+
+
 def multiply(z: Value, w: Value) -> Value:
     """Fuses the products that XLA:CPU fuses, so that overflow gives the same infinities."""
     (a, b), (c, d) = z.parts, w.parts
@@ -42,7 +55,7 @@ def divide(z: Value, w: Value) -> Value:
     with f.when(lost.any(), rarely=True):
         (z_infinite, top), (w_infinite, bottom) = _boxed(z), _boxed(w)
         size = z_infinite.select(z.real.like(math.inf), 0)
-        limit = _scaled(multiply(top, pair(bottom.real, -bottom.imag)), size)
+        limit = scaled(multiply(top, conjugate(bottom)), size)
         result.set((lost & (z_infinite ^ w_infinite)).select(limit, quotient))
     return result.get()
 
@@ -58,7 +71,7 @@ def _finite_quotient(z: Value, w: Value) -> Value:
     """Smith's method, at half size where its sums could overflow."""
     huge = _larger_part(z).max(_larger_part(w)) > floats.largest(z.type.real) / 2
     factor = huge.select(z.real.like(0.5), 1)
-    (a, b), (c, d) = _scaled(z, factor).parts, _scaled(w, factor).parts
+    (a, b), (c, d) = scaled(z, factor).parts, scaled(w, factor).parts
     steep = abs(c) < abs(d)  # then divide both by i
     a, b, c, d = steep.select(b, a), steep.select(-a, b), steep.select(d, c), steep.select(-c, d)
     ratio = d.eq(0).select(d, d / c)
@@ -70,20 +83,12 @@ def _larger_part(z: Value) -> Value:
     return abs(z.real).max(abs(z.imag))
 
 
-def _scaled(z: Value, factor: Operand) -> Value:
-    return pair(z.real * factor, z.imag * factor)
-
-
 def _plus(z: Value, real: float) -> Value:
     return pair(z.real + real, z.imag)
 
 
 def _times_i(z: Value) -> Value:
     return pair(-z.imag, z.real)
-
-
-def _over_i(z: Value) -> Value:
-    return pair(z.imag, -z.real)
 
 
 def _is_zero(z: Value) -> Value:
@@ -109,7 +114,7 @@ def magnitude(z: Value) -> Value:
 
 
 def sign(z: Value) -> Value:
-    a, b = _scaled(z, powers.scale_of(*z.parts)[1]).parts
+    a, b = scaled(z, powers.scale_of(*z.parts)[1]).parts
     length = floats.sqrt(a.mul_add(a, b * b))
     return _is_zero(z).select(z, pair(a / length, b / length))
 
@@ -117,7 +122,7 @@ def sign(z: Value) -> Value:
 def sqrt(z: Value) -> Value:
     a, b = z.parts
     large = _larger_part(z) > 1
-    inside = _scaled(z, large.select(a.like(0.25), 2.0**60))
+    inside = scaled(z, large.select(a.like(0.25), 2.0**60))
     major = floats.sqrt((abs(inside.real) + magnitude(inside)) * 0.5)
     major = major * large.select(a.like(2), 2.0**-30)
     minor = abs(b).eq(math.inf).select(math.inf, major.eq(0).select(0, abs(b) / (major + major)))
@@ -132,8 +137,8 @@ def rsqrt(z: Value) -> Value:
 def cbrt(z: Value) -> Value:
     sine, cosine = trigonometry.sin_and_cos(trigonometry.atan2(z.imag, z.real) * (1 / 3))
     unit, inverse = powers.scale_of(*z.parts)
-    length = powers.cbrt(magnitude(_scaled(z, inverse))) * powers.cbrt(unit)
-    return _scaled(pair(cosine, sine), length)
+    length = powers.cbrt(magnitude(scaled(z, inverse))) * powers.cbrt(unit)
+    return scaled(pair(cosine, sine), length)
 
 
 def _halved_if_large(a: Value) -> tuple[Value, Value]:
@@ -183,7 +188,7 @@ def log1p(z: Value) -> Value:
 def power(z: Value, w: Value) -> Value:
     """Computed in c128, since exp magnifies the error of `w log z`."""
     raised = convert(exp(multiply(convert(w, C128), log(convert(z, C128)))), z.type)
-    of_zero = (w.real > 0).select(z.like(0), _scaled(z, math.nan))
+    of_zero = (w.real > 0).select(z.like(0), scaled(z, math.nan))
     return _is_zero(w).select(z.like(1), _is_zero(z).select(of_zero, raised))
 
 
@@ -215,7 +220,7 @@ def tanh(z: Value) -> Value:
 
 
 def sin(z: Value) -> Value:
-    return _over_i(sinh(_times_i(z)))
+    return over_i(sinh(_times_i(z)))
 
 
 def cos(z: Value) -> Value:
@@ -223,12 +228,12 @@ def cos(z: Value) -> Value:
 
 
 def tan(z: Value) -> Value:
-    return _over_i(tanh(_times_i(z)))
+    return over_i(tanh(_times_i(z)))
 
 
 def atan2(y: Value, x: Value) -> Value:
     length = sqrt(add(multiply(x, x), multiply(y, y)))
-    return _over_i(log(divide(add(x, _times_i(y)), length)))
+    return over_i(log(divide(add(x, _times_i(y)), length)))
 
 
 # The inverse functions follow Kahan's "Branch cuts for complex elementary functions".
@@ -245,7 +250,7 @@ def acos(z: Value) -> Value:
 
 
 def asinh(z: Value) -> Value:
-    return _over_i(asin(_times_i(z)))
+    return over_i(asin(_times_i(z)))
 
 
 def acosh(z: Value) -> Value:

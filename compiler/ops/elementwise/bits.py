@@ -17,6 +17,7 @@ from compiler.loops.maths import conversion, integers
 from compiler.loops.value import Value
 from compiler.ops.elementwise.conversion import converted
 from compiler.ops.elementwise.family import Elementwise, PerElement
+from compiler.ops.movement import iota_along, reshaped, sliced
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
 
 if TYPE_CHECKING:
@@ -178,15 +179,14 @@ class BitcastConvert(PerElement):
 
 
 def _split(x: Instruction, shape: Shape) -> Instruction:
-    from compiler.ops.movement import iota_along  # that family is built on this one
-
+    """Unsigned integers as narrower pieces, along a new last dimension."""
     repeated = broadcast_to(x, shape.dims, range(x.shape.rank))
     offsets = iota_along(repeated.shape, x.shape.rank) * shape.type.bits
     return converted(shift_right_logical(repeated, offsets), shape.type)
 
 
 def _joined(x: Instruction, shape: Shape) -> Instruction:
-    from compiler.ops.movement import reshaped, sliced  # that family is built on this one
+    """The inverse of `_split`."""
 
     def piece(n: int) -> Instruction:
         wide = converted(reshaped(sliced(x, shape.rank, n, n + 1), shape.dims), shape.type)

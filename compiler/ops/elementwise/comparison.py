@@ -60,7 +60,7 @@ class Compare(PerElement):
                 tie = x.real == y.real
                 return np.asarray(np.where(tie, holds(x.imag, y.imag), holds(x.real, y.real)))
             if is_total_order(instruction):
-                return np.asarray(holds(_rank(x), _rank(y)))
+                return np.asarray(holds(total_rank(x), total_rank(y)))
             return np.asarray(holds(*(np.asarray(v, type.arithmetic.dtype) for v in (x, y))))
 
     def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
@@ -83,7 +83,8 @@ def is_total_order(comparison: Instruction) -> bool:
     return comparison["type"] == "TOTALORDER" and comparison.operands[0].shape.type.is_float
 
 
-def _rank(x: Array) -> Array:
+def total_rank(x: Array) -> Array:
+    """The reference for `arithmetic.rank`: integers that sort as these floats do in total order."""
     bits = np.asarray(x).view(f"i{x.dtype.itemsize}")
     return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 

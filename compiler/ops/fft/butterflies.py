@@ -15,7 +15,7 @@ import numpy as np
 from compiler.hlo.types import S64, Array, ElementType
 from compiler.loops.function import Function
 from compiler.loops.index import Index
-from compiler.loops.maths.complexes import add, subtract
+from compiler.loops.maths.complexes import add, multiply, over_i, scaled, subtract
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER, Value
@@ -58,10 +58,8 @@ def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last:
 
     def define() -> Function:
         with module.function(f"fft{radix}", [POINTER, POINTER, S64, S64]) as f:
-            buffer, roots = (
-                Pointer(f.parameters[0], type.real),
-                Pointer(f.parameters[1], type, True),
-            )
+            buffer = Pointer(f.parameters[0], type.real)
+            roots = Pointer(f.parameters[1], type, frozen=True)
             blocks, span = f.parameters[2], f.constant(S64, 1) if is_last else f.parameters[3]
             real, imag = Index.lane(lanes), Index.lane(lanes) + lanes
             with f.loop(Index.of(blocks, 1)) as block, f.loop(Index.of(span, 1)) as j:
@@ -70,16 +68,11 @@ def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last:
                 spectrum = _dft([Value.complex(point[real], point[imag]) for point in points])
                 for q, (point, y) in enumerate(zip(points, spectrum)):
                     if q and not is_last:
-                        y = times(y, roots[f.value(j) * (blocks * q)])
+                        y = multiply(y, roots[f.value(j) * (blocks * q)])
                     point[real], point[imag] = y.parts
         return f
 
     return module.shared(("fft", type, lanes, radix, is_last), define)
-
-
-def times(z: Value, w: Value) -> Value:
-    (a, b), (c, d) = z.parts, w.parts
-    return Value.complex(a.mul_add(c, -(b * d)), a.mul_add(d, b * c))
 
 
 def _dft(xs: Sequence[Value]) -> list[Value]:
@@ -89,9 +82,9 @@ def _dft(xs: Sequence[Value]) -> list[Value]:
     lower, upper = [], []
     for k, (even, odd) in enumerate(zip(_dft(xs[::2]), _dft(xs[1::2]))):
         if 4 * k == n:
-            odd = Value.complex(odd.imag, -odd.real)
+            odd = over_i(odd)
         elif k:
-            odd = times(odd, odd.like(cmath.exp(-2j * math.pi * k / n)))  # type: ignore[arg-type]
+            odd = multiply(odd, odd.like(cmath.exp(-2j * math.pi * k / n)))  # type: ignore[arg-type]
         lower.append(add(even, odd))
         upper.append(subtract(even, odd))
     return lower + upper
@@ -109,12 +102,11 @@ def _odd_dft(xs: Sequence[Value]) -> list[Value]:
             even = _scaled_sum(total, math.cos(angle), even)
             odd = _scaled_sum(difference, math.sin(angle), odd)
         assert odd is not None
-        turned = Value.complex(odd.imag, -odd.real)
-        ys[k], ys[-k] = add(even, turned), subtract(even, turned)
+        ys[k], ys[-k] = add(even, over_i(odd)), subtract(even, over_i(odd))
     return ys
 
 
 def _scaled_sum(z: Value, factor: float, addend: Value | None) -> Value:
     if addend is None:
-        return Value.complex(z.real * factor, z.imag * factor)
+        return scaled(z, factor)
     return Value.complex(z.real.mul_add(factor, addend.real), z.imag.mul_add(factor, addend.imag))

@@ -17,14 +17,14 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
 from compiler.hlo.values import HostValue
 from compiler.host import fourier
-from compiler.loops.function import Function
 from compiler.loops.index import Index, IndexLike, delinearise
-from compiler.loops.maths.complexes import add, subtract
+from compiler.loops.maths.complexes import add, conjugate, multiply, scaled, subtract
 from compiler.loops.memory import Pointer, View
 from compiler.loops.value import Value, transpose
 from compiler.ops.fft import butterflies
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.structure import literal
+from compiler.ops.sweeps import overlapping_start
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -66,10 +66,8 @@ class SmoothFft(Routine):
         counts = outer if inner > 1 else 1, -(-across // lanes)
         with work.parallel(counts[0] * counts[1], 3 * n * n.bit_length()) as task:
             plane, number = delinearise(task, counts)
-            group, first = (
-                _Group(instruction, work, lanes),
-                _within(f, number * lanes, across - lanes),
-            )
+            group = _Group(instruction, work, lanes)
+            first = overlapping_start(f, number * lanes, across - lanes)
             if inner > 1:
                 group.transform_strided(plane, first + group.lane)
             elif 1 < lanes <= 2 * group.n:
@@ -90,11 +88,6 @@ def smooth_transform(x: Instruction, fft_type: str, length: int) -> Instruction:
     roots[turns == 1 / 4] = -1j  # exactly, so that the mean of reals is real
     places = np.append(butterflies.final_places(butterflies.radices_of(n) or []), np.int32(n))
     return smooth_fft(x, literal(roots), literal(places), fft_type=fft_type)
-
-
-def _within(f: Function, start: Index, last: int) -> Index:
-    """A last step that would stick out overlaps its neighbour instead."""
-    return start if start.high <= last else Index.of(f.value(start).min(last), 0, last)
 
 
 class _Group:
@@ -123,7 +116,7 @@ class _Group:
 
     def _output(self, frequency: Index) -> Value:
         z = self[self.places[frequency]]
-        return _scaled(z, 1 / self.n) if self.is_inverse else z
+        return scaled(z, 1 / self.n) if self.is_inverse else z
 
     def transform_strided(self, outer: Index, inner: Index) -> None:
         with self.f.loop(self.source.dims[1]) as point:
@@ -148,7 +141,7 @@ class _Group:
     def _tiles(self, view: View, first: Index) -> Iterator[tuple[Index, list[Pointer]]]:
         points, count = self.lanes // 2, view.dims[1]
         with self.f.loop(0, count, points) as point:
-            point = _within(self.f, point, count - points)
+            point = overlapping_start(self.f, point, count - points)
             corner = (view.pointer + (first * count + point)).cast(view.pointer.type.real)
             yield point, [corner + 2 * count * r for r in range(self.lanes)]
 
@@ -167,20 +160,7 @@ class _Group:
         """Goes between the spectrum of reals and that of their pairs, either way."""
         with self.f.loop(self.n // 2 + 1) as k:
             low, high = (i if self.is_inverse else self.places[i] for i in (k, self.n - k))
-            a, b, turn = (
-                _scaled(self[low], 0.5),
-                _conjugate(_scaled(self[high], 0.5)),
-                self.roots[self.n + k],
-            )
-            turned = butterflies.times(
-                subtract(a, b), _conjugate(turn) if self.is_inverse else turn
-            )
-            self[low], self[high] = add(add(a, b), turned), _conjugate(subtract(add(a, b), turned))
-
-
-def _scaled(z: Value, factor: float) -> Value:
-    return Value.complex(z.real * factor, z.imag * factor)
-
-
-def _conjugate(z: Value) -> Value:
-    return Value.complex(z.real, -z.imag)
+            a, b = scaled(self[low], 0.5), conjugate(scaled(self[high], 0.5))
+            turn = self.roots[self.n + k]
+            odd = multiply(subtract(a, b), conjugate(turn) if self.is_inverse else turn)
+            self[low], self[high] = add(add(a, b), odd), conjugate(subtract(add(a, b), odd))

@@ -16,12 +16,7 @@ from compiler.ops.elementwise import complex_, converted, imag, real
 from compiler.ops.fft.butterflies import radices_of
 from compiler.ops.fft.kernel import smooth_transform
 from compiler.ops.host_call import on_host
-from compiler.ops.movement import (
-    padded,
-    reshaped,
-    sliced,
-    transposed,
-)
+from compiler.ops.movement import padded, reshaped, sliced, transposed
 from compiler.ops.structure import broadcast_to, full, literal
 
 _LONGEST_GENERATED = 1 << 20  # the tables grow with the length; NumPy takes the rest

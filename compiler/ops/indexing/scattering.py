@@ -177,9 +177,8 @@ class _Loops:
                 for offsets in wide_sweep(self.work, extents, self.stack.type):
                     at = windows.stacked(window, offsets)
                     news = [self.work.read(update, at) for update in self.updates]
-                    combine_at(
-                        self.work, self.combiner, self.results, self._place(at, starts), news
-                    )
+                    place = self._place(at, starts)
+                    combine_at(self.work, self.combiner, self.results, place, news)
 
     def element_by_element(self) -> None:
         for at in long_sweep(self.work, self.stack.dims):

@@ -98,6 +98,7 @@ class SelectAndScatter(Routine):
             return broadcast_to(initial, operand.shape.dims)
         are_tiles = all(w == WindowDimension(w.size, w.size) for w in window)
         if are_tiles and math.prod(w.size for w in window) <= _MAX_UNROLLED_TAPS:
+            # Tiles that span the last dimension would be read with strides.
             return _over_tiles(instruction) if not window or window[-1].size == 1 else None
         return None
 

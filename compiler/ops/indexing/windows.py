@@ -163,12 +163,11 @@ class Windows:
         parts = []
         for start, last in zip(self.members(indices), self.last_starts(sizes)):
             highest = full_like(start, min(last, indices.shape.type.highest))
-            parts.append(
-                reshaped(minimum(maximum(start, full_like(start, 0)), highest), one_member)
-            )
-        return (
-            reshaped(concatenated(parts, self.vector_dim), indices.shape.dims) if parts else indices
-        )
+            inside = minimum(maximum(start, full_like(start, 0)), highest)
+            parts.append(reshaped(inside, one_member))
+        if not parts:
+            return indices
+        return reshaped(concatenated(parts, self.vector_dim), indices.shape.dims)
 
     def fitting(self, indices: Instruction, sizes: Sequence[int]) -> Instruction:
         """Whether each window lies inside."""

@@ -6,6 +6,7 @@ import math
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
+from compiler.loops.function import Variable
 from compiler.loops.index import Index, delinearise
 from compiler.loops.memory import View
 from compiler.loops.value import Value
@@ -14,8 +15,9 @@ from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.linalg.field import Rows
 from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
 from compiler.ops.lowering import Workspace
+from compiler.ops.sweeps import overlapping_start
 
-_LARGE = 100
+_LONGEST_SMALL_SOLVE = 100  # rows
 
 
 def trsm(
@@ -30,17 +32,14 @@ def trsm(
     width = min(columns, panel_width(f, type))
     panels = -(-columns // width)
     # A taller tile reuses more of each load, but is more code than a small solve repays.
-    height = f.target.tile_rows if n > _LARGE and not type.is_complex else TILE_ROWS
+    height = TILE_ROWS if n <= _LONGEST_SMALL_SOLVE or type.is_complex else f.target.tile_rows
 
     def line(i: Index) -> Index:
         return i if is_forward else n - 1 - i
 
     with work.parallel(math.prod(batch) * panels, n * n) as task:
         *matrix, panel = delinearise(task, (*batch, panels))
-        # A last panel that would be narrower overlaps its neighbour instead.
-        start = panel * width
-        if columns % width:
-            start = Index.of(f.value(start).min(columns - width), 0, columns - width)
+        start = overlapping_start(f, panel * width, columns - width)
         solved, lanes = Rows(work, type, n, width), Index.lane(width)
 
         def coefficient(i: Index, k: Index) -> Value:
@@ -70,38 +69,43 @@ def trsm(
 def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
     """Finds the upper factor. The transpose of the lower one is that of the transposed matrix."""
     f, [a], turn = work.f, instruction.operands, 1 if uplo == "U" else -1
-    n, type = a.shape.dims[-1], a.shape.type
+    n = a.shape.dims[-1]
     with each_matrix(instruction, work) as (_, [result, info]):
-        u = Panels(work, type, n, n)
+        u = Panels(work, a.shape.type, n, n)
         u.load(lambda i, j: result[(i, j)[::turn]], is_upper=True)
         failure = f.variable(f.constant(S32, 0))
         with f.loop(u.count) as panel:
-            start = panel * u.width
             if u.count > 1:
                 u.update(
                     panel,
-                    start + u.width,
+                    (panel + 1) * u.width,
                     lambda i, k: field.conjugate(u[k, i].splat(u.width)),
                     lambda i: field.real(u[i, i]),
                 )
             with u.own_columns(panel, n) as column:
-                j = start + column
-                square = field.real(u.memory[panel, j, column])
-                fails = failure.get().eq(0) & ~(square > 0)
-                failure.set(fails.select(f.value(j + 1).cast(S32), failure.get()))
-                root = square.intrinsic("sqrt")
-                row = field.over(u.memory[panel, j, u.lanes], root)
-                is_diagonal = u.lanes_after(column).eq(0)
-                u.memory[panel, j, u.lanes] = is_diagonal.select(field.promoted(root, type), row)
-                with f.loop(column + 1, u.width) as below:
-                    factor = field.conjugate(u.memory[panel, j, below])
-                    lower = panel, start + below, u.lanes
-                    u.memory[lower] = field.minus_product(u.memory[lower], factor, row)
+                _take_root(u, panel, column, failure)
         for i, j, x in u.unload(is_upper=True):
             at = (i, j)[::turn]
             is_factor = f.value(j).cast(S32) >= f.value(i).cast(S32)
             result[at] = is_factor.select(x, result[at])
         info[()] = failure.get()
+
+
+def _take_root(u: Panels, panel: Index, column: Index, failure: Variable) -> None:
+    """One step of Cholesky's method, within a panel. `failure` keeps the first that fails."""
+    f, memory, start = u.f, u.memory, panel * u.width
+    j = start + column
+    square = field.real(memory[panel, j, column])
+    fails = failure.get().eq(0) & ~(square > 0)
+    failure.set(fails.select(f.value(j + 1).cast(S32), failure.get()))
+    root = square.intrinsic("sqrt")
+    row = field.over(memory[panel, j, u.lanes], root)
+    is_diagonal = u.lanes_after(column).eq(0)
+    memory[panel, j, u.lanes] = is_diagonal.select(field.promoted(root, memory.type), row)
+    with f.loop(column + 1, u.width) as below:
+        factor = field.conjugate(memory[panel, j, below])
+        lower = panel, start + below, u.lanes
+        memory[lower] = field.minus_product(memory[lower], factor, row)
 
 
 def getrf(instruction: Instruction, work: Workspace) -> None:

@@ -16,7 +16,7 @@ def real(x: Value) -> Value:
 
 
 def conjugate(x: Value) -> Value:
-    return Value.complex(x.real, -x.imag) if x.parts else x
+    return complexes.conjugate(x) if x.parts else x
 
 
 def negated(x: Value) -> Value:
@@ -38,7 +38,7 @@ def times(a: Value, b: Value) -> Value:
 
 
 def scaled(x: Value, real_factor: Value) -> Value:
-    return Value.complex(x.real * real_factor, x.imag * real_factor) if x.parts else x * real_factor
+    return complexes.scaled(x, real_factor) if x.parts else x * real_factor
 
 
 def minus_product(total: Value, a: Value, b: Value) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import reshaped
-from compiler.ops.structure import computation_of, full, members, packed
+from compiler.ops.structure import computation_of, full, packed, unpacked
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -124,8 +124,7 @@ def _in_library(instruction: Instruction) -> Instruction:
     leaves = list(instruction.shape.leaves())
     shape = one_or_tuple([stored(full(leaf, 0)).shape for leaf in leaves])
     called = called_directly(
-        on_host(routine, [stored(x) for x in instruction.operands], shape, **options)
+        on_host(routine, [*map(stored, instruction.operands)], shape, **options)
     )
-    results: Sequence[Instruction] = members(called) if shape.is_tuple else [called]
-    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(results, leaves)]
+    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(unpacked(called), leaves)]
     return packed(shape, results)

@@ -102,10 +102,8 @@ class TriangularSolve(Op):
         factors = of_b, swapped(instruction)
         of_a = -product(*(factors if instruction["left_side"] else factors[::-1]))
         of_a = {"NO_TRANSPOSE": of_a, "TRANSPOSE": swapped(of_a), "ADJOINT": adjoint(of_a)}[how]
-        read = ("G" if instruction["lower"] else "L") + (
-            "T" if instruction["unit_diagonal"] else "E"
-        )
-        return triangle(of_a, read), of_b
+        strict, with_diagonal = ("GT", "GE") if instruction["lower"] else ("LT", "LE")
+        return triangle(of_a, strict if instruction["unit_diagonal"] else with_diagonal), of_b
 
 
 cholesky = Cholesky()

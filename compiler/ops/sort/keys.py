@@ -25,6 +25,11 @@ class Key:
     descending: bool
     total_order: bool
 
+    def words(self, x: Value) -> list[Value]:
+        """What stands for one of its values in a sort."""
+        order = {"descending": self.descending, "total_order": self.total_order}
+        return words_of(integer_key(x, self.value.shape.type, **order))
+
 
 def keys_of(comparator: Computation) -> list[Key] | None:
     """The keys, most significant first, if the comparator is their lexicographic order."""
@@ -102,6 +107,10 @@ def integer_key(x: Value, type: ElementType, *, descending: bool, total_order: b
 
 def key_type(type: ElementType) -> ElementType:
     return S64 if type.bytes == 8 else S32
+
+
+def word_count(type: ElementType) -> int:
+    return key_type(type).bytes // S32.bytes
 
 
 def words_of(key: Value) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Finds the order of a row: which element comes first, which second, and so on. All are stable.
+"""Finds the stable order of a row of integer keys: which comes first, which second, and so on.
 
 Keys of s32 words are sorted in one of three ways, by length. Each is a function that takes the
 length at run time, so a program holds it once however many sorts it has.
@@ -94,15 +94,11 @@ class _Sorter:
         """An element's place is the number of elements that come before it."""
         f, ranks = self.f, self.room + self.count
         with f.loop(0, self.count, self.lanes) as first:
-            mine, earlier = (
-                first + Index.lane(self.lanes),
-                f.variable(f.constant(S32, 0, self.lanes)),
-            )
+            mine = first + Index.lane(self.lanes)
+            earlier = f.variable(f.constant(S32, 0, self.lanes))
             with f.loop(self.count) as other:
-                is_earlier = self.precedes(
-                    other, mine, f.value(other).cast(S32) < self.places(first)
-                )
-                earlier.set(earlier.get() + is_earlier.cast(S32))
+                wins_a_tie = f.value(other).cast(S32) < self.places(first)
+                earlier.set(earlier.get() + self.precedes(other, mine, wins_a_tie).cast(S32))
             ranks[mine] = earlier.get()
         with f.loop(self.count) as i:
             self.room[ranks[i]] = f.value(i).cast(S32)
@@ -177,9 +173,8 @@ class _Sorter:
         An item is a word of the key above the element's place. They move between two buffers.
         """
         f, count, items = self.f, self.count, self.room.cast(U64)
-        edges = View.row_major(
-            Pointer.on_stack(f, U32, (_BUCKETS + 1) * _DIGITS), (_BUCKETS + 1, _DIGITS)
-        )
+        table = Pointer.on_stack(f, U32, (_BUCKETS + 1) * _DIGITS)
+        edges = View.row_major(table, (_BUCKETS + 1, _DIGITS))
         held = f.variable(f.constant(S64, 0))  # where the buffer with the items begins
         if self.word_count > 1:
             with f.loop(count) as i:
@@ -189,10 +184,8 @@ class _Sorter:
             with f.loop(_DIGITS) as digit:
                 source, other = items + held.get(), f.value(count) - held.get()
                 bucket = _digit(source[0], digit)
-                is_shared = (
-                    (edges[bucket + 1, digit] - edges[bucket, digit]).cast(S64).eq(f.value(count))
-                )
-                with f.when(~is_shared):
+                filled = (edges[bucket + 1, digit] - edges[bucket, digit]).cast(S64)
+                with f.when(~filled.eq(f.value(count))):  # a digit that all share orders nothing
                     self._deal(source, items + other, edges, digit)
                     held.set(other)
         with f.loop(count) as i:
@@ -232,26 +225,3 @@ def _folded(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while (half := vector.lanes // 2) > 0:
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector
-
-
-def merged_order(work: Workspace, count: int, precedes: Callable[[Value, Value], Value]) -> Pointer:
-    """The order under any comparator. Each merge moves every element once, whatever it answers."""
-    f, levels = work.f, (count - 1).bit_length()
-    buffers = work.scratch(S32, 2, count).pointer
-    with f.loop(count) as i:
-        buffers[i] = f.value(i).cast(S32)
-    with f.loop(levels) as level:
-        source, target = (buffers + (level + n) % 2 * count for n in range(2))
-        width = f.constant(S64, 1) << f.value(level)
-        with f.loop((width * 2 + (count - 1)) / (width * 2)) as pair:
-            begin = f.value(pair) * width * 2
-            middle, end = (begin + width).min(count), (begin + width * 2).min(count)
-            left, right = f.variable(begin), f.variable(middle)
-            with f.loop(begin, end) as i:
-                a, b = left.get(), right.get()
-                first, second = source[a], source[b.min(end - 1)]
-                takes_right = (b < end) & ((a >= middle) | precedes(second, first))
-                target[i] = takes_right.select(second, first)
-                left.set(a + (~takes_right).cast(S64))
-                right.set(b + takes_right.cast(S64))
-    return buffers + levels % 2 * count

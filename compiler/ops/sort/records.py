@@ -16,13 +16,22 @@ from compiler.hlo.types import PRED, S32, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.elementwise import chosen, compare, compared, converted, imag, real
+from compiler.ops.elementwise.comparison import total_rank
 from compiler.ops.indexing import overwriter, scatter, taken_along
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.indexing.windows import SCATTER_NAMES
 from compiler.ops.lowering import Movement, Routine, Workspace
-from compiler.ops.movement import iota, iota_along, reshape
+from compiler.ops.movement import iota, iota_along
 from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
-from compiler.ops.structure import computation_of, full_like, member, members, parameter, tuple_
+from compiler.ops.structure import (
+    computation_of,
+    full_like,
+    member,
+    members,
+    parameter,
+    tuple_,
+    unpacked,
+)
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
@@ -65,17 +74,20 @@ class Sort(Routine):
     def expand(self, instruction: Instruction) -> Instruction | None:
         """An argsort needs only the order. Its other results are gathers, and mostly unused."""
         operands, [axis] = instruction.operands, instruction["dimensions"]
-        if len(operands) == 1 or not operands[0].shape.size or not any(map(_is_count, operands)):
+        if (
+            len(operands) == 1
+            or not operands[0].shape.size
+            or not any(map(_is_view_of_iota, operands))
+        ):
             return None
         order = sort_order(*operands, **instruction.attributes)
-        return tuple_(
-            *(
-                converted(order, x.shape.type)
-                if x.op is iota and x["iota_dimension"] == axis
-                else taken_along(x, order, axis)
-                for x in operands
-            )
-        )
+
+        def ordered(x: Instruction) -> Instruction:
+            if x.op is iota and x["iota_dimension"] == axis:
+                return converted(order, x.shape.type)
+            return taken_along(x, order, axis)
+
+        return tuple_(*map(ordered, operands))
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
@@ -92,7 +104,7 @@ class Sort(Routine):
         places = iota_along(operands[0].shape.with_type(S32), axis)
         comparator = Computation(old.name, [*old.parameters, *unread], old.root)
         origins = members(instruction.remade([*operands, places], to_apply=comparator))[-1]
-        shares = members(cotangent) if len(operands) > 1 else [cotangent]
+        shares = unpacked(cotangent)
         return [
             _put_back(share, origins, x, axis) if is_wanted else None
             for share, x, is_wanted in zip(shares, operands, wanted)
@@ -136,10 +148,7 @@ class TopK(Routine):
         return Shape.tuple_of(values, values.with_type(S32))
 
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
-        keys = operand
-        if instruction.operands[0].shape.type.is_float:
-            bits = operand.view(f"i{operand.itemsize}")
-            keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+        keys = total_rank(operand) if instruction.operands[0].shape.type.is_float else operand
         order = np.argsort(~keys if instruction["largest"] else keys, kind="stable")
         places = order[..., : instruction["k"]]
         return np.take_along_axis(operand, places, -1), places.astype(np.int32)
@@ -162,8 +171,8 @@ sort_order = SortOrder()
 topk = TopK()
 
 
-def _is_count(x: Instruction) -> bool:
-    while isinstance(x.op, Movement) or x.op is reshape:
+def _is_view_of_iota(x: Instruction) -> bool:
+    while isinstance(x.op, Movement):
         x = x.operands[0]
     return x.op is iota
 
@@ -171,6 +180,7 @@ def _is_count(x: Instruction) -> bool:
 def _put_back(
     values: Instruction, origins: Instruction, like: Instruction, axis: int
 ) -> Instruction:
+    """Zeros of the shape of `like`, with each value at the place that it was taken from."""
     geometry = along_axis(like.shape, origins.shape, axis).attributes(SCATTER_NAMES)
     return scatter(
         full_like(like, 0), origins, values, to_apply=overwriter(like.shape.type), **geometry
@@ -230,8 +240,7 @@ def sorted_by(operands: Sequence[Instruction], axis: int, keys: int = 1) -> list
 
     scalars = [Shape(x.shape.type) for x in operands for _ in range(2)]
     comparator = computation_of("precedes", precedes, *scalars)
-    result = sort(*operands, dimensions=(axis,), is_stable=True, to_apply=comparator)
-    return members(result) if len(operands) > 1 else [result]
+    return unpacked(sort(*operands, dimensions=(axis,), is_stable=True, to_apply=comparator))
 
 
 def argsorted(x: Instruction, axis: int, type: ElementType = S32) -> Instruction:

@@ -14,8 +14,9 @@ from compiler.loops.index import Index, Point, delinearise
 from compiler.loops.memory import Pointer, View
 from compiler.loops.value import Value
 from compiler.ops.lowering import Workspace
-from compiler.ops.sort.keys import integer_key, key_type, keys_of, words_of
-from compiler.ops.sort.orders import KeyedRow, merged_order
+from compiler.ops.sort.keys import integer_key, key_type, keys_of, word_count, words_of
+from compiler.ops.sort.merging import merged_order
+from compiler.ops.sort.orders import KeyedRow
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
 _SHORTEST_FILTERED = 8  # rows, in multiples of k; a bound would leave most of a shorter one
@@ -34,12 +35,13 @@ def emit_sort(instruction: Instruction, work: Workspace) -> None:
 
 def emit_order(instruction: Instruction, work: Workspace) -> None:
     with _each_row(instruction, work) as (length, at):
+        # Keys are read once, and so need no copy.
         copies = [] if keys_of(instruction["to_apply"]) else _copies(instruction, work, length, at)
 
-        def elements(place: Index) -> list[Value]:  # keys are read once, and need no copy
-            return [copy[place] for copy in copies] or [
-                work.read(x, at(place)) for x in instruction.operands
-            ]
+        def elements(place: Index) -> list[Value]:
+            if copies:
+                return [copy[place] for copy in copies]
+            return [work.read(x, at(place)) for x in instruction.operands]
 
         order = _order(instruction, work, length, elements)
         for [place] in work.sweep(length):
@@ -80,17 +82,12 @@ def _order(
         return merged_order(
             work, length, lambda a, b: applied(comparator, Index.of(a), Index.of(b))
         )
-    keyed = KeyedRow(work, length, sum(key_type(key.value.shape.type).bytes // 4 for key in keys))
+    keyed = KeyedRow(work, length, sum(word_count(key.value.shape.type) for key in keys))
     for [place] in work.sweep(length):
         words = []
         for key in keys:
-            x, type = (
-                applied(Computation("key", comparator.parameters, key.value), place, place),
-                key.value.shape.type,
-            )
-            words += words_of(
-                integer_key(x, type, descending=key.descending, total_order=key.total_order)
-            )
+            x = applied(Computation("key", comparator.parameters, key.value), place, place)
+            words += key.words(x)
         keyed[place] = words
     return keyed.order(Index(length))
 
@@ -108,7 +105,7 @@ def emit_topk(instruction: Instruction, work: Workspace) -> None:
             )
 
         candidates = work.scratch(S32, length + 1).pointer
-        keyed = KeyedRow(work, length, key_type(shape.type).bytes // 4)
+        keyed = KeyedRow(work, length, word_count(shape.type))
         lanes, count = f.target.lanes(key_type(shape.type)), Index(length)
         if length < _SHORTEST_FILTERED * max(k, lanes):
             for [i] in work.sweep(length):
@@ -160,9 +157,7 @@ def _bound(
     bound = greatest.get()
     while bound.lanes > 1:  # with lanes to spare, merging columns tightens the bound
         half = (bound.lanes + 1) // 2
-        low, high = (
-            bound.shuffle(range(half)),
-            bound.shuffle(range(bound.lanes - half, bound.lanes)),
-        )
+        low = bound.shuffle(range(half))
+        high = bound.shuffle(range(bound.lanes - half, bound.lanes))
         bound = low.min(high) if bound.lanes // 2 >= k and bound.lanes % 2 == 0 else low.max(high)
     return bound
