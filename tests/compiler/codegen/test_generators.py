@@ -4,6 +4,7 @@ import pytest
 from compiled import (
     assert_exact,
     matrix_product,
+    opcodes,
     planned,
     repeated,
     run_in_pieces,
@@ -22,6 +23,7 @@ from compiler.ops.movement import concatenated, padded, sliced, transposed
 from compiler.ops.reduction import reduce_window, reduced, reducer, summed
 from compiler.ops.sort import argsorted
 from compiler.ops.structure import broadcast_to, scalar, tuple_
+from compiler.passes.simplify import simplify
 from compiler.pipeline import compile_program
 from compiler.runner import LoadedProgram
 
@@ -75,6 +77,23 @@ def test_convolution_over_a_dilated_input(window, is_reversed):
     assert_exact(
         lambda x, k: convolution(x, k, window=(along,) * 2, dim_labels=labels), images, kernel
     )
+
+
+@pytest.mark.parametrize(
+    "size, low, high, dilation, groups",
+    [(8, 7, 7, 8, 1), (11, 3, 9, 4, 1), (3, -2, 5, 7, 1), (9, 20, -75, 16, 1), (7, 4, 1, 3, 2)],
+)
+def test_neighbouring_phases_of_a_dilated_input_share_a_product(size, low, high, dilation, groups):
+    window = (WindowDimension(size, 1, low, high, dilation),)
+    labels = labelled((0, 2, 1), (1, 2, 0), (1, 0, 2))
+
+    def body(x, k):
+        return convolution(x, k, window=window, dim_labels=labels, feature_group_count=groups)
+
+    arguments = whole_numbers(2, 5, 3 * groups), whole_numbers(size, 3, 4)
+    assert_exact(body, *arguments)
+    products = opcodes(simplify(traced(body, *arguments))).count("dot")
+    assert 1 <= products <= 3
 
 
 @pytest.mark.parametrize("dims", [(100_003,), (4099, 37), (37, 4099), (3, 700, 300)], ids=str)

@@ -1,9 +1,9 @@
-"""Convolution of any rank and layout, with groups, strides, padding and both dilations."""
+"""The record of convolution, with its reference and its gradient."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,44 +14,23 @@ from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import HostValue
-from compiler.ops.dot import dot, product_type, reference_dtype
+from compiler.ops.convolution.labels import Order, labelled, orders
+from compiler.ops.convolution.phases import by_phases
+from compiler.ops.convolution.products import as_dot
+from compiler.ops.dot import product_type, reference_dtype
 from compiler.ops.elementwise import converted
 from compiler.ops.movement import (
-    concatenated,
     inverse_permutation,
     moved,
-    padded,
     reshaped,
     resized,
     reversed_along,
-    sliced,
-    transposed,
 )
-from compiler.ops.sliding import windows_over
-from compiler.ops.structure import full, full_like, scalar
+from compiler.ops.structure import full_like
 from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
-
-Order = tuple[int, ...]
-
-_MAX_PHASES = 4
-
-
-def orders(labels: ConvolutionDimensions) -> tuple[Order, Order, Order]:
-    """Input and output axes as (batch, feature, *spatial), the kernel's as (in, out, ...)."""
-    return (
-        (labels.input_batch, labels.input_feature, *labels.input_spatial),
-        (labels.kernel_input_feature, labels.kernel_output_feature, *labels.kernel_spatial),
-        (labels.output_batch, labels.output_feature, *labels.output_spatial),
-    )
-
-
-def labelled(input: Order, kernel: Order, output: Order) -> ConvolutionDimensions:
-    """The inverse of `orders`."""
-    parts = ((order[0], order[1], order[2:]) for order in (input, kernel, output))
-    return ConvolutionDimensions._make(field for part in parts for field in part)
 
 
 class Convolution(Op):
@@ -130,9 +109,8 @@ class Convolution(Op):
         for tap in taps(spatial, window):
             seen = np.zeros((*places, groups, batch, depth), dtype)
             seen[tap.outputs] = images[tap.inputs]
-            total += seen @ weights[tap.offset].reshape(depth, groups, total.shape[-1]).swapaxes(
-                0, 1
-            )
+            by_group = weights[tap.offset].reshape(depth, groups, total.shape[-1])
+            total += seen @ by_group.swapaxes(0, 1)
         joined = np.moveaxis(total.swapaxes(-3, -2).reshape(*places, batch, -1), (-2, -1), (0, 1))
         return joined.transpose(inverse_permutation(output)).astype(shape.dtype)
 
@@ -158,114 +136,7 @@ class Convolution(Op):
         return [converted(share, x.shape.type) if want else None for share, x, want in pairs]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        for number, w in enumerate(instruction["window"]):
-            if _has_phases(w):
-                return _padded_once(instruction) or _by_phases(instruction, number)
-        return _as_dot(instruction)
-
-
-def _has_phases(w: WindowDimension) -> bool:
-    return 1 < w.base_dilation <= _MAX_PHASES and w.stride == w.window_dilation == 1
-
-
-def _phases(instruction: Instruction, number: int) -> Iterator[tuple[int, WindowDimension]]:
-    """Along an axis dilated by d, every d-th output sees every d-th tap of the kernel.
-
-    Gives each phase's first tap, and its window over the input as it is.
-    """
-    input, _, output = (order[2 + number] for order in orders(instruction["dim_labels"]))
-    w, length = instruction["window"][number], instruction.operands[0].shape.dims[input]
-    period, count = w.base_dilation, -(-instruction.shape.dims[output] // w.base_dilation)
-    for phase in range(period):
-        first = (w.low - phase) % period
-        size, low = len(range(first, w.size, period)), (w.low - phase - first) // period
-        yield first, WindowDimension(size, 1, low, count + size - 1 - length - low)
-
-
-def _padded_once(instruction: Instruction) -> Instruction | None:
-    """Pads the input enough for all phases, so that each need only slice it."""
-    (lhs, rhs), window = instruction.operands, list(instruction["window"])
-    amounts = [(0, 0)] * lhs.shape.rank
-    for number, (axis, w) in enumerate(zip(orders(instruction["dim_labels"])[0][2:], window)):
-        if _has_phases(w) or w.base_dilation == 1:
-            parts = [part for _, part in _phases(instruction, number)] if _has_phases(w) else [w]
-            low, high = map(max, zip((0, 0), *((p.low, p.high) for p in parts if p.size)))
-            amounts[axis], period = (low, high), w.base_dilation
-            window[number] = w._replace(low=w.low - low * period, high=w.high - high * period)
-    if not any(map(any, amounts)):
-        return None
-    return instruction.remade([padded(lhs, 0, amounts), rhs], window=tuple(window))
-
-
-def _by_phases(instruction: Instruction, number: int) -> Instruction:
-    """A convolution over a dilated axis as small ones, interleaved, that multiply no holes."""
-    (lhs, rhs), window = instruction.operands, list(instruction["window"])
-    _, taps_along, axis = (order[2 + number] for order in orders(instruction["dim_labels"]))
-    w, dims = window[number], instruction.shape.dims
-    rhs = reversed_along(rhs, [taps_along] if w.reversed else [])
-    period, count = w.base_dilation, -(-dims[axis] // w.base_dilation)
-    phases = []
-    for first, part in _phases(instruction, number):
-        window[number] = part
-        if part.size:
-            kernel = sliced(rhs, taps_along, first, w.size, period)
-            outputs = instruction.remade([lhs, kernel], window=tuple(window))
-        else:
-            outputs = full(instruction.shape.with_dims(resized(dims, axis, count)), 0)
-        phases.append(reshaped(outputs, resized(dims, axis, count, 1)))
-    woven = reshaped(concatenated(phases, axis + 1), resized(dims, axis, count * period))
-    return sliced(woven, axis, 0, dims[axis])
-
-
-def _as_dot(instruction: Instruction) -> Instruction:
-    """A dot of the input's windows, which are never copied, with the kernel.
-
-    Each operand keeps its layout. Its dimensions are named, and one is split to expose the groups.
-    """
-    (lhs, rhs), window = instruction.operands, instruction["window"]
-    input, kernel, output = orders(instruction["dim_labels"])
-    groups = instruction["feature_group_count"] * instruction["batch_group_count"]
-    places, offsets = ([f"{stem}{n}" for n in range(len(window))] for stem in ("place", "offset"))
-
-    along = dict(zip(input[2:], window))
-    everywhere = [along.get(d, WindowDimension(1)) for d in range(lhs.shape.rank)]
-    seen = windows_over(lhs, scalar(lhs.shape.type, 0), everywhere)
-    grouped = input[instruction["batch_group_count"] == 1]
-    names = _named(input, [("batch", "unit"), ("in", "unit"), *zip(places, offsets)])
-    left, left_names = _with_groups(seen, names, 2 * grouped, groups)
-
-    flipped = reversed_along(rhs, [d for d, w in zip(kernel[2:], window) if w.reversed])
-    names = _named(kernel, [(name,) for name in ("in", "out", *offsets)])
-    right, right_names = _with_groups(flipped, names, kernel[1], groups)
-
-    summed = [name for name in left_names if name == "in" or name in offsets]
-    product = dot(
-        left,
-        right,
-        lhs_batch_dims=(left_names.index("group"),),
-        rhs_batch_dims=(right_names.index("group"),),
-        lhs_contracting_dims=tuple(map(left_names.index, summed)),
-        rhs_contracting_dims=tuple(map(right_names.index, summed)),
-        type=instruction.shape.type,
-    )
-    got = ["group", *(name for name in left_names if name == "batch" or name in places), "out"]
-    wanted = _named(output, [("batch",), ("group", "out"), *zip(places)])
-    return reshaped(transposed(product, map(got.index, wanted)), instruction.shape.dims)
-
-
-def _named(order: Order, names: Sequence[tuple[str, ...]]) -> list[str]:
-    """Names given by part, in the order of an array's dimensions."""
-    return [name for part in inverse_permutation(order) for name in names[part]]
-
-
-def _with_groups(
-    x: Instruction, names: list[str], axis: int, groups: int
-) -> tuple[Instruction, list[str]]:
-    """Splits "group" off the major end of one dimension, and drops those named "unit"."""
-    dims = resized(x.shape.dims, axis, groups, x.shape.dims[axis] // groups)
-    sizes = dict(zip([*names[:axis], "group", *names[axis:]], dims))
-    sizes.pop("unit", None)
-    return reshaped(x, sizes.values()), list(sizes)
+        return by_phases(instruction) or as_dot(instruction)
 
 
 def _grouped(images: Array, instruction: Instruction) -> Array:
@@ -274,9 +145,8 @@ def _grouped(images: Array, instruction: Instruction) -> Array:
     by_batch, by_feature = instruction["batch_group_count"], instruction["feature_group_count"]
     sizes = batch // by_batch, features // by_feature
     split = images.reshape(by_batch, sizes[0], by_feature, sizes[1], *spatial).swapaxes(1, 2)
-    return np.moveaxis(
-        split.reshape(by_batch * by_feature, *sizes, *spatial), (0, 1, 2), (-3, -2, -1)
-    )
+    by_group = split.reshape(by_batch * by_feature, *sizes, *spatial)
+    return np.moveaxis(by_group, (0, 1, 2), (-3, -2, -1))
 
 
 def _swapped(order: Order) -> Order:
@@ -295,6 +165,7 @@ def _regrouped(x: Instruction, groups: int, source: int, destination: int) -> In
 
 
 def _to_input(forward: Instruction, cotangent: Instruction, weights: Instruction) -> Instruction:
+    """The flipped kernel slides over the cotangent, with its two kinds of feature swapped."""
     input, kernel, output = orders(forward["dim_labels"])
     dims, by_batch = forward.operands[0].shape.dims, forward["batch_group_count"]
     groups = forward["feature_group_count"] * by_batch
