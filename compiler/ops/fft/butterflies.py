@@ -20,7 +20,8 @@ from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.value import POINTER, Value
 
-_RADICES = (13, 11, 7, 5, 3, 4, 2)
+# A pass's code grows with the square of its radix; larger primes go by Bluestein's method.
+_RADICES = (23, 19, 17, 13, 11, 7, 5, 3, 4, 2)
 
 
 def radices_of(length: int) -> list[int] | None:

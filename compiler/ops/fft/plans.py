@@ -12,11 +12,11 @@ import numpy as np
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
-from compiler.ops.elementwise import complex_, converted, imag, real
+from compiler.ops.elementwise import complex_, conjugated, converted, imag, real
 from compiler.ops.fft.butterflies import radices_of
 from compiler.ops.fft.kernel import smooth_transform
 from compiler.ops.host_call import on_host
-from compiler.ops.movement import padded, reshaped, sliced, transposed
+from compiler.ops.movement import concatenated, padded, reshaped, reversed_along, sliced, transposed
 from compiler.ops.structure import broadcast_to, full, literal
 
 _LONGEST_GENERATED = 1 << 20  # the tables grow with the length; NumPy takes the rest
@@ -48,14 +48,45 @@ def _along_middle(x: Instruction, kind: str, n: int) -> Instruction:
         return on_host("fft", [x], Shape(type, dims), fft_type=kind)
     if "R" not in kind:
         return _complex(x, kind)
-    if n % 2 == 0 and radices_of(n) is not None and _fits_whole(x, n // 2):
+    if n % 2:
+        return _odd_reals(x, kind, n)
+    if radices_of(n) is not None and _fits_whole(x, n // 2):
         return smooth_transform(x, kind, n)
+    return _paired_reals(x, n) if kind == "RFFT" else _to_paired_reals(x, n)
+
+
+def _odd_reals(x: Instruction, kind: str, n: int) -> Instruction:
+    """As complex numbers, since they do not pair up."""
     if kind == "RFFT":
         return sliced(_complex(converted(x, complex_type(x.shape.type)), "FFT"), 1, 0, n // 2 + 1)
-    # Each frequency stands for its mirror image too, unless it is that image, and so real.
-    is_own_mirror = 2 * np.arange(n // 2 + 1) % n == 0
-    parts = _weighted(real(x), 2 - is_own_mirror), _weighted(imag(x), 2 * ~is_own_mirror)
-    return real(_complex(padded(complex_(*parts), 0, [(0, 0), (0, (n - 1) // 2), (0, 0)]), "IFFT"))
+    is_mirrored = np.arange(n // 2 + 1) > 0  # these stand for two frequencies; the mean is real
+    parts = _weighted(real(x), 1 + is_mirrored), _weighted(imag(x), 2 * is_mirrored)
+    return real(_complex(padded(complex_(*parts), 0, [(0, 0), (0, n // 2), (0, 0)]), "IFFT"))
+
+
+def _paired_reals(x: Instruction, n: int) -> Instruction:
+    """An even number of reals as half as many complex numbers."""
+    z = _complex(complex_(sliced(x, 1, 0, n, 2), sliced(x, 1, 1, n, 2)), "FFT")
+    return _untangled(concatenated([z, sliced(z, 1, 0, 1)], 1), n, "FFT")
+
+
+def _to_paired_reals(x: Instruction, n: int) -> Instruction:
+    """The inverse of `_paired_reals`."""
+    outer, _, inner = x.shape.dims
+    is_mirrored = np.arange(n // 2 + 1) % (n // 2) > 0  # the two ends are real
+    x = complex_(real(x), _weighted(imag(x), is_mirrored))
+    z = _complex(sliced(_untangled(x, n, "IFFT"), 1, 0, n // 2), "IFFT")
+    pairs = [reshaped(part(z), (outer, n // 2, 1, inner)) for part in (real, imag)]
+    return reshaped(concatenated(pairs, 2), (outer, n, inner))
+
+
+def _untangled(z: Instruction, n: int, kind: str) -> Instruction:
+    """Goes between the spectrum of n reals and that of their pairs, from 0 to n / 2 inclusive."""
+    turns = _turns(np.arange(n // 2 + 1), n, kind)
+    turns[-1] = -1  # exactly, so that the last frequency is real
+    mirrored = conjugated(reversed_along(z, [1]))
+    odd = _weighted(z - mirrored, turns * (0.5j if kind == "IFFT" else -0.5j))
+    return (z + mirrored) * 0.5 + odd
 
 
 def _fits_whole(x: Instruction, n: int) -> bool:
