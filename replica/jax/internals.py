@@ -33,8 +33,21 @@ def adopter(aval: Aval) -> Callable[[Array], Any]:
     """What makes a JAX array of this type from NumPy's: `device_put` at a tenth of the cost."""
     sharding, devices = _host_device()
     put, sharing = _jax.batched_device_put, _jax.HostBufferSemantics.ZERO_COPY
-    # Not committed, not copied and not narrowed to 32 bits. Keywords would make the call slower.
-    return lambda array: put(aval, sharding, [array], devices, False, False, sharing, True)
+
+    def adopted(array: Array) -> Any:
+        array.setflags(write=False)
+        # Not committed, copied or narrowed to 32 bits. Keywords would make the call slower.
+        result = put(aval, sharding, [array], devices, False, False, sharing, True)
+        result._npy_value = array  # where JAX keeps the host's copy once it has fetched one
+        return result
+
+    return adopted
+
+
+def on_host(leaf: Any) -> Any:
+    """The host's copy of a JAX array that has one, which is quicker to read; else the leaf."""
+    has_copy = type(leaf) is _jax.ArrayImpl and leaf._npy_value is not None
+    return leaf._npy_value if has_copy and not leaf.is_deleted() else leaf
 
 
 @functools.cache

@@ -10,11 +10,7 @@ import jax
 
 from compiler.hlo.types import Array
 from replica.frontend.specializations import Chosen, Names, Numbers, Specializations
-from replica.jax.arguments import (
-    Signature,
-    flatten_call,
-    usable_donations,
-)
+from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import is_tracing
 from replica.jax.leaves import is_sharded, restorer, to_host

@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array
-from replica.jax.internals import Aval, adopter
+from replica.jax.internals import Aval, adopter, on_host
 
 
 def plain_aval(aval: Any, shape: Iterable[int] | None = None) -> Aval:
@@ -29,7 +29,9 @@ def to_host(leaf: Any, aval: Aval) -> Array:
     dtype = aval.dtype
     if not isinstance(dtype, np.dtype):
         return np.asarray(jax.random.key_data(leaf))
-    return np.asarray(leaf, dtype) if dtype.itemsize else np.zeros(aval.shape, np.bool_)  # float0
+    if not dtype.itemsize:  # float0
+        return np.zeros(aval.shape, np.bool_)
+    return np.asarray(on_host(leaf), dtype)
 
 
 def restorer(aval: Aval) -> Callable[[Array], Any]:

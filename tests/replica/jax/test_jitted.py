@@ -58,6 +58,15 @@ def test_donation_deletes_only_what_a_result_replaces():
     assert (x.is_deleted(), y.is_deleted()) == (True, False)
 
 
+def test_a_result_cannot_be_written_nor_used_once_jax_has_taken_it():
+    f = jit(lambda x: x + 1)
+    x = f(X.astype(jnp.bfloat16))
+    assert not np.asarray(x).flags.writeable
+    jax.jit(jnp.negative, donate_argnums=0)(x)
+    with pytest.raises(RuntimeError, match="deleted"):
+        f(x)
+
+
 def test_results_do_not_share_memory_with_arguments_or_later_calls():
     f, x = jit(lambda x: (x, x + 1)), np.zeros(64, np.float32)
     same, first = f(x)
