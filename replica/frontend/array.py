@@ -8,10 +8,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from compiler.errors import (
-    ReplicaError,
-    UnimplementedError,
-)
+from compiler.errors import ReplicaError, UnimplementedError
+from compiler.hlo.types import Array
 from replica.frontend.dispatch import call, call_ufunc
 from replica.frontend.scope import refusal
 from replica.frontend.variables import Variable, instruction_of, is_weak
@@ -66,6 +64,10 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _part(name: str) -> property:
+    return property(_method(name), lambda self, value: call(f"assignment to .{name}", self, value))
+
+
 class Traced(Variable):
     """An array whose shape and dtype are known, and whose values exist only when the program runs.
 
@@ -104,15 +106,18 @@ class Traced(Variable):
         """The elements in row-major order, to read or assign by one index."""
         return Flat(self)
 
+    @flat.setter
+    def flat(self, values: Tensor) -> None:
+        Flat(self)[:] = values
+
     itemsize = property(lambda self: self.dtype.itemsize, doc="The bytes of one element.")
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = "cpu"
     T = property(_method("transpose"))
     mT = property(_method("matrix_transpose"))
-    real = property(_method("real"))
-    imag = property(_method("imag"))
+    real, imag = _part("real"), _part("imag")
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         problem = f"ndarray.{name} cannot be traced; use the functions listed in docs/numpy.md"
@@ -146,7 +151,7 @@ class Traced(Variable):
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return np
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         raise self._unknown(
             "NumPy cannot read it",
             "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
@@ -211,6 +216,14 @@ class Traced(Variable):
     def sort(self, *arguments: Any, **keywords: Any) -> None:
         """Sorts in place."""
         self[...] = call("np.sort", self, *arguments, **keywords)
+
+    def partition(self, *arguments: Any, **keywords: Any) -> None:
+        """Partitions in place."""
+        self[...] = call("np.partition", self, *arguments, **keywords)
+
+    def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        """As `numpy.compress` of this array."""
+        return call("np.compress", condition, self, *arguments, **keywords)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """The array itself, as the array API standard asks."""
@@ -300,4 +313,4 @@ class Flat:
         return self.array.flatten()[key]
 
     def __setitem__(self, key: Any, value: Tensor) -> None:
-        call("np.put", self.array, key, value)
+        call("assignment to .flat", self.array, key, value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,24 @@ _WIDE_NAMES = "float64", "complex128", "f8", "c16", "float", "double", "complex"
 
 def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
     """Runs the traced implementation of a NumPy function."""
-    return _invoke(name, implementation_of(name), arguments, keywords)
+    implementation = implementation_of(name)
+    if len(arguments) > 2:  # nothing has `out` earlier
+        count, names = _from_out_onward(name)
+        if len(arguments) > count:
+            keywords.update(zip(names, arguments[count:]))
+            arguments = arguments[:count]
+    return _invoke(name, implementation, arguments, keywords)
+
+
+@functools.cache
+def _from_out_onward(name: str) -> tuple[int, Sequence[str]]:
+    """Implementations have no `out`, so it and the parameters after it are passed by name."""
+    try:
+        parameters = inspect.signature(getattr(np, name.removeprefix("np."))).parameters
+        names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return names.index("out"), names[names.index("out") :]
+    except (AttributeError, ValueError):  # no such function, signature or parameter
+        return sys.maxsize, ()
 
 
 def call_ufunc(
@@ -81,7 +99,8 @@ def _as_numpy_would(
 ) -> Any:
     """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
     out = keywords.pop("out", None)
-    keywords.pop("device", None)  # NumPy has only one
+    for name in ("device", "subok", "overwrite_input"):  # these change no value
+        keywords.pop(name, None)
     known = _keywords_of(implementation.function, keywords)
     where = keywords.pop("where", True) if out is not None and "where" not in known else True
     if unknown := keywords.keys() - known:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -62,6 +62,37 @@ def selection_of(key: Any, shape: tuple[int, ...]) -> Selection:
     return selection
 
 
+class MaskedKey(NamedTuple):
+    """An index with one traced mask, as `x[others]` and then the mask on some of its axes."""
+
+    mask: Tensor
+    others: tuple[Any, ...] | None = None  # with `:` for each axis of the mask; None if it is alone
+    axis: int = 0  # the mask's first, in `x[others]`
+    position: int = 0  # of the picked dimension in the result
+
+
+def masked_key(key: Any, rank: int) -> MaskedKey | None:
+    """None unless the key is a traced mask, alone or among integers, slices, None and `...`."""
+    if _is_traced_mask(key):
+        return MaskedKey(key)
+    if not isinstance(key, tuple) or sum(map(_is_traced_mask, key)) != 1:
+        return None
+    place = [*map(_is_traced_mask, key)].index(True)
+    before, mask, after = key[:place], key[place], key[place + 1 :]
+    if not mask.ndim or any(_is_advanced(_item(item)) for item in before + after):
+        return None
+    skipped = rank - mask.ndim - sum(x is not None and x is not ... for x in before + after)
+    axis = sum(skipped if x is ... else x is None or isinstance(x, slice) for x in before)
+    pickers = [n for n, x in enumerate(key) if not (x is None or x is ... or isinstance(x, slice))]
+    adjacent = pickers[-1] - pickers[0] == len(pickers) - 1
+    others = (*before, *[slice(None)] * mask.ndim, *after)
+    return MaskedKey(mask, others, axis, axis if adjacent else 0)
+
+
+def _is_traced_mask(item: Any) -> bool:
+    return isinstance(item, Traced) and item.dtype == bool
+
+
 def _is_advanced(item: Any) -> bool:
     return isinstance(item, np.ndarray | Traced) and item.ndim > 0
 
@@ -98,10 +129,10 @@ def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
     array = traced(item) if holds_traced(item) else np.asarray(item)
-    if isinstance(array, Traced) and array.dtype == bool:
+    if _is_traced_mask(array):
         raise InvalidArgumentError(
             "with a traced mask, the shape of the result depends on the values; write "
-            "np.where(mask, x, 0), or np.sum(x, where=mask). A traced mask must be the whole index"
+            "np.where(mask, x, 0), or np.sum(x, where=mask). It must be the index's only array"
         )
     if isinstance(item, list | tuple) and not array.size:
         return array.astype(int)

@@ -11,13 +11,15 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
+from compiler.ops.movement import resized
 from compiler.ops.structure import parameter
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.scope import user_source
 from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
-_REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max}
+_ALIASES = {np.amin: np.min, np.amax: np.max}
+_REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max, *_ALIASES}
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -32,20 +34,26 @@ class Picked(NDArrayOperatorsMixin):
 
     takes_over_from_traced = True
 
-    def __init__(self, mask: Tensor, rows: Tensor) -> None:
+    def __init__(self, mask: Tensor, rows: Tensor, row_rank: int) -> None:
         self._mask = mask
         self._rows = rows  # one for each element of the mask, picked or not
+        self._row_rank = row_rank  # how many axes follow the picked one, as broadcasting counts
         self._source = user_source()
 
     @staticmethod
-    def of(x: Tensor, mask: Tensor) -> Picked:
-        return Picked(mask.copy(), x.reshape(mask.size, *row_shape(x, mask)).copy())
+    def of(x: Tensor, mask: Tensor, axis: int) -> Picked:
+        row = row_shape(x, mask, axis)
+        return Picked(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
 
-    def spread(self, mask: Tensor, rank: int) -> Tensor:
-        """The rows in the places that `mask` took them from, to assign to an array of this rank."""
-        if not self._has(mask) or mask.ndim + self.ndim - 1 != rank:
+    def spread(self, mask: Tensor, row_rank: int) -> Tensor:
+        """The rows in the places that `mask` took them from, to assign to rows of this rank."""
+        if not self._lines_up(mask, row_rank):
             self.refuse()
-        return self._rows.reshape(mask.shape + self._rows.shape[1:])
+        return self._rows.reshape(resized(self._rows.shape, self._axis, *mask.shape))
+
+    @property
+    def _axis(self) -> int:
+        return int(self.ndim) - self._row_rank - 1
 
     dtype = property(lambda self: self._rows.dtype)
     ndim = property(lambda self: self._rows.ndim)
@@ -53,7 +61,19 @@ class Picked(NDArrayOperatorsMixin):
     any, all, min, max = map(_method, [np.any, np.all, np.min, np.max])
 
     def astype(self, dtype: Any) -> Picked:
-        return Picked(self._mask, self._rows.astype(dtype))
+        return self._with(self._rows.astype(dtype))
+
+    def __getitem__(self, key: Any) -> Picked:
+        """Integers, slices and None may follow a `:` for the picked axis."""
+        items = key if isinstance(key, tuple) else (key,)
+        is_basic = all(x is None or isinstance(x, int | np.integer | slice) for x in items)
+        if not is_basic or items[: self._axis + 1] != (slice(None),) * (self._axis + 1):
+            self.refuse()
+        rows = self._rows[key]
+        return Picked(self._mask, rows, rows.ndim - self._axis - 1)
+
+    def _with(self, rows: Tensor) -> Picked:
+        return Picked(self._mask, rows, self._row_rank)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         out = keywords.pop("out", None)
@@ -62,15 +82,15 @@ class Picked(NDArrayOperatorsMixin):
             self.refuse()
         rows = ufunc(*map(self._operand, inputs), **keywords)
         if out is None:
-            return Picked(self._mask, rows)
+            return self._with(rows)
         np.copyto(self._rows, rows)
         return self
 
     def _operand(self, x: Any) -> Tensor:
         """Rows that were not picked become ones, or NaN from them would spoil a gradient."""
-        if isinstance(x, Picked) and self._has(x._mask) and x.ndim == self.ndim:
+        if isinstance(x, Picked) and self._lines_up(x._mask, x._row_rank):
             return np.where(self._where(), x._rows, x.dtype.type(1))
-        if isinstance(x, Picked) or np.ndim(x) >= self.ndim:
+        if isinstance(x, Picked) or np.shape(x)[: -self._row_rank or None][-1:] not in ((), (1,)):
             self.refuse()
         is_array = isinstance(x, Traced) and not is_weak(x)
         return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
@@ -79,23 +99,28 @@ class Picked(NDArrayOperatorsMixin):
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
         if function in _ELEMENTWISE and not keywords:
-            return Picked(self._mask, function(*map(self._operand, arguments)))
+            return self._with(function(*map(self._operand, arguments)))
         if function not in _REDUCTIONS or arguments[0] is not self or "where" in keywords:
             self.refuse()
+        return self._reduced(_ALIASES.get(function, function), *arguments[1:], **keywords)
+
+    def _reduced(self, function: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
         rows = self._operand(self)
-        axis = arguments[1] if len(arguments) > 1 else keywords.get("axis")
-        if axis is not None and 0 not in normalize_axis_tuple(axis, self.ndim):
-            return Picked(self._mask, function(rows, *arguments[1:], **keywords))
+        if axis is not None and self._axis not in (axes := normalize_axis_tuple(axis, self.ndim)):
+            rows = function(rows, axis, *arguments, **keywords)
+            lost = sum(d > self._axis for d in axes) if rows.ndim < self.ndim else 0
+            return Picked(self._mask, rows, self._row_rank - lost)
         type = element_type_of(rows)
         start = {np.min: {"initial": type.highest}, np.max: {"initial": type.lowest}}
         keywords = {**start.get(function, {}), **keywords, "where": self._where()}
-        return function(rows, *arguments[1:], **keywords)
+        return function(rows, axis, *arguments, **keywords)
 
     def _where(self) -> Tensor:
-        return self._mask.reshape(self._mask.size, *[1] * (self.ndim - 1))
+        return self._mask.reshape(self._mask.size, *[1] * self._row_rank)
 
-    def _has(self, mask: Tensor) -> bool:
-        return _computed_alike(instruction_of(self._mask), instruction_of(mask))
+    def _lines_up(self, mask: Tensor, row_rank: int) -> bool:
+        masks = instruction_of(self._mask), instruction_of(mask)
+        return row_rank == self._row_rank and _computed_alike(*masks)
 
     def refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InvalidArgumentError(
@@ -104,7 +129,7 @@ class Picked(NDArrayOperatorsMixin):
             "np.where(mask, x, 0)"
         )
 
-    __array__ = __len__ = __bool__ = __iter__ = __getitem__ = __setitem__ = refuse
+    __array__ = __len__ = __bool__ = __iter__ = __setitem__ = refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -112,11 +137,11 @@ class Picked(NDArrayOperatorsMixin):
         self.refuse()
 
 
-def row_shape(x: Tensor, mask: Tensor) -> tuple[int, ...]:
-    """The shape of what one element of the mask picks."""
-    if mask.shape != x.shape[: mask.ndim]:
-        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape}")
-    return tuple(x.shape[mask.ndim :])
+def row_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int, ...]:
+    """The axes that follow those of a mask that starts at `axis`."""
+    if mask.shape != x.shape[axis : axis + mask.ndim]:
+        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape} at {axis}")
+    return tuple(x.shape[axis + mask.ndim :])
 
 
 def _computed_alike(a: Instruction, b: Instruction) -> bool:

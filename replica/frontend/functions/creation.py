@@ -39,7 +39,10 @@ def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
 # These come here only when called with `like=traced`.
 for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
     implements(f"np.{_name}")(functools.partial(_constant, _name.replace("empty", "zeros")))
-implements("np.array", "np.asarray")(lambda a, dtype=None, *, copy=None: traced(a, dtype))
+implements("np.array")(lambda a, dtype=None, *, copy=None: traced(a, dtype))
+implements("np.asarray", gives_views=True)(
+    lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else traced(a, dtype)
+)
 
 
 @implements("np.full")
@@ -48,7 +51,9 @@ def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") ->
 
 
 @implements("np.full_like")
-def full_like(a: Tensor, fill_value: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def full_like(
+    a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Tensor:
     a = traced(a)
     return full(
         a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
@@ -56,12 +61,12 @@ def full_like(a: Tensor, fill_value: Tensor, dtype: Any = None, *, shape: Any = 
 
 
 @implements("np.zeros_like", "np.empty_like")
-def zeros_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def zeros_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 0, dtype, shape=shape)
 
 
 @implements("np.ones_like")
-def ones_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def ones_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 1, dtype, shape=shape)
 
 
@@ -85,20 +90,30 @@ def linspace(
     if dtype is not None:
         points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
     points = np.moveaxis(points, 0, axis)
-    return (points, step) if retstep else points
+    if retstep:
+        return points, step if intervals > 0 else np.nan
+    return points
 
 
 @implements("np.logspace")
 def logspace(
-    start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, base: float = 10.0
+    start: Tensor,
+    stop: Tensor,
+    num: int = 50,
+    endpoint: bool = True,
+    base: float = 10.0,
+    dtype: Any = None,
 ) -> Tensor:
-    return np.power(base, linspace(start, stop, num, endpoint))
+    return traced(np.power(base, linspace(start, stop, num, endpoint)), dtype)
 
 
 @implements("np.geomspace")
-def geomspace(start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True) -> Tensor:
+def geomspace(
+    start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, dtype: Any = None
+) -> Tensor:
     start, stop, _ = inexact(start, stop, np.float64(0))
-    return start * (stop / start) ** linspace(np.zeros_like(start), 1, num, endpoint)
+    shares = linspace(np.zeros_like(stop / start), 1, num, endpoint)
+    return traced(start * (stop / start) ** shares, dtype)
 
 
 @implements("np.meshgrid")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.ops import elementwise as ops
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.functions.shapes import view_of
 from replica.frontend.operands import (
     apply,
     broadcast_together,
     inexact,
     promoted,
     result_type,
+    stretched,
     traced,
 )
 from replica.frontend.registry import implements
-from replica.frontend.variables import element_type_of, instruction_of
+from replica.frontend.variables import assign, element_type_of, instruction_of
 
 implements("np.result_type")(
     lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
@@ -38,7 +41,9 @@ implements("np.copy")(lambda a, order="K", subok=False: Traced(instruction_of(a)
 
 
 @implements("np.astype", gives_views=True)
-def astype(x: Tensor, dtype: Any, *, copy: bool = True, casting: Any = "unsafe") -> Tensor:
+def astype(
+    x: Tensor, dtype: Any, *, order: str = "K", copy: bool = True, casting: Any = "unsafe"
+) -> Tensor:
     if not np.can_cast(x.dtype, dtype, casting):
         raise InvalidArgumentError(
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
@@ -55,19 +60,33 @@ def view(x: Tensor, dtype: Any) -> Tensor:
     return apply(ops.bitcast_convert, x, type=type)
 
 
-@implements("np.real")
-def real(val: Tensor) -> Tensor:
-    return apply(ops.real, val) if val.dtype.kind == "c" else val
+def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor], Tensor]) -> None:
+    """`real` and `imag`, which are views."""
+
+    def replaced(z: Tensor, new: Tensor) -> Tensor:
+        parts = (new if part is op else apply(part, z) for part in (ops.real, ops.imag))
+        return apply(ops.complex_, *parts)
+
+    @implements(f"np.{name}", gives_views=True)
+    def get(val: Tensor) -> Tensor:
+        if val.dtype.kind != "c":
+            return otherwise(val)
+        return view_of(val, functools.partial(apply, op), replaced, is_contiguous=False)
+
+    @implements(f"assignment to .{name}")
+    def set_(z: Tensor, value: Tensor) -> None:
+        if z.dtype.kind != "c":
+            raise InvalidArgumentError(f"expected a complex array, got {z.dtype}; use x[...] =")
+        assign(z, replaced(z, stretched(traced(value, z.real.dtype), z.shape)))
 
 
-@implements("np.imag")
-def imag(val: Tensor) -> Tensor:
-    return apply(ops.imag, val) if val.dtype.kind == "c" else np.zeros_like(val)
+_part_of_complex("real", ops.real, lambda x: x[...])
+_part_of_complex("imag", ops.imag, np.zeros_like)
 
 
 @implements("np.angle")
 def angle(z: Tensor, deg: bool = False) -> Tensor:
-    radians = np.arctan2(z.imag, z.real)
+    radians = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
     return np.degrees(radians) if deg else radians
 
 
@@ -89,12 +108,6 @@ def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Te
     return result
 
 
-@implements("np.choose")
-def choose(a: Tensor, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
-    index = a % len(choices) if mode == "wrap" else np.clip(a, 0, len(choices) - 1)
-    return select([index == n for n in range(len(choices))], list(choices), False)
-
-
 @implements("np.clip")
 def clip(
     a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
@@ -109,20 +122,27 @@ def clip(
 
 @implements("np.round", "np.around")
 def round_(a: Tensor, decimals: int = 0) -> Tensor:
-    if a.dtype.kind in "biu":
+    if a.dtype.kind in "iu":
         return a if decimals >= 0 else round_(a.astype(np.float64), decimals).astype(a.dtype)
+    if not decimals:
+        return np.rint(a)
     scale = 10.0 ** abs(decimals)
     return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
 
 
 @implements("np.nan_to_num")
 def nan_to_num(
-    x: Tensor, *, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
+    x: Tensor, copy: bool = True, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
 ) -> Tensor:
+    result = _made_finite(traced(x), nan, posinf, neginf)
+    if not copy:
+        np.copyto(x, result)
+    return result
+
+
+def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tensor:
     if x.dtype.kind == "c":
-        parts = (
-            nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
-        )
+        parts = (_made_finite(part, nan, posinf, neginf) for part in (x.real, x.imag))
         return apply(ops.complex_, *parts)
     if not element_type_of(x).is_float:
         return x

@@ -24,10 +24,12 @@ def _transform(
 ) -> Tensor:
     if norm not in _NORMS:
         raise InvalidArgumentError(f"norm must be 'backward', 'ortho' or 'forward', got {norm!r}")
+    along = axes_of(a, range(-len(lengths), 0) if axes is None and lengths else axes)
+    if not along and kind in ("FFT", "IFFT"):
+        return a
     x = widened(inexact(a)[0])
     if kind == "RFFT" and x.dtype.kind == "c":
         raise InvalidArgumentError(f"expected real numbers, got {x.dtype}; use np.fft.fft")
-    along = axes_of(x, range(-len(lengths), 0) if axes is None and lengths else axes)
     given = [x.shape[d] for d in along]
     if kind == "IRFFT":
         given[-1] = 2 * (given[-1] - 1)

@@ -1,9 +1,8 @@
-"""Reading and writing by index. One out of bounds reads the nearest element and writes nothing."""
+"""`x[key]`, read and written. An index out of bounds reads the nearest element and writes none."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,32 +13,29 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
-from compiler.ops.indexing import gather, overwriter, scatter, taken_along
+from compiler.ops.indexing import gather, overwriter, scatter
 from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
 from compiler.ops.structure import scalar
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.functions.creation import positions
 from replica.frontend.functions.shapes import view_of
-from replica.frontend.keys import Selection, from_the_front, selection_of
+from replica.frontend.keys import MaskedKey, Selection, masked_key, selection_of
 from replica.frontend.masks import Picked, row_shape
 from replica.frontend.operands import (
-    along_one,
     apply,
-    holds_traced,
-    on_axis,
     promoted,
+    result_type,
     stretched,
     traced,
 )
 from replica.frontend.registry import implements
 from replica.frontend.tracing import trace_within
-from replica.frontend.variables import assign, element_type_of, is_weak, sharing_of
+from replica.frontend.variables import assign, element_type_of, sharing_of
 
 
 @implements("indexing", gives_views=True)
 def getitem(x: Tensor, key: Any) -> Tensor:
-    if _is_traced_mask(key):
-        return Picked.of(x, key)
+    if masked := masked_key(key, x.ndim):
+        return Picked.of(_under_mask(x, masked), masked.mask, masked.position)
     selection = selection_of(key, x.shape)
     if not selection.is_basic:
         return _read(x, selection)
@@ -52,10 +48,6 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     )
 
 
-def _is_traced_mask(key: Any) -> bool:
-    return isinstance(key, Traced) and key.dtype == bool
-
-
 @implements("item assignment")
 def setitem(x: Tensor, key: Any, value: Tensor) -> None:
     view = sharing_of(value)
@@ -63,73 +55,61 @@ def setitem(x: Tensor, key: Any, value: Tensor) -> None:
         assign(x, updated(x, key, value, None))
 
 
-def _assignable(target: Tensor) -> Tensor:
-    if not isinstance(target, Traced):
-        raise InvalidArgumentError(
-            "a NumPy array cannot hold traced values; first wrap it in replica.asarray, or write "
-            "a = a + x for a += x, and np.broadcast_to(traced, shape) for np.full(shape, traced)"
-        )
-    return target
-
-
-@implements("np.copyto")
-def copyto(dst: Tensor, src: Tensor, casting: str = "same_kind", where: Tensor = True) -> None:
-    new = traced(src, dst.dtype if is_weak(src) else None).astype(dst.dtype, casting=casting)
-    new = new if where is True else np.where(where, new, dst)
-    assign(_assignable(dst), stretched(new, dst.shape))
-
-
-@implements("np.fill_diagonal")
-def fill_diagonal(a: Tensor, val: Tensor) -> None:
-    count = min(a.shape)
-    _assignable(a)[(np.arange(count),) * a.ndim] = np.resize(traced(val), count)
-
-
-@implements("np.put")
-def put(a: Tensor, ind: Any, v: Tensor) -> None:
-    flat = _assignable(a).flatten()
-    if not _is_traced_mask(ind):
-        v = np.resize(traced(v, a.dtype), selection_of(ind, flat.shape).shape)
-    assign(a, updated(flat, ind, v, None).reshape(a.shape))
-
-
-@implements("np.putmask")
-def putmask(a: Tensor, mask: Tensor, values: Tensor) -> None:
-    new = np.resize(traced(values, a.dtype), a.shape)
-    copyto(a, new, where=traced(mask).reshape(a.shape))
-
-
-@implements("np.ufunc.at")
-def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor) -> None:
-    assign(_assignable(a), updated(a, indices, b, ufunc))
-
-
 @implements(".at[]")
 def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
-    if _is_traced_mask(key):
-        return _masked(x, key, value, combine)
+    """A copy of `x` in which `x[key]` is the value, or is combined with it."""
+    if combine is not None and x.dtype.kind in "biu":
+        _check_whole(value.dtype if isinstance(value, Picked) else result_type(value), x.dtype)
+    if masked := masked_key(key, x.ndim):
+        result = x.copy()
+        part = _under_mask(result, masked)
+        assign(part, _where_picked(part, masked, value, combine))
+        return result
     new = traced(value, x.dtype)
     if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
         new, combine = -new, np.add
     selection = selection_of(key, x.shape)
-    extra = max(new.ndim - len(selection.shape), 0)
-    if set(new.shape[:extra]) == {1}:
-        new = new.reshape(new.shape[extra:])
-    return _written(x, selection, stretched(new, selection.shape), combine)
+    return _written(x, selection, fitted(new, selection.shape), combine)
 
 
-def _masked(x: Tensor, mask: Tensor, value: Tensor, combine: np.ufunc | None) -> Tensor:
-    rest = row_shape(x, mask)
-    if isinstance(value, Picked):
-        value = value.spread(mask, x.ndim)
-    elif set((shape := traced(value).shape)[: -len(rest) or None]) - {1}:
+def _check_whole(given: np.dtype[Any], target: np.dtype[Any]) -> None:
+    """NumPy truncates each result, and a scatter would truncate the values before using them."""
+    if given.kind not in "biu":
         raise InvalidArgumentError(
-            f"how many values a traced mask takes is unknown, so {shape} cannot be assigned; "
-            "write np.where(mask, values, x)"
+            f"an array of {target} cannot be updated by {given} values; convert one with astype"
         )
-    value = traced(value, x.dtype)
+
+
+def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcasts as assignment does, which also drops leading axes of length 1."""
+    extra = max(value.ndim - len(shape), 0)
+    if set(value.shape[:extra]) == {1}:
+        value = value.reshape(value.shape[extra:])
+    return stretched(value, shape)
+
+
+def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
+    """A view of all that the key could select, with the mask's axes at the key's position."""
+    if key.others is None:
+        return x
+    axes = np.arange(key.mask.ndim)
+    return np.moveaxis(x[key.others], tuple(axes + key.axis), tuple(axes + key.position))
+
+
+def _where_picked(x: Tensor, key: MaskedKey, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    mask, rank = key.mask, len(row_shape(x, key.mask, key.position))
+    if isinstance(value, Picked):
+        value = value.spread(mask, rank)
+    elif (value := traced(value, x.dtype)).ndim > rank:
+        if value.shape[-rank - 1] != 1:
+            raise InvalidArgumentError(
+                f"how many values a traced mask takes is unknown, so {value.shape} cannot be "
+                "assigned; write np.where(mask, values, x)"
+            )
+        value = value.reshape(resized(value.shape, value.ndim - rank - 1, *[1] * mask.ndim))
+    value = fitted(traced(value, x.dtype), x.shape)
     new = value if combine is None else combine(x, value).astype(x.dtype)
-    return np.where(mask.reshape(mask.shape + (1,) * len(rest)), new, x)
+    return np.where(mask.reshape(mask.shape + (1,) * rank), new, x)
 
 
 def _is_contiguous(selection: Selection, shape: tuple[int, ...]) -> bool:
@@ -227,7 +207,7 @@ def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc |
             scatter_dims_to_operand_dims=tuple(selection.starts),
             index_vector_dim=indices.ndim - 1,
             unique_indices=not selection.picked,
-            to_apply=overwriter(element_type_of(x)) if combine is None else combiner(combine, x),
+            to_apply=overwriter(element_type_of(x)) if combine is None else _combiner(combine, x),
         )
     else:
         region = value.reshape(_window(selection))
@@ -236,85 +216,8 @@ def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc |
     return _with_region(x, selection.ranges, region)
 
 
-def combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
+def _combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
     """The ufunc as a computation over two scalars of an array's type."""
     shape = Shape(like.dtype)
     function = trace_within(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
     return Computation(ufunc.__name__, function.parameters, function.root.operands[0])
-
-
-@implements("np.take")
-def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
-    x, axis = along_one(a, axis)
-    indices = traced(indices) if holds_traced(indices) else np.asarray(indices, int)
-    if mode == "wrap":
-        indices = indices % x.shape[axis]
-    elif mode == "clip":
-        indices = np.clip(indices, 0, x.shape[axis] - 1)
-    return x[on_axis(axis, indices)]
-
-
-def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
-    """The shape to which the indices of `take_along_axis` and the array's other axes broadcast."""
-    if indices.ndim != x.ndim or indices.dtype.kind not in "iu":
-        raise InvalidArgumentError(
-            f"the indices must be integers with as many axes as {x.shape}, "
-            f"got {indices.dtype} of shape {indices.shape}"
-        )
-    return np.broadcast_shapes(resized(x.shape, axis, 1), indices.shape)
-
-
-@implements("np.take_along_axis")
-def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
-    (x, axis), indices = along_one(arr, axis), traced(indices)
-    shape, length = _beside(x, indices, axis), x.shape[axis]
-    indices = stretched(from_the_front(indices, length), shape)
-    return apply(taken_along, stretched(x, resized(shape, axis, length)), indices, axis=axis)
-
-
-@implements("np.put_along_axis")
-def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> None:
-    (x, axis), indices = along_one(_assignable(arr), axis), traced(indices)
-    shape = _beside(x, indices, axis)
-    x[tuple(indices if d == axis else positions(shape, d) for d in range(x.ndim))] = values
-
-
-@implements("np.compress")
-def compress(condition: Any, a: Tensor, axis: int | None = None) -> Tensor:
-    return take(a, np.flatnonzero(condition), axis)
-
-
-@implements("np.ix_")
-def ix_(*args: Tensor) -> tuple[Tensor, ...]:
-    vectors = [traced(x) if holds_traced(x) else np.ix_(x)[0] for x in args]
-    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in vectors):
-        raise InvalidArgumentError(f"traced indices must be vectors of integers, got {args}")
-    return tuple(x.reshape(resized((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
-
-
-def _of_the_shape_alone(function: Callable[..., Any]) -> None:
-    @implements(f"np.{function.__name__}")
-    def implementation(arr: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(np.broadcast_to(0, arr.shape), *arguments, **keywords)
-
-
-_of_the_shape_alone(np.diag_indices_from)
-_of_the_shape_alone(np.tril_indices_from)
-_of_the_shape_alone(np.triu_indices_from)
-
-
-@implements("np.unravel_index")
-def unravel_index(indices: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
-    rest, coordinates = indices.astype(np.int64), []
-    for length in reversed(shape):
-        rest, coordinate = divmod(rest, length)
-        coordinates.append(coordinate)
-    return tuple(reversed(coordinates))
-
-
-@implements("np.ravel_multi_index")
-def ravel_multi_index(multi_index: Any, dims: tuple[int, ...]) -> Tensor:
-    flat = traced(0, np.int64)
-    for index, length in zip(multi_index, dims, strict=True):
-        flat = flat * length + np.clip(traced(index, np.int64), 0, length - 1)
-    return flat

@@ -105,6 +105,8 @@ def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Te
     if np.ndim(shape_deciding(obj, "the places")) == 0 and not isinstance(obj, slice):
         new = np.moveaxis(new, 0, axis)
     places = np.arange(length)[obj] if isinstance(obj, slice) else np.ravel(obj)
+    if places.dtype == bool or not places.size:
+        places = np.flatnonzero(places)
     count = new.shape[axis] if places.size == 1 else places.size
     order = np.insert(np.arange(length), places, length + np.arange(count))
     appended = concatenate([x, stretched(new, resized(x.shape, axis, count))], axis)
@@ -136,9 +138,11 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return array_split(ary, indices_or_sections, axis)
 
 
-implements("np.vsplit")(lambda ary, cuts: split(ary, cuts, 0))
-implements("np.hsplit")(lambda ary, cuts: split(ary, cuts, min(ary.ndim - 1, 1)))
-implements("np.dsplit")(lambda ary, cuts: split(ary, cuts, 2))
+implements("np.vsplit")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 0))
+implements("np.hsplit")(
+    lambda ary, indices_or_sections: split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+)
+implements("np.dsplit")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
 implements("np.unstack")(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 

@@ -217,13 +217,13 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: An
 @implements("np.linalg.matrix_norm")
 def matrix_norm(x: Tensor, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     x = _matrices(x)
-    if ord == "fro":
+    if ord in ("fro", "f"):
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
         result = np.linalg.svdvals(x).sum(-1)
     elif ord in (1, -1, 2, -2, np.inf, -np.inf):
         sizes = np.linalg.svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
-        result = sizes.max(-1) if ord > 0 else sizes.min(-1)
+        result = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)
     else:
         raise InvalidArgumentError(f"ord must be 'fro', 'nuc', or ±1, ±2 or ±inf, got {ord!r}")
     return result[..., None, None] if keepdims else result

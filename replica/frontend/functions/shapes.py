@@ -151,6 +151,10 @@ def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
     return m[...]
 
 
-implements("np.ravel", gives_views=True)(lambda a, order="C": reshape(a, -1, order))
+@implements("np.ravel", gives_views=True)
+def ravel(a: Tensor, order: str = "C") -> Tensor:
+    return reshape(a, -1, order, copy=not _is_dense(a))
+
+
 implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))
 implements("np.flipud", gives_views=True)(lambda m: flip(m, 0))

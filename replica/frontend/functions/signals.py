@@ -147,18 +147,28 @@ def interp(
         order = np.argsort(xp % period)
         x, xp, fp = x % period, (xp % period)[order], np.pad(fp[order], 1, "wrap")
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
-    low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, max(len(xp) - 2, 0))
-    width = xp[low + 1] - xp[low]
-    inside = fp[low] + (x - xp[low]) * ((fp[low + 1] - fp[low]) / np.where(width == 0, 1, width))
-    # At a sample, a neighbour that is not finite has no weight.
-    inside = np.where(np.isnan(inside) & (x == xp[low]), fp[low], inside)
+    inside = _on_segment(x, xp, fp) if len(xp) > 1 else fp[0]
     ends = fp[0] if left is None else left, fp[-1] if right is None else right
     return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
 
 
+def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
+    """The line between the two samples around each x."""
+    low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, len(xp) - 2)
+    x0, x1, f0, f1 = xp[low], xp[low + 1], fp[low], fp[low + 1]
+    slope = (f1 - f0) / np.where(x0 == x1, 1, x1 - x0)
+    line = f0 + (x - x0) * slope
+    # Beside a sample that is not finite, NumPy tries these in turn.
+    rescued = np.where((x == x0) | (f0 == f1), f0, f1 + (x - x1) * slope)
+    return np.where(np.isnan(line) & ~np.isnan(x), rescued, line)
+
+
 @implements("np.polyfit")
-def polyfit(x: Tensor, y: Tensor, deg: int) -> Tensor:
-    powers, values = np.vander(traced(x, np.float64), deg + 1), traced(y, np.float64)
+def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
+    x, values, _ = inexact(x, y, np.float64(0))
+    powers = np.vander(x, deg + 1)
+    if w is not None:
+        powers, values = (powers.T * w).T, (values.T * w).T
     scale = np.linalg.norm(powers, axis=0)  # columns of one size are far better conditioned
     return (np.linalg.lstsq(powers / scale, values)[0].T / scale).T
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import element_type
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
@@ -42,33 +41,42 @@ def var(
     mean: Tensor = None,
     correction: float | None = None,
 ) -> Tensor:
-    x = inexact(a)[0] if dtype is None else traced(a, dtype)
+    """As in NumPy, `dtype` is that of the two sums, and the deviations keep what it would lose."""
+    x = inexact(a)[0] if dtype is None else traced(a)
+    result_type = x.real.dtype if dtype is None else dtype
     wide = widened(x)
-    centre = np.mean(wide, axis, keepdims=True, where=where) if mean is None else mean
-    deviation = wide - centre if where is True else np.where(where, wide - centre, 0)
-    total = (deviation * deviation.conj()).real.sum(axis, keepdims=keepdims)
-    freedom = _count(wide, axis, keepdims, where) - (ddof if correction is None else correction)
-    return (total / np.maximum(traced(freedom, total.dtype), 0)).astype(x.real.dtype)
+    if mean is None:
+        mean = np.mean(wide, axis, dtype, keepdims=True, where=where)
+    deviation = wide - mean if where is True else np.where(where, wide - mean, 0)
+    squares = traced(
+        (deviation * deviation.conj()).real, element_type(result_type).arithmetic.dtype
+    )
+    total = inexact(squares.sum(axis, keepdims=keepdims))[0]
+    count = _count(inexact(wide)[0], axis, keepdims, where)
+    freedom = traced(count - (ddof if correction is None else correction), total.real.dtype)
+    return (total / np.maximum(freedom, 0)).astype(result_type)
 
 
-@implements("np.std")
-def std(*arguments: Any, **keywords: Any) -> Tensor:
-    return np.sqrt(var(*arguments, **keywords))
+@implements("np.nanmean")
+def nanmean(a: Tensor, *arguments: Any, where: Tensor = True, **keywords: Any) -> Tensor:
+    return mean(a, *arguments, where=~np.isnan(a) & where, **keywords)
 
 
-def _skipping_nan(
-    statistic: Callable[..., Tensor],
-    a: Tensor,
-    *arguments: Any,
-    where: Tensor = True,
-    **keywords: Any,
+@implements("np.nanvar")
+def nanvar(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
 ) -> Tensor:
-    return statistic(a, *arguments, where=~np.isnan(a) & where, **keywords)
+    """With no degree of freedom it is NaN, where `var` may be infinite."""
+    where = ~np.isnan(a) & where
+    result = var(a, axis, dtype, where=where, **keywords)
+    if a.dtype.kind in "biu":
+        return result
+    ddof = keywords.get("correction", keywords.get("ddof", 0))
+    return np.where(where.sum(axis).reshape(result.shape) > ddof, result, result.dtype.type(np.nan))
 
 
-implements("np.nanmean")(functools.partial(_skipping_nan, mean))
-implements("np.nanvar")(functools.partial(_skipping_nan, var))
-implements("np.nanstd")(functools.partial(_skipping_nan, std))
+implements("np.std")(lambda *arguments, **keywords: np.sqrt(var(*arguments, **keywords)))
+implements("np.nanstd")(lambda *arguments, **keywords: np.sqrt(nanvar(*arguments, **keywords)))
 
 
 @implements("np.average")

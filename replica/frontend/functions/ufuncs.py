@@ -223,16 +223,23 @@ def arctan(x: Tensor) -> Tensor:
     return -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1)
 
 
-@ufunc("power", "float_power", widen=True)
-def power(x: Tensor, y: Tensor) -> Tensor:
+@ufunc("float_power", widen=True)
+def _power(x: Tensor, y: Tensor) -> Tensor:
     exponent = uniform_value(instruction_of(y))
     if exponent in range(-MAX_MULTIPLIED_POWER, 0) and x.dtype.kind == "i":
         raise InvalidArgumentError("integers cannot be raised to negative integer powers")
     if exponent in range(MAX_MULTIPLIED_POWER + 1):
         return by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
-    if exponent == -1:
-        return 1 / x
-    return np.sqrt(x) if exponent == 0.5 else apply(ops.power, x, y)
+    return 1 / x if exponent == -1 else apply(ops.power, x, y)
+
+
+@implements("np.power")
+def power(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
+    """For a single exponent of 0.5 NumPy takes the square root, which differs at -0 and -inf."""
+    exponent = traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
+    is_root = exponent.size == 1 and uniform_value(instruction_of(exponent)) == 0.5
+    rule = (lambda x, _: np.sqrt(x)) if is_root else _power
+    return _adapted(np.power, rule, widen=True)(x, y, dtype=dtype)
 
 
 def by_squaring(x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import hypothesis.extra.numpy as numpy_strategies
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from traced_cases import agrees_with_numpy, assert_same, sample
 
@@ -39,7 +39,9 @@ test_reading = agrees_with_numpy(
     m[np.ix_(i, u)], x[np.ix_(u, [True, False, True, False, True], [k, 0])]
     m[np.triu_indices_from(m, 1)], m[np.tril_indices_from(m, k=-1)],
         m[np.diag_indices_from(m[:, :4])]
-    np.unravel_index(u + 7, (3, 4)), np.ravel_multi_index((u, u), (3, 4))
+    np.unravel_index(u + 7, (3, 4)), np.ravel_multi_index((u, u), (3, 4)), np.unravel_index(k, 5)
+    np.ravel_multi_index((i, i), (3, 2), ("wrap", "clip")), v.compress([False, True])
+    np.take(v, i > 0), np.take(np.tile(v, 40), u, mode="wrap"), np.take(v, [True, False])
     """,
     **ARRAYS,
 )
@@ -55,6 +57,7 @@ test_writing = agrees_with_numpy(
     i[0] = 2.7; v.fill(k); m.sort(axis=0); i, v, m
     np.add.at(v, i, 1); np.maximum.at(m, (i, i), v[:4]); np.multiply.at(x, u, 3); v, m, x
     np.put_along_axis(m, i[:, None], 9, 1); np.fill_diagonal(m, v[:3]); m
+    np.copyto(v, v[None] * 2); np.fill_diagonal(m, []); i.partition(1); v, m, i[1]
     out = replica.asarray(np.zeros((3, 2))); out[k] = u; out
     """,
     **ARRAYS,
@@ -70,6 +73,10 @@ test_traced_masks = agrees_with_numpy(
     m[m > 0].sum(), np.mean(m[m > 0] ** 2), m[m < 0].max(), np.min(i[i > 0]), m[m > 9].prod()
     x[m > 0].mean(0), x[i > -1].std((0, 2), ddof=1), np.sum(x[m > 0], axis=-1).max()
     (m[m > 0] > 1).any(), np.all(v[v > 0] > 0), np.var(v[:3] * x[m < 0], keepdims=True)
+    m[i > 0, 1] *= -1; x[m > 0, ::2] = v[:2]; x[..., v[:3] > 0] += m[..., None]; m, x
+    m[:, v[:5] > 0] = m[:, v[:5] > 0] - m[:, v[:5] > 0].mean(1, keepdims=True); m
+    m[i > -1, :].mean(0), m[i > -1][:, 1].max(), np.amax(x[:, v[:5] > 0].sum((0, 2)))
+    (x[m > 0][:, :1] * x[m > 0]).sum(0), (x[:, v[:5] > 0, 0] * m[0, v[:5] > 0]).sum(1)
     """,
     **ARRAYS,
 )
@@ -78,6 +85,8 @@ test_flat = agrees_with_numpy(
     """
     m.flat[7], m.T.flat[::3], x.flat[i], m.flat[k], list(u.flat), len(m.flat)
     m.flat[::6] += 1; x.T.flat[i[:3]] = [7, 8]; v.flat[v > 0] = 0; m, x, v
+    m.flat = [1, 2, 3]; np.put(v, i * 7, 1, "wrap"); np.put(x, i > 0, 7); m, v, x
+    np.put(v, u, []); np.putmask(m, m > 0, []); v, m
     np.put(m, u, v); x.put(k, 5); np.putmask(v, v > 0, [1, 2]); m, x, v
     """,
     **ARRAYS,
@@ -103,6 +112,8 @@ test_views_share_their_elements_and_copies_do_not = agrees_with_numpy(
     a = m[i]; b = m.copy(); c = np.roll(m, 0); d = m.flatten();
         e = m.T.reshape(-1); m[:] = 0; a, b, c, d, e
     a = m.astype("f4", copy=False); b = m.astype("f8", copy=False); a += 1; b += 2; m, b
+    z = m + 1j; a = z.imag; z.real[0] = 5; z.imag = v[:5]; a[1] *= 2; m.real[0] = 1; z, a, m
+    a = m[:, 1].ravel(); b = np.asarray(v, like=v); a[0] = 9; b[0] = 9; m, v
     a = +m; b = m.astype(m.dtype); c = np.take(m, 0, 0); a[:] = 0; b[:] = 1; c[:] = 2; m
     """,
     **ARRAYS,
@@ -170,3 +181,29 @@ def test_any_mixture_of_indices_selects_what_numpy_does(key):
 
     x = np.arange(24).reshape(3, 1, 4, 2)
     assert_same(evaluate(trace(function, x).computation, [x]), function(x))
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(numpy_strategies.basic_indices((3, 4, 2, 5), allow_newaxis=True), st.data())
+def test_a_traced_mask_may_stand_in_for_any_slice(key, data):
+    key, x = key if isinstance(key, tuple) else (key,), np.arange(120).reshape(3, 4, 2, 5)
+    places = [n for n, item in enumerate(key) if isinstance(item, slice)]
+    assume(places)
+    place = data.draw(st.sampled_from(places))
+    axis = sum(item is not None for item in key[:place])
+    if ... in key[:place]:
+        axis = -sum(item is not None for item in key[place:])
+    mask = np.arange(x.shape[axis]) != 1
+
+    def keyed(mask):
+        return (*key[:place], mask, *key[place + 1 :])
+
+    # The picked axis is the one whose length follows the mask.
+    [picked] = np.flatnonzero(np.subtract(x[keyed(mask)].shape, x[keyed(mask & False)].shape))
+
+    def function(x, mask):
+        y = x.copy()
+        y[keyed(mask)] += 1000
+        return x[keyed(mask)].sum(picked), y
+
+    assert_same(evaluate(trace(function, x, mask).computation, [x, mask]), function(x, mask))

@@ -44,6 +44,7 @@ test_signals = agrees_with_numpy(
     np.gradient(i)
     np.gradient(t, edge_order=2), np.gradient(a, [0, 1, 3, 7], axis=1, edge_order=2)
     np.polyfit(t[:, 0], t[:, 1], 2), np.polyfit(np.arange(5), t, 1)
+    np.polyfit(t[:4, 0], z, 1), np.polyfit(t[:, 0], t[:, 1:], 2, w=t[:, 2])
     np.trapezoid(w), np.trapezoid(x, v), np.trapezoid(m, m * 2, axis=0), np.trapezoid(i, dx=0.5)
     [np.convolve(*pair, mode) for mode in ("full", "same", "valid") for pair in ((w, v), (v, w))]
     [np.correlate(*pair, mode) for mode in ("full", "same", "valid") for pair in ((w, v), (v, w))]
@@ -77,6 +78,7 @@ test_linalg = agrees_with_numpy(
     [np.linalg.vector_norm(x, axis=(0, 2), ord=n) for n in (0, 1, 2, 3, -1, np.inf, -np.inf)]
     [np.linalg.matrix_norm(a, ord=n) for n in ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf)]
     np.linalg.norm(a, np.inf, (2, 0), True), np.linalg.matrix_norm(t, keepdims=True)
+    np.linalg.norm(t, "f")
     """,
     **ARRAYS,
 )
@@ -90,6 +92,7 @@ test_fft = agrees_with_numpy(
     np.fft.fft2(x), np.fft.ifft2(z, (3, 5)), np.fft.rfft2(a), np.fft.irfft2(z)
     np.fft.fftn(x), np.fft.ifftn(a, axes=(2, 0)), np.fft.rfftn(a, (3, 2), (0, 1)), np.fft.irfftn(a)
     y = a.reshape(2, 2, 2, 4); np.fft.rfftn(y), np.fft.irfftn(y)
+    np.fft.fftn(x, axes=()), np.fft.ifftn(z[0, 0])
     np.fft.fftshift(x), np.fft.fftshift(t, 0), np.fft.ifftshift(t), np.fft.ifftshift(x, (1, 2))
     """,
     **ARRAYS,
@@ -101,6 +104,7 @@ test_singular_matrices_and_missing_samples = agrees_with_numpy(
     np.linalg.cond(flat * 0), np.linalg.cond(np.ones_like(flat[:2]), 1)
     np.gradient(gaps), np.gradient(gaps, 0.5)
     np.interp(knots, knots, gaps[:3]), np.interp(knots, knots, gaps[3:])
+    np.interp(gaps, [1.5], [7], -1, 1), np.interp(gaps, [0, 3, 5], [np.inf, np.inf, 1])
     """,
     flat=np.array([[1.0, 0], [2, 0], [3, 0]]),
     knots=np.array([1.0, 2, 4]),

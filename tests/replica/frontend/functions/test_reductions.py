@@ -35,6 +35,7 @@ test_reductions = agrees_with_numpy(
     np.cumsum(x), x.cumsum(1), i.cumsum(1), b.cumsum(0),
         np.cumprod(v), u.cumprod(dtype=float), e.cumsum(0)
     np.cumulative_sum(x, axis=-1, include_initial=True), np.cumulative_prod(v, include_initial=True)
+    x.sum(0, None, None, True), np.std(x, 1, None, None, 1), np.max(i, 0, u.astype("i1"))
     np.add.reduce(x), np.maximum.reduce(x, None),
         np.logical_xor.reduce(b), np.bitwise_and.reduce(i, 1)
     np.subtract.reduce(x, 1), np.logaddexp.reduce(x, (0, 2)),
@@ -51,6 +52,8 @@ test_statistics = agrees_with_numpy(
     np.mean(x), x.mean((0, 2), keepdims=True), i.mean(1), b.mean(), h.mean(), z.mean(0), e.mean(0)
     x.mean(2, where=b), i.mean(dtype=np.float32)
     np.var(x), x.var(1, ddof=1), z.var(), i.std(0), np.std(v, correction=1), x.std(2, where=b)
+    np.nanvar(n, 1, ddof=3), np.nanstd(n, 0, correction=2, keepdims=True), np.nanvar(u, ddof=9)
+    np.var(z, dtype=float), z.std(0, np.complex128), np.var(v, dtype=int), h.var(), b.var(0, "f4")
     np.nanmean(n, 1), np.nanvar(n, 0), np.nanstd(n, ddof=1), np.nanmean(i)
     np.average(x), np.average(i, 1, w), np.average(v, weights=w, returned=True), np.average(i, 0)
     np.median(v), np.median(x, 1), np.median(i, (0, 1), keepdims=True),

@@ -21,6 +21,8 @@ test_creation = agrees_with_numpy(
     replica.asarray([[s, 1], [v[0], k]]), replica.asarray([m, i], np.float32)
     np.linspace(s, 5, 7), np.linspace(0, v, 3, endpoint=False, axis=1), np.linspace(s, k, 1)
     np.linspace(0, k, 5, retstep=True), np.linspace(-k, k, 4, dtype=int), np.logspace(0, k, 3)
+    np.linspace(s, 5, 1, retstep=True), np.linspace(s, 5, 1, False, True)
+    np.logspace(0, k, 3, dtype="f4"), np.geomspace(k, 9, 3, dtype="f4"), np.zeros_like(m, order="C")
     np.meshgrid(v, i[0]), np.meshgrid(v, m[0], m[:, 0], indexing="ij"),
         np.meshgrid(v, v, sparse=True)
     np.geomspace(k, 1000, 4), x * np.broadcast_to(np.float32([1, 2, 3, 4]), (3, 4))
@@ -57,6 +59,7 @@ test_joining = agrees_with_numpy(
     np.dstack([m, m]), np.column_stack([m[:, 0], m]), np.block([[m, m], [v[:4], m[0]]])
     np.append(m, s), np.append(m, m, 1), np.delete(m, 1, 0), np.delete(v, [0, -1]), np.delete(m, 2)
     np.insert(v, 2, s), np.insert(m, 1, v[:3], 1), np.insert(v, [0, 7, 3], [1, 2, 3])
+    np.insert(v, [], []), np.insert(m, [], 1, 1), np.insert(v, np.arange(7) > 4, s)
     np.split(x, 2, -1), np.split(v, [1, 1, 5, 9]), np.array_split(v, 3), np.unstack(x, axis=1)
     np.vsplit(m, 3), np.hsplit(m, 2), np.hsplit(v, [2]), np.dsplit(x, 2)
     np.tile(v, 2), np.tile(m, (2, 1, 3)), np.tile(x, (0, 2)), np.resize(v, (3, 5))

@@ -60,6 +60,7 @@ test_operators_promote_as_numpy_does = agrees_with_numpy(
     x < 0, 0.5 <= x, x == y, i != u, z == 1, z < z[::-1], b > c
     u < -1, u == 300, -1 < u, m > 1000, big > m[:4], m[:4] == big, m[:4] <= big
     x**2, x**3, x**0, x**-1, x**-2, abs(x)**0.5, i**2, i**(u & 3), z**2, z**z, h**3, 2**abs(i)
+    s**0.5, np.float_power(s, 0.5), np.power(s, np.full(len(s), 0.5))
     g + g, g * x, np.exp(g), np.maximum(g, g[::-1])
     np.sqrt(u), np.exp(i), np.floor(i), np.abs(b), np.abs(m), np.sign(m), np.sign(u), np.isnan(i)
     np.hypot(h, h), np.logaddexp(h, 1), np.log2(h), np.nextafter(h, 0), np.copysign(h, -1)
@@ -86,6 +87,7 @@ test_elementwise_functions = agrees_with_numpy(
     np.round(x), np.around(s, 1), x.round(2), np.round(i * 7, -1), np.round(z, 1), np.fix(x)
     np.real(z), np.imag(z), x.real, x.imag, z.conj(), np.angle(z), np.angle(x, deg=True)
     np.nan_to_num(s), np.nan_to_num(s, nan=1, posinf=2, neginf=3), np.nan_to_num(i), np.sinc(i / 4)
+    np.angle(b), np.angle(u), np.nan_to_num(s, copy=False), s, np.clip(x, 0, 1, x), x
     np.isclose(s, t), np.isclose(s, t, atol=1, equal_nan=True), np.allclose(x, x + 1e-9)
     np.array_equal(x, x), np.array_equal(x, y), np.array_equal(s, s, equal_nan=True)
     np.isposinf(s), np.isneginf(s), np.isreal(z), np.iscomplex(z),
