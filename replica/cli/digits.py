@@ -37,8 +37,8 @@ def total_loss(params: Tree, images: Tensor, labels: Tensor, mask: Tensor) -> Te
 
 
 def step(state: Tree, batch: Tree, mask: Tensor) -> tuple[Tree, Tensor]:
-    params, moments = state
-    sums = replica.value_and_grad(total_loss)(params, *batch, mask)
+    (params, moments), (images, labels) = state, batch
+    sums = replica.value_and_grad(total_loss)(params, images, labels, mask)
     sums, rows = replica.psum((sums, np.sum(mask, dtype=np.float32)))
     loss, grads = replica.tree_map(lambda total: total / rows, sums)
     return _OPTIMIZER.update(params, grads, moments), loss

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
-from replica.frontend.registry import Function, Implementation, implementation_of
+from compiler.hlo.types import Array
+from replica.frontend.registry import Function, Implementation, Parameters, implementation_of
 from replica.frontend.scope import active_scope, current_scope, refusal, user_source
 from replica.frontend.variables import Variable, element_type_of, instruction_of, is_weak
 
@@ -67,6 +68,11 @@ def located(function: Function) -> Function:
             raise refusal(f"{function.__name__}: {error}") from error
 
     return wrapper  # type: ignore[return-value]
+
+
+def array_function(function: Callable[Parameters, Any]) -> Callable[Parameters, Array]:
+    """`located`, and tells type checkers that the result is an array, as NumPy's stubs do not."""
+    return located(function)
 
 
 def _invoke(

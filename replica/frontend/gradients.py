@@ -13,6 +13,7 @@ from compiler.autodiff.splicing import inlined
 from compiler.hlo.types import Kind
 from replica.frontend.array import Traced
 from replica.frontend.jit import jit
+from replica.frontend.registry import Parameters, Result
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import Trace, instructions_of, trace_within, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_flatten, tree_map
@@ -20,8 +21,8 @@ from replica.frontend.variables import instruction_of, is_weak
 
 
 def grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[..., Tree]:
+    function: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[Parameters, Tree]:
     """The gradient of a function that returns a real scalar, shaped like the argument `argnums`.
 
     With `has_aux`, the function returns `(value, aux)` and this one `(gradient, aux)`.
@@ -37,8 +38,11 @@ def grad(
 
 
 def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[..., tuple[Any, Tree]]:
+    function: Callable[Parameters, Result],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+) -> Callable[Parameters, tuple[Result, Tree]]:
     """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
 
     Each replica differentiates its own value. Sum the gradients with `psum`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optree
@@ -14,7 +14,7 @@ from compiler.hlo.types import ELEMENT_TYPES
 from compiler.hlo.values import as_host_value
 from replica.frontend.array import Traced
 from replica.frontend.operands import traced
-from replica.frontend.registry import Function
+from replica.frontend.registry import Function, Parameters, Result
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.specializations import Chosen, Key, Specializations, replaced
 from replica.frontend.tracing import trace, types_of
@@ -27,11 +27,11 @@ _NUMBERS = float, int, np.generic
 
 
 def jit(
-    function: Callable[..., Tree],
+    function: Callable[Parameters, Result],
     *,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
-) -> Callable[..., Tree]:
+) -> Callable[Parameters, Result]:
     """`function`, compiled once for each set of argument shapes and run in this process.
 
     Arguments and results are arrays, numbers and nested containers of them. Static arguments are
@@ -107,6 +107,6 @@ def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:
     """Lets a function of traced arrays take NumPy arrays too. `static` names its settings."""
 
     def decorate(function: Function) -> Function:
-        return jit(function, static_argnames=static)  # type: ignore[return-value]
+        return cast(Function, jit(function, static_argnames=static))
 
     return decorate

@@ -14,12 +14,13 @@ from numpy.typing import DTypeLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
+from compiler.hlo.types import Array
 from compiler.ops.convolution import convolution
 from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
 from compiler.ops.reduction import identity_of, reduce_window, reducer
 from replica.frontend import random
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.dispatch import located
+from replica.frontend.dispatch import array_function
 from replica.frontend.gradients import stop_gradient
 from replica.frontend.jit import compiled_when_called_alone
 from replica.frontend.operands import Axes, apply, asarray, inexact, integers, promoted
@@ -48,51 +49,52 @@ __all__ = [
     "softplus",
 ]
 
+Values = Array | np.number[Any] | float
 Sizes = int | Sequence[int]
 Paddings = str | int | Sequence[int | tuple[int, int]]
 
 
-@located
-def relu(x: Tensor) -> Tensor:
+@array_function
+def relu(x: Values) -> Tensor:
     """max(x, 0), with slope 0 at 0."""
     return np.where(x <= 0, 0, x)
 
 
-@located
-def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+@array_function
+def leaky_relu(x: Values, slope: float = 0.01) -> Tensor:
     """x where it is positive, and `slope * x` elsewhere."""
     return np.where(x >= 0, x, slope * x)
 
 
-@located
-def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+@array_function
+def elu(x: Values, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
 
 
 @compiled_when_called_alone()
-@located
-def sigmoid(x: Tensor) -> Tensor:
+@array_function
+def sigmoid(x: Values) -> Tensor:
     """1 / (1 + exp(-x))."""
     return apply(logistic, *inexact(x))
 
 
-@located
-def silu(x: Tensor) -> Tensor:
+@array_function
+def silu(x: Values) -> Tensor:
     """x * sigmoid(x)."""
     return x * sigmoid(x)
 
 
 @compiled_when_called_alone()
-@located
-def gelu(x: Tensor) -> Tensor:
+@array_function
+def gelu(x: Values) -> Tensor:
     """x times the normal distribution function of x, without approximation by tanh."""
     [x] = inexact(x)
     return (0.5 * x * (1 + apply(erf, x * math.sqrt(0.5)))).astype(x.dtype)
 
 
-@located
-def softplus(x: Tensor) -> Tensor:
+@array_function
+def softplus(x: Values) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     return np.logaddexp(x, 0)
 
@@ -101,22 +103,22 @@ def _shifted(x: Tensor, axis: Axes) -> Tensor:
     return x - stop_gradient(np.max(x, axis, keepdims=True))
 
 
-@located
-def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+@array_function
+def softmax(x: Array, axis: Axes = -1) -> Tensor:
     """exp(x), scaled to sum to 1 along `axis`."""
     weights = np.exp(_shifted(x, axis))
     return weights / np.sum(weights, axis, keepdims=True)
 
 
-@located
-def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+@array_function
+def log_softmax(x: Array, axis: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
     shifted = _shifted(x, axis)
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
-@located
-def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+@array_function
+def logsumexp(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     top = stop_gradient(np.max(x, axis, keepdims=True))
     top = np.where(np.isfinite(top), top, 0)
@@ -124,14 +126,14 @@ def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor
     return result if keepdims else np.squeeze(result, axis)
 
 
-@located
+@array_function
 def one_hot(labels: Tensor, classes: int, dtype: DTypeLike = np.float32) -> Tensor:
     """A new last axis that is 1 at each label and 0 elsewhere."""
     return (asarray(labels)[..., None] == np.arange(classes, dtype=np.int32)).astype(dtype)
 
 
-@located
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+@array_function
+def cross_entropy(logits: Array, labels: Tensor) -> Tensor:
     """The loss of each row of logits, for its integer label. Mask and sum it yourself."""
     logits, labels = asarray(logits), asarray(labels)
     if labels.shape != logits.shape[:-1] or labels.dtype.kind not in "iu":
@@ -142,15 +144,15 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return -np.sum(log_softmax(logits), -1, where=one_hot(labels, logits.shape[-1], bool))
 
 
-@located
-def layer_norm(x: Tensor, axis: Axes = -1, *, epsilon: float = 1e-5) -> Tensor:
+@array_function
+def layer_norm(x: Array, axis: Axes = -1, *, epsilon: float = 1e-5) -> Tensor:
     """x with mean 0 and variance 1 along `axis`."""
     centred = x - np.mean(x, axis, keepdims=True)
     return centred / np.sqrt(np.mean(centred * centred, axis, keepdims=True) + epsilon)
 
 
-@located
-def dropout(key: Tensor, x: Tensor, rate: float) -> Tensor:
+@array_function
+def dropout(key: Array, x: Array, rate: float) -> Tensor:
     """x with each element zeroed with probability `rate`, and the rest scaled to keep the mean."""
     if not isinstance(rate, Traced) and not 0 <= rate < 1:
         raise InvalidArgumentError(f"the rate must be in [0, 1), got {rate}")
@@ -158,10 +160,10 @@ def dropout(key: Tensor, x: Tensor, rate: float) -> Tensor:
 
 
 @compiled_when_called_alone("stride", "padding", "dilation", "groups")
-@located
+@array_function
 def conv(
-    x: Tensor,
-    kernel: Tensor,
+    x: Array,
+    kernel: Array,
     stride: Sizes = 1,
     padding: Paddings = "valid",
     dilation: Sizes = 1,
@@ -192,18 +194,18 @@ def conv(
 
 
 @compiled_when_called_alone("size", "stride", "padding")
-@located
+@array_function
 def max_pool(
-    x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
+    x: Array, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
 ) -> Tensor:
     """The maximum of each window. By default the windows touch and do not overlap."""
     return _pooled(maximum, x, size, stride, padding)
 
 
 @compiled_when_called_alone("size", "stride", "padding")
-@located
+@array_function
 def avg_pool(
-    x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
+    x: Array, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
 ) -> Tensor:
     """The mean of each window, in which padding does not count."""
     [x] = inexact(x)

@@ -11,6 +11,7 @@ import optree
 from compiler.autodiff.structured import Tupled
 from compiler.hlo.shape import Shape
 from replica.frontend.jit import with_static
+from replica.frontend.registry import Parameters, Result
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.specializations import Specializations
 from replica.frontend.tracing import host_arrays, trace, types_of
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from replica.client.executable import Executable
 
 
-def pmap(client: Client, function: Callable[..., Tree]) -> Callable[..., Tree]:
+def pmap(client: Client, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`function` run on all replicas at once: replica r takes and gives row r of every array.
 
     It is compiled once for each set of argument shapes.

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
-from compiler.hlo.types import element_type
+from compiler.hlo.types import Array, element_type
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.collectives import replica_id
-from replica.frontend.dispatch import located
+from replica.frontend.dispatch import array_function
 from replica.frontend.functions.creation import positions
 from replica.frontend.operands import asarray, integers
 from replica.frontend.scope import active_scope
@@ -47,21 +47,21 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
-@located
+@array_function
 def key(seed: Tensor) -> Tensor:
     """The key for an integer seed of up to 64 bits."""
     seed = _integer("seed", seed).astype(np.uint64)
     return np.stack([seed >> 32, seed]).astype(np.uint32)
 
 
-@located
-def split(key: Tensor, count: int = 2) -> Tensor:
+@array_function
+def split(key: Array, count: int = 2) -> Tensor:
     """`count` independent keys, as the rows of an array."""
     return np.stack(_words(key, (count,)), -1)
 
 
-@located
-def fold_in(key: Tensor, number: Tensor) -> Tensor:
+@array_function
+def fold_in(key: Array, number: Tensor) -> Tensor:
     """An independent key for each integer, such as the number of a step."""
     number = _integer("number", number).astype(np.uint64).reshape(1)
     return np.concatenate(
@@ -69,15 +69,15 @@ def fold_in(key: Tensor, number: Tensor) -> Tensor:
     )
 
 
-@located
-def per_replica(key: Tensor) -> Tensor:
+@array_function
+def per_replica(key: Array) -> Tensor:
     """The key of this replica's own stream. Without it, all replicas draw the same numbers."""
     # The high word keeps these apart from what `split` and `fold_in` give for small numbers.
     return fold_in(key, replica_id().astype(np.int64) + (1 << 62))
 
 
-@located
-def bits(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.uint32) -> Tensor:
+@array_function
+def bits(key: Array, shape: Dims = (), dtype: DTypeLike = np.uint32) -> Tensor:
     """Unsigned integers with every bit random."""
     if np.dtype(dtype).kind != "u":
         raise InvalidArgumentError(f"expected an unsigned integer dtype, got {np.dtype(dtype)}")
@@ -87,9 +87,9 @@ def bits(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.uint32) -> Tensor:
     return (high ^ low).astype(dtype)
 
 
-@located
+@array_function
 def uniform(
-    key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32, low: Tensor = 0, high: Tensor = 1
+    key: Array, shape: Dims = (), dtype: DTypeLike = np.float32, low: Tensor = 0, high: Tensor = 1
 ) -> Tensor:
     """Floats from `low` up to, and without, `high`."""
     places = -round(math.log2(np.spacing(_float(dtype).type(1))))
@@ -99,8 +99,8 @@ def uniform(
     return np.where(drawn < high, drawn, low)  # rounding can reach the limit
 
 
-@located
-def normal(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+@array_function
+def normal(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
     """Standard normal floats, by the method of Box and Muller."""
     if _float(dtype) == np.float64:
         radial, angular = _open_fractions(key, (2, *integers(shape)), dtype)
@@ -109,27 +109,27 @@ def normal(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tens
     return (np.sqrt(-2 * np.log(radial)) * np.cos(2 * math.pi * angular)).astype(dtype)
 
 
-@located
-def exponential(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+@array_function
+def exponential(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
     """Exponentially distributed floats with mean 1."""
     return (-np.log(_open_fractions(key, shape, dtype))).astype(dtype)
 
 
-@located
-def gumbel(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+@array_function
+def gumbel(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
     """Floats of the standard Gumbel distribution."""
     return (-np.log(-np.log(_open_fractions(key, shape, dtype)))).astype(dtype)
 
 
-@located
-def bernoulli(key: Tensor, p: Tensor = 0.5, shape: Dims | None = None) -> Tensor:
+@array_function
+def bernoulli(key: Array, p: Tensor = 0.5, shape: Dims | None = None) -> Tensor:
     """Bools that are true with probability `p`."""
     return uniform(key, np.shape(p) if shape is None else shape) < p
 
 
-@located
+@array_function
 def randint(
-    key: Tensor, shape: Dims, low: Tensor, high: Tensor, dtype: DTypeLike = np.int32
+    key: Array, shape: Dims, low: Tensor, high: Tensor, dtype: DTypeLike = np.int32
 ) -> Tensor:
     """Integers from `low` up to, and without, `high`. The bias is below (high - low) / 2**64."""
     if not isinstance(low, Traced) and not isinstance(high, Traced) and np.any(high <= low):
@@ -138,25 +138,25 @@ def randint(
     return np.add(low, bits(key, shape, np.uint64) % np.subtract(high, low)).astype(dtype)
 
 
-@located
-def categorical(key: Tensor, logits: Tensor, axis: int = -1) -> Tensor:
+@array_function
+def categorical(key: Array, logits: Tensor, axis: int = -1) -> Tensor:
     """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
     logits = asarray(logits)
     noise = gumbel(key, logits.shape, np.result_type(logits, np.float32))
     return np.argmax(logits + noise, axis)
 
 
-@located
-def permutation(key: Tensor, x: Tensor) -> Tensor:
+@array_function
+def permutation(key: Array, x: Tensor) -> Tensor:
     """The rows of `x`, or the integers below it, in a random order."""
     if isinstance(x, int | np.integer):
         return np.argsort(bits(key, int(x), np.uint64), stable=True)
     return asarray(x)[permutation(key, len(x))]
 
 
-@located
+@array_function
 def choice(
-    key: Tensor, x: Tensor, shape: Dims = (), replace: bool = True, p: Tensor = None
+    key: Array, x: Tensor, shape: Dims = (), replace: bool = True, p: Tensor = None
 ) -> Tensor:
     """Rows of `x`, or integers below it, drawn evenly or with the probabilities `p`."""
     rows = asarray(np.arange(x) if isinstance(x, int | np.integer) else x)
@@ -193,20 +193,20 @@ def _float(dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
-def _fractions(key: Tensor, shape: Dims, dtype: DTypeLike, places: int) -> Tensor:
+def _fractions(key: Array, shape: Dims, dtype: DTypeLike, places: int) -> Tensor:
     """Multiples of 2**-places below 1, in the type in which `dtype` is computed."""
     wide = element_type(_float(dtype)).arithmetic
     whole = bits(key, shape, f"u{wide.bytes}") >> wide.bits - places
     return whole.astype(f"i{wide.bytes}").astype(wide.dtype) * 2.0**-places
 
 
-def _open_fractions(key: Tensor, shape: Dims, dtype: DTypeLike) -> Tensor:
+def _open_fractions(key: Array, shape: Dims, dtype: DTypeLike) -> Tensor:
     """Strictly between 0 and 1, so that they have logarithms."""
     places = np.finfo(element_type(_float(dtype)).arithmetic.dtype).nmant
     return _fractions(key, shape, dtype, places) + 2.0 ** -(places + 1)
 
 
-def _words(key: Tensor, shape: Dims) -> list[Tensor]:
+def _words(key: Array, shape: Dims) -> list[Tensor]:
     """Two uint32s for each place in the shape."""
     dims = integers(shape)
     count = math.prod(dims)
@@ -218,7 +218,7 @@ def _words(key: Tensor, shape: Dims) -> list[Tensor]:
     return [word.reshape(dims) for word in _threefry(key, np.zeros_like(counter), counter)]
 
 
-def _threefry(key: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+def _threefry(key: Array, x: Tensor, y: Tensor) -> list[Tensor]:
     key = asarray(key)
     if key.shape != (2,) or key.dtype != np.uint32:
         raise InvalidArgumentError(

@@ -4,11 +4,12 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 
 from compiler.hlo.types import Array
+from replica.frontend.registry import Function, Parameters, Result
 from replica.frontend.specializations import Chosen, Names, Numbers, Specializations
 from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
@@ -18,6 +19,23 @@ from replica.jax.lowering import Lowered, is_lowering, lower, name_of
 from replica.local.calls import Call, in_this_process
 
 
+class _Options(TypedDict, total=False):
+    static_argnums: Numbers
+    static_argnames: Names
+    donate_argnums: Numbers
+    donate_argnames: Names
+    in_shardings: object
+    out_shardings: object
+    keep_unused: bool
+    inline: bool
+
+
+@overload
+def jit(
+    fun: Callable[Parameters, Result], /, **options: Unpack[_Options]
+) -> Callable[Parameters, Result]: ...
+@overload
+def jit(**options: Unpack[_Options]) -> Callable[[Function], Function]: ...
 def jit(
     fun: Callable[..., Any] | None = None,
     /,

@@ -13,6 +13,7 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from replica.client.core import Client
 from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
+from replica.frontend.registry import Parameters, Result
 from replica.frontend.specializations import Chosen, Numbers, Specializations
 from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
@@ -25,7 +26,7 @@ Axis = int | None
 
 
 def pmap(
-    fun: Callable[..., Any],
+    fun: Callable[Parameters, Result],
     axis_name: Hashable = None,
     client: Client | None = None,
     *,
@@ -34,7 +35,7 @@ def pmap(
     static_broadcasted_argnums: Numbers = (),
     donate_argnums: Numbers = (),
     axis_size: int | None = None,
-) -> Callable[..., Any]:
+) -> Callable[Parameters, Result]:
     """`jax.pmap` over a client's replicas. Results are `ShardedArray`s, left on the workers.
 
     With no client, a local cluster starts with one worker for each slice of the mapped axis.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+import replica
 from replica.frontend.registry import IMPLEMENTATIONS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text()
@@ -48,6 +49,10 @@ def test_the_array_api_standard_is_covered():
     wanted = {getattr(np, name).__name__ for name in STANDARD.split()}
     wanted |= {f"{module}.{name}" for module, names in EXTENSIONS.items() for name in names.split()}
     assert wanted <= NAMES
+
+
+def test_a_traced_array_shows_only_numpys_members_and_at():
+    assert {name for name in dir(replica.Traced) if name[0] != "_"} - set(dir(np.ndarray)) == {"at"}
 
 
 def test_the_example_runs():
