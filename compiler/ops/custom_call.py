@@ -18,9 +18,11 @@ from compiler.ops.host_call import on_host
 from compiler.ops.linalg import lapack_call
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
 from compiler.ops.sort import topk
+from compiler.ops.sparse import csr_product
 from compiler.ops.structure import full, members, parameter, tuple_
 
 TOP_K = "TopK"
+CSR_PRODUCT = "cpu_csr_sparse_dense_ffi"
 PYTHON_CALLBACKS = frozenset(
     {"xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"}
 )
@@ -47,7 +49,7 @@ _OPTION = re.compile(r'\b(\w{1,32})\\?"? ?[=:] ?(-?\d{1,18}|true|false)\b')
 
 
 class CustomCall(Op):
-    """Calls LAPACK, top-k or a Python callback, or marks how a value is sharded."""
+    """Calls LAPACK, top-k, a sparse product or a Python callback, or marks a sharding."""
 
     name = "custom-call"
     attributes = {
@@ -103,12 +105,15 @@ def _meaning(
         return _lapack_meaning(target, _options(config), operands, shape)
     if target in PYTHON_CALLBACKS:
         return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
+    if target == CSR_PRODUCT:
+        return csr_product(*operands)
     if target == TOP_K:
         values = next(shape.leaves(), shape)
         return topk(*operands, k=values.dims[-1] if values.dims else 0)
     raise UnimplementedError(
         f"custom-call: the target {target!r} is not supported; the targets are LAPACK's "
-        f"{', '.join(SIGNATURES)}, {TOP_K}, JAX's Python callbacks and its sharding marks"
+        f"{', '.join(SIGNATURES)}, {TOP_K}, {CSR_PRODUCT}, JAX's Python callbacks and its "
+        "sharding marks"
     )
 
 

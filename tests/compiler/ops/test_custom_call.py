@@ -8,6 +8,7 @@ import jax.scipy.linalg
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
@@ -50,6 +51,26 @@ def test_every_lapack_target_matches_jax(dtype):
     check_like_jax(
         uses, normal(dtype, 2, 4, 4), normal(dtype, 2, 7, 4), normal(dtype, 2, 4), ulps=500
     )
+
+
+@pytest.mark.parametrize(("dtype", "rest"), [(np.float32, ()), (np.complex128, (9,))])
+def test_a_sparse_matrix_with_empty_rows_and_padding_meets_a_dense_one(dtype, rest):
+    a, x = normal(dtype, 8, 7), normal(dtype, 7, *rest)
+    a[[0, 3, 4, 7]] = a[:, 2] = 0
+    rows, columns = np.nonzero(a)
+    entries = np.append(a[rows, columns], dtype(np.nan))
+    indices = np.append(columns, 7), np.searchsorted(rows, range(9))
+    arguments = entries, *(index.astype(np.int32) for index in indices), x
+    computation = lowered(lambda *xs: sparse.BCSR(xs[:3], shape=a.shape) @ xs[3], *arguments)
+    assert "cpu_csr_sparse_dense_ffi" in computation.as_hlo_text()
+    check(computation, arguments, a @ x, ulps=8)
+
+
+def test_a_sparse_product_of_the_wrong_operands_is_refused():
+    x = normal(np.float32, 4)
+    target = {"custom_call_target": "cpu_csr_sparse_dense_ffi", "shape": Shape(x.dtype, (3,))}
+    with pytest.raises(InvalidArgumentError, match="one integer type"):
+        built(lambda x: custom_call(x, x, x, x, **target), x)
 
 
 @pytest.mark.parametrize(
