@@ -23,6 +23,7 @@ from compiler.loops.value import Value
 from compiler.program import Site
 from compiler.runner import LoadedProgram
 from replica.simulator.memory import BYTES, sparse_memory
+from replica.simulator.queues import Form, Tap, serve
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, Round, record
 from transport.native.routines import (
@@ -30,6 +31,7 @@ from transport.native.routines import (
     call,
     call_for_code,
     count,
+    element,
     return_if,
     routine,
     word,
@@ -70,6 +72,10 @@ class _State(ctypes.Structure):
     steps: int  # how many the program counts the calls of
     prices: int  # of one call of each
     bill: int  # for all the calls so far
+    taps: int  # one for each site
+    horizon: int  # the bill below which a site is served through its tap, if it can be
+    served: int  # visits that were served so in this run, and the site of the last
+    served_site: int
 
 
 def _pause_meters(f: Function, state: Record) -> None:
@@ -92,6 +98,12 @@ def _begin(f: Function, state: Record) -> None:
 @routine(_State, int, int)
 def _stop_at(f: Function, state: Record, site: Value, buffers: Value) -> None:
     _pause_meters(f, state)
+    with f.when(state.bill < state.horizon):
+        tap = element(Tap, state.taps, site)
+        with f.when(serve(f, tap, buffers).ne(0)):
+            tap.served, state.served, state.served_site = tap.served + 1, state.served + 1, site
+            state.cycles -= word(f, f.cycles())
+            f.return_(abi.OK)
     state.site, state.buffers = site, buffers
     with f.repeat():
         call(f, "swapcontext", state.own, state.caller)
@@ -180,6 +192,11 @@ class Fiber:
         self.runtime.counters = self._counters.ctypes.data
         return self._counters[:, 1]
 
+    def install(self, taps: "ctypes.Array[Tap]") -> None:
+        """Has feeds served without stopping, while the bill is below the state's `horizon`."""
+        self._taps = taps
+        self.state.taps, self.state.served = ctypes.addressof(taps), 0
+
     def resume(self) -> int:
         """Runs to the next site, and gives its number, or else `ENDED`."""
         self._swap(self._caller, self._own)
@@ -205,13 +222,14 @@ class Fiber:
         start = self.state.buffers
         return BYTES[start : start + 8 * count].cast("q")
 
-    def read(self, sizes: Sequence[int]) -> list[bytes]:
-        """Copies the first of those buffers."""
-        return [BYTES[at : at + n].tobytes() for at, n in zip(self.addresses(len(sizes)), sizes)]
+    def read(self, form: Form) -> Array:
+        """The value in those buffers, as one row."""
+        leaves = zip(self.addresses(len(form.parts)), form.sizes.tolist())
+        return np.frombuffer(b"".join([BYTES[at : at + n] for at, n in leaves]), np.uint8)[None]
 
-    def write(self, leaves: Sequence[bytes]) -> None:
-        for at, leaf in zip(self.addresses(len(leaves)), leaves):
-            BYTES[at : at + len(leaf)] = leaf
+    def write(self, form: Form, row: Array) -> None:
+        for at, part in zip(self.addresses(len(form.parts)), form.parts):
+            BYTES[at : at + part.stop - part.start] = row[part].data
 
     def arrays(self, site: Site) -> tuple[list[Array], list[Array]]:
         """The same buffers, as the site's operands and its results."""

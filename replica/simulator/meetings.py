@@ -14,7 +14,7 @@ from compiler.runner import LoadedProgram, aligned_bytes
 from replica.simulator.clock import Action
 from replica.simulator.demands import demands_of
 from replica.simulator.fibers import Fiber
-from replica.simulator.memory import BYTES
+from replica.simulator.memory import BYTES, Slabs
 from replica.simulator.network import Network
 from replica.simulator.parties import Party, parties
 from transport.moves import Move, Reduction
@@ -52,9 +52,14 @@ class Venue:
     """
 
     def __init__(
-        self, site: Site, loaded: LoadedProgram, hosts: Sequence[int], network: Network
+        self,
+        site: Site,
+        loaded: LoadedProgram,
+        hosts: Sequence[int],
+        network: Network,
+        slabs: Slabs,
     ) -> None:
-        self.hosts, self.network = hosts, network
+        self.hosts, self.network, self.slabs = hosts, network, slabs
         self.combiners = [loaded.symbol(name) for name in site.combiners]
         self.tables = _PackedTables()
         self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
@@ -82,7 +87,7 @@ class Meeting:
     def _plan(self, site: Site, member: int) -> list[list[MoveRecord]]:
         venue = self._venue
         plan = plan_collective(site, member, venue.hosts)
-        self._scratch.append(scratch := aligned_bytes(plan.scratch_bytes))
+        self._scratch.append(scratch := venue.slabs.take(plan.scratch_bytes))
         venue.buffers[member, -1] = scratch.ctypes.data
         return [
             [move_record(site, move, venue.combiners, venue.tables) for move in moves]

@@ -56,6 +56,6 @@ class SharedProgram:
 
     def venue(self, site: int, handle: int, hosts: Sequence[int]) -> Venue:
         if (site, handle) not in self._venues:
-            venue = Venue(self.program.sites[site], self.loaded, hosts, self._network)
+            venue = Venue(self.program.sites[site], self.loaded, hosts, self._network, self._slabs)
             self._venues[site, handle] = venue
         return self._venues[site, handle]

@@ -18,7 +18,7 @@ from replica.simulator.demands import demand_of
 from replica.simulator.fibers import ENDED, Fiber
 from replica.simulator.meetings import Meeting
 from replica.simulator.programs import SharedProgram
-from replica.simulator.queues import Form, Queue
+from replica.simulator.queues import Form, Queue, Tap
 from replica.simulator.recording import Recording
 from replica.simulator.traffic import Reads, Traffic
 from transport.status import Activity, Code, Status
@@ -43,6 +43,8 @@ class Run:
         self._next = ENDED
         self._visits = [0] * len(self.sites)
         self._progress, self._probed = 0, -1
+        self._taps, self._served = (Tap * len(self.sites))(), 0
+        self._tapped: list[Queue] = []
         self._meeting: Meeting | None = None
         self._is_fetching = self._has_fetched = False
         self._consumed: list[Consumed] = []
@@ -59,6 +61,7 @@ class Run:
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
         results = [base + launch.result + offset for offset in self._program.result_offsets]
         self._fiber.start(arguments, results, launch.seed)
+        self._tap_feeds()
         self._go_on()
 
     def stop(self, code: Code = Code.ABORTED) -> None:
@@ -75,7 +78,7 @@ class Run:
 
     def status(self) -> Status:
         site, peer = self._site, self._meeting.absentee() if self._meeting else None
-        visits = 0 if site is None else self._visits[site]
+        visits = 0 if site is None else self._visits[site] + self._taps[site].served
         where = site, peer, None, visits, self._progress, 0
         return Status(self._launch.number, self._activity, self._code, *where)
 
@@ -104,11 +107,12 @@ class Run:
             self._recording.note_wait(self._site, now - self._arrived)
         self._activity, self._meeting, self._left = Activity.COMPUTING, None, now
         world.computing = (self, self._progress)
-        state, horizon = self._fiber.state, self._paid + _RUN_AHEAD_PICOSECONDS
+        state = self._fiber.state
+        state.horizon = self._paid + _RUN_AHEAD_PICOSECONDS
         self._next = self._fiber.resume()
-        while self._next in self._program.feeds and state.bill < horizon and self._pass_feed():
-            self._next = self._fiber.resume()
         world.computing = None
+        if state.served != self._served:
+            self._note_served(state.served, state.served_site)
         if self._next != ENDED or state.status == abi.OK:
             paid, self._paid = self._paid, state.bill
             self._processor.spend((self._paid - paid) / 1e12, self._arrive)
@@ -116,23 +120,20 @@ class Run:
             self.stop()
             self._worker.answer(self.request, _too_long(self._program.program.name))
 
-    def _pass_feed(self) -> bool:
-        """Serves a feed within the stretch, if it need not wait."""
-        name, form = self._program.feeds[self._next], self._program.forms[self._next]
-        queue = self._worker.queue(name)
-        if name == "outfeed" and queue.has_room(form):
-            queue.put(form, self._fiber.read(form.sizes))
-        elif name == "infeed" and queue.begins_with(form):
-            self._unpack(queue)
-        else:
-            return False
-        self._enter()
-        return True
+    def _tap_feeds(self) -> None:
+        """What a recorded run takes from its infeed has to pass through `_unpack`."""
+        for site, name in self._program.feeds.items():
+            if name == "outfeed" or not self._program.load.recorded:
+                if (queue := self._worker.queue(name)) not in self._tapped:
+                    self._tapped.append(queue)
+                self._taps[site] = queue.tap(self._program.forms[site], name == "outfeed")
+        self._fiber.install(self._taps)
 
-    def _enter(self) -> None:
-        self._site = self._next
-        self._visits[self._next] += 1
-        self._progress += 1
+    def _note_served(self, served: int, site: int) -> None:
+        self._progress += served - self._served
+        self._served, self._site = served, site
+        for queue in self._tapped:
+            queue.notify()
 
     def _arrive(self) -> None:
         now = self._clock.now
@@ -144,8 +145,9 @@ class Run:
             timed = Timed(nanoseconds, nanoseconds, tuple(self._consumed))
             self._worker.answer(self.request, (timed,))
         else:
-            self._arrived, self._activity = now, Activity.WAITING
-            self._enter()
+            self._arrived, self._activity, self._site = now, Activity.WAITING, self._next
+            self._visits[self._next] += 1
+            self._progress += 1
             site = self.sites[self._next]
             _SERVICES[site.entry](self, site)
 
@@ -168,9 +170,9 @@ class Run:
     def _put(self, site: Site) -> None:
         queue = self._worker.queue("outfeed" if site.entry is Entry.OUTFEED else site.channel)
         form = self._program.forms[self._next]
-        if not queue.has_room(form):
+        if not queue.room_for(form):
             return queue.watch(self.retry)
-        queue.put(form, self._fiber.read(form.sizes))
+        queue.put(form, self._fiber.read(form))
         self._go_on()
 
     def _take(self, site: Site) -> None:
@@ -186,15 +188,16 @@ class Run:
             return self._fail(Code.WRONG_SHAPE)
         if holder.host != self._worker.host and not self._has_fetched:
             return self._fetch(holder.host, form)
-        self._unpack(queue)
+        self._unpack(queue, form)
         self._has_fetched = False
         self._go_on()
 
-    def _unpack(self, queue: Queue) -> None:
-        _, leaves = queue.take()
-        self._fiber.write(leaves)
+    def _unpack(self, queue: Queue, form: Form) -> None:
+        [row] = queue.take()
+        self._fiber.write(form, row)
         if self._program.load.recorded:
-            self._consumed.append(Consumed(self._next, tuple(leaves)))
+            leaves = tuple(row[part].tobytes() for part in form.parts)
+            self._consumed.append(Consumed(self._next, leaves))
 
     def _fetch(self, source: int, form: Form) -> None:
         """A request goes to the sender, and its value comes back."""
@@ -205,7 +208,7 @@ class Run:
 
         self._is_fetching = True
         network, hosts = self._worker.world.network, (source, self._worker.host)
-        rounds = _message(1, 0, nbytes=0), _message(0, 1, sum(form.sizes))
+        rounds = _message(1, 0, nbytes=0), _message(0, 1, form.nbytes)
         network.carry([demand_of(each, hosts, network.fabric) for each in rounds], hosts, fetched)
 
     def _call(self, site: Site) -> None:

@@ -21,7 +21,8 @@ from replica.simulator.fibers import Fiber
 from replica.simulator.memory import sparse_memory
 from replica.simulator.processor import Processor
 from replica.simulator.programs import SharedProgram
-from replica.simulator.queues import Queue, QueueCall
+from replica.simulator.queue_calls import QueueCall
+from replica.simulator.queues import Queue
 from replica.simulator.run import Run
 from replica.worker import reports
 from transport.status import Activity, Code, Status

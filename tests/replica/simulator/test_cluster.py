@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from clusters import SCALAR, VECTOR, assert_same, built, on_replica, repeated
+from clusters import COUNT, SCALAR, VECTOR, assert_same, built, on_replica, repeated
 
 import replica
 from compiler.evaluator import evaluate_replicas
@@ -86,6 +86,37 @@ def test_a_full_queue_holds_the_client_back_for_virtual_time(client):
     with pytest.raises(replica.DeadlineExceededError, match=r"had no room within 0\.05 s"):
         client.transfer_to_infeed(value, timeout=0.05)
     assert client.now - start == pytest.approx(0.05)
+
+
+def test_a_loop_of_feeds_keeps_their_order_and_counts_its_steps(client):
+    pair, values = replica.Shape.tuple_of(COUNT, VECTOR), np.arange(2400, dtype=np.float32)
+
+    def echo(b, trip):
+        b.outfeed(b.tuple([trip, b.infeed(VECTOR)]))
+
+    for value in values.reshape(600, 4):  # several batches' worth, each way
+        client.transfer_to_infeed(value)
+    with pytest.raises(replica.DeadlineExceededError, match=r"replica 0 .* infeed.* step 601\b"):
+        client.execute(repeated(echo), timeout=0.05)
+    trips, echoed = zip(*(client.transfer_from_outfeed(pair) for _ in range(600)))
+    assert list(trips) == list(range(600))
+    assert_same(np.concatenate(echoed), values)
+
+
+def test_each_outfeed_keeps_its_own_shape_and_layout(client):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    shapes = [replica.Shape(x.dtype, x.shape, layout) for layout in ((1, 0), (0, 1))]
+
+    def program(b, matrix):
+        for shape in shapes * 2:
+            b.outfeed(matrix, shape)
+        b.outfeed(b.tuple([]))
+
+    client.execute(built(program, shapes[0]), [x])
+    taken = [client.transfer_from_outfeed() for _ in range(4)]
+    assert [value.flags.f_contiguous for value in taken] == [False, True] * 2
+    assert all(np.array_equal(value, x) for value in taken)
+    assert client.transfer_from_outfeed() == ()
 
 
 def test_a_channel_between_hosts_takes_its_bytes_time():
