@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 import math
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -52,7 +54,7 @@ class Team:
     last_loss: Failure | None = None
     given_up: Failure | None = None  # why no worker is to be expected
     job: Job | None = None
-    queue: list[Job] = field(default_factory=list)
+    queue: OrderedDict[Job, None] = field(default_factory=OrderedDict)  # a set, oldest first
     attaching: list[int] = field(default_factory=list)  # requests that wait for READY
     # While STOPPING or PREPARING.
     request: int = 0
@@ -62,3 +64,36 @@ class Team:
     empty_queues: bool = False
     forget_client: bool = False
     empty_channels: set[int] = field(default_factory=set)
+
+    @property
+    def next_job(self) -> Job | None:
+        """The job that it could start now."""
+        is_free = self.phase is Phase.READY and self.job is None
+        return next(iter(self.queue), None) if is_free else None
+
+
+class Deadlines:
+    """Of the jobs that can still time out. They are kept in order, as every event asks for them."""
+
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+
+    @property
+    def earliest(self) -> float:
+        return self._jobs[0].deadline if self._jobs else math.inf
+
+    def add(self, job: Job) -> None:
+        if job.deadline < math.inf:
+            bisect.insort(self._jobs, job, key=_urgency)
+
+    def discard(self, job: Job) -> None:
+        place = bisect.bisect_left(self._jobs, _urgency(job), key=_urgency)
+        if self._jobs[place : place + 1] == [job]:
+            del self._jobs[place]
+
+    def overdue(self, now: float) -> list[Job]:
+        return self._jobs[: bisect.bisect_right(self._jobs, (now, math.inf), key=_urgency)]
+
+
+def _urgency(job: Job) -> tuple[float, float]:
+    return job.deadline, job.run.request

@@ -15,7 +15,7 @@ from dataclasses import replace
 from compiler.errors import DeadlineExceededError, DeadlockError, FailedPreconditionError
 from replica.coordinator.channels import Channels
 from replica.coordinator.diagnosis import tabulate
-from replica.coordinator.jobs import Job, Phase, Team
+from replica.coordinator.jobs import Deadlines, Job, Phase, Team
 from replica.coordinator.membership import SILENT, VACANT, Membership
 from replica.coordinator.timing import Timing
 from replica.protocol import (
@@ -46,23 +46,22 @@ class Schedule:
         self.teams = [Team(h, members.assignment.device_ordinals(h)) for h in handles]
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
-        self._timed: set[Job] = set()
+        self._deadlines = Deadlines()
         self._channels = Channels(members, programs)
         self._assembled = False  # every device has had a worker
 
     @property
     def next_deadline(self) -> float:
         stops = (team.stop_deadline for team in self.teams if team.phase is Phase.STOPPING)
-        return min((*stops, *(job.deadline for job in self._timed)), default=math.inf)
+        return min((self._deadlines.earliest, *stops))
 
     def submit(self, run: Run, now: float) -> None:
         teams = [self.teams[launch.handle] for launch in run.launches]
         deadline = math.inf if run.timeout is None else now + run.timeout - run.elapsed
         job = self.jobs[run.request] = Job(run, teams, deadline)
-        if run.timeout is not None:
-            self._timed.add(job)
+        self._deadlines.add(job)
         for team in teams:
-            team.queue.append(job)
+            team.queue[job] = None
         for team, launch in zip(teams, run.launches):
             if failure := team.given_up or (launch.epoch != team.epoch and team.last_loss):
                 self.fail(job, failure, now)
@@ -102,13 +101,13 @@ class Schedule:
         if job.failure:
             return
         job.failure = failure
-        self._timed.discard(job)
+        self._deadlines.discard(job)
         self._ending.append(job)
         for team in job.teams:
             if team.job is job:
                 self._stop(team, now)
             else:
-                team.queue.remove(job)
+                del team.queue[job]
         if job.start_request:
             self._channels.discard_between(job)
 
@@ -131,7 +130,7 @@ class Schedule:
 
     def expire(self, now: float) -> list[int]:
         """Fails the jobs whose time is up, and gives the devices that are late to stop."""
-        for job in sorted((j for j in self._timed if j.deadline <= now), key=lambda j: j.deadline):
+        for job in self._deadlines.overdue(now):
             what = "finish" if job.start_request else "start, behind earlier work,"
             error = DeadlineExceededError(f"the run did not {what} within {job.run.timeout:g} s")
             self.fail(job, Failure.of(error), now)
@@ -156,8 +155,8 @@ class Schedule:
             self._end(job, Failed(job.run.request, self._verdict(job)))
         for team in self.teams:
             self._answer_attaching(team)
-            if team.queue and all(self._can_start(t, team.queue[0]) for t in team.queue[0].teams):
-                self._start(team.queue[0])
+            if (first := team.next_job) and all(t.next_job is first for t in first.teams):
+                self._start(first)
 
     def programs_of(self, job: Job) -> Iterator[tuple[Team, Load]]:
         return job.programs(self._programs)
@@ -230,7 +229,7 @@ class Schedule:
 
     def _end(self, job: Job, answer: Message) -> None:
         del self.jobs[job.run.request]
-        self._timed.discard(job)
+        self._deadlines.discard(job)
         self._channels.release_ends(job)
         for team in job.teams:
             if team.job is job:
@@ -245,14 +244,11 @@ class Schedule:
             else:
                 self._members.answer(Done(request, (self._members.roster(team.epoch),)))
 
-    @staticmethod
-    def _can_start(team: Team, job: Job) -> bool:
-        return team.phase is Phase.READY and team.job is None and team.queue[0] is job
-
     def _start(self, job: Job) -> None:
         job.start_request = self._members.new_request()
         for team in job.teams:
-            team.phase, team.job = Phase.RUNNING, team.queue.pop(0)
+            team.phase, team.job = Phase.RUNNING, job
+            del team.queue[job]
         self._channels.connect(job, self.teams)
         for team, launch in zip(job.teams, job.run.launches):
             self._members.last_run = max(self._members.last_run, launch.number)

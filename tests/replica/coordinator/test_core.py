@@ -322,6 +322,18 @@ def test_a_worker_that_ignores_a_stop_is_killed_within_the_second():
     )
 
 
+def test_queued_runs_time_out_by_their_own_deadlines_and_the_rest_keep_their_order():
+    world = World().pass_time(1)
+    world.run({0: 10, 1: 10})
+    runs = [world.run({0: 1, 1: 1}, timeout=seconds) for seconds in (60, 4, None, 2, 4, 6, 60)]
+    world.send(protocol.Cancel(runs[5]))
+    for seconds, ended in ((1, [5]), (2, [3, 5]), (2, [1, 3, 4, 5]), (6.8, [0, 1, 3, 4, 5])):
+        world.pass_time(seconds)
+        assert [n for n, run in enumerate(runs) if run in world.answers] == ended
+    world.pass_time(70)
+    assert [n for n, run in enumerate(runs) if isinstance(world.answers[run], Done)] == [0, 2, 6]
+
+
 def test_waiting_for_a_replica_that_has_finished_is_a_deadlock():
     world = World().pass_time(1)
     waiting = Activity(State.WAITING, "all-reduce.1 (a.py:3)", 7, Wait.COLLECTIVE, 1, stuck=True)
