@@ -73,6 +73,8 @@ class Table:
         return _TableReader(self)
 
     def identity(self) -> dict[str, Any]:
+        if not self.columns:  # a number of steps, which may be raised as epochs may
+            return {}
         checksums = [sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
 

@@ -90,6 +90,17 @@ def test_the_same_call_resumes_and_more_epochs_go_further(client, saved):
     assert resumed_from(client, saved, dataset(epochs=5)) == STEPS
 
 
+def test_a_larger_number_of_steps_goes_further_and_a_smaller_is_refused(client, tmp_path):
+    def counted(start, steps):
+        return client.run_steps(lambda n, *_: (n + 1, n), start, steps, checkpoint=tmp_path)
+
+    counted(0, 3)
+    count, outputs = counted(100, 7)
+    assert (count, outputs[:, 0].tolist()) == (7, list(range(7)))
+    with pytest.raises(FailedPreconditionError, match="at step 7, but the data ends after 5"):
+        counted(0, 5)
+
+
 def test_results_do_not_depend_on_how_the_steps_are_chunked(client, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     monkeypatch.setattr(Pace, "observe", lambda pace, *_: vars(pace).update(steps=choose()))
