@@ -46,8 +46,8 @@ def run_file(options: argparse.Namespace) -> None:
 
 def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
     """Before the run, so that a slip does not cost its results."""
-    if options.out and (options.out.is_dir() or not options.out.parent.is_dir()):
-        raise NotFoundError(f"--out must name a file in a folder that exists, got {options.out}")
+    if options.out:
+        _check_writable(options.out)
     if options.infeed and options.join:
         raise InvalidArgumentError("--join does not go with --infeed, whose results stay stacked")
     results = program.computation.root.shape.elements
@@ -59,6 +59,15 @@ def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
         for index, (axis, shape) in enumerate(zip(options.join, results)):
             if axis is not None and axis >= shape.rank:
                 raise InvalidArgumentError(f"--join: out{index} is {shape}, with no axis {axis}")
+
+
+def _check_writable(out: Path) -> None:
+    if out.is_dir() or not out.parent.is_dir():
+        raise NotFoundError(f"--out must name a file in a folder that exists, got {out}")
+    try:
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InvalidArgumentError(f"--out {out} cannot be written: {error.strerror}") from None
 
 
 def _run(options: argparse.Namespace, program: Partitioned) -> Results:

@@ -84,6 +84,7 @@ def test_a_debug_print_shows_its_operands(run):
         (DOUBLE, ["--args", "f.hlo"], {}, "f.hlo is not an .npz"),
         (DOUBLE, ["--args", "absent.npz"], {}, "absent.npz"),
         (DOUBLE, ["--out", "absent/out.npz"], {}, "a folder that exists"),
+        (DOUBLE, ["--out", "/proc/out.npz"], {}, "--out /proc/out.npz cannot be written"),
         (DOUBLE, ["--join", "1"], {}, "out0 is bf16[3], with no axis 1"),
         ("e { x = f32[99999,99999,999] parameter(0) }", [], {}, "memory"),
     ],
