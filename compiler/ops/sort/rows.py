@@ -128,16 +128,19 @@ def _find_candidates(
     vectors = -(-k // lanes)
     together = min(vectors, _MAX_RUNNING_MINIMA)
     groups = -(-vectors // together)
-    bound = _bound(f, key, length, k, together * lanes, groups)
-    count = f.variable(f.constant(S64, 0))
+    loose = _bound(f, key, length, k, together * lanes, groups)
+    # Ties go by place, so once k places are listed, a later key at the bound cannot be wanted.
+    strict = loose.max(loose.type.lowest + 1) - 1
+    count, bound = f.variable(f.constant(S64, 0)), f.variable(loose)
 
     def consider(first: Index, many: int) -> None:
         with f.loop(first, first + many) as i:
             places[count.get()] = f.value(i).cast(S32)
-            count.set(count.get() + (key(i) <= bound).cast(S64))
+            count.set(count.get() + (key(i) <= bound.get()).cast(S64))
+        bound.set((count.get() < k).select(loose, strict))
 
     with f.loop(0, length - length % lanes, lanes) as first:
-        with f.when((key(first + Index.lane(lanes)) <= bound).any()):
+        with f.when((key(first + Index.lane(lanes)) <= bound.get()).any()):
             consider(first, lanes)
     consider(Index(length - length % lanes), length % lanes)
     return Index.of(count.get(), k, length)

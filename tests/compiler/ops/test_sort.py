@@ -132,9 +132,10 @@ def test_topk_breaks_ties_by_place_for_every_type(type):
     ("length", "k"),
     [(1, 1), (9, 0), (9, 9), (33, 1), (1001, 3), (1001, 20), (1001, 100), (200, 199)],
 )
-def test_topk_handles_random_sorted_and_equal_rows(length, k):
+def test_topk_handles_random_sorted_equal_and_masked_rows(length, k):
     row = normal(np.float32, length)
-    x = np.stack([row, np.sort(row), np.sort(row)[::-1], np.ones_like(row)])
+    masked = np.where(np.arange(length) < length - k // 2, np.float32(-np.inf), row)
+    x = np.stack([row, np.sort(row), np.sort(row)[::-1], np.ones_like(row), masked])
     check(built(lambda x: topk(x, k=k), x), [x], best(x, k, True))
 
 
