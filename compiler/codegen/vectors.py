@@ -25,6 +25,7 @@ ROWS_TOGETHER = 4
 BAND_ROWS = 8
 MIN_BANDED_STRIDE_BYTES = 1024
 MIN_STREAMED_CYCLES = 5000
+COST_PER_STRIDED = 64  # the arithmetic that outweighs a load or store made lane by lane
 MAX_STREAMED_COST = 12  # of a body that waits for memory
 
 
@@ -160,14 +161,14 @@ class Vectoriser:
         """Several vectors at once hide latency, and cost time to compile."""
         axis, nest, lanes = self._axes[number], self._nest, self._lanes
         strides = [stride for touch, stride in self._strides(number) if not touch.is_free]
-        if any(s is None or abs(s) > 1 for s in strides) or nest.cycles < 100 or lanes > 16:
+        if None in strides or nest.cycles < 100 or lanes > 16:
+            return 1
+        if self._probe.cost < COST_PER_STRIDED * sum(abs(stride or 0) > 1 for stride in strides):
             return 1
         is_light = self._work <= (24 if nest.reduced else 6)
-        wanted = (
-            4
-            if is_light or (nest.cycles >= LONG_CYCLES and self._probe.cost > 8 * len(strides))
-            else 2
-        )
+        streams = sum(stride != 0 for stride in strides)
+        is_long_chain = nest.cycles >= LONG_CYCLES and self._probe.cost > 8 * streams
+        wanted = 4 if is_light or is_long_chain else 2
         while wanted > 1 and axis.extent % (wanted * lanes) and axis.extent < 4 * wanted * lanes:
             wanted //= 2
         return wanted
