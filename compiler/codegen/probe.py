@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from compiler.ops.reduction import reduce
 from compiler.passes.tasks import Nest, domain, result_offset
 
 MAX_UNROLLED_EXTENT = 4
+MIN_WIDTH_SHARE = 0.1  # of a body's values, for their type to decide how many lanes it gets
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,17 @@ class Probe(Reader):
         self.cuts: dict[int, set[int]] = defaultdict(set)
         self.uncut: set[int] = set()  # axes along which a condition varies wherever one cuts
         self.cost = 0
-        self.widest = 1  # the bytes of the widest type computed
+        self._widths = Counter[int]()  # how many values have elements of so many bytes
         self._axes_of: dict[Atom, set[int]] = {}
         self._axes_read: set[int] | None = None  # by the `element` rule that is running
         for member in nest.members:
             self._visit(member, offset)
+
+    @property
+    def widest(self) -> int:
+        """The bytes of the widest type in much use: a 64-bit counter does not narrow a hash."""
+        enough = MIN_WIDTH_SHARE * self._widths.total()
+        return max((size for size, count in self._widths.items() if count >= enough), default=1)
 
     def _visit(self, member: Instruction, offset: Index) -> None:
         at = delinearise(offset, domain(member).dims)
@@ -99,7 +106,7 @@ class Probe(Reader):
         self.touches.append(Touch(offset, strides, is_store, is_free, array, frozenset(gathered)))
 
     def _unknown(self, type: ElementType) -> Value:
-        self.widest = max(self.widest, type.real.arithmetic.bytes)
+        self._widths[type.real.arithmetic.bytes] += 1
         return self.f.undefined(type.arithmetic, 1)
 
     def load(self, instruction: Instruction, place: Place, offset: Index) -> Value:
