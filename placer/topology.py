@@ -159,6 +159,10 @@ def _count(field: str, value: object) -> int:
 def _ratio(field: str, value: object) -> float:
     if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?::\s*(0*[1-9]\d*)|x)?\s*", str(value))):
         raise InvalidArgumentError(f'{field} must be a ratio such as 4 or "4:1", got {value!r}')
+    if match[2] and float(match[1]) == 1 < float(match[2]):  # it is written both ways round
+        raise InvalidArgumentError(
+            f"{field} = {value!r} could mean either; write {match[2]} or {1 / int(match[2]):g}"
+        )
     return float(match[1]) / float(match[2] or 1)
 
 
@@ -224,11 +228,12 @@ def _read_toml(contents: str | bytes) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         where = re.search(r"line (\d+)", str(error))
         line = f", in {lines[int(where[1]) - 1].strip():.80}" if where else ""
-        advice = (
-            'A value with a unit goes in plain quotes: "50us"'
-            if "=" in line or not where
-            else "A line is key = value, [section] or # comment"
-        )
+        if "overwrite" in str(error) or "twice" in str(error):
+            advice = "Give each key and each section once"
+        elif "=" in line or not where:
+            advice = 'A value with a unit goes in plain quotes: "50us"'
+        else:
+            advice = "A line is key = value, [section] or # comment"
         raise InvalidArgumentError(f"not valid TOML: {error}{line}. {advice}") from None
 
 
@@ -247,7 +252,8 @@ def _spelled(key: str) -> str:
 
 
 def _advice_on(key: str) -> str:
-    name = key.rpartition(".")[2].lower()
+    """Names a key that is spelled much like it, or the same in another section."""
+    key, name = key.lower(), key.rpartition(".")[2].lower()
     misplaced = [k for k, field in _FIELDS.items() if name in (k.rpartition(".")[2], field.name)]
-    near = misplaced or difflib.get_close_matches(key.lower(), _FIELDS, 1)
+    near = difflib.get_close_matches(key, misplaced or _FIELDS, 1, 0.8) or misplaced
     return f"did you mean {_spelled(near[0])}?" if near else f"the keys are {', '.join(_FIELDS)}"

@@ -8,7 +8,9 @@ from compiler.errors import InvalidArgumentError
 _QUANTITY = re.compile(r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)", re.DOTALL)
 _TIME = re.compile(r"(n|nano|u|μ|micro|m|milli|)(?:s|secs?|seconds?)", re.IGNORECASE)
 _RATE = re.compile(
-    r"(ki?|mi?|gi?|ti?|)(bits?|bytes?|b)(\s*/\s*s(?:ec|econd)?|ps|e|)", re.IGNORECASE
+    r"(ki?|mi?|gi?|ti?|kilo|mega|giga|tera|)(bits?|bytes?|b)"
+    r"((?:\s*/|\s+per)\s*s(?:ec|econd)?|ps|e|)",
+    re.IGNORECASE,
 )
 _FRACTIONS = {
     "": 1,
@@ -28,21 +30,23 @@ _MULTIPLES = {"": 1} | {
 
 
 def seconds(field: str, value: object) -> float:
-    number, unit = _split(field, value, ("us", "ms"))
+    number, unit = _split(field, value, "us")
+    examples = ("s", "ms") if number < 1 else ("us", "ms")
     if not unit and number == 0:
         return 0.0
     if not (match := _TIME.fullmatch(unit)):
-        raise _bad_unit(field, value, number, unit, ("us", "ms"), "ns, us, ms or s")
+        raise _bad_unit(field, value, number, unit, examples, "ns, us, ms or s")
     return number / _FRACTIONS[match[1].lower()]
 
 
 def bytes_per_second(field: str, value: object) -> float:
-    examples = ("Gbit/s", "GB/s")
-    number, unit = _split(field, value, examples)
+    number, unit = _split(field, value, "Gbit/s")
+    examples = ("Gbit/s", "GB/s") if number < 1e6 else ("bit/s", "B/s")
     match = _RATE.fullmatch(unit)
     if not match or not (match[3] or match[2].lower().startswith("bit")):
         raise _bad_unit(field, value, number, unit, examples, "bits or bytes per second")
     prefix, amount, per = match.groups()
+    prefix = prefix[0] if len(prefix) > 2 else prefix
     # Only its case tells b from B, which means nothing where all letters were given one case.
     if len(amount) == 1 and (per.isupper() != (per == "E") or re.fullmatch(r"[mgt]b/s", unit)):
         bits, whole = (f'"{number:g}{prefix.upper()}{word}/s"' for word in ("bit", "B"))
@@ -53,12 +57,12 @@ def bytes_per_second(field: str, value: object) -> float:
     return number * _MULTIPLES[prefix.lower()] / (1 if is_bytes else 8)
 
 
-def _split(field: str, value: object, examples: tuple[str, str]) -> tuple[float, str]:
+def _split(field: str, value: object, example: str) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip())
-    if not match or match[2].startswith(","):
+    if not match or re.match(r"[,\d]", match[2]):
         raise InvalidArgumentError(
-            f"{field} must be a number, not negative and with no comma, and a unit, "
-            f'as in "2.5{examples[0]}"; got {value!r}'
+            f"{field} must be a number, not negative and with no comma or space in it, and a unit, "
+            f'as in "2.5{example}"; got {value!r}'
         )
     return float(match[1]), match[2]
 

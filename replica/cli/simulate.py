@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from replica.simulator.subjects import Subject
 
 _DESCRIPTION = """Measures one replica's compute on this machine, and adds what the collectives'
-plans would take on the topology's links."""
+plans would take on the topology's links. Every replica has the same arguments at any count, so the
+work grows with the count. A topology file starts from: hosts = 8, and under [link], latency =
+"50us" and bandwidth = "10Gbit/s"."""
 
 
 def register(subparsers: Any) -> None:
@@ -32,7 +34,10 @@ def register(subparsers: Any) -> None:
         help="default: what the file was made for, or the powers of two that fit",
     )
     parser.add_argument(
-        "--args", type=Path, metavar="IN.npz", help="arg0, arg1, ... (default: random, from --seed)"
+        "--args",
+        type=Path,
+        metavar="IN.npz",
+        help="arg0, arg1, ..., which decide the trips of loops (default: random, from --seed)",
     )
     parser.add_argument(
         "--fed",
@@ -61,7 +66,10 @@ def _number(text: str) -> int:
 
 
 def _numbers(text: str) -> list[int]:
-    return [_number(word) for word in re.split(r"[,\s]+", text.strip(", "))]
+    words = re.split(r"[,\s]+", text.strip(", "))
+    if not all(re.fullmatch(r"0|[1-9]\d*", word) for word in words):  # 1,024 is not 1 and 24
+        raise argparse.ArgumentTypeError(f"expected a list such as 2,8,1024, got {text!r}")
+    return list(map(int, words))
 
 
 def run(options: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,9 @@ class Forecast:
 
     def __str__(self) -> str:
         return "\n".join([self.table(), *(f"note: {note}" for note in self.notes)])
+
+    def __repr__(self) -> str:
+        return f"<Forecast\n{textwrap.indent(str(self), '  ')}>"
 
     def table(self) -> str:
         """As `replica simulate` prints it, without the notes."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from collections import Counter
@@ -21,6 +20,7 @@ from compiler.runner import LoadedProgram, aligned_bytes
 from replica.local.machine import usable_memory_bytes
 from replica.protocol.packing import Packing
 from replica.simulator.fibers import ENDED, Fiber
+from replica.simulator.memory import BYTES
 
 MAX_SECONDS = 60.0  # for one run
 MAX_INFEEDS = 1000  # at one site; a loop that wants more is taken to read until its feed closes
@@ -50,7 +50,7 @@ def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurem
     replica = _LoneReplica(program, arguments, seed)
     deadline = time.monotonic() + _REPEAT_SECONDS
     runs = [replica.run()]
-    is_long = runs[0].seconds > 4 * _REPEAT_SECONDS  # so that cold caches hardly matter
+    is_long = time.monotonic() > deadline + 3 * _REPEAT_SECONDS  # so that cold caches hardly matter
     while not is_long and len(runs) < _MAX_RUNS and (len(runs) < 3 or time.monotonic() < deadline):
         runs.append(replica.run())
     return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
@@ -61,6 +61,11 @@ class _LoneReplica:
         self._program, self._seed = program, seed
         self._loaded = LoadedProgram(program)
         self._fiber = Fiber(self._loaded, 0, aligned_bytes(program.arena_bytes()))
+        self._mirrors = {
+            number: _Mirror(site, self._loaded)
+            for number, site in enumerate(program.sites)
+            if site.entry is Entry.COLLECTIVE
+        }
         packings = [Packing(x) for x in (Shape.tuple_of(*program.parameters), program.result)]
         self._blocks = [aligned_bytes(packing.nbytes) for packing in packings]
         for view, argument in zip(packings[0].views(self._blocks[0]), arguments, strict=True):
@@ -81,7 +86,10 @@ class _LoneReplica:
                 if site.entry is Entry.INFEED and visits[number] == MAX_INFEEDS:
                     break
                 visits[number] += 1
-                outside += self._serve(site)
+                if site.entry is Entry.COLLECTIVE:
+                    self._mirrors[number].fill(fiber)
+                else:
+                    outside += self._serve(site)
         finally:
             limit.cancel()
         if number == ENDED and fiber.state.status != abi.OK:
@@ -94,42 +102,45 @@ class _LoneReplica:
     def _serve(self, site: Site) -> float:
         """Fills the results, and gives the seconds that count as compute."""
         operands, results = self._fiber.arrays(site)
-        if site.entry is Entry.COLLECTIVE:
-            for number, pair in enumerate(zip(operands, results)):
-                self._mirror(site, number, *(array.reshape(-1) for array in pair))
-        elif site.entry is Entry.HOST_CALL and site.target != "callback":
+        if site.entry is Entry.HOST_CALL and site.target != "callback":
             from compiler import host  # loads SciPy
 
             start = time.perf_counter()
             host.call(site.target, site.config, operands, results)
             return time.perf_counter() - start
-        else:
-            for result in results:
-                result[...] = 0
+        for result in results:
+            result[...] = 0
         return 0.0
 
-    def _mirror(self, site: Site, number: int, operand: Array, result: Array) -> None:
-        """What replica 0 gets from peers like itself, so that `psum(1)` still counts them."""
-        size = next((len(group) for group in site.groups if 0 in group), 1)
-        if not result.size:
-            return
-        if site.collective is Collective.ALL_TO_ALL:
-            operand = operand[: len(operand) // size]
-        if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-            combine = abi.Combine(self._loaded.symbol(site.combiners[number]))
-            operand = _repeated(combine, operand[: len(result)], size)
-        result.reshape(-1, len(operand))[:] = operand
+
+class _Mirror:
+    """Gives replica 0 what it would get from peers like itself, so `psum(1)` still counts them."""
+
+    def __init__(self, site: Site, loaded: LoadedProgram) -> None:
+        self._site = site
+        self._size = next((len(group) for group in site.groups if 0 in group), 1)
+        self._combiners = [abi.Combine(loaded.symbol(name)) for name in site.combiners]
+
+    def fill(self, fiber: Fiber) -> None:
+        site, count = self._site, len(self._site.operands)
+        addresses = fiber.addresses(2 * count)
+        for number, shape in enumerate(site.results):
+            operand, result, nbytes = addresses[number], addresses[count + number], shape.nbytes
+            if site.collective in (Collective.ALL_GATHER, Collective.ALL_TO_ALL):
+                blocks = np.ndarray((self._size, nbytes // self._size), "u1", _at(result, nbytes))
+                blocks[:] = _at(operand, nbytes // self._size)
+            else:
+                _at(result, nbytes)[:] = _at(operand, nbytes)
+            if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
+                self._multiply(self._combiners[number], result, operand, shape.size)
+
+    def _multiply(self, combine: Callable[..., None], total: int, one: int, elements: int) -> None:
+        """Makes one member's value the reduction of all of theirs, by doubling."""
+        for bit in f"{self._size:b}"[1:]:
+            combine(total, total, total, elements)
+            if bit == "1":
+                combine(total, total, one, elements)
 
 
-def _repeated(combine: Callable[..., None], value: Array, count: int) -> Array:
-    """The reduction of `count` copies of a value, by doubling."""
-
-    def combined(left: Array, right: Array) -> Array:
-        out = np.empty_like(left)
-        combine(out.ctypes.data, left.ctypes.data, right.ctypes.data, len(out))
-        return out
-
-    total = value
-    for bit in f"{count:b}"[1:]:
-        total = functools.reduce(combined, [total, total, value][: 2 + int(bit)])
-    return total
+def _at(address: int, nbytes: int) -> memoryview:
+    return BYTES[address : address + nbytes]

@@ -71,7 +71,7 @@ def _counts(subject: Subject, topology: Topology, given: int | Iterable[int] | N
     if fixed and (others := [str(count) for count in counts if count != fixed]):
         raise InvalidArgumentError(
             f"{subject.why_fixed}, so it cannot run on {', '.join(others)}. Ask for {fixed} alone, "
-            "write replica_groups={} for all replicas, or give the function to replica.simulate"
+            f"{subject.how_to_vary}, or give the function to replica.simulate"
         )
     return counts
 

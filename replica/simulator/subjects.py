@@ -27,6 +27,7 @@ class Subject:
     fed_bytes: int = 0
     fixed_replicas: int | None = None
     why_fixed: str = ""
+    how_to_vary: str = ""
 
 
 def subject_of(
@@ -62,9 +63,17 @@ def of_module(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> S
             )
         return program.computation, arrays
 
-    count = partition(module).replicas
-    why = f"the replica groups or shardings of {module.name} fix the replica count at {count}"
-    return Subject(for_replicas, fed_bytes, count if count > 1 else None, why)
+    made = partition(module)
+    if made.replicas == 1:
+        return Subject(for_replicas, fed_bytes)
+    if made.is_global:
+        cause, cure = "shardings and replica groups", "lower it again on each number of devices"
+    elif module.header.get("replica_count", "1") != "1":
+        cause, cure = "header and replica groups", "drop replica_count, write replica_groups={}"
+    else:
+        cause, cure = "replica groups", "write replica_groups={} for all replicas"
+    why = f"the {cause} of {module.name} fix the replica count at {made.replicas}"
+    return Subject(for_replicas, fed_bytes, made.replicas, why, cure)
 
 
 def _of_jax(

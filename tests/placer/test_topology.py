@@ -20,7 +20,10 @@ EXPECTED = Topology(hosts=8, latency=50e-6, bandwidth=1.25e9)
 
 @pytest.mark.parametrize(
     "rate",
-    ["10 Gbps", "1.25GB/s", "10Gb/s", "10gbit", "10000 Mbit/sec", "10GbE", "1e10bps", "1250MBps"],
+    [
+        *("10 Gbps", "1.25GB/s", "10Gb/s", "10gbit", "10000 Mbit/sec", "10GbE", "1e10bps"),
+        *("1250MBps", "10 Gigabit/s", "1.25 gigabytes per second"),
+    ],
 )
 def test_rates_have_many_spellings(rate):
     assert Topology.parse(TEXT.replace("10Gbit/s", rate)) == EXPECTED
@@ -73,6 +76,12 @@ def test_every_section_is_read():
             r"unknown key link.bandwith; did you mean bandwidth = .*\[link\]",
         ),
         ("[link]", "", r"unknown key latency; did you mean latency = .* under \[link\]"),
+        ("[link]", "[racks]\nhosts = 4\n[link]", r"did you mean hosts = 16 under \[rack\]"),
+        ("[link]", '[rack]\nuplink = "1Gbps"\n[link]', "the keys are .*rack.oversubscription"),
+        ("[link]", '[rack]\nhosts = 4\noversubscription = "1:4"\n[link]', "write 4 or 0.25"),
+        ("[link]", "hosts = 4\n[link]", "line 4.*Give each key and each section once"),
+        ('"10Gbit/s"', "1e9", r'has no unit; write, say, "1e\+09bit/s"'),
+        ("10Gbit/s", "1 000 Mbps", "no comma or space"),
         ("hosts = 8", "", "hosts is missing; add"),
         ("hosts = 8", "hosts = 2.5", "hosts must be an integer"),
         ('latency = "50us"', "", "link.latency is missing"),

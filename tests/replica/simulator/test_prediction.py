@@ -56,6 +56,24 @@ def test_loops_count_by_their_trips():
     assert seconds(function, far, 3, np.int32(21)) == pytest.approx(7, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda one: replica.all_gather(one).sum(),
+        lambda one: replica.reduce_scatter(one * np.ones(7, np.int32)).sum(),
+        lambda one: replica.all_to_all(one * np.ones(7, np.int32)).sum(),
+        lambda one: 7 * replica.ppermute(one, [(1, 0)]),
+    ],
+)
+def test_peers_are_taken_to_hold_the_same_data(count):
+    def function(one):
+        total = count(one)
+        return replica.while_loop(lambda n: n < total, lambda n: replica.pmax(n + 1), one * 0)
+
+    far = replace(WIRE, latency="1s")
+    assert seconds(function, far, 7, np.int32(1)) == pytest.approx(1 + 7, rel=0.01)
+
+
 def test_streamed_arguments_can_starve_the_replicas():
     one, five = replica.simulate(np.sum, MEGABYTE, topology=WIRE, replicas=[1, 5], fed=[0])
     assert (five.bound, five.seconds) == ("input", pytest.approx(4))
@@ -110,5 +128,18 @@ def test_the_command_says_when_the_count_is_fixed_or_too_large(command):
     assert (status, len(json.loads(out))) == (0, 1) and "fix the replica count at 2" in err
     status, _, err = command(fixed, "--replicas", "2,8")
     assert status == 1 and "fix the replica count at 2, so it cannot run on 8" in err
+    assert "write replica_groups={}" in err
     status, _, err = command(HLO, "--replicas", "16")
     assert status == 1 and "set hosts = 16" in err
+
+
+def test_a_file_from_jax_is_not_said_to_be_freed_by_its_groups_alone(command):
+    sharded = HLO.replace("sums", "sums, is_scheduled=true, num_partitions=2")
+    status, _, err = command(sharded, "--replicas", "8")
+    assert status == 1 and "lower it again on each number of devices" in err
+
+
+def test_a_comma_between_thousands_is_not_read_as_two_counts(command, capsys):
+    with pytest.raises(SystemExit):
+        command(HLO, "--replicas", "1,004")
+    assert "such as 2,8,1024, got '1,004'" in capsys.readouterr().err
