@@ -9,7 +9,21 @@ from pointwise import assert_same, awkward, evaluated, every_combination
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import post_order
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import BF16, C64, ELEMENT_TYPES, F16, F32, F64, PRED, S8, S32, U8, U16, U64
+from compiler.hlo.types import (
+    BF16,
+    C64,
+    ELEMENT_TYPES,
+    F16,
+    F32,
+    F64,
+    PRED,
+    S8,
+    S32,
+    U8,
+    U16,
+    U64,
+    Kind,
+)
 from compiler.ops import elementwise as ops
 from compiler.ops.catalogue import OPS
 from compiler.ops.structure import full_like, parameter
@@ -180,7 +194,9 @@ IN_JAX = {
     for op in OPS.values()
     if isinstance(op, ops.Elementwise) and (op.pullback or op is ops.floor)
 }
-REAL_ONLY = {"remainder", "maximum", "minimum", "floor", "complex", "cbrt", "erf", "atan2"}
+REAL_ONLY = {"maximum", "minimum", "cbrt", "atan2"} | {
+    name for name in IN_JAX if not any(Kind.COMPLEX in kinds for kinds in OPS[name].lowerings)
+}
 
 
 @pytest.mark.parametrize(
