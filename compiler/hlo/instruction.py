@@ -8,6 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import ProgramShape, Shape
 
 if TYPE_CHECKING:
@@ -51,7 +52,16 @@ class Instruction:
     annotations: Mapping[str, str] = field(default_factory=lambda: NOTHING)
 
     def __getitem__(self, attribute: str) -> Any:
-        return self.attributes[attribute]
+        try:
+            return self.attributes[attribute]
+        except (KeyError, TypeError):
+            if isinstance(attribute, str):
+                raise
+        methods = "get_tuple_element(x, index)" if self.shape.is_tuple else "slice or gather"
+        raise InvalidArgumentError(
+            f"{self.label} is an instruction of shape {self.shape}, which cannot be indexed or "
+            f"unpacked; use the builder's {methods}"
+        )
 
     def __repr__(self) -> str:
         return f"<{self.name or 'instruction'} = {self.shape} {self.op.name}>"

@@ -84,6 +84,14 @@ def test_a_refused_operation_leaves_nothing_behind(b):
     assert b.build().instructions == (x,)
 
 
+def test_indexing_an_instruction_names_the_method_to_use(b):
+    x = b.constant(MATRIX)
+    with pytest.raises(InvalidArgumentError, match=r"test_builder\.py.*get_tuple_element"):
+        _values, _places = b.topk(x, 2)
+    with pytest.raises(InvalidArgumentError, match="slice or gather"):
+        x[:1]
+
+
 def scalar_function(count, body, type="f32"):
     c = Builder("function")
     return c.build(body(c, *(c.parameter(n, Shape(type)) for n in range(count))))
