@@ -145,6 +145,8 @@ class Traced(Variable):
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
+        if any(hasattr(kind, "takes_over_from_traced") for kind in types):
+            return NotImplemented
         module = function.__module__.replace("numpy", "np", 1)
         return call(f"{module}.{function.__name__}", *arguments, **keywords)
 
@@ -155,7 +157,8 @@ class Traced(Variable):
         raise self._unknown(
             "NumPy cannot read it",
             "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
-            "np.array([traced, ...]) write replica.asarray(...). To assign into a NumPy array, "
+            "np.array([traced, ...]) write replica.asarray(...), as around any list that NumPy is "
+            "given. replica.nn has SciPy's softmax and logsumexp. To assign into a NumPy array, "
             "first wrap it in replica.asarray. For np.float32(x) write x.astype(np.float32), for "
             "np.full(shape, x) np.broadcast_to(x, shape), for np.r_ and np.c_ np.hstack and "
             "np.column_stack, and give sizes as Python constants",
@@ -164,7 +167,8 @@ class Traced(Variable):
     def __bool__(self) -> NoReturn:
         raise self._unknown(
             "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
-            "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic",
+            "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic, "
+            "and static_argnums for a setting",
         )
 
     def __index__(self) -> NoReturn:

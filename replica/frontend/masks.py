@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -27,9 +28,9 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 class Picked(NDArrayOperatorsMixin):
-    """The rows that a mask picks. Nobody knows how many, so they have no shape.
+    """The rows that a mask picks. How many is known only when the program runs.
 
-    They can go through ufuncs, be reduced, and be assigned under the same mask.
+    They can go through ufuncs and matrix products, be reduced, and be assigned under the same mask.
     """
 
     takes_over_from_traced = True
@@ -55,10 +56,17 @@ class Picked(NDArrayOperatorsMixin):
     def _axis(self) -> int:
         return int(self.ndim) - self._row_rank - 1
 
+    @property
+    def shape(self) -> tuple[Tensor, ...]:
+        count = Traced(instruction_of(self._mask.sum()), is_weak=True)
+        return (*self._rows.shape[: self._axis], count, *self._rows.shape[self._axis + 1 :])
+
+    size = property(lambda self: math.prod(self.shape))
+    T = property(lambda self: Picked(self._mask, self._rows.T, self._axis))
     dtype = property(lambda self: self._rows.dtype)
     ndim = property(lambda self: self._rows.ndim)
     sum, prod, mean, var, std = map(_method, [np.sum, np.prod, np.mean, np.var, np.std])
-    any, all, min, max = map(_method, [np.any, np.all, np.min, np.max])
+    any, all, min, max, dot = map(_method, [np.any, np.all, np.min, np.max, np.dot])
 
     def astype(self, dtype: Any) -> Picked:
         return self._with(self._rows.astype(dtype))
@@ -76,6 +84,8 @@ class Picked(NDArrayOperatorsMixin):
         return Picked(self._mask, rows, self._row_rank)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not keywords:
+            return self._product(*inputs)
         out = keywords.pop("out", None)
         is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
         if not is_elementwise or "where" in keywords or (out and out[0] is not self):
@@ -95,9 +105,29 @@ class Picked(NDArrayOperatorsMixin):
         is_array = isinstance(x, Traced) and not is_weak(x)
         return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
 
+    def _product(self, a: Any, b: Any) -> Any:
+        """Of vectors and matrices. It sums over the picked axis of both, or keeps that of one."""
+        ranks = [x.ndim if isinstance(x, Picked) else np.ndim(x) for x in (a, b)]
+        if not set(ranks) <= {1, 2}:
+            self.refuse()
+        if isinstance(a, Picked) and isinstance(b, Picked):
+            if a._row_rank or not b._lines_up(a._mask, b.ndim - 1):
+                self.refuse()
+            left, right = (np.where(x._where(), x._rows, x.dtype.type(0)) for x in (a, b))
+            return left @ right
+        if self is a and self._row_rank:
+            return Picked(self._mask, self._operand(a) @ b, ranks[1] - 1)
+        if self is b and self._axis:
+            return self._with(a @ self._operand(b))
+        self.refuse()
+
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
+        if function is np.dot and len(arguments) == 2 and not keywords:
+            return self._product(*arguments)
+        if function is np.linalg.norm and len(arguments) == 1 and "ord" not in keywords:
+            return np.sqrt((abs(self * 1.0) ** 2).sum(**keywords))
         if function in _ELEMENTWISE and not keywords:
             return self._with(function(*map(self._operand, arguments)))
         if function not in _REDUCTIONS or arguments[0] is not self or "where" in keywords:
@@ -125,8 +155,8 @@ class Picked(NDArrayOperatorsMixin):
     def refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InvalidArgumentError(
             f"{self._source}: with a traced mask, the shape of x[mask] depends on the values, so "
-            "it can only go through ufuncs, be reduced, or be assigned under the same mask; write "
-            "np.where(mask, x, 0)"
+            "it can only go through ufuncs and matrix products, be reduced, or be assigned under "
+            "the same mask; write np.where(mask, x, 0), and for len() .shape[0]"
         )
 
     __array__ = __len__ = __bool__ = __iter__ = __setitem__ = refuse

@@ -27,6 +27,8 @@ def pmap(client: Client, function: Callable[Parameters, Result]) -> Callable[Par
 
     It is compiled once for each set of argument shapes.
     """
+    if not callable(function):
+        raise refusal(f"pmap needs a function, got {function!r}")
     executables: Specializations[tuple[Executable, optree.PyTreeSpec]] = Specializations()
 
     @functools.wraps(function)

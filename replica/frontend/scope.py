@@ -16,7 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 
-_LIBRARIES = "replica.frontend.", "numpy.", "scipy.", "optree.", "contextlib."
+_LIBRARIES = "replica.frontend.", "replica.training.", "numpy.", "scipy.", "optree.", "contextlib."
 _CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
@@ -113,7 +113,7 @@ def current_scope(needed_by: str = "a traced array") -> Scope:
 
 
 def user_source(call: str = "") -> Source:
-    """The innermost running line that is neither the front end's, NumPy's nor SciPy's."""
+    """The innermost running line that is neither ours nor a library's."""
     return _source_of(_user_frame()[0], call)
 
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from compiler.errors import InvalidArgumentError
+
 MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
 
 Numbers = int | Iterable[int] | None
@@ -38,11 +40,26 @@ class Chosen:
         self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
         self._names = {names} if isinstance(names, str) else set(names or ())
         self.is_empty = not self._numbers and not self._names
-        for number, parameter in enumerate(() if self.is_empty else _parameters(function)):
+        parameters = None if self.is_empty else _parameters(function)
+        if parameters is not None:
+            self._check(getattr(function, "__name__", "the function"), parameters)
+        for number, parameter in enumerate(parameters or ()):
             is_chosen = number in self._numbers or parameter.name in self._names
             if is_chosen and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 self._numbers.add(number)
                 self._names.add(parameter.name)
+
+    def _check(self, name: str, parameters: Sequence[inspect.Parameter]) -> None:
+        kinds = [p.kind for p in parameters]
+        count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        unknown: list[Key] = []
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            unknown += [n for n in self._numbers if not -count <= n < count]
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            unknown += sorted(self._names - {p.name for p in parameters})
+        if unknown:
+            listed = ", ".join(p.name for p in parameters)
+            raise InvalidArgumentError(f"{name}({listed}) has no argument {unknown[0]!r} to mark")
 
     def among(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Key]:
         """Those that one call passes."""
@@ -67,8 +84,8 @@ def replaced(
     return positional, {name: values.get(name, x) for name, x in keywords.items()}
 
 
-def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> Sequence[inspect.Parameter] | None:
     try:
-        return inspect.signature(function).parameters.values()
+        return [*inspect.signature(function).parameters.values()]
     except (TypeError, ValueError):  # some built-in functions have no signature
-        return ()
+        return None

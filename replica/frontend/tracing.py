@@ -102,7 +102,7 @@ def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], optree.PyTreeSpec]
             raise refusal(
                 f"{leaf_name(name, structure, number)} must be an array of numbers, or a tuple, "
                 f"list or dict of them, got {reprlib.repr(leaf)}; to pass a setting, close over "
-                "it or name it in static_argnums"
+                "it, or name it in jit's static_argnums"
             ) from None
     return types, structure
 

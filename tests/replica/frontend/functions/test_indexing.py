@@ -76,6 +76,9 @@ test_traced_masks = agrees_with_numpy(
     m[i > 0, 1] *= -1; x[m > 0, ::2] = v[:2]; x[..., v[:3] > 0] += m[..., None]; m, x
     m[:, v[:5] > 0] = m[:, v[:5] > 0] - m[:, v[:5] > 0].mean(1, keepdims=True); m
     m[i > -1, :].mean(0), m[i > -1][:, 1].max(), np.amax(x[:, v[:5] > 0].sum((0, 2)))
+    a = m[i > -1]; a.T @ a, (a @ v[:5]) @ a, np.dot(a, m.T).max(0),
+        np.dot(m, a.T).sum(1), a.T.dot(a[:, 0])
+    a = x[m > 0]; a.shape, a.size, a.sum(0) / a.shape[0], np.linalg.norm(a, axis=1).max()
     (x[m > 0][:, :1] * x[m > 0]).sum(0), (x[:, v[:5] > 0, 0] * m[0, v[:5] > 0]).sum(1)
     """,
     **ARRAYS,
@@ -100,6 +103,14 @@ def test_rows_that_a_mask_leaves_out_do_not_spoil_a_gradient():
     x = np.array([-1, 0, 6, np.nan, 18], np.float32)
     gradients = replica.jit(replica.grad(loss, (0, 1)))(x, np.float32(8))
     assert_same(gradients, (np.float32([0, 0, 2, 0, 1]), np.float32(6)))
+
+
+def test_a_product_of_picked_rows_has_the_gradient_of_those_rows_alone():
+    def loss(w, x, mask):
+        return np.sum((x[mask] @ w) ** 2)
+
+    w, x, mask = np.array([1.0, 2]), np.array([[1, 0], [np.nan] * 2, [1, 1]]), np.arange(3) != 1
+    assert_same(replica.grad(loss)(w, x, mask), 2 * x[mask].T @ x[mask] @ w)
 
 
 test_views_share_their_elements_and_copies_do_not = agrees_with_numpy(
