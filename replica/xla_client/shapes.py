@@ -37,6 +37,9 @@ class Shape:
     """An array's dtype, dimensions and optional layout.
 
     A tuple's shape has the object dtype, and its members' shapes as its dimensions.
+
+    Attributes:
+        np_dtype: As `numpy_dtype()` gives it.
     """
 
     def __init__(

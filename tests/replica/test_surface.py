@@ -33,6 +33,13 @@ def test_the_names_and_signatures_are_those_of_the_reference():
     assert not offered - promised, f"this is a new promise; {REWRITE}"
 
 
+def test_the_2018_shape_is_listed_with_its_own_members():
+    listed = {name for name in signatures(reference.page()) if "xla_client.Shape." in name}
+    members = {name.removeprefix("replica.xla_client.Shape.").partition("(")[0] for name in listed}
+    shape = replica.xla_client.Shape("f4", (2,))
+    assert members == {name for name in dir(shape) if name[0] != "_"}
+
+
 def test_everything_public_has_a_docstring():
     assert not [entry for *entry, summary in reference.entries() if summary is None]
 

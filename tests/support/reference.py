@@ -12,6 +12,8 @@ import itertools
 import re
 from pathlib import Path
 
+import replica
+
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 MODULES = ("replica", "replica.nn", "replica.random", "replica.jax", "replica.xla_client")
 
@@ -26,31 +28,45 @@ GIVEN = {
 # The product works on these classes too, and only the listed members are for users. The two kinds
 # of array have the members of the arrays that they stand in for.
 ONLY = {
-    "Computation": ("name", "program_shape", "as_hlo_text"),
-    "Instruction": ("shape", "label"),
-    "Shape": (
-        *(
-            "dtype",
-            "size",
-            "rank",
-            "nbytes",
-            "is_array",
-            "is_tuple",
-            "is_token",
-            "tuple_of",
-            "token",
-        ),
+    replica.Computation: ("name", "program_shape", "as_hlo_text"),
+    replica.Instruction: ("shape", "label"),
+    replica.Shape: (
+        *("dims", "layout", "elements", "size", "dtype", "rank", "nbytes"),
+        *("is_array", "is_tuple", "is_token", "tuple_of", "token"),
         *("leaves", "map_leaves", "with_dims", "with_type", "with_layout", "without_layout"),
     ),
-    "Topology": ("devices", "as_toml", "parse"),
-    "Traced": (),
-    "ShardedArray": (),
+    replica.Topology: (
+        *inspect.signature(replica.Topology).parameters,
+        "devices",
+        "as_toml",
+        "parse",
+    ),
+    replica.Traced: (),
+    replica.jax.ShardedArray: (),
 }
 PREFACE = """# Reference
 
-Every public name. What is listed here keeps working; anything else, whatever its spelling, may
-change. `help()` gives more on each, and `replica COMMAND --help` describes the commands.
+Every public name. `help()` gives more on each, and `replica COMMAND --help` describes the commands.
+
+| Keeps working in later releases | May change in any release |
+|---|---|
+| The names, signatures and attributes on this page | Any other, even with no leading underscore |
+| The modules on this page | Other modules, and all of `compiler`, `transport` and `placer` |
+| Making errors, and classes shown with arguments | Making other classes, and deriving from any |
+| The class of an error | The words of messages, logs and `repr`s |
+| The commands, their options and their exit statuses | What they print, except with `--json` |
+| Checkpoints, snapshots, topology and key files | The compile cache and the wire protocol |
+| Results, within their [error bounds](numerics.md) | The last bits of rounded results |
 """
+NOTES = {
+    f"### replica.{name}": f"Only these are promised{more}. What else `dir` shows is internal.\n\n"
+    for name, more in {
+        "Computation": ", and `as_hlo_text` is the way to look inside one",
+        "Instruction": ", with the [operators](builder.md#operands)",
+        "Shape": ", with `==` and hashing",
+        "Topology": "",
+    }.items()
+}
 
 
 def entries():
@@ -74,7 +90,7 @@ def _members(kind, other_classes):
     members = {
         n: inspect.getattr_static(kind, n) for base in own for n in vars(base) if n not in fields
     }
-    names = ONLY.get(kind.__name__, [*fields, *sorted(members)])
+    names = ONLY.get(kind, [*fields, *sorted(members)])
     overridden = {name for base in inherited for name in vars(base)}
     for name in (name for name in names if name[0] != "_" and name not in overridden):
         member = members.get(name)
@@ -82,7 +98,7 @@ def _members(kind, other_classes):
             yield name, _summary(member)
         elif member is not None and inspect.isroutine(function := getattr(kind, name)):
             yield _spelled(name, function, ("self", "client")), _summary(function)
-        elif kind.__name__ in GIVEN or name not in _parameters(kind):
+        else:
             yield name, fields.get(name, "")
 
 
@@ -140,7 +156,7 @@ def page():
         rows = [(f"`{spelling}`", summary) for _, spelling, summary in group]
         bare = ", ".join(name for name, summary in rows if not summary)
         rows = [(bare, "Attributes")] * bool(bare) + [row for row in rows if row[1]]
-        text += f"\n{heading}\n\n| Name | Meaning |\n|---|---|\n"
+        text += f"\n{heading}\n\n{NOTES.get(heading, '')}| Name | Meaning |\n|---|---|\n"
         text += "".join(
             f"| {name} | {summary.replace('|', '&#124;')} |\n" for name, summary in rows
         )
