@@ -14,7 +14,7 @@ from compiler.loops.target import native_target
 from compiler.program import Site
 from replica import protocol
 from replica.local import machine
-from replica.protocol import Activity, Done, Failed, Failure, Message, Timed, WorkerInfo
+from replica.protocol import Activity, Done, Failed, Failure, Message, State, Timed, WorkerInfo
 from replica.protocol.mailbox import Errands
 from replica.worker import reports
 from replica.worker.operations import Operations
@@ -195,7 +195,11 @@ class Worker:
         return Timed(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:
-        activity = reports.interrupted(self._memory.status(), self._programs.sites())
+        status = self._memory.status()
+        if status.run == self._memory.control.request.run:
+            activity = reports.interrupted(status, self._programs.sites())
+        else:  # it has yet to take up the run, so the status is still that of the one before
+            activity = Activity(State.COMPUTING)
         self._memory.abort()
 
         def report_stop() -> None:

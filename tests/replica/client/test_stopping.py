@@ -41,6 +41,14 @@ def test_a_short_timeout_stops_an_endless_loop(client, timeout):
         client.execute(ENDLESS, timeout=timeout)
 
 
+def test_a_replica_that_is_stopped_before_it_begins_is_not_said_to_have_finished(client):
+    executable = client.compile(ENDLESS)
+    for _ in range(20):
+        with pytest.raises(DeadlineExceededError) as caught:
+            client.execute(executable, timeout=0)
+        assert "finished" not in str(caught.value)
+
+
 def test_a_timeout_and_the_status_say_who_waits_for_what(client):
     program = on_replica(1, lambda b, x: total(b, b.infeed(SCALAR)), total)
     run = client.execute_async(executable := client.compile(program))
