@@ -47,7 +47,7 @@ class Plan:
     """All that stays the same throughout a run."""
 
     client: Client
-    device: DeviceHandle | None
+    device: DeviceHandle
     loop: Loop
     executable: Executable
     loan: Loan

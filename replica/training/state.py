@@ -98,13 +98,10 @@ class State:
 
     def downloaded(self, client: Client, leaves: Sequence[GlobalData], *, exact: bool) -> State:
         """With `exact`, it also keeps the rows of unmarked leaves in which replicas differ."""
-        stacks = []
-        for leaf, is_marked in zip(leaves, self.is_per_replica):
-            if is_marked or exact:
-                stack = client.transfer_from_replicas(leaf)
-                stacks.append(stack[:1].copy() if _all_alike(stack) else stack)
-            else:
-                stacks.append(client.transfer(leaf, 0)[np.newaxis])
+        stacks = [
+            _stack_of(client, leaf, client.replicas if is_marked or exact else 1)
+            for leaf, is_marked in zip(leaves, self.is_per_replica)
+        ]
         return replace(self, stacks=stacks)
 
 
@@ -112,6 +109,14 @@ def _rows(stack: Array, replicas: int) -> Array:
     return np.broadcast_to(stack, (replicas, *stack.shape[1:]))
 
 
-def _all_alike(stack: Array) -> bool:
-    first = stack[0].tobytes()
-    return all(row.tobytes() == first for row in stack[1:])
+def _stack_of(client: Client, leaf: GlobalData, replicas: int) -> Array:
+    """One row if the first `replicas` agree. Finding that out holds only two at a time."""
+    first = client.transfer(leaf, 0)
+    others = (client.transfer(leaf, replica) for replica in range(1, replicas))
+    is_shared = all(np.array_equal(_bytes(first), _bytes(other)) for other in others)
+    stack: Array = first[np.newaxis] if is_shared else client.transfer_from_replicas(leaf)
+    return stack
+
+
+def _bytes(array: Array) -> Array:
+    return array.ravel().view(np.uint8)

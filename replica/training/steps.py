@@ -67,14 +67,15 @@ def run_steps(
         checkpoint: A folder in which to save the run, and from which to resume it.
         checkpoint_every: Steps between checkpoints; by default, there is one every minute.
         max_failures: How many lost workers in a row, with no progress between, to recover from.
+        device: The device handle to run on.
+        options: For compiling the loop, such as `trace` or a dump.
     """
     source = source_of(data)
     keeps_outputs = (callback is None or input_order) if keep_outputs is None else keep_outputs
     every = optional_count("checkpoint_every", checkpoint_every, 1)
     max_failures = count("max_failures", max_failures, 0)
     _check_choices(source, callback, checkpoint, every)
-    if device is None:
-        [device] = client.get_device_handles(1)
+    client._cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
         folder = None if checkpoint is None else stack.enter_context(checkpoints.opened(checkpoint))
         reader = source.reader()
@@ -93,7 +94,7 @@ def run_steps(
         bar = progress_bar(executable.computation.name, position.step, source.steps, progress)
         plan = Plan(
             client,
-            device,
+            device or client._cluster.handles[executable._handle],
             loop,
             executable,
             Loan(source, client._session.link.shares_memory),

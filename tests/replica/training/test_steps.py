@@ -183,6 +183,13 @@ def test_callbacks_and_sources_may_use_the_cluster(client):
     assert (total, used) == (sums[-1], list(2 * sums[:-1]))
 
 
+def test_the_device_ordinal_of_the_options_chooses_the_handle():
+    options = replica.CompileOptions(device_ordinal=1)
+    with replica.local_cluster(1, devices=2) as client:
+        client.close_infeed()  # so handle 0 cannot run it
+        assert client.run_steps(lambda n, *_: (n + 1, None), 0, 3, options=options)[0] == 3
+
+
 def test_threads_take_turns(client):
     def run(value):
         return client.run_steps(add_up, ZERO, Dataset(np.full(2000, value), 4))[0]
