@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from os import PathLike, getpid
 from typing import TYPE_CHECKING, Any, Self
@@ -133,12 +133,12 @@ class Client:
         options = expect(
             CompileOptions, "options", CompileOptions() if options is None else options
         )
-        if not isinstance(argument_shapes, list | tuple | None):
+        if argument_shapes is not None and not _is_list_of(Shape, argument_shapes):
             raise InvalidArgumentError(
                 "argument_shapes must be a list or tuple with a Shape for each parameter, "
                 f"got {reprlib.repr(argument_shapes)}"
             )
-        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        if not _is_list_of(Callable, callbacks):
             raise InvalidArgumentError(
                 f"callbacks must be a list of functions, got {reprlib.repr(callbacks)}"
             )
@@ -329,7 +329,8 @@ class Client:
     ) -> HostValue:
         """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
         end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
-        return end.get_many(shape, at_least, check_count("limit", limit))
+        shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
+        return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
 
     def create_channel_handle(self) -> ChannelHandle:
         """A channel from one computation to another."""
@@ -423,6 +424,10 @@ class Client:
     def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
         """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
         return self._replayer.replay(self, expect(Snapshot, "the snapshot", snapshot), device)
+
+
+def _is_list_of(kind: Any, values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
 
 
 def _first_with_a_value(results: list[GlobalData]) -> GlobalData:

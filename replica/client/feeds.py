@@ -80,10 +80,6 @@ class HostEnd:
         return unflatten(shape, leaves)
 
     def get_many(self, shape: Shape, at_least: int, limit: int) -> HostValue:
-        if shape is None or not 0 <= at_least <= limit or limit < 1:
-            raise InvalidArgumentError(
-                f"expected a shape and 0 <= at_least <= limit, got {shape}, {at_least} and {limit}"
-            )
         if values := self._dequeue(shape, at_least, limit):
             return unflatten(shape, values.leaves)
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))

@@ -254,6 +254,8 @@ def test_a_shape_error_cites_the_line_that_declared_the_parameter(client):
     )
     with pytest.raises(InvalidArgumentError, match=message):
         client.compile(computation, [SCALAR])
+    with pytest.raises(InvalidArgumentError, match="a Shape for each parameter"):
+        client.compile(computation, [np.int32(1)])
     for argument in (np.float32(1), client.transfer_to_server(np.float32(1))):
         with pytest.raises(InvalidArgumentError, match=message):
             client.execute(client.compile(computation), [argument])

@@ -167,6 +167,7 @@ def test_the_host_talks_to_each_replica_over_channels(client):
 
 
 def test_misuse_names_what_was_expected(client):
+    take_many = client.transfer_many_from_outfeed
     misuses = {
         r"in \[0, 2\), got 2": lambda: client.transfer_to_infeed(ONES, 2),
         r"in \[0, 2\), got -1": lambda: client.transfer_from_outfeed(replica=-1),
@@ -175,7 +176,8 @@ def test_misuse_names_what_was_expected(client):
         r"member \[1\]: .* got 'x'": lambda: client.transfer_to_infeed((ONES, "x")),
         "timeout must be .* got nan": lambda: client.transfer_from_outfeed(timeout=float("nan")),
         "share a leading axis": lambda: client.transfer_many_to_infeed((ONES, ONES[:2])),
-        "at_least <= limit": lambda: client.transfer_many_from_outfeed(VECTOR, 1, at_least=2),
+        r"at_least .* \[0, 2\), got 2": lambda: take_many(VECTOR, 1, at_least=2),
+        "at_least must be an integer .* got 0.5": lambda: take_many(VECTOR, 1, at_least=0.5),
     }
     for message, misuse in misuses.items():
         with pytest.raises(InvalidArgumentError, match=message):
