@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation
@@ -184,18 +184,21 @@ class _Scope:
                 self._buffers[output] = self._clone(self._buffer(source))
             taken.add(source)
         self._run.now += 1
+        overwritable = task.overwritable()
         for output in task.outputs:
             if output in task.updates:
                 continue
-            if (spent := self._reusable(task, output, taken)) is None:
+            free = (x for x in overwritable[output.instruction] if x not in taken)
+            if (spent := self._reusable(task, output, free)) is None:
                 self._buffers[output] = self._fresh(output.shape.nbytes)
             else:
                 self._buffers[output] = self._buffer(spent)
                 taken.add(spent)
 
-    def _reusable(self, task: Task, output: Leaf, taken: set[Leaf]) -> Leaf | None:
+    def _reusable(self, task: Task, output: Leaf, free: Iterable[Leaf]) -> Leaf | None:
         """An input to compute this output over. A loop's state is kept for its own successor."""
-        spent = [x for x in task.overwritable(output) if x not in taken and self._is_spent(x, task)]
+        fitting = (leaf for leaf in free if leaf.shape.nbytes == output.shape.nbytes)
+        spent = (leaf for leaf in fitting if self._is_spent(leaf, task))
         if output in self._replaces:
             home = self._buffer(self._replaces[output])
             return next((leaf for leaf in spent if self._buffer(leaf) is home), None)

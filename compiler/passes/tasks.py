@@ -201,23 +201,16 @@ class Task:
                     pending.append(follower)
         return False
 
-    def overwritable(self, output: Leaf) -> list[Leaf]:
-        """The inputs whose memory this output could take: each element is read, then written."""
-        position = next(
-            n for n, nest in enumerate(self.nests) if output.instruction in nest.members
-        )
-        writer, inputs = self.nests[position], set(self.inputs)
-        if output.instruction.op is reduce:
-            return []
-        return [
-            leaf
-            for leaf, rows in writer.reads.items()
-            if rows == SAME_PLACE
-            and leaf.shape.nbytes == output.shape.nbytes
-            and leaf in inputs
-            and all(nest.reads.get(leaf, 0) % self.rows == 0 for nest in self.nests[:position])
-            and all(leaf not in nest.reads for nest in self.nests[position + 1 :])
-        ]
+    def overwritable(self) -> dict[Instruction, list[Leaf]]:
+        """The inputs that each member could be computed over: an element is read, then written."""
+        in_blocks, found = set(self.inputs), {}
+        last_reader = {leaf: nest for nest in self.nests for leaf in nest.reads}
+        for nest in self.nests:
+            in_step = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
+            spent = [leaf for leaf in in_step if leaf in in_blocks and last_reader[leaf] is nest]
+            found |= {member: [] if member.op is reduce else spent for member in nest.members}
+            in_blocks -= {leaf for leaf, rows in nest.reads.items() if rows % self.rows}
+        return found
 
 
 def footprint(nests: Iterable[Nest], rows: int) -> int:
