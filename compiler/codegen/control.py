@@ -70,8 +70,8 @@ class _Steps:
                     self._kernel(step)
                 case Call():
                     self._call(step)
-                case Copy(source, destination):
-                    self._pointer(destination).copy_from(self._pointer(source), source.nbytes)
+                case Copy():
+                    self._copy(step)
                 case Loop():
                     self._loop(step)
                 case Switch():
@@ -102,6 +102,12 @@ class _Steps:
                 self._check(f.call(services.launch(f.module), frame, slots, function, trips))
             else:
                 f.call(kernel.function, frame, slots, f.value(0), trips, self._scratch)
+
+    def _copy(self, step: Copy) -> None:
+        """A call compiles ten times faster than the loads and stores that it stands for."""
+        f, (source, destination) = self._f, map(self._slot, (step.source, step.destination))
+        numbers = map(f.value, (source, destination, step.source.nbytes))
+        f.call(services.copy(f.module), self._frame.address, *numbers)
 
     def _call(self, step: Call) -> None:
         f, sites, op = self._f, self._control.sites, step.instruction.op
@@ -216,6 +222,9 @@ class _TightLoop(_Steps):
             addresses = [self._pointer(buffer).address for buffer in step.buffers.values()]
             runtime = self._runtime.address
             self._needs_scratch(emit_inline(self._f, step, addresses, runtime, self._scratch))
+
+    def _copy(self, step: Copy) -> None:
+        self._pointer(step.destination).copy_from(self._pointer(step.source), step.source.nbytes)
 
     def _loop(self, step: Loop) -> None:
         self._repeat(step)

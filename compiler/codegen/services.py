@@ -68,6 +68,21 @@ def enter(module: Module) -> Function:
     return module.shared("enter", define)
 
 
+def copy(module: Module) -> Function:
+    """`copy(frame, source, destination, nbytes)` copies between the buffers in two slots."""
+
+    def define() -> Function:
+        with module.function("copy", [POINTER, S64, S64, S64]) as f:
+            frame, (source, destination, nbytes) = (
+                Pointer(f.parameters[0], POINTER),
+                f.parameters[1:],
+            )
+            Pointer(frame[destination], U8).copy_from(Pointer(frame[source], U8), nbytes)
+        return f
+
+    return module.shared("copy", define)
+
+
 def record(module: Module) -> Function:
     """`record(runtime, step, start)` counts a step that has just ended."""
 
