@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from compiler import abi
-from compiler.codegen import events, services, slices
+from compiler.codegen import events, rings, services, slices
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
@@ -158,31 +158,21 @@ class _Steps:
         self._check(self._f.call(f, self._frame.address))
 
     def _repeat(self, step: Loop) -> None:
-        f, homes = self._f, [self._pointer(ring[0]) for ring in step.rings]
-        abort = Pointer(self._runtime[abi.word("abort")], S32)
+        f, frame = self._f, self._frame.address
+        abort, trips = Pointer(self._runtime[abi.word("abort")], S32), f.variable(f.value(0))
         with f.repeat() as loop:
             with f.when(abort.atomic_load("monotonic").ne(0), rarely=True):
                 f.return_(abi.ABORTED)
             self.write(step.condition)
             loop.exit_if(~self._pointer(step.verdict, PRED)[0])
             self.write(step.body)
-            for ring in step.rings:
-                self._rotate(ring)
-        for home, ring in zip(homes, step.rings):
-            self._bring_home(ring, home)
-
-    def _rotate(self, ring: Sequence[Buffer]) -> None:
-        first, *rest = (self._pointer(buffer).address for buffer in ring)
-        for buffer, address in zip(ring, [*rest, first]):
-            self._frame[self._slot(buffer)] = address
-
-    def _bring_home(self, ring: Sequence[Buffer], home: Pointer) -> None:
-        """Turns a ring on to where it began, values and all, as its spare is free from here."""
-        with self._f.repeat() as turning:
-            turning.exit_if(self._pointer(ring[0]).address.compare("eq", home.address))
-            for later, earlier in itertools.pairwise(ring[::-1]):
-                self._pointer(later).copy_from(self._pointer(earlier), earlier.nbytes)
-            self._rotate(ring)
+            if pairs := [pair for ring in step.rings for pair in itertools.pairwise(ring)]:
+                slots = self._slot_list([buffer for pair in pairs for buffer in pair])
+                f.call(rings.swap(f.module), frame, slots, f.value(len(pairs)))
+                trips.set(trips.get() + 1)
+        for ring in step.rings:
+            sizes = map(f.value, (len(ring), ring[0].nbytes))
+            f.call(rings.bring_home(f.module), frame, self._slot_list(ring), *sizes, trips.get())
 
     def _switch(self, step: Switch) -> None:
         selector = self._pointer(step.selector, step.selector_type)[0]

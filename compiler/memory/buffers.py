@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +78,9 @@ class _Region:
     def __init__(self, result: Buffer | None) -> None:
         self.nbytes = 0
         self._result = result
-        self._placed: dict[int, list[Buffer]] = defaultdict(list)  # by stretch of time
+        # What has been placed, by stretch of time.
+        self._alive: dict[int, list[Buffer]] = defaultdict(list)
+        self._born: dict[int, list[Buffer]] = defaultdict(list)
 
     def take(self, buffer: Buffer) -> bool:
         result = self._result
@@ -89,17 +92,18 @@ class _Region:
             return False
         buffer.host, buffer.place = result, offset
         self.nbytes = max(self.nbytes, offset + aligned(buffer.nbytes))
+        self._born[buckets[0]].append(buffer)
         for bucket in buckets:
-            self._placed[bucket].append(buffer)
+            self._alive[bucket].append(buffer)
         return True
 
     def _lowest_offset(self, buffer: Buffer, buckets: range) -> int:
-        if any(len(self._placed[bucket]) > _MAX_SEARCHED_BUFFERS for bucket in buckets):
+        if any(len(self._alive[bucket]) > _MAX_SEARCHED_BUFFERS for bucket in buckets):
             return self.nbytes
+        near = itertools.chain(self._alive[buckets[0]], *(self._born[b] for b in buckets[1:]))
         taken = {
             (other.place, other.place + aligned(other.nbytes))
-            for bucket in buckets
-            for other in self._placed[bucket]
+            for other in near
             if other.first <= buffer.last and buffer.first <= other.last
         }
         offset = 0

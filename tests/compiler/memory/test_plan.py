@@ -24,6 +24,7 @@ from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.fft import fft
 from compiler.ops.movement import reversed_along
 from compiler.ops.structure import full, full_like, tuple_
+from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
 
 ROWS = whole_numbers(40, 100)
@@ -78,6 +79,23 @@ def test_a_history_moves_along_without_copies(trips):
 
     assert not large_copies_in_loops(planned(body, ROWS))
     assert_exact(body, ROWS)
+
+
+@pytest.mark.parametrize("width", [9, 100], ids=["copied", "in a ring"])
+def test_a_long_history_adds_few_lines_of_code_for_each_member(width, tmp_path):
+    def lines(members):
+        def step(trip, oldest, *rest):
+            return *rest, reversed_along(oldest, [0]) + 1
+
+        def body(x):
+            return tuple_(*repeated(45, step, *[x] * members))
+
+        x, folder = whole_numbers(width), tmp_path / str(members)
+        assert_exact(body, x)
+        compile_program(traced(body, x), options=CompileOptions(dump_passes_to=folder))
+        return next(folder.glob("*.ll")).read_text().count("\n")
+
+    assert lines(40) - lines(20) <= 4 * 20
 
 
 @pytest.mark.parametrize(
