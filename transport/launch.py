@@ -69,7 +69,7 @@ class Launcher:
     ) -> int:
         """Starts and waits in one native call. Returns the longest device's nanoseconds.
 
-        If it returns -1, the run has failed or goes on, which `wait` and `outcomes` will tell. It
+        If it returns -1, the run has failed or goes on, which `join` and `outcomes` will tell. It
         waits a tenth of a second at most, so that Python gets to see signals.
         """
         request = _pack_request(run, slot, seed, result_block, -1, events, len(arguments) >> 3)
@@ -79,18 +79,8 @@ class Launcher:
             raise _refusal(-nanoseconds, arguments)
         return nanoseconds
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether the run has ended everywhere. It returns early once one device has failed."""
-        for _ in self._waiter.attempts(deadline_after(timeout)):
-            if native(launches.await_all)(self._address) >= 0:
-                return True
-            outcomes = self.outcomes()
-            if any(outcome and outcome.code is not Code.OK for outcome in outcomes):
-                return all(outcomes)
-        return False
-
     def join(self, timeout: float | None = None) -> bool:
-        """Like `wait`, but goes on waiting for the others after a failure."""
+        """Whether the run has ended on every device, well or not, within the time."""
         for _ in self._waiter.attempts(deadline_after(timeout)):
             native(launches.await_all)(self._address)
             if all(self.outcomes()):

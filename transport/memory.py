@@ -12,7 +12,6 @@ import resource
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaLostError, ResourceExhaustedError
-from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
 from transport.native import records
 from transport.native.library import native
@@ -84,15 +83,6 @@ class DeviceMemory:
         self._segment.close()
 
     # The heap.
-
-    def array(self, offset: int, shape: Shape) -> Array:
-        """A view of the heap, with the strides of the shape's layout."""
-        strides = None
-        if shape.layout is not None:
-            order = shape.major_to_minor
-            steps = dict(zip(order, row_major_strides([shape.dims[axis] for axis in order])))
-            strides = [steps[axis] * shape.type.bytes for axis in range(shape.rank)]
-        return np.ndarray(shape.dims, shape.dtype, self.bytes(offset, shape.nbytes), 0, strides)
 
     def bytes(self, offset: int, nbytes: int) -> Array:
         view = self._heap[offset : offset + nbytes]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from compiler import abi
 
@@ -45,14 +43,6 @@ class Status:
     visits: int  # to `site` in this run, this one included
     progress: int  # changes whenever a site is entered or a sleep ends well
     naps: int  # how often the device has looked, found nothing and gone back to sleep
-
-    def to_plain(self) -> list[int | None]:
-        return [None if field is None else int(field) for field in astuple(self)]
-
-    @staticmethod
-    def from_plain(plain: Sequence[Any]) -> Status:
-        run, activity, code, *rest = plain
-        return Status(run, Activity(activity), Code(code), *rest)
 
 
 def stuck(before: Status, after: Status) -> bool:

@@ -18,7 +18,8 @@ from compiler.program import Collective
 from replica.simulator.parties import Party
 from transport.butterfly import Butterfly
 from transport.moves import aligned_offsets
-from transport.plans import local_subtrees, share_bytes, takes_butterfly, takes_slices
+from transport.plans import takes_butterfly, takes_slices
+from transport.slicing import local_subtrees, share_bytes
 
 _BLOCK_PAIRS = 1 << 16  # of members, that are held at a time where all may read from all
 

@@ -24,7 +24,7 @@ def main(world):
     )
     launcher = Launcher([memory])
     launcher.start(1, 0, 0, 0, b"")
-    assert launcher.wait(100), memory.status()
+    assert launcher.join(100), memory.status()
     assert not launcher.outcomes()[0].code, (script.error, device.failure)
     world.barrier()
     device.close()

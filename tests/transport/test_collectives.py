@@ -55,7 +55,7 @@ def test_processes_agree_under_random_delays(replicas):
         launcher = Launcher(memories)
         for run in (1, 2):
             launcher.start(run, 0, run, 0, b"")
-            assert launcher.wait(120), [memory.status() for memory in memories]
+            assert launcher.join(120), [memory.status() for memory in memories]
             assert [outcome.code for outcome in launcher.outcomes()] == [Code.OK] * replicas
     finally:
         for worker in workers:
@@ -103,6 +103,6 @@ def test_runs_aborted_at_any_moment_leave_nothing_for_the_next():
             rig.start(sites, endless)
             time.sleep(delay)
             rig.memories[0].abort()
-            assert not rig.launcher.wait(30)  # the first failure ends the wait
+            assert not rig.launcher.join(0.03)  # the others wait for it
             assert rig.abort() == [Code.ABORTED] * 3
             rig.run(sites, check_every_collective)

@@ -24,9 +24,13 @@ from transport.device import Device
 from transport.launch import Launcher
 from transport.memory import DeviceMemory
 from transport.native.library import write_module
-from transport.status import Code, Status
+from transport.status import Code
 
 VECTOR = Shape(np.int32, (3,))
+
+
+def vector_at(memory, offset):
+    return memory.bytes(offset, VECTOR.nbytes).view(VECTOR.dtype)
 
 
 def test_a_launch_passes_arguments_results_and_the_seed():
@@ -38,10 +42,10 @@ def test_a_launch_passes_arguments_results_and_the_seed():
     with Rig(3) as rig:
         rig.bind([], body, result_offsets=(0, 128))
         for memory in rig.memories:
-            memory.array(0, VECTOR)[:], memory.array(64, VECTOR)[:] = 1, (10, 20, 30)
+            vector_at(memory, 0)[:], vector_at(memory, 64)[:] = 1, (10, 20, 30)
         rig.launcher.run(1, 0, 2**64 - 1, 256, array.array("Q", [64, 0]).tobytes(), 1)
         assert rig.finish() == [Code.OK] * 3
-        assert [m.array(384, VECTOR)[2] for m in rig.memories] == [29, 30, 31]
+        assert [vector_at(m, 384)[2] for m in rig.memories] == [29, 30, 31]
         assert rig.scripts[2].result == 2**64 - 1
         assert all(outcome.nanoseconds and outcome.cycles for outcome in rig.launcher.outcomes())
 
@@ -54,13 +58,12 @@ def test_a_busy_device_refuses_a_launch_and_an_empty_slot_is_reported():
                 launch(7, 0, 0, 0, b"")
         with pytest.raises(ResourceExhaustedError, match="argument arrays"):
             rig.launcher.run(7, 0, 0, 0, bytes(9 << 20), 0)
-        assert not rig.launcher.wait(0.01)
+        assert not rig.launcher.join(0.01)
         assert rig.abort() == [Code.ABORTED]
         rig.devices[0].unbind(0)
         assert rig.launcher.run(8, 0, 0, 0, b"", 1) == -1
         assert rig.finish() == [Code.UNBOUND]
-        status = rig.memories[0].status()
-        assert Status.from_plain(status.to_plain()) == status
+        assert rig.memories[0].status().code is Code.UNBOUND
 
 
 def test_a_new_device_ends_the_run_that_a_dead_one_left():
@@ -160,20 +163,19 @@ def test_replicas_are_pinned_only_when_there_is_exactly_a_core_for_each():
         assert allowed == (own if replicas == len(cores) else [cores] * replicas)
 
 
-def test_heap_views_follow_layouts_and_outlive_the_memory():
+def test_heap_views_are_shared_and_outlive_the_memory():
     memory = DeviceMemory.create()
-    shape = Shape(np.int16, (2, 3, 4), layout=(0, 2, 1))
-    memory.array(64, shape)[...] = 5
-    seen = DeviceMemory.attach(memory.locator).array(64, shape)
+    memory.bytes(64, 24)[:] = 5
+    seen = DeviceMemory.attach(memory.locator).bytes(64, 24)
     memory.close()
-    assert (seen.strides, seen.sum()) == ((2, 16, 4), 120)
+    assert seen.sum() == 120
     with pytest.raises(ReplicaLostError, match="cannot open the shared memory"):
         DeviceMemory.attach(memory.locator)
 
 
 def test_only_whole_pages_are_released():
     memory = DeviceMemory.create()
-    values = memory.array(0, Shape(np.uint8, (1 << 20,)))
+    values = memory.bytes(0, 1 << 20)
     values[:] = 1
     memory.release(1, (1 << 20) - 2)
     assert (values[0], values[1 << 19], values[-1]) == (1, 0, 1)

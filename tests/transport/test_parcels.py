@@ -40,7 +40,7 @@ def test_a_device_gathers_lent_rows_from_the_first_replicas_heap():
     rows = np.random.default_rng(0).integers(-1, 7, (40, 5))
     numbers = np.arange(40, dtype=np.int8)
     with Rig(2, queue_bytes=1 << 14) as rig:
-        table = rig.memories[0].array(640, Shape(np.int16, (7, 3)))
+        table = rig.memories[0].bytes(640, 42).view(np.int16).reshape(7, 3)
         leaves = [numbers, Gathered(table, rows, 640), Gathered(TABLE[:, :0], rows, 0)]
         for memory in rig.memories:
             assert memory.infeed.put_many(SHAPE, leaves) == 40

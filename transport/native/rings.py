@@ -32,7 +32,17 @@ from transport.native.records import (
     Ring,
     Waiter,
 )
-from transport.native.routines import Record, call, check, copy, count, return_if, routine, words
+from transport.native.routines import (
+    Record,
+    Routine,
+    call,
+    check,
+    copy,
+    count,
+    return_if,
+    routine,
+    words,
+)
 from transport.native.waits import advance, notify, rouse, wait, wait_for
 from transport.segments import HUGE_PAGE_BYTES
 from transport.status import Code
@@ -112,16 +122,45 @@ def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> It
     ring.at("writing").atomic_store(0)
 
 
-@routine(Ring, Waiter, int, Format, int, int)
-def _put_one(
+def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], Routine]:
+    """From the code that moves row `waiter.moved`, a routine that moves the rest of `rows`.
+
+    It wakes the other side, which waits on the position `wakes`, only once.
+    """
+    as_routine = routine(Ring, Waiter, int, Format, int, int)
+
+    def decorate(body: Callable[..., None]) -> Routine:
+        move_row = as_routine(body)
+
+        def move_rows(f: Function, ring: Record, waiter: Record, *rest: Value) -> None:
+            rows = rest[-1]
+            code = f.variable(rows.like(int(Code.OK)))
+            with f.repeat() as moving:
+                moving.exit_if(waiter.moved >= rows)
+                code.set(move_row(f, ring, waiter, *rest))
+                moving.exit_if(code.get().ne(Code.OK))
+                waiter.moved += 1
+            notify(f, ring.part(wakes))
+            f.return_(code.get())
+
+        move_rows.__name__ = f"{body.__name__}_rows"
+        return as_routine(move_rows)
+
+    return decorate
+
+
+@_for_each_row(wakes="tail")
+def put(
     f: Function,
     ring: Record,
     waiter: Record,
     state: Value,
     format: Record,
     leaves: Value,
-    row: Value,
+    rows: Value,
 ) -> None:
+    """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
+    row = waiter.moved
     with _appending(ring, waiter, state, format) as data:
         _for_leaves(format, leaves, row, data, copy_to_ring)
 
@@ -140,16 +179,22 @@ def _gather(
             call(f, "memset", out + row * nbytes, 0, nbytes)
 
 
-@routine(Ring, Waiter, int, Format, int, int)
-def _gather_one(
+@_for_each_row(wakes="tail")
+def put_gathered(
     f: Function,
     ring: Record,
     waiter: Record,
     state: Value,
     format: Record,
     sources: Value,
-    row: Value,
+    rows: Value,
 ) -> None:
+    """Like `put`, for leaves that are made of numbered pieces of tables.
+
+    `sources` has four words for each leaf: the addresses of the table and of the numbers, the
+    pieces in a value, and the bytes in a piece. A negative number stands for zeros.
+    """
+    row = waiter.moved
     with _appending(ring, waiter, state, format) as data:
         cursor = f.variable(data)
         with count(f, format.leaf_count) as leaf:
@@ -179,7 +224,7 @@ def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes:
 def _collect_loans(
     f: Function, lender: Record, format: Record, leaves: Value, row: Value, data: Value
 ) -> None:
-    """Copies out a value that has lent leaves. No number in it is trusted; see `_take_one`."""
+    """Copies out a value that has lent leaves. No number in it is trusted; see `take`."""
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
         loan, nbytes = Record(Loan, cursor.get()), words(format.leaf_bytes)[leaf]
@@ -194,17 +239,18 @@ def _collect_loans(
             cursor.set(loan.end_address + rows * 8)
 
 
-@routine(Ring, Waiter, int, Format, int, int, int)
-def _take_one(
+@_for_each_row(wakes="head")
+def take(
     f: Function,
     ring: Record,
     waiter: Record,
     state: Value,
     format: Record,
     leaves: Value,
-    row: Value,
     rows: Value,
 ) -> None:
+    """The inverse of `put`."""
+    row = waiter.moved
     head = _position(ring, "head")
     check(await_value(f, ring, waiter, state, (rows - row - 1) * format.stride + 1))
     envelope = _envelope(ring, head)
@@ -221,74 +267,6 @@ def _take_one(
     freed = ring.part("head").at("value").compare_and_swap(head, envelope.next)
     return_if(freed.ne(head), Code.RESET)
     ring.taken_count += 1
-
-
-def _batch(waiter: Record, rows: Value, move: Callable[[Value], Value], end: Record) -> None:
-    """Moves rows from `waiter.moved` on, and wakes the other side once."""
-    f = rows.f
-    code = f.variable(rows.like(int(Code.OK)))
-    with f.repeat() as moving:
-        moving.exit_if(waiter.moved >= rows)
-        code.set(move(waiter.moved))
-        moving.exit_if(code.get().ne(Code.OK))
-        waiter.moved += 1
-    notify(f, end)
-    f.return_(code.get())
-
-
-@routine(Ring, Waiter, int, Format, int, int)
-def put(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    leaves: Value,
-    rows: Value,
-) -> None:
-    """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
-    tail = ring.part("tail")
-    _batch(waiter, rows, lambda row: _put_one(f, ring, waiter, state, format, leaves, row), tail)
-
-
-@routine(Ring, Waiter, int, Format, int, int)
-def put_gathered(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    sources: Value,
-    rows: Value,
-) -> None:
-    """Like `put`, for leaves that are made of numbered pieces of tables.
-
-    `sources` has four words for each leaf: the addresses of the table and of the numbers, the
-    pieces in a value, and the bytes in a piece. A negative number stands for zeros.
-    """
-
-    def gather_row(row: Value) -> Value:
-        return _gather_one(f, ring, waiter, state, format, sources, row)
-
-    _batch(waiter, rows, gather_row, ring.part("tail"))
-
-
-@routine(Ring, Waiter, int, Format, int, int)
-def take(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    leaves: Value,
-    rows: Value,
-) -> None:
-    """The inverse of `put`."""
-
-    def take_row(row: Value) -> Value:
-        return _take_one(f, ring, waiter, state, format, leaves, row, rows)
-
-    _batch(waiter, rows, take_row, ring.part("head"))
 
 
 def _rouse_both_ends(f: Function, ring: Record) -> None:
