@@ -12,6 +12,8 @@ from transport.slicing import SlicedAllReduce
 # While a member reads no more than this from the others, reducing all beats sharing out the work.
 MAX_DIRECT_BYTES = 2 << 10
 MAX_DIRECT_BYTES_BETWEEN_HOSTS = 64 << 10
+# With so many members on each host, a message from each costs more than a round to sum them first.
+MIN_SUMMED_ON_HOST = 4
 # On more hosts, a message to every member costs more than a butterfly's further rounds,
 MAX_HOSTS_ALL_TO_ALL = 8
 # unless each member's share fills a message anyway.
@@ -55,8 +57,11 @@ def takes_slices(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) ->
         return False
     if len(group) == 2 and hosts[group[0]] != hosts[group[1]]:
         return False  # the link would carry as much, in twice the rounds
-    spread = len({hosts[member] for member in group}) > 1
-    limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS if spread else MAX_DIRECT_BYTES
+    spread = len({hosts[member] for member in group})
+    if spread == 1:
+        limit = MAX_DIRECT_BYTES
+    else:
+        limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS if len(group) < MIN_SUMMED_ON_HOST * spread else 0
     return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
 
 

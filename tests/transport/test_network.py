@@ -61,7 +61,7 @@ def until_stuck(memory):
     return after
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac"])
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac", "aaaaabbb"])
 def test_hosts_give_the_same_bits_as_one(hosts):
     sizes = [0, 36, 40_000, CHUNK_BYTES, CHUNK_BYTES + 4]
     with across(hosts) as rig:

@@ -17,6 +17,7 @@ from transport.plans import plan_collective
 from transport.trades import plan_on_host
 
 PLACEMENTS = ["a", "ab", "aab", "aabb", "abab", "aaabb", "aaabbb", "aaaabbc", "abbbbbbccd"]
+PLACEMENTS += ["aaaabbbb", "abababaaa"]
 PLACEMENTS += ["abcdefghijk", "aabbccddeeffgghhiij"]
 
 
@@ -74,3 +75,10 @@ def test_a_large_all_reduce_sends_the_least_that_a_host_must(hosts):
     trades = [t for r in range(hosts.count("a")) for t in plan_on_host(site, r, hosts)[1]]
     sent = sum(e.nbytes for trade in trades for extents in trade.sends.values() for e in extents)
     assert sent == 2 * shape.nbytes * (count - 1) // count
+
+
+def test_a_scalar_crosses_between_two_crowded_hosts_once_each_way():
+    hosts = "a" * 8 + "b" * 8
+    site = collective_site(Collective.ALL_REDUCE, [range(16)], Shape(np.float32, (1,)))
+    trades = [trade for r in range(16) for trade in plan_on_host(site, r, hosts)[1]]
+    assert sum(len(trade.sends) for trade in trades) == 2
