@@ -6,6 +6,8 @@ The hosts are network namespaces with one replica each, so it needs root, iprout
 vde-switch and vde-wirefilter. Each case is predicted twice: from a topology of the link's set rate,
 an echo's latency and the default device; and after `replica.calibrate`, of the device on an
 unshaped link and then of each shaped link. Its sizes are none of those that are checked.
+
+A machine's speed drifts, so measuring and predicting take turns, and their medians are compared.
 """
 
 import argparse
@@ -19,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +38,7 @@ from by_hand import Commands
 import replica
 from replica.frontend.tracing import trace
 
-RUNS, RUN_SECONDS, TRIPS = 5, 0.15, 2
+TURNS, RUN_SECONDS, TRIPS = 5, 0.15, 2
 ECHO_PORT, ECHOES = 7007, 40
 
 
@@ -86,7 +88,8 @@ def program(case: str):
     return trips, state
 
 
-def step_seconds(client: replica.Client, case: str) -> float:
+def timer(client: replica.Client, case: str) -> Callable[[], float]:
+    """Gives a way to measure the seconds of one step."""
     function, state = program(case)
     traced = trace(function, np.int32(0), state, replicas=client.replicas)
     executable = client.compile(traced.computation)
@@ -97,7 +100,7 @@ def step_seconds(client: replica.Client, case: str) -> float:
 
     first = min(seconds(1) for _ in range(3))  # includes the wait for the last replica to start
     trips = max(TRIPS, round(RUN_SECONDS / first))
-    return statistics.median((seconds(1 + trips) - first) / trips for _ in range(RUNS))
+    return lambda: (seconds(1 + trips) - first) / trips
 
 
 def predicted(case: str, topology: replica.Topology) -> replica.Prediction:
@@ -153,8 +156,11 @@ def compared(client: replica.Client, rig: Rig, latency: float, device: dict) -> 
     calibrated = replica.calibrate(client, on_shared_cores(replace(stated, **device)))
     rows = []
     for case in rig.cases:
-        seconds = step_seconds(client, case)
-        plain, fitted = (predicted(case, t) for t in (on_shared_cores(stated), calibrated))
+        measure, topologies = timer(client, case), (on_shared_cores(stated), calibrated)
+        turns = [(measure(), *(predicted(case, t) for t in topologies)) for _ in range(TURNS)]
+        measured, *predictions = zip(*turns)
+        seconds = statistics.median(measured)
+        plain, fitted = (sorted(each, key=lambda p: p.seconds)[TURNS // 2] for each in predictions)
         rows.append(
             {
                 "case": case,
