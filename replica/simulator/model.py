@@ -15,7 +15,7 @@ from replica.simulator.demands import Demand, Fabric, demands_of
 from replica.simulator.forecast import Prediction
 from replica.simulator.measurement import Measurement
 from replica.simulator.network import Network
-from replica.simulator.parties import parties
+from replica.simulator.parties import Party, parties
 
 _JITTER_DRAWS = 16  # at least, for each round of a site; every party makes its own
 
@@ -50,11 +50,21 @@ class Model:
     def collective(self, site: Site) -> dict[str, float]:
         """The seconds of one visit, by their cause."""
         hosts, fabric = self._hosts, self._fabric
-        plans = [demands_of(party, hosts, fabric) for party in parties(site, len(hosts))]
+        plans = [demands_of(party, hosts, fabric) for party in self._parties(site)]
         samples = -(-_JITTER_DRAWS // len(plans)) if self._topology.jitter else 1
         seconds = sum(self._carry(plans) for _ in range(samples)) / samples
         causes = max(map(self._besides_the_wire, plans), key=lambda each: sum(each.values()))
         return causes | {"bandwidth": seconds - sum(causes.values())}
+
+    def _parties(self, site: Site) -> list[Party]:
+        """Those that lie on one host share no link, so one of each size stands for the rest."""
+        spread, local = [], {}
+        for party in parties(site, len(self._hosts)):
+            if len({self._hosts[member] for member in party.members}) > 1:
+                spread.append(party)
+            else:
+                local[len(party.members), len(party.site.groups)] = party
+        return [*spread, *local.values()]
 
     def _carry(self, plans: Sequence[Sequence[Demand]]) -> float:
         network = Network(self._fabric, clock := Clock(), self._chance)

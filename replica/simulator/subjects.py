@@ -47,9 +47,18 @@ def subject_of(
     arrays, fed_bytes = host_arrays(tree_leaves(arguments)), _nbytes(tree_leaves(streamed))
     if isinstance(program, Computation):
         return of_module(program, arrays, fed_bytes)
-    return Subject(
-        lambda n: (trace(program, *arguments, replicas=n).computation, arrays), fed_bytes
-    )
+    return Subject(lambda count: (_traced(program, arguments, count), arrays), fed_bytes)
+
+
+def _traced(function: Callable[..., Any], arguments: Sequence[Any], count: int) -> Computation:
+    try:
+        return trace(function, *arguments, replicas=count).computation
+    except TypeError as error:
+        if "JAX" not in str(error):
+            raise
+        raise InvalidArgumentError(
+            'simulate takes a JAX function only with the name of its axis, as in axis_name="i"'
+        ) from error
 
 
 def of_module(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> Subject:

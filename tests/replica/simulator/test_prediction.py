@@ -98,6 +98,8 @@ def test_jax_functions_are_predicted_like_numpy_ones():
         axis_name="i",
     )
     assert prediction.communication_seconds == seconds(replica.psum, WIRE, 8, MEGABYTE)
+    with pytest.raises(replica.InvalidArgumentError, match="only with the name of its axis"):
+        seconds(lambda x: jax.lax.psum(x, "i"), WIRE, 2, MEGABYTE)
 
 
 @pytest.fixture
