@@ -11,7 +11,7 @@ import numpy as np
 
 from compiler.hlo.attributes import Attribute, Form, Padding, Range, WindowDimension
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.shape import MAX_ELEMENTS, Shape
+from compiler.hlo.shape import MAX_ELEMENTS, MAX_RANK, Shape
 from compiler.hlo.types import S32, S64, Array
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Point, delinearise, linearise
@@ -267,10 +267,22 @@ class Pad(Indexed):
         if not x.shape.size or (x.op is broadcast and x.operands[0] is filler):
             return broadcast_to(filler, instruction.shape.dims)
         if any(max(amounts) > 0 for amounts in instruction["padding"]):
-            return None
+            return _gaps_as_edges(instruction)
         for axis, (low, high, _) in enumerate(instruction["padding"]):
             x = sliced(x, axis, -low, x.shape.dims[axis] + high)
         return x
+
+
+def _gaps_as_edges(instruction: Instruction) -> Instruction | None:
+    """Interior padding of the last dimension as the edges of a new one, where loops are cut."""
+    (x, filler), dims = instruction.operands, instruction.shape.dims
+    *others, (low, _, gap) = instruction["padding"]
+    count, excess = divmod(dims[-1], gap + 1)
+    if not gap or excess or len(dims) == MAX_RANK:
+        return None
+    before, place = divmod(low, gap + 1)
+    amounts = *others, (before, count - before - x.shape.dims[-1]), (place, gap - place)
+    return reshaped(padded(reshaped(x, (*x.shape.dims, 1)), filler, amounts), dims)
 
 
 class Concatenate(Indexed):

@@ -96,6 +96,15 @@ def test_neighbouring_phases_of_a_dilated_input_share_a_product(size, low, high,
     assert 1 <= products <= 3
 
 
+@pytest.mark.parametrize("gap", [1, 2, 7])
+def test_gaps_in_rows_with_any_edges(gap):
+    def pads(x):
+        edges = [(0, gap), (gap, 0), (-3, gap + 3), (2 * gap + 3, -gap - 3), (1, 1), (-gap - 2, 0)]
+        return tuple_(*(padded(x, 9, [(1, -1, 1), (low, high, gap)]) for low, high in edges))
+
+    assert_exact(pads, whole_numbers(3, 33))
+
+
 @pytest.mark.parametrize("dims", [(100_003,), (4099, 37), (37, 4099), (3, 700, 300)], ids=str)
 def test_long_reductions_along_every_axis(dims):
     def totals(x):
