@@ -37,8 +37,9 @@ def sgd_step(weights, x):
     return [w - 0.01 * g for w, g in zip(weights, grads)]
 
 
-def predict() -> None:
-    topology = replica.Topology(hosts=1024, hosts_per_rack=32, oversubscription=4)
+def predict(hosts: int) -> None:
+    racks = {"hosts_per_rack": 32, "oversubscription": 4}
+    topology = replica.Topology(hosts=hosts, devices_per_host=1024 // hosts, **racks)
     arguments = network((784, 512, 256, 10), 128)
     print(replica.simulate(sgd_step, *arguments, topology=topology, replicas=1024), file=sys.stderr)
 
@@ -55,7 +56,8 @@ def train(hosts: int) -> None:
 
 
 JOBS = {
-    "predict 1,024 replicas": predict,
+    "predict 1,024 x 1": lambda: predict(1024),
+    "predict 128 x 8": lambda: predict(128),
     "train the demo on 32 x 8": lambda: train(32),
     "train the demo on 256 x 1": lambda: train(256),
 }

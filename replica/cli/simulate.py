@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from replica.simulator.subjects import Subject
 
 _DESCRIPTION = """Measures one replica's compute on this machine, and adds what the collectives'
-plans would take on the topology's links. Every replica has the same arguments at any count, so the
-work grows with the count. A topology file starts from: hosts = 8, and under [link], latency =
+plans would take on the topology's links. Each replica's arguments keep their size, so the global
+batch grows with the count. A topology file starts from: hosts = 8, and under [link], latency =
 "50us" and bandwidth = "10Gbit/s"."""
 
 

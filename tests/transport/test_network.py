@@ -61,7 +61,7 @@ def until_stuck(memory):
     return after
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac", "aaaaabbb"])
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac"])
 def test_hosts_give_the_same_bits_as_one(hosts):
     sizes = [0, 36, 40_000, CHUNK_BYTES, CHUNK_BYTES + 4]
     with across(hosts) as rig:
@@ -80,6 +80,11 @@ def test_a_butterfly_gives_the_same_bits(hosts, monkeypatch):
     monkeypatch.setattr(plans, "MAX_HOSTS_ALL_TO_ALL", 2)
     with across(hosts) as rig:
         rig.run([all_reduce(n, len(hosts)) for n in (0, 9, 70_001)], check_every_collective)
+
+
+def test_crowded_hosts_share_out_even_a_scalar():
+    with across("aaaaabbb") as rig:
+        rig.run([all_reduce(1, 8), all_reduce(37, 8)], check_every_collective)
 
 
 def test_bound_programs_follow_replicas_to_other_hosts():
