@@ -209,7 +209,7 @@ class Task:
             in_step = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
             spent = [leaf for leaf in in_step if leaf in in_blocks and last_reader[leaf] is nest]
             found |= {member: [] if member.op is reduce else spent for member in nest.members}
-            in_blocks -= {leaf for leaf, rows in nest.reads.items() if rows % self.rows}
+            in_blocks -= {leaf for leaf, rows in nest.reads.items() if rows % max(self.rows, 1)}
         return found
 
 
