@@ -20,6 +20,9 @@ from compiler.ops.lowering import Access, Elements, Indexed, Movement, Pointwise
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
 
+# On the way from an index to memory. Each one multiplies the divisions that the index takes.
+MAX_RESHAPES = 3
+
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
@@ -148,10 +151,21 @@ def traced_offset(views: list[Instruction], at: Point) -> Index:
     return linearise(at, views[-1].shape.dims)
 
 
+def regroups_axes(x: Instruction) -> bool:
+    """Whether it is a reshape that does more than add or drop axes of length 1."""
+    if x.op is not reshape:
+        return False
+    before, after = ([n for n in y.shape.dims if n != 1] for y in (x.operands[0], x))
+    return before != after
+
+
 def view_chain(x: Instruction) -> list[Instruction]:
-    """`x`, and what lies beneath it for as long as that is a movement."""
-    chain = [x]
+    """`x`, and what lies beneath it for as long as that is a movement and its index is simple."""
+    chain, reshapes = [x], 0
     while isinstance(chain[-1].op, Movement):
+        reshapes += regroups_axes(chain[-1])
+        if reshapes > MAX_RESHAPES:
+            break
         chain.append(chain[-1].operands[0])
     return chain
 

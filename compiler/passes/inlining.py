@@ -12,7 +12,15 @@ from typing import NamedTuple
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import after_all, while_
-from compiler.ops.lowered import matmul, product, separable_chain, stored, unset
+from compiler.ops.lowered import (
+    MAX_RESHAPES,
+    matmul,
+    product,
+    regroups_axes,
+    separable_chain,
+    stored,
+    unset,
+)
 from compiler.ops.lowering import SAME_PLACE, Access, Indexed, Movement, Pointwise, Routine
 from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
@@ -50,11 +58,13 @@ class Expression:
     # Loops are cut at the edges of pads and the like. Blocks of this many rows never cross a cut.
     uncut_rows: int = 0
     edges: int = 0  # how many such ops it has
+    reshapes: int = 0  # the most on a path to a load, counting one for each group
 
     def include(self, operand: Expression, access: Access) -> None:
         self.cost += operand.cost * access.reads + access.reads - 1
         self.depth = max(self.depth, operand.depth)
         self.edges += operand.edges
+        self.reshapes = max(self.reshapes, operand.reshapes)
         for leaf, rows in operand.reads.items():
             self.reads[leaf] = math.gcd(self.reads.get(leaf, SAME_PLACE), access.rows, rows)
         if operand.uncut_rows:
@@ -196,6 +206,7 @@ class Inlining:
                 elif not self.is_inlined(operand):
                     expression.include(_load(self.leaves(operand)[0]), access)
             expression.depth += group.depth
+            expression.reshapes += group.has_reshape
             for leaf, rows in self._memory_operands(x):
                 expression.include(_load(leaf), Access(rows))
             if self.is_inlined(x) and _is_worth_inlining(group, expression):
@@ -218,6 +229,7 @@ class _Group:
     edges: int = 0
     elements_read: int = 0  # of the root, by all its readers
     feeds_routine: bool = False
+    has_reshape: bool = False
 
     @property
     def is_full(self) -> bool:
@@ -227,6 +239,7 @@ class _Group:
         self.cost += _weight(x)
         self.depth = max(self.depth, level)
         self.edges += sum(map(_has_edges, x.operands))
+        self.has_reshape |= any(map(regroups_axes, x.operands))
         if _has_edges(x):
             arrays = (number for number, operand in enumerate(x.operands) if operand.shape.rank)
             self.uncut_rows = math.gcd(self.uncut_rows, *(_access(x, n).rows for n in arrays))
@@ -238,6 +251,8 @@ def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
     if x.op is product:
         return True  # its sum reads the factors
     if expression.depth > MAX_DEPTH or 2 * cost * max(a.reads for a in readings) ** 2 > MAX_COST:
+        return False
+    if expression.reshapes >= MAX_RESHAPES:
         return False
     if (expression.edges or _has_edges(x)) and any(access.is_shifted for access in readings):
         return False  # its loops could not be cut, so each element would be chosen alone

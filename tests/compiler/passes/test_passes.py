@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from compiled import (
     assert_exact,
     matrix_product,
@@ -126,3 +127,15 @@ def test_a_sum_of_many_pads_is_cut_into_small_kernels():
     nests = [nest for step in planned(body, X).steps for nest in step.task.nests]
     assert len(nests) > 2
     assert_exact(body, X)
+
+
+@pytest.mark.parametrize("ending", [lambda x: x + 1, lambda x: matrix_product(x, x)])
+def test_a_long_chain_of_shuffles_is_cut_before_its_index_explodes(ending):
+    def body(x):
+        for dims in [(6, 150), (10, 90), (4, 225)] * 8:
+            x = transposed(reshaped(x, dims), (1, 0))
+        return ending(reshaped(x, (30, 30)))
+
+    x = whole_numbers(900)
+    assert sum(len(step.task.nests) for step in planned(body, x).steps) >= 8
+    assert_exact(body, x)
