@@ -195,11 +195,9 @@ class Worker:
         return Timed(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:
-        status = self._memory.status()
-        if status.run == self._memory.control.request.run:
-            activity = reports.interrupted(status, self._programs.sites())
-        else:  # it has yet to take up the run, so the status is still that of the one before
-            activity = Activity(State.COMPUTING)
+        activity = reports.interrupted(self._memory.status(), self._programs.sites())
+        if activity.state is State.IDLE and not all(self._launcher.outcomes()):
+            activity = Activity(State.COMPUTING)  # it has yet to take up the run
         self._memory.abort()
 
         def report_stop() -> None:
