@@ -26,6 +26,7 @@ from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
 from compiler.ops.structure import constant, get_tuple_element, parameter, tuple_
 from compiler.passes.loops import invariants
+from compiler.passes.misfits import Misfits
 
 MAX_COST = 600  # of one expression, in vector instructions
 MAX_DEPTH = 150  # of one expression; reading it recurses this deep
@@ -169,9 +170,12 @@ class Inlining:
         readers: dict[Instruction, list[tuple[_Group, Access]]] = defaultdict(list)
         levels: dict[Instruction, int] = defaultdict(int)
         elements_read: dict[Instruction, int] = defaultdict(int)
+        misfits = Misfits()
         for x in reversed(self._computation.instructions):
             if x.op in _WITHOUT_WORK or (self.is_inlined(x) and not readers[x]):
                 continue
+            if x in misfits:
+                self._stored.add(x)
             group = _Group(x, [access for _, access in readers[x]])
             group.elements_read = elements_read[x]
             group.feeds_routine = any(isinstance(g.root.op, Routine) for g, _ in readers[x])
@@ -184,7 +188,9 @@ class Inlining:
             groups[x] = group
             level = (1 if isinstance(x.op, Pointwise) else 3) + levels[x] * (group.root is not x)
             group.absorb(x, level)
-            for operand, access in _fused_accesses(x):
+            for seen, access in _fused_accesses(x):
+                operand = seen.operands[0] if seen.op is reshape else seen
+                misfits.note(x, seen, operand, access == _ELEMENTWISE and self.is_inlined(x))
                 if access != _ELEMENTWISE or (group, access) not in readers[operand][-4:]:
                     readers[operand].append((group, access))
                     group.inputs.append((operand, access))
@@ -292,12 +298,10 @@ def _access(x: Instruction, operand: int) -> Access:
 
 
 def _fused_accesses(x: Instruction) -> Iterator[tuple[Instruction, Access]]:
-    """The operands that `x` reads element by element, looking through reshapes."""
+    """The operands that `x` reads element by element."""
     numbers: Iterable[int] = ()
     if isinstance(x.op, Pointwise | Indexed) or x.op is reduce:
         numbers = range(len(x.operands))
     elif isinstance(x.op, Routine):
         numbers = x.op.fused_operands(x)
-    for number in numbers:
-        operand = x.operands[number]
-        yield operand.operands[0] if operand.op is reshape else operand, _access(x, number)
+    return ((x.operands[number], _access(x, number)) for number in numbers)

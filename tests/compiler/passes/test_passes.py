@@ -139,3 +139,27 @@ def test_a_long_chain_of_shuffles_is_cut_before_its_index_explodes(ending):
     x = whole_numbers(900)
     assert sum(len(step.task.nests) for step in planned(body, x).steps) >= 8
     assert_exact(body, x)
+
+
+def in_blocks(x):
+    return summed(reshaped(padded(reshaped(x, [64 * 48]), 0, [(0, 28)]), [31, 100]), [1])
+
+
+def in_rows(x):
+    return summed(reshaped(padded(x, 0, [(0, 6), (0, 0)]), [7, 10, 48]), [1])
+
+
+@pytest.mark.parametrize(
+    ("body", "inlined", "is_stored"),
+    [
+        (in_blocks, "pad", True),
+        (in_rows, "pad", False),
+        (lambda x: reshaped(transposed(x, (1, 0)), [1024, 3]) + 1, "transpose", True),
+        (lambda x: reshaped(transposed(x, (1, 0)), [48, 8, 8]) + 1, "transpose", False),
+        (lambda x: padded(reshaped(transposed(x, (1, 0)), [3072]), 0, [(3, 0)]), "transpose", True),
+    ],
+)
+def test_what_a_reshape_would_keep_from_vectors_is_stored(body, inlined, is_stored):
+    members = [x.op.name for step in planned(body, X).steps for x in step.task.members]
+    assert (inlined in members) == is_stored
+    assert_exact(body, X)
