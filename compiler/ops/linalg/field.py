@@ -33,6 +33,10 @@ def size(x: Value) -> Value:
     return abs(x.real) + abs(x.imag) if x.parts else abs(x)
 
 
+def plus(a: Value, b: Value) -> Value:
+    return Value.complex(a.real + b.real, a.imag + b.imag) if a.parts else a + b
+
+
 def times(a: Value, b: Value) -> Value:
     return complexes.multiply(a, b) if a.parts else a * b
 

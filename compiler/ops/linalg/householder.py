@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +16,7 @@ from compiler.ops.linalg import field
 from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.linalg.panels import Panels
 from compiler.ops.lowering import Workspace
+from compiler.ops.sweeps import overlapping_start
 
 
 def geqrf(instruction: Instruction, work: Workspace) -> None:
@@ -51,9 +54,11 @@ def orgqr(instruction: Instruction, work: Workspace) -> None:
             with f.loop(limit) as step:
                 k = limit - 1 - step
                 changes = q.lanes_after(k - panel * q.width) >= 0
-                _reflect(
-                    q, panel, k, taus[[*matrix, k]], lambda i: packed[[*matrix, i, k]], changes
-                )
+
+                def vector(i: Index) -> Value:  # past the end, it only meets the rows of zeros
+                    return packed[[*matrix, overlapping_start(f, i, q.rows - 1), k]]
+
+                _reflect(q, panel, k, taus[[*matrix, k]], vector, changes)
         for i, j, x in q.unload():
             result[i, j] = x
 
@@ -62,24 +67,30 @@ def _make_reflector(qr: Panels, panel: Index, column: Index) -> Value:
     """Leaves R's diagonal element and, below it, the reflector's vector. Returns its factor."""
     f, memory, k = qr.f, qr.memory, panel * qr.width + column
     head = memory[panel, k, column]
-    # The squares are summed at a scale at which they can neither overflow nor vanish.
-    largest = f.variable(abs(head.imag) if head.parts else head.like(0))
-    with f.loop(k + 1, qr.rows) as i:
-        largest.set(field.size(memory[panel, i, column]).max(largest.get()))
-    scale = field.size(head).max(largest.get()).max(float(np.finfo(head.type.dtype).tiny))
-    squares = f.variable(scale.like(0))
-    with f.loop(k, qr.rows) as i:
-        x = field.over(memory[panel, i, column], scale)
+    rest = abs(head.imag) if head.parts else head.like(0)
+    sizes = qr.folded(k + 1, rest, lambda most, i: field.size(memory[panel, i, column]).max(most))
+    largest = functools.reduce(Value.max, sizes)
+    # The column is brought to a scale at which no square or reciprocal can overflow or vanish.
+    tiny = float(np.finfo(head.type.dtype).tiny)
+    scale = rest.like(1) / field.size(head).max(largest).max(tiny).min(1 / tiny)
+
+    def plus_square(total: Value, i: Index) -> Value:
+        x = field.scaled(memory[panel, i, column], scale)
         for part in x.parts or [x]:
-            squares.set(part.mul_add(part, squares.get()))
-    norm = squares.get().intrinsic("sqrt") * scale
+            total = part.mul_add(part, total)
+        return total
+
+    squares = functools.reduce(operator.add, qr.folded(k, rest.like(0), plus_square))
+    norm = squares.intrinsic("sqrt") / scale
     diagonal = -norm.intrinsic("copysign", field.real(head))
     gap = field.minus_product(head, field.promoted(diagonal, head.type), head.like(1))
-    is_needed = largest.get().ne(0) | norm.ne(norm)
+    is_needed = largest.ne(0) | norm.ne(norm)
     with f.when(is_needed):
         memory[panel, k, column] = field.promoted(diagonal, head.type)
+        factor = field.over(head.like(1), field.scaled(gap, scale))
         with f.loop(k + 1, qr.rows) as i:
-            memory[panel, i, column] = field.over(memory[panel, i, column], gap)
+            x = field.scaled(memory[panel, i, column], scale)
+            memory[panel, i, column] = field.times(x, factor)
     return is_needed.select(field.over(gap, -diagonal), 0)
 
 
@@ -88,13 +99,14 @@ def _reflect(
 ) -> None:
     """Multiplies some lanes of a panel by I - tau v v*, where v has a 1 in row k and none above."""
     f, memory = a.f, a.memory
-    total = f.variable(memory[panel, k, a.lanes])
-    with f.loop(k + 1, a.rows) as i:
+    head = memory[panel, k, a.lanes]
+
+    def plus_product(total: Value, i: Index) -> Value:
         weight = field.conjugate(vector(i).splat(a.width))
-        total.set(
-            field.minus_product(total.get(), field.negated(weight), memory[panel, i, a.lanes])
-        )
-    shift = changes.select(field.times(tau, total.get()), 0)
+        return field.minus_product(total, field.negated(weight), memory[panel, i, a.lanes])
+
+    total = functools.reduce(field.plus, a.folded(k + 1, head.like(0), plus_product), head)
+    shift = changes.select(field.times(tau, total), 0)
 
     def subtract(i: Index, multiple: Value) -> None:
         memory[panel, i, a.lanes] = field.minus_product(memory[panel, i, a.lanes], multiple, shift)

@@ -18,6 +18,7 @@ from compiler.ops.linalg.field import Rows
 from compiler.ops.lowering import Workspace
 
 TILE_ROWS = 4
+_TALL = 64  # rows, from which a sum down a column is split, so that its steps overlap
 
 Coefficient = Callable[[Index, Index], Value]  # what to take from one row, of another
 
@@ -64,8 +65,9 @@ class Panels:
     def __init__(self, work: Workspace, type: ElementType, rows: int, columns: int) -> None:
         self.work, self.f, self.rows, self.columns = work, work.f, rows, columns
         self.width = min(panel_width(work.f, type), max(TILE_ROWS, 1 << (columns - 1).bit_length()))
-        self.count, self.height = -(-columns // self.width), -(-rows // self.width) * self.width
-        self.lanes = Index.lane(self.width)
+        self.count, self.lanes = -(-columns // self.width), Index.lane(self.width)
+        self._chains = TILE_ROWS if rows >= _TALL else 1
+        self.height = max(rows + -rows % self.width, rows + self._chains - 1)
         self.memory = Rows(work, type, self.count, self.height, self.width)
 
     def __getitem__(self, at: tuple[Index, Index]) -> Value:
@@ -130,6 +132,16 @@ class Panels:
     def _put(self, panel: Index, first: Index, tile: Sequence[Value]) -> None:
         for r, x in enumerate(tile):
             self.memory[panel, first + r, self.lanes] = x
+
+    def folded(
+        self, first: Index, zero: Value, step: Callable[[Value, Index], Value]
+    ) -> list[Value]:
+        """Partial totals over the rows from `first` on, and perhaps over a few of the zero rows."""
+        totals = [self.f.variable(zero) for _ in range(self._chains)]
+        with self.f.loop(first, self.rows, self._chains) as i:
+            for r, total in enumerate(totals):
+                total.set(step(total.get(), i + r))
+        return [total.get() for total in totals]
 
     def lanes_after(self, column: Index) -> Value:
         """How far each lane lies to the right of one of the panel's columns."""

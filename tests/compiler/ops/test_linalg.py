@@ -121,6 +121,23 @@ def test_qr_has_lapacks_signs(dtype, lowering):
     check(built(factors, *arguments), arguments, expected, ulps=100)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "dims"), [(np.float32, (64, 17)), (np.float64, (67, 3)), (np.complex64, (65, 9))]
+)
+def test_qr_of_a_tall_matrix_at_any_scale(dtype, dims):
+    a, limits = normal(dtype, *dims), np.finfo(dtype)
+    scales = np.array([1, limits.tiny * 1024, limits.max / 1024], limits.dtype)[:, None, None]
+    q, r = np.linalg.qr(a)
+
+    def factors(a, unscaling):
+        q, r = decompositions.qr(a)
+        return [q, r * unscaling]
+
+    arguments = a * scales, (np.ones_like(r) * (1 / scales)).astype(dtype)
+    expected = [np.stack([q] * 3), np.stack([r] * 3)]
+    check(built(factors, *arguments), arguments, expected, ulps=100)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
 @pytest.mark.parametrize("dims", [(4, 4), (2, 3, 9, 9), (0, 0)])
 def test_decompositions_match_numpy(dtype, dims):
