@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsInt
 
@@ -24,7 +25,7 @@ from compiler.ops.lowering import (
     common_rows,
     reads_much_of,
 )
-from compiler.ops.movement import slice_
+from compiler.ops.movement import concatenate, slice_
 from compiler.ops.structure import (
     broadcast,
     broadcast_to,
@@ -35,6 +36,8 @@ from compiler.ops.structure import (
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
+
+_LONG_ROW = 16  # elements
 
 
 class DynamicSlice(Indexed):
@@ -67,7 +70,8 @@ class DynamicSlice(Indexed):
             return super().access(instruction, operand)
         x = instruction.operands[0]
         rows = common_rows(instruction.shape.dims, x.shape.dims)
-        return Access(rows, is_shifted=reads_much_of(instruction, x))
+        is_shifted = reads_much_of(instruction, x) and not _picks_whole_rows(instruction)
+        return Access(rows, is_shifted=is_shifted)
 
     def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
         x, *starts = instruction.operands
@@ -81,6 +85,18 @@ class DynamicSlice(Indexed):
         if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
             return None
         return slice_(x, slice=_ranges(corner, instruction.shape))
+
+
+def _picks_whole_rows(box: Instruction) -> bool:
+    """Whether it takes long rows from two joined arrays, as a roll does.
+
+    Choosing between the two once for each row is cheaper than writing both out.
+    """
+    x = box.operands[0]
+    if x.op is not concatenate or len(x.operands) != 2 or 2 * box.shape.size > x.shape.size:
+        return False
+    row = slice(x["dimensions"][0] + 1, None)
+    return box.shape.dims[row] == x.shape.dims[row] and math.prod(x.shape.dims[row]) >= _LONG_ROW
 
 
 class DynamicUpdateSlice(Routine):

@@ -259,3 +259,13 @@ def test_scatter_refuses_updates_that_do_not_fit(dims):
     arguments = np.zeros((4, 5)), np.zeros(3, int), np.zeros(dims)
     with pytest.raises(InvalidArgumentError, match=r"must have the dimensions \[3, 5\]"):
         built(lambda *xs: scatter(*xs, to_apply=overwriter(F64), **ROWS), *arguments)
+
+
+@pytest.mark.parametrize(("dims", "axis"), [((7, 33), 0), ((3, 9, 2, 8), 1), ((9, 7), 0)])
+def test_a_roll_by_an_amount_known_only_at_run_time(dims, axis):
+    def rolls(x, shifts):
+        joined = jnp.concatenate([x, jnp.flip(x) * 2], axis)
+        box = lax.dynamic_slice_in_dim(joined, shifts[1], dims[axis] - 1, axis)
+        return [box, *(jnp.roll(x, shift, axis) for shift in shifts)]
+
+    check_like_jax(rolls, normal(np.float32, *dims), np.array([0, 3, -1], np.int32))
