@@ -95,13 +95,9 @@ def _swept(
     stand_ins: dict[Instruction, Instruction] = {}
     for x in reversed(function.instructions):
         if x.operands and non_zeros(totals.get(x)):
-            shares, stand_ins[x] = _pulled_back(x, totals[x], varied)
+            sums, stand_ins[x] = _passed_on(x, totals, varied)
             known.add(stand_ins[x])
-            for operand, share in zip(x.operands, shares):
-                if operand in varied:
-                    totals[operand] = accumulated(totals.get(operand), share)
-            sums = non_zeros([totals.get(operand) for operand in x.operands])
-            for made in post_order(sums, known):
+            for made in post_order(non_zeros(sums), known):
                 made.source = made.source or x.source
                 known.add(made)
                 backward.append(made)
@@ -141,15 +137,28 @@ def _varied(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
     return varied
 
 
+def _passed_on(
+    x: Instruction, totals: dict[Instruction, Cotangent], varied: set[Instruction]
+) -> tuple[Cotangent, Instruction]:
+    """Adds the cotangent of `x` to its operands' totals. Gives the new sums, and x's stand-in."""
+    if x.op is get_tuple_element:  # in place, or reading all of a tuple would be quadratic
+        [whole], index = x.operands, x["index"]
+        parts = totals[whole] = totals.get(whole) or [None] * len(whole.shape.elements)
+        parts[index] = accumulated(parts[index], totals[x])
+        return parts[index], x
+    shares, stand_in = _pulled_back(x, totals[x], varied)
+    for operand, share in zip(x.operands, shares):
+        if operand in varied:
+            totals[operand] = accumulated(totals.get(operand), share)
+    return [totals.get(operand) for operand in x.operands], stand_in
+
+
 def _pulled_back(
     x: Instruction, cotangent: Cotangent, varied: set[Instruction]
 ) -> tuple[Sequence[Cotangent], Instruction]:
     """The operands' cotangents, and what must run in place of `x` for them to be computed."""
     if x.op is tuple_:
         return cotangent, x
-    if x.op is get_tuple_element:
-        count = len(x.operands[0].shape.elements)
-        return [[cotangent if n == x["index"] else None for n in range(count)]], x
     if x.op is while_:
         return _through_loop(x, cotangent, [o in varied for o in members(x.operands[0])])
     if x.op is conditional and all(isinstance(branch, Tupled) for branch in x.called):

@@ -111,6 +111,14 @@ def test_a_gradient_outside_jit_sees_changes_to_what_it_closes_over():
     assert (before, gradient(1.0)) == (2, 5)
 
 
+def test_each_of_many_carries_adds_its_share():
+    def total(x):
+        carries, _ = scan(lambda c, _: ([a * 2 for a in c], None), [x] * 33, length=3)
+        return sum(carries) + carries[7]
+
+    assert grad(total)(np.float32(1)) == 34 * 8
+
+
 def test_a_loop_keeps_memory_linear_in_its_length():
     def loss(weights, xs):
         return scan(lambda h, x: (np.tanh(weights @ h + x),) * 2, xs[0], xs)[1].sum()
