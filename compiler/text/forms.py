@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, Form, Padding, Range, WindowDimension
-from compiler.text.groups import Groups, read_groups
+from compiler.hlo.groups import spell_groups
+from compiler.text.groups import read_groups
 from compiler.text.numbers import inside, read_integer, read_integers
 from compiler.text.scanner import NAME, excerpt, split_commas
 from compiler.text.strings import quote, unquote
@@ -37,10 +38,6 @@ def _read_word(text: str) -> str:
 
 def _write_integers(values: Iterable[int]) -> str:
     return f"{{{','.join(map(str, values))}}}"
-
-
-def _write_groups(groups: Groups) -> str:
-    return f"{{{','.join(map(_write_integers, groups))}}}"
 
 
 def _read_padding(text: str) -> tuple[Padding, ...]:
@@ -141,7 +138,7 @@ SPELLINGS: Mapping[Form, Spelling] = {
     Form.WORD: Spelling(_read_word, str),
     Form.STRING: Spelling(unquote, quote),
     Form.RAW: Spelling(str, str),
-    Form.GROUPS: Spelling(read_groups, _write_groups),
+    Form.GROUPS: Spelling(read_groups, spell_groups),
     Form.WINDOW: Spelling(_read_window, _write_window),
     Form.PADDING: Spelling(_read_padding, _write_padding),
     Form.RANGES: Spelling(_read_ranges, _write_ranges),

@@ -6,14 +6,13 @@ import re
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.hlo.groups import Groups
 from compiler.hlo.shape import MAX_RANK
 from compiler.hlo.types import Array
 from compiler.text.numbers import inside, read_integer, read_integers
 from compiler.text.scanner import excerpt, split_commas
 
 MAX_DEVICES = 1 << 16
-
-Groups = tuple[tuple[int, ...], ...]
 
 _IOTA = re.compile(r"\[([^\]]*+)\]\s*+(?:T\(([^)]*+)\))?")
 _IOTA_GROUPS = re.compile(r"\[([^\]]*+)\]\s*+<=\s*+(.*)")
