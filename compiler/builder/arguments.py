@@ -14,8 +14,8 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array, ElementType, Kind, element_type
-from compiler.ops.structure import literal, scalar
+from compiler.hlo.types import Array, ElementType, element_type
+from compiler.ops.structure import fitting_scalar, literal
 
 # A NumPy value becomes a constant. A Python number takes the type of the operand beside it.
 Operand: TypeAlias = Instruction | Array | np.generic | complex
@@ -97,7 +97,7 @@ def checker(method: str, name: str, annotation: str) -> Callable[[Any], Any]:
             return None
         try:
             return convert(value)
-        except TypeError:
+        except (TypeError, OverflowError):
             raise InvalidArgumentError(
                 f"{method}: `{name}` must be {description}, got {reprlib.repr(value)}"
             ) from None
@@ -110,13 +110,7 @@ def typed(value: Operand, type: ElementType) -> Instruction:
     if isinstance(value, Instruction):
         return value
     assert isinstance(value, int | float | complex)
-    if isinstance(value, int) and type.kind not in Kind.INEXACT:
-        fits = type.lowest <= value <= type.highest
-    else:
-        fits = type.kind in (Kind.COMPLEX if isinstance(value, complex) else Kind.INEXACT)
-    if not fits or type.kind not in Kind.ANY:
-        raise InvalidArgumentError(f"the number {value} does not fit {type}, the type beside it")
-    return scalar(type, float(value) if isinstance(value, int) and type.is_float else value)
+    return fitting_scalar(type, value)
 
 
 def alike(*values: Operand) -> list[Instruction]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from compiler.builder.arguments import TypeLike, checker
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
-from compiler.hlo.instruction import Computation, Instruction, Source
+from compiler.hlo.instruction import Computation, Instruction, Source, check_limits
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import element_type
 from compiler.hlo.values import HostValue, as_host_value
@@ -147,4 +147,6 @@ class BuilderCore:
                 "they must be numbered from 0 without gaps"
             )
         parameters = [self._parameters[number] for number in numbers]
-        return Computation(self.name, parameters, self._record(root), self._instructions)
+        computation = Computation(self.name, parameters, self._record(root), self._instructions)
+        check_limits(computation)
+        return computation

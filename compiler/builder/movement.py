@@ -19,7 +19,10 @@ from compiler.ops.indexing import gather
 def _starts(given: Operands) -> list[Instruction]:
     """Scalar starts, from scalars and numbers or from one vector that holds them all."""
     assert isinstance(given, tuple)
-    starts = [typed(start, S64) for start in given]
+    # XLA wants the starts to be of one type, so numbers take that of the others where they can.
+    type = next((x.shape.type for x in given if isinstance(x, Instruction)), S64)
+    fits = all(type.lowest <= x <= type.highest for x in given if isinstance(x, int))
+    starts = [typed(start, type if type.is_integer and fits else S64) for start in given]
     if len(starts) != 1 or starts[0].shape.rank != 1:
         return starts
     [vector] = starts

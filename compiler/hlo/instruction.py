@@ -8,11 +8,14 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from compiler.errors import InvalidArgumentError
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.shape import ProgramShape, Shape
 
 if TYPE_CHECKING:
     from compiler.hlo.op import Op
+
+MAX_CALL_DEPTH = 128  # the passes and the code generator recurse into what is called
+MAX_INLINED_INSTRUCTIONS = 2_000_000
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -138,10 +141,12 @@ class Instruction:
 def _apply(opcode: str, *operands: Operand) -> Instruction:
     # The records are built on this module, so they can only be reached once it has loaded.
     from compiler.ops.catalogue import OPS
-    from compiler.ops.structure import full_like
+    from compiler.ops.structure import number_beside
 
     like = next(x for x in operands if isinstance(x, Instruction))
-    return OPS[opcode](*(x if isinstance(x, Instruction) else full_like(like, x) for x in operands))
+    return OPS[opcode](
+        *(x if isinstance(x, Instruction) else number_beside(like, x) for x in operands)
+    )
 
 
 class Computation:
@@ -166,7 +171,9 @@ class Computation:
         self.instructions = tuple(post_order([*parameters, *instructions, root]))
         self.header = header
         self.has_effect: bool = any(i.has_effect for i in self.instructions)
-        self.depth: int = 1 + max((c.depth for c in self._called()), default=0)
+        called = list(self._called())
+        self.depth: int = 1 + max((c.depth for c in called), default=0)
+        self.inlined_size: int = len(self.instructions) + sum(c.inlined_size for c in called)
 
     def _called(self) -> Iterator[Computation]:
         for instruction in self.instructions:
@@ -208,6 +215,19 @@ class Computation:
         from compiler.text.printer import print_module  # the printer is built on this module
 
         return print_module(self)
+
+
+def check_limits(computation: Computation) -> None:
+    """Refuses a user's computation that would exhaust the compiler's stack or memory."""
+    if computation.depth > MAX_CALL_DEPTH:
+        raise ResourceExhaustedError(
+            f"calls nest deeper than the limit of {MAX_CALL_DEPTH} under {computation.name}"
+        )
+    if computation.inlined_size > MAX_INLINED_INSTRUCTIONS:
+        raise ResourceExhaustedError(
+            f"{computation.name} has {computation.inlined_size:,} instructions once its calls are "
+            f"inlined; the limit is {MAX_INLINED_INSTRUCTIONS:,}. Use a loop for what repeats"
+        )
 
 
 def post_order(

@@ -15,6 +15,7 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.types import TOKEN, TUPLE, ElementType, element_type
 
 MAX_RANK = 32
+MAX_TUPLE_NESTING = 128  # whatever visits the members of a tuple recurses
 MAX_ELEMENTS = 1 << 48  # keeps every byte offset far inside 64 bits
 
 
@@ -31,6 +32,7 @@ class Shape:
     layout: tuple[int, ...] | None
     elements: tuple[Shape, ...]
     size: int = field(compare=False)
+    _nesting: int = field(compare=False)
 
     def __init__(
         self,
@@ -57,6 +59,7 @@ class Shape:
         assign(self, "layout", layout)
         assign(self, "elements", elements)
         assign(self, "size", size)
+        assign(self, "_nesting", 1 + max(e._nesting for e in elements) if elements else 0)
 
     @staticmethod
     def tuple_of(*elements: Shape) -> Shape:
@@ -64,6 +67,10 @@ class Shape:
         for index, element in enumerate(elements):
             if not isinstance(element, Shape):
                 raise InvalidArgumentError(f"tuple member {index} must be a Shape, got {element!r}")
+            if element._nesting >= MAX_TUPLE_NESTING:
+                raise ResourceExhaustedError(
+                    f"tuples nest deeper than the limit of {MAX_TUPLE_NESTING}"
+                )
         return Shape(TUPLE, elements=elements)
 
     @staticmethod

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import reprlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array, ElementType
+from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue, Literal
 from compiler.ops.lowering import Access, Movement
 
@@ -176,6 +179,30 @@ def scalar(type: ElementType, value: complex) -> Instruction:
     """A constant of the given type. Integers wrap and floats round."""
     with np.errstate(over="ignore"):
         return literal(np.asarray(value).astype(type.dtype))
+
+
+def fitting_scalar(type: ElementType, value: complex) -> Instruction:
+    """Like `scalar`, for a Python number that must be of a kind that the type can hold."""
+    if isinstance(value, int) and type.kind not in Kind.INEXACT:
+        fits = type.kind in Kind.ANY and type.lowest <= value <= type.highest
+    elif isinstance(value, int):
+        fits = abs(value) <= sys.float_info.max
+    else:
+        fits = type.kind in (Kind.COMPLEX if isinstance(value, complex) else Kind.INEXACT)
+    if not fits:
+        raise InvalidArgumentError(f"the number {value} does not fit {type}, the type beside it")
+    return scalar(type, float(value) if isinstance(value, int) and type.is_float else value)
+
+
+def number_beside(x: Instruction, value: object) -> Instruction:
+    """The other operand of an operator such as `x + 1`."""
+    is_scalar = isinstance(value, np.generic | np.ndarray) and not value.shape
+    number = np.asarray(value).item() if is_scalar else value
+    if not isinstance(number, int | float | complex):
+        raise InvalidArgumentError(
+            f"an operator on {x.label} takes an instruction or a number, got {reprlib.repr(value)}"
+        )
+    return broadcast_to(fitting_scalar(x.shape.type, number), x.shape.dims)
 
 
 def broadcast_to(x: Instruction, dims: Iterable[int], along: Iterable[int] = ()) -> Instruction:

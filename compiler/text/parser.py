@@ -12,7 +12,7 @@ from compiler.errors import (
     UnimplementedError,
 )
 from compiler.hlo.attributes import REQUIRED, Form
-from compiler.hlo.instruction import NOTHING, Computation, Instruction
+from compiler.hlo.instruction import NOTHING, Computation, Instruction, check_limits
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.ops.catalogue import OPS
@@ -27,8 +27,6 @@ from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
 from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
 
-MAX_CALL_DEPTH = 64
-MAX_INLINED_INSTRUCTIONS = 2_000_000
 _MAX_PLACES_SHOWN = 100
 _MAX_IGNORED_MISTAKES = 20  # wording one may cost a pass over the text
 
@@ -60,7 +58,6 @@ class _Parser:
         self._shapes = ShapeReader()
         self._values: dict[tuple[Form, str], Any] = {}
         self._computations: dict[str, Computation] = {}
-        self._inlined_sizes: dict[Computation, int] = {}
         self._unsupported: dict[str, list[Token]] = {}
         self._ignored_mistakes = 0  # found after something unsupported, which may have caused them
 
@@ -102,7 +99,10 @@ class _Parser:
         scanner.subject = ""
         body = [instruction for instruction, _ in scope.values()]
         computation = Computation(name.text, self._in_order(parameters), (roots or body)[-1], body)
-        self._check_limits(computation, name)
+        try:
+            check_limits(computation)
+        except ResourceExhaustedError as error:
+            raise scanner.located(error, name.position) from None
         return computation
 
     def _read_instructions(self, scope: Scope) -> Iterator[tuple[Instruction, bool, int]]:
@@ -128,22 +128,6 @@ class _Parser:
                 problem = f"{rule}: expected {expected}, got {instruction['number']}"
                 raise self._scanner.error(problem, position)
         return [instruction for instruction, _ in parameters]
-
-    def _check_limits(self, computation: Computation, name: Token) -> None:
-        size = len(computation.instructions)
-        if computation.depth > 1:
-            size += sum(self._inlined_sizes[c] for i in computation.instructions for c in i.called)
-        self._inlined_sizes[computation] = size
-        if computation.depth > MAX_CALL_DEPTH:
-            problem = f"calls nest deeper than the limit of {MAX_CALL_DEPTH} under {name.text}"
-        elif size > MAX_INLINED_INSTRUCTIONS:
-            problem = (
-                f"{name.text} has {size:,} instructions once its calls are inlined; the limit is "
-                f"{MAX_INLINED_INSTRUCTIONS:,}. Use a loop for what repeats"
-            )
-        else:
-            return
-        raise self._scanner.located(ResourceExhaustedError(problem), name.position)
 
     def _define(self, statement: Statement, scope: Scope) -> Instruction:
         name, given = statement.name.text, statement.attributes

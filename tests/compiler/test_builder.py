@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from compiler.builder import Builder
-from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.evaluator import evaluate
 from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.shape import Shape
@@ -185,3 +185,43 @@ def test_a_layer_can_pass_on_its_own_callers_line():
     with b.labelled("model.py", 7):
         inside = b.replica_id()
     assert inside.label.endswith("(model.py:7)") and "test_builder.py" in b.replica_id().label
+
+
+@pytest.mark.parametrize("other", [1.5, 1j, 300, -1, None, "2", np.ones(2, np.uint8)], ids=repr)
+def test_an_operator_refuses_what_the_type_cannot_hold(b, other):
+    x = b.constant(np.ones(2, np.uint8))
+    assert evaluate(b.build(x + 254 - np.uint8(5))).tolist() == [250, 250]
+    with pytest.raises(InvalidArgumentError, match=r"does not fit u8|an instruction or a number"):
+        x + other
+
+
+def test_an_integer_beyond_every_float_is_refused(b):
+    with pytest.raises(InvalidArgumentError, match="does not fit f32"):
+        b.add(MATRIX, 10**400)
+
+
+def test_numbers_among_starts_take_the_type_of_the_others_if_they_fit(b):
+    box = b.dynamic_slice(MATRIX, [np.int8(1), 2], [1, 1])
+    assert [start.shape for start in box.operands[1:]] == [Shape("s8")] * 2
+    assert evaluate(b.build(b.dynamic_slice(MATRIX, [np.int8(1), 256], [1, 1]))) == 5
+
+
+@pytest.mark.parametrize(("calls", "words"), [(1, "calls nest deeper"), (2, "calls are inlined")])
+def test_runaway_calls_are_refused_as_in_text(calls, words):
+    computation = SAME
+    with pytest.raises(ResourceExhaustedError, match=words):
+        for _ in range(1000):
+            b = Builder()
+            x = b.parameter(0, Shape("f32"))
+            for _ in range(calls):
+                x = b.call(computation, x)
+            computation = b.build()
+
+
+def test_tuples_nest_to_a_limit(b):
+    x = b.constant(ONE)
+    for _ in range(128):
+        x = b.tuple(x)
+    assert "(" * 128 in b.build().as_hlo_text()
+    with pytest.raises(ResourceExhaustedError, match="tuples nest deeper"):
+        b.tuple(x)

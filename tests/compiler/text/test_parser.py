@@ -8,10 +8,10 @@ import pytest
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from compiler.evaluator import evaluate
 from compiler.hlo.attributes import Padding, Range, WindowDimension
-from compiler.hlo.instruction import Source
+from compiler.hlo.instruction import MAX_CALL_DEPTH, Source
 from compiler.text import scanner
 from compiler.text.groups import read_groups
-from compiler.text.parser import MAX_CALL_DEPTH, parse_hlo
+from compiler.text.parser import parse_hlo
 from compiler.text.scanner import Scanner
 
 DUMPS = Path(__file__).parent / "dumps"
