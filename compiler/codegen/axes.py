@@ -10,7 +10,7 @@ from dataclasses import replace
 from compiler.codegen.elements import Memory
 from compiler.codegen.loops import Axis, Loops
 from compiler.codegen.probe import Probe, Touch
-from compiler.codegen.vectors import Vectoriser
+from compiler.codegen.vectors import vectorise
 from compiler.hlo.instruction import Instruction
 from compiler.loops.index import Index, weighted_sum
 from compiler.loops.target import Target
@@ -47,7 +47,7 @@ def choose_loops(
             break
         axes = finer
     numbered = _merged(_with_cuts(axes, probe), probe)
-    return Vectoriser(numbered, probe, nest, target, is_input).loops()
+    return vectorise(numbered, probe, nest, target, is_input)
 
 
 def _split_at_a_division(axes: Sequence[Axis], touches: Sequence[Touch]) -> list[Axis] | None:

@@ -22,6 +22,7 @@ MAX_STREAMS = 16  # rows of an unpacked right operand that the prefetcher follow
 MIN_PANELS = 4  # in a block
 ENOUGH_COLUMN_BLOCKS = 4
 ENOUGH_TRIPS = 16
+NARROW_TILE_ROWS = 8  # of a tile one vector wide: two units, each with four sums under way
 STRIP_TILES = 8  # of a transposed left operand are packed at once, to use whole cache lines
 
 
@@ -41,7 +42,8 @@ class Tiling:
     @staticmethod
     def of(matmul: Instruction, target: Target) -> Tiling:
         (lhs, rhs), (batch, m, n) = matmul.operands, matmul.shape.dims
-        height, width = target.tile_rows, tile_columns(matmul.shape.type, target)
+        height = target.tile_rows if n > target.lanes(matmul.shape.type) else NARROW_TILE_ROWS
+        width = tile_columns(matmul.shape.type, target)
         stride = panel_stride(rhs, m, target)
         depth, block_panels = _block(rhs, stride, target)
         column_blocks = -(-n // (width * block_panels))

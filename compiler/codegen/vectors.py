@@ -29,33 +29,41 @@ COST_PER_STRIDED = 64  # the arithmetic that outweighs a load or store made lane
 MAX_STREAMED_COST = 12  # of a body that waits for memory
 
 
-class Vectoriser:
-    """Puts the vectors on the axis along which they cost least."""
+def vectorise(
+    axes: dict[int, Axis],
+    probe: Probe,
+    nest: Nest,
+    target: Target,
+    is_input: Callable[[Instruction], bool],
+) -> Loops:
+    """Takes the width of vector, and the axis for it, with which an element costs least."""
+    allowed = [n for n in reversed(axes) if not (axes[n].is_reduced and nest.is_ordered)]
+    widths = [_Vectors(axes, probe, nest, n // probe.widest, is_input) for n in target.widths]
+    costs = {(v, n): v.cost_per_element(n) for v in widths for n in allowed}
+    best = min(costs, key=costs.__getitem__, default=None)
+    if best is None or costs[best] >= probe.cost + len(probe.touches):
+        return Loops(_kept_first(axes.values()), {})
+    vectors, number = best
+    return vectors.loops_along(number)
+
+
+class _Vectors:
+    """A nest with vectors of one width. Its axes go by their numbers."""
 
     def __init__(
         self,
         axes: dict[int, Axis],
         probe: Probe,
         nest: Nest,
-        target: Target,
+        lanes: int,
         is_input: Callable[[Instruction], bool],
     ) -> None:
         self._axes, self._probe, self._nest, self._is_input = axes, probe, nest, is_input
-        self._lanes = target.vector_bytes // probe.widest
-        self._work = probe.cost + len(probe.touches)
+        self._lanes, self._work = lanes, probe.cost + len(probe.touches)
         is_whole = math.prod(axis.extent for axis in axes.values()) == nest.size
         self._is_shared = is_whole and nest.cycles >= PARALLEL_CYCLES  # its outermost loop is
 
-    def loops(self) -> Loops:
-        axes = self._axes
-        allowed = (n for n in reversed(axes) if not (axes[n].is_reduced and self._nest.is_ordered))
-        costs = {number: self._cost_per_element(number) for number in allowed}
-        best = min(costs, key=costs.__getitem__, default=None)
-        if best is None or costs[best] >= self._work:
-            return Loops(_kept_first(axes.values()), {})
-        return Loops(_kept_first(self._with_vectors_on(best)), self._turned(best))
-
-    def _with_vectors_on(self, number: int) -> list[Axis]:
+    def loops_along(self, number: int) -> Loops:
         axes, vectors = dict(self._axes), self._vectors_per_trip(number)
         runs: list[Axis] = []
         if (tile := self._tile_axis(number)) is not None:
@@ -66,7 +74,7 @@ class Vectoriser:
             axes[tall] = replace(axes[tall], band=BAND_ROWS)
         lanes = self._lanes * vectors
         axes[number] = replace(axes[number], lanes=lanes, weaves=self._weaves(number))
-        return [*axes.values(), *runs]
+        return Loops(_kept_first([*axes.values(), *runs]), self._turned(number))
 
     def _turned(self, number: int) -> dict[Instruction, int]:
         turned = {}
@@ -88,9 +96,11 @@ class Vectoriser:
         strides = ((touch, touch.stride(number)) for touch in self._probe.touches)
         return [(t, 1 if stride and t.array in turned else stride) for t, stride in strides]
 
-    def _cost_per_element(self, number: int) -> float:
+    def cost_per_element(self, number: int) -> float:
         """In instructions."""
-        axis, is_tiled = self._axes[number], self._tile_axis(number) is not None
+        axis, tile = self._axes[number], self._tile_axis(number)
+        across = 1 if tile is None else self._axes[tile].extent
+        tiled = 1 - across % self._lanes / across  # the share that whole tiles cover
         used = axis.extent / trips_of(replace(axis, lanes=self._lanes).pieces)
         depth = math.prod(a.extent for a in self._axes.values() if a.is_reduced)
         cost = 1.0 + self._probe.cost + 4 * used * (number in self._probe.uncut)
@@ -107,7 +117,7 @@ class Vectoriser:
                 cost += 1 + stride if self._weaves(number) else 2 * used
             else:
                 shuffled = 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else 2 * used
-                cost += min(shuffled, 4) if is_tiled else shuffled
+                cost += tiled * min(shuffled, 4) + (1 - tiled) * shuffled
         return cost / used
 
     def _weaves(self, vector: int) -> bool:

@@ -35,6 +35,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.architecture == "x86_64"
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The sizes of vector that are worth using, in bytes. Short rows suit the narrower."""
+        return (64, 32) if self.vector_bytes == 64 else (self.vector_bytes,)
+
     def lanes(self, type: ElementType) -> int:
         """How many elements one register holds while computing."""
         return self.vector_bytes // type.real.arithmetic.bytes

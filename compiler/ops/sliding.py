@@ -92,7 +92,7 @@ class Cumulative(Routine):
                 total = work.f.variable(neutral)
                 for [step] in work.sweep(length):
                     at, value = place(row, step, Index())
-                    prefixes = _prefixes(work, function, value.splat(step.lanes), neutral)
+                    prefixes = _prefixes(work, function, value.splat(step.lanes))
                     result[at] = work.apply(function, total.get(), prefixes)[0]
                     total.set(work.apply(function, total.get(), prefixes.lane(step.lanes - 1))[0])
                 return
@@ -104,12 +104,15 @@ class Cumulative(Routine):
                 totals[column] = result[at] = work.apply(function, totals[column], value)[0]
 
 
-def _prefixes(work: Workspace, function: Computation, vector: Value, neutral: Value) -> Value:
-    """The running reduction across the lanes of one vector, by doubling."""
-    lanes = vector.lanes
-    for reach in (1 << n for n in range((lanes - 1).bit_length())):
-        picks = [n - reach if n >= reach else lanes + n for n in range(lanes)]
-        [vector] = work.apply(function, vector.shuffle(picks, neutral.splat(lanes)), vector)
+def _prefixes(work: Workspace, function: Computation, vector: Value) -> Value:
+    """The running reduction across the lanes of one vector, by doubling.
+
+    Shifting zeros in would become AVX-512's `vexpand`, which on AMD waits for its destination.
+    """
+    lanes = range(vector.lanes)
+    for reach in (1 << n for n in range(lanes[-1].bit_length())):
+        [joined] = work.apply(function, vector.shuffle([max(n - reach, 0) for n in lanes]), vector)
+        vector = vector.shuffle([n + len(lanes) * (n >= reach) for n in lanes], joined)
     return vector
 
 
