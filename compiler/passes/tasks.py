@@ -203,7 +203,7 @@ class Task:
 
     def overwritable(self) -> dict[Instruction, list[Leaf]]:
         """The inputs that each member could be computed over: an element is read, then written."""
-        in_blocks, found = set(self.inputs), {}
+        in_blocks, found = set(self.inputs), dict[Instruction, list[Leaf]]()
         last_reader = {leaf: nest for nest in self.nests for leaf in nest.reads}
         for nest in self.nests:
             in_step = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
