@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -215,6 +215,12 @@ class Computation:
         from compiler.text.printer import print_module  # the printer is built on this module
 
         return print_module(self)
+
+    def __reduce__(self) -> tuple[Callable[[str], Computation], tuple[str]]:
+        """It is pickled as its text, since passes tell ops apart by identity."""
+        from compiler.text.parser import parse_hlo
+
+        return parse_hlo, (self.as_hlo_text(),)
 
 
 def check_limits(computation: Computation) -> None:

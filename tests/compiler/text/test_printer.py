@@ -1,3 +1,4 @@
+import pickle
 import re
 from pathlib import Path
 
@@ -53,6 +54,14 @@ def test_xla_reads_back_what_is_printed(path):
     assert parse_hlo(text).as_hlo_text() == text
     for form in None, "short_parsable", "canonical":
         assert meaning(parse_hlo(through_xla(text, form))) == meaning(computation)
+
+
+@pytest.mark.parametrize("path", DUMPS, ids=lambda path: path.stem)
+def test_a_pickled_computation_keeps_its_meaning_and_its_lines(path):
+    computation = parse_hlo(path.read_text())
+    copy = pickle.loads(pickle.dumps(computation))
+    assert meaning(copy) == meaning(computation)
+    assert [x.source for x in copy.instructions] == [x.source for x in computation.instructions]
 
 
 @pytest.mark.parametrize("type", ELEMENT_TYPES, ids=str)
