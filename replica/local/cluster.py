@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import resource
 import time
 from typing import TYPE_CHECKING
 
@@ -39,7 +40,7 @@ def local_cluster(
     replicas = check_count("replicas", replicas)
     devices = devices or replicas
     assign_devices(replicas, 1, devices)
-    _check_size(devices)
+    _check_limits(devices)
     timing, address = Timing.from_environment(), private_address()
     with contextlib.ExitStack() as undo:
         undo.callback(remove_private_address, address)
@@ -57,7 +58,11 @@ def local_cluster(
     return Client(shell)
 
 
-def _check_size(devices: int) -> None:
+def _check_limits(devices: int) -> None:
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        raise ResourceExhaustedError(
+            "a worker's shared memory is a very large sparse file, so `ulimit -f` must be unlimited"
+        )
     if devices > (most := usable_memory_bytes() // _WORKER_BYTES):
         raise ResourceExhaustedError(
             f"this machine's memory holds {most} worker processes at most, not {devices}; "

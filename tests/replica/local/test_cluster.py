@@ -289,6 +289,14 @@ def test_workers_that_cannot_start_are_reported(monkeypatch):
         replica.local_cluster(1)
 
 
+def test_a_limit_on_the_size_of_files_is_named_in_one_line():
+    command = ["sh", "-c", 'ulimit -f 1000000; exec "$0" -m replica demo', sys.executable]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    [line] = ended.stderr.splitlines()
+    assert ended.returncode == 1
+    assert "`ulimit -f` must be unlimited" in line
+
+
 def test_a_request_that_a_worker_cannot_read_is_refused_and_not_left_waiting():
     with replica.local_cluster(1) as client:
         with pytest.raises(InvalidArgumentError, match="malformed message"):
