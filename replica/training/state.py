@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from replica.client.global_data import GlobalData
     from replica.client.handles import DeviceHandle
 
+_BLOCK_BYTES = 1 << 18
+
 
 @dataclass(frozen=True, eq=False)
 class PerReplica:
@@ -113,10 +115,13 @@ def _stack_of(client: Client, leaf: GlobalData, replicas: int) -> Array:
     """One row if the first `replicas` agree. Finding that out holds only two at a time."""
     first = client.transfer(leaf, 0)
     others = (client.transfer(leaf, replica) for replica in range(1, replicas))
-    is_shared = all(np.array_equal(_bytes(first), _bytes(other)) for other in others)
+    is_shared = all(_have_the_same_bits(first, other) for other in others)
     stack: Array = first[np.newaxis] if is_shared else client.transfer_from_replicas(leaf)
     return stack
 
 
-def _bytes(array: Array) -> Array:
-    return array.ravel().view(np.uint8)
+def _have_the_same_bits(a: Array, b: Array) -> bool:
+    """Compares in blocks, as NumPy would first make a third array as large."""
+    a, b = (x.ravel().view(np.uint8) for x in (a, b))
+    blocks = (slice(start, start + _BLOCK_BYTES) for start in range(0, len(a), _BLOCK_BYTES))
+    return all(np.array_equal(a[block], b[block]) for block in blocks)

@@ -166,6 +166,15 @@ def test_state_that_differs_is_kept_for_each_replica_and_ties_the_count(client, 
             train(alone, tmp_path / "unmarked", None, own_sum)
 
 
+def test_a_large_array_that_differs_only_at_its_end_is_kept_for_each_replica(client, tmp_path):
+    def mark(state, rows, mask):
+        return state.at[-1].set(replica.replica_id()), None
+
+    client.run_steps(mark, np.zeros(300_001, np.int32), dataset(), checkpoint=tmp_path)
+    [saved] = safetensors.numpy.load_file(tmp_path / "a" / "state.safetensors").values()
+    assert saved[:, -1].tolist() == [0, 1]
+
+
 def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
     noise = np.random.default_rng(0).bytes(96)
     state = {
