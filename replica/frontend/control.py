@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import optree
 
 from compiler.autodiff.splicing import extracted, inlined, placeholder
@@ -17,6 +16,7 @@ from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import full, members, parameter, tuple_
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.carries import carry_and_output, joined, settled
 from replica.frontend.jit import jit
 from replica.frontend.operands import traced
 from replica.frontend.scope import active_scope, current_scope, refusal
@@ -28,7 +28,7 @@ from replica.frontend.tracing import (
     trace_within,
     types_of,
 )
-from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.trees import Tree, leaf_name, sketch
 from replica.frontend.variables import instruction_of
 
 
@@ -105,16 +105,16 @@ def cond(
     if first.structure != second.structure:
         raise refusal(
             "cond: the branches must return the same structure, "
-            f"got {_sketch(first.structure)} and {_sketch(second.structure)}"
+            f"got {sketch(first.structure)} and {sketch(second.structure)}"
         )
     types = []
     for number, (a, b) in enumerate(zip(first.types, second.types)):
-        if (joined := _joined(a, b)) is None:
+        if (both := joined(a, b)) is None:
             raise refusal(
                 f"cond: {leaf_name('result', first.structure, number)} is {a.shape} in one branch "
                 f"and {b.shape} in the other; make them agree with astype or broadcast_to"
             )
-        types.append(joined)
+        types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
     functions = [_adapted(branch, types, captured) for branch in branches]
     choice = branched(chosen, functions, [*instructions_of(operands), *captured])
@@ -124,46 +124,14 @@ def cond(
 def _settled(
     loop: str, name: str, step: Callable[..., Any], state: Tree, *others: Tree
 ) -> tuple[Trace, list[ArrayType]]:
-    """A loop's step and the types of its state, in which Python numbers become what they meet."""
+    """A loop's step, traced within the running function, and the types of its state."""
 
     def paired(*arguments: Tree) -> tuple[Tree, Tree]:
-        result = step(*arguments)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise refusal(f"scan: the step must return (carry, output), got {result!r}")
-        return result[0], result[1]
+        return carry_and_output(loop, "carry, output", step(*arguments))
 
     paired.__name__ = getattr(step, "__name__", "step")
     types, structure = types_of(state, name)
-    while True:
-        body = trace_within(paired, structure.unflatten(types), *others)
-        if (returned := body.structure.child(0)) != structure:
-            raise refusal(
-                f"{loop}: the {name} must keep its structure, "
-                f"but {_sketch(structure)} became {_sketch(returned)}"
-            )
-        settled = []
-        for number, (before, after) in enumerate(zip(types, body.types)):
-            if (joined := _joined(before, after)) is None:
-                raise refusal(
-                    f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
-                    f"{before.shape} became {after.shape}; start it so, or convert it with astype"
-                )
-            settled.append(joined)
-        if settled == types:
-            return body, types
-        types = settled
-
-
-def _joined(a: ArrayType, b: ArrayType) -> ArrayType | None:
-    """The type that can hold both without changing a dtype that the user chose, if there is one."""
-    if a.shape.dims != b.shape.dims:
-        return None
-    dtype = np.result_type(
-        *(x.shape.dtype.type().item() if x.is_weak else x.shape.dtype for x in (a, b))
-    )
-    if any(not x.is_weak and x.shape.dtype != dtype for x in (a, b)):
-        return None
-    return ArrayType(a.shape.with_type(dtype), a.is_weak and b.is_weak)
+    return settled(loop, name, structure, types, lambda carry: trace_within(paired, carry, *others))
 
 
 def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
@@ -210,7 +178,3 @@ def _length(sliced: Sequence[ArrayType], structure: optree.PyTreeSpec, length: i
     if known is None or not 0 <= known[1] <= S32.highest:
         raise refusal(f"scan: give xs, or a length from 0 to {S32.highest}; got {length}")
     return known[1]
-
-
-def _sketch(structure: optree.PyTreeSpec) -> str:
-    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")

@@ -32,3 +32,8 @@ def tree_leaves(tree: Tree) -> list[Any]:
 def leaf_name(root: str, structure: optree.PyTreeSpec, leaf: int) -> str:
     """How the user would write the way to one leaf: `state['w'][0]`."""
     return structure.accessors()[leaf].codify(root)
+
+
+def sketch(structure: optree.PyTreeSpec) -> str:
+    """The containers with a star for each leaf: `(*, [*])`."""
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +18,11 @@ from compiler.hlo.types import PRED, S32, S64
 from compiler.hlo.values import Literal
 from compiler.ops import feeds
 from replica.frontend.array import Tensor
+from replica.frontend.carries import carry_and_output, settled
 from replica.frontend.control import while_loop
 from replica.frontend.feeds import infeed, outfeed
 from replica.frontend.tracing import ArrayType, Trace, call_computation, trace
-from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.frontend.trees import Tree, tree_leaves
 from replica.frontend.variables import is_weak
 from replica.training.chunks import Schema
 from replica.training.state import State, unwrapped
@@ -53,14 +53,18 @@ class Loop:
         """Python numbers in the state take the type that the step makes of them."""
         batch = schema.structure.unflatten(schema.shard_shapes(replicas))
         mask = Shape(PRED, (schema.width(replicas),)) if schema.rows else None
-        name, types = getattr(step, "__name__", "step"), list(state.types)
-        while True:
-            arguments = state.structure.unflatten(types), batch, mask
-            traced = trace(_paired(step), *arguments, replicas=replicas, name=name)
-            if (settled := _settled(state.structure, types, traced)) == types:
-                _refuse_feeds(traced.computation)
-                return Loop(traced, types, schema, replicas)
-            types = settled
+        name = getattr(step, "__name__", "step")
+
+        def paired(*arguments: Tree) -> tuple[Tree, Tree]:
+            carry, outputs = carry_and_output("run_steps", "state, outputs", step(*arguments))
+            return unwrapped(carry), outputs
+
+        def trace_step(carry: Tree) -> Trace:
+            return trace(paired, carry, batch, mask, replicas=replicas, name=name)
+
+        traced, types = settled("run_steps", "state", state.structure, state.types, trace_step)
+        _refuse_feeds(traced.computation)
+        return Loop(traced, types, schema, replicas)
 
     @property
     def width(self) -> int:
@@ -125,44 +129,6 @@ def _spelled(value: object, numbers: dict[object, int]) -> str:
     if isinstance(value, tuple):
         return f"({','.join(_spelled(item, numbers) for item in value)})"
     return str(numbers[value] if isinstance(value, Computation) else value)
-
-
-def _paired(step: Step) -> Step:
-    def paired(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
-        result = step(state, batch, mask)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise InvalidArgumentError(
-                f"the step must return (state, outputs), got {reprlib.repr(result)}; "
-                "either may be None"
-            )
-        return unwrapped(result[0]), result[1]
-
-    return paired
-
-
-def _settled(structure: optree.PyTreeSpec, types: list[ArrayType], step: Trace) -> list[ArrayType]:
-    if (returned := step.structure.child(0)) != structure:
-        before = structure.unflatten(type.shape for type in types)
-        after = returned.unflatten(type.shape for type in step.types[: returned.num_leaves])
-        raise InvalidArgumentError(
-            f"the state must keep its structure, but the step turned {before} into {after}"
-        )
-    settled = []
-    for number, (old, new) in enumerate(zip(types, step.types)):
-        dtype = np.result_type(*map(_promotable, (old, new)))
-        if old.shape.dims != new.shape.dims or any(
-            not type.is_weak and type.shape.dtype != dtype for type in (old, new)
-        ):
-            raise InvalidArgumentError(
-                f"{leaf_name('state', structure, number)} must keep its type, but the step turned "
-                f"{old.shape} into {new.shape}; start it so, or convert it with astype"
-            )
-        settled.append(ArrayType(old.shape.with_type(dtype), old.is_weak and new.is_weak))
-    return settled
-
-
-def _promotable(type: ArrayType) -> Any:
-    return type.shape.dtype.type().item() if type.is_weak else type.shape.dtype
 
 
 def _refuse_feeds(step: Computation) -> None:

@@ -266,7 +266,7 @@ W = {"w": np.zeros(3, np.float32)}
     ("step", "state", "options", "message"),
     [
         (lambda s, b, m: ({"w": s["w"][:2]}, 0), W, {}, r"state\['w'\] must keep its type"),
-        (lambda s, b, m: ({"w": s["w"] > 0}, 0), W, {}, r"turned f32\[3\] into pred\[3\]"),
+        (lambda s, b, m: ({"w": s["w"] > 0}, 0), W, {}, r"f32\[3\] became pred\[3\]"),
         (lambda s, b, m: ([s["w"]], 0), W, {}, "must keep its structure"),
         (lambda s, b, m: s, W, {}, r"must return \(state, outputs\)"),
         (lambda s, b, m: (s, replica.outfeed(b)), W, {}, "has its own outfeed"),
