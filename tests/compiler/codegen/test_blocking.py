@@ -65,7 +65,7 @@ def test_random_programs_in_many_blocks_stay_right_and_in_bounds(first, monkeypa
     assert sum(check(seed, Cache(tmp_path)) for seed in range(first, first + 20)) > 100
 
 
-@pytest.mark.parametrize("name", ["x86-64-v4", "aarch64"])
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "aarch64"])
 def test_the_vectors_and_tiles_of_other_targets_work_on_this_one(name, monkeypatch, tmp_path):
     other, sizes = target_named(name), ("vector_bytes", "tile_rows", "tile_vectors")
     target = replace(native_target(), **{size: getattr(other, size) for size in sizes})
