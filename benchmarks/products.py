@@ -8,6 +8,7 @@ import timeit
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
+import threadpoolctl
 
 import replica
 
@@ -40,6 +41,8 @@ def compare(client: replica.Client, m: int, k: int, n: int, dtype: type) -> tupl
 
 def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for library in threadpoolctl.threadpool_info():  # OPENBLAS_CORETYPE can hold it back
+        print(library["internal_api"], library["version"], "with", library.get("architecture"))
     with replica.local_cluster(1) as client:
         for m, k, n, dtype in SHAPES:
             rate, ratio = compare(client, m, k, n, dtype)

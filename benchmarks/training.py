@@ -165,7 +165,7 @@ def in_turns(problem: Problem, *trainers) -> np.ndarray:
 
 
 def feeding(options: argparse.Namespace) -> None:
-    print("Microseconds for a step of about 1 ms, with no feeds, and what feeding adds")
+    print("Microseconds for a step with no feeds, and what feeding adds")
     with replica.local_cluster(REPLICAS) as client:
         for problem in Problem((64, 512, 256, 10), 64, 64), Problem((784, 256, 10), 64, 64):
             fed = streamed(client, problem, shuffle=0), batch_by_batch(client, problem)
@@ -193,17 +193,17 @@ def resident_mib(pid: int) -> float:
 
 
 def memory(options: argparse.Namespace) -> None:
-    print("Resident MiB over a million steps whose outputs go to a callback")
+    print("Resident MiB over five million steps whose outputs go to a callback")
     problem = Problem((64, 16, 10), 8, 128)
     data = replica.Dataset(columns(problem), REPLICAS * problem.rows, epochs=None, shuffle=0)
     with replica.local_cluster(REPLICAS) as client:
         worker, start = client.devices[0].pid, time.perf_counter()
 
         def watch(number, losses):
-            if (done := number + 1) % 200_000 == 0:
+            if (done := number + 1) % 1_000_000 == 0:
                 sizes = f"client {resident_mib(os.getpid()):.1f}, worker {resident_mib(worker):.1f}"
                 print(f"step {done:9,}: {sizes}, after {time.perf_counter() - start:.1f} s")
-            return done == 1_000_000
+            return done == 5_000_000
 
         client.run_steps(step, problem.params(), data, callback=watch, progress=False)
 
