@@ -8,20 +8,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError
-from compiler.hlo.shape import Shape
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.hlo.shape import MAX_TUPLE_NESTING, Shape
 from compiler.hlo.types import Array, element_type
 
 HostValue: TypeAlias = Any  # Array | tuple[HostValue, ...] | None
-
-MAX_TUPLE_DEPTH = 64
 
 
 def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
     """What a user passed, as arrays of a supported type in native byte order, with any strides."""
     if isinstance(value, tuple):
-        if len(path) == MAX_TUPLE_DEPTH:
-            raise InvalidArgumentError(f"tuples may nest {MAX_TUPLE_DEPTH} deep at most")
+        if len(path) == MAX_TUPLE_NESTING:
+            raise ResourceExhaustedError(f"tuples nest deeper than the limit of {len(path)}")
         return tuple(as_host_value(item, (*path, index)) for index, item in enumerate(value))
     try:
         array = np.asarray(value)

@@ -155,3 +155,19 @@ def test_data_too_large_for_memory_is_refused(client):
     huge = np.broadcast_to(np.float32(0), (1 << 42,))
     with pytest.raises(replica.ResourceExhaustedError, match="cannot allocate"):
         client.transfer_to_server(huge)
+
+
+def test_values_nest_as_deep_as_shapes_do(client):
+    value, shape = np.int32(7), replica.Shape(np.int32)
+    for _ in range(128):
+        value, shape = (value,), replica.Shape.tuple_of(shape)
+    b = replica.Builder("echo")
+    b.outfeed(b.infeed(shape.elements[0]))  # an infeed pairs its value with a token
+    for number in range(client.replicas):
+        client.transfer_to_infeed(value[0], number)
+    result = client.execute(b.build(b.parameter(0, shape)), [client.transfer_to_server(value)])
+    assert client.transfer(result) == value
+    for number in range(client.replicas):
+        assert client.transfer_from_outfeed(replica=number) == value[0]
+    with pytest.raises(replica.ResourceExhaustedError, match="nest deeper than the limit of 128"):
+        client.transfer_to_server((value,))
