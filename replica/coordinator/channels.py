@@ -53,11 +53,15 @@ class Channels:
                 self._members.tell([target], Route(channel, worker))
 
     def discard_between(self, failed: Job) -> None:
-        """Has the channels emptied that run from one of the job's programs to another."""
+        """Has the channels emptied that run from one of the job's programs to another.
+
+        That is done at both ends, since a receiver on another host fetches values ahead.
+        """
         programs = list(failed.programs(self._programs))
-        received = {channel for _, program in programs for channel in program.receives}
+        between = {channel for _, program in programs for channel in program.receives}
+        between &= {channel for _, program in programs for channel in program.sends}
         for team, program in programs:
-            team.empty_channels |= received.intersection(program.sends)
+            team.empty_channels |= between & {*program.sends, *program.receives}
 
     def lose_sender(self, team: Team, jobs: Iterable[Job]) -> list[Job]:
         """What the team had sent is gone. These jobs receive from it, and would wait for ever."""

@@ -119,7 +119,7 @@ class Worker:
             self._forget_client()
         if prepare.empty_queues:
             self._memory.reset()
-        for channel in prepare.empty_channels:
+        for channel in filter(self._memory.has_channel, prepare.empty_channels):
             self._memory.channel(channel).reset()
         workers = [worker for worker in roster.workers if worker]
         if self._device is None:

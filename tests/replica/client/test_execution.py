@@ -120,6 +120,24 @@ def test_a_failed_instance_fails_the_call_and_leaves_nothing_in_its_channels(cli
     assert run(2) == 3
 
 
+def test_a_failure_also_drops_the_values_that_a_receiver_has_fetched_ahead(client):
+    channel, (first, second) = client.create_channel_handle(), client.get_device_handles(2)
+    send = client.compile(built(lambda b, x: b.send(x, channel), SCALAR))
+    receive = client.compile(built(lambda b: b.recv(SCALAR, channel)))
+    starve = built(lambda b: b.recv(SCALAR, channel) + b.infeed(SCALAR))
+
+    def run(value, receiver, **options):
+        sending = ComputationInstance(send, [np.float32(value)], first)
+        instances = [sending, ComputationInstance(receiver, [], second)]
+        return client.execute_and_transfer(instances, **options)
+
+    for _ in range(3):
+        client.execute(send, [np.float32(100)], device=first)
+    with pytest.raises(replica.DeadlineExceededError):
+        run(100, client.compile(starve), timeout=0.5)
+    assert run(2, receive) == 2
+
+
 def test_runs_on_one_device_keep_their_order(client):
     record = client.compile(built(lambda b, x: b.outfeed(x), COUNT))
     runs = [client.execute_async(record, [np.int32(n)]) for n in range(10)]
