@@ -137,13 +137,12 @@ class Network:
 
     def fetch(self, channel: int, address: str) -> Code:
         """Waits until this device's own queue for a channel holds a value from its sender."""
+        request = functools.partial(self._channels.request, channel, address)
         with self._board.lock:
-            if self._channels.deliver(channel):
-                return Code.OK
             try:
-                request = functools.partial(self._channels.request, channel, address)
-                request()
-                self._await(address, lambda: self._channels.deliver(channel), remind=request)
+                while not self._channels.deliver(channel):  # a reply may be void, or only news
+                    request()
+                    self._await(address, lambda: self._channels.is_answered(channel), request)
             except _Stopped as stopped:
                 self._channels.withdraw(channel, address)
                 return stopped.code
@@ -208,7 +207,8 @@ class Network:
                 whereabouts.activity, probed_at = Activity.WAITING, now
                 self._probes += 1
                 unanswered = unanswered or self._probes
-                self._board.send(address, "probe", run=link.run, probe=self._probes, sent=link.sent)
+                fields = {"run": link.run, "sent": link.sent, "life": self._channels.life}
+                self._board.send(address, "probe", (), probe=self._probes, **fields)
             self._board.listen(NAP_SECONDS)
         whereabouts.progress += 1
         whereabouts.activity = Activity.COMPUTING
@@ -254,7 +254,7 @@ class Network:
         link.is_broken |= header["sent"] != link.arrived
         self._channels.serve()
         state = {"sent": link.sent, "used": link.announced, "broken": link.is_broken}
-        state["replies"] = self._channels.replies_to[sender]
+        state["replies"] = self._channels.replies_to[header["life"]]
         self._board.send(sender, "answer", run=link.run, probe=header["probe"], **state)
 
     def _on_answer(self, sender: str, message: Message) -> None:

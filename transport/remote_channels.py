@@ -2,11 +2,16 @@
 
 A reply holds as many whole values as are ready, up to a limit, and the receiver asks again only
 when it has used them all. So a stalled receiver holds the sender back, as on one host.
+
+A reset of the receiver voids the replies to its earlier requests. So a request that arrives late
+must take nothing, and each one says what the receiver has heard from the sender. If a reply has
+crossed it, it is ignored. If the sender's queue was reset since, the reply holds only that news.
 """
 
 from __future__ import annotations
 
 import contextlib
+import secrets
 import time
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
@@ -29,7 +34,9 @@ _SHORTEST_POLL_SECONDS = 0.001
 
 class _Request(NamedTuple):
     address: str
+    life: int
     resets: int  # of the receiver's queue, which voids a reply that was on its way
+    senders_resets: int  # as the receiver last heard
     since: float
 
 
@@ -40,7 +47,10 @@ class RemoteChannels:
         self._board, self._memory = board, memory
         self._requests: dict[int, _Request] = {}
         self._arrived: dict[int, deque[tuple[int, QueuedValue]]] = defaultdict(deque)
-        self.replies_to: Counter[str] = Counter()
+        self._asked: set[int] = set()  # and not yet answered
+        self._senders_resets: Counter[int] = Counter()
+        self.life = secrets.randbits(63)  # tells it from an earlier worker at the same address
+        self.replies_to: Counter[int] = Counter()  # by life
         self._replies_from: Counter[str] = Counter()
         board.handlers.update(
             request=self._on_request, withdraw=self._on_withdraw, values=self._on_values
@@ -50,8 +60,19 @@ class RemoteChannels:
     # The receiver.
 
     def request(self, channel: int, address: str) -> None:
-        resets = self._memory.channel(channel).resets
-        self._board.send(address, "request", channel=channel, resets=resets)
+        self._asked.add(channel)
+        self._board.send(
+            address,
+            "request",
+            channel=channel,
+            life=self.life,
+            resets=self._memory.channel(channel).resets,
+            senders_resets=self._senders_resets[channel],
+            replies=self._replies_from[address],
+        )
+
+    def is_answered(self, channel: int) -> bool:
+        return channel not in self._asked
 
     def withdraw(self, channel: int, address: str) -> None:
         self._board.send(address, "withdraw", channel=channel)
@@ -76,6 +97,8 @@ class RemoteChannels:
     def _on_values(self, sender: str, message: Message) -> None:
         self._replies_from[sender] += 1
         header, frames = message.header, iter(message.frames)
+        self._asked.discard(header["channel"])
+        self._senders_resets[header["channel"]] = header["senders_resets"]
         for shape in map(Shape.from_plain, header["shapes"]):
             leaves = [np.ndarray(leaf.dims, leaf.dtype, next(frames)) for leaf in shape.leaves()]
             self._arrived[header["channel"]].append((header["resets"], (shape, leaves)))
@@ -83,20 +106,27 @@ class RemoteChannels:
     # The sender.
 
     def _on_request(self, sender: str, message: Message) -> None:
-        channel, resets = int(message.header["channel"]), message.header["resets"]
+        header, channel = message.header, int(message.header["channel"])
+        if header["replies"] < self.replies_to[header["life"]]:
+            return
         earlier = self._requests.get(channel)  # a receiver repeats a request that may be lost
         since = earlier.since if earlier else time.monotonic()
-        self._requests[channel] = _Request(sender, resets, since)
+        self._requests[channel] = _Request(
+            sender, header["life"], header["resets"], header["senders_resets"], since
+        )
 
     def _on_withdraw(self, sender: str, message: Message) -> None:
         self._requests.pop(message.header["channel"], None)
 
     def serve(self) -> float:
         """Replies where it can. Returns how soon to try again: the longer the wait, the later."""
-        for channel in list(self._requests):
+        for channel, request in list(self._requests.items()):
             try:
-                if values := _ready_values(self._memory.channel(channel)):
-                    self._reply(channel, self._requests.pop(channel), values)
+                queue = self._memory.channel(channel)
+                if (resets := queue.resets) != request.senders_resets:
+                    self._reply(channel, resets, [])
+                elif values := _ready_values(queue):
+                    self._reply(channel, resets, values)
             except (ReplicaError, OverflowError):  # closed, or no channel at all
                 self._requests.pop(channel, None)
         if not self._requests:
@@ -104,12 +134,13 @@ class RemoteChannels:
         waited = time.monotonic() - max(request.since for request in self._requests.values())
         return min(NAP_SECONDS, max(_SHORTEST_POLL_SECONDS, waited / 8))
 
-    def _reply(self, channel: int, request: _Request, values: list[QueuedValue]) -> None:
+    def _reply(self, channel: int, own_resets: int, values: list[QueuedValue]) -> None:
+        request = self._requests.pop(channel)
         frames = [leaf for _, leaves in values for leaf in leaves]
-        fields = {"channel": channel, "resets": request.resets}
+        fields = {"channel": channel, "resets": request.resets, "senders_resets": own_resets}
         shapes = [shape.to_plain() for shape, _ in values]
         self._board.send(request.address, "values", frames, shapes=shapes, **fields)
-        self.replies_to[request.address] += 1
+        self.replies_to[request.life] += 1
 
 
 def _ready_values(queue: Queue) -> list[QueuedValue]:

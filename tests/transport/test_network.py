@@ -149,6 +149,7 @@ def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
 def test_nonsense_from_a_member_is_dropped():
     junk = [None, -1, "x", [], {}, 2**64 - 1, 0.5, b""]
     names = ["run", "n", "site", "used", "sent", "probe", "channel", "resets", "shapes", "broken"]
+    names += ["replies", "senders_resets", "life"]
     kinds = ["chunk", "credit", "probe", "answer", "request", "withdraw", "values", "other"]
     random, member = np.random.default_rng(0), SocketCarrier("tcp://127.0.0.1:*", KEYS)
     with across("ab") as rig:
@@ -157,7 +158,7 @@ def test_nonsense_from_a_member_is_dropped():
             header |= {"kind": kinds[number % len(kinds)], "from": member.address}
             member.send(rig.networks[0].address, Message(header, [b"x"] * (number % 3)))
         last = {"kind": "probe", "from": member.address, "run": 0, "sent": 0, "probe": "last"}
-        member.send(rig.networks[0].address, Message(last))
+        member.send(rig.networks[0].address, Message(last | {"life": 0}))
         while member.receive(10).header.get("probe") != "last":
             pass
         rig.run([all_reduce(4)], check_every_collective)
@@ -206,6 +207,45 @@ def test_a_channel_loses_nothing_to_an_abort_or_a_wrong_shape_until_it_is_reset(
         sender.channel(9).put(number, [9])
         receive(number)
         assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [9])
+
+
+@pytest.mark.parametrize(
+    ("reset", "was_served"),
+    [([0], True), ([1], True), ([0, 1], True), ([0], False), ([0, 1], False)],
+)
+def test_a_late_request_takes_no_value_that_is_sent_after_a_reset(reset, was_served):
+    number, requests = Shape(np.int64), []
+    with across("ab") as rig:
+        (sender, receiver), address = rig.memories, rig.networks[0].address
+        rig.carriers[1].loses = lambda header: requests.append(header)
+        rig.devices[1].route(9, address)
+        sender.channel(9).put(number, [1])
+        rig.run(channel_sites(number), lambda run: run.replica and run.call(1))
+        if not was_served:
+            rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
+            until_stuck(receiver)
+            rig.abort()
+        late = [header for header in requests if header["kind"] == "request"][-1]
+        for end in reset:
+            rig.memories[end].reset()
+        sender.channel(9).put(number, [2])
+        with rig.networks[1]._board.lock:
+            rig.carriers[1].send(address, Message(late))
+        rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
+        assert rig.launcher.join(5)
+        assert rig.scripts[1].result == [2]
+
+
+def test_a_receiver_that_starts_anew_at_the_same_address_has_missed_no_replies():
+    number = Shape(np.int64)
+    with across("ab") as rig:
+        rig.devices[1].route(9, rig.networks[0].address)
+        for value in range(2):
+            rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
+            time.sleep(0.2)  # so that it probes
+            rig.memories[0].channel(9).put(number, [value])
+            assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [value])
+            rig.networks[1].serve(rig.memories[1])
 
 
 def test_a_lost_channel_value_is_an_error_and_a_lost_request_is_repeated():
