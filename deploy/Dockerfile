@@ -1,4 +1,4 @@
-# docker build -f deploy/Dockerfile -t replica:0.1.0 .
+# docker build -f deploy/Dockerfile -t replica:0.2.0.dev0 .
 FROM python:3.11-slim-bookworm
 
 # KubeRay's health checks use wget.

@@ -18,7 +18,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: replica:0.1.0
+              image: replica:0.2.0.dev0
               resources:
                 requests: {cpu: "1", memory: 4Gi}
                 limits: {cpu: "2", memory: 4Gi}
@@ -33,7 +33,7 @@ spec:
           spec:
             containers:
               - name: ray-worker
-                image: replica:0.1.0
+                image: replica:0.2.0.dev0
                 resources:
                   requests: {cpu: "2", memory: 4Gi}
                   limits: {cpu: "2", memory: 4Gi}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from replica._exports import lazy_exports
 from replica._shadowing import refuse_shadowed_packages
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 refuse_shadowed_packages()
 
