@@ -100,7 +100,9 @@ class ElementwiseMethods(BuilderCore):
     imag = _unary(ops.imag)
     exponential = _unary(ops.exponential)
     exponential_minus_one = _unary(ops.exponential_minus_one)
+    exp2 = _unary(ops.exp2)
     log = _unary(ops.log)
+    log2 = _unary(ops.log2)
     log_plus_one = _unary(ops.log_plus_one)
     logistic = _unary(ops.logistic)
     sqrt = _unary(ops.sqrt)
@@ -160,6 +162,13 @@ class ElementwiseMethods(BuilderCore):
         Any of the three may be a scalar, and a scalar `which` can choose between tuples.
         """
         return _selected(which, *alike(on_true, on_false))
+
+    @operation
+    def fma(self, x: Operand, y: Operand, z: Operand) -> Instruction:
+        """`x * y + z`, rounded once. Any of the three may be a scalar."""
+        operands = alike(x, y, z)
+        dims = max((v.shape.dims for v in operands), key=len)
+        return ops.fma(*(v if v.shape.rank else broadcast_to(v, dims) for v in operands))
 
     @operation
     def clamp(self, low: Operand, x: Operand, high: Operand) -> Instruction:

@@ -14,6 +14,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import ElementType
 from compiler.host import CALLBACK
 from compiler.ops.checks import listed
+from compiler.ops.gamma import digamma, log_gamma
 from compiler.ops.host_call import on_host
 from compiler.ops.linalg import lapack_call
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
@@ -23,6 +24,7 @@ from compiler.ops.structure import full, members, parameter, tuple_
 
 TOP_K = "TopK"
 CSR_PRODUCT = "cpu_csr_sparse_dense_ffi"
+GAMMA_FUNCTIONS = {"cpu_lgamma_ffi": log_gamma, "cpu_digamma_ffi": digamma}
 PYTHON_CALLBACKS = frozenset(
     {"xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"}
 )
@@ -49,7 +51,7 @@ _OPTION = re.compile(r'\b(\w{1,32})\\?"? ?[=:] ?(-?\d{1,18}|true|false)\b')
 
 
 class CustomCall(Op):
-    """Calls LAPACK, top-k, a sparse product or a Python callback, or marks a sharding."""
+    """Calls LAPACK, top-k, a sparse product, log-gamma, digamma or Python, or marks a sharding."""
 
     name = "custom-call"
     attributes = {
@@ -107,13 +109,18 @@ def _meaning(
         return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
     if target == CSR_PRODUCT:
         return csr_product(*operands)
+    if target in GAMMA_FUNCTIONS:
+        if [x.shape.is_array and x.shape.type.is_float for x in operands] != [True]:
+            given = listed([x.shape for x in operands])
+            raise custom_call.error(f"{target} takes one array of floats, got {given}")
+        return GAMMA_FUNCTIONS[target](*operands)
     if target == TOP_K:
         values = next(shape.leaves(), shape)
         return topk(*operands, k=values.dims[-1] if values.dims else 0)
     raise UnimplementedError(
         f"custom-call: the target {target!r} is not supported; the targets are LAPACK's "
-        f"{', '.join(SIGNATURES)}, {TOP_K}, {CSR_PRODUCT}, JAX's Python callbacks and its "
-        "sharding marks"
+        f"{', '.join([*SIGNATURES, TOP_K, CSR_PRODUCT, *GAMMA_FUNCTIONS])}, JAX's Python "
+        "callbacks and its sharding marks"
     )
 
 

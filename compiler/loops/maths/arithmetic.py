@@ -85,6 +85,11 @@ def round_half_away(x: Value) -> Value:
     return copy_sign(floor(abs(x) + just_under_half), x)
 
 
+def fma(x: Value, y: Value, z: Value) -> Value:
+    """Without the instruction LLVM calls C's fma, which gives the same bits in every library."""
+    return x.intrinsic("fma", y, z)
+
+
 def remainder(x: Value, y: Value) -> Value:
     """C's fmod. While the quotient is a small integer, one FMA gives it exactly."""
     f, (x, y) = x.f, x.matched(y)

@@ -159,6 +159,10 @@ def exp(z: Value) -> Value:
     return pair(cosine * growth * more, _grown(sine, growth, more))
 
 
+def exp2(z: Value) -> Value:
+    return exp(pair(z.real * exponentials.LN2, z.imag * exponentials.LN2))
+
+
 def expm1(z: Value) -> Value:
     (sine, cosine), whole = trigonometry.sin_and_cos(z.imag), exp(z)
     versine = (cosine > 0).select(sine * sine / (1 + cosine), 1 - cosine)
@@ -177,6 +181,10 @@ def log(z: Value) -> Value:
     length = logarithms.log1p(ratio * ratio).mul_add(0.5, logarithms.log(larger))
     length = powers.either_infinite(*z.parts).select(math.inf, length)
     return pair(length, trigonometry.atan2(z.imag, z.real))
+
+
+def log2(z: Value) -> Value:
+    return pair(*(part * (1 / exponentials.LN2) for part in log(z).parts))
 
 
 def log1p(z: Value) -> Value:

@@ -80,6 +80,13 @@ def exp(x: Value) -> Value:
     return _exp_in_range(_above_underflow(_below_overflow(x)))
 
 
+def exp2(x: Value) -> Value:
+    x = at_least(at_most(x, bias(x.type) + 3), -2 * bias(x.type))
+    n, both = _steps(x, 2 * bias(x.type), step=1)
+    first, second = _factors(both, x)
+    return _small_expm1((x - n) * LN2).mul_add(first, first) * second
+
+
 def exp_of_sum(x: Value, tail: Value) -> Value:
     """exp(x + tail), so nearly rounded once that a result which the type holds is exact."""
     x, (high, low) = _above_underflow(_below_overflow(x)), LN2_PIECES[x.type]

@@ -68,6 +68,11 @@ def log(x: Value) -> Value:
     return _with_edges(n.mul_add(LN2, _small_log1p(f, coefficients.LOG[x.type])), x)
 
 
+def log2(x: Value) -> Value:
+    n, f = _split(x)
+    return _with_edges(_small_log1p(f, coefficients.LOG[x.type]).mul_add(1 / LN2, n), x)
+
+
 def log1p(x: Value) -> Value:
     places = fraction_bits(x.type)
     field = signed_bits_of(x + 1) - pattern(x.type, _SQRT_HALF) & -1 << places

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,27 @@ def _high_half(x: Array, y: Array) -> Array:
     return np.asarray(x.astype(wide) * y.astype(wide) >> 8 * x.itemsize, x.dtype)
 
 
+def _fused(x: Array, y: Array, z: Array) -> Any:
+    return np.vectorize(_fused_scalars, otypes=[x.dtype])(x, y, z, x.itemsize < 8)
+
+
+def _fused_scalars(x: float, y: float, z: float, is_narrowed: bool) -> float:
+    """x y + z from the exact value. For f32 it is rounded to odd, so narrowing rounds it once."""
+    x, y, z = float(x), float(y), float(z)
+    if not (math.isfinite(x) and math.isfinite(y) and x and y):
+        return x * y + z
+    if not math.isfinite(z):
+        return z
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        nearest = float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+    if is_narrowed and nearest != exact and nearest / math.ulp(nearest) % 2 == 0:
+        return math.nextafter(nearest, math.inf if exact > nearest else -math.inf)
+    return nearest
+
+
 add = Elementwise(
     "add",
     2,
@@ -61,6 +83,13 @@ multiply = Elementwise(
     pullback=lambda g, z, x, y: (g * y, g * x),
     shortcut=lambda x, y: _without(x, y, 1),
     neutral=lambda _: 1,
+)
+fma = Elementwise(
+    "fma",
+    3,
+    _fused,
+    {Kind.FLOAT: arithmetic.fma},
+    pullback=lambda g, w, x, y, z: (g * y, g * x, g),
 )
 mulhi = Elementwise(
     "mulhi",

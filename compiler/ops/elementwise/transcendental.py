@@ -19,6 +19,7 @@ from compiler.loops.maths import (
     powers,
     trigonometry,
 )
+from compiler.loops.maths.exponentials import LN2
 from compiler.loops.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise
@@ -82,6 +83,9 @@ cbrt = _function("cbrt", _cbrt, powers.cbrt, complexes.cbrt, lambda g, y, x: g /
 exponential = _function(
     "exponential", np.exp, exponentials.exp, complexes.exp, lambda g, y, x: g * y, 16
 )
+exp2 = _function(
+    "exp2", np.exp2, exponentials.exp2, complexes.exp2, lambda g, y, x: g * (y * LN2), 16
+)
 exponential_minus_one = _function(
     "exponential-minus-one",
     np.expm1,
@@ -91,6 +95,9 @@ exponential_minus_one = _function(
     20,
 )
 log = _function("log", np.log, logarithms.log, complexes.log, lambda g, y, x: g / x, 24)
+log2 = _function(
+    "log2", np.log2, logarithms.log2, complexes.log2, lambda g, y, x: g / x * (1 / LN2), 24
+)
 log_plus_one = _function(
     "log-plus-one", _log1p, logarithms.log1p, complexes.log1p, lambda g, y, x: g / (x + 1), 26
 )

@@ -43,7 +43,9 @@ EXACT = {
     "cbrt": lambda x: x ** (1 / np.longdouble(3)) if x.dtype.kind == "c" else np.cbrt(x),
     "exponential": np.exp,
     "exponential-minus-one": np.expm1,
+    "exp2": np.exp2,
     "log": np.log,
+    "log2": np.log2,
     "log-plus-one": log1p,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": erf,
@@ -181,6 +183,8 @@ def test_results_that_programs_count_on_are_exact(dtype, target):
     whole = np.arange(-40.0, 41)
     check("exponential", [1, 0], [0, -np.inf])
     check("log", [0], [1])
+    check("exp2", 2**whole, whole)
+    check("log2", whole, 2**whole)
     check("cosine", [1], [0])
     check("tanh", [1, -1], [30, -np.inf])
     check("erf", [1, -1], [6, -np.inf])

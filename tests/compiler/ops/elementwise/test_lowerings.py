@@ -70,13 +70,13 @@ def test_every_target_builds_and_calls_no_inexact_library(type, target):
     def everything(x):
         for op, row_type in (row.values for row in ROWS):
             if row_type is type and op is not ops.complex_:
-                x = ops.converted(op(*[x, -x][: op.arity]), type)
+                x = ops.converted(op(*[x, -x, x][: op.arity]), type)
         return ops.converted(ops.converted(x, F64) * 0.1, type)
 
     assembly = emit_assembly(module_of(everything, [np.zeros(8, type.dtype)], target))
     words = [line.split() for line in assembly.splitlines()]
     called = {w[1].partition("@")[0] for w in words if w and w[0] in ("callq", "bl")}
-    assert {name for name in called if "." not in name} <= {"fmod", "fmodf"}
+    assert {name for name in called if "." not in name} <= {"fmod", "fmodf", "fma", "fmaf"}
 
 
 @on_oldest_and_newest_target

@@ -47,6 +47,8 @@ def total_less(x, y):
         (ops.divide, U8, [[5], [0]], [255]),
         (ops.remainder, S8, [[7, -7, 5, -128], [-2, 2, 0, -1]], [1, -1, 5, 0]),
         (ops.remainder, F32, [[-5.5, -4, 1], [2, 2, 0]], [-1.5, -0.0, NAN]),
+        (ops.fma, F64, [[1 + 2**-30], [1 - 2**-30], [-1]], [-(2**-60)]),
+        (ops.fma, F32, [[1 + 2**-12], [1 + 2**-12], [2**-100]], [1 + 2**-11 + 2**-23]),
         (ops.abs_, S8, [[-128]], [-128]),
         (ops.power, S8, [[3, 1, -1, 2], [5, -3, -3, -1]], [-13, 1, 0, 0]),
         (ops.mulhi, U64, [[2**64 - 1], [2**63]], [2**63 - 1]),
@@ -183,6 +185,8 @@ RENAMED = {
     "exponential": lax.exp,
     "exponential-minus-one": lax.expm1,
     "log-plus-one": lax.log1p,
+    "fma": lambda x, y, z: x * y + z,
+    "log2": jax.numpy.log2,
     "sine": lax.sin,
     "cosine": lax.cos,
     "sign": lambda x: x / abs(x),  # the rule of lax.sign is zero for complex numbers too
@@ -206,7 +210,7 @@ REAL_ONLY = {"maximum", "minimum", "cbrt", "atan2"} | {
 )
 def test_first_and_second_gradients_are_those_of_jax(name, dtype):
     op, twist = OPS[name], 1 + 0.4j if dtype is np.complex64 else 1
-    values = [[0.3, -0.7, 0.5, 1.6], [0.9, 2, 0.5, -0.7]][: op.arity]
+    values = [[0.3, -0.7, 0.5, 1.6], [0.9, 2, 0.5, -0.7], [1, -2, 0.1, 3]][: op.arity]
     arguments = [(np.array(x) * twist).astype(dtype) for x in values]
 
     def ours(*xs, order, wrt):
