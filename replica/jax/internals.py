@@ -53,7 +53,8 @@ def on_host(leaf: Any) -> Any:
 @functools.cache
 def _host_device() -> tuple[Any, list[Any]]:
     device = jax.local_devices(backend="cpu")[0]
-    return jax.sharding.SingleDeviceSharding(device), [device]
+    sharding = jax.sharding.make_single_device_sharding(device)  # type: ignore[no-untyped-call]
+    return sharding, [device]
 
 
 def register_array_type(

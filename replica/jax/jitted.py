@@ -106,8 +106,9 @@ class _Compiled:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         arrays = self._run([*map(to_host, leaves, self._avals), *self._constants])
         results = list(map(operator.call, self._restorers, arrays))
-        for index, spec in self._specs.items():
-            results[index] = jax.device_put(results[index], jax.NamedSharding(_mesh(leaves), spec))
+        if self._specs and not (mesh := _mesh(leaves)).empty:  # an abstract mesh has no devices
+            for index, spec in self._specs.items():
+                results[index] = jax.device_put(results[index], jax.NamedSharding(mesh, spec))
         for index in self._donated:
             if isinstance(leaves[index], jax.Array):
                 leaves[index].delete()

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
@@ -50,7 +50,7 @@ def lower_for_replicas(
 ) -> Lowered:
     """One replica's part, given one replica's types. No JAX device is needed for the others."""
     own = PartitionSpec()  # type: ignore[no-untyped-call]
-    mesh = AbstractMesh((replicas,), (axis_name,))
+    mesh = AbstractMesh((replicas,), (axis_name,), (AxisType.Auto,))
     mapped = jax.shard_map(function, mesh=mesh, in_specs=own, out_specs=own, check_vma=False)
     return _lower(mapped, avals, name, replicas)
 
@@ -71,9 +71,11 @@ def _lower(
     result_tree = jax.tree.structure(traced.out_info)
     result_avals = tuple(traced.jaxpr.out_avals)
     large = {n: c for n, c in enumerate(traced.jaxpr.consts) if np.size(c) > _MAX_EMBEDDED_ELEMENTS}
-    if large:
+    # JAX lowers for an explicit mesh that has no devices only if the signature names that mesh.
+    placed = [a.sharding if _has_explicit_mesh(a) else None for a in result_avals]
+    if large or any(placed):
         passed = _passing_constants(traced.jaxpr, list(large))
-        traced = _jitted(passed, name).trace(
+        traced = _jitted(passed, name, out_shardings=placed).trace(
             *specs, *(_spec(jax.typeof(c)) for c in large.values())
         )
     lowered = traced.lower(lowering_platforms=("cpu",))
@@ -90,19 +92,24 @@ def _spec(aval: Aval) -> Any:
     return describe(plain.shape, plain.dtype, weak_type=plain.weak_type, sharding=sharding)
 
 
-def _jitted(function: Callable[..., Any], name: str) -> Any:
+def _has_explicit_mesh(aval: Any) -> bool:
+    return isinstance(aval, Aval) and AxisType.Explicit in aval.sharding.mesh.axis_types
+
+
+def _jitted(function: Callable[..., Any], name: str, **options: Any) -> Any:
     def named(*leaves: Any) -> Any:
         return function(*leaves)
 
     named.__name__ = named.__qualname__ = name
-    return jax.jit(named, keep_unused=True)
+    return jax.jit(named, keep_unused=True, **options)
 
 
 def _passing_constants(closed: Any, numbers: Sequence[int]) -> Callable[..., Any]:
     def with_constants_last(*leaves: Any) -> Any:
-        given = dict(zip(numbers, leaves[-len(numbers) :]))
+        count = len(leaves) - len(numbers)
+        given = dict(zip(numbers, leaves[count:]))
         constants = [given.get(n, constant) for n, constant in enumerate(closed.consts)]
-        return jax.core.eval_jaxpr(closed.jaxpr, constants, *leaves[: -len(numbers)])
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *leaves[:count])
 
     return with_constants_last
 

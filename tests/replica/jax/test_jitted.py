@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 import replica
 from replica.jax import jit
@@ -122,14 +122,22 @@ def test_methods_and_integer_gradients():
     assert (by_x, by_n.dtype) == (3, jax.dtypes.float0)
 
 
-def test_a_shard_map_runs_on_workers():
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_shard_map_runs_on_workers(axis_type):
     rows, x = PartitionSpec("i"), np.arange(12.0).reshape(4, 3)
-    mesh = AbstractMesh((2,), ("i",))
+    mesh = AbstractMesh((2,), ("i",), (axis_type,))
     total = jax.shard_map(
         lambda v: v + jax.lax.psum(v, "i"), mesh=mesh, in_specs=rows, out_specs=rows
     )
-    expected = 2 * (x + np.tile(x[:2] + x[2:], (2, 1)))
-    np.testing.assert_array_equal(jit(lambda v: 2 * total(v))(x), expected)
+
+    def f(v):
+        if axis_type is AxisType.Explicit:
+            v = jax.reshard(v, jax.NamedSharding(mesh, rows))
+        return 2 * total(v), v.sum()
+
+    doubled, whole = jit(f)(x)
+    np.testing.assert_array_equal(doubled, 2 * (x + np.tile(x[:2] + x[2:], (2, 1))))
+    assert whole == x.sum()
 
 
 def test_explicit_shardings_are_part_of_the_type_from_call_to_call():
