@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 _BITS = Kind.INTEGER | Kind.FLOAT
 _DRAW_BITS = 44  # a stream's number is its replica, then this many bits that count the draws
+# Seeds lie far apart, as XLA's expanded `rng` counts upwards from the seed. This is 2**64 / phi.
+SEED_STRIDE = 0x9E3779B97F4A7C15
 
 # Both generators are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
 _THREEFRY_PARITY = 0x1BD11BDA
@@ -200,6 +202,35 @@ class RngGetAndUpdateState(Routine):
         table[abi.word("draws")] = draws + 1
 
 
+class RngNextSeed(Routine):
+    """Moves the run on to its next seed, which it gives, and starts that seed's draws.
+
+    A loop that ends each trip with it draws the same numbers wherever it is stopped and started
+    again, if a start at trip k is given the seed `k * SEED_STRIDE`.
+    """
+
+    name = "rng-next-seed"
+    arity = 0
+    internal = True
+    constant_foldable = False
+
+    def infer(self) -> Shape:
+        return Shape(U64)
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return True
+
+    def evaluate(self, run: Evaluation, instruction: Instruction) -> Array:
+        run.seed, run.draws = (run.seed + SEED_STRIDE) % 2**64, 0
+        return np.array(run.seed, np.uint64)
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        table = work.runtime.cast(U64)
+        seed = table[abi.word("seed")] + SEED_STRIDE
+        table[abi.word("seed")], table[abi.word("draws")] = seed, 0
+        work.result()[()] = seed
+
+
 def _float_bits(words: Sequence[Instruction], type: ElementType) -> Instruction:
     return _joined(*words) if type.bits == 64 else words[0]
 
@@ -278,3 +309,4 @@ class Rng(Op):
 rng = Rng()
 rng_bit_generator = RngBitGenerator()
 rng_get_and_update_state = RngGetAndUpdateState()
+rng_next_seed = RngNextSeed()

@@ -13,6 +13,7 @@ from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
+from compiler.ops.random import SEED_STRIDE
 from replica.client.executable import Executable
 from replica.client.feeds import HostEnd
 from replica.client.global_data import GlobalData
@@ -140,7 +141,7 @@ class Leg:
         self.arrived = deque[tuple[int, list[Array]]]()
         self.is_open = True
         self._failure: ReplicaError | None = None
-        options = ExecutionOptions(seed=first_step)
+        options = ExecutionOptions(seed=first_step * SEED_STRIDE)
         self._run = client.execute_async(executable, state, device=device, options=options)
 
     def feed(self, chunk: Chunk, loan: Loan) -> None:

@@ -13,14 +13,17 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
+from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64
 from compiler.hlo.values import Literal
 from compiler.ops import feeds
+from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from replica.frontend.array import Tensor
 from replica.frontend.carries import carry_and_output, settled
 from replica.frontend.control import while_loop
 from replica.frontend.feeds import infeed, outfeed
+from replica.frontend.scope import current_scope
 from replica.frontend.tracing import ArrayType, Trace, call_computation, trace
 from replica.frontend.trees import Tree, tree_leaves
 from replica.frontend.variables import is_weak
@@ -82,6 +85,9 @@ class Loop:
     def output_structure(self) -> optree.PyTreeSpec:
         return self.step.structure.child(1)
 
+    def uses(self, *ops: Op) -> bool:
+        return any(x.op in ops for c in self.step.computation.walk() for x in c.instructions)
+
     def computation(self) -> Computation:
         """From the state's leaves to a tuple of the same."""
 
@@ -90,6 +96,8 @@ class Loop:
             count, *batch = infeed(self.infeed.elements)
             mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
             results = call_computation(self.step.computation, *state, *batch, *mask)
+            if self.uses(rng, rng_get_and_update_state):
+                current_scope().record([rng_next_seed()])
             outfeed((count, *results[len(state) :]))
             return left - 1, [new.astype(old.dtype) for new, old in zip(results, state)]
 
