@@ -79,7 +79,7 @@ class Cluster:
             request, answer = self.session.expect()
             answer.add_done_callback(lambda _, d=device, r=request: d.end_reset(r))  # type: ignore[misc]
             try:
-                device.claim(request)
+                device.claim(request, cancels=True)
             finally:
                 self.session.link.send(protocol.Reset(request, device.handle))
             answers.append(answer)

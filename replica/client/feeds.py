@@ -43,6 +43,7 @@ class HostEnd:
     ) -> None:
         self._replica = check_index("replica", replica, len(device.ordinals))
         self._device, self._queue, self._timeout = device, queue, checked_timeout(timeout)
+        device.lease.evict()  # or the values would mix with those of a `run_steps`
         self._residence = device.attached()
         self._failure_count = device.failure_count
         self._waiting_since: float | None = None

@@ -6,13 +6,14 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from compiler.errors import ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
 from replica import protocol
+from replica.client.lease import Lease
 from replica.client.link import Session
 from replica.coordinator.diagnosis import tabulate
 from replica.protocol import Failure, WorkerInfo
@@ -102,8 +103,7 @@ class LogicalDevice:
         self.has_leftovers = False  # in its queues, from a `run_steps` that lost a worker
         self.failure_was_raised = False
         self._epoch = 0
-        self._lease = threading.RLock()
-        self._tenant: tuple[int, Callable[[], None]] | None = None  # its thread, and `vacate`
+        self.lease = Lease(self.claims)
         self._attaching = threading.Lock()
         self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
         self._extents: dict[int, _Extent] = {}  # by offset
@@ -148,25 +148,14 @@ class LogicalDevice:
         activities = self.session.call(protocol.Survey)
         return tabulate(self._assignment, {d: activities[d] for d in self.ordinals})
 
-    @contextlib.contextmanager
-    def leased(self, vacate: Callable[[], None]) -> Iterator[None]:
-        """Gives this thread the queues. `vacate` ends its streaming run before any other."""
-        with self._lease:
-            self._vacate()
-            outer, self._tenant = self._tenant, (threading.get_ident(), vacate)
-            try:
-                yield
-            finally:
-                self._tenant = outer
+    def claim(self, request: int, *, cancels: bool = False) -> None:
+        """Keeps direct runs out until the claim is discarded, and waits for one under way.
 
-    def _vacate(self) -> None:
-        if (tenant := self._tenant) and tenant[0] == threading.get_ident():
-            tenant[1]()
-
-    def claim(self, request: int) -> None:
-        """Keeps direct runs out until the claim is discarded, and waits for one under way."""
-        self._vacate()
+        A streaming run makes way, unless the request `cancels` it from another thread.
+        """
         self.claims.add(request)
+        if not cancels or self.lease.is_lent_by_this_thread:
+            self.lease.evict()
         with self.gate:
             self.last_failure = None
 

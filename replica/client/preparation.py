@@ -111,7 +111,7 @@ def _prepare(cluster: Cluster, loader: Loader, instance: ComputationInstance) ->
         program = loader.with_result_layout(program, options.result_layout)
     if instance.device is None:
         device = cluster.logical[program._handle]
-    _refuse_reentry(device)
+    refuse_reentry(device)
     return _placed(device.attached(), program, arguments, options)
 
 
@@ -154,7 +154,7 @@ def _kept_on(form: Form, replicas: Collection[int]) -> Form:
     return form_of(form.residence, shapes)
 
 
-def _refuse_reentry(device: LogicalDevice) -> None:
+def refuse_reentry(device: LogicalDevice) -> None:
     thread, ordinal = device.session.called_back or (None, -1)
     if thread == threading.get_ident() and ordinal in device.ordinals:
         raise FailedPreconditionError(

@@ -22,6 +22,7 @@ from compiler.hlo.types import Array
 from replica.client.executable import Executable
 from replica.client.global_data import GlobalData
 from replica.client.handles import DeviceHandle
+from replica.client.preparation import refuse_reentry
 from replica.training.chunks import Chunk
 from replica.training.leg import Leg, Pace
 from replica.training.loans import Loan
@@ -64,6 +65,7 @@ class Run:
         self, plan: Plan, reader: Reader, position: Position, state: State, outputs: OutputLog
     ) -> None:
         self._plan, self._reader, self._outputs = plan, reader, outputs
+        self._device = plan.client._cluster.device(plan.device)
         link = plan.client._session.link
         self._pace, self._now = Pace(plan.loop, plan.loan, link.shares_memory), link.now
         self._position = position  # at which the current leg began
@@ -80,9 +82,9 @@ class Run:
 
     def complete(self) -> State:
         plan = self._plan
-        device = plan.client._cluster.device(plan.device)
-        with device.leased(self._vacate):
-            self._is_dirty = device.has_leftovers
+        device = self._device
+        refuse_reentry(device)
+        with device.lease.held(self._vacate):
             try:
                 self._persevere()
             except ReplicaLostError:
@@ -102,6 +104,7 @@ class Run:
         failures, reached = 0, None
         while self._has_more():
             try:
+                self._is_dirty |= self._device.has_leftovers
                 self._clean()
                 self._run_leg()
             except ReplicaLostError as error:
@@ -244,7 +247,8 @@ class Run:
     def _user_code(self) -> Iterator[None]:
         """No error from here is recovered from, since the user's code did not finish."""
         try:
-            yield
+            with self._device.lease.lent(self._vacate):
+                yield
         except BaseException:
             self._user_failed = True
             raise
