@@ -15,6 +15,8 @@ import llvmlite
 import numpy as np
 import platformdirs
 
+import compiler
+from compiler.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
 from compiler.program import Program
@@ -125,10 +127,9 @@ def _spelled(attribute: object, numbers: dict[object, int]) -> object:
 
 @functools.cache
 def _compiler_version() -> bytes:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {np.__version__}".encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.digest()
+    """A process that cannot tell which compiler it runs shares no entry with another."""
+    sources = fingerprint(compiler) or os.urandom(_DIGEST_BYTES)
+    return f"{llvmlite.__version__} {np.__version__} ".encode() + sources
 
 
 def _digest(key: str, data: bytes) -> bytes:

@@ -1,8 +1,12 @@
 """The native library's place on disk."""
 
-import os
-from pathlib import Path
+import shutil
+import subprocess
+import sys
+import time
 
+import compiler
+import transport
 from transport.native import stash
 
 
@@ -30,10 +34,18 @@ def test_a_cache_directory_that_others_can_write_is_not_trusted(tmp_path, monkey
     assert tmp_path not in stash._directories()
 
 
-def test_sources_stand_for_the_code_only_if_they_are_older_than_the_process(tmp_path):
-    old = Path(os.__file__).with_name("json")
-    assert (old / "decoder.py").read_bytes() in stash.imported_sources([old])
-    assert stash.imported_sources([old, tmp_path]) is None  # as when only bytecode is shipped
-    (tmp_path / "edited.py").write_text("")
-    os.utime(tmp_path / "edited.py", (0, 0))
-    assert stash.imported_sources([old, tmp_path]) is None
+def test_an_edit_to_any_source_of_the_library_rebuilds_it(tmp_path):
+    for package in compiler, transport:
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(*package.__path__, tmp_path / package.__name__, ignore=ignored)
+
+    def stashed_code():
+        time.sleep(0.1)  # so that the sources are older than the process, and stand for the code
+        script = "from transport.native import library; library._load()"
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+        [path] = tmp_path.glob("transport/native/__pycache__/*.bin")
+        return path.read_bytes()[32:]
+
+    before, source = stashed_code(), tmp_path / "compiler/codegen/events.py"
+    source.write_text(source.read_text().replace("count + 1", "count + 2"))
+    assert stashed_code() != before

@@ -5,17 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 
+import compiler
+import transport
+from compiler.fingerprint import fingerprint
 from compiler.loops import llvm
 from compiler.loops.module import Module
 from compiler.loops.target import Target, native_target
 from transport.native import collectives, entries, launches, pages, pools, rings, waits
 from transport.native.routines import Routine
-from transport.native.stash import imported_sources, stashed
+from transport.native.stash import stashed
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),
@@ -37,11 +39,6 @@ _EXPORTED = (
     waits.advance,
     waits.rouse,
 )
-_ROOT = Path(__file__).parents[2]
-_SOURCES = [
-    _ROOT / name
-    for name in ("transport", "transport/native", "compiler", "compiler/hlo", "compiler/loops")
-]
 _LOADING = threading.Lock()
 
 
@@ -57,10 +54,11 @@ def _load() -> llvm.Library:
     target = native_target()
     module = functools.cache(lambda: write_module(target))
     # Writing the text takes longer than all else here, so the sources stand for it where they can.
-    key = f"{llvmlite.__version__} {target.name}".encode() + (
-        imported_sources(_SOURCES) or module().text().encode()
+    sources = [fingerprint(compiler), fingerprint(transport)]
+    key = repr((llvmlite.__version__, target.name, sources if all(sources) else module().text()))
+    object_code = stashed(
+        f"transport.{target.name}.bin", key.encode(), lambda: llvm.emit_object(module())
     )
-    object_code = stashed(f"transport.{target.name}.bin", key, lambda: llvm.emit_object(module()))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 

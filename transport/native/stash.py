@@ -10,13 +10,10 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_START_FIELD = 19  # of /proc/self/stat, counted from after the name
-_MARGIN_SECONDS = 0.05
 
 
 def stashed(name: str, key: bytes, build: Callable[[], bytes]) -> bytes:
@@ -25,30 +22,6 @@ def stashed(name: str, key: bytes, build: Callable[[], bytes]) -> bytes:
         with contextlib.suppress(OSError):
             return _read(directory / name, key) or _build_into(directory / name, key, build)
     return build()
-
-
-def imported_sources(folders: Sequence[Path]) -> bytes | None:
-    """The Python files in these folders, or None unless they are surely what this process runs."""
-    sources = []
-    try:
-        started_at = _process_start()
-        for folder in folders:
-            if not (paths := sorted(folder.glob("*.py"))):
-                return None
-            for path in paths:
-                sources.append(path.read_bytes())
-                if path.stat().st_ctime >= started_at:
-                    return None
-    except OSError:
-        return None
-    return b"\0".join(sources)
-
-
-def _process_start() -> float:
-    """In seconds since the epoch, and a little early, as files are stamped by a coarse clock."""
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-    since_boot = int(fields[_START_FIELD]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot - _MARGIN_SECONDS
 
 
 def _directories() -> Iterator[Path]:
