@@ -8,14 +8,15 @@ import math
 import numbers
 import re
 import tomllib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.text.encoding import decode_text
 from placer import units
 from placer.assignment import check_count
+from placer.host_lists import host_names
 from placer.placement import Location, natural_order, place
 
 MAX_TEXT_BYTES = 1 << 20
@@ -26,7 +27,7 @@ class Topology:
     """Hosts that are all alike. Times are seconds, and rates bytes per second, or text with units.
 
     Attributes:
-        host_names: Of real hosts, rack by rack. A list given as `hosts` sets both.
+        host_names: Of real hosts, rack by rack. Names given as `hosts` set both.
         latency: One way, between two hosts of a rack.
         bandwidth: Of each host's link, in each direction, packet headers included.
         jitter: The most that is added at random to a message's latency.
@@ -55,14 +56,14 @@ class Topology:
 
     def __post_init__(self) -> None:
         given: object = self.hosts
-        if isinstance(given, list | tuple):
-            object.__setattr__(self, "host_names", given)
-            object.__setattr__(self, "hosts", len(given))
+        if names := _listed_hosts(given):
+            object.__setattr__(self, "host_names", names)
+            object.__setattr__(self, "hosts", len(names))
         for field in _FIELDS.values():
             if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
                 object.__setattr__(self, field.name, field.checked(field.name, value))
         if self.host_names:
-            object.__setattr__(self, "host_names", names := _names(self.host_names))
+            object.__setattr__(self, "host_names", names := host_names(self.host_names))
             if len(names) != self.hosts:
                 raise InvalidArgumentError(
                     f"hosts is {self.hosts}, but host_names has {len(names)}; give hosts the names"
@@ -75,9 +76,7 @@ class Topology:
         for key in given:
             if key not in _FIELDS:
                 raise InvalidArgumentError(f"unknown key {key}; {_advice_on(key)}")
-        names: tuple[str, ...] = ()
-        if isinstance(given.get("hosts"), list):
-            names = _names(given["hosts"])
+        if names := _listed_hosts(given.get("hosts")):
             given["hosts"] = len(names)
         required = ["hosts"]
         if _count("hosts", given.get("hosts", 1)) > 1:
@@ -137,18 +136,11 @@ class Topology:
         return [hosts[worker] for worker in place(locations, replicas)]
 
 
-def _names(listed: Sequence[Any]) -> tuple[str, ...]:
-    if not (listed and all(isinstance(name, str) and name.strip() for name in listed)):
-        raise InvalidArgumentError(
-            f'hosts must be a count, or names such as ["node1", "node2"]; got {listed!r:.80}'
-        )
-    names = tuple(name.strip() for name in listed)
-    [(commonest, count)] = Counter(names).most_common(1)
-    if count > 1:
-        raise InvalidArgumentError(
-            f"hosts lists {commonest!r} {count} times; list it once, and set devices_per_host"
-        )
-    return names
+def _listed_hosts(hosts: object) -> tuple[str, ...]:
+    """The names that a value of `hosts` gives; none if it is a count."""
+    if isinstance(hosts, str) and re.match(r"\s*[^\W\d].*[\[,]", hosts):
+        return host_names([hosts])
+    return host_names(hosts) if isinstance(hosts, list | tuple) else ()
 
 
 def _count(field: str, value: object) -> int:
@@ -220,9 +212,7 @@ _FIELDS = {
 def _read_toml(contents: str | bytes) -> dict[str, Any]:
     if len(contents) > MAX_TEXT_BYTES:
         raise ResourceExhaustedError(f"a topology has {MAX_TEXT_BYTES:,} bytes at most")
-    if not isinstance(contents, str):
-        contents = contents.decode(json.detect_encoding(contents), errors="replace")
-    lines = re.split(r"\r\n|\r|\n", contents.removeprefix("\ufeff").replace("\xa0", " "))
+    lines = decode_text(contents).replace("\xa0", " ").split("\n")
     try:
         return tomllib.loads("\n".join([*lines, ""]))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -1,13 +1,15 @@
 """From a file's contents to HLO text, with advice for the formats that are mistaken for it."""
 
-import json
+import codecs
 import re
 import reprlib
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.text.encoding import decode_text
 from compiler.text.scanner import OR_STOP
 
 MAX_TEXT_LENGTH = 1 << 30
+_SIGNATURE_LENGTH = 4096  # another format shows within so many characters
 
 _FROM_JAX = 'jax.jit(f).lower(*args).as_text("hlo")'
 _FROM_PROTO = (
@@ -39,10 +41,17 @@ def decode(contents: str | bytes) -> str:
             f"the text has {len(contents):,} characters; the limit is {MAX_TEXT_LENGTH:,}. "
             "Pass large constants as arguments"
         )
-    if not isinstance(contents, str):
-        contents = contents.decode(json.detect_encoding(contents), errors="replace")
-    text = contents.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    for pattern, what, advice in _OTHER_FORMATS:
-        if re.search(pattern, text[:4096]):
-            raise InvalidArgumentError(f"this is {what}, not HLO text: {advice}")
+    try:
+        text = decode_text(contents)
+    except InvalidArgumentError:
+        if isinstance(contents, bytes | bytearray) and not contents.startswith(codecs.BOM_UTF16):
+            _refuse_other_formats(contents[:_SIGNATURE_LENGTH].decode("latin-1"))
+        raise
+    _refuse_other_formats(text[:_SIGNATURE_LENGTH])
     return text
+
+
+def _refuse_other_formats(start: str) -> None:
+    for pattern, what, advice in _OTHER_FORMATS:
+        if re.search(pattern, start):
+            raise InvalidArgumentError(f"this is {what}, not HLO text: {advice}")

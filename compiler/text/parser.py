@@ -73,6 +73,14 @@ class _Parser:
             last = self._computations[name.text] = self._read_computation(name)
             read_attributes(scanner)
             entry = last if head[1] else entry
+            is_printed = "%" in head[0] or "entry_computation_layout" in self._header
+        # XLA and replica always print an ENTRY. Text written by hand may end with its entry instead.
+        if entry is None and self._module_name and is_printed:
+            raise scanner.error(
+                "the text ends with no ENTRY computation; is it cut short? If it is whole, "
+                f"write ENTRY before {last.name}",
+                len(scanner.text.rstrip()),
+            )
         if self._unsupported:
             raise self._unsupported_error()
         entry = entry or last

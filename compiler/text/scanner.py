@@ -7,8 +7,10 @@ import re
 from typing import TypeVar
 
 from compiler.errors import InvalidArgumentError, ReplicaError, ResourceExhaustedError
+from compiler.hlo.shape import MAX_TUPLE_NESTING
 
-MAX_NESTING = 64
+# Room for the deepest tuple of arrays, as an operand or in an attribute. `Shape` has the limit.
+MAX_NESTING = MAX_TUPLE_NESTING + 8
 
 # Ends every group that repeats possessively. Before Python 3.11.5, `re` keeps what a last, failed
 # repetition had read; trying one more alternative, which never matches, gives it back.

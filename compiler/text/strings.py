@@ -21,7 +21,8 @@ def unquote(text: str) -> str:
         return text
     if "\\" not in text:
         return text[1:-1]
-    return _ESCAPE.sub(_unescape, text[1:-1].encode(errors="replace")).decode(errors="replace")
+    data = _ESCAPE.sub(_unescape, text[1:-1].encode(errors="backslashreplace"))
+    return data.decode(errors="backslashreplace")  # escapes may spell bytes that are no text
 
 
 def quote(text: str) -> str:
@@ -38,4 +39,4 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 def _escape(match: re.Match[str]) -> str:
     if match[0] in '"\\':
         return "\\" + match[0]
-    return "".join(f"\\{byte:03o}" for byte in match[0].encode(errors="replace"))
+    return "".join(f"\\{byte:03o}" for byte in match[0].encode(errors="backslashreplace"))

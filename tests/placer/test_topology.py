@@ -1,6 +1,7 @@
 """Topology files, as people write them and get them wrong."""
 
 import math
+import tomllib
 
 import pytest
 
@@ -40,6 +41,41 @@ def test_times_have_many_spellings(time):
 def test_a_file_saved_on_windows_means_the_same(encoding):
     text = TEXT.replace("\n", "\r\n").replace("us", "\u00b5s")
     assert Topology.parse(text.encode(encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize("text", ["50\u00b5s", '50us" # B\u00fcro "'])
+def test_a_file_in_a_legacy_encoding_is_refused_by_line(text):
+    with pytest.raises(InvalidArgumentError, match=r"line 5: the byte 0x.* save the file as UTF-8"):
+        Topology.parse(TEXT.replace("50us", text).encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "names"),
+    [
+        ('["node[08-11]"]', "node08 node09 node10 node11"),
+        ('"n[9-10,3],login"', "n9 n10 n3 login"),
+        ('["r[1-2]n[1,2].lab", "x"]', "r1n1.lab r1n2.lab r2n1.lab r2n2.lab x"),
+        ('["a, b"]', "a b"),
+    ],
+)
+def test_node_lists_are_expanded(hosts, names):
+    topology = Topology.parse(TEXT.replace("hosts = 8", f"hosts = {hosts}"))
+    assert topology.host_names == tuple(names.split())
+    assert topology == Topology(hosts=tomllib.loads(f"x = {hosts}")["x"])
+    assert Topology.parse(topology.as_toml()) == topology
+
+
+@pytest.mark.parametrize(
+    "entry", ["n[1-", "n[4-1]", "n[a-c]", "n[1-8:2]", "n{1..4}", "n*", "a b", "a[1-2] b", "a,,b"]
+)
+def test_other_ways_to_write_several_hosts_are_refused(entry):
+    with pytest.raises(InvalidArgumentError, match="neither one name nor a node list"):
+        Topology(hosts=[entry])
+
+
+def test_a_huge_node_list_is_refused_before_it_is_expanded():
+    with pytest.raises(ResourceExhaustedError, match="give their count"):
+        Topology(hosts=["n[1-999999999999]"])
 
 
 def test_quoted_counts_and_pasted_spaces_are_accepted():

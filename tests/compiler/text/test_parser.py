@@ -1,3 +1,4 @@
+import pickle
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError, Unimpl
 from compiler.evaluator import evaluate
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.instruction import MAX_CALL_DEPTH, Source
+from compiler.hlo.shape import MAX_TUPLE_NESTING
 from compiler.text import scanner
 from compiler.text.groups import read_groups
 from compiler.text.parser import parse_hlo
@@ -153,7 +155,7 @@ def test_every_spelling_of_replica_groups(text, groups):
         lambda text: text.replace("\n", "  \n\n"),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
-        lambda text: f"// caf\xe9\n{text}".encode("latin-1"),
+        lambda text: f"// caf\xe9\n{text}".encode(),
     ],
 )
 def test_files_read_the_same_however_they_were_saved(save):
@@ -245,10 +247,50 @@ def nested_calls(depth, calls_each):
     return text
 
 
+def nested_tuple(depth):
+    return f"{'(' * depth}f32[2]{')' * depth}"
+
+
+def test_the_deepest_tuple_can_be_pickled_and_read_back():
+    deepest = nested_tuple(MAX_TUPLE_NESTING)
+    deep = parse_hlo(module(f"x = {deepest} parameter(0)", f"y = {deepest} copy({deepest} x)"))
+    assert pickle.loads(pickle.dumps(deep)).program_shape == deep.program_shape
+
+
+def test_bodies_written_in_place_nest_up_to_the_limit():
+    def nested(depth):
+        text = "{ x = s32[] parameter(0) }"
+        for _ in range(depth - 1):
+            text = f"{{ x = s32[] parameter(0) y = s32[] call(x), to_apply={text} }}"
+        return f"f {text}"
+
+    assert evaluate(parse_hlo(nested(60)), [np.int32(7)]) == 7
+    assert "nest deeper" in refusal(nested(MAX_CALL_DEPTH + 1), ResourceExhaustedError)
+
+
+def test_bytes_that_are_not_text_are_named():
+    text = module("x = f32[] parameter(0) // caf\xe9")
+    assert re.match(
+        "line 3: the byte 0xe9 .* save the file as UTF-8", refusal(text.encode("cp1252"))
+    )
+    assert "UTF-16" in refusal(text.encode("utf-16")[:-1])
+
+
+@pytest.mark.parametrize("printed_by_us", [False, True])
+@pytest.mark.parametrize("name", ["max_pool_grad", "switch", "sort_topk-after_optimizations"])
+def test_a_dump_that_is_cut_anywhere_is_refused(name, printed_by_us):
+    text = (DUMPS / f"{name}.hlo").read_text().rstrip()
+    if printed_by_us:
+        computation = parse_hlo(text)
+        computation.header = {}
+        text = computation.as_hlo_text().rstrip()
+    ends = {match.end() for match in re.finditer(r"\n}?", text)}
+    for length in {*ends, *range(0, len(text), 97)} - {len(text)}:
+        assert refusal(text[:length])
+
+
 def test_programs_at_the_limits_run():
     assert evaluate(parse_hlo(nested_calls(MAX_CALL_DEPTH, 1)), [np.int32(7)]) == 7
-    deep = parse_hlo(module(f"x = {'(' * 60}f32[]{')' * 60} parameter(0)"))
-    assert parse_hlo(deep.as_hlo_text()).program_shape == deep.program_shape
     chain = [f"x{n + 1} = s32[] negate(x{n})" for n in range(5001)]
     assert evaluate(parse_hlo(module("x0 = s32[] constant(1)", *chain))) == -1
 
@@ -259,6 +301,7 @@ def test_programs_at_the_limits_run():
         (nested_calls(MAX_CALL_DEPTH + 1, 1), "calls nest deeper"),
         (nested_calls(40, 2), "once its calls are inlined"),
         (module(f"x = {'(' * 100_000}"), "brackets nest deeper"),
+        (module(f"x = {nested_tuple(MAX_TUPLE_NESTING + 1)} parameter(0)"), "tuples nest deeper"),
         (module(f"x = f32[{'1,' * 32}1] parameter(0)"), "rank 33"),
         (module("x = f32[4294967296,4294967296] parameter(0)"), "2**48"),
         (module("y = () all-to-all(), replica_groups=[1,9999999999]<=[9999999999]"), "devices"),

@@ -1,0 +1,69 @@
+"""Host names, alone or in Slurm's node lists such as `node[01-16,20],login`."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+
+MAX_NAMES = 1 << 18
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![\d\s,-]{0,4096}+\])")
+_BRACKETS = re.compile(r"\[([^\[\]]*+)\]")
+_RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
+_OTHER_NOTATION = re.compile(r"[\[\]{}*;\n]|\.\.")
+
+
+def host_names(listed: Sequence[Any]) -> tuple[str, ...]:
+    """The names in order, with every node list expanded."""
+    if not (listed and all(isinstance(entry, str) and entry.strip() for entry in listed)):
+        raise InvalidArgumentError(
+            f'hosts must be a count, or names such as ["node1", "node2"]; got {listed!r:.80}'
+        )
+    names: list[str] = []
+    for entry in listed:
+        for pattern in _COMMA_OUTSIDE_BRACKETS.split(entry):
+            names += _expanded(pattern.strip(), MAX_NAMES - len(names))
+    if len(names) == 1 and len(names[0].split()) > 1:
+        raise _unreadable(names[0])
+    [(commonest, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise InvalidArgumentError(
+            f"hosts lists {commonest!r} {count} times; list it once, and set devices_per_host"
+        )
+    return tuple(names)
+
+
+def _expanded(pattern: str, room: int) -> list[str]:
+    parts = _BRACKETS.split(pattern)
+    texts, brackets = parts[::2], [_ranges(part, pattern) for part in parts[1::2]]
+    if (
+        not pattern
+        or any(map(_OTHER_NOTATION.search, texts))
+        or (brackets and " " in "".join(texts))
+    ):
+        raise _unreadable(pattern)
+    if math.prod(sum(len(numbers) for numbers, _ in each) for each in brackets) > room:
+        raise ResourceExhaustedError(f"hosts lists over {MAX_NAMES:,} names; give their count")
+    choices = [[f"{n:0{width}}" for numbers, width in each for n in numbers] for each in brackets]
+    return ["{}".join(texts).format(*numbers) for numbers in itertools.product(*choices)]
+
+
+def _ranges(text: str, pattern: str) -> list[tuple[range, int]]:
+    """Each range with its width, which is that of its first number, as in Slurm."""
+    ranges = []
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part)
+        if not (match and (numbers := range(int(match[1]), int(match[2] or match[1]) + 1))):
+            raise _unreadable(pattern)
+        ranges.append((numbers, len(match[1])))
+    return ranges
+
+
+def _unreadable(pattern: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f'hosts: {pattern!r:.80} is neither one name nor a node list such as "node[01-16,20]"'
+    )
