@@ -40,11 +40,8 @@ def host_names(listed: Sequence[Any]) -> tuple[str, ...]:
 def _expanded(pattern: str, room: int) -> list[str]:
     parts = _BRACKETS.split(pattern)
     texts, brackets = parts[::2], [_ranges(part, pattern) for part in parts[1::2]]
-    if (
-        not pattern
-        or any(map(_OTHER_NOTATION.search, texts))
-        or (brackets and " " in "".join(texts))
-    ):
+    outside = "_".join(texts)
+    if not pattern or _OTHER_NOTATION.search(outside) or (brackets and " " in outside):
         raise _unreadable(pattern)
     if math.prod(sum(len(numbers) for numbers, _ in each) for each in brackets) > room:
         raise ResourceExhaustedError(f"hosts lists over {MAX_NAMES:,} names; give their count")

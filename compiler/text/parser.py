@@ -27,6 +27,7 @@ from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
 from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
 
+_MAX_BODIES_IN_PLACE = 64  # one within the other; reading each recurses
 _MAX_PLACES_SHOWN = 100
 _MAX_IGNORED_MISTAKES = 20  # wording one may cost a pass over the text
 
@@ -59,6 +60,7 @@ class _Parser:
         self._values: dict[tuple[Form, str], Any] = {}
         self._computations: dict[str, Computation] = {}
         self._unsupported: dict[str, list[Token]] = {}
+        self._bodies_in_place = 0
         self._ignored_mistakes = 0  # found after something unsupported, which may have caused them
 
     def read_module(self) -> Computation:
@@ -74,7 +76,7 @@ class _Parser:
             read_attributes(scanner)
             entry = last if head[1] else entry
             is_printed = "%" in head[0] or "entry_computation_layout" in self._header
-        # XLA and replica always print an ENTRY. Text written by hand may end with its entry instead.
+        # XLA and replica always print an ENTRY. Text written by hand may leave it out.
         if entry is None and self._module_name and is_printed:
             raise scanner.error(
                 "the text ends with no ENTRY computation; is it cut short? If it is whole, "
@@ -261,14 +263,24 @@ class _Parser:
     def _callee(self, key: str, token: Token) -> Computation:
         scanner = self._scanner
         if token.text.startswith("{"):  # XLA's canonical form writes the body in place
-            resume, scanner.position = (scanner.position, scanner.subject), token.position
-            computation = self._read_computation(Token(key, token.position))
-            scanner.position, scanner.subject = resume
-            return computation
+            return self._read_body_in_place(Token(key, token.position))
         if (name := token.text.removeprefix("%")) not in self._computations:
             problem = f"{key}: no computation named {excerpt(name)} is defined above"
             raise scanner.error(problem, token.position)
         return self._computations[name]
+
+    def _read_body_in_place(self, name: Token) -> Computation:
+        scanner = self._scanner
+        if self._bodies_in_place == _MAX_BODIES_IN_PLACE:
+            problem = f"bodies in place nest deeper than the limit of {_MAX_BODIES_IN_PLACE}"
+            raise scanner.located(ResourceExhaustedError(problem), name.position)
+        resume, scanner.position = (scanner.position, scanner.subject), name.position
+        self._bodies_in_place += 1
+        try:
+            return self._read_computation(name)
+        finally:
+            self._bodies_in_place -= 1
+            scanner.position, scanner.subject = resume
 
     def _parts(self, token: Token) -> Iterator[Token]:
         offset = 0

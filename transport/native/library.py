@@ -56,9 +56,8 @@ def _load() -> llvm.Library:
     # Writing the text takes longer than all else here, so the sources stand for it where they can.
     sources = [fingerprint(compiler), fingerprint(transport)]
     key = repr((llvmlite.__version__, target.name, sources if all(sources) else module().text()))
-    object_code = stashed(
-        f"transport.{target.name}.bin", key.encode(), lambda: llvm.emit_object(module())
-    )
+    name = f"transport.{target.name}.bin"
+    object_code = stashed(name, key.encode(), lambda: llvm.emit_object(module()))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 

@@ -270,9 +270,7 @@ def test_bodies_written_in_place_nest_up_to_the_limit():
 
 def test_bytes_that_are_not_text_are_named():
     text = module("x = f32[] parameter(0) // caf\xe9")
-    assert re.match(
-        "line 3: the byte 0xe9 .* save the file as UTF-8", refusal(text.encode("cp1252"))
-    )
+    assert re.match("line 3: the byte 0xe9 .* as UTF-8", refusal(text.encode("cp1252")))
     assert "UTF-16" in refusal(text.encode("utf-16")[:-1])
 
 
