@@ -195,10 +195,12 @@ class Network:
     ) -> None:
         """Handles messages until an attempt succeeds, keeping the device's status true."""
         whereabouts, link = self._whereabouts, self._link(address, self._whereabouts.run)
-        started = probed_at = time.monotonic()
+        started = probed_at = now = time.monotonic()
         unanswered = 0  # the earliest such probe of this wait, if any
         while not attempt():
-            now = time.monotonic()
+            before, now = now, time.monotonic()
+            if now - before > _STALL_SECONDS:  # this process was suspended, and heard nothing
+                started = now
             self._check(address, link, now - max(started, self._board.heard_at.get(address, 0)))
             if 0 < unanswered <= self._answered:
                 whereabouts.naps, unanswered = whereabouts.naps + 1, 0

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from scripted_devices import (
 from compiler.abi import Entry
 from compiler.hlo.shape import Shape
 from compiler.program import Collective
-from transport import plans, trades
+from transport import network, plans, switchboard, trades
 from transport.carriers import SocketCarrier
 from transport.keys import Keys
 from transport.links import CHUNK_BYTES, WINDOW_BYTES
@@ -144,6 +145,24 @@ def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
         for carrier in rig.carriers:
             carrier.loses = lambda header: False
         rig.run([all_reduce(4)], check_every_collective)
+
+
+def test_time_for_which_a_device_was_suspended_is_not_its_peers_silence(monkeypatch):
+    suspended = SimpleNamespace(seconds=0)
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + suspended.seconds)
+    for module in (network, switchboard):
+        monkeypatch.setattr(module, "time", clock)
+
+    def body(run):
+        if run.replica == 1:
+            naps = until_stuck(rig.memories[0]).naps
+            suspended.seconds = 3600
+            while (status := rig.memories[0].status()).naps < naps + 2 and not status.code:
+                time.sleep(0.01)
+        check_collective(run, 0, 0)
+
+    with across("ab") as rig:
+        rig.run([all_reduce(4)], body)
 
 
 def test_nonsense_from_a_member_is_dropped():
