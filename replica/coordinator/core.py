@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import logging
-import math
 from dataclasses import dataclass, replace
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
 from replica import protocol
 from replica.coordinator import events
-from replica.coordinator.events import Action, Event, Kill, Log, Spawn
+from replica.coordinator.events import Action, Event, Kill, Log
 from replica.coordinator.membership import IDLE, Membership, Seat
 from replica.coordinator.schedule import CANCELLED, Schedule
+from replica.coordinator.starts import Starts
 from replica.coordinator.timing import Timing
 from replica.coordinator.watch import Watch
 from replica.protocol import Done, Failed, Failure, Load, Message, Unload, WorkerInfo
-
-MAX_FAILED_STARTS = 3  # in a row, before a device is given up
 
 
 @dataclass
@@ -37,22 +35,21 @@ class Coordinator:
     def __init__(
         self, replicas: int, devices: int, timing: Timing | None = None, now: float = 0.0
     ) -> None:
-        self._timing = (timing or Timing()).for_cluster(devices)
-        self._members = Membership(replicas, devices, now)
+        self._members = Membership(replicas, devices, (timing or Timing()).for_cluster(devices))
         self._programs: dict[int, Load] = {}  # by slot
-        self._schedule = Schedule(self._members, self._programs, self._timing)
-        self._watch = Watch(self._members, self._schedule, self._timing, now)
+        self._schedule = Schedule(self._members, self._programs)
+        self._watch = Watch(self._members, self._schedule, now)
+        self._starts = Starts(self._members, now)
         self._relays: dict[int, _Relay] = {}  # by the request that the workers know
-        self._expected = set(range(devices))  # vacant, and not given up
+        self._last_event_at = now
         self._log_level = protocol.SetLogLevel(logging.WARNING)
 
     @property
     def next_deadline(self) -> float:
-        vacancies = (self._members.seats[device].vacant_since for device in self._expected)
-        join_deadline = min(vacancies, default=math.inf) + self._timing.join_seconds
-        return min(self._watch.next_deadline, self._schedule.next_deadline, join_deadline)
+        return min(part.next_deadline for part in (self._watch, self._schedule, self._starts))
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        self._discount_suspension(now)
         match event:
             case events.FromClient(message):
                 self._serve(message, now)
@@ -64,6 +61,7 @@ class Coordinator:
                 self._vacate(device, reason, now)
             case events.Busy(device, cpu_seconds):
                 self._members.seats[device].note_busy(cpu_seconds, now)
+                self._starts.note_busy(device, now)
             case events.ClientLeft():
                 self._forget_client(now)
             case events.Tick():
@@ -72,17 +70,28 @@ class Coordinator:
         actions, self._members.actions = self._members.actions, []
         return actions
 
+    def _discount_suspension(self, now: float) -> None:
+        """Ticks come every second, so a longer gap is time for which this process did not run."""
+        gap, self._last_event_at = now - self._last_event_at, now
+        if gap > 2 * self._members.timing.idle_probe_seconds:
+            self._schedule.postpone(gap)
+            self._starts.postpone(gap)
+
     def _serve(self, message: Message, now: float) -> None:
         handles, devices = range(len(self._schedule.teams)), range(len(self._members.seats))
         match message:
             case protocol.Run() if self._is_well_formed(message):
+                for launch in message.launches:
+                    self._resume_waiting(launch.handle, now)
                 self._schedule.submit(message, now)
             case protocol.Cancel(run):
                 if job := self._schedule.jobs.get(run):
                     self._schedule.fail(job, CANCELLED, now)
             case protocol.Attach(request, handle) if handle in handles:
+                self._resume_waiting(handle, now)
                 self._schedule.attach(request, handle)
             case protocol.Reset(request, handle) if handle in handles:
+                self._resume_waiting(handle, now)
                 self._schedule.reset(handle, now)
                 self._schedule.attach(request, handle)
             case protocol.Survey(request):
@@ -102,6 +111,11 @@ class Coordinator:
             case _ if hasattr(message, "request"):
                 error = InvalidArgumentError(f"the coordinator cannot serve {message!r:.200}")
                 self._members.refuse(message.request, Failure.of(error))
+
+    def _resume_waiting(self, handle: int, now: float) -> None:
+        devices = self._schedule.resume_waiting(handle)
+        self._starts.await_again(devices, now)
+        self._starts.retry_now(devices, now)
 
     def _is_well_formed(self, run: protocol.Run) -> bool:
         handles = {launch.handle for launch in run.launches}
@@ -131,11 +145,13 @@ class Coordinator:
         match message:
             case Done(request) | Failed(request) if request in self._relays:
                 self._relay_back(device, message)
-            case Done():
+            case Done(request):
+                if self._schedule.is_preparation(device, request):
+                    self._starts.note_ready(device)
                 self._watch.hear(device, message, now)
                 self._schedule.hear(device, message, now)
             case Failed(request, failure):
-                if any(team.request == request for team in self._schedule.teams):
+                if self._schedule.is_preparation(device, request):
                     self._give_up(device, f"cannot get ready to run: {failure.text}", now)
                 else:
                     self._schedule.hear(device, message, now)
@@ -159,7 +175,9 @@ class Coordinator:
         if self._members.seats[device].worker:
             self._lose(device, "was displaced by another", now)
         self._members.seats[device] = Seat(worker, activity=IDLE, answered=True, stuck_since=now)
-        self._expected.discard(device)
+        self._starts.note_joined(device)
+        if self._members.handle_of(device) is None:  # a spare is never prepared
+            self._starts.note_ready(device)
         self._members.tell([device], self._log_level)
         for program in self._programs.values():
             self._members.tell([device], replace(program, request=self._members.new_request()))
@@ -167,14 +185,9 @@ class Coordinator:
         self._members.actions.append(Log(logging.INFO, text))
 
     def _vacate(self, device: int, reason: str, now: float) -> None:
-        seat = self._members.seats[device]
-        if seat.worker:
+        if self._members.seats[device].worker:
             self._lose(device, reason, now)
-        else:
-            seat.failed_starts += 1
-        if self._members.seats[device].failed_starts < MAX_FAILED_STARTS:
-            self._members.actions.append(Spawn(device))
-        else:
+        if not self._starts.restart(device, reason, now):
             self._give_up(device, f"cannot be started: it {reason}", now)
 
     def _kill(self, device: int, reason: str, now: float) -> None:
@@ -189,12 +202,10 @@ class Coordinator:
             f"its worker (pid {worker.pid} on {worker.host}) {reason}"
         )
         failure = Failure.of(ReplicaLostError(text))
-        self._members.seats[device] = Seat(vacant_since=now)
-        self._expected.add(device)
+        self._members.seats[device] = Seat()
         self._members.actions.append(Log(logging.WARNING, text))
         if (handle := self._members.handle_of(device)) is not None:
-            team = self._members.assignment.device_ordinals(handle)
-            self._expected |= set(team) - self._members.present(team)
+            self._starts.await_again(self._members.assignment.device_ordinals(handle), now)
             self._schedule.lose(handle, device, failure, now)
         for request, relay in list(self._relays.items()):
             if device in relay.awaited:
@@ -202,19 +213,17 @@ class Coordinator:
                 self._relay_back(device, Done(request) if is_load else Failed(request, failure))
 
     def _give_up(self, device: int, reason: str, now: float) -> None:
-        self._expected.discard(device)
         error = ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
         self._schedule.give_up(self._members.handle_of(device), Failure.of(error), now)
 
     def _expire(self, now: float) -> None:
-        timing = self._timing
+        timing = self._members.timing
         for device in self._schedule.expire(now):
             self._kill(device, f"did not stop within {timing.stop_seconds:g} s", now)
         for device in self._watch.expire(now):
             self._kill(device, f"answered no heartbeat for {timing.heartbeat_seconds:g} s", now)
-        for device in sorted(self._expected):
-            if now >= self._members.seats[device].vacant_since + timing.join_seconds:
-                self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)
+        for device in self._starts.expire(now):
+            self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)
 
     def _forget_client(self, now: float) -> None:
         gone = Failure.of(FailedPreconditionError("the client has left"))

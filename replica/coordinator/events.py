@@ -69,7 +69,7 @@ class ToWorker:
 
 @dataclass(frozen=True)
 class Kill:
-    """End the worker before doing any later action: those assume that it writes nothing more."""
+    """End the worker, joined or not, before any later action, which assumes that it is gone."""
 
     device: int
 

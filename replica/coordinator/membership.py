@@ -22,8 +22,6 @@ class Seat:
     """A device, and its worker if it has one."""
 
     worker: WorkerInfo | None = None
-    vacant_since: float = 0.0
-    failed_starts: int = 0
     heard: bool = True  # since the last probe went out
     silent_seconds: float = 0.0
     answered: bool = False  # the last probe
@@ -37,7 +35,6 @@ class Seat:
 
     def note_busy(self, cpu_seconds: float, now: float) -> None:
         self.heard, self.busy_at, self.cpu_seconds = True, now, cpu_seconds
-        self.vacant_since = now  # it may still be starting
 
     def is_starved(self, timing: Timing, now: float) -> bool:
         """Whether a crowded machine has yet to give it a fair chance to obey its last stop."""
@@ -62,9 +59,10 @@ class Seat:
 class Membership:
     """The seats, and the actions that the present event has given rise to so far."""
 
-    def __init__(self, replicas: int, devices: int, now: float) -> None:
+    def __init__(self, replicas: int, devices: int, timing: Timing) -> None:
+        self.timing = timing
         self.assignment = DeviceAssignment(replicas, devices // replicas)
-        self.seats = [Seat(vacant_since=now) for _ in range(devices)]
+        self.seats = [Seat() for _ in range(devices)]
         self.last_run = 0
         self.actions: list[Action] = []
         self._requests = itertools.count(1)

@@ -9,7 +9,7 @@ A run is answered only when no worker can touch its buffers any more, so the cli
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from compiler.errors import DeadlineExceededError, DeadlockError, FailedPreconditionError
@@ -17,7 +17,6 @@ from replica.coordinator.channels import Channels
 from replica.coordinator.diagnosis import tabulate
 from replica.coordinator.jobs import Deadlines, Job, Phase, Team
 from replica.coordinator.membership import SILENT, VACANT, Membership
-from replica.coordinator.timing import Timing
 from replica.protocol import (
     Activity,
     Done,
@@ -40,8 +39,8 @@ _WANT_A_TABLE = {DeadlineExceededError.__name__, DeadlockError.__name__}
 class Schedule:
     """Its methods note what has happened; `advance` then does all that has become possible."""
 
-    def __init__(self, members: Membership, programs: dict[int, Load], timing: Timing) -> None:
-        self._members, self._programs, self._timing = members, programs, timing
+    def __init__(self, members: Membership, programs: dict[int, Load]) -> None:
+        self._members, self._programs = members, programs
         handles = range(members.assignment.computations)
         self.teams = [Team(h, members.assignment.device_ordinals(h)) for h in handles]
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
@@ -96,6 +95,25 @@ class Schedule:
                 for job in list(team.queue):
                     self.fail(job, failure, now)
 
+    def resume_waiting(self, handle: int) -> Iterable[int]:
+        """Undoes `give_up` for a new call, and gives the devices that this call waits for."""
+        team = self.teams[handle]
+        if not team.given_up:
+            return ()
+        team.given_up = None
+        if team.phase is Phase.PREPARING:
+            team.phase, team.request = Phase.VACANT, 0
+        return team.devices if self._assembled else range(len(self._members.seats))
+
+    def postpone(self, seconds: float) -> None:
+        for team in self.teams:
+            team.stop_deadline += seconds
+
+    def is_preparation(self, device: int, request: int) -> bool:
+        handle = self._members.handle_of(device)
+        team = None if handle is None else self.teams[handle]
+        return team is not None and team.phase is Phase.PREPARING and team.request == request
+
     def fail(self, job: Job, failure: Failure, now: float) -> None:
         """The first failure of a job is the one that the client hears of."""
         if job.failure:
@@ -139,8 +157,8 @@ class Schedule:
 
     def _late(self, team: Team, now: float) -> list[int]:
         seats = self._members.seats
-        late = sorted(d for d in team.awaited if not seats[d].is_starved(self._timing, now))
-        team.stop_deadline = now + self._timing.busy_probe_seconds / 2
+        late = sorted(d for d in team.awaited if not seats[d].is_starved(self._members.timing, now))
+        team.stop_deadline = now + self._members.timing.busy_probe_seconds / 2
         if team.job:
             team.job.interrupted |= dict.fromkeys(late, SILENT)
         return late
@@ -169,7 +187,7 @@ class Schedule:
     def _stop(self, team: Team, now: float) -> None:
         if team.phase in (Phase.READY, Phase.RUNNING):
             self._ask(team, Phase.STOPPING)
-            team.stop_deadline = now + self._timing.stop_seconds
+            team.stop_deadline = now + self._members.timing.stop_seconds
             for seat in (self._members.seats[device] for device in team.devices):
                 seat.cpu_seconds_at_stop = seat.cpu_seconds
             self._members.tell(team.devices, Stop(team.request))

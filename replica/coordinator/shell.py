@@ -37,11 +37,11 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def spawn(self, device: int) -> None:
-        """Starts a replacement, if it can."""
+        """Starts a replacement, if it can. An error counts as a failed start."""
 
     @abc.abstractmethod
     def kill(self, device: int) -> None:
-        """Ends a worker, and reports no exit for it."""
+        """Ends the device's worker, if it has one, and reports no exit for it."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -181,6 +181,12 @@ class Shell(Link):
                 self._launcher.kill(device)
                 self._forget(device)
             case events.Spawn(device):
-                self._launcher.spawn(device)
+                self._spawn(device)
             case events.Log(level, text, logger):
                 logging.getLogger(logger).log(level, "%s", text)
+
+    def _spawn(self, device: int) -> None:
+        try:
+            self._launcher.spawn(device)
+        except Exception as error:  # such as a lack of memory, processes or descriptors
+            self.post(events.Exited(device, f"was not launched: {error}"))

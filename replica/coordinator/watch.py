@@ -11,7 +11,6 @@ from replica.coordinator.events import Log
 from replica.coordinator.jobs import Job
 from replica.coordinator.membership import Membership
 from replica.coordinator.schedule import Schedule
-from replica.coordinator.timing import Timing
 from replica.protocol import Activity, Done, Failure, Probe, Pulse, Wait
 
 DEADLOCK = Failure.of(DeadlockError("deadlock: these replicas wait for what can never come"))
@@ -22,8 +21,8 @@ _PROBES_FOR_PROOF = 2
 
 
 class Watch:
-    def __init__(self, members: Membership, schedule: Schedule, timing: Timing, now: float) -> None:
-        self._members, self._schedule, self._timing = members, schedule, timing
+    def __init__(self, members: Membership, schedule: Schedule, now: float) -> None:
+        self._members, self._schedule = members, schedule
         self._request = 0  # of the present round
         self._sent = self._pulsed = now
         self._unanswered: set[int] = set()
@@ -36,10 +35,10 @@ class Watch:
     @property
     def next_deadline(self) -> float:
         if self._surveys:
-            return self._sent + self._timing.busy_probe_seconds / 2
+            return self._sent + self._members.timing.busy_probe_seconds / 2
         if self._schedule.jobs or self._surveys_under_way:
-            return self._sent + self._timing.busy_probe_seconds
-        return self._sent + self._timing.idle_probe_seconds
+            return self._sent + self._members.timing.busy_probe_seconds
+        return self._sent + self._members.timing.idle_probe_seconds
 
     def survey(self, request: int) -> None:
         self._surveys.append(request)
@@ -59,7 +58,7 @@ class Watch:
         if self._unanswered:
             self._conclude(now)
         # If this process was itself held up, as by Ctrl-Z, the workers are not to blame.
-        elapsed = min(now - self._sent, 2 * self._timing.idle_probe_seconds)
+        elapsed = min(now - self._sent, 2 * self._members.timing.idle_probe_seconds)
         self._request, self._sent = self._members.new_request(), now
         self._unanswered = self._members.present()
         self._surveys_under_way, self._surveys = self._surveys, []
@@ -74,10 +73,10 @@ class Watch:
         self._members.tell(self._unanswered, Probe(self._request))
         if not self._unanswered:
             self._conclude(now)
-        if now >= self._pulsed + self._timing.pulse_seconds:
+        if now >= self._pulsed + self._members.timing.pulse_seconds:
             self._pulsed = now
             self._members.answer(Pulse())
-        limit = self._timing.heartbeat_seconds
+        limit = self._members.timing.heartbeat_seconds
         return sorted(d for d in self._unanswered if self._members.seats[d].silent_seconds >= limit)
 
     def _running_jobs(self) -> list[Job]:
@@ -107,7 +106,10 @@ class Watch:
     def _possible_releasers(self, job: Job, device: int, now: float) -> set[int] | None:
         """Who might end a device's wait. None if it may not be waiting, or the client might."""
         seat = self._members.seats[device]
-        if device in job.finished or self._seconds_stuck(device, now) < self._timing.settle_seconds:
+        if (
+            device in job.finished
+            or self._seconds_stuck(device, now) < self._members.timing.settle_seconds
+        ):
             return None
         activity, replicas = seat.activity, self._members.assignment.replicas
         replica = device % replicas
@@ -138,7 +140,7 @@ class Watch:
         return now - seat.stuck_since if certain else -math.inf
 
     def _warn_of_stall(self, job: Job, now: float) -> None:
-        seats, limit = self._members.seats, self._timing.stall_seconds
+        seats, limit = self._members.seats, self._members.timing.stall_seconds
         stalled = [device for device in job.devices if self._seconds_stuck(device, now) >= limit]
         if stalled and not any(seats[device].warned for device in stalled):
             for device in stalled:

@@ -75,6 +75,7 @@ class Seating(Launcher):
         return {hello.name: (familiar or vacant)[0]} if vacant else {}
 
     def spawn(self, device: int) -> None:
+        """Offers the device to whichever worker comes."""
         self._taken.discard(device)
 
     def kill(self, device: int) -> None:

@@ -122,8 +122,9 @@ class World:
 
     def _spawn(self, device: int, seconds: float = 0.0) -> None:
         def start() -> None:
-            self._living.add(worker)
-            self._report(worker, events.Joined(device, worker.info))
+            if self.workers[device] is worker:
+                self._living.add(worker)
+                self._report(worker, events.Joined(device, worker.info))
 
         worker = self.workers[device] = Worker(self, device, next(self._serials))
         self.clock.after(seconds, start)

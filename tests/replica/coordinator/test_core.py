@@ -93,6 +93,7 @@ class World:
         self.asked, self.answered_at, self.logs = set(), {}, []
         self.plans, self.epochs = {}, Counter()
         self.heap, self.buffers = Heap(1 << 20), {}
+        self.starting, self.spawned_at = {}, []
         for device in range(devices):
             self.spawn(device)
         self.ask(protocol.Load, 0, b"code")
@@ -110,17 +111,23 @@ class World:
 
     def spawn(self, device):
         def join():
+            if self.starting.get(device) is not join:
+                return
             if not self.can_start:
                 return self.handle(events.Exited(device, "exited with status 1"))
             self.workers[device] = ModelWorker(self, device)
             info = protocol.WorkerInfo("host", 100 + device, "x86-64", 1, 2, 1 << 30, 1 << 30, "")
             self.handle(events.Joined(device, info))
 
+        self.starting[device] = join
+        self.spawned_at.append(self.now)
         self.after(self.random.uniform(0.05, 0.4), join)
 
     def end(self, device):
         worker, self.workers[device] = self.workers[device], None
-        worker.alive, worker.running = False, None
+        self.starting.pop(device, None)
+        if worker:
+            worker.alive, worker.running = False, None
 
     def crash(self, device):
         def notice():
@@ -203,7 +210,10 @@ class World:
 def act_at_random(world, runs):
     choose, devices = world.random, range(len(world.workers))
     handles = choose.sample(range(2), choose.choice([1, 1, 2]))
-    match choose.choice(["run"] * 5 + ["cancel", "crash", "pause", "reset", "other"]):
+    match choose.choice(["run"] * 5 + ["cancel", "crash", "pause", "reset", "other", "outage"]):
+        case "outage":
+            world.can_start = False
+            world.after(choose.choice([0.5, 3, 20]), lambda: setattr(world, "can_start", True))
         case "run":
             plan = {device: choose.choice([0.001, 0.01, 0.3]) for device in devices}
             if choose.random() < 0.15:
@@ -234,7 +244,7 @@ def test_each_request_ends_once_and_each_buffer_is_freed_once_whatever_happens(s
     for _ in range(50):
         act_at_random(world, runs)
         world.pass_time(world.random.choice([0, 0.002, 0.05, 0.6]))
-    world.pass_time(50)
+    world.pass_time(90)
     last = world.run(handles=(0, 1))
     world.pass_time(5)
     assert world.answer_counts == dict.fromkeys(world.asked, 1)
@@ -395,6 +405,84 @@ def test_workers_that_cannot_start_are_given_up():
     world = World(can_start=False)
     attach = world.ask(protocol.Attach, 0)
     assert "cannot be started: it exited with status 1" in world.pass_time(3).failure(attach)
+
+
+def test_failed_starts_back_off_and_a_call_outlasts_a_short_outage():
+    world = World().pass_time(1)
+    world.can_start, world.spawned_at = False, []
+    world.crash(1)
+    run = world.pass_time(5).run()
+    world.can_start = True
+    assert isinstance(world.pass_time(5).answers[run], Done)
+    gaps = [after - before for before, after in itertools.pairwise(world.spawned_at)]
+    assert all(gap >= 0.05 * 2**n for n, gap in enumerate(gaps)) and len(gaps) >= 5
+
+
+@pytest.mark.parametrize("is_called", [True, False])
+def test_a_device_recovers_after_a_long_outage(is_called):
+    world = World().pass_time(1)
+    world.can_start, world.spawned_at = False, []
+    world.crash(1)
+    for _ in range(2):
+        run = world.pass_time(1).run()
+        assert "cannot be started: it exited with status 1" in world.pass_time(11).failure(run)
+        world.pass_time(600)
+    assert len(world.spawned_at) < 70
+    world.can_start = True
+    if is_called:
+        run = world.run()
+        assert isinstance(world.pass_time(1).answers[run], Done)
+    assert world.pass_time(0 if is_called else 31).workers[1]
+
+
+def test_a_start_that_hangs_is_killed_and_tried_again():
+    world = World(timing=Timing(join_seconds=5)).pass_time(1)
+    world.crash(1)
+    world.pass_time(0.04).starting.clear()
+    run = world.run()
+    assert "did not join within 5 s" in world.pass_time(5.1).failure(run)
+    run = world.run()
+    assert isinstance(world.pass_time(1).answers[run], Done)
+
+
+def test_a_worker_that_dies_as_it_is_prepared_is_a_failed_start(monkeypatch):
+    def hear(worker, message, hear=ModelWorker.hear):
+        if isinstance(message, protocol.Prepare):
+            return worker.world.crash(worker.device)
+        return hear(worker, message)
+
+    monkeypatch.setattr(ModelWorker, "hear", hear)
+    world = World()
+    attach = world.ask(protocol.Attach, 0)
+    assert "cannot be started: it was killed by SIGSEGV" in world.pass_time(5).failure(attach)
+
+
+def test_a_preparation_that_fails_is_tried_again_for_the_next_call(monkeypatch):
+    def hear(worker, message, hear=ModelWorker.hear):
+        if isinstance(message, protocol.Prepare):
+            return worker.say(Failed(message.request, Failure("ReplicaError", "too many files")))
+        return hear(worker, message)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelWorker, "hear", hear)
+        world = World()
+        attach = world.ask(protocol.Attach, 0)
+        assert "cannot get ready to run: too many files" in world.pass_time(1).failure(attach)
+    run = world.run()
+    assert isinstance(world.pass_time(1).answers[run], Done)
+
+
+def test_a_suspension_counts_against_no_stop_and_no_start():
+    world = World(replicas=1, devices=2).pass_time(1)
+    run, worker = world.run({0: FOREVER}), world.workers[0]
+    world.pass_time(0.1).pause(0, 3600.3)
+    world.send(protocol.Cancel(run))
+    world.crash(1)
+    attach = world.pass_time(0.02).ask(protocol.Attach, 1)
+    world.pass_time(0.02).now += 3600
+    world.handle(events.Tick())
+    assert isinstance(world.pass_time(2).answers[attach], Done)
+    assert "cancelled" in world.failure(run) and world.workers[0] is worker
 
 
 def test_a_replacement_that_never_comes_ends_the_wait_but_may_still_join():

@@ -1,0 +1,115 @@
+"""Starts workers for vacant devices, and retries failed starts with exponential back-off.
+
+A device is never given up. Only the calls that wait for it are, after several failed starts in a
+row or after `join_seconds`, and the next call begins a new series of attempts.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from replica.coordinator.events import Kill, Log, Spawn
+from replica.coordinator.membership import Membership
+
+# The failed starts in a row that end a call's wait. A worker that has never run is likely to be
+# misconfigured, while one that has is likely to be short of something for a moment.
+FIRST_ATTEMPTS, REPLACEMENT_ATTEMPTS = 5, 8
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 30.0
+_LEAST_START_SECONDS = 1.0
+
+
+@dataclass
+class _Vacancy:
+    awaited_since: float  # by calls; infinite once they have been told not to wait
+    alive_at: float  # when the present attempt began or last used the CPU; infinite in a back-off
+    retry_at: float = math.inf
+
+
+class Starts:
+    """A start has succeeded once its worker is ready to run, so a crash loop backs off too."""
+
+    def __init__(self, members: Membership, now: float) -> None:
+        self._members = members
+        devices = range(len(members.seats))
+        self._vacancies = {device: _Vacancy(now, now) for device in devices}
+        self._failures = dict.fromkeys(devices, 0)  # in a row, of the devices that are not ready
+        self._hangs = dict.fromkeys(devices, 0)  # each doubles the time that a start may take
+        self._has_run: set[int] = set()
+
+    @property
+    def next_deadline(self) -> float:
+        join_seconds = self._members.timing.join_seconds
+        deadlines = (
+            min(vacancy.awaited_since + join_seconds, vacancy.retry_at, self._hangs_at(device))
+            for device, vacancy in self._vacancies.items()
+        )
+        return min(deadlines, default=math.inf)
+
+    def note_busy(self, device: int, now: float) -> None:
+        if vacancy := self._vacancies.get(device):
+            vacancy.alive_at, vacancy.awaited_since = now, max(now, vacancy.awaited_since)
+
+    def note_joined(self, device: int) -> None:
+        self._vacancies.pop(device, None)
+        self._hangs[device] = 0
+
+    def note_ready(self, device: int) -> None:
+        self._failures.pop(device, None)
+        self._has_run.add(device)
+
+    def restart(self, device: int, reason: str, now: float) -> bool:
+        """Replaces a worker that has ended. Returns whether calls should go on waiting for one."""
+        vacancy = self._vacancies.setdefault(device, _Vacancy(now, now))
+        if device not in self._failures:
+            self._failures[device] = 0
+            self._spawn(device, now)
+            return True
+        failures = self._failures[device] = self._failures[device] + 1
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures - 1, 32), _MAX_BACKOFF_SECONDS)
+        vacancy.alive_at, vacancy.retry_at = math.inf, now + backoff
+        has_run = device in self._has_run
+        text = f"a new worker for {self._members.name(device)} {reason}; retrying in {backoff:g} s"
+        self._members.actions.append(Log(logging.WARNING if has_run else logging.INFO, text))
+        return failures < (REPLACEMENT_ATTEMPTS if has_run else FIRST_ATTEMPTS)
+
+    def await_again(self, devices: Iterable[int], now: float) -> None:
+        """Begins a new wait for those of these devices that are vacant."""
+        for device in self._vacancies.keys() & devices:
+            self._vacancies[device].awaited_since = now
+
+    def retry_now(self, devices: Iterable[int], now: float) -> None:
+        """Begins a new series of attempts, without the back-off that the last one had reached."""
+        for device in sorted(self._vacancies.keys() & devices):
+            self._failures[device] = 0
+            if self._vacancies[device].retry_at < math.inf:
+                self._spawn(device, now)
+
+    def postpone(self, seconds: float) -> None:
+        for vacancy in self._vacancies.values():
+            vacancy.awaited_since += seconds
+            vacancy.alive_at += seconds
+
+    def expire(self, now: float) -> Iterator[int]:
+        """Makes the attempts that are due, and gives the devices that calls have waited out."""
+        for device, vacancy in sorted(self._vacancies.items()):
+            if now >= self._hangs_at(device):
+                self._hangs[device] += 1
+                self._members.actions.append(Kill(device))
+                self._spawn(device, now)
+            elif now >= vacancy.retry_at:
+                self._spawn(device, now)
+            if now >= vacancy.awaited_since + self._members.timing.join_seconds:
+                vacancy.awaited_since = math.inf
+                yield device
+
+    def _hangs_at(self, device: int) -> float:
+        seconds = max(self._members.timing.join_seconds, _LEAST_START_SECONDS)
+        return self._vacancies[device].alive_at + seconds * (1 << self._hangs[device])
+
+    def _spawn(self, device: int, now: float) -> None:
+        vacancy = self._vacancies[device]
+        vacancy.alive_at, vacancy.retry_at = now, math.inf
+        self._members.actions.append(Spawn(device))
