@@ -20,6 +20,7 @@ import numpy as np
 
 from compiler.errors import ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.types import Array
+from transport import forks
 
 HUGE_PAGE_BYTES = 2 << 20
 
@@ -61,6 +62,12 @@ class Window:
         self.nbytes = nbytes
         # A core dump would otherwise fill in every page.
         _libc.madvise(self.address, nbytes, mmap.MADV_DONTDUMP)
+        forks.register(self)
+
+    def release_in_child(self) -> None:
+        """The addresses stay reserved, for the finalizer to unmap."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
+        _libc.mmap(self.address, self.nbytes, mmap.PROT_READ, flags, -1, 0)
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -85,6 +92,11 @@ class Segment:
         self._lock = threading.Lock()
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
+        forks.register(self)
+
+    def release_in_child(self) -> None:
+        if self._close.alive:
+            forks.disown(self._descriptor)
 
     @staticmethod
     def create(nbytes: int) -> Segment:

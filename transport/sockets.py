@@ -11,6 +11,8 @@ import logging
 import math
 import os
 import secrets
+import socket
+import struct
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,9 +20,9 @@ from typing import Any
 import zmq
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
-from transport import wire
+from transport import forks, wire
 from transport.keys import Keys
-from transport.private_addresses import remove_private_address
+from transport.private_addresses import PrivateAddress
 from transport.wire import Message
 
 logger = logging.getLogger("replica.transport")
@@ -31,8 +33,11 @@ _LINGER_MS = 200  # lets a last message out, without holding up an exit
 _HANDSHAKE_MS = 5000
 _CONNECT_MS = 3500  # or the kernel's retries would grow ever further apart while a link is cut
 _LONGEST_SECONDS = 1e6  # whose milliseconds fit a socket option
-# A listener that cannot decrypt the greeting just hangs up, but so does one that is restarting.
-_HANG_UPS_MEANING_REFUSAL = 5
+# A listener that cannot decrypt a handshake just hangs up. So does one that is restarting, and a
+# port forwarder with nothing behind it, but those do not greet as a ZeroMQ socket does.
+_HANG_UPS_BETWEEN_GREETINGS = 3
+_GREETING_SECONDS = 1.0
+_ZMTP_SIGNATURE = b"\xff"
 # pyzmq's multipart calls spend more time on its flag enums than on a small message.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
@@ -83,6 +88,9 @@ class _Endpoint:
             reason = zmq.strerror(error.errno or 0)
             raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
 
+    def _monitor(self, events: int) -> zmq.Socket[bytes]:
+        return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
+
     def _waiting_parts(self) -> list[zmq.Frame] | None:
         if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return None
@@ -106,16 +114,36 @@ class Listener(_Endpoint):
     """The end that many peers dial. A port of `*` or 0 picks a free one; see `address`."""
 
     def __init__(
-        self, address: str, keys: Keys | None = None, patience_seconds: float | None = None
+        self,
+        address: str | PrivateAddress,
+        keys: Keys | None = None,
+        patience_seconds: float | None = None,
     ) -> None:
-        super().__init__(zmq.ROUTER, address, keys, patience_seconds)
+        super().__init__(zmq.ROUTER, str(address), keys, patience_seconds)
+        self._private = address if isinstance(address, PrivateAddress) else None
+        self._name: object = None  # as `getsockname` gives it
         self._authenticator: Any = None
         self.socket.router_mandatory = True
         if keys is not None:
             self._admit_only(keys)
         with self._opening("listen on"):
-            self.socket.bind(address)
-        self.address = os.fsdecode(self.socket.last_endpoint)  # type: ignore[arg-type]
+            self._bind()
+        forks.register(self)
+
+    def _bind(self) -> None:
+        if self._private:
+            self.socket.use_fd = self._private.detach()
+        with self._monitor(zmq.EVENT_LISTENING) as monitor:
+            self.socket.bind(self.address)
+            self._name = forks.local_name(_next_event(monitor)[1])
+            self.socket.disable_monitor()
+        if not self._private:
+            self.address = os.fsdecode(self.socket.last_endpoint)  # type: ignore[arg-type]
+
+    def release_in_child(self) -> None:
+        if self._name and not self.socket.closed:
+            for descriptor in forks.sockets_named(self._name):
+                forks.disown(descriptor)
 
     def _admit_only(self, keys: Keys) -> None:
         from zmq.auth.thread import ThreadAuthenticator  # brings in asyncio, which ipc can skip
@@ -162,7 +190,8 @@ class Listener(_Endpoint):
             self._authenticator.stop()
             self._authenticator = None
         super().close()
-        remove_private_address(self.address)
+        if self._private:
+            self._private.close()
 
 
 class _AllowList:
@@ -190,19 +219,22 @@ class Dialer(_Endpoint):
             self.socket.curve_serverkey = keys.listener_public
             self.socket.curve_publickey = keys.dialer_public
             self.socket.curve_secretkey = keys.dialer_secret
-        self._hang_ups = 0
-        self._is_connected = self._has_dropped = False
-        self._handshakes = self.socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self._has_keys, self._hang_ups = keys is not None, 0
+        self._was_greeted = self._is_refused = self._is_connected = self._has_dropped = False
+        self._fd = -1  # of the present connection
+        self._name: object = None  # as `getsockname` gave it, while that connection lasts
+        self._handshakes = self._monitor(
+            zmq.EVENT_CONNECTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_DISCONNECTED
             | zmq.EVENT_HANDSHAKE_FAILED_AUTH
             | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
-            f"inproc://handshakes-{secrets.token_hex(8)}",
+            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         )
         self._poller.register(self._handshakes, zmq.POLLIN)
         with self._opening("connect to"):
             self.socket.connect(address)
+        forks.register(self)
 
     def send(self, message: Message) -> None:
         # A refused socket has nowhere to queue; `receive` reports the refusal.
@@ -229,20 +261,38 @@ class Dialer(_Endpoint):
         has_dropped, self._has_dropped = self._has_dropped, False
         return has_dropped
 
+    def release_in_child(self) -> None:
+        is_open = self._name is not None and not self.socket.closed
+        if is_open and forks.local_name(self._fd) == self._name:
+            forks.disown(self._fd)
+
     def _check_handshakes(self) -> None:
-        while self._handshakes.poll(0):
-            event = int.from_bytes(self._handshakes.recv_multipart()[0][:2], "little")
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._hang_ups, self._is_connected = 0, True
-            elif event == zmq.EVENT_DISCONNECTED:
-                self._has_dropped |= self._is_connected
-                self._is_connected = False
-            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-                self._hang_ups += 1
-            else:
-                self._hang_ups = _HANG_UPS_MEANING_REFUSAL
-        if self._hang_ups >= _HANG_UPS_MEANING_REFUSAL:
+        self._take_events()
+        if self._has_keys and self._hang_ups >= _HANG_UPS_BETWEEN_GREETINGS:
+            # The keys are to blame only for hang-ups that fell between two greetings.
+            greets = self.address.startswith(_IPC) or _greets(self.address)
+            self._is_refused |= self._was_greeted and greets
+            self._was_greeted = greets
+            self._take_events()
+            self._hang_ups = 0
+        if self._is_refused:
             raise self._refusal("it does not accept these keys; use a copy of the cluster's own")
+
+    def _take_events(self) -> None:
+        while self._handshakes.poll(0):
+            match _next_event(self._handshakes):
+                case zmq.EVENT_CONNECTED, descriptor:
+                    self._fd, self._name = descriptor, forks.local_name(descriptor)
+                case zmq.EVENT_HANDSHAKE_SUCCEEDED, _:
+                    self._hang_ups, self._is_connected = 0, True
+                    self._was_greeted = self._is_refused = False
+                case zmq.EVENT_DISCONNECTED, _:
+                    self._has_dropped |= self._is_connected
+                    self._is_connected, self._name = False, None
+                case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, _:
+                    self._hang_ups += 1
+                case _:
+                    self._is_refused = True
 
     def _refusal(self, reason: str) -> FailedPreconditionError:
         return FailedPreconditionError(f"{self.address} refused the connection: {reason}")
@@ -252,6 +302,22 @@ class Dialer(_Endpoint):
             self.socket.disable_monitor()
             self._handshakes.close()
         super().close()
+
+
+def _next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
+    """The event's kind and its value, which for most is a descriptor."""
+    kind, value = struct.unpack("=HI", monitor.recv_multipart()[0])
+    return kind, value
+
+
+def _greets(address: str) -> bool:
+    """Whether a ZeroMQ socket answers at a TCP address."""
+    host, _, port = address.removeprefix(_TCP).rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _GREETING_SECONDS) as probe:
+            return probe.recv(1) == _ZMTP_SIGNATURE
+    except OSError:
+        return False
 
 
 def _waits(timeout: float | None) -> Iterator[int | None]:

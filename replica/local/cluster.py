@@ -14,7 +14,7 @@ from replica.coordinator.sizes import checked_threads
 from replica.coordinator.timing import Timing
 from replica.local.machine import usable_cores, usable_memory_bytes
 from replica.local.processes import Workers
-from transport.private_addresses import private_address, remove_private_address
+from transport.private_addresses import private_address
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -43,8 +43,8 @@ def local_cluster(
     _check_limits(devices)
     timing, address = Timing.from_environment(), private_address()
     with contextlib.ExitStack() as undo:
-        undo.callback(remove_private_address, address)
-        workers = Workers(address, devices, threads)
+        undo.callback(address.close)
+        workers = Workers(str(address), devices, threads)
         undo.callback(workers.close)
         with collector_paused():  # these load while the workers do, which takes just as long
             from replica.client.core import Client

@@ -14,6 +14,7 @@ from pathlib import Path
 from compiler.errors import ResourceExhaustedError
 from replica._shadowing import INSTALL_FOLDER
 from replica.local.machine import ONE_BLAS_THREAD
+from transport import forks
 
 
 def worker_environment() -> dict[str, str]:
@@ -85,7 +86,7 @@ def _stat(folder: Path) -> list[str]:
 
 
 class Workers:
-    """A process for each device. They start at once, and dial until the address is listened on."""
+    """A process for each device. They start at once, before the coordinator does."""
 
     def __init__(self, address: str, devices: int, threads: int) -> None:
         self.address, self._count = address, devices
@@ -110,7 +111,8 @@ class Workers:
     def spawn(self, device: int) -> None:
         name = f"{device}.{next(self._serial)}"
         try:
-            self.by_device[device] = WorkerProcess(name, self._options, self._environment)
+            with forks.spawning:
+                self.by_device[device] = WorkerProcess(name, self._options, self._environment)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"cannot start the worker of device {device} of {self._count}: {error}"

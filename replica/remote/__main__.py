@@ -18,7 +18,7 @@ coordinator, listen, name, threads = sys.argv[1:]
 keys = Keys.from_bytes(sys.stdin.buffer.readline().rstrip(b"\n"))
 threading.Thread(target=end_with_parent, daemon=True).start()
 try:
-    work_for(coordinator, keys, int(threads), listen=listen, name=name)
+    work_for(coordinator, keys, int(threads), listen=listen, name=name, outlives_coordinator=False)
 except BaseException:
     traceback.print_exc()
     os._exit(1)

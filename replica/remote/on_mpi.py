@@ -24,7 +24,6 @@ from replica.remote.worker import network_on
 from replica.worker.process import Line, serve
 from transport.mpi import MpiCarrier
 from transport.network import Network
-from transport.private_addresses import remove_private_address
 from transport.sockets import Dialer
 
 # With the first three, an MPI library in the script would take itself for rank 0, which is taken.
@@ -125,7 +124,6 @@ class _Job(Server):
 
     def _on_termination(self, number: int, frame: object) -> None:
         self._script.terminate()
-        remove_private_address(self.address)
         os._exit(128 + number)
 
     def _fail(self, failure: Message) -> None:
@@ -134,7 +132,6 @@ class _Job(Server):
 
     def _abort(self, reason: str) -> None:
         self._script.kill()
-        remove_private_address(self.address)
         _abort(self._world, reason)
 
     def _do(self, action: events.Action) -> None:

@@ -31,13 +31,15 @@ def work_for(
     *,
     listen: str | None = None,
     name: str | None = None,
+    outlives_coordinator: bool = True,
 ) -> bool:
     """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
     patience = Timing.from_environment().heartbeat_seconds
     network = network_on(SocketCarrier(listen or _await_route(coordinator), keys))
     dialer = Dialer(coordinator, keys, patience_seconds=patience)
     _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
-    return serve(dialer, name or secrets.token_hex(8), threads, lambda: False, network)
+    should_end = (lambda: False) if outlives_coordinator else dialer.take_drop
+    return serve(dialer, name or secrets.token_hex(8), threads, should_end, network)
 
 
 def _await_route(coordinator: str) -> str:

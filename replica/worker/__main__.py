@@ -7,7 +7,6 @@ import signal
 import traceback
 
 from replica._exports import collector_paused
-from transport.private_addresses import remove_private_address
 
 with collector_paused():
     from replica.worker.process import serve
@@ -37,6 +36,4 @@ except BaseException:
     traceback.print_exc()
     status = 1
 finally:
-    if is_orphaned():
-        remove_private_address(arguments.connect)
     os._exit(status)  # a program may still be running, and there is nothing to flush

@@ -4,6 +4,7 @@ import os
 import socket
 import stat
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
@@ -41,18 +42,35 @@ def assert_echoes(listener, dialer):
     assert listener.receive(0) is None and dialer.receive(0) is None
 
 
-def test_a_local_socket_is_private_and_removed_even_under_a_long_tmpdir(
-    tmp_path, monkeypatch, opened
+@pytest.mark.parametrize("length", [0, 200])
+def test_a_local_socket_is_private_and_has_no_file_even_under_a_long_tmpdir(
+    length, monkeypatch, opened
 ):
-    (long := tmp_path / ("x" * 200)).mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(long))
-    listener = opened(Listener(private_address()))
-    directory = os.path.dirname(listener.address.removeprefix("ipc://"))
-    assert stat.S_IMODE(os.stat(directory).st_mode) == 0o700
-    assert_echoes(listener, opened(Dialer(listener.address)))
+    with tempfile.TemporaryDirectory(dir="/tmp", suffix="x" * length) as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        address = private_address()
+        assert not os.listdir(folder)
+    early = opened(Dialer(str(address)))
+    listener = opened(Listener(address))
+    found = os.stat(path := listener.address.removeprefix("ipc://"))
+    assert (stat.S_IMODE(found.st_mode), found.st_nlink) == (0o600, 0)
+    assert_echoes(listener, early)
     assert not listener.send(b"nobody", Message({}))
     listener.close()
-    assert not os.path.exists(directory)
+    assert not os.path.exists(path)
+
+
+def test_a_port_that_hangs_up_until_the_listener_starts_is_not_blamed_on_the_keys(opened):
+    with socket.create_server(("127.0.0.1", 0)) as forwarder:
+        address = f"tcp://127.0.0.1:{forwarder.getsockname()[1]}"
+        dialer, hang_ups = opened(Dialer(address, KEYS)), 0
+        with ThreadPoolExecutor(1) as pool:
+            while hang_ups < 15:
+                hung_up = pool.submit(lambda: forwarder.accept()[0].close())
+                while not hung_up.done():
+                    assert dialer.receive(0.01) is None
+                hang_ups += 1
+    assert_echoes(opened(Listener(address, KEYS)), dialer)
 
 
 def test_tcp_needs_keys_and_a_free_port(listener):

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ def script(folder, source, **environment):
     """Runs a script with no `__main__` guard, in a session of its own."""
     path = folder / "script.py"
     path.write_text("import replica\nfrom clusters import *\n" + textwrap.dedent(source))
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/support")} | environment
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support"} | environment
     with subprocess.Popen(
         [sys.executable, "-u", path],
         stdout=subprocess.PIPE,
@@ -130,7 +131,7 @@ def test_closing_ends_every_wait_and_leaves_nothing():
     client = replica.local_cluster(2)
     pids, data = [device.pid for device in client.devices], client.transfer_to_server(1)
     socket, executable = socket_of(pids[0]), client.compile(FED_SUM)
-    assert socket.parent.stat().st_mode & 0o777 == 0o700
+    assert socket.is_socket()
     with ThreadPoolExecutor(1) as pool:
         waiters = client.execute_async(executable), pool.submit(client.transfer_from_outfeed)
         client.close()
@@ -139,7 +140,7 @@ def test_closing_ends_every_wait_and_leaves_nothing():
     for use in (*(waiter.result for waiter in waiters), *uses, lambda: client.compile(FED_SUM)):
         with pytest.raises(FailedPreconditionError, match="the client is closed"):
             use()
-    assert client.closed and not socket.parent.exists() and not any(map(is_running, pids))
+    assert client.closed and not socket.exists() and not any(map(is_running, pids))
     del waiters, use
     eventually(lambda: all(now <= then for now, then in zip(resources(), before)))
 
@@ -175,16 +176,54 @@ def test_nothing_outlives_a_client_that_is_killed(tmp_path):
         client = replica.local_cluster(2)
         client.execute_async(repeated(lambda b, trip: b.all_reduce(trip)))
         if not os.fork():
-            time.sleep(3)  # holding every descriptor of the client
+            time.sleep(3)
             os._exit(0)
         print(*(device.pid for device in client.devices))
         time.sleep(100)
     """
     with script(tmp_path, source) as process:
         pids = list(map(int, process.stdout.readline().split()))
-        socket = socket_of(pids[0])
         process.kill()
-        eventually(lambda: not any(map(is_running, pids)) and not socket.parent.exists())
+        eventually(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_file_outlives_a_job_whose_every_process_is_signalled(tmp_path, number):
+    source = """
+        client = replica.local_cluster(1)
+        print(client.devices[0].pid)
+        time.sleep(100)
+    """
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        with script(tmp_path, source, TMPDIR=folder) as process:
+            for pid in (int(process.stdout.readline()), process.pid):
+                os.kill(pid, number)
+            process.wait()
+        assert not os.listdir(folder)
+
+
+def test_a_forked_child_holds_no_shared_memory_and_no_socket_of_the_cluster(tmp_path):
+    source = """
+        import os, warnings
+        warnings.simplefilter("ignore")
+        def held():
+            links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+            named = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
+            ours = [f"socket:[{words[6]}]" for words in named if "/replica-" in words[-1]]
+            sockets = sum(link.endswith(tuple(ours)) for link in links)
+            mapped = "memfd:replica" in Path("/proc/self/maps").read_text()
+            return sockets, sum("memfd:replica" in link for link in links), mapped
+        client = replica.local_cluster(2)
+        client.transfer_to_infeed(np.float32(4))
+        if not os.fork():
+            print(*held())
+            raise SystemExit
+        os.wait()
+        take = on_replica(0, lambda b, x: b.infeed(SCALAR), lambda b, x: x)
+        print(*held(), client.execute_and_transfer(take))
+    """
+    with script(tmp_path, source) as process:
+        assert process.stdout.read().splitlines() == ["0 0 False", "3 2 True 4.0"]
 
 
 def test_ctrl_c_stops_the_run_and_spares_the_workers(tmp_path):
@@ -287,6 +326,17 @@ def test_workers_that_cannot_start_are_reported(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/bin/false")
     with pytest.raises(ReplicaLostError, match="cannot be started: it exited with status 1"):
         replica.local_cluster(1)
+
+
+@pytest.mark.parametrize("python", ["/bin/false", "/no/such/python"])
+def test_a_replacement_is_retried_until_it_starts(python, monkeypatch, caplog):
+    with replica.local_cluster(2) as client:
+        executable, victim = client.compile(SUM_OF_IDS), client.devices[1].pid
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", python)
+            os.kill(victim, signal.SIGKILL)
+            eventually(lambda: caplog.text.count("a new worker for replica 1") >= 4)
+        assert client.execute_and_transfer(executable) == 3
 
 
 def test_a_limit_on_the_size_of_files_is_named_in_one_line():

@@ -40,7 +40,7 @@ link = {latency = "50us", bandwidth = "1Gbit/s"}
 rack = {hosts = 1}
 """
 SQUATTER = """
-import sys, numpy as np, replica
+import os, sys, numpy as np, replica
 client = replica.connect(sys.argv[1], keys=sys.argv[2])
 data = client.transfer_to_server(np.ones(16 << 20, np.float32))
 client.transfer_to_infeed(np.int32(7), replica=1)
@@ -48,8 +48,9 @@ b = replica.Builder("waits")
 run = client.execute_async(b.build(b.all_reduce(b.infeed(replica.Shape(np.int32)))))
 while client.status().devices[1].waits_for != "collective":
     pass
-print("running", flush=True)
-input()
+if os.fork():  # the child outlives it, as a data loader's may
+    print("running", flush=True)
+sys.stdin.read()
 """
 
 
@@ -133,7 +134,7 @@ def test_a_client_that_disappears_leaves_nothing_behind(cluster):
         assert squatter.stdout.readline() == b"running\n"
         assert shared_bytes(pid) >= 64 << 20
         squatter.kill()
-    eventually(lambda: shared_bytes(pid) < 16 << 20, 60)
+        eventually(lambda: shared_bytes(pid) < 16 << 20, 60)
     with connected(cluster) as client:
         assert [device.activity for device in client.status().devices] == ["idle", "idle"]
         assert total(client) == [7, 7]
