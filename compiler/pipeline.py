@@ -16,6 +16,7 @@ from compiler.loops.module import Module
 from compiler.loops.target import Target, host_target
 from compiler.memory.plan import plan_memory
 from compiler.options import CompileOptions
+from compiler.passes.bind_lapack import bind_lapack
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.passes.combine_collectives import combine_collectives
 from compiler.passes.contractions import lower_dots
@@ -62,6 +63,7 @@ def passes(
         "apply-layouts": functools.partial(apply_layouts, parameters=parameters, result=result),
         "simplify": lambda c: simplify(c, simplify_loop),
         "skip-unread-vectors": skip_unread_vectors,
+        "bind-lapack": functools.partial(bind_lapack, target=target),
         "combine-collectives": combine_collectives,
         "lower-dots": functools.partial(lower_dots, target=target),
         "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),

@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array
 from compiler.host import fortran, fourier, lapack
+from compiler.loops.target import host_target
 
 CALLBACK = "callback"  # the one target that the runtime serves, with the client's own functions
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {
-    "fft": fourier.transform,
-    "address": fortran.find,
-    **lapack.ROUTINES,
-}
+# These take the name of a CPU target first: the option "cpu", or else this process's target.
+LAPACK_FUNCTIONS: dict[str, Callable[..., None]] = {"address": fortran.find, **lapack.ROUTINES}
 
 
 def call(target: str, config: str, operands: Sequence[Array], results: Sequence[Array]) -> None:
@@ -29,6 +27,10 @@ def _configured(target: str, config: str) -> Callable[..., None]:
             "the program calls back into Python, as jax.debug.print does, but HLO text does not "
             "hold the function; run it through replica.jax.jit"
         )
-    if target not in _FUNCTIONS:
+    options = json.loads(config)
+    if target == "fft":
+        return functools.partial(fourier.transform, **options)
+    if target not in LAPACK_FUNCTIONS:
         raise UnimplementedError(f"there is no host function named {target!r}")
-    return functools.partial(_FUNCTIONS[target], **json.loads(config))
+    cpu = options.pop("cpu", None) or host_target().name
+    return functools.partial(LAPACK_FUNCTIONS[target], cpu, **options)

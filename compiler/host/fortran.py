@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import S64, Array
+from compiler.host import libraries
 from compiler.loops.memory import Pointer
 from compiler.loops.module import Module
 from compiler.loops.target import native_target
@@ -37,26 +36,28 @@ class Work(enum.Enum):
 Argument: TypeAlias = int | str | Array | Work | None
 
 
-def call(routine: str, like: Array, *arguments: Argument) -> None:
+def call(cpu: str, routine: str, like: Array, *arguments: Argument) -> None:
     """Runs a routine, for the element type of `like`, once for each of its matrices.
 
-    An array whose first dimension counts the matrices gives each call its part; an array whose
-    first dimension is 1 serves them all.
+    `cpu` names the target whose kernels it uses. An array whose first dimension counts the matrices
+    gives each call its part; an array whose first dimension is 1 serves them all.
     """
     form: tuple[Any, ...] = tuple(
         [x.dtype.type if isinstance(x, np.ndarray) else x for x in arguments]
     )
     arrays = [x for x in arguments if isinstance(x, np.ndarray)]
     with _TURN:
-        prepared = _prepared(routine, like.dtype, form)
-        with _one_thread():
+        prepared = _prepared(cpu, routine, like.dtype, form)
+        with libraries.one_thread(cpu):
             prepared.run(arrays, len(like))
 
 
 class _Call:
     """A routine with all its arguments but the arrays. Fortran takes everything by address."""
 
-    def __init__(self, routine: str, dtype: np.dtype[Any], form: Sequence[object]) -> None:
+    def __init__(
+        self, cpu: str, routine: str, dtype: np.dtype[Any], form: Sequence[object]
+    ) -> None:
         self._array_places: list[int] = []
         self._work: dict[int, np.dtype[Any]] = {}
         work_dtypes = dtype, np.finfo(dtype).dtype, np.dtype(np.int32)
@@ -72,7 +73,7 @@ class _Call:
         # For each argument, its address in the first call and its step to the next.
         self._table = (ctypes.c_int64 * (2 * len(scalars)))()
         self._table[::2] = [self._scalars.ctypes.data + 4 * n for n in range(len(scalars))]
-        self._function = _address(_TYPE_LETTERS[dtype.char] + routine)
+        self._function = _address(_TYPE_LETTERS[dtype.char] + routine, cpu)
         self._repeat, self._library = _repeater(len(scalars))
 
     def run(self, arrays: Sequence[Array], count: int) -> None:
@@ -116,48 +117,9 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
     return prototype(library["repeat"]), library
 
 
-def find(name: Array, address: Array) -> None:
+def find(cpu: str, name: Array, address: Array) -> None:
     """Tells compiled code where a routine is."""
-    address[...] = _address(name.tobytes().decode())
+    address[...] = _address(name.tobytes().decode(), cpu)
 
 
-@functools.cache
-def _address(name: str) -> int:
-    try:
-        from scipy.linalg import cython_blas, cython_lapack
-    except ImportError as error:
-        raise _missing_extra(name, error) from None
-    capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
-    api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
-    signature = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
-    unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
-    return int(unwrap(capsule, signature))
-
-
-@functools.cache
-def _blas_libraries() -> list[Any]:
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError as error:
-        raise _missing_extra("LAPACK", error) from None
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """A threaded BLAS splits its sums by the number of threads, which changes their bits."""
-    pools = [(blas, threads) for blas in _blas_libraries() if (threads := blas.num_threads) != 1]
-    for blas, _ in pools:
-        blas.set_num_threads(1)
-    try:
-        yield
-    finally:
-        for blas, threads in pools:
-            blas.set_num_threads(threads)
-
-
-def _missing_extra(needed: str, error: ImportError) -> FailedPreconditionError:
-    return FailedPreconditionError(
-        f"the program calls {needed}, which needs the `linalg` extra ({error}); "
-        "run `pip install 'replica-runtime[linalg]'` wherever it executes"
-    )
+_address = functools.cache(libraries.address)

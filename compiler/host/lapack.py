@@ -1,7 +1,7 @@
 """LAPACK's routines, with the operands and results of JAX's custom calls.
 
 Every array has one leading dimension that counts the matrices. A matrix is column-major, so its
-array has the shape (count, columns, rows). No matrix is empty.
+array has the shape (count, columns, rows). No matrix is empty. `cpu` names the program's target.
 """
 
 from __future__ import annotations
@@ -45,87 +45,97 @@ def _finite_only(a: Array, info: Array, *others: Array) -> Iterator[None]:
         result[bad] = np.nan
 
 
-def getrf(given: Array, a: Array, pivots: Array, info: Array) -> None:
+def getrf(cpu: str, given: Array, a: Array, pivots: Array, info: Array) -> None:
     a[...] = given
     _, n, m = a.shape
-    call("getrf", a, m, n, a, m, pivots, info)
+    call(cpu, "getrf", a, m, n, a, m, pivots, info)
 
 
-def potrf(given: Array, a: Array, info: Array, *, uplo: str) -> None:
+def potrf(cpu: str, given: Array, a: Array, info: Array, *, uplo: str) -> None:
     a[...] = given
     n = a.shape[1]
-    call("potrf", a, uplo, n, a, n, info)
+    call(cpu, "potrf", a, uplo, n, a, n, info)
 
 
-def trsm(a: Array, b: Array, x: Array, *, side: str, uplo: str, trans_x: str, diag: str) -> None:
+def trsm(
+    cpu: str, a: Array, b: Array, x: Array, *, side: str, uplo: str, trans_x: str, diag: str
+) -> None:
     x[...] = b
     _, n, m = x.shape
-    call("trsm", x, side, uplo, trans_x, diag, m, n, np.ones(1, x.dtype), a, a.shape[1], x, m)
+    call(cpu, "trsm", x, side, uplo, trans_x, diag, m, n, np.ones(1, x.dtype), a, a.shape[1], x, m)
 
 
-def geqrf(given: Array, a: Array, tau: Array) -> None:
+def geqrf(cpu: str, given: Array, a: Array, tau: Array) -> None:
     a[...] = given
     _, n, m = a.shape
-    call("geqrf", a, m, n, a, m, tau, _WORK, _ignored_info())
+    call(cpu, "geqrf", a, m, n, a, m, tau, _WORK, _ignored_info())
 
 
-def geqp3(given: Array, fixed: Array, a: Array, order: Array, tau: Array) -> None:
+def geqp3(cpu: str, given: Array, fixed: Array, a: Array, order: Array, tau: Array) -> None:
     a[...], order[...] = given, fixed
     _, n, m = a.shape
-    call("geqp3", a, m, n, a, m, order, tau, _WORK, *_real_work(a, 2 * n), _ignored_info())
+    call(cpu, "geqp3", a, m, n, a, m, order, tau, _WORK, *_real_work(a, 2 * n), _ignored_info())
 
 
-def orgqr(reflectors: Array, tau: Array, q: Array) -> None:
+def orgqr(cpu: str, reflectors: Array, tau: Array, q: Array) -> None:
     q[...] = reflectors
     _, n, m = q.shape
     routine = "ungqr" if _is_complex(q) else "orgqr"
-    call(routine, q, m, n, tau.shape[1], q, m, tau, _WORK, _ignored_info())
+    call(cpu, routine, q, m, n, tau.shape[1], q, m, tau, _WORK, _ignored_info())
 
 
 def ormqr(
-    reflectors: Array, tau: Array, given: Array, c: Array, *, left: int, transpose: int
+    cpu: str, reflectors: Array, tau: Array, given: Array, c: Array, *, left: int, transpose: int
 ) -> None:
     c[...] = given
     _, n, m = c.shape
     routine, adjoint = ("unmqr", "C") if _is_complex(c) else ("ormqr", "T")
     a = reflectors.copy()  # the routine changes it for a while
     how = "L" if left else "R", adjoint if transpose else "N"
-    call(routine, c, *how, m, n, tau.shape[1], a, a.shape[2], tau, c, m, _WORK, _ignored_info())
+    call(
+        cpu, routine, c, *how, m, n, tau.shape[1], a, a.shape[2], tau, c, m, _WORK, _ignored_info()
+    )
 
 
-def syevd(given: Array, a: Array, values: Array, info: Array, *, mode: str, uplo: str) -> None:
+def syevd(
+    cpu: str, given: Array, a: Array, values: Array, info: Array, *, mode: str, uplo: str
+) -> None:
     a[...] = given
     n = a.shape[1]
     routine, work = ("heevd", [_WORK, Work.REAL]) if _is_complex(a) else ("syevd", [_WORK])
-    call(routine, a, mode, uplo, n, a, n, values, *work, Work.INTEGER, info)
+    call(cpu, routine, a, mode, uplo, n, a, n, values, *work, Work.INTEGER, info)
 
 
-def gesdd(given: Array, a: Array, s: Array, u: Array, vt: Array, info: Array, *, mode: str) -> None:
+def gesdd(
+    cpu: str, given: Array, a: Array, s: Array, u: Array, vt: Array, info: Array, *, mode: str
+) -> None:
     a[...], u[...], vt[...] = given, 0, 0
     _, n, m = a.shape
     k = min(m, n)
     real_length = 7 * k if mode == "N" else k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
     work = _WORK, *_real_work(a, real_length), np.empty((1, 8 * k), np.int32)
     with _finite_only(a, info, s, u, vt):
-        call("gesdd", a, mode, m, n, a, m, s, u, m, vt, vt.shape[2], *work, info)
+        call(cpu, "gesdd", a, mode, m, n, a, m, s, u, m, vt, vt.shape[2], *work, info)
 
 
-def gesvd(given: Array, a: Array, s: Array, u: Array, vt: Array, info: Array, *, mode: str) -> None:
+def gesvd(
+    cpu: str, given: Array, a: Array, s: Array, u: Array, vt: Array, info: Array, *, mode: str
+) -> None:
     a[...], u[...], vt[...] = given, 0, 0
     _, n, m = a.shape
     work = _WORK, *_real_work(a, 5 * min(m, n))
     with _finite_only(a, info, s, u, vt):
-        call("gesvd", a, mode, mode, m, n, a, m, s, u, m, vt, vt.shape[2], *work, info)
+        call(cpu, "gesvd", a, mode, mode, m, n, a, m, s, u, m, vt, vt.shape[2], *work, info)
 
 
-def geev(given: Array, *results: Array, compute_left: str, compute_right: str) -> None:
+def geev(cpu: str, given: Array, *results: Array, compute_left: str, compute_right: str) -> None:
     """The eigenvalues of a real matrix come as two arrays, the real parts and the imaginary."""
     *values, left, right, info = results
     a, n = given.copy(), given.shape[1]
     packed = np.zeros_like(a), np.zeros_like(a)
     sides, work = (compute_left, compute_right), (_WORK, *_real_work(a, 2 * n))
     with _finite_only(a, info, *values, *packed):
-        call("geev", a, *sides, n, a, n, *values, packed[0], n, packed[1], n, *work, info)
+        call(cpu, "geev", a, *sides, n, a, n, *values, packed[0], n, packed[1], n, *work, info)
     for vectors, columns in zip((left, right), packed):
         vectors[...] = columns
         if not _is_complex(a):
@@ -135,36 +145,40 @@ def geev(given: Array, *results: Array, compute_left: str, compute_right: str) -
             vectors[matrix, first + 1] = vectors[matrix, first].conj()
 
 
-def gees(given: Array, a: Array, vectors: Array, *results: Array, mode: str, sort: str) -> None:
+def gees(
+    cpu: str, given: Array, a: Array, vectors: Array, *results: Array, mode: str, sort: str
+) -> None:
     *values, selected, info = results
     a[...], vectors[...] = given, 0
     n = a.shape[1]
     work = _WORK, *_real_work(a, n), np.empty((1, n), np.int32)
     with _finite_only(a, info, vectors, *values):
-        call("gees", a, mode, sort, None, n, a, n, selected, *values, vectors, n, *work, info)
+        call(cpu, "gees", a, mode, sort, None, n, a, n, selected, *values, vectors, n, *work, info)
 
 
-def gehrd(given: Array, a: Array, tau: Array, info: Array, *, low: int, high: int) -> None:
-    a[...] = given
-    n = a.shape[1]
-    call("gehrd", a, n, low, high, a, n, tau, _WORK, info)
-
-
-def sytrd(
-    given: Array, a: Array, d: Array, e: Array, tau: Array, info: Array, *, uplo: str
+def gehrd(
+    cpu: str, given: Array, a: Array, tau: Array, info: Array, *, low: int, high: int
 ) -> None:
     a[...] = given
     n = a.shape[1]
-    call("hetrd" if _is_complex(a) else "sytrd", a, uplo, n, a, n, d, e, tau, _WORK, info)
+    call(cpu, "gehrd", a, n, low, high, a, n, tau, _WORK, info)
 
 
-def gtsv(*arrays: Array) -> None:
+def sytrd(
+    cpu: str, given: Array, a: Array, d: Array, e: Array, tau: Array, info: Array, *, uplo: str
+) -> None:
+    a[...] = given
+    n = a.shape[1]
+    call(cpu, "hetrd" if _is_complex(a) else "sytrd", a, uplo, n, a, n, d, e, tau, _WORK, info)
+
+
+def gtsv(cpu: str, *arrays: Array) -> None:
     """Each diagonal has n elements: the lower one's first and the upper one's last are unused."""
     given, (lower, middle, upper, x, info) = arrays[:4], arrays[4:]
     middle[...], upper[...], x[...] = given[1:]
     shifted = np.roll(given[0], -1, axis=1)
     _, columns, n = x.shape
-    call("gtsv", x, n, columns, shifted, middle, upper, x, n, info)
+    call(cpu, "gtsv", x, n, columns, shifted, middle, upper, x, n, info)
     lower[...] = np.roll(shifted, 1, axis=1)
 
 

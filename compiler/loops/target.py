@@ -26,6 +26,7 @@ class Target:
     has_fma: bool
     has_half_conversion: bool
     has_rounding: bool  # floor, ceil and the like are single instructions
+    blas_core: str  # OpenBLAS's name for the newest kernels that all these CPUs run
 
     @property
     def triple(self) -> str:
@@ -55,11 +56,11 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 # Within an architecture, from oldest to newest.
 TARGETS = (
-    Target("x86-64", "x86_64", "x86-64", frozenset(), 16, 4, 2, False, False, False),
-    Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 4, 2, False, False, True),
-    Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 6, 2, True, True, True),
-    Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 6, 4, True, True, True),
-    Target("aarch64", "aarch64", "generic", frozenset(), 16, 6, 4, True, True, True),
+    Target("x86-64", "x86_64", "x86-64", frozenset(), 16, 4, 2, False, False, False, "Prescott"),
+    Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 4, 2, False, False, True, "Nehalem"),
+    Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 6, 2, True, True, True, "Haswell"),
+    Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 6, 4, True, True, True, "SkylakeX"),
+    Target("aarch64", "aarch64", "generic", frozenset(), 16, 6, 4, True, True, True, "ARMV8"),
 )
 
 # The cache that every supported core has to itself, at least.

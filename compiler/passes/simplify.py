@@ -6,7 +6,9 @@ from collections.abc import Hashable, Sequence
 
 from compiler.evaluator import Evaluation
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.types import C128, F64
 from compiler.ops.control import Call
+from compiler.ops.elementwise import PerElement, abs_, multiply, sqrt
 from compiler.ops.lowered import stored
 from compiler.ops.lowering import Indexed, Pointwise
 from compiler.ops.structure import broadcast, broadcast_to, constant, full_like, literal
@@ -122,9 +124,17 @@ def _folded(instruction: Instruction) -> Instruction | None:
         return None
     if instruction.op is broadcast or not isinstance(instruction.op, Pointwise | Indexed):
         return None
-    if instruction.shape.size > MAX_FOLDED_ELEMENTS:
+    if instruction.shape.size > MAX_FOLDED_ELEMENTS or _depends_on_the_cpu(instruction):
         return None
     return literal(Evaluation().step(instruction, [x["literal"].array for x in operands]))
+
+
+def _depends_on_the_cpu(instruction: Instruction) -> bool:
+    """Whether NumPy's last bit depends on which of its SIMD loops this machine runs."""
+    op, type = instruction.op, instruction.operands[0].shape.type
+    if isinstance(op, PerElement) and op.transcendental:  # narrower types are computed in these
+        return type is C128 or (type is F64 and op is not sqrt)
+    return type.is_complex and op in (multiply, abs_)
 
 
 def _broadcast_last(instruction: Instruction) -> Instruction | None:

@@ -27,7 +27,7 @@ from compiler.ops.structure import literal
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
 
-# Nothing holds the BLAS to one thread here, and at this size it splits no sum among threads.
+# Nothing holds a shared BLAS to one thread here, and at this size it splits no sum among threads.
 _LONGEST_SIDE = 24
 _WORK_LENGTH = 8192  # more than either routine asks for at that size
 _CYCLES_EACH = 500  # for an element
