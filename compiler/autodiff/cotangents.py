@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
-from compiler.ops.elementwise import add
+from compiler.ops.elementwise import add, converted
 from compiler.ops.indexing import scatter
-from compiler.ops.reduction import combining_op
+from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.structure import full, members, tuple_, uniform_value
 
 # None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
@@ -17,11 +17,22 @@ Cotangent: TypeAlias = Any  # Instruction | list[Cotangent] | None
 
 
 def accumulated(total: Cotangent, share: Cotangent) -> Cotangent:
+    """The sum. That of half floats is kept in f32 until `rounded` is asked for it."""
     if total is None or share is None:
         return share if total is None else total
     if isinstance(total, list):
         return list(map(accumulated, total, share))
-    return _added_in_place(total, share) or _added_in_place(share, total) or total + share
+    if (summed := _added_in_place(total, share) or _added_in_place(share, total)) is not None:
+        return summed
+    wide = total.shape.type.arithmetic
+    return converted(total, wide) + converted(share, wide)
+
+
+def rounded(total: Cotangent, shape: Shape) -> Cotangent:
+    """A finished sum, in the type of the value that it belongs to."""
+    if isinstance(total, list):
+        return list(map(rounded, total, shape.elements))
+    return None if total is None else converted(total, shape.type)
 
 
 def _added_in_place(total: Instruction, share: Instruction) -> Instruction | None:
@@ -31,12 +42,15 @@ def _added_in_place(total: Instruction, share: Instruction) -> Instruction | Non
     """
     if share.op not in (dynamic_update_slice, scatter) or uniform_value(share.operands[0]) != 0:
         return None
+    type = total.shape.type
     if share.op is scatter:
-        is_sum = combining_op(share["to_apply"]) is add
-        return share.remade([total, *share.operands[1:]]) if is_sum else None
+        if combining_op(share["to_apply"]) is not add:
+            return None
+        _, indices, update = share.operands
+        return share.remade([total, indices, converted(update, type)], to_apply=reducer(add, type))
     _, update, *starts = share.operands
     held = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
-    return dynamic_update_slice(total, held + update, *starts)
+    return dynamic_update_slice(total, held + converted(update, type), *starts)
 
 
 def non_zeros(cotangent: Cotangent) -> list[Instruction]:

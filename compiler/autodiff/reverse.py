@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from compiler.autodiff.cotangents import Cotangent, accumulated, dense, nested, non_zeros
+from compiler.autodiff.cotangents import Cotangent, accumulated, dense, nested, non_zeros, rounded
 from compiler.autodiff.splicing import extracted, placeholder, upstream
 from compiler.autodiff.structured import Scan, ScanBody, Tupled, branched
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
 from compiler.ops.control import conditional, while_
+from compiler.ops.elementwise import abs_, chosen, compared, conjugated, converted, multiply, sqrt
 from compiler.ops.lowering import Movement
 from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
 from compiler.passes.rewrite import substitute
@@ -83,7 +86,7 @@ def _swept(
 ) -> _Sweep:
     """Pulls the cotangents of some results, `seeds`, back to the wanted parameters.
 
-    The cotangent of a parameter is added to its entry in `earlier`, if it has one.
+    The cotangent of a parameter is added to its entry in `earlier`, if it has one, in that type.
     """
     varied, results = _varied(function, wanted), members(function.root)
     totals: dict[Instruction, Cotangent] = {function.parameters[n]: x for n, x in earlier.items()}
@@ -103,6 +106,9 @@ def _swept(
                 backward.append(made)
     reached = {n: totals.get(x) for n, x in enumerate(function.parameters)}
     cotangents = {n: x for n, x in reached.items() if x is not None and x is not earlier.get(n)}
+    for n in cotangents.keys() - earlier.keys():
+        cotangents[n] = rounded(cotangents[n], function.parameters[n].shape)
+    backward += post_order(cotangents.values(), known)
     sweep = _Sweep([*function.instructions], results, backward, cotangents)
     return _with_stand_ins(sweep, stand_ins)
 
@@ -146,11 +152,31 @@ def _passed_on(
         parts = totals[whole] = totals.get(whole) or [None] * len(whole.shape.elements)
         parts[index] = accumulated(parts[index], totals[x])
         return parts[index], x
-    shares, stand_in = _pulled_back(x, totals[x], varied)
-    for operand, share in zip(x.operands, shares):
+    cotangent, operands = rounded(totals[x], x.shape), x.operands
+    if (bypass := _past_root(x, cotangent)) is not None:
+        operands, stand_in = bypass[:1], x
+        shares: Sequence[Cotangent] = bypass[1:]
+    else:
+        shares, stand_in = _pulled_back(x, cotangent, varied)
+    for operand, share in zip(operands, shares):
         if operand in varied:
             totals[operand] = accumulated(totals.get(operand), share)
-    return [totals.get(operand) for operand in x.operands], stand_in
+    return [totals.get(operand) for operand in operands], stand_in
+
+
+def _past_root(x: Instruction, cotangent: Instruction) -> tuple[Instruction, Instruction] | None:
+    """For the square of a root or of a complex magnitude: what is under that, and its cotangent.
+
+    The square is smooth at zero, as in `norm(x) ** 2`, though the root is not.
+    """
+    if x.op is not multiply or x.operands[0] is not x.operands[1]:
+        return None
+    root = x.operands[0]
+    if root.op is sqrt:
+        return root.operands[0], chosen(compared(root, root, "EQ"), cotangent, math.nan)
+    if root.op is abs_ and (z := root.operands[0]).shape.type.is_complex:
+        return z, converted(cotangent * 2, z.shape.type) * conjugated(z)
+    return None
 
 
 def _pulled_back(
@@ -180,7 +206,7 @@ def _through_loop(
     step, operands = scan.step, members(loop.operands[0])[: len(scan.step.parameters)]
     given = scan.results(cotangent)
     carries, slices, fixed = scan.parts(range(len(operands)))
-    totals = {n: placeholder(operands[n].shape) for n in fixed if wanted[n]}
+    totals = {n: placeholder(_wide(operands[n].shape)) for n in fixed if wanted[n]}
     seeds, sweep = _swept_step(scan, wanted, given, totals)
     summed = [n for n in fixed if n in sweep.cotangents]
 
@@ -192,7 +218,7 @@ def _through_loop(
 
     # Each of these maps what the backward step reads to the operand that supplies it.
     carried = {seeds[n]: dense(given[n], seeds[n].shape) for n in carries if n in seeds}
-    carried |= {totals[n]: full_like(operands[n], 0) for n in summed}
+    carried |= {totals[n]: full_like(totals[n], 0) for n in summed}
     rows = {seeds[n]: given[n] for n in seeds if n >= scan.carries} | dict(zip(kept, stacks))
     rows |= {step.parameters[n]: operands[n] for n in slices}
     inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
@@ -202,6 +228,10 @@ def _through_loop(
     backward = Scan(pullback, len(carried), len(rows), scan.length, not scan.reverse)
     shares = dict(zip(results, backward.results(members(backward([*inputs.values()])))))
     return [[shares.get(n) for n in range(len(cotangent))]], forward
+
+
+def _wide(shape: Shape) -> Shape:
+    return shape.with_type(shape.type.arithmetic)
 
 
 def _swept_step(

@@ -156,7 +156,7 @@ class _Writer:
         def memory(x: Instruction) -> Place | None:
             return turned.get(x) or self.memory(x)
 
-        NestWriter(self.f, memory, self.results, nest).write(loops.axes, start, share)
+        NestWriter(self.f, memory, self.results, self.scratch, nest).write(loops.axes, start, share)
 
     def _alone(self, nest: Nest) -> None:
         loops = self._loops(nest, Index(), nest.size)

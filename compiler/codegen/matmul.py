@@ -3,7 +3,7 @@
 A block of the right operand stays in the L2 cache as panels one tile wide, while a few rows of the
 left stay in L1 and meet each panel in turn. The left operand is found through a table of row
 offsets and a table of depth offsets, so a transposed matrix or an image's windows need no copy.
-Each result adds its products in order, whatever the blocking.
+Each block's products are summed apart and then added to the result, which rounds less.
 """
 
 from __future__ import annotations
@@ -221,13 +221,13 @@ def _tile(module: Module, type: ElementType, rows: int, columns: int) -> Functio
             starts = [left + row_offsets[row] for row in range(rows)]
             targets = [result + result_stride * row for row in range(rows)]
             sums = [f.variable(f.constant(type, 0, columns)) for _ in range(rows)]
-            with f.when(accumulates):
-                for total, target in zip(sums, targets):
-                    total.set(target[across])
             with f.loop(Index.of(depth, low=1)) as k:
                 factors, offset = (right + f.value(k) * right_stride)[across], depth_offsets[k]
                 for total, start in zip(sums, starts):
                     total.set(factors.mul_add(start[offset], total.get()))
+            with f.when(accumulates):
+                for total, target in zip(sums, targets):
+                    total.set(total.get() + target[across])
             for total, target in zip(sums, targets):
                 target[across] = total.get()
         return f

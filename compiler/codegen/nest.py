@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from compiler.codegen.elements import Memory, Place, Reader, Turned
 from compiler.codegen.loops import Axis
-from compiler.codegen.pieces import Share, split, walk
+from compiler.codegen.pieces import Share, split, trips_of, walk
 from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import ElementType
 from compiler.loops.function import Function
 from compiler.loops.index import Index, delinearise
+from compiler.loops.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.loops.memory import Pointer
 from compiler.loops.value import Value
 from compiler.ops.lowered import accumulate
-from compiler.ops.reduction import combining_op, reduce
+from compiler.ops.reduction import combining_op, is_float_sum, reduce
 from compiler.passes.tasks import Nest, domain, result_offset
 
 Results = Callable[[Instruction], Sequence[Place | None]]  # None for a leaf that nobody reads
+Scratch = Callable[[ElementType, int], Pointer]
 
 
 class NestWriter:
     """Writes one nest, in the loops that `choose_loops` has planned."""
 
-    def __init__(self, f: Function, memory: Memory, results: Results, nest: Nest) -> None:
-        self._f, self._memory, self._results = f, memory, results
+    def __init__(
+        self, f: Function, memory: Memory, results: Results, scratch: Scratch, nest: Nest
+    ) -> None:
+        self._f, self._memory, self._results, self._scratch = f, memory, results, scratch
         self._reductions = [member for member in nest.members if member.op is reduce]
         self._elementwise = [member for member in nest.members if member.op is not reduce]
         self._places = {m: place for m in self._elementwise if (place := results(m)[0]) is not None}
@@ -35,17 +41,44 @@ class NestWriter:
         """Computes the elements from `start` on. `share` limits the outermost loop."""
         vectors = (p for axis in axes if axis.is_reduced and axis.lanes > 1 for p in axis.pieces)
         across = max((piece.width for piece in vectors), default=0)
+        is_long = _terms([axis for axis in axes if axis.is_reduced]) > MAX_PLAIN_TERMS
+        long_sums = [m for m in self._reductions if is_long and is_float_sum(m["to_apply"])]
+        is_banded = any(axis.band for axis in axes)
+        errors = {m: self._scratch(m.shape.type, m.shape.size) for m in long_sums if is_banded}
+
+        def totals_of(reader: Reader, member: Instruction, row: Index) -> _Totals:
+            if member in long_sums:
+                return _CompensatedTotals(reader, member, row, across, errors.get(member))
+            return _Totals(reader, member, row, across)
+
         for rows, reduced, resumes in self._rows(axes, start, share):
             reader = Reader(self._f, self._memory)
-            totals = [[_Totals(reader, m, row, across) for m in self._reductions] for row in rows]
+            totals = [[totals_of(reader, m, row) for m in self._reductions] for row in rows]
             if resumes is not None:
                 for each in itertools.chain(*totals):
                     each.resume(self._results(each.reduction), resumes)
-            for offsets in self._offsets(reduced, rows):
-                for offset, running in zip(offsets, itertools.cycle(totals)):
-                    self._body(offset, running)
+            for run in self._runs(reduced, rows) if long_sums else [self._offsets(reduced, rows)]:
+                for offsets in run:
+                    for offset, running in zip(offsets, itertools.cycle(totals)):
+                        self._body(offset, running)
+                for each in itertools.chain(*totals):
+                    each.end_run()
             for each in itertools.chain(*totals):
                 each.store(self._results(each.reduction))
+
+    def _runs(
+        self, axes: Sequence[Axis], starts: Sequence[Index]
+    ) -> Iterator[Iterator[Sequence[Index]]]:
+        """`_offsets`, with one axis strip-mined so that a run adds at most `RUN_TERMS` terms."""
+        cut = max((n for n in range(len(axes)) if _terms(axes[n:]) > RUN_TERMS), default=None)
+        if cut is None:
+            yield self._offsets(axes, starts)
+            return
+        trips = trips_of(axes[cut].pieces)
+        step = max(1, trips * RUN_TERMS // _terms(axes[cut:]))
+        for corners in self._offsets(axes[:cut], starts):
+            with self._f.loop(0, trips, step) as first:
+                yield self._offsets(axes[cut:], corners, Share(first, first + step))
 
     def _rows(
         self, axes: Sequence[Axis], start: Index, share: Share | None
@@ -104,6 +137,11 @@ class NestWriter:
             place[offset] = reader.fixed[member]
 
 
+def _terms(reduced: Sequence[Axis]) -> int:
+    """How many terms the loops over these axes add to one lane of a total."""
+    return math.prod(trips_of(axis.pieces) * axis.copies for axis in reduced)
+
+
 class _Totals:
     """The running results of one reduction.
 
@@ -141,13 +179,18 @@ class _Totals:
         for variable, total in zip(self._variables, totals):
             variable.set(total)
 
+    def end_run(self) -> None:
+        """Called after each run of terms."""
+
     def store(self, places: Sequence[Place | None]) -> None:
-        for place, value in zip(places, self._finished()):
+        for place, value in zip(places, self._finished(self._totals())):
             if place is not None:
                 place[self._at] = value
 
-    def _finished(self) -> list[Value]:
-        totals = [variable.get() for variable in self._variables]
+    def _totals(self) -> list[Value]:
+        return [variable.get() for variable in self._variables]
+
+    def _finished(self, totals: list[Value]) -> list[Value]:
         if not self._across:
             return totals
         [vector], [result] = totals, self._initial
@@ -162,3 +205,38 @@ class _Totals:
 
     def _combine(self, left: Value, right: Value) -> Value:
         return self._reader.apply(self.reduction["to_apply"], left, right)[0]
+
+
+class _CompensatedTotals(_Totals):
+    """The running results of a long sum of floats. See `maths.summation`.
+
+    Between bands, `errors` holds the rounding error of each stored total.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        reduction: Instruction,
+        row: Index,
+        across: int,
+        errors: Pointer | None,
+    ) -> None:
+        super().__init__(reader, reduction, row, across)
+        [self._run], self._errors, f = self._variables, errors, reader.f
+        self._total = f.variable(self._run.get())
+        self._run.set(f.constant(reduction.shape.type, 0))
+
+    def resume(self, places: Sequence[Place | None], condition: Value) -> None:
+        assert places[0] is not None and self._errors is not None
+        for variable, stored in (self._total, places[0]), (self._run, self._errors):
+            variable.set(condition.select(stored[self._at], variable.get()))
+
+    def end_run(self) -> None:
+        total, error = carry(self._total.get(), self._run.get())
+        self._total.set(total)
+        self._run.set(error)
+        if self._errors is not None:
+            self._errors[self._at] = error
+
+    def _totals(self) -> list[Value]:
+        return [self._total.get()]

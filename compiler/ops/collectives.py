@@ -20,13 +20,13 @@ from compiler.hlo.groups import GroupMode, Groups, along_tree, spell_groups
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
+from compiler.hlo.types import S32, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.elementwise import add, chosen, compared, converted, maximum, minimum
 from compiler.ops.lowering import External
 from compiler.ops.movement import concatenated, moved, reshaped, resized, sliced
-from compiler.ops.reduction import combining_op, reducer
+from compiler.ops.reduction import combining_op, reducer, shared_among
 from compiler.ops.replica_ids import partition_id, replica_id
 from compiler.ops.structure import full, packed, tuple_, unpacked
 from compiler.program import Collective, Site
@@ -195,8 +195,8 @@ class AllReduce(ReducingCollective):
         if op is add:
             return totals
         wins = [compared(x, y, "EQ") for x, y in zip(instruction.operands, unpacked(instruction))]
-        ties = sums([converted(win, total.shape.type) for win, total in zip(wins, totals)])
-        return [chosen(win, total / count, 0) for win, total, count in zip(wins, totals, ties)]
+        shares = map(shared_among, totals, sums([converted(win, S32) for win in wins]))
+        return [chosen(win, share, 0) for win, share in zip(wins, shares)]
 
 
 def _check_blocks(

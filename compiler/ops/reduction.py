@@ -14,7 +14,7 @@ from compiler.hlo.attributes import Attribute, Form, WindowDimension
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import S32, Array, ElementType
+from compiler.hlo.types import C128, F64, S32, S64, Array, ElementType, Kind
 from compiler.hlo.values import HostValue, flatten
 from compiler.ops.checks import check_axes, check_signature, listed, one_or_tuple
 from compiler.ops.elementwise import (
@@ -30,11 +30,19 @@ from compiler.ops.elementwise import (
     multiply,
     select,
 )
-from compiler.ops.movement import padded, sliced
+from compiler.ops.movement import (
+    inverse_permutation,
+    padded,
+    reshaped,
+    reversed_along,
+    sliced,
+    transposed,
+)
 from compiler.ops.sliding import cumulative, scanned_axis, windows_over
 from compiler.ops.structure import (
     broadcast_to,
     computation_of,
+    full_like,
     members,
     packed,
     parameter,
@@ -149,7 +157,7 @@ class Reduce(Reduction):
             shares = _spread(cotangent, x, axes), cotangent
         elif op is multiply:
             start = broadcast_to(initial, cotangent.shape.dims)
-            others = _product_of_others(x, axes)
+            others = product_of_others(x, axes)
             shares = (
                 _spread(cotangent * start, x, axes) * others,
                 cotangent * reduced(x, multiply, axes),
@@ -164,12 +172,35 @@ def _spread(result: Instruction, x: Instruction, axes: Sequence[int]) -> Instruc
     return broadcast_to(result, x.shape.dims, [d for d in range(x.shape.rank) if d not in axes])
 
 
-def _product_of_others(x: Instruction, axes: Sequence[int]) -> Instruction:
-    is_zero = compared(x, 0, "EQ")
-    nonzero, zero = chosen(is_zero, 1, x), converted(is_zero, S32)
-    other_zeros = _spread(summed(zero, axes), x, axes) - zero
-    quotient = _spread(reduced(nonzero, multiply, axes), x, axes) / nonzero
-    return chosen(compared(other_zeros, 0, "EQ"), quotient, 0)
+def product_of_others(x: Instruction, axes: Sequence[int]) -> Instruction:
+    """For each element, the product of all the others along these axes.
+
+    It only multiplies, so it is right at zeros to any order, and in double precision.
+    """
+    order = [*sorted(axes), *(d for d in range(x.shape.rank) if d not in axes)]
+    front, count = transposed(x, order), math.prod(x.shape.dims[d] for d in axes)
+    rows = reshaped(front, (count, math.prod(front.shape.dims[len(axes) :])))
+    others = _others_by_pairs(converted(rows, C128 if x.shape.type.is_complex else F64))
+    others = reshaped(converted(others, x.shape.type), front.shape.dims)
+    return transposed(others, inverse_permutation(order))
+
+
+def _others_by_pairs(rows: Instruction) -> Instruction:
+    """A row's others are its partner, and the others of their pair among the pairs."""
+    count, width = rows.shape.dims
+    if count <= 1:
+        return full_like(rows, 1)
+    even = padded(rows, 1, [(0, count % 2), (0, 0)])
+    first, second = (sliced(even, 0, start, count + count % 2, 2) for start in (0, 1))
+    partners = reversed_along(reshaped(even, (first.shape.dims[0], 2, width)), [1])
+    rest = broadcast_to(_others_by_pairs(first * second), partners.shape.dims, (0, 2))
+    return sliced(reshaped(rest * partners, even.shape.dims), 0, 0, count)
+
+
+def shared_among(cotangent: Instruction, count: Instruction) -> Instruction:
+    """An equal share for each of an integer count of ties, which a half float may not hold."""
+    wide = cotangent.shape.type.arithmetic
+    return converted(converted(cotangent, wide) / converted(count, wide), cotangent.shape.type)
 
 
 def _shares_of_extremum(
@@ -179,8 +210,9 @@ def _shares_of_extremum(
     (x, initial), axes = instruction.operands, instruction["dimensions"]
     wins = compared(x, _spread(instruction, x, axes), "EQ")
     start_wins = compared(instruction, broadcast_to(initial, instruction.shape.dims), "EQ")
-    ties = summed(converted(wins, x.shape.type), axes)
-    share = cotangent / (ties + converted(start_wins, x.shape.type) if with_initial else ties)
+    counter = S32 if x.shape.size < S32.highest else S64
+    ties = summed(converted(wins, counter), axes)
+    share = shared_among(cotangent, ties + converted(start_wins, counter) if with_initial else ties)
     return chosen(wins, _spread(share, x, axes), 0), chosen(start_wins, share, 0)
 
 
@@ -285,6 +317,11 @@ def combining_op(function: Computation) -> PerElement | None:
     if isinstance(root.op, PerElement) and root.op.identity(root.shape.type) is not None:
         return root.op
     return None
+
+
+def is_float_sum(function: Computation) -> bool:
+    """Whether a reducer adds real or complex floats, so that its order decides its accuracy."""
+    return combining_op(function) is add and function.root.shape.type.kind in Kind.INEXACT
 
 
 def identity_of(op: PerElement, type: ElementType) -> Instruction:

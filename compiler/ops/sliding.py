@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Index, Point, delinearise, linearise
+from compiler.loops.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.loops.value import Value
 from compiler.ops.lowering import Access, Movement, Routine, Workspace
 from compiler.ops.movement import padded
+from compiler.ops.sweeps import strips
 from compiler.ops.window import window_count
 
 if TYPE_CHECKING:
@@ -78,6 +80,8 @@ class Cumulative(Routine):
         return (0, 1)
 
     def emit(self, instruction: Instruction, work: Workspace) -> None:
+        from compiler.ops.reduction import is_float_sum  # that family is built on this one
+
         (x, initial), axis, dims = instruction.operands, instruction["axis"], instruction.shape.dims
         outer, length, inner = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
         function, neutral = instruction["to_apply"], work.read(initial, ())
@@ -87,21 +91,37 @@ class Cumulative(Routine):
             at = [row, length - 1 - step if instruction["backwards"] else step, column]
             return at, work.read(x, delinearise(linearise(at, result.dims), dims))
 
+        def combined(left: Value, right: Value) -> Value:
+            return work.apply(function, left, right)[0]
+
+        # A long sum of floats is `bases + totals`, of which `totals` covers only the latest run.
+        lanes = work.f.target.lanes(x.shape.type) if inner == 1 else 1
+        is_long = is_float_sum(function) and length > MAX_PLAIN_TERMS * lanes
+        run = RUN_TERMS * lanes if is_long else length
         with work.parallel(outer, length * inner) as row:
-            if inner == 1:
-                total = work.f.variable(neutral)
-                for [step] in work.sweep(length):
-                    at, value = place(row, step, Index())
-                    prefixes = _prefixes(work, function, value.splat(step.lanes))
-                    result[at] = work.apply(function, total.get(), prefixes)[0]
-                    total.set(work.apply(function, total.get(), prefixes.lane(step.lanes - 1))[0])
-                return
-            totals = work.scratch(x.shape.type, inner)
+            bases, totals = (work.scratch(x.shape.type, inner) for _ in range(2))
             for [column] in work.sweep(inner):
                 totals[column] = neutral
-            for step, column in work.sweep(length, inner):
-                at, value = place(row, step, column)
-                totals[column] = result[at] = work.apply(function, totals[column], value)[0]
+                if is_long:
+                    bases[column] = neutral
+            for first, count in strips(work.f, length, run):
+                for step, column in _steps(work, count, inner):
+                    at, value = place(row, first + step, column)
+                    if inner == 1:
+                        value = _prefixes(work, function, value.splat(step.lanes))
+                    total = combined(totals[column], value)
+                    result[at] = combined(bases[column], total) if is_long else total
+                    last = value.lane(step.lanes - 1) if inner == 1 else None
+                    totals[column] = total if last is None else combined(totals[column], last)
+                for [column] in work.sweep(inner) if is_long else ():
+                    bases[column], totals[column] = carry(bases[column], totals[column])
+
+
+def _steps(work: Workspace, length: int, columns: int) -> Iterator[Point]:
+    """Loops over steps and columns, with vectors along the steps if there is only one column."""
+    if columns > 1:
+        return work.sweep(length, columns)
+    return ((step, Index()) for [step] in work.sweep(length))
 
 
 def _prefixes(work: Workspace, function: Computation, vector: Value) -> Value:

@@ -44,6 +44,7 @@ MIN_TILE_PRODUCTS = 1024
 LONG_DEPTH = 8192  # from here a sum is cut into parts, for accuracy and for threads
 MIN_PART_DEPTH = 512
 MAX_PARTS = 16
+MAX_DEPTH = 1 << 16  # of one matmul of floats, whose blocks are added up one after another
 _EXACT_IN_F32 = 1 << 24
 
 
@@ -178,11 +179,27 @@ class _Contraction:
         is_long = batch == 1 and k >= max(LONG_DEPTH, 8 * min(m, n))
         if is_long and (parts := _in_parts(lhs, rhs_turned)):
             return summed(self._tiled(*parts), [0])
+        if k > MAX_DEPTH and lhs.shape.type.is_float:
+            return self._in_stretches(lhs, rhs_turned)
         rhs = transposed(rhs_turned, (0, 2, 1))
         is_reused = batch == 1 or m >= MIN_SPLIT_ROWS
         if is_reused and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
             rhs = _packed(rhs, tile_columns(rhs.shape.type, self.target))
         return matmul(lhs, rhs)
+
+    def _in_stretches(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:
+        """`_tiled` as a sum of products no deeper than `MAX_DEPTH`, equal ones if it can be."""
+        (batch, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
+        fewest, factors = -(-k // MAX_DEPTH), (lhs, rhs_turned)
+        even = (p for p in range(fewest, 4 * fewest) if _divides_in_place(factors, p))
+        parts = next(even, fewest)
+        covered = k // parts * parts
+        cut = (_as_batch(sliced(x, 2, 0, covered), parts) for x in factors)
+        total = summed(reshaped(self._tiled(*cut), (batch, parts, m, n)), [1])
+        if covered == k:
+            return total
+        rest = (sliced(x, 2, covered, k) for x in factors)
+        return total + self._tiled(*rest)
 
 
 def _sizes(x: Instruction, axes: DotAxes) -> list[int]:
@@ -212,12 +229,24 @@ def _unwidened(x: Instruction) -> Instruction:
 def _in_parts(*factors: Instruction) -> list[Instruction] | None:
     """[1, free, k] as [parts, free, k / parts], if both can still be read in place."""
     k = factors[0].shape.dims[2]
-    for parts in range(min(MAX_PARTS, k // MIN_PART_DEPTH), 1, -1):
-        if k % parts == 0:
-            cut = [moved(reshaped(x, (x.shape.dims[1], parts, k // parts)), 1, 0) for x in factors]
-            if all(separable_chain(a)[-1] is separable_chain(b)[-1] for a, b in zip(cut, factors)):
-                return cut
-    return None
+    counts = range(min(MAX_PARTS, k // MIN_PART_DEPTH), 1, -1)
+    parts = next((count for count in counts if _divides_in_place(factors, count)), None)
+    return [_as_batch(x, parts) for x in factors] if parts else None
+
+
+def _divides_in_place(factors: Sequence[Instruction], parts: int) -> bool:
+    return factors[0].shape.dims[2] % parts == 0 and all(
+        separable_chain(_as_batch(x, parts))[-1] is separable_chain(x)[-1] for x in factors
+    )
+
+
+def _as_batch(x: Instruction, parts: int) -> Instruction:
+    """[batch, free, k] as [batch * parts, free, k / parts]."""
+    batch, free, k = x.shape.dims
+    if batch == 1:
+        return moved(reshaped(x, (free, parts, k // parts)), 1, 0)
+    cut = moved(reshaped(x, (batch, free, parts, k // parts)), 2, 1)
+    return reshaped(cut, (batch * parts, free, k // parts))
 
 
 def _packed(rhs: Instruction, columns: int) -> Instruction:

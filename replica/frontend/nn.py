@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
-from compiler.hlo.types import Array
+from compiler.hlo.types import Array, element_type
 from compiler.ops.convolution import convolution
 from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
 from compiler.ops.reduction import identity_of, reduce_window, reducer
@@ -89,14 +89,21 @@ def silu(x: Values) -> Tensor:
 @array_function
 def gelu(x: Values) -> Tensor:
     """x times the normal distribution function of x, without approximation by tanh."""
-    [x] = inexact(x)
-    return (0.5 * x * (1 + apply(erf, x * math.sqrt(0.5)))).astype(x.dtype)
+    x, dtype = _wide(x)
+    return (0.5 * x * (1 + apply(erf, x * math.sqrt(0.5)))).astype(dtype)
 
 
 @array_function
 def softplus(x: Values) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     return np.logaddexp(x, 0)
+
+
+def _wide(x: Tensor) -> tuple[Tensor, np.dtype[Any]]:
+    """`x` in the float type in which sums over it are computed, and the dtype of results."""
+    x = asarray(x)
+    dtype = np.dtype(np.float64) if x.dtype.kind in "biu" else x.dtype
+    return asarray(x, element_type(dtype).arithmetic.dtype), dtype
 
 
 def _shifted(x: Tensor, axis: Axes) -> Tensor:
@@ -106,23 +113,26 @@ def _shifted(x: Tensor, axis: Axes) -> Tensor:
 @array_function
 def softmax(x: Array, axis: Axes = -1) -> Tensor:
     """exp(x), scaled to sum to 1 along `axis`."""
+    x, dtype = _wide(x)
     weights = np.exp(_shifted(x, axis))
-    return weights / np.sum(weights, axis, keepdims=True)
+    return asarray(weights / np.sum(weights, axis, keepdims=True), dtype)
 
 
 @array_function
 def log_softmax(x: Array, axis: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
+    x, dtype = _wide(x)
     shifted = _shifted(x, axis)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    return asarray(shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True)), dtype)
 
 
 @array_function
 def logsumexp(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
+    x, dtype = _wide(x)
     top = stop_gradient(np.max(x, axis, keepdims=True))
     top = np.where(np.isfinite(top), top, 0)
-    result = top + np.log(np.sum(np.exp(x - top), axis, keepdims=True))
+    result = asarray(top + np.log(np.sum(np.exp(x - top), axis, keepdims=True)), dtype)
     return result if keepdims else np.squeeze(result, axis)
 
 
@@ -147,8 +157,10 @@ def cross_entropy(logits: Array, labels: Tensor) -> Tensor:
 @array_function
 def layer_norm(x: Array, axis: Axes = -1, *, epsilon: float = 1e-5) -> Tensor:
     """x with mean 0 and variance 1 along `axis`."""
+    x, dtype = _wide(x)
     centred = x - np.mean(x, axis, keepdims=True)
-    return centred / np.sqrt(np.mean(centred * centred, axis, keepdims=True) + epsilon)
+    spread = np.sqrt(np.mean(centred * centred, axis, keepdims=True) + epsilon)
+    return asarray(centred / spread, dtype)
 
 
 @array_function
@@ -208,11 +220,13 @@ def avg_pool(
     x: Array, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
 ) -> Tensor:
     """The mean of each window, in which padding does not count."""
-    [x] = inexact(x)
+    x, dtype = _wide(x)
     totals = _pooled(add, x, size, stride, padding)
     if padding == "valid":
-        return totals / math.prod(_for_each_axis("size", size, x.ndim - 2))
-    return totals / _pooled(add, np.ones_like(x[:1, ..., :1]), size, stride, padding)
+        counts = math.prod(_for_each_axis("size", size, x.ndim - 2))
+    else:
+        counts = _pooled(add, np.ones_like(x[:1, ..., :1]), size, stride, padding)
+    return asarray(totals / counts, dtype)
 
 
 def _pooled(

@@ -178,7 +178,7 @@ def _sign_pullback(g: Instruction, s: Instruction, z: Instruction) -> Instructio
     if not z.shape.type.is_complex:
         return None
     turn = imag(g * s)
-    return complex_(full_like(turn, 0), turn) / chosen(compared(z, 0, "EQ"), 1, z)
+    return complex_(full_like(turn, 0), turn) / z
 
 
 def _sign(x: Array) -> Any:

@@ -176,7 +176,8 @@ def _power_pullback(
         lowered = chosen(compared(x, 0, "EQ") & compared(y, 0, "EQ"), 1, y - 1)
     else:
         lowered = full_like(y, exponent - 1 if exponent else 0)
-    return g * (y * power(x, lowered)), g * (z * log(chosen(compared(x, 0, "EQ"), 1, x)))
+    is_flat = compared(x, 0, "EQ") & compared(y, 0, "NE")  # 0**y jumps at y = 0
+    return g * (y * power(x, lowered)), g * (z * log(chosen(is_flat, 1, x)))
 
 
 def _power_shortcut(x: Instruction, y: Instruction) -> Instruction | None:

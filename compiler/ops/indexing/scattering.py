@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from compiler.errors import UnimplementedError
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost
@@ -14,32 +13,33 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
 from compiler.loops.index import Index, Point, linearise
+from compiler.loops.maths.summation import RUN_TERMS, carry
 from compiler.loops.value import Value
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice, overwriter
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
 from compiler.ops.elementwise import (
     add,
-    chosen,
-    compared,
     converted,
-    divide,
-    maximum,
-    minimum,
     multiply,
     select,
 )
 from compiler.ops.indexing.combining import combine_at, combine_in_order, combine_lanes
-from compiler.ops.indexing.gathering import gather
-from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
+from compiler.ops.indexing.scatter_gradients import scatter_pullback, taken_back, windows_of
+from compiler.ops.indexing.windows import SCATTER_NAMES, Windows
+from compiler.ops.lowered import unset
 from compiler.ops.lowering import Routine, Workspace
-from compiler.ops.movement import iota_along, reshaped
-from compiler.ops.reduction import combining_op, reducer
-from compiler.ops.structure import broadcast_to, full, packed, scalar
+from compiler.ops.movement import reshaped
+from compiler.ops.reduction import combining_op, is_float_sum, widened
+from compiler.ops.structure import broadcast_to, packed, scalar
 from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
 
 if TYPE_CHECKING:
     from compiler.evaluator import Evaluation
+
+
+_UPDATES_PER_PLACE = 32  # from here, one sweep over the operand costs little beside the updates
+_MAX_RUN_WINDOWS = 1 << 23  # so that f32 counts a run exactly
 
 
 class Scatter(Routine):
@@ -89,7 +89,7 @@ class Scatter(Routine):
             )
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *values: Array) -> HostValue:
-        count, windows = len(values) // 2, _windows(instruction)
+        count, windows = len(values) // 2, windows_of(instruction)
         results = [value.flatten() for value in values[:count]]
         if windows.operand.size and values[-1].size:
             places, inside = windows.locate(values[count], instruction.operands[-1].shape)
@@ -105,10 +105,13 @@ class Scatter(Routine):
         return cost_of(instruction["to_apply"]) * instruction.operands[-1].shape.size
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        windows, count = _windows(instruction), len(instruction.operands) // 2
+        windows, count = windows_of(instruction), len(instruction.operands) // 2
         if not windows.operand.size or not instruction.operands[-1].shape.size:
             return packed(instruction.shape, instruction.operands[:count])
-        return _as_one_update(instruction) if count == math.prod(windows.counts) == 1 else None
+        if count > 1:
+            return None
+        is_single = math.prod(windows.counts) == 1
+        return _as_one_update(instruction) if is_single else _in_wide_type(instruction)
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands) // 2, len(instruction.operands))
@@ -122,25 +125,12 @@ class Scatter(Routine):
             loops.element_by_element()
         else:
             loops.window_by_window()
+        loops.runs.finish()
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        combiner = instruction["to_apply"]
-        if combining_op(combiner) is add:
-            return cotangent, None, _taken_back(instruction, cotangent)
-        if combining_op(combiner) in (maximum, minimum):
-            return _shares_of_extrema(instruction, cotangent)
-        if combining_op(combiner) is multiply:
-            return _shares_of_factors(instruction, cotangent)
-        if combiner.root.op is divide and combiner.root.operands == combiner.parameters:
-            return _shares_of_divisors(instruction, cotangent)
-        if combiner.root is combiner.parameters[-1]:
-            return _shares_of_last_writes(instruction, cotangent)
-        raise UnimplementedError(
-            f"{instruction.label}: scatter has a gradient only when it sets, adds, multiplies, "
-            "divides, or takes the maximum or minimum"
-        )
+        return scatter_pullback(instruction, cotangent)
 
 
 scatter = Scatter()
@@ -155,8 +145,9 @@ class _Loops:
         self.combiner: Computation = instruction["to_apply"]
         self.indices, self.updates = instruction.operands[count], instruction.operands[count + 1 :]
         self.results = [work.result(number).pointer for number in range(count)]
-        self.windows, self.stack = _windows(instruction), self.updates[0].shape
+        self.windows, self.stack = windows_of(instruction), self.updates[0].shape
         self.sizes = self.windows.sizes(self.stack)
+        self.runs = _Runs(instruction, work)
 
     def has_vectors_across_windows(self) -> bool:
         """Whether neighbouring updates belong to different windows, and the order allows for it.
@@ -179,6 +170,7 @@ class _Loops:
                     news = [self.work.read(update, at) for update in self.updates]
                     place = self._place(at, starts)
                     combine_at(self.work, self.combiner, self.results, place, news)
+            self.runs.count(math.prod(extents))
 
     def element_by_element(self) -> None:
         for at in long_sweep(self.work, self.stack.dims):
@@ -187,6 +179,7 @@ class _Loops:
             news = [self.work.read(update, at) for update in self.updates]
             lanes = max(index.lanes for index in at)
             combine_lanes(self.work, self.combiner, self.results, places.splat(lanes), news)
+            self.runs.count(lanes)
 
     def _starts(self, window: Point) -> tuple[list[Index], Value]:
         """A window's index vector, which may be used only where it fits, and whether it does."""
@@ -201,9 +194,70 @@ class _Loops:
         return linearise(self.windows.in_operand(at, starts, Index()), self.windows.operand.dims)
 
 
+class _Runs:
+    """Cuts a scatter-add of floats into runs, if it adds to the same places many times over.
+
+    The result holds the latest run, and scratch memory the totals. See `maths.summation`.
+    """
+
+    def __init__(self, instruction: Instruction, work: Workspace) -> None:
+        self._work, self._result = work, work.result().pointer
+        operand, updates = instruction.operands[0].shape, instruction.operands[-1].shape
+        window = updates.size // math.prod(windows_of(instruction).counts)
+        # In updated elements. A run ends with a sweep over the result, which it must outweigh.
+        # Single elements are updated one by one, so it takes fewer of them.
+        per_place = _UPDATES_PER_PLACE if window > 1 else _UPDATES_PER_PLACE // 8
+        wanted = max(per_place * operand.size, RUN_TERMS * window)
+        self._length, self._size = min(wanted, _MAX_RUN_WINDOWS * window), operand.size
+        self._is_cut = is_float_sum(instruction["to_apply"]) and updates.size > 2 * self._length
+        if self._is_cut:
+            self._totals = work.scratch(operand.type, operand.size)
+            self._done = work.f.variable(work.f.constant(S64, 0))
+            for [at] in work.sweep(self._size):
+                self._totals[at] = self._result[at]
+                self._result[at] = work.f.constant(operand.type, 0)
+
+    def count(self, elements: int) -> None:
+        """Notes that this many more were updated, and ends the run if it is long enough."""
+        if not self._is_cut:
+            return
+        self._done.set(self._done.get() + elements)
+        with self._work.f.when(self._done.get() >= self._length, rarely=True):
+            self._done.set(0)
+            for [at] in self._work.sweep(self._size):
+                self._totals[at], self._result[at] = carry(self._totals[at], self._result[at])
+
+    def finish(self) -> None:
+        for [at] in self._work.sweep(self._size) if self._is_cut else ():
+            self._result[at] = carry(self._totals[at], self._result[at])[0]
+
+
+def _in_wide_type(instruction: Instruction) -> Instruction | None:
+    """A sum or product of half floats as one in f32, which is rounded once."""
+    (operand, indices, update), function = instruction.operands, instruction["to_apply"]
+    narrow, wide = operand.shape.type, operand.shape.type.arithmetic
+    may_repeat = not instruction["unique_indices"]
+    if wide is narrow or not may_repeat or combining_op(function) not in (add, multiply):
+        return None
+
+    def combined(start: Instruction) -> Instruction:
+        operands = start, indices, converted(update, wide)
+        return instruction.remade(operands, to_apply=widened(function))
+
+    if operand.shape.size <= _UPDATES_PER_PLACE * update.shape.size:
+        return converted(combined(converted(operand, wide)), narrow)
+
+    # Only the places that are updated are converted, so that the cost follows the updates.
+    def copied(source: Instruction, target: Instruction) -> Instruction:
+        values = converted(taken_back(instruction, source), target.shape.type)
+        return instruction.remade([target, indices, values], to_apply=overwriter(values.shape.type))
+
+    return copied(combined(copied(operand, unset(shape=operand.shape.with_type(wide)))), operand)
+
+
 def _as_one_update(instruction: Instruction) -> Instruction | None:
     """A scatter of a single window as dynamic-update-slice. Constant indices then fold away."""
-    (operand, indices, update), windows = instruction.operands, _windows(instruction)
+    (operand, indices, update), windows = instruction.operands, windows_of(instruction)
     sizes = windows.sizes(update.shape)
     starts = [scalar(indices.shape.type, 0)] * operand.shape.rank
     for d, start in zip(windows.indexed, windows.members(indices)):
@@ -214,66 +268,3 @@ def _as_one_update(instruction: Instruction) -> Instruction | None:
         return None
     fits = broadcast_to(reshaped(windows.fitting(indices, sizes), ()), sizes)
     return dynamic_update_slice(operand, select(fits, new, old), *starts)
-
-
-def _taken_back(instruction: Instruction, x: Instruction) -> Instruction:
-    """The element of `x` that each update lands on, or zero for one that is skipped."""
-    (_, indices, update), windows = instruction.operands, _windows(instruction)
-    if not x.shape.size:
-        return full(update.shape.with_type(x.shape.type), 0)
-    sizes = windows.sizes(update.shape)
-    taken = gather(x, indices, slice_sizes=sizes, **windows.attributes(GATHER_NAMES))
-    fits = broadcast_to(windows.fitting(indices, sizes), taken.shape.dims, windows.counting_dims)
-    return chosen(fits, taken, 0)
-
-
-def _shares_of_last_writes(
-    instruction: Instruction, cotangent: Instruction
-) -> Sequence[Instruction | None]:
-    """Scatters each window's number, counting from 1, to learn which one each element kept."""
-    (operand, indices, update), windows = instruction.operands, _windows(instruction)
-    numbers = reshaped(iota_along(Shape(S64, [math.prod(windows.counts)]), 0) + 1, windows.counts)
-    numbers = broadcast_to(numbers, update.shape.dims, windows.counting_dims)
-    untouched = full(operand.shape.with_type(S64), 0)
-    writers = instruction.remade([untouched, indices, numbers], to_apply=overwriter(S64))
-    was_kept = compared(_taken_back(instruction, writers), numbers, "EQ")
-    of_update = chosen(was_kept, _taken_back(instruction, cotangent), 0)
-    return chosen(compared(writers, 0, "EQ"), cotangent, 0), None, of_update
-
-
-def _shares_of_factors(
-    instruction: Instruction, cotangent: Instruction
-) -> Sequence[Instruction | None]:
-    """Each factor gets the product of the others. Zeros are counted, and never divided by."""
-    (operand, indices, update), type = instruction.operands, cotangent.shape.type
-    is_zero = compared(update, 0, "EQ")
-    own, factor = converted(is_zero, type), chosen(~is_zero, update, 1)
-    zeros = instruction.remade([full(operand.shape, 0), indices, own], to_apply=reducer(add, type))
-    others = _taken_back(instruction, instruction.remade([cotangent * operand, indices, factor]))
-    of_update = chosen(compared(_taken_back(instruction, zeros), own, "EQ"), others / factor, 0)
-    return instruction.remade([cotangent, indices, update]), None, of_update
-
-
-def _shares_of_divisors(
-    instruction: Instruction, cotangent: Instruction
-) -> Sequence[Instruction | None]:
-    _, indices, update = instruction.operands
-    of_update = -_taken_back(instruction, cotangent * instruction) / update
-    return instruction.remade([cotangent, indices, update]), None, of_update
-
-
-def _shares_of_extrema(
-    instruction: Instruction, cotangent: Instruction
-) -> Sequence[Instruction | None]:
-    """Ties share the cotangent equally."""
-    (operand, indices, update), type = instruction.operands, cotangent.shape.type
-    stays = converted(compared(operand, instruction, "EQ"), type)
-    wins = converted(compared(update, _taken_back(instruction, instruction), "EQ"), type)
-    share = cotangent / instruction.remade([stays, indices, wins], to_apply=reducer(add, type))
-    return stays * share, None, wins * _taken_back(instruction, share)
-
-
-def _windows(instruction: Instruction) -> Windows:
-    operands = instruction.operands
-    indices = operands[len(operands) // 2]
-    return Windows.of(operands[0].shape, indices.shape, SCATTER_NAMES, instruction.attributes)

@@ -19,12 +19,12 @@ from compiler.loops.index import Index, Point, delinearise, linearise
 from compiler.loops.value import Value
 from compiler.ops.checks import check_signature
 from compiler.ops.control import call, vectorized
-from compiler.ops.elementwise import add, chosen, compared, select
+from compiler.ops.elementwise import add, chosen, compared, converted, select
 from compiler.ops.indexing.combining import combine_in_order, combine_lanes
 from compiler.ops.indexing.gathering import taken_along
 from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along, padded, reshaped, slice_
-from compiler.ops.reduction import combining_op, reduce_window, summed
+from compiler.ops.reduction import combining_op, reduce_window, summed, widened
 from compiler.ops.structure import broadcast_to, computation_of, full, member, scalar, tuple_
 from compiler.ops.sweeps import long_sweep, nested_loops
 from compiler.ops.window import taps, windowed_dims
@@ -100,6 +100,10 @@ class SelectAndScatter(Routine):
         if are_tiles and math.prod(w.size for w in window) <= _MAX_UNROLLED_TAPS:
             # Tiles that span the last dimension would be read with strides.
             return _over_tiles(instruction) if not window or window[-1].size == 1 else None
+        function, type = instruction["scatter"], source.shape.type
+        if any(w.stride < w.size for w in window) and (wide := widened(function)) is not function:
+            operands = operand, *(converted(x, type.arithmetic) for x in (source, initial))
+            return converted(instruction.remade(operands, scatter=wide), type)
         return None
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:

@@ -1,7 +1,8 @@
 """What `numpy.linalg` offers, built from LAPACK's custom calls, with gradients.
 
 All take batches of matrices. Where NumPy raises an error, the result holds NaN or infinities.
-The pullbacks are the textbook ones, written for the conjugates of the cotangents.
+The pullbacks are written for the conjugates of the cotangents, their seeds. Where there is no
+derivative they give NaN.
 """
 
 from __future__ import annotations
@@ -9,8 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.ops.boxes import dynamic_slice
 from compiler.ops.control import Call, while_
@@ -22,13 +26,17 @@ from compiler.ops.elementwise import (
     complex_,
     conjugated,
     converted,
+    exponential,
+    is_finite,
     log,
+    maximum,
     multiply,
-    real,
+    or_,
     select,
     sign,
 )
 from compiler.ops.indexing import gather
+from compiler.ops.linalg import spectral_gradients as spectral
 from compiler.ops.linalg.matrices import (
     adjoint,
     as_columns,
@@ -46,11 +54,23 @@ from compiler.ops.linalg.matrices import (
 )
 from compiler.ops.linalg.triangular import triangular_solve
 from compiler.ops.movement import iota_along, padded, reshaped
-from compiler.ops.reduction import reduced, summed
-from compiler.ops.structure import computation_of, member, members, scalar, tuple_
+from compiler.ops.reduction import product_of_others, reduced, summed
+from compiler.ops.structure import (
+    broadcast_to,
+    computation_of,
+    full,
+    member,
+    members,
+    scalar,
+    tuple_,
+    uniform_value,
+)
 
 Arrays = Sequence[Instruction]
-Pullback = Callable[[Arrays, Arrays, Arrays], Arrays]  # of the operands, results and seeds
+# Of the operands, results and seeds. An operand that has no gradient gets None.
+Pullback = Callable[[Arrays, Arrays, Arrays], Sequence[Instruction | None]]
+
+_MAX_EXPANDED_ROWS = 64  # the determinant's exact higher derivatives cost a factor of the rows
 
 
 class _DifferentiableCall(Call):
@@ -64,7 +84,7 @@ class _DifferentiableCall(Call):
     ) -> Sequence[Instruction | None]:
         seeds = [conjugated(x) for x in members(cotangent)]
         shares = self._pullback(instruction.operands, members(instruction), seeds)
-        return [conjugated(share) for share in shares]
+        return [share and conjugated(share) for share in shares]
 
 
 def _called(
@@ -78,25 +98,6 @@ def _decomposed(routine: str, a: Instruction, **options: str) -> list[Instructio
     """An iterative routine's results, as NaN for each matrix on which it failed."""
     *results, info = members(lapack_custom_call(routine, a, **options))
     return [chosen(per_matrix(compared(info, 0, "EQ"), x), x, math.nan) for x in results]
-
-
-def _over(x: Instruction, divisor: Instruction) -> Instruction:
-    """Zero where the divisor is, so that an unused result cannot spoil a gradient."""
-    is_zero = compared(divisor, 0, "EQ")
-    return chosen(is_zero, 0, x / converted(chosen(is_zero, 1, divisor), x.shape.type))
-
-
-def _gaps(values: Instruction) -> Instruction:
-    count = values.shape.dims[-1]
-    return as_rows(values, count) - as_columns(values, count)
-
-
-def _diagonal_matrix(values: Instruction, like: Instruction) -> Instruction:
-    return converted(triangle(as_rows(values, values.shape.dims[-1]), "EQ"), like.shape.type)
-
-
-def _skew(x: Instruction) -> Instruction:
-    return x - adjoint(x)
 
 
 # LU.
@@ -119,6 +120,28 @@ def _row_order(pivots: Instruction) -> Instruction:
     return member(while_(state, condition=more, body=computation_of("undo", undo, state.shape)), 1)
 
 
+def _forward_substituted(lu: Instruction, pivots: Instruction, b: Instruction) -> Instruction:
+    """`b` with its rows swapped as those of the factors were, and solved with L."""
+    axis = b.shape.rank - 2
+    b = gather(
+        b,
+        _row_order(pivots),
+        offset_dims=(axis + 1,),
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        operand_batching_dims=tuple(range(axis)),
+        start_indices_batching_dims=tuple(range(axis)),
+        index_vector_dim=axis + 1,
+        slice_sizes=(*[1] * (axis + 1), b.shape.dims[-1]),
+    )
+    return triangular_solve(lu, b, left_side=True, lower=True, unit_diagonal=True)
+
+
+def is_singular(a: Instruction) -> Instruction:
+    """For each matrix, whether its elimination meets a pivot of exactly zero."""
+    return compared(member(lapack_custom_call("getrf", a), 2), 0, "NE")
+
+
 def solve(a: Instruction, b: Instruction) -> Instruction:
     """The matrix x with a x = b."""
 
@@ -126,20 +149,7 @@ def solve(a: Instruction, b: Instruction) -> Instruction:
         lu, pivots, _ = members(lapack_custom_call("getrf", a))
         if not b.shape.size:
             return [b]
-        axis = b.shape.rank - 2
-        b = gather(
-            b,
-            _row_order(pivots),
-            offset_dims=(axis + 1,),
-            collapsed_slice_dims=(axis,),
-            start_index_map=(axis,),
-            operand_batching_dims=tuple(range(axis)),
-            start_indices_batching_dims=tuple(range(axis)),
-            index_vector_dim=axis + 1,
-            slice_sizes=(*[1] * (axis + 1), b.shape.dims[-1]),
-        )
-        b = triangular_solve(lu, b, left_side=True, lower=True, unit_diagonal=True)
-        return [triangular_solve(lu, b, left_side=True)]
+        return [triangular_solve(lu, _forward_substituted(lu, pivots, b), left_side=True)]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         of_b = solve(adjoint(operands[0]), seeds[0])
@@ -153,27 +163,89 @@ def inverse(a: Instruction) -> Instruction:
     return solve(a, identity(a.shape))
 
 
+def _swap_signs(lu: Instruction, pivots: Instruction) -> Instruction:
+    """-1 for each row that was swapped with another, and 1 for the rest."""
+    stayed = compared(pivots, iota_along(pivots.shape, pivots.shape.rank - 1) + 1, "EQ")
+    return chosen(stayed, 1, full(pivots.shape.with_type(lu.shape.type), -1))
+
+
 def _signed_pivots(a: Instruction) -> Instruction:
     """The diagonal of U, negated wherever rows were swapped. Its product is the determinant."""
     lu, pivots, _ = members(lapack_custom_call("getrf", a))
-    stayed = compared(pivots, iota_along(pivots.shape, pivots.shape.rank - 1) + 1, "EQ")
+    stayed = compared(_swap_signs(lu, pivots), 1, "EQ")
     return select(stayed, diagonal(lu), -diagonal(lu))
 
 
-def _scaled_inverse(a: Instruction, factor: Instruction) -> Arrays:
-    return [per_matrix(factor, a) * adjoint(inverse(a))]
-
-
 def determinant(a: Instruction) -> Instruction:
-    """Its gradient needs `a` to be invertible."""
-
     def body(a: Instruction) -> Arrays:
-        return [reduced(_signed_pivots(a), multiply, [a.shape.rank - 2])]
+        total = reduced(_signed_pivots(a), multiply, [a.shape.rank - 2])
+        # Part of the product may leave the type's range, though the whole does not.
+        direction, logarithm = slogdet(a)
+        size, smallest = abs_(total), float(np.finfo(a.shape.dtype).smallest_normal)
+        is_sound = is_finite(size) & compared(size, smallest, "GE")
+        rescued = direction * converted(exponential(logarithm), a.shape.type)
+        return [select(is_sound, total, rescued)]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        return _scaled_inverse(operands[0], seeds[0] * conjugated(results[0]))
+        return [per_matrix(seeds[0], operands[0]) * conjugated(_cofactors(operands[0]))]
 
     return _called("determinant", body, pullback, a)[0]
+
+
+def _cofactors(a: Instruction) -> Instruction:
+    """The determinant's derivative in each element, at any rank."""
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        [a], change = operands, conjugated(seeds[0])
+        if a.shape.dims[-1] <= _MAX_EXPANDED_ROWS:
+            return [conjugated(_change_by_rows(a, change))]
+        return [conjugated(_change_by_inverse(a, results[0], change))]
+
+    return _called("cofactors", lambda a: [swapped(_adjugate(a))], pullback, a)[0]
+
+
+def _adjugate(a: Instruction) -> Instruction:
+    """From P a = L D U, where D has no zero and the diagonal of U is 0 or 1.
+
+    The adjugate of such a U is the inverse of a unit triangle: U without the elements that have a
+    zero pivot between their row and column. Of that, the rows after a zero pivot are zero, and so
+    are the columns before one.
+    """
+    if not a.shape.size:
+        return a
+    (lu, pivots, _), n = members(lapack_custom_call("getrf", a)), a.shape.dims[-1]
+    axis, is_zero = a.shape.rank - 2, compared(diagonal(lu), 0, "EQ")
+    scales, zeros = chosen(is_zero, 1, diagonal(lu)), converted(is_zero, S32)
+    up_to = summed(triangle(as_rows(zeros, n), "GE"), [axis + 1])
+    before, after = up_to - zeros, per_matrix(summed(zeros, [axis]), zeros) - up_to
+    is_linked = compared(as_rows(before, n), as_columns(up_to, n), "EQ")
+    weights = product_of_others(scales, [axis])
+    weights *= per_matrix(reduced(_swap_signs(lu, pivots), multiply, [axis]), weights)
+    x = _forward_substituted(lu, pivots, identity(a.shape))
+    x *= as_columns(chosen(compared(after, 0, "EQ"), weights, 0), n)
+    unit = chosen(is_linked, lu / as_columns(scales, n), 0)
+    x = triangular_solve(unit, x, left_side=True, unit_diagonal=True)
+    return chosen(as_columns(compared(before, 0, "EQ"), n), x, 0)
+
+
+def _change_by_rows(a: Instruction, change: Instruction) -> Instruction:
+    """The derivative of the cofactors along `change`. They are linear in each other row of `a`."""
+    *batch, n, _ = a.shape.dims
+    axis, dims = len(batch), (*batch, n, n, n)
+    copies = (broadcast_to(x, dims, (*range(axis), axis + 1, axis + 2)) for x in (change, a))
+    copy, row = (iota_along(Shape(S32, dims), axis + d) for d in (0, 1))
+    is_replaced = compared(copy, row, "EQ")
+    return summed(chosen(is_replaced, 0, _cofactors(select(is_replaced, *copies))), [axis])
+
+
+def _change_by_inverse(a: Instruction, cofactors: Instruction, change: Instruction) -> Instruction:
+    """The same more cheaply. Its two terms cancel near a singular matrix, where it gives NaN."""
+    turned, axes = swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
+    total = per_matrix(summed(turned * change, axes), a) * cofactors
+    total -= product(cofactors, swapped(change), turned)
+    condition = reduced(abs_(a), maximum, axes) * reduced(abs_(turned), maximum, axes)
+    is_sound = compared(condition, float(np.finfo(a.shape.dtype).eps) ** -0.5, "LT")
+    return spectral.undefined_where(~is_sound, total)
 
 
 def slogdet(a: Instruction) -> Arrays:
@@ -186,7 +258,7 @@ def slogdet(a: Instruction) -> Arrays:
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         turn = seeds[0] * conjugated(results[0])
         factor = converted(seeds[1], turn.shape.type) + (turn - real_part(turn))
-        return _scaled_inverse(operands[0], factor)
+        return [per_matrix(factor, operands[0]) * adjoint(inverse(operands[0]))]
 
     return _called("slogdet", body, pullback, a)
 
@@ -201,10 +273,7 @@ def eigh(a: Instruction, lower: bool = True) -> Arrays:
         return _decomposed("syevd", a, mode="V", uplo="L" if lower else "U")[::-1]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        values, vectors = results
-        inner = _over(_skew(product(adjoint(vectors), seeds[1])) * 0.5, _gaps(values))
-        inner += _diagonal_matrix(seeds[0], inner)
-        return [folded(product(vectors, inner, adjoint(vectors)), lower=lower)]
+        return [folded(spectral.eigh_pullback(*results, *seeds), lower=lower)]
 
     return _called("eigh", body, pullback, a)
 
@@ -217,12 +286,8 @@ def eig(a: Instruction) -> Arrays:
         return values[0] if a.shape.type.is_complex else complex_(*values), vectors
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        values, dual = results[0], adjoint(results[1])
-        inner = product(dual, seeds[1])
-        inner -= product(dual, results[1], triangle(real_part(inner), "EQ"))  # lengths stay 1
-        inner = _over(inner, conjugated(_gaps(values))) + _diagonal_matrix(seeds[0], inner)
-        total = solve(dual, product(inner, dual))
-        return [total if a.shape.type.is_complex else real(total)]
+        values, vectors = results
+        return [spectral.eig_pullback(operands[0], values, vectors, inverse(vectors), *seeds)]
 
     return _called("eig", body, pullback, a)
 
@@ -234,36 +299,62 @@ def svd(a: Instruction, full_matrices: bool = False) -> Arrays:
         _, s, u, vh = _decomposed("gesdd", a, mode="A" if full_matrices else "S")
         return u, s, vh
 
-    return _called("svd", body, _svd_pullback, a)
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        if results[0].shape.dims[-1] != results[2].shape.dims[-2]:
+            raise UnimplementedError(
+                "svd of a matrix that is not square has a gradient only with full_matrices=False"
+            )
+        return [spectral.svd_pullback(*results, *seeds)]
 
-
-def _svd_pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-    (u, s, vh), (of_u, of_s, of_vh) = results, seeds
-    (m, n), k = operands[0].shape.dims[-2:], s.shape.dims[-1]
-    if u.shape.dims[-1] != vh.shape.dims[-2]:
-        raise UnimplementedError(
-            "svd of a matrix that is not square has a gradient only with full_matrices=False"
-        )
-    left, right = _skew(product(adjoint(u), of_u)), _skew(product(vh, adjoint(of_vh)))
-    by_column = converted(as_rows(s, k), u.shape.type)
-    inner = _over(left * by_column + swapped(by_column) * right, _gaps(s * s))
-    inner += _diagonal_matrix(of_s, inner) + triangle(_over(left, as_rows(s * 2, k)), "EQ")
-    total = product(u, inner, vh)
-    if m > n:
-        total += product(_over(of_u - product(u, product(adjoint(u), of_u)), as_rows(s, m)), vh)
-    if m < n:
-        total += product(u, _over(of_vh - product(of_vh, adjoint(vh), vh), as_columns(s, n)))
-    return [total]
+    return _called("svd", body, pullback, a)
 
 
 def singular_values(a: Instruction) -> Instruction:
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        u, _, vh = svd(operands[0])
-        return [product(u * converted(as_rows(seeds[0], u.shape.dims[-2]), u.shape.type), vh)]
+        return [spectral.singular_values_pullback(*svd(operands[0]), *seeds)]
 
     return _called(
         "singular_values", lambda a: _decomposed("gesdd", a, mode="N")[1:2], pullback, a
     )[0]
+
+
+def pseudo_inverse(a: Instruction, cutoff: Instruction) -> Instruction:
+    """Singular values up to `cutoff` times the largest count as zero. Each matrix has a cutoff."""
+
+    def body(a: Instruction, cutoff: Instruction) -> Arrays:
+        u, s, vh = svd(a)
+        inverted = converted(_inverted(s, cutoff), a.shape.type)
+        return [product(adjoint(vh), as_columns(inverted, u.shape.dims[-2]) * adjoint(u))]
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+        (a, cutoff), size = operands, max(operands[0].shape.dims[-2:])
+        rounding = max(size, spectral.ROUNDING_ULPS) * float(np.finfo(a.shape.dtype).eps)
+        by_inverse = spectral.pinv_pullback(a, results[0], seeds[0])
+        if (fixed := uniform_value(cutoff)) is not None and fixed <= rounding:
+            return by_inverse, None
+        # With a higher cutoff, what is dropped can change, and need not be zero.
+        drops = reduced(compared(_inverted(svd(a)[1], cutoff), 0, "EQ"), or_, [a.shape.rank - 2])
+        truncates = per_matrix(drops & compared(cutoff, rounding, "GT"), a)
+        u, s, vh = svd(_with_gradient_only(truncates, a))
+        by_svd = spectral.truncated_pinv_pullback(u, s, vh, _inverted(s, cutoff), seeds[0])
+        return select(truncates, by_svd, by_inverse), None
+
+    return _called("pseudo_inverse", body, pullback, a, cutoff)[0]
+
+
+def _inverted(s: Instruction, cutoff: Instruction) -> Instruction:
+    largest = reduced(s, maximum, [s.shape.rank - 1])
+    is_kept = compared(s, per_matrix(cutoff * largest, s), "GT")
+    return chosen(is_kept, 1 / chosen(is_kept, s, 1), 0)
+
+
+def _with_gradient_only(where: Instruction, x: Instruction) -> Instruction:
+    """`x` itself, which counts as a constant elsewhere."""
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+        return None, chosen(operands[0], seeds[0], 0)
+
+    return _called("identity", lambda where, x: [x], pullback, where, x)[0]
 
 
 # QR.
@@ -285,11 +376,24 @@ def _qr_pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
     k, n = r.shape.dims[-2:]
     if k > n:
         raise UnimplementedError("qr of a tall matrix has a gradient only in the reduced mode")
+    if not k:
+        return operands
     inner = product(of_r, adjoint(r)) - product(adjoint(q), of_q)
     total = of_q + product(q, _hermitian_from_upper(inner))
     total -= product(q, of_r, adjoint(r))
-    square = triangular_solve(columns(r, 0, k), total, transpose_a="ADJOINT")
-    return [padded(square, 0, [(0, 0)] * (r.shape.rank - 1) + [(0, n - k)]) + product(q, of_r)]
+    leading, m = columns(r, 0, k), q.shape.dims[-2]
+    if m == k and not r.shape.type.is_complex:
+        # The last column of q is fixed by the others, so the last pivot does not matter.
+        total = padded(columns(total, 0, k - 1), 0, [(0, 0)] * (r.shape.rank - 1) + [(0, 1)])
+        is_last = compared(iota_along(leading.shape.with_type(S32), r.shape.rank - 1), k - 1, "EQ")
+        leading = select(is_last, identity(leading.shape), leading)
+    square = triangular_solve(leading, total, transpose_a="ADJOINT")
+    total = padded(square, 0, [(0, 0)] * (r.shape.rank - 1) + [(0, n - k)]) + product(q, of_r)
+    # A column that lies in the span of those before it leaves its column of q undetermined.
+    axis, rounding = r.shape.rank - 2, spectral.ROUNDING_ULPS * float(np.finfo(r.shape.dtype).eps)
+    sizes = reduced(abs_(leading), maximum, [axis])
+    is_dependent = compared(abs_(diagonal(leading)), sizes * rounding, "LE")
+    return [spectral.undefined_where(reduced(is_dependent, or_, [axis]), total)]
 
 
 def _hermitian_from_upper(x: Instruction) -> Instruction:

@@ -15,7 +15,7 @@ from compiler.ops.linalg import decompositions
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.functions.reductions import with_kept
 from replica.frontend.functions.ufuncs import by_squaring
-from replica.frontend.operands import Axes, apply, axes_of, inexact, stretched, traced
+from replica.frontend.operands import Axes, apply, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
 from replica.frontend.variables import instruction_of
 
@@ -130,11 +130,9 @@ def _significant(values: Tensor, share: Tensor) -> Tensor:
     return values > traced(share, values.dtype)[..., None] * values[..., :1]
 
 
-def _pseudo_inverse(a: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    u, s, vh = svd(a, full_matrices=False)
-    kept = _significant(s, share)
-    inverted = np.where(kept, 1 / np.where(kept, s, 1), 0)
-    return _adjoint(vh) @ (inverted[..., None] * _adjoint(u)), s
+def _pseudo_inverse(a: Tensor, share: Tensor) -> Tensor:
+    cutoff = stretched(traced(share, a.real.dtype), a.shape[:-2])
+    return apply(decompositions.pseudo_inverse, a, cutoff)
 
 
 @implements("np.linalg.pinv")
@@ -142,7 +140,7 @@ def pinv(
     a: Tensor, rcond: Tensor = None, hermitian: bool = False, *, rtol: Tensor = 1e-15
 ) -> Tensor:
     x, share = _matrices(a), rtol if rcond is None else rcond
-    return _pseudo_inverse(x, _rounding_level(x) if share is None else share)[0]
+    return _pseudo_inverse(x, _rounding_level(x) if share is None else share)
 
 
 @implements("np.linalg.lstsq")
@@ -151,8 +149,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None) -> tuple[Tensor, ...
     a, b = inexact(_matrices(a), traced(b))
     share: Tensor = _rounding_level(a) if rcond is None else rcond
     share = np.where(share < 0, np.finfo(a.dtype).eps, share)  # as LAPACK reads a negative one
-    inverse, values = _pseudo_inverse(a, share)
-    x = inverse @ b
+    x, values = _pseudo_inverse(a, share) @ b, svd(a, full_matrices=False).S
     residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0))
     rank = _significant(values, share).sum(dtype=np.int32)
     return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, values
@@ -204,13 +201,17 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: An
     if isinstance(ord, str):
         raise InvalidArgumentError(f"vectors have no norm {ord!r}; give a number")
     [x] = inexact(x)
+    return traced(_norm(widened(x), ord, axis, keepdims), x.real.dtype)
+
+
+def _norm(x: Tensor, ord: Any, axis: Axes, keepdims: bool) -> Tensor:
     size = x if ord == 2 and x.dtype.kind != "c" else abs(x)
     if ord == np.inf:
         return size.max(axis, keepdims=keepdims, initial=None if size.size else 0)
     if ord == -np.inf:
         return size.min(axis, keepdims=keepdims)
     if ord == 0:
-        return (size != 0).sum(axis, size.dtype, keepdims=keepdims)
+        return np.count_nonzero(size, axis, keepdims=keepdims)
     return (size ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
 
 
@@ -221,6 +222,8 @@ def matrix_norm(x: Tensor, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
         result = np.linalg.svdvals(x).sum(-1)
+    elif ord in (2, -2) and x.size:
+        result = np.linalg.svdvals(x)[..., 0 if ord > 0 else -1]
     elif ord in (1, -1, 2, -2, np.inf, -np.inf):
         sizes = np.linalg.svdvals(x) if abs(ord) == 2 else abs(x).sum(-2 if abs(ord) == 1 else -1)
         result = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)

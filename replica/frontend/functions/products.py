@@ -13,7 +13,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.ops.dot import dot as dot_op
 from replica.frontend.array import Tensor
-from replica.frontend.operands import apply, axes_of, promoted, stretched, traced
+from replica.frontend.operands import apply, axes_of, promoted, stretched, traced, widened
 from replica.frontend.registry import implements
 
 
@@ -79,7 +79,7 @@ def vecdot(x1: Tensor, x2: Tensor, *, axis: int = -1) -> Tensor:
     a, b = (np.moveaxis(x, axis, -1) for x in promoted(x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise InvalidArgumentError(f"the vectors differ in length: {a.shape[-1]} and {b.shape[-1]}")
-    return (_conjugated(a) * b).sum(-1, a.dtype)
+    return traced((_conjugated(widened(a)) * widened(b)).sum(-1, widened(a).dtype), a.dtype)
 
 
 def _conjugated(x: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     sizes = {
         label: n for x, labels in zip(arrays, inputs) for label, n in zip(labels, x.shape) if n != 1
     }
-    terms = [_without_repeats(_Term(*term), sizes) for term in zip(arrays, inputs)]
+    terms = [_without_repeats(_Term(widened(x), y), sizes) for x, y in zip(arrays, inputs)]
     for group in path[1:]:
         chosen = [terms.pop(n) for n in sorted(group, reverse=True)][::-1]
         while len(chosen) > 1:
@@ -139,7 +139,7 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
             chosen[:2] = [_product(chosen[0], chosen[1], needed)]
         terms += chosen
     result, labels = _summed_to(terms[0], set(output))
-    return result.transpose([labels.index(label) for label in output])
+    return traced(result.transpose([labels.index(label) for label in output]), arrays[0].dtype)
 
 
 def _as_subscripts(operands: Sequence[Any]) -> list[Any]:

@@ -84,9 +84,10 @@ def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
         low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
         if method in _DISCRETE_METHODS:
             return low
-        gap, share = np.subtract(*inexact(high, low)), share.astype(dtype)
+        low, high = map(widened, inexact(low, high))
+        gap, share = high - low, widened(share.astype(dtype))
         between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
-        return np.where(low == high, low, between).astype(dtype)
+        return np.where(np.isinf(low) & (low == high), low, between).astype(dtype)
 
 
 _quantiles("quantile", 1, skip_nan=False)
@@ -98,7 +99,7 @@ _quantiles("nanpercentile", 100, skip_nan=True)
 def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
     middle = (widened(low) + widened(high)) / 2  # the sum of two half floats may overflow
-    return np.where(low == high, low, middle.astype(low.dtype))
+    return np.where(np.isinf(middle) & (low == high), low, middle.astype(low.dtype))
 
 
 implements("np.median")(functools.partial(_median, False))

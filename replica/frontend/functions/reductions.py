@@ -16,7 +16,16 @@ from compiler.ops.reduction import identity_of, reduce_window, reduced, reducer
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.control import scan
 from replica.frontend.functions.creation import positions
-from replica.frontend.operands import Axes, along_one, apply, axes_of, on_axis, stretched, traced
+from replica.frontend.operands import (
+    Axes,
+    along_one,
+    apply,
+    axes_of,
+    on_axis,
+    stretched,
+    traced,
+    widened,
+)
 from replica.frontend.registry import implements
 from replica.frontend.variables import element_type_of
 
@@ -71,13 +80,17 @@ def reduce(
         op = _ASSOCIATIVE[ufunc]
         if where is not True:
             x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
-        result = apply(reduced, x, op=op, axes=sorted(axes))
-        result = result if initial is None else ufunc(traced(initial, x.dtype), result)
+        if initial is None:
+            result = apply(reduced, x, op=op, axes=sorted(axes))
+        else:
+            total = apply(reduced, widened(x), op=op, axes=sorted(axes))
+            result = traced(ufunc(widened(traced(initial, x.dtype)), total), x.dtype)
     else:
         start = ufunc.identity if initial is None and needs_start else initial
-        result = _folded(
-            ufunc, flattened(x, axes), start, flattened(stretched(where, x.shape), axes)
+        rows, wanted = (
+            flattened(y, axes) for y in (_running_type(ufunc, x), stretched(where, x.shape))
         )
+        result = traced(_folded(ufunc, rows, start, wanted), x.dtype)
     return with_kept(result, x, axes, keepdims)
 
 
@@ -85,6 +98,11 @@ def flattened(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """`x` with these axes as one, in front."""
     moved = np.moveaxis(x, axes, range(len(axes)))
     return moved.reshape(int(np.prod(moved.shape[: len(axes)])), *moved.shape[len(axes) :])
+
+
+def _running_type(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    """`x` in the type of a loop's total, which for half floats is float32."""
+    return x if ufunc is np.nextafter else widened(x)
 
 
 def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
@@ -104,9 +122,9 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
         return x
     # Of the running reductions of floats, only the sum has a gradient as a window.
     if ufunc not in _ASSOCIATIVE or (ufunc is not np.add and x.dtype.kind not in "biu"):
-        rows = np.moveaxis(x, axis, 0)
+        rows = np.moveaxis(_running_type(ufunc, x), axis, 0)
         _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
-        return np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis)
+        return traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
     op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
     window[axis] = WindowDimension(length, low=length - 1)
     start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.gradients import stop_gradient
 from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
 
@@ -17,7 +20,7 @@ from replica.frontend.registry import implements
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
     if where is True:
         return math.prod(x.shape[d] for d in axes_of(x, axis))
-    return stretched(where, x.shape).sum(axis, x.real.dtype, keepdims=keepdims)
+    return stretched(where, x.shape).sum(axis, keepdims=keepdims).astype(x.real.dtype)
 
 
 @implements("np.mean")
@@ -75,8 +78,23 @@ def nanvar(
     return np.where(where.sum(axis).reshape(result.shape) > ddof, result, result.dtype.type(np.nan))
 
 
-implements("np.std")(lambda *arguments, **keywords: np.sqrt(var(*arguments, **keywords)))
-implements("np.nanstd")(lambda *arguments, **keywords: np.sqrt(nanvar(*arguments, **keywords)))
+def _deviation(
+    variance: Callable[..., Tensor],
+    a: Tensor,
+    axis: Axes = None,
+    dtype: Any = None,
+    **keywords: Any,
+) -> Tensor:
+    """The variance of half floats may overflow where its root does not."""
+    if dtype is not None:
+        return np.sqrt(variance(a, axis, dtype, **keywords))
+    [x] = inexact(a)
+    wide = a if a.dtype.kind in "biu" else widened(x)
+    return traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
+
+
+implements("np.std")(functools.partial(_deviation, var))
+implements("np.nanstd")(functools.partial(_deviation, nanvar))
 
 
 @implements("np.average")
@@ -98,9 +116,9 @@ def average(
         weights = np.moveaxis(
             weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
         )
-    total = stretched(weights, x.shape).sum(axis, keepdims=keepdims)
-    result = (x * weights).sum(axis, keepdims=keepdims) / total
-    return (result, total) if returned else result
+    total = stretched(widened(weights), x.shape).sum(axis, keepdims=keepdims)
+    result = traced((widened(x) * widened(weights)).sum(axis, keepdims=keepdims) / total, x.dtype)
+    return (result, traced(total, x.dtype)) if returned else result
 
 
 @implements("np.cov")
@@ -117,7 +135,8 @@ def cov(
 ) -> Tensor:
     given = [traced(x) for x in (m, y) if x is not None]
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
-    rows = rows.astype(np.result_type(rows, np.float64) if dtype is None else dtype)
+    dtype = np.result_type(rows, np.float64) if dtype is None else dtype
+    rows = widened(rows.astype(dtype))
     counts, trust = (
         stretched(traced(1 if w is None else w, rows.real.dtype), rows.shape[1:])
         for w in (fweights, aweights)
@@ -125,7 +144,8 @@ def cov(
     weights, ddof = counts * trust, int(not bias) if ddof is None else ddof
     deviations = rows - np.average(rows, 1, weights, keepdims=True)
     freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
-    return (deviations @ (deviations * weights).T.conj() / np.maximum(freedom, 0)).squeeze()
+    products = deviations @ (deviations * weights).T.conj()
+    return traced(products / np.maximum(freedom, 0), dtype).squeeze()
 
 
 @implements("np.corrcoef")
@@ -135,7 +155,10 @@ def corrcoef(x: Tensor, y: Tensor = None, rowvar: bool = True, *, dtype: Any = N
         return covariance / covariance
     spread = np.sqrt(covariance.diagonal().real)
     correlation = covariance / spread[:, None] / spread
-    return correlation if correlation.dtype.kind == "c" else np.clip(correlation, -1, 1)
+    if correlation.dtype.kind == "c":
+        return correlation
+    # Only rounding takes it past 1, so the clipping is no part of the derivative.
+    return correlation + stop_gradient(np.clip(correlation, -1, 1) - correlation)
 
 
 @implements("np.bincount")
