@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run" not in arguments:
         parser.exit(_MISUSED, parser.format_help())
     logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("replica").setLevel(arguments.log_level.upper())
+    logging.getLogger("replica").setLevel((arguments.log_level or "warning").upper())
     try:
         return arguments.run(arguments) or 0
     except KeyboardInterrupt:
@@ -82,8 +82,7 @@ def _parser() -> _Parser:
     parser.add_argument(
         "--log-level",
         choices=("debug", "info", "warning", "error"),
-        default="warning",
-        help="how much the client and its workers log (default: %(default)s)",
+        help="how much the client and its workers log (default: warning)",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, examples in COMMANDS.items():

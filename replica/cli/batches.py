@@ -5,19 +5,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array
 from compiler.hlo.values import HostValue, shape_of, unflatten
-from replica.frontend.trees import tree_leaves
+from compiler.ops.control import call
+from placer.placement import natural_order
+from replica.cli.dumps import NUMBERED_KEY
+from replica.frontend.trees import tree_flatten, tree_leaves
 from replica.training.dataset import Dataset
 
 
 class BatchForm(NamedTuple):
     """How a program takes one replica's rows of a file."""
 
-    arrays: int  # how many the file holds
+    order: list[int]  # for each array that it takes, which of a batch's leaves that is
     rows: int
     has_mask: bool
+
+    @property
+    def parameters(self) -> int:
+        return len(self.order) + self.has_mask
 
 
 def batch_form(path: Path, shapes: Sequence[Shape], taker: str) -> BatchForm:
@@ -25,16 +33,45 @@ def batch_form(path: Path, shapes: Sequence[Shape], taker: str) -> BatchForm:
     first = next(iter(Dataset(path, batch_size=1).shards(1)), None)
     if first is None:
         raise InvalidArgumentError(f"{path} has no rows")
-    row = [shape_of(array) for array in tree_leaves(first[0][0])]
+    leaves, structure = tree_flatten(first[0][0])
+    order = _array_order(path, structure.paths())
+    row = [shape_of(leaves[index]) for index in order]
     rows = shapes[-1].dims[0] if shapes and shapes[-1].dims else 1
     batch = [shape.with_dims((rows, *shape.dims[1:])) for shape in row]
     for expected in [*batch, Shape(PRED, (rows,))], batch:
         if rows and list(shapes[-len(expected) :]) == expected:
-            return BatchForm(len(row), rows, len(expected) > len(row))
+            return BatchForm(order, rows, len(expected) > len(row))
     raise InvalidArgumentError(
         f"{taker} must end with a batch of the arrays in {path}, such as {Shape.tuple_of(*batch)}, "
         f"and perhaps a mask pred[{rows}]; got {Shape.tuple_of(*shapes)}"
     )
+
+
+def _array_order(path: Path, leaf_paths: Sequence[tuple[Any, ...]]) -> list[int]:
+    """Leaves come with their keys sorted as text, which puts arr_10 before arr_2."""
+    keys = [[str(key) for key in leaf_path] for leaf_path in leaf_paths]
+    order = sorted(range(len(keys)), key=lambda index: list(map(natural_order, keys[index])))
+    for place, index in enumerate(order):
+        if index != place and not all(map(NUMBERED_KEY.fullmatch, keys[index])):
+            raise InvalidArgumentError(
+                f"{path}: {'.'.join(keys[place])} sorts before {'.'.join(keys[index])} as text "
+                "and after it by number, so the order of the arrays is unclear; save them in the "
+                "order of the parameters, as in np.savez(file, x, y)"
+            )
+    return order
+
+
+def in_leaf_order(step: Computation, form: BatchForm) -> Computation:
+    """The same step, taking the batch's arrays in the order in which `run_steps` passes them."""
+    if form.order == sorted(form.order):
+        return step
+    numbers, first = list(range(len(step.parameters))), len(step.parameters) - form.parameters
+    numbers[first : first + len(form.order)] = [first + index for index in form.order]
+    operands = [p.remade([], number=number) for p, number in zip(step.parameters, numbers)]
+    parameters = sorted(operands, key=lambda p: p["number"])
+    reordered = Computation(step.name, parameters, call(*operands, to_apply=step))
+    reordered.header = step.header
+    return reordered
 
 
 def infeed_values(path: Path, shape: Shape, replicas: int) -> Iterator[list[HostValue]]:
@@ -47,9 +84,9 @@ def infeed_values(path: Path, shape: Shape, replicas: int) -> Iterator[list[Host
             form = batch_form(path, [x.with_dims((1, *x.dims)) for x in leaves], "the infeed")
         except InvalidArgumentError:
             raise error from None
-    if len(leaves) != form.arrays + form.has_mask:
+    if len(leaves) != form.parameters:
         raise InvalidArgumentError(
-            f"{path} holds {form.arrays} array(s), but the infeed is {shape}"
+            f"{path} holds {len(form.order)} array(s), but the infeed is {shape}"
         )
 
     def value(batch: Any, mask: Array) -> HostValue:
@@ -58,7 +95,8 @@ def infeed_values(path: Path, shape: Shape, replicas: int) -> Iterator[list[Host
                 f"the rows of {path} do not fill whole batches of {form.rows} for each of "
                 f"{replicas} replica(s); end the infeed's tuple with a pred mask to allow padding"
             )
-        arrays = zip([*tree_leaves(batch), mask], leaves)
+        given = tree_leaves(batch)
+        arrays = zip([*(given[index] for index in form.order), mask], leaves)
         return unflatten(shape, [array.reshape(leaf.dims) for array, leaf in arrays])
 
     shards = Dataset(path, batch_size=form.rows * replicas).shards(replicas)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from replica.cli.run import add_program_options
+from replica.cli.run import add_program_options, real_number
 
 _DESCRIPTION = """Runs an HLO file here and on XLA:CPU, which needs JAX, and compares results and
 times. The status is 1 if a result differs."""
@@ -18,7 +18,7 @@ def register(subparsers: Any) -> None:
     add_program_options(parser)
     parser.add_argument(
         "--tolerance",
-        type=float,
+        type=real_number,
         metavar="SHARE",
         help="the error allowed, as a share of each result's largest magnitude "
         "(default: 1e-9 for f64, 1e-3 for f32, 3e-2 for f16 and bf16; integers must be equal)",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import zipfile
 import zlib
@@ -27,6 +28,9 @@ from compiler.text.parser import parse_hlo
 from replica.local.machine import usable_memory_bytes
 from replica.partitioned.callbacks import python_calls
 from replica.partitioned.program import Partitioned, partition
+
+# Keys that number their arrays: those of `--args`, and of `np.savez(file, x, y)`.
+NUMBERED_KEY = re.compile(r"(arg|arr_)\d+")
 
 
 class Dump(NamedTuple):
@@ -53,11 +57,17 @@ def load_arguments(options: argparse.Namespace, program: Partitioned, count: int
             note(f"no --args given, so the arguments are random, from seed {options.seed}")
         return _random_arguments(program.argument_shapes[:count], options.seed)
     names = [f"arg{number}" for number in range(count)]
-    arrays = read_arrays(options.args, names)
+    arrays = _read_arguments(options.args)
     if missing := [name for name in names if name not in arrays]:
         raise InvalidArgumentError(
             f"{options.args} lacks {', '.join(missing)}: the program takes {count} argument(s). "
             f"Save them by name, as in np.savez({options.args.name!r}, arg0=x, arg1=y)"
+        )
+    if surplus := [name for name in arrays if name not in names]:
+        raise InvalidArgumentError(
+            f"{options.args} holds {', '.join(surplus)}, but the program takes only {count} "
+            "argument(s) from it. JAX leaves unused arguments out of a dump, and renumbers the "
+            "rest: dump with jax.jit(f, keep_unused=True), or save only those that are used"
         )
     return [arrays[name] for name in names]
 
@@ -78,14 +88,16 @@ def _random_arguments(shapes: Sequence[Shape], seed: int) -> list[Array]:
     return arrays
 
 
-def read_arrays(path: Path, names: Sequence[str]) -> dict[str, Array]:
-    """Those of `names` that an `.npz` file holds. A `.npy` file holds the first."""
+def _read_arguments(path: Path) -> dict[str, Array]:
+    """The numbered arrays of an `.npz` file. A `.npy` file holds the first."""
     try:
         loaded = np.load(path)
         if isinstance(loaded, np.ndarray):
-            return {name: as_host_value(loaded) for name in names[:1]}
+            return {"arg0": as_host_value(loaded)}
         with loaded:
-            return {name: as_host_value(loaded[name]) for name in names if name in loaded}
+            return {
+                key: as_host_value(loaded[key]) for key in filter(NUMBERED_KEY.fullmatch, loaded)
+            }
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, InvalidArgumentError) as error:
         raise InvalidArgumentError(
             f"{path} is not an .npz or .npy file of numeric arrays: {error}"

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from compiler.errors import InvalidArgumentError
 from replica.cli.serve import add_topology_option
 from replica.local.machine import ONE_BLAS_THREAD
 
@@ -27,11 +28,16 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.log_level:
+        raise InvalidArgumentError(
+            "--log-level does not go with launch, whose logs go to the script; there, call "
+            f'logging.getLogger("replica").setLevel("{arguments.log_level.upper()}")'
+        )
     environment = dict(os.environ)
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
     from replica.remote.on_mpi import run_rank
     from replica.simulator.topologies import load_topology
 
-    topology = load_topology(arguments.topology) if arguments.topology else None
+    topology = load_topology(arguments.topology) if arguments.topology is not None else None
     command = [sys.executable, arguments.script, *arguments.arguments]
     return run_rank(command, environment, arguments.replicas, arguments.threads, topology)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--infeed", type=Path, metavar="FILE", help="shard the rows of a .npy or .npz file"
     )
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="stop a longer run")
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="stop after so long")
     parser.set_defaults(run=run)
 
 
@@ -52,6 +54,20 @@ def _natural(text: str, least: int = 0) -> int:
 
 def _positive(text: str) -> int:
     return _natural(text, least=1)
+
+
+def real_number(text: str) -> float:
+    """One that is finite and not negative."""
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number from 0, got {text!r}")
+
+
+def _seconds(text: str) -> float:
+    if not (seconds := real_number(text)):
+        raise argparse.ArgumentTypeError("no run ends in 0 seconds; for no limit, leave it out")
+    return seconds
 
 
 def _axes(text: str) -> list[int | None]:

@@ -2,21 +2,31 @@
 
 import argparse
 import itertools
+import math
 import os
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from compiler.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import BF16, Array
 from compiler.hlo.values import shape_of
+from compiler.ops.channels import recv, send
 from compiler.ops.feeds import infeed
-from replica.cli.batches import batch_form, infeed_values
+from compiler.ops.random import rng, rng_get_and_update_state
+from replica.cli.batches import batch_form, in_leaf_order, infeed_values
 from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
 from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
 from replica.client.core import Client
@@ -25,23 +35,31 @@ from replica.client.handles import ExecutionOptions
 from replica.frontend.trees import tree_leaves
 from replica.local.cluster import local_cluster
 from replica.partitioned.callbacks import python_calls
-from replica.partitioned.execution import Arguments, join_results, split_arguments
+from replica.partitioned.execution import Arguments, join_along, join_results, split_arguments
 from replica.partitioned.program import Partitioned
 from replica.training.dataset import Dataset
 from replica.training.state import PerReplica
 
-Results = dict[str, Array]
+
+class _Outcome(NamedTuple):
+    results: dict[str, Array]
+    has_unread_rows: bool = False
 
 
 def run_file(options: argparse.Namespace) -> None:
     program = load_dump(options).program
     _check_options(options, program)
-    results = _run(options, program)
+    results, has_unread_rows = _run(options, program)
     if options.out:
         _save(options.out, results)
     for name, array in results.items():
         values = np.array2string(array.ravel(), threshold=8, precision=6, max_line_width=1000)
         print(f"{name}: {shape_of(array)} {values}")
+    if has_unread_rows:
+        raise FailedPreconditionError(
+            f"the program ended before it had read all of {options.infeed}, so the results leave "
+            "rows out; make its loop longer, or pass only the rows that it reads"
+        )
 
 
 def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
@@ -70,39 +88,60 @@ def _check_writable(out: Path) -> None:
         raise InvalidArgumentError(f"--out {out} cannot be written: {error.strerror}") from None
 
 
-def _run(options: argparse.Namespace, program: Partitioned) -> Results:
+def _refuse_unpaired_channels(program: Partitioned) -> None:
+    """Nobody else is there to take what it sends, or to send what it waits for."""
+    sends, receives = (instructions_of(op, program.computation) for op in (send, recv))
+    paired = {i["channel_id"] for i in sends} & {i["channel_id"] for i in receives}
+    for transfer in *sends, *receives:
+        if transfer["is_host_transfer"] or transfer["channel_id"] not in paired:
+            raise UnimplementedError(
+                f"{transfer.label} needs a partner on channel {transfer['channel_id']}, and a file "
+                "runs alone; run it from Python, where the client can be or start that partner"
+            )
+
+
+def _run(options: argparse.Namespace, program: Partitioned) -> _Outcome:
+    _refuse_unpaired_channels(program)
     reads = instructions_of(infeed, program.computation)
     if reads and not options.infeed:
         raise InvalidArgumentError(
             f"{reads[0].label} reads the infeed, so --infeed must name a file"
         )
     if options.infeed and not reads:
-        return _run_as_step(options, program)
+        return _Outcome(_numbered(_run_as_step(options, program)))
     callbacks = printing_callbacks(program.computation)
     arguments = split_arguments(program, load_arguments(options, program, len(program.parameters)))
     with local_cluster(program.replicas, threads=options.threads) as client:
         executable = client.compile(program.computation, callbacks=callbacks)
         data = [client.transfer_to_replicas(blocks) for blocks in arguments.blocks]
         seeds, host = itertools.count(options.seed), Host(client)
+        deadline = time.monotonic() + (options.timeout or math.inf)
 
         def start() -> Future[GlobalData]:
-            seeded = ExecutionOptions(seed=next(seeds))
-            return client.execute_async(executable, data, options=seeded, timeout=options.timeout)
+            seeded, left = ExecutionOptions(seed=next(seeds)), deadline - time.monotonic()
+            if left <= 0:
+                raise DeadlineExceededError(f"the runs took over --timeout {options.timeout:g}")
+            return client.execute_async(executable, data, options=seeded, timeout=round(left, 2))
 
         if reads:
-            arrays = _run_fed(options, program, reads, client, host, start)
+            arrays, has_unread_rows = _run_fed(options, program, reads, client, host, start)
         else:
             stacks = client.transfer_from_replicas(host.run(start))
-            arrays = _joined(options, program, arguments, stacks)
-    return _numbered(arrays) | host.outfeed_arrays()
+            arrays, has_unread_rows = _joined(options, program, arguments, stacks), False
+    return _Outcome(_numbered(arrays) | host.outfeed_arrays(), has_unread_rows)
 
 
 def _joined(
     options: argparse.Namespace, program: Partitioned, arguments: Arguments, stacks: Sequence[Array]
 ) -> list[Array]:
-    if program.results is None and options.join is None:
-        note("an optimised dump does not say how to join its results; if this is wrong, use --join")
-    return join_results(program, arguments, stacks, options.join)
+    if options.join is not None:
+        return join_along(options.join, stacks)
+    if unknown := [f"out{n}" for n, tiling in enumerate(program.results) if tiling is None]:
+        note(
+            f"this optimised dump does not say how to join {', '.join(unknown)}, given here with a "
+            "leading replica axis; --join can say"
+        )
+    return join_results(program, arguments, stacks)
 
 
 def _run_fed(
@@ -112,8 +151,8 @@ def _run_fed(
     client: Client,
     host: Host,
     start: Start,
-) -> list[Array]:
-    """Results come as `[replica, ...]`, or as `[run, replica, ...]` if the program repeats."""
+) -> tuple[list[Array], bool]:
+    """The results, as `[replica, ...]` or `[run, replica, ...]`, and whether rows are left."""
     shape, *others = dict.fromkeys(read.shape.elements[0] for read in reads)
     if others:
         raise InvalidArgumentError(
@@ -122,33 +161,45 @@ def _run_fed(
     batches = infeed_values(options.infeed, shape, program.replicas)
     if each := infeeds_per_run(program.computation):
         runs = map(client.transfer_from_replicas, host.run_repeatedly(start, batches, each))
-        return [np.stack(parts) for parts in zip(*runs)]
+        return [np.stack(parts) for parts in zip(*runs)], False
     stacks = client.transfer_from_replicas(host.run(start, batches))
-    if host.has_leftovers(shape):
-        note(f"the program ended before it had read all of {options.infeed}")
-    return list(stacks)
+    return list(stacks), host.has_leftovers(shape)
 
 
-def _run_as_step(options: argparse.Namespace, program: Partitioned) -> Results:
+def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Array]:
     """It takes the state, a batch and perhaps a mask, and returns the state and any outputs."""
     if options.timeout is not None:
         raise InvalidArgumentError("--timeout does not apply to a step, which ends with its data")
+    draws = [
+        i
+        for op in (rng, rng_get_and_update_state)
+        for i in instructions_of(op, program.computation)
+    ]
+    if draws and options.seed:
+        raise InvalidArgumentError(
+            f"--seed cannot reach {draws[0].label}: in a step, the step's number seeds it. "
+            "Leave --seed out, or keep a key in the state"
+        )
     if calls := python_calls(program.computation):
         raise UnimplementedError(f"{next(iter(calls.values())).label}: a step cannot call Python")
     shapes = program.computation.program_shape.parameters
     form = batch_form(options.infeed, shapes, "a step's parameters")
-    count = len(shapes) - form.arrays - form.has_mask
-    blocks, is_per_replica = split_arguments(program, load_arguments(options, program, count))
-    is_own = [is_per_replica or not tiling.is_whole for tiling in program.parameters]
-    state = [PerReplica(np.stack(b)) if own else b[0] for b, own in zip(blocks, is_own)]
+    arrays = load_arguments(options, program, len(shapes) - form.parameters)
+    arguments = split_arguments(program, arrays)
+    # None stands for a part that is kept, and returned, with a leading replica axis.
+    tilings = [None if arguments.is_per_replica else tiling for tiling in arguments.tilings]
+    state = [
+        blocks[0] if tiling and tiling.is_whole else PerReplica(np.stack(blocks))
+        for blocks, tiling in zip(arguments.blocks, tilings)
+    ]
     data = Dataset(options.infeed, batch_size=form.rows * program.replicas)
     with local_cluster(program.replicas, threads=options.threads) as client:
-        final, outputs = client.run_steps(program.computation, state, data)
-    final = [x if t.is_whole else t.join(list(x)) for x, t in zip(final, program.parameters)]
-    return _numbered([*final, *tree_leaves(outputs)])
+        final, outputs = client.run_steps(in_leaf_order(program.computation, form), state, data)
+    final = [t.join(list(x)) if t and not t.is_whole else x for x, t in zip(final, tilings)]
+    return [*final, *tree_leaves(outputs)]
 
 
-def _numbered(arrays: Iterable[Array]) -> Results:
+def _numbered(arrays: Iterable[Array]) -> dict[str, Array]:
     return {f"out{index}": np.asarray(array) for index, array in enumerate(arrays)}
 
 

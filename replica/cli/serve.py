@@ -57,12 +57,12 @@ def run(arguments: argparse.Namespace) -> None:
     from transport.sockets import Listener
 
     replicas, devices = checked_size(arguments.replicas, arguments.devices)
-    topology = load_topology(arguments.topology) if arguments.topology else None
+    topology = load_topology(arguments.topology) if arguments.topology is not None else None
     seating = Seating(replicas, devices, topology)
     timing, address = network_timing(), listening_address(arguments.listen)
     listener = Listener(address, load_keys(arguments.keys), timing.heartbeat_seconds)
     server = Server(listener, seating, timing)
-    if arguments.log_level == "warning":
+    if arguments.log_level is None:
         logging.getLogger("replica.coordinator").setLevel(logging.INFO)  # who comes and goes
     endings = queue.SimpleQueue[object]()
     signal.signal(signal.SIGTERM, lambda *_: endings.put(None))

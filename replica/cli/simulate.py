@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compiler.errors import NotFoundError
+from compiler.errors import InvalidArgumentError, NotFoundError
 
 if TYPE_CHECKING:
     from replica.simulator.subjects import Subject
@@ -102,4 +102,9 @@ def _subject(options: argparse.Namespace) -> Subject:
     shapes = program.computation.program_shape.parameters
     fed = sum(shapes[check_index("each of --fed", n, len(shapes))].nbytes for n in set(options.fed))
     arguments = split_arguments(program, load_arguments(options, program, len(shapes)))
+    if arguments.is_per_replica:
+        raise InvalidArgumentError(
+            f"{options.args} has an argument for each replica, but only one replica is measured; "
+            "leave out the leading replica axis"
+        )
     return of_module(program.module, [blocks[0] for blocks in arguments.blocks], fed)

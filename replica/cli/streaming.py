@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from compiler.builder import Builder
 from compiler.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -18,9 +19,8 @@ from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of
-from compiler.ops.control import Call, after_all
+from compiler.ops.control import Call
 from compiler.ops.feeds import infeed
-from compiler.ops.structure import tuple_
 from replica.client.core import Client
 from replica.client.global_data import GlobalData
 
@@ -122,12 +122,17 @@ class Host:
         """After the last run. A closed queue says that it is empty only to a program."""
         if self._has_leftovers:
             return True
-        read = infeed(after_all(), shape=Shape.tuple_of(shape, Shape.token()))
-        try:
-            self._client.execute(Computation("leftovers", [], tuple_(), [read]))
-        except FailedPreconditionError:
-            return False
-        return True
+        b, reader, idle = Builder("leftovers"), Builder("read"), Builder("idle")
+        reader.parameter(0, Shape.tuple_of())
+        reader.infeed(shape)
+        branches = [reader.build(reader.tuple()), idle.build(idle.parameter(0, Shape.tuple_of()))]
+        is_asked = b.compare(b.replica_id(), b.parameter(0, Shape(np.uint32)), "EQ")
+        probe = self._client.compile(b.build(b.conditional(is_asked, branches, [b.tuple()] * 2)))
+        for replica in range(self._client.replicas):
+            with contextlib.suppress(FailedPreconditionError):
+                self._client.execute(probe, [np.uint32(replica)])
+                return True
+        return False
 
     def outfeed_arrays(self) -> dict[str, Array]:
         """Each array of each shape sent, as `[step, replica, ...]` if all replicas sent as many."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 from typing import Any
@@ -44,8 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     from replica.remote.worker import work_for
 
     coordinator, keys = dialing_address(arguments.connect), load_keys(arguments.keys)
-    listen = arguments.listen and peer_address(arguments.listen)
+    listen = None if arguments.listen is None else peer_address(arguments.listen)
     threads = checked_threads(arguments.threads)
+    if arguments.log_level:  # or they would follow the client's level once this worker has joined
+        for name in "replica.worker", "replica.transport":
+            logging.getLogger(name).setLevel(arguments.log_level.upper())
     print(f"offering a device on {host_name()} to {coordinator}", flush=True)
     if work_for(coordinator, keys, threads, listen=listen):
         print("replica: the coordinator gave this worker up; joining again", file=sys.stderr)

@@ -4,7 +4,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, cast, overload
 
 import jax
 
@@ -17,6 +17,7 @@ from replica.jax.internals import is_tracing
 from replica.jax.leaves import is_sharded, restorer, to_host
 from replica.jax.lowering import Lowered, is_lowering, lower, name_of
 from replica.local.calls import Call, in_this_process
+from replica.partitioned.tiling import Tiling
 
 
 class _Options(TypedDict, total=False):
@@ -125,11 +126,13 @@ def _spread(lowered: Lowered) -> Call:
     program = lowered.program
     client = default_client(program.replicas)
     executable = client.compile(program.computation, callbacks=lowered.callbacks)
+    # JAX's unoptimised text states every tiling.
+    parameters, results = cast(Sequence[Sequence[Tiling]], (program.parameters, program.results))
 
     def run(arrays: Sequence[Array]) -> list[Array]:
-        blocks = [tiling.split(array) for tiling, array in zip(program.parameters, arrays)]
+        blocks = [tiling.split(array) for tiling, array in zip(parameters, arrays)]
         result = client.execute(executable, [client.transfer_to_replicas(b) for b in blocks])
         stacks = client.transfer_from_replicas(result)
-        return [tiling.join(list(stack)) for tiling, stack in zip(program.results or (), stacks)]
+        return [tiling.join(list(stack)) for tiling, stack in zip(results, stacks)]
 
     return run

@@ -5,16 +5,22 @@ from typing import NamedTuple
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import shape_of
 from compiler.ops.structure import parameter
+from replica.partitioned.optimised import is_pmap
 from replica.partitioned.program import Partitioned
 from replica.partitioned.tiling import Tiling
 
 
 class Arguments(NamedTuple):
     blocks: list[list[Array]]  # by argument, then replica
-    is_per_replica: bool  # whether any came with a leading replica axis
+    tilings: list[Tiling | None]  # None for one that came with a leading replica axis
+
+    @property
+    def is_per_replica(self) -> bool:
+        return None in self.tilings
 
 
 def split_arguments(program: Partitioned, arrays: Sequence[Array]) -> Arguments:
@@ -22,48 +28,66 @@ def split_arguments(program: Partitioned, arrays: Sequence[Array]) -> Arguments:
 
     There may be fewer arrays than parameters, when a feed supplies the rest.
     """
-    blocks, is_per_replica = [], False
-    described = zip(program.computation.parameters, program.parameters, program.argument_shapes)
-    for number, (array, (declared, tiling, whole)) in enumerate(zip(arrays, described)):
-        stacked = declared.shape.with_dims((program.replicas, *declared.shape.dims))
-        if shape_of(array) == whole:
-            blocks.append(tiling.split(array))
-        elif shape_of(array) == stacked:
-            blocks.append([array[replica, ...] for replica in range(program.replicas)])
-            is_per_replica = True
-        else:
-            other = f", or {stacked} for one on each replica" if program.replicas > 1 else ""
-            raise InvalidArgumentError(
-                f"arg{number}, for {declared.label}, must be {whole}{other}; got {shape_of(array)}"
-            )
-    return Arguments(blocks, is_per_replica)
+    tilings = [_argument_tiling(program, n, shape_of(array)) for n, array in enumerate(arrays)]
+    blocks = [t.split(array) if t else _unstacked(array) for t, array in zip(tilings, arrays)]
+    return Arguments(blocks, tilings)
+
+
+def _argument_tiling(program: Partitioned, number: int, given: Shape) -> Tiling | None:
+    declared, replicas = program.computation.parameters[number], program.replicas
+    block, stated = declared.shape, program.parameters[number]
+    candidates = [stated or Tiling.whole(block.rank, replicas)]
+    if not stated and is_pmap(program.module):
+        mapped = (axis for axis, size in enumerate(block.dims) if size == 1)
+        candidates += [Tiling.along(axis, block.rank, replicas) for axis in mapped]
+    shapes = {block.with_dims(tiling.global_dims(block.dims)): tiling for tiling in candidates}
+    if given in shapes:
+        return shapes[given]
+    if given == (stacked := block.with_dims((replicas, *block.dims))):
+        return None
+    other = f", or {stacked} for one on each replica" if replicas > 1 else ""
+    advice = ". This optimised dump does not say how to split it; the unoptimised one does"
+    raise InvalidArgumentError(
+        f"arg{number}, for {declared.label}, must be {' or '.join(map(str, shapes))}{other}; "
+        f"got {given}{'' if stated else advice}"
+    )
 
 
 def join_results(
-    program: Partitioned,
-    arguments: Arguments,
-    stacks: Sequence[Array],
-    axes: Sequence[int | None] | None = None,
+    program: Partitioned, arguments: Arguments, stacks: Sequence[Array]
 ) -> list[Array]:
-    """Joins results that have a leading replica axis, along `axes` if given; None takes one copy.
+    """Joins results that have a leading replica axis, where the program says how.
 
-    A result keeps that axis if it is not cut into blocks, yet may differ between the replicas.
+    The others keep that axis, and so do those whose copies may differ between the replicas.
     """
     may_differ = arguments.is_per_replica or (program.replicas > 1 and _diverges(program))
+    return [
+        stack
+        if tiling is None or (may_differ and (tiling.is_whole or len(tiling.groups) > 1))
+        else tiling.join(_unstacked(stack))
+        for tiling, stack in zip(program.results, stacks, strict=True)
+    ]
+
+
+def join_along(axes: Sequence[int | None], stacks: Sequence[Array]) -> list[Array]:
+    """Joins each result along its axis. None takes one copy, if all are alike."""
     joined = []
-    for index, stack in enumerate(stacks):
-        blocks = [stack[replica, ...] for replica in range(program.replicas)]
-        if axes is not None:
-            joined.append(_chosen_tiling(axes[index], stack.ndim - 1, len(stack)).join(blocks))
-        elif tiling := program.result_tiling(index, blocks):
-            joined.append(stack if tiling.is_whole and may_differ else tiling.join(blocks))
+    for index, (axis, stack) in enumerate(zip(axes, stacks, strict=True)):
+        blocks = _unstacked(stack)
+        if axis is not None:
+            joined.append(Tiling.along(axis, stack.ndim - 1, len(stack)).join(blocks))
+        elif len({block.tobytes() for block in blocks}) == 1:
+            joined.append(blocks[0])
         else:
-            joined.append(stack)
+            raise InvalidArgumentError(
+                f"--join: out{index} differs between the replicas, so one copy would lose data; "
+                "give an axis in place of 'none', or leave --join out"
+            )
     return joined
 
 
-def _chosen_tiling(axis: int | None, rank: int, replicas: int) -> Tiling:
-    return Tiling.whole(rank, replicas) if axis is None else Tiling.along(axis, rank, replicas)
+def _unstacked(stack: Array) -> list[Array]:
+    return [stack[replica, ...] for replica in range(len(stack))]
 
 
 def _diverges(program: Partitioned) -> bool:

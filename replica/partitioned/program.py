@@ -1,51 +1,39 @@
 """Any module as one replica's program, with the way to split its arguments and join its results."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Form
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
 from compiler.text.groups import device_count
-from compiler.text.numbers import inside, read_integer
-from compiler.text.scanner import split_commas
+from compiler.text.numbers import read_integer
+from replica.partitioned.optimised import parameter_tilings, result_tilings
 from replica.partitioned.regions import localize, region_devices
-from replica.partitioned.shardings import read_sharding
 from replica.partitioned.signature import flattened
 from replica.partitioned.tiling import Tiling
-from replica.partitioned.unstated import is_pmap, likely_tiling
 
 
 @dataclass(frozen=True)
 class Partitioned:
     """`computation` takes one block of each argument and returns a tuple of blocks.
 
-    `results` is None for an optimised dump that does not state them. `is_global` says that the
-    module describes all devices together, rather than one replica.
+    A tiling is None where an optimised dump does not give it. `is_global` says that the module
+    describes all devices together, rather than one replica.
     """
 
     module: Computation
     computation: Computation
     replicas: int
-    parameters: tuple[Tiling, ...]
-    results: tuple[Tiling, ...] | None
+    parameters: tuple[Tiling | None, ...]
+    results: tuple[Tiling | None, ...]
     is_global: bool
 
     @property
     def argument_shapes(self) -> list[Shape]:
-        """The global shapes."""
-        return [block.with_dims(t.global_dims(block.dims)) for block, t in self._blocks()]
-
-    def result_tiling(self, index: int, blocks: Sequence[Array]) -> Tiling | None:
-        """How to join one result's blocks; None if they make no single array."""
-        if self.results is not None:
-            return self.results[index]
-        return likely_tiling(blocks, self._blocks(), from_pmap=is_pmap(self.module))
-
-    def _blocks(self) -> list[tuple[Shape, Tiling]]:
-        return list(zip(self.computation.program_shape.parameters, self.parameters))
+        """The global shapes where they are known, and else those of a block."""
+        blocks = zip(self.computation.program_shape.parameters, self.parameters)
+        return [block.with_dims(t.global_dims(block.dims)) if t else block for block, t in blocks]
 
 
 def partition(module: Computation, replicas: int | None = None) -> Partitioned:
@@ -81,26 +69,5 @@ def _replicas_named(module: Computation) -> int:
 
 
 def _already_local(module: Computation, replicas: int) -> Partitioned:
-    parameters = tuple(t for p in module.parameters for t in _stated_tilings(p, replicas))
-    is_stated = "sharding" in module.root.annotations
-    results = tuple(_stated_tilings(module.root, replicas)) if is_stated else None
-    return Partitioned(module, flattened(module), replicas, parameters, results, is_global=True)
-
-
-def _stated_tilings(instruction: Instruction, replicas: int) -> list[Tiling]:
-    leaves = list(_members(instruction.shape))
-    sharding = instruction.annotations.get("sharding", "{replicated}")
-    shardings = split_commas(inside(sharding)) if sharding[:2] == "{{" else [sharding] * len(leaves)
-    if len(shardings) != len(leaves):
-        raise InvalidArgumentError(
-            f"{instruction.label}: {len(shardings)} shardings do not fit {instruction.shape}"
-        )
-    return [read_sharding(s, x.rank, replicas) for s, x in zip(shardings, leaves) if x.is_array]
-
-
-def _members(shape: Shape) -> Iterator[Shape]:
-    """What has a sharding of its own: arrays, tokens and empty tuples."""
-    if not shape.elements:
-        yield shape
-    for element in shape.elements:
-        yield from _members(element)
+    parameters, results = parameter_tilings(module, replicas), result_tilings(module, replicas)
+    return Partitioned(module, flattened(module), replicas, (*parameters,), (*results,), True)

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 DEVICES = 4
-BOTH_STAGES = ["pmap", "pmap_axes", "collectives", "two_axes", "two_regions", "automatic"]
+BOTH_STAGES = [
+    *("pmap", "pmap_axes", "collectives", "two_axes", "two_regions"),
+    *("automatic", "equal_blocks", "sum_in_blocks"),
+]
 UNOPTIMISED = ["surrounded", "in_a_loop", "partly_manual", "nested", "stacked_axes", "no_arguments"]
-CASES = [
-    *(f"{name}-{form}" for name in BOTH_STAGES + UNOPTIMISED for form in ("shardy", "gspmd")),
-    *(f"{name}-optimised" for name in BOTH_STAGES),
+UNOPTIMISED_CASES = [
+    f"{name}-{form}" for name in BOTH_STAGES + UNOPTIMISED for form in ("shardy", "gspmd")
 ]
 
 
@@ -71,6 +73,11 @@ def programs():
             x,
             x.T,
         ),
+        "equal_blocks": (
+            jax.jit(lambda v: (jnp.minimum(v, -9), v.T, v.sum()), in_shardings=rows),
+            x,
+        ),
+        "sum_in_blocks": (jax.jit(on(line, lambda v: lax.psum(v, "i"), P("i"), P("i"))), x),
         "surrounded": (jax.jit(lambda v: (columns(v * 2) + 1, v.sum(), across(double(v)))), x),
         "in_a_loop": (
             jax.jit(lambda v: lax.fori_loop(0, 3, lambda _, u: across(u).cumsum(1), v)),
@@ -86,9 +93,9 @@ def programs():
     }
 
 
-def write(folder, name, text, arguments, results):
+def write(folder, name, text, arguments, results, **blocks):
     (folder / f"{name}.hlo").write_text(text)
-    arrays = {f"arg{n}": a for n, a in enumerate(arguments)}
+    arrays = {f"arg{n}": a for n, a in enumerate(arguments)} | blocks
     np.savez(folder / f"{name}.npz", **arrays, **{f"out{n}": r for n, r in enumerate(results)})
 
 
@@ -103,8 +110,16 @@ def main(folder):
         results[name] = jax.tree.leaves(function(*arguments))
         write(folder, f"{name}-shardy", lowered.as_text("hlo"), arguments, results[name])
         if name in BOTH_STAGES:
-            text = lowered.compile().as_text()
-            write(folder, f"{name}-optimised", text, arguments, results[name])
+            compiled = lowered.compile()
+            placed = map(jax.device_put, arguments, jax.tree.leaves(compiled.input_shardings))
+            blocks = {
+                f"{kind}_blocks{n}": np.stack([shard.data for shard in array.addressable_shards])
+                for kind, arrays in (("arg", placed), ("out", results[name]))
+                for n, array in enumerate(arrays)
+            }
+            write(
+                folder, f"{name}-optimised", compiled.as_text(), arguments, results[name], **blocks
+            )
     jax.config.update("jax_use_shardy_partitioner", False)
     for name, (function, *arguments) in programs().items():
         text = function.lower(*arguments).as_text("hlo")

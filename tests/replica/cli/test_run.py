@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -9,6 +10,9 @@ from replica.cli import main
 DUMPS = Path(__file__).parents[2] / "compiler" / "text" / "dumps"
 DOUBLE = "HloModule m\nENTRY e {\n x = bf16[3] parameter(0)\n ROOT y = bf16[3] add(x, x)\n}"
 NUMBERED = "e { x = u32[] parameter(0)\n i = u32[] replica-id()\n ROOT y = u32[] add(x, i) }"
+RECEIVING = """e { t = token[] after-all()
+  r = (f32[], u32[], token[]) recv(t), channel_id=1, is_host_transfer=true
+  ROOT d = (f32[], token[]) recv-done(r), channel_id=1, is_host_transfer=true }"""
 
 
 @pytest.fixture
@@ -59,10 +63,31 @@ def test_a_pmap_dump_is_split_and_joined(run, stage):
     np.testing.assert_allclose(results["out1"][:, -1], largest, rtol=1e-4)
 
 
-def test_join_overrides_the_guess(run):
+def test_join_says_how_to_join_and_drops_no_data(run):
     text = (DUMPS / "power_iteration-pmap-after_optimizations.hlo").read_text()
     results, _ = run(text, "--join", "none,1")
     assert (results["out0"].shape, results["out1"].shape) == ((1, 128), (1, 200))
+    results, output = run(NUMBERED, "--replicas", "2", "--join", "none")
+    assert results is None and "out0 differs between the replicas" in output.err
+
+
+OPTIMISED = """HloModule m, is_scheduled=true, num_partitions=2
+ENTRY e { x = f32[2,2] parameter(0), sharding={devices=[2,1]<=[2]}
+  ROOT y = f32[2,2] transpose(x), dimensions={1,0} }"""
+
+
+@pytest.mark.parametrize("x", [np.arange(8, dtype="f4").reshape(4, 2), np.zeros((4, 2), "f4")])
+def test_results_whose_joining_is_unknown_come_unjoined(run, x):
+    results, output = run(OPTIMISED, arg0=x)
+    np.testing.assert_array_equal(results["out0"], [x[:2].T, x[2:].T], strict=True)
+    assert "does not say how to join out0" in output.err
+    np.testing.assert_array_equal(run(OPTIMISED, "--join", "1", arg0=x)[0]["out0"], x.T)
+
+
+def test_arguments_whose_splitting_is_unknown_must_come_split(run):
+    text, x = OPTIMISED.replace("sharding=", "other="), np.arange(8, dtype="f4").reshape(2, 2, 2)
+    assert "does not say how to split it" in run(text, arg0=x.reshape(4, 2))[1].err
+    np.testing.assert_array_equal(run(text, arg0=x)[0]["out0"], x.mT)
 
 
 def test_a_debug_print_shows_its_operands(run):
@@ -79,6 +104,14 @@ def test_a_debug_print_shows_its_operands(run):
     [
         (DOUBLE.replace("add", "abs"), [], {}, "f.hlo: line 4, column 19, in y: abs"),
         (DOUBLE, [], {"x": np.ones(3)}, "in.npz lacks arg0"),
+        (
+            NUMBERED,
+            [],
+            {"arg0": np.uint32(1), "arg1": 2},
+            "holds arg1, but the program takes only 1",
+        ),
+        ("e { x = f32[] constant(1) }", [], {"arr_0": 1}, "keep_unused=True"),
+        (RECEIVING, [], {}, "r needs a partner on channel 1"),
         (DOUBLE, [], {"arg0": np.ones(3)}, "arg0, for x, must be bf16[3]; got f64[3]"),
         (DOUBLE, [], {"arg0": np.array(["a"])}, "in.npz is not an .npz or .npy file of numeric"),
         (DOUBLE, ["--args", "f.hlo"], {}, "f.hlo is not an .npz"),
@@ -120,10 +153,10 @@ COUNTING_STEP = """e { total = f32[] parameter(0)  x = f32[2,3] parameter(1)
   ROOT r = (f32[], pred[2]) tuple(new, mask) }"""
 
 
-def fed(run, text, rows, **arrays):
+def fed(run, text, rows, *options, **arrays):
     x = np.arange(3 * rows, dtype=np.float32).reshape(rows, 3)
     np.save("rows.npy", x)
-    return x, *run(f"{ADD}\n{text}", "--replicas", "2", "--infeed", "rows.npy", **arrays)
+    return x, *run(f"{ADD}\n{text}", "--replicas", "2", "--infeed", "rows.npy", *options, **arrays)
 
 
 def test_a_program_with_one_infeed_repeats_until_the_file_ends(run):
@@ -134,11 +167,18 @@ def test_a_program_with_one_infeed_repeats_until_the_file_ends(run):
     assert "--infeed must name a file" in run(f"{ADD}\n{ECHO}")[1].err
 
 
-def test_a_loop_reads_its_own_rows_and_leftovers_are_reported(run):
+def test_a_loop_reads_its_own_rows_and_leftovers_are_an_error(run):
     x, results, output = fed(run, SUM_OF_FOUR_ROWS, 8)
     np.testing.assert_array_equal(results["out0"], [x[0::2].sum(axis=0), x[1::2].sum(axis=0)])
     assert output.err == ""
-    assert "before it had read all" in fed(run, SUM_OF_FOUR_ROWS, 10)[2].err
+    _, results, output = fed(run, SUM_OF_FOUR_ROWS, 10)
+    assert results is None and "before it had read all" in output.err and "out0" in output.out
+    on_one_replica = SUM_OF_FOUR_ROWS.replace(
+        "n = s32[] constant(4)",
+        "r = u32[] replica-id() k = s32[] convert(r) f = s32[] constant(4)"
+        " n = s32[] subtract(f, k)",
+    )
+    assert "before it had read all" in fed(run, on_one_replica, 8)[2].err
     assert "closed" in fed(run, SUM_OF_FOUR_ROWS, 6)[2].err
 
 
@@ -147,3 +187,31 @@ def test_a_program_with_no_infeed_is_a_step(run):
     assert results["out0"] == x.sum() + 0.5
     assert (results["out1"].shape, results["out1"].sum()) == ((3, 2, 2), 9)
     assert "such as (f32[3,3])" in fed(run, DOUBLE.removeprefix("HloModule m"), 9)[2].err
+
+
+def test_the_timeout_is_for_all_runs_together(run):
+    _, results, output = fed(run, ECHO, 400_000, "--timeout", "0.3")
+    assert results is None and re.search("--timeout 0.3|did not finish", output.err)
+
+
+def test_a_seed_that_cannot_reach_a_step_is_refused(run):
+    text = """e { x = f32[2,3] parameter(0)  z = f32[] constant(0)
+      r = f32[] rng(z, z), distribution=rng_normal }"""
+    assert "--seed cannot reach r" in fed(run, text, 4, "--seed", "1")[2].err
+
+
+COLUMNS = f"({', '.join(['f32[2]'] * 12)})"
+READING_COLUMNS = f"""e {{ t = token[] after-all()  in = ({COLUMNS}, token[]) infeed(t)
+  ROOT x = {COLUMNS} get-tuple-element(in), index=0 }}"""
+TAKING_COLUMNS = f"""e {{ {" ".join(f"p{n} = f32[2] parameter({n})" for n in range(12))}
+  ROOT x = {COLUMNS} tuple({", ".join(f"p{n}" for n in range(12))}) }}"""
+
+
+@pytest.mark.parametrize("text", [READING_COLUMNS, TAKING_COLUMNS], ids=["infeed", "step"])
+def test_the_arrays_of_a_file_keep_the_order_of_their_numbers(run, text):
+    columns = [np.full(2, n, np.float32) for n in range(12)]
+    np.savez("rows.npz", *columns)
+    results, _ = run(text, "--infeed", "rows.npz")
+    assert [results[f"out{n}"].max() for n in range(12)] == list(range(12))
+    np.savez("rows.npz", **{f"x{n}": column for n, column in enumerate(columns)})
+    assert "x10 sorts before x2 as text" in run(text, "--infeed", "rows.npz")[1].err

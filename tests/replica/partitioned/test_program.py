@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.evaluator import evaluate_replicas
 from compiler.ops.collectives import all_gather
 from compiler.text.parser import parse_hlo
+from replica.partitioned.execution import join_results, split_arguments
 from replica.partitioned.program import partition
 
 
@@ -26,18 +28,48 @@ def load(dumps, name, replicas=partitioned_dumps.DEVICES):
     return partition(parse_hlo((dumps / f"{name}.hlo").read_text()), replicas)
 
 
-@pytest.mark.parametrize("name", partitioned_dumps.CASES)
+def joined_results(program, arrays):
+    arguments = split_arguments(program, arrays)
+    each = [[blocks[r] for blocks in arguments.blocks] for r in range(program.replicas)]
+    stacks = [np.stack(parts) for parts in zip(*evaluate_replicas(program.computation, each))]
+    return join_results(program, arguments, stacks)
+
+
+def numbered(case, prefix):
+    return [case[key] for key in case if re.fullmatch(rf"{prefix}\d+", key)]
+
+
+@pytest.mark.parametrize("name", partitioned_dumps.UNOPTIMISED_CASES)
 def test_split_run_and_joined_gives_what_xla_gives(dumps, name):
     program, case = load(dumps, name), np.load(dumps / f"{name}.npz")
-    arguments = [case[key] for key in case if key.startswith("arg")]
+    arguments = numbered(case, "arg")
     assert [shape.dims for shape in program.argument_shapes] == [a.shape for a in arguments]
-    blocks = [tiling.split(array) for tiling, array in zip(program.parameters, arguments)]
-    each = [[block[r] for block in blocks] for r in range(program.replicas)]
-    results = list(zip(*evaluate_replicas(program.computation, each)))
-    assert len(results) == len(case) - len(arguments)
-    for index, parts in enumerate(results):
-        joined = program.result_tiling(index, parts).join(parts)
-        np.testing.assert_allclose(joined, case[f"out{index}"], 1e-5, 1e-5, strict=True)
+    for got, want in zip(joined_results(program, arguments), numbered(case, "out"), strict=True):
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("pmap", [True, True]),
+        ("pmap_axes", [False, True]),
+        ("collectives", [False] * 5),
+        ("two_axes", [False]),
+        ("two_regions", [False]),
+        ("automatic", [False, True]),
+        ("equal_blocks", [False, False, True]),
+        ("sum_in_blocks", [False]),
+    ],
+)
+def test_an_optimised_dump_gives_xlas_results_or_else_its_blocks(dumps, name, known):
+    program, case = load(dumps, f"{name}-optimised"), np.load(dumps / f"{name}-optimised.npz")
+    assert [tiling is not None for tiling in program.results] == known
+    can_split = None not in program.parameters or name.startswith("pmap")
+    results = joined_results(program, numbered(case, "arg" if can_split else "arg_blocks"))
+    expected = zip(numbered(case, "out"), numbered(case, "out_blocks"), strict=True)
+    for got, (whole, blocks), is_known in zip(results, expected, known, strict=True):
+        want = whole if is_known and can_split else blocks
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
 
 
 @pytest.mark.parametrize("name", ["pmap-shardy", "two_regions-shardy", "two_regions-gspmd"])
