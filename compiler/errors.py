@@ -7,7 +7,7 @@ class ReplicaError(RuntimeError):
     __module__ = "replica"  # the name under which tracebacks show it, and users import it
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__:
+        if cls.__module__.startswith("compiler."):
             cls.__module__ = "replica"
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from compiler import abi
-from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
@@ -194,8 +194,10 @@ class _Caller:
         if site.target != "callback":
             from compiler import host  # loads SciPy
 
-            host.call(site.target, site.config, operands, results)
-            return
+            try:
+                return host.call(site.target, site.config, operands, results)
+            except ReplicaError as error:
+                raise type(error)(f"{site.label}: {error}") from None
         index = json.loads(site.config)["index"]
         if index >= len(self._callbacks):
             raise FailedPreconditionError(

@@ -28,6 +28,12 @@ if TYPE_CHECKING:
     from compiler.hlo.channel import ChannelHandle, ChannelKind
     from compiler.hlo.instruction import Computation, Instruction
     from compiler.hlo.shape import ProgramShape, Shape
+    from compiler.numpy_errors import (
+        DomainError,
+        IntegerOverflowError,
+        LinAlgError,
+        OutOfRangeError,
+    )
     from compiler.options import CompileOptions
     from compiler.text.parser import parse_hlo
     from placer.assignment import DeviceAssignment
@@ -94,6 +100,7 @@ __all__ = [
     "DeviceAssignment",
     "DeviceHandle",
     "DeviceStatus",
+    "DomainError",
     "Executable",
     "ExecutionOptions",
     "ExecutionProfile",
@@ -102,9 +109,12 @@ __all__ = [
     "Forecast",
     "GlobalData",
     "Instruction",
+    "IntegerOverflowError",
     "InvalidArgumentError",
+    "LinAlgError",
     "MemoryNeeds",
     "NotFoundError",
+    "OutOfRangeError",
     "Partition",
     "Pause",
     "PerReplica",

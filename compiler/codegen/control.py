@@ -19,7 +19,7 @@ from compiler.loops.module import Module
 from compiler.loops.value import POINTER, Value
 from compiler.memory.buffers import Buffer
 from compiler.memory.plan import Plan
-from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch, every_step, written
+from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch, every_step, written
 from compiler.ops.lowering import External
 from compiler.options import CompileOptions
 from compiler.program import Site
@@ -62,14 +62,19 @@ class _Steps:
         self._is_profiled = control.options.profile
 
     def write(self, steps: Sequence[Step]) -> None:
+        sites = self._control.sites
         for step in steps:
             if (members := self._control.slices.opened_by(step)) is not None:
-                self._begin(members, len(self._control.sites) if isinstance(step, Call) else -1)
+                self._begin(members, len(sites) if isinstance(step, Call) else -1)
             match step:
                 case Kernel():
                     self._kernel(step)
                 case Call():
-                    self._call(step)
+                    with self._counted([step.instruction], step.buffers, site=len(sites)):
+                        self._call(step)
+                case Check():
+                    with self._f.when(~self._pointer(step.call.buffers[0], PRED)[0], rarely=True):
+                        self._call(step.call)
                 case Copy():
                     self._copy(step)
                 case Loop():
@@ -114,7 +119,7 @@ class _Steps:
         assert isinstance(op, External)
         combiners = (services.combiner(f.module, c).symbol for c in op.reducers(step.instruction))
         site = replace(op.site(step.instruction), combiners=tuple(combiners))
-        with f.region(), self._counted([step.instruction], step.buffers, site=len(sites)):
+        with f.region():
             numbers = map(f.value, (len(step.buffers), abi.word(site.entry.value), len(sites)))
             slots = self._slot_list(step.buffers)
             self._check(f.call(services.enter(f.module), self._frame.address, slots, *numbers))
@@ -216,12 +221,19 @@ class _TightLoop(_Steps):
     def _copy(self, step: Copy) -> None:
         self._pointer(step.destination).copy_from(self._pointer(step.source), step.source.nbytes)
 
+    def _call(self, step: Call) -> None:
+        """Of a failed check. The runtime reads its operands through the frame."""
+        for buffer in step.buffers:
+            if buffer.final in self._on_stack:
+                super()._pointer(buffer).copy_from(self._pointer(buffer), buffer.nbytes)
+        super()._call(step)
+
     def _loop(self, step: Loop) -> None:
         self._repeat(step)
 
 
 def _is_tight(loop: Loop) -> bool:
-    steps = list(every_step([loop]))
+    steps = [step for step in every_step([loop]) if not isinstance(step, Check)]
     kernels = [step.task for step in steps if isinstance(step, Kernel)]
     if len(steps) > MAX_TIGHT_STEPS or any(isinstance(step, Call) for step in steps):
         return False

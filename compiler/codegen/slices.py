@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from compiler.hlo.instruction import Instruction
-from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch, every_step
+from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch, every_step
 
 MIN_SLICE_CYCLES = 4000  # an event costs about 40
 _CALL_CYCLES = 20
@@ -70,7 +70,7 @@ def _groups(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 def _is_short(step: Step) -> bool:
     """A loop or branch never is, as its length is unknown."""
-    return isinstance(step, Kernel | Copy) and _cycles(step) < MIN_SLICE_CYCLES
+    return isinstance(step, Kernel | Check | Copy) and _cycles(step) < MIN_SLICE_CYCLES
 
 
 def _is_divided(step: Loop | Switch) -> bool:
@@ -82,16 +82,16 @@ def _is_divided(step: Loop | Switch) -> bool:
 
 def _is_bookkeeping(steps: Sequence[Step]) -> bool:
     """Whether they only do scalar work, such as counting a loop's trips."""
-    return all(
-        isinstance(step, Kernel | Copy) and _cycles(step) < 2 * _CALL_CYCLES and _is_scalar(step)
-        for step in steps
-    )
+    return all(_cycles(step) < 2 * _CALL_CYCLES and _is_scalar(step) for step in steps)
 
 
-def _is_scalar(step: Kernel | Copy) -> bool:
-    if isinstance(step, Copy):
-        return step.source.nbytes <= 8
-    return all(nest.size <= 1 for nest in step.task.nests)
+def _is_scalar(step: Step) -> bool:
+    match step:
+        case Kernel():
+            return all(nest.size <= 1 for nest in step.task.nests)
+        case Copy():
+            return step.source.nbytes <= 8
+    return isinstance(step, Check)
 
 
 def _cycles(step: Step) -> int:

@@ -47,6 +47,7 @@ class Op:
     takes_tuples = False  # whether operands may be tuples or tokens
     internal = False  # made only by the compiler: not in HLO text, the builder or the manual
     constant_foldable = True  # whether constant operands make the result a constant
+    is_idempotent = False  # whether its effect, repeated on the same operands, changes nothing
 
     def __call__(self, *operands: Instruction, **given: Any) -> Instruction:
         attributes = {**self._defaults, **given} if self.attributes or given else NOTHING

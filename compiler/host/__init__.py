@@ -1,4 +1,4 @@
-"""The library routines that compiled code leaves to its process: large FFTs, and LAPACK."""
+"""What compiled code leaves to its process: large FFTs, LAPACK, and raising errors."""
 
 import functools
 import json
@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array
-from compiler.host import fortran, fourier, lapack
+from compiler.host import assertions, fortran, fourier, lapack
 from compiler.loops.target import host_target
 
 CALLBACK = "callback"  # the one target that the runtime serves, with the client's own functions
+ASSERT = "assert"
 
 # These take the name of a CPU target first: the option "cpu", or else this process's target.
 LAPACK_FUNCTIONS: dict[str, Callable[..., None]] = {"address": fortran.find, **lapack.ROUTINES}
@@ -28,6 +29,8 @@ def _configured(target: str, config: str) -> Callable[..., None]:
             "hold the function; run it through replica.jax.jit"
         )
     options = json.loads(config)
+    if target == ASSERT:
+        return functools.partial(assertions.fail, **options)
     if target == "fft":
         return functools.partial(fourier.transform, **options)
     if target not in LAPACK_FUNCTIONS:

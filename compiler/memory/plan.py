@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
 from compiler.memory.buffers import Buffer, Space, aligned, assign_offsets
-from compiler.memory.steps import Call, Copy, Kernel, Loop, Step, Switch
+from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch
+from compiler.ops.assertion import assertion
 from compiler.ops.control import branches, conditional, while_
 from compiler.ops.lowered import unset
 from compiler.ops.lowering import External
@@ -218,7 +219,8 @@ class _Scope:
             self._steps.append(self._switch(task))
         elif isinstance(instruction.op, External):
             operands = [leaf for x in instruction.operands for leaf in self._inlining.leaves(x)]
-            self._steps.append(Call(instruction, [buffers[x] for x in [*operands, *task.outputs]]))
+            call = Call(instruction, [buffers[x] for x in [*operands, *task.outputs]])
+            self._steps.append(Check(call) if instruction.op is assertion else call)
         elif any(leaf.shape.size for leaf in task.outputs):
             self._steps.append(Kernel(task, self._inlining, buffers))
         self._run.touch(*buffers.values())

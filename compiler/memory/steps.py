@@ -29,6 +29,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Check:
+    """An assertion: a call that is made only if the predicate in its first buffer is false."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
 class Copy:
     source: Buffer
     destination: Buffer
@@ -56,7 +63,7 @@ class Switch:
     branches: Sequence[Sequence[Step]]
 
 
-Step: TypeAlias = Kernel | Call | Copy | Loop | Switch
+Step: TypeAlias = Kernel | Call | Check | Copy | Loop | Switch
 
 
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ElementType
-from compiler.host import CALLBACK
+from compiler.host import ASSERT, CALLBACK
+from compiler.ops.assertion import assertion
 from compiler.ops.checks import listed
 from compiler.ops.gamma import digamma, log_gamma
 from compiler.ops.host_call import on_host
@@ -22,6 +25,7 @@ from compiler.ops.sort import topk
 from compiler.ops.sparse import csr_product
 from compiler.ops.structure import full, members, parameter, tuple_
 
+ASSERTION = "replica.assert"
 TOP_K = "TopK"
 CSR_PRODUCT = "cpu_csr_sparse_dense_ffi"
 GAMMA_FUNCTIONS = {"cpu_lgamma_ffi": log_gamma, "cpu_digamma_ffi": digamma}
@@ -51,7 +55,7 @@ _OPTION = re.compile(r'\b(\w{1,32})\\?"? ?[=:] ?(-?\d{1,18}|true|false)\b')
 
 
 class CustomCall(Op):
-    """Calls LAPACK, top-k, a sparse product, log-gamma, digamma or Python, or marks a sharding."""
+    """Calls a library routine or a Python callback, asserts a predicate, or marks a sharding."""
 
     name = "custom-call"
     attributes = {
@@ -79,7 +83,7 @@ class CustomCall(Op):
         return shape
 
     def has_effect(self, instruction: Instruction) -> bool:
-        return instruction["custom_call_target"] in PYTHON_CALLBACKS
+        return instruction["custom_call_target"] in (ASSERTION, *PYTHON_CALLBACKS)
 
     def expand(self, instruction: Instruction) -> Instruction:
         target, operands = instruction["custom_call_target"], instruction.operands
@@ -107,6 +111,8 @@ def _meaning(
         return _lapack_meaning(target, _options(config), operands, shape)
     if target in PYTHON_CALLBACKS:
         return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
+    if target == ASSERTION:
+        return assertion(*operands, target=ASSERT, config=_checked_report(config), shape=shape)
     if target == CSR_PRODUCT:
         return csr_product(*operands)
     if target in GAMMA_FUNCTIONS:
@@ -119,8 +125,18 @@ def _meaning(
         return topk(*operands, k=values.dims[-1] if values.dims else 0)
     raise UnimplementedError(
         f"custom-call: the target {target!r} is not supported; the targets are LAPACK's "
-        f"{', '.join([*SIGNATURES, TOP_K, CSR_PRODUCT, *GAMMA_FUNCTIONS])}, JAX's Python "
-        "callbacks and its sharding marks"
+        f"{', '.join([*SIGNATURES, TOP_K, CSR_PRODUCT, *GAMMA_FUNCTIONS, ASSERTION])}, JAX's "
+        "Python callbacks and its sharding marks"
+    )
+
+
+def _checked_report(config: str) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(config):
+            case {"error": str(), "message": str(), **others} if not others:
+                return config
+    raise custom_call.error(
+        f'the backend_config of {ASSERTION} must be {{"error": "...", "message": "..."}}'
     )
 
 
@@ -159,6 +175,20 @@ def declared_shape(instruction: Instruction) -> Shape:
 def _column_major(shape: Shape, batch_rank: int) -> Shape:
     batch = range(batch_rank)[::-1]
     return shape.map_leaves(lambda leaf: leaf.with_layout([*range(batch_rank, leaf.rank), *batch]))
+
+
+def assertion_custom_call(
+    predicate: Instruction, error: type[ReplicaError], message: str, *values: Instruction
+) -> Instruction:
+    """An assertion as HLO text spells it. Each `{}` in the message stands for one of the values."""
+    return custom_call(
+        predicate,
+        *values,
+        custom_call_target=ASSERTION,
+        custom_call_has_side_effect=True,
+        backend_config=json.dumps({"error": error.__name__, "message": message}),
+        shape=Shape.tuple_of(),
+    )
 
 
 def lapack_custom_call(routine: str, *operands: Instruction, **options: str) -> Instruction:

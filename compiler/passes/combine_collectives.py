@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.shape import Shape
+from compiler.ops.assertion import assertion
 from compiler.ops.lowering import External
 from compiler.ops.structure import members, packed
 from compiler.passes.rewrite import bottom_up, rebuilt
@@ -18,13 +19,19 @@ def combine_collectives(computation: Computation) -> Computation:
 
 
 def _batches(computation: Computation) -> list[list[Instruction]]:
-    """The effects in order, in runs that can be one call. None passes another."""
+    """The effects in order, in runs that can be one call.
+
+    None passes another, except that an assertion goes before a run that it does not depend on.
+    """
     batches: list[list[Instruction]] = []
     waiting: set[Instruction] = set()  # for the last batch
     for x in computation.instructions:
         depends = not waiting.isdisjoint(x.operands)
+        last = batches[-1] if batches else []
+        if x.op is assertion and not depends and last and _is_like(last[0], last[0]):
+            batches.insert(-1, [x])
+            continue
         if x.has_effect:
-            last = batches[-1] if batches else []
             if depends or not last or len(last) == MAX_OPERANDS or not _is_like(x, last[0]):
                 batches.append([])
                 waiting.clear()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops.assertion import assertion
 from compiler.ops.control import after_all, call, while_
 from compiler.ops.elementwise import add, compare
 from compiler.ops.lowered import stored
@@ -144,7 +145,8 @@ def _unrolled(loop: Instruction) -> Instruction | None:
 
 
 def _fuses_across_trips(x: Instruction) -> bool:
-    if isinstance(x.op, Pointwise) or x.op in (parameter, constant, tuple_, get_tuple_element):
+    is_free = x.op in (parameter, constant, tuple_, get_tuple_element, assertion)
+    if is_free or isinstance(x.op, Pointwise):
         return True
     return isinstance(x.op, Indexed) and (x.op is broadcast or x.shape.size <= SMALL_ELEMENTS)
 

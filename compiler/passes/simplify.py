@@ -34,7 +34,7 @@ class _Module:
         if computation not in self._results:
             graph = _Graph(self, computation.parameters)
             root = graph.inline(computation, computation.parameters)
-            live = set(post_order([root, *graph.effects]))
+            live = set(post_order([root, *(x for x in graph.finished if x.has_effect)]))
             body = [instruction for instruction in graph.finished if instruction in live]
             result = Computation(
                 computation.name, computation.parameters, root, body, computation.header
@@ -51,7 +51,6 @@ class _Graph:
         self._module = module
         self._known: dict[Hashable, Instruction] = {}
         self.finished: dict[Instruction, None] = dict.fromkeys(parameters)
-        self.effects: list[Instruction] = []
 
     def inline(self, computation: Computation, arguments: Sequence[Instruction]) -> Instruction:
         new = dict(zip(computation.parameters, arguments))
@@ -64,10 +63,8 @@ class _Graph:
         if isinstance(old.op, Call):
             return self.inline(next(old.called), operands)
         instruction = copied(old, operands, with_callees(old, self._module.simplified))
-        if instruction.has_effect:
-            result = self._settle(instruction)
-            self.effects += [result] * (result is instruction)
-            return result
+        if instruction.has_effect and not instruction.op.is_idempotent:
+            return self._settle(instruction)
         key = (instruction.op, operands, _attribute_values(instruction))
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._settle(instruction)

@@ -98,7 +98,7 @@ class Traced(Variable):
 
     @property
     def at(self) -> Updates:
-        """`x.at[index].set(value)` and its kin give an updated copy."""
+        """Indexing that never fails: `x.at[index].get()`, and `.set(value)` for an updated copy."""
         return Updates(self)
 
     @property
@@ -288,13 +288,19 @@ def _update(ufunc: np.ufunc | None) -> Callable[[Updates, Tensor], Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Updates:
-    """`x.at[key]`. Each method gives a new array. All but `set` apply every repeated index."""
+    """`x.at[key]`. Each method gives a new array. All but `set` apply every repeated index.
+
+    Indices are not checked: one that is out of bounds reads the nearest element, and writes none.
+    """
 
     array: Traced
     key: Any = ...
 
     def __getitem__(self, key: Any) -> Updates:
         return Updates(self.array, key)
+
+    def get(self) -> Tensor:
+        return call(".at[].get", self.array, self.key)
 
     set, add, subtract = _update(None), _update(np.add), _update(np.subtract)
     multiply, divide = _update(np.multiply), _update(np.divide)

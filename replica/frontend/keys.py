@@ -10,9 +10,11 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction, post_order
+from compiler.numpy_errors import OutOfRangeError
 from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require, require_within
 from replica.frontend.operands import holds_traced, traced
 from replica.frontend.variables import instruction_of
 
@@ -34,7 +36,8 @@ class Selection:
     is_basic: bool = True  # whether NumPy would give a view
 
 
-def selection_of(key: Any, shape: tuple[int, ...]) -> Selection:
+def selection_of(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> Selection:
+    """If `checked`, a traced index or slice that NumPy would refuse or shorten fails the run."""
     items = _items(key, shape)
     selection = Selection([], {}, {}, is_basic=not any(map(_is_advanced, items)))
     sizes: list[int] = []  # of the result's dimensions, without the picked ones
@@ -44,11 +47,11 @@ def selection_of(key: Any, shape: tuple[int, ...]) -> Selection:
         if item is None:
             sizes.append(1)
         elif isinstance(item, slice):
-            sizes.append(_add_slice(selection, item, shape[axis]))
+            sizes.append(_add_slice(selection, item, shape[axis], checked))
         elif item is not ...:
             sliced = axis - len(places)
             places.append((place, len(sizes), sliced))
-            _add_picker(selection, item, shape[axis])
+            _add_picker(selection, item, shape[axis], checked)
     shapes = [np.shape(x) for axis, x in selection.starts.items() if axis not in selection.lengths]
     try:
         selection.picked = np.broadcast_shapes(*shapes)
@@ -144,19 +147,29 @@ def _item(item: Any) -> Any:
     return array
 
 
-def _add_picker(selection: Selection, index: Tensor, length: int) -> None:
+def _add_picker(selection: Selection, index: Tensor, length: int, checked: bool) -> None:
     axis = len(selection.ranges)
-    if isinstance(index, Traced):
-        if not length and index.size:
-            raise InvalidArgumentError(f"axis {axis} is empty, so no index is in bounds")
-    elif (outside := index[(index < -length) | (index >= length)]).size:
-        raise InvalidArgumentError(f"index {outside[0]} is outside axis {axis} of length {length}")
-    elif not index.ndim:
+    if checked or not length or not isinstance(index, Traced):
+        check_index(index, axis, length)
+    if not isinstance(index, Traced) and not index.ndim:
         selection.ranges.append(range(int(index) % length, int(index) % length + 1))
         selection.dropped += (axis,)
         return
     selection.starts[axis] = from_the_front(index, length)
     selection.ranges.append(range(length))
+
+
+def check_index(index: Tensor, axis: int, length: int) -> None:
+    """Refuses an index outside an axis: a constant now, and a traced one when the program runs."""
+    problem = f"index {{}} is outside axis {axis} of length {length}"
+    if not isinstance(index, Traced):
+        if (outside := index[(index < -length) | (index >= length)]).size:
+            raise OutOfRangeError(problem.format(outside[0]))
+    elif not length and index.size:
+        raise OutOfRangeError(f"axis {axis} is empty, so no index is in bounds")
+    else:
+        advice = "x.at[index].get() reads the nearest element, and .set() skips it"
+        require_within(index, -length, length, f"{problem}; {advice}")
 
 
 def from_the_front(index: Tensor, length: int) -> Tensor:
@@ -167,7 +180,7 @@ def from_the_front(index: Tensor, length: int) -> Tensor:
     return np.where(index < 0, index + length, index)
 
 
-def _add_slice(selection: Selection, item: slice, length: int) -> int:
+def _add_slice(selection: Selection, item: slice, length: int, checked: bool) -> int:
     axis = len(selection.ranges)
     if not holds_traced([item.start, item.stop]):
         selection.ranges.append(range(length)[item])
@@ -178,7 +191,16 @@ def _add_slice(selection: Selection, item: slice, length: int) -> int:
             f"a slice with traced bounds needs a constant length of at most {length} and no step, "
             "as in x[i : i + 3]; for a varying length, mask with np.where(np.arange(n) < i, x, 0)"
         )
-    selection.starts[axis] = np.clip(from_the_front(traced(item.start), length), 0, length - size)
+    start = from_the_front(item.start, length)
+    selection.starts[axis] = inside = np.clip(start, 0, length - size)
+    if checked and size:
+        stop = np.where(item.stop > length, -1, from_the_front(item.stop, length))
+        problem = (
+            f"the slice {{}}:{{}} is not {size} long on axis {axis} of length {length}; "
+            "pad the array, or write x.at[start:stop] to move the slice inside"
+        )
+        is_whole = (start == inside) & (stop == start + size)
+        require(is_whole, OutOfRangeError, problem, item.start, item.stop)
     selection.lengths[axis] = size
     selection.ranges.append(range(length))
     return size

@@ -12,9 +12,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
+from compiler.numpy_errors import DomainError
 from compiler.ops.movement import resized
 from compiler.ops.structure import parameter
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.scope import user_source
 from replica.frontend.variables import element_type_of, instruction_of, is_weak
 
@@ -141,9 +143,11 @@ class Picked(NDArrayOperatorsMixin):
             lost = sum(d > self._axis for d in axes) if rows.ndim < self.ndim else 0
             return Picked(self._mask, rows, self._row_rank - lost)
         type = element_type_of(rows)
-        start = {np.min: {"initial": type.highest}, np.max: {"initial": type.lowest}}
-        keywords = {**start.get(function, {}), **keywords, "where": self._where()}
-        return function(rows, axis, *arguments, **keywords)
+        if function in (np.min, np.max) and "initial" not in keywords:
+            problem = f"the mask picks nothing, so there is no {function.__name__}; pass initial="
+            require(self._mask.any(), DomainError, problem)
+            keywords["initial"] = type.highest if function is np.min else type.lowest
+        return function(rows, axis, *arguments, **keywords, where=self._where())
 
     def _where(self) -> Tensor:
         return self._mask.reshape(self._mask.size, *[1] * self._row_rank)

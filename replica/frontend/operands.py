@@ -79,7 +79,7 @@ def _constant(array: Array) -> Instruction:
 
 
 def _cast(x: Traced, dtype: DTypeLike) -> Traced:
-    type, instruction = element_type(dtype), instruction_of(x)
+    type, instruction = element_type(np.dtype(dtype)), instruction_of(x)  # HLO's "u8" is one byte
     if type is element_type_of(x) and not is_weak(x):
         return x
     if element_type_of(x).is_complex and not type.is_complex and type.dtype != bool:

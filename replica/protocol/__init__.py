@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, dataclass_transform
 
 from compiler import errors
 from compiler.hlo.shape import Shape
+from compiler.numpy_errors import error_named
 
 Payload: TypeAlias = Any  # bytes, a memoryview or a contiguous array; it travels as a raw frame
 QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
@@ -54,8 +55,7 @@ class Failure(Message):
         return Failure((kind or errors.ReplicaError).__name__, f"{type(error).__name__}: {error}")
 
     def error(self) -> errors.ReplicaError:
-        kinds = {kind.__name__: kind for kind in errors.ReplicaError.__subclasses__()}
-        return kinds.get(self.kind, errors.ReplicaError)(self.text)
+        return error_named(self.kind)(self.text)
 
 
 class WorkerInfo(Message):

@@ -106,7 +106,8 @@ class _LoneReplica:
             from compiler import host  # loads SciPy
 
             start = time.perf_counter()
-            host.call(site.target, site.config, operands, results)
+            if site.target != host.ASSERT:  # it may fail on the zeros that stand for real input
+                host.call(site.target, site.config, operands, results)
             return time.perf_counter() - start
         for result in results:
             result[...] = 0

@@ -54,7 +54,7 @@ def astype(
 
 @implements("ndarray.view")
 def view(x: Tensor, dtype: Any) -> Tensor:
-    type = element_type(dtype)
+    type = element_type(np.dtype(dtype))
     if type.bytes != x.itemsize:
         raise UnimplementedError(f"the dtype must be as wide as {x.dtype}, got {type.dtype}")
     return apply(ops.bitcast_convert, x, type=type)

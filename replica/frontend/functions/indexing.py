@@ -1,4 +1,4 @@
-"""`x[key]`, read and written. An index out of bounds reads the nearest element and writes none."""
+"""`x[key]`, read and written, and `x.at[key]`, which does not check its indices."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ from compiler.hlo.attributes import Range
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.numpy_errors import DomainError
 from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.indexing import gather, overwriter, scatter
 from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
 from compiler.ops.structure import scalar
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.functions.shapes import view_of
 from replica.frontend.keys import MaskedKey, Selection, masked_key, selection_of
 from replica.frontend.masks import Picked, row_shape
 from replica.frontend.operands import (
     apply,
+    on_axis,
     promoted,
     result_type,
     stretched,
@@ -55,8 +58,23 @@ def setitem(x: Tensor, key: Any, value: Tensor) -> None:
         assign(x, updated(x, key, value, None))
 
 
+@implements(".at[].get")
+def clamped(x: Tensor, key: Any) -> Tensor:
+    """A copy of `x[key]`, with the nearest element for each index that is out of bounds."""
+    if masked_key(key, x.ndim):
+        return getitem(x, key)
+    return _read(x, selection_of(key, x.shape, checked=False))
+
+
 @implements(".at[]")
-def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
+def updated_within(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    """`updated`, but an index that is out of bounds writes nothing."""
+    return updated(x, key, value, combine, checked=False)
+
+
+def updated(
+    x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None, *, checked: bool = True
+) -> Tensor:
     """A copy of `x` in which `x[key]` is the value, or is combined with it."""
     if combine is not None and x.dtype.kind in "biu":
         _check_whole(value.dtype if isinstance(value, Picked) else result_type(value), x.dtype)
@@ -68,7 +86,7 @@ def updated(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Ten
     new = traced(value, x.dtype)
     if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
         new, combine = -new, np.add
-    selection = selection_of(key, x.shape)
+    selection = selection_of(key, x.shape, checked=checked)
     return _written(x, selection, fitted(new, selection.shape), combine)
 
 
@@ -101,15 +119,22 @@ def _where_picked(x: Tensor, key: MaskedKey, value: Tensor, combine: np.ufunc | 
     if isinstance(value, Picked):
         value = value.spread(mask, rank)
     elif (value := traced(value, x.dtype)).ndim > rank:
-        if value.shape[-rank - 1] != 1:
-            raise InvalidArgumentError(
-                f"how many values a traced mask takes is unknown, so {value.shape} cannot be "
-                "assigned; write np.where(mask, values, x)"
-            )
-        value = value.reshape(resized(value.shape, value.ndim - rank - 1, *[1] * mask.ndim))
+        value = _dealt_out(value, value.ndim - rank - 1, mask)
     value = fitted(traced(value, x.dtype), x.shape)
     new = value if combine is None else combine(x, value).astype(x.dtype)
     return np.where(mask.reshape(mask.shape + (1,) * rank), new, x)
+
+
+def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """The value with the mask's axes in place of one, and its n-th row at the n-th true place."""
+    count = value.shape[axis]
+    if count == 1:
+        return value.reshape(resized(value.shape, axis, *[1] * mask.ndim))
+    problem = f"{count} values cannot be assigned to the {{}} places where the mask is true"
+    require(mask.sum() == count, DomainError, f"{problem}; write np.where(mask, v, x)", mask.sum())
+    if not count:
+        return np.zeros_like(value, shape=resized(value.shape, axis, *mask.shape))
+    return clamped(value, on_axis(axis, np.cumsum(mask).reshape(mask.shape) - 1))
 
 
 def _is_contiguous(selection: Selection, shape: tuple[int, ...]) -> bool:

@@ -193,7 +193,7 @@ def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     if isinstance(shift, Traced):
         start = length - shift.astype(np.int64) % length
-        return concatenate([x, x], axis)[on_axis(axis, slice(start, start + length))]
+        return concatenate([x, x], axis).at[on_axis(axis, slice(start, start + length))].get()
     cut = -operator.index(shift) % length
     return concatenate([x[on_axis(axis, slice(cut, None))], x[on_axis(axis, slice(cut))]], axis)
 

@@ -155,7 +155,7 @@ def interp(
 def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
     """The line between the two samples around each x."""
     low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, len(xp) - 2)
-    x0, x1, f0, f1 = xp[low], xp[low + 1], fp[low], fp[low + 1]
+    x0, x1, f0, f1 = (table.at[low + side].get() for table in (xp, fp) for side in (0, 1))
     slope = (f1 - f0) / np.where(x0 == x1, 1, x1 - x0)
     line = f0 + (x - x0) * slope
     # Beside a sample that is not finite, NumPy tries these in turn.

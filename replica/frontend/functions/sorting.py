@@ -59,7 +59,9 @@ def searchsorted(a: Tensor, v: Tensor, side: str = "left", sorter: Tensor = None
     for bit in reversed(range(len(table).bit_length())):
         further = passed + (1 << bit)
         passed = np.where(
-            (further <= len(table)) & is_passed(table[further - 1], values), further, passed
+            (further <= len(table)) & is_passed(table.at[further - 1].get(), values),
+            further,
+            passed,
         )
     return passed
 
@@ -86,5 +88,5 @@ def isin(
         found = (table.reshape(-1, *[1] * values.ndim) == values).any(0)
     else:
         table = sort(table)
-        found = table[searchsorted(table, values)] == values
+        found = table.at[searchsorted(table, values)].get() == values
     return ~found if invert else found

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.numpy_errors import DomainError
 from compiler.ops.indexing import taken_along
 from compiler.ops.movement import resized
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require_within
 from replica.frontend.functions.creation import positions
 from replica.frontend.functions.indexing import fitted, updated
-from replica.frontend.keys import from_the_front, masked_key, selection_of
+from replica.frontend.keys import check_index, from_the_front, masked_key, selection_of
 from replica.frontend.operands import (
     along_one,
     apply,
@@ -49,6 +52,15 @@ def _within(indices: Tensor, length: int, mode: str) -> Tensor:
     return indices % length if mode == "wrap" else np.clip(indices, 0, length - 1)
 
 
+def _from_zero(indices: Traced, length: int, mode: str) -> Tensor:
+    """`_within`, for the functions in which a negative index does not count from the end."""
+    indices = _within(indices, length, mode)
+    if mode == "raise":
+        problem = f"index {{}} is not in range({length}); mode='clip' or 'wrap' brings it inside"
+        require_within(indices, 0, length, problem, DomainError)
+    return indices
+
+
 @implements("np.take")
 def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     x, axis = along_one(a, axis)
@@ -66,7 +78,7 @@ def set_flat(x: Tensor, key: Any, values: Tensor) -> None:
     values = traced(values, x.dtype)
     if values.size:
         if not masked_key(key, 1):
-            values = np.resize(values, selection_of(key, (x.size,)).shape)
+            values = np.resize(values, selection_of(key, (x.size,), checked=False).shape)
         assign(x, updated(x.flatten(), key, values, None).reshape(x.shape))
 
 
@@ -103,7 +115,7 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor = None) -> None:
 
 @implements("np.choose")
 def choose(a: Tensor, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
-    index = _within(traced(a), len(choices), "clip" if mode == "raise" else mode)
+    index = _from_zero(traced(a), len(choices), mode)
     return np.select([index == n for n in range(len(choices))], list(choices), False)
 
 
@@ -121,6 +133,7 @@ def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
 def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
     (x, axis), indices = along_one(arr, axis), traced(indices)
     shape, length = _beside(x, indices, axis), x.shape[axis]
+    check_index(indices, axis, length)
     indices = stretched(from_the_front(indices, length), shape)
     return apply(taken_along, stretched(x, resized(shape, axis, length)), indices, axis=axis)
 
@@ -159,6 +172,8 @@ _of_the_shape_alone(np.triu_indices_from)
 @implements("np.unravel_index")
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     rest, coordinates = indices.astype(np.int64, casting="same_kind"), []
+    problem = f"the index {{}} is outside an array of shape {shape}; clip it first"
+    require_within(indices, 0, math.prod(integers(shape)), problem, DomainError)
     for length in reversed(integers(shape)):
         rest, coordinate = divmod(rest, length)
         coordinates.append(coordinate)
@@ -170,6 +185,6 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise") -> Tenso
     flat, lengths = traced(0, np.int64), integers(dims)
     modes = [mode] * len(lengths) if isinstance(mode, str) else mode
     for index, length, mode in zip(multi_index, lengths, modes, strict=True):
-        index = _within(traced(index, np.int64), length, "clip" if mode == "raise" else mode)
-        flat = flat * length + index
+        index = traced(index).astype(np.int64, casting="same_kind")
+        flat = flat * length + _from_zero(index, length, mode)
     return flat

@@ -87,7 +87,6 @@ REFUSALS = [
     (lambda x, i: np.fill_diagonal(x, 1), r"expected a matrix"),
     (lambda x, i: np.pad(x, 1, "edge", end_values=1), r"'edge' does not take end_values="),
     (lambda x, i: np.pad(x, 4, "reflect", reflect_type="odd"), r"pad in several steps"),
-    (lambda x, i: x.at[x > 0].set(x), r"np\.where\(mask, values, x\)"),
     (lambda x, i: x[:i], r"constant length.*x\[i : i \+ 3\]"),
     (lambda x, i: x[i : 2 * i], r"constant length"),
     (lambda x, i: x[4], r"index 4 is outside axis 0 of length 4"),

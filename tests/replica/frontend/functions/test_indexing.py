@@ -162,9 +162,16 @@ def test_at_gives_updated_copies_and_applies_repeats():
     np.testing.assert_array_equal(results, expected)
 
 
-def test_traced_indices_out_of_bounds_read_the_nearest_and_write_nothing():
+def test_at_reads_the_nearest_element_and_writes_nothing_out_of_bounds():
     def function(v, i):
-        return v[i], v[i[0]], v.at[i].set(0), v.at[i[0]].set(0), v[i[0] : i[0] + 2]
+        at, first = v.at, i[0]
+        return (
+            at[i].get(),
+            at[first].get(),
+            at[i].set(0),
+            at[first].set(0),
+            at[first : first + 2].get(),
+        )
 
     results = replica.jit(function)(np.array([1, 2, 3]), np.array([3, -4, 2**40]))
     assert [x.tolist() for x in results] == [[3, 1, 3], 3, [1, 2, 3], [1, 2, 3], [2, 3]]
