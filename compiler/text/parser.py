@@ -17,6 +17,7 @@ from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.ops.catalogue import OPS
 from compiler.ops.structure import constant, literal, parameter, tuple_
+from compiler.text.attributes import RESPELLED, WITHOUT_EFFECT, WITHOUT_EFFECT_ON
 from compiler.text.decoding import decode
 from compiler.text.forms import SPELLINGS
 from compiler.text.literals import read_array
@@ -182,7 +183,7 @@ class _Parser:
         if op is constant:
             return self._read(lambda text: _constant(text, declared.shape), statement.arguments)
         operands = [] if op is parameter else self._operands(statement.arguments, scope)
-        attributes = self._attributes(op, statement, declared, operands) if op.attributes else {}
+        attributes = self._attributes(op, statement, declared, operands)
         try:
             instruction = op(*[operand for operand, _ in operands], **attributes)
         except UnimplementedError:
@@ -235,18 +236,25 @@ class _Parser:
             elif attribute.default is REQUIRED:
                 problem = f"{op.name} needs the attribute {key}"
                 raise self._scanner.error(problem, statement.opcode.position)
-        for key in statement.attributes:
-            if key not in op.attributes and key != "metadata":
-                self._refuse_misspelling(op, key, statement)
+        for key, token in statement.attributes.items():
+            if key in op.attributes or key in WITHOUT_EFFECT or (op.name, key) in WITHOUT_EFFECT_ON:
+                continue
+            respelled = RESPELLED.get((op.name, key, token.text))
+            if respelled is None or respelled[0] in statement.attributes:
+                raise self._unknown_attribute(op, key, statement)
+            values[respelled[0]] = respelled[1]
         return values
 
-    def _refuse_misspelling(self, op: Op, key: str, statement: Statement) -> None:
-        """Unknown attributes are skipped, but a slip must not quietly leave one at its default."""
+    def _unknown_attribute(self, op: Op, key: str, statement: Statement) -> ReplicaError:
         given = statement.attributes
         absent = [k for k in op.attributes if k not in given and abs(len(k) - len(key)) < 2]
         if absent and (meant := difflib.get_close_matches(key, absent, 1, 0.85)):
             problem = f"{op.name} has no attribute {key}; did you mean {meant[0]}?"
-            raise self._scanner.error(problem, given[key].position)
+            return self._scanner.error(problem, given[key].position)
+        return UnimplementedError(
+            f"the attribute {excerpt(f'{key}={given[key].text}')} of {op.name}; "
+            "if it does not affect the result, delete it"
+        )
 
     def _value(self, key: str, form: Form, token: Token) -> Any:
         if form is Form.COMPUTATION:

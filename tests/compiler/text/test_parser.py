@@ -207,6 +207,29 @@ def test_everything_unsupported_is_listed_at_once():
         assert f"line {number}, column" in line and words in line
 
 
+@pytest.mark.parametrize(
+    ("spelling", "less"),
+    [("type=TOTALORDER", True), ("order=TOTAL", True), ("order=PARTIAL", False)],
+)
+def test_the_order_of_a_comparison_has_two_spellings(spelling, less):
+    constants = "a = f32[] constant(1)", "b = f32[] constant(nan)"
+    text = module(*constants, f"c = pred[] compare(a, b), direction=LT, {spelling}")
+    assert evaluate(parse_hlo(text)) == less
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y = pred[3] compare(x, x), direction=LT, order=WEAK",
+        "y = f32[3] collective-broadcast(x), has_dynamic_root=true",
+        "y = f32[3] negate(x), rounding=up",
+    ],
+)
+def test_an_attribute_that_may_affect_the_result_is_not_skipped(line):
+    message = refusal(module("x = f32[3] parameter(0)", line), UnimplementedError)
+    assert f"in y: the attribute '{line.rpartition(' ')[2]}'" in message
+
+
 def test_mistakes_after_something_unsupported_are_not_all_worded(monkeypatch):
     worded, place = [], Scanner.place
     monkeypatch.setattr(Scanner, "place", lambda *given: worded.append(1) or place(*given))

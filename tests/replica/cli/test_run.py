@@ -85,7 +85,8 @@ def test_results_whose_joining_is_unknown_come_unjoined(run, x):
 
 
 def test_arguments_whose_splitting_is_unknown_must_come_split(run):
-    text, x = OPTIMISED.replace("sharding=", "other="), np.arange(8, dtype="f4").reshape(2, 2, 2)
+    text = OPTIMISED.replace(", sharding={devices=[2,1]<=[2]}", "")
+    x = np.arange(8, dtype="f4").reshape(2, 2, 2)
     assert "does not say how to split it" in run(text, arg0=x.reshape(4, 2))[1].err
     np.testing.assert_array_equal(run(text, arg0=x)[0]["out0"], x.mT)
 

@@ -52,6 +52,14 @@ def test_typed_keys_go_in_and_come_out():
     np.testing.assert_array_equal(bits, expected_bits)
 
 
+def test_nans_and_zeros_are_ordered_as_in_jax():
+    def f(x):
+        return jnp.argsort(x), jnp.searchsorted(jnp.sort(x), x), jax.lax.top_k(x, 5)[1]
+
+    x = np.float32([np.nan, -0.0, 0, 1, -np.inf, -np.nan, -0.0, 3])
+    np.testing.assert_equal(*(jax.tree.map(np.asarray, g(f)(x)) for g in (jit, jax.jit)))
+
+
 def test_donation_deletes_only_what_a_result_replaces():
     x, y = jnp.ones(7), jnp.ones(3)
     assert jit(lambda x, y: x + y.sum(), donate_argnames=["x", "y"])(x, y=y).tolist() == [4] * 7
