@@ -113,6 +113,19 @@ def typed(value: Operand, type: ElementType) -> Instruction:
     return fitting_scalar(type, value)
 
 
+def as_type(given: object, array: Array, type: TypeLike) -> Array:
+    """`array` holds what was `given`. As in `np.array`, Python's numbers must fit the type."""
+    dtype = element_type(type).dtype
+    if isinstance(given, np.ndarray | np.generic):
+        return array.astype(dtype)
+    try:
+        return np.array(given, dtype)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"constant: {reprlib.repr(given)} does not fit {element_type(type)}: {error}"
+        ) from None
+
+
 def alike(*values: Operand) -> list[Instruction]:
     """Operands of which the Python numbers take the type of the first instruction."""
     model = next((x for x in values if isinstance(x, Instruction)), None)

@@ -9,11 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from compiler.builder.arguments import TypeLike, checker
+from compiler.builder.arguments import TypeLike, as_type, checker
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source, check_limits
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import element_type
 from compiler.hlo.values import HostValue, as_host_value
 from compiler.ops import structure
 
@@ -123,14 +122,12 @@ class BuilderCore:
     def constant(self, value: object, type: TypeLike | None = None) -> Instruction:
         """An array, or nested tuples of arrays, with its NumPy type unless `type` is given."""
 
-        def build(value: HostValue) -> Instruction:
-            if isinstance(value, tuple):
-                return structure.tuple_(*map(build, value))
-            return structure.literal(
-                value if type is None else value.astype(element_type(type).dtype)
-            )
+        def build(given: Any, checked: HostValue) -> Instruction:
+            if isinstance(checked, tuple):
+                return structure.tuple_(*map(build, given, checked))
+            return structure.literal(checked if type is None else as_type(given, checked, type))
 
-        return build(as_host_value(value))
+        return build(value, as_host_value(value))
 
     def build(self, root: Instruction | None = None) -> Computation:
         """The computation so far. Its result is `root`, or else the last value added.

@@ -225,3 +225,11 @@ def test_tuples_nest_to_a_limit(b):
     assert "(" * 128 in b.build().as_hlo_text()
     with pytest.raises(ResourceExhaustedError, match="tuples nest deeper"):
         b.tuple(x)
+
+
+@pytest.mark.parametrize(
+    ("value", "type"), [(300, "u8"), ([1, -1], "u32"), (float("nan"), "s32"), (1j, "f32")]
+)
+def test_a_python_number_that_a_constant_cannot_hold_is_refused(value, type):
+    with pytest.raises(InvalidArgumentError, match=f"does not fit {type}"):
+        Builder("b").constant(value, type)
