@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.errors import InvalidArgumentError, ReplicaLostError, UnimplementedError
 from replica.client.core import Client
 from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
@@ -84,7 +84,7 @@ class _Mapped:
         lowered = lower_for_replicas(function, slices, name, axis_name, client.replicas)
         self._client, self._arguments = client, list(zip(signature.avals, axes))
         self._executable = client.compile(lowered.program.computation, callbacks=lowered.callbacks)
-        self._constants = [client.transfer_to_server(c) for c in lowered.constants]
+        self._constants = lowered.constants
         self._unflatten = lowered.result_tree.unflatten
         self._results = [
             _with_axis(aval, axis, client.replicas)
@@ -94,10 +94,19 @@ class _Mapped:
         ]
         self._donated = usable_donations(signature, donated, lowered.result_avals, slices)
 
+    @functools.cached_property
+    def _sent(self) -> list[GlobalData]:
+        """The arrays that the function closes over, on the workers."""
+        return [self._client.transfer_to_server(constant) for constant in self._constants]
+
     def __call__(self, leaves: Sequence[Any]) -> Any:
         data = [self._place(leaf, *argument) for leaf, argument in zip(leaves, self._arguments)]
         options = ExecutionOptions(donate=self._unshared_donations(data)) if self._donated else None
-        result = self._client.execute(self._executable, data + self._constants, options=options)
+        try:
+            result = self._client.execute(self._executable, data + self._sent, options=options)
+        except ReplicaLostError:
+            vars(self).pop("_sent", None)  # they went with the worker
+            raise
         for index in self._donated:
             if isinstance(leaves[index], ShardedArray):
                 leaves[index].delete()

@@ -1,5 +1,8 @@
+import contextlib
 import copy
+import os
 import pickle
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -145,3 +148,15 @@ def test_axes_that_do_not_fit_are_named(client, options, arguments, message):
 def test_it_must_be_the_outermost_transformation(client):
     with pytest.raises(replica.UnimplementedError, match="applied last"):
         jax.grad(lambda x: pmap(jnp.sin, client=client)(x).sum())(X)
+
+
+def test_closed_over_arrays_are_sent_again_after_a_worker_is_lost():
+    table, indices = np.arange(10_000, dtype=np.float32), np.int32([5, 9_999])
+    with replica.local_cluster(2) as client:
+        look_up = pmap(lambda i: jnp.asarray(table)[i], client=client)
+        look_up(indices)
+        os.kill(client.devices[1].pid, signal.SIGKILL)
+        for _ in range(3):  # one call may meet the dying worker, and one the lost arrays
+            with contextlib.suppress(replica.ReplicaLostError):
+                look_up(indices)
+        assert look_up(indices).tolist() == [5, 9_999]
