@@ -1,39 +1,50 @@
 # Each target installs what it needs into .venv first.
 
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 PACKAGES := compiler transport placer replica
 export JAX_PLATFORMS := cpu
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-jax test-newest lint chaos bench
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/replica demo
 
-test: .venv/installed-test
+test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto --dist loadfile
 
-lint: .venv/installed-test
+# What depends on the release of JAX: the bridge, the text that JAX and XLA print, and the manual.
+test-jax: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses auto --dist loadfile tests/replica/jax tests/replica/partitioned \
+		tests/replica/cli/test_check.py tests/compiler/text tests/compiler/ops/test_custom_call.py \
+		tests/test_manual.py tests/replica/frontend/test_manual.py
+
+# Python 3.11 gets the oldest JAX that is supported, and 3.13 the newest.
+test-newest:
+	python=$$(.ci/python 3.13) && $(MAKE) VENV=.venv-newest PYTHON="$$python" demo test-jax
+
+lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: .venv/installed
+chaos: $(VENV)/installed
 	$(BIN)/python tests/chaos.py --faults 100
 
-bench: .venv/installed-test
+bench: $(VENV)/installed-test
 	benchmarks/run $(BIN)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # Workers start sooner from bytecode, which some environments never write by themselves.
-.venv/installed: pyproject.toml | $(BIN)/python
+$(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 
-.venv/installed-test: .venv/installed
+$(VENV)/installed-test: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
