@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     from replica.simulator.prediction import simulate
     from replica.training.dataset import Dataset
     from replica.training.outputs import Stretch
-    from replica.training.state import PerReplica
+    from replica.training.per_replica import PerReplica
 else:
     __getattr__, __dir__ = lazy_exports(globals(), optional=["jax"])
 

@@ -35,7 +35,7 @@ def loss(params, key, images, labels, mask):
 
 
 def step(state, batch, mask):
-    """Each replica has a key of its own, and counts its own labels without saying so."""
+    """Each replica has a key of its own, and counts its own labels."""
     params, moments, key, label_sum = state
     key, dropping = replica.random.split(key)
     value, grads = replica.value_and_grad(loss)(params, dropping, *batch, mask)
@@ -49,7 +49,8 @@ def train(client, callback, **options):
     shapes = {"w": (64, 256), "v": (256, 10)}
     params = {name: rng.normal(0, 0.1, dims).astype(np.float32) for name, dims in shapes.items()}
     keys = np.stack([replica.random.key(r) for r in range(client.replicas)])
-    state = params, OPTIMIZER.init(params), replica.PerReplica(keys), np.int64(0)
+    label_sums = replica.PerReplica(np.zeros(client.replicas, np.int64))
+    state = params, OPTIMIZER.init(params), replica.PerReplica(keys), label_sums
     data = replica.Dataset(digits(), 100, epochs=None, shuffle=1)
     return client.run_steps(step, state, data, callback=callback, keep_outputs=True, **options)
 

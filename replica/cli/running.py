@@ -38,7 +38,7 @@ from replica.partitioned.callbacks import python_calls
 from replica.partitioned.execution import Arguments, join_along, join_results, split_arguments
 from replica.partitioned.program import Partitioned
 from replica.training.dataset import Dataset
-from replica.training.state import PerReplica
+from replica.training.per_replica import PerReplica
 
 
 class _Outcome(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,10 @@ from replica.jax.arguments import refuse_non_arrays
 from replica.jax.internals import Aval, trace_context
 from replica.jax.leaves import plain_aval, restorer, to_host
 from replica.jax.lowering import Callback, Lowered, lower_for_replicas, name_of
-from replica.training.state import PerReplica
+from replica.training.per_replica import PerReplica, is_marked
+
+# The per-replica state that runs have returned, by id. A jax.Array can carry no mark of its own.
+_returned = weakref.WeakValueDictionary[int, Any]()
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Step:
     axis_name: Hashable
     lowered: Specializations[Lowered] = field(
         default_factory=Specializations, init=False, repr=False, compare=False
+    )
+    # The names and shapes of the per-replica state that it has been given.
+    stacked: set[tuple[str, tuple[int, ...]]] = field(
+        default_factory=set, init=False, repr=False, compare=False
     )
 
     def bind(self, state: Any) -> BoundStep:
@@ -47,6 +55,8 @@ def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> Step:
 class BoundStep:
     """Presents a JAX pytree as named arrays, and the function as a NumPy step over those."""
 
+    tracer = f"JAX {jax.__version__}"
+
     def __init__(self, step: Step, state: Any) -> None:
         self._step = step
         self.callbacks: Sequence[Callback] = ()
@@ -58,9 +68,25 @@ class BoundStep:
         self._avals: dict[str, Aval] = {}  # of one replica's part
         for (path, leaf), is_per_replica in zip(named, marks, strict=True):
             name, aval = keystr(path), plain_aval(jax.typeof(leaf))
+            self._check_mark(name, aval, is_per_replica)
             array = to_host(leaf, aval)
             self.state[name] = PerReplica(array) if is_per_replica else array
             self._avals[name] = plain_aval(aval, aval.shape[is_per_replica:])
+
+    def _check_mark(self, name: str, aval: Aval, is_per_replica: bool) -> None:
+        if is_per_replica:
+            self._step.stacked.add((name, aval.shape))
+        elif (name, aval.shape) in self._step.stacked:
+            raise InvalidArgumentError(
+                f"state{name} was per replica when this step last had it as {aval}, and an array "
+                "computed from that is not marked; wrap it in replica.PerReplica, or to give every "
+                "replica all of it, make another replica.jax.step"
+            )
+
+    def named(self, names: Sequence[str]) -> Sequence[str]:
+        outputs = self._output_tree.unflatten(range(self._output_tree.num_leaves))
+        paths = [keystr(path) for path, _ in jax.tree.leaves_with_path(outputs)]
+        return [*(f"state{name}" for name in sorted(self.state)), *(f"outputs{p}" for p in paths)]
 
     def step(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
         fed_tree: Any
@@ -101,7 +127,9 @@ class BoundStep:
         return leaves, result[1]
 
     def restore_state(self, state: Mapping[str, Array]) -> Any:
-        return self._tree.unflatten(_restored(state[name], a) for name, a in self._avals.items())
+        leaves = {name: _restored(state[name], aval) for name, aval in self._avals.items()}
+        _returned.update({id(x): x for name, x in leaves.items() if is_marked(state[name])})
+        return self._tree.unflatten(leaves.values())
 
     def restore_outputs(self, outputs: Sequence[Array]) -> Any:
         pairs = zip(outputs, self._output_avals, strict=True)
@@ -109,12 +137,14 @@ class BoundStep:
 
 
 def _unwrapped(state: Any) -> tuple[Any, list[bool]]:
-    """The state with no `PerReplica` in it, and for each leaf whether it was in one."""
+    """The state with no `PerReplica` in it, and for each leaf whether it is per replica."""
     tree: Any
     parts, tree = jax.tree.flatten(state, is_leaf=lambda part: isinstance(part, PerReplica))
     values = [part.value if isinstance(part, PerReplica) else part for part in parts]
     marks = [
-        part is not value for part, value in zip(parts, values) for _ in jax.tree.leaves(value)
+        is_marked(part) or id(part) in _returned
+        for part, value in zip(parts, values)
+        for _ in jax.tree.leaves(value)
     ]
     return tree.unflatten(values), marks
 

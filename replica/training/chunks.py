@@ -17,6 +17,7 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import as_host_value
 from replica.frontend.trees import Tree, leaf_name
 from replica.protocol import FileColumn
+from replica.training.frames import column_array, frame_columns, is_frame
 from transport.parcels import Gathered, Leaf
 
 PADDING = -1  # in place of a row number
@@ -53,18 +54,21 @@ class Columns:
         """Copies nothing. `name` is what errors call the tree."""
         tree = dict(tree) if isinstance(tree, Mapping) else tree
         leaves, structure = optree.tree_flatten(tree, is_leaf=is_list_of_numbers)
-        if any(map(_has_fields, leaves)):
-            return Columns.of(structure.unflatten(map(split_fields, leaves)), name)
+        if any(map(_has_columns, leaves)):
+            try:
+                return Columns.of(structure.unflatten(map(_split_columns, leaves)), name)
+            except ValueError as error:
+                raise InvalidArgumentError(f"{name} {error}") from None
         if not leaves:
             raise InvalidArgumentError(f"{name} holds no arrays: got {reprlib.repr(tree)}")
         arrays: list[Array] = []
         rows = []
         for number, leaf in enumerate(leaves):
             try:
-                arrays.append(array := _as_array(leaf))
+                arrays.append(array := column_array(leaf))
                 rows.append(Shape(array.dtype, array.shape[1:]))
             except (RuntimeError, ValueError, TypeError) as error:
-                problem = f"must be an array of numbers, got {reprlib.repr(leaf)}: {error}"
+                problem = f"must be an array of numbers, got {_described(leaf)}: {error}"
             else:
                 problem = _unequal(array, arrays[0], name, structure)
             if problem:
@@ -84,10 +88,17 @@ def split_fields(leaf: Any) -> Tree:
     return {k: split_fields(leaf[k]) for k in leaf.dtype.names} if _has_fields(leaf) else leaf
 
 
-def _as_array(leaf: Any) -> Array:
-    if isinstance(leaf, np.ndarray) and hasattr(leaf, "mask"):
-        raise TypeError("its mask would be lost; use .filled(), and pass the mask as a column")
-    return np.asarray(leaf)
+def _has_columns(leaf: Any) -> bool:
+    return leaf.dtype.names is not None if isinstance(leaf, np.ndarray) else is_frame(leaf)
+
+
+def _split_columns(leaf: Any) -> Tree:
+    return frame_columns(leaf) if is_frame(leaf) else split_fields(leaf)
+
+
+def _described(leaf: Any) -> str:
+    kind = getattr(leaf, "dtype", getattr(leaf, "type", None))
+    return reprlib.repr(leaf) if kind is None else f"a column of {kind}"
 
 
 def _unequal(array: Array, first: Array, name: str, structure: optree.PyTreeSpec) -> str:
@@ -127,6 +138,14 @@ class Chunk:
 
     def shard(self, replica: int, width: int) -> tuple[Array, ...]:
         return gathered_rows(self.columns, self.row_numbers(replica, width))
+
+    def batches(self, schema: Schema, replicas: int) -> list[tuple[list[Array], Array]]:
+        """For each replica, the arrays of its first batch and the mask."""
+        width = schema.width(replicas)
+        shards = (as_host_value(self.shard(replica, width)) for replica in range(replicas))
+        return [
+            ([x[0] for x in arrays], np.arange(width) < counts[0]) for counts, *arrays in shards
+        ]
 
     def shard_in_place(
         self, replica: int, width: int, lent: Sequence[LentTable]

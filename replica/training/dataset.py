@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
-from compiler.hlo.values import as_host_value
 from replica.frontend.trees import Tree
+from replica.protocol import FileColumn
 from replica.training.chunks import Columns, Schema, is_list_of_numbers
-from replica.training.files import open_arrays
+from replica.training.files import ArrayFile, file_behind, unchanged
+from replica.training.frames import is_frame
 from replica.training.shards import file_columns
-from replica.training.sources import Stream, Table
+from replica.training.streams import Stream
+from replica.training.tables import Table
 
 
 class Dataset:
@@ -27,8 +29,9 @@ class Dataset:
 
     Args:
         source: An array or the path of a `.npy` file, or a tuple or dict of them with equal
-            lengths; the path of a `.npz` file, which is a dict; any other iterable of batches,
-            such as a list or a DataLoader; or a function that returns one for each epoch.
+            lengths; a DataFrame, an Arrow table or the path of a `.npz` file, which are dicts; any
+            other iterable of batches, such as a list or a DataLoader; or a function that returns
+            one for each epoch.
         batch_size: The rows in one step, over all replicas. For an iterable, the most that a
             batch may have; by default, as many as the first has.
         epochs: Passes over the source, or None for no end.
@@ -52,21 +55,40 @@ class Dataset:
         self.epochs = optional_count("epochs", epochs, 0)
         self.shuffle = optional_count("shuffle, a seed,", shuffle, 0)
         self.drop_remainder = bool(drop_remainder)
-        self._source = self._table(source) if _is_table(source) else self._stream(source)
-        if read_by_workers:
-            if not isinstance(self._source, Table):
-                raise InvalidArgumentError("read_by_workers needs files, but this is an iterable")
-            self._source = replace(self._source, files=file_columns(source))
+        self._read_by_workers = bool(read_by_workers)
+        self._source: Table | Stream
+        if _is_table(source):
+            source = dict(source) if isinstance(source, Mapping) else source
+            leaves, self._structure = optree.tree_flatten(source, is_leaf=is_list_of_numbers)
+            self._leaves = [ArrayFile(x) if isinstance(x, str | os.PathLike) else x for x in leaves]
+            self._mapped = [file for leaf in leaves if (file := file_behind(leaf))]
+            self._source = self._table(self._leaves)
+        else:
+            self._source = self._stream(source)
 
-    def _table(self, source: Any) -> Table:
+    def _table(self, leaves: Sequence[Any]) -> Table:
         if self.batch_size is None:
             raise InvalidArgumentError("a Dataset of arrays or files needs a batch_size")
-        source = dict(source) if isinstance(source, Mapping) else source
-        columns = Columns.of(optree.tree_map(_opened, source, is_leaf=is_list_of_numbers), "data")
-        schema = Schema(columns.structure, columns.rows, self.batch_size)
+        arrays = (x.arrays if isinstance(x, ArrayFile) else x for x in leaves)
+        columns = Columns.of(self._structure.unflatten(arrays), "data")
         return Table(
-            columns.arrays, schema, len(columns), self.epochs, self.shuffle, self.drop_remainder
+            columns.arrays,
+            Schema(columns.structure, columns.rows, self.batch_size),
+            len(columns),
+            self.epochs,
+            self.shuffle,
+            self.drop_remainder,
+            [*self._mapped, *(x for x in leaves if isinstance(x, ArrayFile))],
+            _file_columns(leaves) if self._read_by_workers else (),
         )
+
+    def _current(self) -> Table | Stream:
+        """The source for one pass, with any files as they are now."""
+        if isinstance(self._source, Table):
+            leaves = [x.current() if isinstance(x, ArrayFile) else x for x in self._leaves]
+            if any(map(operator.is_not, leaves, self._leaves)):
+                self._source, self._leaves = self._table(leaves), leaves
+        return self._source
 
     def _stream(self, source: Any) -> Stream:
         if not isinstance(source, Iterable) and not callable(source):
@@ -74,6 +96,8 @@ class Dataset:
                 "expected arrays, the path of a .npy or .npz file, or an iterable of batches, "
                 f"got {reprlib.repr(source)}"
             )
+        if self._read_by_workers:
+            raise InvalidArgumentError("read_by_workers needs files, but this is an iterable")
         if self.shuffle is not None:
             raise InvalidArgumentError(
                 "an iterable of batches cannot be shuffled here; shuffle it at its source, or if "
@@ -95,20 +119,21 @@ class Dataset:
     def shards(self, replicas: int) -> Iterator[list[tuple[Tree, Array]]]:
         """For each step, the `(batch, mask)` that `run_steps` would give each replica."""
         replicas = count("replicas", replicas, 1)
-        reader = self._source.reader()
-        structure, width = reader.schema.structure, reader.schema.width(replicas)
-        while chunk := reader.read(1):
-            shards = (as_host_value(chunk.shard(replica, width)) for replica in range(replicas))
-            yield [
-                (structure.unflatten(column[0] for column in columns), np.arange(width) < counts)
-                for counts, *columns in shards
-            ]
+        source = self._current()
+        reader = source.reader()
+        try:
+            while chunk := reader.read(1):
+                with unchanged(source.mapped):
+                    shards = chunk.batches(reader.schema, replicas)
+                yield [(reader.schema.structure.unflatten(x), mask) for x, mask in shards]
+        finally:
+            reader.give_back([])
 
 
 def source_of(data: Dataset | int) -> Table | Stream:
     """A number of steps is a table with that many rows and no columns."""
     if isinstance(data, Dataset):
-        return data._source
+        return data._current()
     if not isinstance(data, numbers.Integral):
         raise InvalidArgumentError(
             f"expected a replica.Dataset or a number of steps, got {reprlib.repr(data)}"
@@ -131,8 +156,14 @@ def optional_count(name: str, value: object, least: int, most: float = np.inf) -
 
 def _is_table(source: Any) -> bool:
     is_container = isinstance(source, tuple | Mapping) or is_list_of_numbers(source)
-    return is_container or isinstance(source, str | os.PathLike) or hasattr(source, "__array__")
+    is_array = hasattr(source, "__array__") or is_frame(source)
+    return is_container or is_array or isinstance(source, str | os.PathLike)
 
 
-def _opened(leaf: Any) -> Any:
-    return open_arrays(leaf) if isinstance(leaf, str | os.PathLike) else leaf
+def _file_columns(leaves: Sequence[Any]) -> tuple[FileColumn, ...]:
+    for leaf in leaves:
+        if not isinstance(leaf, ArrayFile):
+            raise InvalidArgumentError(
+                f"read_by_workers needs the paths of .npy or .npz files, got {reprlib.repr(leaf)}"
+            )
+    return tuple(column for file in leaves for column in file_columns(file))

@@ -21,6 +21,7 @@ from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.logical_device import LogicalDevice
 from replica.protocol import QueueName, Values
 from replica.training.chunks import Chunk, LentTable
+from replica.training.files import MappedFile, unchanged
 from replica.training.loans import Loan
 from replica.training.loop import HEADER, Loop
 
@@ -121,6 +122,7 @@ class Leg:
         arrived: Outputs that nobody has taken yet: the first step's number, and each leaf
             indexed by step and replica.
         is_open: Whether more can be fed.
+        is_over: Whether the loop has ended, and left nothing in the queues.
     """
 
     def __init__(
@@ -131,15 +133,16 @@ class Leg:
         executable: Executable,
         state: Sequence[GlobalData],
         first_step: int,
+        mapped: Sequence[MappedFile],
     ) -> None:
-        self._client, self._device = client, device
+        self._client, self._device, self._mapped = client, device, mapped
         queues = client._cluster.device(device)
         self._residence = queues.attached()  # a new worker's queues would be of no use
         self._lanes = [_Lane(queues, r, loop, first_step) for r in range(loop.replicas)]
         self.started_at = queues.session.link.now()
         self.fed = self._received = first_step
         self.arrived = deque[tuple[int, list[Array]]]()
-        self.is_open = True
+        self.is_open, self.is_over = True, False
         self._failure: ReplicaError | None = None
         options = ExecutionOptions(seed=first_step * SEED_STRIDE)
         self._run = client.execute_async(executable, state, device=device, options=options)
@@ -147,20 +150,26 @@ class Leg:
     def feed(self, chunk: Chunk, loan: Loan) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
         self._residence.check()
-        lent = loan.tables_for(self._residence, len(chunk))
-        for lane in self._lanes:
-            lane.add(chunk, lent)
-            lane.send()
+        with unchanged(self._mapped):
+            lent = loan.tables_for(self._residence, len(chunk))
+            for lane in self._lanes:
+                lane.add(chunk, lent)
+                lane.send()
         self.fed += len(chunk)
         self._exchange(self.fed - len(chunk))
 
-    def finish(self) -> GlobalData:
-        """Ends the loop after what has been fed, and gives the state at that point."""
+    def wait(self) -> None:
+        """Waits for the outputs of all that has been fed."""
         if self._failure:
             raise self._failure
-        self._close()
         self._exchange(self.fed)
-        return self._run.result()
+
+    def finish(self) -> GlobalData:
+        """Ends the loop after what has been fed, and gives the state at that point."""
+        self._close()
+        self.wait()
+        result, self.is_over = self._run.result(), True
+        return result
 
     def vacate(self) -> None:
         """Frees the device for the user's code, which is not the one to hear of a failure."""
@@ -170,6 +179,7 @@ class Leg:
             except ReplicaError as error:
                 self._failure = error
                 self._client.reset_device(self._device)
+                self.is_over = True
 
     def _close(self) -> None:
         if self.is_open:
@@ -183,8 +193,10 @@ class Leg:
         while any(lane.unsent or lane.received < needed for lane in lanes):
             self._residence.check()
             before, had_ended = [lane.received for lane in lanes], self._run.done()
-            for lane in lanes:
-                lane.send()
+            if any(lane.unsent for lane in lanes):
+                with unchanged(self._mapped):
+                    for lane in lanes:
+                        lane.send()
             for lane in lanes:
                 lane.receive(needed, self.fed)
             if before == [lane.received for lane in lanes]:

@@ -9,7 +9,8 @@ from compiler.hlo.values import as_host_value
 from replica.client.logical_device import Residence
 from replica.protocol.packing import packing_of
 from replica.training.chunks import LentTable
-from replica.training.sources import Stream, Table
+from replica.training.streams import Stream
+from replica.training.tables import Table
 
 MAX_LENT_BYTES = 256 << 20
 _MIN_EPOCHS = 3  # the first is fed as usual, and the copy costs about as much as feeding another

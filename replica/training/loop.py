@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,22 +11,31 @@ import numpy as np
 import optree
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, S32, S64
-from compiler.hlo.values import Literal
+from compiler.hlo.types import PRED, S32, S64, U64
 from compiler.ops import feeds
+from compiler.ops.channels import ChannelOp
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
+from compiler.ops.structure import members
 from replica.frontend.array import Tensor
 from replica.frontend.carries import carry_and_output, settled
 from replica.frontend.control import while_loop
 from replica.frontend.feeds import infeed, outfeed
 from replica.frontend.scope import current_scope
-from replica.frontend.tracing import ArrayType, Trace, call_computation, trace
+from replica.frontend.tracing import (
+    ArrayType,
+    Trace,
+    call_computation,
+    instructions_of,
+    trace,
+    unpacked,
+)
 from replica.frontend.trees import Tree, tree_leaves
 from replica.frontend.variables import is_weak
+from replica.training import divergence
 from replica.training.chunks import Schema
+from replica.training.divergence import Spread
 from replica.training.state import State, unwrapped
 
 Step: TypeAlias = Callable[[Tree, Tree, Any], tuple[Tree, Tree]]
@@ -43,13 +51,15 @@ class Loop:
     """A step for one number of replicas.
 
     Each trip takes a count of real rows and the batch's leaves from the infeed, and gives that
-    count and the outputs' leaves to the outfeed.
+    count and the outputs' leaves to the outfeed, and last the hashes of any unproven state.
     """
 
     step: Trace  # of (state, batch, mask) to (state, outputs)
     types: Sequence[ArrayType]  # of the state
     schema: Schema
     replicas: int
+    names: Sequence[str]  # what errors call the leaves of the state, and then those of the outputs
+    unproven: Mapping[int, Spread]  # the shared leaves of the state that might come to differ
 
     @staticmethod
     def of(step: Step, state: State, schema: Schema, replicas: int) -> Loop:
@@ -67,7 +77,9 @@ class Loop:
 
         traced, types = settled("run_steps", "state", state.structure, state.types, trace_step)
         _refuse_feeds(traced.computation)
-        return Loop(traced, types, schema, replicas)
+        outputs = [leaf.codify("outputs") for leaf in traced.structure.child(1).accessors()]
+        unproven = divergence.spreads(traced.computation, state.is_per_replica, replicas)
+        return Loop(traced, types, schema, replicas, state.names() + outputs, unproven)
 
     @property
     def width(self) -> int:
@@ -78,28 +90,52 @@ class Loop:
         return Shape.tuple_of(_COUNT, *self.schema.shard_shapes(self.replicas))
 
     @cached_property
+    def recorded(self) -> tuple[Shape, ...]:
+        """The count, and the outputs' leaves."""
+        return _COUNT, *(type.shape for type in self.step.types[len(self.types) :])
+
+    @cached_property
     def outfeed(self) -> Shape:
-        return Shape.tuple_of(_COUNT, *(t.shape for t in self.step.types[len(self.types) :]))
+        hashes = [Shape(U64, [len(self.unproven)])] if self.unproven else []
+        return Shape.tuple_of(*self.recorded, *hashes)
 
     @property
     def output_structure(self) -> optree.PyTreeSpec:
         return self.step.structure.child(1)
 
-    def uses(self, *ops: Op) -> bool:
-        return any(x.op in ops for c in self.step.computation.walk() for x in c.instructions)
+    def label(self, result: int, cause: Instruction | None = None) -> str:
+        """The name of a leaf of the step's results, with the line of `cause` or else its own."""
+        source = (cause or members(self.step.computation.root)[result]).source
+        return self.names[result] + (f" ({source})" if source and source.file else "")
+
+    def refuse_local_state(self) -> None:
+        for number, spread in self.unproven.items():
+            if spread is Spread.LOCAL:
+                raise divergence.local_state(self.label(number))
+
+    @cached_property
+    def has_outside_effects(self) -> bool:
+        """Whether running a step again, or one too many, would show outside the run."""
+        return any(
+            isinstance(x.op, ChannelOp) or x.attributes.get("custom_call_has_side_effect")
+            for x in _instructions(self.step.computation)
+        )
 
     def computation(self) -> Computation:
         """From the state's leaves to a tuple of the same."""
+        ops = {x.op for x in _instructions(self.step.computation)}
+        draws = rng in ops or rng_get_and_update_state in ops
 
         def trip(carry: Tree) -> Tree:
             left, state = carry
             count, *batch = infeed(self.infeed.elements)
             mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
             results = call_computation(self.step.computation, *state, *batch, *mask)
-            if self.uses(rng, rng_get_and_update_state):
+            if draws:
                 current_scope().record([rng_next_seed()])
-            outfeed((count, *results[len(state) :]))
-            return left - 1, [new.astype(old.dtype) for new, old in zip(results, state)]
+            state = [new.astype(old.dtype) for new, old in zip(results, state)]
+            outfeed((count, *results[len(state) :], *self._hashes(state)))
+            return left - 1, state
 
         def chunk(carry: Tree) -> Tree:
             _, state = while_loop(_has_steps, trip, carry)
@@ -112,41 +148,29 @@ class Loop:
         name = self.step.computation.name
         return trace(steps, *shapes, replicas=self.replicas, name=name).computation
 
-    def fingerprint(self) -> str:
-        """Changes with what the step computes, but not with its names or lines."""
-        numbers: dict[object, int] = {}
-        digest = hashlib.sha256()
-        for computation in self.step.computation.walk():
-            for x in computation.instructions:
-                attributes = [_spelled(x[key], numbers) for key in sorted(x.attributes)]
-                operands = [numbers[operand] for operand in x.operands]
-                digest.update(f"{x.shape} {x.op.name} {operands} {attributes}\n".encode())
-                numbers[x] = len(numbers)
-            digest.update(f"root {numbers[computation.root]}\n".encode())
-            numbers[computation] = len(numbers)
-        return digest.hexdigest()
+    def _hashes(self, state: Sequence[Tensor]) -> list[Tensor]:
+        if not self.unproven:
+            return []
+        hashes = divergence.hashes(instructions_of([state[n] for n in self.unproven]))
+        current_scope().record([hashes])
+        return unpacked(hashes)
 
 
 def _has_steps(carry: Tree) -> Tensor:
     return carry[0] > 0
 
 
-def _spelled(value: object, numbers: dict[object, int]) -> str:
-    if isinstance(value, Literal):
-        return hashlib.sha256(value.data).hexdigest()
-    if isinstance(value, tuple):
-        return f"({','.join(_spelled(item, numbers) for item in value)})"
-    return str(numbers[value] if isinstance(value, Computation) else value)
+def _instructions(step: Computation) -> Iterator[Instruction]:
+    return (x for computation in step.walk() for x in computation.instructions)
 
 
 def _refuse_feeds(step: Computation) -> None:
-    for computation in step.walk():
-        for instruction in computation.instructions:
-            if instruction.op in (feeds.infeed, feeds.outfeed):
-                raise InvalidArgumentError(
-                    f"the step has its own {instruction.label}, but run_steps uses those queues; "
-                    "take the batch as an argument, and return the outputs"
-                )
+    for instruction in _instructions(step):
+        if instruction.op in (feeds.infeed, feeds.outfeed):
+            raise InvalidArgumentError(
+                f"the step has its own {instruction.label}, but run_steps uses those queues; "
+                "take the batch as an argument, and return the outputs"
+            )
 
 
 def hlo_step(computation: Computation, *, may_pad: bool) -> Step:

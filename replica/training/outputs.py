@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError
+from compiler.errors import FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.trees import Tree
 from replica.training.loop import Loop
-from replica.training.sources import Stream, Table
+from replica.training.streams import Stream
+from replica.training.tables import Table
 
 
 class Stretch(NamedTuple):
@@ -53,7 +54,7 @@ class OutputLog:
         """Prepares for steps of this loop."""
         self.spans = [span for span in self.spans if span.steps]
         if not self.spans or self.spans[-1].replicas != loop.replicas:
-            self.spans.append(Span(loop.replicas, loop.outfeed.elements))
+            self.spans.append(Span(loop.replicas, loop.recorded))
 
     def append(self, leaves: Sequence[Array]) -> None:
         steps = len(leaves[0])
@@ -77,9 +78,18 @@ class OutputLog:
             parts.append([leaf[mask] for leaf, mask in zip(leaves, masks)])
         leaves = [np.concatenate(leaf) for leaf in zip(*parts)]
         if isinstance(source, Table) and source.seed is not None:
+            self._refuse_partial_epoch(source)
             for leaf in leaves:
                 _unshuffle(leaf, source)
         return leaves
+
+    def _refuse_partial_epoch(self, table: Table) -> None:
+        epoch, steps = divmod(sum(span.steps for span in self.spans), table.steps_per_epoch or 1)
+        if steps:
+            raise FailedPreconditionError(
+                f"input_order needs every row, but the callback stopped the run {steps:,} step(s) "
+                f"into shuffled epoch {epoch}; stop at the end of an epoch, or do not shuffle"
+            )
 
     def _unpacked(self) -> Iterator[tuple[Span, list[Array]]]:
         offset = 0
@@ -95,17 +105,6 @@ class OutputLog:
 
 
 def _unshuffle(leaf: Array, table: Table) -> None:
-    fed_per_epoch = min(table.rows, table.steps_per_epoch * table.schema.batch_size)
-    for epoch, start in enumerate(range(0, len(leaf), fed_per_epoch or 1)):
-        rows = leaf[start : start + fed_per_epoch]
-        rows[:] = rows[np.argsort(table.order(epoch)[: len(rows)])]
-
-
-def check_row_outputs(loop: Loop) -> None:
-    """Refuses outputs that cannot be put in input order."""
-    for number, shape in enumerate(loop.outfeed.elements[1:]):
-        if shape.dims[:1] != (loop.width,):
-            raise InvalidArgumentError(
-                f"input_order needs a row for each of a replica's {loop.width} samples in every "
-                f"output, but {leaf_name('outputs', loop.output_structure, number)} is {shape}"
-            )
+    for epoch, start in enumerate(range(0, len(leaf), table.rows or 1)):
+        rows = leaf[start : start + table.rows]
+        rows[table.order(epoch)] = rows.copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.frontend.tracing import ArrayType, host_arrays, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.training.per_replica import PerReplica, is_marked, marked
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -22,16 +24,6 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 1 << 18
 
 
-@dataclass(frozen=True, eq=False)
-class PerReplica:
-    """Marks a part of the state whose arrays have a leading axis with a row for each replica.
-
-    The step sees its own row, and `run_steps` returns all rows. Neither is wrapped.
-    """
-
-    value: Tree
-
-
 def unwrapped(tree: Tree) -> Tree:
     return optree.tree_map(lambda x: unwrapped(x.value) if isinstance(x, PerReplica) else x, tree)
 
@@ -39,8 +31,7 @@ def unwrapped(tree: Tree) -> Tree:
 def _marks(tree: Tree) -> list[bool]:
     marks = []
     for leaf in tree_leaves(tree):
-        is_marked = isinstance(leaf, PerReplica)
-        marks += [is_marked] * len(tree_leaves(unwrapped(leaf)))
+        marks += [is_marked(leaf)] * len(tree_leaves(unwrapped(leaf)))
     return marks
 
 
@@ -71,7 +62,7 @@ class State:
                 types[number] = ArrayType(shape.with_dims(shape.dims[1:]))
             else:
                 raise InvalidArgumentError(
-                    f"{leaf_name('state', structure, number)} is {shape}, but in PerReplica it "
+                    f"{leaf_name('state', structure, number)} is {shape}, but being per replica it "
                     f"needs a first axis with a row for each of the {replicas} replicas"
                 )
         return State(structure, types, marks, stacks)
@@ -84,25 +75,38 @@ class State:
         return replace(self, types=types, stacks=stacks)
 
     def as_tree(self, replicas: int) -> Tree:
-        """Replica 0's state, but for the parts that are per replica."""
         return self.structure.unflatten(
-            np.array(_rows(stack, replicas) if is_marked else stack[0])
-            for stack, is_marked in zip(self.stacks, self.is_per_replica)
+            marked(np.array(_rows(stack, replicas))) if is_own else np.array(stack[0])
+            for stack, is_own in zip(self.stacks, self.is_per_replica)
         )
 
+    def digests(self) -> dict[str, str]:
+        """A hash of each leaf's bits: of all its rows, if it is per replica and they differ."""
+        digests = {}
+        for name, stack, is_own in zip(self.names(), self.stacks, self.is_per_replica):
+            differs = is_own and not all(_have_the_same_bits(stack[:1], row) for row in stack[1:])
+            rows = stack if differs else stack[:1]
+            digests[name] = hashlib.sha256(rows.ravel().view(np.uint8).data).hexdigest()
+        return digests
+
+    def copied(self) -> State:
+        return replace(self, stacks=[stack.copy() for stack in self.stacks])
+
+    def of_replica(self, replica: int) -> list[Array]:
+        return [stack[replica % len(stack), ...] for stack in self.stacks]
+
     def uploaded(self, client: Client, device: DeviceHandle | None) -> list[GlobalData]:
-        stacks = [_rows(stack, client.replicas) for stack in self.stacks]
-        values = [tuple(stack[r, ...] for stack in stacks) for r in range(client.replicas)]
+        values = [tuple(self.of_replica(r)) for r in range(client.replicas)]
         return self.leaves_of(client, client.transfer_to_replicas(values, device))
 
     def leaves_of(self, client: Client, data: GlobalData) -> list[GlobalData]:
         return client.deconstruct_tuple(data) if self.stacks else []
 
     def downloaded(self, client: Client, leaves: Sequence[GlobalData], *, exact: bool) -> State:
-        """With `exact`, it also keeps the rows of unmarked leaves in which replicas differ."""
+        """With `exact`, it also keeps the rows of shared leaves whose NaNs or zeros differ."""
         stacks = [
-            _stack_of(client, leaf, client.replicas if is_marked or exact else 1)
-            for leaf, is_marked in zip(leaves, self.is_per_replica)
+            _stack_of(client, leaf, client.replicas if is_own or exact else 1)
+            for leaf, is_own in zip(leaves, self.is_per_replica)
         ]
         return replace(self, stacks=stacks)
 

@@ -5,31 +5,31 @@ from __future__ import annotations
 import contextlib
 import os
 import reprlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
-from compiler.hlo.types import Array
 from compiler.options import CompileOptions
-from replica.client.executable import Executable, HostFunction
 from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
 from replica.training import checkpoints
-from replica.training.chunks import Schema
-from replica.training.dataset import Dataset, count, optional_count, source_of
-from replica.training.loans import Loan
-from replica.training.loop import Loop, Step, hlo_step
-from replica.training.outputs import OutputLog, check_row_outputs
+from replica.training.dataset import Dataset, optional_count, source_of
+from replica.training.loop import Loop, Step
+from replica.training.outputs import OutputLog
+from replica.training.padding import RowFlow
+from replica.training.program import Program
 from replica.training.progress import progress_bar
-from replica.training.resuming import Checkpointer
+from replica.training.resuming import Checkpointer, Start
 from replica.training.run import Plan, Run
-from replica.training.sources import Position, Stream, Table
-from replica.training.state import State
+from replica.training.sources import Position, Reader
+from replica.training.streams import Stream
+from replica.training.tables import Table
 
 if TYPE_CHECKING:
     from replica.client.core import Client
+
+_MAX_FAILURES = 5  # with a checkpoint, unless another number is given
 
 
 def run_steps(
@@ -44,60 +44,72 @@ def run_steps(
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
-    max_failures: int = 5,
+    resume: bool = False,
+    max_failures: int | None = None,
     device: DeviceHandle | None = None,
     options: CompileOptions | None = None,
 ) -> tuple[Tree, Tree]:
     """`for batch, mask in data: state, outputs = step(state, batch, mask)` on every replica.
 
-    Returns replica 0's final state, and the outputs stacked as `[step, replica, ...]`. If the run
+    Returns the final state, and the outputs stacked as `[step, replica, ...]`. If the run
     was resumed on another number of replicas, the outputs are a list of `Stretch`.
 
     Args:
         step: A NumPy function, a `replica.jax.step`, or a computation whose parameters are the
             arrays of the state, those of the batch, and perhaps the mask.
-        state: Nested containers of arrays. A part in `PerReplica` has a leading replica axis.
+        state: Nested containers of arrays. A part in `PerReplica` has a leading replica axis;
+            the rest must stay the same on every replica.
         data: Or a number of steps, for which the batch and the mask are None.
         callback: Called on this thread with each step's number and its outputs, as
-            `[replica, ...]`. Returning True makes that step the last.
+            `[replica, ...]`. Returning a true boolean makes that step the last.
         keep_outputs: If false, None is returned for them. By default, unless there is a callback.
         input_order: Return outputs that have a row for each sample as `[row, ...]`, in the order
             of the source and without padding.
         progress: Whether to show a bar; by default, if standard error is a terminal.
         checkpoint: A folder in which to save the run, and from which to resume it.
         checkpoint_every: Steps between checkpoints; by default, there is one every minute.
+        resume: Take the checkpoint's state whatever `state` holds. Otherwise that must be the one
+            that the run began with, or the checkpoint's own with steps still to come.
         max_failures: How many lost workers in a row, with no progress between, to recover from.
+            By default 5 with a checkpoint, and none without.
         device: The device handle to run on.
         options: For compiling the loop, such as `trace` or a dump.
     """
     source = source_of(data)
-    keeps_outputs = (callback is None or input_order) if keep_outputs is None else keep_outputs
+    keeps_outputs = bool(callback is None or input_order if keep_outputs is None else keep_outputs)
     every = optional_count("checkpoint_every", checkpoint_every, 1)
-    max_failures = count("max_failures", max_failures, 0)
-    _check_choices(source, callback, checkpoint, every)
+    max_failures = optional_count("max_failures", max_failures, 0)
+    if max_failures is None and checkpoint is not None:
+        max_failures = _MAX_FAILURES
+    _check_outputs(data, callback, keeps_outputs, input_order)
+    _check_checkpoint(source, checkpoint, every, resume)
     client._cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
         folder = None if checkpoint is None else stack.enter_context(checkpoints.opened(checkpoint))
-        reader = source.reader()
-        program = _Program(step, state, source, reader.schema, client.replicas)
-        loop, initial = program.loop, program.state
-        if input_order:
-            check_row_outputs(loop)
-        checkpointer, position, log = None, Position(), OutputLog()
+        reader, run = source.reader(), None
+        stack.callback(lambda: reader.give_back(run.unused_chunks() if run else []))
+        program = Program(step, state, source, reader.schema, client.replicas, options)
+        loop = program.loop
+        checkpointer, start = None, Start(Position(), program.state, OutputLog())
+        loop.refuse_local_state()
+        _check_rows(loop, source, reader, input_order)
         if folder:
-            target = client.target
-            checkpointer = Checkpointer(folder, loop, source, target, keeps_outputs=keeps_outputs)
-            position, initial, log = checkpointer.restore(initial, program.loop_for)
-            reader.seek(position)
+            checkpointer = Checkpointer(
+                folder, program, source, callback, target=client.target, keeps_outputs=keeps_outputs
+            )
+            start = checkpointer.restore(reader, takes_any_state=resume)
+        log = start.outputs
         log.begin(loop)
-        executable = client.compile(loop.computation(), None, options, callbacks=program.callbacks)
-        bar = progress_bar(executable.computation.name, position.step, source.steps, progress)
+        executable = client.compile(
+            loop.computation(), None, program.options, callbacks=program.callbacks
+        )
+        bar = progress_bar(executable.computation.name, start.position.step, source.steps, progress)
         plan = Plan(
             client,
             device or client._cluster.handles[executable._handle],
+            source,
             loop,
             executable,
-            Loan(source, client._session.link.shares_memory),
             callback and (lambda number, leaves: callback(number, program.outputs(leaves))),
             keeps_outputs,
             stack.enter_context(bar),
@@ -105,7 +117,8 @@ def run_steps(
             every,
             max_failures,
         )
-        final = program.final_state(Run(plan, reader, position, initial, log).complete())
+        run = Run(plan, reader, start)
+        final = program.final_state(run.complete())
     if not keeps_outputs:
         return final, None
     if input_order:
@@ -113,14 +126,26 @@ def run_steps(
     return final, program.stacked(log)
 
 
-def _check_choices(
-    source: Table | Stream, callback: object, checkpoint: object, every: int | None
+def _check_outputs(
+    data: Dataset | int, callback: object, keeps_outputs: bool, input_order: bool
 ) -> None:
     if callback is not None and not callable(callback):
         raise InvalidArgumentError(f"callback must be a function, got {reprlib.repr(callback)}")
+    if input_order and not keeps_outputs:
+        raise InvalidArgumentError("input_order orders the kept outputs, but keep_outputs is False")
+    if input_order and not isinstance(data, Dataset):
+        raise InvalidArgumentError("input_order needs the rows of a Dataset, not a number of steps")
+
+
+def _check_checkpoint(
+    source: Table | Stream, checkpoint: object, every: int | None, resume: object
+) -> None:
+    if resume not in (True, False):
+        raise InvalidArgumentError(f"resume must be True or False, got {reprlib.repr(resume)}")
     if checkpoint is None:
-        if every is not None:
-            raise InvalidArgumentError("checkpoint_every needs checkpoint, the folder to save in")
+        if every is not None or resume:
+            option = "resume" if resume else "checkpoint_every"
+            raise InvalidArgumentError(f"{option} needs checkpoint, the folder to save in")
     elif not isinstance(checkpoint, str | os.PathLike) or checkpoint == "":
         raise InvalidArgumentError(f"checkpoint must be a folder's path, got {checkpoint!r}")
     elif isinstance(source, Stream) and not source.can_rewind:
@@ -130,65 +155,14 @@ def _check_choices(
         )
 
 
-@dataclass(frozen=True)
-class _Plain:
-    """A step that needs no translation, in the form that `replica.jax.step` binds itself to."""
-
-    step: Step
-    state: Tree
-    callbacks: Sequence[HostFunction] = ()
-
-    def restore_state(self, state: Tree) -> Tree:
-        return state
-
-    def restore_outputs(self, outputs: Tree) -> Tree:
-        return outputs
-
-
-class _Program:
-    """Any kind of step, traced, and the way back from plain arrays to the user's own types."""
-
-    def __init__(
-        self, step: Any, state: Tree, source: Table | Stream, schema: Schema, replicas: int
-    ) -> None:
-        self._given, self._source, self._schema = (step, state), source, schema
-        self._bound = self._bind(replicas)
-        initial = State.of(self._bound.state, replicas)
-        self.loop = Loop.of(self._bound.step, initial, schema, replicas)
-        self.state = initial.with_types(self.loop.types)
-        self.callbacks: Sequence[HostFunction] = self._bound.callbacks
-        self._unflatten = self.loop.output_structure.unflatten
-
-    def loop_for(self, replicas: int) -> Loop:
-        bound = self._bind(replicas)
-        initial = State.of(bound.state, self.loop.replicas)
-        return Loop.of(bound.step, initial, self._schema, replicas)
-
-    def _bind(self, replicas: int) -> Any:
-        step, state = self._given
-        step = step.computation if isinstance(step, Executable) else step
-        if isinstance(step, Computation):
-            return _Plain(hlo_step(step, may_pad=self._may_pad(replicas)), state)
-        if hasattr(step, "bind"):
-            return step.bind(state)
-        if not callable(step):
-            raise InvalidArgumentError(
-                "the step must be a function of (state, batch, mask) or a Computation, "
-                f"got {reprlib.repr(step)}"
-            )
-        return _Plain(step, state)
-
-    def _may_pad(self, replicas: int) -> bool:
-        source, size = self._source, self._schema.batch_size
-        is_even = source.drop_remainder or (isinstance(source, Table) and source.rows % size == 0)
-        return bool(self._schema.rows) and not (is_even and size % replicas == 0)
-
-    def final_state(self, state: State) -> Tree:
-        return self._bound.restore_state(state.as_tree(self.loop.replicas))
-
-    def outputs(self, leaves: list[Array]) -> Tree:
-        return self._bound.restore_outputs(self._unflatten(leaves))
-
-    def stacked(self, log: OutputLog) -> Tree:
-        stretches = [s._replace(outputs=self.outputs(s.outputs)) for s in log.stretches()]
-        return stretches[0].outputs if len(stretches) == 1 else stretches
+def _check_rows(loop: Loop, source: Table | Stream, reader: Reader, input_order: bool) -> None:
+    """Refuses a step in which padding would count, or whose outputs would be misplaced."""
+    if not loop.schema.rows:
+        return
+    flow, size = RowFlow(loop), loop.schema.batch_size
+    if input_order:
+        flow.check_row_outputs()
+        reader.refuse_gaps()
+    if size % loop.replicas and source.steps != 0:
+        flow.check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
+    reader.on_short_batch(flow.check_padding)

@@ -1,4 +1,5 @@
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -82,3 +83,66 @@ def test_a_step_is_traced_again_only_for_new_types(client):
     assert client.run_steps(step, state, data)[0] == {"a": 30}
     assert client.run_steps(step, {"b": state["a"]}, data)[0] == {"b": 30}
     assert traces == [(2,), (3,), (3,)]
+
+
+def test_a_jax_boolean_stops_the_run(client):
+    step = replica.jax.step(lambda n, batch, mask: (n + 1, 10.0 - n))
+    assert client.run_steps(step, 0.0, 500, callback=lambda _, loss: loss[0] < 0.5)[0] == 11
+
+
+def test_per_replica_state_can_be_passed_back(client):
+    def shift(state, batch, mask):
+        key, u = state
+        edge = jax.lax.ppermute(u[-1:], "replica", [(0, 1), (1, 0)])
+        return (jax.random.split(key)[0], jnp.concatenate([edge, u[:-1]])), None
+
+    first = replica.PerReplica((jax.random.split(jax.random.key(0)), jnp.arange(8).reshape(2, 4)))
+    want, _ = client.run_steps(step := replica.jax.step(shift), first, 3)
+    state, _ = client.run_steps(step, first, 1)
+    (keys, u), _ = client.run_steps(replica.jax.step(shift), state, 2)
+    assert (keys == want[0]).all() and u.ravel().tolist() == np.roll(np.arange(8), 3).tolist()
+    with pytest.raises(replica.InvalidArgumentError, match=r"state\[1\] was per replica"):
+        client.run_steps(step, (keys, u + 1), 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda w, x, m: ({"w": w + jnp.sum(m * x)}, ()), r"state\['w'\] .*each replica computes"),
+        (lambda w, x, m: ({"w": w}, {"low": x.min()}), r"outputs\['low'\] \(test_steps.py:\d+\)"),
+    ],
+)
+def test_a_forgotten_psum_or_mask_is_named(client, result, message):
+    step = replica.jax.step(lambda state, x, mask: result(state["w"], x, mask))
+    with pytest.raises(replica.InvalidArgumentError, match=message):
+        client.run_steps(step, {"w": 0.0}, replica.Dataset(Y, batch_size=8))
+
+
+def test_a_step_that_calls_python_is_never_run_past_a_stop_or_twice(client):
+    calls = []
+
+    def step(total, batch, mask):
+        def draw():
+            calls.append(None)
+            return np.int32(1)
+
+        drawn = jax.experimental.io_callback(draw, jax.ShapeDtypeStruct((), np.int32))
+        return total + drawn, None
+
+    total, _ = client.run_steps(replica.jax.step(step), 0, 1000, callback=lambda n, _: n == 29)
+    assert (total, len(calls)) == (30, 60)
+
+
+def test_another_jax_may_trace_a_step_otherwise_but_not_change_it(client, tmp_path, monkeypatch):
+    def run(update, steps):
+        def step(w, batch, mask):
+            jax.debug.callback(lambda w: None, w, ordered=True)
+            return update(w), None
+
+        return client.run_steps(replica.jax.step(step), 1.0, steps, checkpoint=tmp_path)[0]
+
+    run(lambda w: w * 2, 2)
+    monkeypatch.setattr(replica.jax.steps.BoundStep, "tracer", "JAX 99")
+    with pytest.raises(replica.FailedPreconditionError, match="gives another state"):
+        run(lambda w: w + 2, 4)
+    assert run(lambda w: w + w, 4) == 16

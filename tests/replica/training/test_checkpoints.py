@@ -21,6 +21,7 @@ from replica.training import checkpoints
 from replica.training.leg import Leg, Pace
 from replica.training.outputs import OutputLog
 from replica.training.sources import Position
+from replica.training.stored_step import StoredStep
 
 ROWS = np.arange(1, 24, dtype=np.int64)
 START = {"hash": np.int64(1), "sum": np.float32(0)}
@@ -95,7 +96,7 @@ def test_a_larger_number_of_steps_goes_further_and_a_smaller_is_refused(client, 
         return client.run_steps(lambda n, *_: (n + 1, n), start, steps, checkpoint=tmp_path)
 
     counted(0, 3)
-    count, outputs = counted(100, 7)
+    count, outputs = counted(0, 7)
     assert (count, outputs[:, 0].tolist()) == (7, list(range(7)))
     with pytest.raises(FailedPreconditionError, match="at step 7, but the data ends after 5"):
         counted(0, 5)
@@ -114,15 +115,44 @@ def test_results_do_not_depend_on_how_the_steps_are_chunked(client, tmp_path, mo
         assert resumed_from(client, folder) == stop
 
 
-def test_format_version_1_can_still_be_resumed(client, tmp_path):
-    """Never make this fixture again. Its step is in HLO, so that tracing is free to change."""
-    folder = shutil.copytree(Path(__file__).with_name("checkpoint_v1"), tmp_path / "run")
-    stored_step = replica.parse_hlo((folder / "step.hlo").read_text())
+def fixture(name, tmp_path):
+    """Never make one again: each is what a release has stored."""
+    return shutil.copytree(Path(__file__).with_name(name), tmp_path / "run")
+
+
+def test_format_version_1_can_still_be_resumed(client, tmp_path, caplog):
+    folder = fixture("checkpoint_v1", tmp_path)
+    text = (folder / "step.hlo").read_text()
     assert safetensors.numpy.load_file(folder / "a/state.safetensors").keys() == {
         "state['hash']",
         "state['sum']",
     }
-    assert resumed_from(client, folder, function=stored_step) == 8
+    assert resumed_from(client, folder, function=replica.parse_hlo(text)) == 8
+    assert resumed_from(client, folder, dataset(epochs=5), replica.parse_hlo(text)) == STEPS
+    assert "traced" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["checkpoint_v1_numpy", "checkpoint_v2"])
+def test_stored_checkpoints_of_a_numpy_step_resume_however_it_is_traced(client, tmp_path, name):
+    def retraced(state, rows, mask):
+        return step(state, np.where(mask, rows, 0), mask)
+
+    assert resumed_from(client, fixture(name, tmp_path), function=retraced) == 8
+
+
+def test_version_1_takes_any_state_and_outlasts_a_crash_while_it_was_saving(client, tmp_path):
+    folder = fixture("checkpoint_v1_numpy", tmp_path)
+    (folder / "a/manifest.json").unlink()
+    other = {**START, "hash": np.int64(5)}
+    assert_same(train(client, folder, state=other), expected(dataset()))
+
+
+def test_version_2_knows_its_step_and_its_first_state(client, tmp_path):
+    folder = fixture("checkpoint_v2", tmp_path)
+    with pytest.raises(FailedPreconditionError, match="the step has changed"):
+        train(client, folder, function=lambda s, rows, mask: step(s, rows + 1, mask))
+    with pytest.raises(FailedPreconditionError, match=r"began with another state\['hash'\]"):
+        train(client, folder, state={**START, "hash": np.int64(5)})
 
 
 def test_a_killed_client_is_resumed(client, tmp_path):
@@ -157,20 +187,24 @@ def test_state_that_differs_is_kept_for_each_replica_and_ties_the_count(client, 
 
     marked = {**START, "hash": PerReplica(np.array([1, 1]))}
     sums = 1 + np.cumsum(expected(dataset())[2].sum(axis=2), axis=0)
-    for name, state, final in [("marked", marked, sums[-1]), ("unmarked", START, sums[-1, 0])]:
-        train(client, tmp_path / name, None, own_sum, state, callback=stop_after(7))
-        got, _, outputs = train(client, tmp_path / name, None, own_sum, state)
-        assert_same((got, outputs[1:]), (final, sums[:-1]))
+    train(client, tmp_path, None, own_sum, marked, callback=stop_after(7))
+    got, _, outputs = train(client, tmp_path, None, own_sum, marked)
+    assert_same((got, outputs[1:]), (sums[-1], sums[:-1]))
+    with pytest.raises(
+        replica.InvalidArgumentError, match=r"\['hash'\] differs .* in the checkpoint"
+    ):
+        train(client, tmp_path)
     with replica.local_cluster(1) as alone:
         with pytest.raises(FailedPreconditionError, match=r"needs 2 replicas, .* state\['hash'\]"):
-            train(alone, tmp_path / "unmarked", None, own_sum)
+            train(alone, tmp_path, None, own_sum)
 
 
 def test_a_large_array_that_differs_only_at_its_end_is_kept_for_each_replica(client, tmp_path):
     def mark(state, rows, mask):
         return state.at[-1].set(replica.replica_id()), None
 
-    client.run_steps(mark, np.zeros(300_001, np.int32), dataset(), checkpoint=tmp_path)
+    zeros = PerReplica(np.zeros((2, 300_001), np.int32))
+    client.run_steps(mark, zeros, dataset(), checkpoint=tmp_path)
     [saved] = safetensors.numpy.load_file(tmp_path / "a" / "state.safetensors").values()
     assert saved[:, -1].tolist() == [0, 1]
 
@@ -183,13 +217,17 @@ def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
         for dims in [(), (0, 2), (2, 3)]
     }
     with checkpoints.opened(tmp_path) as folder:
-        folder.save(checkpoints.Checkpoint(Position(1), {}, state, [], OutputLog()))
+        folder.save(
+            checkpoints.Checkpoint(Position(1), {}, state, [], OutputLog(), StoredStep("", {}))
+        )
     with checkpoints.opened(tmp_path) as folder:
         loaded = folder.latest().state
     assert_same(tuple(map(loaded.get, state)), tuple(state.values()))
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "state.safetensors", "outputs.bin"])
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "state.safetensors", "outputs.bin", "traced_step.hlo"]
+)
 def test_a_damaged_file_costs_at_most_the_newer_checkpoint(saved, name, caplog):
     def latest_step():
         with checkpoints.opened(saved) as folder:
@@ -216,13 +254,13 @@ def test_a_run_goes_on_past_damage_but_never_starts_over_unasked(client, saved):
         train(client, saved)
 
 
-@pytest.mark.parametrize("failing", range(4))
+@pytest.mark.parametrize("failing", range(6))
 def test_a_write_that_stops_anywhere_keeps_the_last_checkpoint(client, saved, monkeypatch, failing):
     calls, fsync = itertools.count(), os.fsync
 
     def fill_disk(descriptor):
         if next(calls) == failing:
-            if failing < 3:  # the last is of the folder
+            if failing < 5:  # the last is of the folder
                 os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(descriptor)
@@ -231,7 +269,7 @@ def test_a_write_that_stops_anywhere_keeps_the_last_checkpoint(client, saved, mo
         patch.setattr(checkpoints, "os", type("os", (), {**vars(os), "fsync": fill_disk}))
         with pytest.raises(replica.ResourceExhaustedError, match=r"step 9 .* No space left"):
             train(client, saved)
-    assert resumed_from(client, saved) == (8 if failing < 3 else 9)
+    assert resumed_from(client, saved) == (8 if failing < 5 else 9)
 
 
 @pytest.mark.parametrize(
@@ -274,9 +312,49 @@ def test_a_later_format_a_folder_in_use_and_a_file_are_refused(client, saved):
         train(client, saved)
     with pytest.raises(FailedPreconditionError, match="must be a folder"):
         train(client, saved / "lock")
-    rewrite_manifest(saved / "a/manifest.json", lambda m: m.update(version=2))
-    with pytest.raises(FailedPreconditionError, match="format version 2"):
+    rewrite_manifest(saved / "a/manifest.json", lambda m: m.update(version=3))
+    with pytest.raises(FailedPreconditionError, match="format version 3"):
         train(client, saved)
+
+
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    script = f"""
+import os, sys
+from replica.training import checkpoints
+with checkpoints.opened({str(tmp_path)!r}):
+    if not os.fork():
+        print(flush=True)
+        sys.stdin.read()
+    os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        assert parent.stdout.readline() and parent.wait() == 0
+        with checkpoints.opened(tmp_path) as folder:  # while the orphan waits for its input
+            assert folder.latest() is None
+
+
+@pytest.mark.parametrize(
+    "name", ["a", "b/state.safetensors", "a/manifest.json", "b/outputs.bin", "a/traced_step.hlo"]
+)
+def test_the_users_own_files_are_never_overwritten(client, tmp_path, name):
+    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    mine.write_text('{"mine": 1}')
+    for _ in range(2):
+        with pytest.raises(FailedPreconditionError, match=f"{mine} is not part .* move it"):
+            train(client, tmp_path)
+    assert mine.read_text() == '{"mine": 1}'
+
+
+def test_other_files_and_links_to_a_checkpoint_are_left_alone(client, saved):
+    (saved / "a/notes.txt").write_text("mine")
+    for name in "state.safetensors", "outputs.bin":
+        os.link(saved / "a" / name, saved / name)
+    mine = [saved / "a/notes.txt", saved / "state.safetensors", saved / "outputs.bin"]
+    before = [path.read_bytes() for path in mine]
+    assert resumed_from(client, saved) == 8
+    assert [path.read_bytes() for path in mine] == before
+    assert resumed_from(client, saved) is None
 
 
 def test_a_stream_resumes_only_if_it_gives_the_same_batches_again(client, tmp_path):
@@ -289,7 +367,7 @@ def test_a_stream_resumes_only_if_it_gives_the_same_batches_again(client, tmp_pa
     assert resumed_from(client, tmp_path, Dataset(batches, epochs=3)) == 7
 
 
-def test_a_lost_worker_is_recovered_from_only_with_a_checkpoint(client, tmp_path, caplog):
+def test_a_lost_worker_is_recovered_from_with_a_checkpoint_or_on_request(client, tmp_path, caplog):
     data, seen = dataset(epochs=400), []
 
     def kill(step, outputs):
@@ -306,6 +384,10 @@ def test_a_lost_worker_is_recovered_from_only_with_a_checkpoint(client, tmp_path
         train(client, tmp_path / "b", data, callback=kill, checkpoint_every=500), expected(data)
     )
     assert seen == list(range(2000)) and "going on from step" in caplog.text
+    assert_same(
+        train(client, None, data, callback=kill, checkpoint_every=None, max_failures=1),
+        expected(data),
+    )
 
 
 def test_outputs_that_die_with_their_worker_are_computed_again(client, tmp_path, monkeypatch):

@@ -84,6 +84,18 @@ def test_records_are_a_dict_of_their_fields(tmp_path):
         }
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_names_of_fields_may_be_in_any_script(tmp_path):
+    names = ["Δt", "温度", "a\\é😀", *(f"column {n}" for n in range(700))]
+    records = np.arange(2 * len(names), dtype="f4").view([(name, "f4") for name in names])
+    np.save(tmp_path / "x.npy", records)
+    np.savez(tmp_path / "stored.npz", x=records)
+    np.savez_compressed(tmp_path / "packed.npz", x=records)
+    for source in {"x": tmp_path / "x.npy"}, tmp_path / "stored.npz", tmp_path / "packed.npz":
+        [[(batch, _)]] = Dataset(source, 2).shards(1)
+        assert list(batch["x"]) == names and batch["x"]["温度"].tolist() == [1, 1 + len(names)]
+
+
 def test_a_file_larger_than_memory_is_read_a_batch_at_a_time(tmp_path):
     rows = 1 << 18  # of 1 MiB each, in a sparse file
     mapped = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (rows, 1 << 20))
@@ -141,6 +153,8 @@ ROWS = np.zeros((4, 3), np.float32)
         (ROWS, {"shuffle": True}, "shuffle, a seed, must be a whole number from 0, got True"),
         ([ROWS], {"shuffle": 0}, "cannot be shuffled"),
         (iter([ROWS]), {"epochs": 2}, "can be read once"),
+        ([ROWS[:3]], {"epochs": None, "drop_remainder": True}, "would never take a step"),
+        ([ROWS[:0]], {"epochs": None}, "would never take a step"),
         ([], {}, "gave no rows"),
         (lambda: None, {}, "must return an iterable"),
         ([ROWS], {"batch_size": 3}, "batch 0: it has 4 rows, but the batch size is 3"),
@@ -177,6 +191,8 @@ def test_bad_files_are_refused_by_name(tmp_path):
         (whole[:-1], "cut short, with 131 of its 132 bytes"),
         (whole[:30], "cannot be read"),
         (b"PK\x03\x04 and no more", "cannot be read"),
+        (whole + whole, "one array after another"),
+        (whole[:6] + b"\4" + whole[7:], "format version 4.0 is unknown"),
         (b"1,2,3\n", "not a file from np.save"),
         (b"", "not a file from np.save"),
     ]:

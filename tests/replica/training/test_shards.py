@@ -44,11 +44,18 @@ def test_the_batches_are_the_same_but_do_not_pass_through_the_client(client, tmp
 def test_a_worker_with_another_file_or_none_says_so(client, tmp_path):
     np.save(path := tmp_path / "y.npy", Y)
     data = replica.Dataset(path, batch_size=9, read_by_workers=True)
+
+    def replacing(n, batch, mask):
+        """It is traced after the client has opened its file, and before the workers do."""
+        np.save(tmp_path / "other.npy", Y[::-1])
+        (tmp_path / "other.npy").replace(path)
+        return n, batch
+
+    with pytest.raises(replica.FailedPreconditionError, match=r"0: on .*not the file that the cl"):
+        client.run_steps(replacing, np.int32(0), data)
     path.unlink()
-    for problem in ("No such file", "is not the file that the Dataset was made from"):
-        with pytest.raises(replica.FailedPreconditionError, match=f"replica 0: on .*{problem}"):
-            client.run_steps(lambda n, batch, mask: (n, batch), np.int32(0), data)
-        np.save(path, Y[::-1])
+    with pytest.raises(replica.FailedPreconditionError, match=r"replica 0: on .*No such file"):
+        client.run_steps(lambda n, batch, mask: (n, batch), np.int32(0), data)
 
 
 @pytest.mark.parametrize("source", [Y, [Y, Y]])

@@ -1,11 +1,13 @@
+import copy
 import itertools
+import pickle
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from clusters import assert_same, start
+from clusters import assert_same, built, start
 
 import replica
 from replica import Dataset, InvalidArgumentError, PerReplica
@@ -106,7 +108,8 @@ def test_python_numbers_in_the_state_take_the_type_that_they_meet(client):
     def step(state, batch, mask):
         assert batch is None and mask is None
         own = state["own"] * state["rate"]
-        return {**state, "sum": state["sum"] + own[0], "n": state["n"] + 1, "own": own}, None
+        total = state["sum"] + replica.pmin(own[0])
+        return {**state, "sum": total, "n": state["n"] + 1, "own": own}, None
 
     own = PerReplica(np.float32([[1], [3]]))
     state, outputs = client.run_steps(step, {"sum": 0, "n": 0, "rate": 2.0, "own": own}, 3)
@@ -120,15 +123,18 @@ add { a = s64[] parameter(0)  b = s64[] parameter(1)  ROOT c = s64[] add(a, b) }
 ENTRY main {
   total = s64[] parameter(0)
   rows = s64[2] parameter(1)
-  own = s64[] reduce(rows, total), dimensions={0}, to_apply=add
-  ROOT result = (s64[], s64[2]) tuple(own, rows)
+  zero = s64[] constant(0)
+  own = s64[] reduce(rows, zero), dimensions={0}, to_apply=add
+  all = s64[] all-reduce(own), replica_groups={}, to_apply=add
+  new = s64[] add(total, all)
+  ROOT result = (s64[], s64[2]) tuple(new, rows)
 }"""
 
 
 def test_a_step_in_hlo_needs_a_mask_only_if_there_is_padding(client):
     step = replica.parse_hlo(SUM_ROWS)
     total, rows = client.run_steps(step, 0, Dataset(np.arange(9), 4, drop_remainder=True))
-    assert total == 0 + 1 + 4 + 5
+    assert total == sum(range(8))
     assert_same(rows, np.arange(8).reshape(2, 2, 2))
     with pytest.raises(
         InvalidArgumentError, match=r"takes no mask; add a last parameter pred\[2\]"
@@ -137,7 +143,7 @@ def test_a_step_in_hlo_needs_a_mask_only_if_there_is_padding(client):
     with pytest.raises(InvalidArgumentError, match=r"takes \(s64\[\], s64\[2\]\), .* s64\[3\]"):
         client.run_steps(step, 0, Dataset(np.arange(12), 6))
     masked = SUM_ROWS.replace("  own =", "  mask = pred[2] parameter(2)\n  own =")
-    masked = masked.replace("s64[2]) tuple(own, rows)", "pred[2]) tuple(own, mask)")
+    masked = masked.replace("s64[2]) tuple(new, rows)", "pred[2]) tuple(new, mask)")
     _, masks = client.run_steps(replica.parse_hlo(masked), 0, Dataset(np.arange(7), 4))
     assert masks.ravel().tolist() == [True] * 7 + [False]
 
@@ -181,6 +187,129 @@ def test_callbacks_and_sources_may_use_the_cluster(client):
     total, _ = client.run_steps(add_up, ZERO, Dataset(source), callback=callback)
     sums = np.cumsum([0, *range(0, 80, 4)])
     assert (total, used) == (sums[-1], list(2 * sums[:-1]))
+
+
+def prefetched(make, count):
+    """The usual loader, whose thread works ahead of its reader."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = [pool.submit(make, number) for number in range(2)]
+        for number in range(2, count + 2):
+            ahead += [pool.submit(make, number)] if number < count else []
+            yield ahead.pop(0).result()
+
+
+def test_other_threads_of_a_source_or_callback_may_use_the_cluster(client):
+    double = client.pmap(lambda x: 2 * x)
+
+    def nested(number):
+        return np.full(2, client.run_steps(add_up, ZERO, Dataset(np.full(4, number), 2))[0])
+
+    def callback(step, totals):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(double, totals).result()[0] == 2 * totals[0]
+
+    doubled = Dataset(prefetched(lambda number: double(np.full(2, number)), 200))
+    assert client.run_steps(add_up, ZERO, doubled)[0] == 4 * sum(range(200))
+    summed = Dataset(prefetched(nested, 12))
+    assert client.run_steps(add_up, ZERO, summed, callback=callback)[0] == 8 * sum(range(12))
+
+
+def test_a_source_may_feed_a_program_of_its_own(client):
+    echo = client.compile(built(lambda b: b.infeed(replica.Shape(np.int64, (2,)))))
+
+    def source():
+        for number in range(5):
+            for r in range(2):
+                client.transfer_to_infeed(np.full(2, number), r)
+            yield client.execute_and_transfer(echo)
+
+    assert client.run_steps(add_up, ZERO, Dataset(source))[0] == 20
+
+
+def test_an_executable_runs_with_its_own_options(client):
+    halve = built(lambda b, x: x * 0.5, replica.Shape(np.float32))
+    flushing = client.compile(halve, options=replica.CompileOptions(flush_subnormals=True))
+    least = np.finfo(np.float32).smallest_normal
+    assert client.run_steps(halve, least, 1)[0] == least / 2
+    assert client.run_steps(flushing, least, 1)[0] == 0
+
+
+def shift(u, batch, mask):
+    return np.concatenate([replica.ppermute(u[-1:], [(0, 1), (1, 0)]), u[:-1]]), None
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda u: u,
+        PerReplica,
+        lambda u: u.copy() * 1,
+        lambda u: np.where(u < 0, 0, u),
+        lambda u: u.ravel().reshape(2, 4),
+        lambda u: pickle.loads(pickle.dumps(u)),
+        copy.deepcopy,
+    ],
+)
+def test_per_replica_state_can_be_passed_back(client, between):
+    u, _ = client.run_steps(shift, PerReplica(np.arange(8.0).reshape(2, 4)), 1)
+    u, _ = client.run_steps(shift, between(u), 2)
+    assert_same(np.ravel(u), np.roll(np.arange(8.0), 3))
+
+
+def test_returned_per_replica_state_is_an_array_whose_parts_are_shared(client):
+    u, _ = client.run_steps(shift, PerReplica(np.arange(8.0).reshape(2, 4)), 0)
+    assert (u.sum(), type(u.sum()), repr(u)) == (28, np.float64, repr(np.asarray(u)))
+    assert_same(replica.jit(lambda x: x + u)(u), 2 * np.asarray(u))
+    for part in u[0], u.sum(axis=0), u.T, u.reshape(8), np.asarray(u):
+        _, seen = client.run_steps(lambda s, *_: (s, s), part, 1)
+        assert_same(seen[0, 1], part)
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 9])
+@pytest.mark.parametrize("edit", [np.random.default_rng(0).shuffle, lambda x: x.__setitem__(3, 0)])
+def test_arrays_that_change_during_a_run_are_refused(client, epochs, edit):
+    whole = np.arange(50)
+    data = Dataset({"x": whole[:40]}, 4, epochs=epochs)
+    with pytest.raises(replica.FailedPreconditionError, match=r"data\['x'\] was changed during"):
+        client.run_steps(
+            lambda s, b, m: (s, None), None, data, callback=lambda n, _: n == 5 and edit(whole)
+        )
+
+
+def test_arrays_may_change_after_the_last_step_and_between_calls(client):
+    rows = np.ones(8, int)
+
+    def double(step, _):
+        rows[:] *= 1 + (step == 5)
+
+    data = Dataset(rows, 4, epochs=3)
+    assert [client.run_steps(add_up, ZERO, data, callback=double)[0] for _ in "ab"] == [24, 48]
+
+
+def test_input_order_never_misplaces_a_row(client):
+    def ordered(data, **options):
+        return client.run_steps(lambda s, x, m: (s, x), None, data, input_order=True, **options)[1]
+
+    x = np.arange(10)
+    assert_same(ordered(Dataset(x, 4, drop_remainder=True)), x[:8])
+    assert_same(ordered(Dataset(x[:8], 4, shuffle=0, drop_remainder=True)), x[:8])
+    assert_same(ordered(Dataset(np.split(x, [4, 8]), drop_remainder=True)), x[:8])
+    assert_same(ordered(Dataset(x, 4), callback=lambda n, _: n == 1), x[:8])
+    endless = Dataset(x, 4, shuffle=0, epochs=None)
+    assert_same(ordered(endless, callback=lambda n, _: n == 5), np.tile(x, 2))
+    with pytest.raises(replica.FailedPreconditionError, match=r"1 step.* shuffled epoch 1"):
+        ordered(endless, callback=lambda n, _: n == 3)
+    with pytest.raises(InvalidArgumentError, match="drop_remainder leaves out 2 from anywhere"):
+        ordered(Dataset(x, 4, shuffle=0, drop_remainder=True))
+    with pytest.raises(InvalidArgumentError, match="leaves out batch 1, which is short"):
+        ordered(Dataset(np.split(x, [4, 6]), drop_remainder=True))
+
+
+@pytest.mark.parametrize("output", [np.transpose, lambda x: x.sum(axis=0)])
+def test_input_order_knows_rows_from_another_axis_of_their_length(client, output):
+    with pytest.raises(InvalidArgumentError, match="samples along its first axis"):
+        data = Dataset(np.ones((6, 3)), 6)
+        client.run_steps(lambda s, x, m: (s, output(x)), None, data, input_order=True)
 
 
 def test_the_device_ordinal_of_the_options_chooses_the_handle():
@@ -277,6 +406,12 @@ W = {"w": np.zeros(3, np.float32)}
         (add_up, ZERO, {"callback": 1}, "callback must be a function"),
         (add_up, ZERO, {"checkpoint_every": 5}, "needs checkpoint"),
         (add_up, ZERO, {"checkpoint": True}, "must be a folder's path"),
+        (add_up, ZERO, {"resume": True}, "resume needs checkpoint"),
+        (add_up, ZERO, {"resume": "run1/"}, "resume must be True or False"),
+        (add_up, ZERO, {"input_order": True, "keep_outputs": False}, "keep_outputs is False"),
+        (add_up, ZERO, {"input_order": True, "data": 3}, "not a number of steps"),
+        (add_up, ZERO, {"options": replica.CompileOptions(profile=True)}, "add trace=True"),
+        (add_up, ZERO, {"options": replica.CompileOptions(snapshot=True)}, "option snapshot"),
         ("step.hlo", ZERO, {}, "the step must be a function"),
     ],
 )

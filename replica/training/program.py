@@ -1,0 +1,154 @@
+"""Any kind of step as a traced loop, and the way back from plain arrays to the user's types."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation
+from compiler.hlo.types import Array
+from compiler.options import CompileOptions
+from replica.client.arguments import expect
+from replica.client.executable import Executable, HostFunction
+from replica.frontend.trees import Tree
+from replica.training.chunks import Schema
+from replica.training.loop import Loop, Step, hlo_step
+from replica.training.outputs import OutputLog
+from replica.training.state import State
+from replica.training.streams import Stream
+from replica.training.tables import Table
+
+
+class BoundStep(Protocol):
+    """A step over plain containers of arrays, as `replica.jax.step` binds itself to a state."""
+
+    @property
+    def step(self) -> Step: ...
+
+    @property
+    def state(self) -> Tree: ...
+
+    @property
+    def callbacks(self) -> Sequence[HostFunction]: ...
+
+    @property
+    def tracer(self) -> str:
+        """The library whose version decides how the step is traced, besides our own."""
+
+    def named(self, names: Sequence[str]) -> Sequence[str]:
+        """The user's names for the leaves of the state and the outputs, given the plain ones."""
+
+    def restore_state(self, state: Tree) -> Tree: ...
+
+    def restore_outputs(self, outputs: Tree) -> Tree: ...
+
+
+@dataclass(frozen=True)
+class _Plain:
+    """A step that needs no translation."""
+
+    step: Step
+    state: Tree
+    callbacks: Sequence[HostFunction] = ()
+    tracer: str = f"NumPy {np.__version__}"
+
+    def named(self, names: Sequence[str]) -> Sequence[str]:
+        return names
+
+    def restore_state(self, state: Tree) -> Tree:
+        return state
+
+    def restore_outputs(self, outputs: Tree) -> Tree:
+        return outputs
+
+
+class Program:
+    """What `run_steps` compiles.
+
+    Attributes:
+        state: The one that was passed, in the types that the step gives it.
+    """
+
+    def __init__(
+        self,
+        step: Any,
+        state: Tree,
+        source: Table | Stream,
+        schema: Schema,
+        replicas: int,
+        options: CompileOptions | None,
+    ) -> None:
+        self._given, self._source, self._schema = (step, state), source, schema
+        self.options = _checked_options(step, options)
+        self._bound = self._bind(replicas)
+        initial = State.of(self._bound.state, replicas)
+        self.loop = self._traced(self._bound, initial, replicas)
+        self.state = initial.with_types(self.loop.types)
+        self.callbacks, self.tracer = self._bound.callbacks, self._bound.tracer
+        self._unflatten = self.loop.output_structure.unflatten
+
+    def loop_for(self, replicas: int) -> Loop:
+        """The step traced for any number of replicas."""
+        if replicas == self.loop.replicas:
+            return self.loop
+        bound = self._bind(replicas)
+        return self._traced(bound, State.of(bound.state, self.loop.replicas), replicas)
+
+    def _traced(self, bound: BoundStep, state: State, replicas: int) -> Loop:
+        loop = Loop.of(bound.step, state, self._schema, replicas)
+        return replace(loop, names=bound.named(loop.names))
+
+    def _bind(self, replicas: int) -> BoundStep:
+        step: Any
+        step, state = self._given
+        callbacks: Sequence[HostFunction] = ()
+        if isinstance(step, Executable):
+            callbacks, step = step._callbacks, step.computation
+        if isinstance(step, Computation):
+            return _Plain(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
+        if hasattr(step, "bind"):
+            bound: BoundStep = step.bind(state)
+            return bound
+        if not callable(step):
+            raise InvalidArgumentError(
+                "the step must be a function of (state, batch, mask) or a Computation, "
+                f"got {reprlib.repr(step)}"
+            )
+        return _Plain(step, state)
+
+    def _may_pad(self, replicas: int) -> bool:
+        source, size = self._source, self._schema.batch_size
+        is_even = source.drop_remainder or (isinstance(source, Table) and source.rows % size == 0)
+        return bool(self._schema.rows) and not (is_even and size % replicas == 0)
+
+    def final_state(self, state: State) -> Tree:
+        return self._bound.restore_state(state.as_tree(self.loop.replicas))
+
+    def outputs(self, leaves: list[Array]) -> Tree:
+        return self._bound.restore_outputs(self._unflatten(leaves))
+
+    def stacked(self, log: OutputLog) -> Tree:
+        stretches = [s._replace(outputs=self.outputs(s.outputs)) for s in log.stretches()]
+        return stretches[0].outputs if len(stretches) == 1 else stretches
+
+
+def _checked_options(step: Any, options: CompileOptions | None) -> CompileOptions:
+    """Those given, or else an executable's own. Any that a run cannot honour is refused."""
+    if options is None:
+        options = step.options if isinstance(step, Executable) else CompileOptions()
+    expect(CompileOptions, "options", options)
+    if options.profile and not options.trace:
+        raise InvalidArgumentError(
+            "run_steps returns no profile; add trace=True, and call client.write_timeline"
+        )
+    for name in "snapshot", "result_layout":
+        if getattr(options, name):
+            raise InvalidArgumentError(
+                f"the option {name} applies to the result of client.execute, and not to run_steps"
+            )
+    return options

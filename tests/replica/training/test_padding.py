@@ -1,0 +1,114 @@
+"""A step in which padding would count is refused, and no other."""
+
+import numpy as np
+import pytest
+
+import replica
+from replica import Dataset, InvalidArgumentError, nn, psum
+
+X = np.arange(1.0, 34).reshape(11, 3)
+W = np.arange(12.0).reshape(3, 4) / 50
+
+
+@pytest.fixture(scope="module")
+def client():
+    with replica.local_cluster(2) as client:
+        yield client
+
+
+def lowest(low, x, mask):
+    return np.minimum(low, replica.pmin(x.min())), None
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (lowest, "state"),
+        (lambda s, x, m: (s + replica.pmean(x.mean()), None), "state"),
+        (lambda s, x, m: (s + psum(np.exp(x).sum()), None), "state"),
+        (lambda s, x, m: (s + psum(x.sum()), psum(len(x))), "state"),
+        (lambda s, x, m: (s + psum(x.sum()), np.ones_like(x[:, 0]).sum()), "state"),
+        (lambda s, x, m: (s, x.mean()), "outputs"),
+        (lambda s, x, m: (s, (x @ W).min(axis=0)), "outputs"),
+        (lambda s, x, m: (s, x[-1]), "outputs"),
+        (lambda s, x, m: (s, np.median(x[:, 0])), "outputs"),
+        (lambda s, x, m: (s, x - x.mean(axis=0)), "outputs"),
+        (lambda s, x, m: (s, nn.softmax(x @ x.T) @ x), "outputs"),
+        (lambda s, x, m: (s, np.bincount(x[:, 0].astype(int), minlength=40)), "outputs"),
+        (lambda s, x, m: (s, replica.scan(lambda c, r: (c + 1 + r, None), X[0], x)[0]), "outputs"),
+        (lambda s, x, m: (lowest(s, x, m)[0], m.sum()), "state"),
+        (lambda s, x, m: (s + psum(np.sum(x[:, 0] * m)), {"x": x.mean()}), r"outputs\['x'\]"),
+    ],
+)
+def test_padding_that_would_count_is_refused_with_its_line(client, step, name):
+    message = rf"11 rows do not fill batches of 8.* reach {name} \(test_padding.py:\d+\) .*mask"
+    with pytest.raises(InvalidArgumentError, match=message):
+        client.run_steps(step, 0.0, Dataset(X, 8))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        Dataset(X[:8], 8),
+        Dataset(X, 4, drop_remainder=True),
+        Dataset(np.split(X[:8], 2)),
+        Dataset(lambda: iter(np.split(X, [4, 8])), drop_remainder=True),
+    ],
+)
+def test_no_mask_is_needed_without_padding(client, data):
+    assert client.run_steps(lowest, np.inf, data)[0] == 1
+
+
+def test_each_cause_of_padding_is_named(client):
+    with pytest.raises(InvalidArgumentError, match="batches of 5 do not divide among 2 replicas"):
+        client.run_steps(lowest, np.inf, Dataset(X[:10], 5))
+    with pytest.raises(InvalidArgumentError, match="batch 2 has 3 of 4 rows"):
+        client.run_steps(lowest, np.inf, Dataset(np.split(X, [4, 8])))
+    stopped = client.run_steps(
+        lowest, np.inf, Dataset(np.split(X, [4, 8])), callback=lambda n, _: n == 1
+    )
+    assert stopped[0] == 1
+
+
+def steps_to_one(x):
+    def halve(carry):
+        x, steps = carry
+        return np.where(x > 1, x / 2, x), steps + (x > 1)
+
+    return replica.while_loop(lambda carry: np.any(carry[0] > 1), halve, (x, 0 * x))[1]
+
+
+@pytest.mark.parametrize("batch_size", [2, 6, 8])
+def test_outputs_with_a_row_for_each_sample_need_no_mask(client, batch_size):
+    def by_row(x):
+        return [
+            nn.softmax(np.tanh(x @ W)),
+            (W.T @ x.T).T.max(axis=1),
+            (x - x.mean(axis=1, keepdims=True)) / (1 + x.std(axis=1, keepdims=True)),
+            replica.asarray(W)[x.astype(int) % 3].reshape(-1, 4).sum(axis=1).reshape(-1, 3),
+            np.sort(x, axis=1)[:, ::-1],
+            np.stack([row @ W for row in x]),
+            replica.scan(lambda _, row: (None, row.sum()), None, x)[1],
+            replica.scan(lambda h, column: (h / 2 + column, None), 0 * x[:, 0], x.T)[0],
+            steps_to_one(x),
+        ]
+
+    data = Dataset(X, batch_size)
+    _, got = client.run_steps(lambda n, x, _: (n + 1, by_row(x)), 0, data, input_order=True)
+    for actual, expected in zip(got, replica.jit(by_row)(X), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("update", "want"),
+    [
+        (lambda x, m: psum(x.sum()), X.sum()),
+        (lambda x, m: psum(x.T @ x)[0, 1], X[:, 0] @ X[:, 1]),
+        (lambda x, m: psum(np.sum(x[:, 0] * np.log1p(x[:, 1]))), X[:, 0] @ np.log1p(X[:, 1])),
+        (lambda x, m: psum(x.sum()) / psum(m.sum()), X[:8].sum() / 8 + X[8:].sum() / 3),
+        (lambda x, m: replica.pmin(np.where(m, x[:, 0], np.inf).min()), 26),
+    ],
+)
+def test_masked_results_and_plain_sums_of_the_zeros_are_right(client, update, want):
+    got, _ = client.run_steps(lambda s, x, m: (s + update(x, m), None), 0.0, Dataset(X, 8))
+    assert got == pytest.approx(want, rel=1e-12)

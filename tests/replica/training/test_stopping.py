@@ -1,0 +1,110 @@
+"""A callback's stop has the effect of `break` in a Python loop, though the replicas run ahead."""
+
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import replica
+from replica import Dataset, InvalidArgumentError
+
+
+@pytest.fixture(scope="module")
+def client():
+    with replica.local_cluster(2) as client:
+        yield client
+
+
+def count(n, batch, mask):
+    return n + 1, n
+
+
+def echo(state, batch, mask):
+    return state, batch
+
+
+def rows_of(client, data, **options):
+    return client.run_steps(echo, None, data, input_order=True, **options)[1].tolist()
+
+
+class Tensor:
+    """Like PyTorch's, whose dtypes are not NumPy's."""
+
+    def __init__(self, value):
+        self.array = np.asarray(value)
+        self.dtype = f"torch.{self.array.dtype}"
+
+    def __array__(self, dtype=None, copy=None):
+        assert self.array.dtype == bool, "a tensor that needs a gradient cannot be converted"
+        return self.array
+
+
+@pytest.mark.parametrize(
+    "boolean", [bool, np.bool_, np.array, lambda b: np.full(2, b), pa.scalar, Tensor]
+)
+def test_a_true_boolean_of_any_library_stops(client, boolean):
+    assert client.run_steps(count, 0, 50, callback=lambda n, _: boolean(n >= 6))[0] == 7
+
+
+@pytest.mark.parametrize("value", [1, "True", np.ones(2), Tensor(1.0), np.zeros(0, bool)])
+def test_nothing_else_does(client, value):
+    assert client.run_steps(count, 0, 5, callback=lambda *_: value)[0] == 5
+
+
+def test_booleans_that_disagree_are_refused(client):
+    with pytest.raises(InvalidArgumentError, match=r"partly true.*any\(\)"):
+        client.run_steps(count, 0, 5, callback=lambda *_: np.array([True, False]))
+
+
+def uneven(count=900):
+    buffer = np.zeros(4, int)
+    for number in range(count):
+        buffer[:] = number
+        yield buffer[: 4 - number % 3]
+
+
+ALL = np.concatenate([batch.copy() for batch in uneven()]).tolist()
+
+
+@pytest.mark.parametrize("kind", [iter, itertools.chain])
+@pytest.mark.parametrize("is_new_dataset", [False, True])
+def test_the_next_run_on_an_iterator_goes_on_from_the_stop(client, kind, is_new_dataset):
+    data, rows = Dataset(iterator := kind(uneven())), []
+    for last in 100, 0, 7, None:
+        data = Dataset(iterator) if is_new_dataset else data
+        rows += rows_of(client, data, callback=lambda n, _, last=last: n == last)
+    assert rows == ALL
+
+
+def test_a_refused_step_or_a_failed_callback_costs_an_iterator_no_batch(client):
+    data = Dataset(uneven())
+    with pytest.raises(InvalidArgumentError, match="must return"):
+        client.run_steps(lambda *_: None, None, data)
+    with pytest.raises(ZeroDivisionError):
+        rows_of(client, data, callback=lambda n, _: 1 / n)
+    assert rows_of(client, data) == ALL
+
+
+def test_what_was_read_ahead_is_freed_with_its_iterator(client):
+    for kind in iter, itertools.chain:
+        generator = uneven()
+        rows_of(client, Dataset(kind(generator)), callback=lambda n, _: n == 9)
+        reference, generator = weakref.ref(generator), None
+        gc.collect()
+        rows_of(client, Dataset(uneven(1)))
+        assert reference() is None
+
+
+def test_an_error_in_the_source_past_the_stop_waits_for_the_next_run(client):
+    def failing():
+        yield from uneven(30)
+        raise KeyError("the user's")
+
+    data, seen = Dataset(failing()), []
+    assert rows_of(client, data, callback=lambda n, _: n == 27)[-1] == 27
+    with pytest.raises(KeyError, match="the user's"):
+        rows_of(client, data, callback=lambda _, rows: seen.append(rows[0, 0]))
+    assert seen == [28, 29]
