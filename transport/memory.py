@@ -8,6 +8,7 @@ import functools
 import mmap
 import os
 import resource
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -153,9 +154,11 @@ class DeviceMemory:
             channels = [self._open_channel(int(id)) for id in ids]
         return [self.infeed, self.outfeed, *channels]
 
-    def reset(self) -> None:
+    def reset(self, kept_channels: Iterable[int] = ()) -> None:
+        kept = [self.channel(channel) for channel in kept_channels if self.has_channel(channel)]
         for queue in self.queues():
-            queue.reset()
+            if not any(queue is other for other in kept):
+                queue.reset()
 
     def trim_queues(self) -> None:
         """For the device alone. The lock keeps `drop_channel` from trimming at the same time."""

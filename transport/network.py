@@ -37,6 +37,7 @@ from transport.wire import Message
 
 SILENCE_SECONDS = 20.0
 _STALL_SECONDS = 1.0
+_FLUSH_SECONDS = 0.5
 
 
 class UnreachableError(ReplicaLostError):
@@ -83,7 +84,7 @@ class Network:
 
     def __init__(self, carrier: Carrier, silence_seconds: float = SILENCE_SECONDS) -> None:
         self.address = carrier.address
-        self._silence_seconds = silence_seconds
+        self.silence_seconds = silence_seconds
         self._links: dict[str, Link] = {}
         self._probes = 0
         self._answered = 0  # the latest probe that found nothing in flight
@@ -102,6 +103,11 @@ class Network:
 
     def close(self) -> None:
         self._board.close()
+
+    def deliver_fetched(self) -> None:
+        """Puts values that came after their run was stopped in their queues, to be counted."""
+        with self._board.lock:
+            self._channels.deliver_all()
 
     # On the device's thread.
 
@@ -138,13 +144,22 @@ class Network:
     def fetch(self, channel: int, address: str) -> Code:
         """Waits until this device's own queue for a channel holds a value from its sender."""
         request = functools.partial(self._channels.request, channel, address)
+        queue = self._memory.channel(channel)
+        resets = queue.resets
+
+        def is_answered() -> bool:
+            if queue.resets != resets:
+                raise _Stopped(Code.RESET)
+            return self._channels.is_answered(channel)
+
         with self._board.lock:
             try:
                 while not self._channels.deliver(channel):  # a reply may be void, or only news
                     request()
-                    self._await(address, lambda: self._channels.is_answered(channel), request)
+                    self._await(address, is_answered, request)
             except _Stopped as stopped:
                 self._channels.withdraw(channel, address)
+                self._flush(address)
                 return stopped.code
         return Code.OK
 
@@ -207,13 +222,23 @@ class Network:
                 remind()
             if now - probed_at >= (_STALL_SECONDS if unanswered else NAP_SECONDS):
                 whereabouts.activity, probed_at = Activity.WAITING, now
-                self._probes += 1
+                self._probe(address, link)
                 unanswered = unanswered or self._probes
-                fields = {"run": link.run, "sent": link.sent, "life": self._channels.life}
-                self._board.send(address, "probe", (), probe=self._probes, **fields)
             self._board.listen(NAP_SECONDS)
         whereabouts.progress += 1
         whereabouts.activity = Activity.COMPUTING
+
+    def _probe(self, address: str, link: Link) -> None:
+        self._probes += 1
+        fields = {"run": link.run, "sent": link.sent, "life": self._channels.life}
+        self._board.send(address, "probe", (), probe=self._probes, **fields)
+
+    def _flush(self, address: str) -> None:
+        """Takes in what a peer has sent, so that a stopped run's values can all be counted."""
+        self._probe(address, self._link(address, self._whereabouts.run))
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while self._answered < self._probes and time.monotonic() < deadline:
+            self._board.listen(NAP_SECONDS)
 
     def _check(self, address: str, link: Link, silent_seconds: float) -> None:
         if self._memory.control.abort:
@@ -222,9 +247,9 @@ class Network:
             raise _Stopped(Code.ABORTED)
         if link.is_broken:
             raise UnreachableError(f"the link to {address} broke, and data was lost")
-        if silent_seconds > self._silence_seconds:
+        if silent_seconds > self.silence_seconds:
             self._board.carrier.hang_up(address)
-            raise UnreachableError(f"{address} has not answered for {self._silence_seconds:g} s")
+            raise UnreachableError(f"{address} has not answered for {self.silence_seconds:g} s")
 
     # Handlers, on whichever thread is receiving.
 

@@ -110,6 +110,11 @@ class Queue:
         return max(0, self._ring.put_count - self._ring.taken_count)
 
     @property
+    def taken(self) -> int:
+        """How many values have been read since the last reset."""
+        return self._ring.taken_count
+
+    @property
     def resets(self) -> int:
         return self._ring.state >> 1
 

@@ -89,6 +89,10 @@ class RemoteChannels:
             del self._arrived[channel]
         return len(queue) > 0
 
+    def deliver_all(self) -> None:
+        for channel in list(self._arrived):
+            self.deliver(channel)
+
     def missed_replies(self, sender: str, sent: int) -> bool:
         """Whether fewer replies came than the sender counts. Each loss is reported once."""
         came, self._replies_from[sender] = self._replies_from[sender], sent

@@ -17,7 +17,7 @@ from compiler.errors import ResourceExhaustedError
 
 Buffer: TypeAlias = Any  # bytes, a memoryview or an array
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"replica"
 PREAMBLE = MAGIC + bytes([VERSION])
 MAX_PART_BYTES = 64 << 20

@@ -12,6 +12,7 @@ from compiler.loops.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
 from replica import protocol
 from replica.client.handles import Device, DeviceHandle
+from replica.client.leftovers import Leftovers
 from replica.client.link import Link, Session
 from replica.client.logical_device import LogicalDevice
 from replica.client.status import ClusterStatus, DeviceStatus
@@ -42,8 +43,9 @@ class Cluster:
         self.target = _choose_target(self._workers)
         self._assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
         self.capacity = _capacity(self._workers, self.replicas)
+        self.leftovers = Leftovers(session, self.replicas)
         self.logical = [
-            LogicalDevice(session, self._assignment, handle, self.capacity)
+            LogicalDevice(session, self._assignment, handle, self.capacity, self.leftovers)
             for handle in range(self._assignment.computations)
         ]
         owner = next(session.numbers)
@@ -74,17 +76,19 @@ class Cluster:
 
     def reset(self, handle: DeviceHandle | None) -> None:
         self.session.check_open()
-        answers = []
-        for device in self.logical if handle is None else [self.device(handle)]:
+        answers, devices = [], self.logical if handle is None else [self.device(handle)]
+        for device in devices:
+            kept = self.leftovers.kept_by_reset(device.handle)
             request, answer = self.session.expect()
             answer.add_done_callback(lambda _, d=device, r=request: d.end_reset(r))  # type: ignore[misc]
             try:
                 device.claim(request, cancels=True)
             finally:
-                self.session.link.send(protocol.Reset(request, device.handle))
+                self.session.link.send(protocol.Reset(request, device.handle, kept))
             answers.append(answer)
         for answer in answers:
             self.session.result(answer)
+        self.leftovers.finish_reset({device.handle for device in devices})
 
     def status(self) -> ClusterStatus:
         activities = self.session.call(protocol.Survey)

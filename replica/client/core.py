@@ -176,7 +176,7 @@ class Client:
             target = cluster.logical[program._handle] if device is None else cluster.device(device)
             if result := self._executor.run_directly(target, program, arguments, timeout):
                 return result
-        runs = self._prepared(as_instances(program, arguments, device, options, instances))
+        runs = self._prepared(as_instances(program, arguments, device, options, instances), timeout)
         if len(runs) == 1:
             return self._executor.run(runs[0], timeout)
         return self._executor.submit(runs, timeout, _first_with_a_value).result()
@@ -193,7 +193,7 @@ class Client:
     ) -> Future[GlobalData]:
         """Starts a run, after those before it on its device. The future's `cancel` stops it."""
         timeout = checked_timeout(timeout)
-        runs = self._prepared(as_instances(program, arguments, device, options, instances))
+        runs = self._prepared(as_instances(program, arguments, device, options, instances), timeout)
         return self._executor.submit(runs, timeout, _first_with_a_value)
 
     def execute_and_transfer(
@@ -217,10 +217,12 @@ class Client:
     ) -> list[GlobalData]:
         """Starts all replicas of all instances before waiting for any. Any failure fails all."""
         timeout = checked_timeout(timeout)
-        return self._executor.submit(self._prepared(instances), timeout, list).result()
+        return self._executor.submit(self._prepared(instances, timeout), timeout, list).result()
 
-    def _prepared(self, instances: Sequence[ComputationInstance]) -> list[Prepared]:
-        return prepare_all(self._cluster, self._loader, instances)
+    def _prepared(
+        self, instances: Sequence[ComputationInstance], timeout: float | None
+    ) -> list[Prepared]:
+        return prepare_all(self._cluster, self._loader, instances, timeout)
 
     if TYPE_CHECKING:
         run_steps, pmap = steps.run_steps, mapping.pmap

@@ -33,6 +33,7 @@ from replica import protocol
 from replica.client.global_data import Form, form_of
 from replica.client.link import Link, Session
 from replica.client.logical_device import Residence
+from replica.client.queue_uses import queue_uses
 from replica.protocol import Failure, packing
 
 HostFunction: TypeAlias = Callable[..., Any]
@@ -93,6 +94,7 @@ class Executable:
         self.computation, self._program, self.options = computation, program, options
         self._session, self._slot, self._callbacks = session, slot, tuple(callbacks)
         self._signatures: dict[int, Signature] = {}  # by device handle
+        self._queues = queue_uses(program)
         self._relaid: dict[Shape, Executable] = {}  # by result layout
         self._handle = (options.device_ordinal or 0) // program.replicas
         # Only the coordinator can route channels, and only it brings back a recording.
@@ -219,12 +221,14 @@ class Loader:
             )
 
     def _on_callback(self, call: protocol.Callback) -> None:
-        self._session.callbacks.add(lambda: self._session.link.send(self._call_back(call)))
+        # Looked up now: once its run is stopped, the slot may be given to another program.
+        if executable := self._loaded.get(call.slot):
+            link = self._session.link
+            self._session.callbacks.add(lambda: link.send(self._call_back(executable, call)))
 
-    def _call_back(self, call: protocol.Callback) -> protocol.Returned:
+    def _call_back(self, executable: Executable, call: protocol.Callback) -> protocol.Returned:
         self._session.called_back = (threading.get_ident(), call.device)
         try:
-            executable = self._loaded[call.slot]
             site = executable._program.sites[call.site]
             function = executable._callbacks[callback_index(site)]
             operands = [array.copy() for array in packing.arrays_of(call.operands, site.operands)]

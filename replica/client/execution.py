@@ -16,6 +16,7 @@ from replica import protocol
 from replica.client.executable import Executable
 from replica.client.future import Execution
 from replica.client.global_data import GlobalData
+from replica.client.leftovers import Part
 from replica.client.link import Results, Session
 from replica.client.logical_device import LogicalDevice, Residence
 from replica.client.preparation import Prepared
@@ -52,6 +53,8 @@ class Executor:
         residence, gate = device.residence, device.gate
         if residence is None or device.claims or gate.locked() or not executable._is_direct:
             return None
+        if executable._queues and prepared is None:
+            device.leftovers.admit_run(device, executable._queues)
         signature = executable._signature(residence)
         with gate:
             try:
@@ -88,8 +91,13 @@ class Executor:
     def run(self, prepared: Prepared, timeout: float | None) -> GlobalData:
         device, arguments = prepared.residence.device, prepared.arguments
         try:
-            result = self.run_directly(device, prepared.executable, arguments, timeout, prepared)
-            return result or self.submit([prepared], timeout, _only).result()
+            if not prepared.elapsed and (
+                result := self.run_directly(
+                    device, prepared.executable, arguments, timeout, prepared
+                )
+            ):
+                return result
+            return self.submit([prepared], timeout, _only).result()
         finally:
             if prepared.donated:
                 with device.exclusive():
@@ -100,7 +108,6 @@ class Executor:
         runs: Sequence[Prepared],
         timeout: float | None,
         outcome: Callable[[list[GlobalData]], T],
-        elapsed: float = 0.0,
     ) -> Execution[T]:
         """Has the coordinator start these together, after all that it was given before."""
         request, answer = self._session.expect()
@@ -121,7 +128,13 @@ class Executor:
             with self._sending:
                 number = next(self._numbers)
                 launches = tuple(replace(r.launch, number=r.launch.number or number) for r in runs)
-                self._session.link.send(protocol.Run(request, launches, timeout, elapsed))
+                parts = [Part(device, run.executable._queues) for run, device in zip(runs, devices)]
+                elapsed, uses_queues = sum(r.elapsed for r in runs), any(p.uses for p in parts)
+                message = protocol.Run(request, launches, timeout, elapsed, uses_queues)
+                if uses_queues:
+                    devices[0].leftovers.send(message, parts)
+                else:
+                    self._session.link.send(message)
         return execution
 
     def _hand_over(
@@ -136,7 +149,8 @@ class Executor:
         launch = Launch(residence.device.handle, residence.epoch, *request, posted=True)
         blocks = [data._block for data in (result, *arguments)]
         prepared = Prepared(executable, residence, launch, result, blocks)
-        return self.submit([prepared], timeout, _only, min(timeout or 0.0, DIRECT_SECONDS))
+        prepared.elapsed = min(timeout or 0.0, DIRECT_SECONDS)
+        return self.submit([prepared], timeout, _only)
 
     def _on_answer(
         self,
@@ -146,10 +160,13 @@ class Executor:
         answer: Future[Results],
     ) -> None:
         error = answer.exception()
-        for run in runs:
-            if error:
-                run.residence.device.note_failure(Failure.of(error))
-            run.residence.device.claims.discard(execution._request)
+        failure, devices = Failure.of(error) if error else None, execution._devices
+        for device in devices:
+            if failure:
+                device.note_failure(failure)
+        devices[0].leftovers.note_answered(execution._request, failure)
+        for device in devices:
+            device.claims.discard(execution._request)
         if execution.cancelled():
             execution._note_raised()
         _log.debug("request %d has ended: %s", execution._request, error or "ok")

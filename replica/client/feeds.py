@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import numbers
@@ -43,11 +44,22 @@ class HostEnd:
     ) -> None:
         self._replica = check_index("replica", replica, len(device.ordinals))
         self._device, self._queue, self._timeout = device, queue, checked_timeout(timeout)
+        device.session.check_open()
         device.lease.evict()  # or the values would mix with those of a `run_steps`
-        self._residence = device.attached()
+        self._residence, self._wait = device.residence, self._timeout
+        if self._residence is None:
+            self._await_workers()
         self._failure_count = device.failure_count
         self._waiting_since: float | None = None
         self._warned = False
+
+    def _await_workers(self) -> None:
+        """This counts towards the timeout. If that runs out, there is no residence to use."""
+        now = self._device.session.link.now
+        began = now()
+        with contextlib.suppress(DeadlineExceededError):
+            self._residence = self._device.attached(self._timeout)
+        self._wait = self._timeout and max(0.0, self._timeout - (now() - began))
 
     def __str__(self) -> str:
         queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
@@ -57,7 +69,7 @@ class HostEnd:
     def put(self, value: object) -> None:
         value = as_host_value(value)
         stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
-        if not self.enqueue(Values(shape_of(value), 1, stacked)):
+        if not self._feed(Values(shape_of(value), 1, stacked)):
             raise self._timed_out(f"{self} had no room")
 
     def put_many(self, values: object) -> int:
@@ -66,7 +78,7 @@ class HostEnd:
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
             raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
         shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
-        return self.enqueue(Values(shape, len(leaves[0]), leaves))
+        return self._feed(Values(shape, len(leaves[0]), leaves))
 
     def get(self, shape: Shape | None) -> HostValue:
         values = self._dequeue(shape, 1, 1)
@@ -85,10 +97,16 @@ class HostEnd:
             return unflatten(shape, values.leaves)
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
 
+    def _feed(self, values: Values) -> int:
+        self._device.leftovers.admit_value(self._device.handle, self._queue)
+        return self.enqueue(values)
+
     def enqueue(self, values: Values) -> int:
+        if self._residence is None:
+            return 0
         access = self._residence.access(self._replica)
         try:
-            count = access.enqueue(self._queue, values, self._timeout, self._check)
+            count = access.enqueue(self._queue, values, self._wait, self._check)
         except (InvalidArgumentError, FailedPreconditionError) as error:
             raise self._named(error) from None
         _log.debug("%s: enqueued %d of %s", self, count, values.shape)
@@ -97,9 +115,11 @@ class HostEnd:
     def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
         if not isinstance(shape, Shape | None):
             raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
+        if self._residence is None:
+            return None
         access = self._residence.access(self._replica)
         try:
-            values = access.dequeue(self._queue, shape, at_least, limit, self._timeout, self._check)
+            values = access.dequeue(self._queue, shape, at_least, limit, self._wait, self._check)
         except (InvalidArgumentError, FailedPreconditionError) as error:
             raise self._named(error) from None
         if values:
@@ -108,6 +128,7 @@ class HostEnd:
 
     def _named(self, error: ReplicaError) -> ReplicaError:
         """The queue's own errors do not know whose queue it is."""
+        assert self._residence
         self._residence.check()
         if Failure.of(error) == self._device.last_failure:
             return error
@@ -115,6 +136,8 @@ class HostEnd:
 
     def _timed_out(self, what: str) -> DeadlineExceededError:
         assert self._timeout is not None
+        if self._residence is None:
+            return DeadlineExceededError(f"{self} had no worker within {self._timeout:g} s")
         survey = self._device.survey() if self._timeout >= _POLL_SECONDS else ""
         return DeadlineExceededError(f"{what} within {self._timeout:g} s{survey}")
 
@@ -123,6 +146,7 @@ class HostEnd:
         if self._waiting_since is None:
             self._waiting_since = now
             _log.debug("%s: waiting", self)
+        assert self._residence
         self._residence.check()
         if (failure := device.last_failure) and self._is_doomed(now - self._waiting_since):
             device.failure_was_raised = True

@@ -26,6 +26,7 @@ class Execution(Future[T], Generic[T]):
             was_done = self.done()
             if super().cancel() and not was_done:
                 self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
+                self._devices[0].leftovers.note_cancelled(self._request)
                 self._session.link.send(protocol.Cancel(self._request))
             return self.cancelled()
 

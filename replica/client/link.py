@@ -131,6 +131,10 @@ class Session:
     def call(self, kind: Callable[..., Message], *fields: Any) -> Results:
         return self.result(self.ask(kind, *fields))
 
+    def refuse(self, request: int, failure: Failure) -> None:
+        """Answers a request that is not to be sent."""
+        self._deliver(Failed(request, failure))
+
     def close(self) -> None:
         if self.pid == os.getpid():
             self.closed = True

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from compiler.errors import ReplicaError
+from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
 from replica import protocol
 from replica.client.lease import Lease
+from replica.client.leftovers import Leftovers
 from replica.client.link import Session
 from replica.coordinator.diagnosis import tabulate
 from replica.protocol import Failure, WorkerInfo
@@ -24,6 +25,8 @@ from transport.memory import DeviceMemory
 
 if TYPE_CHECKING:
     from replica.client.global_data import Form, GlobalData
+
+_ASK_SECONDS = 0.5  # that even a poll gives the coordinator to say that the workers are there
 
 
 class Block:
@@ -73,6 +76,7 @@ class Residence:
     def check(self) -> None:
         self.device.session.check_open()
         if self.failure:
+            self.device.failure_was_raised |= self.failure == self.device.last_failure
             raise self.failure.error()
 
     def end(self, failure: Failure) -> None:
@@ -90,31 +94,42 @@ class LogicalDevice:
     """
 
     def __init__(
-        self, session: Session, assignment: DeviceAssignment, handle: int, capacity: int
+        self,
+        session: Session,
+        assignment: DeviceAssignment,
+        handle: int,
+        capacity: int,
+        leftovers: Leftovers,
     ) -> None:
         self.session, self.handle, self._assignment = session, handle, assignment
         self.ordinals = assignment.device_ordinals(handle)
+        self.leftovers = leftovers
         self.gate = threading.Lock()
         self.moving = threading.RLock()  # held to change, or to read, where a handle's value lies
         self.claims: set[int] = set()
         self.residence: Residence | None = None
         self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
         self.failure_count = 0
-        self.has_leftovers = False  # in its queues, from a `run_steps` that lost a worker
+        self.has_leftovers = False  # in its queues, since a worker was lost
         self.failure_was_raised = False
         self._epoch = 0
+        self._last_loss: Failure | None = None
         self.lease = Lease(self.claims)
         self._attaching = threading.Lock()
         self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
         self._extents: dict[int, _Extent] = {}  # by offset
         self._freed: deque[_Extent] = deque()
 
-    def attached(self) -> Residence:
+    def attached(self, timeout: float | None = None) -> Residence:
         """Waits, if it must, for a lost worker to be replaced."""
         self.session.check_open()
         while (residence := self.residence) is None:
-            [roster] = self.session.call(protocol.Attach, self.handle)
-            self.attach(roster)
+            answer = self.session.ask(protocol.Attach, self.handle)
+            self.session.link.wait(answer, None if timeout is None else max(timeout, _ASK_SECONDS))
+            if not answer.done():
+                cause = f": {self._last_loss.text}" if self._last_loss else ""
+                raise DeadlineExceededError(f"no new worker was ready within {timeout:g} s{cause}")
+            self.attach(answer.result()[0])
         return residence
 
     def attach(self, roster: protocol.Roster) -> None:
@@ -132,13 +147,16 @@ class LogicalDevice:
             residence.end(failure)
 
     def lose(self, lost: protocol.Lost) -> None:
-        self.detach(lost.failure, lost.epoch)
+        self._last_loss = lost.failure
         self.note_failure(lost.failure)
+        self.leftovers.note_loss(self, lost.failure)
+        self.detach(lost.failure, lost.epoch)
         with self.exclusive():
             pass  # a direct run has ended now, or the coordinator has been told of it
 
     def note_failure(self, failure: Failure) -> None:
-        self.last_failure, self.failure_was_raised = failure, False
+        self.failure_was_raised &= failure == self.last_failure  # one loss fails many calls
+        self.last_failure = failure
         self.failure_count += 1
 
     def survey(self) -> str:

@@ -48,6 +48,7 @@ class Prepared:
     arguments: Sequence[GlobalData] = ()  # as they lie on the device
     donated: Sequence[GlobalData] = ()
     recorded_arguments: Sequence[Sequence[HostValue]] = ()  # by replica
+    elapsed: float = 0.0  # of its timeout
 
     def donate(self) -> None:
         """From here on only the run holds their memory."""
@@ -77,14 +78,20 @@ def as_instances(
 
 
 def prepare_all(
-    cluster: Cluster, loader: Loader, instances: Sequence[ComputationInstance]
+    cluster: Cluster,
+    loader: Loader,
+    instances: Sequence[ComputationInstance],
+    timeout: float | None,
 ) -> list[Prepared]:
     if not isinstance(instances, list | tuple) or not instances:
         raise InvalidArgumentError(
             f"expected a list of one or more ComputationInstance, got {reprlib.repr(instances)}"
         )
     checked = [expect(ComputationInstance, "an instance", instance) for instance in instances]
-    runs = [_prepare(cluster, loader, instance) for instance in checked]
+    runs: list[Prepared] = []
+    for instance in checked:
+        left = timeout and max(0.0, timeout - sum(run.elapsed for run in runs))
+        runs.append(_prepare(cluster, loader, instance, left))
     handles = [run.launch.handle for run in runs]
     for number, handle in enumerate(handles):
         if (first := handles.index(handle)) != number:
@@ -92,10 +99,15 @@ def prepare_all(
                 f"instances {first} and {number} are both on device handle {handle}; "
                 "each needs a device of its own from get_device_handles"
             )
+    for run in runs:
+        if run.executable._queues:
+            cluster.leftovers.admit_run(run.residence.device, run.executable._queues)
     return runs
 
 
-def _prepare(cluster: Cluster, loader: Loader, instance: ComputationInstance) -> Prepared:
+def _prepare(
+    cluster: Cluster, loader: Loader, instance: ComputationInstance, timeout: float | None
+) -> Prepared:
     program, options = instance.program, instance.options
     options = expect(ExecutionOptions, "options", _DEFAULT_OPTIONS if options is None else options)
     device = cluster.device(instance.device)
@@ -112,7 +124,12 @@ def _prepare(cluster: Cluster, loader: Loader, instance: ComputationInstance) ->
     if instance.device is None:
         device = cluster.logical[program._handle]
     refuse_reentry(device)
-    return _placed(device.attached(), program, arguments, options)
+    if residence := device.residence:
+        return _placed(residence, program, arguments, options)
+    began = device.session.link.now()
+    run = _placed(device.attached(timeout), program, arguments, options)
+    run.elapsed = device.session.link.now() - began
+    return run
 
 
 def _placed(

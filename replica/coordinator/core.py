@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 
-from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
+from compiler.errors import InvalidArgumentError, ReplicaLostError
 from replica import protocol
 from replica.coordinator import events
 from replica.coordinator.events import Action, Event, Kill, Log
@@ -35,7 +35,8 @@ class Coordinator:
     def __init__(
         self, replicas: int, devices: int, timing: Timing | None = None, now: float = 0.0
     ) -> None:
-        self._members = Membership(replicas, devices, (timing or Timing()).for_cluster(devices))
+        self._own_timing = (timing or Timing()).for_cluster(devices)  # unless a client sets it
+        self._members = Membership(replicas, devices, self._own_timing)
         self._programs: dict[int, Load] = {}  # by slot
         self._schedule = Schedule(self._members, self._programs)
         self._watch = Watch(self._members, self._schedule, now)
@@ -84,22 +85,25 @@ class Coordinator:
                 for launch in message.launches:
                     self._resume_waiting(launch.handle, now)
                 self._schedule.submit(message, now)
-            case protocol.Cancel(run):
+            case protocol.Cancel(run, failure):
                 if job := self._schedule.jobs.get(run):
-                    self._schedule.fail(job, CANCELLED, now)
+                    self._schedule.fail(job, failure or CANCELLED, now)
+            case protocol.Resume(run):
+                self._schedule.resume(run)
             case protocol.Attach(request, handle) if handle in handles:
                 self._resume_waiting(handle, now)
                 self._schedule.attach(request, handle)
-            case protocol.Reset(request, handle) if handle in handles:
+            case protocol.Reset(request, handle, kept) if handle in handles:
                 self._resume_waiting(handle, now)
-                self._schedule.reset(handle, now)
+                self._schedule.reset(handle, kept, now)
                 self._schedule.attach(request, handle)
             case protocol.Survey(request):
                 self._watch.survey(request)
             case Load():
                 self._programs[message.slot] = message
                 self._relay(message, self._members.present())
-            case Unload(slot):
+            # A client that is closing lets go of programs that still run. They go when it has left.
+            case Unload(slot) if not self._schedule.is_running(slot):
                 self._unload(slot)
             case protocol.Access(_, device) if device in devices:
                 self._relay(message, self._members.present([device]))
@@ -108,9 +112,18 @@ class Coordinator:
             case protocol.SetLogLevel():
                 self._log_level = message
                 self._members.tell(devices, message)
+            case protocol.SetTiming():
+                given = {
+                    name: value for name, value in vars(message).items() if value and value > 0
+                }
+                self._set_timing(replace(self._own_timing, **given))
             case _ if hasattr(message, "request"):
                 error = InvalidArgumentError(f"the coordinator cannot serve {message!r:.200}")
                 self._members.refuse(message.request, Failure.of(error))
+
+    def _set_timing(self, timing: Timing) -> None:
+        self._members.timing = timing
+        self._members.tell(self._members.present(), protocol.SetTiming(timing.heartbeat_seconds))
 
     def _resume_waiting(self, handle: int, now: float) -> None:
         devices = self._schedule.resume_waiting(handle)
@@ -179,6 +192,7 @@ class Coordinator:
         if self._members.handle_of(device) is None:  # a spare is never prepared
             self._starts.note_ready(device)
         self._members.tell([device], self._log_level)
+        self._members.tell([device], protocol.SetTiming(self._members.timing.heartbeat_seconds))
         for program in self._programs.values():
             self._members.tell([device], replace(program, request=self._members.new_request()))
         text = f"{self._members.name(device)} is pid {worker.pid} on {worker.host}"
@@ -226,11 +240,8 @@ class Coordinator:
             self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)
 
     def _forget_client(self, now: float) -> None:
-        gone = Failure.of(FailedPreconditionError("the client has left"))
-        for job in list(self._schedule.jobs.values()):
-            self._schedule.fail(job, gone, now)
-        for team in self._schedule.teams:
-            self._schedule.reset(team.handle, now, forget_client=True)
+        self._schedule.forget_client(now)
+        self._set_timing(self._own_timing)
         spares = [d for d in self._members.present() if self._members.handle_of(d) is None]
         for slot in self._programs:  # the others forget theirs once they have stopped
             self._members.tell(spares, Unload(slot))

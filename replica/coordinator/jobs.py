@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from replica.protocol import Activity, Failure, Load, Message, Run
+from replica.protocol import Activity, Failure, Load, Message, QueueName, Run
 
 
 class Phase(enum.Enum):
@@ -56,19 +56,21 @@ class Team:
     job: Job | None = None
     queue: OrderedDict[Job, None] = field(default_factory=OrderedDict)  # a set, oldest first
     attaching: list[int] = field(default_factory=list)  # requests that wait for READY
+    pauses: set[int] = field(default_factory=set)  # the failed runs that await a `Resume`
     # While STOPPING or PREPARING.
     request: int = 0
     awaited: set[int] = field(default_factory=set)
     stop_deadline: float = math.inf
     # For the next `Prepare`.
     empty_queues: bool = False
+    kept: tuple[QueueName, ...] = ()
     forget_client: bool = False
     empty_channels: set[int] = field(default_factory=set)
 
     @property
     def next_job(self) -> Job | None:
         """The job that it could start now."""
-        is_free = self.phase is Phase.READY and self.job is None
+        is_free = self.phase is Phase.READY and self.job is None and not self.pauses
         return next(iter(self.queue), None) if is_free else None
 
 

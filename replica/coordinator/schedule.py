@@ -25,7 +25,9 @@ from replica.protocol import (
     Load,
     Lost,
     Message,
+    Paused,
     Prepare,
+    QueueName,
     Run,
     Start,
     Stop,
@@ -33,6 +35,7 @@ from replica.protocol import (
 
 CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
 RESET = Failure.of(FailedPreconditionError("the run was cancelled by reset_device()"))
+_CLIENT_LEFT = Failure.of(FailedPreconditionError("the client has left"))
 _WANT_A_TABLE = {DeadlineExceededError.__name__, DeadlockError.__name__}
 
 
@@ -70,11 +73,22 @@ class Schedule:
     def attach(self, request: int, handle: int) -> None:
         self.teams[handle].attaching.append(request)
 
-    def reset(self, handle: int, now: float, *, forget_client: bool = False) -> None:
+    def reset(self, handle: int, kept: tuple[QueueName, ...], now: float) -> None:
         team = self.teams[handle]
-        team.empty_queues = True
-        team.forget_client |= forget_client
+        team.empty_queues, team.kept = True, () if team.forget_client else kept
         self._fail_all(team, RESET, now)
+
+    def resume(self, run: int) -> None:
+        for team in self.teams:
+            team.pauses.discard(run)
+
+    def forget_client(self, now: float) -> None:
+        for job in list(self.jobs.values()):
+            job.run = replace(job.run, uses_queues=False)  # nobody would say `Resume`
+            self.fail(job, _CLIENT_LEFT, now)
+        for team in self.teams:
+            team.forget_client, team.pauses = True, set()
+            self.reset(team.handle, (), now)
 
     def lose(self, handle: int, device: int, failure: Failure, now: float) -> None:
         team = self.teams[handle]
@@ -108,6 +122,10 @@ class Schedule:
     def postpone(self, seconds: float) -> None:
         for team in self.teams:
             team.stop_deadline += seconds
+
+    def is_running(self, slot: int) -> bool:
+        jobs = (team.job for team in self.teams if team.job)
+        return any(launch.slot == slot for job in jobs for launch in job.run.launches)
 
     def is_preparation(self, device: int, request: int) -> bool:
         handle = self._members.handle_of(device)
@@ -170,6 +188,7 @@ class Schedule:
             self._recover(team)
         for job in [job for job in self._ending if self._has_stopped(job)]:
             self._ending.remove(job)
+            self._pause_after(job)
             self._end(job, Failed(job.run.request, self._verdict(job)))
         for team in self.teams:
             self._answer_attaching(team)
@@ -226,13 +245,20 @@ class Schedule:
         team.given_up = None
         roster, channels = self._members.roster(), tuple(sorted(team.empty_channels))
         for device in team.devices:
-            emptying = (channels, team.empty_queues, team.forget_client)
+            emptying = (channels, team.empty_queues, team.forget_client, team.kept)
             self._members.tell([device], Prepare(team.request, device, roster, *emptying))
 
     def _has_stopped(self, job: Job) -> bool:
         if job.start_request:
             return all(team.phase in (Phase.READY, Phase.VACANT) for team in job.teams)
         return not job.run.launches[0].posted or job.teams[0].phase is not Phase.STOPPING
+
+    def _pause_after(self, failed: Job) -> None:
+        run = failed.run
+        if run.uses_queues and (failed.start_request or run.launches[0].posted):
+            for team in failed.teams:
+                team.pauses.add(run.request)
+            self._members.answer(Paused(run.request))
 
     def _verdict(self, job: Job) -> Failure:
         assert job.failure

@@ -30,17 +30,21 @@ class Timing:
 
     @staticmethod
     def from_environment() -> Timing:
-        return Timing(
-            heartbeat_seconds=_seconds("REPLICA_HEARTBEAT_SECONDS", Timing.heartbeat_seconds),
-            stall_seconds=_seconds("REPLICA_STALL_SECONDS", Timing.stall_seconds),
-            join_seconds=_seconds("REPLICA_JOIN_SECONDS", Timing.join_seconds),
-        )
+        return Timing(**settings_in_environment())
 
 
-def _seconds(variable: str, default: float) -> float:
-    text = os.environ.get(variable, "").strip()
+def settings_in_environment() -> dict[str, float]:
+    """The fields of `Timing` for which a variable is set."""
+    settings = {}
+    for name in ("heartbeat_seconds", "stall_seconds", "join_seconds"):
+        if text := os.environ.get(variable := f"REPLICA_{name.upper()}", "").strip():
+            settings[name] = _seconds(variable, text)
+    return settings
+
+
+def _seconds(variable: str, text: str) -> float:
     try:
-        seconds = float(text) if text else default
+        seconds = float(text)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:

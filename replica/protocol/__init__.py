@@ -198,10 +198,18 @@ class Run(Message):
     launches: tuple[Launch, ...]
     timeout: float | None = None
     elapsed: float = 0.0  # of the timeout
+    uses_queues: bool = False  # if so, and it fails after starting, `Paused` precedes the answer
 
 
 class Cancel(Message):
     run: int  # its request
+    failure: Failure | None = None  # to answer it with
+
+
+class Resume(Message):
+    """Undoes a `Paused`."""
+
+    run: int
 
 
 class Reset(Message):
@@ -209,6 +217,7 @@ class Reset(Message):
 
     request: int
     handle: int
+    kept: tuple[QueueName, ...] = ()  # queues that hold another handle's values
 
 
 class Survey(Message):
@@ -274,8 +283,32 @@ class CloseInfeed(Message):
     pass
 
 
+class CountQueues(Message):
+    """Answered with a `QueueCount` for each."""
+
+    queues: tuple[QueueName, ...]
+
+
+class QueueCount(Message):
+    held: int
+    taken: int  # since the last reset
+    front: Shape | None = None  # without layouts
+
+
+class EmptyQueues(Message):
+    queues: tuple[QueueName, ...]
+
+
 class SetLogLevel(Message):
     level: int
+
+
+class SetTiming(Message):
+    """A client's own settings, which last until it leaves. Workers are told the heartbeat."""
+
+    heartbeat_seconds: float | None = None
+    stall_seconds: float | None = None
+    join_seconds: float | None = None
 
 
 # From the coordinator to the client.
@@ -308,6 +341,12 @@ class Lost(Message):
     failure: Failure
 
 
+class Paused(Message):
+    """A failed run's device handles start nothing more until the client says `Resume`."""
+
+    run: int
+
+
 class Pulse(Message):
     """Comes every few seconds: the coordinator lives, and it is time to give back idle memory.
 
@@ -327,6 +366,7 @@ class Prepare(Message):
     empty_channels: tuple[int, ...] = ()
     empty_queues: bool = False
     forget_client: bool = False  # drop its programs and data too
+    kept: tuple[QueueName, ...] = ()  # even if `empty_queues`
 
 
 class Start(Message):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 
-from compiler.errors import DeadlineExceededError
+from compiler.errors import DeadlineExceededError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica import protocol
-from replica.protocol import Access, Message, QueueName, Values
+from replica.protocol import Access, Message, QueueCount, QueueName, Values
 from replica.protocol.packing import arrays_of
 from transport.memory import DeviceMemory
 from transport.queues import Queue
@@ -107,6 +107,21 @@ class SharedAccess:
 
     def close_infeed(self) -> None:
         self.memory.infeed.close()
+
+    def count(self, name: QueueName) -> QueueCount:
+        if not self._exists(name):
+            return QueueCount(0, 0)
+        queue, front = self._queue(name), None
+        with contextlib.suppress(FailedPreconditionError):  # it was taken during the look
+            front = queue.peek()
+        return QueueCount(len(queue), queue.taken, front and front.without_layout())
+
+    def empty(self, name: QueueName) -> None:
+        if self._exists(name):
+            self._queue(name).reset()
+
+    def _exists(self, name: QueueName) -> bool:
+        return isinstance(name, str) or self.memory.has_channel(name)
 
     def _queue(self, name: QueueName) -> Queue:
         if isinstance(name, int):

@@ -16,8 +16,18 @@ from compiler.errors import DeadlineExceededError, FailedPreconditionError, Inva
 from replica.client.core import Client
 from replica.client.feeds import checked_timeout
 from replica.client.link import Link
-from replica.coordinator.timing import Timing
-from replica.protocol import Failure, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
+from replica.coordinator.timing import Timing, settings_in_environment
+from replica.protocol import (
+    Failure,
+    Knock,
+    Logged,
+    Message,
+    Pulse,
+    SetTiming,
+    Shutdown,
+    Welcome,
+    codec,
+)
 from replica.protocol.mailbox import Mailbox
 from replica.remote.addresses import (
     ADDRESS_VARIABLE,
@@ -60,6 +70,7 @@ def connect(
     dialer = Dialer(dialing_address(address), loaded, patience_seconds=timing.heartbeat_seconds)
     try:
         welcome = _knock(dialer, math.inf if seconds is None else seconds)
+        dialer.send(codec.encode(SetTiming(**settings_in_environment())))
     except BaseException:
         dialer.close()
         raise

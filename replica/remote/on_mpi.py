@@ -20,7 +20,6 @@ from replica.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
 from replica.remote.ranks import RankListener, line_from
 from replica.remote.seating import Seating
 from replica.remote.server import Server, network_timing
-from replica.remote.worker import network_on
 from replica.worker.process import Line, serve
 from transport.mpi import MpiCarrier
 from transport.network import Network
@@ -43,7 +42,7 @@ def run_rank(
     seating, threads = Seating(replicas, devices, topology), checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
-    control, network = MpiCarrier(world.Dup()), network_on(MpiCarrier(world.Dup()))
+    control, network = MpiCarrier(world.Dup()), Network(MpiCarrier(world.Dup()))
     try:
         if world.rank:
             _work(world.rank, line_from(control), threads, network)

@@ -9,7 +9,7 @@ import time
 from replica.coordinator.timing import Timing
 from replica.remote.addresses import address_facing
 from replica.worker.process import serve
-from transport.carriers import Carrier, SocketCarrier
+from transport.carriers import SocketCarrier
 from transport.keys import Keys
 from transport.network import Network
 from transport.sockets import Dialer
@@ -17,11 +17,6 @@ from transport.sockets import Dialer
 _log = logging.getLogger("replica.worker")
 
 _RETRY_SECONDS = 1.0
-
-
-def network_on(carrier: Carrier) -> Network:
-    """Its patience outlasts the coordinator's, which can tell better who has gone."""
-    return Network(carrier, 2 * Timing.from_environment().heartbeat_seconds)
 
 
 def work_for(
@@ -35,7 +30,7 @@ def work_for(
 ) -> bool:
     """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
     patience = Timing.from_environment().heartbeat_seconds
-    network = network_on(SocketCarrier(listen or _await_route(coordinator), keys))
+    network = Network(SocketCarrier(listen or _await_route(coordinator), keys))
     dialer = Dialer(coordinator, keys, patience_seconds=patience)
     _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
     should_end = (lambda: False) if outlives_coordinator else dialer.take_drop

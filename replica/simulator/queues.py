@@ -16,6 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.loops.function import Function
 from compiler.loops.value import Value
+from replica.protocol import QueueCount
 from replica.simulator.clock import Action, Clock
 from transport.formats import format_of
 from transport.memory import DEFAULT_QUEUE_BYTES
@@ -62,6 +63,7 @@ class _QueueRecord(ctypes.Structure):
     last: int
     length: int
     room: int  # that is free
+    taken: int  # since the last reset
 
 
 @record
@@ -109,6 +111,10 @@ class Queue:
     def peek(self) -> Shape | None:
         return self.next_form.shape if len(self) else None
 
+    def count(self) -> QueueCount:
+        front = self.peek()
+        return QueueCount(len(self), self._record.taken, front and front.without_layout())
+
     def begins_with(self, form: Form) -> bool:
         return bool(len(self)) and self.next_form.fingerprint == form.fingerprint
 
@@ -130,6 +136,7 @@ class Queue:
         form, rows, held = self._batches[0]
         taken = rows[held.start : min(held.stop, held.start + limit)]
         held.start += len(taken)
+        self._record.taken += len(taken)
         self._count(form, -len(taken))
         self._drop_spent()
         return taken
@@ -142,6 +149,7 @@ class Queue:
         while len(self):
             self.take(len(self))
         self.closed, self.resets = False, self.resets + 1
+        self._record.taken = 0
         self.notify()
 
     def watch(self, action: Action) -> None:
@@ -205,6 +213,7 @@ def serve(f: Function, tap: Record, buffers: Value) -> None:
     return_if(batch.fingerprint.ne(tap.fingerprint) | batch.start.eq(batch.stop), 0)
     _copy_leaves(f, tap, buffers, batch.rows + batch.start * tap.nbytes, is_outfeed=False)
     batch.start += 1
+    queue.taken += 1
     queue.length, queue.room = queue.length - 1, queue.room + tap.room
     f.return_(1)
 

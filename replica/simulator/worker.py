@@ -163,6 +163,11 @@ class Worker:
                 self.heap[offset : offset + len(source)] = source
             case protocol.CloseInfeed():
                 self.queue("infeed").close()
+            case protocol.CountQueues(names):
+                return tuple(self.queue(name).count() for name in names)
+            case protocol.EmptyQueues(names):
+                for name in names:
+                    self.queue(name).reset()
             case protocol.Interrupt(token) if token in self._calls:
                 self._calls[token].interrupt()
             case protocol.Interrupt():

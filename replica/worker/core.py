@@ -96,6 +96,8 @@ class Worker:
             case protocol.Stop(request):
                 self._stop(request)
             case protocol.Access(request, _, operation):
+                if isinstance(operation, protocol.CountQueues) and self._network and self._device:
+                    self._network.deliver_fetched()
                 self._operations.serve(request, operation)
             case protocol.Load(request):
                 self._programs.load(message)
@@ -111,6 +113,9 @@ class Worker:
                 self._programs.accept(message)
             case protocol.SetLogLevel(level):
                 logging.getLogger("replica").setLevel(level)
+            case protocol.SetTiming(heartbeat_seconds=float(seconds)) if self._network:
+                # Its patience outlasts the coordinator's, which can tell better who has gone.
+                self._network.silence_seconds = 2 * seconds
 
     def _prepare(self, prepare: protocol.Prepare) -> None:
         roster = prepare.roster
@@ -118,7 +123,7 @@ class Worker:
         if prepare.forget_client:
             self._forget_client()
         if prepare.empty_queues:
-            self._memory.reset()
+            self._memory.reset(name for name in prepare.kept if isinstance(name, int))
         for channel in filter(self._memory.has_channel, prepare.empty_channels):
             self._memory.channel(channel).reset()
         workers = [worker for worker in roster.workers if worker]

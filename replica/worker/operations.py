@@ -48,6 +48,11 @@ class Operations:
                 self._access.release(offset, size)
             case protocol.CloseInfeed():
                 self._access.close_infeed()
+            case protocol.CountQueues(names):
+                return tuple(map(self._access.count, names))
+            case protocol.EmptyQueues(names):
+                for name in names:
+                    self._access.empty(name)
             case protocol.Interrupt(token):
                 if interruption := self._interruptions.get(token):
                     interruption.set()

@@ -1,6 +1,7 @@
 """A local cluster's processes: how they start, fail, are replaced and end."""
 
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -75,6 +76,27 @@ def test_a_lost_worker_is_named_and_replaced(way):
         with pytest.raises(ReplicaLostError, match="was lost"):
             client.execute(built(lambda b, x: x, SCALAR), [data])
         client.unregister(data)
+
+
+def test_values_that_are_lost_with_an_idle_worker_are_reported_and_not_replaced_by_later_ones():
+    fed_sum = built(lambda b: b.all_reduce(b.infeed(SCALAR)))
+
+    def feed(value):
+        for r in range(2):
+            client.transfer_to_infeed(np.float32(value), r)
+
+    with replica.local_cluster(2) as client:
+        feed(1)
+        os.kill(victim := client.devices[1].pid, signal.SIGKILL)
+        eventually(lambda: client.devices[1].pid != victim)
+        with pytest.raises(ReplicaLostError, match=r"SIGKILL.* the infeed .* went with it"):
+            feed(2)
+        feed(3)
+        with pytest.raises(FailedPreconditionError, match=r"\(1 on replica 0\).* 1 was lost"):
+            client.execute(fed_sum)
+        client.reset_device()
+        feed(4)
+        assert client.execute_and_transfer(fed_sum) == 8
 
 
 def test_a_worker_killed_among_repeated_runs_never_gives_a_wrong_result():
@@ -335,6 +357,13 @@ def test_a_replacement_is_retried_until_it_starts(python, monkeypatch, caplog):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "executable", python)
             os.kill(victim, signal.SIGKILL)
+            eventually(lambda: caplog.text.count("a new worker for replica 1") >= 1)
+            for call in (
+                client.transfer_from_outfeed,
+                functools.partial(client.execute, executable),
+            ):
+                with pytest.raises(replica.DeadlineExceededError, match=r"worker .*within 0.1 s"):
+                    call(timeout=0.1)
             eventually(lambda: caplog.text.count("a new worker for replica 1") >= 4)
         assert client.execute_and_transfer(executable) == 3
 

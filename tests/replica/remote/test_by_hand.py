@@ -181,6 +181,30 @@ def test_a_killed_worker_is_named_and_another_takes_its_place(cluster, caplog):
         eventually(lambda: "the topology does not list c" in caplog.text, 60)
 
 
+def test_closing_a_client_while_its_program_runs_spares_the_workers(cluster):
+    b = replica.Builder("waits")
+    with connected(cluster) as client:
+        devices = client.devices
+        client.execute_async(b.build(b.infeed(replica.Shape(np.int32))))
+        eventually(lambda: client.status().devices[1].waits_for == "infeed")
+    with connected(cluster) as client:
+        assert total(client) == [7, 7] and client.devices == devices
+
+
+def test_a_clients_settings_reach_the_coordinator_and_leave_with_it(cluster, monkeypatch, caplog):
+    b = replica.Builder("waits")
+    waits = b.build(b.infeed(replica.Shape(np.int32)))
+    with monkeypatch.context() as patch:
+        patch.setenv("REPLICA_STALL_SECONDS", "0.25")
+        with connected(cluster) as client:
+            client.execute_async(waits)
+            eventually(lambda: "replica 0 has been waiting for 0.25 s" in caplog.text)
+    caplog.clear()
+    with connected(cluster) as client, pytest.raises(replica.DeadlineExceededError):
+        client.execute(waits, timeout=1)
+    assert "has been waiting" not in caplog.text
+
+
 def test_no_key_is_logged(cluster):
     connected(cluster).close()
     keys, log = Keys.load(cluster.keys), cluster.log.read_bytes()
