@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from compiler.errors import ReplicaError
+from compiler.hlo.types import element_type
 from compiler.numpy_errors import OutOfRangeError
 from compiler.ops.custom_call import assertion_custom_call
 from compiler.text.names import inert
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.scope import current_scope, user_source
+from replica.frontend.scope import current_scope, refusal, user_source
 from replica.frontend.variables import element_type_of, instruction_of
 
 
@@ -18,8 +19,12 @@ def require(condition: Tensor, error: type[ReplicaError], message: str, *values:
 
     The message says what is wrong and the way on. Each `{}` in it stands for one of `values`,
     which are scalars. The code that follows must be safe whether or not the condition holds, as it
-    may run before the check does.
+    may run before the check does. A condition that is not traced is checked at once.
     """
+    if not isinstance(condition, Traced):
+        if not np.all(condition):
+            raise refusal(message.format(*values), error)
+        return
     if not condition.size:
         return
     scope = current_scope()
@@ -28,6 +33,16 @@ def require(condition: Tensor, error: type[ReplicaError], message: str, *values:
     check.source = scope.call or user_source()
     check.name = inert(check.source.op_name or "check")
     scope.record([check])
+
+
+def require_each(
+    condition: Tensor, values: Tensor, error: type[ReplicaError], message: str
+) -> None:
+    """`require`, where the message's `{}` is one of the real `values` at which it fails."""
+    values, condition = np.broadcast_arrays(values, condition)
+    if values.size:
+        failing = np.max(values, where=~condition, initial=element_type(values.dtype).lowest)
+        require(condition, error, message, failing)
 
 
 def require_within(
