@@ -154,8 +154,13 @@ def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tens
 @implements("np.sinc")
 def sinc(x: Tensor) -> Tensor:
     [x] = inexact(x)
-    angle = math.pi * np.where(x == 0, 1, x)
-    return np.where(x == 0, 1, np.sin(angle) / angle)
+    # Near 0 the derivatives of the quotient cancel, so there it is a Taylor series.
+    is_small = abs(x) < 1 / 32
+    small, angle = math.pi * np.where(is_small, x, 0), math.pi * np.where(is_small, 1, x)
+    series = np.ones_like(small)
+    for n in (10, 8, 6, 4, 2):
+        series = 1 - series * small * small / (n * (n + 1))
+    return np.where(is_small, series, np.sin(angle) / angle)
 
 
 @implements("np.isclose")

@@ -62,8 +62,6 @@ _ONE_OP = {
     "multiply": ops.multiply,
     "divide": ops.divide,
     "negative": ops.negate,
-    "maximum": ops.maximum,
-    "minimum": ops.minimum,
     "sqrt": ops.sqrt,
     "cbrt": ops.cbrt,
     "exp": ops.exponential,
@@ -91,6 +89,8 @@ _ONE_OP = {
 for _name, _op in _ONE_OP.items():
     ufunc(_name)(functools.partial(apply, _op))
 
+ufunc("maximum")(lambda x, y: _extreme(ops.maximum, x, y))
+ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
 ufunc("positive")(lambda x: x)
 ufunc("square")(lambda x: x * x)
 ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
@@ -154,7 +154,7 @@ def _is_out_of_range(x: Tensor, dtype: np.dtype[Any]) -> bool:
 def _compared(x: Tensor, y: Tensor, direction: str) -> Tensor:
     if x.dtype.kind == "c" and direction not in ("EQ", "NE"):
         by_real, by_imag = (_compared(f(x), f(y), direction) for f in (np.real, np.imag))
-        return np.where(x.real == y.real, by_imag, by_real)
+        return np.where(x.real == y.real, by_imag, by_real & ~np.isnan(x) & ~np.isnan(y))
     return apply(ops.compare, x, y, direction=direction)
 
 
@@ -164,6 +164,12 @@ _comparison("less", "LT", operator.lt)
 _comparison("less_equal", "LE", operator.le)
 _comparison("greater", "GT", operator.gt)
 _comparison("greater_equal", "GE", operator.ge)
+
+
+def _extreme(op: Any, x: Tensor, y: Tensor) -> Tensor:
+    """A complex number with a NaN part wins, though the ops order it by its parts."""
+    result = apply(op, x, y)
+    return np.select([np.isnan(x), np.isnan(y)], [x, y], result) if x.dtype.kind == "c" else result
 
 
 def _is_infinite(x: Any) -> Any:
@@ -264,7 +270,9 @@ def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     if not element_type_of(x).is_float:
         return np.where(y == 0, 0, apply(ops.divide, x, y) - overshot), remainder
     quotient = np.where(y == 0, x / y, np.rint((x - truncated) / y) - overshot)
-    return stop_gradient(quotient), np.where(truncated == 0, np.copysign(0, y), remainder)
+    # A zero takes the divisor's sign, by a route that keeps its slope.
+    zero = np.where(np.signbit(y), -(0 - truncated), truncated + 0)
+    return stop_gradient(quotient), np.where(truncated == 0, zero, remainder)
 
 
 @ufunc("modf")
@@ -314,7 +322,7 @@ def log10(x: Tensor) -> Tensor:
         return result
     # Powers of ten must give whole numbers, which the two roundings above can just miss.
     miss = np.rint(result) - result
-    is_whole = abs(miss) <= abs(result) * np.finfo(x.dtype).eps
+    is_whole = abs(miss) <= abs(result) * 2 * np.finfo(x.dtype).eps
     return result + stop_gradient(np.where(is_whole, miss, 0))
 
 

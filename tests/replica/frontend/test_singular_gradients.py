@@ -57,6 +57,7 @@ SMOOTH = """
     abs(z) ** 2, la.norm(z), la.norm(z, 4)
     np.median(pair), np.quantile(pair, 0.5)
     np.corrcoef(line)
+    np.sinc(zeros), np.sin(zeros % (2 * np.pi)), np.sin(zeros % (-2 * np.pi))
     la.det(rank2)
     la.det(ranks)
     la.det(flat)
