@@ -15,6 +15,7 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.numpy_errors import IntegerOverflowError
 from compiler.ops import collectives as ops
 from compiler.ops import replica_ids
 from compiler.ops.elementwise import PerElement, add, converted, maximum, minimum
@@ -22,8 +23,9 @@ from compiler.ops.movement import resized
 from compiler.ops.reduction import reducer
 from compiler.ops.structure import unpacked
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require_within
 from replica.frontend.dispatch import located
-from replica.frontend.operands import along_one, apply, traced
+from replica.frontend.operands import along_one, apply, inexact, traced, widened
 from replica.frontend.scope import current_scope
 from replica.frontend.trees import Tree, tree_map
 from replica.frontend.variables import element_type_of, instruction_of, is_weak
@@ -45,14 +47,24 @@ def replica_id() -> Tensor:
 @located
 def psum(tree: Tree, *, groups: Groups = None) -> Tree:
     """The sum over the replicas, with the same bits on each. Bools are counted."""
-    return _all_reduce("psum", add, tree_map(_countable, tree), groups)
+    members = _groups("psum", groups)
+    terms = tree_map(lambda x: _summable(x, members), tree)
+    return tree_map(_narrowed, _all_reduce("psum", add, terms, members or None), tree)
 
 
 @located
 def pmean(tree: Tree, *, groups: Groups = None) -> Tree:
     """The mean over the replicas."""
     members = _groups("pmean", groups)
-    return tree_map(lambda total: total / _size(members), psum(tree, groups=members or None))
+
+    def term(x: Tensor) -> Tensor:
+        return x if is_weak(x) else widened(inexact(x)[0])
+
+    def mean(total: Tensor, x: Tensor) -> Tensor:
+        result = total / _size(members)
+        return result if is_weak(x) else traced(result, inexact(x)[0].dtype)
+
+    return tree_map(mean, _all_reduce("pmean", add, tree_map(term, tree), members or None), tree)
 
 
 @located
@@ -67,8 +79,28 @@ def pmin(tree: Tree, *, groups: Groups = None) -> Tree:
     return _all_reduce("pmin", minimum, tree, groups)
 
 
-def _countable(x: Tensor) -> Tensor:
-    return x.astype(np.int64) if isinstance(x, Traced) and x.dtype == bool else x
+def _summable(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
+    """`x` in the type in which replicas add it. Two half floats round once as they are."""
+    if is_weak(x) and not isinstance(x, bool):
+        return x
+    x = traced(x)
+    if x.dtype == bool:
+        return x.astype(np.int64)
+    if x.dtype.kind in "iu" and x.itemsize < 4:
+        return x.astype(np.int32)
+    return widened(x) if max(map(len, members), default=replica_count()) > 2 else x
+
+
+def _narrowed(total: Tensor, term: Tensor) -> Tensor:
+    """The sum of `_summable` terms, back in their own type."""
+    dtype = traced(term).dtype
+    if dtype in (total.dtype, bool):
+        return total
+    if dtype.kind in "iu":
+        message = f"the sum {{}} does not fit {dtype}; convert with .astype(np.int32) first"
+        limits = np.iinfo(dtype)
+        require_within(total, limits.min, limits.max + 1, message, IntegerOverflowError)
+    return total.astype(dtype)
 
 
 def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
@@ -105,10 +137,11 @@ def reduce_scatter(tree: Tree, *, axis: int = 0, groups: Groups = None) -> Tree:
     members = _groups("reduce_scatter", groups)
 
     def scattered(leaf: Tensor) -> Tensor:
-        x, along = along_one(_countable(traced(leaf)), axis)
+        x, along = along_one(_summable(traced(leaf), members), axis)
         shape = Shape(x.dtype, resized(x.shape, along, _block_length(x, along, members)))
         combine = reducer(add, element_type_of(x))
-        return _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
+        total = _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
+        return _narrowed(total, leaf)
 
     return tree_map(scattered, tree)
 

@@ -15,11 +15,13 @@ from numpy.typing import DTypeLike
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
 from compiler.hlo.types import Array, element_type
+from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops.convolution import convolution
 from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
 from compiler.ops.reduction import identity_of, reduce_window, reducer
 from replica.frontend import random
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require_each
 from replica.frontend.dispatch import array_function
 from replica.frontend.gradients import stop_gradient
 from replica.frontend.jit import compiled_when_called_alone
@@ -138,8 +140,15 @@ def logsumexp(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 @array_function
 def one_hot(labels: Tensor, classes: int, dtype: DTypeLike = np.float32) -> Tensor:
-    """A new last axis that is 1 at each label and 0 elsewhere."""
-    return (asarray(labels)[..., None] == np.arange(classes, dtype=np.int32)).astype(dtype)
+    """A new last axis that is 1 at each label and 0 elsewhere. A label must name a class."""
+    labels = asarray(labels)
+    is_class = (labels >= 0) & (labels < classes)
+    if labels.dtype.kind not in "biu":
+        is_class = is_class & (labels == np.rint(labels))
+    advice = "number the classes from 0, and give rows that you mask out any valid label"
+    message = f"the label {{}} is not one of {classes} classes; {advice}"
+    require_each(is_class, labels, OutOfRangeError, message)
+    return (labels[..., None] == np.arange(classes, dtype=np.int32)).astype(dtype)
 
 
 @array_function
@@ -166,8 +175,7 @@ def layer_norm(x: Array, axis: Axes = -1, *, epsilon: float = 1e-5) -> Tensor:
 @array_function
 def dropout(key: Array, x: Array, rate: float) -> Tensor:
     """x with each element zeroed with probability `rate`, and the rest scaled to keep the mean."""
-    if not isinstance(rate, Traced) and not 0 <= rate < 1:
-        raise InvalidArgumentError(f"the rate must be in [0, 1), got {rate}")
+    require_each((rate >= 0) & (rate < 1), rate, DomainError, "the rate must be in [0, 1), got {}")
     return np.where(random.bernoulli(key, rate, np.shape(x)), 0, x / (1 - rate))
 
 

@@ -111,6 +111,13 @@ def inexact(*values: Tensor) -> list[Tensor]:
     return [traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
 
 
+def real_only(name: str, value: Tensor) -> Tensor:
+    """The value as a traced array, unless it has an imaginary part that would be dropped."""
+    if (x := traced(value)).dtype.kind == "c":
+        raise InvalidArgumentError(f"the {name} must be real, got {x.dtype}; take .real or abs")
+    return x
+
+
 def widened(x: Tensor) -> Tensor:
     """Half floats as float32, in which formulas of several steps are computed."""
     return traced(x, element_type_of(x).arithmetic.dtype)

@@ -15,12 +15,14 @@ from numpy.typing import DTypeLike
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.types import Array, element_type
+from compiler.numpy_errors import DomainError
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require, require_each
 from replica.frontend.collectives import replica_id
 from replica.frontend.dispatch import array_function
 from replica.frontend.functions.creation import positions
-from replica.frontend.operands import asarray, integers
-from replica.frontend.scope import active_scope
+from replica.frontend.operands import asarray, holds_traced, integers
+from replica.frontend.scope import active_scope, refusal
 
 __all__ = [
     "bernoulli",
@@ -42,6 +44,7 @@ __all__ = [
 Dims: TypeAlias = int | Sequence[int]
 
 MAX_DRAWS = 1 << 32  # from one key in one call
+_MAX_ROWS_IN_FLOAT32 = 1 << 16  # that `choice` draws among with 23 random bits
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -94,7 +97,10 @@ def uniform(
     """Floats from `low` up to, and without, `high`."""
     places = -round(math.log2(np.spacing(_float(dtype).type(1))))
     fraction = _fractions(key, shape, dtype, places).astype(dtype)
-    low, high = asarray(low, dtype), asarray(high, dtype)
+    low, high = _parameter(low, dtype), _parameter(high, dtype)
+    _check_fit(fraction.shape, low=low, high=high)
+    message = f"high - low must be finite in {np.dtype(dtype)} and not negative, got {{}}"
+    require_each((low <= high) & np.isfinite(high - low), high - low, DomainError, message)
     drawn = low + fraction * (high - low)
     return np.where(drawn < high, drawn, low)  # rounding can reach the limit
 
@@ -124,7 +130,11 @@ def gumbel(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tenso
 @array_function
 def bernoulli(key: Array, p: Tensor = 0.5, shape: Dims | None = None) -> Tensor:
     """Bools that are true with probability `p`."""
-    return uniform(key, np.shape(p) if shape is None else shape) < p
+    p = p if np.isscalar(p) else _parameter(p)
+    fractions = uniform(key, np.shape(p) if shape is None else shape)
+    _check_fit(fractions.shape, p=p)
+    require_each((p >= 0) & (p <= 1), p, DomainError, "p must be in [0, 1], got {}")
+    return fractions < p
 
 
 @array_function
@@ -132,9 +142,16 @@ def randint(
     key: Array, shape: Dims, low: Tensor, high: Tensor, dtype: DTypeLike = np.int32
 ) -> Tensor:
     """Integers from `low` up to, and without, `high`. The bias is below (high - low) / 2**64."""
-    if not isinstance(low, Traced) and not isinstance(high, Traced) and np.any(high <= low):
-        raise InvalidArgumentError(f"low must be below high, got {low} and {high}")
-    low, high = (asarray(x).astype(np.uint64) for x in (low, high))
+    low, high = _whole(low), _whole(high)
+    wanted: np.dtype[Any] = np.dtype(dtype)
+    if wanted.kind not in "iu":
+        raise refusal(f"expected an integer dtype, got {wanted}")
+    _check_fit(integers(shape), low=low, high=high)
+    require_each(low < high, low, DomainError, "low must be below high, got low={}")
+    limits, message = np.iinfo(wanted), f"{wanted} cannot hold {{}}; give a wider dtype="
+    require_each(low >= limits.min, low, DomainError, message)
+    require_each(high <= limits.max + 1, high - 1, DomainError, message)
+    low, high = low.astype(np.uint64), high.astype(np.uint64)
     return np.add(low, bits(key, shape, np.uint64) % np.subtract(high, low)).astype(dtype)
 
 
@@ -142,6 +159,8 @@ def randint(
 def categorical(key: Array, logits: Tensor, axis: int = -1) -> Tensor:
     """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
     logits = asarray(logits)
+    message = "the logits must hold no NaN, and in each row one above -inf"
+    require(np.max(logits, axis) > -np.inf, DomainError, message)
     noise = gumbel(key, logits.shape, np.result_type(logits, np.float32))
     return np.argmax(logits + noise, axis)
 
@@ -165,6 +184,8 @@ def choice(
         raise InvalidArgumentError(
             f"p must have one entry for each of {len(rows)} rows, got {p.shape}"
         )
+    if p is not None:
+        p = _probabilities(p, 1 if replace else math.prod(dims))
     if replace and p is None:
         return rows[randint(key, dims, 0, len(rows))]
     if replace:
@@ -176,6 +197,38 @@ def choice(
     rates = 1 if p is None else p
     order = np.argsort(-rates / exponential(key, len(rows), np.float64), stable=True)
     return rows[order[: math.prod(dims)].reshape(dims)]
+
+
+def _probabilities(p: Tensor, needed: int) -> Tensor:
+    """`p`, in a type whose running sum tells all its entries apart."""
+    require_each((p >= 0) & (p < np.inf), p, DomainError, "p must hold probabilities, got {}")
+    message = f"p needs at least {needed} entries above 0 for this draw, and has {{}}"
+    require(np.count_nonzero(p) >= needed, DomainError, message, np.count_nonzero(p))
+    is_single = p.dtype.itemsize <= 4 and len(p) <= _MAX_ROWS_IN_FLOAT32
+    return p.astype(np.float32 if is_single else np.float64)
+
+
+def _parameter(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+    """An array. One that is known stays NumPy's, and so is checked while tracing."""
+    return asarray(value, dtype) if holds_traced(value) else np.asarray(value, dtype)
+
+
+def _whole(limit: Tensor) -> Tensor:
+    x = _parameter(limit)
+    if x.dtype.kind in "iu":
+        return x
+    require_each(x.astype(np.int64) == x, x, DomainError, "the limits must be integers, got {}")
+    return x.astype(np.int64)
+
+
+def _check_fit(dims: Sequence[int], **parameters: Tensor) -> None:
+    """A parameter larger than the draw would make several results of one random number."""
+    for name, value in parameters.items():
+        if np.broadcast_shapes(dims, np.shape(value)) != tuple(dims):
+            raise refusal(
+                f"{name} of shape {np.shape(value)} does not fit a draw of shape {tuple(dims)}; "
+                "give the whole shape as shape="
+            )
 
 
 def _integer(name: str, value: Tensor) -> Tensor:

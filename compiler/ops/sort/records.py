@@ -250,7 +250,9 @@ def argsorted(x: Instruction, axis: int, type: ElementType = S32) -> Instruction
 
 def _canonical_parts(x: Instruction) -> list[Instruction]:
     if x.shape.type.is_complex:
-        return _canonical_parts(real(x)) + _canonical_parts(imag(x))
+        parts = real(x), imag(x)
+        are_nan = [compared(part, part, "NE") for part in parts]
+        return are_nan + [key for part in parts for key in _canonical_parts(part)]
     if x.shape.type.is_float:
         return [chosen(compared(x, x, "NE"), np.nan, chosen(compared(x, 0, "EQ"), 0, x))]
     return [x]

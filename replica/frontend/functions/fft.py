@@ -64,6 +64,8 @@ def _over_last_axes(kind: str, x: Tensor, points: tuple[int, ...]) -> Tensor:
 def _family(kind: str) -> None:
     @implements(f"np.fft.{kind.lower()}")
     def one(a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tensor:
+        if n == -1:  # only `s` takes that for the axis's own length
+            raise InvalidArgumentError("n must be at least 1, got -1")
         return _transform(kind, a, [n], axis, norm)
 
     @implements(f"np.fft.{kind.lower()}2")

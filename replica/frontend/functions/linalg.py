@@ -1,4 +1,4 @@
-"""`np.linalg`. Where the values make NumPy raise `LinAlgError`, the result is not finite."""
+"""`np.linalg`. Where the values make NumPy raise `LinAlgError`, the run ends with one."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
+from compiler.numpy_errors import LinAlgError
 from compiler.ops import linalg as ops
 from compiler.ops.linalg import decompositions
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.functions.reductions import with_kept
 from replica.frontend.functions.ufuncs import by_squaring
 from replica.frontend.operands import Axes, apply, axes_of, inexact, stretched, traced, widened
@@ -54,23 +56,59 @@ def _factors(decompose: Callable[..., Any], a: Tensor, **options: Any) -> list[T
     return [Traced(part) for part in parts]
 
 
-def _adjoint(x: Tensor) -> Tensor:
-    return x.mT.conj()
+def _hermitian(a: Tensor) -> Tensor:
+    """The matrices that the lower triangles stand for."""
+    x = _matrices(a, square=True)
+    below = np.tril(x, -1)
+    return below + below.mT.conj() + np.triu(np.tril(x.real))
 
 
-implements("np.linalg.inv")(lambda a: apply(decompositions.inverse, _matrices(a, square=True)))
+def _invertible(a: Tensor) -> Tensor:
+    x = _matrices(a, square=True)
+    advice = "use np.linalg.lstsq or pinv, or add a small multiple of the identity"
+    require(~apply(decompositions.is_singular, x), LinAlgError, f"Singular matrix; {advice}")
+    return x
+
+
+def _converged(values: Tensor) -> Tensor:
+    """The eigenvalues or singular values, which are NaN where LAPACK's iteration failed."""
+    message = "the decomposition did not converge; the matrix must hold no NaN or infinity"
+    require(~np.isnan(values), LinAlgError, message)
+    return values
+
+
+def _in_double(x: Tensor) -> Tensor:
+    """As NumPy computes. In float32, rounding would pass its cutoffs for singular values."""
+    return traced(x, np.result_type(x.dtype, np.float64))
+
+
 implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
-implements("np.linalg.svdvals")(lambda x: apply(decompositions.singular_values, _matrices(x)))
 implements("np.linalg.eigvalsh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO).eigenvalues)
 implements("np.linalg.eigvals")(lambda a: np.linalg.eig(a).eigenvalues)
 implements("np.linalg.diagonal")(lambda x, *, offset=0: x.diagonal(offset, -2, -1))
 implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: x.trace(offset, -2, -1, dtype))
 
 
+@implements("np.linalg.inv")
+def inv(a: Tensor) -> Tensor:
+    return apply(decompositions.inverse, _invertible(a))
+
+
+@implements("np.linalg.svdvals")
+def svdvals(x: Tensor) -> Tensor:
+    return _converged(apply(decompositions.singular_values, _matrices(x)))
+
+
 @implements("np.linalg.cholesky")
 def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
-    factor = apply(ops.cholesky, _matrices(a, square=True), lower=not upper)
-    return np.triu(factor) if upper else np.tril(factor)
+    x, triangle = _matrices(a, square=True), np.triu if upper else np.tril
+    factor = apply(ops.cholesky, x, lower=not upper)
+    require(
+        ~np.isnan(factor[..., :1, :1]) | np.isnan(triangle(x)).any((-2, -1), keepdims=True),
+        LinAlgError,
+        "Matrix is not positive definite; add a small multiple of the identity, or use eigh",
+    )
+    return triangle(factor)
 
 
 @implements("np.linalg.solve")
@@ -82,7 +120,8 @@ def solve(a: Tensor, b: Tensor) -> Tensor:
             f"b must have a row for each of a's, got {a.shape} and {b.shape}"
         )
     batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
-    x = apply(decompositions.solve, *(stretched(m, batch + m.shape[-2:]) for m in (a, columns)))
+    a, columns = (stretched(m, batch + m.shape[-2:]) for m in (a, columns))
+    x = apply(decompositions.solve, _invertible(a), columns)
     return x[..., 0] if b.ndim == 1 else x
 
 
@@ -96,12 +135,14 @@ def eigh(a: Tensor, UPLO: str = "L") -> EigResult:
     if UPLO.upper() not in ("L", "U"):
         raise InvalidArgumentError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
     lower = UPLO.upper() == "L"
-    return EigResult(*_factors(decompositions.eigh, _matrices(a, square=True), lower=lower))
+    values, vectors = _factors(decompositions.eigh, _matrices(a, square=True), lower=lower)
+    return EigResult(_converged(values), vectors)
 
 
 @implements("np.linalg.eig")
 def eig(a: Tensor) -> EigResult:
-    return EigResult(*_factors(decompositions.eig, _matrices(a, square=True)))
+    values, vectors = _factors(decompositions.eig, _matrices(a, square=True))
+    return EigResult(_converged(values), vectors)
 
 
 @implements("np.linalg.qr")
@@ -116,9 +157,11 @@ def qr(a: Tensor, mode: str = "reduced") -> Any:
 def svd(
     a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
+    x = _hermitian(a) if hermitian else _matrices(a)
     if not compute_uv:
-        return np.linalg.svdvals(a)
-    return SVDResult(*_factors(decompositions.svd, _matrices(a), full_matrices=full_matrices))
+        return svdvals(x)
+    u, s, vh = _factors(decompositions.svd, x, full_matrices=full_matrices)
+    return SVDResult(u, _converged(s), vh)
 
 
 def _rounding_level(a: Tensor) -> float:
@@ -130,37 +173,48 @@ def _significant(values: Tensor, share: Tensor) -> Tensor:
     return values > traced(share, values.dtype)[..., None] * values[..., :1]
 
 
-def _pseudo_inverse(a: Tensor, share: Tensor) -> Tensor:
+def _pseudo_inverse(a: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """With it come the singular values, from the same decomposition."""
     cutoff = stretched(traced(share, a.real.dtype), a.shape[:-2])
-    return apply(decompositions.pseudo_inverse, a, cutoff)
+    return apply(decompositions.pseudo_inverse, a, cutoff), svd(a, full_matrices=False).S
 
 
 @implements("np.linalg.pinv")
 def pinv(
     a: Tensor, rcond: Tensor = None, hermitian: bool = False, *, rtol: Tensor = 1e-15
 ) -> Tensor:
-    x, share = _matrices(a), rtol if rcond is None else rcond
-    return _pseudo_inverse(x, _rounding_level(x) if share is None else share)
+    x, share = _hermitian(a) if hermitian else _matrices(a), rtol if rcond is None else rcond
+    share = _rounding_level(x) if share is None else share
+    return traced(_pseudo_inverse(_in_double(x), share)[0], x.dtype)
 
 
 @implements("np.linalg.lstsq")
 def lstsq(a: Tensor, b: Tensor, rcond: float | None = None) -> tuple[Tensor, ...]:
-    """The residuals are there for every tall matrix, even one of deficient rank."""
+    """As in JAX, the residuals are there for every tall matrix, even one of deficient rank."""
     a, b = inexact(_matrices(a), traced(b))
+    if a.ndim != 2 or b.ndim not in (1, 2):
+        raise InvalidArgumentError(f"expected one matrix and its columns, got {a.shape}, {b.shape}")
+    dtype, real_dtype, a, b = a.dtype, a.real.dtype, _in_double(a), _in_double(b)
     share: Tensor = _rounding_level(a) if rcond is None else rcond
     share = np.where(share < 0, np.finfo(a.dtype).eps, share)  # as LAPACK reads a negative one
-    x, values = _pseudo_inverse(a, share) @ b, svd(a, full_matrices=False).S
-    residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0))
+    inverse, values = _pseudo_inverse(a, share)
+    x = inverse @ b
+    residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0)).astype(real_dtype)
+    residuals = residuals if a.shape[0] > a.shape[1] else residuals[:0]
     rank = _significant(values, share).sum(dtype=np.int32)
-    return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, values
+    return x.astype(dtype), residuals, rank, values.astype(real_dtype)
 
 
 @implements("np.linalg.matrix_rank")
 def matrix_rank(
     A: Tensor, tol: Tensor = None, hermitian: bool = False, *, rtol: Tensor = None
 ) -> Tensor:
-    x = _matrices(np.atleast_2d(traced(A)))
-    values = np.linalg.svdvals(x)
+    if tol is not None and rtol is not None:
+        raise InvalidArgumentError("give tol or rtol, and not both")
+    if np.ndim(A) < 2:
+        return traced(A).any().astype(np.intp)
+    x = _matrices(A)
+    values = svd(x, compute_uv=False, hermitian=hermitian)
     if tol is not None:
         return (values > traced(tol)[..., None]).sum(-1)
     return _significant(values, _rounding_level(x) if rtol is None else rtol).sum(-1)
@@ -181,7 +235,8 @@ def cond(x: Tensor, p: Any = None) -> Tensor:
         largest, smallest = values[..., 0], values[..., -1]
         ratio = smallest / largest if p == -2 else largest / smallest
     else:
-        ratio = matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
+        inverse = apply(decompositions.inverse, _matrices(x, square=True))
+        ratio = matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p)
     is_singular = np.isnan(ratio) & ~np.isnan(x).any((-2, -1))
     return np.where(is_singular, np.inf, ratio)
 

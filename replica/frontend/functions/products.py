@@ -40,9 +40,18 @@ def _contracted(
     )
 
 
+def _as_type(value: Tensor, dtype: Any, casting: Any = "safe") -> Tensor:
+    x = traced(value)
+    if dtype is not None and not np.can_cast(x.dtype, dtype, casting):
+        raise InvalidArgumentError(
+            f"dtype={np.dtype(dtype)} would lose part of {x.dtype}; convert with .astype first"
+        )
+    return traced(x, dtype)
+
+
 @implements("np.matmul", "np.linalg.matmul")
 def matmul(x1: Tensor, x2: Tensor, *, dtype: Any = None) -> Tensor:
-    a, b = traced(x1, dtype), traced(x2, dtype)
+    a, b = (_as_type(x, dtype, "same_kind") for x in (x1, x2))
     if not a.ndim or not b.ndim:
         raise InvalidArgumentError(
             f"scalars have no matrix product, got {a.shape} and {b.shape}; use *"
@@ -124,7 +133,7 @@ class _Term(NamedTuple):
 def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     """The order of the contractions is always chosen by NumPy's greedy search."""
     subscripts, *given = operands if isinstance(operands[0], str) else _as_subscripts(operands)
-    arrays = promoted(*map(traced, given)) if dtype is None else [traced(x, dtype) for x in given]
+    arrays = promoted(*map(traced, given)) if dtype is None else [_as_type(x, dtype) for x in given]
     examples = (np.broadcast_to(0, x.shape) for x in arrays)
     path, _ = np.einsum_path(subscripts, *examples, optimize=("greedy", 2**62))
     inputs, output = _labels(subscripts, [x.ndim for x in arrays])

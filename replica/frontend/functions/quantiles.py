@@ -8,7 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from compiler.errors import UnimplementedError
+from compiler.numpy_errors import DomainError
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.functions.reductions import flattened
 from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
 from replica.frontend.registry import implements
@@ -81,6 +83,8 @@ def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
             example = 0.0 if is_weak(q) else np.zeros(q.shape, q.dtype)
         dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
         fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
+        message = f"q must be in [0, {whole}]; clip it"
+        require((fractions >= 0) & (fractions <= whole), DomainError, message)
         low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
         if method in _DISCRETE_METHODS:
             return low

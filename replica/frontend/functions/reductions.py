@@ -10,10 +10,12 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import WindowDimension
+from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops import elementwise as ops
 from compiler.ops.movement import resized
 from compiler.ops.reduction import identity_of, reduce_window, reduced, reducer
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.control import scan
 from replica.frontend.functions.creation import positions
 from replica.frontend.operands import (
@@ -70,6 +72,7 @@ def reduce(
 ) -> Tensor:
     x = _accumulator(ufunc, array, dtype)
     axes = () if not x.ndim and axis in (0, -1) else axes_of(x, axis)
+    ufunc.reduce(np.ones((1,) * x.ndim, x.dtype), axes)  # some refuse several axes
     needs_start = where is not True or any(x.shape[d] == 0 for d in axes)
     if needs_start and initial is None and ufunc.identity is None:
         raise InvalidArgumentError(
@@ -80,18 +83,24 @@ def reduce(
         op = _ASSOCIATIVE[ufunc]
         if where is not True:
             x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
-        if initial is None:
-            result = apply(reduced, x, op=op, axes=sorted(axes))
-        else:
-            total = apply(reduced, widened(x), op=op, axes=sorted(axes))
-            result = traced(ufunc(widened(traced(initial, x.dtype)), total), x.dtype)
+        result = apply(reduced, x if initial is None else widened(x), op=op, axes=sorted(axes))
+        if x.dtype.kind == "c" and x.size and ufunc in (np.maximum, np.minimum):
+            result = _first_nan_or(flattened(x, axes), result)
+        if initial is not None:
+            result = traced(ufunc(widened(traced(initial, x.dtype)), result), x.dtype)
     else:
-        start = ufunc.identity if initial is None and needs_start else initial
+        start = ufunc.identity if initial is None else initial
         rows, wanted = (
             flattened(y, axes) for y in (_running_type(ufunc, x), stretched(where, x.shape))
         )
         result = traced(_folded(ufunc, rows, start, wanted), x.dtype)
     return with_kept(result, x, axes, keepdims)
+
+
+def _first_nan_or(rows: Tensor, others: Tensor) -> Tensor:
+    """A complex number with a NaN part is NumPy's extreme, though the ops order it by its parts."""
+    first = np.take_along_axis(rows, np.isnan(rows).argmax(0, keepdims=True), 0)[0]
+    return np.where(np.isnan(first), first, others)
 
 
 def flattened(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -116,6 +125,8 @@ def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Ten
 
 @implements("np.ufunc.accumulate")
 def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any = None) -> Tensor:
+    if axis is None and np.ndim(array) > 1:
+        raise InvalidArgumentError(f"an array of shape {np.shape(array)} needs axis=")
     x, axis = along_one(_accumulator(ufunc, array, dtype), axis)
     length = x.shape[axis]
     if length < 2:
@@ -143,6 +154,8 @@ def reduceat(
 ) -> Tensor:
     x, axis = along_one(array, axis)
     starts = np.asarray(indices).tolist()
+    if not all(0 <= start < x.shape[axis] for start in starts):
+        raise OutOfRangeError(f"the indices must be in [0, {x.shape[axis]}), got {starts}")
     pieces = (slice(a, max(b, a + 1)) for a, b in zip(starts, [*starts[1:], x.shape[axis]]))
     return np.stack([reduce(ufunc, x[on_axis(axis, s)], axis, dtype) for s in pieces], axis)
 
@@ -208,6 +221,10 @@ def _place_of(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor
         x, along = along_one(a if nan is None else _without_nan(a, nan), axis)
         if not x.shape[along]:
             raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
+        if nan is not None:
+            is_number = ~np.isnan(along_one(a, axis)[0])
+            message = "All-NaN slice encountered; replace NaN first, with np.nan_to_num"
+            require(is_number.any(along), DomainError, message)
         found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
         first = np.where(found, positions(x.shape, along), x.shape[along]).min(along)
         return with_kept(first.astype(np.intp), a, axes_of(a, axis), keepdims)
@@ -235,8 +252,17 @@ def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]
     return running
 
 
-implements("np.cumsum", "np.cumulative_sum")(_running(np.add))
-implements("np.cumprod", "np.cumulative_prod")(_running(np.multiply))
+def _cumulative(ufunc: np.ufunc, x: Tensor, *, axis: int | None = None, **keywords: Any) -> Tensor:
+    """The array API's form, which does not flatten."""
+    if axis is None and np.ndim(x) > 1:
+        raise InvalidArgumentError(f"an array of shape {np.shape(x)} needs axis=")
+    return _running(ufunc)(x, axis, **keywords)
+
+
+implements("np.cumsum")(_running(np.add))
+implements("np.cumprod")(_running(np.multiply))
+implements("np.cumulative_sum")(functools.partial(_cumulative, np.add))
+implements("np.cumulative_prod")(functools.partial(_cumulative, np.multiply))
 implements("np.nancumsum")(_running(np.add, nan=0))
 implements("np.nancumprod")(_running(np.multiply, nan=1))
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
+from compiler.numpy_errors import DomainError
 from compiler.ops.convolution import convolution
 from compiler.ops.movement import resized
 from replica.frontend.array import Tensor
+from replica.frontend.checks import require
 from replica.frontend.operands import (
     Axes,
     along_one,
@@ -19,8 +21,11 @@ from replica.frontend.operands import (
     inexact,
     on_axis,
     promoted,
+    real_only,
+    result_type,
     stretched,
     traced,
+    widened,
 )
 from replica.frontend.registry import implements
 
@@ -45,7 +50,9 @@ def diff(
 @implements("np.ediff1d")
 def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tensor:
     steps = diff(traced(ary).ravel())
-    parts = (part for part in (to_begin, steps, to_end) if part is not None)
+    parts = [traced(part) for part in (to_begin, steps, to_end) if part is not None]
+    if not all(np.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
+        raise InvalidArgumentError(f"to_begin and to_end must fit the array's type, {steps.dtype}")
     return np.concatenate([traced(part, steps.dtype) for part in parts], None)
 
 
@@ -59,9 +66,9 @@ def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 
         )
     spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
     slopes = tuple(
-        np.moveaxis(
-            _slope(np.moveaxis(y, d, -1), traced(spacing, y.dtype), edge_order), -1, d
-        ).copy()
+        np.moveaxis(_slope(np.moveaxis(widened(y), d, -1), spacing, edge_order), -1, d).astype(
+            y.dtype
+        )
         for d, spacing in zip(axes, spacings, strict=True)
     )
     return slopes if len(slopes) > 1 else slopes[0]
@@ -69,16 +76,24 @@ def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 
 
 def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     """That of the parabola through each three points along the last axis."""
+    spacing = widened(inexact(spacing)[0])
+    if spacing.shape not in ((), y.shape[-1:]):
+        raise InvalidArgumentError(
+            f"a spacing is one number, or a coordinate for each of {y.shape[-1]} points, "
+            f"got the shape {spacing.shape}"
+        )
+    # Coordinates are subtracted in their own precision, which may be greater than that of y.
     gaps = diff(spacing) if spacing.ndim else stretched(spacing, [y.shape[-1] - 1])
+    gaps = gaps.astype(y.dtype if gaps.dtype.kind == "c" else y.real.dtype)
     slopes = diff(y) / gaps
     bends = diff(slopes) / (gaps[1:] + gaps[:-1])
     first, last = slopes[..., :1], slopes[..., -1:]
     if edge_order == 2:
         first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
-    if spacing.ndim:
-        inner = slopes[..., :-1] + bends * gaps[:-1]
-    else:  # the middle point has no weight, so a NaN there must not count
-        inner = (y[..., 2:] - y[..., :-2]) / (2 * spacing)
+    inner = (y[..., 2:] - y[..., :-2]) / (gaps[1:] + gaps[:-1])
+    if spacing.ndim:  # between even gaps the middle point has no weight, nor has a NaN there
+        uneven = slopes[..., :-1] + bends * gaps[:-1]
+        inner = np.where((gaps == gaps[0]).all() & ~np.isfinite(uneven), inner, uneven)
     return np.concatenate([first, inner, last], -1)
 
 
@@ -91,11 +106,19 @@ def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> 
 
 
 @implements("np.unwrap")
-def unwrap(p: Tensor, *, axis: int = -1, period: float = 2 * np.pi) -> Tensor:
-    x, axis = along_one(inexact(p)[0], axis)
-    steps = diff(x, axis=axis)
-    turns = np.sign(steps) * np.ceil(abs(steps) / period - 0.5)
-    return x - period * np.cumulative_sum(turns, axis=axis, include_initial=True)
+def unwrap(
+    p: Tensor, discont: Tensor = None, axis: int = -1, *, period: Tensor = 2 * np.pi
+) -> Tensor:
+    x, axis = along_one(real_only("angles", p), axis)
+    steps, dtype = diff(x, axis=axis), result_type(x, period)
+    if dtype.kind == "u":
+        raise InvalidArgumentError(f"{dtype} cannot hold a step down; convert it to a signed type")
+    half, is_even = (period // 2, period % 2 == 0) if dtype.kind in "iu" else (period / 2, True)
+    wrapped = (steps + half) % period - half
+    wrapped = np.where(is_even & (wrapped == -half) & (steps > 0), half, wrapped)
+    is_small = abs(steps) < (period / 2 if discont is None else discont)
+    corrections = np.where(is_small, 0, wrapped - steps)
+    return traced(x + np.cumulative_sum(corrections, axis=axis, include_initial=True), dtype)
 
 
 _ONE_CHANNEL = ConvolutionDimensions(0, 1, (2,), 1, 0, (2,), 0, 1, (2,))
@@ -136,13 +159,14 @@ def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
 def interp(
     x: Tensor, xp: Tensor, fp: Tensor, left: Tensor = None, right: Tensor = None, period: Any = None
 ) -> Tensor:
-    x, xp = traced(x, np.float64), traced(xp, np.float64)
+    x, xp = (traced(real_only("points", points), np.float64) for points in (x, xp))
     fp = traced(fp, np.result_type(traced(fp), np.float64))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise InvalidArgumentError(
             f"xp and fp must be equal vectors, got {xp.shape} and {fp.shape}"
         )
     if period is not None:
+        require(period != 0, DomainError, "the period cannot be 0; leave it out for none")
         period, left, right = abs(period), None, None
         order = np.argsort(xp % period)
         x, xp, fp = x % period, (xp % period)[order], np.pad(fp[order], 1, "wrap")
@@ -165,6 +189,8 @@ def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
 
 @implements("np.polyfit")
 def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
+    if deg < 0:
+        raise InvalidArgumentError(f"the degree cannot be negative, got {deg}")
     x, values, _ = inexact(x, y, np.float64(0))
     powers = np.vander(x, deg + 1)
     if w is not None:

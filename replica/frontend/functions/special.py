@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.ops.elementwise import erf, logistic
 from replica.frontend.array import Tensor
+from replica.frontend.gradients import stop_gradient
 from replica.frontend.operands import apply, inexact, traced
 from replica.frontend.registry import implements
 
@@ -24,9 +25,10 @@ implements("xlog1py")(lambda x, y: _times(np.log1p, *inexact(x, y)))
 
 
 def _times(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    """Zero times an infinite logarithm is zero."""
+    """Zero times an infinite logarithm is zero, with an infinite slope in x like a root's."""
     is_void = (x == 0) & ~np.isfinite(logarithm(y)) & ~np.isnan(y)
-    return x * logarithm(np.where(is_void, 1, y))
+    void = 0 - np.sqrt(np.where(is_void, x, 1))
+    return np.where(is_void, void, x * logarithm(np.where(is_void, 1, y)))
 
 
 @implements("logit")
@@ -43,7 +45,9 @@ def gammaln(x: Tensor) -> Tensor:
     value = _log_gamma(np.where(is_reflected, 1 - x, x))
     sine = abs(np.sin(math.pi * np.where(is_reflected, x - np.rint(x), 0.5)))
     value = np.where(is_reflected, math.log(math.pi) - np.log(sine) - value, value)
-    return traced(np.where(np.isinf(x), x, value), given.dtype)
+    value = value - stop_gradient(np.where((x == 1) | (x == 2), value, 0))  # its zeros are exact
+    is_pole = is_reflected & (sine == 0)
+    return traced(np.select([np.isinf(x), is_pole], [x, np.inf], value), given.dtype)
 
 
 def _log_gamma(x: Tensor) -> Tensor:

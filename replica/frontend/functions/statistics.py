@@ -11,9 +11,11 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
+from compiler.numpy_errors import DomainError
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require, require_within
 from replica.frontend.gradients import stop_gradient
-from replica.frontend.operands import Axes, axes_of, inexact, stretched, traced, widened
+from replica.frontend.operands import Axes, axes_of, inexact, real_only, stretched, traced, widened
 from replica.frontend.registry import implements
 
 
@@ -45,6 +47,8 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """As in NumPy, `dtype` is that of the two sums, and the deviations keep what it would lose."""
+    if ddof and correction is not None:
+        raise InvalidArgumentError("give ddof or correction, and not both")
     x = inexact(a)[0] if dtype is None else traced(a)
     result_type = x.real.dtype if dtype is None else dtype
     wide = widened(x)
@@ -61,8 +65,12 @@ def var(
 
 
 @implements("np.nanmean")
-def nanmean(a: Tensor, *arguments: Any, where: Tensor = True, **keywords: Any) -> Tensor:
-    return mean(a, *arguments, where=~np.isnan(a) & where, **keywords)
+def nanmean(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
+) -> Tensor:
+    if dtype is not None and a.dtype.kind not in "biu" and np.dtype(dtype).kind in "biu":
+        raise InvalidArgumentError(f"floats need a floating-point dtype=, got {np.dtype(dtype)}")
+    return mean(a, axis, dtype, where=~np.isnan(a) & where, **keywords)
 
 
 @implements("np.nanvar")
@@ -137,15 +145,31 @@ def cov(
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
     dtype = np.result_type(rows, np.float64) if dtype is None else dtype
     rows = widened(rows.astype(dtype))
-    counts, trust = (
-        stretched(traced(1 if w is None else w, rows.real.dtype), rows.shape[1:])
-        for w in (fweights, aweights)
-    )
+    counts, trust = _weights("fweights", fweights, rows), _weights("aweights", aweights, rows)
+    if fweights is not None:
+        message = "fweights must be whole numbers; pass others as aweights"
+        require(counts == np.rint(counts), DomainError, message)
     weights, ddof = counts * trust, int(not bias) if ddof is None else ddof
     deviations = rows - np.average(rows, 1, weights, keepdims=True)
     freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
     products = deviations @ (deviations * weights).T.conj()
     return traced(products / np.maximum(freedom, 0), dtype).squeeze()
+
+
+def _weights(name: str, given: Tensor, rows: Tensor) -> Tensor:
+    if given is None:
+        return stretched(traced(1, rows.real.dtype), rows.shape[1:])
+    weights = traced(_one_for_each(name, given, rows.shape[1:]), rows.real.dtype)
+    require(
+        ~(weights < 0), DomainError, f"{name} cannot be negative, got {{}}", weights.min(initial=0)
+    )
+    return weights
+
+
+def _one_for_each(name: str, given: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if (x := traced(given)).shape != shape:
+        raise InvalidArgumentError(f"{name} must have the shape {shape}, got {x.shape}")
+    return x
 
 
 @implements("np.corrcoef")
@@ -167,15 +191,20 @@ def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
         minlength = len(np.bincount(x, minlength=minlength))
     elif minlength <= 0:
         raise InvalidArgumentError(
-            "the length of its result depends on the values; give it as minlength=, "
-            "and larger values will be left out"
+            "the length of its result depends on the values; give it as minlength="
         )
-    x, amounts = traced(x), traced(1, np.intp) if weights is None else traced(weights, np.float64)
+    x = traced(x)
     if x.ndim != 1 or x.dtype.kind not in "biu":
         raise InvalidArgumentError(
             f"expected a vector of integers, got {x.dtype} of shape {x.shape}"
         )
-    return _binned(amounts, x.astype(np.intp), minlength)
+    bins = x.astype(np.uint8) if x.dtype == bool else x
+    message = f"the value {{}} has no bin, as the result's length is fixed at {minlength}; "
+    require_within(bins, 0, minlength, message + "raise minlength, or clip the values", DomainError)
+    if weights is None:
+        return _binned(traced(1, np.intp), x.astype(np.intp), minlength)
+    amounts = real_only("weights", _one_for_each("weights", weights, x.shape))
+    return _binned(amounts.astype(np.float64), x.astype(np.intp), minlength)
 
 
 def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
@@ -188,8 +217,11 @@ def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
 def histogram(
     a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
 ) -> tuple[Tensor, Tensor]:
-    index, edges = _bins_of(inexact(traced(a).ravel())[0], bins, range)
-    amounts = traced(1, np.intp) if weights is None else traced(weights).ravel()
+    x = traced(a)
+    index, edges = _bins_of(x.ravel(), bins, range)
+    amounts = traced(1, np.intp)
+    if weights is not None:
+        amounts = _one_for_each("weights", weights, x.shape).ravel()
     totals = _binned(amounts, index, len(edges) - 1)
     return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
 
@@ -203,13 +235,16 @@ def histogram2d(
     density: bool = False,
     weights: Tensor = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    x = traced(x)
+    y = _one_for_each("y", y, x.shape)
+    weights = 1 if weights is None else _one_for_each("weights", weights, x.shape)
     is_pair = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) == 2
     columns = inexact(x, y) if range is None else [traced(v, np.float64) for v in (x, y)]
     settings = bins if is_pair else [bins] * 2, [None] * 2 if range is None else range
     (row, x_edges), (column, y_edges) = map(_bins_of, columns, *settings)
     areas = np.outer(np.diff(x_edges), np.diff(y_edges))
     index = np.where((column >= 0) & (column < areas.shape[1]), row * areas.shape[1] + column, -1)
-    amounts = traced(1 if weights is None else weights, np.float64)
+    amounts = traced(weights, np.float64)
     totals = _binned(amounts, index, areas.size).reshape(areas.shape)
     return totals / areas / totals.sum() if density else totals, x_edges, y_edges
 
@@ -218,13 +253,23 @@ def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
     """The bin of each value, which may be one before the first or after the last, and the edges."""
     if isinstance(bins, str):
         raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")
-    edges = traced(bins) if np.ndim(bins) else _even_edges(x, bins, limits)
+    x = real_only("values", x)
+    if np.ndim(bins):
+        edges = traced(bins)
+        require(edges[:-1] <= edges[1:], DomainError, "the edges of the bins must rise; sort them")
+    else:
+        [x] = inexact(x)
+        edges = _even_edges(x, bins, limits)
     return np.where(x == edges[-1], len(edges) - 1, np.searchsorted(edges, x, "right")) - 1, edges
 
 
 def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:
+    if count < 1:
+        raise InvalidArgumentError(f"there must be at least one bin, got {count}")
     if limits is None:
         limits = (x.min(), x.max()) if x.size else (0, 1)
     low, high = (traced(limit, np.float64) for limit in limits)
+    message = "the range [{}, {}] of the bins is not finite, or falls; give one as range="
+    require(np.isfinite(high - low) & (low <= high), DomainError, message, low, high)
     margin = np.where(low == high, 0.5, 0.0)
     return np.linspace(low - margin, high + margin, count + 1).astype(x.dtype)

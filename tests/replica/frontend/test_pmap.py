@@ -34,6 +34,19 @@ def test_reductions_of_containers(client):
     assert_same(client.pmap(function)(x, n), (expected, x / R))
 
 
+def test_narrow_types_are_added_in_wider_ones(client):
+    def function(large, swinging, bytes_):
+        sums = replica.psum(swinging), replica.reduce_scatter(np.tile(swinging, R))
+        return replica.pmean((large, bytes_)), sums
+
+    large, swinging = np.full((R, 1), 40000, "f2"), np.float16([[40000], [40000], [-40000]])
+    bytes_ = np.full((R, 1), 200, "u1")
+    expected = (large, bytes_.astype(float)), (large, large)
+    assert_same(client.pmap(function)(large, swinging, bytes_), expected)
+    with pytest.raises(OverflowError, match="the sum 600 does not fit uint8"):
+        client.pmap(replica.psum)(bytes_)
+
+
 def test_keyword_arguments_are_mapped_too(client):
     x, y = sample("f4", R, 2), sample("f4", R)
     mapped = client.pmap(lambda a, *, by, plus: a * by + plus)

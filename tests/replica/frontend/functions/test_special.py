@@ -27,4 +27,4 @@ def test_the_slope_of_gammaln_is_digamma():
 
 def test_xlogy_has_slopes_where_x_is_zero():
     slopes = replica.grad(lambda x, y: special.xlogy(x, y).sum(), (0, 1))
-    assert_same(slopes(np.zeros(2), np.array([np.e, 0])), (np.array([1.0, 0]), np.zeros(2)))
+    assert_same(slopes(np.zeros(2), np.array([np.e, 0])), (np.array([1.0, -np.inf]), np.zeros(2)))
