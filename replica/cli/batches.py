@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import optree
+
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array
 from compiler.hlo.values import HostValue, shape_of, unflatten
-from compiler.ops.control import call
 from placer.placement import natural_order
-from replica.cli.dumps import NUMBERED_KEY
 from replica.frontend.trees import tree_flatten, tree_leaves
 from replica.training.dataset import Dataset
+from replica.training.loop import parameter_order
 
 
 class BatchForm(NamedTuple):
@@ -34,7 +34,7 @@ def batch_form(path: Path, shapes: Sequence[Shape], taker: str) -> BatchForm:
     if first is None:
         raise InvalidArgumentError(f"{path} has no rows")
     leaves, structure = tree_flatten(first[0][0])
-    order = _array_order(path, structure.paths())
+    order = _array_order(path, structure)
     row = [shape_of(leaves[index]) for index in order]
     rows = shapes[-1].dims[0] if shapes and shapes[-1].dims else 1
     batch = [shape.with_dims((rows, *shape.dims[1:])) for shape in row]
@@ -47,31 +47,18 @@ def batch_form(path: Path, shapes: Sequence[Shape], taker: str) -> BatchForm:
     )
 
 
-def _array_order(path: Path, leaf_paths: Sequence[tuple[Any, ...]]) -> list[int]:
-    """Leaves come with their keys sorted as text, which puts arr_10 before arr_2."""
-    keys = [[str(key) for key in leaf_path] for leaf_path in leaf_paths]
-    order = sorted(range(len(keys)), key=lambda index: list(map(natural_order, keys[index])))
-    for place, index in enumerate(order):
-        if index != place and not all(map(NUMBERED_KEY.fullmatch, keys[index])):
+def _array_order(path: Path, batch: optree.PyTreeSpec) -> list[int]:
+    keys = [[str(key) for key in leaf_path] for leaf_path in batch.paths()]
+    order = parameter_order(batch)
+    by_number = sorted(order, key=lambda index: list(map(natural_order, keys[index])))
+    for first, second in zip(order, by_number):
+        if first != second:
             raise InvalidArgumentError(
-                f"{path}: {'.'.join(keys[place])} sorts before {'.'.join(keys[index])} as text "
+                f"{path}: {'.'.join(keys[first])} sorts before {'.'.join(keys[second])} as text "
                 "and after it by number, so the order of the arrays is unclear; save them in the "
                 "order of the parameters, as in np.savez(file, x, y)"
             )
     return order
-
-
-def in_leaf_order(step: Computation, form: BatchForm) -> Computation:
-    """The same step, taking the batch's arrays in the order in which `run_steps` passes them."""
-    if form.order == sorted(form.order):
-        return step
-    numbers, first = list(range(len(step.parameters))), len(step.parameters) - form.parameters
-    numbers[first : first + len(form.order)] = [first + index for index in form.order]
-    operands = [p.remade([], number=number) for p, number in zip(step.parameters, numbers)]
-    parameters = sorted(operands, key=lambda p: p["number"])
-    reordered = Computation(step.name, parameters, call(*operands, to_apply=step))
-    reordered.header = step.header
-    return reordered
 
 
 def infeed_values(path: Path, shape: Shape, replicas: int) -> Iterator[list[HostValue]]:

@@ -26,7 +26,7 @@ from compiler.hlo.values import shape_of
 from compiler.ops.channels import recv, send
 from compiler.ops.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
-from replica.cli.batches import batch_form, in_leaf_order, infeed_values
+from replica.cli.batches import batch_form, infeed_values
 from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
 from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
 from replica.client.core import Client
@@ -194,7 +194,7 @@ def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Arra
     ]
     data = Dataset(options.infeed, batch_size=form.rows * program.replicas)
     with local_cluster(program.replicas, threads=options.threads) as client:
-        final, outputs = client.run_steps(in_leaf_order(program.computation, form), state, data)
+        final, outputs = client.run_steps(program.computation, state, data)
     final = [t.join(list(x)) if t and not t.is_whole else x for x, t in zip(final, tilings)]
     return [*final, *tree_leaves(outputs)]
 

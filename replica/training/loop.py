@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ from replica.frontend.tracing import (
     trace,
     unpacked,
 )
-from replica.frontend.trees import Tree, tree_leaves
+from replica.frontend.trees import Tree, tree_flatten
 from replica.frontend.variables import is_weak
 from replica.training import divergence
 from replica.training.chunks import Schema
@@ -44,6 +45,7 @@ Step: TypeAlias = Callable[[Tree, Tree, Any], tuple[Tree, Tree]]
 # a header of 0. So the host needs to know neither how long a stream is nor what comes next in it.
 HEADER = Shape.tuple_of(Shape(S64))
 _COUNT = Shape(S32)  # of the real rows in a shard
+_NUMBERED = re.compile(r"(arg|arr_)\d+")  # as np.savez and `replica run` name arrays
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,9 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
     parameters = list(Shape.tuple_of(*computation.program_shape.parameters).leaves())
 
     def step(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
-        arguments, structure = tree_leaves((state, batch)), optree.tree_structure(state)
+        arguments, structure = tree_flatten(state)
+        columns, container = tree_flatten(batch)
+        arguments += [columns[number] for number in parameter_order(container)]
         has_mask = mask is not None and len(parameters) > len(arguments)
         results = _called(computation, parameters, arguments + [mask] * has_mask)
         if may_pad and not has_mask:
@@ -197,6 +201,15 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
 
     step.__name__ = computation.name
     return step
+
+
+def parameter_order(batch: optree.PyTreeSpec) -> list[int]:
+    """The order in which a computation takes a batch's leaves: theirs, but arr_2 before arr_10."""
+    paths = batch.paths()
+    places = [n for n, path in enumerate(paths) if path and _NUMBERED.fullmatch(str(path[0]))]
+    by_number = sorted(places, key=lambda n: (paths[n][0][:3], len(paths[n][0]), paths[n][0]))
+    moved = dict(zip(places, by_number))
+    return [moved.get(number, number) for number in range(len(paths))]
 
 
 def _called(computation: Computation, takes: list[Shape], arguments: list[Tensor]) -> list[Tensor]:

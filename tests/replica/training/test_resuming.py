@@ -221,3 +221,15 @@ def test_another_release_may_trace_the_step_otherwise(upgraded, caplog, replicas
 def test_another_release_refuses_a_changed_step(upgraded, step, problem):
     with pytest.raises(FailedPreconditionError, match=f"another program: .*{problem}"):
         upgraded(step, 2)
+
+
+def test_a_step_with_run_time_checks_may_move_to_other_lines(client, tmp_path, monkeypatch):
+    def run(lines, index, steps):
+        text = f"lambda n, *_: (n + replica.asarray(np.arange(9) + 1)[{index}], None)"
+        return client.run_steps(
+            eval("(" + "\n" * lines + text + ")"), 0, steps, checkpoint=tmp_path
+        )
+
+    assert (run(0, "n", 2)[0], run(5, "n", 3)[0]) == (3, 7)
+    monkeypatch.setattr(replica, "__version__", "99")
+    assert run(9, "n + 0", 4)[0] == 15

@@ -148,6 +148,13 @@ def test_a_step_in_hlo_needs_a_mask_only_if_there_is_padding(client):
     assert masks.ravel().tolist() == [True] * 7 + [False]
 
 
+def test_a_step_in_hlo_takes_the_arrays_of_np_savez_in_their_order(client, tmp_path):
+    np.savez(tmp_path / "rows.npz", *np.arange(24).reshape(12, 2))
+    echo = built(lambda b, *columns: b.tuple(*columns), *[replica.Shape(np.int64, (1,))] * 12)
+    _, columns = client.run_steps(echo, None, Dataset(tmp_path / "rows.npz", 2))
+    assert_same(np.ravel(columns), np.arange(24))
+
+
 @pytest.mark.parametrize("last", [0, 2345])
 def test_a_callback_stops_the_run_at_exactly_its_step(client, last):
     seen = []

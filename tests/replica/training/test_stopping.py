@@ -108,3 +108,27 @@ def test_an_error_in_the_source_past_the_stop_waits_for_the_next_run(client):
     with pytest.raises(KeyError, match="the user's"):
         rows_of(client, data, callback=lambda _, rows: seen.append(rows[0, 0]))
     assert seen == [28, 29]
+
+
+def look_up(n, batch, mask):
+    """Only replica 1 fails, at step 3000, and nothing keeps replica 0 level with it."""
+    return n + 1, replica.asarray(np.arange(3000))[n * replica.replica_id()]
+
+
+def test_a_step_that_would_fail_after_the_stop_does_not(client):
+    n, found = client.run_steps(
+        look_up, 0, 9999, callback=lambda n, _: n == 2999, keep_outputs=True
+    )
+    assert (n, found[:, 1].tolist()) == (3000, list(range(3000)))
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_failed_step_is_raised_with_its_line_and_not_taken_for_a_lost_worker(
+    client, tmp_path, caplog, has_callback
+):
+    seen = []
+    callback = (lambda n, _: seen.append(n)) if has_callback else None
+    with pytest.raises(IndexError, match=r"test_stopping.py:\d+.* 3000"):
+        client.run_steps(look_up, 0, 9999, callback=callback, checkpoint=tmp_path)
+    assert seen == list(range(3000 * has_callback)) and not caplog.records
+    assert client.run_steps(count, 0, 3)[0] == 3
