@@ -34,7 +34,7 @@ FORMAT_VERSION = 2
 _MANIFEST, _STATE, _OUTPUTS = "manifest.json", "state.safetensors", "outputs.bin"
 _STEP, _CONSTANTS = "traced_step.hlo", "traced_constants.safetensors"
 _DRAFT = f"{_MANIFEST}.new"
-_MARKER = ".replica-checkpoint"  # made first, to say that files of the names above are ours
+_MARKER = "replica-checkpoint"  # made first, to say that files of the names above are ours
 
 
 @dataclass(frozen=True)

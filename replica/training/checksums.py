@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.frontend.trees import leaf_name
-from replica.training.chunks import Columns, Schema
-from replica.training.files import MappedFile, unchanged
+from replica.training.chunks import Columns
 
 # Checkpoints hold checksums that were made with these two.
 SAMPLED_BYTES = 256 << 20
 _BLOCK_BYTES = 1 << 16
 
-_WATCHED_BYTES = 16 << 20
+WATCHED_BYTES = 16 << 20  # of a column, by an `EditWatch`
 _WORK_PER_CHECK = 20  # times as long as the check takes
 
 
@@ -45,15 +43,13 @@ def batch_checksum(batch: Columns, checksum: int) -> int:
 
 
 class EditWatch:
-    """Refuses changes to a table's arrays during a run.
+    """Refuses changes to a source's arrays during a run.
 
     Rows are read ahead of the step, so which steps saw a change would depend on timing.
     """
 
-    def __init__(
-        self, columns: Sequence[Array], schema: Schema, mapped: Sequence[MappedFile]
-    ) -> None:
-        self._columns, self._schema, self._mapped, self._due = columns, schema, mapped, 0.0
+    def __init__(self, glance: Callable[[], Mapping[str, int]]) -> None:
+        self._glance, self._due = glance, 0.0
         self._checksums = self._measure()
 
     def check_if_due(self) -> None:
@@ -61,22 +57,21 @@ class EditWatch:
             self.check()
 
     def check(self) -> None:
-        for number, (then, now) in enumerate(zip(self._checksums, self._measure())):
-            if then != now:
+        for name, checksum in self._measure().items():
+            if checksum != self._checksums.get(name):
                 raise FailedPreconditionError(
-                    f"{leaf_name('data', self._schema.structure, number)} was changed during the "
-                    "run, which reads rows ahead of the step. Change it between calls of "
-                    "run_steps, or give the Dataset a function that makes each epoch's batches"
+                    f"{name} was changed during the run, which reads rows ahead of the step. "
+                    "Change it between calls of run_steps, or give the Dataset a function that "
+                    "makes each epoch's batches"
                 )
 
     def end(self) -> None:
         """The last check, after which no row is read."""
         self.check()
-        self._columns = ()
+        self._glance = dict
 
-    def _measure(self) -> list[int]:
+    def _measure(self) -> Mapping[str, int]:
         start = time.monotonic()
-        with unchanged(self._mapped if self._columns else ()):
-            checksums = [sampled_checksum(column, _WATCHED_BYTES) for column in self._columns]
+        checksums = self._glance()
         self._due = start + _WORK_PER_CHECK * (time.monotonic() - start)
         return checksums

@@ -30,6 +30,7 @@ _ZIP_MAGIC = b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _HEADER_LENGTH = struct.Struct("<I")  # from version 2.0 on
 _MAX_HEADER_BYTES = 1 << 20
+_MAX_VERIFIED_BYTES = 256 << 20
 _TIMESTAMP_SECONDS = 2  # the coarsest that file systems keep
 
 
@@ -154,10 +155,19 @@ def _members(file: IO[bytes]) -> dict[str, Array]:
                 file.seek(member.header_offset)
                 start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))) + file.tell()
                 arrays[name] = _mapped(file, start, member.file_size)
+                _verify(archive, member)
             else:
                 with archive.open(member) as compressed:
                     arrays[name] = npy.read_array(compressed, max_header_size=_MAX_HEADER_BYTES)
     return arrays
+
+
+def _verify(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """Reading to its end checks its CRC, as `np.load` does. A large one is not read whole."""
+    if member.file_size <= _MAX_VERIFIED_BYTES:
+        with archive.open(member) as stored:
+            while stored.read(1 << 20):
+                pass
 
 
 def _mapped(file: IO[bytes], start: int, nbytes: int) -> Array:

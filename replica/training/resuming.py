@@ -119,10 +119,16 @@ class Checkpointer:
             self._warn(
                 f"was computed with {target} code, and this cluster runs {self._run['target']}"
             )
-        event = (
-            "the callback had stopped %s at step %d" if is_stopped else "resuming %s from step %d"
-        )
-        _log.info(event, self._folder.path, saved.position.step)
+        path, step = self._folder.path, saved.position.step
+        if is_stopped:
+            _log.warning(
+                "this callback stopped the run in %s after %d steps; to go on, pass the state that "
+                "is now returned",
+                path,
+                step,
+            )
+        else:
+            _log.info("resuming %s from step %d", path, step)
         return Start(saved.position, state, saved.outputs, is_stopped)
 
     def _check_options(self, saved: Checkpoint) -> None:

@@ -44,6 +44,7 @@ _log = logging.getLogger("replica.training")
 CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
 _STOP_SECONDS = 1.0  # the most work that a callback's stop repeats
 _JOURNAL_BYTES = 256 << 20
+_SEARCH_PARTS = 32  # into which a leg that failed is cut; a failure costs far more than a leg
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,7 @@ class Run:
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
         calls_user = plan.callback or plan.executable._callbacks
-        watched = source.columns if isinstance(source, Table) and calls_user else ()
-        self._edits = EditWatch(watched, reader.schema, source.mapped)
+        self._edits = EditWatch(source.glance if calls_user else dict)
 
     def complete(self) -> State:
         plan = self._plan
@@ -144,7 +144,7 @@ class Run:
                 steps = sum(map(len, self._journal))
                 if self._is_fatal or not self._plan.callback or self._is_failing_step_next(steps):
                     raise
-                self._leg_steps = steps // 2
+                self._leg_steps = max(1, steps // _SEARCH_PARTS)
                 self._rewind()
             except ReplicaLostError as error:
                 if self._is_fatal or (limit := self._plan.max_failures) is None:

@@ -12,6 +12,7 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
+from compiler.numpy_errors import IntegerOverflowError
 from replica.frontend.tracing import ArrayType, host_arrays, types_of
 from replica.frontend.trees import Tree, leaf_name, tree_leaves
 from replica.training.per_replica import PerReplica, is_marked, marked
@@ -72,6 +73,12 @@ class State:
 
     def with_types(self, types: Sequence[ArrayType]) -> State:
         stacks = [x.astype(type.shape.dtype, copy=False) for x, type in zip(self.stacks, types)]
+        for number, (given, stack) in enumerate(zip(self.stacks, stacks)):
+            if stack.dtype != given.dtype and stack.dtype.kind in "iu" and (stack != given).any():
+                raise IntegerOverflowError(
+                    f"{leaf_name('state', self.structure, number)} is {given[0]}, but the step "
+                    f"makes it {stack.dtype}, which cannot hold that; start it as a wider array"
+                )
         return replace(self, types=types, stacks=stacks)
 
     def as_tree(self, replicas: int) -> Tree:

@@ -65,7 +65,7 @@ def callback_fingerprint(callback: Callable[..., Any]) -> str:
 
 
 def _variables(function: Any) -> dict[str, Any]:
-    variables = dict(function.__globals__)
+    variables: dict[str, Any] = function.__globals__ | dict.fromkeys(function.__code__.co_varnames)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it is not assigned yet
             variables[name] = cell.cell_contents

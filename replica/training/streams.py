@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import reprlib
 import sys
@@ -15,13 +16,14 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import as_host_value
 from replica.frontend.trees import leaf_name
-from replica.training.checksums import batch_checksum
+from replica.training.checksums import WATCHED_BYTES, batch_checksum, sampled_checksum
 from replica.training.chunks import PADDING, Chunk, Columns, Schema
 from replica.training.files import MappedFile
 from replica.training.sources import Position, Reader, too_short
 from replica.training.unread import Unread, unread_of
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
+_WATCHED_BATCHES = 128
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,18 @@ class Stream:
 
     def identity(self) -> dict[str, Any]:
         return {"row count": "unknown"}
+
+    def glance(self) -> dict[str, int]:
+        """Quick checksums of a list's order, and of evenly spaced batches in it."""
+        if not isinstance(batches := self.source, list):
+            return {}
+        checksums = {"the list of batches": hash(tuple(map(id, batches)))}
+        for number in range(0, len(batches), 1 + len(batches) // _WATCHED_BATCHES):
+            with contextlib.suppress(InvalidArgumentError):  # that is raised when its turn comes
+                arrays = Columns.of(batches[number], "batch").arrays
+                sampled = (sampled_checksum(x, WATCHED_BYTES // _WATCHED_BATCHES) for x in arrays)
+                checksums[f"batch {number}"] = hash(tuple(sampled))
+        return checksums
 
 
 class _Item(NamedTuple):

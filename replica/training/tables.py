@@ -11,7 +11,13 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.protocol import FileColumn
-from replica.training.checksums import SAMPLED_BYTES, extended, rows_per_block, sampled_checksum
+from replica.training.checksums import (
+    SAMPLED_BYTES,
+    WATCHED_BYTES,
+    extended,
+    rows_per_block,
+    sampled_checksum,
+)
 from replica.training.chunks import PADDING, Chunk, Schema
 from replica.training.files import MappedFile, unchanged
 from replica.training.sources import Position, Reader, too_short
@@ -55,6 +61,14 @@ class Table:
         with unchanged(self.mapped):
             checksums = [sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
+
+    def glance(self) -> dict[str, int]:
+        """A quick checksum of each column, by name."""
+        with unchanged(self.mapped):
+            return {
+                leaf.codify("data"): sampled_checksum(column, WATCHED_BYTES)
+                for leaf, column in zip(self.schema.structure.accessors(), self.columns)
+            }
 
 
 class ConsumedRows:

@@ -186,7 +186,10 @@ def test_bad_files_are_refused_by_name(tmp_path):
     np.save(path, SAVED)
     whole = path.read_bytes()
     np.save(path, np.array([{}]))
+    np.savez(tmp_path / "x.npz", SAVED)
+    archive = (tmp_path / "x.npz").read_bytes()
     for content, message in [
+        (archive.replace(SAVED[-1].tobytes(), SAVED[0].tobytes()), "Bad CRC-32 .*arr_0"),
         (path.read_bytes(), "Python objects"),
         (whole[:-1], "cut short, with 131 of its 132 bytes"),
         (whole[:30], "cannot be read"),

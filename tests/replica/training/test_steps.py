@@ -283,6 +283,16 @@ def test_arrays_that_change_during_a_run_are_refused(client, epochs, edit):
         )
 
 
+@pytest.mark.parametrize(
+    ("edit", "name"), [(list.reverse, "the list of batches"), (lambda b: b[7].fill(0), "batch 7")]
+)
+def test_so_is_a_list_of_batches(client, edit, name):
+    batches = np.split(np.arange(40), 10)
+    with pytest.raises(replica.FailedPreconditionError, match=f"{name} was changed during"):
+        data = Dataset(batches, epochs=3)
+        client.run_steps(add_up, ZERO, data, callback=lambda n, _: n == 9 and edit(batches))
+
+
 def test_arrays_may_change_after_the_last_step_and_between_calls(client):
     rows = np.ones(8, int)
 
@@ -413,6 +423,7 @@ W = {"w": np.zeros(3, np.float32)}
         (add_up, ZERO, {"callback": 1}, "callback must be a function"),
         (add_up, ZERO, {"checkpoint_every": 5}, "needs checkpoint"),
         (add_up, ZERO, {"checkpoint": True}, "must be a folder's path"),
+        (lambda s, b, m: (s + np.uint8(1), 0), 300, {}, "state is 300, .* uint8, which cannot"),
         (add_up, ZERO, {"resume": True}, "resume needs checkpoint"),
         (add_up, ZERO, {"resume": "run1/"}, "resume must be True or False"),
         (add_up, ZERO, {"input_order": True, "keep_outputs": False}, "keep_outputs is False"),
