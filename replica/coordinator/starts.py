@@ -19,13 +19,15 @@ from replica.coordinator.membership import Membership
 FIRST_ATTEMPTS, REPLACEMENT_ATTEMPTS = 5, 8
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 30.0
 _LEAST_START_SECONDS = 1.0
+_OVERDUE_SECONDS = 5.0  # that later calls wait: enough for a worker that has only just been started
 
 
 @dataclass
 class _Vacancy:
-    awaited_since: float  # by calls; infinite once they have been told not to wait
+    awaited_until: float  # by calls; infinite once they have been told not to wait
     alive_at: float  # when the present attempt began or last used the CPU; infinite in a back-off
     retry_at: float = math.inf
+    is_overdue: bool = False  # a call has waited for all of `join_seconds`
 
 
 class Starts:
@@ -34,23 +36,23 @@ class Starts:
     def __init__(self, members: Membership, now: float) -> None:
         self._members = members
         devices = range(len(members.seats))
-        self._vacancies = {device: _Vacancy(now, now) for device in devices}
+        self._vacancies = {device: self._new_vacancy(now) for device in devices}
         self._failures = dict.fromkeys(devices, 0)  # in a row, of the devices that are not ready
         self._hangs = dict.fromkeys(devices, 0)  # each doubles the time that a start may take
         self._has_run: set[int] = set()
 
     @property
     def next_deadline(self) -> float:
-        join_seconds = self._members.timing.join_seconds
         deadlines = (
-            min(vacancy.awaited_since + join_seconds, vacancy.retry_at, self._hangs_at(device))
+            min(vacancy.awaited_until, vacancy.retry_at, self._hangs_at(device))
             for device, vacancy in self._vacancies.items()
         )
         return min(deadlines, default=math.inf)
 
     def note_busy(self, device: int, now: float) -> None:
         if vacancy := self._vacancies.get(device):
-            vacancy.alive_at, vacancy.awaited_since = now, max(now, vacancy.awaited_since)
+            vacancy.alive_at = now
+            vacancy.awaited_until = max(vacancy.awaited_until, now + self._join_seconds)
 
     def note_joined(self, device: int) -> None:
         self._vacancies.pop(device, None)
@@ -62,7 +64,7 @@ class Starts:
 
     def restart(self, device: int, reason: str, now: float) -> bool:
         """Replaces a worker that has ended. Returns whether calls should go on waiting for one."""
-        vacancy = self._vacancies.setdefault(device, _Vacancy(now, now))
+        vacancy = self._vacancies.setdefault(device, self._new_vacancy(now))
         if device not in self._failures:
             self._failures[device] = 0
             self._spawn(device, now)
@@ -78,7 +80,9 @@ class Starts:
     def await_again(self, devices: Iterable[int], now: float) -> None:
         """Begins a new wait for those of these devices that are vacant."""
         for device in self._vacancies.keys() & devices:
-            self._vacancies[device].awaited_since = now
+            vacancy = self._vacancies[device]
+            limit = _OVERDUE_SECONDS if vacancy.is_overdue else math.inf
+            vacancy.awaited_until = now + min(self._join_seconds, limit)
 
     def retry_now(self, devices: Iterable[int], now: float) -> None:
         """Begins a new series of attempts, without the back-off that the last one had reached."""
@@ -89,7 +93,7 @@ class Starts:
 
     def postpone(self, seconds: float) -> None:
         for vacancy in self._vacancies.values():
-            vacancy.awaited_since += seconds
+            vacancy.awaited_until += seconds
             vacancy.alive_at += seconds
 
     def expire(self, now: float) -> Iterator[int]:
@@ -101,12 +105,19 @@ class Starts:
                 self._spawn(device, now)
             elif now >= vacancy.retry_at:
                 self._spawn(device, now)
-            if now >= vacancy.awaited_since + self._members.timing.join_seconds:
-                vacancy.awaited_since = math.inf
+            if now >= vacancy.awaited_until:
+                vacancy.awaited_until, vacancy.is_overdue = math.inf, True
                 yield device
 
+    @property
+    def _join_seconds(self) -> float:
+        return self._members.timing.join_seconds
+
+    def _new_vacancy(self, now: float) -> _Vacancy:
+        return _Vacancy(now + self._join_seconds, now)
+
     def _hangs_at(self, device: int) -> float:
-        seconds = max(self._members.timing.join_seconds, _LEAST_START_SECONDS)
+        seconds = max(self._join_seconds, _LEAST_START_SECONDS)
         return self._vacancies[device].alive_at + seconds * (1 << self._hangs[device])
 
     def _spawn(self, device: int, now: float) -> None:

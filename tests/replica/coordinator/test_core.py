@@ -496,6 +496,16 @@ def test_a_replacement_that_never_comes_ends_the_wait_but_may_still_join():
     assert isinstance(world.pass_time(1).answers[run], Done)
 
 
+def test_calls_do_not_each_wait_in_full_for_a_worker_that_is_overdue():
+    world = World().pass_time(1)
+    world.spawn = lambda device: None
+    world.crash(1)
+    for seconds in (60, 5, 5):
+        run = world.pass_time(0.1).run()
+        assert run not in world.pass_time(seconds - 1).answers
+        assert "did not join within 60 s" in world.pass_time(1.1).failure(run)
+
+
 def test_a_worker_that_is_busy_starting_is_waited_for():
     world = World(timing=Timing(join_seconds=5)).pass_time(1)
     world.spawn = lambda device: None
