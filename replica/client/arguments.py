@@ -11,12 +11,13 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import HostValue, as_host_value, shape_of
+from compiler.hlo.values import HostValue, shape_of
 from replica.client.executable import Executable
 from replica.client.global_data import GlobalData
 from replica.client.link import Session
 from replica.client.logical_device import Residence
 from replica.client.transfers import download, upload
+from replica.client.values import exact_host_value
 
 T = TypeVar("T")
 
@@ -91,11 +92,11 @@ def _checked(session: Session, number: int, parameter: Instruction, argument: An
 
 
 def _host_value(value: object, shape: Shape, path: tuple[int, ...] = ()) -> HostValue:
-    """As `as_host_value`, but None may stand where the shape has a token, as it does in results."""
+    """As `exact_host_value`, but None may stand for a token, as it does in results."""
     if isinstance(value, tuple) and shape.is_tuple and len(value) == len(shape.elements):
         members = enumerate(zip(value, shape.elements))
         return tuple(_host_value(member, part, (*path, n)) for n, (member, part) in members)
-    return None if value is None and shape.is_token else as_host_value(value, path)
+    return None if value is None and shape.is_token else exact_host_value(value, path)
 
 
 def _is_array_of(value: object, shape: Shape) -> bool:

@@ -13,7 +13,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import ProgramShape, Shape
-from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
 from replica._exports import LazyMethod
@@ -32,6 +32,7 @@ from replica.client.replay import Replayer
 from replica.client.snapshot import Snapshot, load_snapshot
 from replica.client.status import ClusterStatus
 from replica.client.tuples import Tuples
+from replica.client.values import exact_host_value
 from replica.protocol import packing
 
 if TYPE_CHECKING:
@@ -235,7 +236,7 @@ class Client:
     def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
         """Puts a copy of an array, or of nested tuples of them, on each replica."""
         residence = self._cluster.device(device).attached()
-        return transfers.upload(residence, [as_host_value(value)] * self.replicas)
+        return transfers.upload(residence, [exact_host_value(value)] * self.replicas)
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
@@ -412,7 +413,11 @@ class Client:
         """One line with the work in a program, and the rate at which a run did it."""
         if profile is not None:
             expect(ExecutionProfile, "the profile", profile)
-        return execution_statistics(self.get_computation_stats(program), profile)
+        from compiler.ops.control import while_  # not paid for by a client's start
+
+        stats, nested = self.get_computation_stats(program), computation_of(program).walk()
+        has_loops = any(i.op is while_ for each in nested for i in each.instructions)
+        return execution_statistics(stats, profile, has_loops)
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
         """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""

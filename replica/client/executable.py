@@ -34,6 +34,7 @@ from replica.client.global_data import Form, form_of
 from replica.client.link import Link, Session
 from replica.client.logical_device import Residence
 from replica.client.queue_uses import queue_uses
+from replica.client.values import exact_host_value
 from replica.protocol import Failure, packing
 
 HostFunction: TypeAlias = Callable[..., Any]
@@ -273,7 +274,7 @@ def _conforming(site: Site, returned: Any) -> tuple[Array, ...]:
     if not site.results:
         return ()
     values = returned if isinstance(returned, tuple | list) else (returned,)
-    arrays = tuple(np.array(value, order="C") for value in values)
+    arrays = tuple(np.array(exact_host_value(value), order="C") for value in values)
     if [(a.dtype, a.shape) for a in arrays] != [(s.dtype, s.dims) for s in site.results]:
         expected = Shape.tuple_of(*site.results)
         raise InvalidArgumentError(

@@ -16,9 +16,11 @@ from compiler.errors import (
     ReplicaError,
 )
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from placer.assignment import check_index
 from replica.client.logical_device import LogicalDevice
+from replica.client.values import exact_host_value
 from replica.protocol import Failure, QueueName, Values, packing
 
 _log = logging.getLogger("replica.queues")
@@ -67,13 +69,13 @@ class HostEnd:
         return f"{queue} of replica {self._replica}{handle}"
 
     def put(self, value: object) -> None:
-        value = as_host_value(value)
+        value = exact_host_value(value)
         stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
         if not self._feed(Values(shape_of(value), 1, stacked)):
             raise self._timed_out(f"{self} had no room")
 
     def put_many(self, values: object) -> int:
-        stacked = as_host_value(values)
+        stacked = exact_host_value(values)
         leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
             raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
@@ -94,7 +96,7 @@ class HostEnd:
 
     def get_many(self, shape: Shape, at_least: int, limit: int) -> HostValue:
         if values := self._dequeue(shape, at_least, limit):
-            return unflatten(shape, values.leaves)
+            return unflatten(shape, map(_stacked_in_layout, values.leaves, shape.leaves()))
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
 
     def _feed(self, values: Values) -> int:
@@ -162,3 +164,11 @@ class HostEnd:
             return True
         is_informed = self._device.failure_was_raised and self._timeout is not None
         return waited >= _GRACE_SECONDS and not is_informed
+
+
+def _stacked_in_layout(stacked: Array, leaf: Shape) -> Array:
+    """Each value in the leaf's layout, with the leading axis most major."""
+    if leaf.layout is None:
+        return stacked
+    layout = [*(axis + 1 for axis in leaf.layout), 0]
+    return packing.copy_in_layout(stacked, Shape(leaf.type, stacked.shape, layout))

@@ -38,7 +38,7 @@ class ExecutionOptions:
     """Options of `Client.execute`.
 
     Attributes:
-        seed: For the program's `rng` instructions; fresh for each run by default.
+        seed: 64 bits for the program's `rng` instructions; fresh for each run by default.
         result_layout: The result's shape, with the layouts that its arrays should have.
         donate: The numbers of the arguments whose handles are used up by the run.
         keep: The replicas that keep the result, by default all. The others hold `()`.
@@ -52,15 +52,23 @@ class ExecutionOptions:
     def __post_init__(self) -> None:
         if self.seed is not None and not hasattr(self.seed, "__index__"):
             raise InvalidArgumentError(f"seed must be an integer, got {self.seed!r}")
+        if self.seed is not None and not -(2**63) <= operator.index(self.seed) < 2**64:
+            raise InvalidArgumentError(f"seed must fit in 64 bits; pass {self.seed} % 2**64")
         if not isinstance(self.result_layout, Shape | None):
             raise InvalidArgumentError(f"result_layout must be a Shape, got {self.result_layout!r}")
         for name in ("donate", "keep") if self.keep is not None else ("donate",):
             try:
-                object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+                object.__setattr__(self, name, tuple(map(_number, getattr(self, name))))
             except TypeError:
                 raise InvalidArgumentError(
                     f"{name} must be a collection of integers, got {getattr(self, name)!r}"
                 ) from None
+
+
+def _number(value: Any) -> int:
+    if isinstance(value, bool):  # a list of flags would name numbers 0 and 1
+        raise TypeError
+    return operator.index(value)
 
 
 @dataclass(frozen=True)

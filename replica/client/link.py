@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import logging
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -56,7 +57,8 @@ class Link(abc.ABC):
     def wait(self, future: Future[Any], timeout: float | None) -> None:
         """Every wait of the client for the cluster passes here, so a virtual clock can advance."""
         with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
-            Future.exception(future, timeout)  # a subclass's own method may lead back here
+            # A subclass's own method may lead back here.
+            Future.exception(future, timeout and min(timeout, threading.TIMEOUT_MAX))
 
     def now(self) -> float:
         """Seconds, on the clock by which `wait` counts."""

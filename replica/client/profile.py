@@ -49,14 +49,17 @@ class ComputationStats:
     transcendental_count: int
 
 
-def execution_statistics(stats: ComputationStats, profile: ExecutionProfile | None) -> str:
-    """In XLA's words."""
+def execution_statistics(
+    stats: ComputationStats, profile: ExecutionProfile | None, has_loops: bool
+) -> str:
+    """In XLA's words. The counts leave out a loop's trips, and so give no rate for it."""
     if profile is None or profile.nanoseconds <= 0:
         return "[Execution Statistics] not available."
     gigaflops = (stats.flop_count + stats.transcendental_count) / profile.nanoseconds
+    rate = "unknown, as a loop's body is counted once" if has_loops else f"{gigaflops:g}gflop/s"
     return (
         f"[Execution Statistics] flop count: {stats.flop_count}, "
         f"transcendental count: {stats.transcendental_count}, "
         f"compute execution time: {profile.nanoseconds} nsec, "
-        f"compute cycles: {profile.cycles}, performance: {gigaflops:g}gflop/s"
+        f"compute cycles: {profile.cycles}, performance: {rate}"
     )

@@ -60,7 +60,7 @@ class Timeline:
 
     def __init__(self, link: Link) -> None:
         self._link, self._origin = link, _nanoseconds(link.now())
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._recorders: list[_Recorder] = []
         self._offsets: dict[str, int] = {}  # by host, from its clock to the client's
         self._tracks = deque[list[Track]]()  # by recorder, oldest first
@@ -74,6 +74,8 @@ class Timeline:
             return recorder.block.offset
 
     def write(self, path: str | os.PathLike[str]) -> None:
+        if self._pid != os.getpid():
+            raise FailedPreconditionError("a forked child has no timeline; write it in the parent")
         with self._lock:
             self._gather(list(self._recorders))
             if not self._tracks:

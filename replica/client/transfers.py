@@ -12,9 +12,10 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import HostValue, as_host_value, flatten, shape_of, unflatten
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from replica.client.global_data import Form, GlobalData, Place, form_of
 from replica.client.logical_device import Residence
+from replica.client.values import exact_host_value
 from replica.protocol import packing
 
 _log = logging.getLogger("replica.client")
@@ -28,10 +29,12 @@ def replica_values(values: Any, replicas: int) -> list[HostValue]:
         raise InvalidArgumentError(
             f"expected a list of {replicas} values, one per replica, got {got}"
         )
+    if not isinstance(values, list | tuple):  # iterating might give labels, or Python's floats
+        values = exact_host_value(values)
     checked = []
     for replica, value in enumerate(values):
         try:
-            checked.append(as_host_value(value))
+            checked.append(exact_host_value(value))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"the value for replica {replica}: {error}") from None
     return checked

@@ -56,6 +56,11 @@ def ray_cluster(
             `REPLICA_JOIN_SECONDS`, or 60.
     """
     (replicas, devices), threads = checked_size(replicas, devices), checked_threads(threads)
+    if placement_group is not None and strategy != "PACK":
+        raise InvalidArgumentError(
+            "strategy is for the placement group that ray_cluster makes; pass it or "
+            "placement_group, whose own strategy holds"
+        )
     timing = network_timing()
     if timeout is not None:
         timing = replace(timing, join_seconds=checked_timeout(timeout) or timeout)

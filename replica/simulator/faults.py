@@ -95,6 +95,13 @@ class ProcessFault(Fault):
 class Crash(ProcessFault):
     """The worker dies, and is replaced."""
 
+    def __post_init__(self) -> None:
+        if self.seconds != math.inf:
+            raise InvalidArgumentError(
+                "a Crash takes no time, so it has no `seconds`; for a worker that is away for a "
+                "while, use Pause or Partition"
+            )
+
     def _strike(self, world: World) -> None:
         world.crash(self._device)
 

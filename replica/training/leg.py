@@ -144,7 +144,7 @@ class Leg:
         self.arrived = deque[tuple[int, list[Array]]]()
         self.is_open, self.is_over = True, False
         self._failure: ReplicaError | None = None
-        options = ExecutionOptions(seed=first_step * SEED_STRIDE)
+        options = ExecutionOptions(seed=first_step * SEED_STRIDE % 2**64)
         self._run = client.execute_async(executable, state, device=device, options=options)
 
     def feed(self, chunk: Chunk, loan: Loan) -> None:

@@ -2,6 +2,7 @@ import copy
 import gc
 
 import numpy as np
+import pandas as pd
 import pytest
 from clusters import SCALAR, VECTOR, assert_same, built
 
@@ -32,6 +33,36 @@ def test_any_strides_alignment_and_byte_order_are_accepted(client):
     reversed_twice = MATRIX[::-1, ::-1].copy()[::-1, ::-1]
     for value in (np.asfortranarray(MATRIX), MATRIX.astype(">f4"), unaligned, reversed_twice):
         assert_same(client.transfer(client.transfer_to_server(value)), MATRIX)
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        (np.ma.masked_less(MATRIX, 1), "would lose its mask"),
+        (list(np.ma.masked_less(MATRIX, 1)), "would lose its mask"),
+        ([2**53 + 1, 0.5], "9007199254740993 would be rounded"),
+        ([[2**63 + 1], [-1]], "9223372036854775809 would be rounded"),
+        (pd.DataFrame({"id": [1, 2**53 + 1], "x": [0.5, 1]}), "9007199254740993 would be rounded"),
+    ],
+)
+def test_a_value_that_would_change_on_its_way_in_is_refused(client, value, problem):
+    same = built(lambda b, x: x, Shape(np.asarray(value).dtype, np.shape(value)))
+    for way in (
+        client.transfer_to_server,
+        client.transfer_to_infeed,
+        client.transfer_many_to_infeed,
+        lambda value: client.transfer_to_replicas([(MATRIX, value)] * 2),
+        lambda value: client.execute(same, [value]),
+    ):
+        with pytest.raises(InvalidArgumentError, match=problem):
+            way(value)
+
+
+def test_other_containers_keep_their_values_and_types(client):
+    for value in (pd.DataFrame(MATRIX), pd.Series(MATRIX[:, 1]), np.ma.array(MATRIX)):
+        stacked = client.transfer_from_replicas(client.transfer_to_replicas(value))
+        assert_same(stacked, np.asarray(value))
+    assert client.transfer(client.transfer_to_server([2**60, 1e300])).tolist() == [2**60, 1e300]
 
 
 def test_a_transfer_is_a_private_copy_each_way(client):

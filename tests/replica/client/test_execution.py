@@ -309,6 +309,8 @@ def test_misuse_names_what_was_expected_and_leaves_the_cluster_usable(client):
         r"to donate must be an integer in \[0, 1\)": with_options(donate=[1]),
         r"to keep must be an integer in \[0, 2\)": with_options(keep=[2]),
         "keep must be a collection of integers": with_options(keep=1),
+        r"donate must be .* got \[False\]": with_options(donate=[False]),
+        "seed must fit in 64 bits": with_options(seed=2**64),
         "seed must be an integer": with_options(seed=1.5),
         r"f32\[4\] does not fit": with_options(result_layout=VECTOR),
         r"device ordinal must be an integer in \[0, 4\), got 4": lambda: client.compile(
@@ -340,6 +342,9 @@ def test_callbacks_run_in_the_client(client):
         )
 
     assert_same(run(lambda x: [x * 3]), (3 * ONES,))
+    assert_same(run(lambda x: x.astype(">f4")), (ONES,))
+    with pytest.raises(replica.ReplicaError, match="would lose its mask"):
+        run(lambda x: np.ma.masked_equal(x, 1))
     with pytest.raises(replica.ReplicaError, match=r"replica [01] .* raised ZeroDivisionError"):
         run(lambda x: 1 / 0)
     with pytest.raises(replica.ReplicaError, match=r"expected it to return \(f32\[4\]\), got 1"):

@@ -110,6 +110,15 @@ def test_an_outfeed_has_the_layout_of_the_program_or_of_the_reader(client):
     assert_same((as_written, as_asked), (cube, cube))
 
 
+def test_stacked_outputs_each_have_the_layout_of_the_reader(client):
+    cube = np.arange(24, dtype=np.int8).reshape(2, 3, 4)
+    shape = Shape(np.int8, cube.shape)
+    client.execute(repeated(lambda b, trip: b.outfeed(b.constant(cube)), 2))
+    stacked = client.transfer_many_from_outfeed(shape.with_layout((1, 0, 2)), 5)
+    assert stacked.strides == (24, 3, 1, 6)
+    assert_same(stacked, np.stack([cube, cube]))
+
+
 def test_reset_cancels_runs_empties_queues_and_wakes_waiters(client, caplog):
     caplog.set_level(logging.DEBUG, "replica.queues")
     client.transfer_to_infeed(np.float32(1), 0)

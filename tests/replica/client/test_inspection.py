@@ -38,6 +38,9 @@ def test_work_is_counted_and_timed(client):
     )
     untimed = client.transfer_to_server(ONES).profile
     assert client.execution_stats_as_string(computation, untimed).endswith("] not available.")
+    loop = repeated(lambda b, trip: None, 100)
+    line = client.execution_stats_as_string(loop, client.execute(loop).profile)
+    assert line.endswith("performance: unknown, as a loop's body is counted once")
 
 
 def test_a_profile_ties_cycles_and_calls_to_source_lines(client):

@@ -12,6 +12,13 @@ import pytest
 import travelling
 from needs import need
 
+import replica
+
+
+def test_a_strategy_for_a_group_that_exists_is_refused():
+    with pytest.raises(replica.InvalidArgumentError, match="whose own strategy holds"):
+        replica.ray_cluster(2, placement_group=object(), strategy="SPREAD")
+
 
 @pytest.mark.timeout(600)
 def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():

@@ -72,6 +72,11 @@ def test_a_partition_that_never_heals_is_an_error_and_not_a_hang(tmp_path):
         rehearse(tmp_path, [Partition([2], at=0.05)])
 
 
+def test_a_crash_has_no_duration():
+    with pytest.raises(replica.InvalidArgumentError, match="use Pause or Partition"):
+        Crash(0, seconds=5)
+
+
 def seconds_of(computation, arguments, *faults):
     topology = Topology(hosts=2, latency=0, bandwidth="1MB/s", message_time=0)
     with replica.simulated_cluster(topology, faults=faults) as client:
