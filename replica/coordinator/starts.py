@@ -75,7 +75,10 @@ class Starts:
         has_run = device in self._has_run
         text = f"a new worker for {self._members.name(device)} {reason}; retrying in {backoff:g} s"
         self._members.actions.append(Log(logging.WARNING if has_run else logging.INFO, text))
-        return failures < (REPLACEMENT_ATTEMPTS if has_run else FIRST_ATTEMPTS)
+        if failures < (REPLACEMENT_ATTEMPTS if has_run else FIRST_ATTEMPTS):
+            return True
+        vacancy.awaited_until = math.inf
+        return False
 
     def await_again(self, devices: Iterable[int], now: float) -> None:
         """Begins a new wait for those of these devices that are vacant."""
