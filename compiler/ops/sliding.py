@@ -107,12 +107,12 @@ class Cumulative(Routine):
             for first, count in strips(work.f, length, run):
                 for step, column in _steps(work, count, inner):
                     at, value = place(row, first + step, column)
+                    before, last = totals[column], value
                     if inner == 1:
                         value = _prefixes(work, function, value.splat(step.lanes))
-                    total = combined(totals[column], value)
+                        last = value.lane(step.lanes - 1)
+                    total, totals[column] = combined(before, value), combined(before, last)
                     result[at] = combined(bases[column], total) if is_long else total
-                    last = value.lane(step.lanes - 1) if inner == 1 else None
-                    totals[column] = total if last is None else combined(totals[column], last)
                 for [column] in work.sweep(inner) if is_long else ():
                     bases[column], totals[column] = carry(bases[column], totals[column])
 

@@ -179,27 +179,33 @@ class _Contraction:
         is_long = batch == 1 and k >= max(LONG_DEPTH, 8 * min(m, n))
         if is_long and (parts := _in_parts(lhs, rhs_turned)):
             return summed(self._tiled(*parts), [0])
-        if k > MAX_DEPTH and lhs.shape.type.is_float:
-            return self._in_stretches(lhs, rhs_turned)
+        is_deep = k > MAX_DEPTH and lhs.shape.type.is_float
+        if is_deep and (total := self._in_stretches(lhs, rhs_turned)):
+            return total
         rhs = transposed(rhs_turned, (0, 2, 1))
         is_reused = batch == 1 or m >= MIN_SPLIT_ROWS
         if is_reused and stays_in_cache(rhs) and panel_stride(rhs, m, self.target) is None:
             rhs = _packed(rhs, tile_columns(rhs.shape.type, self.target))
         return matmul(lhs, rhs)
 
-    def _in_stretches(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction:
-        """`_tiled` as a sum of products no deeper than `MAX_DEPTH`, equal ones if it can be."""
+    def _in_stretches(self, lhs: Instruction, rhs_turned: Instruction) -> Instruction | None:
+        """`_tiled` as a sum of products of about `MAX_DEPTH`, if they can be read in place."""
         (batch, m, k), n = lhs.shape.dims, rhs_turned.shape.dims[1]
-        fewest, factors = -(-k // MAX_DEPTH), (lhs, rhs_turned)
-        even = (p for p in range(fewest, 4 * fewest) if _divides_in_place(factors, p))
-        parts = next(even, fewest)
-        covered = k // parts * parts
-        cut = (_as_batch(sliced(x, 2, 0, covered), parts) for x in factors)
-        total = summed(reshaped(self._tiled(*cut), (batch, parts, m, n)), [1])
-        if covered == k:
-            return total
-        rest = (sliced(x, 2, covered, k) for x in factors)
-        return total + self._tiled(*rest)
+        fewest, factors = k // MAX_DEPTH + 1, (lhs, rhs_turned)
+
+        def total_of(covered: Sequence[Instruction], parts: int) -> Instruction:
+            each = self._tiled(*(_as_batch(x, parts) for x in covered))
+            return summed(reshaped(each, (batch, parts, m, n)), [1])
+
+        for parts in (*range(fewest, 4 * fewest), *range(fewest - 1, 1, -1)):
+            if _divides_in_place(factors, parts):
+                return total_of(factors, parts)
+        # Equal parts, and then a last one that takes the remainder too.
+        end = k // (fewest + 1) * fewest
+        covered, rest = ([sliced(x, 2, *span) for x in factors] for span in ((0, end), (end, k)))
+        if not _divides_in_place(covered, fewest):
+            return None
+        return total_of(covered, fewest) + reshaped(self._tiled(*rest), (batch, m, n))
 
 
 def _sizes(x: Instruction, axes: DotAxes) -> list[int]:

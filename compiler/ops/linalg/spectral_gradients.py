@@ -59,7 +59,7 @@ def eigh_pullback(
         turns = product(adjoint(vectors), of_vectors)
         total += product(vectors, _over(_skew(turns) * 0.5, _gaps(values)), adjoint(vectors))
         undefined |= _meets(ties, _used_columns(of_vectors))
-        undefined |= _any(_depends_on_phase(vectors, of_vectors))
+        undefined |= _any(_depends_on_phase(vectors, of_vectors, values, of_values))
     return undefined_where(undefined, total)
 
 
@@ -87,7 +87,7 @@ def eig_pullback(
         inner += _over(turns, conjugated(_gaps(values)))
         has_phase = compared(imag(values), 0, "NE") | a.shape.type.is_complex
         undefined |= _meets(ties, _used_columns(of_vectors))
-        undefined |= _any(has_phase & _depends_on_phase(vectors, of_vectors))
+        undefined |= _any(has_phase & _depends_on_phase(vectors, of_vectors, values, of_values))
     total = undefined_where(undefined, product(adjoint(inverse), inner, adjoint(vectors)))
     return total if a.shape.type.is_complex else real(total)
 
@@ -128,8 +128,8 @@ def svd_pullback(
     undefined = _meets(ties, used_u | used_v) | _has_kink(s, of_s, ties)
     undefined |= _any(is_null & (is_free | is_kink))
     axis = u.shape.rank - 2
-    both = (concatenate(*pair, dimensions=(axis,)) for pair in ((u, v), (of_u, of_v)))
-    return undefined_where(undefined | _any(_depends_on_phase(*both)), total)
+    both, of_both = (concatenate(*pair, dimensions=(axis,)) for pair in ((u, v), (of_u, of_v)))
+    return undefined_where(undefined | _any(_depends_on_phase(both, of_both, s, of_s)), total)
 
 
 def pinv_pullback(a: Instruction, inverse: Instruction, seed: Instruction) -> Instruction:
@@ -219,14 +219,17 @@ def _jumps(step: Instruction, distance: Instruction, scale: Instruction) -> Inst
     return compared(abs_(step), scale * _JUMP + distance / _CLOSE, "GT")
 
 
-def _depends_on_phase(vectors: Instruction, seed: Instruction) -> Instruction:
+def _depends_on_phase(
+    vectors: Instruction, seed: Instruction, values: Instruction, of_values: Instruction
+) -> Instruction:
     """Whether the function changes with the phase of each vector, which is arbitrary."""
     axis = vectors.shape.rank - 2
     turn = summed(conjugated(vectors) * seed, [axis])
     if not turn.shape.type.is_complex:
         return full(turn.shape.with_type(PRED), False)
-    size = abs_(imag(turn))
-    return compared(size, per_matrix(_largest(seed, 2), size) * _CLOSE, "GT")
+    # A seed whose terms cancel is all rounding, which the values' seed gives a scale for.
+    noise = _largest(values) * _largest(of_values) * math.sqrt(_epsilon(values))
+    return compared(abs_(imag(turn)), per_matrix(_largest(seed, 2) * _CLOSE + noise, turn), "GT")
 
 
 # Shorthand.

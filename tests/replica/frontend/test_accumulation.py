@@ -35,6 +35,7 @@ LONG_SUMS = {
     "running": (np.cumsum, tenths(2_000_003)),
     "running columns": (lambda x: x.cumsum(0), tenths(100_001, 19)),
     "matrix of prime depth": (lambda x: x @ x.T, tenths(4, 1_000_003)),
+    "one term past equal parts": (lambda x: x @ x.T, tenths(4, 131_101)),
     "batch of matrices": (lambda x: x @ x.mT, tenths(2, 8, 1 << 18)),
     "scattered": (lambda x: added_at(np.zeros_like(x, int), x), tenths(300_001)),
     "scattered rows": (lambda x: added_at(np.arange(len(x)) % 2, x), tenths(50_001, 20)),
@@ -62,6 +63,12 @@ def test_the_gradient_of_a_running_sum_is_accurate():
     x = tenths(300_001)
     gradient = grad(lambda y, x: np.cumsum(y) @ x)(x, x)
     np.testing.assert_allclose(gradient, np.cumsum(x, dtype=float)[::-1], rtol=1e-5)
+
+
+def test_the_gradient_of_a_convolution_over_many_pixels_is_accurate():
+    kernel, images = np.ones((3, 3, 1, 4), np.float32), tenths(7, 331, 331, 1)
+    gradient = grad(lambda k, x: nn.conv(x, k, padding="same").sum())(kernel, images)
+    np.testing.assert_allclose(gradient[1, 1], images.sum(dtype=float), rtol=1e-5)
 
 
 def test_a_mask_is_counted_exactly():

@@ -67,6 +67,7 @@ SMOOTH = """
     la.pinv(line.T @ np.sin(line))
     la.pinv(graded + np.diag([1.0, 0, 0, 0]), 0.1)
     la.eigvalsh(spike)[-1]
+    w, v = la.eig(unitary); np.trace(v * np.exp(w) @ la.inv(v))
     q, r = la.qr(rank2); q @ r, q**2
 """
 # Reverse mode cannot tell how the vectors of equal values turn, which the second derivative needs.
