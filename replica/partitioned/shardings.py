@@ -15,7 +15,9 @@ from compiler.text.strings import unquote
 from replica.partitioned.tiling import Tiling
 
 _DEVICES = re.compile(r"devices=\[([^\]]*+)\](?:<=)?(\[[^\]]*+\](?:T\([^)]*+\))?|[0-9,]++)")
-_UNTILED = re.compile(r"\{\s*(replicated|manual|maximal|unknown)\b")
+_NAMED_MESH = r"mesh\[([^\]]*+)\](?:,\s*+device_ids=\(([^{}]*)\))?,\s*+"
+_UNTILED = re.compile(rf"\{{\s*(?:{_NAMED_MESH})?(replicated|manual|maximal|unknown)\b")
+_NAMED = re.compile(rf"\{{\s*{_NAMED_MESH}\[([^\]]*+)\](?:,\s*+replicated=\{{[^{{}}]*+\}})?\}}")
 _MESH = re.compile(r"#sdy\.mesh<\[([^\]]*+)\](?:,\s*device_ids=\[([^\]]*+)\])?>")
 _SHARDING = re.compile(r"<(?:@([\w.$\-]++)|mesh(<[^>]*+>)),\s*+\[([^\]]*+)\]")
 _AXIS_NAME = re.compile(r'"[^"]*+"')
@@ -29,18 +31,24 @@ def sharded_devices(sharding: str) -> int | None:
 
 
 def read_sharding(sharding: str, rank: int, replicas: int) -> Tiling:
-    """`{replicated}`, or `{devices=[2,1,2]<=[4] last_tile_dim_replicate}` and the like."""
+    """`{replicated}`, `{devices=[2,1]<=[2]}`, `{mesh['a'=2], [{'a'}, {}]}` and the like."""
     if _UNTILED.match(sharding):
         return Tiling.whole(rank, replicas)
-    match = _DEVICES.search(sharding)
-    if match is None:
+    if match := _NAMED.fullmatch(sharding):
+        dimensions = map(split_commas, _DIMENSION.findall(match[3]))
+        axes = [[axis for axis in listed if axis != "?"] for listed in dimensions]
+        tiling = _mesh_tiling(_mesh_of(match[1], match[2]), axes)
+        if (len(tiling.counts), tiling.replicas) == (rank, replicas):
+            return tiling
+    elif match := _DEVICES.search(sharding):
+        devices = arrange(read_device_order(match[2]), read_integers(match[1]))
+        if devices.ndim >= rank and devices.size == replicas:
+            return Tiling.of(devices, rank)
+    else:
         raise UnimplementedError(f"the sharding {excerpt(sharding)} is not supported")
-    devices = arrange(read_device_order(match[2]), read_integers(match[1]))
-    if devices.ndim < rank or devices.size != replicas:
-        raise InvalidArgumentError(
-            f"the sharding {excerpt(sharding)} does not fit rank {rank} and {replicas} devices"
-        )
-    return Tiling.of(devices, rank)
+    raise InvalidArgumentError(
+        f"the sharding {excerpt(sharding)} does not fit rank {rank} and {replicas} devices"
+    )
 
 
 def read_dictionary(text: str) -> dict[str, str]:
@@ -65,10 +73,14 @@ def _read_mesh(text: str) -> Mesh:
     match = _MESH.match(text)
     if match is None:
         raise InvalidArgumentError(f'expected a mesh such as <["i"=2]>, got {excerpt(text)}')
-    entries = (entry.rpartition("=") for entry in split_commas(match[1]))
+    return _mesh_of(match[1], match[2])
+
+
+def _mesh_of(sizes: str, device_order: str | None) -> Mesh:
+    entries = (entry.rpartition("=") for entry in split_commas(sizes))
     axes = {name.strip(): read_integer(size) for name, _, size in entries}
     count = device_count(tuple(axes.values()))
-    return Mesh(axes, arrange(read_device_order(match[2] or f"[{count}]"), (count,)))
+    return Mesh(axes, arrange(read_device_order(device_order or f"[{count}]"), (count,)))
 
 
 def read_shardy_tilings(text: str, manual_axes: str, meshes: Mapping[str, Mesh]) -> list[Tiling]:

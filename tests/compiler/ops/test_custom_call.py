@@ -20,6 +20,11 @@ from compiler.pipeline import compile_program
 from compiler.runner import LoadedProgram, run
 
 
+def without_phases(t, z):
+    """What a Schur form fixes. The phase of each vector differs between builds of LAPACK."""
+    return jnp.diagonal(t, axis1=-2, axis2=-1), abs(t), abs(z), z @ t @ z.mT.conj()
+
+
 @pytest.mark.parametrize("dtype", LAPACK_TYPES)
 def test_every_lapack_target_matches_jax(dtype):
     def uses(a, tall, v):
@@ -40,7 +45,7 @@ def test_every_lapack_target_matches_jax(dtype):
             lax.linalg.svd(tall, algorithm=lax.linalg.SvdAlgorithm.QR),
             lax.linalg.eig(a),
             jnp.linalg.eigvals(a),
-            jax.scipy.linalg.schur(a),
+            without_phases(*jax.scipy.linalg.schur(a)),
             jax.scipy.linalg.hessenberg(a, calc_q=True),
             lax.linalg.tridiagonal(a),
             lax.linalg.tridiagonal_solve(

@@ -8,12 +8,13 @@ import partitioned_dumps
 import pytest
 from mutation import mutated
 
-from compiler.errors import InvalidArgumentError, ReplicaError
+from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from compiler.evaluator import evaluate_replicas
 from compiler.ops.collectives import all_gather
 from compiler.text.parser import parse_hlo
 from replica.partitioned.execution import join_results, split_arguments
 from replica.partitioned.program import partition
+from replica.partitioned.shardings import read_sharding
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +97,22 @@ def test_damaged_shardings_are_refused_with_our_error(dumps, name):
         except ReplicaError:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("named", "numbered"),
+    [
+        ("mesh[], replicated", "replicated"),
+        ("mesh['a'=2,'b'=2], [{'b', 'a'}, {}]", "devices=[4,1]<=[2,2]T(1,0)"),
+        ("mesh['a'=2,'b'=2], [{?}, {'b'}], replicated={'a'}", "devices=[1,2,2]<=[2,2]T(1,0)"),
+        ("mesh['a'=2,'b'=2], device_ids=(1,0,3,2), [{'a'}, {'b'}]", "devices=[2,2]1,0,3,2"),
+        ("mesh['a'=4], device_ids=([2,2]T(1,0)), [{'a'}, {}]", "devices=[4,1]0,2,1,3"),
+    ],
+)
+def test_a_sharding_may_name_the_axes_of_a_mesh(named, numbered):
+    assert read_sharding(f"{{{named}}}", 2, 4) == read_sharding(f"{{{numbered}}}", 2, 4)
+
+
+def test_partial_sums_are_not_taken_for_copies():
+    with pytest.raises(UnimplementedError):
+        read_sharding("{mesh['a'=2,'b'=2], [{'a'}, {}], unreduced={'b'}}", 2, 4)
