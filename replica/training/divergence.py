@@ -22,7 +22,7 @@ from compiler.ops import elementwise as ops
 from compiler.ops.asynchronous import Start
 from compiler.ops.channels import ChannelOp
 from compiler.ops.collectives import CollectiveOp, all_gather, all_reduce, collective_broadcast
-from compiler.ops.custom_call import IDENTITIES, TOP_K, custom_call
+from compiler.ops.custom_call import LAPACK_TARGETS, custom_call
 from compiler.ops.elementwise import chosen, compared, converted, reinterpreted
 from compiler.ops.host_call import HostCall
 from compiler.ops.movement import concatenated, iota_along, reshaped
@@ -90,7 +90,7 @@ def _may_drop_local_part(instruction: Instruction, operands: Sequence[Spread]) -
 def _may_vary(instruction: Instruction) -> bool:
     """Whether equal operands can give each replica another result."""
     if instruction.op is custom_call:
-        return instruction["custom_call_target"] not in {*IDENTITIES, TOP_K}
+        return instruction["custom_call_target"] in LAPACK_TARGETS
     is_own = isinstance(instruction.op, ReplicaId | Rng | RngGetAndUpdateState | HostCall)
     return is_own or any(callee.has_effect for callee in instruction.called)
 

@@ -31,6 +31,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 _HEADER_LENGTH = struct.Struct("<I")  # from version 2.0 on
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_VERIFIED_BYTES = 256 << 20
+_WRITER_SECONDS = 1.0
 _TIMESTAMP_SECONDS = 2  # the coarsest that file systems keep
 
 
@@ -42,6 +43,7 @@ class MappedFile:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
+        self._was_leased = False  # at the last read
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
         return type(self), (self.path,)
@@ -63,15 +65,30 @@ class MappedFile:
     def _leased(self) -> Iterator[None]:
         """Has the kernel hold up any writer, since reading a truncated mapping raises SIGBUS.
 
-        It grants that only to the file's owner, and on most but not all file systems.
+        It grants that only to the file's owner, on most but not all file systems, and while nobody
+        has the file open for writing.
         """
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 own = stack.enter_context(open(f"/proc/self/fd/{self._descriptor}", "rb", 0))
-                fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end the process
-                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                self._take_lease(own)
                 stack.callback(_end_lease, own)
             yield
+
+    def _take_lease(self, file: IO[bytes]) -> None:
+        """Waits for a new writer: the last lease may have held it up just as it would truncate."""
+        deadline = time.monotonic() + _WRITER_SECONDS * self._was_leased
+        self._was_leased = False
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end the process
+        while True:
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                self._was_leased = True
+                return
+            except BlockingIOError:
+                if self.has_changed() or time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.001)
 
     def _check(self) -> None:
         if self.has_changed():

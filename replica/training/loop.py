@@ -36,6 +36,7 @@ from replica.frontend.trees import Tree, tree_flatten
 from replica.frontend.variables import is_weak
 from replica.training import divergence
 from replica.training.chunks import Schema
+from replica.training.dataflow import is_callback
 from replica.training.divergence import Spread
 from replica.training.state import State, unwrapped
 
@@ -119,7 +120,7 @@ class Loop:
     def has_outside_effects(self) -> bool:
         """Whether running a step again, or one too many, would show outside the run."""
         return any(
-            isinstance(x.op, ChannelOp) or x.attributes.get("custom_call_has_side_effect")
+            isinstance(x.op, ChannelOp) or (is_callback(x) and x["custom_call_has_side_effect"])
             for x in _instructions(self.step.computation)
         )
 

@@ -15,6 +15,7 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import Literal
 from compiler.loops.maths.floats import fraction_bits
 from compiler.ops.control import after_all
+from compiler.ops.custom_call import ASSERTION
 from compiler.ops.structure import broadcast, constant, full, literal, scalar, tuple_
 from compiler.passes.rewrite import rewrite
 from compiler.text.parser import parse_hlo
@@ -65,8 +66,12 @@ def _reference_to(name: str) -> str:
 
 
 def _without_checks(step: Computation) -> Computation:
-    """A run-time check computes nothing, and its message holds a line of the user's code."""
-    return rewrite(step, lambda x: tuple_() if x.op.name == "assert" else None)
+    """A run-time check computes nothing, and the wording of its error is no part of the step."""
+
+    def dropped(x: Instruction) -> Instruction | None:
+        return tuple_() if x.attributes.get("custom_call_target") == ASSERTION else None
+
+    return rewrite(step, dropped)
 
 
 def fingerprint(step: Computation, *, with_constants: bool = True) -> str:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -88,3 +89,15 @@ def test_another_process_cannot_cut_a_file_short_in_the_middle_of_a_read(tmp_pat
     subprocess.run(command, check=True)
     with pytest.raises(FailedPreconditionError, match="was written to"), file.unchanged():
         file.arrays.sum()
+
+
+def test_nor_can_one_that_has_waited_for_the_read_before(tmp_path, monkeypatch):
+    monkeypatch.setattr("replica.training.files._WRITER_SECONDS", 100)
+    np.save(path := tmp_path / "x.npy", OLD)
+    file = ArrayFile(path)
+    with path.open("r+b") as writer:
+        truncation = threading.Timer(0.05, writer.truncate, [0])
+        truncation.start()
+        with pytest.raises(FailedPreconditionError, match="was written to"), file.unchanged():
+            pytest.fail("the read began while the writer was about to truncate the file")
+        truncation.join()

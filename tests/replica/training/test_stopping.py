@@ -122,6 +122,14 @@ def test_a_step_that_would_fail_after_the_stop_does_not(client):
     assert (n, found[:, 1].tolist()) == (3000, list(range(3000)))
 
 
+def test_a_run_time_check_does_not_make_steps_wait_for_the_callback(client):
+    batches, unread = iter([np.zeros(2)] * 9), []
+    client.run_steps(
+        look_up, 0, Dataset(batches), callback=lambda *_: unread.append(batches.__length_hint__())
+    )
+    assert unread[0] < 8
+
+
 @pytest.mark.parametrize("has_callback", [False, True])
 def test_a_failed_step_is_raised_with_its_line_and_not_taken_for_a_lost_worker(
     client, tmp_path, caplog, has_callback
