@@ -20,6 +20,7 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from placer.assignment import check_index
 from replica.client.logical_device import LogicalDevice
+from replica.client.queue_uses import QueueId
 from replica.client.values import exact_host_value
 from replica.protocol import Failure, QueueName, Values, packing
 
@@ -100,8 +101,8 @@ class HostEnd:
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
 
     def _feed(self, values: Values) -> int:
-        self._device.leftovers.admit_value(self._device.handle, self._queue)
-        return self.enqueue(values)
+        queue = QueueId(self._device.handle, self._queue)
+        return self._device.leftovers.feed(queue, lambda: self.enqueue(values))
 
     def enqueue(self, values: Values) -> int:
         if self._residence is None:

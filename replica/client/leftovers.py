@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,6 +40,14 @@ class _Run:
     audited: Future[None] = field(default_factory=Future)
 
 
+@dataclass(eq=False)
+class _Feed:
+    """Values on their way from the host."""
+
+    queue: QueueId
+    overtaken_by: Failure | None = None
+
+
 class _Notice(NamedTuple):
     """A failure that whoever next uses a queue must hear of, unless it has been raised since."""
 
@@ -57,19 +65,28 @@ class Leftovers:
         self._ends = ChannelEnds()
         self._used = defaultdict[int, set[QueueName]](set)  # by handle, since its last reset
         self._runs: dict[int, _Run] = {}  # that use queues and are unanswered, by request
+        self._feeds: set[_Feed] = set()
         self._audits: dict[Future[None], set[QueueId]] = {}  # under way, or due after a cancel
         self._stale: dict[QueueId, Failure] = {}  # with the refusal of a run
         self._notices: dict[QueueId, _Notice] = {}
         session.listeners[protocol.Paused] = self._note_paused
 
-    def admit_value(self, handle: int, name: QueueName) -> None:
-        """Before the host feeds a queue. The value may be meant for a run that has failed."""
-        if self._audits or self._notices or self._stale:
-            queues = {QueueId(handle, name)}
-            self._await_audits(queues)
-            self._raise_notice(queues, only_losses=False)
-            self._recount(queues)
-        self._used[handle].add(name)
+    def feed(self, queue: QueueId, enqueue: Callable[[], int]) -> int:
+        """Has the host's values enqueued, unless they may be meant for a run that has failed."""
+        if self._audits:
+            self._await_audits({queue})
+        self._used[queue.handle].add(queue.name)
+        self._feeds.add(feed := _Feed(queue))
+        try:
+            if self._notices or self._stale:
+                self._raise_notice({queue}, only_losses=False)
+                self._recount({queue})
+            return enqueue()
+        finally:
+            self._feeds.discard(feed)
+            if feed.overtaken_by:  # the count may have missed these values
+                with self._lock:
+                    self._stale.setdefault(queue, _staleness(queue, "values", feed.overtaken_by))
 
     def admit_run(self, device: LogicalDevice, uses: Sequence[QueueUse]) -> None:
         """Raises if a run would take, or add to, values that are not its own."""
@@ -126,15 +143,16 @@ class Leftovers:
         with self._lock:
             if (run := self._runs.pop(request, None)) is None:
                 return
-            was_cancelled = run.audited in self._audits
-            if not (run.is_paused or (was_cancelled and failure is None)):
-                return self._end_audit(run.audited)  # its result stands, or it never began
+            was_cancelled, queues = run.audited in self._audits, self._queues_of(run.parts)
+            # If it never began, and another run uses its queues, the values may be that one's.
+            if not (failure or was_cancelled) or (not run.is_paused and self._in_use(queues)):
+                return self._end_audit(run.audited)
             cause = failure or Failure("", "the run was cancelled")
             for part in () if was_cancelled else run.parts:
                 notice = _Notice(cause, part.device, is_loss=False)
                 for queue in self._queues_of([part]):
                     self._notices.setdefault(queue, notice)
-            self._audits[run.audited] = queues = self._queues_of(run.parts)
+            self._begin_audit(run.audited, queues, cause)
         self._queues.count(queues, lambda counts: self._judge_run(request, run, cause, counts))
 
     def note_loss(self, device: LogicalDevice, failure: Failure) -> None:
@@ -142,7 +160,7 @@ class Leftovers:
         with self._lock:
             queues = {QueueId(device.handle, name) for name in list(self._used[device.handle])}
             self._notices |= dict.fromkeys(queues, _Notice(failure, device, is_loss=True))
-            self._audits[audited] = queues
+            self._begin_audit(audited, queues, failure)
             device.has_leftovers |= bool(queues)
 
         def judge(counts: Counts) -> None:
@@ -185,12 +203,7 @@ class Leftovers:
     def _mark_stale(self, counts: Counts, cause: Failure) -> None:
         for queue, by_replica in counts.items():
             if held := describe_held(by_replica):
-                error = FailedPreconditionError(
-                    f"{queue} still holds {held} from before a failure, and a new run would mix "
-                    "them up with its own. Call reset_device(), after reading any outputs "
-                    f"that you want. The failure was: {cause.text.splitlines()[0]}"
-                )
-                self._stale[queue] = Failure.of(error)
+                self._stale.setdefault(queue, _staleness(queue, held, cause))
 
     def _recount(self, queues: set[QueueId]) -> Failure | None:
         """Clears the stale queues that have been emptied, and gives the refusal for any other."""
@@ -241,6 +254,9 @@ class Leftovers:
                 self._ends.discard(queue.handle, use)
             self._ends.add(handle, use)
 
+    def _in_use(self, queues: set[QueueId]) -> bool:
+        return any(queues & self._queues_of(run.parts) for run in self._runs.values())
+
     def _queues_of(self, parts: Iterable[Part]) -> set[QueueId]:
         with self._lock:
             return {q for device, uses in parts for q in self._ends.queues(device.handle, uses)}
@@ -251,9 +267,24 @@ class Leftovers:
         for audit in audits:
             self._session.link.wait(audit, None)
 
+    def _begin_audit(self, audit: Future[None], queues: set[QueueId], cause: Failure) -> None:
+        self._audits[audit] = queues
+        for feed in list(self._feeds):
+            if feed.queue in queues:
+                feed.overtaken_by = cause
+
     def _end_audit(self, audit: Future[None]) -> None:
         self._audits.pop(audit, None)
         audit.set_result(None)
+
+
+def _staleness(queue: QueueId, held: str, cause: Failure) -> Failure:
+    error = FailedPreconditionError(
+        f"{queue} still holds {held} from before a failure, and a new run would mix them up with "
+        "its own. Call reset_device(), after reading any outputs that you want. The failure was: "
+        + cause.text.partition("\n")[0]
+    )
+    return Failure.of(error)
 
 
 def _progress(own: QueueId, use: QueueUse, queues: set[QueueId], counts: Counts) -> set[int]:

@@ -6,6 +6,7 @@ from clusters import COUNT, VECTOR, built, eventually, repeated
 
 import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
+from replica.client.feeds import HostEnd
 
 SUM = built(lambda b: b.all_reduce(b.infeed(COUNT)))
 SUMS = repeated(lambda b, trip: b.outfeed(b.all_reduce(b.infeed(COUNT))))
@@ -59,11 +60,20 @@ def test_a_run_queued_behind_a_stopped_one_starts_only_if_that_left_nothing(clie
     feed(client, [1, 2] if leaves_values else [1], [])
     stopped, queued = started(client, SUM, "collective", "infeed"), client.execute_async(SUM)
     stopped.cancel()
-    feed(client, [10], [20])
     if leaves_values:
         assert "still holds values" in str(queued.exception())
     else:
+        feed(client, [10], [20])
         assert client.transfer(queued.result()) == 30
+
+
+def test_the_inputs_of_a_run_that_is_cancelled_before_it_begins_are_leftovers_too(client):
+    endless = client.execute_async(repeated(lambda b, trip: None))
+    feed(client, [1], [2])
+    client.execute_async(SUM).cancel()
+    endless.cancel()
+    with pytest.raises(FailedPreconditionError, match="1 on replica 0, 1 on replica 1"):
+        client.execute(SUM)
 
 
 def test_a_stopped_runs_outputs_can_be_read_but_do_not_precede_the_next_runs(client):
@@ -87,6 +97,21 @@ def test_a_value_meant_for_a_run_that_has_failed_unnoticed_is_refused(client):
         feed(client, [1], [2])
     feed(client, [10], [20])
     assert client.execute_and_transfer(SUM) == 30
+
+
+def test_a_value_that_is_on_its_way_as_its_run_fails_is_a_leftover(client, monkeypatch):
+    run = started(client, SUM, "infeed", "infeed")
+
+    def enqueue_late(end, values, enqueue=HostEnd.enqueue):
+        run.cancel()
+        client.execute(built(lambda b: None))  # by its end, the queues have been counted
+        return enqueue(end, values)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HostEnd, "enqueue", enqueue_late)
+        client.transfer_to_infeed(np.int32(1))
+    with pytest.raises(FailedPreconditionError, match="still holds values"):
+        client.execute_async(SUM)
 
 
 def test_a_wrong_shape_on_one_replica_does_not_pair_its_value_with_a_later_one(client):
