@@ -16,6 +16,7 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
 from replica.protocol import Failure, Hello, Message, Shutdown, codec
+from replica.protocol.fragments import Reassembly
 from replica.protocol.mailbox import Mailbox
 from transport.sockets import Listener
 
@@ -73,6 +74,7 @@ class Shell(Link):
         self._candidates: dict[str, tuple[bytes, Hello]] = {}  # by name, until admitted
         self._peers: dict[int, bytes] = {}  # by device
         self._devices: dict[bytes, int] = {}
+        self._reassemblies: dict[bytes, Reassembly] = {}  # for each worker
         self._deliver: Callable[[Message], None] = lambda message: None
         self._thread = threading.Thread(target=self._run, name="replica-coordinator", daemon=True)
 
@@ -143,6 +145,8 @@ class Shell(Link):
             peer, raw = received
             try:
                 message = codec.decode(raw)
+                if reassembly := self._reassemblies.get(peer):
+                    message = reassembly.take(message)
             except InvalidArgumentError as error:
                 _log.warning("dropped a %s", error)
                 continue
@@ -159,11 +163,12 @@ class Shell(Link):
             peer, admitted = self._candidates.pop(name)
             self._forget(device)
             self._peers[device], self._devices[peer] = peer, device
+            self._reassemblies[peer] = Reassembly()
             self._handle(events.Joined(device, admitted.worker))
 
     def _forget(self, device: int) -> None:
         if (peer := self._peers.pop(device, None)) is not None:
-            del self._devices[peer]
+            del self._devices[peer], self._reassemblies[peer]
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, events.Exited):

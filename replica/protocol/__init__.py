@@ -402,6 +402,13 @@ class Shutdown(Message):
 # From a worker.
 
 
+class Fragment(Message):
+    """One wire part of a large message. The coordinator sends its client these too."""
+
+    part: Payload
+    is_last: bool
+
+
 class Hello(Message):
     name: str  # unlike any other worker's; a launcher knows its workers by it
     worker: WorkerInfo

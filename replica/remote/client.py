@@ -28,6 +28,7 @@ from replica.protocol import (
     Welcome,
     codec,
 )
+from replica.protocol.fragments import Reassembly
 from replica.protocol.mailbox import Mailbox
 from replica.remote.addresses import (
     ADDRESS_VARIABLE,
@@ -40,7 +41,7 @@ from transport.sockets import Dialer
 
 _KNOCK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
-_LEAST_SILENCE_SECONDS = 30.0  # the coordinator's pulse may wait behind a large value
+_LEAST_SILENCE_SECONDS = 30.0  # the coordinator's pulse may wait behind data
 
 
 def connect(
@@ -139,11 +140,12 @@ class RemoteLink(Link):
         poller.register(self._outbox.fileno(), zmq.POLLIN)
         # Silence is counted in pulses, so that time spent suspended is not held against the peer.
         pulsed_at, unanswered = time.monotonic(), 0
+        reassembly = Reassembly()
         while self._flush():
             poller.poll(round(_PULSE_SECONDS * 1000))
             while message := _received(self._dialer, 0):
                 unanswered = 0
-                _hand_over(message, deliver)
+                _hand_over(reassembly.take(message), deliver)
             if (now := time.monotonic()) >= pulsed_at + _PULSE_SECONDS:
                 pulsed_at, unanswered = now, unanswered + 1
                 self._check_coordinator(unanswered * _PULSE_SECONDS)

@@ -12,6 +12,7 @@ from replica.coordinator.core import Coordinator
 from replica.coordinator.shell import Shell
 from replica.coordinator.timing import Timing
 from replica.protocol import Failure, Hello, Knock, Logged, Message, Pulse, Shutdown, Welcome, codec
+from replica.protocol.fragments import fragmented
 from replica.remote.seating import Seating
 from transport.sockets import Listener
 
@@ -129,5 +130,6 @@ class Server(Shell):
         super()._do(action)
 
     def _tell_client(self, message: Message) -> None:
-        if self._client:
-            self._tell(self._client.peer, message)
+        client, send = self._client, self._listener.send
+        if client and not all(send(client.peer, part) for part in fragmented(message)):
+            self._dropped.add(client.peer)

@@ -11,6 +11,7 @@ import zmq
 
 from compiler.errors import InvalidArgumentError
 from replica.protocol import Failed, Failure, Hello, Logged, Message, Pulse, Shutdown, codec
+from replica.protocol.fragments import fragmented
 from replica.protocol.mailbox import Mailbox
 from replica.worker.core import Worker
 from transport import wire
@@ -80,7 +81,8 @@ def _relay(
             outbox.put(sign_of_life)
             due = now + _PULSE_SECONDS
         for message in outbox.drain():
-            line.send(codec.encode(message))
+            for fragment in fragmented(message):
+                line.send(fragment)
         match _next_message(line):
             case None:
                 poller.poll(_POLL_MILLISECONDS)

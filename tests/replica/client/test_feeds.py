@@ -8,6 +8,7 @@ from clusters import COUNT, SCALAR, VECTOR, assert_same, built, eventually, repe
 
 import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError, Shape
+from transport import wire
 
 ONES = np.ones(4, np.float32)
 
@@ -41,6 +42,13 @@ def test_nested_tuples_empty_arrays_and_values_larger_than_the_ring_pass(client)
         client.transfer_to_infeed(value, r, timeout=10)
     client.execute(echo(shape, 1), timeout=20)
     assert_same(client.transfer_from_outfeed(shape, 1), value)
+
+
+def test_an_output_of_several_fragments_arrives_whole(client):
+    shape = Shape(np.int32, ((wire.MAX_PART_BYTES >> 2) + 3,))
+    client.execute(built(lambda b: b.outfeed(b.tuple(b.iota(shape, 0), b.replica_id()))))
+    counted, number = client.transfer_from_outfeed(replica=1)
+    assert number == 1 and np.array_equal(counted, np.arange(shape.dims[0]))
 
 
 def test_producers_never_interleave_within_a_tuple(client):
