@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from replica.training.files import unchanged
 from replica.training.loop import Loop
 from replica.training.outputs import OutputLog
 from replica.training.program import Program
+from replica.training.run import Start
 from replica.training.sources import Position, Reader
 from replica.training.state import State
 from replica.training.stopping import callback_fingerprint
@@ -29,15 +30,6 @@ from replica.training.tables import ConsumedRows, Table
 _log = logging.getLogger("replica.checkpoints")
 
 _OTHER_FOLDER = "to start again, name another folder"
-
-
-class Start(NamedTuple):
-    """Where a call takes up its run."""
-
-    position: Position
-    state: State
-    outputs: OutputLog
-    is_stopped: bool = False  # by this call's own callback, in an earlier call
 
 
 class Checkpointer:

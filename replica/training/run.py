@@ -14,7 +14,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
@@ -28,8 +28,8 @@ from replica.training.divergence import divergence, first_difference
 from replica.training.leg import Leg, Pace
 from replica.training.loans import Loan
 from replica.training.loop import Loop
+from replica.training.outputs import OutputLog
 from replica.training.progress import Report
-from replica.training.resuming import Checkpointer, Start
 from replica.training.sources import Position, Reader
 from replica.training.state import State
 from replica.training.stopping import asks_to_stop
@@ -38,6 +38,7 @@ from replica.training.tables import Table
 
 if TYPE_CHECKING:
     from replica.client.core import Client
+    from replica.training.resuming import Checkpointer
 
 _log = logging.getLogger("replica.training")
 
@@ -45,6 +46,15 @@ CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
 _STOP_SECONDS = 1.0  # the most work that a callback's stop repeats
 _JOURNAL_BYTES = 256 << 20
 _SEARCH_PARTS = 32  # into which a leg that failed is cut; a failure costs far more than a leg
+
+
+class Start(NamedTuple):
+    """Where a call takes up its run."""
+
+    position: Position
+    state: State
+    outputs: OutputLog
+    is_stopped: bool = False  # by this call's own callback, in an earlier call
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,13 @@ from compiler.hlo.instruction import Computation
 from compiler.options import CompileOptions
 from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
-from replica.training import checkpoints
 from replica.training.dataset import Dataset, optional_count, source_of
 from replica.training.loop import Loop, Step
 from replica.training.outputs import OutputLog
 from replica.training.padding import RowFlow
 from replica.training.program import Program
 from replica.training.progress import progress_bar
-from replica.training.resuming import Checkpointer, Start
-from replica.training.run import Plan, Run
+from replica.training.run import Plan, Run, Start
 from replica.training.sources import Position, Reader
 from replica.training.streams import Stream
 from replica.training.tables import Table
@@ -85,7 +83,11 @@ def run_steps(
     _check_checkpoint(source, checkpoint, every, resume)
     client._cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
-        folder = None if checkpoint is None else stack.enter_context(checkpoints.opened(checkpoint))
+        folder = None
+        if checkpoint is not None:
+            from replica.training import checkpoints, resuming  # other runs do not pay for them
+
+            folder = stack.enter_context(checkpoints.opened(checkpoint))
         reader, run = source.reader(), None
         stack.callback(lambda: reader.give_back(run.unused_chunks() if run else []))
         program = Program(step, state, source, reader.schema, client.replicas, options)
@@ -94,7 +96,7 @@ def run_steps(
         loop.refuse_local_state()
         _check_rows(loop, source, reader, input_order)
         if folder:
-            checkpointer = Checkpointer(
+            checkpointer = resuming.Checkpointer(
                 folder, program, source, callback, target=client.target, keeps_outputs=keeps_outputs
             )
             start = checkpointer.restore(reader, takes_any_state=resume)
