@@ -163,7 +163,7 @@ def _run_fed(
         runs = map(client.transfer_from_replicas, host.run_repeatedly(start, batches, each))
         return [np.stack(parts) for parts in zip(*runs)], False
     stacks = client.transfer_from_replicas(host.run(start, batches))
-    return list(stacks), host.has_leftovers(shape)
+    return list(stacks), host.has_leftovers()
 
 
 def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Array]:

@@ -8,10 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from compiler.builder import Builder
 from compiler.errors import (
     DeadlineExceededError,
-    FailedPreconditionError,
     InvalidArgumentError,
 )
 from compiler.hlo.instruction import Computation, Instruction
@@ -23,6 +21,8 @@ from compiler.ops.control import Call
 from compiler.ops.feeds import infeed
 from replica.client.core import Client
 from replica.client.global_data import GlobalData
+from replica.client.queue_counts import WorkerQueues
+from replica.client.queue_uses import QueueId
 
 _POLL_SECONDS = 0.005
 _FEEDER_SECONDS = 0.5  # a feeder that outlasts the run by this much has data left
@@ -118,21 +118,11 @@ class Host:
                     found = True
         return found
 
-    def has_leftovers(self, shape: Shape) -> bool:
-        """After the last run. A closed queue says that it is empty only to a program."""
-        if self._has_leftovers:
-            return True
-        b, reader, idle = Builder("leftovers"), Builder("read"), Builder("idle")
-        reader.parameter(0, Shape.tuple_of())
-        reader.infeed(shape)
-        branches = [reader.build(reader.tuple()), idle.build(idle.parameter(0, Shape.tuple_of()))]
-        is_asked = b.compare(b.replica_id(), b.parameter(0, Shape(np.uint32)), "EQ")
-        probe = self._client.compile(b.build(b.conditional(is_asked, branches, [b.tuple()] * 2)))
-        for replica in range(self._client.replicas):
-            with contextlib.suppress(FailedPreconditionError):
-                self._client.execute(probe, [np.uint32(replica)])
-                return True
-        return False
+    def has_leftovers(self) -> bool:
+        """Whether any replica has left batches unread, after the last run."""
+        queue = QueueId(0, "infeed")
+        counts = WorkerQueues(self._client._session, self._client.replicas).counted({queue})
+        return self._has_leftovers or any(count.held for count in counts[queue])
 
     def outfeed_arrays(self) -> dict[str, Array]:
         """Each array of each shape sent, as `[step, replica, ...]` if all replicas sent as many."""
