@@ -12,7 +12,7 @@ from compiler.errors import ReplicaError, UnimplementedError
 from compiler.hlo.types import Array
 from replica.frontend.dispatch import call, call_ufunc
 from replica.frontend.scope import refusal
-from replica.frontend.variables import Variable, instruction_of, is_weak
+from replica.frontend.variables import Variable, instruction_of, is_scalar, is_weak
 
 Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
 
@@ -31,10 +31,10 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operate(*operands: Any) -> Any:
         if any(map(_takes_over, operands)):
             return NotImplemented
-        result = call(f"np.{ufunc.__name__}", *(operands[::-1] if reflected else operands))
-        if isinstance(result, Traced) and result.dtype != bool:
-            result._is_weak = all(map(is_weak, operands))  # as Python's own arithmetic would be
-        return result
+        operands = operands[::-1] if reflected else operands
+        if all(map(is_weak, operands)):
+            return call("Python arithmetic", ufunc, *operands)
+        return call(f"np.{ufunc.__name__}", *operands)
 
     return operate
 
@@ -43,17 +43,9 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     plain = _operator(ufunc)
 
     def in_place(self: Traced, other: Any) -> Any:
-        # NumPy hands out immutable scalars where this class has arrays of rank 0.
-        return ufunc(self, other, out=self) if self.ndim else plain(self, other)
+        return plain(self, other) if is_scalar(self) else ufunc(self, other, out=self)
 
     return plain, _operator(ufunc, reflected=True), in_place
-
-
-def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    """Python's `2**k` is a float for negative k, so it is one wherever k may be negative."""
-    if is_weak(base) and is_weak(exponent) and (type(exponent) is not int or exponent < 0):
-        base = base * 1.0
-    return _operator(np.power)(base, exponent)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -197,9 +189,17 @@ class Traced(Variable):
         """The values converted to another type."""
         return call("np.astype", self, dtype, **keywords)
 
-    def view(self, dtype: Any) -> Tensor:
-        """A copy of the bits, read as another type."""
-        return call("ndarray.view", self, dtype)
+    def view(self, dtype: Any = None) -> Tensor:
+        """The same memory, read as another type of the same width."""
+        return call("ndarray.view", self, self.dtype if dtype is None else dtype)
+
+    def copy(self, order: str = "C") -> Tensor:
+        """A new array with the same values."""
+        return call("np.copy", self, order=order)
+
+    def conjugate(self) -> Tensor:
+        """As `numpy.conjugate`, but a real array is its own conjugate and is not copied."""
+        return call("np.conjugate", self) if self.dtype.kind == "c" else self
 
     def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
         """As `numpy.reshape` of this array."""
@@ -238,29 +238,20 @@ class Traced(Variable):
     def __round__(self, ndigits: int | None = None) -> Tensor:
         return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
 
-    def __pow__(self, exponent: Tensor) -> Tensor:
-        return _power(self, exponent)
-
-    def __ipow__(self, exponent: Tensor) -> Tensor:
-        return call("np.power", self, exponent, out=self) if self.ndim else self**exponent
-
-    def __rpow__(self, base: Tensor) -> Tensor:
-        return _power(base, self)
-
     def __copy__(self, memo: Any = None) -> Tensor:
         return Traced(instruction_of(self), is_weak=self._is_weak)
 
     __deepcopy__ = __copy__
 
     all, any, argmax, argmin = map(_method, ["all", "any", "argmax", "argmin"])
-    argsort, choose, clip, copy = map(_method, ["argsort", "choose", "clip", "copy"])
+    argsort, choose, clip = map(_method, ["argsort", "choose", "clip"])
     cumprod, cumsum, diagonal, dot = map(_method, ["cumprod", "cumsum", "diagonal", "dot"])
     max, mean, min, nonzero, prod = map(_method, ["max", "mean", "min", "nonzero", "prod"])
     ravel, repeat, round, squeeze = map(_method, ["ravel", "repeat", "round", "squeeze"])
     std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
     put, searchsorted, trace, var = map(_method, ["put", "searchsorted", "trace", "var"])
     argpartition = _method("argpartition")
-    conj = conjugate = _method("conjugate")
+    conj = conjugate
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
@@ -269,6 +260,7 @@ class Traced(Variable):
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
     __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import optree
 
 from compiler.autodiff.splicing import extracted, inlined, placeholder
 from compiler.autodiff.structured import Scan, branched
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.types import PRED, S32
+from compiler.hlo.types import PRED, S32, S64
+from compiler.numpy_errors import IntegerOverflowError
 from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
-from compiler.ops.structure import full, members, parameter, tuple_
+from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.carries import carry_and_output, joined, settled
+from replica.frontend.carries import joined
 from replica.frontend.jit import jit
+from replica.frontend.loop_steps import LoopStep
+from replica.frontend.mutations import Recorder, nodes_of, store_traced
 from replica.frontend.operands import traced
+from replica.frontend.python_integers import is_traced_integer, require_fits
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import (
     ArrayType,
@@ -28,7 +35,7 @@ from replica.frontend.tracing import (
     trace_within,
     types_of,
 )
-from replica.frontend.trees import Tree, leaf_name, sketch
+from replica.frontend.trees import Tree, leaf_name, sketch, tree_leaves, tree_map
 from replica.frontend.variables import instruction_of
 
 
@@ -41,23 +48,31 @@ def while_loop(
     """
     if not active_scope():
         return jit(lambda state: while_loop(condition, body, state))(state)
-    step, types = _settled("while_loop", "state", lambda state: (body(state), None), state)
-    structure = optree.tree_structure(state)
+    step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
+    types, structure, captured = step.types, optree.tree_structure(state), step.trace.captured
     test = trace_within(
-        lambda x: _predicate("while_loop", condition(x)), structure.unflatten(types)
+        lambda x: _predicate("while_loop", condition(x)),
+        structure.unflatten(types),
+        record=lambda _, own: Recorder((state,), own),
     )
-    start = tuple_(*_as_types(instructions_of(state), types), *step.captured, *test.captured)
+    if test.mutations:
+        raise refusal("while_loop: the condition changes the state; do that in the body")
+    operands, counters = [*_started(state, types), *captured], [scalar(S64, 0)] * step.needs_trips
+    start = tuple_(*operands, *test.captured, *counters)
     whole = parameter(number=0, shape=start.shape)
-    values, count = members(whole), len(types)
-    asked = inlined(test.computation, values[:count] + values[count + len(step.captured) :])
-    stepped = inlined(step.computation, values[: count + len(step.captured)])
-    root = tuple_(*_as_types(stepped.results, types), *values[count:])
+    values, count, end = members(whole), len(types), len(operands) + len(test.captured)
+    asked = inlined(test.computation, values[:count] + values[len(operands) : end])
+    stepped = inlined(step.trace.computation, values[: len(operands)])
+    advanced = _as_types(stepped.results[:count], types)
+    root = tuple_(*advanced, *values[count:end], *(trips + 1 for trips in values[end:]))
     loop = while_(
         start,
         condition=Computation("condition", [whole], asked.results[0], asked.instructions),
         body=Computation("body", [whole], root, stepped.instructions),
     )
-    return structure.unflatten(arrays_of(_recorded(loop)[:count], types))
+    results = _recorded(loop)
+    final = structure.unflatten(arrays_of(results[:count], types))
+    return step.finish(final, Traced(results[-1]) if counters else None, operands)
 
 
 def scan(
@@ -77,19 +92,25 @@ def scan(
         return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
     sliced, row_structure = types_of(xs, "xs")
     length = _length(sliced, row_structure, length)
-    row = row_structure.unflatten(x.shape.with_dims(x.shape.dims[1:]) for x in sliced)
-    body, types = _settled("scan", "carry", step, carry, row)
-    start = _as_types(instructions_of(carry), types)
-    outputs = [
-        ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in body.types[len(types) :]
-    ]
+    first = length - 1 if reverse else 0
+    row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
+    body = LoopStep.of("scan", "carry", step, carry, row)
+    types, captured, count = body.types, body.trace.captured, body.result_count
+    start, places = _started(carry, types), [*range(len(types), count), *body.written_rows.values()]
+    rows = [body.trace.types[place] for place in places]
+    stacks = [ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in rows]
     if length == 0:
-        results = [*start, *(full(y.shape, 0) for y in outputs)]
-    else:
-        function = _adapted(body, [*types, *body.types[len(types) :]], body.captured)
-        loop = Scan(function, len(types), len(sliced), length, bool(reverse))
-        results = loop.results(_recorded(loop([*start, *instructions_of(xs), *body.captured])))
-    return body.structure.unflatten(arrays_of(results, [*types, *outputs]))
+        results = arrays_of([*start, *(full(y.shape, 0) for y in stacks)], [*types, *stacks])
+        return body.trace.structure.unflatten(results[:count])
+    function = _adapted(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
+    loop = Scan(function, len(types), len(sliced), length, bool(reverse))
+    instructions = loop.results(_recorded(loop([*start, *instructions_of(xs), *captured])))
+    results = arrays_of(instructions, [*types, *stacks])
+    operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
+    for number, new in zip(body.written_rows, results[count:]):
+        store_traced(nodes_of(xs)[number], new)
+    final, outputs = body.trace.structure.unflatten(results[:count])
+    return body.finish(final, length, operands), outputs
 
 
 def cond(
@@ -101,52 +122,69 @@ def cond(
             predicate, *operands
         )
     chosen = instruction_of(_predicate("cond", predicate))
-    first, second = branches = [trace_within(branch, *operands) for branch in (if_true, if_false)]
+    first, second = branches = _branches([if_true, if_false], operands)
     if first.structure != second.structure:
         raise refusal(
             "cond: the branches must return the same structure, "
             f"got {sketch(first.structure)} and {sketch(second.structure)}"
         )
+    if first.mutations != second.mutations:
+        raise refusal("cond: the branches must leave a list or dict that they edit with equal keys")
     types = []
     for number, (a, b) in enumerate(zip(first.types, second.types)):
         if (both := joined(a, b)) is None:
+            is_result = number < first.structure.num_leaves
+            name = leaf_name("result", first.structure, number) if is_result else "an edited item"
             raise refusal(
-                f"cond: {leaf_name('result', first.structure, number)} is {a.shape} in one branch "
-                f"and {b.shape} in the other; make them agree with astype or broadcast_to"
+                f"cond: {name} is {a.shape} in one branch and {b.shape} in the other; "
+                "make them agree with astype or broadcast_to"
             )
         types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
-    functions = [_adapted(branch, types, captured) for branch in branches]
+    functions = [_adapted(branch, types, captured, range(len(types))) for branch in branches]
     choice = branched(chosen, functions, [*instructions_of(operands), *captured])
-    return first.structure.unflatten(arrays_of(_recorded(choice), types))
+    return replace(first, types=tuple(types)).result_from(_recorded(choice), operands)
 
 
-def _settled(
-    loop: str, name: str, step: Callable[..., Any], state: Tree, *others: Tree
-) -> tuple[Trace, list[ArrayType]]:
-    """A loop's step, traced within the running function, and the types of its state."""
+def _branches(functions: Sequence[Callable[..., Tree]], operands: Tree) -> list[Trace]:
+    """Each also returns what any of them changes in the operands."""
+    branches = [trace_within(function, *operands, record=Recorder) for function in functions]
+    if changed := {n for x in branches for n in x.mutations.written + x.mutations.edited}:
+        record = functools.partial(Recorder, forced=changed)
+        return [trace_within(function, *operands, record=record) for function in functions]
+    return branches
 
-    def paired(*arguments: Tree) -> tuple[Tree, Tree]:
-        return carry_and_output(loop, "carry, output", step(*arguments))
 
-    paired.__name__ = getattr(step, "__name__", "step")
-    types, structure = types_of(state, name)
-    return settled(loop, name, structure, types, lambda carry: trace_within(paired, carry, *others))
+def _started(state: Tree, types: Sequence[ArrayType]) -> list[Instruction]:
+    for leaf, type in zip(tree_leaves(state), types):
+        if is_traced_integer(leaf):
+            require_fits(leaf, type.shape.dtype)
+    return _as_types(instructions_of(state), types)
 
 
 def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
-    return [converted(x, type.shape.type) for x, type in zip(values, types, strict=True)]
+    """Only Python numbers change their type here."""
+    for x, (shape, _) in zip(values, types, strict=True):
+        number = uniform_value(x) if x.shape != shape and shape.type.is_integer else None
+        if number is not None and not shape.type.lowest <= number <= shape.type.highest:
+            problem = f"the Python integer {number} does not fit {shape.dtype}, which it meets here"
+            raise refusal(f"{problem}; widen the array with astype", IntegerOverflowError)
+    return [converted(x, type.shape.type) for x, type in zip(values, types)]
 
 
 def _adapted(
-    function: Trace, types: Sequence[ArrayType], captured: Sequence[Instruction]
+    function: Trace,
+    types: Sequence[ArrayType],
+    captured: Sequence[Instruction],
+    places: Iterable[int],
 ) -> Computation:
-    """The function with results of these types, and parameters for all of these captured values."""
+    """The function's results in these places as these types, with parameters for `captured`."""
     shapes = function.computation.program_shape.parameters
     own = [placeholder(shape) for shape in shapes[: len(shapes) - len(function.captured)]]
     outer = {x: placeholder(x.shape) for x in captured}
     body = inlined(function.computation, [*own, *(outer[x] for x in function.captured)])
-    results = _as_types(body.results, types)
+    returned = body.results
+    results = _as_types([returned[place] for place in places], types)
     return extracted(function.computation.name, [*own, *outer.values()], results, body.instructions)
 
 

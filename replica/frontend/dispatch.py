@@ -14,7 +14,14 @@ from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedErr
 from compiler.hlo.types import Array
 from replica.frontend.registry import Function, Implementation, Parameters, implementation_of
 from replica.frontend.scope import active_scope, current_scope, refusal, user_source
-from replica.frontend.variables import Variable, element_type_of, instruction_of, is_weak
+from replica.frontend.strides import of_new_array
+from replica.frontend.variables import (
+    Variable,
+    element_type_of,
+    instruction_of,
+    is_weak,
+    strides_of,
+)
 
 _NARROW, _WIDE = (np.float32, np.complex64), (np.float64, np.complex128)
 _WIDE_NAMES = "float64", "complex128", "f8", "c16", "float", "double", "complex"
@@ -111,12 +118,37 @@ def _as_numpy_would(
     where = keywords.pop("where", True) if out is not None and "where" not in known else True
     if unknown := keywords.keys() - known:
         raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
+    if where is not True and implementation.order == "K":  # it is elementwise
+        arguments = [_ones_elsewhere(x, where) for x in arguments]
     result = implementation.function(*arguments, **keywords)
     if out is not None:
         return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
-    if isinstance(result, Variable) and not implementation.gives_views:
-        return type(result)(instruction_of(result))
-    return result
+    if implementation.gives_views and (not implementation.order or result is arguments[0]):
+        return result
+    order = implementation.order and keywords.get("order", implementation.order)
+    return _as_new(result, order, arguments)
+
+
+def _ones_elsewhere(x: Any, where: Any) -> Any:
+    """The places that `where` leaves out must neither fail a check nor spoil a gradient."""
+    if not hasattr(x, "dtype"):
+        return x
+    masked: Any = np.where(where, x, x.dtype.type(1))
+    is_number = isinstance(x, Variable) and is_weak(x)
+    return type(x)(instruction_of(masked), is_weak=True) if is_number else masked
+
+
+def _as_new(result: Any, order: str, arguments: Sequence[Any]) -> Any:
+    """The result in arrays that share memory with no other."""
+    if type(result) in (tuple, list):
+        return type(result)(_as_new(x, order, arguments) for x in result)
+    if not isinstance(result, Variable):
+        return result
+    contents, strides = instruction_of(result), None
+    if order and contents.shape.rank > 1:
+        operands = [strides_of(x) for x in arguments if isinstance(x, Variable)]
+        strides = of_new_array(contents.shape.dims, order, operands)
+    return type(result)(contents, strides=strides)
 
 
 def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:

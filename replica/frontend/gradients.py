@@ -12,11 +12,13 @@ from compiler.autodiff import reverse
 from compiler.autodiff.splicing import inlined
 from compiler.hlo.types import Kind
 from replica.frontend.array import Traced
-from replica.frontend.jit import jit
+from replica.frontend.jit import READY_DTYPES, jit
+from replica.frontend.mutations import Recorder
 from replica.frontend.registry import Parameters, Result
 from replica.frontend.scope import active_scope, current_scope, refusal
+from replica.frontend.specializations import Key, replaced
 from replica.frontend.tracing import Trace, instructions_of, trace_within, types_of
-from replica.frontend.trees import Tree, leaf_name, tree_flatten, tree_map
+from replica.frontend.trees import Tree, leaf_name, tree_leaves, tree_map
 from replica.frontend.variables import instruction_of, is_weak
 
 
@@ -52,23 +54,23 @@ def value_and_grad(
     @functools.wraps(function)
     def both(*arguments: Any, **keywords: Any) -> tuple[Any, Tree]:
         chosen = _chosen(arguments, numbers)
-        leaves, structure = tree_flatten((arguments, keywords))
+        # Arrays are passed in, so that writes come back and data stays out of the program.
+        kind = Traced if active_scope() else np.ndarray
+        call: dict[Key, Tree] = dict([*enumerate(arguments), *keywords.items()])
+        others = {k: x for k, x in call.items() if k not in chosen and _holds_only(kind, x)}
+        keys = [*chosen, *others]
+        rest = replaced(arguments, keywords, dict.fromkeys(keys))
 
-        def differentiate(varied: Sequence[Tree], arrays: dict[int, Any]) -> Tree:
-            given, named = structure.unflatten(arrays.get(n, x) for n, x in enumerate(leaves))
+        @functools.wraps(function)
+        def of_passed(*passed: Tree) -> Any:
+            positional, named = replaced(*rest, dict(zip(keys, passed)))
+            return function(*positional, **named)
 
-            @functools.wraps(function)
-            def of_chosen(*varied: Tree) -> Any:
-                new = dict(zip(chosen, varied))
-                return function(*(new.get(n, x) for n, x in enumerate(given)), **named)
+        def differentiate(*passed: Tree) -> Tree:
+            return _differentiated(of_passed, has_aux, len(numbers), passed)
 
-            return _differentiated(of_chosen, has_aux, *varied)
-
-        if active_scope():
-            value, gradients = differentiate([*chosen.values()], {})
-        else:  # data stays out of the program, so that the next call finds it in the cache
-            arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
-            value, gradients = jit(differentiate)([*chosen.values()], arrays)
+        run = differentiate if active_scope() else jit(differentiate)
+        value, gradients = run(*chosen.values(), *others.values())
         return value, gradients[0] if isinstance(argnums, int) else gradients
 
     return both
@@ -101,22 +103,30 @@ def _chosen(arguments: Sequence[Tree], numbers: Sequence[int]) -> dict[int, Tree
     return chosen
 
 
-def _differentiated(function: Callable[..., Any], has_aux: bool, *arguments: Tree) -> Tree:
-    forward = trace_within(function, *arguments)
+def _holds_only(kind: type[Any], tree: Tree) -> bool:
+    leaves = tree_leaves(tree)
+    return bool(leaves) and all(isinstance(x, kind) and x.dtype in READY_DTYPES for x in leaves)
+
+
+def _differentiated(
+    function: Callable[..., Any], has_aux: bool, count: int, arguments: tuple[Tree, ...]
+) -> Tree:
+    """The function's result, and its gradients in the first `count` arguments."""
+    forward = trace_within(function, *arguments, record=Recorder)
     _check_result(forward, has_aux)
-    varied = instructions_of(arguments)
-    wanted = [True] * len(varied) + [False] * len(forward.captured)
-    both = inlined(reverse.with_gradient(forward.computation, wanted), [*varied, *forward.captured])
+    operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
+    leaves = len(tree_leaves(varied))
+    wanted = [number < leaves for number in range(len(operands))]
+    both = inlined(reverse.with_gradient(forward.computation, wanted), operands)
     current_scope().record(both.instructions)
-    count = len(forward.types)
-    gradients = iter(both.results[count:])
-    return forward.result_from(both.results[:count]), tree_map(
-        lambda x: Traced(next(gradients), is_weak=is_weak(x)), arguments
-    )
+    results, slopes = both.results[: len(forward.types)], iter(both.results[len(forward.types) :])
+    gradients = tree_map(lambda x: Traced(next(slopes), is_weak=is_weak(x)), varied)
+    return forward.result_from(results, arguments), gradients
 
 
 def _check_result(forward: Trace, has_aux: bool) -> None:
-    result: Tree = forward.structure.unflatten(type.shape for type in forward.types)
+    shapes = [type.shape for type in forward.types]
+    result: Tree = forward.structure.unflatten(shapes[: forward.structure.num_leaves])
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise refusal(f"grad: with has_aux the function must return (value, aux), got {result}")
     value = result[0] if has_aux else result

@@ -7,22 +7,24 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.types import ELEMENT_TYPES
+from compiler.hlo.instruction import Computation
+from compiler.hlo.types import ELEMENT_TYPES, Array
 from compiler.hlo.values import as_host_value
-from replica.frontend.array import Traced
-from replica.frontend.operands import traced
+from replica.frontend.array import Tensor
+from replica.frontend.caching.programs import Programs
+from replica.frontend.mutations import copy_edits, nodes_of
+from replica.frontend.operands import asarray, traced
+from replica.frontend.python_integers import weakened
 from replica.frontend.registry import Function, Parameters, Result
 from replica.frontend.scope import active_scope, refusal
-from replica.frontend.specializations import Chosen, Key, Specializations, replaced
-from replica.frontend.tracing import trace, types_of
+from replica.frontend.specializations import Chosen, Key, replaced
+from replica.frontend.tracing import types_of
 from replica.frontend.trees import Tree, tree_flatten, tree_map
-from replica.frontend.variables import instruction_of, is_weak
-from replica.local.calls import Call, in_this_process
+from replica.local.calls import in_this_process
 
-_READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
+READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
 _NUMBERS = float, int, np.generic
 
 
@@ -35,12 +37,13 @@ def jit(
     """`function`, compiled once for each set of argument shapes and run in this process.
 
     Arguments and results are arrays, numbers and nested containers of them. Static arguments are
-    passed to the function as they are, and each new value of one compiles it again.
+    passed to the function as they are, and each new value of one compiles it again. So does a
+    change to anything else that the function reads. Its writes into arguments reach the caller.
     """
     if not callable(function):
         raise refusal(f"jit needs a function, got {function!r}")
     statics = Chosen(function, static_argnums, static_argnames)
-    programs: Specializations[tuple[Call, optree.PyTreeSpec]] = Specializations()
+    programs = Programs(_in_this_process)
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Tree:
@@ -48,26 +51,49 @@ def jit(
         if not statics.is_empty:
             static, arguments, keywords = statics.taken_from(arguments, keywords)
         if active_scope():
-            return with_static(function, static)(*tree_map(_private_copy, (arguments, keywords)))
-        leaves, structure = tree_flatten((arguments, keywords) if keywords else arguments)
+            return _inlined(with_static(function, static), arguments, keywords)
+        given, structure = tree_flatten((arguments, keywords) if keywords else arguments)
         signature: list[Any] = [structure, not keywords, _hashable(static) if static else None]
-        for number, leaf in enumerate(leaves):
-            if type(leaf) is not np.ndarray or leaf.dtype not in _READY_DTYPES:
+        leaves = given.copy()
+        for number, leaf in enumerate(given):
+            if type(leaf) is not np.ndarray or leaf.dtype not in READY_DTYPES:
                 signature.append(type(leaf))
                 leaves[number] = leaf = _as_array(leaf, arguments, keywords)
             signature += leaf.shape, leaf.dtype
-        found = programs.get(key := tuple(signature))
-        if found is None:
-            result = trace(with_static(function, static), arguments, keywords)
-            found = programs.add(key, (in_this_process(result.computation), result.structure))
-        call, result_structure = found
-        return result_structure.unflatten(call(leaves))
+        version = programs.find(key := tuple(signature), given)
+        if version is None:
+            version = programs.add(key, given, with_static(function, static), arguments, keywords)
+        nodes = version.check((arguments, keywords))
+        return version.finish(version.compiled(leaves + version.constants), nodes)
 
     return compiled
 
 
+def _in_this_process(computation: Computation) -> Callable[[Sequence[Array]], list[Any]]:
+    """Results of rank 0 are NumPy's scalars."""
+    call = in_this_process(computation)
+    scalars = [n for n, shape in enumerate(computation.root.shape.elements) if not shape.rank]
+
+    def with_scalars(leaves: Sequence[Array]) -> list[Any]:
+        results = call(leaves)
+        for number in scalars:
+            results[number] = results[number][()]
+        return results
+
+    return with_scalars if scalars else call
+
+
+def _inlined(function: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """A call within a trace, for which NumPy arrays and numbers become traced ones."""
+    own = tree_map(_as_traced, arguments)
+    pairs = list(zip(nodes_of(arguments), nodes_of(own)))
+    result = function(*own)
+    copy_edits(pairs)
+    return result
+
+
 def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
-    if isinstance(leaf, _NUMBERS) and (array := np.asarray(leaf)).dtype in _READY_DTYPES:
+    if isinstance(leaf, _NUMBERS) and (array := np.asarray(leaf)).dtype in READY_DTYPES:
         return array
     try:
         return as_host_value(leaf)
@@ -80,11 +106,11 @@ def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
 def with_static(function: Callable[..., Tree], static: dict[Key, Any]) -> Callable[..., Tree]:
     """The function of (arguments, keywords) that puts the static ones back."""
 
-    @functools.wraps(function)
     def bound(arguments: Sequence[Any], keywords: dict[str, Any]) -> Tree:
         arguments, keywords = replaced(arguments, keywords, static)
         return function(*arguments, **keywords)
 
+    bound.__name__ = getattr(function, "__name__", "")
     return bound
 
 
@@ -99,8 +125,8 @@ def _hashable(static: dict[Key, Any]) -> Hashable:
     return structure, *leaves, *map(type, leaves)  # 1 and 1.0 are equal, and do not trace alike
 
 
-def _private_copy(leaf: Any) -> Traced:
-    return Traced(instruction_of(traced(leaf)), is_weak=is_weak(leaf))
+def _as_traced(leaf: Any) -> Tensor:
+    return weakened(traced(leaf)) if type(leaf) in (int, float, complex) else asarray(leaf)
 
 
 def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:

@@ -16,7 +16,7 @@ from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.checks import require, require_within
 from replica.frontend.operands import holds_traced, traced
-from replica.frontend.variables import instruction_of
+from replica.frontend.variables import instruction_of, is_scalar
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Selection:
 def selection_of(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> Selection:
     """If `checked`, a traced index or slice that NumPy would refuse or shorten fails the run."""
     items = _items(key, shape)
-    selection = Selection([], {}, {}, is_basic=not any(map(_is_advanced, items)))
+    selection = Selection([], {}, {}, is_basic=not any(map(_is_array, as_tuple(key))))
     sizes: list[int] = []  # of the result's dimensions, without the picked ones
     places: list[tuple[int, int, int]] = []  # where in the key, result and slices each picker is
     for place, item in enumerate(items):
@@ -96,13 +96,24 @@ def _is_traced_mask(item: Any) -> bool:
     return isinstance(item, Traced) and item.dtype == bool
 
 
+def _is_array(item: Any) -> bool:
+    """Whether NumPy copies what the item picks, as it does even for an array of rank 0."""
+    if isinstance(item, Traced):
+        return not is_scalar(item)
+    return not (item is None or item is ... or isinstance(item, slice | int | np.integer))
+
+
 def _is_advanced(item: Any) -> bool:
     return isinstance(item, np.ndarray | Traced) and item.ndim > 0
 
 
+def as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _items(key: Any, shape: tuple[int, ...]) -> list[Any]:
     """One item for each axis, among None and a `...` that now stands for no axes."""
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(item) for item in as_tuple(key)]
     if sum(item is ... for item in items) > 1:
         raise InvalidArgumentError("an index can have only one `...`")
     used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in items)

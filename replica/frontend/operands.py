@@ -21,8 +21,10 @@ from compiler.ops.structure import broadcast_to, constant, literal
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.dispatch import located
 from replica.frontend.masks import Picked
-from replica.frontend.scope import active_scope, current_scope, refusal
-from replica.frontend.variables import element_type_of, instruction_of, is_weak
+from replica.frontend.python_integers import is_traced_integer, require_fits
+from replica.frontend.scope import active_scope, current_scope, refusal, user_source
+from replica.frontend.strides import of_host_array
+from replica.frontend.variables import element_type_of, holds, instruction_of, is_weak
 
 Axes = int | Sequence[int] | None
 
@@ -34,18 +36,30 @@ def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     It makes a traced array of a NumPy array, so that it can take traced indices and assignments,
     or of nested lists that hold traced values. Outside a traced function it is `np.asarray`.
     """
-    return traced(value, dtype) if active_scope() else np.asarray(value, dtype)
+    if not (scope := active_scope()):
+        return np.asarray(value, dtype)
+    x = traced(value, dtype)
+    if not isinstance(value, np.ndarray) or x.dtype != value.dtype:
+        return x
+    contents = instruction_of(x)
+    wrapper = Traced(contents, strides=of_host_array(value))
+    scope.wrapped.add(value, lambda: not holds(wrapper, contents), user_source())
+    return wrapper
 
 
 def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """The value as a traced array, of `dtype` if one is given."""
     if isinstance(value, Traced):
-        return value if dtype is None else _cast(value, dtype)
+        if dtype is not None and is_traced_integer(value):
+            require_fits(value, np.dtype(dtype))
+        return value if dtype is None else cast(value, dtype)
     if holds_traced(value):
         return np.stack([traced(item, dtype) for item in value])
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
     refuse_masked(value)
+    if isinstance(value, np.ndarray):
+        current_scope().wrapped.refuse_if_assigned(value)
     return Traced(_constant(as_host_value(np.asarray(value, dtype))))
 
 
@@ -78,7 +92,8 @@ def _constant(array: Array) -> Instruction:
     return broadcast_to(shared, array.shape, varying)
 
 
-def _cast(x: Traced, dtype: DTypeLike) -> Traced:
+def cast(x: Traced, dtype: DTypeLike) -> Traced:
+    """`astype` without a copy. Integers wrap."""
     type, instruction = element_type(np.dtype(dtype)), instruction_of(x)  # HLO's "u8" is one byte
     if type is element_type_of(x) and not is_weak(x):
         return x

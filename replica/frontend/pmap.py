@@ -10,43 +10,42 @@ import optree
 
 from compiler.autodiff.structured import Tupled
 from compiler.hlo.shape import Shape
+from replica.frontend.caching.programs import Programs
 from replica.frontend.jit import with_static
 from replica.frontend.registry import Parameters, Result
 from replica.frontend.scope import active_scope, refusal
-from replica.frontend.specializations import Specializations
-from replica.frontend.tracing import host_arrays, trace, types_of
-from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.frontend.tracing import host_arrays, types_of
+from replica.frontend.trees import Tree, leaf_name, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from replica.client.core import Client
-    from replica.client.executable import Executable
 
 
 def pmap(client: Client, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`function` run on all replicas at once: replica r takes and gives row r of every array.
 
-    It is compiled once for each set of argument shapes.
+    It is compiled, and writes into its arguments, as under `jit`.
     """
     if not callable(function):
         raise refusal(f"pmap needs a function, got {function!r}")
-    executables: Specializations[tuple[Executable, optree.PyTreeSpec]] = Specializations()
+    replicas = client.replicas
+    # The leaves go as one tuple, so that they need one transfer.
+    programs = Programs(lambda computation: client.compile(Tupled(computation)), replicas)
 
     @functools.wraps(function)
     def mapped(*arguments: Any, **keywords: Any) -> Tree:
         if active_scope():
             raise refusal("pmap cannot be called while tracing; call the function itself")
-        replicas = client.replicas
-        given = _rows(arguments, "arguments", replicas), _rows(keywords, "keywords", replicas)
-        found = executables.get(given)
-        if found is None:
-            rows = [structure.unflatten(shapes) for structure, shapes in given]
-            result = trace(with_static(function, {}), *rows, replicas=replicas)
-            executable = client.compile(Tupled(result.computation))  # one transfer for all leaves
-            found = executables.add(given, (executable, result.structure))
-        arrays = host_arrays(tree_leaves((arguments, keywords)))
-        shards = [tuple(x[r, ...] for x in arrays) for r in range(replicas)]
-        results = client.execute(found[0], [client.transfer_to_replicas(shards)])
-        return found[1].unflatten(client.transfer_from_replicas(results))
+        signature = _rows(arguments, "arguments", replicas), _rows(keywords, "keywords", replicas)
+        given = tree_leaves(call := (arguments, keywords))
+        if (version := programs.find(signature, given)) is None:
+            first = {id(x): array[0] for x, array in zip(given, host_arrays(given))}
+            rows = tree_map(lambda x: first[id(x)], call)
+            version = programs.add(signature, given, with_static(function, {}), *rows)
+        nodes, arrays = version.check(call), host_arrays(given)
+        shards = [(*(x[r, ...] for x in arrays), *version.constants) for r in range(replicas)]
+        results = client.execute(version.compiled, [client.transfer_to_replicas(shards)])
+        return version.finish(client.transfer_from_replicas(results), nodes)
 
     return mapped
 

@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 class Implementation(NamedTuple):
     function: Callable[..., Any]
     gives_views: bool  # whether NumPy's result may share memory with its argument
+    order: str = ""  # the default `order` of the new array that it makes, if NumPy has one
 
 
 # Keyed by the name that users write: "np.sum", "np.linalg.solve", "np.add". The modules of
@@ -38,12 +39,14 @@ _ALTERNATIVES = {
 }
 
 
-def implements(*names: str, gives_views: bool = False) -> Callable[[Function], Function]:
+def implements(
+    *names: str, gives_views: bool = False, order: str = ""
+) -> Callable[[Function], Function]:
     """Declares the function to be what these NumPy functions do on traced arrays."""
 
     def register(function: Function) -> Function:
         for name in names:
-            IMPLEMENTATIONS[name] = Implementation(function, gives_views)
+            IMPLEMENTATIONS[name] = Implementation(function, gives_views, order)
         return function
 
     return register

@@ -15,6 +15,7 @@ from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
+from replica.frontend.wrapped import WrappedArrays
 
 _LIBRARIES = "replica.frontend.", "replica.training.", "numpy.", "scipy.", "optree.", "contextlib."
 _CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -35,10 +36,12 @@ class Scope:
         self.replicas = replicas
         self.outermost: Scope = parent.outermost if parent else self
         self.is_open = True
+        self.assigns = False  # on the outermost: whether any array has been changed in place
         self.call: Source | None = None  # the user's call into the front end, while it lasts
         self.token: Instruction | None = None  # what the latest feed gave
         self.parameters: list[Instruction] = []
         self.constants: dict[Literal, Instruction] = {}
+        self.wrapped: WrappedArrays = WrappedArrays(parent.wrapped if parent else None)
         self._instructions: list[Instruction] = []
         self._owners: dict[Instruction, Scope] = parent._owners if parent else {}
         self._has_warned = False
@@ -96,6 +99,17 @@ def entered(parent: Scope | None, replicas: int) -> Iterator[Scope]:
     finally:
         scope.is_open = False
         _CURRENT.reset(previous)
+
+
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    """Within a call into the front end, runs a user's function, whose calls count as their own."""
+    scope = current_scope()
+    call, scope.call = scope.call, None
+    try:
+        yield
+    finally:
+        scope.call = call
 
 
 active_scope = _CURRENT.get

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,16 +13,22 @@ import numpy as np
 import optree
 
 from compiler.autodiff.splicing import inlined
+from compiler.cache import cache_key
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.caching.randomness import without_drawing
+from replica.frontend.caching.reads import Reads, reads_of
+from replica.frontend.mutations import Mutations, Recorder, nodes_of, store_traced
 from replica.frontend.operands import refuse_masked, traced
 from replica.frontend.scope import Scope, current_scope, entered, refusal
-from replica.frontend.trees import Tree, leaf_name
+from replica.frontend.trees import Tree, leaf_name, tree_leaves
 from replica.frontend.variables import instruction_of, is_weak
+
+Record = Callable[[Tree, Tree], Recorder]  # of the caller's arguments and the function's own
 
 
 class ArrayType(NamedTuple):
@@ -32,34 +39,83 @@ class ArrayType(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Outputs:
+    """What the leaves that a computation returns stand for: a result, then changed arguments."""
+
+    structure: optree.PyTreeSpec  # of the result
+    mutations: Mutations
+
+    def delivered(
+        self, leaves: Sequence[Any], nodes: Sequence[Any], store: Callable[[Any, Any], None]
+    ) -> Tree:
+        """The result, once the caller's arguments, which have these nodes, are changed."""
+        count = self.structure.num_leaves
+        self.mutations.apply(nodes, leaves[count:], store)
+        return self.structure.unflatten(leaves[:count])
+
+
+@dataclass(frozen=True)
 class Trace:
     """A traced function.
 
     The computation has a parameter for each leaf of the arguments and then for each captured
-    value, and returns one flat tuple of the result's leaves.
+    value. It returns one flat tuple of the result's leaves, and then the values of the mutations.
     """
 
     computation: Computation
     structure: optree.PyTreeSpec  # of the result
-    types: tuple[ArrayType, ...]  # of the result's leaves
+    types: tuple[ArrayType, ...]  # of all that the computation returns
     captured: tuple[Instruction, ...]  # values of the enclosing traced functions
+    mutations: Mutations  # none, unless they were asked for
+    assigns: bool  # whether it changes any array in place, so that views and copies differ
 
-    def result_from(self, instructions: Iterable[Instruction]) -> Tree:
-        """The function's result, given what computes each leaf in the current scope."""
-        return self.structure.unflatten(arrays_of(instructions, self.types))
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.structure, self.mutations)
+
+    def result_from(self, instructions: Iterable[Instruction], arguments: Tree) -> Tree:
+        """Ends a call in the current scope, given what computes each of the returned values."""
+        leaves = arrays_of(instructions, self.types)
+        return self.outputs.delivered(leaves, nodes_of(arguments), store_traced)
 
 
 def trace(
     function: Callable[..., Tree], *arguments: Tree, replicas: int = 1, name: str | None = None
 ) -> Trace:
-    """Traces a whole program. Each leaf of the arguments is a `Shape` or an example of a value."""
-    return _trace(function, arguments, None, replicas, name)
+    """Traces a whole program, which has its own copies of the arguments.
+
+    Each leaf of the arguments is a `Shape` or an example of a value.
+    """
+    once = functools.partial(_trace, function, arguments, None, replicas, name)
+    return without_drawing(reads_of(function), once, _fingerprint)
 
 
-def trace_within(function: Callable[..., Tree], *arguments: Tree) -> Trace:
+def trace_call(
+    function: Callable[..., Tree], *arguments: Tree, replicas: int, reads: Reads
+) -> Trace:
+    """Traces a whole program, and what it does to the caller's arguments."""
+
+    def once() -> Trace:
+        first = _trace(function, arguments, None, replicas, None, Recorder)
+        arrays = [id(x) for x in tree_leaves(arguments) if isinstance(x, np.ndarray)]
+        if not first.assigns or len(set(arrays)) == len(arrays):
+            return first
+        merging = functools.partial(Recorder, merges_repeats=True)
+        return _trace(function, arguments, None, replicas, None, merging)
+
+    return without_drawing(reads, once, _fingerprint)
+
+
+def trace_within(
+    function: Callable[..., Tree], *arguments: Tree, record: Record | None = None
+) -> Trace:
     """Traces a loop body, a branch or the like, which may use the traced values around it."""
     parent = current_scope()
-    return _trace(function, arguments, parent, parent.replicas, None)
+    return _trace(function, arguments, parent, parent.replicas, None, record)
+
+
+def _fingerprint(traced: Trace) -> str:
+    return cache_key(traced.computation)
 
 
 def _trace(
@@ -68,16 +124,21 @@ def _trace(
     parent: Scope | None,
     replicas: int,
     name: str | None,
+    record: Record | None = None,
 ) -> Trace:
     name = re.sub(r"\W", "", name or str(getattr(function, "__name__", "")), flags=re.ASCII)
     name = name or "function"
     types, structure = types_of(arguments, "arguments")
     with entered(parent, replicas) as scope:
-        inputs = arrays_of([scope.parameter(type.shape) for type in types], types)
-        result = _called(function, structure.unflatten(inputs))
+        inputs = structure.unflatten(arrays_of([scope.parameter(x.shape) for x in types], types))
+        recorder = record and record(arguments, inputs)
+        result = _called(function, recorder.arguments if recorder else inputs)
+        scope.wrapped.refuse_lost_assignments()
+        mutations, values = recorder.mutations() if recorder else (Mutations(), [])
         types, structure = types_of(result, f"the result of {name}")
-        computation, captured = scope.closed(name, instructions_of(result))
-    return Trace(computation, structure, tuple(types), tuple(captured))
+        types += types_of(values, f"what {name} puts into its arguments")[0]
+        computation, captured = scope.closed(name, instructions_of((result, values)))
+    return Trace(computation, structure, tuple(types), tuple(captured), mutations, scope.assigns)
 
 
 def _called(function: Callable[..., Tree], arguments: Tree) -> Tree:

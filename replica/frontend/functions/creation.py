@@ -12,10 +12,13 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, S64
+from compiler.numpy_errors import DomainError
 from compiler.ops.movement import iota_along, padded
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.operands import (
     apply,
+    asarray,
     axes_of,
     broadcast_together,
     inexact,
@@ -24,6 +27,8 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
+from replica.frontend.variables import strides_of
+from replica.frontend.views import view_of
 
 
 def positions(shape: Sequence[int], axis: int = 0) -> Tensor:
@@ -38,19 +43,21 @@ def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
 
 # These come here only when called with `like=traced`.
 for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
-    implements(f"np.{_name}")(functools.partial(_constant, _name.replace("empty", "zeros")))
-implements("np.array")(lambda a, dtype=None, *, copy=None: traced(a, dtype))
+    implements(f"np.{_name}", order="C")(
+        functools.partial(_constant, _name.replace("empty", "zeros"))
+    )
+implements("np.array", order="K")(lambda a, dtype=None, *, copy=None: traced(a, dtype))
 implements("np.asarray", gives_views=True)(
-    lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else traced(a, dtype)
+    lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else asarray(a, dtype)
 )
 
 
-@implements("np.full")
+@implements("np.full", order="C")
 def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") -> Tensor:
     return stretched(traced(fill_value, dtype), integers(shape))
 
 
-@implements("np.full_like")
+@implements("np.full_like", order="K")
 def full_like(
     a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tensor:
@@ -60,12 +67,12 @@ def full_like(
     )
 
 
-@implements("np.zeros_like", "np.empty_like")
+@implements("np.zeros_like", "np.empty_like", order="K")
 def zeros_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 0, dtype, shape=shape)
 
 
-@implements("np.ones_like")
+@implements("np.ones_like", order="K")
 def ones_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 1, dtype, shape=shape)
 
@@ -104,6 +111,7 @@ def logspace(
     base: float = 10.0,
     dtype: Any = None,
 ) -> Tensor:
+    start, stop, _ = broadcast_together(*inexact(start, stop), base)
     return traced(np.power(base, linspace(start, stop, num, endpoint)), dtype)
 
 
@@ -111,12 +119,17 @@ def logspace(
 def geomspace(
     start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, dtype: Any = None
 ) -> Tensor:
-    start, stop, _ = inexact(start, stop, np.float64(0))
-    shares = linspace(np.zeros_like(stop / start), 1, num, endpoint)
-    return traced(start * (stop / start) ** shares, dtype)
+    start, stop, _ = broadcast_together(*inexact(start, stop, np.float64(0)))
+    require((start != 0) & (stop != 0), DomainError, "a geometric sequence cannot include zero")
+    sign = np.sign(start)
+    points = sign * logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
+    points[:1] = start  # the ends are exact
+    if endpoint and num > 1:
+        points[-1] = stop
+    return traced(points, dtype)
 
 
-@implements("np.meshgrid")
+@implements("np.meshgrid", gives_views=True)
 def meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
         raise InvalidArgumentError(f"indexing must be 'xy' or 'ij', got {indexing!r}")
@@ -124,10 +137,11 @@ def meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str
     if indexing == "xy" and len(xi) > 1:
         axes[:2] = 1, 0
     lines = [
-        traced(x).reshape([-1 if d == axis else 1 for d in range(len(xi))]).copy()
+        asarray(x).reshape([-1 if d == axis else 1 for d in range(len(xi))])
         for x, axis in zip(xi, axes)
     ]
-    return tuple(lines if sparse else broadcast_together(*lines))
+    grids = lines if sparse else np.broadcast_arrays(*lines)
+    return tuple(x.copy() if copy else x for x in grids)
 
 
 def _diagonal_number(shape: Sequence[int]) -> Tensor:
@@ -146,9 +160,14 @@ def triu(m: Tensor, k: int = 0) -> Tensor:
     return np.where(_diagonal_number(m.shape) >= k, m, np.zeros_like(m))
 
 
-@implements("np.diagonal")
+@implements("np.diagonal", gives_views=True)
 def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     matrices = np.moveaxis(a, axes_of(a, (axis1, axis2)), (-2, -1))
+    *batch, down, across = strides_of(matrices)
+    return view_of(matrices, lambda x: _diagonals(x, offset), None, [*batch, down + across])
+
+
+def _diagonals(matrices: Tensor, offset: int) -> Tensor:
     *batch, rows, columns = matrices.shape
     row, column = max(-offset, 0), max(offset, 0)
     count = max(min(rows - row, columns - column), 0)
@@ -156,11 +175,11 @@ def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     return flat[..., row * columns + column :: columns + 1][..., :count]
 
 
-@implements("np.diag")
+@implements("np.diag", gives_views=True)
 def diag(v: Tensor, k: int = 0) -> Tensor:
     if v.ndim not in (1, 2):
         raise InvalidArgumentError(f"expected a vector or a matrix, got the shape {v.shape}")
-    return diagonal(v, k) if v.ndim == 2 else diagflat(v, k)
+    return diagonal(v, k) if v.ndim == 2 else diagflat(v, k).copy()
 
 
 @implements("np.diagflat")

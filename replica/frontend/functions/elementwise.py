@@ -13,18 +13,27 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.ops import elementwise as ops
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.functions.shapes import view_of
 from replica.frontend.operands import (
     apply,
     broadcast_together,
+    cast,
     inexact,
     promoted,
     result_type,
     stretched,
     traced,
 )
+from replica.frontend.python_integers import is_traced_integer, weakened
 from replica.frontend.registry import implements
-from replica.frontend.variables import assign, element_type_of, instruction_of
+from replica.frontend.scope import users_code
+from replica.frontend.variables import (
+    assign,
+    element_type_of,
+    instruction_of,
+    is_scalar,
+    strides_of,
+)
+from replica.frontend.views import view_of
 
 implements("np.result_type")(
     lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
@@ -37,10 +46,10 @@ implements("np.isreal")(lambda x: x.imag == 0)
 implements("np.isposinf")(lambda x: x == np.inf)
 implements("np.isneginf")(lambda x: x == -np.inf)
 implements("np.fix")(lambda x: np.trunc(x))
-implements("np.copy")(lambda a, order="K", subok=False: Traced(instruction_of(a)))
+implements("np.copy", order="K")(lambda a, order="K", subok=False: Traced(instruction_of(a)))
 
 
-@implements("np.astype", gives_views=True)
+@implements("np.astype", gives_views=True, order="K")
 def astype(
     x: Tensor, dtype: Any, *, order: str = "K", copy: bool = True, casting: Any = "unsafe"
 ) -> Tensor:
@@ -48,16 +57,23 @@ def astype(
         raise InvalidArgumentError(
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
         )
-    converted = traced(x, dtype)
+    converted = cast(x, dtype)
     return Traced(instruction_of(converted)) if copy else converted
 
 
-@implements("ndarray.view")
+@implements("ndarray.view", gives_views=True)
 def view(x: Tensor, dtype: Any) -> Tensor:
-    type = element_type(np.dtype(dtype))
+    type, before = element_type(np.dtype(dtype)), element_type_of(x)
     if type.bytes != x.itemsize:
         raise UnimplementedError(f"the dtype must be as wide as {x.dtype}, got {type.dtype}")
-    return apply(ops.bitcast_convert, x, type=type)
+    if type is before:
+        return x[...]
+    return view_of(
+        x,
+        functools.partial(apply, ops.bitcast_convert, type=type),
+        lambda base, new: apply(ops.bitcast_convert, new, type=before),
+        strides_of(x),
+    )
 
 
 def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor], Tensor]) -> None:
@@ -71,7 +87,8 @@ def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor]
     def get(val: Tensor) -> Tensor:
         if val.dtype.kind != "c":
             return otherwise(val)
-        return view_of(val, functools.partial(apply, op), replaced, is_contiguous=False)
+        strides = [2 * stride for stride in strides_of(val)]
+        return view_of(val, functools.partial(apply, op), replaced, strides)
 
     @implements(f"assignment to .{name}")
     def set_(z: Tensor, value: Tensor) -> None:
@@ -81,7 +98,7 @@ def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor]
 
 
 _part_of_complex("real", ops.real, lambda x: x[...])
-_part_of_complex("imag", ops.imag, np.zeros_like)
+_part_of_complex("imag", ops.imag, lambda x: view_of(x, np.zeros_like, None, strides_of(x)))
 
 
 @implements("np.angle")
@@ -90,7 +107,7 @@ def angle(z: Tensor, deg: bool = False) -> Tensor:
     return np.degrees(radians) if deg else radians
 
 
-@implements("np.where")
+@implements("np.where", order="K")
 def where(condition: Tensor, *choices: Tensor) -> Tensor:
     if len(choices) != 2:
         raise UnimplementedError(
@@ -108,7 +125,7 @@ def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Te
     return result
 
 
-@implements("np.clip")
+@implements("np.clip", order="K")
 def clip(
     a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
 ) -> Tensor:
@@ -116,8 +133,18 @@ def clip(
     if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+        low, high = _no_further(np.maximum, low, a), _no_further(np.minimum, high, a)
     raised = a if low is None else np.maximum(a, low)
     return raised if high is None else np.minimum(raised, high)
+
+
+def _no_further(limit: np.ufunc, bound: Tensor, a: Tensor) -> Tensor:
+    """A traced Python integer, brought to the end of the array's range if it lies beyond that."""
+    if not is_traced_integer(bound):
+        return bound
+    both = np.iinfo(a.dtype), np.iinfo(bound.dtype)
+    end = max(x.min for x in both) if limit is np.maximum else min(x.max for x in both)
+    return weakened(limit(bound, end))
 
 
 @implements("np.round", "np.around")
@@ -130,14 +157,15 @@ def round_(a: Tensor, decimals: int = 0) -> Tensor:
     return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
 
 
-@implements("np.nan_to_num")
+@implements("np.nan_to_num", gives_views=True)
 def nan_to_num(
     x: Tensor, copy: bool = True, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
 ) -> Tensor:
     result = _made_finite(traced(x), nan, posinf, neginf)
-    if not copy:
-        np.copyto(x, result)
-    return result
+    if copy or is_scalar(x):
+        return result.copy()
+    np.copyto(x, result)
+    return x
 
 
 def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tensor:
@@ -192,10 +220,10 @@ def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywor
     conditions = [traced(condition, bool) for condition in conditions]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~np.any(traced(conditions), 0))
-    result = np.zeros_like(x)
+    result = np.zeros_like(x, shape=x.size)
     for condition, piece in zip(conditions, funclist, strict=True):
-        # A piece sees ones outside its part, where it might give NaN and so spoil a gradient.
-        own = np.where(condition, x, x.dtype.type(1))
-        value = piece(own, *arguments, **keywords) if callable(piece) else piece
-        result = np.where(condition, traced(value, x.dtype), result)
-    return result
+        mask = stretched(condition, x.shape).reshape(-1)
+        with users_code():
+            value = piece(x.ravel()[mask], *arguments, **keywords) if callable(piece) else piece
+        result[mask] = value
+    return result.reshape(x.shape)

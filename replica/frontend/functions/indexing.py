@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,7 @@ from compiler.ops.movement import padded, reshaped, resized, reversed_along, sli
 from compiler.ops.structure import scalar
 from replica.frontend.array import Tensor, Traced
 from replica.frontend.checks import require
-from replica.frontend.functions.shapes import view_of
-from replica.frontend.keys import MaskedKey, Selection, masked_key, selection_of
+from replica.frontend.keys import MaskedKey, Selection, as_tuple, masked_key, selection_of
 from replica.frontend.masks import Picked, row_shape
 from replica.frontend.operands import (
     apply,
@@ -32,7 +32,8 @@ from replica.frontend.operands import (
 )
 from replica.frontend.registry import implements
 from replica.frontend.tracing import trace_within
-from replica.frontend.variables import assign, element_type_of, sharing_of
+from replica.frontend.variables import assign, element_type_of, sharing_of, strides_of
+from replica.frontend.views import view_of
 
 
 @implements("indexing", gives_views=True)
@@ -40,14 +41,15 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if masked := masked_key(key, x.ndim):
         return Picked.of(_under_mask(x, masked), masked.mask, masked.position)
     selection = selection_of(key, x.shape)
-    if not selection.is_basic:
+    is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
+    if is_element or not selection.is_basic:
         return _read(x, selection)
     return view_of(
         x,
         lambda base: _read(base, selection),
         lambda base, new: _written(base, selection, new, None),
-        is_contiguous=_is_contiguous(selection, x.shape),
-        key=key,
+        _strides_after(selection, strides_of(x)),
+        key,
     )
 
 
@@ -137,11 +139,10 @@ def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     return clamped(value, on_axis(axis, np.cumsum(mask).reshape(mask.shape) - 1))
 
 
-def _is_contiguous(selection: Selection, shape: tuple[int, ...]) -> bool:
-    lengths = _window(selection)
-    first = next((axis for axis, n in enumerate(lengths) if n > 1), len(shape))
-    forward = all(r.step == 1 or len(r) < 2 for r in selection.ranges)
-    return forward and lengths[first + 1 :] == shape[first + 1 :]
+def _strides_after(selection: Selection, strides: Sequence[int]) -> list[int]:
+    axes = zip(strides, selection.ranges, _window(selection))
+    remaining = (stride * taken.step for stride, taken, length in axes if length != 1)
+    return [0 if length == 1 else next(remaining) for length in selection.shape]
 
 
 def _window(selection: Selection) -> tuple[int, ...]:

@@ -23,7 +23,8 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
-from replica.frontend.variables import instruction_of
+from replica.frontend.variables import instruction_of, strides_of
+from replica.frontend.views import scattering, view_of
 
 
 @implements("np.concatenate")
@@ -120,7 +121,7 @@ def shape_deciding(value: Any, what: str) -> Any:
     return value
 
 
-@implements("np.array_split")
+@implements("np.array_split", gives_views=True)
 def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x, axis = along_one(ary, axis)
     cuts = shape_deciding(indices_or_sections, "the cuts")
@@ -128,7 +129,7 @@ def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Te
     return [x[on_axis(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
 
 
-@implements("np.split")
+@implements("np.split", gives_views=True)
 def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if np.ndim(indices_or_sections) == 0 and ary.shape[axis] % operator.index(indices_or_sections):
         raise InvalidArgumentError(
@@ -138,12 +139,16 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return array_split(ary, indices_or_sections, axis)
 
 
-implements("np.vsplit")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 0))
-implements("np.hsplit")(
+implements("np.vsplit", gives_views=True)(
+    lambda ary, indices_or_sections: split(ary, indices_or_sections, 0)
+)
+implements("np.hsplit", gives_views=True)(
     lambda ary, indices_or_sections: split(ary, indices_or_sections, min(ary.ndim - 1, 1))
 )
-implements("np.dsplit")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
-implements("np.unstack")(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
+implements("np.dsplit", gives_views=True)(
+    lambda ary, indices_or_sections: split(ary, indices_or_sections, 2)
+)
+implements("np.unstack", gives_views=True)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
 @implements("np.tile")
@@ -198,12 +203,19 @@ def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
     return concatenate([x[on_axis(axis, slice(cut, None))], x[on_axis(axis, slice(cut))]], axis)
 
 
-@implements("np.lib.stride_tricks.sliding_window_view")
-def sliding_window_view(x: Tensor, window_shape: Any, axis: Axes = None) -> Tensor:
+@implements("np.lib.stride_tricks.sliding_window_view", gives_views=True)
+def sliding_window_view(
+    x: Tensor, window_shape: Any, axis: Axes = None, *, writeable: bool = False
+) -> Tensor:
     axes = range(x.ndim) if axis is None else [axes_of(x, d)[0] for d in integers(axis)]
-    for d, size in zip(axes, integers(window_shape), strict=True):
-        count = x.shape[d] - size + 1
-        if not 0 < count <= x.shape[d]:
-            raise InvalidArgumentError(f"a window of {size} does not fit axis {d} of {x.shape}")
-        x = np.moveaxis(x[on_axis(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1)
-    return x
+
+    def windows(x: Tensor) -> Tensor:
+        for d, size in zip(axes, integers(window_shape), strict=True):
+            count = x.shape[d] - size + 1
+            if not 0 < count <= x.shape[d]:
+                raise InvalidArgumentError(f"a window of {size} does not fit axis {d} of {x.shape}")
+            x = np.moveaxis(x[on_axis(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1)
+        return x
+
+    strides = [strides_of(x)[d] for d in (*range(x.ndim), *axes)]
+    return view_of(x, windows, scattering(windows) if writeable else None, strides)

@@ -85,7 +85,9 @@ def _in_double(x: Tensor) -> Tensor:
 implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
 implements("np.linalg.eigvalsh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO).eigenvalues)
 implements("np.linalg.eigvals")(lambda a: np.linalg.eig(a).eigenvalues)
-implements("np.linalg.diagonal")(lambda x, *, offset=0: x.diagonal(offset, -2, -1))
+implements("np.linalg.diagonal", gives_views=True)(
+    lambda x, *, offset=0: x.diagonal(offset, -2, -1)
+)
 implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: x.trace(offset, -2, -1, dtype))
 
 
@@ -220,11 +222,11 @@ def matrix_rank(
     return _significant(values, _rounding_level(x) if rtol is None else rtol).sum(-1)
 
 
-@implements("np.linalg.matrix_power")
+@implements("np.linalg.matrix_power", gives_views=True)
 def matrix_power(a: Tensor, n: int) -> Tensor:
     shape, n = _matrices(a, square=True).shape, operator.index(n)
     if n == 0:
-        return stretched(np.eye(shape[-1], dtype=a.dtype), shape)
+        return stretched(np.eye(shape[-1], dtype=a.dtype), shape).copy()
     return by_squaring(a if n > 0 else np.linalg.inv(a), abs(n), np.matmul)
 
 

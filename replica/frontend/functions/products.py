@@ -15,6 +15,8 @@ from compiler.ops.dot import dot as dot_op
 from replica.frontend.array import Tensor
 from replica.frontend.operands import apply, axes_of, promoted, stretched, traced, widened
 from replica.frontend.registry import implements
+from replica.frontend.variables import strides_of
+from replica.frontend.views import scattering, view_of
 
 
 def _contracted(
@@ -129,7 +131,7 @@ class _Term(NamedTuple):
     labels: list[str]
 
 
-@implements("np.einsum")
+@implements("np.einsum", gives_views=True)
 def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     """The order of the contractions is always chosen by NumPy's greedy search."""
     subscripts, *given = operands if isinstance(operands[0], str) else _as_subscripts(operands)
@@ -137,6 +139,8 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     examples = (np.broadcast_to(0, x.shape) for x in arrays)
     path, _ = np.einsum_path(subscripts, *examples, optimize=("greedy", 2**62))
     inputs, output = _labels(subscripts, [x.ndim for x in arrays])
+    if len(arrays) == 1 and output and set(inputs[0]) == set(output):
+        return _relabelled(_Term(arrays[0], inputs[0]), output)
     sizes = {
         label: n for x, labels in zip(arrays, inputs) for label, n in zip(labels, x.shape) if n != 1
     }
@@ -148,7 +152,21 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
             chosen[:2] = [_product(chosen[0], chosen[1], needed)]
         terms += chosen
     result, labels = _summed_to(terms[0], set(output))
-    return traced(result.transpose([labels.index(label) for label in output]), arrays[0].dtype)
+    return traced(
+        result.transpose([labels.index(label) for label in output]), arrays[0].dtype
+    ).copy()
+
+
+def _relabelled(term: _Term, output: Sequence[str]) -> Tensor:
+    """With nothing to sum, the result is a view that can be written, even of a diagonal."""
+
+    def read(x: Tensor) -> Tensor:
+        array, labels = _without_repeats(_Term(x, term.labels), dict(zip(term.labels, x.shape)))
+        return array.transpose([labels.index(label) for label in output])
+
+    axes = list(zip(term.labels, strides_of(term.array)))
+    strides = [sum(stride for label, stride in axes if label == wanted) for wanted in output]
+    return view_of(term.array, read, scattering(read), strides)
 
 
 def _as_subscripts(operands: Sequence[Any]) -> list[Any]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.movement import inverse_permutation, reshaped, transposed
-from replica.frontend.array import Tensor, Traced
+from replica.frontend.array import Tensor
 from replica.frontend.operands import (
     Axes,
     apply,
+    asarray,
     axes_of,
     broadcast_together,
     integers,
@@ -21,33 +22,27 @@ from replica.frontend.operands import (
     traced,
 )
 from replica.frontend.registry import implements
-from replica.frontend.variables import View, instruction_of, sharing_of
+from replica.frontend.strides import after_reshape, row_major
+from replica.frontend.variables import strides_of
+from replica.frontend.views import view_of
 
 implements("np.shape")(lambda a: a.shape)
 implements("np.ndim")(lambda a: a.ndim)
 implements("np.size")(lambda a, axis=None: math.prod(a.shape[d] for d in axes_of(a, axis)))
-implements("np.broadcast_to")(lambda array, shape: stretched(array, integers(shape)))
-implements("np.broadcast_arrays")(lambda *arrays: tuple(broadcast_together(*arrays)))
 
 
-def view_of(
-    base: Traced,
-    read: Callable[[Traced], Traced],
-    write: Callable[[Traced, Traced], Traced],
-    *,
-    is_contiguous: bool,
-    key: object = NotImplemented,
-) -> Tensor:
-    """`read(base)`, which sees later changes to the base, and passes on its own by `write`."""
-    contents = instruction_of(read(base))
-    if not base.ndim or not contents.shape.dims:  # these stand for NumPy's immutable scalars
-        return Traced(contents)
-    return Traced(contents, view=View(base, read, write, is_contiguous and _is_dense(base), key))
+@implements("np.broadcast_to", gives_views=True)
+def broadcast_to(array: Tensor, shape: Any) -> Tensor:
+    dims = integers(shape)
+    strides = (0,) * (len(dims) - array.ndim) + strides_of(array)
+    return view_of(array, lambda base: stretched(base, dims), None, strides)
 
 
-def _is_dense(x: Traced) -> bool:
-    view = sharing_of(x)
-    return view is None or view.is_contiguous
+@implements("np.broadcast_arrays", gives_views=True)
+def broadcast_arrays(*args: Tensor) -> tuple[Tensor, ...]:
+    arrays = [asarray(x) for x in args]
+    shape = broadcast_together(*arrays)[0].shape
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
 
 
 @implements("np.reshape", gives_views=True)
@@ -57,14 +52,16 @@ def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None
         return reshape(a.T, dims[::-1], copy=copy).T
     if order != "C":
         raise InvalidArgumentError(f"a traced array has the orders 'C' and 'F', got {order!r}")
-    only_adds_ones = [n for n in dims if n != 1] == [n for n in a.shape if n != 1]
-    if copy or not (_is_dense(a) or only_adds_ones):
+    strides = after_reshape(strides_of(a), a.shape, dims)
+    if strides is None and copy is False:
+        raise InvalidArgumentError(f"this view of shape {a.shape} needs a copy to become {dims}")
+    if strides is None or copy:
         return apply(reshaped, a, dims=dims)
     return view_of(
         a,
         lambda base: apply(reshaped, base, dims=dims),
         lambda base, new: apply(reshaped, new, dims=base.shape),
-        is_contiguous=True,
+        strides,
     )
 
 
@@ -85,7 +82,7 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         a,
         lambda base: apply(transposed, base, permutation=order),
         lambda base, new: apply(transposed, new, permutation=inverse_permutation(order)),
-        is_contiguous=list(order) == sorted(order),
+        [strides_of(a)[axis] for axis in order],
     )
 
 
@@ -153,7 +150,8 @@ def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
 
 @implements("np.ravel", gives_views=True)
 def ravel(a: Tensor, order: str = "C") -> Tensor:
-    return reshape(a, -1, order, copy=not _is_dense(a))
+    x = a.T if order == "F" else a
+    return reshape(a, -1, order, copy=strides_of(x) != row_major(x.shape))
 
 
 implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))

@@ -30,7 +30,7 @@ from replica.frontend.operands import (
 from replica.frontend.registry import implements
 
 
-@implements("np.diff")
+@implements("np.diff", gives_views=True)
 def diff(
     a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
 ) -> Tensor:

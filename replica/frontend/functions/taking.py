@@ -150,7 +150,7 @@ def compress(condition: Any, a: Tensor, axis: int | None = None) -> Tensor:
     return take(a, np.flatnonzero(condition), axis)
 
 
-@implements("np.ix_")
+@implements("np.ix_", gives_views=True)
 def ix_(*args: Tensor) -> tuple[Tensor, ...]:
     vectors = [traced(x) if holds_traced(x) else np.ix_(x)[0] for x in args]
     if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in vectors):

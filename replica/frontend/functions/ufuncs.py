@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import integer_type
+from compiler.numpy_errors import DomainError
 from compiler.ops import elementwise as ops
 from compiler.ops.structure import uniform_value
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.checks import require
 from replica.frontend.control import while_loop
 from replica.frontend.gradients import stop_gradient
 from replica.frontend.operands import (
@@ -38,7 +39,7 @@ def ufunc(*names: str, widen: bool = False) -> Callable[[Function], Function]:
 
     def declare(rule: Function) -> Function:
         for name in names:
-            implements(f"np.{name}")(_adapted(getattr(np, name), rule, widen))
+            implements(f"np.{name}", order="K")(_adapted(getattr(np, name), rule, widen))
         return rule
 
     return declare
@@ -140,7 +141,7 @@ def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) ->
         unsigned = _compared(x.astype(np.uint64), y.astype(np.uint64), direction)
         return np.where(x < 0, python(-1, 0), np.where(y < 0, python(0, -1), unsigned))
 
-    implements(f"np.{name}")(implementation)
+    implements(f"np.{name}", order="K")(implementation)
 
 
 def _is_out_of_range(x: Tensor, dtype: np.dtype[Any]) -> bool:
@@ -232,20 +233,32 @@ def arctan(x: Tensor) -> Tensor:
 @ufunc("float_power", widen=True)
 def _power(x: Tensor, y: Tensor) -> Tensor:
     exponent = uniform_value(instruction_of(y))
-    if exponent in range(-MAX_MULTIPLIED_POWER, 0) and x.dtype.kind == "i":
-        raise InvalidArgumentError("integers cannot be raised to negative integer powers")
+    if x.dtype.kind == "i":
+        problem = "integers cannot be raised to negative integer powers; make the base a float"
+        if exponent is None:
+            require(y >= 0, DomainError, problem)
+        elif exponent.real < 0:
+            raise DomainError(problem)
     if exponent in range(MAX_MULTIPLIED_POWER + 1):
         return by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
     return 1 / x if exponent == -1 else apply(ops.power, x, y)
 
 
-@implements("np.power")
+@implements("np.power", order="K")
 def power(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
     """For a single exponent of 0.5 NumPy takes the square root, which differs at -0 and -inf."""
     exponent = traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
-    is_root = exponent.size == 1 and uniform_value(instruction_of(exponent)) == 0.5
-    rule = (lambda x, _: np.sqrt(x)) if is_root else _power
+    known, rule = uniform_value(instruction_of(exponent)), _power
+    if exponent.size == 1 and known == 0.5:
+        return _adapted(np.power, lambda x, _: np.sqrt(x), widen=True)(x, y, dtype=dtype)
+    if exponent.size == 1 and known is None and exponent.dtype.kind == "f":
+        rule = _power_or_root
     return _adapted(np.power, rule, widen=True)(x, y, dtype=dtype)
+
+
+def _power_or_root(x: Tensor, y: Tensor) -> Tensor:
+    sign = np.where(x == -np.inf, np.nan, np.copysign(1, stop_gradient(x)))
+    return _power(x, y) * np.where(y == 0.5, sign, 1)
 
 
 def by_squaring(x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -39,9 +39,7 @@ def test_the_state_can_be_assigned_in_place():
 
         return while_loop(lambda state: state[0] < len(table), step, (2, table))[1], table
 
-    assert_same(
-        jit(fibonacci)(np.ones(7, int)), (np.array([1, 1, 2, 3, 5, 8, 13]), np.ones(7, int))
-    )
+    assert_same(jit(fibonacci)(np.ones(7, int)), [np.array([1, 1, 2, 3, 5, 8, 13])] * 2)
 
 
 @pytest.mark.parametrize("length", [0, 1, 7])

@@ -70,14 +70,9 @@ def test_any_memory_layout_is_accepted(x):
     assert_same(jit(lambda x: x + x)(x), x + x)
 
 
-def test_arguments_are_never_changed_and_results_are_fresh():
-    def zeroed(x):
-        x[0] = 0
-        return x
-
+def test_results_are_new_arrays_and_numpy_scalars():
     x, identity = np.ones(2), jit(lambda x: x)
-    assert jit(zeroed)(x).tolist() == [0, 1] and x.tolist() == [1, 1]
-    assert_same(jit(lambda x: (jit(zeroed)(x), x))(x), (np.array([0.0, 1]), x))
+    assert type(jit(np.sum)(x)) is np.float64
     first, second = identity(x), identity(x * 2)
     assert first.tolist() == [1, 1] and not np.shares_memory(first, x) and second.flags.writeable
 

@@ -1,0 +1,1 @@
+"""Decides whether a function's compiled program still does what calling the function would."""

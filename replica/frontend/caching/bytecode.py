@@ -1,0 +1,122 @@
+"""Finds the names that a function's bytecode reads, and which part of each value it uses."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple, TypeAlias
+
+_VARIABLE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
+_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"}
+_IGNORED = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP"}
+
+
+class Item(NamedTuple):
+    """A subscript by a constant."""
+
+    key: Hashable
+
+
+class Use(enum.Enum):
+    LENGTH = enum.auto()
+    CALL_WITHOUT_ARGUMENTS = enum.auto()
+
+
+# What follows a name: `x.w[0].shape` has the path ("w", Item(0), "shape"). What is left at the end
+# of a path may be used in any way.
+Path: TypeAlias = tuple[str | Item | Use, ...]
+
+
+class Kind(enum.Enum):
+    VARIABLE = enum.auto()  # global, or of an enclosing function
+    ATTRIBUTE = enum.auto()  # of any object
+    MODULE = enum.auto()  # imported inside the function
+
+
+class Mention(NamedTuple):
+    kind: Kind
+    name: str
+    path: Path
+    line: int
+
+
+@functools.lru_cache(maxsize=4096)
+def mentions(code: CodeType) -> tuple[Mention, ...]:
+    """The reads in a function and in those nested in it.
+
+    The target of an assignment is no read, even of `count += 1`: what is only ever updated cannot
+    reach the function's result.
+    """
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
+    targets = {_start(x) for x in instructions if x.opname in _STORES} - {None}
+    found = []
+    for number, x in enumerate(instructions):
+        if (kind := _kind_of(x)) and _start(x) not in targets:
+            line = (x.positions and x.positions.lineno) or code.co_firstlineno
+            found.append(Mention(kind, x.argval, _path(instructions, number), line))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            found += mentions(inner)
+    return tuple(found)
+
+
+def strings(code: CodeType) -> Iterator[str]:
+    """The string constants, any of which `getattr` might be given."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from strings(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _kind_of(x: dis.Instruction) -> Kind | None:
+    if x.opname in _VARIABLE_LOADS:
+        return Kind.VARIABLE
+    if x.opname in _ATTRIBUTE_LOADS:
+        return Kind.ATTRIBUTE
+    return Kind.MODULE if x.opname == "IMPORT_NAME" else None
+
+
+def _start(x: dis.Instruction) -> tuple[int | None, int] | None:
+    """Where its expression begins in the source, if Python has kept that."""
+    if x.positions is None or x.positions.col_offset is None:
+        return None
+    return x.positions.lineno, x.positions.col_offset
+
+
+def _path(instructions: Sequence[dis.Instruction], number: int) -> Path:
+    path: list[str | Item | Use] = []
+    end = number + 1
+    while end + 1 < len(instructions) and not instructions[end].is_jump_target:
+        x, following = instructions[end : end + 2]
+        if x.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            path.append(x.argval)
+        elif x.opname in _CONSTANT_LOADS and _is_subscript(following):
+            path.append(Item(x.argval))
+            end += 1
+        else:
+            if x.opname == "CALL" and x.arg == 0:
+                path.append(Use.CALL_WITHOUT_ARGUMENTS)
+            elif x.opname == "CALL" and x.arg == 1 and _follows_len(instructions, number):
+                path.append(Use.LENGTH)
+            break
+        end += 1
+    return tuple(path)
+
+
+def _is_subscript(x: dis.Instruction) -> bool:
+    return not x.is_jump_target and (x.opname == "BINARY_SUBSCR" or x.argrepr == "[]")
+
+
+def _follows_len(instructions: Sequence[dis.Instruction], number: int) -> bool:
+    """Whether the dotted name that includes this load comes right after the name `len`."""
+    while instructions[number].opname == "LOAD_ATTR":
+        number -= 1
+    before, root = instructions[number - 1], instructions[number]
+    is_name = root.opname in _VARIABLE_LOADS or root.opname in ("LOAD_FAST", "LOAD_FAST_BORROW")
+    return is_name and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")

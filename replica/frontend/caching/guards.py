@@ -1,0 +1,104 @@
+"""Checks, quickly, that what a function can read is as it was when the function was traced."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from compiler.hlo.types import Array
+from replica.frontend.caching.reads import Reads
+
+MAX_COPIED_BYTES = 1 << 30  # a function that can read more than this is traced on every call
+MIN_TRUSTED_BYTES = 1 << 20  # from this size on, a read-only array is taken not to change
+
+_MAX_SMALL_BYTES = 4096
+
+Check = Callable[[], bool]
+
+
+class Guard:
+    """A copy of everything in a `Reads`, to compare with."""
+
+    def __init__(self, reads: Reads) -> None:
+        self._bindings = reads.bindings
+        self._bound = list(map(operator.call, reads.bindings))
+        self.arrays: list[Array] = [x for x in reads.arrays if isinstance(x, np.ndarray)]
+        self.nbytes = sum(_copied_bytes(x) for x in reads.arrays)
+        if reads.is_volatile or self.nbytes > MAX_COPIED_BYTES:
+            self._checks: list[Check] = [bool]  # which is never true
+            self.nbytes = 0
+        else:
+            self._checks = [
+                *map(_same_size, reads.sized),
+                *map(_same_members, reads.containers),
+                *map(_same_elements, reads.arrays),
+            ]
+
+    def holds(self) -> bool:
+        is_bound = all(map(operator.is_, map(operator.call, self._bindings), self._bound))
+        return is_bound and all(map(operator.call, self._checks))
+
+
+def _same_size(x: Any) -> Check:
+    size: Callable[[Any], object] = len
+    if isinstance(x, np.ndarray):
+        size = operator.attrgetter("shape", "dtype")
+    before = size(x)
+    return lambda: size(x) == before
+
+
+def _same_members(x: Any) -> Check:
+    if not isinstance(x, Mapping):
+        members = list(x)
+        return lambda: len(x) == len(members) and all(map(operator.is_, x, members))
+    keys, values = list(x), list(x.values())
+    return lambda: list(x) == keys and all(map(operator.is_, x.values(), values))
+
+
+def _same_elements(x: Any) -> Check:
+    if not isinstance(x, np.ndarray):
+        return _same_conversion(x)
+    shape, dtype = x.shape, x.dtype
+    if _is_trusted(x):
+        return lambda: x.shape == shape and _is_trusted(x)
+    if x.nbytes <= _MAX_SMALL_BYTES or dtype.hasobject or not x.flags.forc:
+        before = x.copy()  # which keeps any objects, and so their addresses
+        data = before.tobytes()
+        return lambda: x.shape == before.shape and x.dtype == dtype and x.tobytes() == data
+    memory = np.asarray(x).ravel("K").view(np.uint8).data
+    is_equal = functools.partial(operator.eq, bytearray(memory), memory)  # by `memcmp`
+    return lambda: x.shape == shape and x.dtype == dtype and is_equal()
+
+
+def _same_conversion(x: Any) -> Check:
+    """For another library's array or table. One that NumPy cannot read counts as changed."""
+
+    def contents() -> object:
+        try:
+            array = np.asarray(x)
+        except (TypeError, ValueError, RuntimeError):
+            return object()
+        return (
+            array.shape,
+            array.dtype,
+            array.tolist() if array.dtype.hasobject else array.tobytes(),
+        )
+
+    before = contents()
+    return lambda: contents() == before
+
+
+def _is_trusted(x: Array) -> bool:
+    """Whether it is large, and nothing on the way to its memory allows writing."""
+    owner: Any = x
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    return isinstance(owner, bytes | None) and x.nbytes >= MIN_TRUSTED_BYTES
+
+
+def _copied_bytes(x: Any) -> int:
+    return 0 if isinstance(x, np.ndarray) and _is_trusted(x) else int(getattr(x, "nbytes", 0))

@@ -1,0 +1,107 @@
+"""The compiled programs of one function, each with the conditions under which it may be reused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from compiler.cache import cache_key
+from compiler.hlo.instruction import Computation
+from compiler.hlo.types import Array
+from compiler.hlo.values import Literal
+from compiler.ops.structure import constant, parameter
+from compiler.passes.rewrite import substituted
+from replica.frontend.caching.guards import Guard
+from replica.frontend.caching.reads import reads_of
+from replica.frontend.host_arguments import check_writable, memory_layout, store_on_host
+from replica.frontend.mutations import nodes_of
+from replica.frontend.specializations import Specializations
+from replica.frontend.tracing import Outputs, trace_call
+from replica.frontend.trees import Tree
+
+MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
+_MAX_KEPT_BYTES = 1 << 20  # of an older version's copies of arrays
+
+Compiled = TypeVar("Compiled")
+
+
+@dataclass(frozen=True)
+class Version(Generic[Compiled]):
+    """A function, compiled for one signature and one state of all else that it reads."""
+
+    compiled: Compiled  # takes the arguments' leaves, and then `constants`
+    constants: list[Array]
+    outputs: Outputs
+    guard: Guard
+    layout: Hashable  # of the arguments, if the function assigns to anything; else None
+    literals: Mapping[int, Literal | None]  # by place in the computation; None if in `constants`
+    key: str  # of the computation, once there has been another version to compare with
+
+    def check(self, call: Tree) -> list[Any] | None:
+        """Before a run: the nodes of (arguments, keywords), if `finish` needs them."""
+        if not (mutations := self.outputs.mutations):
+            return None
+        nodes = nodes_of(call)
+        check_writable(call, nodes, mutations.written, self.guard.arrays)
+        return nodes
+
+    def finish(self, leaves: Sequence[Any], nodes: list[Any] | None) -> Tree:
+        """After a run: changes the caller's arguments, and gives the result."""
+        if nodes is None:
+            return self.outputs.structure.unflatten(leaves)
+        return self.outputs.delivered(leaves, nodes, store_on_host)
+
+
+class Programs(Generic[Compiled]):
+    def __init__(self, compile: Callable[[Computation], Compiled], replicas: int = 1) -> None:
+        self._compile, self._replicas = compile, replicas
+        self._versions: Specializations[list[Version[Compiled]]] = Specializations()
+
+    def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version[Compiled] | None:
+        for version in self._versions.get(signature) or ():
+            fits = version.layout is None or version.layout == memory_layout(leaves)
+            if fits and version.guard.holds():
+                return version
+        return None
+
+    def add(
+        self,
+        signature: Hashable,
+        leaves: Sequence[Any],
+        function: Callable[..., Tree],
+        *given: Tree,
+    ) -> Version[Compiled]:
+        """Traces `function(*given)`, and compiles it unless only its constants are new."""
+        guard = Guard(reads := reads_of(function))
+        trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
+        older = self._versions.add(signature, [])
+        last = older[0] if older else None
+        computation, constants, literals = _lifted(trace.computation, last.literals if last else {})
+        key = cache_key(computation) if last else ""
+        compiled = last.compiled if last and last.key == key else self._compile(computation)
+        layout = memory_layout(leaves) if trace.assigns else None
+        version = Version(compiled, constants, trace.outputs, guard, layout, literals, key)
+        kept = [each for each in older if each.guard.nbytes <= _MAX_KEPT_BYTES]
+        older[:] = [version, *kept][:MAX_VERSIONS]
+        return version
+
+
+def _lifted(
+    computation: Computation, before: Mapping[int, Literal | None]
+) -> tuple[Computation, list[np.ndarray[Any, Any]], dict[int, Literal | None]]:
+    """Makes parameters of the constants that differ from one trace to the next.
+
+    So a function that closes over weights or a rate is compiled twice, and not for each new value.
+    """
+    constants = {n: x for n, x in enumerate(computation.instructions) if x.op is constant}
+    literals: dict[int, Literal | None] = {n: x["literal"] for n, x in constants.items()}
+    if before.keys() != literals.keys():
+        return computation, [], literals
+    changing = {n: x for n, x in constants.items() if before[n] != literals[n]}
+    numbered = enumerate(changing.values(), len(computation.parameters))
+    new = {x: parameter(number=number, shape=x.shape) for number, x in numbered}
+    lifted = substituted(computation, new, [*computation.parameters, *new.values()])
+    return lifted, [x["literal"].array for x in new], literals | dict.fromkeys(changing)

@@ -1,0 +1,338 @@
+"""A cached program is never stale, and is not traced again for what the function does not read."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+import random
+import sys
+import threading
+import time
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+from traced_cases import assert_same
+
+import replica
+from replica import jit
+from replica.frontend import jit as jit_module
+
+X = np.arange(3.0)
+RATE = 1.0
+
+
+def scaled_by_rate(x):
+    return x * RATE
+
+
+class Model:
+    bias = 0.0
+
+    def __init__(self):
+        self.layers, self._gain = [{"w": np.ones(3)}], 1.0
+        self.history, self.data = [], np.zeros((1000, 3))
+
+    gain = property(lambda self: self._gain)
+
+    def activate(self, x):
+        return x
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = self.activate(x * layer["w"]) * self.gain + self.bias
+        return x / len(self.data) + self.data.shape[1]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float = 1.0
+
+
+def a_global(patch):
+    return jit(scaled_by_rate), lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def a_global_under_transformations(patch):
+    def function(x):
+        gradient = replica.grad(lambda x: jit(scaled_by_rate)(x).sum())
+        return replica.scan(lambda c, _: (c + gradient(c), None), x, length=2)[0]
+
+    return function, lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def a_closure_cell(patch):
+    count = 2
+
+    def change():
+        nonlocal count
+        count = 3
+
+    return lambda x: x[:count].sum(), change
+
+
+def an_array_that_numpy_reads(patch):
+    w = np.ones((3, 2))
+    return lambda x: x * w.sum(1), lambda: w.__setitem__((1, 1), 5)
+
+
+def one_element_of_a_large_array_behind_a_read_only_view(patch):
+    w = np.zeros((400, 400))
+    view = np.broadcast_to(w.T, w.shape)
+    return lambda x: x + view.max(), lambda: w.__setitem__((399, 7), 5)
+
+
+def a_default(patch):
+    w = np.ones(3)
+    return lambda x, w=w: x * w, lambda: w.fill(4)
+
+
+def a_partial(patch):
+    w = np.ones(3)
+    return functools.partial(np.multiply, w), lambda: w.fill(4)
+
+
+def a_dict_item(patch):
+    config = {"rate": 1.0}
+    return lambda x: x * config["rate"], lambda: config.update(rate=3.0)
+
+
+def a_new_key(patch):
+    config = {}
+    return lambda x: x * config.get("rate", 1), lambda: config.update(rate=3.0)
+
+
+def a_longer_list(patch):
+    terms = [1]
+    return lambda x: sum(x * term for term in terms), lambda: terms.append(2)
+
+
+def a_length(patch):
+    terms = [1]
+    return lambda x: x * len(terms), lambda: terms.append(2)
+
+
+def a_namespace(patch):
+    options = argparse.Namespace(rate=1.0)
+    return lambda x: x * options.rate, lambda: setattr(options, "rate", 2)
+
+
+def a_computed_attribute_name(patch):
+    options, name = argparse.Namespace(rate=1.0), "RATE".lower()
+    return lambda x: x * getattr(options, name), lambda: setattr(options, "rate", 2)
+
+
+def an_attribute_that_appears(patch):
+    options = argparse.Namespace()
+    return lambda x: x * getattr(options, "rate", 1), lambda: setattr(options, "rate", 2)
+
+
+def a_slot(patch):
+    options = Slotted()
+    return lambda x: x * options.rate, lambda: setattr(options, "rate", 2)
+
+
+def a_module_attribute(patch):
+    patch.setitem(sys.modules, "settings", module := types.ModuleType("settings"))
+    module.rate = 1
+
+    def function(x):
+        from settings import rate
+
+        return x * rate
+
+    return function, lambda: setattr(module, "rate", 2)
+
+
+def a_weight_deep_in_an_object(patch):
+    model = Model()
+    return model, lambda: model.layers[0]["w"].fill(2)
+
+
+def a_property(patch):
+    model = Model()
+    return model.__call__, lambda: setattr(model, "_gain", 2)
+
+
+def a_class_attribute(patch):
+    return Model(), lambda: patch.setattr(Model, "bias", 2)
+
+
+def a_method(patch):
+    model = Model()
+    return model, lambda: setattr(model, "activate", np.sin)
+
+
+def a_shape(patch):
+    model = Model()
+    return model, lambda: setattr(model, "data", np.zeros((5, 5)))
+
+
+def reloaded_code(patch):
+    return scaled_by_rate, lambda: patch.setattr(
+        scaled_by_rate, "__code__", (lambda x: -x).__code__
+    )
+
+
+def a_schedule_inside_an_optimiser(patch):
+    sgd = replica.nn.SGD(lambda step: RATE)
+    return lambda x: sgd.update(x, x, sgd.init(x))[0], lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def a_data_frame(patch):
+    frame = pd.DataFrame({"w": X + 1, "name": ["a", "b", "c"]})
+    return lambda x: x * frame["w"].to_numpy(), lambda: frame.loc.__setitem__((1, "w"), 9)
+
+
+def the_environment(patch):
+    return lambda x: x * float(os.getenv("GAIN", "1")), lambda: patch.setenv("GAIN", "2")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_global,
+        a_global_under_transformations,
+        a_closure_cell,
+        an_array_that_numpy_reads,
+        one_element_of_a_large_array_behind_a_read_only_view,
+        a_default,
+        a_partial,
+        a_dict_item,
+        a_new_key,
+        a_longer_list,
+        a_length,
+        a_namespace,
+        a_computed_attribute_name,
+        an_attribute_that_appears,
+        a_slot,
+        a_module_attribute,
+        a_weight_deep_in_an_object,
+        a_property,
+        a_class_attribute,
+        a_method,
+        a_shape,
+        reloaded_code,
+        a_schedule_inside_an_optimiser,
+        a_data_frame,
+        the_environment,
+    ],
+)
+def test_a_change_to_what_the_function_reads_is_seen(case, monkeypatch):
+    function, change = case(monkeypatch)
+    traces = []
+    compiled = jit(lambda x: traces.append(None) or function(x))
+    before = compiled(X)
+    assert_same(compiled(X), before)
+    assert len(traces) == 1
+    change()
+    after = compiled(X)
+    assert_same((after, compiled(X)), [function(X)] * 2)
+    assert len(traces) == 2 and not np.array_equal(before, after)
+
+
+def test_an_attribute_of_a_static_argument_is_seen():
+    model, compiled = Model(), jit(Model.__call__, static_argnums=0)
+    compiled(model, X)
+    model.layers[0]["w"] += 1
+    assert_same(compiled(model, X), model(X))
+
+
+def test_what_the_function_does_not_read_may_change_freely():
+    model, config, count = Model(), {"rate": 2.0, "step": 0}, 0
+
+    def function(x):
+        nonlocal count
+        count += 1
+        config["step"] += 1
+        model.history.append(None)
+        logging.getLogger("test").info("tracing")
+        return model(x) * config["rate"]
+
+    compiled = jit(function)
+    for step in range(3):
+        config["step"], model.data[step], model.unread = step, 1, step
+        assert_same(compiled(X), model(X) * 2)
+    assert count == 1
+
+
+def test_state_that_the_function_advances_is_read_anew_on_each_call(tmp_path):
+    counter, state, path = itertools.count(), {"calls": 0}, tmp_path / "w.npy"
+
+    def counted(x):
+        state["calls"] += 1
+        return x + state["calls"]
+
+    functions = [counted, lambda x: x + next(counter) + 1, lambda x: x + np.load(path)]
+    for compiled in map(jit, functions):
+        for call in 1, 2, 3:
+            np.save(path, call)
+            assert compiled(X)[0] == call
+    clock = jit(lambda x: x + time.perf_counter())
+    assert clock(X)[0] < clock(X)[0]
+
+
+def test_values_that_keep_changing_are_compiled_twice_and_a_flag_once_each_way(monkeypatch):
+    compiled_programs, compile = [], jit_module.in_this_process
+    monkeypatch.setattr(
+        jit_module, "in_this_process", lambda c: compiled_programs.append(c) or compile(c)
+    )
+    w, options = X + 1, argparse.Namespace(rate=0.5, is_training=True)
+    function = jit(lambda x: x * w * options.rate if options.is_training else x)
+    for _ in range(5):
+        w += 1
+        options.rate *= 0.9
+        assert_same(function(X), X * w * options.rate)
+    for options.is_training in [False, True] * 3:
+        assert_same(function(X), X * w * options.rate if options.is_training else X)
+    assert len(compiled_programs) == 3
+
+
+def test_pmap_sees_changes_too():
+    w = np.arange(3.0)
+    with replica.local_cluster(2) as client:
+        mapped = client.pmap(lambda x: replica.psum(x * w))
+        for _ in range(3):
+            w += 1
+            assert_same(mapped(np.ones((2, 3)))[1], 2 * w)
+
+
+GENERATOR, LEGACY = np.random.default_rng(0), np.random.RandomState(0)
+normal = np.random.normal
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x + np.random.normal(),
+        lambda x: x + normal(size=3),
+        lambda x: x if np.random.rand() < 0.5 else -x,
+        lambda x: x[GENERATOR.permutation(3)],
+        lambda x: x + GENERATOR.spawn(1)[0].random(),
+        lambda x: x + LEGACY.randn(),
+        lambda x: x + np.random.default_rng().integers(2),
+        lambda x, seed=None: x + np.random.default_rng(seed).random(),
+        lambda x: x + random.random(),
+        lambda x: x + os.urandom(1)[0],
+    ],
+)
+def test_random_numbers_drawn_in_python_are_refused(draw):
+    words = rf"test_caching.py:{draw.__code__.co_firstlineno}: .*replica\.random"
+    for function in draw, replica.grad(lambda x: draw(x) @ x):
+        with pytest.raises(replica.InvalidArgumentError, match=words):
+            jit(function)(X)
+
+
+def test_a_seeded_generator_of_its_own_and_draws_by_other_threads_are_no_fault():
+    def function(x, key):
+        other = threading.Thread(target=loader)
+        other.start(), other.join()
+        fixed = np.random.default_rng(1).random(3) + np.random.RandomState(2).rand(3)
+        return x * fixed + replica.random.normal(key, (3,), np.float64)
+
+    loader = eval("lambda: __import__('numpy').random.normal()", {})
+    key = replica.random.key(0)
+    assert_same(jit(function)(X, key), function(X, key))
