@@ -113,6 +113,8 @@ class Executor:
         request, answer = self._session.expect()
         devices = [run.residence.device for run in runs]
         execution = Execution[T](devices, request)
+        if timeout is not None:
+            self._session.timed_runs.add(request)
         answer.add_done_callback(functools.partial(self._on_answer, runs, execution, outcome))
         try:
             for run, device in zip(runs, devices):
@@ -160,6 +162,7 @@ class Executor:
         answer: Future[Results],
     ) -> None:
         error = answer.exception()
+        self._session.timed_runs.discard(execution._request)
         failure, devices = Failure.of(error) if error else None, execution._devices
         for device in devices:
             if failure:

@@ -11,6 +11,7 @@ import numpy as np
 
 from compiler.errors import (
     DeadlineExceededError,
+    DeadlockError,
     FailedPreconditionError,
     InvalidArgumentError,
     ReplicaError,
@@ -19,6 +20,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from placer.assignment import check_index
+from replica.client import deadlocks
 from replica.client.logical_device import LogicalDevice
 from replica.client.queue_uses import QueueId
 from replica.client.values import exact_host_value
@@ -54,7 +56,8 @@ class HostEnd:
             self._await_workers()
         self._failure_count = device.failure_count
         self._waiting_since: float | None = None
-        self._warned = False
+        self._deadlock: deadlocks.ClientDeadlock | None = None  # once it has stalled
+        self._surveyed_at = -math.inf
 
     def _await_workers(self) -> None:
         """This counts towards the timeout. If that runs out, there is no residence to use."""
@@ -154,10 +157,21 @@ class HostEnd:
         if (failure := device.last_failure) and self._is_doomed(now - self._waiting_since):
             device.failure_was_raised = True
             raise failure.error()
-        if not self._warned and now - self._waiting_since >= device.session.stall_seconds:
-            self._warned = True
+        if now - self._waiting_since >= device.session.stall_seconds:
+            self._check_stall(now)
+
+    def _check_stall(self, now: float) -> None:
+        device = self._device
+        if self._deadlock is None:
+            self._deadlock = deadlocks.ClientDeadlock(device.session)
             seconds, survey = device.session.stall_seconds, device.survey()
             _log.warning("the client has waited %g s for %s%s", seconds, self, survey)
+        if self._timeout is None and now - self._surveyed_at >= deadlocks.CHECK_SECONDS:
+            self._surveyed_at = now
+            if self._deadlock.is_proved():
+                raise DeadlockError(
+                    f"deadlock: the client waits for {self}. {deadlocks.ADVICE}{device.survey()}"
+                )
 
     def _is_doomed(self, waited: float) -> bool:
         """Whether this wait is for the run that has failed, rather than for one still to come."""

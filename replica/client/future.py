@@ -8,10 +8,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Generic, TypeVar
 
+from compiler.errors import DeadlockError, ReplicaError
 from replica import protocol
+from replica.client import deadlocks
 from replica.client.logical_device import LogicalDevice
 
 T = TypeVar("T")
+
+_DEADLOCK = protocol.Failure.of(
+    DeadlockError(f"deadlock: the client waits for a run that cannot go on. {deadlocks.ADVICE}")
+)
 
 
 class Execution(Future[T], Generic[T]):
@@ -59,13 +65,25 @@ class Execution(Future[T], Generic[T]):
         if self._session.pid != os.getpid() and not self.done():
             self._session.check_open()
         try:
-            if not self.done():
+            if timeout is None:
+                self._wait_for_end()
+            elif not self.done():
                 self._session.link.wait(self, timeout)
         except KeyboardInterrupt:
             self.cancel()
             raise
         if self.done() and (self.cancelled() or super().exception()):
             self._note_raised()
+
+    def _wait_for_end(self) -> None:
+        link, seconds = self._session.link, self._session.stall_seconds
+        deadlock = deadlocks.ClientDeadlock(self._session)
+        while not self.done():
+            link.wait(self, seconds)
+            seconds = deadlocks.CHECK_SECONDS
+            with contextlib.suppress(ReplicaError):  # the link has broken, which ends the run too
+                if not self.done() and deadlock.is_proved():
+                    link.send(protocol.Cancel(self._request, _DEADLOCK))
 
     def _note_raised(self) -> None:
         for device in self._devices:

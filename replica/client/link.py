@@ -25,6 +25,8 @@ from replica.protocol.mailbox import Errands
 
 Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
 
+_WORKERS_LOGS = logging.getLogger("replica.worker"), logging.getLogger("replica.transport")
+
 CLOSED = Failure.of(FailedPreconditionError("the client is closed"))
 FORKED = Failure.of(
     FailedPreconditionError(
@@ -92,6 +94,7 @@ class Session:
         self.done_callbacks = Errands("replica-done-callbacks")  # those of futures
         self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
         self.timeline = Timeline(link)
+        self.timed_runs: set[int] = set()  # the requests of those with a timeout
         self.data_numbers = itertools.count(1)
         self.seeds = itertools.count(link.first_seed())
         # Random at the top, so that a cluster's next client never repeats this one's numbers.
@@ -102,6 +105,10 @@ class Session:
         self._finalizer = weakref.finalize(self, _close_all, self.pid, closers)
         weak_deliver = weakref.WeakMethod(self._deliver)
         link.open(lambda message: deliver(message) if (deliver := weak_deliver()) else None)
+
+    @property
+    def open_requests(self) -> list[int]:
+        return list(self._open)
 
     def check_open(self) -> None:
         if self.pid != os.getpid():
@@ -115,7 +122,7 @@ class Session:
         self._open[request] = answer
         if self.failure:
             self._deliver(Failed(request, self.failure))
-        if (level := logging.getLogger("replica.worker").getEffectiveLevel()) != self._log_level:
+        if (level := min(log.getEffectiveLevel() for log in _WORKERS_LOGS)) != self._log_level:
             self._log_level = level
             self.link.send(protocol.SetLogLevel(level))
         return request, answer

@@ -81,7 +81,8 @@ class Timeline:
             if not self._tracks:
                 raise FailedPreconditionError(
                     "no traced program has run since the last timeline was written; compile with "
-                    "CompileOptions(trace=True), or give run_steps those options"
+                    "CompileOptions(trace=True), or give run_steps those options. A distant "
+                    "cluster's timeline must be written before it is closed"
                 )
             try:
                 with Path(path).open("w", encoding="utf-8") as file:

@@ -142,6 +142,29 @@ def test_a_stall_is_warned_of_and_the_run_goes_on(monkeypatch, caplog):
         client.reset_device()
 
 
+def test_a_lone_thread_and_replicas_that_wait_for_each_other_are_a_deadlock(tmp_path):
+    source = """
+        import logging, threading
+        logging.disable(logging.WARNING)
+        client = replica.local_cluster(1)
+        take = client.compile(built(lambda b: b.infeed(SCALAR)))
+        rows = np.zeros((40, 1 << 18), np.float32)
+        for call in (lambda: client.execute(take), lambda: client.transfer_many_to_infeed(rows)):
+            try:
+                call()
+            except replica.DeadlockError as error:
+                print(repr(str(error)))
+            client.reset_device()
+        threading.Timer(2.5, client.transfer_to_infeed, [np.float32(4)]).start()
+        print(client.execute_and_transfer(take))
+    """
+    with script(tmp_path, source, REPLICA_STALL_SECONDS="0.1") as process:
+        unfed, overfed, helped = process.stdout.read().splitlines()
+    assert "execute_async" in unfed and "replica 0 waits for its infeed queue" in unfed
+    assert "waits for the infeed of replica 0" in overfed and "no program is running" in overfed
+    assert helped == "4.0"
+
+
 def resources():
     gc.collect()
     shared = Path("/proc/self/maps").read_text().count("memfd:replica")
