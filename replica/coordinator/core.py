@@ -236,8 +236,8 @@ class Coordinator:
             self._kill(device, f"did not stop within {timing.stop_seconds:g} s", now)
         for device in self._watch.expire(now):
             self._kill(device, f"answered no heartbeat for {timing.heartbeat_seconds:g} s", now)
-        for device in self._starts.expire(now):
-            self._give_up(device, f"did not join within {timing.join_seconds:g} s", now)
+        for device, reason in self._starts.expire(now):
+            self._give_up(device, reason, now)
 
     def _forget_client(self, now: float) -> None:
         self._schedule.forget_client(now)

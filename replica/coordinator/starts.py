@@ -27,6 +27,7 @@ class _Vacancy:
     awaited_until: float  # by calls; infinite once they have been told not to wait
     alive_at: float  # when the present attempt began or last used the CPU; infinite in a back-off
     retry_at: float = math.inf
+    last_failure: str = ""  # completes a sentence about a worker that was started for it
     is_overdue: bool = False  # a call has waited for all of `join_seconds`
 
 
@@ -72,6 +73,7 @@ class Starts:
         failures = self._failures[device] = self._failures[device] + 1
         backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures - 1, 32), _MAX_BACKOFF_SECONDS)
         vacancy.alive_at, vacancy.retry_at = math.inf, now + backoff
+        vacancy.last_failure = reason
         has_run = device in self._has_run
         text = f"a new worker for {self._members.name(device)} {reason}; retrying in {backoff:g} s"
         self._members.actions.append(Log(logging.WARNING if has_run else logging.INFO, text))
@@ -99,8 +101,8 @@ class Starts:
             vacancy.awaited_until += seconds
             vacancy.alive_at += seconds
 
-    def expire(self, now: float) -> Iterator[int]:
-        """Makes the attempts that are due, and gives the devices that calls have waited out."""
+    def expire(self, now: float) -> Iterator[tuple[int, str]]:
+        """Makes the attempts that are due, and gives each device that is overdue, and why."""
         for device, vacancy in sorted(self._vacancies.items()):
             if now >= self._hangs_at(device):
                 self._hangs[device] += 1
@@ -110,7 +112,8 @@ class Starts:
                 self._spawn(device, now)
             if now >= vacancy.awaited_until:
                 vacancy.awaited_until, vacancy.is_overdue = math.inf, True
-                yield device
+                cause = vacancy.last_failure and f"; the last to fail {vacancy.last_failure}"
+                yield device, f"did not join within {self._join_seconds:g} s{cause}"
 
     @property
     def _join_seconds(self) -> float:

@@ -435,6 +435,14 @@ def test_a_device_recovers_after_a_long_outage(is_called):
     assert world.pass_time(0 if is_called else 31).workers[1]
 
 
+def test_a_wait_that_runs_out_among_failed_starts_names_their_cause():
+    world = World(timing=Timing(join_seconds=2)).pass_time(1)
+    world.can_start = False
+    world.crash(1)
+    run = world.pass_time(0.1).run()
+    assert "2 s; the last to fail exited with status 1" in world.pass_time(2).failure(run)
+
+
 def test_a_start_that_hangs_is_killed_and_tried_again():
     world = World(timing=Timing(join_seconds=5)).pass_time(1)
     world.crash(1)
