@@ -14,11 +14,13 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto --dist loadfile
 
-# What depends on the release of JAX: the bridge, the text that JAX and XLA print, and the manual.
+# What depends on the release of JAX or Python: the bridge, the text that JAX and XLA print, the
+# manual, and the reading of bytecode.
 test-jax: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto --dist loadfile tests/replica/jax tests/replica/partitioned \
 		tests/replica/cli/test_check.py tests/compiler/text tests/compiler/ops/test_custom_call.py \
-		tests/test_manual.py tests/replica/frontend/test_manual.py
+		tests/test_manual.py tests/replica/frontend/test_manual.py \
+		tests/replica/frontend/test_caching.py
 
 # Python 3.11 gets the oldest JAX that is supported, and 3.13 the newest.
 test-newest:

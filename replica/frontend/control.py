@@ -20,6 +20,7 @@ from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.caching.repeatability import refuse_rebinding
 from replica.frontend.carries import joined
 from replica.frontend.jit import jit
 from replica.frontend.loop_steps import LoopStep
@@ -48,6 +49,7 @@ def while_loop(
     """
     if not active_scope():
         return jit(lambda state: while_loop(condition, body, state))(state)
+    refuse_rebinding("while_loop", condition, body)
     step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
     types, structure, captured = step.types, optree.tree_structure(state), step.trace.captured
     test = trace_within(
@@ -90,6 +92,7 @@ def scan(
     """
     if not active_scope():
         return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
+    refuse_rebinding("scan", step)
     sliced, row_structure = types_of(xs, "xs")
     length = _length(sliced, row_structure, length)
     first = length - 1 if reverse else 0
@@ -121,6 +124,7 @@ def cond(
         return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
             predicate, *operands
         )
+    refuse_rebinding("cond", if_true, if_false)
     chosen = instruction_of(_predicate("cond", predicate))
     first, second = branches = _branches([if_true, if_false], operands)
     if first.structure != second.structure:

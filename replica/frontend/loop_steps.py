@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ import optree
 from compiler.autodiff.splicing import inlined
 from compiler.hlo.instruction import Instruction, post_order
 from replica.frontend.array import Tensor, Traced
+from replica.frontend.caching.reads import reads_of
+from replica.frontend.caching.repeatability import traced_for_every_trip
 from replica.frontend.carries import carry_and_output, settled
 from replica.frontend.mutations import Recorder, copy_edits, is_array, nodes_of, store_traced
 from replica.frontend.operands import asarray
@@ -45,9 +48,13 @@ class LoopStep:
             return carry, output
 
         def trace_step(carry: Tree) -> Trace:
-            return trace_within(paired, carry, row, record=lambda _, own: Recorder(given, own))
+            once = functools.partial(trace_within, paired, carry, row, record=record)
+            return traced_for_every_trip(reads_of(step), once)
 
-        paired.__name__, given = getattr(step, "__name__", "step"), (state, row)
+        def record(_: Tree, own: Tree) -> Recorder:
+            return Recorder((state, row), own)
+
+        paired.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
         traced, types = settled(loop, name, structure, types, trace_step)
         return LoopStep(loop, traced, types, nodes_of((state,)), moves)

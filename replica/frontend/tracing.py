@@ -20,8 +20,8 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.caching.randomness import without_drawing
 from replica.frontend.caching.reads import Reads, reads_of
+from replica.frontend.caching.repeatability import traced_for_every_trip, traced_without_drawing
 from replica.frontend.mutations import Mutations, Recorder, nodes_of, store_traced
 from replica.frontend.operands import refuse_masked, traced
 from replica.frontend.scope import Scope, current_scope, entered, refusal
@@ -73,6 +73,9 @@ class Trace:
     def outputs(self) -> Outputs:
         return Outputs(self.structure, self.mutations)
 
+    def fingerprint(self) -> str:
+        return cache_key(self.computation, [*map(id, self.captured)])
+
     def result_from(self, instructions: Iterable[Instruction], arguments: Tree) -> Tree:
         """Ends a call in the current scope, given what computes each of the returned values."""
         leaves = arrays_of(instructions, self.types)
@@ -82,12 +85,12 @@ class Trace:
 def trace(
     function: Callable[..., Tree], *arguments: Tree, replicas: int = 1, name: str | None = None
 ) -> Trace:
-    """Traces a whole program, which has its own copies of the arguments.
+    """Traces a whole program or its step, which has its own copies of the arguments.
 
     Each leaf of the arguments is a `Shape` or an example of a value.
     """
     once = functools.partial(_trace, function, arguments, None, replicas, name)
-    return without_drawing(reads_of(function), once, _fingerprint)
+    return traced_for_every_trip(reads_of(function), once)
 
 
 def trace_call(
@@ -103,7 +106,7 @@ def trace_call(
         merging = functools.partial(Recorder, merges_repeats=True)
         return _trace(function, arguments, None, replicas, None, merging)
 
-    return without_drawing(reads, once, _fingerprint)
+    return traced_without_drawing(reads, once)
 
 
 def trace_within(
@@ -112,10 +115,6 @@ def trace_within(
     """Traces a loop body, a branch or the like, which may use the traced values around it."""
     parent = current_scope()
     return _trace(function, arguments, parent, parent.replicas, None, record)
-
-
-def _fingerprint(traced: Trace) -> str:
-    return cache_key(traced.computation)
 
 
 def _trace(

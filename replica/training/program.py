@@ -94,8 +94,9 @@ class Program:
 
     def loop_for(self, replicas: int) -> Loop:
         """The step traced for any number of replicas."""
-        if replicas == self.loop.replicas:
-            return self.loop
+        return self.loop if replicas == self.loop.replicas else self.traced_again(replicas)
+
+    def traced_again(self, replicas: int) -> Loop:
         bound = self._bind(replicas)
         return self._traced(bound, State.of(bound.state, self.loop.replicas), replicas)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
+from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
@@ -21,6 +22,7 @@ from replica.training.program import Program
 from replica.training.progress import progress_bar
 from replica.training.run import Plan, Run, Start
 from replica.training.sources import Position, Reader
+from replica.training.staleness import StepGuard
 from replica.training.streams import Stream
 from replica.training.tables import Table
 
@@ -106,13 +108,20 @@ def run_steps(
             loop.computation(), None, program.options, callbacks=program.callbacks
         )
         bar = progress_bar(executable.computation.name, start.position.step, source.steps, progress)
+        guard = StepGuard(step, program) if callback or isinstance(source, Stream) else None
+
+        def call_back(number: int, leaves: list[Array]) -> Any:
+            assert callback and guard
+            guard.check_if_due()
+            return callback(number, program.outputs(leaves))
+
         plan = Plan(
             client,
             device or client._cluster.handles[executable._handle],
             source,
             loop,
             executable,
-            callback and (lambda number, leaves: callback(number, program.outputs(leaves))),
+            callback and call_back,
             keeps_outputs,
             stack.enter_context(bar),
             checkpointer,
@@ -121,6 +130,8 @@ def run_steps(
         )
         run = Run(plan, reader, start)
         final = program.final_state(run.complete())
+        if guard:
+            guard.check()
     if not keeps_outputs:
         return final, None
     if input_order:

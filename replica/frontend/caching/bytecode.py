@@ -65,6 +65,16 @@ def mentions(code: CodeType) -> tuple[Mention, ...]:
     return tuple(found)
 
 
+def rebound_variables(code: CodeType) -> list[str]:
+    """The `global` and `nonlocal` names that a function assigns."""
+    return [
+        x.argval
+        for x in dis.get_instructions(code)
+        if x.opname == "STORE_GLOBAL"
+        or (x.opname == "STORE_DEREF" and x.argval in code.co_freevars)
+    ]
+
+
 def strings(code: CodeType) -> Iterator[str]:
     """The string constants, any of which `getattr` might be given."""
     for constant in code.co_consts:

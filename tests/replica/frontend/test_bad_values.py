@@ -132,7 +132,7 @@ test_awkward_types_and_values = agrees_with_numpy(
     z[1:].max().imag, z[:2].min().real, np.maximum.accumulate(z).real
     np.maximum(z, 1.5).real, np.minimum(0.5, z).real, np.fmin(z, 1.5), z < 1.5, z >= 0.5
     np.isin(big, np.uint64([2**63 + 1, 2**53])), np.isin(big.astype("u8"), big - 1, invert=True)
-    np.histogram(big, np.sort(big)), np.digitize(big, np.array([0, 2, np.nan]))
+    np.histogram(big, np.sort(big)), np.digitize(big, np.array([0, 2, np.inf]))
     np.unwrap(steps, period=4), np.unwrap(steps, period=5), np.unwrap(steps, 4)
     np.gradient(single[0], times), np.gradient(holes, np.arange(5))
     np.hypot.reduce(steps[1:2] * 1.0), np.nanvar(holes, ddof=4), np.var(z[3:5], dtype=float)

@@ -326,6 +326,74 @@ def test_random_numbers_drawn_in_python_are_refused(draw):
             jit(function)(X)
 
 
+def draws_in_a_loop(x):
+    generator = np.random.default_rng(0)
+    return replica.scan(lambda x, _: (x + generator.random(), None), x, length=3)
+
+
+def counts_in_a_loop(x):
+    clock = {"now": 0.0}
+
+    def body(x):
+        clock["now"] += 0.5
+        return x + clock["now"]
+
+    return replica.while_loop(lambda x: x[0] < 5, body, x)
+
+
+def counts_its_trips(x):
+    trips = 0
+
+    def body(x):
+        nonlocal trips
+        trips += 1
+        return x + 1
+
+    return replica.while_loop(lambda x: x[0] < 5, body, x), trips
+
+
+def sets_a_flag_in_a_branch(x):
+    is_negative = False
+
+    def flip(x):
+        nonlocal is_negative
+        is_negative = True
+        return -x
+
+    return replica.cond(x[0] < 0, flip, lambda x: x, x), is_negative
+
+
+@pytest.mark.parametrize(
+    "function", [draws_in_a_loop, counts_in_a_loop, counts_its_trips, sets_a_flag_in_a_branch]
+)
+def test_a_loop_or_branch_that_advances_python_state_is_refused(function):
+    with pytest.raises(
+        replica.InvalidArgumentError, match=r"test_caching.py:\d+: .*(key|state|return)"
+    ):
+        jit(function)(X)
+
+
+def test_run_steps_refuses_a_step_that_would_go_stale():
+    options, batches, memo = argparse.Namespace(rate=1.0, log=[]), itertools.count(), {}
+
+    def step(total, batch, mask):
+        rate = memo.setdefault("one", 1) * options.rate
+        return total + rate * (len(options.log) >= 0), total
+
+    def decay(number, total):
+        options.rate *= 0.5
+
+    with replica.local_cluster(1) as client:
+        logged = client.run_steps(step, 0.0, 5, callback=lambda n, _: options.log.append(n))
+        assert logged[0] == 5
+        with pytest.raises(replica.FailedPreconditionError, match="keep it in the state"):
+            client.run_steps(step, 0.0, 5, callback=decay)
+        with pytest.raises(replica.InvalidArgumentError, match="traced once for all trips"):
+            client.run_steps(lambda s, b, m: (s + next(batches), None), 0.0, 5)
+        with pytest.raises(replica.InvalidArgumentError, match=r"replica\.random"):
+            client.run_steps(lambda s, b, m: (s + np.random.normal(), None), 0.0, 5)
+
+
 def test_a_seeded_generator_of_its_own_and_draws_by_other_threads_are_no_fault():
     def function(x, key):
         other = threading.Thread(target=loader)

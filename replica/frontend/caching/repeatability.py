@@ -1,0 +1,71 @@
+"""Refuses a function whose one trace cannot stand for all of its calls."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Source
+from replica.frontend.caching.bytecode import rebound_variables
+from replica.frontend.caching.guards import Guard
+from replica.frontend.caching.reads import Reads
+from replica.frontend.scope import refusal
+
+# A generator that the function makes for itself may or may not have a seed, so it is traced this
+# many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.
+_TRIALS, _TRIALS_IF_UNSEEDED = 1, 24
+
+
+class Fingerprinted(Protocol):
+    def fingerprint(self) -> Hashable: ...
+
+
+Result = TypeVar("Result", bound=Fingerprinted)
+
+
+def traced_without_drawing(reads: Reads, trace: Callable[[], Result]) -> Result:
+    """`trace()`, unless it draws random numbers in Python, which the program would repeat."""
+    states = [pickle.dumps(generator) for generator, _ in reads.generators]
+    first = trace()
+    for (generator, source), state in zip(reads.generators, states):
+        if pickle.dumps(generator) != state:
+            raise _drawing(source)
+    if reads.seedings:
+        is_unseeded, source = max(reads.seedings, key=lambda seeding: seeding[0])
+        expected = first.fingerprint()
+        for _ in range(_TRIALS_IF_UNSEEDED if is_unseeded else _TRIALS):
+            if trace().fingerprint() != expected:
+                raise _drawing(source)
+    return first
+
+
+def traced_for_every_trip(reads: Reads, trace: Callable[[], Result]) -> Result:
+    """The same for a loop's step, which also must not advance Python state that it depends on."""
+    guard = Guard(reads)
+    first = traced_without_drawing(reads, trace)
+    if not guard.holds() and trace().fingerprint() != first.fingerprint():
+        raise refusal(
+            "the step gives another program each time that it is called, as it reads a clock, an "
+            "iterator or a variable that it changes, but it is traced once for all trips; keep "
+            "that value in the loop's state, or pass it in with the rows"
+        )
+    return first
+
+
+def refuse_rebinding(construct: str, *functions: Callable[..., object]) -> None:
+    """A loop's step or a branch is traced exactly once, however often it would run."""
+    for code in filter(None, (getattr(function, "__code__", None) for function in functions)):
+        if names := rebound_variables(code):
+            raise refusal(
+                f"{construct}: {code.co_name} assigns the outer variable {names[0]}, which would "
+                "happen once, however often the program runs it; return the value instead"
+            )
+
+
+def _drawing(source: Source) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{source}: random numbers drawn in Python would be the same on every call, step and "
+        "replica; draw them from a key with replica.random, or pass them as an argument"
+    )
