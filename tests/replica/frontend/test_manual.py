@@ -55,8 +55,7 @@ def test_a_traced_array_shows_only_numpys_members_and_at():
     assert {name for name in dir(replica.Traced) if name[0] != "_"} - set(dir(np.ndarray)) == {"at"}
 
 
-def test_the_example_runs():
-    [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+def test_the_examples_run():
     names = {}
-    exec(example, names)
+    exec("".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), names)
     np.testing.assert_allclose(names["shared"], np.full((2, 3), 0.16), rtol=1e-6)
