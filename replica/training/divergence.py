@@ -78,13 +78,20 @@ def _may_drop_local_part(instruction: Instruction, operands: Sequence[Spread]) -
     """Whether local elements may all be replaced by, or later cut away from, equal ones."""
     is_local = [spread is Spread.LOCAL for spread in operands]
     match instruction.op.name:
+        case "select" if is_local[0]:  # a choice between whole arrays, as a branch is
+            return not any(is_local[1:]) and _is_scalar(instruction.operands[0])
         case "select":
-            return not is_local[0] and is_local[1] != is_local[2]
+            return is_local[1] != is_local[2]
         case "dynamic-update-slice" | "scatter":
             return is_local[0] and not any(is_local[1:])
         case "concatenate":
             return any(is_local) and not all(is_local)
     return False
+
+
+def _is_scalar(x: Instruction) -> bool:
+    """Whether it has one element, or is a broadcast of one."""
+    return x.shape.size == 1 or (x.op.name == "broadcast" and _is_scalar(x.operands[0]))
 
 
 def _may_vary(instruction: Instruction) -> bool:

@@ -100,6 +100,13 @@ class Program:
         bound = self._bind(replicas)
         return self._traced(bound, State.of(bound.state, self.loop.replicas), replicas)
 
+    def widened(self) -> Loop:
+        """The step traced for twice as many rows."""
+        replicas = self.loop.replicas
+        bound = self._bind(replicas)
+        schema = replace(self._schema, batch_size=2 * self.loop.width * replicas)
+        return Loop.of(bound.step, State.of(bound.state, replicas), schema, replicas)
+
     def _traced(self, bound: BoundStep, state: State, replicas: int) -> Loop:
         loop = Loop.of(bound.step, state, self._schema, replicas)
         return replace(loop, names=bound.named(loop.names))

@@ -15,7 +15,7 @@ from compiler.options import CompileOptions
 from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
 from replica.training.dataset import Dataset, optional_count, source_of
-from replica.training.loop import Loop, Step
+from replica.training.loop import Step
 from replica.training.outputs import OutputLog
 from replica.training.padding import RowFlow
 from replica.training.program import Program
@@ -96,7 +96,7 @@ def run_steps(
         loop = program.loop
         checkpointer, start = None, Start(Position(), program.state, OutputLog())
         loop.refuse_local_state()
-        _check_rows(loop, source, reader, input_order)
+        _check_rows(program, source, reader, input_order)
         if folder:
             checkpointer = resuming.Checkpointer(
                 folder, program, source, callback, target=client.target, keeps_outputs=keeps_outputs
@@ -168,11 +168,14 @@ def _check_checkpoint(
         )
 
 
-def _check_rows(loop: Loop, source: Table | Stream, reader: Reader, input_order: bool) -> None:
+def _check_rows(
+    program: Program, source: Table | Stream, reader: Reader, input_order: bool
+) -> None:
     """Refuses a step in which padding would count, or whose outputs would be misplaced."""
+    loop = program.loop
     if not loop.schema.rows:
         return
-    flow, size = RowFlow(loop), loop.schema.batch_size
+    flow, size = RowFlow(loop, program.widened), loop.schema.batch_size
     if input_order:
         flow.check_row_outputs()
         reader.refuse_gaps()

@@ -116,3 +116,14 @@ def test_a_change_to_one_element_of_any_type_is_found(client):
     for number in range(len(arrays)):
         with pytest.raises(InvalidArgumentError, match=rf"state\[{number + 1}\] .*after step 0"):
             client.run_steps(step, [np.int64(number), *arrays], 1)
+
+
+def test_a_choice_that_each_replica_makes_is_an_error_only_once_they_choose_differently(client):
+    def step(w, x, mask):
+        return np.where(np.isfinite(x.sum()), w + psum(np.nansum(x)), w), None
+
+    rows = np.ones(8)
+    assert client.run_steps(step, np.zeros(3), Dataset(rows, 4, drop_remainder=True))[0][0] > 0
+    rows[4] = np.nan
+    with pytest.raises(InvalidArgumentError, match=r"differs between replicas .* after step 1"):
+        client.run_steps(step, np.zeros(3), Dataset(rows, 4, drop_remainder=True))

@@ -26,8 +26,22 @@ def lowest(low, x, mask):
         (lowest, "state"),
         (lambda s, x, m: (s + replica.pmean(x.mean()), None), "state"),
         (lambda s, x, m: (s + psum(np.exp(x).sum()), None), "state"),
-        (lambda s, x, m: (s + psum(x.sum()), psum(len(x))), "state"),
-        (lambda s, x, m: (s + psum(x.sum()), np.ones_like(x[:, 0]).sum()), "state"),
+        (lambda s, x, m: (s + psum(x.sum()), psum(len(x))), "outputs"),
+        (lambda s, x, m: (s + psum(x.sum()), np.ones_like(x[:, 0]).sum()), "outputs"),
+        (lambda s, x, m: (s + psum(len(x)), None), "state"),
+        (lambda s, x, m: (s + 2 * len(x), np.sum(m * x[:, 0])), "state"),
+        (lambda s, x, m: (s + psum(x.sum()) * (0.1 / len(x)), None), "state"),
+        (lambda s, x, m: (s + psum((x / len(x)).sum()), None), "state"),
+        (lambda s, x, m: (s + psum(np.sum((x - 1) ** 2)) / psum(m.sum()), None), "state"),
+        (lambda s, x, m: (s + psum(np.sum(m * (x - x.mean(axis=0))[:, 0])), None), "state"),
+        # Each of these has an axis as long as a replica's rows, which does not hold them.
+        (lambda s, x, m: (s, (x @ W)[-1]), "outputs"),
+        (lambda s, x, m: (s, np.median(x @ W, axis=0)), "outputs"),
+        (lambda s, x, m: (s, np.all(x @ W > 0, axis=0)), "outputs"),
+        (lambda s, x, m: (s, np.bincount(x[:, 0].astype(int) % 4, minlength=4)), "outputs"),
+        (lambda s, x, m: (s, np.sort(x, axis=0)), "outputs"),
+        (lambda s, x, m: (s, x[::-1]), "outputs"),
+        (lambda s, x, m: (s, replica.pmean(x + 1)), "outputs"),
         (lambda s, x, m: (s, x.mean()), "outputs"),
         (lambda s, x, m: (s, (x @ W).min(axis=0)), "outputs"),
         (lambda s, x, m: (s, x[-1]), "outputs"),
@@ -88,6 +102,8 @@ def test_outputs_with_a_row_for_each_sample_need_no_mask(client, batch_size):
             replica.asarray(W)[x.astype(int) % 3].reshape(-1, 4).sum(axis=1).reshape(-1, 3),
             np.sort(x, axis=1)[:, ::-1],
             np.stack([row @ W for row in x]),
+            np.stack([row.sum() / 3 for row in x]),
+            x[np.arange(len(x)), x[:, 0].astype(int) % 3],
             replica.scan(lambda _, row: (None, row.sum()), None, x)[1],
             replica.scan(lambda h, column: (h / 2 + column, None), 0 * x[:, 0], x.T)[0],
             steps_to_one(x),
@@ -103,6 +119,12 @@ def test_outputs_with_a_row_for_each_sample_need_no_mask(client, batch_size):
     ("update", "want"),
     [
         (lambda x, m: psum(x.sum()), X.sum()),
+        (lambda x, m: psum((x / 4).sum()) / 8 + 4, X.sum() / 32 + 8),
+        (lambda x, m: psum(np.sqrt(np.maximum(x, 0)).sum()), np.sqrt(X).sum()),
+        (lambda x, m: psum(x.T @ (x @ W[:, 1] - x[:, 0]))[2], X[:, 2] @ (X @ W[:, 1] - X[:, 0])),
+        (lambda x, m: psum(np.sum((x != 0) * np.exp(-x))), np.exp(-X).sum()),
+        (lambda x, m: psum(np.bincount(x[:, 0].astype(int) % 2, x[:, 1], 2))[1], X[::2, 1].sum()),
+        (lambda x, m: psum(np.sum(m * nn.softmax(x - x.max())[:, 0])), 11 * nn.softmax(X)[0, 0]),
         (lambda x, m: psum(x.T @ x)[0, 1], X[:, 0] @ X[:, 1]),
         (lambda x, m: psum(np.sum(x[:, 0] * np.log1p(x[:, 1]))), X[:, 0] @ np.log1p(X[:, 1])),
         (lambda x, m: psum(x.sum()) / psum(m.sum()), X[:8].sum() / 8 + X[8:].sum() / 3),
@@ -112,3 +134,13 @@ def test_outputs_with_a_row_for_each_sample_need_no_mask(client, batch_size):
 def test_masked_results_and_plain_sums_of_the_zeros_are_right(client, update, want):
     got, _ = client.run_steps(lambda s, x, m: (s + update(x, m), None), 0.0, Dataset(X, 8))
     assert got == pytest.approx(want, rel=1e-12)
+
+
+def test_a_step_that_takes_one_number_of_rows_only_is_still_checked(client):
+    def step(s, x, mask):
+        return s + psum(x.reshape(4, 3).sum()) / 4, None
+
+    with pytest.raises(InvalidArgumentError, match="would reach state"):
+        client.run_steps(step, 0.0, Dataset(X, 8))
+    counter = client.run_steps(lambda n, x, _: (n + 4, x.reshape(4, 3)), 0, Dataset(X, 8))
+    assert counter[0] == 8
