@@ -69,6 +69,11 @@ def reads_of(function: Callable[..., Any]) -> Reads:
     return _Search(function).reads
 
 
+def objects_reached_from(root: object) -> list[object]:
+    """All that the search finds from a function, or from an object or container that holds some."""
+    return list(_Search(root)._seen.values())
+
+
 class _Route(NamedTuple):
     """How the search got to a value."""
 
@@ -77,7 +82,7 @@ class _Route(NamedTuple):
 
 
 class _Search:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: object) -> None:
         self.reads = Reads()
         self._own_package = ""  # which counts as the user's even if it is installed
         self._seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
