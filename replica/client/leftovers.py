@@ -144,11 +144,13 @@ class Leftovers:
             if (run := self._runs.pop(request, None)) is None:
                 return
             was_cancelled, queues = run.audited in self._audits, self._queues_of(run.parts)
-            # If it never began, and another run uses its queues, the values may be that one's.
-            if not (failure or was_cancelled) or (not run.is_paused and self._in_use(queues)):
+            is_skipped = not run.is_paused and self._in_use(queues)
+            if not failure and (is_skipped or not was_cancelled):
                 return self._end_audit(run.audited)
+            if is_skipped:  # it never began, and its queues go on serving another run
+                queues = _fed_by_host(run.parts)
             cause = failure or Failure("", "the run was cancelled")
-            for part in () if was_cancelled else run.parts:
+            for part in () if was_cancelled or is_skipped else run.parts:
                 notice = _Notice(cause, part.device, is_loss=False)
                 for queue in self._queues_of([part]):
                     self._notices.setdefault(queue, notice)
@@ -180,7 +182,8 @@ class Leftovers:
             self._mark_stale({q: c for q, c in counts.items() if q not in intact}, cause)
             handles = {part.device.handle for part in run.parts}
             for later, queued in self._runs.items():
-                is_behind = run.is_paused and any(p.device.handle in handles for p in queued.parts)
+                shares_device = any(part.device.handle in handles for part in queued.parts)
+                is_behind = shares_device and (run.is_paused or later > request)
                 if is_behind and (refusal := self._refusal(self._queues_of(queued.parts))):
                     self._session.link.send(protocol.Cancel(later, refusal))
             self._session.link.send(protocol.Resume(request))
@@ -276,6 +279,15 @@ class Leftovers:
     def _end_audit(self, audit: Future[None]) -> None:
         self._audits.pop(audit, None)
         audit.set_result(None)
+
+
+def _fed_by_host(parts: Iterable[Part]) -> set[QueueId]:
+    return {
+        QueueId(device.handle, use.name)
+        for device, uses in parts
+        for use in uses
+        if use.reads and use.with_host
+    }
 
 
 def _staleness(queue: QueueId, held: str, cause: Failure) -> Failure:

@@ -6,16 +6,19 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from replica.training.chunks import Columns
+from replica.training.files import memmap_behind
 
 # Checkpoints hold checksums that were made with these two.
 SAMPLED_BYTES = 256 << 20
 _BLOCK_BYTES = 1 << 16
 
-WATCHED_BYTES = 16 << 20  # of a column, by an `EditWatch`
+_WATCHED_BYTES = 16 << 20  # of a mapped file, which may be far larger than memory
 _WORK_PER_CHECK = 20  # times as long as the check takes
 
 
@@ -35,6 +38,13 @@ def sampled_checksum(column: Array, limit: int = SAMPLED_BYTES) -> int:
     return checksum
 
 
+def watched_checksum(column: Array) -> int:
+    """Of all of a column in memory. One whose rows overlap, as sliding windows do, is sampled."""
+    low, high = np.lib.array_utils.byte_bounds(column)
+    spanned = high - low + 1 if memmap_behind(column) is None else 0
+    return sampled_checksum(column, max(_WATCHED_BYTES, spanned))
+
+
 def batch_checksum(batch: Columns, checksum: int) -> int:
     checksum = zlib.crc32(len(batch).to_bytes(8), checksum)
     for array in batch.arrays:
@@ -48,8 +58,8 @@ class EditWatch:
     Rows are read ahead of the step, so which steps saw a change would depend on timing.
     """
 
-    def __init__(self, glance: Callable[[], Mapping[str, int]]) -> None:
-        self._glance, self._due = glance, 0.0
+    def __init__(self, take_checksums: Callable[[], Mapping[str, int]]) -> None:
+        self._take_checksums, self._due = take_checksums, 0.0
         self._checksums = self._measure()
 
     def check_if_due(self) -> None:
@@ -68,10 +78,10 @@ class EditWatch:
     def end(self) -> None:
         """The last check, after which no row is read."""
         self.check()
-        self._glance = dict
+        self._take_checksums = dict
 
     def _measure(self) -> Mapping[str, int]:
         start = time.monotonic()
-        checksums = self._glance()
+        checksums = self._take_checksums()
         self._due = start + _WORK_PER_CHECK * (time.monotonic() - start)
         return checksums

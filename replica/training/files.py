@@ -113,13 +113,20 @@ def unchanged(files: Iterable[MappedFile]) -> Iterator[None]:
         yield
 
 
+def memmap_behind(array: Any) -> np.memmap[Any, Any] | None:
+    """The mapping of a file that an array is a view of."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and array.mode:
+            return array
+        array = array.base
+    return None
+
+
 def file_behind(array: Any) -> MappedFile | None:
     """The file of an array that the user has mapped, as with `np.load(mmap_mode="r")`."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and array.filename:
-            with contextlib.suppress(OSError):  # no name leads to it any more
-                return MappedFile(Path(array.filename), is_writable=array.mode in ("r+", "w+"))
-        array = array.base
+    if (mapping := memmap_behind(array)) is not None and mapping.filename:
+        with contextlib.suppress(OSError):  # no name leads to it any more
+            return MappedFile(Path(mapping.filename), is_writable=mapping.mode in ("r+", "w+"))
     return None
 
 

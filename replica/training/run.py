@@ -62,6 +62,7 @@ class Plan:
     """All that stays the same throughout a run.
 
     Attributes:
+        is_in_lockstep: Whether each batch is read only once the callback has had the step before.
         max_failures: None if a lost worker ends the run.
     """
 
@@ -71,6 +72,7 @@ class Plan:
     loop: Loop
     executable: Executable
     callback: Callable[[int, list[Array]], Any] | None
+    is_in_lockstep: bool
     keeps_outputs: bool
     report: Report
     checkpointer: Checkpointer | None
@@ -80,11 +82,6 @@ class Plan:
     @property
     def recovers(self) -> bool:
         return self.max_failures is not None
-
-    @property
-    def is_in_lockstep(self) -> bool:
-        """Whether each step waits for the callback, as none may be run past a stop or repeated."""
-        return self.callback is not None and self.loop.has_outside_effects
 
 
 class Run:
@@ -108,7 +105,7 @@ class Run:
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
         calls_user = plan.callback or plan.executable._callbacks
-        self._edits = EditWatch(source.glance if calls_user else dict)
+        self._edits = EditWatch(source.checksums if calls_user else dict)
 
     def complete(self) -> State:
         plan = self._plan

@@ -15,7 +15,8 @@ from compiler.options import CompileOptions
 from replica.client.handles import DeviceHandle
 from replica.frontend.trees import Tree
 from replica.training.dataset import Dataset, optional_count, source_of
-from replica.training.loop import Step
+from replica.training.feedback import may_wait_for
+from replica.training.loop import Loop, Step
 from replica.training.outputs import OutputLog
 from replica.training.padding import RowFlow
 from replica.training.program import Program
@@ -122,6 +123,7 @@ def run_steps(
             loop,
             executable,
             callback and call_back,
+            callback is not None and _needs_lockstep(loop, source, callback),
             keeps_outputs,
             stack.enter_context(bar),
             checkpointer,
@@ -137,6 +139,13 @@ def run_steps(
     if input_order:
         return final, program.outputs(log.in_input_order(source))
     return final, program.stacked(log)
+
+
+def _needs_lockstep(loop: Loop, source: Table | Stream, callback: Callable[..., Any]) -> bool:
+    """A step with outside effects may neither run past a stop nor be repeated."""
+    if loop.has_outside_effects:
+        return True
+    return isinstance(source, Stream) and may_wait_for(source.source, callback)
 
 
 def _check_outputs(

@@ -16,14 +16,13 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import as_host_value
 from replica.frontend.trees import leaf_name
-from replica.training.checksums import WATCHED_BYTES, batch_checksum, sampled_checksum
+from replica.training.checksums import batch_checksum, watched_checksum
 from replica.training.chunks import PADDING, Chunk, Columns, Schema
 from replica.training.files import MappedFile
 from replica.training.sources import Position, Reader, too_short
 from replica.training.unread import Unread, unread_of
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
-_WATCHED_BATCHES = 128
 
 
 @dataclass(frozen=True)
@@ -63,16 +62,15 @@ class Stream:
     def identity(self) -> dict[str, Any]:
         return {"row count": "unknown"}
 
-    def glance(self) -> dict[str, int]:
-        """Quick checksums of a list's order, and of evenly spaced batches in it."""
+    def checksums(self) -> dict[str, int]:
+        """Of a list's order and of each batch in it, for an `EditWatch`."""
         if not isinstance(batches := self.source, list):
             return {}
         checksums = {"the list of batches": hash(tuple(map(id, batches)))}
-        for number in range(0, len(batches), 1 + len(batches) // _WATCHED_BATCHES):
+        for number, batch in enumerate(batches):
             with contextlib.suppress(InvalidArgumentError):  # that is raised when its turn comes
-                arrays = Columns.of(batches[number], "batch").arrays
-                sampled = (sampled_checksum(x, WATCHED_BYTES // _WATCHED_BATCHES) for x in arrays)
-                checksums[f"batch {number}"] = hash(tuple(sampled))
+                arrays = Columns.of(batch, "batch").arrays
+                checksums[f"batch {number}"] = hash(tuple(map(watched_checksum, arrays)))
         return checksums
 
 

@@ -13,10 +13,10 @@ from compiler.hlo.types import Array
 from replica.protocol import FileColumn
 from replica.training.checksums import (
     SAMPLED_BYTES,
-    WATCHED_BYTES,
     extended,
     rows_per_block,
     sampled_checksum,
+    watched_checksum,
 )
 from replica.training.chunks import PADDING, Chunk, Schema
 from replica.training.files import MappedFile, unchanged
@@ -62,11 +62,11 @@ class Table:
             checksums = [sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
 
-    def glance(self) -> dict[str, int]:
-        """A quick checksum of each column, by name."""
+    def checksums(self) -> dict[str, int]:
+        """Of each column, by name, for an `EditWatch`."""
         with unchanged(self.mapped):
             return {
-                leaf.codify("data"): sampled_checksum(column, WATCHED_BYTES)
+                leaf.codify("data"): watched_checksum(column)
                 for leaf, column in zip(self.schema.structure.accessors(), self.columns)
             }
 

@@ -76,6 +76,26 @@ def test_the_inputs_of_a_run_that_is_cancelled_before_it_begins_are_leftovers_to
         client.execute(SUM)
 
 
+@pytest.mark.parametrize("is_fed", [True, False])
+def test_so_they_are_if_the_run_before_it_reads_the_same_queue(client, is_fed):
+    go = client.create_host_to_device_channel_handle()
+    gated = built(lambda b: b.all_reduce(b.recv(COUNT, go) + b.infeed(COUNT)))
+    first = client.execute_async(gated)
+    feed(client, *([[1, 10], [2, 20]] if is_fed else []))
+    skipped, behind = client.execute_async(SUM), client.execute_async(SUM)
+    skipped.cancel()
+    feed(client, *([[100], [200]] if is_fed else [[1, 100], [2, 200]]))
+    for r in range(2):
+        client.send_to_device(np.int32(0), go, r)
+    assert client.transfer(first.result()) == 3
+    if not is_fed:
+        assert client.transfer(behind.result()) == 300
+        return
+    for run in behind.result, lambda: client.execute(SUM):
+        with pytest.raises(FailedPreconditionError, match="still holds values"):
+            run()
+
+
 def test_a_stopped_runs_outputs_can_be_read_but_do_not_precede_the_next_runs(client):
     feed(client, [1, 2], [10, 20])
     run = client.execute_async(SUMS)

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import queue
+import threading
 import weakref
 
 import numpy as np
@@ -140,3 +142,62 @@ def test_a_failed_step_is_raised_with_its_line_and_not_taken_for_a_lost_worker(
         client.run_steps(look_up, 0, 9999, callback=callback, checkpoint=tmp_path)
     assert seen == list(range(3000 * has_callback)) and not caplog.records
     assert client.run_steps(count, 0, 3)[0] == 3
+
+
+class Game:
+    """Its next batch depends on the last step's outputs."""
+
+    def __init__(self):
+        self.moves = queue.SimpleQueue()
+        self.moves.put(np.ones(2))
+
+    def __iter__(self):
+        while (move := self.moves.get()) is not None:
+            yield move
+
+    def answer(self, step, rows):
+        self.moves.put(2 * rows[:, 0] if step < 3 else None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda game: game,
+        iter,
+        lambda game: lambda: (move for move in game),
+        lambda game: map(np.abs, (game.moves.get() for _ in range(4))),
+        lambda game: itertools.islice(map(queue.SimpleQueue.get, itertools.repeat(game.moves)), 4),
+    ],
+)
+def test_a_source_may_wait_for_the_callback(client, source):
+    game = Game()
+    data = Dataset(source(game))
+    assert rows_of(client, data, callback=game.answer) == [1, 1, 2, 2, 4, 4, 8, 8]
+
+
+def test_an_event_that_the_source_does_not_know_lets_it_be_read_ahead(client):
+    batches, unread, stop = iter([np.zeros(2)] * 9), [], threading.Event()
+
+    def callback(*_):
+        unread.append(batches.__length_hint__())
+        return stop.is_set()
+
+    rows_of(client, Dataset(batches), callback=callback)
+    assert unread[0] < 8
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_an_edit_to_one_element_of_much_data_is_found(client, as_list):
+    rows = np.zeros((300, 1 << 14))
+    data = Dataset(np.split(rows, 150)) if as_list else Dataset(rows, 2)
+
+    def edit(step, _):
+        rows[3, 5] = 1
+
+    with pytest.raises(replica.FailedPreconditionError, match="was changed during the run"):
+        client.run_steps(count, 0, data, callback=edit)
+
+
+def test_overlapping_rows_are_not_all_read_to_look_for_edits(client):
+    windows = np.lib.stride_tricks.sliding_window_view(np.zeros(1 << 23, np.int8), 1 << 20)
+    assert client.run_steps(count, 0, Dataset(windows, 2), callback=lambda n, _: n == 1)[0] == 2
