@@ -218,9 +218,9 @@ class Computation:
 
     def __reduce__(self) -> tuple[Callable[[str], Computation], tuple[str]]:
         """It is pickled as its text, since passes tell ops apart by identity."""
-        from compiler.text.parser import parse_hlo
+        from compiler.text.parser import parse_printed
 
-        return parse_hlo, (self.as_hlo_text(),)
+        return parse_printed, (self.as_hlo_text(),)
 
 
 def check_limits(computation: Computation) -> None:

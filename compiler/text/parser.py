@@ -49,6 +49,11 @@ def parse_hlo(text: str | bytes) -> Computation:
     return _Parser(Scanner(decode(text))).read_module()
 
 
+def parse_printed(text: str) -> Computation:
+    """The inverse of `as_hlo_text`, which has no limit on its length."""
+    return _Parser(Scanner(text)).read_module()
+
+
 class _Parser:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
