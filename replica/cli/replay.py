@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 from typing import Any
 
@@ -19,7 +20,7 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from replica.client.replay import replay_target
-    from replica.client.snapshot import load_snapshot
+    from replica.client.snapshot import difference, load_snapshot
     from replica.local.cluster import local_cluster
 
     snapshot = load_snapshot(arguments.snapshot)
@@ -30,28 +31,13 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{client.target}, which may round differently",
                 file=sys.stderr,
             )
+            snapshot = dataclasses.replace(snapshot, target=client.target)
         result = client.replay(snapshot)
         verdicts = [
-            _difference(client.transfer(result, replica), record.result)
+            difference(client.transfer(result, replica), record.result)
             for replica, record in enumerate(snapshot.records)
         ]
     print(f"{snapshot.computation.name}: {result.shape}")
-    for replica, difference in enumerate(verdicts):
-        print(f"replica {replica}: {difference or 'matches the recording'}")
+    for replica, verdict in enumerate(verdicts):
+        print(f"replica {replica}: {verdict or 'matches the recording'}")
     return int(any(verdicts))
-
-
-def _difference(replayed: Any, recorded: Any) -> str | None:
-    from compiler.hlo.values import flatten
-
-    for number, (got, want) in enumerate(zip(flatten(replayed), flatten(recorded))):
-        if got.tobytes() != want.tobytes():
-            pairs = enumerate(zip(got.flat, want.flat))
-            index = next((i for i, (a, b) in pairs if a.tobytes() != b.tobytes()), None)
-            if index is None:
-                return f"result array {number} differs in shape from the recording"
-            return (
-                f"result array {number} differs: element {index} is {got.flat[index]}, "
-                f"but {want.flat[index]} was recorded"
-            )
-    return None

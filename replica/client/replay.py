@@ -29,7 +29,7 @@ from replica.client.global_data import GlobalData
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.link import Session
 from replica.client.logical_device import LogicalDevice
-from replica.client.snapshot import ReplicaRecord, Snapshot
+from replica.client.snapshot import ReplicaRecord, Snapshot, difference
 from replica.client.transfers import upload
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ class Replayer:
             while replace(end, values=None).move():
                 pass
         self._spare_channels += channels.values()
+        if executable._program.target != snapshot.target:
+            _refuse_other_bits(client, snapshot, result)
         return result
 
     def _load(self, snapshot: Snapshot) -> tuple[Executable, dict[Queue, int]]:
@@ -125,6 +127,16 @@ def replay_target(snapshot: Snapshot, available: str) -> Target:
     by_name = {target.name: target for target in TARGETS}
     newest, recorded = by_name[available], by_name.get(snapshot.target)
     return recorded if recorded and newest.runs(recorded) else newest
+
+
+def _refuse_other_bits(client: Client, snapshot: Snapshot, result: GlobalData) -> None:
+    for replica, record in enumerate(snapshot.records):
+        if found := difference(client.transfer(result, replica), record.result):
+            raise FailedPreconditionError(
+                f"the snapshot was recorded on {snapshot.target}, which this cluster cannot run, "
+                f"and on {client.target} replica {replica}'s {found}; to accept that, replay "
+                "dataclasses.replace(snapshot, target=client.target)"
+            )
 
 
 def _rerouted(site: Site, channels: dict[Queue, int]) -> Site:

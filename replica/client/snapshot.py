@@ -130,6 +130,21 @@ class Snapshot:
         archive.writestr("computation.hlo", self.computation.as_hlo_text())
 
 
+def difference(replayed: HostValue, recorded: HostValue) -> str | None:
+    """The first element whose bits differ, if any."""
+    for number, (got, want) in enumerate(zip(flatten(replayed), flatten(recorded))):
+        if got.tobytes() != want.tobytes():
+            pairs = enumerate(zip(got.flat, want.flat))
+            index = next((i for i, (a, b) in pairs if a.tobytes() != b.tobytes()), None)
+            if index is None:
+                return f"result array {number} differs in shape from the recording"
+            return (
+                f"result array {number} differs: element {index} is {got.flat[index]}, "
+                f"but {want.flat[index]} was recorded"
+            )
+    return None
+
+
 def record(
     executable: Executable,
     seed: int,
@@ -181,7 +196,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
 
 
 def _read(archive: zipfile.ZipFile) -> Snapshot:
-    from compiler.text.parser import parse_hlo  # not paid for by a client's start
+    from compiler.text.parser import parse_printed  # not paid for by a client's start
 
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["format"] != FORMAT or not manifest["replicas"]:
@@ -209,4 +224,4 @@ def _read(archive: zipfile.ZipFile) -> Snapshot:
         for replica in manifest["replicas"]
     )
     settings = int(manifest["seed"]), str(manifest["target"]), bool(manifest["flush_subnormals"])
-    return Snapshot(parse_hlo(archive.read("computation.hlo").decode()), records, *settings)
+    return Snapshot(parse_printed(archive.read("computation.hlo").decode()), records, *settings)

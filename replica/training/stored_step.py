@@ -18,7 +18,7 @@ from compiler.ops.control import after_all
 from compiler.ops.custom_call import ASSERTION
 from compiler.ops.structure import broadcast, constant, full, literal, scalar, tuple_
 from compiler.passes.rewrite import rewrite
-from compiler.text.parser import parse_hlo
+from compiler.text.parser import parse_printed
 from replica.training.dataflow import is_callback
 
 Arguments = Sequence[Sequence[Array]]  # of one step, for each replica
@@ -58,7 +58,7 @@ class StoredStep:
             array = arrays.get(x.annotations.get(_REFERENCE, ""))
             return None if array is None else literal(array)
 
-        return rewrite(parse_hlo(self.text), put_back)
+        return rewrite(parse_printed(self.text), put_back)
 
 
 def _reference_to(name: str) -> str:

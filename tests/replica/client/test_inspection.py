@@ -98,6 +98,25 @@ def test_the_replay_command_compares_with_the_recording(recorded, tmp_path, caps
     assert capsys.readouterr().err == f"replica: error: there is no snapshot at {tmp_path}/none\n"
 
 
+def test_a_replay_on_another_target_gives_the_recorded_bits_or_an_error(client, recorded):
+    foreign = dataclasses.replace(recorded.snapshot, target="a later CPU")
+    assert_same(client.transfer(client.replay(foreign))[0], 17 * ONES)
+    first, second = foreign.records
+    rounded = dataclasses.replace(second, result=(17.00001 * ONES, second.result[1]))
+    foreign = dataclasses.replace(foreign, records=(first, rounded))
+    with pytest.raises(replica.FailedPreconditionError, match=r"a later CPU.* replica 1's result"):
+        client.replay(foreign)
+    accepted = dataclasses.replace(foreign, target=client.target)
+    assert_same(client.transfer(client.replay(accepted))[0], 17 * ONES)
+
+
+def test_a_snapshot_loads_whatever_the_length_of_its_text(recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr("compiler.text.decoding.MAX_TEXT_LENGTH", 10)
+    recorded.snapshot.save(tmp_path / "run")
+    loaded = replica.load_snapshot(tmp_path / "run").computation
+    assert loaded.program_shape == recorded.snapshot.computation.program_shape
+
+
 def test_a_replay_leaves_the_queues_alone(client, recorded):
     client.transfer_to_infeed(7 * ONES)
     client.execute(built(lambda b: b.outfeed(b.constant(8 * ONES))))
