@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import reprlib
 from collections.abc import Callable
@@ -153,6 +154,11 @@ def _check_outputs(
 ) -> None:
     if callback is not None and not callable(callback):
         raise InvalidArgumentError(f"callback must be a function, got {reprlib.repr(callback)}")
+    if inspect.iscoroutinefunction(callback) or inspect.isgeneratorfunction(callback):
+        raise InvalidArgumentError(
+            "callback must be a plain function, as the body of one with async or yield does not "
+            "run when it is called"
+        )
     if input_order and not keeps_outputs:
         raise InvalidArgumentError("input_order orders the kept outputs, but keep_outputs is False")
     if input_order and not isinstance(data, Dataset):

@@ -7,15 +7,20 @@ import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import numbers
 import reprlib
-from collections.abc import Callable, Iterator
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
+
+_MAX_DEPTH = 4  # of attributes, keys and calls that are followed from a callback
+_COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "isclose", "allclose"
 
 
 def asks_to_stop(answer: Any) -> bool:
@@ -44,24 +49,64 @@ def callback_fingerprint(callback: Callable[..., Any]) -> str:
 
     Its other variables are left out, since they hold the likes of logs and start times.
     """
+    return hashlib.sha256(repr(list(_parts(callback, _MAX_DEPTH))).encode()).hexdigest()
+
+
+def _parts(callback: Callable[..., Any], depth: int) -> Iterator[object]:
+    """Those of the callback, and of the user's functions that it calls to make comparisons."""
     variables: dict[str, Any] = {}
-    parts: list[object] = []
     while isinstance(callback, functools.partial):
-        parts += [x for x in callback.args if isinstance(x, numbers.Real)]
+        yield from (x for x in callback.args if isinstance(x, numbers.Real))
         variables, callback = callback.keywords | variables, callback.func
     if not inspect.isroutine(callback):
         callback = callback.__call__  # type: ignore[operator]
     if inspect.ismethod(callback):
-        variables, callback = (
-            getattr(callback.__self__, "__dict__", {}) | variables,
-            callback.__func__,
-        )
-    if inspect.isfunction(function := inspect.unwrap(callback)):
-        variables = _variables(function) | variables
-        compared = {name: variables.get(name) for name in _compared_names(function.__code__)}
-        parts += [(k, str(x)) for k, x in compared.items() if isinstance(x, numbers.Real)]
-        parts += _outline(function.__code__)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+        variables, callback = _members(callback.__self__) | variables, callback.__func__
+    if not inspect.isfunction(function := inspect.unwrap(callback)):
+        return
+    code, variables = function.__code__, _variables(function) | variables
+    named = _resolved(variables, _names_of_used_calls(code), depth)
+    helpers = [(name, value) for name, value in named if depth and _compares(value)]
+    compared = _compared_names(code, [*_COMPARISONS, *(name for name, _ in helpers)])
+    for name, value in _resolved(variables, compared, depth):
+        if isinstance(value, numbers.Real):
+            yield name, str(value)
+    yield from _outline(code)
+    for _, helper in helpers:
+        yield from _parts(helper, depth - 1)
+
+
+def _resolved(
+    scope: Mapping[str, Any], names: Sequence[str], depth: int
+) -> Iterator[tuple[str, Any]]:
+    """What the names lead to, as variables and then as attributes or keys of those."""
+    for name in dict.fromkeys(names):
+        if (value := scope.get(name)) is not None:
+            yield name, value
+            if depth:
+                yield from _resolved(_members(value), names, depth - 1)
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """A dict's items, or else an object's attributes and methods."""
+    if isinstance(value, dict):
+        return value
+    members = {k: x for kind in type(value).__mro__[::-1] for k, x in vars(kind).items()}
+    for name, member in members.items():
+        if inspect.isfunction(member):
+            members[name] = member.__get__(value)
+        elif inspect.ismemberdescriptor(member):
+            members[name] = getattr(value, name, None)
+    return {**members, **getattr(value, "__dict__", {})}
+
+
+def _compares(value: Any) -> bool:
+    """Whether it is a function or callable of the user's own, with a comparison in it."""
+    function = value if inspect.isroutine(value) else _members(value).get("__call__")
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return False
+    libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    return not code.co_filename.startswith(libraries) and bool(_compared_names(code, _COMPARISONS))
 
 
 def _variables(function: Any) -> dict[str, Any]:
@@ -73,15 +118,34 @@ def _variables(function: Any) -> dict[str, Any]:
     return variables | {name: parameter.default for name, parameter in parameters.items()}
 
 
-def _compared_names(code: CodeType) -> Iterator[str]:
-    """The variables and attributes that are written within a comparison."""
+def _names_of_used_calls(code: CodeType) -> list[str]:
+    """The names in each callee whose result is not thrown away, as a logger's is."""
     instructions = list(dis.get_instructions(code))
-    comparisons = [_span(x) for x in instructions if x.opname == "COMPARE_OP"]
-    for instruction in instructions:
-        start, end = _span(instruction)
-        if "LOAD" in instruction.opname and any(a <= start and end <= b for a, b in comparisons):
-            names = instruction.argval
-            yield from map(str, names if isinstance(names, tuple) else [names])
+    pairs = itertools.pairwise(instructions)
+    used = {_span(x)[0] for x, then in pairs if _is_call(x) and then.opname != "POP_TOP"}
+    return [str(x.argval) for x in instructions if "LOAD" in x.opname and _span(x)[0] in used]
+
+
+def _is_call(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith("CALL")
+
+
+def _compared_names(code: CodeType, comparers: Sequence[str]) -> list[str]:
+    """The variables, attributes and keys within a comparison, or a call of one of `comparers`."""
+    instructions = list(dis.get_instructions(code))
+    loads = [x for x in instructions if "LOAD" in x.opname]
+    callees = {_span(x)[0] for x in loads if x.argval in comparers}
+    comparisons = [
+        _span(x)
+        for x in instructions
+        if x.opname == "COMPARE_OP" or (_is_call(x) and _span(x)[0] in callees)
+    ]
+    return [
+        str(name)
+        for x in loads
+        if any(start <= _span(x)[0] and _span(x)[1] <= end for start, end in comparisons)
+        for name in (x.argval if isinstance(x.argval, tuple) else [x.argval])
+    ]
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import types
 
 import numpy as np
 import pytest
@@ -97,7 +98,48 @@ def partial(limit):
     return functools.partial(lambda step, w, limit: w[0] > limit, limit=limit)
 
 
-@pytest.mark.parametrize("stopping", [above, Patience, partial])
+def configured(limit):
+    args = types.SimpleNamespace(rules={"limit": limit, "started": time.time()})
+    return lambda step, w: print(args.rules["started"]) or w[0] > args.rules["limit"]
+
+
+def exceeds(w, limit):
+    return w[0] > limit
+
+
+def with_helper(limit):
+    printed_at = time.time()
+
+    def log():
+        if time.time() > printed_at + 10:
+            print("still running")
+
+    def callback(step, w):
+        log()
+        return exceeds(w, limit)
+
+    return callback
+
+
+def with_ufunc(limit):
+    return lambda step, w: np.greater(w, limit)
+
+
+def with_object(limit):
+    patience = Patience(limit)
+    return lambda step, w: patience(step, w)
+
+
+STOPPING = [above, Patience, partial, configured, with_helper, with_ufunc, with_object]
+
+
+@pytest.mark.parametrize("stopping", STOPPING)
+def test_a_callback_with_another_limit_goes_on(run, stopping):
+    assert run(50, callback=stopping(4)) == 6
+    assert run(50, callback=stopping(20)) >= 22
+
+
+@pytest.mark.parametrize("stopping", STOPPING)
 def test_a_stop_is_remembered_for_the_same_callback(run, stopping):
     callback = stopping(4)
     assert [run(50, callback=callback), run(50, callback=callback)] == [6, 6]

@@ -61,6 +61,15 @@ def test_booleans_that_disagree_are_refused(client):
         client.run_steps(count, 0, 5, callback=lambda *_: np.array([True, False]))
 
 
+def test_a_callback_whose_body_would_never_run_is_refused(client):
+    async def coroutine(step, outputs):
+        return True
+
+    for callback in coroutine, lambda *_: (yield True):
+        with pytest.raises(InvalidArgumentError, match="plain function"):
+            client.run_steps(count, 0, 5, callback=callback)
+
+
 def uneven(count=900):
     buffer = np.zeros(4, int)
     for number in range(count):
