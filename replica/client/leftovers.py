@@ -101,6 +101,16 @@ class Leftovers:
                 self._take_end(device.handle, use)
             self._used[device.handle].add(use.name)
 
+    def require_empty_feeds(self, handle: int) -> None:
+        """For `run_steps`, which would take any values there for its own."""
+        counts = self._queues.counted({QueueId(handle, "infeed"), QueueId(handle, "outfeed")})
+        for queue, by_replica in counts.items():
+            if held := describe_held(by_replica):
+                raise FailedPreconditionError(
+                    f"{queue} holds {held}, but run_steps needs it empty; use them first, drop "
+                    "them with reset_device(), or run on another device handle"
+                )
+
     def send(self, run: protocol.Run, parts: Sequence[Part]) -> None:
         """Sends a run that uses queues, unless one has become stale since it was admitted."""
         with self._lock:

@@ -23,6 +23,8 @@ from replica.training.shards import file_columns
 from replica.training.streams import Stream
 from replica.training.tables import Table
 
+_SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"
+
 
 class Dataset:
     """Global batches of rows, which are the same whatever the number of replicas.
@@ -66,6 +68,11 @@ class Dataset:
         else:
             self._source = self._stream(source)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS and name in vars(self):
+            raise AttributeError(f"a Dataset's {name} is fixed; make another Dataset")
+        super().__setattr__(name, value)
+
     def _table(self, leaves: Sequence[Any]) -> Table:
         if self.batch_size is None:
             raise InvalidArgumentError("a Dataset of arrays or files needs a batch_size")
@@ -83,10 +90,10 @@ class Dataset:
         )
 
     def _current(self) -> Table | Stream:
-        """The source for one pass, with any files as they are now."""
+        """The source for one pass, with any files and DataFrames as they are now."""
         if isinstance(self._source, Table):
             leaves = [x.current() if isinstance(x, ArrayFile) else x for x in self._leaves]
-            if any(map(operator.is_not, leaves, self._leaves)):
+            if any(map(operator.is_not, leaves, self._leaves)) or any(map(is_frame, leaves)):
                 self._source, self._leaves = self._table(leaves), leaves
         return self._source
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from replica.training.tables import ConsumedRows, Table
 
 _log = logging.getLogger("replica.checkpoints")
 
+_LATER_STATES = 3
 _OTHER_FOLDER = "to start again, name another folder"
 
 
@@ -187,8 +188,10 @@ class Checkpointer:
     def _change(
         self, saved: Checkpoint, stored: StoredStep, loop: Loop, state: State, reader: Reader
     ) -> str | None:
-        """Tries both steps on the checkpoint's state, and on the first if this call has that."""
-        is_first = self._call["state"] == saved.run["calls"][0]["state"]
+        """Tries both steps on the checkpoint's state, on later ones, and on the first if known."""
+        starts = [state, *_later_states(state, saved.position.step, self._source.steps)]
+        if self._call["state"] == saved.run["calls"][0]["state"]:
+            starts.append(self._program.state)
         with unchanged(self._source.mapped):
             batches = [chunk.batches(loop.schema, loop.replicas) for chunk in reader.samples()]
         probes: list[Arguments] = [
@@ -196,7 +199,7 @@ class Checkpointer:
                 [*start.of_replica(number), *batch, *([mask] if batch else [])]
                 for number, (batch, mask) in enumerate(shards)
             ]
-            for start in ([state, self._program.state] if is_first else [state])
+            for start in starts
             for shards in batches
         ]
         try:
@@ -243,3 +246,14 @@ class Checkpointer:
 
     def _warn(self, change: str) -> None:
         _log.warning("the checkpoint in %s %s; results may differ", self._folder.path, change)
+
+
+def _later_states(state: State, step: int, steps: int | None) -> Iterator[State]:
+    """The state with its step counters moved on, so that the rest of a schedule is tried too."""
+    is_counter = [
+        x.ndim == 1 and x.dtype.kind in "iuf" and bool((x == step).all()) for x in state.stacks
+    ]
+    if any(is_counter) and steps is not None and steps > step:
+        for later in np.unique(np.linspace(step, steps - 1, _LATER_STATES + 1, dtype=int)[1:]):
+            stacks = [np.full_like(x, later) if c else x for x, c in zip(state.stacks, is_counter)]
+            yield replace(state, stacks=stacks)

@@ -111,6 +111,9 @@ class Run:
         plan = self._plan
         refuse_reentry(self._device)
         with self._device.lease.held(self._vacate):
+            # Runs that are under way may yet empty the feeds, and a lost run's values are cleared.
+            if not self._device.claims and not self._device.has_leftovers:
+                self._device.leftovers.require_empty_feeds(self._device.handle)
             try:
                 self._persevere()
             except ReplicaLostError:

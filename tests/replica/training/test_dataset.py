@@ -202,3 +202,8 @@ def test_bad_files_are_refused_by_name(tmp_path):
         path.write_bytes(content)
         with pytest.raises(InvalidArgumentError, match=message):
             Dataset(path, 1)
+
+
+def test_a_setting_cannot_be_assigned_in_vain():
+    with pytest.raises(AttributeError, match="epochs is fixed"):
+        Dataset(np.ones(4), 2).epochs = 3

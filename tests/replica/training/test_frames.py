@@ -86,3 +86,10 @@ def test_lists_of_one_length_are_a_further_axis():
 def test_nulls_and_columns_that_are_not_numbers_are_named(source, message):
     with pytest.raises(InvalidArgumentError, match=message):
         whole(source)
+
+
+def test_each_pass_reads_a_frame_as_it_is_then():
+    data = Dataset(frame := pd.DataFrame({"x": [1, 2]}), 2)
+    frame["x"] *= 10
+    [[(batch, _)]] = data.shards(1)
+    assert batch["x"].tolist() == [10, 20]

@@ -265,6 +265,11 @@ def test_another_release_refuses_a_changed_step(upgraded, step, problem):
         upgraded(step, 2)
 
 
+def test_so_it_does_if_the_change_shows_only_in_later_steps(upgraded):
+    with pytest.raises(FailedPreconditionError, match=r"another program: .*it gives another"):
+        upgraded(fit(late=20, mean=reordered_mean), 10)
+
+
 def test_a_step_with_run_time_checks_may_move_to_other_lines(client, tmp_path, monkeypatch):
     def run(lines, index, steps):
         text = f"lambda n, *_: (n + replica.asarray(np.arange(9) + 1)[{index}], None)"

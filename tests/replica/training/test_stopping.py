@@ -210,3 +210,13 @@ def test_an_edit_to_one_element_of_much_data_is_found(client, as_list):
 def test_overlapping_rows_are_not_all_read_to_look_for_edits(client):
     windows = np.lib.stride_tricks.sliding_window_view(np.zeros(1 << 23, np.int8), 1 << 20)
     assert client.run_steps(count, 0, Dataset(windows, 2), callback=lambda n, _: n == 1)[0] == 2
+
+
+def test_another_programs_outputs_are_neither_taken_for_the_runs_nor_dropped(client):
+    b = replica.Builder("same_shape")
+    b.outfeed(b.tuple(b.constant(np.int32(2)), b.constant(np.full(2, 7.0))))
+    client.execute(b.build(b.constant(1)))
+    with pytest.raises(replica.FailedPreconditionError, match=r"outfeed .* needs it empty"):
+        rows_of(client, Dataset(np.arange(8.0), 4))
+    assert [client.transfer_from_outfeed(replica=r)[0] for r in range(2)] == [2, 2]
+    assert rows_of(client, Dataset(np.arange(8.0), 4)) == list(range(8))
