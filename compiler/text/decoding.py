@@ -1,8 +1,8 @@
 """From a file's contents to HLO text, with advice for the formats that are mistaken for it."""
 
-import codecs
 import re
 import reprlib
+from typing import Any
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.text.encoding import decode_text
@@ -18,7 +18,8 @@ _FROM_PROTO = (
 _OTHER_FORMATS = (
     (r"\AML.R", "MLIR bytecode (StableHLO)", f"use {_FROM_JAX}"),
     (r"\A(PK\x03\x04|.NUMPY)", "a NumPy or zip archive", "pass the program's text file"),
-    (r"[\x00-\x08\x0e-\x19]", "binary data, perhaps a serialized HLO proto", _FROM_PROTO),
+    # Not NUL, which fills a damaged file in UTF-16 too.
+    (r"[\x01-\x08\x0e-\x19]", "binary data, perhaps a serialized HLO proto", _FROM_PROTO),
     (
         rf"\A(\s|//[^\n]*+{OR_STOP})*+"
         r"(#\w+ = |\"?(builtin\.)?module\"? ?(@|attributes|\(\)|\{\s*func)|func\.func)",
@@ -44,14 +45,14 @@ def decode(contents: str | bytes) -> str:
     try:
         text = decode_text(contents)
     except InvalidArgumentError:
-        if isinstance(contents, bytes | bytearray) and not contents.startswith(codecs.BOM_UTF16):
-            _refuse_other_formats(contents[:_SIGNATURE_LENGTH].decode("latin-1"))
+        _refuse_other_formats(contents[:_SIGNATURE_LENGTH])
         raise
     _refuse_other_formats(text[:_SIGNATURE_LENGTH])
     return text
 
 
-def _refuse_other_formats(start: str) -> None:
+def _refuse_other_formats(start: str | bytes) -> None:
     for pattern, what, advice in _OTHER_FORMATS:
-        if re.search(pattern, start):
+        typed: Any = pattern if isinstance(start, str) else pattern.encode()
+        if re.search(typed, start):
             raise InvalidArgumentError(f"this is {what}, not HLO text: {advice}")
