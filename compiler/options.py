@@ -39,5 +39,5 @@ class CompileOptions:
                 raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
             object.__setattr__(self, name, bool(value))
         for name in ("dump_graph_to", "dump_optimized_to", "dump_passes_to"):
-            if not isinstance(value := getattr(self, name), str | PathLike | None):
+            if not isinstance(value := getattr(self, name), str | PathLike | None) or value == "":
                 raise InvalidArgumentError(f"{name} must be the path of a folder, got {value!r}")

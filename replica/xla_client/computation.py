@@ -57,8 +57,8 @@ def _translated(given: CompileOptions, name: str) -> options.CompileOptions:
         result_layout=None if given.result_shape is None else to_hlo(given.result_shape),
         profile=bool(given.hlo_profile),
         dump_graph_to=graph_folder,
-        dump_optimized_to=given.dump_optimized_hlo_proto_to,
-        dump_passes_to=given.dump_per_pass_hlo_proto_to,
+        dump_optimized_to=given.dump_optimized_hlo_proto_to or None,
+        dump_passes_to=given.dump_per_pass_hlo_proto_to or None,
     )
 
 

@@ -300,6 +300,7 @@ def test_misuse_names_what_was_expected_and_leaves_the_cluster_usable(client):
         "of type Computation, got <Builder": lambda: client.compile(replica.Builder()),
         "of type CompileOptions": lambda: client.compile(computation, options={}),
         "snapshot must be True or False": lambda: CompileOptions(snapshot="run.zip"),
+        "dump_passes_to must be the path of a folder": lambda: CompileOptions(dump_passes_to=""),
         "dump_graph_to must be the path of a folder": lambda: CompileOptions(dump_graph_to=True),
         "callbacks must be a list of functions": lambda: client.compile(computation, callbacks=abs),
         "client.transfer gives one": lambda: client.transfer_to_server((one, elsewhere)),
