@@ -73,6 +73,10 @@ class Traced(Variable):
         """The length of each axis."""
         return self._instruction.shape.dims
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise refusal(f"a traced array keeps its shape; write x = x.reshape({shape})")
+
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
@@ -195,6 +199,8 @@ class Traced(Variable):
 
     def copy(self, order: str = "C") -> Tensor:
         """A new array with the same values."""
+        if is_scalar(self):
+            return Traced(instruction_of(self))
         return call("np.copy", self, order=order)
 
     def conjugate(self) -> Tensor:
@@ -239,7 +245,9 @@ class Traced(Variable):
         return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
 
     def __copy__(self, memo: Any = None) -> Tensor:
-        return Traced(instruction_of(self), is_weak=self._is_weak)
+        if is_scalar(self):
+            return Traced(instruction_of(self), is_weak=self._is_weak)
+        return self.copy("K")
 
     __deepcopy__ = __copy__
 
@@ -309,7 +317,7 @@ class Flat:
         return self.array.size
 
     def __iter__(self) -> Iterator[Traced]:
-        yield from self.array.flatten()
+        yield from (self.array[index] for index in np.ndindex(self.array.shape))
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.array.flatten()[key]

@@ -58,7 +58,7 @@ def pmean(tree: Tree, *, groups: Groups = None) -> Tree:
     members = _groups("pmean", groups)
 
     def term(x: Tensor) -> Tensor:
-        return x if is_weak(x) else widened(inexact(x)[0])
+        return _summable(x, members) if is_weak(x) else widened(inexact(x)[0])
 
     def mean(total: Tensor, x: Tensor) -> Tensor:
         result = total / _size(members)
@@ -81,8 +81,8 @@ def pmin(tree: Tree, *, groups: Groups = None) -> Tree:
 
 def _summable(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
     """`x` in the type in which replicas add it. Two half floats round once as they are."""
-    if is_weak(x) and not isinstance(x, bool):
-        return x
+    if is_weak(x):
+        return x + 0 if traced(x).dtype == bool else x
     x = traced(x)
     if x.dtype == bool:
         return x.astype(np.int64)

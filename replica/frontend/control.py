@@ -20,12 +20,14 @@ from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from replica.frontend.array import Tensor, Traced
-from replica.frontend.caching.repeatability import refuse_rebinding
+from replica.frontend.caching.reads import reads_of
+from replica.frontend.caching.repeatability import traced_for_every_trip
 from replica.frontend.carries import joined
 from replica.frontend.jit import jit
 from replica.frontend.loop_steps import LoopStep
 from replica.frontend.mutations import Recorder, nodes_of, store_traced
 from replica.frontend.operands import traced
+from replica.frontend.outer_variables import refusing_changes
 from replica.frontend.python_integers import is_traced_integer, require_fits
 from replica.frontend.scope import active_scope, current_scope, refusal
 from replica.frontend.tracing import (
@@ -49,14 +51,16 @@ def while_loop(
     """
     if not active_scope():
         return jit(lambda state: while_loop(condition, body, state))(state)
-    refuse_rebinding("while_loop", condition, body)
-    step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
+    with refusing_changes("while_loop", condition, body):
+        step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
     types, structure, captured = step.types, optree.tree_structure(state), step.trace.captured
-    test = trace_within(
+    trace_test = functools.partial(
+        trace_within,
         lambda x: _predicate("while_loop", condition(x)),
         structure.unflatten(types),
         record=lambda _, own: Recorder((state,), own),
     )
+    test = traced_for_every_trip(reads_of(condition), trace_test)
     if test.mutations:
         raise refusal("while_loop: the condition changes the state; do that in the body")
     operands, counters = [*_started(state, types), *captured], [scalar(S64, 0)] * step.needs_trips
@@ -92,12 +96,12 @@ def scan(
     """
     if not active_scope():
         return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
-    refuse_rebinding("scan", step)
     sliced, row_structure = types_of(xs, "xs")
     length = _length(sliced, row_structure, length)
     first = length - 1 if reverse else 0
     row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
-    body = LoopStep.of("scan", "carry", step, carry, row)
+    with refusing_changes("scan", step):
+        body = LoopStep.of("scan", "carry", step, carry, row)
     types, captured, count = body.types, body.trace.captured, body.result_count
     start, places = _started(carry, types), [*range(len(types), count), *body.written_rows.values()]
     rows = [body.trace.types[place] for place in places]
@@ -124,9 +128,9 @@ def cond(
         return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
             predicate, *operands
         )
-    refuse_rebinding("cond", if_true, if_false)
     chosen = instruction_of(_predicate("cond", predicate))
-    first, second = branches = _branches([if_true, if_false], operands)
+    with refusing_changes("cond", if_true, if_false):
+        first, second = branches = _branches([if_true, if_false], operands)
     if first.structure != second.structure:
         raise refusal(
             "cond: the branches must return the same structure, "

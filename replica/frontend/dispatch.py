@@ -125,6 +125,8 @@ def _as_numpy_would(
         return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
     if implementation.gives_views and (not implementation.order or result is arguments[0]):
         return result
+    if not implementation.gives_scalars and not result.shape:
+        return type(result)(instruction_of(result), strides=())
     order = implementation.order and keywords.get("order", implementation.order)
     return _as_new(result, order, arguments)
 

@@ -3,48 +3,48 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from compiler.hlo.types import Array
-from replica.frontend.mutations import leaf_number
 from replica.frontend.scope import refusal
 from replica.frontend.trees import Tree, leaf_name, tree_flatten
 
+_MAX_PAIRWISE = 16  # among more arrays, only those whose address ranges meet are compared
 
-def memory_layout(leaves: Sequence[Any]) -> Hashable:
+
+def memory_layout(leaves: Sequence[Any]) -> object:
     """What besides shapes decides the effect of an assignment: strides, and repeated arrays."""
     first: dict[int, int] = {}
-    return tuple(
-        (x.flags.c_contiguous or x.strides, first.setdefault(id(x), number))
-        for number, x in enumerate(leaves)
+    return [
+        (x.strides, first.setdefault(id(x), len(first)))
+        for x in leaves
         if isinstance(x, np.ndarray)
-    )
+    ]
 
 
 def check_writable(
-    call: Tree, nodes: Sequence[Any], written: Sequence[int], outer: Sequence[Array]
+    call: Tree, leaves: Sequence[Any], written: Iterable[int], outer: Sequence[Array]
 ) -> None:
-    """Refuses a call unless each array that it assigns to can be written, and is seen only once.
+    """Refuses a call unless each leaf that it assigns to can be written, and is seen only once.
 
     `call` is (arguments, keywords), and `outer` are the arrays that the function closes over.
     """
-    arrays = [*(x for x in nodes if isinstance(x, np.ndarray)), *outer]
-    are_apart = _are_separate_allocations(arrays)
+    is_shared = _overlap_test(leaves, outer)
     for number in written:
-        if (target := _memory_of(nodes[number])) is None:
+        if (target := _memory_of(leaves[number])) is None:
             continue
         if not target.flags.writeable:
             raise refusal(
-                f"the function assigns to {_name(call, nodes, number)}, which is read-only; pass "
+                f"the function assigns to {_name(call, number)}, which is read-only; pass "
                 "a copy, or write x = x + y for x += y"
             )
-        others = () if are_apart else [*(x for x in arrays if x is not target), *outer]
-        if any(np.shares_memory(target, other) for other in others):
+        if is_shared and is_shared(target):
             raise refusal(
-                f"the function assigns to {_name(call, nodes, number)}, which shares memory with "
+                f"the function assigns to {_name(call, number)}, which shares memory with "
                 "another argument or with an array that it closes over; pass the whole array "
                 "once and take views of it inside, or pass a copy"
             )
@@ -67,14 +67,40 @@ def _memory_of(x: Any) -> Array | None:
     return view
 
 
+def _overlap_test(leaves: Sequence[Any], outer: Sequence[Array]) -> Callable[[Array], bool] | None:
+    """Tells whether an argument overlaps another array. None if each has its own allocation."""
+    arrays = [x for x in leaves if isinstance(x, np.ndarray)]
+    count = len(arrays)
+    arrays += outer
+    if _are_separate_allocations(arrays):
+        return None
+    bounds = np.array([*map(byte_bounds, arrays)]) if len(arrays) > _MAX_PAIRWISE else None
+
+    def is_shared(target: Array) -> bool:
+        near: Iterable[int] = range(len(arrays))
+        if bounds is not None:
+            low, high = byte_bounds(target)
+            near = np.flatnonzero((bounds[:, 0] < high) & (low < bounds[:, 1]))
+        for n in near:
+            if (arrays[n] is not target or n >= count) and np.shares_memory(target, arrays[n]):
+                return True
+        return False
+
+    return is_shared
+
+
 def _are_separate_allocations(arrays: Sequence[Array]) -> bool:
-    owners = [x if x.base is None else x.base for x in arrays]
-    own_their_data = all(type(x) is np.ndarray and x.base is None for x in owners)
-    return own_their_data and len(set(map(id, owners))) == len(owners)
+    owners = set()
+    for x in arrays:
+        owner = x if x.base is None else x.base
+        if type(owner) is not np.ndarray or owner.base is not None:
+            return False
+        owners.add(id(owner))
+    return len(owners) == len(arrays)
 
 
-def _name(call: Tree, nodes: Sequence[Any], number: int) -> str:
-    leaf, (leaves, arguments) = leaf_number(nodes, number), tree_flatten(call[0])
+def _name(call: Tree, leaf: int) -> str:
+    leaves, arguments = tree_flatten(call[0])
     if leaf < len(leaves):
         return leaf_name("arguments", arguments, leaf)
     return leaf_name("keywords", tree_flatten(call[1])[1], leaf - len(leaves))

@@ -21,7 +21,8 @@ from replica.frontend.registry import Function, Parameters, Result
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.specializations import Chosen, Key, replaced
 from replica.frontend.tracing import types_of
-from replica.frontend.trees import Tree, tree_flatten, tree_map
+from replica.frontend.trees import Tree, ordered_flatten, tree_flatten, tree_map
+from replica.frontend.variables import is_weak
 from replica.local.calls import in_this_process
 
 READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
@@ -52,7 +53,9 @@ def jit(
             static, arguments, keywords = statics.taken_from(arguments, keywords)
         if active_scope():
             return _inlined(with_static(function, static), arguments, keywords)
-        given, structure = tree_flatten((arguments, keywords) if keywords else arguments)
+        given, structure = tree_flatten(tree := (arguments, keywords) if keywords else arguments)
+        if structure.num_nodes > len(given) + 1:  # there may be a dict
+            structure = ordered_flatten(tree)[1]
         signature: list[Any] = [structure, not keywords, _hashable(static) if static else None]
         leaves = given.copy()
         for number, leaf in enumerate(given):
@@ -63,8 +66,8 @@ def jit(
         version = programs.find(key := tuple(signature), given)
         if version is None:
             version = programs.add(key, given, with_static(function, static), arguments, keywords)
-        nodes = version.check((arguments, keywords))
-        return version.finish(version.compiled(leaves + version.constants), nodes)
+        version.check(call := (arguments, keywords), given)
+        return version.finish(version.compiled(leaves + version.constants), call, given)
 
     return compiled
 
@@ -115,18 +118,19 @@ def with_static(function: Callable[..., Tree], static: dict[Key, Any]) -> Callab
 
 
 def _hashable(static: dict[Key, Any]) -> Hashable:
-    leaves, structure = tree_flatten(list(static.items()))
+    leaves, structure = ordered_flatten(static)
     for leaf in leaves:
         if not isinstance(leaf, Hashable):
             raise refusal(
                 f"static arguments must be hashable or containers of what is, got a "
                 f"{type(leaf).__name__}; pass arrays as ordinary arguments"
             )
-    return structure, *leaves, *map(type, leaves)  # 1 and 1.0 are equal, and do not trace alike
+    # 1 and 1.0 are equal and do not trace alike, nor do 0.0 and -0.0.
+    return structure, *[(type(x), x.hex() if isinstance(x, float) else x) for x in leaves]
 
 
 def _as_traced(leaf: Any) -> Tensor:
-    return weakened(traced(leaf)) if type(leaf) in (int, float, complex) else asarray(leaf)
+    return weakened(traced(leaf)) if is_weak(leaf) else asarray(leaf)
 
 
 def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,8 @@ from replica.frontend.mutations import Recorder, copy_edits, is_array, nodes_of,
 from replica.frontend.operands import asarray
 from replica.frontend.scope import refusal, user_source
 from replica.frontend.tracing import ArrayType, Trace, trace_within, types_of
-from replica.frontend.trees import Tree
-from replica.frontend.variables import make_undefined
+from replica.frontend.trees import Tree, tree_leaves
+from replica.frontend.variables import is_local, make_undefined, owner_of
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,16 @@ class LoopStep:
     def of(loop: str, name: str, step: Callable[..., Any], state: Tree, row: Tree) -> LoopStep:
         """Traces it within the running function. `row` is an example of one."""
         moves: dict[int, int] = {}
+        shared: set[int] = set()
 
         def paired(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
-            before = list(enumerate(nodes_of(carry), 1))
+            before, given = list(enumerate(nodes_of(carry), 1)), tree_leaves((carry, row))
             carry, output = carry_and_output(loop, "carry, output", step(carry, row))
             places = {id(node): n for n, node in reversed(list(enumerate(nodes_of(carry), 1)))}
             moves.clear()
             moves.update((n, places[id(node)]) for n, node in before if id(node) in places)
+            shared.clear()
+            shared.update(_shared_nodes(nodes_of(carry), given, set(moves.values())))
             return carry, output
 
         def trace_step(carry: Tree) -> Trace:
@@ -57,6 +61,11 @@ class LoopStep:
         paired.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
         traced, types = settled(loop, name, structure, types, trace_step)
+        if any(set(_orbit(number, moves)) & set(traced.mutations.written) for number in shared):
+            raise refusal(
+                f"{loop}: the step assigns into its {name}, and returns as the next {name} an "
+                "array that shares memory with another; return a .copy() of that"
+            )
         return LoopStep(loop, traced, types, nodes_of((state,)), moves)
 
     @property
@@ -106,10 +115,7 @@ class LoopStep:
         """For each starting array that some trip writes, the places that it is in, trip by trip."""
         written, orbits = set(self.trace.mutations.written), {}
         for number in (n for n, node in enumerate(self.nodes) if written and is_array(node)):
-            orbit = [number]
-            while self.moves.get(orbit[-1], number) not in orbit:
-                orbit.append(self.moves[orbit[-1]])
-            if not written.isdisjoint(orbit):
+            if not written.isdisjoint(orbit := _orbit(number, self.moves)):
                 orbits[number] = orbit
         return orbits
 
@@ -124,3 +130,22 @@ class LoopStep:
             f"the {self.loop} at {user_source()} changes {what} of its starting state in place "
             f"and does not hand it on, so its contents are unknown; start the loop from a {copy}"
         )
+
+
+def _orbit(number: int, moves: Mapping[int, int]) -> list[int]:
+    """The places in the state that an array is in, trip by trip, until it repeats or is dropped."""
+    orbit = [number]
+    while moves.get(orbit[-1], number) not in orbit:
+        orbit.append(moves[orbit[-1]])
+    return orbit
+
+
+def _shared_nodes(returned: list[Any], given: list[Any], moved: Collection[int]) -> Iterator[int]:
+    """The arrays of a new state whose memory the next trip could also reach by another name."""
+    counts, inputs = Counter(map(id, returned)), set(map(id, given))
+    for number, x in enumerate(returned, 1):
+        if isinstance(x, Traced) and is_array(x):
+            owner = owner_of(x)
+            is_old = not is_local(owner) or (id(owner) in inputs and number not in moved)
+            if is_old or counts[id(x)] > 1 or (owner is not x and counts[id(owner)]):
+                yield number

@@ -8,6 +8,7 @@ number in depth-first order.
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -152,16 +153,17 @@ class Recorder:
                 continue
             if owners[id(owner_of(x))] > 1 or _captures(x) != self._captures[number]:
                 structure = optree.tree_structure(self._given)
-                name = leaf_name("arguments", structure, leaf_number(given, number))
+                name = leaf_name("arguments", structure, *leaf_numbers(self._given, [number]))
                 raise refusal(
                     f"the function assigns to {name}, which shares memory with another argument "
                     "or with an array that it closes over; pass a .copy() of it"
                 )
 
 
-def leaf_number(nodes: Sequence[Any], number: int) -> int:
-    """Which of the tree's leaves a node is."""
-    return sum(map(optree.tree_is_leaf, nodes[:number]))
+def leaf_numbers(tree: Tree, nodes: Iterable[int]) -> list[int]:
+    """Which of the tree's leaves these nodes are."""
+    before = [*itertools.accumulate(map(optree.tree_is_leaf, nodes_of(tree)), initial=0)]
+    return [before[number] for number in nodes]
 
 
 def _strides(x: Any) -> Strides | None:

@@ -141,7 +141,8 @@ def widened(x: Tensor) -> Tensor:
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
     """The dtypes of the inputs and then the outputs of the loop that NumPy would choose."""
     given: list[Any] = [_for_promotion(x) for x in inputs]
-    yields = [is_weak(x) and not all(map(is_weak, inputs)) for x in inputs]
+    meets_array = not all(map(is_weak, inputs))
+    yields = [meets_array and type(x) in (int, float, complex) for x in given]
     given = [type(x) if weak else np.result_type(x) for x, weak in zip(given, yields)]
     signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)

@@ -15,7 +15,7 @@ from replica.frontend.jit import with_static
 from replica.frontend.registry import Parameters, Result
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.tracing import host_arrays, types_of
-from replica.frontend.trees import Tree, leaf_name, tree_leaves, tree_map
+from replica.frontend.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -42,10 +42,11 @@ def pmap(client: Client, function: Callable[Parameters, Result]) -> Callable[Par
             first = {id(x): array[0] for x, array in zip(given, host_arrays(given))}
             rows = tree_map(lambda x: first[id(x)], call)
             version = programs.add(signature, given, with_static(function, {}), *rows)
-        nodes, arrays = version.check(call), host_arrays(given)
+        version.check(call, given)
+        arrays = host_arrays(given)
         shards = [(*(x[r, ...] for x in arrays), *version.constants) for r in range(replicas)]
         results = client.execute(version.compiled, [client.transfer_to_replicas(shards)])
-        return version.finish(client.transfer_from_replicas(results), nodes)
+        return version.finish(client.transfer_from_replicas(results), call, given)
 
     return mapped
 
@@ -60,4 +61,4 @@ def _rows(tree: Tree, name: str, replicas: int) -> tuple[optree.PyTreeSpec, tupl
                 f"axis with a row for each of the {replicas} replicas; to give all the same "
                 "value, use np.broadcast_to"
             )
-    return structure, tuple(shape.with_dims(shape.dims[1:]) for shape, _ in types)
+    return ordered_flatten(tree)[1], tuple(shape.with_dims(shape.dims[1:]) for shape, _ in types)

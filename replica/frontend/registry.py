@@ -17,6 +17,7 @@ class Implementation(NamedTuple):
     function: Callable[..., Any]
     gives_views: bool  # whether NumPy's result may share memory with its argument
     order: str = ""  # the default `order` of the new array that it makes, if NumPy has one
+    gives_scalars: bool = True  # at rank 0, rather than arrays that can be changed in place
 
 
 # Keyed by the name that users write: "np.sum", "np.linalg.solve", "np.add". The modules of
@@ -40,13 +41,13 @@ _ALTERNATIVES = {
 
 
 def implements(
-    *names: str, gives_views: bool = False, order: str = ""
+    *names: str, gives_views: bool = False, order: str = "", gives_scalars: bool = True
 ) -> Callable[[Function], Function]:
     """Declares the function to be what these NumPy functions do on traced arrays."""
 
     def register(function: Function) -> Function:
         for name in names:
-            IMPLEMENTATIONS[name] = Implementation(function, gives_views, order)
+            IMPLEMENTATIONS[name] = Implementation(function, gives_views, order, gives_scalars)
         return function
 
     return register

@@ -28,7 +28,7 @@ class Specializations(Generic[Compiled]):
 
     def add(self, signature: Hashable, compiled: Compiled) -> Compiled:
         with self._lock:
-            if len(self._compiled) >= MAX_SPECIALIZATIONS:
+            if signature not in self._compiled and len(self._compiled) >= MAX_SPECIALIZATIONS:
                 del self._compiled[next(iter(self._compiled))]
             return self._compiled.setdefault(signature, compiled)
 

@@ -37,3 +37,13 @@ def leaf_name(root: str, structure: optree.PyTreeSpec, leaf: int) -> str:
 def sketch(structure: optree.PyTreeSpec) -> str:
     """The containers with a star for each leaf: `(*, [*])`."""
     return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+
+
+# optree sorts a dict's keys, except in a namespace for which this setting is in force.
+_INSERTION_ORDER = optree.dict_insertion_ordered(True, namespace=__name__)
+_INSERTION_ORDER.__enter__()
+
+
+def ordered_flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
+    """`tree_flatten`, for which dicts differ if their keys come in a different order."""
+    return optree.tree_flatten(tree, namespace=__name__)

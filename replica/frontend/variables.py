@@ -15,7 +15,7 @@ from compiler.hlo.types import ElementType
 from replica.frontend.scope import current_scope, refusal
 from replica.frontend.strides import Strides, row_major
 
-_PYTHON_NUMBERS = (int, float, complex)
+_PYTHON_NUMBERS = (bool, int, float, complex)
 
 Read: TypeAlias = Callable[[Any], "Variable"]  # a view's contents, from its base
 Write: TypeAlias = Callable[[Any, Any], "Variable"]  # the base, once the view holds a new value
@@ -97,7 +97,7 @@ def assign(x: Variable, value: Variable) -> None:
         assign(view.base, view.write(view.base, value))
         view.seen = instruction_of(view.owner)
         x._instruction = instruction_of(view.read(view.base) if _overlaps_itself(x) else value)
-    elif x._scope is current_scope():
+    elif is_local(x):
         x._instruction = instruction_of(value)
     else:
         raise refusal(
@@ -137,6 +137,11 @@ def sharing_of(x: object) -> View | None:
 def owner_of(x: Variable) -> Variable:
     """The array that owns the memory, as `ndarray.base` does."""
     return x._view.owner if x._view else x
+
+
+def is_local(x: Variable) -> bool:
+    """Whether the function now being traced made it, rather than one around that."""
+    return x._scope is current_scope()
 
 
 def captures_of(x: Variable) -> int:

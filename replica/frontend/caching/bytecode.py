@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple, TypeAlias
@@ -35,7 +36,9 @@ Path: TypeAlias = tuple[str | Item | Use, ...]
 class Kind(enum.Enum):
     VARIABLE = enum.auto()  # global, or of an enclosing function
     ATTRIBUTE = enum.auto()  # of any object
-    MODULE = enum.auto()  # imported inside the function
+    OPTIONAL_ATTRIBUTE = enum.auto()  # named by a constant in `getattr` or `hasattr`
+    ANY_ATTRIBUTE = enum.auto()  # by a computed name; the mention names the object, if a global
+    MODULE = enum.auto()  # imported inside the function; a relative name keeps its dots
 
 
 class Mention(NamedTuple):
@@ -54,11 +57,12 @@ def mentions(code: CodeType) -> tuple[Mention, ...]:
     """
     instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
     targets = {_start(x) for x in instructions if x.opname in _STORES} - {None}
+    targets -= {_start(x) for x in instructions if x.opname.startswith("CALL")}  # `f(x).y = 0`
     found = []
     for number, x in enumerate(instructions):
-        if (kind := _kind_of(x)) and _start(x) not in targets:
+        if _start(x) not in targets and (read := _read_by(instructions, number)):
             line = (x.positions and x.positions.lineno) or code.co_firstlineno
-            found.append(Mention(kind, x.argval, _path(instructions, number), line))
+            found.append(Mention(*read, line))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             found += mentions(inner)
@@ -84,12 +88,34 @@ def strings(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _kind_of(x: dis.Instruction) -> Kind | None:
+def _read_by(instructions: Sequence[dis.Instruction], number: int) -> tuple[Kind, str, Path] | None:
+    x = instructions[number]
+    if x.opname == "LOAD_GLOBAL" and x.argval in ("getattr", "hasattr"):
+        return *_reflected(instructions[number + 1 : number + 12]), ()
     if x.opname in _VARIABLE_LOADS:
-        return Kind.VARIABLE
+        return Kind.VARIABLE, x.argval, _path(instructions, number)
     if x.opname in _ATTRIBUTE_LOADS:
-        return Kind.ATTRIBUTE
-    return Kind.MODULE if x.opname == "IMPORT_NAME" else None
+        path = _path(instructions, number)
+        if x.argval == "__dict__" and path and isinstance(path[0], Item):
+            return Kind.ATTRIBUTE, str(path[0].key), path[1:]
+        return Kind.ATTRIBUTE, x.argval, path
+    if x.opname == "IMPORT_NAME":
+        return Kind.MODULE, "." * instructions[number - 2].argval + x.argval, ()
+    return (Kind.ANY_ATTRIBUTE, "", ()) if x.opname == "MATCH_CLASS" else None
+
+
+def _reflected(following: Sequence[dis.Instruction]) -> tuple[Kind, str]:
+    """What a `getattr` reads, from the instructions that follow its name."""
+    root, *rest = following
+    arguments = list(itertools.dropwhile(lambda x: x.opname == "LOAD_ATTR", rest))
+    calls = (n for n, x in enumerate(arguments) if not x.opname.startswith("LOAD_"))
+    count = next(calls, 0)  # of the plain arguments after the first
+    if count and (arguments[count].opname, arguments[count].arg) == ("CALL", count + 1):
+        name = arguments[0]
+        if name.opname == "LOAD_CONST" and isinstance(name.argval, str):
+            return Kind.OPTIONAL_ATTRIBUTE, name.argval
+    is_global = root.opname == "LOAD_GLOBAL" and rest and rest[0].opname not in _ATTRIBUTE_LOADS
+    return Kind.ANY_ATTRIBUTE, root.argval if is_global else ""
 
 
 def _start(x: dis.Instruction) -> tuple[int | None, int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_COPIED_BYTES = 1 << 30  # a function that can read more than this is traced 
 MIN_TRUSTED_BYTES = 1 << 20  # from this size on, a read-only array is taken not to change
 
 _MAX_SMALL_BYTES = 4096
+_MAX_OUTDATED_BYTES = 1 << 20
 
 Check = Callable[[], bool]
 
@@ -27,20 +29,39 @@ class Guard:
         self._bindings = reads.bindings
         self._bound = list(map(operator.call, reads.bindings))
         self.arrays: list[Array] = [x for x in reads.arrays if isinstance(x, np.ndarray)]
-        self.nbytes = sum(_copied_bytes(x) for x in reads.arrays)
-        if reads.is_volatile or self.nbytes > MAX_COPIED_BYTES:
-            self._checks: list[Check] = [bool]  # which is never true
-            self.nbytes = 0
-        else:
-            self._checks = [
-                *map(_same_size, reads.sized),
-                *map(_same_members, reads.containers),
-                *map(_same_elements, reads.arrays),
-            ]
+        self._sizes = {id(x): _size_in_bytes(x) for x in (*reads.arrays, *reads.sized)}
+        self.is_volatile = (
+            reads.is_volatile or sum(map(_copied_bytes, reads.arrays)) > MAX_COPIED_BYTES
+        )
+        self._elements = [] if self.is_volatile else [*map(_same_elements, reads.arrays)]
+        self._checks = [
+            *map(_same_size, reads.sized),
+            *map(_same_members, reads.containers),
+            *self._elements,
+        ]
 
     def holds(self) -> bool:
-        is_bound = all(map(operator.is_, map(operator.call, self._bindings), self._bound))
+        is_bound = not self.is_volatile and (
+            all(map(operator.is_, map(operator.call, self._bindings), self._bound))
+            or all(map(_is_same, map(operator.call, self._bindings), self._bound))
+        )
         return is_bound and all(map(operator.call, self._checks))
+
+    def is_worth_keeping(self, newer: Guard) -> bool:
+        """Whether it may hold again, and keeps no large array, or copy of one, that is outdated."""
+        if self.is_volatile or sum(self._sizes.values()) <= _MAX_OUTDATED_BYTES:
+            return not self.is_volatile
+        own = sum(size for key, size in self._sizes.items() if key not in newer._sizes)
+        return own <= _MAX_OUTDATED_BYTES and all(map(operator.call, self._elements))
+
+
+def _is_same(a: object, b: object) -> bool:
+    """Whether they are one object, or equal numbers or strings. 1, 1.0 and True differ."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is float or isinstance(a, np.number):
+        return np.asarray(a).tobytes() == np.asarray(b).tobytes()  # so do 0.0 and -0.0
+    return type(a) in (int, str) and a == b
 
 
 def _same_size(x: Any) -> Check:
@@ -66,9 +87,9 @@ def _same_elements(x: Any) -> Check:
     if _is_trusted(x):
         return lambda: x.shape == shape and _is_trusted(x)
     if x.nbytes <= _MAX_SMALL_BYTES or dtype.hasobject or not x.flags.forc:
-        before = x.copy()  # which keeps any objects, and so their addresses
-        data = before.tobytes()
-        return lambda: x.shape == before.shape and x.dtype == dtype and x.tobytes() == data
+        before = np.array(x)  # which keeps any objects, and so their addresses
+        data, read = before.tobytes(), np.ndarray.tobytes  # not a subclass's method
+        return lambda: x.shape == before.shape and x.dtype == dtype and read(x) == data
     memory = np.asarray(x).ravel("K").view(np.uint8).data
     is_equal = functools.partial(operator.eq, bytearray(memory), memory)  # by `memcmp`
     return lambda: x.shape == shape and x.dtype == dtype and is_equal()
@@ -80,16 +101,16 @@ def _same_conversion(x: Any) -> Check:
     def contents() -> object:
         try:
             array = np.asarray(x)
-        except (TypeError, ValueError, RuntimeError):
+            data = pickle.dumps(array) if array.dtype.hasobject else array.tobytes()
+        except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError):
             return object()
-        return (
-            array.shape,
-            array.dtype,
-            array.tolist() if array.dtype.hasobject else array.tobytes(),
-        )
+        return array.shape, array.dtype, data
 
-    before = contents()
-    return lambda: contents() == before
+    def labels() -> list[object]:
+        return list(x.axes) if hasattr(type(x), "axes") else []  # pandas never changes one in place
+
+    before, axes = contents(), labels()
+    return lambda: all(map(operator.is_, labels(), axes)) and contents() == before
 
 
 def _is_trusted(x: Array) -> bool:
@@ -101,4 +122,8 @@ def _is_trusted(x: Array) -> bool:
 
 
 def _copied_bytes(x: Any) -> int:
-    return 0 if isinstance(x, np.ndarray) and _is_trusted(x) else int(getattr(x, "nbytes", 0))
+    return 0 if isinstance(x, np.ndarray) and _is_trusted(x) else _size_in_bytes(x)
+
+
+def _size_in_bytes(x: Any) -> int:
+    return int(x.nbytes) if hasattr(type(x), "nbytes") else 0

@@ -17,13 +17,12 @@ from compiler.passes.rewrite import substituted
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import reads_of
 from replica.frontend.host_arguments import check_writable, memory_layout, store_on_host
-from replica.frontend.mutations import nodes_of
+from replica.frontend.mutations import leaf_numbers, nodes_of
 from replica.frontend.specializations import Specializations
 from replica.frontend.tracing import Outputs, trace_call
 from replica.frontend.trees import Tree
 
 MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
-_MAX_KEPT_BYTES = 1 << 20  # of an older version's copies of arrays
 
 Compiled = TypeVar("Compiled")
 
@@ -36,23 +35,27 @@ class Version(Generic[Compiled]):
     constants: list[Array]
     outputs: Outputs
     guard: Guard
-    layout: Hashable  # of the arguments, if the function assigns to anything; else None
+    layout: object  # of the arguments, if the function assigns to anything; else None
     literals: Mapping[int, Literal | None]  # by place in the computation; None if in `constants`
     key: str  # of the computation, once there has been another version to compare with
+    written: Sequence[int]  # the leaves that the function assigns to
 
-    def check(self, call: Tree) -> list[Any] | None:
-        """Before a run: the nodes of (arguments, keywords), if `finish` needs them."""
-        if not (mutations := self.outputs.mutations):
-            return None
-        nodes = nodes_of(call)
-        check_writable(call, nodes, mutations.written, self.guard.arrays)
-        return nodes
+    def check(self, call: Tree, leaves: Sequence[Any]) -> None:
+        """Before a run with these (arguments, keywords), which have these leaves."""
+        if self.written:
+            check_writable(call, leaves, self.written, self.guard.arrays)
 
-    def finish(self, leaves: Sequence[Any], nodes: list[Any] | None) -> Tree:
+    def finish(self, results: Sequence[Any], call: Tree, leaves: Sequence[Any]) -> Tree:
         """After a run: changes the caller's arguments, and gives the result."""
-        if nodes is None:
-            return self.outputs.structure.unflatten(leaves)
-        return self.outputs.delivered(leaves, nodes, store_on_host)
+        structure = self.outputs.structure
+        if self.outputs.mutations.edited:
+            return self.outputs.delivered(results, nodes_of(call), store_on_host)
+        if not self.written:
+            return structure.unflatten(results)
+        count = structure.num_leaves
+        for place, number in enumerate(self.written, count):
+            store_on_host(leaves[number], results[place])
+        return structure.unflatten(results[:count])
 
 
 class Programs(Generic[Compiled]):
@@ -83,8 +86,9 @@ class Programs(Generic[Compiled]):
         key = cache_key(computation) if last else ""
         compiled = last.compiled if last and last.key == key else self._compile(computation)
         layout = memory_layout(leaves) if trace.assigns else None
-        version = Version(compiled, constants, trace.outputs, guard, layout, literals, key)
-        kept = [each for each in older if each.guard.nbytes <= _MAX_KEPT_BYTES]
+        written = leaf_numbers(given, trace.mutations.written)
+        version = Version(compiled, constants, trace.outputs, guard, layout, literals, key, written)
+        kept = [each for each in older if each.guard.is_worth_keeping(guard)]
         older[:] = [version, *kept][:MAX_VERSIONS]
         return version
 

@@ -9,47 +9,37 @@ thus find more than a call does read, which costs a needless check and never a s
 from __future__ import annotations
 
 import builtins
-import contextlib
+import contextvars
 import functools
-import inspect
 import io
 import itertools
-import logging
+import operator
 import os
-import random
 import sys
-import sysconfig
 import types
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler.hlo.instruction import Source
-from replica.frontend.caching.bytecode import Item, Kind, Path, Use, mentions, strings
+from replica.frontend.caching import objects
+from replica.frontend.caching.bytecode import Item, Kind, Mention, Path, Use, mentions, strings
+from replica.frontend.caching.objects import CONTAINERS, MISSING, classes_of, own_attributes
+from replica.frontend.caching.origins import Origin, origin_of, package_of
 
 MAX_LIBRARY_DEPTH = 4  # calls followed into an installed package
 
-_OURS = {"replica", "compiler", "transport", "placer"}
-# The globals of these hold no user's settings.
-_FIXED_PACKAGES = {*sys.stdlib_module_names, "numpy", "scipy", "optree", "ml_dtypes", *_OURS}
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
-
-_IMMUTABLE = type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype
-_SINKS = logging.Logger, logging.LoggerAdapter, io.IOBase
-_CONTAINERS = dict, list, tuple, set, frozenset, deque, types.MappingProxyType
 _METADATA = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", Use.LENGTH}
 _ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "clear"}
 _REFLECTIVE = {"getattr", "hasattr", "vars", "dir", "asdict", "astuple", "attrgetter", "__dict__"}
-_CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "today"}
-_FILE_READERS = {"open", "input", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
-_ENTROPY_MODULES = "numpy.random", "random", "secrets", "uuid"
+# Python calls special methods without naming them. All of the user's count as called but these,
+# and of a library's only those that follow.
 _UNCALLED = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
-_LIBRARY_PROTOCOL = {"__call__", "__getitem__", "__getattr__", "__iter__"}
-
-MISSING = object()
+_LIBRARY_PROTOCOL = {"__call__", "__getitem__", "__getattr__", "__iter__", "__get__"}
 
 
 @dataclass
@@ -71,273 +61,292 @@ def reads_of(function: Callable[..., Any]) -> Reads:
 
 def objects_reached_from(root: object) -> list[object]:
     """All that the search finds from a function, or from an object or container that holds some."""
-    return list(_Search(root)._seen.values())
+    return list(_Search(root).seen.values())
 
 
 class _Route(NamedTuple):
     """How the search got to a value."""
 
     source: Source  # the last line of the user's on the way
-    depth: int  # library functions since then
+    depth: int = 0  # library functions since then
+
+    @property
+    def is_users(self) -> bool:
+        return not self.depth
+
+    def through(self, holder: _Route) -> _Route:
+        """To an attribute that is named here, of an object that was reached there."""
+        return _Route(self.source, max(self.depth, holder.depth))
 
 
 class _Search:
-    def __init__(self, function: object) -> None:
+    """A worklist of values, each with the path of attributes and items that code takes from it."""
+
+    def __init__(self, root: object) -> None:
         self.reads = Reads()
-        self._own_package = ""  # which counts as the user's even if it is installed
-        self._seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
-        self._holders: dict[str, list[object]] = defaultdict(list)  # by the name of an attribute
-        self._mentioned: dict[str, dict[Path, _Route]] = defaultdict(dict)  # likewise
-        self._is_reflective = False  # whether the user's code looks up attributes by computed names
-        self._if_reflective: list[Callable[[], None]] = []
-        self._pending: deque[tuple[Any, Path, _Route]] = deque(
-            [(function, (), _Route(Source(), 0))]
-        )
+        self._pending: deque[tuple[Any, Path, _Route]] = deque()
+        self.seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
+        self._own_package = ""  # the first one met, which is the user's even if it is installed
+        # Attributes are found by joining these two on the name, whichever entry comes first.
+        self._holders: dict[str, list[tuple[object, _Route]]] = defaultdict(list)
+        self._mentioned: dict[str, dict[Path, _Route]] = defaultdict(dict)
+        # For `getattr` and its kin.
+        self._objects: list[tuple[object, _Route]] = []  # that the user's code can reach
+        self._optional: dict[str, _Route] = {}  # attributes whose absence matters too
+        self._strings: set[str] = set()  # from which names may be computed
+        self._reflection: _Route | None = None  # to code that computes names, if there is any
+
+        self._visit(root, (), _Route(Source()))
         while self._pending:
-            self._follow(*self._pending.popleft())
+            while self._pending:
+                self._follow(*self._pending.popleft())
+            self._read_reflected()
 
     def _is_new(self, value: object, *aspect: object) -> bool:
-        is_new = (key := (id(value), *aspect)) not in self._seen
-        self._seen[key] = value
+        is_new = (key := (id(value), *aspect)) not in self.seen
+        self.seen[key] = value
         return is_new
 
-    def _bind(self, holder: object, key: object, get: Callable[[], object]) -> Any:
-        if self._is_new(holder, "binding", key):
-            self.reads.bindings.append(get)
-        return get()
+    def _is_users(self, value: object) -> bool:
+        if (origin := origin_of(value)).is_fixed:
+            return False
+        self._own_package = self._own_package or package_of(value)
+        return origin is Origin.USER or package_of(value) == self._own_package
 
-    def _entry(self, mapping: Mapping[Any, Any], key: object) -> Any:
-        return self._bind(mapping, key, functools.partial(mapping.get, key, MISSING))
+    def _bind(self, get: Callable[..., object], holder: object, *key: object) -> Any:
+        """`get(holder, *key)`, which must give the same object for as long as a program is used."""
+        if self._is_new(holder, get, *key):
+            self.reads.bindings.append(functools.partial(get, holder, *key))
+        return get(holder, *key)
+
+    def _entry(self, mapping: dict[Any, Any], key: object) -> Any:
+        return self._bind(dict.get, mapping, key, MISSING)
+
+    # Values
 
     def _visit(self, value: Any, path: Path, route: _Route) -> None:
-        if value is not MISSING and not isinstance(value, _IMMUTABLE) and self._is_new(value, path):
+        if type(value) is str:
+            self._strings.add(value)
+        elif not objects.is_immutable(value) and self._is_new(value, path, route.is_users):
             self._pending.append((value, path, route))
 
     def _follow(self, value: Any, path: Path, route: _Route) -> None:
         """Takes the first step of the path where that reads less than the whole value."""
         step, rest = (path[0], path[1:]) if path else (None, ())
-        is_plain = type(value) in _CONTAINERS
-        if isinstance(value, types.ModuleType) and isinstance(step, str):
+        if objects.is_proxy(value):
+            self.reads.is_volatile |= route.is_users
+        elif isinstance(value, types.ModuleType) and isinstance(step, str):
             self._visit(self._member(value, step), rest, route)
         elif type(value) is dict and isinstance(step, Item):
             self._visit(self._entry(value, step.key), rest, route)
-        elif step in _METADATA and (is_plain or isinstance(value, np.ndarray)):
-            self.reads.sized += [value] * self._is_new(value, "size")
-        elif not (step in _ADDERS and isinstance(value, _CONTAINERS)):
-            if callable(value):
-                self._note_callable(value, step, route)
-            if self._is_new(value, "whole"):
+        elif type(value) is list and isinstance(step, Item) and isinstance(step.key, int):
+            self._visit(self._bind(_item, value, step.key), rest, route)
+        elif step in _METADATA and (type(value) in CONTAINERS or isinstance(value, np.ndarray)):
+            if self._is_new(value, "size"):
+                self.reads.sized.append(value)
+        elif not _only_adds(value, step):
+            if route.is_users:
+                self._note_outside_state(value, step, route)
+            if isinstance(value, type) and not isinstance(step, str):  # it may be called
+                self._read_special_methods(value, route, constructs=True)
+            if self._is_new(value, "whole", route.is_users):
                 self._read_whole(value, route)
 
     def _member(self, module: types.ModuleType, name: str) -> Any:
-        if _package(module.__name__) not in _FIXED_PACKAGES:
-            return self._entry(vars(module), name)
-        is_lazy = module is np and name == "random"
-        return np.random if is_lazy else vars(module).get(name, MISSING)
+        if module is np and name == "random":  # which NumPy imports on first use
+            return np.random
+        is_fixed = origin_of(module).is_fixed and (module, name) != (sys, "argv")
+        return vars(module).get(name, MISSING) if is_fixed else self._entry(vars(module), name)
 
-    def _note_callable(self, function: Any, step: object, route: _Route) -> None:
-        """Notes what a library function that the user's code calls is known to read."""
-        name, module = (str(_static(function, x)) for x in ("__name__", "__module__"))
-        if route.depth or self._is_users(module):
-            return
-        if module.startswith(_ENTROPY_MODULES) or function is os.urandom:
-            is_unseeded = step is Use.CALL_WITHOUT_ARGUMENTS or not module.startswith("numpy")
-            if not _is_generator(getattr(function, "__self__", None)):
-                self.reads.seedings.append((is_unseeded, route.source))
-        elif name in _CLOCKS or name in _FILE_READERS or name.startswith("read_"):
+    def _note_outside_state(self, value: Any, step: object, route: _Route) -> None:
+        """Notes what the user's code reads by using a value, where the search cannot follow."""
+        if isinstance(value, io.IOBase):
+            self.reads.is_volatile |= str(step).startswith("read")
+        elif isinstance(value, Iterator):
             self.reads.is_volatile = True
-        elif name in _REFLECTIVE:
-            self._reflect()
-        elif function is os.getenv:
+        elif not callable(value) or self._is_users(value):
+            return
+        elif objects.makes_generator(value):
+            is_unseeded = step is Use.CALL_WITHOUT_ARGUMENTS or not objects.is_seedable(value)
+            self.reads.seedings.append((is_unseeded, route.source))
+        elif objects.reads_outside(value):
+            self.reads.is_volatile = True
+        elif objects.name_of(value) in _REFLECTIVE or isinstance(value, operator.attrgetter):
+            self._reflection = route
+        elif value is os.getenv:
             self._visit(os.environ, (), route)
 
     def _read_whole(self, value: Any, route: _Route) -> None:
         if isinstance(value, types.FunctionType):
             return self._read_function(value, route)
-        for part in _parts(value):
+        if isinstance(value, objects.MEMOIZED) and not route.is_users:  # others fill its cache too
+            return self._visit(value.__wrapped__, (), route)
+        for part in objects.parts_of(value):
             self._visit(part, (), route)
-        if _is_generator(value):
+        if isinstance(value, contextvars.ContextVar):
+            self._visit(self._bind(contextvars.ContextVar.get, value, MISSING), (), route)
+        elif isinstance(value, weakref.ref):
+            self._visit(self._bind(operator.call, value), (), route)
+        elif objects.is_generator(value):
             self.reads.generators.append((value, route.source))
-        elif isinstance(value, _CONTAINERS):
-            self.reads.containers += [value] * (not isinstance(value, tuple | frozenset))
-            for member in list(value.values() if isinstance(value, Mapping) else value):
-                self._visit(member, (), route)
-        elif _is_array(value):
-            self.reads.arrays.append(value)
-            return None
-        elif isinstance(value, Iterator) and not isinstance(value, _SINKS):
-            self.reads.is_volatile |= not route.depth
-        if _has_state(value):
+        elif isinstance(value, CONTAINERS):
+            if not isinstance(value, tuple | frozenset) and self._is_new(value, "members"):
+                self.reads.containers.append(value)
+        elif objects.is_array(value):
+            if self._is_new(value, "elements"):
+                self.reads.arrays.append(value)
+            if not self._is_users(value):  # a library's array is no more than its elements
+                return None
+        if objects.has_state(value):
             self._read_object(value, route)
 
-    def _is_users(self, module: str) -> bool:
-        if (package := _package(module)) in _FIXED_PACKAGES:
-            return False
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        self._own_package = self._own_package or package
-        return package == self._own_package or not file.startswith(_INSTALLED)
+    # Functions
 
     def _read_function(self, function: types.FunctionType, route: _Route) -> None:
-        module, code = str(function.__globals__.get("__name__")), function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-        is_fixed, is_users = _package(module) in _FIXED_PACKAGES, self._is_users(module)
-        if _package(module) in _OURS:  # a wrapper, which passes on the calls of what it holds
-            for cell in cells.values():
-                self._visit(_contents(cell), (), route)
+        origin, is_users = origin_of(function), self._is_users(function)
+        if origin is Origin.REPLICA:  # a wrapper, which passes on the calls of what it holds
+            for cell in function.__closure__ or ():
+                self._visit(objects.cell_contents(cell), (), route)
             return
-        route = route._replace(depth=0 if is_users else route.depth + 1)
-        if route.depth > MAX_LIBRARY_DEPTH or (is_fixed and "." not in code.co_qualname):
+        code, route = function.__code__, _Route(route.source, 0 if is_users else route.depth + 1)
+        # Of the standard functions, only methods and closures can hold something of the user's.
+        if route.depth > MAX_LIBRARY_DEPTH or (origin.is_fixed and "." not in code.co_qualname):
             return
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._visit(default, (), route)
+        for name in "__code__", "__defaults__", "__kwdefaults__":
+            if (part := getattr(function, name)) and is_users:
+                self._bind(getattr, function, name)
+            self._visit(None if part is code else part, (), route)
         if is_users:
-            self._bind(function, "code", functools.partial(getattr, function, "__code__"))
-            for name in strings(code):
-                self._once_reflective(functools.partial(self._read_attribute, name, (), route))
+            self._strings.update(strings(code))
             self._read_object(function, route)
-        for kind, name, path, line in mentions(code):
-            here = _Route(Source(code.co_filename, line), 0) if is_users else route
-            if kind is Kind.ATTRIBUTE:
-                self._read_attribute(name, path, here)
-            elif kind is Kind.MODULE and not is_fixed:
-                for imported in (name, _package(name)):
-                    self._visit(sys.modules.get(imported), (), here)
-            elif name in cells:
-                get = functools.partial(_contents, cells[name])
-                self._visit(self._bind(cells[name], "", get), path, here)
-            elif name in function.__globals__ and not is_fixed:
-                self._visit(self._entry(function.__globals__, name), path, here)
-            elif is_users:
-                self._visit(vars(builtins).get(name), path, here)
-                if name in ("globals", "eval"):
-                    self._visit(function.__globals__, (), here._replace(depth=MAX_LIBRARY_DEPTH))
+        for mention in mentions(code):
+            here = _Route(Source(code.co_filename, mention.line)) if is_users else route
+            self._read_mention(function, mention, here)
+
+    def _read_mention(self, function: types.FunctionType, mention: Mention, route: _Route) -> None:
+        (kind, name, path, _), namespace = mention, function.__globals__
+        if kind is Kind.VARIABLE:
+            self._visit(self._variable(function, name, route), path, route)
+        elif kind is Kind.MODULE:
+            if not origin_of(function).is_fixed:
+                self._read_import(name, namespace.get("__package__"), route)
+        elif kind is Kind.ANY_ATTRIBUTE:
+            if route.is_users and not objects.is_fixed_namespace(namespace.get(name)):
+                self._reflection = route
+        else:
+            self._read_attribute(name, path, route)
+            if kind is Kind.OPTIONAL_ATTRIBUTE and route.is_users:
+                self._optional[name] = route
+
+    def _variable(self, function: types.FunctionType, name: str, route: _Route) -> Any:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        if name in cells:
+            return self._bind(objects.cell_contents, cells[name])
+        if not route.is_users:
+            is_setting = name in function.__globals__ and not origin_of(function).is_fixed
+            return self._entry(function.__globals__, name) if is_setting else MISSING
+        if name in ("globals", "eval"):
+            self._visit(function.__globals__, (), route._replace(depth=MAX_LIBRARY_DEPTH))
+        value = self._entry(function.__globals__, name)
+        return vars(builtins).get(name) if value is MISSING else value
+
+    def _read_import(self, name: str, package: str | None, route: _Route) -> None:
+        if package and (level := len(name) - len(name.lstrip("."))):
+            name = f"{package.rsplit('.', level - 1)[0]}.{name[level:]}".rstrip(".")
+        for module in name, name.partition(".")[0]:  # `import a.b` gives `a`
+            # It may be the trace that first imports it.
+            found = self._entry(sys.modules, module) if route.is_users else sys.modules.get(module)
+            self._visit(found, (), route)
+
+    # Attributes
 
     def _read_object(self, value: object, route: _Route) -> None:
-        kind, own = value if isinstance(value, type) else type(value), _own_attributes(value)
-        for name in dict.fromkeys(itertools.chain(own, *map(vars, kind.__mro__[:-1]))):
-            self._holders[name].append(value)
-            if name in self._mentioned:
-                self._look_up(value, name, self._mentioned[name])
-        for base in kind.__mro__:
-            is_users = self._is_users(base.__module__)
-            for name in [*vars(base)] if is_users else _LIBRARY_PROTOCOL:
-                is_called = kind is value or name not in _UNCALLED  # calling a class makes one
-                if name.startswith("__") and is_called and inspect.isfunction(vars(base).get(name)):
-                    self._visit(vars(base)[name], (), route)
-        is_instance = not isinstance(value, type | types.FunctionType)
-        if is_instance and not route.depth and not _is_fixed_namespace(value):
-            self._once_reflective(functools.partial(self._visit, own, (), route))
+        is_fixed = objects.is_fixed_namespace(value)
+        if is_fixed and not route.is_users and isinstance(value, types.ModuleType):
+            return
+        if route.is_users and not is_fixed and not isinstance(value, types.FunctionType):
+            self._objects.append((value, route))
+        reached = _Route(route.source) if self._is_users(value) else route
+        for name in objects.attribute_names(value):
+            self._holders[name].append((value, reached))
+            for path, mentioned in self._mentioned.get(name, {}).items():
+                self._visit_attribute(value, name, path, mentioned.through(reached))
+        self._read_special_methods(value, route, constructs=False)
+
+    def _read_special_methods(self, value: object, route: _Route, *, constructs: bool) -> None:
+        for base in classes_of(value):
+            if not self._is_new(base, "special methods", constructs):
+                continue
+            is_users = self._is_users(base)
+            for name, method in list(vars(base).items()):
+                is_called = constructs or name not in _UNCALLED
+                is_special = name.startswith("__") if is_users else name in _LIBRARY_PROTOCOL
+                if is_special and is_called and isinstance(method, types.FunctionType):
+                    self._visit(self._own_attribute(base, name) if is_users else method, (), route)
 
     def _read_attribute(self, name: str, path: Path, route: _Route) -> None:
-        if name in _REFLECTIVE and not route.depth:
-            self._reflect()
-        if path not in self._mentioned[name]:
+        if name in _REFLECTIVE and route.is_users:
+            self._reflection = route
+        earlier = self._mentioned[name].get(path)
+        if earlier is None or route.depth < earlier.depth:
             self._mentioned[name][path] = route
-            for value in self._holders.get(name, ()):
-                self._look_up(value, name, {path: route})
+            for value, reached in self._holders.get(name, ()):
+                self._visit_attribute(value, name, path, route.through(reached))
 
-    def _once_reflective(self, read: Callable[[], None]) -> None:
-        self._if_reflective.append(read)
-        if self._is_reflective:
-            self._reflect()
+    def _visit_attribute(self, value: object, name: str, path: Path, route: _Route) -> None:
+        """Visits every definition, as `super()` can reach those that are overridden."""
+        inherited = [vars(base)[name] for base in classes_of(value) if name in vars(base)]
+        found = [own_attributes(value).get(name, MISSING), *inherited]
+        if name.startswith("__") and name.endswith("__"):
+            found = [x for x in found if isinstance(x, types.FunctionType)]
+        elif not objects.is_fixed_namespace(value):
+            if objects.is_stored(value, name):
+                found.append(self._bind(getattr, value, name, MISSING))
+            else:  # a method, a property or nothing, which an assignment may yet replace
+                bases = [base for base in classes_of(value) if self._is_users(base)]
+                if bases or name in own_attributes(value) or not inherited:
+                    for holder in value, *bases:
+                        self._own_attribute(holder, name)
+        for definition in found:
+            self._visit(definition, path, route)
 
-    def _reflect(self) -> None:
-        self._is_reflective = True
-        while self._if_reflective:
-            self._if_reflective.pop()()
+    def _own_attribute(self, holder: object, name: str) -> Any:
+        if self._is_new(holder, "entry", name):
+            self.reads.bindings.append(functools.partial(own_attributes(holder).get, name, MISSING))
+        return own_attributes(holder).get(name, MISSING)
 
-    def _look_up(self, value: Any, name: str, paths: Mapping[Path, _Route]) -> None:
-        found = inspect.getattr_static(value, name, MISSING)
-        if found is MISSING or (name.startswith("__") and not inspect.isfunction(found)):
-            return
-        is_slot = isinstance(found, types.MemberDescriptorType) and not isinstance(value, type)
-        if is_slot or not hasattr(type(found), "__get__"):
-            if not _is_fixed_namespace(value):
-                found = self._bind(value, name, functools.partial(getattr, value, name, MISSING))
-        else:  # a method or a property, which an instance or a class may come to replace
-            kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
-            holders = [kind for kind in kinds if self._is_users(kind.__module__)]
-            if (holders or name in _own_attributes(value)) and not _is_fixed_namespace(value):
-                for holder in value, *holders:
-                    get = functools.partial(_own_attributes(holder).get, name, MISSING)
-                    self._bind(holder, name, get)
-        for path, route in paths.items():
-            self._visit(found, path, route)
+    # Reflection
 
+    def _read_reflected(self) -> None:
+        """Reads what `getattr` and its kin could, of the objects found so far."""
+        for value, route in self._objects:
+            for name, mentioned in self._optional.items():
+                self._visit_attribute(value, name, (), mentioned)
+            if self._reflection and self._is_new(value, "data"):
+                self._read_data(value, route)
+        if self._reflection:  # a method counts only if some string is, or begins, its name
+            for name in list(self._holders):
+                if not self._strings.isdisjoint(itertools.accumulate(name)):
+                    self._read_attribute(name, (), self._reflection)
 
-def _package(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def _static(function: Any, name: str) -> object:
-    """An attribute of a function or class, without running a user's `__getattr__`."""
-    return (
-        getattr(function, name, "")
-        if inspect.isroutine(function) or inspect.isclass(function)
-        else ""
-    )
-
-
-def _own_attributes(value: object) -> Mapping[str, Any]:
-    if isinstance(value, type):
-        return vars(value)
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
+    def _read_data(self, value: object, route: _Route) -> None:
+        """Reads every attribute that is not a method or a property."""
+        if origin_of(value) is Origin.INSTALLED and not self._is_users(value):
+            # A library's object links to many more, which the user's code hardly walks.
+            route = route._replace(depth=MAX_LIBRARY_DEPTH)
+        if not isinstance(value, type):
+            self._visit(own_attributes(value), (), route)  # so that a new one is seen
+        for name in objects.attribute_names(value):
+            if objects.is_stored(value, name):
+                self._visit_attribute(value, name, (), route)
 
 
-def _contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
+def _item(members: list[Any], index: int) -> object:
+    return members[index] if -len(members) <= index < len(members) else MISSING
 
 
-def _parts(value: Any) -> list[Any]:
-    """What one of Python's own wrappers of a function holds."""
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, functools.cached_property):
-        return [value.func]
-    if inspect.isroutine(value):
-        names = "__func__", "__wrapped__", "__self__"
-        parts = [getattr(value, name, None) for name in names]
-        return [part for part in parts if not isinstance(part, types.ModuleType)]
-    if _package(type(value).__module__) in _OURS and is_dataclass(value):
-        is_frontend = type(value).__module__.startswith("replica.frontend")  # as an optimiser is
-        return [*getattr(value, "__dict__", {}).values()] if is_frontend else []
-    return []
-
-
-def _is_generator(value: object) -> bool:
-    if "numpy.random" in sys.modules:
-        numpys = np.random.Generator, np.random.RandomState, np.random.BitGenerator
-        if isinstance(value, (*numpys, np.random.SeedSequence)):
-            return True
-    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
-
-
-def _is_array(value: object) -> bool:
-    """Whether `np.asarray` shows its contents."""
-    if _package(type(value).__module__) in _OURS or isinstance(value, type):
+def _only_adds(value: object, step: Any) -> bool:
+    """Whether the step is a built-in container's method that gives nothing of its contents."""
+    if step not in _ADDERS or not isinstance(value, CONTAINERS):
         return False
-    with contextlib.suppress(TypeError, ValueError):
-        return hasattr(type(value), "__array__") or bool(memoryview(value).itemsize)  # type: ignore[arg-type]
-    return False
-
-
-def _is_fixed_namespace(value: object) -> bool:
-    if isinstance(value, types.ModuleType):
-        return _package(value.__name__) in _FIXED_PACKAGES
-    return isinstance(value, type) and _package(value.__module__) in _FIXED_PACKAGES
-
-
-def _has_state(value: object) -> bool:
-    """Whether its attributes are worth looking up."""
-    if type(value) in _CONTAINERS or isinstance(value, (*_SINKS, np.ufunc)) or _is_generator(value):
-        return False
-    owner = value if isinstance(value, type) else type(value)
-    return not inspect.isroutine(value) and _package(owner.__module__) not in _OURS
+    return isinstance(getattr(type(value), step, None), types.MethodDescriptorType)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import pickle
+import random
+import sys
 from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Source
-from replica.frontend.caching.bytecode import rebound_variables
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import Reads
-from replica.frontend.scope import refusal
+from replica.frontend.scope import refusal, user_source
 
 # A generator that the function makes for itself may or may not have a seed, so it is traced this
 # many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.
@@ -28,12 +31,15 @@ Result = TypeVar("Result", bound=Fingerprinted)
 def traced_without_drawing(reads: Reads, trace: Callable[[], Result]) -> Result:
     """`trace()`, unless it draws random numbers in Python, which the program would repeat."""
     states = [pickle.dumps(generator) for generator, _ in reads.generators]
+    shared = _shared_states()
     first = trace()
     for (generator, source), state in zip(reads.generators, states):
         if pickle.dumps(generator) != state:
             raise _drawing(source)
-    if reads.seedings:
-        is_unseeded, source = max(reads.seedings, key=lambda seeding: seeding[0])
+    # A library may have drawn from the shared generators, but so may another thread.
+    suspects = reads.seedings or ([(False, user_source())] if _shared_states() != shared else [])
+    if suspects:
+        is_unseeded, source = max(suspects, key=lambda suspect: suspect[0])
         expected = first.fingerprint()
         for _ in range(_TRIALS_IF_UNSEEDED if is_unseeded else _TRIALS):
             if trace().fingerprint() != expected:
@@ -54,14 +60,10 @@ def traced_for_every_trip(reads: Reads, trace: Callable[[], Result]) -> Result:
     return first
 
 
-def refuse_rebinding(construct: str, *functions: Callable[..., object]) -> None:
-    """A loop's step or a branch is traced exactly once, however often it would run."""
-    for code in filter(None, (getattr(function, "__code__", None) for function in functions)):
-        if names := rebound_variables(code):
-            raise refusal(
-                f"{construct}: {code.co_name} assigns the outer variable {names[0]}, which would "
-                "happen once, however often the program runs it; return the value instead"
-            )
+def _shared_states() -> Hashable:
+    """Those of the generators behind `random.random` and `np.random.rand`."""
+    numpys = np.random.get_state(legacy=False) if "numpy.random" in sys.modules else None
+    return random.getstate(), pickle.dumps(numpys)
 
 
 def _drawing(source: Source) -> InvalidArgumentError:

@@ -43,21 +43,23 @@ def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
 
 # These come here only when called with `like=traced`.
 for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
-    implements(f"np.{_name}", order="C")(
+    implements(f"np.{_name}", order="C", gives_scalars=False)(
         functools.partial(_constant, _name.replace("empty", "zeros"))
     )
-implements("np.array", order="K")(lambda a, dtype=None, *, copy=None: traced(a, dtype))
+implements("np.array", order="K", gives_scalars=False)(
+    lambda a, dtype=None, *, copy=None: traced(a, dtype)
+)
 implements("np.asarray", gives_views=True)(
     lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else asarray(a, dtype)
 )
 
 
-@implements("np.full", order="C")
+@implements("np.full", order="C", gives_scalars=False)
 def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") -> Tensor:
     return stretched(traced(fill_value, dtype), integers(shape))
 
 
-@implements("np.full_like", order="K")
+@implements("np.full_like", order="K", gives_scalars=False)
 def full_like(
     a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tensor:
@@ -67,12 +69,12 @@ def full_like(
     )
 
 
-@implements("np.zeros_like", "np.empty_like", order="K")
+@implements("np.zeros_like", "np.empty_like", order="K", gives_scalars=False)
 def zeros_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 0, dtype, shape=shape)
 
 
-@implements("np.ones_like", order="K")
+@implements("np.ones_like", order="K", gives_scalars=False)
 def ones_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     return full_like(a, 1, dtype, shape=shape)
 

@@ -46,7 +46,9 @@ implements("np.isreal")(lambda x: x.imag == 0)
 implements("np.isposinf")(lambda x: x == np.inf)
 implements("np.isneginf")(lambda x: x == -np.inf)
 implements("np.fix")(lambda x: np.trunc(x))
-implements("np.copy", order="K")(lambda a, order="K", subok=False: Traced(instruction_of(a)))
+implements("np.copy", order="K", gives_scalars=False)(
+    lambda a, order="K", subok=False: Traced(instruction_of(a))
+)
 
 
 @implements("np.astype", gives_views=True, order="K")
@@ -129,6 +131,8 @@ def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Te
 def clip(
     a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
 ) -> Tensor:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise InvalidArgumentError("give the bounds as a_min and a_max, or as min and max")
     a, low, high = traced(a), a_min if min is None else min, a_max if max is None else max
     if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
@@ -151,6 +155,8 @@ def _no_further(limit: np.ufunc, bound: Tensor, a: Tensor) -> Tensor:
 def round_(a: Tensor, decimals: int = 0) -> Tensor:
     if a.dtype.kind in "iu":
         return a if decimals >= 0 else round_(a.astype(np.float64), decimals).astype(a.dtype)
+    if a.dtype.kind == "c":
+        return apply(ops.complex_, round_(a.real, decimals), round_(a.imag, decimals))
     if not decimals:
         return np.rint(a)
     scale = 10.0 ** abs(decimals)

@@ -29,7 +29,9 @@ from replica.frontend.views import scattering, view_of
 
 @implements("np.concatenate")
 def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
-    parts = promoted(*arrays) if dtype is None else [traced(x, dtype) for x in arrays]
+    if dtype is not None:
+        arrays = [traced(x).astype(dtype, casting="same_kind") for x in arrays]
+    parts = promoted(*arrays)
     _, along = along_one(parts[0], axis)
     parts = [x.ravel() for x in parts] if axis is None else parts
     if len({(x.ndim, resized(x.shape, along)) for x in parts}) > 1:

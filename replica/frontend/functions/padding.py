@@ -83,7 +83,7 @@ def _copies(mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str)
             f"an odd reflection cannot be wider than axis {axis} of {x.shape}; pad in several steps"
         )
     edges = x[on_axis(axis, slice(1))], x[on_axis(axis, slice(-1, None))]
-    return [2 * edge - copy for edge, copy in zip(edges, copies)]
+    return [(2 * edge - copy).astype(x.dtype) for edge, copy in zip(edges, copies)]
 
 
 def _as_slice(places: Any) -> Any:

@@ -16,10 +16,14 @@ from replica.frontend.registry import implements
 from replica.frontend.variables import instruction_of
 
 _MAX_STEP = 2**16  # a count that goes by such steps takes too long to overflow to be checked
+# `~` is among them, unlike Python's, as it has to stand in for `not`.
+_LOGICAL = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
 
 
 @implements("Python arithmetic", gives_views=True)
 def operate(ufunc: np.ufunc, *operands: Tensor) -> Any:
+    if ufunc not in _LOGICAL:
+        operands = tuple(map(_as_number, operands))
     is_whole = all(type(x) is int or is_traced_integer(x) for x in operands)
     if is_whole and ufunc is np.power and _is_negated(operands[1]):
         return weakened(np.power(traced(operands[0]).astype(float), operands[1]))
@@ -28,7 +32,14 @@ def operate(ufunc: np.ufunc, *operands: Tensor) -> Any:
         _check(ufunc, result, *operands)
     if isinstance(result, tuple):
         return tuple(map(weakened, result))
-    return result if result.dtype == bool else weakened(result)
+    return weakened(result)
+
+
+def _as_number(x: Tensor) -> Tensor:
+    """In arithmetic a Python bool is an integer: `True + True` is 2."""
+    if isinstance(x, Traced):
+        return weakened(x.astype(np.int64)) if x.dtype == bool else x
+    return int(x) if isinstance(x, bool) else x
 
 
 def _is_negated(exponent: Tensor) -> bool:

@@ -143,6 +143,7 @@ def flip(m: Tensor, axis: Axes = None) -> Tensor:
 
 @implements("np.rot90", gives_views=True)
 def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
+    axes_of(m, axes)  # refuses an axis that is given twice
     for _ in range(k % 4):
         m = swapaxes(flip(m, axes[1]), *axes)
     return m[...]

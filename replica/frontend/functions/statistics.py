@@ -114,7 +114,8 @@ def average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    x, weights = inexact(inexact(a)[0], 1 if weights is None else weights)
+    is_weighted = weights is not None
+    x, weights = inexact(inexact(a)[0], weights if is_weighted else 1)
     axes = axes_of(x, axis)
     if weights.ndim and weights.shape != x.shape:
         if weights.shape != tuple(x.shape[d] for d in axes):
@@ -125,6 +126,8 @@ def average(
             weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
         )
     total = stretched(widened(weights), x.shape).sum(axis, keepdims=keepdims)
+    if is_weighted:
+        require(total != 0, DomainError, "the weights sum to zero; divide np.sum(w * x) yourself")
     result = traced((widened(x) * widened(weights)).sum(axis, keepdims=keepdims) / total, x.dtype)
     return (result, traced(total, x.dtype)) if returned else result
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.numpy_errors import DomainError
+from compiler.numpy_errors import DomainError, IntegerOverflowError
 from compiler.ops.indexing import taken_along
 from compiler.ops.movement import resized
 from replica.frontend.array import Tensor, Traced
@@ -29,6 +29,9 @@ from replica.frontend.operands import (
 )
 from replica.frontend.registry import implements
 from replica.frontend.variables import assign, is_weak
+
+# Narrowing an operand of these changes no bit of a narrow result.
+_MODULAR = np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor
 
 
 def _assignable(target: Tensor) -> Tensor:
@@ -110,7 +113,17 @@ def fill_diagonal(a: Tensor, val: Tensor) -> None:
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor = None) -> None:
     if b is None:
         raise UnimplementedError("only ufuncs of two operands can be applied at indices")
+    if isinstance(b, Traced | np.ndarray | np.integer) and ufunc not in _MODULAR:
+        _require_kept(traced(b), a.dtype)
     assign(_assignable(a), updated(a, indices, b, ufunc))
+
+
+def _require_kept(values: Traced, dtype: np.dtype[Any]) -> None:
+    """NumPy narrows each result, and a scatter narrows the values before using them."""
+    if values.dtype.kind in "iu" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        problem = f"the value {{}} does not fit {dtype}; widen the array with astype"
+        require_within(values, limits.min, limits.max + 1, problem, IntegerOverflowError)
 
 
 @implements("np.choose")
@@ -143,6 +156,8 @@ def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> N
     (x, axis), indices = along_one(_assignable(arr), axis), traced(indices)
     shape = _beside(x, indices, axis)
     x[tuple(indices if d == axis else positions(shape, d) for d in range(x.ndim))] = values
+    if x.shape != arr.shape:  # flattening may have copied it
+        arr[...] = x.reshape(arr.shape)
 
 
 @implements("np.compress")

@@ -66,7 +66,9 @@ _ONE_OP = {
     "sqrt": ops.sqrt,
     "cbrt": ops.cbrt,
     "exp": ops.exponential,
+    "exp2": ops.exp2,
     "log": ops.log,
+    "log2": ops.log2,
     "expm1": ops.exponential_minus_one,
     "log1p": ops.log_plus_one,
     "sin": ops.sine,
@@ -95,7 +97,6 @@ ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
 ufunc("positive")(lambda x: x)
 ufunc("square")(lambda x: x * x)
 ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
-ufunc("exp2", widen=True)(lambda x: np.power(2, x))
 ufunc("deg2rad", "radians", widen=True)(lambda x: x * (math.pi / 180))
 ufunc("rad2deg", "degrees", widen=True)(lambda x: x * (180 / math.pi))
 ufunc("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
@@ -316,16 +317,6 @@ def _exponent_field(x: Tensor) -> Tensor:
 def _two_to_the(exponent: Tensor, like: Tensor) -> Tensor:
     info = np.finfo(like.dtype)
     return from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
-
-
-@ufunc("log2", widen=True)
-def log2(x: Tensor) -> Tensor:
-    if x.dtype.kind == "c":
-        return np.log(x) / math.log(2)
-    # The exponent is taken out first, so that powers of two give whole numbers.
-    limit = np.finfo(x.dtype).maxexp - 2
-    exponent = np.clip(_exponent_field(x * math.sqrt(2)), -limit, limit)
-    return exponent.astype(x.dtype) + np.log(x * _two_to_the(-exponent, x)) / math.log(2)
 
 
 @ufunc("log10", widen=True)

@@ -149,3 +149,30 @@ test_awkward_types_and_values = agrees_with_numpy(
     holes=np.array([1, NAN, 2, 4, 9]),
     tens=10.0 ** np.arange(23),
 )
+
+
+test_awkward_elementwise_values = agrees_with_numpy(
+    """
+    np.round(z, 1).imag, np.log2(z[:1] * 0).imag, np.log2(2.0 ** k), np.exp2(k)
+    np.pad(k > 0, 2, "reflect", reflect_type="odd")
+    y = k.astype("i1"); np.maximum.at(y, [0], k[2] * 3); y
+    """,
+    z=np.array([1.26 + 2.51j, complex(np.inf, 1)]),
+    k=np.array([-3, 0, 30]),
+)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda k: np.average(k, weights=k), "weights sum to zero"),
+        (lambda k: np.maximum.at(k.astype("u1"), [0], k[0]), "-1 does not fit uint8"),
+        (lambda k: np.concatenate([k / 2], dtype=int), "cannot cast float64"),
+        (lambda k: np.clip(k, 0, 1, min=1), "give the bounds"),
+        (lambda k: np.rot90(k[None], 1, (0, 0)), "repeated axis"),
+        (lambda k: setattr(k, "shape", (3, 1)), r"x\.reshape\(\(3, 1\)\)"),
+    ],
+)
+def test_a_call_that_has_no_right_answer_is_refused(function, words):
+    with pytest.raises(replica.InvalidArgumentError, match=words):
+        replica.jit(function)(np.array([-1, 0, 1]))

@@ -1,16 +1,21 @@
 """A cached program is never stale, and is not traced again for what the function does not read."""
 
 import argparse
+import collections
+import contextvars
 import dataclasses
 import functools
+import importlib
 import itertools
 import logging
+import operator
 import os
 import random
 import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -187,6 +192,105 @@ def a_data_frame(patch):
     return lambda x: x * frame["w"].to_numpy(), lambda: frame.loc.__setitem__((1, "w"), 9)
 
 
+def labels_of_a_frame_with_holes(patch):
+    frame = pd.DataFrame({"a": X, "b": X + 1, "c": [np.nan, "x", 1]})
+    return lambda x: x * frame["a"].to_numpy(), lambda: setattr(frame, "columns", [*"bac"])
+
+
+def a_mask(patch):
+    w = np.ma.array(X + 1, mask=[0, 0, 0], fill_value=0)
+    return lambda x: x * w.sum(), lambda: w.__setitem__(0, np.ma.masked)
+
+
+def a_thread_local(patch):
+    local = threading.local()
+    return lambda x: x * getattr(local, "rate", 1), lambda: setattr(local, "rate", 2)
+
+
+def a_context_variable(patch):
+    rate = contextvars.ContextVar("rate", default=1)
+    return lambda x: x * rate.get(), lambda: rate.set(2)
+
+
+def a_weak_reference(patch):
+    reference = weakref.ref(model := Model())
+    return lambda x: x + reference().bias, lambda: setattr(model, "bias", 2)
+
+
+def a_memoized_singleton(patch):
+    settings = functools.cache(lambda: Slotted())
+    settings()
+    return lambda x: x * settings().rate, lambda: setattr(settings(), "rate", 2)
+
+
+def an_overridden_method(patch):
+    class Base:
+        def apply(self, x):
+            return x * RATE
+
+    class Derived(Base):
+        def apply(self, x):
+            return super().apply(x)
+
+    return Derived().apply, lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def a_method_with_a_computed_name(patch):
+    methods, kind = type("Methods", (), {"by_rate": staticmethod(scaled_by_rate)})(), "RATE"
+    change = functools.partial(patch.setitem, globals(), "RATE", 2.0)
+    return lambda x: getattr(methods, f"by_{kind.lower()}")(x), change
+
+
+def a_replaced_special_method(patch):
+    return Model(), lambda: patch.setattr(Model, "__call__", lambda self, x: -x)
+
+
+def a_field_named_like_a_method_of_dict(patch):
+    optimiser = collections.namedtuple("Optimiser", "update")(scaled_by_rate)
+    return lambda x: optimiser.update(x), lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def a_call_in_the_target_of_an_assignment(patch):
+    def filled(table):
+        table["rate"] = RATE
+        return table
+
+    def function(x):
+        filled(table := {})["other"] = 0
+        return x * table["rate"]
+
+    return function, lambda: patch.setitem(globals(), "RATE", 2.0)
+
+
+def an_attribute_getter_and_a_slot(patch):
+    options, get = Slotted(), operator.attrgetter("rate")
+    return lambda x: x * get(options), lambda: setattr(options, "rate", 2)
+
+
+def a_key_of_a_dict(patch):
+    counts = {(model := Model()): 1}
+    return lambda x: x + sum(key.bias for key in counts), lambda: setattr(model, "bias", 2)
+
+
+def a_view_of_a_dict(patch):
+    values = (config := {"rate": 1}).values()
+    return lambda x: x * sum(values), lambda: config.update(rate=2)
+
+
+def an_array_of_objects(patch):
+    models = np.array([Model()])
+    return lambda x: x + models[0].bias, lambda: setattr(models[0], "bias", 2)
+
+
+def an_attribute_beside_an_array(patch):
+    table = type("Table", (), {"__array__": lambda *_, **__: X, "rate": 1})()
+    return lambda x: x * table.rate, lambda: setattr(table, "rate", 2)
+
+
+def a_builtin_that_comes_to_be_hidden(patch):
+    return lambda x: x * divmod(7, 2)[0], lambda: patch.setitem(globals(), "divmod", lambda *a: a)
+
+
 def the_environment(patch):
     return lambda x: x * float(os.getenv("GAIN", "1")), lambda: patch.setenv("GAIN", "2")
 
@@ -219,6 +323,23 @@ def the_environment(patch):
         a_schedule_inside_an_optimiser,
         a_data_frame,
         the_environment,
+        labels_of_a_frame_with_holes,
+        a_mask,
+        a_thread_local,
+        a_context_variable,
+        a_weak_reference,
+        a_memoized_singleton,
+        an_overridden_method,
+        a_method_with_a_computed_name,
+        a_replaced_special_method,
+        a_field_named_like_a_method_of_dict,
+        a_call_in_the_target_of_an_assignment,
+        an_attribute_getter_and_a_slot,
+        a_key_of_a_dict,
+        a_view_of_a_dict,
+        an_array_of_objects,
+        an_attribute_beside_an_array,
+        a_builtin_that_comes_to_be_hidden,
     ],
 )
 def test_a_change_to_what_the_function_reads_is_seen(case, monkeypatch):
@@ -232,6 +353,57 @@ def test_a_change_to_what_the_function_reads_is_seen(case, monkeypatch):
     after = compiled(X)
     assert_same((after, compiled(X)), [function(X)] * 2)
     assert len(traces) == 2 and not np.array_equal(before, after)
+
+
+def test_a_relative_import_in_a_package_named_like_a_standard_one_is_seen(tmp_path, monkeypatch):
+    (package := tmp_path / "colorsys").mkdir()
+    (package / "settings.py").write_text("RATE = 1")
+    (package / "__init__.py").write_text("def f(x):\n from .settings import RATE\n return x * RATE")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "colorsys", "colorsys.settings":
+        monkeypatch.setitem(sys.modules, name, None)  # so that it is put back afterwards
+        del sys.modules[name]
+    compiled = jit(importlib.import_module("colorsys").f)
+    assert_same(compiled(X), X)
+    sys.modules["colorsys.settings"].RATE = 2
+    assert_same(compiled(X), 2 * X)
+
+
+def test_a_proxy_is_read_anew_and_a_dead_one_does_no_harm():
+    model = Model()
+    proxies = [weakref.proxy(model), weakref.proxy(Model())]
+    compiled = jit(lambda x: x + next(iter(proxies)).bias)
+    for model.bias in 1, 2:
+        assert_same(compiled(X), X + model.bias)
+
+
+def test_the_order_of_a_dict_and_the_sign_of_a_static_zero_are_seen():
+    def function(terms, zero):
+        return np.copysign(np.stack([*terms.values()]), zero)
+
+    compiled = jit(function, static_argnums=1)
+    for terms, zero in itertools.product([{"a": X, "b": 2 * X}, {"b": 2 * X, "a": X}], [0.0, -0.0]):
+        assert_same(compiled(terms, zero), function(terms, zero))
+
+
+def test_a_trainer_with_a_loader_a_clock_and_large_weights_is_traced_once_for_each_mode():
+    class Trainer:
+        SCALE = 2
+
+        def __init__(self):
+            self.started, self.loader, self.traces = time.time(), itertools.count(), []
+            self.w, self.activation = np.ones(1 << 18), "tanh"
+
+        def predict(self, x):
+            self.traces.append(None)
+            x = x * self.w[0] * self.rate * Trainer.SCALE if hasattr(x, "shape") else x
+            return getattr(np, self.activation)(x)
+
+    compiled = jit((trainer := Trainer()).predict)
+    for trainer.activation in ["tanh", "sin"] * 3:
+        trainer.rate = float("0.5")  # a new object each time
+        assert_same(compiled(X), getattr(np, trainer.activation)(X))
+    assert len(trainer.traces) == 2
 
 
 def test_an_attribute_of_a_static_argument_is_seen():
@@ -300,6 +472,12 @@ def test_pmap_sees_changes_too():
             assert_same(mapped(np.ones((2, 3)))[1], 2 * w)
 
 
+def test_a_draw_that_a_library_makes_from_numpys_shared_generator_is_refused():
+    rows = pd.Series(np.arange(1000.0))
+    with pytest.raises(replica.InvalidArgumentError, match=r"test_caching.py:\d+: random numbers"):
+        jit(lambda x: x + rows.sample(3).to_numpy())(X)
+
+
 GENERATOR, LEGACY = np.random.default_rng(0), np.random.RandomState(0)
 normal = np.random.normal
 
@@ -363,8 +541,38 @@ def sets_a_flag_in_a_branch(x):
     return replica.cond(x[0] < 0, flip, lambda x: x, x), is_negative
 
 
+def counts_its_trips_in_a_dict(x):
+    counts = {"trips": 0}
+
+    def step(x, _):
+        counts["trips"] += 1
+        return x + 1, None
+
+    return replica.scan(step, x, length=3)[0] / counts["trips"]
+
+
+def fills_an_array_in_a_branch(x):
+    w = np.zeros(3)
+    replica.cond(x[0] < 0, lambda: w.fill(1), lambda: None)
+    return x + w
+
+
+def counts_in_a_condition(x):
+    counter = itertools.count()
+    return replica.while_loop(lambda x: x[0] + next(counter) < 9, lambda x: x + 1, x)
+
+
 @pytest.mark.parametrize(
-    "function", [draws_in_a_loop, counts_in_a_loop, counts_its_trips, sets_a_flag_in_a_branch]
+    "function",
+    [
+        draws_in_a_loop,
+        counts_in_a_loop,
+        counts_its_trips,
+        sets_a_flag_in_a_branch,
+        counts_its_trips_in_a_dict,
+        fills_an_array_in_a_branch,
+        counts_in_a_condition,
+    ],
 )
 def test_a_loop_or_branch_that_advances_python_state_is_refused(function):
     with pytest.raises(

@@ -314,3 +314,42 @@ def test_a_failed_call_changes_nothing():
     with pytest.raises(IndexError):
         jit(function)(x, 3)
     assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("returned", ["row, b", "(new := a + b), new", "a[::-1], b", "outer, b"])
+def test_a_step_that_writes_its_carry_may_not_return_shared_memory(returned):
+    def function(outer, rows):
+        def step(carry, row):
+            a, b = carry
+            a += 1
+            return eval(returned, {"a": a, "b": b, "row": row, "outer": outer}), None
+
+        return replica.scan(step, (outer.copy(), outer.copy()), rows)
+
+    with pytest.raises(replica.InvalidArgumentError, match=r"shares memory.*\.copy\(\)"):
+        jit(function)(np.ones(2), np.ones((3, 2)))
+
+
+def test_new_arrays_of_rank_0_and_flat_iterators_see_writes():
+    def function(x):
+        moments = [np.zeros_like(x[0]), x[1, ...].copy(), copy.copy(x[2, ...]), x[0].copy()]
+        for moment in moments:
+            moment += 1
+        for number, value in enumerate(x.flat):
+            x[(number + 1) % 3] += value
+        return moments, x
+
+    assert_same(jit(function)(np.arange(3.0)), function(np.arange(3.0)))
+
+
+def test_an_overlap_is_found_among_many_views_of_one_array():
+    def double(parts):
+        for part in parts:
+            part *= 2
+
+    whole, compiled = np.ones(80), jit(double)
+    parts = np.split(whole, 40)
+    compiled(parts)
+    with pytest.raises(replica.InvalidArgumentError, match=r"\[0\]\[7\], which shares memory"):
+        compiled([*parts[:-1], whole[15:17]])
+    assert (whole == 2).all()

@@ -79,3 +79,12 @@ def test_what_where_leaves_out_is_not_computed():
     assert_same(replica.grad(safe)(np.array([2.0, 0])), np.array([0.25, 0]))
     powers = jit(lambda k: np.power(2, k, out=np.zeros_like(k), where=k >= 0))
     assert powers(np.array([-1, 3])).tolist() == [0, 8]
+
+
+def test_python_bools_are_integers_in_arithmetic():
+    def function(n, flag, x):
+        return (n > 0) + (n > 1), (n > 0) - (n < 0), flag + flag, -flag, flag * 0.5 * x, flag & flag
+
+    arguments = 3, True, np.ones(2, np.float32)
+    assert_same(jit(function)(*arguments), function(*arguments))
+    assert_same(jit(lambda flag: (replica.psum(flag), replica.pmean(flag)))(True), (1, 1.0))

@@ -1,0 +1,178 @@
+"""Looks inside Python objects without running their own code."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import inspect
+import io
+import itertools
+import logging
+import os
+import random
+import sys
+import threading
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+
+from replica.frontend.caching.origins import Origin, origin_of, package_of
+
+MISSING = object()
+
+_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+CONTAINERS = dict, list, tuple, set, frozenset, deque, types.MappingProxyType
+_SINKS = logging.Logger, logging.LoggerAdapter, io.IOBase
+MEMOIZED = type(functools.cache(len))
+
+# These hold their parts in C, where only the garbage collector lists them.
+_WRAPPERS: tuple[type, ...] = (
+    *(
+        types.MethodType,
+        types.BuiltinMethodType,
+        types.MethodWrapperType,
+        staticmethod,
+        classmethod,
+    ),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+    *(functools.partial, MEMOIZED, contextvars.ContextVar, np.ufunc),
+)
+
+_CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "today"}
+_FILE_READERS = {"open", "input", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+_FILE_QUERIES = {"exists", "isfile", "is_file", "stat", "getmtime", "listdir", "iterdir", "glob"}
+_ENTROPY_MODULES = "numpy.random", "random", "secrets", "uuid", "scipy.sparse._construct"
+
+
+def is_immutable(value: object) -> bool:
+    if (
+        type(value) in _ATOMS
+        or value is MISSING
+        or issubclass(type(value), np.number | np.bool_ | np.dtype)
+    ):
+        return True
+    return hasattr(type(value), "__array__") and package_of(value) == "jaxlib"
+
+
+def is_proxy(value: object) -> bool:
+    """Whether it poses as another object, which cannot be reached but through it."""
+    kind = type(value)
+    return kind in weakref.ProxyTypes or any("__class__" in vars(x) for x in kind.__mro__[:-1])
+
+
+def is_array(value: Any) -> bool:
+    """Whether `np.asarray` shows its contents."""
+    if isinstance(value, type) or origin_of(value) is Origin.REPLICA:
+        return False
+    try:
+        return hasattr(type(value), "__array__") or bool(memoryview(value).itemsize)
+    except (TypeError, ValueError):
+        return False
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is a generator of random numbers, with a state."""
+    if "numpy.random" in sys.modules:
+        numpys = np.random.Generator, np.random.RandomState, np.random.BitGenerator
+        if isinstance(value, (*numpys, np.random.SeedSequence)):
+            return True
+    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+
+
+def is_fixed_namespace(value: object) -> bool:
+    """Whether it is a module or class whose attributes are taken not to change."""
+    return issubclass(type(value), types.ModuleType | type) and origin_of(value).is_fixed
+
+
+def has_state(value: object) -> bool:
+    """Whether its attributes are worth looking up."""
+    if type(value) in (*CONTAINERS, np.ndarray) or isinstance(value, (*_SINKS, np.ufunc)):
+        return False
+    is_builtin = inspect.isroutine(value) and not own_attributes(value)
+    return not is_builtin and not is_generator(value) and origin_of(value) is not Origin.REPLICA
+
+
+def reads_outside(function: object) -> bool:
+    """Whether a library's function reads a clock or the file system."""
+    name = name_of(function)
+    return name in _CLOCKS | _FILE_READERS | _FILE_QUERIES or name.startswith("read_")
+
+
+def makes_generator(function: Any) -> bool:
+    """Whether a library's function may draw from a generator that it seeds for itself."""
+    if not name_of(function) or is_generator(getattr(function, "__self__", None)):
+        return False
+    module = str(getattr(function, "__module__", ""))
+    return module.startswith(_ENTROPY_MODULES) or function is os.urandom
+
+
+def is_seedable(function: Any) -> bool:
+    """Whether such a function, given an argument, is most likely given a seed."""
+    return str(getattr(function, "__module__", "")).startswith(("numpy", "scipy"))
+
+
+def name_of(value: Any) -> str:
+    """That of a function or class, and otherwise empty."""
+    is_named = inspect.isclass(value) or (inspect.isroutine(value) and callable(value))
+    return str(getattr(value, "__name__", "")) if is_named else ""
+
+
+def classes_of(value: object) -> tuple[type, ...]:
+    """Those from which it inherits attributes, but for `object`."""
+    return (value if isinstance(value, type) else type(value)).__mro__[:-1]
+
+
+def own_attributes(value: object) -> Mapping[str, Any]:
+    if isinstance(value, type | threading.local):
+        return vars(value)
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def attribute_names(value: object) -> Iterable[str]:
+    names = itertools.chain(own_attributes(value), *map(vars, classes_of(value)))
+    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+
+def is_stored(value: object, name: str) -> bool:
+    """Whether `getattr` finds the attribute as plain data, and so runs no code."""
+    inherited = next((vars(x)[name] for x in classes_of(value) if name in vars(x)), MISSING)
+    if inherited is MISSING:
+        return name in own_attributes(value) or isinstance(value, threading.local)
+    if isinstance(inherited, types.MemberDescriptorType):  # a slot
+        return not isinstance(value, type)
+    return not hasattr(type(inherited), "__get__")
+
+
+def cell_contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def parts_of(value: Any) -> Iterable[Any]:
+    """What a container or a wrapper holds."""
+    if isinstance(value, dict | types.MappingProxyType):
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        return [*value, *value.values(), factory]
+    if isinstance(value, CONTAINERS):
+        return list(value)
+    if isinstance(value, np.ndarray):
+        members = np.asarray(value).flat if value.dtype == object else ()
+        return [*members, own_attributes(value) or None]  # such as a mask
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, _WRAPPERS):
+        return [x for x in gc.get_referents(value) if not is_fixed_namespace(x)]
+    if str(type(value).__module__).startswith("replica.frontend") and is_dataclass(value):
+        return own_attributes(value).values()  # as an optimiser holds its schedule
+    return []
