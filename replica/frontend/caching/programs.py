@@ -80,6 +80,8 @@ class Programs(Generic[Compiled]):
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
         guard = Guard(reads := reads_of(function))
         trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
+        if not guard.holds():  # the function changes what it reads, and only Python can do so again
+            guard.is_volatile = True
         older = self._versions.add(signature, [])
         last = older[0] if older else None
         computation, constants, literals = _lifted(trace.computation, last.literals if last else {})

@@ -447,6 +447,18 @@ def test_state_that_the_function_advances_is_read_anew_on_each_call(tmp_path):
     assert clock(X)[0] < clock(X)[0]
 
 
+def test_a_function_that_advances_its_state_does_so_again_after_a_reset():
+    state = argparse.Namespace()
+
+    def function(x):
+        state.steps += 1
+        return x * state.steps
+
+    compiled = jit(function)
+    for state.steps in 0, 0:
+        assert_same([compiled(X), compiled(X)], [X, 2 * X])
+
+
 def test_values_that_keep_changing_are_compiled_twice_and_a_flag_once_each_way(monkeypatch):
     compiled_programs, compile = [], jit_module.in_this_process
     monkeypatch.setattr(
