@@ -120,7 +120,7 @@ def with_static(function: Callable[..., Tree], static: dict[Key, Any]) -> Callab
 def _hashable(static: dict[Key, Any]) -> Hashable:
     leaves, structure = ordered_flatten(static)
     for leaf in leaves:
-        if not isinstance(leaf, Hashable):
+        if type(leaf).__hash__ is None:
             raise refusal(
                 f"static arguments must be hashable or containers of what is, got a "
                 f"{type(leaf).__name__}; pass arrays as ordinary arguments"

@@ -61,19 +61,18 @@ class Chosen:
             listed = ", ".join(p.name for p in parameters)
             raise InvalidArgumentError(f"{name}({listed}) has no argument {unknown[0]!r} to mark")
 
-    def among(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Key]:
-        """Those that one call passes."""
-        count = len(arguments)
-        numbers = {n % count for n in self._numbers if -count <= n < count}
-        return [*sorted(numbers), *sorted(self._names & keywords.keys())]
-
     def taken_from(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[dict[Key, Any], tuple[Any, ...], dict[str, Any]]:
         """Their values in one call, and the call with None in their places."""
-        keys = self.among(arguments, keywords)
-        values = {k: arguments[k] if isinstance(k, int) else keywords[k] for k in keys}
-        return values, *replaced(arguments, keywords, dict.fromkeys(keys))
+        values: dict[Key, Any] = {}
+        positional, named, count = list(arguments), dict(keywords), len(arguments)
+        for number in self._numbers:
+            if -count <= number < count:
+                values[number % count], positional[number] = arguments[number], None
+        for name in sorted(self._names & keywords.keys()) if keywords else ():
+            values[name], named[name] = keywords[name], None
+        return values, tuple(positional), named
 
 
 def replaced(
