@@ -19,6 +19,8 @@ CALLS: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     "two arrays": (lambda x, y: x * y, (X, X)),
     "an array and a Python number": (lambda x, rate: x * rate, (X, 0.5)),
     "a dict of parameters and an array": (lambda p, x: np.tanh(x @ p["w"] + p["b"]), (PARAMS, X)),
+    "an array that it writes": (lambda x: x.fill(1), (X.copy(),)),
+    "a closed-over dict of parameters": (lambda x: np.tanh(x @ PARAMS["w"] + PARAMS["b"]), (X,)),
     "ten arrays in and ten out": (lambda xs: [x + 1 for x in xs], ([X] * 10,)),
 }
 

@@ -14,6 +14,7 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.passes.rewrite import substituted
+from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import reads_of
 from replica.frontend.host_arguments import check_writable, memory_layout, store_on_host
@@ -79,9 +80,12 @@ class Programs(Generic[Compiled]):
     ) -> Version[Compiled]:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
         guard = Guard(reads := reads_of(function))
-        trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
+        with calls_among(reads.unfollowed) as called:
+            trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
         if not guard.holds():  # the function changes what it reads, and only Python can do so again
             guard.is_volatile = True
+        elif called:
+            guard = Guard(reads_of(function, called))
         older = self._versions.add(signature, [])
         last = older[0] if older else None
         computation, constants, literals = _lifted(trace.computation, last.literals if last else {})

@@ -11,6 +11,7 @@ from __future__ import annotations
 import builtins
 import contextvars
 import functools
+import inspect
 import io
 import itertools
 import operator
@@ -19,7 +20,7 @@ import sys
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,9 +37,9 @@ MAX_LIBRARY_DEPTH = 4  # calls followed into an installed package
 _METADATA = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", Use.LENGTH}
 _ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "clear"}
 _REFLECTIVE = {"getattr", "hasattr", "vars", "dir", "asdict", "astuple", "attrgetter", "__dict__"}
-# Python calls special methods without naming them. All of the user's count as called but these,
-# and of a library's only those that follow.
-_UNCALLED = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
+# Python calls special methods without naming them. All of the user's count as called, but for
+# these, which name every attribute and seldom run. Of a library's, only those that follow count.
+_UNLIKELY = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
 _LIBRARY_PROTOCOL = {"__call__", "__getitem__", "__getattr__", "__iter__", "__get__"}
 
 
@@ -53,10 +54,12 @@ class Reads:
     is_volatile: bool = False  # whether it can read a clock, a file or an iterator
     generators: list[tuple[Any, Source]] = field(default_factory=list)  # of random numbers
     seedings: list[tuple[bool, Source]] = field(default_factory=list)  # True where there is no seed
+    unfollowed: list[types.CodeType] = field(default_factory=list)  # special methods, as unlikely
 
 
-def reads_of(function: Callable[..., Any]) -> Reads:
-    return _Search(function).reads
+def reads_of(function: Callable[..., Any], called: Collection[types.CodeType] = ()) -> Reads:
+    """`called` are special methods that the function is known to call, however unlikely."""
+    return _Search(function, called).reads
 
 
 def objects_reached_from(root: object) -> list[object]:
@@ -82,8 +85,8 @@ class _Route(NamedTuple):
 class _Search:
     """A worklist of values, each with the path of attributes and items that code takes from it."""
 
-    def __init__(self, root: object) -> None:
-        self.reads = Reads()
+    def __init__(self, root: object, called: Collection[types.CodeType] = ()) -> None:
+        self.reads, self._called = Reads(), called
         self._pending: deque[tuple[Any, Path, _Route]] = deque()
         self.seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
         self._own_package = ""  # the first one met, which is the user's even if it is installed
@@ -279,10 +282,14 @@ class _Search:
                 continue
             is_users = self._is_users(base)
             for name, method in list(vars(base).items()):
-                is_called = constructs or name not in _UNCALLED
                 is_special = name.startswith("__") if is_users else name in _LIBRARY_PROTOCOL
-                if is_special and is_called and isinstance(method, types.FunctionType):
+                if not is_special or not isinstance(method, types.FunctionType):
+                    continue
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                if constructs or name not in _UNLIKELY or code in self._called:
                     self._visit(self._own_attribute(base, name) if is_users else method, (), route)
+                else:
+                    self.reads.unfollowed.append(code)
 
     def _read_attribute(self, name: str, path: Path, route: _Route) -> None:
         if name in _REFLECTIVE and route.is_users:

@@ -291,6 +291,34 @@ def a_builtin_that_comes_to_be_hidden(patch):
     return lambda x: x * divmod(7, 2)[0], lambda: patch.setitem(globals(), "divmod", lambda *a: a)
 
 
+def a_field_that_only_equality_reads(patch):
+    options, default = Slotted(), Slotted()
+    return lambda x: x if options == default else -x, lambda: setattr(options, "rate", 2)
+
+
+def a_field_that_only_formatting_reads(patch):
+    options = Slotted()
+    return lambda x: x * len(f"{options}"), lambda: setattr(options, "rate", 2.125)
+
+
+@dataclasses.dataclass
+class Derived:
+    base: float
+    scaled: float = 0.0
+
+    def __post_init__(self):
+        self.scaled = self.base * RATE
+
+
+def a_global_that_only_a_copy_reads(patch):
+    options = Derived(1.0)
+
+    def function(x):
+        return x * dataclasses.replace(options, base=2.0).scaled
+
+    return function, lambda: patch.setitem(globals(), "RATE", 3.0)
+
+
 def the_environment(patch):
     return lambda x: x * float(os.getenv("GAIN", "1")), lambda: patch.setenv("GAIN", "2")
 
@@ -322,6 +350,9 @@ def the_environment(patch):
         reloaded_code,
         a_schedule_inside_an_optimiser,
         a_data_frame,
+        a_field_that_only_equality_reads,
+        a_field_that_only_formatting_reads,
+        a_global_that_only_a_copy_reads,
         the_environment,
         labels_of_a_frame_with_holes,
         a_mask,
