@@ -21,7 +21,7 @@ from replica.frontend.registry import Function, Parameters, Result
 from replica.frontend.scope import active_scope, refusal
 from replica.frontend.specializations import Chosen, Key, replaced
 from replica.frontend.tracing import types_of
-from replica.frontend.trees import Tree, ordered_flatten, tree_flatten, tree_map
+from replica.frontend.trees import Tree, ordered_flatten, sorted_order, tree_map
 from replica.frontend.variables import is_weak
 from replica.local.calls import in_this_process
 
@@ -53,9 +53,9 @@ def jit(
             static, arguments, keywords = statics.taken_from(arguments, keywords)
         if active_scope():
             return _inlined(with_static(function, static), arguments, keywords)
-        given, structure = tree_flatten(tree := (arguments, keywords) if keywords else arguments)
-        if structure.num_nodes > len(given) + 1:  # there may be a dict
-            structure = ordered_flatten(tree)[1]
+        given, structure = ordered_flatten((arguments, keywords) if keywords else arguments)
+        if structure.num_nodes > len(given) + 1 and (order := sorted_order(structure)):
+            given = [given[number] for number in order]
         signature: list[Any] = [structure, not keywords, _hashable(static) if static else None]
         leaves = given.copy()
         for number, leaf in enumerate(given):

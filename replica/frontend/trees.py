@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -47,3 +48,11 @@ _INSERTION_ORDER.__enter__()
 def ordered_flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
     """`tree_flatten`, for which dicts differ if their keys come in a different order."""
     return optree.tree_flatten(tree, namespace=__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def sorted_order(structure: optree.PyTreeSpec) -> list[int] | None:
+    """Where in the leaves of `ordered_flatten` those of `tree_flatten` are, unless they agree."""
+    numbers = list(range(structure.num_leaves))
+    order = tree_leaves(structure.unflatten(numbers))
+    return None if order == numbers else order
