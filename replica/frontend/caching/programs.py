@@ -16,7 +16,7 @@ from compiler.ops.structure import constant, parameter
 from compiler.passes.rewrite import substituted
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.guards import Guard
-from replica.frontend.caching.reads import reads_of
+from replica.frontend.caching.reads import Reads, reads_of
 from replica.frontend.host_arguments import check_writable, memory_layout, store_on_host
 from replica.frontend.mutations import leaf_numbers, nodes_of
 from replica.frontend.specializations import Specializations
@@ -63,6 +63,7 @@ class Programs(Generic[Compiled]):
     def __init__(self, compile: Callable[[Computation], Compiled], replicas: int = 1) -> None:
         self._compile, self._replicas = compile, replicas
         self._versions: Specializations[list[Version[Compiled]]] = Specializations()
+        self._cut_short: Reads | None = None  # a search that is not worth repeating on every call
 
     def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version[Compiled] | None:
         for version in self._versions.get(signature) or ():
@@ -79,7 +80,8 @@ class Programs(Generic[Compiled]):
         *given: Tree,
     ) -> Version[Compiled]:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
-        guard = Guard(reads := reads_of(function))
+        guard = Guard(reads := self._cut_short or reads_of(function))
+        self._cut_short = reads if reads.is_cut_short else None
         with calls_among(reads.unfollowed) as called:
             trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
         if not guard.holds():  # the function changes what it reads, and only Python can do so again

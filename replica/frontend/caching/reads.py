@@ -33,6 +33,7 @@ from replica.frontend.caching.objects import CONTAINERS, MISSING, classes_of, ow
 from replica.frontend.caching.origins import Origin, origin_of, package_of
 
 MAX_LIBRARY_DEPTH = 4  # calls followed into an installed package
+MAX_STEPS = 100_000  # values and attributes looked at; a function that can reach more is volatile
 
 _METADATA = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", Use.LENGTH}
 _ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "clear"}
@@ -52,6 +53,7 @@ class Reads:
     sized: list[Any] = field(default_factory=list)  # of which only shape, dtype or length matters
     arrays: list[Any] = field(default_factory=list)  # whose elements matter
     is_volatile: bool = False  # whether it can read a clock, a file or an iterator
+    is_cut_short: bool = False  # whether the search gave up, which also makes it volatile
     generators: list[tuple[Any, Source]] = field(default_factory=list)  # of random numbers
     seedings: list[tuple[bool, Source]] = field(default_factory=list)  # True where there is no seed
     unfollowed: list[types.CodeType] = field(default_factory=list)  # special methods, as unlikely
@@ -65,6 +67,10 @@ def reads_of(function: Callable[..., Any], called: Collection[types.CodeType] = 
 def objects_reached_from(root: object) -> list[object]:
     """All that the search finds from a function, or from an object or container that holds some."""
     return list(_Search(root).seen.values())
+
+
+class _TooLongError(Exception):
+    """Ends a search that has taken `MAX_STEPS`."""
 
 
 class _Route(NamedTuple):
@@ -100,12 +106,17 @@ class _Search:
         self._reflection: _Route | None = None  # to code that computes names, if there is any
 
         self._visit(root, (), _Route(Source()))
-        while self._pending:
+        try:
             while self._pending:
-                self._follow(*self._pending.popleft())
-            self._read_reflected()
+                while self._pending:
+                    self._follow(*self._pending.popleft())
+                self._read_reflected()
+        except _TooLongError:
+            self.reads.is_volatile = self.reads.is_cut_short = True
 
     def _is_new(self, value: object, *aspect: object) -> bool:
+        if len(self.seen) > MAX_STEPS:
+            raise _TooLongError
         is_new = (key := (id(value), *aspect)) not in self.seen
         self.seen[key] = value
         return is_new
@@ -249,7 +260,10 @@ class _Search:
             is_setting = name in function.__globals__ and not origin_of(function).is_fixed
             return self._entry(function.__globals__, name) if is_setting else MISSING
         if name in ("globals", "eval"):
-            self._visit(function.__globals__, (), route._replace(depth=MAX_LIBRARY_DEPTH))
+            far = route._replace(depth=MAX_LIBRARY_DEPTH)
+            for other in list(function.__globals__):
+                if other.isidentifier() and not other.startswith("__"):  # not the import system's
+                    self._visit(self._entry(function.__globals__, other), (), far)
         value = self._entry(function.__globals__, name)
         return vars(builtins).get(name) if value is MISSING else value
 

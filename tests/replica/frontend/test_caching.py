@@ -25,6 +25,7 @@ from traced_cases import assert_same
 import replica
 from replica import jit
 from replica.frontend import jit as jit_module
+from replica.frontend.caching.reads import MAX_STEPS, reads_of
 
 X = np.arange(3.0)
 RATE = 1.0
@@ -435,6 +436,31 @@ def test_a_trainer_with_a_loader_a_clock_and_large_weights_is_traced_once_for_ea
         trainer.rate = float("0.5")  # a new object each time
         assert_same(compiled(X), getattr(np, trainer.activation)(X))
     assert len(trainer.traces) == 2
+
+
+def test_a_function_that_can_reach_too_much_is_still_never_stale():
+    chain = last = argparse.Namespace(rate=1.0, rest=None)
+    for _ in range(MAX_STEPS // 2):
+        chain = argparse.Namespace(rate=0.0, rest=chain)
+
+    def function(x):
+        link = chain
+        while link.rest:
+            link = link.rest
+        return x * link.rate
+
+    assert reads_of(function).is_cut_short
+    compiled = jit(function)
+    for last.rate in 2.0, 3.0:
+        assert_same(compiled(X), X * last.rate)
+
+
+def test_eval_reads_the_globals_and_not_the_import_system():
+    names = {"__name__": "script", "__loader__": (loader := {}), "rate": 2.0}
+    compiled = jit(function := eval("lambda x: eval('x * rate')", names))
+    assert not any(x is loader for x in reads_of(function).containers)
+    for names["rate"] in 2.0, 3.0:
+        assert_same(compiled(X), X * names["rate"])
 
 
 def test_an_attribute_of_a_static_argument_is_seen():
