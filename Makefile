@@ -20,7 +20,7 @@ test-jax: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto --dist loadfile tests/replica/jax tests/replica/partitioned \
 		tests/replica/cli/test_check.py tests/compiler/text tests/compiler/ops/test_custom_call.py \
 		tests/test_manual.py tests/replica/frontend/test_manual.py \
-		tests/replica/frontend/test_caching.py
+		tests/replica/frontend/test_caching.py tests/replica/frontend/test_repeatability.py
 
 # Python 3.11 gets the oldest JAX that is supported, and 3.13 the newest.
 test-newest:
