@@ -17,7 +17,7 @@ test: $(VENV)/installed-test
 # What depends on the release of JAX or Python: the bridge, the text that JAX and XLA print, the
 # manual, and the reading of bytecode.
 test-jax: $(VENV)/installed-test
-	$(BIN)/pytest --numprocesses auto --dist loadfile tests/replica/jax tests/replica/partitioned \
+	$(BIN)/pytest --numprocesses auto --dist loadfile tests/replica/jax tests/compiler/spmd \
 		tests/replica/cli/test_check.py tests/compiler/text tests/compiler/ops/test_custom_call.py \
 		tests/test_manual.py tests/replica/frontend/test_manual.py \
 		tests/replica/frontend/test_caching.py tests/replica/frontend/test_repeatability.py

@@ -17,9 +17,9 @@ from compiler.ops.custom_call import ASSERTION, custom_call
 from compiler.ops.structure import tuple_
 from compiler.passes.rewrite import rewrite
 from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
+from compiler.runtime.loader import LoadedProgram
 from replica import nn
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 RANDOM = np.random.default_rng(0)
 ROUNDS, ROUND_SECONDS = 101, 0.002

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import replica
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 X = np.ones(8, np.float32)
 PARAMS = {"w": np.ones((8, 8), np.float32), "b": X}

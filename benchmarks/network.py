@@ -23,10 +23,10 @@ from by_hand import Commands
 from clusters import eventually
 
 import replica
-from transport.keys import Keys
-from transport.links import CHUNK_BYTES
-from transport.sockets import Dialer, Listener
-from transport.wire import Message
+from transport.messages.keys import Keys
+from transport.messages.sockets import Dialer, Listener
+from transport.messages.wire import Message
+from transport.net.flow_control import CHUNK_BYTES
 
 SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "16 MiB": 16 << 20}
 STREAM_BYTES = STALLED_BYTES = 256 << 20

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
+from compiler.runtime.loader import LoadedProgram
 from compiler.text.parser import parse_hlo
 
 Case = tuple[str, Callable[..., Any], *tuple[np.ndarray, ...]]

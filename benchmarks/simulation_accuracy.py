@@ -36,7 +36,7 @@ import namespaces
 from by_hand import Commands
 
 import replica
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 TURNS, RUN_SECONDS, TRIPS = 5, 0.15, 2
 ECHO_PORT, ECHOES = 7007, 40

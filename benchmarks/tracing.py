@@ -20,7 +20,7 @@ import numpy as np
 from simulation import network, sgd_step
 
 import replica
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 SECONDS_A_CASE, FIRST_RUNS = 4.0, 100
 CHOICES = [replica.CompileOptions(trace=traced) for traced in (False, False, True)]

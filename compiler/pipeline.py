@@ -5,28 +5,28 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from compiler.cache import Cache, cache_key
 from compiler.codegen.control import Control
 from compiler.dumps import Dumps
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
-from compiler.loops.llvm import emit_object
-from compiler.loops.module import Module
-from compiler.loops.target import Target, host_target
+from compiler.lir.llvm import emit_object
+from compiler.lir.module import Module
+from compiler.lir.target import Target, host_target
 from compiler.memory.plan import plan_memory
 from compiler.options import CompileOptions
 from compiler.passes.bind_lapack import bind_lapack
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.passes.combine_collectives import combine_collectives
 from compiler.passes.contractions import lower_dots
+from compiler.passes.dead_fills import skip_unread_fills
+from compiler.passes.dead_vectors import skip_unread_vectors
 from compiler.passes.layouts import apply_layouts
-from compiler.passes.loops import hoist_invariants, simplify_loop
 from compiler.passes.reductions import fit_reduce
 from compiler.passes.simplify import simplify
-from compiler.passes.unread_fills import skip_unread_fills
-from compiler.passes.unread_vectors import skip_unread_vectors
-from compiler.program import Program
+from compiler.passes.while_loops import hoist_invariants, simplify_loop
+from compiler.runtime.cache import Cache, cache_key
+from compiler.runtime.program import Program
 
 Pass = Callable[[Computation], Computation]
 

@@ -40,14 +40,14 @@ if TYPE_CHECKING:
     from placer.topology import Topology
     from replica import jax as jax  # not in `__all__`, as it needs an extra
     from replica import nn, random, xla_client
+    from replica.client.buffers.global_data import GlobalData
     from replica.client.core import Client
-    from replica.client.executable import Executable, MemoryNeeds
-    from replica.client.global_data import GlobalData
     from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
-    from replica.client.profile import ComputationStats, ExecutionProfile, StepProfile
-    from replica.client.snapshot import ReplicaRecord, Snapshot, load_snapshot
-    from replica.client.status import ClusterStatus, DeviceStatus
-    from replica.frontend.array import Traced
+    from replica.client.inspection.profile import ComputationStats, ExecutionProfile, StepProfile
+    from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, load_snapshot
+    from replica.client.inspection.status import ClusterStatus, DeviceStatus
+    from replica.client.running.executable import Executable, MemoryNeeds
+    from replica.data.dataset import Dataset
     from replica.frontend.collectives import (
         all_gather,
         all_to_all,
@@ -60,25 +60,25 @@ if TYPE_CHECKING:
         replica_count,
         replica_id,
     )
-    from replica.frontend.control import cond, scan, while_loop
     from replica.frontend.feeds import infeed, outfeed
-    from replica.frontend.gradients import grad, stop_gradient, value_and_grad
-    from replica.frontend.jit import jit
-    from replica.frontend.operands import asarray
-    from replica.frontend.scope import PrecisionWarning
-    from replica.frontend.trees import tree_leaves, tree_map
-    from replica.local.cluster import local_cluster
-    from replica.remote.client import connect
-    from replica.remote.on_ray import ray_cluster
-    from replica.simulator.calibration import calibrate
-    from replica.simulator.cluster import SimulatedClient, simulated_cluster
+    from replica.frontend.tracer.array import Traced
+    from replica.frontend.tracer.operands import asarray
+    from replica.frontend.tracer.scope import PrecisionWarning
+    from replica.frontend.transforms.control import cond, scan, while_loop
+    from replica.frontend.transforms.gradients import grad, stop_gradient, value_and_grad
+    from replica.frontend.transforms.jit import jit
+    from replica.launchers.local.cluster import local_cluster
+    from replica.launchers.remote.client import connect
+    from replica.launchers.remote.on_ray import ray_cluster
+    from replica.simulator.cluster.client import SimulatedClient, simulated_cluster
     from replica.simulator.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
-    from replica.simulator.forecast import Forecast, Prediction
     from replica.simulator.injection import inject_faults
-    from replica.simulator.prediction import simulate
-    from replica.training.dataset import Dataset
+    from replica.simulator.predict.calibration import calibrate
+    from replica.simulator.predict.forecast import Forecast, Prediction
+    from replica.simulator.predict.prediction import simulate
     from replica.training.outputs import Stretch
     from replica.training.per_replica import PerReplica
+    from replica.trees import tree_leaves, tree_map
 else:
     __getattr__, __dir__ = lazy_exports(globals(), optional=["jax"])
 

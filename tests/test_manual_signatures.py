@@ -14,7 +14,12 @@ from replica import xla_client
 
 DOCS = Path(__file__).parents[1] / "docs"
 GENERATED = "reference.md", "operations.md"
-PREFIXES = {"replica": replica, "client": replica.Client, "b": replica.Builder}
+PREFIXES = {
+    "replica": replica,
+    "client": replica.Client,
+    "b": replica.Builder,
+    "data": replica.Dataset,
+}
 # Where a page's bare names are looked up, before `replica` and the client.
 SCOPES = {
     "numpy.md": [replica, replica.random, replica.nn],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from compiler import abi
+from compiler.runtime import abi
 
 
 class Code(enum.IntEnum):

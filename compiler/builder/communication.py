@@ -15,8 +15,8 @@ from compiler.hlo.shape import Shape
 from compiler.ops import channels, collectives, feeds, replica_ids
 from compiler.ops.checks import one_or_tuple, only_axis
 from compiler.ops.control import after_all
-from compiler.ops.identities import add_dependency
 from compiler.ops.movement import resized
+from compiler.ops.no_ops import add_dependency
 from compiler.ops.structure import member, members, tuple_
 
 

@@ -11,7 +11,8 @@ from compiler.hlo.attributes import Padding, Range
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64
-from compiler.ops import boxes, identities, movement, structure
+from compiler.ops import dynamic_slice as boxes
+from compiler.ops import movement, no_ops, structure
 from compiler.ops.checks import check_axes
 from compiler.ops.indexing import gather
 
@@ -140,22 +141,22 @@ class MovementMethods(BuilderCore):
     @operation
     def get_dimension_size(self, x: Instruction, dimension: int) -> Instruction:
         """The size of one dimension, as an s32 scalar."""
-        return identities.get_dimension_size(x, dimensions=(dimension,))
+        return no_ops.get_dimension_size(x, dimensions=(dimension,))
 
     @operation
     def bitcast(self, x: Instruction, shape: Shape) -> Instruction:
         """The row-major bytes of `x`, read as `shape` in its layout."""
-        return identities.bitcast(x, shape=shape.without_layout(), result_layout=shape.layout)
+        return no_ops.bitcast(x, shape=shape.without_layout(), result_layout=shape.layout)
 
     @operation
     def copy(self, x: Instruction) -> Instruction:
         """The same value."""
-        return identities.copy(x)
+        return no_ops.copy(x)
 
     @operation
     def opt_barrier(self, x: Instruction) -> Instruction:
         """The same value, which XLA's own passes would not look through."""
-        return identities.opt_barrier(x)
+        return no_ops.opt_barrier(x)
 
     @operation
     def get_tuple_element(self, x: Instruction, index: int) -> Instruction:

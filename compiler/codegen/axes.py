@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from compiler.codegen.access_analysis import Probe, Touch
 from compiler.codegen.elements import Memory
-from compiler.codegen.loops import Axis, Loops
-from compiler.codegen.probe import Probe, Touch
+from compiler.codegen.loop_plan import Axis, Loops
 from compiler.codegen.vectors import vectorise
+from compiler.fusion.kernels import Nest
 from compiler.hlo.instruction import Instruction
-from compiler.loops.index import Index, weighted_sum
-from compiler.loops.target import Target
-from compiler.passes.tasks import Nest
+from compiler.lir.index import Index, weighted_sum
+from compiler.lir.target import Target
 
 MAX_EMITTED_COST = 1500  # of all the copies of a body that cuts make
 MAX_SPLITS = 6

@@ -7,23 +7,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from compiler import abi
-from compiler.codegen import events, rings, services, slices
+from compiler.codegen import buffer_rotation, runtime_calls, trace_spans
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S32, U8, U32, ElementType
-from compiler.loops.function import Function
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import Buffer
 from compiler.memory.plan import Plan
 from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch, every_step, written
-from compiler.ops.lowering import External
+from compiler.ops.traits import External
 from compiler.options import CompileOptions
-from compiler.program import Site
-from compiler.program import Step as ProfiledStep
+from compiler.runtime import abi, events
+from compiler.runtime.program import Site
+from compiler.runtime.program import Step as ProfiledStep
 
 MAX_TIGHT_STEPS = 24
 MAX_TIGHT_ELEMENTS = 64
@@ -38,14 +38,14 @@ class Control:
         self.profiled: list[ProfiledStep] = []
         self.options = options
         is_sliced = options.trace and not options.profile
-        self.slices = slices.Slices(plan.steps if is_sliced else [], is_inlined=_is_tight)
+        self.slices = trace_spans.Slices(plan.steps if is_sliced else [], is_inlined=_is_tight)
         is_straight = not any(isinstance(step, Loop) for step in every_step(plan.steps))
         with module.function("steps", [POINTER], S32, cold=is_straight) as steps:
             _Steps(self, steps).write(plan.steps)
             steps.return_(abi.OK)
         with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
             frame = self.frame.fill(f)
-            with services.flushing_subnormals(f, options.flush_subnormals):
+            with runtime_calls.flushing_subnormals(f, options.flush_subnormals):
                 status = f.call(steps, frame.address)
             f.return_(status)
 
@@ -104,7 +104,7 @@ class _Steps:
             trips = f.value(kernel.trips)
             if kernel.is_parallel:
                 function = f.address_of(kernel.function.symbol)
-                self._check(f.call(services.launch(f.module), frame, slots, function, trips))
+                self._check(f.call(runtime_calls.launch(f.module), frame, slots, function, trips))
             else:
                 f.call(kernel.function, frame, slots, f.value(0), trips, self._scratch)
 
@@ -112,17 +112,19 @@ class _Steps:
         """A call compiles ten times faster than the loads and stores that it stands for."""
         f, (source, destination) = self._f, map(self._slot, (step.source, step.destination))
         numbers = map(f.value, (source, destination, step.source.nbytes))
-        f.call(services.copy(f.module), self._frame.address, *numbers)
+        f.call(runtime_calls.copy(f.module), self._frame.address, *numbers)
 
     def _call(self, step: Call) -> None:
         f, sites, op = self._f, self._control.sites, step.instruction.op
         assert isinstance(op, External)
-        combiners = (services.combiner(f.module, c).symbol for c in op.reducers(step.instruction))
+        combiners = (
+            runtime_calls.combiner(f.module, c).symbol for c in op.reducers(step.instruction)
+        )
         site = replace(op.site(step.instruction), combiners=tuple(combiners))
         with f.region():
             numbers = map(f.value, (len(step.buffers), abi.word(site.entry.value), len(sites)))
             slots = self._slot_list(step.buffers)
-            self._check(f.call(services.enter(f.module), self._frame.address, slots, *numbers))
+            self._check(f.call(runtime_calls.enter(f.module), self._frame.address, slots, *numbers))
         sites.append(site)
 
     @contextmanager
@@ -140,7 +142,7 @@ class _Steps:
         number = self._begin(instructions, site, cycles, sum(buffer.nbytes for buffer in buffers))
         start = f.cycles()
         yield
-        f.call(services.record(f.module), self._runtime.address, number, start)
+        f.call(runtime_calls.record(f.module), self._runtime.address, number, start)
 
     def _begin(self, instructions: Sequence[Instruction], site: int, *work: int) -> Value:
         """Lists a step of the profile, marks its start if the run is traced, and numbers it."""
@@ -173,11 +175,17 @@ class _Steps:
             self.write(step.body)
             if pairs := [pair for ring in step.rings for pair in itertools.pairwise(ring)]:
                 slots = self._slot_list([buffer for pair in pairs for buffer in pair])
-                f.call(rings.swap(f.module), frame, slots, f.value(len(pairs)))
+                f.call(buffer_rotation.swap(f.module), frame, slots, f.value(len(pairs)))
                 trips.set(trips.get() + 1)
         for ring in step.rings:
             sizes = map(f.value, (len(ring), ring[0].nbytes))
-            f.call(rings.bring_home(f.module), frame, self._slot_list(ring), *sizes, trips.get())
+            f.call(
+                buffer_rotation.bring_home(f.module),
+                frame,
+                self._slot_list(ring),
+                *sizes,
+                trips.get(),
+            )
 
     def _switch(self, step: Switch) -> None:
         selector = self._pointer(step.selector, step.selector_type)[0]

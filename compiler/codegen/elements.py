@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED, U64
-from compiler.loops.function import Function
-from compiler.loops.index import Index, Point, linearise
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
-from compiler.ops.lowering import Indexed, Pointwise
+from compiler.lir.function import Function
+from compiler.lir.index import Index, Point, linearise
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
 from compiler.ops.structure import constant, tuple_
+from compiler.ops.traits import Indexed, Pointwise
 
 
 @dataclass(frozen=True)

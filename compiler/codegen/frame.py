@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.hlo.types import S32, S64, U8, ElementType
-from compiler.loops.function import Function
-from compiler.loops.memory import Pointer
-from compiler.loops.value import POINTER
+from compiler.lir.function import Function
+from compiler.lir.memory import Pointer
+from compiler.lir.value import POINTER
 from compiler.memory.buffers import Buffer, Space, aligned
 from compiler.memory.plan import Plan
 

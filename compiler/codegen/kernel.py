@@ -17,23 +17,23 @@ from dataclasses import dataclass
 from compiler.codegen.axes import choose_loops
 from compiler.codegen.elements import Place, Reader, Turned
 from compiler.codegen.frame import RUNTIME_SLOT
-from compiler.codegen.loops import Loops
+from compiler.codegen.loop_plan import Loops
 from compiler.codegen.matmul import Matmul
 from compiler.codegen.nest import NestWriter
-from compiler.codegen.pieces import Share, split, trips_of, walk
+from compiler.codegen.strip_mining import Share, split, trips_of, walk
+from compiler.fusion.kernels import Nest, block_rows
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32, S64, U8, U64, ElementType
-from compiler.loops.function import Function
-from compiler.loops.index import Index, Point
-from compiler.loops.memory import Pointer, View
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index, Point
+from compiler.lir.memory import Pointer, View
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import aligned
 from compiler.memory.steps import Kernel
-from compiler.ops.lowered import matmul
-from compiler.ops.lowering import Routine
+from compiler.ops.internal import matmul
+from compiler.ops.traits import Routine
 from compiler.passes.blocking import PARALLEL_CYCLES
-from compiler.passes.tasks import Nest, block_rows
 
 SIGNATURE = (POINTER, POINTER, S64, S64, POINTER)
 MAX_REGISTER_BYTES = 64  # an array this small goes on the stack, where LLVM may dissolve it

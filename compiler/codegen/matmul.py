@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from compiler.codegen.elements import Place
-from compiler.codegen.pieces import Piece, Share, split, trips_of, walk
+from compiler.codegen.strip_mining import Share, Strip, split, trips_of, walk
 from compiler.codegen.tiling import Tiling, lies_in_order
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S64, ElementType
-from compiler.loops.function import Function
-from compiler.loops.index import Index, delinearise, linearise
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.target import LINE_BYTES
-from compiler.loops.value import POINTER, Value
-from compiler.ops.lowered import separable_chain, traced_offset
+from compiler.lir.function import Function
+from compiler.lir.index import Index, delinearise, linearise
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.target import LINE_BYTES
+from compiler.lir.value import POINTER, Value
+from compiler.ops.internal import separable_chain, traced_offset
 
 ROWS_AHEAD = 8  # of the one being packed; the hardware does not prefetch across pages
 
@@ -91,7 +91,7 @@ class Matmul:
             self._emit(first_matrix + matrix, first_row, strips, None, block)
 
     def _emit(
-        self, batch: Index, first_row: Index, strips: list[Piece], share: Share | None, block: Index
+        self, batch: Index, first_row: Index, strips: list[Strip], share: Share | None, block: Index
     ) -> None:
         f, tiling = self._f, self.tiling
         panels = Share(block * tiling.block_panels, (block + 1) * tiling.block_panels)
@@ -153,7 +153,7 @@ class Matmul:
         return self._packed_lhs + (start + height - 1) // height * height * self._pitch
 
     def _pack_left(
-        self, batch: Index, top: Index, tiles: list[Piece], first: Index, depth: int
+        self, batch: Index, top: Index, tiles: list[Strip], first: Index, depth: int
     ) -> None:
         f = self._f
         with f.loop(depth) as k:

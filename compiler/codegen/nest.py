@@ -9,18 +9,18 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from compiler.codegen.elements import Memory, Place, Reader, Turned
-from compiler.codegen.loops import Axis
-from compiler.codegen.pieces import Share, split, trips_of, walk
+from compiler.codegen.loop_plan import Axis
+from compiler.codegen.strip_mining import Share, split, trips_of, walk
+from compiler.fusion.kernels import Nest, domain, result_offset
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
-from compiler.loops.function import Function
-from compiler.loops.index import Index, delinearise
-from compiler.loops.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
-from compiler.ops.lowered import accumulate
+from compiler.lir.function import Function
+from compiler.lir.index import Index, delinearise
+from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
+from compiler.ops.internal import accumulate
 from compiler.ops.reduction import combining_op, is_float_sum, reduce
-from compiler.passes.tasks import Nest, domain, result_offset
 
 Results = Callable[[Instruction], Sequence[Place | None]]  # None for a leaf that nobody reads
 Scratch = Callable[[ElementType, int], Pointer]

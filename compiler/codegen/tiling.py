@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from compiler.codegen.pieces import Piece, split
+from compiler.codegen.strip_mining import Strip, split
 from compiler.hlo.instruction import Instruction
-from compiler.loops.target import L2_BYTES, Target
-from compiler.ops.lowered import separable_chain, view_chain
+from compiler.lir.target import L2_BYTES, Target
+from compiler.ops.internal import separable_chain, view_chain
 from compiler.passes.blocking import (
     PARALLEL_CYCLES,
     is_contiguous,
@@ -61,16 +61,16 @@ class Tiling:
             looks_ahead=is_streamed(lhs) and not stays_in_cache(rhs) and depth > MAX_STREAMS,
         )
 
-    def strips(self, rows: int) -> list[Piece]:
+    def strips(self, rows: int) -> list[Strip]:
         """The rows in the steps by which they are packed, and shared among threads."""
         return split(0, rows, self.strip_rows) if self.packs_left else self.tiles(rows)
 
-    def tiles(self, rows: int) -> list[Piece]:
+    def tiles(self, rows: int) -> list[Strip]:
         """A tile with few rows waits on its own sums, so the last two share their rows evenly."""
         rest = rows % self.height + self.height
         if rows < rest or rest % 2 or not self.height < rest < 1.5 * self.height:
             return split(0, rows, self.height)
-        return [*split(0, rows - rest, self.height), Piece(rows - rest, 2, rest // 2)]
+        return [*split(0, rows - rest, self.height), Strip(rows - rest, 2, rest // 2)]
 
 
 def lies_in_order(operand: Instruction, axis: int, lanes: int) -> bool:

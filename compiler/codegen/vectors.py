@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from compiler.codegen.loops import Axis, Loops
-from compiler.codegen.pieces import trips_of
-from compiler.codegen.probe import Probe, Touch
+from compiler.codegen.access_analysis import Probe, Touch
+from compiler.codegen.loop_plan import Axis, Loops
+from compiler.codegen.strip_mining import trips_of
+from compiler.fusion.kernels import Nest
 from compiler.hlo.instruction import Instruction
-from compiler.loops.memory import MAX_SHUFFLED_STRIDE
-from compiler.loops.target import Target
+from compiler.lir.memory import MAX_SHUFFLED_STRIDE
+from compiler.lir.target import Target
 from compiler.passes.blocking import PARALLEL_CYCLES
-from compiler.passes.tasks import Nest
 
 MAX_TRANSPOSED_COST = 16  # of a body that is copied once for each lane
 MAX_TURNED_BYTES = 128 << 10

@@ -14,7 +14,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Op:
     """An opcode's attributes and rules. Calling the record makes a checked instruction.
 
     An op reaches machine code either through `expand`, or by deriving from one of the classes in
-    `compiler.ops.lowering`, which are also the traits that passes ask for.
+    `compiler.ops.traits`, which are also the traits that passes ask for.
     """
 
     name: str

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.abi import ALIGNMENT, MIN_ALIGNED_BYTES
+from compiler.runtime.abi import ALIGNMENT, MIN_ALIGNED_BYTES
 
 _TICKS_PER_BUCKET = 32
 _MAX_HOSTS = 32

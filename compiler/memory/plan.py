@@ -6,19 +6,19 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from compiler.fusion.fuse import fuse
+from compiler.fusion.kernels import Task
+from compiler.fusion.materialization import Inlining, Leaf
+from compiler.fusion.schedule import schedule
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
 from compiler.memory.buffers import Buffer, Space, aligned, assign_offsets
 from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch
 from compiler.ops.assertion import assertion
 from compiler.ops.control import branches, conditional, while_
-from compiler.ops.lowered import unset
-from compiler.ops.lowering import External
+from compiler.ops.internal import unset
 from compiler.ops.structure import constant
-from compiler.passes.fusion import fuse
-from compiler.passes.inlining import Inlining, Leaf
-from compiler.passes.schedule import schedule
-from compiler.passes.tasks import Task
+from compiler.ops.traits import External
 
 MAX_COPIED_STATE_BYTES = 256  # a larger member of a loop's state alternates between two buffers
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from compiler.fusion.kernels import Task
+from compiler.fusion.materialization import Inlining, Leaf
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
 from compiler.memory.buffers import Buffer
-from compiler.passes.inlining import Inlining, Leaf
-from compiler.passes.tasks import Task
 
 
 @dataclass(frozen=True)

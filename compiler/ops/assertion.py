@@ -13,7 +13,7 @@ from compiler.ops.host_call import HostCall
 from compiler.ops.structure import tuple_, uniform_value
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class Assertion(HostCall):

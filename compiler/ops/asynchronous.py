@@ -19,7 +19,7 @@ from compiler.ops.collectives import (
     reduce_scatter,
 )
 from compiler.ops.control import call
-from compiler.ops.identities import Identity
+from compiler.ops.no_ops import Identity
 from compiler.ops.structure import full, member, tuple_, unpacked
 
 _SHAPE = {"shape": Attribute(Form.RESULT_SHAPE)}

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from compiler.abi import Entry
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
@@ -17,10 +16,11 @@ from compiler.hlo.types import S64, U32
 from compiler.hlo.values import HostValue
 from compiler.ops.feeds import Transfer, check_transfer, received
 from compiler.ops.structure import full, member, scalar, tuple_
-from compiler.program import Site
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _CHANNEL = {"channel_id": Attribute(Form.INT), "is_host_transfer": Attribute(Form.BOOL, False)}
 

@@ -1,7 +1,7 @@
 """The ops in which groups of replicas take part together.
 
-`expand` brings each to the form of `compiler.program.Collective`, whose blocks are contiguous. It
-needs the explicit groups that `compiler.passes.bind_replicas` leaves.
+`expand` brings each to the form of `compiler.runtime.program.Collective`, whose blocks are
+contiguous. It needs the explicit groups that `compiler.passes.bind_replicas` leaves.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from compiler.abi import Entry
 from compiler.errors import UnimplementedError
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.groups import GroupMode, Groups, along_tree, spell_groups
@@ -24,15 +23,16 @@ from compiler.hlo.types import S32, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.elementwise import add, chosen, compared, converted, maximum, minimum
-from compiler.ops.lowering import External
 from compiler.ops.movement import concatenated, moved, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reducer, shared_among
 from compiler.ops.replica_ids import partition_id, replica_id
 from compiler.ops.structure import full, packed, tuple_, unpacked
-from compiler.program import Collective, Site
+from compiler.ops.traits import External
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Collective, Site
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _CHANNEL = {"channel_id": Attribute(Form.INT, None)}
 _GROUPS = {**_CHANNEL, "replica_groups": Attribute(Form.GROUPS, ())}

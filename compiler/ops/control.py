@@ -11,10 +11,9 @@ from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
-from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
 from compiler.ops.checks import check_signature, listed
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import clamp, compared, select
-from compiler.ops.lowering import Pointwise
 from compiler.ops.movement import reshape, reshaped, transpose
 from compiler.ops.structure import (
     broadcast,
@@ -30,9 +29,10 @@ from compiler.ops.structure import (
     tuple_,
     uniform_value,
 )
+from compiler.ops.traits import Pointwise
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 _MAX_SELECTED_INSTRUCTIONS = 100

@@ -14,7 +14,6 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ElementType
-from compiler.host import ASSERT, CALLBACK
 from compiler.ops.assertion import assertion
 from compiler.ops.checks import listed
 from compiler.ops.gamma import digamma, log_gamma
@@ -24,6 +23,7 @@ from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTE
 from compiler.ops.sort import topk
 from compiler.ops.sparse import csr_product
 from compiler.ops.structure import full, members, parameter, tuple_
+from compiler.runtime.host_calls import ASSERT, CALLBACK
 
 ASSERTION = "replica.assert"
 TOP_K = "TopK"

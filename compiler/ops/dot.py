@@ -19,7 +19,7 @@ from compiler.ops.elementwise import converted
 from compiler.ops.movement import inverse_permutation, transposed
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _TOWER = (Kind.PRED, Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX)
 _EXACT_DTYPES = (np.bool_, np.uint64, np.float64, np.complex128)

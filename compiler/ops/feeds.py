@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from compiler.abi import Entry
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, shape_of
-from compiler.ops.lowering import External
-from compiler.program import Site
+from compiler.ops.traits import External
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class Transfer(External):

@@ -1,4 +1,4 @@
-"""The op through which a program calls one of the functions in `compiler.host`."""
+"""The op through which a program calls one of the functions in `compiler.runtime.host_calls`."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from compiler import host
-from compiler.abi import Entry
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, flatten, unflatten
-from compiler.ops.lowering import External
-from compiler.program import Site
+from compiler.ops.traits import External
+from compiler.runtime import host_calls
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class HostCall(External):
@@ -39,11 +39,11 @@ class HostCall(External):
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
         given = [np.asarray(leaf, order="C") for leaf in flatten(operands)]
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
-        host.call(instruction["target"], instruction["config"], given, results)
+        host_calls.call(instruction["target"], instruction["config"], given, results)
         return unflatten(instruction.shape, results)
 
     def has_effect(self, instruction: Instruction) -> bool:
-        return bool(instruction["target"] == host.CALLBACK)
+        return bool(instruction["target"] == host_calls.CALLBACK)
 
     def site(self, instruction: Instruction) -> Site:
         return Site(

@@ -14,15 +14,15 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import MAX_ELEMENTS, MAX_RANK, Shape
 from compiler.hlo.types import S32, S64, Array
 from compiler.hlo.values import HostValue
-from compiler.loops.index import Point, delinearise, linearise
-from compiler.loops.value import Value
+from compiler.lir.index import Point, delinearise, linearise
+from compiler.lir.value import Value
 from compiler.ops.checks import check_axes, listed, only_axis
-from compiler.ops.lowering import Access, Elements, Indexed, Movement, common_rows
 from compiler.ops.structure import broadcast, broadcast_to, full_like, leading_in_place, scalar
+from compiler.ops.traits import Access, Elements, Indexed, Movement, common_rows
 from compiler.ops.window import dilated, taps
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 _MAX_PARTS = 32

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler import abi
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U32, U64, Array, ElementType, Kind, integer_type
-from compiler.loops.maths.floats import fraction_bits
+from compiler.lir.maths.floats import fraction_bits
 from compiler.ops import elementwise as ops
 from compiler.ops.elementwise import chosen, compared, converted
-from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import concatenated, iota_along, reshaped, sliced
 from compiler.ops.structure import broadcast_to, full_like, tuple_
+from compiler.ops.traits import Routine, Workspace
+from compiler.runtime import abi
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _BITS = Kind.INTEGER | Kind.FLOAT
 _DRAW_BITS = 44  # a stream's number is its replica, then this many bits that count the draws

@@ -53,7 +53,7 @@ from compiler.ops.structure import (
 from compiler.ops.window import taps, transposed_window, windowed_dims
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class Reduction(Op):

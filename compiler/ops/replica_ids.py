@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler import abi
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U32
 from compiler.hlo.values import HostValue
-from compiler.ops.lowering import Routine, Workspace
+from compiler.ops.traits import Routine, Workspace
+from compiler.runtime import abi
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class ReplicaId(Routine):

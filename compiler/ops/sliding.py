@@ -14,16 +14,16 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
-from compiler.loops.index import Index, Point, delinearise, linearise
-from compiler.loops.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
-from compiler.loops.value import Value
-from compiler.ops.lowering import Access, Movement, Routine, Workspace
+from compiler.lir.index import Index, Point, delinearise, linearise
+from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
+from compiler.lir.value import Value
 from compiler.ops.movement import padded
 from compiler.ops.sweeps import strips
+from compiler.ops.traits import Access, Movement, Routine, Workspace
 from compiler.ops.window import window_count
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class SlidingWindows(Movement):

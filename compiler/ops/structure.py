@@ -16,11 +16,11 @@ from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue, Literal
-from compiler.ops.lowering import Access, Movement
+from compiler.ops.traits import Access, Movement
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
-    from compiler.loops.index import Point
+    from compiler.evaluator.interpreter import Evaluation
+    from compiler.lir.index import Point
 
 
 class Parameter(Op):

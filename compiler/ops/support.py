@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from compiler.hlo.instruction import Instruction, post_order
 from compiler.hlo.types import PRED, Kind
-from compiler.ops.boxes import dynamic_update_slice
+from compiler.ops.dynamic_slice import dynamic_update_slice
 from compiler.ops.elementwise import add, complex_, convert, imag, negate, or_, real, select
 from compiler.ops.indexing import scatter
-from compiler.ops.lowering import Movement
 from compiler.ops.movement import concatenate, pad
 from compiler.ops.reduction import combining_op, reducer
 from compiler.ops.structure import full, uniform_value
+from compiler.ops.traits import Movement
 
 _ZERO_WHERE_OPERANDS_ARE = add, negate, convert, complex_, real, imag
 _PLACING = pad, concatenate, select, dynamic_update_slice

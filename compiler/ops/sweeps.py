@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from compiler.hlo.types import ElementType
-from compiler.loops.function import Function
-from compiler.loops.index import Index, Point
-from compiler.ops.lowering import Workspace
+from compiler.lir.function import Function
+from compiler.lir.index import Index, Point
+from compiler.ops.traits import Workspace
 
 _MAX_UNROLLED = 8
 

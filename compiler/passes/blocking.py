@@ -2,9 +2,9 @@
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
-from compiler.loops.index import Index
-from compiler.loops.target import L1_BYTES, L2_BYTES, Target
-from compiler.ops.lowered import separable_chain, traced_offset, view_chain
+from compiler.lir.index import Index
+from compiler.lir.target import L1_BYTES, L2_BYTES, Target
+from compiler.ops.internal import separable_chain, traced_offset, view_chain
 
 PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
 MIN_MATMUL_ROWS = 16  # in a block, so that the right operand is reused enough

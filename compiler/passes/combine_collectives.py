@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.shape import Shape
 from compiler.ops.assertion import assertion
-from compiler.ops.lowering import External
 from compiler.ops.structure import members, packed
+from compiler.ops.traits import External
 from compiler.passes.rewrite import bottom_up, rebuilt
 
 MAX_OPERANDS = 256

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import F32, PRED, S32
-from compiler.loops.target import Target
+from compiler.lir.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
 from compiler.ops.elementwise import add, complex_, convert, converted, imag, or_, real
-from compiler.ops.lowered import matmul, product, separable_chain, stored, view_chain
-from compiler.ops.lowering import Movement
+from compiler.ops.internal import matmul, product, separable_chain, stored, view_chain
 from compiler.ops.movement import (
     concatenated,
     inverse_permutation,
@@ -27,6 +26,7 @@ from compiler.ops.movement import (
 )
 from compiler.ops.reduction import reduced, summed
 from compiler.ops.structure import broadcast_to, full_like
+from compiler.ops.traits import Movement
 from compiler.passes.blocking import (
     MIN_SPLIT_ROWS,
     is_contiguous,
@@ -35,8 +35,8 @@ from compiler.passes.blocking import (
     stays_in_cache,
     tile_columns,
 )
-from compiler.passes.loops import invariant_values
 from compiler.passes.rewrite import rewrite_with_users
+from compiler.passes.while_loops import invariant_values
 
 MIN_TILE_SIDE = 3  # rows or columns
 MIN_TILE_DEPTH = 5

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import MAX_RANK
-from compiler.ops.lowered import product, short_reduce
+from compiler.ops.internal import product, short_reduce
 from compiler.ops.movement import concatenated, reshaped, resized, sliced
 from compiler.ops.reduction import combining_op, reduce, reduced
 from compiler.ops.structure import unpacked

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from compiler.evaluator import Evaluation
+from compiler.evaluator.interpreter import Evaluation
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.types import C128, F64
 from compiler.ops.control import Call
 from compiler.ops.elementwise import PerElement, abs_, multiply, sqrt
-from compiler.ops.lowered import stored
-from compiler.ops.lowering import Indexed, Pointwise
+from compiler.ops.internal import stored
 from compiler.ops.structure import broadcast, broadcast_to, constant, full_like, literal
+from compiler.ops.traits import Indexed, Pointwise
 from compiler.passes.rewrite import Rule, copied, with_callees
 
 MAX_FOLDED_ELEMENTS = 1024

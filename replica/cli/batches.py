@@ -11,9 +11,9 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array
 from compiler.hlo.values import HostValue, shape_of, unflatten
 from placer.placement import natural_order
-from replica.frontend.trees import tree_flatten, tree_leaves
-from replica.training.dataset import Dataset
-from replica.training.loop import parameter_order
+from replica.data.dataset import Dataset
+from replica.training.step_loop import parameter_order
+from replica.trees import tree_flatten, tree_leaves
 
 
 class BatchForm(NamedTuple):

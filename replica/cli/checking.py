@@ -13,13 +13,13 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import shape_of
 from compiler.ops.channels import ChannelOp
 from compiler.ops.feeds import Transfer
+from compiler.spmd.callbacks import python_calls
+from compiler.spmd.partition import Partitioned
 from replica.cli.dumps import load_arguments, load_dump
+from replica.cli.on_xla import XlaRun, start_xla
 from replica.client.handles import ExecutionOptions
-from replica.local.cluster import local_cluster
-from replica.partitioned.callbacks import python_calls
-from replica.partitioned.execution import split_arguments
-from replica.partitioned.on_xla import XlaRun, start_xla
-from replica.partitioned.program import Partitioned
+from replica.dispatch.partitioned import split_arguments
+from replica.launchers.local.cluster import local_cluster
 
 _TOLERANCE_BY_BITS = {16: 3e-2, 32: 1e-3, 64: 1e-9}
 _TIMING_SECONDS = 0.5

@@ -9,15 +9,15 @@ import numpy as np
 import replica
 from compiler.hlo.types import Array
 from replica.data import digits
-from replica.frontend import nn
-from replica.frontend.array import Tensor
-from replica.frontend.trees import Tree
+from replica.frontend.nn import layers
+from replica.frontend.tracer.array import Tensor
+from replica.trees import Tree
 
 Rows: TypeAlias = tuple[Array, Array]  # images and labels
 
 HELD_BACK, HIDDEN, BATCH_SIZE, EPOCHS = 360, 128, 64, 40
 
-_OPTIMIZER = nn.Adam(3e-3)
+_OPTIMIZER = layers.Adam(3e-3)
 
 
 def split() -> tuple[Rows, Rows]:
@@ -33,7 +33,7 @@ def logits(params: Tree, images: Tensor) -> Tensor:
 
 
 def total_loss(params: Tree, images: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    return np.sum(mask * nn.cross_entropy(logits(params, images), labels))
+    return np.sum(mask * layers.cross_entropy(logits(params, images), labels))
 
 
 def step(state: Tree, batch: Tree, mask: Tensor) -> tuple[Tree, Tensor]:

@@ -23,11 +23,11 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
+from compiler.spmd.callbacks import python_calls
+from compiler.spmd.partition import Partitioned, partition
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo
-from replica.local.machine import usable_memory_bytes
-from replica.partitioned.callbacks import python_calls
-from replica.partitioned.program import Partitioned, partition
+from replica.machine import usable_memory_bytes
 
 # Keys that number their arrays: those of `--args`, and of `np.savez(file, x, y)`.
 NUMBERED_KEY = re.compile(r"(arg|arr_)\d+")

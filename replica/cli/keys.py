@@ -24,7 +24,7 @@ def add_keys_option(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from transport.keys import Keys
+    from transport.messages.keys import Keys
 
     Keys.generate().save(os.path.expanduser(arguments.directory))
     print(f"made keys in {arguments.directory}; copy it to each host, and keep it private")

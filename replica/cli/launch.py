@@ -9,7 +9,7 @@ from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from replica.cli.serve import add_topology_option
-from replica.local.machine import ONE_BLAS_THREAD
+from replica.machine import ONE_BLAS_THREAD
 
 
 def register(subparsers: Any) -> None:
@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     environment = dict(os.environ)
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
-    from replica.remote.on_mpi import run_rank
-    from replica.simulator.topologies import load_topology
+    from replica.launchers.remote.on_mpi import run_rank
+    from replica.topology_files import load_topology
 
     topology = load_topology(arguments.topology) if arguments.topology is not None else None
     command = [sys.executable, arguments.script, *arguments.arguments]

@@ -19,9 +19,9 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from replica.client.replay import replay_target
-    from replica.client.snapshot import difference, load_snapshot
-    from replica.local.cluster import local_cluster
+    from replica.client.inspection.replay import replay_target
+    from replica.client.inspection.snapshot import difference, load_snapshot
+    from replica.launchers.local.cluster import local_cluster
 
     snapshot = load_snapshot(arguments.snapshot)
     with local_cluster(snapshot.replicas) as client:

@@ -26,19 +26,19 @@ from compiler.hlo.values import shape_of
 from compiler.ops.channels import recv, send
 from compiler.ops.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
+from compiler.spmd.callbacks import python_calls
+from compiler.spmd.partition import Partitioned
 from replica.cli.batches import batch_form, infeed_values
 from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
 from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
+from replica.client.buffers.global_data import GlobalData
 from replica.client.core import Client
-from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
-from replica.frontend.trees import tree_leaves
-from replica.local.cluster import local_cluster
-from replica.partitioned.callbacks import python_calls
-from replica.partitioned.execution import Arguments, join_along, join_results, split_arguments
-from replica.partitioned.program import Partitioned
-from replica.training.dataset import Dataset
+from replica.data.dataset import Dataset
+from replica.dispatch.partitioned import Arguments, join_along, join_results, split_arguments
+from replica.launchers.local.cluster import local_cluster
 from replica.training.per_replica import PerReplica
+from replica.trees import tree_leaves
 
 
 class _Outcome(NamedTuple):

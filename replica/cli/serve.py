@@ -49,12 +49,12 @@ def add_topology_option(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from replica.coordinator.sizes import checked_size
-    from replica.protocol import Failure
-    from replica.remote.addresses import listening_address, load_keys
-    from replica.remote.seating import Seating
-    from replica.remote.server import Server, network_timing
-    from replica.simulator.topologies import load_topology
-    from transport.sockets import Listener
+    from replica.launchers.remote.addresses import listening_address, load_keys
+    from replica.launchers.remote.admission import Seating
+    from replica.launchers.remote.server import Server, network_timing
+    from replica.protocol.messages import Failure
+    from replica.topology_files import load_topology
+    from transport.messages.sockets import Listener
 
     replicas, devices = checked_size(arguments.replicas, arguments.devices)
     topology = load_topology(arguments.topology) if arguments.topology is not None else None

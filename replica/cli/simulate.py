@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import InvalidArgumentError, NotFoundError
 
 if TYPE_CHECKING:
-    from replica.simulator.subjects import Subject
+    from replica.simulator.predict.workloads import Subject
 
 _DESCRIPTION = """Measures one replica's compute on this machine, and adds what the collectives'
 plans would take on the topology's links. Each replica's arguments keep their size, so the global
@@ -74,9 +74,9 @@ def _numbers(text: str) -> list[int]:
 
 def run(options: argparse.Namespace) -> None:
     from replica.cli.dumps import note  # these load the compiler, which `--help` does without
-    from replica.simulator.forecast import new_figure
-    from replica.simulator.prediction import forecast
-    from replica.simulator.topologies import load_topology
+    from replica.simulator.predict.forecast import new_figure
+    from replica.simulator.predict.prediction import forecast
+    from replica.topology_files import load_topology
 
     topology = load_topology(options.topology)
     if options.plot:  # before the work, so that a slip does not cost its results
@@ -95,8 +95,8 @@ def run(options: argparse.Namespace) -> None:
 def _subject(options: argparse.Namespace) -> Subject:
     from placer.assignment import check_index
     from replica.cli.dumps import load_arguments, load_dump
-    from replica.partitioned.execution import split_arguments
-    from replica.simulator.subjects import of_module
+    from replica.dispatch.partitioned import split_arguments
+    from replica.simulator.predict.workloads import of_module
 
     program = load_dump(options).program
     shapes = program.computation.program_shape.parameters

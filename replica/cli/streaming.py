@@ -19,10 +19,10 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of
 from compiler.ops.control import Call
 from compiler.ops.feeds import infeed
+from replica.client.buffers.global_data import GlobalData
 from replica.client.core import Client
-from replica.client.global_data import GlobalData
-from replica.client.queue_counts import WorkerQueues
-from replica.client.queue_uses import QueueId
+from replica.client.devices.queue_counts import WorkerQueues
+from replica.client.devices.queue_uses import QueueId
 
 _POLL_SECONDS = 0.005
 _FEEDER_SECONDS = 0.5  # a feeder that outlasts the run by this much has data left

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from replica.cli.keys import add_keys_option
-from replica.local.machine import ONE_BLAS_THREAD, host_name
+from replica.machine import ONE_BLAS_THREAD, host_name
 
 
 def register(subparsers: Any) -> None:
@@ -41,8 +41,8 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
     from replica.coordinator.sizes import checked_threads
-    from replica.remote.addresses import dialing_address, load_keys, peer_address
-    from replica.remote.worker import work_for
+    from replica.launchers.remote.addresses import dialing_address, load_keys, peer_address
+    from replica.launchers.remote.worker import work_for
 
     coordinator, keys = dialing_address(arguments.connect), load_keys(arguments.keys)
     listen = None if arguments.listen is None else peer_address(arguments.listen)

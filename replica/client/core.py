@@ -17,26 +17,30 @@ from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from placer.assignment import assign_devices, check_count, check_index
 from replica._exports import LazyMethod
-from replica.client import transfers
-from replica.client.arguments import computation_of, expect, own_data
-from replica.client.cluster import Cluster
-from replica.client.executable import Executable, HostFunction, Loader
-from replica.client.execution import Executor
-from replica.client.feeds import HostEnd, checked_timeout
-from replica.client.global_data import GlobalData
+from replica.client.buffers import transfers
+from replica.client.buffers.compaction import Tuples
+from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.values import exact_host_value
+from replica.client.devices.cluster import Cluster
+from replica.client.devices.link import Link
 from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
-from replica.client.link import Link
-from replica.client.preparation import Prepared, Runnable, as_instances, prepare_all
-from replica.client.profile import ComputationStats, ExecutionProfile, execution_statistics
-from replica.client.replay import Replayer
-from replica.client.snapshot import Snapshot, load_snapshot
-from replica.client.status import ClusterStatus
-from replica.client.tuples import Tuples
-from replica.client.values import exact_host_value
+from replica.client.inspection.profile import (
+    ComputationStats,
+    ExecutionProfile,
+    execution_statistics,
+)
+from replica.client.inspection.replay import Replayer
+from replica.client.inspection.snapshot import Snapshot, load_snapshot
+from replica.client.inspection.status import ClusterStatus
+from replica.client.running.arguments import computation_of, expect, own_data
+from replica.client.running.executable import Executable, HostFunction, Loader
+from replica.client.running.execution import Executor
+from replica.client.running.feeds import HostEnd, checked_timeout
+from replica.client.running.preparation import PreparedLaunch, Runnable, as_instances, prepare_all
 from replica.protocol import packing
 
 if TYPE_CHECKING:
-    from replica.frontend import pmap as mapping
+    from replica.frontend.transforms import pmap as mapping
     from replica.training import steps
 
 
@@ -222,14 +226,14 @@ class Client:
 
     def _prepared(
         self, instances: Sequence[ComputationInstance], timeout: float | None
-    ) -> list[Prepared]:
+    ) -> list[PreparedLaunch]:
         return prepare_all(self._cluster, self._loader, instances, timeout)
 
     if TYPE_CHECKING:
         run_steps, pmap = steps.run_steps, mapping.pmap
     else:  # they are built on this class, and a client's start should not pay for them
         run_steps = LazyMethod("replica.training.steps")
-        pmap = LazyMethod("replica.frontend.pmap")
+        pmap = LazyMethod("replica.frontend.transforms.pmap")
 
     # Data.
 
@@ -383,7 +387,9 @@ class Client:
         self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
     ) -> HostValue:
         """Evaluates, in this process, a value that depends on nothing outside its program."""
-        from compiler.evaluator import compute_constant  # not paid for by a client's start
+        from compiler.evaluator.interpreter import (
+            compute_constant,  # not paid for by a client's start
+        )
 
         self._session.check_open()
         value = compute_constant(

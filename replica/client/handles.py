@@ -12,7 +12,7 @@ from compiler.hlo.shape import Shape
 
 if TYPE_CHECKING:
     from compiler.hlo.instruction import Computation
-    from replica.client.executable import Executable
+    from replica.client.running.executable import Executable
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from compiler.errors import FailedPreconditionError
 from replica.coordinator.jobs import Job, Team
 from replica.coordinator.membership import Membership
-from replica.protocol import Failure, Load, Route
+from replica.protocol.messages import Failure, Load, Route
 
 
 class Channels:

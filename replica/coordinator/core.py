@@ -6,22 +6,22 @@ import logging
 from dataclasses import dataclass, replace
 
 from compiler.errors import InvalidArgumentError, ReplicaLostError
-from replica import protocol
 from replica.coordinator import events
 from replica.coordinator.events import Action, Event, Kill, Log
+from replica.coordinator.failure_detector import Watch
 from replica.coordinator.membership import IDLE, Membership, Seat
 from replica.coordinator.schedule import CANCELLED, Schedule
 from replica.coordinator.starts import Starts
 from replica.coordinator.timing import Timing
-from replica.coordinator.watch import Watch
-from replica.protocol import Done, Failed, Failure, Load, Message, Unload, WorkerInfo
+from replica.protocol import messages
+from replica.protocol.messages import Done, Failed, Failure, Load, Message, Unload, WorkerInfo
 
 
 @dataclass
 class _Relay:
     """A request of the client that some workers must answer."""
 
-    message: Load | protocol.Access
+    message: Load | messages.Access
     awaited: set[int]
 
 
@@ -43,7 +43,7 @@ class Coordinator:
         self._starts = Starts(self._members, now)
         self._relays: dict[int, _Relay] = {}  # by the request that the workers know
         self._last_event_at = now
-        self._log_level = protocol.SetLogLevel(logging.WARNING)
+        self._log_level = messages.SetLogLevel(logging.WARNING)
 
     @property
     def next_deadline(self) -> float:
@@ -81,23 +81,23 @@ class Coordinator:
     def _serve(self, message: Message, now: float) -> None:
         handles, devices = range(len(self._schedule.teams)), range(len(self._members.seats))
         match message:
-            case protocol.Run() if self._is_well_formed(message):
+            case messages.Run() if self._is_well_formed(message):
                 for launch in message.launches:
                     self._resume_waiting(launch.handle, now)
                 self._schedule.submit(message, now)
-            case protocol.Cancel(run, failure):
+            case messages.Cancel(run, failure):
                 if job := self._schedule.jobs.get(run):
                     self._schedule.fail(job, failure or CANCELLED, now)
-            case protocol.Resume(run):
+            case messages.Resume(run):
                 self._schedule.resume(run)
-            case protocol.Attach(request, handle) if handle in handles:
+            case messages.Attach(request, handle) if handle in handles:
                 self._resume_waiting(handle, now)
                 self._schedule.attach(request, handle)
-            case protocol.Reset(request, handle, kept) if handle in handles:
+            case messages.Reset(request, handle, kept) if handle in handles:
                 self._resume_waiting(handle, now)
                 self._schedule.reset(handle, kept, now)
                 self._schedule.attach(request, handle)
-            case protocol.Survey(request):
+            case messages.GetStatus(request):
                 self._watch.survey(request)
             case Load():
                 self._programs[message.slot] = message
@@ -105,14 +105,14 @@ class Coordinator:
             # A client that is closing lets go of programs that still run. They go when it has left.
             case Unload(slot) if not self._schedule.is_running(slot):
                 self._unload(slot)
-            case protocol.Access(_, device) if device in devices:
+            case messages.Access(_, device) if device in devices:
                 self._relay(message, self._members.present([device]))
-            case protocol.Returned(device) if device in devices:
+            case messages.Returned(device) if device in devices:
                 self._members.tell([device], message)
-            case protocol.SetLogLevel():
+            case messages.SetLogLevel():
                 self._log_level = message
                 self._members.tell(devices, message)
-            case protocol.SetTiming():
+            case messages.SetTiming():
                 given = {
                     name: value for name, value in vars(message).items() if value and value > 0
                 }
@@ -123,14 +123,14 @@ class Coordinator:
 
     def _set_timing(self, timing: Timing) -> None:
         self._members.timing = timing
-        self._members.tell(self._members.present(), protocol.SetTiming(timing.heartbeat_seconds))
+        self._members.tell(self._members.present(), messages.SetTiming(timing.heartbeat_seconds))
 
     def _resume_waiting(self, handle: int, now: float) -> None:
         devices = self._schedule.resume_waiting(handle)
         self._starts.await_again(devices, now)
         self._starts.retry_now(devices, now)
 
-    def _is_well_formed(self, run: protocol.Run) -> bool:
+    def _is_well_formed(self, run: messages.Run) -> bool:
         handles = {launch.handle for launch in run.launches}
         return (
             0 < len(handles) == len(run.launches)
@@ -138,7 +138,7 @@ class Coordinator:
             and run.request not in self._schedule.jobs
         )
 
-    def _relay(self, message: Load | protocol.Access, devices: set[int]) -> None:
+    def _relay(self, message: Load | messages.Access, devices: set[int]) -> None:
         if devices:
             request = self._members.new_request()
             self._relays[request] = _Relay(message, devices)
@@ -168,9 +168,9 @@ class Coordinator:
                     self._give_up(device, f"cannot get ready to run: {failure.text}", now)
                 else:
                     self._schedule.hear(device, message, now)
-            case protocol.Callback():
+            case messages.Callback():
                 self._members.answer(replace(message, device=device))
-            case protocol.Logged(level, logger, text):
+            case messages.Logged(level, logger, text):
                 self._members.actions.append(
                     Log(level, f"{self._members.name(device)}: {text}", logger)
                 )
@@ -192,7 +192,7 @@ class Coordinator:
         if self._members.handle_of(device) is None:  # a spare is never prepared
             self._starts.note_ready(device)
         self._members.tell([device], self._log_level)
-        self._members.tell([device], protocol.SetTiming(self._members.timing.heartbeat_seconds))
+        self._members.tell([device], messages.SetTiming(self._members.timing.heartbeat_seconds))
         for program in self._programs.values():
             self._members.tell([device], replace(program, request=self._members.new_request()))
         text = f"{self._members.name(device)} is pid {worker.pid} on {worker.host}"

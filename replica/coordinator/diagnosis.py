@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from placer.assignment import DeviceAssignment
-from replica.protocol import Activity, State, Wait
+from replica.protocol.messages import Activity, State, Wait
 
 
 def describe(activity: Activity, *, idle: str = "is idle") -> str:

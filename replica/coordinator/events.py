@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from replica.protocol import Message, WorkerInfo
+from replica.protocol.messages import Message, WorkerInfo
 
 
 @dataclass(frozen=True)

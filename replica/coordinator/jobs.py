@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from replica.protocol import Activity, Failure, Load, Message, QueueName, Run
+from replica.protocol.messages import Activity, Failure, Load, Message, QueueName, Run
 
 
 class Phase(enum.Enum):

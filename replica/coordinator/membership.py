@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from placer.assignment import DeviceAssignment
 from replica.coordinator.events import Action, ToClient, ToWorker
 from replica.coordinator.timing import Timing
-from replica.protocol import Activity, Failed, Failure, Message, Roster, State, WorkerInfo
+from replica.protocol.messages import (
+    Activity,
+    Failed,
+    Failure,
+    MembershipUpdate,
+    Message,
+    State,
+    WorkerInfo,
+)
 
 VACANT = Activity(State.VACANT)
 SILENT = Activity(State.SILENT)
@@ -83,9 +91,9 @@ class Membership:
         spare = self.handle_of(device) is None
         return f"device {device}" if spare else self.assignment.describe(device)
 
-    def roster(self, epoch: int = 0) -> Roster:
+    def roster(self, epoch: int = 0) -> MembershipUpdate:
         workers = tuple(seat.worker for seat in self.seats)
-        return Roster(self.assignment.replicas, workers, epoch, self.last_run)
+        return MembershipUpdate(self.assignment.replicas, workers, epoch, self.last_run)
 
     def tell(self, devices: Iterable[int], message: Message) -> None:
         self.actions += [ToWorker(device, message) for device in sorted(self.present(devices))]

@@ -17,7 +17,7 @@ from replica.coordinator.channels import Channels
 from replica.coordinator.diagnosis import tabulate
 from replica.coordinator.jobs import Deadlines, Job, Phase, Team
 from replica.coordinator.membership import SILENT, VACANT, Membership
-from replica.protocol import (
+from replica.protocol.messages import (
     Activity,
     Done,
     Failed,

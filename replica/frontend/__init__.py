@@ -1,3 +1,3 @@
 """Traces plain NumPy functions into computations."""
 
-from replica.frontend import functions as functions  # loading them is what implements NumPy
+from replica.frontend import numpy as numpy  # loading it is what implements NumPy

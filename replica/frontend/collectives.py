@@ -22,13 +22,13 @@ from compiler.ops.elementwise import PerElement, add, converted, maximum, minimu
 from compiler.ops.movement import resized
 from compiler.ops.reduction import reducer
 from compiler.ops.structure import unpacked
-from replica.frontend.array import Tensor, Traced
-from replica.frontend.checks import require_within
-from replica.frontend.dispatch import located
-from replica.frontend.operands import along_one, apply, inexact, traced, widened
-from replica.frontend.scope import current_scope
-from replica.frontend.trees import Tree, tree_map
-from replica.frontend.variables import element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require_within
+from replica.frontend.tracer.operands import along_one, apply, inexact, traced, widened
+from replica.frontend.tracer.overrides import located
+from replica.frontend.tracer.scope import current_scope
+from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
+from replica.trees import Tree, tree_map
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 

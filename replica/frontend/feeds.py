@@ -16,10 +16,10 @@ from compiler.hlo.values import unflatten
 from compiler.ops import feeds as ops
 from compiler.ops.control import after_all
 from compiler.ops.structure import members
-from replica.frontend.dispatch import located
-from replica.frontend.scope import Scope, current_scope
-from replica.frontend.tracing import instructions_of, packed, unpacked
-from replica.frontend.trees import Tree
+from replica.frontend.tracer.overrides import located
+from replica.frontend.tracer.scope import Scope, current_scope
+from replica.frontend.tracer.tracing import instructions_of, packed, unpacked
+from replica.trees import Tree
 
 
 @located

@@ -9,7 +9,7 @@ import jax
 import jax.extend.core
 
 from compiler.errors import InvalidArgumentError
-from replica.frontend.specializations import Chosen, Key, replaced
+from replica.frontend.caching.specializations import Chosen, Key, replaced
 from replica.jax.internals import Aval, trace_context
 
 _flatten = jax.tree_util.default_registry.flatten

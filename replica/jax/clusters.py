@@ -3,7 +3,7 @@
 import threading
 
 from replica.client.core import Client
-from replica.local.cluster import local_cluster
+from replica.launchers.local.cluster import local_cluster
 
 # One import is all that a JAX user changes, so there is no other owner to hand these to.
 _CLIENTS: dict[int, Client] = {}

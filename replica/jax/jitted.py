@@ -9,15 +9,15 @@ from typing import Any, TypedDict, Unpack, cast, overload
 import jax
 
 from compiler.hlo.types import Array
-from replica.frontend.registry import Function, Parameters, Result
-from replica.frontend.specializations import Chosen, Names, Numbers, Specializations
+from compiler.spmd.sharding import Sharding
+from replica.dispatch.in_process import Call, in_this_process
+from replica.frontend.caching.specializations import Chosen, Names, Numbers, Specializations
+from replica.frontend.tracer.registry import Function, Parameters, Result
 from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import is_tracing
 from replica.jax.leaves import is_sharded, restorer, to_host
 from replica.jax.lowering import Lowered, is_lowering, lower, name_of
-from replica.local.calls import Call, in_this_process
-from replica.partitioned.tiling import Tiling
 
 
 class _Options(TypedDict, total=False):
@@ -127,7 +127,7 @@ def _spread(lowered: Lowered) -> Call:
     client = default_client(program.replicas)
     executable = client.compile(program.computation, callbacks=lowered.callbacks)
     # JAX's unoptimised text states every tiling.
-    parameters, results = cast(Sequence[Sequence[Tiling]], (program.parameters, program.results))
+    parameters, results = cast(Sequence[Sequence[Sharding]], (program.parameters, program.results))
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         blocks = [tiling.split(array) for tiling, array in zip(parameters, arrays)]

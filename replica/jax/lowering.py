@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
+from compiler.spmd.callbacks import python_calls
+from compiler.spmd.partition import Partitioned, partition
 from compiler.text.parser import parse_hlo
 from replica.jax.internals import Aval, host_callbacks
 from replica.jax.leaves import is_sharded, plain_aval, to_host
-from replica.partitioned.callbacks import python_calls
-from replica.partitioned.program import Partitioned, partition
 
 # Larger arrays that a function closes over are passed as arguments, rather than printed and parsed.
 _MAX_EMBEDDED_ELEMENTS = 4096

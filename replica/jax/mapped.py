@@ -10,11 +10,11 @@ import numpy as np
 from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError, ReplicaLostError, UnimplementedError
+from replica.client.buffers.global_data import GlobalData
 from replica.client.core import Client
-from replica.client.global_data import GlobalData
 from replica.client.handles import ExecutionOptions
-from replica.frontend.registry import Parameters, Result
-from replica.frontend.specializations import Chosen, Numbers, Specializations
+from replica.frontend.caching.specializations import Chosen, Numbers, Specializations
+from replica.frontend.tracer.registry import Parameters, Result
 from replica.jax.arguments import Signature, flatten_call, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import Aval, is_tracing

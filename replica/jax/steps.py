@@ -13,9 +13,9 @@ from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
+from replica.frontend.caching.specializations import Specializations
 from replica.frontend.collectives import replica_count
-from replica.frontend.specializations import Specializations
-from replica.frontend.tracing import call_computation
+from replica.frontend.tracer.tracing import call_computation
 from replica.jax.arguments import refuse_non_arrays
 from replica.jax.internals import Aval, trace_context
 from replica.jax.leaves import plain_aval, restorer, to_host

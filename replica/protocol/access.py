@@ -11,14 +11,14 @@ import numpy as np
 from compiler.errors import DeadlineExceededError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica import protocol
-from replica.protocol import Access, Message, QueueCount, QueueName, Values
+from replica.protocol import messages
+from replica.protocol.messages import Access, Message, QueueCount, QueueName, Values
 from replica.protocol.packing import arrays_of
-from transport.memory import DeviceMemory
-from transport.queues import Queue
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.queues import Queue
 
 if TYPE_CHECKING:
-    from replica.client.link import Results, Session
+    from replica.client.devices.link import Results, Session
 
 Check: TypeAlias = Callable[[], None]  # called now and then during a wait; raises to end it
 
@@ -68,7 +68,7 @@ class SharedAccess:
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
         if values.files:
-            from replica.training.shards import read_rows  # most workers never need it
+            from replica.data.shards import read_rows  # most workers never need it
 
             values = read_rows(values)
         if values.count != 1:
@@ -137,7 +137,7 @@ class MessageAccess:
 
     def read(self, offset: int, size: int) -> Array:
         block = np.empty(size, np.uint8)
-        reads = (protocol.Read(offset + at, min(_PIECE_BYTES, size - at)) for at in _pieces(size))
+        reads = (messages.Read(offset + at, min(_PIECE_BYTES, size - at)) for at in _pieces(size))
         for [piece] in self._pipelined(reads):
             data = np.frombuffer(piece.data, np.uint8)
             block[piece.offset - offset :][: len(data)] = data
@@ -147,16 +147,16 @@ class MessageAccess:
     def writing(self, offset: int, size: int) -> Iterator[Array]:
         block = np.zeros(size, np.uint8)  # the gaps between leaves must not leak other data
         yield block
-        writes = (protocol.Write(offset + at, block[at:][:_PIECE_BYTES]) for at in _pieces(size))
+        writes = (messages.Write(offset + at, block[at:][:_PIECE_BYTES]) for at in _pieces(size))
         for _ in self._pipelined(writes):
             pass
 
     def release(self, offset: int, size: int) -> None:
-        self._session.ask(Access, self._device, protocol.Release(offset, size))
+        self._session.ask(Access, self._device, messages.Release(offset, size))
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
         token = next(self._session.numbers)
-        [taken] = self._await(token, protocol.Enqueue(token, queue, values, timeout), check)
+        [taken] = self._await(token, messages.Enqueue(token, queue, values, timeout), check)
         count: int = taken.count
         return count
 
@@ -170,14 +170,14 @@ class MessageAccess:
         check: Check,
     ) -> Values | None:
         token = next(self._session.numbers)
-        operation = protocol.Dequeue(token, queue, shape, at_least, limit, timeout)
+        operation = messages.Dequeue(token, queue, shape, at_least, limit, timeout)
         for values in self._await(token, operation, check):
             leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
             return Values(values.shape, values.count, tuple(leaf.copy() for leaf in leaves))
         return None
 
     def close_infeed(self) -> None:
-        self._session.call(Access, self._device, protocol.CloseInfeed())
+        self._session.call(Access, self._device, messages.CloseInfeed())
 
     def _pipelined(self, operations: Iterator[Message]) -> Iterator[Results]:
         answers = []
@@ -197,7 +197,7 @@ class MessageAccess:
         except BaseException as error:
             if self._session.failure:
                 raise
-            self._session.ask(Access, self._device, protocol.Interrupt(token))
+            self._session.ask(Access, self._device, messages.Interrupt(token))
             # The operation may have won the race, and then its value must not be dropped.
             self._session.link.wait(answer, None if isinstance(error, Exception) else 0)
             if not isinstance(error, Exception) or answer.exception():

@@ -11,8 +11,8 @@ from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from replica.protocol import Message
-from transport import wire
+from replica.protocol.messages import Message
+from transport.messages import wire
 
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
 _FIELDS = {kind: typing.get_type_hints(kind) for kind in _KINDS.values()}

@@ -7,8 +7,9 @@ silence for longer than the heartbeat.
 from __future__ import annotations
 
 from compiler.errors import InvalidArgumentError
-from replica.protocol import Fragment, Message, Pulse, codec
-from transport import wire
+from replica.protocol import codec
+from replica.protocol.messages import Fragment, Heartbeat, Message
+from transport.messages import wire
 
 
 def fragmented(message: Message) -> list[wire.Message]:
@@ -27,12 +28,12 @@ class Reassembly:
         self._parts: list[wire.Buffer] = []
 
     def take(self, message: Message) -> Message:
-        """The message itself, the one that it completes, or else a `Pulse`."""
+        """The message itself, the one that it completes, or else a `Heartbeat`."""
         if not isinstance(message, Fragment):
             return message
         self._parts.append(message.part)
         if not message.is_last:
-            return Pulse()
+            return Heartbeat()
         parts, self._parts = self._parts, []
         try:
             return codec.decode(wire.decode(parts))

@@ -50,7 +50,7 @@ class Mailbox(Generic[T]):
                 os.close(self._bell)
 
 
-class Errands:
+class SerialExecutor:
     """Calls functions in order on a thread of its own, which starts with the first."""
 
     def __init__(self, name: str) -> None:

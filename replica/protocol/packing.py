@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from compiler.abi import ALIGNMENT
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
+from compiler.runtime.abi import ALIGNMENT
 
 EMPTY = Shape.tuple_of()
 

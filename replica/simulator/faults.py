@@ -17,7 +17,7 @@ from placer.assignment import check_index
 
 if TYPE_CHECKING:
     from replica.simulator.clock import Action
-    from replica.simulator.world import World
+    from replica.simulator.cluster.world import World
 
 Time: TypeAlias = float | str | tuple[float | str, float | str]
 

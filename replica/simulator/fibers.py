@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from compiler import abi
 from compiler.hlo.types import Array
-from compiler.loops import llvm
-from compiler.loops.function import Function
-from compiler.loops.module import Module
-from compiler.loops.target import native_target
-from compiler.loops.value import Value
-from compiler.program import Site
-from compiler.runner import LoadedProgram
+from compiler.lir import llvm
+from compiler.lir.function import Function
+from compiler.lir.module import Module
+from compiler.lir.target import native_target
+from compiler.lir.value import Value
+from compiler.runtime import abi
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Site
+from replica.simulator.cluster.queues import Form, Tap, serve
 from replica.simulator.memory import BYTES, sparse_memory
-from replica.simulator.queues import Form, Tap, serve
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, Round, record
 from transport.native.routines import (

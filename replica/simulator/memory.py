@@ -6,9 +6,9 @@ import mmap
 
 import numpy as np
 
-from compiler.abi import ALIGNMENT
 from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
+from compiler.runtime.abi import ALIGNMENT
 
 # Indexed by address. A slice of it costs a fifth of a call to `ctypes.memmove`.
 BYTES = memoryview((ctypes.c_uint8 * (1 << 56)).from_address(0)).cast("B")

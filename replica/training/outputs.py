@@ -11,10 +11,10 @@ import numpy as np
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.frontend.trees import Tree
-from replica.training.loop import Loop
-from replica.training.streams import Stream
-from replica.training.tables import Table
+from replica.data.streams import Stream
+from replica.data.tables import Table
+from replica.training.step_loop import StepLoop
+from replica.trees import Tree
 
 
 class Stretch(NamedTuple):
@@ -50,7 +50,7 @@ class OutputLog:
     spans: list[Span] = field(default_factory=list)
     records: bytearray = field(default_factory=bytearray)
 
-    def begin(self, loop: Loop) -> None:
+    def begin(self, loop: StepLoop) -> None:
         """Prepares for steps of this loop."""
         self.spans = [span for span in self.spans if span.steps]
         if not self.spans or self.spans[-1].replicas != loop.replicas:

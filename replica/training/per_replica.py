@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica.frontend.trees import Tree
+from replica.trees import Tree
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,15 +13,15 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
-from replica.client.arguments import expect
-from replica.client.executable import Executable, HostFunction
-from replica.frontend.trees import Tree
-from replica.training.chunks import Schema
-from replica.training.loop import Loop, Step, hlo_step
+from replica.client.running.arguments import expect
+from replica.client.running.executable import Executable, HostFunction
+from replica.data.chunks import Schema
+from replica.data.streams import Stream
+from replica.data.tables import Table
 from replica.training.outputs import OutputLog
 from replica.training.state import State
-from replica.training.streams import Stream
-from replica.training.tables import Table
+from replica.training.step_loop import Step, StepLoop, hlo_step
+from replica.trees import Tree
 
 
 class BoundStep(Protocol):
@@ -92,23 +92,23 @@ class Program:
         self.callbacks, self.tracer = self._bound.callbacks, self._bound.tracer
         self._unflatten = self.loop.output_structure.unflatten
 
-    def loop_for(self, replicas: int) -> Loop:
+    def loop_for(self, replicas: int) -> StepLoop:
         """The step traced for any number of replicas."""
         return self.loop if replicas == self.loop.replicas else self.traced_again(replicas)
 
-    def traced_again(self, replicas: int) -> Loop:
+    def traced_again(self, replicas: int) -> StepLoop:
         bound = self._bind(replicas)
         return self._traced(bound, State.of(bound.state, self.loop.replicas), replicas)
 
-    def widened(self) -> Loop:
+    def widened(self) -> StepLoop:
         """The step traced for twice as many rows."""
         replicas = self.loop.replicas
         bound = self._bind(replicas)
         schema = replace(self._schema, batch_size=2 * self.loop.width * replicas)
-        return Loop.of(bound.step, State.of(bound.state, replicas), schema, replicas)
+        return StepLoop.of(bound.step, State.of(bound.state, replicas), schema, replicas)
 
-    def _traced(self, bound: BoundStep, state: State, replicas: int) -> Loop:
-        loop = Loop.of(bound.step, state, self._schema, replicas)
+    def _traced(self, bound: BoundStep, state: State, replicas: int) -> StepLoop:
+        loop = StepLoop.of(bound.step, state, self._schema, replicas)
         return replace(loop, names=bound.named(loop.names))
 
     def _bind(self, replicas: int) -> BoundStep:

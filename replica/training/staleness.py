@@ -8,7 +8,7 @@ from typing import Any
 from compiler.errors import FailedPreconditionError
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import reads_of
-from replica.frontend.scope import user_source
+from replica.frontend.tracer.scope import user_source
 from replica.training.program import Program
 
 _SHARE_OF_TIME = 0.01  # the most that the checks during a run take

@@ -13,13 +13,13 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.numpy_errors import IntegerOverflowError
-from replica.frontend.tracing import ArrayType, host_arrays, types_of
-from replica.frontend.trees import Tree, leaf_name, tree_leaves
+from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
 from replica.training.per_replica import PerReplica, is_marked, marked
+from replica.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
+    from replica.client.buffers.global_data import GlobalData
     from replica.client.core import Client
-    from replica.client.global_data import GlobalData
     from replica.client.handles import DeviceHandle
 
 _BLOCK_BYTES = 1 << 18

@@ -14,19 +14,19 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.handles import DeviceHandle
-from replica.frontend.trees import Tree
-from replica.training.dataset import Dataset, optional_count, source_of
+from replica.data.dataset import Dataset, optional_count, source_of
+from replica.data.sources import Position, Reader
+from replica.data.streams import Stream
+from replica.data.tables import Table
+from replica.training.analysis.padding import RowFlow
+from replica.training.driver import RunConfig, Start, TrainingDriver
 from replica.training.feedback import may_wait_for
-from replica.training.loop import Loop, Step
 from replica.training.outputs import OutputLog
-from replica.training.padding import RowFlow
 from replica.training.program import Program
 from replica.training.progress import progress_bar
-from replica.training.run import Plan, Run, Start
-from replica.training.sources import Position, Reader
 from replica.training.staleness import StepGuard
-from replica.training.streams import Stream
-from replica.training.tables import Table
+from replica.training.step_loop import Step, StepLoop
+from replica.trees import Tree
 
 if TYPE_CHECKING:
     from replica.client.core import Client
@@ -89,9 +89,12 @@ def run_steps(
     with contextlib.ExitStack() as stack:
         folder = None
         if checkpoint is not None:
-            from replica.training import checkpoints, resuming  # other runs do not pay for them
+            from replica.training.checkpoints import (
+                resuming,  # other runs do not pay for them
+                store,
+            )
 
-            folder = stack.enter_context(checkpoints.opened(checkpoint))
+            folder = stack.enter_context(store.opened(checkpoint))
         reader, run = source.reader(), None
         stack.callback(lambda: reader.give_back(run.unused_chunks() if run else []))
         program = Program(step, state, source, reader.schema, client.replicas, options)
@@ -117,7 +120,7 @@ def run_steps(
             guard.check_if_due()
             return callback(number, program.outputs(leaves))
 
-        plan = Plan(
+        plan = RunConfig(
             client,
             device or client._cluster.handles[executable._handle],
             source,
@@ -131,7 +134,7 @@ def run_steps(
             every,
             max_failures,
         )
-        run = Run(plan, reader, start)
+        run = TrainingDriver(plan, reader, start)
         final = program.final_state(run.complete())
         if guard:
             guard.check()
@@ -142,7 +145,7 @@ def run_steps(
     return final, program.stacked(log)
 
 
-def _needs_lockstep(loop: Loop, source: Table | Stream, callback: Callable[..., Any]) -> bool:
+def _needs_lockstep(loop: StepLoop, source: Table | Stream, callback: Callable[..., Any]) -> bool:
     """A step with outside effects may neither run past a stop nor be repeated."""
     if loop.has_outside_effects:
         return True

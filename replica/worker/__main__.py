@@ -10,7 +10,7 @@ from replica._exports import collector_paused
 
 with collector_paused():
     from replica.worker.process import serve
-    from transport.sockets import Dialer
+    from transport.messages.sockets import Dialer
 
     gc.freeze()  # or the first collections would go through it all after all
 

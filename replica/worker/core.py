@@ -8,22 +8,31 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 
-from compiler.abi import Entry
 from compiler.errors import FailedPreconditionError
-from compiler.loops.target import native_target
-from compiler.program import Site
-from replica import protocol
-from replica.local import machine
-from replica.protocol import Activity, Done, Failed, Failure, Message, State, Timed, WorkerInfo
-from replica.protocol.mailbox import Errands
+from compiler.lir.target import native_target
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
+from replica import machine
+from replica.protocol import messages
+from replica.protocol.mailbox import SerialExecutor
+from replica.protocol.messages import (
+    Activity,
+    Done,
+    Failed,
+    Failure,
+    Message,
+    RunTiming,
+    State,
+    WorkerInfo,
+)
 from replica.worker import reports
 from replica.worker.operations import Operations
 from replica.worker.programs import Programs
-from transport.device import Device
-from transport.launch import Launcher
-from transport.memory import DeviceMemory
-from transport.network import Network
-from transport.queues import Queue
+from transport.device.executor import Device
+from transport.net.network import Network
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch import LaunchQueue
+from transport.shm.queues import Queue
 from transport.status import Code, Status, stuck
 
 _log = logging.getLogger("replica.worker")
@@ -44,13 +53,13 @@ class Worker:
         self._send, self._network = send, network
         self._hosts: dict[str, str] = {}  # by network address
         self._memory = DeviceMemory.create()
-        self._launcher = Launcher([self._memory])
+        self._launcher = LaunchQueue([self._memory])
         self._device: Device | None = None  # made once it is known which replica this is
         self._programs = Programs(self._memory, send)
         self._operations = Operations(self._memory, send)
         self._peers = {self._memory.locator: self._memory}
         self._holders = weakref.WeakValueDictionary[int, DeviceMemory]()  # of each channel's queue
-        self._waits = Errands("replica-run")  # in order, so a stop is answered after its run
+        self._waits = SerialExecutor("replica-run")  # in order, so a stop is answered after its run
         self._probed = self._memory.status()
         self.info = WorkerInfo(
             host=machine.host_name(),
@@ -89,35 +98,35 @@ class Worker:
 
     def _dispatch(self, message: Message) -> None:
         match message:
-            case protocol.Probe(request):
+            case messages.Probe(request):
                 self._send(Done(request, (self._probe(),)))
-            case protocol.Start():
+            case messages.Start():
                 self._start(message)
-            case protocol.Stop(request):
+            case messages.Stop(request):
                 self._stop(request)
-            case protocol.Access(request, _, operation):
-                if isinstance(operation, protocol.CountQueues) and self._network and self._device:
+            case messages.Access(request, _, operation):
+                if isinstance(operation, messages.CountQueues) and self._network and self._device:
                     self._network.deliver_fetched()
                 self._operations.serve(request, operation)
-            case protocol.Load(request):
+            case messages.Load(request):
                 self._programs.load(message)
                 self._send(Done(request))
-            case protocol.Unload(slot):
+            case messages.Unload(slot):
                 self._programs.unload(slot)
-            case protocol.Prepare(request):
+            case messages.Prepare(request):
                 self._prepare(message)
                 self._send(Done(request))
-            case protocol.Route(channel, sender) if self._device:
+            case messages.Route(channel, sender) if self._device:
                 self._route(channel, sender)
-            case protocol.Returned():
+            case messages.Returned():
                 self._programs.accept(message)
-            case protocol.SetLogLevel(level):
+            case messages.SetLogLevel(level):
                 logging.getLogger("replica").setLevel(level)
-            case protocol.SetTiming(heartbeat_seconds=float(seconds)) if self._network:
+            case messages.SetTiming(heartbeat_seconds=float(seconds)) if self._network:
                 # Its patience outlasts the coordinator's, which can tell better who has gone.
                 self._network.silence_seconds = 2 * seconds
 
-    def _prepare(self, prepare: protocol.Prepare) -> None:
+    def _prepare(self, prepare: messages.Prepare) -> None:
         roster = prepare.roster
         replica = prepare.device % roster.replicas
         if prepare.forget_client:
@@ -171,7 +180,7 @@ class Worker:
     def status(self) -> Status:
         return self._memory.status()
 
-    def _start(self, start: protocol.Start) -> None:
+    def _start(self, start: messages.Start) -> None:
         launch = start.launch
         _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
         if not launch.posted:
@@ -185,7 +194,7 @@ class Worker:
 
         self._waits.add(report_end)
 
-    def _await_end(self) -> Timed | None:
+    def _await_end(self) -> RunTiming | None:
         """None if the run was stopped. It raises the reason if the run failed."""
         self._launcher.join()
         [outcome] = self._launcher.outcomes()
@@ -197,7 +206,7 @@ class Worker:
         if outcome.code is not Code.OK:
             sites, raised = self._programs.sites(), self._device.failure
             raise reports.explain(self, sites, raised, self._hosts)
-        return Timed(outcome.nanoseconds, outcome.cycles, consumed)
+        return RunTiming(outcome.nanoseconds, outcome.cycles, consumed)
 
     def _stop(self, request: int) -> None:
         activity = reports.interrupted(self._memory.status(), self._programs.sites())

@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
-from replica import protocol
-from replica.protocol import Dequeue, Done, Enqueue, Failed, Failure, Message
+from replica.protocol import messages
 from replica.protocol.access import Check, SharedAccess
+from replica.protocol.messages import Dequeue, Done, Enqueue, Failed, Failure, Message
 from replica.protocol.packing import arrays_of
-from transport.memory import DeviceMemory
+from transport.shm.device_memory import DeviceMemory
 
 
 class Operations:
@@ -39,21 +39,21 @@ class Operations:
 
     def _do(self, operation: Message) -> tuple[Message, ...]:
         match operation:
-            case protocol.Read(offset, size):
-                return (protocol.Write(offset, self._access.read(offset, size)),)
-            case protocol.Write(offset, data):
+            case messages.Read(offset, size):
+                return (messages.Write(offset, self._access.read(offset, size)),)
+            case messages.Write(offset, data):
                 source = np.frombuffer(data, np.uint8)
                 self._access.read(offset, len(source))[:] = source
-            case protocol.Release(offset, size) if offset >= 0:
+            case messages.Release(offset, size) if offset >= 0:
                 self._access.release(offset, size)
-            case protocol.CloseInfeed():
+            case messages.CloseInfeed():
                 self._access.close_infeed()
-            case protocol.CountQueues(names):
+            case messages.CountQueues(names):
                 return tuple(map(self._access.count, names))
-            case protocol.EmptyQueues(names):
+            case messages.EmptyQueues(names):
                 for name in names:
                     self._access.empty(name)
-            case protocol.Interrupt(token):
+            case messages.Interrupt(token):
                 if interruption := self._interruptions.get(token):
                     interruption.set()
             case _:

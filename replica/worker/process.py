@@ -10,12 +10,13 @@ from typing import Any, Protocol
 import zmq
 
 from compiler.errors import InvalidArgumentError
-from replica.protocol import Failed, Failure, Hello, Logged, Message, Pulse, Shutdown, codec
+from replica.protocol import codec
 from replica.protocol.fragments import fragmented
 from replica.protocol.mailbox import Mailbox
+from replica.protocol.messages import Failed, Failure, Heartbeat, Hello, Logged, Message, Shutdown
 from replica.worker.core import Worker
-from transport import wire
-from transport.network import Network
+from transport.messages import wire
+from transport.net.network import Network
 
 _log = logging.getLogger("replica.worker")
 
@@ -92,7 +93,7 @@ def _relay(
                 worker.close()
                 break
             case message:
-                sign_of_life = Pulse()
+                sign_of_life = Heartbeat()
                 worker.handle(message)
     return False
 

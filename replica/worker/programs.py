@@ -9,13 +9,14 @@ import logging
 import queue
 from collections.abc import Callable, Sequence
 
-from compiler.abi import Entry
 from compiler.hlo.types import Array
-from compiler.program import Program, Site
-from compiler.runner import LoadedProgram
-from replica.protocol import Callback, Consumed, Load, Message, Returned, packing
-from transport.device import Device, StoppedError
-from transport.memory import DeviceMemory
+from compiler.runtime.abi import Entry
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Program, Site
+from replica.protocol import packing
+from replica.protocol.messages import Callback, Consumed, Load, Message, Returned
+from transport.device.executor import Device, StoppedError
+from transport.shm.device_memory import DeviceMemory
 
 _log = logging.getLogger("replica.worker")
 
@@ -88,9 +89,9 @@ class Programs:
         self, slot: int, is_recorded: bool, site: Site, operands: list[Array], results: list[Array]
     ) -> None:
         if site.target != "callback":
-            from compiler import host  # most programs never need it
+            from compiler.runtime import host_calls  # most programs never need it
 
-            host.call(site.target, site.config, operands, results)
+            host_calls.call(site.target, site.config, operands, results)
             return
         number, index = next(self._calls), self._sites[slot].index(site)
         self._send(Callback(self._ordinal, number, slot, index, tuple(x.copy() for x in operands)))

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from compiler.abi import Entry
 from compiler.errors import (
     DeadlockError,
     FailedPreconditionError,
@@ -15,8 +14,9 @@ from compiler.errors import (
     ReplicaLostError,
 )
 from compiler.hlo.shape import Shape
-from compiler.program import Site
-from replica.protocol import Activity, Failure, State, Wait
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
+from replica.protocol.messages import Activity, Failure, State, Wait
 from transport.status import Code, Status
 
 _WAITS = {

@@ -20,8 +20,8 @@ from compiler.ops.elementwise import compared
 from compiler.ops.replica_ids import replica_id
 from compiler.ops.structure import computation_of, full, members, tuple_
 from compiler.passes.bind_replicas import bind_replicas
-from replica.client.executable import Executable
-from replica.client.global_data import GlobalData
+from replica.client.buffers.global_data import GlobalData
+from replica.client.running.executable import Executable
 from replica.xla_client.service import SERVICE
 from replica.xla_client.shapes import LayoutFunction, Shape, from_hlo, to_hlo
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 from compiler.builder import Builder
 from compiler.cost import computation_cost
 from compiler.errors import ReplicaError
-from compiler.evaluator import is_constant
+from compiler.evaluator.interpreter import is_constant
 from compiler.hlo.instruction import Instruction, Source
-from replica.client.profile import ComputationStats
+from replica.client.inspection.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
 from replica.xla_client.computation import LocalComputation
 from replica.xla_client.operands import shape_of

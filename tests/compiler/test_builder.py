@@ -7,7 +7,7 @@ import pytest
 
 from compiler.builder import Builder
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.shape import Shape
 

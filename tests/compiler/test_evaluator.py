@@ -5,7 +5,7 @@ import pytest
 
 from compiler.builder import Builder
 from compiler.errors import DeadlockError, InvalidArgumentError
-from compiler.evaluator import (
+from compiler.evaluator.interpreter import (
     compute_constant,
     evaluate,
     evaluate_parallel,

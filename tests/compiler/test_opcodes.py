@@ -11,9 +11,9 @@ from opcode_rows import (
 )
 
 from compiler.builder import Builder
-from compiler.evaluator import evaluate, evaluate_replicas
+from compiler.evaluator.interpreter import evaluate, evaluate_replicas
 from compiler.ops.catalogue import OPS
-from compiler.runner import run
+from compiler.runtime.loader import run
 from compiler.text.parser import parse_hlo
 
 PUBLIC = {name for name, op in OPS.items() if not op.internal}

@@ -7,8 +7,8 @@ from compiler.hlo.shape import Shape
 from compiler.ops.elementwise import tanh
 from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
-from compiler.program import Program
-from compiler.runner import LoadedProgram
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Program
 
 X = whole_numbers(2, 3, 5)
 DOUBLE = traced(lambda x: x + x, X)

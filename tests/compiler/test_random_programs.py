@@ -9,11 +9,11 @@ from opcode_rows import assert_close
 from random_programs import random_program
 
 from compiler.builder import Builder
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, member, members, tuple_
-from compiler.runner import run
+from compiler.runtime.loader import run
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

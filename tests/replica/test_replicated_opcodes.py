@@ -10,7 +10,7 @@ from opcode_rows import CLUSTER_ROWS, CLUSTER_SIZE, TRANSFER_OPCODES, Case, asse
 from random_programs import random_program
 
 import replica
-from compiler.evaluator import evaluate_replicas
+from compiler.evaluator.interpreter import evaluate_replicas
 from compiler.hlo.values import shape_of
 from compiler.ops.structure import computation_of
 from replica import Builder, Shape

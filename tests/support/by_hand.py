@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from transport.keys import Keys
+from transport.messages.keys import Keys
 
 REPLICA = [sys.executable, "-P", "-m", "replica"]
 

@@ -8,11 +8,11 @@ import numpy as np
 import replica
 from replica.client.core import Client
 from replica.coordinator.core import Coordinator
-from replica.coordinator.shell import Shell
-from replica.local.launcher import LocalLauncher
-from replica.local.processes import Workers
-from transport.private_addresses import private_address
-from transport.sockets import Listener
+from replica.coordinator.driver import CoordinatorDriver
+from replica.launchers.local.launcher import LocalLauncher
+from replica.launchers.local.processes import Workers
+from transport.messages.private_addresses import private_address
+from transport.messages.sockets import Listener
 
 SCALAR = replica.Shape(np.float32)
 VECTOR = replica.Shape(np.float32, (4,))
@@ -26,7 +26,9 @@ def start(way, replicas, devices=None):
     core = Coordinator(replicas, devices or replicas, now=time.monotonic())
     listener = Listener(private_address())
     return Client(
-        Shell(core, listener, LocalLauncher(Workers(listener.address, devices or replicas, 1)))
+        CoordinatorDriver(
+            core, listener, LocalLauncher(Workers(listener.address, devices or replicas, 1))
+        )
     )
 
 

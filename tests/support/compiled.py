@@ -5,10 +5,9 @@ import mmap
 
 import numpy as np
 
-from compiler import abi
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import flatten, shape_of
-from compiler.loops.target import host_target
+from compiler.lir.target import host_target
 from compiler.memory.plan import plan_memory
 from compiler.memory.steps import every_step
 from compiler.ops.control import while_
@@ -16,7 +15,8 @@ from compiler.ops.dot import dot
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, literal, member, members, tuple_
 from compiler.pipeline import compile_program, passes
-from compiler.runner import LoadedProgram
+from compiler.runtime import abi
+from compiler.runtime.loader import LoadedProgram
 
 
 def whole_numbers(*dims, dtype=np.float32, seed=0):

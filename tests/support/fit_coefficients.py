@@ -1,6 +1,6 @@
 """Fits the polynomials of the vector maths by Remez exchange, and prints their module.
 
-python tests/support/fit_coefficients.py > compiler/loops/maths/coefficients.py
+python tests/support/fit_coefficients.py > compiler/lir/maths/coefficients.py
 """
 
 import itertools

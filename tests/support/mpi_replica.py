@@ -3,12 +3,12 @@
 from mpi4py import MPI
 from scripted_devices import Script, check_every_collective, every_collective, no_host_call, program
 
-from transport.device import Device
-from transport.launch import Launcher
-from transport.links import WINDOW_BYTES
-from transport.memory import DeviceMemory
-from transport.mpi import MpiCarrier
-from transport.network import Network
+from transport.device.executor import Device
+from transport.net.flow_control import WINDOW_BYTES
+from transport.net.mpi import MpiCarrier
+from transport.net.network import Network
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch import LaunchQueue
 
 
 def main(world):
@@ -22,7 +22,7 @@ def main(world):
     device.bind(
         0, program(sites), script := Script(sites, check_every_collective), no_host_call, ()
     )
-    launcher = Launcher([memory])
+    launcher = LaunchQueue([memory])
     launcher.start(1, 0, 0, 0, b"")
     assert launcher.join(100), memory.status()
     assert not launcher.outcomes()[0].code, (script.error, device.failure)

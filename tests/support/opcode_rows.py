@@ -11,7 +11,7 @@ from compiler.builder import Builder
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, S32, U8, U32, U64, Kind, integer_type
 from compiler.hlo.values import flatten, shape_of
-from compiler.ops import asynchronous, identities
+from compiler.ops import asynchronous, no_ops
 from compiler.ops.catalogue import OPS
 from compiler.ops.elementwise import Elementwise
 from compiler.ops.structure import computation_of, tuple_
@@ -220,7 +220,7 @@ ROWS = {
     "copy-start": _copies,
     "copy-done": _copies,
     "opt-barrier": Row(lambda b: b.opt_barrier(b.tuple(b.x(7), b.x()))),
-    "domain": Row(lambda b: identities.domain(b.x(7), domain=_DOMAIN)),
+    "domain": Row(lambda b: no_ops.domain(b.x(7), domain=_DOMAIN)),
     "after-all": _tokens,
     "add-dependency": _tokens,
     "bitcast": Row(

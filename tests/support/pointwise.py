@@ -6,15 +6,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
-from compiler.loops.index import Index
-from compiler.loops.llvm import emit_object, load
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.target import TARGETS, native_target
-from compiler.loops.value import POINTER
+from compiler.lir.index import Index
+from compiler.lir.llvm import emit_object, load
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.target import TARGETS, native_target
+from compiler.lir.value import POINTER
 from compiler.ops.structure import computation_of, constant, uniform_value
 
 LANES = 8

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from compiler.builder import Builder
-from compiler.evaluator import Evaluation
+from compiler.evaluator.interpreter import Evaluation
 from compiler.hlo.instruction import post_order
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8, U16

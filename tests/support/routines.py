@@ -3,15 +3,15 @@
 import jax
 import numpy as np
 
-from compiler.autodiff.reverse import with_gradient
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import flatten
 from compiler.ops.elementwise import real
 from compiler.ops.reduction import summed
 from compiler.ops.structure import computation_of, literal, tuple_
-from compiler.runner import run
+from compiler.runtime.loader import run
 from compiler.text.parser import parse_hlo
+from compiler.transforms.autodiff import with_gradient
 
 LAPACK_TYPES = (np.float32, np.float64, np.complex64, np.complex128)
 

@@ -6,19 +6,19 @@ import itertools
 
 import numpy as np
 
-from compiler import abi
-from compiler.abi import Entry
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import F32, F64, S8, S64
-from compiler.loops import llvm
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.target import native_target
-from compiler.loops.value import POINTER
-from compiler.program import Collective, Program, Site
-from transport.device import Device
-from transport.launch import Launcher
-from transport.memory import DeviceMemory
+from compiler.lir import llvm
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.target import native_target
+from compiler.lir.value import POINTER
+from compiler.runtime import abi
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Collective, Program, Site
+from transport.device.executor import Device
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch import LaunchQueue
 
 # Subtraction shows any change in the order of operands, and rounding any change of tree.
 REDUCERS = {F32: np.add, F64: np.add, S8: np.subtract}
@@ -121,7 +121,7 @@ class Rig:
             Device(memory, replica, threads, crowded=True, network=self.networks[replica])
             for replica, memory in enumerate(self.memories)
         ]
-        self.launcher = Launcher(self.memories)
+        self.launcher = LaunchQueue(self.memories)
         self.runs = itertools.count(1)
         self.scripts = []
         self.place(hosts or [0] * replicas)

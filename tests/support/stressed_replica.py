@@ -13,13 +13,13 @@ from scripted_devices import (
     queue_site,
 )
 
-from compiler.abi import Entry
 from compiler.hlo.shape import Shape
-from transport.device import Device
-from transport.memory import DeviceMemory
+from compiler.runtime.abi import Entry
+from transport.collectives.algorithms import MAX_DIRECT_BYTES
+from transport.collectives.plan_tables import MAX_EAGER_BYTES
+from transport.device.executor import Device
 from transport.native.records import MAILBOX_PAYLOAD_BYTES
-from transport.plans import MAX_DIRECT_BYTES
-from transport.schedules import MAX_EAGER_BYTES
+from transport.shm.device_memory import DeviceMemory
 
 VALUE_SIZES = (0, 1, 1000, 4000, 4096, 9001)  # the rings hold 4096 bytes
 DELAYS = (0, 0, 0, 0, 0, 1e-5, 2e-4, 2e-3)  # a peer is found spinning, yielding or asleep

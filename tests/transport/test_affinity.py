@@ -8,7 +8,7 @@ import pytest
 from scripted_devices import Rig, collective_site
 
 from compiler.hlo.shape import Shape
-from compiler.program import Collective
+from compiler.runtime.program import Collective
 
 
 @pytest.fixture

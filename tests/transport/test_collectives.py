@@ -17,10 +17,10 @@ from scripted_devices import (
 )
 
 from compiler.hlo.shape import Shape
-from compiler.program import Collective
-from transport.launch import Launcher
-from transport.memory import DeviceMemory
+from compiler.runtime.program import Collective
 from transport.native.records import MAILBOX_PAYLOAD_BYTES
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch import LaunchQueue
 from transport.status import Activity, Code, stuck
 
 
@@ -52,7 +52,7 @@ def test_processes_agree_under_random_delays(replicas):
     ]
     try:
         assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * replicas
-        launcher = Launcher(memories)
+        launcher = LaunchQueue(memories)
         for run in (1, 2):
             launcher.start(run, 0, run, 0, b"")
             assert launcher.join(120), [memory.status() for memory in memories]

@@ -12,18 +12,18 @@ import numpy as np
 import pytest
 from scripted_devices import Rig, Script, no_host_call, program, queue_site, view
 
-from compiler import abi
-from compiler.abi import Entry
 from compiler.errors import FailedPreconditionError, ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
-from compiler.loops import llvm
-from compiler.loops.target import TARGETS, native_target
-from compiler.program import Site
-from transport import device as device_module
-from transport.device import Device
-from transport.launch import Launcher
-from transport.memory import DeviceMemory
+from compiler.lir import llvm
+from compiler.lir.target import TARGETS, native_target
+from compiler.runtime import abi
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
+from transport.device import executor as device_module
+from transport.device.executor import Device
 from transport.native.library import write_module
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch import LaunchQueue
 from transport.status import Code
 
 VECTOR = Shape(np.int32, (3,))
@@ -68,7 +68,7 @@ def test_a_busy_device_refuses_a_launch_and_an_empty_slot_is_reported():
 
 def test_a_new_device_ends_the_run_that_a_dead_one_left():
     memory = DeviceMemory.create()
-    launcher = Launcher([memory])
+    launcher = LaunchQueue([memory])
     launcher.start(1, 0, 0, 0, b"")
     Device(memory).close()
     assert launcher.outcomes()[0].code is Code.ABORTED

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.errors import ResourceExhaustedError
-from transport.heap import Heap
+from transport.shm.heap import Heap
 
 
 @pytest.mark.parametrize("seed", range(4))

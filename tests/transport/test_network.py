@@ -15,16 +15,17 @@ from scripted_devices import (
     queue_site,
 )
 
-from compiler.abi import Entry
 from compiler.hlo.shape import Shape
-from compiler.program import Collective
-from transport import network, plans, switchboard, trades
-from transport.carriers import SocketCarrier
-from transport.keys import Keys
-from transport.links import CHUNK_BYTES, WINDOW_BYTES
-from transport.network import Network
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Collective
+from transport.collectives import algorithms, cross_host
+from transport.messages.keys import Keys
+from transport.messages.wire import Message
+from transport.net import dispatcher, network
+from transport.net.backend import SocketCarrier
+from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
+from transport.net.network import Network
 from transport.status import Activity, Code, stuck
-from transport.wire import Message
 
 KEYS = Keys.generate()
 
@@ -71,14 +72,14 @@ def test_hosts_give_the_same_bits_as_one(hosts):
 
 @pytest.mark.parametrize("hosts", ["ab", "aab", "abc"])
 def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypatch):
-    monkeypatch.setattr(trades, "STAGE_BYTES", CHUNK_BYTES // 4)
+    monkeypatch.setattr(cross_host, "STAGE_BYTES", CHUNK_BYTES // 4)
     with across(hosts) as rig:
         rig.run(every_collective(len(hosts), [3 * CHUNK_BYTES + 4]), check_every_collective)
 
 
 @pytest.mark.parametrize("hosts", ["abcde", "aabbccd", "aaaabbc", "aaabbbc", "aaaaaaaabbc"])
 def test_a_butterfly_gives_the_same_bits(hosts, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_HOSTS_ALL_TO_ALL", 2)
+    monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", 2)
     with across(hosts) as rig:
         rig.run([all_reduce(n, len(hosts)) for n in (0, 9, 70_001)], check_every_collective)
 
@@ -150,7 +151,7 @@ def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
 def test_time_for_which_a_device_was_suspended_is_not_its_peers_silence(monkeypatch):
     suspended = SimpleNamespace(seconds=0)
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + suspended.seconds)
-    for module in (network, switchboard):
+    for module in (network, dispatcher):
         monkeypatch.setattr(module, "time", clock)
 
     def body(run):

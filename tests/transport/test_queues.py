@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from scripted_devices import Rig, queue_site
 
-from compiler.abi import Entry
 from compiler.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -20,8 +19,9 @@ from compiler.errors import (
 )
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import flatten, shape_of
-from transport.memory import DeviceMemory
+from compiler.runtime.abi import Entry
 from transport.native.copies import MIN_STREAMED_BYTES
+from transport.shm.device_memory import DeviceMemory
 from transport.status import Activity, Code
 
 CAPACITY = 4096
@@ -178,7 +178,7 @@ def test_tuples_from_many_threads_never_interleave(queue):
 
 ECHO = """
 import sys
-from transport.memory import DeviceMemory
+from transport.shm.device_memory import DeviceMemory
 memory = DeviceMemory.attach(sys.argv[1])
 for _ in range(int(sys.argv[2])):
     memory.outfeed.put(*memory.infeed.get(timeout=60), timeout=60)

@@ -10,11 +10,11 @@ import pytest
 import zmq
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from transport import wire
-from transport.keys import FILE_NAMES, Keys
-from transport.private_addresses import private_address
-from transport.sockets import Dialer, Listener
-from transport.wire import Message
+from transport.messages import wire
+from transport.messages.keys import FILE_NAMES, Keys
+from transport.messages.private_addresses import private_address
+from transport.messages.sockets import Dialer, Listener
+from transport.messages.wire import Message
 
 KEYS = Keys.generate()
 

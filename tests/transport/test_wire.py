@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.errors import ResourceExhaustedError
-from transport import wire
-from transport.wire import MalformedMessageError, Message, decode, encode
+from transport.messages import wire
+from transport.messages.wire import MalformedMessageError, Message, decode, encode
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

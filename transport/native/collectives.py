@@ -14,9 +14,9 @@ share that is unclaimed, so a member that is waiting for a core needs no turn un
 from __future__ import annotations
 
 from compiler.hlo.types import S64, U8, U64
-from compiler.loops.function import Function
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
 from transport.native import records
 from transport.native.records import (
     Control,

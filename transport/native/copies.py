@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from compiler.hlo.types import U8
-from compiler.loops.function import Function
-from compiler.loops.index import Index
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index
+from compiler.lir.value import Value
 from transport.native.records import CACHE_LINE_BYTES
 from transport.native.routines import copy, count, routine, words
 

@@ -1,10 +1,10 @@
-"""The entry points of `compiler.abi`. Each notes where the device is, and then does its work."""
+"""The entry points of `compiler.runtime.abi`. Each records its site, and then does its work."""
 
 from __future__ import annotations
 
-from compiler.abi import Entry
-from compiler.loops.function import Function
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.value import Value
+from compiler.runtime.abi import Entry
 from transport.native import rings
 from transport.native.collectives import run_schedule
 from transport.native.records import Binding, Control, DeviceRecord, Ring, Route, SiteRecord

@@ -6,10 +6,9 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from compiler import abi
-from compiler.codegen import events
-from compiler.loops.function import Function
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.value import POINTER, Value
+from compiler.runtime import abi, events
 from transport.native import records
 from transport.native.pages import enlarge_pages
 from transport.native.records import Binding, Control, Crew, DeviceRecord, Peer, Request, Waiter

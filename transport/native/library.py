@@ -11,13 +11,13 @@ import llvmlite
 
 import compiler
 import transport
-from compiler.fingerprint import fingerprint
-from compiler.loops import llvm
-from compiler.loops.module import Module
-from compiler.loops.target import Target, native_target
+from compiler.lir import llvm
+from compiler.lir.module import Module
+from compiler.lir.target import Target, native_target
+from compiler.runtime.fingerprint import fingerprint
 from transport.native import collectives, entries, launches, pages, pools, rings, waits
+from transport.native.object_cache import stashed
 from transport.native.routines import Routine
-from transport.native.stash import stashed
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),

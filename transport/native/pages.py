@@ -7,10 +7,10 @@ times as long as the next. Since Linux 6.1 a process may ask for a range to be c
 from __future__ import annotations
 
 from compiler.hlo.types import S32
-from compiler.loops.function import Function
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.value import Value
 from transport.native.routines import Word, call, count, return_if, routine, words
-from transport.segments import HUGE_PAGE_BYTES
+from transport.shm.segments import HUGE_PAGE_BYTES
 from transport.status import Code
 
 MIN_ENLARGED_BYTES = HUGE_PAGE_BYTES

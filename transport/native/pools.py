@@ -8,9 +8,9 @@ it withdraws the offer instead, which matters when threads outnumber free cores.
 from __future__ import annotations
 
 from compiler.hlo.types import S32, S64, U32
-from compiler.loops.function import Function
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
 from transport.native.records import ACCEPTED, OFFERED, WITHDRAWN, Hand, Pool, Waiter
 from transport.native.routines import Record, call, count, routine, words
 from transport.native.waits import advance, wait, wait_for

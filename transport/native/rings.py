@@ -15,8 +15,8 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from compiler.loops.function import Function
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.value import Value
 from transport.native.copies import copy_to_ring
 from transport.native.pages import enlarge_pages
 from transport.native.records import (
@@ -44,7 +44,7 @@ from transport.native.routines import (
     words,
 )
 from transport.native.waits import advance, notify, rouse, wait, wait_for
-from transport.segments import HUGE_PAGE_BYTES
+from transport.shm.segments import HUGE_PAGE_BYTES
 from transport.status import Code
 
 _ANY_BYTES = (1 << 63) - 1

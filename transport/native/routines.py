@@ -1,7 +1,7 @@
 """Native functions as decorated Python ones, with records whose fields read as attributes.
 
-Every parameter and result is a 64-bit word, addresses too. Where `compiler.abi` expects an i32
-result, it reads the low half of the same register.
+Every parameter and result is a 64-bit word, addresses too. Where `compiler.runtime.abi` expects an
+i32 result, it reads the low half of the same register.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from compiler.hlo.types import S32, S64, U8
-from compiler.loops.function import Function
-from compiler.loops.index import Index
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 from transport.status import Code
 
 Layout: TypeAlias = type[ctypes.Structure]

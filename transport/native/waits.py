@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from compiler.hlo.types import S32, S64
-from compiler.loops.function import Function
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
 from transport.native.records import Counter, Waiter, Whereabouts
 from transport.native.routines import Record, Word, call, return_if, routine, words
 from transport.status import Activity, Code

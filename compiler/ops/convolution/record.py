@@ -30,7 +30,7 @@ from compiler.ops.structure import full_like
 from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class Convolution(Op):

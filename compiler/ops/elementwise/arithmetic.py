@@ -11,7 +11,7 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.loops.maths import arithmetic, complexes, floats, integers
+from compiler.lir.maths import arithmetic, complexes, floats, integers
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, paired
 from compiler.ops.elementwise.family import Elementwise

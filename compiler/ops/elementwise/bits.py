@@ -13,15 +13,15 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind, integer_type
-from compiler.loops.maths import conversion, integers
-from compiler.loops.value import Value
+from compiler.lir.maths import conversion, integers
+from compiler.lir.value import Value
 from compiler.ops.elementwise.conversion import converted
 from compiler.ops.elementwise.family import Elementwise, PerElement
 from compiler.ops.movement import iota_along, reshaped, sliced
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _LOGICAL = Kind.PRED | Kind.INTEGER
 

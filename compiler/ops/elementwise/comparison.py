@@ -12,13 +12,13 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction, Operand
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, Kind
-from compiler.loops.maths import arithmetic, complexes, floats
-from compiler.loops.value import Value
+from compiler.lir.maths import arithmetic, complexes, floats
+from compiler.lir.value import Value
 from compiler.ops.elementwise.family import Elementwise, PerElement, check_alike, only_wanted
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _DIRECTIONS = {
     "EQ": operator.eq,

@@ -11,13 +11,13 @@ from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
-from compiler.loops.maths import conversion, floats
-from compiler.loops.value import Value
+from compiler.lir.maths import conversion, floats
+from compiler.lir.value import Value
 from compiler.ops.elementwise.family import Elementwise, PerElement, check_kind
 from compiler.ops.structure import full_like
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 def _saturated(x: Array, type: ElementType) -> Array:

@@ -12,14 +12,14 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
-from compiler.loops.maths import arithmetic, complexes
-from compiler.loops.value import Value
+from compiler.lir.maths import arithmetic, complexes
+from compiler.lir.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise, only_wanted
 from compiler.ops.structure import broadcast_to, uniform_value
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 def _extremum(

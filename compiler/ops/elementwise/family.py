@@ -13,12 +13,12 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, Array, ElementType, Kind
-from compiler.loops.maths.conversion import rounded
-from compiler.loops.value import Value
-from compiler.ops.lowering import Pointwise
+from compiler.lir.maths.conversion import rounded
+from compiler.lir.value import Value
+from compiler.ops.traits import Pointwise
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _KIND_NAMES = {
     Kind.PRED: "pred",

@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.loops.maths import (
+from compiler.lir.maths import (
     complexes,
     exponentials,
     floats,
@@ -19,8 +19,8 @@ from compiler.loops.maths import (
     powers,
     trigonometry,
 )
-from compiler.loops.maths.exponentials import LN2
-from compiler.loops.value import Value
+from compiler.lir.maths.exponentials import LN2
+from compiler.lir.value import Value
 from compiler.ops.elementwise.comparison import chosen, compared
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import full_like, uniform_value

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.hlo.types import S64, Array, ElementType
-from compiler.loops.function import Function
-from compiler.loops.index import Index
-from compiler.loops.maths.complexes import add, multiply, over_i, scaled, subtract
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index
+from compiler.lir.maths.complexes import add, multiply, over_i, scaled, subtract
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 
 # A pass's code grows with the square of its radix; larger primes go by Bluestein's method.
 _RADICES = (23, 19, 17, 13, 11, 7, 5, 3, 4, 2)

@@ -16,18 +16,18 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
 from compiler.hlo.values import HostValue
-from compiler.host import fourier
-from compiler.loops.index import Index, IndexLike, delinearise
-from compiler.loops.maths.complexes import add, conjugate, multiply, scaled, subtract
-from compiler.loops.memory import Pointer, View
-from compiler.loops.value import Value, transpose
+from compiler.lir.index import Index, IndexLike, delinearise
+from compiler.lir.maths.complexes import add, conjugate, multiply, scaled, subtract
+from compiler.lir.memory import Pointer, View
+from compiler.lir.value import Value, transpose
 from compiler.ops.fft import butterflies
-from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.structure import literal
 from compiler.ops.sweeps import overlapping_start
+from compiler.ops.traits import Routine, Workspace
+from compiler.runtime.host_calls import fourier
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class SmoothFft(Routine):

@@ -20,7 +20,7 @@ from compiler.ops.movement import padded
 from compiler.ops.structure import broadcast_to, literal
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 _REFERENCES: dict[str, Callable[..., Array]] = {
     "FFT": np.fft.fftn,

@@ -10,13 +10,13 @@ import numpy as np
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.hlo.values import flatten
-from compiler.loops.index import Index
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
-from compiler.ops.lowering import Workspace
+from compiler.lir.index import Index
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
+from compiler.ops.traits import Workspace
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 def combine_in_order(

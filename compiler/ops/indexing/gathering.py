@@ -12,16 +12,16 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
-from compiler.loops.index import Index, Point
-from compiler.loops.value import Value
+from compiler.lir.index import Index, Point
+from compiler.lir.value import Value
 from compiler.ops.elementwise import add
 from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
-from compiler.ops.lowering import Access, Elements, Indexed, reads_much_of
 from compiler.ops.reduction import reducer
 from compiler.ops.structure import full_like
+from compiler.ops.traits import Access, Elements, Indexed, reads_much_of
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 class Gather(Indexed):

@@ -9,7 +9,7 @@ from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64
-from compiler.ops.boxes import overwriter
+from compiler.ops.dynamic_slice import overwriter
 from compiler.ops.elementwise import (
     add,
     chosen,

@@ -12,12 +12,12 @@ from compiler.hlo.op import Cost
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
-from compiler.loops.index import Index, Point, linearise
-from compiler.loops.maths.summation import RUN_TERMS, carry
-from compiler.loops.value import Value
-from compiler.ops.boxes import dynamic_slice, dynamic_update_slice, overwriter
+from compiler.lir.index import Index, Point, linearise
+from compiler.lir.maths.summation import RUN_TERMS, carry
+from compiler.lir.value import Value
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
 from compiler.ops.elementwise import (
     add,
     converted,
@@ -27,15 +27,15 @@ from compiler.ops.elementwise import (
 from compiler.ops.indexing.combining import combine_at, combine_in_order, combine_lanes
 from compiler.ops.indexing.scatter_gradients import scatter_pullback, taken_back, windows_of
 from compiler.ops.indexing.windows import SCATTER_NAMES, Windows
-from compiler.ops.lowered import unset
-from compiler.ops.lowering import Routine, Workspace
+from compiler.ops.internal import unset
 from compiler.ops.movement import reshaped
 from compiler.ops.reduction import combining_op, is_float_sum, widened
 from compiler.ops.structure import broadcast_to, packed, scalar
 from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
+from compiler.ops.traits import Routine, Workspace
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 _UPDATES_PER_PLACE = 32  # from here, one sweep over the operand costs little beside the updates

@@ -15,22 +15,22 @@ from compiler.hlo.op import Cost
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
-from compiler.loops.index import Index, Point, delinearise, linearise
-from compiler.loops.value import Value
+from compiler.lir.index import Index, Point, delinearise, linearise
+from compiler.lir.value import Value
 from compiler.ops.checks import check_signature
 from compiler.ops.control import call, vectorized
 from compiler.ops.elementwise import add, chosen, compared, converted, select
 from compiler.ops.indexing.combining import combine_in_order, combine_lanes
 from compiler.ops.indexing.gathering import taken_along
-from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import iota_along, padded, reshaped, slice_
 from compiler.ops.reduction import combining_op, reduce_window, summed, widened
 from compiler.ops.structure import broadcast_to, computation_of, full, member, scalar, tuple_
 from compiler.ops.sweeps import long_sweep, nested_loops
+from compiler.ops.traits import Routine, Workspace
 from compiler.ops.window import taps, windowed_dims
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 
 _MAX_UNROLLED_TAPS = 16

@@ -13,12 +13,12 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S64, Array
-from compiler.loops.index import Index, Point
-from compiler.loops.value import Value
+from compiler.lir.index import Index, Point
+from compiler.lir.value import Value
 from compiler.ops.elementwise import compared, converted, maximum, minimum
-from compiler.ops.lowering import Elements
 from compiler.ops.movement import concatenated, reshaped, sliced
 from compiler.ops.structure import full, full_like
+from compiler.ops.traits import Elements
 
 T = TypeVar("T")
 

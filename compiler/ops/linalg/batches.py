@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from compiler.hlo.instruction import Instruction
-from compiler.loops.index import Point, delinearise
-from compiler.loops.memory import View
+from compiler.lir.index import Point, delinearise
+from compiler.lir.memory import View
 from compiler.ops.linalg.signatures import batch_dims
-from compiler.ops.lowering import Workspace
+from compiler.ops.traits import Workspace
 
 
 @contextmanager

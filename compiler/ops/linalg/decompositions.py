@@ -16,9 +16,9 @@ from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
-from compiler.ops.boxes import dynamic_slice
 from compiler.ops.control import Call, while_
 from compiler.ops.custom_call import lapack_custom_call
+from compiler.ops.dynamic_slice import dynamic_slice
 from compiler.ops.elementwise import (
     abs_,
     chosen,

@@ -16,16 +16,16 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, U64, Array, ElementType
 from compiler.hlo.values import HostValue
-from compiler.host.lapack import NOT_FINITE
-from compiler.loops.memory import Pointer
-from compiler.loops.value import POINTER
+from compiler.lir.memory import Pointer
+from compiler.lir.value import POINTER
 from compiler.ops.host_call import host_call, on_host
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, TYPE_LETTERS
-from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.structure import literal
+from compiler.ops.traits import Routine, Workspace
+from compiler.runtime.host_calls.lapack import NOT_FINITE
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 # Nothing holds a shared BLAS to one thread here, and at this size it splits no sum among threads.
 _LONGEST_SIDE = 24

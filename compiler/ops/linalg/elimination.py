@@ -6,16 +6,16 @@ import math
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
-from compiler.loops.function import Variable
-from compiler.loops.index import Index, delinearise
-from compiler.loops.memory import View
-from compiler.loops.value import Value
+from compiler.lir.function import Variable
+from compiler.lir.index import Index, delinearise
+from compiler.lir.memory import View
+from compiler.lir.value import Value
 from compiler.ops.linalg import field
 from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.linalg.field import Rows
 from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
-from compiler.ops.lowering import Workspace
 from compiler.ops.sweeps import overlapping_start
+from compiler.ops.traits import Workspace
 
 _LONGEST_SMALL_SOLVE = 100  # rows
 

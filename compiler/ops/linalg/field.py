@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.hlo.types import ElementType
-from compiler.loops.index import IndexLike
-from compiler.loops.maths import complexes
-from compiler.loops.value import Value
-from compiler.ops.lowering import Workspace
+from compiler.lir.index import IndexLike
+from compiler.lir.maths import complexes
+from compiler.lir.value import Value
+from compiler.ops.traits import Workspace
 
 
 def real(x: Value) -> Value:

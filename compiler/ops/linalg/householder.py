@@ -10,13 +10,13 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
-from compiler.loops.index import Index
-from compiler.loops.value import Value
+from compiler.lir.index import Index
+from compiler.lir.value import Value
 from compiler.ops.linalg import field
 from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.linalg.panels import Panels
-from compiler.ops.lowering import Workspace
 from compiler.ops.sweeps import overlapping_start
+from compiler.ops.traits import Workspace
 
 
 def geqrf(instruction: Instruction, work: Workspace) -> None:

@@ -20,12 +20,12 @@ from compiler.ops.linalg.direct_call import called_directly
 from compiler.ops.linalg.matrices import swapped
 from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
-from compiler.ops.lowering import Routine, Workspace
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import computation_of, full, packed, unpacked
+from compiler.ops.traits import Routine, Workspace
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 OptionPairs: TypeAlias = tuple[tuple[str, Any], ...]
 

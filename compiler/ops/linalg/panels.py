@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from compiler.hlo.types import ElementType, integer_type
-from compiler.loops.function import Function
-from compiler.loops.index import Index
-from compiler.loops.value import Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index
+from compiler.lir.value import Value
 from compiler.ops.linalg import field
 from compiler.ops.linalg.field import Rows
-from compiler.ops.lowering import Workspace
+from compiler.ops.traits import Workspace
 
 TILE_ROWS = 4
 _TALL = 64  # rows, from which a sum down a column is split, so that its steps overlap

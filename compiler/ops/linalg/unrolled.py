@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
-from compiler.loops.index import Index
-from compiler.loops.memory import View
-from compiler.loops.value import Value
+from compiler.lir.index import Index
+from compiler.lir.memory import View
+from compiler.lir.value import Value
 from compiler.ops.linalg import field
 from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.lowering import Workspace
+from compiler.ops.traits import Workspace
 
 Matrix = dict[tuple[int, int], Value]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import BF16, F16, S32, S64, ElementType
-from compiler.loops.maths.arithmetic import rank
-from compiler.loops.value import Value
+from compiler.lir.maths.arithmetic import rank
+from compiler.lir.value import Value
 from compiler.ops.elementwise import and_, compare, is_total_order, or_, select
 from compiler.ops.structure import parameter
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from compiler.hlo.types import S32, S64
-from compiler.loops.memory import Pointer
-from compiler.loops.value import Value
-from compiler.ops.lowering import Workspace
+from compiler.lir.memory import Pointer
+from compiler.lir.value import Value
+from compiler.ops.traits import Workspace
 
 
 def merged_order(work: Workspace, count: int, precedes: Callable[[Value, Value], Value]) -> Pointer:

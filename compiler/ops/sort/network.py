@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.hlo.types import S64, U32
-from compiler.loops.function import Function
-from compiler.loops.index import Index
-from compiler.loops.memory import Pointer
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
+from compiler.lir.function import Function
+from compiler.lir.index import Index
+from compiler.lir.memory import Pointer
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 
 GROUP_BITS = 3  # a pass holds 2**3 vectors in registers, and so does three stages at once
 GROUP = 1 << GROUP_BITS

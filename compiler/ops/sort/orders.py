@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from compiler.hlo.types import PRED, S32, S64, U32, U64
-from compiler.loops.function import Function
-from compiler.loops.index import Index, IndexLike
-from compiler.loops.memory import Pointer, View
-from compiler.loops.module import Module
-from compiler.loops.value import POINTER, Value
-from compiler.ops.lowering import Workspace
+from compiler.lir.function import Function
+from compiler.lir.index import Index, IndexLike
+from compiler.lir.memory import Pointer, View
+from compiler.lir.module import Module
+from compiler.lir.value import POINTER, Value
 from compiler.ops.sort.network import GROUP, sort_vectors
+from compiler.ops.traits import Workspace
 
 _LONGEST_RANKED = 64
 _LONGEST_NETWORK = 8192  # beyond it, too few bits of the key fit beside a place

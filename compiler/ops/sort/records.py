@@ -20,7 +20,6 @@ from compiler.ops.elementwise.comparison import total_rank
 from compiler.ops.indexing import overwriter, scatter, taken_along
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.indexing.windows import SCATTER_NAMES
-from compiler.ops.lowering import Movement, Routine, Workspace
 from compiler.ops.movement import iota, iota_along
 from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
 from compiler.ops.structure import (
@@ -32,9 +31,10 @@ from compiler.ops.structure import (
     tuple_,
     unpacked,
 )
+from compiler.ops.traits import Movement, Routine, Workspace
 
 if TYPE_CHECKING:
-    from compiler.evaluator import Evaluation
+    from compiler.evaluator.interpreter import Evaluation
 
 LONGEST_ROW = (1 << 31) - 1  # places in a row are s32
 

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import S32, S64
-from compiler.loops.function import Function
-from compiler.loops.index import Index, Point, delinearise
-from compiler.loops.memory import Pointer, View
-from compiler.loops.value import Value
-from compiler.ops.lowering import Workspace
+from compiler.lir.function import Function
+from compiler.lir.index import Index, Point, delinearise
+from compiler.lir.memory import Pointer, View
+from compiler.lir.value import Value
 from compiler.ops.sort.keys import integer_key, key_type, keys_of, word_count, words_of
 from compiler.ops.sort.merging import merged_order
 from compiler.ops.sort.orders import KeyedRow
+from compiler.ops.traits import Workspace
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
 _SHORTEST_FILTERED = 8  # rows, in multiples of k; a bound would leave most of a shorter one

@@ -8,20 +8,20 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from compiler.cache import cache_key
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.passes.rewrite import substituted
+from compiler.runtime.cache import cache_key
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import Reads, reads_of
-from replica.frontend.host_arguments import check_writable, memory_layout, store_on_host
-from replica.frontend.mutations import leaf_numbers, nodes_of
-from replica.frontend.specializations import Specializations
-from replica.frontend.tracing import Outputs, trace_call
-from replica.frontend.trees import Tree
+from replica.frontend.caching.specializations import Specializations
+from replica.frontend.tracer.host_arguments import check_writable, memory_layout, store_on_host
+from replica.frontend.tracer.mutations import leaf_numbers, nodes_of
+from replica.frontend.tracer.tracing import Outputs, trace_call
+from replica.trees import Tree
 
 MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
 

@@ -14,7 +14,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Source
 from replica.frontend.caching.guards import Guard
 from replica.frontend.caching.reads import Reads
-from replica.frontend.scope import refusal, user_source
+from replica.frontend.tracer.scope import refusal, user_source
 
 # A generator that the function makes for itself may or may not have a seed, so it is traced this
 # many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.

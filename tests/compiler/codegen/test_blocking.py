@@ -9,11 +9,11 @@ from compiled import run_in_pieces
 from opcode_rows import assert_close
 from random_programs import random_program
 
-from compiler.cache import Cache
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import flatten
-from compiler.loops.target import native_target, target_named
+from compiler.lir.target import native_target, target_named
 from compiler.pipeline import compile_program
+from compiler.runtime.cache import Cache
 
 TINY_MACHINE = {
     "L1_BYTES": 256,

@@ -14,10 +14,10 @@ from compiled import (
 
 from compiler.hlo.attributes import WindowDimension
 from compiler.hlo.types import S8, S32, U64
-from compiler.loops.target import TARGETS, native_target
-from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
+from compiler.lir.target import TARGETS, native_target
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import add, converted, exponential, maximum, tanh
 from compiler.ops.movement import concatenated, padded, sliced, transposed
 from compiler.ops.reduction import reduce_window, reduced, reducer, summed
@@ -25,7 +25,7 @@ from compiler.ops.sort import argsorted
 from compiler.ops.structure import broadcast_to, scalar, tuple_
 from compiler.passes.simplify import simplify
 from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram
+from compiler.runtime.loader import LoadedProgram
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ from compiled import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import shape_of
 from compiler.memory.buffers import Buffer, Space, assign_offsets
 from compiler.memory.steps import Copy, Loop
-from compiler.ops.boxes import dynamic_slice, dynamic_update_slice
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.fft import fft
 from compiler.ops.movement import reversed_along
 from compiler.ops.structure import full, full_like, tuple_

@@ -5,11 +5,11 @@ import pytest
 from compiled import opcodes, optimised
 
 import replica
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.pipeline import compile_program
-from compiler.runner import run
-from replica.frontend.checks import require, require_within
-from replica.frontend.tracing import trace
+from compiler.runtime.loader import run
+from replica.frontend.tracer.checks import require, require_within
+from replica.frontend.tracer.tracing import trace
 
 
 def below_ten(x):

@@ -12,12 +12,12 @@ from jax.experimental import sparse
 from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
-from compiler.loops.target import TARGETS, native_target
+from compiler.lir.target import TARGETS, native_target
 from compiler.ops.custom_call import custom_call
 from compiler.pipeline import compile_program
-from compiler.runner import LoadedProgram, run
+from compiler.runtime.loader import LoadedProgram, run
 
 
 def without_phases(t, z):

@@ -7,7 +7,7 @@ from jax import lax
 from scipy import stats
 
 from compiler.errors import InvalidArgumentError
-from compiler.evaluator import evaluate, evaluate_replicas, is_constant
+from compiler.evaluator.interpreter import evaluate, evaluate_replicas, is_constant
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F16, F32, F64, S8, S32, S64, U8, U16, U32, U64
 from compiler.ops.control import while_
@@ -15,7 +15,7 @@ from compiler.ops.elementwise import compared
 from compiler.ops.movement import concatenated, sliced
 from compiler.ops.random import rng, rng_bit_generator
 from compiler.ops.structure import computation_of, full, literal, member, scalar, tuple_
-from compiler.runner import run
+from compiler.runtime.loader import run
 
 COUNT = 20_000
 UNLIKELY = 1e-4  # seeds are fixed, so a test that passes once always does

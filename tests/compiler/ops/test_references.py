@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from compiler.evaluator import compute_constant
+from compiler.evaluator.interpreter import compute_constant
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.types import F32
-from compiler.ops import boxes, movement
+from compiler.ops import dynamic_slice, movement
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import add, maximum, minimum, multiply
@@ -68,12 +68,12 @@ def test_concatenate():
 def test_dynamic_slices_clamp_their_starts(start):
     at = literal(np.int32(start))
     check(
-        lambda x: boxes.dynamic_slice(x, at, dynamic_slice_sizes=(3,)),
+        lambda x: dynamic_slice.dynamic_slice(x, at, dynamic_slice_sizes=(3,)),
         lambda x: lax.dynamic_slice(x, (start,), (3,)),
         normal(7),
     )
     check(
-        lambda x, update: boxes.dynamic_update_slice(x, update, at),
+        lambda x, update: dynamic_slice.dynamic_update_slice(x, update, at),
         lambda x, update: lax.dynamic_update_slice(x, update, (start,)),
         normal(7),
         normal(3),

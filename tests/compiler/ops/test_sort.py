@@ -14,7 +14,7 @@ from compiler.ops.movement import iota_along
 from compiler.ops.sort import argsorted, sort, sorted_by, topk
 from compiler.ops.sort.keys import keys_of
 from compiler.ops.structure import computation_of, member
-from compiler.runner import run
+from compiler.runtime.loader import run
 
 
 def awkward(type, *dims):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from compiler.errors import InvalidArgumentError
-from compiler.evaluator import evaluate_replicas
+from compiler.evaluator.interpreter import evaluate_replicas
 from compiler.ops.collectives import CollectiveOp
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.text.parser import parse_hlo

@@ -12,7 +12,7 @@ from compiled import (
     whole_numbers,
 )
 
-from compiler.evaluator import evaluate_replicas
+from compiler.evaluator.interpreter import evaluate_replicas
 from compiler.memory.steps import Kernel
 from compiler.ops.collectives import all_reduce
 from compiler.ops.control import call, conditional

@@ -7,7 +7,7 @@ from compiled import run_in_pieces
 from mutation import mutated
 
 from compiler.errors import ReplicaError
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import flatten
 from compiler.pipeline import compile_program
 from compiler.text.parser import parse_hlo

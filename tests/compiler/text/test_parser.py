@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.instruction import MAX_CALL_DEPTH, Source
 from compiler.hlo.shape import MAX_TUPLE_NESTING

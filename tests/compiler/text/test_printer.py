@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler.evaluator import evaluate
+from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Source
 from compiler.hlo.op import Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, PRED
 from compiler.ops.control import call
-from compiler.ops.identities import bitcast
 from compiler.ops.movement import pad
+from compiler.ops.no_ops import bitcast
 from compiler.ops.structure import computation_of, literal, tuple_
 from compiler.text.graph import print_graph
 from compiler.text.parser import parse_hlo

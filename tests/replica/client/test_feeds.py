@@ -8,7 +8,7 @@ from clusters import COUNT, SCALAR, VECTOR, assert_same, built, eventually, repe
 
 import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError, Shape
-from transport import wire
+from transport.messages import wire
 
 ONES = np.ones(4, np.float32)
 

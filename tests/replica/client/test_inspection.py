@@ -11,7 +11,7 @@ from clusters import SCALAR, VECTOR, assert_same, built, repeated
 import replica
 from replica import CompileOptions, InvalidArgumentError, Shape
 from replica.cli import main
-from replica.client.snapshot import VERSION
+from replica.client.inspection.snapshot import VERSION
 
 ONES = np.ones(4, np.float32)
 

@@ -6,7 +6,7 @@ from clusters import COUNT, VECTOR, built, eventually, repeated
 
 import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from replica.client.feeds import HostEnd
+from replica.client.running.feeds import HostEnd
 
 SUM = built(lambda b: b.all_reduce(b.infeed(COUNT)))
 SUMS = repeated(lambda b, trip: b.outfeed(b.all_reduce(b.infeed(COUNT))))

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import replica
-from replica.client import timeline
-from replica.frontend.tracing import trace as trace_function
+from replica.client.inspection import timeline
+from replica.frontend.tracer.tracing import trace as trace_function
 
 TRACED = replica.CompileOptions(trace=True)
 

@@ -8,14 +8,23 @@ from collections import Counter
 
 import pytest
 
-from replica import protocol
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.diagnosis import deadlocked
 from replica.coordinator.timing import Timing
-from replica.protocol import Activity, Done, Failed, Failure, Launch, State, Timed, Wait, codec
-from transport import wire
-from transport.heap import Heap
+from replica.protocol import codec, messages
+from replica.protocol.messages import (
+    Activity,
+    Done,
+    Failed,
+    Failure,
+    Launch,
+    RunTiming,
+    State,
+    Wait,
+)
+from transport.messages import wire
+from transport.shm.heap import Heap
 
 FOREVER = 1e9
 CLIENT = "client"
@@ -50,25 +59,25 @@ class ModelWorker:
         match message:
             case _ if not self.alive:
                 pass
-            case protocol.Start(_, launch):
+            case messages.Start(_, launch):
                 assert self.prepared and not self.running and launch.slot in self.slots
                 assert launch.number > self.last_number
                 self.running, self.last_number = message, launch.number
                 seconds = self.world.plans[launch.number].get(self.device, 0.001)
                 self.world.after(seconds, lambda: self.finish(message))
-            case protocol.Stop(request):
+            case messages.Stop(request):
                 self.say(Done(request, (self.activity(),)))
                 self.running = None
-            case protocol.Probe(request):
+            case messages.Probe(request):
                 self.say(Done(request, (self.activity(),)))
-            case protocol.Prepare(request):
+            case messages.Prepare(request):
                 assert not self.running
                 self.prepared = True
                 self.say(Done(request))
-            case protocol.Load(request, slot):
+            case messages.Load(request, slot):
                 self.slots.add(slot)
                 self.say(Done(request))
-            case protocol.Access(request):
+            case messages.Access(request):
                 self.say(Done(request))
 
     def finish(self, start):
@@ -76,7 +85,9 @@ class ModelWorker:
             self.running = None
             failure = self.world.plans[start.launch.number].get(("failure", self.device))
             self.say(
-                Failed(start.request, failure) if failure else Done(start.request, (Timed(1, 1),))
+                Failed(start.request, failure)
+                if failure
+                else Done(start.request, (RunTiming(1, 1),))
             )
 
 
@@ -96,7 +107,7 @@ class World:
         self.starting, self.spawned_at = {}, []
         for device in range(devices):
             self.spawn(device)
-        self.ask(protocol.Load, 0, b"code")
+        self.ask(messages.Load, 0, b"code")
 
     def after(self, seconds, action):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action))
@@ -116,7 +127,7 @@ class World:
             if not self.can_start:
                 return self.handle(events.Exited(device, "exited with status 1"))
             self.workers[device] = ModelWorker(self, device)
-            info = protocol.WorkerInfo("host", 100 + device, "x86-64", 1, 2, 1 << 30, 1 << 30, "")
+            info = messages.WorkerInfo("host", 100 + device, "x86-64", 1, 2, 1 << 30, 1 << 30, "")
             self.handle(events.Joined(device, info))
 
         self.starting[device] = join
@@ -159,7 +170,7 @@ class World:
                     self.logs.append(text)
 
     def hear(self, message):
-        if isinstance(message, protocol.Lost):
+        if isinstance(message, messages.Lost):
             self.epochs[message.handle] = message.epoch
         if isinstance(message, Done | Failed):
             self.answer_counts[message.request] += 1
@@ -187,7 +198,7 @@ class World:
             Launch(h, self.epochs[h], request, slot, 0, self.buffers[request], b"")
             for h, slot in zip(handles, slots or itertools.repeat(0))
         )
-        self.send(protocol.Run(request, launches, timeout))
+        self.send(messages.Run(request, launches, timeout))
         return request
 
     def pass_time(self, seconds):
@@ -223,18 +234,18 @@ def act_at_random(world, runs):
                 plan[choose.choice(devices)] = FOREVER
             runs.append(world.run(plan, handles, timeout))
         case "cancel" if runs:
-            world.send(protocol.Cancel(choose.choice(runs[-4:])))
+            world.send(messages.Cancel(choose.choice(runs[-4:])))
         case "crash":
             world.crash(choose.choice(devices))
         case "pause":
             world.pause(choose.choice(devices), choose.choice([0.1, 1, 30]))
         case "reset":
-            world.ask(protocol.Reset, handles[0])
+            world.ask(messages.Reset, handles[0])
         case "other":
-            world.ask(protocol.Survey)
-            world.ask(protocol.Attach, handles[0])
-            world.ask(protocol.Load, choose.randrange(1, 9), b"code")
-            world.ask(protocol.Access, choose.choice(devices), protocol.Read(0, 8))
+            world.ask(messages.GetStatus)
+            world.ask(messages.Attach, handles[0])
+            world.ask(messages.Load, choose.randrange(1, 9), b"code")
+            world.ask(messages.Access, choose.choice(devices), messages.Read(0, 8))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -313,7 +324,7 @@ def test_a_worker_is_not_killed_for_waiting_for_the_cpu(share_of_a_core, is_spar
     run = world.run({0: FOREVER, 1: FOREVER})
     world.pass_time(0.1).pause(1, 3)
     worker = world.workers[1]
-    world.send(protocol.Cancel(run))
+    world.send(messages.Cancel(run))
     for tenths in range(40):
         world.handle(events.Busy(1, share_of_a_core * tenths / 10))
         world.pass_time(0.1)
@@ -336,7 +347,7 @@ def test_queued_runs_time_out_by_their_own_deadlines_and_the_rest_keep_their_ord
     world = World().pass_time(1)
     world.run({0: 10, 1: 10})
     runs = [world.run({0: 1, 1: 1}, timeout=seconds) for seconds in (60, 4, None, 2, 4, 6, 60)]
-    world.send(protocol.Cancel(runs[5]))
+    world.send(messages.Cancel(runs[5]))
     for seconds, ended in ((1, [5]), (2, [3, 5]), (2, [1, 3, 4, 5]), (6.8, [0, 1, 3, 4, 5])):
         world.pass_time(seconds)
         assert [n for n, run in enumerate(runs) if run in world.answers] == ended
@@ -379,8 +390,8 @@ def test_waiting_for_a_replica_that_waits_for_the_client_is_no_deadlock():
 
 def test_a_receiver_is_deadlocked_only_once_its_sender_is_known_to_be():
     world = World(replicas=1, devices=2)
-    world.ask(protocol.Load, 1, b"code", (7,), (8,))
-    world.ask(protocol.Load, 2, b"code", (8,), (7,))
+    world.ask(messages.Load, 1, b"code", (7,), (8,))
+    world.ask(messages.Load, 2, b"code", (8,), (7,))
 
     def receiving(device, channel):
         activity = Activity(State.WAITING, "recv", 1, Wait.RECEIVE, channel=channel, stuck=True)
@@ -403,7 +414,7 @@ def test_the_lowest_failing_replica_is_named():
 
 def test_workers_that_cannot_start_are_given_up():
     world = World(can_start=False)
-    attach = world.ask(protocol.Attach, 0)
+    attach = world.ask(messages.Attach, 0)
     assert "cannot be started: it exited with status 1" in world.pass_time(3).failure(attach)
 
 
@@ -455,26 +466,26 @@ def test_a_start_that_hangs_is_killed_and_tried_again():
 
 def test_a_worker_that_dies_as_it_is_prepared_is_a_failed_start(monkeypatch):
     def hear(worker, message, hear=ModelWorker.hear):
-        if isinstance(message, protocol.Prepare):
+        if isinstance(message, messages.Prepare):
             return worker.world.crash(worker.device)
         return hear(worker, message)
 
     monkeypatch.setattr(ModelWorker, "hear", hear)
     world = World()
-    attach = world.ask(protocol.Attach, 0)
+    attach = world.ask(messages.Attach, 0)
     assert "cannot be started: it was killed by SIGSEGV" in world.pass_time(5).failure(attach)
 
 
 def test_a_preparation_that_fails_is_tried_again_for_the_next_call(monkeypatch):
     def hear(worker, message, hear=ModelWorker.hear):
-        if isinstance(message, protocol.Prepare):
+        if isinstance(message, messages.Prepare):
             return worker.say(Failed(message.request, Failure("ReplicaError", "too many files")))
         return hear(worker, message)
 
     with monkeypatch.context() as patch:
         patch.setattr(ModelWorker, "hear", hear)
         world = World()
-        attach = world.ask(protocol.Attach, 0)
+        attach = world.ask(messages.Attach, 0)
         assert "cannot get ready to run: too many files" in world.pass_time(1).failure(attach)
     run = world.run()
     assert isinstance(world.pass_time(1).answers[run], Done)
@@ -484,9 +495,9 @@ def test_a_suspension_counts_against_no_stop_and_no_start():
     world = World(replicas=1, devices=2).pass_time(1)
     run, worker = world.run({0: FOREVER}), world.workers[0]
     world.pass_time(0.1).pause(0, 3600.3)
-    world.send(protocol.Cancel(run))
+    world.send(messages.Cancel(run))
     world.crash(1)
-    attach = world.pass_time(0.02).ask(protocol.Attach, 1)
+    attach = world.pass_time(0.02).ask(messages.Attach, 1)
     world.pass_time(0.02).now += 3600
     world.handle(events.Tick())
     assert isinstance(world.pass_time(2).answers[attach], Done)
@@ -518,7 +529,7 @@ def test_a_worker_that_is_busy_starting_is_waited_for():
     world = World(timing=Timing(join_seconds=5)).pass_time(1)
     world.spawn = lambda device: None
     world.crash(1)
-    attach = world.pass_time(1).ask(protocol.Attach, 0)
+    attach = world.pass_time(1).ask(messages.Attach, 0)
     for _ in range(10):
         world.pass_time(1).handle(events.Busy(1))
     assert attach not in world.answers
@@ -535,8 +546,8 @@ def test_a_client_that_leaves_has_its_runs_stopped():
 def test_requests_for_devices_that_do_not_exist_are_refused():
     world = World().pass_time(1)
     refused = [
-        world.ask(protocol.Attach, 1),
-        world.ask(protocol.Access, -1, protocol.CloseInfeed()),
+        world.ask(messages.Attach, 1),
+        world.ask(messages.Access, -1, messages.CloseInfeed()),
         world.run(handles=(0, 0)),
         world.run(handles=()),
     ]

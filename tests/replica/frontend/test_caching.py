@@ -23,8 +23,8 @@ from traced_cases import assert_same
 
 import replica
 from replica import jit
-from replica.frontend import jit as jit_module
 from replica.frontend.caching.reads import MAX_STEPS, reads_of
+from replica.frontend.transforms import jit as jit_module
 
 X = np.arange(3.0)
 RATE = 1.0

@@ -9,7 +9,7 @@ from traced_cases import assert_same, evaluate, lines, sample
 
 import replica
 from replica import cond, grad, jit, scan, value_and_grad
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 SQUARES = sample("f8", 2, 3, 3)
 ARRAYS = {

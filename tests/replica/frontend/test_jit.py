@@ -13,8 +13,8 @@ from traced_cases import assert_same
 
 import replica
 from replica import jit
-from replica.frontend.tracing import call_computation, trace
-from replica.local.machine import usable_cores
+from replica.frontend.tracer.tracing import call_computation, trace
+from replica.machine import usable_cores
 
 Point = collections.namedtuple("Point", "x y")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import replica
-from replica.frontend.registry import IMPLEMENTATIONS
+from replica.frontend.tracer.registry import IMPLEMENTATIONS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text()
 NAMES = {name[3:] for name in IMPLEMENTATIONS if name.startswith("np.")}
@@ -38,7 +38,7 @@ def test_the_manual_lists_exactly_the_supported_functions():
 
 
 def test_every_supported_function_is_numpys_and_has_a_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("functions/*.py"))
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("numpy/*.py"))
     for name in NAMES:
         assert callable(functools.reduce(getattr, name.split("."), np))
         word = name.removeprefix("ufunc.")

@@ -7,7 +7,7 @@ from traced_cases import assert_same, sample
 
 import replica
 from replica import Shape, random
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 R = 3
 RING = [(0, 1), (1, 2), (2, 0)]

@@ -19,7 +19,7 @@ from replica import (
     scan,
     while_loop,
 )
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 TABLE = np.arange(4.0)
 X = np.ones(4, np.float32)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from traced_cases import assert_same, lines, sample
 
 import replica
-from compiler.evaluator import evaluate
-from replica.frontend.tracing import trace
+from compiler.evaluator.interpreter import evaluate
+from replica.frontend.tracer.tracing import trace
 
 EXPRESSIONS = """
     x[1]

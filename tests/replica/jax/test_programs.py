@@ -5,7 +5,7 @@ from jax_programs import PROGRAMS
 from jaxlib import xla_client
 
 from compiler.hlo.values import flatten
-from compiler.runner import run
+from compiler.runtime.loader import run
 from replica import parse_hlo
 from replica.jax import jit
 

@@ -6,18 +6,17 @@ import pytest
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from replica import protocol
-from replica.protocol import codec
-from transport import wire
+from replica.protocol import codec, messages
+from transport.messages import wire
 
 SHAPE = Shape.tuple_of(Shape(np.float32, (2, 3), (0, 1)))
-WAITING = protocol.Activity(protocol.State.WAITING, "sum", 3, protocol.Wait.COLLECTIVE, 1)
-WORKER = protocol.WorkerInfo("host", 1, "x86-64", 1, 2, 3, 4, "locator")
+WAITING = messages.Activity(messages.State.WAITING, "sum", 3, messages.Wait.COLLECTIVE, 1)
+WORKER = messages.WorkerInfo("host", 1, "x86-64", 1, 2, 3, 4, "locator")
 MESSAGES = [
-    protocol.Access(1, 0, protocol.Enqueue(2, 7, protocol.Values(SHAPE, 1, (b"data",)), None)),
-    protocol.Access(1, 0, protocol.Dequeue(2, "outfeed", None, 1, 1, 0.5)),
-    protocol.Done(2, (WAITING, protocol.Roster(2, (WORKER, None)))),
-    protocol.Run(3, (protocol.Launch(0, 0, 1, 2, 2**64 - 1, 64, b"\0" * 8),), 1.5),
+    messages.Access(1, 0, messages.Enqueue(2, 7, messages.Values(SHAPE, 1, (b"data",)), None)),
+    messages.Access(1, 0, messages.Dequeue(2, "outfeed", None, 1, 1, 0.5)),
+    messages.Done(2, (WAITING, messages.MembershipUpdate(2, (WORKER, None)))),
+    messages.Run(3, (messages.Launch(0, 0, 1, 2, 2**64 - 1, 64, b"\0" * 8),), 1.5),
 ]
 
 
@@ -50,6 +49,6 @@ def test_damaged_bytes_give_a_message_or_a_refusal():
         damaged[choose.randrange(len(damaged))] = choose.randrange(256)
         refused += 1
         with contextlib.suppress(InvalidArgumentError, wire.MalformedMessageError):
-            assert isinstance(codec.decode(wire.decode([damaged, *frames])), protocol.Message)
+            assert isinstance(codec.decode(wire.decode([damaged, *frames])), messages.Message)
             refused -= 1
     assert 0 < refused < 2000

@@ -1,8 +1,9 @@
 import numpy as np
 
-from replica.protocol import Done, Pulse, Write, codec
+from replica.protocol import codec
 from replica.protocol.fragments import Reassembly, fragmented
-from transport import wire
+from replica.protocol.messages import Done, Heartbeat, Write
+from transport.messages import wire
 
 
 def test_each_fragment_but_the_last_is_a_sign_of_life(monkeypatch):
@@ -12,5 +13,5 @@ def test_each_fragment_but_the_last_is_a_sign_of_life(monkeypatch):
         data = np.arange(size, dtype=np.uint8)
         sent = fragmented(Done(7, (Write(0, data),)))
         *signs, whole = (reassembly.take(codec.decode(wire.decode(wire.encode(m)))) for m in sent)
-        assert signs == [Pulse()] * pulses
+        assert signs == [Heartbeat()] * pulses
         assert (whole.request, bytes(whole.results[0].data)) == (7, data.tobytes())

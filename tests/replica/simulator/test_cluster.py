@@ -8,9 +8,9 @@ import pytest
 from clusters import COUNT, SCALAR, VECTOR, assert_same, built, on_replica, repeated
 
 import replica
-from compiler.evaluator import evaluate_replicas
+from compiler.evaluator.interpreter import evaluate_replicas
 from replica import Topology
-from replica.frontend.tracing import trace
+from replica.frontend.tracer.tracing import trace
 
 TOPOLOGY = Topology(hosts=2, devices_per_host=2, jitter="10us")
 

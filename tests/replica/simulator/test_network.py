@@ -7,8 +7,8 @@ import pytest
 
 from placer.topology import Topology
 from replica.simulator.clock import Clock
-from replica.simulator.demands import Demand, Fabric
-from replica.simulator.network import Network
+from replica.simulator.network.link_load import Demand, Fabric
+from replica.simulator.network.links import Network
 
 
 def ends(*flows):

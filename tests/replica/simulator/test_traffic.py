@@ -8,19 +8,19 @@ import pytest
 from scripted_devices import collective_site
 
 from compiler.hlo.shape import Shape
-from compiler.program import Collective
+from compiler.runtime.program import Collective
 from placer.topology import Topology
-from replica.simulator import traffic
-from replica.simulator.demands import Fabric, demand_of
-from replica.simulator.parties import parties
-from replica.simulator.traffic import Mesh, Reads, Traffic, traffic_of
-from transport import butterfly, plans
-from transport.moves import spans
+from replica.simulator.network import traffic
+from replica.simulator.network.groups import parties
+from replica.simulator.network.link_load import Fabric, demand_of
+from replica.simulator.network.traffic import Mesh, Reads, Traffic, traffic_of
+from transport.collectives import algorithms, halving_doubling
+from transport.collectives.plan import spans
 
 
 def planned(site, members, hosts):
     """For each round, the bytes by reader and source, and those that each member writes."""
-    each = [plans.plan_collective(site, member, hosts).rounds for member in members]
+    each = [algorithms.plan_collective(site, member, hosts).rounds for member in members]
     for round in zip(*each, strict=True):
         read = Counter()
         for member, moves in zip(members, round):
@@ -66,8 +66,8 @@ def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
     chance = random.Random(0)
     monkeypatch.setattr(traffic, "_BLOCK_PAIRS", 200)
     for _ in range(80 if kind is Collective.ALL_REDUCE else 8):
-        monkeypatch.setattr(butterfly, "MAX_UNHALVED_BYTES", chance.choice([0, 128, 8192]))
-        monkeypatch.setattr(plans, "MAX_HOSTS_ALL_TO_ALL", chance.choice([1, 8, 20]))
+        monkeypatch.setattr(halving_doubling, "MAX_UNHALVED_BYTES", chance.choice([0, 128, 8192]))
+        monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", chance.choice([1, 8, 20]))
         hosts = random_hosts(chance)
         lengths = [chance.randrange(chance.choice([2, 99, 9999])) for _ in range(3)]
         shapes = [Shape(np.float32, (n,)) for n in lengths[: chance.randint(1, 3)]]

@@ -17,11 +17,11 @@ from clusters import assert_same, eventually
 import replica
 from compiler.hlo.types import ELEMENT_TYPES
 from replica import Dataset, FailedPreconditionError, PerReplica
-from replica.training import checkpoints
-from replica.training.leg import Leg, Pace
+from replica.data.sources import Position
+from replica.training.checkpoints import store
+from replica.training.checkpoints.stored_step import StoredStep
 from replica.training.outputs import OutputLog
-from replica.training.sources import Position
-from replica.training.stored_step import StoredStep
+from replica.training.segment import Pace, Segment
 
 ROWS = np.arange(1, 24, dtype=np.int64)
 START = {"hash": np.int64(1), "sum": np.float32(0)}
@@ -216,11 +216,9 @@ def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
         for type in ELEMENT_TYPES
         for dims in [(), (0, 2), (2, 3)]
     }
-    with checkpoints.opened(tmp_path) as folder:
-        folder.save(
-            checkpoints.Checkpoint(Position(1), {}, state, [], OutputLog(), StoredStep("", {}))
-        )
-    with checkpoints.opened(tmp_path) as folder:
+    with store.opened(tmp_path) as folder:
+        folder.save(store.Checkpoint(Position(1), {}, state, [], OutputLog(), StoredStep("", {})))
+    with store.opened(tmp_path) as folder:
         loaded = folder.latest().state
     assert_same(tuple(map(loaded.get, state)), tuple(state.values()))
 
@@ -230,7 +228,7 @@ def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
 )
 def test_a_damaged_file_costs_at_most_the_newer_checkpoint(saved, name, caplog):
     def latest_step():
-        with checkpoints.opened(saved) as folder:
+        with store.opened(saved) as folder:
             return folder.latest().position.step
 
     for slot, other_step in ("a", 6), ("b", 8):
@@ -266,7 +264,7 @@ def test_a_write_that_stops_anywhere_keeps_the_last_checkpoint(client, saved, mo
         fsync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "os", type("os", (), {**vars(os), "fsync": fill_disk}))
+        patch.setattr(store, "os", type("os", (), {**vars(os), "fsync": fill_disk}))
         with pytest.raises(replica.ResourceExhaustedError, match=r"step 9 .* No space left"):
             train(client, saved)
     assert resumed_from(client, saved) == (8 if failing < 5 else 9)
@@ -308,7 +306,7 @@ def test_another_target_or_release_resumes_with_a_warning(client, saved, caplog)
 
 
 def test_a_later_format_a_folder_in_use_and_a_file_are_refused(client, saved):
-    with checkpoints.opened(saved), pytest.raises(FailedPreconditionError, match="another run"):
+    with store.opened(saved), pytest.raises(FailedPreconditionError, match="another run"):
         train(client, saved)
     with pytest.raises(FailedPreconditionError, match="must be a folder"):
         train(client, saved / "lock")
@@ -330,7 +328,7 @@ with checkpoints.opened({str(tmp_path)!r}):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         assert parent.stdout.readline() and parent.wait() == 0
-        with checkpoints.opened(tmp_path) as folder:  # while the orphan waits for its input
+        with store.opened(tmp_path) as folder:  # while the orphan waits for its input
             assert folder.latest() is None
 
 
@@ -391,7 +389,7 @@ def test_a_lost_worker_is_recovered_from_with_a_checkpoint_or_on_request(client,
 
 
 def test_outputs_that_die_with_their_worker_are_computed_again(client, tmp_path, monkeypatch):
-    close, victims = Leg._close, [client.devices[0].pid]
+    close, victims = Segment._close, [client.devices[0].pid]
 
     def close_and_kill(leg):
         close(leg)
@@ -402,7 +400,7 @@ def test_outputs_that_die_with_their_worker_are_computed_again(client, tmp_path,
             os.kill(victims.pop(), signal.SIGKILL)
             eventually(lambda: leg._residence.failure)
 
-    monkeypatch.setattr(Leg, "_close", close_and_kill)
+    monkeypatch.setattr(Segment, "_close", close_and_kill)
     assert resumed_from(client, tmp_path) == 0
 
 

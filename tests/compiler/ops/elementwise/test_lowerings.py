@@ -17,8 +17,8 @@ from pointwise import (
 )
 
 from compiler.hlo.types import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S8, S32, S64, U8, U64
-from compiler.loops.llvm import emit_assembly
-from compiler.loops.target import TARGETS
+from compiler.lir.llvm import emit_assembly
+from compiler.lir.target import TARGETS
 from compiler.ops import elementwise as ops
 from compiler.ops.catalogue import OPS
 from compiler.ops.structure import full_like

@@ -1,0 +1,1 @@
+"""Groups a computation's instructions into kernels, and orders the kernels."""

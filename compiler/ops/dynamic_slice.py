@@ -1,0 +1,245 @@
+"""The ops that read or replace a box whose place is known only at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, SupportsInt
+
+from compiler.hlo.attributes import Attribute, Form, Range
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S64, U64, Array, ElementType
+from compiler.hlo.values import HostValue
+from compiler.lir.index import Index, Point
+from compiler.lir.value import Value
+from compiler.ops.checks import listed
+from compiler.ops.movement import concatenate, slice_
+from compiler.ops.structure import (
+    broadcast,
+    broadcast_to,
+    computation_of,
+    full_like,
+    uniform_value,
+)
+from compiler.ops.traits import (
+    SAME_PLACE,
+    Access,
+    Elements,
+    Indexed,
+    Pointwise,
+    Routine,
+    Workspace,
+    common_rows,
+    reads_much_of,
+)
+
+if TYPE_CHECKING:
+    from compiler.evaluator.interpreter import Evaluation
+
+_LONG_ROW = 16  # elements
+
+
+class DynamicSlice(Indexed):
+    """A box whose starts are scalar operands, each clamped so that the box fits."""
+
+    name = "dynamic-slice"
+    weight = 0
+    attributes = {"dynamic_slice_sizes": Attribute(Form.INTS, ())}
+
+    def infer(self, *operands: Shape, dynamic_slice_sizes: tuple[int, ...]) -> Shape:
+        if not operands:
+            raise self.error("needs an operand to slice")
+        _check_box(self, operands[0], dynamic_slice_sizes, operands[1:])
+        return operands[0].with_dims(dynamic_slice_sizes)
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, operand: Array, *starts: Array
+    ) -> HostValue:
+        return operand[_clamped_box(operand.shape, instruction.shape.dims, starts)]
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        operand, *starts = instruction.operands
+        placed = dynamic_update_slice(full_like(operand, 0), cotangent, *starts)
+        return [placed, *[None] * len(starts)]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        if operand:
+            return super().access(instruction, operand)
+        x = instruction.operands[0]
+        rows = common_rows(instruction.shape.dims, x.shape.dims)
+        is_shifted = reads_much_of(instruction, x) and not _picks_whole_rows(instruction)
+        return Access(rows, is_shifted=is_shifted)
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        x, *starts = instruction.operands
+        corner = _corner(elements, x.shape.dims, instruction.shape, starts)
+        return elements.read(x, [i + start for i, start in zip(at, corner)])
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, *starts = instruction.operands
+        if x.op is broadcast and not x["dimensions"]:
+            return broadcast_to(x.operands[0], instruction.shape.dims)
+        if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
+            return None
+        return slice_(x, slice=_ranges(corner, instruction.shape))
+
+
+def _picks_whole_rows(box: Instruction) -> bool:
+    """Whether it takes long rows from two joined arrays, as a roll does.
+
+    Choosing between the two once for each row is cheaper than writing both out.
+    """
+    x = box.operands[0]
+    if x.op is not concatenate or len(x.operands) != 2 or 2 * box.shape.size > x.shape.size:
+        return False
+    row = slice(x["dimensions"][0] + 1, None)
+    return box.shape.dims[row] == x.shape.dims[row] and math.prod(x.shape.dims[row]) >= _LONG_ROW
+
+
+class DynamicUpdateSlice(Routine):
+    """The operand with one box replaced. Each start is clamped so that the update fits."""
+
+    name = "dynamic-update-slice"
+
+    def infer(self, *operands: Shape) -> Shape:
+        if len(operands) < 2 or operands[0].type is not operands[1].type:
+            raise self.error(f"needs an array and an update of its type, got {listed(operands)}")
+        _check_box(self, operands[0], operands[1].dims, operands[2:])
+        return operands[0]
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, old: Array, update: Array, *starts: Array
+    ) -> HostValue:
+        result = old.copy()
+        result[_clamped_box(old.shape, update.shape, starts)] = update
+        return result
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        _, update, *starts = instruction.operands
+        outside = dynamic_update_slice(cotangent, full_like(update, 0), *starts)
+        inside = dynamic_slice(cotangent, *starts, dynamic_slice_sizes=update.shape.dims)
+        return [outside, inside, *[None] * len(starts)]
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        x, update, *starts = instruction.operands
+        if update.shape.size in (0, x.shape.size):
+            return update if update.shape.size else x
+        corner = _fixed_starts(x.shape.dims, update.shape, starts)
+        if corner is not None and 2 * update.shape.size >= x.shape.size:
+            return overlay(x, update, starts=tuple(corner), to_apply=overwriter(x.shape.type))
+        return None
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        return {0: 0}
+
+    def fused_operands(self, instruction: Instruction) -> Collection[int]:
+        return range(1, len(instruction.operands))
+
+    def emit(self, instruction: Instruction, work: Workspace) -> None:
+        x, update, *starts = instruction.operands
+        corner, result = _corner(work, x.shape.dims, update.shape, starts), work.result()
+        for at in work.sweep(*update.shape.dims):
+            result[[i + start for i, start in zip(at, corner)]] = work.read(update, at)
+
+
+class Overlay(Indexed):
+    """Combines an update into a large box at a fixed place, as part of a pass over the whole."""
+
+    name = "overlay"
+    attributes = {"starts": Attribute(Form.INTS), "to_apply": Attribute(Form.COMPUTATION)}
+    has_edges = internal = True
+
+    def infer(self, operand: Shape, update: Shape, **attributes: Any) -> Shape:
+        return operand
+
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, old: Array, update: Array
+    ) -> HostValue:
+        result, box = old.copy(), _clamped_box(old.shape, update.shape, instruction["starts"])
+        result[box] = run.apply(instruction["to_apply"], old[box], update)
+        return result
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        """Takes in the addition of `x.at[box].add(y)`, so that `x` is read once and can fuse."""
+        (old, update), function = instruction.operands, instruction["to_apply"]
+        if function.root is not function.parameters[1] or not isinstance(update.op, Pointwise):
+            return None
+        if [x.shape for x in update.operands] != [update.shape] * 2:
+            return None
+        (part, other), element = update.operands, Shape(update.shape.type)
+        box = _ranges(instruction["starts"], update.shape)
+        if part.op is not slice_ or part.operands[0] is not old or part["slice"] != box:
+            return None
+        combiner = computation_of(update.op.name, lambda *xs: update.remade(xs), element, element)
+        return instruction.remade([old, other], to_apply=combiner)
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        rows = common_rows(instruction.shape.dims, instruction.operands[1].shape.dims)
+        return Access(rows if operand else SAME_PLACE)
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        old, update = instruction.operands
+        shifted = [i - start for i, start in zip(at, instruction["starts"])]
+        inside, nearest = elements.within(shifted, update.shape.dims)
+        kept = elements.read(old, at)
+        if inside.constant is not None and not inside.constant:
+            return kept
+        [new] = elements.apply(instruction["to_apply"], kept, elements.read(update, nearest))
+        return inside.select(new, kept)
+
+
+def overwriter(type: ElementType) -> Computation:
+    """The combiner that keeps the update."""
+    return computation_of("overwrite", lambda old, new: new, Shape(type), Shape(type))
+
+
+def _ranges(corner: Sequence[int], box: Shape) -> tuple[Range, ...]:
+    return tuple(Range(start, start + size) for start, size in zip(corner, box.dims))
+
+
+def _fixed_starts(
+    dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> list[int] | None:
+    """The clamped starts of a box, if all are known when compiling."""
+    known = [0 if d == n else uniform_value(s) for s, d, n in zip(starts, dims, box.dims)]
+    return None if None in known else [s.start for s in _clamped_box(dims, box.dims, known)]
+
+
+def _corner(
+    elements: Elements, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+) -> Point:
+    """The clamped starts of a box, at run time."""
+    corner = []
+    for start, size, extent in zip(starts, dims, box.dims):
+        value = elements.read(start, ())
+        wide = value.cast(S64).max(0) if value.type.is_signed else value.cast(U64)
+        corner.append(Index.of(wide.min(size - extent), 0, size - extent))
+    return corner
+
+
+def _check_box(
+    op: Indexed | Routine, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
+) -> None:
+    if len(sizes) != operand.rank or not all(0 <= n <= d for n, d in zip(sizes, operand.dims)):
+        raise op.error(f"a box of {tuple(sizes)} does not fit in {operand}")
+    if len(starts) != operand.rank or any(s.rank or not s.type.is_integer for s in starts):
+        raise op.error(
+            f"{operand} needs {operand.rank} integer scalar(s) as starts, got {listed(starts)}"
+        )
+
+
+def _clamped_box(
+    dims: Sequence[int], sizes: Sequence[int], starts: Sequence[SupportsInt]
+) -> tuple[slice, ...]:
+    firsts = [min(max(int(start), 0), d - n) for start, d, n in zip(starts, dims, sizes)]
+    return tuple(slice(first, first + n) for first, n in zip(firsts, sizes))
+
+
+dynamic_slice = DynamicSlice()
+dynamic_update_slice = DynamicUpdateSlice()
+overlay = Overlay()

@@ -1,0 +1,183 @@
+"""The ops that passes make for the code generators, in place of dots and reductions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue
+from compiler.lir.index import Index, Point, linearise
+from compiler.lir.value import Value
+from compiler.ops.movement import reshape
+from compiler.ops.reduction import reduce
+from compiler.ops.traits import Access, Elements, Indexed, Movement, Pointwise
+
+# On the way from an index to memory. Each one multiplies the divisions that the index takes.
+MAX_RESHAPES = 3
+
+if TYPE_CHECKING:
+    from compiler.evaluator.interpreter import Evaluation
+
+
+class Stored(Pointwise):
+    """Its operand, written to memory in row-major order rather than recomputed by readers."""
+
+    name = "stored"
+    internal = True
+    weight = 0
+
+    def infer(self, operand: Shape) -> Shape:
+        return operand
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        return operand
+
+    def compute(self, instruction: Instruction, *operands: Value) -> Value:
+        return operands[0]
+
+
+class Product(Pointwise):
+    """A term of a dot. Unlike a multiply, it may be fused with the addition that sums it."""
+
+    name = "product"
+    internal = True
+
+    def infer(self, left: Shape, right: Shape) -> Shape:
+        return left
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *factors: Array) -> HostValue:
+        return np.multiply(*factors)
+
+    def compute(self, instruction: Instruction, *factors: Value) -> Value:
+        return factors[0] * factors[1]
+
+
+class ShortReduce(Indexed):
+    """A reduce of so few elements that it is unrolled wherever its result is read."""
+
+    name = "short-reduce"
+    attributes = reduce.attributes
+    internal = True
+
+    def infer(self, *operands: Shape, **attributes: Any) -> Shape:
+        return reduce.infer(*operands, **attributes)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        return reduce.evaluate(run, instruction, *operands)
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        x = instruction.operands[0].shape
+        if operand:
+            return Access(repeats=True)
+        return Access(kept_rows(instruction), reads=x.size // instruction.shape.size)
+
+    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+        (x, initial), kept = instruction.operands, iter(at)
+        choices = [
+            map(Index, range(size)) if axis in instruction["dimensions"] else [next(kept)]
+            for axis, size in enumerate(x.shape.dims)
+        ]
+        totals = [elements.read(initial, ())]
+        for place in itertools.product(*choices):
+            totals = accumulate(elements, instruction, totals, place)
+        return totals[0]
+
+
+class Matmul(Op):
+    """[batch, m, k] by [batch, k, n], in one real type. See `codegen.matmul`."""
+
+    name = "matmul"
+    internal = True
+
+    def infer(self, lhs: Shape, rhs: Shape) -> Shape:
+        return lhs.with_dims((*lhs.dims[:2], rhs.dims[2]))
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *factors: Array) -> HostValue:
+        return np.matmul(*factors)
+
+
+class Unset(Op):
+    """Memory with anything in it, as the start of a loop's member that is never read."""
+
+    name = "unset"
+    attributes = {"shape": Attribute(Form.RESULT_SHAPE)}
+    internal = True
+
+    def infer(self, *, shape: Shape) -> Shape:
+        return shape
+
+    def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
+        return np.zeros(instruction.shape.dims, instruction.shape.dtype)
+
+
+unset = Unset()
+stored = Stored()
+product = Product()
+short_reduce = ShortReduce()
+matmul = Matmul()
+
+
+def kept_rows(reduction: Instruction) -> int:
+    """The size of the leading dimensions that a reduction keeps."""
+    dims = reduction.operands[0].shape.dims
+    first = min((d for d in reduction["dimensions"] if dims[d] > 1), default=len(dims))
+    return math.prod(dims[:first])
+
+
+def accumulate(
+    elements: Elements, reduction: Instruction, totals: list[Value], at: Point
+) -> list[Value]:
+    """A reduction's totals after one more place of its operands."""
+    arrays = reduction.operands[: len(totals)]
+    if arrays[0].op is product:
+        left, right = (elements.read(factor, at) for factor in arrays[0].operands)
+        return [left.mul_add(right, totals[0])]
+    return elements.apply(reduction["to_apply"], *totals, *(elements.read(x, at) for x in arrays))
+
+
+def traced_offset(views: list[Instruction], at: Point) -> Index:
+    """Where a chain of movements, outermost first, finds an element in the array at its end."""
+    for view in views[:-1]:
+        assert isinstance(view.op, Movement)
+        at = view.op.source(view, at)
+    return linearise(at, views[-1].shape.dims)
+
+
+def regroups_axes(x: Instruction) -> bool:
+    """Whether it is a reshape that does more than add or drop axes of length 1."""
+    if x.op is not reshape:
+        return False
+    before, after = ([n for n in y.shape.dims if n != 1] for y in (x.operands[0], x))
+    return before != after
+
+
+def view_chain(x: Instruction) -> list[Instruction]:
+    """`x`, and what lies beneath it for as long as that is a movement and its index is simple."""
+    chain, reshapes = [x], 0
+    while isinstance(chain[-1].op, Movement):
+        reshapes += regroups_axes(chain[-1])
+        if reshapes > MAX_RESHAPES:
+            break
+        chain.append(chain[-1].operands[0])
+    return chain
+
+
+def separable_chain(x: Instruction) -> list[Instruction]:
+    """The movements through which a matmul reads an operand in place; the last is in memory.
+
+    That takes an offset that is a sum of one term for each dimension.
+    """
+    chain = view_chain(x)
+    at = [Index.symbol(axis, size) for axis, size in enumerate(x.shape.dims)]
+    inner = (atom.inner for atom in traced_offset(chain, at).terms if atom.inner is not None)
+    if all(len(index.symbols()) == 1 for index in inner):
+        return chain
+    return chain[: 1 + next(n for n, view in enumerate(chain) if view.op is not reshape)]

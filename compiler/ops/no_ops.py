@@ -1,0 +1,152 @@
+"""The ops that only guide XLA's own layout, scheduling or partitioning, and expand to little."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from compiler.hlo.attributes import Attribute, Form
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.op import Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32, Array, Kind
+from compiler.hlo.values import HostValue
+from compiler.ops.checks import listed, only_axis
+from compiler.ops.elementwise import reinterpreted
+from compiler.ops.movement import inverse_permutation, reshaped, transposed
+from compiler.ops.structure import scalar
+
+if TYPE_CHECKING:
+    from compiler.evaluator.interpreter import Evaluation
+
+Layout = tuple[int, ...] | None
+
+
+class Identity(Op):
+    """Its first operand."""
+
+    arity = 1
+    takes_tuples = True
+
+    def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
+        return operand
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return operands[0]
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        return instruction.operands[0]
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [cotangent, None][: len(wanted)]
+
+
+class Copy(Identity):
+    """Its operand. The memory plan makes the copies that are needed."""
+
+    name = "copy"
+
+
+class OptBarrier(Identity):
+    """Its operand."""
+
+    name = "opt-barrier"
+
+
+class Domain(Identity):
+    """Its operand, at the border of a sharded region."""
+
+    name = "domain"
+    attributes = {"domain": Attribute(Form.RAW)}
+
+
+class AddDependency(Identity):
+    """Its first operand. Effects keep their order without the token."""
+
+    name = "add-dependency"
+    arity = 2
+
+    def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
+        if not others[0].is_token:
+            raise self.error(f"operand 1 must be a token, got {listed(others)}")
+        return operand
+
+
+class Bitcast(Op):
+    """The operand's bytes in its layout, read as another shape in another layout."""
+
+    name = "bitcast"
+    attributes = {
+        "shape": Attribute(Form.RESULT_SHAPE),
+        "operand_layout": Attribute(Form.OPERAND_LAYOUT, None),
+        "result_layout": Attribute(Form.RESULT_LAYOUT, None),
+    }
+    arity = 1
+
+    def infer(
+        self, operand: Shape, *, shape: Shape, operand_layout: Layout, result_layout: Layout
+    ) -> Shape:
+        if not shape.is_array or shape.nbytes != operand.nbytes:
+            raise self.error(
+                f"{operand} has {operand.nbytes} bytes, but {shape} has {shape.nbytes}"
+            )
+        kinds = shape.type.kind | operand.type.kind
+        if shape.type is not operand.type and kinds not in Kind.INTEGER | Kind.FLOAT:
+            raise self.error(f"only integers and floats can change type, got {operand} to {shape}")
+        operand.with_layout(operand_layout)  # a layout that does not fit is refused
+        return shape.with_layout(result_layout).without_layout()
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        (source, target), shape = _memory_orders(instruction), instruction.shape
+        stored = np.frombuffer(operand.transpose(source).tobytes(), shape.dtype)
+        return stored.reshape([shape.dims[d] for d in target]).transpose(
+            inverse_permutation(target)
+        )
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        (source, target), shape = _memory_orders(instruction), instruction.shape
+        stored = transposed(instruction.operands[0], source)
+        if (pieces := shape.type.bytes // stored.shape.type.bytes) > 1:
+            stored = reshaped(stored, (shape.size, pieces))
+        stored = reshaped(reinterpreted(stored, shape.type), [shape.dims[d] for d in target])
+        return transposed(stored, inverse_permutation(target))
+
+
+def _memory_orders(instruction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (
+        instruction.operands[0].shape.with_layout(instruction["operand_layout"]).major_to_minor,
+        instruction.shape.with_layout(instruction["result_layout"]).major_to_minor,
+    )
+
+
+class GetDimensionSize(Op):
+    """The size of one dimension, which is always static here."""
+
+    name = "get-dimension-size"
+    attributes = {"dimensions": Attribute(Form.INTS)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
+        if operand.dims[only_axis(self, dimensions, operand)] > S32.highest:
+            raise self.error(f"dimension {dimensions[0]} of {operand} does not fit in s32")
+        return Shape(S32)
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        return scalar(S32, instruction.operands[0].shape.dims[instruction["dimensions"][0]])
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [None]
+
+
+copy = Copy()
+opt_barrier = OptBarrier()
+domain = Domain()
+add_dependency = AddDependency()
+bitcast = Bitcast()
+get_dimension_size = GetDimensionSize()

@@ -1,0 +1,250 @@
+"""Rules for `while`: a flat state, short loops unrolled, and invariants moved out of the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.ops.assertion import assertion
+from compiler.ops.control import after_all, call, while_
+from compiler.ops.elementwise import add, compare
+from compiler.ops.internal import stored
+from compiler.ops.structure import (
+    broadcast,
+    computation_of,
+    constant,
+    full_like,
+    get_tuple_element,
+    member,
+    members,
+    parameter,
+    tuple_,
+    uniform_value,
+)
+from compiler.ops.traits import Indexed, Movement, Pointwise
+from compiler.passes.rewrite import substituted
+
+MAX_UNROLLED_TRIPS = 16
+MAX_UNROLLED_INSTRUCTIONS = 1000
+SMALL_ELEMENTS = 16
+
+State = Sequence[Instruction]
+
+
+def simplify_loop(loop: Instruction) -> Instruction | None:
+    """Leaves a tuple of arrays as the state, with no constant or unread invariant in it."""
+    if loop.op is get_tuple_element and loop.operands[0].op is while_:
+        return _passed_through(loop.operands[0], loop["index"])
+    if loop.op is not while_:
+        return None
+    return _flattened(loop) or _unrolled(loop) or _without_idle_members(loop)
+
+
+def _passed_through(loop: Instruction, number: int) -> Instruction | None:
+    body = loop["body"]
+    is_invariant = member_number(body.root.operands[number], body) == number
+    return member(loop.operands[0], number) if is_invariant else None
+
+
+def _loop(
+    old: Instruction,
+    initial: State,
+    to_old: Callable[[State], Instruction],
+    advance: Callable[[State], State],
+) -> State:
+    """The final state of a loop that tests the old one's condition."""
+    shape = Shape.tuple_of(*(x.shape for x in initial))
+    condition, body = old["condition"], old["body"]
+    test = computation_of(
+        condition.name, lambda state: call(to_old(members(state)), to_apply=condition), shape
+    )
+    step = computation_of(body.name, lambda state: tuple_(*advance(members(state))), shape)
+    return members(while_(tuple_(*initial), condition=test, body=step))
+
+
+def _arrays(x: Instruction) -> list[Instruction]:
+    if x.shape.is_tuple:
+        return [array for part in members(x) for array in _arrays(part)]
+    return [] if x.shape.is_token else [x]
+
+
+def _nested(shape: Shape, arrays: Iterator[Instruction]) -> Instruction:
+    if shape.is_tuple:
+        return tuple_(*(_nested(element, arrays) for element in shape.elements))
+    return after_all() if shape.is_token else next(arrays)
+
+
+def _flattened(loop: Instruction) -> Instruction | None:
+    shape, [initial], body = loop.shape, loop.operands, loop["body"]
+    is_flat = shape.is_tuple and all(element.is_array for element in shape.elements)
+    if is_flat and initial.op is tuple_ and body.root.op is tuple_:
+        return None
+
+    def to_old(state: State) -> Instruction:
+        return _nested(shape, iter(state))
+
+    def advance(state: State) -> State:
+        return _arrays(call(to_old(state), to_apply=body))
+
+    return to_old(_loop(loop, _arrays(initial), to_old, advance))
+
+
+def member_number(x: Instruction, computation: Computation) -> int | None:
+    """Which member of a loop's state `x` is, if it is one."""
+    is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
+    return x["index"] if is_member else None
+
+
+def counted_values(loop: Instruction, number: int | None) -> range | None:
+    """A member's value on each trip, if it counts up from a constant and the trips are known."""
+    start, trips = _start_of_count(loop, number), trip_count(loop)
+    if number is None or start is None or trips is None:
+        return None
+    wraps = start + trips > loop.shape.elements[number].type.highest
+    return None if wraps else range(start, start + trips)
+
+
+def _start_of_count(loop: Instruction, number: int | None) -> int | None:
+    """The constant from which a member counts up by one, if it does."""
+    if number is None:
+        return None
+    step, start = (
+        loop["body"].root.operands[number],
+        uniform_value(member(loop.operands[0], number)),
+    )
+    if step.op is not add or member_number(step.operands[0], loop["body"]) != number:
+        return None
+    counts = step.shape.type.is_integer and uniform_value(step.operands[1]) == 1
+    return int(start) if counts and start is not None else None
+
+
+def trip_count(loop: Instruction) -> int | None:
+    """For a loop that counts up by one from a constant to a constant."""
+    condition = loop["condition"]
+    test = condition.root
+    if condition.has_effect or test.op is not compare or test["direction"] != "LT":
+        return None
+    start = _start_of_count(loop, member_number(test.operands[0], condition))
+    limit = uniform_value(test.operands[1])
+    return None if start is None or limit is None else max(0, int(limit) - start)
+
+
+def _unrolled(loop: Instruction) -> Instruction | None:
+    """Unrolls a loop whose trips would then fuse into one pass over memory."""
+    trips, body = trip_count(loop), loop["body"].instructions
+    if trips is None or trips > MAX_UNROLLED_TRIPS:
+        return None
+    fits = trips * len(body) <= MAX_UNROLLED_INSTRUCTIONS
+    if trips > 1 and not (fits and all(map(_fuses_across_trips, body))):
+        return None
+    [state] = loop.operands
+    for _ in range(trips):
+        state = call(state, to_apply=loop["body"])
+    return state
+
+
+def _fuses_across_trips(x: Instruction) -> bool:
+    is_free = x.op in (parameter, constant, tuple_, get_tuple_element, assertion)
+    if is_free or isinstance(x.op, Pointwise):
+        return True
+    return isinstance(x.op, Indexed) and (x.op is broadcast or x.shape.size <= SMALL_ELEMENTS)
+
+
+def invariants(loop: Instruction) -> set[int]:
+    """The members of a flat state that no trip changes."""
+    body = loop["body"]
+    return {n for n, x in enumerate(body.root.operands) if member_number(x, body) == n}
+
+
+def invariant_values(computation: Computation) -> Iterator[Instruction]:
+    """What the bodies of this computation's loops read that no trip changes."""
+    for loop in computation.instructions:
+        if loop.op is while_:
+            yield from (loop["body"].root.operands[number] for number in invariants(loop))
+
+
+def _read_members(computation: Computation) -> set[int]:
+    """The members of the state that something besides the next state reads."""
+    [state], root, users = computation.parameters, computation.root, computation.users
+    if any(user.op is not get_tuple_element for user in users[state]):
+        return set(range(len(state.shape.elements)))
+    passed_on = root.operands if root.op is tuple_ else ()
+    moved = {x for n, x in enumerate(passed_on) if member_number(x, computation) != n}
+    return {x["index"] for x in users[state] if x in moved or not passed_on or users[x] != [root]}
+
+
+def _without_idle_members(loop: Instruction) -> Instruction | None:
+    """Takes out invariants that are constants, which are remade inside, or that nothing reads."""
+    initial, body = loop.operands[0].operands, loop["body"]
+    read = _read_members(body) | _read_members(loop["condition"])
+    idle = {n for n in invariants(loop) if n not in read or _is_constant(initial[n])}
+    if not idle:
+        return None
+    kept = [n for n in range(len(initial)) if n not in idle]
+
+    def widened(state: State, filler: Callable[[Instruction], Instruction]) -> Instruction:
+        changing = dict(zip(kept, state))
+        return tuple_(*(changing.get(n) or filler(x) for n, x in enumerate(initial)))
+
+    def to_old(state: State) -> Instruction:
+        return widened(state, lambda x: x if _is_constant(x) else full_like(x, 0))
+
+    def advance(state: State) -> State:
+        after = call(to_old(state), to_apply=body)
+        return [member(after, n) for n in kept]
+
+    return widened(_loop(loop, [initial[n] for n in kept], to_old, advance), lambda x: x)
+
+
+def _is_constant(x: Instruction) -> bool:
+    return (x.operands[0] if x.op is broadcast else x).op is constant
+
+
+def hoist_invariants(loop: Instruction) -> Instruction | None:
+    """Computes before a loop what is the same on every trip, and passes it in with the state."""
+    if loop.op is not while_ or not (hoisted := _worth_hoisting(loop)):
+        return None
+    body, [initial] = loop["body"], loop.operands
+    before = Computation("invariants", body.parameters, tuple_(*hoisted))
+    given = [parameter(number=1 + n, shape=x.shape) for n, x in enumerate(hoisted)]
+    rest = substituted(body, dict(zip(hoisted, given)), [*body.parameters, *given])
+    count = len(initial.operands)
+
+    def to_old(state: State) -> Instruction:
+        return tuple_(*state[:count])
+
+    def advance(state: State) -> State:
+        return [*members(call(to_old(state), *state[count:], to_apply=rest)), *state[count:]]
+
+    extended = [*initial.operands, *members(call(initial, to_apply=before))]
+    return to_old(_loop(loop, extended, to_old, advance))
+
+
+def _worth_hoisting(loop: Instruction) -> list[Instruction]:
+    """The last invariant values that take work. Views of them, and larger values, stay inside."""
+    body, members_kept = loop["body"], invariants(loop)
+    # Each invariant value, with the size of the largest array in memory that it is made from.
+    origin_size: dict[Instruction, int] = {}
+    for x in body.instructions:
+        if x.op is constant or member_number(x, body) in members_kept:
+            origin_size[x] = x.shape.size
+        elif x.op in (parameter, while_, tuple_) or x.has_effect:
+            continue
+        elif all(operand in origin_size for operand in x.operands):
+            size = max((origin_size[operand] for operand in x.operands), default=0)
+            is_cheap = isinstance(x.op, Pointwise | Indexed) and x.op is not stored
+            origin_size[x] = size if is_cheap else max(size, x.shape.size)
+
+    hoisted: dict[Instruction, None] = {}
+    pending = [x for x in origin_size if any(u not in origin_size for u in body.users[x])]
+    seen = set(pending)
+    for x in pending:
+        if not x.operands or x.operands[0] is body.parameters[0]:
+            continue
+        if isinstance(x.op, Movement) or x.shape.size > max(origin_size[x], SMALL_ELEMENTS):
+            pending += [operand for operand in dict.fromkeys(x.operands) if operand not in seen]
+            seen.update(x.operands)
+        elif x.shape.is_array:
+            hoisted[x] = None
+    return list(hoisted)

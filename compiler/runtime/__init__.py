@@ -1,0 +1,1 @@
+"""What a process needs to load and call compiled code, without the compiler."""

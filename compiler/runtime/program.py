@@ -1,0 +1,106 @@
+"""What the compiler hands to a runtime: object code, and all that is needed to call it."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import msgpack
+
+from compiler.hlo.shape import Shape
+from compiler.runtime.abi import Entry
+
+
+class Collective(enum.Enum):
+    """Each acts on its operands one by one. "Block i" is the i-th of equal, contiguous parts."""
+
+    ALL_REDUCE = "all-reduce"
+    ALL_GATHER = "all-gather"  # block i of the result is member i's operand
+    REDUCE_SCATTER = "reduce-scatter"  # member i gets block i of the reduction
+    ALL_TO_ALL = "all-to-all"  # block i of member j's result is block j of member i's operand
+    PERMUTE = "collective-permute"  # `groups` holds (source, target); no source gives zeros
+    BROADCAST = "collective-broadcast"  # from each group's first member; outsiders get zeros
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place where a program calls an entry point. Its buffers are all row-major."""
+
+    entry: Entry
+    label: str  # the instruction and its source line, for messages
+    operands: tuple[Shape, ...] = ()
+    results: tuple[Shape, ...] = ()
+    # Feeds and channels: the whole value, with the layout that the host should see.
+    shape: Shape | None = None
+    channel: int = 0
+    with_host: bool = False
+    # Collectives: groups are explicit and hold replica numbers.
+    collective: Collective | None = None
+    groups: tuple[tuple[int, ...], ...] = ()
+    combiners: tuple[str, ...] = ()  # the exported `abi.Combine` for each operand
+    # Host calls: the function's name. `config` is its JSON options, or a feed's config string.
+    target: str = ""
+    config: str = ""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A kernel or site, as a profile names it."""
+
+    name: str
+    instructions: tuple[str, ...]
+    sources: tuple[str, ...]  # "train.py:12"
+    site: int = -1  # its number in `Program.sites`, unless it is a kernel
+    estimated_cycles: int = 0  # of one call of a kernel
+    nbytes: int = 0  # of its buffers
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled computation. It embeds no addresses, and serves any number of threads."""
+
+    name: str
+    object_code: bytes
+    constants: bytes  # the caller copies these to memory aligned to 64
+    target: str  # `Target.name`
+    replicas: int
+    parameters: tuple[Shape, ...]  # a layout, where one is set, is that of the buffer
+    result: Shape
+    sites: tuple[Site, ...]
+    steps: tuple[Step, ...]  # empty unless compiled for profiling
+    temporary_bytes: int
+    scratch_bytes: int  # for each thread
+
+    def arena_bytes(self, threads: int = 1) -> int:
+        return self.temporary_bytes + threads * self.scratch_bytes
+
+    def to_bytes(self) -> bytes:
+        packed: bytes = msgpack.packb(self, default=_encode)
+        return packed
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Program:
+        program = msgpack.unpackb(data, object_hook=_decode, use_list=False)
+        if not isinstance(program, Program):
+            raise ValueError("these bytes hold no program")
+        return program
+
+
+_DECODERS: dict[str, Any] = {c.__name__: c for c in (Program, Site, Step, Entry, Collective)}
+_DECODERS["Shape"] = lambda *plain: Shape.from_plain(plain)
+
+
+def _encode(value: Any) -> dict[str, Any]:
+    if isinstance(value, Shape):
+        parts = value.to_plain()
+    elif is_dataclass(value):
+        parts = [getattr(value, field.name) for field in fields(value)]
+    else:
+        parts = [value.value]
+    return {type(value).__name__: parts}
+
+
+def _decode(tagged: dict[str, Any]) -> Any:
+    [(tag, parts)] = tagged.items()
+    return _DECODERS[tag](*parts)

@@ -1,0 +1,1 @@
+"""Shardings, and the per-replica form of programs over global arrays."""

@@ -1,0 +1,1 @@
+"""Transformations from one function to another, such as differentiation."""

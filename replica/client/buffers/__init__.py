@@ -1,0 +1,1 @@
+"""Values that stay on the workers, and transfers to and from them."""

@@ -1,0 +1,63 @@
+"""Takes a user's value as arrays, unless NumPy's conversion would change it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.values import HostValue, as_host_value
+
+_EXACT_INTEGERS = 2**53  # NumPy promotes integers exactly, but for 64-bit ones to float64
+
+
+def exact_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
+    converted = as_host_value(value, path)
+    if converted is not value:
+        _check_conversion(value, converted)
+    return converted
+
+
+def _check_conversion(value: Any, converted: HostValue) -> None:
+    if isinstance(value, tuple):
+        for member, array in zip(value, converted):
+            if member is not array:
+                _check_conversion(member, array)
+    elif isinstance(value, np.ndarray):
+        _refuse_masked(value)
+    elif isinstance(value, list) or hasattr(type(value), "columns"):
+        for row in value if isinstance(value, list) and converted.ndim > 1 else ():
+            _refuse_masked(row)
+        if converted.dtype in (float, complex) and (abs(converted) >= _EXACT_INTEGERS).any():
+            _refuse_rounding(value, converted.dtype)
+
+
+def _refuse_masked(value: object) -> None:
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise InvalidArgumentError(
+            "a masked array would lose its mask; pass its .filled(0) and its .mask"
+        )
+
+
+def _refuse_rounding(value: Any, dtype: np.dtype[Any]) -> None:
+    for part in map(np.asarray, _parts(value)):
+        if part.dtype.kind in "iu":
+            for integer in part[abs(part.astype(float)) >= _EXACT_INTEGERS].tolist():
+                if float(integer) != integer:
+                    raise InvalidArgumentError(
+                        f"{integer} would be rounded, as the values beside it make one array of "
+                        f"{dtype}; pass an array for each type, or convert them yourself"
+                    )
+
+
+def _parts(value: Any) -> Iterator[object]:
+    """The pieces of a nested list or a table, each of which has a type of its own."""
+    from replica.data.frames import frame_columns, is_frame  # not paid for by a client's start
+
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield from frame_columns(value).values() if is_frame(value) else [value]

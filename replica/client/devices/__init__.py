@@ -1,0 +1,1 @@
+"""The client's view of its devices, and its link to the coordinator."""

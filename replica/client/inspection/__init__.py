@@ -1,0 +1,1 @@
+"""Profiles, timelines, snapshots and the status of a cluster."""

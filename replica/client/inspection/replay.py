@@ -1,0 +1,210 @@
+"""Runs a snapshot again, with the client in the part of all that the program talked to.
+
+The object code is the recorded run's. Only its table of sites changes: each queue, be it a feed or
+a channel to anywhere, becomes a spare channel to or from the host. So a replay needs no partner,
+and leaves the device's own queues as they are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
+from compiler.hlo.values import HostValue
+from compiler.lir.target import TARGETS, Target
+from compiler.options import CompileOptions
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Program, Site
+from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.transfers import upload
+from replica.client.devices.cluster import Cluster
+from replica.client.devices.link import Session
+from replica.client.devices.logical_device import LogicalDevice
+from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, difference
+from replica.client.running.executable import (
+    Executable,
+    HostFunction,
+    Loader,
+    callback_index,
+    is_callback,
+)
+from replica.client.running.feeds import HostEnd
+from replica.protocol import messages
+
+if TYPE_CHECKING:
+    from replica.client.core import Client
+
+Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
+
+_AS_CHANNEL = {
+    Entry.INFEED: Entry.RECEIVE,
+    Entry.RECEIVE: Entry.RECEIVE,
+    Entry.OUTFEED: Entry.SEND,
+    Entry.SEND: Entry.SEND,
+}
+_FIRST_SPARE_CHANNEL = 1 << 40  # above those of handles and of HLO text
+_IDLE_SECONDS = 0.005
+_IDLE_ROUNDS_PER_SURVEY = 50
+
+
+@dataclass
+class _End:
+    """The host's end of one replica's spare channel. With no `values` to give, it takes."""
+
+    device: LogicalDevice
+    replica: int
+    channel: int
+    values: deque[HostValue] | None
+
+    def move(self) -> bool:
+        """Passes one value, if there is one and room for it."""
+        end = HostEnd(self.device, self.replica, self.channel, 0)
+        with contextlib.suppress(DeadlineExceededError):
+            if self.values is None:
+                end.get(None)
+                return True
+            if self.values:
+                end.put(self.values[0])
+                self.values.popleft()
+                return True
+        return False
+
+
+class Replayer:
+    def __init__(self, cluster: Cluster, loader: Loader) -> None:
+        self._cluster, self._loader = cluster, loader
+        self._spare_channels: deque[int] = deque()  # all empty; a device has room for only so many
+        self._new_channels = itertools.count(_FIRST_SPARE_CHANNEL)
+
+    def replay(self, client: Client, snapshot: Snapshot, handle: DeviceHandle | None) -> GlobalData:
+        device = self._cluster.device(handle)
+        executable, channels = self._load(snapshot)
+        arguments = [
+            upload(device.attached(), values)
+            for values in zip(*(record.arguments for record in snapshot.records))
+        ]
+        ends = [
+            _End(device, replica, channel, _recorded_values(record, queue))
+            for queue, channel in channels.items()
+            for replica, record in enumerate(snapshot.records)
+        ]
+        options = ExecutionOptions(seed=snapshot.seed)
+        run = client.execute_async(executable, arguments, device=handle, options=options)
+        result = _serve(run, ends)
+        for end in ends:  # a run on another target may also have left values that it was given
+            while replace(end, values=None).move():
+                pass
+        self._spare_channels += channels.values()
+        if executable._program.target != snapshot.target:
+            _refuse_other_bits(client, snapshot, result)
+        return result
+
+    def _load(self, snapshot: Snapshot) -> tuple[Executable, dict[Queue, int]]:
+        cluster, computation = self._cluster, snapshot.computation
+        if snapshot.replicas != cluster.replicas:
+            raise InvalidArgumentError(
+                f"the snapshot is of {snapshot.replicas} replica(s), not {cluster.replicas}"
+            )
+        options = CompileOptions(flush_subnormals=snapshot.flush_subnormals)
+        target = replay_target(snapshot, cluster.target.name)
+        program = self._loader.generate(computation, None, options, target)
+        queues = {(s.entry, s.channel): 0 for s in program.sites if s.entry in _AS_CHANNEL}
+        channels = {queue: self._spare_channel() for queue in queues}
+        rerouted = replace(program, sites=tuple(_rerouted(s, channels) for s in program.sites))
+        callbacks = _recorded_callbacks(cluster.session, program, snapshot.records)
+        return self._loader.load(computation, rerouted, options, callbacks), channels
+
+    def _spare_channel(self) -> int:
+        try:
+            return self._spare_channels.pop()
+        except IndexError:
+            return next(self._new_channels)
+
+
+def replay_target(snapshot: Snapshot, available: str) -> Target:
+    """The recorded target, which gives the same bits, if the available one runs its code."""
+    by_name = {target.name: target for target in TARGETS}
+    newest, recorded = by_name[available], by_name.get(snapshot.target)
+    return recorded if recorded and newest.runs(recorded) else newest
+
+
+def _refuse_other_bits(client: Client, snapshot: Snapshot, result: GlobalData) -> None:
+    for replica, record in enumerate(snapshot.records):
+        if found := difference(client.transfer(result, replica), record.result):
+            raise FailedPreconditionError(
+                f"the snapshot was recorded on {snapshot.target}, which this cluster cannot run, "
+                f"and on {client.target} replica {replica}'s {found}; to accept that, replay "
+                "dataclasses.replace(snapshot, target=client.target)"
+            )
+
+
+def _rerouted(site: Site, channels: dict[Queue, int]) -> Site:
+    if site.entry not in _AS_CHANNEL:
+        return site
+    channel = channels[site.entry, site.channel]
+    return replace(site, entry=_AS_CHANNEL[site.entry], channel=channel, with_host=True)
+
+
+def _recorded_values(record: ReplicaRecord, queue: Queue) -> deque[HostValue] | None:
+    match queue:
+        case Entry.INFEED, _:
+            return deque(record.infeed)
+        case Entry.RECEIVE, channel:
+            return deque(value for number, value in record.received if number == channel)
+    return None
+
+
+def _recorded_callbacks(
+    session: Session, program: Program, records: Sequence[ReplicaRecord]
+) -> list[HostFunction]:
+    """Each replica makes its calls in one order, so one function serves for all indices."""
+    results = [deque(arrays for _, arrays in record.returned) for record in records]
+
+    def give_next(*operands: object) -> HostValue:
+        assert session.called_back
+        if remaining := results[session.called_back[1] % len(results)]:
+            return remaining.popleft()
+        raise FailedPreconditionError("the replay calls back more often than the recorded run did")
+
+    indices = [callback_index(site) for site in program.sites if is_callback(site)]
+    return [give_next] * (max(indices, default=-1) + 1)
+
+
+def _serve(run: Future[GlobalData], ends: Sequence[_End]) -> GlobalData:
+    idle_rounds, was_starved = 0, False
+    try:
+        while not run.done():
+            if sum(end.move() for end in ends):
+                idle_rounds, was_starved = 0, False
+                continue
+            with contextlib.suppress(TimeoutError):
+                run.exception(_IDLE_SECONDS)
+            idle_rounds += 1
+            if idle_rounds % _IDLE_ROUNDS_PER_SURVEY == 0:
+                # The first report may be about a wait that the last value was just ending.
+                if (starved := _starved(ends)) and was_starved:
+                    raise FailedPreconditionError(
+                        f"{starved} wants more values than the recorded run took"
+                    )
+                was_starved = bool(starved)
+        return run.result()
+    finally:
+        run.cancel()
+
+
+def _starved(ends: Sequence[_End]) -> str | None:
+    """A replica that waits on a channel for which no recorded value is left, and where."""
+    spent = [end for end in ends if end.values is not None and not end.values]
+    activities = spent[0].device.session.call(messages.GetStatus) if spent else ()
+    for end in spent:
+        activity = activities[end.device.ordinals[end.replica]]
+        if activity.stuck and activity.channel == end.channel:
+            return f"replica {end.replica}: {activity.instruction}"
+    return None

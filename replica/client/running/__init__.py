@@ -1,0 +1,1 @@
+"""Compiled programs, and the launch of their runs."""

@@ -1,0 +1,283 @@
+"""Compiled programs, loaded on every worker for as long as something refers to them."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import reprlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from compiler.errors import (
+    InvalidArgumentError,
+    ReplicaError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import ProgramShape, Shape
+from compiler.hlo.types import Array
+from compiler.lir.target import Target
+from compiler.options import CompileOptions
+from compiler.runtime.abi import Entry
+from compiler.runtime.cache import Cache
+from compiler.runtime.program import Program, Site
+from replica.client.buffers.global_data import ValueLayout, form_of
+from replica.client.buffers.values import exact_host_value
+from replica.client.devices.link import Link, Session
+from replica.client.devices.logical_device import DeviceEpoch
+from replica.client.devices.queue_uses import queue_uses
+from replica.protocol import messages, packing
+from replica.protocol.messages import Failure
+
+HostFunction: TypeAlias = Callable[..., Any]
+
+_log = logging.getLogger("replica.client")
+
+MAX_EXECUTABLES = 1 << 16  # alive at once
+
+
+class Signature(NamedTuple):
+    """What an executable takes and gives on one set of workers."""
+
+    residence: DeviceEpoch
+    parameters: list[ValueLayout]
+    keys: list[str]
+    result: ValueLayout
+    events: int  # the heap offset of its ring, or -1 if it is not traced
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """The bytes that a run takes on each replica. `scratch` is for each of its threads."""
+
+    arguments: int
+    result: int
+    temporaries: int
+    scratch: int
+    constants: int
+
+
+def _memory_needs(program: Program) -> MemoryNeeds:
+    return MemoryNeeds(
+        arguments=sum(shape.nbytes for shape in program.parameters),
+        result=program.result.nbytes,
+        temporaries=program.temporary_bytes,
+        scratch=program.scratch_bytes,
+        constants=len(program.constants),
+    )
+
+
+class Executable:
+    """A computation compiled for all replicas of one client. Dropping it unloads it.
+
+    Attributes:
+        computation: As it was given.
+        options: Those that it was compiled with.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        slot: int,
+        computation: Computation,
+        program: Program,
+        options: CompileOptions,
+        callbacks: Sequence[HostFunction],
+    ) -> None:
+        self.computation, self._program, self.options = computation, program, options
+        self._session, self._slot, self._callbacks = session, slot, tuple(callbacks)
+        self._signatures: dict[int, Signature] = {}  # by device handle
+        self._queues = queue_uses(program)
+        self._relaid: dict[Shape, Executable] = {}  # by result layout
+        self._handle = (options.device_ordinal or 0) // program.replicas
+        # Only the coordinator can route channels, and only it brings back a recording.
+        linked = _channels(program, Entry.SEND) or _channels(program, Entry.RECEIVE)
+        self._is_direct = not (linked or options.profile or options.snapshot)
+
+    @property
+    def program_shape(self) -> ProgramShape:
+        """With the layouts in which it takes its arguments and gives its result."""
+        return ProgramShape(self._program.parameters, self._program.result)
+
+    @property
+    def memory(self) -> MemoryNeeds:
+        """What a run takes on each replica, which is all planned when compiling."""
+        return _memory_needs(self._program)
+
+    def __repr__(self) -> str:
+        return f"<Executable {self.computation.name}: {self.program_shape}>"
+
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
+
+    def _signature(self, residence: DeviceEpoch) -> Signature:
+        signature = self._signatures.get(residence.device.handle)
+        if signature is None or signature.residence is not residence:
+            shapes = (*self._program.parameters, self._program.result)
+            *forms, result = (form_of(residence, (s,) * self._program.replicas) for s in shapes)
+            events = self._session.timeline.follow(self, residence) if self.options.trace else -1
+            signature = Signature(residence, forms, [form.key for form in forms], result, events)
+            self._signatures[residence.device.handle] = signature
+        return signature
+
+
+class Loader:
+    """Compiles for one cluster, and answers its programs' calls to the client's functions."""
+
+    def __init__(
+        self, session: Session, replicas: int, target: Target, threads: int, capacity: int
+    ) -> None:
+        self._session, self._replicas, self._target = session, replicas, target
+        self._threads, self._capacity = threads, capacity
+        self._cache = Cache.default()
+        self._loaded = weakref.WeakValueDictionary[int, Executable]()
+        self._new_slots, self._free_slots = itertools.count(), deque[int]()
+        session.listeners[messages.Callback] = self._on_callback
+
+    def compile(
+        self,
+        computation: Computation,
+        argument_shapes: Sequence[Shape] | None,
+        options: CompileOptions,
+        callbacks: Sequence[HostFunction],
+    ) -> Executable:
+        program = self.generate(computation, argument_shapes, options, self._target)
+        return self.load(computation, program, options, callbacks)
+
+    def generate(
+        self,
+        computation: Computation,
+        argument_shapes: Sequence[Shape] | None,
+        options: CompileOptions,
+        target: Target,
+    ) -> Program:
+        from compiler.pipeline import compile_program  # not paid for by a client's start
+
+        return compile_program(
+            computation,
+            replicas=self._replicas,
+            options=replace(options, profile=True) if self._session.link.is_simulated else options,
+            argument_shapes=argument_shapes,
+            target=target,
+            cache=self._cache,
+        )
+
+    def load(
+        self,
+        computation: Computation,
+        program: Program,
+        options: CompileOptions,
+        callbacks: Sequence[HostFunction],
+    ) -> Executable:
+        self._check_memory(program)
+        _check_callbacks(program, callbacks)
+        slot = self._take_slot()
+        executable = Executable(self._session, slot, computation, program, options, callbacks)
+        self._loaded[slot] = executable
+        weakref.finalize(executable, _unload, self._session.link, slot, self._free_slots)
+        _log.debug("compiled %s; loading %d bytes of code", executable, len(program.object_code))
+        channels = _channels(program, Entry.SEND), _channels(program, Entry.RECEIVE)
+        self._session.call(messages.Load, slot, program.to_bytes(), *channels, options.snapshot)
+        return executable
+
+    def with_result_layout(self, executable: Executable, layout: Shape) -> Executable:
+        layout = packing.laid_out(executable._program.result, layout)
+        if layout == executable._program.result:
+            return executable
+        if layout not in executable._relaid:
+            executable._relaid[layout] = self.compile(
+                executable.computation,
+                executable._program.parameters,
+                replace(executable.options, result_layout=layout),
+                executable._callbacks,
+            )
+        return executable._relaid[layout]
+
+    def _take_slot(self) -> int:
+        try:
+            return self._free_slots.pop()
+        except IndexError:
+            if (slot := next(self._new_slots)) < MAX_EXECUTABLES:
+                return slot
+        raise ResourceExhaustedError(
+            f"a client can have {MAX_EXECUTABLES:,} executables at once; drop some"
+        )
+
+    def _check_memory(self, program: Program) -> None:
+        needs = asdict(_memory_needs(program))
+        needs["scratch"] *= self._threads
+        if sum(needs.values()) > self._capacity:
+            parts = ", ".join(f"{size:,} for its {part}" for part, size in needs.items() if size)
+            raise ResourceExhaustedError(
+                f"{program.name} needs {sum(needs.values()):,} bytes of memory on each replica "
+                f"({parts}), but each has {self._capacity:,}"
+            )
+
+    def _on_callback(self, call: messages.Callback) -> None:
+        # Looked up now: once its run is stopped, the slot may be given to another program.
+        if executable := self._loaded.get(call.slot):
+            link = self._session.link
+            self._session.callbacks.add(lambda: link.send(self._call_back(executable, call)))
+
+    def _call_back(self, executable: Executable, call: messages.Callback) -> messages.Returned:
+        self._session.called_back = (threading.get_ident(), call.device)
+        try:
+            site = executable._program.sites[call.site]
+            function = executable._callbacks[callback_index(site)]
+            operands = [array.copy() for array in packing.arrays_of(call.operands, site.operands)]
+            results = _conforming(site, function(*operands))
+        except BaseException as error:
+            _log.debug("a callback raised", exc_info=True)
+            failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
+            return messages.Returned(call.device, call.number, failure=Failure.of(failure))
+        finally:
+            self._session.called_back = None
+        return messages.Returned(call.device, call.number, results)
+
+
+def _unload(link: Link, slot: int, free_slots: deque[int]) -> None:
+    link.send(messages.Unload(slot))
+    free_slots.append(slot)
+
+
+def _channels(program: Program, entry: Entry) -> tuple[int, ...]:
+    return tuple({s.channel: 0 for s in program.sites if s.entry is entry and not s.with_host})
+
+
+def is_callback(site: Site) -> bool:
+    return site.entry is Entry.HOST_CALL and site.target == "callback"
+
+
+def callback_index(site: Site) -> int:
+    index: int = json.loads(site.config)["index"]
+    return index
+
+
+def _check_callbacks(program: Program, callbacks: Sequence[HostFunction]) -> None:
+    for site in program.sites:
+        if is_callback(site) and not 0 <= callback_index(site) < len(callbacks):
+            raise UnimplementedError(
+                f"{site.label} is a callback into Python, and HLO text does not hold the function; "
+                f"use replica.jax, or pass the function as callbacks[{callback_index(site)}]"
+            )
+
+
+def _conforming(site: Site, returned: Any) -> tuple[Array, ...]:
+    if not site.results:
+        return ()
+    values = returned if isinstance(returned, tuple | list) else (returned,)
+    arrays = tuple(np.array(exact_host_value(value), order="C") for value in values)
+    if [(a.dtype, a.shape) for a in arrays] != [(s.dtype, s.dims) for s in site.results]:
+        expected = Shape.tuple_of(*site.results)
+        raise InvalidArgumentError(
+            f"expected it to return {expected}, got {reprlib.repr(returned)}"
+        )
+    return arrays

@@ -1,0 +1,190 @@
+"""The host's end of one replica's infeed, outfeed or channel."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import numbers
+
+import numpy as np
+
+from compiler.errors import (
+    DeadlineExceededError,
+    DeadlockError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ReplicaError,
+)
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from placer.assignment import check_index
+from replica.client.buffers.values import exact_host_value
+from replica.client.devices import deadlocks
+from replica.client.devices.logical_device import LogicalDevice
+from replica.client.devices.queue_uses import QueueId
+from replica.protocol import packing
+from replica.protocol.messages import Failure, QueueName, Values
+
+_log = logging.getLogger("replica.queues")
+
+# A wait that begins after a run has failed gives the next run this long to be started.
+_GRACE_SECONDS = 0.5
+_POLL_SECONDS = 0.1  # a shorter timeout is a poll, not worth asking the workers about
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
+    return float(timeout)
+
+
+class HostEnd:
+    """Serves one call. Its waits end with an error when the run that they depend on has failed."""
+
+    def __init__(
+        self, device: LogicalDevice, replica: int, queue: QueueName, timeout: float | None
+    ) -> None:
+        self._replica = check_index("replica", replica, len(device.ordinals))
+        self._device, self._queue, self._timeout = device, queue, checked_timeout(timeout)
+        device.session.check_open()
+        device.lease.evict()  # or the values would mix with those of a `run_steps`
+        self._residence, self._wait = device.residence, self._timeout
+        if self._residence is None:
+            self._await_workers()
+        self._failure_count = device.failure_count
+        self._waiting_since: float | None = None
+        self._deadlock: deadlocks.ClientDeadlock | None = None  # once it has stalled
+        self._surveyed_at = -math.inf
+
+    def _await_workers(self) -> None:
+        """This counts towards the timeout. If that runs out, there is no residence to use."""
+        now = self._device.session.link.now
+        began = now()
+        with contextlib.suppress(DeadlineExceededError):
+            self._residence = self._device.attached(self._timeout)
+        self._wait = self._timeout and max(0.0, self._timeout - (now() - began))
+
+    def __str__(self) -> str:
+        queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
+        handle = f" of device handle {self._device.handle}" if self._device.handle else ""
+        return f"{queue} of replica {self._replica}{handle}"
+
+    def put(self, value: object) -> None:
+        value = exact_host_value(value)
+        stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
+        if not self._feed(Values(shape_of(value), 1, stacked)):
+            raise self._timed_out(f"{self} had no room")
+
+    def put_many(self, values: object) -> int:
+        stacked = exact_host_value(values)
+        leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
+        if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
+            raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
+        shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
+        return self._feed(Values(shape, len(leaves[0]), leaves))
+
+    def get(self, shape: Shape | None) -> HostValue:
+        values = self._dequeue(shape, 1, 1)
+        if values is None:
+            raise self._timed_out(f"nothing came from {self}")
+        if shape is None or shape == shape.without_layout():
+            shape = values.shape
+        leaves = (
+            stacked[0, ...] if leaf.layout is None else packing.copy_in_layout(stacked[0], leaf)
+            for stacked, leaf in zip(values.leaves, shape.leaves())
+        )
+        return unflatten(shape, leaves)
+
+    def get_many(self, shape: Shape, at_least: int, limit: int) -> HostValue:
+        if values := self._dequeue(shape, at_least, limit):
+            return unflatten(shape, map(_stacked_in_layout, values.leaves, shape.leaves()))
+        return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))
+
+    def _feed(self, values: Values) -> int:
+        queue = QueueId(self._device.handle, self._queue)
+        return self._device.leftovers.feed(queue, lambda: self.enqueue(values))
+
+    def enqueue(self, values: Values) -> int:
+        if self._residence is None:
+            return 0
+        access = self._residence.access(self._replica)
+        try:
+            count = access.enqueue(self._queue, values, self._wait, self._check)
+        except (InvalidArgumentError, FailedPreconditionError) as error:
+            raise self._named(error) from None
+        _log.debug("%s: enqueued %d of %s", self, count, values.shape)
+        return count
+
+    def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
+        if not isinstance(shape, Shape | None):
+            raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
+        if self._residence is None:
+            return None
+        access = self._residence.access(self._replica)
+        try:
+            values = access.dequeue(self._queue, shape, at_least, limit, self._wait, self._check)
+        except (InvalidArgumentError, FailedPreconditionError) as error:
+            raise self._named(error) from None
+        if values:
+            _log.debug("%s: dequeued %d of %s", self, values.count, values.shape)
+        return values
+
+    def _named(self, error: ReplicaError) -> ReplicaError:
+        """The queue's own errors do not know whose queue it is."""
+        assert self._residence
+        self._residence.check()
+        if Failure.of(error) == self._device.last_failure:
+            return error
+        return type(error)(f"replica {self._replica}: {error}")
+
+    def _timed_out(self, what: str) -> DeadlineExceededError:
+        assert self._timeout is not None
+        if self._residence is None:
+            return DeadlineExceededError(f"{self} had no worker within {self._timeout:g} s")
+        survey = self._device.survey() if self._timeout >= _POLL_SECONDS else ""
+        return DeadlineExceededError(f"{what} within {self._timeout:g} s{survey}")
+
+    def _check(self) -> None:
+        now, device = self._device.session.link.now(), self._device
+        if self._waiting_since is None:
+            self._waiting_since = now
+            _log.debug("%s: waiting", self)
+        assert self._residence
+        self._residence.check()
+        if (failure := device.last_failure) and self._is_doomed(now - self._waiting_since):
+            device.failure_was_raised = True
+            raise failure.error()
+        if now - self._waiting_since >= device.session.stall_seconds:
+            self._check_stall(now)
+
+    def _check_stall(self, now: float) -> None:
+        device = self._device
+        if self._deadlock is None:
+            self._deadlock = deadlocks.ClientDeadlock(device.session)
+            seconds, survey = device.session.stall_seconds, device.survey()
+            _log.warning("the client has waited %g s for %s%s", seconds, self, survey)
+        if self._timeout is None and now - self._surveyed_at >= deadlocks.CHECK_SECONDS:
+            self._surveyed_at = now
+            if self._deadlock.is_proved():
+                raise DeadlockError(
+                    f"deadlock: the client waits for {self}. {deadlocks.ADVICE}{device.survey()}"
+                )
+
+    def _is_doomed(self, waited: float) -> bool:
+        """Whether this wait is for the run that has failed, rather than for one still to come."""
+        if self._device.failure_count != self._failure_count:
+            return True
+        is_informed = self._device.failure_was_raised and self._timeout is not None
+        return waited >= _GRACE_SECONDS and not is_informed
+
+
+def _stacked_in_layout(stacked: Array, leaf: Shape) -> Array:
+    """Each value in the leaf's layout, with the leading axis most major."""
+    if leaf.layout is None:
+        return stacked
+    layout = [*(axis + 1 for axis in leaf.layout), 0]
+    return packing.copy_in_layout(stacked, Shape(leaf.type, stacked.shape, layout))

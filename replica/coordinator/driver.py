@@ -1,0 +1,198 @@
+"""Drives the coordinator's core from a socket, a clock and a launcher, on one thread."""
+
+from __future__ import annotations
+
+import abc
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+import zmq
+
+from compiler.errors import InvalidArgumentError
+from replica.client.devices.link import Link
+from replica.coordinator import events
+from replica.coordinator.core import Coordinator
+from replica.coordinator.events import Action, Event
+from replica.protocol import codec
+from replica.protocol.fragments import Reassembly
+from replica.protocol.mailbox import Mailbox
+from replica.protocol.messages import Failure, Hello, Message, Shutdown
+from transport.messages.sockets import Listener
+
+_log = logging.getLogger("replica.coordinator")
+
+_MESSAGES_PER_TURN = 256  # so that a flood cannot keep the clock from being read
+
+
+class Launcher(abc.ABC):
+    """Starts and ends workers. After `start`, only the shell's thread calls it."""
+
+    @abc.abstractmethod
+    def start(self, address: str) -> None:
+        """Starts a worker for each device, without waiting for any."""
+
+    @abc.abstractmethod
+    def admit(self, hello: Hello) -> Mapping[str, int]:
+        """The device of each worker, by name, that is now to join: this one, none or several."""
+
+    @abc.abstractmethod
+    def spawn(self, device: int) -> None:
+        """Starts a replacement, if it can. An error counts as a failed start."""
+
+    @abc.abstractmethod
+    def kill(self, device: int) -> None:
+        """Ends the device's worker, if it has one, and reports no exit for it."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends all workers."""
+
+    def descriptors(self) -> Iterable[int]:
+        """Files that become readable when `poll` has news."""
+        return ()
+
+    def poll(self) -> Iterable[events.Exited | events.Busy]:
+        """Called at least once a second."""
+        return ()
+
+
+class CoordinatorDriver(Link):
+    """A coordinator in this process. It is the link of the client here, if there is one."""
+
+    def __init__(
+        self,
+        core: Coordinator,
+        listener: Listener,
+        launcher: Launcher,
+        *,
+        shares_memory: bool = False,
+    ) -> None:
+        self.shares_memory = shares_memory
+        self._core, self._listener, self._launcher = core, listener, launcher
+        self._mailbox: Mailbox[Event | None] = Mailbox()
+        self._candidates: dict[str, tuple[bytes, Hello]] = {}  # by name, until admitted
+        self._peers: dict[int, bytes] = {}  # by device
+        self._devices: dict[bytes, int] = {}
+        self._reassemblies: dict[bytes, Reassembly] = {}  # for each worker
+        self._deliver: Callable[[Message], None] = lambda message: None
+        self._thread = threading.Thread(target=self._run, name="replica-coordinator", daemon=True)
+
+    def open(self, deliver: Callable[[Message], None]) -> None:
+        self._deliver = deliver
+        self._thread.start()
+
+    def send(self, message: Message) -> None:
+        self._mailbox.put(events.FromClient(message))
+
+    def post(self, event: Event) -> None:
+        """Gives the core an event, from any thread."""
+        self._mailbox.put(event)
+
+    def close(self) -> None:
+        self._mailbox.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def hear_stranger(self, peer: bytes, message: Message) -> None:
+        """A message from a peer that is no worker: a client elsewhere, or a worker given up."""
+        self._tell(peer, Shutdown())
+
+    def _tell(self, peer: bytes, message: Message) -> None:
+        self._listener.send(peer, codec.encode(message))
+
+    def _run(self) -> None:
+        try:
+            self._launcher.start(self._listener.address)
+            while self._turn():
+                pass
+        except Exception as error:
+            _log.debug("the coordinator stopped", exc_info=True)
+            self._deliver(Failure.of(error))
+        finally:
+            self._mailbox.close()
+            for peer in (*self._devices, *(peer for peer, _ in self._candidates.values())):
+                self._tell(peer, Shutdown())
+            self._launcher.close()
+            self._listener.close()
+
+    def _turn(self) -> bool:
+        descriptors = list(self._launcher.descriptors())
+        poller = zmq.Poller()
+        for source in (self._listener.socket, self._mailbox.fileno(), *descriptors):
+            poller.register(source, zmq.POLLIN)
+        milliseconds = max(0.0, self._core.next_deadline - time.monotonic()) * 1000
+        ready = dict(poller.poll(int(milliseconds) + 1))
+        for event in self._mailbox.drain() if self._mailbox.fileno() in ready else ():
+            if event is None:
+                return False
+            self._handle(event)
+        # Answers come before the clock, or a delay in this thread would count against a worker.
+        is_due = time.monotonic() >= self._core.next_deadline
+        if is_due or self._listener.socket in ready:
+            self._receive()
+        if is_due or any(descriptor in ready for descriptor in descriptors):
+            for news in self._launcher.poll():
+                self._handle(news)
+        if is_due:
+            self._handle(events.Tick())
+        return True
+
+    def _receive(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN + 2 * len(self._peers)):
+            if not (received := self._listener.receive(timeout=0)):
+                return
+            peer, raw = received
+            try:
+                message = codec.decode(raw)
+                if reassembly := self._reassemblies.get(peer):
+                    message = reassembly.take(message)
+            except InvalidArgumentError as error:
+                _log.warning("dropped a %s", error)
+                continue
+            if peer in self._devices:
+                self._handle(events.FromWorker(self._devices[peer], message))
+            elif isinstance(message, Hello):
+                self._admit(peer, message)
+            else:
+                self.hear_stranger(peer, message)
+
+    def _admit(self, peer: bytes, hello: Hello) -> None:
+        self._candidates[hello.name] = (peer, hello)
+        for name, device in self._launcher.admit(hello).items():
+            peer, admitted = self._candidates.pop(name)
+            self._forget(device)
+            self._peers[device], self._devices[peer] = peer, device
+            self._reassemblies[peer] = Reassembly()
+            self._handle(events.Joined(device, admitted.worker))
+
+    def _forget(self, device: int) -> None:
+        if (peer := self._peers.pop(device, None)) is not None:
+            del self._devices[peer], self._reassemblies[peer]
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, events.Exited):
+            self._forget(event.device)
+        for action in self._core.handle(event, time.monotonic()):
+            self._do(action)
+
+    def _do(self, action: Action) -> None:
+        match action:
+            case events.ToClient(message):
+                self._deliver(message)
+            case events.ToWorker(device, message):
+                self._tell(self._peers[device], message)
+            case events.Kill(device):
+                self._launcher.kill(device)
+                self._forget(device)
+            case events.Spawn(device):
+                self._spawn(device)
+            case events.Log(level, text, logger):
+                logging.getLogger(logger).log(level, "%s", text)
+
+    def _spawn(self, device: int) -> None:
+        try:
+            self._launcher.spawn(device)
+        except Exception as error:  # such as a lack of memory, processes or descriptors
+            self.post(events.Exited(device, f"was not launched: {error}"))

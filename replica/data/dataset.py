@@ -1,0 +1,176 @@
+"""`Dataset`: what is fed to `run_steps`, each row to exactly one replica."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.types import S32, Array
+from replica.data.chunks import Columns, Schema, is_list_of_numbers
+from replica.data.files import ArrayFile, file_behind, unchanged
+from replica.data.frames import is_frame
+from replica.data.shards import file_columns
+from replica.data.streams import Stream
+from replica.data.tables import Table
+from replica.protocol.messages import FileColumn
+from replica.trees import Tree
+
+_SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"
+
+
+class Dataset:
+    """Global batches of rows, which are the same whatever the number of replicas.
+
+    Args:
+        source: An array or the path of a `.npy` file, or a tuple or dict of them with equal
+            lengths; a DataFrame, an Arrow table or the path of a `.npz` file, which are dicts; any
+            other iterable of batches, such as a list or a DataLoader; or a function that returns
+            one for each epoch.
+        batch_size: The rows in one step, over all replicas. For an iterable, the most that a
+            batch may have; by default, as many as the first has.
+        epochs: Passes over the source, or None for no end.
+        shuffle: A seed that gives each epoch its own order, or None for the order given.
+        drop_remainder: Leave out short batches, instead of padding them with masked zeros.
+        read_by_workers: Have each worker read its own rows of the files, which every host must
+            have at the same paths. Otherwise the client reads them, and sends them on.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = None,
+        *,
+        epochs: int | None = 1,
+        shuffle: int | None = None,
+        drop_remainder: bool = False,
+        read_by_workers: bool = False,
+    ) -> None:
+        self.batch_size = optional_count("batch_size", batch_size, 1, int(S32.highest))
+        self.epochs = optional_count("epochs", epochs, 0)
+        self.shuffle = optional_count("shuffle, a seed,", shuffle, 0)
+        self.drop_remainder = bool(drop_remainder)
+        self._read_by_workers = bool(read_by_workers)
+        self._source: Table | Stream
+        if _is_table(source):
+            source = dict(source) if isinstance(source, Mapping) else source
+            leaves, self._structure = optree.tree_flatten(source, is_leaf=is_list_of_numbers)
+            self._leaves = [ArrayFile(x) if isinstance(x, str | os.PathLike) else x for x in leaves]
+            self._mapped = [file for leaf in leaves if (file := file_behind(leaf))]
+            self._source = self._table(self._leaves)
+        else:
+            self._source = self._stream(source)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS and name in vars(self):
+            raise AttributeError(f"a Dataset's {name} is fixed; make another Dataset")
+        super().__setattr__(name, value)
+
+    def _table(self, leaves: Sequence[Any]) -> Table:
+        if self.batch_size is None:
+            raise InvalidArgumentError("a Dataset of arrays or files needs a batch_size")
+        arrays = (x.arrays if isinstance(x, ArrayFile) else x for x in leaves)
+        columns = Columns.of(self._structure.unflatten(arrays), "data")
+        return Table(
+            columns.arrays,
+            Schema(columns.structure, columns.rows, self.batch_size),
+            len(columns),
+            self.epochs,
+            self.shuffle,
+            self.drop_remainder,
+            [*self._mapped, *(x for x in leaves if isinstance(x, ArrayFile))],
+            _file_columns(leaves) if self._read_by_workers else (),
+        )
+
+    def _current(self) -> Table | Stream:
+        """The source for one pass, with any files and DataFrames as they are now."""
+        if isinstance(self._source, Table):
+            leaves = [x.current() if isinstance(x, ArrayFile) else x for x in self._leaves]
+            if any(map(operator.is_not, leaves, self._leaves)) or any(map(is_frame, leaves)):
+                self._source, self._leaves = self._table(leaves), leaves
+        return self._source
+
+    def _stream(self, source: Any) -> Stream:
+        if not isinstance(source, Iterable) and not callable(source):
+            raise InvalidArgumentError(
+                "expected arrays, the path of a .npy or .npz file, or an iterable of batches, "
+                f"got {reprlib.repr(source)}"
+            )
+        if self._read_by_workers:
+            raise InvalidArgumentError("read_by_workers needs files, but this is an iterable")
+        if self.shuffle is not None:
+            raise InvalidArgumentError(
+                "an iterable of batches cannot be shuffled here; shuffle it at its source, or if "
+                "it is a list of columns, make it a tuple"
+            )
+        stream = Stream(source, self.batch_size, self.epochs, self.drop_remainder)
+        if self.epochs != 1 and not stream.can_rewind:
+            raise InvalidArgumentError(
+                f"an iterator can be read once, but epochs is {self.epochs}; "
+                "pass a function that makes the iterator"
+            )
+        return stream
+
+    def __repr__(self) -> str:
+        source = self._source
+        what = f"{source.rows:,} rows" if isinstance(source, Table) else "an iterable"
+        return f"<Dataset of {what}, batch_size={self.batch_size}, epochs={self.epochs}>"
+
+    def shards(self, replicas: int) -> Iterator[list[tuple[Tree, Array]]]:
+        """For each step, the `(batch, mask)` that `run_steps` would give each replica."""
+        replicas = count("replicas", replicas, 1)
+        source = self._current()
+        reader = source.reader()
+        try:
+            while chunk := reader.read(1):
+                with unchanged(source.mapped):
+                    shards = chunk.batches(reader.schema, replicas)
+                yield [(reader.schema.structure.unflatten(x), mask) for x, mask in shards]
+        finally:
+            reader.give_back([])
+
+
+def source_of(data: Dataset | int) -> Table | Stream:
+    """A number of steps is a table with that many rows and no columns."""
+    if isinstance(data, Dataset):
+        return data._current()
+    if not isinstance(data, numbers.Integral):
+        raise InvalidArgumentError(
+            f"expected a replica.Dataset or a number of steps, got {reprlib.repr(data)}"
+        )
+    nothing = Schema(optree.tree_structure(None), (), 1)
+    return Table((), nothing, count("the number of steps", data, 0), 1, None, False)
+
+
+def count(name: str, value: object, least: int, most: float = np.inf) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or not least <= (number := int(value)) <= most:  # type: ignore[call-overload]
+        span = f"from {least}" + (f" to {most:,}" if most < np.inf else "")
+        raise InvalidArgumentError(f"{name} must be a whole number {span}, got {value!r}")
+    return int(number)
+
+
+def optional_count(name: str, value: object, least: int, most: float = np.inf) -> int | None:
+    return None if value is None else count(name, value, least, most)
+
+
+def _is_table(source: Any) -> bool:
+    is_container = isinstance(source, tuple | Mapping) or is_list_of_numbers(source)
+    is_array = hasattr(source, "__array__") or is_frame(source)
+    return is_container or is_array or isinstance(source, str | os.PathLike)
+
+
+def _file_columns(leaves: Sequence[Any]) -> tuple[FileColumn, ...]:
+    for leaf in leaves:
+        if not isinstance(leaf, ArrayFile):
+            raise InvalidArgumentError(
+                f"read_by_workers needs the paths of .npy or .npz files, got {reprlib.repr(leaf)}"
+            )
+    return tuple(column for file in leaves for column in file_columns(file))

@@ -1,0 +1,1 @@
+"""Layers, optimisers and random numbers, for traced functions and plain NumPy alike."""

@@ -1,0 +1,98 @@
+"""Rules that turn gradients into new parameters. Their state is a container of arrays.
+
+For parameters of half floats the state is float32, and a step is computed in that and rounded once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from compiler.hlo.types import element_type
+from replica.frontend.tracer.array import Tensor
+from replica.trees import Tree, tree_map
+
+Rate: TypeAlias = float | Callable[[Tensor], Tensor]  # a schedule takes the steps done so far
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Gradient descent, with optional momentum."""
+
+    rate: Rate
+    momentum: float = 0.0
+
+    def init(self, params: Tree) -> Tree:
+        """The state before the first step."""
+        velocity = tree_map(_zeros, params) if self.momentum else None
+        return {"steps": np.zeros((), np.int32), "velocity": velocity}
+
+    def update(self, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """The parameters and the state after one step."""
+        velocity = None
+        if self.momentum:
+            grads = velocity = tree_map(
+                lambda v, g: self.momentum * v + g, state["velocity"], tree_map(_widened, grads)
+            )
+        params = _descended(params, grads, self.rate, state["steps"])
+        return params, {"steps": state["steps"] + 1, "velocity": velocity}
+
+
+@dataclass(frozen=True)
+class Adam:
+    """Adam (Kingma and Ba). `weight_decay` is decoupled from the gradient, as in AdamW."""
+
+    rate: Rate = 1e-3
+    beta1: float = 0.9
+    beta2: float = 0.999
+    _: KW_ONLY
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+
+    def init(self, params: Tree) -> Tree:
+        """The state before the first step."""
+        mean, square = tree_map(_zeros, params), tree_map(_zeros, params)
+        return {"steps": np.zeros((), np.int32), "mean": mean, "square": square}
+
+    def update(self, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """The parameters and the state after one step."""
+        b1, b2, steps = self.beta1, self.beta2, state["steps"] + 1
+        grads = tree_map(_widened, grads)
+        mean = tree_map(lambda m, g: b1 * m + (1 - b1) * g, state["mean"], grads)
+        square = tree_map(lambda s, g: b2 * s + (1 - b2) * (g * np.conj(g)), state["square"], grads)
+        first, second = 1 / (1 - b1**steps), 1 / (1 - b2**steps)
+
+        def direction(p: Tensor, m: Tensor, s: Tensor) -> Tensor:
+            spread = np.sqrt(s * second.astype(s.dtype)) + self.epsilon
+            slope = m * first.astype(m.dtype) / spread
+            return slope + self.weight_decay * _widened(p) if self.weight_decay else slope
+
+        directions = tree_map(direction, params, mean, square)
+        params = _descended(params, directions, self.rate, state["steps"])
+        return params, {"steps": steps, "mean": mean, "square": square}
+
+
+def _descended(params: Tree, directions: Tree, rate: Rate, steps: Tensor) -> Tree:
+    size = np.positive(rate(steps) if callable(rate) else rate)
+
+    def moved(p: Tensor, direction: Tensor) -> Tensor:
+        wide = _widened(direction)
+        result = p - size.astype(wide.dtype) * wide
+        return result.astype(p.dtype) if _is_half(p) else result
+
+    return tree_map(moved, params, directions)
+
+
+def _is_half(x: Tensor) -> bool:
+    return hasattr(x, "dtype") and (type := element_type(x.dtype)).arithmetic is not type
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.astype(np.float32) if _is_half(x) else x
+
+
+def _zeros(p: Tensor) -> Tensor:
+    return np.zeros_like(_widened(p))

@@ -1,0 +1,199 @@
+"""Functions that make an array from a shape, a pattern or another array's diagonal."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32, S64
+from compiler.numpy_errors import DomainError
+from compiler.ops.movement import iota_along, padded
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.operands import (
+    apply,
+    asarray,
+    axes_of,
+    broadcast_together,
+    inexact,
+    integers,
+    stretched,
+    traced,
+)
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import strides_of
+from replica.frontend.tracer.views import view_of
+
+
+def positions(shape: Sequence[int], axis: int = 0) -> Tensor:
+    """Each element's index along one axis, in the narrowest type that is fast."""
+    type = S32 if shape[axis] < S32.highest else S64
+    return Traced(iota_along(Shape(type, shape), axis % len(shape)))
+
+
+def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
+    return traced(getattr(np, name)(*arguments, **keywords))
+
+
+# These come here only when called with `like=traced`.
+for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
+    implements(f"np.{_name}", order="C", gives_scalars=False)(
+        functools.partial(_constant, _name.replace("empty", "zeros"))
+    )
+implements("np.array", order="K", gives_scalars=False)(
+    lambda a, dtype=None, *, copy=None: traced(a, dtype)
+)
+implements("np.asarray", gives_views=True)(
+    lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else asarray(a, dtype)
+)
+
+
+@implements("np.full", order="C", gives_scalars=False)
+def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") -> Tensor:
+    return stretched(traced(fill_value, dtype), integers(shape))
+
+
+@implements("np.full_like", order="K", gives_scalars=False)
+def full_like(
+    a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Tensor:
+    a = traced(a)
+    return full(
+        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
+    )
+
+
+@implements("np.zeros_like", "np.empty_like", order="K", gives_scalars=False)
+def zeros_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@implements("np.ones_like", order="K", gives_scalars=False)
+def ones_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+@implements("np.linspace")
+def linspace(
+    start: Tensor,
+    stop: Tensor,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    start, stop = broadcast_together(*inexact(start, stop))
+    count = positions((operator.index(num), *start.shape))
+    intervals = num - 1 if endpoint else num
+    step = (stop - start) / max(intervals, 1)
+    points = start + count.astype(start.dtype) * step
+    if endpoint and num > 1:
+        points = np.where(count == intervals, stop, points)
+    if dtype is not None:
+        points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
+    points = np.moveaxis(points, 0, axis)
+    if retstep:
+        return points, step if intervals > 0 else np.nan
+    return points
+
+
+@implements("np.logspace")
+def logspace(
+    start: Tensor,
+    stop: Tensor,
+    num: int = 50,
+    endpoint: bool = True,
+    base: float = 10.0,
+    dtype: Any = None,
+) -> Tensor:
+    start, stop, _ = broadcast_together(*inexact(start, stop), base)
+    return traced(np.power(base, linspace(start, stop, num, endpoint)), dtype)
+
+
+@implements("np.geomspace")
+def geomspace(
+    start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, dtype: Any = None
+) -> Tensor:
+    start, stop, _ = broadcast_together(*inexact(start, stop, np.float64(0)))
+    require((start != 0) & (stop != 0), DomainError, "a geometric sequence cannot include zero")
+    sign = np.sign(start)
+    points = sign * logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
+    points[:1] = start  # the ends are exact
+    if endpoint and num > 1:
+        points[-1] = stop
+    return traced(points, dtype)
+
+
+@implements("np.meshgrid", gives_views=True)
+def meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f"indexing must be 'xy' or 'ij', got {indexing!r}")
+    axes = list(range(len(xi)))
+    if indexing == "xy" and len(xi) > 1:
+        axes[:2] = 1, 0
+    lines = [
+        asarray(x).reshape([-1 if d == axis else 1 for d in range(len(xi))])
+        for x, axis in zip(xi, axes)
+    ]
+    grids = lines if sparse else np.broadcast_arrays(*lines)
+    return tuple(x.copy() if copy else x for x in grids)
+
+
+def _diagonal_number(shape: Sequence[int]) -> Tensor:
+    return positions(shape, -1) - positions(shape, -2)
+
+
+@implements("np.tril")
+def tril(m: Tensor, k: int = 0) -> Tensor:
+    m = m if m.ndim > 1 else stretched(m, m.shape * 2)
+    return np.where(_diagonal_number(m.shape) <= k, m, np.zeros_like(m))
+
+
+@implements("np.triu")
+def triu(m: Tensor, k: int = 0) -> Tensor:
+    m = m if m.ndim > 1 else stretched(m, m.shape * 2)
+    return np.where(_diagonal_number(m.shape) >= k, m, np.zeros_like(m))
+
+
+@implements("np.diagonal", gives_views=True)
+def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    matrices = np.moveaxis(a, axes_of(a, (axis1, axis2)), (-2, -1))
+    *batch, down, across = strides_of(matrices)
+    return view_of(matrices, lambda x: _diagonals(x, offset), None, [*batch, down + across])
+
+
+def _diagonals(matrices: Tensor, offset: int) -> Tensor:
+    *batch, rows, columns = matrices.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    count = max(min(rows - row, columns - column), 0)
+    flat = matrices.reshape(*batch, rows * columns)
+    return flat[..., row * columns + column :: columns + 1][..., :count]
+
+
+@implements("np.diag", gives_views=True)
+def diag(v: Tensor, k: int = 0) -> Tensor:
+    if v.ndim not in (1, 2):
+        raise InvalidArgumentError(f"expected a vector or a matrix, got the shape {v.shape}")
+    return diagonal(v, k) if v.ndim == 2 else diagflat(v, k).copy()
+
+
+@implements("np.diagflat")
+def diagflat(v: Tensor, k: int = 0) -> Tensor:
+    rows = stretched(v.ravel(), (v.size, v.size))
+    square = np.where(_diagonal_number(rows.shape) == 0, rows, np.zeros_like(rows))
+    above, below = max(k, 0), max(-k, 0)
+    return apply(padded, square, value=0, paddings=[(below, above), (above, below)])
+
+
+@implements("np.vander")
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    x = x.astype(np.promote_types(x.dtype, int))
+    exponents = np.arange(len(x) if N is None else N).astype(x.dtype)
+    return x[:, None] ** (exponents if increasing else exponents[::-1])

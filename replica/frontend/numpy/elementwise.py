@@ -1,0 +1,235 @@
+"""Elementwise functions that are not ufuncs: conversion, selection, rounding and comparison."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import element_type
+from compiler.ops import elementwise as ops
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.operands import (
+    apply,
+    broadcast_together,
+    cast,
+    inexact,
+    promoted,
+    result_type,
+    stretched,
+    traced,
+)
+from replica.frontend.tracer.python_integers import is_traced_integer, weakened
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.scope import users_code
+from replica.frontend.tracer.variables import (
+    assign,
+    element_type_of,
+    instruction_of,
+    is_scalar,
+    strides_of,
+)
+from replica.frontend.tracer.views import view_of
+
+implements("np.result_type")(
+    lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
+)
+implements("np.can_cast")(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
+implements("np.iscomplexobj")(lambda x: x.dtype.kind == "c")
+implements("np.isrealobj")(lambda x: x.dtype.kind != "c")
+implements("np.iscomplex")(lambda x: x.imag != 0)
+implements("np.isreal")(lambda x: x.imag == 0)
+implements("np.isposinf")(lambda x: x == np.inf)
+implements("np.isneginf")(lambda x: x == -np.inf)
+implements("np.fix")(lambda x: np.trunc(x))
+implements("np.copy", order="K", gives_scalars=False)(
+    lambda a, order="K", subok=False: Traced(instruction_of(a))
+)
+
+
+@implements("np.astype", gives_views=True, order="K")
+def astype(
+    x: Tensor, dtype: Any, *, order: str = "K", copy: bool = True, casting: Any = "unsafe"
+) -> Tensor:
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise InvalidArgumentError(
+            f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
+        )
+    converted = cast(x, dtype)
+    return Traced(instruction_of(converted)) if copy else converted
+
+
+@implements("ndarray.view", gives_views=True)
+def view(x: Tensor, dtype: Any) -> Tensor:
+    type, before = element_type(np.dtype(dtype)), element_type_of(x)
+    if type.bytes != x.itemsize:
+        raise UnimplementedError(f"the dtype must be as wide as {x.dtype}, got {type.dtype}")
+    if type is before:
+        return x[...]
+    return view_of(
+        x,
+        functools.partial(apply, ops.bitcast_convert, type=type),
+        lambda base, new: apply(ops.bitcast_convert, new, type=before),
+        strides_of(x),
+    )
+
+
+def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor], Tensor]) -> None:
+    """`real` and `imag`, which are views."""
+
+    def replaced(z: Tensor, new: Tensor) -> Tensor:
+        parts = (new if part is op else apply(part, z) for part in (ops.real, ops.imag))
+        return apply(ops.complex_, *parts)
+
+    @implements(f"np.{name}", gives_views=True)
+    def get(val: Tensor) -> Tensor:
+        if val.dtype.kind != "c":
+            return otherwise(val)
+        strides = [2 * stride for stride in strides_of(val)]
+        return view_of(val, functools.partial(apply, op), replaced, strides)
+
+    @implements(f"assignment to .{name}")
+    def set_(z: Tensor, value: Tensor) -> None:
+        if z.dtype.kind != "c":
+            raise InvalidArgumentError(f"expected a complex array, got {z.dtype}; use x[...] =")
+        assign(z, replaced(z, stretched(traced(value, z.real.dtype), z.shape)))
+
+
+_part_of_complex("real", ops.real, lambda x: x[...])
+_part_of_complex("imag", ops.imag, lambda x: view_of(x, np.zeros_like, None, strides_of(x)))
+
+
+@implements("np.angle")
+def angle(z: Tensor, deg: bool = False) -> Tensor:
+    radians = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    return np.degrees(radians) if deg else radians
+
+
+@implements("np.where", order="K")
+def where(condition: Tensor, *choices: Tensor) -> Tensor:
+    if len(choices) != 2:
+        raise UnimplementedError(
+            "with one argument, the shape of its result depends on the values; "
+            "write np.where(condition, x, y)"
+        )
+    return apply(ops.select, *broadcast_together(traced(condition, bool), *promoted(*choices)))
+
+
+@implements("np.select")
+def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Tensor = 0) -> Tensor:
+    *choices, result = promoted(*choicelist, default)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = np.where(condition, choice, result)
+    return result
+
+
+@implements("np.clip", order="K")
+def clip(
+    a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
+) -> Tensor:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise InvalidArgumentError("give the bounds as a_min and a_max, or as min and max")
+    a, low, high = traced(a), a_min if min is None else min, a_max if max is None else max
+    if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
+        low, high = _no_further(np.maximum, low, a), _no_further(np.minimum, high, a)
+    raised = a if low is None else np.maximum(a, low)
+    return raised if high is None else np.minimum(raised, high)
+
+
+def _no_further(limit: np.ufunc, bound: Tensor, a: Tensor) -> Tensor:
+    """A traced Python integer, brought to the end of the array's range if it lies beyond that."""
+    if not is_traced_integer(bound):
+        return bound
+    both = np.iinfo(a.dtype), np.iinfo(bound.dtype)
+    end = max(x.min for x in both) if limit is np.maximum else min(x.max for x in both)
+    return weakened(limit(bound, end))
+
+
+@implements("np.round", "np.around")
+def round_(a: Tensor, decimals: int = 0) -> Tensor:
+    if a.dtype.kind in "iu":
+        return a if decimals >= 0 else round_(a.astype(np.float64), decimals).astype(a.dtype)
+    if a.dtype.kind == "c":
+        return apply(ops.complex_, round_(a.real, decimals), round_(a.imag, decimals))
+    if not decimals:
+        return np.rint(a)
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+
+
+@implements("np.nan_to_num", gives_views=True)
+def nan_to_num(
+    x: Tensor, copy: bool = True, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
+) -> Tensor:
+    result = _made_finite(traced(x), nan, posinf, neginf)
+    if copy or is_scalar(x):
+        return result.copy()
+    np.copyto(x, result)
+    return x
+
+
+def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        parts = (_made_finite(part, nan, posinf, neginf) for part in (x.real, x.imag))
+        return apply(ops.complex_, *parts)
+    if not element_type_of(x).is_float:
+        return x
+    largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
+    values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return select([np.isnan(x), x == np.inf, x == -np.inf], [traced(v, x.dtype) for v in values], x)
+
+
+@implements("np.sinc")
+def sinc(x: Tensor) -> Tensor:
+    [x] = inexact(x)
+    # Near 0 the derivatives of the quotient cancel, so there it is a Taylor series.
+    is_small = abs(x) < 1 / 32
+    small, angle = math.pi * np.where(is_small, x, 0), math.pi * np.where(is_small, 1, x)
+    series = np.ones_like(small)
+    for n in (10, 8, 6, 4, 2):
+        series = 1 - series * small * small / (n * (n + 1))
+    return np.where(is_small, series, np.sin(angle) / angle)
+
+
+@implements("np.isclose")
+def isclose(
+    a: Tensor, b: Tensor, rtol: Tensor = 1e-5, atol: Tensor = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    a, b = inexact(a, b)
+    close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements("np.allclose")
+def allclose(*arguments: Any, **keywords: Any) -> Tensor:
+    return np.all(isclose(*arguments, **keywords))
+
+
+@implements("np.array_equal")
+def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
+    a, b = traced(a1), traced(a2)
+    if a.shape != b.shape:
+        return traced(False)
+    return np.all((a == b) | np.isnan(a) & np.isnan(b) if equal_nan else a == b)
+
+
+@implements("np.piecewise")
+def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    x = traced(x)
+    conditions = [condlist] if traced(condlist).ndim == x.ndim else list(condlist)
+    conditions = [traced(condition, bool) for condition in conditions]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~np.any(traced(conditions), 0))
+    result = np.zeros_like(x, shape=x.size)
+    for condition, piece in zip(conditions, funclist, strict=True):
+        mask = stretched(condition, x.shape).reshape(-1)
+        with users_code():
+            value = piece(x.ravel()[mask], *arguments, **keywords) if callable(piece) else piece
+        result[mask] = value
+    return result.reshape(x.shape)

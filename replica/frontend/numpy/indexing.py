@@ -1,0 +1,255 @@
+"""`x[key]`, read and written, and `x.at[key]`, which does not check its indices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.attributes import Range
+from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32
+from compiler.numpy_errors import DomainError
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
+from compiler.ops.indexing import gather, overwriter, scatter
+from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
+from compiler.ops.structure import scalar
+from replica.frontend.numpy.index_parsing import (
+    MaskedKey,
+    Selection,
+    as_tuple,
+    masked_key,
+    selection_of,
+)
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.masks import Picked, row_shape
+from replica.frontend.tracer.operands import (
+    apply,
+    on_axis,
+    promoted,
+    result_type,
+    stretched,
+    traced,
+)
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.tracing import trace_within
+from replica.frontend.tracer.variables import assign, element_type_of, sharing_of, strides_of
+from replica.frontend.tracer.views import view_of
+
+
+@implements("indexing", gives_views=True)
+def getitem(x: Tensor, key: Any) -> Tensor:
+    if masked := masked_key(key, x.ndim):
+        return Picked.of(_under_mask(x, masked), masked.mask, masked.position)
+    selection = selection_of(key, x.shape)
+    is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
+    if is_element or not selection.is_basic:
+        return _read(x, selection)
+    return view_of(
+        x,
+        lambda base: _read(base, selection),
+        lambda base, new: _written(base, selection, new, None),
+        _strides_after(selection, strides_of(x)),
+        key,
+    )
+
+
+@implements("item assignment")
+def setitem(x: Tensor, key: Any, value: Tensor) -> None:
+    view = sharing_of(value)
+    if not (view and view.base is x and view.key is key):  # the second half of `x[key] += y`
+        assign(x, updated(x, key, value, None))
+
+
+@implements(".at[].get")
+def clamped(x: Tensor, key: Any) -> Tensor:
+    """A copy of `x[key]`, with the nearest element for each index that is out of bounds."""
+    if masked_key(key, x.ndim):
+        return getitem(x, key)
+    return _read(x, selection_of(key, x.shape, checked=False))
+
+
+@implements(".at[]")
+def updated_within(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    """`updated`, but an index that is out of bounds writes nothing."""
+    return updated(x, key, value, combine, checked=False)
+
+
+def updated(
+    x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None, *, checked: bool = True
+) -> Tensor:
+    """A copy of `x` in which `x[key]` is the value, or is combined with it."""
+    if combine is not None and x.dtype.kind in "biu":
+        _check_whole(value.dtype if isinstance(value, Picked) else result_type(value), x.dtype)
+    if masked := masked_key(key, x.ndim):
+        result = x.copy()
+        part = _under_mask(result, masked)
+        assign(part, _where_picked(part, masked, value, combine))
+        return result
+    new = traced(value, x.dtype)
+    if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
+        new, combine = -new, np.add
+    selection = selection_of(key, x.shape, checked=checked)
+    return _written(x, selection, fitted(new, selection.shape), combine)
+
+
+def _check_whole(given: np.dtype[Any], target: np.dtype[Any]) -> None:
+    """NumPy truncates each result, and a scatter would truncate the values before using them."""
+    if given.kind not in "biu":
+        raise InvalidArgumentError(
+            f"an array of {target} cannot be updated by {given} values; convert one with astype"
+        )
+
+
+def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcasts as assignment does, which also drops leading axes of length 1."""
+    extra = max(value.ndim - len(shape), 0)
+    if set(value.shape[:extra]) == {1}:
+        value = value.reshape(value.shape[extra:])
+    return stretched(value, shape)
+
+
+def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
+    """A view of all that the key could select, with the mask's axes at the key's position."""
+    if key.others is None:
+        return x
+    axes = np.arange(key.mask.ndim)
+    return np.moveaxis(x[key.others], tuple(axes + key.axis), tuple(axes + key.position))
+
+
+def _where_picked(x: Tensor, key: MaskedKey, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    mask, rank = key.mask, len(row_shape(x, key.mask, key.position))
+    if isinstance(value, Picked):
+        value = value.spread(mask, rank)
+    elif (value := traced(value, x.dtype)).ndim > rank:
+        value = _dealt_out(value, value.ndim - rank - 1, mask)
+    value = fitted(traced(value, x.dtype), x.shape)
+    new = value if combine is None else combine(x, value).astype(x.dtype)
+    return np.where(mask.reshape(mask.shape + (1,) * rank), new, x)
+
+
+def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """The value with the mask's axes in place of one, and its n-th row at the n-th true place."""
+    count = value.shape[axis]
+    if count == 1:
+        return value.reshape(resized(value.shape, axis, *[1] * mask.ndim))
+    problem = f"{count} values cannot be assigned to the {{}} places where the mask is true"
+    require(mask.sum() == count, DomainError, f"{problem}; write np.where(mask, v, x)", mask.sum())
+    if not count:
+        return np.zeros_like(value, shape=resized(value.shape, axis, *mask.shape))
+    return clamped(value, on_axis(axis, np.cumsum(mask).reshape(mask.shape) - 1))
+
+
+def _strides_after(selection: Selection, strides: Sequence[int]) -> list[int]:
+    axes = zip(strides, selection.ranges, _window(selection))
+    remaining = (stride * taken.step for stride, taken, length in axes if length != 1)
+    return [0 if length == 1 else next(remaining) for length in selection.shape]
+
+
+def _window(selection: Selection) -> tuple[int, ...]:
+    """How much of each axis one set of starts selects."""
+    return tuple(
+        selection.lengths.get(axis, min(len(r), 1)) if axis in selection.starts else len(r)
+        for axis, r in enumerate(selection.ranges)
+    )
+
+
+def _ascending(ranges: list[range]) -> tuple[list[Range], list[int]]:
+    """The same elements as ranges that count up, and the axes that then need reversing."""
+    rising = [r if r.step > 0 else r[::-1] for r in ranges]
+    plain = [
+        Range(r[0], r[-1] + 1, r.step if len(r) > 1 else 1) if r else Range(0, 0) for r in rising
+    ]
+    return plain, [axis for axis, r in enumerate(ranges) if r.step < 0 and len(r) > 1]
+
+
+def _region(x: Tensor, ranges: list[range]) -> Tensor:
+    rising, falling = _ascending(ranges)
+    if tuple(map(len, ranges)) != x.shape:
+        x = apply(slice_, x, slice=tuple(rising))
+    return apply(reversed_along, x, axes=falling)
+
+
+def _with_region(x: Tensor, ranges: list[range], region: Tensor) -> Tensor:
+    rising, falling = _ascending(ranges)
+    region = apply(reversed_along, region, axes=falling)
+    if region.shape == x.shape:
+        return region
+    if any(r.stride > 1 for r in rising):
+        spread = functools.partial(
+            apply, padded, value=0, paddings=[(0, 0, r.stride - 1) for r in rising]
+        )
+        between = _region(x, [range(r.start, r.limit) for r in rising])
+        region = np.where(spread(np.ones_like(region, bool)), spread(region), between)
+    return apply(dynamic_update_slice, x, region, *(Traced(scalar(S32, r.start)) for r in rising))
+
+
+def _lookup(
+    selection: Selection,
+) -> tuple[Tensor, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """For a gather or scatter: the starts, the axes without a window, the dimensions that the
+    windows have in the result, and that result's shape."""
+    starts = np.stack([stretched(x, selection.picked) for x in selection.starts.values()], -1)
+    single = {*selection.starts, *selection.dropped} - selection.lengths.keys()
+    sizes = [n for axis, n in enumerate(_window(selection)) if axis not in single]
+    at, rank = selection.position, len(selection.picked)
+    offsets = tuple(d if d < at else d + rank for d in range(len(sizes)))
+    return starts, tuple(sorted(single)), offsets, (*sizes[:at], *selection.picked, *sizes[at:])
+
+
+def _read(x: Tensor, selection: Selection) -> Tensor:
+    if 0 in selection.shape:
+        return np.zeros_like(x, shape=selection.shape)
+    x, window = _region(x, selection.ranges), _window(selection)
+    if selection.starts and not selection.picked:
+        starts = promoted(*(selection.starts.get(axis, 0) for axis in range(x.ndim)))
+        x = apply(dynamic_slice, x, *starts, dynamic_slice_sizes=window)
+    elif selection.starts:
+        indices, single, offsets, _ = _lookup(selection)
+        x = apply(
+            gather,
+            x,
+            indices,
+            offset_dims=offsets,
+            collapsed_slice_dims=single,
+            start_index_map=tuple(selection.starts),
+            index_vector_dim=indices.ndim - 1,
+            slice_sizes=window,
+        )
+    return apply(reshaped, x, dims=selection.shape)
+
+
+def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    if 0 in selection.shape:
+        return x
+    if selection.starts:
+        indices, single, offsets, shape = _lookup(selection)
+        region = apply(
+            scatter,
+            _region(x, selection.ranges),
+            indices,
+            value.reshape(shape),
+            update_window_dims=offsets,
+            inserted_window_dims=single,
+            scatter_dims_to_operand_dims=tuple(selection.starts),
+            index_vector_dim=indices.ndim - 1,
+            unique_indices=not selection.picked,
+            to_apply=overwriter(element_type_of(x)) if combine is None else _combiner(combine, x),
+        )
+    else:
+        region = value.reshape(_window(selection))
+        if combine is not None:
+            region = combine(_region(x, selection.ranges), region).astype(x.dtype)
+    return _with_region(x, selection.ranges, region)
+
+
+def _combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
+    """The ufunc as a computation over two scalars of an array's type."""
+    shape = Shape(like.dtype)
+    function = trace_within(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
+    return Computation(ufunc.__name__, function.parameters, function.root.operands[0])

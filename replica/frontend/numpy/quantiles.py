@@ -1,0 +1,110 @@
+"""Medians, quantiles and percentiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from compiler.errors import UnimplementedError
+from compiler.numpy_errors import DomainError
+from replica.frontend.numpy.reductions import flattened
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.operands import Axes, axes_of, inexact, stretched, traced, widened
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import is_weak
+
+
+def _plotting_position(alpha: float, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """Hyndman and Fan's family of continuous definitions."""
+    return lambda q, n: n * q + (alpha + q * (1 - alpha - beta)) - 1
+
+
+def _closest_observation(q: Tensor, n: Tensor) -> Tensor:
+    return np.rint(n * q) - 1  # a tie goes to the even one, counted from 1
+
+
+def _halfway(place: Tensor) -> Tensor:
+    return (np.floor(place) + np.ceil(place)) / 2
+
+
+# Each gives the place to read among n sorted elements. These give whole numbers.
+_DISCRETE_METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "lower": lambda q, n: np.floor(q * (n - 1)),
+    "higher": lambda q, n: np.ceil(q * (n - 1)),
+    "nearest": lambda q, n: np.rint(q * (n - 1)),
+    "inverted_cdf": lambda q, n: np.ceil(n * q - 1),
+    "closest_observation": _closest_observation,
+}
+_METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "linear": lambda q, n: q * (n - 1),
+    "midpoint": lambda q, n: _halfway(q * (n - 1)),
+    "averaged_inverted_cdf": lambda q, n: (np.ceil(n * q - 1) + np.floor(n * q)) / 2,
+    "interpolated_inverted_cdf": _plotting_position(0, 1),
+    "hazen": _plotting_position(1 / 2, 1 / 2),
+    "weibull": _plotting_position(0, 0),
+    "median_unbiased": _plotting_position(1 / 3, 1 / 3),
+    "normal_unbiased": _plotting_position(3 / 8, 3 / 8),
+    **_DISCRETE_METHODS,
+}
+
+
+def _around(
+    a: Tensor, q: Tensor, axis: Axes, method: str, keepdims: bool, skip_nan: bool
+) -> list[Tensor]:
+    """The elements below and above each quantile, and its share of the way between them."""
+    axes = axes_of(a, axis)
+    rows = np.sort(flattened(a, axes), axis=0)
+    if not len(rows):
+        rows = np.full_like(inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
+    last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
+    place = np.clip(
+        _METHODS[method](np.reshape(q, (-1, *[1] * (rows.ndim - 1))), last + 1), 0, last
+    )
+    low, high = (np.take_along_axis(rows, f(place).astype(int), 0) for f in (np.floor, np.ceil))
+    if not skip_nan:
+        low, high = (np.where(np.isnan(rows[-1]), rows[-1], x) for x in (low, high))
+    kept = [1 if d in axes else n for d, n in enumerate(a.shape) if keepdims or d not in axes]
+    share = stretched(place - np.floor(place), low.shape)
+    return [x.reshape((*np.shape(q), *kept)) for x in (low, high, share)]
+
+
+def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
+    @implements(f"np.{name}")
+    def quantile(
+        a: Tensor, q: Tensor, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+    ) -> Tensor:
+        if method not in _METHODS:
+            raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
+        x, example = traced(a), q
+        if isinstance(q, Traced):
+            example = 0.0 if is_weak(q) else np.zeros(q.shape, q.dtype)
+        dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
+        fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
+        message = f"q must be in [0, {whole}]; clip it"
+        require((fractions >= 0) & (fractions <= whole), DomainError, message)
+        low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
+        if method in _DISCRETE_METHODS:
+            return low
+        low, high = map(widened, inexact(low, high))
+        gap, share = high - low, widened(share.astype(dtype))
+        between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
+        return np.where(np.isinf(low) & (low == high), low, between).astype(dtype)
+
+
+_quantiles("quantile", 1, skip_nan=False)
+_quantiles("percentile", 100, skip_nan=False)
+_quantiles("nanquantile", 1, skip_nan=True)
+_quantiles("nanpercentile", 100, skip_nan=True)
+
+
+def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
+    middle = (widened(low) + widened(high)) / 2  # the sum of two half floats may overflow
+    return np.where(np.isinf(middle) & (low == high), low, middle.astype(low.dtype))
+
+
+implements("np.median")(functools.partial(_median, False))
+implements("np.nanmedian")(functools.partial(_median, True))

@@ -1,0 +1,282 @@
+"""Reductions and running reductions, and the ufunc methods that they are cases of."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.attributes import WindowDimension
+from compiler.numpy_errors import DomainError, OutOfRangeError
+from compiler.ops import elementwise as ops
+from compiler.ops.movement import resized
+from compiler.ops.reduction import identity_of, reduce_window, reduced, reducer
+from replica.frontend.numpy.creation import positions
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.operands import (
+    Axes,
+    along_one,
+    apply,
+    axes_of,
+    on_axis,
+    stretched,
+    traced,
+    widened,
+)
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import element_type_of
+from replica.frontend.transforms.control import scan
+
+# The ufuncs that may be applied in any order. The others are applied by a loop.
+_ASSOCIATIVE: dict[np.ufunc, ops.PerElement] = {
+    np.add: ops.add,
+    np.multiply: ops.multiply,
+    np.maximum: ops.maximum,
+    np.minimum: ops.minimum,
+    np.logical_and: ops.and_,
+    np.logical_or: ops.or_,
+    np.logical_xor: ops.xor,
+    np.bitwise_and: ops.and_,
+    np.bitwise_or: ops.or_,
+    np.bitwise_xor: ops.xor,
+}
+
+
+def _accumulator(ufunc: np.ufunc, x: Tensor, dtype: Any) -> Tensor:
+    """`x` in the type in which NumPy reduces it: small integers are summed as int64."""
+    x = traced(x)
+    return traced(x, ufunc.reduce(np.ones(1, x.dtype), dtype=dtype).dtype)
+
+
+def with_kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """The result of reducing `x`, with a 1 for each reduced axis if `keepdims` asks for it."""
+    if not keepdims:
+        return result
+    return result.reshape([1 if d in axes else n for d, n in enumerate(x.shape)])
+
+
+@implements("np.ufunc.reduce")
+def reduce(
+    ufunc: np.ufunc,
+    array: Tensor,
+    axis: Axes = 0,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Tensor = None,
+    where: Tensor = True,
+) -> Tensor:
+    x = _accumulator(ufunc, array, dtype)
+    axes = () if not x.ndim and axis in (0, -1) else axes_of(x, axis)
+    ufunc.reduce(np.ones((1,) * x.ndim, x.dtype), axes)  # some refuse several axes
+    needs_start = where is not True or any(x.shape[d] == 0 for d in axes)
+    if needs_start and initial is None and ufunc.identity is None:
+        raise InvalidArgumentError(
+            f"{ufunc.__name__} has no identity, so with where= or over an empty axis (the shape is "
+            f"{x.shape}) it needs initial="
+        )
+    if ufunc in _ASSOCIATIVE:
+        op = _ASSOCIATIVE[ufunc]
+        if where is not True:
+            x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
+        result = apply(reduced, x if initial is None else widened(x), op=op, axes=sorted(axes))
+        if x.dtype.kind == "c" and x.size and ufunc in (np.maximum, np.minimum):
+            result = _first_nan_or(flattened(x, axes), result)
+        if initial is not None:
+            result = traced(ufunc(widened(traced(initial, x.dtype)), result), x.dtype)
+    else:
+        start = ufunc.identity if initial is None else initial
+        rows, wanted = (
+            flattened(y, axes) for y in (_running_type(ufunc, x), stretched(where, x.shape))
+        )
+        result = traced(_folded(ufunc, rows, start, wanted), x.dtype)
+    return with_kept(result, x, axes, keepdims)
+
+
+def _first_nan_or(rows: Tensor, others: Tensor) -> Tensor:
+    """A complex number with a NaN part is NumPy's extreme, though the ops order it by its parts."""
+    first = np.take_along_axis(rows, np.isnan(rows).argmax(0, keepdims=True), 0)[0]
+    return np.where(np.isnan(first), first, others)
+
+
+def flattened(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`x` with these axes as one, in front."""
+    moved = np.moveaxis(x, axes, range(len(axes)))
+    return moved.reshape(int(np.prod(moved.shape[: len(axes)])), *moved.shape[len(axes) :])
+
+
+def _running_type(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    """`x` in the type of a loop's total, which for half floats is float32."""
+    return x if ufunc is np.nextafter else widened(x)
+
+
+def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
+    def step(total: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+        return np.where(row[1], ufunc(total, row[0]), total), None
+
+    if start is None:
+        return scan(step, rows[0], (rows[1:], wanted[1:]))[0]
+    return scan(step, stretched(traced(start, rows.dtype), rows.shape[1:]), (rows, wanted))[0]
+
+
+@implements("np.ufunc.accumulate")
+def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any = None) -> Tensor:
+    if axis is None and np.ndim(array) > 1:
+        raise InvalidArgumentError(f"an array of shape {np.shape(array)} needs axis=")
+    x, axis = along_one(_accumulator(ufunc, array, dtype), axis)
+    length = x.shape[axis]
+    if length < 2:
+        return x
+    # Of the running reductions of floats, only the sum has a gradient as a window.
+    if ufunc not in _ASSOCIATIVE or (ufunc is not np.add and x.dtype.kind not in "biu"):
+        rows = np.moveaxis(_running_type(ufunc, x), axis, 0)
+        _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
+        return traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
+    op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
+    window[axis] = WindowDimension(length, low=length - 1)
+    start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
+    return apply(reduce_window, x, start, window=tuple(window), to_apply=combine)
+
+
+@implements("np.ufunc.outer")
+def outer(ufunc: np.ufunc, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+    a, b = traced(a), traced(b)
+    return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **keywords)
+
+
+@implements("np.ufunc.reduceat")
+def reduceat(
+    ufunc: np.ufunc, array: Tensor, indices: Any, axis: int = 0, dtype: Any = None
+) -> Tensor:
+    x, axis = along_one(array, axis)
+    starts = np.asarray(indices).tolist()
+    if not all(0 <= start < x.shape[axis] for start in starts):
+        raise OutOfRangeError(f"the indices must be in [0, {x.shape[axis]}), got {starts}")
+    pieces = (slice(a, max(b, a + 1)) for a, b in zip(starts, [*starts[1:], x.shape[axis]]))
+    return np.stack([reduce(ufunc, x[on_axis(axis, s)], axis, dtype) for s in pieces], axis)
+
+
+def _without_nan(x: Tensor, value: float) -> Tensor:
+    x = traced(x)
+    return x if x.dtype.kind in "biu" else np.where(np.isnan(x), value, x)
+
+
+def _total(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+    def total(
+        a: Tensor,
+        axis: Axes = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        initial: Tensor = None,
+        where: Tensor = True,
+    ) -> Tensor:
+        x = a if nan is None else _without_nan(a, nan)
+        return reduce(ufunc, x, axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+    return total
+
+
+implements("np.sum")(_total(np.add))
+implements("np.prod")(_total(np.multiply))
+implements("np.max", "np.amax")(_total(np.maximum))
+implements("np.min", "np.amin")(_total(np.minimum))
+implements("np.all")(_total(np.logical_and))
+implements("np.any")(_total(np.logical_or))
+implements("np.nansum")(_total(np.add, nan=0))
+implements("np.nanprod")(_total(np.multiply, nan=1))
+
+
+def _nan_extreme(
+    ufunc: np.ufunc, worst: float, a: Tensor, axis: Axes = None, **keywords: Any
+) -> Tensor:
+    result = reduce(ufunc, _without_nan(a, worst), axis, **keywords)
+    if a.dtype.kind in "biu" or keywords.get("initial") is not None:
+        return result
+    return np.where(np.isnan(a).all(axis, keepdims=keywords.get("keepdims", False)), np.nan, result)
+
+
+implements("np.nanmax")(functools.partial(_nan_extreme, np.maximum, -np.inf))
+implements("np.nanmin")(functools.partial(_nan_extreme, np.minimum, np.inf))
+
+
+@implements("np.ptp")
+def ptp(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
+@implements("np.count_nonzero")
+def count_nonzero(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return a.astype(bool).sum(axis, keepdims=keepdims)
+
+
+def _place_of(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+    """The first place of the extreme, by two plain reductions, which vectorise."""
+
+    def place(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        x, along = along_one(a if nan is None else _without_nan(a, nan), axis)
+        if not x.shape[along]:
+            raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
+        if nan is not None:
+            is_number = ~np.isnan(along_one(a, axis)[0])
+            message = "All-NaN slice encountered; replace NaN first, with np.nan_to_num"
+            require(is_number.any(along), DomainError, message)
+        found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
+        first = np.where(found, positions(x.shape, along), x.shape[along]).min(along)
+        return with_kept(first.astype(np.intp), a, axes_of(a, axis), keepdims)
+
+    return place
+
+
+implements("np.argmax")(_place_of(np.maximum))
+implements("np.argmin")(_place_of(np.minimum))
+implements("np.nanargmax")(_place_of(np.maximum, nan=-np.inf))
+implements("np.nanargmin")(_place_of(np.minimum, nan=np.inf))
+
+
+def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+    def running(
+        a: Tensor, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
+    ) -> Tensor:
+        x, axis = along_one(a if nan is None else _without_nan(a, nan), axis)
+        totals = accumulate(ufunc, x, axis, dtype)
+        if not include_initial:
+            return totals
+        start = np.full_like(totals, ufunc.identity, shape=resized(x.shape, axis, 1))
+        return np.concatenate([start, totals], axis)
+
+    return running
+
+
+def _cumulative(ufunc: np.ufunc, x: Tensor, *, axis: int | None = None, **keywords: Any) -> Tensor:
+    """The array API's form, which does not flatten."""
+    if axis is None and np.ndim(x) > 1:
+        raise InvalidArgumentError(f"an array of shape {np.shape(x)} needs axis=")
+    return _running(ufunc)(x, axis, **keywords)
+
+
+implements("np.cumsum")(_running(np.add))
+implements("np.cumprod")(_running(np.multiply))
+implements("np.cumulative_sum")(functools.partial(_cumulative, np.add))
+implements("np.cumulative_prod")(functools.partial(_cumulative, np.multiply))
+implements("np.nancumsum")(_running(np.add, nan=0))
+implements("np.nancumprod")(_running(np.multiply, nan=1))
+
+
+@implements("np.apply_along_axis")
+def apply_along_axis(
+    func1d: Callable[..., Tensor], axis: int, arr: Tensor, *arguments: Any, **keywords: Any
+) -> Tensor:
+    x, axis = along_one(arr, axis)
+    others = resized(x.shape, axis)
+    rows = np.moveaxis(x, axis, -1).reshape(int(np.prod(others)), x.shape[axis])
+    _, results = scan(
+        lambda _, row: (None, traced(func1d(row, *arguments, **keywords))), None, rows
+    )
+    added = range(results.ndim - 1)
+    results = results.reshape(others + results.shape[1:])
+    return np.moveaxis(results, [len(others) + d for d in added], [axis + d for d in added])

@@ -1,0 +1,159 @@
+"""Functions that give an array another shape or order of axes. Most give views, as in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.ops.movement import inverse_permutation, reshaped, transposed
+from replica.frontend.tracer.array import Tensor
+from replica.frontend.tracer.operands import (
+    Axes,
+    apply,
+    asarray,
+    axes_of,
+    broadcast_together,
+    integers,
+    stretched,
+    traced,
+)
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.strides import after_reshape, row_major
+from replica.frontend.tracer.variables import strides_of
+from replica.frontend.tracer.views import view_of
+
+implements("np.shape")(lambda a: a.shape)
+implements("np.ndim")(lambda a: a.ndim)
+implements("np.size")(lambda a, axis=None: math.prod(a.shape[d] for d in axes_of(a, axis)))
+
+
+@implements("np.broadcast_to", gives_views=True)
+def broadcast_to(array: Tensor, shape: Any) -> Tensor:
+    dims = integers(shape)
+    strides = (0,) * (len(dims) - array.ndim) + strides_of(array)
+    return view_of(array, lambda base: stretched(base, dims), None, strides)
+
+
+@implements("np.broadcast_arrays", gives_views=True)
+def broadcast_arrays(*args: Tensor) -> tuple[Tensor, ...]:
+    arrays = [asarray(x) for x in args]
+    shape = broadcast_together(*arrays)[0].shape
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
+
+
+@implements("np.reshape", gives_views=True)
+def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    dims = _with_unknown_filled(integers(shape), a)
+    if order == "F":
+        return reshape(a.T, dims[::-1], copy=copy).T
+    if order != "C":
+        raise InvalidArgumentError(f"a traced array has the orders 'C' and 'F', got {order!r}")
+    strides = after_reshape(strides_of(a), a.shape, dims)
+    if strides is None and copy is False:
+        raise InvalidArgumentError(f"this view of shape {a.shape} needs a copy to become {dims}")
+    if strides is None or copy:
+        return apply(reshaped, a, dims=dims)
+    return view_of(
+        a,
+        lambda base: apply(reshaped, base, dims=dims),
+        lambda base, new: apply(reshaped, new, dims=base.shape),
+        strides,
+    )
+
+
+def _with_unknown_filled(dims: tuple[int, ...], a: Tensor) -> tuple[int, ...]:
+    known = math.prod(n for n in dims if n != -1)
+    filled = tuple(a.size // known if n == -1 and known else n for n in dims)
+    if dims.count(-1) > 1 or math.prod(filled) != a.size or min(filled, default=0) < 0:
+        raise InvalidArgumentError(f"cannot reshape {a.shape}, of {a.size} elements, to {dims}")
+    return filled
+
+
+@implements("np.transpose", gives_views=True)
+def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    order = axes_of(a, axes)[:: -1 if axes is None else 1]
+    if len(order) != a.ndim:
+        raise InvalidArgumentError(f"the axes {axes} must name each axis of the shape {a.shape}")
+    return view_of(
+        a,
+        lambda base: apply(transposed, base, permutation=order),
+        lambda base, new: apply(transposed, new, permutation=inverse_permutation(order)),
+        [strides_of(a)[axis] for axis in order],
+    )
+
+
+@implements("np.matrix_transpose", "np.linalg.matrix_transpose", gives_views=True)
+def matrix_transpose(x: Tensor) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
+@implements("np.swapaxes", gives_views=True)
+def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    [first], [second], order = axes_of(a, axis1), axes_of(a, axis2), list(range(a.ndim))
+    order[first], order[second] = second, first
+    return transpose(a, order)
+
+
+@implements("np.moveaxis", gives_views=True)
+def moveaxis(a: Tensor, source: Axes, destination: Axes) -> Tensor:
+    moved = dict(zip(axes_of(a, destination), axes_of(a, source), strict=True))
+    others = (d for d in range(a.ndim) if d not in moved.values())
+    return transpose(a, [moved[d] if d in moved else next(others) for d in range(a.ndim)])
+
+
+@implements("np.expand_dims", gives_views=True)
+def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
+    rank = a.ndim + len(integers(axis))
+    added, old = np.lib.array_utils.normalize_axis_tuple(integers(axis), rank), iter(a.shape)
+    return reshape(a, [1 if d in added else next(old) for d in range(rank)])
+
+
+@implements("np.squeeze", gives_views=True)
+def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
+    dropped = [d for d in axes_of(a, axis) if axis is not None or a.shape[d] == 1]
+    if any(a.shape[d] != 1 for d in dropped):
+        raise InvalidArgumentError(f"only axes of length 1 can go, got axis {axis} of {a.shape}")
+    return reshape(a, [n for d, n in enumerate(a.shape) if d not in dropped])
+
+
+def _at_least(rank: int, *arrays: Tensor) -> Any:
+    def raised(x: Tensor) -> Tensor:
+        if rank == 3 and x.ndim < 3:
+            return _at_least(2, x)[..., None]
+        return reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+    results = tuple(raised(traced(x)) for x in arrays)
+    return results[0] if len(results) == 1 else results
+
+
+implements("np.atleast_1d", gives_views=True)(lambda *arrays: _at_least(1, *arrays))
+implements("np.atleast_2d", gives_views=True)(lambda *arrays: _at_least(2, *arrays))
+implements("np.atleast_3d", gives_views=True)(lambda *arrays: _at_least(3, *arrays))
+
+
+@implements("np.flip", gives_views=True)
+def flip(m: Tensor, axis: Axes = None) -> Tensor:
+    flipped = axes_of(m, axis)
+    return m[tuple(slice(None, None, -1 if d in flipped else 1) for d in range(m.ndim))]
+
+
+@implements("np.rot90", gives_views=True)
+def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
+    axes_of(m, axes)  # refuses an axis that is given twice
+    for _ in range(k % 4):
+        m = swapaxes(flip(m, axes[1]), *axes)
+    return m[...]
+
+
+@implements("np.ravel", gives_views=True)
+def ravel(a: Tensor, order: str = "C") -> Tensor:
+    x = a.T if order == "F" else a
+    return reshape(a, -1, order, copy=strides_of(x) != row_major(x.shape))
+
+
+implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))
+implements("np.flipud", gives_views=True)(lambda m: flip(m, 0))

@@ -1,0 +1,208 @@
+"""Functions of sampled signals: differences, integrals, convolution and interpolation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
+from compiler.numpy_errors import DomainError
+from compiler.ops.convolution import convolution
+from compiler.ops.movement import resized
+from replica.frontend.tracer.array import Tensor
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.operands import (
+    Axes,
+    along_one,
+    apply,
+    axes_of,
+    inexact,
+    on_axis,
+    promoted,
+    real_only,
+    result_type,
+    stretched,
+    traced,
+    widened,
+)
+from replica.frontend.tracer.registry import implements
+
+
+@implements("np.diff", gives_views=True)
+def diff(
+    a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
+) -> Tensor:
+    x, axis = along_one(a, axis)
+    if n < 0:
+        raise InvalidArgumentError(f"the order cannot be negative, got {n}")
+    if n:
+        parts = [traced(part) for part in (prepend, x, append) if part is not None]
+        edge = resized(x.shape, axis, 1)
+        x = np.concatenate([part if part.ndim else stretched(part, edge) for part in parts], axis)
+    for _ in range(n):
+        before, after = x[on_axis(axis, slice(-1))], x[on_axis(axis, slice(1, None))]
+        x = after != before if x.dtype == bool else after - before
+    return x
+
+
+@implements("np.ediff1d")
+def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tensor:
+    steps = diff(traced(ary).ravel())
+    parts = [traced(part) for part in (to_begin, steps, to_end) if part is not None]
+    if not all(np.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
+        raise InvalidArgumentError(f"to_begin and to_end must fit the array's type, {steps.dtype}")
+    return np.concatenate([traced(part, steps.dtype) for part in parts], None)
+
+
+@implements("np.gradient")
+def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 1) -> Any:
+    [y] = inexact(f)
+    axes = axes_of(y, axis)
+    if edge_order not in (1, 2) or any(y.shape[d] <= edge_order for d in axes):
+        raise InvalidArgumentError(
+            f"edge_order must be 1 or 2 and below every length, got {edge_order} for {y.shape}"
+        )
+    spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
+    slopes = tuple(
+        np.moveaxis(_slope(np.moveaxis(widened(y), d, -1), spacing, edge_order), -1, d).astype(
+            y.dtype
+        )
+        for d, spacing in zip(axes, spacings, strict=True)
+    )
+    return slopes if len(slopes) > 1 else slopes[0]
+
+
+def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
+    """That of the parabola through each three points along the last axis."""
+    spacing = widened(inexact(spacing)[0])
+    if spacing.shape not in ((), y.shape[-1:]):
+        raise InvalidArgumentError(
+            f"a spacing is one number, or a coordinate for each of {y.shape[-1]} points, "
+            f"got the shape {spacing.shape}"
+        )
+    # Coordinates are subtracted in their own precision, which may be greater than that of y.
+    gaps = diff(spacing) if spacing.ndim else stretched(spacing, [y.shape[-1] - 1])
+    gaps = gaps.astype(y.dtype if gaps.dtype.kind == "c" else y.real.dtype)
+    slopes = diff(y) / gaps
+    bends = diff(slopes) / (gaps[1:] + gaps[:-1])
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
+    inner = (y[..., 2:] - y[..., :-2]) / (gaps[1:] + gaps[:-1])
+    if spacing.ndim:  # between even gaps the middle point has no weight, nor has a NaN there
+        uneven = slopes[..., :-1] + bends * gaps[:-1]
+        inner = np.where((gaps == gaps[0]).all() & ~np.isfinite(uneven), inner, uneven)
+    return np.concatenate([first, inner, last], -1)
+
+
+@implements("np.trapezoid")
+def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> Tensor:
+    if x is not None:
+        dx = diff(x) if np.ndim(x) == 1 else np.moveaxis(diff(x, axis=axis), axis, -1)
+    y = np.moveaxis(traced(y), axis, -1)
+    return (dx * (y[..., 1:] + y[..., :-1]) / 2.0).sum(-1)
+
+
+@implements("np.unwrap")
+def unwrap(
+    p: Tensor, discont: Tensor = None, axis: int = -1, *, period: Tensor = 2 * np.pi
+) -> Tensor:
+    x, axis = along_one(real_only("angles", p), axis)
+    steps, dtype = diff(x, axis=axis), result_type(x, period)
+    if dtype.kind == "u":
+        raise InvalidArgumentError(f"{dtype} cannot hold a step down; convert it to a signed type")
+    half, is_even = (period // 2, period % 2 == 0) if dtype.kind in "iu" else (period / 2, True)
+    wrapped = (steps + half) % period - half
+    wrapped = np.where(is_even & (wrapped == -half) & (steps > 0), half, wrapped)
+    is_small = abs(steps) < (period / 2 if discont is None else discont)
+    corrections = np.where(is_small, 0, wrapped - steps)
+    return traced(x + np.cumulative_sum(corrections, axis=axis, include_initial=True), dtype)
+
+
+_ONE_CHANNEL = ConvolutionDimensions(0, 1, (2,), 1, 0, (2,), 0, 1, (2,))
+
+
+@implements("np.convolve")
+def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
+    signal, kernel = sorted(_vectors(a, v), key=len, reverse=True)
+    return _slid(signal, kernel[::-1], mode)
+
+
+@implements("np.correlate")
+def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
+    a, v = _vectors(a, v)
+    v = v.conj().astype(v.dtype)
+    return _slid(a, v, mode) if len(a) >= len(v) else _slid(v, a, mode)[::-1]
+
+
+def _vectors(*arrays: Tensor) -> list[Tensor]:
+    vectors = [np.atleast_1d(x) for x in promoted(*map(traced, arrays))]
+    if any(x.ndim != 1 or not x.size for x in vectors):
+        shapes = " and ".join(str(x.shape) for x in vectors)
+        raise InvalidArgumentError(f"expected vectors with elements, got {shapes}; see nn.conv")
+    return vectors
+
+
+def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
+    size = len(kernel)
+    edges = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}
+    if mode not in edges:
+        raise InvalidArgumentError(f"the mode must be 'full', 'same' or 'valid', got {mode!r}")
+    window = (WindowDimension(size, 1, *edges[mode]),)
+    operands = signal[None, None], kernel[None, None]
+    return apply(convolution, *operands, window=window, dim_labels=_ONE_CHANNEL).ravel()
+
+
+@implements("np.interp")
+def interp(
+    x: Tensor, xp: Tensor, fp: Tensor, left: Tensor = None, right: Tensor = None, period: Any = None
+) -> Tensor:
+    x, xp = (traced(real_only("points", points), np.float64) for points in (x, xp))
+    fp = traced(fp, np.result_type(traced(fp), np.float64))
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise InvalidArgumentError(
+            f"xp and fp must be equal vectors, got {xp.shape} and {fp.shape}"
+        )
+    if period is not None:
+        require(period != 0, DomainError, "the period cannot be 0; leave it out for none")
+        period, left, right = abs(period), None, None
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, (xp % period)[order], np.pad(fp[order], 1, "wrap")
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+    inside = _on_segment(x, xp, fp) if len(xp) > 1 else fp[0]
+    ends = fp[0] if left is None else left, fp[-1] if right is None else right
+    return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
+
+
+def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
+    """The line between the two samples around each x."""
+    low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, len(xp) - 2)
+    x0, x1, f0, f1 = (table.at[low + side].get() for table in (xp, fp) for side in (0, 1))
+    slope = (f1 - f0) / np.where(x0 == x1, 1, x1 - x0)
+    line = f0 + (x - x0) * slope
+    # Beside a sample that is not finite, NumPy tries these in turn.
+    rescued = np.where((x == x0) | (f0 == f1), f0, f1 + (x - x1) * slope)
+    return np.where(np.isnan(line) & ~np.isnan(x), rescued, line)
+
+
+@implements("np.polyfit")
+def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
+    if deg < 0:
+        raise InvalidArgumentError(f"the degree cannot be negative, got {deg}")
+    x, values, _ = inexact(x, y, np.float64(0))
+    powers = np.vander(x, deg + 1)
+    if w is not None:
+        powers, values = (powers.T * w).T, (values.T * w).T
+    scale = np.linalg.norm(powers, axis=0)  # columns of one size are far better conditioned
+    return (np.linalg.lstsq(powers / scale, values)[0].T / scale).T
+
+
+@implements("np.polyval")
+def polyval(p: Tensor, x: Tensor) -> Tensor:
+    coefficients, x = promoted(traced(p), traced(x))
+    result = np.zeros_like(x)
+    for coefficient in coefficients:
+        result = result * x + coefficient
+    return result

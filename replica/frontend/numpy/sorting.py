@@ -1,0 +1,128 @@
+"""Sorting and searching. Every sort is stable, and puts NaN last."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.numpy_errors import DomainError
+from compiler.ops.sort import sorted_by
+from replica.frontend.numpy.creation import positions
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require, require_within
+from replica.frontend.tracer.operands import along_one, promoted, real_only, traced
+from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import instruction_of
+
+MAX_COMPARED = 32  # up to this length, comparing with every element beats a binary search
+
+
+@implements("np.sort")
+def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    np.sort([], kind=kind, stable=stable)  # for its check of the two
+    x, axis = along_one(a, axis)
+    return Traced(sorted_by([instruction_of(x)], axis)[0])
+
+
+@implements("np.argsort")
+def argsort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    np.sort([], kind=kind, stable=stable)
+    x, axis = along_one(a, axis)
+    return lexsort([x], axis)
+
+
+def _partition(
+    ordered: Callable[..., Tensor], a: Tensor, kth: Tensor, axis: int | None = -1, kind: Any = None
+) -> Tensor:
+    """A sorted array is partitioned at every place."""
+    (x, axis), places = along_one(a, axis), traced(kth)
+    if places.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"kth must be an integer or integers, got {places.dtype}")
+    if length := x.shape[axis]:
+        message = f"kth={{}} is outside an axis of length {length}; clip it"
+        require_within(places, -length, length, message, DomainError)
+    return ordered(x, axis)
+
+
+implements("np.partition")(functools.partial(_partition, sort))
+implements("np.argpartition")(functools.partial(_partition, argsort))
+
+
+@implements("np.lexsort")
+def lexsort(keys: Any, axis: int = -1) -> Tensor:
+    columns = [traced(key) for key in keys][::-1]
+    first, axis = along_one(columns[0], axis)
+    operands = [instruction_of(x) for x in (*columns, positions(first.shape, axis))]
+    return Traced(sorted_by(operands, axis, keys=len(columns))[-1]).astype(np.intp)
+
+
+@implements("np.searchsorted")
+def searchsorted(a: Tensor, v: Tensor, side: str = "left", sorter: Tensor = None) -> Tensor:
+    table, values = promoted(traced(a), traced(v))
+    if table.ndim != 1 or side not in ("left", "right"):
+        raise InvalidArgumentError(
+            f"expected a vector and the side 'left' or 'right', got {table.shape} and {side!r}"
+        )
+    if sorter is not None and np.shape(sorter) != table.shape:
+        raise InvalidArgumentError(f"the sorter must be {table.shape}, got {np.shape(sorter)}")
+    table = table if sorter is None else table[sorter]
+
+    def is_passed(entry: Tensor, value: Tensor) -> Tensor:
+        return _precedes(entry, value) if side == "left" else ~_precedes(value, entry)
+
+    if len(table) <= MAX_COMPARED:
+        return is_passed(table.reshape(-1, *[1] * values.ndim), values).sum(0)
+    passed = np.zeros_like(values, np.intp)
+    for bit in reversed(range(len(table).bit_length())):
+        further = passed + (1 << bit)
+        passed = np.where(
+            (further <= len(table)) & is_passed(table.at[further - 1].get(), values),
+            further,
+            passed,
+        )
+    return passed
+
+
+def _precedes(x: Tensor, y: Tensor) -> Tensor:
+    """The order of `sort`. Of complex numbers, those with NaN in the real part come last of all."""
+    if x.dtype.kind != "c":
+        return (x < y) | np.isnan(y) & ~np.isnan(x)
+    result = np.False_
+    for key in np.imag, np.real, lambda z: np.isnan(z.imag), lambda z: np.isnan(z.real):
+        result = _precedes(key(x), key(y)) | ~_precedes(key(y), key(x)) & result
+    return result
+
+
+@implements("np.digitize")
+def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
+    x, edges = real_only("values", x), real_only("bins", bins)
+    side = "left" if right else "right"
+    if not len(edges):
+        return np.zeros_like(traced(x), np.intp)
+    falling = len(edges) - searchsorted(edges[::-1], x, side)
+    rises, falls = ~_precedes(edges[1:], edges[:-1]).any(), ~_precedes(edges[:-1], edges[1:]).any()
+    require(rises | falls, DomainError, "the bins must rise or fall throughout; sort them")
+    return np.where(rises, searchsorted(edges, x, side), falling)
+
+
+@implements("np.isin")
+def isin(
+    element: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    values, table = traced(element), traced(test_elements).ravel()
+    kinds = values.dtype.kind + table.dtype.kind
+    if kinds in ("iu", "ui") and np.result_type(values, table).kind == "f":
+        # No type holds both. Equal numbers have the same 64 bits, of which the first is 0.
+        bits = values.astype(np.int64)
+        return (isin(bits, table.astype(np.int64)) & (bits >= 0)) != bool(invert)
+    values, table = promoted(values, table)
+    if len(table) <= MAX_COMPARED:
+        found = (table.reshape(-1, *[1] * values.ndim) == values).any(0)
+    else:
+        table = sort(table)
+        found = table.at[searchsorted(table, values)].get() == values
+    return ~found if invert else found

@@ -1,0 +1,38 @@
+"""The ufuncs of `scipy.special` that likelihoods use. They come through NumPy's hook by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from compiler.ops.elementwise import erf, logistic
+from compiler.ops.gamma import log_gamma
+from replica.frontend.tracer.array import Tensor
+from replica.frontend.tracer.operands import apply, inexact
+from replica.frontend.tracer.registry import implements
+
+implements("erf")(lambda x: apply(erf, *inexact(x)))
+implements("expit")(lambda x: apply(logistic, *inexact(x)))
+implements("log_expit")(lambda x: -np.logaddexp(-inexact(x)[0], 0))
+implements("xlogy")(lambda x, y: _times(np.log, *inexact(x, y)))
+implements("xlog1py")(lambda x, y: _times(np.log1p, *inexact(x, y)))
+
+
+def _times(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """Zero times an infinite logarithm is zero, with an infinite slope in x like a root's."""
+    is_void = (x == 0) & ~np.isfinite(logarithm(y)) & ~np.isnan(y)
+    void = 0 - np.sqrt(np.where(is_void, x, 1))
+    return np.where(is_void, void, x * logarithm(np.where(is_void, 1, y)))
+
+
+@implements("logit")
+def logit(p: Tensor) -> Tensor:
+    [p] = inexact(p)
+    return np.where(abs(p - 0.5) < 0.25, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p)))
+
+
+@implements("gammaln")
+def gammaln(x: Tensor) -> Tensor:
+    [x] = inexact(x)
+    return np.where(np.isinf(x), x, apply(log_gamma, x))

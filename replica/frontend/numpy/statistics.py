@@ -1,0 +1,286 @@
+"""Means, spreads, covariances and histograms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.types import element_type
+from compiler.numpy_errors import DomainError
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require, require_within
+from replica.frontend.tracer.operands import (
+    Axes,
+    axes_of,
+    inexact,
+    real_only,
+    stretched,
+    traced,
+    widened,
+)
+from replica.frontend.tracer.registry import implements
+from replica.frontend.transforms.gradients import stop_gradient
+
+
+def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
+    if where is True:
+        return math.prod(x.shape[d] for d in axes_of(x, axis))
+    return stretched(where, x.shape).sum(axis, keepdims=keepdims).astype(x.real.dtype)
+
+
+@implements("np.mean")
+def mean(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Tensor = True
+) -> Tensor:
+    x = inexact(a)[0] if dtype is None else traced(a, dtype)
+    total = widened(x).sum(axis, keepdims=keepdims, where=where)
+    return (total / _count(widened(x), axis, keepdims, where)).astype(x.dtype)
+
+
+@implements("np.var")
+def var(
+    a: Tensor,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Tensor = True,
+    mean: Tensor = None,
+    correction: float | None = None,
+) -> Tensor:
+    """As in NumPy, `dtype` is that of the two sums, and the deviations keep what it would lose."""
+    if ddof and correction is not None:
+        raise InvalidArgumentError("give ddof or correction, and not both")
+    x = inexact(a)[0] if dtype is None else traced(a)
+    result_type = x.real.dtype if dtype is None else dtype
+    wide = widened(x)
+    if mean is None:
+        mean = np.mean(wide, axis, dtype, keepdims=True, where=where)
+    deviation = wide - mean if where is True else np.where(where, wide - mean, 0)
+    squares = traced(
+        (deviation * deviation.conj()).real, element_type(result_type).arithmetic.dtype
+    )
+    total = inexact(squares.sum(axis, keepdims=keepdims))[0]
+    count = _count(inexact(wide)[0], axis, keepdims, where)
+    freedom = traced(count - (ddof if correction is None else correction), total.real.dtype)
+    return (total / np.maximum(freedom, 0)).astype(result_type)
+
+
+@implements("np.nanmean")
+def nanmean(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
+) -> Tensor:
+    if dtype is not None and a.dtype.kind not in "biu" and np.dtype(dtype).kind in "biu":
+        raise InvalidArgumentError(f"floats need a floating-point dtype=, got {np.dtype(dtype)}")
+    return mean(a, axis, dtype, where=~np.isnan(a) & where, **keywords)
+
+
+@implements("np.nanvar")
+def nanvar(
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
+) -> Tensor:
+    """With no degree of freedom it is NaN, where `var` may be infinite."""
+    where = ~np.isnan(a) & where
+    result = var(a, axis, dtype, where=where, **keywords)
+    if a.dtype.kind in "biu":
+        return result
+    ddof = keywords.get("correction", keywords.get("ddof", 0))
+    return np.where(where.sum(axis).reshape(result.shape) > ddof, result, result.dtype.type(np.nan))
+
+
+def _deviation(
+    variance: Callable[..., Tensor],
+    a: Tensor,
+    axis: Axes = None,
+    dtype: Any = None,
+    **keywords: Any,
+) -> Tensor:
+    """The variance of half floats may overflow where its root does not."""
+    if dtype is not None:
+        return np.sqrt(variance(a, axis, dtype, **keywords))
+    [x] = inexact(a)
+    wide = a if a.dtype.kind in "biu" else widened(x)
+    return traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
+
+
+implements("np.std")(functools.partial(_deviation, var))
+implements("np.nanstd")(functools.partial(_deviation, nanvar))
+
+
+@implements("np.average")
+def average(
+    a: Tensor,
+    axis: Axes = None,
+    weights: Tensor = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    is_weighted = weights is not None
+    x, weights = inexact(inexact(a)[0], weights if is_weighted else 1)
+    axes = axes_of(x, axis)
+    if weights.ndim and weights.shape != x.shape:
+        if weights.shape != tuple(x.shape[d] for d in axes):
+            raise InvalidArgumentError(
+                f"weights of shape {weights.shape} do not fit {x.shape} at {axis}"
+            )
+        weights = np.moveaxis(
+            weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
+        )
+    total = stretched(widened(weights), x.shape).sum(axis, keepdims=keepdims)
+    if is_weighted:
+        require(total != 0, DomainError, "the weights sum to zero; divide np.sum(w * x) yourself")
+    result = traced((widened(x) * widened(weights)).sum(axis, keepdims=keepdims) / total, x.dtype)
+    return (result, traced(total, x.dtype)) if returned else result
+
+
+@implements("np.cov")
+def cov(
+    m: Tensor,
+    y: Tensor = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Tensor = None,
+    aweights: Tensor = None,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    given = [traced(x) for x in (m, y) if x is not None]
+    rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
+    dtype = np.result_type(rows, np.float64) if dtype is None else dtype
+    rows = widened(rows.astype(dtype))
+    counts, trust = _weights("fweights", fweights, rows), _weights("aweights", aweights, rows)
+    if fweights is not None:
+        message = "fweights must be whole numbers; pass others as aweights"
+        require(counts == np.rint(counts), DomainError, message)
+    weights, ddof = counts * trust, int(not bias) if ddof is None else ddof
+    deviations = rows - np.average(rows, 1, weights, keepdims=True)
+    freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
+    products = deviations @ (deviations * weights).T.conj()
+    return traced(products / np.maximum(freedom, 0), dtype).squeeze()
+
+
+def _weights(name: str, given: Tensor, rows: Tensor) -> Tensor:
+    if given is None:
+        return stretched(traced(1, rows.real.dtype), rows.shape[1:])
+    weights = traced(_one_for_each(name, given, rows.shape[1:]), rows.real.dtype)
+    require(
+        ~(weights < 0), DomainError, f"{name} cannot be negative, got {{}}", weights.min(initial=0)
+    )
+    return weights
+
+
+def _one_for_each(name: str, given: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if (x := traced(given)).shape != shape:
+        raise InvalidArgumentError(f"{name} must have the shape {shape}, got {x.shape}")
+    return x
+
+
+@implements("np.corrcoef")
+def corrcoef(x: Tensor, y: Tensor = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(covariance.diagonal().real)
+    correlation = covariance / spread[:, None] / spread
+    if correlation.dtype.kind == "c":
+        return correlation
+    # Only rounding takes it past 1, so the clipping is no part of the derivative.
+    return correlation + stop_gradient(np.clip(correlation, -1, 1) - correlation)
+
+
+@implements("np.bincount")
+def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
+    if not isinstance(x, Traced):
+        minlength = len(np.bincount(x, minlength=minlength))
+    elif minlength <= 0:
+        raise InvalidArgumentError(
+            "the length of its result depends on the values; give it as minlength="
+        )
+    x = traced(x)
+    if x.ndim != 1 or x.dtype.kind not in "biu":
+        raise InvalidArgumentError(
+            f"expected a vector of integers, got {x.dtype} of shape {x.shape}"
+        )
+    bins = x.astype(np.uint8) if x.dtype == bool else x
+    message = f"the value {{}} has no bin, as the result's length is fixed at {minlength}; "
+    require_within(bins, 0, minlength, message + "raise minlength, or clip the values", DomainError)
+    if weights is None:
+        return _binned(traced(1, np.intp), x.astype(np.intp), minlength)
+    amounts = real_only("weights", _one_for_each("weights", weights, x.shape))
+    return _binned(amounts.astype(np.float64), x.astype(np.intp), minlength)
+
+
+def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
+    """The total of each bin. Amounts for bins that do not exist are left out."""
+    totals: Tensor = np.zeros_like(amounts, shape=count)
+    return totals.at[np.where(bins < 0, count, bins)].add(amounts)
+
+
+@implements("np.histogram")
+def histogram(
+    a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
+) -> tuple[Tensor, Tensor]:
+    x = traced(a)
+    index, edges = _bins_of(x.ravel(), bins, range)
+    amounts = traced(1, np.intp)
+    if weights is not None:
+        amounts = _one_for_each("weights", weights, x.shape).ravel()
+    totals = _binned(amounts, index, len(edges) - 1)
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
+
+
+@implements("np.histogram2d")
+def histogram2d(
+    x: Tensor,
+    y: Tensor,
+    bins: Any = 10,
+    range: Any = None,
+    density: bool = False,
+    weights: Tensor = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    x = traced(x)
+    y = _one_for_each("y", y, x.shape)
+    weights = 1 if weights is None else _one_for_each("weights", weights, x.shape)
+    is_pair = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) == 2
+    columns = inexact(x, y) if range is None else [traced(v, np.float64) for v in (x, y)]
+    settings = bins if is_pair else [bins] * 2, [None] * 2 if range is None else range
+    (row, x_edges), (column, y_edges) = map(_bins_of, columns, *settings)
+    areas = np.outer(np.diff(x_edges), np.diff(y_edges))
+    index = np.where((column >= 0) & (column < areas.shape[1]), row * areas.shape[1] + column, -1)
+    amounts = traced(weights, np.float64)
+    totals = _binned(amounts, index, areas.size).reshape(areas.shape)
+    return totals / areas / totals.sum() if density else totals, x_edges, y_edges
+
+
+def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
+    """The bin of each value, which may be one before the first or after the last, and the edges."""
+    if isinstance(bins, str):
+        raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")
+    x = real_only("values", x)
+    if np.ndim(bins):
+        edges = traced(bins)
+        require(edges[:-1] <= edges[1:], DomainError, "the edges of the bins must rise; sort them")
+    else:
+        [x] = inexact(x)
+        edges = _even_edges(x, bins, limits)
+    return np.where(x == edges[-1], len(edges) - 1, np.searchsorted(edges, x, "right")) - 1, edges
+
+
+def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:
+    if count < 1:
+        raise InvalidArgumentError(f"there must be at least one bin, got {count}")
+    if limits is None:
+        limits = (x.min(), x.max()) if x.size else (0, 1)
+    low, high = (traced(limit, np.float64) for limit in limits)
+    message = "the range [{}, {}] of the bins is not finite, or falls; give one as range="
+    require(np.isfinite(high - low) & (low <= high), DomainError, message, low, high)
+    margin = np.where(low == high, 0.5, 0.0)
+    return np.linspace(low - margin, high + margin, count + 1).astype(x.dtype)

@@ -1,0 +1,372 @@
+"""The elementwise ufuncs. NumPy chooses the types; those that are not one op are formulas."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler.hlo.types import integer_type
+from compiler.numpy_errors import DomainError
+from compiler.ops import elementwise as ops
+from compiler.ops.structure import uniform_value
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.operands import (
+    apply,
+    broadcast_together,
+    loop_dtypes,
+    traced,
+    widened,
+)
+from replica.frontend.tracer.registry import Function, implements
+from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
+from replica.frontend.transforms.control import while_loop
+from replica.frontend.transforms.gradients import stop_gradient
+
+MAX_MULTIPLIED_POWER = 16  # constant whole exponents up to this become products
+
+
+def ufunc(*names: str, widen: bool = False) -> Callable[[Function], Function]:
+    """Declares a ufunc by what it does on operands of equal shape, in the types of NumPy's loop.
+
+    With `widen`, half floats are computed in float32 and rounded once.
+    """
+
+    def declare(rule: Function) -> Function:
+        for name in names:
+            implements(f"np.{name}", order="K")(_adapted(getattr(np, name), rule, widen))
+        return rule
+
+    return declare
+
+
+def _adapted(numpy: np.ufunc, rule: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+    def implementation(*inputs: Tensor, dtype: Any = None) -> Any:
+        dtypes = loop_dtypes(numpy, inputs, dtype)
+        operands = broadcast_together(*map(traced, inputs, dtypes))
+        result = rule(*(map(widened, operands) if widen else operands))
+        if numpy.nout == 1:
+            return traced(result, dtypes[-1])
+        return tuple(map(traced, result, dtypes[numpy.nin :]))
+
+    return implementation
+
+
+_ONE_OP = {
+    "add": ops.add,
+    "subtract": ops.subtract,
+    "multiply": ops.multiply,
+    "divide": ops.divide,
+    "negative": ops.negate,
+    "sqrt": ops.sqrt,
+    "cbrt": ops.cbrt,
+    "exp": ops.exponential,
+    "exp2": ops.exp2,
+    "log": ops.log,
+    "log2": ops.log2,
+    "expm1": ops.exponential_minus_one,
+    "log1p": ops.log_plus_one,
+    "sin": ops.sine,
+    "cos": ops.cosine,
+    "tan": ops.tan,
+    "arctan2": ops.atan2,
+    "sinh": ops.sinh,
+    "cosh": ops.cosh,
+    "tanh": ops.tanh,
+    "arcsin": ops.asin,
+    "arccos": ops.acos,
+    "arcsinh": ops.asinh,
+    "arccosh": ops.acosh,
+    "arctanh": ops.atanh,
+    "bitwise_and": ops.and_,
+    "bitwise_or": ops.or_,
+    "bitwise_xor": ops.xor,
+    "invert": ops.not_,
+    "left_shift": ops.shift_left,
+}
+for _name, _op in _ONE_OP.items():
+    ufunc(_name)(functools.partial(apply, _op))
+
+ufunc("maximum")(lambda x, y: _extreme(ops.maximum, x, y))
+ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
+ufunc("positive")(lambda x: x)
+ufunc("square")(lambda x: x * x)
+ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
+ufunc("deg2rad", "radians", widen=True)(lambda x: x * (math.pi / 180))
+ufunc("rad2deg", "degrees", widen=True)(lambda x: x * (180 / math.pi))
+ufunc("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
+ufunc("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
+ufunc("logical_xor")(lambda x, y: x.astype(bool) ^ y.astype(bool))
+ufunc("logical_not")(lambda x: ~x.astype(bool))
+ufunc("isnan")(lambda x: x != x)
+ufunc("isfinite")(lambda x: _of_parts(x, ops.is_finite, np.logical_and, otherwise=True))
+ufunc("isinf")(lambda x: _of_parts(x, _is_infinite, np.logical_or, otherwise=False))
+ufunc("fmax")(lambda x, y: np.where((x >= y) | np.isnan(y), x, y))
+ufunc("fmin")(lambda x, y: np.where((x <= y) | np.isnan(y), x, y))
+ufunc("copysign")(lambda x, y: np.where(np.signbit(y), -abs(x), abs(x)))
+ufunc("heaviside")(lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
+ufunc("floor")(lambda x: _rounded(ops.floor, x))
+ufunc("ceil")(lambda x: _rounded(ops.ceil, x))
+ufunc("rint")(lambda x: _rounded(ops.round_nearest_even, x))
+ufunc("trunc")(lambda x: np.where(x < 0, np.ceil(x), np.floor(x)))
+ufunc("bitwise_count")(lambda x: apply(ops.popcnt, abs(x)))
+ufunc("floor_divide", widen=True)(lambda x, y: np.divmod(x, y)[0])
+ufunc("remainder", widen=True)(lambda x, y: np.divmod(x, y)[1])
+ufunc("logaddexp2", widen=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
+ufunc("logaddexp", widen=True)(lambda x, y: _log_of_sum(x, y, 1))
+
+
+def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:
+    def implementation(x: Tensor, y: Tensor) -> Tensor:
+        dtypes = loop_dtypes(getattr(np, name), (x, y))
+        if _is_out_of_range(x, dtypes[0]):
+            return np.full_like(y, python(x, 0), bool)
+        if _is_out_of_range(y, dtypes[1]):
+            return np.full_like(x, python(0, y), bool)
+        if dtypes[0].kind in "iu":  # a traced Python integer may be out of range too
+            dtypes = [
+                v.dtype if isinstance(v, Traced) and is_weak(v) else dtype
+                for v, dtype in zip((x, y), dtypes)
+            ]
+        x, y = broadcast_together(traced(x, dtypes[0]), traced(y, dtypes[1]))
+        if x.dtype == y.dtype:
+            return _compared(x, y, direction)
+        if np.result_type(x, y).kind == "i":
+            return _compared(x.astype(np.int64), y.astype(np.int64), direction)
+        # No type holds both int64 and uint64.
+        unsigned = _compared(x.astype(np.uint64), y.astype(np.uint64), direction)
+        return np.where(x < 0, python(-1, 0), np.where(y < 0, python(0, -1), unsigned))
+
+    implements(f"np.{name}", order="K")(implementation)
+
+
+def _is_out_of_range(x: Tensor, dtype: np.dtype[Any]) -> bool:
+    return (
+        type(x) is int
+        and dtype.kind in "iu"
+        and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+    )
+
+
+def _compared(x: Tensor, y: Tensor, direction: str) -> Tensor:
+    if x.dtype.kind == "c" and direction not in ("EQ", "NE"):
+        by_real, by_imag = (_compared(f(x), f(y), direction) for f in (np.real, np.imag))
+        return np.where(x.real == y.real, by_imag, by_real & ~np.isnan(x) & ~np.isnan(y))
+    return apply(ops.compare, x, y, direction=direction)
+
+
+_comparison("equal", "EQ", operator.eq)
+_comparison("not_equal", "NE", operator.ne)
+_comparison("less", "LT", operator.lt)
+_comparison("less_equal", "LE", operator.le)
+_comparison("greater", "GT", operator.gt)
+_comparison("greater_equal", "GE", operator.ge)
+
+
+def _extreme(op: Any, x: Tensor, y: Tensor) -> Tensor:
+    """A complex number with a NaN part wins, though the ops order it by its parts."""
+    result = apply(op, x, y)
+    return np.select([np.isnan(x), np.isnan(y)], [x, y], result) if x.dtype.kind == "c" else result
+
+
+def _is_infinite(x: Any) -> Any:
+    return ops.compared(ops.abs_(x), np.inf, "EQ")
+
+
+def _of_parts(x: Tensor, test: Any, join: np.ufunc, *, otherwise: bool) -> Tensor:
+    if x.dtype.kind == "c":
+        return join(apply(test, x.real), apply(test, x.imag))
+    return apply(test, x) if element_type_of(x).is_float else np.full_like(x, otherwise, bool)
+
+
+def _rounded(op: Any, x: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        return apply(ops.complex_, apply(op, x.real), apply(op, x.imag))
+    return apply(op, x) if element_type_of(x).is_float else x
+
+
+def bits_of(x: Tensor) -> Tensor:
+    """A float's bits, as a signed integer."""
+    return apply(ops.bitcast_convert, x, type=integer_type(element_type_of(x).bits, signed=True))
+
+
+def from_bits(bits: Tensor, like: Tensor) -> Tensor:
+    return apply(ops.bitcast_convert, bits, type=element_type_of(like))
+
+
+@ufunc("absolute", "fabs")
+def absolute(x: Tensor) -> Tensor:
+    return x if x.dtype.kind in "bu" else apply(ops.abs_, x)
+
+
+@ufunc("sign")
+def sign(x: Tensor) -> Tensor:
+    return x != 0 if x.dtype.kind == "u" else apply(ops.sign, x)
+
+
+@ufunc("signbit")
+def signbit(x: Tensor) -> Tensor:
+    return bits_of(x) < 0
+
+
+@ufunc("conjugate")
+def conjugate(x: Tensor) -> Tensor:
+    return apply(ops.conjugated, x) if x.dtype.kind == "c" else x
+
+
+@ufunc("right_shift")
+def right_shift(x: Tensor, y: Tensor) -> Tensor:
+    return apply(
+        ops.shift_right_logical if x.dtype.kind == "u" else ops.shift_right_arithmetic, x, y
+    )
+
+
+@ufunc("arctan")
+def arctan(x: Tensor) -> Tensor:
+    return -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1)
+
+
+@ufunc("float_power", widen=True)
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    exponent = uniform_value(instruction_of(y))
+    if x.dtype.kind == "i":
+        problem = "integers cannot be raised to negative integer powers; make the base a float"
+        if exponent is None:
+            require(y >= 0, DomainError, problem)
+        elif exponent.real < 0:
+            raise DomainError(problem)
+    if exponent in range(MAX_MULTIPLIED_POWER + 1):
+        return by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
+    return 1 / x if exponent == -1 else apply(ops.power, x, y)
+
+
+@implements("np.power", order="K")
+def power(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
+    """For a single exponent of 0.5 NumPy takes the square root, which differs at -0 and -inf."""
+    exponent = traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
+    known, rule = uniform_value(instruction_of(exponent)), _power
+    if exponent.size == 1 and known == 0.5:
+        return _adapted(np.power, lambda x, _: np.sqrt(x), widen=True)(x, y, dtype=dtype)
+    if exponent.size == 1 and known is None and exponent.dtype.kind == "f":
+        rule = _power_or_root
+    return _adapted(np.power, rule, widen=True)(x, y, dtype=dtype)
+
+
+def _power_or_root(x: Tensor, y: Tensor) -> Tensor:
+    sign = np.where(x == -np.inf, np.nan, np.copysign(1, stop_gradient(x)))
+    return _power(x, y) * np.where(y == 0.5, sign, 1)
+
+
+def by_squaring(x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    if exponent == 1:
+        return x
+    half = by_squaring(x, exponent // 2, multiply)
+    return multiply(multiply(half, half), x) if exponent % 2 else multiply(half, half)
+
+
+@ufunc("fmod")
+def fmod(x: Tensor, y: Tensor) -> Tensor:
+    remainder = apply(ops.remainder, x, y)
+    return remainder if element_type_of(x).is_float else np.where(y == 0, 0, remainder)
+
+
+@ufunc("divmod", widen=True)
+def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds down where the hardware truncates."""
+    truncated = fmod(x, y)
+    overshot = (truncated != 0) & ((truncated < 0) != (y < 0))
+    remainder = np.where(overshot, truncated + y, truncated)
+    if not element_type_of(x).is_float:
+        return np.where(y == 0, 0, apply(ops.divide, x, y) - overshot), remainder
+    quotient = np.where(y == 0, x / y, np.rint((x - truncated) / y) - overshot)
+    # A zero takes the divisor's sign, by a route that keeps its slope.
+    zero = np.where(np.signbit(y), -(0 - truncated), truncated + 0)
+    return stop_gradient(quotient), np.where(truncated == 0, zero, remainder)
+
+
+@ufunc("modf")
+def modf(x: Tensor) -> tuple[Tensor, Tensor]:
+    whole = np.trunc(x)
+    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
+
+
+@ufunc("hypot", widen=True)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return abs(apply(ops.complex_, x, y))
+
+
+def _log_of_sum(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    # Selecting, unlike max and abs, has the right derivatives where x equals y.
+    high: Tensor = np.where(x > y, x, y)
+    low: Tensor = np.where(x > y, y, x)
+    gap = np.where(np.isinf(x) & (x == y), 0, low - high)
+    return high + np.log1p(np.exp(gap * scale)) / scale
+
+
+def _exponent_field(x: Tensor) -> Tensor:
+    """The power of two of a normal number's leading bit."""
+    info = np.finfo(x.dtype)
+    return ((bits_of(x) >> info.nmant) & (2 * info.maxexp - 1)) - (info.maxexp - 1)
+
+
+def _two_to_the(exponent: Tensor, like: Tensor) -> Tensor:
+    info = np.finfo(like.dtype)
+    return from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
+
+
+@ufunc("log10", widen=True)
+def log10(x: Tensor) -> Tensor:
+    result = np.log(x) / math.log(10)
+    if x.dtype.kind == "c":
+        return result
+    # Powers of ten must give whole numbers, which the two roundings above can just miss.
+    miss = np.rint(result) - result
+    is_whole = abs(miss) <= abs(result) * 2 * np.finfo(x.dtype).eps
+    return result + stop_gradient(np.where(is_whole, miss, 0))
+
+
+@ufunc("frexp", widen=True)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    info = np.finfo(x.dtype)
+    is_subnormal = abs(x) < info.smallest_normal
+    normal = np.where(is_subnormal, x * 2.0**info.nmant, x)
+    exponent = _exponent_field(normal) + 1 - is_subnormal * info.nmant
+    exponent = np.where(np.isfinite(x) & (x != 0), exponent, 0)
+    return ldexp(x, -exponent), exponent
+
+
+@ufunc("ldexp", widen=True)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    limit = np.finfo(x.dtype).maxexp - 2
+    first = np.clip(exponent, -limit, limit)
+    second = np.clip(exponent - first, -limit, limit)
+    third = np.clip(exponent - first - second, -limit, limit)
+    return x * _two_to_the(third, x) * _two_to_the(second, x) * _two_to_the(first, x)
+
+
+@ufunc("nextafter")
+def nextafter(x: Tensor, toward: Tensor) -> Tensor:
+    bits = bits_of(x)
+    moved = from_bits(np.where((x < toward) == (x > 0), bits + 1, bits - 1), x)
+    smallest = np.copysign(from_bits(np.ones_like(bits), x), toward)
+    result = np.where(x == toward, toward, np.where(x == 0, smallest, moved))
+    return np.where(np.isnan(x) | np.isnan(toward), x + toward, result)
+
+
+@ufunc("gcd")
+def gcd(x: Tensor, y: Tensor) -> Tensor:
+    def step(pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        a, b = pair
+        return np.where(b == 0, a, b), np.fmod(a, b)
+
+    return abs(while_loop(lambda pair: np.any(pair[1]), step, (x, y))[0])
+
+
+@ufunc("lcm")
+def lcm(x: Tensor, y: Tensor) -> Tensor:
+    return abs(x // gcd(x, y)) * abs(y)

@@ -1,0 +1,326 @@
+"""The array that stands for a value while a function is traced, with NumPy's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from compiler.errors import ReplicaError, UnimplementedError
+from compiler.hlo.types import Array
+from replica.frontend.tracer.overrides import call, call_ufunc
+from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.variables import Variable, instruction_of, is_scalar, is_weak
+
+Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
+
+
+class UnknownAttributeError(UnimplementedError, AttributeError):
+    """NumPy's arrays have the attribute and traced ones do not. `hasattr` says False."""
+
+
+def _takes_over(operand: Any) -> bool:
+    """Whether an operation on a traced array and this is left to this."""
+    opts_out = getattr(operand, "__array_ufunc__", True) is None
+    return opts_out or hasattr(type(operand), "takes_over_from_traced")
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def operate(*operands: Any) -> Any:
+        if any(map(_takes_over, operands)):
+            return NotImplemented
+        operands = operands[::-1] if reflected else operands
+        if all(map(is_weak, operands)):
+            return call("Python arithmetic", ufunc, *operands)
+        return call(f"np.{ufunc.__name__}", *operands)
+
+    return operate
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    plain = _operator(ufunc)
+
+    def in_place(self: Traced, other: Any) -> Any:
+        return plain(self, other) if is_scalar(self) else ufunc(self, other, out=self)
+
+    return plain, _operator(ufunc, reflected=True), in_place
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Traced, *arguments: Any, **keywords: Any) -> Any:
+        return call(f"np.{name}", self, *arguments, **keywords)
+
+    method.__doc__ = f"As `numpy.{name}` of this array."
+    return method
+
+
+def _part(name: str) -> property:
+    return property(_method(name), lambda self, value: call(f"assignment to .{name}", self, value))
+
+
+class Traced(Variable):
+    """An array whose shape and dtype are known, and whose values exist only when the program runs.
+
+    It behaves as `np.ndarray` does.
+    """
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._instruction.shape.dims
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise refusal(f"a traced array keeps its shape; write x = x.reshape({shape})")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._instruction.shape.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._instruction.shape.size
+
+    @property
+    def at(self) -> Updates:
+        """Indexing that never fails: `x.at[index].get()`, and `.set(value)` for an updated copy."""
+        return Updates(self)
+
+    @property
+    def flat(self) -> Flat:
+        """The elements in row-major order, to read or assign by one index."""
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: Tensor) -> None:
+        Flat(self)[:] = values
+
+    itemsize = property(lambda self: self.dtype.itemsize, doc="The bytes of one element.")
+    nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
+    device = "cpu"
+    T = property(_method("transpose"))
+    mT = property(_method("matrix_transpose"))
+    real, imag = _part("real"), _part("imag")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        problem = f"ndarray.{name} cannot be traced; use the functions listed in docs/numpy.md"
+        raise refusal(problem, UnknownAttributeError)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")  # NumPy and Python probe for this error
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return call("indexing", self, key)
+
+    def __setitem__(self, key: Any, value: Tensor) -> None:
+        call("item assignment", self, key, value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if any(map(_takes_over, inputs)):
+            return NotImplemented
+        return call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        if any(hasattr(kind, "takes_over_from_traced") for kind in types):
+            return NotImplemented
+        module = function.__module__.replace("numpy", "np", 1)
+        return call(f"{module}.{function.__name__}", *arguments, **keywords)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        raise self._unknown(
+            "NumPy cannot read it",
+            "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
+            "np.array([traced, ...]) write replica.asarray(...), as around any list that NumPy is "
+            "given. replica.nn has SciPy's softmax and logsumexp. To assign into a NumPy array, "
+            "first wrap it in replica.asarray. For np.float32(x) write x.astype(np.float32), for "
+            "np.full(shape, x) np.broadcast_to(x, shape), for np.r_ and np.c_ np.hstack and "
+            "np.column_stack, and give sizes as Python constants",
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise self._unknown(
+            "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
+            "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic, "
+            "and static_argnums for a setting",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise self._unknown(
+            "it cannot be a size, an axis, a range or an index into a list or NumPy array",
+            "for table[traced] write replica.asarray(table)[traced], loop with replica.while_loop, "
+            "and give sizes as Python constants or through static_argnums",
+        )
+
+    def item(self, *index: Any) -> NoReturn:
+        raise self._unknown(
+            "it cannot become a Python number",
+            "use .astype(...) and NumPy's functions rather than float(), int() and math, and "
+            "return it to see it. To assign into a NumPy array, first wrap that in replica.asarray",
+        )
+
+    __float__ = __int__ = __complex__ = tolist = item
+
+    def __format__(self, specification: str) -> str:
+        return self.item() if specification else repr(self)
+
+    def _unknown(self, so: str, advice: str) -> ReplicaError:
+        return refusal(f"{self!r} has no value until the program runs, so {so}; {advice}")
+
+    def astype(self, dtype: Any, **keywords: Any) -> Tensor:
+        """The values converted to another type."""
+        return call("np.astype", self, dtype, **keywords)
+
+    def view(self, dtype: Any = None) -> Tensor:
+        """The same memory, read as another type of the same width."""
+        return call("ndarray.view", self, self.dtype if dtype is None else dtype)
+
+    def copy(self, order: str = "C") -> Tensor:
+        """A new array with the same values."""
+        if is_scalar(self):
+            return Traced(instruction_of(self))
+        return call("np.copy", self, order=order)
+
+    def conjugate(self) -> Tensor:
+        """As `numpy.conjugate`, but a real array is its own conjugate and is not copied."""
+        return call("np.conjugate", self) if self.dtype.kind == "c" else self
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
+        """As `numpy.reshape` of this array."""
+        return call("np.reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """As `numpy.transpose` of this array."""
+        return call("np.transpose", self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Tensor:
+        """A copy with one axis."""
+        return self.ravel(order).copy()
+
+    def fill(self, value: Tensor) -> None:
+        """Sets every element."""
+        self[...] = value
+
+    def sort(self, *arguments: Any, **keywords: Any) -> None:
+        """Sorts in place."""
+        self[...] = call("np.sort", self, *arguments, **keywords)
+
+    def partition(self, *arguments: Any, **keywords: Any) -> None:
+        """Partitions in place."""
+        self[...] = call("np.partition", self, *arguments, **keywords)
+
+    def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        """As `numpy.compress` of this array."""
+        return call("np.compress", condition, self, *arguments, **keywords)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """The array itself, as the array API standard asks."""
+        if device != self.device:
+            raise refusal(f"to_device: the only device is {self.device!r}, got {device!r}")
+        return self
+
+    def __round__(self, ndigits: int | None = None) -> Tensor:
+        return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
+
+    def __copy__(self, memo: Any = None) -> Tensor:
+        if is_scalar(self):
+            return Traced(instruction_of(self), is_weak=self._is_weak)
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    all, any, argmax, argmin = map(_method, ["all", "any", "argmax", "argmin"])
+    argsort, choose, clip = map(_method, ["argsort", "choose", "clip"])
+    cumprod, cumsum, diagonal, dot = map(_method, ["cumprod", "cumsum", "diagonal", "dot"])
+    max, mean, min, nonzero, prod = map(_method, ["max", "mean", "min", "nonzero", "prod"])
+    ravel, repeat, round, squeeze = map(_method, ["ravel", "repeat", "round", "squeeze"])
+    std, sum, swapaxes, take = map(_method, ["std", "sum", "swapaxes", "take"])
+    put, searchsorted, trace, var = map(_method, ["put", "searchsorted", "trace", "var"])
+    argpartition = _method("argpartition")
+    conj = conjugate
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, reflected=True)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+
+
+def _update(ufunc: np.ufunc | None) -> Callable[[Updates, Tensor], Tensor]:
+    return lambda self, value: call(".at[]", self.array, self.key, value, ufunc)
+
+
+@dataclass(frozen=True, eq=False)
+class Updates:
+    """`x.at[key]`. Each method gives a new array. All but `set` apply every repeated index.
+
+    Indices are not checked: one that is out of bounds reads the nearest element, and writes none.
+    """
+
+    array: Traced
+    key: Any = ...
+
+    def __getitem__(self, key: Any) -> Updates:
+        return Updates(self.array, key)
+
+    def get(self) -> Tensor:
+        return call(".at[].get", self.array, self.key)
+
+    set, add, subtract = _update(None), _update(np.add), _update(np.subtract)
+    multiply, divide = _update(np.multiply), _update(np.divide)
+    min, max = _update(np.minimum), _update(np.maximum)
+
+
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """`x.flat`. As in NumPy, reading gives a copy, and too few assigned values are repeated."""
+
+    array: Traced
+
+    def __len__(self) -> int:
+        return self.array.size
+
+    def __iter__(self) -> Iterator[Traced]:
+        yield from (self.array[index] for index in np.ndindex(self.array.shape))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.array.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Tensor) -> None:
+        call("assignment to .flat", self.array, key, value)

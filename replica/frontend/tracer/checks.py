@@ -1,0 +1,65 @@
+"""Checks of values that are known only when the program runs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from compiler.errors import ReplicaError
+from compiler.hlo.types import element_type
+from compiler.numpy_errors import OutOfRangeError
+from compiler.ops.custom_call import assertion_custom_call
+from compiler.text.names import inert
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.scope import current_scope, refusal, user_source
+from replica.frontend.tracer.variables import element_type_of, instruction_of
+
+
+def require(condition: Tensor, error: type[ReplicaError], message: str, *values: Tensor) -> None:
+    """Ends the run with an error at the user's line, unless every element of `condition` is true.
+
+    The message says what is wrong and the way on. Each `{}` in it stands for one of `values`,
+    which are scalars. The code that follows must be safe whether or not the condition holds, as it
+    may run before the check does. A condition that is not traced is checked at once.
+    """
+    if not isinstance(condition, Traced):
+        if not np.all(condition):
+            raise refusal(message.format(*values), error)
+        return
+    if not condition.size:
+        return
+    scope = current_scope()
+    predicate = instruction_of(condition.all())
+    check = assertion_custom_call(predicate, error, message, *map(instruction_of, values))
+    check.source = scope.call or user_source()
+    check.name = inert(check.source.op_name or "check")
+    scope.record([check])
+
+
+def require_each(
+    condition: Tensor, values: Tensor, error: type[ReplicaError], message: str
+) -> None:
+    """`require`, where the message's `{}` is one of the real `values` at which it fails."""
+    values, condition = np.broadcast_arrays(values, condition)
+    if values.size:
+        failing = np.max(values, where=~condition, initial=element_type(values.dtype).lowest)
+        require(condition, error, message, failing)
+
+
+def require_within(
+    integers: Tensor,
+    low: int,
+    limit: int,
+    message: str,
+    error: type[ReplicaError] = OutOfRangeError,
+) -> None:
+    """`require` that `low <= integers < limit`. The message's `{}` is a value that is outside."""
+    type = element_type_of(integers)
+    low, high = max(low, int(type.lowest)), min(limit - 1, int(type.highest))
+    if not integers.size or (low, high) == (type.lowest, type.highest):
+        return
+    x: Tensor = Traced(instruction_of(integers))  # no longer a Python integer, so it wraps
+    if low > high:
+        return require(np.zeros_like(x, bool), error, message, x.max())
+    # Seen as unsigned, the distance from `low` is too great on either side of the range.
+    distance = (x - type.dtype.type(low)).astype(f"u{x.itemsize}").max()
+    require(distance <= high - low, error, message, distance.astype(x.dtype) + low)

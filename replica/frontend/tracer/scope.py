@@ -1,0 +1,157 @@
+"""The function being traced: what it has computed so far, and which user's line is running."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from types import FrameType
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
+from compiler.hlo.instruction import Computation, Instruction, Source
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import Literal
+from compiler.ops.structure import broadcast, constant
+from compiler.transforms.subgraphs import extracted, placeholder, upstream
+from replica.frontend.tracer.wrapped import WrappedArrays
+
+_LIBRARIES = (
+    "replica.frontend.",
+    "replica.trees",
+    "replica.data.",
+    "replica.training.",
+    "numpy.",
+    "scipy.",
+    "optree.",
+    "contextlib.",
+)
+_CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class PrecisionWarning(UserWarning):
+    """NumPy's promotion rules have turned a float32 computation into a float64 one."""
+
+
+class Scope:
+    """One function while it is traced. Loop bodies and branches have scopes within it.
+
+    An instruction belongs to the scope that was current when it was made. Inner scopes use outer
+    instructions freely, and those that they used become extra parameters when they are closed.
+    """
+
+    def __init__(self, parent: Scope | None, replicas: int) -> None:
+        self.replicas = replicas
+        self.outermost: Scope = parent.outermost if parent else self
+        self.is_open = True
+        self.assigns = False  # on the outermost: whether any array has been changed in place
+        self.call: Source | None = None  # the user's call into the front end, while it lasts
+        self.token: Instruction | None = None  # what the latest feed gave
+        self.parameters: list[Instruction] = []
+        self.constants: dict[Literal, Instruction] = {}
+        self.wrapped: WrappedArrays = WrappedArrays(parent.wrapped if parent else None)
+        self._instructions: list[Instruction] = []
+        self._owners: dict[Instruction, Scope] = parent._owners if parent else {}
+        self._has_warned = False
+
+    def parameter(self, shape: Shape) -> Instruction:
+        self.parameters.append(placeholder(shape))
+        self.record(self.parameters[-1:])
+        return self.parameters[-1]
+
+    def record(self, instructions: Sequence[Instruction]) -> None:
+        """Takes in new instructions, with whatever new ones they need. Effects keep this order."""
+        source = self.call or user_source()
+        for instruction in upstream(instructions, self._is_recorded).inside:
+            instruction.source = instruction.source or source
+            self._owners[instruction] = self
+            self._instructions.append(instruction)
+
+    def _is_recorded(self, instruction: Instruction) -> bool:
+        owner = self._owners.get(instruction)
+        return owner is not None and owner.is_open
+
+    def _is_captured(self, instruction: Instruction) -> bool:
+        if self._owners[instruction] is self:
+            return False
+        while instruction.op is broadcast:
+            [instruction] = instruction.operands
+        return instruction.op is not constant  # the compiler does more with one that it can see
+
+    def closed(
+        self, name: str, results: Sequence[Instruction]
+    ) -> tuple[Computation, list[Instruction]]:
+        """The function traced here, and the outer values that it takes after its parameters."""
+        self.record(results)
+        effects = [x for x in self._instructions if x.has_effect]
+        inside, captured = upstream([*effects, *results], self._is_captured)
+        live = set(inside)
+        in_order = (x for x in self._instructions if x in live)
+        return extracted(name, [*self.parameters, *captured], results, in_order), captured
+
+    def warn_of_widening(self, message: str) -> None:
+        """Warns once a trace: all that follows the first widening is wide because of it."""
+        if not self.outermost._has_warned:
+            self.outermost._has_warned = True
+            frame, depth = _user_frame()
+            warnings.warn(f"{_source_of(frame)}: {message}", PrecisionWarning, stacklevel=depth)
+
+
+@contextlib.contextmanager
+def entered(parent: Scope | None, replicas: int) -> Iterator[Scope]:
+    """Makes a new scope the current one of this thread."""
+    scope = Scope(parent, replicas)
+    previous = _CURRENT.set(scope)
+    try:
+        yield scope
+    finally:
+        scope.is_open = False
+        _CURRENT.reset(previous)
+
+
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    """Within a call into the front end, runs a user's function, whose calls count as their own."""
+    scope = current_scope()
+    call, scope.call = scope.call, None
+    try:
+        yield
+    finally:
+        scope.call = call
+
+
+active_scope = _CURRENT.get
+
+
+def current_scope(needed_by: str = "a traced array") -> Scope:
+    scope = active_scope()
+    if scope is None:
+        raise refusal(
+            f"{needed_by} can only be used inside a function given to replica.jit, client.pmap or "
+            "client.run_steps, on the thread that traces it",
+            FailedPreconditionError,
+        )
+    return scope
+
+
+def user_source(call: str = "") -> Source:
+    """The innermost running line that is neither ours nor a library's."""
+    return _source_of(_user_frame()[0], call)
+
+
+def refusal(problem: str, kind: type[ReplicaError] = InvalidArgumentError) -> ReplicaError:
+    """An error that opens with the user's line, unless the call in progress will add that."""
+    scope = active_scope()
+    return kind(problem if scope and scope.call else f"{user_source()}: {problem}")
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def _source_of(frame: FrameType, call: str = "") -> Source:
+    return Source(frame.f_code.co_filename, frame.f_lineno, call)

@@ -1,0 +1,63 @@
+"""The types of what loops carry and branches give, in which Python numbers take what they meet."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import optree
+
+from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.tracing import ArrayType, Trace
+from replica.trees import Tree, leaf_name, sketch
+
+
+def carry_and_output(loop: str, names: str, result: Tree) -> tuple[Tree, Tree]:
+    """What a step returned, if that is a pair. `names` is what errors call the two."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise refusal(
+            f"{loop}: the step must return ({names}), got {reprlib.repr(result)}; "
+            "either may be None"
+        )
+    return result[0], result[1]
+
+
+def settled(
+    loop: str,
+    name: str,
+    structure: optree.PyTreeSpec,
+    types: Sequence[ArrayType],
+    trace_step: Callable[[Tree], Trace],
+) -> tuple[Trace, list[ArrayType]]:
+    """Traces a step to (carry, output) until the carry's types stay the same, and gives both."""
+    while True:
+        step = trace_step(structure.unflatten(types))
+        if (returned := step.structure.child(0)) != structure:
+            raise refusal(
+                f"{loop}: the {name} must keep its structure, "
+                f"but {sketch(structure)} became {sketch(returned)}"
+            )
+        widened = []
+        for number, (before, after) in enumerate(zip(types, step.types)):
+            if (both := joined(before, after)) is None:
+                raise refusal(
+                    f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
+                    f"{before.shape} became {after.shape}; start it so, or convert it with astype"
+                )
+            widened.append(both)
+        if widened == list(types):
+            return step, widened
+        types = widened
+
+
+def joined(a: ArrayType, b: ArrayType) -> ArrayType | None:
+    """The type that can hold both without changing a dtype that the user chose, if there is one."""
+    if a.shape.dims != b.shape.dims:
+        return None
+    dtype = np.result_type(
+        *(x.shape.dtype.type().item() if x.is_weak else x.shape.dtype for x in (a, b))
+    )
+    if any(not x.is_weak and x.shape.dtype != dtype for x in (a, b)):
+        return None
+    return ArrayType(a.shape.with_type(dtype), a.is_weak and b.is_weak)

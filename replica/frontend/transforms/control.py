@@ -1,0 +1,226 @@
+"""Loops and branches that run inside the compiled program."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import optree
+
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.types import PRED, S32, S64
+from compiler.numpy_errors import IntegerOverflowError
+from compiler.ops.control import while_
+from compiler.ops.elementwise import converted
+from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
+from compiler.transforms.structured import Scan, branched
+from compiler.transforms.subgraphs import extracted, inlined, placeholder
+from replica.frontend.caching.reads import reads_of
+from replica.frontend.caching.repeatability import traced_for_every_trip
+from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.mutations import Recorder, nodes_of, store_traced
+from replica.frontend.tracer.operands import traced
+from replica.frontend.tracer.python_integers import is_traced_integer, require_fits
+from replica.frontend.tracer.scope import active_scope, current_scope, refusal
+from replica.frontend.tracer.tracing import (
+    ArrayType,
+    Trace,
+    arrays_of,
+    instructions_of,
+    trace_within,
+    types_of,
+)
+from replica.frontend.tracer.variables import instruction_of
+from replica.frontend.transforms.carries import joined
+from replica.frontend.transforms.jit import jit
+from replica.frontend.transforms.loop_steps import LoopStep
+from replica.frontend.transforms.outer_variables import refusing_changes
+from replica.trees import Tree, leaf_name, sketch, tree_leaves, tree_map
+
+
+def while_loop(
+    condition: Callable[[Tree], Tensor], body: Callable[[Tree], Tree], state: Tree
+) -> Tree:
+    """`while condition(state): state = body(state)`, and then the state.
+
+    The state keeps its structure, shapes and dtypes. The loop has no gradient; `scan` has.
+    """
+    if not active_scope():
+        return jit(lambda state: while_loop(condition, body, state))(state)
+    with refusing_changes("while_loop", condition, body):
+        step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
+    types, structure, captured = step.types, optree.tree_structure(state), step.trace.captured
+    trace_test = functools.partial(
+        trace_within,
+        lambda x: _predicate("while_loop", condition(x)),
+        structure.unflatten(types),
+        record=lambda _, own: Recorder((state,), own),
+    )
+    test = traced_for_every_trip(reads_of(condition), trace_test)
+    if test.mutations:
+        raise refusal("while_loop: the condition changes the state; do that in the body")
+    operands, counters = [*_started(state, types), *captured], [scalar(S64, 0)] * step.needs_trips
+    start = tuple_(*operands, *test.captured, *counters)
+    whole = parameter(number=0, shape=start.shape)
+    values, count, end = members(whole), len(types), len(operands) + len(test.captured)
+    asked = inlined(test.computation, values[:count] + values[len(operands) : end])
+    stepped = inlined(step.trace.computation, values[: len(operands)])
+    advanced = _as_types(stepped.results[:count], types)
+    root = tuple_(*advanced, *values[count:end], *(trips + 1 for trips in values[end:]))
+    loop = while_(
+        start,
+        condition=Computation("condition", [whole], asked.results[0], asked.instructions),
+        body=Computation("body", [whole], root, stepped.instructions),
+    )
+    results = _recorded(loop)
+    final = structure.unflatten(arrays_of(results[:count], types))
+    return step.finish(final, Traced(results[-1]) if counters else None, operands)
+
+
+def scan(
+    step: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    carry: Tree,
+    xs: Tree = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> Any:
+    """`for x in xs: carry, y = step(carry, x)`, and then the carry and the stacked `y`s.
+
+    Every array in `xs` is cut along its first axis. Without `xs`, give `length`. With `reverse`,
+    the rows are visited from last to first, and each `y` stays in the row of its `x`.
+    """
+    if not active_scope():
+        return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
+    sliced, row_structure = types_of(xs, "xs")
+    length = _length(sliced, row_structure, length)
+    first = length - 1 if reverse else 0
+    row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
+    with refusing_changes("scan", step):
+        body = LoopStep.of("scan", "carry", step, carry, row)
+    types, captured, count = body.types, body.trace.captured, body.result_count
+    start, places = _started(carry, types), [*range(len(types), count), *body.written_rows.values()]
+    rows = [body.trace.types[place] for place in places]
+    stacks = [ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in rows]
+    if length == 0:
+        results = arrays_of([*start, *(full(y.shape, 0) for y in stacks)], [*types, *stacks])
+        return body.trace.structure.unflatten(results[:count])
+    function = _adapted(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
+    loop = Scan(function, len(types), len(sliced), length, bool(reverse))
+    instructions = loop.results(_recorded(loop([*start, *instructions_of(xs), *captured])))
+    results = arrays_of(instructions, [*types, *stacks])
+    operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
+    for number, new in zip(body.written_rows, results[count:]):
+        store_traced(nodes_of(xs)[number], new)
+    final, outputs = body.trace.structure.unflatten(results[:count])
+    return body.finish(final, length, operands), outputs
+
+
+def cond(
+    predicate: Tensor, if_true: Callable[..., Tree], if_false: Callable[..., Tree], *operands: Tree
+) -> Tree:
+    """`if_true(*operands) if predicate else if_false(*operands)`. Only that branch runs."""
+    if not active_scope():
+        return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
+            predicate, *operands
+        )
+    chosen = instruction_of(_predicate("cond", predicate))
+    with refusing_changes("cond", if_true, if_false):
+        first, second = branches = _branches([if_true, if_false], operands)
+    if first.structure != second.structure:
+        raise refusal(
+            "cond: the branches must return the same structure, "
+            f"got {sketch(first.structure)} and {sketch(second.structure)}"
+        )
+    if first.mutations != second.mutations:
+        raise refusal("cond: the branches must leave a list or dict that they edit with equal keys")
+    types = []
+    for number, (a, b) in enumerate(zip(first.types, second.types)):
+        if (both := joined(a, b)) is None:
+            is_result = number < first.structure.num_leaves
+            name = leaf_name("result", first.structure, number) if is_result else "an edited item"
+            raise refusal(
+                f"cond: {name} is {a.shape} in one branch and {b.shape} in the other; "
+                "make them agree with astype or broadcast_to"
+            )
+        types.append(both)
+    captured = list(dict.fromkeys(first.captured + second.captured))
+    functions = [_adapted(branch, types, captured, range(len(types))) for branch in branches]
+    choice = branched(chosen, functions, [*instructions_of(operands), *captured])
+    return replace(first, types=tuple(types)).result_from(_recorded(choice), operands)
+
+
+def _branches(functions: Sequence[Callable[..., Tree]], operands: Tree) -> list[Trace]:
+    """Each also returns what any of them changes in the operands."""
+    branches = [trace_within(function, *operands, record=Recorder) for function in functions]
+    if changed := {n for x in branches for n in x.mutations.written + x.mutations.edited}:
+        record = functools.partial(Recorder, forced=changed)
+        return [trace_within(function, *operands, record=record) for function in functions]
+    return branches
+
+
+def _started(state: Tree, types: Sequence[ArrayType]) -> list[Instruction]:
+    for leaf, type in zip(tree_leaves(state), types):
+        if is_traced_integer(leaf):
+            require_fits(leaf, type.shape.dtype)
+    return _as_types(instructions_of(state), types)
+
+
+def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
+    """Only Python numbers change their type here."""
+    for x, (shape, _) in zip(values, types, strict=True):
+        number = uniform_value(x) if x.shape != shape and shape.type.is_integer else None
+        if number is not None and not shape.type.lowest <= number <= shape.type.highest:
+            problem = f"the Python integer {number} does not fit {shape.dtype}, which it meets here"
+            raise refusal(f"{problem}; widen the array with astype", IntegerOverflowError)
+    return [converted(x, type.shape.type) for x, type in zip(values, types)]
+
+
+def _adapted(
+    function: Trace,
+    types: Sequence[ArrayType],
+    captured: Sequence[Instruction],
+    places: Iterable[int],
+) -> Computation:
+    """The function's results in these places as these types, with parameters for `captured`."""
+    shapes = function.computation.program_shape.parameters
+    own = [placeholder(shape) for shape in shapes[: len(shapes) - len(function.captured)]]
+    outer = {x: placeholder(x.shape) for x in captured}
+    body = inlined(function.computation, [*own, *(outer[x] for x in function.captured)])
+    returned = body.results
+    results = _as_types([returned[place] for place in places], types)
+    return extracted(function.computation.name, [*own, *outer.values()], results, body.instructions)
+
+
+def _recorded(control: Instruction) -> list[Instruction]:
+    """Its results. It runs for its effects even if there are none."""
+    current_scope().record([control])
+    return members(control)
+
+
+def _predicate(user: str, value: Tensor) -> Traced:
+    predicate: Traced = traced(value)
+    if predicate.size != 1:
+        raise refusal(
+            f"{user}: the condition must be one value, got {instruction_of(predicate).shape}; "
+            "reduce it with np.any or np.all, or choose element by element with np.where"
+        )
+    return Traced(converted(instruction_of(predicate.reshape(())), PRED))
+
+
+def _length(sliced: Sequence[ArrayType], structure: optree.PyTreeSpec, length: int | None) -> int:
+    known = None if length is None else ("length", operator.index(length))
+    for number, (shape, _) in enumerate(sliced):
+        name = leaf_name("xs", structure, number)
+        if not shape.dims:
+            raise refusal(f"scan: {name} is {shape}, and has no first axis to loop over")
+        known = known or (f"the length of {name}", shape.dims[0])
+        if shape.dims[0] != known[1]:
+            raise refusal(f"scan: {name} has {shape.dims[0]} rows, but {known[0]} is {known[1]}")
+    if known is None or not 0 <= known[1] <= S32.highest:
+        raise refusal(f"scan: give xs, or a length from 0 to {S32.highest}; got {length}")
+    return known[1]

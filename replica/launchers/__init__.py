@@ -1,0 +1,1 @@
+"""The ways to start a cluster's workers: as child processes, by hand, under MPI, or on Ray."""

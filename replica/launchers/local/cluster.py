@@ -1,0 +1,72 @@
+"""Starts a local cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import time
+from typing import TYPE_CHECKING
+
+from compiler.errors import ResourceExhaustedError
+from placer.assignment import assign_devices, check_count
+from replica._exports import collector_paused
+from replica.coordinator.sizes import checked_threads
+from replica.coordinator.timing import Timing
+from replica.launchers.local.processes import Workers
+from replica.machine import usable_cores, usable_memory_bytes
+from transport.messages.private_addresses import private_address
+
+if TYPE_CHECKING:
+    from replica.client.core import Client
+
+_WORKER_BYTES = 48 << 20  # of private memory, before it does anything
+
+
+def local_cluster(
+    replicas: int | None = None, *, devices: int | None = None, threads: int = 1
+) -> Client:
+    """Starts one worker process per device, and returns their client once all are ready.
+
+    Args:
+        replicas: How many copies of each program run together; by default, the usable cores.
+        devices: By default `replicas`. More allow several device handles.
+        threads: For each replica.
+    """
+    threads = checked_threads(threads)
+    if devices is not None:
+        devices = check_count("devices", devices)
+    if replicas is None:
+        replicas = min(max(1, usable_cores() // threads), devices or usable_cores())
+    replicas = check_count("replicas", replicas)
+    devices = devices or replicas
+    assign_devices(replicas, 1, devices)
+    _check_limits(devices)
+    timing, address = Timing.from_environment(), private_address()
+    with contextlib.ExitStack() as undo:
+        undo.callback(address.close)
+        workers = Workers(str(address), devices, threads)
+        undo.callback(workers.close)
+        with collector_paused():  # these load while the workers do, which takes just as long
+            from replica.client.core import Client
+            from replica.coordinator.core import Coordinator
+            from replica.coordinator.driver import CoordinatorDriver
+            from replica.launchers.local.launcher import LocalLauncher
+            from transport.messages.sockets import Listener
+        core = Coordinator(replicas, devices, timing, time.monotonic())
+        shell = CoordinatorDriver(
+            core, Listener(address), LocalLauncher(workers), shares_memory=True
+        )
+        undo.pop_all()
+    return Client(shell)
+
+
+def _check_limits(devices: int) -> None:
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        raise ResourceExhaustedError(
+            "a worker's shared memory is a very large sparse file, so `ulimit -f` must be unlimited"
+        )
+    if devices > (most := usable_memory_bytes() // _WORKER_BYTES):
+        raise ResourceExhaustedError(
+            f"this machine's memory holds {most} worker processes at most, not {devices}; "
+            "simulated_cluster can rehearse more"
+        )

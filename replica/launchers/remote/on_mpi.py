@@ -1,0 +1,145 @@
+"""One rank of an MPI job: a worker, and on rank 0 also the coordinator and the user's script."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from compiler.errors import FailedPreconditionError
+from placer.topology import Topology
+from replica.coordinator import events
+from replica.coordinator.sizes import checked_size, checked_threads
+from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
+from replica.launchers.remote.admission import Seating
+from replica.launchers.remote.ranks import RankListener, line_from
+from replica.launchers.remote.server import Server, network_timing
+from replica.protocol.messages import Failure, Hello, Logged, Lost, Message
+from replica.worker.process import Line, serve
+from transport.messages.sockets import Dialer
+from transport.net.mpi import MpiCarrier
+from transport.net.network import Network
+
+# With the first three, an MPI library in the script would take itself for rank 0, which is taken.
+_NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
+
+
+def run_rank(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    replicas: int | None,
+    threads: int,
+    topology: Topology | None,
+) -> int:
+    """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
+    world = _world()
+    replicas, devices = checked_size(world.size if replicas is None else replicas, world.size)
+    seating, threads = Seating(replicas, devices, topology), checked_threads(threads)
+    logging.getLogger("replica").propagate = False  # every line goes to the script's logging
+    signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
+    control, network = MpiCarrier(world.Dup()), Network(MpiCarrier(world.Dup()))
+    try:
+        if world.rank:
+            _work(world.rank, line_from(control), threads, network)
+            return 0
+        job = _Job(world, RankListener(control, world.size), seating)
+        job.begin(command, environment)
+        _work(world.rank, Dialer(job.address), threads, network)
+        return job.end()
+    except Exception as error:  # the other ranks would wait for this one for ever
+        _abort(world, f"rank {world.rank} failed: {Failure.of(error).text}")
+
+
+def _world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise FailedPreconditionError(
+            f"`replica launch` needs an MPI library, and replica's extra `mpi`: {error}"
+        ) from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise FailedPreconditionError("`replica launch` needs an MPI with MPI_THREAD_MULTIPLE")
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if MPI.COMM_WORLD.size == 1 and tasks != "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        raise FailedPreconditionError(
+            f"srun started {tasks} tasks, but MPI sees each alone; give srun the option that this "
+            "MPI needs, usually --mpi=pmix (`srun --mpi=list` shows the choices)"
+        )
+    return MPI.COMM_WORLD
+
+
+def _work(rank: int, line: Line, threads: int, network: Network) -> None:
+    serve(line, f"{rank:09}", threads, lambda: False, network)
+    network.close()
+    line.close()
+
+
+def _abort(world: Any, reason: str) -> NoReturn:
+    print(f"replica: error: {reason}", file=sys.stderr, flush=True)
+    world.Abort(1)
+    os._exit(1)  # the standard lets an abort return
+
+
+class _Job(Server):
+    """It serves for as long as the script runs. MPI replaces no rank, so a loss ends the job."""
+
+    def __init__(self, world: Any, listener: RankListener, seating: Seating) -> None:
+        super().__init__(listener, seating, network_timing())
+        self._world, self.address = world, listener.address
+        self._unheard = set(range(world.size))
+        self._all_heard = threading.Event()
+
+    def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        kept = {k: v for k, v in environment.items() if not k.startswith(_NOT_FOR_THE_SCRIPT)}
+        self._script = subprocess.Popen(command, env=kept | {ADDRESS_VARIABLE: self.address})
+        signal.signal(signal.SIGTERM, self._on_termination)
+        self.open(self._fail)
+        threading.Thread(target=self._close_after_script, daemon=True).start()
+
+    def end(self) -> int:
+        self.close()
+        status = self._script.wait()
+        return status if status >= 0 else 128 - status
+
+    def _close_after_script(self) -> None:
+        self._script.wait()
+        # Only a rank that has spoken can be told to shut down.
+        if not self._all_heard.wait(min(self._timing.join_seconds, threading.TIMEOUT_MAX)):
+            rank, seconds = min(self._unheard), self._timing.join_seconds
+            self._abort(f"the worker of rank {rank} did not start within {seconds:g} s")
+        self.close()
+
+    def _admit(self, peer: bytes, hello: Hello) -> None:
+        super()._admit(peer, hello)
+        self._unheard.discard(int(hello.name))
+        if not self._unheard:
+            self.shares_memory = self._seating.is_on_one_host  # the script is rank 0's child
+            self._all_heard.set()
+
+    def _on_termination(self, number: int, frame: object) -> None:
+        self._script.terminate()
+        os._exit(128 + number)
+
+    def _fail(self, failure: Message) -> None:
+        assert isinstance(failure, Failure)
+        self._abort(f"{failure.text}. The job ends; run it again to resume a checkpoint")
+
+    def _abort(self, reason: str) -> None:
+        self._script.kill()
+        _abort(self._world, reason)
+
+    def _do(self, action: events.Action) -> None:
+        match action:
+            case events.ToClient(Lost(failure=failure)):
+                self._fail(failure)
+            case events.Kill():
+                pass  # its `Lost` follows
+            case events.Log(level, text, logger):  # this process's own log goes to the coordinator
+                self._tell_client(Logged(level, logger, text))
+            case _:
+                super()._do(action)

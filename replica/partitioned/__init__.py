@@ -1,1 +1,0 @@
-"""Dumps of pmap, shard_map and sharded jit programs, run with one partition on each replica."""

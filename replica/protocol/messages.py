@@ -1,0 +1,437 @@
+"""Everything that the client, the coordinator and the workers say to each other.
+
+A message with a `request` number is answered by exactly one `Done` or `Failed` with that number.
+The coordinator passes some of the client's messages on, under numbers of its own.
+
+A value has the same heap offset on every replica of its device handle, so one `Launch` serves all.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, TypeAlias, dataclass_transform
+
+from compiler import errors
+from compiler.hlo.shape import Shape
+from compiler.numpy_errors import error_named
+
+Payload: TypeAlias = Any  # bytes, a memoryview or a contiguous array; it travels as a raw frame
+QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """Any of the records below, each of which is a frozen dataclass.
+
+    They share the methods here, as generating them for each would slow every process's start.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+class Failure(Message):
+    """A `ReplicaError` on its way to whoever should raise it."""
+
+    kind: str
+    text: str
+
+    @staticmethod
+    def of(error: BaseException) -> Failure:
+        if isinstance(error, errors.ReplicaError):
+            return Failure(type(error).__name__, str(error))
+        kind = errors.ResourceExhaustedError if isinstance(error, MemoryError) else None
+        return Failure((kind or errors.ReplicaError).__name__, f"{type(error).__name__}: {error}")
+
+    def error(self) -> errors.ReplicaError:
+        return error_named(self.kind)(self.text)
+
+
+class WorkerInfo(Message):
+    host: str
+    pid: int
+    target: str  # the newest CPU target that it runs
+    threads: int
+    cores: int  # usable on its host
+    memory_bytes: int  # likewise
+    heap_bytes: int
+    locator: str  # of its shared memory, for processes on its host
+    address: str = ""  # for workers on other hosts
+
+
+class State(enum.Enum):
+    IDLE = "idle"
+    COMPUTING = "computing"
+    WAITING = "waiting"
+    SILENT = "silent"  # its worker does not answer
+    VACANT = "vacant"  # it has no worker
+
+
+class Wait(enum.Enum):
+    """What a program can wait for."""
+
+    INFEED = "its infeed queue"
+    OUTFEED = "room in its outfeed queue"
+    COLLECTIVE = "a collective"
+    SEND = "room in a channel"
+    RECEIVE = "a value from a channel"
+    HOST = "the client"
+
+
+class Activity(Message):
+    """What a device is doing. `instruction` is the feed, channel or collective last reached."""
+
+    state: State
+    instruction: str = ""
+    step: int = 0  # how often this run has reached it
+    wait: Wait | None = None
+    peer: int | None = None  # the replica waited for
+    channel: int = 0
+    stuck: bool = False  # in this one wait since the previous probe, and still unable to go on
+
+
+class RunTiming(Message):
+    """What a run took on one device."""
+
+    nanoseconds: int
+    cycles: int
+    consumed: tuple[Consumed, ...] = ()
+
+
+class Consumed(Message):
+    """A value that a recorded run took in, from a queue or a callback."""
+
+    site: int
+    leaves: tuple[Payload, ...]
+
+
+class FileColumn(Message):
+    """One array of a `.npy` or `.npz` file, and how to know that a host has the right file."""
+
+    path: str
+    number: int
+    shape: Shape
+    checksum: int
+
+
+class Values(Message):
+    """`count` values of one shape. Each leaf holds them all, row-major, one after another."""
+
+    shape: Shape
+    count: int
+    leaves: tuple[Payload, ...]
+    files: tuple[FileColumn, ...] = ()  # if any, the one leaf numbers the rows to be read there
+
+
+# Answers.
+
+
+class Done(Message):
+    request: int
+    results: tuple[Message, ...] = ()
+
+
+class Failed(Message):
+    request: int
+    failure: Failure
+
+
+# From the client to the coordinator.
+
+
+class Connect(Message):
+    """A client in another process asks for the cluster, and says `Shutdown` when it leaves."""
+
+
+class Attach(Message):
+    """Answered with a `MembershipUpdate` once the device handle has all its workers."""
+
+    request: int
+    handle: int
+
+
+class Load(Message):
+    """Gives every worker, now and in future, a program."""
+
+    request: int
+    slot: int
+    program: Payload
+    sends: tuple[int, ...] = ()  # its device-to-device channels
+    receives: tuple[int, ...] = ()
+    recorded: bool = False  # for snapshots
+
+
+class Unload(Message):
+    slot: int
+
+
+class Launch(Message):
+    """One program on all replicas of one device handle."""
+
+    handle: int
+    epoch: int  # of the device handle, when the arguments were put there
+    number: int  # above that of every earlier run
+    slot: int
+    seed: int
+    result: int  # heap offsets, from here on
+    arguments: bytes  # a u64 for each leaf
+    counters: int | None = None
+    events: int = -1  # a traced program's ring
+    posted: bool = False  # the client has started it through shared memory already
+
+
+class Run(Message):
+    """Answered, once no launch still runs, with a `RunTiming` per launch and replica."""
+
+    request: int
+    launches: tuple[Launch, ...]
+    timeout: float | None = None
+    elapsed: float = 0.0  # of the timeout
+    uses_queues: bool = False  # if so, and it fails after starting, `Paused` precedes the answer
+
+
+class Cancel(Message):
+    run: int  # its request
+    failure: Failure | None = None  # to answer it with
+
+
+class Resume(Message):
+    """Undoes a `Paused`."""
+
+    run: int
+
+
+class Reset(Message):
+    """Ends the device handle's runs and empties its queues."""
+
+    request: int
+    handle: int
+    kept: tuple[QueueName, ...] = ()  # queues that hold another handle's values
+
+
+class GetStatus(Message):
+    """Answered with an `Activity` for each device."""
+
+    request: int
+
+
+class Access(Message):
+    """Has a worker do one of the operations below, for a client that cannot reach its memory."""
+
+    request: int
+    device: int
+    operation: Message
+
+
+class Write(Message):
+    offset: int
+    data: Payload
+
+
+class Read(Message):
+    """Answered with a `Write` that holds the bytes."""
+
+    offset: int
+    size: int
+
+
+class Release(Message):
+    """Gives free pages of the heap back to the system."""
+
+    offset: int
+    size: int
+
+
+class Enqueue(Message):
+    """Answered with `Values`, without leaves, that count how many went in before the timeout."""
+
+    token: int  # names it in an `Interrupt`
+    queue: QueueName
+    values: Values
+    timeout: float | None
+
+
+class Dequeue(Message):
+    """Answered with `Values`, or with nothing if none came before the timeout."""
+
+    token: int
+    queue: QueueName
+    shape: Shape | None
+    at_least: int
+    limit: int
+    timeout: float | None
+
+
+class Interrupt(Message):
+    """Ends the wait of an `Enqueue` or `Dequeue`."""
+
+    token: int
+
+
+class CloseInfeed(Message):
+    pass
+
+
+class CountQueues(Message):
+    """Answered with a `QueueCount` for each."""
+
+    queues: tuple[QueueName, ...]
+
+
+class QueueCount(Message):
+    held: int
+    taken: int  # since the last reset
+    front: Shape | None = None  # without layouts
+
+
+class EmptyQueues(Message):
+    queues: tuple[QueueName, ...]
+
+
+class SetLogLevel(Message):
+    level: int
+
+
+class SetTiming(Message):
+    """A client's own settings, which last until it leaves. Workers are told the heartbeat."""
+
+    heartbeat_seconds: float | None = None
+    stall_seconds: float | None = None
+    join_seconds: float | None = None
+
+
+# From the coordinator to the client.
+
+
+class Welcome(Message):
+    """Answers a `Connect`."""
+
+    obstacle: str  # why to knock again later: "has 1 of its 2 workers"; empty if it is let in
+    shares_memory: bool = False  # the client is to map the memory of the workers
+
+
+class MembershipUpdate(Message):
+    """The workers by device ordinal. Workers get it too, with each `Prepare`."""
+
+    replicas: int
+    workers: tuple[WorkerInfo | None, ...]
+    epoch: int = 0  # of the device handle asked about
+    last_run: int = 0  # a new client numbers its launches from here
+
+
+class Lost(Message):
+    """A worker is gone, and with it all data on its device handle. Sent before anything is stopped.
+
+    The client starts nothing more through shared memory once it has taken this in.
+    """
+
+    handle: int
+    epoch: int  # the new one
+    failure: Failure
+
+
+class Paused(Message):
+    """A failed run's device handles start nothing more until the client says `Resume`."""
+
+    run: int
+
+
+class Heartbeat(Message):
+    """Comes every few seconds: the coordinator lives, and it is time to give back idle memory.
+
+    Workers and distant clients send it too. One that has been given up gets a bare `Failure` back.
+    """
+
+
+# From the coordinator to a worker.
+
+
+class Prepare(Message):
+    """Readies an idle worker for runs: at first, and after anything went wrong."""
+
+    request: int
+    device: int
+    roster: MembershipUpdate
+    empty_channels: tuple[int, ...] = ()
+    empty_queues: bool = False
+    forget_client: bool = False  # drop its programs and data too
+    kept: tuple[QueueName, ...] = ()  # even if `empty_queues`
+
+
+class Start(Message):
+    """Answered with a `RunTiming`, unless it is stopped."""
+
+    request: int
+    launch: Launch
+
+
+class Route(Message):
+    """Tells the receiver of a channel where its sender is."""
+
+    channel: int
+    sender: WorkerInfo
+
+
+class Stop(Message):
+    """Answered, once nothing runs, with the `Activity` that it interrupted."""
+
+    request: int
+
+
+class Probe(Message):
+    """The heartbeat. Answered with an `Activity`."""
+
+    request: int
+
+
+class Shutdown(Message):
+    pass
+
+
+# From a worker.
+
+
+class Fragment(Message):
+    """One wire part of a large message. The coordinator sends its client these too."""
+
+    part: Payload
+    is_last: bool
+
+
+class Hello(Message):
+    name: str  # unlike any other worker's; a launcher knows its workers by it
+    worker: WorkerInfo
+
+
+class Logged(Message):
+    level: int
+    logger: str
+    text: str
+
+
+class Callback(Message):
+    """A running program calls a function of the client, which answers with `Returned`."""
+
+    device: int
+    number: int
+    slot: int
+    site: int
+    operands: tuple[Payload, ...]
+
+
+class Returned(Message):
+    device: int
+    number: int
+    results: tuple[Payload, ...] = ()
+    failure: Failure | None = None

@@ -1,0 +1,1 @@
+"""A cluster that computes real values in this process, in virtual time."""

@@ -1,0 +1,1 @@
+"""Predicts step times from one replica's measured compute and the network model."""

@@ -1,0 +1,129 @@
+"""`calibrate`: fits two of a topology's figures to all-reduces timed on a real cluster."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from compiler.hlo.types import Array
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
+from placer.topology import Topology
+from replica.client.core import Client
+from replica.frontend.collectives import pmax
+from replica.frontend.tracer.tracing import trace
+from replica.frontend.transforms.control import while_loop
+from replica.simulator.predict.model import Model
+from replica.topology_files import TopologySource, load_topology
+
+_FIELDS = {"link": ("latency", "bandwidth"), "device": ("message_time", "encryption")}
+_SMALL_BYTES, _LARGE_BYTES = 1 << 10, [3 << power for power in range(15, 25)]
+_LARGE_SECONDS = 0.02  # beyond twice the small one, so that the rate stands out
+_RUNS, _RUN_SECONDS, _MIN_TRIPS = 5, 0.1, 2
+_NEWTON_STEPS = 8
+_LEAST_GROWTH = -0.9  # in one step, so that the unknowns stay positive
+
+
+class _Sample(NamedTuple):
+    site: Site
+    seconds: float
+
+
+def calibrate(
+    client: Client, topology: TopologySource, part: Literal["link", "device"] = "link"
+) -> Topology:
+    """The topology, with the figures that account for a small and a large all-reduce here.
+
+    Args:
+        client: Of a cluster on two or more hosts, which may be fewer than the topology has.
+        part: "link" fits `latency` and `bandwidth`. "device" fits `message_time` and
+            `encryption`, and needs links that are much faster than the devices.
+    """
+    hosts, topology = _hosts_of(client), load_topology(topology)
+    if not isinstance(part, str) or part not in _FIELDS:
+        raise InvalidArgumentError(f'part must be "link" or "device", got {part!r}')
+    small = _timed(client, _SMALL_BYTES)
+    for nbytes in _LARGE_BYTES:
+        if _timed(client, nbytes, runs=0).seconds > 2 * small.seconds + _LARGE_SECONDS:
+            break
+    return _fitted(topology, part, hosts, [small, _timed(client, nbytes)])
+
+
+def _hosts_of(client: Client) -> list[int]:
+    if not isinstance(client, Client):
+        raise InvalidArgumentError(f"calibrate takes a client and then a topology, got {client!r}")
+    numbers: dict[str, int] = {}
+    hosts = [numbers.setdefault(d.host, len(numbers)) for d in client.devices[: client.replicas]]
+    if len(numbers) < 2:
+        raise FailedPreconditionError(
+            "calibrating needs replicas on two or more hosts, but all are on one; start workers "
+            "on another, or give some another name with REPLICA_HOST"
+        )
+    return hosts
+
+
+def _timed(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
+    """The median of so many runs of many trips, or with none, a glance at one trip."""
+
+    def all_reduces(trips: Array, x: Array) -> object:
+        return while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, pmax(c[1])), (trips, x))
+
+    def seconds(trips: int) -> float:
+        profile = client.execute(program, [np.int32(trips), data]).profile
+        assert profile
+        return profile.nanoseconds / 1e9
+
+    x = np.zeros(nbytes // 4, np.float32)
+    traced = trace(all_reduces, np.int32(0), x, replicas=client.replicas)
+    program, data = client.compile(traced.computation), client.transfer_to_server(x)
+    [site] = (site for site in program._program.sites if site.entry is Entry.COLLECTIVE)
+    seconds(1)  # which connects the peers
+    first = min(seconds(1) for _ in range(2))  # includes the wait for the last replica to start
+    trips = max(_MIN_TRIPS, round(_RUN_SECONDS / first))
+    later = [(seconds(1 + trips) - first) / trips for _ in range(runs)]
+    return _Sample(site, statistics.median(later or [first]))
+
+
+def _fitted(
+    topology: Topology, part: str, hosts: Sequence[int], samples: Sequence[_Sample]
+) -> Topology:
+    """The model is piecewise linear in the time and in the inverse of the rate."""
+    time, rate = _FIELDS[part]
+
+    def trial(unknowns: Array) -> Topology:
+        return replace(topology, **{time: unknowns[0], rate: 1 / unknowns[1]})
+
+    def excess(unknowns: Array) -> Array:
+        model = Model(trial(unknowns), hosts)
+        return np.array([sum(model.collective(site).values()) / s - 1 for site, s in samples])
+
+    # From above, where the unknowns are what bounds the model, and so have slopes.
+    small, large = samples
+    unknowns = _solved(
+        excess, np.array([small.seconds, large.seconds / large.site.operands[0].nbytes])
+    )
+    if abs(excess(unknowns)[1]) > 0.05:
+        other = next(name for name in _FIELDS if name != part)
+        raise FailedPreconditionError(
+            f"an all-reduce of {large.site.operands[0].nbytes:,} bytes took {large.seconds:.3g} s, "
+            f"less than the topology's {' and '.join(_FIELDS[other])} allow; correct those, or "
+            f'calibrate part="{other}" first'
+        )
+    return trial(unknowns)
+
+
+def _solved(excess: Callable[[Array], Array], unknowns: Array) -> Array:
+    """Newton's method. If even no time is too long for the small sample, it fits the large."""
+    for _ in range(_NEWTON_STEPS):
+        here, steps = excess(unknowns), np.diag(unknowns / 100)
+        slopes = np.transpose([excess(unknowns + step) - here for step in steps]) * 100
+        growth = np.linalg.lstsq(slopes, -here, rcond=None)[0]
+        if growth[0] < _LEAST_GROWTH and slopes[1, 1]:
+            growth[1] = -(here[1] + slopes[1, 0] * _LEAST_GROWTH) / slopes[1, 1]
+        unknowns = unknowns * (1 + np.maximum(growth, _LEAST_GROWTH))
+    return unknowns

@@ -1,0 +1,96 @@
+"""What a measured program's collectives and feeds would add to its compute, on a topology."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Program, Site
+from placer.topology import Topology
+from replica.simulator.clock import Clock
+from replica.simulator.network.groups import Party, parties
+from replica.simulator.network.link_load import Demand, Fabric, demands_of
+from replica.simulator.network.links import Network
+from replica.simulator.predict.forecast import Prediction
+from replica.simulator.predict.measurement import Measurement
+
+_JITTER_DRAWS = 16  # at least, for each round of a site; every party makes its own
+
+
+class Model:
+    """Replicas are taken to keep in step, so all of a site's groups use the links at once."""
+
+    def __init__(self, topology: Topology, hosts: Sequence[int], seed: int = 0) -> None:
+        """Replica r lives on `hosts[r]`."""
+        self._topology, self._hosts, self._chance = topology, hosts, random.Random(seed)
+        self._fabric = Fabric(topology, max(self._hosts) + 1)
+
+    def predict(self, program: Program, measured: Measurement, fed_bytes: int) -> Prediction:
+        visits = Counter[Site]()  # sites that differ in name alone are modelled once
+        for number, count in measured.visits.items():
+            visits[replace(program.sites[number], label="", combiners=())] += count
+        causes: dict[str, float] = dict.fromkeys(("latency", "bandwidth", "messages", "memory"), 0)
+        streams = {Entry.INFEED: fed_bytes, Entry.OUTFEED: 0}
+        for site, count in visits.items():
+            if site.entry is Entry.COLLECTIVE:
+                for cause, seconds in self.collective(site).items():
+                    causes[cause] += count * seconds
+            elif site.entry in streams and site.shape is not None:
+                streams[site.entry] += count * site.shape.nbytes
+        compute, communication = measured.seconds / self._topology.speed, sum(causes.values())
+        # Queues let the client work ahead, so replicas wait only if it is slower than they are.
+        wait = max(0.0, self._streaming(max(streams.values())) - compute - communication)
+        causes |= {"compute": compute, "input": wait}
+        bound = max(causes, key=causes.__getitem__)
+        return Prediction(len(self._hosts), compute, communication, wait, bound)
+
+    def collective(self, site: Site) -> dict[str, float]:
+        """The seconds of one visit, by their cause."""
+        hosts, fabric = self._hosts, self._fabric
+        plans = [demands_of(party, hosts, fabric) for party in self._parties(site)]
+        samples = -(-_JITTER_DRAWS // len(plans)) if self._topology.jitter else 1
+        seconds = sum(self._carry(plans) for _ in range(samples)) / samples
+        causes = max(map(self._besides_the_wire, plans), key=lambda each: sum(each.values()))
+        return causes | {"bandwidth": seconds - sum(causes.values())}
+
+    def _parties(self, site: Site) -> list[Party]:
+        """Those that lie on one host share no link, so one of each size stands for the rest."""
+        spread, local = [], {}
+        for party in parties(site, len(self._hosts)):
+            if len({self._hosts[member] for member in party.members}) > 1:
+                spread.append(party)
+            else:
+                local[len(party.members), len(party.site.groups)] = party
+        return [*spread, *local.values()]
+
+    def _carry(self, plans: Sequence[Sequence[Demand]]) -> float:
+        network = Network(self._fabric, clock := Clock(), self._chance)
+        for rounds in plans:
+            network.carry(rounds, (), lambda: None)
+        clock.run()
+        return clock.now
+
+    def _besides_the_wire(self, rounds: Sequence[Demand]) -> dict[str, float]:
+        def handling(demand: Demand) -> float:
+            wire = demand.wire_seconds(self._fabric.bandwidths)
+            return demand.lead + (demand.floor if demand.floor > wire else 0)
+
+        return {
+            "latency": sum(demand.latency for demand in rounds),
+            "messages": sum(map(handling, rounds)),
+            "memory": sum(demand.local for demand in rounds),
+        }
+
+    def _streaming(self, nbytes: int) -> float:
+        """The time that a client on the first host takes to give every replica so many bytes."""
+        topology = self._topology
+        remote = sum(host > 0 for host in self._hosts)
+        far = sum(topology.rack_of(host) > 0 for host in self._hosts)
+        return nbytes * max(
+            len(self._hosts) / topology.memory_bandwidth,
+            remote / min(topology.bandwidth, topology.encryption),
+            far / topology.uplink_bandwidth,
+        )

@@ -1,0 +1,84 @@
+"""`simulate`: step times from one replica's measured compute and the collectives' plans."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+from compiler.errors import InvalidArgumentError
+from compiler.pipeline import compile_program
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Program
+from placer.topology import Topology
+from replica.simulator.cluster.client import check_replicas
+from replica.simulator.faults import checked_seed
+from replica.simulator.predict.forecast import Forecast
+from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
+from replica.simulator.predict.model import Model
+from replica.simulator.predict.workloads import Subject, subject_of
+from replica.topology_files import TopologySource, load_topology
+from transport.native.records import MAX_REPLICAS
+
+
+def simulate(
+    program: Any,
+    *arguments: Any,
+    topology: TopologySource,
+    replicas: int | Iterable[int] | None = None,
+    axis_name: Hashable | None = None,
+    fed: Collection[int] = (),
+    seed: int = 0,
+) -> Forecast:
+    """Predicts how long one call takes on each number of replicas, holding only one's data.
+
+    Args:
+        program: A NumPy function, a JAX function with `axis_name`, or a `Computation`.
+        arguments: One replica's. Loops count by the trips that they make on these.
+        replicas: By default, the powers of two that fit, unless the program fixes the count.
+        axis_name: By which a JAX function's collectives name the replicas.
+        fed: The numbers of the arguments that the client streams for each call, as `run_steps`
+            does the batch. They and any infeed are what a replica can have to wait for.
+    """
+    subject = subject_of(program, arguments, axis_name, fed)
+    return forecast(subject, load_topology(topology), replicas, checked_seed(seed))
+
+
+def forecast(
+    subject: Subject, topology: Topology, replicas: int | Iterable[int] | None, seed: int
+) -> Forecast:
+    predictions, notes = [], []
+    if subject.fixed_replicas:
+        notes.append(subject.why_fixed)
+    for count in _counts(subject, topology, replicas):
+        computation, arguments = subject.for_replicas(count)
+        program = compile_program(computation, replicas=count)
+        check_memory(program)
+        measured = measure(program, arguments, seed % (1 << 64))
+        notes += _caveats(program, measured)
+        model = Model(topology, topology.place(count, count), seed)
+        predictions.append(model.predict(program, measured, subject.fed_bytes))
+    return Forecast(tuple(predictions), tuple(dict.fromkeys(notes)))
+
+
+def _counts(subject: Subject, topology: Topology, given: int | Iterable[int] | None) -> list[int]:
+    fixed, most = subject.fixed_replicas, min(topology.devices, MAX_REPLICAS)
+    if given is None:
+        given = fixed or sorted({most, *(1 << power for power in range(most.bit_length()))})
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    counts = [check_replicas(topology, count) for count in listed]
+    if not counts:
+        raise InvalidArgumentError("replicas must give at least one count")
+    if fixed and (others := [str(count) for count in counts if count != fixed]):
+        raise InvalidArgumentError(
+            f"{subject.why_fixed}, so it cannot run on {', '.join(others)}. Ask for {fixed} alone, "
+            f"{subject.how_to_vary}, or give the function to replica.simulate"
+        )
+    return counts
+
+
+def _caveats(program: Program, measured: Measurement) -> Iterable[str]:
+    if measured.is_cut_short:
+        yield f"{program.name} keeps reading its infeed; the times are for {MAX_INFEEDS:,} values"
+    for site in (program.sites[number] for number in measured.visits):
+        if site.entry in (Entry.SEND, Entry.RECEIVE) or site.target == "callback":
+            yield f"the time of {site.label} depends on another program, and is left out"

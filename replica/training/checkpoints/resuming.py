@@ -1,0 +1,259 @@
+"""What a checkpoint records about its run, and whether a call may go on from it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import replica
+from compiler.errors import FailedPreconditionError
+from compiler.hlo.shape import Shape
+from replica.data.files import unchanged
+from replica.data.sources import Position, Reader
+from replica.data.streams import Stream
+from replica.data.tables import ConsumedRows, Table
+from replica.training.analysis.divergence import divergence
+from replica.training.checkpoints.store import Checkpoint, CheckpointFolder
+from replica.training.checkpoints.stored_step import Arguments, StoredStep, difference, fingerprint
+from replica.training.driver import Start
+from replica.training.outputs import OutputLog
+from replica.training.program import Program
+from replica.training.state import State
+from replica.training.step_loop import StepLoop
+from replica.training.stopping import callback_fingerprint
+
+_log = logging.getLogger("replica.checkpoints")
+
+_LATER_STATES = 3
+_OTHER_FOLDER = "to start again, name another folder"
+
+
+class Checkpointer:
+    """Saves and restores one run."""
+
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        program: Program,
+        source: Table | Stream,
+        callback: Callable[..., Any] | None,
+        *,
+        target: str,
+        keeps_outputs: bool,
+    ) -> None:
+        self._folder, self._program, self._source = folder, program, source
+        self._callback = callback
+        self._first_callback = callback and callback_fingerprint(callback)
+        self._consumed = ConsumedRows(source) if isinstance(source, Table) else None
+        self._call: dict[str, Any] = {
+            "length": [source.epochs, source.steps],
+            "state": program.state.digests(),
+        }
+        loop = program.loop
+        self._run: dict[str, Any] = {
+            "release": replica.__version__,
+            "tracer": program.tracer,
+            "replicas": loop.replicas,
+            "target": target,
+            "program": fingerprint(loop.step.computation),
+            "flush_subnormals": program.options.flush_subnormals,
+            "keep_outputs": keeps_outputs,
+            "data": {
+                "row shapes": ", ".join(map(str, loop.schema.rows)),
+                "batch_size": loop.schema.batch_size,
+                "drop_remainder": source.drop_remainder,
+                **source.identity(),
+            },
+            # The call that began the run, and the latest that went on from a checkpoint's state.
+            "calls": [self._call],
+        }
+
+    @functools.cached_property
+    def _step(self) -> StoredStep:
+        return StoredStep.of(self._program.loop.step.computation)
+
+    def save(
+        self, position: Position, state: State, outputs: OutputLog, *, is_stopped: bool
+    ) -> None:
+        leaves = dict(zip(state.names(), state.stacks, strict=True))
+        stacked = [name for name, stack in leaves.items() if len(stack) > 1]
+        arrays = {name: x if len(x) > 1 else x[0, ...] for name, x in leaves.items()}
+        run = {**self._run, "consumed": self._checksums(position), "stopped_by": []}
+        if is_stopped and self._callback:  # one that counts, say, has other values by now
+            run["stopped_by"] = [self._first_callback, callback_fingerprint(self._callback)]
+        self._folder.save(Checkpoint(position, run, arrays, stacked, outputs, self._step))
+
+    def _checksums(self, position: Position) -> list[int]:
+        return self._consumed.checksums(position.step) if self._consumed else []
+
+    def restore(self, reader: Reader, *, takes_any_state: bool) -> Start:
+        """Checks that any checkpoint is of this run, and moves the reader on to it."""
+        saved = self._folder.latest()
+        if saved is None:
+            reader.seek(Position())
+            return Start(Position(), self._program.state, OutputLog())
+        self._check_options(saved)
+        self._check_replicas(saved)
+        state = self._state(saved)
+        self._check_program(saved, state, reader)
+        reader.seek(saved.position)
+        is_stopped = False
+        if saved.step:  # version 1 recorded none of this
+            if saved.run["consumed"] != self._checksums(saved.position):
+                raise self._refusal("is of another dataset: its contents differ")
+            goes_on = self._check_call(saved, state, reader, takes_any_state)
+            is_stopped = not goes_on and self._first_callback in saved.run["stopped_by"]
+        if (target := saved.run["target"]) != self._run["target"]:
+            self._warn(
+                f"was computed with {target} code, and this cluster runs {self._run['target']}"
+            )
+        path, step = self._folder.path, saved.position.step
+        if is_stopped:
+            _log.warning(
+                "this callback stopped the run in %s after %d steps; to go on, pass the state that "
+                "is now returned",
+                path,
+                step,
+            )
+        else:
+            _log.info("resuming %s from step %d", path, step)
+        return Start(saved.position, state, saved.outputs, is_stopped)
+
+    def _check_options(self, saved: Checkpoint) -> None:
+        for key, now in self._run["data"].items():
+            if (then := saved.run["data"].get(key)) != now:
+                change = "differ" if key == "contents" else f"was {then}, and is now {now}"
+                raise self._refusal(f"is of another dataset: its {key} {change}")
+        for key in "keep_outputs", "flush_subnormals":
+            if (then := saved.run.get(key, self._run[key])) != self._run[key]:
+                raise self._refusal(f"needs {key}={then}, with which it was made")
+
+    def _check_replicas(self, saved: Checkpoint) -> None:
+        then, now = saved.run["replicas"], self._run["replicas"]
+        state, labels = self._program.state, self._program.loop.names
+        for name, label, is_own in zip(state.names(), labels, state.is_per_replica):
+            if then != now and (is_own or name in saved.stacked):
+                raise self._refusal(
+                    f"needs {then} replicas, not {now}, because each has its own {label}"
+                )
+
+    def _state(self, saved: Checkpoint) -> State:
+        given, labels = self._program.state, self._program.loop.names
+        stacks = {k: x if k in saved.stacked else x[np.newaxis] for k, x in saved.state.items()}
+        then = {name: Shape(x.dtype, x.shape[1:]) for name, x in stacks.items()}
+        now = {name: type.shape for name, type in zip(given.names(), given.types)}
+        for name in {**then, **now}:
+            if then.get(name) != now.get(name):
+                raise self._refusal(
+                    f"is of another program: {name} was {then.get(name, 'absent')}, "
+                    f"and is now {now.get(name, 'absent')}"
+                )
+        for name, label, is_own in zip(now, labels, given.is_per_replica):
+            for number, row in enumerate(() if is_own else stacks[name][1:], 1):
+                if not np.array_equal(row, stacks[name][0], equal_nan=True):
+                    raise divergence(label, number, f"in the checkpoint in {self._folder.path}")
+        return replace(given, stacks=[stacks[name] for name in now])
+
+    def _check_program(self, saved: Checkpoint, state: State, reader: Reader) -> None:
+        loop = self._loop_for(saved.run["replicas"])
+        span = saved.outputs.spans[-1]
+        if span.steps and span.replicas == loop.replicas and span.shapes != loop.recorded:
+            then, now = (Shape.tuple_of(*shapes[1:]) for shapes in (span.shapes, loop.recorded))
+            raise self._refusal(f"is of another program: its outputs were {then}, not {now}")
+        if fingerprint(loop.step.computation) == saved.run["program"]:
+            return
+        release, tracer = saved.run["release"], saved.run.get("tracer")
+        if (release, tracer) == (self._run["release"], self._run["tracer"]):
+            raise self._refusal("is of another program: the step, or a value in it, has changed")
+        if saved.step is None:
+            self._warn(f"is from release {release}, which traced this or another step")
+        elif change := self._change(saved, saved.step, loop, state, reader):
+            raise self._refusal(f"is of another program: the step has changed, for {change}")
+        else:
+            self._warn(f"is from release {release} with {tracer}, which traced the step otherwise")
+
+    def _loop_for(self, replicas: int) -> StepLoop:
+        try:
+            return self._program.loop_for(replicas)
+        except (replica.ReplicaError, ValueError, TypeError) as error:
+            raise self._refusal(
+                f"is of another program: this step cannot run on its {replicas} replicas ({error})"
+            ) from error
+
+    def _change(
+        self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: State, reader: Reader
+    ) -> str | None:
+        """Tries both steps on the checkpoint's state, on later ones, and on the first if known."""
+        starts = [state, *_later_states(state, saved.position.step, self._source.steps)]
+        if self._call["state"] == saved.run["calls"][0]["state"]:
+            starts.append(self._program.state)
+        with unchanged(self._source.mapped):
+            batches = [chunk.batches(loop.schema, loop.replicas) for chunk in reader.samples()]
+        probes: list[Arguments] = [
+            [
+                [*start.of_replica(number), *batch, *([mask] if batch else [])]
+                for number, (batch, mask) in enumerate(shards)
+            ]
+            for start in starts
+            for shards in batches
+        ]
+        try:
+            return difference(stored, loop.step.computation, probes, loop.names)
+        except replica.ReplicaError as error:
+            raise self._refusal(
+                f"is of a step that was traced otherwise, and the two cannot be compared ({error})"
+            ) from error
+
+    def _check_call(
+        self, saved: Checkpoint, state: State, reader: Reader, takes_any_state: bool
+    ) -> bool:
+        """Refuses a state that is not this run's. True if the call goes on from the saved one."""
+        first, *later = self._run["calls"] = saved.run["calls"]
+        given = self._call["state"]
+        if given == first["state"] or self._call in later:
+            return False
+        own = state.digests()
+        if given == own and reader.has_more():
+            self._run["calls"] = [first, self._call]
+            return True
+        if takes_any_state:
+            return False
+        # Of the two states that would do, the one that the user is nearer to having passed.
+        labels = dict(zip(given, self._program.loop.names))
+        unlike_first, unlike_own = (
+            [labels[name] for name in given if given[name] != other[name]]
+            for other in (first["state"], own)
+        )
+        if not unlike_own:
+            problem = f"has no steps left, and did not begin with this {unlike_first[0]}"
+        elif len(unlike_own) < len(unlike_first):
+            problem = f"has another {unlike_own[0]} than the one passed"
+        else:
+            problem = f"is of a run that began with another {unlike_first[0]}"
+        raise self._refusal(
+            problem,
+            "to run from this state, name another folder, or to take the checkpoint's, pass "
+            "resume=True",
+        )
+
+    def _refusal(self, problem: str, advice: str = _OTHER_FOLDER) -> FailedPreconditionError:
+        return FailedPreconditionError(f"the checkpoint in {self._folder.path} {problem}; {advice}")
+
+    def _warn(self, change: str) -> None:
+        _log.warning("the checkpoint in %s %s; results may differ", self._folder.path, change)
+
+
+def _later_states(state: State, step: int, steps: int | None) -> Iterator[State]:
+    """The state with its step counters moved on, so that the rest of a schedule is tried too."""
+    is_counter = [
+        x.ndim == 1 and x.dtype.kind in "iuf" and bool((x == step).all()) for x in state.stacks
+    ]
+    if any(is_counter) and steps is not None and steps > step:
+        for later in np.unique(np.linspace(step, steps - 1, _LATER_STATES + 1, dtype=int)[1:]):
+            stacks = [np.full_like(x, later) if c else x for x, c in zip(state.stacks, is_counter)]
+            yield replace(state, stacks=stacks)

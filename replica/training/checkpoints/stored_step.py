@@ -1,0 +1,174 @@
+"""The step as a checkpoint keeps it, and whether two traces of a step compute the same."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.evaluator.interpreter import evaluate_replicas
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array, element_type
+from compiler.hlo.values import Literal
+from compiler.lir.maths.floats import fraction_bits
+from compiler.ops.control import after_all
+from compiler.ops.custom_call import ASSERTION
+from compiler.ops.structure import broadcast, constant, full, literal, scalar, tuple_
+from compiler.passes.rewrite import rewrite
+from compiler.text.parser import parse_printed
+from replica.training.analysis.dataflow import is_callback
+
+Arguments = Sequence[Sequence[Array]]  # of one step, for each replica
+
+_MAX_PRINTED_ELEMENTS = 4096
+_REFERENCE = "frontend_attributes"  # the annotation that names a constant kept outside the text
+_PERTURBATIONS = 3
+_NOISE_FACTOR = 16
+_ROUNDINGS = 4
+
+
+@dataclass(frozen=True)
+class StoredStep:
+    """HLO text, and its large constants by name, since those are slow to print and to parse."""
+
+    text: str
+    constants: Mapping[str, Array]
+
+    @staticmethod
+    def of(step: Computation) -> StoredStep:
+        constants: dict[str, Array] = {}
+
+        def set_aside(x: Instruction) -> Instruction | None:
+            if x.op is not constant or x.shape.size <= _MAX_PRINTED_ELEMENTS:
+                return None
+            constants[name := str(len(constants))] = x["literal"].array
+            stand_in = broadcast(scalar(x.shape.type, 0), dimensions=(), shape=x.shape)
+            stand_in.annotations = {_REFERENCE: _reference_to(name)}
+            return stand_in
+
+        return StoredStep(rewrite(_without_checks(step), set_aside).as_hlo_text(), constants)
+
+    def computation(self) -> Computation:
+        arrays = {_reference_to(name): array for name, array in self.constants.items()}
+
+        def put_back(x: Instruction) -> Instruction | None:
+            array = arrays.get(x.annotations.get(_REFERENCE, ""))
+            return None if array is None else literal(array)
+
+        return rewrite(parse_printed(self.text), put_back)
+
+
+def _reference_to(name: str) -> str:
+    return f'{{stored_constant="{name}"}}'
+
+
+def _without_checks(step: Computation) -> Computation:
+    """A run-time check computes nothing, and the wording of its error is no part of the step."""
+
+    def dropped(x: Instruction) -> Instruction | None:
+        return tuple_() if x.attributes.get("custom_call_target") == ASSERTION else None
+
+    return rewrite(step, dropped)
+
+
+def fingerprint(step: Computation, *, with_constants: bool = True) -> str:
+    """Changes with what the step computes, but not with its names or lines."""
+    numbers: dict[object, int] = {}
+
+    def spelled(value: object) -> str:
+        if isinstance(value, Literal):
+            return hashlib.sha256(value.data).hexdigest() if with_constants else ""
+        if isinstance(value, tuple):
+            return f"({','.join(map(spelled, value))})"
+        return str(numbers[value] if isinstance(value, Computation) else value)
+
+    digest = hashlib.sha256()
+    for computation in _without_checks(step).walk():
+        for x in computation.instructions:
+            attributes = [spelled(x[key]) for key in sorted(x.attributes)]
+            operands = [numbers[operand] for operand in x.operands]
+            digest.update(f"{x.shape} {x.op.name} {operands} {attributes}\n".encode())
+            numbers[x] = len(numbers)
+        digest.update(f"root {numbers[computation.root]}\n".encode())
+        numbers[computation] = len(numbers)
+    return digest.hexdigest()
+
+
+def difference(
+    stored: StoredStep, step: Computation, probes: Sequence[Arguments], names: Sequence[str]
+) -> str | None:
+    """How a step differs from the stored one by more than rounding, if it is seen to.
+
+    `names` are those of its results.
+    """
+    old, new = stored.computation(), StoredStep.of(step).computation()
+    if old.program_shape != new.program_shape:
+        return f"it was {old.program_shape}, and is now {new.program_shape}"
+    if fingerprint(old, with_constants=False) == fingerprint(new, with_constants=False):
+        for then, now in zip(_constants(old), _constants(new)):
+            if not _is_close(now["literal"].array, then["literal"].array):
+                return f"the value of {now.label} has changed"
+    old, new = _without_callbacks(old), _without_callbacks(new)
+    for arguments in probes:
+        wanted, got = _results(old, arguments), _results(new, arguments)
+        if all(map(_is_close, got, wanted)):
+            continue
+        noisy = [_results(old, _perturbed(arguments, seed)) for seed in range(_PERTURBATIONS)]
+        for name, actual, expected, *others in zip(names, got, wanted, *noisy):
+            noise = max(_distance(other, expected) for other in others)
+            if not _is_close(actual, expected, _NOISE_FACTOR * noise):
+                return f"it gives another {name}"
+    return None
+
+
+def _constants(step: Computation) -> Iterator[Instruction]:
+    return (x for c in step.walk() for x in c.instructions if x.op is constant)
+
+
+def _without_callbacks(step: Computation) -> Computation:
+    return rewrite(step, lambda x: _zeros(x.shape) if is_callback(x) else None)
+
+
+def _zeros(shape: Shape) -> Instruction:
+    if shape.is_tuple:
+        return tuple_(*map(_zeros, shape.elements))
+    return after_all() if shape.is_token else full(shape, 0)
+
+
+def _results(step: Computation, arguments: Arguments) -> list[Array]:
+    """From the evaluator, which needs no cluster of the size that the checkpoint had."""
+    return [np.stack(leaf) for leaf in zip(*evaluate_replicas(step, arguments))]
+
+
+def _perturbed(arguments: Arguments, seed: int) -> Arguments:
+    """Floats moved by about a rounding, which shows how far rounding can move the results."""
+    random = np.random.default_rng(seed)
+
+    def moved(x: Array) -> Array:
+        factors = 1 + _epsilon(x) * random.uniform(-1, 1, x.shape)
+        return np.asarray(x * factors).astype(x.dtype) if _epsilon(x) else x
+
+    return [list(map(moved, own)) for own in arguments]
+
+
+def _epsilon(x: Array) -> float:
+    type = element_type(x.dtype)
+    return 2.0 ** -fraction_bits(type.real) if type.is_float or type.is_complex else 0.0
+
+
+def _distance(a: Array, b: Array) -> float:
+    """The largest difference between finite elements."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a.astype(np.complex128) - b.astype(np.complex128))
+    return float(gaps.max(initial=0, where=np.isfinite(gaps)))
+
+
+def _is_close(actual: Array, expected: Array, slack: float = 0.0) -> bool:
+    if not (epsilon := _epsilon(expected)):
+        return np.array_equal(actual, expected)
+    slack += _ROUNDINGS * epsilon * _distance(expected, np.zeros_like(expected))
+    wide = actual.astype(np.complex128), expected.astype(np.complex128)
+    return np.allclose(*wide, rtol=0, atol=slack, equal_nan=True)

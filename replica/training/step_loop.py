@@ -1,0 +1,225 @@
+"""Traces a step, and puts it between an infeed and an outfeed in one loop."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import optree
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED, S32, S64, U64
+from compiler.ops import feeds
+from compiler.ops.channels import ChannelOp
+from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
+from compiler.ops.structure import members
+from replica.data.chunks import Schema
+from replica.frontend.feeds import infeed, outfeed
+from replica.frontend.tracer.array import Tensor
+from replica.frontend.tracer.scope import current_scope
+from replica.frontend.tracer.tracing import (
+    ArrayType,
+    Trace,
+    call_computation,
+    instructions_of,
+    trace,
+    unpacked,
+)
+from replica.frontend.tracer.variables import is_weak
+from replica.frontend.transforms.carries import carry_and_output, settled
+from replica.frontend.transforms.control import while_loop
+from replica.training.analysis import divergence
+from replica.training.analysis.dataflow import is_callback
+from replica.training.analysis.divergence import Spread
+from replica.training.state import State, unwrapped
+from replica.trees import Tree, tree_flatten
+
+Step: TypeAlias = Callable[[Tree, Tree, Any], tuple[Tree, Tree]]
+
+# The infeed carries a header with a number of steps, then a value for each of them, and so on until
+# a header of 0. So the host needs to know neither how long a stream is nor what comes next in it.
+HEADER = Shape.tuple_of(Shape(S64))
+_COUNT = Shape(S32)  # of the real rows in a shard
+_NUMBERED = re.compile(r"(arg|arr_)\d+")  # as np.savez and `replica run` name arrays
+
+
+@dataclass(frozen=True)
+class StepLoop:
+    """A step for one number of replicas.
+
+    Each trip takes a count of real rows and the batch's leaves from the infeed, and gives that
+    count and the outputs' leaves to the outfeed, and last the hashes of any unproven state.
+    """
+
+    step: Trace  # of (state, batch, mask) to (state, outputs)
+    types: Sequence[ArrayType]  # of the state
+    schema: Schema
+    replicas: int
+    names: Sequence[str]  # what errors call the leaves of the state, and then those of the outputs
+    unproven: Mapping[int, Spread]  # the shared leaves of the state that might come to differ
+
+    @staticmethod
+    def of(step: Step, state: State, schema: Schema, replicas: int) -> StepLoop:
+        """Python numbers in the state take the type that the step makes of them."""
+        batch = schema.structure.unflatten(schema.shard_shapes(replicas))
+        mask = Shape(PRED, (schema.width(replicas),)) if schema.rows else None
+        name = getattr(step, "__name__", "step")
+
+        def paired(*arguments: Tree) -> tuple[Tree, Tree]:
+            carry, outputs = carry_and_output("run_steps", "state, outputs", step(*arguments))
+            return unwrapped(carry), outputs
+
+        def trace_step(carry: Tree) -> Trace:
+            return trace(paired, carry, batch, mask, replicas=replicas, name=name)
+
+        traced, types = settled("run_steps", "state", state.structure, state.types, trace_step)
+        _refuse_feeds(traced.computation)
+        outputs = [leaf.codify("outputs") for leaf in traced.structure.child(1).accessors()]
+        unproven = divergence.spreads(traced.computation, state.is_per_replica, replicas)
+        return StepLoop(traced, types, schema, replicas, state.names() + outputs, unproven)
+
+    @property
+    def width(self) -> int:
+        return self.schema.width(self.replicas)
+
+    @cached_property
+    def infeed(self) -> Shape:
+        return Shape.tuple_of(_COUNT, *self.schema.shard_shapes(self.replicas))
+
+    @cached_property
+    def recorded(self) -> tuple[Shape, ...]:
+        """The count, and the outputs' leaves."""
+        return _COUNT, *(type.shape for type in self.step.types[len(self.types) :])
+
+    @cached_property
+    def outfeed(self) -> Shape:
+        hashes = [Shape(U64, [len(self.unproven)])] if self.unproven else []
+        return Shape.tuple_of(*self.recorded, *hashes)
+
+    @property
+    def output_structure(self) -> optree.PyTreeSpec:
+        return self.step.structure.child(1)
+
+    def label(self, result: int, cause: Instruction | None = None) -> str:
+        """The name of a leaf of the step's results, with the line of `cause` or else its own."""
+        source = (cause or members(self.step.computation.root)[result]).source
+        return self.names[result] + (f" ({source})" if source and source.file else "")
+
+    def refuse_local_state(self) -> None:
+        for number, spread in self.unproven.items():
+            if spread is Spread.LOCAL:
+                raise divergence.local_state(self.label(number))
+
+    @cached_property
+    def has_outside_effects(self) -> bool:
+        """Whether running a step again, or one too many, would show outside the run."""
+        return any(
+            isinstance(x.op, ChannelOp) or (is_callback(x) and x["custom_call_has_side_effect"])
+            for x in _instructions(self.step.computation)
+        )
+
+    def computation(self) -> Computation:
+        """From the state's leaves to a tuple of the same."""
+        ops = {x.op for x in _instructions(self.step.computation)}
+        draws = rng in ops or rng_get_and_update_state in ops
+
+        def trip(carry: Tree) -> Tree:
+            left, state = carry
+            count, *batch = infeed(self.infeed.elements)
+            mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
+            results = call_computation(self.step.computation, *state, *batch, *mask)
+            if draws:
+                current_scope().record([rng_next_seed()])
+            state = [new.astype(old.dtype) for new, old in zip(results, state)]
+            outfeed((count, *results[len(state) :], *self._hashes(state)))
+            return left - 1, state
+
+        def chunk(carry: Tree) -> Tree:
+            _, state = while_loop(_has_steps, trip, carry)
+            return infeed(HEADER.elements)[0], state
+
+        def steps(*state: Tensor) -> Tree:
+            return while_loop(_has_steps, chunk, (infeed(HEADER.elements)[0], list(state)))[1]
+
+        shapes = (type.shape for type in self.types)
+        name = self.step.computation.name
+        return trace(steps, *shapes, replicas=self.replicas, name=name).computation
+
+    def _hashes(self, state: Sequence[Tensor]) -> list[Tensor]:
+        if not self.unproven:
+            return []
+        hashes = divergence.hashes(instructions_of([state[n] for n in self.unproven]))
+        current_scope().record([hashes])
+        return unpacked(hashes)
+
+
+def _has_steps(carry: Tree) -> Tensor:
+    return carry[0] > 0
+
+
+def _instructions(step: Computation) -> Iterator[Instruction]:
+    return (x for computation in step.walk() for x in computation.instructions)
+
+
+def _refuse_feeds(step: Computation) -> None:
+    for instruction in _instructions(step):
+        if instruction.op in (feeds.infeed, feeds.outfeed):
+            raise InvalidArgumentError(
+                f"the step has its own {instruction.label}, but run_steps uses those queues; "
+                "take the batch as an argument, and return the outputs"
+            )
+
+
+def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
+    """The step whose leaves are the computation's: state, batch and perhaps mask, in that order."""
+    parameters = list(Shape.tuple_of(*computation.program_shape.parameters).leaves())
+
+    def step(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
+        arguments, structure = tree_flatten(state)
+        columns, container = tree_flatten(batch)
+        arguments += [columns[number] for number in parameter_order(container)]
+        has_mask = mask is not None and len(parameters) > len(arguments)
+        results = _called(computation, parameters, arguments + [mask] * has_mask)
+        if may_pad and not has_mask:
+            raise InvalidArgumentError(
+                f"some batches may need padding, but {computation.name} takes no mask; add a last "
+                f"parameter pred[{len(mask)}], or use drop_remainder=True and a batch size that "
+                "the replica count divides"
+            )
+        kept, outputs = results[: structure.num_leaves], results[structure.num_leaves :]
+        if len(kept) < structure.num_leaves:
+            raise InvalidArgumentError(
+                f"{computation.name} must return the {structure.num_leaves} arrays of the state "
+                f"and then any outputs, but returns {computation.root.shape}"
+            )
+        return structure.unflatten(kept), outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    step.__name__ = computation.name
+    return step
+
+
+def parameter_order(batch: optree.PyTreeSpec) -> list[int]:
+    """The order in which a computation takes a batch's leaves: theirs, but arr_2 before arr_10."""
+    paths = batch.paths()
+    places = [n for n, path in enumerate(paths) if path and _NUMBERED.fullmatch(str(path[0]))]
+    by_number = sorted(places, key=lambda n: (paths[n][0][:3], len(paths[n][0]), paths[n][0]))
+    moved = dict(zip(places, by_number))
+    return [moved.get(number, number) for number in range(len(paths))]
+
+
+def _called(computation: Computation, takes: list[Shape], arguments: list[Tensor]) -> list[Tensor]:
+    given = [
+        x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)
+    ] + arguments[len(takes) :]
+    if (shapes := [Shape(x.dtype, x.shape) for x in given]) != takes:
+        raise InvalidArgumentError(
+            f"{computation.name} takes {Shape.tuple_of(*takes)}, but the state, one replica's rows "
+            f"and any mask are {Shape.tuple_of(*shapes)}"
+        )
+    return call_computation(computation, *given)

@@ -1,0 +1,91 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from compiled import traced
+
+from compiler import pipeline
+from compiler.lir.target import target_named
+from compiler.ops.structure import literal
+from compiler.options import CompileOptions
+from compiler.pipeline import compile_program
+from compiler.runtime.cache import Cache
+from compiler.runtime.loader import LoadedProgram
+
+X = np.arange(2000, dtype=np.float32)
+
+
+def adding(constant):
+    return traced(lambda x: x + literal(constant), X)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "programs")
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    modules, emit = [], pipeline.emit_object
+    monkeypatch.setattr(pipeline, "emit_object", lambda m: modules.append(m) or emit(m))
+    return modules
+
+
+def test_an_equal_computation_is_not_compiled_again(cache, compilations):
+    first, second = (compile_program(adding(X), cache=cache) for _ in range(2))
+    assert (len(compilations), second) == (1, first)
+
+
+def test_constants_options_replicas_and_targets_are_told_apart(cache, compilations):
+    changed = X.copy()
+    changed[1000] = -1
+    compile_program(adding(X), cache=cache)
+    program = compile_program(adding(changed), cache=cache)
+    compile_program(adding(X), cache=cache, options=CompileOptions(flush_subnormals=True))
+    compile_program(adding(X), cache=cache, replicas=2)
+    compile_program(adding(X), cache=cache, target=target_named("x86-64"))
+    assert len(compilations) == 5
+    np.testing.assert_array_equal(LoadedProgram(program).call(X)[0], X + changed)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:99] + b"?" + d[100:]]
+)
+def test_a_damaged_entry_is_rebuilt(cache, compilations, damage):
+    good = compile_program(adding(X), cache=cache)
+    [entry] = cache.folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compile_program(adding(X), cache=cache) for _ in range(2)] == [good, good]
+    assert len(compilations) == 2
+
+
+def test_a_folder_that_others_can_write_is_not_used(cache, compilations, caplog):
+    compile_program(adding(X), cache=cache)
+    assert cache.folder.stat().st_mode & 0o077 == 0
+    cache.folder.chmod(0o777)
+    compile_program(adding(X), cache=cache)
+    assert len(compilations) == 2
+    assert "others own it or can write to it" in caplog.text
+
+
+def test_a_cache_that_cannot_be_made_only_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    for _ in range(2):
+        assert compile_program(adding(X), cache=Cache(tmp_path / "file" / "programs")).object_code
+    assert caplog.text.count("cannot use") == 1
+
+
+def test_concurrent_writers_keep_it_whole_and_bounded(cache):
+    program = compile_program(adding(X), cache=cache)
+    small = Cache(cache.folder, max_bytes=20 * len(program.to_bytes()))
+
+    def write_and_read(number):
+        key = f"{number % 50:064x}"
+        small.put(key, program)
+        return small.get(key)
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(write_and_read, range(200)))
+    assert program in found
+    assert all(each in (program, None) for each in found)
+    assert sum(entry.stat().st_size for entry in small.folder.iterdir()) <= small.max_bytes

@@ -1,0 +1,110 @@
+"""Butterflies add in the order of the one tree, in few messages, and work on real workers."""
+
+import random
+
+import numpy as np
+import pytest
+from by_hand import Commands
+from scripted_devices import collective_site
+
+import replica
+from compiler.hlo.shape import Shape
+from compiler.runtime.abi import ALIGNMENT
+from compiler.runtime.program import Collective
+from transport.collectives import halving_doubling
+from transport.collectives.algorithms import plan_collective, takes_butterfly
+from transport.collectives.cross_host import plan_on_host
+from transport.collectives.plan import Reduction, Span, reduction_tree, spans
+
+
+def all_reduce(group, *sizes):
+    shapes = [Shape(np.float32, (nbytes // 4,)) for nbytes in sizes]
+    return collective_site(Collective.ALL_REDUCE, [group], *shapes)
+
+
+def lines(span, nbytes):
+    return [span.after(start) for start in range(0, nbytes, ALIGNMENT)]
+
+
+def expressions(site, plans, hosts):
+    """What each cache line ends up holding, as a tree of the operands' lines."""
+    held = {
+        line: line
+        for member in plans
+        for operand, shape in enumerate(site.operands)
+        for line in lines(Span(member, operand), shape.nbytes)
+    }
+
+    def read(source):
+        if isinstance(source, Reduction):
+            return Reduction(read(source.left), read(source.right))
+        return held[source]
+
+    for round in zip(*(plan.rounds for plan in plans.values()), strict=True):
+        written = []
+        for (member, plan), moves in zip(plans.items(), round):
+            for move in moves:
+                targets = (move.target, *move.copies)
+                assert {s.replica for s in (*targets, *spans(move.source))} <= {member, *plan.peers}
+                for target in targets:
+                    assert hosts[target.replica] == hosts[member]
+                    if target.buffer == 2 * len(site.operands):
+                        assert target.offset + move.nbytes <= plan.scratch_bytes
+                    written += zip(
+                        lines(target, move.nbytes), map(read, lines(move.source, move.nbytes))
+                    )
+        before = len(held)
+        held.update(written)
+        assert len(held) == before + len(written), "a line was written twice"
+    return held
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_group_on_any_hosts_adds_in_the_order_of_the_tree(seed, monkeypatch):
+    chance = random.Random(seed)
+    monkeypatch.setattr(halving_doubling, "MAX_UNHALVED_BYTES", chance.choice([0, 128, 8192]))
+    counts = chance.choice([[1], [1], [2], [3], [4], [2, 4], [1, 2, 3]])
+    homes = [h for h in range(chance.randint(9, 20)) for _ in range(chance.choice(counts))]
+    homes += [-1] * chance.randrange(4)
+    if seed % 5 == 0:
+        chance.shuffle(homes)
+    group = chance.sample(range(len(homes)), len(homes))
+    hosts = [homes[group.index(member)] for member in range(len(group))]
+    sizes = [4 * chance.randrange(200) for _ in range(chance.randint(1, 3))]
+    site = all_reduce(group, *sizes)
+    assert takes_butterfly(site, group, hosts)
+    plans = {member: plan_collective(site, member, hosts) for member in group}
+    assert all(member in plans[peer].peers for member in group for peer in plans[member].peers)
+    held = expressions(site, plans, hosts)
+    for operand, nbytes in enumerate(sizes):
+        for offset in range(0, nbytes, ALIGNMENT):
+            tree = reduction_tree([Span(member, operand, offset) for member in group])
+            assert all(held[Span(m, len(sizes) + operand, offset)] == tree for m in group)
+
+
+@pytest.mark.parametrize(("count", "most"), [(16, 7), (256, 15), (257, 34), (1000, 38)])
+def test_messages_grow_as_the_logarithm(count, most):
+    site = all_reduce(range(count), 1 << 20)
+    for member in (0, 1, count // 2 - 1, count - 1):
+        trades = plan_on_host(site, member, range(count))[1]
+        assert 0 < sum(len(trade.sends) for trade in trades) <= most
+        assert 0 < sum(len(trade.receives) for trade in trades) <= most
+
+
+def test_eight_hosts_and_shares_that_fill_a_message_take_no_butterfly():
+    assert not takes_butterfly(all_reduce(range(32), 4096), range(32), list(range(8)) * 4)
+    assert not takes_butterfly(all_reduce(range(9), 9 << 17), range(9), range(9))
+
+
+def test_workers_on_nine_hosts_and_their_simulation_give_the_bits_of_the_tree(tmp_path):
+    x = np.random.default_rng(0).standard_normal((9, 10_001), np.float32)
+    expected = (((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))) + x[8]
+    with Commands(tmp_path) as commands:
+        commands.serve("--replicas", 9)
+        for host in range(9):
+            commands.worker(f"host{host}")
+        with replica.connect(commands.address, keys=commands.keys) as client:
+            assert len({device.host for device in client.devices}) == 9
+            assert np.asarray(client.pmap(replica.psum)(x)).tobytes() == expected.tobytes() * 9
+    with replica.simulated_cluster(replica.Topology(hosts=9)) as client:
+        assert np.asarray(client.pmap(replica.psum)(x)).tobytes() == expected.tobytes() * 9

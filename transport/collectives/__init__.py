@@ -1,0 +1,1 @@
+"""Collective algorithms as plans: what each member copies and reduces, round by round."""

@@ -1,0 +1,97 @@
+"""Turns a collective's plan into the tables that native code runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler.runtime.program import Site
+from transport.collectives.plan import Move, Plan, Reduction, Shares, Source, aligned_offsets
+from transport.native.records import (
+    MAILBOX_PAYLOAD_BYTES,
+    MoveRecord,
+    Round,
+    Schedule,
+    Tables,
+    Term,
+)
+
+# Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
+MAX_EAGER_BYTES = 128 << 10
+
+_ELEMENT_ALIGNMENT = 16
+
+
+def build_schedule(
+    site: Site, plan: Plan, combiners: Sequence[int], workspace: int, tables: Tables
+) -> tuple[Schedule, int]:
+    """The schedule, and the end of the shared memory that it may use from `workspace` on."""
+    sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
+    *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
+    fan_out = max(map(len, site.groups), default=1) - 1  # peers must all come to one answer
+    fits = packed_bytes <= MAILBOX_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
+    eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
+    table_bytes = 8 * (len(sizes) + 1)
+    table, scratch, *staging, end = aligned_offsets(
+        [table_bytes, plan.scratch_bytes, *sizes], workspace
+    )
+    if plan.shares:
+        rounds = _share_records(site, plan.shares, combiners, tables)
+    else:
+        rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
+    schedule = Schedule(
+        peer_count=len(plan.peers),
+        peers=tables.words(plan.peers),
+        round_count=len(rounds),
+        rounds=tables.records(rounds),
+        members=tables.words(plan.shares.members) if plan.shares else 0,
+        position=plan.shares.position if plan.shares else 0,
+        operand_count=len(site.operands),
+        sizes=tables.words(sizes),
+        eager=eager,
+        places=tables.words(packed if eager else staging),
+        table=table,
+        scratch=scratch,
+    )
+    return schedule, end
+
+
+def _share_records(
+    site: Site, shares: Shares, combiners: Sequence[int], tables: Tables
+) -> list[Round]:
+    """The pieces of an operand use the same terms, so the tables grow only as the group does."""
+    wholes = [move_record(site, move, combiners, tables) for move in shares.moves]
+    by_member: list[list[MoveRecord]] = [[] for _ in shares.members]
+    for piece in shares.pieces:
+        part = MoveRecord.from_buffer_copy(wholes[piece.operand])
+        part.start, part.nbytes = piece.offset, piece.nbytes
+        by_member[piece.position].append(part)
+    return [Round(len(parts), tables.records(parts)) for parts in by_member]
+
+
+def round_record(
+    site: Site, moves: Sequence[Move], combiners: Sequence[int], tables: Tables
+) -> Round:
+    records = (move_record(site, move, combiners, tables) for move in moves)
+    return Round(len(moves), tables.records(records))
+
+
+def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:
+    terms = [] if move.source is None else _postfix(move.source)
+    return MoveRecord(
+        target=Term(*move.target),
+        copy_count=len(move.copies),
+        copies=tables.records(Term(*span) for span in move.copies),
+        nbytes=move.nbytes,
+        element_bytes=site.operands[move.operand].type.bytes,
+        combine=combiners[move.operand] if len(terms) > 1 else 0,
+        term_count=len(terms),
+        terms=tables.records(terms),
+    )
+
+
+def _postfix(source: Source) -> list[Term]:
+    if not isinstance(source, Reduction):
+        return [Term(*source)]
+    terms = _postfix(source.left) + _postfix(source.right)
+    terms[-1].merges += 1
+    return terms

@@ -1,0 +1,1 @@
+"""Messages between processes: their wire format, sockets and keys."""

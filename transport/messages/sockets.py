@@ -1,0 +1,329 @@
+"""ZeroMQ sockets that carry messages: private to their owner on ipc, CURVE with keys on TCP.
+
+A socket belongs to one thread at a time. Sending never blocks, so whoever sends in bulk bounds
+what is in flight with credits of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from transport import forks
+from transport.messages import wire
+from transport.messages.keys import Keys
+from transport.messages.private_addresses import PrivateAddress
+from transport.messages.wire import Message
+
+logger = logging.getLogger("replica.transport")
+
+_IPC, _TCP = "ipc://", "tcp://"
+_DOMAIN = "replica"
+_LINGER_MS = 200  # lets a last message out, without holding up an exit
+_HANDSHAKE_MS = 5000
+_CONNECT_MS = 3500  # or the kernel's retries would grow ever further apart while a link is cut
+_LONGEST_SECONDS = 1e6  # whose milliseconds fit a socket option
+# A listener that cannot decrypt a handshake just hangs up. So does one that is restarting, and a
+# port forwarder with nothing behind it, but those do not greet as a ZeroMQ socket does.
+_HANG_UPS_BETWEEN_GREETINGS = 3
+_GREETING_SECONDS = 1.0
+_ZMTP_SIGNATURE = b"\xff"
+# pyzmq's multipart calls spend more time on its flag enums than on a small message.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+
+
+class _Endpoint:
+    """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`.
+
+    A TCP connection is dropped once its data has gone unacknowledged for `patience_seconds`.
+    """
+
+    def __init__(
+        self,
+        kind: int,
+        address: str,
+        keys: Keys | None,
+        patience_seconds: float | None,
+        beside: _Endpoint | None = None,
+    ) -> None:
+        if not address.startswith((_IPC, _TCP)):
+            raise InvalidArgumentError(f"expected an address like tcp://HOST:PORT, got {address!r}")
+        if address.startswith(_TCP) and keys is None:
+            raise InvalidArgumentError(
+                f"{address} needs the cluster's keys, as every TCP connection is authenticated "
+                "and encrypted; `replica keys DIR` makes them"
+            )
+        self.address = address
+        self._owns_context = beside is None
+        self._context: zmq.Context[Any] = beside._context if beside else zmq.Context()
+        self.socket: zmq.Socket[bytes] = self._context.socket(kind)
+        self.socket.sndhwm = self.socket.rcvhwm = 0
+        self.socket.maxmsgsize = wire.MAX_PART_BYTES + 1024  # CURVE adds a few bytes
+        self.socket.linger = _LINGER_MS
+        self.socket.handshake_ivl = _HANDSHAKE_MS
+        self.socket.ipv6 = "[" in address
+        self.socket.connect_timeout = _CONNECT_MS
+        if patience_seconds is not None:
+            self.socket.tcp_maxrt = math.ceil(min(patience_seconds, _LONGEST_SECONDS) * 1000)
+        self._poller = zmq.Poller()
+        self._poller.register(self.socket, _POLLIN)
+
+    @contextlib.contextmanager
+    def _opening(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except zmq.ZMQError as error:
+            self.close()
+            reason = zmq.strerror(error.errno or 0)
+            raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
+
+    def _monitor(self, events: int) -> zmq.Socket[bytes]:
+        return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
+
+    def _waiting_parts(self) -> list[zmq.Frame] | None:
+        if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            return None
+        parts = [self.socket.recv(copy=False)]
+        while parts[-1].more:
+            parts.append(self.socket.recv(copy=False))
+        return parts
+
+    def _send_parts(self, parts: list[wire.Buffer]) -> None:
+        for part in parts[:-1]:
+            self.socket.send(part, _NOBLOCK | _SNDMORE, copy=False)
+        self.socket.send(parts[-1], _NOBLOCK, copy=False)
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._owns_context:
+            self._context.destroy()
+
+
+class Listener(_Endpoint):
+    """The end that many peers dial. A port of `*` or 0 picks a free one; see `address`."""
+
+    def __init__(
+        self,
+        address: str | PrivateAddress,
+        keys: Keys | None = None,
+        patience_seconds: float | None = None,
+    ) -> None:
+        super().__init__(zmq.ROUTER, str(address), keys, patience_seconds)
+        self._private = address if isinstance(address, PrivateAddress) else None
+        self._name: object = None  # as `getsockname` gives it
+        self._authenticator: Any = None
+        self.socket.router_mandatory = True
+        if keys is not None:
+            self._admit_only(keys)
+        with self._opening("listen on"):
+            self._bind()
+        forks.register(self)
+
+    def _bind(self) -> None:
+        if self._private:
+            self.socket.use_fd = self._private.detach()
+        with self._monitor(zmq.EVENT_LISTENING) as monitor:
+            self.socket.bind(self.address)
+            self._name = forks.local_name(_next_event(monitor)[1])
+            self.socket.disable_monitor()
+        if not self._private:
+            self.address = os.fsdecode(self.socket.last_endpoint)  # type: ignore[arg-type]
+
+    def release_in_child(self) -> None:
+        if self._name and not self.socket.closed:
+            for descriptor in forks.sockets_named(self._name):
+                forks.disown(descriptor)
+
+    def _admit_only(self, keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # brings in asyncio, which ipc can skip
+
+        silent = logging.Logger("authenticator", logging.CRITICAL)  # it would log public keys
+        self._authenticator = ThreadAuthenticator(self._context, log=silent)
+        self._authenticator.configure_curve_callback(_DOMAIN, _AllowList(keys))
+        self._authenticator.start()
+        self.socket.curve_secretkey = keys.listener_secret
+        self.socket.curve_server = True
+        # With no authenticator to ask, refuse everybody rather than nobody.
+        self.socket.zap_domain = _DOMAIN.encode()
+        self.socket.zap_enforce_domain = True
+
+    def send(self, peer: bytes, message: Message) -> bool:
+        """Whether the peer was still connected."""
+        try:
+            self._send_parts([peer, *wire.encode(message)])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def receive(self, timeout: float | None = None) -> tuple[bytes, Message] | None:
+        """The next well-formed message and who sent it, or None once the time is up."""
+        for wait_ms in _waits(timeout):
+            if wait_ms != 0:
+                self._poller.poll(wait_ms)
+            while parts := self._waiting_parts():
+                peer = parts[0].bytes
+                try:
+                    return peer, wire.decode(parts[1:])
+                except wire.VersionError as error:
+                    logger.warning("refused a peer of %s: %s", self.address, error)
+                    self.send(peer, Message({}))  # the preamble tells it why
+                except wire.MalformedMessageError as error:
+                    logger.debug("dropped a message to %s: %s", self.address, error)
+        return None
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._authenticator is not None:
+            self._authenticator.stop()
+            self._authenticator = None
+        super().close()
+        if self._private:
+            self._private.close()
+
+
+class _AllowList:
+    def __init__(self, keys: Keys) -> None:
+        self._allowed = keys.dialer_public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if key != self._allowed:
+            logger.warning("refused a peer whose key is not this cluster's")
+        return key == self._allowed
+
+
+class Dialer(_Endpoint):
+    """The end that connects, before or after the listener starts, and again if the link drops."""
+
+    def __init__(
+        self,
+        address: str,
+        keys: Keys | None = None,
+        beside: Listener | None = None,
+        patience_seconds: float | None = None,
+    ) -> None:
+        super().__init__(zmq.DEALER, address, keys, patience_seconds, beside)
+        if keys is not None:
+            self.socket.curve_serverkey = keys.listener_public
+            self.socket.curve_publickey = keys.dialer_public
+            self.socket.curve_secretkey = keys.dialer_secret
+        self._has_keys, self._hang_ups = keys is not None, 0
+        self._was_greeted = self._is_refused = self._is_connected = self._has_dropped = False
+        self._fd = -1  # of the present connection
+        self._name: object = None  # as `getsockname` gave it, while that connection lasts
+        self._handshakes = self._monitor(
+            zmq.EVENT_CONNECTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_DISCONNECTED
+            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+        )
+        self._poller.register(self._handshakes, zmq.POLLIN)
+        with self._opening("connect to"):
+            self.socket.connect(address)
+        forks.register(self)
+
+    def send(self, message: Message) -> None:
+        # A refused socket has nowhere to queue; `receive` reports the refusal.
+        with contextlib.suppress(zmq.Again):
+            self._send_parts(wire.encode(message))
+
+    def receive(self, timeout: float | None = None) -> Message | None:
+        """The next well-formed message, or None once the time is up. Raises if refused."""
+        for wait_ms in _waits(timeout):
+            if wait_ms != 0:
+                self._poller.poll(wait_ms)
+            while parts := self._waiting_parts():
+                try:
+                    return wire.decode(parts)
+                except wire.VersionError as error:
+                    raise self._refusal(f"{error}; install one release on every host") from None
+                except wire.MalformedMessageError as error:
+                    logger.debug("dropped a message from %s: %s", self.address, error)
+            self._check_handshakes()
+        return None
+
+    def take_drop(self) -> bool:
+        """Whether `receive` has seen a connection end since the last call."""
+        has_dropped, self._has_dropped = self._has_dropped, False
+        return has_dropped
+
+    def release_in_child(self) -> None:
+        is_open = self._name is not None and not self.socket.closed
+        if is_open and forks.local_name(self._fd) == self._name:
+            forks.disown(self._fd)
+
+    def _check_handshakes(self) -> None:
+        self._take_events()
+        if self._has_keys and self._hang_ups >= _HANG_UPS_BETWEEN_GREETINGS:
+            # The keys are to blame only for hang-ups that fell between two greetings.
+            greets = self.address.startswith(_IPC) or _greets(self.address)
+            self._is_refused |= self._was_greeted and greets
+            self._was_greeted = greets
+            self._take_events()
+            self._hang_ups = 0
+        if self._is_refused:
+            raise self._refusal("it does not accept these keys; use a copy of the cluster's own")
+
+    def _take_events(self) -> None:
+        while self._handshakes.poll(0):
+            match _next_event(self._handshakes):
+                case zmq.EVENT_CONNECTED, descriptor:
+                    self._fd, self._name = descriptor, forks.local_name(descriptor)
+                case zmq.EVENT_HANDSHAKE_SUCCEEDED, _:
+                    self._hang_ups, self._is_connected = 0, True
+                    self._was_greeted = self._is_refused = False
+                case zmq.EVENT_DISCONNECTED, _:
+                    self._has_dropped |= self._is_connected
+                    self._is_connected, self._name = False, None
+                case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, _:
+                    self._hang_ups += 1
+                case _:
+                    self._is_refused = True
+
+    def _refusal(self, reason: str) -> FailedPreconditionError:
+        return FailedPreconditionError(f"{self.address} refused the connection: {reason}")
+
+    def close(self) -> None:
+        if not self.socket.closed:
+            self.socket.disable_monitor()
+            self._handshakes.close()
+        super().close()
+
+
+def _next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
+    """The event's kind and its value, which for most is a descriptor."""
+    kind, value = struct.unpack("=HI", monitor.recv_multipart()[0])
+    return kind, value
+
+
+def _greets(address: str) -> bool:
+    """Whether a ZeroMQ socket answers at a TCP address."""
+    host, _, port = address.removeprefix(_TCP).rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _GREETING_SECONDS) as probe:
+            return probe.recv(1) == _ZMTP_SIGNATURE
+    except OSError:
+        return False
+
+
+def _waits(timeout: float | None) -> Iterator[int | None]:
+    """How long to poll, in milliseconds, before each look at a socket. The first look is free."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    yield 0
+    while (left := deadline - time.monotonic()) > 0:
+        yield math.ceil(min(left, 3600) * 1000)

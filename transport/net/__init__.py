@@ -1,0 +1,1 @@
+"""Collectives and channels between hosts."""

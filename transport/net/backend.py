@@ -1,0 +1,62 @@
+"""What moves messages between hosts. The network path needs nothing more than this."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from transport.messages.keys import Keys
+from transport.messages.sockets import Dialer, Listener
+from transport.messages.wire import Message
+
+
+class Carrier(Protocol):
+    """Delivers each sender's messages in order, though it may lose some when a link breaks.
+
+    One thread may be in `receive` while another is in `send` or `hang_up`.
+    """
+
+    @property
+    def address(self) -> str:
+        """What others pass to `send` to reach this carrier."""
+
+    def send(self, address: str, message: Message) -> None:
+        """Never blocks. Nobody changes the frames afterwards."""
+
+    def receive(self, timeout: float) -> Message | None: ...
+
+    def hang_up(self, address: str) -> None:
+        """Drops whatever is still queued for a peer. A later `send` starts afresh."""
+
+    def close(self) -> None: ...
+
+
+class SocketCarrier:
+    """CURVE over TCP: one listener for all that comes in, and a dialer for each peer."""
+
+    def __init__(self, listen: str, keys: Keys) -> None:
+        self._keys = keys
+        self._listener = Listener(listen, keys)
+        self._dialers: dict[str, Dialer] = {}
+
+    @property
+    def address(self) -> str:
+        return self._listener.address
+
+    def send(self, address: str, message: Message) -> None:
+        if address not in self._dialers:
+            self._dialers[address] = Dialer(address, self._keys, beside=self._listener)
+        self._dialers[address].send(message)
+
+    def receive(self, timeout: float) -> Message | None:
+        received = self._listener.receive(timeout)
+        return received[1] if received else None
+
+    def hang_up(self, address: str) -> None:
+        if (dialer := self._dialers.pop(address, None)) is not None:
+            dialer.socket.linger = 0
+            dialer.close()
+
+    def close(self) -> None:
+        while self._dialers:
+            self._dialers.popitem()[1].close()
+        self._listener.close()

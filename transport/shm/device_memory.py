@@ -1,0 +1,200 @@
+"""All that one device shares with the other processes of its host."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import resource
+from collections.abc import Iterable
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError, ReplicaLostError, ResourceExhaustedError
+from compiler.hlo.types import Array
+from transport.native import records
+from transport.native.library import native
+from transport.native.pages import MIN_ENLARGED_BYTES, enlarge_pages
+from transport.native.records import HEAP_OFFSET, MAX_DESCRIPTION_BYTES, Control, Whereabouts
+from transport.shm.queues import Queue
+from transport.shm.segments import HUGE_PAGE_BYTES, Segment
+from transport.status import Activity, Code, Status
+
+DEFAULT_QUEUE_BYTES = 16 << 20
+MAX_CHANNELS = 4096
+
+_WINDOW_SPACING = 1 << 44  # in the sparse file: the main window, and then one for each queue
+_FEEDS = 2
+
+
+class DeviceMemory:
+    """One segment: a control block, mailboxes, the heap, the arena, and a window for each queue.
+
+    Heap, arena and queues each reserve address space for as much as the host could hold. None of
+    it is memory until it is written.
+    """
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        first_page = segment.map(0, mmap.PAGESIZE)
+        self.heap_bytes: int = Control.from_address(first_page.address).heap_bytes
+        heap_end = HEAP_OFFSET + self.heap_bytes
+        self.arena_offset = heap_end + -heap_end % HUGE_PAGE_BYTES
+        self.window = segment.map(0, self.arena_offset + self.heap_bytes)
+        self.address = self.window.address
+        self.control = Control.from_buffer(self.window.bytes().data)
+        self.abort_address = self.address + vars(Control)["abort"].offset
+        self._heap = self.window.bytes()[HEAP_OFFSET:heap_end]
+        self._directory = np.ndarray(
+            MAX_CHANNELS, np.int64, self.window.bytes(), records.DIRECTORY_OFFSET
+        )  # a channel's id plus 1, or 0 for a free slot
+        self._backoff = ctypes.c_int64()
+        self._channels: dict[int, tuple[int, Queue]] = {}
+
+    @staticmethod
+    def create(queue_bytes: int = DEFAULT_QUEUE_BYTES) -> DeviceMemory:
+        if queue_bytes < mmap.PAGESIZE or queue_bytes.bit_count() != 1:
+            raise InvalidArgumentError(
+                f"a queue's bytes must be a power of two from {mmap.PAGESIZE}, got {queue_bytes}"
+            )
+        segment = Segment.create((1 + _FEEDS + MAX_CHANNELS) * _WINDOW_SPACING)
+        first_page = segment.map(0, mmap.PAGESIZE)
+        control = Control.from_address(first_page.address)
+        control.heap_bytes, control.queue_bytes = _reservation_bytes(), queue_bytes
+        control.whereabouts = Whereabouts(site=-1, peer=-1, peer_site=-1)
+        return DeviceMemory(segment)
+
+    @staticmethod
+    def attach(locator: str) -> DeviceMemory:
+        return DeviceMemory(Segment.attach(locator))
+
+    @property
+    def locator(self) -> str:
+        """What another process of this user and host needs to attach."""
+        return self._segment.locator
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._segment.resident_bytes
+
+    def close(self) -> None:
+        """The memory goes once every process has closed it and dropped its views."""
+        self._segment.close()
+
+    # The heap.
+
+    def bytes(self, offset: int, nbytes: int) -> Array:
+        view = self._heap[offset : offset + nbytes]
+        if len(view) != nbytes or offset < 0:
+            raise InvalidArgumentError(f"{nbytes:,} bytes at {offset:,} are not within the heap")
+        if nbytes >= MIN_ENLARGED_BYTES:
+            native(enlarge_pages)(view.ctypes.data, nbytes, ctypes.addressof(self._backoff))
+        return view
+
+    def release(self, offset: int, nbytes: int) -> None:
+        self.window.release(HEAP_OFFSET + offset, min(nbytes, self.heap_bytes - offset))
+
+    # Queues.
+
+    @functools.cached_property
+    def infeed(self) -> Queue:
+        return self._feed("infeed", 0)
+
+    @functools.cached_property
+    def outfeed(self) -> Queue:
+        return self._feed("outfeed", 1)
+
+    def _feed(self, name: str, slot: int) -> Queue:
+        with self._segment.locked():  # threads must agree on one object, as it holds their locks
+            queue: Queue = self.__dict__.setdefault(name, self._open_queue(name, slot))
+        return queue
+
+    def _open_queue(self, name: str, slot: int) -> Queue:
+        capacity = self.control.queue_bytes
+        nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 4 * MAX_DESCRIPTION_BYTES
+        return Queue(name, self._segment.map((1 + slot) * _WINDOW_SPACING, nbytes), capacity)
+
+    def channel(self, channel: int) -> Queue:
+        """A channel's queue, made by whichever process asks first."""
+        known = self._channels.get(channel)
+        if known is not None and self._directory[known[0]] == channel + 1:
+            return known[1]
+        with self._segment.locked():
+            return self._open_channel(channel)
+
+    def _open_channel(self, channel: int) -> Queue:
+        self._channels = {
+            id: known for id, known in self._channels.items() if self._directory[known[0]] == id + 1
+        }
+        if channel not in self._channels:
+            slots = np.flatnonzero(self._directory == channel + 1)
+            slots = slots if slots.size else np.flatnonzero(self._directory == 0)
+            if not slots.size:
+                raise ResourceExhaustedError(f"a device can have {MAX_CHANNELS} channels at once")
+            slot = int(slots[0])
+            self._channels[channel] = slot, self._open_queue(f"channel {channel}", _FEEDS + slot)
+            self._directory[slot] = channel + 1
+        return self._channels[channel][1]
+
+    def has_channel(self, channel: int) -> bool:
+        return channel + 1 in self._directory
+
+    def drop_channel(self, channel: int) -> None:
+        """Frees the queue, and whatever it holds. No run may be using it."""
+        with self._segment.locked():
+            if self.has_channel(channel):
+                self._open_channel(channel).dispose()
+                self._directory[self._channels.pop(channel)[0]] = 0
+
+    def queues(self) -> list[Queue]:
+        with self._segment.locked():
+            ids = self._directory[self._directory != 0] - 1
+            channels = [self._open_channel(int(id)) for id in ids]
+        return [self.infeed, self.outfeed, *channels]
+
+    def reset(self, kept_channels: Iterable[int] = ()) -> None:
+        kept = [self.channel(channel) for channel in kept_channels if self.has_channel(channel)]
+        for queue in self.queues():
+            if not any(queue is other for other in kept):
+                queue.reset()
+
+    def trim_queues(self) -> None:
+        """For the device alone. The lock keeps `drop_channel` from trimming at the same time."""
+        with contextlib.suppress(ReplicaLostError):  # closed meanwhile
+            for queue in self.queues():
+                with self._segment.locked():
+                    queue.trim()
+
+    # The run.
+
+    def abort(self) -> None:
+        self.control.abort = 1
+
+    def status(self) -> Status:
+        seen = Whereabouts.from_buffer_copy(self.control.whereabouts)
+        site, peer, peer_site = (
+            n if n >= 0 else None for n in (seen.site, seen.peer, seen.peer_site)
+        )
+        return Status(
+            run=seen.run,
+            activity=Activity(seen.activity),
+            code=Code(seen.code),
+            site=site,
+            peer=peer,
+            peer_site=peer_site,
+            visits=seen.visits,
+            progress=seen.progress,
+            naps=seen.naps,
+        )
+
+
+def _reservation_bytes() -> int:
+    """The host's memory, unless a process that maps many devices would run out of addresses."""
+    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if addresses == resource.RLIM_INFINITY:
+        addresses = 1 << 47
+    windows = 8 * max(4, os.cpu_count() or 1)  # four a device, with as much again to spare
+    return max(1, min(physical, addresses // windows) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES

@@ -1,0 +1,110 @@
+"""Starts a run on the devices of one host through shared memory, and waits for it."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compiler.errors import FailedPreconditionError, ReplicaError, ResourceExhaustedError
+from transport.native import launches
+from transport.native.library import native
+from transport.native.records import MAX_ARGUMENTS, Crew, Tables
+from transport.native.spin_policy import FOR_A_RUN, HostWaiter, deadline_after
+from transport.shm.device_memory import DeviceMemory
+from transport.status import Code
+
+_pack_request = struct.Struct("qqQqqqq").pack  # the fields of `records.Request`
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: Code
+    nanoseconds: int
+    cycles: int
+
+
+class LaunchQueue:
+    """Gives every device the same request. It serves one thread at a time.
+
+    A run's number is the same on all replicas and above all earlier ones. A run may start only
+    when the one before has ended on every replica, on other hosts too. `arguments` holds a native
+    u64 for each leaf; like `result_block`, `counters` and `events`, those are heap offsets.
+    """
+
+    def __init__(self, memories: Sequence[DeviceMemory]) -> None:
+        self._controls = [memory.control for memory in memories]
+        self._tables = Tables()
+        self._waiter = HostWaiter(FOR_A_RUN)
+        addresses = self._tables.words(memory.address for memory in memories)
+        self._crew = Crew(len(memories), addresses, self._waiter.address, FOR_A_RUN.yield_ns)
+        self._address = ctypes.addressof(self._crew)
+        self._post_and_await = native(launches.post_and_await)
+
+    def start(
+        self,
+        run: int,
+        slot: int,
+        seed: int,
+        result_block: int,
+        arguments: bytes,
+        counters: int | None = None,
+        events: int = -1,
+    ) -> None:
+        records = -1 if counters is None else counters, events
+        request = _pack_request(run, slot, seed, result_block, *records, len(arguments) >> 3)
+        if code := native(launches.post)(self._address, request, arguments):
+            raise _refusal(code, arguments)
+
+    def run(
+        self,
+        run: int,
+        slot: int,
+        seed: int,
+        result_block: int,
+        arguments: bytes,
+        timeout: float,
+        events: int = -1,
+    ) -> int:
+        """Starts and waits in one native call. Returns the longest device's nanoseconds.
+
+        If it returns -1, the run has failed or goes on, which `join` and `outcomes` will tell. It
+        waits a tenth of a second at most, so that Python gets to see signals.
+        """
+        request = _pack_request(run, slot, seed, result_block, -1, events, len(arguments) >> 3)
+        timeout_ns = int(timeout * 1e9) if timeout < 0.1 else 100_000_000
+        nanoseconds: int = self._post_and_await(self._address, request, arguments, timeout_ns)
+        if nanoseconds < -1:
+            raise _refusal(-nanoseconds, arguments)
+        return nanoseconds
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Whether the run has ended on every device, well or not, within the time."""
+        for _ in self._waiter.attempts(deadline_after(timeout)):
+            native(launches.await_all)(self._address)
+            if all(self.outcomes()):
+                return True
+        return False
+
+    def outcomes(self) -> list[Outcome | None]:
+        """How the last run ended on each device, or None where it has not."""
+        return [
+            Outcome(Code(control.code), control.nanoseconds, control.cycles)
+            if control.finished.value == control.posted.value
+            else None
+            for control in self._controls
+        ]
+
+    @property
+    def cycles(self) -> int:
+        """Of the last run that was waited for, on the device that took longest."""
+        return self._crew.cycles
+
+
+def _refusal(code: int, arguments: bytes) -> ReplicaError:
+    if code == Code.BUSY:
+        return FailedPreconditionError("a device has not finished its previous run")
+    return ResourceExhaustedError(
+        f"a run has {len(arguments) // 8:,} argument arrays; the limit is {MAX_ARGUMENTS:,}"
+    )
