@@ -25,7 +25,7 @@ from clusters import eventually
 import replica
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer, Listener
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 from transport.net.flow_control import CHUNK_BYTES
 
 SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "16 MiB": 16 << 20}
@@ -71,7 +71,7 @@ def curve_bytes_per_second() -> float:
     """One way over loopback, in the chunks that collectives use. Each end keeps a core busy."""
     keys, chunk, count = (
         Keys.generate(),
-        Message({}, [bytes(CHUNK_BYTES)]),
+        Packet({}, [bytes(CHUNK_BYTES)]),
         STREAM_BYTES // CHUNK_BYTES,
     )
     listener = Listener("tcp://127.0.0.1:*", keys)

@@ -22,7 +22,7 @@ class Holder(Protocol):
 
 # Held while a child is being spawned. A fork in that moment would inherit the pipe whose closing
 # `subprocess` waits for, and so hold the spawning thread for as long as the fork lived.
-spawning = threading.RLock()
+spawn_lock = threading.RLock()
 
 _holders = weakref.WeakSet[Holder]()
 
@@ -59,7 +59,7 @@ def local_name(descriptor: int) -> object:
 
 
 def _release_all() -> None:
-    spawning.release()
+    spawn_lock.release()
     for holder in list(_holders):
         with contextlib.suppress(OSError):
             holder.release_in_child()
@@ -67,5 +67,5 @@ def _release_all() -> None:
 
 
 os.register_at_fork(
-    before=spawning.acquire, after_in_parent=spawning.release, after_in_child=_release_all
+    before=spawn_lock.acquire, after_in_parent=spawn_lock.release, after_in_child=_release_all
 )

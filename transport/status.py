@@ -24,28 +24,28 @@ class Code(enum.IntEnum):
     UNREACHABLE = 10  # a peer on another host does not answer, or messages were lost
 
 
-class Activity(enum.IntEnum):
+class ExecutorState(enum.IntEnum):
     IDLE = 0
     COMPUTING = 1
     WAITING = 2  # asleep at a site; shorter waits count as computing
 
 
 @dataclass(frozen=True)
-class Status:
+class DeviceStatus:
     """A snapshot of one device. After a failure, `site`, `peer` and `peer_site` say where."""
 
     run: int
-    activity: Activity
+    state: ExecutorState
     code: Code  # of the last run that ended
     site: int | None  # the last one entered, as an index into `Program.sites`
     peer: int | None  # the replica that a collective waits for
     peer_site: int | None  # where that replica is, after a mismatch
     visits: int  # to `site` in this run, this one included
     progress: int  # changes whenever a site is entered or a sleep ends well
-    naps: int  # how often the device has looked, found nothing and gone back to sleep
+    sleeps: int  # how often the device has looked, found nothing and gone back to sleep
 
 
-def stuck(before: Status, after: Status) -> bool:
+def is_stuck(before: DeviceStatus, after: DeviceStatus) -> bool:
     """Whether a device stayed in one wait, and looked again in between without success.
 
     One nap might follow a look made before the first snapshot, so it takes two. A stopped or
@@ -53,7 +53,7 @@ def stuck(before: Status, after: Status) -> bool:
     for every unfinished device, twice in a row, between three rounds of snapshots.
     """
     return (
-        before.activity is after.activity is Activity.WAITING
+        before.state is after.state is ExecutorState.WAITING
         and (before.run, before.progress) == (after.run, after.progress)
-        and after.naps >= before.naps + 2
+        and after.sleeps >= before.sleeps + 2
     )

@@ -18,7 +18,7 @@ from compiler.hlo.values import as_host_value
 from replica.data.frames import column_array, frame_columns, is_frame
 from replica.protocol.messages import FileColumn
 from replica.trees import Tree, leaf_name
-from transport.shm.enqueue import Gathered, Leaf
+from transport.shm.value_format import GatheredRows, Leaf
 
 PADDING = -1  # in place of a row number
 
@@ -153,9 +153,11 @@ class Chunk:
         """The same, but leaving the copying to a queue in shared memory wherever it can do it."""
         rows = self.row_numbers(replica, width)
         if lent:
-            return _counts(rows), *(Gathered(table, rows, offset) for table, offset in lent)
+            return _counts(rows), *(GatheredRows(table, rows, offset) for table, offset in lent)
         return _counts(rows), *(
-            Gathered(column, rows) if _is_plain(column) else as_host_value(_gathered(column, rows))
+            GatheredRows(column, rows)
+            if _is_plain(column)
+            else as_host_value(_gathered(column, rows))
             for column in self.columns
         )
 

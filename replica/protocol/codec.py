@@ -18,12 +18,12 @@ _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
 _FIELDS = {kind: typing.get_type_hints(kind) for kind in _KINDS.values()}
 
 
-def encode(message: Message) -> wire.Message:
+def encode(message: Message) -> wire.Packet:
     frames: list[Any] = []
-    return wire.Message(_plain(message, Message, frames), frames)
+    return wire.Packet(_plain(message, Message, frames), frames)
 
 
-def decode(received: wire.Message) -> Message:
+def decode(received: wire.Packet) -> Message:
     """Raises InvalidArgumentError for anything that `encode` could not have made."""
     try:
         message: Message = _typed(received.header, Message, received.frames)
@@ -32,7 +32,7 @@ def decode(received: wire.Message) -> Message:
     return message
 
 
-def request_of(malformed: wire.Message) -> int | None:
+def request_of(malformed: wire.Packet) -> int | None:
     """The number that its sender awaits an answer to, if that much can be made out."""
     with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):
         [(name, parts)] = malformed.header.items()

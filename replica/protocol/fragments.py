@@ -12,7 +12,7 @@ from replica.protocol.messages import Fragment, Heartbeat, Message
 from transport.messages import wire
 
 
-def fragmented(message: Message) -> list[wire.Message]:
+def fragmented(message: Message) -> list[wire.Packet]:
     """What to send in its place, in order and with nothing in between."""
     whole = codec.encode(message)
     if sum(map(_nbytes, whole.frames)) <= wire.MAX_PART_BYTES:

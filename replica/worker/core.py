@@ -28,12 +28,12 @@ from replica.protocol.messages import (
 from replica.worker import reports
 from replica.worker.operations import Operations
 from replica.worker.programs import Programs
-from transport.device.executor import Device
-from transport.net.network import Network
+from transport.device.executor import DeviceExecutor
+from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch import LaunchQueue
+from transport.shm.launch_queue import LaunchQueue
 from transport.shm.queues import Queue
-from transport.status import Code, Status, stuck
+from transport.status import Code, DeviceStatus, is_stuck
 
 _log = logging.getLogger("replica.worker")
 
@@ -48,13 +48,13 @@ class Worker:
     """
 
     def __init__(
-        self, send: Callable[[Message], None], threads: int = 1, network: Network | None = None
+        self, send: Callable[[Message], None], threads: int = 1, network: PeerNetwork | None = None
     ) -> None:
         self._send, self._network = send, network
         self._hosts: dict[str, str] = {}  # by network address
         self._memory = DeviceMemory.create()
         self._launcher = LaunchQueue([self._memory])
-        self._device: Device | None = None  # made once it is known which replica this is
+        self._device: DeviceExecutor | None = None  # made once it is known which replica this is
         self._programs = Programs(self._memory, send)
         self._operations = Operations(self._memory, send)
         self._peers = {self._memory.locator: self._memory}
@@ -139,7 +139,9 @@ class Worker:
         if self._device is None:
             busy = sum(worker.threads for worker in workers if worker.host == self.info.host)
             crowded = busy > self.info.cores
-            self._device = Device(self._memory, replica, self.info.threads, crowded, self._network)
+            self._device = DeviceExecutor(
+                self._memory, replica, self.info.threads, crowded, self._network
+            )
         living = {self.info.locator, *(worker.locator for worker in workers)}
         self._peers = {key: memory for key, memory in self._peers.items() if key in living}
         team = roster.workers[prepare.device - replica :][: roster.replicas]
@@ -177,7 +179,7 @@ class Worker:
         holder = self._memory if site.with_host else self._holders.get(site.channel, self._memory)
         return holder.channel(site.channel)
 
-    def status(self) -> Status:
+    def status(self) -> DeviceStatus:
         return self._memory.status()
 
     def _start(self, start: messages.Start) -> None:
@@ -223,7 +225,9 @@ class Worker:
 
     def _probe(self) -> Activity:
         before, self._probed = self._probed, self._memory.status()
-        return reports.activity(self._probed, self._programs.sites(), stuck(before, self._probed))
+        return reports.activity(
+            self._probed, self._programs.sites(), is_stuck(before, self._probed)
+        )
 
 
 def _check_reachable(peer: WorkerInfo, here: WorkerInfo) -> None:

@@ -16,7 +16,7 @@ from replica.protocol.mailbox import Mailbox
 from replica.protocol.messages import Failed, Failure, Heartbeat, Hello, Logged, Message, Shutdown
 from replica.worker.core import Worker
 from transport.messages import wire
-from transport.net.network import Network
+from transport.net.network import PeerNetwork
 
 _log = logging.getLogger("replica.worker")
 
@@ -31,9 +31,9 @@ class Line(Protocol):
     def socket(self) -> Any:
         """For a `zmq.Poller` to wait on, once `receive` has given None."""
 
-    def send(self, message: wire.Message) -> None: ...
+    def send(self, message: wire.Packet) -> None: ...
 
-    def receive(self, timeout: float | None = None) -> wire.Message | None: ...
+    def receive(self, timeout: float | None = None) -> wire.Packet | None: ...
 
     def close(self) -> None: ...
 
@@ -52,7 +52,7 @@ def serve(
     name: str,
     threads: int,
     should_end: Callable[[], bool],
-    network: Network | None = None,
+    network: PeerNetwork | None = None,
 ) -> bool:
     """Serves until the coordinator says to stop, or `should_end` does. It owns this process.
 

@@ -15,7 +15,7 @@ from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica.protocol import packing
 from replica.protocol.messages import Callback, Consumed, Load, Message, Returned
-from transport.device.executor import Device, StoppedError
+from transport.device.executor import DeviceExecutor, StoppedError
 from transport.shm.device_memory import DeviceMemory
 
 _log = logging.getLogger("replica.worker")
@@ -27,7 +27,7 @@ class Programs:
     def __init__(self, memory: DeviceMemory, send: Callable[[Message], None]) -> None:
         self.consumed: list[Consumed] = []  # by the present run, if it is recorded
         self._memory, self._send = memory, send
-        self._device: Device | None = None
+        self._device: DeviceExecutor | None = None
         self._ordinal = 0
         self._unbound: dict[int, Load] = {}  # by slot, until there is a device
         self._sites: dict[int, Sequence[Site]] = {}
@@ -38,7 +38,7 @@ class Programs:
         """Of the program that runs, or ran last."""
         return self._sites.get(self._memory.control.request.slot, ())
 
-    def bind_to(self, device: Device, ordinal: int) -> None:
+    def bind_to(self, device: DeviceExecutor, ordinal: int) -> None:
         self._device, self._ordinal = device, ordinal
         for slot in list(self._unbound):
             self.load(self._unbound[slot])

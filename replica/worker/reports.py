@@ -17,7 +17,7 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from replica.protocol.messages import Activity, Failure, State, Wait
-from transport.status import Code, Status
+from transport.status import Code, DeviceStatus
 
 _WAITS = {
     Entry.INFEED: Wait.INFEED,
@@ -39,15 +39,15 @@ class Inspectable(Protocol):
     def source(self, site: Site) -> _Peekable:
         """The queue that an infeed or a receive reads."""
 
-    def status(self) -> Status: ...
+    def status(self) -> DeviceStatus: ...
 
 
 def _site(sites: Sequence[Site], index: int | None) -> Site | None:
     return sites[index] if index is not None and index < len(sites) else None
 
 
-def activity(status: Status, sites: Sequence[Site], stuck: bool = False) -> Activity:
-    state, site = State[status.activity.name], _site(sites, status.site)
+def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -> Activity:
+    state, site = State[status.state.name], _site(sites, status.site)
     if site is None or state is State.IDLE:
         return Activity(state)
     if state is State.COMPUTING:
@@ -55,7 +55,7 @@ def activity(status: Status, sites: Sequence[Site], stuck: bool = False) -> Acti
     return _waiting(status, site, stuck)
 
 
-def interrupted(status: Status, sites: Sequence[Site]) -> Activity:
+def interrupted(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
     """Like `activity`, but it also says where a run that has ended got to."""
     present, site = activity(status, sites), _site(sites, status.site)
     if site is None or present.state is not State.IDLE:
@@ -65,7 +65,7 @@ def interrupted(status: Status, sites: Sequence[Site]) -> Activity:
     return replace(present, instruction=site.label, step=status.visits)
 
 
-def _waiting(status: Status, site: Site, stuck: bool) -> Activity:
+def _waiting(status: DeviceStatus, site: Site, stuck: bool) -> Activity:
     wait = Wait.HOST if site.with_host else _WAITS[site.entry]
     peer = status.peer if wait is Wait.COLLECTIVE else None
     return Activity(State.WAITING, site.label, status.visits, wait, peer, site.channel, stuck)

@@ -1,21 +1,21 @@
-"""One rank of a test of the MPI carrier. Each rank is a host of its own."""
+"""One rank of a test of the MPI backend. Each rank is a host of its own."""
 
 from mpi4py import MPI
 from scripted_devices import Script, check_every_collective, every_collective, no_host_call, program
 
-from transport.device.executor import Device
+from transport.device.executor import DeviceExecutor
 from transport.net.flow_control import WINDOW_BYTES
-from transport.net.mpi import MpiCarrier
-from transport.net.network import Network
+from transport.net.mpi import MpiBackend
+from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch import LaunchQueue
+from transport.shm.launch_queue import LaunchQueue
 
 
 def main(world):
-    memory, network = DeviceMemory.create(), Network(MpiCarrier(world.Dup()))
+    memory, network = DeviceMemory.create(), PeerNetwork(MpiBackend(world.Dup()))
     peers = world.allgather(network.address)
     peers[world.rank] = memory
-    device = Device(memory, world.rank, crowded=True, network=network)
+    device = DeviceExecutor(memory, world.rank, crowded=True, network=network)
     device.connect(peers, hosts=range(world.size))
     sites = every_collective(world.size, [0, 36, 200_000])
     sites += every_collective(world.size, [3 * WINDOW_BYTES])[:1]

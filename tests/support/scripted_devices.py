@@ -16,9 +16,9 @@ from compiler.lir.value import POINTER
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective, Program, Site
-from transport.device.executor import Device
+from transport.device.executor import DeviceExecutor
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch import LaunchQueue
+from transport.shm.launch_queue import LaunchQueue
 
 # Subtraction shows any change in the order of operands, and rounding any change of tree.
 REDUCERS = {F32: np.add, F64: np.add, S8: np.subtract}
@@ -118,7 +118,7 @@ class Rig:
         self.memories = [DeviceMemory.create(queue_bytes) for _ in range(replicas)]
         self.networks = networks or [None] * replicas
         self.devices = [
-            Device(memory, replica, threads, crowded=True, network=self.networks[replica])
+            DeviceExecutor(memory, replica, threads, crowded=True, network=self.networks[replica])
             for replica, memory in enumerate(self.memories)
         ]
         self.launcher = LaunchQueue(self.memories)

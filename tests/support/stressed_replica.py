@@ -17,7 +17,7 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from transport.collectives.algorithms import MAX_DIRECT_BYTES
 from transport.collectives.plan_tables import MAX_EAGER_BYTES
-from transport.device.executor import Device
+from transport.device.executor import DeviceExecutor
 from transport.native.records import MAILBOX_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory
 
@@ -47,7 +47,7 @@ def main(replica, *locators):
             [value] = run.call(send + 1)
             assert (value == step + (run.replica - 1) % len(memories)).all()
 
-    device = Device(memories[int(replica)], int(replica))
+    device = DeviceExecutor(memories[int(replica)], int(replica))
     device.connect(memories)
     device.route(1, memories[int(replica) - 1])
     device.bind(0, program(sites), script := Script(sites, body), no_host_call, ())

@@ -14,7 +14,7 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.cross_host import plan_on_host
-from transport.collectives.plan import Reduction, Span, reduction_tree
+from transport.collectives.plan import Location, ReductionNode, reduction_tree
 
 PLACEMENTS = ["a", "ab", "aab", "aabb", "abab", "aaabb", "aaabbb", "aaaabbc", "abbbbbbccd"]
 PLACEMENTS += ["aaaabbbb", "abababaaa"]
@@ -32,7 +32,7 @@ def interpret(site, hosts):
 
     def read(source, move):
         shape = site.operands[move.operand]
-        if isinstance(source, Reduction):
+        if isinstance(source, ReductionNode):
             return REDUCERS[shape.type](read(source.left, move), read(source.right, move))
         assert source.replica in (move.target.replica, *plans[move.target.replica].peers)
         return buffers[source.replica][source.buffer][source.offset :][: move.nbytes].view(
@@ -61,10 +61,10 @@ def test_every_placement_gives_the_reference_bits(hosts):
 
 
 def test_the_tree_splits_at_the_largest_power_of_two():
-    a, b, c, d, e, f = spans = [Span(n, 0) for n in range(6)]
-    assert reduction_tree(spans[:3]) == Reduction(Reduction(a, b), c)
-    assert reduction_tree(spans) == Reduction(
-        Reduction(Reduction(a, b), Reduction(c, d)), Reduction(e, f)
+    a, b, c, d, e, f = spans = [Location(n, 0) for n in range(6)]
+    assert reduction_tree(spans[:3]) == ReductionNode(ReductionNode(a, b), c)
+    assert reduction_tree(spans) == ReductionNode(
+        ReductionNode(ReductionNode(a, b), ReductionNode(c, d)), ReductionNode(e, f)
     )
 
 

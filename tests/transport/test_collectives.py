@@ -20,8 +20,8 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from transport.native.records import MAILBOX_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch import LaunchQueue
-from transport.status import Activity, Code, stuck
+from transport.shm.launch_queue import LaunchQueue
+from transport.status import Code, ExecutorState, is_stuck
 
 
 def all_reduce(replicas, count):
@@ -81,11 +81,11 @@ def test_a_wait_for_a_finished_peer_is_provably_stuck_and_the_next_run_is_clean(
     with Rig(2) as rig:
         rig.start(sites, uneven)
         waiting = rig.memories[0]
-        while waiting.status().visits < 3 or waiting.status().activity is not Activity.WAITING:
+        while waiting.status().visits < 3 or waiting.status().state is not ExecutorState.WAITING:
             time.sleep(0.01)
         before = waiting.status()
-        assert not stuck(before, before)
-        while not stuck(before, waiting.status()):
+        assert not is_stuck(before, before)
+        while not is_stuck(before, waiting.status()):
             time.sleep(0.01)
         assert (before.site, before.peer, before.visits) == (1, 1, 3)
         assert rig.abort() == [Code.ABORTED, Code.OK]

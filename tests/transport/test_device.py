@@ -20,10 +20,10 @@ from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from transport.device import executor as device_module
-from transport.device.executor import Device
+from transport.device.executor import DeviceExecutor
 from transport.native.library import write_module
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch import LaunchQueue
+from transport.shm.launch_queue import LaunchQueue
 from transport.status import Code
 
 VECTOR = Shape(np.int32, (3,))
@@ -70,7 +70,7 @@ def test_a_new_device_ends_the_run_that_a_dead_one_left():
     memory = DeviceMemory.create()
     launcher = LaunchQueue([memory])
     launcher.start(1, 0, 0, 0, b"")
-    Device(memory).close()
+    DeviceExecutor(memory).close()
     assert launcher.outcomes()[0].code is Code.ABORTED
 
 

@@ -14,7 +14,7 @@ from compiler.runtime.program import Collective
 from transport.collectives import halving_doubling
 from transport.collectives.algorithms import plan_collective, takes_butterfly
 from transport.collectives.cross_host import plan_on_host
-from transport.collectives.plan import Reduction, Span, reduction_tree, spans
+from transport.collectives.plan import Location, ReductionNode, reduction_tree, spans
 
 
 def all_reduce(group, *sizes):
@@ -32,12 +32,12 @@ def expressions(site, plans, hosts):
         line: line
         for member in plans
         for operand, shape in enumerate(site.operands)
-        for line in lines(Span(member, operand), shape.nbytes)
+        for line in lines(Location(member, operand), shape.nbytes)
     }
 
     def read(source):
-        if isinstance(source, Reduction):
-            return Reduction(read(source.left), read(source.right))
+        if isinstance(source, ReductionNode):
+            return ReductionNode(read(source.left), read(source.right))
         return held[source]
 
     for round in zip(*(plan.rounds for plan in plans.values()), strict=True):
@@ -78,8 +78,8 @@ def test_any_group_on_any_hosts_adds_in_the_order_of_the_tree(seed, monkeypatch)
     held = expressions(site, plans, hosts)
     for operand, nbytes in enumerate(sizes):
         for offset in range(0, nbytes, ALIGNMENT):
-            tree = reduction_tree([Span(member, operand, offset) for member in group])
-            assert all(held[Span(m, len(sizes) + operand, offset)] == tree for m in group)
+            tree = reduction_tree([Location(member, operand, offset) for member in group])
+            assert all(held[Location(m, len(sizes) + operand, offset)] == tree for m in group)
 
 
 @pytest.mark.parametrize(("count", "most"), [(16, 7), (256, 15), (257, 34), (1000, 38)])

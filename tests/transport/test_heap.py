@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.errors import ResourceExhaustedError
-from transport.shm.heap import Heap
+from transport.shm.heap import HeapAllocator
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -16,7 +16,7 @@ def test_blocks_never_overlap_and_only_free_memory_is_released(seed):
         assert not used[offset : offset + nbytes].any()
         touched[offset : offset + nbytes] = False
 
-    heap = Heap(len(used), release)
+    heap = HeapAllocator(len(used), release)
     for step in range(3000):
         if live and random.random() < (0.3 if step % 1000 < 500 else 0.7):
             offset = random.choice(list(live))
@@ -41,7 +41,7 @@ def test_blocks_never_overlap_and_only_free_memory_is_released(seed):
 
 def test_a_block_in_steady_use_keeps_its_place_and_its_pages():
     released = []
-    heap = Heap(1 << 30, lambda *block: released.append(block))
+    heap = HeapAllocator(1 << 30, lambda *block: released.append(block))
     for _ in range(5):
         assert heap.allocate(1 << 20) == 0
         heap.free(0)
@@ -52,7 +52,7 @@ def test_a_block_in_steady_use_keeps_its_place_and_its_pages():
 
 
 def test_running_out_says_how_much_is_used():
-    heap = Heap(1024)
+    heap = HeapAllocator(1024)
     heap.allocate(1000)
     with pytest.raises(ResourceExhaustedError, match="64 bytes on a device: 1,024 of its 1,024"):
         heap.allocate(1)

@@ -20,17 +20,17 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective
 from transport.collectives import algorithms, cross_host
 from transport.messages.keys import Keys
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 from transport.net import dispatcher, network
-from transport.net.backend import SocketCarrier
+from transport.net.backend import TcpBackend
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
-from transport.net.network import Network
-from transport.status import Activity, Code, stuck
+from transport.net.network import PeerNetwork
+from transport.status import Code, ExecutorState, is_stuck
 
 KEYS = Keys.generate()
 
 
-class FaultyCarrier(SocketCarrier):
+class FaultyBackend(TcpBackend):
     """Counts what it sends, and loses the messages that `loses` picks."""
 
     def __init__(self):
@@ -44,9 +44,9 @@ class FaultyCarrier(SocketCarrier):
 
 
 def across(hosts, silence_seconds=20):
-    carriers = [FaultyCarrier() for _ in hosts]
-    rig = Rig(len(hosts), hosts, [Network(carrier, silence_seconds) for carrier in carriers])
-    rig.carriers = carriers
+    backends = [FaultyBackend() for _ in hosts]
+    rig = Rig(len(hosts), hosts, [PeerNetwork(backend, silence_seconds) for backend in backends])
+    rig.backends = backends
     return rig
 
 
@@ -55,9 +55,9 @@ def all_reduce(count, replicas=2):
 
 
 def until_stuck(memory):
-    while (before := memory.status()).activity is not Activity.WAITING or not before.naps:
+    while (before := memory.status()).state is not ExecutorState.WAITING or not before.sleeps:
         time.sleep(0.01)
-    while not stuck(before, after := memory.status()):
+    while not is_stuck(before, after := memory.status()):
         before = before if before.progress == after.progress else after
         time.sleep(0.01)
     return after
@@ -106,7 +106,7 @@ def test_a_stalled_peer_is_sent_a_window_or_half_of_one_if_it_has_to_answer(kind
     def body(run):
         if run.replica == 1:
             assert until_stuck(rig.memories[0]).peer == 1
-            assert most // 2 < rig.carriers[0].sent_bytes <= most
+            assert most // 2 < rig.backends[0].sent_bytes <= most
         check_collective(run, 0, 0)
 
     with across("ab") as rig:
@@ -129,7 +129,7 @@ def test_a_mismatch_is_found_and_the_next_run_is_clean():
 @pytest.mark.parametrize("lost", [0, 2])
 def test_a_lost_chunk_is_an_error_that_names_the_peer(lost):
     with across("ab") as rig:
-        rig.carriers[1].loses = lambda header: header.get("n") == lost
+        rig.backends[1].loses = lambda header: header.get("n") == lost
         rig.start([all_reduce(3 * CHUNK_BYTES // 4)], check_every_collective)
         assert rig.finish()[0] is Code.UNREACHABLE
         assert f"link to {rig.networks[1].address} broke" in str(rig.devices[0].failure)
@@ -137,14 +137,14 @@ def test_a_lost_chunk_is_an_error_that_names_the_peer(lost):
 
 def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
     with across("ab", silence_seconds=1) as rig:
-        for carrier in rig.carriers:
-            carrier.loses = lambda header: True
+        for backend in rig.backends:
+            backend.loses = lambda header: True
         rig.start([all_reduce(4)], check_every_collective)
         assert rig.finish() == [Code.UNREACHABLE] * 2
         assert f"{rig.networks[1].address} has not answered" in str(rig.devices[0].failure)
-        assert (rig.memories[0].status().peer, rig.memories[0].status().naps) == (1, 0)
-        for carrier in rig.carriers:
-            carrier.loses = lambda header: False
+        assert (rig.memories[0].status().peer, rig.memories[0].status().sleeps) == (1, 0)
+        for backend in rig.backends:
+            backend.loses = lambda header: False
         rig.run([all_reduce(4)], check_every_collective)
 
 
@@ -156,9 +156,9 @@ def test_time_for_which_a_device_was_suspended_is_not_its_peers_silence(monkeypa
 
     def body(run):
         if run.replica == 1:
-            naps = until_stuck(rig.memories[0]).naps
+            sleeps = until_stuck(rig.memories[0]).sleeps
             suspended.seconds = 3600
-            while (status := rig.memories[0].status()).naps < naps + 2 and not status.code:
+            while (status := rig.memories[0].status()).sleeps < sleeps + 2 and not status.code:
                 time.sleep(0.01)
         check_collective(run, 0, 0)
 
@@ -171,14 +171,14 @@ def test_nonsense_from_a_member_is_dropped():
     names = ["run", "n", "site", "used", "sent", "probe", "channel", "resets", "shapes", "broken"]
     names += ["replies", "senders_resets", "life"]
     kinds = ["chunk", "credit", "probe", "answer", "request", "withdraw", "values", "other"]
-    random, member = np.random.default_rng(0), SocketCarrier("tcp://127.0.0.1:*", KEYS)
+    random, member = np.random.default_rng(0), TcpBackend("tcp://127.0.0.1:*", KEYS)
     with across("ab") as rig:
         for number in range(400):
             header = {name: junk[random.integers(len(junk))] for name in names}
             header |= {"kind": kinds[number % len(kinds)], "from": member.address}
-            member.send(rig.networks[0].address, Message(header, [b"x"] * (number % 3)))
+            member.send(rig.networks[0].address, Packet(header, [b"x"] * (number % 3)))
         last = {"kind": "probe", "from": member.address, "run": 0, "sent": 0, "probe": "last"}
-        member.send(rig.networks[0].address, Message(last | {"life": 0}))
+        member.send(rig.networks[0].address, Packet(last | {"life": 0}))
         while member.receive(10).header.get("probe") != "last":
             pass
         rig.run([all_reduce(4)], check_every_collective)
@@ -237,7 +237,7 @@ def test_a_late_request_takes_no_value_that_is_sent_after_a_reset(reset, was_ser
     number, requests = Shape(np.int64), []
     with across("ab") as rig:
         (sender, receiver), address = rig.memories, rig.networks[0].address
-        rig.carriers[1].loses = lambda header: requests.append(header)
+        rig.backends[1].loses = lambda header: requests.append(header)
         rig.devices[1].route(9, address)
         sender.channel(9).put(number, [1])
         rig.run(channel_sites(number), lambda run: run.replica and run.call(1))
@@ -250,7 +250,7 @@ def test_a_late_request_takes_no_value_that_is_sent_after_a_reset(reset, was_ser
             rig.memories[end].reset()
         sender.channel(9).put(number, [2])
         with rig.networks[1]._board.lock:
-            rig.carriers[1].send(address, Message(late))
+            rig.backends[1].send(address, Packet(late))
         rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
         assert rig.launcher.join(5)
         assert rig.scripts[1].result == [2]
@@ -270,11 +270,11 @@ def test_a_receiver_that_starts_anew_at_the_same_address_has_missed_no_replies()
 
 def test_a_lost_channel_value_is_an_error_and_a_lost_request_is_repeated():
     with across("ab") as rig:
-        rig.carriers[0].loses = lambda header: header["kind"] == "values"
+        rig.backends[0].loses = lambda header: header["kind"] == "values"
         rig.devices[1].route(9, rig.networks[0].address)
         sites = channel_sites(Shape(np.int8))
         rig.start(sites, lambda run: run.call(1) if run.replica else run.call(0, 5))
         assert rig.finish() == [Code.OK, Code.UNREACHABLE]
-        rig.carriers[0].loses, requests = lambda header: False, itertools.count()
-        rig.carriers[1].loses = lambda header: header["kind"] == "request" and not next(requests)
+        rig.backends[0].loses, requests = lambda header: False, itertools.count()
+        rig.backends[1].loses = lambda header: header["kind"] == "request" and not next(requests)
         assert rig.run(sites, lambda run: run.call(1) if run.replica else run.call(0, 6))[1] == [6]

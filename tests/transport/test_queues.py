@@ -22,7 +22,7 @@ from compiler.hlo.values import flatten, shape_of
 from compiler.runtime.abi import Entry
 from transport.native.copies import MIN_STREAMED_BYTES
 from transport.shm.device_memory import DeviceMemory
-from transport.status import Activity, Code
+from transport.status import Code, ExecutorState
 
 CAPACITY = 4096
 NUMBER = Shape(np.int64)
@@ -268,7 +268,7 @@ def test_a_receive_waits_for_its_route_and_host_channels_need_none():
         first, second = rig.memories
         put(first.channel(1), np.int64(40))
         rig.start(sites, relay)
-        while second.status().activity is not Activity.WAITING:
+        while second.status().state is not ExecutorState.WAITING:
             time.sleep(0.005)
         rig.devices[1].route(2, first)
         assert second.channel(3).get(timeout=30)[1] == [42]

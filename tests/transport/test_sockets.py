@@ -14,7 +14,7 @@ from transport.messages import wire
 from transport.messages.keys import FILE_NAMES, Keys
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 
 KEYS = Keys.generate()
 
@@ -34,7 +34,7 @@ def listener(opened):
 
 
 def assert_echoes(listener, dialer):
-    dialer.send(Message({"n": 1}, [b"x" * 100_000]))
+    dialer.send(Packet({"n": 1}, [b"x" * 100_000]))
     peer, message = listener.receive(10)
     assert listener.send(peer, message)
     reply = dialer.receive(10)
@@ -55,7 +55,7 @@ def test_a_local_socket_is_private_and_has_no_file_even_under_a_long_tmpdir(
     found = os.stat(path := listener.address.removeprefix("ipc://"))
     assert (stat.S_IMODE(found.st_mode), found.st_nlink) == (0o600, 0)
     assert_echoes(listener, early)
-    assert not listener.send(b"nobody", Message({}))
+    assert not listener.send(b"nobody", Packet({}))
     listener.close()
     assert not os.path.exists(path)
 
@@ -86,10 +86,10 @@ def test_tcp_needs_keys_and_a_free_port(listener):
 )
 def test_unknown_keys_are_refused_and_told_so(listener, opened, keys):
     stranger = opened(Dialer(listener.address, keys))
-    stranger.send(Message({"from": "a stranger"}))
+    stranger.send(Packet({"from": "a stranger"}))
     with pytest.raises(FailedPreconditionError, match="does not accept these keys"):
         stranger.receive(5)
-    stranger.send(Message({"from": "a stranger"}))
+    stranger.send(Packet({"from": "a stranger"}))
     assert_echoes(listener, opened(Dialer(listener.address, KEYS)))
 
 
@@ -97,7 +97,7 @@ def test_peers_with_no_keys_are_not_heard(listener, opened):
     with zmq.Context() as context, context.socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(listener.address)
-        plain.send_multipart(wire.encode(Message({})))
+        plain.send_multipart(wire.encode(Packet({})))
         assert listener.receive(0.3) is None
     with socket.create_connection(("127.0.0.1", int(listener.address.rsplit(":")[-1]))) as raw:
         raw.sendall(bytes(range(256)) * 4)

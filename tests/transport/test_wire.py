@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from compiler.errors import ResourceExhaustedError
 from transport.messages import wire
-from transport.messages.wire import MalformedMessageError, Message, decode, encode
+from transport.messages.wire import MalformedMessageError, Packet, decode, encode
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
@@ -20,14 +20,14 @@ def test_headers_and_frames_of_every_kind_round_trip(monkeypatch):
     monkeypatch.setattr(wire, "MAX_PART_BYTES", 64)
     arrays = [np.arange(48).reshape(6, 8).T, np.ones(3, ml_dtypes.bfloat16), np.zeros((0, 2))]
     frames = [b"", b"x" * 64, bytearray(65), np.float32(2), *arrays]
-    parts = encode(Message({"text": "é", "by number": {1: b"\0"}}, frames))
+    parts = encode(Packet({"text": "é", "by number": {1: b"\0"}}, frames))
     assert max(map(len, parts)) == 64
     message = decode(parts)
     assert message.header == {"text": "é", "by number": {1: b"\0"}}
     expected = [f.tobytes() if hasattr(f, "dtype") else bytes(f) for f in frames]
     assert list(map(bytes, message.frames)) == expected
     with pytest.raises(ResourceExhaustedError, match="header"):
-        encode(Message({"large": "x" * 64}))
+        encode(Packet({"large": "x" * 64}))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_malformed_messages_are_refused(parts):
 @SEEDED
 @given(st.data())
 def test_a_damaged_message_is_refused_or_well_formed(data):
-    first, *frames = encode(Message({"a": [1, 2.5, "three", {"b": b"4"}]}, [b"abc", b"", b"d"]))
+    first, *frames = encode(Packet({"a": [1, 2.5, "three", {"b": b"4"}]}, [b"abc", b"", b"d"]))
     start = data.draw(st.integers(0, len(first)))
     end = data.draw(st.integers(start, len(first)))
     damaged = first[:start] + data.draw(st.binary(max_size=12)) + first[end:]

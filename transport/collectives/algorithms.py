@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from compiler.runtime.program import Collective, Site
 from transport.collectives.halving_doubling import Butterfly
-from transport.collectives.plan import Move, Plan, Span, reduction_tree
+from transport.collectives.plan import CollectivePlan, Location, Move, reduction_tree
 from transport.collectives.reduce_scatter_all_gather import SlicedAllReduce
 
 # While a member reads no more than this from the others, reducing all beats sharing out the work.
@@ -20,7 +20,7 @@ MAX_HOSTS_ALL_TO_ALL = 8
 MAX_BUTTERFLY_SHARE_BYTES = 128 << 10
 
 
-def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> Plan:
+def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> CollectivePlan:
     """What `replica` does at a site, when replica r lives on `hosts[r]`."""
     if site.collective is Collective.PERMUTE:
         source = next((s for s, t in site.groups if t == replica), None)
@@ -65,16 +65,18 @@ def takes_slices(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) ->
     return sum(shape.nbytes for shape in site.operands) * (len(group) - 1) > limit
 
 
-def _one_round(replica: int, partners: Sequence[int], moves: Sequence[Move]) -> Plan:
+def _one_round(replica: int, partners: Sequence[int], moves: Sequence[Move]) -> CollectivePlan:
     peers = tuple(member for member in partners if member != replica)
-    return Plan(peers, (tuple(move for move in moves if move.nbytes),))
+    return CollectivePlan(peers, (tuple(move for move in moves if move.nbytes),))
 
 
-def _copy_from(site: Site, replica: int, source: int | None, partners: Sequence[int]) -> Plan:
+def _copy_from(
+    site: Site, replica: int, source: int | None, partners: Sequence[int]
+) -> CollectivePlan:
     moves = []
     for operand, shape in enumerate(site.operands):
-        origin = None if source is None else Span(source, operand)
-        result = Span(replica, len(site.operands) + operand)
+        origin = None if source is None else Location(source, operand)
+        result = Location(replica, len(site.operands) + operand)
         moves.append(Move(result, origin, shape.nbytes, operand))
     return _one_round(replica, partners, moves)
 
@@ -84,10 +86,10 @@ def _direct_moves(site: Site, operand: int, group: Sequence[int], replica: int) 
     scatters = site.collective in (Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
     block = site.operands[operand].nbytes // (len(group) if scatters else 1)
     start = block * group.index(replica) if scatters else 0
-    sources = [Span(member, operand, start) for member in group]
+    sources = [Location(member, operand, start) for member in group]
     result = len(site.operands) + operand
     if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-        yield Move(Span(replica, result), reduction_tree(sources), block, operand)
+        yield Move(Location(replica, result), reduction_tree(sources), block, operand)
     else:
         for position, source in enumerate(sources):
-            yield Move(Span(replica, result, position * block), source, block, operand)
+            yield Move(Location(replica, result, position * block), source, block, operand)

@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from compiler.runtime.program import Site
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plan import Move, Plan, Reduction, Source, Span, padded, spans
+from transport.collectives.plan import (
+    CollectivePlan,
+    Location,
+    Move,
+    ReductionNode,
+    Source,
+    padded,
+    spans,
+)
 
 STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
 
@@ -38,7 +46,9 @@ class Trade:
     stages: list[Stage] = field(default_factory=list)
 
 
-def plan_on_host(site: Site, replica: int, hosts: Sequence[Hashable]) -> tuple[Plan, list[Trade]]:
+def plan_on_host(
+    site: Site, replica: int, hosts: Sequence[Hashable]
+) -> tuple[CollectivePlan, list[Trade]]:
     """If other hosts take part, each round has a trade, and its moves are in that trade's stages.
 
     Either way, no move reads from another host.
@@ -47,7 +57,7 @@ def plan_on_host(site: Site, replica: int, hosts: Sequence[Hashable]) -> tuple[P
     remote = [peer for peer in plan.peers if hosts[peer] != hosts[replica]]
     if not remote:
         return plan, []
-    landing = _Landing(Span(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote))
+    landing = _Landing(Location(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote))
     trades = [landing.trade_for(moves) for moves in plan.rounds]
     for peer in remote:
         for trade, moves in zip(trades, plan_collective(site, peer, hosts).rounds, strict=True):
@@ -75,7 +85,7 @@ def _shortened(moves: Sequence[Move]) -> Iterator[Move]:
 class _Landing:
     """Finds a place for all that arrives: a copy's own target, or else the scratch buffer."""
 
-    def __init__(self, free: Span, remote: set[int]) -> None:
+    def __init__(self, free: Location, remote: set[int]) -> None:
         self.free, self._remote = free, remote
 
     def trade_for(self, moves: Sequence[Move]) -> Trade:
@@ -93,20 +103,22 @@ class _Landing:
         return self._trade
 
     def _localised(self, move: Move) -> list[Move]:
-        if isinstance(move.source, Span) and move.source.replica in self._remote:
+        if isinstance(move.source, Location) and move.source.replica in self._remote:
             self._expect(move.source.replica, move.target, move.nbytes)
             return [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
         return [replace(move, source=move.source and self._landed(move.source, move.nbytes))]
 
     def _landed(self, source: Source, nbytes: int) -> Source:
-        if isinstance(source, Reduction):
-            return Reduction(self._landed(source.left, nbytes), self._landed(source.right, nbytes))
+        if isinstance(source, ReductionNode):
+            return ReductionNode(
+                self._landed(source.left, nbytes), self._landed(source.right, nbytes)
+            )
         if source.replica not in self._remote:
             return source
         place, self.free = self.free, self.free.after(padded(nbytes))
         self._expect(source.replica, place, nbytes)
         return place
 
-    def _expect(self, peer: int, place: Span, nbytes: int) -> None:
+    def _expect(self, peer: int, place: Location, nbytes: int) -> None:
         self._trade.receives.setdefault(peer, []).append(Extent(place.buffer, place.offset, nbytes))
         self._due[peer] += nbytes

@@ -17,7 +17,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.runtime.abi import ALIGNMENT
-from transport.collectives.plan import Move, Plan, Source, Span, aligned_offsets, reduction_tree
+from transport.collectives.plan import (
+    CollectivePlan,
+    Location,
+    Move,
+    Source,
+    aligned_offsets,
+    reduction_tree,
+)
 
 MAX_UNHALVED_BYTES = 8 << 10  # to swap so few whole is quicker than a round to hand half back
 
@@ -71,7 +78,7 @@ class Butterfly:
         rows[0] *= self.width > 1
         *self._rows, self._seat_bytes = aligned_offsets(rows)
 
-    def plan(self, replica: int) -> Plan:
+    def plan(self, replica: int) -> CollectivePlan:
         crew, place = divmod(self._group.index(replica), self.width)
         lanes = range(place, self.width, len(self._members(crew)))  # the last crew may be short
         own = [_Seat(crew, lane) for lane in lanes]
@@ -82,7 +89,7 @@ class Butterfly:
         rounds += [[self._finish(seat) for seat in own]]
         rounds += [[self._fetch(s, level) for s in own] for level in range(self.halvings)][::-1]
         partners = {self._player(s.across(level)) for s in seats for level in range(self.levels)}
-        return Plan(
+        return CollectivePlan(
             peers=tuple(sorted(partners.union(self._members(crew)) - {replica})),
             rounds=tuple(tuple(itertools.chain(*moves)) for moves in rounds),
             scratch_bytes=self._seat_bytes * len(seats),
@@ -92,7 +99,7 @@ class Butterfly:
     def _sum_crew(self, seat: _Seat) -> Iterator[Move]:
         if len(members := self._members(seat.crew)) > 1:
             for part in self._parts(seat, 0):
-                tree = reduction_tree([Span(m, part.operand, part.offset) for m in members])
+                tree = reduction_tree([Location(m, part.operand, part.offset) for m in members])
                 yield Move(self._sum(seat, 0, part), tree, part.nbytes, part.operand)
 
     def _climb(self, seat: _Seat, level: int) -> Iterator[Move]:
@@ -151,25 +158,27 @@ class Butterfly:
             if first < last:
                 yield _Part(operand, first, last - first)
 
-    def _sum(self, seat: _Seat, level: int, part: _Part) -> Span:
+    def _sum(self, seat: _Seat, level: int, part: _Part) -> Location:
         """Where a seat holds the sum of its subtree of 2**level crews."""
         while level and not self._has_sum(seat.across(level - 1), level - 1):
             level -= 1  # there was nothing to add, so it stayed where it was
         player, crew_size = self._player(seat), len(self._members(seat.crew))
         if level == 0 and crew_size == 1:
-            return Span(player, part.operand, part.offset)
+            return Location(player, part.operand, part.offset)
         number = seat.lane // crew_size if seat.crew < self.crews else 1  # of the player's seats
         within = self._starts[part.operand] + part.offset - self._stretch(seat, level)[0]
         offset = number * self._seat_bytes + self._rows[level] + within
-        return Span(player, 2 * len(self._sizes), offset)
+        return Location(player, 2 * len(self._sizes), offset)
 
     def _joined(self, seat: _Seat, level: int, part: _Part) -> Source:
         pair = sorted((seat, seat.across(level)))
         sums = [self._sum(each, level, part) for each in pair if self._has_sum(each, level)]
         return reduction_tree(sums)
 
-    def _results(self, seat: _Seat, part: _Part) -> list[Span]:
+    def _results(self, seat: _Seat, part: _Part) -> list[Location]:
         """The player's, and then those of the rest of its crew."""
         player = self._player(seat)
         members = [player, *(member for member in self._members(seat.crew) if member != player)]
-        return [Span(member, len(self._sizes) + part.operand, part.offset) for member in members]
+        return [
+            Location(member, len(self._sizes) + part.operand, part.offset) for member in members
+        ]

@@ -15,36 +15,36 @@ from typing import NamedTuple, TypeAlias
 from compiler.runtime.abi import ALIGNMENT
 
 
-class Span(NamedTuple):
+class Location(NamedTuple):
     """Where bytes start. Buffers count through a site's operands, its results, then scratch."""
 
     replica: int
     buffer: int
     offset: int = 0
 
-    def after(self, nbytes: int) -> Span:
-        return Span(self.replica, self.buffer, self.offset + nbytes)
+    def after(self, nbytes: int) -> Location:
+        return Location(self.replica, self.buffer, self.offset + nbytes)
 
 
 @dataclass(frozen=True, slots=True)
-class Reduction:
+class ReductionNode:
     left: Source
     right: Source
 
-    def after(self, nbytes: int) -> Reduction:
-        return Reduction(self.left.after(nbytes), self.right.after(nbytes))
+    def after(self, nbytes: int) -> ReductionNode:
+        return ReductionNode(self.left.after(nbytes), self.right.after(nbytes))
 
 
-Source: TypeAlias = Span | Reduction
+Source: TypeAlias = Location | ReductionNode
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    target: Span
+    target: Location
     source: Source | None  # None gives zeros
     nbytes: int
     operand: int  # whose reducer and element type apply
-    copies: tuple[Span, ...] = ()  # of the target, for other members on this host
+    copies: tuple[Location, ...] = ()  # of the target, for other members on this host
 
     def part(self, start: int, nbytes: int) -> Move:
         if nbytes == self.nbytes:
@@ -73,7 +73,7 @@ class Shares(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class CollectivePlan:
     """One member's part. Peers list each other, and have equally many rounds."""
 
     peers: tuple[int, ...]
@@ -92,9 +92,9 @@ def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGN
     return list(itertools.accumulate((padded(size, alignment) for size in sizes), initial=start))
 
 
-def spans(source: Source | None) -> Iterator[Span]:
+def spans(source: Source | None) -> Iterator[Location]:
     """What a source reads, from left to right."""
-    if isinstance(source, Reduction):
+    if isinstance(source, ReductionNode):
         yield from spans(source.left)
         yield from spans(source.right)
     elif source is not None:
@@ -106,7 +106,7 @@ def reduction_tree(leaves: Sequence[Source]) -> Source:
     if len(leaves) == 1:
         return leaves[0]
     half = left_count(len(leaves))
-    return Reduction(reduction_tree(leaves[:half]), reduction_tree(leaves[half:]))
+    return ReductionNode(reduction_tree(leaves[:half]), reduction_tree(leaves[half:]))
 
 
 def left_count(count: int) -> int:

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.runtime.program import Site
-from transport.collectives.plan import Move, Plan, Reduction, Shares, Source, aligned_offsets
+from transport.collectives.plan import (
+    CollectivePlan,
+    Move,
+    ReductionNode,
+    Shares,
+    Source,
+    aligned_offsets,
+)
 from transport.native.records import (
     MAILBOX_PAYLOAD_BYTES,
     MoveRecord,
@@ -22,7 +29,7 @@ _ELEMENT_ALIGNMENT = 16
 
 
 def build_schedule(
-    site: Site, plan: Plan, combiners: Sequence[int], workspace: int, tables: Tables
+    site: Site, plan: CollectivePlan, combiners: Sequence[int], workspace: int, tables: Tables
 ) -> tuple[Schedule, int]:
     """The schedule, and the end of the shared memory that it may use from `workspace` on."""
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
@@ -90,7 +97,7 @@ def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables
 
 
 def _postfix(source: Source) -> list[Term]:
-    if not isinstance(source, Reduction):
+    if not isinstance(source, ReductionNode):
         return [Term(*source)]
     terms = _postfix(source.left) + _postfix(source.right)
     terms[-1].merges += 1

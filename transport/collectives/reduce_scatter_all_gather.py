@@ -15,13 +15,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Site
 from transport.collectives.plan import (
+    CollectivePlan,
+    Location,
     Move,
-    Plan,
-    Reduction,
+    ReductionNode,
     Shard,
     Shares,
     Source,
-    Span,
     aligned_offsets,
     left_count,
     padded,
@@ -74,7 +74,7 @@ class SlicedAllReduce:
             if 1 < len(subtree) < len(group):
                 self.subtrees[hosts[subtree[0]]].append(subtree)
 
-    def plan(self) -> Plan:
+    def plan(self) -> CollectivePlan:
         stages: list[tuple[Callable[[Shard], Iterator[Move]], bool]] = [
             (self._reduce_subtrees, any(self.subtrees.values())),
             (self._reduce_share, True),
@@ -87,7 +87,9 @@ class SlicedAllReduce:
         )
         peers = tuple(member for member in self.group if member != self.replica)
         scratch_bytes = self.row_bytes * len(self.subtrees[self.hosts[self.replica]])
-        return Plan(peers, rounds, scratch_bytes, reads_only_operands=False, shares=self._shares())
+        return CollectivePlan(
+            peers, rounds, scratch_bytes, reads_only_operands=False, shares=self._shares()
+        )
 
     def _shares(self) -> Shares | None:
         """Two members gain nothing from standing in for each other, as both are running."""
@@ -107,23 +109,23 @@ class SlicedAllReduce:
     def _is_foreign_delegate(self, piece: Shard) -> bool:
         return self._delegate(piece, self.replica) == self.replica != self.group[piece.position]
 
-    def _partial(self, piece: Shard, subtree: Sequence[int]) -> Span:
+    def _partial(self, piece: Shard, subtree: Sequence[int]) -> Location:
         row = self.subtrees[self.hosts[subtree[0]]].index(subtree)
         offset = row * self.row_bytes + self.places[piece]
-        return Span(self._delegate(piece, subtree[0]), 2 * self.operands, offset)
+        return Location(self._delegate(piece, subtree[0]), 2 * self.operands, offset)
 
-    def _result(self, piece: Shard, member: int) -> Span:
-        return Span(member, self.operands + piece.operand, piece.offset)
+    def _result(self, piece: Shard, member: int) -> Location:
+        return Location(member, self.operands + piece.operand, piece.offset)
 
     def _tree(self, piece: Shard, members: Sequence[int]) -> Source:
         """The reduction over some members, using the partial sums of other hosts."""
         host = self.hosts[members[0]]
         if len(members) == 1:
-            return Span(members[0], piece.operand, piece.offset)
+            return Location(members[0], piece.operand, piece.offset)
         if host != self.hosts[self.replica] and members in self.subtrees[host]:
             return self._partial(piece, members)
         half = left_count(len(members))
-        return Reduction(self._tree(piece, members[:half]), self._tree(piece, members[half:]))
+        return ReductionNode(self._tree(piece, members[:half]), self._tree(piece, members[half:]))
 
     def _reduce_subtrees(self, piece: Shard) -> Iterator[Move]:
         if self._is_foreign_delegate(piece):

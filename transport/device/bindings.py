@@ -23,7 +23,7 @@ from transport.shm.segments import bytes_at
 from transport.status import Code
 
 if TYPE_CHECKING:
-    from transport.device.executor import Device
+    from transport.device.executor import DeviceExecutor
 
 HostCall: TypeAlias = Callable[[Site, list[Array], list[Array]], object]
 OnReceive: TypeAlias = Callable[[int, list[Array]], object]
@@ -48,7 +48,7 @@ class BoundProgram:
 
     def __init__(
         self,
-        device: Device,
+        device: DeviceExecutor,
         program: Program,
         loaded: Loaded,
         host_call: HostCall,
@@ -125,7 +125,7 @@ class BoundProgram:
 
 
 def _site_callback(
-    device: Device, sites: Sequence[Site], host_call: HostCall, on_receive: OnReceive | None
+    device: DeviceExecutor, sites: Sequence[Site], host_call: HostCall, on_receive: OnReceive | None
 ) -> Any:
     """Not a method: a cycle would keep an unbound program's code until the next collection."""
 

@@ -19,7 +19,7 @@ from transport.shm.segments import bytes_at
 from transport.status import Code
 
 if TYPE_CHECKING:
-    from transport.device.executor import Device
+    from transport.device.executor import DeviceExecutor
 
 
 class Exchange:
@@ -27,7 +27,7 @@ class Exchange:
 
     def __init__(
         self,
-        device: Device,
+        device: DeviceExecutor,
         number: int,
         site: Site,
         trades: Sequence[Trade],

@@ -22,10 +22,10 @@ from transport.native.spin_policy import (
     NAP_SECONDS,
     HostWaiter,
 )
-from transport.net.network import Network, UnreachableError
+from transport.net.network import PeerNetwork, UnreachableError
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.routes import Routes
-from transport.status import Activity, Code
+from transport.status import Code, ExecutorState
 
 IDLE_SECONDS = 5.0  # after which unused pages are given back
 
@@ -34,7 +34,7 @@ class StoppedError(Exception):
     """Raised by a host call that gave up because its run was stopped, which is no failure."""
 
 
-class Device:
+class DeviceExecutor:
     """Its methods are for one controlling thread. Runs are started with a `Launcher`."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Device:
         replica: int = 0,
         threads: int = 1,
         crowded: bool = False,
-        network: Network | None = None,
+        network: PeerNetwork | None = None,
     ) -> None:
         self.memory, self.replica, self.network = memory, replica, network
         if network is not None:
@@ -87,7 +87,7 @@ class Device:
         for queue in self.memory.queues():
             queue.recover()
         control = self.memory.control
-        control.whereabouts.activity = Activity.IDLE
+        control.whereabouts.activity = ExecutorState.IDLE
         if control.finished.value != control.posted.value:
             control.code = control.whereabouts.code = Code.ABORTED
             native(waits.advance)(ctypes.addressof(control.finished), control.posted.value)
@@ -181,7 +181,7 @@ class Device:
         else:
             self.routes.receive_from(channel, sender)
 
-    def _network_to(self, address: str) -> Network:
+    def _network_to(self, address: str) -> PeerNetwork:
         if self.network is None:
             raise FailedPreconditionError(f"this device has no network to reach {address} by")
         return self.network

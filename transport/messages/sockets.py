@@ -24,7 +24,7 @@ from transport import forks
 from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.private_addresses import PrivateAddress
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 
 logger = logging.getLogger("replica.transport")
 
@@ -47,7 +47,7 @@ _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 class _Endpoint:
     """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`.
 
-    A TCP connection is dropped once its data has gone unacknowledged for `patience_seconds`.
+    A TCP connection is dropped once its data has gone unacknowledged for `ack_timeout_seconds`.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class _Endpoint:
         kind: int,
         address: str,
         keys: Keys | None,
-        patience_seconds: float | None,
+        ack_timeout_seconds: float | None,
         beside: _Endpoint | None = None,
     ) -> None:
         if not address.startswith((_IPC, _TCP)):
@@ -75,8 +75,8 @@ class _Endpoint:
         self.socket.handshake_ivl = _HANDSHAKE_MS
         self.socket.ipv6 = "[" in address
         self.socket.connect_timeout = _CONNECT_MS
-        if patience_seconds is not None:
-            self.socket.tcp_maxrt = math.ceil(min(patience_seconds, _LONGEST_SECONDS) * 1000)
+        if ack_timeout_seconds is not None:
+            self.socket.tcp_maxrt = math.ceil(min(ack_timeout_seconds, _LONGEST_SECONDS) * 1000)
         self._poller = zmq.Poller()
         self._poller.register(self.socket, _POLLIN)
 
@@ -118,9 +118,9 @@ class Listener(_Endpoint):
         self,
         address: str | PrivateAddress,
         keys: Keys | None = None,
-        patience_seconds: float | None = None,
+        ack_timeout_seconds: float | None = None,
     ) -> None:
-        super().__init__(zmq.ROUTER, str(address), keys, patience_seconds)
+        super().__init__(zmq.ROUTER, str(address), keys, ack_timeout_seconds)
         self._private = address if isinstance(address, PrivateAddress) else None
         self._name: object = None  # as `getsockname` gives it
         self._authenticator: Any = None
@@ -159,7 +159,7 @@ class Listener(_Endpoint):
         self.socket.zap_domain = _DOMAIN.encode()
         self.socket.zap_enforce_domain = True
 
-    def send(self, peer: bytes, message: Message) -> bool:
+    def send(self, peer: bytes, message: Packet) -> bool:
         """Whether the peer was still connected."""
         try:
             self._send_parts([peer, *wire.encode(message)])
@@ -169,7 +169,7 @@ class Listener(_Endpoint):
             return False
         return True
 
-    def receive(self, timeout: float | None = None) -> tuple[bytes, Message] | None:
+    def receive(self, timeout: float | None = None) -> tuple[bytes, Packet] | None:
         """The next well-formed message and who sent it, or None once the time is up."""
         for wait_ms in _waits(timeout):
             if wait_ms != 0:
@@ -180,7 +180,7 @@ class Listener(_Endpoint):
                     return peer, wire.decode(parts[1:])
                 except wire.VersionError as error:
                     logger.warning("refused a peer of %s: %s", self.address, error)
-                    self.send(peer, Message({}))  # the preamble tells it why
+                    self.send(peer, Packet({}))  # the preamble tells it why
                 except wire.MalformedMessageError as error:
                     logger.debug("dropped a message to %s: %s", self.address, error)
         return None
@@ -213,9 +213,9 @@ class Dialer(_Endpoint):
         address: str,
         keys: Keys | None = None,
         beside: Listener | None = None,
-        patience_seconds: float | None = None,
+        ack_timeout_seconds: float | None = None,
     ) -> None:
-        super().__init__(zmq.DEALER, address, keys, patience_seconds, beside)
+        super().__init__(zmq.DEALER, address, keys, ack_timeout_seconds, beside)
         if keys is not None:
             self.socket.curve_serverkey = keys.listener_public
             self.socket.curve_publickey = keys.dialer_public
@@ -237,12 +237,12 @@ class Dialer(_Endpoint):
             self.socket.connect(address)
         forks.register(self)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Packet) -> None:
         # A refused socket has nowhere to queue; `receive` reports the refusal.
         with contextlib.suppress(zmq.Again):
             self._send_parts(wire.encode(message))
 
-    def receive(self, timeout: float | None = None) -> Message | None:
+    def receive(self, timeout: float | None = None) -> Packet | None:
         """The next well-formed message, or None once the time is up. Raises if refused."""
         for wait_ms in _waits(timeout):
             if wait_ms != 0:
@@ -257,7 +257,7 @@ class Dialer(_Endpoint):
             self._check_handshakes()
         return None
 
-    def take_drop(self) -> bool:
+    def take_disconnect(self) -> bool:
         """Whether `receive` has seen a connection end since the last call."""
         has_dropped, self._has_dropped = self._has_dropped, False
         return has_dropped

@@ -24,7 +24,7 @@ MAX_PART_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Message:
+class Packet:
     """Arrays are sent row-major, and every frame arrives as a memoryview of bytes."""
 
     header: dict[str, Any]
@@ -42,7 +42,7 @@ class VersionError(MalformedMessageError):
         super().__init__(f"it speaks protocol version {version}, and this process {VERSION}")
 
 
-def encode(message: Message) -> list[Buffer]:
+def encode(message: Packet) -> list[Buffer]:
     frames = [_as_bytes(frame) for frame in message.frames]
     first = PREAMBLE + msgpack.packb([message.header, [len(frame) for frame in frames]])
     if len(first) > MAX_PART_BYTES:
@@ -53,14 +53,14 @@ def encode(message: Message) -> list[Buffer]:
     return [first, *parts]
 
 
-def decode(parts: Sequence[Buffer]) -> Message:
+def decode(parts: Sequence[Buffer]) -> Packet:
     """The inverse of `encode`. Whatever the bytes, it raises only `MalformedMessageError`."""
     remaining = (memoryview(part) for part in parts)
     header, lengths = _decode_first(next(remaining, memoryview(b"")))
     frames = [_join(remaining, length) for length in lengths]
     if next(remaining, None) is not None:
         raise MalformedMessageError("there are more frames than the header lists")
-    return Message(header, frames)
+    return Packet(header, frames)
 
 
 def _as_bytes(frame: Buffer) -> memoryview:

@@ -8,7 +8,7 @@ from compiler.runtime.abi import Entry
 from transport.native import rings
 from transport.native.collectives import run_schedule
 from transport.native.records import Binding, Control, DeviceRecord, Ring, Route, SiteRecord
-from transport.native.routines import Record, Routine, call_for_code, check, element, routine
+from transport.native.routines import NativeRoutine, Record, call_for_code, check, element, routine
 from transport.native.waits import wait
 
 
@@ -23,7 +23,9 @@ def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
     return device, site
 
 
-def _move_value(f: Function, move: Routine, device: Record, site: Record, buffers: Value) -> None:
+def _move_value(
+    f: Function, move: NativeRoutine, device: Record, site: Record, buffers: Value
+) -> None:
     waiter, route = device.part("waiter"), Record(Route, site.route)
     wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
     ring = Record(Ring, route.part("ring").at("value").atomic_load())

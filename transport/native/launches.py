@@ -26,7 +26,7 @@ from transport.native.routines import (
     words,
 )
 from transport.native.waits import advance, notify, now, wait, wait_for
-from transport.status import Activity, Code
+from transport.status import Code, ExecutorState
 
 # Each run counts its meetings from a multiple of 2**64 / golden ratio. Those lie far apart, so no
 # stamp that an aborted run left in a mailbox can pass for a later one.
@@ -160,10 +160,10 @@ def serve(f: Function, device: Record) -> None:
         check(_await_request(f, device))
         whereabouts.run, whereabouts.visits = request.run, 0
         whereabouts.site = whereabouts.peer = whereabouts.peer_site = -1
-        whereabouts.activity = Activity.COMPUTING
+        whereabouts.activity = ExecutorState.COMPUTING
         start, first_cycle = now(f), f.cycles()
         code = _execute(f, device, request)
         cycles, nanoseconds = f.cycles() - first_cycle, now(f) - start
-        whereabouts.code, whereabouts.activity = code, Activity.IDLE
+        whereabouts.code, whereabouts.activity = code, ExecutorState.IDLE
         control.code, control.nanoseconds, control.cycles = code, nanoseconds, cycles
         advance(f, control.part("finished"), _value(control, "posted"))

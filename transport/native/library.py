@@ -17,7 +17,7 @@ from compiler.lir.target import Target, native_target
 from compiler.runtime.fingerprint import fingerprint
 from transport.native import collectives, entries, launches, pages, pools, rings, waits
 from transport.native.object_cache import stashed
-from transport.native.routines import Routine
+from transport.native.routines import NativeRoutine
 
 _EXPORTED = (
     *entries.ENTRY_POINTS.values(),
@@ -61,13 +61,13 @@ def _load() -> llvm.Library:
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 
-def address_of(routine: Routine) -> int:
+def address_of(routine: NativeRoutine) -> int:
     with _LOADING:  # a second copy would be unloaded while its addresses were in use
         return _load()[routine.symbol]
 
 
 @functools.cache
-def native(routine: Routine) -> Any:
+def native(routine: NativeRoutine) -> Any:
     """A routine as a Python function of integers or bytes. It runs without the interpreter lock."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * len(routine.parameters))
     return signature(address_of(routine))

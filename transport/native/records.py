@@ -134,7 +134,7 @@ class Whereabouts(ctypes.Structure):
     peer_site: int
     visits: int
     progress: int
-    naps: int
+    sleeps: int
 
 
 @record
@@ -182,7 +182,7 @@ HEAP_OFFSET = (1 << 29) + STAGGER_BYTES
 
 @record
 class Waiter(ctypes.Structure):
-    """How one thread waits: it spins, then yields its core, then naps until woken."""
+    """How one thread waits: it spins, then yields its core, then sleeps until woken."""
 
     spin_ns: int
     yield_ns: int

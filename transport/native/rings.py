@@ -33,8 +33,8 @@ from transport.native.records import (
     Waiter,
 )
 from transport.native.routines import (
+    NativeRoutine,
     Record,
-    Routine,
     call,
     check,
     copy,
@@ -122,14 +122,14 @@ def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> It
     ring.at("writing").atomic_store(0)
 
 
-def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], Routine]:
+def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], NativeRoutine]:
     """From the code that moves row `waiter.moved`, a routine that moves the rest of `rows`.
 
     It wakes the other side, which waits on the position `wakes`, only once.
     """
     as_routine = routine(Ring, Waiter, int, Format, int, int)
 
-    def decorate(body: Callable[..., None]) -> Routine:
+    def decorate(body: Callable[..., None]) -> NativeRoutine:
         move_row = as_routine(body)
 
         def move_rows(f: Function, ring: Record, waiter: Record, *rest: Value) -> None:

@@ -105,7 +105,7 @@ def check(code: Value) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
+class NativeRoutine:
     """Calling one while writing a function emits a call. Falling off its end returns `Code.OK`."""
 
     body: Callable[..., None]
@@ -130,6 +130,6 @@ class Routine:
         return f.call(self.define(f.module), *(word(f, argument) for argument in arguments))
 
 
-def routine(*parameters: Layout | type[int]) -> Callable[[Callable[..., None]], Routine]:
+def routine(*parameters: Layout | type[int]) -> Callable[[Callable[..., None]], NativeRoutine]:
     """Each parameter is an `int`, or the layout of the record that it points to."""
-    return lambda body: Routine(body, parameters)
+    return lambda body: NativeRoutine(body, parameters)

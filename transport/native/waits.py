@@ -16,7 +16,7 @@ from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from transport.native.records import Counter, Waiter, Whereabouts
 from transport.native.routines import Record, Word, call, return_if, routine, words
-from transport.status import Activity, Code
+from transport.status import Code, ExecutorState
 
 _FUTEX_CALL = {"x86_64": 202, "aarch64": 98}
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
@@ -123,8 +123,8 @@ def _pause(
     with f.when(waited_ns < waiter.yield_ns):
         return_if(_yield(f, waiter).eq(Code.OK), Code.OK)
     whereabouts = Record(Whereabouts, waiter.whereabouts)
-    whereabouts.at("activity").atomic_store(int(Activity.WAITING))
-    whereabouts.at("naps").atomic_store(whereabouts.naps + 1)
+    whereabouts.at("activity").atomic_store(int(ExecutorState.WAITING))
+    whereabouts.at("sleeps").atomic_store(whereabouts.sleeps + 1)
     waiter.naps_left -= 1
     _nap(f, counter, seen, wanted, waiter.nap_ns)
 
@@ -146,9 +146,9 @@ def wait(
             code = _pause(f, waiter, counter, seen, wanted, now(f) - start)
             return_if(code.ne(Code.OK), code)
         whereabouts = Record(Whereabouts, waiter.whereabouts)
-        with f.when(whereabouts.activity.eq(Activity.WAITING)):
+        with f.when(whereabouts.activity.eq(ExecutorState.WAITING)):
             whereabouts.at("progress").atomic_store(whereabouts.progress + 1)
-            whereabouts.at("activity").atomic_store(int(Activity.COMPUTING))
+            whereabouts.at("activity").atomic_store(int(ExecutorState.COMPUTING))
 
 
 @routine(Waiter, Counter, int)

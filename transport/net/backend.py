@@ -6,31 +6,31 @@ from typing import Protocol
 
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer, Listener
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 
 
-class Carrier(Protocol):
+class NetBackend(Protocol):
     """Delivers each sender's messages in order, though it may lose some when a link breaks.
 
-    One thread may be in `receive` while another is in `send` or `hang_up`.
+    One thread may be in `receive` while another is in `send` or `disconnect`.
     """
 
     @property
     def address(self) -> str:
-        """What others pass to `send` to reach this carrier."""
+        """What others pass to `send` to reach this backend."""
 
-    def send(self, address: str, message: Message) -> None:
+    def send(self, address: str, message: Packet) -> None:
         """Never blocks. Nobody changes the frames afterwards."""
 
-    def receive(self, timeout: float) -> Message | None: ...
+    def receive(self, timeout: float) -> Packet | None: ...
 
-    def hang_up(self, address: str) -> None:
+    def disconnect(self, address: str) -> None:
         """Drops whatever is still queued for a peer. A later `send` starts afresh."""
 
     def close(self) -> None: ...
 
 
-class SocketCarrier:
+class TcpBackend:
     """CURVE over TCP: one listener for all that comes in, and a dialer for each peer."""
 
     def __init__(self, listen: str, keys: Keys) -> None:
@@ -42,16 +42,16 @@ class SocketCarrier:
     def address(self) -> str:
         return self._listener.address
 
-    def send(self, address: str, message: Message) -> None:
+    def send(self, address: str, message: Packet) -> None:
         if address not in self._dialers:
             self._dialers[address] = Dialer(address, self._keys, beside=self._listener)
         self._dialers[address].send(message)
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float) -> Packet | None:
         received = self._listener.receive(timeout)
         return received[1] if received else None
 
-    def hang_up(self, address: str) -> None:
+    def disconnect(self, address: str) -> None:
         if (dialer := self._dialers.pop(address, None)) is not None:
             dialer.socket.linger = 0
             dialer.close()

@@ -1,4 +1,4 @@
-"""Shares one carrier between a device's thread and a thread that answers for it meanwhile."""
+"""Shares one backend between a device's thread and a thread that answers for it meanwhile."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transport.messages.wire import Buffer, Message
+from transport.messages.wire import Buffer, Packet
 from transport.native.spin_policy import NAP_SECONDS
-from transport.net.backend import Carrier
+from transport.net.backend import NetBackend
 
 logger = logging.getLogger("replica.transport")
 
 _IDLE_SECONDS = 0.1
 
-Handler = Callable[[str, Message], None]
+Handler = Callable[[str, Packet], None]
 
 
 class Switchboard:
@@ -25,13 +25,13 @@ class Switchboard:
     Handlers run with `lock` held, and so must callers of `send` and `listen`.
     """
 
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, backend: NetBackend) -> None:
         self.lock = threading.Condition(threading.Lock())
         self.handlers: dict[str, Handler] = {}
-        # Does what is due after each look at the carrier, and says how soon to look again.
+        # Does what is due after each look at the backend, and says how soon to look again.
         self.chores: Callable[[], float] = lambda: _IDLE_SECONDS
         self.heard_at: dict[str, float] = {}
-        self.carrier = carrier
+        self.backend = backend
         self._is_receiving = False
         self._device_listened_at = 0.0
         self._closed = threading.Event()
@@ -39,8 +39,8 @@ class Switchboard:
         self._thread.start()
 
     def send(self, address: str, kind: str, frames: Sequence[Buffer] = (), **fields: Any) -> None:
-        header = {"kind": kind, "from": self.carrier.address, **fields}
-        self.carrier.send(address, Message(header, frames))
+        header = {"kind": kind, "from": self.backend.address, **fields}
+        self.backend.send(address, Packet(header, frames))
 
     def listen(self, timeout: float) -> None:
         """For the device's thread: returns once a message has been handled, or the time is up."""
@@ -55,7 +55,7 @@ class Switchboard:
         self._is_receiving = True
         self.lock.release()
         try:
-            message = self.carrier.receive(timeout)
+            message = self.backend.receive(timeout)
         finally:
             self.lock.acquire()
             self._is_receiving = False
@@ -63,13 +63,13 @@ class Switchboard:
             self._handle(message)
         self.lock.notify_all()
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: Packet) -> None:
         try:
             sender = message.header["from"]
             self.handlers[message.header["kind"]](sender, message)
             self.heard_at[sender] = time.monotonic()
         except Exception as error:  # whatever a message holds, it must not end this thread
-            logger.debug("dropped a message to %s: %r", self.carrier.address, error)
+            logger.debug("dropped a message to %s: %r", self.backend.address, error)
 
     def _stand_in(self) -> None:
         while not self._closed.is_set():
@@ -84,4 +84,4 @@ class Switchboard:
         if not self._closed.is_set():
             self._closed.set()
             self._thread.join()
-            self.carrier.close()
+            self.backend.close()

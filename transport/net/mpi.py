@@ -9,16 +9,16 @@ from collections import defaultdict, deque
 from typing import Any
 
 from transport.messages import wire
-from transport.messages.wire import Buffer, Message
+from transport.messages.wire import Buffer, Packet
 
 _SCHEME = "mpi://"
 _MORE, _LAST = 1, 2  # the tags of a message's parts
-_BUSY_SECONDS = 0.002  # after any traffic, for which the carrier polls without sleeping
+_BUSY_SECONDS = 0.002  # after any traffic, for which the backend polls without sleeping
 _LONGEST_SLEEP_SECONDS = 0.01
 _LINGER_SECONDS = 0.2
 
 
-class MpiCarrier:
+class MpiBackend:
     """A `Carrier` on a communicator that nothing else uses, such as a `Dup()` of the world.
 
     MPI has no wait with a timeout, so `receive` polls, less often the longer the silence lasts.
@@ -39,7 +39,7 @@ class MpiCarrier:
     def address(self) -> str:
         return f"{_SCHEME}{self._communicator.rank}"
 
-    def send(self, address: str, message: Message) -> None:
+    def send(self, address: str, message: Packet) -> None:
         rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(message)
         with self._lock:
             for number, part in enumerate(parts, 1):
@@ -47,7 +47,7 @@ class MpiCarrier:
                 self._sending.append((self._communicator.Isend(part, rank, tag), part))
             self._active_at = time.monotonic()
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float) -> Packet | None:
         deadline = time.monotonic() + timeout
         while True:
             with self._lock:
@@ -77,7 +77,7 @@ class MpiCarrier:
                 return self._parts.pop(rank)
         return None
 
-    def hang_up(self, address: str) -> None:
+    def disconnect(self, address: str) -> None:
         """MPI cannot take a send back, and a lost rank ends the job anyway."""
 
     def close(self) -> None:

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 from transport.native.spin_policy import NAP_SECONDS
-from transport.net.backend import Carrier
+from transport.net.backend import NetBackend
 from transport.net.dispatcher import Switchboard
 from transport.net.flow_control import (
     MAX_LEAD_CHUNKS,
@@ -33,7 +33,7 @@ from transport.net.flow_control import (
 )
 from transport.net.remote_channels import RemoteChannels
 from transport.shm.device_memory import DeviceMemory
-from transport.status import Activity, Code
+from transport.status import Code, ExecutorState
 
 SILENCE_SECONDS = 20.0
 _STALL_SECONDS = 1.0
@@ -79,16 +79,16 @@ class _Flow:
         return bool(self.outgoing) and self.link.has_credit and not is_ahead
 
 
-class Network:
+class PeerNetwork:
     """One device's end of the network. Give it to the `Device`, and its `address` to the peers."""
 
-    def __init__(self, carrier: Carrier, silence_seconds: float = SILENCE_SECONDS) -> None:
-        self.address = carrier.address
+    def __init__(self, backend: NetBackend, silence_seconds: float = SILENCE_SECONDS) -> None:
+        self.address = backend.address
         self.silence_seconds = silence_seconds
         self._links: dict[str, PeerWindow] = {}
         self._probes = 0
         self._answered = 0  # the latest probe that found nothing in flight
-        self._board = Switchboard(carrier)
+        self._board = Switchboard(backend)
 
     def serve(self, memory: DeviceMemory) -> None:
         self._memory, self._whereabouts = memory, memory.control.whereabouts
@@ -218,15 +218,15 @@ class Network:
                 started = now
             self._check(address, link, now - max(started, self._board.heard_at.get(address, 0)))
             if 0 < unanswered <= self._answered:
-                whereabouts.naps, unanswered = whereabouts.naps + 1, 0
+                whereabouts.sleeps, unanswered = whereabouts.sleeps + 1, 0
                 remind()
             if now - probed_at >= (_STALL_SECONDS if unanswered else NAP_SECONDS):
-                whereabouts.activity, probed_at = Activity.WAITING, now
+                whereabouts.activity, probed_at = ExecutorState.WAITING, now
                 self._probe(address, link)
                 unanswered = unanswered or self._probes
             self._board.listen(NAP_SECONDS)
         whereabouts.progress += 1
-        whereabouts.activity = Activity.COMPUTING
+        whereabouts.activity = ExecutorState.COMPUTING
 
     def _probe(self, address: str, link: PeerWindow) -> None:
         self._probes += 1
@@ -243,12 +243,12 @@ class Network:
     def _check(self, address: str, link: PeerWindow, silent_seconds: float) -> None:
         if self._memory.control.abort:
             if silent_seconds > _STALL_SECONDS or not link.has_credit:
-                self._board.carrier.hang_up(address)  # or each aborted run would queue more
+                self._board.backend.disconnect(address)  # or each aborted run would queue more
             raise _Stopped(Code.ABORTED)
         if link.is_broken:
             raise UnreachableError(f"the link to {address} broke, and data was lost")
         if silent_seconds > self.silence_seconds:
-            self._board.carrier.hang_up(address)
+            self._board.backend.disconnect(address)
             raise UnreachableError(f"{address} has not answered for {self.silence_seconds:g} s")
 
     # Handlers, on whichever thread is receiving.
@@ -259,7 +259,7 @@ class Network:
             self._links[address] = PeerWindow(run)
         return self._links[address] if self._links[address].run == run else PeerWindow(run)
 
-    def _on_chunk(self, sender: str, message: Message) -> None:
+    def _on_chunk(self, sender: str, message: Packet) -> None:
         header, [data] = message.header, message.frames
         link = self._link(sender, header["run"])
         within_credit = link.received - link.used < WINDOW_BYTES
@@ -271,11 +271,11 @@ class Network:
         link.received += cost(len(data))
         self._on_credit(sender, message)
 
-    def _on_credit(self, sender: str, message: Message) -> None:
+    def _on_credit(self, sender: str, message: Packet) -> None:
         link = self._link(sender, message.header["run"])
         link.repaid = max(link.repaid, message.header["used"])
 
-    def _on_probe(self, sender: str, message: Message) -> None:
+    def _on_probe(self, sender: str, message: Packet) -> None:
         header = message.header
         link = self._link(sender, header["run"])
         link.is_broken |= header["sent"] != link.arrived
@@ -284,7 +284,7 @@ class Network:
         state["replies"] = self._channels.replies_to[header["life"]]
         self._board.send(sender, "answer", run=link.run, probe=header["probe"], **state)
 
-    def _on_answer(self, sender: str, message: Message) -> None:
+    def _on_answer(self, sender: str, message: Packet) -> None:
         header = message.header
         link = self._link(sender, header["run"])
         link.is_broken |= bool(header["broken"]) or header["sent"] != link.arrived

@@ -20,7 +20,7 @@ import numpy as np
 
 from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
-from transport.messages.wire import Message
+from transport.messages.wire import Packet
 from transport.native.spin_policy import NAP_SECONDS
 from transport.net.dispatcher import Switchboard
 from transport.shm.device_memory import DeviceMemory
@@ -98,7 +98,7 @@ class RemoteChannels:
         came, self._replies_from[sender] = self._replies_from[sender], sent
         return came < sent
 
-    def _on_values(self, sender: str, message: Message) -> None:
+    def _on_values(self, sender: str, message: Packet) -> None:
         self._replies_from[sender] += 1
         header, frames = message.header, iter(message.frames)
         self._asked.discard(header["channel"])
@@ -109,7 +109,7 @@ class RemoteChannels:
 
     # The sender.
 
-    def _on_request(self, sender: str, message: Message) -> None:
+    def _on_request(self, sender: str, message: Packet) -> None:
         header, channel = message.header, int(message.header["channel"])
         if header["replies"] < self.replies_to[header["life"]]:
             return
@@ -119,7 +119,7 @@ class RemoteChannels:
             sender, header["life"], header["resets"], header["senders_resets"], since
         )
 
-    def _on_withdraw(self, sender: str, message: Message) -> None:
+    def _on_withdraw(self, sender: str, message: Packet) -> None:
         self._requests.pop(message.header["channel"], None)
 
     def serve(self) -> float:

@@ -19,8 +19,8 @@ from transport.native.library import native
 from transport.native.pages import MIN_ENLARGED_BYTES, enlarge_pages
 from transport.native.records import HEAP_OFFSET, MAX_DESCRIPTION_BYTES, Control, Whereabouts
 from transport.shm.queues import Queue
-from transport.shm.segments import HUGE_PAGE_BYTES, Segment
-from transport.status import Activity, Code, Status
+from transport.shm.segments import HUGE_PAGE_BYTES, SharedSegment
+from transport.status import Code, DeviceStatus, ExecutorState
 
 DEFAULT_QUEUE_BYTES = 16 << 20
 MAX_CHANNELS = 4096
@@ -36,7 +36,7 @@ class DeviceMemory:
     it is memory until it is written.
     """
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: SharedSegment) -> None:
         self._segment = segment
         first_page = segment.map(0, mmap.PAGESIZE)
         self.heap_bytes: int = Control.from_address(first_page.address).heap_bytes
@@ -59,7 +59,7 @@ class DeviceMemory:
             raise InvalidArgumentError(
                 f"a queue's bytes must be a power of two from {mmap.PAGESIZE}, got {queue_bytes}"
             )
-        segment = Segment.create((1 + _FEEDS + MAX_CHANNELS) * _WINDOW_SPACING)
+        segment = SharedSegment.create((1 + _FEEDS + MAX_CHANNELS) * _WINDOW_SPACING)
         first_page = segment.map(0, mmap.PAGESIZE)
         control = Control.from_address(first_page.address)
         control.heap_bytes, control.queue_bytes = _reservation_bytes(), queue_bytes
@@ -68,7 +68,7 @@ class DeviceMemory:
 
     @staticmethod
     def attach(locator: str) -> DeviceMemory:
-        return DeviceMemory(Segment.attach(locator))
+        return DeviceMemory(SharedSegment.attach(locator))
 
     @property
     def locator(self) -> str:
@@ -172,21 +172,21 @@ class DeviceMemory:
     def abort(self) -> None:
         self.control.abort = 1
 
-    def status(self) -> Status:
+    def status(self) -> DeviceStatus:
         seen = Whereabouts.from_buffer_copy(self.control.whereabouts)
         site, peer, peer_site = (
             n if n >= 0 else None for n in (seen.site, seen.peer, seen.peer_site)
         )
-        return Status(
+        return DeviceStatus(
             run=seen.run,
-            activity=Activity(seen.activity),
+            state=ExecutorState(seen.activity),
             code=Code(seen.code),
             site=site,
             peer=peer,
             peer_site=peer_site,
             visits=seen.visits,
             progress=seen.progress,
-            naps=seen.naps,
+            sleeps=seen.sleeps,
         )
 
 

@@ -11,7 +11,7 @@ from compiler.runtime.abi import ALIGNMENT
 _EXACT_SIZES_KEPT = 256
 
 
-class Heap:
+class HeapAllocator:
     """A best-fit allocator that reuses warm pages, and gives back those that stay unused.
 
     A freed block first waits, whole, for a request of its own size: repeated runs then cost two

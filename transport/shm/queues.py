@@ -30,11 +30,17 @@ from transport.native.records import (
     Envelope,
     Ring,
 )
-from transport.native.routines import Routine
+from transport.native.routines import NativeRoutine
 from transport.native.spin_policy import FOR_A_QUEUE, NAP_SECONDS, Check, HostWaiter, deadline_after
-from transport.shm.enqueue import Leaf, addresses, parcel
-from transport.shm.segments import HUGE_PAGE_BYTES, Window
-from transport.shm.value_layout import ValueFormat, described_shape, format_of
+from transport.shm.segments import HUGE_PAGE_BYTES, MappedRange
+from transport.shm.value_format import (
+    Leaf,
+    ValueFormat,
+    addresses,
+    described_shape,
+    format_of,
+    parcel,
+)
 from transport.status import Code
 
 logger = logging.getLogger("replica.transport")
@@ -72,7 +78,7 @@ class _End:
         """How many values the last `move` got through, even if it raised."""
         return self.waiter.record.moved
 
-    def call(self, routine: Routine, wait: _Wait, *arguments: int | bytes) -> int:
+    def call(self, routine: NativeRoutine, wait: _Wait, *arguments: int | bytes) -> int:
         """Calls a routine of `rings` again and again, until it has ended or the time is up."""
         function, waiter = native(routine), self.waiter
         for _ in waiter.attempts(wait.deadline, wait.check):
@@ -82,7 +88,12 @@ class _End:
         return code
 
     def move(
-        self, routine: Routine, wait: _Wait, format: ValueFormat, words: Sequence[int], rows: int
+        self,
+        routine: NativeRoutine,
+        wait: _Wait,
+        format: ValueFormat,
+        words: Sequence[int],
+        rows: int,
     ) -> int:
         self.waiter.record.moved = 0
         return self.call(routine, wait, format.address, array.array("Q", words).tobytes(), rows)
@@ -95,7 +106,7 @@ class Queue:
     and ends with whatever that raises. A timeout of 0 polls.
     """
 
-    def __init__(self, name: str, window: Window, capacity: int) -> None:
+    def __init__(self, name: str, window: MappedRange, capacity: int) -> None:
         self.name = name
         self.address = window.address
         self._window = window

@@ -49,7 +49,7 @@ def _map(*arguments: int | None) -> int:
     return address
 
 
-class Window:
+class MappedRange:
     """A mapped part of a segment. It is unmapped when the last array that views it has gone."""
 
     def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
@@ -85,7 +85,7 @@ class Window:
             _libc.madvise(self.address + start, end - start, mmap.MADV_REMOVE)
 
 
-class Segment:
+class SharedSegment:
     def __init__(self, descriptor: int, locator: str) -> None:
         self.locator = locator
         self._descriptor = descriptor
@@ -99,10 +99,10 @@ class Segment:
             forks.disown(self._descriptor)
 
     @staticmethod
-    def create(nbytes: int) -> Segment:
+    def create(nbytes: int) -> SharedSegment:
         name = f"replica-{secrets.token_hex(8)}"
         descriptor = os.memfd_create(name)
-        segment = Segment(descriptor, f"{os.getpid()}:{descriptor}:{name}")
+        segment = SharedSegment(descriptor, f"{os.getpid()}:{descriptor}:{name}")
         os.fchmod(descriptor, 0o600)
         try:
             os.ftruncate(descriptor, nbytes)
@@ -114,14 +114,14 @@ class Segment:
         return segment
 
     @staticmethod
-    def attach(locator: str) -> Segment:
+    def attach(locator: str) -> SharedSegment:
         """Opens a segment that its creator still holds. The random name guards against reuse."""
         pid, number, name = locator.split(":")
         path = f"/proc/{int(pid)}/fd/{int(number)}"
         try:
             if name in os.readlink(path):
                 descriptor = os.open(path, os.O_RDWR)
-                segment = Segment(descriptor, locator)
+                segment = SharedSegment(descriptor, locator)
                 if name in os.readlink(f"/proc/self/fd/{descriptor}"):
                     return segment
             reason = "it was closed"
@@ -132,8 +132,8 @@ class Segment:
             "another container or as another user, give it a REPLICA_HOST of its own"
         )
 
-    def map(self, offset: int, nbytes: int) -> Window:
-        return Window(self._open_descriptor(), offset, nbytes)
+    def map(self, offset: int, nbytes: int) -> MappedRange:
+        return MappedRange(self._open_descriptor(), offset, nbytes)
 
     @property
     def resident_bytes(self) -> int:

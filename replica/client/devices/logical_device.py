@@ -20,8 +20,8 @@ from replica.protocol import messages
 from replica.protocol.access import DeviceAccess, MessageAccess, SharedAccess
 from replica.protocol.messages import Failure, WorkerInfo
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.heap import Heap
-from transport.shm.launch import LaunchQueue
+from transport.shm.heap import HeapAllocator
+from transport.shm.launch_queue import LaunchQueue
 
 if TYPE_CHECKING:
     from replica.client.buffers.global_data import GlobalData, ValueLayout
@@ -118,7 +118,7 @@ class LogicalDevice:
         self._last_loss: Failure | None = None
         self.lease = Lease(self.claims)
         self._attaching = threading.Lock()
-        self._heap, self._heap_lock = Heap(capacity, self._release), threading.Lock()
+        self._heap, self._heap_lock = HeapAllocator(capacity, self._release), threading.Lock()
         self._extents: dict[int, _Extent] = {}  # by offset
         self._freed: deque[_Extent] = deque()
 
@@ -221,7 +221,7 @@ class LogicalDevice:
             heap.trim()
 
     @contextlib.contextmanager
-    def _settled_heap(self) -> Iterator[Heap]:
+    def _settled_heap(self) -> Iterator[HeapAllocator]:
         with self._heap_lock:
             while self._freed:
                 self._free(self._freed.popleft())

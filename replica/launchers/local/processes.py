@@ -111,7 +111,7 @@ class Workers:
     def spawn(self, device: int) -> None:
         name = f"{device}.{next(self._serial)}"
         try:
-            with forks.spawning:
+            with forks.spawn_lock:
                 self.by_device[device] = WorkerProcess(name, self._options, self._environment)
         except OSError as error:
             raise ResourceExhaustedError(

@@ -68,7 +68,7 @@ def connect(
     if keys is None:
         keys = os.environ.get(KEYS_VARIABLE) or None
     loaded = None if keys is None else load_keys(keys)
-    dialer = Dialer(dialing_address(address), loaded, patience_seconds=timing.heartbeat_seconds)
+    dialer = Dialer(dialing_address(address), loaded, ack_timeout_seconds=timing.heartbeat_seconds)
     try:
         welcome = _knock(dialer, math.inf if seconds is None else seconds)
         dialer.send(codec.encode(SetTiming(**settings_in_environment())))
@@ -83,7 +83,7 @@ def _knock(dialer: Dialer, seconds: float) -> Welcome:
     deadline = time.monotonic() + seconds
     obstacle = silence = "does not answer; is `replica serve` listening there?"
     while True:
-        if dialer.take_drop():
+        if dialer.take_disconnect():
             obstacle = silence
         dialer.send(codec.encode(Connect()))
         if isinstance(answer := _received(dialer, _PULSE_SECONDS), Welcome):
@@ -160,7 +160,7 @@ class RemoteLink(Link):
         return True
 
     def _check_coordinator(self, silent_seconds: float) -> None:
-        if self._dialer.take_drop():
+        if self._dialer.take_disconnect():
             problem = "is no longer connected"
         elif silent_seconds >= self._silence_seconds:
             problem = f"has not answered for {self._silence_seconds:g} s"

@@ -22,8 +22,8 @@ from replica.launchers.remote.server import Server, network_timing
 from replica.protocol.messages import Failure, Hello, Logged, Lost, Message
 from replica.worker.process import Line, serve
 from transport.messages.sockets import Dialer
-from transport.net.mpi import MpiCarrier
-from transport.net.network import Network
+from transport.net.mpi import MpiBackend
+from transport.net.network import PeerNetwork
 
 # With the first three, an MPI library in the script would take itself for rank 0, which is taken.
 _NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
@@ -42,7 +42,7 @@ def run_rank(
     seating, threads = Seating(replicas, devices, topology), checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
-    control, network = MpiCarrier(world.Dup()), Network(MpiCarrier(world.Dup()))
+    control, network = MpiBackend(world.Dup()), PeerNetwork(MpiBackend(world.Dup()))
     try:
         if world.rank:
             _work(world.rank, line_from(control), threads, network)
@@ -73,7 +73,7 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _work(rank: int, line: Line, threads: int, network: Network) -> None:
+def _work(rank: int, line: Line, threads: int, network: PeerNetwork) -> None:
     serve(line, f"{rank:09}", threads, lambda: False, network)
     network.close()
     line.close()

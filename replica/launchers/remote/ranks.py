@@ -12,69 +12,69 @@ from replica.protocol.mailbox import Mailbox
 from replica.worker.process import Line
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
-from transport.messages.wire import Message
-from transport.net.backend import Carrier
+from transport.messages.wire import Packet
+from transport.net.backend import NetBackend
 
 _LOOK_SECONDS = 0.05
 _SCHEME = "mpi://"
 _FIRST_RANK = f"{_SCHEME}0"
 
 
-def line_from(carrier: Carrier) -> Line:
+def line_from(backend: NetBackend) -> Line:
     """For a rank other than the first, whose invitation it waits for.
 
     MPI has to be polled, so a rank that can see the coordinator's socket takes that instead.
     """
-    while not (invitation := carrier.receive(_LOOK_SECONDS)):
+    while not (invitation := backend.receive(_LOOK_SECONDS)):
         pass
     host, address = invitation.header["host"], invitation.header["address"]
     if host == host_name() and os.path.exists(address.removeprefix("ipc://")):
         return Dialer(address)
-    return RankDialer(carrier)
+    return RankDialer(backend)
 
 
 class _Pump:
     """MPI has nothing that a poller could wait for, so a thread does the receiving."""
 
-    def __init__(self, carrier: Carrier, deliver: Callable[[Message], None]) -> None:
-        self._carrier, self._deliver = carrier, deliver
+    def __init__(self, backend: NetBackend, deliver: Callable[[Packet], None]) -> None:
+        self._backend, self._deliver = backend, deliver
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="replica-mpi", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            if message := self._carrier.receive(_LOOK_SECONDS):
+            if message := self._backend.receive(_LOOK_SECONDS):
                 self._deliver(message)
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
-        self._carrier.close()
+        self._backend.close()
 
 
 class RankListener(Listener):
     """On rank 0: a private socket, on which the ranks of other hosts appear as peers too."""
 
-    def __init__(self, carrier: Carrier, ranks: int) -> None:
+    def __init__(self, backend: NetBackend, ranks: int) -> None:
         super().__init__(private_address())
-        self._carrier = carrier
+        self._backend = backend
         self._inlet = Dialer(self.address, beside=self)
-        self._pump = _Pump(carrier, self._inlet.send)
-        invitation = Message({"host": host_name(), "address": self.address})
+        self._pump = _Pump(backend, self._inlet.send)
+        invitation = Packet({"host": host_name(), "address": self.address})
         for rank in range(1, ranks):
-            carrier.send(f"{_SCHEME}{rank}", invitation)
+            backend.send(f"{_SCHEME}{rank}", invitation)
 
-    def send(self, peer: bytes, message: Message) -> bool:
+    def send(self, peer: bytes, message: Packet) -> bool:
         if not peer.startswith(_SCHEME.encode()):  # ZeroMQ's own names begin with a zero
             return super().send(peer, message)
-        self._carrier.send(peer.decode(), message)
+        self._backend.send(peer.decode(), message)
         return True
 
-    def receive(self, timeout: float | None = None) -> tuple[bytes, Message] | None:
+    def receive(self, timeout: float | None = None) -> tuple[bytes, Packet] | None:
         match received := super().receive(timeout):
-            case (_, Message({"from": str(rank), "header": dict(header)}, frames)):
-                return rank.encode(), Message(header, frames)
+            case (_, Packet({"from": str(rank), "header": dict(header)}, frames)):
+                return rank.encode(), Packet(header, frames)
         return received
 
     def close(self) -> None:
@@ -86,18 +86,18 @@ class RankListener(Listener):
 class RankDialer:
     """A worker's line to the `RankListener` of another host."""
 
-    def __init__(self, carrier: Carrier) -> None:
-        self._carrier = carrier
-        self._inbox: Mailbox[Message] = Mailbox()
-        self._drained: deque[Message] = deque()
-        self._pump = _Pump(carrier, self._inbox.put)
+    def __init__(self, backend: NetBackend) -> None:
+        self._backend = backend
+        self._inbox: Mailbox[Packet] = Mailbox()
+        self._drained: deque[Packet] = deque()
+        self._pump = _Pump(backend, self._inbox.put)
         self.socket = self._inbox.fileno()
 
-    def send(self, message: Message) -> None:
-        header = {"from": self._carrier.address, "header": message.header}
-        self._carrier.send(_FIRST_RANK, Message(header, message.frames))
+    def send(self, message: Packet) -> None:
+        header = {"from": self._backend.address, "header": message.header}
+        self._backend.send(_FIRST_RANK, Packet(header, message.frames))
 
-    def receive(self, timeout: float | None = None) -> Message | None:
+    def receive(self, timeout: float | None = None) -> Packet | None:
         """It never waits. Call it until it gives None before polling `socket` again."""
         if not self._drained:
             self._drained.extend(self._inbox.drain())

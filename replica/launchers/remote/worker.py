@@ -11,8 +11,8 @@ from replica.launchers.remote.addresses import address_facing
 from replica.worker.process import serve
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer
-from transport.net.backend import SocketCarrier
-from transport.net.network import Network
+from transport.net.backend import TcpBackend
+from transport.net.network import PeerNetwork
 
 _log = logging.getLogger("replica.worker")
 
@@ -30,10 +30,10 @@ def work_for(
 ) -> bool:
     """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
     patience = Timing.from_environment().heartbeat_seconds
-    network = Network(SocketCarrier(listen or _await_route(coordinator), keys))
-    dialer = Dialer(coordinator, keys, patience_seconds=patience)
+    network = PeerNetwork(TcpBackend(listen or _await_route(coordinator), keys))
+    dialer = Dialer(coordinator, keys, ack_timeout_seconds=patience)
     _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
-    should_end = (lambda: False) if outlives_coordinator else dialer.take_drop
+    should_end = (lambda: False) if outlives_coordinator else dialer.take_disconnect
     return serve(dialer, name or secrets.token_hex(8), threads, should_end, network)
 
 

@@ -13,7 +13,7 @@ from replica.protocol.messages import Dequeue, Enqueue, Message, Values
 from replica.protocol.packing import arrays_of
 from replica.simulator.clock import Clock
 from replica.simulator.cluster.queues import Form, Queue
-from transport.shm.value_layout import format_of
+from transport.shm.value_format import format_of
 
 
 class QueueCall:

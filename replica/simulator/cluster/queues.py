@@ -21,7 +21,7 @@ from replica.simulator.clock import Action, Clock
 from transport.native.records import record
 from transport.native.routines import Record, copy, count, return_if, routine, words
 from transport.shm.device_memory import DEFAULT_QUEUE_BYTES
-from transport.shm.value_layout import format_of
+from transport.shm.value_format import format_of
 
 _BATCH_BYTES = 4 << 10  # of room for values that come one at a time
 

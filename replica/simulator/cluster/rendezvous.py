@@ -18,7 +18,7 @@ from replica.simulator.network.groups import Party, parties
 from replica.simulator.network.link_load import demands_of
 from replica.simulator.network.links import Network
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plan import Move, Reduction
+from transport.collectives.plan import Move, ReductionNode
 from transport.collectives.plan_tables import move_record
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 
@@ -124,7 +124,7 @@ class Meeting:
 def _with_copies_apart(moves: Sequence[Move]) -> Iterator[Move]:
     """The native code makes a move's copies only as part of a reduction."""
     for move in moves:
-        if isinstance(move.source, Reduction) or not move.copies:
+        if isinstance(move.source, ReductionNode) or not move.copies:
             yield move
         else:
             for target in move.target, *move.copies:

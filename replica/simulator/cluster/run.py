@@ -22,7 +22,7 @@ from replica.simulator.cluster.rendezvous import Meeting
 from replica.simulator.fibers import ENDED, Fiber
 from replica.simulator.network.link_load import demand_of
 from replica.simulator.network.traffic import Reads, Traffic
-from transport.status import Activity, Code, Status
+from transport.status import Code, DeviceStatus, ExecutorState
 
 if TYPE_CHECKING:
     from replica.simulator.cluster.worker import Worker
@@ -39,7 +39,7 @@ class Run:
         self._worker, self.request, self._launch = worker, start.request, start.launch
         self._program, self._fiber, self.sites = program, fiber, program.program.sites
         self._clock, self._processor = worker.world.clock, worker.processor
-        self._activity, self._code = Activity.COMPUTING, Code.OK
+        self._activity, self._code = ExecutorState.COMPUTING, Code.OK
         self._site: int | None = None  # the last entered
         self._next = ENDED
         self._visits = [0] * len(self.sites)
@@ -66,28 +66,30 @@ class Run:
         self._go_on()
 
     def stop(self, code: Code = Code.ABORTED) -> None:
-        if self._activity is not Activity.IDLE:
+        if self._activity is not ExecutorState.IDLE:
             self._worker.log("the run has ended: %s", code.name)
             if self._recording:
-                if code is not Code.OK and self._activity is Activity.COMPUTING:
+                if code is not Code.OK and self._activity is ExecutorState.COMPUTING:
                     self._recording.note_stretch(self._left, self._clock.now, is_whole=False)
                 self._recording.close(self._clock.now, code is Code.OK)
-            self._activity, self._code = Activity.IDLE, code
+            self._activity, self._code = ExecutorState.IDLE, code
             self._processor.abandon()
             if self._meeting:
                 self._meeting.leave(self._worker.replica)
 
-    def status(self) -> Status:
+    def status(self) -> DeviceStatus:
         site, peer = self._site, self._meeting.absentee() if self._meeting else None
         visits = 0 if site is None else self._visits[site] + self._taps[site].served
         where = site, peer, None, visits, self._progress, 0
-        return Status(self._launch.number, self._activity, self._code, *where)
+        return DeviceStatus(self._launch.number, self._activity, self._code, *where)
 
     def probe_is_stuck(self) -> bool:
         """Whether it has been in one wait since the last probe, with nothing on its way."""
         before, self._probed = self._probed, self._progress
         is_served = self._is_fetching or (self._meeting and self._meeting.absentee() is None)
-        return self._activity is Activity.WAITING and before == self._progress and not is_served
+        return (
+            self._activity is ExecutorState.WAITING and before == self._progress and not is_served
+        )
 
     def interrupt_if_overdue(self, real_seconds: float) -> None:
         """From another thread, while a stretch is being computed."""
@@ -106,7 +108,7 @@ class Run:
         now, world = self._clock.now, self._worker.world
         if self._recording and self._site is not None:
             self._recording.note_wait(self._site, now - self._arrived)
-        self._activity, self._meeting, self._left = Activity.COMPUTING, None, now
+        self._activity, self._meeting, self._left = ExecutorState.COMPUTING, None, now
         world.computing = (self, self._progress)
         state = self._fiber.state
         state.horizon = self._paid + _RUN_AHEAD_PICOSECONDS
@@ -146,7 +148,7 @@ class Run:
             timed = RunTiming(nanoseconds, nanoseconds, tuple(self._consumed))
             self._worker.answer(self.request, (timed,))
         else:
-            self._arrived, self._activity, self._site = now, Activity.WAITING, self._next
+            self._arrived, self._activity, self._site = now, ExecutorState.WAITING, self._next
             self._visits[self._next] += 1
             self._progress += 1
             site = self.sites[self._next]
@@ -154,7 +156,7 @@ class Run:
 
     def retry(self) -> None:
         """Looks again at the queue that it waits for, if it does."""
-        if self._activity is Activity.WAITING and self._site in self._program.forms:
+        if self._activity is ExecutorState.WAITING and self._site in self._program.forms:
             site = self.sites[self._next]
             _SERVICES[site.entry](self, site)
 
@@ -239,7 +241,7 @@ class Run:
             if self._program.load.recorded:
                 self._consumed.append(Consumed(self._next, tuple(v.tobytes() for v in values)))
 
-        if self._activity is Activity.WAITING and returned.number == self._call_number:
+        if self._activity is ExecutorState.WAITING and returned.number == self._call_number:
             self._conclude_call(fill)
 
     def _conclude_call(self, fill: Callable[[], object]) -> None:

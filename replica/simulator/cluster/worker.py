@@ -34,14 +34,14 @@ from replica.simulator.cluster.run import Run
 from replica.simulator.fibers import Fiber
 from replica.simulator.memory import sparse_memory
 from replica.worker import reports
-from transport.status import Activity, Code, Status
+from transport.status import Code, DeviceStatus, ExecutorState
 
 if TYPE_CHECKING:
     from replica.simulator.cluster.world import World
 
 _log = logging.getLogger("replica.worker")
 
-_NEVER_RUN = Status(0, Activity.IDLE, Code.OK, None, None, None, 0, 0, 0)
+_NEVER_RUN = DeviceStatus(0, ExecutorState.IDLE, Code.OK, None, None, None, 0, 0, 0)
 # Above any that Linux gives, so that a signal meant for a simulated worker reaches no process.
 _FIRST_PID = 1 << 24
 
@@ -88,7 +88,7 @@ class Worker:
     def writing(self, offset: int, size: int) -> contextlib.nullcontext[Array]:
         return contextlib.nullcontext(self.read(offset, size))
 
-    def status(self) -> Status:
+    def status(self) -> DeviceStatus:
         return self._run.status() if self._run else _NEVER_RUN
 
     def log(self, text: str, *arguments: object) -> None:

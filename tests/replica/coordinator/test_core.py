@@ -24,7 +24,7 @@ from replica.protocol.messages import (
     Wait,
 )
 from transport.messages import wire
-from transport.shm.heap import Heap
+from transport.shm.heap import HeapAllocator
 
 FOREVER = 1e9
 CLIENT = "client"
@@ -103,7 +103,7 @@ class World:
         self.requests, self.answers, self.answer_counts = itertools.count(1), {}, Counter()
         self.asked, self.answered_at, self.logs = set(), {}, []
         self.plans, self.epochs = {}, Counter()
-        self.heap, self.buffers = Heap(1 << 20), {}
+        self.heap, self.buffers = HeapAllocator(1 << 20), {}
         self.starting, self.spawned_at = {}, []
         for device in range(devices):
             self.spawn(device)

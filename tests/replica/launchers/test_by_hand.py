@@ -161,7 +161,7 @@ def test_what_a_stranger_sends_does_no_harm(cluster):
         stranger = Dialer(cluster.address, Keys.load(cluster.keys))
         cluster.callback(stranger.close)
         stranger.socket.send(b"nonsense")
-        stranger.send(wire.Message({Hello.__name__: [1, 2]}))
+        stranger.send(wire.Packet({Hello.__name__: [1, 2]}))
         stranger.send(codec.encode(Access(1, 0, Read(0, 8))))
         stranger.send(codec.encode(Heartbeat()))
         assert codec.decode(stranger.receive(60)) == DISMISSED

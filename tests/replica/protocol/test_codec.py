@@ -38,7 +38,7 @@ def test_a_message_survives_the_wire(message):
 )
 def test_a_field_of_the_wrong_type_is_refused(header):
     with pytest.raises(InvalidArgumentError, match="malformed message"):
-        codec.decode(wire.Message(header))
+        codec.decode(wire.Packet(header))
 
 
 def test_damaged_bytes_give_a_message_or_a_refusal():

@@ -1,37 +1,79 @@
-"""Values on their way into a ring: whole arrays, or rows of tables that native code gathers."""
+"""How a value of a given shape is labelled and laid out in a ring."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+import msgpack
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from transport.native import rings
-from transport.native.records import NOT_LENT
-from transport.native.routines import Routine
-from transport.shm.value_layout import ValueFormat, format_of
+from transport.native.records import CACHE_LINE_BYTES, NOT_LENT, Envelope, Format, Tables
+from transport.native.routines import NativeRoutine
+
+
+class ValueFormat:
+    """Native code compares fingerprints, which ignore layouts; Python reads the description.
+
+    A value with lent leaves consists of other parts than its leaves, whose sizes are then given.
+    """
+
+    def __init__(self, shape: Shape, part_bytes: tuple[int, ...] | None = None) -> None:
+        self.shape, self.leaves = shape, tuple(shape.leaves())
+        sizes = [leaf.nbytes for leaf in self.leaves] if part_bytes is None else part_bytes
+        self._description = ctypes.create_string_buffer(description := _describe(shape))
+        self._tables = Tables()
+        digest = hashlib.blake2b(_describe(shape.without_layout()), digest_size=8).digest()
+        nbytes = ctypes.sizeof(Envelope) + len(description) + sum(sizes)
+        self.record = Format(
+            fingerprint=int.from_bytes(digest, "little", signed=True),
+            description=ctypes.addressof(self._description),
+            description_bytes=len(description),
+            leaf_count=len(sizes),
+            leaf_bytes=self._tables.words(sizes),
+            has_loans=part_bytes is not None,
+            stride=-(-nbytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES,
+        )
+        self.address = ctypes.addressof(self.record)
+
+
+format_of = functools.lru_cache(maxsize=256)(ValueFormat)
+
+
+def _describe(shape: Shape) -> bytes:
+    description: bytes = msgpack.packb(shape.to_plain())
+    return description
+
+
+@functools.lru_cache(maxsize=256)
+def described_shape(description: bytes) -> Shape:
+    return Shape.from_plain(msgpack.unpackb(description))
 
 
 @dataclass(frozen=True)
-class Gathered:
+class GatheredRows:
     """Stands for `table[rows]`, with zeros wherever the row number is negative.
 
     The table is row-major. Indexing this selects among the row numbers.
 
     Attributes:
-        lent_at: The offset of the table in the heap of the host's first replica, if it stays there
+        shared_offset: Of the table in the heap of the host's first replica, if it stays there
             until the value is taken. The ring then carries only the numbers, and only a device can
             take it.
     """
 
     table: Array
     rows: Array
-    lent_at: int = NOT_LENT
+    shared_offset: int = NOT_LENT
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -44,17 +86,17 @@ class Gathered:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, key: Any) -> Gathered:
+    def __getitem__(self, key: Any) -> GatheredRows:
         return replace(self, rows=self.rows[key])
 
 
-Leaf: TypeAlias = Array | Gathered
+Leaf: TypeAlias = Array | GatheredRows
 
 
 class Parcel(NamedTuple):
     """The arguments of a native `put`."""
 
-    routine: Routine
+    routine: NativeRoutine
     format: ValueFormat
     words: list[int]
     owners: Sequence[object]  # of the addresses among the words
@@ -67,11 +109,11 @@ def parcel(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]) 
     expected = [(leaf.dtype, batch + leaf.dims) for leaf in format.leaves]
     if given != expected:
         raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
-    arrays = [leaf for leaf in dense if not isinstance(leaf, Gathered)]
+    arrays = [leaf for leaf in dense if not isinstance(leaf, GatheredRows)]
     if len(arrays) == len(dense):
         return Parcel(rings.put, format, addresses(arrays), arrays)
     tables = [_as_gathered(leaf, batch) for leaf in dense]
-    if any(leaf.lent_at != NOT_LENT for leaf in tables):
+    if any(leaf.shared_offset != NOT_LENT for leaf in tables):
         return _by_reference(format, tables, batch)
     return _gathering(format, tables, batch)
 
@@ -81,7 +123,7 @@ def addresses(arrays: Sequence[Array]) -> list[int]:
 
 
 def _dense(leaf: Leaf) -> Leaf:
-    if not isinstance(leaf, Gathered):
+    if not isinstance(leaf, GatheredRows):
         return np.asarray(leaf, order="C")
     table, rows = leaf.table, np.asarray(leaf.rows, np.int64, order="C")
     if not table.flags.c_contiguous or rows.max(initial=-1) >= len(table):
@@ -92,33 +134,35 @@ def _dense(leaf: Leaf) -> Leaf:
     return replace(leaf, rows=rows)
 
 
-def _as_gathered(leaf: Leaf, batch: tuple[int, ...]) -> Gathered:
-    if isinstance(leaf, Gathered):
+def _as_gathered(leaf: Leaf, batch: tuple[int, ...]) -> GatheredRows:
+    if isinstance(leaf, GatheredRows):
         return leaf
     table = leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :])
-    return Gathered(table, np.arange(len(table), dtype=np.int64).reshape(batch))
+    return GatheredRows(table, np.arange(len(table), dtype=np.int64).reshape(batch))
 
 
-def _pieces(leaf: Gathered, batch: tuple[int, ...]) -> tuple[int, int]:
+def _pieces(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]:
     """How many rows one value has, and the bytes in each."""
     row_bytes = leaf.table.itemsize * math.prod(leaf.table.shape[1:])
     return math.prod(leaf.rows.shape[len(batch) :]), row_bytes
 
 
-def _gathering(format: ValueFormat, leaves: Sequence[Gathered], batch: tuple[int, ...]) -> Parcel:
+def _gathering(
+    format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
+) -> Parcel:
     words = [n for x in leaves for n in (*addresses([x.table, x.rows]), *_pieces(x, batch))]
     return Parcel(rings.put_gathered, format, words, leaves)
 
 
 def _by_reference(
-    format: ValueFormat, leaves: Sequence[Gathered], batch: tuple[int, ...]
+    format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
 ) -> Parcel:
     """Each leaf becomes a `records.Loan`, and then its row numbers or else its bytes."""
     parts = []
     for leaf in leaves:
         count, row_bytes = _pieces(leaf, batch)
-        offset = leaf.lent_at if count * row_bytes else NOT_LENT
-        loan = Gathered(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
+        offset = leaf.shared_offset if count * row_bytes else NOT_LENT
+        loan = GatheredRows(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
         parts += [loan, leaf if offset == NOT_LENT else _as_gathered(leaf.rows, batch)]
     sizes = tuple(math.prod(_pieces(part, batch)) for part in parts)
     return _gathering(format_of(format.shape, sizes), parts, batch)
