@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from replica.device_access import Check, SharedAccess
 from replica.protocol import messages
-from replica.protocol.access import Check, SharedAccess
 from replica.protocol.messages import Dequeue, Done, Enqueue, Failed, Failure, Message
 from replica.protocol.packing import arrays_of
 from transport.shm.device_memory import DeviceMemory

@@ -15,9 +15,10 @@ from placer.assignment import DeviceAssignment
 from replica.client.devices.lease import Lease
 from replica.client.devices.leftovers import Leftovers
 from replica.client.devices.link import Session
+from replica.client.devices.message_access import MessageAccess
 from replica.coordinator.diagnosis import tabulate
+from replica.device_access import DeviceAccess, SharedAccess
 from replica.protocol import messages
-from replica.protocol.access import DeviceAccess, MessageAccess, SharedAccess
 from replica.protocol.messages import Failure, WorkerInfo
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.heap import HeapAllocator

@@ -1,30 +1,24 @@
-"""One device's heap and queues, reached through shared memory or through messages."""
+"""Access to one device's heap and queues: the interface, and its form in shared memory.
+
+A worker uses the latter on its own device, and so does a client on the same host.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.protocol import messages
-from replica.protocol.messages import Access, Message, QueueCount, QueueName, Values
-from replica.protocol.packing import arrays_of
+from replica.protocol.messages import QueueCount, QueueName, Values
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
 
-if TYPE_CHECKING:
-    from replica.client.devices.link import Results, Session
-
 Check: TypeAlias = Callable[[], None]  # called now and then during a wait; raises to end it
-
-_PIECE_BYTES = 16 << 20  # heartbeats share the socket, and must not wait long behind data
-_PIECES_IN_FLIGHT = 4
-_CHECK_SECONDS = 0.05
 
 
 class DeviceAccess(Protocol):
@@ -127,83 +121,3 @@ class SharedAccess:
         if isinstance(name, int):
             return self.memory.channel(name)
         return self.memory.infeed if name == "infeed" else self.memory.outfeed
-
-
-class MessageAccess:
-    """Has the worker do each operation on its own `SharedAccess`."""
-
-    def __init__(self, session: Session, device: int) -> None:
-        self._session, self._device = session, device
-
-    def read(self, offset: int, size: int) -> Array:
-        block = np.empty(size, np.uint8)
-        reads = (messages.Read(offset + at, min(_PIECE_BYTES, size - at)) for at in _pieces(size))
-        for [piece] in self._pipelined(reads):
-            data = np.frombuffer(piece.data, np.uint8)
-            block[piece.offset - offset :][: len(data)] = data
-        return block
-
-    @contextlib.contextmanager
-    def writing(self, offset: int, size: int) -> Iterator[Array]:
-        block = np.zeros(size, np.uint8)  # the gaps between leaves must not leak other data
-        yield block
-        writes = (messages.Write(offset + at, block[at:][:_PIECE_BYTES]) for at in _pieces(size))
-        for _ in self._pipelined(writes):
-            pass
-
-    def release(self, offset: int, size: int) -> None:
-        self._session.ask(Access, self._device, messages.Release(offset, size))
-
-    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        token = next(self._session.numbers)
-        [taken] = self._await(token, messages.Enqueue(token, queue, values, timeout), check)
-        count: int = taken.count
-        return count
-
-    def dequeue(
-        self,
-        queue: QueueName,
-        shape: Shape | None,
-        at_least: int,
-        limit: int,
-        timeout: float | None,
-        check: Check,
-    ) -> Values | None:
-        token = next(self._session.numbers)
-        operation = messages.Dequeue(token, queue, shape, at_least, limit, timeout)
-        for values in self._await(token, operation, check):
-            leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
-            return Values(values.shape, values.count, tuple(leaf.copy() for leaf in leaves))
-        return None
-
-    def close_infeed(self) -> None:
-        self._session.call(Access, self._device, messages.CloseInfeed())
-
-    def _pipelined(self, operations: Iterator[Message]) -> Iterator[Results]:
-        answers = []
-        for operation in operations:
-            answers.append(self._session.ask(Access, self._device, operation))
-            if len(answers) == _PIECES_IN_FLIGHT:
-                yield self._session.result(answers.pop(0))
-        yield from map(self._session.result, answers)
-
-    def _await(self, token: int, operation: Message, check: Check) -> Results:
-        answer = self._session.ask(Access, self._device, operation)
-        try:
-            while not answer.done():
-                self._session.link.wait(answer, _CHECK_SECONDS)
-                if not answer.done():
-                    check()
-        except BaseException as error:
-            if self._session.failure:
-                raise
-            self._session.ask(Access, self._device, messages.Interrupt(token))
-            # The operation may have won the race, and then its value must not be dropped.
-            self._session.link.wait(answer, None if isinstance(error, Exception) else 0)
-            if not isinstance(error, Exception) or answer.exception():
-                raise
-        return answer.result()
-
-
-def _pieces(size: int) -> Sequence[int]:
-    return range(0, size, _PIECE_BYTES)

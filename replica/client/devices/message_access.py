@@ -1,0 +1,98 @@
+"""Access to a device's heap and queues by messages, for a client that cannot map its memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from replica.client.devices.link import Results, Session
+from replica.device_access import Check
+from replica.protocol import messages
+from replica.protocol.messages import Access, Message, QueueName, Values
+from replica.protocol.packing import arrays_of
+
+_PIECE_BYTES = 16 << 20  # heartbeats share the socket, and must not wait long behind data
+_PIECES_IN_FLIGHT = 4
+_CHECK_SECONDS = 0.05
+
+
+class MessageAccess:
+    """A `DeviceAccess` that sends each operation to the device's worker."""
+
+    def __init__(self, session: Session, device: int) -> None:
+        self._session, self._device = session, device
+
+    def read(self, offset: int, size: int) -> Array:
+        block = np.empty(size, np.uint8)
+        offsets = range(0, size, _PIECE_BYTES)
+        reads = (messages.Read(offset + at, min(_PIECE_BYTES, size - at)) for at in offsets)
+        for [piece] in self._pipelined(reads):
+            data = np.frombuffer(piece.data, np.uint8)
+            block[piece.offset - offset :][: len(data)] = data
+        return block
+
+    @contextlib.contextmanager
+    def writing(self, offset: int, size: int) -> Iterator[Array]:
+        block = np.zeros(size, np.uint8)  # the gaps between leaves must not leak other data
+        yield block
+        offsets = range(0, size, _PIECE_BYTES)
+        writes = (messages.Write(offset + at, block[at:][:_PIECE_BYTES]) for at in offsets)
+        for _ in self._pipelined(writes):
+            pass
+
+    def release(self, offset: int, size: int) -> None:
+        self._session.ask(Access, self._device, messages.Release(offset, size))
+
+    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
+        token = next(self._session.numbers)
+        [taken] = self._await(token, messages.Enqueue(token, queue, values, timeout), check)
+        count: int = taken.count
+        return count
+
+    def dequeue(
+        self,
+        queue: QueueName,
+        shape: Shape | None,
+        at_least: int,
+        limit: int,
+        timeout: float | None,
+        check: Check,
+    ) -> Values | None:
+        token = next(self._session.numbers)
+        operation = messages.Dequeue(token, queue, shape, at_least, limit, timeout)
+        for values in self._await(token, operation, check):
+            leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
+            return Values(values.shape, values.count, tuple(leaf.copy() for leaf in leaves))
+        return None
+
+    def close_infeed(self) -> None:
+        self._session.call(Access, self._device, messages.CloseInfeed())
+
+    def _pipelined(self, operations: Iterator[Message]) -> Iterator[Results]:
+        answers = []
+        for operation in operations:
+            answers.append(self._session.ask(Access, self._device, operation))
+            if len(answers) == _PIECES_IN_FLIGHT:
+                yield self._session.result(answers.pop(0))
+        yield from map(self._session.result, answers)
+
+    def _await(self, token: int, operation: Message, check: Check) -> Results:
+        answer = self._session.ask(Access, self._device, operation)
+        try:
+            while not answer.done():
+                self._session.link.wait(answer, _CHECK_SECONDS)
+                if not answer.done():
+                    check()
+        except BaseException as error:
+            if self._session.failure:
+                raise
+            self._session.ask(Access, self._device, messages.Interrupt(token))
+            # The operation may have won the race, and then its value must not be dropped.
+            self._session.link.wait(answer, None if isinstance(error, Exception) else 0)
+            if not isinstance(error, Exception) or answer.exception():
+                raise
+        return answer.result()
