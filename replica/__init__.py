@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from placer.topology import Topology
     from replica import jax as jax  # not in `__all__`, as it needs an extra
     from replica import nn, random, xla_client
+    from replica.api import Client
     from replica.client.buffers.global_data import GlobalData
-    from replica.client.core import Client
     from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
     from replica.client.inspection.profile import ComputationStats, ExecutionProfile, StepProfile
     from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, load_snapshot

@@ -1,4 +1,4 @@
-"""Loads a package's public names, and a class's heavier methods, on first use.
+"""Loads a package's public names on first use.
 
 The `from ... import ...` lines that the package shows to type checkers are also the table of where
 each name lives, so the two cannot drift apart.
@@ -60,16 +60,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-class LazyMethod:
-    """A method that is another module's function of the same name, with its signature and help."""
-
-    def __init__(self, module: str) -> None:
-        self._module = module
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return getattr(importlib.import_module(self._module), self._name).__get__(instance, owner)

@@ -28,11 +28,11 @@ from compiler.ops.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
 from compiler.spmd.callbacks import python_calls
 from compiler.spmd.partition import Partitioned
+from replica.api import Client
 from replica.cli.batches import batch_form, infeed_values
 from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
 from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import Client
 from replica.client.handles import ExecutionOptions
 from replica.data.dataset import Dataset
 from replica.dispatch.partitioned import Arguments, join_along, join_results, split_arguments

@@ -19,8 +19,8 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of
 from compiler.ops.control import Call
 from compiler.ops.feeds import infeed
+from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import Client
 from replica.client.devices.queue_counts import WorkerQueues
 from replica.client.devices.queue_uses import QueueId
 
@@ -121,7 +121,7 @@ class Host:
     def has_leftovers(self) -> bool:
         """Whether any replica has left batches unread, after the last run."""
         queue = QueueId(0, "infeed")
-        counts = WorkerQueues(self._client._session, self._client.replicas).counted({queue})
+        counts = WorkerQueues(core_of(self._client).session, self._client.replicas).counted({queue})
         return self._has_leftovers or any(count.held for count in counts[queue])
 
     def outfeed_arrays(self) -> dict[str, Array]:

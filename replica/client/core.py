@@ -1,122 +1,47 @@
-"""The client: everything that a user can ask of a cluster."""
+"""`ClientCore`: the parts of a client, put together. The public `Client` wraps one."""
 
 from __future__ import annotations
 
-import itertools
-import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from os import PathLike, getpid
-from typing import TYPE_CHECKING, Any, Self
+from os import getpid
+from typing import Any
 
-from compiler.errors import InvalidArgumentError
-from compiler.hlo.channel import ChannelHandle, ChannelKind
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.shape import ProgramShape, Shape
-from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import Shape
+from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
-from placer.assignment import assign_devices, check_count, check_index
-from replica._exports import LazyMethod
+from placer.assignment import check_index
 from replica.client.buffers import transfers
 from replica.client.buffers.compaction import Tuples
 from replica.client.buffers.global_data import GlobalData
-from replica.client.buffers.values import exact_host_value
 from replica.client.devices.cluster import Cluster
 from replica.client.devices.link import Link
-from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
-from replica.client.inspection.profile import (
-    ComputationStats,
-    ExecutionProfile,
-    execution_statistics,
-)
-from replica.client.inspection.replay import Replayer
-from replica.client.inspection.snapshot import Snapshot, load_snapshot
-from replica.client.inspection.status import ClusterStatus
-from replica.client.running.arguments import computation_of, expect, own_data
+from replica.client.handles import ComputationInstance, DeviceHandle, ExecutionOptions
+from replica.client.running.arguments import own_data
 from replica.client.running.executable import Executable, HostFunction, Loader
 from replica.client.running.execution import Executor
-from replica.client.running.feeds import HostEnd, checked_timeout
-from replica.client.running.preparation import PreparedLaunch, Runnable, as_instances, prepare_all
+from replica.client.running.preparation import prepare_all
 from replica.protocol import packing
 
-if TYPE_CHECKING:
-    from replica.frontend.transforms import pmap as mapping
-    from replica.training import steps
 
+class ClientCore:
+    """A connection to a cluster, on which programs are compiled and run and data is kept.
 
-class Client:
-    """Runs computations on every replica of a cluster. Any number of threads may share it.
-
-    `local_cluster` and its kin make one. Where a call takes `device`, None means device handle 0.
-
-    Attributes:
-        replicas: How many copies of each program run together.
-        threads: How many threads each replica has.
-        target: The CPU level that all code is generated for, such as "x86-64-v3".
+    The layers below the public `Client` work with this. Its methods mean what the `Client`'s of
+    the same names do.
     """
 
     def __init__(self, link: Link) -> None:
-        self._cluster = cluster = Cluster(link)
-        self._session = cluster.session
+        self.cluster = cluster = Cluster(link)
+        self.session = cluster.session
         self.replicas, self.threads = cluster.replicas, cluster.threads
         self.target = cluster.target.name
-        self._loader = Loader(
-            self._session, self.replicas, cluster.target, self.threads, cluster.capacity
+        self.loader = Loader(
+            self.session, self.replicas, cluster.target, self.threads, cluster.capacity
         )
-        self._executor = Executor(self._session, cluster.last_run)
-        self._channel_numbers = itertools.count(1)
-        self._tuples, self._replayer = Tuples(), Replayer(cluster, self._loader)
-
-    def close(self) -> None:
-        """Ends all runs and frees everything. Calls that are waiting raise an error."""
-        self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<Client of {self.replicas} replica(s){', closed' if self.closed else ''}>"
-
-    def __reduce__(self) -> Any:
-        raise InvalidArgumentError(f"{self} cannot be copied or pickled; start another")
-
-    @property
-    def closed(self) -> bool:
-        """Whether `close` was called."""
-        return self._session.closed
-
-    # Devices.
-
-    @property
-    def devices(self) -> tuple[Device, ...]:
-        """Every physical device. If a worker is being replaced, this waits for the new one."""
-        return self._cluster.devices()
-
-    def get_device_handles(self, n: int) -> list[DeviceHandle]:
-        """The first `n` logical devices, each of `replicas` physical ones."""
-        self._session.check_open()
-        assign_devices(self.replicas, check_count("the device handle count", n), self._cluster.size)
-        return self._cluster.handles[:n]
-
-    def replica_number_to_device_ordinal(self, r: int, device: DeviceHandle | None = None) -> int:
-        """The physical device on which replica `r` of a device handle runs."""
-        return self._cluster.device(device).ordinals[check_index("replica", r, self.replicas)]
-
-    def reset_device(self, device: DeviceHandle | None = None) -> None:
-        """Cancels runs, empties and reopens the queues, and ends the calls that wait on them.
-
-        With no handle, it resets every device. Data and executables stay.
-        """
-        self._cluster.reset(device)
-
-    def status(self) -> ClusterStatus:
-        """What each device is doing now. It can be asked at any time, from any thread."""
-        return self._cluster.status()
-
-    # Running.
+        self._executor = Executor(self.session, cluster.last_run)
+        self._tuples = Tuples()
 
     def compile(
         self,
@@ -126,54 +51,25 @@ class Client:
         *,
         callbacks: Sequence[HostFunction] = (),
     ) -> Executable:
-        """Compiles once, and loads the code on every worker.
-
-        Args:
-            argument_shapes: Checked against the parameters. Their layouts are honoured.
-            callbacks: The Python functions that the program calls, by index. They take and return
-                NumPy arrays, and run in this process.
-        """
-        self._session.check_open()
-        expect(Computation, "the computation", computation)
-        options = expect(
-            CompileOptions, "options", CompileOptions() if options is None else options
-        )
-        if argument_shapes is not None and not _is_list_of(Shape, argument_shapes):
-            raise InvalidArgumentError(
-                "argument_shapes must be a list or tuple with a Shape for each parameter, "
-                f"got {reprlib.repr(argument_shapes)}"
-            )
-        if not _is_list_of(Callable, callbacks):
-            raise InvalidArgumentError(
-                f"callbacks must be a list of functions, got {reprlib.repr(callbacks)}"
-            )
+        self.session.check_open()
+        options = options or CompileOptions()
         if options.device_ordinal is not None:
-            usable = len(self._cluster.handles) * self.replicas
+            usable = len(self.cluster.handles) * self.replicas
             check_index("the device ordinal", options.device_ordinal, usable)
-        return self._loader.compile(computation, argument_shapes, options, callbacks)
+        return self.loader.compile(computation, argument_shapes, options, callbacks)
 
     def execute(
         self,
-        program: Runnable | None = None,
+        program: Executable | Computation,
         arguments: Sequence[Any] = (),
-        *,
         device: DeviceHandle | None = None,
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
-        instances: Sequence[ComputationInstance] | None = None,
     ) -> GlobalData:
-        """Runs a program on every replica and waits. Arguments are handles or NumPy values.
-
-        Given `instances` instead, first or by name, it runs them in parallel, and returns the first
-        result that is not an empty tuple, or the first if all are.
-        """
-        if timeout is not None:
-            timeout = checked_timeout(timeout)
-        session, cluster = self._session, self._cluster
+        session, cluster = self.session, self.cluster
         if (
             type(program) is Executable
             and options is None
-            and instances is None
             and type(arguments) in (list, tuple)
             and program._session is session
             and session.pid == getpid()
@@ -181,72 +77,37 @@ class Client:
             target = cluster.logical[program._handle] if device is None else cluster.device(device)
             if result := self._executor.run_directly(target, program, arguments, timeout):
                 return result
-        runs = self._prepared(as_instances(program, arguments, device, options, instances), timeout)
-        if len(runs) == 1:
-            return self._executor.run(runs[0], timeout)
-        return self._executor.submit(runs, timeout, _first_with_a_value).result()
+        instance = ComputationInstance(program, arguments, device, options)
+        [run] = prepare_all(cluster, self.loader, [instance], timeout)
+        return self._executor.run(run, timeout)
 
     def execute_async(
         self,
-        program: Runnable | None = None,
+        program: Executable | Computation,
         arguments: Sequence[Any] = (),
-        *,
         device: DeviceHandle | None = None,
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
-        instances: Sequence[ComputationInstance] | None = None,
     ) -> Future[GlobalData]:
-        """Starts a run, after those before it on its device. The future's `cancel` stops it."""
-        timeout = checked_timeout(timeout)
-        runs = self._prepared(as_instances(program, arguments, device, options, instances), timeout)
+        return self.start_all([ComputationInstance(program, arguments, device, options)], timeout)
+
+    def start_all(
+        self, instances: Sequence[ComputationInstance], timeout: float | None
+    ) -> Future[GlobalData]:
+        """Starts instances together. The future gives the first result that is not `()`."""
+        runs = prepare_all(self.cluster, self.loader, instances, timeout)
         return self._executor.submit(runs, timeout, _first_with_a_value)
 
-    def execute_and_transfer(
-        self,
-        program: Runnable | None = None,
-        arguments: Sequence[Any] = (),
-        *,
-        device: DeviceHandle | None = None,
-        options: ExecutionOptions | None = None,
-        timeout: float | None = None,
-        instances: Sequence[ComputationInstance] | None = None,
-    ) -> HostValue:
-        """`execute`, and then `transfer` of its result."""
-        result = self.execute(
-            program, arguments, device=device, options=options, timeout=timeout, instances=instances
-        )
-        return self.transfer(result)
-
     def execute_parallel(
-        self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
+        self, instances: Sequence[ComputationInstance], timeout: float | None = None
     ) -> list[GlobalData]:
-        """Starts all replicas of all instances before waiting for any. Any failure fails all."""
-        timeout = checked_timeout(timeout)
-        return self._executor.submit(self._prepared(instances, timeout), timeout, list).result()
-
-    def _prepared(
-        self, instances: Sequence[ComputationInstance], timeout: float | None
-    ) -> list[PreparedLaunch]:
-        return prepare_all(self._cluster, self._loader, instances, timeout)
-
-    if TYPE_CHECKING:
-        run_steps, pmap = steps.run_steps, mapping.pmap
-    else:  # they are built on this class, and a client's start should not pay for them
-        run_steps = LazyMethod("replica.training.steps")
-        pmap = LazyMethod("replica.frontend.transforms.pmap")
-
-    # Data.
-
-    def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
-        """Puts a copy of an array, or of nested tuples of them, on each replica."""
-        residence = self._cluster.device(device).attached()
-        return transfers.upload(residence, [exact_host_value(value)] * self.replicas)
+        runs = prepare_all(self.cluster, self.loader, instances, timeout)
+        return self._executor.submit(runs, timeout, list).result()
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
     ) -> GlobalData:
-        """Puts `values[r]` on replica r. `()` leaves a replica empty."""
-        residence = self._cluster.device(device).attached()
+        residence = self.cluster.device(device).attached()
         return transfers.upload(residence, transfers.replica_values(values, self.replicas))
 
     def transfer(
@@ -255,199 +116,14 @@ class Client:
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
     ) -> HostValue:
-        """A copy of one replica's value; by default, of the first that holds anything but `()`.
-
-        Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
-        """
-        return transfers.download(own_data(self._session, data), replica, layout)
+        return transfers.download(own_data(self.session, data), replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> HostValue:
-        """Every replica's value, with the arrays stacked on a new leading axis."""
-        return transfers.download_stacked(own_data(self._session, data))
-
-    def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
-        """The shape, with its layout, of the value that `transfer` would give."""
-        own_data(self._session, data)._live_block()
-        return data._form.shapes[data._replica(replica)]
+        return transfers.download_stacked(own_data(self.session, data))
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
-        """A handle for each member. They share the tuple's memory, and are freed in any order."""
-        return self._tuples.members(own_data(self._session, data))
-
-    def unregister(self, data: GlobalData) -> None:
-        """Frees a handle now, rather than when it is dropped."""
-        own_data(self._session, data)._unregister()
-
-    # Feeds and channels.
-
-    def transfer_to_infeed(
-        self,
-        value: object,
-        replica: int = 0,
-        *,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Copies a value into one replica's infeed queue, waiting only while that is full."""
-        HostEnd(self._cluster.device(device), replica, "infeed", timeout).put(value)
-
-    def transfer_many_to_infeed(
-        self,
-        values: object,
-        replica: int = 0,
-        *,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> int:
-        """Enqueues a value for each index of the arrays' leading axis.
-
-        Returns how many went in, which is fewer than all only if the timeout ran out.
-        """
-        return HostEnd(self._cluster.device(device), replica, "infeed", timeout).put_many(values)
-
-    def close_infeed(
-        self, replica: int | None = None, *, device: DeviceHandle | None = None
-    ) -> None:
-        """Closes one replica's infeed, or all, until `reset_device`. What is in it can be read."""
-        residence = self._cluster.device(device).attached()
-        for each in range(self.replicas) if replica is None else [replica]:
-            residence.access(check_index("replica", each, self.replicas)).close_infeed()
-
-    def transfer_from_outfeed(
-        self,
-        shape: Shape | None = None,
-        replica: int = 0,
-        *,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> HostValue:
-        """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
-        return HostEnd(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
-
-    def transfer_many_from_outfeed(
-        self,
-        shape: Shape,
-        limit: int,
-        replica: int = 0,
-        *,
-        at_least: int = 1,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> HostValue:
-        """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
-        end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
-        shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
-        return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
-
-    def create_channel_handle(self) -> ChannelHandle:
-        """A channel from one computation to another."""
-        return self._new_channel(ChannelKind.DEVICE_TO_DEVICE)
-
-    def create_host_to_device_channel_handle(self) -> ChannelHandle:
-        """A channel from `send_to_device` to a computation."""
-        return self._new_channel(ChannelKind.HOST_TO_DEVICE)
-
-    def create_device_to_host_channel_handle(self) -> ChannelHandle:
-        """A channel from a computation to `receive_from_device`."""
-        return self._new_channel(ChannelKind.DEVICE_TO_HOST)
-
-    def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
-        self._session.check_open()
-        return ChannelHandle(next(self._channel_numbers), kind)
-
-    def send_to_device(
-        self,
-        value: object,
-        channel: ChannelHandle,
-        replica: int = 0,
-        *,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Like `transfer_to_infeed`, on a host-to-device channel."""
-        number = _channel_number(channel, ChannelKind.HOST_TO_DEVICE)
-        HostEnd(self._cluster.device(device), replica, number, timeout).put(value)
-
-    def receive_from_device(
-        self,
-        channel: ChannelHandle,
-        shape: Shape | None = None,
-        replica: int = 0,
-        *,
-        device: DeviceHandle | None = None,
-        timeout: float | None = None,
-    ) -> HostValue:
-        """Like `transfer_from_outfeed`, on a device-to-host channel."""
-        number = _channel_number(channel, ChannelKind.DEVICE_TO_HOST)
-        return HostEnd(self._cluster.device(device), replica, number, timeout).get(shape)
-
-    # Inspection.
-
-    def compute_constant(
-        self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
-    ) -> HostValue:
-        """Evaluates, in this process, a value that depends on nothing outside its program."""
-        from compiler.evaluator.interpreter import (
-            compute_constant,  # not paid for by a client's start
-        )
-
-        self._session.check_open()
-        value = compute_constant(
-            source if isinstance(source, Instruction) else computation_of(source)
-        )
-        shape = packing.laid_out(shape_of(value), layout)
-        return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
-
-    def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
-        """The shapes of a program's parameters and result."""
-        self._session.check_open()
-        return (
-            program if isinstance(program, Executable) else computation_of(program)
-        ).program_shape
-
-    def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
-        """The work in a computation as it was given, counted as XLA does."""
-        from compiler.cost import computation_cost  # not paid for by a client's start
-
-        self._session.check_open()
-        cost = computation_cost(computation_of(program))
-        return ComputationStats(cost.flop_count, cost.transcendental_count)
-
-    def execution_stats_as_string(
-        self, program: Computation | Executable, profile: ExecutionProfile | None
-    ) -> str:
-        """One line with the work in a program, and the rate at which a run did it."""
-        if profile is not None:
-            expect(ExecutionProfile, "the profile", profile)
-        from compiler.ops.control import while_  # not paid for by a client's start
-
-        stats, nested = self.get_computation_stats(program), computation_of(program).walk()
-        has_loops = any(i.op is while_ for each in nested for i in each.instructions)
-        return execution_statistics(stats, profile, has_loops)
-
-    def write_timeline(self, path: str | PathLike[str]) -> None:
-        """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
-        self._session.timeline.write(path)
-
-    def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
-        """Reads what `Snapshot.save` wrote."""
-        self._session.check_open()
-        return load_snapshot(path)
-
-    def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
-        """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
-        return self._replayer.replay(self, expect(Snapshot, "the snapshot", snapshot), device)
-
-
-def _is_list_of(kind: Any, values: object) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+        return self._tuples.members(own_data(self.session, data))
 
 
 def _first_with_a_value(results: list[GlobalData]) -> GlobalData:
     return next((result for result in results if result.shape != packing.EMPTY), results[0])
-
-
-def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
-    if expect(ChannelHandle, "the channel", channel).kind is not kind:
-        raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
-    return channel.number

@@ -2,7 +2,7 @@
 
 import threading
 
-from replica.client.core import Client
+from replica.api import Client
 from replica.launchers.local.cluster import local_cluster
 
 # One import is all that a JAX user changes, so there is no other owner to hand these to.

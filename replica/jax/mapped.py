@@ -10,8 +10,8 @@ import numpy as np
 from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError, ReplicaLostError, UnimplementedError
+from replica.api import Client
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import Client
 from replica.client.handles import ExecutionOptions
 from replica.frontend.caching.specializations import Chosen, Numbers, Specializations
 from replica.frontend.tracer.registry import Parameters, Result

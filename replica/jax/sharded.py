@@ -12,8 +12,8 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
+from replica.api import Client
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import Client
 from replica.jax.internals import Aval, register_array_type
 from replica.jax.leaves import restorer
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from compiler.errors import InvalidArgumentError, ReplicaError
-from replica.client.core import Client
+from replica.api import Client, core_of
 from replica.simulator.faults import Crash, Fault, ProcessFault, SlowReplica, checked_seed, drawn
 
 _SLICE_SECONDS = 0.005  # that a slow replica runs for at a time
@@ -23,7 +23,7 @@ def inject_faults(client: Client, faults: Iterable[Fault], *, seed: int = 0) -> 
 
     Times count from its start. At its end, stopped workers go on and later faults are dropped.
     """
-    if not client._session.link.shares_memory:
+    if not core_of(client).session.link.shares_memory:
         raise InvalidArgumentError(
             "inject_faults signals the workers of a local_cluster; simulated_cluster takes faults="
         )

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
 from replica.client.buffers.global_data import GlobalData
+from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
-from replica.client.running.executable import Executable
+from replica.client.running.executable import Executable, callbacks_of
 from replica.client.running.preparation import refuse_reentry
 from replica.data.checksums import EditWatch
 from replica.data.chunks import Chunk
@@ -37,7 +38,6 @@ from replica.training.step_loop import StepLoop
 from replica.training.stopping import asks_to_stop
 
 if TYPE_CHECKING:
-    from replica.client.core import Client
     from replica.training.checkpoints.resuming import Checkpointer
 
 _log = logging.getLogger("replica.training")
@@ -66,7 +66,7 @@ class RunConfig:
         max_failures: None if a lost worker ends the run.
     """
 
-    client: Client
+    client: ClientCore
     device: DeviceHandle
     source: Table | Stream
     loop: StepLoop
@@ -87,8 +87,8 @@ class RunConfig:
 class TrainingDriver:
     def __init__(self, plan: RunConfig, reader: Reader, start: Start) -> None:
         self._plan, self._reader, self._outputs = plan, reader, start.outputs
-        self._device = plan.client._cluster.device(plan.device)
-        link, source = plan.client._session.link, plan.source
+        self._device = plan.client.cluster.device(plan.device)
+        link, source = plan.client.session.link, plan.source
         self._loan = SharedTable(source, link.shares_memory)
         self._pace, self._now = Pace(plan.loop, self._loan, link.shares_memory), link.now
         self._position = start.position  # at which the current leg began
@@ -104,7 +104,7 @@ class TrainingDriver:
         self._saved_step, self._saved_at = step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
-        calls_user = plan.callback or plan.executable._callbacks
+        calls_user = plan.callback or callbacks_of(plan.executable)
         self._edits = EditWatch(source.checksums if calls_user else dict)
 
     def complete(self) -> State:
@@ -321,7 +321,7 @@ class TrainingDriver:
     def _clean(self) -> None:
         leg, self._leg = self._leg, None
         if self._is_dirty and not (leg and leg.is_over):  # a reset would cancel others' runs too
-            self._plan.client.reset_device(self._plan.device)
+            self._plan.client.cluster.reset(self._plan.device)
         self._is_dirty = False
 
     @contextlib.contextmanager

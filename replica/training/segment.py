@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from compiler.ops.random import SEED_STRIDE
 from replica.client.buffers.global_data import GlobalData
+from replica.client.core import ClientCore
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.running.executable import Executable
@@ -24,9 +25,6 @@ from replica.data.files import MappedFile, unchanged
 from replica.data.shared_table import SharedTable
 from replica.protocol.messages import QueueName, Values
 from replica.training.step_loop import HEADER, StepLoop
-
-if TYPE_CHECKING:
-    from replica.client.core import Client
 
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
@@ -127,7 +125,7 @@ class Segment:
 
     def __init__(
         self,
-        client: Client,
+        client: ClientCore,
         device: DeviceHandle | None,
         loop: StepLoop,
         executable: Executable,
@@ -136,7 +134,7 @@ class Segment:
         mapped: Sequence[MappedFile],
     ) -> None:
         self._client, self._device, self._mapped = client, device, mapped
-        queues = client._cluster.device(device)
+        queues = client.cluster.device(device)
         self._residence = queues.attached()  # a new worker's queues would be of no use
         self._lanes = [_Lane(queues, r, loop, first_step) for r in range(loop.replicas)]
         self.started_at = queues.session.link.now()
@@ -178,7 +176,7 @@ class Segment:
                 self.finish()
             except ReplicaError as error:
                 self._failure = error
-                self._client.reset_device(self._device)
+                self._client.cluster.reset(self._device)
                 self.is_over = True
 
     def _close(self) -> None:

@@ -13,13 +13,13 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.numpy_errors import IntegerOverflowError
+from replica.client.core import ClientCore
 from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
 from replica.training.per_replica import PerReplica, is_marked, marked
 from replica.trees import Tree, leaf_name, tree_leaves
 
 if TYPE_CHECKING:
     from replica.client.buffers.global_data import GlobalData
-    from replica.client.core import Client
     from replica.client.handles import DeviceHandle
 
 _BLOCK_BYTES = 1 << 18
@@ -102,14 +102,14 @@ class State:
     def of_replica(self, replica: int) -> list[Array]:
         return [stack[replica % len(stack), ...] for stack in self.stacks]
 
-    def uploaded(self, client: Client, device: DeviceHandle | None) -> list[GlobalData]:
+    def uploaded(self, client: ClientCore, device: DeviceHandle | None) -> list[GlobalData]:
         values = [tuple(self.of_replica(r)) for r in range(client.replicas)]
         return self.leaves_of(client, client.transfer_to_replicas(values, device))
 
-    def leaves_of(self, client: Client, data: GlobalData) -> list[GlobalData]:
+    def leaves_of(self, client: ClientCore, data: GlobalData) -> list[GlobalData]:
         return client.deconstruct_tuple(data) if self.stacks else []
 
-    def downloaded(self, client: Client, leaves: Sequence[GlobalData], *, exact: bool) -> State:
+    def downloaded(self, client: ClientCore, leaves: Sequence[GlobalData], *, exact: bool) -> State:
         """With `exact`, it also keeps the rows of shared leaves whose NaNs or zeros differ."""
         stacks = [
             _stack_of(client, leaf, client.replicas if is_own or exact else 1)
@@ -122,7 +122,7 @@ def _rows(stack: Array, replicas: int) -> Array:
     return np.broadcast_to(stack, (replicas, *stack.shape[1:]))
 
 
-def _stack_of(client: Client, leaf: GlobalData, replicas: int) -> Array:
+def _stack_of(client: ClientCore, leaf: GlobalData, replicas: int) -> Array:
     """One row if the first `replicas` agree. Finding that out holds only two at a time."""
     first = client.transfer(leaf, 0)
     others = (client.transfer(leaf, replica) for replica in range(1, replicas))

@@ -7,13 +7,15 @@ import inspect
 import os
 import reprlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
+from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
+from replica.client.running.executable import default_handle
 from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import Position, Reader
 from replica.data.streams import Stream
@@ -28,14 +30,11 @@ from replica.training.staleness import StepGuard
 from replica.training.step_loop import Step, StepLoop
 from replica.trees import Tree
 
-if TYPE_CHECKING:
-    from replica.client.core import Client
-
 _MAX_FAILURES = 5  # with a checkpoint, unless another number is given
 
 
 def run_steps(
-    client: Client,
+    client: ClientCore,
     step: Step | Computation,
     state: Tree,
     data: Dataset | int,
@@ -51,32 +50,7 @@ def run_steps(
     device: DeviceHandle | None = None,
     options: CompileOptions | None = None,
 ) -> tuple[Tree, Tree]:
-    """`for batch, mask in data: state, outputs = step(state, batch, mask)` on every replica.
-
-    Returns the final state, and the outputs stacked as `[step, replica, ...]`. If the run
-    was resumed on another number of replicas, the outputs are a list of `Stretch`.
-
-    Args:
-        step: A NumPy function, a `replica.jax.step`, or a computation whose parameters are the
-            arrays of the state, those of the batch, and perhaps the mask.
-        state: Nested containers of arrays. A part in `PerReplica` has a leading replica axis;
-            the rest must stay the same on every replica.
-        data: Or a number of steps, for which the batch and the mask are None.
-        callback: Called on this thread with each step's number and its outputs, as
-            `[replica, ...]`. Returning a true boolean makes that step the last.
-        keep_outputs: If false, None is returned for them. By default, unless there is a callback.
-        input_order: Return outputs that have a row for each sample as `[row, ...]`, in the order
-            of the source and without padding.
-        progress: Whether to show a bar; by default, if standard error is a terminal.
-        checkpoint: A folder in which to save the run, and from which to resume it.
-        checkpoint_every: Steps between checkpoints; by default, there is one every minute.
-        resume: Take the checkpoint's state whatever `state` holds. Otherwise that must be the one
-            that the run began with, or the checkpoint's own with steps still to come.
-        max_failures: How many lost workers in a row, with no progress between, to recover from.
-            By default 5 with a checkpoint, and none without.
-        device: The device handle to run on.
-        options: For compiling the loop, such as `trace` or a dump.
-    """
+    """Implements `Client.run_steps`, which documents the arguments."""
     source = source_of(data)
     keeps_outputs = bool(callback is None or input_order if keep_outputs is None else keep_outputs)
     every = optional_count("checkpoint_every", checkpoint_every, 1)
@@ -85,7 +59,7 @@ def run_steps(
         max_failures = _MAX_FAILURES
     _check_outputs(data, callback, keeps_outputs, input_order)
     _check_checkpoint(source, checkpoint, every, resume)
-    client._cluster.device(device)  # a closed client or a wrong handle is refused before tracing
+    client.cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
         folder = None
         if checkpoint is not None:
@@ -122,7 +96,7 @@ def run_steps(
 
         plan = RunConfig(
             client,
-            device or client._cluster.handles[executable._handle],
+            device or client.cluster.handles[default_handle(executable)],
             source,
             loop,
             executable,

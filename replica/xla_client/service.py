@@ -9,7 +9,7 @@ from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import HostValue
-from replica.client.core import Client
+from replica.api import Client
 from replica.launchers.local.cluster import local_cluster
 from replica.xla_client.shapes import Shape, to_hlo
 

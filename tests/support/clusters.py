@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import replica
-from replica.client.core import Client
+from replica.api import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver
 from replica.launchers.local.launcher import LocalLauncher

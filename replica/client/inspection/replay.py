@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import HostValue
@@ -23,7 +23,7 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
 from replica.client.buffers.global_data import GlobalData
 from replica.client.buffers.transfers import upload
-from replica.client.devices.cluster import Cluster
+from replica.client.core import ClientCore
 from replica.client.devices.link import Session
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
@@ -31,15 +31,11 @@ from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, differen
 from replica.client.running.executable import (
     Executable,
     HostFunction,
-    Loader,
     callback_index,
     is_callback,
 )
 from replica.client.running.feeds import HostEnd
 from replica.protocol import messages
-
-if TYPE_CHECKING:
-    from replica.client.core import Client
 
 Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
 
@@ -78,13 +74,13 @@ class _End:
 
 
 class Replayer:
-    def __init__(self, cluster: Cluster, loader: Loader) -> None:
-        self._cluster, self._loader = cluster, loader
+    def __init__(self, client: ClientCore) -> None:
+        self._client, self._cluster, self._loader = client, client.cluster, client.loader
         self._spare_channels: deque[int] = deque()  # all empty; a device has room for only so many
         self._new_channels = itertools.count(_FIRST_SPARE_CHANNEL)
 
-    def replay(self, client: Client, snapshot: Snapshot, handle: DeviceHandle | None) -> GlobalData:
-        device = self._cluster.device(handle)
+    def replay(self, snapshot: Snapshot, handle: DeviceHandle | None) -> GlobalData:
+        client, device = self._client, self._cluster.device(handle)
         executable, channels = self._load(snapshot)
         arguments = [
             upload(device.attached(), values)
@@ -135,7 +131,7 @@ def replay_target(snapshot: Snapshot, available: str) -> Target:
     return recorded if recorded and newest.runs(recorded) else newest
 
 
-def _refuse_other_bits(client: Client, snapshot: Snapshot, result: GlobalData) -> None:
+def _refuse_other_bits(client: ClientCore, snapshot: Snapshot, result: GlobalData) -> None:
     for replica, record in enumerate(snapshot.records):
         if found := difference(client.transfer(result, replica), record.result):
             raise FailedPreconditionError(

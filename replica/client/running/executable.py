@@ -129,6 +129,20 @@ class Executable:
         return signature
 
 
+def program_of(executable: Executable) -> Program:
+    """The compiled code of an executable, with its tables."""
+    return executable._program
+
+
+def callbacks_of(executable: Executable) -> tuple[HostFunction, ...]:
+    return executable._callbacks
+
+
+def default_handle(executable: Executable) -> int:
+    """The number of the device handle that it runs on when given none."""
+    return executable._handle
+
+
 class Loader:
     """Compiles for one cluster, and answers its programs' calls to the client's functions."""
 

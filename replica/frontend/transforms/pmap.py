@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optree
 
 from compiler.hlo.shape import Shape
 from compiler.transforms.structured import Tupled
+from replica.client.core import ClientCore
 from replica.frontend.caching.programs import Programs
 from replica.frontend.tracer.registry import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, refusal
@@ -17,15 +18,11 @@ from replica.frontend.tracer.tracing import host_arrays, types_of
 from replica.frontend.transforms.jit import with_static
 from replica.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
 
-if TYPE_CHECKING:
-    from replica.client.core import Client
 
-
-def pmap(client: Client, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`function` run on all replicas at once: replica r takes and gives row r of every array.
-
-    It is compiled, and writes into its arguments, as under `jit`.
-    """
+def pmap(
+    client: ClientCore, function: Callable[Parameters, Result]
+) -> Callable[Parameters, Result]:
+    """Implements `Client.pmap`."""
     if not callable(function):
         raise refusal(f"pmap needs a function, got {function!r}")
     replicas = client.replicas

@@ -17,7 +17,7 @@ from replica.machine import usable_cores, usable_memory_bytes
 from transport.messages.private_addresses import private_address
 
 if TYPE_CHECKING:
-    from replica.client.core import Client
+    from replica.api import Client
 
 _WORKER_BYTES = 48 << 20  # of private memory, before it does anything
 
@@ -47,7 +47,7 @@ def local_cluster(
         workers = Workers(str(address), devices, threads)
         undo.callback(workers.close)
         with collector_paused():  # these load while the workers do, which takes just as long
-            from replica.client.core import Client
+            from replica.api import Client
             from replica.coordinator.core import Coordinator
             from replica.coordinator.driver import CoordinatorDriver
             from replica.launchers.local.launcher import LocalLauncher

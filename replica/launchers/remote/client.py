@@ -13,7 +13,7 @@ from collections.abc import Callable
 import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from replica.client.core import Client
+from replica.api import Client
 from replica.client.devices.link import Link
 from replica.client.running.feeds import checked_timeout
 from replica.coordinator.timing import Timing, settings_in_environment

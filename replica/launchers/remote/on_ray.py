@@ -15,7 +15,7 @@ from typing import Any
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from placer.placement import Location, place
 from replica import machine
-from replica.client.core import Client
+from replica.api import Client
 from replica.client.running.feeds import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher

@@ -12,8 +12,8 @@ from compiler.errors import (
 )
 from placer.assignment import assign_devices
 from placer.topology import Topology
+from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import Client
 from replica.client.running.feeds import checked_timeout
 from replica.simulator.cluster.link import SimulatedLink
 from replica.simulator.cluster.world import World
@@ -36,7 +36,7 @@ class SimulatedClient(Client):
 
     def sleep(self, seconds: float) -> None:
         """Lets virtual time pass. Otherwise it does so only while a call waits."""
-        self._session.check_open()
+        core_of(self).session.check_open()
         if (checked := checked_timeout(seconds)) is None:
             raise InvalidArgumentError(f"sleep needs a finite number of seconds, got {seconds!r}")
         self._link.sleep(checked)

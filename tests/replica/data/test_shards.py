@@ -5,6 +5,7 @@ import pytest
 from clusters import assert_same, start
 
 import replica
+from replica.api import core_of
 from replica.protocol import codec
 from transport.messages import wire
 
@@ -28,7 +29,11 @@ def test_the_batches_are_the_same_but_do_not_pass_through_the_client(client, tmp
     np.save(tmp_path / "x.npy", X)
     np.savez_compressed(tmp_path / "more.npz", z=Y, a=-Y)
     monkeypatch.chdir(tmp_path)
-    source, link, sizes = {"x": "x.npy", "more": tmp_path / "more.npz"}, client._session.link, []
+    source, link, sizes = (
+        {"x": "x.npy", "more": tmp_path / "more.npz"},
+        core_of(client).session.link,
+        [],
+    )
 
     def send(message, send=link.send):
         if type(message).__name__ == "Access":

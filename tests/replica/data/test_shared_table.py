@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import replica
+from replica.api import core_of
 from replica.data import shared_table
 
 ROWS = np.arange(23 * 6).reshape(23, 6)
@@ -33,4 +34,4 @@ def test_a_small_table_that_repeats_is_copied_once(client, monkeypatch, epochs, 
             for got, want in zip(seen, (*batch, mask), strict=True):
                 np.testing.assert_array_equal(got[step, number], want)
     assert (len(made), len(seen[0])) == (copies, 4 * epochs)
-    assert client._cluster.device(None).used_bytes == 0
+    assert core_of(client).cluster.device(None).used_bytes == 0

@@ -21,6 +21,7 @@ from needs import need
 
 import replica
 from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError, protocol
+from replica.api import core_of
 
 ROOT = Path(__file__).parents[3]
 SUM_OF_IDS = built(lambda b: b.all_reduce(b.replica_id() + 1))
@@ -402,7 +403,7 @@ def test_a_limit_on_the_size_of_files_is_named_in_one_line():
 def test_a_request_that_a_worker_cannot_read_is_refused_and_not_left_waiting():
     with replica.local_cluster(1) as client:
         with pytest.raises(InvalidArgumentError, match="malformed message"):
-            client._session.call(protocol.Access, 0, protocol.Read("here", 1))
+            core_of(client).session.call(protocol.Access, 0, protocol.Read("here", 1))
 
 
 def test_bad_settings_are_refused(monkeypatch):
@@ -425,7 +426,7 @@ def test_bad_settings_are_refused(monkeypatch):
             ("numpy", "zmq"),
         ),  # or the workers could not start meanwhile
         ("replica.worker.process", ("compiler.ops", "compiler.passes", "replica.client")),
-        ("replica.client.core", ("compiler.ops", "compiler.passes", "replica.frontend")),
+        ("replica.api", ("compiler.ops", "compiler.passes", "replica.frontend")),
     ],
 )
 def test_starting_imports_no_more_than_it_needs(module, unwanted):

@@ -1,0 +1,495 @@
+"""The public `Client`: checks and documents what a user can ask of a cluster."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from os import PathLike
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.channel import ChannelHandle, ChannelKind
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import ProgramShape, Shape
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from compiler.options import CompileOptions
+from placer.assignment import assign_devices, check_count, check_index
+from replica.client.buffers import transfers
+from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.values import exact_host_value
+from replica.client.core import ClientCore
+from replica.client.devices.link import Link
+from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+from replica.client.inspection.profile import (
+    ComputationStats,
+    ExecutionProfile,
+    execution_statistics,
+)
+from replica.client.inspection.replay import Replayer
+from replica.client.inspection.snapshot import Snapshot, load_snapshot
+from replica.client.inspection.status import ClusterStatus
+from replica.client.running.arguments import computation_of, expect, own_data
+from replica.client.running.executable import Executable, HostFunction
+from replica.client.running.feeds import HostEnd, checked_timeout
+from replica.client.running.preparation import Runnable, as_instances
+from replica.protocol import packing
+
+if TYPE_CHECKING:
+    from replica.data.dataset import Dataset
+    from replica.training.step_loop import Step
+    from replica.trees import Tree
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_PROGRAMS = (Executable, Computation)
+
+
+class Client:
+    """Runs computations on every replica of a cluster. Any number of threads may share it.
+
+    `local_cluster` and its kin make one. Where a call takes `device`, None means device handle 0.
+
+    Attributes:
+        replicas: How many copies of each program run together.
+        threads: How many threads each replica has.
+        target: The CPU level that all code is generated for, such as "x86-64-v3".
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._core = core = ClientCore(link)
+        self._cluster, self._session = core.cluster, core.session
+        self.replicas, self.threads, self.target = core.replicas, core.threads, core.target
+        self._channel_numbers = itertools.count(1)
+        self._replayer = Replayer(core)
+
+    def close(self) -> None:
+        """Ends all runs and frees everything. Calls that are waiting raise an error."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.replicas} replica(s){', closed' if self.closed else ''}>"
+
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(f"{self} cannot be copied or pickled; start another")
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called."""
+        return self._session.closed
+
+    # Devices.
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """Every physical device. If a worker is being replaced, this waits for the new one."""
+        return self._cluster.devices()
+
+    def get_device_handles(self, n: int) -> list[DeviceHandle]:
+        """The first `n` logical devices, each of `replicas` physical ones."""
+        self._session.check_open()
+        assign_devices(self.replicas, check_count("the device handle count", n), self._cluster.size)
+        return self._cluster.handles[:n]
+
+    def replica_number_to_device_ordinal(self, r: int, device: DeviceHandle | None = None) -> int:
+        """The physical device on which replica `r` of a device handle runs."""
+        return self._cluster.device(device).ordinals[check_index("replica", r, self.replicas)]
+
+    def reset_device(self, device: DeviceHandle | None = None) -> None:
+        """Cancels runs, empties and reopens the queues, and ends the calls that wait on them.
+
+        With no handle, it resets every device. Data and executables stay.
+        """
+        self._cluster.reset(device)
+
+    def status(self) -> ClusterStatus:
+        """What each device is doing now. It can be asked at any time, from any thread."""
+        return self._cluster.status()
+
+    # Running.
+
+    def compile(
+        self,
+        computation: Computation,
+        argument_shapes: Sequence[Shape] | None = None,
+        options: CompileOptions | None = None,
+        *,
+        callbacks: Sequence[HostFunction] = (),
+    ) -> Executable:
+        """Compiles once, and loads the code on every worker.
+
+        Args:
+            argument_shapes: Checked against the parameters. Their layouts are honoured.
+            callbacks: The Python functions that the program calls, by index. They take and return
+                NumPy arrays, and run in this process.
+        """
+        self._session.check_open()
+        expect(Computation, "the computation", computation)
+        if options is not None:
+            expect(CompileOptions, "options", options)
+        if argument_shapes is not None and not _is_list_of(Shape, argument_shapes):
+            raise InvalidArgumentError(
+                "argument_shapes must be a list or tuple with a Shape for each parameter, "
+                f"got {reprlib.repr(argument_shapes)}"
+            )
+        if not _is_list_of(Callable, callbacks):
+            raise InvalidArgumentError(
+                f"callbacks must be a list of functions, got {reprlib.repr(callbacks)}"
+            )
+        return self._core.compile(computation, argument_shapes, options, callbacks=callbacks)
+
+    def execute(
+        self,
+        program: Runnable | None = None,
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
+    ) -> GlobalData:
+        """Runs a program on every replica and waits. Arguments are handles or NumPy values.
+
+        Given `instances` instead, first or by name, it runs them in parallel, and returns the first
+        result that is not an empty tuple, or the first if all are.
+        """
+        if timeout is not None:
+            timeout = checked_timeout(timeout)
+        if instances is None and isinstance(program, _PROGRAMS):
+            return self._core.execute(program, arguments, device, options, timeout)
+        instances = as_instances(program, arguments, device, options, instances)
+        return self._core.start_all(instances, timeout).result()
+
+    def execute_async(
+        self,
+        program: Runnable | None = None,
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
+    ) -> Future[GlobalData]:
+        """Starts a run, after those before it on its device. The future's `cancel` stops it."""
+        timeout = checked_timeout(timeout)
+        instances = as_instances(program, arguments, device, options, instances)
+        return self._core.start_all(instances, timeout)
+
+    def execute_and_transfer(
+        self,
+        program: Runnable | None = None,
+        arguments: Sequence[Any] = (),
+        *,
+        device: DeviceHandle | None = None,
+        options: ExecutionOptions | None = None,
+        timeout: float | None = None,
+        instances: Sequence[ComputationInstance] | None = None,
+    ) -> HostValue:
+        """`execute`, and then `transfer` of its result."""
+        result = self.execute(
+            program, arguments, device=device, options=options, timeout=timeout, instances=instances
+        )
+        return self.transfer(result)
+
+    def execute_parallel(
+        self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
+    ) -> list[GlobalData]:
+        """Starts all replicas of all instances before waiting for any. Any failure fails all."""
+        return self._core.execute_parallel(instances, checked_timeout(timeout))
+
+    def run_steps(
+        self,
+        step: Step | Computation,
+        state: Tree,
+        data: Dataset | int,
+        *,
+        callback: Callable[[int, Tree], Any] | None = None,
+        keep_outputs: bool | None = None,
+        input_order: bool = False,
+        progress: bool | None = None,
+        checkpoint: str | PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        max_failures: int | None = None,
+        device: DeviceHandle | None = None,
+        options: CompileOptions | None = None,
+    ) -> tuple[Tree, Tree]:
+        """`for batch, mask in data: state, outputs = step(state, batch, mask)` on every replica.
+
+        Returns the final state, and the outputs stacked as `[step, replica, ...]`. If the run
+        was resumed on another number of replicas, the outputs are a list of `Stretch`.
+
+        Args:
+            step: A NumPy function, a `replica.jax.step`, or a computation whose parameters are the
+                arrays of the state, those of the batch, and perhaps the mask.
+            state: Nested containers of arrays. A part in `PerReplica` has a leading replica axis;
+                the rest must stay the same on every replica.
+            data: Or a number of steps, for which the batch and the mask are None.
+            callback: Called on this thread with each step's number and its outputs, as
+                `[replica, ...]`. Returning a true boolean makes that step the last.
+            keep_outputs: If false, None is returned for them. By default they are kept unless
+                there is a callback.
+            input_order: Return outputs that have a row for each sample as `[row, ...]`, in the
+                order of the source and without padding.
+            progress: Whether to show a bar; by default, if standard error is a terminal.
+            checkpoint: A folder in which to save the run, and from which to resume it.
+            checkpoint_every: Steps between checkpoints; by default, there is one every minute.
+            resume: Take the checkpoint's state whatever `state` holds. Otherwise that must be the
+                one that the run began with, or the checkpoint's own with steps still to come.
+            max_failures: How many lost workers in a row, with no progress between, to recover from.
+                By default 5 with a checkpoint, and none without.
+            device: The device handle to run on.
+            options: For compiling the loop, such as `trace` or a dump.
+        """
+        from replica.training.steps import run_steps  # on first use, to keep start-up short
+
+        return run_steps(
+            self._core,
+            step,
+            state,
+            data,
+            callback=callback,
+            keep_outputs=keep_outputs,
+            input_order=input_order,
+            progress=progress,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            resume=resume,
+            max_failures=max_failures,
+            device=device,
+            options=options,
+        )
+
+    def pmap(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        """`function` run on all replicas at once: replica r takes and gives row r of every array.
+
+        It is compiled, and writes into its arguments, as under `jit`.
+        """
+        from replica.frontend.transforms.pmap import pmap  # on first use, to keep start-up short
+
+        return pmap(self._core, function)
+
+    # Data.
+
+    def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
+        """Puts a copy of an array, or of nested tuples of them, on each replica."""
+        residence = self._cluster.device(device).attached()
+        return transfers.upload(residence, [exact_host_value(value)] * self.replicas)
+
+    def transfer_to_replicas(
+        self, values: Sequence[object], device: DeviceHandle | None = None
+    ) -> GlobalData:
+        """Puts `values[r]` on replica r. `()` leaves a replica empty."""
+        return self._core.transfer_to_replicas(values, device)
+
+    def transfer(
+        self,
+        data: GlobalData,
+        replica: int | None = None,
+        layout: Shape | Sequence[int] | None = None,
+    ) -> HostValue:
+        """A copy of one replica's value; by default, of the first that holds anything but `()`.
+
+        Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
+        """
+        return self._core.transfer(data, replica, layout)
+
+    def transfer_from_replicas(self, data: GlobalData) -> HostValue:
+        """Every replica's value, with the arrays stacked on a new leading axis."""
+        return self._core.transfer_from_replicas(data)
+
+    def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
+        """The shape, with its layout, of the value that `transfer` would give."""
+        own_data(self._session, data)._live_block()
+        return data._form.shapes[data._replica(replica)]
+
+    def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
+        """A handle for each member. They share the tuple's memory, and are freed in any order."""
+        return self._core.deconstruct_tuple(data)
+
+    def unregister(self, data: GlobalData) -> None:
+        """Frees a handle now, rather than when it is dropped."""
+        own_data(self._session, data)._unregister()
+
+    # Feeds and channels.
+
+    def transfer_to_infeed(
+        self,
+        value: object,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Copies a value into one replica's infeed queue, waiting only while that is full."""
+        HostEnd(self._cluster.device(device), replica, "infeed", timeout).put(value)
+
+    def transfer_many_to_infeed(
+        self,
+        values: object,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Enqueues a value for each index of the arrays' leading axis.
+
+        Returns how many went in, which is fewer than all only if the timeout ran out.
+        """
+        return HostEnd(self._cluster.device(device), replica, "infeed", timeout).put_many(values)
+
+    def close_infeed(
+        self, replica: int | None = None, *, device: DeviceHandle | None = None
+    ) -> None:
+        """Closes one replica's infeed, or all, until `reset_device`. What is in it can be read."""
+        residence = self._cluster.device(device).attached()
+        for each in range(self.replicas) if replica is None else [replica]:
+            residence.access(check_index("replica", each, self.replicas)).close_infeed()
+
+    def transfer_from_outfeed(
+        self,
+        shape: Shape | None = None,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
+        return HostEnd(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
+
+    def transfer_many_from_outfeed(
+        self,
+        shape: Shape,
+        limit: int,
+        replica: int = 0,
+        *,
+        at_least: int = 1,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
+        end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
+        shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
+        return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
+
+    def create_channel_handle(self) -> ChannelHandle:
+        """A channel from one computation to another."""
+        return self._new_channel(ChannelKind.DEVICE_TO_DEVICE)
+
+    def create_host_to_device_channel_handle(self) -> ChannelHandle:
+        """A channel from `send_to_device` to a computation."""
+        return self._new_channel(ChannelKind.HOST_TO_DEVICE)
+
+    def create_device_to_host_channel_handle(self) -> ChannelHandle:
+        """A channel from a computation to `receive_from_device`."""
+        return self._new_channel(ChannelKind.DEVICE_TO_HOST)
+
+    def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
+        self._session.check_open()
+        return ChannelHandle(next(self._channel_numbers), kind)
+
+    def send_to_device(
+        self,
+        value: object,
+        channel: ChannelHandle,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Like `transfer_to_infeed`, on a host-to-device channel."""
+        number = _channel_number(channel, ChannelKind.HOST_TO_DEVICE)
+        HostEnd(self._cluster.device(device), replica, number, timeout).put(value)
+
+    def receive_from_device(
+        self,
+        channel: ChannelHandle,
+        shape: Shape | None = None,
+        replica: int = 0,
+        *,
+        device: DeviceHandle | None = None,
+        timeout: float | None = None,
+    ) -> HostValue:
+        """Like `transfer_from_outfeed`, on a device-to-host channel."""
+        number = _channel_number(channel, ChannelKind.DEVICE_TO_HOST)
+        return HostEnd(self._cluster.device(device), replica, number, timeout).get(shape)
+
+    # Inspection.
+
+    def compute_constant(
+        self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
+    ) -> HostValue:
+        """Evaluates, in this process, a value that depends on nothing outside its program."""
+        from compiler.evaluator.interpreter import (
+            compute_constant,  # not paid for by a client's start
+        )
+
+        self._session.check_open()
+        value = compute_constant(
+            source if isinstance(source, Instruction) else computation_of(source)
+        )
+        shape = packing.laid_out(shape_of(value), layout)
+        return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
+
+    def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
+        """The shapes of a program's parameters and result."""
+        self._session.check_open()
+        return (
+            program if isinstance(program, Executable) else computation_of(program)
+        ).program_shape
+
+    def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
+        """The work in a computation as it was given, counted as XLA does."""
+        from compiler.cost import computation_cost  # not paid for by a client's start
+
+        self._session.check_open()
+        cost = computation_cost(computation_of(program))
+        return ComputationStats(cost.flop_count, cost.transcendental_count)
+
+    def execution_stats_as_string(
+        self, program: Computation | Executable, profile: ExecutionProfile | None
+    ) -> str:
+        """One line with the work in a program, and the rate at which a run did it."""
+        if profile is not None:
+            expect(ExecutionProfile, "the profile", profile)
+        from compiler.ops.control import while_  # not paid for by a client's start
+
+        stats, nested = self.get_computation_stats(program), computation_of(program).walk()
+        has_loops = any(i.op is while_ for each in nested for i in each.instructions)
+        return execution_statistics(stats, profile, has_loops)
+
+    def write_timeline(self, path: str | PathLike[str]) -> None:
+        """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
+        self._session.timeline.write(path)
+
+    def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
+        """Reads what `Snapshot.save` wrote."""
+        self._session.check_open()
+        return load_snapshot(path)
+
+    def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
+        """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
+        return self._replayer.replay(expect(Snapshot, "the snapshot", snapshot), device)
+
+
+def core_of(client: Client) -> ClientCore:
+    """The inner object of a client, for the layers below this one."""
+    return client._core
+
+
+def _is_list_of(kind: Any, values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+
+
+def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
+    if expect(ChannelHandle, "the channel", channel).kind is not kind:
+        raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
+    return channel.number
