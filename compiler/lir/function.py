@@ -159,7 +159,7 @@ class Function:
             return self.constants(S64, range(atom.lanes))
         if atom.kind == "copy":
             return self.constant(S64, atom.number)
-        return self.undefined(S64, 1) if atom.value is None else atom.value
+        return self.undefined(S64, 1) if atom.value is None else atom.value.cast(S64)
 
     def variable(self, initial: Value) -> Variable:
         return Variable(initial)

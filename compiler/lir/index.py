@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from compiler.hlo.shape import row_major_strides
-from compiler.hlo.types import S64
+from compiler.hlo.types import S64, U64
 from compiler.lir.value import Value
 
 UNBOUNDED = 1 << 62
@@ -77,7 +77,9 @@ class Index:
             return Index(value)
         if value.constant is not None or low == high:
             return Index(low if low == high else int(value.constant))
-        return Index(0, {Atom("value", low, high, value.lanes, value.cast(S64)): 1})
+        if value.lanes == 1:  # a vector stays narrow, for `_extract_lane`
+            value = value.cast(S64)
+        return Index(0, {Atom("value", low, high, value.lanes, value): 1})
 
     @staticmethod
     def lane(lanes: int) -> Index:
@@ -217,7 +219,8 @@ class Index:
             if atom.inner is not None:
                 part = divmod(atom.inner.in_lane(number), atom.number)[atom.kind == "remainder"]
             elif atom.value is not None:
-                part = Index.of(atom.value.lane(number), atom.low, atom.high)
+                lane = _extract_lane(atom.value, number, may_be_negative=atom.low < 0)
+                part = Index.of(lane, atom.low, atom.high)
             else:
                 part = Index(number)
             result += part * factor
@@ -226,6 +229,19 @@ class Index:
 
 IndexLike: TypeAlias = Index | Value | int
 Point: TypeAlias = Sequence[Index]
+
+
+def _extract_lane(vector: Value, number: int, may_be_negative: bool) -> Value:
+    """One lane of a vector of integers, all of whose lanes will be wanted.
+
+    Moves out of vector registers are what limit a gather, so narrow lanes leave 64 bits at a time
+    and are taken apart by scalar shifts. LLVM would undo this if they were truncated instead.
+    """
+    bits = vector.type.bits
+    if may_be_negative or bits not in (8, 16, 32) or vector.lanes * bits % 64:
+        return vector.lane(number)
+    word, shift = divmod(number * bits, 64)
+    return (vector.bitcast(U64).lane(word) >> shift) & ((1 << bits) - 1)
 
 
 def weighted_sum(indices: Sequence[Index], weights: Sequence[int]) -> Index:

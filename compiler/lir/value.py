@@ -154,6 +154,9 @@ class Value:
         return self._binary(other, self._opcode("fadd", "add", "add"), operator.add, 0)
 
     def __sub__(self, other: Operand) -> Value:
+        other = self.like(other)
+        if other.type.is_integer and other.constant is not None:
+            return self + other.like(-other.constant)  # so `x - -n` reuses `x + n`
         return self._binary(other, self._opcode("fsub", "sub", "sub"), operator.sub, 0)
 
     def __mul__(self, other: Operand) -> Value:

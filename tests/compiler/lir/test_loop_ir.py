@@ -40,6 +40,27 @@ def test_vectors_load_at_any_stride(type):
         np.testing.assert_array_equal(row[:lanes], x[50 + np.arange(lanes) * stride])
 
 
+@pytest.mark.parametrize("type", [t for t in ELEMENT_TYPES if t.is_integer], ids=str)
+def test_vectors_load_from_a_vector_of_indices(type):
+    x, widths = np.arange(256, dtype=np.float32), (2, 3, 4, 8, 16)
+    low = -128 if type.is_signed else 0
+    indices = np.linspace(low + 255, low, 16).astype(type.dtype)
+    out = np.zeros((2, len(widths), 16), np.float32)
+
+    def write(f, source, given, result):
+        for row, lanes in enumerate(widths):
+            index = Pointer(given, type)[Index.lane(lanes)]
+            cases = Index.of(index, low, low + 255) - low, Index.of(index.max(0), 0, 255)
+            for case, at in enumerate(cases):
+                first = 16 * (case * len(widths) + row)
+                Pointer(result, F32)[Index.lane(lanes) + first] = Pointer(source, F32)[at]
+
+    run(write, x, indices, out)
+    for rows, expected in zip(out, (indices.astype(int) - low, np.maximum(indices, 0))):
+        for row, lanes in zip(rows, widths):
+            np.testing.assert_array_equal(row[:lanes], expected[:lanes])
+
+
 def test_loops_branches_and_variables():
     out = np.zeros(1, np.int64)
 
