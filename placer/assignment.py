@@ -8,7 +8,7 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 
 @dataclass(frozen=True)
 class DeviceAssignment:
-    """Replica r of computation c runs on device `c * replicas + r`."""
+    """The map from replicas to devices: replica r of computation c is device `c * replicas + r`."""
 
     replicas: int
     computations: int = 1

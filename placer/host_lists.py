@@ -1,4 +1,4 @@
-"""Host names, alone or in Slurm's node lists such as `node[01-16,20],login`."""
+"""Parses host names, alone or in Slurm's node lists such as `node[01-16,20],login`."""
 
 import itertools
 import math
@@ -26,20 +26,20 @@ def host_names(listed: Sequence[Any]) -> tuple[str, ...]:
     names: list[str] = []
     for entry in listed:
         for pattern in _COMMA_OUTSIDE_BRACKETS.split(entry):
-            names += _expanded(pattern.strip(), MAX_NAMES - len(names))
+            names += _expand(pattern.strip(), MAX_NAMES - len(names))
     if len(names) == 1 and len(names[0].split()) > 1:
         raise _unreadable(names[0])
-    [(commonest, count)] = Counter(names).most_common(1)
+    [(repeated, count)] = Counter(names).most_common(1)
     if count > 1:
         raise InvalidArgumentError(
-            f"hosts lists {commonest!r} {count} times; list it once, and set devices_per_host"
+            f"hosts lists {repeated!r} {count} times; list it once, and set devices_per_host"
         )
     return tuple(names)
 
 
-def _expanded(pattern: str, room: int) -> list[str]:
+def _expand(pattern: str, room: int) -> list[str]:
     parts = _BRACKETS.split(pattern)
-    texts, brackets = parts[::2], [_ranges(part, pattern) for part in parts[1::2]]
+    texts, brackets = parts[::2], [_parse_ranges(part, pattern) for part in parts[1::2]]
     outside = "_".join(texts)
     if not pattern or _OTHER_NOTATION.search(outside) or (brackets and " " in outside):
         raise _unreadable(pattern)
@@ -49,8 +49,8 @@ def _expanded(pattern: str, room: int) -> list[str]:
     return ["{}".join(texts).format(*numbers) for numbers in itertools.product(*choices)]
 
 
-def _ranges(text: str, pattern: str) -> list[tuple[range, int]]:
-    """Each range with its width, which is that of its first number, as in Slurm."""
+def _parse_ranges(text: str, pattern: str) -> list[tuple[range, int]]:
+    """Parses `01-16,20` into ranges, each with the digits of its first number, as Slurm pads."""
     ranges = []
     for part in text.split(","):
         match = _RANGE.fullmatch(part)

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
-    """Where a worker is."""
+    """The host and rack of a worker."""
 
     host: str
     rack: str = ""
 
 
 class _Host(NamedTuple):
-    """Hosts sort by how many workers they have left, and then by name."""
+    """A host's unplaced workers. Hosts sort by how many those are, and then by name."""
 
     size: int
     rank: int
@@ -38,25 +38,25 @@ def place(locations: Sequence[Location], replicas: int) -> list[int]:
 
     The answer depends on the order in which workers are listed only within a host.
     """
-    anywhere = _hosts(locations)
+    remaining = _group_by_host(locations)
     racks = defaultdict[str, list[_Host]](list)
-    for host in anywhere:
+    for host in remaining:
         racks[host.rack].append(host)
     order: list[int] = []
-    begun: list[_Host] = []  # the rack of the computation that is being placed
-    while anywhere:
+    current_rack: list[_Host] = []  # of the computation that is being placed
+    while remaining:
         wanted = replicas - len(order) % replicas
-        host = _best_fit(begun if begun and wanted < replicas else anywhere, wanted)
+        host = _best_fit(current_rack if current_rack and wanted < replicas else remaining, wanted)
         order += host.workers[:wanted]
-        begun, rest = racks[host.rack], host.workers[wanted:]
-        for hosts in anywhere, begun:
+        current_rack, rest = racks[host.rack], host.workers[wanted:]
+        for hosts in remaining, current_rack:
             del hosts[bisect.bisect_left(hosts, host)]
             if rest:
                 bisect.insort(hosts, host._replace(size=len(rest), workers=rest))
     return order
 
 
-def _hosts(locations: Sequence[Location]) -> list[_Host]:
+def _group_by_host(locations: Sequence[Location]) -> list[_Host]:
     workers = defaultdict[Location, list[int]](list)
     for worker, location in enumerate(locations):
         workers[location].append(worker)
@@ -65,6 +65,6 @@ def _hosts(locations: Sequence[Location]) -> list[_Host]:
 
 
 def _best_fit(hosts: Sequence[_Host], wanted: int) -> _Host:
-    """The smallest that holds all that is wanted, or else the largest."""
+    """The smallest host with `wanted` workers, or else the largest."""
     size = min(wanted, hosts[-1].size)
     return hosts[bisect.bisect_left(hosts, size, key=lambda host: host.size)]

@@ -24,20 +24,24 @@ MAX_TEXT_BYTES = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Hosts that are all alike. Times are seconds, and rates bytes per second, or text with units.
+    """A model of a cluster: identical hosts, their links, and their racks.
+
+    Times are seconds and rates are bytes per second, or either is text with a unit: "50us".
 
     Attributes:
-        host_names: Of real hosts, rack by rack. Names given as `hosts` set both.
-        latency: One way, between two hosts of a rack.
-        bandwidth: Of each host's link, in each direction, packet headers included.
+        hosts: The number of hosts. Given a list of names, it also sets `host_names`.
+        devices_per_host: The workers on each host.
+        host_names: The names of real hosts, rack by rack.
+        latency: The one-way latency between two hosts of a rack.
+        bandwidth: The line rate of each host's link, in each direction.
         jitter: The most that is added at random to a message's latency.
-        speed: Of a device's kernels, as a multiple of the reference.
+        speed: The speed of a device's kernels, as a multiple of this machine's.
         memory_bandwidth: The bytes that a device reads and writes in a second.
         encryption: The bytes that a device encrypts and decrypts in a second, or "none".
-        message_time: What sending or receiving one message costs a device.
-        hosts_per_rack: By default there is one rack.
+        message_time: The time that a device takes to send or receive one message.
+        hosts_per_rack: The hosts that share an uplink. By default there is one rack.
         oversubscription: The bandwidth of a rack's hosts over that of its uplink.
-        rack_latency: Added between racks.
+        rack_latency: The latency that is added between racks.
     """
 
     hosts: int
@@ -56,12 +60,12 @@ class Topology:
 
     def __post_init__(self) -> None:
         given: object = self.hosts
-        if names := _listed_hosts(given):
+        if names := _host_list(given):
             object.__setattr__(self, "host_names", names)
             object.__setattr__(self, "hosts", len(names))
         for field in _FIELDS.values():
             if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
-                object.__setattr__(self, field.name, field.checked(field.name, value))
+                object.__setattr__(self, field.name, field.check(field.name, value))
         if self.host_names:
             object.__setattr__(self, "host_names", names := host_names(self.host_names))
             if len(names) != self.hosts:
@@ -71,12 +75,12 @@ class Topology:
 
     @staticmethod
     def parse(contents: str | bytes) -> Topology:
-        """From the contents of a topology file."""
-        given = dict(_flattened(_read_toml(contents)))
+        """Parses the contents of a topology file."""
+        given = dict(_flatten(_read_toml(contents)))
         for key in given:
             if key not in _FIELDS:
                 raise InvalidArgumentError(f"unknown key {key}; {_advice_on(key)}")
-        if names := _listed_hosts(given.get("hosts")):
+        if names := _host_list(given.get("hosts")):
             given["hosts"] = len(names)
         required = ["hosts"]
         if _count("hosts", given.get("hosts", 1)) > 1:
@@ -85,36 +89,36 @@ class Topology:
             required.append("rack.hosts")
         for key in required:
             if key not in given:
-                raise InvalidArgumentError(f"{key} is missing; add, say, {_spelled(key)}")
+                raise InvalidArgumentError(f"{key} is missing; add, say, {_example_line(key)}")
         fields = {_FIELDS[key].name: _FIELDS[key].from_file(key, v) for key, v in given.items()}
         return Topology(**fields, host_names=names)
 
     def as_toml(self) -> str:
-        """The text of a file that describes it, to six digits."""
+        """The text of its topology file, with figures to six digits."""
         lines = []
         for key, field in _FIELDS.items():
             if not key.startswith("rack.") or self.hosts_per_rack:
-                lines.append(f"{key} = {field.spelled(getattr(self, field.name))}\n")
+                lines.append(f"{key} = {field.format(getattr(self, field.name))}\n")
         if self.host_names:
             lines[0] = f"hosts = {json.dumps(self.host_names, ensure_ascii=False)}\n"
         return "".join(lines)
 
     @property
     def devices(self) -> int:
-        """On all hosts together."""
+        """The number of devices on all hosts together."""
         return self.hosts * self.devices_per_host
 
     @property
     def uplink_bandwidth(self) -> float:
-        """Of each rack, in each direction."""
+        """The bandwidth of each rack's uplink, in each direction."""
         return self.bandwidth * (self.hosts_per_rack or self.hosts) / self.oversubscription
 
     def rack_of(self, host: int) -> int:
-        """Hosts and racks both count from 0."""
+        """The number of a host's rack. Both count from 0."""
         return host // (self.hosts_per_rack or self.hosts)
 
     def check_room(self, what: str, count: int) -> int:
-        """Gives back a count of replicas or devices, unless there are too few devices for it."""
+        """Checks that there is a device for each of `count` replicas or workers."""
         if check_count(what, count) > self.devices:
             raise ResourceExhaustedError(
                 f"{count:,} {what} need as many devices, but the topology has {self.devices:,} "
@@ -124,19 +128,19 @@ class Topology:
         return int(count)
 
     def locate(self, hosts: Sequence[str]) -> list[Location]:
-        """Where workers on these hosts are. Hosts fill racks as listed, or else by their names."""
+        """The location of each host. Hosts fill racks as listed, or else in order of name."""
         names = self.host_names or sorted(set(hosts), key=natural_order)
         racks = {name: f"rack{self.rack_of(number)}" for number, name in enumerate(names)}
         return [Location(host, racks.get(host, f"unlisted {host}")) for host in hosts]
 
     def place(self, replicas: int, devices: int) -> list[int]:
-        """The host of each device ordinal, as the placer seats real workers on the first hosts."""
+        """The host of each device ordinal, as real workers on the first hosts would be placed."""
         hosts = [n // self.devices_per_host for n in range(self.check_room("devices", devices))]
         locations = [Location(f"host{host}", f"rack{self.rack_of(host)}") for host in hosts]
         return [hosts[worker] for worker in place(locations, replicas)]
 
 
-def _listed_hosts(hosts: object) -> tuple[str, ...]:
+def _host_list(hosts: object) -> tuple[str, ...]:
     """The names that a value of `hosts` gives; none if it is a count."""
     if isinstance(hosts, str) and re.match(r"\s*[^\W\d].*[\[,]", hosts):
         return host_names([hosts])
@@ -164,11 +168,13 @@ def _encryption(field: str, value: object) -> float:
 
 
 class _Field(NamedTuple):
+    """One key of a topology file: how its value is read, checked and written."""
+
     name: str  # in `Topology`
     read: Callable[[str, object], float]
     example: str
 
-    def checked(self, label: str, value: object) -> float:
+    def check(self, label: str, value: object) -> float:
         if self.read is _count:
             return _count(label, value)
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -181,7 +187,7 @@ class _Field(NamedTuple):
             raise InvalidArgumentError(f"{label} must be finite, got {value!r}")
         return number
 
-    def spelled(self, value: float) -> str:
+    def format(self, value: float) -> str:
         if self.read in (_count, _ratio):
             return f"{value:.6f}".rstrip("0").rstrip(".")
         if self.read is units.seconds:
@@ -189,8 +195,8 @@ class _Field(NamedTuple):
         return '"none"' if value == math.inf else f'"{value / 1e6:g}MB/s"'
 
     def from_file(self, key: str, value: object) -> Any:
-        """A file must give the units that Python may leave out."""
-        return self.checked(key, value if self.read is _ratio else self.read(key, value))
+        """Reads a file's value, which must have the unit that Python may leave out."""
+        return self.check(key, value if self.read is _ratio else self.read(key, value))
 
 
 _FIELDS = {
@@ -227,7 +233,7 @@ def _read_toml(contents: str | bytes) -> dict[str, Any]:
         raise InvalidArgumentError(f"not valid TOML: {error}{line}. {advice}") from None
 
 
-def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{inner}", each) for inner, each in value.items())
@@ -235,15 +241,17 @@ def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _spelled(key: str) -> str:
+def _example_line(key: str) -> str:
     section, _, name = key.rpartition(".")
     place = f"under [{section}]" if section else "before the first section"
     return f"{name} = {_FIELDS[key].example} {place}"
 
 
 def _advice_on(key: str) -> str:
-    """Names a key that is spelled much like it, or the same in another section."""
+    """Names a key that is format much like it, or the same in another section."""
     key, name = key.lower(), key.rpartition(".")[2].lower()
     misplaced = [k for k, field in _FIELDS.items() if name in (k.rpartition(".")[2], field.name)]
     near = difflib.get_close_matches(key, misplaced or _FIELDS, 1, 0.8) or misplaced
-    return f"did you mean {_spelled(near[0])}?" if near else f"the keys are {', '.join(_FIELDS)}"
+    return (
+        f"did you mean {_example_line(near[0])}?" if near else f"the keys are {', '.join(_FIELDS)}"
+    )

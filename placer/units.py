@@ -1,4 +1,4 @@
-"""Times and data rates as people write them."""
+"""Parses times and data rates with units, such as 50us and 10Gbit/s."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Reads topology files, since the placer does no I/O."""
+"""Reads topology files. The placer, which parses them, does no I/O."""
 
 from __future__ import annotations
 

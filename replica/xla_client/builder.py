@@ -8,21 +8,23 @@ from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.movement import resized
-from replica.xla_client.configs import (
+from replica.xla_client.arguments import (
     GetDotDimensionsFromLists,
     Integers,
     PaddingType,
+    at_width,
     padding_name,
+    shape_of,
+    widest,
 )
-from replica.xla_client.elementwise import ElementwiseMethods
-from replica.xla_client.functional import FunctionalMethods
-from replica.xla_client.operands import at_width, shape_of, widest
-from replica.xla_client.recording import Handle, deferred
+from replica.xla_client.arithmetic import ArithmeticMethods
+from replica.xla_client.builder_base import Handle, deferred
 from replica.xla_client.shapes import XLA_ELEMENT_TYPE_TO_DTYPE, Shape, to_hlo
+from replica.xla_client.subcomputations import SubcomputationMethods
 from replica.xla_client.xla_data_pb2 import DotDimensionNumbers, PaddingConfig
 
 
-class ComputationBuilder(ElementwiseMethods, FunctionalMethods):
+class ComputationBuilder(ArithmeticMethods, SubcomputationMethods):
     """Builds a computation. The first error is remembered, and raised by `Build`."""
 
     @deferred
@@ -34,14 +36,14 @@ class ComputationBuilder(ElementwiseMethods, FunctionalMethods):
     def ParameterWithShape(
         self, shape: Shape, name: str | None = None, parameter_num: int | None = None
     ) -> Handle:
-        """An argument. With no number it takes the next of a counter that starts at 0."""
+        """A parameter. Those without `parameter_num` are numbered in order from 0."""
         return self._parameter(shape, name, parameter_num)
 
     @deferred
     def ParameterFromNumpy(
         self, value: Any, name: str | None = None, parameter_num: int | None = None
     ) -> Handle:
-        """An argument with the shape of `value`."""
+        """A parameter with the shape of `value`."""
         return self._parameter(Shape.from_numpy(value), name, parameter_num)
 
     def _parameter(self, shape: Shape, name: str | None, number: int | None) -> Handle:
@@ -134,7 +136,7 @@ class ComputationBuilder(ElementwiseMethods, FunctionalMethods):
 
     @deferred
     def Rev(self, operand: Handle, dimensions: Integers) -> Handle:
-        """Turns the given dimensions back to front."""
+        """Reverses the given dimensions."""
         return self._builder.reverse(operand, dimensions)
 
     @deferred
@@ -172,18 +174,18 @@ class ComputationBuilder(ElementwiseMethods, FunctionalMethods):
 
     @deferred
     def DynamicSlice(self, operand: Handle, start_indices: Handle, slice_sizes: Integers) -> Handle:
-        """A box whose starts are one vector."""
+        """A slice whose start indices are a vector that is computed at run time."""
         return self._builder.dynamic_slice(operand, start_indices, slice_sizes)
 
     @deferred
     def DynamicUpdateSlice(self, operand: Handle, update: Handle, start_indices: Handle) -> Handle:
-        """The operand with a box replaced, whose starts are one vector."""
+        """The operand with `update` written at start indices that are computed at run time."""
         update = at_width(update, shape_of(operand).type)
         return self._builder.dynamic_update_slice(operand, update, start_indices)
 
     @deferred
     def Tuple(self, *ops: Handle) -> Handle:
-        """Several values as one."""
+        """A tuple of the operands."""
         return self._builder.tuple(*ops)
 
     @deferred

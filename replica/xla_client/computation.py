@@ -1,4 +1,4 @@
-"""The 2018 client's buffers and computations, over the real client's handles."""
+"""The 2018 client's buffers and computations, as wrappers of `GlobalData` and `Executable`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from compiler import options
+from compiler.errors import InvalidArgumentError
 from compiler.hlo import shape as hlo
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.values import HostValue
@@ -48,7 +49,7 @@ class CompileOptions:
     result_shape: Shape | None = None
 
 
-def _translated(given: CompileOptions, name: str) -> options.CompileOptions:
+def _convert_options(given: CompileOptions, name: str) -> options.CompileOptions:
     graph_folder = None
     if given.generate_hlo_graph and re.search(given.generate_hlo_graph, name):
         graph_folder = tempfile.mkdtemp(prefix="hlo-graph-")
@@ -63,7 +64,7 @@ def _translated(given: CompileOptions, name: str) -> options.CompileOptions:
 
 
 def _check_layouts(value: Any, layout_fn: LayoutFunction | None) -> None:
-    """Values travel by index and are laid out as the executable wants, whatever is asked here."""
+    """Checks that `layout_fn` sets only layouts. The executable decides the ones that are used."""
     if layout_fn is not None:
         shape = Shape.from_numpy(value)
         laid_out = shape.map_leaves(layout_fn)
@@ -88,7 +89,7 @@ class LocalBuffer:
 
     @staticmethod
     def from_pyval(pyval: Any, layout_fn: LayoutFunction | None = None) -> LocalBuffer:
-        """The later name of `from_py`."""
+        """The same as `from_py`, under the name that XLA later gave it."""
         return LocalBuffer.from_py(pyval, layout_fn)
 
     def to_py(self) -> HostValue:
@@ -150,7 +151,7 @@ class LocalComputation:
                 layout_fn
             )
         shapes = [to_hlo(shape) for shape in argument_shapes]
-        translated = _translated(compile_options, self._computation.name)
+        translated = _convert_options(compile_options, self._computation.name)
         executable = SERVICE.client().compile(self._computation, shapes, translated)
         return LocalComputation(self._computation, executable, shapes)
 
@@ -194,6 +195,12 @@ class LocalComputation:
         return result
 
 
+def hlo_of(computation: LocalComputation) -> Computation:
+    if not isinstance(computation, LocalComputation):
+        raise InvalidArgumentError(f"expected the result of Build(), got {computation!r}")
+    return computation._computation
+
+
 def _data_of(buffer: LocalBuffer) -> GlobalData:
     if not isinstance(buffer, LocalBuffer):
         raise TypeError(f"expected a LocalBuffer from from_py, got {reprlib.repr(buffer)}")
@@ -201,7 +208,7 @@ def _data_of(buffer: LocalBuffer) -> GlobalData:
 
 
 def _on_first_replica(computation: Computation) -> Computation:
-    """Replica 0 runs the computation as if it were the only one, and the others give zeros."""
+    """Wraps a computation so that replica 0 runs it alone, and the others give zeros."""
     alone, name = bind_replicas(computation, 1), computation.name
     packed = tuple_(*alone.parameters)
 

@@ -1,4 +1,4 @@
-"""The one cluster that the 2018 interface implies, and the calls that go straight to it."""
+"""The process-wide local cluster behind the 2018 client, and its infeed and outfeed calls."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from replica.launchers.local.cluster import local_cluster
 from replica.xla_client.shapes import Shape, to_hlo
 
 
-class Service:
-    """A replica count that is fixed by its first use, and workers that start when first needed."""
+class LocalService:
+    """A local cluster that starts on first use. Its replica count is fixed by `create`."""
 
     def __init__(self) -> None:
         self.replicas = 1
@@ -55,7 +55,7 @@ class Service:
 
 
 # The interface has no client object, so it leaves no other place for this state.
-SERVICE = Service()
+SERVICE = LocalService()
 
 
 def initialize_replica_count(replica_count: int) -> None:

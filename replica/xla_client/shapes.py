@@ -27,7 +27,7 @@ def dtype_to_etype(dtype: DTypeLike) -> int:
 
 
 def require_numpy_array_layout(value: Any) -> Any:
-    """C-contiguous, aligned arrays. Only a `tuple` is a tuple: a list is an array."""
+    """Makes an array, or each array of a tuple, C-contiguous and aligned. A list is an array."""
     if isinstance(value, tuple):
         return tuple(map(require_numpy_array_layout, value))
     return np.require(value, requirements=["C", "A"])
@@ -83,7 +83,7 @@ class Shape:
 
     @staticmethod
     def from_pyval(pyval: Any) -> Shape:
-        """The later name of `from_numpy`."""
+        """The same as `from_numpy`, under the name that XLA later gave it."""
         return Shape.from_numpy(pyval)
 
     def _key(self) -> tuple[Any, ...]:

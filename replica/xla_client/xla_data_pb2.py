@@ -8,7 +8,7 @@ TUPLE, OPAQUE, C64, BF16, TOKEN, C128 = range(13, 19)
 
 @dataclass
 class OpMetadata:
-    """Where an operation comes from."""
+    """The type, name and source line of an operation."""
 
     op_type: str = ""
     op_name: str = ""
@@ -18,7 +18,7 @@ class OpMetadata:
 
 @dataclass
 class DotDimensionNumbers:
-    """The parts that the dimensions of a `DotGeneral`'s operands play."""
+    """The contracting and batch dimensions of a `DotGeneral`'s operands."""
 
     lhs_contracting_dimensions: list[int] = field(default_factory=list)
     rhs_contracting_dimensions: list[int] = field(default_factory=list)

@@ -9,32 +9,21 @@ import numpy as np
 from compiler.builder import Builder
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
-from replica.xla_client.computation import LocalComputation
-from replica.xla_client.configs import (
-    Integers,
-    PaddingType,
-    padding_name,
-)
-from replica.xla_client.operands import at_width, shape_of
-from replica.xla_client.recording import Handle, Recorder, deferred
+from replica.xla_client.arguments import Integers, PaddingType, at_width, padding_name, shape_of
+from replica.xla_client.builder_base import BuilderBase, Handle, deferred
+from replica.xla_client.computation import LocalComputation, hlo_of
 
 
-def _uncompiled(computation: LocalComputation) -> Computation:
-    if not isinstance(computation, LocalComputation):
-        raise InvalidArgumentError(f"expected the result of Build(), got {computation!r}")
-    return computation._computation
-
-
-def _for(function: Computation, *operands: Handle) -> list[Handle]:
-    """Floats at the widths of the function's parameters."""
+def _convert_for(function: Computation, *operands: Handle) -> list[Handle]:
+    """Converts float operands to the widths of the function's parameters."""
     fitted = [at_width(x, p.shape.type) for x, p in zip(operands, function.parameters)]
     return [*fitted, *operands[len(fitted) :]]
 
 
-def _mapped_in_a_loop(
+def _build_map_loop(
     b: Builder, function: Computation, arrays: Sequence[Handle], statics: Sequence[Handle]
 ) -> Handle:
-    """HLO's `map` passes scalars alone, so whole operands need a call for each element."""
+    """Builds `Map` as a `while` loop, since HLO's `map` cannot pass a static operand whole."""
     shape, result = arrays[0].shape, function.root.shape
     if not result.is_array or result.rank:
         raise InvalidArgumentError(f"Map: {function.name} must return a scalar, not {result}")
@@ -58,13 +47,13 @@ def _mapped_in_a_loop(
     )
 
 
-class FunctionalMethods(Recorder):
-    """A computation is what another builder's `Build` gave."""
+class SubcomputationMethods(BuilderBase):
+    """The methods that take a sub-computation, which is the result of another builder's `Build`."""
 
     @deferred
     def Call(self, computation_to_apply: LocalComputation, operands: Iterable[Handle]) -> Handle:
         """The result of a computation on the operands."""
-        return self._builder.call(_uncompiled(computation_to_apply), list(operands))
+        return self._builder.call(hlo_of(computation_to_apply), list(operands))
 
     @deferred
     def Map(
@@ -74,8 +63,8 @@ class FunctionalMethods(Recorder):
         dimensions: Integers,
         static_operands: Iterable[Handle] = (),
     ) -> Handle:
-        """Applies a scalar function at every place. Static operands follow, whole."""
-        function = _uncompiled(computation_to_apply)
+        """Applies a scalar function to every element. Static operands follow, whole."""
+        function = hlo_of(computation_to_apply)
         dims = shape_of(operands[0]).dims if operands else ()
         if list(dimensions) != list(range(len(dims))):
             raise InvalidArgumentError(
@@ -84,13 +73,13 @@ class FunctionalMethods(Recorder):
         statics = list(static_operands)
         if all(shape_of(x).is_array and not x.shape.rank for x in statics):
             repeated = [self._builder.broadcast(x, dims) for x in statics]
-            return self._builder.map(_for(function, *operands, *repeated), function)
+            return self._builder.map(_convert_for(function, *operands, *repeated), function)
         if not operands or any(shape_of(x).dims != dims for x in operands):
             raise InvalidArgumentError(
                 f"Map: expected arrays of equal dimensions, got {[x.shape for x in operands]}"
             )
-        given = _for(function, *operands, *statics)
-        return _mapped_in_a_loop(
+        given = _convert_for(function, *operands, *statics)
+        return _build_map_loop(
             self._builder, function, given[: len(operands)], given[len(operands) :]
         )
 
@@ -103,8 +92,8 @@ class FunctionalMethods(Recorder):
         dimensions: Integers,
     ) -> Handle:
         """Combines all elements along `dimensions`."""
-        function = _uncompiled(computation_to_apply)
-        operand, init_value = _for(function, operand, init_value)
+        function = hlo_of(computation_to_apply)
+        operand, init_value = _convert_for(function, operand, init_value)
         return self._builder.reduce(operand, init_value, function, dimensions)
 
     @deferred
@@ -117,9 +106,9 @@ class FunctionalMethods(Recorder):
         window_strides: Integers,
         padding: PaddingType,
     ) -> Handle:
-        """Combines the elements under each place of a window."""
-        function = _uncompiled(computation_to_apply)
-        operand, init_value = _for(function, operand, init_value)
+        """Combines the elements under each position of a window."""
+        function = hlo_of(computation_to_apply)
+        operand, init_value = _convert_for(function, operand, init_value)
         window = window_dimensions, window_strides, padding_name(padding)
         return self._builder.reduce_window(operand, init_value, function, *window)
 
@@ -135,10 +124,10 @@ class FunctionalMethods(Recorder):
         init_value: Handle,
         scatter: LocalComputation,
     ) -> Handle:
-        """Combines each source element into the place that `select` picks in its window."""
-        picks, combines = _uncompiled(select), _uncompiled(scatter)
-        [operand] = _for(picks, operand)
-        source, init_value = _for(combines, source, init_value)
+        """Combines each source element into the element that `select` picks in its window."""
+        picks, combines = hlo_of(select), hlo_of(scatter)
+        [operand] = _convert_for(picks, operand)
+        source, init_value = _convert_for(combines, source, init_value)
         window = window_dimensions, window_strides, padding_name(padding)
         return self._builder.select_and_scatter(
             operand, source, init_value, picks, combines, *window
@@ -147,7 +136,7 @@ class FunctionalMethods(Recorder):
     @deferred
     def While(self, cond: LocalComputation, body: LocalComputation, init: Handle) -> Handle:
         """Applies `body` to one carried value for as long as `cond` holds of it."""
-        return self._builder.while_(_uncompiled(cond), _uncompiled(body), init)
+        return self._builder.while_(hlo_of(cond), hlo_of(body), init)
 
     @deferred
     def Conditional(
@@ -159,5 +148,5 @@ class FunctionalMethods(Recorder):
         false_computation: LocalComputation,
     ) -> Handle:
         """Runs one of two computations, on its own operand."""
-        branches = _uncompiled(true_computation), _uncompiled(false_computation)
+        branches = hlo_of(true_computation), hlo_of(false_computation)
         return self._builder.conditional(pred, branches, (true_operand, false_operand))

@@ -1,4 +1,4 @@
-"""What the 2018 builder does around each operation: metadata, and errors kept until `Build`."""
+"""The 2018 builder's state: its metadata, and its first error, which is deferred to `Build`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from compiler.evaluator.interpreter import is_constant
 from compiler.hlo.instruction import Instruction, Source
 from replica.client.inspection.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
-from replica.xla_client.computation import LocalComputation
-from replica.xla_client.operands import shape_of
+from replica.xla_client.arguments import shape_of
+from replica.xla_client.computation import LocalComputation, hlo_of
 from replica.xla_client.service import SERVICE
 from replica.xla_client.shapes import Shape, from_hlo
 
@@ -26,7 +26,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class OpMetadata(NamedTuple):
-    """Where an operation comes from."""
+    """The type, name and source line with which operations are labelled."""
 
     op_type: str | None = None
     op_name: str | None = None
@@ -35,7 +35,7 @@ class OpMetadata(NamedTuple):
 
 
 def OpMetadataToProto(pyobj: OpMetadata) -> xla_data_pb2.OpMetadata:
-    """The message with the fields that are not None."""
+    """Converts to `xla_data_pb2.OpMetadata`, leaving out the fields that are None."""
     fields = {name: getattr(pyobj, name) for name in OpMetadata._fields}
     return xla_data_pb2.OpMetadata(**{k: v for k, v in fields.items() if v is not None})
 
@@ -56,7 +56,7 @@ def deferred(method: Method) -> Method:
     """Labels an operation with its caller's line, and keeps its error for `Build`."""
 
     @functools.wraps(method)
-    def recording(self: Recorder, /, *arguments: Any, **keywords: Any) -> Any:
+    def recording(self: BuilderBase, /, *arguments: Any, **keywords: Any) -> Any:
         caller = sys._getframe(1)
         source = self._metadata or Source(caller.f_code.co_filename, caller.f_lineno)
         if self._error is None:
@@ -70,7 +70,7 @@ def deferred(method: Method) -> Method:
     return cast(Method, recording)
 
 
-class Recorder:
+class BuilderBase:
     """The methods of `ComputationBuilder` that add no operation."""
 
     def __init__(self, name: str | bytes) -> None:
@@ -109,7 +109,7 @@ class Recorder:
 
     def GetReturnValueShape(self) -> Shape:
         """The shape of the result so far."""
-        return from_hlo(self.Build()._computation.root.shape)
+        return from_hlo(hlo_of(self.Build()).root.shape)
 
     def IsConstant(self, operand: Handle, num_parameters: int = 0) -> bool:
         """Whether a value is fixed once the first `num_parameters` parameters are."""
@@ -118,5 +118,5 @@ class Recorder:
 
     def GetComputationStats(self) -> ComputationStats:
         """The `flop_count` and `transcendental_count` of the computation so far."""
-        cost = computation_cost(self.Build()._computation)
+        cost = computation_cost(hlo_of(self.Build()))
         return ComputationStats(cost.flop_count, cost.transcendental_count)

@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from replica.xla_client.configs import (
-    Integers,
-)
-from replica.xla_client.operands import widest
-from replica.xla_client.recording import Handle, Recorder, deferred
+from replica.xla_client.arguments import Integers, widest
+from replica.xla_client.builder_base import BuilderBase, Handle, deferred
 
 
 def _unary(name: str) -> Callable[..., Handle]:
-    def method(self: Recorder, operand: Handle) -> Handle:
+    def method(self: BuilderBase, operand: Handle) -> Handle:
         result: Handle = getattr(self._builder, name)(operand)
         return result
 
@@ -24,7 +21,7 @@ def _unary(name: str) -> Callable[..., Handle]:
 
 
 def _power_of(exponent: float) -> Callable[..., Handle]:
-    def method(self: Recorder, operand: Handle) -> Handle:
+    def method(self: BuilderBase, operand: Handle) -> Handle:
         base, power = widest(operand, self._builder.constant(np.float32(exponent)))
         return self._builder.power(base, power)
 
@@ -34,7 +31,7 @@ def _power_of(exponent: float) -> Callable[..., Handle]:
 
 def _binary(name: str, *direction: str) -> Callable[..., Handle]:
     def method(
-        self: Recorder, lhs: Handle, rhs: Handle, *, broadcast_dimensions: Integers = ()
+        self: BuilderBase, lhs: Handle, rhs: Handle, *, broadcast_dimensions: Integers = ()
     ) -> Handle:
         apply = getattr(self._builder, name)
         result: Handle = apply(*widest(lhs, rhs), *direction, broadcast_dimensions)
@@ -45,15 +42,15 @@ def _binary(name: str, *direction: str) -> Callable[..., Handle]:
 
 
 def _scalar(dtype: type[np.generic]) -> Callable[..., Handle]:
-    def method(self: Recorder, value: Any) -> Handle:
+    def method(self: BuilderBase, value: Any) -> Handle:
         return self._builder.constant(np.array(value, dtype))
 
     method.__doc__ = f"A constant of type {dtype.__name__}."
     return deferred(method)
 
 
-class ElementwiseMethods(Recorder):
-    """Types are never promoted, and ranks are never aligned from the end as NumPy does."""
+class ArithmeticMethods(BuilderBase):
+    """The elementwise methods. They neither promote types nor broadcast as NumPy does."""
 
     ConstantF32Scalar = _scalar(np.float32)
     ConstantF64Scalar = _scalar(np.float64)
