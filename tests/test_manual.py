@@ -1,18 +1,22 @@
 """The Python examples of the README and the manual run, and print what their comments say."""
 
 import logging
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import replica
 from replica.cli import main
+from replica.coordinator.timing import Timing
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = "compiler", "transport", "placer", "replica"
 
 
 def examples(page):
@@ -80,3 +84,12 @@ def test_the_profiling_examples_run_in_order(client, capsys, caplog):
     [(command, output)] = re.findall(r"```console\n\$ replica (.*?)\n(.*?)```", page, re.DOTALL)
     assert not main(command.split())
     assert capsys.readouterr().out == output
+
+
+def test_the_table_of_environment_variables_has_all_that_the_code_reads():
+    listed = set(re.findall(r"^\| `(REPLICA_\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
+    sources = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"REPLICA_[A-Z_]+", path.read_text())}
+    with mock.patch.object(os.environ, "get", return_value="") as get:
+        Timing.from_environment()  # which builds its names
+    assert listed == named | {call.args[0] for call in get.call_args_list}
