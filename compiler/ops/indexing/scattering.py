@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from compiler.hlo.attributes import Attribute, Form
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.op import Cost
-from compiler.hlo.shape import Shape
+from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
-from compiler.lir.index import Index, Point, linearise
-from compiler.lir.maths.summation import RUN_TERMS, carry
+from compiler.lir.index import Index, Point, delinearise, linearise
+from compiler.lir.maths.summation import MAX_PLAIN_TERMS
 from compiler.lir.value import Value
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorized
@@ -26,6 +26,12 @@ from compiler.ops.elementwise import (
 )
 from compiler.ops.indexing.combining import combine_at, combine_in_order, combine_lanes
 from compiler.ops.indexing.scatter_gradients import scatter_pullback, taken_back, windows_of
+from compiler.ops.indexing.scatter_sums import (
+    UPDATES_PER_ELEMENT,
+    Summation,
+    Updates,
+    plan_summation,
+)
 from compiler.ops.indexing.windows import SCATTER_NAMES, Windows
 from compiler.ops.internal import unset
 from compiler.ops.movement import reshaped
@@ -36,10 +42,6 @@ from compiler.ops.traits import Routine, Workspace
 
 if TYPE_CHECKING:
     from compiler.evaluator.interpreter import Evaluation
-
-
-_UPDATES_PER_PLACE = 32  # from here, one sweep over the operand costs little beside the updates
-_MAX_RUN_WINDOWS = 1 << 23  # so that f32 counts a run exactly
 
 
 class Scatter(Routine):
@@ -125,7 +127,6 @@ class Scatter(Routine):
             loops.element_by_element()
         else:
             loops.window_by_window()
-        loops.runs.finish()
 
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
@@ -147,7 +148,7 @@ class _Loops:
         self.results = [work.result(number).pointer for number in range(count)]
         self.windows, self.stack = windows_of(instruction), self.updates[0].shape
         self.sizes = self.windows.sizes(self.stack)
-        self.runs = _Runs(instruction, work)
+        self.may_repeat = not instruction["unique_indices"]
 
     def has_vectors_across_windows(self) -> bool:
         """Whether neighbouring updates belong to different windows, and the order allows for it.
@@ -162,6 +163,12 @@ class _Loops:
     def window_by_window(self) -> None:
         windows = self.windows
         extents = [self.stack.dims[d] for d in windows.window_dims]
+        strides = row_major_strides(windows.operand.dims)
+        summation = self._summation(
+            [1 if d in windows.window_dims else n for d, n in enumerate(self.stack.dims)],
+            tuple(extents),
+            tuple(strides[d] for d in windows.spanned),
+        )
         with nested_loops(self.f, windows.counts) as window:
             starts, fits = self._starts(window)
             with self.f.when(fits):
@@ -170,16 +177,38 @@ class _Loops:
                     news = [self.work.read(update, at) for update in self.updates]
                     place = self._place(at, starts)
                     combine_at(self.work, self.combiner, self.results, place, news)
-            self.runs.count(math.prod(extents))
+            summation.advance(1)
+        summation.finish()
 
     def element_by_element(self) -> None:
+        summation = self._summation(self.stack.dims, (), ())
         for at in long_sweep(self.work, self.stack.dims):
             starts, fits = self._starts([at[d] for d in self.windows.counting_dims])
             places = fits.select(self.f.value(self._place(at, starts)), -1)
             news = [self.work.read(update, at) for update in self.updates]
             lanes = max(index.lanes for index in at)
             combine_lanes(self.work, self.combiner, self.results, places.splat(lanes), news)
-            self.runs.count(lanes)
+            summation.advance(lanes)
+        summation.finish()
+
+    def _summation(
+        self, counts: Sequence[int], dims: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Summation:
+        """How to add updates of `dims`, of which the stack holds `counts` along each dimension."""
+        windows = self.windows
+        batches = math.prod(windows.operand.dims[d] for d in windows.operand_batch)
+        is_long = self.may_repeat and math.prod(windows.counts) // batches > MAX_PLAIN_TERMS
+        if not is_long or not is_float_sum(self.combiner):
+            return Summation()
+
+        def start(number: Index) -> Index:
+            at = delinearise(number, counts)
+            starts, fits = self._starts([at[d] for d in windows.counting_dims])
+            place = fits.select(self.f.value(self._place(at, starts)), 0)
+            return Index.of(place, 0, windows.operand.size - 1)
+
+        updates = Updates(math.prod(counts), dims, strides, start)
+        return plan_summation(self.work, windows.operand, updates, math.prod(self.sizes))
 
     def _starts(self, window: Point) -> tuple[list[Index], Value]:
         """A window's index vector, which may be used only where it fits, and whether it does."""
@@ -194,44 +223,6 @@ class _Loops:
         return linearise(self.windows.in_operand(at, starts, Index()), self.windows.operand.dims)
 
 
-class _Runs:
-    """Cuts a scatter-add of floats into runs, if it adds to the same places many times over.
-
-    The result holds the latest run, and scratch memory the totals. See `maths.summation`.
-    """
-
-    def __init__(self, instruction: Instruction, work: Workspace) -> None:
-        self._work, self._result = work, work.result().pointer
-        operand, updates = instruction.operands[0].shape, instruction.operands[-1].shape
-        window = updates.size // math.prod(windows_of(instruction).counts)
-        # In updated elements. A run ends with a sweep over the result, which it must outweigh.
-        # Single elements are updated one by one, so it takes fewer of them.
-        per_place = _UPDATES_PER_PLACE if window > 1 else _UPDATES_PER_PLACE // 8
-        wanted = max(per_place * operand.size, RUN_TERMS * window)
-        self._length, self._size = min(wanted, _MAX_RUN_WINDOWS * window), operand.size
-        self._is_cut = is_float_sum(instruction["to_apply"]) and updates.size > 2 * self._length
-        if self._is_cut:
-            self._totals = work.scratch(operand.type, operand.size)
-            self._done = work.f.variable(work.f.constant(S64, 0))
-            for [at] in work.sweep(self._size):
-                self._totals[at] = self._result[at]
-                self._result[at] = work.f.constant(operand.type, 0)
-
-    def count(self, elements: int) -> None:
-        """Notes that this many more were updated, and ends the run if it is long enough."""
-        if not self._is_cut:
-            return
-        self._done.set(self._done.get() + elements)
-        with self._work.f.when(self._done.get() >= self._length, rarely=True):
-            self._done.set(0)
-            for [at] in self._work.sweep(self._size):
-                self._totals[at], self._result[at] = carry(self._totals[at], self._result[at])
-
-    def finish(self) -> None:
-        for [at] in self._work.sweep(self._size) if self._is_cut else ():
-            self._result[at] = carry(self._totals[at], self._result[at])[0]
-
-
 def _in_wide_type(instruction: Instruction) -> Instruction | None:
     """A sum or product of half floats as one in f32, which is rounded once."""
     (operand, indices, update), function = instruction.operands, instruction["to_apply"]
@@ -244,7 +235,7 @@ def _in_wide_type(instruction: Instruction) -> Instruction | None:
         operands = start, indices, converted(update, wide)
         return instruction.remade(operands, to_apply=widened(function))
 
-    if operand.shape.size <= _UPDATES_PER_PLACE * update.shape.size:
+    if operand.shape.size <= UPDATES_PER_ELEMENT * update.shape.size:
         return converted(combined(converted(operand, wide)), narrow)
 
     # Only the places that are updated are converted, so that the cost follows the updates.
