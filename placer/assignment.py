@@ -1,9 +1,9 @@
 """The table from (computation, replica) to device ordinal, and back."""
 
-import operator
 from dataclasses import dataclass
 
-from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.errors import ResourceExhaustedError
+from compiler.validation import check_count, check_index
 
 
 @dataclass(frozen=True)
@@ -49,24 +49,3 @@ def assign_devices(replicas: int, computations: int, device_count: int) -> Devic
             f"{replicas * computations} devices, but the cluster has {device_count}"
         )
     return assignment
-
-
-def check_count(what: str, value: object) -> int:
-    count = _integer(value)
-    if count is None or count < 1:
-        raise InvalidArgumentError(f"{what} must be an integer of at least 1, got {value!r}")
-    return count
-
-
-def check_index(what: str, value: object, count: int) -> int:
-    index = _integer(value)
-    if index is None or not 0 <= index < count:
-        raise InvalidArgumentError(f"{what} must be an integer in [0, {count}), got {value!r}")
-    return index
-
-
-def _integer(value: object) -> int | None:
-    try:
-        return None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        return None

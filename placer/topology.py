@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.text.encoding import decode_text
+from compiler.validation import check_count
 from placer import units
-from placer.assignment import check_count
 from placer.host_lists import host_names
 from placer.placement import Location, natural_order, place
 

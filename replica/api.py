@@ -15,7 +15,8 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
-from placer.assignment import assign_devices, check_count, check_index
+from compiler.validation import check_count, check_index
+from placer.assignment import assign_devices
 from replica.client.buffers import transfers
 from replica.client.buffers.global_data import GlobalData
 from replica.client.buffers.values import exact_host_value

@@ -93,7 +93,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _subject(options: argparse.Namespace) -> Subject:
-    from placer.assignment import check_index
+    from compiler.validation import check_index
     from replica.cli.dumps import load_arguments, load_dump
     from replica.dispatch.partitioned import split_arguments
     from replica.simulator.predict.workloads import of_module

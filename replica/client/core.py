@@ -11,7 +11,7 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
-from placer.assignment import check_index
+from compiler.validation import check_index
 from replica.client.buffers import transfers
 from replica.client.buffers.compaction import Tuples
 from replica.client.buffers.global_data import GlobalData

@@ -1,7 +1,8 @@
 """How large a cluster may be asked to be."""
 
 from compiler.errors import ResourceExhaustedError
-from placer.assignment import assign_devices, check_count
+from compiler.validation import check_count
+from placer.assignment import assign_devices
 from transport.native.records import MAX_REPLICAS
 
 MAX_DEVICES = 1 << 16

@@ -14,6 +14,7 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
+from compiler.validation import check_count
 from replica.data.chunks import Columns, Schema, is_list_of_numbers
 from replica.data.files import ArrayFile, file_behind, unchanged
 from replica.data.frames import is_frame
@@ -125,7 +126,7 @@ class Dataset:
 
     def shards(self, replicas: int) -> Iterator[list[tuple[Tree, Array]]]:
         """For each step, the `(batch, mask)` that `run_steps` would give each replica."""
-        replicas = count("replicas", replicas, 1)
+        replicas = check_count("replicas", replicas, 1)
         source = self._current()
         reader = source.reader()
         try:
@@ -146,19 +147,11 @@ def source_of(data: Dataset | int) -> Table | Stream:
             f"expected a replica.Dataset or a number of steps, got {reprlib.repr(data)}"
         )
     nothing = Schema(optree.tree_structure(None), (), 1)
-    return Table((), nothing, count("the number of steps", data, 0), 1, None, False)
-
-
-def count(name: str, value: object, least: int, most: float = np.inf) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not least <= (number := int(value)) <= most:  # type: ignore[call-overload]
-        span = f"from {least}" + (f" to {most:,}" if most < np.inf else "")
-        raise InvalidArgumentError(f"{name} must be a whole number {span}, got {value!r}")
-    return int(number)
+    return Table((), nothing, check_count("the number of steps", data, 0), 1, None, False)
 
 
 def optional_count(name: str, value: object, least: int, most: float = np.inf) -> int | None:
-    return None if value is None else count(name, value, least, most)
+    return None if value is None else check_count(name, value, least, most)
 
 
 def _is_table(source: Any) -> bool:

@@ -12,8 +12,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from compiler.errors import InvalidArgumentError
+from compiler.validation import check_index
 from placer import units
-from placer.assignment import check_index
 
 if TYPE_CHECKING:
     from replica.simulator.clock import Action

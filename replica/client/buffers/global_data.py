@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaLostError
 from compiler.hlo.shape import Shape
-from placer.assignment import check_index
+from compiler.validation import check_index
 from replica.client.devices.logical_device import Block, DeviceEpoch
 from replica.client.inspection.profile import ExecutionProfile
 from replica.protocol.packing import EMPTY, packing_of

@@ -19,7 +19,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
-from placer.assignment import check_index
+from compiler.validation import check_index
 from replica.client.buffers.values import exact_host_value
 from replica.client.devices import deadlocks
 from replica.client.devices.logical_device import LogicalDevice

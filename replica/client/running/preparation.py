@@ -12,7 +12,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
-from placer.assignment import check_index
+from compiler.validation import check_index
 from replica.client.buffers.global_data import GlobalData, ValueLayout, form_of
 from replica.client.buffers.transfers import download
 from replica.client.devices.cluster import Cluster

@@ -8,7 +8,8 @@ import time
 from typing import TYPE_CHECKING
 
 from compiler.errors import ResourceExhaustedError
-from placer.assignment import assign_devices, check_count
+from compiler.validation import check_count
+from placer.assignment import assign_devices
 from replica._exports import collector_paused
 from replica.coordinator.sizes import checked_threads
 from replica.coordinator.timing import Timing

@@ -14,7 +14,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import shape_of
 from compiler.spmd.partition import partition
-from placer.assignment import check_index
+from compiler.validation import check_index
 from replica.frontend.tracer.tracing import host_arrays, trace
 from replica.trees import tree_leaves
 
