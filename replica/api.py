@@ -19,23 +19,23 @@ from compiler.validation import check_count, check_index
 from placer.assignment import assign_devices
 from replica.client.buffers import transfers
 from replica.client.buffers.global_data import GlobalData
-from replica.client.buffers.values import exact_host_value
+from replica.client.buffers.host_values import exact_host_value
 from replica.client.core import ClientCore
-from replica.client.devices.link import Link
 from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
 from replica.client.inspection.profile import (
     ComputationStats,
     ExecutionProfile,
     execution_statistics,
 )
-from replica.client.inspection.replay import Replayer
 from replica.client.inspection.snapshot import Snapshot, load_snapshot
 from replica.client.inspection.status import ClusterStatus
+from replica.client.replay import Replayer
 from replica.client.running.arguments import computation_of, expect, own_data
 from replica.client.running.executable import Executable, HostFunction
-from replica.client.running.feeds import HostEnd, checked_timeout
+from replica.client.running.host_queues import HostQueue, checked_timeout
 from replica.client.running.preparation import Runnable, as_instances
 from replica.protocol import packing
+from replica.protocol.link import Link
 
 if TYPE_CHECKING:
     from replica.data.dataset import Dataset
@@ -331,7 +331,7 @@ class Client:
         timeout: float | None = None,
     ) -> None:
         """Copies a value into one replica's infeed queue, waiting only while that is full."""
-        HostEnd(self._cluster.device(device), replica, "infeed", timeout).put(value)
+        HostQueue(self._cluster.device(device), replica, "infeed", timeout).put(value)
 
     def transfer_many_to_infeed(
         self,
@@ -345,7 +345,7 @@ class Client:
 
         Returns how many went in, which is fewer than all only if the timeout ran out.
         """
-        return HostEnd(self._cluster.device(device), replica, "infeed", timeout).put_many(values)
+        return HostQueue(self._cluster.device(device), replica, "infeed", timeout).put_many(values)
 
     def close_infeed(
         self, replica: int | None = None, *, device: DeviceHandle | None = None
@@ -364,7 +364,7 @@ class Client:
         timeout: float | None = None,
     ) -> HostValue:
         """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
-        return HostEnd(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
+        return HostQueue(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
 
     def transfer_many_from_outfeed(
         self,
@@ -377,7 +377,7 @@ class Client:
         timeout: float | None = None,
     ) -> HostValue:
         """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
-        end = HostEnd(self._cluster.device(device), replica, "outfeed", timeout)
+        end = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
         shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
         return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
 
@@ -408,7 +408,7 @@ class Client:
     ) -> None:
         """Like `transfer_to_infeed`, on a host-to-device channel."""
         number = _channel_number(channel, ChannelKind.HOST_TO_DEVICE)
-        HostEnd(self._cluster.device(device), replica, number, timeout).put(value)
+        HostQueue(self._cluster.device(device), replica, number, timeout).put(value)
 
     def receive_from_device(
         self,
@@ -421,7 +421,7 @@ class Client:
     ) -> HostValue:
         """Like `transfer_from_outfeed`, on a device-to-host channel."""
         number = _channel_number(channel, ChannelKind.DEVICE_TO_HOST)
-        return HostEnd(self._cluster.device(device), replica, number, timeout).get(shape)
+        return HostQueue(self._cluster.device(device), replica, number, timeout).get(shape)
 
     # Inspection.
 

@@ -19,8 +19,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from replica.client.inspection.replay import replay_target
     from replica.client.inspection.snapshot import difference, load_snapshot
+    from replica.client.replay import replay_target
     from replica.launchers.local.cluster import local_cluster
 
     snapshot = load_snapshot(arguments.snapshot)

@@ -50,18 +50,18 @@ def add_topology_option(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from replica.coordinator.sizes import checked_size
     from replica.launchers.remote.addresses import listening_address, load_keys
-    from replica.launchers.remote.admission import Seating
-    from replica.launchers.remote.server import Server, network_timing
+    from replica.launchers.remote.admission import Admission
+    from replica.launchers.remote.server import CoordinatorServer, network_timing
     from replica.protocol.messages import Failure
     from replica.topology_files import load_topology
     from transport.messages.sockets import Listener
 
     replicas, devices = checked_size(arguments.replicas, arguments.devices)
     topology = load_topology(arguments.topology) if arguments.topology is not None else None
-    seating = Seating(replicas, devices, topology)
+    seating = Admission(replicas, devices, topology)
     timing, address = network_timing(), listening_address(arguments.listen)
     listener = Listener(address, load_keys(arguments.keys), timing.heartbeat_seconds)
-    server = Server(listener, seating, timing)
+    server = CoordinatorServer(listener, seating, timing)
     if arguments.log_level is None:
         logging.getLogger("replica.coordinator").setLevel(logging.INFO)  # who comes and goes
     endings = queue.SimpleQueue[object]()

@@ -13,16 +13,16 @@ from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
 from compiler.validation import check_index
 from replica.client.buffers import transfers
-from replica.client.buffers.compaction import Tuples
+from replica.client.buffers.compaction import TupleCompactor
 from replica.client.buffers.global_data import GlobalData
 from replica.client.devices.cluster import Cluster
-from replica.client.devices.link import Link
 from replica.client.handles import ComputationInstance, DeviceHandle, ExecutionOptions
 from replica.client.running.arguments import own_data
 from replica.client.running.executable import Executable, HostFunction, Loader
 from replica.client.running.execution import Executor
 from replica.client.running.preparation import prepare_all
 from replica.protocol import packing
+from replica.protocol.link import Link
 
 
 class ClientCore:
@@ -41,7 +41,7 @@ class ClientCore:
             self.session, self.replicas, cluster.target, self.threads, cluster.capacity
         )
         self._executor = Executor(self.session, cluster.last_run)
-        self._tuples = Tuples()
+        self._tuples = TupleCompactor()
 
     def compile(
         self,

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from compiler.errors import FailedPreconditionError
-from replica.coordinator.jobs import Job, Team
+from replica.coordinator.jobs import Job, ReplicaSet
 from replica.coordinator.membership import Membership
-from replica.protocol.messages import Failure, Load, Route
+from replica.protocol.messages import Failure, Load, RouteChannel
 
 
 class Channels:
     def __init__(self, members: Membership, programs: Mapping[int, Load]) -> None:
         self._members, self._programs = members, programs
-        self._senders: dict[int, Team] = {}  # by channel; values wait on their devices
-        self._ends: dict[tuple[int, str], tuple[Job, Team]] = {}  # the latest job to use each
+        self._senders: dict[int, ReplicaSet] = {}  # by channel; values wait on their devices
+        self._ends: dict[tuple[int, str], tuple[Job, ReplicaSet]] = {}  # the latest job to use each
 
     def take_ends(self, job: Job) -> Failure | None:
         """A second sender's values would never be read, and two receivers would race for them."""
@@ -24,7 +24,7 @@ class Channels:
             for role, channels in (("sender", program.sends), ("receiver", program.receives))
             for channel in channels
         ]
-        taken: dict[tuple[int, str], tuple[Job, Team]] = {}
+        taken: dict[tuple[int, str], tuple[Job, ReplicaSet]] = {}
         for end, team in ends:
             holder, other = taken.get(end) or self._ends.get(end) or (job, team)
             if other is not team and not holder.failure:
@@ -36,7 +36,7 @@ class Channels:
     def release_ends(self, job: Job) -> None:
         self._ends = {end: held for end, held in self._ends.items() if held[0] is not job}
 
-    def connect(self, started: Job, teams: Iterable[Team]) -> None:
+    def connect(self, started: Job, teams: Iterable[ReplicaSet]) -> None:
         """Introduces the two ends of each of the job's channels, whichever has started first."""
         for team, program in started.programs(self._programs):
             self._senders |= dict.fromkeys(program.sends, team)
@@ -47,10 +47,10 @@ class Channels:
                     if sender and started in (sender.job, team.job):
                         self._introduce(channel, sender, team)
 
-    def _introduce(self, channel: int, sender: Team, receiver: Team) -> None:
+    def _introduce(self, channel: int, sender: ReplicaSet, receiver: ReplicaSet) -> None:
         for source, target in zip(sender.devices, receiver.devices):
             if worker := self._members.seats[source].worker:
-                self._members.tell([target], Route(channel, worker))
+                self._members.tell([target], RouteChannel(channel, worker))
 
     def discard_between(self, failed: Job) -> None:
         """Has the channels emptied that run from one of the job's programs to another.
@@ -63,7 +63,7 @@ class Channels:
         for team, program in programs:
             team.empty_channels |= between & {*program.sends, *program.receives}
 
-    def lose_sender(self, team: Team, jobs: Iterable[Job]) -> list[Job]:
+    def lose_sender(self, team: ReplicaSet, jobs: Iterable[Job]) -> list[Job]:
         """What the team had sent is gone. These jobs receive from it, and would wait for ever."""
         sent = {channel for channel, sender in self._senders.items() if sender is team}
         self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
@@ -74,7 +74,7 @@ class Channels:
         ]
 
 
-def _shared_end(channel: int, role: str, first: Team, second: Team) -> Failure:
+def _shared_end(channel: int, role: str, first: ReplicaSet, second: ReplicaSet) -> Failure:
     error = FailedPreconditionError(
         f"channel {channel} can have one {role} at a time, but has one on device handle "
         f"{first.handle} and another on device handle {second.handle}; give each its own channel"

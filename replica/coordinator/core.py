@@ -8,20 +8,20 @@ from dataclasses import dataclass, replace
 from compiler.errors import InvalidArgumentError, ReplicaLostError
 from replica.coordinator import events
 from replica.coordinator.events import Action, Event, Kill, Log
-from replica.coordinator.failure_detector import Watch
-from replica.coordinator.membership import IDLE, Membership, Seat
-from replica.coordinator.schedule import CANCELLED, Schedule
-from replica.coordinator.starts import Starts
+from replica.coordinator.failure_detector import FailureDetector
+from replica.coordinator.membership import IDLE, Membership, WorkerSlot
+from replica.coordinator.restarts import WorkerStarter
+from replica.coordinator.scheduler import CANCELLED, Scheduler
 from replica.coordinator.timing import Timing
 from replica.protocol import messages
-from replica.protocol.messages import Done, Failed, Failure, Load, Message, Unload, WorkerInfo
+from replica.protocol.messages import Failed, Failure, Load, Message, Succeeded, Unload, WorkerInfo
 
 
 @dataclass
 class _Relay:
     """A request of the client that some workers must answer."""
 
-    message: Load | messages.Access
+    message: Load | messages.DeviceRequest
     awaited: set[int]
 
 
@@ -38,9 +38,9 @@ class Coordinator:
         self._own_timing = (timing or Timing()).for_cluster(devices)  # unless a client sets it
         self._members = Membership(replicas, devices, self._own_timing)
         self._programs: dict[int, Load] = {}  # by slot
-        self._schedule = Schedule(self._members, self._programs)
-        self._watch = Watch(self._members, self._schedule, now)
-        self._starts = Starts(self._members, now)
+        self._schedule = Scheduler(self._members, self._programs)
+        self._watch = FailureDetector(self._members, self._schedule, now)
+        self._starts = WorkerStarter(self._members, now)
         self._relays: dict[int, _Relay] = {}  # by the request that the workers know
         self._last_event_at = now
         self._log_level = messages.SetLogLevel(logging.WARNING)
@@ -81,7 +81,7 @@ class Coordinator:
     def _serve(self, message: Message, now: float) -> None:
         handles, devices = range(len(self._schedule.teams)), range(len(self._members.seats))
         match message:
-            case messages.Run() if self._is_well_formed(message):
+            case messages.SubmitRun() if self._is_well_formed(message):
                 for launch in message.launches:
                     self._resume_waiting(launch.handle, now)
                 self._schedule.submit(message, now)
@@ -90,7 +90,7 @@ class Coordinator:
                     self._schedule.fail(job, failure or CANCELLED, now)
             case messages.Resume(run):
                 self._schedule.resume(run)
-            case messages.Attach(request, handle) if handle in handles:
+            case messages.AwaitWorkers(request, handle) if handle in handles:
                 self._resume_waiting(handle, now)
                 self._schedule.attach(request, handle)
             case messages.Reset(request, handle, kept) if handle in handles:
@@ -105,9 +105,9 @@ class Coordinator:
             # A client that is closing lets go of programs that still run. They go when it has left.
             case Unload(slot) if not self._schedule.is_running(slot):
                 self._unload(slot)
-            case messages.Access(_, device) if device in devices:
+            case messages.DeviceRequest(_, device) if device in devices:
                 self._relay(message, self._members.present([device]))
-            case messages.Returned(device) if device in devices:
+            case messages.CallbackResult(device) if device in devices:
                 self._members.tell([device], message)
             case messages.SetLogLevel():
                 self._log_level = message
@@ -130,7 +130,7 @@ class Coordinator:
         self._starts.await_again(devices, now)
         self._starts.retry_now(devices, now)
 
-    def _is_well_formed(self, run: messages.Run) -> bool:
+    def _is_well_formed(self, run: messages.SubmitRun) -> bool:
         handles = {launch.handle for launch in run.launches}
         return (
             0 < len(handles) == len(run.launches)
@@ -138,13 +138,13 @@ class Coordinator:
             and run.request not in self._schedule.jobs
         )
 
-    def _relay(self, message: Load | messages.Access, devices: set[int]) -> None:
+    def _relay(self, message: Load | messages.DeviceRequest, devices: set[int]) -> None:
         if devices:
             request = self._members.new_request()
             self._relays[request] = _Relay(message, devices)
             self._members.tell(devices, replace(message, request=request))
         elif isinstance(message, Load):
-            self._members.answer(Done(message.request))  # each gets it as it joins
+            self._members.answer(Succeeded(message.request))  # each gets it as it joins
         else:
             error = ReplicaLostError(f"{self._members.name(message.device)} has no worker")
             self._members.refuse(message.request, Failure.of(error))
@@ -156,9 +156,9 @@ class Coordinator:
     def _hear(self, device: int, message: Message, now: float) -> None:
         self._members.seats[device].heard = True
         match message:
-            case Done(request) | Failed(request) if request in self._relays:
+            case Succeeded(request) | Failed(request) if request in self._relays:
                 self._relay_back(device, message)
-            case Done(request):
+            case Succeeded(request):
                 if self._schedule.is_preparation(device, request):
                     self._starts.note_ready(device)
                 self._watch.hear(device, message, now)
@@ -170,12 +170,12 @@ class Coordinator:
                     self._schedule.hear(device, message, now)
             case messages.Callback():
                 self._members.answer(replace(message, device=device))
-            case messages.Logged(level, logger, text):
+            case messages.LogMessage(level, logger, text):
                 self._members.actions.append(
                     Log(level, f"{self._members.name(device)}: {text}", logger)
                 )
 
-    def _relay_back(self, device: int, answer: Done | Failed) -> None:
+    def _relay_back(self, device: int, answer: Succeeded | Failed) -> None:
         relay = self._relays[answer.request]
         relay.awaited.discard(device)
         if isinstance(answer, Failed) and isinstance(relay.message, Load):
@@ -187,7 +187,9 @@ class Coordinator:
     def _seat(self, device: int, worker: WorkerInfo, now: float) -> None:
         if self._members.seats[device].worker:
             self._lose(device, "was displaced by another", now)
-        self._members.seats[device] = Seat(worker, activity=IDLE, answered=True, stuck_since=now)
+        self._members.seats[device] = WorkerSlot(
+            worker, activity=IDLE, answered=True, stuck_since=now
+        )
         self._starts.note_joined(device)
         if self._members.handle_of(device) is None:  # a spare is never prepared
             self._starts.note_ready(device)
@@ -216,7 +218,7 @@ class Coordinator:
             f"its worker (pid {worker.pid} on {worker.host}) {reason}"
         )
         failure = Failure.of(ReplicaLostError(text))
-        self._members.seats[device] = Seat()
+        self._members.seats[device] = WorkerSlot()
         self._members.actions.append(Log(logging.WARNING, text))
         if (handle := self._members.handle_of(device)) is not None:
             self._starts.await_again(self._members.assignment.device_ordinals(handle), now)
@@ -224,7 +226,9 @@ class Coordinator:
         for request, relay in list(self._relays.items()):
             if device in relay.awaited:
                 is_load = isinstance(relay.message, Load)  # its successor will get the program
-                self._relay_back(device, Done(request) if is_load else Failed(request, failure))
+                self._relay_back(
+                    device, Succeeded(request) if is_load else Failed(request, failure)
+                )
 
     def _give_up(self, device: int, reason: str, now: float) -> None:
         error = ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")

@@ -3,18 +3,18 @@
 from collections.abc import Collection, Mapping
 
 from placer.assignment import DeviceAssignment
-from replica.protocol.messages import Activity, State, Wait
+from replica.protocol.messages import Activity, DeviceState, Wait
 
 
 def describe(activity: Activity, *, idle: str = "is idle") -> str:
     """Completes a sentence about a replica."""
     place = f"{activity.instruction}, step {activity.step}"
-    if activity.state is State.WAITING and activity.wait:
+    if activity.state is DeviceState.WAITING and activity.wait:
         return f"waits for {_awaited(activity, activity.wait)} in {place}"
     doing = {
-        State.IDLE: idle,
-        State.SILENT: "does not answer",
-        State.VACANT: "has no worker",
+        DeviceState.IDLE: idle,
+        DeviceState.SILENT: "does not answer",
+        DeviceState.VACANT: "has no worker",
     }.get(activity.state, "is computing")
     return f"{doing}; it last reached {place}" if activity.instruction else doing
 

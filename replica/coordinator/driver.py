@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Mapping
 import zmq
 
 from compiler.errors import InvalidArgumentError
-from replica.client.devices.link import Link
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
 from replica.protocol import codec
 from replica.protocol.fragments import Reassembly
-from replica.protocol.mailbox import Mailbox
+from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Hello, Message, Shutdown
+from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Listener
 
 _log = logging.getLogger("replica.coordinator")
@@ -71,7 +71,7 @@ class CoordinatorDriver(Link):
     ) -> None:
         self.shares_memory = shares_memory
         self._core, self._listener, self._launcher = core, listener, launcher
-        self._mailbox: Mailbox[Event | None] = Mailbox()
+        self._mailbox: PollableQueue[Event | None] = PollableQueue()
         self._candidates: dict[str, tuple[bytes, Hello]] = {}  # by name, until admitted
         self._peers: dict[int, bytes] = {}  # by device
         self._devices: dict[bytes, int] = {}

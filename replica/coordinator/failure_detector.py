@@ -10,8 +10,8 @@ from replica.coordinator.diagnosis import deadlocked, tabulate
 from replica.coordinator.events import Log
 from replica.coordinator.jobs import Job
 from replica.coordinator.membership import Membership
-from replica.coordinator.schedule import Schedule
-from replica.protocol.messages import Activity, Done, Failure, Heartbeat, Probe, Wait
+from replica.coordinator.scheduler import Scheduler
+from replica.protocol.messages import Activity, Failure, Heartbeat, ProbeWorker, Succeeded, Wait
 
 DEADLOCK = Failure.of(DeadlockError("deadlock: these replicas wait for what can never come"))
 
@@ -20,8 +20,8 @@ DEADLOCK = Failure.of(DeadlockError("deadlock: these replicas wait for what can 
 _PROBES_FOR_PROOF = 2
 
 
-class Watch:
-    def __init__(self, members: Membership, schedule: Schedule, now: float) -> None:
+class FailureDetector:
+    def __init__(self, members: Membership, schedule: Scheduler, now: float) -> None:
         self._members, self._schedule = members, schedule
         self._request = 0  # of the present round
         self._sent = self._pulsed = now
@@ -43,7 +43,7 @@ class Watch:
     def survey(self, request: int) -> None:
         self._surveys.append(request)
 
-    def hear(self, device: int, answer: Done, now: float) -> None:
+    def hear(self, device: int, answer: Succeeded, now: float) -> None:
         if answer.request == self._request and device in self._unanswered:
             self._unanswered.remove(device)
             if answer.results and isinstance(activity := answer.results[0], Activity):
@@ -70,7 +70,7 @@ class Watch:
             if not seat.answered:
                 seat.forget_wait(now)
             seat.heard = seat.answered = False
-        self._members.tell(self._unanswered, Probe(self._request))
+        self._members.tell(self._unanswered, ProbeWorker(self._request))
         if not self._unanswered:
             self._conclude(now)
         if now >= self._pulsed + self._members.timing.pulse_seconds:
@@ -86,7 +86,7 @@ class Watch:
     def _conclude(self, now: float) -> None:
         activities = tuple(seat.known_activity for seat in self._members.seats)
         for request in self._surveys_under_way:
-            self._members.answer(Done(request, activities))
+            self._members.answer(Succeeded(request, activities))
         self._surveys_under_way = []
         # What the probes say may be about the run before, if this one is newer than they are.
         jobs = [job for job in self._running_jobs() if job in self._finished_before]

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from replica.protocol.messages import Activity, Failure, Load, Message, QueueName, Run
+from replica.protocol.messages import Activity, Failure, Load, Message, QueueName, SubmitRun
 
 
 class Phase(enum.Enum):
@@ -22,10 +22,10 @@ class Phase(enum.Enum):
 
 @dataclass(eq=False)
 class Job:
-    """A `Run` that has not been answered."""
+    """A `SubmitRun` that has not been answered."""
 
-    run: Run
-    teams: list[Team]
+    run: SubmitRun
+    teams: list[ReplicaSet]
     deadline: float
     start_request: int = 0  # once started
     finished: dict[int, Message] = field(default_factory=dict)  # by device
@@ -37,14 +37,14 @@ class Job:
     def devices(self) -> list[int]:
         return [device for team in self.teams for device in team.devices]
 
-    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[Team, Load]]:
+    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[ReplicaSet, Load]]:
         for team, launch in zip(self.teams, self.run.launches):
             if program := loaded.get(launch.slot):
                 yield team, program
 
 
 @dataclass(eq=False)
-class Team:
+class ReplicaSet:
     """The devices of one device handle."""
 
     handle: int

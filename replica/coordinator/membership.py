@@ -12,21 +12,21 @@ from replica.coordinator.events import Action, ToClient, ToWorker
 from replica.coordinator.timing import Timing
 from replica.protocol.messages import (
     Activity,
+    DeviceState,
     Failed,
     Failure,
     MembershipUpdate,
     Message,
-    State,
     WorkerInfo,
 )
 
-VACANT = Activity(State.VACANT)
-SILENT = Activity(State.SILENT)
-IDLE = Activity(State.IDLE)
+VACANT = Activity(DeviceState.VACANT)
+SILENT = Activity(DeviceState.SILENT)
+IDLE = Activity(DeviceState.IDLE)
 
 
 @dataclass
-class Seat:
+class WorkerSlot:
     """A device, and its worker if it has one."""
 
     worker: WorkerInfo | None = None
@@ -70,7 +70,7 @@ class Membership:
     def __init__(self, replicas: int, devices: int, timing: Timing) -> None:
         self.timing = timing
         self.assignment = DeviceAssignment(replicas, devices // replicas)
-        self.seats = [Seat() for _ in range(devices)]
+        self.seats = [WorkerSlot() for _ in range(devices)]
         self.last_run = 0
         self.actions: list[Action] = []
         self._requests = itertools.count(1)

@@ -1,6 +1,6 @@
 """Everything that the client, the coordinator and the workers say to each other.
 
-A message with a `request` number is answered by exactly one `Done` or `Failed` with that number.
+A message with a `request` number is answered by one `Succeeded` or `Failed` with that number.
 The coordinator passes some of the client's messages on, under numbers of its own.
 
 A value has the same heap offset on every replica of its device handle, so one `Launch` serves all.
@@ -70,7 +70,7 @@ class WorkerInfo(Message):
     address: str = ""  # for workers on other hosts
 
 
-class State(enum.Enum):
+class DeviceState(enum.Enum):
     IDLE = "idle"
     COMPUTING = "computing"
     WAITING = "waiting"
@@ -92,7 +92,7 @@ class Wait(enum.Enum):
 class Activity(Message):
     """What a device is doing. `instruction` is the feed, channel or collective last reached."""
 
-    state: State
+    state: DeviceState
     instruction: str = ""
     step: int = 0  # how often this run has reached it
     wait: Wait | None = None
@@ -137,7 +137,7 @@ class Values(Message):
 # Answers.
 
 
-class Done(Message):
+class Succeeded(Message):
     request: int
     results: tuple[Message, ...] = ()
 
@@ -154,7 +154,7 @@ class Connect(Message):
     """A client in another process asks for the cluster, and says `Shutdown` when it leaves."""
 
 
-class Attach(Message):
+class AwaitWorkers(Message):
     """Answered with a `MembershipUpdate` once the device handle has all its workers."""
 
     request: int
@@ -188,10 +188,10 @@ class Launch(Message):
     arguments: bytes  # a u64 for each leaf
     counters: int | None = None
     events: int = -1  # a traced program's ring
-    posted: bool = False  # the client has started it through shared memory already
+    already_started: bool = False  # by the client, through shared memory
 
 
-class Run(Message):
+class SubmitRun(Message):
     """Answered, once no launch still runs, with a `RunTiming` per launch and replica."""
 
     request: int
@@ -226,7 +226,7 @@ class GetStatus(Message):
     request: int
 
 
-class Access(Message):
+class DeviceRequest(Message):
     """Has a worker do one of the operations below, for a client that cannot reach its memory."""
 
     request: int
@@ -330,7 +330,7 @@ class MembershipUpdate(Message):
     last_run: int = 0  # a new client numbers its launches from here
 
 
-class Lost(Message):
+class WorkerLost(Message):
     """A worker is gone, and with it all data on its device handle. Sent before anything is stopped.
 
     The client starts nothing more through shared memory once it has taken this in.
@@ -362,34 +362,34 @@ class Prepare(Message):
 
     request: int
     device: int
-    roster: MembershipUpdate
+    membership: MembershipUpdate
     empty_channels: tuple[int, ...] = ()
     empty_queues: bool = False
     forget_client: bool = False  # drop its programs and data too
     kept: tuple[QueueName, ...] = ()  # even if `empty_queues`
 
 
-class Start(Message):
+class StartRun(Message):
     """Answered with a `RunTiming`, unless it is stopped."""
 
     request: int
     launch: Launch
 
 
-class Route(Message):
+class RouteChannel(Message):
     """Tells the receiver of a channel where its sender is."""
 
     channel: int
     sender: WorkerInfo
 
 
-class Stop(Message):
+class StopRun(Message):
     """Answered, once nothing runs, with the `Activity` that it interrupted."""
 
     request: int
 
 
-class Probe(Message):
+class ProbeWorker(Message):
     """The heartbeat. Answered with an `Activity`."""
 
     request: int
@@ -414,14 +414,14 @@ class Hello(Message):
     worker: WorkerInfo
 
 
-class Logged(Message):
+class LogMessage(Message):
     level: int
     logger: str
     text: str
 
 
 class Callback(Message):
-    """A running program calls a function of the client, which answers with `Returned`."""
+    """A running program calls a function of the client, which answers with `CallbackResult`."""
 
     device: int
     number: int
@@ -430,7 +430,7 @@ class Callback(Message):
     operands: tuple[Payload, ...]
 
 
-class Returned(Message):
+class CallbackResult(Message):
     device: int
     number: int
     results: tuple[Payload, ...] = ()

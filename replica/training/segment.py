@@ -19,7 +19,7 @@ from replica.client.core import ClientCore
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.running.executable import Executable
-from replica.client.running.feeds import HostEnd
+from replica.client.running.host_queues import HostQueue
 from replica.data.chunks import Chunk, LentTable
 from replica.data.files import MappedFile, unchanged
 from replica.data.shared_table import SharedTable
@@ -94,8 +94,8 @@ class _Lane:
                 self.unsent.appendleft(replace(values, count=values.count - sent, leaves=rest))
                 return
 
-    def _end(self, queue: QueueName) -> HostEnd:
-        return HostEnd(self._device, self._replica, queue, _POLL_SECONDS)
+    def _end(self, queue: QueueName) -> HostQueue:
+        return HostQueue(self._device, self._replica, queue, _POLL_SECONDS)
 
     def receive(self, needed: int, fed: int) -> None:
         """Waits for the outputs before step `needed`, and takes any later ones that are there."""

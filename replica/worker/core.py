@@ -14,17 +14,17 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from replica import machine
 from replica.protocol import messages
-from replica.protocol.mailbox import SerialExecutor
 from replica.protocol.messages import (
     Activity,
-    Done,
+    DeviceState,
     Failed,
     Failure,
     Message,
     RunTiming,
-    State,
+    Succeeded,
     WorkerInfo,
 )
+from replica.thread_queues import SerialExecutor
 from replica.worker import reports
 from replica.worker.operations import Operations
 from replica.worker.programs import Programs
@@ -98,27 +98,27 @@ class Worker:
 
     def _dispatch(self, message: Message) -> None:
         match message:
-            case messages.Probe(request):
-                self._send(Done(request, (self._probe(),)))
-            case messages.Start():
+            case messages.ProbeWorker(request):
+                self._send(Succeeded(request, (self._probe(),)))
+            case messages.StartRun():
                 self._start(message)
-            case messages.Stop(request):
+            case messages.StopRun(request):
                 self._stop(request)
-            case messages.Access(request, _, operation):
+            case messages.DeviceRequest(request, _, operation):
                 if isinstance(operation, messages.CountQueues) and self._network and self._device:
                     self._network.deliver_fetched()
                 self._operations.serve(request, operation)
             case messages.Load(request):
                 self._programs.load(message)
-                self._send(Done(request))
+                self._send(Succeeded(request))
             case messages.Unload(slot):
                 self._programs.unload(slot)
             case messages.Prepare(request):
                 self._prepare(message)
-                self._send(Done(request))
-            case messages.Route(channel, sender) if self._device:
+                self._send(Succeeded(request))
+            case messages.RouteChannel(channel, sender) if self._device:
                 self._route(channel, sender)
-            case messages.Returned():
+            case messages.CallbackResult():
                 self._programs.accept(message)
             case messages.SetLogLevel(level):
                 logging.getLogger("replica").setLevel(level)
@@ -127,7 +127,7 @@ class Worker:
                 self._network.silence_seconds = 2 * seconds
 
     def _prepare(self, prepare: messages.Prepare) -> None:
-        roster = prepare.roster
+        roster = prepare.membership
         replica = prepare.device % roster.replicas
         if prepare.forget_client:
             self._forget_client()
@@ -182,19 +182,19 @@ class Worker:
     def status(self) -> DeviceStatus:
         return self._memory.status()
 
-    def _start(self, start: messages.Start) -> None:
+    def _start(self, start: messages.StartRun) -> None:
         launch = start.launch
-        _log.debug("%s run %d", "watching" if launch.posted else "starting", launch.number)
-        if not launch.posted:
+        _log.debug("%s run %d", "watching" if launch.already_started else "starting", launch.number)
+        if not launch.already_started:
             request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
             self._launcher.start(*request, launch.counters, launch.events)
 
         def report_end() -> None:
             with self._answering_errors(start):
                 if timed := self._await_end():
-                    self._send(Done(start.request, (timed,)))
+                    self._send(Succeeded(start.request, (timed,)))
 
-        self._waits.add(report_end)
+        self._waits.submit(report_end)
 
     def _await_end(self) -> RunTiming | None:
         """None if the run was stopped. It raises the reason if the run failed."""
@@ -212,16 +212,16 @@ class Worker:
 
     def _stop(self, request: int) -> None:
         activity = reports.interrupted(self._memory.status(), self._programs.sites())
-        if activity.state is State.IDLE and not all(self._launcher.outcomes()):
-            activity = Activity(State.COMPUTING)  # it has yet to take up the run
+        if activity.state is DeviceState.IDLE and not all(self._launcher.outcomes()):
+            activity = Activity(DeviceState.COMPUTING)  # it has yet to take up the run
         self._memory.abort()
 
         def report_stop() -> None:
             while not self._launcher.join(_ABORT_AGAIN_SECONDS):
                 self._memory.abort()
-            self._send(Done(request, (activity,)))
+            self._send(Succeeded(request, (activity,)))
 
-        self._waits.add(report_stop)
+        self._waits.submit(report_stop)
 
     def _probe(self) -> Activity:
         before, self._probed = self._probed, self._memory.status()

@@ -13,7 +13,7 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from replica.device_access import Check, SharedAccess
 from replica.protocol import messages
-from replica.protocol.messages import Dequeue, Done, Enqueue, Failed, Failure, Message
+from replica.protocol.messages import Dequeue, Enqueue, Failed, Failure, Message, Succeeded
 from replica.protocol.packing import arrays_of
 from transport.shm.device_memory import DeviceMemory
 
@@ -31,7 +31,7 @@ class Operations:
             self._interruptions[operation.token] = threading.Event()
             self._threads.submit(self._serve_queue, request, operation)
         else:
-            self._send(Done(request, self._do(operation)))
+            self._send(Succeeded(request, self._do(operation)))
 
     def interrupt_all(self) -> None:
         for interruption in list(self._interruptions.values()):
@@ -66,7 +66,7 @@ class Operations:
                 raise FailedPreconditionError("the wait was interrupted")
 
         try:
-            self._send(Done(request, self._use_queue(operation, check)))
+            self._send(Succeeded(request, self._use_queue(operation, check)))
         except Exception as error:
             self._send(Failed(request, Failure.of(error)))
         finally:

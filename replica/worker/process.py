@@ -12,8 +12,16 @@ import zmq
 from compiler.errors import InvalidArgumentError
 from replica.protocol import codec
 from replica.protocol.fragments import fragmented
-from replica.protocol.mailbox import Mailbox
-from replica.protocol.messages import Failed, Failure, Heartbeat, Hello, Logged, Message, Shutdown
+from replica.protocol.messages import (
+    Failed,
+    Failure,
+    Heartbeat,
+    Hello,
+    LogMessage,
+    Message,
+    Shutdown,
+)
+from replica.thread_queues import PollableQueue
 from replica.worker.core import Worker
 from transport.messages import wire
 from transport.net.network import PeerNetwork
@@ -44,7 +52,7 @@ class _ForwardedLogs(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(Logged(record.levelno, record.name, self.format(record)))
+        self._send(LogMessage(record.levelno, record.name, self.format(record)))
 
 
 def serve(
@@ -58,7 +66,7 @@ def serve(
 
     True means that the coordinator goes on, but has given this worker up.
     """
-    outbox: Mailbox[Message] = Mailbox()
+    outbox: PollableQueue[Message] = PollableQueue()
     logging.getLogger("replica").addHandler(_ForwardedLogs(outbox.put))
     worker = Worker(outbox.put, threads, network)
     try:
@@ -69,7 +77,11 @@ def serve(
 
 
 def _relay(
-    line: Line, worker: Worker, name: str, outbox: Mailbox[Message], should_end: Callable[[], bool]
+    line: Line,
+    worker: Worker,
+    name: str,
+    outbox: PollableQueue[Message],
+    should_end: Callable[[], bool],
 ) -> bool:
     poller = zmq.Poller()
     poller.register(line.socket, zmq.POLLIN)

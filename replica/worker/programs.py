@@ -14,7 +14,7 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica.protocol import packing
-from replica.protocol.messages import Callback, Consumed, Load, Message, Returned
+from replica.protocol.messages import Callback, CallbackResult, Consumed, Load, Message
 from transport.device.executor import DeviceExecutor, StoppedError
 from transport.shm.device_memory import DeviceMemory
 
@@ -32,7 +32,7 @@ class Programs:
         self._unbound: dict[int, Load] = {}  # by slot, until there is a device
         self._sites: dict[int, Sequence[Site]] = {}
         self._calls = itertools.count()
-        self._returned: queue.SimpleQueue[Returned] = queue.SimpleQueue()
+        self._returned: queue.SimpleQueue[CallbackResult] = queue.SimpleQueue()
 
     def sites(self) -> Sequence[Site]:
         """Of the program that runs, or ran last."""
@@ -79,7 +79,7 @@ class Programs:
                 if not len(self._memory.channel(channel)):
                     self._memory.drop_channel(channel)
 
-    def accept(self, returned: Returned) -> None:
+    def accept(self, returned: CallbackResult) -> None:
         self._returned.put(returned)
 
     def _record(self, site: int, leaves: list[Array]) -> None:
@@ -103,7 +103,7 @@ class Programs:
         if is_recorded:
             self._record(index, results)
 
-    def _await_return(self, number: int) -> Returned:
+    def _await_return(self, number: int) -> CallbackResult:
         while not self._memory.control.abort:
             with contextlib.suppress(queue.Empty):
                 returned = self._returned.get(timeout=_ABORT_CHECK_SECONDS)

@@ -16,7 +16,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
-from replica.protocol.messages import Activity, Failure, State, Wait
+from replica.protocol.messages import Activity, DeviceState, Failure, Wait
 from transport.status import Code, DeviceStatus
 
 _WAITS = {
@@ -47,10 +47,10 @@ def _site(sites: Sequence[Site], index: int | None) -> Site | None:
 
 
 def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -> Activity:
-    state, site = State[status.state.name], _site(sites, status.site)
-    if site is None or state is State.IDLE:
+    state, site = DeviceState[status.state.name], _site(sites, status.site)
+    if site is None or state is DeviceState.IDLE:
         return Activity(state)
-    if state is State.COMPUTING:
+    if state is DeviceState.COMPUTING:
         return Activity(state, site.label, status.visits)
     return _waiting(status, site, stuck)
 
@@ -58,7 +58,7 @@ def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -
 def interrupted(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
     """Like `activity`, but it also says where a run that has ended got to."""
     present, site = activity(status, sites), _site(sites, status.site)
-    if site is None or present.state is not State.IDLE:
+    if site is None or present.state is not DeviceState.IDLE:
         return present
     if status.code is Code.MISMATCH:
         return _waiting(status, site, stuck=True)
@@ -68,7 +68,7 @@ def interrupted(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
 def _waiting(status: DeviceStatus, site: Site, stuck: bool) -> Activity:
     wait = Wait.HOST if site.with_host else _WAITS[site.entry]
     peer = status.peer if wait is Wait.COLLECTIVE else None
-    return Activity(State.WAITING, site.label, status.visits, wait, peer, site.channel, stuck)
+    return Activity(DeviceState.WAITING, site.label, status.visits, wait, peer, site.channel, stuck)
 
 
 def explain(

@@ -10,7 +10,7 @@ from replica.api import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver
 from replica.launchers.local.launcher import LocalLauncher
-from replica.launchers.local.processes import Workers
+from replica.launchers.local.processes import WorkerProcesses
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Listener
 
@@ -27,7 +27,7 @@ def start(way, replicas, devices=None):
     listener = Listener(private_address())
     return Client(
         CoordinatorDriver(
-            core, listener, LocalLauncher(Workers(listener.address, devices or replicas, 1))
+            core, listener, LocalLauncher(WorkerProcesses(listener.address, devices or replicas, 1))
         )
     )
 

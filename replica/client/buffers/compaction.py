@@ -22,7 +22,7 @@ _MAX_WASTE = 4  # times the bytes that are still wanted
 _LOOKS = 4  # for each new tuple; above one, so that the looking keeps up
 
 
-class Tuples:
+class TupleCompactor:
     """Of one client."""
 
     def __init__(self) -> None:

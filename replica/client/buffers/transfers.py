@@ -14,7 +14,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from replica.client.buffers.global_data import GlobalData, Place, ValueLayout, form_of
-from replica.client.buffers.values import exact_host_value
+from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.logical_device import DeviceEpoch
 from replica.protocol import packing
 

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.lir.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
-from replica.client.devices.leftovers import Leftovers
-from replica.client.devices.link import Link, Session
 from replica.client.devices.logical_device import LogicalDevice
+from replica.client.devices.stale_queues import StaleQueues
 from replica.client.handles import Device, DeviceHandle
 from replica.client.inspection.status import ClusterStatus, DeviceStatus
+from replica.client.session import Session
 from replica.coordinator.diagnosis import describe
 from replica.protocol import messages
+from replica.protocol.link import Link
 from replica.protocol.messages import Activity, Failure, MembershipUpdate, WorkerInfo
 from transport.native.launches import post_and_await
 from transport.native.library import address_of
@@ -28,7 +29,7 @@ class Cluster:
     def __init__(self, link: Link) -> None:
         self.session = session = Session(link)
         try:
-            first_roster = session.ask(messages.Attach, 0)
+            first_roster = session.ask(messages.AwaitWorkers, 0)
             if link.shares_memory:
                 address_of(post_and_await)  # loads the native code while the workers start
             self._assemble(session.result(first_roster)[0])
@@ -43,14 +44,14 @@ class Cluster:
         self.target = _choose_target(self._workers)
         self._assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
         self.capacity = _capacity(self._workers, self.replicas)
-        self.leftovers = Leftovers(session, self.replicas)
+        self.leftovers = StaleQueues(session, self.replicas)
         self.logical = [
             LogicalDevice(session, self._assignment, handle, self.capacity, self.leftovers)
             for handle in range(self._assignment.computations)
         ]
         owner = next(session.numbers)
         self.handles = [DeviceHandle(d.handle, tuple(d.ordinals), owner) for d in self.logical]
-        session.listeners[messages.Lost] = lambda lost: self.logical[lost.handle].lose(lost)
+        session.listeners[messages.WorkerLost] = lambda lost: self.logical[lost.handle].lose(lost)
         session.listeners[messages.Heartbeat] = self._on_pulse
         session.listeners[Failure] = self._on_end
         self.last_run = max(roster.last_run, *(d.attached().last_run for d in self.logical))
@@ -70,7 +71,7 @@ class Cluster:
     def devices(self) -> tuple[Device, ...]:
         workers = [worker for device in self.logical for worker in device.attached().workers]
         if len(workers) < self.size:
-            [roster] = self.session.call(messages.Attach, 0)
+            [roster] = self.session.call(messages.AwaitWorkers, 0)
             workers += roster.workers[len(workers) :]
         return tuple(Device(n, w.host, w.pid) for n, w in enumerate(workers) if w)
 
@@ -111,7 +112,7 @@ class Cluster:
     def _on_pulse(self, pulse: messages.Heartbeat) -> None:
         for device in self.logical:
             if self.session.link.shares_memory:
-                self.session.errands.add(device.trim)  # freeing gigabytes takes a while
+                self.session.background.submit(device.trim)  # freeing gigabytes takes a while
             else:
                 device.trim()
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from concurrent.futures import Future
 
-from replica.client.devices.link import Results, Session
+from replica.client.session import Results, Session
 from replica.protocol import messages
-from replica.protocol.messages import State
+from replica.protocol.messages import DeviceState
 
 CHECK_SECONDS = 0.5
 ADVICE = (
@@ -40,7 +40,9 @@ class ClientDeadlock:
         return self._equal_surveys >= _EQUAL_SURVEYS
 
     def _record(self, activities: Results) -> None:
-        is_still = all(activity.stuck or activity.state is State.IDLE for activity in activities)
+        is_still = all(
+            activity.stuck or activity.state is DeviceState.IDLE for activity in activities
+        )
         state = activities, self._session.open_requests
         self._equal_surveys = self._equal_surveys + 1 if is_still and state == self._state else 1
         self._state = state if is_still else None

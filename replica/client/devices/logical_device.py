@@ -13,9 +13,9 @@ from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
 from replica.client.devices.lease import Lease
-from replica.client.devices.leftovers import Leftovers
-from replica.client.devices.link import Session
 from replica.client.devices.message_access import MessageAccess
+from replica.client.devices.stale_queues import StaleQueues
+from replica.client.session import Session
 from replica.coordinator.diagnosis import tabulate
 from replica.device_access import DeviceAccess, SharedAccess
 from replica.protocol import messages
@@ -102,7 +102,7 @@ class LogicalDevice:
         assignment: DeviceAssignment,
         handle: int,
         capacity: int,
-        leftovers: Leftovers,
+        leftovers: StaleQueues,
     ) -> None:
         self.session, self.handle, self._assignment = session, handle, assignment
         self.ordinals = assignment.device_ordinals(handle)
@@ -127,7 +127,7 @@ class LogicalDevice:
         """Waits, if it must, for a lost worker to be replaced."""
         self.session.check_open()
         while (residence := self.residence) is None:
-            answer = self.session.ask(messages.Attach, self.handle)
+            answer = self.session.ask(messages.AwaitWorkers, self.handle)
             self.session.link.wait(answer, None if timeout is None else max(timeout, _ASK_SECONDS))
             if not answer.done():
                 cause = f": {self._last_loss.text}" if self._last_loss else ""
@@ -149,7 +149,7 @@ class LogicalDevice:
         if residence:
             residence.end(failure)
 
-    def lose(self, lost: messages.Lost) -> None:
+    def lose(self, lost: messages.WorkerLost) -> None:
         self._last_loss = lost.failure
         self.note_failure(lost.failure)
         self.leftovers.note_loss(self, lost.failure)

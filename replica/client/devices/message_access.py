@@ -9,10 +9,10 @@ import numpy as np
 
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.client.devices.link import Results, Session
+from replica.client.session import Results, Session
 from replica.device_access import Check
 from replica.protocol import messages
-from replica.protocol.messages import Access, Message, QueueName, Values
+from replica.protocol.messages import DeviceRequest, Message, QueueName, Values
 from replica.protocol.packing import arrays_of
 
 _PIECE_BYTES = 16 << 20  # heartbeats share the socket, and must not wait long behind data
@@ -45,7 +45,7 @@ class MessageAccess:
             pass
 
     def release(self, offset: int, size: int) -> None:
-        self._session.ask(Access, self._device, messages.Release(offset, size))
+        self._session.ask(DeviceRequest, self._device, messages.Release(offset, size))
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
         token = next(self._session.numbers)
@@ -70,18 +70,18 @@ class MessageAccess:
         return None
 
     def close_infeed(self) -> None:
-        self._session.call(Access, self._device, messages.CloseInfeed())
+        self._session.call(DeviceRequest, self._device, messages.CloseInfeed())
 
     def _pipelined(self, operations: Iterator[Message]) -> Iterator[Results]:
         answers = []
         for operation in operations:
-            answers.append(self._session.ask(Access, self._device, operation))
+            answers.append(self._session.ask(DeviceRequest, self._device, operation))
             if len(answers) == _PIECES_IN_FLIGHT:
                 yield self._session.result(answers.pop(0))
         yield from map(self._session.result, answers)
 
     def _await(self, token: int, operation: Message, check: Check) -> Results:
-        answer = self._session.ask(Access, self._device, operation)
+        answer = self._session.ask(DeviceRequest, self._device, operation)
         try:
             while not answer.done():
                 self._session.link.wait(answer, _CHECK_SECONDS)
@@ -90,7 +90,7 @@ class MessageAccess:
         except BaseException as error:
             if self._session.failure:
                 raise
-            self._session.ask(Access, self._device, messages.Interrupt(token))
+            self._session.ask(DeviceRequest, self._device, messages.Interrupt(token))
             # The operation may have won the race, and then its value must not be dropped.
             self._session.link.wait(answer, None if isinstance(error, Exception) else 0)
             if not isinstance(error, Exception) or answer.exception():

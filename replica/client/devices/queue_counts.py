@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeAlias
 
-from replica.client.devices.link import Results, Session
 from replica.client.devices.queue_uses import QueueId
+from replica.client.session import Results, Session
 from replica.protocol import messages
 from replica.protocol.messages import QueueCount
 
@@ -59,7 +59,7 @@ class WorkerQueues:
             for replica in range(self._replicas):
                 request, answer = self._session.expect()
                 device = handle * self._replicas + replica
-                self._session.link.send(messages.Access(request, device, message))
+                self._session.link.send(messages.DeviceRequest(request, device, message))
                 asked.append((group, answer))
         return asked
 

@@ -18,12 +18,12 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from replica.client.inspection.chrome_trace import Track, write_trace
-from replica.client.inspection.events import Reading, Ring, ring_bytes
+from replica.client.inspection.event_rings import EventBatch, EventReader, ring_bytes
 
 if TYPE_CHECKING:
-    from replica.client.devices.link import Link
     from replica.client.devices.logical_device import DeviceEpoch
     from replica.client.running.executable import Executable
+    from replica.protocol.link import Link
 
 _log = logging.getLogger("replica.client")
 
@@ -39,13 +39,13 @@ class _Recorder:
         capacity = 1 << (MAX_EVENTS // len(ordinals)).bit_length() - 1
         self.block = residence.device.allocate(ring_bytes(capacity))
         heaps = (link.heap_of(d) or residence.access(r) for r, d in enumerate(ordinals))
-        self._rings = [Ring(heap, self.block.offset, capacity) for heap in heaps]
+        self._rings = [EventReader(heap, self.block.offset, capacity) for heap in heaps]
 
     @property
     def is_over(self) -> bool:
         return self._executable() is None or self.residence.failure is not None
 
-    def read(self) -> dict[int, Reading]:
+    def read(self) -> dict[int, EventBatch]:
         """By replica. A distant worker that is lost takes its events with it."""
         readings = {}
         for replica, ring in enumerate(self._rings):
@@ -106,7 +106,7 @@ class Timeline:
             oldest = sum(len(track.steps) for track in self._tracks.popleft())
             self._kept, self._dropped = self._kept - oldest, self._dropped + oldest
 
-    def _as_tracks(self, recorder: _Recorder, readings: dict[int, Reading]) -> list[Track]:
+    def _as_tracks(self, recorder: _Recorder, readings: dict[int, EventBatch]) -> list[Track]:
         """A step that never ended lasts until now, or until a lost worker's peers stopped."""
         device = recorder.residence.device
         hosts = {replica: recorder.residence.workers[replica].host for replica in readings}

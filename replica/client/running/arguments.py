@@ -13,11 +13,11 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, shape_of
 from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.host_values import exact_host_value
 from replica.client.buffers.transfers import download, upload
-from replica.client.buffers.values import exact_host_value
-from replica.client.devices.link import Session
 from replica.client.devices.logical_device import DeviceEpoch
 from replica.client.running.executable import Executable
+from replica.client.session import Session
 
 T = TypeVar("T")
 

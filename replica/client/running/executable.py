@@ -30,11 +30,12 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.cache import Cache
 from compiler.runtime.program import Program, Site
 from replica.client.buffers.global_data import ValueLayout, form_of
-from replica.client.buffers.values import exact_host_value
-from replica.client.devices.link import Link, Session
+from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.logical_device import DeviceEpoch
 from replica.client.devices.queue_uses import queue_uses
+from replica.client.session import Session
 from replica.protocol import messages, packing
+from replica.protocol.link import Link
 from replica.protocol.messages import Failure
 
 HostFunction: TypeAlias = Callable[..., Any]
@@ -239,9 +240,11 @@ class Loader:
         # Looked up now: once its run is stopped, the slot may be given to another program.
         if executable := self._loaded.get(call.slot):
             link = self._session.link
-            self._session.callbacks.add(lambda: link.send(self._call_back(executable, call)))
+            self._session.callbacks.submit(lambda: link.send(self._call_back(executable, call)))
 
-    def _call_back(self, executable: Executable, call: messages.Callback) -> messages.Returned:
+    def _call_back(
+        self, executable: Executable, call: messages.Callback
+    ) -> messages.CallbackResult:
         self._session.called_back = (threading.get_ident(), call.device)
         try:
             site = executable._program.sites[call.site]
@@ -251,10 +254,10 @@ class Loader:
         except BaseException as error:
             _log.debug("a callback raised", exc_info=True)
             failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
-            return messages.Returned(call.device, call.number, failure=Failure.of(failure))
+            return messages.CallbackResult(call.device, call.number, failure=Failure.of(failure))
         finally:
             self._session.called_back = None
-        return messages.Returned(call.device, call.number, results)
+        return messages.CallbackResult(call.device, call.number, results)
 
 
 def _unload(link: Link, slot: int, free_slots: deque[int]) -> None:

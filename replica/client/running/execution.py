@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from compiler.errors import ReplicaError
 from replica.client.buffers.global_data import GlobalData
-from replica.client.devices.leftovers import Part
-from replica.client.devices.link import Results, Session
 from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice
+from replica.client.devices.stale_queues import Part
 from replica.client.running.executable import Executable
-from replica.client.running.future import Execution
+from replica.client.running.future import RunFuture
+from replica.client.running.pending_launch import results_of
 from replica.client.running.preparation import PreparedLaunch
-from replica.client.running.run_results import results_of
+from replica.client.session import Results, Session
 from replica.protocol import messages
 from replica.protocol.messages import Failure, Launch
 
@@ -108,11 +108,11 @@ class Executor:
         runs: Sequence[PreparedLaunch],
         timeout: float | None,
         outcome: Callable[[list[GlobalData]], T],
-    ) -> Execution[T]:
+    ) -> RunFuture[T]:
         """Has the coordinator start these together, after all that it was given before."""
         request, answer = self._session.expect()
         devices = [run.residence.device for run in runs]
-        execution = Execution[T](devices, request)
+        execution = RunFuture[T](devices, request)
         if timeout is not None:
             self._session.timed_runs.add(request)
         answer.add_done_callback(functools.partial(self._on_answer, runs, execution, outcome))
@@ -121,7 +121,7 @@ class Executor:
                 _log.debug(
                     "request %d runs %s on handle %d", request, run.executable, device.handle
                 )
-                if run.launch.posted:
+                if run.launch.already_started:
                     device.claims.add(request)  # this thread has the gate already
                 else:
                     device.claim(request)
@@ -132,7 +132,7 @@ class Executor:
                 launches = tuple(replace(r.launch, number=r.launch.number or number) for r in runs)
                 parts = [Part(device, run.executable._queues) for run, device in zip(runs, devices)]
                 elapsed, uses_queues = sum(r.elapsed for r in runs), any(p.uses for p in parts)
-                message = messages.Run(request, launches, timeout, elapsed, uses_queues)
+                message = messages.SubmitRun(request, launches, timeout, elapsed, uses_queues)
                 if uses_queues:
                     devices[0].leftovers.send(message, parts)
                 else:
@@ -147,8 +147,8 @@ class Executor:
         result: GlobalData,
         request: tuple[int, int, int, int, bytes],
         timeout: float | None,
-    ) -> Execution[GlobalData]:
-        launch = Launch(residence.device.handle, residence.epoch, *request, posted=True)
+    ) -> RunFuture[GlobalData]:
+        launch = Launch(residence.device.handle, residence.epoch, *request, already_started=True)
         blocks = [data._block for data in (result, *arguments)]
         prepared = PreparedLaunch(executable, residence, launch, result, blocks)
         prepared.elapsed = min(timeout or 0.0, DIRECT_SECONDS)
@@ -157,7 +157,7 @@ class Executor:
     def _on_answer(
         self,
         runs: Sequence[PreparedLaunch],
-        execution: Execution[T],
+        execution: RunFuture[T],
         outcome: Callable[[list[GlobalData]], T],
         answer: Future[Results],
     ) -> None:
@@ -184,7 +184,9 @@ class Executor:
         if error or not is_read:
             conclude()
         else:
-            self._session.errands.add(conclude)  # it reads from the workers, so not on this thread
+            self._session.background.submit(
+                conclude
+            )  # it reads from the workers, so not on this thread
 
 
 def _only(results: list[GlobalData]) -> GlobalData:

@@ -20,7 +20,7 @@ _DEADLOCK = messages.Failure.of(
 )
 
 
-class Execution(Future[T], Generic[T]):
+class RunFuture(Future[T], Generic[T]):
     """A run's future. `cancel` also stops a program that is running."""
 
     def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
@@ -52,7 +52,9 @@ class Execution(Future[T], Generic[T]):
         if self.done():
             super().add_done_callback(fn)
         else:
-            super().add_done_callback(lambda _: self._session.done_callbacks.add(lambda: fn(self)))
+            super().add_done_callback(
+                lambda _: self._session.done_callbacks.submit(lambda: fn(self))
+            )
 
     def _settle(self, outcome: T | BaseException) -> None:
         with contextlib.suppress(InvalidStateError):  # it was cancelled

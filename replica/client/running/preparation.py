@@ -26,7 +26,7 @@ from replica.client.running.arguments import (
     placed_arguments,
 )
 from replica.client.running.executable import Executable, Loader
-from replica.client.running.run_results import zeroed_counters
+from replica.client.running.pending_launch import zeroed_counters
 from replica.protocol.messages import Launch
 from replica.protocol.packing import EMPTY
 

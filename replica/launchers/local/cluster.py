@@ -13,7 +13,7 @@ from placer.assignment import assign_devices
 from replica._exports import collector_paused
 from replica.coordinator.sizes import checked_threads
 from replica.coordinator.timing import Timing
-from replica.launchers.local.processes import Workers
+from replica.launchers.local.processes import WorkerProcesses
 from replica.machine import usable_cores, usable_memory_bytes
 from transport.messages.private_addresses import private_address
 
@@ -45,7 +45,7 @@ def local_cluster(
     timing, address = Timing.from_environment(), private_address()
     with contextlib.ExitStack() as undo:
         undo.callback(address.close)
-        workers = Workers(str(address), devices, threads)
+        workers = WorkerProcesses(str(address), devices, threads)
         undo.callback(workers.close)
         with collector_paused():  # these load while the workers do, which takes just as long
             from replica.api import Client

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from replica.coordinator.driver import Launcher
 from replica.coordinator.events import Busy, Exited
-from replica.launchers.local.processes import Workers, describe_exit
+from replica.launchers.local.processes import WorkerProcesses, describe_exit
 from replica.protocol.messages import Hello
 
 
 class LocalLauncher(Launcher):
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerProcesses) -> None:
         self._workers, self._by_device = workers, workers.by_device
 
     def start(self, address: str) -> None:

@@ -85,7 +85,7 @@ def _stat(folder: Path) -> list[str]:
     return (folder / "stat").read_text().rpartition(")")[2].split()
 
 
-class Workers:
+class WorkerProcesses:
     """A process for each device. They start at once, before the coordinator does."""
 
     def __init__(self, address: str, devices: int, threads: int) -> None:

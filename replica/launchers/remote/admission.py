@@ -13,7 +13,7 @@ from replica.protocol.messages import Hello
 _FRESH_SECONDS = 3.0  # a worker without a device says Hello every second
 
 
-class Seating(Launcher):
+class Admission(Launcher):
     """The first workers are placed together, once enough have come. Later ones fill vacancies.
 
     Any more than are needed stand by. Without a topology, all hosts count as one rack.

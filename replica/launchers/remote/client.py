@@ -14,8 +14,7 @@ import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica.api import Client
-from replica.client.devices.link import Link
-from replica.client.running.feeds import checked_timeout
+from replica.client.running.host_queues import checked_timeout
 from replica.coordinator.timing import Timing, settings_in_environment
 from replica.launchers.remote.addresses import (
     ADDRESS_VARIABLE,
@@ -26,17 +25,18 @@ from replica.launchers.remote.addresses import (
 )
 from replica.protocol import codec
 from replica.protocol.fragments import Reassembly
-from replica.protocol.mailbox import Mailbox
+from replica.protocol.link import Link
 from replica.protocol.messages import (
     Connect,
     Failure,
     Heartbeat,
-    Logged,
+    LogMessage,
     Message,
     SetTiming,
     Shutdown,
     Welcome,
 )
+from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Dialer
 
 _KNOCK_SECONDS = 0.1
@@ -109,7 +109,7 @@ class RemoteLink(Link):
     def __init__(self, dialer: Dialer, silence_seconds: float, shares_memory: bool) -> None:
         self._dialer, self._silence_seconds = dialer, silence_seconds
         self.shares_memory = shares_memory
-        self._outbox: Mailbox[Message] = Mailbox()
+        self._outbox: PollableQueue[Message] = PollableQueue()
 
     def open(self, deliver: Callable[[Message], None]) -> None:
         self._thread = threading.Thread(
@@ -175,7 +175,7 @@ class RemoteLink(Link):
 def _hand_over(message: Message, deliver: Callable[[Message], None]) -> None:
     if isinstance(message, Failure):
         raise message.error()
-    if isinstance(message, Logged):
+    if isinstance(message, LogMessage):
         logging.getLogger(message.logger).log(message.level, "%s", message.text)
     else:
         deliver(message)

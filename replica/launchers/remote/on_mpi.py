@@ -16,10 +16,10 @@ from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.sizes import checked_size, checked_threads
 from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
-from replica.launchers.remote.admission import Seating
+from replica.launchers.remote.admission import Admission
 from replica.launchers.remote.ranks import RankListener, line_from
-from replica.launchers.remote.server import Server, network_timing
-from replica.protocol.messages import Failure, Hello, Logged, Lost, Message
+from replica.launchers.remote.server import CoordinatorServer, network_timing
+from replica.protocol.messages import Failure, Hello, LogMessage, Message, WorkerLost
 from replica.worker.process import Line, serve
 from transport.messages.sockets import Dialer
 from transport.net.mpi import MpiBackend
@@ -39,7 +39,7 @@ def run_rank(
     """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
     world = _world()
     replicas, devices = checked_size(world.size if replicas is None else replicas, world.size)
-    seating, threads = Seating(replicas, devices, topology), checked_threads(threads)
+    seating, threads = Admission(replicas, devices, topology), checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
     control, network = MpiBackend(world.Dup()), PeerNetwork(MpiBackend(world.Dup()))
@@ -85,10 +85,10 @@ def _abort(world: Any, reason: str) -> NoReturn:
     os._exit(1)  # the standard lets an abort return
 
 
-class _Job(Server):
+class _Job(CoordinatorServer):
     """It serves for as long as the script runs. MPI replaces no rank, so a loss ends the job."""
 
-    def __init__(self, world: Any, listener: RankListener, seating: Seating) -> None:
+    def __init__(self, world: Any, listener: RankListener, seating: Admission) -> None:
         super().__init__(listener, seating, network_timing())
         self._world, self.address = world, listener.address
         self._unheard = set(range(world.size))
@@ -135,11 +135,11 @@ class _Job(Server):
 
     def _do(self, action: events.Action) -> None:
         match action:
-            case events.ToClient(Lost(failure=failure)):
+            case events.ToClient(WorkerLost(failure=failure)):
                 self._fail(failure)
             case events.Kill():
-                pass  # its `Lost` follows
+                pass  # its `WorkerLost` follows
             case events.Log(level, text, logger):  # this process's own log goes to the coordinator
-                self._tell_client(Logged(level, logger, text))
+                self._tell_client(LogMessage(level, logger, text))
             case _:
                 super()._do(action)

@@ -16,7 +16,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Resou
 from placer.placement import Location, place
 from replica import machine
 from replica.api import Client
-from replica.client.running.feeds import checked_timeout
+from replica.client.running.host_queues import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited
@@ -24,8 +24,8 @@ from replica.coordinator.sizes import checked_size, checked_threads
 from replica.launchers.local.processes import describe_exit, worker_environment
 from replica.launchers.remote.addresses import peer_address
 from replica.launchers.remote.server import network_timing
-from replica.protocol.mailbox import Mailbox
 from replica.protocol.messages import Hello
+from replica.thread_queues import PollableQueue
 from transport.messages.keys import Keys
 from transport.messages.sockets import Listener
 
@@ -167,7 +167,7 @@ class RayLauncher(Launcher):
         self._ray, self._group, self._bundles, self._keys = ray, group, bundles, keys
         self._actor_class = ray.remote(num_cpus=group.threads)(WorkerActor)
         self._workers: dict[int, _Running] = {}
-        self._ended: Mailbox[tuple[int, str, Future[int]]] = Mailbox()
+        self._ended: PollableQueue[tuple[int, str, Future[int]]] = PollableQueue()
         self._serial = itertools.count()
 
     def start(self, address: str) -> None:

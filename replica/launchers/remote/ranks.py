@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from replica.machine import host_name
-from replica.protocol.mailbox import Mailbox
+from replica.thread_queues import PollableQueue
 from replica.worker.process import Line
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
@@ -88,7 +88,7 @@ class RankDialer:
 
     def __init__(self, backend: NetBackend) -> None:
         self._backend = backend
-        self._inbox: Mailbox[Packet] = Mailbox()
+        self._inbox: PollableQueue[Packet] = PollableQueue()
         self._drained: deque[Packet] = deque()
         self._pump = _Pump(backend, self._inbox.put)
         self.socket = self._inbox.fileno()

@@ -11,7 +11,7 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver
 from replica.coordinator.timing import Timing
-from replica.launchers.remote.admission import Seating
+from replica.launchers.remote.admission import Admission
 from replica.protocol import codec
 from replica.protocol.fragments import fragmented
 from replica.protocol.messages import (
@@ -19,7 +19,7 @@ from replica.protocol.messages import (
     Failure,
     Heartbeat,
     Hello,
-    Logged,
+    LogMessage,
     Message,
     Shutdown,
     Welcome,
@@ -43,13 +43,13 @@ class _Client:
     heard_at: float
 
 
-class Server(CoordinatorDriver):
+class CoordinatorServer(CoordinatorDriver):
     """A peer is gone when its connection is. One that dials again is a stranger.
 
     `open` starts it. Its `deliver` is given nothing but the failure that ends the server.
     """
 
-    def __init__(self, listener: Listener, seating: Seating, timing: Timing) -> None:
+    def __init__(self, listener: Listener, seating: Admission, timing: Timing) -> None:
         core = Coordinator(seating.replicas, seating.devices, timing, time.monotonic())
         super().__init__(core, listener, seating)
         self._seating, self._timing = seating, timing
@@ -136,7 +136,7 @@ class Server(CoordinatorDriver):
             case events.Kill(device) if device in self._peers:
                 self._tell(self._peers[device], DISMISSED)
             case events.Log(level, text, logger):
-                self._tell_client(Logged(level, logger, text))
+                self._tell_client(LogMessage(level, logger, text))
         super()._do(action)
 
     def _tell_client(self, message: Message) -> None:

@@ -16,12 +16,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from compiler.errors import FailedPreconditionError
-from replica.client.devices.link import Link
-from replica.protocol.mailbox import SerialExecutor
+from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Message
 from replica.simulator.clock import Action
 from replica.simulator.cluster.worker import Worker
 from replica.simulator.cluster.world import World
+from replica.thread_queues import SerialExecutor
 
 _TURN_SECONDS = 0.002  # between a thread's tries to take over from the one that moves the clock
 _WATCH_SECONDS = 0.05
@@ -36,7 +36,7 @@ class SimulatedLink(Link):
         self.world, self._seed = world, seed
         self.runs = weakref.WeakSet[Future[Any]]()  # the futures that the user has been given
         self._mail = queue.SimpleQueue[Action]()
-        self._turn = threading.RLock()  # an errand may itself wait
+        self._turn = threading.RLock()  # an task may itself wait
         self._closed = threading.Event()
 
     def open(self, deliver: Callable[[Message], None]) -> None:
@@ -65,7 +65,7 @@ class SimulatedLink(Link):
     def first_seed(self) -> int:
         return random.Random(f"runs {self._seed}").getrandbits(56)
 
-    def errands(self, name: str) -> SerialExecutor:
+    def serial_executor(self, name: str) -> SerialExecutor:
         return _PostedErrands(name, self.post)
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
@@ -153,8 +153,8 @@ class _PostedErrands(SerialExecutor):
         super().__init__(name)
         self._post, self._pending = post, deque[Action]()
 
-    def add(self, errand: Callable[[], object]) -> None:
-        self._pending.append(errand)
+    def submit(self, task: Callable[[], object]) -> None:
+        self._pending.append(task)
         self._post(self._do_pending)
 
     def close(self) -> None:

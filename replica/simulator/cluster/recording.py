@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.runtime import abi
-from replica.client.inspection import events
+from replica.client.inspection import event_rings
 from replica.protocol.messages import Launch
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.memory import sparse_memory
@@ -57,11 +57,11 @@ class _Ring:
     """The ring that the client reads, and a draft of it that the program writes."""
 
     def __init__(self, memory: Array) -> None:
-        self._head, self._rows = events.parts_of(memory)
+        self._head, self._rows = event_rings.parts_of(memory)
         self._head.last_ns = self._head.last_cycle = 1
-        draft = np.frombuffer(sparse_memory(events.ring_bytes(len(self._rows))), np.uint8)
+        draft = np.frombuffer(sparse_memory(event_rings.ring_bytes(len(self._rows))), np.uint8)
         abi.EventRing.from_buffer(draft.data).mask = self._head.mask
-        self._draft, self._drafted = events.parts_of(draft)
+        self._draft, self._drafted = event_rings.parts_of(draft)
         self.draft_address = ctypes.addressof(self._draft)
 
     def take_draft(self, is_whole: bool) -> Array:

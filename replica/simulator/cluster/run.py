@@ -14,7 +14,7 @@ from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from replica.protocol import packing
-from replica.protocol.messages import Callback, Consumed, Returned, RunTiming, Start
+from replica.protocol.messages import Callback, CallbackResult, Consumed, RunTiming, StartRun
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.cluster.queues import Form, Queue, Tap
 from replica.simulator.cluster.recording import Recording
@@ -35,7 +35,9 @@ _RUN_AHEAD_PICOSECONDS = 100_000_000
 class Run:
     """A stretch is computed at once, and its virtual time is spent before its site is entered."""
 
-    def __init__(self, worker: Worker, start: Start, program: SharedProgram, fiber: Fiber) -> None:
+    def __init__(
+        self, worker: Worker, start: StartRun, program: SharedProgram, fiber: Fiber
+    ) -> None:
         self._worker, self.request, self._launch = worker, start.request, start.launch
         self._program, self._fiber, self.sites = program, fiber, program.program.sites
         self._clock, self._processor = worker.world.clock, worker.processor
@@ -230,7 +232,7 @@ class Run:
     def _call_number(self) -> int:
         return self._launch.number << 32 | self._progress
 
-    def accept(self, returned: Returned) -> None:
+    def accept(self, returned: CallbackResult) -> None:
         def fill() -> None:
             if returned.failure:
                 raise returned.failure.error()

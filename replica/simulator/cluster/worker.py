@@ -18,12 +18,12 @@ from compiler.runtime.program import Site
 from replica.protocol import messages
 from replica.protocol.messages import (
     Dequeue,
-    Done,
     Enqueue,
     Failed,
     Failure,
     Message,
     QueueName,
+    Succeeded,
     WorkerInfo,
 )
 from replica.simulator.cluster.processor import Processor
@@ -99,7 +99,7 @@ class Worker:
 
     def answer(self, request: int, outcome: tuple[Message, ...] | Exception) -> None:
         failed = isinstance(outcome, Exception)
-        self.send(Failed(request, Failure.of(outcome)) if failed else Done(request, outcome))  # type: ignore[arg-type]
+        self.send(Failed(request, Failure.of(outcome)) if failed else Succeeded(request, outcome))  # type: ignore[arg-type]
 
     def report_failure(self, raised: BaseException | None) -> None:
         assert self._run
@@ -123,15 +123,15 @@ class Worker:
         """The results, if the message is to be answered now."""
         run, sites = self._run, self._run.sites if self._run else ()
         match message:
-            case messages.Probe():
+            case messages.ProbeWorker():
                 return (reports.activity(self.status(), sites, bool(run and run.probe_is_stuck())),)
-            case messages.Access(request, _, Enqueue() | Dequeue() as operation):
+            case messages.DeviceRequest(request, _, Enqueue() | Dequeue() as operation):
                 self._use_queue(request, operation)
-            case messages.Access(_, _, operation):
+            case messages.DeviceRequest(_, _, operation):
                 return self._do(operation)
-            case messages.Start():
+            case messages.StartRun():
                 self._start(message)
-            case messages.Stop():
+            case messages.StopRun():
                 activity = reports.interrupted(self.status(), sites)
                 if run:
                     run.stop()
@@ -147,15 +147,15 @@ class Worker:
                 for name in list(self._queues) if empties_all else channels:
                     self.queue(name).reset()
                 return ()
-            case messages.Route(channel, sender):
+            case messages.RouteChannel(channel, sender):
                 self.senders[channel] = self.world.workers[int(sender.locator)]
                 if run:
                     run.retry()
-            case messages.Returned() if run:
+            case messages.CallbackResult() if run:
                 run.accept(message)
         return None
 
-    def _start(self, start: messages.Start) -> None:
+    def _start(self, start: messages.StartRun) -> None:
         self.log("starting run %d", start.launch.number)
         program = self._programs[start.launch.slot]
         if not self._fiber or self._fiber[0] is not program:

@@ -76,7 +76,7 @@ class World:
                 return
 
     def from_client(self, message: Message) -> None:
-        if isinstance(message, messages.Run) and message.timeout is not None:
+        if isinstance(message, messages.SubmitRun) and message.timeout is not None:
             number = message.launches[0].number
             self.deadlines[number] = deadline = self.clock.now + message.timeout
             self.clock.at(deadline, lambda: self.deadlines.pop(number), is_work=False)
@@ -164,9 +164,9 @@ class World:
 def _payload_bytes(message: Message) -> int:
     """Of the arrays that a transfer or feed carries."""
     match message:
-        case messages.Access(operation=inner) | messages.Enqueue(values=inner):
+        case messages.DeviceRequest(operation=inner) | messages.Enqueue(values=inner):
             return _payload_bytes(inner)
-        case messages.Done(results=[inner]):
+        case messages.Succeeded(results=[inner]):
             return _payload_bytes(inner)
         case messages.Write(data=data):
             return len(data)

@@ -6,7 +6,7 @@ from clusters import COUNT, VECTOR, built, eventually, repeated
 
 import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from replica.client.running.feeds import HostEnd
+from replica.client.running.host_queues import HostQueue
 
 SUM = built(lambda b: b.all_reduce(b.infeed(COUNT)))
 SUMS = repeated(lambda b, trip: b.outfeed(b.all_reduce(b.infeed(COUNT))))
@@ -122,13 +122,13 @@ def test_a_value_meant_for_a_run_that_has_failed_unnoticed_is_refused(client):
 def test_a_value_that_is_on_its_way_as_its_run_fails_is_a_leftover(client, monkeypatch):
     run = started(client, SUM, "infeed", "infeed")
 
-    def enqueue_late(end, values, enqueue=HostEnd.enqueue):
+    def enqueue_late(end, values, enqueue=HostQueue.enqueue):
         run.cancel()
         client.execute(built(lambda b: None))  # by its end, the queues have been counted
         return enqueue(end, values)
 
     with monkeypatch.context() as patch:
-        patch.setattr(HostEnd, "enqueue", enqueue_late)
+        patch.setattr(HostQueue, "enqueue", enqueue_late)
         client.transfer_to_infeed(np.int32(1))
     with pytest.raises(FailedPreconditionError, match="still holds values"):
         client.execute_async(SUM)

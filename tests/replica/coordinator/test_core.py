@@ -15,12 +15,12 @@ from replica.coordinator.timing import Timing
 from replica.protocol import codec, messages
 from replica.protocol.messages import (
     Activity,
-    Done,
+    DeviceState,
     Failed,
     Failure,
     Launch,
     RunTiming,
-    State,
+    Succeeded,
     Wait,
 )
 from transport.messages import wire
@@ -50,35 +50,35 @@ class ModelWorker:
 
     def activity(self):
         if not self.running:
-            return Activity(State.IDLE)
+            return Activity(DeviceState.IDLE)
         return self.world.plans[self.running.launch.number].get(("activity", self.device)) or (
-            Activity(State.COMPUTING)
+            Activity(DeviceState.COMPUTING)
         )
 
     def hear(self, message):
         match message:
             case _ if not self.alive:
                 pass
-            case messages.Start(_, launch):
+            case messages.StartRun(_, launch):
                 assert self.prepared and not self.running and launch.slot in self.slots
                 assert launch.number > self.last_number
                 self.running, self.last_number = message, launch.number
                 seconds = self.world.plans[launch.number].get(self.device, 0.001)
                 self.world.after(seconds, lambda: self.finish(message))
-            case messages.Stop(request):
-                self.say(Done(request, (self.activity(),)))
+            case messages.StopRun(request):
+                self.say(Succeeded(request, (self.activity(),)))
                 self.running = None
-            case messages.Probe(request):
-                self.say(Done(request, (self.activity(),)))
+            case messages.ProbeWorker(request):
+                self.say(Succeeded(request, (self.activity(),)))
             case messages.Prepare(request):
                 assert not self.running
                 self.prepared = True
-                self.say(Done(request))
+                self.say(Succeeded(request))
             case messages.Load(request, slot):
                 self.slots.add(slot)
-                self.say(Done(request))
-            case messages.Access(request):
-                self.say(Done(request))
+                self.say(Succeeded(request))
+            case messages.DeviceRequest(request):
+                self.say(Succeeded(request))
 
     def finish(self, start):
         if self.alive and self.running is start:
@@ -87,7 +87,7 @@ class ModelWorker:
             self.say(
                 Failed(start.request, failure)
                 if failure
-                else Done(start.request, (RunTiming(1, 1),))
+                else Succeeded(start.request, (RunTiming(1, 1),))
             )
 
 
@@ -170,9 +170,9 @@ class World:
                     self.logs.append(text)
 
     def hear(self, message):
-        if isinstance(message, messages.Lost):
+        if isinstance(message, messages.WorkerLost):
             self.epochs[message.handle] = message.epoch
-        if isinstance(message, Done | Failed):
+        if isinstance(message, Succeeded | Failed):
             self.answer_counts[message.request] += 1
             self.answers[message.request], self.answered_at[message.request] = message, self.now
             if (buffer := self.buffers.get(message.request)) is not None:
@@ -198,7 +198,7 @@ class World:
             Launch(h, self.epochs[h], request, slot, 0, self.buffers[request], b"")
             for h, slot in zip(handles, slots or itertools.repeat(0))
         )
-        self.send(messages.Run(request, launches, timeout))
+        self.send(messages.SubmitRun(request, launches, timeout))
         return request
 
     def pass_time(self, seconds):
@@ -243,9 +243,9 @@ def act_at_random(world, runs):
             world.ask(messages.Reset, handles[0])
         case "other":
             world.ask(messages.GetStatus)
-            world.ask(messages.Attach, handles[0])
+            world.ask(messages.AwaitWorkers, handles[0])
             world.ask(messages.Load, choose.randrange(1, 9), b"code")
-            world.ask(messages.Access, choose.choice(devices), messages.Read(0, 8))
+            world.ask(messages.DeviceRequest, choose.choice(devices), messages.Read(0, 8))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -274,7 +274,7 @@ def test_a_crash_is_named_at_once_and_the_worker_replaced():
             "its worker (pid 101 on host) was killed by SIGSEGV"
         )
     again = world.run()
-    assert isinstance(world.pass_time(1).answers[again], Done)
+    assert isinstance(world.pass_time(1).answers[again], Succeeded)
 
 
 def test_a_run_whose_arguments_were_lost_on_its_way_does_not_start():
@@ -287,9 +287,9 @@ def test_a_run_whose_arguments_were_lost_on_its_way_does_not_start():
 
 def test_a_slow_replica_is_left_alone_but_a_silent_one_is_killed():
     world = World().pass_time(1)
-    waiting = Activity(State.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
+    waiting = Activity(DeviceState.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
     slow = world.run({0: 500, 1: 500, ("activity", 0): waiting})
-    assert isinstance(world.pass_time(501).answers[slow], Done)
+    assert isinstance(world.pass_time(501).answers[slow], Succeeded)
     [warning] = world.logs
     assert warning == (
         "replica 0 has been waiting for 60 s\n"
@@ -352,12 +352,18 @@ def test_queued_runs_time_out_by_their_own_deadlines_and_the_rest_keep_their_ord
         world.pass_time(seconds)
         assert [n for n, run in enumerate(runs) if run in world.answers] == ended
     world.pass_time(70)
-    assert [n for n, run in enumerate(runs) if isinstance(world.answers[run], Done)] == [0, 2, 6]
+    assert [n for n, run in enumerate(runs) if isinstance(world.answers[run], Succeeded)] == [
+        0,
+        2,
+        6,
+    ]
 
 
 def test_waiting_for_a_replica_that_has_finished_is_a_deadlock():
     world = World().pass_time(1)
-    waiting = Activity(State.WAITING, "all-reduce.1 (a.py:3)", 7, Wait.COLLECTIVE, 1, stuck=True)
+    waiting = Activity(
+        DeviceState.WAITING, "all-reduce.1 (a.py:3)", 7, Wait.COLLECTIVE, 1, stuck=True
+    )
     run = world.run({0: FOREVER, ("activity", 0): waiting})
     assert world.pass_time(1).failure(run).splitlines()[1:] == [
         "  replica 0 waits for replica 1 in all-reduce.1 (a.py:3), step 7",
@@ -369,11 +375,11 @@ def test_waiting_for_a_replica_that_has_finished_is_a_deadlock():
 def test_a_slow_replica_that_releases_its_peer_and_finishes_is_no_deadlock(seconds):
     """The peer answers a probe, is then released, and the round ends late with that old answer."""
     world = World(devices=3).pass_time(1)
-    waiting = Activity(State.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
+    waiting = Activity(DeviceState.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)
     run = world.run({0: 5, 1: seconds, ("activity", 0): waiting})
     world.pause(2, 4)
     world.after(seconds, lambda: world.plans[run].pop(("activity", 0)))
-    assert isinstance(world.pass_time(6).answers[run], Done)
+    assert isinstance(world.pass_time(6).answers[run], Succeeded)
 
 
 def test_waiting_for_a_replica_that_waits_for_the_client_is_no_deadlock():
@@ -381,8 +387,8 @@ def test_waiting_for_a_replica_that_waits_for_the_client_is_no_deadlock():
     plan = {
         0: FOREVER,
         1: FOREVER,
-        ("activity", 0): Activity(State.WAITING, "sum", 1, Wait.COLLECTIVE, 1, stuck=True),
-        ("activity", 1): Activity(State.WAITING, "in", 1, Wait.INFEED, stuck=True),
+        ("activity", 0): Activity(DeviceState.WAITING, "sum", 1, Wait.COLLECTIVE, 1, stuck=True),
+        ("activity", 1): Activity(DeviceState.WAITING, "in", 1, Wait.INFEED, stuck=True),
     }
     run = world.run(plan)
     assert run not in world.pass_time(100).answers
@@ -394,7 +400,9 @@ def test_a_receiver_is_deadlocked_only_once_its_sender_is_known_to_be():
     world.ask(messages.Load, 2, b"code", (8,), (7,))
 
     def receiving(device, channel):
-        activity = Activity(State.WAITING, "recv", 1, Wait.RECEIVE, channel=channel, stuck=True)
+        activity = Activity(
+            DeviceState.WAITING, "recv", 1, Wait.RECEIVE, channel=channel, stuck=True
+        )
         return {device: FOREVER, ("activity", device): activity}
 
     first = world.pass_time(1).run(receiving(0, 8), [0], slots=[1])
@@ -414,7 +422,7 @@ def test_the_lowest_failing_replica_is_named():
 
 def test_workers_that_cannot_start_are_given_up():
     world = World(can_start=False)
-    attach = world.ask(messages.Attach, 0)
+    attach = world.ask(messages.AwaitWorkers, 0)
     assert "cannot be started: it exited with status 1" in world.pass_time(3).failure(attach)
 
 
@@ -424,7 +432,7 @@ def test_failed_starts_back_off_and_a_call_outlasts_a_short_outage():
     world.crash(1)
     run = world.pass_time(5).run()
     world.can_start = True
-    assert isinstance(world.pass_time(5).answers[run], Done)
+    assert isinstance(world.pass_time(5).answers[run], Succeeded)
     gaps = [after - before for before, after in itertools.pairwise(world.spawned_at)]
     assert all(gap >= 0.05 * 2**n for n, gap in enumerate(gaps)) and len(gaps) >= 5
 
@@ -442,7 +450,7 @@ def test_a_device_recovers_after_a_long_outage(is_called):
     world.can_start = True
     if is_called:
         run = world.run()
-        assert isinstance(world.pass_time(1).answers[run], Done)
+        assert isinstance(world.pass_time(1).answers[run], Succeeded)
     assert world.pass_time(0 if is_called else 31).workers[1]
 
 
@@ -461,7 +469,7 @@ def test_a_start_that_hangs_is_killed_and_tried_again():
     run = world.run()
     assert "did not join within 5 s" in world.pass_time(5.1).failure(run)
     run = world.run()
-    assert isinstance(world.pass_time(1).answers[run], Done)
+    assert isinstance(world.pass_time(1).answers[run], Succeeded)
 
 
 def test_a_worker_that_dies_as_it_is_prepared_is_a_failed_start(monkeypatch):
@@ -472,7 +480,7 @@ def test_a_worker_that_dies_as_it_is_prepared_is_a_failed_start(monkeypatch):
 
     monkeypatch.setattr(ModelWorker, "hear", hear)
     world = World()
-    attach = world.ask(messages.Attach, 0)
+    attach = world.ask(messages.AwaitWorkers, 0)
     assert "cannot be started: it was killed by SIGSEGV" in world.pass_time(5).failure(attach)
 
 
@@ -485,10 +493,10 @@ def test_a_preparation_that_fails_is_tried_again_for_the_next_call(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ModelWorker, "hear", hear)
         world = World()
-        attach = world.ask(messages.Attach, 0)
+        attach = world.ask(messages.AwaitWorkers, 0)
         assert "cannot get ready to run: too many files" in world.pass_time(1).failure(attach)
     run = world.run()
-    assert isinstance(world.pass_time(1).answers[run], Done)
+    assert isinstance(world.pass_time(1).answers[run], Succeeded)
 
 
 def test_a_suspension_counts_against_no_stop_and_no_start():
@@ -497,10 +505,10 @@ def test_a_suspension_counts_against_no_stop_and_no_start():
     world.pass_time(0.1).pause(0, 3600.3)
     world.send(messages.Cancel(run))
     world.crash(1)
-    attach = world.pass_time(0.02).ask(messages.Attach, 1)
+    attach = world.pass_time(0.02).ask(messages.AwaitWorkers, 1)
     world.pass_time(0.02).now += 3600
     world.handle(events.Tick())
-    assert isinstance(world.pass_time(2).answers[attach], Done)
+    assert isinstance(world.pass_time(2).answers[attach], Succeeded)
     assert "cancelled" in world.failure(run) and world.workers[0] is worker
 
 
@@ -512,7 +520,7 @@ def test_a_replacement_that_never_comes_ends_the_wait_but_may_still_join():
     assert "replica 1 did not join within 5 s" in world.pass_time(5).failure(run)
     spawn(1)
     run = world.pass_time(1).run()
-    assert isinstance(world.pass_time(1).answers[run], Done)
+    assert isinstance(world.pass_time(1).answers[run], Succeeded)
 
 
 def test_calls_do_not_each_wait_in_full_for_a_worker_that_is_overdue():
@@ -529,7 +537,7 @@ def test_a_worker_that_is_busy_starting_is_waited_for():
     world = World(timing=Timing(join_seconds=5)).pass_time(1)
     world.spawn = lambda device: None
     world.crash(1)
-    attach = world.pass_time(1).ask(messages.Attach, 0)
+    attach = world.pass_time(1).ask(messages.AwaitWorkers, 0)
     for _ in range(10):
         world.pass_time(1).handle(events.Busy(1))
     assert attach not in world.answers
@@ -546,8 +554,8 @@ def test_a_client_that_leaves_has_its_runs_stopped():
 def test_requests_for_devices_that_do_not_exist_are_refused():
     world = World().pass_time(1)
     refused = [
-        world.ask(messages.Attach, 1),
-        world.ask(messages.Access, -1, messages.CloseInfeed()),
+        world.ask(messages.AwaitWorkers, 1),
+        world.ask(messages.DeviceRequest, -1, messages.CloseInfeed()),
         world.run(handles=(0, 0)),
         world.run(handles=()),
     ]

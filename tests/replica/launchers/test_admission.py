@@ -6,7 +6,7 @@ import pytest
 
 from placer.topology import Topology
 from replica.launchers.remote import admission
-from replica.launchers.remote.admission import Seating
+from replica.launchers.remote.admission import Admission
 from replica.protocol.messages import Hello, WorkerInfo
 
 
@@ -22,7 +22,7 @@ def clock(monkeypatch):
 
 
 def test_neighbours_share_a_host_whatever_the_order_of_arrival_and_after_a_loss():
-    seats = Seating(4, 4)
+    seats = Admission(4, 4)
     assert [seats.admit(hello(name)) for name in ("b1", "a1", "b1", "b2")] == [{}] * 4
     assert seats.shortage() == "has 3 of its 4 workers"
     assert seats.admit(hello("a2")) == {"a1": 0, "a2": 1, "b1": 2, "b2": 3}
@@ -34,14 +34,14 @@ def test_neighbours_share_a_host_whatever_the_order_of_arrival_and_after_a_loss(
 
 
 def test_hosts_of_one_rack_get_neighbouring_devices():
-    seats = Seating(4, 4, Topology(hosts=["a", "c", "b", "x"], hosts_per_rack=2))
+    seats = Admission(4, 4, Topology(hosts=["a", "c", "b", "x"], hosts_per_rack=2))
     *_, admitted = [seats.admit(hello(name)) for name in "abcd"]
     assert admitted == {"a": 0, "c": 1, "b": 2, "d": 3}
     assert seats.unlisted_hosts == ["d"]
 
 
 def test_a_worker_that_has_fallen_silent_gets_no_device(clock):
-    seats = Seating(2, 2)
+    seats = Admission(2, 2)
     for now, name, admitted in [(0, "a1", {}), (10, "a2", {}), (11, "a3", {"a2": 0, "a3": 1})]:
         clock.now = now
         assert seats.admit(hello(name)) == admitted

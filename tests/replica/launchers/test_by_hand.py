@@ -19,7 +19,7 @@ from compiler.lir.target import TARGETS, native_target
 from replica.cli import main
 from replica.launchers.remote.server import DISMISSED
 from replica.protocol import codec
-from replica.protocol.messages import Access, Heartbeat, Hello, Read
+from replica.protocol.messages import DeviceRequest, Heartbeat, Hello, Read
 from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer
@@ -162,7 +162,7 @@ def test_what_a_stranger_sends_does_no_harm(cluster):
         cluster.callback(stranger.close)
         stranger.socket.send(b"nonsense")
         stranger.send(wire.Packet({Hello.__name__: [1, 2]}))
-        stranger.send(codec.encode(Access(1, 0, Read(0, 8))))
+        stranger.send(codec.encode(DeviceRequest(1, 0, Read(0, 8))))
         stranger.send(codec.encode(Heartbeat()))
         assert codec.decode(stranger.receive(60)) == DISMISSED
         assert total(client) == [7, 7]

@@ -10,13 +10,15 @@ from replica.protocol import codec, messages
 from transport.messages import wire
 
 SHAPE = Shape.tuple_of(Shape(np.float32, (2, 3), (0, 1)))
-WAITING = messages.Activity(messages.State.WAITING, "sum", 3, messages.Wait.COLLECTIVE, 1)
+WAITING = messages.Activity(messages.DeviceState.WAITING, "sum", 3, messages.Wait.COLLECTIVE, 1)
 WORKER = messages.WorkerInfo("host", 1, "x86-64", 1, 2, 3, 4, "locator")
 MESSAGES = [
-    messages.Access(1, 0, messages.Enqueue(2, 7, messages.Values(SHAPE, 1, (b"data",)), None)),
-    messages.Access(1, 0, messages.Dequeue(2, "outfeed", None, 1, 1, 0.5)),
-    messages.Done(2, (WAITING, messages.MembershipUpdate(2, (WORKER, None)))),
-    messages.Run(3, (messages.Launch(0, 0, 1, 2, 2**64 - 1, 64, b"\0" * 8),), 1.5),
+    messages.DeviceRequest(
+        1, 0, messages.Enqueue(2, 7, messages.Values(SHAPE, 1, (b"data",)), None)
+    ),
+    messages.DeviceRequest(1, 0, messages.Dequeue(2, "outfeed", None, 1, 1, 0.5)),
+    messages.Succeeded(2, (WAITING, messages.MembershipUpdate(2, (WORKER, None)))),
+    messages.SubmitRun(3, (messages.Launch(0, 0, 1, 2, 2**64 - 1, 64, b"\0" * 8),), 1.5),
 ]
 
 

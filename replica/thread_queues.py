@@ -16,7 +16,7 @@ T = TypeVar("T")
 _log = logging.getLogger("replica.client")
 
 
-class Mailbox(Generic[T]):
+class PollableQueue(Generic[T]):
     """A queue that a poller can wait for. `put` is safe in finalizers, and after `close`."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class SerialExecutor:
         self._lock = threading.Lock()
         self._closed = False
 
-    def add(self, errand: Callable[[], object]) -> None:
+    def submit(self, task: Callable[[], object]) -> None:
         with self._lock:
             if not self._closed:
                 if self._queue is None:
@@ -67,9 +67,9 @@ class SerialExecutor:
                     threading.Thread(
                         target=_do_all, args=(self._queue,), name=self._name, daemon=True
                     ).start()
-                self._queue.put(errand)
+                self._queue.put(task)
                 return
-        _do(errand)
+        _do(task)
 
     def close(self) -> None:
         """Errands already added are still done; later ones are done by whoever adds them."""
@@ -79,14 +79,14 @@ class SerialExecutor:
                 self._queue.put(None)
 
 
-def _do_all(errands: queue.SimpleQueue[Callable[[], object] | None]) -> None:
-    while errand := errands.get():
-        _do(errand)
-        del errand  # it may be all that keeps a buffer alive
+def _do_all(tasks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+    while task := tasks.get():
+        _do(task)
+        del task  # it may be all that keeps a buffer alive
 
 
-def _do(errand: Callable[[], object]) -> None:
+def _do(task: Callable[[], object]) -> None:
     try:
-        errand()
+        task()
     except Exception:
         _log.exception("a callback failed")

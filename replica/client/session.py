@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import abc
-import concurrent.futures
-import contextlib
 import itertools
 import logging
 import os
-import threading
-import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
-from replica.client.inspection.events import Heap
 from replica.client.inspection.timeline import Timeline
 from replica.coordinator.timing import Timing
 from replica.protocol import messages
-from replica.protocol.mailbox import SerialExecutor
-from replica.protocol.messages import Done, Failed, Failure, Message
+from replica.protocol.link import Link
+from replica.protocol.messages import Failed, Failure, Message, Succeeded
+from replica.thread_queues import SerialExecutor
 
-Results: TypeAlias = tuple[Any, ...]  # the messages of a `Done`
+Results: TypeAlias = tuple[Any, ...]  # the messages of a `Succeeded`
 
 _WORKERS_LOGS = logging.getLogger("replica.worker"), logging.getLogger("replica.transport")
 
@@ -33,50 +28,6 @@ FORKED = Failure.of(
         "a client works only in the process that made it; start another in this forked child"
     )
 )
-
-
-class Link(abc.ABC):
-    """Carries messages between a client and a coordinator, in order."""
-
-    shares_memory = False  # with every worker; if not, all data travels in messages
-    is_simulated = False  # its workers tell the time by counting the steps of their programs
-
-    @abc.abstractmethod
-    def open(self, deliver: Callable[[Message], None]) -> None:
-        """Starts giving `deliver` the coordinator's messages, one at a time.
-
-        A bare `Failure` says that the link has broken for good.
-        """
-
-    @abc.abstractmethod
-    def send(self, message: Message) -> None:
-        """From any thread or finalizer, even after `close`. It must not wait for an answer."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """From any thread, the delivering one included."""
-
-    def wait(self, future: Future[Any], timeout: float | None) -> None:
-        """Every wait of the client for the cluster passes here, so a virtual clock can advance."""
-        with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
-            # A subclass's own method may lead back here.
-            Future.exception(future, timeout and min(timeout, threading.TIMEOUT_MAX))
-
-    def now(self) -> float:
-        """Seconds, on the clock by which `wait` counts."""
-        return time.monotonic()
-
-    def heap_of(self, device: int) -> Heap | None:
-        """A way to the heap of a device that lives in this process, which takes it no time."""
-        return None
-
-    def first_seed(self) -> int:
-        """For runs that are given none."""
-        return int.from_bytes(os.urandom(7))
-
-    def errands(self, name: str) -> SerialExecutor:
-        """For work that the cluster waits on, and that may itself wait on the cluster."""
-        return SerialExecutor(name)
 
 
 class Session:
@@ -89,8 +40,8 @@ class Session:
         self.pid = os.getpid()
         self.failure: Failure | None = None  # why no more can be asked
         self.listeners: dict[type[Message], Callable[[Any], None]] = {}
-        self.errands = link.errands("replica-errands")
-        self.callbacks = link.errands("replica-callbacks")  # those that programs call
+        self.background = link.serial_executor("replica-background")
+        self.callbacks = link.serial_executor("replica-callbacks")  # those that programs call
         self.done_callbacks = SerialExecutor("replica-done-callbacks")  # those of futures
         self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
         self.timeline = Timeline(link)
@@ -101,7 +52,12 @@ class Session:
         self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)
         self._open: dict[int, Future[Results]] = {}
         self._log_level = logging.WARNING
-        closers = (link.close, self.errands.close, self.callbacks.close, self.done_callbacks.close)
+        closers = (
+            link.close,
+            self.background.close,
+            self.callbacks.close,
+            self.done_callbacks.close,
+        )
         self._finalizer = weakref.finalize(self, _close_all, self.pid, closers)
         weak_deliver = weakref.WeakMethod(self._deliver)
         link.open(lambda message: deliver(message) if (deliver := weak_deliver()) else None)
@@ -155,9 +111,9 @@ class Session:
             self.failure = self.failure or message
             for request in list(self._open):
                 self._deliver(Failed(request, self.failure))
-        if isinstance(message, Done | Failed):
+        if isinstance(message, Succeeded | Failed):
             if answer := self._open.pop(message.request, None):
-                if isinstance(message, Done):
+                if isinstance(message, Succeeded):
                     answer.set_result(message.results)
                 else:
                     answer.set_exception(message.failure.error())

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError
-from replica.client.devices.link import Session
 from replica.client.devices.queue_counts import Counts, WorkerQueues, describe_held
 from replica.client.devices.queue_uses import ChannelEnds, QueueId, QueueUse
+from replica.client.session import Session
 from replica.protocol import messages
 from replica.protocol.messages import Failure, QueueName
 
@@ -56,7 +56,7 @@ class _Notice(NamedTuple):
     is_loss: bool
 
 
-class Leftovers:
+class StaleQueues:
     """Of one client. Its `note_` methods never wait, as the link's thread calls them."""
 
     def __init__(self, session: Session, replicas: int) -> None:
@@ -111,10 +111,12 @@ class Leftovers:
                     "them with reset_device(), or run on another device handle"
                 )
 
-    def send(self, run: messages.Run, parts: Sequence[Part]) -> None:
+    def send(self, run: messages.SubmitRun, parts: Sequence[Part]) -> None:
         """Sends a run that uses queues, unless one has become stale since it was admitted."""
         with self._lock:
-            if not run.launches[0].posted and (refusal := self._refusal(self._queues_of(parts))):
+            if not run.launches[0].already_started and (
+                refusal := self._refusal(self._queues_of(parts))
+            ):
                 self._session.refuse(run.request, refusal)
             else:
                 self._runs[run.request] = _Run(parts)

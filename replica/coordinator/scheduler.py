@@ -15,22 +15,22 @@ from dataclasses import replace
 from compiler.errors import DeadlineExceededError, DeadlockError, FailedPreconditionError
 from replica.coordinator.channels import Channels
 from replica.coordinator.diagnosis import tabulate
-from replica.coordinator.jobs import Deadlines, Job, Phase, Team
+from replica.coordinator.jobs import Deadlines, Job, Phase, ReplicaSet
 from replica.coordinator.membership import SILENT, VACANT, Membership
 from replica.protocol.messages import (
     Activity,
-    Done,
     Failed,
     Failure,
     Load,
-    Lost,
     Message,
     Paused,
     Prepare,
     QueueName,
-    Run,
-    Start,
-    Stop,
+    StartRun,
+    StopRun,
+    SubmitRun,
+    Succeeded,
+    WorkerLost,
 )
 
 CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
@@ -39,13 +39,13 @@ _CLIENT_LEFT = Failure.of(FailedPreconditionError("the client has left"))
 _WANT_A_TABLE = {DeadlineExceededError.__name__, DeadlockError.__name__}
 
 
-class Schedule:
+class Scheduler:
     """Its methods note what has happened; `advance` then does all that has become possible."""
 
     def __init__(self, members: Membership, programs: dict[int, Load]) -> None:
         self._members, self._programs = members, programs
         handles = range(members.assignment.computations)
-        self.teams = [Team(h, members.assignment.device_ordinals(h)) for h in handles]
+        self.teams = [ReplicaSet(h, members.assignment.device_ordinals(h)) for h in handles]
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
         self._deadlines = Deadlines()
@@ -57,7 +57,7 @@ class Schedule:
         stops = (team.stop_deadline for team in self.teams if team.phase is Phase.STOPPING)
         return min((self._deadlines.earliest, *stops))
 
-    def submit(self, run: Run, now: float) -> None:
+    def submit(self, run: SubmitRun, now: float) -> None:
         teams = [self.teams[launch.handle] for launch in run.launches]
         deadline = math.inf if run.timeout is None else now + run.timeout - run.elapsed
         job = self.jobs[run.request] = Job(run, teams, deadline)
@@ -94,7 +94,7 @@ class Schedule:
         team = self.teams[handle]
         team.epoch, team.last_loss, team.given_up = team.epoch + 1, failure, None
         team.awaited.discard(device)
-        self._members.answer(Lost(handle, team.epoch, failure))
+        self._members.answer(WorkerLost(handle, team.epoch, failure))
         if team.job:
             team.job.interrupted.setdefault(device, VACANT)
         self._fail_all(team, failure, now)
@@ -147,18 +147,18 @@ class Schedule:
         if job.start_request:
             self._channels.discard_between(job)
 
-    def hear(self, device: int, answer: Done | Failed, now: float) -> None:
+    def hear(self, device: int, answer: Succeeded | Failed, now: float) -> None:
         handle = self._members.handle_of(device)
         if handle is None:
             return
         team = self.teams[handle]
         job = team.job
-        if answer.request == team.request and isinstance(answer, Done):
+        if answer.request == team.request and isinstance(answer, Succeeded):
             team.awaited.discard(device)
             if job and answer.results and isinstance(activity := answer.results[0], Activity):
                 job.interrupted.setdefault(device, activity)
         elif job and answer.request == job.start_request:
-            if isinstance(answer, Done):
+            if isinstance(answer, Succeeded):
                 job.finished[device] = answer.results[0]
             elif job.worker_failures or not job.failure:
                 job.worker_failures[device] = answer.failure
@@ -173,7 +173,7 @@ class Schedule:
         stopping = (team for team in self.teams if team.phase is Phase.STOPPING)
         return [d for team in stopping if team.stop_deadline <= now for d in self._late(team, now)]
 
-    def _late(self, team: Team, now: float) -> list[int]:
+    def _late(self, team: ReplicaSet, now: float) -> list[int]:
         seats = self._members.seats
         late = sorted(d for d in team.awaited if not seats[d].is_starved(self._members.timing, now))
         team.stop_deadline = now + self._members.timing.busy_probe_seconds / 2
@@ -195,36 +195,36 @@ class Schedule:
             if (first := team.next_job) and all(t.next_job is first for t in first.teams):
                 self._start(first)
 
-    def programs_of(self, job: Job) -> Iterator[tuple[Team, Load]]:
+    def programs_of(self, job: Job) -> Iterator[tuple[ReplicaSet, Load]]:
         return job.programs(self._programs)
 
-    def _fail_all(self, team: Team, failure: Failure, now: float) -> None:
+    def _fail_all(self, team: ReplicaSet, failure: Failure, now: float) -> None:
         for job in [*filter(None, [team.job]), *team.queue]:
             self.fail(job, failure, now)
         self._stop(team, now)  # even with no job: the client may have started one by itself
 
-    def _stop(self, team: Team, now: float) -> None:
+    def _stop(self, team: ReplicaSet, now: float) -> None:
         if team.phase in (Phase.READY, Phase.RUNNING):
             self._ask(team, Phase.STOPPING)
             team.stop_deadline = now + self._members.timing.stop_seconds
             for seat in (self._members.seats[device] for device in team.devices):
                 seat.cpu_seconds_at_stop = seat.cpu_seconds
-            self._members.tell(team.devices, Stop(team.request))
+            self._members.tell(team.devices, StopRun(team.request))
         elif team.phase is Phase.PREPARING:
             team.phase, team.request = Phase.VACANT, 0  # nothing runs, so just prepare again
 
-    def _ask(self, team: Team, phase: Phase) -> None:
+    def _ask(self, team: ReplicaSet, phase: Phase) -> None:
         team.phase, team.request = phase, self._members.new_request()
         team.awaited = self._members.present(team.devices)
 
-    def _complete(self, team: Team) -> None:
+    def _complete(self, team: ReplicaSet) -> None:
         job = team.job
         if job and not job.failure and len(job.finished) == len(job.teams) * len(team.devices):
             for member in job.teams:
                 member.phase = Phase.READY
-            self._end(job, Done(job.run.request, tuple(job.finished[d] for d in job.devices)))
+            self._end(job, Succeeded(job.run.request, tuple(job.finished[d] for d in job.devices)))
 
-    def _recover(self, team: Team) -> None:
+    def _recover(self, team: ReplicaSet) -> None:
         if team.phase is Phase.PREPARING and not team.awaited:
             team.phase, team.empty_channels = Phase.READY, set()
             team.empty_queues = team.forget_client = False
@@ -237,10 +237,10 @@ class Schedule:
         if team.phase is Phase.VACANT and self._assembled and self._is_complete(team):
             self._prepare(team)
 
-    def _is_complete(self, team: Team) -> bool:
+    def _is_complete(self, team: ReplicaSet) -> bool:
         return all(self._members.seats[device].worker for device in team.devices)
 
-    def _prepare(self, team: Team) -> None:
+    def _prepare(self, team: ReplicaSet) -> None:
         self._ask(team, Phase.PREPARING)
         team.given_up = None
         roster, channels = self._members.roster(), tuple(sorted(team.empty_channels))
@@ -251,11 +251,11 @@ class Schedule:
     def _has_stopped(self, job: Job) -> bool:
         if job.start_request:
             return all(team.phase in (Phase.READY, Phase.VACANT) for team in job.teams)
-        return not job.run.launches[0].posted or job.teams[0].phase is not Phase.STOPPING
+        return not job.run.launches[0].already_started or job.teams[0].phase is not Phase.STOPPING
 
     def _pause_after(self, failed: Job) -> None:
         run = failed.run
-        if run.uses_queues and (failed.start_request or run.launches[0].posted):
+        if run.uses_queues and (failed.start_request or run.launches[0].already_started):
             for team in failed.teams:
                 team.pauses.add(run.request)
             self._members.answer(Paused(run.request))
@@ -280,13 +280,13 @@ class Schedule:
                 team.job = None
         self._members.answer(answer)
 
-    def _answer_attaching(self, team: Team) -> None:
+    def _answer_attaching(self, team: ReplicaSet) -> None:
         while team.attaching and (team.given_up or team.phase in (Phase.READY, Phase.RUNNING)):
             request = team.attaching.pop(0)
             if team.given_up:
                 self._members.refuse(request, team.given_up)
             else:
-                self._members.answer(Done(request, (self._members.roster(team.epoch),)))
+                self._members.answer(Succeeded(request, (self._members.roster(team.epoch),)))
 
     def _start(self, job: Job) -> None:
         job.start_request = self._members.new_request()
@@ -296,4 +296,4 @@ class Schedule:
         self._channels.connect(job, self.teams)
         for team, launch in zip(job.teams, job.run.launches):
             self._members.last_run = max(self._members.last_run, launch.number)
-            self._members.tell(team.devices, Start(job.start_request, launch))
+            self._members.tell(team.devices, StartRun(job.start_request, launch))

@@ -20,7 +20,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.validation import check_index
-from replica.client.buffers.values import exact_host_value
+from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices import deadlocks
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.devices.queue_uses import QueueId
@@ -42,7 +42,7 @@ def checked_timeout(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-class HostEnd:
+class HostQueue:
     """Serves one call. Its waits end with an error when the run that they depend on has failed."""
 
     def __init__(

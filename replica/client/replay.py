@@ -24,7 +24,6 @@ from compiler.runtime.program import Program, Site
 from replica.client.buffers.global_data import GlobalData
 from replica.client.buffers.transfers import upload
 from replica.client.core import ClientCore
-from replica.client.devices.link import Session
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, difference
@@ -34,7 +33,8 @@ from replica.client.running.executable import (
     callback_index,
     is_callback,
 )
-from replica.client.running.feeds import HostEnd
+from replica.client.running.host_queues import HostQueue
+from replica.client.session import Session
 from replica.protocol import messages
 
 Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
@@ -61,7 +61,7 @@ class _End:
 
     def move(self) -> bool:
         """Passes one value, if there is one and room for it."""
-        end = HostEnd(self.device, self.replica, self.channel, 0)
+        end = HostQueue(self.device, self.replica, self.channel, 0)
         with contextlib.suppress(DeadlineExceededError):
             if self.values is None:
                 end.get(None)

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.runtime.abi import EventRing
+from replica.protocol.link import HeapAccess
 
 HEAD_BYTES, _EVENT_BYTES = ctypes.sizeof(EventRing), 16
 
 
-class Heap(Protocol):
-    """The part of a `DeviceAccess` that a ring needs."""
-
-    def read(self, offset: int, size: int) -> Array: ...
-
-    def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]: ...
-
-
-class Reading(NamedTuple):
+class EventBatch(NamedTuple):
     """What is new in a ring. Times are nanoseconds, on the clock of its host."""
 
     steps: Array
@@ -41,16 +33,16 @@ def parts_of(ring: Array) -> tuple[EventRing, Array]:
     return head, ring[HEAD_BYTES : ring_bytes(head.mask + 1)].view(np.int64).reshape(-1, 2)
 
 
-class Ring:
+class EventReader:
     """One replica's. `capacity` is a power of two."""
 
-    def __init__(self, heap: Heap, offset: int, capacity: int) -> None:
+    def __init__(self, heap: HeapAccess, offset: int, capacity: int) -> None:
         self._heap, self._offset, self._capacity = heap, offset, capacity
         self._taken = 0
         with heap.writing(offset, HEAD_BYTES) as head:
             head[:] = np.frombuffer(bytes(EventRing(mask=capacity - 1)), np.uint8)
 
-    def read(self) -> Reading | None:
+    def read(self) -> EventBatch | None:
         """A run may be under way. The step that it is in is then given again next time."""
         count = self._head().count
         first = max(self._taken, count - self._capacity)
@@ -64,7 +56,7 @@ class Ring:
         tick = (head.last_ns - head.first_ns) / (head.last_cycle - head.first_cycle)
         starts = head.first_ns + np.rint((rows[:, 1] - head.first_cycle) * tick).astype(np.int64)
         overwritten, self._taken = count - len(rows) - self._taken, count - int(rows[-1, 0] >= 0)
-        return Reading(rows[:, 0].astype(np.int32), starts, head.first_ns, overwritten)
+        return EventBatch(rows[:, 0].astype(np.int32), starts, head.first_ns, overwritten)
 
     def _head(self) -> EventRing:
         return EventRing.from_buffer_copy(self._heap.read(self._offset, HEAD_BYTES).data)

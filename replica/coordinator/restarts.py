@@ -31,7 +31,7 @@ class _Vacancy:
     is_overdue: bool = False  # a call has waited for all of `join_seconds`
 
 
-class Starts:
+class WorkerStarter:
     """A start has succeeded once its worker is ready to run, so a crash loop backs off too."""
 
     def __init__(self, members: Membership, now: float) -> None:

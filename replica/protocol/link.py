@@ -1,0 +1,73 @@
+"""`Link`: the connection between a client and a coordinator, as the client sees it."""
+
+from __future__ import annotations
+
+import abc
+import concurrent.futures
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from compiler.hlo.types import Array
+from replica.protocol.messages import Message
+from replica.thread_queues import SerialExecutor
+
+
+class HeapAccess(Protocol):
+    """Reads and writes one device's heap."""
+
+    def read(self, offset: int, size: int) -> Array: ...
+
+    def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]: ...
+
+
+class Link(abc.ABC):
+    """Carries messages between a client and a coordinator, in order.
+
+    It is also the client's clock, its source of seeds and its maker of threads, so that a simulator
+    can replace all of them.
+    """
+
+    shares_memory = False  # with every worker; if not, all data travels in messages
+    is_simulated = False  # its workers tell the time by counting the steps of their programs
+
+    @abc.abstractmethod
+    def open(self, deliver: Callable[[Message], None]) -> None:
+        """Starts giving `deliver` the coordinator's messages, one at a time.
+
+        A bare `Failure` says that the link has broken for good.
+        """
+
+    @abc.abstractmethod
+    def send(self, message: Message) -> None:
+        """Queues a message without blocking. Safe in any thread or finalizer, and after `close`."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends the connection. Safe in any thread, including the one that delivers."""
+
+    def wait(self, future: Future[Any], timeout: float | None) -> None:
+        """Waits for a future. Every wait of the client goes through this, for a virtual clock."""
+        with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+            # Not `future.exception`, since a subclass's own method may call this one.
+            Future.exception(future, timeout and min(timeout, threading.TIMEOUT_MAX))
+
+    def now(self) -> float:
+        """The time in seconds, on the clock by which `wait` counts."""
+        return time.monotonic()
+
+    def heap_of(self, device: int) -> HeapAccess | None:
+        """The heap of a simulated device, reached without spending virtual time."""
+        return None
+
+    def first_seed(self) -> int:
+        """The seed of the first run that is given none. Later ones count up from it."""
+        return int.from_bytes(os.urandom(7))
+
+    def serial_executor(self, name: str) -> SerialExecutor:
+        """An executor for work that the cluster waits on, and that may wait on the cluster."""
+        return SerialExecutor(name)
