@@ -17,13 +17,13 @@ from compiler.hlo.types import ElementType
 from compiler.ops.assertion import assertion
 from compiler.ops.checks import listed
 from compiler.ops.gamma import digamma, log_gamma
-from compiler.ops.host_call import on_host
+from compiler.ops.host_call import python_callback
 from compiler.ops.linalg import lapack_call
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
 from compiler.ops.sort import topk
 from compiler.ops.sparse import csr_product
 from compiler.ops.structure import full, members, parameter, tuple_
-from compiler.runtime.host_calls import ASSERT, CALLBACK
+from compiler.runtime.host_calls import ASSERT
 
 ASSERTION = "replica.assert"
 TOP_K = "TopK"
@@ -110,7 +110,7 @@ def _meaning(
     if target in LAPACK_TARGETS:
         return _lapack_meaning(target, _options(config), operands, shape)
     if target in PYTHON_CALLBACKS:
-        return on_host(CALLBACK, operands, shape, index=_options(config).get("index", 0))
+        return python_callback(*operands, index=_options(config).get("index", 0), shape=shape)
     if target == ASSERTION:
         return assertion(*operands, target=ASSERT, config=_checked_report(config), shape=shape)
     if target == CSR_PRODUCT:

@@ -33,17 +33,14 @@ class HostCall(External):
     takes_tuples = True
     internal = True
 
-    def infer(self, *operands: Shape, target: str, config: str, shape: Shape) -> Shape:
+    def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
         return shape.without_layout()
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
         given = [np.asarray(leaf, order="C") for leaf in flatten(operands)]
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
-        host_calls.call(instruction["target"], instruction["config"], given, results)
+        host_calls.serve(self.site(instruction), given, results)
         return unflatten(instruction.shape, results)
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return bool(instruction["target"] == host_calls.CALLBACK)
 
     def site(self, instruction: Instruction) -> Site:
         return Site(
@@ -51,12 +48,24 @@ class HostCall(External):
             instruction.label,
             operands=tuple(leaf for x in instruction.operands for leaf in x.shape.leaves()),
             results=tuple(instruction.shape.leaves()),
-            target=instruction["target"],
-            config=instruction["config"],
+            target=instruction.attributes.get("target", ""),
+            config=instruction.attributes.get("config", ""),
+            callback=instruction.attributes.get("index"),
         )
 
 
+class PythonCallback(HostCall):
+    """A host call to one of the user's functions, which `index` picks from those given."""
+
+    name = "python-callback"
+    attributes = {"index": Attribute(Form.INT), "shape": Attribute(Form.RESULT_SHAPE)}
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return True
+
+
 host_call = HostCall()
+python_callback = PythonCallback()
 
 
 def on_host(

@@ -8,7 +8,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.lir.target import Target
 from compiler.ops.host_call import host_call
 from compiler.passes.rewrite import rewrite
-from compiler.runtime import host_calls
+from compiler.runtime.host_calls import lapack
 
 
 def bind_lapack(computation: Computation, target: Target) -> Computation:
@@ -23,4 +23,4 @@ def bind_lapack(computation: Computation, target: Target) -> Computation:
 
 
 def _calls_lapack(x: Instruction) -> bool:
-    return x.op is host_call and x["target"] in host_calls.LAPACK_FUNCTIONS
+    return x.op is host_call and x["target"] in lapack.FUNCTIONS

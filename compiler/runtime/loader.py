@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import json
 import operator
 import secrets
 import struct
@@ -16,16 +15,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
-from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import HostValue, as_host_value, flatten, unflatten
 from compiler.lir.llvm import load
 from compiler.lir.target import native_target, target_named
-from compiler.runtime import abi
-from compiler.runtime.program import Program, Site
+from compiler.runtime import abi, host_calls
+from compiler.runtime.host_calls import Callback
+from compiler.runtime.program import Program
 
-Callback = Callable[..., Any]
 Flag = ctypes.c_int32  # loops poll it, and anything but 0 ends the run
 
 _HOST_CALL_FAILED = abi.ABORTED + 1
@@ -57,7 +54,7 @@ def _aligned(nbytes: int, dims: tuple[int, ...], dtype: DTypeLike) -> Array:
 class LoadedProgram:
     """A program linked into this process. Its addresses are valid for as long as this lives.
 
-    `callbacks[index](*operands)` serves the host calls whose target is "callback".
+    `callbacks[index](*operands)` serves the sites whose `callback` is `index`.
     """
 
     def __init__(self, program: Program, callbacks: Sequence[Callback] = ()) -> None:
@@ -183,29 +180,14 @@ class _Caller:
     def _host_call(self, context: int, number: int, buffers: Any) -> int:
         site = self._program.sites[number]
         arrays = [_at(buffers[n], shape) for n, shape in enumerate(site.operands + site.results)]
+        operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
         try:
-            self._serve(site, arrays[: len(site.operands)], arrays[len(site.operands) :])
+            host_calls.serve(site, operands, results, self._callbacks)
         except BaseException as error:
-            self._error = error
+            is_ours = isinstance(error, ReplicaError) and site.callback is None
+            self._error = type(error)(f"{site.label}: {error}") if is_ours else error
             return _HOST_CALL_FAILED
         return abi.OK
-
-    def _serve(self, site: Site, operands: list[Array], results: list[Array]) -> None:
-        if site.target != "callback":
-            from compiler.runtime import host_calls  # loads SciPy
-
-            try:
-                return host_calls.call(site.target, site.config, operands, results)
-            except ReplicaError as error:
-                raise type(error)(f"{site.label}: {error}") from None
-        index = json.loads(site.config)["index"]
-        if index >= len(self._callbacks):
-            raise FailedPreconditionError(
-                f"{site.label} calls a Python function that was not given"
-            )
-        values = self._callbacks[index](*(x.copy() for x in operands))
-        for result, value in zip(results, values or (), strict=bool(results)):
-            result[...] = value
 
 
 def _allocator(shape: Shape) -> Callable[[], Array]:
@@ -224,12 +206,3 @@ def _allocator(shape: Shape) -> Callable[[], Array]:
 def _at(address: int | None, shape: Shape) -> Array:
     memory = (ctypes.c_char * shape.nbytes).from_address(address or 0)
     return np.frombuffer(memoryview(memory), shape.dtype).reshape(shape.dims)
-
-
-def run(computation: Computation, *arguments: object, seed: int | None = None) -> HostValue:
-    """Compiles a computation and runs it once."""
-    from compiler.pipeline import compile_program  # workers load programs, and never compile
-
-    program = compile_program(computation)
-    leaves = flatten(tuple(as_host_value(x) for x in arguments if x is not None))
-    return unflatten(program.result, LoadedProgram(program).call(*leaves, seed=seed))

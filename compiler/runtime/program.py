@@ -42,6 +42,7 @@ class Site:
     # Host calls: the function's name. `config` is its JSON options, or a feed's config string.
     target: str = ""
     config: str = ""
+    callback: int | None = None  # in place of `target`: the index of one of the user's functions
 
 
 @dataclass(frozen=True)

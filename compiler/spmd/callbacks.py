@@ -1,7 +1,5 @@
 """Finds a module's calls to Python, which the text refers to by number."""
 
-import json
-
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.ops.custom_call import PYTHON_CALLBACKS, custom_call
@@ -14,7 +12,7 @@ def python_calls(module: Computation) -> dict[int, Instruction]:
     for computation in module.walk():
         for call in computation.instructions:
             if call.op is custom_call and call["custom_call_target"] in PYTHON_CALLBACKS:
-                index = json.loads(custom_call.expand(call)["config"])["index"]
+                index = custom_call.expand(call)["index"]
                 if not 0 <= index < _MAX_CALLBACKS:
                     raise InvalidArgumentError(
                         f"{call.label}: expected an index below {_MAX_CALLBACKS}, got {index}"

@@ -30,8 +30,6 @@ from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, differen
 from replica.client.running.executable import (
     Executable,
     HostFunction,
-    callback_index,
-    is_callback,
 )
 from replica.client.running.host_queues import HostQueue
 from replica.client.session import Session
@@ -169,7 +167,7 @@ def _recorded_callbacks(
             return remaining.popleft()
         raise FailedPreconditionError("the replay calls back more often than the recorded run did")
 
-    indices = [callback_index(site) for site in program.sites if is_callback(site)]
+    indices = [site.callback for site in program.sites if site.callback is not None]
     return [give_next] * (max(indices, default=-1) + 1)
 
 

@@ -12,7 +12,8 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.ops.control import while_
 from compiler.pipeline import compile_program
-from compiler.runtime.loader import Callback, Flag, LoadedProgram, Pool
+from compiler.runtime.host_calls import Callback
+from compiler.runtime.loader import Flag, LoadedProgram, Pool
 from replica.dispatch.interrupts import interruptibly
 from replica.machine import usable_cores
 

@@ -10,6 +10,7 @@ import queue
 from collections.abc import Callable, Sequence
 
 from compiler.hlo.types import Array
+from compiler.runtime import host_calls
 from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
@@ -88,10 +89,8 @@ class Programs:
     def _host_call(
         self, slot: int, is_recorded: bool, site: Site, operands: list[Array], results: list[Array]
     ) -> None:
-        if site.target != "callback":
-            from compiler.runtime import host_calls  # most programs never need it
-
-            host_calls.call(site.target, site.config, operands, results)
+        if site.callback is None:
+            host_calls.serve(site, operands, results)
             return
         number, index = next(self._calls), self._sites[slot].index(site)
         self._send(Callback(self._ordinal, number, slot, index, tuple(x.copy() for x in operands)))

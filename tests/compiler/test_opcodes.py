@@ -1,6 +1,7 @@
 """Every opcode: it has a row, a builder method and a text form, and compiles to its reference."""
 
 import pytest
+from compiled import run
 from opcode_rows import (
     CLUSTER_ROWS,
     CLUSTER_SIZE,
@@ -13,7 +14,6 @@ from opcode_rows import (
 from compiler.builder import Builder
 from compiler.evaluator.interpreter import evaluate, evaluate_replicas
 from compiler.ops.catalogue import OPS
-from compiler.runtime.loader import run
 from compiler.text.parser import parse_hlo
 
 PUBLIC = {name for name, op in OPS.items() if not op.internal}

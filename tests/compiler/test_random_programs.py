@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from compiled import run
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from opcode_rows import assert_close
@@ -13,7 +14,6 @@ from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, member, members, tuple_
-from compiler.runtime.loader import run
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 from compiler.evaluator.interpreter import evaluate
-from compiler.hlo.values import flatten, shape_of
+from compiler.hlo.values import as_host_value, flatten, shape_of, unflatten
 from compiler.lir.target import host_target
 from compiler.memory.plan import plan_memory
 from compiler.memory.steps import every_step
@@ -40,6 +40,13 @@ def repeated(trips, step, *state):
         "body", lambda s: tuple_(member(s, 0) + 1, *step(*members(s))), start.shape
     )
     return members(while_(start, condition=test, body=body))[1:]
+
+
+def run(computation, *arguments, seed=None):
+    """Compiles a computation and runs it once."""
+    program = compile_program(computation)
+    leaves = flatten(tuple(as_host_value(x) for x in arguments if x is not None))
+    return unflatten(program.result, LoadedProgram(program).call(*leaves, seed=seed))
 
 
 def assert_exact(body, *arguments, target=None):
@@ -105,6 +112,6 @@ def run_in_pieces(program, arguments, threads, at_end=True):
     tables = [np.array([x.ctypes.data for x in xs], np.uintp) for xs in (given, results)]
     constants = fenced(np.frombuffer(program.constants, np.uint8), at_end=False)
     memory = *tables, dirty(program.arena_bytes(threads)), constants
-    run = abi.RunFunction(loaded.address)
-    assert run(ctypes.addressof(runtime), *(array.ctypes.data for array in memory)) == abi.OK
+    entry = abi.RunFunction(loaded.address)
+    assert entry(ctypes.addressof(runtime), *(array.ctypes.data for array in memory)) == abi.OK
     return [x.view(s.dtype).reshape(s.dims) for x, s in zip(results, leaves)], sum(trips)

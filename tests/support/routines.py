@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from compiled import run
 
 from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
@@ -9,7 +10,6 @@ from compiler.hlo.values import flatten
 from compiler.ops.elementwise import real
 from compiler.ops.reduction import summed
 from compiler.ops.structure import computation_of, literal, tuple_
-from compiler.runtime.loader import run
 from compiler.text.parser import parse_hlo
 from compiler.transforms.autodiff import with_gradient
 

@@ -117,7 +117,7 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
     return prototype(library["repeat"]), library
 
 
-def find(cpu: str, name: Array, address: Array) -> None:
+def find_address(cpu: str, name: Array, address: Array) -> None:
     """Tells compiled code where a routine is."""
     address[...] = _address(name.tobytes().decode(), cpu)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from compiler.hlo.types import Array
-from compiler.runtime.host_calls.fortran import Argument, Work, call
+from compiler.runtime.host_calls.fortran import Argument, Work, call, find_address
 
 _WORK = Work.OWN_TYPE
 NOT_FINITE = -4  # LAPACK's `info` for a bad matrix argument
@@ -182,11 +182,10 @@ def gtsv(cpu: str, *arrays: Array) -> None:
     lower[...] = np.roll(shifted, 1, axis=1)
 
 
-ROUTINES: dict[str, Callable[..., None]] = {
-    routine.__name__: routine
-    for routine in (
-        *(getrf, potrf, trsm, gtsv),
-        *(geqrf, geqp3, orgqr, ormqr),
-        *(syevd, gesdd, gesvd, geev, gees, gehrd, sytrd),
-    )
-}
+_ROUTINES: tuple[Callable[..., None], ...] = (
+    *(getrf, potrf, trsm, gtsv),
+    *(geqrf, geqp3, orgqr, ormqr),
+    *(syevd, gesdd, gesvd, geev, gees, gehrd, sytrd),
+)
+# By `Site.target`. Each takes the name of a CPU target first.
+FUNCTIONS = {routine.__name__: routine for routine in _ROUTINES} | {"address": find_address}

@@ -26,7 +26,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
-from replica.client.running.executable import Executable, callback_index
+from replica.client.running.executable import Executable
 from replica.protocol.messages import RunTiming
 from replica.protocol.packing import arrays_of
 
@@ -167,7 +167,8 @@ def _replica_record(
         site = program.sites[consumed.site]
         leaves = tuple(leaf.copy() for leaf in arrays_of(consumed.leaves, site.results))
         if site.shape is None:
-            returned.append((callback_index(site), leaves))
+            assert site.callback is not None
+            returned.append((site.callback, leaves))
         elif site.entry is Entry.INFEED:
             infeed.append(unflatten(site.shape, leaves))
         else:

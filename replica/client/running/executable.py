@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import json
 import logging
-import reprlib
 import threading
 import weakref
 from collections import deque
@@ -13,22 +11,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from compiler.errors import (
     InvalidArgumentError,
     ReplicaError,
     ResourceExhaustedError,
-    UnimplementedError,
 )
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import ProgramShape, Shape
-from compiler.hlo.types import Array
 from compiler.lir.target import Target
 from compiler.options import CompileOptions
 from compiler.runtime.abi import Entry
 from compiler.runtime.cache import Cache
-from compiler.runtime.program import Program, Site
+from compiler.runtime.host_calls import find_callback, run_callback
+from compiler.runtime.program import Program
 from replica.client.buffers.global_data import ValueLayout, form_of
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.logical_device import DeviceEpoch
@@ -193,7 +188,9 @@ class Loader:
         callbacks: Sequence[HostFunction],
     ) -> Executable:
         self._check_memory(program)
-        _check_callbacks(program, callbacks)
+        for site in program.sites:
+            if site.callback is not None:
+                find_callback(site, callbacks)
         slot = self._take_slot()
         executable = Executable(self._session, slot, computation, program, options, callbacks)
         self._loaded[slot] = executable
@@ -248,9 +245,8 @@ class Loader:
         self._session.called_back = (threading.get_ident(), call.device)
         try:
             site = executable._program.sites[call.site]
-            function = executable._callbacks[callback_index(site)]
-            operands = [array.copy() for array in packing.arrays_of(call.operands, site.operands)]
-            results = _conforming(site, function(*operands))
+            operands = packing.arrays_of(call.operands, site.operands)
+            results = run_callback(site, operands, executable._callbacks, exact_host_value)
         except BaseException as error:
             _log.debug("a callback raised", exc_info=True)
             failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
@@ -267,34 +263,3 @@ def _unload(link: Link, slot: int, free_slots: deque[int]) -> None:
 
 def _channels(program: Program, entry: Entry) -> tuple[int, ...]:
     return tuple({s.channel: 0 for s in program.sites if s.entry is entry and not s.with_host})
-
-
-def is_callback(site: Site) -> bool:
-    return site.entry is Entry.HOST_CALL and site.target == "callback"
-
-
-def callback_index(site: Site) -> int:
-    index: int = json.loads(site.config)["index"]
-    return index
-
-
-def _check_callbacks(program: Program, callbacks: Sequence[HostFunction]) -> None:
-    for site in program.sites:
-        if is_callback(site) and not 0 <= callback_index(site) < len(callbacks):
-            raise UnimplementedError(
-                f"{site.label} is a callback into Python, and HLO text does not hold the function; "
-                f"use replica.jax, or pass the function as callbacks[{callback_index(site)}]"
-            )
-
-
-def _conforming(site: Site, returned: Any) -> tuple[Array, ...]:
-    if not site.results:
-        return ()
-    values = returned if isinstance(returned, tuple | list) else (returned,)
-    arrays = tuple(np.array(exact_host_value(value), order="C") for value in values)
-    if [(a.dtype, a.shape) for a in arrays] != [(s.dtype, s.dims) for s in site.results]:
-        expected = Shape.tuple_of(*site.results)
-        raise InvalidArgumentError(
-            f"expected it to return {expected}, got {reprlib.repr(returned)}"
-        )
-    return arrays

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
-from compiler.runtime import abi
+from compiler.runtime import abi, host_calls
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from replica.protocol import packing
@@ -218,15 +218,11 @@ class Run:
 
     def _call(self, site: Site) -> None:
         operands, results = self._fiber.arrays(site)
-        if site.target == "callback":
+        if site.callback is not None:
             copies = tuple(operand.copy() for operand in operands)
             place = self._worker.ordinal, self._call_number, self._launch.slot, self._next
             return self._worker.send(Callback(*place, copies))
-        from compiler.runtime import host_calls  # loads SciPy
-
-        self._conclude_call(
-            functools.partial(host_calls.call, site.target, site.config, operands, results)
-        )
+        self._conclude_call(functools.partial(host_calls.serve, site, operands, results))
 
     @property
     def _call_number(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from compiler.errors import DeadlineExceededError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.runtime import abi
+from compiler.runtime import abi, host_calls
 from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram, aligned_bytes
 from compiler.runtime.program import Collective, Program, Site
@@ -102,14 +102,10 @@ class _LoneReplica:
     def _serve(self, site: Site) -> float:
         """Fills the results, and gives the seconds that count as compute."""
         operands, results = self._fiber.arrays(site)
-        if site.entry is Entry.HOST_CALL and site.target != "callback":
-            from compiler.runtime import host_calls  # loads SciPy
-
+        if site.entry is Entry.HOST_CALL and site.callback is None:
             start = time.perf_counter()
-            if (
-                site.target != host_calls.ASSERT
-            ):  # it may fail on the zeros that stand for real input
-                host_calls.call(site.target, site.config, operands, results)
+            if site.target != host_calls.ASSERT:  # it may fail on the zeros that stand for input
+                host_calls.serve(site, operands, results)
             return time.perf_counter() - start
         for result in results:
             result[...] = 0

@@ -80,5 +80,5 @@ def _caveats(program: Program, measured: Measurement) -> Iterable[str]:
     if measured.is_cut_short:
         yield f"{program.name} keeps reading its infeed; the times are for {MAX_INFEEDS:,} values"
     for site in (program.sites[number] for number in measured.visits):
-        if site.entry in (Entry.SEND, Entry.RECEIVE) or site.target == "callback":
+        if site.entry in (Entry.SEND, Entry.RECEIVE) or site.callback is not None:
             yield f"the time of {site.label} depends on another program, and is left out"

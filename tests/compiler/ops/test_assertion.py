@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from compiled import opcodes, optimised
+from compiled import opcodes, optimised, run
 
 import replica
 from compiler.evaluator.interpreter import evaluate
 from compiler.pipeline import compile_program
-from compiler.runtime.loader import run
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.tracing import trace
 

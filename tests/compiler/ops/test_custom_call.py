@@ -1,12 +1,11 @@
 """The custom calls that JAX emits, against JAX itself."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 import pytest
+from compiled import run
 from jax import lax
 from jax.experimental import sparse
 from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
@@ -17,7 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.lir.target import TARGETS, native_target
 from compiler.ops.custom_call import custom_call
 from compiler.pipeline import compile_program
-from compiler.runtime.loader import LoadedProgram, run
+from compiler.runtime.loader import LoadedProgram
 
 
 def without_phases(t, z):
@@ -142,8 +141,7 @@ def test_callbacks_become_sites_even_when_nothing_uses_them():
         return x
 
     sites = compile_program(lowered(noisy, np.zeros(3))).sites
-    assert {site.target for site in sites} == {"callback"}
-    assert sorted(json.loads(site.config)["index"] for site in sites) == [0, 1]
+    assert sorted(site.callback for site in sites) == [0, 1]
     assert {site.operands for site in sites} == {(Shape("f64", (3,)),), (Shape("f64", (1,)),)}
 
 

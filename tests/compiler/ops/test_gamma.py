@@ -3,11 +3,11 @@
 import mpmath
 import numpy as np
 import pytest
+from compiled import run
 from pointwise import assert_same, assert_within
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.values import shape_of
-from compiler.runtime.loader import run
 from compiler.text.parser import parse_hlo
 
 EXACT = {"lgamma": lambda x: mpmath.loggamma(x).real, "digamma": mpmath.digamma}

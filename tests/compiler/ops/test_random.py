@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from compiled import run
 from jax import lax
 from scipy import stats
 
@@ -15,7 +16,6 @@ from compiler.ops.elementwise import compared
 from compiler.ops.movement import concatenated, sliced
 from compiler.ops.random import rng, rng_bit_generator
 from compiler.ops.structure import computation_of, full, literal, member, scalar, tuple_
-from compiler.runtime.loader import run
 
 COUNT = 20_000
 UNLIKELY = 1e-4  # seeds are fixed, so a test that passes once always does

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiled import run
 from jax import lax
 from routines import built, check, check_gradient, check_like_jax, lowered, normal
 
@@ -14,7 +15,6 @@ from compiler.ops.movement import iota_along
 from compiler.ops.sort import argsorted, sort, sorted_by, topk
 from compiler.ops.sort.keys import keys_of
 from compiler.ops.structure import computation_of, member
-from compiler.runtime.loader import run
 
 
 def awkward(type, *dims):

@@ -8,23 +8,26 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
+from compiled import run
 from routines import LAPACK_TYPES, assert_same, built, lowered, normal
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from compiler.errors import FailedPreconditionError, UnimplementedError
+from compiler.errors import FailedPreconditionError
 from compiler.evaluator.interpreter import evaluate
 from compiler.lir.target import TARGETS, native_target
 from compiler.ops.linalg.decompositions import eigh, svd
 from compiler.ops.movement import sliced
 from compiler.pipeline import compile_program
 from compiler.runtime import host_calls
+from compiler.runtime.abi import Entry
 from compiler.runtime.host_calls import fortran, libraries
-from compiler.runtime.loader import LoadedProgram, run
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Site
 
 
 def factored(a):
     results = [np.empty_like(a), np.empty(a.shape[:2], a.dtype)]
-    host_calls.call("geqrf", "{}", [a], results)
+    host_calls.serve(Site(Entry.HOST_CALL, "qr", target="geqrf", config="{}"), [a], results)
     return results[0].tobytes()
 
 
@@ -52,9 +55,9 @@ def test_direct_calls_agree_with_host_calls_whatever_the_blas_threads(dtype):
 
 
 def test_a_loop_of_small_decompositions_enters_python_once(monkeypatch):
-    targets, serve = [], host_calls.call
+    targets, serve = [], host_calls.serve
     monkeypatch.setattr(
-        host_calls, "call", lambda target, *rest: (targets.append(target), serve(target, *rest))
+        host_calls, "serve", lambda site, *rest: (targets.append(site.target), serve(site, *rest))
     )
     a = normal(float, 20, 3, 3)
     values = run(lowered(lambda a: jax.lax.map(jax.numpy.linalg.svdvals, a), a), a)
@@ -119,8 +122,3 @@ def test_a_missing_scipy_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.linalg", None)
     with pytest.raises(FailedPreconditionError, match=r"dgeqrf.*replica-runtime\[linalg\]"):
         factored(np.ones((1, 2, 2)))
-
-
-def test_a_callback_without_its_function_says_what_to_do():
-    with pytest.raises(UnimplementedError, match=r"replica\.jax\.jit"):
-        host_calls.call("callback", '{"index": 0}', [], [])

@@ -1,11 +1,11 @@
 import jax
 import numpy as np
 import pytest
+from compiled import run
 from jax_programs import PROGRAMS
 from jaxlib import xla_client
 
 from compiler.hlo.values import flatten
-from compiler.runtime.loader import run
 from replica import parse_hlo
 from replica.jax import jit
 
