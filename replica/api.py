@@ -40,7 +40,6 @@ from replica.protocol.link import Link
 if TYPE_CHECKING:
     from replica.data.dataset import Dataset
     from replica.training.step_loop import Step
-    from replica.trees import Tree
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -209,10 +208,10 @@ class Client:
     def run_steps(
         self,
         step: Step | Computation,
-        state: Tree,
+        state: Any,  # JAX has kinds of tree of its own, and `PerReplica` marks come back as arrays
         data: Dataset | int,
         *,
-        callback: Callable[[int, Tree], Any] | None = None,
+        callback: Callable[[int, Any], Any] | None = None,
         keep_outputs: bool | None = None,
         input_order: bool = False,
         progress: bool | None = None,
@@ -222,7 +221,7 @@ class Client:
         max_failures: int | None = None,
         device: DeviceHandle | None = None,
         options: CompileOptions | None = None,
-    ) -> tuple[Tree, Tree]:
+    ) -> tuple[Any, Any]:
         """`for batch, mask in data: state, outputs = step(state, batch, mask)` on every replica.
 
         Returns the final state, and the outputs stacked as `[step, replica, ...]`. If the run

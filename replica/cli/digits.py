@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from compiler.hlo.types import Array
 from replica.data import digits
 from replica.frontend.nn import layers
 from replica.frontend.tracer.array import Tensor
-from replica.trees import Tree
 
 Rows: TypeAlias = tuple[Array, Array]  # images and labels
+Params: TypeAlias = dict[str, Array]
+State: TypeAlias = tuple[Params, dict[str, Any]]  # with the optimiser's
 
 HELD_BACK, HIDDEN, BATCH_SIZE, EPOCHS = 360, 128, 64, 40
 
@@ -28,15 +29,15 @@ def split() -> tuple[Rows, Rows]:
     return (images[training], labels[training]), (images[test], labels[test])
 
 
-def logits(params: Tree, images: Tensor) -> Tensor:
+def logits(params: Params, images: Tensor) -> Tensor:
     return np.tanh(images @ params["w1"] + params["b1"]) @ params["w2"] + params["b2"]
 
 
-def total_loss(params: Tree, images: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+def total_loss(params: Params, images: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return np.sum(mask * layers.cross_entropy(logits(params, images), labels))
 
 
-def step(state: Tree, batch: Tree, mask: Tensor) -> tuple[Tree, Tensor]:
+def step(state: State, batch: Rows, mask: Tensor) -> tuple[State, Tensor]:
     (params, moments), (images, labels) = state, batch
     sums = replica.value_and_grad(total_loss)(params, images, labels, mask)
     sums, rows = replica.psum((sums, np.sum(mask, dtype=np.float32)))
@@ -46,7 +47,7 @@ def step(state: Tree, batch: Tree, mask: Tensor) -> tuple[Tree, Tensor]:
 
 def train(
     client: replica.Client, images: Array, labels: Array, epochs: int = EPOCHS
-) -> tuple[Tree, Array]:
+) -> tuple[Params, Array]:
     """The weights, and the loss at each step."""
     random = np.random.RandomState(0)
     params = {
@@ -60,5 +61,5 @@ def train(
     return params, losses[:, 0]
 
 
-def accuracy(params: Tree, images: Array, labels: Array) -> float:
+def accuracy(params: Params, images: Array, labels: Array) -> float:
     return float(np.mean(np.argmax(logits(params, images), axis=1) == labels))

@@ -17,7 +17,7 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import as_host_value
 from replica.data.frames import column_array, frame_columns, is_frame
 from replica.protocol.messages import FileColumn
-from replica.trees import Tree, leaf_name
+from replica.trees import Tree, leaf_name, tree_flatten
 from transport.shm.value_format import GatheredRows, Leaf
 
 PADDING = -1  # in place of a row number
@@ -53,7 +53,7 @@ class Columns:
     def of(tree: Tree, name: str) -> Columns:
         """Copies nothing. `name` is what errors call the tree."""
         tree = dict(tree) if isinstance(tree, Mapping) else tree
-        leaves, structure = optree.tree_flatten(tree, is_leaf=is_list_of_numbers)
+        leaves, structure = tree_flatten(tree, is_leaf=is_list_of_numbers)
         if any(map(_has_columns, leaves)):
             try:
                 return Columns.of(structure.unflatten(map(_split_columns, leaves)), name)

@@ -22,7 +22,6 @@ from replica.data.shards import file_columns
 from replica.data.streams import Stream
 from replica.data.tables import Table
 from replica.protocol.messages import FileColumn
-from replica.trees import Tree
 
 _SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"
 
@@ -124,7 +123,7 @@ class Dataset:
         what = f"{source.rows:,} rows" if isinstance(source, Table) else "an iterable"
         return f"<Dataset of {what}, batch_size={self.batch_size}, epochs={self.epochs}>"
 
-    def shards(self, replicas: int) -> Iterator[list[tuple[Tree, Array]]]:
+    def shards(self, replicas: int) -> Iterator[list[tuple[Any, Array]]]:
         """For each step, the `(batch, mask)` that `run_steps` would give each replica."""
         replicas = check_count("replicas", replicas, 1)
         source = self._current()

@@ -6,8 +6,6 @@ import functools
 import os
 from collections.abc import Sequence
 
-import optree
-
 from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
@@ -17,13 +15,14 @@ from replica.data.checksums import sampled_checksum
 from replica.data.chunks import gathered_rows
 from replica.data.files import ArrayFile, unchanged
 from replica.protocol.messages import FileColumn, Values
+from replica.trees import tree_leaves
 
 _OPEN_FILES = 64
 
 
 def file_columns(file: ArrayFile) -> dict[FileColumn, Array]:
     """In the order in which a `Dataset` has them."""
-    arrays: list[Array] = optree.tree_leaves(file.arrays)
+    arrays: list[Array] = tree_leaves(file.arrays)
     with file.unchanged():
         return {
             FileColumn(str(file.path), number, Shape(x.dtype, x.shape), sampled_checksum(x)): x

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
@@ -24,11 +23,16 @@ from compiler.ops.reduction import reducer
 from compiler.ops.structure import unpacked
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require_within
-from replica.frontend.tracer.operands import along_one, apply, inexact, traced, widened
-from replica.frontend.tracer.overrides import located
+from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
+from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import current_scope
 from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
-from replica.trees import Tree, tree_map
+from replica.trees import (
+    TreeT,
+    map_arrays,
+    tree_flatten,
+    tree_unflatten,
+)
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 
@@ -44,37 +48,39 @@ def replica_id() -> Tensor:
     return Traced(converted(replica_ids.replica_id(), S32), is_weak=True)
 
 
-@located
-def psum(tree: Tree, *, groups: Groups = None) -> Tree:
+@api_call
+def psum(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """The sum over the replicas, with the same bits on each. Bools are counted."""
     members = _groups("psum", groups)
-    terms = tree_map(lambda x: _summable(x, members), tree)
-    return tree_map(_narrowed, _all_reduce("psum", add, terms, members or None), tree)
+    terms = map_arrays(lambda x: _summable(x, members), tree)
+    return map_arrays(_narrowed, _all_reduce("psum", add, terms, members or None), tree)
 
 
-@located
-def pmean(tree: Tree, *, groups: Groups = None) -> Tree:
+@api_call
+def pmean(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """The mean over the replicas."""
     members = _groups("pmean", groups)
 
     def term(x: Tensor) -> Tensor:
-        return _summable(x, members) if is_weak(x) else widened(inexact(x)[0])
+        return _summable(x, members) if is_weak(x) else widen(promote_inexact(x)[0])
 
     def mean(total: Tensor, x: Tensor) -> Tensor:
         result = total / _size(members)
-        return result if is_weak(x) else traced(result, inexact(x)[0].dtype)
+        return result if is_weak(x) else as_traced(result, promote_inexact(x)[0].dtype)
 
-    return tree_map(mean, _all_reduce("pmean", add, tree_map(term, tree), members or None), tree)
+    return map_arrays(
+        mean, _all_reduce("pmean", add, map_arrays(term, tree), members or None), tree
+    )
 
 
-@located
-def pmax(tree: Tree, *, groups: Groups = None) -> Tree:
+@api_call
+def pmax(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """The elementwise maximum over the replicas."""
     return _all_reduce("pmax", maximum, tree, groups)
 
 
-@located
-def pmin(tree: Tree, *, groups: Groups = None) -> Tree:
+@api_call
+def pmin(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """The elementwise minimum over the replicas."""
     return _all_reduce("pmin", minimum, tree, groups)
 
@@ -82,18 +88,18 @@ def pmin(tree: Tree, *, groups: Groups = None) -> Tree:
 def _summable(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
     """`x` in the type in which replicas add it. Two half floats round once as they are."""
     if is_weak(x):
-        return x + 0 if traced(x).dtype == bool else x
-    x = traced(x)
+        return x + 0 if as_traced(x).dtype == bool else x
+    x = as_traced(x)
     if x.dtype == bool:
         return x.astype(np.int64)
     if x.dtype.kind in "iu" and x.itemsize < 4:
         return x.astype(np.int32)
-    return widened(x) if max(map(len, members), default=replica_count()) > 2 else x
+    return widen(x) if max(map(len, members), default=replica_count()) > 2 else x
 
 
 def _narrowed(total: Tensor, term: Tensor) -> Tensor:
     """The sum of `_summable` terms, back in their own type."""
-    dtype = traced(term).dtype
+    dtype = as_traced(term).dtype
     if dtype in (total.dtype, bool):
         return total
     if dtype.kind in "iu":
@@ -103,11 +109,11 @@ def _narrowed(total: Tensor, term: Tensor) -> Tensor:
     return total.astype(dtype)
 
 
-def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
+def _all_reduce(name: str, op: PerElement, tree: TreeT, groups: Groups) -> TreeT:
     """One exchange for all the leaves of each type."""
     members = _groups(name, groups)
-    leaves, structure = optree.tree_flatten(tree)
-    operands = [instruction_of(traced(leaf)) for leaf in leaves]
+    leaves, structure = tree_flatten(tree)
+    operands = [instruction_of(as_traced(leaf)) for leaf in leaves]
     for type in dict.fromkeys(x.shape.type for x in operands):
         numbers = [n for n, x in enumerate(operands) if x.shape.type is type]
         totals = ops.all_reduce(
@@ -115,62 +121,63 @@ def _all_reduce(name: str, op: PerElement, tree: Tree, groups: Groups) -> Tree:
         )
         for n, total in zip(numbers, unpacked(totals)):
             leaves[n] = Traced(total, is_weak=is_weak(leaves[n]))
-    return structure.unflatten(leaves)
+    reduced: TreeT = tree_unflatten(structure, leaves)
+    return reduced
 
 
-@located
-def all_gather(tree: Tree, *, axis: int = 0, tiled: bool = False, groups: Groups = None) -> Tree:
+@api_call
+def all_gather(tree: TreeT, *, axis: int = 0, tiled: bool = False, groups: Groups = None) -> TreeT:
     """Every replica's array, stacked along a new axis or, if `tiled`, joined along an old one."""
     members = _groups("all_gather", groups)
 
     def gathered(leaf: Tensor) -> Tensor:
-        x, along = along_one(leaf if tiled else np.expand_dims(traced(leaf), axis), axis)
+        x, along = resolve_axis(leaf if tiled else np.expand_dims(as_traced(leaf), axis), axis)
         shape = Shape(x.dtype, resized(x.shape, along, x.shape[along] * _size(members)))
         return _along(ops.all_gather, x, along, members, shape=shape)
 
-    return tree_map(gathered, tree)
+    return map_arrays(gathered, tree)
 
 
-@located
-def reduce_scatter(tree: Tree, *, axis: int = 0, groups: Groups = None) -> Tree:
+@api_call
+def reduce_scatter(tree: TreeT, *, axis: int = 0, groups: Groups = None) -> TreeT:
     """The sum over the replicas, cut along `axis` into equal blocks. Replica r keeps block r."""
     members = _groups("reduce_scatter", groups)
 
     def scattered(leaf: Tensor) -> Tensor:
-        x, along = along_one(_summable(traced(leaf), members), axis)
+        x, along = resolve_axis(_summable(as_traced(leaf), members), axis)
         shape = Shape(x.dtype, resized(x.shape, along, _block_length(x, along, members)))
         combine = reducer(add, element_type_of(x))
         total = _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
         return _narrowed(total, leaf)
 
-    return tree_map(scattered, tree)
+    return map_arrays(scattered, tree)
 
 
-@located
+@api_call
 def all_to_all(
-    tree: Tree, split_axis: int = 0, concat_axis: int = 0, *, groups: Groups = None
-) -> Tree:
+    tree: TreeT, split_axis: int = 0, concat_axis: int = 0, *, groups: Groups = None
+) -> TreeT:
     """Replica r gets everyone's block r of `split_axis`, joined along `concat_axis`."""
     members = _groups("all_to_all", groups)
 
     def exchanged(leaf: Tensor) -> Tensor:
-        (x, split), (_, joined) = along_one(leaf, split_axis), along_one(leaf, concat_axis)
+        (x, split), (_, joined) = resolve_axis(leaf, split_axis), resolve_axis(leaf, concat_axis)
         count, length = _size(members), _block_length(x, split, members)
         blocks = np.moveaxis(x.reshape(resized(x.shape, split, count, length)), split, 0)
         block = blocks.shape[1:]
         received = np.moveaxis(_along(ops.all_to_all, blocks, 0, members), 0, joined)
         return received.reshape(resized(block, joined, count * block[joined]))
 
-    return tree_map(exchanged, tree)
+    return map_arrays(exchanged, tree)
 
 
-@located
-def ppermute(tree: Tree, pairs: Iterable[tuple[int, int]]) -> Tree:
+@api_call
+def ppermute(tree: TreeT, pairs: Iterable[tuple[int, int]]) -> TreeT:
     """Sends the value along each (source, target) pair. A replica with no source gets zeros."""
     count, routes = current_scope("ppermute").replicas, _as_lists(pairs)
     if not all(0 <= end < count for pair in routes for end in pair):
         raise InvalidArgumentError(f"the pairs must name replicas in [0, {count}), got {routes}")
-    return tree_map(
+    return map_arrays(
         functools.partial(apply, ops.collective_permute, source_target_pairs=routes), tree
     )
 

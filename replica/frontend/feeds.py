@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import optree
-
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
@@ -16,17 +14,17 @@ from compiler.hlo.values import unflatten
 from compiler.ops import feeds as ops
 from compiler.ops.control import after_all
 from compiler.ops.structure import members
-from replica.frontend.tracer.overrides import located
-from replica.frontend.tracer.scope import Scope, current_scope
-from replica.frontend.tracer.tracing import instructions_of, packed, unpacked
-from replica.trees import Tree
+from replica.frontend.tracer.overrides import api_call
+from replica.frontend.tracer.scope import TraceScope, current_scope
+from replica.frontend.tracer.tracing import instructions_of, pack_tuple, unpack_arrays
+from replica.trees import Tree, TreeDef, tree_flatten, tree_structure
 
 
-@located
-def infeed(shapes: Tree) -> Tree:
+@api_call
+def infeed(shapes: Tree) -> Any:
     """The next value of this replica's infeed queue, given its `Shape` or a container of them."""
     scope = current_scope("infeed")
-    leaves, structure = optree.tree_flatten(shapes)
+    leaves, structure = tree_flatten(shapes)
     if not all(isinstance(leaf, Shape) for leaf in leaves):
         raise InvalidArgumentError(
             f"expected replica.Shape(dtype, dims) for each array, got {shapes!r}"
@@ -34,20 +32,20 @@ def infeed(shapes: Tree) -> Tree:
     expected = Shape.tuple_of(_as_tuples(structure, leaves), Shape.token())
     data, scope.token = members(ops.infeed(_latest_token(scope), shape=expected))
     scope.record([scope.token])
-    arrays = iter(unpacked(data))
+    arrays = iter(unpack_arrays(data))
     return structure.unflatten(unflatten(leaf, arrays) for leaf in leaves)
 
 
-@located
+@api_call
 def outfeed(tree: Tree) -> None:
     """Appends a value to this replica's outfeed queue."""
     scope, leaves = current_scope("outfeed"), instructions_of(tree)
-    shape = _as_tuples(optree.tree_structure(tree), [x.shape for x in leaves])
-    scope.token = ops.outfeed(packed(unflatten(shape, leaves)), _latest_token(scope))
+    shape = _as_tuples(tree_structure(tree), [x.shape for x in leaves])
+    scope.token = ops.outfeed(pack_tuple(unflatten(shape, leaves)), _latest_token(scope))
     scope.record([scope.token])
 
 
-def _as_tuples(structure: optree.PyTreeSpec, leaves: list[Shape]) -> Shape:
+def _as_tuples(structure: TreeDef, leaves: list[Shape]) -> Shape:
     def joined(kind: Any, metadata: Any, children: tuple[Shape, ...]) -> Shape:
         return Shape.tuple_of(*children)
 
@@ -55,5 +53,5 @@ def _as_tuples(structure: optree.PyTreeSpec, leaves: list[Shape]) -> Shape:
     return shape
 
 
-def _latest_token(scope: Scope) -> Instruction:
+def _latest_token(scope: TraceScope) -> Instruction:
     return scope.token or after_all()

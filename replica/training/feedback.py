@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from replica.frontend.caching.reads import objects_reached_from
+from replica.frontend.caching.dependencies import objects_reached_from
 
 _WAITABLE_PACKAGES = "threading", "queue", "_queue", "multiprocessing"
 _WAITABLE_NAMES = "Queue", "SimpleQueue", "Event", "Condition", "Semaphore", "Barrier"

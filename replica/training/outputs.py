@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from compiler.hlo.types import Array
 from replica.data.streams import Stream
 from replica.data.tables import Table
 from replica.training.step_loop import StepLoop
-from replica.trees import Tree
 
 
 class Stretch(NamedTuple):
@@ -28,7 +27,7 @@ class Stretch(NamedTuple):
 
     first_step: int
     replicas: int
-    outputs: Tree
+    outputs: Any
 
 
 @dataclass

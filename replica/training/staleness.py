@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from compiler.errors import FailedPreconditionError
+from replica.call_site import user_source
+from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.caching.guards import Guard
-from replica.frontend.caching.reads import reads_of
-from replica.frontend.tracer.scope import user_source
 from replica.training.program import Program
 
 _SHARE_OF_TIME = 0.01  # the most that the checks during a run take
@@ -19,7 +19,7 @@ class StepGuard:
 
     def __init__(self, step: Any, program: Program) -> None:
         self._step, self._program = step, program
-        self._guard, self._due = Guard(reads_of(step)), 0.0
+        self._guard, self._due = Guard(find_dependencies(step)), 0.0
 
     def check_if_due(self) -> None:
         if (start := time.monotonic()) >= self._due:
@@ -29,7 +29,7 @@ class StepGuard:
     def check(self) -> None:
         if self._guard.holds():
             return
-        self._guard, loop = Guard(reads_of(self._step)), self._program.loop
+        self._guard, loop = Guard(find_dependencies(self._step)), self._program.loop
         if self._program.traced_again(loop.replicas).step.fingerprint() != loop.step.fingerprint():
             raise FailedPreconditionError(
                 f"{user_source()}: a value that the step closes over changed during the run, which "

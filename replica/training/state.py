@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import optree
@@ -16,7 +16,7 @@ from compiler.numpy_errors import IntegerOverflowError
 from replica.client.core import ClientCore
 from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
 from replica.training.per_replica import PerReplica, is_marked, marked
-from replica.trees import Tree, leaf_name, tree_leaves
+from replica.trees import Tree, leaf_name, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from replica.client.buffers.global_data import GlobalData
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 1 << 18
 
 
-def unwrapped(tree: Tree) -> Tree:
-    return optree.tree_map(lambda x: unwrapped(x.value) if isinstance(x, PerReplica) else x, tree)
+def unwrapped(tree: Tree) -> Any:
+    return tree_map(lambda x: unwrapped(x.value) if isinstance(x, PerReplica) else x, tree)
 
 
 def _marks(tree: Tree) -> list[bool]:

@@ -29,10 +29,10 @@ from replica.frontend.tracer.tracing import (
     call_computation,
     instructions_of,
     trace,
-    unpacked,
+    unpack_arrays,
 )
 from replica.frontend.tracer.variables import is_weak
-from replica.frontend.transforms.carries import carry_and_output, settled
+from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.frontend.transforms.control import while_loop
 from replica.training.analysis import divergence
 from replica.training.analysis.dataflow import is_callback
@@ -40,7 +40,7 @@ from replica.training.analysis.divergence import Spread
 from replica.training.state import State, unwrapped
 from replica.trees import Tree, tree_flatten
 
-Step: TypeAlias = Callable[[Tree, Tree, Any], tuple[Tree, Tree]]
+Step: TypeAlias = Callable[[Any, Any, Any], tuple[Tree, Tree]]
 
 # The infeed carries a header with a number of steps, then a value for each of them, and so on until
 # a header of 0. So the host needs to know neither how long a stream is nor what comes next in it.
@@ -72,13 +72,15 @@ class StepLoop:
         name = getattr(step, "__name__", "step")
 
         def paired(*arguments: Tree) -> tuple[Tree, Tree]:
-            carry, outputs = carry_and_output("run_steps", "state, outputs", step(*arguments))
+            carry, outputs = split_step_result("run_steps", "state, outputs", step(*arguments))
             return unwrapped(carry), outputs
 
         def trace_step(carry: Tree) -> Trace:
             return trace(paired, carry, batch, mask, replicas=replicas, name=name)
 
-        traced, types = settled("run_steps", "state", state.structure, state.types, trace_step)
+        traced, types = trace_to_fixed_point(
+            "run_steps", "state", state.structure, state.types, trace_step
+        )
         _refuse_feeds(traced.computation)
         outputs = [leaf.codify("outputs") for leaf in traced.structure.child(1).accessors()]
         unproven = divergence.spreads(traced.computation, state.is_per_replica, replicas)
@@ -129,7 +131,7 @@ class StepLoop:
         ops = {x.op for x in _instructions(self.step.computation)}
         draws = rng in ops or rng_get_and_update_state in ops
 
-        def trip(carry: Tree) -> Tree:
+        def trip(carry: Any) -> Any:
             left, state = carry
             count, *batch = infeed(self.infeed.elements)
             mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
@@ -140,11 +142,11 @@ class StepLoop:
             outfeed((count, *results[len(state) :], *self._hashes(state)))
             return left - 1, state
 
-        def chunk(carry: Tree) -> Tree:
+        def chunk(carry: Any) -> Any:
             _, state = while_loop(_has_steps, trip, carry)
             return infeed(HEADER.elements)[0], state
 
-        def steps(*state: Tensor) -> Tree:
+        def steps(*state: Tensor) -> Any:
             return while_loop(_has_steps, chunk, (infeed(HEADER.elements)[0], list(state)))[1]
 
         shapes = (type.shape for type in self.types)
@@ -156,10 +158,10 @@ class StepLoop:
             return []
         hashes = divergence.hashes(instructions_of([state[n] for n in self.unproven]))
         current_scope().record([hashes])
-        return unpacked(hashes)
+        return unpack_arrays(hashes)
 
 
-def _has_steps(carry: Tree) -> Tensor:
+def _has_steps(carry: Any) -> Tensor:
     return carry[0] > 0
 
 

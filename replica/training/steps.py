@@ -39,7 +39,7 @@ def run_steps(
     state: Tree,
     data: Dataset | int,
     *,
-    callback: Callable[[int, Tree], Any] | None = None,
+    callback: Callable[[int, Any], Any] | None = None,
     keep_outputs: bool | None = None,
     input_order: bool = False,
     progress: bool | None = None,
@@ -49,7 +49,7 @@ def run_steps(
     max_failures: int | None = None,
     device: DeviceHandle | None = None,
     options: CompileOptions | None = None,
-) -> tuple[Tree, Tree]:
+) -> tuple[Any, Any]:
     """Implements `Client.run_steps`, which documents the arguments."""
     source = source_of(data)
     keeps_outputs = bool(callback is None or input_order if keep_outputs is None else keep_outputs)

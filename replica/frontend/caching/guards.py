@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica.frontend.caching.reads import Reads
+from replica.frontend.caching.dependencies import Dependencies
 
 MAX_COPIED_BYTES = 1 << 30  # a function that can read more than this is traced on every call
 MIN_TRUSTED_BYTES = 1 << 20  # from this size on, a read-only array is taken not to change
@@ -23,9 +23,9 @@ Check = Callable[[], bool]
 
 
 class Guard:
-    """A copy of everything in a `Reads`, to compare with."""
+    """A copy of everything in a `Dependencies`, to compare with."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Dependencies) -> None:
         self._bindings = reads.bindings
         self._bound = list(map(operator.call, reads.bindings))
         self.arrays: list[Array] = [x for x in reads.arrays if isinstance(x, np.ndarray)]

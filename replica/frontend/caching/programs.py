@@ -15,8 +15,8 @@ from compiler.ops.structure import constant, parameter
 from compiler.passes.rewrite import substituted
 from compiler.runtime.cache import cache_key
 from replica.frontend.caching.calls import calls_among
+from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard
-from replica.frontend.caching.reads import Reads, reads_of
 from replica.frontend.caching.specializations import Specializations
 from replica.frontend.tracer.host_arguments import check_writable, memory_layout, store_on_host
 from replica.frontend.tracer.mutations import leaf_numbers, nodes_of
@@ -46,7 +46,7 @@ class Version(Generic[Compiled]):
         if self.written:
             check_writable(call, leaves, self.written, self.guard.arrays)
 
-    def finish(self, results: Sequence[Any], call: Tree, leaves: Sequence[Any]) -> Tree:
+    def finish(self, results: Sequence[Any], call: Tree, leaves: Sequence[Any]) -> Any:
         """After a run: changes the caller's arguments, and gives the result."""
         structure = self.outputs.structure
         if self.outputs.mutations.edited:
@@ -63,7 +63,9 @@ class Programs(Generic[Compiled]):
     def __init__(self, compile: Callable[[Computation], Compiled], replicas: int = 1) -> None:
         self._compile, self._replicas = compile, replicas
         self._versions: Specializations[list[Version[Compiled]]] = Specializations()
-        self._cut_short: Reads | None = None  # a search that is not worth repeating on every call
+        self._cut_short: Dependencies | None = (
+            None  # a search that is not worth repeating on every call
+        )
 
     def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version[Compiled] | None:
         for version in self._versions.get(signature) or ():
@@ -80,14 +82,14 @@ class Programs(Generic[Compiled]):
         *given: Tree,
     ) -> Version[Compiled]:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
-        guard = Guard(reads := self._cut_short or reads_of(function))
+        guard = Guard(reads := self._cut_short or find_dependencies(function))
         self._cut_short = reads if reads.is_cut_short else None
         with calls_among(reads.unfollowed) as called:
             trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
         if not guard.holds():  # the function changes what it reads, and only Python can do so again
             guard.is_volatile = True
         elif called:
-            guard = Guard(reads_of(function, called))
+            guard = Guard(find_dependencies(function, called))
         older = self._versions.add(signature, [])
         last = older[0] if older else None
         computation, constants, literals = _lifted(trace.computation, last.literals if last else {})

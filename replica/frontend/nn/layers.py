@@ -23,7 +23,7 @@ from replica.frontend.nn import random
 from replica.frontend.nn.optimizers import SGD, Adam
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require_each
-from replica.frontend.tracer.operands import Axes, apply, asarray, inexact, integers, promoted
+from replica.frontend.tracer.operands import Axes, apply, as_ints, asarray, promote, promote_inexact
 from replica.frontend.tracer.overrides import array_function
 from replica.frontend.tracer.variables import element_type_of
 from replica.frontend.transforms.gradients import stop_gradient
@@ -78,7 +78,7 @@ def elu(x: Values, alpha: float = 1.0) -> Tensor:
 @array_function
 def sigmoid(x: Values) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return apply(logistic, *inexact(x))
+    return apply(logistic, *promote_inexact(x))
 
 
 @array_function
@@ -193,7 +193,7 @@ def conv(
 
     `padding` is "valid", "same" or a number; or a number or (low, high) for each axis.
     """
-    x, kernel = promoted(x, kernel)
+    x, kernel = promote(x, kernel)
     if x.ndim < 3 or kernel.ndim != x.ndim or kernel.shape[-2] * groups != x.shape[-1]:
         raise InvalidArgumentError(
             "expected images (batch, *spatial, channels) and a kernel (*spatial, "
@@ -271,14 +271,14 @@ def _for_each_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
         raise InvalidArgumentError(
             f"the {name} needs an entry for each of {rank} axes, got {value}"
         )
-    if name != "padding" and min(integers(values)) < 1:
+    if name != "padding" and min(as_ints(values)) < 1:
         raise InvalidArgumentError(f"the {name} must be at least 1, got {value}")
     return values
 
 
 def _edges(padding: Any, length: int, span: int, stride: int) -> tuple[int, int]:
     if not isinstance(padding, str):
-        low, high = integers(np.broadcast_to(padding, 2))
+        low, high = as_ints(np.broadcast_to(padding, 2))
         return low, high
     if padding.lower() not in ("same", "valid"):
         raise InvalidArgumentError(

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from compiler.hlo.types import element_type
 from replica.frontend.tracer.array import Tensor
-from replica.trees import Tree, tree_map
+from replica.trees import Tree, TreeT, map_arrays, tree_map
 
+OptimizerState: TypeAlias = dict[str, Any]
 Rate: TypeAlias = float | Callable[[Tensor], Tensor]  # a schedule takes the steps done so far
 
 
@@ -25,12 +26,14 @@ class SGD:
     rate: Rate
     momentum: float = 0.0
 
-    def init(self, params: Tree) -> Tree:
+    def init(self, params: Tree) -> OptimizerState:
         """The state before the first step."""
         velocity = tree_map(_zeros, params) if self.momentum else None
         return {"steps": np.zeros((), np.int32), "velocity": velocity}
 
-    def update(self, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def update(
+        self, params: TreeT, grads: Tree, state: OptimizerState
+    ) -> tuple[TreeT, OptimizerState]:
         """The parameters and the state after one step."""
         velocity = None
         if self.momentum:
@@ -52,12 +55,14 @@ class Adam:
     epsilon: float = 1e-8
     weight_decay: float = 0.0
 
-    def init(self, params: Tree) -> Tree:
+    def init(self, params: Tree) -> OptimizerState:
         """The state before the first step."""
         mean, square = tree_map(_zeros, params), tree_map(_zeros, params)
         return {"steps": np.zeros((), np.int32), "mean": mean, "square": square}
 
-    def update(self, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def update(
+        self, params: TreeT, grads: Tree, state: OptimizerState
+    ) -> tuple[TreeT, OptimizerState]:
         """The parameters and the state after one step."""
         b1, b2, steps = self.beta1, self.beta2, state["steps"] + 1
         grads = tree_map(_widened, grads)
@@ -75,7 +80,7 @@ class Adam:
         return params, {"steps": steps, "mean": mean, "square": square}
 
 
-def _descended(params: Tree, directions: Tree, rate: Rate, steps: Tensor) -> Tree:
+def _descended(params: TreeT, directions: Tree, rate: Rate, steps: Tensor) -> TreeT:
     size = np.positive(rate(steps) if callable(rate) else rate)
 
     def moved(p: Tensor, direction: Tensor) -> Tensor:
@@ -83,7 +88,7 @@ def _descended(params: Tree, directions: Tree, rate: Rate, steps: Tensor) -> Tre
         result = p - size.astype(wide.dtype) * wide
         return result.astype(p.dtype) if _is_half(p) else result
 
-    return tree_map(moved, params, directions)
+    return map_arrays(moved, params, directions)
 
 
 def _is_half(x: Tensor) -> bool:

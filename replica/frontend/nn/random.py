@@ -20,9 +20,9 @@ from replica.frontend.collectives import replica_id
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require, require_each
-from replica.frontend.tracer.operands import asarray, holds_traced, integers
+from replica.frontend.tracer.operands import as_ints, asarray, contains_traced
 from replica.frontend.tracer.overrides import array_function
-from replica.frontend.tracer.scope import active_scope, refusal
+from replica.frontend.tracer.scope import active_scope, trace_error
 
 __all__ = [
     "bernoulli",
@@ -109,7 +109,7 @@ def uniform(
 def normal(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
     """Standard normal floats, by the method of Box and Muller."""
     if _float(dtype) == np.float64:
-        radial, angular = _open_fractions(key, (2, *integers(shape)), dtype)
+        radial, angular = _open_fractions(key, (2, *as_ints(shape)), dtype)
     else:
         radial, angular = ((w.astype(np.float32) + 0.5) * 2.0**-32 for w in _words(key, shape))
     return (np.sqrt(-2 * np.log(radial)) * np.cos(2 * math.pi * angular)).astype(dtype)
@@ -145,8 +145,8 @@ def randint(
     low, high = _whole(low), _whole(high)
     wanted: np.dtype[Any] = np.dtype(dtype)
     if wanted.kind not in "iu":
-        raise refusal(f"expected an integer dtype, got {wanted}")
-    _check_fit(integers(shape), low=low, high=high)
+        raise trace_error(f"expected an integer dtype, got {wanted}")
+    _check_fit(as_ints(shape), low=low, high=high)
     require_each(low < high, low, DomainError, "low must be below high, got low={}")
     limits, message = np.iinfo(wanted), f"{wanted} cannot hold {{}}; give a wider dtype="
     require_each(low >= limits.min, low, DomainError, message)
@@ -179,7 +179,7 @@ def choice(
 ) -> Tensor:
     """Rows of `x`, or integers below it, drawn evenly or with the probabilities `p`."""
     rows = asarray(np.arange(x) if isinstance(x, int | np.integer) else x)
-    dims, p = integers(shape), None if p is None else asarray(p)
+    dims, p = as_ints(shape), None if p is None else asarray(p)
     if p is not None and p.shape != (len(rows),):
         raise InvalidArgumentError(
             f"p must have one entry for each of {len(rows)} rows, got {p.shape}"
@@ -210,7 +210,7 @@ def _probabilities(p: Tensor, needed: int) -> Tensor:
 
 def _parameter(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """An array. One that is known stays NumPy's, and so is checked while tracing."""
-    return asarray(value, dtype) if holds_traced(value) else np.asarray(value, dtype)
+    return asarray(value, dtype) if contains_traced(value) else np.asarray(value, dtype)
 
 
 def _whole(limit: Tensor) -> Tensor:
@@ -225,7 +225,7 @@ def _check_fit(dims: Sequence[int], **parameters: Tensor) -> None:
     """A parameter larger than the draw would make several results of one random number."""
     for name, value in parameters.items():
         if np.broadcast_shapes(dims, np.shape(value)) != tuple(dims):
-            raise refusal(
+            raise trace_error(
                 f"{name} of shape {np.shape(value)} does not fit a draw of shape {tuple(dims)}; "
                 "give the whole shape as shape="
             )
@@ -261,7 +261,7 @@ def _open_fractions(key: Array, shape: Dims, dtype: DTypeLike) -> Tensor:
 
 def _words(key: Array, shape: Dims) -> list[Tensor]:
     """Two uint32s for each place in the shape."""
-    dims = integers(shape)
+    dims = as_ints(shape)
     count = math.prod(dims)
     if min(dims, default=0) < 0:
         raise InvalidArgumentError(f"a shape cannot be negative, got {dims}")

@@ -18,13 +18,13 @@ from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     apply,
+    as_ints,
+    as_traced,
     asarray,
     axes_of,
     broadcast_together,
-    inexact,
-    integers,
-    stretched,
-    traced,
+    expand,
+    promote_inexact,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import strides_of
@@ -38,7 +38,7 @@ def positions(shape: Sequence[int], axis: int = 0) -> Tensor:
 
 
 def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
-    return traced(getattr(np, name)(*arguments, **keywords))
+    return as_traced(getattr(np, name)(*arguments, **keywords))
 
 
 # These come here only when called with `like=traced`.
@@ -47,23 +47,23 @@ for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
         functools.partial(_constant, _name.replace("empty", "zeros"))
     )
 implements("np.array", order="K", gives_scalars=False)(
-    lambda a, dtype=None, *, copy=None: traced(a, dtype)
+    lambda a, dtype=None, *, copy=None: as_traced(a, dtype)
 )
 implements("np.asarray", gives_views=True)(
-    lambda a, dtype=None, *, copy=None: traced(a, dtype).copy() if copy else asarray(a, dtype)
+    lambda a, dtype=None, *, copy=None: as_traced(a, dtype).copy() if copy else asarray(a, dtype)
 )
 
 
 @implements("np.full", order="C", gives_scalars=False)
 def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") -> Tensor:
-    return stretched(traced(fill_value, dtype), integers(shape))
+    return expand(as_traced(fill_value, dtype), as_ints(shape))
 
 
 @implements("np.full_like", order="K", gives_scalars=False)
 def full_like(
     a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tensor:
-    a = traced(a)
+    a = as_traced(a)
     return full(
         a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
     )
@@ -89,7 +89,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    start, stop = broadcast_together(*inexact(start, stop))
+    start, stop = broadcast_together(*promote_inexact(start, stop))
     count = positions((operator.index(num), *start.shape))
     intervals = num - 1 if endpoint else num
     step = (stop - start) / max(intervals, 1)
@@ -113,22 +113,22 @@ def logspace(
     base: float = 10.0,
     dtype: Any = None,
 ) -> Tensor:
-    start, stop, _ = broadcast_together(*inexact(start, stop), base)
-    return traced(np.power(base, linspace(start, stop, num, endpoint)), dtype)
+    start, stop, _ = broadcast_together(*promote_inexact(start, stop), base)
+    return as_traced(np.power(base, linspace(start, stop, num, endpoint)), dtype)
 
 
 @implements("np.geomspace")
 def geomspace(
     start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, dtype: Any = None
 ) -> Tensor:
-    start, stop, _ = broadcast_together(*inexact(start, stop, np.float64(0)))
+    start, stop, _ = broadcast_together(*promote_inexact(start, stop, np.float64(0)))
     require((start != 0) & (stop != 0), DomainError, "a geometric sequence cannot include zero")
     sign = np.sign(start)
     points = sign * logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
     points[:1] = start  # the ends are exact
     if endpoint and num > 1:
         points[-1] = stop
-    return traced(points, dtype)
+    return as_traced(points, dtype)
 
 
 @implements("np.meshgrid", gives_views=True)
@@ -152,13 +152,13 @@ def _diagonal_number(shape: Sequence[int]) -> Tensor:
 
 @implements("np.tril")
 def tril(m: Tensor, k: int = 0) -> Tensor:
-    m = m if m.ndim > 1 else stretched(m, m.shape * 2)
+    m = m if m.ndim > 1 else expand(m, m.shape * 2)
     return np.where(_diagonal_number(m.shape) <= k, m, np.zeros_like(m))
 
 
 @implements("np.triu")
 def triu(m: Tensor, k: int = 0) -> Tensor:
-    m = m if m.ndim > 1 else stretched(m, m.shape * 2)
+    m = m if m.ndim > 1 else expand(m, m.shape * 2)
     return np.where(_diagonal_number(m.shape) >= k, m, np.zeros_like(m))
 
 
@@ -186,7 +186,7 @@ def diag(v: Tensor, k: int = 0) -> Tensor:
 
 @implements("np.diagflat")
 def diagflat(v: Tensor, k: int = 0) -> Tensor:
-    rows = stretched(v.ravel(), (v.size, v.size))
+    rows = expand(v.ravel(), (v.size, v.size))
     square = np.where(_diagonal_number(rows.shape) == 0, rows, np.zeros_like(rows))
     above, below = max(k, 0), max(-k, 0)
     return apply(padded, square, value=0, paddings=[(below, above), (above, below)])

@@ -15,15 +15,15 @@ from compiler.ops import elementwise as ops
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.operands import (
     apply,
+    as_traced,
     broadcast_together,
     cast,
-    inexact,
-    promoted,
+    expand,
+    promote,
+    promote_inexact,
     result_type,
-    stretched,
-    traced,
 )
-from replica.frontend.tracer.python_integers import is_traced_integer, weakened
+from replica.frontend.tracer.python_integers import as_weak, is_traced_integer
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.scope import users_code
 from replica.frontend.tracer.variables import (
@@ -96,7 +96,7 @@ def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor]
     def set_(z: Tensor, value: Tensor) -> None:
         if z.dtype.kind != "c":
             raise InvalidArgumentError(f"expected a complex array, got {z.dtype}; use x[...] =")
-        assign(z, replaced(z, stretched(traced(value, z.real.dtype), z.shape)))
+        assign(z, replaced(z, expand(as_traced(value, z.real.dtype), z.shape)))
 
 
 _part_of_complex("real", ops.real, lambda x: x[...])
@@ -116,12 +116,12 @@ def where(condition: Tensor, *choices: Tensor) -> Tensor:
             "with one argument, the shape of its result depends on the values; "
             "write np.where(condition, x, y)"
         )
-    return apply(ops.select, *broadcast_together(traced(condition, bool), *promoted(*choices)))
+    return apply(ops.select, *broadcast_together(as_traced(condition, bool), *promote(*choices)))
 
 
 @implements("np.select")
 def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Tensor = 0) -> Tensor:
-    *choices, result = promoted(*choicelist, default)
+    *choices, result = promote(*choicelist, default)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = np.where(condition, choice, result)
     return result
@@ -133,7 +133,7 @@ def clip(
 ) -> Tensor:
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise InvalidArgumentError("give the bounds as a_min and a_max, or as min and max")
-    a, low, high = traced(a), a_min if min is None else min, a_max if max is None else max
+    a, low, high = as_traced(a), a_min if min is None else min, a_max if max is None else max
     if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
@@ -148,7 +148,7 @@ def _no_further(limit: np.ufunc, bound: Tensor, a: Tensor) -> Tensor:
         return bound
     both = np.iinfo(a.dtype), np.iinfo(bound.dtype)
     end = max(x.min for x in both) if limit is np.maximum else min(x.max for x in both)
-    return weakened(limit(bound, end))
+    return as_weak(limit(bound, end))
 
 
 @implements("np.round", "np.around")
@@ -167,7 +167,7 @@ def round_(a: Tensor, decimals: int = 0) -> Tensor:
 def nan_to_num(
     x: Tensor, copy: bool = True, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
 ) -> Tensor:
-    result = _made_finite(traced(x), nan, posinf, neginf)
+    result = _made_finite(as_traced(x), nan, posinf, neginf)
     if copy or is_scalar(x):
         return result.copy()
     np.copyto(x, result)
@@ -182,12 +182,14 @@ def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tens
         return x
     largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
     values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return select([np.isnan(x), x == np.inf, x == -np.inf], [traced(v, x.dtype) for v in values], x)
+    return select(
+        [np.isnan(x), x == np.inf, x == -np.inf], [as_traced(v, x.dtype) for v in values], x
+    )
 
 
 @implements("np.sinc")
 def sinc(x: Tensor) -> Tensor:
-    [x] = inexact(x)
+    [x] = promote_inexact(x)
     # Near 0 the derivatives of the quotient cancel, so there it is a Taylor series.
     is_small = abs(x) < 1 / 32
     small, angle = math.pi * np.where(is_small, x, 0), math.pi * np.where(is_small, 1, x)
@@ -201,7 +203,7 @@ def sinc(x: Tensor) -> Tensor:
 def isclose(
     a: Tensor, b: Tensor, rtol: Tensor = 1e-5, atol: Tensor = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    a, b = inexact(a, b)
+    a, b = promote_inexact(a, b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 
@@ -213,22 +215,22 @@ def allclose(*arguments: Any, **keywords: Any) -> Tensor:
 
 @implements("np.array_equal")
 def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
-    a, b = traced(a1), traced(a2)
+    a, b = as_traced(a1), as_traced(a2)
     if a.shape != b.shape:
-        return traced(False)
+        return as_traced(False)
     return np.all((a == b) | np.isnan(a) & np.isnan(b) if equal_nan else a == b)
 
 
 @implements("np.piecewise")
 def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywords: Any) -> Tensor:
-    x = traced(x)
-    conditions = [condlist] if traced(condlist).ndim == x.ndim else list(condlist)
-    conditions = [traced(condition, bool) for condition in conditions]
+    x = as_traced(x)
+    conditions = [condlist] if as_traced(condlist).ndim == x.ndim else list(condlist)
+    conditions = [as_traced(condition, bool) for condition in conditions]
     if len(funclist) == len(conditions) + 1:
-        conditions.append(~np.any(traced(conditions), 0))
+        conditions.append(~np.any(as_traced(conditions), 0))
     result = np.zeros_like(x, shape=x.size)
     for condition, piece in zip(conditions, funclist, strict=True):
-        mask = stretched(condition, x.shape).reshape(-1)
+        mask = expand(condition, x.shape).reshape(-1)
         with users_code():
             value = piece(x.ravel()[mask], *arguments, **keywords) if callable(piece) else piece
         result[mask] = value

@@ -11,7 +11,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.ops.fft import fft as fft_op
 from compiler.ops.movement import padded
 from replica.frontend.tracer.array import Tensor
-from replica.frontend.tracer.operands import Axes, apply, axes_of, inexact, integers, widened
+from replica.frontend.tracer.operands import Axes, apply, as_ints, axes_of, promote_inexact, widen
 from replica.frontend.tracer.registry import implements
 
 _MAX_AXES = 3  # of one instruction
@@ -27,13 +27,13 @@ def _transform(
     along = axes_of(a, range(-len(lengths), 0) if axes is None and lengths else axes)
     if not along and kind in ("FFT", "IFFT"):
         return a
-    x = widened(inexact(a)[0])
+    x = widen(promote_inexact(a)[0])
     if kind == "RFFT" and x.dtype.kind == "c":
         raise InvalidArgumentError(f"expected real numbers, got {x.dtype}; use np.fft.fft")
     given = [x.shape[d] for d in along]
     if kind == "IRFFT":
         given[-1] = 2 * (given[-1] - 1)
-    points = integers(
+    points = as_ints(
         [m if n in (None, -1) else n for m, n in zip(given, lengths or given, strict=True)]
     )
     if min(points, default=0) < 1:

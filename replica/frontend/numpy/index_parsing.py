@@ -15,7 +15,7 @@ from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require, require_within
-from replica.frontend.tracer.operands import holds_traced, traced
+from replica.frontend.tracer.operands import as_traced, contains_traced
 from replica.frontend.tracer.variables import instruction_of, is_scalar
 
 
@@ -142,7 +142,7 @@ def _is_mask(item: Any) -> bool:
 def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    array = traced(item) if holds_traced(item) else np.asarray(item)
+    array = as_traced(item) if contains_traced(item) else np.asarray(item)
     if _is_traced_mask(array):
         raise InvalidArgumentError(
             "with a traced mask, the shape of the result depends on the values; write "
@@ -193,7 +193,7 @@ def from_the_front(index: Tensor, length: int) -> Tensor:
 
 def _add_slice(selection: Selection, item: slice, length: int, checked: bool) -> int:
     axis = len(selection.ranges)
-    if not holds_traced([item.start, item.stop]):
+    if not contains_traced([item.start, item.stop]):
         selection.ranges.append(range(length)[item])
         return len(selection.ranges[-1])
     size = _distance(item.start, item.stop) if item.step in (None, 1) else None

@@ -27,17 +27,17 @@ from replica.frontend.numpy.index_parsing import (
 )
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.masks import Picked, row_shape
+from replica.frontend.tracer.masks import MaskedRows, row_shape
 from replica.frontend.tracer.operands import (
     apply,
-    on_axis,
-    promoted,
+    as_traced,
+    axis_index,
+    expand,
+    promote,
     result_type,
-    stretched,
-    traced,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.tracing import trace_within
+from replica.frontend.tracer.tracing import trace_inner
 from replica.frontend.tracer.variables import assign, element_type_of, sharing_of, strides_of
 from replica.frontend.tracer.views import view_of
 
@@ -45,7 +45,7 @@ from replica.frontend.tracer.views import view_of
 @implements("indexing", gives_views=True)
 def getitem(x: Tensor, key: Any) -> Tensor:
     if masked := masked_key(key, x.ndim):
-        return Picked.of(_under_mask(x, masked), masked.mask, masked.position)
+        return MaskedRows.of(_under_mask(x, masked), masked.mask, masked.position)
     selection = selection_of(key, x.shape)
     is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
     if is_element or not selection.is_basic:
@@ -85,13 +85,13 @@ def updated(
 ) -> Tensor:
     """A copy of `x` in which `x[key]` is the value, or is combined with it."""
     if combine is not None and x.dtype.kind in "biu":
-        _check_whole(value.dtype if isinstance(value, Picked) else result_type(value), x.dtype)
+        _check_whole(value.dtype if isinstance(value, MaskedRows) else result_type(value), x.dtype)
     if masked := masked_key(key, x.ndim):
         result = x.copy()
         part = _under_mask(result, masked)
         assign(part, _where_picked(part, masked, value, combine))
         return result
-    new = traced(value, x.dtype)
+    new = as_traced(value, x.dtype)
     if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
         new, combine = -new, np.add
     selection = selection_of(key, x.shape, checked=checked)
@@ -111,7 +111,7 @@ def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     extra = max(value.ndim - len(shape), 0)
     if set(value.shape[:extra]) == {1}:
         value = value.reshape(value.shape[extra:])
-    return stretched(value, shape)
+    return expand(value, shape)
 
 
 def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
@@ -124,11 +124,11 @@ def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
 
 def _where_picked(x: Tensor, key: MaskedKey, value: Tensor, combine: np.ufunc | None) -> Tensor:
     mask, rank = key.mask, len(row_shape(x, key.mask, key.position))
-    if isinstance(value, Picked):
+    if isinstance(value, MaskedRows):
         value = value.spread(mask, rank)
-    elif (value := traced(value, x.dtype)).ndim > rank:
+    elif (value := as_traced(value, x.dtype)).ndim > rank:
         value = _dealt_out(value, value.ndim - rank - 1, mask)
-    value = fitted(traced(value, x.dtype), x.shape)
+    value = fitted(as_traced(value, x.dtype), x.shape)
     new = value if combine is None else combine(x, value).astype(x.dtype)
     return np.where(mask.reshape(mask.shape + (1,) * rank), new, x)
 
@@ -142,7 +142,7 @@ def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     require(mask.sum() == count, DomainError, f"{problem}; write np.where(mask, v, x)", mask.sum())
     if not count:
         return np.zeros_like(value, shape=resized(value.shape, axis, *mask.shape))
-    return clamped(value, on_axis(axis, np.cumsum(mask).reshape(mask.shape) - 1))
+    return clamped(value, axis_index(axis, np.cumsum(mask).reshape(mask.shape) - 1))
 
 
 def _strides_after(selection: Selection, strides: Sequence[int]) -> list[int]:
@@ -194,7 +194,7 @@ def _lookup(
 ) -> tuple[Tensor, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     """For a gather or scatter: the starts, the axes without a window, the dimensions that the
     windows have in the result, and that result's shape."""
-    starts = np.stack([stretched(x, selection.picked) for x in selection.starts.values()], -1)
+    starts = np.stack([expand(x, selection.picked) for x in selection.starts.values()], -1)
     single = {*selection.starts, *selection.dropped} - selection.lengths.keys()
     sizes = [n for axis, n in enumerate(_window(selection)) if axis not in single]
     at, rank = selection.position, len(selection.picked)
@@ -207,7 +207,7 @@ def _read(x: Tensor, selection: Selection) -> Tensor:
         return np.zeros_like(x, shape=selection.shape)
     x, window = _region(x, selection.ranges), _window(selection)
     if selection.starts and not selection.picked:
-        starts = promoted(*(selection.starts.get(axis, 0) for axis in range(x.ndim)))
+        starts = promote(*(selection.starts.get(axis, 0) for axis in range(x.ndim)))
         x = apply(dynamic_slice, x, *starts, dynamic_slice_sizes=window)
     elif selection.starts:
         indices, single, offsets, _ = _lookup(selection)
@@ -251,5 +251,5 @@ def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc |
 def _combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
     """The ufunc as a computation over two scalars of an array's type."""
     shape = Shape(like.dtype)
-    function = trace_within(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
+    function = trace_inner(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
     return Computation(ufunc.__name__, function.parameters, function.root.operands[0])

@@ -13,14 +13,14 @@ from compiler.ops.movement import concatenated, resized
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.operands import (
     Axes,
-    along_one,
+    as_ints,
+    as_traced,
     axes_of,
-    holds_traced,
-    integers,
-    on_axis,
-    promoted,
-    stretched,
-    traced,
+    axis_index,
+    contains_traced,
+    expand,
+    promote,
+    resolve_axis,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import instruction_of, strides_of
@@ -30,9 +30,9 @@ from replica.frontend.tracer.views import scattering, view_of
 @implements("np.concatenate")
 def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     if dtype is not None:
-        arrays = [traced(x).astype(dtype, casting="same_kind") for x in arrays]
-    parts = promoted(*arrays)
-    _, along = along_one(parts[0], axis)
+        arrays = [as_traced(x).astype(dtype, casting="same_kind") for x in arrays]
+    parts = promote(*arrays)
+    _, along = resolve_axis(parts[0], axis)
     parts = [x.ravel() for x in parts] if axis is None else parts
     if len({(x.ndim, resized(x.shape, along)) for x in parts}) > 1:
         shapes = " and ".join(str(shape) for shape in dict.fromkeys(x.shape for x in parts))
@@ -42,7 +42,7 @@ def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = 
 
 @implements("np.stack")
 def stack(arrays: Sequence[Tensor], axis: int = 0, *, dtype: Any = None) -> Tensor:
-    parts = [traced(x) for x in arrays]
+    parts = [as_traced(x) for x in arrays]
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise InvalidArgumentError(
             f"the shapes must be equal, got {' and '.join(map(str, shapes))}"
@@ -52,23 +52,23 @@ def stack(arrays: Sequence[Tensor], axis: int = 0, *, dtype: Any = None) -> Tens
 
 @implements("np.vstack")
 def vstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
-    return concatenate([np.atleast_2d(traced(x)) for x in tup], 0, dtype=dtype)
+    return concatenate([np.atleast_2d(as_traced(x)) for x in tup], 0, dtype=dtype)
 
 
 @implements("np.hstack")
 def hstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
-    parts = [np.atleast_1d(traced(x)) for x in tup]
+    parts = [np.atleast_1d(as_traced(x)) for x in tup]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
 
 
 @implements("np.dstack")
 def dstack(tup: Sequence[Tensor]) -> Tensor:
-    return concatenate([np.atleast_3d(traced(x)) for x in tup], 2)
+    return concatenate([np.atleast_3d(as_traced(x)) for x in tup], 2)
 
 
 @implements("np.column_stack")
 def column_stack(tup: Sequence[Tensor]) -> Tensor:
-    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(traced, tup)], 1)
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(as_traced, tup)], 1)
 
 
 @implements("np.block")
@@ -77,12 +77,12 @@ def block(arrays: Any) -> Tensor:
         return 1 + depth(x[0]) if isinstance(x, list) else 0
 
     def rank(x: Any) -> int:
-        return max(map(rank, x)) if isinstance(x, list) else traced(x).ndim
+        return max(map(rank, x)) if isinstance(x, list) else as_traced(x).ndim
 
     def joined(x: Any) -> Tensor:
         if isinstance(x, list):
             return concatenate([joined(item) for item in x], -depth(x))
-        return traced(x)[(None,) * (ndim - rank(x))]
+        return as_traced(x)[(None,) * (ndim - rank(x))]
 
     ndim = max(depth(arrays), rank(arrays))
     return joined(arrays)
@@ -90,20 +90,20 @@ def block(arrays: Any) -> Tensor:
 
 @implements("np.append")
 def append(arr: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
-    return concatenate([traced(arr), traced(values)], axis)
+    return concatenate([as_traced(arr), as_traced(values)], axis)
 
 
 @implements("np.delete")
 def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
-    x, axis = along_one(arr, axis)
+    x, axis = resolve_axis(arr, axis)
     kept = np.delete(np.arange(x.shape[axis]), shape_deciding(obj, "the places"))
-    return x[on_axis(axis, kept)]
+    return x[axis_index(axis, kept)]
 
 
 @implements("np.insert")
 def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Tensor:
-    x, axis = along_one(arr, axis)
-    new, length = traced(values, x.dtype), x.shape[axis]
+    x, axis = resolve_axis(arr, axis)
+    new, length = as_traced(values, x.dtype), x.shape[axis]
     new = new[(None,) * (x.ndim - new.ndim)]
     if np.ndim(shape_deciding(obj, "the places")) == 0 and not isinstance(obj, slice):
         new = np.moveaxis(new, 0, axis)
@@ -112,23 +112,23 @@ def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Te
         places = np.flatnonzero(places)
     count = new.shape[axis] if places.size == 1 else places.size
     order = np.insert(np.arange(length), places, length + np.arange(count))
-    appended = concatenate([x, stretched(new, resized(x.shape, axis, count))], axis)
-    return appended[on_axis(axis, order)]
+    appended = concatenate([x, expand(new, resized(x.shape, axis, count))], axis)
+    return appended[axis_index(axis, order)]
 
 
 def shape_deciding(value: Any, what: str) -> Any:
     """An argument on which the result's shape depends, and which therefore cannot be traced."""
-    if holds_traced(value):
+    if contains_traced(value):
         raise InvalidArgumentError(f"{what} decide the result's shape, so they must be constants")
     return value
 
 
 @implements("np.array_split", gives_views=True)
 def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    x, axis = along_one(ary, axis)
+    x, axis = resolve_axis(ary, axis)
     cuts = shape_deciding(indices_or_sections, "the cuts")
     pieces = np.array_split(np.arange(x.shape[axis]), cuts)
-    return [x[on_axis(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
+    return [x[axis_index(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
 
 
 @implements("np.split", gives_views=True)
@@ -155,26 +155,26 @@ implements("np.unstack", gives_views=True)(lambda x, *, axis=0: tuple(np.moveaxi
 
 @implements("np.tile")
 def tile(A: Tensor, reps: Any) -> Tensor:
-    x, counts = traced(A), integers(reps)
+    x, counts = as_traced(A), as_ints(reps)
     dims, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
     spaced = x.reshape([size for n in dims for size in (1, n)])
-    repeated = stretched(spaced, [size for pair in zip(counts, dims) for size in pair])
+    repeated = expand(spaced, [size for pair in zip(counts, dims) for size in pair])
     return repeated.reshape([count * n for count, n in zip(counts, dims)])
 
 
 @implements("np.repeat")
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
-    x, axis = along_one(a, axis)
+    x, axis = resolve_axis(a, axis)
     length = x.shape[axis]
     if np.ndim(shape_deciding(repeats, "the counts")):
-        return x[on_axis(axis, np.repeat(np.arange(length), repeats))]
-    repeated = stretched(np.expand_dims(x, axis + 1), resized(x.shape, axis, length, repeats))
+        return x[axis_index(axis, np.repeat(np.arange(length), repeats))]
+    repeated = expand(np.expand_dims(x, axis + 1), resized(x.shape, axis, length, repeats))
     return repeated.reshape(resized(x.shape, axis, length * repeats))
 
 
 @implements("np.resize")
 def resize(a: Tensor, new_shape: Any) -> Tensor:
-    size = int(np.prod(integers(new_shape)))
+    size = int(np.prod(as_ints(new_shape)))
     if not a.size:
         return np.zeros_like(a, shape=new_shape)
     return tile(a.ravel(), -(-size // a.size))[:size].reshape(new_shape)
@@ -182,10 +182,10 @@ def resize(a: Tensor, new_shape: Any) -> Tensor:
 
 @implements("np.roll")
 def roll(a: Tensor, shift: Any, axis: Axes = None) -> Tensor:
-    x = traced(a)
+    x = as_traced(a)
     if axis is None:
         return roll(x.ravel(), shift, 0).reshape(x.shape)
-    shifts, axes = list(shift) if _is_several(shift) else [shift], integers(axis)
+    shifts, axes = list(shift) if _is_several(shift) else [shift], as_ints(axis)
     count = np.broadcast_shapes(len(shifts), len(axes))[0]
     for n in range(count if x.size else 0):
         x = _rolled(x, shifts[n % len(shifts)], axes_of(x, axes[n % len(axes)])[0])
@@ -200,23 +200,27 @@ def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     if isinstance(shift, Traced):
         start = length - shift.astype(np.int64) % length
-        return concatenate([x, x], axis).at[on_axis(axis, slice(start, start + length))].get()
+        return concatenate([x, x], axis).at[axis_index(axis, slice(start, start + length))].get()
     cut = -operator.index(shift) % length
-    return concatenate([x[on_axis(axis, slice(cut, None))], x[on_axis(axis, slice(cut))]], axis)
+    return concatenate(
+        [x[axis_index(axis, slice(cut, None))], x[axis_index(axis, slice(cut))]], axis
+    )
 
 
 @implements("np.lib.stride_tricks.sliding_window_view", gives_views=True)
 def sliding_window_view(
     x: Tensor, window_shape: Any, axis: Axes = None, *, writeable: bool = False
 ) -> Tensor:
-    axes = range(x.ndim) if axis is None else [axes_of(x, d)[0] for d in integers(axis)]
+    axes = range(x.ndim) if axis is None else [axes_of(x, d)[0] for d in as_ints(axis)]
 
     def windows(x: Tensor) -> Tensor:
-        for d, size in zip(axes, integers(window_shape), strict=True):
+        for d, size in zip(axes, as_ints(window_shape), strict=True):
             count = x.shape[d] - size + 1
             if not 0 < count <= x.shape[d]:
                 raise InvalidArgumentError(f"a window of {size} does not fit axis {d} of {x.shape}")
-            x = np.moveaxis(x[on_axis(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1)
+            x = np.moveaxis(
+                x[axis_index(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1
+            )
         return x
 
     strides = [strides_of(x)[d] for d in (*range(x.ndim), *axes)]

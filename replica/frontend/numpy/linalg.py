@@ -20,11 +20,11 @@ from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
     apply,
+    as_traced,
     axes_of,
-    inexact,
-    stretched,
-    traced,
-    widened,
+    expand,
+    promote_inexact,
+    widen,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import instruction_of
@@ -52,7 +52,7 @@ class SVDResult(NamedTuple):
 
 
 def _matrices(a: Tensor, *, square: bool = False) -> Tensor:
-    [x] = inexact(a)
+    [x] = promote_inexact(a)
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
         kind = "square matrices" if square else "matrices"
         raise InvalidArgumentError(f"expected {kind} in the last two axes, got the shape {x.shape}")
@@ -87,7 +87,7 @@ def _converged(values: Tensor) -> Tensor:
 
 def _in_double(x: Tensor) -> Tensor:
     """As NumPy computes. In float32, rounding would pass its cutoffs for singular values."""
-    return traced(x, np.result_type(x.dtype, np.float64))
+    return as_traced(x, np.result_type(x.dtype, np.float64))
 
 
 implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
@@ -123,14 +123,14 @@ def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
 
 @implements("np.linalg.solve")
 def solve(a: Tensor, b: Tensor) -> Tensor:
-    a, b = inexact(_matrices(a, square=True), traced(b))
+    a, b = promote_inexact(_matrices(a, square=True), as_traced(b))
     columns = b[:, None] if b.ndim == 1 else _matrices(b)
     if columns.shape[-2] != a.shape[-1]:
         raise InvalidArgumentError(
             f"b must have a row for each of a's, got {a.shape} and {b.shape}"
         )
     batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
-    a, columns = (stretched(m, batch + m.shape[-2:]) for m in (a, columns))
+    a, columns = (expand(m, batch + m.shape[-2:]) for m in (a, columns))
     x = apply(decompositions.solve, _invertible(a), columns)
     return x[..., 0] if b.ndim == 1 else x
 
@@ -180,12 +180,12 @@ def _rounding_level(a: Tensor) -> float:
 
 
 def _significant(values: Tensor, share: Tensor) -> Tensor:
-    return values > traced(share, values.dtype)[..., None] * values[..., :1]
+    return values > as_traced(share, values.dtype)[..., None] * values[..., :1]
 
 
 def _pseudo_inverse(a: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """With it come the singular values, from the same decomposition."""
-    cutoff = stretched(traced(share, a.real.dtype), a.shape[:-2])
+    cutoff = expand(as_traced(share, a.real.dtype), a.shape[:-2])
     return apply(decompositions.pseudo_inverse, a, cutoff), svd(a, full_matrices=False).S
 
 
@@ -195,13 +195,13 @@ def pinv(
 ) -> Tensor:
     x, share = _hermitian(a) if hermitian else _matrices(a), rtol if rcond is None else rcond
     share = _rounding_level(x) if share is None else share
-    return traced(_pseudo_inverse(_in_double(x), share)[0], x.dtype)
+    return as_traced(_pseudo_inverse(_in_double(x), share)[0], x.dtype)
 
 
 @implements("np.linalg.lstsq")
 def lstsq(a: Tensor, b: Tensor, rcond: float | None = None) -> tuple[Tensor, ...]:
     """As in JAX, the residuals are there for every tall matrix, even one of deficient rank."""
-    a, b = inexact(_matrices(a), traced(b))
+    a, b = promote_inexact(_matrices(a), as_traced(b))
     if a.ndim != 2 or b.ndim not in (1, 2):
         raise InvalidArgumentError(f"expected one matrix and its columns, got {a.shape}, {b.shape}")
     dtype, real_dtype, a, b = a.dtype, a.real.dtype, _in_double(a), _in_double(b)
@@ -222,11 +222,11 @@ def matrix_rank(
     if tol is not None and rtol is not None:
         raise InvalidArgumentError("give tol or rtol, and not both")
     if np.ndim(A) < 2:
-        return traced(A).any().astype(np.intp)
+        return as_traced(A).any().astype(np.intp)
     x = _matrices(A)
     values = svd(x, compute_uv=False, hermitian=hermitian)
     if tol is not None:
-        return (values > traced(tol)[..., None]).sum(-1)
+        return (values > as_traced(tol)[..., None]).sum(-1)
     return _significant(values, _rounding_level(x) if rtol is None else rtol).sum(-1)
 
 
@@ -234,7 +234,7 @@ def matrix_rank(
 def matrix_power(a: Tensor, n: int) -> Tensor:
     shape, n = _matrices(a, square=True).shape, operator.index(n)
     if n == 0:
-        return stretched(np.eye(shape[-1], dtype=a.dtype), shape).copy()
+        return expand(np.eye(shape[-1], dtype=a.dtype), shape).copy()
     return by_squaring(a if n > 0 else np.linalg.inv(a), abs(n), np.matmul)
 
 
@@ -265,8 +265,8 @@ def norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
 def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     if isinstance(ord, str):
         raise InvalidArgumentError(f"vectors have no norm {ord!r}; give a number")
-    [x] = inexact(x)
-    return traced(_norm(widened(x), ord, axis, keepdims), x.real.dtype)
+    [x] = promote_inexact(x)
+    return as_traced(_norm(widen(x), ord, axis, keepdims), x.real.dtype)
 
 
 def _norm(x: Tensor, ord: Any, axis: Axes, keepdims: bool) -> Tensor:

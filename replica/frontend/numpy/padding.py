@@ -13,7 +13,7 @@ from compiler.hlo.attributes import Padding
 from compiler.ops.movement import pad, resized
 from replica.frontend.numpy.joining import shape_deciding
 from replica.frontend.tracer.array import Tensor
-from replica.frontend.tracer.operands import apply, axes_of, on_axis, stretched, traced
+from replica.frontend.tracer.operands import apply, as_traced, axes_of, axis_index, expand
 from replica.frontend.tracer.registry import implements
 
 # borders(x, axis, widths, setting) gives what goes before and after `x`, or what broadcasts to it.
@@ -29,12 +29,12 @@ def pad_(array: Tensor, pad_width: Any, mode: str = "constant", **options: Any) 
     setting = options.pop(option, default)
     if options:
         raise InvalidArgumentError(f"the mode {mode!r} does not take {min(options)}=")
-    if mode in ("constant", "empty") and not traced(setting).ndim:
-        value = traced(setting, array.dtype)
+    if mode in ("constant", "empty") and not as_traced(setting).ndim:
+        value = as_traced(setting, array.dtype)
         return apply(pad, array, value, padding=tuple(Padding(*pair) for pair in widths))
     for axis, pair in enumerate(widths):
         parts = zip(borders(array, axis, pair, setting), pair)
-        before, after = (stretched(x, resized(array.shape, axis, n)) for x, n in parts)
+        before, after = (expand(x, resized(array.shape, axis, n)) for x, n in parts)
         array = np.concatenate([before, array, after], axis)
     return array
 
@@ -50,12 +50,12 @@ def _widths(array: Tensor, given: Any) -> list[list[int]]:
 
 
 def _constants(x: Tensor, axis: int, widths: Sequence[int], values: Any) -> list[Tensor]:
-    return list(stretched(traced(values, x.dtype), (x.ndim, 2))[axis])
+    return list(expand(as_traced(values, x.dtype), (x.ndim, 2))[axis])
 
 
 def _ramps(x: Tensor, axis: int, widths: Sequence[int], ends: Any) -> list[Tensor]:
     ramps = []
-    for end, width, edge in zip(stretched(ends, (x.ndim, 2))[axis], widths, (0, -1)):
+    for end, width, edge in zip(expand(ends, (x.ndim, 2))[axis], widths, (0, -1)):
         ramp = np.linspace(end, np.take(x, edge, axis), width, endpoint=False, axis=axis)
         ramps.append((np.floor(ramp) if x.dtype.kind in "iu" else ramp).astype(x.dtype))
     return [ramps[0], np.flip(ramps[1], axis)]
@@ -66,7 +66,10 @@ def _statistics(
 ) -> list[Tensor]:
     length = x.shape[axis]
     first, last = np.broadcast_to(length if lengths is None else lengths, (x.ndim, 2))[axis]
-    ends = x[on_axis(axis, slice(first))], x[on_axis(axis, slice(max(length - last, 0), None))]
+    ends = (
+        x[axis_index(axis, slice(first))],
+        x[axis_index(axis, slice(max(length - last, 0), None))],
+    )
     values = [statistic(end, axis, keepdims=True) for end in ends]
     return [(np.rint(v) if x.dtype.kind in "iu" else v).astype(x.dtype) for v in values]
 
@@ -75,14 +78,14 @@ def _copies(mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str)
     length = x.shape[axis]
     sources = np.pad(np.arange(length), widths, mode)
     sides = sources[: widths[0]], sources[widths[0] + length :]
-    copies = [x[on_axis(axis, _as_slice(side))] for side in sides]
+    copies = [x[axis_index(axis, _as_slice(side))] for side in sides]
     if parity != "odd":
         return copies
     if max(widths) > length - (mode == "reflect"):
         raise UnimplementedError(
             f"an odd reflection cannot be wider than axis {axis} of {x.shape}; pad in several steps"
         )
-    edges = x[on_axis(axis, slice(1))], x[on_axis(axis, slice(-1, None))]
+    edges = x[axis_index(axis, slice(1))], x[axis_index(axis, slice(-1, None))]
     return [(2 * edge - copy).astype(x.dtype) for edge, copy in zip(edges, copies)]
 
 

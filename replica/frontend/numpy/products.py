@@ -13,7 +13,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.ops.dot import dot as dot_op
 from replica.frontend.tracer.array import Tensor
-from replica.frontend.tracer.operands import apply, axes_of, promoted, stretched, traced, widened
+from replica.frontend.tracer.operands import apply, as_traced, axes_of, expand, promote, widen
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import strides_of
 from replica.frontend.tracer.views import scattering, view_of
@@ -34,7 +34,7 @@ def _contracted(
         )
     return apply(
         dot_op,
-        *promoted(a, b),
+        *promote(a, b),
         lhs_contracting_dims=left,
         rhs_contracting_dims=right,
         lhs_batch_dims=tuple(batch[0]),
@@ -43,12 +43,12 @@ def _contracted(
 
 
 def _as_type(value: Tensor, dtype: Any, casting: Any = "safe") -> Tensor:
-    x = traced(value)
+    x = as_traced(value)
     if dtype is not None and not np.can_cast(x.dtype, dtype, casting):
         raise InvalidArgumentError(
             f"dtype={np.dtype(dtype)} would lose part of {x.dtype}; convert with .astype first"
         )
-    return traced(x, dtype)
+    return as_traced(x, dtype)
 
 
 @implements("np.matmul", "np.linalg.matmul")
@@ -61,52 +61,54 @@ def matmul(x1: Tensor, x2: Tensor, *, dtype: Any = None) -> Tensor:
     if a.ndim == 1 or b.ndim <= 2:
         return dot(a, b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = stretched(a, batch + a.shape[-2:]), stretched(b, batch + b.shape[-2:])
+    a, b = expand(a, batch + a.shape[-2:]), expand(b, batch + b.shape[-2:])
     return _contracted(a, b, ([-1], [-2]), (range(len(batch)),) * 2)
 
 
 @implements("np.dot")
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    a, b = traced(a), traced(b)
+    a, b = as_traced(a), as_traced(b)
     if not a.ndim or not b.ndim:
-        return np.multiply(*promoted(a.copy(), b.copy()))
+        return np.multiply(*promote(a.copy(), b.copy()))
     return _contracted(a, b, ([-1], [max(b.ndim - 2, 0)]))
 
 
 @implements("np.inner")
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    a, b = traced(a), traced(b)
+    a, b = as_traced(a), as_traced(b)
     return _contracted(a, b, ([-1], [-1])) if a.ndim and b.ndim else dot(a, b)
 
 
 @implements("np.tensordot", "np.linalg.tensordot")
 def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     summed = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    return _contracted(traced(a), traced(b), summed)
+    return _contracted(as_traced(a), as_traced(b), summed)
 
 
 @implements("np.vecdot", "np.linalg.vecdot")
 def vecdot(x1: Tensor, x2: Tensor, *, axis: int = -1) -> Tensor:
-    a, b = (np.moveaxis(x, axis, -1) for x in promoted(x1, x2))
+    a, b = (np.moveaxis(x, axis, -1) for x in promote(x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise InvalidArgumentError(f"the vectors differ in length: {a.shape[-1]} and {b.shape[-1]}")
-    return traced((_conjugated(widened(a)) * widened(b)).sum(-1, widened(a).dtype), a.dtype)
+    return as_traced((_conjugated(widen(a)) * widen(b)).sum(-1, widen(a).dtype), a.dtype)
 
 
 def _conjugated(x: Tensor) -> Tensor:
     return x.conj() if x.dtype.kind == "c" else x
 
 
-implements("np.vdot")(lambda a, b: dot(_conjugated(traced(a).ravel()), traced(b).ravel()))
-implements("np.outer", "np.linalg.outer")(lambda a, b: traced(a).reshape(-1, 1) * traced(b).ravel())
-implements("np.matvec")(lambda a, b: matmul(a, traced(b)[..., None])[..., 0])
-implements("np.vecmat")(lambda a, b: matmul(_conjugated(traced(a))[..., None, :], b)[..., 0, :])
+implements("np.vdot")(lambda a, b: dot(_conjugated(as_traced(a).ravel()), as_traced(b).ravel()))
+implements("np.outer", "np.linalg.outer")(
+    lambda a, b: as_traced(a).reshape(-1, 1) * as_traced(b).ravel()
+)
+implements("np.matvec")(lambda a, b: matmul(a, as_traced(b)[..., None])[..., 0])
+implements("np.vecmat")(lambda a, b: matmul(_conjugated(as_traced(a))[..., None, :], b)[..., 0, :])
 implements("np.linalg.multi_dot")(lambda arrays: functools.reduce(dot, arrays))
 
 
 @implements("np.kron")
 def kron(a: Tensor, b: Tensor) -> Tensor:
-    a, b = traced(a), traced(b)
+    a, b = as_traced(a), as_traced(b)
     left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
     across_blocks = a.reshape([m for n in left for m in (n, 1)])
     within_block = b.reshape([m for n in right for m in (1, n)])
@@ -115,7 +117,7 @@ def kron(a: Tensor, b: Tensor) -> Tensor:
 
 @implements("np.cross", "np.linalg.cross")
 def cross(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
-    u, v = (np.moveaxis(traced(x), axis, 0) for x in (a, b))
+    u, v = (np.moveaxis(as_traced(x), axis, 0) for x in (a, b))
     if len(u) != 3 or len(v) != 3:
         raise InvalidArgumentError(f"expected vectors of length 3, got {len(u)} and {len(v)}")
     return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
@@ -135,7 +137,9 @@ class _Term(NamedTuple):
 def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     """The order of the contractions is always chosen by NumPy's greedy search."""
     subscripts, *given = operands if isinstance(operands[0], str) else _as_subscripts(operands)
-    arrays = promoted(*map(traced, given)) if dtype is None else [_as_type(x, dtype) for x in given]
+    arrays = (
+        promote(*map(as_traced, given)) if dtype is None else [_as_type(x, dtype) for x in given]
+    )
     examples = (np.broadcast_to(0, x.shape) for x in arrays)
     path, _ = np.einsum_path(subscripts, *examples, optimize=("greedy", 2**62))
     inputs, output = _labels(subscripts, [x.ndim for x in arrays])
@@ -144,7 +148,7 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     sizes = {
         label: n for x, labels in zip(arrays, inputs) for label, n in zip(labels, x.shape) if n != 1
     }
-    terms = [_without_repeats(_Term(widened(x), y), sizes) for x, y in zip(arrays, inputs)]
+    terms = [_without_repeats(_Term(widen(x), y), sizes) for x, y in zip(arrays, inputs)]
     for group in path[1:]:
         chosen = [terms.pop(n) for n in sorted(group, reverse=True)][::-1]
         while len(chosen) > 1:
@@ -152,7 +156,7 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
             chosen[:2] = [_product(chosen[0], chosen[1], needed)]
         terms += chosen
     result, labels = _summed_to(terms[0], set(output))
-    return traced(
+    return as_traced(
         result.transpose([labels.index(label) for label in output]), arrays[0].dtype
     ).copy()
 
@@ -198,7 +202,7 @@ def _labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[str]], lis
 
 def _without_repeats(term: _Term, sizes: dict[str, int]) -> _Term:
     """Axes of length 1 are stretched, and a repeated label takes the diagonal."""
-    array, labels = stretched(term.array, [sizes.get(x, 1) for x in term.labels]), term.labels
+    array, labels = expand(term.array, [sizes.get(x, 1) for x in term.labels]), term.labels
     for label in dict.fromkeys(labels):
         while len(axes := [d for d, other in enumerate(labels) if other == label][:2]) == 2:
             array = array.diagonal(0, *axes)

@@ -10,8 +10,8 @@ from compiler.numpy_errors import DomainError, IntegerOverflowError
 from compiler.ops.elementwise import negate
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import traced
-from replica.frontend.tracer.python_integers import is_traced_integer, weakened
+from replica.frontend.tracer.operands import as_traced
+from replica.frontend.tracer.python_integers import as_weak, is_traced_integer
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import instruction_of
 
@@ -26,19 +26,19 @@ def operate(ufunc: np.ufunc, *operands: Tensor) -> Any:
         operands = tuple(map(_as_number, operands))
     is_whole = all(type(x) is int or is_traced_integer(x) for x in operands)
     if is_whole and ufunc is np.power and _is_negated(operands[1]):
-        return weakened(np.power(traced(operands[0]).astype(float), operands[1]))
+        return as_weak(np.power(as_traced(operands[0]).astype(float), operands[1]))
     result = ufunc(*operands)
     if is_whole and len(operands) == 2:
         _check(ufunc, result, *operands)
     if isinstance(result, tuple):
-        return tuple(map(weakened, result))
-    return weakened(result)
+        return tuple(map(as_weak, result))
+    return as_weak(result)
 
 
 def _as_number(x: Tensor) -> Tensor:
     """In arithmetic a Python bool is an integer: `True + True` is 2."""
     if isinstance(x, Traced):
-        return weakened(x.astype(np.int64)) if x.dtype == bool else x
+        return as_weak(x.astype(np.int64)) if x.dtype == bool else x
     return int(x) if isinstance(x, bool) else x
 
 
@@ -50,14 +50,14 @@ def _is_negated(exponent: Tensor) -> bool:
 def _check(ufunc: np.ufunc, result: Any, x: Tensor, y: Tensor) -> None:
     """Fails the run where Python would raise, or would need more than 64 bits."""
     if ufunc in (np.floor_divide, np.remainder, np.divmod):
-        require(traced(y) != 0, DomainError, "integer division by zero")
+        require(as_traced(y) != 0, DomainError, "integer division by zero")
     if ufunc in (np.left_shift, np.right_shift):
-        require(traced(y) >= 0, DomainError, "the shift count {} is negative", traced(y))
+        require(as_traced(y) >= 0, DomainError, "the shift count {} is negative", as_traced(y))
     is_counting = any(type(operand) is int and abs(operand) <= _MAX_STEP for operand in (x, y))
     if ufunc in (np.multiply, np.power, np.left_shift) or (
         ufunc in (np.add, np.subtract) and not is_counting
     ):
-        a, b = (traced(operand).astype(float) for operand in (x, y))
+        a, b = (as_traced(operand).astype(float) for operand in (x, y))
         estimate = a * np.exp2(np.minimum(b, 64)) if ufunc is np.left_shift else ufunc(a, b)
         # A result that has wrapped is at least 2**64 from the true one.
         require(

@@ -12,7 +12,14 @@ from compiler.numpy_errors import DomainError
 from replica.frontend.numpy.reductions import flattened
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import Axes, axes_of, inexact, stretched, traced, widened
+from replica.frontend.tracer.operands import (
+    Axes,
+    as_traced,
+    axes_of,
+    expand,
+    promote_inexact,
+    widen,
+)
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import is_weak
 
@@ -58,7 +65,7 @@ def _around(
     axes = axes_of(a, axis)
     rows = np.sort(flattened(a, axes), axis=0)
     if not len(rows):
-        rows = np.full_like(inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
+        rows = np.full_like(promote_inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
     last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
     place = np.clip(
         _METHODS[method](np.reshape(q, (-1, *[1] * (rows.ndim - 1))), last + 1), 0, last
@@ -67,7 +74,7 @@ def _around(
     if not skip_nan:
         low, high = (np.where(np.isnan(rows[-1]), rows[-1], x) for x in (low, high))
     kept = [1 if d in axes else n for d, n in enumerate(a.shape) if keepdims or d not in axes]
-    share = stretched(place - np.floor(place), low.shape)
+    share = expand(place - np.floor(place), low.shape)
     return [x.reshape((*np.shape(q), *kept)) for x in (low, high, share)]
 
 
@@ -78,7 +85,7 @@ def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
     ) -> Tensor:
         if method not in _METHODS:
             raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
-        x, example = traced(a), q
+        x, example = as_traced(a), q
         if isinstance(q, Traced):
             example = 0.0 if is_weak(q) else np.zeros(q.shape, q.dtype)
         dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
@@ -88,8 +95,8 @@ def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
         low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
         if method in _DISCRETE_METHODS:
             return low
-        low, high = map(widened, inexact(low, high))
-        gap, share = high - low, widened(share.astype(dtype))
+        low, high = map(widen, promote_inexact(low, high))
+        gap, share = high - low, widen(share.astype(dtype))
         between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
         return np.where(np.isinf(low) & (low == high), low, between).astype(dtype)
 
@@ -101,8 +108,8 @@ _quantiles("nanpercentile", 100, skip_nan=True)
 
 
 def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    low, high = inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
-    middle = (widened(low) + widened(high)) / 2  # the sum of two half floats may overflow
+    low, high = promote_inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
+    middle = (widen(low) + widen(high)) / 2  # the sum of two half floats may overflow
     return np.where(np.isinf(middle) & (low == high), low, middle.astype(low.dtype))
 
 

@@ -19,13 +19,13 @@ from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
-    along_one,
     apply,
+    as_traced,
     axes_of,
-    on_axis,
-    stretched,
-    traced,
-    widened,
+    axis_index,
+    expand,
+    resolve_axis,
+    widen,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import element_type_of
@@ -48,8 +48,8 @@ _ASSOCIATIVE: dict[np.ufunc, ops.PerElement] = {
 
 def _accumulator(ufunc: np.ufunc, x: Tensor, dtype: Any) -> Tensor:
     """`x` in the type in which NumPy reduces it: small integers are summed as int64."""
-    x = traced(x)
-    return traced(x, ufunc.reduce(np.ones(1, x.dtype), dtype=dtype).dtype)
+    x = as_traced(x)
+    return as_traced(x, ufunc.reduce(np.ones(1, x.dtype), dtype=dtype).dtype)
 
 
 def with_kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -82,18 +82,18 @@ def reduce(
     if ufunc in _ASSOCIATIVE:
         op = _ASSOCIATIVE[ufunc]
         if where is not True:
-            x = np.where(stretched(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
-        result = apply(reduced, x if initial is None else widened(x), op=op, axes=sorted(axes))
+            x = np.where(expand(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
+        result = apply(reduced, x if initial is None else widen(x), op=op, axes=sorted(axes))
         if x.dtype.kind == "c" and x.size and ufunc in (np.maximum, np.minimum):
             result = _first_nan_or(flattened(x, axes), result)
         if initial is not None:
-            result = traced(ufunc(widened(traced(initial, x.dtype)), result), x.dtype)
+            result = as_traced(ufunc(widen(as_traced(initial, x.dtype)), result), x.dtype)
     else:
         start = ufunc.identity if initial is None else initial
         rows, wanted = (
-            flattened(y, axes) for y in (_running_type(ufunc, x), stretched(where, x.shape))
+            flattened(y, axes) for y in (_running_type(ufunc, x), expand(where, x.shape))
         )
-        result = traced(_folded(ufunc, rows, start, wanted), x.dtype)
+        result = as_traced(_folded(ufunc, rows, start, wanted), x.dtype)
     return with_kept(result, x, axes, keepdims)
 
 
@@ -111,7 +111,7 @@ def flattened(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _running_type(ufunc: np.ufunc, x: Tensor) -> Tensor:
     """`x` in the type of a loop's total, which for half floats is float32."""
-    return x if ufunc is np.nextafter else widened(x)
+    return x if ufunc is np.nextafter else widen(x)
 
 
 def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
@@ -120,14 +120,14 @@ def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Ten
 
     if start is None:
         return scan(step, rows[0], (rows[1:], wanted[1:]))[0]
-    return scan(step, stretched(traced(start, rows.dtype), rows.shape[1:]), (rows, wanted))[0]
+    return scan(step, expand(as_traced(start, rows.dtype), rows.shape[1:]), (rows, wanted))[0]
 
 
 @implements("np.ufunc.accumulate")
 def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any = None) -> Tensor:
     if axis is None and np.ndim(array) > 1:
         raise InvalidArgumentError(f"an array of shape {np.shape(array)} needs axis=")
-    x, axis = along_one(_accumulator(ufunc, array, dtype), axis)
+    x, axis = resolve_axis(_accumulator(ufunc, array, dtype), axis)
     length = x.shape[axis]
     if length < 2:
         return x
@@ -135,7 +135,7 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
     if ufunc not in _ASSOCIATIVE or (ufunc is not np.add and x.dtype.kind not in "biu"):
         rows = np.moveaxis(_running_type(ufunc, x), axis, 0)
         _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
-        return traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
+        return as_traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
     op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
     window[axis] = WindowDimension(length, low=length - 1)
     start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
@@ -144,7 +144,7 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
 
 @implements("np.ufunc.outer")
 def outer(ufunc: np.ufunc, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
-    a, b = traced(a), traced(b)
+    a, b = as_traced(a), as_traced(b)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **keywords)
 
 
@@ -152,16 +152,16 @@ def outer(ufunc: np.ufunc, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
 def reduceat(
     ufunc: np.ufunc, array: Tensor, indices: Any, axis: int = 0, dtype: Any = None
 ) -> Tensor:
-    x, axis = along_one(array, axis)
+    x, axis = resolve_axis(array, axis)
     starts = np.asarray(indices).tolist()
     if not all(0 <= start < x.shape[axis] for start in starts):
         raise OutOfRangeError(f"the indices must be in [0, {x.shape[axis]}), got {starts}")
     pieces = (slice(a, max(b, a + 1)) for a, b in zip(starts, [*starts[1:], x.shape[axis]]))
-    return np.stack([reduce(ufunc, x[on_axis(axis, s)], axis, dtype) for s in pieces], axis)
+    return np.stack([reduce(ufunc, x[axis_index(axis, s)], axis, dtype) for s in pieces], axis)
 
 
 def _without_nan(x: Tensor, value: float) -> Tensor:
-    x = traced(x)
+    x = as_traced(x)
     return x if x.dtype.kind in "biu" else np.where(np.isnan(x), value, x)
 
 
@@ -218,11 +218,11 @@ def _place_of(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor
     """The first place of the extreme, by two plain reductions, which vectorise."""
 
     def place(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        x, along = along_one(a if nan is None else _without_nan(a, nan), axis)
+        x, along = resolve_axis(a if nan is None else _without_nan(a, nan), axis)
         if not x.shape[along]:
             raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
         if nan is not None:
-            is_number = ~np.isnan(along_one(a, axis)[0])
+            is_number = ~np.isnan(resolve_axis(a, axis)[0])
             message = "All-NaN slice encountered; replace NaN first, with np.nan_to_num"
             require(is_number.any(along), DomainError, message)
         found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
@@ -242,7 +242,7 @@ def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]
     def running(
         a: Tensor, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
     ) -> Tensor:
-        x, axis = along_one(a if nan is None else _without_nan(a, nan), axis)
+        x, axis = resolve_axis(a if nan is None else _without_nan(a, nan), axis)
         totals = accumulate(ufunc, x, axis, dtype)
         if not include_initial:
             return totals
@@ -271,11 +271,11 @@ implements("np.nancumprod")(_running(np.multiply, nan=1))
 def apply_along_axis(
     func1d: Callable[..., Tensor], axis: int, arr: Tensor, *arguments: Any, **keywords: Any
 ) -> Tensor:
-    x, axis = along_one(arr, axis)
+    x, axis = resolve_axis(arr, axis)
     others = resized(x.shape, axis)
     rows = np.moveaxis(x, axis, -1).reshape(int(np.prod(others)), x.shape[axis])
     _, results = scan(
-        lambda _, row: (None, traced(func1d(row, *arguments, **keywords))), None, rows
+        lambda _, row: (None, as_traced(func1d(row, *arguments, **keywords))), None, rows
     )
     added = range(results.ndim - 1)
     results = results.reshape(others + results.shape[1:])

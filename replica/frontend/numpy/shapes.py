@@ -14,12 +14,12 @@ from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.operands import (
     Axes,
     apply,
+    as_ints,
+    as_traced,
     asarray,
     axes_of,
     broadcast_together,
-    integers,
-    stretched,
-    traced,
+    expand,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.strides import after_reshape, row_major
@@ -33,9 +33,9 @@ implements("np.size")(lambda a, axis=None: math.prod(a.shape[d] for d in axes_of
 
 @implements("np.broadcast_to", gives_views=True)
 def broadcast_to(array: Tensor, shape: Any) -> Tensor:
-    dims = integers(shape)
+    dims = as_ints(shape)
     strides = (0,) * (len(dims) - array.ndim) + strides_of(array)
-    return view_of(array, lambda base: stretched(base, dims), None, strides)
+    return view_of(array, lambda base: expand(base, dims), None, strides)
 
 
 @implements("np.broadcast_arrays", gives_views=True)
@@ -47,7 +47,7 @@ def broadcast_arrays(*args: Tensor) -> tuple[Tensor, ...]:
 
 @implements("np.reshape", gives_views=True)
 def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
-    dims = _with_unknown_filled(integers(shape), a)
+    dims = _with_unknown_filled(as_ints(shape), a)
     if order == "F":
         return reshape(a.T, dims[::-1], copy=copy).T
     if order != "C":
@@ -107,8 +107,8 @@ def moveaxis(a: Tensor, source: Axes, destination: Axes) -> Tensor:
 
 @implements("np.expand_dims", gives_views=True)
 def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
-    rank = a.ndim + len(integers(axis))
-    added, old = np.lib.array_utils.normalize_axis_tuple(integers(axis), rank), iter(a.shape)
+    rank = a.ndim + len(as_ints(axis))
+    added, old = np.lib.array_utils.normalize_axis_tuple(as_ints(axis), rank), iter(a.shape)
     return reshape(a, [1 if d in added else next(old) for d in range(rank)])
 
 
@@ -126,7 +126,7 @@ def _at_least(rank: int, *arrays: Tensor) -> Any:
             return _at_least(2, x)[..., None]
         return reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
-    results = tuple(raised(traced(x)) for x in arrays)
+    results = tuple(raised(as_traced(x)) for x in arrays)
     return results[0] if len(results) == 1 else results
 
 

@@ -15,17 +15,17 @@ from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
-    along_one,
     apply,
+    as_real,
+    as_traced,
     axes_of,
-    inexact,
-    on_axis,
-    promoted,
-    real_only,
+    axis_index,
+    expand,
+    promote,
+    promote_inexact,
+    resolve_axis,
     result_type,
-    stretched,
-    traced,
-    widened,
+    widen,
 )
 from replica.frontend.tracer.registry import implements
 
@@ -34,31 +34,31 @@ from replica.frontend.tracer.registry import implements
 def diff(
     a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
 ) -> Tensor:
-    x, axis = along_one(a, axis)
+    x, axis = resolve_axis(a, axis)
     if n < 0:
         raise InvalidArgumentError(f"the order cannot be negative, got {n}")
     if n:
-        parts = [traced(part) for part in (prepend, x, append) if part is not None]
+        parts = [as_traced(part) for part in (prepend, x, append) if part is not None]
         edge = resized(x.shape, axis, 1)
-        x = np.concatenate([part if part.ndim else stretched(part, edge) for part in parts], axis)
+        x = np.concatenate([part if part.ndim else expand(part, edge) for part in parts], axis)
     for _ in range(n):
-        before, after = x[on_axis(axis, slice(-1))], x[on_axis(axis, slice(1, None))]
+        before, after = x[axis_index(axis, slice(-1))], x[axis_index(axis, slice(1, None))]
         x = after != before if x.dtype == bool else after - before
     return x
 
 
 @implements("np.ediff1d")
 def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tensor:
-    steps = diff(traced(ary).ravel())
-    parts = [traced(part) for part in (to_begin, steps, to_end) if part is not None]
+    steps = diff(as_traced(ary).ravel())
+    parts = [as_traced(part) for part in (to_begin, steps, to_end) if part is not None]
     if not all(np.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
         raise InvalidArgumentError(f"to_begin and to_end must fit the array's type, {steps.dtype}")
-    return np.concatenate([traced(part, steps.dtype) for part in parts], None)
+    return np.concatenate([as_traced(part, steps.dtype) for part in parts], None)
 
 
 @implements("np.gradient")
 def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 1) -> Any:
-    [y] = inexact(f)
+    [y] = promote_inexact(f)
     axes = axes_of(y, axis)
     if edge_order not in (1, 2) or any(y.shape[d] <= edge_order for d in axes):
         raise InvalidArgumentError(
@@ -66,7 +66,7 @@ def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 
         )
     spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
     slopes = tuple(
-        np.moveaxis(_slope(np.moveaxis(widened(y), d, -1), spacing, edge_order), -1, d).astype(
+        np.moveaxis(_slope(np.moveaxis(widen(y), d, -1), spacing, edge_order), -1, d).astype(
             y.dtype
         )
         for d, spacing in zip(axes, spacings, strict=True)
@@ -76,14 +76,14 @@ def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 
 
 def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     """That of the parabola through each three points along the last axis."""
-    spacing = widened(inexact(spacing)[0])
+    spacing = widen(promote_inexact(spacing)[0])
     if spacing.shape not in ((), y.shape[-1:]):
         raise InvalidArgumentError(
             f"a spacing is one number, or a coordinate for each of {y.shape[-1]} points, "
             f"got the shape {spacing.shape}"
         )
     # Coordinates are subtracted in their own precision, which may be greater than that of y.
-    gaps = diff(spacing) if spacing.ndim else stretched(spacing, [y.shape[-1] - 1])
+    gaps = diff(spacing) if spacing.ndim else expand(spacing, [y.shape[-1] - 1])
     gaps = gaps.astype(y.dtype if gaps.dtype.kind == "c" else y.real.dtype)
     slopes = diff(y) / gaps
     bends = diff(slopes) / (gaps[1:] + gaps[:-1])
@@ -101,7 +101,7 @@ def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
 def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> Tensor:
     if x is not None:
         dx = diff(x) if np.ndim(x) == 1 else np.moveaxis(diff(x, axis=axis), axis, -1)
-    y = np.moveaxis(traced(y), axis, -1)
+    y = np.moveaxis(as_traced(y), axis, -1)
     return (dx * (y[..., 1:] + y[..., :-1]) / 2.0).sum(-1)
 
 
@@ -109,7 +109,7 @@ def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> 
 def unwrap(
     p: Tensor, discont: Tensor = None, axis: int = -1, *, period: Tensor = 2 * np.pi
 ) -> Tensor:
-    x, axis = along_one(real_only("angles", p), axis)
+    x, axis = resolve_axis(as_real("angles", p), axis)
     steps, dtype = diff(x, axis=axis), result_type(x, period)
     if dtype.kind == "u":
         raise InvalidArgumentError(f"{dtype} cannot hold a step down; convert it to a signed type")
@@ -118,7 +118,7 @@ def unwrap(
     wrapped = np.where(is_even & (wrapped == -half) & (steps > 0), half, wrapped)
     is_small = abs(steps) < (period / 2 if discont is None else discont)
     corrections = np.where(is_small, 0, wrapped - steps)
-    return traced(x + np.cumulative_sum(corrections, axis=axis, include_initial=True), dtype)
+    return as_traced(x + np.cumulative_sum(corrections, axis=axis, include_initial=True), dtype)
 
 
 _ONE_CHANNEL = ConvolutionDimensions(0, 1, (2,), 1, 0, (2,), 0, 1, (2,))
@@ -138,7 +138,7 @@ def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
 
 
 def _vectors(*arrays: Tensor) -> list[Tensor]:
-    vectors = [np.atleast_1d(x) for x in promoted(*map(traced, arrays))]
+    vectors = [np.atleast_1d(x) for x in promote(*map(as_traced, arrays))]
     if any(x.ndim != 1 or not x.size for x in vectors):
         shapes = " and ".join(str(x.shape) for x in vectors)
         raise InvalidArgumentError(f"expected vectors with elements, got {shapes}; see nn.conv")
@@ -159,8 +159,8 @@ def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
 def interp(
     x: Tensor, xp: Tensor, fp: Tensor, left: Tensor = None, right: Tensor = None, period: Any = None
 ) -> Tensor:
-    x, xp = (traced(real_only("points", points), np.float64) for points in (x, xp))
-    fp = traced(fp, np.result_type(traced(fp), np.float64))
+    x, xp = (as_traced(as_real("points", points), np.float64) for points in (x, xp))
+    fp = as_traced(fp, np.result_type(as_traced(fp), np.float64))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise InvalidArgumentError(
             f"xp and fp must be equal vectors, got {xp.shape} and {fp.shape}"
@@ -191,7 +191,7 @@ def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
 def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
     if deg < 0:
         raise InvalidArgumentError(f"the degree cannot be negative, got {deg}")
-    x, values, _ = inexact(x, y, np.float64(0))
+    x, values, _ = promote_inexact(x, y, np.float64(0))
     powers = np.vander(x, deg + 1)
     if w is not None:
         powers, values = (powers.T * w).T, (values.T * w).T
@@ -201,7 +201,7 @@ def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
 
 @implements("np.polyval")
 def polyval(p: Tensor, x: Tensor) -> Tensor:
-    coefficients, x = promoted(traced(p), traced(x))
+    coefficients, x = promote(as_traced(p), as_traced(x))
     result = np.zeros_like(x)
     for coefficient in coefficients:
         result = result * x + coefficient

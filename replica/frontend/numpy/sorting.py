@@ -14,7 +14,7 @@ from compiler.ops.sort import sorted_by
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require, require_within
-from replica.frontend.tracer.operands import along_one, promoted, real_only, traced
+from replica.frontend.tracer.operands import as_real, as_traced, promote, resolve_axis
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import instruction_of
 
@@ -24,14 +24,14 @@ MAX_COMPARED = 32  # up to this length, comparing with every element beats a bin
 @implements("np.sort")
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     np.sort([], kind=kind, stable=stable)  # for its check of the two
-    x, axis = along_one(a, axis)
+    x, axis = resolve_axis(a, axis)
     return Traced(sorted_by([instruction_of(x)], axis)[0])
 
 
 @implements("np.argsort")
 def argsort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     np.sort([], kind=kind, stable=stable)
-    x, axis = along_one(a, axis)
+    x, axis = resolve_axis(a, axis)
     return lexsort([x], axis)
 
 
@@ -39,7 +39,7 @@ def _partition(
     ordered: Callable[..., Tensor], a: Tensor, kth: Tensor, axis: int | None = -1, kind: Any = None
 ) -> Tensor:
     """A sorted array is partitioned at every place."""
-    (x, axis), places = along_one(a, axis), traced(kth)
+    (x, axis), places = resolve_axis(a, axis), as_traced(kth)
     if places.dtype.kind not in "iu":
         raise InvalidArgumentError(f"kth must be an integer or integers, got {places.dtype}")
     if length := x.shape[axis]:
@@ -54,15 +54,15 @@ implements("np.argpartition")(functools.partial(_partition, argsort))
 
 @implements("np.lexsort")
 def lexsort(keys: Any, axis: int = -1) -> Tensor:
-    columns = [traced(key) for key in keys][::-1]
-    first, axis = along_one(columns[0], axis)
+    columns = [as_traced(key) for key in keys][::-1]
+    first, axis = resolve_axis(columns[0], axis)
     operands = [instruction_of(x) for x in (*columns, positions(first.shape, axis))]
     return Traced(sorted_by(operands, axis, keys=len(columns))[-1]).astype(np.intp)
 
 
 @implements("np.searchsorted")
 def searchsorted(a: Tensor, v: Tensor, side: str = "left", sorter: Tensor = None) -> Tensor:
-    table, values = promoted(traced(a), traced(v))
+    table, values = promote(as_traced(a), as_traced(v))
     if table.ndim != 1 or side not in ("left", "right"):
         raise InvalidArgumentError(
             f"expected a vector and the side 'left' or 'right', got {table.shape} and {side!r}"
@@ -99,10 +99,10 @@ def _precedes(x: Tensor, y: Tensor) -> Tensor:
 
 @implements("np.digitize")
 def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
-    x, edges = real_only("values", x), real_only("bins", bins)
+    x, edges = as_real("values", x), as_real("bins", bins)
     side = "left" if right else "right"
     if not len(edges):
-        return np.zeros_like(traced(x), np.intp)
+        return np.zeros_like(as_traced(x), np.intp)
     falling = len(edges) - searchsorted(edges[::-1], x, side)
     rises, falls = ~_precedes(edges[1:], edges[:-1]).any(), ~_precedes(edges[:-1], edges[1:]).any()
     require(rises | falls, DomainError, "the bins must rise or fall throughout; sort them")
@@ -113,13 +113,13 @@ def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
 def isin(
     element: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    values, table = traced(element), traced(test_elements).ravel()
+    values, table = as_traced(element), as_traced(test_elements).ravel()
     kinds = values.dtype.kind + table.dtype.kind
     if kinds in ("iu", "ui") and np.result_type(values, table).kind == "f":
         # No type holds both. Equal numbers have the same 64 bits, of which the first is 0.
         bits = values.astype(np.int64)
         return (isin(bits, table.astype(np.int64)) & (bits >= 0)) != bool(invert)
-    values, table = promoted(values, table)
+    values, table = promote(values, table)
     if len(table) <= MAX_COMPARED:
         found = (table.reshape(-1, *[1] * values.ndim) == values).any(0)
     else:

@@ -9,14 +9,14 @@ import numpy as np
 from compiler.ops.elementwise import erf, logistic
 from compiler.ops.gamma import log_gamma
 from replica.frontend.tracer.array import Tensor
-from replica.frontend.tracer.operands import apply, inexact
+from replica.frontend.tracer.operands import apply, promote_inexact
 from replica.frontend.tracer.registry import implements
 
-implements("erf")(lambda x: apply(erf, *inexact(x)))
-implements("expit")(lambda x: apply(logistic, *inexact(x)))
-implements("log_expit")(lambda x: -np.logaddexp(-inexact(x)[0], 0))
-implements("xlogy")(lambda x, y: _times(np.log, *inexact(x, y)))
-implements("xlog1py")(lambda x, y: _times(np.log1p, *inexact(x, y)))
+implements("erf")(lambda x: apply(erf, *promote_inexact(x)))
+implements("expit")(lambda x: apply(logistic, *promote_inexact(x)))
+implements("log_expit")(lambda x: -np.logaddexp(-promote_inexact(x)[0], 0))
+implements("xlogy")(lambda x, y: _times(np.log, *promote_inexact(x, y)))
+implements("xlog1py")(lambda x, y: _times(np.log1p, *promote_inexact(x, y)))
 
 
 def _times(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -28,11 +28,11 @@ def _times(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tenso
 
 @implements("logit")
 def logit(p: Tensor) -> Tensor:
-    [p] = inexact(p)
+    [p] = promote_inexact(p)
     return np.where(abs(p - 0.5) < 0.25, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p)))
 
 
 @implements("gammaln")
 def gammaln(x: Tensor) -> Tensor:
-    [x] = inexact(x)
+    [x] = promote_inexact(x)
     return np.where(np.isinf(x), x, apply(log_gamma, x))

@@ -16,12 +16,12 @@ from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import (
     Axes,
+    as_real,
+    as_traced,
     axes_of,
-    inexact,
-    real_only,
-    stretched,
-    traced,
-    widened,
+    expand,
+    promote_inexact,
+    widen,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.transforms.gradients import stop_gradient
@@ -30,16 +30,16 @@ from replica.frontend.transforms.gradients import stop_gradient
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
     if where is True:
         return math.prod(x.shape[d] for d in axes_of(x, axis))
-    return stretched(where, x.shape).sum(axis, keepdims=keepdims).astype(x.real.dtype)
+    return expand(where, x.shape).sum(axis, keepdims=keepdims).astype(x.real.dtype)
 
 
 @implements("np.mean")
 def mean(
     a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Tensor = True
 ) -> Tensor:
-    x = inexact(a)[0] if dtype is None else traced(a, dtype)
-    total = widened(x).sum(axis, keepdims=keepdims, where=where)
-    return (total / _count(widened(x), axis, keepdims, where)).astype(x.dtype)
+    x = promote_inexact(a)[0] if dtype is None else as_traced(a, dtype)
+    total = widen(x).sum(axis, keepdims=keepdims, where=where)
+    return (total / _count(widen(x), axis, keepdims, where)).astype(x.dtype)
 
 
 @implements("np.var")
@@ -57,18 +57,18 @@ def var(
     """As in NumPy, `dtype` is that of the two sums, and the deviations keep what it would lose."""
     if ddof and correction is not None:
         raise InvalidArgumentError("give ddof or correction, and not both")
-    x = inexact(a)[0] if dtype is None else traced(a)
+    x = promote_inexact(a)[0] if dtype is None else as_traced(a)
     result_type = x.real.dtype if dtype is None else dtype
-    wide = widened(x)
+    wide = widen(x)
     if mean is None:
         mean = np.mean(wide, axis, dtype, keepdims=True, where=where)
     deviation = wide - mean if where is True else np.where(where, wide - mean, 0)
-    squares = traced(
+    squares = as_traced(
         (deviation * deviation.conj()).real, element_type(result_type).arithmetic.dtype
     )
-    total = inexact(squares.sum(axis, keepdims=keepdims))[0]
-    count = _count(inexact(wide)[0], axis, keepdims, where)
-    freedom = traced(count - (ddof if correction is None else correction), total.real.dtype)
+    total = promote_inexact(squares.sum(axis, keepdims=keepdims))[0]
+    count = _count(promote_inexact(wide)[0], axis, keepdims, where)
+    freedom = as_traced(count - (ddof if correction is None else correction), total.real.dtype)
     return (total / np.maximum(freedom, 0)).astype(result_type)
 
 
@@ -104,9 +104,9 @@ def _deviation(
     """The variance of half floats may overflow where its root does not."""
     if dtype is not None:
         return np.sqrt(variance(a, axis, dtype, **keywords))
-    [x] = inexact(a)
-    wide = a if a.dtype.kind in "biu" else widened(x)
-    return traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
+    [x] = promote_inexact(a)
+    wide = a if a.dtype.kind in "biu" else widen(x)
+    return as_traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
 
 
 implements("np.std")(functools.partial(_deviation, var))
@@ -123,7 +123,7 @@ def average(
     keepdims: bool = False,
 ) -> Any:
     is_weighted = weights is not None
-    x, weights = inexact(inexact(a)[0], weights if is_weighted else 1)
+    x, weights = promote_inexact(promote_inexact(a)[0], weights if is_weighted else 1)
     axes = axes_of(x, axis)
     if weights.ndim and weights.shape != x.shape:
         if weights.shape != tuple(x.shape[d] for d in axes):
@@ -133,11 +133,11 @@ def average(
         weights = np.moveaxis(
             weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
         )
-    total = stretched(widened(weights), x.shape).sum(axis, keepdims=keepdims)
+    total = expand(widen(weights), x.shape).sum(axis, keepdims=keepdims)
     if is_weighted:
         require(total != 0, DomainError, "the weights sum to zero; divide np.sum(w * x) yourself")
-    result = traced((widened(x) * widened(weights)).sum(axis, keepdims=keepdims) / total, x.dtype)
-    return (result, traced(total, x.dtype)) if returned else result
+    result = as_traced((widen(x) * widen(weights)).sum(axis, keepdims=keepdims) / total, x.dtype)
+    return (result, as_traced(total, x.dtype)) if returned else result
 
 
 @implements("np.cov")
@@ -152,10 +152,10 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Tensor:
-    given = [traced(x) for x in (m, y) if x is not None]
+    given = [as_traced(x) for x in (m, y) if x is not None]
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
     dtype = np.result_type(rows, np.float64) if dtype is None else dtype
-    rows = widened(rows.astype(dtype))
+    rows = widen(rows.astype(dtype))
     counts, trust = _weights("fweights", fweights, rows), _weights("aweights", aweights, rows)
     if fweights is not None:
         message = "fweights must be whole numbers; pass others as aweights"
@@ -164,13 +164,13 @@ def cov(
     deviations = rows - np.average(rows, 1, weights, keepdims=True)
     freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
     products = deviations @ (deviations * weights).T.conj()
-    return traced(products / np.maximum(freedom, 0), dtype).squeeze()
+    return as_traced(products / np.maximum(freedom, 0), dtype).squeeze()
 
 
 def _weights(name: str, given: Tensor, rows: Tensor) -> Tensor:
     if given is None:
-        return stretched(traced(1, rows.real.dtype), rows.shape[1:])
-    weights = traced(_one_for_each(name, given, rows.shape[1:]), rows.real.dtype)
+        return expand(as_traced(1, rows.real.dtype), rows.shape[1:])
+    weights = as_traced(_one_for_each(name, given, rows.shape[1:]), rows.real.dtype)
     require(
         ~(weights < 0), DomainError, f"{name} cannot be negative, got {{}}", weights.min(initial=0)
     )
@@ -178,7 +178,7 @@ def _weights(name: str, given: Tensor, rows: Tensor) -> Tensor:
 
 
 def _one_for_each(name: str, given: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if (x := traced(given)).shape != shape:
+    if (x := as_traced(given)).shape != shape:
         raise InvalidArgumentError(f"{name} must have the shape {shape}, got {x.shape}")
     return x
 
@@ -204,7 +204,7 @@ def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
         raise InvalidArgumentError(
             "the length of its result depends on the values; give it as minlength="
         )
-    x = traced(x)
+    x = as_traced(x)
     if x.ndim != 1 or x.dtype.kind not in "biu":
         raise InvalidArgumentError(
             f"expected a vector of integers, got {x.dtype} of shape {x.shape}"
@@ -213,8 +213,8 @@ def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
     message = f"the value {{}} has no bin, as the result's length is fixed at {minlength}; "
     require_within(bins, 0, minlength, message + "raise minlength, or clip the values", DomainError)
     if weights is None:
-        return _binned(traced(1, np.intp), x.astype(np.intp), minlength)
-    amounts = real_only("weights", _one_for_each("weights", weights, x.shape))
+        return _binned(as_traced(1, np.intp), x.astype(np.intp), minlength)
+    amounts = as_real("weights", _one_for_each("weights", weights, x.shape))
     return _binned(amounts.astype(np.float64), x.astype(np.intp), minlength)
 
 
@@ -228,9 +228,9 @@ def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
 def histogram(
     a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
 ) -> tuple[Tensor, Tensor]:
-    x = traced(a)
+    x = as_traced(a)
     index, edges = _bins_of(x.ravel(), bins, range)
-    amounts = traced(1, np.intp)
+    amounts = as_traced(1, np.intp)
     if weights is not None:
         amounts = _one_for_each("weights", weights, x.shape).ravel()
     totals = _binned(amounts, index, len(edges) - 1)
@@ -246,16 +246,16 @@ def histogram2d(
     density: bool = False,
     weights: Tensor = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x = traced(x)
+    x = as_traced(x)
     y = _one_for_each("y", y, x.shape)
     weights = 1 if weights is None else _one_for_each("weights", weights, x.shape)
     is_pair = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) == 2
-    columns = inexact(x, y) if range is None else [traced(v, np.float64) for v in (x, y)]
+    columns = promote_inexact(x, y) if range is None else [as_traced(v, np.float64) for v in (x, y)]
     settings = bins if is_pair else [bins] * 2, [None] * 2 if range is None else range
     (row, x_edges), (column, y_edges) = map(_bins_of, columns, *settings)
     areas = np.outer(np.diff(x_edges), np.diff(y_edges))
     index = np.where((column >= 0) & (column < areas.shape[1]), row * areas.shape[1] + column, -1)
-    amounts = traced(weights, np.float64)
+    amounts = as_traced(weights, np.float64)
     totals = _binned(amounts, index, areas.size).reshape(areas.shape)
     return totals / areas / totals.sum() if density else totals, x_edges, y_edges
 
@@ -264,12 +264,12 @@ def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
     """The bin of each value, which may be one before the first or after the last, and the edges."""
     if isinstance(bins, str):
         raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")
-    x = real_only("values", x)
+    x = as_real("values", x)
     if np.ndim(bins):
-        edges = traced(bins)
+        edges = as_traced(bins)
         require(edges[:-1] <= edges[1:], DomainError, "the edges of the bins must rise; sort them")
     else:
-        [x] = inexact(x)
+        [x] = promote_inexact(x)
         edges = _even_edges(x, bins, limits)
     return np.where(x == edges[-1], len(edges) - 1, np.searchsorted(edges, x, "right")) - 1, edges
 
@@ -279,7 +279,7 @@ def _even_edges(x: Tensor, count: int, limits: Any) -> Tensor:
         raise InvalidArgumentError(f"there must be at least one bin, got {count}")
     if limits is None:
         limits = (x.min(), x.max()) if x.size else (0, 1)
-    low, high = (traced(limit, np.float64) for limit in limits)
+    low, high = (as_traced(limit, np.float64) for limit in limits)
     message = "the range [{}, {}] of the bins is not finite, or falls; give one as range="
     require(np.isfinite(high - low) & (low <= high), DomainError, message, low, high)
     margin = np.where(low == high, 0.5, 0.0)

@@ -23,14 +23,14 @@ from replica.frontend.numpy.indexing import fitted, updated
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import (
-    along_one,
     apply,
-    holds_traced,
-    integers,
-    on_axis,
+    as_ints,
+    as_traced,
+    axis_index,
+    contains_traced,
+    expand,
+    resolve_axis,
     result_type,
-    stretched,
-    traced,
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.variables import assign, is_weak
@@ -52,7 +52,7 @@ def _within(indices: Tensor, length: int, mode: str) -> Tensor:
     """Integer indices, brought inside an axis as `mode` asks. Bools are 0 and 1, not a mask."""
     if mode not in ("raise", "wrap", "clip"):
         raise InvalidArgumentError(f"the mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
-    indices = traced(indices) if holds_traced(indices) else np.asarray(indices, int)
+    indices = as_traced(indices) if contains_traced(indices) else np.asarray(indices, int)
     if np.can_cast(indices.dtype, np.int32):
         indices = indices.astype(np.int32)
     if mode == "raise":  # indexing checks those that it knows
@@ -71,8 +71,8 @@ def _from_zero(indices: Traced, length: int, mode: str) -> Tensor:
 
 @implements("np.take")
 def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
-    x, axis = along_one(a, axis)
-    return x[on_axis(axis, _within(indices, x.shape[axis], mode))]
+    x, axis = resolve_axis(a, axis)
+    return x[axis_index(axis, _within(indices, x.shape[axis], mode))]
 
 
 @implements("np.put")
@@ -83,7 +83,7 @@ def put(a: Tensor, ind: Tensor, v: Tensor, mode: str = "raise") -> None:
 @implements("assignment to .flat")
 def set_flat(x: Tensor, key: Any, values: Tensor) -> None:
     """Too few values are repeated, and none at all change nothing."""
-    values = traced(values, x.dtype)
+    values = as_traced(values, x.dtype)
     if values.size:
         if not masked_key(key, 1):
             values = np.resize(values, selection_of(key, (x.size,), checked=False).shape)
@@ -92,24 +92,24 @@ def set_flat(x: Tensor, key: Any, values: Tensor) -> None:
 
 @implements("np.copyto")
 def copyto(dst: Tensor, src: Tensor, casting: str = "same_kind", where: Tensor = True) -> None:
-    new = traced(src, result_type(dst, src) if is_weak(src) else None)
+    new = as_traced(src, result_type(dst, src) if is_weak(src) else None)
     new = fitted(new.astype(dst.dtype, casting=casting), dst.shape)
     if where is not True:
-        new = traced(np.where(stretched(where, dst.shape), new, dst))
+        new = as_traced(np.where(expand(where, dst.shape), new, dst))
     assign(_assignable(dst), new)
 
 
 @implements("np.putmask")
 def putmask(a: Tensor, mask: Tensor, values: Tensor) -> None:
-    if (values := traced(values, a.dtype)).size:
-        copyto(a, np.resize(values, a.shape), where=traced(mask).reshape(a.shape))
+    if (values := as_traced(values, a.dtype)).size:
+        copyto(a, np.resize(values, a.shape), where=as_traced(mask).reshape(a.shape))
 
 
 @implements("np.fill_diagonal")
 def fill_diagonal(a: Tensor, val: Tensor) -> None:
     if a.ndim != 2 and (a.ndim < 2 or len(set(a.shape)) > 1):
         raise InvalidArgumentError(f"expected a matrix, or more axes of one length, got {a.shape}")
-    if (values := traced(val)).size:
+    if (values := as_traced(val)).size:
         count = min(a.shape)
         _assignable(a)[(np.arange(count),) * a.ndim] = np.resize(values, count)
 
@@ -119,7 +119,7 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor = None) -> None:
     if b is None:
         raise UnimplementedError("only ufuncs of two operands can be applied at indices")
     if isinstance(b, Traced | np.ndarray | np.integer) and ufunc not in _MODULAR:
-        _require_kept(traced(b), a.dtype)
+        _require_kept(as_traced(b), a.dtype)
     assign(_assignable(a), updated(a, indices, b, ufunc))
 
 
@@ -133,7 +133,7 @@ def _require_kept(values: Traced, dtype: np.dtype[Any]) -> None:
 
 @implements("np.choose")
 def choose(a: Tensor, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
-    index = _from_zero(traced(a), len(choices), mode)
+    index = _from_zero(as_traced(a), len(choices), mode)
     return np.select([index == n for n in range(len(choices))], list(choices), False)
 
 
@@ -149,16 +149,16 @@ def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
 
 @implements("np.take_along_axis")
 def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
-    (x, axis), indices = along_one(arr, axis), traced(indices)
+    (x, axis), indices = resolve_axis(arr, axis), as_traced(indices)
     shape, length = _beside(x, indices, axis), x.shape[axis]
     check_index(indices, axis, length)
-    indices = stretched(from_the_front(indices, length), shape)
-    return apply(taken_along, stretched(x, resized(shape, axis, length)), indices, axis=axis)
+    indices = expand(from_the_front(indices, length), shape)
+    return apply(taken_along, expand(x, resized(shape, axis, length)), indices, axis=axis)
 
 
 @implements("np.put_along_axis")
 def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> None:
-    (x, axis), indices = along_one(_assignable(arr), axis), traced(indices)
+    (x, axis), indices = resolve_axis(_assignable(arr), axis), as_traced(indices)
     shape = _beside(x, indices, axis)
     x[tuple(indices if d == axis else positions(shape, d) for d in range(x.ndim))] = values
     if x.shape != arr.shape:  # flattening may have copied it
@@ -172,7 +172,7 @@ def compress(condition: Any, a: Tensor, axis: int | None = None) -> Tensor:
 
 @implements("np.ix_", gives_views=True)
 def ix_(*args: Tensor) -> tuple[Tensor, ...]:
-    vectors = [traced(x) if holds_traced(x) else np.ix_(x)[0] for x in args]
+    vectors = [as_traced(x) if contains_traced(x) else np.ix_(x)[0] for x in args]
     if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in vectors):
         raise InvalidArgumentError(f"traced indices must be vectors of integers, got {args}")
     return tuple(x.reshape(resized((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
@@ -193,8 +193,8 @@ _of_the_shape_alone(np.triu_indices_from)
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     rest, coordinates = indices.astype(np.int64, casting="same_kind"), []
     problem = f"the index {{}} is outside an array of shape {shape}; clip it first"
-    require_within(indices, 0, math.prod(integers(shape)), problem, DomainError)
-    for length in reversed(integers(shape)):
+    require_within(indices, 0, math.prod(as_ints(shape)), problem, DomainError)
+    for length in reversed(as_ints(shape)):
         rest, coordinate = divmod(rest, length)
         coordinates.append(coordinate)
     return tuple(reversed(coordinates))
@@ -202,9 +202,9 @@ def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
 
 @implements("np.ravel_multi_index")
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise") -> Tensor:
-    flat, lengths = traced(0, np.int64), integers(dims)
+    flat, lengths = as_traced(0, np.int64), as_ints(dims)
     modes = [mode] * len(lengths) if isinstance(mode, str) else mode
     for index, length, mode in zip(multi_index, lengths, modes, strict=True):
-        index = traced(index).astype(np.int64, casting="same_kind")
+        index = as_traced(index).astype(np.int64, casting="same_kind")
         flat = flat * length + _from_zero(index, length, mode)
     return flat

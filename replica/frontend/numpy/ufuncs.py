@@ -18,10 +18,10 @@ from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     apply,
+    as_traced,
     broadcast_together,
     loop_dtypes,
-    traced,
-    widened,
+    widen,
 )
 from replica.frontend.tracer.registry import Function, implements
 from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
@@ -31,28 +31,28 @@ from replica.frontend.transforms.gradients import stop_gradient
 MAX_MULTIPLIED_POWER = 16  # constant whole exponents up to this become products
 
 
-def ufunc(*names: str, widen: bool = False) -> Callable[[Function], Function]:
+def ufunc(*names: str, in_float32: bool = False) -> Callable[[Function], Function]:
     """Declares a ufunc by what it does on operands of equal shape, in the types of NumPy's loop.
 
-    With `widen`, half floats are computed in float32 and rounded once.
+    With `in_float32`, half floats are computed in float32 and rounded once.
     """
 
     def declare(rule: Function) -> Function:
         for name in names:
-            implements(f"np.{name}", order="K")(_adapted(getattr(np, name), rule, widen))
+            implements(f"np.{name}", order="K")(_adapted(getattr(np, name), rule, in_float32))
         return rule
 
     return declare
 
 
-def _adapted(numpy: np.ufunc, rule: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+def _adapted(numpy: np.ufunc, rule: Callable[..., Any], in_float32: bool) -> Callable[..., Any]:
     def implementation(*inputs: Tensor, dtype: Any = None) -> Any:
         dtypes = loop_dtypes(numpy, inputs, dtype)
-        operands = broadcast_together(*map(traced, inputs, dtypes))
-        result = rule(*(map(widened, operands) if widen else operands))
+        operands = broadcast_together(*map(as_traced, inputs, dtypes))
+        result = rule(*(map(widen, operands) if in_float32 else operands))
         if numpy.nout == 1:
-            return traced(result, dtypes[-1])
-        return tuple(map(traced, result, dtypes[numpy.nin :]))
+            return as_traced(result, dtypes[-1])
+        return tuple(map(as_traced, result, dtypes[numpy.nin :]))
 
     return implementation
 
@@ -97,8 +97,8 @@ ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
 ufunc("positive")(lambda x: x)
 ufunc("square")(lambda x: x * x)
 ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
-ufunc("deg2rad", "radians", widen=True)(lambda x: x * (math.pi / 180))
-ufunc("rad2deg", "degrees", widen=True)(lambda x: x * (180 / math.pi))
+ufunc("deg2rad", "radians", in_float32=True)(lambda x: x * (math.pi / 180))
+ufunc("rad2deg", "degrees", in_float32=True)(lambda x: x * (180 / math.pi))
 ufunc("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
 ufunc("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
 ufunc("logical_xor")(lambda x, y: x.astype(bool) ^ y.astype(bool))
@@ -115,10 +115,10 @@ ufunc("ceil")(lambda x: _rounded(ops.ceil, x))
 ufunc("rint")(lambda x: _rounded(ops.round_nearest_even, x))
 ufunc("trunc")(lambda x: np.where(x < 0, np.ceil(x), np.floor(x)))
 ufunc("bitwise_count")(lambda x: apply(ops.popcnt, abs(x)))
-ufunc("floor_divide", widen=True)(lambda x, y: np.divmod(x, y)[0])
-ufunc("remainder", widen=True)(lambda x, y: np.divmod(x, y)[1])
-ufunc("logaddexp2", widen=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
-ufunc("logaddexp", widen=True)(lambda x, y: _log_of_sum(x, y, 1))
+ufunc("floor_divide", in_float32=True)(lambda x, y: np.divmod(x, y)[0])
+ufunc("remainder", in_float32=True)(lambda x, y: np.divmod(x, y)[1])
+ufunc("logaddexp2", in_float32=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
+ufunc("logaddexp", in_float32=True)(lambda x, y: _log_of_sum(x, y, 1))
 
 
 def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:
@@ -133,7 +133,7 @@ def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) ->
                 v.dtype if isinstance(v, Traced) and is_weak(v) else dtype
                 for v, dtype in zip((x, y), dtypes)
             ]
-        x, y = broadcast_together(traced(x, dtypes[0]), traced(y, dtypes[1]))
+        x, y = broadcast_together(as_traced(x, dtypes[0]), as_traced(y, dtypes[1]))
         if x.dtype == y.dtype:
             return _compared(x, y, direction)
         if np.result_type(x, y).kind == "i":
@@ -231,7 +231,7 @@ def arctan(x: Tensor) -> Tensor:
     return -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1)
 
 
-@ufunc("float_power", widen=True)
+@ufunc("float_power", in_float32=True)
 def _power(x: Tensor, y: Tensor) -> Tensor:
     exponent = uniform_value(instruction_of(y))
     if x.dtype.kind == "i":
@@ -248,13 +248,13 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
 @implements("np.power", order="K")
 def power(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
     """For a single exponent of 0.5 NumPy takes the square root, which differs at -0 and -inf."""
-    exponent = traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
+    exponent = as_traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
     known, rule = uniform_value(instruction_of(exponent)), _power
     if exponent.size == 1 and known == 0.5:
-        return _adapted(np.power, lambda x, _: np.sqrt(x), widen=True)(x, y, dtype=dtype)
+        return _adapted(np.power, lambda x, _: np.sqrt(x), in_float32=True)(x, y, dtype=dtype)
     if exponent.size == 1 and known is None and exponent.dtype.kind == "f":
         rule = _power_or_root
-    return _adapted(np.power, rule, widen=True)(x, y, dtype=dtype)
+    return _adapted(np.power, rule, in_float32=True)(x, y, dtype=dtype)
 
 
 def _power_or_root(x: Tensor, y: Tensor) -> Tensor:
@@ -275,7 +275,7 @@ def fmod(x: Tensor, y: Tensor) -> Tensor:
     return remainder if element_type_of(x).is_float else np.where(y == 0, 0, remainder)
 
 
-@ufunc("divmod", widen=True)
+@ufunc("divmod", in_float32=True)
 def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Rounds down where the hardware truncates."""
     truncated = fmod(x, y)
@@ -295,7 +295,7 @@ def modf(x: Tensor) -> tuple[Tensor, Tensor]:
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
 
-@ufunc("hypot", widen=True)
+@ufunc("hypot", in_float32=True)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     return abs(apply(ops.complex_, x, y))
 
@@ -319,7 +319,7 @@ def _two_to_the(exponent: Tensor, like: Tensor) -> Tensor:
     return from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
 
 
-@ufunc("log10", widen=True)
+@ufunc("log10", in_float32=True)
 def log10(x: Tensor) -> Tensor:
     result = np.log(x) / math.log(10)
     if x.dtype.kind == "c":
@@ -330,7 +330,7 @@ def log10(x: Tensor) -> Tensor:
     return result + stop_gradient(np.where(is_whole, miss, 0))
 
 
-@ufunc("frexp", widen=True)
+@ufunc("frexp", in_float32=True)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     info = np.finfo(x.dtype)
     is_subnormal = abs(x) < info.smallest_normal
@@ -340,7 +340,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     return ldexp(x, -exponent), exponent
 
 
-@ufunc("ldexp", widen=True)
+@ufunc("ldexp", in_float32=True)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     limit = np.finfo(x.dtype).maxexp - 2
     first = np.clip(exponent, -limit, limit)

@@ -11,8 +11,8 @@ import numpy as np
 from compiler.errors import ReplicaError, UnimplementedError
 from compiler.hlo.types import Array
 from replica.frontend.tracer.overrides import call, call_ufunc
-from replica.frontend.tracer.scope import refusal
-from replica.frontend.tracer.variables import Variable, instruction_of, is_scalar, is_weak
+from replica.frontend.tracer.scope import trace_error
+from replica.frontend.tracer.variables import TracedBase, instruction_of, is_scalar, is_weak
 
 Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
 
@@ -60,7 +60,7 @@ def _part(name: str) -> property:
     return property(_method(name), lambda self, value: call(f"assignment to .{name}", self, value))
 
 
-class Traced(Variable):
+class Traced(TracedBase):
     """An array whose shape and dtype are known, and whose values exist only when the program runs.
 
     It behaves as `np.ndarray` does.
@@ -75,7 +75,7 @@ class Traced(Variable):
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        raise refusal(f"a traced array keeps its shape; write x = x.reshape({shape})")
+        raise trace_error(f"a traced array keeps its shape; write x = x.reshape({shape})")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -117,7 +117,7 @@ class Traced(Variable):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         problem = f"ndarray.{name} cannot be traced; use the functions listed in docs/numpy.md"
-        raise refusal(problem, UnknownAttributeError)
+        raise trace_error(problem, UnknownAttributeError)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -187,7 +187,7 @@ class Traced(Variable):
         return self.item() if specification else repr(self)
 
     def _unknown(self, so: str, advice: str) -> ReplicaError:
-        return refusal(f"{self!r} has no value until the program runs, so {so}; {advice}")
+        return trace_error(f"{self!r} has no value until the program runs, so {so}; {advice}")
 
     def astype(self, dtype: Any, **keywords: Any) -> Tensor:
         """The values converted to another type."""
@@ -238,7 +238,7 @@ class Traced(Variable):
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """The array itself, as the array API standard asks."""
         if device != self.device:
-            raise refusal(f"to_device: the only device is {self.device!r}, got {device!r}")
+            raise trace_error(f"to_device: the only device is {self.device!r}, got {device!r}")
         return self
 
     def __round__(self, ndigits: int | None = None) -> Tensor:

@@ -9,8 +9,9 @@ from compiler.hlo.types import element_type
 from compiler.numpy_errors import OutOfRangeError
 from compiler.ops.custom_call import assertion_custom_call
 from compiler.text.names import inert
+from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.scope import current_scope, refusal, user_source
+from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.variables import element_type_of, instruction_of
 
 
@@ -23,7 +24,7 @@ def require(condition: Tensor, error: type[ReplicaError], message: str, *values:
     """
     if not isinstance(condition, Traced):
         if not np.all(condition):
-            raise refusal(message.format(*values), error)
+            raise trace_error(message.format(*values), error)
         return
     if not condition.size:
         return

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from compiler.hlo.types import Array
-from replica.frontend.tracer.scope import refusal
-from replica.trees import Tree, leaf_name, tree_flatten
+from replica.frontend.tracer.scope import trace_error
+from replica.trees import leaf_name, tree_flatten
 
 _MAX_PAIRWISE = 16  # among more arrays, only those whose address ranges meet are compared
 
@@ -27,7 +27,7 @@ def memory_layout(leaves: Sequence[Any]) -> object:
 
 
 def check_writable(
-    call: Tree, leaves: Sequence[Any], written: Iterable[int], outer: Sequence[Array]
+    call: Any, leaves: Sequence[Any], written: Iterable[int], outer: Sequence[Array]
 ) -> None:
     """Refuses a call unless each leaf that it assigns to can be written, and is seen only once.
 
@@ -38,12 +38,12 @@ def check_writable(
         if (target := _memory_of(leaves[number])) is None:
             continue
         if not target.flags.writeable:
-            raise refusal(
+            raise trace_error(
                 f"the function assigns to {_name(call, number)}, which is read-only; pass "
                 "a copy, or write x = x + y for x += y"
             )
         if is_shared and is_shared(target):
-            raise refusal(
+            raise trace_error(
                 f"the function assigns to {_name(call, number)}, which shares memory with "
                 "another argument or with an array that it closes over; pass the whole array "
                 "once and take views of it inside, or pass a copy"
@@ -99,7 +99,7 @@ def _are_separate_allocations(arrays: Sequence[Array]) -> bool:
     return len(owners) == len(arrays)
 
 
-def _name(call: Tree, leaf: int) -> str:
+def _name(call: Any, leaf: int) -> str:
     leaves, arguments = tree_flatten(call[0])
     if leaf < len(leaves):
         return leaf_name("arguments", arguments, leaf)

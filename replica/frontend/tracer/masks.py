@@ -15,9 +15,9 @@ from compiler.hlo.instruction import Instruction
 from compiler.numpy_errors import DomainError
 from compiler.ops.movement import resized
 from compiler.ops.structure import parameter
+from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.scope import user_source
 from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
@@ -29,7 +29,7 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
 
 
-class Picked(NDArrayOperatorsMixin):
+class MaskedRows(NDArrayOperatorsMixin):
     """The rows that a mask picks. How many is known only when the program runs.
 
     They can go through ufuncs and matrix products, be reduced, and be assigned under the same mask.
@@ -44,9 +44,9 @@ class Picked(NDArrayOperatorsMixin):
         self._source = user_source()
 
     @staticmethod
-    def of(x: Tensor, mask: Tensor, axis: int) -> Picked:
+    def of(x: Tensor, mask: Tensor, axis: int) -> MaskedRows:
         row = row_shape(x, mask, axis)
-        return Picked(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
+        return MaskedRows(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
 
     def spread(self, mask: Tensor, row_rank: int) -> Tensor:
         """The rows in the places that `mask` took them from, to assign to rows of this rank."""
@@ -64,26 +64,26 @@ class Picked(NDArrayOperatorsMixin):
         return (*self._rows.shape[: self._axis], count, *self._rows.shape[self._axis + 1 :])
 
     size = property(lambda self: math.prod(self.shape))
-    T = property(lambda self: Picked(self._mask, self._rows.T, self._axis))
+    T = property(lambda self: MaskedRows(self._mask, self._rows.T, self._axis))
     dtype = property(lambda self: self._rows.dtype)
     ndim = property(lambda self: self._rows.ndim)
     sum, prod, mean, var, std = map(_method, [np.sum, np.prod, np.mean, np.var, np.std])
     any, all, min, max, dot = map(_method, [np.any, np.all, np.min, np.max, np.dot])
 
-    def astype(self, dtype: Any) -> Picked:
+    def astype(self, dtype: Any) -> MaskedRows:
         return self._with(self._rows.astype(dtype))
 
-    def __getitem__(self, key: Any) -> Picked:
+    def __getitem__(self, key: Any) -> MaskedRows:
         """Integers, slices and None may follow a `:` for the picked axis."""
         items = key if isinstance(key, tuple) else (key,)
         is_basic = all(x is None or isinstance(x, int | np.integer | slice) for x in items)
         if not is_basic or items[: self._axis + 1] != (slice(None),) * (self._axis + 1):
             self.refuse()
         rows = self._rows[key]
-        return Picked(self._mask, rows, rows.ndim - self._axis - 1)
+        return MaskedRows(self._mask, rows, rows.ndim - self._axis - 1)
 
-    def _with(self, rows: Tensor) -> Picked:
-        return Picked(self._mask, rows, self._row_rank)
+    def _with(self, rows: Tensor) -> MaskedRows:
+        return MaskedRows(self._mask, rows, self._row_rank)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and not keywords:
@@ -100,25 +100,28 @@ class Picked(NDArrayOperatorsMixin):
 
     def _operand(self, x: Any) -> Tensor:
         """Rows that were not picked become ones, or NaN from them would spoil a gradient."""
-        if isinstance(x, Picked) and self._lines_up(x._mask, x._row_rank):
+        if isinstance(x, MaskedRows) and self._lines_up(x._mask, x._row_rank):
             return np.where(self._where(), x._rows, x.dtype.type(1))
-        if isinstance(x, Picked) or np.shape(x)[: -self._row_rank or None][-1:] not in ((), (1,)):
+        if isinstance(x, MaskedRows) or np.shape(x)[: -self._row_rank or None][-1:] not in (
+            (),
+            (1,),
+        ):
             self.refuse()
         is_array = isinstance(x, Traced) and not is_weak(x)
         return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
 
     def _product(self, a: Any, b: Any) -> Any:
         """Of vectors and matrices. It sums over the picked axis of both, or keeps that of one."""
-        ranks = [x.ndim if isinstance(x, Picked) else np.ndim(x) for x in (a, b)]
+        ranks = [x.ndim if isinstance(x, MaskedRows) else np.ndim(x) for x in (a, b)]
         if not set(ranks) <= {1, 2}:
             self.refuse()
-        if isinstance(a, Picked) and isinstance(b, Picked):
+        if isinstance(a, MaskedRows) and isinstance(b, MaskedRows):
             if a._row_rank or not b._lines_up(a._mask, b.ndim - 1):
                 self.refuse()
             left, right = (np.where(x._where(), x._rows, x.dtype.type(0)) for x in (a, b))
             return left @ right
         if self is a and self._row_rank:
-            return Picked(self._mask, self._operand(a) @ b, ranks[1] - 1)
+            return MaskedRows(self._mask, self._operand(a) @ b, ranks[1] - 1)
         if self is b and self._axis:
             return self._with(a @ self._operand(b))
         self.refuse()
@@ -141,7 +144,7 @@ class Picked(NDArrayOperatorsMixin):
         if axis is not None and self._axis not in (axes := normalize_axis_tuple(axis, self.ndim)):
             rows = function(rows, axis, *arguments, **keywords)
             lost = sum(d > self._axis for d in axes) if rows.ndim < self.ndim else 0
-            return Picked(self._mask, rows, self._row_rank - lost)
+            return MaskedRows(self._mask, rows, self._row_rank - lost)
         type = element_type_of(rows)
         if function in (np.min, np.max) and "initial" not in keywords:
             problem = f"the mask picks nothing, so there is no {function.__name__}; pass initial="

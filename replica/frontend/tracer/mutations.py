@@ -20,7 +20,7 @@ import optree
 
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.scope import trace_error
 from replica.frontend.tracer.strides import Strides, of_host_array
 from replica.frontend.tracer.variables import (
     assign,
@@ -31,7 +31,15 @@ from replica.frontend.tracer.variables import (
     owner_of,
     strides_of,
 )
-from replica.trees import Tree, leaf_name, tree_flatten
+from replica.trees import (
+    Tree,
+    TreeDef,
+    leaf_name,
+    tree_flatten,
+    tree_map,
+    tree_structure,
+    tree_unflatten,
+)
 
 MUTABLE_CONTAINERS = dict, list, deque
 
@@ -63,7 +71,7 @@ class Mutations:
 
     written: tuple[int, ...] = ()  # arrays
     edited: tuple[int, ...] = ()  # containers
-    contents: optree.PyTreeSpec = field(default_factory=lambda: tree_flatten([])[1])
+    contents: TreeDef = field(default_factory=lambda: tree_flatten([])[1])
     sources: tuple[int | None, ...] = ()  # for each leaf of `contents`, the node that it is, if any
 
     def __bool__(self) -> bool:
@@ -77,7 +85,7 @@ class Mutations:
         for number in self.written:
             store(nodes[number], next(values))
         leaves = [next(values) if source is None else nodes[source] for source in self.sources]
-        contents: Tree = self.contents.unflatten(leaves)
+        contents = tree_unflatten(self.contents, leaves)
         for number, new in zip(self.edited, contents):
             replace_contents(nodes[number], new)
 
@@ -92,7 +100,7 @@ def is_array(x: Any) -> bool:
     return not is_scalar(x) if isinstance(x, Traced) else isinstance(x, np.ndarray)
 
 
-class Recorder:
+class MutationRecorder:
     """Records what one traced call does to its arguments.
 
     `given` are the caller's arguments, and `inputs` the function's own, which stand for them and
@@ -117,7 +125,7 @@ class Recorder:
             x = Traced(instruction_of(own), is_weak=is_weak(own), strides=_strides(caller))
             return made.setdefault(id(caller), x) if merges_repeats and is_array(caller) else x
 
-        self.arguments: Tree = optree.tree_map(like, inputs, given)
+        self.arguments: tuple[Tree, ...] = tree_map(like, inputs, given)
         self.nodes = nodes_of(self.arguments)
         self._before = [_state_of(node) for node in self.nodes]
 
@@ -138,7 +146,7 @@ class Recorder:
                 key: n for key, n in numbers.items() if not isinstance(self.nodes[n], Traced)
             }
         copies: Tree = [copy.copy(self.nodes[n]) for n in edited]
-        leaves, contents = optree.tree_flatten(copies, is_leaf=lambda x: id(x) in numbers)
+        leaves, contents = tree_flatten(copies, is_leaf=lambda x: id(x) in numbers)
         sources = tuple(numbers.get(id(leaf)) for leaf in leaves)
         values = [self.nodes[n] for n in written]
         values += [leaf for leaf, source in zip(leaves, sources) if source is None]
@@ -152,9 +160,9 @@ class Recorder:
             if not isinstance(x := given[number], Traced) or is_scalar(x):
                 continue
             if owners[id(owner_of(x))] > 1 or _captures(x) != self._captures[number]:
-                structure = optree.tree_structure(self._given)
+                structure = tree_structure(self._given)
                 name = leaf_name("arguments", structure, *leaf_numbers(self._given, [number]))
-                raise refusal(
+                raise trace_error(
                     f"the function assigns to {name}, which shares memory with another argument "
                     "or with an array that it closes over; pass a .copy() of it"
                 )

@@ -18,18 +18,19 @@ from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.elementwise import converted, real
 from compiler.ops.movement import reshaped
 from compiler.ops.structure import broadcast_to, constant, literal
+from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.masks import Picked
-from replica.frontend.tracer.overrides import located
+from replica.frontend.tracer.masks import MaskedRows
+from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.python_integers import is_traced_integer, require_fits
-from replica.frontend.tracer.scope import active_scope, current_scope, refusal, user_source
+from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.strides import of_host_array
 from replica.frontend.tracer.variables import element_type_of, holds, instruction_of, is_weak
 
 Axes = int | Sequence[int] | None
 
 
-@located
+@api_call
 def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """`np.asarray` for traced functions, where NumPy offers no hook.
 
@@ -38,7 +39,7 @@ def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """
     if not (scope := active_scope()):
         return np.asarray(value, dtype)
-    x = traced(value, dtype)
+    x = as_traced(value, dtype)
     if not isinstance(value, np.ndarray) or x.dtype != value.dtype:
         return x
     contents = instruction_of(x)
@@ -47,14 +48,14 @@ def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     return wrapper
 
 
-def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+def as_traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """The value as a traced array, of `dtype` if one is given."""
     if isinstance(value, Traced):
         if dtype is not None and is_traced_integer(value):
             require_fits(value, np.dtype(dtype))
         return value if dtype is None else cast(value, dtype)
-    if holds_traced(value):
-        return np.stack([traced(item, dtype) for item in value])
+    if contains_traced(value):
+        return np.stack([as_traced(item, dtype) for item in value])
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
     refuse_masked(value)
@@ -64,15 +65,15 @@ def traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def refuse_masked(value: object) -> None:
-    if isinstance(value, Picked):
+    if isinstance(value, MaskedRows):
         value.refuse()
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise refusal("a masked array would lose its mask; pass its .filled(0) and its .mask")
+        raise trace_error("a masked array would lose its mask; pass its .filled(0) and its .mask")
 
 
-def holds_traced(value: object) -> bool:
+def contains_traced(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(holds_traced, value))
+        return any(map(contains_traced, value))
     return isinstance(value, Traced)
 
 
@@ -112,30 +113,30 @@ def _for_promotion(value: Any) -> Any:
         return value.dtype.type(0).item() if is_weak(value) else value.dtype
     if is_weak(value) or isinstance(value, np.ndarray | np.generic | np.dtype | type):
         return value
-    return traced(value).dtype
+    return as_traced(value).dtype
 
 
-def promoted(*values: Tensor) -> list[Tensor]:
+def promote(*values: Tensor) -> list[Tensor]:
     dtype = result_type(*values)
-    return [traced(value, dtype) for value in values]
+    return [as_traced(value, dtype) for value in values]
 
 
-def inexact(*values: Tensor) -> list[Tensor]:
+def promote_inexact(*values: Tensor) -> list[Tensor]:
     """The values in one floating or complex type, which for integers is float64."""
     dtype = result_type(*values)
-    return [traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
+    return [as_traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
 
 
-def real_only(name: str, value: Tensor) -> Tensor:
+def as_real(name: str, value: Tensor) -> Tensor:
     """The value as a traced array, unless it has an imaginary part that would be dropped."""
-    if (x := traced(value)).dtype.kind == "c":
+    if (x := as_traced(value)).dtype.kind == "c":
         raise InvalidArgumentError(f"the {name} must be real, got {x.dtype}; take .real or abs")
     return x
 
 
-def widened(x: Tensor) -> Tensor:
+def widen(x: Tensor) -> Tensor:
     """Half floats as float32, in which formulas of several steps are computed."""
-    return traced(x, element_type_of(x).arithmetic.dtype)
+    return as_traced(x, element_type_of(x).arithmetic.dtype)
 
 
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
@@ -148,9 +149,9 @@ def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) ->
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
 
 
-def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
+def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`np.broadcast_to`."""
-    x, shape = traced(x), tuple(shape)
+    x, shape = as_traced(x), tuple(shape)
     if x.shape == shape:
         return x
     extra = len(shape) - x.ndim
@@ -161,19 +162,19 @@ def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def broadcast_together(*values: Tensor) -> list[Tensor]:
-    arrays = [traced(value) for value in values]
+    arrays = [as_traced(value) for value in values]
     shapes = [x.shape for x in arrays]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise InvalidArgumentError(f"the shapes {listed} cannot be broadcast together") from None
-    return [stretched(x, shape) for x in arrays]
+    return [expand(x, shape) for x in arrays]
 
 
 def apply(build: Callable[..., Instruction], *operands: Tensor, **attributes: Any) -> Tensor:
     """An op's record, or any function of instructions, on arrays."""
-    return Traced(build(*(instruction_of(traced(x)) for x in operands), **attributes))
+    return Traced(build(*(instruction_of(as_traced(x)) for x in operands), **attributes))
 
 
 def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
@@ -181,18 +182,18 @@ def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
-def along_one(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+def resolve_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """The array and axis for functions that take None to mean the flattened array."""
-    x = traced(x)
+    x = as_traced(x)
     return (x.ravel(), 0) if axis is None else (x, axes_of(x, operator.index(axis))[0])
 
 
-def integers(values: Any) -> tuple[int, ...]:
+def as_ints(values: Any) -> tuple[int, ...]:
     """A shape, or the like, from one integer or several."""
     is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
     return tuple(map(operator.index, [values] if is_one else values))
 
 
-def on_axis(axis: int, key: Any) -> tuple[Any, ...]:
+def axis_index(axis: int, key: Any) -> tuple[Any, ...]:
     """The index that applies `key` to one axis, counted from the front."""
     return (*[slice(None)] * axis, key)

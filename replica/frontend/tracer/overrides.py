@@ -12,11 +12,12 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from compiler.hlo.types import Array
+from replica.call_site import user_source
 from replica.frontend.tracer.registry import Function, Implementation, Parameters, implementation_of
-from replica.frontend.tracer.scope import active_scope, current_scope, refusal, user_source
+from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.strides import of_new_array
 from replica.frontend.tracer.variables import (
-    Variable,
+    TracedBase,
     element_type_of,
     instruction_of,
     is_weak,
@@ -61,7 +62,7 @@ def call_ufunc(
     return _invoke(f"{name}.{method}", implementation, (ufunc, *inputs), keywords)
 
 
-def located(function: Function) -> Function:
+def api_call(function: Function) -> Function:
     """Makes a function of the front end one call: its errors name it and the user's line."""
     implementation = Implementation(function, gives_views=True)
 
@@ -72,14 +73,14 @@ def located(function: Function) -> Function:
         try:
             return function(*arguments, **keywords)
         except (ValueError, TypeError) as error:
-            raise refusal(f"{function.__name__}: {error}") from error
+            raise trace_error(f"{function.__name__}: {error}") from error
 
     return wrapper  # type: ignore[return-value]
 
 
 def array_function(function: Callable[Parameters, Any]) -> Callable[Parameters, Array]:
-    """`located`, and tells type checkers that the result is an array, as NumPy's stubs do not."""
-    return located(function)
+    """`api_call`, and tells type checkers that the result is an array, as NumPy's stubs do not."""
+    return api_call(function)
 
 
 def _invoke(
@@ -136,7 +137,7 @@ def _ones_elsewhere(x: Any, where: Any) -> Any:
     if not hasattr(x, "dtype"):
         return x
     masked: Any = np.where(where, x, x.dtype.type(1))
-    is_number = isinstance(x, Variable) and is_weak(x)
+    is_number = isinstance(x, TracedBase) and is_weak(x)
     return type(x)(instruction_of(masked), is_weak=True) if is_number else masked
 
 
@@ -144,11 +145,11 @@ def _as_new(result: Any, order: str, arguments: Sequence[Any]) -> Any:
     """The result in arrays that share memory with no other."""
     if type(result) in (tuple, list):
         return type(result)(_as_new(x, order, arguments) for x in result)
-    if not isinstance(result, Variable):
+    if not isinstance(result, TracedBase):
         return result
     contents, strides = instruction_of(result), None
     if order and contents.shape.rank > 1:
-        operands = [strides_of(x) for x in arguments if isinstance(x, Variable)]
+        operands = [strides_of(x) for x in arguments if isinstance(x, TracedBase)]
         strides = of_new_array(contents.shape.dims, order, operands)
     return type(result)(contents, strides=strides)
 
@@ -166,7 +167,7 @@ def _stored(result: Any, out: Any, where: Any) -> Any:
 
 
 def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
-    if not isinstance(result, Variable) or element_type_of(result).dtype not in _WIDE:
+    if not isinstance(result, TracedBase) or element_type_of(result).dtype not in _WIDE:
         return False
     return any(dtype in _NARROW for dtype in _dtypes(arguments))
 
@@ -182,7 +183,7 @@ def _dtypes(arguments: Sequence[Any]) -> Iterator[np.dtype[Any]]:
     for argument in arguments:
         if isinstance(argument, list | tuple):
             yield from _dtypes(argument)
-        elif isinstance(argument, Variable) and not is_weak(argument):
+        elif isinstance(argument, TracedBase) and not is_weak(argument):
             yield element_type_of(argument).dtype
         elif isinstance(argument, np.ndarray | np.generic):
             yield argument.dtype

@@ -16,7 +16,7 @@ def is_traced_integer(x: object) -> bool:
     return isinstance(x, Traced) and is_weak(x) and x.dtype.kind in "iu"
 
 
-def weakened(x: Traced) -> Tensor:
+def as_weak(x: Traced) -> Tensor:
     """The same value, as a Python number."""
     return Traced(instruction_of(x), is_weak=True)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from compiler.errors import ReplicaError, UnimplementedError
-from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.scope import trace_error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Parameters = ParamSpec("Parameters")
@@ -69,4 +69,4 @@ def _unsupported(name: str) -> ReplicaError:
             "write it with the functions listed in docs/numpy.md, "
             "or call it outside the traced function and pass the result in",
         )
-    return refusal(f"{name} cannot be traced: {reason}", UnimplementedError)
+    return trace_error(f"{name} cannot be traced: {reason}", UnimplementedError)

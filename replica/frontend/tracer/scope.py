@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from types import FrameType
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source
@@ -15,35 +13,26 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 from compiler.transforms.subgraphs import extracted, placeholder, upstream
+from replica.call_site import user_frame, user_source
 from replica.frontend.tracer.wrapped import WrappedArrays
 
-_LIBRARIES = (
-    "replica.frontend.",
-    "replica.trees",
-    "replica.data.",
-    "replica.training.",
-    "numpy.",
-    "scipy.",
-    "optree.",
-    "contextlib.",
-)
-_CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
+_CURRENT: ContextVar[TraceScope | None] = ContextVar("scope", default=None)
 
 
 class PrecisionWarning(UserWarning):
     """NumPy's promotion rules have turned a float32 computation into a float64 one."""
 
 
-class Scope:
+class TraceScope:
     """One function while it is traced. Loop bodies and branches have scopes within it.
 
     An instruction belongs to the scope that was current when it was made. Inner scopes use outer
     instructions freely, and those that they used become extra parameters when they are closed.
     """
 
-    def __init__(self, parent: Scope | None, replicas: int) -> None:
+    def __init__(self, parent: TraceScope | None, replicas: int) -> None:
         self.replicas = replicas
-        self.outermost: Scope = parent.outermost if parent else self
+        self.outermost: TraceScope = parent.outermost if parent else self
         self.is_open = True
         self.assigns = False  # on the outermost: whether any array has been changed in place
         self.call: Source | None = None  # the user's call into the front end, while it lasts
@@ -52,7 +41,7 @@ class Scope:
         self.constants: dict[Literal, Instruction] = {}
         self.wrapped: WrappedArrays = WrappedArrays(parent.wrapped if parent else None)
         self._instructions: list[Instruction] = []
-        self._owners: dict[Instruction, Scope] = parent._owners if parent else {}
+        self._owners: dict[Instruction, TraceScope] = parent._owners if parent else {}
         self._has_warned = False
 
     def parameter(self, shape: Shape) -> Instruction:
@@ -94,14 +83,14 @@ class Scope:
         """Warns once a trace: all that follows the first widening is wide because of it."""
         if not self.outermost._has_warned:
             self.outermost._has_warned = True
-            frame, depth = _user_frame()
-            warnings.warn(f"{_source_of(frame)}: {message}", PrecisionWarning, stacklevel=depth)
+            level = user_frame()[1]
+            warnings.warn(f"{user_source()}: {message}", PrecisionWarning, stacklevel=level)
 
 
 @contextlib.contextmanager
-def entered(parent: Scope | None, replicas: int) -> Iterator[Scope]:
+def enter_scope(parent: TraceScope | None, replicas: int) -> Iterator[TraceScope]:
     """Makes a new scope the current one of this thread."""
-    scope = Scope(parent, replicas)
+    scope = TraceScope(parent, replicas)
     previous = _CURRENT.set(scope)
     try:
         yield scope
@@ -124,10 +113,10 @@ def users_code() -> Iterator[None]:
 active_scope = _CURRENT.get
 
 
-def current_scope(needed_by: str = "a traced array") -> Scope:
+def current_scope(needed_by: str = "a traced array") -> TraceScope:
     scope = active_scope()
     if scope is None:
-        raise refusal(
+        raise trace_error(
             f"{needed_by} can only be used inside a function given to replica.jit, client.pmap or "
             "client.run_steps, on the thread that traces it",
             FailedPreconditionError,
@@ -135,23 +124,7 @@ def current_scope(needed_by: str = "a traced array") -> Scope:
     return scope
 
 
-def user_source(call: str = "") -> Source:
-    """The innermost running line that is neither ours nor a library's."""
-    return _source_of(_user_frame()[0], call)
-
-
-def refusal(problem: str, kind: type[ReplicaError] = InvalidArgumentError) -> ReplicaError:
+def trace_error(problem: str, kind: type[ReplicaError] = InvalidArgumentError) -> ReplicaError:
     """An error that opens with the user's line, unless the call in progress will add that."""
     scope = active_scope()
     return kind(problem if scope and scope.call else f"{user_source()}: {problem}")
-
-
-def _user_frame() -> tuple[FrameType, int]:
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-        frame, depth = frame.f_back, depth + 1
-    return frame, depth
-
-
-def _source_of(frame: FrameType, call: str = "") -> Source:
-    return Source(frame.f_code.co_filename, frame.f_lineno, call)

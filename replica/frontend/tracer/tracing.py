@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction
@@ -19,16 +18,25 @@ from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from compiler.runtime.cache import cache_key
 from compiler.transforms.subgraphs import inlined
-from replica.frontend.caching.reads import Reads, reads_of
-from replica.frontend.caching.repeatability import traced_for_every_trip, traced_without_drawing
+from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.mutations import Mutations, Recorder, nodes_of, store_traced
-from replica.frontend.tracer.operands import refuse_masked, traced
-from replica.frontend.tracer.scope import Scope, current_scope, entered, refusal
+from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
+from replica.frontend.tracer.operands import as_traced, refuse_masked
+from replica.frontend.tracer.repeatability import traced_for_every_trip, traced_without_drawing
+from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
 from replica.frontend.tracer.variables import instruction_of, is_weak
-from replica.trees import Tree, leaf_name, tree_leaves
+from replica.trees import (
+    Tree,
+    TreeDef,
+    leaf_name,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
-Record = Callable[[Tree, Tree], Recorder]  # of the caller's arguments and the function's own
+Record = Callable[
+    [Tree, Tree], MutationRecorder
+]  # of the caller's arguments and the function's own
 
 
 class ArrayType(NamedTuple):
@@ -42,12 +50,12 @@ class ArrayType(NamedTuple):
 class Outputs:
     """What the leaves that a computation returns stand for: a result, then changed arguments."""
 
-    structure: optree.PyTreeSpec  # of the result
+    structure: TreeDef  # of the result
     mutations: Mutations
 
     def delivered(
         self, leaves: Sequence[Any], nodes: Sequence[Any], store: Callable[[Any, Any], None]
-    ) -> Tree:
+    ) -> Any:
         """The result, once the caller's arguments, which have these nodes, are changed."""
         count = self.structure.num_leaves
         self.mutations.apply(nodes, leaves[count:], store)
@@ -63,7 +71,7 @@ class Trace:
     """
 
     computation: Computation
-    structure: optree.PyTreeSpec  # of the result
+    structure: TreeDef  # of the result
     types: tuple[ArrayType, ...]  # of all that the computation returns
     captured: tuple[Instruction, ...]  # values of the enclosing traced functions
     mutations: Mutations  # none, unless they were asked for
@@ -76,41 +84,41 @@ class Trace:
     def fingerprint(self) -> str:
         return cache_key(self.computation, [*map(id, self.captured)])
 
-    def result_from(self, instructions: Iterable[Instruction], arguments: Tree) -> Tree:
+    def result_from(self, instructions: Iterable[Instruction], arguments: Tree) -> Any:
         """Ends a call in the current scope, given what computes each of the returned values."""
         leaves = arrays_of(instructions, self.types)
         return self.outputs.delivered(leaves, nodes_of(arguments), store_traced)
 
 
 def trace(
-    function: Callable[..., Tree], *arguments: Tree, replicas: int = 1, name: str | None = None
+    function: Callable[..., object], *arguments: Tree, replicas: int = 1, name: str | None = None
 ) -> Trace:
     """Traces a whole program or its step, which has its own copies of the arguments.
 
     Each leaf of the arguments is a `Shape` or an example of a value.
     """
     once = functools.partial(_trace, function, arguments, None, replicas, name)
-    return traced_for_every_trip(reads_of(function), once)
+    return traced_for_every_trip(find_dependencies(function), once)
 
 
 def trace_call(
-    function: Callable[..., Tree], *arguments: Tree, replicas: int, reads: Reads
+    function: Callable[..., object], *arguments: Tree, replicas: int, reads: Dependencies
 ) -> Trace:
     """Traces a whole program, and what it does to the caller's arguments."""
 
     def once() -> Trace:
-        first = _trace(function, arguments, None, replicas, None, Recorder)
+        first = _trace(function, arguments, None, replicas, None, MutationRecorder)
         arrays = [id(x) for x in tree_leaves(arguments) if isinstance(x, np.ndarray)]
         if not first.assigns or len(set(arrays)) == len(arrays):
             return first
-        merging = functools.partial(Recorder, merges_repeats=True)
+        merging = functools.partial(MutationRecorder, merges_repeats=True)
         return _trace(function, arguments, None, replicas, None, merging)
 
     return traced_without_drawing(reads, once)
 
 
-def trace_within(
-    function: Callable[..., Tree], *arguments: Tree, record: Record | None = None
+def trace_inner(
+    function: Callable[..., object], *arguments: Tree, record: Record | None = None
 ) -> Trace:
     """Traces a loop body, a branch or the like, which may use the traced values around it."""
     parent = current_scope()
@@ -118,9 +126,9 @@ def trace_within(
 
 
 def _trace(
-    function: Callable[..., Tree],
+    function: Callable[..., object],
     arguments: Tree,
-    parent: Scope | None,
+    parent: TraceScope | None,
     replicas: int,
     name: str | None,
     record: Record | None = None,
@@ -128,8 +136,10 @@ def _trace(
     name = re.sub(r"\W", "", name or str(getattr(function, "__name__", "")), flags=re.ASCII)
     name = name or "function"
     types, structure = types_of(arguments, "arguments")
-    with entered(parent, replicas) as scope:
-        inputs = structure.unflatten(arrays_of([scope.parameter(x.shape) for x in types], types))
+    with enter_scope(parent, replicas) as scope:
+        inputs = tree_unflatten(
+            structure, arrays_of([scope.parameter(x.shape) for x in types], types)
+        )
         recorder = record and record(arguments, inputs)
         result = _called(function, recorder.arguments if recorder else inputs)
         scope.wrapped.refuse_lost_assignments()
@@ -140,7 +150,7 @@ def _trace(
     return Trace(computation, structure, tuple(types), tuple(captured), mutations, scope.assigns)
 
 
-def _called(function: Callable[..., Tree], arguments: Tree) -> Tree:
+def _called(function: Callable[..., object], arguments: Sequence[Tree]) -> Any:
     try:
         return function(*arguments)
     except ValueError as error:
@@ -150,16 +160,16 @@ def _called(function: Callable[..., Tree], arguments: Tree) -> Tree:
         raise
 
 
-def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], optree.PyTreeSpec]:
+def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:
     """The type of each leaf. `name` is what errors call the tree."""
-    leaves, structure = optree.tree_flatten(tree, is_leaf=lambda x: isinstance(x, ArrayType))
+    leaves, structure = tree_flatten(tree, is_leaf=lambda x: isinstance(x, ArrayType))
     types = []
     for number, leaf in enumerate(leaves):
         refuse_masked(leaf)
         try:
             types.append(_type_of(leaf))
         except InvalidArgumentError:
-            raise refusal(
+            raise trace_error(
                 f"{leaf_name(name, structure, number)} must be an array of numbers, or a tuple, "
                 f"list or dict of them, got {reprlib.repr(leaf)}; to pass a setting, close over "
                 "it, or name it in jit's static_argnums"
@@ -179,7 +189,7 @@ def _type_of(leaf: Any) -> ArrayType:
 
 
 def instructions_of(tree: Tree) -> list[Instruction]:
-    return [instruction_of(traced(leaf)) for leaf in optree.tree_leaves(tree)]
+    return [instruction_of(as_traced(leaf)) for leaf in tree_leaves(tree)]
 
 
 def arrays_of(instructions: Iterable[Instruction], types: Iterable[ArrayType]) -> list[Tensor]:
@@ -196,23 +206,23 @@ def call_computation(computation: Computation, *arguments: Tensor) -> list[Tenso
     leaves = instructions_of(arguments)
     expected, given = list(shapes.leaves()), [x.shape for x in leaves]
     if given != expected:
-        raise refusal(
+        raise trace_error(
             f"{computation.name} takes {Shape.tuple_of(*expected)}, got {Shape.tuple_of(*given)}"
         )
-    body = inlined(computation, [packed(x) for x in unflatten(shapes, leaves)])
+    body = inlined(computation, [pack_tuple(x) for x in unflatten(shapes, leaves)])
     scope.record(body.instructions)
-    return unpacked(body.root)
+    return unpack_arrays(body.root)
 
 
-def packed(value: Any) -> Instruction:
+def pack_tuple(value: Any) -> Instruction:
     """Nested Python tuples of instructions, as one instruction."""
-    return tuple_(*map(packed, value)) if isinstance(value, tuple) else value
+    return tuple_(*map(pack_tuple, value)) if isinstance(value, tuple) else value
 
 
-def unpacked(x: Instruction) -> list[Tensor]:
+def unpack_arrays(x: Instruction) -> list[Tensor]:
     """The arrays in a value, depth first."""
     if x.shape.is_tuple:
-        return [leaf for member in members(x) for leaf in unpacked(member)]
+        return [leaf for member in members(x) for leaf in unpack_arrays(member)]
     return [Traced(x)] if x.shape.is_array else []
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.strides import normalized
-from replica.frontend.tracer.variables import Read, View, Write, instruction_of, is_scalar
+from replica.frontend.tracer.variables import Read, ViewLink, Write, instruction_of, is_scalar
 
 
 def view_of(
@@ -23,7 +23,7 @@ def view_of(
     if is_scalar(base):
         return Traced(contents)
     strides = normalized(strides, contents.shape.dims)
-    return Traced(contents, view=View(base, read, write, key), strides=strides)
+    return Traced(contents, view=ViewLink(base, read, write, key), strides=strides)
 
 
 def scattering(read: Read) -> Write:

@@ -6,27 +6,31 @@ import reprlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import optree
 
-from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.scope import trace_error
 from replica.frontend.tracer.tracing import ArrayType, Trace
-from replica.trees import Tree, leaf_name, sketch
+from replica.trees import (
+    Tree,
+    TreeDef,
+    format_structure,
+    leaf_name,
+)
 
 
-def carry_and_output(loop: str, names: str, result: Tree) -> tuple[Tree, Tree]:
+def split_step_result(loop: str, names: str, result: Tree) -> tuple[Tree, Tree]:
     """What a step returned, if that is a pair. `names` is what errors call the two."""
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise refusal(
+        raise trace_error(
             f"{loop}: the step must return ({names}), got {reprlib.repr(result)}; "
             "either may be None"
         )
     return result[0], result[1]
 
 
-def settled(
+def trace_to_fixed_point(
     loop: str,
     name: str,
-    structure: optree.PyTreeSpec,
+    structure: TreeDef,
     types: Sequence[ArrayType],
     trace_step: Callable[[Tree], Trace],
 ) -> tuple[Trace, list[ArrayType]]:
@@ -34,14 +38,14 @@ def settled(
     while True:
         step = trace_step(structure.unflatten(types))
         if (returned := step.structure.child(0)) != structure:
-            raise refusal(
+            raise trace_error(
                 f"{loop}: the {name} must keep its structure, "
-                f"but {sketch(structure)} became {sketch(returned)}"
+                f"but {format_structure(structure)} became {format_structure(returned)}"
             )
         widened = []
         for number, (before, after) in enumerate(zip(types, step.types)):
-            if (both := joined(before, after)) is None:
-                raise refusal(
+            if (both := join_types(before, after)) is None:
+                raise trace_error(
                     f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
                     f"{before.shape} became {after.shape}; start it so, or convert it with astype"
                 )
@@ -51,7 +55,7 @@ def settled(
         types = widened
 
 
-def joined(a: ArrayType, b: ArrayType) -> ArrayType | None:
+def join_types(a: ArrayType, b: ArrayType) -> ArrayType | None:
     """The type that can hold both without changing a dtype that the user chose, if there is one."""
     if a.shape.dims != b.shape.dims:
         return None

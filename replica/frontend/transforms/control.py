@@ -6,10 +6,9 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVarTuple, overload
 
 import numpy as np
-import optree
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED, S32, S64
@@ -19,32 +18,54 @@ from compiler.ops.elementwise import converted
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from compiler.transforms.structured import Scan, branched
 from compiler.transforms.subgraphs import extracted, inlined, placeholder
-from replica.frontend.caching.reads import reads_of
-from replica.frontend.caching.repeatability import traced_for_every_trip
+from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.mutations import Recorder, nodes_of, store_traced
-from replica.frontend.tracer.operands import traced
+from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
+from replica.frontend.tracer.operands import as_traced
 from replica.frontend.tracer.python_integers import is_traced_integer, require_fits
-from replica.frontend.tracer.scope import active_scope, current_scope, refusal
+from replica.frontend.tracer.repeatability import traced_for_every_trip
+from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.tracing import (
     ArrayType,
     Trace,
     arrays_of,
     instructions_of,
-    trace_within,
+    trace_inner,
     types_of,
 )
 from replica.frontend.tracer.variables import instruction_of
-from replica.frontend.transforms.carries import joined
+from replica.frontend.transforms.carries import join_types
 from replica.frontend.transforms.jit import jit
 from replica.frontend.transforms.loop_steps import LoopStep
 from replica.frontend.transforms.outer_variables import refusing_changes
-from replica.trees import Tree, leaf_name, sketch, tree_leaves, tree_map
+from replica.trees import (
+    SupportsArray,
+    Tree,
+    TreeDef,
+    TreeT,
+    format_structure,
+    leaf_name,
+    tree_leaves,
+    tree_map,
+    tree_structure,
+    tree_unflatten,
+)
+
+Predicate: TypeAlias = SupportsArray | complex  # one value, which is tested as Python would
+Operands = TypeVarTuple("Operands")
 
 
+@overload
 def while_loop(
-    condition: Callable[[Tree], Tensor], body: Callable[[Tree], Tree], state: Tree
-) -> Tree:
+    condition: Callable[[TreeT], Predicate], body: Callable[[TreeT], TreeT], state: TreeT
+) -> TreeT: ...
+@overload
+def while_loop(
+    condition: Callable[[TreeT], Predicate], body: Callable[[TreeT], TreeT], state: complex
+) -> TreeT: ...
+def while_loop(
+    condition: Callable[[Any], Predicate], body: Callable[[Any], Tree], state: Tree
+) -> Any:
     """`while condition(state): state = body(state)`, and then the state.
 
     The state keeps its structure, shapes and dtypes. The loop has no gradient; `scan` has.
@@ -53,16 +74,16 @@ def while_loop(
         return jit(lambda state: while_loop(condition, body, state))(state)
     with refusing_changes("while_loop", condition, body):
         step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
-    types, structure, captured = step.types, optree.tree_structure(state), step.trace.captured
+    types, structure, captured = step.types, tree_structure(state), step.trace.captured
     trace_test = functools.partial(
-        trace_within,
+        trace_inner,
         lambda x: _predicate("while_loop", condition(x)),
         structure.unflatten(types),
-        record=lambda _, own: Recorder((state,), own),
+        record=lambda _, own: MutationRecorder((state,), own),
     )
-    test = traced_for_every_trip(reads_of(condition), trace_test)
+    test = traced_for_every_trip(find_dependencies(condition), trace_test)
     if test.mutations:
-        raise refusal("while_loop: the condition changes the state; do that in the body")
+        raise trace_error("while_loop: the condition changes the state; do that in the body")
     operands, counters = [*_started(state, types), *captured], [scalar(S64, 0)] * step.needs_trips
     start = tuple_(*operands, *test.captured, *counters)
     whole = parameter(number=0, shape=start.shape)
@@ -81,14 +102,32 @@ def while_loop(
     return step.finish(final, Traced(results[-1]) if counters else None, operands)
 
 
+@overload
 def scan(
-    step: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    step: Callable[[TreeT, Any], tuple[TreeT, Tree]],
+    carry: TreeT,
+    xs: Tree = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[TreeT, Any]: ...
+@overload
+def scan(
+    step: Callable[[TreeT, Any], tuple[TreeT, Tree]],
+    carry: complex,
+    xs: Tree = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[TreeT, Any]: ...
+def scan(
+    step: Callable[[Any, Any], tuple[Tree, Tree]],
     carry: Tree,
     xs: Tree = None,
     *,
     length: int | None = None,
     reverse: bool = False,
-) -> Any:
+) -> tuple[Any, Any]:
     """`for x in xs: carry, y = step(carry, x)`, and then the carry and the stacked `y`s.
 
     Every array in `xs` is cut along its first axis. Without `xs`, give `length`. With `reverse`,
@@ -108,7 +147,8 @@ def scan(
     stacks = [ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in rows]
     if length == 0:
         results = arrays_of([*start, *(full(y.shape, 0) for y in stacks)], [*types, *stacks])
-        return body.trace.structure.unflatten(results[:count])
+        final, outputs = tree_unflatten(body.trace.structure, results[:count])
+        return final, outputs
     function = _adapted(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
     loop = Scan(function, len(types), len(sliced), length, bool(reverse))
     instructions = loop.results(_recorded(loop([*start, *instructions_of(xs), *captured])))
@@ -116,50 +156,57 @@ def scan(
     operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
     for number, new in zip(body.written_rows, results[count:]):
         store_traced(nodes_of(xs)[number], new)
-    final, outputs = body.trace.structure.unflatten(results[:count])
+    final, outputs = tree_unflatten(body.trace.structure, results[:count])
     return body.finish(final, length, operands), outputs
 
 
 def cond(
-    predicate: Tensor, if_true: Callable[..., Tree], if_false: Callable[..., Tree], *operands: Tree
-) -> Tree:
+    predicate: Predicate,
+    if_true: Callable[[*Operands], TreeT],
+    if_false: Callable[[*Operands], TreeT],
+    *operands: *Operands,
+) -> TreeT:
     """`if_true(*operands) if predicate else if_false(*operands)`. Only that branch runs."""
     if not active_scope():
-        return jit(lambda chosen, *given: cond(chosen, if_true, if_false, *given))(
+        return jit(lambda chosen, *rest: cond(chosen, if_true, if_false, *rest))(
             predicate, *operands
         )
+    given: tuple[Any, ...] = operands
     chosen = instruction_of(_predicate("cond", predicate))
     with refusing_changes("cond", if_true, if_false):
-        first, second = branches = _branches([if_true, if_false], operands)
+        first, second = branches = _branches([if_true, if_false], given)
     if first.structure != second.structure:
-        raise refusal(
+        raise trace_error(
             "cond: the branches must return the same structure, "
-            f"got {sketch(first.structure)} and {sketch(second.structure)}"
+            f"got {format_structure(first.structure)} and {format_structure(second.structure)}"
         )
     if first.mutations != second.mutations:
-        raise refusal("cond: the branches must leave a list or dict that they edit with equal keys")
+        raise trace_error(
+            "cond: the branches must leave a list or dict that they edit with equal keys"
+        )
     types = []
     for number, (a, b) in enumerate(zip(first.types, second.types)):
-        if (both := joined(a, b)) is None:
+        if (both := join_types(a, b)) is None:
             is_result = number < first.structure.num_leaves
             name = leaf_name("result", first.structure, number) if is_result else "an edited item"
-            raise refusal(
+            raise trace_error(
                 f"cond: {name} is {a.shape} in one branch and {b.shape} in the other; "
                 "make them agree with astype or broadcast_to"
             )
         types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
     functions = [_adapted(branch, types, captured, range(len(types))) for branch in branches]
-    choice = branched(chosen, functions, [*instructions_of(operands), *captured])
-    return replace(first, types=tuple(types)).result_from(_recorded(choice), operands)
+    choice = branched(chosen, functions, [*instructions_of(given), *captured])
+    result: TreeT = replace(first, types=tuple(types)).result_from(_recorded(choice), given)
+    return result
 
 
-def _branches(functions: Sequence[Callable[..., Tree]], operands: Tree) -> list[Trace]:
+def _branches(functions: Sequence[Callable[..., Tree]], operands: Sequence[Tree]) -> list[Trace]:
     """Each also returns what any of them changes in the operands."""
-    branches = [trace_within(function, *operands, record=Recorder) for function in functions]
+    branches = [trace_inner(function, *operands, record=MutationRecorder) for function in functions]
     if changed := {n for x in branches for n in x.mutations.written + x.mutations.edited}:
-        record = functools.partial(Recorder, forced=changed)
-        return [trace_within(function, *operands, record=record) for function in functions]
+        record = functools.partial(MutationRecorder, forced=changed)
+        return [trace_inner(function, *operands, record=record) for function in functions]
     return branches
 
 
@@ -176,7 +223,7 @@ def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list
         number = uniform_value(x) if x.shape != shape and shape.type.is_integer else None
         if number is not None and not shape.type.lowest <= number <= shape.type.highest:
             problem = f"the Python integer {number} does not fit {shape.dtype}, which it meets here"
-            raise refusal(f"{problem}; widen the array with astype", IntegerOverflowError)
+            raise trace_error(f"{problem}; widen the array with astype", IntegerOverflowError)
     return [converted(x, type.shape.type) for x, type in zip(values, types)]
 
 
@@ -203,24 +250,26 @@ def _recorded(control: Instruction) -> list[Instruction]:
 
 
 def _predicate(user: str, value: Tensor) -> Traced:
-    predicate: Traced = traced(value)
+    predicate: Traced = as_traced(value)
     if predicate.size != 1:
-        raise refusal(
+        raise trace_error(
             f"{user}: the condition must be one value, got {instruction_of(predicate).shape}; "
             "reduce it with np.any or np.all, or choose element by element with np.where"
         )
     return Traced(converted(instruction_of(predicate.reshape(())), PRED))
 
 
-def _length(sliced: Sequence[ArrayType], structure: optree.PyTreeSpec, length: int | None) -> int:
+def _length(sliced: Sequence[ArrayType], structure: TreeDef, length: int | None) -> int:
     known = None if length is None else ("length", operator.index(length))
     for number, (shape, _) in enumerate(sliced):
         name = leaf_name("xs", structure, number)
         if not shape.dims:
-            raise refusal(f"scan: {name} is {shape}, and has no first axis to loop over")
+            raise trace_error(f"scan: {name} is {shape}, and has no first axis to loop over")
         known = known or (f"the length of {name}", shape.dims[0])
         if shape.dims[0] != known[1]:
-            raise refusal(f"scan: {name} has {shape.dims[0]} rows, but {known[0]} is {known[1]}")
+            raise trace_error(
+                f"scan: {name} has {shape.dims[0]} rows, but {known[0]} is {known[1]}"
+            )
     if known is None or not 0 <= known[1] <= S32.highest:
-        raise refusal(f"scan: give xs, or a length from 0 to {S32.highest}; got {length}")
+        raise trace_error(f"scan: give xs, or a length from 0 to {S32.highest}; got {length}")
     return known[1]

@@ -13,18 +13,18 @@ from compiler.transforms import autodiff
 from compiler.transforms.subgraphs import inlined
 from replica.frontend.caching.specializations import Key, replaced
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.mutations import Recorder
+from replica.frontend.tracer.mutations import MutationRecorder
 from replica.frontend.tracer.registry import Parameters, Result
-from replica.frontend.tracer.scope import active_scope, current_scope, refusal
-from replica.frontend.tracer.tracing import Trace, instructions_of, trace_within, types_of
+from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
+from replica.frontend.tracer.tracing import Trace, instructions_of, trace_inner, types_of
 from replica.frontend.tracer.variables import instruction_of, is_weak
 from replica.frontend.transforms.jit import READY_DTYPES, jit
-from replica.trees import Tree, leaf_name, tree_leaves, tree_map
+from replica.trees import Tree, TreeT, leaf_name, map_arrays, tree_leaves, tree_map
 
 
 def grad(
     function: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[Parameters, Tree]:
+) -> Callable[Parameters, Any]:
     """The gradient of a function that returns a real scalar, shaped like the argument `argnums`.
 
     With `has_aux`, the function returns `(value, aux)` and this one `(gradient, aux)`.
@@ -32,7 +32,7 @@ def grad(
     both = value_and_grad(function, argnums, has_aux=has_aux)
 
     @functools.wraps(function)
-    def gradient(*arguments: Any, **keywords: Any) -> Tree:
+    def gradient(*arguments: Any, **keywords: Any) -> Any:
         value, gradients = both(*arguments, **keywords)
         return (gradients, value[1]) if has_aux else gradients
 
@@ -44,7 +44,7 @@ def value_and_grad(
     argnums: int | Sequence[int] = 0,
     *,
     has_aux: bool = False,
-) -> Callable[Parameters, tuple[Result, Tree]]:
+) -> Callable[Parameters, tuple[Result, Any]]:
     """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
 
     Each replica differentiates its own value. Sum the gradients with `psum`.
@@ -52,7 +52,7 @@ def value_and_grad(
     numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
     @functools.wraps(function)
-    def both(*arguments: Any, **keywords: Any) -> tuple[Any, Tree]:
+    def both(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         chosen = _chosen(arguments, numbers)
         # Arrays are passed in, so that writes come back and data stays out of the program.
         kind = Traced if active_scope() else np.ndarray
@@ -66,7 +66,7 @@ def value_and_grad(
             positional, named = replaced(*rest, dict(zip(keys, passed)))
             return function(*positional, **named)
 
-        def differentiate(*passed: Tree) -> Tree:
+        def differentiate(*passed: Tree) -> Any:
             return _differentiated(of_passed, has_aux, len(numbers), passed)
 
         run = differentiate if active_scope() else jit(differentiate)
@@ -76,7 +76,7 @@ def value_and_grad(
     return both
 
 
-def stop_gradient(tree: Tree) -> Tree:
+def stop_gradient(tree: TreeT) -> TreeT:
     """The same values, which `grad` takes for constants."""
 
     def stopped(x: Any) -> Any:
@@ -84,19 +84,21 @@ def stop_gradient(tree: Tree) -> Tree:
             return x
         return Traced(autodiff.stop_gradient(instruction_of(x)), is_weak=is_weak(x))
 
-    return tree_map(stopped, tree)
+    return map_arrays(stopped, tree)
 
 
 def _chosen(arguments: Sequence[Tree], numbers: Sequence[int]) -> dict[int, Tree]:
     count = len(arguments)
     chosen = {n % count: arguments[n] for n in numbers if -count <= n < count}
     if len(chosen) != len(numbers):
-        raise refusal(f"grad: argnums {numbers} must name different ones of the {count} arguments")
+        raise trace_error(
+            f"grad: argnums {numbers} must name different ones of the {count} arguments"
+        )
     for number, argument in chosen.items():
         types, structure = types_of(argument, f"arguments[{number}]")
         for leaf, (shape, _) in enumerate(types):
             if shape.type.kind not in Kind.INEXACT:
-                raise refusal(
+                raise trace_error(
                     f"grad: {leaf_name(f'arguments[{number}]', structure, leaf)} is {shape}, and "
                     "only floats have gradients; convert it, or pass it in another argument"
                 )
@@ -110,9 +112,9 @@ def _holds_only(kind: type[Any], tree: Tree) -> bool:
 
 def _differentiated(
     function: Callable[..., Any], has_aux: bool, count: int, arguments: tuple[Tree, ...]
-) -> Tree:
+) -> Any:
     """The function's result, and its gradients in the first `count` arguments."""
-    forward = trace_within(function, *arguments, record=Recorder)
+    forward = trace_inner(function, *arguments, record=MutationRecorder)
     _check_result(forward, has_aux)
     operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
     leaves = len(tree_leaves(varied))
@@ -126,12 +128,12 @@ def _differentiated(
 
 def _check_result(forward: Trace, has_aux: bool) -> None:
     shapes = [type.shape for type in forward.types]
-    result: Tree = forward.structure.unflatten(shapes[: forward.structure.num_leaves])
+    result: Any = forward.structure.unflatten(shapes[: forward.structure.num_leaves])
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise refusal(f"grad: with has_aux the function must return (value, aux), got {result}")
+        raise trace_error(f"grad: with has_aux the function must return (value, aux), got {result}")
     value = result[0] if has_aux else result
     if getattr(value, "dims", None) != () or not value.type.is_float:
-        raise refusal(
+        raise trace_error(
             f"grad: {forward.computation.name} must return one real floating-point number, got "
             f"{value}; reduce it with np.sum, or pass has_aux=True to return more beside it"
         )

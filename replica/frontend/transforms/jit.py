@@ -17,10 +17,10 @@ from replica.frontend.caching.programs import Programs
 from replica.frontend.caching.specializations import Chosen, Key, replaced
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.mutations import copy_edits, nodes_of
-from replica.frontend.tracer.operands import asarray, traced
-from replica.frontend.tracer.python_integers import weakened
+from replica.frontend.tracer.operands import as_traced, asarray
+from replica.frontend.tracer.python_integers import as_weak
 from replica.frontend.tracer.registry import Function, Parameters, Result
-from replica.frontend.tracer.scope import active_scope, refusal
+from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import types_of
 from replica.frontend.tracer.variables import is_weak
 from replica.trees import Tree, ordered_flatten, sorted_order, tree_map
@@ -42,12 +42,12 @@ def jit(
     change to anything else that the function reads. Its writes into arguments reach the caller.
     """
     if not callable(function):
-        raise refusal(f"jit needs a function, got {function!r}")
+        raise trace_error(f"jit needs a function, got {function!r}")
     statics = Chosen(function, static_argnums, static_argnames)
     programs = Programs(_in_this_process)
 
     @functools.wraps(function)
-    def compiled(*arguments: Any, **keywords: Any) -> Tree:
+    def compiled(*arguments: Any, **keywords: Any) -> Any:
         static: dict[Key, Any] = {}
         if not statics.is_empty:
             static, arguments, keywords = statics.taken_from(arguments, keywords)
@@ -86,7 +86,7 @@ def _in_this_process(computation: Computation) -> Callable[[Sequence[Array]], li
     return with_scalars if scalars else call
 
 
-def _inlined(function: Callable[..., Tree], *arguments: Tree) -> Tree:
+def _inlined(function: Callable[..., Any], *arguments: Tree) -> Any:
     """A call within a trace, for which NumPy arrays and numbers become traced ones."""
     own = tree_map(_as_traced, arguments)
     pairs = list(zip(nodes_of(arguments), nodes_of(own)))
@@ -106,10 +106,10 @@ def _as_array(leaf: Any, arguments: Tree, keywords: Tree) -> Any:
         raise
 
 
-def with_static(function: Callable[..., Tree], static: dict[Key, Any]) -> Callable[..., Tree]:
+def with_static(function: Callable[..., Any], static: dict[Key, Any]) -> Callable[..., Any]:
     """The function of (arguments, keywords) that puts the static ones back."""
 
-    def bound(arguments: Sequence[Any], keywords: dict[str, Any]) -> Tree:
+    def bound(arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         arguments, keywords = replaced(arguments, keywords, static)
         return function(*arguments, **keywords)
 
@@ -121,7 +121,7 @@ def _hashable(static: dict[Key, Any]) -> Hashable:
     leaves, structure = ordered_flatten(static)
     for leaf in leaves:
         if type(leaf).__hash__ is None:
-            raise refusal(
+            raise trace_error(
                 f"static arguments must be hashable or containers of what is, got a "
                 f"{type(leaf).__name__}; pass arrays as ordinary arguments"
             )
@@ -130,7 +130,7 @@ def _hashable(static: dict[Key, Any]) -> Hashable:
 
 
 def _as_traced(leaf: Any) -> Tensor:
-    return weakened(traced(leaf)) if is_weak(leaf) else asarray(leaf)
+    return as_weak(as_traced(leaf)) if is_weak(leaf) else asarray(leaf)
 
 
 def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:

@@ -13,15 +13,22 @@ import optree
 
 from compiler.hlo.instruction import Instruction, post_order
 from compiler.transforms.subgraphs import inlined
-from replica.frontend.caching.reads import reads_of
-from replica.frontend.caching.repeatability import traced_for_every_trip
+from replica.call_site import user_source
+from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.mutations import Recorder, copy_edits, is_array, nodes_of, store_traced
+from replica.frontend.tracer.mutations import (
+    MutationRecorder,
+    copy_edits,
+    is_array,
+    nodes_of,
+    store_traced,
+)
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.scope import refusal, user_source
-from replica.frontend.tracer.tracing import ArrayType, Trace, trace_within, types_of
+from replica.frontend.tracer.repeatability import traced_for_every_trip
+from replica.frontend.tracer.scope import trace_error
+from replica.frontend.tracer.tracing import ArrayType, Trace, trace_inner, types_of
 from replica.frontend.tracer.variables import is_local, make_undefined, owner_of
-from replica.frontend.transforms.carries import carry_and_output, settled
+from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.trees import Tree, tree_leaves
 
 
@@ -43,7 +50,7 @@ class LoopStep:
 
         def paired(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
             before, given = list(enumerate(nodes_of(carry), 1)), tree_leaves((carry, row))
-            carry, output = carry_and_output(loop, "carry, output", step(carry, row))
+            carry, output = split_step_result(loop, "carry, output", step(carry, row))
             places = {id(node): n for n, node in reversed(list(enumerate(nodes_of(carry), 1)))}
             moves.clear()
             moves.update((n, places[id(node)]) for n, node in before if id(node) in places)
@@ -52,17 +59,17 @@ class LoopStep:
             return carry, output
 
         def trace_step(carry: Tree) -> Trace:
-            once = functools.partial(trace_within, paired, carry, row, record=record)
-            return traced_for_every_trip(reads_of(step), once)
+            once = functools.partial(trace_inner, paired, carry, row, record=record)
+            return traced_for_every_trip(find_dependencies(step), once)
 
-        def record(_: Tree, own: Tree) -> Recorder:
-            return Recorder((state, row), own)
+        def record(_: Tree, own: Tree) -> MutationRecorder:
+            return MutationRecorder((state, row), own)
 
         paired.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
-        traced, types = settled(loop, name, structure, types, trace_step)
+        traced, types = trace_to_fixed_point(loop, name, structure, types, trace_step)
         if any(set(_orbit(number, moves)) & set(traced.mutations.written) for number in shared):
-            raise refusal(
+            raise trace_error(
                 f"{loop}: the step assigns into its {name}, and returns as the next {name} an "
                 "array that shares memory with another; return a .copy() of that"
             )
@@ -83,7 +90,7 @@ class LoopStep:
         """Whether what the starting arrays end up holding depends on the number of trips."""
         return any(self.moves.get(n) != n for n in self._written_orbits())
 
-    def finish(self, final: Tree, trips: Tensor, operands: Sequence[Instruction]) -> Tree:
+    def finish(self, final: Any, trips: Tensor, operands: Sequence[Instruction]) -> Any:
         """Changes the starting state as a Python loop would have, and gives the final state.
 
         `operands` are those of the step on the first trip.
@@ -103,7 +110,7 @@ class LoopStep:
                 make_undefined(asarray(start), self._untracked("an array", ".copy()"))
         for number in (n for n in self.trace.mutations.edited if n < len(self.nodes)):
             if self.moves.get(number) != number:
-                raise refusal(self._untracked("a list or dict", "copy"))
+                raise trace_error(self._untracked("a list or dict", "copy"))
             shared.append(number)
         copy_edits([(self.nodes[n], nodes[n]) for n in shared])
         originals = {id(nodes[n]): self.nodes[n] for n in shared}

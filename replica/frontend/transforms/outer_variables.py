@@ -17,7 +17,7 @@ from compiler.errors import ReplicaError
 from replica.frontend.caching.bytecode import rebound_variables
 from replica.frontend.caching.objects import cell_contents, own_attributes
 from replica.frontend.tracer import tracing
-from replica.frontend.tracer.scope import refusal
+from replica.frontend.tracer.scope import trace_error
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def refusing_changes(construct: str, *functions: Any) -> Iterator[None]:
     """Watches the functions while they are traced."""
 
     def changing(function: Callable[..., Any], name: str) -> ReplicaError:
-        return refusal(
+        return trace_error(
             f"{construct}: {function.__name__} assigns to the outer variable {name}, which would "
             "happen once, however often the program runs it; return the value instead"
         )

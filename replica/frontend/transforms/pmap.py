@@ -13,7 +13,7 @@ from compiler.transforms.structured import Tupled
 from replica.client.core import ClientCore
 from replica.frontend.caching.programs import Programs
 from replica.frontend.tracer.registry import Parameters, Result
-from replica.frontend.tracer.scope import active_scope, refusal
+from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import host_arrays, types_of
 from replica.frontend.transforms.jit import with_static
 from replica.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
@@ -24,15 +24,15 @@ def pmap(
 ) -> Callable[Parameters, Result]:
     """Implements `Client.pmap`."""
     if not callable(function):
-        raise refusal(f"pmap needs a function, got {function!r}")
+        raise trace_error(f"pmap needs a function, got {function!r}")
     replicas = client.replicas
     # The leaves go as one tuple, so that they need one transfer.
     programs = Programs(lambda computation: client.compile(Tupled(computation)), replicas)
 
     @functools.wraps(function)
-    def mapped(*arguments: Any, **keywords: Any) -> Tree:
+    def mapped(*arguments: Any, **keywords: Any) -> Any:
         if active_scope():
-            raise refusal("pmap cannot be called while tracing; call the function itself")
+            raise trace_error("pmap cannot be called while tracing; call the function itself")
         signature = _rows(arguments, "arguments", replicas), _rows(keywords, "keywords", replicas)
         given = tree_leaves(call := (arguments, keywords))
         if (version := programs.find(signature, given)) is None:
@@ -53,7 +53,7 @@ def _rows(tree: Tree, name: str, replicas: int) -> tuple[optree.PyTreeSpec, tupl
     types, structure = types_of(tree, name)
     for number, (shape, _) in enumerate(types):
         if shape.dims[:1] != (replicas,):
-            raise refusal(
+            raise trace_error(
                 f"pmap: {leaf_name(name, structure, number)} is {shape}, but needs a first "
                 f"axis with a row for each of the {replicas} replicas; to give all the same "
                 "value, use np.broadcast_to"

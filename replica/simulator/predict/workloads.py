@@ -44,7 +44,7 @@ def subject_of(
         )
     if axis_name is not None:
         return _of_jax(program, arguments, axis_name, streamed)
-    arrays, fed_bytes = host_arrays(tree_leaves(arguments)), _nbytes(tree_leaves(streamed))
+    arrays, fed_bytes = host_arrays(tree_leaves([*arguments])), _nbytes(tree_leaves(streamed))
     if isinstance(program, Computation):
         return of_module(program, arrays, fed_bytes)
     return Subject(lambda count: (_traced(program, arguments, count), arrays), fed_bytes)

@@ -23,7 +23,7 @@ from traced_cases import assert_same
 
 import replica
 from replica import jit
-from replica.frontend.caching.reads import MAX_STEPS, reads_of
+from replica.frontend.caching.dependencies import MAX_STEPS, find_dependencies
 from replica.frontend.transforms import jit as jit_module
 
 X = np.arange(3.0)
@@ -448,7 +448,7 @@ def test_a_function_that_can_reach_too_much_is_still_never_stale():
             link = link.rest
         return x * link.rate
 
-    assert reads_of(function).is_cut_short
+    assert find_dependencies(function).is_cut_short
     compiled = jit(function)
     for last.rate in 2.0, 3.0:
         assert_same(compiled(X), X * last.rate)
@@ -457,7 +457,7 @@ def test_a_function_that_can_reach_too_much_is_still_never_stale():
 def test_eval_reads_the_globals_and_not_the_import_system():
     names = {"__name__": "script", "__loader__": (loader := {}), "rate": 2.0}
     compiled = jit(function := eval("lambda x: eval('x * rate')", names))
-    assert not any(x is loader for x in reads_of(function).containers)
+    assert not any(x is loader for x in find_dependencies(function).containers)
     for names["rate"] in 2.0, 3.0:
         assert_same(compiled(X), X * names["rate"])
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Source
+from replica.call_site import user_source
+from replica.frontend.caching.dependencies import Dependencies
 from replica.frontend.caching.guards import Guard
-from replica.frontend.caching.reads import Reads
-from replica.frontend.tracer.scope import refusal, user_source
+from replica.frontend.tracer.scope import trace_error
 
 # A generator that the function makes for itself may or may not have a seed, so it is traced this
 # many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.
@@ -28,7 +29,7 @@ class Fingerprinted(Protocol):
 Result = TypeVar("Result", bound=Fingerprinted)
 
 
-def traced_without_drawing(reads: Reads, trace: Callable[[], Result]) -> Result:
+def traced_without_drawing(reads: Dependencies, trace: Callable[[], Result]) -> Result:
     """`trace()`, unless it draws random numbers in Python, which the program would repeat."""
     states = [pickle.dumps(generator) for generator, _ in reads.generators]
     shared = _shared_states()
@@ -47,12 +48,12 @@ def traced_without_drawing(reads: Reads, trace: Callable[[], Result]) -> Result:
     return first
 
 
-def traced_for_every_trip(reads: Reads, trace: Callable[[], Result]) -> Result:
+def traced_for_every_trip(reads: Dependencies, trace: Callable[[], Result]) -> Result:
     """The same for a loop's step, which also must not advance Python state that it depends on."""
     guard = Guard(reads)
     first = traced_without_drawing(reads, trace)
     if not guard.holds() and trace().fingerprint() != first.fingerprint():
-        raise refusal(
+        raise trace_error(
             "the step gives another program each time that it is called, as it reads a clock, an "
             "iterator or a variable that it changes, but it is traced once for all trips; keep "
             "that value in the loop's state, or pass it in with the rows"

@@ -45,7 +45,7 @@ _LIBRARY_PROTOCOL = {"__call__", "__getitem__", "__getattr__", "__iter__", "__ge
 
 
 @dataclass
-class Reads:
+class Dependencies:
     """What a function can read. Each binding is a call that gives the object now bound there."""
 
     bindings: list[Callable[[], object]] = field(default_factory=list)
@@ -59,7 +59,9 @@ class Reads:
     unfollowed: list[types.CodeType] = field(default_factory=list)  # special methods, as unlikely
 
 
-def reads_of(function: Callable[..., Any], called: Collection[types.CodeType] = ()) -> Reads:
+def find_dependencies(
+    function: Callable[..., Any], called: Collection[types.CodeType] = ()
+) -> Dependencies:
     """`called` are special methods that the function is known to call, however unlikely."""
     return _Search(function, called).reads
 
@@ -92,7 +94,7 @@ class _Search:
     """A worklist of values, each with the path of attributes and items that code takes from it."""
 
     def __init__(self, root: object, called: Collection[types.CodeType] = ()) -> None:
-        self.reads, self._called = Reads(), called
+        self.reads, self._called = Dependencies(), called
         self._pending: deque[tuple[Any, Path, _Route]] = deque()
         self.seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
         self._own_package = ""  # the first one met, which is the user's even if it is installed

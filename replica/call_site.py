@@ -1,0 +1,31 @@
+"""Finds the line of the user's code that is running, for errors and profiles to name."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+from compiler.hlo.instruction import Source
+
+OWN_PACKAGES = "replica", "compiler", "transport", "placer"
+ARRAY_LIBRARIES = "numpy", "scipy", "optree", "ml_dtypes"
+
+_SKIPPED = tuple(f"{name}." for name in (*OWN_PACKAGES, *ARRAY_LIBRARIES, "contextlib"))
+_COMMANDS = "replica.cli."  # they call the library as a user's program does
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside our code and the array libraries', and its `stacklevel`."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back:
+        module = f"{frame.f_globals.get('__name__')}."
+        if not module.startswith(_SKIPPED) or module.startswith(_COMMANDS):
+            break
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def user_source(call: str = "") -> Source:
+    """The file and line of `user_frame`, with the name of the function that it calls."""
+    frame, _ = user_frame()
+    return Source(frame.f_code.co_filename, frame.f_lineno, call)
