@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import msgpack
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
+from compiler.runtime.serialization import Payload, from_plain, to_plain
 
 
 class Collective(enum.Enum):
@@ -77,31 +77,9 @@ class Program:
         return self.temporary_bytes + threads * self.scratch_bytes
 
     def to_bytes(self) -> bytes:
-        packed: bytes = msgpack.packb(self, default=_encode)
+        packed: bytes = msgpack.packb(to_plain(self, Program, []))
         return packed
 
     @staticmethod
-    def from_bytes(data: bytes) -> Program:
-        program = msgpack.unpackb(data, object_hook=_decode, use_list=False)
-        if not isinstance(program, Program):
-            raise ValueError("these bytes hold no program")
-        return program
-
-
-_DECODERS: dict[str, Any] = {c.__name__: c for c in (Program, Site, Step, Entry, Collective)}
-_DECODERS["Shape"] = lambda *plain: Shape.from_plain(plain)
-
-
-def _encode(value: Any) -> dict[str, Any]:
-    if isinstance(value, Shape):
-        parts = value.to_plain()
-    elif is_dataclass(value):
-        parts = [getattr(value, field.name) for field in fields(value)]
-    else:
-        parts = [value.value]
-    return {type(value).__name__: parts}
-
-
-def _decode(tagged: dict[str, Any]) -> Any:
-    [(tag, parts)] = tagged.items()
-    return _DECODERS[tag](*parts)
+    def from_bytes(data: Payload) -> Program:
+        return from_plain(msgpack.unpackb(data), Program)

@@ -15,7 +15,7 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
 from replica.protocol import codec
-from replica.protocol.fragments import Reassembly
+from replica.protocol.codec import Reassembly
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Hello, Message, Shutdown
 from replica.thread_queues import PollableQueue

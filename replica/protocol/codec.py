@@ -1,79 +1,64 @@
-"""Protocol messages to and from the wire. A record's annotations say what its fields may hold."""
+"""Converts the messages of `replica.protocol.messages` to and from packets.
+
+A large message is sent in fragments, each of which counts as a heartbeat. A socket delivers a
+packet only once it is whole, so gigabytes on a slow link would otherwise look like a dead sender.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import enum
-import types
-import typing
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.shape import Shape
-from replica.protocol.messages import Message
-from transport.messages import wire
-
-_KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
-_FIELDS = {kind: typing.get_type_hints(kind) for kind in _KINDS.values()}
-
-
-def encode(message: Message) -> wire.Packet:
-    frames: list[Any] = []
-    return wire.Packet(_plain(message, Message, frames), frames)
+from compiler.runtime.serialization import Payload, payload_bytes
+from replica.protocol import messages
+from replica.protocol.messages import Fragment, Heartbeat, Message
+from transport.messages import codec, wire
+from transport.messages.codec import encode as encode
 
 
-def decode(received: wire.Packet) -> Message:
-    """Raises InvalidArgumentError for anything that `encode` could not have made."""
+def decode(packet: wire.Packet) -> Message:
+    """The inverse of `encode`. Raises InvalidArgumentError for what it could not have made."""
     try:
-        message: Message = _typed(received.header, Message, received.frames)
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-        raise InvalidArgumentError(f"malformed message: {error!r:.200}") from None
-    return message
+        return codec.decode(packet, Message)
+    except wire.MalformedMessageError as error:
+        raise InvalidArgumentError(f"malformed message: {error}") from None
 
 
 def request_of(malformed: wire.Packet) -> int | None:
-    """The number that its sender awaits an answer to, if that much can be made out."""
-    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):
-        [(name, parts)] = malformed.header.items()
-        if next(iter(_FIELDS[_KINDS[name]]), None) == "request" and type(parts[0]) is int:
-            return parts[0]
+    """The request number in a packet that `decode` refused, if it can be read, for the reply."""
+    match list(malformed.header.items()):
+        case [(str(name), [int(request), *_])]:
+            kind = getattr(messages, name, None)
+            fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+            if fields and fields[0].name == "request" and type(request) is int:
+                return request
     return None
 
 
-def _plain(value: Any, annotation: Any, frames: list[Any]) -> Any:
-    if annotation is Any:
-        frames.append(value)
-        return len(frames) - 1
-    if isinstance(value, Message):
-        fields = _FIELDS[type(value)].items()
-        return {type(value).__name__: [_plain(getattr(value, k), a, frames) for k, a in fields]}
-    if isinstance(value, tuple):
-        return [_plain(item, annotation.__args__[0], frames) for item in value]
-    if isinstance(value, Shape):
-        return value.to_plain()
-    return value.name if isinstance(value, enum.Enum) else value
+def fragment(message: Message) -> list[wire.Packet]:
+    """Encodes a message as one or more packets, to be sent in order with nothing in between."""
+    whole = encode(message)
+    if sum(map(payload_bytes, whole.frames)) <= wire.MAX_PART_BYTES:
+        return [whole]
+    parts = wire.encode(whole)
+    return [encode(Fragment(part, n == len(parts))) for n, part in enumerate(parts, 1)]
 
 
-def _typed(plain: Any, annotation: Any, frames: Sequence[Any]) -> Any:
-    if annotation is Any:
-        return frames[_typed(plain, int, frames)]
-    if type(plain) is annotation:
-        return plain
-    if isinstance(annotation, types.UnionType):
-        options = annotation.__args__
-        return plain if type(plain) in options else _typed(plain, options[0], frames)
-    if isinstance(annotation, types.GenericAlias) and isinstance(plain, list | tuple):
-        return tuple(_typed(item, annotation.__args__[0], frames) for item in plain)
-    if annotation is float and type(plain) is int:
-        return float(plain)
-    if annotation is Shape:
-        return Shape.from_plain(plain)
-    if issubclass(annotation, enum.Enum):
-        return annotation[plain]
-    if issubclass(annotation, Message):
-        [(name, parts)] = plain.items()
-        if issubclass(kind := _KINDS[name], annotation):
-            fields = zip(parts, _FIELDS[kind].values(), strict=True)
-            return kind(*(_typed(part, field, frames) for part, field in fields))
-    raise TypeError(f"expected {annotation}, got {type(plain).__name__}")
+class Reassembly:
+    """Joins the fragments that one peer sends."""
+
+    def __init__(self) -> None:
+        self._parts: list[Payload] = []
+
+    def take(self, message: Message) -> Message:
+        """Returns the message itself, the one that a last fragment completes, or a `Heartbeat`."""
+        if not isinstance(message, Fragment):
+            return message
+        self._parts.append(message.part)
+        if not message.is_last:
+            return Heartbeat()
+        parts, self._parts = self._parts, []
+        try:
+            return decode(wire.decode(parts))
+        except wire.MalformedMessageError as error:
+            raise InvalidArgumentError(f"malformed message: {error}") from None

@@ -9,36 +9,19 @@ A value has the same heap offset on every replica of its device handle, so one `
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import Any, TypeAlias, dataclass_transform
+from typing import Any, TypeAlias
 
 from compiler import errors
 from compiler.hlo.shape import Shape
 from compiler.numpy_errors import error_named
+from compiler.runtime.serialization import Payload as Payload
+from transport.messages.codec import TypedMessage
 
-Payload: TypeAlias = Any  # bytes, a memoryview or a contiguous array; it travels as a raw frame
 QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
 
 
-@dataclass_transform(frozen_default=True)
-class Message:
-    """Any of the records below, each of which is a frozen dataclass.
-
-    They share the methods here, as generating them for each would slow every process's start.
-    """
-
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, eq=False, repr=False)(cls)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
-
-    def __hash__(self) -> int:
-        return hash(tuple(vars(self).values()))
-
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({fields})"
+class Message(TypedMessage):
+    """The base of the messages below, each of which is a frozen dataclass."""
 
 
 class Failure(Message):
@@ -130,7 +113,7 @@ class Values(Message):
 
     shape: Shape
     count: int
-    leaves: tuple[Payload, ...]
+    leaves: tuple[Any, ...]  # arrays or `GatheredRows` in their own process, else payloads
     files: tuple[FileColumn, ...] = ()  # if any, the one leaf numbers the rows to be read there
 
 

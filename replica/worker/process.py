@@ -11,7 +11,7 @@ import zmq
 
 from compiler.errors import InvalidArgumentError
 from replica.protocol import codec
-from replica.protocol.fragments import fragmented
+from replica.protocol.codec import fragment
 from replica.protocol.messages import (
     Failed,
     Failure,
@@ -94,8 +94,8 @@ def _relay(
             outbox.put(sign_of_life)
             due = now + _PULSE_SECONDS
         for message in outbox.drain():
-            for fragment in fragmented(message):
-                line.send(fragment)
+            for packet in fragment(message):
+                line.send(packet)
         match _next_message(line):
             case None:
                 poller.poll(_POLL_MILLISECONDS)

@@ -110,7 +110,7 @@ def test_another_protocol_version_is_refused_and_told_so(listener, opened, monke
     while not dialer.socket.poll(0):
         assert listener.receive(0.01) is None
     monkeypatch.setattr(wire, "VERSION", wire.VERSION + 1)
-    with pytest.raises(FailedPreconditionError, match="version 2, and this process 3"):
+    with pytest.raises(FailedPreconditionError, match="version 3, and this process 4"):
         dialer.receive(5)
 
 

@@ -92,15 +92,15 @@ class _Endpoint:
     def _monitor(self, events: int) -> zmq.Socket[bytes]:
         return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
 
-    def _waiting_parts(self) -> list[zmq.Frame] | None:
+    def _waiting_parts(self) -> list[memoryview] | None:
         if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return None
         parts = [self.socket.recv(copy=False)]
         while parts[-1].more:
             parts.append(self.socket.recv(copy=False))
-        return parts
+        return [part.buffer for part in parts]
 
-    def _send_parts(self, parts: list[wire.Buffer]) -> None:
+    def _send_parts(self, parts: list[bytes | memoryview]) -> None:
         for part in parts[:-1]:
             self.socket.send(part, _NOBLOCK | _SNDMORE, copy=False)
         self.socket.send(parts[-1], _NOBLOCK, copy=False)
@@ -175,7 +175,7 @@ class Listener(_Endpoint):
             if wait_ms != 0:
                 self._poller.poll(wait_ms)
             while parts := self._waiting_parts():
-                peer = parts[0].bytes
+                peer = bytes(parts[0])
                 try:
                     return peer, wire.decode(parts[1:])
                 except wire.VersionError as error:

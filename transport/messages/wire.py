@@ -1,23 +1,23 @@
 """The wire format: a versioned msgpack header, followed by raw frames. Nothing is pickled.
 
-The first part of a message is `PREAMBLE` and then msgpack's `[header, frame lengths]`. Each frame
-follows in parts of at most `MAX_PART_BYTES`, so a socket can refuse anything larger unread.
+A packet travels in parts. The first is `PREAMBLE` and then msgpack's `[header, frame lengths]`.
+Each frame follows in parts of at most `MAX_PART_BYTES`, so a frame may have any length, while a
+socket can refuse any larger part unread.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
+from compiler.runtime.serialization import Payload
 
-Buffer: TypeAlias = Any  # bytes, a memoryview or an array
-
-VERSION = 2
+VERSION = 3
 MAGIC = b"replica"
 PREAMBLE = MAGIC + bytes([VERSION])
 MAX_PART_BYTES = 64 << 20
@@ -25,14 +25,17 @@ MAX_PART_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Packet:
-    """Arrays are sent row-major, and every frame arrives as a memoryview of bytes."""
+    """A message as a socket sees it: a header of plain values, and frames of bulk bytes.
+
+    Arrays are sent row-major, and every frame arrives as a memoryview of bytes.
+    """
 
     header: dict[str, Any]
-    frames: Sequence[Buffer] = ()
+    frames: Sequence[Payload] = ()
 
 
 class MalformedMessageError(ValueError):
-    """These bytes are no message."""
+    """What was received is not a valid message."""
 
 
 class VersionError(MalformedMessageError):
@@ -42,9 +45,10 @@ class VersionError(MalformedMessageError):
         super().__init__(f"it speaks protocol version {version}, and this process {VERSION}")
 
 
-def encode(message: Packet) -> list[Buffer]:
-    frames = [_as_bytes(frame) for frame in message.frames]
-    first = PREAMBLE + msgpack.packb([message.header, [len(frame) for frame in frames]])
+def encode(packet: Packet) -> list[bytes | memoryview]:
+    """Splits a packet into parts, which are views of its contiguous frames."""
+    frames = [_as_bytes(frame) for frame in packet.frames]
+    first = PREAMBLE + msgpack.packb([packet.header, [len(frame) for frame in frames]])
     if len(first) > MAX_PART_BYTES:
         raise ResourceExhaustedError(
             f"a message header takes {len(first):,} bytes; the limit is {MAX_PART_BYTES:,}"
@@ -53,9 +57,9 @@ def encode(message: Packet) -> list[Buffer]:
     return [first, *parts]
 
 
-def decode(parts: Sequence[Buffer]) -> Packet:
+def decode(parts: Sequence[Payload]) -> Packet:
     """The inverse of `encode`. Whatever the bytes, it raises only `MalformedMessageError`."""
-    remaining = (memoryview(part) for part in parts)
+    remaining = map(_as_bytes, parts)
     header, lengths = _decode_first(next(remaining, memoryview(b"")))
     frames = [_join(remaining, length) for length in lengths]
     if next(remaining, None) is not None:
@@ -63,8 +67,8 @@ def decode(parts: Sequence[Buffer]) -> Packet:
     return Packet(header, frames)
 
 
-def _as_bytes(frame: Buffer) -> memoryview:
-    if isinstance(frame, np.ndarray | np.generic):  # not every dtype has a buffer format
+def _as_bytes(frame: Payload) -> memoryview:
+    if isinstance(frame, (np.ndarray, np.generic)):  # not every dtype has a buffer format
         return np.ascontiguousarray(frame).reshape(-1).view(np.uint8).data
     view = memoryview(frame)
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transport.messages.wire import Buffer, Packet
+from compiler.runtime.serialization import Payload
+from transport.messages.wire import Packet
 from transport.native.spin_policy import NAP_SECONDS
 from transport.net.backend import NetBackend
 
@@ -38,7 +39,7 @@ class Switchboard:
         self._thread = threading.Thread(target=self._stand_in, name="replica-network", daemon=True)
         self._thread.start()
 
-    def send(self, address: str, kind: str, frames: Sequence[Buffer] = (), **fields: Any) -> None:
+    def send(self, address: str, kind: str, frames: Sequence[Payload] = (), **fields: Any) -> None:
         header = {"kind": kind, "from": self.backend.address, **fields}
         self.backend.send(address, Packet(header, frames))
 

@@ -8,8 +8,9 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
+from compiler.runtime.serialization import Payload
 from transport.messages import wire
-from transport.messages.wire import Buffer, Packet
+from transport.messages.wire import Packet
 
 _SCHEME = "mpi://"
 _MORE, _LAST = 1, 2  # the tags of a message's parts
@@ -30,9 +31,9 @@ class MpiBackend:
 
         self._communicator, self._status = communicator, MPI.Status()
         self._lock = threading.Lock()
-        self._sending: deque[tuple[Any, Buffer]] = deque()
+        self._sending: deque[tuple[Any, Payload]] = deque()
         self._receiving: deque[tuple[Any, bytearray, int, int]] = deque()
-        self._parts: dict[int, list[Buffer]] = defaultdict(list)  # of unfinished messages, by rank
+        self._parts: dict[int, list[Payload]] = defaultdict(list)  # of unfinished messages, by rank
         self._active_at = 0.0
 
     @property
@@ -61,7 +62,7 @@ class MpiBackend:
             else:
                 time.sleep(min(quiet / 8, _LONGEST_SLEEP_SECONDS, deadline - now))
 
-    def _poll(self) -> list[Buffer] | None:
+    def _poll(self) -> list[Payload] | None:
         """Moves transfers along, and returns the parts of a message if one is complete."""
         while self._sending and self._sending[0][0].Test():
             self._sending.popleft()

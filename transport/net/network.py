@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
@@ -260,7 +260,7 @@ class PeerNetwork:
         return self._links[address] if self._links[address].run == run else PeerWindow(run)
 
     def _on_chunk(self, sender: str, message: Packet) -> None:
-        header, [data] = message.header, message.frames
+        header, [data] = message.header, cast(list[memoryview], message.frames)
         link = self._link(sender, header["run"])
         within_credit = link.received - link.used < WINDOW_BYTES
         if header["n"] != link.arrived or not within_credit:

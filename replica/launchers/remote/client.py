@@ -24,7 +24,7 @@ from replica.launchers.remote.addresses import (
     load_keys,
 )
 from replica.protocol import codec
-from replica.protocol.fragments import Reassembly
+from replica.protocol.codec import Reassembly
 from replica.protocol.link import Link
 from replica.protocol.messages import (
     Connect,

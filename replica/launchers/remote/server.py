@@ -13,7 +13,7 @@ from replica.coordinator.driver import CoordinatorDriver
 from replica.coordinator.timing import Timing
 from replica.launchers.remote.admission import Admission
 from replica.protocol import codec
-from replica.protocol.fragments import fragmented
+from replica.protocol.codec import fragment
 from replica.protocol.messages import (
     Connect,
     Failure,
@@ -141,5 +141,5 @@ class CoordinatorServer(CoordinatorDriver):
 
     def _tell_client(self, message: Message) -> None:
         client, send = self._client, self._listener.send
-        if client and not all(send(client.peer, part) for part in fragmented(message)):
+        if client and not all(send(client.peer, part) for part in fragment(message)):
             self._dropped.add(client.peer)

@@ -1,7 +1,7 @@
 import numpy as np
 
 from replica.protocol import codec
-from replica.protocol.fragments import Reassembly, fragmented
+from replica.protocol.codec import Reassembly, fragment
 from replica.protocol.messages import Heartbeat, Succeeded, Write
 from transport.messages import wire
 
@@ -11,7 +11,7 @@ def test_each_fragment_but_the_last_is_a_sign_of_life(monkeypatch):
     reassembly = Reassembly()
     for size, pulses in ((250, 3), (100, 0), (101, 2)):
         data = np.arange(size, dtype=np.uint8)
-        sent = fragmented(Succeeded(7, (Write(0, data),)))
+        sent = fragment(Succeeded(7, (Write(0, data),)))
         *signs, whole = (reassembly.take(codec.decode(wire.decode(wire.encode(m)))) for m in sent)
         assert signs == [Heartbeat()] * pulses
         assert (whole.request, bytes(whole.results[0].data)) == (7, data.tobytes())
