@@ -48,9 +48,11 @@ def compile_program(
     if options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to:
         return _compile(computation, *settings)
     cache, key = cache or Cache.default(), cache_key(computation, *settings[:-1], target.name)
-    if (program := cache.get(key)) is None:
-        program = _compile(computation, *settings)
-        cache.put(key, program)
+    if (stored := cache.get(key)) is not None:
+        return Program.from_bytes(stored)
+    program = _compile(computation, *settings)
+    if len(program.constants) <= cache.max_entry_bytes:
+        cache.put(key, program.to_bytes())
     return program
 
 

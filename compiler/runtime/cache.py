@@ -1,40 +1,43 @@
-"""Keeps compiled programs on disk, so that another process need not compile them again."""
+"""The on-disk cache of machine code: compiled programs, and the transport's native library."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import logging
 import os
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import llvmlite
 import numpy as np
-import platformdirs
 
 import compiler
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
-from compiler.runtime.fingerprint import fingerprint
-from compiler.runtime.program import Program
 
 MAX_BYTES = 1 << 30
-_SWEEPS_PER_FILLING = 64
-_SUFFIX = ".program"
+_EVICTIONS_PER_FILLING = 64
 _DIGEST_BYTES = 32
+_START_TIME_FIELD = 19  # of /proc/self/stat, counted from after the name
+_CLOCK_MARGIN_SECONDS = 0.05
 
 _log = logging.getLogger("replica.compiler")
 
 
 @dataclass(frozen=True)
 class Cache:
-    """A folder of programs, each named by its key and led by a digest of itself and that key.
+    """A folder of entries, of which the least recently used are evicted.
 
-    Entries hold code that will be run, so a folder that others can write is not used. No failure
-    here fails a compilation: the program is just compiled again.
+    A key is a hexadecimal digest, and names its entry's file. The file starts with a checksum of
+    key and contents. Entries hold code that will be run, so a folder that others can write is not
+    used. No failure here is an error: the code is just compiled again.
     """
 
     folder: Path
@@ -42,53 +45,77 @@ class Cache:
 
     @staticmethod
     def default() -> Cache:
-        """The one under `REPLICA_CACHE_DIR`, or else under the user's cache folder."""
-        root = os.environ.get("REPLICA_CACHE_DIR") or platformdirs.user_cache_dir("replica")
-        return Cache(Path(root, "programs"))
+        """The one under `REPLICA_CACHE_DIR`, or else under the user's XDG cache folder."""
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return Cache(Path(os.environ.get("REPLICA_CACHE_DIR") or f"{home}/replica", "programs"))
 
-    def get(self, key: str) -> Program | None:
-        path = self.folder / (key + _SUFFIX)
+    @property
+    def max_entry_bytes(self) -> int:
+        """The size beyond which an entry would evict too many others to be worth storing."""
+        return self.max_bytes // 8
+
+    def get(self, key: str) -> bytes | None:
         try:
-            entry = path.read_bytes() if self._is_private() else b""
-            os.utime(path)
+            self._check_private()
+            entry = (self.folder / key).read_bytes()
         except OSError:
             return None
-        digest, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        return Program.from_bytes(data) if digest == _digest(key, data) else None
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(self.folder / key)
+        checksum, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        return data if checksum == _checksum(key, data) else None
 
-    def put(self, key: str, program: Program) -> None:
-        if len(program.constants) > self.max_bytes // 8:
-            return
-        data = program.to_bytes()
+    def put(self, key: str, data: bytes) -> None:
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self._is_private():
-                raise PermissionError("others own it or can write to it")
+            self._create()
             descriptor, unfinished = tempfile.mkstemp(dir=self.folder)
             with open(descriptor, "wb") as file:
-                file.write(_digest(key, data) + data)
-            os.replace(unfinished, self.folder / (key + _SUFFIX))
-            # Listing the folder is slow, so keys draw lots for it, in proportion to their size.
-            if int(key, 16) % self.max_bytes < len(data) * _SWEEPS_PER_FILLING:
-                self._sweep()
+                file.write(_checksum(key, data) + data)
+            os.replace(unfinished, self.folder / key)
+            # Listing the folder is slow, so it is done at random, more often after a large entry.
+            if int(key, 16) % self.max_bytes < len(data) * _EVICTIONS_PER_FILLING:
+                self._evict()
         except OSError as error:
             _warn_once(self.folder, error.strerror or str(error))
 
-    def _is_private(self) -> bool:
-        status = self.folder.stat()
-        return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    def get_or_build(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """An entry that many processes want at once: one builds it, while the others wait."""
+        if (data := self.get(key)) is not None:
+            return data
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # without the lock, each builds its own
+                self._create()
+                lock = stack.enter_context(open(self.folder / "lock", "wb"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # even if a fork shares the file
+            if (data := self.get(key)) is None:
+                self.put(key, data := build())
+        return data
 
-    def _sweep(self) -> None:
-        """Deletes the least recently used entries, leaving room until the next sweep."""
+    def _create(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._check_private()
+
+    def _check_private(self) -> None:
+        status = self.folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError("others own it or can write to it")
+
+    def _evict(self) -> None:
+        """Deletes the least recently used entries, leaving room until the next eviction."""
         entries = []
         for entry in os.scandir(self.folder):
-            with contextlib.suppress(FileNotFoundError):  # another process may be sweeping too
+            with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             kept += size
             if kept > self.max_bytes * 3 // 4:
                 Path(path).unlink(missing_ok=True)
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).digest()
 
 
 @functools.cache
@@ -98,14 +125,14 @@ def _warn_once(folder: Path, reason: str) -> None:
 
 
 def cache_key(computation: Computation, *settings: object) -> str:
-    """Differs whenever the computation, the `repr` of a setting, or the compiler does."""
+    """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
     numbers: dict[object, int] = {}
     digest = hashlib.sha256(_compiler_version() + repr(settings).encode())
     for each in computation.walk():
         lines = [repr((each.name, dict(each.header)))]
         for x in each.instructions:
             numbers[x] = len(lines)
-            attributes = [_spelled(value, numbers) for value in x.attributes.values()]
+            attributes = [_printable(value, numbers) for value in x.attributes.values()]
             operands = [numbers[operand] for operand in x.operands]
             lines.append(repr((x.op.name, [*x.attributes], attributes, operands, x.name, x.source)))
         numbers[each] = -len(numbers)
@@ -113,7 +140,7 @@ def cache_key(computation: Computation, *settings: object) -> str:
     return digest.hexdigest()
 
 
-def _spelled(attribute: object, numbers: dict[object, int]) -> object:
+def _printable(attribute: object, numbers: dict[object, int]) -> object:
     """Something whose `repr` tells all of an attribute's value."""
     if isinstance(attribute, Literal):
         data = attribute.data
@@ -128,9 +155,38 @@ def _spelled(attribute: object, numbers: dict[object, int]) -> object:
 @functools.cache
 def _compiler_version() -> bytes:
     """A process that cannot tell which compiler it runs shares no entry with another."""
-    sources = fingerprint(compiler) or os.urandom(_DIGEST_BYTES)
+    sources = source_digest(compiler) or os.urandom(_DIGEST_BYTES)
     return f"{llvmlite.__version__} {np.__version__} ".encode() + sources
 
 
-def _digest(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).digest()
+@functools.cache
+def source_digest(package: ModuleType) -> bytes | None:
+    """A digest of a package's Python files, for keys; None unless they are surely what is running.
+
+    They may not be if one has changed since the process started, or if only bytecode is installed.
+    """
+    digest, paths = hashlib.sha256(), sorted(_source_files(*package.__path__))
+    try:
+        started_at = _process_start_time()
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                digest.update(file.readall() + b"\0")
+                if os.fstat(file.fileno()).st_ctime >= started_at:
+                    return None
+    except OSError:
+        return None
+    return digest.digest() if paths else None
+
+
+def _source_files(root: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = (name for name in subfolders if name != "__pycache__")
+        yield from (f"{folder}/{name}" for name in names if name.endswith(".py"))
+
+
+def _process_start_time() -> float:
+    """In seconds since the epoch, and a little early, as files are stamped by a coarse clock."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    since_boot = int(fields[_START_TIME_FIELD]) / os.sysconf("SC_CLK_TCK")
+    boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return boot_time + since_boot - _CLOCK_MARGIN_SECONDS

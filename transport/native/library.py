@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import threading
 from typing import Any
 
@@ -14,9 +15,8 @@ import transport
 from compiler.lir import llvm
 from compiler.lir.module import Module
 from compiler.lir.target import Target, native_target
-from compiler.runtime.fingerprint import fingerprint
+from compiler.runtime.cache import Cache, source_digest
 from transport.native import collectives, entries, launches, pages, pools, rings, waits
-from transport.native.object_cache import stashed
 from transport.native.routines import NativeRoutine
 
 _EXPORTED = (
@@ -54,10 +54,10 @@ def _load() -> llvm.Library:
     target = native_target()
     module = functools.cache(lambda: write_module(target))
     # Writing the text takes longer than all else here, so the sources stand for it where they can.
-    sources = [fingerprint(compiler), fingerprint(transport)]
+    sources = [source_digest(compiler), source_digest(transport)]
     key = repr((llvmlite.__version__, target.name, sources if all(sources) else module().text()))
-    name = f"transport.{target.name}.bin"
-    object_code = stashed(name, key.encode(), lambda: llvm.emit_object(module()))
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    object_code = Cache.default().get_or_build(digest, lambda: llvm.emit_object(module()))
     return llvm.load(object_code, {exported.symbol for exported in _EXPORTED})
 
 

@@ -1,4 +1,8 @@
+import json
+import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -9,7 +13,7 @@ from compiler.lir.target import target_named
 from compiler.ops.structure import literal
 from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
-from compiler.runtime.cache import Cache
+from compiler.runtime.cache import Cache, source_digest
 from compiler.runtime.loader import LoadedProgram
 
 X = np.arange(2000, dtype=np.float32)
@@ -76,8 +80,8 @@ def test_a_cache_that_cannot_be_made_only_warns_once(tmp_path, caplog):
 
 
 def test_concurrent_writers_keep_it_whole_and_bounded(cache):
-    program = compile_program(adding(X), cache=cache)
-    small = Cache(cache.folder, max_bytes=20 * len(program.to_bytes()))
+    program = compile_program(adding(X), cache=cache).to_bytes()
+    small = Cache(cache.folder, max_bytes=20 * len(program))
 
     def write_and_read(number):
         key = f"{number % 50:064x}"
@@ -89,3 +93,54 @@ def test_concurrent_writers_keep_it_whole_and_bounded(cache):
     assert program in found
     assert all(each in (program, None) for each in found)
     assert sum(entry.stat().st_size for entry in small.folder.iterdir()) <= small.max_bytes
+
+
+def test_of_those_who_want_an_entry_at_once_only_one_builds_it(cache, monkeypatch):
+    builds, all_have_missed, get = [], threading.Barrier(4, timeout=30), Cache.get
+    has_looked = threading.local()
+
+    def get_together(*arguments):
+        found = get(*arguments)
+        if not vars(has_looked):
+            has_looked.once = True
+            all_have_missed.wait()
+        return found
+
+    def build():
+        builds.append(compile_program(adding(X), options=uncached).object_code)
+        return builds[-1]
+
+    uncached = CompileOptions(dump_graph_to=cache.folder.parent)
+    monkeypatch.setattr(Cache, "get", get_together)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: cache.get_or_build("ab", build), range(4)))
+    assert found == builds * 4
+
+
+def test_an_entry_is_built_even_without_a_usable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    assert Cache(tmp_path / "file" / "programs").get_or_build("ab", lambda: b"code") == b"code"
+
+
+def test_the_default_folder_follows_the_environment(monkeypatch):
+    settings = {"REPLICA_CACHE_DIR": "/a", "XDG_CACHE_HOME": "/b", "HOME": "/c"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    for name, root in zip(settings, ["/a", "/b/replica", "/c/.cache/replica"]):
+        assert str(Cache.default().folder) == f"{root}/programs"
+        monkeypatch.delenv(name)
+
+
+def package_in(folder):
+    package = ModuleType("package")
+    package.__path__ = [str(folder)]
+    return package
+
+
+def test_sources_stand_for_the_code_only_if_they_are_older_than_the_process(tmp_path):
+    assert source_digest(json) is not None
+    assert source_digest(package_in(tmp_path)) is None  # as when only bytecode is shipped
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "edited.py").write_text("")
+    os.utime(tmp_path / "inner" / "edited.py", (0, 0))
+    assert source_digest(package_in(tmp_path)) is None
