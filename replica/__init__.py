@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from replica.client.inspection.status import ClusterStatus, DeviceStatus
     from replica.client.running.executable import Executable, MemoryNeeds
     from replica.data.dataset import Dataset
+    from replica.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
     from replica.frontend.collectives import (
         all_gather,
         all_to_all,
@@ -68,11 +69,10 @@ if TYPE_CHECKING:
     from replica.frontend.transforms.gradients import grad, stop_gradient, value_and_grad
     from replica.frontend.transforms.jit import jit
     from replica.launchers.local.cluster import local_cluster
+    from replica.launchers.local.fault_injection import inject_faults
     from replica.launchers.remote.client import connect
     from replica.launchers.remote.on_ray import ray_cluster
     from replica.simulator.cluster.client import SimulatedClient, simulated_cluster
-    from replica.simulator.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
-    from replica.simulator.injection import inject_faults
     from replica.simulator.predict.calibration import calibrate
     from replica.simulator.predict.forecast import Forecast, Prediction
     from replica.simulator.predict.prediction import simulate

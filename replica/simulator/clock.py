@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Action: TypeAlias = Callable[[], object]
-Appointment: TypeAlias = list[Any]  # its action or None, and whether it is work
+ScheduledAction: TypeAlias = list[Any]  # its action or None, and whether it is work
 
 
-class Clock:
+class VirtualClock:
     """`work` counts the appointments that are not mere timeouts.
 
     Replicas in step fall due at the same instants, so the heap holds each instant once.
@@ -22,9 +22,9 @@ class Clock:
         self.now = 0.0
         self.work = 0
         self._instants: list[float] = []
-        self._agenda: dict[float, deque[Appointment]] = {}
+        self._agenda: dict[float, deque[ScheduledAction]] = {}
 
-    def at(self, time: float, action: Action, *, is_work: bool = True) -> Appointment:
+    def at(self, time: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
         if (due := self._agenda.get(time)) is None:
             due = self._agenda[time] = deque()
             heapq.heappush(self._instants, time)
@@ -32,10 +32,10 @@ class Clock:
         self.work += is_work
         return appointment
 
-    def after(self, seconds: float, action: Action, *, is_work: bool = True) -> Appointment:
+    def after(self, seconds: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
         return self.at(self.now + seconds, action, is_work=is_work)
 
-    def cancel(self, appointment: Appointment | None) -> None:
+    def cancel(self, appointment: ScheduledAction | None) -> None:
         if appointment and appointment[0]:
             appointment[0] = None
             self.work -= appointment[1]

@@ -22,8 +22,8 @@ from compiler.lir.value import Value
 from compiler.runtime import abi
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
-from replica.simulator.cluster.queues import Form, Tap, serve
 from replica.simulator.memory import BYTES, sparse_memory
+from replica.simulator.queues import QueueFastPath, RowFormat, serve
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, Round, record
 from transport.native.routines import (
@@ -99,7 +99,7 @@ def _begin(f: Function, state: Record) -> None:
 def _stop_at(f: Function, state: Record, site: Value, buffers: Value) -> None:
     _pause_meters(f, state)
     with f.when(state.bill < state.horizon):
-        tap = element(Tap, state.taps, site)
+        tap = element(QueueFastPath, state.taps, site)
         with f.when(serve(f, tap, buffers).ne(0)):
             tap.served, state.served, state.served_site = tap.served + 1, state.served + 1, site
             state.cycles -= word(f, f.cycles())
@@ -192,7 +192,7 @@ class Fiber:
         self.runtime.counters = self._counters.ctypes.data
         return self._counters[:, 1]
 
-    def install(self, taps: "ctypes.Array[Tap]") -> None:
+    def install(self, taps: "ctypes.Array[QueueFastPath]") -> None:
         """Has feeds served without stopping, while the bill is below the state's `horizon`."""
         self._taps = taps
         self.state.taps, self.state.served = ctypes.addressof(taps), 0
@@ -222,12 +222,12 @@ class Fiber:
         start = self.state.buffers
         return BYTES[start : start + 8 * count].cast("q")
 
-    def read(self, form: Form) -> Array:
+    def read(self, form: RowFormat) -> Array:
         """The value in those buffers, as one row."""
         leaves = zip(self.addresses(len(form.parts)), form.sizes.tolist())
         return np.frombuffer(b"".join([BYTES[at : at + n] for at, n in leaves]), np.uint8)[None]
 
-    def write(self, form: Form, row: Array) -> None:
+    def write(self, form: RowFormat, row: Array) -> None:
         for at, part in zip(self.addresses(len(form.parts)), form.parts):
             BYTES[at : at + part.stop - part.start] = row[part].data
 

@@ -25,7 +25,7 @@ def sparse_memory(nbytes: int) -> mmap.mmap:
         raise ResourceExhaustedError(f"cannot map {nbytes:,} bytes: {error}") from None
 
 
-class Slabs:
+class SlabAllocator:
     """Packs blocks onto huge pages, as replicas that take turns would else miss in the TLB.
 
     A slab goes when the last of its blocks does.

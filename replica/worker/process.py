@@ -32,7 +32,7 @@ _POLL_MILLISECONDS = 500
 _PULSE_SECONDS = 0.9
 
 
-class Line(Protocol):
+class CoordinatorConnection(Protocol):
     """What leads to the coordinator: a `Dialer`, or something like one."""
 
     @property
@@ -56,7 +56,7 @@ class _ForwardedLogs(logging.Handler):
 
 
 def serve(
-    line: Line,
+    line: CoordinatorConnection,
     name: str,
     threads: int,
     should_end: Callable[[], bool],
@@ -77,7 +77,7 @@ def serve(
 
 
 def _relay(
-    line: Line,
+    line: CoordinatorConnection,
     worker: Worker,
     name: str,
     outbox: PollableQueue[Message],
@@ -110,7 +110,7 @@ def _relay(
     return False
 
 
-def _next_message(line: Line) -> Message | None:
+def _next_message(line: CoordinatorConnection) -> Message | None:
     while received := line.receive(timeout=0):
         try:
             return codec.decode(received)

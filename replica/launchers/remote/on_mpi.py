@@ -20,7 +20,7 @@ from replica.launchers.remote.admission import Admission
 from replica.launchers.remote.ranks import RankListener, line_from
 from replica.launchers.remote.server import CoordinatorServer, network_timing
 from replica.protocol.messages import Failure, Hello, LogMessage, Message, WorkerLost
-from replica.worker.process import Line, serve
+from replica.worker.process import CoordinatorConnection, serve
 from transport.messages.sockets import Dialer
 from transport.net.mpi import MpiBackend
 from transport.net.network import PeerNetwork
@@ -73,7 +73,7 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _work(rank: int, line: Line, threads: int, network: PeerNetwork) -> None:
+def _work(rank: int, line: CoordinatorConnection, threads: int, network: PeerNetwork) -> None:
     serve(line, f"{rank:09}", threads, lambda: False, network)
     network.close()
     line.close()

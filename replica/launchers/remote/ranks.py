@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from replica.machine import host_name
 from replica.thread_queues import PollableQueue
-from replica.worker.process import Line
+from replica.worker.process import CoordinatorConnection
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
 from transport.messages.wire import Packet
@@ -20,7 +20,7 @@ _SCHEME = "mpi://"
 _FIRST_RANK = f"{_SCHEME}0"
 
 
-def line_from(backend: NetBackend) -> Line:
+def line_from(backend: NetBackend) -> CoordinatorConnection:
     """For a rank other than the first, whose invitation it waits for.
 
     MPI has to be polled, so a rank that can see the coordinator's socket takes that instead.

@@ -15,9 +15,9 @@ from placer.topology import Topology
 from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
 from replica.client.running.host_queues import checked_timeout
+from replica.faults import Fault, checked_seed, drawn
 from replica.simulator.cluster.link import SimulatedLink
-from replica.simulator.cluster.world import World
-from replica.simulator.faults import Fault, checked_seed, drawn
+from replica.simulator.cluster.simulation import Simulation
 from replica.topology_files import TopologySource, load_topology
 from transport.native.records import MAX_REPLICAS
 
@@ -71,7 +71,7 @@ def simulated_cluster(
     replicas = check_replicas(topology, replicas)
     devices = devices or min(topology.devices, MAX_REPLICAS)
     assign_devices(replicas, 1, check_replicas(topology, devices))
-    world = World(topology, replicas, devices, seed)
+    world = Simulation(topology, replicas, devices, seed)
     faults = drawn(faults, seed, replicas, world.hosts)
     client = SimulatedClient(SimulatedLink(world, seed))
     for fault in faults:

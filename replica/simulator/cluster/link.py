@@ -19,8 +19,8 @@ from compiler.errors import FailedPreconditionError
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Message
 from replica.simulator.clock import Action
-from replica.simulator.cluster.worker import Worker
-from replica.simulator.cluster.world import World
+from replica.simulator.cluster.device import SimulatedDevice
+from replica.simulator.cluster.simulation import Simulation
 from replica.thread_queues import SerialExecutor
 
 _TURN_SECONDS = 0.002  # between a thread's tries to take over from the one that moves the clock
@@ -32,7 +32,7 @@ class SimulatedLink(Link):
 
     is_simulated = True
 
-    def __init__(self, world: World, seed: int) -> None:
+    def __init__(self, world: Simulation, seed: int) -> None:
         self.world, self._seed = world, seed
         self.runs = weakref.WeakSet[Future[Any]]()  # the futures that the user has been given
         self._mail = queue.SimpleQueue[Action]()
@@ -59,7 +59,7 @@ class SimulatedLink(Link):
     def now(self) -> float:
         return self.world.clock.now
 
-    def heap_of(self, device: int) -> Worker:
+    def heap_of(self, device: int) -> SimulatedDevice:
         return self.world.workers[device]
 
     def first_seed(self) -> int:

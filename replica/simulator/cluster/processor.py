@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from replica.simulator.clock import Action, Appointment, Clock
+from replica.simulator.clock import Action, ScheduledAction, VirtualClock
 
 
-class Processor:
-    def __init__(self, clock: Clock) -> None:
+class VirtualCpu:
+    def __init__(self, clock: VirtualClock) -> None:
         self._clock = clock
         self._factors: list[float] = []
         self._slowdown = 1.0
         self._then: Action | None = None
         self._left = self._since = 0.0
-        self._end: Appointment | None = None
+        self._end: ScheduledAction | None = None
         self._deferred: list[Action] = []
 
     def spend(self, seconds: float, then: Action) -> None:

@@ -11,8 +11,8 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Repli
 from compiler.hlo.types import Array
 from replica.protocol.messages import Dequeue, Enqueue, Message, Values
 from replica.protocol.packing import arrays_of
-from replica.simulator.clock import Clock
-from replica.simulator.cluster.queues import Form, Queue
+from replica.simulator.clock import VirtualClock
+from replica.simulator.queues import RowFormat, SimulatedQueue
 from transport.shm.value_format import format_of
 
 
@@ -22,15 +22,15 @@ class QueueCall:
     def __init__(
         self,
         operation: Enqueue | Dequeue,
-        queue: Queue,
-        clock: Clock,
+        queue: SimulatedQueue,
+        clock: VirtualClock,
         answer: Callable[[tuple[Message, ...] | ReplicaError], None],
     ) -> None:
         self._operation, self._queue, self._clock, self._answer = operation, queue, clock, answer
         self._resets, self._is_over = queue.resets, False
         self._count = 0  # of the values given or taken
-        self._offered: tuple[Form, Array] | None = None
-        self._taken: list[tuple[Form, Array]] = []
+        self._offered: tuple[RowFormat, Array] | None = None
+        self._taken: list[tuple[RowFormat, Array]] = []
         timeout = operation.timeout
         self._timer = None if timeout is None else clock.after(timeout, self._end, is_work=False)
 
@@ -62,7 +62,7 @@ class QueueCall:
             self._end()
 
     def _dequeue(self, wanted: Dequeue) -> None:
-        queue, form = self._queue, None if wanted.shape is None else Form.of(wanted.shape)
+        queue, form = self._queue, None if wanted.shape is None else RowFormat.of(wanted.shape)
         while len(queue) and self._count < wanted.limit:
             if form and not queue.begins_with(form):
                 error = InvalidArgumentError(
@@ -91,9 +91,9 @@ class QueueCall:
         return (Values(forms[0].shape, len(rows), frames),)
 
 
-def _rows_of(values: Values) -> tuple[Form, Array]:
+def _rows_of(values: Values) -> tuple[RowFormat, Array]:
     """From a stack for each leaf, to a row for each value."""
-    form = Form.of(values.shape)
+    form = RowFormat.of(values.shape)
     stacks = arrays_of(values.leaves, format_of(values.shape).leaves, values.count)
     rows = np.empty((values.count, form.nbytes), np.uint8)
     for stack, part, nbytes in zip(stacks, form.parts, form.sizes):

@@ -14,7 +14,7 @@ from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.memory import sparse_memory
 
 
-class Recording:
+class RunRecorder:
     """The program notes which steps ran. They are given their times here, stretch by stretch."""
 
     def __init__(self, program: SharedProgram, launch: Launch, heap: Array, calls: Array) -> None:

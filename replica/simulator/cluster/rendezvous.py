@@ -13,10 +13,10 @@ from compiler.runtime.loader import LoadedProgram, aligned_bytes
 from compiler.runtime.program import Site
 from replica.simulator.clock import Action
 from replica.simulator.fibers import Fiber
-from replica.simulator.memory import BYTES, Slabs
-from replica.simulator.network.groups import Party, parties
-from replica.simulator.network.link_load import demands_of
-from replica.simulator.network.links import Network
+from replica.simulator.memory import BYTES, SlabAllocator
+from replica.simulator.network.groups import ReplicaGroup, replica_groups
+from replica.simulator.network.link_load import collective_loads
+from replica.simulator.network.sharing import SimulatedNetwork
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plan import Move, ReductionNode
 from transport.collectives.plan_tables import move_record
@@ -45,7 +45,7 @@ class _PackedTables(Tables):
         return address
 
 
-class Venue:
+class CollectiveSite:
     """One site of one program on one device handle, whose replica r lives on `hosts[r]`.
 
     It looks to the transport's native code like one host on which all replicas' buffers lie.
@@ -56,8 +56,8 @@ class Venue:
         site: Site,
         loaded: LoadedProgram,
         hosts: Sequence[int],
-        network: Network,
-        slabs: Slabs,
+        network: SimulatedNetwork,
+        slabs: SlabAllocator,
     ) -> None:
         self.hosts, self.network, self.slabs = hosts, network, slabs
         self.combiners = [loaded.symbol(name) for name in site.combiners]
@@ -65,20 +65,20 @@ class Venue:
         self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
         peers = self.tables.records(Peer(table=row.ctypes.data) for row in self.buffers)
         self.device = self.tables.records([DeviceRecord(peers=peers)])
-        self.meetings: dict[int, Meeting] = {}  # by replica
-        for party in parties(site, len(hosts)):
-            self.meetings |= dict.fromkeys(party.members, Meeting(self, party))
+        self.meetings: dict[int, Rendezvous] = {}  # by replica
+        for party in replica_groups(site, len(hosts)):
+            self.meetings |= dict.fromkeys(party.members, Rendezvous(self, party))
 
 
-class Meeting:
+class Rendezvous:
     """A party's members wait for each other. Their bytes move at the instant when all may go."""
 
-    def __init__(self, venue: Venue, party: Party) -> None:
+    def __init__(self, venue: CollectiveSite, party: ReplicaGroup) -> None:
         self._venue, self._members = venue, sorted(party.members)
         self._hosts = frozenset(venue.hosts[member] for member in party.members)
         self._present: dict[int, _Guest] = {}
         self._scratch: list[object] = []
-        self._demands = demands_of(party, venue.hosts, venue.network.fabric)
+        self._demands = collective_loads(party, venue.hosts, venue.network.fabric)
         plans = [self._plan(party.site, member) for member in self._members]
         moves = [record for round in zip(*plans) for records in round for record in records]
         self._moves = venue.tables.records([Round(len(moves), venue.tables.records(moves))])

@@ -16,27 +16,27 @@ from compiler.runtime.program import Site
 from replica.protocol import packing
 from replica.protocol.messages import Callback, CallbackResult, Consumed, RunTiming, StartRun
 from replica.simulator.cluster.programs import SharedProgram
-from replica.simulator.cluster.queues import Form, Queue, Tap
-from replica.simulator.cluster.recording import Recording
-from replica.simulator.cluster.rendezvous import Meeting
+from replica.simulator.cluster.recording import RunRecorder
+from replica.simulator.cluster.rendezvous import Rendezvous
 from replica.simulator.fibers import ENDED, Fiber
-from replica.simulator.network.link_load import demand_of
-from replica.simulator.network.traffic import Reads, Traffic
+from replica.simulator.network.link_load import round_load
+from replica.simulator.network.traffic import PairReads, Traffic
+from replica.simulator.queues import QueueFastPath, RowFormat, SimulatedQueue
 from transport.status import Code, DeviceStatus, ExecutorState
 
 if TYPE_CHECKING:
-    from replica.simulator.cluster.worker import Worker
+    from replica.simulator.cluster.device import SimulatedDevice
 
 MAX_STRETCH_SECONDS = 60.0  # of real time, during which the virtual clock cannot move
 # A feed that is ready is served up to this much early, which spares most of the turns of a step.
 _RUN_AHEAD_PICOSECONDS = 100_000_000
 
 
-class Run:
+class SimulatedRun:
     """A stretch is computed at once, and its virtual time is spent before its site is entered."""
 
     def __init__(
-        self, worker: Worker, start: StartRun, program: SharedProgram, fiber: Fiber
+        self, worker: SimulatedDevice, start: StartRun, program: SharedProgram, fiber: Fiber
     ) -> None:
         self._worker, self.request, self._launch = worker, start.request, start.launch
         self._program, self._fiber, self.sites = program, fiber, program.program.sites
@@ -46,19 +46,19 @@ class Run:
         self._next = ENDED
         self._visits = [0] * len(self.sites)
         self._progress, self._probed = 0, -1
-        self._taps, self._served = (Tap * len(self.sites))(), 0
-        self._tapped: list[Queue] = []
-        self._meeting: Meeting | None = None
+        self._taps, self._served = (QueueFastPath * len(self.sites))(), 0
+        self._tapped: list[SimulatedQueue] = []
+        self._meeting: Rendezvous | None = None
         self._is_fetching = self._has_fetched = False
         self._consumed: list[Consumed] = []
         self._began = self._arrived = self._left = self._clock.now
         self._calls, self._paid = fiber.meter(program.picoseconds), 0
-        self._recording: Recording | None = None
+        self._recording: RunRecorder | None = None
 
     def begin(self) -> None:
         launch, heap, runtime = self._launch, self._worker.heap, self._fiber.runtime
         if launch.counters is not None or launch.events >= 0:
-            self._recording = Recording(self._program, launch, heap, self._calls)
+            self._recording = RunRecorder(self._program, launch, heap, self._calls)
         runtime.events = self._recording.events_address if self._recording else 0
         base = heap.ctypes.data
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
@@ -197,14 +197,14 @@ class Run:
         self._has_fetched = False
         self._go_on()
 
-    def _unpack(self, queue: Queue, form: Form) -> None:
+    def _unpack(self, queue: SimulatedQueue, form: RowFormat) -> None:
         [row] = queue.take()
         self._fiber.write(form, row)
         if self._program.load.recorded:
             leaves = tuple(row[part].tobytes() for part in form.parts)
             self._consumed.append(Consumed(self._next, leaves))
 
-    def _fetch(self, source: int, form: Form) -> None:
+    def _fetch(self, source: int, form: RowFormat) -> None:
         """A request goes to the sender, and its value comes back."""
 
         def fetched() -> None:
@@ -214,7 +214,7 @@ class Run:
         self._is_fetching = True
         network, hosts = self._worker.world.network, (source, self._worker.host)
         rounds = _message(1, 0, nbytes=0), _message(0, 1, form.nbytes)
-        network.carry([demand_of(each, hosts, network.fabric) for each in rounds], hosts, fetched)
+        network.carry([round_load(each, hosts, network.fabric) for each in rounds], hosts, fetched)
 
     def _call(self, site: Site) -> None:
         operands, results = self._fiber.arrays(site)
@@ -252,17 +252,17 @@ class Run:
 
 
 _SERVICES = {
-    Entry.COLLECTIVE: Run._meet,
-    Entry.OUTFEED: Run._put,
-    Entry.SEND: Run._put,
-    Entry.INFEED: Run._take,
-    Entry.RECEIVE: Run._take,
-    Entry.HOST_CALL: Run._call,
+    Entry.COLLECTIVE: SimulatedRun._meet,
+    Entry.OUTFEED: SimulatedRun._put,
+    Entry.SEND: SimulatedRun._put,
+    Entry.INFEED: SimulatedRun._take,
+    Entry.RECEIVE: SimulatedRun._take,
+    Entry.HOST_CALL: SimulatedRun._call,
 }
 
 
 def _message(source: int, reader: int, nbytes: int) -> Traffic:
-    return Traffic([Reads(*np.array([[reader], [source], [nbytes]]))], written=0)
+    return Traffic([PairReads(*np.array([[reader], [source], [nbytes]]))], written=0)
 
 
 def _too_long(name: str) -> ResourceExhaustedError:

@@ -10,8 +10,8 @@ import numpy as np
 
 from compiler.hlo.types import Array
 from placer.topology import Topology
-from replica.simulator.network.groups import Party
-from replica.simulator.network.traffic import Mesh, Reads, Traffic, traffic_of
+from replica.simulator.network.groups import ReplicaGroup
+from replica.simulator.network.traffic import AllPairReads, PairReads, Traffic, traffic_of
 from transport.collectives.cross_host import STAGE_BYTES
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
 
@@ -52,7 +52,7 @@ class Fabric:
 
 
 @dataclass(frozen=True)
-class Demand:
+class LinkLoad:
     """A round lasts for `latency`, `lead` and `local`, and then until its bytes are through.
 
     Attributes:
@@ -75,17 +75,17 @@ class Demand:
         return float((self.link_bytes / bandwidths[self.links]).max(initial=0))
 
 
-def demands_of(party: Party, hosts: Sequence[int], fabric: Fabric) -> list[Demand]:
+def collective_loads(party: ReplicaGroup, hosts: Sequence[int], fabric: Fabric) -> list[LinkLoad]:
     """One for each round of a party's plans. Replica r lives on `hosts[r]`."""
     homes = [hosts[member] for member in party.members]
-    return [demand_of(traffic, homes, fabric) for traffic in traffic_of(party, hosts)]
+    return [round_load(traffic, homes, fabric) for traffic in traffic_of(party, hosts)]
 
 
-def demand_of(traffic: Traffic, homes: Sequence[int], fabric: Fabric) -> Demand:
+def round_load(traffic: Traffic, homes: Sequence[int], fabric: Fabric) -> LinkLoad:
     """The member at position p lives on host `homes[p]`."""
     tally = _Tally(fabric, np.array(homes))
     for reads in traffic.reads:
-        if isinstance(reads, Mesh):
+        if isinstance(reads, AllPairReads):
             tally.add_mesh(reads)
         else:
             tally.add_reads(reads)
@@ -113,7 +113,7 @@ class _Tally:
         self._largest = np.zeros(len(homes), np.int64)  # of the flows that each receives
         self._messages = 0
 
-    def add_reads(self, reads: Reads) -> None:
+    def add_reads(self, reads: PairReads) -> None:
         is_remote = self._homes[reads.sources] != self._homes[reads.readers]
         self._taken += np.bincount(reads.readers, reads.nbytes, len(self._homes))
         self._neighbours += np.bincount(reads.readers, ~is_remote, len(self._homes))
@@ -122,7 +122,7 @@ class _Tally:
         self._send(_Ends(sources, nbytes, *counts))
         self._receive(_Ends(readers, nbytes, *counts))
 
-    def add_mesh(self, mesh: Mesh) -> None:
+    def add_mesh(self, mesh: AllPairReads) -> None:
         count = len(self._homes)
         on_host, in_rack = (np.bincount(places)[places] for places in (self._homes, self._racks))
         self._taken += count * mesh.nbytes
@@ -162,7 +162,7 @@ class _Tally:
         topology = self._topology
         return np.asarray(messages * topology.message_time + nbytes / topology.encryption)
 
-    def demand(self, written: Array | int) -> Demand:
+    def demand(self, written: Array | int) -> LinkLoad:
         links = np.flatnonzero(self._loads)
         loads = self._loads[links] / np.where(self._flows[links] > 1, _USE_BY_SEVERAL, _USE_BY_ONE)
         summing = (self._taken + written) / self._topology.memory_bandwidth
@@ -175,4 +175,4 @@ class _Tally:
             lead = float(self._seconds_at_one_end(1, min(largest, CHUNK_BYTES)) + self._tails.max())
             credits = 2 * latency * (max(0, largest - 1) // WINDOW_BYTES)
             floor = max(float((self._handling + summing - last_stage).max()) - lead, credits)
-        return Demand(links, loads, self._messages, latency, lead, floor, local)
+        return LinkLoad(links, loads, self._messages, latency, lead, floor, local)

@@ -15,7 +15,7 @@ import numpy as np
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Collective
-from replica.simulator.network.groups import Party
+from replica.simulator.network.groups import ReplicaGroup
 from transport.collectives.algorithms import takes_butterfly, takes_slices
 from transport.collectives.halving_doubling import Butterfly
 from transport.collectives.plan import aligned_offsets
@@ -24,7 +24,7 @@ from transport.collectives.reduce_scatter_all_gather import local_subtrees, shar
 _BLOCK_PAIRS = 1 << 16  # of members, that are held at a time where all may read from all
 
 
-class Reads(NamedTuple):
+class PairReads(NamedTuple):
     """No reader and source come together twice in a round."""
 
     readers: Array
@@ -32,7 +32,7 @@ class Reads(NamedTuple):
     nbytes: Array
 
 
-class Mesh(NamedTuple):
+class AllPairReads(NamedTuple):
     """Every member reads so much from every member."""
 
     nbytes: int
@@ -41,11 +41,11 @@ class Mesh(NamedTuple):
 class Traffic(NamedTuple):
     """One round."""
 
-    reads: Iterable[Reads | Mesh]
+    reads: Iterable[PairReads | AllPairReads]
     written: Array | int  # bytes, by each member
 
 
-def traffic_of(party: Party, hosts: Sequence[int]) -> Iterable[Traffic]:
+def traffic_of(party: ReplicaGroup, hosts: Sequence[int]) -> Iterable[Traffic]:
     """Follows `plan_collective`. Replica r lives on `hosts[r]`."""
     site, members = party
     sizes, homes = [shape.nbytes for shape in site.operands], [hosts[m] for m in members]
@@ -57,10 +57,12 @@ def traffic_of(party: Party, hosts: Sequence[int]) -> Iterable[Traffic]:
         return _SlicedTraffic(sizes, homes).rounds()
     scatters = site.collective in (Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
     block = sum(sizes) // (len(members) if scatters else 1)
-    return [Traffic([Mesh(block)] if block else [], sum(shape.nbytes for shape in site.results))]
+    return [
+        Traffic([AllPairReads(block)] if block else [], sum(shape.nbytes for shape in site.results))
+    ]
 
 
-def _copies(party: Party, nbytes: int) -> Traffic:
+def _copies(party: ReplicaGroup, nbytes: int) -> Traffic:
     count, groups = len(party.members), party.site.groups
     if party.site.collective is Collective.PERMUTE:
         sources = np.arange(len(groups))
@@ -68,7 +70,9 @@ def _copies(party: Party, nbytes: int) -> Traffic:
     else:
         readers = np.arange(count if groups else 0)
         sources = np.zeros_like(readers)
-    return Traffic([Reads(readers, sources, np.full(len(readers), nbytes))] * bool(nbytes), nbytes)
+    return Traffic(
+        [PairReads(readers, sources, np.full(len(readers), nbytes))] * bool(nbytes), nbytes
+    )
 
 
 def _bytes_between(sizes: Sequence[int], starts: Array, stops: Array) -> Array:
@@ -129,10 +133,10 @@ class _SlicedTraffic:
         length = -(-_BLOCK_PAIRS // len(self._all))
         return (self._all[first : first + length, None] for first in self._all[::length])
 
-    def _reads(self, matrix: Callable[[Array], Array]) -> Iterator[Reads]:
+    def _reads(self, matrix: Callable[[Array], Array]) -> Iterator[PairReads]:
         for readers in self._blocks():
             rows, sources = np.nonzero(nbytes := matrix(readers))
-            yield Reads(readers[rows, 0], sources, nbytes[rows, sources])
+            yield PairReads(readers[rows, 0], sources, nbytes[rows, sources])
 
 
 class _ButterflyTraffic:
@@ -197,5 +201,5 @@ class _ButterflyTraffic:
         pairs, nbytes = np.broadcast_arrays(self._players * count + sources, nbytes)
         distinct, which = np.unique(pairs[nbytes > 0], return_inverse=True)
         totals = np.bincount(which, nbytes[nbytes > 0]).astype(int)
-        reads = Reads(distinct // count, distinct % count, totals)
+        reads = PairReads(distinct // count, distinct % count, totals)
         return Traffic([reads], np.bincount(self._players.ravel(), written.ravel(), count))

@@ -19,7 +19,7 @@ from replica.client.running.executable import program_of
 from replica.frontend.collectives import pmax
 from replica.frontend.tracer.tracing import trace
 from replica.frontend.transforms.control import while_loop
-from replica.simulator.predict.model import Model
+from replica.simulator.predict.cost_model import CostModel
 from replica.topology_files import TopologySource, load_topology
 
 _FIELDS = {"link": ("latency", "bandwidth"), "device": ("message_time", "encryption")}
@@ -100,7 +100,7 @@ def _fitted(
         return replace(topology, **{time: unknowns[0], rate: 1 / unknowns[1]})
 
     def excess(unknowns: Array) -> Array:
-        model = Model(trial(unknowns), hosts)
+        model = CostModel(trial(unknowns), hosts)
         return np.array([sum(model.collective(site).values()) / s - 1 for site, s in samples])
 
     # From above, where the unknowns are what bounds the model, and so have slopes.

@@ -10,11 +10,11 @@ from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
 from placer.topology import Topology
+from replica.faults import checked_seed
 from replica.simulator.cluster.client import check_replicas
-from replica.simulator.faults import checked_seed
+from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
-from replica.simulator.predict.model import Model
 from replica.simulator.predict.workloads import Subject, subject_of
 from replica.topology_files import TopologySource, load_topology
 from transport.native.records import MAX_REPLICAS
@@ -55,7 +55,7 @@ def forecast(
         check_memory(program)
         measured = measure(program, arguments, seed % (1 << 64))
         notes += _caveats(program, measured)
-        model = Model(topology, topology.place(count, count), seed)
+        model = CostModel(topology, topology.place(count, count), seed)
         predictions.append(model.predict(program, measured, subject.fed_bytes))
     return Forecast(tuple(predictions), tuple(dict.fromkeys(notes)))
 

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from placer.topology import Topology
-from replica.simulator.clock import Clock
-from replica.simulator.network.link_load import Demand, Fabric
-from replica.simulator.network.links import Network
+from replica.simulator.clock import VirtualClock
+from replica.simulator.network.link_load import Fabric, LinkLoad
+from replica.simulator.network.sharing import SimulatedNetwork
 
 
 def ends(*flows):
     """When each (start, links, bytes) is through, on links of one byte a second."""
-    clock, times = Clock(), {}
-    network = Network(Fabric(Topology(hosts=4, bandwidth=1), 4), clock, random.Random(0))
+    clock, times = VirtualClock(), {}
+    network = SimulatedNetwork(Fabric(Topology(hosts=4, bandwidth=1), 4), clock, random.Random(0))
     for number, (start, links, nbytes) in enumerate(flows):
-        demand = Demand(np.array(links), np.full(len(links), float(nbytes)), 1, 0, 0, 0, 0)
+        demand = LinkLoad(np.array(links), np.full(len(links), float(nbytes)), 1, 0, 0, 0, 0)
 
         def begin(demand=demand, number=number):
             network.carry([demand], (), lambda: times.update({number: clock.now}))

@@ -11,9 +11,9 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from placer.topology import Topology
 from replica.simulator.network import traffic
-from replica.simulator.network.groups import parties
-from replica.simulator.network.link_load import Fabric, demand_of
-from replica.simulator.network.traffic import Mesh, Reads, Traffic, traffic_of
+from replica.simulator.network.groups import replica_groups
+from replica.simulator.network.link_load import Fabric, round_load
+from replica.simulator.network.traffic import AllPairReads, PairReads, Traffic, traffic_of
 from transport.collectives import algorithms, halving_doubling
 from transport.collectives.plan import spans
 
@@ -36,7 +36,7 @@ def counted(party, hosts):
     for blocks, written in traffic_of(party, hosts):
         read = []
         for block in blocks:
-            if isinstance(block, Mesh):
+            if isinstance(block, AllPairReads):
                 read += [((to, source), block.nbytes) for to in members for source in members]
             else:
                 read += [((members[to], members[source]), n) for to, source, n in zip(*block)]
@@ -72,7 +72,7 @@ def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
         lengths = [chance.randrange(chance.choice([2, 99, 9999])) for _ in range(3)]
         shapes = [Shape(np.float32, (n,)) for n in lengths[: chance.randint(1, 3)]]
         site = collective_site(kind, random_groups(chance, kind, len(hosts)), *shapes)
-        found = parties(site, len(hosts))
+        found = replica_groups(site, len(hosts))
         assert sorted(m for party in found for m in party.members) == list(range(len(hosts)))
         for party in found:
             assert list(counted(party, hosts)) == list(planned(site, party.members, hosts))
@@ -80,7 +80,7 @@ def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
 
 def test_a_permute_links_its_chains_and_rings():
     pairs = (4, 1), (0, 3), (6, 5), (3, 4), (5, 6), (7, 7)
-    found = parties(collective_site(Collective.PERMUTE, pairs), 8)
+    found = replica_groups(collective_site(Collective.PERMUTE, pairs), 8)
     assert sorted(party.members for party in found) == [(0, 3, 4, 1), (2,), (5, 6), (7,)]
 
 
@@ -89,7 +89,9 @@ def test_a_permute_links_its_chains_and_rings():
 def test_a_mesh_asks_as_much_as_its_reads_one_by_one(homes, nbytes):
     fabric = Fabric(Topology(hosts=5, hosts_per_rack=2, rack_latency="1ms"), 5)
     readers, sources = np.indices((len(homes),) * 2).reshape(2, -1)
-    listed = Reads(readers, sources, np.full(len(readers), nbytes))
-    one, other = (demand_of(Traffic([each], 7), homes, fabric) for each in (Mesh(nbytes), listed))
+    listed = PairReads(readers, sources, np.full(len(readers), nbytes))
+    one, other = (
+        round_load(Traffic([each], 7), homes, fabric) for each in (AllPairReads(nbytes), listed)
+    )
     for name, value in vars(one).items():
         assert value == pytest.approx(getattr(other, name), rel=1e-12), name

@@ -10,17 +10,17 @@ from dataclasses import replace
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
 from placer.topology import Topology
-from replica.simulator.clock import Clock
-from replica.simulator.network.groups import Party, parties
-from replica.simulator.network.link_load import Demand, Fabric, demands_of
-from replica.simulator.network.links import Network
+from replica.simulator.clock import VirtualClock
+from replica.simulator.network.groups import ReplicaGroup, replica_groups
+from replica.simulator.network.link_load import Fabric, LinkLoad, collective_loads
+from replica.simulator.network.sharing import SimulatedNetwork
 from replica.simulator.predict.forecast import Prediction
 from replica.simulator.predict.measurement import Measurement
 
 _JITTER_DRAWS = 16  # at least, for each round of a site; every party makes its own
 
 
-class Model:
+class CostModel:
     """Replicas are taken to keep in step, so all of a site's groups use the links at once."""
 
     def __init__(self, topology: Topology, hosts: Sequence[int], seed: int = 0) -> None:
@@ -50,31 +50,31 @@ class Model:
     def collective(self, site: Site) -> dict[str, float]:
         """The seconds of one visit, by their cause."""
         hosts, fabric = self._hosts, self._fabric
-        plans = [demands_of(party, hosts, fabric) for party in self._parties(site)]
+        plans = [collective_loads(party, hosts, fabric) for party in self._parties(site)]
         samples = -(-_JITTER_DRAWS // len(plans)) if self._topology.jitter else 1
         seconds = sum(self._carry(plans) for _ in range(samples)) / samples
         causes = max(map(self._besides_the_wire, plans), key=lambda each: sum(each.values()))
         return causes | {"bandwidth": seconds - sum(causes.values())}
 
-    def _parties(self, site: Site) -> list[Party]:
+    def _parties(self, site: Site) -> list[ReplicaGroup]:
         """Those that lie on one host share no link, so one of each size stands for the rest."""
         spread, local = [], {}
-        for party in parties(site, len(self._hosts)):
+        for party in replica_groups(site, len(self._hosts)):
             if len({self._hosts[member] for member in party.members}) > 1:
                 spread.append(party)
             else:
                 local[len(party.members), len(party.site.groups)] = party
         return [*spread, *local.values()]
 
-    def _carry(self, plans: Sequence[Sequence[Demand]]) -> float:
-        network = Network(self._fabric, clock := Clock(), self._chance)
+    def _carry(self, plans: Sequence[Sequence[LinkLoad]]) -> float:
+        network = SimulatedNetwork(self._fabric, clock := VirtualClock(), self._chance)
         for rounds in plans:
             network.carry(rounds, (), lambda: None)
         clock.run()
         return clock.now
 
-    def _besides_the_wire(self, rounds: Sequence[Demand]) -> dict[str, float]:
-        def handling(demand: Demand) -> float:
+    def _besides_the_wire(self, rounds: Sequence[LinkLoad]) -> dict[str, float]:
+        def handling(demand: LinkLoad) -> float:
             wire = demand.wire_seconds(self._fabric.bandwidths)
             return demand.lead + (demand.floor if demand.floor > wire else 0)
 

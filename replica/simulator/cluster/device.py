@@ -26,18 +26,18 @@ from replica.protocol.messages import (
     Succeeded,
     WorkerInfo,
 )
-from replica.simulator.cluster.processor import Processor
+from replica.simulator.cluster.processor import VirtualCpu
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.cluster.queue_calls import QueueCall
-from replica.simulator.cluster.queues import Queue
-from replica.simulator.cluster.run import Run
+from replica.simulator.cluster.run import SimulatedRun
 from replica.simulator.fibers import Fiber
 from replica.simulator.memory import sparse_memory
+from replica.simulator.queues import SimulatedQueue
 from replica.worker import reports
 from transport.status import Code, DeviceStatus, ExecutorState
 
 if TYPE_CHECKING:
-    from replica.simulator.cluster.world import World
+    from replica.simulator.cluster.simulation import Simulation
 
 _log = logging.getLogger("replica.worker")
 
@@ -46,20 +46,20 @@ _NEVER_RUN = DeviceStatus(0, ExecutorState.IDLE, Code.OK, None, None, None, 0, 0
 _FIRST_PID = 1 << 24
 
 
-class Worker:
-    def __init__(self, world: World, ordinal: int, serial: int) -> None:
+class SimulatedDevice:
+    def __init__(self, world: Simulation, ordinal: int, serial: int) -> None:
         self.world, self.ordinal, self.host = world, ordinal, world.hosts[ordinal]
         self.replica = ordinal % world.replicas
         self.team_hosts = world.hosts[ordinal - self.replica :][: world.replicas]
-        self.processor = Processor(world.clock)
+        self.processor = VirtualCpu(world.clock)
         self._pages = sparse_memory(world.heap_bytes)
         self.heap = np.frombuffer(self._pages, np.uint8)
-        self.senders: dict[int, Worker] = {}  # by channel
-        self._queues: dict[QueueName, Queue] = {}
+        self.senders: dict[int, SimulatedDevice] = {}  # by channel
+        self._queues: dict[QueueName, SimulatedQueue] = {}
         self._calls: dict[int, QueueCall] = {}  # by token
         self._programs: dict[int, SharedProgram] = {}  # by slot
         self._fiber: tuple[SharedProgram, Fiber] | None = None  # of the last program run
-        self._run: Run | None = None
+        self._run: SimulatedRun | None = None
         self.info = WorkerInfo(
             host=f"host{self.host}",
             pid=_FIRST_PID + serial,
@@ -71,13 +71,13 @@ class Worker:
             locator=str(ordinal),
         )
 
-    def queue(self, name: QueueName) -> Queue:
+    def queue(self, name: QueueName) -> SimulatedQueue:
         if name not in self._queues:
             spelled = name if isinstance(name, str) else f"channel {name}"
-            self._queues[name] = Queue(spelled, self.world.clock)
+            self._queues[name] = SimulatedQueue(spelled, self.world.clock)
         return self._queues[name]
 
-    def source(self, site: Site) -> Queue:
+    def source(self, site: Site) -> SimulatedQueue:
         if site.entry is Entry.INFEED:
             return self.queue("infeed")
         return (self if site.with_host else self.senders[site.channel]).queue(site.channel)
@@ -160,7 +160,7 @@ class Worker:
         program = self._programs[start.launch.slot]
         if not self._fiber or self._fiber[0] is not program:
             self._fiber = program, program.new_fiber(self.replica)
-        self._run = Run(self, start, *self._fiber)
+        self._run = SimulatedRun(self, start, *self._fiber)
         self._run.begin()
 
     def _do(self, operation: Message) -> tuple[Message, ...]:

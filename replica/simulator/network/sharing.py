@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica.simulator.clock import Action, Appointment, Clock
-from replica.simulator.network.link_load import Demand, Fabric
+from replica.simulator.clock import Action, ScheduledAction, VirtualClock
+from replica.simulator.network.link_load import Fabric, LinkLoad
 
 _FINISHED = 1e-9  # of a transfer; what is left of those that end together is rounding error
 
@@ -19,24 +19,24 @@ _FINISHED = 1e-9  # of a transfer; what is left of those that end together is ro
 class _Transfer:
     """All the flows of one round. It ends with its last, so they may as well keep pace."""
 
-    demand: Demand
+    demand: LinkLoad
     hosts: Collection[int]
     then: Action
     left: float = 1.0
     rate: float = 0.0  # of itself, per second
 
 
-class Network:
-    def __init__(self, fabric: Fabric, clock: Clock, chance: random.Random) -> None:
+class SimulatedNetwork:
+    def __init__(self, fabric: Fabric, clock: VirtualClock, chance: random.Random) -> None:
         self.fabric, self._clock, self._chance = fabric, clock, chance
         self._transfers: list[_Transfer] = []
         self._shared_at = 0.0
-        self._next_change: Appointment | None = None
+        self._next_change: ScheduledAction | None = None
         self._slowdowns: list[tuple[int, float]] = []  # host and factor
         self._cuts: list[frozenset[int]] = []
         self._held: list[tuple[Collection[int], Action]] = []
 
-    def carry(self, rounds: Sequence[Demand], hosts: Collection[int], then: Action) -> None:
+    def carry(self, rounds: Sequence[LinkLoad], hosts: Collection[int], then: Action) -> None:
         """Calls `then` once these hosts have been through all the rounds."""
         if not rounds:
             then()
@@ -130,7 +130,7 @@ class Network:
         transfer.left = 0.0  # even if the clock is too coarse to have moved
 
 
-def fair_rates(demands: Sequence[Demand], bandwidths: Array) -> Array:
+def fair_rates(demands: Sequence[LinkLoad], bandwidths: Array) -> Array:
     """The part of each demand that is met in a second, under max-min fairness.
 
     All speed up together, in proportion to their pace when alone, and each stops when a link that

@@ -17,7 +17,7 @@ from placer import units
 
 if TYPE_CHECKING:
     from replica.simulator.clock import Action
-    from replica.simulator.cluster.world import World
+    from replica.simulator.cluster.simulation import Simulation
 
 Time: TypeAlias = float | str | tuple[float | str, float | str]
 
@@ -41,7 +41,7 @@ class Fault(abc.ABC):
         at, seconds = (self._time(name, chance) for name in ("at", "seconds"))
         return replace(self, at=at, seconds=seconds, **self._victim(chance, replicas, hosts))
 
-    def _schedule(self, world: World) -> None:
+    def _schedule(self, world: Simulation) -> None:
         def begin() -> None:
             if (undo := self._strike(world)) and end < math.inf:
                 world.clock.after(end - start, undo)
@@ -54,7 +54,7 @@ class Fault(abc.ABC):
         """Its own fields, checked."""
 
     @abc.abstractmethod
-    def _strike(self, world: World) -> Action | None:
+    def _strike(self, world: Simulation) -> Action | None:
         """Gives the way to undo it, if there is one."""
 
     def _time(self, name: str, chance: random.Random) -> float:
@@ -102,7 +102,7 @@ class Crash(ProcessFault):
                 "while, use Pause or Partition"
             )
 
-    def _strike(self, world: World) -> None:
+    def _strike(self, world: Simulation) -> None:
         world.crash(self._device)
 
 
@@ -110,7 +110,7 @@ class Crash(ProcessFault):
 class Pause(ProcessFault):
     """The worker stops, as under SIGSTOP. If it misses too many heartbeats, it is replaced."""
 
-    def _strike(self, world: World) -> Action:
+    def _strike(self, world: Simulation) -> Action:
         return world.workers[self._device].processor.slow(math.inf)
 
 
@@ -123,7 +123,7 @@ class SlowReplica(ProcessFault):
     def _victim(self, chance: random.Random, replicas: int, hosts: Sequence[int]) -> dict[str, Any]:
         return super()._victim(chance, replicas, hosts) | {"factor": self._factor(self.factor)}
 
-    def _strike(self, world: World) -> Action:
+    def _strike(self, world: Simulation) -> Action:
         return world.workers[self._device].processor.slow(self.factor)
 
 
@@ -139,7 +139,7 @@ class SlowLink(Fault):
         checked = check_index("SlowLink.host", host, max(hosts) + 1)
         return {"host": checked, "factor": self._factor(self.factor)}
 
-    def _strike(self, world: World) -> Action:
+    def _strike(self, world: Simulation) -> Action:
         assert self.host is not None
         return world.network.slow(self.host, self.factor)
 
@@ -157,7 +157,7 @@ class Partition(Fault):
         count = max(hosts) + 1
         return {"hosts": tuple(check_index("each of Partition.hosts", h, count) for h in chosen)}
 
-    def _strike(self, world: World) -> Action:
+    def _strike(self, world: Simulation) -> Action:
         return world.network.cut(frozenset(self.hosts or ()))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from compiler.errors import InvalidArgumentError, ReplicaError
 from replica.api import Client, core_of
-from replica.simulator.faults import Crash, Fault, ProcessFault, SlowReplica, checked_seed, drawn
+from replica.faults import Crash, Fault, ProcessFault, SlowReplica, checked_seed, drawn
 
 _SLICE_SECONDS = 0.005  # that a slow replica runs for at a time
 

@@ -18,18 +18,18 @@ from replica.coordinator.timing import Timing
 from replica.machine import usable_memory_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Load, Message
-from replica.simulator.clock import Action, Clock
+from replica.simulator.clock import Action, VirtualClock
+from replica.simulator.cluster.device import SimulatedDevice
 from replica.simulator.cluster.programs import SharedProgram
-from replica.simulator.cluster.run import Run
-from replica.simulator.cluster.worker import Worker
+from replica.simulator.cluster.run import SimulatedRun
 from replica.simulator.network.link_load import Fabric
-from replica.simulator.network.links import Network
+from replica.simulator.network.sharing import SimulatedNetwork
 
 RESTART_SECONDS = 0.5  # from a worker's end until its successor says hello
 _BURST = 64  # events between looks at what other threads want
 
 
-class World:
+class Simulation:
     """Nothing here reads a real clock or starts a thread, so its history follows from its seed.
 
     Attributes:
@@ -42,15 +42,15 @@ class World:
         self.topology, self.replicas = topology, replicas
         self.hosts = topology.place(replicas, devices)
         self.heap_bytes = usable_memory_bytes() // devices // mmap.PAGESIZE * mmap.PAGESIZE
-        self.clock = Clock()
+        self.clock = VirtualClock()
         fabric = Fabric(topology, max(self.hosts) + 1)
-        self.network = Network(fabric, self.clock, random.Random(f"jitter {seed}"))
+        self.network = SimulatedNetwork(fabric, self.clock, random.Random(f"jitter {seed}"))
         self._latencies = [fabric.latency(0, host) for host in range(fabric.hosts)]
         self.deliver: Callable[[Message], None] = lambda _: None
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, SimulatedDevice] = {}
         self.deadlines: dict[int, float] = {}
-        self.computing: tuple[Run, int] | None = None
-        self._living: set[Worker] = set()
+        self.computing: tuple[SimulatedRun, int] | None = None
+        self._living: set[SimulatedDevice] = set()
         self._serials = itertools.count()
         self._core = Coordinator(replicas, devices, Timing.from_environment())
         self._tick_at, self._has_delivered = 0.0, False
@@ -82,7 +82,7 @@ class World:
             self.clock.at(deadline, lambda: self.deadlines.pop(number), is_work=False)
         self._handle(events.FromClient(message))
 
-    def from_worker(self, worker: Worker, message: Message) -> None:
+    def from_worker(self, worker: SimulatedDevice, message: Message) -> None:
         if worker in self._living:
             event = events.FromWorker(worker.ordinal, message)
             self._report(worker, event, _payload_bytes(message))
@@ -126,14 +126,14 @@ class World:
                 self._living.add(worker)
                 self._report(worker, events.Joined(device, worker.info))
 
-        worker = self.workers[device] = Worker(self, device, next(self._serials))
+        worker = self.workers[device] = SimulatedDevice(self, device, next(self._serials))
         self.clock.after(seconds, start)
 
-    def _kill(self, worker: Worker) -> None:
+    def _kill(self, worker: SimulatedDevice) -> None:
         self._living.discard(worker)
         worker.end()
 
-    def _to_worker(self, worker: Worker, message: Message) -> None:
+    def _to_worker(self, worker: SimulatedDevice, message: Message) -> None:
         def handle() -> None:
             if worker in self._living:
                 worker.handle(message)
@@ -141,14 +141,16 @@ class World:
         hear = functools.partial(worker.processor.when_awake, handle)
         self._carry(worker, True, _payload_bytes(message), hear)
 
-    def _report(self, worker: Worker, event: events.Event, nbytes: int = 0) -> None:
+    def _report(self, worker: SimulatedDevice, event: events.Event, nbytes: int = 0) -> None:
         def hear() -> None:
             if self.workers[worker.ordinal] is worker:
                 self._handle(event)
 
         self._carry(worker, False, nbytes, hear)
 
-    def _carry(self, worker: Worker, is_outward: bool, nbytes: int, arrive: Action) -> None:
+    def _carry(
+        self, worker: SimulatedDevice, is_outward: bool, nbytes: int, arrive: Action
+    ) -> None:
         """In order for each worker. Payloads take turns on the first host's link."""
         network, host, sent = self.network, worker.host, self.clock.now
         if nbytes and host:

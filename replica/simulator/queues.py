@@ -17,7 +17,7 @@ from compiler.hlo.types import Array
 from compiler.lir.function import Function
 from compiler.lir.value import Value
 from replica.protocol.messages import QueueCount
-from replica.simulator.clock import Action, Clock
+from replica.simulator.clock import Action, VirtualClock
 from transport.native.records import record
 from transport.native.routines import Record, copy, count, return_if, routine, words
 from transport.shm.device_memory import DEFAULT_QUEUE_BYTES
@@ -26,7 +26,7 @@ from transport.shm.value_format import format_of
 _BATCH_BYTES = 4 << 10  # of room for values that come one at a time
 
 
-class Form(NamedTuple):
+class RowFormat(NamedTuple):
     """What a queue needs to know of a shape."""
 
     shape: Shape
@@ -38,13 +38,13 @@ class Form(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(shape: Shape) -> "Form":
+    def of(shape: Shape) -> "RowFormat":
         format = format_of(shape)
         sizes = np.array([leaf.nbytes for leaf in format.leaves], np.int64)
         edges = [0, *sizes.cumsum().tolist()]
         parts = tuple(itertools.starmap(slice, itertools.pairwise(edges)))
         room = min(format.record.stride, DEFAULT_QUEUE_BYTES // 2)
-        return Form(shape, format.record.fingerprint, room, edges[-1], parts, sizes)
+        return RowFormat(shape, format.record.fingerprint, room, edges[-1], parts, sizes)
 
 
 @record
@@ -67,7 +67,7 @@ class _QueueRecord(ctypes.Structure):
 
 
 @record
-class Tap(ctypes.Structure):
+class QueueFastPath(ctypes.Structure):
     """What native code needs to serve one site. With no queue, it serves nothing."""
 
     queue: int
@@ -82,18 +82,18 @@ class Tap(ctypes.Structure):
 
 
 class _Batch(NamedTuple):
-    form: Form
+    form: RowFormat
     rows: Array
     record: _BatchRecord
 
-    def has_room(self, form: Form, values: int) -> bool:
+    def has_room(self, form: RowFormat, values: int) -> bool:
         return self.form.shape == form.shape and self.record.stop + values <= self.record.capacity
 
 
-class Queue:
+class SimulatedQueue:
     """Holds as much as a real one. No call waits: callers `watch` it and try again."""
 
-    def __init__(self, name: str, clock: Clock) -> None:
+    def __init__(self, name: str, clock: VirtualClock) -> None:
         self.name, self._clock = name, clock
         self.closed, self.resets = False, 0
         self._batches = deque[_Batch]()
@@ -104,7 +104,7 @@ class Queue:
         return self._record.length
 
     @property
-    def next_form(self) -> Form:
+    def next_form(self) -> RowFormat:
         self._drop_spent()
         return self._batches[0].form
 
@@ -115,14 +115,14 @@ class Queue:
         front = self.peek()
         return QueueCount(len(self), self._record.taken, front and front.without_layout())
 
-    def begins_with(self, form: Form) -> bool:
+    def begins_with(self, form: RowFormat) -> bool:
         return bool(len(self)) and self.next_form.fingerprint == form.fingerprint
 
-    def room_for(self, form: Form) -> int:
+    def room_for(self, form: RowFormat) -> int:
         """How many more such values fit."""
         return self._record.room // form.room
 
-    def put(self, form: Form, rows: Array) -> None:
+    def put(self, form: RowFormat, rows: Array) -> None:
         last = self._batches[-1] if self._batches else None
         if not (last and last.has_room(form, len(rows))):
             last = self._add_batch(form, max(len(rows), _BATCH_BYTES // (form.nbytes or 1)))
@@ -160,9 +160,9 @@ class Queue:
         while self._watchers:
             self._clock.after(0, self._watchers.pop(0))
 
-    def tap(self, form: Form, is_outfeed: bool) -> Tap:
+    def tap(self, form: RowFormat, is_outfeed: bool) -> QueueFastPath:
         """Whoever has it served must then `notify`."""
-        return Tap(
+        return QueueFastPath(
             queue=ctypes.addressof(self._record),
             is_outfeed=is_outfeed,
             fingerprint=form.fingerprint,
@@ -173,12 +173,12 @@ class Queue:
             sizes=form.sizes.ctypes.data,
         )
 
-    def _count(self, form: Form, added: int) -> None:
+    def _count(self, form: RowFormat, added: int) -> None:
         self._record.length += added
         self._record.room -= added * form.room
         self.notify()
 
-    def _add_batch(self, form: Form, capacity: int) -> _Batch:
+    def _add_batch(self, form: RowFormat, capacity: int) -> _Batch:
         rows = np.empty((capacity, form.nbytes), np.uint8)
         held = _BatchRecord(form.fingerprint, hash(form.shape), rows.ctypes.data, capacity)
         self._batches.append(batch := _Batch(form, rows, held))
@@ -196,7 +196,7 @@ class Queue:
                 self._record.first = self._record.last = 0
 
 
-@routine(Tap, int)
+@routine(QueueFastPath, int)
 def serve(f: Function, tap: Record, buffers: Value) -> None:
     """Puts or takes the value in a site's buffers, if it can at once. Gives 1 if so, or else 0."""
     return_if(tap.queue.eq(0), 0)
