@@ -20,7 +20,7 @@ from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import Position, Reader
 from replica.data.streams import Stream
 from replica.data.tables import Table
-from replica.training.analysis.padding import RowFlow
+from replica.training.analysis.padding import PaddingAnalysis
 from replica.training.driver import RunConfig, Start, TrainingDriver
 from replica.training.feedback import may_wait_for
 from replica.training.outputs import OutputLog
@@ -167,10 +167,41 @@ def _check_rows(
     loop = program.loop
     if not loop.schema.rows:
         return
-    flow, size = RowFlow(loop, program.widened), loop.schema.batch_size
+    analysis = PaddingAnalysis(
+        loop.step.computation,
+        len(loop.types),
+        loop.width,
+        loop.replicas,
+        lambda: program.widened().step.computation,
+    )
+
+    def check_padding(cause: str) -> None:
+        if leak := analysis.leak:
+            raise InvalidArgumentError(
+                f"{cause}, so some rows will be padding, and they would reach {loop.label(*leak)} "
+                "and change it. Leave them out, as in np.where(mask, x, 0), and count rows with "
+                "np.sum(mask), not with np.mean or len; or use drop_remainder=True and a batch "
+                "size that the replica count divides"
+            )
+
     if input_order:
-        flow.check_row_outputs()
+        _check_row_outputs(loop, analysis)
         reader.refuse_gaps()
-    if size % loop.replicas and source.steps != 0:
-        flow.check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
-    reader.on_short_batch(flow.check_padding)
+    if (size := loop.schema.batch_size) % loop.replicas and source.steps != 0:
+        check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
+    reader.on_short_batch(check_padding)
+
+
+def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis) -> None:
+    """Refuses outputs that cannot be put in input order."""
+    for number in range(len(loop.types), len(loop.step.types)):
+        if (shape := loop.step.types[number].shape).dims[:1] != (loop.width,):
+            problem = f"is {shape}"
+        elif not analysis.has_rows_first(number):
+            problem = "does not have the samples along its first axis"
+        else:
+            continue
+        raise InvalidArgumentError(
+            f"input_order needs a row for each of a replica's {loop.width} samples in every "
+            f"output, but {loop.names[number]} {problem}"
+        )

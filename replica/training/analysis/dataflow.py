@@ -16,14 +16,16 @@ from compiler.ops.no_ops import Identity
 from compiler.ops.structure import get_tuple_element, tuple_
 
 Fact = TypeVar("Fact", bound=Hashable)
-Facts: TypeAlias = Any  # a fact for each array of a value, in nested tuples like its shape's
+# A fact for each array of a value, nested like its shape. Only the shape tells which it is.
+Facts: TypeAlias = Any
 
 
 class Analysis(abc.ABC, Generic[Fact]):
-    """Finds a fact about each array. Facts form a lattice of finite height, and are not tuples."""
+    """Computes a fact for each array. Facts form a lattice of finite height, and are not tuples."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[Computation, Facts], Facts] = {}
+        self._located: Instruction | None = None  # the last one visited that has a source line
 
     @abc.abstractmethod
     def transfer(self, instruction: Instruction, result: Shape, operands: Sequence[Fact]) -> Fact:
@@ -34,23 +36,35 @@ class Analysis(abc.ABC, Generic[Fact]):
         """The fact of an array that may be either."""
 
     @abc.abstractmethod
-    def selected(self, fact: Fact, selector: Fact) -> Fact:
-        """The fact of an array, given that of another that has a say in it only at times.
+    def control_dependence(self, fact: Fact, control: Fact) -> Fact:
+        """The fact of an array, given that of another on which it depends through control flow.
 
-        That is what controls its branch or loop, or the start of a loop that may make no trip.
+        That is the predicate of its branch or loop, or the start of a loop that may make no trip.
         """
 
+    def blame(self, instruction: Instruction) -> Instruction:
+        """The instruction being visited, or its caller if it is in a library and has no line."""
+        return self._located or instruction
+
+    def at_use(self, user: Instruction, position: int, facts: Facts) -> Facts:
+        """The facts of an operand as one of its users sees them."""
+        return facts
+
     def call(self, computation: Computation, *arguments: Facts) -> Facts:
+        """The facts of a computation's result, given those of its parameters."""
         if (key := (computation, arguments)) not in self._results:
             facts = dict(zip(computation.parameters, arguments, strict=True))
             for instruction in computation.instructions:
                 if instruction not in facts:
-                    operands = tuple(facts[x] for x in instruction.operands)
-                    facts[instruction] = self._step(instruction, operands)
+                    if instruction.source and instruction.source.file:
+                        self._located = instruction
+                    uses = enumerate(instruction.operands)
+                    operands = tuple(self.at_use(instruction, n, facts[x]) for n, x in uses)
+                    facts[instruction] = self._visit(instruction, operands)
             self._results[key] = facts[computation.root]
         return self._results[key]
 
-    def _step(self, instruction: Instruction, operands: tuple[Facts, ...]) -> Facts:
+    def _visit(self, instruction: Instruction, operands: tuple[Facts, ...]) -> Facts:
         op, shape = instruction.op, instruction.shape
         if op is tuple_:
             return operands
@@ -64,38 +78,43 @@ class Analysis(abc.ABC, Generic[Fact]):
             return self._loop(instruction, operands[0])
         if op is conditional:
             results = map(self.call, branches(instruction), operands[1:])
-            either = functools.reduce(functools.partial(_mapped, self.join), results)
-            return _mapped(lambda fact: self.selected(fact, operands[0]), either)
+            either = functools.reduce(functools.partial(_map, self.join), results)
+            return _map(lambda fact: self.control_dependence(fact, operands[0]), either)
         if isinstance(op, CollectiveOp) and op is not all_to_all and shape.is_tuple:
             pairs = zip(shape.elements, operands)
             return tuple(self.transfer(instruction, result, [x]) for result, x in pairs)
-        arrays = list(_flattened(operands))
+        arrays = list(_leaves(operands))
         return _by_array(shape, lambda result: self.transfer(instruction, result, arrays))
 
     def _loop(self, loop: Instruction, state: Facts) -> Facts:
         while True:
             after = self.call(loop["body"], state)
-            if (either := _mapped(self.join, state, after)) == state:
+            if (either := _map(self.join, state, after)) == state:
                 break
             state = either
-        goes_on = self.call(loop["condition"], state)
-        return _mapped(lambda a, b: self.selected(self.selected(a, b), goes_on), after, state)
+        predicate, depend = self.call(loop["condition"], state), self.control_dependence
+        return _map(lambda a, b: depend(depend(a, b), predicate), after, state)
+
+
+def all_instructions(computation: Computation) -> Iterator[Instruction]:
+    """The instructions of a computation and of all that it calls."""
+    return (x for callee in computation.walk() for x in callee.instructions)
 
 
 def is_callback(instruction: Instruction) -> bool:
     return instruction.attributes.get("custom_call_target") in PYTHON_CALLBACKS
 
 
-def _mapped(function: Callable[..., Any], *values: Facts) -> Facts:
+def _map(function: Callable[..., Any], *values: Facts) -> Facts:
     if isinstance(values[0], tuple):
-        return tuple(_mapped(function, *members) for members in zip(*values, strict=True))
+        return tuple(_map(function, *members) for members in zip(*values, strict=True))
     return function(*values)
 
 
-def _flattened(facts: Facts) -> Iterator[Any]:
+def _leaves(facts: Facts) -> Iterator[Any]:
     if isinstance(facts, tuple):
         for member in facts:
-            yield from _flattened(member)
+            yield from _leaves(member)
     else:
         yield facts
 

@@ -70,8 +70,8 @@ class _Spreads(Analysis[Spread]):
     def join(self, a: Spread, b: Spread) -> Spread:
         return max(a, b)
 
-    def selected(self, fact: Spread, selector: Spread) -> Spread:
-        return max(fact, min(selector, Spread.UNPROVEN))
+    def control_dependence(self, fact: Spread, control: Spread) -> Spread:
+        return max(fact, min(control, Spread.UNPROVEN))
 
 
 def _may_drop_local_part(instruction: Instruction, operands: Sequence[Spread]) -> bool:

@@ -144,3 +144,126 @@ def test_a_step_that_takes_one_number_of_rows_only_is_still_checked(client):
         client.run_steps(step, 0.0, Dataset(X, 8))
     counter = client.run_steps(lambda n, x, _: (n + 4, x.reshape(4, 3)), 0, Dataset(X, 8))
     assert counter[0] == 8
+
+
+def step_of(library, function):
+    """A step whose output is `function(library's numpy, x, mask)`."""
+    if library == "numpy":
+        return lambda s, x, m: (s, function(np, x, m))
+    jnp = pytest.importorskip("jax.numpy")
+    return replica.jax.step(lambda s, x, m: (s, function(jnp, x, m)))
+
+
+def with_ones(np, x):
+    return np.concatenate([x[:, :1], np.ones((len(x), 1))], axis=1)
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda np, x, m: np.mean(m * x[:, 0]),
+        lambda np, x, m: np.where(m[:, None], x, 0).mean(axis=0),
+        lambda np, x, m: np.sum(m * x[:, 0]) * (0.1 / len(x)),
+        lambda np, x, m: np.sum(m * x[:, 0] / (len(x) - 1)),
+        lambda np, x, m: np.sum(m * x[:, 0]) * len(x) + 4,
+        lambda np, x, m: np.sum(m * x[:, 0].astype(int)) // len(x),
+        lambda np, x, m: np.sum(m * x[:, 0]) / np.sum(np.ones_like(x[:, 0])),
+        lambda np, x, m: np.full(len(x), 1 / len(x)) @ (m * x[:, 0]),
+        lambda np, x, m: np.mean(m * x[:, 0]) / np.sum(m),
+        lambda np, x, m: np.mean(m * x[:, 0]) ** 2 / np.mean(m),
+        lambda np, x, m: np.mean(m * x[:, 0]) > 9,
+        lambda np, x, m: np.sum(m * x[:, 0]) / (np.ones_like(x[:, 0]) @ np.ones_like(x[:, 0])),
+        lambda np, x, m: np.std(m * x[:, 0]),
+        lambda np, x, m: np.cov(m * x.T),
+        lambda np, x, m: np.median(m * x[:, 0]),
+        lambda np, x, m: x - np.mean(m * x[:, 0]),
+        lambda np, x, m: x / len(x),
+        lambda np, x, m: sum(m[n] * x[n, 0] * n for n in range(len(x))) / len(x),
+        lambda np, x, m: np.linalg.qr(x + 1)[0],
+        lambda np, x, m: m * np.linalg.qr(x + 1)[0][:, 0],
+        lambda np, x, m: np.linalg.qr(m[:, None] * x + 1)[1],
+        lambda np, x, m: np.linalg.qr(
+            np.asarray(W)[0] + np.take(x, x[0].astype(int) * 0, 1)[:, :1]
+        )[1],
+        lambda np, x, m: np.linalg.svd(np.exp(-x).T)[2],
+        lambda np, x, m: np.linalg.lstsq(with_ones(np, x), m * x[:, 1])[0],
+        lambda np, x, m: m * np.linalg.solve(np.exp(-x @ x.T) + np.eye(len(x)), x[:, 0]),
+        lambda np, x, m: np.linalg.slogdet((m[:, None] * x) @ x.T + 2 * np.eye(len(x)))[1],
+        lambda np, x, m: np.linalg.eigvalsh(x @ x.T),
+        lambda np, x, m: np.linalg.cholesky(x @ x.T + np.eye(len(x))),
+        lambda np, x, m: np.abs(np.fft.fft(m * x[:, 0])),
+        lambda np, x, m: np.convolve(x[:, 0] + 1, np.ones(3), "same"),
+    ],
+)
+def test_means_and_factorisations_over_padding_are_refused(client, library, function):
+    with pytest.raises(InvalidArgumentError, match=r"reach outputs \(test_padding.py:\d+\)"):
+        client.run_steps(step_of(library, function), 0.0, Dataset(X, 8))
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax"])
+def test_masked_means_and_factorisations_equal_those_of_the_real_rows(client, library):
+    def results(np, x, m):
+        y, kept = x[:, 0], m[:, None] * x
+        return [
+            np.sum(m * y) / np.sum(m) / 4,
+            np.mean(m * y) / np.mean(m),
+            np.mean(m * y) / np.maximum(np.mean(m), 1e-9),
+            np.mean(m * y) / (np.mean(m) + 1e-12),
+            np.where(np.mean(m) > 0, np.mean(m * y) / np.mean(m), 0),
+            np.sqrt(np.mean(m * y**2)) / np.mean(m) ** 0.5,
+            np.mean(m * y) * len(x),
+            np.mean(y, where=m),
+            np.var(y, where=m),
+            np.average(y, weights=m),
+            np.nanmedian(np.where(m, y, np.nan)),
+            np.sum(m * x.mean(axis=1)),
+            np.sum(m * x[np.arange(len(x)), y.astype(int) % 3]),
+            np.sum(m * np.cumsum(y + 1)),
+            np.argmin(np.where(m, -y, np.inf)),
+            x[np.argmax(m * y)],
+            np.sort(np.where(m, y, np.inf))[0],
+            np.abs(np.linalg.qr(kept)[1][0]),
+            np.linalg.svd(kept, compute_uv=False)[0],
+            np.linalg.lstsq(m[:, None] * with_ones(np, x), m * x[:, 1])[0],
+            np.linalg.solve(kept.T @ kept / 100 + np.eye(3), (m * y) @ x),
+            np.sum(m * np.linalg.det(x[:, :, None] * x[:, None] / 100 + np.eye(3))),
+            np.sum(m * np.abs(np.fft.fft(x))[:, 1]),
+        ]
+
+    _, got = client.run_steps(step_of(library, results), 0.0, Dataset(X[:7], 8))
+    for actual, expected in zip(got, results(np, X[4:7], np.ones(3, bool)), strict=True):
+        np.testing.assert_allclose(actual[0, 1], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax"])
+def test_a_gradient_with_dropout_is_refused_only_if_its_loss_counts_padding(client, library):
+    if library == "jax":
+        jax = pytest.importorskip("jax")
+        xp, grad, wrap = jax.numpy, jax.grad, replica.jax.step
+        noise = lambda shape: jax.random.uniform(jax.random.key(0), shape)  # noqa: E731
+    else:
+        xp, grad, wrap = np, replica.grad, lambda step: step
+        noise = lambda shape: replica.random.uniform(replica.random.key(0), shape)  # noqa: E731
+
+    def run(reduce):
+        def loss(w, x, m):
+            return reduce(xp.sum((noise(x.shape) < 2) * x @ w, axis=1), m)
+
+        step = wrap(lambda w, x, m: (w, grad(loss)(w, x, m)))
+        return client.run_steps(step, np.float32(W), Dataset(X[:7], 8))[1][0, 1, :, 0]
+
+    got = run(lambda losses, m: xp.mean(m * losses) / xp.mean(m))
+    np.testing.assert_allclose(got, X[4:7].mean(axis=0), rtol=1e-6)
+    with pytest.raises(InvalidArgumentError, match="would reach outputs"):
+        run(lambda losses, m: xp.mean(m * losses))
+
+
+def test_a_masked_mean_is_found_in_a_step_of_fixed_shapes(client):
+    def run(reduce):
+        step = lambda s, x, m: (s, reduce(m.reshape(4) * x[:, 0] / 4, m))  # noqa: E731
+        return client.run_steps(step, 0.0, Dataset(X[:7], 8))[1][0, 1]
+
+    assert run(lambda y, m: 0.1 * y.mean() / m.mean()) == pytest.approx(X[4:7, 0].mean() / 40)
+    with pytest.raises(InvalidArgumentError, match="would reach outputs"):
+        run(lambda y, m: y.mean())
