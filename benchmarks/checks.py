@@ -13,9 +13,9 @@ import numpy as np
 
 import replica
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.ops.custom_call import ASSERTION, custom_call
+from compiler.hlo.rewrite import rewrite
+from compiler.ops.custom_calls.record import ASSERTION, custom_call
 from compiler.ops.structure import tuple_
-from compiler.passes.rewrite import rewrite
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 from replica import nn

@@ -11,14 +11,14 @@ from compiler.hlo.instruction import Computation
 from compiler.lir.module import Module
 from compiler.options import CompileOptions
 from compiler.text.graph import print_graph
-from compiler.text.names import inert
+from compiler.text.names import sanitize
 
 
 class Dumps:
     """Files are named after the computation: `train.2.simplify.hlo`, `train.optimized.hlo`."""
 
     def __init__(self, computation: Computation, options: CompileOptions) -> None:
-        self._stem = inert(computation.name)[:100]
+        self._stem = sanitize(computation.name)[:100]
         self._options = options
         self._passes = 0
         self.after_pass("given", computation)

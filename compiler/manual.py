@@ -8,8 +8,8 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from compiler.hlo.attributes import Form
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import AttrType
+from compiler.hlo.instruction import Op
 from compiler.hlo.types import Kind
 from compiler.ops.catalogue import OPS
 from compiler.ops.elementwise import Elementwise
@@ -23,7 +23,12 @@ All shapes are static. The [builder](builder.md) has methods of the same names, 
 
 This page is generated from the op records: `python -m compiler.manual > docs/operations.md`.
 """
-_UNWRITTEN = (Form.RESULT_SHAPE, Form.RESULT_TYPE, Form.RESULT_LAYOUT, Form.OPERAND_LAYOUT)
+_UNWRITTEN = (
+    AttrType.RESULT_SHAPE,
+    AttrType.RESULT_TYPE,
+    AttrType.RESULT_LAYOUT,
+    AttrType.OPERAND_LAYOUT,
+)
 _KINDS = (Kind.PRED, Kind.SIGNED, Kind.UNSIGNED, Kind.FLOAT, Kind.COMPLEX)
 
 

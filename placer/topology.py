@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
-from compiler.text.encoding import decode_text
+from compiler.text.decoding import decode_text
 from compiler.validation import check_count
 from placer import units
 from placer.host_lists import host_names

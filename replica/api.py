@@ -428,7 +428,7 @@ class Client:
         self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
     ) -> HostValue:
         """Evaluates, in this process, a value that depends on nothing outside its program."""
-        from compiler.evaluator.interpreter import (
+        from compiler.evaluator import (
             compute_constant,  # not paid for by a client's start
         )
 
@@ -448,7 +448,7 @@ class Client:
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
         """The work in a computation as it was given, counted as XLA does."""
-        from compiler.cost import computation_cost  # not paid for by a client's start
+        from compiler.hlo.instruction import computation_cost
 
         self._session.check_open()
         cost = computation_cost(computation_of(program))

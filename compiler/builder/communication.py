@@ -9,15 +9,12 @@ from compiler.builder.arguments import Operands, Reducer, instructions
 from compiler.builder.core import BuilderCore, operation
 from compiler.builder.functional import as_computation
 from compiler.hlo.channel import ChannelHandle, ChannelKind
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Instruction, Op
 from compiler.hlo.shape import Shape
-from compiler.ops import channels, collectives, feeds, replica_ids
 from compiler.ops.checks import one_or_tuple, only_axis
-from compiler.ops.control import after_all
-from compiler.ops.movement import resized
+from compiler.ops.communication import channels, collectives, feeds, replica_ids
 from compiler.ops.no_ops import add_dependency
-from compiler.ops.structure import member, members, tuple_
+from compiler.ops.structure import after_all, member, members, replace_dim, tuple_
 
 
 def _end_of(op: Op, channel: ChannelHandle, refused: ChannelKind) -> dict[str, Any]:
@@ -173,5 +170,5 @@ def _rescaled(op: Op, arrays: Sequence[Instruction], axis: int, times: int, part
         size, rest = divmod(shape.dims[only_axis(op, [axis], shape)] * times, parts)
         if rest:
             raise op.error(f"dimension {axis} of {shape} does not split in {parts}")
-        shapes.append(shape.with_dims(resized(shape.dims, axis, size)))
+        shapes.append(shape.with_dims(replace_dim(shape.dims, axis, size)))
     return one_or_tuple(shapes)

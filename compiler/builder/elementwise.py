@@ -7,11 +7,9 @@ from typing import Protocol, cast
 
 from compiler.builder.arguments import Operand, TypeLike, alike
 from compiler.builder.core import BuilderCore, operation
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Instruction, Op
 from compiler.ops import elementwise as ops
-from compiler.ops.movement import reshaped
-from compiler.ops.structure import broadcast_to, members, tuple_
+from compiler.ops.structure import broadcast_to, members, reshaped, tuple_
 
 
 def stretched(x: Instruction, dims: Sequence[int], along: Sequence[int]) -> Instruction:

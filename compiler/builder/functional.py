@@ -10,19 +10,19 @@ from compiler.builder.arguments import (
     Reducer,
     WindowPadding,
     instructions,
+    make_window,
     typed,
 )
 from compiler.builder.core import BuilderCore, operation
-from compiler.builder.windows import make_window
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.types import PRED
-from compiler.ops import control, reduction
+from compiler.ops import control, reduction, structure
 from compiler.ops.catalogue import OPS
 from compiler.ops.elementwise import Elementwise
-from compiler.ops.indexing import scatter, select_and_scatter
-from compiler.ops.sort import sort, sorted_by, topk
-from compiler.ops.structure import tuple_
+from compiler.ops.indexing import scatter
+from compiler.ops.indexing.ordering import sort_by_keys
+from compiler.ops.pooling.records import reduce_window, select_and_scatter
+from compiler.ops.sort import sort, topk
 
 
 def as_computation(op: Op, function: Reducer, arrays: Sequence[Instruction]) -> Computation:
@@ -34,7 +34,7 @@ def as_computation(op: Op, function: Reducer, arrays: Sequence[Instruction]) -> 
         raise op.error(f'expected a binary opcode such as "add" or "maximum", got {function!r}')
     if not arrays:
         raise op.error("needs at least one operand")
-    return reduction.reducer(named, arrays[0].shape.type)
+    return structure.reducer(named, arrays[0].shape.type)
 
 
 def _with_initial(op: Op, xs: Operands, initial: Operands) -> list[Instruction]:
@@ -113,7 +113,7 @@ class FunctionalMethods(BuilderCore):
         window_dilation: Sequence[int] | None = None,
     ) -> Instruction:
         """Combines the elements under each place of a window. Padding holds `initial`."""
-        op = reduction.reduce_window
+        op = reduce_window
         operands = _with_initial(op, xs, initial)
         dims = operands[0].shape.dims
         window = make_window(op, dims, sizes, strides, padding, base_dilation, window_dilation)
@@ -185,8 +185,8 @@ class FunctionalMethods(BuilderCore):
         axis = arrays[0].shape.rank - 1 if dimension is None else dimension
         if comparator is not None:
             return sort(*arrays, dimensions=(axis,), is_stable=True, to_apply=comparator)
-        results = sorted_by(arrays, axis)
-        return tuple_(*results) if len(results) > 1 else results[0]
+        results = sort_by_keys(arrays, axis)
+        return structure.tuple_(*results) if len(results) > 1 else results[0]
 
     @operation
     def topk(self, x: Instruction, k: int, largest: bool = True) -> Instruction:

@@ -11,7 +11,7 @@ from compiler.hlo.attributes import Padding, Range
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64
-from compiler.ops import dynamic_slice as boxes
+from compiler.ops import dynamic_slice as slicing
 from compiler.ops import movement, no_ops, structure
 from compiler.ops.checks import check_axes
 from compiler.ops.indexing import gather
@@ -28,7 +28,7 @@ def _starts(given: Operands) -> list[Instruction]:
         return starts
     [vector] = starts
     pieces = (movement.sliced(vector, 0, n, n + 1) for n in range(vector.shape.size))
-    return [movement.reshaped(piece, ()) for piece in pieces]
+    return [structure.reshaped(piece, ()) for piece in pieces]
 
 
 class MovementMethods(BuilderCore):
@@ -53,12 +53,12 @@ class MovementMethods(BuilderCore):
     @operation
     def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
         """The same elements, in row-major order, under other dimensions."""
-        return movement.reshape(x, shape=x.shape.with_dims(dims))
+        return structure.reshape(x, shape=x.shape.with_dims(dims))
 
     @operation
     def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
         """The result's dimension i is `permutation[i]` of `x`, as in NumPy."""
-        return movement.transpose(x, dimensions=permutation)
+        return structure.transpose(x, dimensions=permutation)
 
     @operation
     def reverse(self, x: Instruction, dimensions: Sequence[int]) -> Instruction:
@@ -102,14 +102,14 @@ class MovementMethods(BuilderCore):
     @operation
     def dynamic_slice(self, x: Instruction, starts: Operands, sizes: Sequence[int]) -> Instruction:
         """A box at run-time starts, given as scalars or one vector, and clamped so that it fits."""
-        return boxes.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
+        return slicing.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
 
     @operation
     def dynamic_update_slice(
         self, x: Instruction, update: Instruction, starts: Operands
     ) -> Instruction:
         """`x` with a box replaced. The starts are those of `dynamic_slice`."""
-        return boxes.dynamic_update_slice(x, update, *_starts(starts))
+        return slicing.dynamic_update_slice(x, update, *_starts(starts))
 
     @operation
     def gather(

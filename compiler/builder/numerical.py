@@ -10,19 +10,19 @@ from compiler.builder.arguments import (
     TypeLike,
     WindowPadding,
     instructions,
+    make_window,
     typed,
 )
 from compiler.builder.core import BuilderCore, operation
-from compiler.builder.windows import make_window
-from compiler.hlo.attributes import Form
+from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops import linalg, normalization, random
 from compiler.ops.convolution import convolution, labelled, orders
-from compiler.ops.custom_call import custom_call
+from compiler.ops.custom_calls.record import custom_call
 from compiler.ops.dot import dot
 from compiler.ops.fft import fft
-from compiler.text.forms import SPELLINGS
+from compiler.text.attributes import SPELLINGS
 
 
 class NumericalMethods(BuilderCore):
@@ -86,7 +86,7 @@ class NumericalMethods(BuilderCore):
         plain = tuple(range(max(x.shape.rank, 2)))
         labels = labelled(plain, (1, 0, *plain[2:]), plain)
         if dim_labels is not None:
-            labels = SPELLINGS[Form.DIM_LABELS].read(dim_labels)
+            labels = SPELLINGS[AttrType.DIM_LABELS].read(dim_labels)
         if not x.shape.rank == kernel.shape.rank == len(orders(labels)[0]):
             raise convolution.error(
                 f"expected operands of rank {len(orders(labels)[0])}, "

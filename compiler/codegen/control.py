@@ -19,7 +19,7 @@ from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import Buffer
 from compiler.memory.plan import Plan
 from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch, every_step, written
-from compiler.ops.traits import External
+from compiler.ops.traits import RuntimeOp
 from compiler.options import CompileOptions
 from compiler.runtime import abi, events
 from compiler.runtime.program import Site
@@ -116,7 +116,7 @@ class _Steps:
 
     def _call(self, step: Call) -> None:
         f, sites, op = self._f, self._control.sites, step.instruction.op
-        assert isinstance(op, External)
+        assert isinstance(op, RuntimeOp)
         combiners = (
             runtime_calls.combiner(f.module, c).symbol for c in op.reducers(step.instruction)
         )

@@ -32,7 +32,7 @@ from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import aligned
 from compiler.memory.steps import Kernel
 from compiler.ops.internal import matmul
-from compiler.ops.traits import Routine
+from compiler.ops.traits import CustomKernel
 from compiler.passes.blocking import PARALLEL_CYCLES
 
 SIGNATURE = (POINTER, POINTER, S64, S64, POINTER)
@@ -99,7 +99,7 @@ class _Writer:
             with self.f.loop(*self.share(product.trips)) as trip:
                 product.emit_trip(trip)
         else:
-            assert isinstance(nest.leader.op, Routine), f"{nest.leader} has no lowering"
+            assert isinstance(nest.leader.op, CustomKernel), f"{nest.leader} has no lowering"
             nest.leader.op.emit(nest.leader, _Workspace(self, nest.leader))
 
     def share(self, trips: int) -> Share:

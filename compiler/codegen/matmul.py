@@ -22,7 +22,7 @@ from compiler.lir.memory import Pointer
 from compiler.lir.module import Module
 from compiler.lir.target import LINE_BYTES
 from compiler.lir.value import POINTER, Value
-from compiler.ops.internal import separable_chain, traced_offset
+from compiler.ops.internal import offset_through_views, separable_chain
 
 ROWS_AHEAD = 8  # of the one being packed; the hardware does not prefetch across pages
 
@@ -33,7 +33,7 @@ class _Operand:
     chain: list[Instruction]
 
     def offset(self, *at: Index) -> Index:
-        return traced_offset(self.chain, at)
+        return offset_through_views(self.chain, at)
 
     def __getitem__(self, at: tuple[Index, ...]) -> Value:
         return self.place[self.offset(*at)]

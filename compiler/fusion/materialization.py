@@ -12,7 +12,7 @@ from typing import NamedTuple
 from compiler.fusion.vector_hazards import Misfits
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.control import after_all, while_
+from compiler.ops.control import while_
 from compiler.ops.internal import (
     MAX_RESHAPES,
     matmul,
@@ -22,10 +22,16 @@ from compiler.ops.internal import (
     stored,
     unset,
 )
-from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
-from compiler.ops.structure import constant, get_tuple_element, parameter, tuple_
-from compiler.ops.traits import SAME_PLACE, Access, Indexed, Movement, Pointwise, Routine
+from compiler.ops.structure import (
+    after_all,
+    constant,
+    get_tuple_element,
+    parameter,
+    reshape,
+    tuple_,
+)
+from compiler.ops.traits import SAME_PLACE, Access, CustomKernel, Indexed, Movement, Pointwise
 from compiler.passes.while_loops import invariants
 
 MAX_COST = 600  # of one expression, in vector instructions
@@ -104,7 +110,7 @@ class Inlining:
         if instruction.op is while_:
             pairs = zip(results, self.leaves(operands[0]))
             return {result: initial for result, initial in pairs if result != initial}
-        if isinstance(instruction.op, Routine):
+        if isinstance(instruction.op, CustomKernel):
             numbers = instruction.op.updated_operands(instruction).items()
             return {results[r]: self.leaves(operands[n])[0] for r, n in numbers}
         return {}
@@ -136,7 +142,7 @@ class Inlining:
             yield from ((leaf, 1) for leaf in self.leaves(x) if leaf.instruction is not x)
         elif not isinstance(x.op, Pointwise | Indexed) and x.op not in (reduce, *_WITHOUT_WORK):
             read = dict.fromkeys(range(len(x.operands)), 1)
-            if isinstance(x.op, Routine):
+            if isinstance(x.op, CustomKernel):
                 read |= dict.fromkeys(x.op.overwritable_operands(x), SAME_PLACE)
                 elsewhere = {*x.op.fused_operands(x), *x.op.updated_operands(x).values()}
                 read = {number: rows for number, rows in read.items() if number not in elsewhere}
@@ -178,7 +184,7 @@ class Inlining:
                 self._stored.add(x)
             group = _Group(x, [access for _, access in readers[x]])
             group.elements_read = elements_read[x]
-            group.feeds_routine = any(isinstance(g.root.op, Routine) for g, _ in readers[x])
+            group.feeds_routine = any(isinstance(g.root.op, CustomKernel) for g, _ in readers[x])
             if self.is_inlined(x) and group.readings == [_ELEMENTWISE]:
                 host = readers[x][0][0]
                 if (not host.is_full and levels[x] < MAX_DEPTH) or x.op is product or _has_edges(x):
@@ -302,6 +308,6 @@ def _fused_accesses(x: Instruction) -> Iterator[tuple[Instruction, Access]]:
     numbers: Iterable[int] = ()
     if isinstance(x.op, Pointwise | Indexed) or x.op is reduce:
         numbers = range(len(x.operands))
-    elif isinstance(x.op, Routine):
+    elif isinstance(x.op, CustomKernel):
         numbers = x.op.fused_operands(x)
     return ((x.operands[number], _access(x, number)) for number in numbers)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Form(enum.Enum):
+class AttrType(enum.Enum):
     """How an attribute is written in HLO text. Every value is immutable and hashable."""
 
     INT = enum.auto()
@@ -42,7 +42,7 @@ REQUIRED: Any = object()
 class Attribute:
     """One attribute of an opcode. Its key in the record is its name in HLO text."""
 
-    form: Form
+    form: AttrType
     default: Any = REQUIRED
 
 

@@ -45,13 +45,13 @@ class Grid:
         return groups
 
 
-def spell_groups(groups: Groups) -> str:
+def format_groups(groups: Groups) -> str:
     return "{" + ",".join("{" + ",".join(map(str, group)) + "}" for group in groups) + "}"
 
 
-def along_tree(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+def tree_reduce(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     """The fixed order of every all-reduce: split at the largest power of two below the count."""
     if len(values) == 1:
         return values[0]
     split = 1 << (len(values) - 1).bit_length() - 1
-    return combine(along_tree(combine, values[:split]), along_tree(combine, values[split:]))
+    return combine(tree_reduce(combine, values[:split]), tree_reduce(combine, values[split:]))

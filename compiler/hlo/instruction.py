@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from compiler.hlo.attributes import REQUIRED, Attribute, AttrType
 from compiler.hlo.shape import ProgramShape, Shape
-
-if TYPE_CHECKING:
-    from compiler.hlo.op import Op
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue
 
 MAX_CALL_DEPTH = 128  # the passes and the code generator recurse into what is called
 MAX_INLINED_INSTRUCTIONS = 2_000_000
@@ -32,6 +32,121 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file.rpartition('/')[2]}:{self.line}" if self.file else self.op_name
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work, counted as XLA counts it."""
+
+    flop_count: int = 0
+    transcendental_count: int = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(
+            self.flop_count + other.flop_count,
+            self.transcendental_count + other.transcendental_count,
+        )
+
+    def __mul__(self, times: int) -> Cost:
+        return Cost(self.flop_count * times, self.transcendental_count * times)
+
+
+class Evaluation(Protocol):
+    """One replica's run in the NumPy evaluator, as `Op.evaluate` sees it."""
+
+    replica: int
+    replicas: int
+    seed: int
+    draws: int  # random operations since the seed was set
+
+    def call(self, computation: Computation, *arguments: HostValue) -> HostValue:
+        """Evaluates a computation."""
+
+    def apply(self, function: Computation, *arguments: Array) -> list[Array]:
+        """Maps a function of scalars over arrays that broadcast together. Returns its leaves."""
+
+    def send(self, queue: Hashable, value: HostValue) -> None:
+        """Appends a value to a queue that all replicas and the host share."""
+
+    def receive(self, queue: Hashable, instruction: Instruction) -> HostValue:
+        """Waits for a queue's next value. An error names `instruction` as the one that waits."""
+
+
+class Op:
+    """An opcode's attributes and rules. Calling the record makes a checked instruction.
+
+    An op reaches machine code either through `expand`, or by deriving from one of the classes in
+    `compiler.ops.traits`, which are also the traits that passes ask for.
+    """
+
+    name: str
+    attributes: Mapping[str, Attribute] = NOTHING
+    arity: int | None = None  # None: `infer` checks the number of operands
+    takes_tuples = False  # whether operands may be tuples or tokens
+    internal = False  # made only by the compiler: not in HLO text, the builder or the manual
+    constant_foldable = True  # whether constant operands make the result a constant
+    is_idempotent = False  # whether its effect, repeated on the same operands, changes nothing
+
+    def __call__(self, *operands: Instruction, **given: Any) -> Instruction:
+        attributes = {**self._defaults, **given} if self.attributes or given else NOTHING
+        if attributes.keys() != self.attributes.keys():
+            raise self.error(f"takes the attributes {[*self.attributes]}, got {[*given]}")
+        if self.arity is not None and len(operands) != self.arity:
+            raise self.error(f"takes {self.arity} operand(s), got {len(operands)}")
+        shapes = [operand.shape for operand in operands]
+        if not self.takes_tuples:
+            for number, shape in enumerate(shapes):
+                if not shape.is_array:
+                    raise self.error(f"operand {number} must be an array, got {shape}")
+        return Instruction(self, operands, attributes, self.infer(*shapes, **attributes))
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def error(self, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.name}: {problem}")
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {k: a.default for k, a in self.attributes.items() if a.default is not REQUIRED}
+
+    @cached_property
+    def computation_attributes(self) -> tuple[str, ...]:
+        forms = AttrType.COMPUTATION, AttrType.COMPUTATIONS
+        return tuple(key for key, attribute in self.attributes.items() if attribute.form in forms)
+
+    def infer(self, *operands: Any, **attributes: Any) -> Shape:
+        """The result's shape from the operands' shapes, or an error.
+
+        This is the verifier. Generated code checks nothing, so whatever is accepted here must
+        stay within its buffers.
+        """
+        raise NotImplementedError
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, /, *operands: Any) -> HostValue:
+        """The reference result, in NumPy."""
+        raise NotImplementedError
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        """Whether no pass may drop, merge or reorder it."""
+        return False
+
+    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
+        return Cost()
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        """A cheaper equivalent, if there is one. The operands are simplified already."""
+        return None
+
+    def expand(self, instruction: Instruction) -> Instruction | None:
+        """The same result from more basic ops, or None where this op has a lowering of its own."""
+        return None
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        """The cotangent of each wanted operand, given the result's. None stands for zero."""
+        raise UnimplementedError(f"{instruction.label}: {self.name} has no gradient")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -92,7 +207,7 @@ class Instruction:
             return True
         return bool(self.op.computation_attributes) and any(c.has_effect for c in self.called)
 
-    def remade(self, operands: Sequence[Instruction], **changes: Any) -> Instruction:
+    def clone(self, operands: Sequence[Instruction], **changes: Any) -> Instruction:
         """The same operation on other operands or attributes, checked again and labelled alike."""
         new = self.op(*operands, **{**self.attributes, **changes})
         new.name, new.source, new.annotations = self.name, self.source, self.annotations
@@ -138,15 +253,24 @@ class Instruction:
         return _apply("not", self)
 
 
-def _apply(opcode: str, *operands: Operand) -> Instruction:
-    # The records are built on this module, so they can only be reached once it has loaded.
-    from compiler.ops.catalogue import OPS
-    from compiler.ops.structure import number_beside
+# `compiler.late_binding` is built on the ops and the parser, which are built on this module. The
+# four imports of it below are the only ones in the compiler that point upwards.
 
-    like = next(x for x in operands if isinstance(x, Instruction))
-    return OPS[opcode](
-        *(x if isinstance(x, Instruction) else number_beside(like, x) for x in operands)
-    )
+
+def find_op(opcode: str) -> Op:
+    """Returns an opcode's record, for a rule that needs an op defined on top of its own.
+
+    For example, the gradient of broadcast is a reduce, and the gradient of reduce a broadcast.
+    """
+    from compiler.late_binding import find_record
+
+    return find_record(opcode)
+
+
+def _apply(opcode: str, *operands: Operand) -> Instruction:
+    from compiler.late_binding import apply_operator
+
+    return apply_operator(opcode, operands)
 
 
 class Computation:
@@ -212,15 +336,15 @@ class Computation:
 
     def as_hlo_text(self) -> str:
         """HLO text that `parse_hlo` and XLA read back."""
-        from compiler.text.printer import print_module  # the printer is built on this module
+        from compiler.late_binding import to_text
 
-        return print_module(self)
+        return to_text(self)
 
     def __reduce__(self) -> tuple[Callable[[str], Computation], tuple[str]]:
         """It is pickled as its text, since passes tell ops apart by identity."""
-        from compiler.text.parser import parse_printed
+        from compiler.late_binding import from_text
 
-        return parse_printed, (self.as_hlo_text(),)
+        return from_text, (self.as_hlo_text(),)
 
 
 def check_limits(computation: Computation) -> None:
@@ -255,3 +379,11 @@ def post_order(
                 done[instruction] = None
                 stack.pop()
     return list(done)
+
+
+def computation_cost(computation: Computation) -> Cost:
+    """The work of every instruction, used or not. A loop's body and condition count once."""
+    costs: dict[Computation, Cost] = {}
+    for each in computation.walk():
+        costs[each] = sum((i.op.cost(i, costs.__getitem__) for i in each.instructions), Cost())
+    return costs[computation]

@@ -14,11 +14,11 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
 from compiler.memory.buffers import Buffer, Space, aligned, assign_offsets
 from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch
-from compiler.ops.assertion import assertion
 from compiler.ops.control import branches, conditional, while_
+from compiler.ops.host_call import assertion
 from compiler.ops.internal import unset
 from compiler.ops.structure import constant
-from compiler.ops.traits import External
+from compiler.ops.traits import RuntimeOp
 
 MAX_COPIED_STATE_BYTES = 256  # a larger member of a loop's state alternates between two buffers
 
@@ -217,7 +217,7 @@ class _Scope:
             self._steps.append(self._loop(task))
         elif instruction.op is conditional:
             self._steps.append(self._switch(task))
-        elif isinstance(instruction.op, External):
+        elif isinstance(instruction.op, RuntimeOp):
             operands = [leaf for x in instruction.operands for leaf in self._inlining.leaves(x)]
             call = Call(instruction, [buffers[x] for x in [*operands, *task.outputs]])
             self._steps.append(Check(call) if instruction.op is assertion else call)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
 import compiler.ops
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Op
 
 
 def _records() -> Iterator[Op]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.hlo.instruction import Computation
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Computation, Op
 from compiler.hlo.shape import ProgramShape, Shape
 
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import clamp, compared, select
-from compiler.ops.movement import reshape, reshaped, transpose
 from compiler.ops.structure import (
     broadcast,
     broadcast_to,
@@ -25,15 +23,14 @@ from compiler.ops.structure import (
     member,
     members,
     parameter,
+    reshape,
+    reshaped,
     scalar,
+    transpose,
     tuple_,
     uniform_value,
 )
 from compiler.ops.traits import Pointwise
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
-
 
 _MAX_SELECTED_INSTRUCTIONS = 100
 
@@ -42,7 +39,7 @@ class Call(Op):
     """The result of a computation on the operands."""
 
     name = "call"
-    attributes = {"to_apply": Attribute(Form.COMPUTATION)}
+    attributes = {"to_apply": Attribute(AttrType.COMPUTATION)}
     takes_tuples = True
 
     def infer(self, *operands: Shape, **attributes: Any) -> Shape:
@@ -61,14 +58,17 @@ class Fusion(Call):
     """A call that XLA would compile as one kernel. It is inlined and fused afresh."""
 
     name = "fusion"
-    attributes = {"kind": Attribute(Form.WORD), "calls": Attribute(Form.COMPUTATION)}
+    attributes = {"kind": Attribute(AttrType.WORD), "calls": Attribute(AttrType.COMPUTATION)}
 
 
 class Map(Op):
     """Applies a scalar function at every place of the operands."""
 
     name = "map"
-    attributes = {"dimensions": Attribute(Form.INTS, ()), "to_apply": Attribute(Form.COMPUTATION)}
+    attributes = {
+        "dimensions": Attribute(AttrType.INTS, ()),
+        "to_apply": Attribute(AttrType.COMPUTATION),
+    }
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
         if len({x.dims for x in operands}) != 1:
@@ -82,13 +82,13 @@ class Map(Op):
         return result.with_dims(operands[0].dims)
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
-        return run.apply(instruction["to_apply"], *operands)
+        return run.apply(instruction["to_apply"], *operands)[0]
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return cost_of(instruction["to_apply"]) * instruction.shape.size
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        whole = vectorized(instruction["to_apply"], instruction.operands, instruction.shape.dims)
+        whole = vectorize(instruction["to_apply"], instruction.operands, instruction.shape.dims)
         return whole or _one_by_one(instruction)
 
 
@@ -115,7 +115,10 @@ class While(Op):
     """Replaces the state by `body` of it for as long as `condition` holds of it."""
 
     name = "while"
-    attributes = {"condition": Attribute(Form.COMPUTATION), "body": Attribute(Form.COMPUTATION)}
+    attributes = {
+        "condition": Attribute(AttrType.COMPUTATION),
+        "body": Attribute(AttrType.COMPUTATION),
+    }
     arity = 1
     takes_tuples = True
 
@@ -141,9 +144,9 @@ class Conditional(Op):
 
     name = "conditional"
     attributes = {
-        "true_computation": Attribute(Form.COMPUTATION, None),
-        "false_computation": Attribute(Form.COMPUTATION, None),
-        "branch_computations": Attribute(Form.COMPUTATIONS, ()),
+        "true_computation": Attribute(AttrType.COMPUTATION, None),
+        "false_computation": Attribute(AttrType.COMPUTATION, None),
+        "branch_computations": Attribute(AttrType.COMPUTATIONS, ()),
     }
     takes_tuples = True
 
@@ -213,25 +216,11 @@ def _selected(choice: Instruction, a: Instruction, b: Instruction) -> Instructio
     return a if a.shape.is_token else select(choice, a, b)
 
 
-class AfterAll(Op):
-    """A token that follows all of its operands."""
-
-    name = "after-all"
-    takes_tuples = True
-
-    def infer(self, *operands: Shape) -> Shape:
-        return Shape.token()
-
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
-        return None
-
-
 call = Call()
 fusion = Fusion()
 map_ = Map()
 while_ = While()
 conditional = Conditional()
-after_all = AfterAll()
 
 
 def branches(instruction: Instruction) -> list[Computation]:
@@ -239,7 +228,7 @@ def branches(instruction: Instruction) -> list[Computation]:
     return list(instruction.called)
 
 
-def vectorized(
+def vectorize(
     function: Computation, arguments: Sequence[Instruction], dims: Sequence[int]
 ) -> Instruction | None:
     """A function of scalars applied to whole arrays of `dims`; None unless it is all pointwise."""
@@ -265,6 +254,6 @@ def _lift(old: Instruction, operands: list[Instruction], dims: Sequence[int]) ->
     if old.op is get_tuple_element:
         return member(operands[0], old["index"])
     if isinstance(old.op, Call | Map):
-        return vectorized(next(old.called), operands, dims)
+        return vectorize(next(old.called), operands, dims)
     is_pointwise = isinstance(old.op, Pointwise) or old.op in (clamp, tuple_)
-    return old.remade(operands) if is_pointwise else None
+    return old.clone(operands) if is_pointwise else None

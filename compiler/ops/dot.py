@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_axes
 from compiler.ops.elementwise import converted
-from compiler.ops.movement import inverse_permutation, transposed
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.structure import inverse_permutation, transposed
 
 _TOWER = (Kind.PRED, Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX)
 _EXACT_DTYPES = (np.bool_, np.uint64, np.float64, np.complex128)
@@ -75,11 +71,11 @@ class Dot(Op):
 
     name = "dot"
     attributes = {
-        "lhs_batch_dims": Attribute(Form.INTS, ()),
-        "lhs_contracting_dims": Attribute(Form.INTS, ()),
-        "rhs_batch_dims": Attribute(Form.INTS, ()),
-        "rhs_contracting_dims": Attribute(Form.INTS, ()),
-        "type": Attribute(Form.RESULT_TYPE, None),
+        "lhs_batch_dims": Attribute(AttrType.INTS, ()),
+        "lhs_contracting_dims": Attribute(AttrType.INTS, ()),
+        "rhs_batch_dims": Attribute(AttrType.INTS, ()),
+        "rhs_contracting_dims": Attribute(AttrType.INTS, ()),
+        "type": Attribute(AttrType.RESULT_TYPE, None),
     }
     arity = 2
 

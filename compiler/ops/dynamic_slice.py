@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, SupportsInt
+from typing import Any, SupportsInt
 
-from compiler.hlo.attributes import Attribute, Form, Range
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.attributes import Attribute, AttrType, Range
+from compiler.hlo.instruction import Computation, Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U64, Array, ElementType
 from compiler.hlo.values import HostValue
@@ -25,17 +25,14 @@ from compiler.ops.structure import (
 from compiler.ops.traits import (
     SAME_PLACE,
     Access,
-    Elements,
+    CustomKernel,
+    ElementReader,
     Indexed,
+    KernelBuilder,
     Pointwise,
-    Routine,
-    Workspace,
     common_rows,
     reads_much_of,
 )
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 _LONG_ROW = 16  # elements
 
@@ -45,7 +42,7 @@ class DynamicSlice(Indexed):
 
     name = "dynamic-slice"
     weight = 0
-    attributes = {"dynamic_slice_sizes": Attribute(Form.INTS, ())}
+    attributes = {"dynamic_slice_sizes": Attribute(AttrType.INTS, ())}
 
     def infer(self, *operands: Shape, dynamic_slice_sizes: tuple[int, ...]) -> Shape:
         if not operands:
@@ -73,7 +70,7 @@ class DynamicSlice(Indexed):
         is_shifted = reads_much_of(instruction, x) and not _picks_whole_rows(instruction)
         return Access(rows, is_shifted=is_shifted)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         x, *starts = instruction.operands
         corner = _corner(elements, x.shape.dims, instruction.shape, starts)
         return elements.read(x, [i + start for i, start in zip(at, corner)])
@@ -99,7 +96,7 @@ def _picks_whole_rows(box: Instruction) -> bool:
     return box.shape.dims[row] == x.shape.dims[row] and math.prod(x.shape.dims[row]) >= _LONG_ROW
 
 
-class DynamicUpdateSlice(Routine):
+class DynamicUpdateSlice(CustomKernel):
     """The operand with one box replaced. Each start is clamped so that the update fits."""
 
     name = "dynamic-update-slice"
@@ -140,7 +137,7 @@ class DynamicUpdateSlice(Routine):
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(1, len(instruction.operands))
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         x, update, *starts = instruction.operands
         corner, result = _corner(work, x.shape.dims, update.shape, starts), work.result()
         for at in work.sweep(*update.shape.dims):
@@ -151,7 +148,7 @@ class Overlay(Indexed):
     """Combines an update into a large box at a fixed place, as part of a pass over the whole."""
 
     name = "overlay"
-    attributes = {"starts": Attribute(Form.INTS), "to_apply": Attribute(Form.COMPUTATION)}
+    attributes = {"starts": Attribute(AttrType.INTS), "to_apply": Attribute(AttrType.COMPUTATION)}
     has_edges = internal = True
 
     def infer(self, operand: Shape, update: Shape, **attributes: Any) -> Shape:
@@ -161,7 +158,7 @@ class Overlay(Indexed):
         self, run: Evaluation, instruction: Instruction, old: Array, update: Array
     ) -> HostValue:
         result, box = old.copy(), _clamped_box(old.shape, update.shape, instruction["starts"])
-        result[box] = run.apply(instruction["to_apply"], old[box], update)
+        [result[box]] = run.apply(instruction["to_apply"], old[box], update)
         return result
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
@@ -175,14 +172,14 @@ class Overlay(Indexed):
         box = _ranges(instruction["starts"], update.shape)
         if part.op is not slice_ or part.operands[0] is not old or part["slice"] != box:
             return None
-        combiner = computation_of(update.op.name, lambda *xs: update.remade(xs), element, element)
-        return instruction.remade([old, other], to_apply=combiner)
+        combiner = computation_of(update.op.name, lambda *xs: update.clone(xs), element, element)
+        return instruction.clone([old, other], to_apply=combiner)
 
     def access(self, instruction: Instruction, operand: int) -> Access:
         rows = common_rows(instruction.shape.dims, instruction.operands[1].shape.dims)
         return Access(rows if operand else SAME_PLACE)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         old, update = instruction.operands
         shifted = [i - start for i, start in zip(at, instruction["starts"])]
         inside, nearest = elements.within(shifted, update.shape.dims)
@@ -211,7 +208,7 @@ def _fixed_starts(
 
 
 def _corner(
-    elements: Elements, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
+    elements: ElementReader, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
 ) -> Point:
     """The clamped starts of a box, at run time."""
     corner = []
@@ -223,7 +220,7 @@ def _corner(
 
 
 def _check_box(
-    op: Indexed | Routine, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
+    op: Indexed | CustomKernel, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
 ) -> None:
     if len(sizes) != operand.rank or not all(0 <= n <= d for n, d in zip(sizes, operand.dims)):
         raise op.error(f"a box of {tuple(sizes)} does not fit in {operand}")

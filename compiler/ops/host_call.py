@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import PRED
 from compiler.hlo.values import HostValue, flatten, unflatten
-from compiler.ops.traits import External
+from compiler.ops.checks import listed
+from compiler.ops.structure import tuple_, uniform_value
+from compiler.ops.traits import RuntimeOp
 from compiler.runtime import host_calls
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
-
-class HostCall(External):
+class HostCall(RuntimeOp):
     """Hands its operands to a Python function, which fills the result."""
 
     name = "host-call"
     attributes = {
-        "target": Attribute(Form.STRING),
-        "config": Attribute(Form.STRING),
-        "shape": Attribute(Form.RESULT_SHAPE),
+        "target": Attribute(AttrType.STRING),
+        "config": Attribute(AttrType.STRING),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
     }
     takes_tuples = True
     internal = True
@@ -58,7 +58,7 @@ class PythonCallback(HostCall):
     """A host call to one of the user's functions, which `index` picks from those given."""
 
     name = "python-callback"
-    attributes = {"index": Attribute(Form.INT), "shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {"index": Attribute(AttrType.INT), "shape": Attribute(AttrType.RESULT_SHAPE)}
 
     def has_effect(self, instruction: Instruction) -> bool:
         return True
@@ -72,3 +72,31 @@ def on_host(
     target: str, operands: Sequence[Instruction], shape: Shape, **options: object
 ) -> Instruction:
     return host_call(*operands, target=target, config=json.dumps(options), shape=shape)
+
+
+class Assertion(HostCall):
+    """A host call that is made only if its first operand is false, to raise an error.
+
+    The other operands are scalars for the error's message. While the predicate holds it costs one
+    branch, and since nothing reads its result, the code around it fuses as if it were not there.
+    """
+
+    name = "assert"
+    is_idempotent = True
+
+    def infer(self, *operands: Shape, **attributes: Any) -> Shape:
+        if operands[:1] != (Shape(PRED),) or not all(x.is_array and not x.rank for x in operands):
+            raise self.error(f"takes a pred[] and then any scalars, got {listed(operands)}")
+        return Shape.tuple_of()
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return () if operands[0] else super().evaluate(run, instruction, *operands)
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return True
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        return tuple_() if uniform_value(instruction.operands[0]) else None
+
+
+assertion = Assertion()

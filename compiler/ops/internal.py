@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, Point, linearise
 from compiler.lir.value import Value
-from compiler.ops.movement import reshape
 from compiler.ops.reduction import reduce
-from compiler.ops.traits import Access, Elements, Indexed, Movement, Pointwise
+from compiler.ops.structure import reshape
+from compiler.ops.traits import Access, ElementReader, Indexed, Movement, Pointwise
 
 # On the way from an index to memory. Each one multiplies the divisions that the index takes.
 MAX_RESHAPES = 3
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 
 class Stored(Pointwise):
@@ -79,7 +75,7 @@ class ShortReduce(Indexed):
             return Access(repeats=True)
         return Access(kept_rows(instruction), reads=x.size // instruction.shape.size)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         (x, initial), kept = instruction.operands, iter(at)
         choices = [
             map(Index, range(size)) if axis in instruction["dimensions"] else [next(kept)]
@@ -108,7 +104,7 @@ class Unset(Op):
     """Memory with anything in it, as the start of a loop's member that is never read."""
 
     name = "unset"
-    attributes = {"shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
     internal = True
 
     def infer(self, *, shape: Shape) -> Shape:
@@ -133,7 +129,7 @@ def kept_rows(reduction: Instruction) -> int:
 
 
 def accumulate(
-    elements: Elements, reduction: Instruction, totals: list[Value], at: Point
+    elements: ElementReader, reduction: Instruction, totals: list[Value], at: Point
 ) -> list[Value]:
     """A reduction's totals after one more place of its operands."""
     arrays = reduction.operands[: len(totals)]
@@ -143,7 +139,7 @@ def accumulate(
     return elements.apply(reduction["to_apply"], *totals, *(elements.read(x, at) for x in arrays))
 
 
-def traced_offset(views: list[Instruction], at: Point) -> Index:
+def offset_through_views(views: list[Instruction], at: Point) -> Index:
     """Where a chain of movements, outermost first, finds an element in the array at its end."""
     for view in views[:-1]:
         assert isinstance(view.op, Movement)
@@ -177,7 +173,7 @@ def separable_chain(x: Instruction) -> list[Instruction]:
     """
     chain = view_chain(x)
     at = [Index.symbol(axis, size) for axis, size in enumerate(x.shape.dims)]
-    inner = (atom.inner for atom in traced_offset(chain, at).terms if atom.inner is not None)
+    inner = (atom.inner for atom in offset_through_views(chain, at).terms if atom.inner is not None)
     if all(len(index.symbols()) == 1 for index in inner):
         return chain
     return chain[: 1 + next(n for n, view in enumerate(chain) if view.op is not reshape)]

@@ -5,116 +5,37 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form, Padding, Range, WindowDimension
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType, Padding, Range, WindowDimension
+from compiler.hlo.instruction import Evaluation, Instruction, find_op
 from compiler.hlo.shape import MAX_ELEMENTS, MAX_RANK, Shape
 from compiler.hlo.types import S32, S64, Array
 from compiler.hlo.values import HostValue
-from compiler.lir.index import Point, delinearise, linearise
+from compiler.hlo.window import dilated, taps
+from compiler.lir.index import Point
 from compiler.lir.value import Value
 from compiler.ops.checks import check_axes, listed, only_axis
-from compiler.ops.structure import broadcast, broadcast_to, full_like, leading_in_place, scalar
-from compiler.ops.traits import Access, Elements, Indexed, Movement, common_rows
-from compiler.ops.window import dilated, taps
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
-
+from compiler.ops.structure import (
+    broadcast,
+    broadcast_to,
+    full_like,
+    replace_dim,
+    reshaped,
+    scalar,
+    summed,
+)
+from compiler.ops.traits import Access, ElementReader, Indexed, Movement, common_rows
 
 _MAX_PARTS = 32
-
-
-class Reshape(Movement):
-    """The same elements, in row-major order, under other dimensions."""
-
-    name = "reshape"
-    attributes = {"shape": Attribute(Form.RESULT_SHAPE)}
-    arity = 1
-
-    def infer(self, operand: Shape, *, shape: Shape) -> Shape:
-        if not shape.is_array or shape.size != operand.size:
-            raise self.error(f"{operand} has {operand.size} elements, but {shape} has {shape.size}")
-        return operand.with_dims(shape.dims)
-
-    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
-        return operand.reshape(instruction.shape.dims)
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [reshaped(cotangent, instruction.operands[0].shape.dims)]
-
-    def source(self, instruction: Instruction, at: Point) -> Point:
-        offset = linearise(at, instruction.shape.dims)
-        return delinearise(offset, instruction.operands[0].shape.dims)
-
-    def access(self, instruction: Instruction, operand: int) -> Access:
-        return Access(rows=instruction.shape.size)
-
-    def simplify(self, instruction: Instruction) -> Instruction | None:
-        [x], dims = instruction.operands, instruction.shape.dims
-        if x.shape.dims == dims:
-            return x
-        if x.op is reshape:
-            return reshaped(x.operands[0], dims)
-        along = _carried_over(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
-        return None if along is None else broadcast_to(x.operands[0], dims, along)
-
-
-def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """Where a reshape puts these dimensions, if it keeps each of them whole."""
-    places = {(math.prod(new[:d]), size): d for d, size in enumerate(new)}
-    keys = [(math.prod(old[:d]), old[d]) for d in axes]
-    return [places[key] for key in keys] if places.keys() >= set(keys) else None
-
-
-class Transpose(Movement):
-    """The result's dimension i is the operand's `dimensions[i]`."""
-
-    name = "transpose"
-    attributes = {"dimensions": Attribute(Form.INTS, ())}
-    arity = 1
-
-    def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
-        if sorted(dimensions) != list(range(operand.rank)):
-            raise self.error(f"{dimensions} is not a permutation of the dimensions of {operand}")
-        return operand.with_dims(operand.dims[d] for d in dimensions)
-
-    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
-        return operand.transpose(instruction["dimensions"])
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [transposed(cotangent, inverse_permutation(instruction["dimensions"]))]
-
-    def source(self, instruction: Instruction, at: Point) -> Point:
-        return [at[d] for d in inverse_permutation(instruction["dimensions"])]
-
-    def access(self, instruction: Instruction, operand: int) -> Access:
-        placed = inverse_permutation(instruction["dimensions"])
-        return Access(leading_in_place(instruction.shape.dims, placed))
-
-    def simplify(self, instruction: Instruction) -> Instruction | None:
-        [x], order = instruction.operands, instruction["dimensions"]
-        if x.op is transpose:
-            return transposed(x.operands[0], [x["dimensions"][d] for d in order])
-        if x.op is broadcast:
-            along = [order.index(d) for d in x["dimensions"]]
-            return broadcast_to(x.operands[0], instruction.shape.dims, along)
-        moving = [d for d in order if x.shape.dims[d] != 1]
-        return reshaped(x, instruction.shape.dims) if moving == sorted(moving) else None
 
 
 class Slice(Movement):
     """A strided box of the operand."""
 
     name = "slice"
-    attributes = {"slice": Attribute(Form.RANGES, ())}
+    attributes = {"slice": Attribute(AttrType.RANGES, ())}
     arity = 1
 
     def infer(self, operand: Shape, *, slice: tuple[Range, ...]) -> Shape:
@@ -172,7 +93,7 @@ class Reverse(Movement):
     """Turns the given dimensions back to front."""
 
     name = "reverse"
-    attributes = {"dimensions": Attribute(Form.INTS, ())}
+    attributes = {"dimensions": Attribute(AttrType.INTS, ())}
     arity = 1
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
@@ -204,7 +125,7 @@ class Pad(Indexed):
 
     name = "pad"
     has_edges = True
-    attributes = {"padding": Attribute(Form.PADDING, ())}
+    attributes = {"padding": Attribute(AttrType.PADDING, ())}
     arity = 2
 
     def infer(self, operand: Shape, value: Shape, *, padding: tuple[Padding, ...]) -> Shape:
@@ -236,8 +157,6 @@ class Pad(Indexed):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        from compiler.ops.reduction import summed  # that family is built on this one
-
         padding = instruction["padding"]
         kept = padded(cotangent, 0, [(-low, -high) for low, high, _ in padding])
         for axis, (_, _, interior) in enumerate(padding):
@@ -247,7 +166,7 @@ class Pad(Indexed):
         is_padding = padded(full_like(kept, 0), 1, padding)
         return [kept, summed(cotangent * is_padding, range(len(padding)))]
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         (x, filler), padding = instruction.operands, instruction["padding"]
         split = [divmod(i - low, gap + 1) for i, (low, _, gap) in zip(at, padding)]
         places, gaps = zip(*split)
@@ -290,18 +209,18 @@ class Concatenate(Indexed):
 
     name = "concatenate"
     has_edges = True
-    attributes = {"dimensions": Attribute(Form.INTS)}
+    attributes = {"dimensions": Attribute(AttrType.INTS)}
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...]) -> Shape:
         if not operands:
             raise self.error("needs at least one operand")
         axis = only_axis(self, dimensions, operands[0])
-        if len({(x.type, x.rank, resized(x.dims, axis, 0)) for x in operands}) != 1:
+        if len({(x.type, x.rank, replace_dim(x.dims, axis, 0)) for x in operands}) != 1:
             raise self.error(
                 f"the operands may differ only in dimension {axis}, got {listed(operands)}"
             )
         total = sum(x.dims[axis] for x in operands)
-        return operands[0].with_dims(resized(operands[0].dims, axis, total))
+        return operands[0].with_dims(replace_dim(operands[0].dims, axis, total))
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         return np.concatenate(operands, instruction["dimensions"][0])
@@ -312,7 +231,7 @@ class Concatenate(Indexed):
         [axis] = instruction["dimensions"]
         return [sliced(cotangent, axis, start, limit) for start, limit in _spans(instruction)]
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         [axis], result = instruction["dimensions"], None
         for part, (low, high) in zip(instruction.operands, _spans(instruction)):
             if at[axis].low < high and low <= at[axis].high:
@@ -347,7 +266,10 @@ class Iota(Indexed):
 
     name = "iota"
     weight = 0
-    attributes = {"iota_dimension": Attribute(Form.INT), "shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {
+        "iota_dimension": Attribute(AttrType.INT),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
+    }
     arity = 0
 
     def infer(self, *, iota_dimension: int, shape: Shape) -> Shape:
@@ -357,10 +279,10 @@ class Iota(Indexed):
     def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
         shape, axis = instruction.shape, instruction["iota_dimension"]
         line = np.arange(shape.dims[axis]).astype(shape.dtype)
-        spread = resized((1,) * shape.rank, axis, len(line))
+        spread = replace_dim((1,) * shape.rank, axis, len(line))
         return np.broadcast_to(line.reshape(spread), shape.dims)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         f, index = elements.f, at[instruction["iota_dimension"]]
         type = S32 if instruction.shape.size <= S32.highest else S64
         if stride := index.lane_stride():
@@ -369,8 +291,6 @@ class Iota(Indexed):
         return f.value(index).cast(type).cast(instruction.shape.type)
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        from compiler.ops.elementwise import converted  # that family is built on this one
-
         shape, axis = instruction.shape, instruction["iota_dimension"]
         if shape.dims[axis] == 1:
             return full_like(instruction, 0)
@@ -378,43 +298,15 @@ class Iota(Indexed):
             line = iota_along(shape.with_dims([shape.dims[axis]]), 0)
             return broadcast_to(line, shape.dims, [axis])
         if shape.type.is_complex or shape.type.arithmetic is not shape.type:
-            return converted(iota_along(shape.with_type(S64), 0), shape.type)
+            return find_op("convert")(iota_along(shape.with_type(S64), 0), type=shape.type)
         return None
 
 
-reshape = Reshape()
-transpose = Transpose()
 slice_ = Slice()
 reverse = Reverse()
 pad = Pad()
 concatenate = Concatenate()
 iota = Iota()
-
-
-def resized(dims: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
-    """`dims` with one dimension replaced by any number of others."""
-    return (*dims[:axis], *sizes, *dims[axis + 1 :])
-
-
-def inverse_permutation(permutation: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
-
-
-def reshaped(x: Instruction, dims: Iterable[int]) -> Instruction:
-    shape = x.shape.with_dims(dims)
-    return x if shape == x.shape else reshape(x, shape=shape)
-
-
-def transposed(x: Instruction, permutation: Iterable[int]) -> Instruction:
-    order = tuple(permutation)
-    return x if order == tuple(range(x.shape.rank)) else transpose(x, dimensions=order)
-
-
-def moved(x: Instruction, axis: int, destination: int) -> Instruction:
-    """`x` with one dimension in another place, and the others in their order."""
-    order = [d for d in range(x.shape.rank) if d != axis]
-    order.insert(destination, axis)
-    return transposed(x, order)
 
 
 def sliced(x: Instruction, axis: int, start: int, limit: int, stride: int = 1) -> Instruction:

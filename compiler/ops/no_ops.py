@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array, Kind
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import listed, only_axis
 from compiler.ops.elementwise import reinterpreted
-from compiler.ops.movement import inverse_permutation, reshaped, transposed
-from compiler.ops.structure import scalar
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.structure import inverse_permutation, reshaped, scalar, transposed
 
 Layout = tuple[int, ...] | None
 
@@ -61,7 +56,7 @@ class Domain(Identity):
     """Its operand, at the border of a sharded region."""
 
     name = "domain"
-    attributes = {"domain": Attribute(Form.RAW)}
+    attributes = {"domain": Attribute(AttrType.RAW)}
 
 
 class AddDependency(Identity):
@@ -81,9 +76,9 @@ class Bitcast(Op):
 
     name = "bitcast"
     attributes = {
-        "shape": Attribute(Form.RESULT_SHAPE),
-        "operand_layout": Attribute(Form.OPERAND_LAYOUT, None),
-        "result_layout": Attribute(Form.RESULT_LAYOUT, None),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
+        "operand_layout": Attribute(AttrType.OPERAND_LAYOUT, None),
+        "result_layout": Attribute(AttrType.RESULT_LAYOUT, None),
     }
     arity = 1
 
@@ -127,7 +122,7 @@ class GetDimensionSize(Op):
     """The size of one dimension, which is always static here."""
 
     name = "get-dimension-size"
-    attributes = {"dimensions": Attribute(Form.INTS)}
+    attributes = {"dimensions": Attribute(AttrType.INTS)}
     arity = 1
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.ops.checks import listed, only_axis
 from compiler.ops.elementwise import converted, rsqrt
-from compiler.ops.reduction import summed
-from compiler.ops.structure import broadcast_to, packed
+from compiler.ops.structure import broadcast_to, pack_results, summed
 
 
 class _Features:
@@ -43,13 +41,13 @@ class _Features:
 class BatchNorm(Op):
     """What the three share. Half floats are computed in f32, and rounded once."""
 
-    attributes = {"epsilon": Attribute(Form.FLOAT), "feature_index": Attribute(Form.INT)}
+    attributes = {"epsilon": Attribute(AttrType.FLOAT), "feature_index": Attribute(AttrType.INT)}
 
     def expand(self, instruction: Instruction) -> Instruction:
         wide = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
         values = self.formula(_Features(instruction), *wide)
         results = [converted(x, leaf.type) for x, leaf in zip(values, instruction.shape.leaves())]
-        return packed(instruction.shape, results)
+        return pack_results(instruction.shape, results)
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         raise NotImplementedError

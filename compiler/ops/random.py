@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U32, U64, Array, ElementType, Kind, integer_type
 from compiler.lir.maths.floats import fraction_bits
 from compiler.ops import elementwise as ops
-from compiler.ops.elementwise import chosen, compared, converted
-from compiler.ops.movement import concatenated, iota_along, reshaped, sliced
-from compiler.ops.structure import broadcast_to, full_like, tuple_
-from compiler.ops.traits import Routine, Workspace
+from compiler.ops.elementwise import compared, converted, selected
+from compiler.ops.movement import concatenated, iota_along, sliced
+from compiler.ops.structure import broadcast_to, full_like, reshaped, tuple_
+from compiler.ops.traits import CustomKernel, KernelBuilder
 from compiler.runtime import abi
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 _BITS = Kind.INTEGER | Kind.FLOAT
 _DRAW_BITS = 44  # a stream's number is its replica, then this many bits that count the draws
@@ -142,8 +137,8 @@ class RngBitGenerator(Op):
 
     name = "rng-bit-generator"
     attributes = {
-        "algorithm": Attribute(Form.WORD, "rng_default"),
-        "shape": Attribute(Form.RESULT_SHAPE),
+        "algorithm": Attribute(AttrType.WORD, "rng_default"),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
     }
     arity = 1
 
@@ -174,14 +169,14 @@ class RngBitGenerator(Op):
         return [None]
 
 
-class RngGetAndUpdateState(Routine):
+class RngGetAndUpdateState(CustomKernel):
     """The run's seed, and the number of a stream that no other draw or replica gets.
 
     Read as a 128-bit counter it leaves room for any `delta` before the next draw's.
     """
 
     name = "rng-get-and-update-state"
-    attributes = {"delta": Attribute(Form.INT)}
+    attributes = {"delta": Attribute(AttrType.INT)}
     arity = 0
     constant_foldable = False
 
@@ -192,9 +187,11 @@ class RngGetAndUpdateState(Routine):
         return True
 
     def evaluate(self, run: Evaluation, instruction: Instruction) -> Array:
-        return np.array([run.seed % 2**64, (run.replica << _DRAW_BITS) + run.draw()], np.uint64)
+        stream = (run.replica << _DRAW_BITS) + run.draws
+        run.draws += 1
+        return np.array([run.seed % 2**64, stream], np.uint64)
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         table, result = work.runtime.cast(U64), work.result()
         draws = table[abi.word("draws")]
         result[0] = table[abi.word("seed")]
@@ -202,7 +199,7 @@ class RngGetAndUpdateState(Routine):
         table[abi.word("draws")] = draws + 1
 
 
-class RngNextSeed(Routine):
+class RngNextSeed(CustomKernel):
     """Moves the run on to its next seed, which it gives, and starts that seed's draws.
 
     A loop that ends each trip with it draws the same numbers wherever it is stopped and started
@@ -224,7 +221,7 @@ class RngNextSeed(Routine):
         run.seed, run.draws = (run.seed + SEED_STRIDE) % 2**64, 0
         return np.array(run.seed, np.uint64)
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         table = work.runtime.cast(U64)
         seed = table[abi.word("seed")] + SEED_STRIDE
         table[abi.word("seed")], table[abi.word("draws")] = seed, 0
@@ -243,7 +240,7 @@ def _uniform_floats(a: Instruction, b: Instruction, words: Sequence[Instruction]
     low, high = converted(a, wide), converted(b, wide)
     half_way = fraction * (high * 0.5 - low * 0.5)  # b - a itself may overflow
     drawn = converted(low + half_way + half_way, type)
-    return chosen(compared(drawn, b, "LT"), drawn, a)
+    return selected(compared(drawn, b, "LT"), drawn, a)
 
 
 def _uniform_integers(a: Instruction, b: Instruction, words: Sequence[Instruction]) -> Instruction:
@@ -275,7 +272,10 @@ class Rng(Op):
     """Fresh numbers: uniform on [a, b), or normal with mean a and standard deviation b."""
 
     name = "rng"
-    attributes = {"distribution": Attribute(Form.WORD), "shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {
+        "distribution": Attribute(AttrType.WORD),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
+    }
     arity = 2
     constant_foldable = False
 

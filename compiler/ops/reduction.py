@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from compiler.errors import UnimplementedError
-from compiler.hlo.attributes import Attribute, Form, WindowDimension
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, S32, S64, Array, ElementType, Kind
-from compiler.hlo.values import HostValue, flatten
+from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_axes, check_signature, listed, one_or_tuple
 from compiler.ops.elementwise import (
     Elementwise,
-    PerElement,
+    ScalarOp,
     add,
-    chosen,
     compare,
     compared,
     converted,
@@ -29,31 +25,23 @@ from compiler.ops.elementwise import (
     minimum,
     multiply,
     select,
+    selected,
 )
-from compiler.ops.movement import (
-    inverse_permutation,
-    padded,
-    reshaped,
-    reversed_along,
-    sliced,
-    transposed,
-)
-from compiler.ops.sliding import cumulative, scanned_axis, windows_over
+from compiler.ops.movement import padded, reversed_along, sliced
 from compiler.ops.structure import (
     broadcast_to,
-    computation_of,
     full_like,
+    inverse_permutation,
     members,
-    packed,
+    pack_results,
     parameter,
+    reducer,
+    reshaped,
     scalar,
+    summed,
+    transposed,
     tuple_,
-    uniform_value,
 )
-from compiler.ops.window import taps, transposed_window, windowed_dims
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 
 class Reduction(Op):
@@ -76,11 +64,11 @@ class Reduction(Op):
         return arrays
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
-        function, count = widened(instruction["to_apply"]), len(operands) // 2
+        function, count = widen_halves(instruction["to_apply"]), len(operands) // 2
         wide = [x.astype(p.shape.dtype, copy=False) for x, p in zip(operands, function.parameters)]
 
         def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-            return list(flatten(run.apply(function, *left, *right)))
+            return run.apply(function, *left, *right)
 
         totals = self.fold(instruction, combine, wide[:count], wide[count:])
         results = tuple(
@@ -97,10 +85,10 @@ class Reduction(Op):
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         function = instruction["to_apply"]
-        if (wide := widened(function)) is function:
+        if (wide := widen_halves(function)) is function:
             return None
         operands = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
-        return _retyped(instruction.remade(operands, to_apply=wide), instruction.shape)
+        return _retyped(instruction.clone(operands, to_apply=wide), instruction.shape)
 
     def no_gradient(self, instruction: Instruction, offered: str) -> UnimplementedError:
         return UnimplementedError(
@@ -115,7 +103,10 @@ class Reduce(Reduction):
     """Combines all elements along `dimensions`, starting from an initial value."""
 
     name = "reduce"
-    attributes = {"dimensions": Attribute(Form.INTS, ()), "to_apply": Attribute(Form.COMPUTATION)}
+    attributes = {
+        "dimensions": Attribute(AttrType.INTS, ()),
+        "to_apply": Attribute(AttrType.COMPUTATION),
+    }
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
         arrays = self.check(operands, to_apply)
@@ -140,7 +131,7 @@ class Reduce(Reduction):
             return super().expand(instruction)
         initial = instruction.operands[len(instruction.operands) // 2 :]
         results = [broadcast_to(x, s.dims) for x, s in zip(initial, instruction.shape.leaves())]
-        return packed(instruction.shape, results)
+        return pack_results(instruction.shape, results)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         inputs, outputs = instruction.operands[0].shape.size, next(instruction.shape.leaves()).size
@@ -197,7 +188,7 @@ def _others_by_pairs(rows: Instruction) -> Instruction:
     return sliced(reshaped(rest * partners, even.shape.dims), 0, 0, count)
 
 
-def shared_among(cotangent: Instruction, count: Instruction) -> Instruction:
+def split_among_ties(cotangent: Instruction, count: Instruction) -> Instruction:
     """An equal share for each of an integer count of ties, which a half float may not hold."""
     wide = cotangent.shape.type.arithmetic
     return converted(converted(cotangent, wide) / converted(count, wide), cotangent.shape.type)
@@ -212,109 +203,21 @@ def _shares_of_extremum(
     start_wins = compared(instruction, broadcast_to(initial, instruction.shape.dims), "EQ")
     counter = S32 if x.shape.size < S32.highest else S64
     ties = summed(converted(wins, counter), axes)
-    share = shared_among(cotangent, ties + converted(start_wins, counter) if with_initial else ties)
-    return chosen(wins, _spread(share, x, axes), 0), chosen(start_wins, share, 0)
-
-
-class ReduceWindow(Reduction):
-    """Combines the elements under each place of a window. Padding holds the initial value."""
-
-    name = "reduce-window"
-    attributes = {"window": Attribute(Form.WINDOW, ()), "to_apply": Attribute(Form.COMPUTATION)}
-
-    def infer(
-        self, *operands: Shape, window: tuple[WindowDimension, ...], to_apply: Computation
-    ) -> Shape:
-        arrays = self.check(operands, to_apply)
-        dims = windowed_dims(self, arrays[0].dims, window)
-        return one_or_tuple([x.with_dims(dims) for x in arrays])
-
-    def fold(
-        self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
-    ) -> list[Array]:
-        dims, totals = next(instruction.shape.leaves()).dims, initial
-        for tap in taps(arrays[0].shape, instruction["window"]) if all(dims) else ():
-            seen = [np.full(dims, value) for value in initial]
-            for into, array in zip(seen, arrays):
-                into[tap.outputs] = array[tap.inputs]
-            totals = combine(totals, seen)
-        return totals
-
-    def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
-        steps = math.prod(w.size for w in instruction["window"]) - 1
-        return cost_of(instruction["to_apply"]) * (steps * next(instruction.shape.leaves()).size)
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        op, window = combining_op(instruction["to_apply"]), instruction["window"]
-        if op not in (add, maximum, minimum) or wanted[1]:
-            raise self.no_gradient(instruction, "a fixed initial value and add, maximum or minimum")
-        x, zero = instruction.operands[0], scalar(cotangent.shape.type, 0)
-        if op is not add:
-            return [_routed_to_extrema(instruction, cotangent, op), None]
-        back = [
-            transposed_window(n, w)._replace(reversed=False) for n, w in zip(x.shape.dims, window)
-        ]
-        return [instruction.remade([cotangent, zero], window=tuple(back)), None]
-
-    def expand(self, instruction: Instruction) -> Instruction | None:
-        if (wide := super().expand(instruction)) is not None:
-            return wide
-        window, function = instruction["window"], instruction["to_apply"]
-        count = len(instruction.operands) // 2
-        arrays, initial = instruction.operands[:count], instruction.operands[count:]
-        scan = scanned_axis(arrays[0].shape.dims, window)
-        if scan and count == 1 and _is_neutral(initial[0], function):
-            return cumulative(*instruction.operands, **scan._asdict(), to_apply=function)
-        seen = [windows_over(x, value, window) for x, value in zip(arrays, initial)]
-        offsets = tuple(range(1, 2 * len(window), 2))
-        return reduce(*seen, *initial, dimensions=offsets, to_apply=function)
-
-
-def _is_neutral(initial: Instruction, function: Computation) -> bool:
-    """Whether combining with it changes nothing. Infinity is taken to be, as in logaddexp."""
-    op, value = combining_op(function), uniform_value(initial)
-    return bool(value == op.identity(initial.shape.type) if op else value in (np.inf, -np.inf))
-
-
-def _routed_to_extrema(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:
-    from compiler.ops.indexing import select_and_scatter  # that family is built on this one
-
-    (x, initial), window = pooling.operands, pooling["window"]
-    keeps = functools.partial(compare, direction="GE" if op is maximum else "LE")
-    if not _is_neutral(initial, pooling["to_apply"]):
-        initial_wins = compared(pooling, broadcast_to(initial, pooling.shape.dims), "EQ")
-        cotangent = chosen(initial_wins, 0, cotangent)
-    routed = select_and_scatter(
-        padded(x, initial, [(0, 0, w.base_dilation - 1) for w in window]),
-        cotangent,
-        scalar(x.shape.type, 0),
-        window=tuple(w._replace(base_dilation=1) for w in window),
-        select=computation_of("keeps", keeps, initial.shape, initial.shape),
-        scatter=reducer(add, x.shape.type),
+    share = split_among_ties(
+        cotangent, ties + converted(start_wins, counter) if with_initial else ties
     )
-    for axis, w in enumerate(window):
-        routed = sliced(routed, axis, 0, routed.shape.dims[axis], w.base_dilation)
-    return routed
+    return selected(wins, _spread(share, x, axes), 0), selected(start_wins, share, 0)
 
 
 reduce = Reduce()
-reduce_window = ReduceWindow()
 
 
-@functools.cache
-def reducer(op: Op, type: ElementType) -> Computation:
-    """The computation `(a, b) -> op(a, b)` over scalars."""
-    return computation_of(f"{op.name}_{type}", op, Shape(type), Shape(type))
-
-
-def combining_op(function: Computation) -> PerElement | None:
+def combining_op(function: Computation) -> ScalarOp | None:
     """The associative and commutative op that a function applies to its two parameters, if any."""
     root = function.root
     if len(function.parameters) != 2 or set(root.operands) != set(function.parameters):
         return None
-    if isinstance(root.op, PerElement) and root.op.identity(root.shape.type) is not None:
+    if isinstance(root.op, ScalarOp) and root.op.identity(root.shape.type) is not None:
         return root.op
     return None
 
@@ -324,22 +227,18 @@ def is_float_sum(function: Computation) -> bool:
     return combining_op(function) is add and function.root.shape.type.kind in Kind.INEXACT
 
 
-def identity_of(op: PerElement, type: ElementType) -> Instruction:
+def identity_of(op: ScalarOp, type: ElementType) -> Instruction:
     return scalar(type, op.identity(type))
 
 
-def reduced(x: Instruction, op: PerElement, axes: Iterable[int]) -> Instruction:
+def reduced(x: Instruction, op: ScalarOp, axes: Iterable[int]) -> Instruction:
     dimensions, type = tuple(axes), x.shape.type
     if not dimensions:
         return x
     return reduce(x, identity_of(op, type), dimensions=dimensions, to_apply=reducer(op, type))
 
 
-def summed(x: Instruction, axes: Iterable[int]) -> Instruction:
-    return reduced(x, add, axes)
-
-
-def widened(function: Computation) -> Computation:
+def widen_halves(function: Computation) -> Computation:
     """A function of scalars that takes, computes and returns f32 in place of half floats."""
     if all(p.shape.type.arithmetic is p.shape.type for p in function.parameters):
         return function
@@ -347,12 +246,12 @@ def widened(function: Computation) -> Computation:
     for old in function.instructions:
         operands = [wide[x] for x in old.operands]
         if old.op is parameter:
-            wide[old] = old.remade((), shape=_wide(old.shape))
+            wide[old] = old.clone((), shape=_wide(old.shape))
         elif isinstance(old.op, Elementwise) or old.op in (compare, select, tuple_):
-            wide[old] = old.remade(operands)
+            wide[old] = old.clone(operands)
         else:
             narrow = [_retyped(new, x.shape) for new, x in zip(operands, old.operands)]
-            wide[old] = _retyped(old.remade(narrow), _wide(old.shape))
+            wide[old] = _retyped(old.clone(narrow), _wide(old.shape))
     parameters = [wide[p] for p in function.parameters]
     return Computation(function.name, parameters, wide[function.root], wide.values())
 

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Evaluation, Instruction, Op, find_op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue, Literal
+from compiler.lir.index import Point, delinearise, linearise
 from compiler.ops.traits import Access, Movement
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
-    from compiler.lir.index import Point
 
 
 class Parameter(Op):
     """An argument of the computation."""
 
     name = "parameter"
-    attributes = {"number": Attribute(Form.NUMBER), "shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {"number": Attribute(AttrType.NUMBER), "shape": Attribute(AttrType.RESULT_SHAPE)}
     arity = 0
     constant_foldable = False
 
@@ -41,7 +39,7 @@ class Constant(Op):
     """An array known when compiling."""
 
     name = "constant"
-    attributes = {"literal": Attribute(Form.LITERAL)}
+    attributes = {"literal": Attribute(AttrType.LITERAL)}
     arity = 0
 
     def infer(self, *, literal: Literal) -> Shape:
@@ -80,7 +78,7 @@ class GetTupleElement(Op):
     """One member of a tuple."""
 
     name = "get-tuple-element"
-    attributes = {"index": Attribute(Form.INT)}
+    attributes = {"index": Attribute(AttrType.INT)}
     arity = 1
     takes_tuples = True
 
@@ -97,11 +95,27 @@ class GetTupleElement(Op):
         return member(operand, instruction["index"]) if operand.op is tuple_ else None
 
 
+class AfterAll(Op):
+    """A token that follows all of its operands."""
+
+    name = "after-all"
+    takes_tuples = True
+
+    def infer(self, *operands: Shape) -> Shape:
+        return Shape.token()
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+        return None
+
+
 class Broadcast(Movement):
     """Repeats the operand; its dimension i becomes the result's `dimensions[i]`."""
 
     name = "broadcast"
-    attributes = {"dimensions": Attribute(Form.INTS, ()), "shape": Attribute(Form.RESULT_SHAPE)}
+    attributes = {
+        "dimensions": Attribute(AttrType.INTS, ()),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
+    }
     arity = 1
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...], shape: Shape) -> Shape:
@@ -128,7 +142,6 @@ class Broadcast(Movement):
         return Access(rows, repeats=True)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-        from compiler.ops.movement import reshape, reshaped, transposed
 
         [x], dims, along = instruction.operands, instruction.shape.dims, instruction["dimensions"]
         if x.op is broadcast:
@@ -145,13 +158,97 @@ class Broadcast(Movement):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        from compiler.ops.movement import transposed  # both families are built on this one
-        from compiler.ops.reduction import summed
-
         kept = instruction["dimensions"]
         total = summed(cotangent, [d for d in range(cotangent.shape.rank) if d not in kept])
         return [transposed(total, [sorted(kept).index(d) for d in kept])]
 
+
+class Reshape(Movement):
+    """The same elements, in row-major order, under other dimensions."""
+
+    name = "reshape"
+    attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
+    arity = 1
+
+    def infer(self, operand: Shape, *, shape: Shape) -> Shape:
+        if not shape.is_array or shape.size != operand.size:
+            raise self.error(f"{operand} has {operand.size} elements, but {shape} has {shape.size}")
+        return operand.with_dims(shape.dims)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        return operand.reshape(instruction.shape.dims)
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [reshaped(cotangent, instruction.operands[0].shape.dims)]
+
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        offset = linearise(at, instruction.shape.dims)
+        return delinearise(offset, instruction.operands[0].shape.dims)
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        return Access(rows=instruction.shape.size)
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], dims = instruction.operands, instruction.shape.dims
+        if x.shape.dims == dims:
+            return x
+        if x.op is reshape:
+            return reshaped(x.operands[0], dims)
+        along = _carried_over(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
+        return None if along is None else broadcast_to(x.operands[0], dims, along)
+
+
+def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """Where a reshape puts these dimensions, if it keeps each of them whole."""
+    places = {(math.prod(new[:d]), size): d for d, size in enumerate(new)}
+    keys = [(math.prod(old[:d]), old[d]) for d in axes]
+    return [places[key] for key in keys] if places.keys() >= set(keys) else None
+
+
+class Transpose(Movement):
+    """The result's dimension i is the operand's `dimensions[i]`."""
+
+    name = "transpose"
+    attributes = {"dimensions": Attribute(AttrType.INTS, ())}
+    arity = 1
+
+    def infer(self, operand: Shape, *, dimensions: tuple[int, ...]) -> Shape:
+        if sorted(dimensions) != list(range(operand.rank)):
+            raise self.error(f"{dimensions} is not a permutation of the dimensions of {operand}")
+        return operand.with_dims(operand.dims[d] for d in dimensions)
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
+        return operand.transpose(instruction["dimensions"])
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [transposed(cotangent, inverse_permutation(instruction["dimensions"]))]
+
+    def source(self, instruction: Instruction, at: Point) -> Point:
+        return [at[d] for d in inverse_permutation(instruction["dimensions"])]
+
+    def access(self, instruction: Instruction, operand: int) -> Access:
+        placed = inverse_permutation(instruction["dimensions"])
+        return Access(leading_in_place(instruction.shape.dims, placed))
+
+    def simplify(self, instruction: Instruction) -> Instruction | None:
+        [x], order = instruction.operands, instruction["dimensions"]
+        if x.op is transpose:
+            return transposed(x.operands[0], [x["dimensions"][d] for d in order])
+        if x.op is broadcast:
+            along = [order.index(d) for d in x["dimensions"]]
+            return broadcast_to(x.operands[0], instruction.shape.dims, along)
+        moving = [d for d in order if x.shape.dims[d] != 1]
+        return reshaped(x, instruction.shape.dims) if moving == sorted(moving) else None
+
+
+reshape = Reshape()
+transpose = Transpose()
+
+after_all = AfterAll()
 
 parameter = Parameter()
 constant = Constant()
@@ -213,6 +310,15 @@ def broadcast_to(x: Instruction, dims: Iterable[int], along: Iterable[int] = ())
     return broadcast(x, dimensions=along, shape=shape)
 
 
+def summed(x: Instruction, axes: Iterable[int]) -> Instruction:
+    """Sums `x` along these dimensions, which is the transpose of broadcasting along them."""
+    dimensions, type = tuple(axes), x.shape.type
+    if not dimensions:
+        return x
+    adder = reducer(find_op("add"), type)
+    return find_op("reduce")(x, scalar(type, 0), dimensions=dimensions, to_apply=adder)
+
+
 def full(shape: Shape, value: complex) -> Instruction:
     if shape.is_tuple:
         return tuple_(*(full(element, value) for element in shape.elements))
@@ -238,13 +344,26 @@ def members(x: Instruction) -> list[Instruction]:
     return [member(x, index) for index in range(len(x.shape.elements))]
 
 
-def packed(shape: Shape, results: Sequence[Instruction]) -> Instruction:
+def flatten_tuple(x: Instruction) -> list[Instruction]:
+    """Returns the arrays in a value, in the order of `Shape.leaves`."""
+    return [x] if x.shape.is_array else [y for part in members(x) for y in flatten_tuple(part)]
+
+
+def unflatten_tuple(shape: Shape, arrays: Iterable[Instruction]) -> Instruction:
+    """The inverse of `flatten_tuple`. Each token in `shape` becomes a fresh one."""
+    remaining = iter(arrays)
+    if shape.is_tuple:
+        return tuple_(*(unflatten_tuple(element, remaining) for element in shape.elements))
+    return after_all() if shape.is_token else next(remaining)
+
+
+def pack_results(shape: Shape, results: Sequence[Instruction]) -> Instruction:
     """The results of a variadic op as one value: a tuple if `shape` is one, else the only one."""
     return tuple_(*results) if shape.is_tuple else results[0]
 
 
-def unpacked(x: Instruction) -> list[Instruction]:
-    """The inverse of `packed`."""
+def unpack_results(x: Instruction) -> list[Instruction]:
+    """The inverse of `pack_results`."""
     return members(x) if x.shape.is_tuple else [x]
 
 
@@ -252,3 +371,35 @@ def computation_of(name: str, body: Callable[..., Instruction], *shapes: Shape) 
     """The computation that `body` builds from parameters of these shapes."""
     parameters = [parameter(number=n, shape=shape) for n, shape in enumerate(shapes)]
     return Computation(name, parameters, body(*parameters))
+
+
+def replace_dim(dims: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
+    """`dims` with one dimension replaced by any number of others."""
+    return (*dims[:axis], *sizes, *dims[axis + 1 :])
+
+
+def inverse_permutation(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def reshaped(x: Instruction, dims: Iterable[int]) -> Instruction:
+    shape = x.shape.with_dims(dims)
+    return x if shape == x.shape else reshape(x, shape=shape)
+
+
+def transposed(x: Instruction, permutation: Iterable[int]) -> Instruction:
+    order = tuple(permutation)
+    return x if order == tuple(range(x.shape.rank)) else transpose(x, dimensions=order)
+
+
+def move_axis(x: Instruction, axis: int, destination: int) -> Instruction:
+    """`x` with one dimension in another place, and the others in their order."""
+    order = [d for d in range(x.shape.rank) if d != axis]
+    order.insert(destination, axis)
+    return transposed(x, order)
+
+
+@functools.cache
+def reducer(op: Op, type: ElementType) -> Computation:
+    """The computation `(a, b) -> op(a, b)` over scalars."""
+    return computation_of(f"{op.name}_{type}", op, Shape(type), Shape(type))

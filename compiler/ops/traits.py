@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.types import ElementType
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Pointwise(Op):
         raise NotImplementedError
 
 
-class Elements(Protocol):
+class ElementReader(Protocol):
     """Computes elements of instructions inside some loop nest."""
 
     f: Function
@@ -84,7 +83,7 @@ class Indexed(Op):
     def access(self, instruction: Instruction, operand: int) -> Access:
         return Access(repeats=instruction.shape.size > instruction.operands[operand].shape.size)
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         raise NotImplementedError
 
 
@@ -97,12 +96,12 @@ class Movement(Indexed):
         """The operand's element that appears at this place."""
         raise NotImplementedError
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         return elements.read(instruction.operands[0], self.source(instruction, at))
 
 
-class Workspace(Elements, Protocol):
-    """What a `Routine` writes its loops with. All arrays are row-major."""
+class KernelBuilder(ElementReader, Protocol):
+    """What a `CustomKernel` writes its loops with. All arrays are row-major."""
 
     runtime: Pointer  # the run's `compiler.runtime.abi.Runtime`, as 64-bit words
 
@@ -128,7 +127,7 @@ class Workspace(Elements, Protocol):
         """
 
 
-class Routine(Op):
+class CustomKernel(Op):
     """Writes its own loops. It is never run for a result without elements."""
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
@@ -143,11 +142,11 @@ class Routine(Op):
         """Operands whose memory the result may take, as each part is read before it is written."""
         return ()
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         raise NotImplementedError
 
 
-class External(Op):
+class RuntimeOp(Op):
     """Calls one of the runtime's entry points. See `compiler.runtime.abi`."""
 
     def site(self, instruction: Instruction) -> Site:

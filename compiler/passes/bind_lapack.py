@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite
 from compiler.lir.target import Target
 from compiler.ops.host_call import host_call
-from compiler.passes.rewrite import rewrite
 from compiler.runtime.host_calls import lapack
 
 
@@ -16,7 +16,7 @@ def bind_lapack(computation: Computation, target: Target) -> Computation:
         if not _calls_lapack(call):
             return None
         config = json.loads(call["config"]) | {"cpu": target.name}
-        return call.remade(call.operands, config=json.dumps(config))
+        return call.clone(call.operands, config=json.dumps(config))
 
     is_needed = any(_calls_lapack(x) for each in computation.walk() for x in each.instructions)
     return rewrite(computation, bound) if is_needed else computation

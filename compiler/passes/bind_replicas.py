@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.groups import Grid, GroupMode, Groups, spell_groups
+from compiler.hlo.groups import Grid, GroupMode, Groups, format_groups
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.ops.asynchronous import CollectiveStart
-from compiler.ops.collectives import CollectiveOp, collective_permute
+from compiler.hlo.rewrite import rewrite
+from compiler.ops.communication.asynchronous import CollectiveStart
+from compiler.ops.communication.collectives import CollectiveOp, collective_permute
+from compiler.ops.communication.replica_ids import ReplicaId, partition_id, replica_id
 from compiler.ops.elementwise import remainder
-from compiler.ops.replica_ids import ReplicaId, partition_id, replica_id
 from compiler.ops.structure import full_like
-from compiler.passes.rewrite import rewrite
 
 _COUNTS = ("replica_count", "num_partitions")
 _SPREAD_OPS = (CollectiveOp, CollectiveStart, ReplicaId)
@@ -96,7 +96,7 @@ def _bound(op: CollectiveOp, instruction: Instruction, grid: Grid) -> Instructio
     changes = {"channel_id": None, "use_global_device_ids": False}
     try:
         _check_members(op, groups, mode, grid.id_count(mode))
-        return instruction.remade(
+        return instruction.clone(
             instruction.operands,
             **{op.groups_attribute: grid.resolve(groups, mode)},
             **{key: value for key, value in changes.items() if key in op.attributes},
@@ -109,10 +109,10 @@ def _bound(op: CollectiveOp, instruction: Instruction, grid: Grid) -> Instructio
 def _check_members(op: CollectiveOp, groups: Groups, mode: GroupMode, count: int) -> None:
     named = {member for group in groups for member in group}
     if (last := max(named, default=0)) >= count:
-        raise op.error(f"{mode.value} {last} in {spell_groups(groups)} is outside [0, {count})")
+        raise op.error(f"{mode.value} {last} in {format_groups(groups)} is outside [0, {count})")
     if op.covers_everybody and len(named) < count:
         missing = min(set(range(count)) - named)
         raise op.error(
-            f"the groups {spell_groups(groups)} leave out {mode.value} {missing}; "
+            f"the groups {format_groups(groups)} leave out {mode.value} {missing}; "
             f"they must cover [0, {count})"
         )

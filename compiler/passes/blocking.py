@@ -4,7 +4,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
 from compiler.lir.index import Index
 from compiler.lir.target import L1_BYTES, L2_BYTES, Target
-from compiler.ops.internal import separable_chain, traced_offset, view_chain
+from compiler.ops.internal import offset_through_views, separable_chain, view_chain
 
 PARALLEL_CYCLES = 30_000  # less work than this does not repay waking a thread
 MIN_MATMUL_ROWS = 16  # in a block, so that the right operand is reused enough
@@ -32,7 +32,7 @@ def is_contiguous(x: Instruction, axis: int, lanes: int) -> bool:
     at = [Index.symbol(d, size) for d, size in enumerate(x.shape.dims)]
     width = min(lanes, x.shape.dims[axis])
     at[axis] = Index.symbol(axis, x.shape.dims[axis] // width) * width + Index.lane(width)
-    return traced_offset(view_chain(x), at).lane_stride() == 1
+    return offset_through_views(view_chain(x), at).lane_stride() == 1
 
 
 def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:
@@ -40,7 +40,7 @@ def panel_stride(rhs: Instruction, rows: int, target: Target) -> int | None:
     batch, k, n = rhs.shape.dims
     width, depth = min(n, tile_columns(rhs.shape.type, target)), Index.symbol(1, k)
     column = Index.symbol(2, -(-n // width)) * width + Index.lane(width)
-    offset = traced_offset(separable_chain(rhs), [Index.symbol(0, batch), depth, column])
+    offset = offset_through_views(separable_chain(rhs), [Index.symbol(0, batch), depth, column])
     stride = offset.terms.get(next(iter(depth.terms)), 0)
     if offset.lane_stride() != 1 or 1 in (offset - depth * stride).symbols():
         return None

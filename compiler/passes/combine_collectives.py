@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.rewrite import bottom_up, rebuild
 from compiler.hlo.shape import Shape
-from compiler.ops.assertion import assertion
-from compiler.ops.structure import members, packed
-from compiler.ops.traits import External
-from compiler.passes.rewrite import bottom_up, rebuilt
+from compiler.ops.host_call import assertion
+from compiler.ops.structure import members, pack_results
+from compiler.ops.traits import RuntimeOp
 
 MAX_OPERANDS = 256
 
@@ -42,7 +42,7 @@ def _batches(computation: Computation) -> list[list[Instruction]]:
 
 
 def _is_like(x: Instruction, first: Instruction) -> bool:
-    return x.op is first.op and isinstance(x.op, External) and x.op.can_combine(x, first)
+    return x.op is first.op and isinstance(x.op, RuntimeOp) and x.op.can_combine(x, first)
 
 
 def _combined(computation: Computation) -> Computation:
@@ -53,7 +53,7 @@ def _combined(computation: Computation) -> Computation:
 
     def carry_over(roots: Iterable[Instruction]) -> None:
         for old in post_order(roots, new):
-            new[old] = rebuilt(old, [new[x] for x in old.operands])
+            new[old] = rebuild(old, [new[x] for x in old.operands])
 
     for batch in batches:
         operands = [x for each in batch for x in each.operands]
@@ -61,10 +61,10 @@ def _combined(computation: Computation) -> Computation:
         if len(batch) > 1:
             shape = Shape.tuple_of(*(leaf for each in batch for leaf in each.shape.leaves()))
             declared = {"shape": shape} if "shape" in batch[0].attributes else {}
-            results = iter(members(batch[0].remade([new[x] for x in operands], **declared)))
+            results = iter(members(batch[0].clone([new[x] for x in operands], **declared)))
             for each in batch:
                 mine = [next(results) for _ in each.operands]
-                new[each] = packed(each.shape, mine)
+                new[each] = pack_results(each.shape, mine)
     carry_over(computation.instructions)
     root, body = new[computation.root], list(new.values())
     return Computation(computation.name, computation.parameters, root, body, computation.header)

@@ -9,23 +9,24 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite_with_users
 from compiler.hlo.types import F32, PRED, S32
 from compiler.lir.target import Target
 from compiler.ops.dot import DotAxes, dot, dot_axes
 from compiler.ops.elementwise import add, complex_, convert, converted, imag, or_, real
 from compiler.ops.internal import matmul, product, separable_chain, stored, view_chain
-from compiler.ops.movement import (
-    concatenated,
+from compiler.ops.movement import concatenated, padded, sliced
+from compiler.ops.reduction import reduced
+from compiler.ops.structure import (
+    broadcast_to,
+    full_like,
     inverse_permutation,
-    moved,
-    padded,
+    move_axis,
     reshaped,
-    sliced,
+    summed,
     transpose,
     transposed,
 )
-from compiler.ops.reduction import reduced, summed
-from compiler.ops.structure import broadcast_to, full_like
 from compiler.ops.traits import Movement
 from compiler.passes.blocking import (
     MIN_SPLIT_ROWS,
@@ -35,7 +36,6 @@ from compiler.passes.blocking import (
     stays_in_cache,
     tile_columns,
 )
-from compiler.passes.rewrite import rewrite_with_users
 from compiler.passes.while_loops import invariant_values
 
 MIN_TILE_SIDE = 3  # rows or columns
@@ -221,7 +221,7 @@ def _beneath_views(x: Instruction, change: Callable[[Instruction], Instruction])
     """Changes the element type beneath any movements that repeat or reorder, which are free."""
     if not isinstance(x.op, Movement) or x.operands[0].shape.size > x.shape.size:
         return change(x)
-    return x.remade([_beneath_views(x.operands[0], change)])
+    return x.clone([_beneath_views(x.operands[0], change)])
 
 
 def _unwidened(x: Instruction) -> Instruction:
@@ -250,8 +250,8 @@ def _as_batch(x: Instruction, parts: int) -> Instruction:
     """[batch, free, k] as [batch * parts, free, k / parts]."""
     batch, free, k = x.shape.dims
     if batch == 1:
-        return moved(reshaped(x, (free, parts, k // parts)), 1, 0)
-    cut = moved(reshaped(x, (batch, free, parts, k // parts)), 2, 1)
+        return move_axis(reshaped(x, (free, parts, k // parts)), 1, 0)
+    cut = move_axis(reshaped(x, (batch, free, parts, k // parts)), 2, 1)
     return reshaped(cut, (batch * parts, free, k // parts))
 
 

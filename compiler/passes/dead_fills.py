@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite
 from compiler.ops.control import while_
 from compiler.ops.dynamic_slice import dynamic_update_slice
 from compiler.ops.elementwise import add, subtract
 from compiler.ops.internal import unset
 from compiler.ops.structure import tuple_, uniform_value
-from compiler.passes.rewrite import rewrite
 from compiler.passes.while_loops import counted_values, member_number
 
 MIN_BYTES = 1024
@@ -26,7 +26,7 @@ def _without_fills(loop: Instruction) -> Instruction | None:
     if not (covered := {number for number in large if _is_overwritten(loop, number)}):
         return None
     state = (unset(shape=x.shape) if n in covered else x for n, x in enumerate(initial))
-    return loop.remade([tuple_(*state)])
+    return loop.clone([tuple_(*state)])
 
 
 def _is_overwritten(loop: Instruction, number: int) -> bool:

@@ -9,10 +9,10 @@ import json
 from collections.abc import Sequence
 
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite_with_users
 from compiler.ops.host_call import host_call
 from compiler.ops.linalg.direct_call import direct_call
 from compiler.ops.structure import get_tuple_element
-from compiler.passes.rewrite import rewrite_with_users
 
 _CALLS = host_call, direct_call
 # For each routine, the results that it can skip when its `mode` is "N".
@@ -33,4 +33,4 @@ def _without_vectors(call: Instruction, users: Sequence[Instruction]) -> Instruc
         return None
     if any(x.op is not get_tuple_element or x["index"] in _VECTORS[call["target"]] for x in users):
         return None
-    return call.remade(call.operands, config=json.dumps(json.loads(call["config"]) | {"mode": "N"}))
+    return call.clone(call.operands, config=json.dumps(json.loads(call["config"]) | {"mode": "N"}))

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import call
-from compiler.ops.movement import inverse_permutation, transposed
-from compiler.ops.structure import members, parameter, tuple_
+from compiler.ops.structure import inverse_permutation, members, parameter, transposed, tuple_
 
 
 def apply_layouts(

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import MAX_RANK
 from compiler.ops.internal import product, short_reduce
-from compiler.ops.movement import concatenated, reshaped, resized, sliced
+from compiler.ops.movement import concatenated, sliced
 from compiler.ops.reduction import combining_op, reduce, reduced
-from compiler.ops.structure import unpacked
+from compiler.ops.structure import replace_dim, reshaped, unpack_results
 
 MAX_SHORT = 9
 MAX_SHORT_ROW = 4  # along the last axis, where unrolling makes loads strided
@@ -58,7 +58,7 @@ def _split(instruction: Instruction) -> Instruction | None:
     )
     partial = reduced(whole, op, [d + (d >= axis) for d in axes])
     before = sum(d not in axes for d in range(axis))
-    total = instruction.remade([partial, initial], dimensions=(before,))
+    total = instruction.clone([partial, initial], dimensions=(before,))
     if covered == dims[axis]:
         return total
     rest = _each_factor(x, lambda y: sliced(y, axis, covered, dims[axis]))
@@ -78,7 +78,7 @@ def _part_length(dims: Sequence[int], axes: Sequence[int], axis: int, rows: int)
 
 
 def _in_parts(x: Instruction, axis: int, parts: int) -> Instruction:
-    return reshaped(x, resized(x.shape.dims, axis, parts, x.shape.dims[axis] // parts))
+    return reshaped(x, replace_dim(x.shape.dims, axis, parts, x.shape.dims[axis] // parts))
 
 
 def _side_by_side(instruction: Instruction) -> Instruction | None:
@@ -93,9 +93,9 @@ def _side_by_side(instruction: Instruction) -> Instruction | None:
         return None
     rows, covered = [reshaped(x, [size]) for x in arrays], size // STRETCHES * STRETCHES
     stretches = [_in_parts(sliced(x, 0, 0, covered), 0, STRETCHES) for x in rows]
-    partial = unpacked(instruction.remade([*stretches, *initial], dimensions=(1,)))
+    partial = unpack_results(instruction.clone([*stretches, *initial], dimensions=(1,)))
     rest = [concatenated([p, sliced(x, 0, covered, size)], 0) for p, x in zip(partial, rows)]
-    return instruction.remade([*rest, *initial], dimensions=(0,))
+    return instruction.clone([*rest, *initial], dimensions=(0,))
 
 
 def _each_factor(x: Instruction, view: Callable[[Instruction], Instruction]) -> Instruction:

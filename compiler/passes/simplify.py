@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from compiler.evaluator.interpreter import Evaluation
+from compiler.evaluator import Interpreter
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.rewrite import Rule, copy_instruction, with_callees
 from compiler.hlo.types import C128, F64
 from compiler.ops.control import Call
-from compiler.ops.elementwise import PerElement, abs_, multiply, sqrt
+from compiler.ops.elementwise import ScalarOp, abs_, multiply, sqrt
 from compiler.ops.internal import stored
 from compiler.ops.structure import broadcast, broadcast_to, constant, full_like, literal
 from compiler.ops.traits import Indexed, Pointwise
-from compiler.passes.rewrite import Rule, copied, with_callees
 
 MAX_FOLDED_ELEMENTS = 1024
 
@@ -62,7 +62,7 @@ class _Graph:
     def _add(self, old: Instruction, operands: tuple[Instruction, ...]) -> Instruction:
         if isinstance(old.op, Call):
             return self.inline(next(old.called), operands)
-        instruction = copied(old, operands, with_callees(old, self._module.simplified))
+        instruction = copy_instruction(old, operands, with_callees(old, self._module.simplified))
         if instruction.has_effect and not instruction.op.is_idempotent:
             return self._settle(instruction)
         key = (instruction.op, operands, _attribute_values(instruction))
@@ -123,13 +123,13 @@ def _folded(instruction: Instruction) -> Instruction | None:
         return None
     if instruction.shape.size > MAX_FOLDED_ELEMENTS or _depends_on_the_cpu(instruction):
         return None
-    return literal(Evaluation().step(instruction, [x["literal"].array for x in operands]))
+    return literal(Interpreter().step(instruction, [x["literal"].array for x in operands]))
 
 
 def _depends_on_the_cpu(instruction: Instruction) -> bool:
     """Whether NumPy's last bit depends on which of its SIMD loops this machine runs."""
     op, type = instruction.op, instruction.operands[0].shape.type
-    if isinstance(op, PerElement) and op.transcendental:  # narrower types are computed in these
+    if isinstance(op, ScalarOp) and op.transcendental:  # narrower types are computed in these
         return type is C128 or (type is F64 and op is not sqrt)
     return type.is_complex and op in (multiply, abs_)
 
@@ -148,4 +148,4 @@ def _broadcast_last(instruction: Instruction) -> Instruction | None:
     small = [
         x.operands[0] if x["dimensions"] else broadcast_to(x.operands[0], dims) for x in operands
     ]
-    return broadcast_to(instruction.remade(small), instruction.shape.dims, along)
+    return broadcast_to(instruction.clone(small), instruction.shape.dims, along)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import replace_instructions
 from compiler.hlo.shape import Shape
-from compiler.ops.assertion import assertion
-from compiler.ops.control import after_all, call, while_
+from compiler.ops.control import call, while_
 from compiler.ops.elementwise import add, compare
+from compiler.ops.host_call import assertion
 from compiler.ops.internal import stored
 from compiler.ops.structure import (
+    after_all,
     broadcast,
     computation_of,
     constant,
@@ -23,7 +25,6 @@ from compiler.ops.structure import (
     uniform_value,
 )
 from compiler.ops.traits import Indexed, Movement, Pointwise
-from compiler.passes.rewrite import substituted
 
 MAX_UNROLLED_TRIPS = 16
 MAX_UNROLLED_INSTRUCTIONS = 1000
@@ -208,7 +209,7 @@ def hoist_invariants(loop: Instruction) -> Instruction | None:
     body, [initial] = loop["body"], loop.operands
     before = Computation("invariants", body.parameters, tuple_(*hoisted))
     given = [parameter(number=1 + n, shape=x.shape) for n, x in enumerate(hoisted)]
-    rest = substituted(body, dict(zip(hoisted, given)), [*body.parameters, *given])
+    rest = replace_instructions(body, dict(zip(hoisted, given)), [*body.parameters, *given])
     count = len(initial.operands)
 
     def to_old(state: State) -> Instruction:

@@ -2,7 +2,7 @@
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.ops.custom_call import PYTHON_CALLBACKS, custom_call
+from compiler.ops.custom_calls.record import PYTHON_CALLBACKS, custom_call
 
 _MAX_CALLBACKS = 1 << 16
 

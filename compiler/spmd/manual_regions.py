@@ -13,12 +13,20 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.collectives import all_gather
-from compiler.ops.custom_call import IDENTITIES, SHARD_BOUNDARIES, TO_SHARDS, custom_call
+from compiler.ops.communication.collectives import all_gather
+from compiler.ops.communication.replica_ids import partition_id
+from compiler.ops.custom_calls.record import IDENTITIES, SHARD_BOUNDARIES, TO_SHARDS, custom_call
 from compiler.ops.dynamic_slice import dynamic_slice
-from compiler.ops.movement import reshaped, transposed
-from compiler.ops.replica_ids import partition_id
-from compiler.ops.structure import get_tuple_element, literal, member, members, parameter, tuple_
+from compiler.ops.structure import (
+    get_tuple_element,
+    literal,
+    member,
+    members,
+    parameter,
+    reshaped,
+    transposed,
+    tuple_,
+)
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.sharding_text import (
     Mesh,
@@ -90,7 +98,7 @@ class _Localizer:
         for old in module.parameters:
             if old in split:
                 shape, tiling = split[old]
-                parameters.append(old.remade([], shape=shape))
+                parameters.append(old.clone([], shape=shape))
                 new[old] = self._gathered(parameters[-1], tiling)
                 tilings.append(tiling)
             else:
@@ -142,7 +150,7 @@ class _Localizer:
             else:
                 changes = self._changed_callees(old)
                 same = not changes and tuple(operands) == old.operands
-                new[old] = old if same else old.remade(operands, **changes)
+                new[old] = old if same else old.clone(operands, **changes)
                 if new[old].has_effect:
                     effects.append(new[old])
         return effects

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.collectives import all_reduce
+from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.structure import get_tuple_element, tuple_
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.sharding_text import read_sharding
-from compiler.text.numbers import inside
-from compiler.text.scanner import split_commas
+from compiler.text.scanner import inside, split_commas
 
 
 def is_pmap(module: Computation) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.attributes import Form
+from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.spmd.manual_regions import localize, region_devices
@@ -11,7 +11,7 @@ from compiler.spmd.optimised_dumps import parameter_tilings, result_tilings
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.signature import flattened
 from compiler.text.groups import device_count
-from compiler.text.numbers import read_integer
+from compiler.text.scanner import read_integer
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _replicas_named(module: Computation) -> int:
     for computation in module.walk():
         for instruction in computation.instructions:
             for key, attribute in instruction.op.attributes.items():
-                if attribute.form is Form.GROUPS:
+                if attribute.form is AttrType.GROUPS:
                     highest = max([highest, *(m for group in instruction[key] for m in group)])
     return device_count((highest + 1,))
 

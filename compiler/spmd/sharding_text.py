@@ -10,9 +10,14 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 from compiler.text.groups import arrange, axis_stride_and_size, device_count, read_device_order
-from compiler.text.numbers import inside, read_integer, read_integers
-from compiler.text.scanner import excerpt, split_commas
-from compiler.text.strings import unquote
+from compiler.text.scanner import (
+    excerpt,
+    inside,
+    read_integer,
+    read_integers,
+    split_commas,
+    unquote,
+)
 
 _DEVICES = re.compile(r"devices=\[([^\]]*+)\](?:<=)?(\[[^\]]*+\](?:T\([^)]*+\))?|[0-9,]++)")
 _NAMED_MESH = r"mesh\[([^\]]*+)\](?:,\s*+device_ids=\(([^{}]*)\))?,\s*+"

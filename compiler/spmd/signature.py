@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.control import after_all, call
-from compiler.ops.structure import members, tuple_
+from compiler.ops.control import call
+from compiler.ops.structure import after_all, members, tuple_
 
 
 def flattened(computation: Computation) -> Computation:
@@ -20,7 +20,7 @@ def flattened(computation: Computation) -> Computation:
         if not shape.is_array:
             parts = [argument(element, like) for element in shape.elements]
             return tuple_(*parts) if shape.is_tuple else after_all()
-        parameters.append(like.remade([], number=len(parameters), shape=shape))
+        parameters.append(like.clone([], number=len(parameters), shape=shape))
         return parameters[-1]
 
     called = call(*(argument(p.shape, p) for p in computation.parameters), to_apply=computation)

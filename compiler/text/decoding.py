@@ -1,12 +1,11 @@
 """From a file's contents to HLO text, with advice for the formats that are mistaken for it."""
 
+import json
 import re
 import reprlib
 from typing import Any
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
-from compiler.text.encoding import decode_text
-from compiler.text.scanner import OR_STOP
 
 MAX_TEXT_LENGTH = 1 << 30
 _SIGNATURE_LENGTH = 4096  # another format shows within so many characters
@@ -21,7 +20,7 @@ _OTHER_FORMATS = (
     # Not NUL, which fills a damaged file in UTF-16 too.
     (r"[\x01-\x08\x0e-\x19]", "binary data, perhaps a serialized HLO proto", _FROM_PROTO),
     (
-        rf"\A(\s|//[^\n]*+{OR_STOP})*+"
+        r"\A(\s|//[^\n]*\n)*"
         r"(#\w+ = |\"?(builtin\.)?module\"? ?(@|attributes|\(\)|\{\s*func)|func\.func)",
         "StableHLO (MLIR)",
         f'pass "hlo" to as_text, as in {_FROM_JAX}',
@@ -29,6 +28,20 @@ _OTHER_FORMATS = (
     (r'\A\s*(name: "|hlo_module \{)', "an HLO proto in text format", _FROM_PROTO),
     (r"\A\s*(\{ lambda |let \w+ = \{ lambda )", "a jaxpr", f"use {_FROM_JAX}"),
 )
+
+
+def decode_text(contents: str | bytes) -> str:
+    """UTF-8 or UTF-16, strictly. The result has no byte-order mark, and plain line ends."""
+    try:
+        if not isinstance(contents, str):
+            contents = contents.decode(json.detect_encoding(contents))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(
+            f"line {line}: the byte {error.object[error.start]:#04x} is not valid "
+            f"{error.encoding.upper()} ({error.reason}); save the file as UTF-8"
+        ) from None
+    return contents.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode(contents: str | bytes) -> str:

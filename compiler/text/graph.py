@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.ops.structure import constant, parameter
 from compiler.text.literals import print_array
-from compiler.text.names import inert
+from compiler.text.names import sanitize
 from compiler.text.printer import print_attributes
 
 _MAX_LINE = 60
@@ -17,7 +17,10 @@ def print_graph(computation: Computation) -> str:
     computations = computation.walk()
     pairs = [(c, instruction) for c in computations for instruction in c.instructions]
     nodes = {pair: f"n{number}" for number, pair in enumerate(pairs)}
-    lines = [f'digraph "{inert(computation.name)}" {{', '  node [shape=box, fontname="monospace"];']
+    lines = [
+        f'digraph "{sanitize(computation.name)}" {{',
+        '  node [shape=box, fontname="monospace"];',
+    ]
     for number, current in enumerate(computations):
         lines += [f"  subgraph cluster_{number} {{", f"    label={_label([current.name])};"]
         lines += [f"    {nodes[current, i]} [{_style(current, i)}];" for i in current.instructions]

@@ -9,8 +9,7 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.groups import Groups
 from compiler.hlo.shape import MAX_RANK
 from compiler.hlo.types import Array
-from compiler.text.numbers import inside, read_integer, read_integers
-from compiler.text.scanner import excerpt, split_commas
+from compiler.text.scanner import excerpt, inside, read_integer, read_integers, split_commas
 
 MAX_DEVICES = 1 << 16
 

@@ -6,7 +6,7 @@ _MAX_LENGTH = 120
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.\-]")
 
 
-def inert(name: str) -> str:
+def sanitize(name: str) -> str:
     """`name` with only letters, digits and `_.-`, starting with a letter or `_`."""
     safe = _UNSAFE.sub("_", name[:_MAX_LENGTH])
     return safe if safe[:1].isalpha() or safe[:1] == "_" else f"_{safe}"
@@ -19,7 +19,7 @@ class Namer:
         self._last_suffix: dict[str, int] = {}
 
     def fresh(self, wish: str) -> str:
-        name = stem = inert(wish)
+        name = stem = sanitize(wish)
         while name in self._last_suffix:
             self._last_suffix[stem] += 1
             name = f"{stem}.{self._last_suffix[stem]}"

@@ -11,19 +11,16 @@ from compiler.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from compiler.hlo.attributes import REQUIRED, Form
-from compiler.hlo.instruction import NOTHING, Computation, Instruction, check_limits
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import REQUIRED, AttrType
+from compiler.hlo.instruction import NOTHING, Computation, Instruction, Op, check_limits
 from compiler.hlo.shape import Shape
 from compiler.ops.catalogue import OPS
 from compiler.ops.structure import constant, literal, parameter, tuple_
-from compiler.text.attributes import RESPELLED, WITHOUT_EFFECT, WITHOUT_EFFECT_ON
+from compiler.text.attributes import RESPELLED, SPELLINGS, WITHOUT_EFFECT, WITHOUT_EFFECT_ON
 from compiler.text.decoding import decode
-from compiler.text.forms import SPELLINGS
 from compiler.text.literals import read_array
-from compiler.text.numbers import inside, read_integer
 from compiler.text.repeats import Repeats, Scope
-from compiler.text.scanner import NAME, Scanner, excerpt, split_commas
+from compiler.text.scanner import NAME, Scanner, excerpt, inside, read_integer, split_commas
 from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
 from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
@@ -63,7 +60,7 @@ class _Parser:
         self._sources = SourceReader(scanner)
         self._repeats = Repeats(scanner, self._sources)
         self._shapes = ShapeReader()
-        self._values: dict[tuple[Form, str], Any] = {}
+        self._values: dict[tuple[AttrType, str], Any] = {}
         self._computations: dict[str, Computation] = {}
         self._unsupported: dict[str, list[Token]] = {}
         self._bodies_in_place = 0
@@ -232,9 +229,9 @@ class _Parser:
             form = attribute.form
             if form in _FROM_RESULT:
                 values[key] = _FROM_RESULT[form](declared)
-            elif form is Form.OPERAND_LAYOUT:
+            elif form is AttrType.OPERAND_LAYOUT:
                 values[key] = operands[0][1].with_layout.layout if operands else None
-            elif form is Form.NUMBER:
+            elif form is AttrType.NUMBER:
                 values[key] = self._read(read_integer, statement.arguments)
             elif key in statement.attributes:
                 values[key] = self._value(key, form, statement.attributes[key])
@@ -261,13 +258,13 @@ class _Parser:
             "if it does not affect the result, delete it"
         )
 
-    def _value(self, key: str, form: Form, token: Token) -> Any:
-        if form is Form.COMPUTATION:
+    def _value(self, key: str, form: AttrType, token: Token) -> Any:
+        if form is AttrType.COMPUTATION:
             return self._callee(key, token)
-        if form is Form.COMPUTATIONS:
+        if form is AttrType.COMPUTATIONS:
             listed = Token(self._read(inside, token, f"{key}: "), token.position + 1)
             return tuple(self._callee(key, part) for part in self._parts(listed))
-        if form is Form.SHAPE:
+        if form is AttrType.SHAPE:
             return self._read(self._shapes.read, token, f"{key}: ").with_layout
         if (form, token.text) not in self._values:
             self._values[form, token.text] = self._read(SPELLINGS[form].read, token, f"{key}: ")
@@ -322,10 +319,10 @@ class _Parser:
         return UnimplementedError("\n".join(lines))
 
 
-_FROM_RESULT: Mapping[Form, Callable[[DeclaredShape], Any]] = {
-    Form.RESULT_SHAPE: lambda declared: declared.shape,
-    Form.RESULT_LAYOUT: lambda declared: declared.with_layout.layout,
-    Form.RESULT_TYPE: lambda declared: next(declared.shape.leaves(), declared.shape).type,
+_FROM_RESULT: Mapping[AttrType, Callable[[DeclaredShape], Any]] = {
+    AttrType.RESULT_SHAPE: lambda declared: declared.shape,
+    AttrType.RESULT_LAYOUT: lambda declared: declared.with_layout.layout,
+    AttrType.RESULT_TYPE: lambda declared: next(declared.shape.leaves(), declared.shape).type,
 }
 
 

@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from compiler.hlo.attributes import Form
+from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
-from compiler.ops.custom_call import custom_call, declared_shape
-from compiler.text.forms import SPELLINGS
+from compiler.ops.custom_calls.record import custom_call, declared_shape
+from compiler.text.attributes import SPELLINGS
 from compiler.text.literals import print_array
-from compiler.text.names import Namer, inert
+from compiler.text.names import Namer, sanitize
+from compiler.text.scanner import quote
 from compiler.text.sources import print_metadata
-from compiler.text.strings import quote
 
 Layout = tuple[int, ...] | None
 
-_NOT_WRITTEN = {Form.NUMBER, Form.LITERAL, Form.RESULT_SHAPE, Form.RESULT_TYPE}
-_NOT_WRITTEN |= {Form.RESULT_LAYOUT, Form.OPERAND_LAYOUT}
+_NOT_WRITTEN = {AttrType.NUMBER, AttrType.LITERAL, AttrType.RESULT_SHAPE, AttrType.RESULT_TYPE}
+_NOT_WRITTEN |= {AttrType.RESULT_LAYOUT, AttrType.OPERAND_LAYOUT}
 # XLA insists on these even at their default.
 _ALWAYS_WRITTEN = {
     "algorithm",
@@ -57,14 +57,14 @@ def print_attributes(instruction: Instruction, names: dict[Computation, str]) ->
             yield f"{key}={_print_value(attribute.form, value, names)}"
 
 
-def _print_value(form: Form, value: Any, names: dict[Computation, str]) -> str:
+def _print_value(form: AttrType, value: Any, names: dict[Computation, str]) -> str:
     return SPELLINGS[form].write(value) if form in SPELLINGS else _print_anything(value, names)
 
 
 def _print_anything(value: Any, names: dict[Computation, str]) -> str:
     """The attributes of the compiler's own ops are for people to read, and may be any value."""
     if isinstance(value, Computation):
-        return names.get(value) or inert(value.name)
+        return names.get(value) or sanitize(value.name)
     if isinstance(value, tuple | list):
         return f"{{{', '.join(_print_anything(item, names) for item in value)}}}"
     if isinstance(value, Shape):
@@ -73,12 +73,12 @@ def _print_anything(value: Any, names: dict[Computation, str]) -> str:
 
 
 def _legal(name: str) -> str:
-    name = inert(name)
+    name = sanitize(name)
     name = f"a{name[1:]}" if name.startswith("__") else name
     return f"{name}_" if _RESERVED.fullmatch(name) else name
 
 
-def _attribute_of_form(instruction: Instruction, *forms: Form) -> list[Any]:
+def _attribute_of_form(instruction: Instruction, *forms: AttrType) -> list[Any]:
     return [instruction[k] for k, a in instruction.op.attributes.items() if a.form in forms]
 
 
@@ -102,7 +102,7 @@ class _Printer:
         names: dict[Instruction, str] = {}
         for instruction in computation.instructions:
             operands = [names[operand] for operand in instruction.operands]
-            for layout in _attribute_of_form(instruction, Form.OPERAND_LAYOUT):
+            for layout in _attribute_of_form(instruction, AttrType.OPERAND_LAYOUT):
                 if layout != layouts[first := instruction.operands[0]]:
                     operands[0] = copy = "%" + self._namer.fresh("copy")
                     yield f"  {copy} = {first.shape.with_layout(layout)} copy({names[first]})"
@@ -114,11 +114,13 @@ class _Printer:
         yield "}"
 
     def _application(self, instruction: Instruction, operands: list[str]) -> str:
-        for value in _attribute_of_form(instruction, Form.NUMBER, Form.LITERAL):
+        for value in _attribute_of_form(instruction, AttrType.NUMBER, AttrType.LITERAL):
             operands = [print_array(value.array) if isinstance(value, Literal) else str(value)]
         parts = [f"{instruction.op.name}({', '.join(operands)})"]
         parts += print_attributes(instruction, self._computations)
-        if () in _attribute_of_form(instruction, Form.PADDING):  # XLA cannot spell a scalar's pad
+        if () in _attribute_of_form(
+            instruction, AttrType.PADDING
+        ):  # XLA cannot spell a scalar's pad
             parts = [f"copy({operands[0]})"]
         parts += [f"{key}={value}" for key, value in instruction.annotations.items()]
         if instruction.source and any(instruction.source):
@@ -141,8 +143,8 @@ def _layouts(computation: Computation) -> dict[Instruction, Layout]:
     """The layouts that carry meaning, as around a bitcast. The first claim on a value wins."""
     layouts: dict[Instruction, Layout] = {}
     for instruction in computation.instructions:
-        for layout in _attribute_of_form(instruction, Form.RESULT_LAYOUT):
+        for layout in _attribute_of_form(instruction, AttrType.RESULT_LAYOUT):
             layouts[instruction] = layout
-        for layout in _attribute_of_form(instruction, Form.OPERAND_LAYOUT):
+        for layout in _attribute_of_form(instruction, AttrType.OPERAND_LAYOUT):
             layouts.setdefault(instruction.operands[0], layout)
     return layouts

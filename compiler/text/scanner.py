@@ -130,3 +130,63 @@ def split_commas(text: str) -> list[str]:
             raise InvalidArgumentError(f"unmatched {next_character} in {excerpt(text)}")
     last = text[start:].strip()
     return [*parts, last] if last or parts else []
+
+
+_INTEGER = re.compile(r"\s*+[-+]?[0-9]{1,19}\s*+")
+
+
+def read_integer(text: str) -> int:
+    if not _INTEGER.fullmatch(text) or not -(1 << 63) <= (value := int(text.strip())) < 1 << 63:
+        raise InvalidArgumentError(f"expected an integer of 64 bits, got {excerpt(text.strip())}")
+    return value
+
+
+def read_integers(text: str, separator: str = ",") -> tuple[int, ...]:
+    return tuple(map(read_integer, text.split(separator))) if text.strip() else ()
+
+
+def inside(text: str, brackets: str = "{}") -> str:
+    """What stands between the brackets that must enclose `text`."""
+    if text[:1] + text[-1:] != brackets:
+        raise InvalidArgumentError(f"expected {'...'.join(brackets)}, got {excerpt(text)}")
+    return text[1:-1]
+
+
+_ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))", re.DOTALL)
+_LETTERS = {
+    b"a": b"\a",
+    b"b": b"\b",
+    b"f": b"\f",
+    b"n": b"\n",
+    b"r": b"\r",
+    b"t": b"\t",
+    b"v": b"\v",
+}
+_UNPRINTABLE = re.compile(r'[^ -~]|["\\]')
+
+
+def unquote(text: str) -> str:
+    """What a quoted string holds. Text with no quotes stands for itself."""
+    if len(text) < 2 or text[0] != '"' or text[-1] != '"':
+        return text
+    if "\\" not in text:
+        return text[1:-1]
+    data = _ESCAPE.sub(_unescape, text[1:-1].encode(errors="backslashreplace"))
+    return data.decode(errors="backslashreplace")  # escapes may spell bytes that are no text
+
+
+def quote(text: str) -> str:
+    return f'"{_UNPRINTABLE.sub(_escape, text)}"'
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    octal, hexadecimal, letter = match.groups()
+    if letter:
+        return _LETTERS.get(letter, letter)
+    return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
+
+
+def _escape(match: re.Match[str]) -> str:
+    if match[0] in '"\\':
+        return "\\" + match[0]
+    return "".join(f"\\{byte:03o}" for byte in match[0].encode(errors="backslashreplace"))

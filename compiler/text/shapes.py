@@ -6,8 +6,7 @@ from typing import NamedTuple
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import F16, S8, TYPES_BY_NAME, ElementType
-from compiler.text.numbers import inside, read_integers
-from compiler.text.scanner import OR_STOP, excerpt, split_commas
+from compiler.text.scanner import OR_STOP, excerpt, inside, read_integers, split_commas
 
 ARRAY_SHAPE = rf"\w++\[[^\[\]]*+\](?:\{{[^{{}}]*+\}}{OR_STOP})?+"
 

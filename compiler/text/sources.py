@@ -3,8 +3,7 @@
 import re
 
 from compiler.hlo.instruction import Source
-from compiler.text.scanner import STRING, Scanner
-from compiler.text.strings import quote, unquote
+from compiler.text.scanner import STRING, Scanner, quote, unquote
 
 _TABLE = re.compile(r"\s*+(FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*+[{(])")
 _ROW = re.compile(rf"\s*+([0-9]{{1,9}})\s++({STRING}|\{{[^{{}}]*+\}})")

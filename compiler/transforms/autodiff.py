@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.rewrite import substitute
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
 from compiler.ops.control import conditional, while_
-from compiler.ops.elementwise import abs_, chosen, compared, conjugated, converted, multiply, sqrt
+from compiler.ops.elementwise import abs_, compared, conjugated, converted, multiply, selected, sqrt
 from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
 from compiler.ops.traits import Movement
-from compiler.passes.rewrite import substitute
 from compiler.transforms.cotangents import Cotangent, accumulated, dense, nested, non_zeros, rounded
 from compiler.transforms.structured import Scan, ScanBody, Tupled, branched
-from compiler.transforms.subgraphs import extracted, placeholder, upstream
+from compiler.transforms.subgraphs import extract_function, placeholder, upstream
 
 _STOP = "stop_gradient"
 
@@ -41,7 +41,7 @@ def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
         if wanted[number]
     ]
     results, in_order = [*sweep.results, *gradients], [*sweep.forward, *sweep.backward]
-    return extracted(f"{function.name}_gradient", function.parameters, results, in_order)
+    return extract_function(f"{function.name}_gradient", function.parameters, results, in_order)
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def _past_root(x: Instruction, cotangent: Instruction) -> tuple[Instruction, Ins
         return None
     root = x.operands[0]
     if root.op is sqrt:
-        return root.operands[0], chosen(compared(root, root, "EQ"), cotangent, math.nan)
+        return root.operands[0], selected(compared(root, root, "EQ"), cotangent, math.nan)
     if root.op is abs_ and (z := root.operands[0]).shape.type.is_complex:
         return z, converted(cotangent * 2, z.shape.type) * conjugated(z)
     return None
@@ -212,7 +212,7 @@ def _through_loop(
 
     invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + slices])
     kept = sweep.residuals([*invariant, *(step.parameters[n] for n in slices)])
-    keeping = extracted(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
+    keeping = extract_function(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
     forward = replace(scan, step=keeping)(operands)
     stacks = scan.results(members(forward))[len(sweep.results) :]
 
@@ -224,7 +224,9 @@ def _through_loop(
     inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
     results = {n: dense(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
     results |= {n: sweep.cotangents[n] for n in summed + slices if n in sweep.cotangents}
-    pullback = extracted(f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects)
+    pullback = extract_function(
+        f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects
+    )
     backward = Scan(pullback, len(carried), len(rows), scan.length, not scan.reverse)
     shares = dict(zip(results, backward.results(members(backward([*inputs.values()])))))
     return [[shares.get(n) for n in range(len(cotangent))]], forward
@@ -281,11 +283,13 @@ def _through_branches(
     keeping, pullbacks = [], []
     for f, sweep, own in zip(functions, sweeps, kept):
         given = [x if group is own else full_like(x, 0) for group in kept for x in group]
-        keeping.append(extracted(f.name, f.parameters, [*sweep.results, *given], sweep.forward))
+        keeping.append(
+            extract_function(f.name, f.parameters, [*sweep.results, *given], sweep.forward)
+        )
         taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
         inputs = [*f.parameters, *seeds.values(), *taken]
         results = [dense(sweep.cotangents.get(n), operands[n].shape) for n in reached]
-        pullbacks.append(extracted(f"{f.name}_pullback", inputs, results, sweep.effects))
+        pullbacks.append(extract_function(f"{f.name}_pullback", inputs, results, sweep.effects))
     forward = branched(predicate, keeping, operands)
     arguments = [*operands, *(cotangent[n] for n in seeds), *members(forward)[len(cotangent) :]]
     shares = dict(zip(reached, members(branched(predicate, pullbacks, arguments))))

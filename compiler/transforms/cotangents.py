@@ -9,8 +9,8 @@ from compiler.hlo.shape import Shape
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import add, converted
 from compiler.ops.indexing import scatter
-from compiler.ops.reduction import combining_op, reducer
-from compiler.ops.structure import full, members, tuple_, uniform_value
+from compiler.ops.reduction import combining_op
+from compiler.ops.structure import full, members, reducer, tuple_, uniform_value
 
 # None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
 Cotangent: TypeAlias = Any  # Instruction | list[Cotangent] | None
@@ -47,7 +47,7 @@ def _added_in_place(total: Instruction, share: Instruction) -> Instruction | Non
         if combining_op(share["to_apply"]) is not add:
             return None
         _, indices, update = share.operands
-        return share.remade([total, indices, converted(update, type)], to_apply=reducer(add, type))
+        return share.clone([total, indices, converted(update, type)], to_apply=reducer(add, type))
     _, update, *starts = share.operands
     held = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
     return dynamic_update_slice(total, held + converted(update, type), *starts)

@@ -15,9 +15,16 @@ from compiler.hlo.types import S32
 from compiler.ops.control import conditional, while_
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import compared
-from compiler.ops.movement import reshaped
-from compiler.ops.structure import computation_of, full, members, parameter, scalar, tuple_
-from compiler.transforms.subgraphs import inlined
+from compiler.ops.structure import (
+    computation_of,
+    full,
+    members,
+    parameter,
+    reshaped,
+    scalar,
+    tuple_,
+)
+from compiler.transforms.subgraphs import inline_function
 
 Item = TypeVar("Item")
 
@@ -75,7 +82,7 @@ class ScanBody(Computation):
         carries, sliced, fixed = scan.parts(values)
         stacks, counter = scan.results(values)[scan.carries :], values[-1]
         row = scan.length - 1 - counter if scan.reverse else counter
-        step = inlined(scan.step, [*carries, *(_row_of(x, row) for x in sliced), *fixed])
+        step = inline_function(scan.step, [*carries, *(_row_of(x, row) for x in sliced), *fixed])
         carries, outputs = step.results[: scan.carries], step.results[scan.carries :]
         stacks = [_with_row(stack, row, output) for stack, output in zip(stacks, outputs)]
         root = tuple_(*carries, *sliced, *fixed, *stacks, counter + 1)
@@ -99,7 +106,7 @@ class Tupled(Computation):
     def __init__(self, function: Computation) -> None:
         self.function = function
         arguments = parameter(number=0, shape=Shape.tuple_of(*function.program_shape.parameters))
-        body = inlined(function, members(arguments))
+        body = inline_function(function, members(arguments))
         super().__init__(function.name, [arguments], body.root, body.instructions)
 
 

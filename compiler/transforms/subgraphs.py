@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
+from compiler.hlo.rewrite import substitute
 from compiler.hlo.shape import Shape
 from compiler.ops.structure import members, parameter, tuple_
-from compiler.passes.rewrite import substitute
 
 
 class Upstream(NamedTuple):
@@ -38,11 +38,11 @@ def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) 
 
 
 def placeholder(shape: Shape) -> Instruction:
-    """A value that `extracted` will turn into a parameter."""
+    """A value that `extract_function` will turn into a parameter."""
     return parameter(number=0, shape=shape)
 
 
-def extracted(
+def extract_function(
     name: str,
     inputs: Sequence[Instruction],
     results: Sequence[Instruction],
@@ -67,7 +67,7 @@ class Inlined(NamedTuple):
         return members(self.root)
 
 
-def inlined(computation: Computation, arguments: Sequence[Instruction]) -> Inlined:
+def inline_function(computation: Computation, arguments: Sequence[Instruction]) -> Inlined:
     """A copy of the computation's instructions that reads `arguments` for its parameters."""
     new = dict(zip(computation.parameters, arguments, strict=True))
     body = [x for x in computation.instructions if x not in new]

@@ -11,8 +11,8 @@ import numpy as np
 from compiler.errors import UnimplementedError
 from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import shape_of
-from compiler.ops.channels import ChannelOp
-from compiler.ops.feeds import Transfer
+from compiler.ops.communication.channels import ChannelOp
+from compiler.ops.communication.feeds import Transfer
 from compiler.spmd.callbacks import python_calls
 from compiler.spmd.partition import Partitioned
 from replica.cli.dumps import load_arguments, load_dump

@@ -8,12 +8,12 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError, UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite
 from compiler.hlo.types import Array
+from compiler.ops.communication.replica_ids import partition_id, replica_id
 from compiler.ops.control import call, fusion
-from compiler.ops.custom_call import TOP_K, custom_call
+from compiler.ops.custom_calls.record import TOP_K, custom_call
 from compiler.ops.no_ops import bitcast, copy
-from compiler.ops.replica_ids import partition_id, replica_id
-from compiler.passes.rewrite import rewrite
 from compiler.spmd.partition import Partitioned
 
 
@@ -105,5 +105,5 @@ def _portable(instruction: Instruction) -> Instruction | None:
         return op.expand(instruction)
     if "channel_id" in op.attributes and op.attributes["channel_id"].default is None:
         of_partitions = op.attributes.keys() & {"channel_id", "use_global_device_ids"}
-        return instruction.remade(operands, **{k: op.attributes[k].default for k in of_partitions})
+        return instruction.clone(operands, **{k: op.attributes[k].default for k in of_partitions})
     return None

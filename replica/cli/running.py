@@ -23,8 +23,8 @@ from compiler.errors import (
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import BF16, Array
 from compiler.hlo.values import shape_of
-from compiler.ops.channels import recv, send
-from compiler.ops.feeds import infeed
+from compiler.ops.communication.channels import recv, send
+from compiler.ops.communication.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
 from compiler.spmd.callbacks import python_calls
 from compiler.spmd.partition import Partitioned

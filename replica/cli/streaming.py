@@ -12,13 +12,12 @@ from compiler.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
 )
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of
+from compiler.ops.communication.feeds import infeed
 from compiler.ops.control import Call
-from compiler.ops.feeds import infeed
 from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
 from replica.client.devices.queue_counts import WorkerQueues

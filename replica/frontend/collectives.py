@@ -15,12 +15,10 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.numpy_errors import IntegerOverflowError
-from compiler.ops import collectives as ops
-from compiler.ops import replica_ids
-from compiler.ops.elementwise import PerElement, add, converted, maximum, minimum
-from compiler.ops.movement import resized
-from compiler.ops.reduction import reducer
-from compiler.ops.structure import unpacked
+from compiler.ops.communication import collectives as ops
+from compiler.ops.communication import replica_ids
+from compiler.ops.elementwise import ScalarOp, add, converted, maximum, minimum
+from compiler.ops.structure import reducer, replace_dim, unpack_results
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
@@ -109,7 +107,7 @@ def _narrowed(total: Tensor, term: Tensor) -> Tensor:
     return total.astype(dtype)
 
 
-def _all_reduce(name: str, op: PerElement, tree: TreeT, groups: Groups) -> TreeT:
+def _all_reduce(name: str, op: ScalarOp, tree: TreeT, groups: Groups) -> TreeT:
     """One exchange for all the leaves of each type."""
     members = _groups(name, groups)
     leaves, structure = tree_flatten(tree)
@@ -119,7 +117,7 @@ def _all_reduce(name: str, op: PerElement, tree: TreeT, groups: Groups) -> TreeT
         totals = ops.all_reduce(
             *(operands[n] for n in numbers), to_apply=reducer(op, type), replica_groups=members
         )
-        for n, total in zip(numbers, unpacked(totals)):
+        for n, total in zip(numbers, unpack_results(totals)):
             leaves[n] = Traced(total, is_weak=is_weak(leaves[n]))
     reduced: TreeT = tree_unflatten(structure, leaves)
     return reduced
@@ -132,7 +130,7 @@ def all_gather(tree: TreeT, *, axis: int = 0, tiled: bool = False, groups: Group
 
     def gathered(leaf: Tensor) -> Tensor:
         x, along = resolve_axis(leaf if tiled else np.expand_dims(as_traced(leaf), axis), axis)
-        shape = Shape(x.dtype, resized(x.shape, along, x.shape[along] * _size(members)))
+        shape = Shape(x.dtype, replace_dim(x.shape, along, x.shape[along] * _size(members)))
         return _along(ops.all_gather, x, along, members, shape=shape)
 
     return map_arrays(gathered, tree)
@@ -145,7 +143,7 @@ def reduce_scatter(tree: TreeT, *, axis: int = 0, groups: Groups = None) -> Tree
 
     def scattered(leaf: Tensor) -> Tensor:
         x, along = resolve_axis(_summable(as_traced(leaf), members), axis)
-        shape = Shape(x.dtype, resized(x.shape, along, _block_length(x, along, members)))
+        shape = Shape(x.dtype, replace_dim(x.shape, along, _block_length(x, along, members)))
         combine = reducer(add, element_type_of(x))
         total = _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
         return _narrowed(total, leaf)
@@ -163,10 +161,10 @@ def all_to_all(
     def exchanged(leaf: Tensor) -> Tensor:
         (x, split), (_, joined) = resolve_axis(leaf, split_axis), resolve_axis(leaf, concat_axis)
         count, length = _size(members), _block_length(x, split, members)
-        blocks = np.moveaxis(x.reshape(resized(x.shape, split, count, length)), split, 0)
+        blocks = np.moveaxis(x.reshape(replace_dim(x.shape, split, count, length)), split, 0)
         block = blocks.shape[1:]
         received = np.moveaxis(_along(ops.all_to_all, blocks, 0, members), 0, joined)
-        return received.reshape(resized(block, joined, count * block[joined]))
+        return received.reshape(replace_dim(block, joined, count * block[joined]))
 
     return map_arrays(exchanged, tree)
 

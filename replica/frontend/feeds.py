@@ -11,9 +11,8 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import unflatten
-from compiler.ops import feeds as ops
-from compiler.ops.control import after_all
-from compiler.ops.structure import members
+from compiler.ops.communication import feeds as ops
+from compiler.ops.structure import after_all, members
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import TraceScope, current_scope
 from replica.frontend.tracer.tracing import instructions_of, pack_tuple, unpack_arrays

@@ -15,8 +15,8 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, U64
-from compiler.ops import feeds
-from compiler.ops.channels import ChannelOp
+from compiler.ops.communication import feeds
+from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from compiler.ops.structure import members
 from replica.data.chunks import Schema

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from compiler.errors import InvalidArgumentError
-from compiler.ops.movement import resized
+from compiler.ops.structure import replace_dim
 from replica.xla_client.arguments import (
     GetDotDimensionsFromLists,
     Integers,
@@ -168,9 +168,9 @@ class ComputationBuilder(ArithmeticMethods, SubcomputationMethods):
         dims = shape_of(operand).dims
         if not 0 <= dimno < len(dims):
             raise InvalidArgumentError(f"SliceInDim: {operand.shape} has no dimension {dimno}")
-        starts = resized([0] * len(dims), dimno, start_index)
-        strides = resized([1] * len(dims), dimno, stride)
-        return self._builder.slice(operand, starts, resized(dims, dimno, limit_index), strides)
+        starts = replace_dim([0] * len(dims), dimno, start_index)
+        strides = replace_dim([1] * len(dims), dimno, stride)
+        return self._builder.slice(operand, starts, replace_dim(dims, dimno, limit_index), strides)
 
     @deferred
     def DynamicSlice(self, operand: Handle, start_indices: Handle, slice_sizes: Integers) -> Handle:

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from compiler.builder import Builder
-from compiler.cost import computation_cost
 from compiler.errors import ReplicaError
-from compiler.evaluator.interpreter import is_constant
-from compiler.hlo.instruction import Instruction, Source
+from compiler.evaluator import is_constant
+from compiler.hlo.instruction import Instruction, Source, computation_cost
 from replica.client.inspection.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
 from replica.xla_client.arguments import shape_of

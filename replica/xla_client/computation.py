@@ -16,9 +16,9 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo import shape as hlo
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.values import HostValue
+from compiler.ops.communication.replica_ids import replica_id
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import compared
-from compiler.ops.replica_ids import replica_id
 from compiler.ops.structure import computation_of, full, members, tuple_
 from compiler.passes.bind_replicas import bind_replicas
 from replica.client.buffers.global_data import GlobalData

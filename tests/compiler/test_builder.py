@@ -4,10 +4,10 @@ import inspect
 
 import numpy as np
 import pytest
+from evaluation import evaluate
 
 from compiler.builder import Builder
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.shape import Shape
 

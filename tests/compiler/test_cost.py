@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.builder import Builder
-from compiler.cost import computation_cost
-from compiler.hlo.op import Cost
+from compiler.hlo.instruction import Cost, computation_cost
 from compiler.hlo.shape import Shape
 from compiler.ops.elementwise import compared, tanh
 from compiler.ops.structure import computation_of

@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
+from evaluation import evaluate_parallel, evaluate_replicas
 
 from compiler.builder import Builder
 from compiler.errors import DeadlockError, InvalidArgumentError
-from compiler.evaluator.interpreter import (
-    compute_constant,
-    evaluate,
-    evaluate_parallel,
-    evaluate_replicas,
-    is_constant,
-)
+from compiler.evaluator import compute_constant, is_constant
 from compiler.hlo.channel import ChannelHandle
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
@@ -53,14 +48,6 @@ def test_what_is_known_only_while_running_is_not_constant(culprit, build):
     with pytest.raises(InvalidArgumentError, match=f"not constant: it depends on {culprit}"):
         compute_constant(variable)
     assert compute_constant(b.build(fixed)) == 6
-
-
-def test_arguments_are_checked():
-    same = computation_of("same", lambda x: x, SCALAR)
-    with pytest.raises(InvalidArgumentError, match=r"argument 0, expected f32\[\], got f64\[\]"):
-        evaluate(same, [1.0])
-    with pytest.raises(InvalidArgumentError, match=r"takes 1 argument\(s\), got 0"):
-        evaluate(same)
 
 
 def test_all_reduce_follows_the_fixed_tree():

@@ -2,6 +2,7 @@
 
 import pytest
 from compiled import run
+from evaluation import evaluate, evaluate_replicas
 from opcode_rows import (
     CLUSTER_ROWS,
     CLUSTER_SIZE,
@@ -12,7 +13,6 @@ from opcode_rows import (
 )
 
 from compiler.builder import Builder
-from compiler.evaluator.interpreter import evaluate, evaluate_replicas
 from compiler.ops.catalogue import OPS
 from compiler.text.parser import parse_hlo
 

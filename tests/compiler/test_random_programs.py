@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 from compiled import run
+from evaluation import evaluate
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from opcode_rows import assert_close
 from random_programs import random_program
 
 from compiler.builder import Builder
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, member, members, tuple_

@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 import pytest
+from evaluation import evaluate_replicas
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from opcode_rows import CLUSTER_ROWS, CLUSTER_SIZE, TRANSFER_OPCODES, Case, assert_close, relay
 from random_programs import random_program
 
 import replica
-from compiler.evaluator.interpreter import evaluate_replicas
 from compiler.hlo.values import shape_of
 from compiler.ops.structure import computation_of
 from replica import Builder, Shape

@@ -4,8 +4,8 @@ import ctypes
 import mmap
 
 import numpy as np
+from evaluation import evaluate
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import as_host_value, flatten, shape_of, unflatten
 from compiler.lir.target import host_target
 from compiler.memory.plan import plan_memory

@@ -11,8 +11,9 @@ from compiler.builder import Builder
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, S32, U8, U32, U64, Kind, integer_type
 from compiler.hlo.values import flatten, shape_of
-from compiler.ops import asynchronous, no_ops
+from compiler.ops import no_ops
 from compiler.ops.catalogue import OPS
+from compiler.ops.communication import asynchronous
 from compiler.ops.elementwise import Elementwise
 from compiler.ops.structure import computation_of, tuple_
 

@@ -5,8 +5,8 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
+from evaluation import evaluate
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
 from compiler.lir.index import Index

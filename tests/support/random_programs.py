@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from compiler.builder import Builder
-from compiler.evaluator.interpreter import Evaluation
+from compiler.evaluator import Interpreter
 from compiler.hlo.instruction import post_order
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8, U16
@@ -90,7 +90,7 @@ class Program:
     def value(self, x):
         for i in post_order([x]):
             if i not in self.values:
-                self.values[i] = Evaluation().step(i, [self.values[o] for o in i.operands])
+                self.values[i] = Interpreter().step(i, [self.values[o] for o in i.operands])
         return self.values[x]
 
     def tamed(self, x):

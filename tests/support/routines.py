@@ -3,13 +3,12 @@
 import jax
 import numpy as np
 from compiled import run
+from evaluation import evaluate
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import flatten
 from compiler.ops.elementwise import real
-from compiler.ops.reduction import summed
-from compiler.ops.structure import computation_of, literal, tuple_
+from compiler.ops.structure import computation_of, literal, summed, tuple_
 from compiler.text.parser import parse_hlo
 from compiler.transforms.autodiff import with_gradient
 

@@ -12,17 +12,9 @@ from typing import NamedTuple
 from compiler.hlo.attributes import WindowDimension
 from compiler.hlo.instruction import Instruction
 from compiler.ops.convolution.labels import orders
-from compiler.ops.movement import (
-    concatenated,
-    moved,
-    padded,
-    reshaped,
-    resized,
-    reversed_along,
-    sliced,
-)
-from compiler.ops.sliding import windows_over
-from compiler.ops.structure import full, scalar
+from compiler.ops.movement import concatenated, padded, reversed_along, sliced
+from compiler.ops.pooling.expansions import windows_over
+from compiler.ops.structure import full, move_axis, replace_dim, reshaped, scalar
 
 _MAX_GROUPED_PHASES = 4  # with groups, each phase is a convolution of its own
 
@@ -83,7 +75,7 @@ def _padded_once(instruction: Instruction) -> Instruction | None:
         window[number] = w._replace(low=w.low - low * period, high=w.high - high * period)
     if not any(map(any, amounts)):
         return None
-    return instruction.remade([padded(lhs, 0, amounts), rhs], window=tuple(window))
+    return instruction.clone([padded(lhs, 0, amounts), rhs], window=tuple(window))
 
 
 def _interleaved(instruction: Instruction, number: int) -> Instruction:
@@ -91,22 +83,20 @@ def _interleaved(instruction: Instruction, number: int) -> Instruction:
     parts = [_outputs(instruction, number, run) for run in _runs(instruction, number)]
     phases = concatenated(parts, axis + 1)
     count, period = phases.shape.dims[axis : axis + 2]
-    return sliced(reshaped(phases, resized(dims, axis, count * period)), axis, 0, dims[axis])
+    return sliced(reshaped(phases, replace_dim(dims, axis, count * period)), axis, 0, dims[axis])
 
 
 def _outputs(instruction: Instruction, number: int, run: _Run) -> Instruction:
     """A run's share of the result, with a new dimension for its phases after the dilated one."""
     output, window = orders(instruction["dim_labels"])[2], instruction["window"]
     feature, axis, dims = output[1], output[2 + number], instruction.shape.dims
-    dims = resized(dims, axis, -(-dims[axis] // window[number].base_dilation))
+    dims = replace_dim(dims, axis, -(-dims[axis] // window[number].base_dilation))
     if not run.window.size:
-        return full(instruction.shape.with_dims(resized(dims, axis, dims[axis], run.length)), 0)
+        return full(instruction.shape.with_dims(replace_dim(dims, axis, dims[axis], run.length)), 0)
     operands = instruction.operands[0], _kernel(instruction, number, run)
-    wide = instruction.remade(
-        operands, window=(*window[:number], run.window, *window[number + 1 :])
-    )
-    return moved(
-        reshaped(wide, resized(dims, feature, run.length, dims[feature])), feature, axis + 1
+    wide = instruction.clone(operands, window=(*window[:number], run.window, *window[number + 1 :]))
+    return move_axis(
+        reshaped(wide, replace_dim(dims, feature, run.length, dims[feature])), feature, axis + 1
     )
 
 
@@ -119,7 +109,7 @@ def _kernel(instruction: Instruction, number: int, run: _Run) -> Instruction:
     stretches[axis] = WindowDimension(run.length, w.base_dilation, low=-run.lowest_tap)
     rhs = reversed_along(rhs, [axis] if w.reversed else [])
     seen = windows_over(rhs, scalar(rhs.shape.type, 0), stretches)
-    seen = reshaped(seen, resized(dims, axis, run.window.size, run.length))
-    by_phase = moved(reversed_along(seen, [axis + 1]), axis + 1, feature)
-    dims = resized(dims, axis, run.window.size)
-    return reshaped(by_phase, resized(dims, feature, run.length * dims[feature]))
+    seen = reshaped(seen, replace_dim(dims, axis, run.window.size, run.length))
+    by_phase = move_axis(reversed_along(seen, [axis + 1]), axis + 1, feature)
+    dims = replace_dim(dims, axis, run.window.size)
+    return reshaped(by_phase, replace_dim(dims, feature, run.length * dims[feature]))

@@ -4,33 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, ConvolutionDimensions, Form, WindowDimension
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType, ConvolutionDimensions, WindowDimension
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import HostValue
+from compiler.hlo.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
+from compiler.ops.convolution.im2col import as_dot
 from compiler.ops.convolution.labels import Order, labelled, orders
 from compiler.ops.convolution.phases import by_phases
-from compiler.ops.convolution.products import as_dot
 from compiler.ops.dot import product_type, reference_dtype
 from compiler.ops.elementwise import converted
-from compiler.ops.movement import (
-    inverse_permutation,
-    moved,
-    reshaped,
-    resized,
-    reversed_along,
-)
-from compiler.ops.structure import full_like
-from compiler.ops.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.movement import reversed_along
+from compiler.ops.structure import full_like, inverse_permutation, move_axis, replace_dim, reshaped
 
 
 class Convolution(Op):
@@ -41,11 +30,11 @@ class Convolution(Op):
 
     name = "convolution"
     attributes = {
-        "window": Attribute(Form.WINDOW, ()),
-        "dim_labels": Attribute(Form.DIM_LABELS),
-        "feature_group_count": Attribute(Form.INT, 1),
-        "batch_group_count": Attribute(Form.INT, 1),
-        "type": Attribute(Form.RESULT_TYPE, None),
+        "window": Attribute(AttrType.WINDOW, ()),
+        "dim_labels": Attribute(AttrType.DIM_LABELS),
+        "feature_group_count": Attribute(AttrType.INT, 1),
+        "batch_group_count": Attribute(AttrType.INT, 1),
+        "type": Attribute(AttrType.RESULT_TYPE, None),
     }
     arity = 2
 
@@ -159,9 +148,9 @@ def _regrouped(x: Instruction, groups: int, source: int, destination: int) -> In
         return x
     dims = list(x.shape.dims)
     dims[source] //= groups
-    split = reshaped(x, resized(dims, source, groups, dims[source]))
+    split = reshaped(x, replace_dim(dims, source, groups, dims[source]))
     dims[destination] *= groups
-    return reshaped(moved(split, source, destination), dims)
+    return reshaped(move_axis(split, source, destination), dims)
 
 
 def _to_input(forward: Instruction, cotangent: Instruction, weights: Instruction) -> Instruction:

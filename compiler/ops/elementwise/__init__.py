@@ -30,12 +30,12 @@ from compiler.ops.elementwise.bits import (
     xor,
 )
 from compiler.ops.elementwise.comparison import (
-    chosen,
     compare,
     compared,
     is_finite,
     is_total_order,
     select,
+    selected,
 )
 from compiler.ops.elementwise.conversion import (
     complex_,
@@ -48,7 +48,7 @@ from compiler.ops.elementwise.conversion import (
     stochastic_convert,
 )
 from compiler.ops.elementwise.extrema import clamp, maximum, minimum
-from compiler.ops.elementwise.family import Elementwise, PerElement
+from compiler.ops.elementwise.family import Elementwise, ScalarOp
 from compiler.ops.elementwise.transcendental import (
     acos,
     acosh,
@@ -78,7 +78,7 @@ from compiler.ops.elementwise.transcendental import (
 
 __all__ = [
     "Elementwise",
-    "PerElement",
+    "ScalarOp",
     "abs_",
     "acos",
     "acosh",
@@ -91,7 +91,6 @@ __all__ = [
     "bitcast_convert",
     "cbrt",
     "ceil",
-    "chosen",
     "clamp",
     "compare",
     "compared",
@@ -133,6 +132,7 @@ __all__ = [
     "round_nearest_even",
     "rsqrt",
     "select",
+    "selected",
     "shift_left",
     "shift_right_arithmetic",
     "shift_right_logical",

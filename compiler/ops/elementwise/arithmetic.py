@@ -12,7 +12,7 @@ import numpy as np
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
 from compiler.lir.maths import arithmetic, complexes, floats, integers
-from compiler.ops.elementwise.comparison import chosen, compared
+from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, paired
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import full_like, uniform_value
@@ -171,7 +171,7 @@ remainder = Elementwise(
 def _abs_pullback(g: Instruction, _: Instruction, x: Instruction) -> Instruction:
     if x.shape.type.is_complex:
         return converted(g, x.shape.type) * conjugated(sign(x))
-    return chosen(compared(x, 0, "GE"), g, -g)
+    return selected(compared(x, 0, "GE"), g, -g)
 
 
 def _sign_pullback(g: Instruction, s: Instruction, z: Instruction) -> Instruction | None:

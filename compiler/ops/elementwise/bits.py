@@ -5,23 +5,19 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind, integer_type
 from compiler.lir.maths import conversion, integers
 from compiler.lir.value import Value
 from compiler.ops.elementwise.conversion import converted
-from compiler.ops.elementwise.family import Elementwise, PerElement
-from compiler.ops.movement import iota_along, reshaped, sliced
-from compiler.ops.structure import broadcast_to, full_like, uniform_value
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.elementwise.family import Elementwise, ScalarOp
+from compiler.ops.movement import iota_along, sliced
+from compiler.ops.structure import broadcast_to, full_like, reshaped, uniform_value
 
 _LOGICAL = Kind.PRED | Kind.INTEGER
 
@@ -124,7 +120,7 @@ count_leading_zeros = Elementwise(
 )
 
 
-class BitcastConvert(PerElement):
+class BitcastConvert(ScalarOp):
     """The same bits as another type.
 
     A narrower type adds a last dimension for the pieces, least significant first, and a wider
@@ -132,7 +128,7 @@ class BitcastConvert(PerElement):
     """
 
     name = "bitcast-convert"
-    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    attributes = {"type": Attribute(AttrType.RESULT_TYPE)}
     arity = 1
 
     def infer(self, operand: Shape, *, type: ElementType) -> Shape:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction, Operand
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction, Operand
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, Kind
 from compiler.lir.maths import arithmetic, complexes, floats
 from compiler.lir.value import Value
-from compiler.ops.elementwise.family import Elementwise, PerElement, check_alike, only_wanted
+from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_alike, only_wanted
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 _DIRECTIONS = {
     "EQ": operator.eq,
@@ -37,11 +33,11 @@ _ORDERS = {
 }
 
 
-class Compare(PerElement):
+class Compare(ScalarOp):
     """Compares two arrays. Complex numbers are ordered by real part, then by imaginary part."""
 
     name = "compare"
-    attributes = {"direction": Attribute(Form.WORD), "type": Attribute(Form.WORD, None)}
+    attributes = {"direction": Attribute(AttrType.WORD), "type": Attribute(AttrType.WORD, None)}
     arity = 2
 
     def infer(self, left: Shape, right: Shape, *, direction: str, type: str | None) -> Shape:
@@ -89,7 +85,7 @@ def total_rank(x: Array) -> Array:
     return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-class Select(PerElement):
+class Select(ScalarOp):
     """Operand 1 where operand 0, which may be a scalar, is true, and operand 2 elsewhere."""
 
     name = "select"
@@ -125,7 +121,9 @@ class Select(PerElement):
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
         which = instruction.operands[0]
-        return only_wanted([None, chosen(which, cotangent, 0), chosen(which, 0, cotangent)], wanted)
+        return only_wanted(
+            [None, selected(which, cotangent, 0), selected(which, 0, cotangent)], wanted
+        )
 
 
 compare = Compare()
@@ -144,7 +142,7 @@ def compared(x: Instruction, y: Operand, direction: str) -> Instruction:
     return compare(x, _like(x, y), direction=direction)
 
 
-def chosen(which: Instruction, on_true: Operand, on_false: Operand) -> Instruction:
+def selected(which: Instruction, on_true: Operand, on_false: Operand) -> Instruction:
     """`select`, where one of the choices may be a Python number."""
     like = next(x for x in (on_true, on_false) if isinstance(x, Instruction))
     return select(which, _like(like, on_true), _like(like, on_false))

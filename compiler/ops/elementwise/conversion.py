@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
 from compiler.lir.maths import conversion, floats
 from compiler.lir.value import Value
-from compiler.ops.elementwise.family import Elementwise, PerElement, check_kind
+from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_kind
 from compiler.ops.structure import full_like
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 
 def _saturated(x: Array, type: ElementType) -> Array:
@@ -35,11 +31,11 @@ def _rounded_to_odd(x: Array) -> Array:
     return np.asarray(below.view(np.uint32) | (below != exact)).view(np.float32)
 
 
-class Convert(PerElement):
+class Convert(ScalarOp):
     """The nearest value of another type. Floats are truncated to integers, and saturate."""
 
     name = "convert"
-    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    attributes = {"type": Attribute(AttrType.RESULT_TYPE)}
     arity = 1
 
     def infer(self, operand: Shape, *, type: ElementType) -> Shape:
@@ -84,11 +80,14 @@ def _holds_all(wide: ElementType, narrow: ElementType) -> bool:
     return narrow is PRED or (wide.kind is narrow.kind and wide.bytes > narrow.bytes)
 
 
-class ReducePrecision(PerElement):
+class ReducePrecision(ScalarOp):
     """Rounds as if to a float with these fields and no subnormals, and keeps the type."""
 
     name = "reduce-precision"
-    attributes = {"exponent_bits": Attribute(Form.INT), "mantissa_bits": Attribute(Form.INT)}
+    attributes = {
+        "exponent_bits": Attribute(AttrType.INT),
+        "mantissa_bits": Attribute(AttrType.INT),
+    }
     arity = 1
     weight = 8
 
@@ -123,14 +122,14 @@ class ReducePrecision(PerElement):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        return [instruction.remade([cotangent])]
+        return [instruction.clone([cotangent])]
 
 
-class StochasticConvert(PerElement):
+class StochasticConvert(ScalarOp):
     """A float as an integer, rounded away from zero if operand 1 is below its fraction."""
 
     name = "stochastic-convert"
-    attributes = {"type": Attribute(Form.RESULT_TYPE)}
+    attributes = {"type": Attribute(AttrType.RESULT_TYPE)}
     arity = 2
     weight = 16
 

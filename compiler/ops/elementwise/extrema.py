@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.lir.maths import arithmetic, complexes
 from compiler.lir.value import Value
-from compiler.ops.elementwise.comparison import chosen, compared
+from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.family import Elementwise, only_wanted
-from compiler.ops.structure import broadcast_to, uniform_value
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.structure import broadcast_to, summed, uniform_value
 
 
 def _extremum(
@@ -50,8 +46,10 @@ def _extremum(
     def pullback(
         g: Instruction, _: Instruction, x: Instruction, y: Instruction
     ) -> tuple[Instruction, Instruction]:
-        tie = chosen(compared(x, y, "EQ"), g * 0.5, 0)
-        return chosen(compared(x, y, direction), g, tie), chosen(compared(y, x, direction), g, tie)
+        tie = selected(compared(x, y, "EQ"), g * 0.5, 0)
+        return selected(compared(x, y, direction), g, tie), selected(
+            compared(y, x, direction), g, tie
+        )
 
     return Elementwise(
         name,
@@ -116,8 +114,6 @@ class Clamp(Op):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        from compiler.ops.reduction import summed  # that family is built on this one
-
         low, x, high = _spread(instruction)
         decides = (
             compared(x, low, "LT") & compared(low, high, "LT"),
@@ -125,7 +121,7 @@ class Clamp(Op):
             compared(high, maximum(low, x), "LT"),
         )
         shares = [
-            summed(chosen(where, cotangent, 0), range(x.shape.rank - operand.shape.rank))
+            summed(selected(where, cotangent, 0), range(x.shape.rank - operand.shape.rank))
             for where, operand in zip(decides, instruction.operands)
         ]
         return only_wanted(shares, wanted)

@@ -5,20 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, Array, ElementType, Kind
 from compiler.lir.maths.conversion import rounded
 from compiler.lir.value import Value
 from compiler.ops.traits import Pointwise
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 _KIND_NAMES = {
     Kind.PRED: "pred",
@@ -41,7 +37,7 @@ def check_alike(op: Op, first: Shape, *others: Shape) -> None:
             raise op.error(f"the operands must have one shape, got {first} and {other}")
 
 
-class PerElement(Pointwise):
+class ScalarOp(Pointwise):
     """Counts as one operation for each element of its result."""
 
     transcendental = False
@@ -56,7 +52,7 @@ class PerElement(Pointwise):
 
 
 @dataclass(eq=False, repr=False)
-class Elementwise(PerElement):
+class Elementwise(ScalarOp):
     """An op without attributes whose operands all have one shape.
 
     Attributes:

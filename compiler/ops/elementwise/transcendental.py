@@ -21,7 +21,7 @@ from compiler.lir.maths import (
 )
 from compiler.lir.maths.exponentials import LN2
 from compiler.lir.value import Value
-from compiler.ops.elementwise.comparison import chosen, compared
+from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import full_like, uniform_value
 
@@ -173,11 +173,11 @@ def _power_pullback(
 ) -> tuple[Instruction, Instruction]:
     # The guards keep 0 * inf out of the slopes of x**0 and 0**y.
     if (exponent := uniform_value(y)) is None:
-        lowered = chosen(compared(x, 0, "EQ") & compared(y, 0, "EQ"), 1, y - 1)
+        lowered = selected(compared(x, 0, "EQ") & compared(y, 0, "EQ"), 1, y - 1)
     else:
         lowered = full_like(y, exponent - 1 if exponent else 0)
     is_flat = compared(x, 0, "EQ") & compared(y, 0, "NE")  # 0**y jumps at y = 0
-    return g * (y * power(x, lowered)), g * (z * log(chosen(is_flat, 1, x)))
+    return g * (y * power(x, lowered)), g * (z * log(selected(is_flat, 1, x)))
 
 
 def _power_shortcut(x: Instruction, y: Instruction) -> Instruction | None:

@@ -7,37 +7,33 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, complex_type
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, IndexLike, delinearise
+from compiler.lir.loops import overlapping_start
 from compiler.lir.maths.complexes import add, conjugate, multiply, scaled, subtract
 from compiler.lir.memory import Pointer, View
 from compiler.lir.value import Value, transpose
 from compiler.ops.fft import butterflies
 from compiler.ops.structure import literal
-from compiler.ops.sweeps import overlapping_start
-from compiler.ops.traits import Routine, Workspace
+from compiler.ops.traits import CustomKernel, KernelBuilder
 from compiler.runtime.host_calls import fourier
 
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
-
-class SmoothFft(Routine):
+class SmoothFft(CustomKernel):
     """Transforms the middle dimension of three, whose length has only small prime factors.
 
     The real kinds need an even length and a last dimension of 1. The other operands are tables.
     """
 
     name = "smooth-fft"
-    attributes = {"fft_type": Attribute(Form.WORD)}
+    attributes = {"fft_type": Attribute(AttrType.WORD)}
     arity = 3
     internal = True
 
@@ -59,7 +55,7 @@ class SmoothFft(Routine):
         is_even = across % 16 == 0 or across.bit_count() == 1
         return (0,) if is_even and instruction.operands[0].shape == instruction.shape else ()
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         f, (outer, n, inner) = work.f, instruction.shape.dims
         across = inner if inner > 1 else outer
         lanes = min(f.target.lanes(instruction.shape.type), 1 << across.bit_length() - 1)
@@ -93,7 +89,7 @@ def smooth_transform(x: Instruction, fft_type: str, length: int) -> Instruction:
 class _Group:
     """One vector of transforms. Swapping each number's parts going in and out makes an inverse."""
 
-    def __init__(self, instruction: Instruction, work: Workspace, lanes: int) -> None:
+    def __init__(self, instruction: Instruction, work: KernelBuilder, lanes: int) -> None:
         self.f, self.lanes, self.lane = work.f, lanes, Index.lane(lanes)
         self.kind: str = instruction["fft_type"]
         self.is_inverse = self.kind.startswith("I")

@@ -16,8 +16,8 @@ from compiler.ops.elementwise import complex_, conjugated, converted, imag, real
 from compiler.ops.fft.butterflies import radices_of
 from compiler.ops.fft.kernel import smooth_transform
 from compiler.ops.host_call import on_host
-from compiler.ops.movement import concatenated, padded, reshaped, reversed_along, sliced, transposed
-from compiler.ops.structure import broadcast_to, full, literal
+from compiler.ops.movement import concatenated, padded, reversed_along, sliced
+from compiler.ops.structure import broadcast_to, full, literal, reshaped, transposed
 
 _LONGEST_GENERATED = 1 << 20  # the tables grow with the length; NumPy takes the rest
 _LONGEST_WHOLE = 4096  # a vector of these still fits in the second-level cache

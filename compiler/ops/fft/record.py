@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C64, C128, F32, F64, Array, complex_type
 from compiler.hlo.values import HostValue
@@ -18,9 +16,6 @@ from compiler.ops.elementwise import conjugated, real
 from compiler.ops.fft.plans import planned
 from compiler.ops.movement import padded
 from compiler.ops.structure import broadcast_to, literal
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 _REFERENCES: dict[str, Callable[..., Array]] = {
     "FFT": np.fft.fftn,
@@ -37,7 +32,7 @@ class Fft(Op):
     """
 
     name = "fft"
-    attributes = {"fft_type": Attribute(Form.WORD), "fft_length": Attribute(Form.INTS)}
+    attributes = {"fft_type": Attribute(AttrType.WORD), "fft_length": Attribute(AttrType.INTS)}
     arity = 1
 
     def infer(self, operand: Shape, *, fft_type: str, fft_length: tuple[int, ...]) -> Shape:
@@ -83,16 +78,16 @@ class Fft(Op):
     ) -> Sequence[Instruction | None]:
         kind, lengths = instruction["fft_type"], instruction["fft_length"]
         if kind in ("FFT", "IFFT"):  # their matrices are symmetric
-            return [instruction.remade([cotangent])]
+            return [instruction.clone([cotangent])]
         [x] = instruction.operands
         if kind == "RFFT":
             missing = x.shape.dims[-1] - cotangent.shape.dims[-1]
             whole = padded(cotangent, 0, [(0, 0)] * (x.shape.rank - 1) + [(0, missing)])
-            return [real(instruction.remade([whole], fft_type="FFT"))]
+            return [real(instruction.clone([whole], fft_type="FFT"))]
         # A frequency counts twice unless it is its own mirror image.
         times = np.where(2 * np.arange(x.shape.dims[-1]) % max(lengths[-1], 1), 2, 1)
         weights = literal((times / max(math.prod(lengths), 1)).astype(x.shape.dtype))
-        spectrum = conjugated(instruction.remade([cotangent], fft_type="RFFT"))
+        spectrum = conjugated(instruction.clone([cotangent], fft_type="RFFT"))
         return [spectrum * broadcast_to(weights, x.shape.dims, [x.shape.rank - 1])]
 
 

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation
-from compiler.hlo.types import Array
-from compiler.hlo.values import flatten
-from compiler.lir.index import Index
+from compiler.hlo.instruction import Computation, Evaluation
+from compiler.hlo.types import Array, ElementType
+from compiler.lir.index import Index, Point
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
-from compiler.ops.traits import Workspace
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.traits import KernelBuilder
 
 
 def combine_in_order(
@@ -30,7 +26,7 @@ def combine_in_order(
     for turn in _turns(places):
         olds = [result[places[turn]] for result in results]
         news = run.apply(combiner, *olds, *(update[turn] for update in updates))
-        for result, new in zip(results, flatten(news)):
+        for result, new in zip(results, news):
             result[places[turn]] = new
 
 
@@ -44,7 +40,7 @@ def _turns(places: Array) -> Iterator[Array]:
 
 
 def combine_at(
-    work: Workspace,
+    work: KernelBuilder,
     combiner: Computation,
     results: Sequence[Pointer],
     place: Index,
@@ -58,7 +54,7 @@ def combine_at(
 
 
 def combine_lanes(
-    work: Workspace,
+    work: KernelBuilder,
     combiner: Computation,
     results: Sequence[Pointer],
     places: Value,
@@ -69,3 +65,25 @@ def combine_lanes(
         place, *news = (vector.splat(places.lanes).lane(lane) for vector in (places, *updates))
         with work.f.when(place >= 0):
             combine_at(work, combiner, results, Index.of(place), news)
+
+
+_MAX_UNROLLED = 8
+
+
+def long_sweep(work: KernelBuilder, dims: Sequence[int]) -> Iterator[Point]:
+    """`Workspace.sweep`, with its vectors along the last dimension that is longer than 1."""
+    long = [extent for extent in dims if extent != 1]
+    for at in work.sweep(*long or [1]):
+        coordinates = iter(at)
+        yield [Index() if extent == 1 else next(coordinates) for extent in dims]
+
+
+def wide_sweep(work: KernelBuilder, dims: Sequence[int], type: ElementType) -> Iterator[Point]:
+    """`long_sweep` for a box inside a hot loop: one of a few vectors gets no loop of its own."""
+    lanes, length = work.f.target.lanes(type), math.prod(dims)
+    if max(dims, default=1) == length <= _MAX_UNROLLED * lanes:
+        for first in range(0, length, lanes):
+            part = first + Index.lane(min(lanes, length - first))
+            yield [Index() if extent == 1 else part for extent in dims]
+    else:
+        yield from long_sweep(work, dims)

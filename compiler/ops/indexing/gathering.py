@@ -5,23 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction, find_op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, Point
 from compiler.lir.value import Value
 from compiler.ops.elementwise import add
-from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
-from compiler.ops.reduction import reducer
-from compiler.ops.structure import full_like
-from compiler.ops.traits import Access, Elements, Indexed, reads_much_of
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.indexing.dimension_numbers import GATHER_NAMES, SCATTER_NAMES, DimensionNumbers
+from compiler.ops.structure import full_like, reducer
+from compiler.ops.traits import Access, ElementReader, Indexed, reads_much_of
 
 
 class Gather(Indexed):
@@ -29,17 +25,17 @@ class Gather(Indexed):
 
     name = "gather"
     attributes = {
-        **dict.fromkeys(GATHER_NAMES, Attribute(Form.INTS, ())),
-        "index_vector_dim": Attribute(Form.INT),
-        "slice_sizes": Attribute(Form.INTS, ()),
-        "indices_are_sorted": Attribute(Form.BOOL, False),
+        **dict.fromkeys(GATHER_NAMES, Attribute(AttrType.INTS, ())),
+        "index_vector_dim": Attribute(AttrType.INT),
+        "slice_sizes": Attribute(AttrType.INTS, ()),
+        "indices_are_sorted": Attribute(AttrType.BOOL, False),
     }
     arity = 2
 
     def infer(
         self, operand: Shape, indices: Shape, *, slice_sizes: tuple[int, ...], **attributes: Any
     ) -> Shape:
-        windows = Windows.of(operand, indices, GATHER_NAMES, attributes)
+        windows = DimensionNumbers.of(operand, indices, GATHER_NAMES, attributes)
         windows.check(self, GATHER_NAMES)
         if len(slice_sizes) != operand.rank or not all(
             0 <= size <= extent for size, extent in zip(slice_sizes, operand.dims)
@@ -82,7 +78,7 @@ class Gather(Indexed):
             is_shifted=operand == 0 and reads_much_of(instruction, instruction.operands[0]),
         )
 
-    def element(self, instruction: Instruction, at: Point, elements: Elements) -> Value:
+    def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         (operand, indices), windows = instruction.operands, _windows(instruction)
         given = windows.read_starts(indices, [at[d] for d in windows.counting_dims], elements)
         starts = list(map(_clamped, given, windows.last_starts(instruction["slice_sizes"])))
@@ -91,10 +87,8 @@ class Gather(Indexed):
     def gradient(
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
-        from compiler.ops.indexing.scattering import scatter  # each is the other's gradient
-
         (operand, indices), windows = instruction.operands, _windows(instruction)
-        total = scatter(
+        total = find_op("scatter")(
             full_like(operand, 0),
             windows.clamped(indices, instruction["slice_sizes"]),
             cotangent,
@@ -113,18 +107,18 @@ def _clamped(start: Value, last: int) -> Index:
     return Index.of(start.min(last) if last < start.type.highest else start, 0, last)
 
 
-def _windows(instruction: Instruction) -> Windows:
+def _windows(instruction: Instruction) -> DimensionNumbers:
     operand, indices = instruction.operands
-    return Windows.of(operand.shape, indices.shape, GATHER_NAMES, instruction.attributes)
+    return DimensionNumbers.of(operand.shape, indices.shape, GATHER_NAMES, instruction.attributes)
 
 
-def along_axis(operand: Shape, indices: Shape, axis: int) -> Windows:
+def along_axis(operand: Shape, indices: Shape, axis: int) -> DimensionNumbers:
     """Single elements picked along `axis`, with every other dimension a batch."""
     others = tuple(d for d in range(operand.rank) if d != axis)
-    return Windows(operand, indices, (), (axis,), (axis,), others, others, indices.rank)
+    return DimensionNumbers(operand, indices, (), (axis,), (axis,), others, others, indices.rank)
 
 
-def taken_along(x: Instruction, indices: Instruction, axis: int) -> Instruction:
+def gather_along(x: Instruction, indices: Instruction, axis: int) -> Instruction:
     """NumPy's `take_along_axis`, with the indices clamped."""
     sizes = tuple(min(extent, 1) for extent in x.shape.dims)
     geometry = along_axis(x.shape, indices.shape, axis).attributes(GATHER_NAMES)

@@ -12,19 +12,20 @@ from compiler.hlo.types import S64
 from compiler.ops.dynamic_slice import overwriter
 from compiler.ops.elementwise import (
     add,
-    chosen,
     compared,
     converted,
     divide,
     maximum,
     minimum,
     multiply,
+    selected,
 )
-from compiler.ops.indexing.gathering import gather, taken_along
-from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES, Windows
-from compiler.ops.movement import iota_along, padded, reshaped
-from compiler.ops.reduction import combining_op, reducer, shared_among
-from compiler.ops.structure import broadcast_to, full
+from compiler.ops.indexing.dimension_numbers import GATHER_NAMES, SCATTER_NAMES, DimensionNumbers
+from compiler.ops.indexing.gathering import gather, gather_along
+from compiler.ops.indexing.ordering import argsort
+from compiler.ops.movement import iota_along, padded
+from compiler.ops.reduction import combining_op, split_among_ties
+from compiler.ops.structure import broadcast_to, full, reducer, reshaped
 
 
 def scatter_pullback(
@@ -55,7 +56,7 @@ def taken_back(instruction: Instruction, x: Instruction) -> Instruction:
     sizes = windows.sizes(update.shape)
     taken = gather(x, indices, slice_sizes=sizes, **windows.attributes(GATHER_NAMES))
     fits = broadcast_to(windows.fitting(indices, sizes), taken.shape.dims, windows.counting_dims)
-    return chosen(fits, taken, 0)
+    return selected(fits, taken, 0)
 
 
 def _shares_of_last_writes(
@@ -66,10 +67,10 @@ def _shares_of_last_writes(
     numbers = reshaped(iota_along(Shape(S64, [math.prod(windows.counts)]), 0) + 1, windows.counts)
     numbers = broadcast_to(numbers, update.shape.dims, windows.counting_dims)
     untouched = full(operand.shape.with_type(S64), 0)
-    writers = instruction.remade([untouched, indices, numbers], to_apply=overwriter(S64))
+    writers = instruction.clone([untouched, indices, numbers], to_apply=overwriter(S64))
     was_kept = compared(taken_back(instruction, writers), numbers, "EQ")
-    of_update = chosen(was_kept, taken_back(instruction, cotangent), 0)
-    return chosen(compared(writers, 0, "EQ"), cotangent, 0), None, of_update
+    of_update = selected(was_kept, taken_back(instruction, cotangent), 0)
+    return selected(compared(writers, 0, "EQ"), cotangent, 0), None, of_update
 
 
 def _shares_of_factors(
@@ -81,20 +82,22 @@ def _shares_of_factors(
     others = _others_at_the_same_place(taken_back(instruction, places), update)
     of_update = taken_back(instruction, cotangent * operand) * others
     is_skipped = compared(taken_back(instruction, places), 0, "EQ")
-    return instruction.remade([cotangent, indices, update]), None, chosen(is_skipped, 0, of_update)
+    return (
+        instruction.clone([cotangent, indices, update]),
+        None,
+        selected(is_skipped, 0, of_update),
+    )
 
 
 def _others_at_the_same_place(places: Instruction, factors: Instruction) -> Instruction:
     """Sorts by place, and takes running products from both ends of each group, by doubling."""
-    from compiler.ops.sort import argsorted  # that family is built on this one
-
     count, type = factors.shape.size, factors.shape.type
-    order = argsorted(reshaped(places, [count]), 0, S64)
-    keys, row = (taken_along(reshaped(x, [count]), order, 0) for x in (places, factors))
+    order = argsort(reshaped(places, [count]), 0, S64)
+    keys, row = (gather_along(reshaped(x, [count]), order, 0) for x in (places, factors))
 
     def neighbours(x: Instruction, distance: int) -> Instruction:
         keys_there, there = (padded(y, 0, [(distance, -distance)]) for y in (keys, x))
-        return chosen(compared(keys_there, keys, "EQ"), there, 1)
+        return selected(compared(keys_there, keys, "EQ"), there, 1)
 
     sides = []
     for direction in 1, -1:
@@ -102,7 +105,7 @@ def _others_at_the_same_place(places: Instruction, factors: Instruction) -> Inst
         for level in range(max(count - 2, 0).bit_length()):
             total *= neighbours(total, direction << level)
         sides.append(total)
-    others = taken_along(converted(sides[0] * sides[1], type), argsorted(order, 0, S64), 0)
+    others = gather_along(converted(sides[0] * sides[1], type), argsort(order, 0, S64), 0)
     return reshaped(others, factors.shape.dims)
 
 
@@ -111,7 +114,7 @@ def _shares_of_divisors(
 ) -> Sequence[Instruction | None]:
     _, indices, update = instruction.operands
     of_update = -taken_back(instruction, cotangent * instruction) / update
-    return instruction.remade([cotangent, indices, update]), None, of_update
+    return instruction.clone([cotangent, indices, update]), None, of_update
 
 
 def _shares_of_extrema(
@@ -122,12 +125,14 @@ def _shares_of_extrema(
     stays = compared(operand, instruction, "EQ")
     wins = compared(update, taken_back(instruction, instruction), "EQ")
     counted = converted(stays, S64), indices, converted(wins, S64)
-    share = shared_among(cotangent, instruction.remade(counted, to_apply=reducer(add, S64)))
+    share = split_among_ties(cotangent, instruction.clone(counted, to_apply=reducer(add, S64)))
     stays, wins = (converted(x, share.shape.type) for x in (stays, wins))
     return stays * share, None, wins * taken_back(instruction, share)
 
 
-def windows_of(instruction: Instruction) -> Windows:
+def windows_of(instruction: Instruction) -> DimensionNumbers:
     operands = instruction.operands
     indices = operands[len(operands) // 2]
-    return Windows.of(operands[0].shape, indices.shape, SCATTER_NAMES, instruction.attributes)
+    return DimensionNumbers.of(
+        operands[0].shape, indices.shape, SCATTER_NAMES, instruction.attributes
+    )

@@ -18,10 +18,11 @@ from dataclasses import dataclass
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U64
 from compiler.lir.index import Index, linearise, weighted_sum
+from compiler.lir.loops import strips
 from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.lir.value import Value
-from compiler.ops.sweeps import long_sweep, strips
-from compiler.ops.traits import Workspace
+from compiler.ops.indexing.combining import long_sweep
+from compiler.ops.traits import KernelBuilder
 
 UPDATES_PER_ELEMENT = 32  # from here, one sweep over the operand costs little beside the updates
 _SAMPLE_PERIOD = 128
@@ -50,7 +51,7 @@ class Summation:
         """Adds back the partial sums that were moved out of the result."""
 
 
-def plan_summation(work: Workspace, operand: Shape, updates: Updates, window: int) -> Summation:
+def plan_summation(work: KernelBuilder, operand: Shape, updates: Updates, window: int) -> Summation:
     """The cheaper way to cut a long sum. `window` is the number of elements in a window."""
     # A run of the whole table ends with a sweep over it, which its updates must outweigh. Single
     # elements are updated one by one, so it takes fewer of them.
@@ -65,7 +66,7 @@ def plan_summation(work: Workspace, operand: Shape, updates: Updates, window: in
 class _Timer:
     """Fires once for each `period` updates."""
 
-    def __init__(self, work: Workspace, period: int) -> None:
+    def __init__(self, work: KernelBuilder, period: int) -> None:
         self._f, self._period = work.f, period
         self._elapsed = work.f.variable(work.f.constant(S64, 0))
 
@@ -80,7 +81,7 @@ class _Timer:
 class _SampledRuns(Summation):
     """Ends the run of one update's elements in each block of `_SAMPLE_PERIOD` updates."""
 
-    def __init__(self, work: Workspace, operand: Shape, updates: Updates) -> None:
+    def __init__(self, work: KernelBuilder, operand: Shape, updates: Updates) -> None:
         self._work, self._updates, self._result = work, updates, work.result().pointer
         self._sampler = _Timer(work, _SAMPLE_PERIOD)
         self._block = work.f.variable(work.f.constant(S64, 0))
@@ -115,7 +116,7 @@ class _DenseRuns(_SampledRuns):
     """
 
     def __init__(
-        self, work: Workspace, operand: Shape, updates: Updates, run: int, *, samples: bool
+        self, work: KernelBuilder, operand: Shape, updates: Updates, run: int, *, samples: bool
     ) -> None:
         super().__init__(work, operand, updates)
         self._size, self._samples, self._sweeper = operand.size, samples, _Timer(work, run)
@@ -152,7 +153,7 @@ class _SparseRuns(_SampledRuns):
     own log over the entries that it has read.
     """
 
-    def __init__(self, work: Workspace, operand: Shape, updates: Updates) -> None:
+    def __init__(self, work: KernelBuilder, operand: Shape, updates: Updates) -> None:
         super().__init__(work, operand, updates)
         self._size, self._entries = operand.size, updates.count // _SAMPLE_PERIOD
         self._starts = work.scratch(S64, self._entries)

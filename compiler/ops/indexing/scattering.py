@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, Point, delinearise, linearise
+from compiler.lir.loops import nested_loops
 from compiler.lir.maths.summation import MAX_PLAIN_TERMS
 from compiler.lir.value import Value
 from compiler.ops.checks import check_signature, one_or_tuple
-from compiler.ops.control import vectorized
+from compiler.ops.control import vectorize
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
 from compiler.ops.elementwise import (
     add,
@@ -24,7 +24,14 @@ from compiler.ops.elementwise import (
     multiply,
     select,
 )
-from compiler.ops.indexing.combining import combine_at, combine_in_order, combine_lanes
+from compiler.ops.indexing.combining import (
+    combine_at,
+    combine_in_order,
+    combine_lanes,
+    long_sweep,
+    wide_sweep,
+)
+from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES, DimensionNumbers
 from compiler.ops.indexing.scatter_gradients import scatter_pullback, taken_back, windows_of
 from compiler.ops.indexing.scatter_sums import (
     UPDATES_PER_ELEMENT,
@@ -32,19 +39,13 @@ from compiler.ops.indexing.scatter_sums import (
     Updates,
     plan_summation,
 )
-from compiler.ops.indexing.windows import SCATTER_NAMES, Windows
 from compiler.ops.internal import unset
-from compiler.ops.movement import reshaped
-from compiler.ops.reduction import combining_op, is_float_sum, widened
-from compiler.ops.structure import broadcast_to, packed, scalar
-from compiler.ops.sweeps import long_sweep, nested_loops, wide_sweep
-from compiler.ops.traits import Routine, Workspace
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.reduction import combining_op, is_float_sum, widen_halves
+from compiler.ops.structure import broadcast_to, pack_results, reshaped, scalar
+from compiler.ops.traits import CustomKernel, KernelBuilder
 
 
-class Scatter(Routine):
+class Scatter(CustomKernel):
     """Combines windows of updates into the operands in index order, skipping any not inside.
 
     Its operands are n arrays, the indices, and n arrays of updates.
@@ -52,11 +53,11 @@ class Scatter(Routine):
 
     name = "scatter"
     attributes = {
-        **dict.fromkeys(SCATTER_NAMES, Attribute(Form.INTS, ())),
-        "index_vector_dim": Attribute(Form.INT),
-        "indices_are_sorted": Attribute(Form.BOOL, False),
-        "unique_indices": Attribute(Form.BOOL, False),
-        "to_apply": Attribute(Form.COMPUTATION),
+        **dict.fromkeys(SCATTER_NAMES, Attribute(AttrType.INTS, ())),
+        "index_vector_dim": Attribute(AttrType.INT),
+        "indices_are_sorted": Attribute(AttrType.BOOL, False),
+        "unique_indices": Attribute(AttrType.BOOL, False),
+        "to_apply": Attribute(AttrType.COMPUTATION),
     }
 
     def infer(self, *shapes: Shape, to_apply: Computation, **attributes: Any) -> Shape:
@@ -71,14 +72,14 @@ class Scatter(Routine):
                     f"with them in type; got {Shape.tuple_of(*operands)} and "
                     f"{Shape.tuple_of(*updates)}"
                 )
-        windows = Windows.of(operands[0], indices, SCATTER_NAMES, attributes)
+        windows = DimensionNumbers.of(operands[0], indices, SCATTER_NAMES, attributes)
         windows.check(self, SCATTER_NAMES)
         self._check_updates(windows, updates[0])
         scalars = [Shape(operand.type) for operand in operands]
         check_signature(self, "combiner", to_apply, scalars * 2, one_or_tuple(scalars))
         return one_or_tuple(operands)
 
-    def _check_updates(self, windows: Windows, updates: Shape) -> None:
+    def _check_updates(self, windows: DimensionNumbers, updates: Shape) -> None:
         largest = [windows.operand.dims[d] for d in windows.spanned]
         limits = windows.stacked(windows.counts, largest)
         if updates.rank != len(limits) or not all(
@@ -109,7 +110,7 @@ class Scatter(Routine):
     def expand(self, instruction: Instruction) -> Instruction | None:
         windows, count = windows_of(instruction), len(instruction.operands) // 2
         if not windows.operand.size or not instruction.operands[-1].shape.size:
-            return packed(instruction.shape, instruction.operands[:count])
+            return pack_results(instruction.shape, instruction.operands[:count])
         if count > 1:
             return None
         is_single = math.prod(windows.counts) == 1
@@ -121,7 +122,7 @@ class Scatter(Routine):
     def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
         return {number: number for number in range(len(instruction.operands) // 2)}
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         loops = _Loops(instruction, work)
         if loops.has_vectors_across_windows():
             loops.element_by_element()
@@ -140,7 +141,7 @@ scatter = Scatter()
 class _Loops:
     """The two loop nests of a scatter."""
 
-    def __init__(self, instruction: Instruction, work: Workspace) -> None:
+    def __init__(self, instruction: Instruction, work: KernelBuilder) -> None:
         count = len(instruction.operands) // 2
         self.work, self.f = work, work.f
         self.combiner: Computation = instruction["to_apply"]
@@ -233,7 +234,7 @@ def _in_wide_type(instruction: Instruction) -> Instruction | None:
 
     def combined(start: Instruction) -> Instruction:
         operands = start, indices, converted(update, wide)
-        return instruction.remade(operands, to_apply=widened(function))
+        return instruction.clone(operands, to_apply=widen_halves(function))
 
     if operand.shape.size <= UPDATES_PER_ELEMENT * update.shape.size:
         return converted(combined(converted(operand, wide)), narrow)
@@ -241,7 +242,7 @@ def _in_wide_type(instruction: Instruction) -> Instruction | None:
     # Only the places that are updated are converted, so that the cost follows the updates.
     def copied(source: Instruction, target: Instruction) -> Instruction:
         values = converted(taken_back(instruction, source), target.shape.type)
-        return instruction.remade([target, indices, values], to_apply=overwriter(values.shape.type))
+        return instruction.clone([target, indices, values], to_apply=overwriter(values.shape.type))
 
     return copied(combined(copied(operand, unset(shape=operand.shape.with_type(wide)))), operand)
 
@@ -254,7 +255,7 @@ def _as_one_update(instruction: Instruction) -> Instruction | None:
     for d, start in zip(windows.indexed, windows.members(indices)):
         starts[d] = reshaped(start, ())
     old = dynamic_slice(operand, *starts, dynamic_slice_sizes=sizes)
-    new = vectorized(instruction["to_apply"], [old, reshaped(update, sizes)], sizes)
+    new = vectorize(instruction["to_apply"], [old, reshaped(update, sizes)], sizes)
     if new is None:
         return None
     fits = broadcast_to(reshaped(windows.fitting(indices, sizes), ()), sizes)

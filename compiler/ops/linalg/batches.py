@@ -10,11 +10,13 @@ from compiler.hlo.instruction import Instruction
 from compiler.lir.index import Point, delinearise
 from compiler.lir.memory import View
 from compiler.ops.linalg.signatures import batch_dims
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 
 @contextmanager
-def each_matrix(instruction: Instruction, work: Workspace) -> Iterator[tuple[Point, list[View]]]:
+def each_matrix(
+    instruction: Instruction, work: KernelBuilder
+) -> Iterator[tuple[Point, list[View]]]:
     """A member of the batch, and its part of each result."""
     first = instruction.operands[0].shape
     batch = batch_dims(instruction["routine"], first)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, U64, Array, ElementType
 from compiler.hlo.values import HostValue
@@ -21,11 +21,8 @@ from compiler.lir.value import POINTER
 from compiler.ops.host_call import host_call, on_host
 from compiler.ops.linalg.signatures import COMPLEX_NAMES, TYPE_LETTERS
 from compiler.ops.structure import literal
-from compiler.ops.traits import Routine, Workspace
+from compiler.ops.traits import CustomKernel, KernelBuilder
 from compiler.runtime.host_calls.lapack import NOT_FINITE
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
 
 # Nothing holds a shared BLAS to one thread here, and at this size it splits no sum among threads.
 _LONGEST_SIDE = 24
@@ -33,7 +30,7 @@ _WORK_LENGTH = 8192  # more than either routine asks for at that size
 _CYCLES_EACH = 500  # for an element
 
 
-class DirectCall(Routine):
+class DirectCall(CustomKernel):
     """The host call of the same attributes. Operand 1 is the address of the routine."""
 
     name = "direct-call"
@@ -50,7 +47,7 @@ class DirectCall(Routine):
     def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
         return {0: 0}
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         count, n, m = instruction.operands[0].shape.dims
         with work.parallel(count, m * n * _CYCLES_EACH) as number:
             results = [
@@ -75,7 +72,7 @@ def called_directly(call: Instruction) -> Instruction:
     return direct_call(a, address, **call.attributes)
 
 
-def _fortran(work: Workspace, *arguments: Pointer | int | str) -> None:
+def _fortran(work: KernelBuilder, *arguments: Pointer | int | str) -> None:
     addresses = []
     for argument in arguments:
         if not isinstance(argument, Pointer):
@@ -86,13 +83,13 @@ def _fortran(work: Workspace, *arguments: Pointer | int | str) -> None:
     work.f.call(work.operand(1)[()].bitcast(POINTER), *addresses)
 
 
-def _room(work: Workspace, type: ElementType, length: int) -> list[Pointer | int]:
+def _room(work: KernelBuilder, type: ElementType, length: int) -> list[Pointer | int]:
     return [work.scratch(type, length).pointer, length]
 
 
 def _syevd(
     instruction: Instruction,
-    work: Workspace,
+    work: KernelBuilder,
     a: Pointer,
     values: Pointer,
     info: Pointer,
@@ -106,7 +103,7 @@ def _syevd(
     _fortran(work, mode, uplo, n, a, n, values, *rooms, info)
 
 
-def _gesdd(instruction: Instruction, work: Workspace, *results: Pointer, mode: str) -> None:
+def _gesdd(instruction: Instruction, work: KernelBuilder, *results: Pointer, mode: str) -> None:
     f, (a, s, u, vt, info), (count, n, m) = work.f, results, instruction.operands[0].shape.dims
     for unset, shape in zip((s, u, vt), instruction.shape.elements[1:]):
         unset.clear(shape.size // count)

@@ -8,20 +8,20 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
 from compiler.lir.function import Variable
 from compiler.lir.index import Index, delinearise
+from compiler.lir.loops import overlapping_start
 from compiler.lir.memory import View
 from compiler.lir.value import Value
-from compiler.ops.linalg import field
+from compiler.ops.linalg import scalars
 from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.linalg.field import Rows
 from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
-from compiler.ops.sweeps import overlapping_start
-from compiler.ops.traits import Workspace
+from compiler.ops.linalg.scalars import Rows
+from compiler.ops.traits import KernelBuilder
 
 _LONGEST_SMALL_SOLVE = 100  # rows
 
 
 def trsm(
-    instruction: Instruction, work: Workspace, *, side: str, uplo: str, trans_x: str, diag: str
+    instruction: Instruction, work: KernelBuilder, *, side: str, uplo: str, trans_x: str, diag: str
 ) -> None:
     """Every variant is forward substitution from the left, seen through other indices."""
     f, b, type = work.f, instruction.operands[1], instruction.shape.type
@@ -44,7 +44,7 @@ def trsm(
 
         def coefficient(i: Index, k: Index) -> Value:
             x = a[[*matrix, *(line(i), line(k))[:: -1 if is_flipped else 1]]]
-            return field.conjugate(x) if trans_x == "C" else x
+            return scalars.conjugate(x) if trans_x == "C" else x
 
         def solve(first: Index, count: int) -> None:
             places = [[*matrix, *(line(first + r), start + lanes)[::turn]] for r in range(count)]
@@ -66,7 +66,7 @@ def trsm(
                 solve(first, height)
 
 
-def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
+def potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
     """Finds the upper factor. The transpose of the lower one is that of the transposed matrix."""
     f, [a], turn = work.f, instruction.operands, 1 if uplo == "U" else -1
     n = a.shape.dims[-1]
@@ -79,8 +79,8 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
                 u.update(
                     panel,
                     (panel + 1) * u.width,
-                    lambda i, k: field.conjugate(u[k, i].splat(u.width)),
-                    lambda i: field.real(u[i, i]),
+                    lambda i, k: scalars.conjugate(u[k, i].splat(u.width)),
+                    lambda i: scalars.real(u[i, i]),
                 )
             with u.own_columns(panel, n) as column:
                 _take_root(u, panel, column, failure)
@@ -95,20 +95,20 @@ def _take_root(u: Panels, panel: Index, column: Index, failure: Variable) -> Non
     """One step of Cholesky's method, within a panel. `failure` keeps the first that fails."""
     f, memory, start = u.f, u.memory, panel * u.width
     j = start + column
-    square = field.real(memory[panel, j, column])
+    square = scalars.real(memory[panel, j, column])
     fails = failure.get().eq(0) & ~(square > 0)
     failure.set(fails.select(f.value(j + 1).cast(S32), failure.get()))
     root = square.intrinsic("sqrt")
-    row = field.over(memory[panel, j, u.lanes], root)
+    row = scalars.over(memory[panel, j, u.lanes], root)
     is_diagonal = u.lanes_after(column).eq(0)
-    memory[panel, j, u.lanes] = is_diagonal.select(field.promoted(root, memory.type), row)
+    memory[panel, j, u.lanes] = is_diagonal.select(scalars.promoted(root, memory.type), row)
     with f.loop(column + 1, u.width) as below:
-        factor = field.conjugate(memory[panel, j, below])
+        factor = scalars.conjugate(memory[panel, j, below])
         lower = panel, start + below, u.lanes
-        memory[lower] = field.minus_product(memory[lower], factor, row)
+        memory[lower] = scalars.minus_product(memory[lower], factor, row)
 
 
-def getrf(instruction: Instruction, work: Workspace) -> None:
+def getrf(instruction: Instruction, work: KernelBuilder) -> None:
     f, [a] = work.f, instruction.operands
     m, n = a.shape.dims[-2:]
     with each_matrix(instruction, work) as (matrix, [result, pivots, info]):
@@ -127,9 +127,9 @@ def getrf(instruction: Instruction, work: Workspace) -> None:
 def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View) -> None:
     """One step of Gaussian elimination, within a panel."""
     f, memory, j = lu.f, lu.memory, panel * lu.width + column
-    best, chosen = f.variable(field.size(memory[panel, j, column])), f.variable(f.value(j))
+    best, chosen = f.variable(scalars.size(memory[panel, j, column])), f.variable(f.value(j))
     with f.loop(j + 1, lu.rows) as i:
-        size = field.size(memory[panel, i, column])
+        size = scalars.size(memory[panel, i, column])
         with f.when(size > best.get(), rarely=True):
             best.set(size)
             chosen.set(f.value(i))
@@ -145,5 +145,5 @@ def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View)
     row = beyond.eq(0).select(-1, (beyond > 0).select(memory[panel, j, lu.lanes], 0))
     kept = beyond.eq(0).select(0, best.get().like(1))
     with f.loop(j + 1, lu.rows) as i:
-        old, factor = memory[panel, i, lu.lanes], field.over(memory[panel, i, column], pivot)
-        memory[panel, i, lu.lanes] = field.minus_product(field.scaled(old, kept), factor, row)
+        old, factor = memory[panel, i, lu.lanes], scalars.over(memory[panel, i, column], pivot)
+        memory[panel, i, lu.lanes] = scalars.minus_product(scalars.scaled(old, kept), factor, row)

@@ -11,15 +11,15 @@ import numpy as np
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
 from compiler.lir.index import Index
+from compiler.lir.loops import overlapping_start
 from compiler.lir.value import Value
-from compiler.ops.linalg import field
+from compiler.ops.linalg import scalars
 from compiler.ops.linalg.batches import each_matrix
 from compiler.ops.linalg.panels import Panels
-from compiler.ops.sweeps import overlapping_start
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 
-def geqrf(instruction: Instruction, work: Workspace) -> None:
+def geqrf(instruction: Instruction, work: KernelBuilder) -> None:
     f, [a] = work.f, instruction.operands
     m, n = a.shape.dims[-2:]
     with each_matrix(instruction, work) as (matrix, [result, taus]):
@@ -34,7 +34,7 @@ def geqrf(instruction: Instruction, work: Workspace) -> None:
                     qr,
                     later,
                     k,
-                    field.conjugate(tau),
+                    scalars.conjugate(tau),
                     lambda i: qr.memory[panel, i, column],
                     changes,
                 )
@@ -42,7 +42,7 @@ def geqrf(instruction: Instruction, work: Workspace) -> None:
             result[i, j] = x
 
 
-def orgqr(instruction: Instruction, work: Workspace) -> None:
+def orgqr(instruction: Instruction, work: KernelBuilder) -> None:
     """Reflects the identity, last reflector first. Reflector k leaves alone the first k columns."""
     f, shape, count = work.f, instruction.shape, instruction.operands[1].shape.dims[-1]
     packed, taus = work.operand(0), work.operand(1)
@@ -68,30 +68,30 @@ def _make_reflector(qr: Panels, panel: Index, column: Index) -> Value:
     f, memory, k = qr.f, qr.memory, panel * qr.width + column
     head = memory[panel, k, column]
     rest = abs(head.imag) if head.parts else head.like(0)
-    sizes = qr.folded(k + 1, rest, lambda most, i: field.size(memory[panel, i, column]).max(most))
+    sizes = qr.folded(k + 1, rest, lambda most, i: scalars.size(memory[panel, i, column]).max(most))
     largest = functools.reduce(Value.max, sizes)
     # The column is brought to a scale at which no square or reciprocal can overflow or vanish.
     tiny = float(np.finfo(head.type.dtype).tiny)
-    scale = rest.like(1) / field.size(head).max(largest).max(tiny).min(1 / tiny)
+    scale = rest.like(1) / scalars.size(head).max(largest).max(tiny).min(1 / tiny)
 
     def plus_square(total: Value, i: Index) -> Value:
-        x = field.scaled(memory[panel, i, column], scale)
+        x = scalars.scaled(memory[panel, i, column], scale)
         for part in x.parts or [x]:
             total = part.mul_add(part, total)
         return total
 
     squares = functools.reduce(operator.add, qr.folded(k, rest.like(0), plus_square))
     norm = squares.intrinsic("sqrt") / scale
-    diagonal = -norm.intrinsic("copysign", field.real(head))
-    gap = field.minus_product(head, field.promoted(diagonal, head.type), head.like(1))
+    diagonal = -norm.intrinsic("copysign", scalars.real(head))
+    gap = scalars.minus_product(head, scalars.promoted(diagonal, head.type), head.like(1))
     is_needed = largest.ne(0) | norm.ne(norm)
     with f.when(is_needed):
-        memory[panel, k, column] = field.promoted(diagonal, head.type)
-        factor = field.over(head.like(1), field.scaled(gap, scale))
+        memory[panel, k, column] = scalars.promoted(diagonal, head.type)
+        factor = scalars.over(head.like(1), scalars.scaled(gap, scale))
         with f.loop(k + 1, qr.rows) as i:
-            x = field.scaled(memory[panel, i, column], scale)
-            memory[panel, i, column] = field.times(x, factor)
-    return is_needed.select(field.over(gap, -diagonal), 0)
+            x = scalars.scaled(memory[panel, i, column], scale)
+            memory[panel, i, column] = scalars.times(x, factor)
+    return is_needed.select(scalars.over(gap, -diagonal), 0)
 
 
 def _reflect(
@@ -102,14 +102,16 @@ def _reflect(
     head = memory[panel, k, a.lanes]
 
     def plus_product(total: Value, i: Index) -> Value:
-        weight = field.conjugate(vector(i).splat(a.width))
-        return field.minus_product(total, field.negated(weight), memory[panel, i, a.lanes])
+        weight = scalars.conjugate(vector(i).splat(a.width))
+        return scalars.minus_product(total, scalars.negated(weight), memory[panel, i, a.lanes])
 
-    total = functools.reduce(field.plus, a.folded(k + 1, head.like(0), plus_product), head)
-    shift = changes.select(field.times(tau, total), 0)
+    total = functools.reduce(scalars.plus, a.folded(k + 1, head.like(0), plus_product), head)
+    shift = changes.select(scalars.times(tau, total), 0)
 
     def subtract(i: Index, multiple: Value) -> None:
-        memory[panel, i, a.lanes] = field.minus_product(memory[panel, i, a.lanes], multiple, shift)
+        memory[panel, i, a.lanes] = scalars.minus_product(
+            memory[panel, i, a.lanes], multiple, shift
+        )
 
     subtract(k, tau.like(1))
     with f.loop(k + 1, a.rows) as i:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, unflatten
@@ -20,12 +20,8 @@ from compiler.ops.linalg.direct_call import called_directly
 from compiler.ops.linalg.matrices import swapped
 from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
-from compiler.ops.movement import reshaped
-from compiler.ops.structure import computation_of, full, packed, unpacked
-from compiler.ops.traits import Routine, Workspace
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.structure import computation_of, full, pack_results, reshaped, unpack_results
+from compiler.ops.traits import CustomKernel, KernelBuilder
 
 OptionPairs: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -47,11 +43,11 @@ _GENERATORS: dict[str, list[tuple[int, Callable[..., None]]]] = {
 _FEW_COLUMNS = 16
 
 
-class Lapack(Routine):
+class Lapack(CustomKernel):
     """A routine of `signatures.SIGNATURES` on a batch of matrices."""
 
     name = "lapack"
-    attributes = {"routine": Attribute(Form.WORD), "options": Attribute(Form.RAW, ())}
+    attributes = {"routine": Attribute(AttrType.WORD), "options": Attribute(AttrType.RAW, ())}
     internal = True
 
     def infer(self, *operands: Shape, routine: str, options: OptionPairs) -> Shape:
@@ -61,7 +57,7 @@ class Lapack(Routine):
         routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
         if routine not in REFERENCES:
             library = computation_of(
-                routine, lambda *xs: _in_library(instruction.remade(xs)), *shapes
+                routine, lambda *xs: _in_library(instruction.clone(xs)), *shapes
             )
             return run.call(library, *operands)
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
@@ -80,7 +76,7 @@ class Lapack(Routine):
     def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
         return {0: 0} if instruction["routine"] == "potrf" else {}
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         generator = _generator(instruction)
         assert generator is not None
         generator(instruction, work, **dict(instruction["options"]))
@@ -126,5 +122,5 @@ def _in_library(instruction: Instruction) -> Instruction:
     called = called_directly(
         on_host(routine, [*map(stored, instruction.operands)], shape, **options)
     )
-    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(unpacked(called), leaves)]
-    return packed(shape, results)
+    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(unpack_results(called), leaves)]
+    return pack_results(shape, results)

@@ -8,13 +8,13 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.ops.dot import dot
-from compiler.ops.elementwise import chosen, compared, conjugated, converted, real
-from compiler.ops.movement import iota_along, moved, reshaped, sliced
-from compiler.ops.structure import broadcast_to
+from compiler.ops.elementwise import compared, conjugated, converted, real, selected
+from compiler.ops.movement import iota_along, sliced
+from compiler.ops.structure import broadcast_to, move_axis, reshaped
 
 
 def swapped(x: Instruction) -> Instruction:
-    return moved(x, x.shape.rank - 1, x.shape.rank - 2)
+    return move_axis(x, x.shape.rank - 1, x.shape.rank - 2)
 
 
 def adjoint(x: Instruction) -> Instruction:
@@ -42,7 +42,7 @@ def where_row(direction: str, shape: Shape) -> Instruction:
 
 def triangle(x: Instruction, direction: str) -> Instruction:
     """`x` with zeros outside `where_row(direction)`."""
-    return chosen(where_row(direction, x.shape), x, 0)
+    return selected(where_row(direction, x.shape), x, 0)
 
 
 def real_part(x: Instruction) -> Instruction:

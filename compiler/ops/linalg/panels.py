@@ -13,9 +13,9 @@ from compiler.hlo.types import ElementType, integer_type
 from compiler.lir.function import Function
 from compiler.lir.index import Index
 from compiler.lir.value import Value
-from compiler.ops.linalg import field
-from compiler.ops.linalg.field import Rows
-from compiler.ops.traits import Workspace
+from compiler.ops.linalg import scalars
+from compiler.ops.linalg.scalars import Rows
+from compiler.ops.traits import KernelBuilder
 
 TILE_ROWS = 4
 _TALL = 64  # rows, from which a sum down a column is split, so that its steps overlap
@@ -40,7 +40,7 @@ def eliminated(
     with above as k:
         solved = row(k)
         for r, total in enumerate(totals):
-            total.set(field.minus_product(total.get(), coefficient(first + r, k), solved))
+            total.set(scalars.minus_product(total.get(), coefficient(first + r, k), solved))
     return [total.get() for total in totals]
 
 
@@ -54,15 +54,15 @@ def substituted(
     solved: list[Value] = []
     for r, x in enumerate(tile):
         for k, earlier in enumerate(solved):
-            x = field.minus_product(x, coefficient(first + r, first + k), earlier)
-        solved.append(field.over(x, divisor(first + r)) if divisor else x)
+            x = scalars.minus_product(x, coefficient(first + r, first + k), earlier)
+        solved.append(scalars.over(x, divisor(first + r)) if divisor else x)
     return solved
 
 
 class Panels:
     """A matrix in scratch, stored panel by panel and padded with zeros."""
 
-    def __init__(self, work: Workspace, type: ElementType, rows: int, columns: int) -> None:
+    def __init__(self, work: KernelBuilder, type: ElementType, rows: int, columns: int) -> None:
         self.work, self.f, self.rows, self.columns = work, work.f, rows, columns
         self.width = min(panel_width(work.f, type), max(TILE_ROWS, 1 << (columns - 1).bit_length()))
         self.count, self.lanes = -(-columns // self.width), Index.lane(self.width)

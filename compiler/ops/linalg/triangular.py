@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
-from compiler.ops.elementwise import chosen, compared, conjugated, converted
+from compiler.ops.elementwise import compared, conjugated, converted, selected
 from compiler.ops.linalg.lapack_call import call
 from compiler.ops.linalg.matrices import adjoint, folded, per_matrix, product, swapped, triangle
 from compiler.ops.structure import members
@@ -26,7 +25,7 @@ class Cholesky(Op):
     """
 
     name = "cholesky"
-    attributes = {"lower": Attribute(Form.BOOL, False)}
+    attributes = {"lower": Attribute(AttrType.BOOL, False)}
     arity = 1
 
     def infer(self, a: Shape, *, lower: bool) -> Shape:
@@ -39,7 +38,7 @@ class Cholesky(Op):
     def expand(self, instruction: Instruction) -> Instruction:
         lower = instruction["lower"]
         factor, info = members(call("potrf", *_widened(instruction), uplo="L" if lower else "U"))
-        factor = chosen(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
+        factor = selected(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
         return converted(triangle(factor, "GE" if lower else "LE"), instruction.shape.type)
 
     def gradient(
@@ -59,10 +58,10 @@ class TriangularSolve(Op):
 
     name = "triangular-solve"
     attributes = {
-        "left_side": Attribute(Form.BOOL, False),
-        "lower": Attribute(Form.BOOL, False),
-        "unit_diagonal": Attribute(Form.BOOL, False),
-        "transpose_a": Attribute(Form.WORD, "NO_TRANSPOSE"),
+        "left_side": Attribute(AttrType.BOOL, False),
+        "lower": Attribute(AttrType.BOOL, False),
+        "unit_diagonal": Attribute(AttrType.BOOL, False),
+        "transpose_a": Attribute(AttrType.WORD, "NO_TRANSPOSE"),
     }
     arity = 2
 
@@ -95,7 +94,7 @@ class TriangularSolve(Op):
         self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
     ) -> Sequence[Instruction | None]:
         a, how = instruction.operands[0], instruction["transpose_a"]
-        of_b = instruction.remade(
+        of_b = instruction.clone(
             [conjugated(a) if how == "ADJOINT" else a, cotangent],
             transpose_a="TRANSPOSE" if how == "NO_TRANSPOSE" else "NO_TRANSPOSE",
         )

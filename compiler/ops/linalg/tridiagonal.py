@@ -9,12 +9,12 @@ from compiler.hlo.types import S32
 from compiler.lir.index import Index
 from compiler.lir.memory import View
 from compiler.lir.value import Value
-from compiler.ops.linalg import field
+from compiler.ops.linalg import scalars
 from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 
-def gtsv(instruction: Instruction, work: Workspace) -> None:
+def gtsv(instruction: Instruction, work: KernelBuilder) -> None:
     """Elimination with pivoting. A swap of rows fills in a second diagonal above the first."""
     f, (n, columns) = work.f, instruction.operands[3].shape.dims[-2:]
     with each_matrix(instruction, work) as (matrix, [fill, middle, upper, x, info]):
@@ -25,7 +25,7 @@ def gtsv(instruction: Instruction, work: Workspace) -> None:
 
         def finish(i: Index, row: Sequence[Value]) -> None:
             middle[i], upper[i] = row[:2]
-            fails = field.size(row[0]).eq(0) & info[()].eq(0)
+            fails = scalars.size(row[0]).eq(0) & info[()].eq(0)
             info[()] = fails.select(f.value(i + 1).cast(S32), info[()])
 
         info[()], fill[0] = 0, zero
@@ -34,31 +34,31 @@ def gtsv(instruction: Instruction, work: Workspace) -> None:
             x[0, j] = work.operand(3)[[*matrix, 0, j]]
         with f.loop(n - 1) as i:
             rows = [held[0].get(), held[1].get(), zero], given(i + 1)
-            swaps = field.size(rows[0][0]) < field.size(rows[1][0])
+            swaps = scalars.size(rows[0][0]) < scalars.size(rows[1][0])
             top, bottom = (
                 [swaps.select(b, a) for a, b in zip(*pair)] for pair in (rows, rows[::-1])
             )
             finish(i, top)
-            fill[i + 1], factor = top[2], field.over(bottom[0], top[0])
+            fill[i + 1], factor = top[2], scalars.over(bottom[0], top[0])
             for entry, above, below in zip(held, top[1:], bottom[1:]):
-                entry.set(field.minus_product(below, factor, above))
+                entry.set(scalars.minus_product(below, factor, above))
             for [j] in work.sweep(columns):
                 a, b = x[i, j], work.operand(3)[[*matrix, i + 1, j]]
                 x[i, j] = first = swaps.select(b, a)
-                x[i + 1, j] = field.minus_product(swaps.select(a, b), factor, first)
+                x[i + 1, j] = scalars.minus_product(swaps.select(a, b), factor, first)
         finish(Index(n - 1), [entry.get() for entry in held])
         _substitute_back(work, middle, upper, fill, x)
 
 
-def _substitute_back(work: Workspace, middle: View, upper: View, fill: View, x: View) -> None:
+def _substitute_back(work: KernelBuilder, middle: View, upper: View, fill: View, x: View) -> None:
     f, (n, columns) = work.f, x.dims
     for [j] in work.sweep(columns):
-        x[n - 1, j] = last = field.over(x[n - 1, j], middle[n - 1])
+        x[n - 1, j] = last = scalars.over(x[n - 1, j], middle[n - 1])
         near, far = f.variable(last), f.variable(last.like(0))
         with f.loop(n - 1) as step:
             i = n - 2 - step
             second = f.value(step).eq(0).select(0, fill[i + 1])  # the last lies outside the matrix
-            rest = field.minus_product(x[i, j], second, far.get())
+            rest = scalars.minus_product(x[i, j], second, far.get())
             far.set(near.get())
-            near.set(field.over(field.minus_product(rest, upper[i], near.get()), middle[i]))
+            near.set(scalars.over(scalars.minus_product(rest, upper[i], near.get()), middle[i]))
             x[i, j] = near.get()

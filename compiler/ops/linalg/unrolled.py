@@ -10,9 +10,9 @@ from compiler.hlo.types import S32
 from compiler.lir.index import Index
 from compiler.lir.memory import View
 from compiler.lir.value import Value
-from compiler.ops.linalg import field
+from compiler.ops.linalg import scalars
 from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 Matrix = dict[tuple[int, int], Value]
 
@@ -27,7 +27,7 @@ def _write(a: Matrix, result: View, info: View, failures: Sequence[Value]) -> No
     info[()] = first
 
 
-def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
+def potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
     [given] = instruction.operands
     n, failures = given.shape.dims[-1], []
 
@@ -38,27 +38,27 @@ def potrf(instruction: Instruction, work: Workspace, *, uplo: str) -> None:
         a = {at(i, j): result[at(i, j)] for i in range(n) for j in range(i + 1)}
         for j in range(n):
             for i, k in itertools.product(range(j, n), range(j)):
-                a[at(i, j)] = field.minus_product(
-                    a[at(i, j)], a[at(i, k)], field.conjugate(a[at(j, k)])
+                a[at(i, j)] = scalars.minus_product(
+                    a[at(i, j)], a[at(i, k)], scalars.conjugate(a[at(j, k)])
                 )
-            failures.append(~(field.real(a[j, j]) > 0))
-            root = field.real(a[j, j]).intrinsic("sqrt")
-            a[j, j] = field.promoted(root, given.shape.type)
+            failures.append(~(scalars.real(a[j, j]) > 0))
+            root = scalars.real(a[j, j]).intrinsic("sqrt")
+            a[j, j] = scalars.promoted(root, given.shape.type)
             for i in range(j + 1, n):
-                a[at(i, j)] = field.over(a[at(i, j)], root)
+                a[at(i, j)] = scalars.over(a[at(i, j)], root)
         _write(a, result, info, failures)
 
 
-def getrf(instruction: Instruction, work: Workspace) -> None:
+def getrf(instruction: Instruction, work: KernelBuilder) -> None:
     [given] = instruction.operands
     (m, n), failures = given.shape.dims[-2:], []
     with each_matrix(instruction, work) as (matrix, [result, pivots, info]):
         places = itertools.product(range(m), range(n))
         a = {(i, j): work.read(given, [*matrix, Index(i), Index(j)]) for i, j in places}
         for j in range(min(m, n)):
-            best, chosen = field.size(a[j, j]), work.f.constant(S32, j)
+            best, chosen = scalars.size(a[j, j]), work.f.constant(S32, j)
             for i in range(j + 1, m):
-                size = field.size(a[i, j])
+                size = scalars.size(a[i, j])
                 best, chosen = size.max(best), (size > best).select(i, chosen)
             pivots[j] = chosen + 1
             for i, k in itertools.product(range(j + 1, m), range(n)):
@@ -66,7 +66,7 @@ def getrf(instruction: Instruction, work: Workspace) -> None:
                 a[j, k], a[i, k] = swaps.select(lower, upper), swaps.select(upper, lower)
             failures.append(best.eq(0))
             for i in range(j + 1, m):
-                a[i, j] = field.over(a[i, j], failures[j].select(1, a[j, j]))
+                a[i, j] = scalars.over(a[i, j], failures[j].select(1, a[j, j]))
                 for k in range(j + 1, n):
-                    a[i, k] = field.minus_product(a[i, k], a[i, j], a[j, k])
+                    a[i, k] = scalars.minus_product(a[i, k], a[i, j], a[j, k])
         _write(a, result, info, failures)

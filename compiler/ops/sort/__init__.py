@@ -1,5 +1,5 @@
 """Sorting and top-k."""
 
-from compiler.ops.sort.records import argsorted, sort, sorted_by, topk
+from compiler.ops.sort.records import sort, topk
 
-__all__ = ["argsorted", "sort", "sorted_by", "topk"]
+__all__ = ["sort", "topk"]

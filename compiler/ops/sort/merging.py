@@ -7,10 +7,12 @@ from collections.abc import Callable
 from compiler.hlo.types import S32, S64
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 
-def merged_order(work: Workspace, count: int, precedes: Callable[[Value, Value], Value]) -> Pointer:
+def merged_order(
+    work: KernelBuilder, count: int, precedes: Callable[[Value, Value], Value]
+) -> Pointer:
     """The order under any comparator. Each merge moves every element once, whatever it answers."""
     f, levels = work.f, (count - 1).bit_length()
     buffers = work.scratch(S32, 2, count).pointer

@@ -3,43 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.op import Cost, Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import PRED, S32, Array, ElementType
+from compiler.hlo.types import PRED, S32, Array
 from compiler.hlo.values import HostValue
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
-from compiler.ops.elementwise import chosen, compare, compared, converted, imag, real
+from compiler.ops.dynamic_slice import overwriter
+from compiler.ops.elementwise import converted
 from compiler.ops.elementwise.comparison import total_rank
-from compiler.ops.indexing import overwriter, scatter, taken_along
+from compiler.ops.indexing import gather_along, scatter
+from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES
 from compiler.ops.indexing.gathering import along_axis
-from compiler.ops.indexing.windows import SCATTER_NAMES
 from compiler.ops.movement import iota, iota_along
 from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
 from compiler.ops.structure import (
-    computation_of,
     full_like,
     member,
     members,
     parameter,
     tuple_,
-    unpacked,
+    unpack_results,
 )
-from compiler.ops.traits import Movement, Routine, Workspace
-
-if TYPE_CHECKING:
-    from compiler.evaluator.interpreter import Evaluation
+from compiler.ops.traits import CustomKernel, KernelBuilder, Movement
 
 LONGEST_ROW = (1 << 31) - 1  # places in a row are s32
 
 
-class Sort(Routine):
+class Sort(CustomKernel):
     """Orders the operands together along one dimension. Ties always keep their order.
 
     The comparator takes two elements of each operand in turn. If it is not a consistent order,
@@ -48,9 +44,9 @@ class Sort(Routine):
 
     name = "sort"
     attributes = {
-        "dimensions": Attribute(Form.INTS),
-        "is_stable": Attribute(Form.BOOL, False),
-        "to_apply": Attribute(Form.COMPUTATION),
+        "dimensions": Attribute(AttrType.INTS),
+        "is_stable": Attribute(AttrType.BOOL, False),
+        "to_apply": Attribute(AttrType.COMPUTATION),
     }
 
     def infer(
@@ -85,14 +81,14 @@ class Sort(Routine):
         def ordered(x: Instruction) -> Instruction:
             if x.op is iota and x["iota_dimension"] == axis:
                 return converted(order, x.shape.type)
-            return taken_along(x, order, axis)
+            return gather_along(x, order, axis)
 
         return tuple_(*map(ordered, operands))
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         emit_sort(instruction, work)
 
     def gradient(
@@ -103,15 +99,15 @@ class Sort(Routine):
         unread = [parameter(number=len(old.parameters) + n, shape=Shape(S32)) for n in range(2)]
         places = iota_along(operands[0].shape.with_type(S32), axis)
         comparator = Computation(old.name, [*old.parameters, *unread], old.root)
-        origins = members(instruction.remade([*operands, places], to_apply=comparator))[-1]
-        shares = unpacked(cotangent)
+        origins = members(instruction.clone([*operands, places], to_apply=comparator))[-1]
+        shares = unpack_results(cotangent)
         return [
             _put_back(share, origins, x, axis) if is_wanted else None
             for share, x, is_wanted in zip(shares, operands, wanted)
         ]
 
 
-class SortOrder(Routine):
+class SortOrder(CustomKernel):
     """For each place in the result of the same sort, the place that its element comes from."""
 
     name = "sort-order"
@@ -127,15 +123,15 @@ class SortOrder(Routine):
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         emit_order(instruction, work)
 
 
-class TopK(Routine):
+class TopK(CustomKernel):
     """The k largest or smallest of each row in total order, and their places. Ties go by place."""
 
     name = "topk"
-    attributes = {"k": Attribute(Form.INT), "largest": Attribute(Form.BOOL, True)}
+    attributes = {"k": Attribute(AttrType.INT), "largest": Attribute(AttrType.BOOL, True)}
     arity = 1
 
     def infer(self, operand: Shape, *, k: int, largest: bool) -> Shape:
@@ -156,7 +152,7 @@ class TopK(Routine):
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
 
-    def emit(self, instruction: Instruction, work: Workspace) -> None:
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         emit_topk(instruction, work)
 
     def gradient(
@@ -206,7 +202,7 @@ def _reference_order(run: Evaluation, instruction: Instruction, operands: Sequen
 
     def precedes(a: Array, b: Array) -> Array:
         pairs = (np.take_along_axis(row, places, -1) for row in rows for places in (a, b))
-        return np.asarray(run.apply(instruction["to_apply"], *pairs))
+        return run.apply(instruction["to_apply"], *pairs)[0]
 
     order = np.broadcast_to(np.arange(rows[0].shape[-1], dtype=np.int32), rows[0].shape).copy()
     for low, high in _sorting_network(order.shape[-1] if order.size else 0):
@@ -225,38 +221,3 @@ def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
             partners = places ^ flip
             lower = (places < partners) & (partners < length)
             yield places[lower], partners[lower]
-
-
-def sorted_by(operands: Sequence[Instruction], axis: int, keys: int = 1) -> list[Instruction]:
-    """The operands in NumPy's order of the first `keys` of them: NaN last, and -0 equal to 0."""
-
-    def precedes(*elements: Instruction) -> Instruction:
-        left = [part for x in elements[0 : 2 * keys : 2] for part in _canonical_parts(x)]
-        right = [part for x in elements[1 : 2 * keys : 2] for part in _canonical_parts(x)]
-        result = _compared(left.pop(), right.pop(), "LT")
-        for a, b in zip(left[::-1], right[::-1]):
-            result = _compared(a, b, "LT") | (_compared(a, b, "EQ") & result)
-        return result
-
-    scalars = [Shape(x.shape.type) for x in operands for _ in range(2)]
-    comparator = computation_of("precedes", precedes, *scalars)
-    return unpacked(sort(*operands, dimensions=(axis,), is_stable=True, to_apply=comparator))
-
-
-def argsorted(x: Instruction, axis: int, type: ElementType = S32) -> Instruction:
-    """NumPy's stable `argsort`."""
-    return sorted_by([x, iota_along(x.shape.with_type(type), axis)], axis)[1]
-
-
-def _canonical_parts(x: Instruction) -> list[Instruction]:
-    if x.shape.type.is_complex:
-        parts = real(x), imag(x)
-        are_nan = [compared(part, part, "NE") for part in parts]
-        return are_nan + [key for part in parts for key in _canonical_parts(part)]
-    if x.shape.type.is_float:
-        return [chosen(compared(x, x, "NE"), np.nan, chosen(compared(x, 0, "EQ"), 0, x))]
-    return [x]
-
-
-def _compared(a: Instruction, b: Instruction, direction: str) -> Instruction:
-    return compare(a, b, direction=direction, type="TOTALORDER" if a.shape.type.is_float else None)

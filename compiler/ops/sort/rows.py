@@ -13,17 +13,17 @@ from compiler.lir.function import Function
 from compiler.lir.index import Index, Point, delinearise
 from compiler.lir.memory import Pointer, View
 from compiler.lir.value import Value
+from compiler.ops.sort.integer_sorts import KeyedRow
 from compiler.ops.sort.keys import integer_key, key_type, keys_of, word_count, words_of
 from compiler.ops.sort.merging import merged_order
-from compiler.ops.sort.orders import KeyedRow
-from compiler.ops.traits import Workspace
+from compiler.ops.traits import KernelBuilder
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
 _SHORTEST_FILTERED = 8  # rows, in multiples of k; a bound would leave most of a shorter one
 _MAX_RUNNING_MINIMA = 4  # vectors
 
 
-def emit_sort(instruction: Instruction, work: Workspace) -> None:
+def emit_sort(instruction: Instruction, work: KernelBuilder) -> None:
     with _each_row(instruction, work) as (length, at):
         copies = _copies(instruction, work, length, at)
         order = _order(instruction, work, length, lambda place: [copy[place] for copy in copies])
@@ -33,7 +33,7 @@ def emit_sort(instruction: Instruction, work: Workspace) -> None:
                 work.result(leaf)[at(place)] = copy[origin]
 
 
-def emit_order(instruction: Instruction, work: Workspace) -> None:
+def emit_order(instruction: Instruction, work: KernelBuilder) -> None:
     with _each_row(instruction, work) as (length, at):
         # Keys are read once, and so need no copy.
         copies = [] if keys_of(instruction["to_apply"]) else _copies(instruction, work, length, at)
@@ -50,7 +50,7 @@ def emit_order(instruction: Instruction, work: Workspace) -> None:
 
 @contextmanager
 def _each_row(
-    instruction: Instruction, work: Workspace
+    instruction: Instruction, work: KernelBuilder
 ) -> Iterator[tuple[int, Callable[[Index], Point]]]:
     """The length of a row, and where each of its places lies."""
     others, [axis] = list(instruction.operands[0].shape.dims), instruction["dimensions"]
@@ -61,7 +61,7 @@ def _each_row(
 
 
 def _copies(
-    instruction: Instruction, work: Workspace, length: int, at: Callable[[Index], Point]
+    instruction: Instruction, work: KernelBuilder, length: int, at: Callable[[Index], Point]
 ) -> list[View]:
     copies = [work.scratch(x.shape.type, length) for x in instruction.operands]
     for [place] in work.sweep(length):
@@ -71,7 +71,10 @@ def _copies(
 
 
 def _order(
-    instruction: Instruction, work: Workspace, length: int, elements: Callable[[Index], list[Value]]
+    instruction: Instruction,
+    work: KernelBuilder,
+    length: int,
+    elements: Callable[[Index], list[Value]],
 ) -> Pointer:
     comparator: Computation = instruction["to_apply"]
 
@@ -92,7 +95,7 @@ def _order(
     return keyed.order(Index(length))
 
 
-def emit_topk(instruction: Instruction, work: Workspace) -> None:
+def emit_topk(instruction: Instruction, work: KernelBuilder) -> None:
     """A quick bound on the k-th key leaves a few candidates, and only those are sorted."""
     f, shape, k = work.f, instruction.operands[0].shape, instruction["k"]
     rows, length = math.prod(shape.dims[:-1]), shape.dims[-1]

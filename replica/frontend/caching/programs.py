@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from compiler.hlo.instruction import Computation
+from compiler.hlo.rewrite import replace_instructions
 from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
-from compiler.passes.rewrite import substituted
 from compiler.runtime.cache import cache_key
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
@@ -117,5 +117,5 @@ def _lifted(
     changing = {n: x for n, x in constants.items() if before[n] != literals[n]}
     numbered = enumerate(changing.values(), len(computation.parameters))
     new = {x: parameter(number=number, shape=x.shape) for number, x in numbered}
-    lifted = substituted(computation, new, [*computation.parameters, *new.values()])
+    lifted = replace_instructions(computation, new, [*computation.parameters, *new.values()])
     return lifted, [x["literal"].array for x in new], literals | dict.fromkeys(changing)

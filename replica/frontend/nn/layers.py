@@ -17,8 +17,10 @@ from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
 from compiler.hlo.types import Array, element_type
 from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops.convolution import convolution
-from compiler.ops.elementwise import PerElement, add, erf, logistic, maximum
-from compiler.ops.reduction import identity_of, reduce_window, reducer
+from compiler.ops.elementwise import ScalarOp, add, erf, logistic, maximum
+from compiler.ops.pooling.records import reduce_window
+from compiler.ops.reduction import identity_of
+from compiler.ops.structure import reducer
 from replica.frontend.nn import random
 from replica.frontend.nn.optimizers import SGD, Adam
 from replica.frontend.tracer.array import Tensor, Traced
@@ -238,7 +240,7 @@ def avg_pool(
 
 
 def _pooled(
-    op: PerElement, x: Tensor, size: Sizes, stride: Sizes | None, padding: Paddings
+    op: ScalarOp, x: Tensor, size: Sizes, stride: Sizes | None, padding: Paddings
 ) -> Tensor:
     if x.ndim < 3:
         raise InvalidArgumentError(f"expected images (batch, *spatial, channels), got {x.shape}")

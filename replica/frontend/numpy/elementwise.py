@@ -78,7 +78,7 @@ def view(x: Tensor, dtype: Any) -> Tensor:
     )
 
 
-def _part_of_complex(name: str, op: ops.PerElement, otherwise: Callable[[Tensor], Tensor]) -> None:
+def _part_of_complex(name: str, op: ops.ScalarOp, otherwise: Callable[[Tensor], Tensor]) -> None:
     """`real` and `imag`, which are views."""
 
     def replaced(z: Tensor, new: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.numpy_errors import DomainError
-from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
-from compiler.ops.indexing import gather, overwriter, scatter
-from compiler.ops.movement import padded, reshaped, resized, reversed_along, slice_
-from compiler.ops.structure import scalar
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
+from compiler.ops.indexing import gather, scatter
+from compiler.ops.movement import padded, reversed_along, slice_
+from compiler.ops.structure import replace_dim, reshaped, scalar
 from replica.frontend.numpy.index_parsing import (
     MaskedKey,
     Selection,
@@ -137,11 +137,11 @@ def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     """The value with the mask's axes in place of one, and its n-th row at the n-th true place."""
     count = value.shape[axis]
     if count == 1:
-        return value.reshape(resized(value.shape, axis, *[1] * mask.ndim))
+        return value.reshape(replace_dim(value.shape, axis, *[1] * mask.ndim))
     problem = f"{count} values cannot be assigned to the {{}} places where the mask is true"
     require(mask.sum() == count, DomainError, f"{problem}; write np.where(mask, v, x)", mask.sum())
     if not count:
-        return np.zeros_like(value, shape=resized(value.shape, axis, *mask.shape))
+        return np.zeros_like(value, shape=replace_dim(value.shape, axis, *mask.shape))
     return clamped(value, axis_index(axis, np.cumsum(mask).reshape(mask.shape) - 1))
 
 

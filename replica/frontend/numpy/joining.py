@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.ops.movement import concatenated, resized
+from compiler.ops.movement import concatenated
+from compiler.ops.structure import replace_dim
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.operands import (
     Axes,
@@ -34,7 +35,7 @@ def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = 
     parts = promote(*arrays)
     _, along = resolve_axis(parts[0], axis)
     parts = [x.ravel() for x in parts] if axis is None else parts
-    if len({(x.ndim, resized(x.shape, along)) for x in parts}) > 1:
+    if len({(x.ndim, replace_dim(x.shape, along)) for x in parts}) > 1:
         shapes = " and ".join(str(shape) for shape in dict.fromkeys(x.shape for x in parts))
         raise InvalidArgumentError(f"the shapes may differ only along axis {axis}, got {shapes}")
     return Traced(concatenated([instruction_of(x) for x in parts], along))
@@ -112,7 +113,7 @@ def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Te
         places = np.flatnonzero(places)
     count = new.shape[axis] if places.size == 1 else places.size
     order = np.insert(np.arange(length), places, length + np.arange(count))
-    appended = concatenate([x, expand(new, resized(x.shape, axis, count))], axis)
+    appended = concatenate([x, expand(new, replace_dim(x.shape, axis, count))], axis)
     return appended[axis_index(axis, order)]
 
 
@@ -168,8 +169,8 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     length = x.shape[axis]
     if np.ndim(shape_deciding(repeats, "the counts")):
         return x[axis_index(axis, np.repeat(np.arange(length), repeats))]
-    repeated = expand(np.expand_dims(x, axis + 1), resized(x.shape, axis, length, repeats))
-    return repeated.reshape(resized(x.shape, axis, length * repeats))
+    repeated = expand(np.expand_dims(x, axis + 1), replace_dim(x.shape, axis, length, repeats))
+    return repeated.reshape(replace_dim(x.shape, axis, length * repeats))
 
 
 @implements("np.resize")

@@ -12,7 +12,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.numpy_errors import LinAlgError
 from compiler.ops import linalg as ops
-from compiler.ops.linalg import decompositions
+from compiler.ops.decompositions import functions
 from replica.frontend.numpy.reductions import with_kept
 from replica.frontend.numpy.ufuncs import by_squaring
 from replica.frontend.tracer.array import Tensor, Traced
@@ -74,7 +74,7 @@ def _hermitian(a: Tensor) -> Tensor:
 def _invertible(a: Tensor) -> Tensor:
     x = _matrices(a, square=True)
     advice = "use np.linalg.lstsq or pinv, or add a small multiple of the identity"
-    require(~apply(decompositions.is_singular, x), LinAlgError, f"Singular matrix; {advice}")
+    require(~apply(functions.is_singular, x), LinAlgError, f"Singular matrix; {advice}")
     return x
 
 
@@ -90,7 +90,7 @@ def _in_double(x: Tensor) -> Tensor:
     return as_traced(x, np.result_type(x.dtype, np.float64))
 
 
-implements("np.linalg.det")(lambda a: apply(decompositions.determinant, _matrices(a, square=True)))
+implements("np.linalg.det")(lambda a: apply(functions.determinant, _matrices(a, square=True)))
 implements("np.linalg.eigvalsh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO).eigenvalues)
 implements("np.linalg.eigvals")(lambda a: np.linalg.eig(a).eigenvalues)
 implements("np.linalg.diagonal", gives_views=True)(
@@ -101,12 +101,12 @@ implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: x.trace(offset,
 
 @implements("np.linalg.inv")
 def inv(a: Tensor) -> Tensor:
-    return apply(decompositions.inverse, _invertible(a))
+    return apply(functions.inverse, _invertible(a))
 
 
 @implements("np.linalg.svdvals")
 def svdvals(x: Tensor) -> Tensor:
-    return _converged(apply(decompositions.singular_values, _matrices(x)))
+    return _converged(apply(functions.singular_values, _matrices(x)))
 
 
 @implements("np.linalg.cholesky")
@@ -131,13 +131,13 @@ def solve(a: Tensor, b: Tensor) -> Tensor:
         )
     batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
     a, columns = (expand(m, batch + m.shape[-2:]) for m in (a, columns))
-    x = apply(decompositions.solve, _invertible(a), columns)
+    x = apply(functions.solve, _invertible(a), columns)
     return x[..., 0] if b.ndim == 1 else x
 
 
 @implements("np.linalg.slogdet")
 def slogdet(a: Tensor) -> SlogdetResult:
-    return SlogdetResult(*_factors(decompositions.slogdet, _matrices(a, square=True)))
+    return SlogdetResult(*_factors(functions.slogdet, _matrices(a, square=True)))
 
 
 @implements("np.linalg.eigh")
@@ -145,13 +145,13 @@ def eigh(a: Tensor, UPLO: str = "L") -> EigResult:
     if UPLO.upper() not in ("L", "U"):
         raise InvalidArgumentError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
     lower = UPLO.upper() == "L"
-    values, vectors = _factors(decompositions.eigh, _matrices(a, square=True), lower=lower)
+    values, vectors = _factors(functions.eigh, _matrices(a, square=True), lower=lower)
     return EigResult(_converged(values), vectors)
 
 
 @implements("np.linalg.eig")
 def eig(a: Tensor) -> EigResult:
-    values, vectors = _factors(decompositions.eig, _matrices(a, square=True))
+    values, vectors = _factors(functions.eig, _matrices(a, square=True))
     return EigResult(_converged(values), vectors)
 
 
@@ -159,7 +159,7 @@ def eig(a: Tensor) -> EigResult:
 def qr(a: Tensor, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise InvalidArgumentError(f"the mode must be 'reduced', 'complete' or 'r', got {mode!r}")
-    result = QRResult(*_factors(decompositions.qr, _matrices(a), complete=mode == "complete"))
+    result = QRResult(*_factors(functions.qr, _matrices(a), complete=mode == "complete"))
     return result.R if mode == "r" else result
 
 
@@ -170,7 +170,7 @@ def svd(
     x = _hermitian(a) if hermitian else _matrices(a)
     if not compute_uv:
         return svdvals(x)
-    u, s, vh = _factors(decompositions.svd, x, full_matrices=full_matrices)
+    u, s, vh = _factors(functions.svd, x, full_matrices=full_matrices)
     return SVDResult(u, _converged(s), vh)
 
 
@@ -186,7 +186,7 @@ def _significant(values: Tensor, share: Tensor) -> Tensor:
 def _pseudo_inverse(a: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """With it come the singular values, from the same decomposition."""
     cutoff = expand(as_traced(share, a.real.dtype), a.shape[:-2])
-    return apply(decompositions.pseudo_inverse, a, cutoff), svd(a, full_matrices=False).S
+    return apply(functions.pseudo_inverse, a, cutoff), svd(a, full_matrices=False).S
 
 
 @implements("np.linalg.pinv")
@@ -245,7 +245,7 @@ def cond(x: Tensor, p: Any = None) -> Tensor:
         largest, smallest = values[..., 0], values[..., -1]
         ratio = smallest / largest if p == -2 else largest / smallest
     else:
-        inverse = apply(decompositions.inverse, _matrices(x, square=True))
+        inverse = apply(functions.inverse, _matrices(x, square=True))
         ratio = matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p)
     is_singular = np.isnan(ratio) & ~np.isnan(x).any((-2, -1))
     return np.where(is_singular, np.inf, ratio)

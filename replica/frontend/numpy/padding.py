@@ -10,7 +10,8 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.attributes import Padding
-from compiler.ops.movement import pad, resized
+from compiler.ops.movement import pad
+from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.joining import shape_deciding
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.operands import apply, as_traced, axes_of, axis_index, expand
@@ -34,7 +35,7 @@ def pad_(array: Tensor, pad_width: Any, mode: str = "constant", **options: Any) 
         return apply(pad, array, value, padding=tuple(Padding(*pair) for pair in widths))
     for axis, pair in enumerate(widths):
         parts = zip(borders(array, axis, pair, setting), pair)
-        before, after = (expand(x, resized(array.shape, axis, n)) for x, n in parts)
+        before, after = (expand(x, replace_dim(array.shape, axis, n)) for x, n in parts)
         array = np.concatenate([before, array, after], axis)
     return array
 

@@ -12,8 +12,9 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import WindowDimension
 from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops import elementwise as ops
-from compiler.ops.movement import resized
-from compiler.ops.reduction import identity_of, reduce_window, reduced, reducer
+from compiler.ops.pooling.records import reduce_window
+from compiler.ops.reduction import identity_of, reduced
+from compiler.ops.structure import reducer, replace_dim
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
@@ -32,7 +33,7 @@ from replica.frontend.tracer.variables import element_type_of
 from replica.frontend.transforms.control import scan
 
 # The ufuncs that may be applied in any order. The others are applied by a loop.
-_ASSOCIATIVE: dict[np.ufunc, ops.PerElement] = {
+_ASSOCIATIVE: dict[np.ufunc, ops.ScalarOp] = {
     np.add: ops.add,
     np.multiply: ops.multiply,
     np.maximum: ops.maximum,
@@ -246,7 +247,7 @@ def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]
         totals = accumulate(ufunc, x, axis, dtype)
         if not include_initial:
             return totals
-        start = np.full_like(totals, ufunc.identity, shape=resized(x.shape, axis, 1))
+        start = np.full_like(totals, ufunc.identity, shape=replace_dim(x.shape, axis, 1))
         return np.concatenate([start, totals], axis)
 
     return running
@@ -272,7 +273,7 @@ def apply_along_axis(
     func1d: Callable[..., Tensor], axis: int, arr: Tensor, *arguments: Any, **keywords: Any
 ) -> Tensor:
     x, axis = resolve_axis(arr, axis)
-    others = resized(x.shape, axis)
+    others = replace_dim(x.shape, axis)
     rows = np.moveaxis(x, axis, -1).reshape(int(np.prod(others)), x.shape[axis])
     _, results = scan(
         lambda _, row: (None, as_traced(func1d(row, *arguments, **keywords))), None, rows

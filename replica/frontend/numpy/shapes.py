@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.ops.movement import inverse_permutation, reshaped, transposed
+from compiler.ops.structure import inverse_permutation, reshaped, transposed
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.operands import (
     Axes,

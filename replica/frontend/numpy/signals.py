@@ -10,7 +10,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
 from compiler.numpy_errors import DomainError
 from compiler.ops.convolution import convolution
-from compiler.ops.movement import resized
+from compiler.ops.structure import replace_dim
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
@@ -39,7 +39,7 @@ def diff(
         raise InvalidArgumentError(f"the order cannot be negative, got {n}")
     if n:
         parts = [as_traced(part) for part in (prepend, x, append) if part is not None]
-        edge = resized(x.shape, axis, 1)
+        edge = replace_dim(x.shape, axis, 1)
         x = np.concatenate([part if part.ndim else expand(part, edge) for part in parts], axis)
     for _ in range(n):
         before, after = x[axis_index(axis, slice(-1))], x[axis_index(axis, slice(1, None))]

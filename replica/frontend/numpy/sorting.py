@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.numpy_errors import DomainError
-from compiler.ops.sort import sorted_by
+from compiler.ops.indexing.ordering import sort_by_keys
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require, require_within
@@ -25,7 +25,7 @@ MAX_COMPARED = 32  # up to this length, comparing with every element beats a bin
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     np.sort([], kind=kind, stable=stable)  # for its check of the two
     x, axis = resolve_axis(a, axis)
-    return Traced(sorted_by([instruction_of(x)], axis)[0])
+    return Traced(sort_by_keys([instruction_of(x)], axis)[0])
 
 
 @implements("np.argsort")
@@ -57,7 +57,7 @@ def lexsort(keys: Any, axis: int = -1) -> Tensor:
     columns = [as_traced(key) for key in keys][::-1]
     first, axis = resolve_axis(columns[0], axis)
     operands = [instruction_of(x) for x in (*columns, positions(first.shape, axis))]
-    return Traced(sorted_by(operands, axis, keys=len(columns))[-1]).astype(np.intp)
+    return Traced(sort_by_keys(operands, axis, keys=len(columns))[-1]).astype(np.intp)
 
 
 @implements("np.searchsorted")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from compiler.ops.custom_calls.gamma import log_gamma
 from compiler.ops.elementwise import erf, logistic
-from compiler.ops.gamma import log_gamma
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.operands import apply, promote_inexact
 from replica.frontend.tracer.registry import implements

@@ -10,8 +10,8 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.numpy_errors import DomainError, IntegerOverflowError
-from compiler.ops.indexing import taken_along
-from compiler.ops.movement import resized
+from compiler.ops.indexing import gather_along
+from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.index_parsing import (
     check_index,
@@ -144,7 +144,7 @@ def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
             f"the indices must be integers with as many axes as {x.shape}, "
             f"got {indices.dtype} of shape {indices.shape}"
         )
-    return np.broadcast_shapes(resized(x.shape, axis, 1), indices.shape)
+    return np.broadcast_shapes(replace_dim(x.shape, axis, 1), indices.shape)
 
 
 @implements("np.take_along_axis")
@@ -153,7 +153,7 @@ def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tens
     shape, length = _beside(x, indices, axis), x.shape[axis]
     check_index(indices, axis, length)
     indices = expand(from_the_front(indices, length), shape)
-    return apply(taken_along, expand(x, resized(shape, axis, length)), indices, axis=axis)
+    return apply(gather_along, expand(x, replace_dim(shape, axis, length)), indices, axis=axis)
 
 
 @implements("np.put_along_axis")
@@ -175,7 +175,7 @@ def ix_(*args: Tensor) -> tuple[Tensor, ...]:
     vectors = [as_traced(x) if contains_traced(x) else np.ix_(x)[0] for x in args]
     if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in vectors):
         raise InvalidArgumentError(f"traced indices must be vectors of integers, got {args}")
-    return tuple(x.reshape(resized((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
+    return tuple(x.reshape(replace_dim((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
 
 
 def _of_the_shape_alone(function: Callable[..., Any]) -> None:

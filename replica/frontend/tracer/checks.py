@@ -7,8 +7,8 @@ import numpy as np
 from compiler.errors import ReplicaError
 from compiler.hlo.types import element_type
 from compiler.numpy_errors import OutOfRangeError
-from compiler.ops.custom_call import assertion_custom_call
-from compiler.text.names import inert
+from compiler.ops.custom_calls.record import assertion_custom_call
+from compiler.text.names import sanitize
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.scope import current_scope, trace_error
@@ -32,7 +32,7 @@ def require(condition: Tensor, error: type[ReplicaError], message: str, *values:
     predicate = instruction_of(condition.all())
     check = assertion_custom_call(predicate, error, message, *map(instruction_of, values))
     check.source = scope.call or user_source()
-    check.name = inert(check.source.op_name or "check")
+    check.name = sanitize(check.source.op_name or "check")
     scope.record([check])
 
 

@@ -13,8 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
 from compiler.numpy_errors import DomainError
-from compiler.ops.movement import resized
-from compiler.ops.structure import parameter
+from compiler.ops.structure import parameter, replace_dim
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.checks import require
@@ -52,7 +51,7 @@ class MaskedRows(NDArrayOperatorsMixin):
         """The rows in the places that `mask` took them from, to assign to rows of this rank."""
         if not self._lines_up(mask, row_rank):
             self.refuse()
-        return self._rows.reshape(resized(self._rows.shape, self._axis, *mask.shape))
+        return self._rows.reshape(replace_dim(self._rows.shape, self._axis, *mask.shape))
 
     @property
     def _axis(self) -> int:

@@ -16,8 +16,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.elementwise import converted, real
-from compiler.ops.movement import reshaped
-from compiler.ops.structure import broadcast_to, constant, literal
+from compiler.ops.structure import broadcast_to, constant, literal, reshaped
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.masks import MaskedRows

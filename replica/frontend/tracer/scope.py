@@ -12,7 +12,7 @@ from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
-from compiler.transforms.subgraphs import extracted, placeholder, upstream
+from compiler.transforms.subgraphs import extract_function, placeholder, upstream
 from replica.call_site import user_frame, user_source
 from replica.frontend.tracer.wrapped import WrappedArrays
 
@@ -77,7 +77,7 @@ class TraceScope:
         inside, captured = upstream([*effects, *results], self._is_captured)
         live = set(inside)
         in_order = (x for x in self._instructions if x in live)
-        return extracted(name, [*self.parameters, *captured], results, in_order), captured
+        return extract_function(name, [*self.parameters, *captured], results, in_order), captured
 
     def warn_of_widening(self, message: str) -> None:
         """Warns once a trace: all that follows the first widening is wide because of it."""

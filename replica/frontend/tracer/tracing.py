@@ -17,7 +17,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value, shape_of, unflatten
 from compiler.ops.structure import members, tuple_
 from compiler.runtime.cache import cache_key
-from compiler.transforms.subgraphs import inlined
+from compiler.transforms.subgraphs import inline_function
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
@@ -209,7 +209,7 @@ def call_computation(computation: Computation, *arguments: Tensor) -> list[Tenso
         raise trace_error(
             f"{computation.name} takes {Shape.tuple_of(*expected)}, got {Shape.tuple_of(*given)}"
         )
-    body = inlined(computation, [pack_tuple(x) for x in unflatten(shapes, leaves)])
+    body = inline_function(computation, [pack_tuple(x) for x in unflatten(shapes, leaves)])
     scope.record(body.instructions)
     return unpack_arrays(body.root)
 

@@ -17,7 +17,7 @@ from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from compiler.transforms.structured import Scan, branched
-from compiler.transforms.subgraphs import extracted, inlined, placeholder
+from compiler.transforms.subgraphs import extract_function, inline_function, placeholder
 from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
@@ -88,8 +88,8 @@ def while_loop(
     start = tuple_(*operands, *test.captured, *counters)
     whole = parameter(number=0, shape=start.shape)
     values, count, end = members(whole), len(types), len(operands) + len(test.captured)
-    asked = inlined(test.computation, values[:count] + values[len(operands) : end])
-    stepped = inlined(step.trace.computation, values[: len(operands)])
+    asked = inline_function(test.computation, values[:count] + values[len(operands) : end])
+    stepped = inline_function(step.trace.computation, values[: len(operands)])
     advanced = _as_types(stepped.results[:count], types)
     root = tuple_(*advanced, *values[count:end], *(trips + 1 for trips in values[end:]))
     loop = while_(
@@ -237,10 +237,12 @@ def _adapted(
     shapes = function.computation.program_shape.parameters
     own = [placeholder(shape) for shape in shapes[: len(shapes) - len(function.captured)]]
     outer = {x: placeholder(x.shape) for x in captured}
-    body = inlined(function.computation, [*own, *(outer[x] for x in function.captured)])
+    body = inline_function(function.computation, [*own, *(outer[x] for x in function.captured)])
     returned = body.results
     results = _as_types([returned[place] for place in places], types)
-    return extracted(function.computation.name, [*own, *outer.values()], results, body.instructions)
+    return extract_function(
+        function.computation.name, [*own, *outer.values()], results, body.instructions
+    )
 
 
 def _recorded(control: Instruction) -> list[Instruction]:

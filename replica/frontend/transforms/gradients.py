@@ -10,7 +10,7 @@ import numpy as np
 
 from compiler.hlo.types import Kind
 from compiler.transforms import autodiff
-from compiler.transforms.subgraphs import inlined
+from compiler.transforms.subgraphs import inline_function
 from replica.frontend.caching.specializations import Key, replaced
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
@@ -119,7 +119,7 @@ def _differentiated(
     operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
     leaves = len(tree_leaves(varied))
     wanted = [number < leaves for number in range(len(operands))]
-    both = inlined(autodiff.with_gradient(forward.computation, wanted), operands)
+    both = inline_function(autodiff.with_gradient(forward.computation, wanted), operands)
     current_scope().record(both.instructions)
     results, slopes = both.results[: len(forward.types)], iter(both.results[len(forward.types) :])
     gradients = tree_map(lambda x: Traced(next(slopes), is_weak=is_weak(x)), varied)

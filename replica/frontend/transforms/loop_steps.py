@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from compiler.hlo.instruction import Instruction, post_order
-from compiler.transforms.subgraphs import inlined
+from compiler.transforms.subgraphs import inline_function
 from replica.call_site import user_source
 from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
@@ -129,7 +129,7 @@ class LoopStep:
     def _after_first_trip(self, number: int, operands: Sequence[Instruction]) -> Instruction | None:
         """An array that the step drops, computed anew unless that would repeat an effect."""
         place = self.result_count + self.trace.mutations.written.index(number)
-        value = inlined(self.trace.computation, operands).results[place]
+        value = inline_function(self.trace.computation, operands).results[place]
         return None if any(x.has_effect for x in post_order([value], set(operands))) else value
 
     def _untracked(self, what: str, copy: str) -> str:

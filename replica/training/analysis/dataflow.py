@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.collectives import CollectiveOp, all_to_all
+from compiler.ops.communication.collectives import CollectiveOp, all_to_all
 from compiler.ops.control import Call, branches, conditional, while_
-from compiler.ops.custom_call import PYTHON_CALLBACKS
+from compiler.ops.custom_calls.record import PYTHON_CALLBACKS
 from compiler.ops.no_ops import Identity
 from compiler.ops.structure import get_tuple_element, tuple_
 

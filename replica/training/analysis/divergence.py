@@ -19,17 +19,21 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U64, Array, integer_type
 from compiler.ops import elementwise as ops
-from compiler.ops.asynchronous import Start
-from compiler.ops.channels import ChannelOp
-from compiler.ops.collectives import CollectiveOp, all_gather, all_reduce, collective_broadcast
-from compiler.ops.custom_call import LAPACK_TARGETS, custom_call
-from compiler.ops.elementwise import chosen, compared, converted, reinterpreted
+from compiler.ops.communication.asynchronous import Start
+from compiler.ops.communication.channels import ChannelOp
+from compiler.ops.communication.collectives import (
+    CollectiveOp,
+    all_gather,
+    all_reduce,
+    collective_broadcast,
+)
+from compiler.ops.communication.replica_ids import ReplicaId
+from compiler.ops.custom_calls.record import LAPACK_TARGETS, custom_call
+from compiler.ops.elementwise import compared, converted, reinterpreted, selected
 from compiler.ops.host_call import HostCall
-from compiler.ops.movement import concatenated, iota_along, reshaped
+from compiler.ops.movement import concatenated, iota_along
 from compiler.ops.random import Rng, RngGetAndUpdateState
-from compiler.ops.reduction import summed
-from compiler.ops.replica_ids import ReplicaId
-from compiler.ops.structure import full_like
+from compiler.ops.structure import full_like, reshaped, summed
 from replica.training.analysis.dataflow import Analysis, is_callback
 
 _MIXERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's
@@ -128,8 +132,8 @@ def _hash(x: Instruction) -> Instruction:
         return _hash(concatenated([ops.real(x), ops.imag(x)], 0))
     if type.is_float:
         bits = reinterpreted(x, integer_type(type.bits, signed=False))
-        bits = chosen(compared(x, x, "EQ"), bits, 2**type.bits - 1)
-        x = chosen(compared(x, 0, "EQ"), 0, bits)
+        bits = selected(compared(x, x, "EQ"), bits, 2**type.bits - 1)
+        x = selected(compared(x, 0, "EQ"), 0, bits)
     mixed = converted(x, U64) + iota_along(Shape(U64, x.shape.dims), 0) * _MIXERS[0]
     for factor in _MIXERS[1:]:
         mixed = _folded(mixed) * factor

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from compiler.evaluator.interpreter import evaluate_replicas
+from compiler.evaluator import run_replicas
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import rewrite
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import Literal
 from compiler.lir.maths.floats import fraction_bits
-from compiler.ops.control import after_all
-from compiler.ops.custom_call import ASSERTION
-from compiler.ops.structure import broadcast, constant, full, literal, scalar, tuple_
-from compiler.passes.rewrite import rewrite
+from compiler.ops.custom_calls.record import ASSERTION
+from compiler.ops.structure import after_all, broadcast, constant, full, literal, scalar, tuple_
+from compiler.passes.bind_replicas import bind_replicas
 from compiler.text.parser import parse_printed
 from replica.training.analysis.dataflow import is_callback
 
@@ -140,7 +140,10 @@ def _zeros(shape: Shape) -> Instruction:
 
 def _results(step: Computation, arguments: Arguments) -> list[Array]:
     """From the evaluator, which needs no cluster of the size that the checkpoint had."""
-    return [np.stack(leaf) for leaf in zip(*evaluate_replicas(step, arguments))]
+    return [
+        np.stack(leaf)
+        for leaf in zip(*run_replicas(bind_replicas(step, len(arguments)), arguments))
+    ]
 
 
 def _perturbed(arguments: Arguments, seed: int) -> Arguments:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 from compiled import run_in_pieces
+from evaluation import evaluate
 from opcode_rows import assert_close
 from random_programs import random_program
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import flatten
 from compiler.lir.target import native_target, target_named
 from compiler.pipeline import compile_program

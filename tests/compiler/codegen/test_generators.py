@@ -19,10 +19,11 @@ from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import add, converted, exponential, maximum, tanh
-from compiler.ops.movement import concatenated, padded, sliced, transposed
-from compiler.ops.reduction import reduce_window, reduced, reducer, summed
-from compiler.ops.sort import argsorted
-from compiler.ops.structure import broadcast_to, scalar, tuple_
+from compiler.ops.indexing.ordering import argsort
+from compiler.ops.movement import concatenated, padded, sliced
+from compiler.ops.pooling.records import reduce_window
+from compiler.ops.reduction import reduced
+from compiler.ops.structure import broadcast_to, reducer, scalar, summed, transposed, tuple_
 from compiler.passes.simplify import simplify
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
@@ -214,7 +215,7 @@ def network(x, w):
 
     [smooth] = repeated(17, diffuse, shares)
     moments = matrix_product(transposed(x, (1, 0)), smooth)
-    order = argsorted(converted(hidden, x.shape.type), 1)
+    order = argsort(converted(hidden, x.shape.type), 1)
     return tuple_(smooth, moments, summed(smooth, [0]), summed(moments, [0, 1]), order)
 
 

@@ -13,10 +13,10 @@ from compiled import (
     traced,
     whole_numbers,
 )
+from evaluation import evaluate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import shape_of
 from compiler.memory.buffers import Buffer, Space, assign_offsets
 from compiler.memory.steps import Copy, Loop

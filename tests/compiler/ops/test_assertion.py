@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from compiled import opcodes, optimised, run
+from evaluation import evaluate
 
 import replica
-from compiler.evaluator.interpreter import evaluate
 from compiler.pipeline import compile_program
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.tracing import trace

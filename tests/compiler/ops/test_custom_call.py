@@ -6,15 +6,15 @@ import jax.scipy.linalg
 import numpy as np
 import pytest
 from compiled import run
+from evaluation import evaluate
 from jax import lax
 from jax.experimental import sparse
 from routines import LAPACK_TYPES, assert_same, built, check, check_like_jax, lowered, normal
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.shape import Shape
 from compiler.lir.target import TARGETS, native_target
-from compiler.ops.custom_call import custom_call
+from compiler.ops.custom_calls.record import custom_call
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 

@@ -13,11 +13,12 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import WindowDimension
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, F64, S32
+from compiler.ops.dynamic_slice import overwriter
 from compiler.ops.elementwise import add, compared, maximum, select
-from compiler.ops.indexing import gather, overwriter, scatter, select_and_scatter, taken_along
-from compiler.ops.indexing.windows import GATHER_NAMES, SCATTER_NAMES
-from compiler.ops.reduction import reducer
-from compiler.ops.structure import computation_of, scalar, tuple_
+from compiler.ops.indexing import gather, gather_along, scatter
+from compiler.ops.indexing.dimension_numbers import GATHER_NAMES, SCATTER_NAMES
+from compiler.ops.pooling.records import select_and_scatter
+from compiler.ops.structure import computation_of, reducer, scalar, tuple_
 from compiler.passes.simplify import simplify
 
 
@@ -231,7 +232,7 @@ def test_select_and_scatter_has_a_gradient_in_its_source():
 def test_taken_along_is_numpys():
     x = normal(np.float32, 3, 9, 2)
     order = np.argsort(x, 1)[:, :4].copy()
-    check(built(lambda x, i: taken_along(x, i, 1), x, order), (x, order), np.sort(x, 1)[:, :4])
+    check(built(lambda x, i: gather_along(x, i, 1), x, order), (x, order), np.sort(x, 1)[:, :4])
 
 
 @pytest.mark.parametrize(

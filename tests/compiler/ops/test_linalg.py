@@ -9,10 +9,11 @@ import scipy.linalg
 from routines import LAPACK_TYPES, built, check, check_gradient, normal
 
 from compiler.errors import InvalidArgumentError
+from compiler.ops.decompositions import functions
 from compiler.ops.elementwise import abs_
-from compiler.ops.linalg import cholesky, decompositions, lapack_call, triangular_solve
+from compiler.ops.linalg import cholesky, lapack_call, triangular_solve
 from compiler.ops.linalg.matrices import product
-from compiler.ops.reduction import summed
+from compiler.ops.structure import summed
 
 TRANSPOSITIONS = {
     "NO_TRANSPOSE": lambda a: a,
@@ -114,9 +115,7 @@ def test_qr_has_lapacks_signs(dtype, lowering):
     expected = [np.linalg.qr(a) for a in arguments] + [np.linalg.qr(arguments[2], "complete")]
 
     def factors(*xs):
-        return [
-            x for qr in [*map(decompositions.qr, xs), decompositions.qr(xs[2], True)] for x in qr
-        ]
+        return [x for qr in [*map(functions.qr, xs), functions.qr(xs[2], True)] for x in qr]
 
     check(built(factors, *arguments), arguments, expected, ulps=100)
 
@@ -130,7 +129,7 @@ def test_qr_of_a_tall_matrix_at_any_scale(dtype, dims):
     q, r = np.linalg.qr(a)
 
     def factors(a, unscaling):
-        q, r = decompositions.qr(a)
+        q, r = functions.qr(a)
         return [q, r * unscaling]
 
     arguments = a * scales, (np.ones_like(r) * (1 / scales)).astype(dtype)
@@ -141,7 +140,7 @@ def test_qr_of_a_tall_matrix_at_any_scale(dtype, dims):
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
 @pytest.mark.parametrize("dims", [(4, 4), (2, 3, 9, 9), (0, 0)])
 def test_decompositions_match_numpy(dtype, dims):
-    a, d = normal(dtype, *dims), decompositions
+    a, d = normal(dtype, *dims), functions
 
     def uses(a):
         values, vectors = d.eigh(a, lower=False)
@@ -171,13 +170,13 @@ class TestGradientsMatchDifferences:
         check_gradient(solves, dominant(dtype, 2, 3, 3), normal(dtype, 2, 3, 3, seed=1))
 
     def test_lu(self, dtype):
-        d = decompositions
+        d = functions
         uses = lambda a, b: [d.solve(a, b), d.inverse(a), d.determinant(a), *d.slogdet(a)]  # noqa: E731
         check_gradient(uses, normal(dtype, 2, 4, 4), normal(dtype, 2, 4, 3))
 
     def test_eig(self, dtype):
         def uses(a):
-            values, vectors = decompositions.eig(a)
+            values, vectors = functions.eig(a)
             return values, abs_(vectors)
 
         check_gradient(uses, normal(dtype, 2, 4, 4))
@@ -185,7 +184,7 @@ class TestGradientsMatchDifferences:
     @pytest.mark.parametrize("lower", [True, False])
     def test_eigh(self, dtype, lower):
         def uses(a):
-            values, vectors = decompositions.eigh(a, lower)
+            values, vectors = functions.eigh(a, lower)
             return values, abs_(vectors)
 
         check_gradient(uses, normal(dtype, 2, 4, 4))
@@ -193,21 +192,21 @@ class TestGradientsMatchDifferences:
     @pytest.mark.parametrize("dims", [(4, 4), (2, 5, 3), (3, 5)])
     def test_qr_and_svd(self, dtype, dims):
         def uses(a):
-            u, s, vh = decompositions.svd(a)
+            u, s, vh = functions.svd(a)
             return (
-                *decompositions.qr(a),
+                *functions.qr(a),
                 product(u, vh),
                 abs_(u),
                 abs_(vh),
                 s,
-                decompositions.singular_values(a),
+                functions.singular_values(a),
             )
 
         check_gradient(uses, normal(dtype, *dims))
 
 
 def test_repeated_eigenvalues_have_a_gradient():
-    check_gradient(lambda a: summed(decompositions.eigh(a)[0], [0]), np.eye(3))
+    check_gradient(lambda a: summed(functions.eigh(a)[0], [0]), np.eye(3))
 
 
 def test_bad_shapes_are_refused():

@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import pytest
 from compiled import run
+from evaluation import evaluate, evaluate_replicas
 from jax import lax
 from scipy import stats
 
 from compiler.errors import InvalidArgumentError
-from compiler.evaluator.interpreter import evaluate, evaluate_replicas, is_constant
+from compiler.evaluator import is_constant
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F16, F32, F64, S8, S32, S64, U8, U16, U32, U64
 from compiler.ops.control import while_

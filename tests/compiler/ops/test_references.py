@@ -5,15 +5,16 @@ import numpy as np
 import pytest
 from jax import lax
 
-from compiler.evaluator.interpreter import compute_constant
+from compiler.evaluator import compute_constant
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.types import F32
 from compiler.ops import dynamic_slice, movement
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import add, maximum, minimum, multiply
-from compiler.ops.reduction import reduce, reduce_window, reducer, summed
-from compiler.ops.structure import literal
+from compiler.ops.pooling.records import reduce_window
+from compiler.ops.reduction import reduce
+from compiler.ops.structure import literal, reducer, summed
 
 
 def normal(*dims, seed=0):

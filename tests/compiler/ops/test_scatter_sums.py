@@ -9,7 +9,7 @@ import replica
 from compiler.hlo.types import element_type
 from compiler.ops.elementwise import add
 from compiler.ops.indexing import scatter
-from compiler.ops.reduction import reducer
+from compiler.ops.structure import reducer
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 

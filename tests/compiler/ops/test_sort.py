@@ -11,8 +11,9 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, S32
 from compiler.ops.elementwise import abs_, compared
+from compiler.ops.indexing.ordering import argsort, sort_by_keys
 from compiler.ops.movement import iota_along
-from compiler.ops.sort import argsorted, sort, sorted_by, topk
+from compiler.ops.sort import sort, topk
 from compiler.ops.sort.keys import keys_of
 from compiler.ops.structure import computation_of, member
 
@@ -39,14 +40,14 @@ def comparable(x):
 def test_sort_is_stable_for_every_type_along_either_axis(type):
     x = awkward(type, 33, 131)
     orders = [np.argsort(comparable(x), axis, kind="stable").astype(np.int32) for axis in (0, 1)]
-    body = built(lambda x: [argsorted(x, 0), argsorted(x, 1), *sorted_by([x], 1)], x)
+    body = built(lambda x: [argsort(x, 0), argsort(x, 1), *sort_by_keys([x], 1)], x)
     check(body, [x], [*orders, np.take_along_axis(x, orders[1], 1)])
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 7, 8, 9, 64, 65, 128, 129, 5000, 8193])
 def test_sort_handles_every_length(length):
     x = normal(np.float32, 2, length)
-    check(built(lambda x: sorted_by([x], 1), x), [x], [np.sort(x)])
+    check(built(lambda x: sort_by_keys([x], 1), x), [x], [np.sort(x)])
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32, np.float64])
@@ -55,7 +56,7 @@ def test_keys_that_differ_only_in_their_low_bits_are_sorted(dtype):
     x = np.stack([rng.integers(spread, size=1000) for spread in (3, 1000, 1 << 16, 1 << 20)])
     x[:, :2] = -(1 << 30), 1 << 30
     x = (x + (1 << 22)).astype(dtype)
-    check(built(lambda x: argsorted(x, 1), x), [x], np.argsort(x, kind="stable").astype(np.int32))
+    check(built(lambda x: argsort(x, 1), x), [x], np.argsort(x, kind="stable").astype(np.int32))
 
 
 def test_jax_sorts_match_and_are_recognised_as_keys():
@@ -141,13 +142,13 @@ def test_topk_handles_random_sorted_equal_and_masked_rows(length, k):
 
 def test_gradients_match_differences():
     def uses(x, y):
-        return [*sorted_by([x, y], 0), *sorted_by([y], 1), member(topk(x, k=3), 0)]
+        return [*sort_by_keys([x, y], 0), *sort_by_keys([y], 1), member(topk(x, k=3), 0)]
 
     check_gradient(uses, normal(float, 7, 9), normal(float, 7, 9, seed=1))
 
 
 def test_bad_shapes_are_refused():
     with pytest.raises(InvalidArgumentError, match="same dimensions"):
-        built(lambda x, y: sorted_by([x, y], 0), np.zeros(3), np.zeros(4))
+        built(lambda x, y: sort_by_keys([x, y], 0), np.zeros(3), np.zeros(4))
     with pytest.raises(InvalidArgumentError, match="cannot take k=4"):
         built(lambda x: topk(x, k=4), np.zeros(3))

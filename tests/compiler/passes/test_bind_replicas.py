@@ -3,10 +3,10 @@
 import re
 
 import pytest
+from evaluation import evaluate_replicas
 
 from compiler.errors import InvalidArgumentError
-from compiler.evaluator.interpreter import evaluate_replicas
-from compiler.ops.collectives import CollectiveOp
+from compiler.ops.communication.collectives import CollectiveOp
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.text.parser import parse_hlo
 

@@ -4,9 +4,9 @@ import json
 
 import jax.numpy as jnp
 import pytest
+from evaluation import evaluate
 from routines import check, lowered, normal
 
-from compiler.evaluator.interpreter import evaluate
 from compiler.passes.dead_vectors import skip_unread_vectors
 from compiler.passes.simplify import simplify
 

@@ -11,15 +11,25 @@ from compiled import (
     traced,
     whole_numbers,
 )
+from evaluation import evaluate_replicas
 
-from compiler.evaluator.interpreter import evaluate_replicas
 from compiler.memory.steps import Kernel
-from compiler.ops.collectives import all_reduce
+from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import add, compared, exponential, log, maximum, tanh
-from compiler.ops.movement import padded, reshaped, sliced, transposed
-from compiler.ops.reduction import reduce, reduced, reducer, summed
-from compiler.ops.structure import broadcast_to, computation_of, literal, scalar, tuple_
+from compiler.ops.movement import padded, sliced
+from compiler.ops.reduction import reduce, reduced
+from compiler.ops.structure import (
+    broadcast_to,
+    computation_of,
+    literal,
+    reducer,
+    reshaped,
+    scalar,
+    summed,
+    transposed,
+    tuple_,
+)
 
 X = whole_numbers(64, 48)
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
 from compiled import run
+from evaluation import evaluate
 from routines import LAPACK_TYPES, assert_same, built, lowered, normal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from compiler.errors import FailedPreconditionError
-from compiler.evaluator.interpreter import evaluate
 from compiler.lir.target import TARGETS, native_target
-from compiler.ops.linalg.decompositions import eigh, svd
+from compiler.ops.decompositions.functions import eigh, svd
 from compiler.ops.movement import sliced
 from compiler.pipeline import compile_program
 from compiler.runtime import host_calls

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from compiled import traced
+from evaluation import evaluate
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.evaluator.interpreter import evaluate
 from compiler.ops.host_call import python_callback
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram

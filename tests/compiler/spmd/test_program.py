@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import partitioned_dumps
 import pytest
+from evaluation import evaluate_replicas
 from mutation import mutated
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
-from compiler.evaluator.interpreter import evaluate_replicas
-from compiler.ops.collectives import all_gather
+from compiler.ops.communication.collectives import all_gather
 from compiler.spmd.partition import partition
 from compiler.spmd.sharding_text import read_sharding
 from compiler.text.parser import parse_hlo

@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiled import run_in_pieces
+from evaluation import evaluate
 from mutation import mutated
 
 from compiler.errors import ReplicaError
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.values import flatten
 from compiler.pipeline import compile_program
 from compiler.text.parser import parse_hlo

@@ -5,9 +5,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from evaluation import evaluate
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from compiler.evaluator.interpreter import evaluate
 from compiler.hlo.attributes import Padding, Range, WindowDimension
 from compiler.hlo.instruction import MAX_CALL_DEPTH, Source
 from compiler.hlo.shape import MAX_TUPLE_NESTING

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluation import evaluate
 
-from compiler.evaluator.interpreter import evaluate
-from compiler.hlo.attributes import Attribute, Form
-from compiler.hlo.instruction import Computation, Source
-from compiler.hlo.op import Op
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Op, Source
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ELEMENT_TYPES, F32, PRED
 from compiler.ops.control import call
@@ -41,7 +40,7 @@ def meaning(entry):
     for computation in entry.walk():
         for i in computation.instructions:
             values = [
-                plain(v) for k, v in i.attributes.items() if i.op.attributes[k].form != Form.RAW
+                plain(v) for k, v in i.attributes.items() if i.op.attributes[k].form != AttrType.RAW
             ]
             known[i] = hash((i.op.name, i.shape, *values, *map(known.get, i.operands)))
     return known[entry.root]
@@ -131,7 +130,7 @@ def test_the_graph_has_every_edge_and_keeps_text_inside_its_labels():
 def test_the_compilers_own_ops_print_whatever_they_hold():
     class Kernel(Op):
         name, internal = "kernel", True
-        attributes = {"plan": Attribute(Form.RAW), "parts": Attribute(Form.INTS)}
+        attributes = {"plan": Attribute(AttrType.RAW), "parts": Attribute(AttrType.INTS)}
 
         def infer(self, x, **_):
             return x

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from evaluation import evaluate_replicas
 from finite_differences import assert_slopes_agree, probed, slopes
 from opcode_rows import CLUSTER_ROWS, CLUSTER_SIZE, ROWS, Row
 
-from compiler.evaluator.interpreter import evaluate_replicas
-from compiler.hlo.op import Op
+from compiler.hlo.instruction import Op
 from compiler.hlo.types import C128, F64
 from compiler.ops.catalogue import OPS
 from compiler.ops.elementwise import Elementwise

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from evaluation import evaluate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from traced_cases import assert_same, lines, sample
 
 import replica
-from compiler.evaluator.interpreter import evaluate
 from replica.frontend.tracer.tracing import trace
 
 EXPRESSIONS = """

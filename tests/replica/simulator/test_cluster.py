@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 from clusters import COUNT, SCALAR, VECTOR, assert_same, built, on_replica, repeated
+from evaluation import evaluate_replicas
 
 import replica
-from compiler.evaluator.interpreter import evaluate_replicas
 from replica import Topology
 from replica.frontend.tracer.tracing import trace
 

@@ -2,12 +2,12 @@
 
 import hypothesis.extra.numpy as numpy_strategies
 import numpy as np
+from evaluation import evaluate
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from traced_cases import agrees_with_numpy, assert_same, sample
 
 import replica
-from compiler.evaluator.interpreter import evaluate
 from replica.frontend.tracer.tracing import trace
 
 ARRAYS = {

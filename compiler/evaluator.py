@@ -1,0 +1,204 @@
+"""Runs computations in NumPy: the reference for compiled code, and the folder of constants."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from compiler.errors import DeadlockError, InvalidArgumentError
+from compiler.hlo.instruction import Computation, Instruction, Op, post_order
+from compiler.hlo.rewrite import rewrite
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, flatten
+from compiler.ops.control import vectorize
+from compiler.ops.structure import parameter
+
+
+class Mailboxes:
+    """Unbounded FIFO queues by address. A wait that nobody is left to end is an error.
+
+    The addresses are `("infeed", replica)`, `("outfeed", replica)`, `("channel", number, replica)`
+    and `("collective", sender, receiver)`.
+    """
+
+    def __init__(self) -> None:
+        self.queues: defaultdict[Hashable, deque[HostValue]] = defaultdict(deque)
+        self._changed = threading.Condition()
+        self._running = 1
+        self._awaited: list[Hashable] = []
+
+    def put(self, address: Hashable, value: HostValue) -> None:
+        with self._changed:
+            self.queues[address].append(value)
+            self._changed.notify_all()
+
+    def take(self, address: Hashable, waiter: str) -> HostValue:
+        with self._changed:
+            self._awaited.append(address)
+            try:
+                self._changed.wait_for(lambda: self.queues[address] or self._is_stuck())
+            finally:
+                self._awaited.remove(address)
+            if not self.queues[address]:
+                raise DeadlockError(f"{waiter} waits for a value that nobody is left to send")
+            return self.queues[address].popleft()
+
+    def run_together(self, tasks: Sequence[Callable[[], HostValue]]) -> list[HostValue]:
+        """Runs each task on a thread of its own. A failure outranks the deadlocks it causes."""
+        self._running = len(tasks)
+        with ThreadPoolExecutor(len(tasks)) as threads:
+            futures = [threads.submit(self._run, task) for task in tasks]
+        self._running = 1
+        for future in futures:
+            if not isinstance(future.exception(), DeadlockError):
+                future.result()
+        return [future.result() for future in futures]
+
+    def _run(self, task: Callable[[], HostValue]) -> HostValue:
+        try:
+            return task()
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _is_stuck(self) -> bool:
+        everyone_waits = len(self._awaited) >= self._running
+        return everyone_waits and not any(self.queues[address] for address in self._awaited)
+
+
+class Interpreter:
+    """One replica's run: what an op's `evaluate` can ask for beyond its operands."""
+
+    def __init__(
+        self, replica: int = 0, replicas: int = 1, seed: int = 0, mailboxes: Mailboxes | None = None
+    ) -> None:
+        self.replica = replica
+        self.replicas = replicas
+        self.seed = seed
+        self.draws = 0
+        self._mailboxes = mailboxes or Mailboxes()
+        self._vectorized: dict[tuple[Computation, tuple[int, ...]], Computation | None] = {}
+
+    def send(self, queue: Hashable, value: HostValue) -> None:
+        self._mailboxes.put(queue, value)
+
+    def receive(self, queue: Hashable, instruction: Instruction) -> HostValue:
+        return self._mailboxes.take(queue, f"replica {self.replica} at {instruction.label}")
+
+    def call(self, computation: Computation, *arguments: HostValue) -> HostValue:
+        values = dict(zip(computation.parameters, arguments, strict=True))
+        users = computation.users
+        for instruction in computation.instructions:
+            if instruction not in values:
+                operands = [values[x] for x in instruction.operands]
+                values[instruction] = self.step(instruction, operands)
+            for operand in instruction.operands:
+                if users[operand][-1] is instruction and operand is not computation.root:
+                    values.pop(operand, None)
+        return values[computation.root]
+
+    def step(self, instruction: Instruction, operands: Sequence[HostValue]) -> HostValue:
+        """The value of one instruction, given those of its operands."""
+        if type(instruction.op).evaluate is Op.evaluate:
+            return self.call(_expansion(instruction), *operands)
+        with np.errstate(all="ignore"):
+            value = instruction.op.evaluate(self, instruction, *operands)
+        return _checked(instruction, instruction.shape, value)
+
+    def apply(self, function: Computation, *arguments: Array) -> list[Array]:
+        """A function of scalars at every place of arrays that broadcast together."""
+        arrays = np.broadcast_arrays(*arguments)
+        dims = arrays[0].shape
+        if (function, dims) not in self._vectorized:
+            self._vectorized[function, dims] = _over_arrays(function, dims)
+        if whole := self._vectorized[function, dims]:
+            return list(flatten(self.call(whole, *arrays)))
+        results = [np.empty(dims, leaf.dtype) for leaf in function.root.shape.leaves()]
+        for at in np.ndindex(dims):
+            value = self.call(function, *(np.asarray(array[at]) for array in arrays))
+            for result, leaf in zip(results, flatten(value)):
+                result[at] = leaf
+        return results
+
+
+def _parameters(shapes: Iterable[Shape]) -> list[Instruction]:
+    return [parameter(number=number, shape=shape) for number, shape in enumerate(shapes)]
+
+
+def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | None:
+    parameters = _parameters(p.shape.with_dims(dims) for p in function.parameters)
+    root = vectorize(function, parameters, dims)
+    if root is None and not function.has_effect:  # copies and bitcasts expand to pointwise ops
+        root = vectorize(rewrite(function, lambda i: i.op.expand(i)), parameters, dims)
+    return None if root is None else Computation(function.name, parameters, root)
+
+
+def _expansion(instruction: Instruction) -> Computation:
+    parameters = _parameters(x.shape for x in instruction.operands)
+    root = instruction.op.expand(instruction.clone(parameters))
+    assert root is not None, f"{instruction.op.name} has neither a reference nor an expansion"
+    return Computation(instruction.op.name, parameters, root)
+
+
+def _checked(instruction: Instruction, shape: Shape, value: HostValue) -> HostValue:
+    """The value with NumPy's scalars as arrays. A reference that breaks its shape rule is a bug."""
+    if shape.is_tuple:
+        pairs = zip(shape.elements, value, strict=True)
+        return tuple(_checked(instruction, element, item) for element, item in pairs)
+    if shape.is_token:
+        return None
+    array = np.asarray(value)
+    assert (array.dtype, array.shape) == (shape.dtype, shape.dims), (
+        f"{instruction} evaluated to {array.dtype}{array.shape}"
+    )
+    return array
+
+
+def run_replicas(
+    computation: Computation, arguments: Sequence[Sequence[HostValue]]
+) -> list[HostValue]:
+    """Evaluates each replica on its own arguments. `bind_replicas` must have been applied."""
+    mailboxes, count = Mailboxes(), len(arguments)
+    runs = (Interpreter(replica, count, mailboxes=mailboxes) for replica in range(count))
+    return mailboxes.run_together(
+        [functools.partial(run.call, computation, *own) for run, own in zip(runs, arguments)]
+    )
+
+
+def _first_variable(instructions: Iterable[Instruction], known: int = 0) -> Instruction | None:
+    """One that keeps these from being constant, if the first `known` parameters are."""
+    for instruction in instructions:
+        if instruction.op is parameter:
+            if instruction["number"] >= known:
+                return instruction
+        elif not instruction.op.constant_foldable or instruction.op.has_effect(instruction):
+            return instruction
+        callees = dict.fromkeys(c for called in instruction.called for c in called.walk())
+        for inner in (i for callee in callees for i in callee.instructions):
+            is_pure = inner.op.constant_foldable and not inner.op.has_effect(inner)
+            if not is_pure and inner.op is not parameter:
+                return inner
+    return None
+
+
+def is_constant(instruction: Instruction, known_parameters: int = 0) -> bool:
+    """Whether its value is fixed once the first `known_parameters` parameters are."""
+    return _first_variable(post_order([instruction]), known_parameters) is None
+
+
+def compute_constant(source: Instruction | Computation) -> HostValue:
+    """The value of an instruction, or of a computation's root, that depends on nothing outside."""
+    root = source.root if isinstance(source, Computation) else source
+    if variable := _first_variable(post_order([root])):
+        raise InvalidArgumentError(
+            f"{root.label} is not constant: it depends on {variable.label}. Parameters, random "
+            "numbers, feeds, channels, collectives and replica ids are known only while running"
+        )
+    return Interpreter().call(Computation("constant", (), root))

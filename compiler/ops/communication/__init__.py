@@ -1,0 +1,1 @@
+"""The ops through which replicas reach each other and the host."""

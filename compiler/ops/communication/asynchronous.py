@@ -1,0 +1,163 @@
+"""The `-start` and `-done` pairs of scheduled HLO. All the work happens at the start."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Computation, Instruction, Op
+from compiler.hlo.shape import Shape
+from compiler.ops.checks import check_signature, listed
+from compiler.ops.communication.collectives import (
+    CollectiveOp,
+    all_gather,
+    all_reduce,
+    all_to_all,
+    collective_broadcast,
+    collective_permute,
+    reduce_scatter,
+)
+from compiler.ops.control import call
+from compiler.ops.no_ops import Identity
+from compiler.ops.structure import full, member, tuple_, unpack_results
+
+_SHAPE = {"shape": Attribute(AttrType.RESULT_SHAPE)}
+
+
+class Start(Op):
+    """Gives (operands, result, context...), where the context is scalars that mean nothing here."""
+
+    def check_progress(self, operands: tuple[Shape, ...], shape: Shape) -> Shape:
+        """The declared result, once the declared operands are found to be the real ones."""
+        parts = shape.without_layout().elements
+        spellings = [Shape.tuple_of(*operands), *(operands if len(operands) == 1 else ())]
+        if len(parts) < 2 or parts[0] not in spellings or not all(p.is_array for p in parts[2:]):
+            raise self.error(
+                f"the shape must be (operands, result, ...) for {listed(operands)}, got {shape}"
+            )
+        return parts[1]
+
+    def progress(self, instruction: Instruction, result: Instruction) -> Instruction:
+        (held, _, *context), operands = instruction.shape.elements, instruction.operands
+        is_bare = len(operands) == 1 and held == operands[0].shape
+        return tuple_(
+            operands[0] if is_bare else tuple_(*operands), result, *(full(c, 0) for c in context)
+        )
+
+
+class CollectiveStart(Start):
+    """Starts the collective of the same name."""
+
+    constant_foldable = False
+
+    def __init__(self, collective: CollectiveOp) -> None:
+        self.name = f"{collective.name}-start"
+        self.attributes = {**collective.attributes, **_SHAPE}
+        self.collective = collective
+
+    def _own_attributes(self, shape: Shape, **attributes: Any) -> dict[str, Any]:
+        declares_result = "shape" in self.collective.attributes
+        return {**attributes, "shape": shape.elements[1]} if declares_result else attributes
+
+    def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
+        declared = self.check_progress(operands, shape)
+        result = self.collective.infer(*operands, **self._own_attributes(shape, **attributes))
+        if declared not in (result, Shape.tuple_of(result)):
+            raise self.error(f"the result is {result}, but {shape} declares {declared}")
+        return shape.without_layout()
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return True
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        attributes = self._own_attributes(**instruction.attributes)
+        result = self.collective(*instruction.operands, **attributes)
+        if result.shape != instruction.shape.elements[1]:
+            result = tuple_(*unpack_results(result))
+        return self.progress(instruction, result)
+
+
+class AllReduceStart(CollectiveStart):
+    """Starts an all-reduce. Unlike the other starts, it gives only the result."""
+
+    def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
+        return all_reduce.infer(*operands, **attributes)
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        attributes = {key: instruction[key] for key in all_reduce.attributes}
+        return all_reduce(*instruction.operands, **attributes)
+
+
+class AsyncStart(Start):
+    """Starts a call."""
+
+    name = "async-start"
+    attributes = {"calls": Attribute(AttrType.COMPUTATION), **_SHAPE}
+    takes_tuples = True
+
+    def infer(self, *operands: Shape, calls: Computation, shape: Shape) -> Shape:
+        check_signature(self, "computation", calls, operands, self.check_progress(operands, shape))
+        return shape.without_layout()
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        return self.progress(
+            instruction, call(*instruction.operands, to_apply=instruction["calls"])
+        )
+
+
+class AsyncUpdate(Identity):
+    """Passes on what an `async-start` gave."""
+
+    name = "async-update"
+
+
+class CopyStart(Op):
+    """Starts a copy, and gives (result, operand, context)."""
+
+    name = "copy-start"
+    arity = 1
+    takes_tuples = True
+
+    def infer(self, operand: Shape) -> Shape:
+        return Shape.tuple_of(operand, operand, Shape("u32"))
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        [x] = instruction.operands
+        return tuple_(x, x, full(instruction.shape.elements[2], 0))
+
+
+class Done(Op):
+    """The result of the `-start` of the same name."""
+
+    arity = 1
+    takes_tuples = True
+
+    def __init__(self, name: str) -> None:
+        self.name = f"{name}-done"
+
+    def infer(self, progress: Shape) -> Shape:
+        if len(progress.elements) < 2:
+            raise self.error(f"expected the (operands, result, ...) of a start, got {progress}")
+        return progress.elements[1]
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        return member(instruction.operands[0], 1)
+
+
+class AllReduceDone(Identity):
+    """The result of an `all-reduce-start`."""
+
+    name = "all-reduce-done"
+
+
+all_reduce_start, all_reduce_done = AllReduceStart(all_reduce), AllReduceDone()
+all_gather_start, all_gather_done = CollectiveStart(all_gather), Done(all_gather.name)
+all_to_all_start, all_to_all_done = CollectiveStart(all_to_all), Done(all_to_all.name)
+reduce_scatter_start = CollectiveStart(reduce_scatter)
+reduce_scatter_done = Done(reduce_scatter.name)
+collective_permute_start = CollectiveStart(collective_permute)
+collective_permute_done = Done(collective_permute.name)
+collective_broadcast_start = CollectiveStart(collective_broadcast)
+collective_broadcast_done = Done(collective_broadcast.name)
+async_start, async_update, async_done = AsyncStart(), AsyncUpdate(), Done("async")
+copy_start, copy_done = CopyStart(), Done("copy")

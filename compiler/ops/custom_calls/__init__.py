@@ -1,0 +1,1 @@
+"""Custom-call, and the targets that are built from other ops."""

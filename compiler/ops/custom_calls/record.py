@@ -1,0 +1,205 @@
+"""Custom-call. Every target that is understood is another spelling of some other op."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
+from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.instruction import Instruction, Op
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import ElementType
+from compiler.ops.checks import listed
+from compiler.ops.custom_calls.gamma import digamma, log_gamma
+from compiler.ops.custom_calls.sparse import csr_product
+from compiler.ops.host_call import assertion, python_callback
+from compiler.ops.linalg import lapack_call
+from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
+from compiler.ops.sort import topk
+from compiler.ops.structure import full, members, parameter, tuple_
+from compiler.runtime.host_calls import ASSERT
+
+ASSERTION = "replica.assert"
+TOP_K = "TopK"
+CSR_PRODUCT = "cpu_csr_sparse_dense_ffi"
+GAMMA_FUNCTIONS = {"cpu_lgamma_ffi": log_gamma, "cpu_digamma_ffi": digamma}
+PYTHON_CALLBACKS = frozenset(
+    {"xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"}
+)
+IDENTITIES = frozenset(
+    {"Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement"}
+)
+# These stand between a partitioned program's global shapes and those of one partition.
+TO_SHARDS = frozenset({"xla.sdy.GlobalToLocalShape", "SPMDFullToShardShape"})
+FROM_SHARDS = frozenset({"xla.sdy.LocalToGlobalShape", "SPMDShardToFullShape"})
+SHARD_BOUNDARIES = TO_SHARDS | FROM_SHARDS
+
+
+def lapack_target(routine: str, type: ElementType) -> str:
+    name = COMPLEX_NAMES.get(routine, routine) if type.is_complex else routine
+    return f"lapack_{TYPE_LETTERS[type]}{name}_ffi"
+
+
+LAPACK_TARGETS = {
+    lapack_target(routine, type): (routine, type) for routine in SIGNATURES for type in TYPE_LETTERS
+}
+
+# An entry of `{uplo = 76 : ui8, left = true}`, or of the same in JSON.
+_OPTION = re.compile(r'\b(\w{1,32})\\?"? ?[=:] ?(-?\d{1,18}|true|false)\b')
+
+
+class CustomCall(Op):
+    """Calls a library routine or a Python callback, asserts a predicate, or marks a sharding."""
+
+    name = "custom-call"
+    attributes = {
+        "custom_call_target": Attribute(AttrType.STRING),
+        "operand_layout_constraints": Attribute(AttrType.RAW, ""),
+        "custom_call_has_side_effect": Attribute(AttrType.BOOL, False),
+        "output_to_operand_aliasing": Attribute(AttrType.RAW, ""),
+        "called_computations": Attribute(AttrType.COMPUTATIONS, ()),
+        "api_version": Attribute(AttrType.WORD, ""),
+        "backend_config": Attribute(AttrType.RAW, ""),
+        "shape": Attribute(AttrType.RESULT_SHAPE),
+    }
+    takes_tuples = True
+
+    def infer(
+        self, *operands: Shape, custom_call_target: str, backend_config: str, shape: Shape, **_: Any
+    ) -> Shape:
+        shape = shape.without_layout()
+        if custom_call_target in SHARD_BOUNDARIES:
+            return shape
+        given = [parameter(number=n, shape=operand) for n, operand in enumerate(operands)]
+        actual = _meaning(custom_call_target, backend_config, given, shape).shape
+        if actual != shape:
+            raise self.error(f"{custom_call_target} of {listed(operands)} is {actual}, not {shape}")
+        return shape
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        return instruction["custom_call_target"] in (ASSERTION, *PYTHON_CALLBACKS)
+
+    def expand(self, instruction: Instruction) -> Instruction:
+        target, operands = instruction["custom_call_target"], instruction.operands
+        meaning = _meaning(target, instruction["backend_config"], operands, instruction.shape)
+        if meaning.shape != instruction.shape:
+            raise InvalidArgumentError(
+                f"{instruction.label}: {target} turns {meaning.shape} into {instruction.shape}, so "
+                "this is a pmap or shard_map dump with global shapes; `replica run` splits its "
+                "arguments over the replicas and joins the results"
+            )
+        return meaning
+
+
+custom_call = CustomCall()
+
+
+def _meaning(
+    target: str, config: str, operands: Sequence[Instruction], shape: Shape
+) -> Instruction:
+    """What the call does, in other ops. The caller checks that it has the declared shape."""
+    if target in IDENTITIES or target in SHARD_BOUNDARIES:
+        is_plain = len(operands) == 1 and operands[0].shape.is_tuple == shape.is_tuple
+        return operands[0] if is_plain else tuple_(*operands)
+    if target in LAPACK_TARGETS:
+        return _lapack_meaning(target, _options(config), operands, shape)
+    if target in PYTHON_CALLBACKS:
+        return python_callback(*operands, index=_options(config).get("index", 0), shape=shape)
+    if target == ASSERTION:
+        return assertion(*operands, target=ASSERT, config=_checked_report(config), shape=shape)
+    if target == CSR_PRODUCT:
+        return csr_product(*operands)
+    if target in GAMMA_FUNCTIONS:
+        if [x.shape.is_array and x.shape.type.is_float for x in operands] != [True]:
+            given = listed([x.shape for x in operands])
+            raise custom_call.error(f"{target} takes one array of floats, got {given}")
+        return GAMMA_FUNCTIONS[target](*operands)
+    if target == TOP_K:
+        values = next(shape.leaves(), shape)
+        return topk(*operands, k=values.dims[-1] if values.dims else 0)
+    raise UnimplementedError(
+        f"custom-call: the target {target!r} is not supported; the targets are LAPACK's "
+        f"{', '.join([*SIGNATURES, TOP_K, CSR_PRODUCT, *GAMMA_FUNCTIONS, ASSERTION])}, JAX's "
+        "Python callbacks and its sharding marks"
+    )
+
+
+def _checked_report(config: str) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(config):
+            case {"error": str(), "message": str(), **others} if not others:
+                return config
+    raise custom_call.error(
+        f'the backend_config of {ASSERTION} must be {{"error": "...", "message": "..."}}'
+    )
+
+
+def _options(config: str) -> dict[str, int]:
+    truths = {"true": 1, "false": 0}
+    return {name: int(truths.get(value, value)) for name, value in _OPTION.findall(config)}
+
+
+def _lapack_meaning(
+    target: str, given: dict[str, int], operands: Sequence[Instruction], shape: Shape
+) -> Instruction:
+    routine, type = LAPACK_TARGETS[target]
+    if operands and operands[0].shape.type is not type:
+        raise custom_call.error(f"{target} takes {type}, got {operands[0].shape}")
+    options = {
+        name: chr(given[name]) if letters and 0 <= given[name] < 128 else given[name]
+        for name, letters in SIGNATURES[routine].options.items()
+        if name in given
+    }
+    result = lapack_call.call(routine, *operands, **options)
+    if routine in ("gesdd", "gesvd") and options["mode"] == "N" and len(shape.elements) == 5:
+        # JAX declares the vectors that it does not ask for as either thin or square.
+        a, values, _, _, info = members(result)
+        return tuple_(a, values, *(full(unused, 0) for unused in shape.elements[2:4]), info)
+    return result
+
+
+def declared_shape(instruction: Instruction) -> Shape:
+    """The result's shape as HLO text must give it: XLA hands LAPACK its buffers as they lie."""
+    if instruction["custom_call_target"] not in LAPACK_TARGETS:
+        return instruction.shape
+    routine, _ = LAPACK_TARGETS[instruction["custom_call_target"]]
+    return _column_major(instruction.shape, len(batch_dims(routine, instruction.operands[0].shape)))
+
+
+def _column_major(shape: Shape, batch_rank: int) -> Shape:
+    batch = range(batch_rank)[::-1]
+    return shape.map_leaves(lambda leaf: leaf.with_layout([*range(batch_rank, leaf.rank), *batch]))
+
+
+def assertion_custom_call(
+    predicate: Instruction, error: type[ReplicaError], message: str, *values: Instruction
+) -> Instruction:
+    """An assertion as HLO text spells it. Each `{}` in the message stands for one of the values."""
+    return custom_call(
+        predicate,
+        *values,
+        custom_call_target=ASSERTION,
+        custom_call_has_side_effect=True,
+        backend_config=json.dumps({"error": error.__name__, "message": message}),
+        shape=Shape.tuple_of(),
+    )
+
+
+def lapack_custom_call(routine: str, *operands: Instruction, **options: str) -> Instruction:
+    """A call as JAX would write it, so that XLA can read it back."""
+    shape, first = lapack_call.call(routine, *operands, **options).shape, operands[0].shape
+    batch_rank = len(batch_dims(routine, first))
+    layouts = listed([_column_major(x.shape, batch_rank) for x in operands])
+    config = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in sorted(options.items()))
+    return custom_call(
+        *operands,
+        custom_call_target=lapack_target(routine, first.type),
+        operand_layout_constraints=f"{{{layouts}}}",
+        api_version="API_VERSION_TYPED_FFI",
+        backend_config=f"{{{config}}}",
+        shape=shape,
+    )

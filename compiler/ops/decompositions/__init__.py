@@ -1,0 +1,1 @@
+"""The differentiable functions of `numpy.linalg`, built on LAPACK's custom calls."""

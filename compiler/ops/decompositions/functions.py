@@ -1,0 +1,403 @@
+"""What `numpy.linalg` offers, built from LAPACK's custom calls, with gradients.
+
+All take batches of matrices. Where NumPy raises an error, the result holds NaN or infinities.
+The pullbacks are written for the conjugates of the cotangents, their seeds. Where there is no
+derivative they give NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from compiler.errors import UnimplementedError
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import S32
+from compiler.ops.control import Call, while_
+from compiler.ops.custom_calls.record import lapack_custom_call
+from compiler.ops.decompositions import spectral_gradients as spectral
+from compiler.ops.dynamic_slice import dynamic_slice
+from compiler.ops.elementwise import (
+    abs_,
+    compared,
+    complex_,
+    conjugated,
+    converted,
+    exponential,
+    is_finite,
+    log,
+    maximum,
+    multiply,
+    or_,
+    select,
+    selected,
+    sign,
+)
+from compiler.ops.indexing import gather
+from compiler.ops.linalg.matrices import (
+    adjoint,
+    as_columns,
+    as_rows,
+    columns,
+    diagonal,
+    folded,
+    identity,
+    per_matrix,
+    product,
+    real_part,
+    rows,
+    swapped,
+    triangle,
+)
+from compiler.ops.linalg.triangular import triangular_solve
+from compiler.ops.movement import iota_along, padded
+from compiler.ops.reduction import product_of_others, reduced
+from compiler.ops.structure import (
+    broadcast_to,
+    computation_of,
+    full,
+    member,
+    members,
+    reshaped,
+    scalar,
+    summed,
+    tuple_,
+    uniform_value,
+)
+
+Arrays = Sequence[Instruction]
+# Of the operands, results and seeds. An operand that has no gradient gets None.
+Pullback = Callable[[Arrays, Arrays, Arrays], Sequence[Instruction | None]]
+
+_MAX_EXPANDED_ROWS = 64  # the determinant's exact higher derivatives cost a factor of the rows
+
+
+class _DifferentiableCall(Call):
+    """An ordinary call, whose gradient is known as a whole."""
+
+    def __init__(self, pullback: Pullback) -> None:
+        self._pullback = pullback
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        seeds = [conjugated(x) for x in members(cotangent)]
+        shares = self._pullback(instruction.operands, members(instruction), seeds)
+        return [share and conjugated(share) for share in shares]
+
+
+def _called(
+    name: str, body: Callable[..., Arrays], pullback: Pullback, *operands: Instruction
+) -> list[Instruction]:
+    function = computation_of(name, lambda *xs: tuple_(*body(*xs)), *(x.shape for x in operands))
+    return members(_DifferentiableCall(pullback)(*operands, to_apply=function))
+
+
+def _decomposed(routine: str, a: Instruction, **options: str) -> list[Instruction]:
+    """An iterative routine's results, as NaN for each matrix on which it failed."""
+    *results, info = members(lapack_custom_call(routine, a, **options))
+    return [selected(per_matrix(compared(info, 0, "EQ"), x), x, math.nan) for x in results]
+
+
+# LU.
+
+
+def _row_order(pivots: Instruction) -> Instruction:
+    """Which row ends in each place, found by undoing the swaps from last to first."""
+    *batch, count = pivots.shape.dims
+
+    def undo(state: Instruction) -> Instruction:
+        remaining, order, swaps = members(state)
+        row, zero = remaining - 1, scalar(S32, 0)
+        other = dynamic_slice(swaps, *[zero] * len(batch), row, dynamic_slice_sizes=(*batch, 1))
+        a, b = per_matrix(row, order), per_matrix(reshaped(other, batch) - 1, order)
+        order = select(compared(order, a, "EQ"), b, select(compared(order, b, "EQ"), a, order))
+        return tuple_(row, order, swaps)
+
+    state = tuple_(scalar(S32, count), iota_along(pivots.shape, len(batch)), pivots)
+    more = computation_of("more", lambda s: compared(member(s, 0), 0, "GT"), state.shape)
+    return member(while_(state, condition=more, body=computation_of("undo", undo, state.shape)), 1)
+
+
+def _forward_substituted(lu: Instruction, pivots: Instruction, b: Instruction) -> Instruction:
+    """`b` with its rows swapped as those of the factors were, and solved with L."""
+    axis = b.shape.rank - 2
+    b = gather(
+        b,
+        _row_order(pivots),
+        offset_dims=(axis + 1,),
+        collapsed_slice_dims=(axis,),
+        start_index_map=(axis,),
+        operand_batching_dims=tuple(range(axis)),
+        start_indices_batching_dims=tuple(range(axis)),
+        index_vector_dim=axis + 1,
+        slice_sizes=(*[1] * (axis + 1), b.shape.dims[-1]),
+    )
+    return triangular_solve(lu, b, left_side=True, lower=True, unit_diagonal=True)
+
+
+def is_singular(a: Instruction) -> Instruction:
+    """For each matrix, whether its elimination meets a pivot of exactly zero."""
+    return compared(member(lapack_custom_call("getrf", a), 2), 0, "NE")
+
+
+def solve(a: Instruction, b: Instruction) -> Instruction:
+    """The matrix x with a x = b."""
+
+    def body(a: Instruction, b: Instruction) -> Arrays:
+        lu, pivots, _ = members(lapack_custom_call("getrf", a))
+        if not b.shape.size:
+            return [b]
+        return [triangular_solve(lu, _forward_substituted(lu, pivots, b), left_side=True)]
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        of_b = solve(adjoint(operands[0]), seeds[0])
+        return -product(of_b, adjoint(results[0])), of_b
+
+    triangular_solve(a, b, left_side=True)  # for its check of the shapes
+    return _called("solve", body, pullback, a, b)[0]
+
+
+def inverse(a: Instruction) -> Instruction:
+    return solve(a, identity(a.shape))
+
+
+def _swap_signs(lu: Instruction, pivots: Instruction) -> Instruction:
+    """-1 for each row that was swapped with another, and 1 for the rest."""
+    stayed = compared(pivots, iota_along(pivots.shape, pivots.shape.rank - 1) + 1, "EQ")
+    return selected(stayed, 1, full(pivots.shape.with_type(lu.shape.type), -1))
+
+
+def _signed_pivots(a: Instruction) -> Instruction:
+    """The diagonal of U, negated wherever rows were swapped. Its product is the determinant."""
+    lu, pivots, _ = members(lapack_custom_call("getrf", a))
+    stayed = compared(_swap_signs(lu, pivots), 1, "EQ")
+    return select(stayed, diagonal(lu), -diagonal(lu))
+
+
+def determinant(a: Instruction) -> Instruction:
+    def body(a: Instruction) -> Arrays:
+        total = reduced(_signed_pivots(a), multiply, [a.shape.rank - 2])
+        # Part of the product may leave the type's range, though the whole does not.
+        direction, logarithm = slogdet(a)
+        size, smallest = abs_(total), float(np.finfo(a.shape.dtype).smallest_normal)
+        is_sound = is_finite(size) & compared(size, smallest, "GE")
+        rescued = direction * converted(exponential(logarithm), a.shape.type)
+        return [select(is_sound, total, rescued)]
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        return [per_matrix(seeds[0], operands[0]) * conjugated(_cofactors(operands[0]))]
+
+    return _called("determinant", body, pullback, a)[0]
+
+
+def _cofactors(a: Instruction) -> Instruction:
+    """The determinant's derivative in each element, at any rank."""
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        [a], change = operands, conjugated(seeds[0])
+        if a.shape.dims[-1] <= _MAX_EXPANDED_ROWS:
+            return [conjugated(_change_by_rows(a, change))]
+        return [conjugated(_change_by_inverse(a, results[0], change))]
+
+    return _called("cofactors", lambda a: [swapped(_adjugate(a))], pullback, a)[0]
+
+
+def _adjugate(a: Instruction) -> Instruction:
+    """From P a = L D U, where D has no zero and the diagonal of U is 0 or 1.
+
+    The adjugate of such a U is the inverse of a unit triangle: U without the elements that have a
+    zero pivot between their row and column. Of that, the rows after a zero pivot are zero, and so
+    are the columns before one.
+    """
+    if not a.shape.size:
+        return a
+    (lu, pivots, _), n = members(lapack_custom_call("getrf", a)), a.shape.dims[-1]
+    axis, is_zero = a.shape.rank - 2, compared(diagonal(lu), 0, "EQ")
+    scales, zeros = selected(is_zero, 1, diagonal(lu)), converted(is_zero, S32)
+    up_to = summed(triangle(as_rows(zeros, n), "GE"), [axis + 1])
+    before, after = up_to - zeros, per_matrix(summed(zeros, [axis]), zeros) - up_to
+    is_linked = compared(as_rows(before, n), as_columns(up_to, n), "EQ")
+    weights = product_of_others(scales, [axis])
+    weights *= per_matrix(reduced(_swap_signs(lu, pivots), multiply, [axis]), weights)
+    x = _forward_substituted(lu, pivots, identity(a.shape))
+    x *= as_columns(selected(compared(after, 0, "EQ"), weights, 0), n)
+    unit = selected(is_linked, lu / as_columns(scales, n), 0)
+    x = triangular_solve(unit, x, left_side=True, unit_diagonal=True)
+    return selected(as_columns(compared(before, 0, "EQ"), n), x, 0)
+
+
+def _change_by_rows(a: Instruction, change: Instruction) -> Instruction:
+    """The derivative of the cofactors along `change`. They are linear in each other row of `a`."""
+    *batch, n, _ = a.shape.dims
+    axis, dims = len(batch), (*batch, n, n, n)
+    copies = (broadcast_to(x, dims, (*range(axis), axis + 1, axis + 2)) for x in (change, a))
+    copy, row = (iota_along(Shape(S32, dims), axis + d) for d in (0, 1))
+    is_replaced = compared(copy, row, "EQ")
+    return summed(selected(is_replaced, 0, _cofactors(select(is_replaced, *copies))), [axis])
+
+
+def _change_by_inverse(a: Instruction, cofactors: Instruction, change: Instruction) -> Instruction:
+    """The same more cheaply. Its two terms cancel near a singular matrix, where it gives NaN."""
+    turned, axes = swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
+    total = per_matrix(summed(turned * change, axes), a) * cofactors
+    total -= product(cofactors, swapped(change), turned)
+    condition = reduced(abs_(a), maximum, axes) * reduced(abs_(turned), maximum, axes)
+    is_sound = compared(condition, float(np.finfo(a.shape.dtype).eps) ** -0.5, "LT")
+    return spectral.undefined_where(~is_sound, total)
+
+
+def slogdet(a: Instruction) -> Arrays:
+    """The determinant's sign, and the logarithm of its magnitude."""
+
+    def body(a: Instruction) -> Arrays:
+        factors, axes = _signed_pivots(a), [a.shape.rank - 2]
+        return reduced(sign(factors), multiply, axes), summed(log(abs_(factors)), axes)
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        turn = seeds[0] * conjugated(results[0])
+        factor = converted(seeds[1], turn.shape.type) + (turn - real_part(turn))
+        return [per_matrix(factor, operands[0]) * adjoint(inverse(operands[0]))]
+
+    return _called("slogdet", body, pullback, a)
+
+
+# Eigenvalues and singular values.
+
+
+def eigh(a: Instruction, lower: bool = True) -> Arrays:
+    """The rising eigenvalues and the eigenvectors of the Hermitian matrix with this triangle."""
+
+    def body(a: Instruction) -> Arrays:
+        return _decomposed("syevd", a, mode="V", uplo="L" if lower else "U")[::-1]
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        return [folded(spectral.eigh_pullback(*results, *seeds), lower=lower)]
+
+    return _called("eigh", body, pullback, a)
+
+
+def eig(a: Instruction) -> Arrays:
+    """The complex eigenvalues and right eigenvectors."""
+
+    def body(a: Instruction) -> Arrays:
+        *values, _, vectors = _decomposed("geev", a, compute_left="N", compute_right="V")
+        return values[0] if a.shape.type.is_complex else complex_(*values), vectors
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        values, vectors = results
+        return [spectral.eig_pullback(operands[0], values, vectors, inverse(vectors), *seeds)]
+
+    return _called("eig", body, pullback, a)
+
+
+def svd(a: Instruction, full_matrices: bool = False) -> Arrays:
+    """u, s and the adjoint of v."""
+
+    def body(a: Instruction) -> Arrays:
+        _, s, u, vh = _decomposed("gesdd", a, mode="A" if full_matrices else "S")
+        return u, s, vh
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        if results[0].shape.dims[-1] != results[2].shape.dims[-2]:
+            raise UnimplementedError(
+                "svd of a matrix that is not square has a gradient only with full_matrices=False"
+            )
+        return [spectral.svd_pullback(*results, *seeds)]
+
+    return _called("svd", body, pullback, a)
+
+
+def singular_values(a: Instruction) -> Instruction:
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+        return [spectral.singular_values_pullback(*svd(operands[0]), *seeds)]
+
+    return _called(
+        "singular_values", lambda a: _decomposed("gesdd", a, mode="N")[1:2], pullback, a
+    )[0]
+
+
+def pseudo_inverse(a: Instruction, cutoff: Instruction) -> Instruction:
+    """Singular values up to `cutoff` times the largest count as zero. Each matrix has a cutoff."""
+
+    def body(a: Instruction, cutoff: Instruction) -> Arrays:
+        u, s, vh = svd(a)
+        inverted = converted(_inverted(s, cutoff), a.shape.type)
+        return [product(adjoint(vh), as_columns(inverted, u.shape.dims[-2]) * adjoint(u))]
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+        (a, cutoff), size = operands, max(operands[0].shape.dims[-2:])
+        rounding = max(size, spectral.ROUNDING_ULPS) * float(np.finfo(a.shape.dtype).eps)
+        by_inverse = spectral.pinv_pullback(a, results[0], seeds[0])
+        if (fixed := uniform_value(cutoff)) is not None and fixed <= rounding:
+            return by_inverse, None
+        # With a higher cutoff, what is dropped can change, and need not be zero.
+        drops = reduced(compared(_inverted(svd(a)[1], cutoff), 0, "EQ"), or_, [a.shape.rank - 2])
+        truncates = per_matrix(drops & compared(cutoff, rounding, "GT"), a)
+        u, s, vh = svd(_with_gradient_only(truncates, a))
+        by_svd = spectral.truncated_pinv_pullback(u, s, vh, _inverted(s, cutoff), seeds[0])
+        return select(truncates, by_svd, by_inverse), None
+
+    return _called("pseudo_inverse", body, pullback, a, cutoff)[0]
+
+
+def _inverted(s: Instruction, cutoff: Instruction) -> Instruction:
+    largest = reduced(s, maximum, [s.shape.rank - 1])
+    is_kept = compared(s, per_matrix(cutoff * largest, s), "GT")
+    return selected(is_kept, 1 / selected(is_kept, s, 1), 0)
+
+
+def _with_gradient_only(where: Instruction, x: Instruction) -> Instruction:
+    """`x` itself, which counts as a constant elsewhere."""
+
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+        return None, selected(operands[0], seeds[0], 0)
+
+    return _called("identity", lambda where, x: [x], pullback, where, x)[0]
+
+
+# QR.
+
+
+def qr(a: Instruction, complete: bool = False) -> Arrays:
+    def body(a: Instruction) -> Arrays:
+        packed, tau = members(lapack_custom_call("geqrf", a))
+        m, n = a.shape.dims[-2:]
+        k = m if complete else min(m, n)
+        reflectors = padded(packed, 0, [(0, 0)] * (a.shape.rank - 1) + [(0, k - n)])
+        return lapack_custom_call("orgqr", reflectors, tau), triangle(rows(packed, 0, k), "LE")
+
+    return _called("qr", body, _qr_pullback, a)
+
+
+def _qr_pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
+    (q, r), of_q, of_r = results, seeds[0], triangle(seeds[1], "LE")
+    k, n = r.shape.dims[-2:]
+    if k > n:
+        raise UnimplementedError("qr of a tall matrix has a gradient only in the reduced mode")
+    if not k:
+        return operands
+    inner = product(of_r, adjoint(r)) - product(adjoint(q), of_q)
+    total = of_q + product(q, _hermitian_from_upper(inner))
+    total -= product(q, of_r, adjoint(r))
+    leading, m = columns(r, 0, k), q.shape.dims[-2]
+    if m == k and not r.shape.type.is_complex:
+        # The last column of q is fixed by the others, so the last pivot does not matter.
+        total = padded(columns(total, 0, k - 1), 0, [(0, 0)] * (r.shape.rank - 1) + [(0, 1)])
+        is_last = compared(iota_along(leading.shape.with_type(S32), r.shape.rank - 1), k - 1, "EQ")
+        leading = select(is_last, identity(leading.shape), leading)
+    square = triangular_solve(leading, total, transpose_a="ADJOINT")
+    total = padded(square, 0, [(0, 0)] * (r.shape.rank - 1) + [(0, n - k)]) + product(q, of_r)
+    # A column that lies in the span of those before it leaves its column of q undetermined.
+    axis, rounding = r.shape.rank - 2, spectral.ROUNDING_ULPS * float(np.finfo(r.shape.dtype).eps)
+    sizes = reduced(abs_(leading), maximum, [axis])
+    is_dependent = compared(abs_(diagonal(leading)), sizes * rounding, "LE")
+    return [spectral.undefined_where(reduced(is_dependent, or_, [axis]), total)]
+
+
+def _hermitian_from_upper(x: Instruction) -> Instruction:
+    above = triangle(x, "LT")
+    return above + adjoint(above) + triangle(real_part(x), "EQ")

@@ -1,0 +1,259 @@
+"""The pullbacks of eigenvalues, singular values, their vectors and the pseudo-inverse.
+
+Each takes the conjugates of the cotangents, its seeds, and gives the conjugate of the gradient.
+
+Where two values are equal to within rounding, their vectors have no derivative, and the values have
+one only for a function that treats both alike. A pullback that would need such a derivative gives
+NaN for that matrix. Whether it needs a vector is told from how the seed was built, not from its
+value: the seed of the vectors in `v @ diag(log(w)) @ v.T` is zero at the identity, and yet the
+gradient depends on how they turn.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.types import PRED
+from compiler.ops.decompositions.sparsity import is_zero, support
+from compiler.ops.elementwise import (
+    abs_,
+    compared,
+    conjugated,
+    converted,
+    imag,
+    maximum,
+    or_,
+    real,
+    selected,
+)
+from compiler.ops.linalg.matrices import (
+    adjoint,
+    as_columns,
+    as_rows,
+    per_matrix,
+    product,
+    real_part,
+    swapped,
+    triangle,
+    where_row,
+)
+from compiler.ops.movement import concatenate
+from compiler.ops.reduction import reduced
+from compiler.ops.structure import full, summed
+
+ROUNDING_ULPS = 16  # of the matrix's norm: values closer than this cannot be told apart
+_CLOSE = 2**-10  # a relative difference that is negligible, yet far above rounding
+_JUMP = 2**-4  # a relative difference of two seeds that no smooth function has at a tie
+
+
+def eigh_pullback(
+    values: Instruction, vectors: Instruction, of_values: Instruction, of_vectors: Instruction
+) -> Instruction:
+    ties = _ties(values, _rounding(values))
+    total = _of_values(vectors, of_values, adjoint(vectors))
+    undefined = _has_kink(values, of_values, ties)
+    if not is_zero(of_vectors):
+        turns = product(adjoint(vectors), of_vectors)
+        total += product(vectors, _over(_skew(turns) * 0.5, _gaps(values)), adjoint(vectors))
+        undefined |= _meets(ties, _used_columns(of_vectors))
+        undefined |= _any(_depends_on_phase(vectors, of_vectors, values, of_values))
+    return undefined_where(undefined, total)
+
+
+def eig_pullback(
+    a: Instruction,
+    values: Instruction,
+    vectors: Instruction,
+    inverse: Instruction,
+    of_values: Instruction,
+    of_vectors: Instruction,
+) -> Instruction:
+    """`inverse` is that of the vectors. The size of its rows is each value's condition number."""
+    count, last = values.shape.dims[-1], values.shape.rank
+    condition = reduced(abs_(inverse), maximum, [last])
+    error = per_matrix(_largest(a, 2) + _largest(values), condition) * condition
+    ties = _ties(values, error * (ROUNDING_ULPS * _epsilon(values)))
+    is_defective = compared(condition, _epsilon(values) ** -0.25, "GT")
+    undefined = _has_kink(values, of_values, ties)
+    undefined |= _meets(ties, is_defective & support(of_values))
+    inner = triangle(as_rows(of_values, count), "EQ")
+    if not is_zero(of_vectors):
+        turns = product(adjoint(vectors), of_vectors)
+        stretch = triangle(real_part(turns), "EQ")  # their lengths stay 1
+        turns -= product(adjoint(vectors), vectors, stretch)
+        inner += _over(turns, conjugated(_gaps(values)))
+        has_phase = compared(imag(values), 0, "NE") | a.shape.type.is_complex
+        undefined |= _meets(ties, _used_columns(of_vectors))
+        undefined |= _any(has_phase & _depends_on_phase(vectors, of_vectors, values, of_values))
+    total = undefined_where(undefined, product(adjoint(inverse), inner, adjoint(vectors)))
+    return total if a.shape.type.is_complex else real(total)
+
+
+def singular_values_pullback(
+    u: Instruction, s: Instruction, vh: Instruction, of_s: Instruction
+) -> Instruction:
+    """A singular value is a magnitude, so it also has a kink at zero."""
+    at_zero = compared(s, _rounding(s), "LE") & _jumps(of_s, s, per_matrix(_largest(of_s), s))
+    undefined = _has_kink(s, of_s, _ties(s, _rounding(s))) | _any(at_zero)
+    return undefined_where(undefined, _of_values(u, of_s, vh))
+
+
+def svd_pullback(
+    u: Instruction,
+    s: Instruction,
+    vh: Instruction,
+    of_u: Instruction,
+    of_s: Instruction,
+    of_vh: Instruction,
+) -> Instruction:
+    if is_zero(of_u) and is_zero(of_vh):
+        return singular_values_pullback(u, s, vh, of_s)
+    (m, k), n, v, of_v = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(vh), adjoint(of_vh)
+    left, right = _skew(product(adjoint(u), of_u)), _skew(product(vh, of_v))
+    inner = _over(left + right, _gaps(s)) + _over(left - right, as_rows(s, k) + as_columns(s, k))
+    total = _of_values(u, of_s, vh) + product(u, inner * 0.5, vh)
+    if m > n:
+        total += product(_over(_outside(u, of_u), as_rows(s, m)), vh)
+    if m < n:
+        total += product(u, adjoint(_over(_outside(v, of_v), as_rows(s, n))))
+
+    ties, used_u, used_v = _ties(s, _rounding(s)), _used_columns(of_u), _used_columns(of_v)
+    # A zero leaves its vector free on a longer side, and its phase free in a complex matrix.
+    is_complex, is_null = u.shape.type.is_complex, compared(s, _rounding(s), "LE")
+    is_free = used_u & (m > n or is_complex) | used_v & (m < n or is_complex)
+    is_kink = ~used_u & ~used_v & _jumps(of_s, s, per_matrix(_largest(of_s), s))
+    undefined = _meets(ties, used_u | used_v) | _has_kink(s, of_s, ties)
+    undefined |= _any(is_null & (is_free | is_kink))
+    axis = u.shape.rank - 2
+    both, of_both = (concatenate(*pair, dimensions=(axis,)) for pair in ((u, v), (of_u, of_v)))
+    return undefined_where(undefined | _any(_depends_on_phase(both, of_both, s, of_s)), total)
+
+
+def pinv_pullback(a: Instruction, inverse: Instruction, seed: Instruction) -> Instruction:
+    """Golub and Pereyra's formula, for changes that keep the rank. It needs no singular vectors."""
+    turned, back = adjoint(inverse), adjoint(seed)
+    total = -product(turned, seed, turned)
+    tall = product(back, product(inverse, turned))
+    wide = product(turned, product(inverse, back))
+    total += tall - product(a, product(inverse, tall))
+    return total + wide - product(wide, product(inverse, a))
+
+
+def truncated_pinv_pullback(
+    u: Instruction, s: Instruction, vh: Instruction, inverted: Instruction, seed: Instruction
+) -> Instruction:
+    """Daleckii and Krein's formula. `inverted` is 1 / s for the values that are kept, or else 0."""
+    (m, k), n, back = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(seed)
+    both_kept = as_rows(inverted, k) * as_columns(inverted, k)
+    slopes = selected(compared(both_kept, 0, "NE"), -both_kept, _over(_gaps(inverted), _gaps(s)))
+    ratios = _over(*(as_rows(x, k) + as_columns(x, k) for x in (inverted, s)))
+    core = product(adjoint(u), back, adjoint(vh))
+    inner = _scaled(core + adjoint(core), slopes) + _scaled(_skew(core), ratios)
+    squares = inverted * inverted
+    tall = _scaled(_outside(u, product(back, adjoint(vh))), as_rows(squares, m))
+    wide = _scaled(_outside(adjoint(vh), product(seed, u)), as_rows(squares, n))
+    return product(product(u, inner * 0.5) + tall, vh) + product(u, adjoint(wide))
+
+
+def undefined_where(is_undefined: Instruction, gradient: Instruction) -> Instruction:
+    """NaN in some matrices of a batch. It is a factor, so that their higher derivatives get it."""
+    ones = full(gradient.shape, 1)
+    return gradient * selected(per_matrix(is_undefined, gradient), math.nan, ones)
+
+
+def _of_values(left: Instruction, seed: Instruction, right: Instruction) -> Instruction:
+    """left diag(seed) right, which does not read the vectors of values that have no seed."""
+    used, m, n = support(seed), left.shape.dims[-2], right.shape.dims[-1]
+    left, right = selected(as_rows(used, m), left, 0), selected(as_columns(used, n), right, 0)
+    return product(_scaled(left, as_rows(seed, m)), right)
+
+
+# Ties.
+
+
+def _epsilon(x: Instruction) -> float:
+    return float(np.finfo(x.shape.dtype).eps)
+
+
+def _largest(x: Instruction, rank: int = 1) -> Instruction:
+    """The largest magnitude in each vector, or in each matrix."""
+    return reduced(abs_(x), maximum, range(x.shape.rank - rank, x.shape.rank))
+
+
+def _any(x: Instruction, rank: int = 1) -> Instruction:
+    return reduced(x, or_, range(x.shape.rank - rank, x.shape.rank))
+
+
+def _rounding(values: Instruction) -> Instruction:
+    """How far each real eigenvalue or singular value may be off."""
+    return per_matrix(_largest(values) * (ROUNDING_ULPS * _epsilon(values)), values)
+
+
+def _ties(values: Instruction, errors: Instruction) -> Instruction:
+    """The matrix that says which two values are equal to within their errors."""
+    count, gaps = values.shape.dims[-1], abs_(_gaps(values))
+    limit = maximum(as_rows(errors, count), as_columns(errors, count))
+    return compared(gaps, limit, "LE") & where_row("NE", gaps.shape)
+
+
+def _meets(ties: Instruction, chosen_values: Instruction) -> Instruction:
+    return _any(ties & as_rows(chosen_values, ties.shape.dims[-1]), 2)
+
+
+def _used_columns(seed: Instruction) -> Instruction:
+    return reduced(support(seed), or_, [seed.shape.rank - 2])
+
+
+def _has_kink(values: Instruction, seed: Instruction, ties: Instruction) -> Instruction:
+    """Whether the function has different slopes in two equal values, as `values[-1]` has."""
+    gaps, steps = abs_(_gaps(values)), _gaps(seed)
+    are_close = compared(gaps, as_rows(abs_(values), values.shape.dims[-1]) * _CLOSE, "LE")
+    return _any(ties & are_close & _jumps(steps, gaps, per_matrix(_largest(seed), gaps)), 2)
+
+
+def _jumps(step: Instruction, distance: Instruction, scale: Instruction) -> Instruction:
+    """Whether a slope changes by more over a tiny distance than a smooth function's would."""
+    return compared(abs_(step), scale * _JUMP + distance / _CLOSE, "GT")
+
+
+def _depends_on_phase(
+    vectors: Instruction, seed: Instruction, values: Instruction, of_values: Instruction
+) -> Instruction:
+    """Whether the function changes with the phase of each vector, which is arbitrary."""
+    axis = vectors.shape.rank - 2
+    turn = summed(conjugated(vectors) * seed, [axis])
+    if not turn.shape.type.is_complex:
+        return full(turn.shape.with_type(PRED), False)
+    # A seed whose terms cancel is all rounding, which the values' seed gives a scale for.
+    noise = _largest(values) * _largest(of_values) * math.sqrt(_epsilon(values))
+    return compared(abs_(imag(turn)), per_matrix(_largest(seed, 2) * _CLOSE + noise, turn), "GT")
+
+
+# Shorthand.
+
+
+def _scaled(x: Instruction, factors: Instruction) -> Instruction:
+    return x * converted(factors, x.shape.type)
+
+
+def _over(x: Instruction, divisor: Instruction) -> Instruction:
+    """Zero where the divisor is. The caller decides whether such a quotient matters."""
+    is_pole = compared(divisor, 0, "EQ")
+    return selected(is_pole, 0, x / converted(selected(is_pole, 1, divisor), x.shape.type))
+
+
+def _gaps(values: Instruction) -> Instruction:
+    rows = as_rows(values, values.shape.dims[-1])
+    return rows - swapped(rows)
+
+
+def _skew(x: Instruction) -> Instruction:
+    return x - adjoint(x)
+
+
+def _outside(basis: Instruction, x: Instruction) -> Instruction:
+    """The part of the columns of `x` that is orthogonal to those of `basis`."""
+    return x - product(basis, product(adjoint(basis), x))

@@ -1,0 +1,1 @@
+"""Reduce-window and its gradient, select-and-scatter: pooling and running sums."""
