@@ -8,7 +8,7 @@ from pathlib import Path
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
-from compiler.lir.module import Module
+from compiler.lir.function import Module
 from compiler.options import CompileOptions
 from compiler.text.graph import print_graph
 from compiler.text.names import sanitize

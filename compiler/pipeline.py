@@ -10,8 +10,8 @@ from compiler.dumps import Dumps
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
+from compiler.lir.function import Module
 from compiler.lir.llvm import emit_object
-from compiler.lir.module import Module
 from compiler.lir.target import Target, host_target
 from compiler.memory.plan import plan_memory
 from compiler.options import CompileOptions

@@ -10,9 +10,8 @@ from compiler.codegen.elements import Memory, Place, Reader
 from compiler.fusion.kernels import Nest, domain, result_offset
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED, ElementType
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Atom, Index, Point, delinearise
-from compiler.lir.module import Module
 from compiler.lir.target import Target
 from compiler.lir.value import Value
 from compiler.ops.reduction import reduce

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from compiler.hlo.types import S32, S64, U8
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER
 
 

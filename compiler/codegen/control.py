@@ -12,9 +12,8 @@ from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, F
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S32, U8, U32, ElementType
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import Buffer
 from compiler.memory.plan import Plan
@@ -22,8 +21,7 @@ from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch,
 from compiler.ops.traits import RuntimeOp
 from compiler.options import CompileOptions
 from compiler.runtime import abi, events
-from compiler.runtime.program import Site
-from compiler.runtime.program import Step as ProfiledStep
+from compiler.runtime.program import ProfiledStep, Site
 
 MAX_TIGHT_STEPS = 24
 MAX_TIGHT_ELEMENTS = 64

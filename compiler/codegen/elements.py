@@ -96,7 +96,7 @@ class Reader:
         if shape.size == 1:
             return self.f.constant(shape.type, array.item())
         table = self.f.address_of(self.f.module.table(array))
-        return Pointer(table, shape.type, frozen=True)[linearise(at, shape.dims)]
+        return Pointer(table, shape.type, invariant=True)[linearise(at, shape.dims)]
 
     def within(self, at: Point, dims: Sequence[int]) -> tuple[Value, Point]:
         f, nearest = self.f, list(at)

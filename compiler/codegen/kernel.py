@@ -24,10 +24,9 @@ from compiler.codegen.strip_mining import Share, split, trips_of, walk
 from compiler.fusion.kernels import Nest, block_rows
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32, S64, U8, U64, ElementType
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index, Point
 from compiler.lir.memory import Pointer, View
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import aligned
 from compiler.memory.steps import Kernel
@@ -148,7 +147,7 @@ class _Writer:
         copy = self.scratch(x.shape.type, x.shape.size)
         with f.loop(columns) as column, f.loop(rows) as row:
             copy[column * rows + row] = source[row * columns + column]
-        return Turned(Pointer(copy.address, copy.type, frozen=True), rows=rows, columns=columns)
+        return Turned(Pointer(copy.address, copy.type, invariant=True), rows=rows, columns=columns)
 
     def _generic(self, nest: Nest, loops: Loops, start: Index, share: Share | None = None) -> None:
         turned = {x: self._turned[x, columns] for x, columns in loops.turned.items()}

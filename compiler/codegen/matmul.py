@@ -16,10 +16,9 @@ from compiler.codegen.strip_mining import Share, Strip, split, trips_of, walk
 from compiler.codegen.tiling import Tiling, lies_in_order
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S64, ElementType
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index, delinearise, linearise
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import LINE_BYTES
 from compiler.lir.value import POINTER, Value
 from compiler.ops.internal import offset_through_views, separable_chain

@@ -9,10 +9,9 @@ from compiler.codegen.elements import Reader
 from compiler.codegen.frame import RUNTIME_SLOT, SCRATCH_BYTES_SLOT, SCRATCH_SLOT
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import S32, S64, U8, U32, U64
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER
 from compiler.runtime import abi
 

@@ -1,1 +1,1 @@
-"""A small loop IR with explicit vectors, and its way through LLVM."""
+"""The loop IR, a small language of loops and explicit vectors, and its compilation by LLVM."""

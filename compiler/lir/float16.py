@@ -1,4 +1,4 @@
-"""f16 and bf16 between their 16 bits in memory and the f32 that holds them in registers."""
+"""Converts f16 and bf16 between 16 bits in memory and the f32 that holds them in registers."""
 
 from compiler.hlo.types import BF16, F32, U16, U32, ElementType
 from compiler.lir.value import Value, spell_type

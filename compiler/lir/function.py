@@ -1,42 +1,52 @@
-"""Builds one function as nested scopes, reusing and hoisting values as they are asked for."""
+"""The loop IR's builder: functions and the module that holds them, printed as LLVM text.
+
+There are no passes. Constants are folded, common subexpressions reused and invariants hoisted as
+each instruction is asked for.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-from compiler.hlo.types import PRED, S32, S64, U64, ElementType
+from compiler.hlo.types import PRED, S32, S64, U64, Array, ElementType
 from compiler.lir.index import Atom, Index, IndexLike
+from compiler.lir.target import Target
 from compiler.lir.value import POINTER, Operand, Value, normalise, spell_number, spell_type
 
-if TYPE_CHECKING:
-    from compiler.lir.module import Module
+ValueType: TypeAlias = ElementType | tuple[ElementType, int]  # a scalar, or (type, lanes)
+
+_VARIADIC = {"syscall": "i64, ..."}
 
 
-class Scope:
-    """The body of a function, loop or branch.
+class Region:
+    """A lexical scope: the body of a function, loop or branch.
 
-    A pure value goes to the outermost scope that has all its operands, but no further out than
-    `floor`, the nearest branch. One that may trap stops at `safe_floor`, the nearest scope that
-    may not run at all.
+    A pure instruction is hoisted to the outermost scope that has all its operands, but never out of
+    `hoist_limit`, the nearest branch. One that may trap stops at `trap_limit`, the nearest scope
+    that may not run at all.
     """
 
-    __slots__ = ("depth", "floor", "is_open", "lines", "safe_floor")
+    __slots__ = ("depth", "hoist_limit", "is_open", "lines", "trap_limit")
 
-    def __init__(self, parent: Scope | None, *, branch: bool = False, sure: bool = True) -> None:
+    def __init__(
+        self, parent: Region | None, *, branch: bool = False, always_runs: bool = True
+    ) -> None:
         self.depth: int = parent.depth + 1 if parent else 0
-        self.floor: Scope = parent.floor if parent and not branch else self
-        self.safe_floor: Scope = parent.safe_floor if parent and sure and not branch else self
+        self.hoist_limit: Region = parent.hoist_limit if parent and not branch else self
+        self.trap_limit: Region = (
+            parent.trap_limit if parent and always_runs and not branch else self
+        )
         self.lines: list[str] = []
         self.is_open = True
 
 
 @dataclass(frozen=True)
-class Repetition:
-    """An open `Function.repeat`."""
+class OpenLoop:
+    """The loop that `Function.repeat` is writing, which only `exit_if` or a return leaves."""
 
     f: Function
     label: str
@@ -47,9 +57,9 @@ class Repetition:
 
 
 class Variable:
-    """A value that can be assigned. LLVM keeps it in registers.
+    """A mutable local: a stack slot, which LLVM promotes to a register.
 
-    Between blocks LLVM takes a vector of odd length apart into scalars, so one is kept padded.
+    Between basic blocks LLVM scalarises a vector whose length is no power of two, so one is padded.
     """
 
     def __init__(self, initial: Value) -> None:
@@ -89,7 +99,7 @@ class Function:
         self.returns = returns
         self.symbol = ""  # set when the function is finished
         self.tiles: dict[tuple[Value, Index], list[Value]] = {}  # see `Pointer._load_transposed`
-        self._top = self._scope = Scope(None)
+        self._top = self._scope = Region(None)
         self._slots: list[str] = []
         self._known: dict[str, Value] = {}
         self._constants: dict[tuple[ElementType, str, int], Value] = {}
@@ -104,12 +114,13 @@ class Function:
         return "\n".join([*self._slots, *self._top.lines, ending])
 
     def fresh(self, stem: str) -> str:
+        """A name that is unique in this function."""
         return f"{stem}{next(self._numbers)}"
 
     # Values.
 
     def constant(self, type: ElementType, number: Any, lanes: int = 1) -> Value:
-        """A Python number. For f16 and bf16 it is rounded to the type, and then held as f32."""
+        """A constant from a Python number. An f16 or bf16 is rounded, and then held as f32."""
         key = (type, repr(number), lanes)
         if key in self._constants and number == number:  # repr hides the sign of a NaN
             return self._constants[key]
@@ -123,7 +134,7 @@ class Function:
         return value
 
     def constants(self, type: ElementType, numbers: Sequence[Any]) -> Value:
-        """A vector with these Python numbers in its lanes."""
+        """A constant vector with these Python numbers in its lanes."""
         if len(numbers) == 1:
             return self.constant(type, numbers[0])
         text = f"<{', '.join(str(self.constant(type, number)) for number in numbers)}>"
@@ -139,7 +150,7 @@ class Function:
         return Value(self, POINTER, 1, f"@{symbol}", self._top)
 
     def value(self, index: IndexLike) -> Value:
-        """An index as an s64, scalar or vector."""
+        """Computes an index as an s64, scalar or vector."""
         index = Index.of(index)
         terms = self.terms(index)
         total = sum(terms[1:], terms[0]) if terms else self.constant(S64, 0)
@@ -175,13 +186,13 @@ class Function:
     def emit(
         self, type: ElementType, lanes: int, text: str, *operands: Value, traps: bool = False
     ) -> Value:
-        """A pure instruction, computed once and as far out as its operands allow."""
+        """Emits a pure instruction, unless it is available already, hoisted as far as it can go."""
         known = self._known.get(text)
         if known is not None and known.scope.is_open:
             return (
                 known if known.type is type else Value(self, type, lanes, known.text, known.scope)
             )
-        scope = self._scope.safe_floor if traps else self._scope.floor
+        scope = self._scope.trap_limit if traps else self._scope.hoist_limit
         if lanes.bit_count() > 1:  # see `Variable`
             scope = self._scope
         for operand in operands:
@@ -191,13 +202,13 @@ class Function:
         return value
 
     def emit_here(self, type: ElementType, lanes: int, text: str) -> Value:
-        """An instruction that reads or changes state, in program order."""
+        """Emits an instruction that reads or changes state, in program order."""
         return self._define(type, lanes, text, self._scope)
 
     def statement(self, text: str) -> None:
         self._scope.lines.append(text)
 
-    def _define(self, type: ElementType, lanes: int, text: str, scope: Scope) -> Value:
+    def _define(self, type: ElementType, lanes: int, text: str, scope: Region) -> Value:
         name = f"%v{next(self._numbers)}"
         scope.lines.append(f"{name} = {text}")
         return Value(self, type, lanes, name, scope)
@@ -247,7 +258,7 @@ class Function:
     # Control flow.
 
     @contextmanager
-    def _nested(self, scope: Scope, opening: str, closing: str) -> Iterator[None]:
+    def _nested(self, scope: Region, opening: str, closing: str) -> Iterator[None]:
         outer, self._scope = self._scope, scope
         yield
         scope.is_open, self._scope = False, outer
@@ -256,8 +267,8 @@ class Function:
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        """A block out of which nothing is hoisted, so memory can be frozen just within it."""
-        with self._nested(Scope(self._scope, branch=True), "", ""):
+        """A block out of which nothing is hoisted, so memory may be invariant within it alone."""
+        with self._nested(Region(self._scope, branch=True), "", ""):
             yield
 
     @contextmanager
@@ -267,41 +278,43 @@ class Function:
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         opening = f"br {condition}, label %{name}, label %{name}.end{weights}\n{name}:"
         closing = f"br label %{name}.end\n{name}.end:"
-        with self._nested(Scope(self._scope, branch=True), opening, closing):
+        with self._nested(Region(self._scope, branch=True), opening, closing):
             yield
 
     @contextmanager
-    def repeat(self) -> Iterator[Repetition]:
+    def repeat(self) -> Iterator[OpenLoop]:
         """Runs the block again and again, until `exit_if` or a return."""
         name = self.fresh("repeat")
         opening, closing = f"br label %{name}\n{name}:", f"br label %{name}\n{name}.end:"
-        with self._nested(Scope(self._scope, sure=False), opening, closing):
-            yield Repetition(self, name)
+        with self._nested(Region(self._scope, always_runs=False), opening, closing):
+            yield OpenLoop(self, name)
 
     @contextmanager
     def loop(
         self, first: IndexLike, limit: IndexLike | None = None, step: int = 1
     ) -> Iterator[Index]:
-        """Counts up like `range`. The index knows its bounds as far as the ends know theirs."""
+        """A counted loop, like `range`. Its index has the bounds that the ends imply."""
         start, stop = (Index(), first) if limit is None else (Index.of(first), limit)
         span = Index.of(stop) - start
         if span.low > 0 and span.high <= step:
             yield start
         elif span.constant is not None:
             trips = max(0, -(-span.constant // step))
-            with self._count(Index(), Index(trips), 1, sure=trips > 0) as trip:
+            with self._counted_loop(Index(), Index(trips), 1, always_runs=trips > 0) as trip:
                 yield start + trip * step
         else:
-            with self._count(start, Index.of(stop), step, sure=span.low > 0) as index:
+            with self._counted_loop(start, Index.of(stop), step, always_runs=span.low > 0) as index:
                 yield index
 
     @contextmanager
-    def _count(self, start: Index, stop: Index, step: int, *, sure: bool) -> Iterator[Index]:
-        name, scope = self.fresh("loop"), Scope(self._scope, sure=sure)
+    def _counted_loop(
+        self, start: Index, stop: Index, step: int, *, always_runs: bool
+    ) -> Iterator[Index]:
+        name, scope = self.fresh("loop"), Region(self._scope, always_runs=always_runs)
         begin, end = self.value(start), self.value(stop)
         enter = f"label %{name}.pre"
         opening = (
-            f"br {enter if sure else f'{begin < end}, {enter}, label %{name}.end'}\n"
+            f"br {enter if always_runs else f'{begin < end}, {enter}, label %{name}.end'}\n"
             f"{name}.pre:\nbr label %{name}\n{name}:\n"
             f"%{name}.i = phi i64 [{begin.text}, %{name}.pre], [%{name}.next, %{name}.latch]"
         )
@@ -314,3 +327,103 @@ class Function:
         with self._nested(scope, opening, closing):
             counter = Value(self, S64, 1, f"%{name}.i", scope)
             yield Index.of(counter, start.low, max(start.low, stop.high - 1))
+
+
+class Module:
+    """The functions and constant tables of one object file. Identical ones are kept once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.scalar_functions: set[str] = set()
+        self._definitions: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._symbols: dict[str | bytes, str] = {}
+        self._shared: dict[Hashable, Function] = {}
+
+    @contextmanager
+    def function(
+        self,
+        name: str,
+        parameters: Sequence[ValueType],
+        returns: ValueType | None = None,
+        *,
+        export: bool = False,
+        cold: bool = False,
+        scalar: bool = False,
+    ) -> Iterator[Function]:
+        """Defines a function. Only an exported one keeps its name exactly; see `f.symbol`.
+
+        A `cold` one is not optimised, and so compiles several times faster. A `scalar` one is bound
+        by latency, so LLVM's instruction combiner runs on it.
+        """
+        result = None if returns is None else _with_lanes(returns)
+        f = Function(self, [_with_lanes(p) for p in parameters], result)
+        yield f
+        attributes = "nounwind noinline" + " optnone" * cold
+        text = f"({', '.join(map(str, f.parameters))}) {attributes} {{\n{f.body()}\n}}"
+        key = f"{_spell_result(result)} {name if export else ''}{text}"
+        if key not in self._symbols:
+            self._symbols[key] = symbol = name if export else f"{name}.{len(self._symbols)}"
+            linkage = "" if export else "internal "
+            self._definitions.append(f"define {linkage}{_spell_result(result)} @{symbol}{text}")
+        f.symbol = self._symbols[key]
+        self._declarations[f.symbol] = ""
+        if scalar:
+            self.scalar_functions.add(f.symbol)
+
+    def shared(self, key: Hashable, define: Callable[[], Function]) -> Function:
+        """The function that `define` writes, which is called only once for each key."""
+        if key not in self._shared:
+            self._shared[key] = define()
+        return self._shared[key]
+
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}_{len(self._symbols)}"
+
+    def table(self, contents: Array) -> str:
+        """Adds a small read-only array, and returns its symbol for `Function.address_of`."""
+        data = contents.tobytes()
+        if data not in self._symbols:
+            self._symbols[data] = symbol = f"table.{len(self._symbols)}"
+            escaped = "\\" + data.hex("\\") if data else ""
+            self._definitions.append(
+                f'@{symbol} = private constant [{len(data)} x i8] c"{escaped}", align 16'
+            )
+        return self._symbols[data]
+
+    def declare(
+        self, symbol: str, result: tuple[ElementType, int] | None, arguments: Sequence[Value]
+    ) -> str:
+        if symbol not in self._declarations:
+            types = _VARIADIC.get(symbol) or ", ".join(a.spelled_type for a in arguments)
+            self._declarations[symbol] = f"declare {_spell_result(result)} @{symbol}({types})"
+        return symbol
+
+    def text(self) -> str:
+        declarations = filter(None, self._declarations.values())
+        header = f'target triple = "{self.target.triple}"'
+        return "\n".join([header, *declarations, *self._definitions, ""])
+
+
+def shared_function(
+    name: str, parameters: Sequence[ValueType], returns: ValueType | None = None, cold: bool = False
+) -> Callable[[Callable[..., None]], Callable[[Module], Function]]:
+    """Turns `write(f, *parameters)` into `function(module)`, which defines it once per module."""
+
+    def decorate(write: Callable[..., None]) -> Callable[[Module], Function]:
+        def define(module: Module) -> Function:
+            with module.function(name, parameters, returns, cold=cold) as f:
+                write(f, *f.parameters)
+            return f
+
+        return lambda module: module.shared(write, lambda: define(module))
+
+    return decorate
+
+
+def _with_lanes(type: ValueType) -> tuple[ElementType, int]:
+    return type if isinstance(type, tuple) else (type, 1)
+
+
+def _spell_result(result: tuple[ElementType, int] | None) -> str:
+    return "void" if result is None else spell_type(*result)

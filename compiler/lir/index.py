@@ -19,7 +19,7 @@ UNBOUNDED = 1 << 62
 
 
 class Atom:
-    """A term that cannot be taken apart further. It lies in [low, high]."""
+    """A variable of an affine index. It lies in [low, high]."""
 
     __slots__ = ("_hash", "_key", "high", "inner", "kind", "lanes", "low", "number", "value")
 
@@ -70,7 +70,7 @@ class Index:
 
     @staticmethod
     def of(value: IndexLike, low: int = -UNBOUNDED, high: int = UNBOUNDED) -> Index:
-        """An integer, scalar or vector, that the caller promises to lie in [low, high]."""
+        """The index for an integer, scalar or vector, that is known to lie in [low, high]."""
         if isinstance(value, Index):
             return value
         if not isinstance(value, Value):
@@ -83,7 +83,7 @@ class Index:
 
     @staticmethod
     def lane(lanes: int) -> Index:
-        """0, 1, ... across a vector."""
+        """The lane number: 0, 1, ... across a vector."""
         return Index(0, {Atom("lane", 0, lanes - 1, lanes): 1} if lanes > 1 else None)
 
     @staticmethod
@@ -93,7 +93,7 @@ class Index:
 
     @staticmethod
     def symbol(number: int, extent: int) -> Index:
-        """An unknown below `extent`, for finding out how an array is read."""
+        """A symbolic variable below `extent`, for analysing how an array is accessed."""
         return Index(
             0, {Atom("symbol", 0, extent - 1, 1, number=number): 1} if extent > 1 else None
         )
@@ -204,7 +204,7 @@ class Index:
         return stride
 
     def unrolled_row(self) -> Atom | None:
-        """The `copy` in this index, if its copies and lanes together read a square tile."""
+        """The `copy` atom, if this index's copies and lanes together cover a square tile."""
         for atom, factor in self.terms.items():
             if atom.kind == "copy" and factor == 1 and atom.high + 1 == self.lanes:
                 return atom if self.lanes.bit_count() == 1 else None
@@ -245,16 +245,17 @@ def _extract_lane(vector: Value, number: int, may_be_negative: bool) -> Value:
 
 
 def weighted_sum(indices: Sequence[Index], weights: Sequence[int]) -> Index:
+    """The sum of each index times its weight, simplified."""
     offset = 0
     terms: dict[Atom, int] = {}
     for index, weight in zip(indices, weights, strict=True):
         offset += index.offset * weight
         for atom, factor in index.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * weight
-    return _recombined(Index(offset, {atom: k for atom, k in terms.items() if k}))
+    return _recombine(Index(offset, {atom: k for atom, k in terms.items() if k}))
 
 
-def _recombined(index: Index) -> Index:
+def _recombine(index: Index) -> Index:
     """Turns `n * (x // n) + x % n` back into `x`."""
     for atom, factor in index.terms.items():
         if atom.kind == "remainder":

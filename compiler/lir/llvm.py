@@ -1,4 +1,4 @@
-"""The only door to LLVM: text to object code, and object code to addresses."""
+"""The one module that calls LLVM: it compiles text to object code, and loads object code."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from compiler.errors import FailedPreconditionError
-from compiler.lir.module import Module
+from compiler.lir.function import Module
 from compiler.lir.target import Target
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _target_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -24,23 +24,23 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _prepared(module: Module) -> Any:
-    """The module parsed and verified, with variables in registers.
+def _optimize(module: Module) -> Any:
+    """Parses and verifies a module, and promotes its variables to registers.
 
     The builder has done the middle end's work already, so only these passes repay their time.
     """
     parsed = llvm.parse_assembly(module.text(), llvm.create_context())
-    machine = _machine(module.target)
+    machine = _target_machine(module.target)
     parsed.data_layout = str(machine.target_data)
     parsed.verify()  # the back end aborts the process on bad IR
-    _run(_promotion(), parsed, machine)
+    _run(_module_passes(), parsed, machine)
     for symbol in module.scalar_functions:
-        _run(_shortening(), parsed.get_function(symbol), machine)
+        _run(_scalar_passes(), parsed.get_function(symbol), machine)
     return parsed
 
 
 @functools.cache
-def _promotion() -> Any:
+def _module_passes() -> Any:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
@@ -48,25 +48,28 @@ def _promotion() -> Any:
 
 
 @functools.cache
-def _shortening() -> Any:
+def _scalar_passes() -> Any:
     passes = llvm.create_new_function_pass_manager()
     passes.add_instruction_combine_pass()
     return passes
 
 
 def _run(passes: Any, code: Any, machine: Any) -> None:
-    """llvmlite never frees a list of passes, so those are kept. It also loses 1.5 KB with each
-    builder, but a builder points into the stack of its first run and cannot serve another."""
+    """Runs a pass manager, with a new pass builder.
+
+    llvmlite never frees a pass manager, so those are cached. It also leaks 1.5 KB for each builder,
+    but a builder points into the stack of its first run and cannot be used again.
+    """
     passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
 def emit_object(module: Module) -> bytes:
-    code: bytes = _machine(module.target).emit_object(_prepared(module))
+    code: bytes = _target_machine(module.target).emit_object(_optimize(module))
     return code
 
 
 def emit_assembly(module: Module) -> str:
-    assembly: str = _machine(module.target).emit_assembly(_prepared(module))
+    assembly: str = _target_machine(module.target).emit_assembly(_optimize(module))
     return assembly
 
 
@@ -87,8 +90,8 @@ def _unload(tracker: Any, linker: Any) -> None:
     tracker.close()
 
 
-class _Linkers:
-    """A linker never forgets a library's name, so each serves a fixed number and then retires."""
+class _LinkerPool:
+    """Hands out JIT linkers. One never forgets a library's name, so each is used only so often."""
 
     LIBRARIES_EACH = 64
 
@@ -102,13 +105,13 @@ class _Linkers:
             if self._count % self.LIBRARIES_EACH == 0:
                 llvm.initialize_native_target()
                 llvm.initialize_native_asmprinter()
-                # The older linker maps code and data apart, and aborts if they end up 2 GiB so.
+                # The older linker maps code and data separately, and aborts if 2 GiB apart.
                 self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
             self._count += 1
             return self._linker, f"library{self._count}"
 
 
-_LINKERS = _Linkers()
+_LINKERS = _LinkerPool()
 
 
 def load(object_code: bytes, symbols: Iterable[str]) -> Library:

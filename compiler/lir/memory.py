@@ -1,4 +1,4 @@
-"""Loads and stores. An index's stride across lanes chooses the instructions."""
+"""Loads and stores. An index's stride across lanes decides which instructions they become."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ MAX_SHUFFLED_STRIDE = 4  # beyond it, whole vectors hold too few of the wanted e
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address of elements of one type: `p[i]`, `p[i] = x`, `p + i`.
+    """A typed pointer: `p[i]`, `p[i] = x`, `p + i`.
 
-    An index with lanes loads or stores a vector. Loads from `frozen` memory, which nothing writes
-    while the function runs, are reused and hoisted like arithmetic.
+    An index with lanes loads or stores a vector. Loads from `invariant` memory, which nothing
+    writes while the function runs, are reused and hoisted like arithmetic.
     """
 
     address: Value
     type: ElementType
-    frozen: bool = False
+    invariant: bool = False
 
     @staticmethod
     def on_stack(f: Function, type: ElementType, count: int) -> Pointer:
@@ -38,7 +38,7 @@ class Pointer:
         return replace(self, type=type)
 
     def __add__(self, index: IndexLike) -> Pointer:
-        return Pointer(self._at(Index.of(index)), self.type, self.frozen)
+        return Pointer(self._at(Index.of(index)), self.type, self.invariant)
 
     def _at(self, index: Index) -> Value:
         f, address = self.address.f, self.address
@@ -57,7 +57,7 @@ class Pointer:
         if type is F16 or type is BF16:
             return float16.widen(self.cast(U16)[index], type)
         lanes, stride = index.lanes, index.lane_stride()
-        if stride and stride >= lanes and self.frozen and (row := index.unrolled_row()):
+        if stride and stride >= lanes and self.invariant and (row := index.unrolled_row()):
             return self._load_transposed(index - Index(0, {row: 1}), stride)[row.number]
         if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or 1 < lanes <= abs(stride):
             return pack([self._load(index.in_lane(n), 1) for n in range(lanes)])
@@ -70,12 +70,12 @@ class Pointer:
     def _load(self, first: Index, lanes: int) -> Value:
         f, address = self.address.f, self._at(first)
         text = f"load {spell_type(self.type, lanes)}, {address}, align {self.type.bytes}"
-        if self.frozen:
+        if self.invariant:
             return f.emit(self.type, lanes, text, address, traps=True)
         return f.emit_here(self.type, lanes, text)
 
     def _load_strided(self, first: Index, lanes: int, stride: int) -> Value:
-        """Whole vectors, of which the last ends on the last wanted element, shuffled together."""
+        """Loads whole vectors and shuffles them. The last load ends on the last wanted element."""
         span = (lanes - 1) * stride + 1
         result, wanted = self._load(first, lanes), [n * stride for n in range(lanes)]
         picks = [min(w, lanes - 1) for w in wanted]
@@ -88,7 +88,7 @@ class Pointer:
         return result
 
     def _load_transposed(self, corner: Index, stride: int) -> list[Value]:
-        """The columns of a square tile. Each copy of an unrolled body finds them computed."""
+        """Loads a square tile and transposes it, once for all the copies of an unrolled body."""
         lanes, first = corner.lanes, corner.in_lane(0)
         f, key = self.address.f, (self.address, corner)
         known = f.tiles.get(key)
@@ -127,7 +127,7 @@ class Pointer:
             value.f.statement(f"store {value}, {self._at(index.in_lane(0))}, align {type.bytes}")
 
     def prefetch(self) -> None:
-        """Asks for this line of memory. Any address will do, even one outside the array."""
+        """Prefetches this cache line. The address may lie outside the array."""
         f = self.address.f
         for_reading, to_keep, as_data = (f.constant(S32, n) for n in (0, 3, 1))
         f.call("llvm.prefetch.p0", self.address, for_reading, to_keep, as_data)
@@ -185,7 +185,7 @@ class View:
         return View(pointer, tuple(dims), row_major_strides(dims))
 
     def reshaped(self, *dims: int) -> View:
-        """The memory of a row-major view under other dimensions."""
+        """The same row-major memory with other dimensions."""
         return View.row_major(self.pointer, dims)
 
     def offset(self, at: IndexLike | Sequence[IndexLike]) -> Index:

@@ -14,7 +14,7 @@ from compiler.hlo.types import ElementType
 
 @dataclass(frozen=True)
 class Target:
-    """A level of an architecture. Code for one level gives the same bits on every CPU of it."""
+    """A microarchitecture level. Its code gives the same bits on every CPU of that level."""
 
     name: str
     architecture: str

@@ -18,7 +18,7 @@ import numpy as np
 from compiler.hlo.types import F32, F64, PRED, S32, ElementType, Kind, complex_type
 
 if TYPE_CHECKING:
-    from compiler.lir.function import Function, Scope
+    from compiler.lir.function import Function, Region
 
 POINTER = ElementType("ptr", Kind.TOKEN, np.dtype(np.uintp), 8)
 
@@ -26,6 +26,7 @@ Operand: TypeAlias = "Value | float"
 
 
 def spell_type(type: ElementType, lanes: int = 1) -> str:
+    """A scalar or vector type in LLVM's syntax."""
     if type is F32 or type is F64:
         scalar = "float" if type is F32 else "double"
     else:
@@ -34,7 +35,7 @@ def spell_type(type: ElementType, lanes: int = 1) -> str:
 
 
 def normalise(type: ElementType, number: Any) -> Any:
-    """The Python number that `type` would hold for this one."""
+    """A Python number rounded or wrapped to `type`."""
     if type.is_float:
         with np.errstate(over="ignore"):
             return float(type.dtype.type(number))
@@ -46,7 +47,7 @@ def normalise(type: ElementType, number: Any) -> Any:
 
 
 def spell_number(type: ElementType, number: Any) -> str:
-    """LLVM writes every float as the bits of a double."""
+    """A constant in LLVM's syntax, which writes every float as the bits of a double."""
     if type.is_float:
         return "0x" + struct.pack(">d", number).hex()
     if type is POINTER:
@@ -69,7 +70,7 @@ class Value:
         type: ElementType,
         lanes: int,
         text: str,
-        scope: Scope,
+        scope: Region,
         constant: Any = None,
         parts: tuple[Value, ...] = (),
     ) -> None:
@@ -97,7 +98,7 @@ class Value:
 
     @property
     def is_available(self) -> bool:
-        """Whether the code being written can still use it."""
+        """Whether the scope that defines it is still open, so that new code can use it."""
         return all(part.scope.is_open for part in self.parts) if self.parts else self.scope.is_open
 
     @property
@@ -111,13 +112,13 @@ class Value:
         raise TypeError("a Value is known only at run time: use `select` or `f.when`")
 
     def like(self, number: Operand) -> Value:
-        """A Python number with this value's type and lanes. A Value passes through."""
+        """A constant of this value's type and lanes. A Value is returned as it is."""
         if isinstance(number, Value):
             return number
         return self.f.constant(self.type, number, self.lanes)
 
     def matched(self, other: Operand) -> tuple[Value, Value]:
-        """This value and the other, with equal lanes."""
+        """This value and the other, with a scalar splatted if the other is a vector."""
         other = self.like(other)
         if other.type is not self.type:
             raise TypeError(f"operands differ in type: {self.type} and {other.type}")
@@ -272,7 +273,7 @@ class Value:
         return self._compare(other, "ge")
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
-        """Chooses by this predicate. One of the two at least must be a Value."""
+        """A select on this predicate. At least one of the two choices must be a Value."""
         typed = if_true if isinstance(if_true, Value) else if_false
         assert isinstance(typed, Value)
         a, b = typed.like(if_true).matched(typed.like(if_false))
@@ -351,7 +352,7 @@ class Value:
         return self.f.emit(self.type, self.lanes, text, self, scalar)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The chosen lanes, counting on through `other`, which is as long as this one."""
+        """LLVM's `shufflevector`: `picks` index this vector's lanes followed by `other`'s."""
         if self.parts:
             halves = zip(self.parts, other.parts if other is not None else (None, None))
             return Value.complex(*(part.shuffle(picks, more) for part, more in halves))
@@ -374,7 +375,7 @@ class Value:
 
 
 def pack(scalars: Sequence[Value]) -> Value:
-    """A vector with these lanes."""
+    """Builds a vector from scalars."""
     first = scalars[0]
     if len(scalars) == 1:
         return first
@@ -387,7 +388,7 @@ def pack(scalars: Sequence[Value]) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors whose side is a power of two."""
+    """Transposes a square matrix, given as row vectors, whose side is a power of two."""
     side, rows = len(rows), list(rows)
     for bit in (side >> n for n in range(1, side.bit_length())):
         low = [n + side - bit if n & bit else n for n in range(side)]

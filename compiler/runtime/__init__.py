@@ -1,1 +1,1 @@
-"""What a process needs to load and call compiled code, without the compiler."""
+"""What a process needs to cache, load and call compiled code, without the compiler."""

@@ -1,4 +1,4 @@
-"""How compiled code is called, and the table through which alone it reaches the outside.
+"""The ABI: how compiled code is called, and the table through which alone it calls out.
 
 An object file exports
 
@@ -25,7 +25,7 @@ ABORTED = 1  # the abort flag was seen; a runtime gives its own meanings to high
 
 
 class Entry(enum.Enum):
-    """The entry points that take a site. Each value is the name of its field in `Runtime`."""
+    """The runtime's entry points, which a program calls at a site. Values name `Runtime` fields."""
 
     INFEED = "infeed"
     OUTFEED = "outfeed"
@@ -58,7 +58,7 @@ Combine = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _I64)
 
 
 class Runtime(ctypes.Structure):
-    """The table that a caller passes in. Every field is one 64-bit word."""
+    """The table of entry points and settings that a caller passes in. Every field is 64 bits."""
 
     _fields_ = (
         ("context", _POINTER),  # the first argument of every `Entry`
@@ -76,10 +76,10 @@ class Runtime(ctypes.Structure):
 
 
 class EventRing(ctypes.Structure):
-    """The head of a traced program's latest events. Each is two i64: a step, and when it began.
+    """The header of a ring buffer of events, each two i64: a step, and the cycle when it began.
 
-    A step ends as the next begins. Times are readings of the cycle counter, so the caller stamps
-    the ring with pairs of (nanoseconds, cycles) that say what they are worth.
+    A step ends as the next begins. The caller stamps the ring with two pairs of (nanoseconds,
+    cycles), by which cycles are converted to time.
     """
 
     _fields_ = (
@@ -94,6 +94,6 @@ RUN_ENDED, RUN_STOPPED = -1, -2
 
 
 def word(field: str) -> int:
-    """Which word of `Runtime` holds a field."""
+    """The index of a field of `Runtime`, in 64-bit words."""
     offset: int = getattr(Runtime, field).offset
     return offset // 8

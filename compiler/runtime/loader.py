@@ -34,7 +34,7 @@ _DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 
 class Pool(Protocol):
-    """Threads that a run may share its loops among: the values for `abi.Runtime`."""
+    """A thread pool for a run's parallel loops, as the values that `abi.Runtime` needs."""
 
     threads: int
     address: int
@@ -43,10 +43,10 @@ class Pool(Protocol):
 
 def aligned_bytes(count: int) -> Array:
     """Uninitialised memory that starts on a cache line."""
-    return _aligned(count, (count,), np.uint8)
+    return _aligned_array(count, (count,), np.uint8)
 
 
-def _aligned(nbytes: int, dims: tuple[int, ...], dtype: DTypeLike) -> Array:
+def _aligned_array(nbytes: int, dims: tuple[int, ...], dtype: DTypeLike) -> Array:
     memory = np.empty(nbytes + abi.ALIGNMENT, np.uint8)
     return np.ndarray(dims, dtype, memory, -_DATA[id(memory) // 8] % abi.ALIGNMENT)
 
@@ -70,13 +70,13 @@ class LoadedProgram:
         self._constants[:] = np.frombuffer(program.constants, np.uint8)
         self.address = self._library[abi.RUN_SYMBOL]
         self.constants_address: int = self._constants.ctypes.data
-        self._idle: list[_Caller] = []
+        self._idle: list[_CallContext] = []
 
     def symbol(self, name: str) -> int:
         return self._library[name]
 
     def call(self, *leaves: Array, seed: int | None = None) -> list[Array]:
-        """The result's leaves for the arguments' leaves, in fresh arrays. Any thread may call."""
+        """Runs it on the arguments' leaves, and returns the result's. Any thread may call."""
         if [(x.dtype, x.shape) for x in leaves] != self._expected:
             expected = Shape.tuple_of(*itertools.starmap(Shape, self._expected))
             got = Shape.tuple_of(*(Shape(x.dtype, x.shape) for x in leaves))
@@ -96,19 +96,19 @@ class LoadedProgram:
         pool: Pool | None = None,
         seed: int | None = None,
     ) -> list[Array]:
-        """`call`, for one who knows that the leaves have the parameters' dtypes and dimensions."""
+        """`call`, without the check that the leaves have the parameters' dtypes and dimensions."""
         try:
-            caller = self._idle.pop()
+            context = self._idle.pop()
         except IndexError:
-            caller = _Caller(self)
+            context = _CallContext(self)
         try:
-            return caller.call(leaves, abort, pool, seed)
+            return context.call(leaves, abort, pool, seed)
         finally:
-            self._idle.append(caller)
+            self._idle.append(context)
 
 
-class _Caller:
-    """The arena and the table for one call at a time."""
+class _CallContext:
+    """The arena and `abi.Runtime` of one call at a time, which later calls reuse."""
 
     def __init__(self, loaded: LoadedProgram) -> None:
         program = loaded.program
@@ -155,7 +155,7 @@ class _Caller:
             self._abort = abort
             self._runtime.abort = ctypes.addressof(self._never if abort is None else abort)
         if pool is not self._pool:
-            self._use(pool)
+            self._use_pool(pool)
         if seed is not None:  # otherwise the stream just goes on
             self._runtime.seed, self._runtime.draws = seed, 0
         if self._orders:
@@ -168,7 +168,7 @@ class _Caller:
             raise error or FailedPreconditionError(f"{self._program.name} was interrupted")
         return results
 
-    def _use(self, pool: Pool | None) -> None:
+    def _use_pool(self, pool: Pool | None) -> None:
         runtime, threads = self._runtime, pool.threads if pool else 1
         if (nbytes := self._program.arena_bytes(threads)) > len(self._arena):
             self._arena = aligned_bytes(nbytes)
@@ -177,9 +177,11 @@ class _Caller:
             runtime.pool, runtime.parallel_for = pool.address, pool.parallel_for
         self._pool, runtime.threads = pool, threads
 
-    def _host_call(self, context: int, number: int, buffers: Any) -> int:
+    def _host_call(self, _context: int, number: int, buffers: Any) -> int:
         site = self._program.sites[number]
-        arrays = [_at(buffers[n], shape) for n, shape in enumerate(site.operands + site.results)]
+        arrays = [
+            _array_at(buffers[n], shape) for n, shape in enumerate(site.operands + site.results)
+        ]
         operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
         try:
             host_calls.serve(site, operands, results, self._callbacks)
@@ -191,6 +193,7 @@ class _Caller:
 
 
 def _allocator(shape: Shape) -> Callable[[], Array]:
+    """A function that allocates an uninitialised result of this shape and layout."""
     if shape.layout is not None:
         order = shape.major_to_minor
         allocate, back = (
@@ -200,9 +203,9 @@ def _allocator(shape: Shape) -> Callable[[], Array]:
         return lambda: allocate().transpose(back)
     if shape.nbytes < abi.MIN_ALIGNED_BYTES:
         return functools.partial(np.empty, shape.dims, shape.dtype)
-    return functools.partial(_aligned, shape.nbytes, shape.dims, shape.dtype)
+    return functools.partial(_aligned_array, shape.nbytes, shape.dims, shape.dtype)
 
 
-def _at(address: int | None, shape: Shape) -> Array:
+def _array_at(address: int | None, shape: Shape) -> Array:
     memory = (ctypes.c_char * shape.nbytes).from_address(address or 0)
     return np.frombuffer(memoryview(memory), shape.dtype).reshape(shape.dims)

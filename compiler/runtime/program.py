@@ -13,7 +13,10 @@ from compiler.runtime.serialization import Payload, from_plain, to_plain
 
 
 class Collective(enum.Enum):
-    """Each acts on its operands one by one. "Block i" is the i-th of equal, contiguous parts."""
+    """The kinds of collective operation.
+
+    Each acts on its operands one by one. "Block i" is the i-th of equal, contiguous parts.
+    """
 
     ALL_REDUCE = "all-reduce"
     ALL_GATHER = "all-gather"  # block i of the result is member i's operand
@@ -46,8 +49,8 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Step:
-    """A kernel or site, as a profile names it."""
+class ProfiledStep:
+    """One row of a profile or timeline: a kernel, a group of short ones, or a site."""
 
     name: str
     instructions: tuple[str, ...]
@@ -69,7 +72,7 @@ class Program:
     parameters: tuple[Shape, ...]  # a layout, where one is set, is that of the buffer
     result: Shape
     sites: tuple[Site, ...]
-    steps: tuple[Step, ...]  # empty unless compiled for profiling
+    steps: tuple[ProfiledStep, ...]  # empty unless compiled for profiling
     temporary_bytes: int
     scratch_bytes: int  # for each thread
 

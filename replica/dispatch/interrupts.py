@@ -16,8 +16,8 @@ from typing import TypeVar
 
 from compiler.hlo.types import S32
 from compiler.lir import llvm
+from compiler.lir.function import Module
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import native_target
 from compiler.lir.value import POINTER
 

@@ -15,8 +15,7 @@ import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.lir import llvm
-from compiler.lir.function import Function
-from compiler.lir.module import Module
+from compiler.lir.function import Function, Module
 from compiler.lir.target import native_target
 from compiler.lir.value import Value
 from compiler.runtime import abi

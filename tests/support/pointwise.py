@@ -9,10 +9,10 @@ from evaluation import evaluate
 
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
+from compiler.lir.function import Module
 from compiler.lir.index import Index
 from compiler.lir.llvm import emit_object, load
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import TARGETS, native_target
 from compiler.lir.value import POINTER
 from compiler.ops.structure import computation_of, constant, uniform_value

@@ -9,8 +9,8 @@ import numpy as np
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import F32, F64, S8, S64
 from compiler.lir import llvm
+from compiler.lir.function import Module
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import native_target
 from compiler.lir.value import POINTER
 from compiler.runtime import abi

@@ -13,7 +13,7 @@ import llvmlite
 import compiler
 import transport
 from compiler.lir import llvm
-from compiler.lir.module import Module
+from compiler.lir.function import Module
 from compiler.lir.target import Target, native_target
 from compiler.runtime.cache import Cache, source_digest
 from transport.native import collectives, entries, launches, pages, pools, rings, waits

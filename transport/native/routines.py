@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from compiler.hlo.types import S32, S64, U8
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 from transport.status import Code
 

@@ -1,1 +1,1 @@
-"""Arithmetic and elementary functions as inline code on scalars and vectors of any length."""
+"""Arithmetic and elementary functions, emitted inline for scalars and vectors of any length."""

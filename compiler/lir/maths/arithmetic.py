@@ -20,7 +20,7 @@ from compiler.lir.value import Value
 
 
 def maximum(x: Value, y: Value) -> Value:
-    """NaN if either is, and -0 < +0."""
+    """IEEE maximum: NaN if either is, and -0 < +0."""
     if not x.f.target.is_x86:
         return x.intrinsic("maximum", y)
     for bound, other in (y, x), (x, y):
@@ -33,7 +33,7 @@ def maximum(x: Value, y: Value) -> Value:
 
 
 def minimum(x: Value, y: Value) -> Value:
-    """NaN if either is, and -0 < +0."""
+    """IEEE minimum: NaN if either is, and -0 < +0."""
     if not x.f.target.is_x86:
         return x.intrinsic("minimum", y)
     for bound, other in (y, x), (x, y):
@@ -52,7 +52,7 @@ def _is_zero(x: Value, *, sign: int) -> bool:
     return bool(x.constant == 0 and math.copysign(1, x.constant) == sign)
 
 
-def rank(x: Value) -> Value:
+def total_order_key(x: Value) -> Value:
     """A signed integer that sorts as `x` does in the total order."""
     bits = signed_bits_of(x)
     return bits ^ (bits >> bits.type.bits - 1) & bits.type.highest
@@ -86,7 +86,7 @@ def round_half_away(x: Value) -> Value:
 
 
 def fma(x: Value, y: Value, z: Value) -> Value:
-    """Without the instruction LLVM calls C's fma, which gives the same bits in every library."""
+    """Fused multiply-add. Without the instruction LLVM calls C's, which gives the same bits."""
     return x.intrinsic("fma", y, z)
 
 
@@ -106,7 +106,7 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 def _library_remainder(x: Value, y: Value) -> Value:
-    """fmod is exact, so every C library gives the same bits."""
+    """Calls C's fmod, which is exact, so every C library gives the same bits."""
     module, signature = x.f.module, (x.type, x.lanes)
 
     def define() -> Function:

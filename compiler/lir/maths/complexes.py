@@ -43,24 +43,24 @@ def over_i(z: Value) -> Value:
 
 
 def multiply(z: Value, w: Value) -> Value:
-    """Fuses the products that XLA:CPU fuses, so that overflow gives the same infinities."""
+    """The product. It fuses what XLA:CPU fuses, so that overflow gives the same infinities."""
     (a, b), (c, d) = z.parts, w.parts
     return pair(a.mul_add(c, -(b * d)), b.mul_add(c, a * d))
 
 
 def divide(z: Value, w: Value) -> Value:
-    """As in C, a number with an infinite part is infinite even if its other part is NaN."""
+    """Complex division. As in C, a number with an infinite part is infinite even beside a NaN."""
     f, quotient = z.f, _finite_quotient(z, w)
     result, lost = f.variable(quotient), floats.is_nan(quotient.real) & floats.is_nan(quotient.imag)
     with f.when(lost.any(), rarely=True):
-        (z_infinite, top), (w_infinite, bottom) = _boxed(z), _boxed(w)
+        (z_infinite, top), (w_infinite, bottom) = _direction(z), _direction(w)
         size = z_infinite.select(z.real.like(math.inf), 0)
         limit = scaled(multiply(top, conjugate(bottom)), size)
         result.set((lost & (z_infinite ^ w_infinite)).select(limit, quotient))
     return result.get()
 
 
-def _boxed(z: Value) -> tuple[Value, Value]:
+def _direction(z: Value) -> tuple[Value, Value]:
     """Whether `z` is infinite, and a finite number in its direction."""
     infinite = powers.either_infinite(*z.parts)
     units = (copy_sign(abs(part).eq(math.inf).cast(part.type), part) for part in z.parts)
@@ -142,21 +142,21 @@ def cbrt(z: Value) -> Value:
 
 
 def _halved_if_large(a: Value) -> tuple[Value, Value]:
-    """exp(a) may overflow though its product with a sine does not; exp(a / 2) does not."""
+    """Whether exp(a) may overflow though its product with a sine does not, and then a / 2."""
     large = abs(a) > (floats.bias(a.type) - 1) * exponentials.LN2
     return large, large.select(a * 0.5, a)
 
 
-def _grown(wave: Value, growth: Value, more: Value) -> Value:
-    """The product, where a wave of exactly 0 outweighs an infinite growth."""
-    return wave.eq(0).select(flip_sign(wave, growth), wave * growth * more)
+def _times_growth(circular: Value, growth: Value, more: Value) -> Value:
+    """A sine or cosine times an exponential, which is 0 if the first is, even beside infinity."""
+    return circular.eq(0).select(flip_sign(circular, growth), circular * growth * more)
 
 
 def exp(z: Value) -> Value:
     large, a = _halved_if_large(z.real)
     growth, (sine, cosine) = exponentials.exp(a), trigonometry.sin_and_cos(z.imag)
     more = large.select(growth, 1)
-    return pair(cosine * growth * more, _grown(sine, growth, more))
+    return pair(cosine * growth * more, _times_growth(sine, growth, more))
 
 
 def exp2(z: Value) -> Value:
@@ -194,7 +194,7 @@ def log1p(z: Value) -> Value:
 
 
 def power(z: Value, w: Value) -> Value:
-    """Computed in c128, since exp magnifies the error of `w log z`."""
+    """z ** w, computed in c128 since exp magnifies the error of `w log z`."""
     raised = convert(exp(multiply(convert(w, C128), log(convert(z, C128)))), z.type)
     of_zero = (w.real > 0).select(z.like(0), scaled(z, math.nan))
     return _is_zero(w).select(z.like(1), _is_zero(z).select(of_zero, raised))
@@ -206,7 +206,7 @@ def _hyperbolic(z: Value, *, odd: bool) -> Value:
     sinh, cosh = exponentials.sinh(a), exponentials.cosh(a)
     more = large.select(cosh + cosh, 1)
     first, second = (sinh, cosh) if odd else (cosh, sinh)
-    return pair(cosine * first * more, _grown(sine, second, more))
+    return pair(cosine * first * more, _times_growth(sine, second, more))
 
 
 def sinh(z: Value) -> Value:

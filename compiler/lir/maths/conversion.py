@@ -29,17 +29,17 @@ def rounded(x: Value, type: ElementType, *, narrow_nans: bool = False) -> Value:
         return float16.widen(float16.narrow(x, type), type)
     if type is not BF16:
         return x
-    nearest = float_of(_drop_bits(bits_of(x), 16))
+    nearest = float_of(_round_to_nearest(bits_of(x), 16))
     return nearest if narrow_nans else is_nan(x).select(math.nan, nearest)
 
 
-def _drop_bits(bits: Value, count: int) -> Value:
-    """Rounds the low bits away, to nearest even."""
+def _round_to_nearest(bits: Value, count: int) -> Value:
+    """Rounds off the low `count` bits, to nearest even."""
     return bits + ((1 << count - 1) - 1) + (bits >> count & 1) & -1 << count
 
 
-def _fold_bits(bits: Value, count: int) -> Value:
-    """Rounds the low bits away to odd, so that a later rounding acts as the only one."""
+def _round_to_odd(bits: Value, count: int) -> Value:
+    """Rounds off the low `count` bits to odd, which avoids double rounding later."""
     low = (1 << count) - 1
     return (bits | (bits & low) + low) & ~low
 
@@ -56,26 +56,26 @@ def convert(x: Value, type: ElementType) -> Value:
     if x.type is PRED:
         return x.select(x.f.constant(type, 1), 0)
     if type.is_integer:
-        return _saturated(x, type) if x.type.is_float else x.cast(type)
+        return _saturating_cast(x, type) if x.type.is_float else x.cast(type)
     if x.type.bits < 32:
         x = x.cast(S32).cast(F32)
     if type is F16 or type is BF16:
-        return rounded(_toward_half(x), type)
+        return rounded(_to_f32_for_half(x), type)
     return x.cast(type)
 
 
-def _toward_half(x: Value) -> Value:
+def _to_f32_for_half(x: Value) -> Value:
     """An f32 that rounds to the same f16 or bf16 as `x` does."""
     if x.type is F32:
         return x
     if x.type.is_integer and x.type.bits == 64:
-        x = (bits_of(abs(x)) < 1 << 53).select(x, _fold_bits(x, 11))
+        x = (bits_of(abs(x)) < 1 << 53).select(x, _round_to_odd(x, 11))
     # Twelve bits of fraction are two more than f16 has, and fit in f32 down to bf16's subnormals.
-    return float_of(_fold_bits(bits_of(x.cast(F64)), fraction_bits(F64) - 12)).cast(F32)
+    return float_of(_round_to_odd(bits_of(x.cast(F64)), fraction_bits(F64) - 12)).cast(F32)
 
 
-def _saturated(x: Value, type: ElementType) -> Value:
-    """Truncates, saturates, and gives 0 for NaN. `llvm.fptosi.sat` is not vectorised on x86."""
+def _saturating_cast(x: Value, type: ElementType) -> Value:
+    """Float to integer, saturating, with 0 for NaN. x86 does not vectorise `llvm.fptosi.sat`."""
     raised = x.max(type.lowest)
     if type.bits <= fraction_bits(x.type):
         whole = raised.min(type.highest).cast(S32 if type.bits < 32 else type).cast(type)
@@ -88,9 +88,9 @@ def _saturated(x: Value, type: ElementType) -> Value:
 def convert_stochastically(x: Value, random: Value, type: ElementType) -> Value:
     size = abs(x).cast(F64)
     whole = floor(size)
-    threshold = _saturated((size - whole) * 2.0**random.type.bits, U64)
+    threshold = _saturating_cast((size - whole) * 2.0**random.type.bits, U64)
     chosen = (random.cast(U64) < threshold).select(whole + 1, whole)
-    return _saturated(copy_sign(chosen, x.cast(F64)), type)
+    return _saturating_cast(copy_sign(chosen, x.cast(F64)), type)
 
 
 def reinterpret(x: Value, source: ElementType, type: ElementType) -> Value:
@@ -106,7 +106,7 @@ def reduce_precision(x: Value, type: ElementType, exponent: int, mantissa: int) 
     """Rounds as if to a float with fields of so many bits and no subnormals."""
     bits = bits_of(x) if type is x.type else float16.narrow(x, type)
     if mantissa < fraction_bits(type):
-        bits = _drop_bits(bits, fraction_bits(type) - mantissa)
+        bits = _round_to_nearest(bits, fraction_bits(type) - mantissa)
     if exponent < exponent_bits(type):
         reach, sign = (1 << exponent - 1) - 1, bits & 1 << type.bits - 1
         size = bits ^ sign

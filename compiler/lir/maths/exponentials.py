@@ -13,35 +13,35 @@ from compiler.lir.maths.floats import (
     at_most,
     bias,
     bits_of,
-    exact_sum,
     flip_sign,
     float_of,
     fraction_bits,
-    pieces,
     polynomial,
-    rounder,
+    round_magic,
     sign_bit,
+    split_bits,
+    two_sum,
 )
 from compiler.lir.value import Value
 
 LN2 = math.log(2)
 _EXACT_LN2 = Fraction(decimal.Context(prec=50).ln(2))
 # The first piece is short enough for its product with any exponent to be exact.
-LN2_PIECES = {F32: pieces(_EXACT_LN2, 15, 24), F64: pieces(_EXACT_LN2, 40, 53)}
-_SWAMPS_ONE = {F32: 20.0, F64: 40.0}  # from here on, exp(x) - 1 rounds to exp(x)
+LN2_PIECES = {F32: split_bits(_EXACT_LN2, 15, 24), F64: split_bits(_EXACT_LN2, 40, 53)}
+_EXPM1_IS_EXP = {F32: 20.0, F64: 40.0}  # from here on, exp(x) - 1 rounds to exp(x)
 _ERF_IS_ONE = {F32: 3.92, F64: 6.0}
 
 
-def _steps(x: Value, offset: int, step: float = LN2) -> tuple[Value, Value]:
+def _round_quotient(x: Value, offset: int, step: float = LN2) -> tuple[Value, Value]:
     """The whole number n nearest to x / step, and an integer whose low bits are n + offset."""
-    shift = rounder(x.type) + offset
+    shift = round_magic(x.type) + offset
     shifted = x.mul_add(1 / step, shift)
     return shifted - shift, bits_of(shifted)
 
 
 def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
-    """Writes x as n ln 2 + r, and returns r and that integer."""
-    n, field = _steps(x, offset)
+    """Writes x as n ln 2 + r. Returns r, and an integer whose low bits are n + offset."""
+    n, field = _round_quotient(x, offset)
     for piece in LN2_PIECES[x.type]:
         x = n.mul_add(-piece, x)
     return x, field
@@ -55,51 +55,51 @@ def _with_exponent(field: Value, like: Value) -> Value:
     return float_of(field << fraction_bits(like.type))
 
 
-def _factors(both: Value, like: Value) -> tuple[Value, Value]:
-    """2**n in two, so that subnormals and overflow round as they should. Takes n + 2 bias."""
+def _scale_factors(both: Value, like: Value) -> tuple[Value, Value]:
+    """2**n as two factors, so that subnormals and overflow round rightly. Takes n + 2 bias."""
     field = both >> 1
     return _with_exponent(field, like), _with_exponent(both - field, like)
 
 
 def _exp_in_range(x: Value, *, halved: bool = False) -> Value:
     r, both = _reduce(x, 2 * bias(x.type) - halved)
-    first, second = _factors(both, x)
+    first, second = _scale_factors(both, x)
     return _small_expm1(r).mul_add(first, first) * second
 
 
-def _above_underflow(x: Value) -> Value:
-    """At this limit both factors are 0, so exp(-inf) meets no slow subnormal."""
+def _clamp_below(x: Value) -> Value:
+    """Clamps where both scale factors are 0, so that exp(-inf) meets no slow subnormal."""
     return at_least(x, -2 * bias(x.type) * LN2)
 
 
-def _below_overflow(x: Value) -> Value:
+def _clamp_above(x: Value) -> Value:
     return at_most(x, (bias(x.type) + 3) * LN2)
 
 
 def exp(x: Value) -> Value:
-    return _exp_in_range(_above_underflow(_below_overflow(x)))
+    return _exp_in_range(_clamp_below(_clamp_above(x)))
 
 
 def exp2(x: Value) -> Value:
     x = at_least(at_most(x, bias(x.type) + 3), -2 * bias(x.type))
-    n, both = _steps(x, 2 * bias(x.type), step=1)
-    first, second = _factors(both, x)
+    n, both = _round_quotient(x, 2 * bias(x.type), step=1)
+    first, second = _scale_factors(both, x)
     return _small_expm1((x - n) * LN2).mul_add(first, first) * second
 
 
 def exp_of_sum(x: Value, tail: Value) -> Value:
-    """exp(x + tail), so nearly rounded once that a result which the type holds is exact."""
-    x, (high, low) = _above_underflow(_below_overflow(x)), LN2_PIECES[x.type]
-    n, both = _steps(x, 2 * bias(x.type))
-    r, r_lost = exact_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
-    head, lost = exact_sum(r.like(1), r)
+    """exp(x + tail), accurate enough that a result which the type can hold is exact."""
+    x, (high, low) = _clamp_below(_clamp_above(x)), LN2_PIECES[x.type]
+    n, both = _round_quotient(x, 2 * bias(x.type))
+    r, r_lost = two_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
+    head, lost = two_sum(r.like(1), r)
     rest = (r * r).mul_add(polynomial(r, coefficients.EXP[r.type]), r_lost.mul_add(head, lost))
-    first, second = _factors(both, x)
+    first, second = _scale_factors(both, x)
     return (head + rest) * first * second
 
 
 def expm1(x: Value) -> Value:
-    limit = _SWAMPS_ONE[x.type]
+    limit = _EXPM1_IS_EXP[x.type]
     r, field = _reduce(at_least(at_most(x, (bias(x.type) + 1.4) * LN2), -limit), bias(x.type))
     large = x > limit  # 2**n may overflow though the result does not, so work at half size
     scale = _with_exponent(field - large.cast(field.type), x)
@@ -108,9 +108,9 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """By the addition formula, from a small r and tanh(n ln 2 / 2) = (2**n - 1) / (2**n + 1)."""
-    size = at_most(abs(x), _SWAMPS_ONE[x.type] / 2)
-    n, field = _steps(size, bias(x.type), LN2 / 2)
+    """tanh by the addition formula, from a small r and tanh(n ln 2 / 2) = (2^n - 1) / (2^n + 1)."""
+    size = at_most(abs(x), _EXPM1_IS_EXP[x.type] / 2)
+    n, field = _round_quotient(size, bias(x.type), LN2 / 2)
     r = n.mul_add(-LN2 / 2, size)  # one piece will do: as n grows, tanh flattens
     square, scale = r * r, _with_exponent(field, x)
     small = (r * square).mul_add(polynomial(square, coefficients.TANH[x.type]), r)
@@ -119,12 +119,12 @@ def tanh(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    decayed = _exp_in_range(_above_underflow(-abs(x)))
+    decayed = _exp_in_range(_clamp_below(-abs(x)))
     return (x < 0).select(decayed, 1) / (decayed + 1)
 
 
 def _half_exp(size: Value) -> Value:
-    return _exp_in_range(_below_overflow(size), halved=True)
+    return _exp_in_range(_clamp_above(size), halved=True)
 
 
 def cosh(x: Value) -> Value:
@@ -136,7 +136,7 @@ def sinh(x: Value) -> Value:
     size = abs(x)
     grown = expm1(size)
     moderate = (grown + grown / (grown + 1)) * 0.5
-    return flip_sign((size < _SWAMPS_ONE[x.type]).select(moderate, _half_exp(size)), x)
+    return flip_sign((size < _EXPM1_IS_EXP[x.type]).select(moderate, _half_exp(size)), x)
 
 
 def erf(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The fields of a float, and the exact steps from which the functions are built."""
+"""The bit fields of floats, and the exact operations from which the functions are built."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def exponent_bits(type: ElementType) -> int:
 
 
 def bias(type: ElementType) -> int:
-    """What the exponent field holds for 1.0, which is also the largest exponent."""
+    """The exponent bias, which is also the largest exponent."""
     return (1 << exponent_bits(type) - 1) - 1
 
 
@@ -34,8 +34,8 @@ def largest(type: ElementType) -> float:
     return (2 - 2.0 ** -fraction_bits(type)) * 2.0 ** bias(type)
 
 
-def rounder(type: ElementType) -> float:
-    """Added to a small float, it rounds it to an integer, left in the low bits of the sum."""
+def round_magic(type: ElementType) -> float:
+    """The constant whose addition rounds a small float to an integer, in the sum's low bits."""
     return 1.5 * (1 << fraction_bits(type))
 
 
@@ -78,17 +78,17 @@ def is_finite(x: Value) -> Value:
 
 
 def nan_where(condition: Value, x: Value) -> Value:
-    """Sets every bit, which takes one `or` with the mask instead of a blend."""
+    """`x`, or NaN where the condition holds. Setting every bit takes an `or`, not a blend."""
     return float_of(condition.select(-1, bits_of(x)))
 
 
 def at_most(x: Value, limit: float) -> Value:
-    """One instruction, which lets NaN through."""
+    """Clamps from above in one instruction, which lets NaN through."""
     return x.like(limit).min(x)
 
 
 def at_least(x: Value, limit: float) -> Value:
-    """One instruction, which lets NaN through."""
+    """Clamps from below in one instruction, which lets NaN through."""
     return x.like(limit).max(x)
 
 
@@ -108,8 +108,8 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def pieces(number: Fraction, *widths: int) -> list[float]:
-    """Positive floats with so many significant bits each, which add up to nearly `number`."""
+def split_bits(number: Fraction, *widths: int) -> list[float]:
+    """Splits a constant into positive floats with so many significant bits each."""
     found = []
     for width in widths:
         step = Fraction(2) ** (math.frexp(number)[1] - width)
@@ -118,24 +118,24 @@ def pieces(number: Fraction, *widths: int) -> list[float]:
     return found
 
 
-def exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    """The rounded sum, and what the rounding lost."""
+def two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """Dekker's fast two-sum: the rounded sum and its rounding error."""
     total = larger + smaller
     return total, smaller - (total - larger)
 
 
-def exact_product(x: Value, other: Operand) -> tuple[Value, Value]:
-    """The rounded product, and what the rounding lost."""
+def two_product(x: Value, other: Operand) -> tuple[Value, Value]:
+    """The rounded product and its rounding error."""
     y = x.like(other)
     product = x * y
     if x.f.target.has_fma:
         return product, x.mul_add(y, -product)
-    (a, b), (c, d) = _halves(x), _halves(y)
+    (a, b), (c, d) = _veltkamp_split(x), _veltkamp_split(y)
     return product, a * c - product + a * d + b * c + b * d
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
-    """Veltkamp's split, into parts whose products are exact."""
+def _veltkamp_split(x: Value) -> tuple[Value, Value]:
+    """Splits a float into two halves whose products are exact."""
     spread = x * (2.0 ** (fraction_bits(x.type) // 2 + 1) + 1)
     high = spread - (spread - x)
     return high, x - high

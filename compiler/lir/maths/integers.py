@@ -10,17 +10,17 @@ _LOW_HALF = 0xFFFFFFFF
 
 
 def divide(x: Value, y: Value) -> Value:
-    """Truncates. `x / 0` is all ones, and `MIN / -1` is MIN."""
-    return y.eq(0).select(-1, _quotient(x, _harmless(x, y)))
+    """Truncating division. `x / 0` is all ones, and `MIN / -1` is MIN."""
+    return y.eq(0).select(-1, _quotient(x, _safe_divisor(x, y)))
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """Has the dividend's sign. `x % 0` is x."""
-    divisor = _harmless(x, y)
+    """The remainder, with the dividend's sign. `x % 0` is x."""
+    divisor = _safe_divisor(x, y)
     return y.eq(0).select(x, x - _quotient(x, divisor) * divisor)
 
 
-def _harmless(x: Value, y: Value) -> Value:
+def _safe_divisor(x: Value, y: Value) -> Value:
     """The divisor, or 1 where dividing would trap."""
     traps = y.eq(0)
     if x.type.is_signed:
@@ -50,7 +50,7 @@ def multiply_high(x: Value, y: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """Wraps. A negative exponent gives 1 for base 1, and else 0."""
+    """Wrapping exponentiation. A negative exponent gives 1 for base 1, and else 0."""
     if y.constant is not None:
         raised = x.like(1)
         for digit in f"{max(y.constant, 0):b}":

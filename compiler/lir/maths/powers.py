@@ -24,7 +24,7 @@ from compiler.lir.maths.logarithms import log, times_log
 from compiler.lir.value import Value
 
 _BEYOND_EXP = 1000.0
-# Those for which products, a root and a reciprocal in f64 are as accurate as the general way.
+# Exponents for which products, a root and a reciprocal in f64 are as accurate as exp and log.
 _SIMPLE_EXPONENTS = {F32: {n / 2 for n in range(-12, 13) if n}, F64: {-0.5, 0.5, 1.5, 3.0}}
 
 

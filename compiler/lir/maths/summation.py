@@ -1,7 +1,7 @@
-"""Compensated summation in runs, whose error does not grow with the length of a sum.
+"""Compensated summation, whose error does not grow with the length of a sum.
 
-A loop adds a run of terms with plain additions, and then calls `carry`. That moves the run into a
-total, and starts the next run from what the total was too coarse to take.
+A loop adds a run of terms with plain additions, and then calls `carry`. That adds the run to the
+total, and the rounding error of this addition starts the next run.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from compiler.lir.maths import coefficients
-from compiler.lir.maths.angles import quarter_turns
+from compiler.lir.maths.angles import reduce_angle
 from compiler.lir.maths.floats import (
     copy_sign,
     flip_sign,
@@ -26,32 +26,34 @@ def _near_zero(r: Value) -> tuple[Value, Value]:
     return sine, cosine
 
 
-def _is_odd(turns: Value) -> Value:
-    return signed_bits_of(turns << turns.type.bits - 1) < 0
+def _is_odd(quadrant: Value) -> Value:
+    return signed_bits_of(quadrant << quadrant.type.bits - 1) < 0
 
 
-def _sine_after(turns: Value, r: Value) -> Value:
+def _sine(quadrant: Value, r: Value) -> Value:
     sine, cosine = _near_zero(r)
-    return flip_sign(_is_odd(turns).select(cosine, sine), float_of(turns << turns.type.bits - 2))
+    return flip_sign(
+        _is_odd(quadrant).select(cosine, sine), float_of(quadrant << quadrant.type.bits - 2)
+    )
 
 
 def sin(x: Value) -> Value:
-    return _sine_after(*quarter_turns(x))
+    return _sine(*reduce_angle(x))
 
 
 def cos(x: Value) -> Value:
-    turns, r = quarter_turns(x)
-    return _sine_after(turns + 1, r)
+    quadrant, r = reduce_angle(x)
+    return _sine(quadrant + 1, r)
 
 
 def sin_and_cos(x: Value) -> tuple[Value, Value]:
-    turns, r = quarter_turns(x)
-    return _sine_after(turns, r), _sine_after(turns + 1, r)
+    quadrant, r = reduce_angle(x)
+    return _sine(quadrant, r), _sine(quadrant + 1, r)
 
 
 def tan(x: Value) -> Value:
-    turns, r = quarter_turns(x)
-    (sine, cosine), odd = _near_zero(r), _is_odd(turns)
+    quadrant, r = reduce_angle(x)
+    (sine, cosine), odd = _near_zero(r), _is_odd(quadrant)
     return odd.select(-cosine, sine) / odd.select(sine, cosine)
 
 
@@ -70,13 +72,13 @@ def atan2(y: Value, x: Value) -> Value:
     return copy_sign((signed_bits_of(x) < 0).select(math.pi - angle, angle), y)
 
 
-def _other_leg(x: Value) -> Value:
+def _sqrt_one_minus_square(x: Value) -> Value:
     return sqrt((1 - x) * (1 + x))
 
 
 def asin(x: Value) -> Value:
-    return atan2(x, _other_leg(x))
+    return atan2(x, _sqrt_one_minus_square(x))
 
 
 def acos(x: Value) -> Value:
-    return atan2(_other_leg(x), x)
+    return atan2(_sqrt_one_minus_square(x), x)

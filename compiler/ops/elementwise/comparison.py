@@ -65,7 +65,7 @@ class Compare(ScalarOp):
         if x.type.is_complex:
             return complexes.compare(holds, x, y)
         if is_total_order(instruction):
-            return holds(arithmetic.rank(x), arithmetic.rank(y))
+            return holds(arithmetic.total_order_key(x), arithmetic.total_order_key(y))
         return holds(x, y)
 
     def gradient(

@@ -13,11 +13,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.hlo.types import S64, Array, ElementType
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index
 from compiler.lir.maths.complexes import add, multiply, over_i, scaled, subtract
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 
 # A pass's code grows with the square of its radix; larger primes go by Bluestein's method.
@@ -60,7 +59,7 @@ def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last:
     def define() -> Function:
         with module.function(f"fft{radix}", [POINTER, POINTER, S64, S64]) as f:
             buffer = Pointer(f.parameters[0], type.real)
-            roots = Pointer(f.parameters[1], type, frozen=True)
+            roots = Pointer(f.parameters[1], type, invariant=True)
             blocks, span = f.parameters[2], f.constant(S64, 1) if is_last else f.parameters[3]
             real, imag = Index.lane(lanes), Index.lane(lanes) + lanes
             with f.loop(Index.of(blocks, 1)) as block, f.loop(Index.of(span, 1)) as j:

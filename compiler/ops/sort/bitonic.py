@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler.hlo.types import S64, U32
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 
 GROUP_BITS = 3  # a pass holds 2**3 vectors in registers, and so does three stages at once

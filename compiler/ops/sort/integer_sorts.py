@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from compiler.hlo.types import PRED, S32, S64, U32, U64
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module
 from compiler.lir.index import Index, IndexLike
 from compiler.lir.memory import Pointer, View
-from compiler.lir.module import Module
 from compiler.lir.value import POINTER, Value
 from compiler.ops.sort.bitonic import GROUP, sort_vectors
 from compiler.ops.traits import KernelBuilder
@@ -76,7 +75,7 @@ class _Sorter:
     def __init__(self, f: Function, word_count: int) -> None:
         words, self.stride, count, room = f.parameters
         self.f, self.word_count, self.lanes = f, word_count, f.target.lanes(S32)
-        self.words, self.room = Pointer(words, S32, frozen=True), Pointer(room, S32)
+        self.words, self.room = Pointer(words, S32, invariant=True), Pointer(room, S32)
         self.count = Index.of(count, 1, 1 << 31)
 
     def word(self, number: IndexLike) -> Pointer:

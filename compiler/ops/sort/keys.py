@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import BF16, F16, S32, S64, ElementType
-from compiler.lir.maths.arithmetic import rank
+from compiler.lir.maths.arithmetic import total_order_key
 from compiler.lir.value import Value
 from compiler.ops.elementwise import and_, compare, is_total_order, or_, select
 from compiler.ops.structure import parameter
@@ -96,7 +96,7 @@ class _Matcher:
 def integer_key(x: Value, type: ElementType, *, descending: bool, total_order: bool) -> Value:
     """An s32 or s64 that rises as `x` comes later. Outside total order, NaN counts as largest."""
     if type.is_float:
-        key = rank(x if total_order else x.ne(x).select(math.nan, x.eq(0).select(0, x)))
+        key = total_order_key(x if total_order else x.ne(x).select(math.nan, x.eq(0).select(0, x)))
         key >>= _UNUSED_BITS.get(type, 0)
     else:
         key = x.cast(key_type(type))

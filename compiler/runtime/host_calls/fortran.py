@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler.hlo.types import S64, Array
+from compiler.lir.function import Module
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import native_target
 from compiler.lir.value import POINTER
 from compiler.runtime.host_calls import libraries
@@ -22,11 +22,11 @@ _TYPE_LETTERS = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _QUERY = -1  # as the length of a work array, asks the routine what it should be
 
 # The number of BLAS threads and the prepared calls belong to the whole process.
-_TURN = threading.Lock()
+_LOCK = threading.Lock()
 
 
 class Work(enum.Enum):
-    """Stands for a work array and its length, which the routine itself is asked for."""
+    """A placeholder for a workspace and its length, which comes from a workspace query."""
 
     OWN_TYPE = 0
     REAL = 1
@@ -42,29 +42,29 @@ def call(cpu: str, routine: str, like: Array, *arguments: Argument) -> None:
     `cpu` names the target whose kernels it uses. An array whose first dimension counts the matrices
     gives each call its part; an array whose first dimension is 1 serves them all.
     """
-    form: tuple[Any, ...] = tuple(
+    signature: tuple[Any, ...] = tuple(
         [x.dtype.type if isinstance(x, np.ndarray) else x for x in arguments]
     )
     arrays = [x for x in arguments if isinstance(x, np.ndarray)]
-    with _TURN:
-        prepared = _prepared(cpu, routine, like.dtype, form)
+    with _LOCK:
+        prepared = _prepare(cpu, routine, like.dtype, signature)
         with libraries.one_thread(cpu):
             prepared.run(arrays, len(like))
 
 
-class _Call:
-    """A routine with all its arguments but the arrays. Fortran takes everything by address."""
+class _PreparedCall:
+    """A routine bound to all its arguments but the arrays. Fortran takes everything by address."""
 
     def __init__(
-        self, cpu: str, routine: str, dtype: np.dtype[Any], form: Sequence[object]
+        self, cpu: str, routine: str, dtype: np.dtype[Any], signature: Sequence[object]
     ) -> None:
-        self._array_places: list[int] = []
+        self._array_positions: list[int] = []
         self._work: dict[int, np.dtype[Any]] = {}
         work_dtypes = dtype, np.finfo(dtype).dtype, np.dtype(np.int32)
         scalars: list[int] = []
-        for x in form:
+        for x in signature:
             if isinstance(x, type):
-                self._array_places.append(len(scalars))
+                self._array_positions.append(len(scalars))
             elif isinstance(x, Work):
                 self._work[len(scalars)] = work_dtypes[x.value]
                 scalars.append(0)
@@ -74,33 +74,33 @@ class _Call:
         self._table = (ctypes.c_int64 * (2 * len(scalars)))()
         self._table[::2] = [self._scalars.ctypes.data + 4 * n for n in range(len(scalars))]
         self._function = _address(_TYPE_LETTERS[dtype.char] + routine, cpu)
-        self._repeat, self._library = _repeater(len(scalars))
+        self._repeat, self._library = _batch_loop(len(scalars))
 
     def run(self, arrays: Sequence[Array], count: int) -> None:
-        for place, array in zip(self._array_places, arrays):
-            self._table[2 * place] = array.ctypes.data
-            self._table[2 * place + 1] = array.nbytes // count if len(array) > 1 else 0
-        if any(self._scalars[place + 1] == _QUERY for place in self._work):
-            for place, answer in self._run_with_work(1).items():
+        for position, array in zip(self._array_positions, arrays):
+            self._table[2 * position] = array.ctypes.data
+            self._table[2 * position + 1] = array.nbytes // count if len(array) > 1 else 0
+        if any(self._scalars[position + 1] == _QUERY for position in self._work):
+            for position, answer in self._run_with_work(1).items():
                 # A length that came back in single precision may have been rounded down.
-                self._scalars[place + 1] = int(answer[0].real * (1 + 2**-22)) + 1
+                self._scalars[position + 1] = int(answer[0].real * (1 + 2**-22)) + 1
         self._run_with_work(count)
 
     def _run_with_work(self, count: int) -> dict[int, Array]:
         work = {}
-        for place, dtype in self._work.items():
-            work[place] = np.empty(abs(self._scalars[place + 1]), dtype)
-            self._table[2 * place] = work[place].ctypes.data
+        for position, dtype in self._work.items():
+            work[position] = np.empty(abs(self._scalars[position + 1]), dtype)
+            self._table[2 * position] = work[position].ctypes.data
         self._repeat(self._function, self._table, count)
         return work
 
 
-_prepared = functools.lru_cache(maxsize=256)(_Call)
+_prepare = functools.lru_cache(maxsize=256)(_PreparedCall)
 
 
 @functools.cache
-def _repeater(arity: int) -> tuple[Callable[..., None], object]:
-    """The loop over a batch in native code, as ctypes costs as much as a small matrix does.
+def _batch_loop(arity: int) -> tuple[Callable[..., None], object]:
+    """A native loop that calls a routine for a batch, as ctypes costs as much as a small matrix.
 
     The function is valid while the second result lives.
     """
@@ -108,7 +108,7 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
 
     module = Module(native_target())
     with module.function("repeat", [POINTER, POINTER, S64], export=True) as f:
-        function, table = f.parameters[0], Pointer(f.parameters[1], S64, frozen=True)
+        function, table = f.parameters[0], Pointer(f.parameters[1], S64, invariant=True)
         with f.loop(f.parameters[2]) as number:
             addresses = (table[2 * n] + table[2 * n + 1] * f.value(number) for n in range(arity))
             f.call(function, *(address.bitcast(POINTER) for address in addresses))
@@ -118,7 +118,7 @@ def _repeater(arity: int) -> tuple[Callable[..., None], object]:
 
 
 def find_address(cpu: str, name: Array, address: Array) -> None:
-    """Tells compiled code where a routine is."""
+    """The host call through which compiled code looks up a routine, to call it directly."""
     address[...] = _address(name.tobytes().decode(), cpu)
 
 

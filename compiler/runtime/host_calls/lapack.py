@@ -33,7 +33,10 @@ def _real_work(a: Array, length: int) -> list[Argument]:
 
 @contextlib.contextmanager
 def _finite_only(a: Array, info: Array, *others: Array) -> Iterator[None]:
-    """Keeps NaN and infinity from an iteration that they might never let end."""
+    """Zeroes the matrices with NaN or infinity, on which an iteration might never end.
+
+    After the block, their results are NaN and their `info` is `NOT_FINITE`.
+    """
     bad = ~np.isfinite(a).all(axis=(1, 2))
     if not bad.any():
         yield
@@ -129,7 +132,7 @@ def gesvd(
 
 
 def geev(cpu: str, given: Array, *results: Array, compute_left: str, compute_right: str) -> None:
-    """The eigenvalues of a real matrix come as two arrays, the real parts and the imaginary."""
+    """The general eigenproblem. A real matrix's eigenvalues come as real and imaginary parts."""
     *values, left, right, info = results
     a, n = given.copy(), given.shape[1]
     packed = np.zeros_like(a), np.zeros_like(a)
@@ -173,7 +176,7 @@ def sytrd(
 
 
 def gtsv(cpu: str, *arrays: Array) -> None:
-    """Each diagonal has n elements: the lower one's first and the upper one's last are unused."""
+    """Tridiagonal solve. Of n elements, the lower diagonal's first and upper's last are unused."""
     given, (lower, middle, upper, x, info) = arrays[:4], arrays[4:]
     middle[...], upper[...], x[...] = given[1:]
     shifted = np.roll(given[0], -1, axis=1)

@@ -26,7 +26,7 @@ _LOADING = threading.Lock()
 
 
 def address(name: str, target: str) -> int:
-    """Where a routine such as "dgeqrf" is."""
+    """The address of a routine such as "dgeqrf"."""
     try:
         importlib.import_module("scipy.linalg")
     except ImportError as error:
@@ -40,7 +40,7 @@ def address(name: str, target: str) -> int:
 
 @contextlib.contextmanager
 def one_thread(target: str) -> Iterator[None]:
-    """Holds a library that could not be copied, such as MKL, to one thread for a while."""
+    """Limits a library that could not be copied, such as MKL, to one thread within the block."""
     shared = [] if _private_openblas(target) else _shared_libraries()
     pools = [(blas, threads) for blas in shared if (threads := blas.num_threads) != 1]
     for blas, _ in pools:
@@ -54,7 +54,7 @@ def one_thread(target: str) -> Iterator[None]:
 
 @functools.cache
 def _private_openblas(target: str) -> ctypes.CDLL | None:
-    """None unless SciPy uses an OpenBLAS that holds LAPACK and starts its own threads."""
+    """A target's copy of OpenBLAS; None unless SciPy uses one with LAPACK and its own threads."""
     from scipy.linalg import cython_lapack
 
     # The original is loaded first, so it is the one that later imports find by its name.
@@ -64,7 +64,7 @@ def _private_openblas(target: str) -> ctypes.CDLL | None:
     settings = {"OPENBLAS_CORETYPE": target_named(target).blas_core, "OPENBLAS_NUM_THREADS": "1"}
     path = _path_of(threading_model)
     try:
-        copy = _copied(path)
+        copy = _copy_to_memfd(path)
         with _c_environment(settings):
             library = ctypes.CDLL(copy, os.RTLD_LOCAL | os.RTLD_DEEPBIND)
     except OSError as error:
@@ -75,8 +75,8 @@ def _private_openblas(target: str) -> ctypes.CDLL | None:
     return library if _symbol(library, "dgeqrf_") else None
 
 
-def _copied(path: str) -> str:
-    """The path of a copy in memory. It stays open, since the loader knows a library by its path."""
+def _copy_to_memfd(path: str) -> str:
+    """Copies a file into memory. The copy stays open, as the loader knows a library by its path."""
     descriptor = os.memfd_create("replica-openblas")
     with open(path, "rb") as original, open(descriptor, "wb", closefd=False) as copy:
         shutil.copyfileobj(original, copy)

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from compiler.hlo.types import Array
 from compiler.runtime.abi import RUN_STOPPED, Entry
-from compiler.runtime.program import Program, Step
+from compiler.runtime.program import ProfiledStep, Program
 
 # Perfetto prints these after the names, where small ones would pass for replica numbers.
 _FIRST_TID, _FIRST_PID = 10_000, 20_000
@@ -83,7 +83,7 @@ def _metadata(kind: str, pid: int, tid: int, **arguments: object) -> str:
     return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": arguments})
 
 
-def _described(program: Program, step: Step) -> str:
+def _described(program: Program, step: ProfiledStep) -> str:
     """The fields that all of a step's events share."""
     category = "kernel" if step.site < 0 else _CATEGORIES[program.sites[step.site].entry]
     arguments = {"instructions": ", ".join(step.instructions), "source": ", ".join(step.sources)}

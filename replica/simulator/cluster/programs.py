@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
-from compiler.runtime.program import Program, Step
+from compiler.runtime.program import ProfiledStep, Program
 from placer.topology import Topology
 from replica.protocol.messages import Load
 from replica.protocol.packing import Packing
@@ -44,7 +44,7 @@ class SharedProgram:
         self._slabs = SlabAllocator()
         self._venues: dict[tuple[int, int], CollectiveSite] = {}
 
-    def _seconds(self, step: Step, topology: Topology) -> float:
+    def _seconds(self, step: ProfiledStep, topology: Topology) -> float:
         """A roofline. What a collective takes is the network's to say."""
         if step.site >= 0 and self.program.sites[step.site].entry is Entry.COLLECTIVE:
             return 0.0

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import ELEMENT_TYPES, F16, F32, S64, U16
 from compiler.lir import float16, llvm
+from compiler.lir.function import Module
 from compiler.lir.index import Index, delinearise, linearise
 from compiler.lir.memory import Pointer
-from compiler.lir.module import Module
 from compiler.lir.target import host_target, target_named
 from compiler.lir.value import POINTER
 

@@ -113,7 +113,7 @@ def test_a_library_that_cannot_be_copied_is_held_to_one_thread(monkeypatch, requ
 
 
 def forget_routines():
-    fortran._prepared.cache_clear()
+    fortran._prepare.cache_clear()
     fortran._address.cache_clear()
 
 
