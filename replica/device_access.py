@@ -62,7 +62,7 @@ class SharedAccess:
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
         if values.files:
-            from replica.data.shards import read_rows  # most workers never need it
+            from replica.data.worker_files import read_rows  # most workers never need it
 
             values = read_rows(values)
         if values.count != 1:

@@ -11,7 +11,7 @@ import numpy as np
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.data.chunks import Columns
+from replica.data.columns import Columns
 from replica.data.files import memmap_behind
 
 # Checkpoints hold checksums that were made with these two.

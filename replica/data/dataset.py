@@ -15,12 +15,12 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
 from compiler.validation import check_count
-from replica.data.chunks import Columns, Schema, is_list_of_numbers
+from replica.data.columns import Columns, Schema, is_list_of_numbers
 from replica.data.files import ArrayFile, file_behind, unchanged
 from replica.data.frames import is_frame
-from replica.data.shards import file_columns
 from replica.data.streams import Stream
 from replica.data.tables import Table
+from replica.data.worker_files import file_columns
 from replica.protocol.messages import FileColumn
 
 _SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"

@@ -23,7 +23,7 @@ from numpy.lib import format as npy
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from compiler.hlo.types import Array
-from replica.data.chunks import split_fields
+from replica.data.columns import split_fields
 from replica.trees import Tree
 
 _ZIP_MAGIC = b"PK"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import as_host_value
 from replica.client.devices.logical_device import DeviceEpoch
-from replica.data.chunks import LentTable
+from replica.data.columns import LentTable
 from replica.data.streams import Stream
 from replica.data.tables import Table
 from replica.protocol.packing import packing_of

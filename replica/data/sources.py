@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from compiler.errors import FailedPreconditionError
-from replica.data.chunks import Chunk, Schema
+from replica.data.columns import Chunk, Schema
 
 
 class Position(NamedTuple):

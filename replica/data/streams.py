@@ -16,7 +16,7 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import as_host_value
 from replica.data.checksums import batch_checksum, watched_checksum
-from replica.data.chunks import PADDING, Chunk, Columns, Schema
+from replica.data.columns import PADDING, Chunk, Columns, Schema
 from replica.data.files import MappedFile
 from replica.data.sources import Position, Reader, too_short
 from replica.data.unread import Unread, unread_of

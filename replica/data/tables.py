@@ -17,7 +17,7 @@ from replica.data.checksums import (
     sampled_checksum,
     watched_checksum,
 )
-from replica.data.chunks import PADDING, Chunk, Schema
+from replica.data.columns import PADDING, Chunk, Schema
 from replica.data.files import MappedFile, unchanged
 from replica.data.sources import Position, Reader, too_short
 from replica.protocol.messages import FileColumn

@@ -24,7 +24,7 @@ from replica.client.handles import DeviceHandle
 from replica.client.running.executable import Executable, callbacks_of
 from replica.client.running.preparation import refuse_reentry
 from replica.data.checksums import EditWatch
-from replica.data.chunks import Chunk
+from replica.data.columns import Chunk
 from replica.data.shared_table import SharedTable
 from replica.data.sources import Position, Reader
 from replica.data.streams import Stream

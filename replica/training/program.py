@@ -15,7 +15,7 @@ from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.running.arguments import expect
 from replica.client.running.executable import Executable, HostFunction, callbacks_of
-from replica.data.chunks import Schema
+from replica.data.columns import Schema
 from replica.data.streams import Stream
 from replica.data.tables import Table
 from replica.training.outputs import OutputLog

@@ -20,7 +20,7 @@ from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.running.executable import Executable
 from replica.client.running.host_queues import HostQueue
-from replica.data.chunks import Chunk, LentTable
+from replica.data.columns import Chunk, LentTable
 from replica.data.files import MappedFile, unchanged
 from replica.data.shared_table import SharedTable
 from replica.protocol.messages import QueueName, Values

@@ -19,7 +19,7 @@ from compiler.ops.communication import feeds
 from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from compiler.ops.structure import members
-from replica.data.chunks import Schema
+from replica.data.columns import Schema
 from replica.frontend.feeds import infeed, outfeed
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.scope import current_scope

@@ -195,7 +195,7 @@ class SimulatedDevice:
             self.answer(request, outcome)
 
         if isinstance(operation, Enqueue) and operation.values.files:
-            from replica.data.shards import read_rows
+            from replica.data.worker_files import read_rows
 
             values = read_rows(operation.values)
             operation = Enqueue(operation.token, operation.queue, values, operation.timeout)

@@ -12,7 +12,7 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, flatten
 from replica import machine
 from replica.data.checksums import sampled_checksum
-from replica.data.chunks import gathered_rows
+from replica.data.columns import gathered_rows
 from replica.data.files import ArrayFile, unchanged
 from replica.protocol.messages import FileColumn, Values
 from replica.trees import tree_leaves
