@@ -42,11 +42,12 @@ if TYPE_CHECKING:
     from replica import nn, random, xla_client
     from replica.api import Client
     from replica.client.buffers.global_data import GlobalData
-    from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+    from replica.client.handles import Device, DeviceHandle, ExecutionOptions
     from replica.client.inspection.profile import ComputationStats, ExecutionProfile, StepProfile
     from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, load_snapshot
     from replica.client.inspection.status import ClusterStatus, DeviceStatus
     from replica.client.running.executable import Executable, MemoryNeeds
+    from replica.client.running.preparation import ComputationInstance
     from replica.data.dataset import Dataset
     from replica.faults import Crash, Fault, Partition, Pause, SlowLink, SlowReplica
     from replica.frontend.collectives import (

@@ -17,23 +17,22 @@ from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from compiler.validation import check_count, check_index
 from placer.assignment import assign_devices
-from replica.client.buffers import transfers
-from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.global_data import GlobalData, replica_shape, unregister, upload
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.core import ClientCore
-from replica.client.handles import ComputationInstance, Device, DeviceHandle, ExecutionOptions
+from replica.client.handles import Device, DeviceHandle, ExecutionOptions
 from replica.client.inspection.profile import (
     ComputationStats,
     ExecutionProfile,
     execution_statistics,
 )
 from replica.client.inspection.snapshot import Snapshot, load_snapshot
-from replica.client.inspection.status import ClusterStatus
+from replica.client.inspection.status import ClusterStatus, query_status
 from replica.client.replay import Replayer
-from replica.client.running.arguments import computation_of, expect, own_data
+from replica.client.running.arguments import checked_timeout, computation_of, expect, own_data
 from replica.client.running.executable import Executable, HostFunction
-from replica.client.running.host_queues import HostQueue, checked_timeout
-from replica.client.running.preparation import Runnable, as_instances
+from replica.client.running.host_queues import HostQueue
+from replica.client.running.preparation import ComputationInstance, Runnable, as_instances
 from replica.protocol import packing
 from replica.protocol.link import Link
 
@@ -112,7 +111,7 @@ class Client:
 
     def status(self) -> ClusterStatus:
         """What each device is doing now. It can be asked at any time, from any thread."""
-        return self._cluster.status()
+        return query_status(self._cluster)
 
     # Running.
 
@@ -281,8 +280,8 @@ class Client:
 
     def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
         """Puts a copy of an array, or of nested tuples of them, on each replica."""
-        residence = self._cluster.device(device).attached()
-        return transfers.upload(residence, [exact_host_value(value)] * self.replicas)
+        epoch = self._cluster.device(device).await_workers()
+        return upload(epoch, [exact_host_value(value)] * self.replicas)
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
@@ -308,8 +307,7 @@ class Client:
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
         """The shape, with its layout, of the value that `transfer` would give."""
-        own_data(self._session, data)._live_block()
-        return data._form.shapes[data._replica(replica)]
+        return replica_shape(own_data(self._session, data), replica)
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         """A handle for each member. They share the tuple's memory, and are freed in any order."""
@@ -317,7 +315,7 @@ class Client:
 
     def unregister(self, data: GlobalData) -> None:
         """Frees a handle now, rather than when it is dropped."""
-        own_data(self._session, data)._unregister()
+        unregister(own_data(self._session, data))
 
     # Feeds and channels.
 
@@ -350,9 +348,9 @@ class Client:
         self, replica: int | None = None, *, device: DeviceHandle | None = None
     ) -> None:
         """Closes one replica's infeed, or all, until `reset_device`. What is in it can be read."""
-        residence = self._cluster.device(device).attached()
+        epoch = self._cluster.device(device).await_workers()
         for each in range(self.replicas) if replica is None else [replica]:
-            residence.access(check_index("replica", each, self.replicas)).close_infeed()
+            epoch.access(check_index("replica", each, self.replicas)).close_infeed()
 
     def transfer_from_outfeed(
         self,
@@ -468,7 +466,7 @@ class Client:
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
         """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
-        self._session.timeline.write(path)
+        self._core.timeline.write(path)
 
     def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
         """Reads what `Snapshot.save` wrote."""

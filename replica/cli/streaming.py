@@ -20,8 +20,7 @@ from compiler.ops.communication.feeds import infeed
 from compiler.ops.control import Call
 from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
-from replica.client.devices.queue_counts import WorkerQueues
-from replica.client.devices.queue_uses import QueueId
+from replica.client.devices.queues import QueueId, WorkerQueues
 
 _POLL_SECONDS = 0.005
 _FEEDER_SECONDS = 0.5  # a feeder that outlasts the run by this much has data left
@@ -120,7 +119,7 @@ class Host:
     def has_leftovers(self) -> bool:
         """Whether any replica has left batches unread, after the last run."""
         queue = QueueId(0, "infeed")
-        counts = WorkerQueues(core_of(self._client).session, self._client.replicas).counted({queue})
+        counts = WorkerQueues(core_of(self._client).session, self._client.replicas).count({queue})
         return self._has_leftovers or any(count.held for count in counts[queue])
 
     def outfeed_arrays(self) -> dict[str, Array]:

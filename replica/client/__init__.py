@@ -1,1 +1,4 @@
-"""The client: its public calls in `core`, and the handles, data, feeds and records behind them."""
+"""The client's internals. The public `Client`, in `replica.api`, wraps `core.ClientCore`.
+
+Each part imports only those after it: replay, core, running, buffers, inspection, devices, session.
+"""

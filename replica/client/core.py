@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from os import getpid
 from typing import Any
 
 from compiler.hlo.instruction import Computation
@@ -12,15 +11,16 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
 from compiler.validation import check_index
-from replica.client.buffers import transfers
 from replica.client.buffers.compaction import TupleCompactor
-from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.global_data import GlobalData, download, download_stacked, upload
+from replica.client.buffers.host_values import replica_values
 from replica.client.devices.cluster import Cluster
-from replica.client.handles import ComputationInstance, DeviceHandle, ExecutionOptions
+from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.inspection.timeline import Timeline
 from replica.client.running.arguments import own_data
-from replica.client.running.executable import Executable, HostFunction, Loader
+from replica.client.running.executable import Executable, HostFunction, Loader, loaded_program
 from replica.client.running.execution import Executor
-from replica.client.running.preparation import prepare_all
+from replica.client.running.preparation import ComputationInstance, prepare_all
 from replica.protocol import packing
 from replica.protocol.link import Link
 
@@ -33,15 +33,14 @@ class ClientCore:
     """
 
     def __init__(self, link: Link) -> None:
+        self.timeline = Timeline(link)
         self.cluster = cluster = Cluster(link)
         self.session = cluster.session
         self.replicas, self.threads = cluster.replicas, cluster.threads
         self.target = cluster.target.name
-        self.loader = Loader(
-            self.session, self.replicas, cluster.target, self.threads, cluster.capacity
-        )
+        self.loader = Loader(cluster, self.timeline)
         self._executor = Executor(self.session, cluster.last_run)
-        self._tuples = TupleCompactor()
+        self._compactor = TupleCompactor(link.shares_memory)
 
     def compile(
         self,
@@ -56,7 +55,7 @@ class ClientCore:
         if options.device_ordinal is not None:
             usable = len(self.cluster.handles) * self.replicas
             check_index("the device ordinal", options.device_ordinal, usable)
-        return self.loader.compile(computation, argument_shapes, options, callbacks)
+        return Executable(self.loader.compile(computation, argument_shapes, options, callbacks))
 
     def execute(
         self,
@@ -66,20 +65,20 @@ class ClientCore:
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
     ) -> GlobalData:
-        session, cluster = self.session, self.cluster
-        if (
-            type(program) is Executable
-            and options is None
-            and type(arguments) in (list, tuple)
-            and program._session is session
-            and session.pid == getpid()
-        ):
-            target = cluster.logical[program._handle] if device is None else cluster.device(device)
-            if result := self._executor.run_directly(target, program, arguments, timeout):
-                return result
+        cluster = self.cluster
+        if type(program) is Executable and options is None and type(arguments) in (list, tuple):
+            loaded = loaded_program(program)  # it may need no preparing
+            if loaded.loader is self.loader and self.session.failure is None:
+                on = (
+                    cluster.logical[loaded.default_handle]
+                    if device is None
+                    else cluster.device(device)
+                )
+                if result := self._executor.run_direct(on, loaded, arguments, timeout):
+                    return result
         instance = ComputationInstance(program, arguments, device, options)
-        [run] = prepare_all(cluster, self.loader, [instance], timeout)
-        return self._executor.run(run, timeout)
+        [launch] = prepare_all(cluster, self.loader, [instance], timeout)
+        return self._executor.run(launch, timeout)
 
     def execute_async(
         self,
@@ -95,20 +94,20 @@ class ClientCore:
         self, instances: Sequence[ComputationInstance], timeout: float | None
     ) -> Future[GlobalData]:
         """Starts instances together. The future gives the first result that is not `()`."""
-        runs = prepare_all(self.cluster, self.loader, instances, timeout)
-        return self._executor.submit(runs, timeout, _first_with_a_value)
+        launches = prepare_all(self.cluster, self.loader, instances, timeout)
+        return self._executor.submit(launches, timeout, _first_with_a_value)
 
     def execute_parallel(
         self, instances: Sequence[ComputationInstance], timeout: float | None = None
     ) -> list[GlobalData]:
-        runs = prepare_all(self.cluster, self.loader, instances, timeout)
-        return self._executor.submit(runs, timeout, list).result()
+        launches = prepare_all(self.cluster, self.loader, instances, timeout)
+        return self._executor.submit(launches, timeout, list).result()
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
     ) -> GlobalData:
-        residence = self.cluster.device(device).attached()
-        return transfers.upload(residence, transfers.replica_values(values, self.replicas))
+        epoch = self.cluster.device(device).await_workers()
+        return upload(epoch, replica_values(values, self.replicas))
 
     def transfer(
         self,
@@ -116,13 +115,13 @@ class ClientCore:
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
     ) -> HostValue:
-        return transfers.download(own_data(self.session, data), replica, layout)
+        return download(own_data(self.session, data), replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> HostValue:
-        return transfers.download_stacked(own_data(self.session, data))
+        return download_stacked(own_data(self.session, data))
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
-        return self._tuples.members(own_data(self.session, data))
+        return self._compactor.deconstruct(own_data(self.session, data))
 
 
 def _first_with_a_value(results: list[GlobalData]) -> GlobalData:

@@ -1,23 +1,25 @@
-"""The plain values that name devices and say how to run."""
+"""The public records that name devices, and the options of a run."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 
-if TYPE_CHECKING:
-    from compiler.hlo.instruction import Computation
-    from replica.client.running.executable import Executable
-
 
 @dataclass(frozen=True)
 class Device:
-    """A physical device: one worker process. Its `pid` changes when the worker is replaced."""
+    """A physical device: one worker process.
+
+    Attributes:
+        ordinal: Its number in the cluster.
+        host: The name of its machine.
+        pid: Its worker's process id, which changes when the worker is replaced.
+    """
 
     ordinal: int
     host: str
@@ -26,11 +28,20 @@ class Device:
 
 @dataclass(frozen=True)
 class DeviceHandle:
-    """A logical device: the physical devices on which the replicas of one computation run."""
+    """A logical device: the physical devices on which the replicas of one computation run.
+
+    Attributes:
+        number: Its index in what `Client.get_device_handles` returns.
+        ordinals: The physical device of each replica.
+    """
 
     number: int
     ordinals: tuple[int, ...]
     _owner: int = field(repr=False)  # tells one client's handles from another's
+
+
+def is_same_client(first: DeviceHandle, second: DeviceHandle) -> bool:
+    return first._owner == second._owner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,24 +69,14 @@ class ExecutionOptions:
             raise InvalidArgumentError(f"result_layout must be a Shape, got {self.result_layout!r}")
         for name in ("donate", "keep") if self.keep is not None else ("donate",):
             try:
-                object.__setattr__(self, name, tuple(map(_number, getattr(self, name))))
+                object.__setattr__(self, name, tuple(map(_as_index, getattr(self, name))))
             except TypeError:
                 raise InvalidArgumentError(
                     f"{name} must be a collection of integers, got {getattr(self, name)!r}"
                 ) from None
 
 
-def _number(value: Any) -> int:
+def _as_index(value: Any) -> int:
     if isinstance(value, bool):  # a list of flags would name numbers 0 and 1
         raise TypeError
     return operator.index(value)
-
-
-@dataclass(frozen=True)
-class ComputationInstance:
-    """One of the programs that `Client.execute_parallel` starts together."""
-
-    program: Executable | Computation
-    arguments: Sequence[Any] = ()
-    device: DeviceHandle | None = None
-    options: ExecutionOptions | None = None

@@ -21,8 +21,7 @@ from compiler.lir.target import TARGETS, Target
 from compiler.options import CompileOptions
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
-from replica.client.buffers.global_data import GlobalData
-from replica.client.buffers.transfers import upload
+from replica.client.buffers.global_data import GlobalData, upload
 from replica.client.core import ClientCore
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
@@ -30,9 +29,10 @@ from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, differen
 from replica.client.running.executable import (
     Executable,
     HostFunction,
+    Loader,
+    loaded_program,
 )
 from replica.client.running.host_queues import HostQueue
-from replica.client.session import Session
 from replica.protocol import messages
 
 Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
@@ -81,7 +81,7 @@ class Replayer:
         client, device = self._client, self._cluster.device(handle)
         executable, channels = self._load(snapshot)
         arguments = [
-            upload(device.attached(), values)
+            upload(device.await_workers(), values)
             for values in zip(*(record.arguments for record in snapshot.records))
         ]
         ends = [
@@ -96,7 +96,7 @@ class Replayer:
             while replace(end, values=None).move():
                 pass
         self._spare_channels += channels.values()
-        if executable._program.target != snapshot.target:
+        if loaded_program(executable).code.target != snapshot.target:
             _refuse_other_bits(client, snapshot, result)
         return result
 
@@ -112,8 +112,8 @@ class Replayer:
         queues = {(s.entry, s.channel): 0 for s in program.sites if s.entry in _AS_CHANNEL}
         channels = {queue: self._spare_channel() for queue in queues}
         rerouted = replace(program, sites=tuple(_rerouted(s, channels) for s in program.sites))
-        callbacks = _recorded_callbacks(cluster.session, program, snapshot.records)
-        return self._loader.load(computation, rerouted, options, callbacks), channels
+        callbacks = _recorded_callbacks(self._loader, program, snapshot.records)
+        return Executable(self._loader.load(computation, rerouted, options, callbacks)), channels
 
     def _spare_channel(self) -> int:
         try:
@@ -156,14 +156,14 @@ def _recorded_values(record: ReplicaRecord, queue: Queue) -> deque[HostValue] | 
 
 
 def _recorded_callbacks(
-    session: Session, program: Program, records: Sequence[ReplicaRecord]
+    loader: Loader, program: Program, records: Sequence[ReplicaRecord]
 ) -> list[HostFunction]:
     """Each replica makes its calls in one order, so one function serves for all indices."""
     results = [deque(arrays for _, arrays in record.returned) for record in records]
 
     def give_next(*operands: object) -> HostValue:
-        assert session.called_back
-        if remaining := results[session.called_back[1] % len(results)]:
+        assert loader.calling_device is not None
+        if remaining := results[loader.calling_device % len(results)]:
             return remaining.popleft()
         raise FailedPreconditionError("the replay calls back more often than the recorded run did")
 

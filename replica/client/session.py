@@ -1,4 +1,4 @@
-"""The client's line to a coordinator, wherever that is, and the requests open on it."""
+"""`Session`: matches a client's requests with the coordinator's answers."""
 
 from __future__ import annotations
 
@@ -11,19 +11,18 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
-from replica.client.inspection.timeline import Timeline
 from replica.coordinator.timing import Timing
-from replica.protocol import messages
 from replica.protocol.link import Link
-from replica.protocol.messages import Failed, Failure, Message, Succeeded
+from replica.protocol.messages import Failed, Failure, Message, SetLogLevel, Succeeded
 from replica.thread_queues import SerialExecutor
+from transport import forks
 
-Results: TypeAlias = tuple[Any, ...]  # the messages of a `Succeeded`
+Results: TypeAlias = tuple[Any, ...]  # the messages in a `Succeeded`
 
 _WORKERS_LOGS = logging.getLogger("replica.worker"), logging.getLogger("replica.transport")
 
-CLOSED = Failure.of(FailedPreconditionError("the client is closed"))
-FORKED = Failure.of(
+_CLOSED = Failure.of(FailedPreconditionError("the client is closed"))
+_FORKED = Failure.of(
     FailedPreconditionError(
         "a client works only in the process that made it; start another in this forked child"
     )
@@ -31,34 +30,37 @@ FORKED = Failure.of(
 
 
 class Session:
-    """Pairs requests with their answers. The link closes with it, or once nothing refers to it."""
+    """A client's open requests. Its link closes with it, or once nothing refers to it.
+
+    Attributes:
+        failure: Why no more requests can be made, if that is so.
+        listeners: The handler of each kind of message that is not an answer. They run on the
+            link's thread, so they must not wait for the coordinator.
+        background: Runs the client's own work that must wait for the coordinator.
+        callbacks: Runs the Python functions that programs call.
+        done_callbacks: Runs the callbacks of futures.
+        timed_runs: The open requests that are runs with a timeout.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.closed = False
+        self.closed = self.is_forked = False
         self.stall_seconds = Timing.from_environment().stall_seconds
-        self.pid = os.getpid()
-        self.failure: Failure | None = None  # why no more can be asked
+        self.failure: Failure | None = None
         self.listeners: dict[type[Message], Callable[[Any], None]] = {}
         self.background = link.serial_executor("replica-background")
-        self.callbacks = link.serial_executor("replica-callbacks")  # those that programs call
-        self.done_callbacks = SerialExecutor("replica-done-callbacks")  # those of futures
-        self.called_back: tuple[int, int] | None = None  # (thread, device) of the last callback
-        self.timeline = Timeline(link)
-        self.timed_runs: set[int] = set()  # the requests of those with a timeout
+        self.callbacks = link.serial_executor("replica-callbacks")
+        self.done_callbacks = SerialExecutor("replica-done-callbacks")
+        self.timed_runs: set[int] = set()
         self.data_numbers = itertools.count(1)
         self.seeds = itertools.count(link.first_seed())
-        # Random at the top, so that a cluster's next client never repeats this one's numbers.
+        # The top bits are random, so that a cluster's next client never repeats these numbers.
         self.numbers = itertools.count(int.from_bytes(os.urandom(3)) << 38 | 1)
         self._open: dict[int, Future[Results]] = {}
         self._log_level = logging.WARNING
-        closers = (
-            link.close,
-            self.background.close,
-            self.callbacks.close,
-            self.done_callbacks.close,
-        )
-        self._finalizer = weakref.finalize(self, _close_all, self.pid, closers)
+        parts = (link, self.background, self.callbacks, self.done_callbacks)
+        self._finalizer = weakref.finalize(self, _close_all, os.getpid(), parts)
+        forks.register(self)
         weak_deliver = weakref.WeakMethod(self._deliver)
         link.open(lambda message: deliver(message) if (deliver := weak_deliver()) else None)
 
@@ -67,25 +69,26 @@ class Session:
         return list(self._open)
 
     def check_open(self) -> None:
-        if self.pid != os.getpid():
-            raise FORKED.error()
         if self.failure:
             raise self.failure.error()
 
-    def expect(self) -> tuple[int, Future[Results]]:
-        """A new request number, and the future of its answer."""
+    def new_request(self, *, is_timed_run: bool = False) -> tuple[int, Future[Results]]:
+        """Returns a request number and the future of its answer. The caller sends the message."""
         request, answer = next(self.numbers), Future[Results]()
+        if is_timed_run:
+            self.timed_runs.add(request)
         self._open[request] = answer
         if self.failure:
-            self._deliver(Failed(request, self.failure))
+            self.refuse(request, self.failure)
         if (level := min(log.getEffectiveLevel() for log in _WORKERS_LOGS)) != self._log_level:
             self._log_level = level
-            self.link.send(messages.SetLogLevel(level))
+            self.link.send(SetLogLevel(level))
         return request, answer
 
-    def ask(self, kind: Callable[..., Message], *fields: Any) -> Future[Results]:
+    def ask(self, kind: Callable[..., Message], *fields: object) -> Future[Results]:
+        """Sends `kind(request, *fields)`, and returns the future of its answer."""
         self.check_open()
-        request, answer = self.expect()
+        request, answer = self.new_request()
         self.link.send(kind(request, *fields))
         return answer
 
@@ -93,25 +96,30 @@ class Session:
         self.link.wait(answer, None)
         return answer.result()
 
-    def call(self, kind: Callable[..., Message], *fields: Any) -> Results:
+    def call(self, kind: Callable[..., Message], *fields: object) -> Results:
+        """Like `ask`, but waits for the answer."""
         return self.result(self.ask(kind, *fields))
 
     def refuse(self, request: int, failure: Failure) -> None:
-        """Answers a request that is not to be sent."""
+        """Fails a request here, without the coordinator."""
         self._deliver(Failed(request, failure))
 
     def close(self) -> None:
-        if self.pid == os.getpid():
+        if not self.is_forked:
             self.closed = True
-            self._deliver(CLOSED)
+            self._deliver(_CLOSED)
             self._finalizer()
+
+    def release_in_child(self) -> None:
+        self.is_forked, self.failure = True, _FORKED
 
     def _deliver(self, message: Message) -> None:
         if isinstance(message, Failure):
             self.failure = self.failure or message
             for request in list(self._open):
-                self._deliver(Failed(request, self.failure))
+                self.refuse(request, self.failure)
         if isinstance(message, Succeeded | Failed):
+            self.timed_runs.discard(message.request)
             if answer := self._open.pop(message.request, None):
                 if isinstance(message, Succeeded):
                     answer.set_result(message.results)
@@ -121,7 +129,7 @@ class Session:
             listener(message)
 
 
-def _close_all(pid: int, closers: tuple[Callable[[], None], ...]) -> None:
+def _close_all(pid: int, parts: tuple[Link | SerialExecutor, ...]) -> None:
     if pid == os.getpid():
-        for close in closers:
-            close()
+        for part in parts:
+            part.close()

@@ -42,7 +42,7 @@ class SharedTable:
     def _copy(self, table: Table, residence: DeviceEpoch) -> None:
         rows = (row.with_dims((table.rows, *row.dims)) for row in table.schema.rows)
         packing = packing_of(Shape.tuple_of(*rows))
-        self._block = block = residence.device.allocate(packing.nbytes)
+        self._block = block = residence.device.allocator.allocate(packing.nbytes)
         with residence.access(0).writing(block.offset, packing.nbytes) as target:
             views = packing.views(target)
             for view, column in zip(views, table.columns):

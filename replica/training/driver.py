@@ -21,8 +21,7 @@ from compiler.hlo.types import Array
 from replica.client.buffers.global_data import GlobalData
 from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
-from replica.client.running.executable import Executable, callbacks_of
-from replica.client.running.preparation import refuse_reentry
+from replica.client.running.executable import Executable, loaded_program
 from replica.data.checksums import EditWatch
 from replica.data.columns import Chunk
 from replica.data.shared_table import SharedTable
@@ -104,21 +103,22 @@ class TrainingDriver:
         self._saved_step, self._saved_at = step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
-        calls_user = plan.callback or callbacks_of(plan.executable)
+        calls_user = plan.callback or loaded_program(plan.executable).callbacks
         self._edits = EditWatch(source.checksums if calls_user else dict)
 
     def complete(self) -> State:
         plan = self._plan
-        refuse_reentry(self._device)
-        with self._device.lease.held(self._vacate):
+        plan.client.loader.refuse_reentry(self._device)
+        with self._device.gate.lease.hold(self._vacate):
             # Runs that are under way may yet empty the feeds, and a lost run's values are cleared.
-            if not self._device.claims and not self._device.has_leftovers:
-                self._device.leftovers.require_empty_feeds(self._device.handle)
+            if not self._device.gate.claims and not self._device.failures.needs_reset:
+                self._device.stale_queues.require_empty_feeds(self._device.handle)
             try:
                 self._persevere()
             except ReplicaLostError:
                 if not self._is_fatal:  # a reset would hold the news back until a worker came
-                    self._device.has_leftovers, self._is_dirty = True, False
+                    self._device.failures.require_reset()
+                    self._is_dirty = False
                 raise
             finally:
                 with contextlib.suppress(ReplicaError):  # the first error says more
@@ -146,7 +146,7 @@ class TrainingDriver:
         failures, reached = 0, None
         while self._has_more():
             try:
-                self._is_dirty |= self._device.has_leftovers
+                self._is_dirty |= self._device.failures.needs_reset
                 self._clean()
                 self._run_leg()
             except InvalidArgumentError:
@@ -328,7 +328,7 @@ class TrainingDriver:
     def _user_code(self) -> Iterator[None]:
         """Lends it the device. No error from it is recovered from, since it did not finish."""
         try:
-            with self._device.lease.lent(self._vacate):
+            with self._device.gate.lease.lend(self._vacate):
                 yield
         except BaseException:
             self._is_fatal = True

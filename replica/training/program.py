@@ -14,7 +14,7 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.running.arguments import expect
-from replica.client.running.executable import Executable, HostFunction, callbacks_of
+from replica.client.running.executable import Executable, HostFunction, loaded_program
 from replica.data.columns import Schema
 from replica.data.streams import Stream
 from replica.data.tables import Table
@@ -116,7 +116,7 @@ class Program:
         step, state = self._given
         callbacks: Sequence[HostFunction] = ()
         if isinstance(step, Executable):
-            callbacks, step = callbacks_of(step), step.computation
+            callbacks, step = loaded_program(step).callbacks, step.computation
         if isinstance(step, Computation):
             return _Plain(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
         if hasattr(step, "bind"):

@@ -135,7 +135,7 @@ class Segment:
     ) -> None:
         self._client, self._device, self._mapped = client, device, mapped
         queues = client.cluster.device(device)
-        self._residence = queues.attached()  # a new worker's queues would be of no use
+        self._residence = queues.await_workers()  # a new worker's queues would be of no use
         self._lanes = [_Lane(queues, r, loop, first_step) for r in range(loop.replicas)]
         self.started_at = queues.session.link.now()
         self.fed = self._received = first_step

@@ -15,7 +15,7 @@ from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
-from replica.client.running.executable import default_handle
+from replica.client.running.executable import loaded_program
 from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import Position, Reader
 from replica.data.streams import Stream
@@ -96,7 +96,7 @@ def run_steps(
 
         plan = RunConfig(
             client,
-            device or client.cluster.handles[default_handle(executable)],
+            device or client.cluster.handles[loaded_program(executable).default_handle],
             source,
             loop,
             executable,

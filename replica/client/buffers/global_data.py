@@ -1,133 +1,93 @@
-"""Handles to values that stay on the workers."""
+"""`GlobalData`, the handle to a value on the workers, and all that reads or changes a handle."""
 
 from __future__ import annotations
 
-import array
-import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+import logging
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
 
 from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaLostError
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.validation import check_index
-from replica.client.devices.logical_device import Block, DeviceEpoch
-from replica.client.inspection.profile import ExecutionProfile
-from replica.protocol.packing import EMPTY, packing_of
+from replica.client.devices.allocator import Block
+from replica.client.devices.logical_device import DeviceEpoch, ValueLayout
+from replica.client.inspection.profile import ExecutionProfile, StepProfile
+from replica.client.inspection.snapshot import Snapshot
+from replica.protocol.packing import copy_in_layout, laid_out
 
-if TYPE_CHECKING:
-    from replica.client.inspection.snapshot import Snapshot
+ProfileFields: TypeAlias = tuple[int, int, tuple[StepProfile, ...]]  # of an `ExecutionProfile`
 
-_REMEMBERED_PLACES = 64
-_REMEMBERED_FORMS = 256
-
-
-class ValueLayout:
-    """What handles of one shape on one device share, so that each costs little to make."""
-
-    def __init__(self, residence: DeviceEpoch, shapes: tuple[Shape, ...]) -> None:
-        self.residence, self.shapes = residence, shapes
-        self.packings = [packing_of(shape) for shape in shapes]
-        self.nbytes = max(each.nbytes for each in self.packings)
-        self.first_replica = next((r for r, shape in enumerate(shapes) if shape != EMPTY), 0)
-        # A handle can be passed as it is to a parameter with the same key.
-        is_uniform = len({each.name for each in self.packings}) == 1
-        self.key = f"{residence.name} {self.packings[0].name}" if is_uniform else ""
-        self.words: dict[int, bytes] = {}  # by offset; repeated runs reuse a few
-
-    def words_at(self, offset: int) -> bytes:
-        if len(self.words) >= _REMEMBERED_PLACES:
-            self.words.clear()
-        offsets = [offset + relative for relative in self.packings[0].offsets]
-        words = self.words[offset] = array.array("Q", offsets).tobytes()
-        return words
-
-    @functools.cached_property
-    def members(self) -> list[tuple[ValueLayout, list[int]]]:
-        """Of a tuple, each with its offset on every replica. `()` has `()` for every member."""
-        members, offsets = [], [0] * len(self.shapes)
-        for index in range(len(self.shapes[self.first_replica].elements)):
-            parts = tuple(s.elements[index] if s.elements else EMPTY for s in self.shapes)
-            members.append((form := form_of(self.residence, parts), offsets))
-            offsets = [offset + each.nbytes for offset, each in zip(offsets, form.packings)]
-        return members
-
-
-def form_of(residence: DeviceEpoch, shapes: tuple[Shape, ...]) -> ValueLayout:
-    if (form := residence.forms.get(shapes)) is None:
-        if len(residence.forms) >= _REMEMBERED_FORMS:
-            residence.forms.clear()
-        form = residence.forms[shapes] = ValueLayout(residence, shapes)
-    return form
-
-
-class Place(NamedTuple):
-    """Where a value lies. Its bytes stay there while this is held, even if the handle moves on."""
-
-    block: Block
-    offsets: Sequence[int]  # by replica
-    words: bytes  # the offset of each leaf, as a launch wants them
+_log = logging.getLogger("replica.client")
 
 
 class GlobalData:
-    """A value on the workers, with one buffer per replica. Dropping it frees them.
+    """A handle to a value on the workers, with one buffer per replica. Dropping it frees them.
 
     Attributes:
         snapshot: The record of the run that made it, if its executable was compiled to keep one.
     """
 
-    # `_key` and `_words` (the heap offset of each leaf) are all that a launch reads.
+    # `_storage` is replaced whole, so any thread may read it. `_key` and `_packed_offsets` are all
+    # that a direct launch reads. All three change only while the launch gate excludes those.
     __slots__ = (
         "__weakref__",
-        "_block",
-        "_fate",
-        "_form",
+        "_freed_as",
         "_key",
+        "_layout",
         "_number",
-        "_offsets",
-        "_timing",
-        "_words",
+        "_packed_offsets",
+        "_profile",
+        "_storage",
         "snapshot",
     )
+    _freed_as: str
 
     def __init__(
-        self, form: ValueLayout, block: Block, offsets: Sequence[int] | None = None
+        self,
+        layout: ValueLayout,
+        block: Block,
+        offsets: Sequence[int] | None = None,
+        profile: ProfileFields | None = None,
     ) -> None:
         """`offsets` says where each replica's value starts, if not where the block does."""
-        self._form = form
-        self._block: Block | None = block
-        self._offsets = offsets
-        self._key, start = form.key, block.offset
+        self._layout, self._profile = layout, profile
+        self._storage: tuple[Block, Sequence[int] | None] | None = (block, offsets)
+        self._key, start = layout.key, block.offset
         if offsets is not None and offsets.count(start := offsets[0]) != len(offsets):
             self._key = ""  # a launch gives all replicas the same offsets
-        self._words = form.words.get(start) or form.words_at(start)
-        self._number = next(form.residence.data_numbers)
-        self._timing: tuple[Any, ...] | None = None
+        self._packed_offsets = layout.packed_offsets.get(start) or layout.pack_offsets(start)
+        self._number = next(layout.data_numbers)
         self.snapshot: Snapshot | None = None
 
     @property
     def number(self) -> int:
-        """Never given to another handle of this client."""
+        """A number that no other handle of this client ever has."""
         return self._number
 
     @property
     def shape(self) -> Shape:
-        """Of the first replica that holds anything but `()`."""
-        return self._form.shapes[self._replica(None)]
+        """The shape of the value on the first replica that holds anything but `()`."""
+        return self._layout.shapes[self._layout.first_replica]
 
     @property
     def profile(self) -> ExecutionProfile | None:
-        """What the run that made it took; None for a value that was transferred."""
-        return None if self._timing is None else ExecutionProfile(*self._timing)
+        """The time taken by the run that made it; None for a value that was transferred."""
+        return None if self._profile is None else ExecutionProfile(*self._profile)
 
     @property
     def freed(self) -> bool:
         """Whether it was unregistered or donated."""
-        return self._block is None
+        return self._storage is None
 
     def __repr__(self) -> str:
         return f"<GlobalData {self._number}: {self.shape}{', freed' if self.freed else ''}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; transfer its value")
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
@@ -139,48 +99,173 @@ class GlobalData:
             raise BufferError(f"DLPack takes one array, not {self.shape}; use deconstruct_tuple")
         if options.get("copy") is False:
             raise BufferError("the buffer belongs to a worker, so DLPack must copy it")
-        from replica.client.buffers.transfers import download  # which is built on this class
-
         return download(self).__dlpack__(**{**options, "copy": None})
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0)  # the CPU
 
-    def _replica(self, replica: int | None) -> int:
-        if replica is None:
-            return self._form.first_replica
-        return check_index("replica", replica, len(self._form.shapes))
 
-    def _live_block(self) -> Block:
-        block, residence = self._block, self._form.residence
-        residence.device.session.check_open()
-        if block is None:
-            raise NotFoundError(f"data handle {self._number} was freed: it was {self._fate}")
-        if residence.failure:
-            raise ReplicaLostError(f"data handle {self._number} was lost: {residence.failure.text}")
-        return block
+def layout_of(data: GlobalData) -> ValueLayout:
+    return data._layout
 
-    def _place(self) -> Place:
-        with self._form.residence.device.moving:
-            block, offsets, words = self._live_block(), self._offsets, self._words
-        return Place(block, offsets or [block.offset] * len(self._form.shapes), words)
 
-    def _move_to(self, block: Block) -> None:
-        """The block must hold a copy of the value."""
-        device = self._form.residence.device
-        with device.exclusive(), device.moving:
-            if not self.freed:
-                self._block, self._offsets = block, None
-                self._key, self._words = self._form.key, self._form.words_at(block.offset)
+def replica_shape(data: GlobalData, replica: int | None) -> Shape:
+    check_live(data)
+    return data._layout.shapes[_replica_index(data, replica)]
 
-    def _unregister(self) -> None:
-        """Runs that have been given the handle keep its buffers until they end."""
-        with self._form.residence.device.exclusive():
-            if self.freed:
-                self._live_block()
-            self._free("unregistered")
 
-    def _free(self, fate: str) -> None:
-        with self._form.residence.device.moving:
-            self._fate = fate
-            self._key, self._block = "", None
+def check_live(data: GlobalData) -> None:
+    """Raises if the client has closed, or the value was freed or lost."""
+    epoch = data._layout.epoch
+    epoch.device.session.check_open()
+    if data._storage is None:
+        raise _freed_error(data)
+    if epoch.failure:
+        raise ReplicaLostError(f"data handle {data._number} was lost: {epoch.failure.text}")
+
+
+def pin(data: GlobalData) -> tuple[Block, Sequence[int]]:
+    """The value's block, and its offset on each replica. It stays there while the block is held."""
+    if (storage := data._storage) is None:
+        raise _freed_error(data)
+    block, offsets = storage
+    return block, offsets or [block.offset] * len(data._layout.shapes)
+
+
+def is_in_block(data: GlobalData, block: Block) -> bool:
+    return (storage := data._storage) is not None and storage[0] is block
+
+
+def pack_arguments(arguments: Sequence[Any], keys: list[str]) -> bytes | None:
+    """The offsets of all leaves, if the arguments are live handles with these layout keys."""
+    try:
+        if [argument._key for argument in arguments] != keys:
+            return None
+    except (AttributeError, TypeError):
+        return None
+    return b"".join([argument._packed_offsets for argument in arguments])
+
+
+def fits(data: GlobalData, parameter: ValueLayout) -> bool:
+    """Whether a launch can take the handle as it is."""
+    return data._key == parameter.key
+
+
+def split_tuple(data: GlobalData) -> list[GlobalData]:
+    """A handle to each member of a tuple, in the tuple's own block."""
+    check_live(data)
+    (block, starts), count = pin(data), len(data.shape.elements)
+    for replica, shape in enumerate(data._layout.shapes):
+        if not shape.is_tuple or len(shape.elements) not in (0, count):
+            expected = f"a tuple of {count}" if data.shape.is_tuple else "a tuple"
+            raise InvalidArgumentError(
+                f"expected {expected}, but data handle {data.number} holds {shape} "
+                f"on replica {replica}"
+            )
+    return [
+        GlobalData(layout, block, list(map(operator.add, starts, offsets)))
+        for layout, offsets in data._layout.members
+    ]
+
+
+def relocate(data: GlobalData) -> None:
+    """Copies the value to a block of its own, and points the handle there."""
+    layout, device = data._layout, data._layout.epoch.device
+    (_source, offsets), block = pin(data), device.allocator.allocate(layout.nbytes)
+    for replica, (offset, packing) in enumerate(zip(offsets, layout.packings)):
+        access = layout.epoch.access(replica)
+        with access.writing(block.offset, packing.nbytes) as target:
+            target[:] = access.read(offset, packing.nbytes)
+    with device.gate.exclusive():
+        if not data.freed:
+            data._storage, data._key = (block, None), layout.key
+            data._packed_offsets = layout.pack_offsets(block.offset)
+
+
+def unregister(data: GlobalData) -> None:
+    """Frees a handle. Runs that have been given it keep its buffers until they end."""
+    with data._layout.epoch.device.gate.exclusive():
+        if data.freed:
+            raise _freed_error(data)
+        _free([data], "unregistered")
+
+
+def donate(handles: Sequence[GlobalData]) -> None:
+    """Frees handles of one device. From here on only their run holds their memory."""
+    if handles:
+        with handles[0]._layout.epoch.device.gate.exclusive():
+            _free(handles, "donated to a run")
+
+
+def _free(handles: Iterable[GlobalData], how: str) -> None:
+    for data in handles:
+        if data._storage is not None:
+            data._freed_as, data._key, data._storage = how, "", None
+
+
+def _freed_error(data: GlobalData) -> NotFoundError:
+    return NotFoundError(f"data handle {data._number} was freed: it was {data._freed_as}")
+
+
+def _replica_index(data: GlobalData, replica: int | None) -> int:
+    if replica is None:
+        return data._layout.first_replica
+    return check_index("replica", replica, len(data._layout.shapes))
+
+
+# Transfers.
+
+
+def upload(
+    epoch: DeviceEpoch, values: Sequence[HostValue], layout: ValueLayout | None = None
+) -> GlobalData:
+    """Copies `values[r]` to replica r, in this layout or else row-major."""
+    layout = layout or epoch.layout(tuple(map(shape_of, values)))
+    data = GlobalData(layout, block := epoch.device.allocator.allocate(layout.nbytes))
+    for replica, (value, shape, packing) in enumerate(zip(values, layout.shapes, layout.packings)):
+        _log.debug("transfer of %s to replica %d as data handle %d", shape, replica, data._number)
+        with epoch.access(replica).writing(block.offset, packing.nbytes) as target:
+            for view, leaf in zip(packing.views(target), flatten(value)):
+                view[...] = leaf
+    return data
+
+
+def download(
+    data: GlobalData, replica: int | None = None, layout: Shape | Sequence[int] | None = None
+) -> HostValue:
+    """Copies one replica's value to NumPy, in this layout or else its own."""
+    check_live(data)
+    (_block, offsets), replica = pin(data), _replica_index(data, replica)
+    wanted = laid_out(data._layout.shapes[replica], layout)
+    views = _read_leaves(data, replica, offsets[replica])
+    if layout is None:
+        return unflatten(wanted, [view.copy("K") for view in views])
+    return unflatten(wanted, list(map(copy_in_layout, views, wanted.leaves())))
+
+
+def download_stacked(data: GlobalData) -> HostValue:
+    """Copies every replica's value to NumPy, with the arrays stacked on a new leading axis."""
+    check_live(data)
+    (_block, offsets), shapes = pin(data), data._layout.shapes
+    for replica, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise InvalidArgumentError(
+                f"cannot stack the replicas of data handle {data.number}: "
+                f"replica 0 holds {shapes[0]}, but replica {replica} holds {shape}"
+            )
+    stacks = [np.empty((len(shapes), *leaf.dims), leaf.dtype) for leaf in shapes[0].leaves()]
+    for replica, offset in enumerate(offsets):
+        for stack, view in zip(stacks, _read_leaves(data, replica, offset)):
+            stack[replica] = view
+    return unflatten(shapes[0], stacks)
+
+
+def _read_leaves(data: GlobalData, replica: int, offset: int) -> list[Array]:
+    """The arrays may be views of the heap, valid only while the caller holds the block."""
+    layout = data._layout
+    shape, packing = layout.shapes[replica], layout.packings[replica]
+    _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, data._number)
+    stored = layout.epoch.access(replica).read(offset, packing.nbytes)
+    if layout.epoch.failure:  # these bytes may have come from the lost worker's replacement
+        check_live(data)
+    return packing.views(stored)

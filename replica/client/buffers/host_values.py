@@ -1,7 +1,8 @@
-"""Takes a user's value as arrays, unless NumPy's conversion would change it."""
+"""Converts a user's values to arrays, and refuses any that NumPy's conversion would change."""
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,30 @@ _EXACT_INTEGERS = 2**53  # NumPy promotes integers exactly, but for 64-bit ones 
 
 
 def exact_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
+    """As `as_host_value`, but it refuses to drop a mask or round an integer."""
     converted = as_host_value(value, path)
     if converted is not value:
         _check_conversion(value, converted)
     return converted
+
+
+def replica_values(values: Any, replicas: int) -> list[HostValue]:
+    """Converts a list, or an array, with one value for each replica."""
+    is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+    if not is_sequence or len(values) != replicas:
+        got = len(values) if is_sequence else reprlib.repr(values)
+        raise InvalidArgumentError(
+            f"expected a list of {replicas} values, one per replica, got {got}"
+        )
+    if not isinstance(values, list | tuple):  # iterating might give labels, or Python's floats
+        values = exact_host_value(values)
+    checked = []
+    for replica, value in enumerate(values):
+        try:
+            checked.append(exact_host_value(value))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"the value for replica {replica}: {error}") from None
+    return checked
 
 
 def _check_conversion(value: Any, converted: HostValue) -> None:
@@ -54,7 +75,7 @@ def _refuse_rounding(value: Any, dtype: np.dtype[Any]) -> None:
 
 def _parts(value: Any) -> Iterator[object]:
     """The pieces of a nested list or a table, each of which has a type of its own."""
-    from replica.data.frames import frame_columns, is_frame  # not paid for by a client's start
+    from replica.data.frames import frame_columns, is_frame  # on first use, to keep start-up short
 
     if isinstance(value, list | tuple):
         for item in value:

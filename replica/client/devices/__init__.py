@@ -1,1 +1,1 @@
-"""The client's view of its devices, and its link to the coordinator."""
+"""The client's state for each device handle: its workers, memory, launch gate and queues."""

@@ -1,4 +1,4 @@
-"""The client's view of all its devices."""
+"""`Cluster`: the client's view of all its devices."""
 
 from __future__ import annotations
 
@@ -6,57 +6,67 @@ import os
 import reprlib
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.lir.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
+from replica.client.devices.failure_log import FailureLog
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.devices.stale_queues import StaleQueues
-from replica.client.handles import Device, DeviceHandle
-from replica.client.inspection.status import ClusterStatus, DeviceStatus
-from replica.client.session import Session
-from replica.coordinator.diagnosis import describe
+from replica.client.handles import Device, DeviceHandle, is_same_client
+from replica.client.session import Results, Session
 from replica.protocol import messages
 from replica.protocol.link import Link
-from replica.protocol.messages import Activity, Failure, MembershipUpdate, WorkerInfo
+from replica.protocol.messages import Failure, MembershipUpdate, WorkerInfo
 from transport.native.launches import post_and_await
 from transport.native.library import address_of
 
 
 class Cluster:
-    """Making one waits until every worker is ready."""
+    """All device handles of one client. The constructor waits until every worker is ready.
+
+    Attributes:
+        size: The number of physical devices, including spares.
+        capacity: The bytes of memory that each replica can use.
+        logical: The state of each device handle, by its number.
+        last_run: The highest run number that an earlier client used.
+    """
 
     def __init__(self, link: Link) -> None:
         self.session = session = Session(link)
         try:
-            first_roster = session.ask(messages.AwaitWorkers, 0)
+            answer = session.ask(messages.AwaitWorkers, 0)
             if link.shares_memory:
                 address_of(post_and_await)  # loads the native code while the workers start
-            self._assemble(session.result(first_roster)[0])
+            self._assemble(session.result(answer)[0])
         except BaseException:
             session.close()
             raise
 
-    def _assemble(self, roster: MembershipUpdate) -> None:
-        session, self._workers = self.session, [worker for worker in roster.workers if worker]
-        self.replicas, self.size = roster.replicas, len(roster.workers)
-        self.threads = min(worker.threads for worker in self._workers)
-        self.target = _choose_target(self._workers)
-        self._assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
-        self.capacity = _capacity(self._workers, self.replicas)
-        self.leftovers = StaleQueues(session, self.replicas)
+    def _assemble(self, membership: MembershipUpdate) -> None:
+        session, workers = self.session, [worker for worker in membership.workers if worker]
+        self.replicas, self.size = membership.replicas, len(membership.workers)
+        self.threads = min(worker.threads for worker in workers)
+        self.target = _choose_target(workers)
+        self.capacity = _capacity(workers, self.replicas)
+        self.assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
+        numbers = range(self.assignment.computations)
+        self.stale_queues = StaleQueues(session, self.replicas, [FailureLog() for _ in numbers])
         self.logical = [
-            LogicalDevice(session, self._assignment, handle, self.capacity, self.leftovers)
-            for handle in range(self._assignment.computations)
+            LogicalDevice(session, self.assignment, handle, self.capacity, self.stale_queues)
+            for handle in numbers
         ]
         owner = next(session.numbers)
         self.handles = [DeviceHandle(d.handle, tuple(d.ordinals), owner) for d in self.logical]
-        session.listeners[messages.WorkerLost] = lambda lost: self.logical[lost.handle].lose(lost)
-        session.listeners[messages.Heartbeat] = self._on_pulse
-        session.listeners[Failure] = self._on_end
-        self.last_run = max(roster.last_run, *(d.attached().last_run for d in self.logical))
+        session.listeners[messages.WorkerLost] = self._on_worker_lost
+        session.listeners[messages.Heartbeat] = self._on_heartbeat
+        session.listeners[Failure] = self._on_link_failure
+        epochs = [device.await_workers() for device in self.logical]
+        self.last_run = max(membership.last_run, *(epoch.last_run for epoch in epochs))
 
     def device(self, handle: DeviceHandle | None) -> LogicalDevice:
+        """The state of a device handle that a user gave. None means handle 0."""
         self.session.check_open()
         if handle is None:
             return self.logical[0]
@@ -64,61 +74,54 @@ class Cluster:
             raise InvalidArgumentError(
                 f"expected a DeviceHandle from get_device_handles, got {reprlib.repr(handle)}"
             )
-        if handle._owner != self.handles[0]._owner:
+        if not is_same_client(handle, self.handles[0]):
             raise InvalidArgumentError(f"device handle {handle.number} belongs to another client")
         return self.logical[handle.number]
 
     def devices(self) -> tuple[Device, ...]:
-        workers = [worker for device in self.logical for worker in device.attached().workers]
+        workers = [worker for device in self.logical for worker in device.await_workers().workers]
         if len(workers) < self.size:
-            [roster] = self.session.call(messages.AwaitWorkers, 0)
-            workers += roster.workers[len(workers) :]
+            [membership] = self.session.call(messages.AwaitWorkers, 0)
+            workers += membership.workers[len(workers) :]
         return tuple(Device(n, w.host, w.pid) for n, w in enumerate(workers) if w)
 
     def reset(self, handle: DeviceHandle | None) -> None:
+        """Cancels the runs and empties the queues of one device handle, or of all."""
         self.session.check_open()
-        answers, devices = [], self.logical if handle is None else [self.device(handle)]
-        for device in devices:
-            kept = self.leftovers.kept_by_reset(device.handle)
-            request, answer = self.session.expect()
-            answer.add_done_callback(lambda _, d=device, r=request: d.end_reset(r))  # type: ignore[misc]
-            try:
-                device.claim(request, cancels=True)
-            finally:
-                self.session.link.send(messages.Reset(request, device.handle, kept))
-            answers.append(answer)
-        for answer in answers:
+        devices = self.logical if handle is None else [self.device(handle)]
+        for answer in [self._request_reset(device) for device in devices]:
             self.session.result(answer)
-        self.leftovers.finish_reset({device.handle for device in devices})
+        self.stale_queues.finish_reset({device.handle for device in devices})
 
-    def status(self) -> ClusterStatus:
-        activities = self.session.call(messages.GetStatus)
-        devices = tuple(self._device_status(*numbered) for numbered in enumerate(activities))
-        return ClusterStatus(devices, tuple(device.used_bytes for device in self.logical))
+    def _request_reset(self, device: LogicalDevice) -> Future[Results]:
+        kept = self.stale_queues.kept_by_reset(device.handle)
+        request, answer = self.session.new_request()
 
-    def _device_status(self, ordinal: int, activity: Activity) -> DeviceStatus:
-        is_spare = ordinal >= len(self.logical) * self.replicas
-        name = f"spare device {ordinal}" if is_spare else self._assignment.describe(ordinal)
-        return DeviceStatus(
-            ordinal,
-            activity.state.value,
-            activity.instruction,
-            activity.step,
-            activity.wait.name.lower() if activity.wait else None,
-            activity.peer,
-            f"{name} {describe(activity)}",
-        )
+        def on_answer(_: object) -> None:
+            device.failures.note_reset()
+            device.gate.release(request)
 
-    def _on_pulse(self, pulse: messages.Heartbeat) -> None:
+        answer.add_done_callback(on_answer)
+        try:
+            device.gate.claim(request, cancels_runs=True)
+            device.failures.note_new_run()
+        finally:
+            self.session.link.send(messages.Reset(request, device.handle, kept))
+        return answer
+
+    def _on_worker_lost(self, lost: messages.WorkerLost) -> None:
+        self.logical[lost.handle].on_worker_lost(lost)
+
+    def _on_heartbeat(self, _: messages.Heartbeat) -> None:
         for device in self.logical:
             if self.session.link.shares_memory:
-                self.session.background.submit(device.trim)  # freeing gigabytes takes a while
+                self.session.background.submit(device.allocator.trim)  # gigabytes take a while
             else:
-                device.trim()
+                device.allocator.trim()
 
-    def _on_end(self, failure: Failure) -> None:
+    def _on_link_failure(self, failure: Failure) -> None:
         for device in self.logical:
-            device.detach(failure)
+            device.end_epoch(failure)
 
 
 def _choose_target(workers: Sequence[WorkerInfo]) -> Target:
@@ -132,7 +135,7 @@ def _choose_target(workers: Sequence[WorkerInfo]) -> Target:
 
 
 def _capacity(workers: Sequence[WorkerInfo], replicas: int) -> int:
-    """The bytes that one replica can have, if all of its computation take the same."""
+    """The bytes that one replica can have, if each other replica on its host takes as many."""
     sharers = Counter(worker.host for worker in workers)
     return min(
         min(worker.heap_bytes, worker.memory_bytes // min(sharers[worker.host], replicas))

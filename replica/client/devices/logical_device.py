@@ -1,18 +1,18 @@
-"""The client's view of one device handle: its workers of the moment, and their memory."""
+"""The client's view of one device handle: its current workers, and how values lie on them."""
 
 from __future__ import annotations
 
+import array
 import contextlib
+import functools
 import threading
-import weakref
-from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
-from replica.client.devices.lease import Lease
+from replica.client.devices.allocator import BlockAllocator
+from replica.client.devices.launch_gate import LaunchGate
 from replica.client.devices.message_access import MessageAccess
 from replica.client.devices.stale_queues import StaleQueues
 from replica.client.session import Session
@@ -20,53 +20,112 @@ from replica.coordinator.diagnosis import tabulate
 from replica.device_access import DeviceAccess, SharedAccess
 from replica.protocol import messages
 from replica.protocol.messages import Failure, WorkerInfo
+from replica.protocol.packing import EMPTY, packing_of
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.heap import HeapAllocator
 from transport.shm.launch_queue import LaunchQueue
 
-if TYPE_CHECKING:
-    from replica.client.buffers.global_data import GlobalData, ValueLayout
-
-_ASK_SECONDS = 0.5  # that even a poll gives the coordinator to say that the workers are there
-
-
-class Block:
-    """The same range of every replica's heap. It is free again when nothing refers to it."""
-
-    __slots__ = ("__weakref__", "handles", "offset")
-    offset: int
-    handles: list[weakref.ref[GlobalData]]  # set once it is shared by the members of a large tuple
+_LEAST_WAIT_SECONDS = 0.5  # for the coordinator to say that the workers are there, even in a poll
+_CACHED_LAYOUTS = 256
+_CACHED_OFFSETS = 64
 
 
-class _Extent(weakref.ref[Block]):
-    """Outlives its block, and is then appended to a queue by C code.
+class LogicalDevice:
+    """One device handle. It tracks its workers itself, and has a part for each other job.
 
-    A `__del__` would be slower, and would swallow any Ctrl-C that fell within it.
+    Attributes:
+        epoch: Its current workers. None from a loss until a call has waited for the replacement.
     """
 
-    __slots__ = ("nbytes", "offset")
-    offset: int
-    nbytes: int
+    def __init__(
+        self,
+        session: Session,
+        assignment: DeviceAssignment,
+        handle: int,
+        capacity: int,
+        stale_queues: StaleQueues,
+    ) -> None:
+        self.session, self.handle, self._assignment = session, handle, assignment
+        self.ordinals = assignment.device_ordinals(handle)
+        self.allocator = BlockAllocator(capacity, self._release_pages)
+        self.gate = LaunchGate()
+        self.stale_queues, self.failures = stale_queues, stale_queues.failure_logs[handle]
+        self._lock = threading.Lock()
+        self.epoch: DeviceEpoch | None = None
+        self._last_loss: messages.WorkerLost | None = None
+
+    def await_workers(self, timeout: float | None = None) -> DeviceEpoch:
+        """Returns the current epoch, after waiting for any lost worker to be replaced."""
+        self.session.check_open()
+        while (epoch := self.epoch) is None:
+            answer = self.session.ask(messages.AwaitWorkers, self.handle)
+            seconds = None if timeout is None else max(timeout, _LEAST_WAIT_SECONDS)
+            self.session.link.wait(answer, seconds)
+            if not answer.done():
+                cause = f": {self._last_loss.failure.text}" if self._last_loss else ""
+                raise DeadlineExceededError(f"no new worker was ready within {timeout:g} s{cause}")
+            self._begin_epoch(answer.result()[0])
+        return epoch
+
+    def end_epoch(self, failure: Failure) -> None:
+        with self._lock:
+            epoch, self.epoch = self.epoch, None
+        if epoch:
+            epoch.end(failure)
+
+    def on_worker_lost(self, lost: messages.WorkerLost) -> None:
+        self._last_loss = lost
+        self.failures.record(lost.failure)
+        self.stale_queues.note_loss(self.handle, lost.failure)
+        self.end_epoch(lost.failure)
+        with self.gate.exclusive():
+            pass  # any direct launch has now ended, or been promoted to the coordinator
+
+    def describe_activity(self) -> str:
+        """What each replica is doing, as the end of an error message."""
+        if self.gate.is_idle:
+            return "; no program is running there"
+        activities = self.session.call(messages.GetStatus)
+        return tabulate(self._assignment, {d: activities[d] for d in self.ordinals})
+
+    def _begin_epoch(self, membership: messages.MembershipUpdate) -> None:
+        with self._lock:
+            is_outdated = self._last_loss and membership.epoch < self._last_loss.epoch
+            if self.epoch is None and not is_outdated:
+                workers = [worker for d in self.ordinals if (worker := membership.workers[d])]
+                self.epoch = DeviceEpoch(self, membership.epoch, workers)
+        if self.session.failure:
+            self.end_epoch(self.session.failure)
+
+    def _release_pages(self, offset: int, size: int) -> None:
+        if epoch := self.epoch:
+            with contextlib.suppress(ReplicaError):  # its memory is going anyway
+                for replica in epoch.replicas:
+                    epoch.access(replica).release(offset, size)
 
 
 class DeviceEpoch:
-    """A device handle's workers, from when they are all there until one is lost."""
+    """A device handle's workers, from when all are present until one is lost.
 
-    def __init__(self, device: LogicalDevice, epoch: int, workers: Sequence[WorkerInfo]) -> None:
-        self.device, self.epoch, self.workers = device, epoch, workers
-        self.name = str(next(device.session.numbers))
-        self.data_numbers = device.session.data_numbers
-        self.forms: dict[
-            tuple[Shape, ...], ValueLayout
-        ] = {}  # a cache, by the shape on each replica
-        self.failure: Failure | None = None  # why it has ended
-        self.launcher: LaunchQueue | None = None
-        self.last_run = 0  # an earlier client's direct runs are unknown to the coordinator
+    Attributes:
+        failure: Why it has ended, if it has. All data of the epoch is then lost.
+        launch_queue: Posts direct launches. None without shared memory, or once it has ended.
+        last_run: The number of the workers' last run. An earlier client may have launched that
+            directly, so the coordinator need not know it.
+    """
+
+    def __init__(self, device: LogicalDevice, number: int, workers: Sequence[WorkerInfo]) -> None:
+        self.device, self.number, self.workers = device, number, workers
+        self.replicas = range(len(workers))
+        self.unique_name = str(next(device.session.numbers))
+        self.failure: Failure | None = None
+        self.launch_queue: LaunchQueue | None = None
+        self.last_run = 0
+        self._layouts: dict[tuple[Shape, ...], ValueLayout] = {}
         self._accesses: Sequence[DeviceAccess]
         if device.session.link.shares_memory:
             memories = [DeviceMemory.attach(worker.locator) for worker in workers]
             self._accesses = [SharedAccess(memory) for memory in memories]
-            self.launcher = LaunchQueue(memories)
+            self.launch_queue = LaunchQueue(memories)
             self.last_run = max(memory.status().run for memory in memories)
         else:
             self._accesses = [MessageAccess(device.session, d) for d in device.ordinals]
@@ -77,159 +136,62 @@ class DeviceEpoch:
         return accesses[replica]
 
     def check(self) -> None:
+        """Raises if the client has closed or the epoch has ended."""
         self.device.session.check_open()
         if self.failure:
-            self.device.failure_was_raised |= self.failure == self.device.last_failure
+            if self.failure == self.device.failures.latest:
+                self.device.failures.mark_raised()
             raise self.failure.error()
 
     def end(self, failure: Failure) -> None:
-        """The memory is unmapped as the last thread that is using it lets go."""
+        """Drops the workers' memory, which is unmapped once no thread is using it."""
         self.failure = self.failure or failure
-        self.launcher, self._accesses = None, ()
+        self.launch_queue, self._accesses = None, ()
+
+    def layout(self, shapes: tuple[Shape, ...]) -> ValueLayout:
+        """The layout of a value that has `shapes[r]` on replica r."""
+        if (layout := self._layouts.get(shapes)) is None:
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[shapes] = ValueLayout(self, shapes)
+        return layout
 
 
-class LogicalDevice:
-    """Runs reach the workers through the coordinator, or straight through shared memory.
+class ValueLayout:
+    """How a value lies in one epoch's memory. Handles share it, so that each costs little to make.
 
-    The two ways never overlap. A direct run holds `gate` until it ends or is handed to the
-    coordinator, and starts only while `claims` is empty. Anything else first adds a claim, and then
-    passes through the gate once.
+    Attributes:
+        first_replica: The first that holds anything but `()`.
+        key: A handle can be passed as it is to a parameter that has the same key. It is empty if
+            the replicas' shapes differ.
+        packed_offsets: A cache of `pack_offsets`. Repeated runs reuse a few blocks.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        assignment: DeviceAssignment,
-        handle: int,
-        capacity: int,
-        leftovers: StaleQueues,
-    ) -> None:
-        self.session, self.handle, self._assignment = session, handle, assignment
-        self.ordinals = assignment.device_ordinals(handle)
-        self.leftovers = leftovers
-        self.gate = threading.Lock()
-        self.moving = threading.RLock()  # held to change, or to read, where a handle's value lies
-        self.claims: set[int] = set()
-        self.residence: DeviceEpoch | None = None
-        self.last_failure: Failure | None = None  # of the latest run, for those who wait on queues
-        self.failure_count = 0
-        self.has_leftovers = False  # in its queues, since a worker was lost
-        self.failure_was_raised = False
-        self._epoch = 0
-        self._last_loss: Failure | None = None
-        self.lease = Lease(self.claims)
-        self._attaching = threading.Lock()
-        self._heap, self._heap_lock = HeapAllocator(capacity, self._release), threading.Lock()
-        self._extents: dict[int, _Extent] = {}  # by offset
-        self._freed: deque[_Extent] = deque()
+    def __init__(self, epoch: DeviceEpoch, shapes: tuple[Shape, ...]) -> None:
+        self.epoch, self.shapes = epoch, shapes
+        self.data_numbers = epoch.device.session.data_numbers
+        self.packings = [packing_of(shape) for shape in shapes]
+        self.nbytes = max(packing.nbytes for packing in self.packings)
+        self.first_replica = next((r for r, shape in enumerate(shapes) if shape != EMPTY), 0)
+        is_uniform = len({packing.name for packing in self.packings}) == 1
+        self.key = f"{epoch.unique_name} {self.packings[0].name}" if is_uniform else ""
+        self.packed_offsets: dict[int, bytes] = {}
 
-    def attached(self, timeout: float | None = None) -> DeviceEpoch:
-        """Waits, if it must, for a lost worker to be replaced."""
-        self.session.check_open()
-        while (residence := self.residence) is None:
-            answer = self.session.ask(messages.AwaitWorkers, self.handle)
-            self.session.link.wait(answer, None if timeout is None else max(timeout, _ASK_SECONDS))
-            if not answer.done():
-                cause = f": {self._last_loss.text}" if self._last_loss else ""
-                raise DeadlineExceededError(f"no new worker was ready within {timeout:g} s{cause}")
-            self.attach(answer.result()[0])
-        return residence
+    def pack_offsets(self, start: int) -> bytes:
+        """The heap offset of each leaf of a value at `start`, as the u64s that a launch takes."""
+        if (packed := self.packed_offsets.get(start)) is None:
+            if len(self.packed_offsets) >= _CACHED_OFFSETS:
+                self.packed_offsets.clear()
+            offsets = [start + relative for relative in self.packings[0].offsets]
+            packed = self.packed_offsets[start] = array.array("Q", offsets).tobytes()
+        return packed
 
-    def attach(self, roster: messages.MembershipUpdate) -> None:
-        with self._attaching:
-            if self.residence is None and roster.epoch == max(self._epoch, roster.epoch):
-                workers = [worker for d in self.ordinals if (worker := roster.workers[d])]
-                self.residence = DeviceEpoch(self, roster.epoch, workers)
-        if self.session.failure:
-            self.detach(self.session.failure)
-
-    def detach(self, failure: Failure, epoch: int = 0) -> None:
-        with self._attaching:
-            residence, self.residence, self._epoch = self.residence, None, epoch
-        if residence:
-            residence.end(failure)
-
-    def lose(self, lost: messages.WorkerLost) -> None:
-        self._last_loss = lost.failure
-        self.note_failure(lost.failure)
-        self.leftovers.note_loss(self, lost.failure)
-        self.detach(lost.failure, lost.epoch)
-        with self.exclusive():
-            pass  # a direct run has ended now, or the coordinator has been told of it
-
-    def note_failure(self, failure: Failure) -> None:
-        self.failure_was_raised &= failure == self.last_failure  # one loss fails many calls
-        self.last_failure = failure
-        self.failure_count += 1
-
-    def survey(self) -> str:
-        """What each replica is doing, to follow a headline."""
-        if not (self.claims or self.gate.locked()):
-            return "; no program is running there"
-        activities = self.session.call(messages.GetStatus)
-        return tabulate(self._assignment, {d: activities[d] for d in self.ordinals})
-
-    def claim(self, request: int, *, cancels: bool = False) -> None:
-        """Keeps direct runs out until the claim is discarded, and waits for one under way.
-
-        A streaming run makes way, unless the request `cancels` it from another thread.
-        """
-        self.claims.add(request)
-        if not cancels or self.lease.is_lent_by_this_thread:
-            self.lease.evict()
-        with self.gate:
-            self.last_failure = None
-
-    def end_reset(self, request: int) -> None:
-        self.last_failure, self.has_leftovers = None, False
-        self.claims.discard(request)
-
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """No direct run goes on during this block, which must not wait for the coordinator."""
-        claim = next(self.session.numbers)
-        try:
-            self.claims.add(claim)
-            with self.gate:
-                yield
-        finally:
-            self.claims.discard(claim)
-
-    def allocate(self, nbytes: int) -> Block:
-        freed = self._freed
-        with self._heap_lock:
-            while freed and freed[0].nbytes != nbytes:
-                self._free(freed.popleft())
-            # A repeated run takes the block that the last one left, and never reaches the heap.
-            offset = freed.popleft().offset if freed else self._heap.allocate(nbytes)
-            extent = _Extent(block := Block(), freed.append)
-            block.offset, extent.offset, extent.nbytes = offset, offset, nbytes
-            self._extents[offset] = extent
-        return block
-
-    def _free(self, extent: _Extent) -> None:
-        del self._extents[extent.offset]
-        self._heap.free(extent.offset)
-
-    @property
-    def used_bytes(self) -> int:
-        with self._settled_heap() as heap:
-            return heap.used_bytes
-
-    def trim(self) -> None:
-        """Gives back the pages that have been free since the last call."""
-        with self._settled_heap() as heap:
-            heap.trim()
-
-    @contextlib.contextmanager
-    def _settled_heap(self) -> Iterator[HeapAllocator]:
-        with self._heap_lock:
-            while self._freed:
-                self._free(self._freed.popleft())
-            yield self._heap
-
-    def _release(self, offset: int, size: int) -> None:
-        if residence := self.residence:
-            with contextlib.suppress(ReplicaError):  # its memory is going anyway
-                for replica in range(len(self.ordinals)):
-                    residence.access(replica).release(offset, size)
+    @functools.cached_property
+    def members(self) -> list[tuple[ValueLayout, list[int]]]:
+        """A tuple's members, each with its offset on every replica. Any member of `()` is `()`."""
+        members, offsets = [], [0] * len(self.shapes)
+        for index in range(len(self.shapes[self.first_replica].elements)):
+            parts = tuple(s.elements[index] if s.elements else EMPTY for s in self.shapes)
+            members.append((layout := self.epoch.layout(parts), offsets))
+            offsets = [offset + each.nbytes for offset, each in zip(offsets, layout.packings)]
+        return members

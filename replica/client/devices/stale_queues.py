@@ -1,9 +1,9 @@
-"""Keeps the values that a failed run leaves in its queues from passing for a later run's.
+"""Keeps the values that a failed run leaves in its queues from being taken for a later run's.
 
 A run is stopped at a different point on each replica, and a lost worker takes its queues with it.
-So after either, the queues concerned are counted. Those that hold anything are *stale*, and runs
-that use them are refused until they are empty. The coordinator pauses the failed run's device
-handles during the count, so that the runs queued behind it can be refused too.
+So after either, an *audit* counts the queues concerned. Those that hold anything are *stale*, and
+runs that use them are refused until they are empty. The coordinator pauses the failed run's device
+handles during the audit, so that the runs queued behind it can be refused too.
 """
 
 from __future__ import annotations
@@ -13,97 +13,104 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError
-from replica.client.devices.queue_counts import Counts, WorkerQueues, describe_held
-from replica.client.devices.queue_uses import ChannelEnds, QueueId, QueueUse
+from replica.client.devices.failure_log import FailureLog
+from replica.client.devices.queues import (
+    ChannelEnds,
+    Counts,
+    QueueId,
+    QueueUse,
+    WorkerQueues,
+    describe_held,
+)
 from replica.client.session import Session
 from replica.protocol import messages
 from replica.protocol.messages import Failure, QueueName
 
-if TYPE_CHECKING:
-    from replica.client.devices.logical_device import LogicalDevice
 
+class ProgramQueues(NamedTuple):
+    """The queues that one program of a run uses, and the device handle that it runs on."""
 
-class Part(NamedTuple):
-    """One program of a run."""
-
-    device: LogicalDevice
+    handle: int
     uses: Sequence[QueueUse]
 
 
 @dataclass
-class _Run:
-    parts: Sequence[Part]
+class _OpenRun:
+    """A run that uses queues, and has not been answered."""
+
+    parts: Sequence[ProgramQueues]
     is_paused: bool = False
-    audited: Future[None] = field(default_factory=Future)
+    audit_done: Future[None] = field(default_factory=Future)
 
 
 @dataclass(eq=False)
-class _Feed:
-    """Values on their way from the host."""
+class _HostWrite:
+    """Values that the host is putting into a queue."""
 
     queue: QueueId
-    overtaken_by: Failure | None = None
+    overtaken_by: Failure | None = None  # a failure whose audit began meanwhile
 
 
-class _Notice(NamedTuple):
+class _PendingFailure(NamedTuple):
     """A failure that whoever next uses a queue must hear of, unless it has been raised since."""
 
     failure: Failure
-    device: LogicalDevice
+    handle: int
     is_loss: bool
 
 
 class StaleQueues:
-    """Of one client. Its `note_` methods never wait, as the link's thread calls them."""
+    """One client's record of stale queues. The link's thread calls `note_*`, so they never wait."""
 
-    def __init__(self, session: Session, replicas: int) -> None:
+    def __init__(self, session: Session, replicas: int, failure_logs: Sequence[FailureLog]) -> None:
+        self.failure_logs = failure_logs  # by device handle
         self._session, self._queues = session, WorkerQueues(session, replicas)
         self._lock = threading.RLock()
         self._ends = ChannelEnds()
         self._used = defaultdict[int, set[QueueName]](set)  # by handle, since its last reset
-        self._runs: dict[int, _Run] = {}  # that use queues and are unanswered, by request
-        self._feeds: set[_Feed] = set()
+        self._runs: dict[int, _OpenRun] = {}  # by request
+        self._writes: set[_HostWrite] = set()
         self._audits: dict[Future[None], set[QueueId]] = {}  # under way, or due after a cancel
-        self._stale: dict[QueueId, Failure] = {}  # with the refusal of a run
-        self._notices: dict[QueueId, _Notice] = {}
+        self._stale: dict[QueueId, Failure] = {}  # each with the error for a run that uses it
+        self._pending_failures: dict[QueueId, _PendingFailure] = {}
         session.listeners[messages.Paused] = self._note_paused
 
     def feed(self, queue: QueueId, enqueue: Callable[[], int]) -> int:
-        """Has the host's values enqueued, unless they may be meant for a run that has failed."""
+        """Calls `enqueue`, unless its values may be meant for a run that has failed."""
         if self._audits:
             self._await_audits({queue})
         self._used[queue.handle].add(queue.name)
-        self._feeds.add(feed := _Feed(queue))
+        self._writes.add(write := _HostWrite(queue))
         try:
-            if self._notices or self._stale:
-                self._raise_notice({queue}, only_losses=False)
+            if self._pending_failures or self._stale:
+                self._raise_pending_failure({queue}, only_losses=False)
                 self._recount({queue})
             return enqueue()
         finally:
-            self._feeds.discard(feed)
-            if feed.overtaken_by:  # the count may have missed these values
+            self._writes.discard(write)
+            if write.overtaken_by:  # the count may have missed these values
                 with self._lock:
-                    self._stale.setdefault(queue, _staleness(queue, "values", feed.overtaken_by))
+                    self._stale.setdefault(queue, _stale_error(queue, "values", write.overtaken_by))
 
-    def admit_run(self, device: LogicalDevice, uses: Sequence[QueueUse]) -> None:
+    def admit_run(self, handle: int, uses: Sequence[QueueUse]) -> None:
         """Raises if a run would take, or add to, values that are not its own."""
-        if self._audits or self._notices or self._stale:
-            queues = self._queues_of([Part(device, uses)])
+        if self._audits or self._pending_failures or self._stale:
+            queues = self._queues_of([ProgramQueues(handle, uses)])
             self._await_audits(queues)
-            self._raise_notice(queues, only_losses=True)
+            self._raise_pending_failure(queues, only_losses=True)
             if refusal := self._recount(queues):
                 raise refusal.error()
         for use in uses:
             if not use.with_host:
-                self._take_end(device.handle, use)
-            self._used[device.handle].add(use.name)
+                self._take_channel_end(handle, use)
+            self._used[handle].add(use.name)
 
     def require_empty_feeds(self, handle: int) -> None:
-        """For `run_steps`, which would take any values there for its own."""
-        counts = self._queues.counted({QueueId(handle, "infeed"), QueueId(handle, "outfeed")})
+        """Raises unless the infeed and outfeed are empty, as a streaming run needs them to be."""
+        counts = self._queues.count({QueueId(handle, "infeed"), QueueId(handle, "outfeed")})
         for queue, by_replica in counts.items():
             if held := describe_held(by_replica):
                 raise FailedPreconditionError(
@@ -111,7 +118,7 @@ class StaleQueues:
                     "them with reset_device(), or run on another device handle"
                 )
 
-    def send(self, run: messages.SubmitRun, parts: Sequence[Part]) -> None:
+    def send(self, run: messages.SubmitRun, parts: Sequence[ProgramQueues]) -> None:
         """Sends a run that uses queues, unless one has become stale since it was admitted."""
         with self._lock:
             if not run.launches[0].already_started and (
@@ -119,7 +126,7 @@ class StaleQueues:
             ):
                 self._session.refuse(run.request, refusal)
             else:
-                self._runs[run.request] = _Run(parts)
+                self._runs[run.request] = _OpenRun(parts)
                 self._session.link.send(run)
 
     def kept_by_reset(self, handle: int) -> tuple[QueueName, ...]:
@@ -139,92 +146,102 @@ class StaleQueues:
         )
         self._await_audits({queue for queue in queues if queue.handle in handles})
         with self._lock:
-            self._notices = {
-                q: n for q, n in self._notices.items() if n.device.handle not in handles
+            self._pending_failures = {
+                q: n for q, n in self._pending_failures.items() if n.handle not in handles
             }
             for handle in handles:
                 self._used[handle] = set(self.kept_by_reset(handle))
 
     def note_cancelled(self, request: int) -> None:
-        """The user has moved on, though the run may go on taking values for a moment."""
+        """Makes later uses of its queues wait, as the run may go on taking values for a moment."""
         with self._lock:
             if run := self._runs.get(request):
-                self._audits[run.audited] = self._queues_of(run.parts)
+                self._audits[run.audit_done] = self._queues_of(run.parts)
 
     def note_answered(self, request: int, failure: Failure | None) -> None:
+        """Begins the audit of a run that failed or was cancelled, and forgets any other."""
         with self._lock:
             if (run := self._runs.pop(request, None)) is None:
                 return
-            was_cancelled, queues = run.audited in self._audits, self._queues_of(run.parts)
+            was_cancelled, queues = run.audit_done in self._audits, self._queues_of(run.parts)
             is_skipped = not run.is_paused and self._in_use(queues)
             if not failure and (is_skipped or not was_cancelled):
-                return self._end_audit(run.audited)
+                return self._end_audit(run.audit_done)
             if is_skipped:  # it never began, and its queues go on serving another run
                 queues = _fed_by_host(run.parts)
             cause = failure or Failure("", "the run was cancelled")
             for part in () if was_cancelled or is_skipped else run.parts:
-                notice = _Notice(cause, part.device, is_loss=False)
+                pending = _PendingFailure(cause, part.handle, is_loss=False)
                 for queue in self._queues_of([part]):
-                    self._notices.setdefault(queue, notice)
-            self._begin_audit(run.audited, queues, cause)
-        self._queues.count(queues, lambda counts: self._judge_run(request, run, cause, counts))
+                    self._pending_failures.setdefault(queue, pending)
+            self._begin_audit(run.audit_done, queues, cause)
+        self._queues.count_async(
+            queues, lambda counts: self._finish_run_audit(request, run, cause, counts)
+        )
 
-    def note_loss(self, device: LogicalDevice, failure: Failure) -> None:
-        audited = Future[None]()
+    def note_loss(self, handle: int, failure: Failure) -> None:
+        audit_done = Future[None]()
         with self._lock:
-            queues = {QueueId(device.handle, name) for name in list(self._used[device.handle])}
-            self._notices |= dict.fromkeys(queues, _Notice(failure, device, is_loss=True))
-            self._begin_audit(audited, queues, failure)
-            device.has_leftovers |= bool(queues)
+            queues = {QueueId(handle, name) for name in list(self._used[handle])}
+            self._pending_failures |= dict.fromkeys(
+                queues, _PendingFailure(failure, handle, is_loss=True)
+            )
+            self._begin_audit(audit_done, queues, failure)
+            if queues:
+                self.failure_logs[handle].require_reset()
 
-        def judge(counts: Counts) -> None:
+        def finish_audit(counts: Counts) -> None:
             with self._lock:
                 self._mark_stale(counts, failure)
-                self._end_audit(audited)
+                self._end_audit(audit_done)
 
-        self._queues.count(queues, judge)
+        self._queues.count_async(queues, finish_audit)
 
     def _note_paused(self, paused: messages.Paused) -> None:
         if run := self._runs.get(paused.run):
             run.is_paused = True
 
-    def _judge_run(self, request: int, run: _Run, cause: Failure, counts: Counts) -> None:
+    def _finish_run_audit(
+        self, request: int, run: _OpenRun, cause: Failure, counts: Counts
+    ) -> None:
+        """Marks the stale queues, cancels the queued runs that use them, and resumes the rest."""
         with self._lock:
-            intact = {queue for part in run.parts for queue in self._intact(part, counts)}
+            intact = {queue for part in run.parts for queue in self._intact_queues(part, counts)}
             self._mark_stale({q: c for q, c in counts.items() if q not in intact}, cause)
-            handles = {part.device.handle for part in run.parts}
+            handles = {part.handle for part in run.parts}
             for later, queued in self._runs.items():
-                shares_device = any(part.device.handle in handles for part in queued.parts)
+                shares_device = any(part.handle in handles for part in queued.parts)
                 is_behind = shares_device and (run.is_paused or later > request)
                 if is_behind and (refusal := self._refusal(self._queues_of(queued.parts))):
                     self._session.link.send(messages.Cancel(later, refusal))
             self._session.link.send(messages.Resume(request))
-            self._end_audit(run.audited)
+            self._end_audit(run.audit_done)
 
-    def _intact(self, part: Part, counts: Counts) -> set[QueueId]:
-        """If a program ended at a value of another shape, the queues where replicas are in step.
+    def _intact_queues(self, part: ProgramQueues, counts: Counts) -> set[QueueId]:
+        """The queues whose values are still good, although the program failed.
 
-        That value is documented to stay, for a program that takes it.
+        A value of the wrong shape is documented to stay, for a program that takes it. So if that
+        ended the program, the queues in which all replicas got equally far are not stale.
         """
-        handle, met_other_shape, in_step = part.device.handle, False, set()
+        handle, met_other_shape, in_step = part.handle, False, set()
         for use in part.uses:
             queues = self._ends.queues(handle, [use]) & counts.keys()
             fronts = (count.front for queue in queues for count in counts[queue] if count.front)
             met_other_shape |= use.reads and any(front not in use.shapes for front in fronts)
-            if len(_progress(QueueId(handle, use.name), use, queues, counts)) <= 1:
+            if len(_values_moved(QueueId(handle, use.name), use, queues, counts)) <= 1:
                 in_step |= queues
         return in_step if met_other_shape else set()
 
     def _mark_stale(self, counts: Counts, cause: Failure) -> None:
         for queue, by_replica in counts.items():
             if held := describe_held(by_replica):
-                self._stale.setdefault(queue, _staleness(queue, held, cause))
+                self._stale.setdefault(queue, _stale_error(queue, held, cause))
 
     def _recount(self, queues: set[QueueId]) -> Failure | None:
         """Clears the stale queues that have been emptied, and gives the refusal for any other."""
         with self._lock:
             stale = queues & self._stale.keys()
-        counts = self._queues.counted(stale)
+        counts = self._queues.count(stale)
         with self._lock:
             for queue, by_replica in counts.items():
                 if not describe_held(by_replica):
@@ -234,30 +251,34 @@ class StaleQueues:
     def _refusal(self, queues: set[QueueId]) -> Failure | None:
         return next((refusal for queue, refusal in self._stale.items() if queue in queues), None)
 
-    def _raise_notice(self, queues: set[QueueId], *, only_losses: bool) -> None:
+    def _raise_pending_failure(self, queues: set[QueueId], *, only_losses: bool) -> None:
         with self._lock:
-            notices = {q: self._notices.pop(q) for q in queues & self._notices.keys()}
-        for queue, (failure, device, is_loss) in notices.items():
-            if not device.failure_was_raised and (is_loss or not only_losses):
-                device.failure_was_raised = True
+            pending = {
+                q: self._pending_failures.pop(q) for q in queues & self._pending_failures.keys()
+            }
+        for queue, (failure, handle, is_loss) in pending.items():
+            if (is_loss or not only_losses) and self.failure_logs[handle].mark_raised():
                 if is_loss:
                     raise ReplicaLostError(f"{failure.text}; what it held of {queue} went with it")
                 raise failure.error()
 
-    def _take_end(self, handle: int, use: QueueUse) -> None:
-        """The coordinator refuses a run while an unfinished one holds the end."""
+    def _take_channel_end(self, handle: int, use: QueueUse) -> None:
+        """Gives a handle one end of a channel, unless that would strand values on another.
+
+        An end that an unfinished run holds is not checked here: the coordinator refuses that.
+        """
         with self._lock:
             earlier = {QueueId(h, use.name) for h in self._ends.predecessors(handle, use)}
             for run in self._runs.values() if earlier else ():
                 earlier -= {
-                    QueueId(part.device.handle, other.name)
+                    QueueId(part.handle, other.name)
                     for part in run.parts
                     for other in part.uses
                     if (other.name, other.reads) == (use.name, use.reads)
                 }
             fetchers = self._ends.fetchers(use) if earlier and not use.reads else ()
         holders = earlier | {QueueId(fetcher, use.name) for fetcher in fetchers}
-        for queue, by_replica in self._queues.counted(holders).items():
+        for queue, by_replica in self._queues.count(holders).items():
             if held := describe_held(by_replica):
                 raise FailedPreconditionError(
                     f"{queue} holds {held} that would never be read if device handle {handle} "
@@ -272,9 +293,9 @@ class StaleQueues:
     def _in_use(self, queues: set[QueueId]) -> bool:
         return any(queues & self._queues_of(run.parts) for run in self._runs.values())
 
-    def _queues_of(self, parts: Iterable[Part]) -> set[QueueId]:
+    def _queues_of(self, parts: Iterable[ProgramQueues]) -> set[QueueId]:
         with self._lock:
-            return {q for device, uses in parts for q in self._ends.queues(device.handle, uses)}
+            return {q for handle, uses in parts for q in self._ends.queues(handle, uses)}
 
     def _await_audits(self, queues: set[QueueId]) -> None:
         with self._lock:
@@ -284,25 +305,25 @@ class StaleQueues:
 
     def _begin_audit(self, audit: Future[None], queues: set[QueueId], cause: Failure) -> None:
         self._audits[audit] = queues
-        for feed in list(self._feeds):
-            if feed.queue in queues:
-                feed.overtaken_by = cause
+        for write in list(self._writes):
+            if write.queue in queues:
+                write.overtaken_by = cause
 
     def _end_audit(self, audit: Future[None]) -> None:
         self._audits.pop(audit, None)
         audit.set_result(None)
 
 
-def _fed_by_host(parts: Iterable[Part]) -> set[QueueId]:
+def _fed_by_host(parts: Iterable[ProgramQueues]) -> set[QueueId]:
     return {
-        QueueId(device.handle, use.name)
-        for device, uses in parts
+        QueueId(handle, use.name)
+        for handle, uses in parts
         for use in uses
         if use.reads and use.with_host
     }
 
 
-def _staleness(queue: QueueId, held: str, cause: Failure) -> Failure:
+def _stale_error(queue: QueueId, held: str, cause: Failure) -> Failure:
     error = FailedPreconditionError(
         f"{queue} still holds {held} from before a failure, and a new run would mix them up with "
         "its own. Call reset_device(), after reading any outputs that you want. The failure was: "
@@ -311,8 +332,8 @@ def _staleness(queue: QueueId, held: str, cause: Failure) -> Failure:
     return Failure.of(error)
 
 
-def _progress(own: QueueId, use: QueueUse, queues: set[QueueId], counts: Counts) -> set[int]:
-    """How many values the replicas have written, or read of those that they were given."""
+def _values_moved(own: QueueId, use: QueueUse, queues: set[QueueId], counts: Counts) -> set[int]:
+    """The distinct numbers of values that replicas have written, or read of those given them."""
     if not use.reads:
         return {count.held + count.taken for count in counts[own]}
     sources = queues - {own} or queues

@@ -1,4 +1,4 @@
-"""The rings in which a traced program's replicas note their steps, as the client reads them."""
+"""Reads the ring buffers in which the replicas of a traced program record their steps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ HEAD_BYTES, _EVENT_BYTES = ctypes.sizeof(EventRing), 16
 
 
 class EventBatch(NamedTuple):
-    """What is new in a ring. Times are nanoseconds, on the clock of its host."""
+    """The events read from a ring at once. Times are nanoseconds, on the clock of its host."""
 
     steps: Array
     starts: Array
@@ -34,7 +34,7 @@ def parts_of(ring: Array) -> tuple[EventRing, Array]:
 
 
 class EventReader:
-    """One replica's. `capacity` is a power of two."""
+    """Sets up one replica's ring, and reads it. `capacity`, in events, is a power of two."""
 
     def __init__(self, heap: HeapAccess, offset: int, capacity: int) -> None:
         self._heap, self._offset, self._capacity = heap, offset, capacity
@@ -43,7 +43,7 @@ class EventReader:
             head[:] = np.frombuffer(bytes(EventRing(mask=capacity - 1)), np.uint8)
 
     def read(self) -> EventBatch | None:
-        """A run may be under way. The step that it is in is then given again next time."""
+        """The new events. If a run is under way, its current step is given again next time."""
         count = self._head().count
         first = max(self._taken, count - self._capacity)
         if count <= first:
@@ -63,9 +63,7 @@ class EventReader:
 
     def _rows(self, first: int, end: int) -> Array:
         start = first % self._capacity
-        before_the_turn = min(end - first, self._capacity - start)
-        stretches = (start, before_the_turn), (0, end - first - before_the_turn)
-        read = [
-            self._heap.read(self._offset + ring_bytes(at), _EVENT_BYTES * n) for at, n in stretches
-        ]
+        before_wrap = min(end - first, self._capacity - start)
+        spans = (start, before_wrap), (0, end - first - before_wrap)
+        read = [self._heap.read(self._offset + ring_bytes(at), _EVENT_BYTES * n) for at, n in spans]
         return np.concatenate(read).view(np.int64).reshape(-1, 2)

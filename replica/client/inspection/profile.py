@@ -1,4 +1,4 @@
-"""What a run took, in all and kernel by kernel."""
+"""The public records of the time that a run took, and of the work in a computation."""
 
 from __future__ import annotations
 
@@ -7,22 +7,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepProfile:
-    """A kernel, feed or collective. Its figures are those of the replica where it took longest."""
+    """The time spent in one kernel, feed or collective, on the replica where it took longest.
+
+    Attributes:
+        name: The name of the kernel, feed or collective.
+        instructions: The HLO instructions that it carries out.
+        sources: The lines that those came from, such as "train.py:12".
+        cycles: Ticks of the CPU's time-stamp counter, over all its calls.
+        calls: How often it ran.
+    """
 
     name: str
     instructions: tuple[str, ...]
-    sources: tuple[str, ...]  # "train.py:12"
+    sources: tuple[str, ...]
     cycles: int
     calls: int
 
 
 @dataclass(frozen=True)
 class ExecutionProfile:
-    """The slowest replica's time inside the program. Printing it gives a table.
+    """The time that a run took on its slowest replica. Printing it gives a table.
 
     Attributes:
-        cycles: Ticks of the CPU's time-stamp counter.
-        steps: Filled in for an executable compiled with `CompileOptions(profile=True)`.
+        nanoseconds: The time inside the compiled program.
+        cycles: The same in ticks of the CPU's time-stamp counter.
+        steps: The time of each kernel, if it was compiled with `CompileOptions(profile=True)`.
     """
 
     nanoseconds: int
@@ -43,7 +52,12 @@ class ExecutionProfile:
 
 @dataclass(frozen=True)
 class ComputationStats:
-    """The work in a computation as it was given. A loop's body counts once."""
+    """The work in a computation as it was given. A loop's body counts once.
+
+    Attributes:
+        flop_count: Its floating-point operations, counted as XLA does.
+        transcendental_count: Its evaluations of functions such as `exp`, which count apart.
+    """
 
     flop_count: int
     transcendental_count: int
@@ -52,7 +66,7 @@ class ComputationStats:
 def execution_statistics(
     stats: ComputationStats, profile: ExecutionProfile | None, has_loops: bool
 ) -> str:
-    """In XLA's words. The counts leave out a loop's trips, and so give no rate for it."""
+    """One line in XLA's format. The counts leave out a loop's trips, so a loop gives no rate."""
     if profile is None or profile.nanoseconds <= 0:
         return "[Execution Statistics] not available."
     gigaflops = (stats.flop_count + stats.transcendental_count) / profile.nanoseconds

@@ -26,7 +26,6 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
-from replica.client.running.executable import Executable
 from replica.protocol.messages import RunTiming
 from replica.protocol.packing import arrays_of
 
@@ -36,12 +35,14 @@ VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class ReplicaRecord:
-    """What went into one replica, and what came out.
+    """The inputs and the result of one replica in a `Snapshot`.
 
     Attributes:
-        infeed: The values that the run consumed, in order.
-        received: Likewise, each with the number of its channel.
-        returned: The arrays that each call back into Python gave, with the callback's index.
+        arguments: A value for each parameter.
+        infeed: The values that the run took from its infeed, in order.
+        received: The values that it took from channels, in order, each after its channel's number.
+        returned: The arrays that each Python callback returned, after the callback's index.
+        result: Its result, or `()` if it did not keep one.
     """
 
     arguments: tuple[HostValue, ...]
@@ -60,12 +61,14 @@ class ReplicaRecord:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """One execution. `Client.replay` runs it again, as does `replica replay` once it is saved.
+    """A recording of one run, which `Client.replay` and `replica replay` can run again.
 
     Attributes:
-        computation: As it was given.
-        records: By replica.
+        computation: The computation as it was given.
+        records: The inputs and the result of each replica.
+        seed: The seed of its `rng` instructions.
         target: The CPU level that it ran on.
+        flush_subnormals: Whether it was compiled with that option.
     """
 
     computation: Computation
@@ -79,22 +82,22 @@ class Snapshot:
 
     @property
     def replicas(self) -> int:
-        """How many ran."""
+        """The number of replicas that ran."""
         return len(self.records)
 
     @property
     def arguments(self) -> tuple[HostValue, ...]:
-        """Those of replica 0."""
+        """The arguments of replica 0."""
         return self.records[0].arguments
 
     @property
     def result(self) -> HostValue:
-        """That of the first replica that kept one."""
+        """The result of the first replica that kept one."""
         results = (record.result for record in self.records)
         return next((r for r in results if not (isinstance(r, tuple) and not r)), ())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the file only once the new one is whole."""
+        """Writes the snapshot to a file. An existing file is replaced only by a complete one."""
         partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
         try:
             with zipfile.ZipFile(partial, "w") as archive:
@@ -109,18 +112,18 @@ class Snapshot:
     def _write(self, archive: zipfile.ZipFile) -> None:
         numbers = itertools.count()
 
-        def stored(value: HostValue) -> list[Any]:
+        def store(value: HostValue) -> list[Any]:
             for leaf in flatten(value):
                 archive.writestr(f"arrays/{next(numbers)}", leaf.tobytes())
             return shape_of(value).to_plain()
 
         replicas = [
             {
-                "arguments": [stored(value) for value in record.arguments],
-                "infeed": [stored(value) for value in record.infeed],
-                "received": [[channel, stored(value)] for channel, value in record.received],
-                "returned": [[index, stored(arrays)] for index, arrays in record.returned],
-                "result": stored(record.result),
+                "arguments": [store(value) for value in record.arguments],
+                "infeed": [store(value) for value in record.infeed],
+                "received": [[channel, store(value)] for channel, value in record.received],
+                "returned": [[index, store(arrays)] for index, arrays in record.returned],
+                "result": store(record.result),
             }
             for record in self.records
         ]
@@ -131,7 +134,7 @@ class Snapshot:
 
 
 def difference(replayed: HostValue, recorded: HostValue) -> str | None:
-    """The first element whose bits differ, if any."""
+    """Describes the first element whose bits differ, if there is one."""
     for number, (got, want) in enumerate(zip(flatten(replayed), flatten(recorded))):
         if got.tobytes() != want.tobytes():
             pairs = enumerate(zip(got.flat, want.flat))
@@ -145,25 +148,12 @@ def difference(replayed: HostValue, recorded: HostValue) -> str | None:
     return None
 
 
-def record(
-    executable: Executable,
-    seed: int,
-    arguments: Sequence[Sequence[HostValue]],
-    results: Sequence[HostValue],
-    timings: Sequence[RunTiming],
-) -> Snapshot:
-    program, flush = executable._program, executable.options.flush_subnormals
-    records = tuple(
-        _replica_record(program, *own) for own in zip(arguments, timings, results, strict=True)
-    )
-    return Snapshot(executable.computation, records, seed, program.target, flush)
-
-
-def _replica_record(
-    program: Program, arguments: Sequence[HostValue], timed: RunTiming, result: HostValue
+def replica_record(
+    program: Program, arguments: Sequence[HostValue], timing: RunTiming, result: HostValue
 ) -> ReplicaRecord:
+    """One replica's record, given its report of the values that its run consumed."""
     infeed, received, returned = [], [], []
-    for consumed in timed.consumed:
+    for consumed in timing.consumed:
         site = program.sites[consumed.site]
         leaves = tuple(leaf.copy() for leaf in arrays_of(consumed.leaves, site.results))
         if site.shape is None:
@@ -177,7 +167,7 @@ def _replica_record(
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
-    """Reads what `Snapshot.save` wrote. It needs no cluster."""
+    """Reads the snapshot that `Snapshot.save` wrote to `path`. It needs no cluster."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"expected the path of a snapshot, got {reprlib.repr(path)}")
     try:
@@ -197,7 +187,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
 
 
 def _read(archive: zipfile.ZipFile) -> Snapshot:
-    from compiler.text.parser import parse_printed  # not paid for by a client's start
+    from compiler.text.parser import parse_printed  # on first use, to keep start-up short
 
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["format"] != FORMAT or not manifest["replicas"]:
@@ -209,18 +199,18 @@ def _read(archive: zipfile.ZipFile) -> Snapshot:
         )
     members: Iterator[bytes] = (archive.read(f"arrays/{number}") for number in itertools.count())
 
-    def loaded(plain: list[Any]) -> HostValue:
+    def load(plain: list[Any]) -> HostValue:
         shape = Shape.from_plain(plain)
         leaves = (np.frombuffer(next(members), s.dtype).reshape(s.dims) for s in shape.leaves())
         return unflatten(shape, [leaf.copy() for leaf in leaves])
 
     records = tuple(
         ReplicaRecord(
-            tuple(map(loaded, replica["arguments"])),
-            tuple(map(loaded, replica["infeed"])),
-            tuple((int(channel), loaded(value)) for channel, value in replica["received"]),
-            tuple((int(index), loaded(arrays)) for index, arrays in replica["returned"]),
-            loaded(replica["result"]),
+            tuple(map(load, replica["arguments"])),
+            tuple(map(load, replica["infeed"])),
+            tuple((int(channel), load(value)) for channel, value in replica["received"]),
+            tuple((int(index), load(arrays)) for index, arrays in replica["returned"]),
+            load(replica["result"]),
         )
         for replica in manifest["replicas"]
     )

@@ -1,6 +1,6 @@
-"""Gathers the events of a client's traced programs, and puts all hosts' on one clock.
+"""`Timeline`: gathers the events of a client's traced programs, and puts them on one clock.
 
-Nothing is done for each run, so one that fails, or is still going, is there like any other.
+Nothing is done per run, so a run that failed, or is still going, appears like any other.
 """
 
 from __future__ import annotations
@@ -12,18 +12,15 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
+from compiler.runtime.program import Program
+from replica.client.devices.logical_device import DeviceEpoch
 from replica.client.inspection.chrome_trace import Track, write_trace
 from replica.client.inspection.event_rings import EventBatch, EventReader, ring_bytes
-
-if TYPE_CHECKING:
-    from replica.client.devices.logical_device import DeviceEpoch
-    from replica.client.running.executable import Executable
-    from replica.protocol.link import Link
+from replica.protocol.link import Link
 
 _log = logging.getLogger("replica.client")
 
@@ -31,28 +28,28 @@ MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
 
 
 class _Recorder:
-    """The rings of one executable on one set of workers."""
+    """The event rings of one program on the workers of one epoch."""
 
-    def __init__(self, executable: Executable, residence: DeviceEpoch, link: Link) -> None:
-        self.program, self.residence, self.opened = executable._program, residence, link.now()
-        self._executable, ordinals = weakref.ref(executable), residence.device.ordinals
+    def __init__(self, owner: object, program: Program, epoch: DeviceEpoch, link: Link) -> None:
+        self.program, self.epoch, self.opened = program, epoch, link.now()
+        self._owner, ordinals = weakref.ref(owner), epoch.device.ordinals
         capacity = 1 << (MAX_EVENTS // len(ordinals)).bit_length() - 1
-        self.block = residence.device.allocate(ring_bytes(capacity))
-        heaps = (link.heap_of(d) or residence.access(r) for r, d in enumerate(ordinals))
+        self.block = epoch.device.allocator.allocate(ring_bytes(capacity))
+        heaps = (link.heap_of(d) or epoch.access(r) for r, d in enumerate(ordinals))
         self._rings = [EventReader(heap, self.block.offset, capacity) for heap in heaps]
 
     @property
     def is_over(self) -> bool:
-        return self._executable() is None or self.residence.failure is not None
+        return self._owner() is None or self.epoch.failure is not None
 
     def read(self) -> dict[int, EventBatch]:
-        """By replica. A distant worker that is lost takes its events with it."""
-        readings = {}
+        """The new events, by replica. A remote worker that is lost takes its events with it."""
+        batches = {}
         for replica, ring in enumerate(self._rings):
             with contextlib.suppress(ReplicaError):
-                if reading := ring.read():
-                    readings[replica] = reading
-        return readings
+                if batch := ring.read():
+                    batches[replica] = batch
+        return batches
 
 
 class Timeline:
@@ -66,11 +63,11 @@ class Timeline:
         self._tracks = deque[list[Track]]()  # by recorder, oldest first
         self._kept = self._dropped = 0
 
-    def follow(self, executable: Executable, residence: DeviceEpoch) -> int:
-        """Gives each of these workers a ring for the executable's runs, at this heap offset."""
+    def add_rings(self, owner: object, program: Program, epoch: DeviceEpoch) -> int:
+        """Gives each worker a ring for as long as `owner` lives, and returns its heap offset."""
         with self._lock:
             self._gather([recorder for recorder in self._recorders if recorder.is_over])
-            self._recorders.append(recorder := _Recorder(executable, residence, self._link))
+            self._recorders.append(recorder := _Recorder(owner, program, epoch, self._link))
             return recorder.block.offset
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -81,7 +78,7 @@ class Timeline:
             if not self._tracks:
                 raise FailedPreconditionError(
                     "no traced program has run since the last timeline was written; compile with "
-                    "CompileOptions(trace=True), or give run_steps those options. A distant "
+                    "CompileOptions(trace=True), or give run_steps those options. A remote "
                     "cluster's timeline must be written before it is closed"
                 )
             try:
@@ -98,20 +95,20 @@ class Timeline:
         for recorder in recorders:
             if recorder.is_over:
                 self._recorders.remove(recorder)
-            if readings := recorder.read():
-                self._tracks.append(tracks := self._as_tracks(recorder, readings))
+            if batches := recorder.read():
+                self._tracks.append(tracks := self._as_tracks(recorder, batches))
                 self._kept += sum(len(track.steps) for track in tracks)
-                self._dropped += sum(reading.overwritten for reading in readings.values())
+                self._dropped += sum(batch.overwritten for batch in batches.values())
         while self._kept > MAX_EVENTS:
             oldest = sum(len(track.steps) for track in self._tracks.popleft())
             self._kept, self._dropped = self._kept - oldest, self._dropped + oldest
 
-    def _as_tracks(self, recorder: _Recorder, readings: dict[int, EventBatch]) -> list[Track]:
-        """A step that never ended lasts until now, or until a lost worker's peers stopped."""
-        device = recorder.residence.device
-        hosts = {replica: recorder.residence.workers[replica].host for replica in readings}
-        self._align({hosts[r]: readings[r].opened for r in readings}, _nanoseconds(recorder.opened))
-        starts = {r: readings[r].starts + self._offsets[hosts[r]] - self._origin for r in readings}
+    def _as_tracks(self, recorder: _Recorder, batches: dict[int, EventBatch]) -> list[Track]:
+        """One track per replica. An unfinished step lasts until now, or until the last event."""
+        device = recorder.epoch.device
+        hosts = {replica: recorder.epoch.workers[replica].host for replica in batches}
+        self._align({hosts[r]: batches[r].opened for r in batches}, _nanoseconds(recorder.opened))
+        starts = {r: batches[r].starts + self._offsets[hosts[r]] - self._origin for r in batches}
         end = max(int(own[-1]) for own in starts.values())
         if not recorder.is_over:
             end = max(end, _nanoseconds(self._link.now()) - self._origin)
@@ -122,14 +119,14 @@ class Timeline:
                 device.ordinals[replica],
                 hosts[replica],
                 f"replica {replica}{handle}",
-                reading.steps,
+                batch.steps,
                 np.append(starts[replica], end),
             )
-            for replica, reading in readings.items()
+            for replica, batch in batches.items()
         ]
 
     def _align(self, opened: dict[str, int], asked: int) -> None:
-        """A distant host is taken to have begun its first traced run when its peers did."""
+        """Sets new hosts' clock offsets, assuming that all began their first traced run at once."""
         is_shared = self._link.shares_memory or self._link.is_simulated
         known = (time + self._offsets[h] for h, time in opened.items() if h in self._offsets)
         began = next(known, asked)

@@ -1,1 +1,1 @@
-"""Compiled programs, and the launch of their runs."""
+"""Compiled programs, the launch of their runs, and the host's end of their queues."""

@@ -1,7 +1,9 @@
-"""Checks what a user passes to a run, and puts it on the device in the layout that is wanted."""
+"""Checks what a user passes to the client, and puts a run's arguments on its device."""
 
 from __future__ import annotations
 
+import math
+import numbers
 import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,22 +14,37 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import HostValue, shape_of
-from replica.client.buffers.global_data import GlobalData
+from replica.client.buffers.global_data import (
+    GlobalData,
+    check_live,
+    download,
+    fits,
+    layout_of,
+    upload,
+)
 from replica.client.buffers.host_values import exact_host_value
-from replica.client.buffers.transfers import download, upload
-from replica.client.devices.logical_device import DeviceEpoch
-from replica.client.running.executable import Executable
+from replica.client.running.executable import Executable, LaunchSignature
 from replica.client.session import Session
 
 T = TypeVar("T")
 
 
 def expect(kind: type[T], what: str, value: object) -> T:
+    """Returns `value`, or raises an error about `what` unless it is a `kind`."""
     if not isinstance(value, kind):
         raise InvalidArgumentError(
             f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
         )
     return value
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    """Returns seconds, or None for no limit."""
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
+    return float(timeout)
 
 
 def computation_of(program: object) -> Computation:
@@ -42,18 +59,19 @@ def computation_of(program: object) -> Computation:
 
 
 def own_data(session: Session, data: object) -> GlobalData:
+    """Returns `data`, or raises unless it is a handle of this open client."""
     session.check_open()
     if not isinstance(data, GlobalData):
         raise InvalidArgumentError(f"expected a GlobalData, got {reprlib.repr(data)}")
-    if data._form.residence.device.session is not session:
+    if layout_of(data).epoch.device.session is not session:
         raise InvalidArgumentError(f"data handle {data.number} belongs to another client")
     return data
 
 
-def checked_arguments(
+def check_arguments(
     session: Session, computation: Computation, arguments: Sequence[Any]
 ) -> list[GlobalData | HostValue]:
-    """Live handles and host values, which fit the parameters in all but layout."""
+    """Returns live handles and host values that fit the parameters in all but layout."""
     if not isinstance(arguments, list | tuple):
         raise InvalidArgumentError(
             f"arguments must be a list or tuple with one entry per parameter, "
@@ -65,14 +83,16 @@ def checked_arguments(
             f"expected {len(computation.parameters)}, got {len(arguments)}"
         )
     pairs = enumerate(zip(computation.parameters, arguments))
-    return [_checked(session, number, *pair) for number, pair in pairs]
+    return [_check_argument(session, number, *pair) for number, pair in pairs]
 
 
-def _checked(session: Session, number: int, parameter: Instruction, argument: Any) -> Any:
+def _check_argument(
+    session: Session, number: int, parameter: Instruction, argument: object
+) -> GlobalData | HostValue:
     expected = parameter.shape
     if isinstance(argument, GlobalData):
-        own_data(session, argument)._live_block()
-        shapes = argument._form.shapes
+        check_live(own_data(session, argument))
+        shapes = layout_of(argument).shapes
     elif _is_array_of(argument, expected):
         return argument
     else:
@@ -116,21 +136,20 @@ def argument_shape(argument: GlobalData | HostValue) -> Shape:
     return argument.shape if isinstance(argument, GlobalData) else shape_of(argument)
 
 
-def placed_arguments(
-    residence: DeviceEpoch, executable: Executable, arguments: Sequence[GlobalData | HostValue]
+def place_arguments(
+    signature: LaunchSignature, arguments: Sequence[GlobalData | HostValue]
 ) -> list[GlobalData]:
-    """Handles that the executable can take as they are, given checked arguments."""
-    placed, replicas = [], range(len(residence.workers))
-    forms = executable._signature(residence).parameters
-    for number, (argument, form) in enumerate(zip(arguments, forms)):
+    """Returns handles that a launch can take as they are, given checked arguments."""
+    placed, epoch = [], signature.epoch
+    for number, (argument, layout) in enumerate(zip(arguments, signature.parameters)):
         if not isinstance(argument, GlobalData):
-            argument = upload(residence, [argument for _ in replicas], form)
-        elif (home := argument._form.residence.device) is not residence.device:
+            argument = upload(epoch, [argument for _ in epoch.replicas], layout)
+        elif (home := layout_of(argument).epoch.device) is not epoch.device:
             raise InvalidArgumentError(
                 f"argument {number} is on device handle {home.handle}, but the run is on device "
-                f"handle {residence.device.handle}; transfer it there first"
+                f"handle {epoch.device.handle}; transfer it there first"
             )
-        elif argument._key != form.key:  # it has another layout
-            argument = upload(residence, [download(argument, r) for r in replicas], form)
+        elif not fits(argument, layout):
+            argument = upload(epoch, [download(argument, r) for r in epoch.replicas], layout)
         placed.append(argument)
     return placed

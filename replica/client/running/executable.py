@@ -9,9 +9,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from compiler.errors import (
+    FailedPreconditionError,
     InvalidArgumentError,
     ReplicaError,
     ResourceExhaustedError,
@@ -24,11 +25,11 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.cache import Cache
 from compiler.runtime.host_calls import find_callback, run_callback
 from compiler.runtime.program import Program
-from replica.client.buffers.global_data import ValueLayout, form_of
 from replica.client.buffers.host_values import exact_host_value
-from replica.client.devices.logical_device import DeviceEpoch
-from replica.client.devices.queue_uses import queue_uses
-from replica.client.session import Session
+from replica.client.devices.cluster import Cluster
+from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice, ValueLayout
+from replica.client.devices.queues import queue_uses
+from replica.client.inspection.timeline import Timeline
 from replica.protocol import messages, packing
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure
@@ -40,19 +41,27 @@ _log = logging.getLogger("replica.client")
 MAX_EXECUTABLES = 1 << 16  # alive at once
 
 
-class Signature(NamedTuple):
-    """What an executable takes and gives on one set of workers."""
+class LaunchSignature(NamedTuple):
+    """The layouts in which a program takes its arguments and gives its result, in one epoch."""
 
-    residence: DeviceEpoch
+    epoch: DeviceEpoch
     parameters: list[ValueLayout]
-    keys: list[str]
+    keys: list[str]  # of the parameters
     result: ValueLayout
-    events: int  # the heap offset of its ring, or -1 if it is not traced
+    events: int  # the heap offset of its event ring, or -1 if it is not traced
 
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """The bytes that a run takes on each replica. `scratch` is for each of its threads."""
+    """The bytes of memory that a run takes on each replica.
+
+    Attributes:
+        arguments: For all its arguments.
+        result: For its result.
+        temporaries: For intermediate values, at their peak.
+        scratch: For the working space of each of the replica's threads.
+        constants: For the arrays that are part of the program.
+    """
 
     arguments: int
     result: int
@@ -75,92 +84,109 @@ class Executable:
     """A computation compiled for all replicas of one client. Dropping it unloads it.
 
     Attributes:
-        computation: As it was given.
-        options: Those that it was compiled with.
+        computation: The computation as it was given, before any optimization.
+        options: The options that it was compiled with.
+    """
+
+    def __init__(self, loaded: LoadedProgram) -> None:
+        self._loaded, self.computation, self.options = loaded, loaded.computation, loaded.options
+
+    @property
+    def program_shape(self) -> ProgramShape:
+        """The shapes of its parameters and result, with the layouts in which it uses them."""
+        return self._loaded.shape
+
+    @property
+    def memory(self) -> MemoryNeeds:
+        """The memory that a run takes on each replica, all of which is planned when compiling."""
+        return _memory_needs(self._loaded.code)
+
+    def __repr__(self) -> str:
+        return repr(self._loaded)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
+
+
+def loaded_program(executable: Executable) -> LoadedProgram:
+    """The inner object of an executable."""
+    return executable._loaded
+
+
+class LoadedProgram:
+    """Compiled code that every worker holds in `slot`, for as long as something refers to this.
+
+    Attributes:
+        default_handle: The number of the device handle that it runs on when given none.
     """
 
     def __init__(
         self,
-        session: Session,
+        loader: Loader,
         slot: int,
         computation: Computation,
-        program: Program,
+        code: Program,
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
     ) -> None:
-        self.computation, self._program, self.options = computation, program, options
-        self._session, self._slot, self._callbacks = session, slot, tuple(callbacks)
-        self._signatures: dict[int, Signature] = {}  # by device handle
-        self._queues = queue_uses(program)
-        self._relaid: dict[Shape, Executable] = {}  # by result layout
-        self._handle = (options.device_ordinal or 0) // program.replicas
+        self.loader, self.slot, self.computation, self.code = loader, slot, computation, code
+        self.options, self.callbacks = options, tuple(callbacks)
+        self.shape = ProgramShape(code.parameters, code.result)
+        self.queue_uses = queue_uses(code)
+        self.default_handle = (options.device_ordinal or 0) // code.replicas
         # Only the coordinator can route channels, and only it brings back a recording.
-        linked = _channels(program, Entry.SEND) or _channels(program, Entry.RECEIVE)
-        self._is_direct = not (linked or options.profile or options.snapshot)
-
-    @property
-    def program_shape(self) -> ProgramShape:
-        """With the layouts in which it takes its arguments and gives its result."""
-        return ProgramShape(self._program.parameters, self._program.result)
-
-    @property
-    def memory(self) -> MemoryNeeds:
-        """What a run takes on each replica, which is all planned when compiling."""
-        return _memory_needs(self._program)
+        has_channels = _channels(code, Entry.SEND) or _channels(code, Entry.RECEIVE)
+        self.can_run_direct = not (has_channels or options.profile or options.snapshot)
+        self._signatures: dict[LogicalDevice, LaunchSignature] = {}
+        self._by_result_layout: dict[Shape, LoadedProgram] = {}
 
     def __repr__(self) -> str:
-        return f"<Executable {self.computation.name}: {self.program_shape}>"
+        return f"<Executable {self.computation.name}: {self.shape}>"
 
-    def __reduce__(self) -> Any:
-        raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
-
-    def _signature(self, residence: DeviceEpoch) -> Signature:
-        signature = self._signatures.get(residence.device.handle)
-        if signature is None or signature.residence is not residence:
-            shapes = (*self._program.parameters, self._program.result)
-            *forms, result = (form_of(residence, (s,) * self._program.replicas) for s in shapes)
-            events = self._session.timeline.follow(self, residence) if self.options.trace else -1
-            signature = Signature(residence, forms, [form.key for form in forms], result, events)
-            self._signatures[residence.device.handle] = signature
+    def signature(self, epoch: DeviceEpoch) -> LaunchSignature:
+        signature = self._signatures.get(epoch.device)
+        if signature is None or signature.epoch is not epoch:
+            shapes = (*self.code.parameters, self.code.result)
+            *parameters, result = (epoch.layout((shape,) * self.code.replicas) for shape in shapes)
+            timeline, keys = self.loader.timeline, [layout.key for layout in parameters]
+            events = timeline.add_rings(self, self.code, epoch) if self.options.trace else -1
+            signature = LaunchSignature(epoch, parameters, keys, result, events)
+            self._signatures[epoch.device] = signature
         return signature
 
-
-def program_of(executable: Executable) -> Program:
-    """The compiled code of an executable, with its tables."""
-    return executable._program
-
-
-def callbacks_of(executable: Executable) -> tuple[HostFunction, ...]:
-    return executable._callbacks
-
-
-def default_handle(executable: Executable) -> int:
-    """The number of the device handle that it runs on when given none."""
-    return executable._handle
+    def with_result_layout(self, layout: Shape) -> LoadedProgram:
+        """The same computation, compiled once more for each other layout of its result."""
+        layout = packing.laid_out(self.code.result, layout)
+        if layout == self.code.result:
+            return self
+        if layout not in self._by_result_layout:
+            options = replace(self.options, result_layout=layout)
+            self._by_result_layout[layout] = self.loader.compile(
+                self.computation, self.code.parameters, options, self.callbacks
+            )
+        return self._by_result_layout[layout]
 
 
 class Loader:
-    """Compiles for one cluster, and answers its programs' calls to the client's functions."""
+    """Compiles and loads programs for one cluster, and serves their calls to Python functions."""
 
-    def __init__(
-        self, session: Session, replicas: int, target: Target, threads: int, capacity: int
-    ) -> None:
-        self._session, self._replicas, self._target = session, replicas, target
-        self._threads, self._capacity = threads, capacity
+    def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
+        self._cluster, self._session, self.timeline = cluster, cluster.session, timeline
         self._cache = Cache.default()
-        self._loaded = weakref.WeakValueDictionary[int, Executable]()
+        self._loaded = weakref.WeakValueDictionary[int, LoadedProgram]()
         self._new_slots, self._free_slots = itertools.count(), deque[int]()
-        session.listeners[messages.Callback] = self._on_callback
+        self._thread = threading.local()
+        self._session.listeners[messages.Callback] = self._on_callback
 
     def compile(
         self,
         computation: Computation,
         argument_shapes: Sequence[Shape] | None,
         options: CompileOptions,
-        callbacks: Sequence[HostFunction],
-    ) -> Executable:
-        program = self.generate(computation, argument_shapes, options, self._target)
-        return self.load(computation, program, options, callbacks)
+        callbacks: Sequence[HostFunction] = (),
+    ) -> LoadedProgram:
+        code = self.generate(computation, argument_shapes, options, self._cluster.target)
+        return self.load(computation, code, options, callbacks)
 
     def generate(
         self,
@@ -169,11 +195,11 @@ class Loader:
         options: CompileOptions,
         target: Target,
     ) -> Program:
-        from compiler.pipeline import compile_program  # not paid for by a client's start
+        from compiler.pipeline import compile_program  # on first use, to keep start-up short
 
         return compile_program(
             computation,
-            replicas=self._replicas,
+            replicas=self._cluster.replicas,
             options=replace(options, profile=True) if self._session.link.is_simulated else options,
             argument_shapes=argument_shapes,
             target=target,
@@ -183,35 +209,35 @@ class Loader:
     def load(
         self,
         computation: Computation,
-        program: Program,
+        code: Program,
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
-    ) -> Executable:
-        self._check_memory(program)
-        for site in program.sites:
+    ) -> LoadedProgram:
+        self._check_memory(code)
+        for site in code.sites:
             if site.callback is not None:
                 find_callback(site, callbacks)
         slot = self._take_slot()
-        executable = Executable(self._session, slot, computation, program, options, callbacks)
-        self._loaded[slot] = executable
-        weakref.finalize(executable, _unload, self._session.link, slot, self._free_slots)
-        _log.debug("compiled %s; loading %d bytes of code", executable, len(program.object_code))
-        channels = _channels(program, Entry.SEND), _channels(program, Entry.RECEIVE)
-        self._session.call(messages.Load, slot, program.to_bytes(), *channels, options.snapshot)
-        return executable
+        self._loaded[slot] = loaded = LoadedProgram(
+            self, slot, computation, code, options, callbacks
+        )
+        weakref.finalize(loaded, _unload, self._session.link, slot, self._free_slots)
+        _log.debug("compiled %s; loading %d bytes of code", loaded, len(code.object_code))
+        channels = _channels(code, Entry.SEND), _channels(code, Entry.RECEIVE)
+        self._session.call(messages.Load, slot, code.to_bytes(), *channels, options.snapshot)
+        return loaded
 
-    def with_result_layout(self, executable: Executable, layout: Shape) -> Executable:
-        layout = packing.laid_out(executable._program.result, layout)
-        if layout == executable._program.result:
-            return executable
-        if layout not in executable._relaid:
-            executable._relaid[layout] = self.compile(
-                executable.computation,
-                executable._program.parameters,
-                replace(executable.options, result_layout=layout),
-                executable._callbacks,
+    @property
+    def calling_device(self) -> int | None:
+        """The ordinal of the device whose callback this thread is running, if it is in one."""
+        return getattr(self._thread, "calling_device", None)
+
+    def refuse_reentry(self, device: LogicalDevice) -> None:
+        if (ordinal := self.calling_device) is not None and ordinal in device.ordinals:
+            raise FailedPreconditionError(
+                f"a callback cannot start a run on device handle {device.handle}, "
+                "whose program is waiting for that callback"
             )
-        return executable._relaid[layout]
 
     def _take_slot(self) -> int:
         try:
@@ -225,34 +251,34 @@ class Loader:
 
     def _check_memory(self, program: Program) -> None:
         needs = asdict(_memory_needs(program))
-        needs["scratch"] *= self._threads
-        if sum(needs.values()) > self._capacity:
+        needs["scratch"] *= self._cluster.threads
+        if sum(needs.values()) > self._cluster.capacity:
             parts = ", ".join(f"{size:,} for its {part}" for part, size in needs.items() if size)
             raise ResourceExhaustedError(
                 f"{program.name} needs {sum(needs.values()):,} bytes of memory on each replica "
-                f"({parts}), but each has {self._capacity:,}"
+                f"({parts}), but each has {self._cluster.capacity:,}"
             )
 
     def _on_callback(self, call: messages.Callback) -> None:
         # Looked up now: once its run is stopped, the slot may be given to another program.
-        if executable := self._loaded.get(call.slot):
+        if program := self._loaded.get(call.slot):
             link = self._session.link
-            self._session.callbacks.submit(lambda: link.send(self._call_back(executable, call)))
+            self._session.callbacks.submit(lambda: link.send(self._call_back(program, call)))
 
     def _call_back(
-        self, executable: Executable, call: messages.Callback
+        self, program: LoadedProgram, call: messages.Callback
     ) -> messages.CallbackResult:
-        self._session.called_back = (threading.get_ident(), call.device)
+        self._thread.calling_device = call.device
         try:
-            site = executable._program.sites[call.site]
+            site = program.code.sites[call.site]
             operands = packing.arrays_of(call.operands, site.operands)
-            results = run_callback(site, operands, executable._callbacks, exact_host_value)
+            results = run_callback(site, operands, program.callbacks, exact_host_value)
         except BaseException as error:
             _log.debug("a callback raised", exc_info=True)
             failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
             return messages.CallbackResult(call.device, call.number, failure=Failure.of(failure))
         finally:
-            self._session.called_back = None
+            self._thread.calling_device = None
         return messages.CallbackResult(call.device, call.number, results)
 
 
@@ -262,4 +288,5 @@ def _unload(link: Link, slot: int, free_slots: deque[int]) -> None:
 
 
 def _channels(program: Program, entry: Entry) -> tuple[int, ...]:
+    """The channels between devices that a program sends on, or receives from."""
     return tuple({s.channel: 0 for s in program.sites if s.entry is entry and not s.with_host})

@@ -1,193 +1,264 @@
-"""Starts runs: straight through shared memory when it can, and else through the coordinator."""
+"""Starts runs, and turns the coordinator's answers into results.
+
+A run starts in one of two ways. `Executor.run_direct` posts it to idle workers through shared
+memory. `Executor.submit` has the coordinator queue it. A direct run that fails, or lasts longer
+than `DIRECT_SECONDS`, is promoted: it is submitted as already started. So every timeout, cancel,
+deadlock and failure is handled in one place, the coordinator.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
-from typing import Any, TypeVar
+from concurrent.futures import Future, InvalidStateError
+from typing import Generic, TypeVar
 
-from compiler.errors import ReplicaError
-from replica.client.buffers.global_data import GlobalData
-from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice
-from replica.client.devices.stale_queues import Part
-from replica.client.running.executable import Executable
-from replica.client.running.future import RunFuture
-from replica.client.running.pending_launch import results_of
+from compiler.errors import DeadlockError, ReplicaError
+from replica.client.buffers.global_data import GlobalData, donate, pack_arguments
+from replica.client.devices import deadlocks
+from replica.client.devices.logical_device import LogicalDevice, ValueLayout
+from replica.client.devices.stale_queues import ProgramQueues
+from replica.client.running.executable import LoadedProgram
+from replica.client.running.pending_launch import PendingLaunch, collect_results
 from replica.client.running.preparation import PreparedLaunch
 from replica.client.session import Results, Session
 from replica.protocol import messages
-from replica.protocol.messages import Failure, Launch
+from replica.protocol.messages import Failure
 
 T = TypeVar("T")
 
 _log = logging.getLogger("replica.client")
 
-# A direct run that lasts longer is handed to the coordinator, which watches over it from then on.
 DIRECT_SECONDS = 0.1
+
+_DEADLOCK = Failure.of(
+    DeadlockError(f"deadlock: the client waits for a run that cannot go on. {deadlocks.ADVICE}")
+)
 
 
 class Executor:
+    """Numbers and starts one client's runs, from any thread."""
+
     def __init__(self, session: Session, last_run: int) -> None:
-        self._session = session
+        self._session, self._seeds = session, session.seeds
         self._numbers = itertools.count(last_run + 1)
         self._sending = threading.Lock()  # so that runs are sent in the order of their numbers
-        self._seeds = session.seeds
 
-    def run_directly(
+    def run_direct(
         self,
         device: LogicalDevice,
-        executable: Executable,
-        arguments: Sequence[Any],
+        program: LoadedProgram,
+        arguments: Sequence[GlobalData],
         timeout: float | None,
-        prepared: PreparedLaunch | None = None,
+        seed: int | None = None,
+        result_layout: ValueLayout | None = None,
+        donated: Sequence[GlobalData] = (),
     ) -> GlobalData | None:
-        """Runs and waits, if the device is idle and the arguments fit as they are; else None.
+        """Posts a run and waits for it. Returns None, having run nothing, if that cannot be done.
 
-        Every line here is paid for by each step of a training loop.
+        It needs shared memory, an idle device, and arguments that fit as they are, which it checks
+        itself. Every line here is paid for by each step of a training loop.
         """
-        residence, gate = device.residence, device.gate
-        if residence is None or device.claims or gate.locked() or not executable._is_direct:
+        epoch, gate = device.epoch, device.gate
+        if epoch is None or gate.claims or gate.lock.locked() or not program.can_run_direct:
             return None
-        if executable._queues and prepared is None:
-            device.leftovers.admit_run(device, executable._queues)
-        signature = executable._signature(residence)
-        with gate:
-            try:
-                if [argument._key for argument in arguments] != signature.keys:
-                    return None
-            except (AttributeError, TypeError):
+        if program.queue_uses:
+            device.stale_queues.admit_run(device.handle, program.queue_uses)
+        signature = program.signature(epoch)
+        with gate.lock:
+            queue, offsets = epoch.launch_queue, pack_arguments(arguments, signature.keys)
+            if queue is None or offsets is None or gate.claims:
                 return None
-            launcher = residence.launcher
-            if launcher is None or device.claims:
-                return None
-            words = b"".join([argument._words for argument in arguments])
-            if prepared is None:
-                block = device.allocate(signature.result.nbytes)
-                result, offset = GlobalData(signature.result, block), block.offset
-                seed = next(self._seeds)
-            else:
-                result, offset, seed = prepared.result, prepared.launch.result, prepared.launch.seed
             if _log.isEnabledFor(logging.DEBUG):
-                _log.debug("a direct request runs %s on handle %d", executable, device.handle)
-            request = (next(self._numbers), executable._slot, seed, offset, words)
-            patience = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
-            device.last_failure = None
+                _log.debug("a direct request runs %s on handle %d", program, device.handle)
+            block = device.allocator.allocate(signature.result.nbytes)
+            layout, number = result_layout or signature.result, next(self._numbers)
+            seed = next(self._seeds) if seed is None else seed
+            seconds = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
+            if device.failures.latest:
+                device.failures.note_new_run()
             try:
-                nanoseconds = launcher.run(*request, patience, signature.events)
+                nanoseconds = queue.run(
+                    number, program.slot, seed, block.offset, offsets, seconds, signature.events
+                )
             except BaseException:  # Ctrl-C, with the run perhaps under way
-                self._hand_over(residence, executable, arguments, result, request, None).cancel()
+                prepared = PreparedLaunch(program, signature, arguments, seed, layout)
+                self._promote(PendingLaunch(prepared, block, number), None).cancel()
                 raise
             if nanoseconds >= 0:
-                result._timing = (nanoseconds, launcher.cycles)
-                return result
-            execution = self._hand_over(residence, executable, arguments, result, request, timeout)
-        return execution.result()
+                profile = (nanoseconds, queue.cycles, ())
+            else:
+                prepared = PreparedLaunch(program, signature, arguments, seed, layout, (), seconds)
+                future = self._promote(PendingLaunch(prepared, block, number), timeout)
+        if donated:
+            donate(donated)
+        return GlobalData(layout, block, None, profile) if nanoseconds >= 0 else future.result()
 
-    def run(self, prepared: PreparedLaunch, timeout: float | None) -> GlobalData:
-        device, arguments = prepared.residence.device, prepared.arguments
-        try:
-            if not prepared.elapsed and (
-                result := self.run_directly(
-                    device, prepared.executable, arguments, timeout, prepared
-                )
-            ):
-                return result
-            return self.submit([prepared], timeout, _only).result()
-        finally:
-            if prepared.donated:
-                with device.exclusive():
-                    prepared.donate()
+    def run(self, launch: PreparedLaunch, timeout: float | None) -> GlobalData:
+        """Runs and waits: directly if it can, and else through the coordinator."""
+        program, signature, arguments, seed, layout, donated, elapsed = launch
+        device = signature.epoch.device
+        if not elapsed and (
+            result := self.run_direct(device, program, arguments, timeout, seed, layout, donated)
+        ):
+            return result
+        return self.submit([launch], timeout, _first).result()
 
     def submit(
         self,
-        runs: Sequence[PreparedLaunch],
+        launches: Sequence[PreparedLaunch],
         timeout: float | None,
-        outcome: Callable[[list[GlobalData]], T],
+        select: Callable[[list[GlobalData]], T],
     ) -> RunFuture[T]:
-        """Has the coordinator start these together, after all that it was given before."""
-        request, answer = self._session.expect()
-        devices = [run.residence.device for run in runs]
-        execution = RunFuture[T](devices, request)
-        if timeout is not None:
-            self._session.timed_runs.add(request)
-        answer.add_done_callback(functools.partial(self._on_answer, runs, execution, outcome))
+        """Has the coordinator start launches together, after all earlier runs on their devices.
+
+        The future gives `select` of their results.
+        """
+        return self._send([PendingLaunch(launch) for launch in launches], timeout, select)
+
+    def _promote(self, launch: PendingLaunch, timeout: float | None) -> RunFuture[GlobalData]:
+        """Has the coordinator watch a direct run. The caller holds the gate's lock."""
+        return self._send([launch], timeout, _first)
+
+    def _send(
+        self,
+        launches: Sequence[PendingLaunch],
+        timeout: float | None,
+        select: Callable[[list[GlobalData]], T],
+    ) -> RunFuture[T]:
+        request, answer = self._session.new_request(is_timed_run=timeout is not None)
+        future = RunFuture[T]([launch.device for launch in launches], request)
+        answer.add_done_callback(functools.partial(self._on_answer, launches, future, select))
         try:
-            for run, device in zip(runs, devices):
-                _log.debug(
-                    "request %d runs %s on handle %d", request, run.executable, device.handle
-                )
-                if run.launch.already_started:
-                    device.claims.add(request)  # this thread has the gate already
-                else:
-                    device.claim(request)
-                    run.donate()
+            for launch in launches:
+                _claim_device(launch, request)
         finally:  # even on Ctrl-C, since only an answer gives the claims back
+            parts = [
+                ProgramQueues(each.device.handle, each.program.queue_uses) for each in launches
+            ]
+            elapsed, uses_queues = sum(e.elapsed for e in launches), any(p.uses for p in parts)
             with self._sending:
                 number = next(self._numbers)
-                launches = tuple(replace(r.launch, number=r.launch.number or number) for r in runs)
-                parts = [Part(device, run.executable._queues) for run, device in zip(runs, devices)]
-                elapsed, uses_queues = sum(r.elapsed for r in runs), any(p.uses for p in parts)
-                message = messages.SubmitRun(request, launches, timeout, elapsed, uses_queues)
+                numbered = tuple(launch.message(number) for launch in launches)
+                message = messages.SubmitRun(request, numbered, timeout, elapsed, uses_queues)
                 if uses_queues:
-                    devices[0].leftovers.send(message, parts)
+                    launches[0].device.stale_queues.send(message, parts)
                 else:
                     self._session.link.send(message)
-        return execution
-
-    def _hand_over(
-        self,
-        residence: DeviceEpoch,
-        executable: Executable,
-        arguments: Sequence[GlobalData],
-        result: GlobalData,
-        request: tuple[int, int, int, int, bytes],
-        timeout: float | None,
-    ) -> RunFuture[GlobalData]:
-        launch = Launch(residence.device.handle, residence.epoch, *request, already_started=True)
-        blocks = [data._block for data in (result, *arguments)]
-        prepared = PreparedLaunch(executable, residence, launch, result, blocks)
-        prepared.elapsed = min(timeout or 0.0, DIRECT_SECONDS)
-        return self.submit([prepared], timeout, _only)
+        return future
 
     def _on_answer(
         self,
-        runs: Sequence[PreparedLaunch],
-        execution: RunFuture[T],
-        outcome: Callable[[list[GlobalData]], T],
+        launches: Sequence[PendingLaunch],
+        future: RunFuture[T],
+        select: Callable[[list[GlobalData]], T],
         answer: Future[Results],
     ) -> None:
-        error = answer.exception()
-        self._session.timed_runs.discard(execution._request)
-        failure, devices = Failure.of(error) if error else None, execution._devices
+        error, devices = answer.exception(), future._devices
+        failure = Failure.of(error) if error else None
         for device in devices:
             if failure:
-                device.note_failure(failure)
-        devices[0].leftovers.note_answered(execution._request, failure)
+                device.failures.record(failure)
+        devices[0].stale_queues.note_answered(future._request, failure)
         for device in devices:
-            device.claims.discard(execution._request)
-        if execution.cancelled():
-            execution._note_raised()
-        _log.debug("request %d has ended: %s", execution._request, error or "ok")
+            device.gate.release(future._request)
+        if future.cancelled():
+            future._mark_raised()
+        _log.debug("request %d has ended: %s", future._request, error or "ok")
 
-        def conclude() -> None:
-            try:
-                execution._settle(error or outcome(results_of(runs, answer.result())))
-            except ReplicaError as unreadable:
-                execution._settle(unreadable)
+        def resolve() -> None:
+            with contextlib.suppress(InvalidStateError):  # it was cancelled
+                if error:
+                    return future.set_exception(error)
+                try:
+                    future.set_result(select(collect_results(launches, answer.result())))
+                except ReplicaError as unreadable:
+                    future.set_exception(unreadable)
 
-        is_read = any(r.executable.options.snapshot or r.launch.counters is not None for r in runs)
-        if error or not is_read:
-            conclude()
+        if not error and any(launch.reads_from_workers for launch in launches):
+            self._session.background.submit(resolve)  # the link's thread must not wait
         else:
-            self._session.background.submit(
-                conclude
-            )  # it reads from the workers, so not on this thread
+            resolve()
 
 
-def _only(results: list[GlobalData]) -> GlobalData:
+def _first(results: list[GlobalData]) -> GlobalData:
     return results[0]
+
+
+def _claim_device(launch: PendingLaunch, request: int) -> None:
+    device = launch.device
+    _log.debug("request %d runs %s on handle %d", request, launch.program, device.handle)
+    if launch.already_started:
+        device.gate.claim_with_lock_held(request)
+    else:
+        device.gate.claim(request)
+        device.failures.note_new_run()
+        donate(launch.donated)
+
+
+class RunFuture(Future[T], Generic[T]):
+    """The future of a submitted run. `cancel` also stops a program that is running."""
+
+    def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
+        super().__init__()
+        self._devices, self._session, self._request = devices, devices[0].session, request
+
+    def cancel(self) -> bool:
+        with self._condition:
+            was_done = self.done()
+            if super().cancel() and not was_done:
+                self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
+                self._devices[0].stale_queues.note_cancelled(self._request)
+                self._session.link.send(messages.Cancel(self._request))
+            return self.cancelled()
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        self._wait(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception(0)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """Has `fn` called when the run ends, on a thread where it is free to use the client."""
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            executor = self._session.done_callbacks
+            super().add_done_callback(lambda _: executor.submit(lambda: fn(self)))
+
+    def _wait(self, timeout: float | None) -> None:
+        if self._session.is_forked and not self.done():
+            self._session.check_open()
+        try:
+            if timeout is None:
+                self._wait_for_end()
+            elif not self.done():
+                self._session.link.wait(self, timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if self.done() and (self.cancelled() or super().exception()):
+            self._mark_raised()
+
+    def _wait_for_end(self) -> None:
+        link, seconds = self._session.link, self._session.stall_seconds
+        deadlock = deadlocks.ClientDeadlock(self._session)
+        while not self.done():
+            link.wait(self, seconds)
+            seconds = deadlocks.CHECK_SECONDS
+            with contextlib.suppress(ReplicaError):  # the link has broken, which ends the run too
+                if not self.done() and deadlock.is_proved():
+                    link.send(messages.Cancel(self._request, _DEADLOCK))
+
+    def _mark_raised(self) -> None:
+        for device in self._devices:
+            device.failures.mark_raised()

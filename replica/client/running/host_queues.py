@@ -1,11 +1,10 @@
-"""The host's end of one replica's infeed, outfeed or channel."""
+"""`HostQueue`: the host's end of one replica's infeed, outfeed or channel."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import math
-import numbers
 
 import numpy as np
 
@@ -23,7 +22,8 @@ from compiler.validation import check_index
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices import deadlocks
 from replica.client.devices.logical_device import LogicalDevice
-from replica.client.devices.queue_uses import QueueId
+from replica.client.devices.queues import QueueId
+from replica.client.running.arguments import checked_timeout
 from replica.protocol import packing
 from replica.protocol.messages import Failure, QueueName, Values
 
@@ -34,16 +34,11 @@ _GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.1  # a shorter timeout is a poll, not worth asking the workers about
 
 
-def checked_timeout(timeout: float | None) -> float | None:
-    if timeout is None or timeout == math.inf:
-        return None
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
-        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
-    return float(timeout)
-
-
 class HostQueue:
-    """Serves one call. Its waits end with an error when the run that they depend on has failed."""
+    """Puts values into one queue, or gets them from it, for the length of one call.
+
+    A wait ends with an error if the run that it depends on fails, or if it is proved a deadlock.
+    """
 
     def __init__(
         self, device: LogicalDevice, replica: int, queue: QueueName, timeout: float | None
@@ -51,22 +46,22 @@ class HostQueue:
         self._replica = check_index("replica", replica, len(device.ordinals))
         self._device, self._queue, self._timeout = device, queue, checked_timeout(timeout)
         device.session.check_open()
-        device.lease.evict()  # or the values would mix with those of a `run_steps`
-        self._residence, self._wait = device.residence, self._timeout
-        if self._residence is None:
+        device.gate.lease.preempt()  # or the values would mix with those of a `run_steps`
+        self._epoch, self._seconds_left = device.epoch, self._timeout
+        if self._epoch is None:
             self._await_workers()
-        self._failure_count = device.failure_count
+        self._failure_count = device.failures.count
         self._waiting_since: float | None = None
         self._deadlock: deadlocks.ClientDeadlock | None = None  # once it has stalled
-        self._surveyed_at = -math.inf
+        self._deadlock_checked_at = -math.inf
 
     def _await_workers(self) -> None:
-        """This counts towards the timeout. If that runs out, there is no residence to use."""
+        """Waits for a lost worker's replacement, within the timeout. `_epoch` may stay None."""
         now = self._device.session.link.now
         began = now()
         with contextlib.suppress(DeadlineExceededError):
-            self._residence = self._device.attached(self._timeout)
-        self._wait = self._timeout and max(0.0, self._timeout - (now() - began))
+            self._epoch = self._device.await_workers(self._timeout)
+        self._seconds_left = self._timeout and max(0.0, self._timeout - (now() - began))
 
     def __str__(self) -> str:
         queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
@@ -77,7 +72,7 @@ class HostQueue:
         value = exact_host_value(value)
         stacked = tuple(leaf[np.newaxis] for leaf in flatten(value))
         if not self._feed(Values(shape_of(value), 1, stacked)):
-            raise self._timed_out(f"{self} had no room")
+            raise self._timeout_error(f"{self} had no room")
 
     def put_many(self, values: object) -> int:
         stacked = exact_host_value(values)
@@ -90,7 +85,7 @@ class HostQueue:
     def get(self, shape: Shape | None) -> HostValue:
         values = self._dequeue(shape, 1, 1)
         if values is None:
-            raise self._timed_out(f"nothing came from {self}")
+            raise self._timeout_error(f"nothing came from {self}")
         if shape is None or shape == shape.without_layout():
             shape = values.shape
         leaves = (
@@ -106,57 +101,63 @@ class HostQueue:
 
     def _feed(self, values: Values) -> int:
         queue = QueueId(self._device.handle, self._queue)
-        return self._device.leftovers.feed(queue, lambda: self.enqueue(values))
+        return self._device.stale_queues.feed(queue, lambda: self.enqueue(values))
 
     def enqueue(self, values: Values) -> int:
-        if self._residence is None:
+        """Returns how many went in. Unlike `put`, it does not check for stale values."""
+        if self._epoch is None:
             return 0
-        access = self._residence.access(self._replica)
+        access = self._epoch.access(self._replica)
         try:
-            count = access.enqueue(self._queue, values, self._wait, self._check)
+            count = access.enqueue(self._queue, values, self._seconds_left, self._check_wait)
         except (InvalidArgumentError, FailedPreconditionError) as error:
-            raise self._named(error) from None
+            raise self._name_replica(error) from None
         _log.debug("%s: enqueued %d of %s", self, count, values.shape)
         return count
 
     def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
         if not isinstance(shape, Shape | None):
             raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
-        if self._residence is None:
+        if self._epoch is None:
             return None
-        access = self._residence.access(self._replica)
+        access = self._epoch.access(self._replica)
         try:
-            values = access.dequeue(self._queue, shape, at_least, limit, self._wait, self._check)
+            values = access.dequeue(
+                self._queue, shape, at_least, limit, self._seconds_left, self._check_wait
+            )
         except (InvalidArgumentError, FailedPreconditionError) as error:
-            raise self._named(error) from None
+            raise self._name_replica(error) from None
         if values:
             _log.debug("%s: dequeued %d of %s", self, values.count, values.shape)
         return values
 
-    def _named(self, error: ReplicaError) -> ReplicaError:
-        """The queue's own errors do not know whose queue it is."""
-        assert self._residence
-        self._residence.check()
-        if Failure.of(error) == self._device.last_failure:
+    def _name_replica(self, error: ReplicaError) -> ReplicaError:
+        """Adds the replica's number to an error of the queue, which does not know it."""
+        assert self._epoch
+        self._epoch.check()
+        if Failure.of(error) == self._device.failures.latest:
             return error
         return type(error)(f"replica {self._replica}: {error}")
 
-    def _timed_out(self, what: str) -> DeadlineExceededError:
+    def _timeout_error(self, what: str) -> DeadlineExceededError:
         assert self._timeout is not None
-        if self._residence is None:
+        if self._epoch is None:
             return DeadlineExceededError(f"{self} had no worker within {self._timeout:g} s")
-        survey = self._device.survey() if self._timeout >= _POLL_SECONDS else ""
-        return DeadlineExceededError(f"{what} within {self._timeout:g} s{survey}")
+        activity = self._device.describe_activity() if self._timeout >= _POLL_SECONDS else ""
+        return DeadlineExceededError(f"{what} within {self._timeout:g} s{activity}")
 
-    def _check(self) -> None:
+    def _check_wait(self) -> None:
+        """Called now and then during a wait. It raises if the wait cannot end well."""
         now, device = self._device.session.link.now(), self._device
         if self._waiting_since is None:
             self._waiting_since = now
             _log.debug("%s: waiting", self)
-        assert self._residence
-        self._residence.check()
-        if (failure := device.last_failure) and self._is_doomed(now - self._waiting_since):
-            device.failure_was_raised = True
+        assert self._epoch
+        self._epoch.check()
+        if (failure := device.failures.latest) and self._depends_on_failed_run(
+            now - self._waiting_since
+        ):
+            device.failures.mark_raised()
             raise failure.error()
         if now - self._waiting_since >= device.session.stall_seconds:
             self._check_stall(now)
@@ -165,25 +166,26 @@ class HostQueue:
         device = self._device
         if self._deadlock is None:
             self._deadlock = deadlocks.ClientDeadlock(device.session)
-            seconds, survey = device.session.stall_seconds, device.survey()
-            _log.warning("the client has waited %g s for %s%s", seconds, self, survey)
-        if self._timeout is None and now - self._surveyed_at >= deadlocks.CHECK_SECONDS:
-            self._surveyed_at = now
+            seconds, activity = device.session.stall_seconds, device.describe_activity()
+            _log.warning("the client has waited %g s for %s%s", seconds, self, activity)
+        if self._timeout is None and now - self._deadlock_checked_at >= deadlocks.CHECK_SECONDS:
+            self._deadlock_checked_at = now
             if self._deadlock.is_proved():
+                activity = device.describe_activity()
                 raise DeadlockError(
-                    f"deadlock: the client waits for {self}. {deadlocks.ADVICE}{device.survey()}"
+                    f"deadlock: the client waits for {self}. {deadlocks.ADVICE}{activity}"
                 )
 
-    def _is_doomed(self, waited: float) -> bool:
+    def _depends_on_failed_run(self, waited: float) -> bool:
         """Whether this wait is for the run that has failed, rather than for one still to come."""
-        if self._device.failure_count != self._failure_count:
+        if self._device.failures.count != self._failure_count:
             return True
-        is_informed = self._device.failure_was_raised and self._timeout is not None
+        is_informed = self._device.failures.was_raised and self._timeout is not None
         return waited >= _GRACE_SECONDS and not is_informed
 
 
 def _stacked_in_layout(stacked: Array, leaf: Shape) -> Array:
-    """Each value in the leaf's layout, with the leading axis most major."""
+    """Copies each value into the leaf's layout, with the leading axis most major."""
     if leaf.layout is None:
         return stacked
     layout = [*(axis + 1 for axis in leaf.layout), 0]

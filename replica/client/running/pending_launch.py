@@ -1,60 +1,106 @@
-"""What a run leaves besides its value: a profile and a snapshot."""
+"""A launch that has been given to the coordinator: the memory it holds, and its result."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replica.client.buffers.global_data import GlobalData
-from replica.client.buffers.transfers import download
-from replica.client.devices.logical_device import Block, DeviceEpoch
+from replica.client.buffers.global_data import GlobalData, download, pin
+from replica.client.devices.allocator import Block
 from replica.client.inspection.profile import StepProfile
-from replica.client.inspection.snapshot import record
-from replica.client.running.executable import Executable
-from replica.protocol.messages import RunTiming
+from replica.client.inspection.snapshot import Snapshot, replica_record
+from replica.client.running.preparation import PreparedLaunch
+from replica.protocol.messages import Launch, RunTiming
 
-if TYPE_CHECKING:
-    from replica.client.running.preparation import PreparedLaunch
-
-_COUNTER_BYTES = 16  # cycles and calls
+_COUNTER_BYTES = 16  # a step's cycles and calls
 
 
-def zeroed_counters(residence: DeviceEpoch, executable: Executable) -> Block | None:
-    nbytes = len(executable._program.steps) * _COUNTER_BYTES
-    if not (nbytes and executable.options.profile):
-        return None
-    block = residence.device.allocate(nbytes)
-    for access in map(residence.access, range(len(residence.workers))):
-        with access.writing(block.offset, nbytes) as counters:
-            counters[:] = 0
-    return block
+class PendingLaunch:
+    """Holds every block that a launch uses until the coordinator has answered it.
+
+    For a launch that has already started, give its result's block and its number.
+    """
+
+    def __init__(
+        self, launch: PreparedLaunch, result: Block | None = None, number: int = 0
+    ) -> None:
+        self._launch, self._epoch, self._number = launch, launch.signature.epoch, number
+        self.program, self.device = launch.program, self._epoch.device
+        self.donated, self.elapsed = launch.donated, launch.elapsed
+        self.already_started = result is not None
+        self._arguments = [pin(data) for data in launch.arguments]
+        self._result = result or self.device.allocator.allocate(launch.signature.result.nbytes)
+        self._counters = self._allocate_counters()
+        self._recorded_arguments = [  # by replica
+            [download(data, replica) for data in launch.arguments]
+            for replica in (self._epoch.replicas if self.program.options.snapshot else ())
+        ]
+        self.reads_from_workers = bool(self._counters or self._recorded_arguments)
+
+    def message(self, number: int) -> Launch:
+        """The launch as the workers get it, with this number unless it has one already."""
+        signature = self._launch.signature
+        pinned = zip(signature.parameters, self._arguments)
+        return Launch(
+            self.device.handle,
+            self._epoch.number,
+            self._number or number,
+            self.program.slot,
+            self._launch.seed,
+            self._result.offset,
+            b"".join([layout.pack_offsets(offsets[0]) for layout, (_, offsets) in pinned]),
+            self._counters.offset if self._counters else None,
+            signature.events,
+            self.already_started,
+        )
+
+    def result(self, timings: Sequence[RunTiming]) -> GlobalData:
+        """The result, with its profile and snapshot, given each replica's report."""
+        slowest = max(timings, key=lambda timing: timing.nanoseconds)
+        profile = (slowest.nanoseconds, slowest.cycles, self._read_step_profiles())
+        data = GlobalData(self._launch.result_layout, self._result, profile=profile)
+        if self.program.options.snapshot:
+            data.snapshot = self._take_snapshot(data, timings)
+        return data
+
+    def _allocate_counters(self) -> Block | None:
+        nbytes = len(self.program.code.steps) * _COUNTER_BYTES
+        if not (nbytes and self.program.options.profile):
+            return None
+        block = self.device.allocator.allocate(nbytes)
+        for access in map(self._epoch.access, self._epoch.replicas):
+            with access.writing(block.offset, nbytes) as counters:
+                counters[:] = 0
+        return block
+
+    def _read_step_profiles(self) -> tuple[StepProfile, ...]:
+        if self._counters is None:
+            return ()
+        steps, offset = self.program.code.steps, self._counters.offset
+        accesses = map(self._epoch.access, self._epoch.replicas)
+        raw = np.stack([access.read(offset, len(steps) * _COUNTER_BYTES) for access in accesses])
+        by_step = raw.view(np.uint64).reshape(len(raw), -1, 2).swapaxes(0, 1).tolist()
+        return tuple(
+            StepProfile(step.name, step.instructions, step.sources, *max(counters))
+            for step, counters in zip(steps, by_step)
+        )
+
+    def _take_snapshot(self, result: GlobalData, timings: Sequence[RunTiming]) -> Snapshot:
+        program, flush = self.program, self.program.options.flush_subnormals
+        records = tuple(
+            replica_record(program.code, arguments, timing, download(result, replica))
+            for replica, (arguments, timing) in enumerate(zip(self._recorded_arguments, timings))
+        )
+        return Snapshot(program.computation, records, self._launch.seed, program.code.target, flush)
 
 
-def results_of(runs: Sequence[PreparedLaunch], timings: Sequence[RunTiming]) -> list[GlobalData]:
-    """Each run's result, with its profile and snapshot. `timings` is by run, then replica."""
-    replicas = len(timings) // len(runs)
-    for index, run in enumerate(runs):
-        own = timings[index * replicas : (index + 1) * replicas]
-        slowest = max(own, key=lambda timed: timed.nanoseconds)
-        run.result._timing = (slowest.nanoseconds, slowest.cycles, _step_profiles(run))
-        if run.executable.options.snapshot:
-            results = [download(run.result, replica) for replica in range(replicas)]
-            run.result.snapshot = record(
-                run.executable, run.launch.seed, run.recorded_arguments, results, own
-            )
-    return [run.result for run in runs]
-
-
-def _step_profiles(run: PreparedLaunch) -> tuple[StepProfile, ...]:
-    steps, offset = run.executable._program.steps, run.launch.counters
-    if offset is None:
-        return ()
-    accesses = map(run.residence.access, range(len(run.residence.workers)))
-    raw = np.stack([access.read(offset, len(steps) * _COUNTER_BYTES) for access in accesses])
-    by_step = raw.view(np.uint64).reshape(len(raw), -1, 2).swapaxes(0, 1).tolist()
-    return tuple(
-        StepProfile(step.name, step.instructions, step.sources, *max(counters))
-        for step, counters in zip(steps, by_step)
-    )
+def collect_results(
+    launches: Sequence[PendingLaunch], timings: Sequence[RunTiming]
+) -> list[GlobalData]:
+    """Each launch's result. `timings` is by launch, and then by replica."""
+    replicas = len(timings) // len(launches)
+    return [
+        launch.result(timings[index * replicas : (index + 1) * replicas])
+        for index, launch in enumerate(launches)
+    ]

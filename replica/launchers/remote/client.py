@@ -14,7 +14,7 @@ import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica.api import Client
-from replica.client.running.host_queues import checked_timeout
+from replica.client.running.arguments import checked_timeout
 from replica.coordinator.timing import Timing, settings_in_environment
 from replica.launchers.remote.addresses import (
     ADDRESS_VARIABLE,

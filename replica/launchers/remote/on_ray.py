@@ -16,7 +16,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Resou
 from placer.placement import Location, place
 from replica import machine
 from replica.api import Client
-from replica.client.running.host_queues import checked_timeout
+from replica.client.running.arguments import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited

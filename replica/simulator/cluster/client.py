@@ -14,7 +14,7 @@ from placer.assignment import assign_devices
 from placer.topology import Topology
 from replica.api import Client, core_of
 from replica.client.buffers.global_data import GlobalData
-from replica.client.running.host_queues import checked_timeout
+from replica.client.running.arguments import checked_timeout
 from replica.faults import Fault, checked_seed, drawn
 from replica.simulator.cluster.link import SimulatedLink
 from replica.simulator.cluster.simulation import Simulation

@@ -34,4 +34,4 @@ def test_a_small_table_that_repeats_is_copied_once(client, monkeypatch, epochs, 
             for got, want in zip(seen, (*batch, mask), strict=True):
                 np.testing.assert_array_equal(got[step, number], want)
     assert (len(made), len(seen[0])) == (copies, 4 * epochs)
-    assert core_of(client).cluster.device(None).used_bytes == 0
+    assert core_of(client).cluster.device(None).allocator.used_bytes == 0
