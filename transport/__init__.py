@@ -1,1 +1,1 @@
-"""Bytes between processes. Knows no HLO."""
+"""Moves bytes between processes: messages, shared memory, queues and collectives."""

@@ -16,6 +16,8 @@ from typing import Protocol
 
 
 class Holder(Protocol):
+    """An object that owns descriptors or mappings which a forked child must give up."""
+
     def release_in_child(self) -> None:
         """Called just after a fork, in the child. It may take no lock."""
 
@@ -28,6 +30,7 @@ _holders = weakref.WeakSet[Holder]()
 
 
 def register(holder: Holder) -> None:
+    """Has every forked child release this object, for as long as it lives."""
     _holders.add(holder)
 
 
@@ -46,7 +49,7 @@ def sockets_named(name: object) -> Iterator[int]:
 
 
 def local_name(descriptor: int) -> object:
-    """What `getsockname` gives, or None for a descriptor that is no open socket."""
+    """Returns what `getsockname` gives, or None for a descriptor that is not an open socket."""
     with contextlib.suppress(OSError):
         # SOCK_NONBLOCK keeps Python from applying its default timeout to the descriptor.
         kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK

@@ -1,4 +1,4 @@
-"""What a device is doing, how its run ended, and when it is provably stuck."""
+"""A device's status, the codes that a run ends with, and the test for a device that is stuck."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ class Code(enum.IntEnum):
     RESET = 7  # the queue was reset during the wait
     TIMED_OUT = 8  # only the host's waits have a limit
     BUSY = 9  # the device has not finished its last run
-    UNREACHABLE = 10  # a peer on another host does not answer, or messages were lost
+    UNREACHABLE = 10  # a peer on another host does not respond, or messages were lost
 
 
 class ExecutorState(enum.IntEnum):
+    """What a device's thread is doing."""
+
     IDLE = 0
     COMPUTING = 1
     WAITING = 2  # asleep at a site; shorter waits count as computing
@@ -42,14 +44,14 @@ class DeviceStatus:
     peer_site: int | None  # where that replica is, after a mismatch
     visits: int  # to `site` in this run, this one included
     progress: int  # changes whenever a site is entered or a sleep ends well
-    sleeps: int  # how often the device has looked, found nothing and gone back to sleep
+    sleeps: int  # how often the device has checked, found nothing and gone back to sleep
 
 
 def is_stuck(before: DeviceStatus, after: DeviceStatus) -> bool:
-    """Whether a device stayed in one wait, and looked again in between without success.
+    """Whether a device stayed in one wait, and checked again in between without success.
 
-    One nap might follow a look made before the first snapshot, so it takes two. A stopped or
-    starved process takes none, and so is never called stuck. A deadlock is proved when this holds
+    One sleep might follow a check made before the first snapshot, so it takes two. A stopped or
+    starved process counts none, and so is never called stuck. A deadlock is proved when this holds
     for every unfinished device, twice in a row, between three rounds of snapshots.
     """
     return (

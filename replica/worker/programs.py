@@ -16,7 +16,8 @@ from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica.protocol import packing
 from replica.protocol.messages import Callback, CallbackResult, Consumed, Load, Message
-from transport.device.executor import DeviceExecutor, StoppedError
+from transport.device.bindings import StoppedError
+from transport.device.executor import DeviceExecutor
 from transport.shm.device_memory import DeviceMemory
 
 _log = logging.getLogger("replica.worker")

@@ -18,7 +18,7 @@ from compiler.runtime.abi import Entry
 from transport.collectives.algorithms import MAX_DIRECT_BYTES
 from transport.collectives.plan_tables import MAX_EAGER_BYTES
 from transport.device.executor import DeviceExecutor
-from transport.native.records import MAILBOX_PAYLOAD_BYTES
+from transport.native.records import EAGER_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory
 
 VALUE_SIZES = (0, 1, 1000, 4000, 4096, 9001)  # the rings hold 4096 bytes
@@ -28,7 +28,7 @@ DELAYS = (0, 0, 0, 0, 0, 1e-5, 2e-4, 2e-3)  # a peer is found spinning, yielding
 def main(replica, *locators):
     memories = [DeviceMemory.attach(locator) for locator in locators]
     peers = len(memories) - 1
-    limits = {MAILBOX_PAYLOAD_BYTES, MAX_DIRECT_BYTES // peers, MAX_EAGER_BYTES // peers}
+    limits = {EAGER_PAYLOAD_BYTES, MAX_DIRECT_BYTES // peers, MAX_EAGER_BYTES // peers}
     sites = every_collective(peers + 1, [4, *sorted(n + over for n in limits for over in (0, 4))])
     collectives = len(sites)
     for size in VALUE_SIZES:

@@ -61,9 +61,9 @@ def test_every_placement_gives_the_reference_bits(hosts):
 
 
 def test_the_tree_splits_at_the_largest_power_of_two():
-    a, b, c, d, e, f = spans = [Location(n, 0) for n in range(6)]
-    assert reduction_tree(spans[:3]) == ReductionNode(ReductionNode(a, b), c)
-    assert reduction_tree(spans) == ReductionNode(
+    a, b, c, d, e, f = locations = [Location(n, 0) for n in range(6)]
+    assert reduction_tree(locations[:3]) == ReductionNode(ReductionNode(a, b), c)
+    assert reduction_tree(locations) == ReductionNode(
         ReductionNode(ReductionNode(a, b), ReductionNode(c, d)), ReductionNode(e, f)
     )
 
@@ -72,13 +72,15 @@ def test_the_tree_splits_at_the_largest_power_of_two():
 def test_a_large_all_reduce_sends_the_least_that_a_host_must(hosts):
     shape, count = Shape(np.float32, (1 << 20,)), len(set(hosts))
     site = collective_site(Collective.ALL_REDUCE, [range(len(hosts))], shape)
-    trades = [t for r in range(hosts.count("a")) for t in plan_on_host(site, r, hosts)[1]]
-    sent = sum(e.nbytes for trade in trades for extents in trade.sends.values() for e in extents)
+    exchanges = [t for r in range(hosts.count("a")) for t in plan_on_host(site, r, hosts)[1]]
+    sent = sum(
+        e.nbytes for exchange in exchanges for extents in exchange.sends.values() for e in extents
+    )
     assert sent == 2 * shape.nbytes * (count - 1) // count
 
 
 def test_a_scalar_crosses_between_two_crowded_hosts_once_each_way():
     hosts = "a" * 8 + "b" * 8
     site = collective_site(Collective.ALL_REDUCE, [range(16)], Shape(np.float32, (1,)))
-    trades = [trade for r in range(16) for trade in plan_on_host(site, r, hosts)[1]]
-    assert sum(len(trade.sends) for trade in trades) == 2
+    exchanges = [exchange for r in range(16) for exchange in plan_on_host(site, r, hosts)[1]]
+    assert sum(len(exchange.sends) for exchange in exchanges) == 2

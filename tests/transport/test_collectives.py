@@ -18,7 +18,7 @@ from scripted_devices import (
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
-from transport.native.records import MAILBOX_PAYLOAD_BYTES
+from transport.native.records import EAGER_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue
 from transport.status import Code, ExecutorState, is_stuck
@@ -30,7 +30,7 @@ def all_reduce(replicas, count):
 
 @pytest.mark.parametrize("replicas", [1, 2, 3, 4, 7])
 def test_every_collective_gives_the_reference_bits(replicas):
-    sizes = [0, 4, 36, MAILBOX_PAYLOAD_BYTES, MAILBOX_PAYLOAD_BYTES + 4, 150_004]
+    sizes = [0, 4, 36, EAGER_PAYLOAD_BYTES, EAGER_PAYLOAD_BYTES + 4, 150_004]
     with Rig(replicas) as rig:
         rig.run(every_collective(replicas, sizes), check_every_collective)
 

@@ -1,4 +1,4 @@
-"""Butterflies add in the order of the one tree, in few messages, and work on real workers."""
+"""Halving and doubling follows the reduction tree, in few messages, and works on real workers."""
 
 import random
 
@@ -11,10 +11,10 @@ import replica
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Collective
-from transport.collectives import halving_doubling
-from transport.collectives.algorithms import plan_collective, takes_butterfly
+from transport.collectives import halving_doubling, reduce_scatter_all_gather
+from transport.collectives.algorithms import choose_algorithm, plan_collective
 from transport.collectives.cross_host import plan_on_host
-from transport.collectives.plan import Location, ReductionNode, reduction_tree, spans
+from transport.collectives.plan import Location, ReductionNode, locations, reduction_tree
 
 
 def all_reduce(group, *sizes):
@@ -22,8 +22,8 @@ def all_reduce(group, *sizes):
     return collective_site(Collective.ALL_REDUCE, [group], *shapes)
 
 
-def lines(span, nbytes):
-    return [span.after(start) for start in range(0, nbytes, ALIGNMENT)]
+def lines(location, nbytes):
+    return [location.after(start) for start in range(0, nbytes, ALIGNMENT)]
 
 
 def expressions(site, plans, hosts):
@@ -45,7 +45,10 @@ def expressions(site, plans, hosts):
         for (member, plan), moves in zip(plans.items(), round):
             for move in moves:
                 targets = (move.target, *move.copies)
-                assert {s.replica for s in (*targets, *spans(move.source))} <= {member, *plan.peers}
+                assert {s.replica for s in (*targets, *locations(move.source))} <= {
+                    member,
+                    *plan.peers,
+                }
                 for target in targets:
                     assert hosts[target.replica] == hosts[member]
                     if target.buffer == 2 * len(site.operands):
@@ -72,7 +75,7 @@ def test_any_group_on_any_hosts_adds_in_the_order_of_the_tree(seed, monkeypatch)
     hosts = [homes[group.index(member)] for member in range(len(group))]
     sizes = [4 * chance.randrange(200) for _ in range(chance.randint(1, 3))]
     site = all_reduce(group, *sizes)
-    assert takes_butterfly(site, group, hosts)
+    assert choose_algorithm(site, group, hosts) is halving_doubling
     plans = {member: plan_collective(site, member, hosts) for member in group}
     assert all(member in plans[peer].peers for member in group for peer in plans[member].peers)
     held = expressions(site, plans, hosts)
@@ -86,14 +89,16 @@ def test_any_group_on_any_hosts_adds_in_the_order_of_the_tree(seed, monkeypatch)
 def test_messages_grow_as_the_logarithm(count, most):
     site = all_reduce(range(count), 1 << 20)
     for member in (0, 1, count // 2 - 1, count - 1):
-        trades = plan_on_host(site, member, range(count))[1]
-        assert 0 < sum(len(trade.sends) for trade in trades) <= most
-        assert 0 < sum(len(trade.receives) for trade in trades) <= most
+        exchanges = plan_on_host(site, member, range(count))[1]
+        assert 0 < sum(len(exchange.sends) for exchange in exchanges) <= most
+        assert 0 < sum(len(exchange.receives) for exchange in exchanges) <= most
 
 
-def test_eight_hosts_and_shares_that_fill_a_message_take_no_butterfly():
-    assert not takes_butterfly(all_reduce(range(32), 4096), range(32), list(range(8)) * 4)
-    assert not takes_butterfly(all_reduce(range(9), 9 << 17), range(9), range(9))
+def test_eight_hosts_and_shards_that_fill_a_message_are_reduce_scattered_instead():
+    for hosts, nbytes in ((list(range(8)) * 4, 4096), (range(9), 9 << 17)):
+        group = range(len(hosts))
+        chosen = choose_algorithm(all_reduce(group, nbytes), group, hosts)
+        assert chosen is reduce_scatter_all_gather
 
 
 def test_workers_on_nine_hosts_and_their_simulation_give_the_bits_of_the_tree(tmp_path):

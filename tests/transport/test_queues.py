@@ -20,7 +20,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import flatten, shape_of
 from compiler.runtime.abi import Entry
-from transport.native.copies import MIN_STREAMED_BYTES
+from transport.native.rings import MIN_STREAMED_BYTES
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code, ExecutorState
 

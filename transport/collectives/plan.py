@@ -1,7 +1,7 @@
 """Collectives as data: what each member copies and reduces, round by round.
 
-A member reads anybody's buffers, and writes its own or the results of members on its host. What it
-reads in a round was complete when that round began, and no byte is written twice. Shared memory
+A member reads any member's buffers, and writes its own or the results of members on its host. What
+it reads in a round was complete when that round began, and no byte is written twice. Shared memory
 puts a barrier before each round; a network turns each read from another host into a message.
 """
 
@@ -12,11 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT
 
 
 class Location(NamedTuple):
-    """Where bytes start. Buffers count through a site's operands, its results, then scratch."""
+    """A position in a replica's buffer. Buffers are numbered: operands, results, then scratch."""
 
     replica: int
     buffer: int
@@ -28,6 +31,8 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ReductionNode:
+    """The site's reducer applied to two sources."""
+
     left: Source
     right: Source
 
@@ -40,6 +45,8 @@ Source: TypeAlias = Location | ReductionNode
 
 @dataclass(frozen=True, slots=True)
 class Move:
+    """One copy, clear or reduction of `nbytes`, into `target`."""
+
     target: Location
     source: Source | None  # None gives zeros
     nbytes: int
@@ -50,12 +57,12 @@ class Move:
         if nbytes == self.nbytes:
             return self
         source = self.source and self.source.after(start)
-        copies = tuple(span.after(start) for span in self.copies)
+        copies = tuple(location.after(start) for location in self.copies)
         return Move(self.target.after(start), source, nbytes, self.operand, copies)
 
 
 class Shard(NamedTuple):
-    """The part of one operand that the member at `position` reduces for everybody."""
+    """The part of one operand that the member at `position` reduces for the whole group."""
 
     position: int
     operand: int
@@ -63,24 +70,47 @@ class Shard(NamedTuple):
     nbytes: int
 
 
-class Shares(NamedTuple):
-    """A whole group's work, in a form in which any member can do any other's share."""
+class StealableShards(NamedTuple):
+    """A whole group's all-reduce, in a form in which any member can reduce any shard."""
 
     members: Sequence[int]
     position: int  # of this member
     moves: Sequence[Move]  # one for the whole of each operand
-    pieces: Sequence[Shard]
+    shards: Sequence[Shard]
 
 
 @dataclass(frozen=True)
 class CollectivePlan:
-    """One member's part. Peers list each other, and have equally many rounds."""
+    """One member's part in a collective. Peers list each other, and have equally many rounds."""
 
     peers: tuple[int, ...]
     rounds: tuple[tuple[Move, ...], ...]
     scratch_bytes: int = 0
     reads_only_operands: bool = True  # and writes only its own results; peers agree on this
-    shares: Shares | None = None  # another way to do the rounds; peers agree on this too
+    stealable: StealableShards | None = (
+        None  # if set, it is run in place of the rounds; peers agree on this too
+    )
+
+
+class PairReads(NamedTuple):
+    """The bytes that members read from each other. Each pair of positions occurs once a round."""
+
+    readers: Array
+    sources: Array
+    nbytes: Array
+
+
+class AllPairReads(NamedTuple):
+    """Short for `PairReads` in which every member reads `nbytes` from every member."""
+
+    nbytes: int
+
+
+class Traffic(NamedTuple):
+    """The bytes that a whole group moves in one round. Members are named by their positions."""
+
+    reads: Iterable[PairReads | AllPairReads]
+    written: Array | int  # by each member
 
 
 def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -88,21 +118,21 @@ def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
 
 
 def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGNMENT) -> list[int]:
-    """Where each block starts, and then where the last one ends."""
+    """Lays blocks end to end. Returns where each starts, and then where the last one ends."""
     return list(itertools.accumulate((padded(size, alignment) for size in sizes), initial=start))
 
 
-def spans(source: Source | None) -> Iterator[Location]:
-    """What a source reads, from left to right."""
+def locations(source: Source | None) -> Iterator[Location]:
+    """The locations that a source reads, from left to right."""
     if isinstance(source, ReductionNode):
-        yield from spans(source.left)
-        yield from spans(source.right)
+        yield from locations(source.left)
+        yield from locations(source.right)
     elif source is not None:
         yield source
 
 
 def reduction_tree(leaves: Sequence[Source]) -> Source:
-    """The one order of addition: split at the largest power of two below the count."""
+    """The fixed order of every reduction: split at the largest power of two below the count."""
     if len(leaves) == 1:
         return leaves[0]
     half = left_count(len(leaves))
@@ -110,4 +140,13 @@ def reduction_tree(leaves: Sequence[Source]) -> Source:
 
 
 def left_count(count: int) -> int:
+    """How many of `count` leaves are in the left subtree of `reduction_tree`."""
     return 1 << (count - 1).bit_length() - 1
+
+
+def bytes_between(sizes: Sequence[int], starts: Array, stops: Array) -> Array:
+    """Counts the bytes, without padding, in ranges of the operands laid end to end."""
+    edges = [at + n for at, size in zip(aligned_offsets(sizes), sizes) for n in (0, size)]
+    before = np.repeat(np.cumsum([0, *sizes]), 2)[1:-1]
+    nbytes: Array = np.interp(stops, edges, before) - np.interp(starts, edges, before)
+    return nbytes.round().astype(int)

@@ -9,20 +9,20 @@ from transport.collectives.plan import (
     CollectivePlan,
     Move,
     ReductionNode,
-    Shares,
     Source,
+    StealableShards,
     aligned_offsets,
 )
 from transport.native.records import (
-    MAILBOX_PAYLOAD_BYTES,
+    EAGER_PAYLOAD_BYTES,
     MoveRecord,
     Round,
-    Schedule,
+    ScheduleRecord,
     Tables,
     Term,
 )
 
-# Over all of a device's mailboxes. Beyond it, a second meeting is cheaper than the copies.
+# Over all of a device's barrier slots. Beyond it, a second barrier is cheaper than the copies.
 MAX_EAGER_BYTES = 128 << 10
 
 _ELEMENT_ALIGNMENT = 16
@@ -30,28 +30,28 @@ _ELEMENT_ALIGNMENT = 16
 
 def build_schedule(
     site: Site, plan: CollectivePlan, combiners: Sequence[int], workspace: int, tables: Tables
-) -> tuple[Schedule, int]:
-    """The schedule, and the end of the shared memory that it may use from `workspace` on."""
+) -> tuple[ScheduleRecord, int]:
+    """Returns the schedule, and the end of the shared memory that it uses from `workspace` on."""
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
     *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
-    fan_out = max(map(len, site.groups), default=1) - 1  # peers must all come to one answer
-    fits = packed_bytes <= MAILBOX_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
+    fan_out = max(map(len, site.groups), default=1) - 1  # the same for all peers, who must agree
+    fits = packed_bytes <= EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
     eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
     table_bytes = 8 * (len(sizes) + 1)
     table, scratch, *staging, end = aligned_offsets(
         [table_bytes, plan.scratch_bytes, *sizes], workspace
     )
-    if plan.shares:
-        rounds = _share_records(site, plan.shares, combiners, tables)
+    if plan.stealable:
+        rounds = _shard_records(site, plan.stealable, combiners, tables)
     else:
         rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
-    schedule = Schedule(
+    schedule = ScheduleRecord(
         peer_count=len(plan.peers),
         peers=tables.words(plan.peers),
         round_count=len(rounds),
         rounds=tables.records(rounds),
-        members=tables.words(plan.shares.members) if plan.shares else 0,
-        position=plan.shares.position if plan.shares else 0,
+        members=tables.words(plan.stealable.members) if plan.stealable else 0,
+        position=plan.stealable.position if plan.stealable else 0,
         operand_count=len(site.operands),
         sizes=tables.words(sizes),
         eager=eager,
@@ -62,16 +62,16 @@ def build_schedule(
     return schedule, end
 
 
-def _share_records(
-    site: Site, shares: Shares, combiners: Sequence[int], tables: Tables
+def _shard_records(
+    site: Site, stealable: StealableShards, combiners: Sequence[int], tables: Tables
 ) -> list[Round]:
-    """The pieces of an operand use the same terms, so the tables grow only as the group does."""
-    wholes = [move_record(site, move, combiners, tables) for move in shares.moves]
-    by_member: list[list[MoveRecord]] = [[] for _ in shares.members]
-    for piece in shares.pieces:
-        part = MoveRecord.from_buffer_copy(wholes[piece.operand])
-        part.start, part.nbytes = piece.offset, piece.nbytes
-        by_member[piece.position].append(part)
+    """One round for each member's shards. They share terms, so tables grow only as the group."""
+    wholes = [move_record(site, move, combiners, tables) for move in stealable.moves]
+    by_member: list[list[MoveRecord]] = [[] for _ in stealable.members]
+    for shard in stealable.shards:
+        part = MoveRecord.from_buffer_copy(wholes[shard.operand])
+        part.start, part.nbytes = shard.offset, shard.nbytes
+        by_member[shard.position].append(part)
     return [Round(len(parts), tables.records(parts)) for parts in by_member]
 
 
@@ -87,7 +87,7 @@ def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables
     return MoveRecord(
         target=Term(*move.target),
         copy_count=len(move.copies),
-        copies=tables.records(Term(*span) for span in move.copies),
+        copies=tables.records(Term(*location) for location in move.copies),
         nbytes=move.nbytes,
         element_bytes=site.operands[move.operand].type.bytes,
         combine=combiners[move.operand] if len(terms) > 1 else 0,

@@ -1,1 +1,1 @@
-"""The worker's side of a device: the thread that runs programs, and their entry points."""
+"""The worker's side of a device: the thread that runs programs, and their bindings."""

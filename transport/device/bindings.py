@@ -1,37 +1,39 @@
-"""Ties a loaded program's sites to one device's queues, peers and callbacks."""
+"""Binds a loaded program's sites to one device's queues, peers and callbacks."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
 
 from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
-from transport.collectives.cross_host import plan_on_host
+from transport.collectives.cross_host import Extent, SendRecvRound, Stage, plan_on_host
 from transport.collectives.plan import aligned_offsets
-from transport.collectives.plan_tables import build_schedule
-from transport.device.cross_host_rounds import Exchange
+from transport.collectives.plan_tables import build_schedule, round_record
+from transport.device.routes import Routes
+from transport.device.thread_pool import ThreadPool
+from transport.native.collectives import run_round
 from transport.native.entries import ENTRY_POINTS
-from transport.native.library import address_of
+from transport.native.library import address_of, native
 from transport.native.records import Binding, SiteRecord, Tables
+from transport.net.network import PeerNetwork, Task, UnreachableError
+from transport.shm.device_memory import DeviceMemory
 from transport.shm.segments import bytes_at
 from transport.status import Code
-
-if TYPE_CHECKING:
-    from transport.device.executor import DeviceExecutor
 
 HostCall: TypeAlias = Callable[[Site, list[Array], list[Array]], object]
 OnReceive: TypeAlias = Callable[[int, list[Array]], object]
 
-_Exchange = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
+_ExchangeFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 
 
-class Loaded(Protocol):
+class LoadedCode(Protocol):
     """Object code in this process, such as a `compiler.runtime.loader.LoadedProgram`."""
 
     @property
@@ -43,20 +45,50 @@ class Loaded(Protocol):
     def symbol(self, name: str, /) -> int: ...
 
 
+class StoppedError(Exception):
+    """Raised by a host call that gave up because its run was stopped, which is not a failure."""
+
+
+@dataclass
+class DeviceContext:
+    """The parts of a device that its programs use."""
+
+    memory: DeviceMemory
+    replica: int
+    pool: ThreadPool
+    routes: Routes
+    network: PeerNetwork | None
+    address: int  # of its `DeviceRecord`
+    hosts: Sequence[Hashable] = ()  # of each replica
+    addresses: dict[int, str] = field(default_factory=dict)  # of the replicas on other hosts
+    failure: BaseException | None = None  # what a callback last raised
+
+    def call_python(self, callback: Callable[..., Code], *arguments: object) -> Code:
+        """Calls Python for native code. ctypes would print an exception and let the run go on."""
+        try:
+            return callback(*arguments)
+        except StoppedError:
+            return Code.ABORTED
+        except BaseException as error:
+            self.failure = error
+            lost = isinstance(error, UnreachableError)
+            return Code.UNREACHABLE if lost else Code.HOST_CALL_FAILED
+
+
 class BoundProgram:
-    """Owns every table behind one `Binding`."""
+    """A program that is ready to run on a device. It owns every table behind its `Binding`."""
 
     def __init__(
         self,
-        device: DeviceExecutor,
+        device: DeviceContext,
         program: Program,
-        loaded: Loaded,
+        loaded: LoadedCode,
         host_call: HostCall,
         result_offsets: Sequence[int],
         on_receive: OnReceive | None,
     ) -> None:
         self._device, self.program, self._loaded = device, program, loaded
-        self._is_watched = on_receive is not None
+        self._has_receive_hook = on_receive is not None
         self._tables = tables = Tables()
         self._formats: list[object] = []
         callback = _site_callback(device, program.sites, host_call, on_receive)
@@ -90,11 +122,11 @@ class BoundProgram:
             setattr(runtime, entry.value, address_of(routine))
 
     def bind_sites(self) -> None:
-        """To be called again when replicas move between hosts."""
+        """Builds each site's record. Call it again when replicas move between hosts."""
         sites = self.program.sites
         self._record.sites = self._tables.records(map(self._site_record, range(len(sites)), sites))
         memory = self._device.memory
-        if self.end_offset > memory.window.nbytes:
+        if self.end_offset > memory.mapping.nbytes:
             raise ResourceExhaustedError(
                 f"{self.program.name} needs {self.end_offset - memory.arena_offset:,} bytes of "
                 f"temporary memory on each device, and a device has {memory.heap_bytes:,}"
@@ -107,27 +139,69 @@ class BoundProgram:
             return SiteRecord(callback=self._callback)
         assert site.shape is not None
         self._formats.append(format := self._device.memory.infeed.format_for(site.shape))
-        watched = self._is_watched and site.entry in (Entry.INFEED, Entry.RECEIVE)
+        is_hooked = self._has_receive_hook and site.entry in (Entry.INFEED, Entry.RECEIVE)
         route = self._device.routes.address_for(site)
-        return SiteRecord(route=route, format=format.address, callback=self._callback * watched)
+        return SiteRecord(route=route, format=format.address, callback=self._callback * is_hooked)
 
     def _schedule(self, number: int, site: Site) -> int:
         device = self._device
-        plan, trades = plan_on_host(site, device.replica, device.hosts)
+        plan, exchanges = plan_on_host(site, device.replica, device.hosts)
         combiners = [self._loaded.symbol(name) for name in site.combiners]
         schedule, end = build_schedule(site, plan, combiners, self._workspace, self._tables)
         self.end_offset = max(self.end_offset, end)
-        if trades:
-            run = Exchange(device, number, site, trades, combiners, schedule.table).run
-            exchange = _Exchange(functools.partial(device.guarded, run))
+        if exchanges:
+            run = _CrossHostRounds(device, number, site, exchanges, combiners, schedule.table).run
+            exchange = _ExchangeFunction(functools.partial(device.call_python, run))
             schedule.exchange = self._tables.function(exchange)
         return self._tables.records([schedule])
 
 
+class _CrossHostRounds:
+    """Runs the rounds of one collective that spans hosts, when its native schedule calls back.
+
+    `table` is where the device lists the offsets of the site's buffers during a visit.
+    """
+
+    def __init__(
+        self,
+        device: DeviceContext,
+        number: int,
+        site: Site,
+        exchanges: Sequence[SendRecvRound],
+        combiners: Sequence[int],
+        table: int,
+    ) -> None:
+        self._device, self._number, self._exchanges = device, number, exchanges
+        self._tables = tables = Tables()
+        self._offsets = ctypes.cast(device.memory.address + table, ctypes.POINTER(ctypes.c_int64))
+
+        def compile_stage(stage: Stage) -> Task:
+            moves = tables.records([round_record(site, stage.moves, combiners, tables)])
+            return Task(stage.due, functools.partial(native(run_round), device.address, moves))
+
+        self._stages = [list(map(compile_stage, exchange.stages)) for exchange in exchanges]
+
+    def run(self, round: int) -> Code:
+        device, exchange, stages = self._device, self._exchanges[round], self._stages[round]
+        assert device.network is not None
+        sends, receives = self._views(exchange.sends), self._views(exchange.receives)
+        return device.network.trade(self._number, device.addresses, sends, receives, stages)
+
+    def _views(self, extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
+        base, offsets = self._device.memory.address, self._offsets
+        return {
+            peer: [bytes_at(base + offsets[e.buffer] + e.offset, e.nbytes) for e in listed]
+            for peer, listed in extents.items()
+        }
+
+
 def _site_callback(
-    device: DeviceExecutor, sites: Sequence[Site], host_call: HostCall, on_receive: OnReceive | None
+    device: DeviceContext, sites: Sequence[Site], host_call: HostCall, on_receive: OnReceive | None
 ) -> Any:
-    """Not a method: a cycle would keep an unbound program's code until the next collection."""
+    """Returns the entry point through which sites call `host_call` and `on_receive`.
+
+    It is not a method, as a cycle would keep an unbound program's code until the next collection.
+    """
 
     def call(number: int, buffers: Any) -> Code:
         site = sites[number]
@@ -142,4 +216,4 @@ def _site_callback(
             on_receive(number, results)
         return Code.OK
 
-    return abi.EntryPoint(lambda _, number, buffers: device.guarded(call, number, buffers))
+    return abi.EntryPoint(lambda _, number, buffers: device.call_python(call, number, buffers))

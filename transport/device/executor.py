@@ -1,41 +1,45 @@
-"""The worker's side of a device: a native thread that runs bound programs when asked to."""
+"""Runs programs on a device: a native thread that serves launch requests from shared memory."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import mmap
+import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.runtime.program import Program
-from transport.device.affinity import settle
-from transport.device.bindings import BoundProgram, HostCall, Loaded, OnReceive
+from transport.device.bindings import BoundProgram, DeviceContext, HostCall, LoadedCode, OnReceive
+from transport.device.routes import Routes
 from transport.device.thread_pool import ThreadPool
 from transport.native import launches, waits
 from transport.native.library import native
 from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables, Waiter
 from transport.native.spin_policy import (
     BETWEEN_RUNS,
-    CROWDED,
     IN_A_RUN,
-    NAP_SECONDS,
+    ON_A_SHARED_CORE,
+    ON_ITS_OWN_CORE,
+    OVERSUBSCRIBED,
+    SLEEP_SECONDS,
     HostWaiter,
 )
-from transport.net.network import PeerNetwork, UnreachableError
+from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
-from transport.shm.routes import Routes
 from transport.status import Code, ExecutorState
 
 IDLE_SECONDS = 5.0  # after which unused pages are given back
 
 
-class StoppedError(Exception):
-    """Raised by a host call that gave up because its run was stopped, which is no failure."""
-
-
 class DeviceExecutor:
-    """Its methods are for one controlling thread. Runs are started with a `Launcher`."""
+    """A device's thread, with the programs that are bound to it and the peers that it reaches.
+
+    Its methods are for one controlling thread. Runs are started with a `LaunchQueue`. `crowded`
+    says that the host has more busy threads than cores, so that waits should not spin.
+    """
 
     def __init__(
         self,
@@ -45,70 +49,71 @@ class DeviceExecutor:
         crowded: bool = False,
         network: PeerNetwork | None = None,
     ) -> None:
-        self.memory, self.replica, self.network = memory, replica, network
+        self.memory, self.replica = memory, replica
         if network is not None:
             network.serve(memory)
-        self.addresses: dict[int, str] = {}  # of the replicas on other hosts
-        self.hosts: Sequence[Hashable] = ()
-        self.failure: BaseException | None = None  # what a callback last raised
-        self._patience = patience = CROWDED if crowded else IN_A_RUN
-        self.pool = ThreadPool(threads, patience)
+        self._policy = policy = OVERSUBSCRIBED if crowded else IN_A_RUN
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
         self._slots = (ctypes.c_int64 * MAX_SLOTS).from_buffer(_zeros(ctypes.c_int64, MAX_SLOTS))
         self._tables = Tables()
         self._bound: dict[int, BoundProgram] = {}
-        self.routes = Routes(memory)
-        self._idler = HostWaiter(BETWEEN_RUNS, IDLE_SECONDS)
+        self._idle_waiter = HostWaiter(BETWEEN_RUNS, IDLE_SECONDS)
         self._record = DeviceRecord(
             memory=memory.address,
-            memory_bytes=memory.window.nbytes,
+            memory_bytes=memory.mapping.nbytes,
             arena=memory.address + memory.arena_offset,
             replica=replica,
             peers=ctypes.addressof(self._peer_records),
             bindings=ctypes.addressof(self._slots),
-            idler=self._idler.address,
+            idle_waiter=self._idle_waiter.address,
             waiter=Waiter(
-                spin_ns=patience.spin_ns,
-                yield_ns=patience.yield_ns,
-                nap_ns=round(NAP_SECONDS * 1e9),
-                naps_left=-1,
+                spin_ns=policy.spin_ns,
+                yield_ns=policy.yield_ns,
+                sleep_ns=round(SLEEP_SECONDS * 1e9),
+                sleeps_left=-1,
                 abort=memory.abort_address,
-                whereabouts=ctypes.addressof(memory.control.whereabouts),
+                status=ctypes.addressof(memory.control.status),
             ),
         )
-        self.address = ctypes.addressof(self._record)
+        pool, address = ThreadPool(threads, policy), ctypes.addressof(self._record)
+        self._context = DeviceContext(memory, replica, pool, Routes(memory), network, address)
         self._recover()
         self._thread = threading.Thread(target=self._serve, name="replica-device", daemon=True)
         self._thread.start()
 
+    @property
+    def failure(self) -> BaseException | None:
+        """What a host call or the network last raised during a run."""
+        return self._context.failure
+
     def _recover(self) -> None:
-        """This memory may have belonged to a worker that died."""
+        """Cleans up after a worker that died while it had this memory."""
         for queue in self.memory.queues():
             queue.recover()
         control = self.memory.control
-        control.whereabouts.activity = ExecutorState.IDLE
+        control.status.state = ExecutorState.IDLE
         if control.finished.value != control.posted.value:
-            control.code = control.whereabouts.code = Code.ABORTED
+            control.code = control.status.code = Code.ABORTED
             native(waits.advance)(ctypes.addressof(control.finished), control.posted.value)
 
     def _serve(self) -> None:
-        while native(launches.serve)(self.address) == Code.TIMED_OUT:
-            if not self._idler.stop.value:
+        while native(launches.serve)(self._context.address) == Code.TIMED_OUT:
+            if not self._idle_waiter.stop.value:
                 self._release_arena_from(self.memory.arena_offset)
                 self.memory.trim_queues()
 
     def _release_arena_from(self, offset: int) -> None:
-        self._record.enlarged_arena_bytes = 0
-        self.memory.window.release(offset, self.memory.window.nbytes - offset)
+        self._record.huge_arena_bytes = 0
+        self.memory.mapping.release(offset, self.memory.mapping.nbytes - offset)
 
     def connect(
         self, peers: Sequence[DeviceMemory | str], hosts: Sequence[Hashable] | None = None
     ) -> None:
-        """Says where each replica lives, this one included. No run may be going on.
+        """Sets where each replica lives, this one included. No run may be going on.
 
-        A replica on this host is given by its memory, and any other by its network address.
-        `hosts` must be the same list for all replicas; by default they share one host.
+        A replica on this host is given by its memory, and any other by its network address. `hosts`
+        must be the same list for all replicas; by default they share one host.
         """
         if not self.replica < len(peers) <= MAX_REPLICAS:
             raise InvalidArgumentError(
@@ -118,7 +123,7 @@ class DeviceExecutor:
         is_remote = [host != hosts[self.replica] for host in hosts]
         if is_remote != [isinstance(peer, str) for peer in peers]:
             raise InvalidArgumentError(f"exactly the other hosts' replicas need addresses: {hosts}")
-        self.addresses = {r: peer for r, peer in enumerate(peers) if isinstance(peer, str)}
+        self._context.addresses = {r: p for r, p in enumerate(peers) if isinstance(p, str)}
         for record, peer in zip(self._peer_records, peers):
             if isinstance(peer, str):
                 self._network_to(peer)
@@ -126,20 +131,38 @@ class DeviceExecutor:
                 record.memory = peer.address
         self._peers, self._record.replica_count = tuple(peers), len(peers)
         neighbours = [r for r, remote in enumerate(is_remote) if not remote]
-        self._record.waiter.lender = self._peer_records[neighbours[0]].memory
-        seat = neighbours.index(self.replica) if self.pool.threads == 1 else None
-        thread, waiter = self._thread.native_id or 0, self._record.waiter
-        settle(thread, waiter, self._patience, seat, len(neighbours), self._tables)
-        if hosts != self.hosts:
-            self.hosts = hosts
+        self._record.waiter.table_memory = self._peer_records[neighbours[0]].memory
+        self._pin_thread(neighbours.index(self.replica), len(neighbours))
+        if hosts != self._context.hosts:
+            self._context.hosts = hosts
             for bound in self._bound.values():
                 bound.bind_sites()
+
+    def _pin_thread(self, local_rank: int, local_count: int) -> None:
+        """Pins a single-threaded replica to a core, if the host's replicas divide among them.
+
+        The client is then one thread too many, and the scheduler would often make room for it by
+        moving a replica, for which all the others then wait. With cores to spare it does better.
+        """
+        waiter, policy = self._record.waiter, self._policy
+        cores = allowed = sorted(os.sched_getaffinity(0))
+        waiter.pinned_mask = waiter.unpinned_until_ns = 0
+        if self._context.pool.threads == 1 and len(allowed) > 1 and local_count % len(allowed) == 0:
+            cores, policy = [allowed[local_rank % len(allowed)]], ON_ITS_OWN_CORE
+            if local_count > len(allowed):
+                words, policy = allowed[-1] // 64 + 1, ON_A_SHARED_CORE
+                waiter.pinned_mask = self._tables.words(_cpu_mask(cores, words))
+                waiter.unpinned_mask = self._tables.words(_cpu_mask(allowed, words))
+                waiter.mask_bytes = 8 * words
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(self._thread.native_id or 0, cores)
+        waiter.spin_ns, waiter.yield_ns = policy.spin_ns, policy.yield_ns
 
     def bind(
         self,
         slot: int,
         program: Program,
-        loaded: Loaded,
+        loaded: LoadedCode,
         host_call: HostCall,
         result_offsets: Sequence[int],
         on_receive: OnReceive | None = None,
@@ -152,61 +175,55 @@ class DeviceExecutor:
         if not 0 <= slot < MAX_SLOTS:
             raise ResourceExhaustedError(f"a device holds {MAX_SLOTS:,} programs at most")
         members = {m for site in program.sites for group in site.groups for m in group}
-        if members and max(members) >= len(self.hosts):
+        if members and max(members) >= len(self._context.hosts):
             raise FailedPreconditionError(
                 f"{program.name} has a collective with replica {max(members)}, but this device "
-                f"is connected to {len(self.hosts)} replicas"
+                f"is connected to {len(self._context.hosts)} replicas"
             )
-        bound = BoundProgram(self, program, loaded, host_call, result_offsets, on_receive)
+        bound = BoundProgram(self._context, program, loaded, host_call, result_offsets, on_receive)
         self._slots[slot] = bound.address
         self._bound[slot] = bound
 
     def unbind(self, slot: int) -> None:
-        """The program must not be running, though another may be."""
+        """Drops a program. It must not be running, though another may be."""
         if (bound := self._bound.pop(slot, None)) is not None:
             self._slots[slot] = 0
             ends = [other.end_offset for other in self._bound.values()]
             if bound.end_offset > (needed := max(ends, default=self.memory.arena_offset)):
                 self._release_arena_from(needed)
-            self.routes.prune(other.program for other in self._bound.values())
+            self._context.routes.prune(other.program for other in self._bound.values())
 
     def route(self, channel: int, sender: DeviceMemory | str | None) -> None:
-        """Says where a channel's values come from: a memory on this host, or a network address.
+        """Sets where a channel's values come from: a memory on this host, or a network address.
 
-        It may be said during a run, which waits until then. None makes it unknown again.
+        It may be called during a run, which waits until then. None makes the sender unknown again.
         """
+        context = self._context
         if isinstance(sender, str):
-            fetch = self._network_to(sender).fetch
-            self.routes.fetch_from_afar(channel, lambda: self.guarded(fetch, channel, sender))
+            fetch = functools.partial(self._network_to(sender).fetch, channel, sender)
+            context.routes.receive_by_fetching(channel, lambda: context.call_python(fetch))
         else:
-            self.routes.receive_from(channel, sender)
+            context.routes.receive_from(channel, sender)
 
     def _network_to(self, address: str) -> PeerNetwork:
-        if self.network is None:
+        if self._context.network is None:
             raise FailedPreconditionError(f"this device has no network to reach {address} by")
-        return self.network
-
-    def guarded(self, callback: Callable[..., Code], *arguments: object) -> Code:
-        """Calls Python for native code. ctypes would print an exception and let the run go on."""
-        try:
-            return callback(*arguments)
-        except StoppedError:
-            return Code.ABORTED
-        except BaseException as error:
-            self.failure = error
-            lost = isinstance(error, UnreachableError)
-            return Code.UNREACHABLE if lost else Code.HOST_CALL_FAILED
+        return self._context.network
 
     def close(self) -> None:
         """Ends any run, and then the threads."""
-        self._idler.stop.value = 1
+        self._idle_waiter.stop.value = 1
         while self._thread.is_alive():
             self.memory.abort()
-            native(waits.rouse)(ctypes.addressof(self.memory.control.posted))
+            native(waits.wake)(ctypes.addressof(self.memory.control.posted))
             self._thread.join(0.005)
-        self.pool.close()
+        self._context.pool.close()
+
+
+def _cpu_mask(cores: Sequence[int], words: int) -> list[int]:
+    return [sum(1 << core % 64 for core in cores if core // 64 == word) for word in range(words)]
 
 
 def _zeros(element: type, count: int) -> mmap.mmap:
-    """Room for an array, which costs memory only where it is used."""
+    """Allocates a zeroed array, which takes memory only where it is used."""
     return mmap.mmap(-1, ctypes.sizeof(element) * count, mmap.MAP_PRIVATE)

@@ -5,28 +5,28 @@ from __future__ import annotations
 import ctypes
 import threading
 
-from transport.native import pools, waits
+from transport.native import thread_pools, waits
 from transport.native.library import address_of, native
-from transport.native.records import Hand, Pool, Tables
-from transport.native.spin_policy import IN_A_RUN, HostWaiter, Patience
+from transport.native.records import PoolRecord, PoolThread, Tables
+from transport.native.spin_policy import IN_A_RUN, HostWaiter, SpinPolicy
 
-_IDLE_NAP_SECONDS = 1.0
+_IDLE_SLEEP_SECONDS = 1.0
 
 
 class ThreadPool:
-    """Fills `pool` and `parallel_for` of `abi.Runtime`, for one caller at a time.
+    """A pool that provides `pool` and `parallel_for` of `abi.Runtime`, for one caller at a time.
 
-    The caller counts as one of the threads. The others never leave native code until closed.
+    The caller counts as one of the threads. The others never leave native code until it is closed.
     """
 
-    def __init__(self, threads: int, patience: Patience = IN_A_RUN) -> None:
+    def __init__(self, threads: int, policy: SpinPolicy = IN_A_RUN) -> None:
         self.threads = threads
-        self._waiters = [HostWaiter(patience, _IDLE_NAP_SECONDS) for _ in range(threads)]
-        self._hands = [Hand(waiter=waiter.address) for waiter in self._waiters]
+        self._waiters = [HostWaiter(policy, _IDLE_SLEEP_SECONDS) for _ in range(threads)]
+        self._members = [PoolThread(waiter=waiter.address) for waiter in self._waiters]
         self._tables = Tables()
-        self._record = Pool(threads, self._tables.words(map(ctypes.addressof, self._hands)))
+        self._record = PoolRecord(threads, self._tables.words(map(ctypes.addressof, self._members)))
         self.address = ctypes.addressof(self._record)
-        self.parallel_for = address_of(pools.parallel_for)
+        self.parallel_for = address_of(thread_pools.parallel_for)
         self._helpers = [
             threading.Thread(target=self._help, args=(n,), name=f"replica-pool-{n}", daemon=True)
             for n in range(1, threads)
@@ -35,11 +35,11 @@ class ThreadPool:
             helper.start()
 
     def _help(self, thread: int) -> None:
-        native(pools.help_out)(self.address, thread)
+        native(thread_pools.run_pool_thread)(self.address, thread)
 
     def close(self) -> None:
-        for waiter, hand, helper in zip(self._waiters[1:], self._hands[1:], self._helpers):
+        for waiter, member, helper in zip(self._waiters[1:], self._members[1:], self._helpers):
             waiter.stop.value = 1
             while helper.is_alive():
-                native(waits.rouse)(ctypes.addressof(hand.offer))
+                native(waits.wake)(ctypes.addressof(member.offer))
                 helper.join(0.005)

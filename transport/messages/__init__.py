@@ -1,1 +1,1 @@
-"""Messages between processes: their wire format, sockets and keys."""
+"""Messages between processes: their codec, wire format, sockets and keys."""

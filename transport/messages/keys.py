@@ -48,7 +48,7 @@ class Keys:
     @staticmethod
     def from_bytes(data: bytes) -> Keys:
         halves = bytes(data[:_KEY_BYTES]), bytes(data[_KEY_BYTES:])
-        return Keys(*(_checked(half, "what was handed over") for half in halves))
+        return Keys(*(_check_key(half, "what was handed over") for half in halves))
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Writes files that only their owner can read. Existing keys are never replaced."""
@@ -64,6 +64,7 @@ class Keys:
 
     @staticmethod
     def load(directory: str | os.PathLike[str]) -> Keys:
+        """Reads the files that `save` wrote. Files that other users can read are refused."""
         return Keys(*(_read(Path(directory, name)) for name in FILE_NAMES))
 
 
@@ -80,10 +81,10 @@ def _read(path: Path) -> bytes:
             f"{path} is open to other users (mode {stat.S_IMODE(mode):o}), and whoever reads it "
             f"can run code on the cluster; run `chmod 600 {path}`"
         )
-    return _checked(text.removeprefix(b"\xef\xbb\xbf").strip(), str(path))
+    return _check_key(text.removeprefix(b"\xef\xbb\xbf").strip(), str(path))
 
 
-def _checked(secret: bytes, origin: str) -> bytes:
+def _check_key(secret: bytes, origin: str) -> bytes:
     try:
         if _Z85_KEY.fullmatch(secret) and zmq.curve_public(secret):
             return secret

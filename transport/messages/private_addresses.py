@@ -1,7 +1,8 @@
-"""Listening sockets that only this user can reach, and that no crash can leave behind.
+"""Listening Unix sockets that only this user can reach, and that no crash can leave behind.
 
 The socket's file is unlinked as soon as it is bound. Peers reach it through `/proc`, by a
-descriptor that this process holds, as they do shared memory. Making one needs no socket library.
+descriptor that this process holds, as they do shared memory. This module does not import ZeroMQ, so
+that workers can be started before that has loaded.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ _MAX_ROOT_BYTES = 80  # a socket's whole path ends at 107
 
 
 class PrivateAddress:
-    """It listens from the start, so peers may dial it before a `Listener` takes it over."""
+    """A listening socket with no file. Peers may dial it before a `Listener` takes it over."""
 
     def __init__(self, bound: socket.socket, inode: int) -> None:
         self._socket, self._inode = bound, inode
@@ -27,7 +28,7 @@ class PrivateAddress:
         return self._text
 
     def detach(self) -> int:
-        """The listening descriptor, which the caller must close."""
+        """Returns the listening descriptor, which the caller must close."""
         return self._socket.detach()
 
     def close(self) -> None:
@@ -38,6 +39,7 @@ class PrivateAddress:
 
 
 def private_address() -> PrivateAddress:
+    """Binds a new socket, in the first temporary directory that allows it."""
     problem = ""
     for root in (os.environ.get("TMPDIR"), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/dev/shm"):
         if root and len(os.fsencode(root := os.path.abspath(root))) <= _MAX_ROOT_BYTES:
@@ -52,7 +54,7 @@ def private_address() -> PrivateAddress:
 
 
 def _bind_in(root: str) -> tuple[socket.socket, int]:
-    """A socket, and a descriptor of its unlinked file."""
+    """Returns a bound socket, and a descriptor of its unlinked file."""
     with contextlib.ExitStack() as undo:
         bound = undo.enter_context(socket.socket(socket.AF_UNIX))
         with tempfile.TemporaryDirectory(prefix="replica-", dir=root) as directory:

@@ -1,7 +1,7 @@
-"""ZeroMQ sockets that carry messages: private to their owner on ipc, CURVE with keys on TCP.
+"""ZeroMQ sockets that carry packets: private to their owner on ipc, and with CURVE on TCP.
 
-A socket belongs to one thread at a time. Sending never blocks, so whoever sends in bulk bounds
-what is in flight with credits of its own.
+A socket belongs to one thread at a time. Sending never blocks, so whoever sends in bulk must bound
+what is in flight with flow control of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import zmq
 
@@ -25,6 +25,9 @@ from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.private_addresses import PrivateAddress
 from transport.messages.wire import Packet
+
+if TYPE_CHECKING:
+    from zmq.auth.thread import ThreadAuthenticator
 
 logger = logging.getLogger("replica.transport")
 
@@ -45,7 +48,7 @@ _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 class _Endpoint:
-    """A socket with ZeroMQ threads of its own, which end with it, or those of the one `beside`.
+    """A socket, with a ZeroMQ context of its own or that of the socket `beside`.
 
     A TCP connection is dropped once its data has gone unacknowledged for `ack_timeout_seconds`.
     """
@@ -81,7 +84,7 @@ class _Endpoint:
         self._poller.register(self.socket, _POLLIN)
 
     @contextlib.contextmanager
-    def _opening(self, verb: str) -> Iterator[None]:
+    def _closing_on_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except zmq.ZMQError as error:
@@ -89,10 +92,10 @@ class _Endpoint:
             reason = zmq.strerror(error.errno or 0)
             raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
 
-    def _monitor(self, events: int) -> zmq.Socket[bytes]:
+    def _open_monitor(self, events: int) -> zmq.Socket[bytes]:
         return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
 
-    def _waiting_parts(self) -> list[memoryview] | None:
+    def _receive_parts(self) -> list[memoryview] | None:
         if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return None
         parts = [self.socket.recv(copy=False)]
@@ -112,7 +115,7 @@ class _Endpoint:
 
 
 class Listener(_Endpoint):
-    """The end that many peers dial. A port of `*` or 0 picks a free one; see `address`."""
+    """A server socket (ROUTER). A port of `*` or 0 picks a free one, which `address` then has."""
 
     def __init__(
         self,
@@ -123,18 +126,18 @@ class Listener(_Endpoint):
         super().__init__(zmq.ROUTER, str(address), keys, ack_timeout_seconds)
         self._private = address if isinstance(address, PrivateAddress) else None
         self._name: object = None  # as `getsockname` gives it
-        self._authenticator: Any = None
+        self._authenticator: ThreadAuthenticator | None = None
         self.socket.router_mandatory = True
         if keys is not None:
             self._admit_only(keys)
-        with self._opening("listen on"):
+        with self._closing_on_error("listen on"):
             self._bind()
         forks.register(self)
 
     def _bind(self) -> None:
         if self._private:
             self.socket.use_fd = self._private.detach()
-        with self._monitor(zmq.EVENT_LISTENING) as monitor:
+        with self._open_monitor(zmq.EVENT_LISTENING) as monitor:
             self.socket.bind(self.address)
             self._name = forks.local_name(_next_event(monitor)[1])
             self.socket.disable_monitor()
@@ -159,10 +162,10 @@ class Listener(_Endpoint):
         self.socket.zap_domain = _DOMAIN.encode()
         self.socket.zap_enforce_domain = True
 
-    def send(self, peer: bytes, message: Packet) -> bool:
-        """Whether the peer was still connected."""
+    def send(self, peer: bytes, packet: Packet) -> bool:
+        """Queues a packet for a peer. Returns whether the peer was still connected."""
         try:
-            self._send_parts([peer, *wire.encode(message)])
+            self._send_parts([peer, *wire.encode(packet)])
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
@@ -170,11 +173,11 @@ class Listener(_Endpoint):
         return True
 
     def receive(self, timeout: float | None = None) -> tuple[bytes, Packet] | None:
-        """The next well-formed message and who sent it, or None once the time is up."""
-        for wait_ms in _waits(timeout):
+        """Returns the sender and the next well-formed packet, or None once the time is up."""
+        for wait_ms in _poll_timeouts(timeout):
             if wait_ms != 0:
                 self._poller.poll(wait_ms)
-            while parts := self._waiting_parts():
+            while parts := self._receive_parts():
                 peer = bytes(parts[0])
                 try:
                     return peer, wire.decode(parts[1:])
@@ -196,6 +199,8 @@ class Listener(_Endpoint):
 
 
 class _AllowList:
+    """Tells ZeroMQ's authenticator to admit only the cluster's dialer key."""
+
     def __init__(self, keys: Keys) -> None:
         self._allowed = keys.dialer_public
 
@@ -206,7 +211,7 @@ class _AllowList:
 
 
 class Dialer(_Endpoint):
-    """The end that connects, before or after the listener starts, and again if the link drops."""
+    """A client socket (DEALER). It connects when the listener is up, and again after a drop."""
 
     def __init__(
         self,
@@ -221,10 +226,10 @@ class Dialer(_Endpoint):
             self.socket.curve_publickey = keys.dialer_public
             self.socket.curve_secretkey = keys.dialer_secret
         self._has_keys, self._hang_ups = keys is not None, 0
-        self._was_greeted = self._is_refused = self._is_connected = self._has_dropped = False
+        self._was_greeted = self._is_refused = self._is_connected = self._has_disconnected = False
         self._fd = -1  # of the present connection
         self._name: object = None  # as `getsockname` gave it, while that connection lasts
-        self._handshakes = self._monitor(
+        self._handshakes = self._open_monitor(
             zmq.EVENT_CONNECTED
             | zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_DISCONNECTED
@@ -233,21 +238,21 @@ class Dialer(_Endpoint):
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         )
         self._poller.register(self._handshakes, zmq.POLLIN)
-        with self._opening("connect to"):
+        with self._closing_on_error("connect to"):
             self.socket.connect(address)
         forks.register(self)
 
-    def send(self, message: Packet) -> None:
+    def send(self, packet: Packet) -> None:
         # A refused socket has nowhere to queue; `receive` reports the refusal.
         with contextlib.suppress(zmq.Again):
-            self._send_parts(wire.encode(message))
+            self._send_parts(wire.encode(packet))
 
     def receive(self, timeout: float | None = None) -> Packet | None:
-        """The next well-formed message, or None once the time is up. Raises if refused."""
-        for wait_ms in _waits(timeout):
+        """Returns the next well-formed packet, or None once the time is up. Raises if refused."""
+        for wait_ms in _poll_timeouts(timeout):
             if wait_ms != 0:
                 self._poller.poll(wait_ms)
-            while parts := self._waiting_parts():
+            while parts := self._receive_parts():
                 try:
                     return wire.decode(parts)
                 except wire.VersionError as error:
@@ -259,8 +264,8 @@ class Dialer(_Endpoint):
 
     def take_disconnect(self) -> bool:
         """Whether `receive` has seen a connection end since the last call."""
-        has_dropped, self._has_dropped = self._has_dropped, False
-        return has_dropped
+        has_disconnected, self._has_disconnected = self._has_disconnected, False
+        return has_disconnected
 
     def release_in_child(self) -> None:
         is_open = self._name is not None and not self.socket.closed
@@ -268,18 +273,18 @@ class Dialer(_Endpoint):
             forks.disown(self._fd)
 
     def _check_handshakes(self) -> None:
-        self._take_events()
+        self._read_events()
         if self._has_keys and self._hang_ups >= _HANG_UPS_BETWEEN_GREETINGS:
             # The keys are to blame only for hang-ups that fell between two greetings.
-            greets = self.address.startswith(_IPC) or _greets(self.address)
+            greets = self.address.startswith(_IPC) or _is_zmq_socket(self.address)
             self._is_refused |= self._was_greeted and greets
             self._was_greeted = greets
-            self._take_events()
+            self._read_events()
             self._hang_ups = 0
         if self._is_refused:
             raise self._refusal("it does not accept these keys; use a copy of the cluster's own")
 
-    def _take_events(self) -> None:
+    def _read_events(self) -> None:
         while self._handshakes.poll(0):
             match _next_event(self._handshakes):
                 case zmq.EVENT_CONNECTED, descriptor:
@@ -288,7 +293,7 @@ class Dialer(_Endpoint):
                     self._hang_ups, self._is_connected = 0, True
                     self._was_greeted = self._is_refused = False
                 case zmq.EVENT_DISCONNECTED, _:
-                    self._has_dropped |= self._is_connected
+                    self._has_disconnected |= self._is_connected
                     self._is_connected, self._name = False, None
                 case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, _:
                     self._hang_ups += 1
@@ -306,12 +311,12 @@ class Dialer(_Endpoint):
 
 
 def _next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
-    """The event's kind and its value, which for most is a descriptor."""
+    """Returns an event's kind and its value, which for most is a descriptor."""
     kind, value = struct.unpack("=HI", monitor.recv_multipart()[0])
     return kind, value
 
 
-def _greets(address: str) -> bool:
+def _is_zmq_socket(address: str) -> bool:
     """Whether a ZeroMQ socket answers at a TCP address."""
     host, _, port = address.removeprefix(_TCP).rpartition(":")
     try:
@@ -321,8 +326,8 @@ def _greets(address: str) -> bool:
         return False
 
 
-def _waits(timeout: float | None) -> Iterator[int | None]:
-    """How long to poll, in milliseconds, before each look at a socket. The first look is free."""
+def _poll_timeouts(timeout: float | None) -> Iterator[int | None]:
+    """Yields how long to poll before each read of a socket, in milliseconds: first 0."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     yield 0
     while (left := deadline - time.monotonic()) > 0:

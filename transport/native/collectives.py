@@ -1,14 +1,17 @@
 """Runs a collective's schedule over shared memory.
 
-Peers meet before each round: each stamps a mailbox for the other and waits for the other's stamp,
-which publishes all that it wrote before. A pair's two mailboxes alternate. A device writes one
-again only after a further meeting, by which time its peer has finished reading it.
+Peers pass a barrier before each round: each writes a sequence number into its slot for the other
+and waits for the other's, which publishes all that the other wrote before. A pair's two slots
+alternate. A device writes one again only after a further barrier, by which time its peer has
+finished reading it.
 
-Small operands travel in the mailbox, so one meeting is all that they need. Otherwise buffers are
-used in place, and a last meeting keeps each device there until its peers have done with them.
+Small operands are copied into the slot (the eager protocol), so they need only one barrier.
+Otherwise peers read each other's buffers in place, and a closing barrier keeps each device in the
+collective until its peers have finished with them.
 
-A large all-reduce on one host has no last meeting. After the first, whoever is running does any
-share that is unclaimed, so a member that is waiting for a core needs no turn until all is done.
+A large all-reduce on one host steals work instead of closing with a barrier. After the first
+barrier, whoever is running reduces any unclaimed shard, so a member that is waiting for a core need
+not be scheduled until all is done.
 """
 
 from __future__ import annotations
@@ -19,13 +22,13 @@ from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from transport.native import records
 from transport.native.records import (
-    Control,
+    BarrierSlot,
+    ControlBlock,
     DeviceRecord,
-    Mailbox,
     MoveRecord,
     Peer,
     Round,
-    Schedule,
+    ScheduleRecord,
     Term,
 )
 from transport.native.routines import (
@@ -53,9 +56,11 @@ def _peer(device: Record, replica: Value) -> Record:
     return element(Peer, device.peers, replica)
 
 
-def _mailbox(memory: Value, reader: Value, stamp: Value) -> Record:
-    number = reader * 2 + (stamp & 1)
-    return Record(Mailbox, memory + records.MAILBOXES_OFFSET + number * records.MAILBOX_BYTES)
+def _barrier_slot(memory: Value, reader: Value, sequence: Value) -> Record:
+    number = reader * 2 + (sequence & 1)
+    return Record(
+        BarrierSlot, memory + records.BARRIER_SLOTS_OFFSET + number * records.BARRIER_SLOT_BYTES
+    )
 
 
 def _address(device: Record, span: Record) -> Value:
@@ -63,28 +68,29 @@ def _address(device: Record, span: Record) -> Value:
     return peer.origin + words(peer.table)[span.buffer] + span.offset
 
 
-@routine(DeviceRecord, Schedule, int, int)
-def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+@routine(DeviceRecord, ScheduleRecord, int, int)
+def _barrier(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+    """Waits until every peer has reached this site, and notes where their buffers are."""
     eager, offer = schedule.eager.ne(0), _peer(device, device.replica).offer
     with count(f, schedule.peer_count) as number:
         replica = words(schedule.peers)[number]
         peer = _peer(device, replica)
-        peer.stamp += 1
-        ours = _mailbox(device.memory, replica, peer.stamp)
+        peer.sequence += 1
+        ours = _barrier_slot(device.memory, replica, peer.sequence)
         with count(f, eager.select(schedule.operand_count, 0)) as operand:
             place = ours.end_address + words(schedule.places)[operand]
             copy(place, words(buffers)[operand], words(schedule.sizes)[operand])
         ours.site, ours.table, ours.offer = site, schedule.table, offer
-        advance(f, ours.part("stamp"), peer.stamp)
+        advance(f, ours.part("sequence"), peer.sequence)
 
-    whereabouts = Record(Control, device.memory).part("whereabouts")
+    status = Record(ControlBlock, device.memory).part("status")
     with count(f, schedule.peer_count) as number:
-        whereabouts.peer = replica = words(schedule.peers)[number]
+        status.peer = replica = words(schedule.peers)[number]
         peer = _peer(device, replica)
-        theirs = _mailbox(peer.memory, device.replica, peer.stamp)
-        check(wait_for(f, device.part("waiter"), theirs.part("stamp"), peer.stamp))
+        theirs = _barrier_slot(peer.memory, device.replica, peer.sequence)
+        check(wait_for(f, device.part("waiter"), theirs.part("sequence"), peer.sequence))
         with f.when(theirs.site.ne(site), rarely=True):
-            whereabouts.peer_site = theirs.site
+            status.peer_site = theirs.site
             f.return_(int(Code.MISMATCH))
         peer.origin = eager.select(theirs.end_address, peer.memory)
         peer.table = eager.select(schedule.places, peer.memory + theirs.table)
@@ -93,7 +99,7 @@ def _meet(f: Function, device: Record, schedule: Record, site: Value, buffers: V
 
 @routine(DeviceRecord, MoveRecord, int)
 def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
-    """Evaluates the terms on a stack, a block at a time. The bottom of the stack is the target."""
+    """Evaluates a move's terms on a stack, a block at a time. The stack's bottom is the target."""
     stack = Pointer.on_stack(f, S64, _MAX_DEPTH)
     partials = word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
     with count(f, (move.nbytes + (_BLOCK_BYTES - 1)) / _BLOCK_BYTES) as block:
@@ -132,7 +138,7 @@ def run_round(f: Function, device: Record, round: Record) -> None:
 
 
 def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Value) -> Pointer:
-    """Fills this device's table. A buffer that peers cannot see, such as a constant, is staged."""
+    """Fills this device's table of buffers. A private one, such as a constant, is staged."""
     table = words(device.memory + schedule.table)
     with count(f, schedule.operand_count * 2) as buffer:
         address = words(buffers)[buffer]
@@ -148,27 +154,28 @@ def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Val
     return table
 
 
-@routine(DeviceRecord, Schedule, int, int)
+@routine(DeviceRecord, ScheduleRecord, int, int)
 def _run_rounds(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
     with count(f, schedule.round_count) as number:
-        check(_meet(f, device, schedule, site, buffers))
+        check(_barrier(f, device, schedule, site, buffers))
         with f.when(schedule.exchange.ne(0)):
             check(call_for_code(f, schedule.exchange, number))
         run_round(f, device, element(Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
-        check(_meet(f, device, schedule, site, buffers))
+        check(_barrier(f, device, schedule, site, buffers))
 
 
 def _word_of(device: Record, replica: Value, counter: str) -> Pointer:
-    return Record(Control, _peer(device, replica).memory).part(counter).at("value")
+    return Record(ControlBlock, _peer(device, replica).memory).part(counter).at("value")
 
 
-@routine(DeviceRecord, Schedule, int)
-def _claim_share(f: Function, device: Record, schedule: Record, position: Value) -> None:
-    """Does a member's share, unless somebody has. Whoever finishes the last releases them all.
+@routine(DeviceRecord, ScheduleRecord, int)
+def _claim_shard(f: Function, device: Record, schedule: Record, position: Value) -> None:
+    """Reduces a member's shard, unless it is claimed. Whoever finishes the last releases everyone.
 
     A device never makes the same offer twice, so a latecomer claims nothing of a later collective.
-    Each decrement publishes a share to the next one's maker, and the releases publish them all.
+    Each decrement publishes a shard to the thread that makes the next, and the releases publish
+    them all.
     """
     members = words(schedule.members)
     offer, offered = (
@@ -180,34 +187,36 @@ def _claim_share(f: Function, device: Record, schedule: Record, position: Value)
     run_round(f, device, element(Round, schedule.rounds, position))
     return_if(_word_of(device, members[0], "unfinished").atomic_update("sub", 1) > 1, Code.OK)
     with count(f, schedule.round_count) as number:
-        releases = Record(Control, _peer(device, members[number]).memory).part("releases")
+        releases = Record(ControlBlock, _peer(device, members[number]).memory).part("releases")
         releases.at("value").atomic_update("add", 1)
         notify(f, releases)
 
 
-@routine(DeviceRecord, Schedule, int, int)
-def _run_shares(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
-    control, size = Record(Control, device.memory), schedule.round_count
+@routine(DeviceRecord, ScheduleRecord, int, int)
+def _run_shards(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+    """Offers this device's shard, claims every one that it can, and waits to be released."""
+    control, size = Record(ControlBlock, device.memory), schedule.round_count
     releases, offer = control.part("releases"), control.part("offer").at("value")
     released = releases.at("value").atomic_load() + 1
     _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
     offer.atomic_store(offered)
     control.part("unfinished").at("value").atomic_store(size)  # only the first member's is used
-    check(_meet(f, device, schedule, site, buffers))
+    check(_barrier(f, device, schedule, site, buffers))
     with count(f, (releases.at("value").atomic_load().eq(released)).select(0, size)) as distance:
-        _claim_share(f, device, schedule, (schedule.position + distance) % size)
+        _claim_shard(f, device, schedule, (schedule.position + distance) % size)
     check(wait_for(f, device.part("waiter"), releases, released))
 
 
-@routine(DeviceRecord, Schedule, int, int)
+@routine(DeviceRecord, ScheduleRecord, int, int)
 def run_schedule(
     f: Function, device: Record, schedule: Record, site: Value, buffers: Value
 ) -> None:
+    """Runs one collective. `buffers` lists the addresses of its operands and then its results."""
     table = _publish_buffers(f, device, schedule, buffers)
     with f.when(schedule.members.eq(0)):
         check(_run_rounds(f, device, schedule, site, buffers))
     with f.when(schedule.members.ne(0)):
-        check(_run_shares(f, device, schedule, site, buffers))
+        check(_run_shards(f, device, schedule, site, buffers))
     with count(f, schedule.eager.eq(0).select(schedule.operand_count, 0)) as number:
         result = schedule.operand_count + number
         address, used = words(buffers)[result], device.memory + table[result]

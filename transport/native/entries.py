@@ -7,28 +7,36 @@ from compiler.lir.value import Value
 from compiler.runtime.abi import Entry
 from transport.native import rings
 from transport.native.collectives import run_schedule
-from transport.native.records import Binding, Control, DeviceRecord, Ring, Route, SiteRecord
+from transport.native.records import (
+    Binding,
+    ControlBlock,
+    DeviceRecord,
+    RingHeader,
+    RouteRecord,
+    SiteRecord,
+)
 from transport.native.routines import NativeRoutine, Record, call_for_code, check, element, routine
 from transport.native.waits import wait
 
 
 def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
-    """The device and the site. The record costs a few plain stores to a line of its own."""
+    """Records the visit, with plain stores to a cache line of its own. Returns device and site."""
     device, site = Record(DeviceRecord, binding.device), element(SiteRecord, binding.sites, number)
-    whereabouts = Record(Control, device.memory).part("whereabouts")
-    site.visits = site.run.eq(whereabouts.run).select(site.visits, 0) + 1
-    site.run = whereabouts.run
-    whereabouts.site, whereabouts.visits, whereabouts.peer = number, site.visits, -1
-    whereabouts.progress += 1
+    status = Record(ControlBlock, device.memory).part("status")
+    site.visits = site.run.eq(status.run).select(site.visits, 0) + 1
+    site.run = status.run
+    status.site, status.visits, status.peer = number, site.visits, -1
+    status.progress += 1
     return device, site
 
 
 def _move_value(
     f: Function, move: NativeRoutine, device: Record, site: Record, buffers: Value
 ) -> None:
-    waiter, route = device.part("waiter"), Record(Route, site.route)
+    """Puts or takes one value, once the site's queue is known."""
+    waiter, route = device.part("waiter"), Record(RouteRecord, site.route)
     wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
-    ring = Record(Ring, route.part("ring").at("value").atomic_load())
+    ring = Record(RingHeader, route.part("ring").at("value").atomic_load())
     with f.when(route.fetch.ne(0), rarely=True):
         check(call_for_code(f, route.fetch))
     waiter.moved = 0

@@ -16,7 +16,7 @@ from compiler.lir import llvm
 from compiler.lir.function import Module
 from compiler.lir.target import Target, native_target
 from compiler.runtime.cache import Cache, source_digest
-from transport.native import collectives, entries, launches, pages, pools, rings, waits
+from transport.native import collectives, entries, launches, pages, rings, thread_pools, waits
 from transport.native.routines import NativeRoutine
 
 _EXPORTED = (
@@ -26,9 +26,9 @@ _EXPORTED = (
     launches.await_all,
     launches.post_and_await,
     launches.serve,
-    pages.enlarge_pages,
-    pools.parallel_for,
-    pools.help_out,
+    pages.use_huge_pages,
+    thread_pools.parallel_for,
+    thread_pools.run_pool_thread,
     rings.put,
     rings.put_gathered,
     rings.take,
@@ -37,7 +37,7 @@ _EXPORTED = (
     rings.reset,
     rings.trim,
     waits.advance,
-    waits.rouse,
+    waits.wake,
 )
 _LOADING = threading.Lock()
 

@@ -9,11 +9,9 @@ from __future__ import annotations
 from compiler.hlo.types import S32
 from compiler.lir.function import Function
 from compiler.lir.value import Value
+from transport.native.records import HUGE_PAGE_BYTES
 from transport.native.routines import Word, call, count, return_if, routine, words
-from transport.shm.segments import HUGE_PAGE_BYTES
 from transport.status import Code
-
-MIN_ENLARGED_BYTES = HUGE_PAGE_BYTES
 
 _POPULATE_WRITE, _COLLAPSE = 23, 25  # Linux's advice, which the mmap module lacks
 _CALLS_SKIPPED_AFTER_REFUSAL = 64
@@ -24,9 +22,12 @@ def _advise(f: Function, start: Value, nbytes: Word, advice: int) -> Value:
 
 
 @routine(int, int, int)
-def enlarge_pages(f: Function, address: Value, nbytes: Value, backoff: Value) -> None:
-    """Changes no contents. `backoff` points to a word, as a refusal can be slow to come."""
-    return_if(nbytes < MIN_ENLARGED_BYTES, Code.OK)
+def use_huge_pages(f: Function, address: Value, nbytes: Value, backoff: Value) -> None:
+    """Asks the kernel to collapse a range into huge pages. Its contents do not change.
+
+    A refusal can be slow, so after one the word at `backoff` counts down calls to skip.
+    """
+    return_if(nbytes < HUGE_PAGE_BYTES, Code.OK)
     words(backoff)[0] = skips = (words(backoff)[0] - 1).max(0)
     return_if(skips > 0, Code.OK)
     start = address & -HUGE_PAGE_BYTES

@@ -1,10 +1,11 @@
-"""The layout of every record that Python and native code both use. Each field is a 64-bit word."""
+"""The C structs that Python and native code both access. Each field is a 64-bit word."""
 
 import ctypes
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 CACHE_LINE_BYTES = 64
+HUGE_PAGE_BYTES = 2 << 20
 # NumPy's large arrays start just past a page boundary. Shared ones start half a page away, as a
 # copy between addresses that are nearly equal modulo 4096 runs at a third of the speed.
 STAGGER_BYTES = 2048
@@ -13,7 +14,7 @@ _S = TypeVar("_S", bound=type[ctypes.Structure])
 
 
 def record(layout: _S) -> _S:
-    """Lays out a class's annotations. A counter starts a cache line, shared with what follows."""
+    """Makes a class's annotations its ctypes fields. Each `Counter` starts a new cache line."""
     fields: list[tuple[str, Any]] = []
     size = 0
     for name, annotation in layout.__annotations__.items():
@@ -27,12 +28,12 @@ def record(layout: _S) -> _S:
 
 
 def function_address(function: Any) -> int:
-    """`ctypes.cast` would make the function refer to itself."""
+    """Returns a ctypes function's address. `ctypes.cast` would create a reference cycle."""
     return ctypes.c_int64.from_address(ctypes.addressof(function)).value
 
 
 class Tables:
-    """Owns arrays that native code is given the addresses of."""
+    """Copies values into C arrays, returns their addresses, and keeps the arrays alive."""
 
     def __init__(self) -> None:
         self._arrays: list[object] = []
@@ -54,12 +55,12 @@ class Tables:
         return ctypes.addressof(array)
 
 
-# In shared memory. These hold offsets and never addresses, and start as zeros.
+# Records in shared memory. They hold offsets and never addresses, and start as zeros.
 
 
 @record
 class Counter(ctypes.Structure):
-    """A word that one thread at a time waits on."""
+    """A word that one thread at a time can wait on, with a futex. See `waits`."""
 
     value: int
     asleep: int  # the futex: 1 while the waiter sleeps
@@ -67,8 +68,8 @@ class Counter(ctypes.Structure):
 
 
 @record
-class Ring(ctypes.Structure):
-    """A queue's header. Positions only grow; modulo the capacity they are places in the data."""
+class RingHeader(ctypes.Structure):
+    """The header of a queue's ring buffer. Positions only grow, and wrap modulo the capacity."""
 
     capacity: int  # a power of two
     spacing: int  # from the first half of the data to the second
@@ -76,58 +77,58 @@ class Ring(ctypes.Structure):
     trimming: Counter
     tail: Counter  # where the producer writes next
     put_count: int
-    writing: int
+    writing: int  # 1 while the producer writes; see `rings.trim`
     head: Counter  # where the consumer reads next
     taken_count: int
 
 
-RING_PAGES_OFFSET = 2 << 20  # keeps the header out of the data's huge pages
+RING_PAGES_OFFSET = HUGE_PAGE_BYTES  # keeps the header out of the data's huge pages
 RING_DATA_OFFSET = RING_PAGES_OFFSET + STAGGER_BYTES
 CLOSED_BIT = 1
 MAX_DESCRIPTION_BYTES = 1 << 24
 
 
 @record
-class Envelope(ctypes.Structure):
-    """What precedes a value in a ring. The shape's description follows, and then the leaves."""
+class ValueHeader(ctypes.Structure):
+    """The header of a value in a ring. The shape's description follows, and then the leaves."""
 
     next: int  # the position of the following value
     fingerprint: int
     description_bytes: int
-    has_loans: int  # if so, each leaf begins with a `Loan`
+    has_references: int  # if so, each leaf begins with a `TableReference`
 
 
 @record
-class Loan(ctypes.Structure):
-    """Says that a leaf is rows of a table, whose numbers follow, or else that its bytes follow."""
+class TableReference(ctypes.Structure):
+    """The prefix of a leaf in a ring: row numbers into a shared table follow, or else its bytes."""
 
-    table: int  # an offset into the lender's heap, or `NOT_LENT`
+    table: int  # an offset into the heap of `Waiter.table_memory`, or `NOT_SHARED`
     row_count: int
 
 
-NOT_LENT = -1
+NOT_SHARED = -1
 
 
 @record
-class Mailbox(ctypes.Structure):
-    """What a device shows one peer when they meet at a collective. The payload follows."""
+class BarrierSlot(ctypes.Structure):
+    """What a device publishes to one peer at a barrier. Eager operands follow it."""
 
-    stamp: Counter
+    sequence: Counter  # of the barrier that the device has reached
     site: int
     table: int  # the offset of the device's table of buffers, unless the operands follow
-    offer: int  # what `Control.offer` holds until its share is claimed
+    offer: int  # what `ControlBlock.offer` holds until its shard is claimed
 
 
-MAILBOX_PAYLOAD_BYTES = 32 << 10
-MAILBOX_BYTES = MAILBOX_PAYLOAD_BYTES + CACHE_LINE_BYTES
+EAGER_PAYLOAD_BYTES = 32 << 10
+BARRIER_SLOT_BYTES = EAGER_PAYLOAD_BYTES + CACHE_LINE_BYTES
 
 
 @record
-class Whereabouts(ctypes.Structure):
-    """The fields of `Status`, with -1 for None. Only the device writes them."""
+class StatusRecord(ctypes.Structure):
+    """The fields of `DeviceStatus`, with -1 for None. Only the device writes them."""
 
     run: int
-    activity: int
+    state: int
     code: int
     site: int
     peer: int
@@ -138,7 +139,9 @@ class Whereabouts(ctypes.Structure):
 
 
 @record
-class Request(ctypes.Structure):
+class LaunchRequest(ctypes.Structure):
+    """A request to run a program, in the control block of each device."""
+
     run: int
     slot: int
     seed: int
@@ -149,62 +152,62 @@ class Request(ctypes.Structure):
 
 
 @record
-class Control(ctypes.Structure):
-    """The start of a device's memory."""
+class ControlBlock(ctypes.Structure):
+    """The start of a device's shared memory: launch request, result, abort flag and status."""
 
     heap_bytes: int
     queue_bytes: int
     abort: int
-    posted: Counter  # the doorbell: how many runs have been asked for
-    request: Request
+    posted: Counter  # the doorbell: how many runs have been requested
+    request: LaunchRequest
     finished: Counter
     code: int
     nanoseconds: int
     cycles: int
-    offer: Counter  # odd while this device's share of an all-reduce is unclaimed; nobody waits
-    unfinished: Counter  # the shares of an all-reduce that this device leads; nobody waits
-    releases: Counter  # how many shared all-reduces have been finished for this device
-    apart: Counter  # unused: keeps the busy fields below off the lines that others read
-    whereabouts: Whereabouts
+    offer: Counter  # odd while this device's shard of an all-reduce is unclaimed; nobody waits
+    unfinished: Counter  # shards left, of the all-reduce that this device leads; nobody waits
+    releases: Counter  # how many work-stealing all-reduces have been finished for this device
+    padding: Counter  # unused: keeps the busy fields below off the lines that others read
+    status: StatusRecord
 
 
-# Where the rest lies, from the start of a device's memory.
-DIRECTORY_OFFSET = 4096  # which channel each spare queue serves
+# Where the other regions lie, from the start of a device's memory.
+DIRECTORY_OFFSET = 4096  # which channel each queue slot holds
 ARGUMENTS_OFFSET = 1 << 16  # the heap offsets of a request's arguments
 MAX_ARGUMENTS = 1 << 20
-MAILBOXES_OFFSET = 1 << 24  # two for each replica
+BARRIER_SLOTS_OFFSET = 1 << 24  # two for each replica
 MAX_REPLICAS = 4096
 HEAP_OFFSET = (1 << 29) + STAGGER_BYTES
 
 
-# Private to one process.
+# Records that are private to one process.
 
 
 @record
 class Waiter(ctypes.Structure):
-    """How one thread waits: it spins, then yields its core, then sleeps until woken."""
+    """One thread's state for waiting: it spins, then yields its core, then sleeps until woken."""
 
     spin_ns: int
     yield_ns: int
-    shy_ns: int  # how long yielding was last suspended for
-    shy_until_ns: int
-    home: int  # the address of a mask with the core that it shares with other replicas, or 0
-    range: int  # likewise, all the cores that it may use while it is roaming
+    yield_backoff_ns: int  # how long yielding was last suspended for
+    no_yield_until_ns: int
+    pinned_mask: int  # the address of a CPU mask with the core that it shares with replicas, or 0
+    unpinned_mask: int  # likewise, with all the cores that it may use
     mask_bytes: int
-    roams_until_ns: int  # 0 while it is at home
-    debt_until_ns: int  # when it will have made up for the time lost to slow yields at home
-    nap_ns: int
-    naps_left: int  # before it gives up; negative for no limit
+    unpinned_until_ns: int  # 0 while it is pinned
+    bucket_empty_ns: int  # when the leaky bucket of time lost to slow yields will be empty
+    sleep_ns: int
+    sleeps_left: int  # before it gives up; negative for no limit
     abort: int  # the address of a flag
-    whereabouts: int  # the address of the record to keep up to date
-    backoff: int  # see `enlarge_pages`
+    status: int  # the address of the record to keep up to date
+    huge_page_backoff: int  # see `use_huge_pages`
     moved: int  # how many values the last queue operation put or took
-    lender: int  # the memory that holds the tables of lent leaves, or 0
+    table_memory: int  # the address of the device memory that holds the shared tables, or 0
 
 
 @record
-class Crew(ctypes.Structure):
-    """The devices that one launcher starts."""
+class LaunchGroup(ctypes.Structure):
+    """The devices that one `LaunchQueue` starts together."""
 
     count: int
     memories: int  # an address for each
@@ -214,21 +217,21 @@ class Crew(ctypes.Structure):
 
 
 @record
-class Format(ctypes.Structure):
-    """How values of one shape lie in a ring."""
+class FormatRecord(ctypes.Structure):
+    """How values of one shape are laid out in a ring."""
 
     fingerprint: int  # of the shape without layouts
     description: int
     description_bytes: int
     leaf_count: int
     leaf_bytes: int  # the address of a word for each leaf
-    has_loans: int
-    stride: int  # the bytes that one value takes, with its envelope
+    has_references: int
+    stride: int  # the bytes that one value takes, with its header
 
 
 @record
 class Term(ctypes.Structure):
-    """A step of a reduction in postfix: push a span, then combine the top two `merges` times."""
+    """A step of a postfix reduction: push a location, then combine the top two `merges` times."""
 
     replica: int
     buffer: int
@@ -238,6 +241,8 @@ class Term(ctypes.Structure):
 
 @record
 class MoveRecord(ctypes.Structure):
+    """A `Move` of a collective's plan."""
+
     target: Term
     copy_count: int  # only a reduction has copies
     copies: int
@@ -251,32 +256,34 @@ class MoveRecord(ctypes.Structure):
 
 @record
 class Round(ctypes.Structure):
+    """The moves between two barriers."""
+
     move_count: int
     moves: int
 
 
 @record
-class Schedule(ctypes.Structure):
-    """A plan, ready to run on one device. Offsets count from the start of the device's memory."""
+class ScheduleRecord(ctypes.Structure):
+    """A collective's plan, ready to run. Offsets count from the start of the device's memory."""
 
     peer_count: int  # on this host
     peers: int
     round_count: int
     rounds: int
-    members: int  # if not 0, the group, and then the rounds are its members' shares
+    members: int  # if not 0, the group, and then the rounds are its members' shards
     position: int  # of this device in it
     operand_count: int
     sizes: int  # of each operand and result
-    eager: int  # whether operands travel in the mailboxes
-    places: int  # of each buffer, in a mailbox if eager, and else where it is staged if need be
+    eager: int  # whether operands travel in the barrier slots
+    places: int  # of each buffer, in a barrier slot if eager, else where it is staged if private
     table: int  # the offset of this device's table of buffer offsets
     scratch: int
-    exchange: int  # code = exchange(round), which trades with other hosts; or 0
+    exchange: int  # code = exchange(round), which sends to and receives from other hosts; or 0
 
 
 @record
-class Route(ctypes.Structure):
-    """The way to a queue, which for a channel may become known only during a run."""
+class RouteRecord(ctypes.Structure):
+    """The queue that a site uses. For a channel it may become known only during a run."""
 
     ring: Counter  # its address, or 0
     fetch: int  # code = fetch(), which fills the ring from another host; or 0
@@ -284,17 +291,19 @@ class Route(ctypes.Structure):
 
 @record
 class SiteRecord(ctypes.Structure):
+    """What an entry point needs at one site of a bound program."""
+
     run: int
     visits: int  # in that run
     route: int
     format: int
     schedule: int
-    callback: int  # an `abi.EntryPoint` in Python: the host call, or who watches what is received
+    callback: int  # an `abi.EntryPoint` in Python: the host call, or the `on_receive` hook
 
 
 @record
 class Binding(ctypes.Structure):
-    """A loaded program, and the context of its entry points."""
+    """A program that is bound to a device. It is the context that its entry points are given."""
 
     device: int
     runtime: int
@@ -311,10 +320,10 @@ class Binding(ctypes.Structure):
 
 @record
 class Peer(ctypes.Structure):
-    """Buffer b of a replica is at `origin + table[b]`, from a meeting until the collective ends."""
+    """A replica on this host. From a barrier on, its buffer b is at `origin + table[b]`."""
 
     memory: int
-    stamp: int  # of the last meeting
+    sequence: int  # of the last barrier
     origin: int
     table: int
     offer: int
@@ -322,15 +331,17 @@ class Peer(ctypes.Structure):
 
 @record
 class DeviceRecord(ctypes.Structure):
+    """The state of a device's thread."""
+
     memory: int
     memory_bytes: int
     arena: int
-    enlarged_arena_bytes: int
+    huge_arena_bytes: int
     replica: int
     replica_count: int
     peers: int
     bindings: int  # the address of a word for each slot
-    idler: int  # the address of the waiter for use between runs
+    idle_waiter: int  # the address of the waiter for use between runs
     waiter: Waiter
 
 
@@ -338,11 +349,11 @@ MAX_SLOTS = 1 << 20
 
 
 @record
-class Hand(ctypes.Structure):
-    """One thread of a pool."""
+class PoolThread(ctypes.Structure):
+    """One thread of a pool, and its range of the current loop."""
 
     offer: Counter  # 4 * job, plus one of the states below
-    cursor: Counter  # the next trip of its share; nobody waits on it
+    cursor: Counter  # the next iteration of its range; nobody waits on it
     end: int
     done: Counter  # the last job that it finished
     waiter: int
@@ -352,9 +363,11 @@ OFFERED, ACCEPTED, WITHDRAWN = 1, 2, 3
 
 
 @record
-class Pool(ctypes.Structure):
+class PoolRecord(ctypes.Structure):
+    """A thread pool, and the parallel loop that it is running."""
+
     threads: int
-    hands: int  # an address for each thread; the caller of `parallel_for` is the first
+    members: int  # an address for each thread; the caller of `parallel_for` is the first
     job: int
     task: int
     closure: int

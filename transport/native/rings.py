@@ -1,4 +1,4 @@
-"""Queues of whole values in shared memory, between one producer and one consumer.
+"""Single-producer, single-consumer ring buffers of whole values, in shared memory.
 
 A ring has two halves, each followed by sparse memory. A value is never split: the last one of a
 half runs on past its end, and counts only as the rest of that half. So values of any size fit, and
@@ -15,21 +15,24 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from compiler.hlo.types import U8
 from compiler.lir.function import Function
+from compiler.lir.index import Index
 from compiler.lir.value import Value
-from transport.native.copies import copy_to_ring
-from transport.native.pages import enlarge_pages
+from transport.native.pages import use_huge_pages
 from transport.native.records import (
+    CACHE_LINE_BYTES,
     CLOSED_BIT,
     HEAP_OFFSET,
+    HUGE_PAGE_BYTES,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
     RING_PAGES_OFFSET,
-    Control,
-    Envelope,
-    Format,
-    Loan,
-    Ring,
+    ControlBlock,
+    FormatRecord,
+    RingHeader,
+    TableReference,
+    ValueHeader,
     Waiter,
 )
 from transport.native.routines import (
@@ -43,17 +46,41 @@ from transport.native.routines import (
     routine,
     words,
 )
-from transport.native.waits import advance, notify, rouse, wait, wait_for
-from transport.shm.segments import HUGE_PAGE_BYTES
+from transport.native.waits import advance, notify, wait, wait_for, wake
 from transport.status import Code
 
 _ANY_BYTES = (1 << 63) - 1
+MIN_STREAMED_BYTES = 1 << 20  # the reader gets to these only after they have left the caches
 
 
-def _envelope(ring: Record, position: Value) -> Record:
+@routine(int, int, int)
+def _stream(f: Function, target: Value, source: Value, nbytes: Value) -> None:
+    """Copies with non-temporal stores, so lines are not first fetched from their last reader."""
+    head = -target & CACHE_LINE_BYTES - 1
+    end = head + (nbytes - head & -CACHE_LINE_BYTES)
+    copy(target, source, head)
+    with count(f, (end - head) / CACHE_LINE_BYTES) as line:
+        at = head + line * CACHE_LINE_BYTES
+        data = words(source + at).cast(U8)[Index.lane(CACHE_LINE_BYTES)]
+        place = f"{words(target + at).address}, align {CACHE_LINE_BYTES}"
+        f.statement(f"store {data}, {place}, !nontemporal !{{i32 1}}")
+    copy(target + end, source + end, nbytes - end)
+    if f.target.is_x86:  # where such stores are not ordered before a later release
+        f.call("llvm.x86.sse.sfence")
+
+
+def _copy_to_ring(target: Value, source: Value, nbytes: Value) -> None:
+    f = target.f
+    with f.when(nbytes < MIN_STREAMED_BYTES):
+        copy(target, source, nbytes)
+    with f.when(nbytes >= MIN_STREAMED_BYTES):
+        _stream(f, target, source, nbytes)
+
+
+def _header(ring: Record, position: Value) -> Record:
     half = ring.capacity >> 1
     start = (position & half).ne(0).select(ring.spacing, 0)
-    return Record(Envelope, ring.address + RING_DATA_OFFSET + start + (position & half - 1))
+    return Record(ValueHeader, ring.address + RING_DATA_OFFSET + start + (position & half - 1))
 
 
 def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
@@ -61,10 +88,12 @@ def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
     return (position + nbytes).min((position | (ring.capacity >> 1) - 1) + 1)
 
 
-def _enlarge_on_crossing(envelope: Record, format: Record, waiter: Record) -> None:
+def _use_huge_pages_on_crossing(header: Record, format: Record, waiter: Record) -> None:
     """Asks for huge pages when a value reaches into a new one, so a quiet ring stays small."""
-    start = envelope.address & -HUGE_PAGE_BYTES
-    enlarge_pages(start.f, start, envelope.address - start + format.stride, waiter.at("backoff"))
+    start = header.address & -HUGE_PAGE_BYTES
+    use_huge_pages(
+        start.f, start, header.address - start + format.stride, waiter.at("huge_page_backoff")
+    )
 
 
 def _position(ring: Record, end: str) -> Value:
@@ -90,7 +119,7 @@ def _for_leaves(
         cursor.set(cursor.get() + nbytes)
 
 
-@routine(Ring, Waiter, int, int)
+@routine(RingHeader, Waiter, int, int)
 def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Value) -> None:
     def has_room(head: Value) -> Value:
         return_if((_state_since(ring, state) & CLOSED_BIT).ne(0), Code.CLOSED)
@@ -111,23 +140,26 @@ def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> It
     ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
     with f.when(_position(ring, "trimming").ne(0), rarely=True):
         check(wait_for(f, waiter, ring.part("trimming"), 0))
-    envelope = _envelope(ring, tail)
-    _enlarge_on_crossing(envelope, format, waiter)
-    envelope.next, envelope.fingerprint = end, format.fingerprint
-    envelope.description_bytes, envelope.has_loans = format.description_bytes, format.has_loans
-    copy(envelope.end_address, format.description, format.description_bytes)
-    yield envelope.end_address + format.description_bytes
+    header = _header(ring, tail)
+    _use_huge_pages_on_crossing(header, format, waiter)
+    header.next, header.fingerprint = end, format.fingerprint
+    header.description_bytes, header.has_references = (
+        format.description_bytes,
+        format.has_references,
+    )
+    copy(header.end_address, format.description, format.description_bytes)
+    yield header.end_address + format.description_bytes
     ring.put_count += 1
     ring.part("tail").at("value").atomic_store(end, "seq_cst")
     ring.at("writing").atomic_store(0)
 
 
 def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], NativeRoutine]:
-    """From the code that moves row `waiter.moved`, a routine that moves the rest of `rows`.
+    """Turns the code that moves row `waiter.moved` into a routine that moves the rest of `rows`.
 
-    It wakes the other side, which waits on the position `wakes`, only once.
+    It wakes the other end, which waits on the position `wakes`, only once.
     """
-    as_routine = routine(Ring, Waiter, int, Format, int, int)
+    as_routine = routine(RingHeader, Waiter, int, FormatRecord, int, int)
 
     def decorate(body: Callable[..., None]) -> NativeRoutine:
         move_row = as_routine(body)
@@ -162,7 +194,7 @@ def put(
     """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
     row = waiter.moved
     with _appending(ring, waiter, state, format) as data:
-        _for_leaves(format, leaves, row, data, copy_to_ring)
+        _for_leaves(format, leaves, row, data, _copy_to_ring)
 
 
 @routine(int, int, int, int, int, int)
@@ -189,10 +221,10 @@ def put_gathered(
     sources: Value,
     rows: Value,
 ) -> None:
-    """Like `put`, for leaves that are made of numbered pieces of tables.
+    """Like `put`, but gathers each leaf from numbered rows of a table.
 
-    `sources` has four words for each leaf: the addresses of the table and of the numbers, the
-    pieces in a value, and the bytes in a piece. A negative number stands for zeros.
+    `sources` has four words for each leaf: the addresses of the table and of the numbers, the table
+    rows in a value, and the bytes in each. A negative number stands for zeros.
     """
     row = waiter.moved
     with _appending(ring, waiter, state, format) as data:
@@ -203,7 +235,7 @@ def put_gathered(
             cursor.set(cursor.get() + pieces * nbytes)
 
 
-@routine(Ring, Waiter, int, int)
+@routine(RingHeader, Waiter, int, int)
 def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes: Value) -> None:
     """Waits until the ring holds a value. Asleep, it asks to be woken once `nbytes` have come."""
     head = _position(ring, "head")
@@ -220,23 +252,25 @@ def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes:
         wait(waiter, ring.part("tail"), has_value, wanted)
 
 
-@routine(Control, Format, int, int, int)
-def _collect_loans(
-    f: Function, lender: Record, format: Record, leaves: Value, row: Value, data: Value
+@routine(ControlBlock, FormatRecord, int, int, int)
+def _gather_references(
+    f: Function, memory: Record, format: Record, leaves: Value, row: Value, data: Value
 ) -> None:
-    """Copies out a value that has lent leaves. No number in it is trusted; see `take`."""
+    """Copies out a value whose leaves refer to shared tables. It trusts no number; see `take`."""
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
-        loan, nbytes = Record(Loan, cursor.get()), words(format.leaf_bytes)[leaf]
-        out, table = words(leaves)[leaf] + row * nbytes, loan.table.min(lender.heap_bytes)
+        reference, nbytes = Record(TableReference, cursor.get()), words(format.leaf_bytes)[leaf]
+        out, table = words(leaves)[leaf] + row * nbytes, reference.table.min(memory.heap_bytes)
         with f.when(table < 0):
-            copy(out, loan.end_address, nbytes)
-            cursor.set(loan.end_address + nbytes)
+            copy(out, reference.end_address, nbytes)
+            cursor.set(reference.end_address + nbytes)
         with f.when(table >= 0):
-            rows = loan.row_count.min(nbytes).max(1)
-            start, limit = lender.address + HEAP_OFFSET + table, lender.heap_bytes - table
-            _gather(f, out, start, limit - nbytes / rows, loan.end_address, rows, nbytes / rows)
-            cursor.set(loan.end_address + rows * 8)
+            rows = reference.row_count.min(nbytes).max(1)
+            start, limit = memory.address + HEAP_OFFSET + table, memory.heap_bytes - table
+            _gather(
+                f, out, start, limit - nbytes / rows, reference.end_address, rows, nbytes / rows
+            )
+            cursor.set(reference.end_address + rows * 8)
 
 
 @_for_each_row(wakes="head")
@@ -249,50 +283,50 @@ def take(
     leaves: Value,
     rows: Value,
 ) -> None:
-    """The inverse of `put`."""
+    """Dequeues `rows` values into the stacked `leaves`: the inverse of `put`."""
     row = waiter.moved
     head = _position(ring, "head")
     check(await_value(f, ring, waiter, state, (rows - row - 1) * format.stride + 1))
-    envelope = _envelope(ring, head)
-    return_if(envelope.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
-    # After a reset the envelope may hold anything; the swap below then fails.
-    data = envelope.end_address + envelope.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
-    has_loans = envelope.has_loans.ne(0)
-    with f.when(has_loans):
-        return_if(waiter.lender.eq(0), Code.WRONG_SHAPE)
-        _collect_loans(f, waiter.lender, format, leaves, row, data)
-    with f.when(~has_loans):
-        _enlarge_on_crossing(envelope, format, waiter)
+    header = _header(ring, head)
+    return_if(header.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
+    # After a reset the header may hold anything; the swap below then fails.
+    data = header.end_address + header.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
+    has_references = header.has_references.ne(0)
+    with f.when(has_references):
+        return_if(waiter.table_memory.eq(0), Code.WRONG_SHAPE)
+        _gather_references(f, waiter.table_memory, format, leaves, row, data)
+    with f.when(~has_references):
+        _use_huge_pages_on_crossing(header, format, waiter)
         _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
-    freed = ring.part("head").at("value").compare_and_swap(head, envelope.next)
+    freed = ring.part("head").at("value").compare_and_swap(head, header.next)
     return_if(freed.ne(head), Code.RESET)
     ring.taken_count += 1
 
 
-def _rouse_both_ends(f: Function, ring: Record) -> None:
-    rouse(f, ring.part("head"))
-    rouse(f, ring.part("tail"))
+def _wake_both_ends(f: Function, ring: Record) -> None:
+    wake(f, ring.part("head"))
+    wake(f, ring.part("tail"))
 
 
-@routine(Ring)
+@routine(RingHeader)
 def close(f: Function, ring: Record) -> None:
     ring.at("state").atomic_update("or", CLOSED_BIT)
-    _rouse_both_ends(f, ring)
+    _wake_both_ends(f, ring)
 
 
-@routine(Ring)
+@routine(RingHeader)
 def reset(f: Function, ring: Record) -> None:
-    """`head` only grows, so a consumer that was in the middle of a value fails to free it."""
+    """Empties and reopens a ring. `head` only grows, so a consumer in mid-value fails its swap."""
     ring.at("state").atomic_update("add", 2)  # first, or a blocked producer would use the room
     ring.part("head").at("value").atomic_update("max", _position(ring, "tail"))
     ring.put_count = ring.taken_count = 0
     ring.at("state").atomic_update("and", ~CLOSED_BIT)
-    _rouse_both_ends(f, ring)
+    _wake_both_ends(f, ring)
 
 
-@routine(Ring, int)
+@routine(RingHeader, int)
 def trim(f: Function, ring: Record, data_bytes: Value) -> None:
-    """Gives an empty ring's pages back, or returns BUSY.
+    """Releases an empty ring's pages, or returns BUSY.
 
     This and the producer each raise a flag and then read the other's, so they never both go on.
     """

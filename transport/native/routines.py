@@ -1,4 +1,4 @@
-"""Native functions as decorated Python ones, with records whose fields read as attributes.
+"""A small layer on the loop IR for writing native functions that work on C structs.
 
 Every parameter and result is a 64-bit word, addresses too. Where `compiler.runtime.abi` expects an
 i32 result, it reads the low half of the same register.
@@ -24,17 +24,19 @@ Word: TypeAlias = "Value | Record | Pointer | int"
 
 
 def word(f: Function, value: Word) -> Value:
+    """Converts an integer, a pointer or a record to a 64-bit word."""
     if isinstance(value, Record | Pointer):
         return value.address.bitcast(S64)
     return value.cast(S64) if isinstance(value, Value) else f.constant(S64, int(value))
 
 
 def words(address: Value) -> Pointer:
+    """Treats an address as a pointer to 64-bit words."""
     return Pointer(address.bitcast(POINTER), S64)
 
 
 class Record:
-    """A record at a run-time address. `r.x` and `r.x = v` are plain accesses, in program order."""
+    """A struct at a run-time address. `r.x` and `r.x = v` emit plain accesses, in program order."""
 
     layout: Layout
     address: Value
@@ -63,17 +65,20 @@ class Record:
 
 
 def element(layout: Layout, array: Value, index: Value) -> Record:
+    """The record at `index` in an array of them."""
     return Record(layout, array + index * ctypes.sizeof(layout))
 
 
 @contextmanager
 def count(f: Function, limit: Value) -> Iterator[Value]:
+    """Emits a loop from 0 up to `limit`."""
     with f.loop(Index.of(limit)) as index:
         yield f.value(index)
 
 
 @contextmanager
 def each(layout: Layout, array: Value, length: Value) -> Iterator[Record]:
+    """Emits a loop over an array of records."""
     with count(array.f, length) as index:
         yield element(layout, array, index)
 
@@ -99,13 +104,13 @@ def return_if(condition: Value, result: Word) -> None:
 
 
 def check(code: Value) -> None:
-    """Passes a failure on to the caller."""
+    """Returns `code` from the enclosing routine unless it is OK."""
     return_if(code.ne(Code.OK), code)
 
 
 @dataclass(frozen=True, eq=False)
 class NativeRoutine:
-    """Calling one while writing a function emits a call. Falling off its end returns `Code.OK`."""
+    """A native function. Calling it emits a call. Falling off its end returns `Code.OK`."""
 
     body: Callable[..., None]
     parameters: tuple[Any, ...]
@@ -130,5 +135,5 @@ class NativeRoutine:
 
 
 def routine(*parameters: Layout | type[int]) -> Callable[[Callable[..., None]], NativeRoutine]:
-    """Each parameter is an `int`, or the layout of the record that it points to."""
+    """Declares a `NativeRoutine`. Each parameter is an `int`, or the struct that it points to."""
     return lambda body: NativeRoutine(body, parameters)

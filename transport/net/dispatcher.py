@@ -10,7 +10,7 @@ from typing import Any
 
 from compiler.runtime.serialization import Payload
 from transport.messages.wire import Packet
-from transport.native.spin_policy import NAP_SECONDS
+from transport.native.spin_policy import SLEEP_SECONDS
 from transport.net.backend import NetBackend
 
 logger = logging.getLogger("replica.transport")
@@ -75,11 +75,11 @@ class Switchboard:
     def _stand_in(self) -> None:
         while not self._closed.is_set():
             with self.lock:
-                device_is_away = time.monotonic() - self._device_listened_at > NAP_SECONDS
+                device_is_away = time.monotonic() - self._device_listened_at > SLEEP_SECONDS
                 if device_is_away and not self._is_receiving:
                     self._receive(_IDLE_SECONDS)
                     continue
-            self._closed.wait(NAP_SECONDS)
+            self._closed.wait(SLEEP_SECONDS)
 
     def close(self) -> None:
         if not self._closed.is_set():

@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
 from transport.messages.wire import Packet
-from transport.native.spin_policy import NAP_SECONDS
+from transport.native.spin_policy import SLEEP_SECONDS
 from transport.net.backend import NetBackend
 from transport.net.dispatcher import Switchboard
 from transport.net.flow_control import (
@@ -91,7 +91,7 @@ class PeerNetwork:
         self._board = Switchboard(backend)
 
     def serve(self, memory: DeviceMemory) -> None:
-        self._memory, self._whereabouts = memory, memory.control.whereabouts
+        self._memory, self._status = memory, memory.control.status
         with self._board.lock:
             self._channels = RemoteChannels(self._board, memory)
             self._board.handlers.update(
@@ -167,7 +167,7 @@ class PeerNetwork:
         self, peer: int, address: str, sends: Pieces | None, receives: Pieces | None
     ) -> _Flow:
         outgoing, incoming = (deque(chunked(way) if way else ()) for way in (sends, receives))
-        return _Flow(peer, address, self._link(address, self._whereabouts.run), outgoing, incoming)
+        return _Flow(peer, address, self._link(address, self._status.run), outgoing, incoming)
 
     def _advance(self, site: int, flows: list[_Flow]) -> bool:
         """Does all that needs no waiting, drops the flows that end, and says if anything moved."""
@@ -175,7 +175,7 @@ class PeerNetwork:
         moved += [self._consume(site, flow) for flow in flows]
         flows[:] = [flow for flow in flows if flow.outgoing or flow.incoming]
         if flows:
-            self._whereabouts.peer = flows[0].replica
+            self._status.peer = flows[0].replica
         return any(moved)
 
     def _send(self, site: int, flow: _Flow) -> bool:
@@ -195,7 +195,7 @@ class PeerNetwork:
         while flow.incoming and link.inbox:
             chunk = link.inbox.popleft()
             if chunk.site != site or not scatter(chunk.data, flow.incoming.popleft()):
-                self._whereabouts.peer, self._whereabouts.peer_site = flow.replica, chunk.site
+                self._status.peer, self._status.peer_site = flow.replica, chunk.site
                 raise _Stopped(Code.MISMATCH)
             link.used += cost(len(chunk.data))
             flow.lead -= 1
@@ -209,7 +209,7 @@ class PeerNetwork:
         self, address: str, attempt: Callable[[], bool], remind: Callable[[], None] = lambda: None
     ) -> None:
         """Handles messages until an attempt succeeds, keeping the device's status true."""
-        whereabouts, link = self._whereabouts, self._link(address, self._whereabouts.run)
+        status, link = self._status, self._link(address, self._status.run)
         started = probed_at = now = time.monotonic()
         unanswered = 0  # the earliest such probe of this wait, if any
         while not attempt():
@@ -218,15 +218,15 @@ class PeerNetwork:
                 started = now
             self._check(address, link, now - max(started, self._board.heard_at.get(address, 0)))
             if 0 < unanswered <= self._answered:
-                whereabouts.sleeps, unanswered = whereabouts.sleeps + 1, 0
+                status.sleeps, unanswered = status.sleeps + 1, 0
                 remind()
-            if now - probed_at >= (_STALL_SECONDS if unanswered else NAP_SECONDS):
-                whereabouts.activity, probed_at = ExecutorState.WAITING, now
+            if now - probed_at >= (_STALL_SECONDS if unanswered else SLEEP_SECONDS):
+                status.state, probed_at = ExecutorState.WAITING, now
                 self._probe(address, link)
                 unanswered = unanswered or self._probes
-            self._board.listen(NAP_SECONDS)
-        whereabouts.progress += 1
-        whereabouts.activity = ExecutorState.COMPUTING
+            self._board.listen(SLEEP_SECONDS)
+        status.progress += 1
+        status.state = ExecutorState.COMPUTING
 
     def _probe(self, address: str, link: PeerWindow) -> None:
         self._probes += 1
@@ -235,10 +235,10 @@ class PeerNetwork:
 
     def _flush(self, address: str) -> None:
         """Takes in what a peer has sent, so that a stopped run's values can all be counted."""
-        self._probe(address, self._link(address, self._whereabouts.run))
+        self._probe(address, self._link(address, self._status.run))
         deadline = time.monotonic() + _FLUSH_SECONDS
         while self._answered < self._probes and time.monotonic() < deadline:
-            self._board.listen(NAP_SECONDS)
+            self._board.listen(SLEEP_SECONDS)
 
     def _check(self, address: str, link: PeerWindow, silent_seconds: float) -> None:
         if self._memory.control.abort:

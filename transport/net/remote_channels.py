@@ -21,7 +21,7 @@ import numpy as np
 from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from transport.messages.wire import Packet
-from transport.native.spin_policy import NAP_SECONDS
+from transport.native.spin_policy import SLEEP_SECONDS
 from transport.net.dispatcher import Switchboard
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue, QueuedValue
@@ -136,7 +136,7 @@ class RemoteChannels:
         if not self._requests:
             return float("inf")
         waited = time.monotonic() - max(request.since for request in self._requests.values())
-        return min(NAP_SECONDS, max(_SHORTEST_POLL_SECONDS, waited / 8))
+        return min(SLEEP_SECONDS, max(_SHORTEST_POLL_SECONDS, waited / 8))
 
     def _reply(self, channel: int, own_resets: int, values: list[QueuedValue]) -> None:
         request = self._requests.pop(channel)

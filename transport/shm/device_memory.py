@@ -1,4 +1,4 @@
-"""All that one device shares with the other processes of its host."""
+"""The memory that one device shares with the other processes of its host."""
 
 from __future__ import annotations
 
@@ -16,41 +16,47 @@ from compiler.errors import InvalidArgumentError, ReplicaLostError, ResourceExha
 from compiler.hlo.types import Array
 from transport.native import records
 from transport.native.library import native
-from transport.native.pages import MIN_ENLARGED_BYTES, enlarge_pages
-from transport.native.records import HEAP_OFFSET, MAX_DESCRIPTION_BYTES, Control, Whereabouts
+from transport.native.pages import use_huge_pages
+from transport.native.records import (
+    HEAP_OFFSET,
+    HUGE_PAGE_BYTES,
+    MAX_DESCRIPTION_BYTES,
+    ControlBlock,
+    StatusRecord,
+)
 from transport.shm.queues import Queue
-from transport.shm.segments import HUGE_PAGE_BYTES, SharedSegment
+from transport.shm.segments import SharedSegment
 from transport.status import Code, DeviceStatus, ExecutorState
 
 DEFAULT_QUEUE_BYTES = 16 << 20
 MAX_CHANNELS = 4096
 
-_WINDOW_SPACING = 1 << 44  # in the sparse file: the main window, and then one for each queue
+_RANGE_SPACING = 1 << 44  # in the sparse file: the main range, and then one for each queue
 _FEEDS = 2
 
 
 class DeviceMemory:
-    """One segment: a control block, mailboxes, the heap, the arena, and a window for each queue.
+    """A device's segment: control block, barrier slots, heap, arena, and a range for each queue.
 
-    Heap, arena and queues each reserve address space for as much as the host could hold. None of
-    it is memory until it is written.
+    Heap, arena and queues each reserve address space for as much as the host could hold. None of it
+    takes memory until it is written.
     """
 
     def __init__(self, segment: SharedSegment) -> None:
         self._segment = segment
         first_page = segment.map(0, mmap.PAGESIZE)
-        self.heap_bytes: int = Control.from_address(first_page.address).heap_bytes
+        self.heap_bytes: int = ControlBlock.from_address(first_page.address).heap_bytes
         heap_end = HEAP_OFFSET + self.heap_bytes
         self.arena_offset = heap_end + -heap_end % HUGE_PAGE_BYTES
-        self.window = segment.map(0, self.arena_offset + self.heap_bytes)
-        self.address = self.window.address
-        self.control = Control.from_buffer(self.window.bytes().data)
-        self.abort_address = self.address + vars(Control)["abort"].offset
-        self._heap = self.window.bytes()[HEAP_OFFSET:heap_end]
+        self.mapping = segment.map(0, self.arena_offset + self.heap_bytes)
+        self.address = self.mapping.address
+        self.control = ControlBlock.from_buffer(self.mapping.bytes().data)
+        self.abort_address = self.address + vars(ControlBlock)["abort"].offset
+        self._heap = self.mapping.bytes()[HEAP_OFFSET:heap_end]
         self._directory = np.ndarray(
-            MAX_CHANNELS, np.int64, self.window.bytes(), records.DIRECTORY_OFFSET
+            MAX_CHANNELS, np.int64, self.mapping.bytes(), records.DIRECTORY_OFFSET
         )  # a channel's id plus 1, or 0 for a free slot
-        self._backoff = ctypes.c_int64()
+        self._huge_page_backoff = ctypes.c_int64()
         self._channels: dict[int, tuple[int, Queue]] = {}
 
     @staticmethod
@@ -59,11 +65,11 @@ class DeviceMemory:
             raise InvalidArgumentError(
                 f"a queue's bytes must be a power of two from {mmap.PAGESIZE}, got {queue_bytes}"
             )
-        segment = SharedSegment.create((1 + _FEEDS + MAX_CHANNELS) * _WINDOW_SPACING)
+        segment = SharedSegment.create((1 + _FEEDS + MAX_CHANNELS) * _RANGE_SPACING)
         first_page = segment.map(0, mmap.PAGESIZE)
-        control = Control.from_address(first_page.address)
+        control = ControlBlock.from_address(first_page.address)
         control.heap_bytes, control.queue_bytes = _reservation_bytes(), queue_bytes
-        control.whereabouts = Whereabouts(site=-1, peer=-1, peer_site=-1)
+        control.status = StatusRecord(site=-1, peer=-1, peer_site=-1)
         return DeviceMemory(segment)
 
     @staticmethod
@@ -80,21 +86,25 @@ class DeviceMemory:
         return self._segment.resident_bytes
 
     def close(self) -> None:
-        """The memory goes once every process has closed it and dropped its views."""
+        """Closes the segment. It is freed once every process has done so and dropped its views."""
         self._segment.close()
 
     # The heap.
 
     def bytes(self, offset: int, nbytes: int) -> Array:
+        """Returns a view of part of the heap."""
         view = self._heap[offset : offset + nbytes]
         if len(view) != nbytes or offset < 0:
             raise InvalidArgumentError(f"{nbytes:,} bytes at {offset:,} are not within the heap")
-        if nbytes >= MIN_ENLARGED_BYTES:
-            native(enlarge_pages)(view.ctypes.data, nbytes, ctypes.addressof(self._backoff))
+        if nbytes >= HUGE_PAGE_BYTES:
+            native(use_huge_pages)(
+                view.ctypes.data, nbytes, ctypes.addressof(self._huge_page_backoff)
+            )
         return view
 
     def release(self, offset: int, nbytes: int) -> None:
-        self.window.release(HEAP_OFFSET + offset, min(nbytes, self.heap_bytes - offset))
+        """Gives the pages within part of the heap back to the system."""
+        self.mapping.release(HEAP_OFFSET + offset, min(nbytes, self.heap_bytes - offset))
 
     # Queues.
 
@@ -114,10 +124,10 @@ class DeviceMemory:
     def _open_queue(self, name: str, slot: int) -> Queue:
         capacity = self.control.queue_bytes
         nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 4 * MAX_DESCRIPTION_BYTES
-        return Queue(name, self._segment.map((1 + slot) * _WINDOW_SPACING, nbytes), capacity)
+        return Queue(name, self._segment.map((1 + slot) * _RANGE_SPACING, nbytes), capacity)
 
     def channel(self, channel: int) -> Queue:
-        """A channel's queue, made by whichever process asks first."""
+        """Returns a channel's queue, which is made by whichever process asks first."""
         known = self._channels.get(channel)
         if known is not None and self._directory[known[0]] == channel + 1:
             return known[1]
@@ -155,13 +165,17 @@ class DeviceMemory:
         return [self.infeed, self.outfeed, *channels]
 
     def reset(self, kept_channels: Iterable[int] = ()) -> None:
+        """Empties and reopens every queue but those of `kept_channels`."""
         kept = [self.channel(channel) for channel in kept_channels if self.has_channel(channel)]
         for queue in self.queues():
             if not any(queue is other for other in kept):
                 queue.reset()
 
     def trim_queues(self) -> None:
-        """For the device alone. The lock keeps `drop_channel` from trimming at the same time."""
+        """Releases the pages of idle queues. Only the device may call it.
+
+        The lock keeps `drop_channel` from trimming at the same time.
+        """
         with contextlib.suppress(ReplicaLostError):  # closed meanwhile
             for queue in self.queues():
                 with self._segment.locked():
@@ -173,13 +187,13 @@ class DeviceMemory:
         self.control.abort = 1
 
     def status(self) -> DeviceStatus:
-        seen = Whereabouts.from_buffer_copy(self.control.whereabouts)
+        seen = StatusRecord.from_buffer_copy(self.control.status)
         site, peer, peer_site = (
             n if n >= 0 else None for n in (seen.site, seen.peer, seen.peer_site)
         )
         return DeviceStatus(
             run=seen.run,
-            state=ExecutorState(seen.activity),
+            state=ExecutorState(seen.state),
             code=Code(seen.code),
             site=site,
             peer=peer,
@@ -191,10 +205,10 @@ class DeviceMemory:
 
 
 def _reservation_bytes() -> int:
-    """The host's memory, unless a process that maps many devices would run out of addresses."""
+    """The size of a heap: the host's memory, or less if many devices would not fit in addresses."""
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
     if addresses == resource.RLIM_INFINITY:
         addresses = 1 << 47
-    windows = 8 * max(4, os.cpu_count() or 1)  # four a device, with as much again to spare
-    return max(1, min(physical, addresses // windows) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+    ranges = 8 * max(4, os.cpu_count() or 1)  # four a device, with as much again to spare
+    return max(1, min(physical, addresses // ranges) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES

@@ -1,4 +1,4 @@
-"""Hands out offsets into a device's shared heap. It touches no memory itself."""
+"""The allocator of a device's shared heap. It hands out offsets, and touches no memory itself."""
 
 from __future__ import annotations
 

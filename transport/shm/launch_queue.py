@@ -10,27 +10,29 @@ from dataclasses import dataclass
 from compiler.errors import FailedPreconditionError, ReplicaError, ResourceExhaustedError
 from transport.native import launches
 from transport.native.library import native
-from transport.native.records import MAX_ARGUMENTS, Crew, Tables
+from transport.native.records import MAX_ARGUMENTS, LaunchGroup, Tables
 from transport.native.spin_policy import FOR_A_RUN, HostWaiter, deadline_after
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code
 
-_pack_request = struct.Struct("qqQqqqq").pack  # the fields of `records.Request`
+_pack_request = struct.Struct("qqQqqqq").pack  # the fields of `records.LaunchRequest`
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended on one device, and how long it took."""
+
     code: Code
     nanoseconds: int
     cycles: int
 
 
 class LaunchQueue:
-    """Gives every device the same request. It serves one thread at a time.
+    """Posts one run at a time to a group of devices on this host. It is not thread-safe.
 
-    A run's number is the same on all replicas and above all earlier ones. A run may start only
-    when the one before has ended on every replica, on other hosts too. `arguments` holds a native
-    u64 for each leaf; like `result_block`, `counters` and `events`, those are heap offsets.
+    A run's number is the same on all replicas and above all earlier ones. A run may start only when
+    the one before has ended on every replica, on other hosts too. `arguments` holds a native u64
+    for each leaf; like `result_block`, `counters` and `events`, those are heap offsets.
     """
 
     def __init__(self, memories: Sequence[DeviceMemory]) -> None:
@@ -38,8 +40,10 @@ class LaunchQueue:
         self._tables = Tables()
         self._waiter = HostWaiter(FOR_A_RUN)
         addresses = self._tables.words(memory.address for memory in memories)
-        self._crew = Crew(len(memories), addresses, self._waiter.address, FOR_A_RUN.yield_ns)
-        self._address = ctypes.addressof(self._crew)
+        self._group = LaunchGroup(
+            len(memories), addresses, self._waiter.address, FOR_A_RUN.yield_ns
+        )
+        self._address = ctypes.addressof(self._group)
         self._post_and_await = native(launches.post_and_await)
 
     def start(
@@ -52,6 +56,7 @@ class LaunchQueue:
         counters: int | None = None,
         events: int = -1,
     ) -> None:
+        """Starts a run without waiting for it."""
         records = -1 if counters is None else counters, events
         request = _pack_request(run, slot, seed, result_block, *records, len(arguments) >> 3)
         if code := native(launches.post)(self._address, request, arguments):
@@ -80,7 +85,7 @@ class LaunchQueue:
         return nanoseconds
 
     def join(self, timeout: float | None = None) -> bool:
-        """Whether the run has ended on every device, well or not, within the time."""
+        """Waits for the run to end on every device, well or not. Returns whether it did in time."""
         for _ in self._waiter.attempts(deadline_after(timeout)):
             native(launches.await_all)(self._address)
             if all(self.outcomes()):
@@ -98,8 +103,8 @@ class LaunchQueue:
 
     @property
     def cycles(self) -> int:
-        """Of the last run that was waited for, on the device that took longest."""
-        return self._crew.cycles
+        """The cycles of the last run that was waited for, on the device that took longest."""
+        return self._group.cycles
 
 
 def _refusal(code: int, arguments: bytes) -> ReplicaError:

@@ -1,4 +1,4 @@
-"""The host's end of an infeed, an outfeed or a channel."""
+"""Python's access to a queue in shared memory: an infeed, an outfeed or a channel."""
 
 from __future__ import annotations
 
@@ -23,23 +23,30 @@ from compiler.hlo.types import Array
 from transport.native import rings, waits
 from transport.native.library import native
 from transport.native.records import (
+    HUGE_PAGE_BYTES,
     MAX_DESCRIPTION_BYTES,
     RING_DATA_OFFSET,
     RING_PAGES_OFFSET,
     STAGGER_BYTES,
-    Envelope,
-    Ring,
+    RingHeader,
+    ValueHeader,
 )
 from transport.native.routines import NativeRoutine
-from transport.native.spin_policy import FOR_A_QUEUE, NAP_SECONDS, Check, HostWaiter, deadline_after
-from transport.shm.segments import HUGE_PAGE_BYTES, MappedRange
+from transport.native.spin_policy import (
+    FOR_A_QUEUE,
+    SLEEP_SECONDS,
+    Check,
+    HostWaiter,
+    deadline_after,
+)
+from transport.shm.segments import MappedRange
 from transport.shm.value_format import (
     Leaf,
     ValueFormat,
     addresses,
     described_shape,
     format_of,
-    parcel,
+    put_arguments,
 )
 from transport.status import Code
 
@@ -48,25 +55,27 @@ logger = logging.getLogger("replica.transport")
 QueuedValue: TypeAlias = tuple[Shape, list[Array]]
 
 
-class _Wait(NamedTuple):
-    """What ends a blocked call."""
+class _WaitLimits(NamedTuple):
+    """What ends a blocked call: a reset, a deadline, or an exception from `check`."""
 
     state: int  # of the ring when the call began, so that a reset since then is noticed
     deadline: float
     check: Check | None
 
 
-class _End:
-    """One end of a ring, which this process's threads take turns at."""
+class _QueueEnd:
+    """The producer's or the consumer's end of a ring. This process's threads take turns at it."""
 
     def __init__(self, ring: int) -> None:
         self._ring = ring
         self.lock = threading.Lock()
         self.waiter = HostWaiter(FOR_A_QUEUE)
 
-    def acquire(self, wait: _Wait) -> bool:
+    def acquire(self, wait: _WaitLimits) -> bool:
         deadline, check = wait.deadline, wait.check
-        while not self.lock.acquire(timeout=max(0, min(NAP_SECONDS, deadline - time.monotonic()))):
+        while not self.lock.acquire(
+            timeout=max(0, min(SLEEP_SECONDS, deadline - time.monotonic()))
+        ):
             if time.monotonic() >= deadline:
                 return False
             if check is not None:
@@ -78,8 +87,8 @@ class _End:
         """How many values the last `move` got through, even if it raised."""
         return self.waiter.record.moved
 
-    def call(self, routine: NativeRoutine, wait: _Wait, *arguments: int | bytes) -> int:
-        """Calls a routine of `rings` again and again, until it has ended or the time is up."""
+    def call(self, routine: NativeRoutine, wait: _WaitLimits, *arguments: int | bytes) -> int:
+        """Calls a routine of `rings` repeatedly, until it has ended or the time is up."""
         function, waiter = native(routine), self.waiter
         for _ in waiter.attempts(wait.deadline, wait.check):
             code: int = function(self._ring, waiter.address, wait.state, *arguments)
@@ -90,7 +99,7 @@ class _End:
     def move(
         self,
         routine: NativeRoutine,
-        wait: _Wait,
+        wait: _WaitLimits,
         format: ValueFormat,
         words: Sequence[int],
         rows: int,
@@ -106,15 +115,15 @@ class Queue:
     and ends with whatever that raises. A timeout of 0 polls.
     """
 
-    def __init__(self, name: str, window: MappedRange, capacity: int) -> None:
+    def __init__(self, name: str, mapping: MappedRange, capacity: int) -> None:
         self.name = name
-        self.address = window.address
-        self._window = window
-        self._ring = Ring.from_address(window.address)
+        self.address = mapping.address
+        self._mapping = mapping
+        self._ring = RingHeader.from_address(mapping.address)
         self._ring.capacity = capacity
-        room = (window.nbytes - RING_PAGES_OFFSET) // 2
+        room = (mapping.nbytes - RING_PAGES_OFFSET) // 2
         self._ring.spacing = room - room % HUGE_PAGE_BYTES
-        self._producer, self._consumer = _End(self.address), _End(self.address)
+        self._producer, self._consumer = _QueueEnd(self.address), _QueueEnd(self.address)
         self._trimmed_at = self._last_seen_at = 0
 
     def __len__(self) -> int:
@@ -130,7 +139,7 @@ class Queue:
         return self._ring.state >> 1
 
     def format_for(self, shape: Shape) -> ValueFormat:
-        """Refuses a shape that the device could not hold."""
+        """Returns the format of a shape, or raises if this queue could not hold such a value."""
         format = format_of(shape)
         limit = self._ring.spacing - STAGGER_BYTES - self._ring.capacity // 2
         limit -= MAX_DESCRIPTION_BYTES  # which a reader may overshoot by during a reset
@@ -148,6 +157,7 @@ class Queue:
         timeout: float | None = None,
         check: Check | None = None,
     ) -> None:
+        """Enqueues one value, waiting for room."""
         if not self._put(shape, leaves, (), timeout, check):
             raise DeadlineExceededError(
                 f"the {self.name} stayed full for {timeout:g} s, with {len(self)} values waiting"
@@ -171,8 +181,8 @@ class Queue:
         timeout: float | None,
         check: Check | None,
     ) -> int:
-        wait, end = self._wait(timeout, check), self._producer
-        routine, format, words, _owners = parcel(self.format_for(shape), leaves, batch)
+        wait, end = self._limits(timeout, check), self._producer
+        routine, format, words, _owners = put_arguments(self.format_for(shape), leaves, batch)
         if not end.acquire(wait):
             return 0
         try:
@@ -187,8 +197,8 @@ class Queue:
     def get(
         self, shape: Shape | None = None, timeout: float | None = None, check: Check | None = None
     ) -> QueuedValue:
-        """The next value's shape, as its producer gave it, and its leaves, which are row-major."""
-        wait, end = self._wait(timeout, check), self._consumer
+        """Dequeues one value: its shape, as the producer gave it, and its row-major leaves."""
+        wait, end = self._limits(timeout, check), self._consumer
         if not end.acquire(wait):
             raise self._error(Code.TIMED_OUT, shape, timeout)
         try:
@@ -209,12 +219,12 @@ class Queue:
     def get_many(
         self, shape: Shape, count: int, timeout: float | None = None, check: Check | None = None
     ) -> list[Array]:
-        """Up to `count` values, stacked. Fewer come if the time runs out or the queue is closed.
+        """Dequeues up to `count` values, stacked: fewer after a timeout or once it is closed.
 
-        Values already taken are never dropped: the batch ends before a value of another shape,
-        and if `check` raises, that too is left for the next call to report.
+        Values already taken are never dropped: the batch ends before a value of another shape, and
+        if `check` raises, that too is left for the next call to report.
         """
-        format, wait, end = self.format_for(shape), self._wait(timeout, check), self._consumer
+        format, wait, end = self.format_for(shape), self._limits(timeout, check), self._consumer
         stacked = [np.empty((count, *leaf.dims), leaf.dtype) for leaf in format.leaves]
         if not end.acquire(wait):
             return [leaf[:0] for leaf in stacked]
@@ -231,8 +241,8 @@ class Queue:
         logger.debug("%s: dequeued %d of %s", self.name, taken, shape)
         return [leaf[:taken] for leaf in stacked]
 
-    def _wait(self, timeout: float | None, check: Check | None) -> _Wait:
-        return _Wait(self._ring.state, deadline_after(timeout), check)
+    def _limits(self, timeout: float | None, check: Check | None) -> _WaitLimits:
+        return _WaitLimits(self._ring.state, deadline_after(timeout), check)
 
     def _error(self, code: int, shape: Shape | None, timeout: float | None = None) -> Exception:
         if code == Code.TIMED_OUT:
@@ -245,22 +255,23 @@ class Queue:
         event = "is closed" if code == Code.CLOSED else "was reset during the wait"
         return FailedPreconditionError(f"the {self.name} {event}")
 
-    # Looking without taking, which is meant for when no other process is consuming.
+    # Reading without dequeuing, for when no other process is consuming.
 
     def peek(self) -> Shape | None:
         head = self._ring.head.value
         return None if head == self._ring.tail.value else self._shape_at(head)
 
-    def _envelope(self, position: int) -> Envelope:
+    def _header(self, position: int) -> ValueHeader:
         half, offset = divmod(position % self._ring.capacity, self._ring.capacity // 2)
         start = self.address + RING_DATA_OFFSET + half * self._ring.spacing
-        return Envelope.from_address(start + offset)
+        return ValueHeader.from_address(start + offset)
 
     def _shape_at(self, position: int) -> Shape:
-        envelope = self._envelope(position)
-        nbytes = min(envelope.description_bytes, MAX_DESCRIPTION_BYTES)
+        header = self._header(position)
+        description = ctypes.addressof(header) + ctypes.sizeof(header)
+        nbytes = min(header.description_bytes, MAX_DESCRIPTION_BYTES)
         try:
-            return described_shape(ctypes.string_at(_after(envelope), max(0, nbytes)))
+            return described_shape(ctypes.string_at(description, max(0, nbytes)))
         except (ValueError, TypeError, LookupError):  # only a reset lets a producer overwrite it
             raise self._error(Code.RESET, None) from None
 
@@ -287,13 +298,9 @@ class Queue:
             self._trimmed_at = tail
 
     def recover(self) -> None:
-        """Lets producers go on, in case the device died in the middle of `trim`."""
+        """Unblocks producers, in case the device died in the middle of `trim`."""
         native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)
 
     def _release_pages(self) -> bool:
-        code: int = native(rings.trim)(self.address, self._window.nbytes - RING_PAGES_OFFSET)
+        code: int = native(rings.trim)(self.address, self._mapping.nbytes - RING_PAGES_OFFSET)
         return code == Code.OK
-
-
-def _after(envelope: Envelope) -> int:
-    return ctypes.addressof(envelope) + ctypes.sizeof(Envelope)

@@ -1,7 +1,7 @@
-"""Sparse shared memory with no name in any file system, so none can be left behind.
+"""Sparse shared memory with no name in any file system, so that none can be left behind.
 
 A segment is a memfd. Another process of the same user opens it through `/proc`, and maps only the
-windows that it needs. Pages exist from first use until they are released.
+ranges that it needs. Pages exist from first use until they are released.
 """
 
 from __future__ import annotations
@@ -21,8 +21,7 @@ import numpy as np
 from compiler.errors import ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.types import Array
 from transport import forks
-
-HUGE_PAGE_BYTES = 2 << 20
+from transport.native.records import HUGE_PAGE_BYTES
 
 _NO_ACCESS, _FIXED = 0, 0x10  # Linux's, which the mmap module lacks
 _ALL_MEMORY = ctypes.c_char * (1 << 60)  # one type for any length, as ctypes keeps each for ever
@@ -35,7 +34,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def bytes_at(address: int, nbytes: int) -> Array:
-    """A view of memory that something else keeps alive."""
+    """Returns a view of memory that something else keeps alive."""
     return np.frombuffer(memoryview(_ALL_MEMORY.from_address(address)), np.uint8, nbytes)
 
 
@@ -65,7 +64,7 @@ class MappedRange:
         forks.register(self)
 
     def release_in_child(self) -> None:
-        """The addresses stay reserved, for the finalizer to unmap."""
+        """Maps zeros over the range. Its addresses stay reserved, for the finalizer to unmap."""
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
         _libc.mmap(self.address, self.nbytes, mmap.PROT_READ, flags, -1, 0)
 
@@ -86,6 +85,8 @@ class MappedRange:
 
 
 class SharedSegment:
+    """An open memfd. Other processes attach to it by its `locator`."""
+
     def __init__(self, descriptor: int, locator: str) -> None:
         self.locator = locator
         self._descriptor = descriptor
@@ -141,7 +142,7 @@ class SharedSegment:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps out other threads and processes. The kernel unlocks for one that dies."""
+        """Locks out other threads and processes. The kernel unlocks for one that dies."""
         with self._lock:
             fcntl.flock(self._open_descriptor(), fcntl.LOCK_EX)
             try:
@@ -150,7 +151,7 @@ class SharedSegment:
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        """Windows stay valid."""
+        """Closes the descriptor. Mapped ranges stay valid."""
         with self._lock:
             self._close()
 

@@ -1,4 +1,4 @@
-"""How a value of a given shape is labelled and laid out in a ring."""
+"""How values are laid out in a ring, and the arguments of the native code that enqueues them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from transport.native import rings
-from transport.native.records import CACHE_LINE_BYTES, NOT_LENT, Envelope, Format, Tables
+from transport.native.records import CACHE_LINE_BYTES, NOT_SHARED, FormatRecord, Tables, ValueHeader
 from transport.native.routines import NativeRoutine
 
 
 class ValueFormat:
-    """Native code compares fingerprints, which ignore layouts; Python reads the description.
+    """The layout in a ring of the values of one shape: a header, a description, and the leaves.
 
-    A value with lent leaves consists of other parts than its leaves, whose sizes are then given.
+    Native code compares the shape's fingerprint, which ignores layouts; Python reads the
+    description. A value that refers to shared tables has other parts than its leaves: `part_bytes`
+    has their sizes.
     """
 
     def __init__(self, shape: Shape, part_bytes: tuple[int, ...] | None = None) -> None:
@@ -33,14 +35,14 @@ class ValueFormat:
         self._description = ctypes.create_string_buffer(description := _describe(shape))
         self._tables = Tables()
         digest = hashlib.blake2b(_describe(shape.without_layout()), digest_size=8).digest()
-        nbytes = ctypes.sizeof(Envelope) + len(description) + sum(sizes)
-        self.record = Format(
+        nbytes = ctypes.sizeof(ValueHeader) + len(description) + sum(sizes)
+        self.record = FormatRecord(
             fingerprint=int.from_bytes(digest, "little", signed=True),
             description=ctypes.addressof(self._description),
             description_bytes=len(description),
             leaf_count=len(sizes),
             leaf_bytes=self._tables.words(sizes),
-            has_loans=part_bytes is not None,
+            has_references=part_bytes is not None,
             stride=-(-nbytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES,
         )
         self.address = ctypes.addressof(self.record)
@@ -61,19 +63,19 @@ def described_shape(description: bytes) -> Shape:
 
 @dataclass(frozen=True)
 class GatheredRows:
-    """Stands for `table[rows]`, with zeros wherever the row number is negative.
+    """A lazy `table[rows]`, with zeros wherever the row number is negative.
 
     The table is row-major. Indexing this selects among the row numbers.
 
     Attributes:
-        shared_offset: Of the table in the heap of the host's first replica, if it stays there
-            until the value is taken. The ring then carries only the numbers, and only a device can
-            take it.
+        shared_offset: Where the table is in the heap of the host's first replica, if it stays
+            there until the value is dequeued. The ring then carries only the row numbers, and only
+            a device can dequeue the value.
     """
 
     table: Array
     rows: Array
-    shared_offset: int = NOT_LENT
+    shared_offset: int = NOT_SHARED
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -93,36 +95,38 @@ class GatheredRows:
 Leaf: TypeAlias = Array | GatheredRows
 
 
-class Parcel(NamedTuple):
-    """The arguments of a native `put`."""
+class PutArguments(NamedTuple):
+    """Which routine of `rings` enqueues some values, and what to pass to it."""
 
     routine: NativeRoutine
     format: ValueFormat
     words: list[int]
-    owners: Sequence[object]  # of the addresses among the words
+    owners: Sequence[object]  # keep the addresses in `words` valid
 
 
-def parcel(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]) -> Parcel:
-    """Each leaf has `batch` as leading axes. All is checked, as native code trusts it."""
-    dense = [_dense(leaf) for leaf in leaves]
+def put_arguments(
+    format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]
+) -> PutArguments:
+    """Checks leaves, whose leading axes are `batch`, as native code trusts what it is given."""
+    dense = [_make_contiguous(leaf) for leaf in leaves]
     given = [(leaf.dtype, leaf.shape) for leaf in dense]
     expected = [(leaf.dtype, batch + leaf.dims) for leaf in format.leaves]
     if given != expected:
         raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
     arrays = [leaf for leaf in dense if not isinstance(leaf, GatheredRows)]
     if len(arrays) == len(dense):
-        return Parcel(rings.put, format, addresses(arrays), arrays)
+        return PutArguments(rings.put, format, addresses(arrays), arrays)
     tables = [_as_gathered(leaf, batch) for leaf in dense]
-    if any(leaf.shared_offset != NOT_LENT for leaf in tables):
-        return _by_reference(format, tables, batch)
-    return _gathering(format, tables, batch)
+    if any(leaf.shared_offset != NOT_SHARED for leaf in tables):
+        return _reference_arguments(format, tables, batch)
+    return _gather_arguments(format, tables, batch)
 
 
 def addresses(arrays: Sequence[Array]) -> list[int]:
     return [array.ctypes.data for array in arrays]
 
 
-def _dense(leaf: Leaf) -> Leaf:
+def _make_contiguous(leaf: Leaf) -> Leaf:
     if not isinstance(leaf, GatheredRows):
         return np.asarray(leaf, order="C")
     table, rows = leaf.table, np.asarray(leaf.rows, np.int64, order="C")
@@ -141,28 +145,30 @@ def _as_gathered(leaf: Leaf, batch: tuple[int, ...]) -> GatheredRows:
     return GatheredRows(table, np.arange(len(table), dtype=np.int64).reshape(batch))
 
 
-def _pieces(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]:
-    """How many rows one value has, and the bytes in each."""
+def _row_count_and_bytes(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]:
+    """How many table rows one value has, and the bytes in each."""
     row_bytes = leaf.table.itemsize * math.prod(leaf.table.shape[1:])
     return math.prod(leaf.rows.shape[len(batch) :]), row_bytes
 
 
-def _gathering(
+def _gather_arguments(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> Parcel:
-    words = [n for x in leaves for n in (*addresses([x.table, x.rows]), *_pieces(x, batch))]
-    return Parcel(rings.put_gathered, format, words, leaves)
+) -> PutArguments:
+    words = [
+        n for x in leaves for n in (*addresses([x.table, x.rows]), *_row_count_and_bytes(x, batch))
+    ]
+    return PutArguments(rings.put_gathered, format, words, leaves)
 
 
-def _by_reference(
+def _reference_arguments(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> Parcel:
-    """Each leaf becomes a `records.Loan`, and then its row numbers or else its bytes."""
+) -> PutArguments:
+    """Each leaf becomes a `TableReference`, followed by its row numbers or else its bytes."""
     parts = []
     for leaf in leaves:
-        count, row_bytes = _pieces(leaf, batch)
-        offset = leaf.shared_offset if count * row_bytes else NOT_LENT
-        loan = GatheredRows(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
-        parts += [loan, leaf if offset == NOT_LENT else _as_gathered(leaf.rows, batch)]
-    sizes = tuple(math.prod(_pieces(part, batch)) for part in parts)
-    return _gathering(format_of(format.shape, sizes), parts, batch)
+        count, row_bytes = _row_count_and_bytes(leaf, batch)
+        offset = leaf.shared_offset if count * row_bytes else NOT_SHARED
+        reference = GatheredRows(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
+        parts += [reference, leaf if offset == NOT_SHARED else _as_gathered(leaf.rows, batch)]
+    sizes = tuple(math.prod(_row_count_and_bytes(part, batch)) for part in parts)
+    return _gather_arguments(format_of(format.shape, sizes), parts, batch)

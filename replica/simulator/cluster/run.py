@@ -20,8 +20,8 @@ from replica.simulator.cluster.recording import RunRecorder
 from replica.simulator.cluster.rendezvous import Rendezvous
 from replica.simulator.fibers import ENDED, Fiber
 from replica.simulator.network.link_load import round_load
-from replica.simulator.network.traffic import PairReads, Traffic
 from replica.simulator.queues import QueueFastPath, RowFormat, SimulatedQueue
+from transport.collectives.plan import PairReads, Traffic
 from transport.status import Code, DeviceStatus, ExecutorState
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ import numpy as np
 from compiler.hlo.types import Array
 from placer.topology import Topology
 from replica.simulator.network.groups import ReplicaGroup
-from replica.simulator.network.traffic import AllPairReads, PairReads, Traffic, traffic_of
+from transport.collectives.algorithms import count_traffic
 from transport.collectives.cross_host import STAGE_BYTES
+from transport.collectives.plan import AllPairReads, PairReads, Traffic
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
 
 # An Ethernet frame of 1,514 bytes carries 1,448 of TCP's, and every second one is acknowledged.
@@ -78,7 +79,7 @@ class LinkLoad:
 def collective_loads(party: ReplicaGroup, hosts: Sequence[int], fabric: Fabric) -> list[LinkLoad]:
     """One for each round of a party's plans. Replica r lives on `hosts[r]`."""
     homes = [hosts[member] for member in party.members]
-    return [round_load(traffic, homes, fabric) for traffic in traffic_of(party, hosts)]
+    return [round_load(traffic, homes, fabric) for traffic in count_traffic(*party, hosts)]
 
 
 def round_load(traffic: Traffic, homes: Sequence[int], fabric: Fabric) -> LinkLoad:

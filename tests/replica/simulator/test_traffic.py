@@ -10,12 +10,11 @@ from scripted_devices import collective_site
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from placer.topology import Topology
-from replica.simulator.network import traffic
 from replica.simulator.network.groups import replica_groups
 from replica.simulator.network.link_load import Fabric, round_load
-from replica.simulator.network.traffic import AllPairReads, PairReads, Traffic, traffic_of
-from transport.collectives import algorithms, halving_doubling
-from transport.collectives.plan import spans
+from transport.collectives import algorithms, halving_doubling, reduce_scatter_all_gather
+from transport.collectives.algorithms import count_traffic
+from transport.collectives.plan import AllPairReads, PairReads, Traffic, locations
 
 
 def planned(site, members, hosts):
@@ -25,15 +24,15 @@ def planned(site, members, hosts):
         read = Counter()
         for member, moves in zip(members, round):
             for move in moves:
-                for span in spans(move.source):
-                    read[member, span.replica] += move.nbytes
+                for location in locations(move.source):
+                    read[member, location.replica] += move.nbytes
         written = [sum(move.nbytes * (1 + len(move.copies)) for move in moves) for moves in round]
         yield sorted(read.items()), written
 
 
 def counted(party, hosts):
     members = party.members
-    for blocks, written in traffic_of(party, hosts):
+    for blocks, written in count_traffic(*party, hosts):
         read = []
         for block in blocks:
             if isinstance(block, AllPairReads):
@@ -64,7 +63,7 @@ def random_groups(chance, kind, count):
 @pytest.mark.parametrize("kind", Collective)
 def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
     chance = random.Random(0)
-    monkeypatch.setattr(traffic, "_BLOCK_PAIRS", 200)
+    monkeypatch.setattr(reduce_scatter_all_gather, "_PAIRS_AT_ONCE", 200)
     for _ in range(80 if kind is Collective.ALL_REDUCE else 8):
         monkeypatch.setattr(halving_doubling, "MAX_UNHALVED_BYTES", chance.choice([0, 128, 8192]))
         monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", chance.choice([1, 8, 20]))
