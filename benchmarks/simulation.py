@@ -17,7 +17,7 @@ import time
 import numpy as np
 
 import replica
-from replica.cli import digits
+from replica.cli.demo import model as digits
 
 
 def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:

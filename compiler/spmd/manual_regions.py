@@ -1,12 +1,12 @@
-"""Turns a program over global arrays, with manual regions in it, into one replica's program.
+"""Lowers manual regions, which `shard_map` and `pmap` leave in a module, to one replica's code.
 
-Outside the regions every replica computes the whole arrays. Entering a region takes a block, and
-leaving it gathers the blocks. Parameters and results that only pass into or out of a region stay
-in blocks, which the host splits and joins, so a plain pmap or shard_map dump moves no extra data.
+Outside the regions every replica computes the whole arrays. Entering a region slices out a shard,
+and leaving it gathers the shards. Parameters and results that only pass into or out of a region
+stay sharded, so a plain pmap or shard_map dump moves no extra data.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,86 +30,83 @@ from compiler.ops.structure import (
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.sharding_text import (
     Mesh,
-    read_dictionary,
+    read_frontend_attributes,
+    read_manual_shardings,
     read_meshes,
     read_sharding,
-    read_shardy_tilings,
-    sharded_devices,
+    sharding_devices,
 )
 
-
-class LocalProgram(NamedTuple):
-    """A computation over blocks, with a tiling for each array that it takes and returns."""
-
-    computation: Computation
-    parameters: tuple[Sharding, ...]
-    results: tuple[Sharding, ...]
+Shardings = tuple[Sharding, ...]
 
 
-def region_devices(module: Computation) -> int | None:
+def manual_region_devices(module: Computation) -> int | None:
     """How many devices the module's manual regions are for, if it has any."""
     meshes = read_meshes(module.header)
     for computation in module.walk():
         for instruction in computation.instructions:
             if _target(instruction) in SHARD_BOUNDARIES:
                 if _target(instruction).startswith("xla.sdy"):
-                    counts = [t.replicas for t in _shardy_tilings(instruction, meshes)]
+                    counts = [s.replicas for s in _shardy_shardings(instruction, meshes)]
                 else:
-                    counts = [sharded_devices(_global_sharding(instruction)) or 1]
+                    counts = [sharding_devices(_gspmd_sharding(instruction))]
                 if max(counts, default=1) > 1:
                     return max(counts)
     return None
 
 
-def localize(module: Computation, replicas: int) -> LocalProgram:
-    return _Localizer(module, replicas).entry(module)
+def lower_manual_regions(
+    module: Computation, replicas: int
+) -> tuple[Computation, Shardings, Shardings]:
+    """One replica's computation, and the shardings of the arrays that it takes and returns."""
+    return _RegionLowering(module, replicas).lower_entry(module)
 
 
 def _target(instruction: Instruction) -> str:
     return instruction["custom_call_target"] if instruction.op is custom_call else ""
 
 
-def _shardy_tilings(boundary: Instruction, meshes: dict[str, Mesh]) -> list[Sharding]:
-    given = read_dictionary(boundary.annotations.get("frontend_attributes", ""))
-    shardings = given.get("xla.sdy.in_shardings") or given.get("xla.sdy.out_shardings", "")
-    return read_shardy_tilings(shardings, given.get("xla.sdy.manual_axes", ""), meshes)
+def _shardy_shardings(boundary: Instruction, meshes: dict[str, Mesh]) -> list[Sharding]:
+    return list(read_manual_shardings(read_frontend_attributes(boundary.annotations), meshes))
 
 
-def _global_sharding(boundary: Instruction) -> str:
-    """In the older form, the instruction that has the global shape carries the sharding."""
+def _gspmd_sharding(boundary: Instruction) -> str:
+    """The sharding of a boundary in GSPMD's form, where the side with the global shape has it."""
     entering = _target(boundary) in TO_SHARDS and boundary.operands
     holder = boundary.operands[0] if entering else boundary
     return holder.annotations.get("sharding", "{replicated}")
 
 
-class _Localizer:
+class _RegionLowering:
+    """Rewrites one module, callees first."""
+
     def __init__(self, module: Computation, replicas: int) -> None:
         self._replicas = replicas
         self._meshes = read_meshes(module.header)
         self._rewritten: dict[Computation, Computation] = {}
-        # A gather is part of the program only if something needs the whole array.
-        self._blocks_of: dict[Instruction, tuple[Instruction, Sharding]] = {}
+        # The shard behind each gather, which stays in the program only if the whole is needed.
+        self._shard_of: dict[Instruction, tuple[Instruction, Sharding]] = {}
 
-    def entry(self, module: Computation) -> LocalProgram:
+    def lower_entry(self, module: Computation) -> tuple[Computation, Shardings, Shardings]:
         for callee in module.walk()[:-1]:
-            self._rewritten[callee] = self._callee(callee)
+            self._rewritten[callee] = self._lower_callee(callee)
         split = dict(self._split_parameters(module))
-        new, parameters, tilings = {p: p for p in module.parameters}, [], []
+        new, parameters, shardings = {p: p for p in module.parameters}, [], []
         for old in module.parameters:
             if old in split:
-                shape, tiling = split[old]
+                shape, sharding = split[old]
                 parameters.append(old.clone([], shape=shape))
-                new[old] = self._gathered(parameters[-1], tiling)
-                tilings.append(tiling)
+                new[old] = self._gather(parameters[-1], sharding)
+                shardings.append(sharding)
             else:
                 parameters.append(old)
-                tilings += self._whole(old.shape)
+                shardings += self._replicated(old.shape)
         effects = self._rewrite(module, new)
-        root, results = self._left_in_blocks(new[module.root])
+        root, results = self._strip_gathers(new[module.root])
         local = Computation(module.name, parameters, root, effects)
-        return LocalProgram(local, tuple(tilings), tuple(results))
+        return local, tuple(shardings), tuple(results)
 
-    def _callee(self, callee: Computation) -> Computation:
+    def _lower_callee(self, callee: Computation) -> Computation:
         if not any(
             _target(i) in SHARD_BOUNDARIES | IDENTITIES or self._changed_callees(i)
             for i in callee.instructions
@@ -122,26 +119,27 @@ class _Localizer:
     def _split_parameters(
         self, module: Computation
     ) -> Iterator[tuple[Instruction, tuple[Shape, Sharding]]]:
+        """The parameters that enter a region sharded, with the shape and sharding of a shard."""
         for instruction in module.instructions:
             if _target(instruction) in TO_SHARDS:
-                for operand, shape, tiling in self._crossings(instruction):
+                for operand, shape, sharding in self._crossings(instruction):
                     while _target(operand) in IDENTITIES and len(operand.operands) == 1:
                         operand = operand.operands[0]
-                    if operand.op is parameter and not tiling.is_whole:
-                        yield operand, (shape, tiling)
+                    if operand.op is parameter and not sharding.is_replicated:
+                        yield operand, (shape, sharding)
 
     def _rewrite(
         self, computation: Computation, new: dict[Instruction, Instruction]
     ) -> list[Instruction]:
-        """Fills `new`, and returns the effects in their order."""
+        """Maps each instruction to its replacement in `new`, and returns the effects in order."""
         effects = []
         for old in computation.instructions:
             if old in new:
                 continue
             operands, target = [new[operand] for operand in old.operands], _target(old)
             if target in SHARD_BOUNDARIES:
-                move = self._block if target in TO_SHARDS else self._gathered
-                moved = [move(new[x], tiling) for x, _, tiling in self._crossings(old)]
+                move = self._slice_shard if target in TO_SHARDS else self._gather
+                moved = [move(new[x], sharding) for x, _, sharding in self._crossings(old)]
                 new[old] = tuple_(*moved) if old.shape.is_tuple else moved[0]
             elif target in IDENTITIES and [x.shape for x in operands] == [old.shape]:
                 new[old] = operands[0]
@@ -166,66 +164,69 @@ class _Localizer:
         return changes
 
     def _crossings(self, boundary: Instruction) -> list[tuple[Instruction, Shape, Sharding]]:
-        """Each operand, with its shape on the other side and the tiling that relates the two."""
+        """Each operand of a boundary, with its shape on the other side and its sharding."""
         shapes = boundary.shape.elements if boundary.shape.is_tuple else (boundary.shape,)
         if _target(boundary).startswith("xla.sdy"):
-            tilings = _shardy_tilings(boundary, self._meshes)
+            shardings = _shardy_shardings(boundary, self._meshes)
         else:
-            sharding = _global_sharding(boundary)
-            tilings = [read_sharding(sharding, shape.rank, self._replicas) for shape in shapes]
+            text = _gspmd_sharding(boundary)
+            shardings = [read_sharding(text, shape.rank, self._replicas) for shape in shapes]
         before = [x.shape for x in boundary.operands]
         pairs = zip(shapes, before) if _target(boundary) in TO_SHARDS else zip(before, shapes)
-        if not len(before) == len(shapes) == len(tilings) or not all(
-            self._relates(tiling, *pair) for tiling, pair in zip(tilings, pairs)
+        if not len(before) == len(shapes) == len(shardings) or not all(
+            self._is_shard_of(sharding, *pair) for sharding, pair in zip(shardings, pairs)
         ):
             raise InvalidArgumentError(
                 f"{boundary.label}: its shardings do not turn ({', '.join(map(str, before))}) "
                 f"into {boundary.shape} on {self._replicas} devices"
             )
-        return list(zip(boundary.operands, shapes, tilings))
+        return list(zip(boundary.operands, shapes, shardings))
 
-    def _relates(self, tiling: Sharding, block: Shape, whole: Shape) -> bool:
-        if tiling.is_whole or not block.is_array:
-            return tiling.is_whole and block == whole
-        fits = len(tiling.counts) == block.rank and tiling.replicas == self._replicas
-        return fits and block.with_dims(tiling.global_dims(block.dims)) == whole
+    def _is_shard_of(self, sharding: Sharding, shard: Shape, whole: Shape) -> bool:
+        if sharding.is_replicated or not shard.is_array:
+            return sharding.is_replicated and shard == whole
+        fits = len(sharding.tiles) <= shard.rank and sharding.replicas == self._replicas
+        return fits and sharding.global_shape(shard) == whole
 
-    def _block(self, whole: Instruction, tiling: Sharding) -> Instruction:
-        if tiling.is_whole:
+    def _slice_shard(self, whole: Instruction, sharding: Sharding) -> Instruction:
+        if sharding.is_replicated:
             return whole
-        block, known = self._blocks_of.get(whole, (whole, None))
-        if known == tiling:
-            return block
-        sizes = tuple(size // count for size, count in zip(whole.shape.dims, tiling.counts))
-        tables = (literal(column) for column in (tiling.blocks * np.array(sizes)).T)
+        shard, known = self._shard_of.get(whole, (whole, None))
+        if known == sharding:
+            return shard
+        dims, rank = whole.shape.dims, whole.shape.rank
+        sizes = tuple(size // count for size, count in zip(dims, sharding.tiles_for(rank)))
+        positions = np.pad(sharding.positions, [(0, 0), (0, rank - len(sharding.tiles))])
+        tables = (literal(column) for column in (positions * np.array(sizes)).T)
         here = partition_id()
         starts = [reshaped(dynamic_slice(t, here, dynamic_slice_sizes=(1,)), ()) for t in tables]
         return dynamic_slice(whole, *starts, dynamic_slice_sizes=sizes)
 
-    def _gathered(self, block: Instruction, tiling: Sharding) -> Instruction:
-        if tiling.is_whole:
-            return block
-        dims, rank = block.shape.dims, block.shape.rank
+    def _gather(self, shard: Instruction, sharding: Sharding) -> Instruction:
+        if sharding.is_replicated:
+            return shard
+        dims, rank = shard.shape.dims, shard.shape.rank
         stacked = all_gather(
-            reshaped(block, (1, *dims)),
+            reshaped(shard, (1, *dims)),
             dimensions=(0,),
-            replica_groups=tiling.groups,
-            shape=block.shape.with_dims((len(tiling.groups[0]), *dims)),
+            replica_groups=sharding.groups,
+            shape=shard.shape.with_dims((len(sharding.groups[0]), *dims)),
         )
         interleaved = [axis for d in range(rank) for axis in (d, rank + d)]
-        tiles = transposed(reshaped(stacked, (*tiling.counts, *dims)), interleaved)
-        whole = reshaped(tiles, tiling.global_dims(dims))
-        self._blocks_of[whole] = block, tiling
+        tiles = transposed(reshaped(stacked, (*sharding.tiles_for(rank), *dims)), interleaved)
+        whole = reshaped(tiles, sharding.global_dims(dims))
+        self._shard_of[whole] = shard, sharding
         return whole
 
-    def _left_in_blocks(self, value: Instruction) -> tuple[Instruction, list[Sharding]]:
-        if value in self._blocks_of:
-            block, tiling = self._blocks_of[value]
-            return block, [tiling]
+    def _strip_gathers(self, value: Instruction) -> tuple[Instruction, list[Sharding]]:
+        """A result without its final gathers, and the sharding of each of its arrays."""
+        if value in self._shard_of:
+            shard, sharding = self._shard_of[value]
+            return shard, [sharding]
         if value.op is not tuple_:
-            return value, self._whole(value.shape)
-        parts = [self._left_in_blocks(part) for part in members(value)]
-        return tuple_(*(part for part, _ in parts)), [t for _, tilings in parts for t in tilings]
+            return value, self._replicated(value.shape)
+        parts = [self._strip_gathers(part) for part in members(value)]
+        return tuple_(*(part for part, _ in parts)), [s for _, each in parts for s in each]
 
-    def _whole(self, shape: Shape) -> list[Sharding]:
-        return [Sharding.whole(leaf.rank, self._replicas) for leaf in shape.leaves()]
+    def _replicated(self, shape: Shape) -> list[Sharding]:
+        return [Sharding.replicated(self._replicas) for _ in shape.leaves()]

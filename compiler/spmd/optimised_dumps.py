@@ -1,4 +1,4 @@
-"""What an optimised dump still says about its global arrays. Its shapes are those of one device."""
+"""The shardings of a module that XLA has already partitioned, whose shapes are one device's."""
 
 from collections.abc import Iterator
 
@@ -12,53 +12,68 @@ from compiler.spmd.sharding_text import read_sharding
 from compiler.text.scanner import inside, split_commas
 
 
+def known_shardings(instruction: Instruction, replicas: int) -> list[Sharding | None]:
+    """The sharding of each array of a parameter or root, or None where the text leaves it open.
+
+    XLA states none for results, nor from JAX 0.12 for parameters. A scalar can only be replicated.
+    """
+    if (text := instruction.annotations.get("sharding")) is None:
+        leaves = instruction.shape.leaves()
+        return [None if leaf.rank else Sharding.replicated(replicas) for leaf in leaves]
+    shapes = list(_sharded_members(instruction.shape))
+    texts = split_commas(inside(text)) if text[:2] == "{{" else [text] * len(shapes)
+    if len(texts) != len(shapes):
+        raise InvalidArgumentError(
+            f"{instruction.label}: {len(texts)} shardings do not fit {instruction.shape}"
+        )
+    return [read_sharding(each, x.rank, replicas) for each, x in zip(texts, shapes) if x.is_array]
+
+
+def _sharded_members(shape: Shape) -> Iterator[Shape]:
+    """The parts of a shape that have a sharding of their own: arrays, tokens and empty tuples."""
+    if not shape.elements:
+        yield shape
+    for element in shape.elements:
+        yield from _sharded_members(element)
+
+
 def is_pmap(module: Computation) -> bool:
-    """JAX names the module and the arguments of every pmap alike."""
-    names = (p.source.op_name if p.source else "" for p in module.parameters)
-    return module.name == "jit__fun" and all(name.startswith("flat_args[") for name in names)
+    """Whether the parameters carry the metadata that JAX gives those of every `pmap`."""
+    names = [p.source.op_name if p.source else "" for p in module.parameters]
+    return bool(names) and all(name.startswith("flat_args[") for name in names)
 
 
-def parameter_tilings(module: Computation, replicas: int) -> Iterator[Sharding | None]:
-    """One for each array; None where the text does not state it, as from JAX 0.12."""
-    for parameter in module.parameters:
-        if "sharding" in parameter.annotations:
-            yield from _stated_tilings(parameter, replicas)
-        else:
-            yield from (None for _ in parameter.shape.leaves())
+def conventional_result_shardings(module: Computation, replicas: int) -> list[Sharding | None]:
+    """The sharding that each result has if JAX's defaults applied, where that can be told.
 
-
-def result_tilings(module: Computation, replicas: int) -> list[Sharding | None]:
-    """One for each array; None where the text leaves it open, which is the usual case."""
+    This is an assumption, which the caller must make known. A `pmap` with `out_axes=None`, or a
+    sharding constraint on a repeated total, can give the same instructions for another shape.
+    """
     root = module.root
-    if "sharding" in root.annotations:
-        return [*_stated_tilings(root, replicas)]
     if is_pmap(module):
-        return [_pmap_tiling(shape, replicas) for shape in root.shape.leaves()]
-    values = root.operands if root.op is tuple_ else [root]
-    # Where the user chose a result's sharding, even a total may be a block of something larger.
-    chosen_by_xla = module.header.get("allow_spmd_sharding_propagation_to_output", "false")
+        return [_pmap_result_sharding(shape, replicas) for shape in root.shape.leaves()]
+    # Where the user chose a result's sharding, even a total may be a shard of something larger.
+    propagates = module.header.get("allow_spmd_sharding_propagation_to_output", "false")
     return [
-        Sharding.whole(shape.rank, replicas)
-        if not shape.rank or ("false" not in chosen_by_xla and _is_total(value, replicas))
+        Sharding.replicated(replicas)
+        if "false" not in propagates and _is_total(value, replicas)
         else None
-        for value in values
-        for shape in value.shape.leaves()
+        for value in (root.operands if root.op is tuple_ else [root])
+        for _ in value.shape.leaves()
     ]
 
 
-def _pmap_tiling(block: Shape, replicas: int) -> Sharding | None:
-    """A mapped axis has extent 1. If that can only be the first, each replica's block is a row."""
-    if 1 in block.dims[1:]:
+def _pmap_result_sharding(shard: Shape, replicas: int) -> Sharding | None:
+    """A mapped axis has extent 1 in a shard, so any such axis but the first leaves a doubt."""
+    if 1 in shard.dims[1:]:
         return None
-    if block.dims[:1] == (1,):
-        return Sharding.along(0, block.rank, replicas)
-    return Sharding.whole(block.rank, replicas)
+    return Sharding.along(0, replicas) if 1 in shard.dims else Sharding.replicated(replicas)
 
 
 def _is_total(value: Instruction, replicas: int) -> bool:
-    """Whether it is the all-reduce with which XLA completes a reduction over all the devices.
+    """Whether a value is the all-reduce with which XLA completes a reduction over all devices.
 
-    One that the user wrote, in a `shard_map`, may be a block of something larger.
+    One that the user wrote, in a `shard_map`, may be a shard of something larger.
     """
     if value.op is get_tuple_element:
         value = value.operands[0]
@@ -66,21 +81,3 @@ def _is_total(value: Instruction, replicas: int) -> bool:
         return False
     is_inserted = value.source.op_name and "shard_map" not in value.source.op_name
     return bool(is_inserted) and [len(group) for group in value["replica_groups"]] == [replicas]
-
-
-def _stated_tilings(instruction: Instruction, replicas: int) -> list[Sharding]:
-    leaves, sharding = list(_members(instruction.shape)), instruction.annotations["sharding"]
-    shardings = split_commas(inside(sharding)) if sharding[:2] == "{{" else [sharding] * len(leaves)
-    if len(shardings) != len(leaves):
-        raise InvalidArgumentError(
-            f"{instruction.label}: {len(shardings)} shardings do not fit {instruction.shape}"
-        )
-    return [read_sharding(s, x.rank, replicas) for s, x in zip(shardings, leaves) if x.is_array]
-
-
-def _members(shape: Shape) -> Iterator[Shape]:
-    """What has a sharding of its own: arrays, tokens and empty tuples."""
-    if not shape.elements:
-        yield shape
-    for element in shape.elements:
-        yield from _members(element)

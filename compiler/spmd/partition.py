@@ -1,64 +1,75 @@
-"""Any module as one replica's program, with the way to split its arguments and join its results."""
+"""Turns any HLO module into one replica's program, with the shardings of its arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.spmd.manual_regions import localize, region_devices
-from compiler.spmd.optimised_dumps import parameter_tilings, result_tilings
+from compiler.ops.control import call
+from compiler.ops.structure import after_all, members, tuple_
+from compiler.spmd.manual_regions import lower_manual_regions, manual_region_devices
+from compiler.spmd.optimised_dumps import known_shardings
 from compiler.spmd.sharding import Sharding
-from compiler.spmd.signature import flattened
 from compiler.text.groups import device_count
 from compiler.text.scanner import read_integer
 
 
 @dataclass(frozen=True)
 class Partitioned:
-    """`computation` takes one block of each argument and returns a tuple of blocks.
+    """One replica's part of a module.
 
-    A tiling is None where an optimised dump does not give it. `is_global` says that the module
-    describes all devices together, rather than one replica.
+    Attributes:
+        module: The module as it was given.
+        computation: Takes a shard of each argument, and returns a flat tuple of shards.
+        argument_shardings: None stands for one that an optimised dump does not state.
+        result_shardings: Likewise.
+        is_global: Whether the module describes all devices together, rather than one replica.
     """
 
     module: Computation
     computation: Computation
     replicas: int
-    parameters: tuple[Sharding | None, ...]
-    results: tuple[Sharding | None, ...]
+    argument_shardings: tuple[Sharding | None, ...]
+    result_shardings: tuple[Sharding | None, ...]
     is_global: bool
 
     @property
     def argument_shapes(self) -> list[Shape]:
-        """The global shapes where they are known, and else those of a block."""
-        blocks = zip(self.computation.program_shape.parameters, self.parameters)
-        return [block.with_dims(t.global_dims(block.dims)) if t else block for block, t in blocks]
+        """The global shapes where they are known, and else those of a shard."""
+        pairs = zip(self.computation.program_shape.parameters, self.argument_shardings)
+        return [sharding.global_shape(shard) if sharding else shard for shard, sharding in pairs]
 
 
 def partition(module: Computation, replicas: int | None = None) -> Partitioned:
-    """`replicas` defaults to the count that the module was made for, and must agree with it."""
+    """One replica's part of a module that is replicated, has manual regions, or is partitioned.
+
+    `replicas` defaults to the count that the module was made for, and must agree with it.
+    """
     partitions = _header_count(module, "num_partitions")
-    in_regions = region_devices(module)
+    in_regions = manual_region_devices(module)
     needed = in_regions or partitions * _header_count(module, "replica_count")
     if needed > 1 and replicas not in (None, needed):
         raise InvalidArgumentError(
             f"{module.name} was made for {needed} devices, so it cannot run on {replicas}"
         )
-    replicas = replicas or (needed if needed > 1 else _replicas_named(module))
+    replicas = replicas or (needed if needed > 1 else _replicas_in_groups(module))
     if partitions > 1 and not in_regions and "is_scheduled" in module.header:
-        return _already_local(module, replicas)
-    local = localize(module, replicas)
-    computation, is_global = flattened(local.computation), in_regions is not None
-    return Partitioned(module, computation, replicas, local.parameters, local.results, is_global)
+        arguments = [each for p in module.parameters for each in known_shardings(p, replicas)]
+        results = known_shardings(module.root, replicas)
+        computation = flatten_signature(module)
+        return Partitioned(module, computation, replicas, (*arguments,), (*results,), True)
+    local, takes, gives = lower_manual_regions(module, replicas)
+    return Partitioned(module, flatten_signature(local), replicas, takes, gives, bool(in_regions))
 
 
 def _header_count(module: Computation, key: str) -> int:
     return device_count((read_integer(module.header.get(key, "1")),))
 
 
-def _replicas_named(module: Computation) -> int:
-    """The fewest replicas that hold every member of every group."""
+def _replicas_in_groups(module: Computation) -> int:
+    """The fewest replicas that hold every member of every replica group."""
     highest = 0
     for computation in module.walk():
         for instruction in computation.instructions:
@@ -68,6 +79,30 @@ def _replicas_named(module: Computation) -> int:
     return device_count((highest + 1,))
 
 
-def _already_local(module: Computation, replicas: int) -> Partitioned:
-    parameters, results = parameter_tilings(module, replicas), result_tilings(module, replicas)
-    return Partitioned(module, flattened(module), replicas, (*parameters,), (*results,), True)
+def flatten_signature(computation: Computation) -> Computation:
+    """The same function, with arrays as parameters and a flat tuple of arrays as its result.
+
+    Tokens stay inside.
+    """
+    result = computation.root.shape
+    given = [p.shape for p in computation.parameters]
+    if result.is_tuple and all(shape.is_array for shape in (*given, *result.elements)):
+        return computation
+    parameters: list[Instruction] = []
+
+    def argument(shape: Shape, like: Instruction) -> Instruction:
+        if not shape.is_array:
+            parts = [argument(element, like) for element in shape.elements]
+            return tuple_(*parts) if shape.is_tuple else after_all()
+        parameters.append(like.clone([], number=len(parameters), shape=shape))
+        return parameters[-1]
+
+    called = call(*(argument(p.shape, p) for p in computation.parameters), to_apply=computation)
+    return Computation(computation.name, parameters, tuple_(*_leaves(called)), [called])
+
+
+def _leaves(value: Instruction) -> Iterator[Instruction]:
+    if value.shape.is_array:
+        yield value
+    for part in members(value):
+        yield from _leaves(part)

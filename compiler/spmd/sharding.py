@@ -1,79 +1,117 @@
-"""How a global array is cut into equal blocks, and which replicas hold each."""
+"""`Sharding`: how a global array is cut into equal shards, and which replicas hold each."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """`counts[d]` blocks along dimension d.
+    """The placement of a global array on the replicas.
 
-    Each of the `groups` holds one whole copy of the array, and lists the replica of each block in
-    row-major order.
+    Make one with the static methods, so that equal placements compare equal.
+
+    Attributes:
+        tiles: The number of shards along each leading dimension. The others are not cut.
+        groups: Each holds one whole copy of the array, and lists the replica of each shard in
+            row-major order.
+        stacked_axis: A dimension with one index for each replica, which the shards lack.
     """
 
-    counts: tuple[int, ...]
+    tiles: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
+    stacked_axis: int | None = None
 
     @staticmethod
-    def of(devices: Array, rank: int) -> Sharding:
-        """From a table with one dimension for each of the array's; the others hold copies."""
+    @functools.cache
+    def replicated(replicas: int) -> Sharding:
+        """Every replica holds the whole array."""
+        return Sharding((), tuple((replica,) for replica in range(replicas)))
+
+    @staticmethod
+    @functools.cache
+    def stacked(axis: int, replicas: int) -> Sharding:
+        """Replica r holds index r of an axis, as under `pmap`."""
+        return Sharding((*[1] * axis, replicas), (tuple(range(replicas)),), axis)
+
+    @staticmethod
+    def along(axis: int, replicas: int) -> Sharding:
+        """Replica r holds the r-th of equal parts of an axis."""
+        return Sharding.tiled(np.arange(replicas).reshape(*[1] * axis, replicas), axis + 1)
+
+    @staticmethod
+    def tiled(devices: Array, rank: int) -> Sharding:
+        """XLA's tile assignment: `rank` dimensions that cut the array, then any that copy it."""
         if sorted(devices.ravel().tolist()) != list(range(devices.size)):
             raise InvalidArgumentError(
                 f"a sharding must name each of the devices 0 to {devices.size - 1} once"
             )
-        counts = devices.shape[:rank]
-        groups = devices.reshape(int(np.prod(counts)), -1).T.tolist()
-        return Sharding(counts, tuple(sorted(map(tuple, groups))))
-
-    @staticmethod
-    def whole(rank: int, replicas: int) -> Sharding:
-        return Sharding((1,) * rank, tuple((replica,) for replica in range(replicas)))
-
-    @staticmethod
-    def along(axis: int, rank: int, replicas: int) -> Sharding:
-        counts = tuple(replicas if d == axis else 1 for d in range(rank))
-        return Sharding(counts, (tuple(range(replicas)),))
+        tiles = devices.shape[:rank]
+        while tiles[-1:] == (1,):
+            tiles = tiles[:-1]
+        groups = devices.reshape(math.prod(tiles), -1).T.tolist()
+        return Sharding(tiles, tuple(sorted(map(tuple, groups))))
 
     @property
     def replicas(self) -> int:
         return len(self.groups) * len(self.groups[0])
 
     @property
-    def is_whole(self) -> bool:
-        return len(self.groups[0]) == 1
+    def is_replicated(self) -> bool:
+        return not self.tiles
 
-    @property
-    def blocks(self) -> Array:
-        """`blocks[replica, d]` is the position of that replica's block along dimension d."""
-        blocks = np.zeros((self.replicas, len(self.counts)), np.int64)
-        for group in self.groups:
-            blocks[list(group)] = list(np.ndindex(self.counts))
-        return blocks
+    def tiles_for(self, rank: int) -> tuple[int, ...]:
+        """The number of shards along each dimension of a global array of that rank."""
+        return self.tiles + (1,) * (rank - len(self.tiles))
 
-    def global_dims(self, local_dims: Sequence[int]) -> tuple[int, ...]:
-        return tuple(count * size for count, size in zip(self.counts, local_dims, strict=True))
+    @functools.cached_property
+    def positions(self) -> list[tuple[int, ...]]:
+        """For each replica, the index of its shard in the grid of `tiles`."""
+        grid = list(itertools.product(*map(range, self.tiles)))
+        by_replica = {r: at for group in self.groups for r, at in zip(group, grid)}
+        return [by_replica[replica] for replica in range(self.replicas)]
 
-    def split(self, array: Array) -> list[Array]:
-        """Each replica's block."""
-        sizes = [size // count for size, count in zip(array.shape, self.counts, strict=True)]
-        return [np.asarray(array[window]) for window in self._windows(sizes)]
+    def global_dims(self, shard_dims: Sequence[int]) -> tuple[int, ...]:
+        dims = list(shard_dims)
+        if self.stacked_axis is not None:
+            dims.insert(self.stacked_axis, 1)
+        return tuple(n * size for n, size in zip(self.tiles_for(len(dims)), dims, strict=True))
 
-    def join(self, blocks: Sequence[Array]) -> Array:
-        """The global array, from the first copy of each block."""
-        array = np.empty(self.global_dims(blocks[0].shape), blocks[0].dtype)
-        windows = list(self._windows(blocks[0].shape))
+    def global_shape(self, shard: Shape) -> Shape:
+        return shard.with_dims(self.global_dims(shard.dims))
+
+    def shard(self, array: Array, replica: int) -> Array:
+        """A view of the part of a global array that a replica holds."""
+        index: list[Any]
+        if self.stacked_axis is not None:
+            index = [*[slice(None)] * self.stacked_axis, replica]
+        else:
+            sizes = (size // count for size, count in zip(array.shape, self.tiles))
+            index = [slice(i * n, (i + 1) * n) for i, n in zip(self.positions[replica], sizes)]
+        index.append(...)  # which keeps a result of rank 0 an array
+        view: Array = array[tuple(index)]
+        return view
+
+    def split(self, array: Array) -> Array:
+        """A copy of every replica's shard, on a leading axis."""
+        return np.stack([self.shard(array, replica) for replica in range(self.replicas)])
+
+    def join(self, shards: Array) -> Array:
+        """The inverse of `split`, which may return a view. Of several copies it takes the first."""
+        if self.stacked_axis is not None:
+            return np.moveaxis(shards, 0, self.stacked_axis) if self.stacked_axis else shards
+        array = np.empty(self.global_dims(shards.shape[1:]), shards.dtype)
         for replica in self.groups[0]:
-            array[windows[replica]] = blocks[replica]
+            self.shard(array, replica)[...] = shards[replica]
         return array
-
-    def _windows(self, sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-        for block in self.blocks.tolist():
-            yield tuple(slice(at * size, (at + 1) * size) for at, size in zip(block, sizes))

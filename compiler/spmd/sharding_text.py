@@ -1,7 +1,7 @@
-"""Reads tilings from the two notations for shardings: XLA's own, and Shardy's."""
+"""Reads shardings in their two notations: XLA's `sharding={...}`, and Shardy's attributes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 from compiler.text.groups import arrange, axis_stride_and_size, device_count, read_device_order
 from compiler.text.scanner import (
+    Scanner,
     excerpt,
     inside,
     read_integer,
@@ -19,104 +20,209 @@ from compiler.text.scanner import (
     unquote,
 )
 
-_DEVICES = re.compile(r"devices=\[([^\]]*+)\](?:<=)?(\[[^\]]*+\](?:T\([^)]*+\))?|[0-9,]++)")
-_NAMED_MESH = r"mesh\[([^\]]*+)\](?:,\s*+device_ids=\(([^{}]*)\))?,\s*+"
-_UNTILED = re.compile(rf"\{{\s*(?:{_NAMED_MESH})?(replicated|manual|maximal|unknown)\b")
-_NAMED = re.compile(rf"\{{\s*{_NAMED_MESH}\[([^\]]*+)\](?:,\s*+replicated=\{{[^{{}}]*+\}})?\}}")
-_MESH = re.compile(r"#sdy\.mesh<\[([^\]]*+)\](?:,\s*device_ids=\[([^\]]*+)\])?>")
-_SHARDING = re.compile(r"<(?:@([\w.$\-]++)|mesh(<[^>]*+>)),\s*+\[([^\]]*+)\]")
-_AXIS_NAME = re.compile(r'"[^"]*+"')
-_DIMENSION = re.compile(r"\{([^{}]*+)\}")
-
-
-def sharded_devices(sharding: str) -> int | None:
-    """How many devices one of XLA's shardings is for, if it says."""
-    match = _DEVICES.search(sharding)
-    return device_count(read_integers(match[1])) if match else None
-
-
-def read_sharding(sharding: str, rank: int, replicas: int) -> Sharding:
-    """`{replicated}`, `{devices=[2,1]<=[2]}`, `{mesh['a'=2], [{'a'}, {}]}` and the like."""
-    if _UNTILED.match(sharding):
-        return Sharding.whole(rank, replicas)
-    if match := _NAMED.fullmatch(sharding):
-        dimensions = map(split_commas, _DIMENSION.findall(match[3]))
-        axes = [[axis for axis in listed if axis != "?"] for listed in dimensions]
-        tiling = _mesh_tiling(_mesh_of(match[1], match[2]), axes)
-        if (len(tiling.counts), tiling.replicas) == (rank, replicas):
-            return tiling
-    elif match := _DEVICES.search(sharding):
-        devices = arrange(read_device_order(match[2]), read_integers(match[1]))
-        if devices.ndim >= rank and devices.size == replicas:
-            return Sharding.of(devices, rank)
-    else:
-        raise UnimplementedError(f"the sharding {excerpt(sharding)} is not supported")
-    raise InvalidArgumentError(
-        f"the sharding {excerpt(sharding)} does not fit rank {rank} and {replicas} devices"
-    )
-
-
-def read_dictionary(text: str) -> dict[str, str]:
-    """The entries of `frontend_attributes` and the like, with quotes removed."""
-    entries = (entry.partition("=") for entry in split_commas(inside(text or "{}")))
-    return {key.strip(): unquote(value.strip()) for key, _, value in entries}
+_WORD = re.compile(r"[\w.$\-]*+")
+_UNTILED = "replicated", "manual", "maximal", "unknown"
 
 
 class Mesh(NamedTuple):
+    """Devices in row-major order over named axes."""
+
     axes: dict[str, int]  # the names keep their quotes
     devices: Array
 
 
+class _Tokens(Scanner):
+    """The text of one attribute, read as words, punctuation and bracketed lists."""
+
+    def word(self) -> str:
+        """The name or number that comes next, or "" if none does."""
+        self.peek()
+        return self.expect(_WORD, "a name")[0]
+
+    def skip(self, *tokens: str) -> bool:
+        """Moves past the tokens if they all come next, and says whether they did."""
+        start = self.position
+        for token in tokens:
+            if not (self.peek() and self.text.startswith(token, self.position)):
+                self.position = start
+                return False
+            self.position += len(token)
+        return True
+
+    def require(self, *tokens: str) -> None:
+        if not self.skip(*tokens):
+            raise self.expected(repr("".join(tokens)))
+
+    def enclosed(self, brackets: str) -> str:
+        """What stands between the brackets that come next."""
+        if self.peek() != brackets[0]:
+            raise self.expected(repr(brackets[0]))
+        return inside(self.group(), brackets)
+
+    def place(self, position: int, subject: str) -> str:
+        return f"in {excerpt(self.text)}"
+
+
+# XLA's notation.
+
+
+def read_sharding(text: str, rank: int, replicas: int) -> Sharding:
+    """Reads `{replicated}`, `{devices=[2,1]<=[2]}`, `{mesh['a'=2], [{'a'}, {}]}` and the like."""
+    if (assignment := _read_tile_assignment(text)) is None:
+        return Sharding.replicated(replicas)
+    devices, tiled_rank = assignment
+    if devices.size != replicas or tiled_rank != rank:
+        raise InvalidArgumentError(
+            f"the sharding {excerpt(text)} does not fit rank {rank} and {replicas} devices"
+        )
+    return Sharding.tiled(devices, rank)
+
+
+def sharding_devices(text: str) -> int:
+    """The number of devices that one of XLA's shardings names; 1 if it names none."""
+    assignment = _read_tile_assignment(text)
+    return assignment[0].size if assignment else 1
+
+
+def _read_tile_assignment(text: str) -> tuple[Array, int] | None:
+    """A table of devices, and how many of its dimensions cut the array. None if nothing is cut."""
+    tokens = _Tokens(inside(text))
+    if tokens.skip("devices", "="):
+        devices = _read_device_table(tokens)
+        copies = ["replicated"] if tokens.skip("last_tile_dim_replicate") else []
+        if tokens.skip("last_tile_dims", "="):
+            copies = split_commas(tokens.enclosed("{}"))
+        if set(copies) <= set(_UNTILED):
+            return devices, devices.ndim - len(copies)
+    elif tokens.skip("mesh"):
+        sizes = tokens.enclosed("[]")
+        order = tokens.enclosed("()") if tokens.skip(",", "device_ids", "=") else None
+        tokens.require(",")
+        if tokens.word() in _UNTILED:
+            return None
+        dimensions = _read_dimensions(tokens)
+        if tokens.skip(",", "replicated", "="):
+            tokens.enclosed("{}")
+        if not tokens.peek():
+            return _assign_tiles(_mesh(sizes, order), dimensions), len(dimensions)
+    elif tokens.word() in _UNTILED:
+        return None
+    raise UnimplementedError(f"the sharding {excerpt(text)} is not supported")
+
+
+def _read_device_table(tokens: _Tokens) -> Array:
+    """Reads `[2,2]<=[2,2]T(1,0)` or `[2,2]0,2,1,3`."""
+    dims = read_integers(tokens.enclosed("[]"))
+    if tokens.skip("<="):
+        order = f"[{tokens.enclosed('[]')}]"
+        order += f"T({tokens.enclosed('()')})" if tokens.skip("T") else ""
+    else:
+        listed = [tokens.word()]
+        while tokens.skip(","):
+            listed.append(tokens.word())
+        order = ",".join(listed)
+    return arrange(read_device_order(order), dims)
+
+
+# Shardy's notation.
+
+
+def read_frontend_attributes(annotations: Mapping[str, str]) -> dict[str, str]:
+    """The `frontend_attributes` of an instruction or a module, with quotes removed."""
+    listed = split_commas(inside(annotations.get("frontend_attributes") or "{}"))
+    entries = (entry.partition("=") for entry in listed)
+    return {key.strip(): unquote(value.strip()) for key, _, value in entries}
+
+
 def read_meshes(header: Mapping[str, str]) -> dict[str, Mesh]:
-    listed = read_dictionary(header.get("frontend_attributes", "")).get("xla.sdy.meshes", "")
-    # A mesh's angle brackets may hold a comma, so the entries are found by their starts.
-    parts = re.split(r"([\w.$\-]++)\s*+=\s*+(?=#sdy\.mesh)", listed)
-    return {name: _read_mesh(text) for name, text in zip(parts[1::2], parts[2::2])}
+    """The meshes that a module declares, as in `{mesh = #sdy.mesh<["i"=2]>}`."""
+    tokens = _Tokens(inside(read_frontend_attributes(header).get("xla.sdy.meshes") or "{}"))
+    meshes = {}
+    while tokens.peek():
+        name = tokens.word()
+        tokens.require("=", "#sdy.mesh")
+        meshes[name] = _read_shardy_mesh(tokens)
+        tokens.skip(",")
+    return meshes
 
 
-def _read_mesh(text: str) -> Mesh:
-    match = _MESH.match(text)
-    if match is None:
-        raise InvalidArgumentError(f'expected a mesh such as <["i"=2]>, got {excerpt(text)}')
-    return _mesh_of(match[1], match[2])
+def read_manual_shardings(
+    attributes: Mapping[str, str], meshes: Mapping[str, Mesh]
+) -> Iterator[Sharding]:
+    """The sharding of each value that enters or leaves a manual region, over its manual axes.
+
+    Only those axes change the shapes that a program sees. Along the others every replica computes
+    the same.
+    """
+    tokens = _Tokens(attributes.get("xla.sdy.manual_axes", ""))
+    has_axes = tokens.skip("#sdy", "<", "manual_axes")
+    manual_axes = split_commas(tokens.enclosed("{}")) if has_axes else []
+    text = attributes.get("xla.sdy.in_shardings") or attributes.get("xla.sdy.out_shardings", "")
+    tokens = _Tokens(text)
+    tokens.require("#sdy.sharding_per_value", "<", "[")
+    while not tokens.skip("]"):
+        yield _read_shardy_sharding(tokens, meshes, manual_axes)
+        tokens.skip(",")
 
 
-def _mesh_of(sizes: str, device_order: str | None) -> Mesh:
+def _read_shardy_sharding(
+    tokens: _Tokens, meshes: Mapping[str, Mesh], manual_axes: Collection[str]
+) -> Sharding:
+    """Reads `<@mesh, [{"i"}, {}]>`, which may spell out its mesh and end with lists of axes."""
+    tokens.require("<")
+    if tokens.skip("mesh"):
+        mesh = _read_shardy_mesh(tokens)
+    else:
+        tokens.require("@")
+        if (name := tokens.word()) not in meshes:
+            raise InvalidArgumentError(f"the HloModule line declares no mesh named {name}")
+        mesh = meshes[name]
+    tokens.require(",")
+    dimensions = [
+        [axis for axis in axes if axis in manual_axes or axis.rpartition(":")[0] in manual_axes]
+        for axes in _read_dimensions(tokens)
+    ]
+    while tokens.skip(",") and tokens.word() and tokens.skip("="):
+        tokens.word()  # the kind of reduction, after `unreduced`
+        tokens.enclosed("{}")
+    tokens.require(">")
+    return Sharding.tiled(_assign_tiles(mesh, dimensions), len(dimensions))
+
+
+def _read_shardy_mesh(tokens: _Tokens) -> Mesh:
+    tokens.require("<")
+    sizes = tokens.enclosed("[]")
+    order = tokens.enclosed("[]") if tokens.skip(",", "device_ids", "=") else None
+    tokens.require(">")
+    return _mesh(sizes, order)
+
+
+# What the two notations share.
+
+
+def _read_dimensions(tokens: _Tokens) -> list[list[str]]:
+    """Reads `[{'a', 'b'}, {?}]`: for each dimension, the mesh axes that cut it."""
+    dimensions = (_Tokens(each).enclosed("{}") for each in split_commas(tokens.enclosed("[]")))
+    return [[axis for axis in split_commas(axes) if axis != "?"] for axes in dimensions]
+
+
+def _mesh(sizes: str, device_order: str | None) -> Mesh:
     entries = (entry.rpartition("=") for entry in split_commas(sizes))
     axes = {name.strip(): read_integer(size) for name, _, size in entries}
     count = device_count(tuple(axes.values()))
     return Mesh(axes, arrange(read_device_order(device_order or f"[{count}]"), (count,)))
 
 
-def read_shardy_tilings(text: str, manual_axes: str, meshes: Mapping[str, Mesh]) -> list[Sharding]:
-    """One tiling for each value in `#sdy.sharding_per_value<[<@mesh, [{"i"}, {}]>, ...]>`.
-
-    Only manual axes change the shapes that a program sees. Along the others every replica
-    computes the same.
-    """
-    manual, tilings = set(_AXIS_NAME.findall(manual_axes)), []
-    for name, inline, dimensions in _SHARDING.findall(text):
-        if name and name not in meshes:
-            raise InvalidArgumentError(f"the HloModule line declares no mesh named {name}")
-        mesh = meshes[name] if name else _read_mesh(f"#sdy.mesh{inline}")
-        axes = [
-            [axis for axis in split_commas(listed) if manual & set(_AXIS_NAME.findall(axis))]
-            for listed in _DIMENSION.findall(dimensions)
-        ]
-        tilings.append(_mesh_tiling(mesh, axes))
-    return tilings
-
-
-def _mesh_tiling(mesh: Mesh, axes_of_dimensions: list[list[str]]) -> Sharding:
+def _assign_tiles(mesh: Mesh, dimensions: Sequence[Sequence[str]]) -> Array:
+    """The mesh's devices as a table with the array's dimensions, and a last one for the copies."""
     position = np.arange(mesh.devices.size)
-    copy, block, counts = position.copy(), np.zeros_like(position), []
-    for axes in axes_of_dimensions:
-        counts.append(1)
+    copy, shard, tiles = position.copy(), np.zeros_like(position), []
+    for axes in dimensions:
+        tiles.append(1)
         for axis in axes:
             stride, size = axis_stride_and_size(mesh.axes, axis)
             coordinate = position // stride % size
             copy -= coordinate * stride
-            block = block * size + coordinate
-            counts[-1] *= size
-    ordered = mesh.devices[np.lexsort((copy, block))]
-    return Sharding.of(arrange(ordered, (*counts, np.unique(copy).size)), len(counts))
+            shard = shard * size + coordinate
+            tiles[-1] *= size
+    return arrange(mesh.devices[np.lexsort((copy, shard))], (*tiles, np.unique(copy).size))

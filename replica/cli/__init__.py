@@ -1,11 +1,10 @@
 """The `replica` command.
 
-Each subcommand is a module here with `register(subparsers)`. That adds its parser and sets the
-default `run` to a function from the parsed arguments to an exit status, or None for success.
+Each subcommand's parser sets the default `run` to a function from the parsed arguments to an exit
+status, or None for success.
 """
 
 import argparse
-import importlib
 import logging
 import os
 import sys
@@ -14,8 +13,9 @@ from typing import NoReturn
 
 import replica
 from compiler.errors import ReplicaError
+from replica.cli import cluster_commands, demo, program_commands
 
-# In the order of the help text, each with its examples.
+# The examples in the help of each command.
 COMMANDS = {
     "demo": ("replica demo", "replica demo --replicas 4"),
     "run": (
@@ -85,7 +85,8 @@ def _parser() -> _Parser:
         help="how much the client and its workers log (default: warning)",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in demo, program_commands, cluster_commands:
+        module.add_commands(subparsers)
     for name, examples in COMMANDS.items():
-        importlib.import_module(f"{__name__}.{name}").register(subparsers)
         subparsers.choices[name].show_examples(examples)
     return parser

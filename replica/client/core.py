@@ -12,7 +12,13 @@ from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
 from compiler.validation import check_index
 from replica.client.buffers.compaction import TupleCompactor
-from replica.client.buffers.global_data import GlobalData, download, download_stacked, upload
+from replica.client.buffers.global_data import (
+    GlobalData,
+    download,
+    download_stacked,
+    layout_of,
+    upload,
+)
 from replica.client.buffers.host_values import replica_values
 from replica.client.devices.cluster import Cluster
 from replica.client.handles import DeviceHandle, ExecutionOptions
@@ -119,6 +125,10 @@ class ClientCore:
 
     def transfer_from_replicas(self, data: GlobalData) -> HostValue:
         return download_stacked(own_data(self.session, data))
+
+    def is_lost(self, data: GlobalData) -> bool:
+        """Whether a handle's value went with a worker."""
+        return layout_of(data).epoch.failure is not None
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         return self._compactor.deconstruct(own_data(self.session, data))

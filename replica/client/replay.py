@@ -7,15 +7,13 @@ and leaves the device's own queues as they are.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.values import HostValue
 from compiler.lir.target import TARGETS, Target
 from compiler.options import CompileOptions
@@ -23,7 +21,6 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
 from replica.client.buffers.global_data import GlobalData, upload
 from replica.client.core import ClientCore
-from replica.client.devices.logical_device import LogicalDevice
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, difference
 from replica.client.running.executable import (
@@ -32,7 +29,7 @@ from replica.client.running.executable import (
     Loader,
     loaded_program,
 )
-from replica.client.running.host_queues import HostQueue
+from replica.client.running.pump import Consumer, Producer, drain, pump
 from replica.protocol import messages
 
 Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
@@ -44,31 +41,7 @@ _AS_CHANNEL = {
     Entry.SEND: Entry.SEND,
 }
 _FIRST_SPARE_CHANNEL = 1 << 40  # above those of handles and of HLO text
-_IDLE_SECONDS = 0.005
 _IDLE_ROUNDS_PER_SURVEY = 50
-
-
-@dataclass
-class _End:
-    """The host's end of one replica's spare channel. With no `values` to give, it takes."""
-
-    device: LogicalDevice
-    replica: int
-    channel: int
-    values: deque[HostValue] | None
-
-    def move(self) -> bool:
-        """Passes one value, if there is one and room for it."""
-        end = HostQueue(self.device, self.replica, self.channel, 0)
-        with contextlib.suppress(DeadlineExceededError):
-            if self.values is None:
-                end.get(None)
-                return True
-            if self.values:
-                end.put(self.values[0])
-                self.values.popleft()
-                return True
-        return False
 
 
 class Replayer:
@@ -84,17 +57,18 @@ class Replayer:
             upload(device.await_workers(), values)
             for values in zip(*(record.arguments for record in snapshot.records))
         ]
-        ends = [
-            _End(device, replica, channel, _recorded_values(record, queue))
-            for queue, channel in channels.items()
-            for replica, record in enumerate(snapshot.records)
-        ]
+        producers, consumers = [], []
+        for queue, channel in channels.items():
+            for replica, record in enumerate(snapshot.records):
+                if (values := _recorded_values(record, queue)) is None:
+                    consumers.append(Consumer(device, replica, channel))
+                else:
+                    producers.append(Producer(device, replica, channel, values))
         options = ExecutionOptions(seed=snapshot.seed)
         run = client.execute_async(executable, arguments, device=handle, options=options)
-        result = _serve(run, ends)
-        for end in ends:  # a run on another target may also have left values that it was given
-            while replace(end, values=None).move():
-                pass
+        result = pump(run, producers, consumers, _StarvationCheck(producers))
+        # A run on another target may have left values that it was given.
+        drain([Consumer(device, each.replica, each.queue) for each in producers])
         self._spare_channels += channels.values()
         if loaded_program(executable).code.target != snapshot.target:
             _refuse_other_bits(client, snapshot, result)
@@ -146,12 +120,12 @@ def _rerouted(site: Site, channels: dict[Queue, int]) -> Site:
     return replace(site, entry=_AS_CHANNEL[site.entry], channel=channel, with_host=True)
 
 
-def _recorded_values(record: ReplicaRecord, queue: Queue) -> deque[HostValue] | None:
+def _recorded_values(record: ReplicaRecord, queue: Queue) -> Iterable[HostValue] | None:
     match queue:
         case Entry.INFEED, _:
-            return deque(record.infeed)
+            return record.infeed
         case Entry.RECEIVE, channel:
-            return deque(value for number, value in record.received if number == channel)
+            return [value for number, value in record.received if number == channel]
     return None
 
 
@@ -171,34 +145,27 @@ def _recorded_callbacks(
     return [give_next] * (max(indices, default=-1) + 1)
 
 
-def _serve(run: Future[GlobalData], ends: Sequence[_End]) -> GlobalData:
-    idle_rounds, was_starved = 0, False
-    try:
-        while not run.done():
-            if sum(end.move() for end in ends):
-                idle_rounds, was_starved = 0, False
-                continue
-            with contextlib.suppress(TimeoutError):
-                run.exception(_IDLE_SECONDS)
-            idle_rounds += 1
-            if idle_rounds % _IDLE_ROUNDS_PER_SURVEY == 0:
-                # The first report may be about a wait that the last value was just ending.
-                if (starved := _starved(ends)) and was_starved:
-                    raise FailedPreconditionError(
-                        f"{starved} wants more values than the recorded run took"
-                    )
-                was_starved = bool(starved)
-        return run.result()
-    finally:
-        run.cancel()
+@dataclass
+class _StarvationCheck:
+    """Ends a replay in which a replica waits on a channel that has no recorded value left."""
 
+    producers: Sequence[Producer]
+    was_starved: bool = False
 
-def _starved(ends: Sequence[_End]) -> str | None:
-    """A replica that waits on a channel for which no recorded value is left, and where."""
-    spent = [end for end in ends if end.values is not None and not end.values]
-    activities = spent[0].device.session.call(messages.GetStatus) if spent else ()
-    for end in spent:
-        activity = activities[end.device.ordinals[end.replica]]
-        if activity.stuck and activity.channel == end.channel:
-            return f"replica {end.replica}: {activity.instruction}"
-    return None
+    def __call__(self, idle_rounds: int) -> None:
+        if idle_rounds % _IDLE_ROUNDS_PER_SURVEY:
+            return
+        starved = self._find_starved()
+        # The first report may be about a wait that the last value was just ending.
+        if starved and self.was_starved and idle_rounds > _IDLE_ROUNDS_PER_SURVEY:
+            raise FailedPreconditionError(f"{starved} wants more values than the recorded run took")
+        self.was_starved = bool(starved)
+
+    def _find_starved(self) -> str | None:
+        spent = [each for each in self.producers if each.is_exhausted]
+        activities = spent[0].device.session.call(messages.GetStatus) if spent else ()
+        for each in spent:
+            activity = activities[each.device.ordinals[each.replica]]
+            if activity.stuck and activity.channel == each.queue:
+                return f"replica {each.replica}: {activity.instruction}"
+        return None

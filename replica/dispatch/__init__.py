@@ -1,1 +1,1 @@
-"""Compiles functions, places their arguments, and calls them in process or on a cluster."""
+"""What the front ends share: compiling, caching and calling programs, in process or on workers."""

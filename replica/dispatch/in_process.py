@@ -14,7 +14,7 @@ from compiler.ops.control import while_
 from compiler.pipeline import compile_program
 from compiler.runtime.host_calls import Callback
 from compiler.runtime.loader import Flag, LoadedProgram, Pool
-from replica.dispatch.interrupts import interruptibly
+from replica.dispatch.interrupts import run_interruptibly
 from replica.machine import usable_cores
 
 # A program whose arrays are all smaller has no loop worth sharing, and starts no threads.
@@ -23,24 +23,24 @@ _MIN_SHARED_ELEMENTS = 4096
 # Held by the one call that has the pool. The cores are the process's, so the pool is too.
 _POOL_IN_USE = threading.Lock()
 
-Call = Callable[[Sequence[Array]], list[Array]]
 
-
-def in_this_process(computation: Computation, callbacks: Sequence[Callback] = ()) -> Call:
-    """Compiles a function from leaves to leaves. The caller checks their dtypes and dimensions."""
+def compile_in_process(
+    computation: Computation, callbacks: Sequence[Callback]
+) -> Callable[[Sequence[Array]], list[Array]]:
+    """Compiles a computation into a function of arrays, whose types the caller must check."""
     call = LoadedProgram(compile_program(computation), callbacks).call_unchecked
     instructions = [x for each in computation.walk() for x in each.instructions]
     is_large = any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions)
-    run: Callable[..., list[Array]] = functools.partial(_on_all_cores, call) if is_large else call
+    run: Callable[..., list[Array]] = functools.partial(_call_on_pool, call) if is_large else call
     if any(x.op is while_ for x in instructions):
-        return lambda leaves: interruptibly(functools.partial(run, leaves))
+        return lambda leaves: run_interruptibly(functools.partial(run, leaves))
     return run
 
 
-def _on_all_cores(
+def _call_on_pool(
     call: Callable[..., list[Array]], leaves: Sequence[Array], abort: Flag | None = None
 ) -> list[Array]:
-    """A call that finds the pool taken runs on its own thread, with the same result."""
+    """Runs on the thread pool, or on this thread alone if it is taken. The result is the same."""
     if not _POOL_IN_USE.acquire(blocking=False):
         return call(leaves, abort)
     try:
@@ -53,9 +53,8 @@ def _on_all_cores(
 def _pool() -> Pool | None:
     if (threads := _thread_count()) == 1:
         return None
-    from transport.device.thread_pool import (
-        ThreadPool,  # writes the transport's native code, which takes a while
-    )
+    # Imported late, since it generates the transport's native code.
+    from transport.device.thread_pool import ThreadPool
 
     pool = ThreadPool(threads)
     atexit.register(pool.close)  # before the code in which its threads wait is unloaded
@@ -63,6 +62,6 @@ def _pool() -> Pool | None:
 
 
 def _thread_count() -> int:
-    """Launchers that put several processes on a host set OpenMP's limit, which NumPy obeys too."""
+    """The usable cores, within the `OMP_NUM_THREADS` that launchers set to share out a host."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(usable_cores(), int(limit)) if limit.isdecimal() and int(limit) else usable_cores()

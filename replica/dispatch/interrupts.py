@@ -30,8 +30,8 @@ _set_handler = _SetHandler(("PyOS_setsig", ctypes.pythonapi))
 Result = TypeVar("Result")
 
 
-def interruptibly(run: Callable[[ctypes.c_int32 | None], Result]) -> Result:
-    """`run(flag)`. There is no flag if Ctrl-C would not raise `KeyboardInterrupt` here."""
+def run_interruptibly(run: Callable[[ctypes.c_int32 | None], Result]) -> Result:
+    """Calls `run` with a flag that Ctrl-C sets, or with None where Ctrl-C would raise nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return run(None)
@@ -45,6 +45,7 @@ def interruptibly(run: Callable[[ctypes.c_int32 | None], Result]) -> Result:
 
 @functools.cache
 def _handler() -> llvm.Library:
+    """The native signal handler."""
     pass_on = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p).value
     assert pass_on is not None
     module = Module(native_target())

@@ -11,7 +11,7 @@ _STARTING = threading.Lock()
 
 
 def default_client(replicas: int) -> Client:
-    """Starts on first use and ends with the process."""
+    """The client of a local cluster of that size, which starts on first use and stays up."""
     with _STARTING:
         if replicas not in _CLIENTS or _CLIENTS[replicas].closed:
             _CLIENTS[replicas] = local_cluster(replicas)

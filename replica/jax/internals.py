@@ -1,4 +1,4 @@
-"""Everything that the bridge needs from JAX and that JAX does not make public."""
+"""Every use of JAX's private interfaces."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -29,22 +29,22 @@ def host_callbacks(lowered: Any) -> Sequence[Callable[..., Any]]:
     return tuple(lowered._lowering.compile_args["host_callbacks"])
 
 
-def adopter(aval: Aval) -> Callable[[Array], Any]:
-    """What makes a JAX array of this type from NumPy's: `device_put` at a tenth of the cost."""
+def array_wrapper(aval: Aval) -> Callable[[Array], Any]:
+    """A function that wraps NumPy arrays as JAX arrays of one type: a much cheaper `device_put`."""
     sharding, devices = _host_device()
     put, sharing = _jax.batched_device_put, _jax.HostBufferSemantics.ZERO_COPY
 
-    def adopted(array: Array) -> Any:
+    def wrap(array: Array) -> Any:
         array.setflags(write=False)
         # Not committed, copied or narrowed to 32 bits. Keywords would make the call slower.
         result = put(aval, sharding, [array], devices, False, False, sharing, True)
         result._npy_value = array  # where JAX keeps the host's copy once it has fetched one
         return result
 
-    return adopted
+    return wrap
 
 
-def on_host(leaf: Any) -> Any:
+def cached_host_value(leaf: Any) -> Any:
     """The host's copy of a JAX array that has one, which is quicker to read; else the leaf."""
     has_copy = type(leaf) is _jax.ArrayImpl and leaf._npy_value is not None
     return leaf._npy_value if has_copy and not leaf.is_deleted() else leaf

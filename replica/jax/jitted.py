@@ -4,27 +4,32 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 
-from compiler.hlo.types import Array
-from compiler.spmd.sharding import Sharding
-from replica.dispatch.in_process import Call, in_this_process
-from replica.frontend.caching.specializations import Chosen, Names, Numbers, Specializations
+from replica.api import core_of
+from replica.dispatch.compiled_function import compile_lowered
+from replica.dispatch.trace_cache import Argnames, Argnums, ArgumentSelector, TraceCache
 from replica.frontend.tracer.registry import Function, Parameters, Result
-from replica.jax.arguments import Signature, flatten_call, usable_donations
+from replica.jax.arguments import (
+    CallSignature,
+    flatten_call,
+    from_host_converter,
+    is_sharded,
+    to_host,
+    usable_donations,
+)
 from replica.jax.clusters import default_client
 from replica.jax.internals import is_tracing
-from replica.jax.leaves import is_sharded, restorer, to_host
-from replica.jax.lowering import Lowered, is_lowering, lower, name_of
+from replica.jax.lowering import is_lowering, lower, name_of
 
 
 class _Options(TypedDict, total=False):
-    static_argnums: Numbers
-    static_argnames: Names
-    donate_argnums: Numbers
-    donate_argnames: Names
+    static_argnums: Argnums
+    static_argnames: Argnames
+    donate_argnums: Argnums
+    donate_argnames: Argnames
     in_shardings: object
     out_shardings: object
     keep_unused: bool
@@ -41,10 +46,10 @@ def jit(
     fun: Callable[..., Any] | None = None,
     /,
     *,
-    static_argnums: Numbers = None,
-    static_argnames: Names = None,
-    donate_argnums: Numbers = None,
-    donate_argnames: Names = None,
+    static_argnums: Argnums = None,
+    static_argnames: Argnames = None,
+    donate_argnums: Argnums = None,
+    donate_argnames: Argnames = None,
     in_shardings: object = None,
     out_shardings: object = None,
     keep_unused: bool = False,
@@ -53,17 +58,25 @@ def jit(
     """`jax.jit`, compiled by replica. It takes and returns JAX arrays.
 
     The function runs in the calling process, unless it holds a `shard_map` over several devices:
-    then it runs on as many local workers. The last four options change no result and are ignored.
+    then it runs on as many local workers.
+
+    Args:
+        fun: The function. Without it, `jit` returns a decorator.
+        static_argnums: The positions of arguments that are passed as they are, rather than traced.
+        static_argnames: The same, by name.
+        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        donate_argnames: The same, by name.
+        in_shardings: Accepted and ignored, as are `out_shardings`, `keep_unused` and `inline`.
     """
     statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     if fun is None:
         return functools.partial(
             jit, **statics, donate_argnums=donate_argnums, donate_argnames=donate_argnames
         )
-    static = Chosen(fun, static_argnums, static_argnames)
-    donated = Chosen(fun, donate_argnums, donate_argnames)
+    static = ArgumentSelector(fun, static_argnums, static_argnames)
+    donated = ArgumentSelector(fun, donate_argnums, donate_argnames)
     nested = jax.jit(fun, **statics)
-    compiled: Specializations[_Compiled] = Specializations()
+    programs = TraceCache[_JitProgram]()
 
     @functools.wraps(fun)
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -71,9 +84,9 @@ def jit(
             _warn_if_jax_runs(fun)
             return nested(*args, **kwargs)
         signature, leaves = flatten_call(static, args, kwargs)
-        program = compiled.get(signature)
+        program = programs.get(signature)
         if program is None:
-            program = compiled.add(signature, _Compiled(fun, signature, donated))
+            program = programs.add(signature, _JitProgram(fun, signature, donated))
         return program(leaves)
 
     return jitted
@@ -88,26 +101,27 @@ def _warn_if_jax_runs(fun: Callable[..., Any]) -> None:
         )
 
 
-class _Compiled:
-    def __init__(self, fun: Callable[..., Any], signature: Signature, donated: Chosen) -> None:
-        lowered = lower(signature.over_leaves(fun), signature.avals, name_of(fun))
-        self._avals = signature.avals
-        self._constants = lowered.constants
-        if lowered.program.replicas == 1:
-            self._run = in_this_process(lowered.program.computation, lowered.callbacks)
-        else:
-            self._run = _spread(lowered)
-        self._restorers = [restorer(aval) for aval in lowered.result_avals]
-        self._specs = {
-            n: a.sharding.spec for n, a in enumerate(lowered.result_avals) if is_sharded(a)
-        }
-        self._unflatten = lowered.result_tree.unflatten
-        self._donated = usable_donations(signature, donated, lowered.result_avals, signature.avals)
+class _JitProgram:
+    """A `jit` function, compiled for one signature."""
+
+    def __init__(
+        self, fun: Callable[..., Any], signature: CallSignature, donated: ArgumentSelector
+    ) -> None:
+        lowered = lower(signature.flat_function(fun), signature.avals, name_of(fun))
+        client = core_of(default_client(lowered.replicas)) if lowered.replicas > 1 else None
+        self._call, self._avals = compile_lowered(lowered, client).call, signature.avals
+        tree, results = lowered.outputs
+        self._unflatten = tree.unflatten
+        self._converters = [from_host_converter(aval) for aval in results]
+        self._specs = {n: aval.sharding.spec for n, aval in enumerate(results) if is_sharded(aval)}
+        self._donated = usable_donations(signature, donated, results, signature.avals)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        arrays = self._run([*map(to_host, leaves, self._avals), *self._constants])
-        results = list(map(operator.call, self._restorers, arrays))
-        if self._specs and not (mesh := _mesh(leaves)).empty:  # an abstract mesh has no devices
+        arrays = self._call(list(map(to_host, leaves, self._avals)))
+        results = list(map(operator.call, self._converters, arrays))
+        if (
+            self._specs and not (mesh := _result_mesh(leaves)).empty
+        ):  # an abstract mesh has no devices
             for index, spec in self._specs.items():
                 results[index] = jax.device_put(results[index], jax.NamedSharding(mesh, spec))
         for index in self._donated:
@@ -116,23 +130,7 @@ class _Compiled:
         return self._unflatten(results)
 
 
-def _mesh(leaves: Sequence[Any]) -> Any:
-    """Where results with an explicit sharding go: to the arguments' mesh, or the current one."""
+def _result_mesh(leaves: Sequence[Any]) -> Any:
+    """The mesh for results with an explicit sharding: the arguments', or else the current one."""
     meshes = (x.sharding.mesh for x in leaves if is_sharded(jax.typeof(x)))
     return next(meshes, None) or jax.sharding.get_mesh()
-
-
-def _spread(lowered: Lowered) -> Call:
-    program = lowered.program
-    client = default_client(program.replicas)
-    executable = client.compile(program.computation, callbacks=lowered.callbacks)
-    # JAX's unoptimised text states every tiling.
-    parameters, results = cast(Sequence[Sequence[Sharding]], (program.parameters, program.results))
-
-    def run(arrays: Sequence[Array]) -> list[Array]:
-        blocks = [tiling.split(array) for tiling, array in zip(parameters, arrays)]
-        result = client.execute(executable, [client.transfer_to_replicas(b) for b in blocks])
-        stacks = client.transfer_from_replicas(result)
-        return [tiling.join(list(stack)) for tiling, stack in zip(results, stacks)]
-
-    return run

@@ -1,26 +1,24 @@
 """`pmap`: a JAX function on every replica, with one slice of the arguments each."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax.tree_util import keystr
 
-from compiler.errors import InvalidArgumentError, ReplicaLostError, UnimplementedError
-from replica.api import Client
-from replica.client.buffers.global_data import GlobalData
-from replica.client.handles import ExecutionOptions
-from replica.frontend.caching.specializations import Chosen, Numbers, Specializations
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.spmd.sharding import Sharding
+from replica.api import Client, core_of
+from replica.dispatch.compiled_function import ClusterFunction
+from replica.dispatch.trace_cache import Argnums, ArgumentSelector, TraceCache
 from replica.frontend.tracer.registry import Parameters, Result
-from replica.jax.arguments import Signature, flatten_call, usable_donations
+from replica.jax.arguments import CallSignature, flatten_call, plain_aval, usable_donations
 from replica.jax.clusters import default_client
 from replica.jax.internals import Aval, is_tracing
-from replica.jax.leaves import plain_aval, to_host
-from replica.jax.lowering import lower_for_replicas, name_of
-from replica.jax.sharded import Results, ShardedArray
+from replica.jax.lowering import lower_per_replica, name_of
+from replica.jax.sharded import ShardedArray, to_argument
 
 Axis = int | None
 
@@ -32,22 +30,31 @@ def pmap(
     *,
     in_axes: Any = 0,
     out_axes: Any = 0,
-    static_broadcasted_argnums: Numbers = (),
-    donate_argnums: Numbers = (),
+    static_broadcasted_argnums: Argnums = (),
+    donate_argnums: Argnums = (),
     axis_size: int | None = None,
 ) -> Callable[Parameters, Result]:
     """`jax.pmap` over a client's replicas. Results are `ShardedArray`s, left on the workers.
 
-    With no client, a local cluster starts with one worker for each slice of the mapped axis.
+    Args:
+        fun: A function of one slice of each mapped argument.
+        axis_name: The name by which its collectives refer to the replicas.
+        client: By default a local cluster, with one worker for each slice of the mapped axis.
+        in_axes: The mapped axis of each positional argument, or None to give every replica all of
+            it: one for all, or a tree that is a prefix of the arguments.
+        out_axes: Where each result gets the mapped axis, or None to take replica 0's.
+        static_broadcasted_argnums: The positions of arguments that are passed as they are.
+        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        axis_size: The number of replicas, which is needed only if nothing else gives it.
     """
-    static = Chosen(fun, static_broadcasted_argnums)
-    donated = Chosen(fun, donate_argnums)
-    compiled: Specializations[_Mapped] = Specializations()
+    static = ArgumentSelector(fun, static_broadcasted_argnums)
+    donated = ArgumentSelector(fun, donate_argnums)
+    programs = TraceCache[_PmapProgram]()
 
-    def compile_for(signature: Signature) -> _Mapped:
+    def compile_for(signature: CallSignature) -> _PmapProgram:
         axes = _argument_axes(signature, in_axes)
         replicas = _axis_size(signature, axes, axis_size, client)
-        return _Mapped(
+        return _PmapProgram(
             fun, signature, axis_name, client or default_client(replicas), axes, out_axes, donated
         )
 
@@ -59,82 +66,64 @@ def pmap(
                 "applied last, as in pmap(jax.grad(f)); within it, map with jax.vmap"
             )
         signature, leaves = flatten_call(static, args, kwargs)
-        program = compiled.get(signature)
+        program = programs.get(signature)
         if program is None:
-            program = compiled.add(signature, compile_for(signature))
+            program = programs.add(signature, compile_for(signature))
         return program(leaves)
 
     return mapped
 
 
-class _Mapped:
+class _PmapProgram:
+    """A `pmap` function, compiled for one signature."""
+
     def __init__(
         self,
         fun: Callable[..., Any],
-        signature: Signature,
+        signature: CallSignature,
         axis_name: Hashable,
         client: Client,
         axes: Sequence[Axis],
         out_axes: Any,
-        donated: Chosen,
+        donated: ArgumentSelector,
     ) -> None:
         slices = [_without_axis(aval, axis) for aval, axis in zip(signature.avals, axes)]
-        function, name = signature.over_leaves(fun), name_of(fun)
+        function, name = signature.flat_function(fun), name_of(fun)
         axis_name = "replica" if axis_name is None else axis_name
-        lowered = lower_for_replicas(function, slices, name, axis_name, client.replicas)
-        self._client, self._arguments = client, list(zip(signature.avals, axes))
-        self._executable = client.compile(lowered.program.computation, callbacks=lowered.callbacks)
-        self._constants = lowered.constants
-        self._unflatten = lowered.result_tree.unflatten
-        self._results = [
-            _with_axis(aval, axis, client.replicas)
-            for aval, axis in zip(
-                lowered.result_avals, _axis_of_each_leaf("out_axes", out_axes, lowered.result_tree)
-            )
+        replicas = client.replicas
+        lowered = lower_per_replica(function, slices, name, axis_name, replicas)
+        tree, results = lowered.outputs
+        result_axes = list(
+            map(_result_axis, results, _axis_of_each_leaf("out_axes", out_axes, tree))
+        )
+        lowered = replace(
+            lowered,
+            parameter_shardings=_shardings([*axes, *[None] * len(lowered.constants)], replicas),
+            result_shardings=_shardings(result_axes, replicas),
+        )
+        self._function, self._avals = ClusterFunction(lowered, core_of(client)), signature.avals
+        self._unflatten = tree.unflatten
+        self._result_avals = [
+            plain_aval(aval, sharding.global_dims(aval.shape))
+            for aval, sharding in zip(results, lowered.result_shardings)
         ]
-        self._donated = usable_donations(signature, donated, lowered.result_avals, slices)
-
-    @functools.cached_property
-    def _sent(self) -> list[GlobalData]:
-        """The arrays that the function closes over, on the workers."""
-        return [self._client.transfer_to_server(constant) for constant in self._constants]
+        self._donated = usable_donations(signature, donated, results, slices)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        data = [self._place(leaf, *argument) for leaf, argument in zip(leaves, self._arguments)]
-        options = ExecutionOptions(donate=self._unshared_donations(data)) if self._donated else None
-        try:
-            result = self._client.execute(self._executable, data + self._sent, options=options)
-        except ReplicaLostError:
-            vars(self).pop("_sent", None)  # they went with the worker
-            raise
+        results = self._function.run(list(map(to_argument, leaves, self._avals)), self._donated)
         for index in self._donated:
             if isinstance(leaves[index], ShardedArray):
                 leaves[index].delete()
-        results = Results(self._client, result)
-        arrays = [ShardedArray(results, n, *typed) for n, typed in enumerate(self._results)]
-        return self._unflatten(arrays)
-
-    def _place(self, leaf: Any, aval: Aval, axis: Axis) -> GlobalData:
-        if isinstance(leaf, ShardedArray):
-            data = leaf.data_on(self._client, axis)
-            if data is not None:
-                return data
-            leaf = leaf.__jax_array__()
-        array = to_host(leaf, aval)
-        if axis is None:
-            return self._client.transfer_to_server(array)
-        return self._client.transfer_to_replicas(
-            list(np.moveaxis(array, axis, 0) if axis else array)
-        )
-
-    def _unshared_donations(self, data: Sequence[GlobalData]) -> tuple[int, ...]:
-        """An array passed twice cannot be overwritten while the other argument is read."""
-        uses = Counter(map(id, data))
-        return tuple(index for index in self._donated if uses[id(data[index])] == 1)
+        return self._unflatten(list(map(ShardedArray, results, self._result_avals)))
 
 
-def _argument_axes(signature: Signature, in_axes: Any) -> list[Axis]:
-    """As in JAX, `in_axes` is for positional arguments, and keywords are mapped along axis 0."""
+def _shardings(axes: Sequence[Axis], replicas: int) -> list[Sharding]:
+    replicated = Sharding.replicated(replicas)
+    return [replicated if axis is None else Sharding.stacked(axis, replicas) for axis in axes]
+
+
+def _argument_axes(signature: CallSignature, in_axes: Any) -> list[Axis]:
+    """The mapped axis of each leaf. As in JAX, keywords are mapped along axis 0."""
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     positional, keywords = signature.tree.children()
     axes = _axis_of_each_leaf("in_axes", in_axes, positional) + [0] * keywords.num_leaves
@@ -149,13 +138,15 @@ def _argument_axes(signature: Signature, in_axes: Any) -> list[Axis]:
     return axes
 
 
-def _leaf_name(signature: Signature, number: int) -> str:
+def _leaf_name(signature: CallSignature, number: int) -> str:
     leaves = signature.tree.unflatten(range(len(signature.avals)))
     (_, argument, *path), _ = jax.tree.leaves_with_path(leaves)[number]
     return f"argument {keystr((argument,), simple=True)}{keystr(tuple(path))}"
 
 
 def _axis_of_each_leaf(option: str, axes: Any, tree: Any) -> list[Axis]:
+    """Broadcasts `in_axes` or `out_axes` over the leaves of a tree."""
+
     def is_none(node: object) -> bool:
         return node is None
 
@@ -174,8 +165,9 @@ def _axis_of_each_leaf(option: str, axes: Any, tree: Any) -> list[Axis]:
 
 
 def _axis_size(
-    signature: Signature, axes: Sequence[Axis], axis_size: int | None, client: Client | None
+    signature: CallSignature, axes: Sequence[Axis], axis_size: int | None, client: Client | None
 ) -> int:
+    """The size of the mapped axis, on which the client, the option and the leaves must agree."""
     claims: dict[int, str] = {}
     if client is not None:
         claims[client.replicas] = "the client's replica count"
@@ -196,10 +188,8 @@ def _without_axis(aval: Aval, axis: Axis) -> Aval:
     return plain_aval(aval, (size for d, size in enumerate(aval.shape) if d != axis))
 
 
-def _with_axis(aval: Aval, axis: Axis, size: int) -> tuple[Aval, Axis]:
-    if axis is None:
-        return plain_aval(aval), None
-    if not -aval.ndim - 1 <= axis <= aval.ndim:
+def _result_axis(aval: Aval, axis: Axis) -> Axis:
+    """An entry of `out_axes`, checked and counted from the front."""
+    if axis is not None and not -aval.ndim - 1 <= axis <= aval.ndim:
         raise InvalidArgumentError(f"out_axes: {aval} has no place for an axis {axis}")
-    axis %= aval.ndim + 1
-    return plain_aval(aval, (*aval.shape[:axis], size, *aval.shape[axis:])), axis
+    return axis and axis % (aval.ndim + 1)

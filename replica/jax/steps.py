@@ -13,27 +13,28 @@ from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
-from replica.frontend.caching.specializations import Specializations
+from replica.dispatch.lowered import Lowered
+from replica.dispatch.trace_cache import TraceCache
 from replica.frontend.collectives import replica_count
 from replica.frontend.tracer.tracing import call_computation
-from replica.jax.arguments import refuse_non_arrays
+from replica.jax.arguments import from_host_converter, plain_aval, refuse_non_arrays, to_host
 from replica.jax.internals import Aval, trace_context
-from replica.jax.leaves import plain_aval, restorer, to_host
-from replica.jax.lowering import Callback, Lowered, lower_for_replicas, name_of
+from replica.jax.lowering import ResultTypes, lower_per_replica, name_of
 from replica.training.per_replica import PerReplica, is_marked
+from replica.training.program import ExternalStep
 
 # The per-replica state that runs have returned, by id. A jax.Array can carry no mark of its own.
 _returned = weakref.WeakValueDictionary[int, Any]()
 
 
 @dataclass(frozen=True)
-class Step:
-    """What `run_steps` takes in place of a NumPy function. Like `jit`, it traces once per type."""
+class Step(ExternalStep):
+    """A JAX function as `run_steps` and `simulate` take it. It is traced once for each type."""
 
     function: Callable[..., Any]
     axis_name: Hashable
-    lowered: Specializations[Lowered] = field(
-        default_factory=Specializations, init=False, repr=False, compare=False
+    lowered: TraceCache[Lowered[ResultTypes]] = field(
+        default_factory=TraceCache, init=False, repr=False, compare=False
     )
     # The names and shapes of the per-replica state that it has been given.
     stacked: set[tuple[str, tuple[int, ...]]] = field(
@@ -43,24 +44,41 @@ class Step:
     def bind(self, state: Any) -> BoundStep:
         return BoundStep(self, state)
 
+    def flatten(self, tree: Any) -> list[Array]:
+        return [to_host(leaf, plain_aval(jax.typeof(leaf))) for leaf in jax.tree.leaves(tree)]
+
+    def lower(self, arguments: Sequence[Any], replicas: int) -> Lowered[ResultTypes]:
+        tree: Any
+        leaves, tree = jax.tree.flatten(tuple(arguments))
+        avals, name = [plain_aval(jax.typeof(leaf)) for leaf in leaves], name_of(self.function)
+        return lower_per_replica(
+            lambda *flat: self.function(*tree.unflatten(flat)),
+            avals,
+            name,
+            self.axis_name,
+            replicas,
+        )
+
 
 def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> Step:
     """Lets `client.run_steps` run `fun(state, batch, mask) -> (state, outputs)`, written in JAX.
 
-    It sees one replica's rows, and its collectives name the replicas' axis as `axis_name`.
+    Args:
+        fun: It sees one replica's rows, and `mask` is false on those that pad a short batch.
+        axis_name: The name by which its collectives refer to the replicas.
     """
     return Step(fun, axis_name)
 
 
 class BoundStep:
-    """Presents a JAX pytree as named arrays, and the function as a NumPy step over those."""
+    """A step with its state: a JAX pytree as named arrays, and the function as a step of those."""
 
     tracer = f"JAX {jax.__version__}"
 
     def __init__(self, step: Step, state: Any) -> None:
         self._step = step
-        self.callbacks: Sequence[Callback] = ()
-        whole, marks = _unwrapped(state)
+        self.callbacks: Sequence[Callable[..., object]] = ()
+        whole, marks = _strip_marks(state)
         refuse_non_arrays([("state", whole)])
         self._tree: Any
         named, self._tree = jax.tree.flatten_with_path(whole)
@@ -96,22 +114,22 @@ class BoundStep:
 
         def of_leaves(*leaves: Any) -> Any:
             old = self._tree.unflatten(leaves[:count])
-            return self._checked(function(old, *fed_tree.unflatten(leaves[count:])))
+            return self._check_result(function(old, *fed_tree.unflatten(leaves[count:])))
 
         avals = [*self._avals.values(), *(Aval(x.shape, x.dtype) for x in fed)]
         name, axis_name = name_of(function), self._step.axis_name
         key = self._tree, fed_tree, *avals, replica_count(), trace_context()
         if (lowered := self._step.lowered.get(key)) is None:
-            lowered = lower_for_replicas(of_leaves, avals, name, axis_name, replica_count())
+            lowered = lower_per_replica(of_leaves, avals, name, axis_name, replica_count())
             self._step.lowered.add(key, lowered)
         self.callbacks = lowered.callbacks
-        self._output_tree = lowered.result_tree.children()[1]
-        self._output_avals = lowered.result_avals[count:]
+        self._output_tree = lowered.outputs.tree.children()[1]
+        self._output_avals = lowered.outputs.avals[count:]
         arguments = *(state[name] for name in self._avals), *fed, *lowered.constants
-        results = call_computation(lowered.program.computation, *arguments)
+        results = call_computation(lowered.computation, *arguments)
         return dict(zip(self._avals, results)), results[count:]
 
-    def _checked(self, result: Any) -> tuple[Any, Any]:
+    def _check_result(self, result: Any) -> tuple[Any, Any]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             got = jax.tree.structure(result)
             raise InvalidArgumentError(f"a step must return (state, outputs), got {got}")
@@ -127,16 +145,16 @@ class BoundStep:
         return leaves, result[1]
 
     def restore_state(self, state: Mapping[str, Array]) -> Any:
-        leaves = {name: _restored(state[name], aval) for name, aval in self._avals.items()}
+        leaves = {name: _to_jax(state[name], aval) for name, aval in self._avals.items()}
         _returned.update({id(x): x for name, x in leaves.items() if is_marked(state[name])})
         return self._tree.unflatten(leaves.values())
 
     def restore_outputs(self, outputs: Sequence[Array]) -> Any:
         pairs = zip(outputs, self._output_avals, strict=True)
-        return self._output_tree.unflatten(_restored(array, aval) for array, aval in pairs)
+        return self._output_tree.unflatten(_to_jax(array, aval) for array, aval in pairs)
 
 
-def _unwrapped(state: Any) -> tuple[Any, list[bool]]:
+def _strip_marks(state: Any) -> tuple[Any, list[bool]]:
     """The state with no `PerReplica` in it, and for each leaf whether it is per replica."""
     tree: Any
     parts, tree = jax.tree.flatten(state, is_leaf=lambda part: isinstance(part, PerReplica))
@@ -149,7 +167,7 @@ def _unwrapped(state: Any) -> tuple[Any, list[bool]]:
     return tree.unflatten(values), marks
 
 
-def _restored(array: Array, aval: Aval) -> Any:
-    """The array may have leading axes that `aval` lacks."""
+def _to_jax(array: Array, aval: Aval) -> Any:
+    """A JAX array of `aval`'s element type. `array` may have leading axes that `aval` lacks."""
     array = np.array(array)  # the caller's may be used again
-    return restorer(plain_aval(aval, array.shape))(array)
+    return from_host_converter(plain_aval(aval, array.shape))(array)

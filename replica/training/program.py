@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from replica.client.running.executable import Executable, HostFunction, loaded_p
 from replica.data.columns import Schema
 from replica.data.streams import Stream
 from replica.data.tables import Table
+from replica.dispatch.lowered import Lowered
 from replica.training.outputs import OutputLog
 from replica.training.state import State
 from replica.training.step_loop import Step, StepLoop, hlo_step
@@ -28,7 +30,7 @@ class BoundStep(Protocol):
     """A step over plain containers of arrays, as `replica.jax.step` binds itself to a state."""
 
     @property
-    def step(self) -> Step: ...
+    def step(self) -> Callable[..., tuple[Any, Any]]: ...
 
     @property
     def state(self) -> Tree: ...
@@ -43,9 +45,25 @@ class BoundStep(Protocol):
     def named(self, names: Sequence[str]) -> Sequence[str]:
         """The user's names for the leaves of the state and the outputs, given the plain ones."""
 
-    def restore_state(self, state: Tree) -> Tree: ...
+    def restore_state(self, state: Any) -> Any: ...
 
-    def restore_outputs(self, outputs: Tree) -> Tree: ...
+    def restore_outputs(self, outputs: Any) -> Any: ...
+
+
+class ExternalStep(abc.ABC):
+    """A step that another library traces, such as `replica.jax.step`."""
+
+    @abc.abstractmethod
+    def bind(self, state: Any) -> BoundStep:
+        """Adapts the step and its state to plain containers of arrays."""
+
+    @abc.abstractmethod
+    def flatten(self, tree: Any) -> list[Array]:
+        """The leaves of one of that library's trees, as compiled code takes them."""
+
+    @abc.abstractmethod
+    def lower(self, arguments: Sequence[Any], replicas: int) -> Lowered[Any]:
+        """Lowers one call, given one replica's arguments."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +137,8 @@ class Program:
             callbacks, step = loaded_program(step).callbacks, step.computation
         if isinstance(step, Computation):
             return _Plain(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
-        if hasattr(step, "bind"):
-            bound: BoundStep = step.bind(state)
-            return bound
+        if isinstance(step, ExternalStep):
+            return step.bind(state)
         if not callable(step):
             raise InvalidArgumentError(
                 "the step must be a function of (state, batch, mask) or a Computation, "
@@ -134,13 +151,13 @@ class Program:
         is_even = source.drop_remainder or (isinstance(source, Table) and source.rows % size == 0)
         return bool(self._schema.rows) and not (is_even and size % replicas == 0)
 
-    def final_state(self, state: State) -> Tree:
+    def final_state(self, state: State) -> Any:
         return self._bound.restore_state(state.as_tree(self.loop.replicas))
 
-    def outputs(self, leaves: list[Array]) -> Tree:
+    def outputs(self, leaves: list[Array]) -> Any:
         return self._bound.restore_outputs(self._unflatten(leaves))
 
-    def stacked(self, log: OutputLog) -> Tree:
+    def stacked(self, log: OutputLog) -> Any:
         stretches = [s._replace(outputs=self.outputs(s.outputs)) for s in log.stretches()]
         return stretches[0].outputs if len(stretches) == 1 else stretches
 

@@ -11,7 +11,7 @@ import numpy as np
 from compiler.hlo.types import Kind
 from compiler.transforms import autodiff
 from compiler.transforms.subgraphs import inline_function
-from replica.frontend.caching.specializations import Key, replaced
+from replica.dispatch.trace_cache import ArgumentKey, replace_arguments
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
 from replica.frontend.tracer.registry import Parameters, Result
@@ -56,14 +56,14 @@ def value_and_grad(
         chosen = _chosen(arguments, numbers)
         # Arrays are passed in, so that writes come back and data stays out of the program.
         kind = Traced if active_scope() else np.ndarray
-        call: dict[Key, Tree] = dict([*enumerate(arguments), *keywords.items()])
+        call: dict[ArgumentKey, Tree] = dict([*enumerate(arguments), *keywords.items()])
         others = {k: x for k, x in call.items() if k not in chosen and _holds_only(kind, x)}
         keys = [*chosen, *others]
-        rest = replaced(arguments, keywords, dict.fromkeys(keys))
+        rest = replace_arguments(arguments, keywords, dict.fromkeys(keys))
 
         @functools.wraps(function)
         def of_passed(*passed: Tree) -> Any:
-            positional, named = replaced(*rest, dict(zip(keys, passed)))
+            positional, named = replace_arguments(*rest, dict(zip(keys, passed)))
             return function(*positional, **named)
 
         def differentiate(*passed: Tree) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a traced function on every replica of a cluster."""
+"""`Client.pmap`: runs a NumPy function on every replica, each with one row of the arguments."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ from typing import Any
 import optree
 
 from compiler.hlo.shape import Shape
-from compiler.transforms.structured import Tupled
 from replica.client.core import ClientCore
-from replica.frontend.caching.programs import Programs
 from replica.frontend.tracer.registry import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import host_arrays, types_of
-from replica.frontend.transforms.jit import with_static
+from replica.frontend.transforms.guarded_cache import GuardedCache
+from replica.frontend.transforms.jit import bind_static
 from replica.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
 
 
@@ -25,31 +24,29 @@ def pmap(
     """Implements `Client.pmap`."""
     if not callable(function):
         raise trace_error(f"pmap needs a function, got {function!r}")
-    replicas = client.replicas
-    # The leaves go as one tuple, so that they need one transfer.
-    programs = Programs(lambda computation: client.compile(Tupled(computation)), replicas)
+    replicas, versions = client.replicas, GuardedCache(client)
 
     @functools.wraps(function)
     def mapped(*arguments: Any, **keywords: Any) -> Any:
         if active_scope():
             raise trace_error("pmap cannot be called while tracing; call the function itself")
-        signature = _rows(arguments, "arguments", replicas), _rows(keywords, "keywords", replicas)
+        signature = (
+            _row_types(arguments, "arguments", replicas),
+            _row_types(keywords, "keywords", replicas),
+        )
         given = tree_leaves(call := (arguments, keywords))
-        if (version := programs.find(signature, given)) is None:
-            first = {id(x): array[0] for x, array in zip(given, host_arrays(given))}
-            rows = tree_map(lambda x: first[id(x)], call)
-            version = programs.add(signature, given, with_static(function, {}), *rows)
-        version.check(call, given)
         arrays = host_arrays(given)
-        shards = [(*(x[r, ...] for x in arrays), *version.constants) for r in range(replicas)]
-        results = client.execute(version.compiled, [client.transfer_to_replicas(shards)])
-        return version.finish(client.transfer_from_replicas(results), call, given)
+        if (version := versions.find(signature, given)) is None:
+            first = {id(x): array[0] for x, array in zip(given, arrays)}
+            rows = tree_map(lambda x: first[id(x)], call)
+            version = versions.add(signature, given, bind_static(function, {}), *rows)
+        return version.run(call, given, arrays)
 
     return mapped
 
 
-def _rows(tree: Tree, name: str, replicas: int) -> tuple[optree.PyTreeSpec, tuple[Shape, ...]]:
-    """What one replica gets of these arguments."""
+def _row_types(tree: Tree, name: str, replicas: int) -> tuple[optree.PyTreeSpec, tuple[Shape, ...]]:
+    """The structure of some arguments, and the shape of one replica's row of each leaf."""
     types, structure = types_of(tree, name)
     for number, (shape, _) in enumerate(types):
         if shape.dims[:1] != (replicas,):

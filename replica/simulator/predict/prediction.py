@@ -15,7 +15,7 @@ from replica.simulator.cluster.client import check_replicas
 from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
-from replica.simulator.predict.workloads import Subject, subject_of
+from replica.simulator.predict.workloads import Workload, workload_of
 from replica.topology_files import TopologySource, load_topology
 from transport.native.records import MAX_REPLICAS
 
@@ -39,29 +39,29 @@ def simulate(
         fed: The numbers of the arguments that the client streams for each call, as `run_steps`
             does the batch. They and any infeed are what a replica can have to wait for.
     """
-    subject = subject_of(program, arguments, axis_name, fed)
-    return forecast(subject, load_topology(topology), replicas, checked_seed(seed))
+    workload = workload_of(program, arguments, axis_name, fed)
+    return forecast(workload, load_topology(topology), replicas, checked_seed(seed))
 
 
 def forecast(
-    subject: Subject, topology: Topology, replicas: int | Iterable[int] | None, seed: int
+    workload: Workload, topology: Topology, replicas: int | Iterable[int] | None, seed: int
 ) -> Forecast:
     predictions, notes = [], []
-    if subject.fixed_replicas:
-        notes.append(subject.why_fixed)
-    for count in _counts(subject, topology, replicas):
-        computation, arguments = subject.for_replicas(count)
-        program = compile_program(computation, replicas=count)
+    if workload.fixed_replicas:
+        notes.append(workload.why_fixed)
+    for count in _counts(workload, topology, replicas):
+        lowered = workload.lower(count)
+        program = compile_program(lowered.computation, replicas=count)
         check_memory(program)
-        measured = measure(program, arguments, seed % (1 << 64))
+        measured = measure(program, [*workload.arguments, *lowered.constants], seed % (1 << 64))
         notes += _caveats(program, measured)
         model = CostModel(topology, topology.place(count, count), seed)
-        predictions.append(model.predict(program, measured, subject.fed_bytes))
+        predictions.append(model.predict(program, measured, workload.fed_bytes))
     return Forecast(tuple(predictions), tuple(dict.fromkeys(notes)))
 
 
-def _counts(subject: Subject, topology: Topology, given: int | Iterable[int] | None) -> list[int]:
-    fixed, most = subject.fixed_replicas, min(topology.devices, MAX_REPLICAS)
+def _counts(workload: Workload, topology: Topology, given: int | Iterable[int] | None) -> list[int]:
+    fixed, most = workload.fixed_replicas, min(topology.devices, MAX_REPLICAS)
     if given is None:
         given = fixed or sorted({most, *(1 << power for power in range(most.bit_length()))})
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -70,8 +70,8 @@ def _counts(subject: Subject, topology: Topology, given: int | Iterable[int] | N
         raise InvalidArgumentError("replicas must give at least one count")
     if fixed and (others := [str(count) for count in counts if count != fixed]):
         raise InvalidArgumentError(
-            f"{subject.why_fixed}, so it cannot run on {', '.join(others)}. Ask for {fixed} alone, "
-            f"{subject.how_to_vary}, or give the function to replica.simulate"
+            f"{workload.why_fixed}, so it cannot run on {', '.join(others)}. Ask for {fixed} "
+            f"alone, {workload.how_to_vary}, or give the function to replica.simulate"
         )
     return counts
 

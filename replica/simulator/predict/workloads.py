@@ -1,80 +1,112 @@
-"""Whatever `simulate` is given, as one replica's computation and arguments for any count."""
+"""`Workload`: whatever `simulate` is given, as a program that can be lowered for any count."""
 
 from __future__ import annotations
 
 import reprlib
-import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-from compiler.errors import InvalidArgumentError
+from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import shape_of
 from compiler.spmd.partition import partition
+from compiler.spmd.sharding import Sharding
 from compiler.validation import check_index
+from replica.dispatch.lowered import Lowered
 from replica.frontend.tracer.tracing import host_arrays, trace
+from replica.training.program import ExternalStep
 from replica.trees import tree_leaves
-
-Call: TypeAlias = tuple[Computation, Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class Subject:
-    for_replicas: Callable[[int], Call]
-    fed_bytes: int = 0
+class Workload:
+    """A program and one replica's arguments.
+
+    Attributes:
+        lower: Gives the program for a number of replicas.
+        fed_bytes: How much of the arguments the client streams for each call.
+        fixed_replicas: The only count that the program allows, if any. `why_fixed` and
+            `how_to_vary` explain that to the user.
+    """
+
+    lower: Callable[[int], Lowered[Any]]
+    arguments: Sequence[Array]
+    fed_bytes: int
     fixed_replicas: int | None = None
     why_fixed: str = ""
     how_to_vary: str = ""
 
 
-def subject_of(
+def workload_of(
     program: Any, arguments: Sequence[Any], axis_name: Hashable | None, fed: Collection[int]
-) -> Subject:
+) -> Workload:
     if not isinstance(fed, Collection):
         raise InvalidArgumentError(f"fed must be a list of argument numbers, got {fed!r}")
     streamed = [arguments[check_index("each of fed", n, len(arguments))] for n in set(fed)]
-    if (steps := sys.modules.get("replica.jax.steps")) and isinstance(program, steps.Step):
-        program, axis_name = program.function, program.axis_name
-    if not (isinstance(program, Computation) or callable(program)):
+    if not (isinstance(program, Computation | ExternalStep) or callable(program)):
         raise InvalidArgumentError(
             f"simulate takes a function or a Computation, got {reprlib.repr(program)}"
         )
-    if axis_name is not None:
-        return _of_jax(program, arguments, axis_name, streamed)
-    arrays, fed_bytes = host_arrays(tree_leaves([*arguments])), _nbytes(tree_leaves(streamed))
+    if axis_name is not None and isinstance(program, Computation):
+        raise InvalidArgumentError("axis_name is for a JAX function; a Computation needs none")
+    if axis_name is not None and not isinstance(program, ExternalStep):
+        from replica.jax import step  # only now, since JAX is optional
+
+        program = step(program, axis_name)
+    flatten = program.flatten if isinstance(program, ExternalStep) else _flatten
+    arrays, fed_bytes = flatten(arguments), sum(array.nbytes for array in flatten(streamed))
     if isinstance(program, Computation):
-        return of_module(program, arrays, fed_bytes)
-    return Subject(lambda count: (_traced(program, arguments, count), arrays), fed_bytes)
+        return module_workload(program, arrays, fed_bytes)
+
+    def lower(count: int) -> Lowered[Any]:
+        if isinstance(program, ExternalStep):
+            return program.lower(arguments, count)
+        return _lower_numpy(program, arguments, count)
+
+    return Workload(lower, arrays, fed_bytes)
 
 
-def _traced(function: Callable[..., Any], arguments: Sequence[Any], count: int) -> Computation:
+class _NotNumPyError(InvalidArgumentError, TypeError):
+    """A function raised `TypeError` on traced NumPy arrays, as any JAX function does."""
+
+
+def _lower_numpy(
+    function: Callable[..., Any], arguments: Sequence[Any], count: int
+) -> Lowered[None]:
     try:
-        return trace(function, *arguments, replicas=count).computation
+        computation = trace(function, *arguments, replicas=count).computation
+    except ReplicaError:
+        raise
     except TypeError as error:
-        if "JAX" not in str(error):
-            raise
-        raise InvalidArgumentError(
-            'simulate takes a JAX function only with the name of its axis, as in axis_name="i"'
+        raise _NotNumPyError(
+            "simulate traced this as a NumPy function, since it takes a JAX function only with "
+            f'the name of its axis, as in axis_name="i", and got: {error}'
         ) from error
+    return Lowered.uniform(computation, Sharding.stacked(0, count), None)
 
 
-def of_module(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> Subject:
-    def for_replicas(count: int) -> Call:
-        program = partition(module, count)
-        takes = program.computation.program_shape.parameters
-        expected, given = Shape.tuple_of(*takes).without_layout(), shape_of(tuple(arrays))
-        if given != expected:
+def _flatten(tree: Any) -> list[Array]:
+    return host_arrays(tree_leaves(tree))
+
+
+def module_workload(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> Workload:
+    """The workload of an HLO module, which may fix the replica count."""
+
+    def lower(count: int) -> Lowered[None]:
+        computation = partition(module, count).computation
+        expected = Shape.tuple_of(*computation.program_shape.parameters).without_layout()
+        if (given := shape_of(tuple(arrays))) != expected:
             raise InvalidArgumentError(
                 f"each replica of {module.name} takes {expected}, got {given}"
             )
-        return program.computation, arrays
+        return Lowered.uniform(computation, Sharding.stacked(0, count), None)
 
     made = partition(module)
     if made.replicas == 1:
-        return Subject(for_replicas, fed_bytes)
+        return Workload(lower, arrays, fed_bytes)
     if made.is_global:
         cause, cure = "shardings and replica groups", "lower it again on each number of devices"
     elif module.header.get("replica_count", "1") != "1":
@@ -82,30 +114,4 @@ def of_module(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> S
     else:
         cause, cure = "replica groups", "write replica_groups={} for all replicas"
     why = f"the {cause} of {module.name} fix the replica count at {made.replicas}"
-    return Subject(for_replicas, fed_bytes, made.replicas, why, cure)
-
-
-def _of_jax(
-    function: Callable[..., Any], arguments: Sequence[Any], axis_name: Hashable, streamed: Any
-) -> Subject:
-    from replica.jax import lowering  # first, as it says how to install JAX
-    from replica.jax.leaves import plain_aval, to_host
-
-    jax = sys.modules["jax"]
-    leaves, tree = jax.tree.flatten(tuple(arguments))
-    avals = [plain_aval(jax.typeof(leaf)) for leaf in leaves]
-    arrays = list(map(to_host, leaves, avals))
-
-    def for_replicas(count: int) -> Call:
-        name = lowering.name_of(function)
-        lowered = lowering.lower_for_replicas(
-            lambda *flat: function(*tree.unflatten(flat)), avals, name, axis_name, count
-        )
-        return lowered.program.computation, [*arrays, *lowered.constants]
-
-    fed = [to_host(leaf, plain_aval(jax.typeof(leaf))) for leaf in jax.tree.leaves(streamed)]
-    return Subject(for_replicas, _nbytes(fed))
-
-
-def _nbytes(leaves: Sequence[Any]) -> int:
-    return sum(array.nbytes for array in host_arrays(leaves))
+    return Workload(lower, arrays, fed_bytes, made.replicas, why, cure)

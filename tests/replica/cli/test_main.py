@@ -41,7 +41,7 @@ def test_the_help_explains_every_option_and_has_examples_that_parse(command, cap
     for example in examples.splitlines():
         words = shlex.split(example)
         parsed = _parser().parse_args(words[words.index("replica") + 1 :])
-        assert parsed.run.__module__ == f"replica.cli.{command}"
+        assert parsed.run.__name__.endswith(command)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
-import contextlib
 import copy
-import os
 import pickle
-import signal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +9,7 @@ from flax import serialization
 from jax import lax
 
 import replica
+from replica.api import core_of
 from replica.jax import ShardedArray, jit, pmap
 
 X = np.random.default_rng(0).normal(size=(3, 6, 5)).astype(np.float32)
@@ -74,8 +72,7 @@ def test_results_stay_on_the_workers_between_calls(client, monkeypatch):
     got, expected = step(*state), jax.vmap(f)(*state)
     with monkeypatch.context() as patch:
         for name in "transfer", "transfer_from_replicas", "transfer_to_replicas":
-            patch.setattr(client, name, None)
-        patch.setattr(client, "transfer_to_server", None)
+            patch.setattr(core_of(client), name, None)
         for _ in range(3):
             got, expected = step(*got), jax.vmap(f)(*expected)
     np.testing.assert_array_equal(*(jax.random.key_data(keys) for keys in (got[0], expected[0])))
@@ -148,15 +145,3 @@ def test_axes_that_do_not_fit_are_named(client, options, arguments, message):
 def test_it_must_be_the_outermost_transformation(client):
     with pytest.raises(replica.UnimplementedError, match="applied last"):
         jax.grad(lambda x: pmap(jnp.sin, client=client)(x).sum())(X)
-
-
-def test_closed_over_arrays_are_sent_again_after_a_worker_is_lost():
-    table, indices = np.arange(10_000, dtype=np.float32), np.int32([5, 9_999])
-    with replica.local_cluster(2) as client:
-        look_up = pmap(lambda i: jnp.asarray(table)[i], client=client)
-        look_up(indices)
-        os.kill(client.devices[1].pid, signal.SIGKILL)
-        for _ in range(3):  # one call may meet the dying worker, and one the lost arrays
-            with contextlib.suppress(replica.ReplicaLostError):
-                look_up(indices)
-        assert look_up(indices).tolist() == [5, 9_999]

@@ -24,11 +24,11 @@ class XlaRun:
     like a partitioned one, reaches it as one replica's program, printed by us.
     """
 
-    def __init__(self, program: Partitioned, text: str, blocks: Sequence[Sequence[Array]]) -> None:
+    def __init__(self, program: Partitioned, text: str, shards: Sequence[Array]) -> None:
         import jax
 
         if not _runs_as_written(program):
-            text = _unoptimised(program.computation).as_hlo_text()
+            text = _undo_optimisation(program.computation).as_hlo_text()
         devices = jax.devices()[: program.replicas]
         self._executable = _compile(text, devices)
         mesh = jax.sharding.Mesh(np.array(devices), ("replica",))
@@ -37,17 +37,17 @@ class XlaRun:
             jax.make_array_from_single_device_arrays(
                 parts[0].shape, copies, list(map(jax.device_put, parts, devices))
             )
-            for parts in blocks
+            for parts in shards
         ]
 
     def __call__(self) -> Any:
         results = self._executable.execute_sharded(self._arguments)
         arrays = results.disassemble_into_single_device_arrays()
-        return [[block.block_until_ready() for block in blocks] for blocks in arrays]
+        return [[shard.block_until_ready() for shard in shards] for shards in arrays]
 
     def stacks(self) -> list[Array]:
         """Each result, with a leading replica axis."""
-        return [np.stack([np.asarray(block) for block in blocks]) for blocks in self()]
+        return [np.stack([np.asarray(shard) for shard in shards]) for shards in self()]
 
 
 def start_xla(devices: int) -> None:
@@ -86,16 +86,16 @@ def _runs_as_written(program: Partitioned) -> bool:
     return is_flat and program.replicas == 1 and "is_scheduled" not in module.header
 
 
-def _unoptimised(computation: Computation) -> Computation:
-    plain = rewrite(computation, _portable)
+def _undo_optimisation(computation: Computation) -> Computation:
+    plain = rewrite(computation, _make_portable)
     for each in plain.walk():
         for instruction in each.instructions:
             instruction.annotations = {}
     return Computation(plain.name, plain.parameters, plain.root, plain.instructions)
 
 
-def _portable(instruction: Instruction) -> Instruction | None:
-    """Undoes what only XLA's back end may do, and lets replicas play the partitions."""
+def _make_portable(instruction: Instruction) -> Instruction | None:
+    """Replaces the ops that only XLA's back end may use, and turns partitions into replicas."""
     op, operands = instruction.op, instruction.operands
     if op is fusion:
         return call(*operands, to_apply=instruction["calls"])

@@ -1,4 +1,4 @@
-"""The work of `replica run`."""
+"""`replica run`: runs an HLO file on a local cluster."""
 
 import argparse
 import itertools
@@ -28,14 +28,22 @@ from compiler.ops.communication.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
 from compiler.spmd.callbacks import python_calls
 from compiler.spmd.partition import Partitioned
-from replica.api import Client
-from replica.cli.batches import batch_form, infeed_values
-from replica.cli.dumps import load_arguments, load_dump, note, printing_callbacks
-from replica.cli.streaming import Host, Start, infeeds_per_run, instructions_of
+from compiler.spmd.sharding import Sharding
+from replica.api import core_of
+from replica.cli.programs.feeds import QueueServer, batch_layout, infeed_values, infeeds_per_run
+from replica.cli.programs.loading import (
+    argument_shardings,
+    find_instructions,
+    is_per_replica,
+    load_arguments,
+    load_dump,
+    printing_callbacks,
+    result_shardings,
+)
 from replica.client.buffers.global_data import GlobalData
-from replica.client.handles import ExecutionOptions
 from replica.data.dataset import Dataset
-from replica.dispatch.partitioned import Arguments, join_along, join_results, split_arguments
+from replica.dispatch.compiled_function import ClusterFunction
+from replica.dispatch.lowered import Lowered
 from replica.launchers.local.cluster import local_cluster
 from replica.training.per_replica import PerReplica
 from replica.trees import tree_leaves
@@ -63,7 +71,7 @@ def run_file(options: argparse.Namespace) -> None:
 
 
 def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
-    """Before the run, so that a slip does not cost its results."""
+    """Checks what it can before the run, so that a slip does not cost its results."""
     if options.out:
         _check_writable(options.out)
     if options.infeed and options.join:
@@ -89,8 +97,8 @@ def _check_writable(out: Path) -> None:
 
 
 def _refuse_unpaired_channels(program: Partitioned) -> None:
-    """Nobody else is there to take what it sends, or to send what it waits for."""
-    sends, receives = (instructions_of(op, program.computation) for op in (send, recv))
+    """Refuses a `send` or `recv` whose partner is not in the file, since a file runs alone."""
+    sends, receives = (find_instructions(program.computation, op) for op in (send, recv))
     paired = {i["channel_id"] for i in sends} & {i["channel_id"] for i in receives}
     for transfer in *sends, *receives:
         if transfer["is_host_transfer"] or transfer["channel_id"] not in paired:
@@ -102,55 +110,62 @@ def _refuse_unpaired_channels(program: Partitioned) -> None:
 
 def _run(options: argparse.Namespace, program: Partitioned) -> _Outcome:
     _refuse_unpaired_channels(program)
-    reads = instructions_of(infeed, program.computation)
+    reads = find_instructions(program.computation, infeed)
     if reads and not options.infeed:
         raise InvalidArgumentError(
             f"{reads[0].label} reads the infeed, so --infeed must name a file"
         )
     if options.infeed and not reads:
-        return _Outcome(_numbered(_run_as_step(options, program)))
+        return _Outcome(_name_results(_run_as_step(options, program)))
     callbacks = printing_callbacks(program.computation)
-    arguments = split_arguments(program, load_arguments(options, program, len(program.parameters)))
+    arguments = load_arguments(options, program, len(program.argument_shardings))
+    takes = argument_shardings(program, arguments)
+    gives = _choose_result_shardings(options, program, takes)
+    lowered = Lowered(program.computation, program.replicas, takes, gives, None, (), callbacks)
     with local_cluster(program.replicas, threads=options.threads) as client:
-        executable = client.compile(program.computation, callbacks=callbacks)
-        data = [client.transfer_to_replicas(blocks) for blocks in arguments.blocks]
-        seeds, host = itertools.count(options.seed), Host(client)
+        function = ClusterFunction(lowered, core_of(client))
+        handles, seeds = function.place(arguments), itertools.count(options.seed)
         deadline = time.monotonic() + (options.timeout or math.inf)
 
         def start() -> Future[GlobalData]:
-            seeded, left = ExecutionOptions(seed=next(seeds)), deadline - time.monotonic()
-            if left <= 0:
+            if (left := deadline - time.monotonic()) <= 0:
                 raise DeadlineExceededError(f"the runs took over --timeout {options.timeout:g}")
-            return client.execute_async(executable, data, options=seeded, timeout=round(left, 2))
+            return function.start(handles, next(seeds), round(left, 2))
 
+        server = QueueServer(function.client, start)
         if reads:
-            arrays, has_unread_rows = _run_fed(options, program, reads, client, host, start)
+            arrays, has_unread_rows = _run_with_infeed(options.infeed, reads, function, server)
         else:
-            stacks = client.transfer_from_replicas(host.run(start))
-            arrays, has_unread_rows = _joined(options, program, arguments, stacks), False
-    return _Outcome(_numbered(arrays) | host.outfeed_arrays(), has_unread_rows)
+            arrays, has_unread_rows = function.fetch(server.run()), False
+    for index, axis in enumerate(options.join or ()):
+        if axis is None:
+            arrays[index] = _only_copy(index, arrays[index])
+    return _Outcome(_name_results(arrays) | server.outfeed_arrays(), has_unread_rows)
 
 
-def _joined(
-    options: argparse.Namespace, program: Partitioned, arguments: Arguments, stacks: Sequence[Array]
-) -> list[Array]:
-    if options.join is not None:
-        return join_along(options.join, stacks)
-    if unknown := [f"out{n}" for n, tiling in enumerate(program.results) if tiling is None]:
-        note(
-            f"this optimised dump does not say how to join {', '.join(unknown)}, given here with a "
-            "leading replica axis; --join can say"
+def _choose_result_shardings(
+    options: argparse.Namespace, program: Partitioned, arguments: Sequence[Sharding]
+) -> list[Sharding]:
+    """Those of `--join`, or else the file's. Copies that `--join` drops are first compared."""
+    replicas, stacked = program.replicas, Sharding.stacked(0, program.replicas)
+    if options.infeed:
+        return [stacked] * len(program.result_shardings)
+    if options.join is None:
+        return result_shardings(program, arguments)
+    return [stacked if axis is None else Sharding.along(axis, replicas) for axis in options.join]
+
+
+def _only_copy(index: int, copies: Array) -> Array:
+    if len({copy.tobytes() for copy in copies}) > 1:
+        raise InvalidArgumentError(
+            f"--join: out{index} differs between the replicas, so one copy would lose data; "
+            "give an axis in place of 'none', or leave --join out"
         )
-    return join_results(program, arguments, stacks)
+    return copies[0, ...]
 
 
-def _run_fed(
-    options: argparse.Namespace,
-    program: Partitioned,
-    reads: Sequence[Instruction],
-    client: Client,
-    host: Host,
-    start: Start,
+def _run_with_infeed(
+    path: Path, reads: Sequence[Instruction], function: ClusterFunction[None], server: QueueServer
 ) -> tuple[list[Array], bool]:
     """The results, as `[replica, ...]` or `[run, replica, ...]`, and whether rows are left."""
     shape, *others = dict.fromkeys(read.shape.elements[0] for read in reads)
@@ -158,23 +173,18 @@ def _run_fed(
         raise InvalidArgumentError(
             f"--infeed sends one shape, but this reads {shape} and {others[0]}"
         )
-    batches = infeed_values(options.infeed, shape, program.replicas)
-    if each := infeeds_per_run(program.computation):
-        runs = map(client.transfer_from_replicas, host.run_repeatedly(start, batches, each))
+    batches = infeed_values(path, shape, function.lowered.replicas)
+    if each := infeeds_per_run(function.lowered.computation):
+        runs = map(function.fetch, server.run_repeatedly(batches, each))
         return [np.stack(parts) for parts in zip(*runs)], False
-    stacks = client.transfer_from_replicas(host.run(start, batches))
-    return list(stacks), host.has_leftovers()
+    return function.fetch(server.run(batches)), server.has_leftovers()
 
 
 def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Array]:
-    """It takes the state, a batch and perhaps a mask, and returns the state and any outputs."""
+    """Runs a program from (state, batch, perhaps a mask) to (state, outputs) with `run_steps`."""
     if options.timeout is not None:
         raise InvalidArgumentError("--timeout does not apply to a step, which ends with its data")
-    draws = [
-        i
-        for op in (rng, rng_get_and_update_state)
-        for i in instructions_of(op, program.computation)
-    ]
+    draws = find_instructions(program.computation, rng, rng_get_and_update_state)
     if draws and options.seed:
         raise InvalidArgumentError(
             f"--seed cannot reach {draws[0].label}: in a step, the step's number seeds it. "
@@ -183,28 +193,28 @@ def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Arra
     if calls := python_calls(program.computation):
         raise UnimplementedError(f"{next(iter(calls.values())).label}: a step cannot call Python")
     shapes = program.computation.program_shape.parameters
-    form = batch_form(options.infeed, shapes, "a step's parameters")
-    arrays = load_arguments(options, program, len(shapes) - form.parameters)
-    arguments = split_arguments(program, arrays)
-    # None stands for a part that is kept, and returned, with a leading replica axis.
-    tilings = [None if arguments.is_per_replica else tiling for tiling in arguments.tilings]
+    layout = batch_layout(options.infeed, shapes, "a step's parameters")
+    arrays = load_arguments(options, program, len(shapes) - layout.parameters)
+    shardings = argument_shardings(program, arrays)
+    is_stacked = is_per_replica(shardings)  # then all the state is, and it is returned so
     state = [
-        blocks[0] if tiling and tiling.is_whole else PerReplica(np.stack(blocks))
-        for blocks, tiling in zip(arguments.blocks, tilings)
+        array if sharding.is_replicated and not is_stacked else PerReplica(sharding.split(array))
+        for sharding, array in zip(shardings, arrays)
     ]
-    data = Dataset(options.infeed, batch_size=form.rows * program.replicas)
+    data = Dataset(options.infeed, batch_size=layout.rows * program.replicas)
     with local_cluster(program.replicas, threads=options.threads) as client:
         final, outputs = client.run_steps(program.computation, state, data)
-    final = [t.join(list(x)) if t and not t.is_whole else x for x, t in zip(final, tilings)]
+    if not is_stacked:
+        final = [x if s.is_replicated else s.join(x) for s, x in zip(shardings, final)]
     return [*final, *tree_leaves(outputs)]
 
 
-def _numbered(arrays: Iterable[Array]) -> dict[str, Array]:
+def _name_results(arrays: Iterable[Array]) -> dict[str, Array]:
     return {f"out{index}": np.asarray(array) for index, array in enumerate(arrays)}
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """A failure leaves an earlier file of that name whole."""
+    """Writes an `.npz` file atomically, so that a failure leaves an earlier one whole."""
     plain: dict[str, Any] = {
         k: a.view("V2") if a.dtype == BF16.dtype else a for k, a in arrays.items()
     }

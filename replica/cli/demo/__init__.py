@@ -9,7 +9,7 @@ from typing import Any
 import replica
 
 
-def register(subparsers: Any) -> None:
+def add_commands(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "demo",
         help="train on handwritten digits",
@@ -19,21 +19,21 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--replicas", type=int, default=2, metavar="N", help="worker processes (default: 2)"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=demo)
 
 
-def run(options: argparse.Namespace) -> None:
-    from replica.cli import digits  # loads the compiler, which `--help` does without
+def demo(options: argparse.Namespace) -> None:
+    from replica.cli.demo import model  # loads the compiler, which `--help` does without
 
-    training, test = digits.split()
+    training, test = model.split()
     with replica.local_cluster(options.replicas) as client:
         print(
             f"{len(training[0]):,} UCI handwritten digits to learn from, {len(test[0])} held back"
         )
         print(f"{client.replicas} replica(s), in processes", *(d.pid for d in client.devices))
         start = time.perf_counter()
-        params, losses = digits.train(client, *training)
+        params, losses = model.train(client, *training)
         seconds = time.perf_counter() - start
     print(f"{len(losses):,} steps in {seconds:.2f} s, compiling included")
     loss = f"loss {losses[0]:.3f} -> {losses[-1]:.3f}"
-    print(f"{loss}, test accuracy {digits.accuracy(params, *test):.3f}")
+    print(f"{loss}, test accuracy {model.accuracy(params, *test):.3f}")

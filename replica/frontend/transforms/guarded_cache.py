@@ -1,12 +1,10 @@
-"""The compiled programs of one function, each with the conditions under which it may be reused."""
+"""The compiled programs of a NumPy function, each with a guard that says when it is stale."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.rewrite import replace_instructions
@@ -14,60 +12,67 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.runtime.cache import cache_key
+from compiler.spmd.sharding import Sharding
+from replica.dispatch.compiled_function import CompiledFunction, compile_lowered
+from replica.dispatch.lowered import Lowered
+from replica.dispatch.trace_cache import TraceCache
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard
-from replica.frontend.caching.specializations import Specializations
 from replica.frontend.tracer.host_arguments import check_writable, memory_layout, store_on_host
 from replica.frontend.tracer.mutations import leaf_numbers, nodes_of
 from replica.frontend.tracer.tracing import Outputs, trace_call
 from replica.trees import Tree
 
-MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
+if TYPE_CHECKING:
+    from replica.client.core import ClientCore
 
-Compiled = TypeVar("Compiled")
+MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
 
 
 @dataclass(frozen=True)
-class Version(Generic[Compiled]):
+class Version:
     """A function, compiled for one signature and one state of all else that it reads."""
 
-    compiled: Compiled  # takes the arguments' leaves, and then `constants`
-    constants: list[Array]
-    outputs: Outputs
+    function: CompiledFunction[Outputs]
     guard: Guard
     layout: object  # of the arguments, if the function assigns to anything; else None
-    literals: Mapping[int, Literal | None]  # by place in the computation; None if in `constants`
+    literals: Mapping[int, Literal | None]  # by place in the computation; None if lifted out of it
     key: str  # of the computation, once there has been another version to compare with
     written: Sequence[int]  # the leaves that the function assigns to
+    scalars: Sequence[int]  # the results of rank 0, which are returned as NumPy's scalars
 
-    def check(self, call: Tree, leaves: Sequence[Any]) -> None:
-        """Before a run with these (arguments, keywords), which have these leaves."""
+    def run(self, call: Tree, leaves: Sequence[Any], arrays: Sequence[Array]) -> Any:
+        """Runs a call, makes its changes to the caller's arguments, and gives its result.
+
+        `call` is the pair of arguments and keywords, and `arrays` are its `leaves` as arrays.
+        """
         if self.written:
             check_writable(call, leaves, self.written, self.guard.arrays)
-
-    def finish(self, results: Sequence[Any], call: Tree, leaves: Sequence[Any]) -> Any:
-        """After a run: changes the caller's arguments, and gives the result."""
-        structure = self.outputs.structure
-        if self.outputs.mutations.edited:
-            return self.outputs.delivered(results, nodes_of(call), store_on_host)
+        results, outputs = self.function.call(arrays), self.function.lowered.outputs
+        for number in self.scalars:
+            results[number] = results[number][()]
+        if outputs.mutations.edited:
+            return outputs.delivered(results, nodes_of(call), store_on_host)
         if not self.written:
-            return structure.unflatten(results)
-        count = structure.num_leaves
+            return outputs.structure.unflatten(results)
+        count = outputs.structure.num_leaves
         for place, number in enumerate(self.written, count):
             store_on_host(leaves[number], results[place])
-        return structure.unflatten(results[:count])
+        return outputs.structure.unflatten(results[:count])
 
 
-class Programs(Generic[Compiled]):
-    def __init__(self, compile: Callable[[Computation], Compiled], replicas: int = 1) -> None:
-        self._compile, self._replicas = compile, replicas
-        self._versions: Specializations[list[Version[Compiled]]] = Specializations()
-        self._cut_short: Dependencies | None = (
-            None  # a search that is not worth repeating on every call
-        )
+class GuardedCache:
+    """The versions of one function, for the calling process or as a `pmap` over a client."""
 
-    def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version[Compiled] | None:
+    def __init__(self, client: ClientCore | None = None) -> None:
+        self._client = client
+        self._sharding = Sharding.stacked(0, client.replicas) if client else Sharding.replicated(1)
+        self._versions = TraceCache[list[Version]]()
+        self._cut_short: Dependencies | None = None  # a search too long to repeat on every call
+
+    def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version | None:
+        """A version that is still right for a call with these leaves."""
         for version in self._versions.get(signature) or ():
             fits = version.layout is None or version.layout == memory_layout(leaves)
             if fits and version.guard.holds():
@@ -78,34 +83,41 @@ class Programs(Generic[Compiled]):
         self,
         signature: Hashable,
         leaves: Sequence[Any],
-        function: Callable[..., Tree],
+        function: Callable[..., Any],
         *given: Tree,
-    ) -> Version[Compiled]:
+    ) -> Version:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
         guard = Guard(reads := self._cut_short or find_dependencies(function))
         self._cut_short = reads if reads.is_cut_short else None
         with calls_among(reads.unfollowed) as called:
-            trace = trace_call(function, *given, replicas=self._replicas, reads=reads)
+            trace = trace_call(function, *given, replicas=self._sharding.replicas, reads=reads)
         if not guard.holds():  # the function changes what it reads, and only Python can do so again
             guard.is_volatile = True
         elif called:
             guard = Guard(find_dependencies(function, called))
         older = self._versions.add(signature, [])
         last = older[0] if older else None
-        computation, constants, literals = _lifted(trace.computation, last.literals if last else {})
+        computation, constants, literals = _lift_changed_constants(
+            trace.computation, last.literals if last else {}
+        )
         key = cache_key(computation) if last else ""
-        compiled = last.compiled if last and last.key == key else self._compile(computation)
+        lowered = Lowered.uniform(computation, self._sharding, trace.outputs, constants)
+        if last and last.key == key:
+            compiled = last.function.reuse_for(lowered)
+        else:
+            compiled = compile_lowered(lowered, self._client)
         layout = memory_layout(leaves) if trace.assigns else None
         written = leaf_numbers(given, trace.mutations.written)
-        version = Version(compiled, constants, trace.outputs, guard, layout, literals, key, written)
+        scalars = [number for number, shape in enumerate(lowered.result_shapes) if not shape.rank]
+        version = Version(compiled, guard, layout, literals, key, written, scalars)
         kept = [each for each in older if each.guard.is_worth_keeping(guard)]
         older[:] = [version, *kept][:MAX_VERSIONS]
         return version
 
 
-def _lifted(
+def _lift_changed_constants(
     computation: Computation, before: Mapping[int, Literal | None]
-) -> tuple[Computation, list[np.ndarray[Any, Any]], dict[int, Literal | None]]:
+) -> tuple[Computation, list[Array], dict[int, Literal | None]]:
     """Makes parameters of the constants that differ from one trace to the next.
 
     So a function that closes over weights or a rate is compiled twice, and not for each new value.

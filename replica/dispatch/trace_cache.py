@@ -1,4 +1,4 @@
-"""What decides that a function is compiled again, and the programs that are kept for it."""
+"""The cache of a function's compiled programs, and the static arguments that are in its keys."""
 
 from __future__ import annotations
 
@@ -9,34 +9,37 @@ from typing import Any, Generic, TypeVar
 
 from compiler.errors import InvalidArgumentError
 
-MAX_SPECIALIZATIONS = 256  # of one function; the oldest is dropped
+MAX_SIGNATURES = 256  # of one function; the oldest is dropped
 
-Numbers = int | Iterable[int] | None
-Names = str | Iterable[str] | None
-Key = int | str  # an argument's position or keyword
+Argnums = int | Iterable[int] | None
+Argnames = str | Iterable[str] | None
+ArgumentKey = int | str  # an argument's position or keyword
 
-Compiled = TypeVar("Compiled")
+Entry = TypeVar("Entry")
 
 
-class Specializations(Generic[Compiled]):
-    """What one function was compiled to, for each signature with which it was called."""
+class TraceCache(Generic[Entry]):
+    """One function's compiled programs, by the signature of the calls that they serve."""
 
     def __init__(self) -> None:
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._lock = threading.Lock()
-        self.get = self._compiled.get
+        self.get = self._entries.get
 
-    def add(self, signature: Hashable, compiled: Compiled) -> Compiled:
+    def add(self, signature: Hashable, entry: Entry) -> Entry:
+        """Stores an entry and returns it, or the one that another thread has stored first."""
         with self._lock:
-            if signature not in self._compiled and len(self._compiled) >= MAX_SPECIALIZATIONS:
-                del self._compiled[next(iter(self._compiled))]
-            return self._compiled.setdefault(signature, compiled)
+            if signature not in self._entries and len(self._entries) >= MAX_SIGNATURES:
+                del self._entries[next(iter(self._entries))]
+            return self._entries.setdefault(signature, entry)
 
 
-class Chosen:
-    """Some of a function's arguments, such as the static ones, however a call passes them."""
+class ArgumentSelector:
+    """Picks out the static or donated arguments of a call, whether by position or by keyword."""
 
-    def __init__(self, function: Callable[..., Any], numbers: Numbers, names: Names = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], numbers: Argnums, names: Argnames = None
+    ) -> None:
         self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
         self._names = {names} if isinstance(names, str) else set(names or ())
         self.is_empty = not self._numbers and not self._names
@@ -52,7 +55,7 @@ class Chosen:
     def _check(self, name: str, parameters: Sequence[inspect.Parameter]) -> None:
         kinds = [p.kind for p in parameters]
         count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-        unknown: list[Key] = []
+        unknown: list[ArgumentKey] = []
         if inspect.Parameter.VAR_POSITIONAL not in kinds:
             unknown += [n for n in self._numbers if not -count <= n < count]
         if inspect.Parameter.VAR_KEYWORD not in kinds:
@@ -61,11 +64,11 @@ class Chosen:
             listed = ", ".join(p.name for p in parameters)
             raise InvalidArgumentError(f"{name}({listed}) has no argument {unknown[0]!r} to mark")
 
-    def taken_from(
+    def extract(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[dict[Key, Any], tuple[Any, ...], dict[str, Any]]:
-        """Their values in one call, and the call with None in their places."""
-        values: dict[Key, Any] = {}
+    ) -> tuple[dict[ArgumentKey, Any], tuple[Any, ...], dict[str, Any]]:
+        """The selected arguments of a call, and the call with None in their places."""
+        values: dict[ArgumentKey, Any] = {}
         positional, named, count = list(arguments), dict(keywords), len(arguments)
         for number in self._numbers:
             if -count <= number < count:
@@ -75,8 +78,8 @@ class Chosen:
         return values, tuple(positional), named
 
 
-def replaced(
-    arguments: Sequence[Any], keywords: Mapping[str, Any], values: Mapping[Key, Any]
+def replace_arguments(
+    arguments: Sequence[Any], keywords: Mapping[str, Any], values: Mapping[ArgumentKey, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call with other values for some of its arguments."""
     positional = tuple([values.get(number, x) for number, x in enumerate(arguments)])

@@ -1,4 +1,4 @@
-"""What `run` and `check` share: a program and its arguments, from files."""
+"""Loads an HLO file and its arguments, and decides how each array is sharded."""
 
 from __future__ import annotations
 
@@ -19,21 +19,26 @@ from compiler.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import as_host_value
+from compiler.hlo.values import as_host_value, shape_of
+from compiler.ops.structure import parameter
 from compiler.spmd.callbacks import python_calls
+from compiler.spmd.optimised_dumps import conventional_result_shardings, is_pmap
 from compiler.spmd.partition import Partitioned, partition
+from compiler.spmd.sharding import Sharding
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo
 from replica.machine import usable_memory_bytes
 
 # Keys that number their arrays: those of `--args`, and of `np.savez(file, x, y)`.
-NUMBERED_KEY = re.compile(r"(arg|arr_)\d+")
+_NUMBERED_KEY = re.compile(r"(arg|arr_)\d+")
 
 
 class Dump(NamedTuple):
+    """An HLO file, as text and as one replica's program."""
+
     text: str
     program: Partitioned
 
@@ -96,7 +101,7 @@ def _read_arguments(path: Path) -> dict[str, Array]:
             return {"arg0": as_host_value(loaded)}
         with loaded:
             return {
-                key: as_host_value(loaded[key]) for key in filter(NUMBERED_KEY.fullmatch, loaded)
+                key: as_host_value(loaded[key]) for key in filter(_NUMBERED_KEY.fullmatch, loaded)
             }
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, InvalidArgumentError) as error:
         raise InvalidArgumentError(
@@ -104,8 +109,81 @@ def _read_arguments(path: Path) -> dict[str, Array]:
         ) from None
 
 
+def argument_shardings(program: Partitioned, arrays: Sequence[Array]) -> list[Sharding]:
+    """How to split each array, which has its parameter's global shape or a leading replica axis.
+
+    There may be fewer arrays than parameters, when a feed supplies the rest.
+    """
+    return [_argument_sharding(program, n, shape_of(array)) for n, array in enumerate(arrays)]
+
+
+def _argument_sharding(program: Partitioned, number: int, given: Shape) -> Sharding:
+    declared, replicas = program.computation.parameters[number], program.replicas
+    shard, stated = declared.shape, program.argument_shardings[number]
+    candidates = [stated or Sharding.replicated(replicas)]
+    if not stated and is_pmap(program.module):
+        mapped = (axis for axis, size in enumerate(shard.dims) if size == 1)
+        candidates += [Sharding.along(axis, replicas) for axis in mapped]
+    shapes = {sharding.global_shape(shard): sharding for sharding in candidates}
+    if given in shapes:
+        return shapes[given]
+    stacked = Sharding.stacked(0, replicas)
+    if given == stacked.global_shape(shard):
+        return stacked
+    other = f", or {stacked.global_shape(shard)} for one on each replica" if replicas > 1 else ""
+    advice = ". This optimised dump does not say how to split it; the unoptimised one does"
+    raise InvalidArgumentError(
+        f"arg{number}, for {declared.label}, must be {' or '.join(map(str, shapes))}{other}; "
+        f"got {given}{'' if stated else advice}"
+    )
+
+
+def is_per_replica(shardings: Sequence[Sharding]) -> bool:
+    """Whether any argument came with a leading replica axis."""
+    return any(sharding.stacked_axis is not None for sharding in shardings)
+
+
+def result_shardings(program: Partitioned, arguments: Sequence[Sharding]) -> list[Sharding]:
+    """How to join each result, with a note for the user on any that an optimised dump leaves open.
+
+    Results whose copies may differ between the replicas get a leading replica axis.
+    """
+    stacked, stated = Sharding.stacked(0, program.replicas), program.result_shardings
+    unknown = [number for number, sharding in enumerate(stated) if sharding is None]
+    shardings = [sharding or stacked for sharding in stated]
+    if unknown:
+        conventional = conventional_result_shardings(program.module, program.replicas)
+        for number in unknown:
+            shardings[number] = conventional[number] or stacked
+    if is_per_replica(arguments) or (program.replicas > 1 and _may_diverge(program)):
+        shardings = [stacked if s.is_replicated or len(s.groups) > 1 else s for s in shardings]
+    unjoined = [number for number in unknown if shardings[number] == stacked]
+    _note_unknown(unjoined, "given here with a leading replica axis")
+    assumed = [number for number in unknown if shardings[number] != stacked]
+    _note_unknown(assumed, "joined here as if no out_axes or sharding constraint applied")
+    return shardings
+
+
+def _note_unknown(results: Sequence[int], outcome: str) -> None:
+    if names := ", ".join(f"out{number}" for number in results):
+        note(f"this optimised dump does not say how to join {names}, {outcome}; --join can say")
+
+
+def _may_diverge(program: Partitioned) -> bool:
+    """Whether equal arguments may give unequal results. A global program says that they don't."""
+    return not program.is_global and any(
+        instruction.op is not parameter and not instruction.op.constant_foldable
+        for computation in program.computation.walk()
+        for instruction in computation.instructions
+    )
+
+
+def find_instructions(module: Computation, *ops: Op) -> list[Instruction]:
+    return [i for each in module.walk() for i in each.instructions if i.op in ops]
+
+
 def printing_callbacks(module: Computation) -> list[Callable[..., None]]:
-    """A dump does not hold its Python callbacks, so those with no result print their operands."""
+    """Stand-ins for the Python callbacks that a dump lacks. They print their operands."""
     calls = python_calls(module)
     for call in calls.values():
         if any(call.shape.leaves()):

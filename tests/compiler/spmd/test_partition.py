@@ -9,12 +9,11 @@ import pytest
 from evaluation import evaluate_replicas
 from mutation import mutated
 
-from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
+from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.ops.communication.collectives import all_gather
 from compiler.spmd.partition import partition
-from compiler.spmd.sharding_text import read_sharding
 from compiler.text.parser import parse_hlo
-from replica.dispatch.partitioned import join_results, split_arguments
+from replica.cli.programs.loading import argument_shardings, result_shardings
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +29,10 @@ def load(dumps, name, replicas=partitioned_dumps.DEVICES):
 
 
 def joined_results(program, arrays):
-    arguments = split_arguments(program, arrays)
-    each = [[blocks[r] for blocks in arguments.blocks] for r in range(program.replicas)]
+    takes = argument_shardings(program, arrays)
+    each = [[s.shard(x, r) for s, x in zip(takes, arrays)] for r in range(program.replicas)]
     stacks = [np.stack(parts) for parts in zip(*evaluate_replicas(program.computation, each))]
-    return join_results(program, arguments, stacks)
+    return [s.join(x) for s, x in zip(result_shardings(program, takes), stacks, strict=True)]
 
 
 def numbered(case, prefix):
@@ -64,8 +63,7 @@ def test_split_run_and_joined_gives_what_xla_gives(dumps, name):
 )
 def test_an_optimised_dump_gives_xlas_results_or_else_its_blocks(dumps, name, known):
     program, case = load(dumps, f"{name}-optimised"), np.load(dumps / f"{name}-optimised.npz")
-    assert [tiling is not None for tiling in program.results] == known
-    can_split = None not in program.parameters or name.startswith("pmap")
+    can_split = None not in program.argument_shardings or name.startswith("pmap")
     results = joined_results(program, numbered(case, "arg" if can_split else "arg_blocks"))
     expected = zip(numbered(case, "out"), numbered(case, "out_blocks"), strict=True)
     for got, (whole, blocks), is_known in zip(results, expected, known, strict=True):
@@ -88,7 +86,7 @@ def test_the_dump_decides_the_replica_count(dumps, name):
 
 
 @pytest.mark.parametrize("name", ["surrounded-shardy", "surrounded-gspmd", "two_axes-optimised"])
-def test_damaged_shardings_are_refused_with_our_error(dumps, name):
+def test_a_damaged_sharding_raises_no_error_but_ours(dumps, name):
     lines, rng, refused = (dumps / f"{name}.hlo").read_text().split("\n"), random.Random(name), 0
     sharded = [n for n, line in enumerate(lines) if "shard" in line or "mesh" in line]
     for n in rng.choices(sharded, k=300):
@@ -99,20 +97,24 @@ def test_damaged_shardings_are_refused_with_our_error(dumps, name):
     assert refused
 
 
-@pytest.mark.parametrize(
-    ("named", "numbered"),
-    [
-        ("mesh[], replicated", "replicated"),
-        ("mesh['a'=2,'b'=2], [{'b', 'a'}, {}]", "devices=[4,1]<=[2,2]T(1,0)"),
-        ("mesh['a'=2,'b'=2], [{?}, {'b'}], replicated={'a'}", "devices=[1,2,2]<=[2,2]T(1,0)"),
-        ("mesh['a'=2,'b'=2], device_ids=(1,0,3,2), [{'a'}, {'b'}]", "devices=[2,2]1,0,3,2"),
-        ("mesh['a'=4], device_ids=([2,2]T(1,0)), [{'a'}, {}]", "devices=[4,1]0,2,1,3"),
-    ],
-)
-def test_a_sharding_may_name_the_axes_of_a_mesh(named, numbered):
-    assert read_sharding(f"{{{named}}}", 2, 4) == read_sharding(f"{{{numbered}}}", 2, 4)
+@pytest.mark.parametrize("name", ["pmap", "automatic"])
+def test_the_name_of_a_module_decides_no_shape(dumps, name):
+    text, case = (
+        (dumps / f"{name}-optimised.hlo").read_text(),
+        np.load(dumps / f"{name}-optimised.npz"),
+    )
+    shardings = []
+    for module_name in "jit__fun", "other":
+        program = partition(parse_hlo(re.sub(r"HloModule \w+", f"HloModule {module_name}", text)))
+        shardings.append(result_shardings(program, []))
+    assert shardings[0] == shardings[1] and len(shardings[0]) == len(numbered(case, "out"))
 
 
-def test_partial_sums_are_not_taken_for_copies():
-    with pytest.raises(UnimplementedError):
-        read_sharding("{mesh['a'=2,'b'=2], [{'a'}, {}], unreduced={'b'}}", 2, 4)
+@pytest.mark.parametrize("name", ["pmap", "automatic"])
+def test_partitioning_assumes_no_result_sharding_and_the_command_says_that_it_does(
+    dumps, name, capsys
+):
+    program = load(dumps, f"{name}-optimised")
+    assert program.result_shardings == (None, None)
+    assert result_shardings(program, [])[1].stacked_axis is None
+    assert "out1, joined here as if no out_axes or sharding constraint" in capsys.readouterr().err

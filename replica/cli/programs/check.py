@@ -1,4 +1,4 @@
-"""The work of `replica check`."""
+"""`replica check`: compares the results and times of an HLO file with XLA:CPU's."""
 
 import argparse
 import statistics
@@ -15,10 +15,13 @@ from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.communication.feeds import Transfer
 from compiler.spmd.callbacks import python_calls
 from compiler.spmd.partition import Partitioned
-from replica.cli.dumps import load_arguments, load_dump
-from replica.cli.on_xla import XlaRun, start_xla
+from compiler.spmd.sharding import Sharding
+from replica.api import core_of
+from replica.cli.programs.loading import argument_shardings, load_arguments, load_dump
+from replica.cli.programs.xla import XlaRun, start_xla
 from replica.client.handles import ExecutionOptions
-from replica.dispatch.partitioned import split_arguments
+from replica.dispatch.compiled_function import ClusterFunction
+from replica.dispatch.lowered import Lowered
 from replica.launchers.local.cluster import local_cluster
 
 _TOLERANCE_BY_BITS = {16: 3e-2, 32: 1e-3, 64: 1e-9}
@@ -27,7 +30,7 @@ _TIMING_SECONDS = 0.5
 T = TypeVar("T")
 
 
-class _Outcome(NamedTuple):
+class _TimedRun(NamedTuple):
     stacks: list[Array]  # each result, with a leading replica axis
     compile_seconds: float
     run_seconds: float
@@ -37,12 +40,12 @@ def check_file(options: argparse.Namespace) -> bool:
     """Prints the comparison, and returns whether all results agree."""
     text, program = load_dump(options)
     _refuse_host_traffic(program)
-    arrays = load_arguments(options, program, len(program.parameters))
-    blocks = split_arguments(program, arrays).blocks
+    arrays = load_arguments(options, program, len(program.argument_shardings))
+    shards = list(map(Sharding.split, argument_shardings(program, arrays), arrays))
     start_xla(program.replicas)
-    ours = _on_replica(program, blocks, options)
-    run, compile_seconds = _timed(lambda: XlaRun(program, text, blocks))
-    theirs = _Outcome(run.stacks(), compile_seconds, _median_seconds(run))
+    ours = _run_on_replica(program, shards, options)
+    run, compile_seconds = _time(lambda: XlaRun(program, text, shards))
+    theirs = _TimedRun(run.stacks(), compile_seconds, _median_seconds(run))
     pairs = enumerate(zip(ours.stacks, theirs.stacks, strict=True))
     agreements = [_report(f"out{n}", *pair, options.tolerance) for n, pair in pairs]
     print(f"\n{'':10}{'compile ms':>12}{'run ms':>12}")
@@ -64,33 +67,34 @@ def _refuse_host_traffic(program: Partitioned) -> None:
         )
 
 
-def _on_replica(
-    program: Partitioned, blocks: list[list[Array]], options: argparse.Namespace
-) -> _Outcome:
+def _run_on_replica(
+    program: Partitioned, shards: list[Array], options: argparse.Namespace
+) -> _TimedRun:
+    lowered = Lowered.uniform(program.computation, Sharding.stacked(0, program.replicas), None)
     with local_cluster(program.replicas, threads=options.threads) as client:
-        executable, compile_seconds = _timed(lambda: client.compile(program.computation))
-        data = [client.transfer_to_replicas(parts) for parts in blocks]
-        result = client.execute(executable, data, options=ExecutionOptions(seed=options.seed))
-        stacks = list(client.transfer_from_replicas(result))
-        return _Outcome(
-            stacks, compile_seconds, _median_seconds(lambda: client.execute(executable, data))
+        function, compile_seconds = _time(lambda: ClusterFunction(lowered, core_of(client)))
+        handles = function.place(shards)
+        stacks = function.fetch(function.execute(handles, ExecutionOptions(seed=options.seed)))
+        return _TimedRun(
+            stacks, compile_seconds, _median_seconds(lambda: function.execute(handles))
         )
 
 
-def _timed(action: Callable[[], T]) -> tuple[T, float]:
+def _time(action: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
     return action(), time.perf_counter() - start
 
 
 def _median_seconds(action: Callable[[], object]) -> float:
     deadline = time.perf_counter() + _TIMING_SECONDS
-    times = [_timed(action)[1]]
+    times = [_time(action)[1]]
     while time.perf_counter() < deadline:
-        times.append(_timed(action)[1])
+        times.append(_time(action)[1])
     return statistics.median(times)
 
 
 def _report(name: str, ours: Array, theirs: Array, tolerance: float | None) -> bool:
+    """Prints a line that compares one result, and returns whether it agrees."""
     type = element_type(ours.dtype)
     if type.real.is_float:
         allowed = _TOLERANCE_BY_BITS[type.real.bits] if tolerance is None else tolerance
@@ -111,7 +115,7 @@ def _report(name: str, ours: Array, theirs: Array, tolerance: float | None) -> b
 
 
 def _relative_errors(ours: Array, theirs: Array) -> Array:
-    """As shares of the largest magnitude. NaNs and infinities must match, or count as infinite."""
+    """Each error as a share of the largest magnitude. An unmatched NaN or infinity gives inf."""
     with np.errstate(all="ignore"):
         a, b = ours.astype(np.complex128), theirs.astype(np.complex128)
         scale = np.abs(b[np.isfinite(b)]).max(initial=0) or 1.0
