@@ -12,7 +12,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
 from compiler.ops import elementwise as ops
-from compiler.ops.custom_call import LAPACK_TARGETS
+from compiler.ops.custom_calls.record import LAPACK_TARGETS
 from compiler.ops.dot import dot_axes
 from compiler.ops.reduction import combining_op
 from compiler.ops.structure import uniform_value

@@ -19,7 +19,7 @@ import numpy as np
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
-from compiler.ops.collectives import CollectiveOp
+from compiler.ops.communication.collectives import CollectiveOp
 from compiler.ops.structure import constant, uniform_value
 from compiler.ops.traits import Movement
 from replica.training.analysis.dataflow import Analysis, Facts, all_instructions
