@@ -17,7 +17,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten
 from compiler.ops.control import vectorize
-from compiler.ops.structure import parameter
+from compiler.ops.structure import expansion_of, parameter
 
 
 class Mailboxes:
@@ -107,7 +107,7 @@ class Interpreter:
     def step(self, instruction: Instruction, operands: Sequence[HostValue]) -> HostValue:
         """The value of one instruction, given those of its operands."""
         if type(instruction.op).evaluate is Op.evaluate:
-            return self.call(_expansion(instruction), *operands)
+            return self.call(expansion_of(instruction), *operands)
         with np.errstate(all="ignore"):
             value = instruction.op.evaluate(self, instruction, *operands)
         return _checked(instruction, instruction.shape, value)
@@ -128,23 +128,12 @@ class Interpreter:
         return results
 
 
-def _parameters(shapes: Iterable[Shape]) -> list[Instruction]:
-    return [parameter(number=number, shape=shape) for number, shape in enumerate(shapes)]
-
-
 def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | None:
-    parameters = _parameters(p.shape.with_dims(dims) for p in function.parameters)
+    parameters = [p.clone((), shape=p.shape.with_dims(dims)) for p in function.parameters]
     root = vectorize(function, parameters, dims)
     if root is None and not function.has_effect:  # copies and bitcasts expand to pointwise ops
         root = vectorize(rewrite(function, lambda i: i.op.expand(i)), parameters, dims)
     return None if root is None else Computation(function.name, parameters, root)
-
-
-def _expansion(instruction: Instruction) -> Computation:
-    parameters = _parameters(x.shape for x in instruction.operands)
-    root = instruction.op.expand(instruction.clone(parameters))
-    assert root is not None, f"{instruction.op.name} has neither a reference nor an expansion"
-    return Computation(instruction.op.name, parameters, root)
 
 
 def _checked(instruction: Instruction, shape: Shape, value: HostValue) -> HostValue:

@@ -49,7 +49,7 @@ def _section(family: str, ops: list[Op]) -> Iterator[str]:
     yield _prose(importlib.import_module(f"compiler.ops.{family}")).partition("  ")[0] + "\n"
     yield "| Opcode | Operands | Attributes | Meaning |\n|---|--:|---|---|"
     for op in ops:
-        written = (f"`{key}`" for key, a in op.attributes.items() if a.form not in _UNWRITTEN)
+        written = (f"`{key}`" for key, a in op.attributes.items() if a.type not in _UNWRITTEN)
         operands = "any" if op.arity is None else op.arity
         yield f"| `{op.name}` | {operands} | {', '.join(written)} | {_meaning(op)} |"
     yield ""

@@ -459,9 +459,10 @@ class Client:
         if profile is not None:
             expect(ExecutionProfile, "the profile", profile)
         from compiler.ops.control import while_  # not paid for by a client's start
+        from compiler.ops.scan import scan
 
         stats, nested = self.get_computation_stats(program), computation_of(program).walk()
-        has_loops = any(i.op is while_ for each in nested for i in each.instructions)
+        has_loops = any(i.op in (while_, scan) for each in nested for i in each.instructions)
         return execution_statistics(stats, profile, has_loops)
 
     def write_timeline(self, path: str | PathLike[str]) -> None:

@@ -42,7 +42,7 @@ REQUIRED: Any = object()
 class Attribute:
     """One attribute of an opcode. Its key in the record is its name in HLO text."""
 
-    form: AttrType
+    type: AttrType
     default: Any = REQUIRED
 
 

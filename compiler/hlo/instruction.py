@@ -113,7 +113,7 @@ class Op:
     @cached_property
     def computation_attributes(self) -> tuple[str, ...]:
         forms = AttrType.COMPUTATION, AttrType.COMPUTATIONS
-        return tuple(key for key, attribute in self.attributes.items() if attribute.form in forms)
+        return tuple(key for key, attribute in self.attributes.items() if attribute.type in forms)
 
     def infer(self, *operands: Any, **attributes: Any) -> Shape:
         """The result's shape from the operands' shapes, or an error.

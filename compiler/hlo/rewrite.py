@@ -84,6 +84,16 @@ def substitute(
             new[old] = remake(old, [new.get(x, x) for x in old.operands], with_callees(old, callee))
 
 
+def inline(
+    computation: Computation, arguments: Sequence[Instruction]
+) -> tuple[Instruction, list[Instruction]]:
+    """Copies a computation's body onto `arguments`. Returns the root, and the body in order."""
+    new = dict(zip(computation.parameters, arguments, strict=True))
+    body = [x for x in computation.instructions if x not in new]
+    substitute(body, new, repeats_effects=True)
+    return new[computation.root], [new[x] for x in body]
+
+
 def with_callees(instruction: Instruction, callee: Callees) -> Mapping[str, Any]:
     """The instruction's attributes, with each computation among them exchanged."""
     attributes = instruction.attributes

@@ -15,6 +15,7 @@ from compiler.hlo.values import HostValue
 from compiler.ops.checks import listed, only_axis
 from compiler.ops.elementwise import reinterpreted
 from compiler.ops.structure import inverse_permutation, reshaped, scalar, transposed
+from compiler.ops.traits import Composite
 
 Layout = tuple[int, ...] | None
 
@@ -69,6 +70,17 @@ class AddDependency(Identity):
         if not others[0].is_token:
             raise self.error(f"operand 1 must be a token, got {listed(others)}")
         return operand
+
+
+class StopGradient(Identity, Composite):
+    """Its operand, which differentiation treats as a constant."""
+
+    name = "stop-gradient"
+
+    def gradient(
+        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
+    ) -> Sequence[Instruction | None]:
+        return [None]
 
 
 class Bitcast(Op):
@@ -143,5 +155,6 @@ copy = Copy()
 opt_barrier = OptBarrier()
 domain = Domain()
 add_dependency = AddDependency()
+stop_gradient = StopGradient()
 bitcast = Bitcast()
 get_dimension_size = GetDimensionSize()

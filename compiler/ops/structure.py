@@ -403,3 +403,15 @@ def move_axis(x: Instruction, axis: int, destination: int) -> Instruction:
 def reducer(op: Op, type: ElementType) -> Computation:
     """The computation `(a, b) -> op(a, b)` over scalars."""
     return computation_of(f"{op.name}_{type}", op, Shape(type), Shape(type))
+
+
+def expansion_of(instruction: Instruction) -> Computation:
+    """Returns what an instruction expands to, as a computation from its operands."""
+    op = instruction.op
+
+    def body(*parameters: Instruction) -> Instruction:
+        expanded = op.expand(instruction.clone(parameters))
+        assert expanded is not None, f"{op.name} has no expansion"
+        return expanded
+
+    return computation_of(op.name, body, *(x.shape for x in instruction.operands))

@@ -19,6 +19,16 @@ if TYPE_CHECKING:
     from compiler.runtime.program import Site
 
 
+class Composite(Op):
+    """An op that XLA lacks. HLO text spells it as a tagged call of its expansion."""
+
+    internal = True
+
+    def find_callees(self, expansion: Computation) -> dict[str, Computation]:
+        """Finds the op's computation attributes in its expansion, when text is read back."""
+        return {}
+
+
 class Pointwise(Op):
     """Each result element depends on the operands' elements at the same place."""
 

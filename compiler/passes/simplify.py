@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from compiler.evaluator import Interpreter
+from compiler.hlo.fingerprint import attribute_values, structural_key
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.rewrite import Rule, copy_instruction, with_callees
 from compiler.hlo.types import C128, F64
@@ -65,7 +66,7 @@ class _Graph:
         instruction = copy_instruction(old, operands, with_callees(old, self._module.simplified))
         if instruction.has_effect and not instruction.op.is_idempotent:
             return self._settle(instruction)
-        key = (instruction.op, operands, _attribute_values(instruction))
+        key = (instruction.op, operands, attribute_values(instruction))
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._settle(instruction)
         return known
@@ -86,18 +87,11 @@ class _Graph:
         return new.get(replacement, replacement)
 
 
-def _attribute_values(instruction: Instruction) -> tuple[Hashable, ...]:
-    return tuple([instruction.attributes[key] for key in instruction.op.attributes])
-
-
 def _structure(computation: Computation) -> Hashable:
     """Equal for computations that differ only in their labels."""
     if computation.has_effect:
         return computation  # the labels of its sites appear in messages
-    number = {instruction: n for n, instruction in enumerate(computation.instructions)}
-    return number[computation.root], *(
-        (i.op, _attribute_values(i), *[number[x] for x in i.operands]) for i in number
-    )
+    return structural_key(computation)
 
 
 def _empty(instruction: Instruction) -> Instruction | None:

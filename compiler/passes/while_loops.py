@@ -12,16 +12,17 @@ from compiler.ops.elementwise import add, compare
 from compiler.ops.host_call import assertion
 from compiler.ops.internal import stored
 from compiler.ops.structure import (
-    after_all,
     broadcast,
     computation_of,
     constant,
+    flatten_tuple,
     full_like,
     get_tuple_element,
     member,
     members,
     parameter,
     tuple_,
+    unflatten_tuple,
     uniform_value,
 )
 from compiler.ops.traits import Indexed, Movement, Pointwise
@@ -64,18 +65,6 @@ def _loop(
     return members(while_(tuple_(*initial), condition=test, body=step))
 
 
-def _arrays(x: Instruction) -> list[Instruction]:
-    if x.shape.is_tuple:
-        return [array for part in members(x) for array in _arrays(part)]
-    return [] if x.shape.is_token else [x]
-
-
-def _nested(shape: Shape, arrays: Iterator[Instruction]) -> Instruction:
-    if shape.is_tuple:
-        return tuple_(*(_nested(element, arrays) for element in shape.elements))
-    return after_all() if shape.is_token else next(arrays)
-
-
 def _flattened(loop: Instruction) -> Instruction | None:
     shape, [initial], body = loop.shape, loop.operands, loop["body"]
     is_flat = shape.is_tuple and all(element.is_array for element in shape.elements)
@@ -83,12 +72,12 @@ def _flattened(loop: Instruction) -> Instruction | None:
         return None
 
     def to_old(state: State) -> Instruction:
-        return _nested(shape, iter(state))
+        return unflatten_tuple(shape, state)
 
     def advance(state: State) -> State:
-        return _arrays(call(to_old(state), to_apply=body))
+        return flatten_tuple(call(to_old(state), to_apply=body))
 
-    return to_old(_loop(loop, _arrays(initial), to_old, advance))
+    return to_old(_loop(loop, flatten_tuple(initial), to_old, advance))
 
 
 def member_number(x: Instruction, computation: Computation) -> int | None:

@@ -19,8 +19,8 @@ import llvmlite
 import numpy as np
 
 import compiler
+from compiler.hlo import fingerprint as structural
 from compiler.hlo.instruction import Computation
-from compiler.hlo.values import Literal
 
 MAX_BYTES = 1 << 30
 _EVICTIONS_PER_FILLING = 64
@@ -126,30 +126,8 @@ def _warn_once(folder: Path, reason: str) -> None:
 
 def cache_key(computation: Computation, *settings: object) -> str:
     """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
-    numbers: dict[object, int] = {}
-    digest = hashlib.sha256(_compiler_version() + repr(settings).encode())
-    for each in computation.walk():
-        lines = [repr((each.name, dict(each.header)))]
-        for x in each.instructions:
-            numbers[x] = len(lines)
-            attributes = [_printable(value, numbers) for value in x.attributes.values()]
-            operands = [numbers[operand] for operand in x.operands]
-            lines.append(repr((x.op.name, [*x.attributes], attributes, operands, x.name, x.source)))
-        numbers[each] = -len(numbers)
-        digest.update(f"{lines}{numbers[each.root]}".encode(errors="surrogatepass"))
-    return digest.hexdigest()
-
-
-def _printable(attribute: object, numbers: dict[object, int]) -> object:
-    """Something whose `repr` tells all of an attribute's value."""
-    if isinstance(attribute, Literal):
-        data = attribute.data
-        return attribute.shape, data if len(data) <= 16 else hashlib.sha256(data).digest()
-    if isinstance(attribute, Computation):
-        return numbers[attribute]
-    if isinstance(attribute, tuple) and attribute and isinstance(attribute[0], Computation):
-        return [numbers[computation] for computation in attribute]
-    return attribute
+    program = structural.fingerprint(computation, with_labels=True)
+    return hashlib.sha256(_compiler_version() + f"{settings!r} {program}".encode()).hexdigest()
 
 
 @functools.cache

@@ -1,14 +1,13 @@
 """Turns any HLO module into one replica's program, with the shardings of its arrays."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.ops.control import call
-from compiler.ops.structure import after_all, members, tuple_
+from compiler.ops.structure import flatten_tuple, members, tuple_, unflatten_tuple
 from compiler.spmd.manual_regions import lower_manual_regions, manual_region_devices
 from compiler.spmd.optimised_dumps import known_shardings
 from compiler.spmd.sharding import Sharding
@@ -74,7 +73,7 @@ def _replicas_in_groups(module: Computation) -> int:
     for computation in module.walk():
         for instruction in computation.instructions:
             for key, attribute in instruction.op.attributes.items():
-                if attribute.form is AttrType.GROUPS:
+                if attribute.type is AttrType.GROUPS:
                     highest = max([highest, *(m for group in instruction[key] for m in group)])
     return device_count((highest + 1,))
 
@@ -88,21 +87,8 @@ def flatten_signature(computation: Computation) -> Computation:
     given = [p.shape for p in computation.parameters]
     if result.is_tuple and all(shape.is_array for shape in (*given, *result.elements)):
         return computation
-    parameters: list[Instruction] = []
-
-    def argument(shape: Shape, like: Instruction) -> Instruction:
-        if not shape.is_array:
-            parts = [argument(element, like) for element in shape.elements]
-            return tuple_(*parts) if shape.is_tuple else after_all()
-        parameters.append(like.clone([], number=len(parameters), shape=shape))
-        return parameters[-1]
-
-    called = call(*(argument(p.shape, p) for p in computation.parameters), to_apply=computation)
-    return Computation(computation.name, parameters, tuple_(*_leaves(called)), [called])
-
-
-def _leaves(value: Instruction) -> Iterator[Instruction]:
-    if value.shape.is_array:
-        yield value
-    for part in members(value):
-        yield from _leaves(part)
+    leaves = [(p, leaf) for p in computation.parameters for leaf in p.shape.leaves()]
+    parameters = [p.clone([], number=n, shape=leaf) for n, (p, leaf) in enumerate(leaves)]
+    arguments = members(unflatten_tuple(Shape.tuple_of(*given), parameters))
+    called = call(*arguments, to_apply=computation)
+    return Computation(computation.name, parameters, tuple_(*flatten_tuple(called)), [called])

@@ -15,8 +15,10 @@ from compiler.hlo.attributes import REQUIRED, AttrType
 from compiler.hlo.instruction import NOTHING, Computation, Instruction, Op, check_limits
 from compiler.hlo.shape import Shape
 from compiler.ops.catalogue import OPS
+from compiler.ops.control import call
 from compiler.ops.structure import constant, literal, parameter, tuple_
 from compiler.text.attributes import RESPELLED, SPELLINGS, WITHOUT_EFFECT, WITHOUT_EFFECT_ON
+from compiler.text.composites import call_to_composite
 from compiler.text.decoding import decode
 from compiler.text.literals import read_array
 from compiler.text.repeats import Repeats, Scope
@@ -155,6 +157,8 @@ class _Parser:
         if given:
             kept = {key: given[key].text for key in _ANNOTATIONS if key in given}
             instruction.annotations = kept or NOTHING
+            if instruction.op is call and kept:
+                instruction = call_to_composite(instruction) or instruction
         scope[name] = instruction, declared
         return instruction
 
@@ -226,7 +230,7 @@ class _Parser:
     ) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, attribute in op.attributes.items():
-            form = attribute.form
+            form = attribute.type
             if form in _FROM_RESULT:
                 values[key] = _FROM_RESULT[form](declared)
             elif form is AttrType.OPERAND_LAYOUT:

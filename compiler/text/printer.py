@@ -10,6 +10,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.custom_calls.record import custom_call, declared_shape
 from compiler.text.attributes import SPELLINGS
+from compiler.text.composites import composites_to_calls
 from compiler.text.literals import print_array
 from compiler.text.names import Namer, sanitize
 from compiler.text.scanner import quote
@@ -42,7 +43,7 @@ _RESERVED = re.compile(
 
 def print_module(computation: Computation) -> str:
     """The computation and all that it calls. Names are made unique and inert."""
-    return _Printer(computation).text()
+    return _Printer(composites_to_calls(computation)).text()
 
 
 def print_attributes(instruction: Instruction, names: dict[Computation, str]) -> Iterator[str]:
@@ -51,10 +52,10 @@ def print_attributes(instruction: Instruction, names: dict[Computation, str]) ->
         value, default = instruction[key], attribute.default
         if instruction.op.internal:
             yield f"{key}={_print_anything(value, names)}"
-        elif attribute.form in _NOT_WRITTEN or value is None:
+        elif attribute.type in _NOT_WRITTEN or value is None:
             continue
         elif value != default or key in _ALWAYS_WRITTEN:
-            yield f"{key}={_print_value(attribute.form, value, names)}"
+            yield f"{key}={_print_value(attribute.type, value, names)}"
 
 
 def _print_value(form: AttrType, value: Any, names: dict[Computation, str]) -> str:
@@ -79,7 +80,7 @@ def _legal(name: str) -> str:
 
 
 def _attribute_of_form(instruction: Instruction, *forms: AttrType) -> list[Any]:
-    return [instruction[k] for k, a in instruction.op.attributes.items() if a.form in forms]
+    return [instruction[k] for k, a in instruction.op.attributes.items() if a.type in forms]
 
 
 class _Printer:

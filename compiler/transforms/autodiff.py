@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.rewrite import substitute
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
-from compiler.ops.control import conditional, while_
+from compiler.ops.control import while_
 from compiler.ops.elementwise import abs_, compared, conjugated, converted, multiply, selected, sqrt
+from compiler.ops.no_ops import stop_gradient
+from compiler.ops.scan import scan, split_operands
 from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
 from compiler.ops.traits import Movement
-from compiler.transforms.cotangents import Cotangent, accumulated, dense, nested, non_zeros, rounded
-from compiler.transforms.structured import Scan, ScanBody, Tupled, branched
-from compiler.transforms.subgraphs import extract_function, placeholder, upstream
-
-_STOP = "stop_gradient"
-
-
-def stop_gradient(x: Instruction) -> Instruction:
-    """`x`, taken for a constant. The mark is on an identity that the simplifier removes."""
-    marked = get_tuple_element(tuple_(x), index=0)
-    marked.name = _STOP
-    return marked
+from compiler.transforms.cotangents import (
+    Cotangent,
+    accumulate,
+    as_cotangent,
+    instantiate,
+    non_zeros,
+    parts_of,
+    round_to,
+)
+from compiler.transforms.subgraphs import (
+    extract_function,
+    if_else,
+    is_if_else,
+    placeholder,
+    untupled,
+    upstream,
+)
 
 
 def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
@@ -36,7 +43,7 @@ def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
     """
     sweep = _swept(function, wanted, {0: full_like(members(function.root)[0], 1)}, {})
     gradients = [
-        dense(sweep.cotangents.get(number), x.shape)
+        instantiate(sweep.cotangents.get(number), x.shape)
         for number, x in enumerate(function.parameters)
         if wanted[number]
     ]
@@ -92,7 +99,7 @@ def _swept(
     totals: dict[Instruction, Cotangent] = {function.parameters[n]: x for n, x in earlier.items()}
     for number, seed in seeds.items():
         if results[number] in varied:
-            totals[results[number]] = accumulated(totals.get(results[number]), seed)
+            totals[results[number]] = accumulate(totals.get(results[number]), seed)
     known = {*function.instructions, *seeds.values(), *earlier.values()}
     backward: list[Instruction] = []
     stand_ins: dict[Instruction, Instruction] = {}
@@ -105,9 +112,11 @@ def _swept(
                 known.add(made)
                 backward.append(made)
     reached = {n: totals.get(x) for n, x in enumerate(function.parameters)}
-    cotangents = {n: x for n, x in reached.items() if x is not None and x is not earlier.get(n)}
-    for n in cotangents.keys() - earlier.keys():
-        cotangents[n] = rounded(cotangents[n], function.parameters[n].shape)
+    cotangents = {
+        n: x if n in earlier else converted(x, function.parameters[n].shape.type)
+        for n, x in reached.items()
+        if isinstance(x, Instruction) and x is not earlier.get(n)
+    }
     backward += post_order(cotangents.values(), known)
     sweep = _Sweep([*function.instructions], results, backward, cotangents)
     return _with_stand_ins(sweep, stand_ins)
@@ -137,7 +146,7 @@ def _varied(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
     """The values that depend smoothly on the wanted parameters."""
     varied = {x for x, is_wanted in zip(function.parameters, wanted) if is_wanted}
     for x in function.instructions:
-        is_reached = x.name != _STOP and not varied.isdisjoint(x.operands)
+        is_reached = x.op is not stop_gradient and not varied.isdisjoint(x.operands)
         if is_reached and any(leaf.type.kind in Kind.INEXACT for leaf in x.shape.leaves()):
             varied.add(x)
     return varied
@@ -149,10 +158,10 @@ def _passed_on(
     """Adds the cotangent of `x` to its operands' totals. Gives the new sums, and x's stand-in."""
     if x.op is get_tuple_element:  # in place, or reading all of a tuple would be quadratic
         [whole], index = x.operands, x["index"]
-        parts = totals[whole] = totals.get(whole) or [None] * len(whole.shape.elements)
-        parts[index] = accumulated(parts[index], totals[x])
+        parts = totals[whole] = parts_of(totals.get(whole) or [None] * len(whole.shape.elements))
+        parts[index] = accumulate(parts[index], totals[x])
         return parts[index], x
-    cotangent, operands = rounded(totals[x], x.shape), x.operands
+    cotangent, operands = round_to(totals[x], x.shape), x.operands
     if (bypass := _past_root(x, cotangent)) is not None:
         operands, stand_in = bypass[:1], x
         shares: Sequence[Cotangent] = bypass[1:]
@@ -160,17 +169,20 @@ def _passed_on(
         shares, stand_in = _pulled_back(x, cotangent, varied)
     for operand, share in zip(operands, shares):
         if operand in varied:
-            totals[operand] = accumulated(totals.get(operand), share)
-    return [totals.get(operand) for operand in operands], stand_in
+            share = round_to(share, operand.shape) if x.op is scan else share
+            totals[operand] = accumulate(totals.get(operand), share)
+    made = [*shares] if x.op is scan else []
+    return [*made, *map(totals.get, operands)], stand_in
 
 
-def _past_root(x: Instruction, cotangent: Instruction) -> tuple[Instruction, Instruction] | None:
+def _past_root(x: Instruction, cotangent: Cotangent) -> tuple[Instruction, Instruction] | None:
     """For the square of a root or of a complex magnitude: what is under that, and its cotangent.
 
     The square is smooth at zero, as in `norm(x) ** 2`, though the root is not.
     """
     if x.op is not multiply or x.operands[0] is not x.operands[1]:
         return None
+    assert isinstance(cotangent, Instruction)
     root = x.operands[0]
     if root.op is sqrt:
         return root.operands[0], selected(compared(root, root, "EQ"), cotangent, math.nan)
@@ -184,52 +196,60 @@ def _pulled_back(
 ) -> tuple[Sequence[Cotangent], Instruction]:
     """The operands' cotangents, and what must run in place of `x` for them to be computed."""
     if x.op is tuple_:
-        return cotangent, x
+        return parts_of(cotangent), x
+    if x.op is scan:
+        return _through_loop(x, parts_of(cotangent), [o in varied for o in x.operands])
     if x.op is while_:
-        return _through_loop(x, cotangent, [o in varied for o in members(x.operands[0])])
-    if x.op is conditional and all(isinstance(branch, Tupled) for branch in x.called):
-        return _through_branches(x, cotangent, [o in varied for o in members(x.operands[1])])
-    shares = x.op.gradient(x, dense(cotangent, x.shape), [o in varied for o in x.operands])
-    return [nested(share) for share in shares], x
+        raise UnimplementedError(
+            f"{x.source or x.label}: a while_loop has no gradient, since its number of trips "
+            "is unknown; use scan, or stop_gradient on its result"
+        )
+    if is_if_else(x):
+        wanted = [o in varied for o in members(x.operands[1])]
+        return _through_branches(x, parts_of(cotangent), wanted)
+    shares = x.op.gradient(x, instantiate(cotangent, x.shape), [o in varied for o in x.operands])
+    return [as_cotangent(share) for share in shares], x
 
 
 def _through_loop(
     loop: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
 ) -> tuple[list[Cotangent], Instruction]:
     """The forward scan stacks each step's residuals, and one in the other direction reads them."""
-    if not isinstance(loop["body"], ScanBody):
-        raise UnimplementedError(
-            f"{loop.source or loop.label}: a while_loop has no gradient, since its number of trips "
-            "is unknown; use scan, or stop_gradient on its result"
-        )
-    scan: Scan = loop["body"].scan
-    step, operands = scan.step, members(loop.operands[0])[: len(scan.step.parameters)]
-    given = scan.results(cotangent)
-    carries, slices, fixed = scan.parts(range(len(operands)))
+    step, operands = loop["step"], loop.operands
+    carries, sliced, fixed = split_operands(loop, range(len(operands)))
     totals = {n: placeholder(_wide(operands[n].shape)) for n in fixed if wanted[n]}
-    seeds, sweep = _swept_step(scan, wanted, given, totals)
+    seeds, sweep = _swept_step(loop, wanted, cotangent, totals)
     summed = [n for n in fixed if n in sweep.cotangents]
-
-    invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + slices])
-    kept = sweep.residuals([*invariant, *(step.parameters[n] for n in slices)])
+    invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + sliced])
+    kept = sweep.residuals([*invariant, *(step.parameters[n] for n in sliced)])
     keeping = extract_function(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
-    forward = replace(scan, step=keeping)(operands)
-    stacks = scan.results(members(forward))[len(sweep.results) :]
+    forward = loop.clone(operands, step=keeping)
+    stacks = members(forward)[len(sweep.results) :]
 
     # Each of these maps what the backward step reads to the operand that supplies it.
-    carried = {seeds[n]: dense(given[n], seeds[n].shape) for n in carries if n in seeds}
+    given = {seeds[n]: instantiate(cotangent[n], loop.shape.elements[n]) for n in seeds}
+    carried = {seeds[n]: given[seeds[n]] for n in carries if n in seeds}
     carried |= {totals[n]: full_like(totals[n], 0) for n in summed}
-    rows = {seeds[n]: given[n] for n in seeds if n >= scan.carries} | dict(zip(kept, stacks))
-    rows |= {step.parameters[n]: operands[n] for n in slices}
+    rows = {seed: x for seed, x in given.items() if seed not in carried} | dict(zip(kept, stacks))
+    rows |= {step.parameters[n]: operands[n] for n in sliced}
     inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
-    results = {n: dense(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
-    results |= {n: sweep.cotangents[n] for n in summed + slices if n in sweep.cotangents}
+    results = {
+        n: instantiate(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds
+    }
+    results |= {n: sweep.cotangents[n] for n in summed + sliced if n in sweep.cotangents}
     pullback = extract_function(
         f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects
     )
-    backward = Scan(pullback, len(carried), len(rows), scan.length, not scan.reverse)
-    shares = dict(zip(results, backward.results(members(backward([*inputs.values()])))))
-    return [[shares.get(n) for n in range(len(cotangent))]], forward
+    backward = scan(
+        *inputs.values(),
+        step=pullback,
+        carries=len(carried),
+        sliced=len(rows),
+        length=loop["length"],
+        reverse=not loop["reverse"],
+    )
+    shares = dict(zip(results, members(backward)))
+    return [shares.get(n) for n in range(len(operands))], forward
 
 
 def _wide(shape: Shape) -> Shape:
@@ -237,25 +257,25 @@ def _wide(shape: Shape) -> Shape:
 
 
 def _swept_step(
-    scan: Scan,
+    loop: Instruction,
     wanted: Sequence[bool],
     given: Sequence[Cotangent],
     totals: Mapping[int, Instruction],
 ) -> tuple[dict[int, Instruction], _Sweep]:
     """The sweep of one step, with a seed for each result whose cotangent can ever be non-zero."""
-    step, results = scan.step, members(scan.step.root)
-    wanted = list(wanted[: len(step.parameters)])
+    step, carries = loop["step"], loop["carries"]
+    results = members(step.root)
     while True:  # a carry that starts as a constant may come to depend on what is wanted
         varied = _varied(step, wanted)
-        joining = [n for n in range(scan.carries) if results[n] in varied and not wanted[n]]
+        joining = [n for n in range(carries) if results[n] in varied and not wanted[n]]
         if not joining:
             break
         wanted = [is_wanted or n in joining for n, is_wanted in enumerate(wanted)]
-    live = {n for n, x in enumerate(given) if x is not None and (n >= scan.carries or wanted[n])}
+    live = {n for n, x in enumerate(given) if x is not None and (n >= carries or wanted[n])}
     while True:  # and one that nobody reads at the end may feed one that is read
         seeds = {n: placeholder(results[n].shape) for n in sorted(live)}
         sweep = _swept(step, wanted, seeds, totals)
-        reached = {n for n in sweep.cotangents if n < scan.carries}
+        reached = {n for n in sweep.cotangents if n < carries}
         if reached <= live:
             return seeds, sweep
         live |= reached
@@ -275,8 +295,8 @@ def _through_branches(
 ) -> tuple[list[Cotangent], Instruction]:
     """Each forward branch also returns its residuals, and zeros for those of the other."""
     predicate, operands = choice.operands[0], members(choice.operands[1])
-    functions = [branch.function for branch in choice.called if isinstance(branch, Tupled)]
-    seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if x is not None}
+    functions = [untupled(branch) for branch in choice.called]
+    seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if isinstance(x, Instruction)}
     sweeps = [_swept(function, wanted, seeds, {}) for function in functions]
     kept = [sweep.residuals(f.parameters) for f, sweep in zip(functions, sweeps)]
     reached = sorted({n for sweep in sweeps for n in sweep.cotangents})
@@ -288,9 +308,9 @@ def _through_branches(
         )
         taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
         inputs = [*f.parameters, *seeds.values(), *taken]
-        results = [dense(sweep.cotangents.get(n), operands[n].shape) for n in reached]
+        results = [instantiate(sweep.cotangents.get(n), operands[n].shape) for n in reached]
         pullbacks.append(extract_function(f"{f.name}_pullback", inputs, results, sweep.effects))
-    forward = branched(predicate, keeping, operands)
-    arguments = [*operands, *(cotangent[n] for n in seeds), *members(forward)[len(cotangent) :]]
-    shares = dict(zip(reached, members(branched(predicate, pullbacks, arguments))))
+    forward = if_else(predicate, keeping, operands)
+    arguments = [*operands, *non_zeros(cotangent), *members(forward)[len(cotangent) :]]
+    shares = dict(zip(reached, members(if_else(predicate, pullbacks, arguments))))
     return [None, [shares.get(n) for n in range(len(operands))], None], forward

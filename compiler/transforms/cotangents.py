@@ -1,8 +1,8 @@
-"""Sums of cotangents, in which zeros cost nothing."""
+"""Sums of cotangents, with symbolic zeros."""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
@@ -13,44 +13,50 @@ from compiler.ops.reduction import combining_op
 from compiler.ops.structure import full, members, reducer, tuple_, uniform_value
 
 # None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
-Cotangent: TypeAlias = Any  # Instruction | list[Cotangent] | None
+Cotangent: TypeAlias = "Instruction | list[Cotangent] | None"
 
 
-def accumulated(total: Cotangent, share: Cotangent) -> Cotangent:
-    """The sum. That of half floats is kept in f32 until `rounded` is asked for it."""
-    if total is None or share is None:
-        return share if total is None else total
-    if isinstance(total, list):
-        return list(map(accumulated, total, share))
-    if (summed := _added_in_place(total, share) or _added_in_place(share, total)) is not None:
-        return summed
+def accumulate(total: Cotangent, term: Cotangent) -> Cotangent:
+    """Adds two cotangents. A sum of half floats stays in f32 until `round_to`."""
+    if total is None or term is None:
+        return term if total is None else total
+    if isinstance(total, list) or isinstance(term, list):
+        return list(map(accumulate, parts_of(total), parts_of(term)))
+    if (in_place := _add_in_place(total, term) or _add_in_place(term, total)) is not None:
+        return in_place
     wide = total.shape.type.arithmetic
-    return converted(total, wide) + converted(share, wide)
+    return converted(total, wide) + converted(term, wide)
 
 
-def rounded(total: Cotangent, shape: Shape) -> Cotangent:
-    """A finished sum, in the type of the value that it belongs to."""
+def round_to(total: Cotangent, shape: Shape) -> Cotangent:
+    """Converts a finished sum to the type of the value that it belongs to."""
     if isinstance(total, list):
-        return list(map(rounded, total, shape.elements))
+        return list(map(round_to, total, shape.elements))
     return None if total is None else converted(total, shape.type)
 
 
-def _added_in_place(total: Instruction, share: Instruction) -> Instruction | None:
-    """The sum, if the share is what indexing gives: a few elements placed among zeros.
+def _add_in_place(total: Instruction, term: Instruction) -> Instruction | None:
+    """Returns the sum if `term` is a gradient of indexing: a few elements placed among zeros.
 
     Adding those whole would make a loop that reads `x[i]` quadratic in the length of `x`.
     """
-    if share.op not in (dynamic_update_slice, scatter) or uniform_value(share.operands[0]) != 0:
+    if term.op not in (dynamic_update_slice, scatter) or uniform_value(term.operands[0]) != 0:
         return None
     type = total.shape.type
-    if share.op is scatter:
-        if combining_op(share["to_apply"]) is not add:
+    if term.op is scatter:
+        if combining_op(term["to_apply"]) is not add:
             return None
-        _, indices, update = share.operands
-        return share.clone([total, indices, converted(update, type)], to_apply=reducer(add, type))
-    _, update, *starts = share.operands
-    held = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
-    return dynamic_update_slice(total, held + converted(update, type), *starts)
+        _, indices, update = term.operands
+        return term.clone([total, indices, converted(update, type)], to_apply=reducer(add, type))
+    _, update, *starts = term.operands
+    old = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
+    return dynamic_update_slice(total, old + converted(update, type), *starts)
+
+
+def parts_of(cotangent: Cotangent) -> list[Cotangent]:
+    """Returns the members of a tuple's non-zero cotangent."""
+    assert isinstance(cotangent, list)
+    return cotangent
 
 
 def non_zeros(cotangent: Cotangent) -> list[Instruction]:
@@ -59,13 +65,13 @@ def non_zeros(cotangent: Cotangent) -> list[Instruction]:
     return [] if cotangent is None else [cotangent]
 
 
-def dense(cotangent: Cotangent, shape: Shape) -> Instruction:
-    """One instruction, with the zeros written out."""
+def instantiate(cotangent: Cotangent, shape: Shape) -> Instruction:
+    """Returns a cotangent as one instruction, with its zeros written out."""
     if isinstance(cotangent, list):
-        return tuple_(*map(dense, cotangent, shape.elements))
+        return tuple_(*map(instantiate, cotangent, shape.elements))
     return full(shape, 0) if cotangent is None else cotangent
 
 
-def nested(x: Instruction | None) -> Cotangent:
-    """The inverse of `dense`."""
-    return [nested(m) for m in members(x)] if x is not None and x.shape.is_tuple else x
+def as_cotangent(x: Instruction | None) -> Cotangent:
+    """The inverse of `instantiate`."""
+    return [as_cotangent(m) for m in members(x)] if x is not None and x.shape.is_tuple else x

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
-from compiler.hlo.rewrite import substitute
+from compiler.hlo.rewrite import inline, substitute
 from compiler.hlo.shape import Shape
-from compiler.ops.structure import members, parameter, tuple_
+from compiler.hlo.types import PRED
+from compiler.ops.control import conditional
+from compiler.ops.structure import get_tuple_element, members, parameter, tuple_
 
 
 class Upstream(NamedTuple):
@@ -69,7 +71,43 @@ class Inlined(NamedTuple):
 
 def inline_function(computation: Computation, arguments: Sequence[Instruction]) -> Inlined:
     """A copy of the computation's instructions that reads `arguments` for its parameters."""
-    new = dict(zip(computation.parameters, arguments, strict=True))
-    body = [x for x in computation.instructions if x not in new]
-    substitute(body, new, repeats_effects=True)
-    return Inlined(new[computation.root], [new[x] for x in body])
+    return Inlined(*inline(computation, arguments))
+
+
+def tupled(function: Computation) -> Computation:
+    """Returns the same function, taking its arguments as one tuple, as a branch must."""
+    arguments = parameter(number=0, shape=Shape.tuple_of(*function.program_shape.parameters))
+    return Computation(function.name, [arguments], *inline(function, members(arguments)))
+
+
+def untupled(branch: Computation) -> Computation:
+    """The inverse of `tupled`, for any computation from a flat tuple to a flat tuple."""
+    [whole] = branch.parameters
+    parameters = [parameter(number=n, shape=x) for n, x in enumerate(whole.shape.elements)]
+    new = {x: parameters[x["index"]] for x in branch.users[whole] if x.op is get_tuple_element}
+    new[whole] = tuple_(*parameters)
+    body = [x for x in branch.instructions if x not in new]
+    substitute(body, new)
+    root = new[branch.root]
+    flat = root if root.op is tuple_ else tuple_(*members(root))
+    return Computation(branch.name, parameters, flat, (new[x] for x in body))
+
+
+def if_else(
+    predicate: Instruction, functions: Sequence[Computation], arguments: Sequence[Instruction]
+) -> Instruction:
+    """Calls the first of two functions on the arguments if the predicate holds, else the second."""
+    if_true, if_false = map(tupled, functions)
+    operand = tuple_(*arguments)
+    return conditional(
+        predicate, operand, operand, true_computation=if_true, false_computation=if_false
+    )
+
+
+def is_if_else(x: Instruction) -> bool:
+    """Whether an instruction has the form that `if_else` gives it."""
+    if x.op is not conditional or x.operands[0].shape.type is not PRED:
+        return False
+    _, first, second = x.operands
+    is_flat = all(part.is_array for part in (*first.shape.elements, *x.shape.elements))
+    return first is second and first.op is tuple_ and x.shape.is_tuple and is_flat

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.ops.control import while_
+from compiler.ops.scan import scan
 from compiler.pipeline import compile_program
 from compiler.runtime.host_calls import Callback
 from compiler.runtime.loader import Flag, LoadedProgram, Pool
@@ -32,7 +33,7 @@ def compile_in_process(
     instructions = [x for each in computation.walk() for x in each.instructions]
     is_large = any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions)
     run: Callable[..., list[Array]] = functools.partial(_call_on_pool, call) if is_large else call
-    if any(x.op is while_ for x in instructions):
+    if any(x.op in (while_, scan) for x in instructions):
         return lambda leaves: run_interruptibly(functools.partial(run, leaves))
     return run
 

@@ -12,10 +12,10 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import unflatten
 from compiler.ops.communication import feeds as ops
-from compiler.ops.structure import after_all, members
+from compiler.ops.structure import after_all, members, unflatten_tuple
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import TraceScope, current_scope
-from replica.frontend.tracer.tracing import instructions_of, pack_tuple, unpack_arrays
+from replica.frontend.tracer.tracing import instructions_of, unpack_arrays
 from replica.trees import Tree, TreeDef, tree_flatten, tree_structure
 
 
@@ -40,7 +40,7 @@ def outfeed(tree: Tree) -> None:
     """Appends a value to this replica's outfeed queue."""
     scope, leaves = current_scope("outfeed"), instructions_of(tree)
     shape = _as_tuples(tree_structure(tree), [x.shape for x in leaves])
-    scope.token = ops.outfeed(pack_tuple(unflatten(shape, leaves)), _latest_token(scope))
+    scope.token = ops.outfeed(unflatten_tuple(shape, leaves), _latest_token(scope))
     scope.record([scope.token])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -18,6 +18,7 @@ from compiler.hlo.types import PRED, S32, S64, U64
 from compiler.ops.communication import feeds
 from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
+from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
 from replica.data.columns import Schema
 from replica.frontend.feeds import infeed, outfeed
@@ -81,6 +82,7 @@ class StepLoop:
         traced, types = trace_to_fixed_point(
             "run_steps", "state", state.structure, state.types, trace_step
         )
+        traced = replace(traced, computation=lower_scans(traced.computation))
         _refuse_feeds(traced.computation)
         outputs = [leaf.codify("outputs") for leaf in traced.structure.child(1).accessors()]
         unproven = divergence.spreads(traced.computation, state.is_per_replica, replicas)

@@ -14,8 +14,8 @@ import numpy as np
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import as_host_value, shape_of, unflatten
-from compiler.ops.structure import members, tuple_
+from compiler.hlo.values import as_host_value, shape_of
+from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
 from compiler.runtime.cache import cache_key
 from compiler.transforms.subgraphs import inline_function
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
@@ -209,21 +209,14 @@ def call_computation(computation: Computation, *arguments: Tensor) -> list[Tenso
         raise trace_error(
             f"{computation.name} takes {Shape.tuple_of(*expected)}, got {Shape.tuple_of(*given)}"
         )
-    body = inline_function(computation, [pack_tuple(x) for x in unflatten(shapes, leaves)])
+    body = inline_function(computation, members(unflatten_tuple(shapes, leaves)))
     scope.record(body.instructions)
     return unpack_arrays(body.root)
 
 
-def pack_tuple(value: Any) -> Instruction:
-    """Nested Python tuples of instructions, as one instruction."""
-    return tuple_(*map(pack_tuple, value)) if isinstance(value, tuple) else value
-
-
 def unpack_arrays(x: Instruction) -> list[Tensor]:
     """The arrays in a value, depth first."""
-    if x.shape.is_tuple:
-        return [leaf for member in members(x) for leaf in unpack_arrays(member)]
-    return [Traced(x)] if x.shape.is_array else []
+    return [Traced(leaf) for leaf in flatten_tuple(x)]
 
 
 def host_arrays(leaves: Iterable[Any]) -> list[np.ndarray[Any, Any]]:

@@ -15,9 +15,9 @@ from compiler.hlo.types import PRED, S32, S64
 from compiler.numpy_errors import IntegerOverflowError
 from compiler.ops.control import while_
 from compiler.ops.elementwise import converted
+from compiler.ops.scan import scan as scan_op
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
-from compiler.transforms.structured import Scan, branched
-from compiler.transforms.subgraphs import extract_function, inline_function, placeholder
+from compiler.transforms.subgraphs import extract_function, if_else, inline_function, placeholder
 from replica.frontend.caching.dependencies import find_dependencies
 from replica.frontend.tracer.array import Tensor, Traced
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
@@ -150,9 +150,10 @@ def scan(
         final, outputs = tree_unflatten(body.trace.structure, results[:count])
         return final, outputs
     function = _adapted(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
-    loop = Scan(function, len(types), len(sliced), length, bool(reverse))
-    instructions = loop.results(_recorded(loop([*start, *instructions_of(xs), *captured])))
-    results = arrays_of(instructions, [*types, *stacks])
+    counts = {"carries": len(types), "sliced": len(sliced), "length": length}
+    scanned = [*start, *instructions_of(xs), *captured]
+    loop = scan_op(*scanned, step=function, reverse=bool(reverse), **counts)
+    results = arrays_of(_recorded(loop), [*types, *stacks])
     operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
     for number, new in zip(body.written_rows, results[count:]):
         store_traced(nodes_of(xs)[number], new)
@@ -196,7 +197,7 @@ def cond(
         types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
     functions = [_adapted(branch, types, captured, range(len(types))) for branch in branches]
-    choice = branched(chosen, functions, [*instructions_of(given), *captured])
+    choice = if_else(chosen, functions, [*instructions_of(given), *captured])
     result: TreeT = replace(first, types=tuple(types)).result_from(_recorded(choice), given)
     return result
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.hlo.types import Kind
+from compiler.ops import no_ops
 from compiler.transforms import autodiff
 from compiler.transforms.subgraphs import inline_function
 from replica.dispatch.trace_cache import ArgumentKey, replace_arguments
@@ -82,7 +83,7 @@ def stop_gradient(tree: TreeT) -> TreeT:
     def stopped(x: Any) -> Any:
         if not isinstance(x, Traced):
             return x
-        return Traced(autodiff.stop_gradient(instruction_of(x)), is_weak=is_weak(x))
+        return Traced(no_ops.stop_gradient(instruction_of(x)), is_weak=is_weak(x))
 
     return map_arrays(stopped, tree)
 

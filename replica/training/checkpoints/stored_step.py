@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from compiler.evaluator import run_replicas
+from compiler.hlo import fingerprint as hashing
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import rewrite
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, element_type
-from compiler.hlo.values import Literal
 from compiler.lir.maths.floats import fraction_bits
 from compiler.ops.custom_calls.record import ASSERTION
-from compiler.ops.structure import after_all, broadcast, constant, full, literal, scalar, tuple_
+from compiler.ops.no_ops import stop_gradient
+from compiler.ops.structure import (
+    after_all,
+    broadcast,
+    constant,
+    full,
+    get_tuple_element,
+    literal,
+    scalar,
+    tuple_,
+)
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.text.parser import parse_printed
 from replica.training.analysis.dataflow import is_callback
@@ -69,6 +78,8 @@ def _without_checks(step: Computation) -> Computation:
     """A run-time check computes nothing, and the wording of its error is no part of the step."""
 
     def dropped(x: Instruction) -> Instruction | None:
+        if x.op is stop_gradient:  # stored as this identity, which fingerprints depend on
+            return get_tuple_element(tuple_(*x.operands), index=0)
         return tuple_() if x.attributes.get("custom_call_target") == ASSERTION else None
 
     return rewrite(step, dropped)
@@ -76,25 +87,7 @@ def _without_checks(step: Computation) -> Computation:
 
 def fingerprint(step: Computation, *, with_constants: bool = True) -> str:
     """Changes with what the step computes, but not with its names or lines."""
-    numbers: dict[object, int] = {}
-
-    def spelled(value: object) -> str:
-        if isinstance(value, Literal):
-            return hashlib.sha256(value.data).hexdigest() if with_constants else ""
-        if isinstance(value, tuple):
-            return f"({','.join(map(spelled, value))})"
-        return str(numbers[value] if isinstance(value, Computation) else value)
-
-    digest = hashlib.sha256()
-    for computation in _without_checks(step).walk():
-        for x in computation.instructions:
-            attributes = [spelled(x[key]) for key in sorted(x.attributes)]
-            operands = [numbers[operand] for operand in x.operands]
-            digest.update(f"{x.shape} {x.op.name} {operands} {attributes}\n".encode())
-            numbers[x] = len(numbers)
-        digest.update(f"root {numbers[computation.root]}\n".encode())
-        numbers[computation] = len(numbers)
-    return digest.hexdigest()
+    return hashing.fingerprint(_without_checks(step), with_constants=with_constants)
 
 
 def difference(
