@@ -6,7 +6,7 @@ A worker uses the latter on its own device, and so does a client on the same hos
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -22,16 +22,19 @@ Check: TypeAlias = Callable[[], None]  # called now and then during a wait; rais
 
 
 class DeviceAccess(Protocol):
+    """Reads and writes one device's heap, and puts and takes values on its queues."""
+
     def read(self, offset: int, size: int) -> Array:
-        """Bytes of the heap. They may be a view of it."""
+        """Returns bytes of the heap, which may be a view of it."""
 
     def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]:
-        """Bytes to fill, which are in the heap once the block ends."""
+        """Gives bytes to fill, which are in the heap once the `with` block ends."""
 
-    def release(self, offset: int, size: int) -> None: ...
+    def release(self, offset: int, size: int) -> None:
+        """Gives free pages of the heap back to the system."""
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        """How many of the values went in before the timeout."""
+        """Puts values on a queue, and returns how many went in before the timeout."""
 
     def dequeue(
         self,
@@ -42,29 +45,49 @@ class DeviceAccess(Protocol):
         timeout: float | None,
         check: Check,
     ) -> Values | None:
-        """Waits for `at_least` values, or the timeout. More than one need a `shape`."""
+        """Takes up to `limit` values, waiting for `at_least`. More than one need a `shape`."""
 
     def close_infeed(self) -> None: ...
 
 
+class LocalAccess(DeviceAccess, Protocol):
+    """A worker's access to its own device, whose `read` always returns a view."""
+
+    def count(self, name: QueueName) -> QueueCount: ...
+
+    def empty(self, names: Iterable[QueueName]) -> None:
+        """Drops the queues' values, reopens them, and ends the calls that wait on them."""
+
+    def empty_all(self, kept: Collection[QueueName]) -> None:
+        """Empties every queue but the channels in `kept`."""
+
+
+def with_rows_read(values: Values) -> Values:
+    """The values themselves, or the rows of files that they stand for."""
+    if not values.files:
+        return values
+    from replica.data.worker_files import read_rows  # most workers never need it
+
+    return read_rows(values)
+
+
 class SharedAccess:
+    """A `LocalAccess` to a device's shared memory, from any process on its host."""
+
     def __init__(self, memory: DeviceMemory) -> None:
-        self.memory = memory
+        self._memory = memory
 
     def read(self, offset: int, size: int) -> Array:
-        return self.memory.bytes(offset, size)
+        return self._memory.bytes(offset, size)
 
     def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]:
         return contextlib.nullcontext(self.read(offset, size))
 
     def release(self, offset: int, size: int) -> None:
-        self.memory.release(offset, size)
+        self._memory.release(offset, size)
 
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        if values.files:
-            from replica.data.worker_files import read_rows  # most workers never need it
-
-            values = read_rows(values)
+        values = with_rows_read(values)
         if values.count != 1:
             return self._queue(queue).put_many(values.shape, values.leaves, timeout, check)
         try:
@@ -100,24 +123,27 @@ class SharedAccess:
         return Values(shape, len(leaves[0]), tuple(leaves))
 
     def close_infeed(self) -> None:
-        self.memory.infeed.close()
+        self._memory.infeed.close()
 
     def count(self, name: QueueName) -> QueueCount:
         if not self._exists(name):
             return QueueCount(0, 0)
         queue, front = self._queue(name), None
-        with contextlib.suppress(FailedPreconditionError):  # it was taken during the look
+        with contextlib.suppress(FailedPreconditionError):  # the queue was reset meanwhile
             front = queue.peek()
         return QueueCount(len(queue), queue.taken, front and front.without_layout())
 
-    def empty(self, name: QueueName) -> None:
-        if self._exists(name):
+    def empty(self, names: Iterable[QueueName]) -> None:
+        for name in filter(self._exists, names):
             self._queue(name).reset()
 
+    def empty_all(self, kept: Collection[QueueName]) -> None:
+        self._memory.reset(name for name in kept if isinstance(name, int))
+
     def _exists(self, name: QueueName) -> bool:
-        return isinstance(name, str) or self.memory.has_channel(name)
+        return isinstance(name, str) or self._memory.has_channel(name)
 
     def _queue(self, name: QueueName) -> Queue:
         if isinstance(name, int):
-            return self.memory.channel(name)
-        return self.memory.infeed if name == "infeed" else self.memory.outfeed
+            return self._memory.channel(name)
+        return self._memory.infeed if name == "infeed" else self._memory.outfeed

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+from transport.threads import service_thread
+
 T = TypeVar("T")
 
 _log = logging.getLogger("replica.client")
@@ -64,9 +66,7 @@ class SerialExecutor:
             if not self._closed:
                 if self._queue is None:
                     self._queue = queue.SimpleQueue()
-                    threading.Thread(
-                        target=_do_all, args=(self._queue,), name=self._name, daemon=True
-                    ).start()
+                    service_thread(self._name, _do_all, self._queue).start()
                 self._queue.put(task)
                 return
         _do(task)

@@ -11,7 +11,7 @@ from compiler.codegen import buffer_rotation, runtime_calls, trace_spans
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import PRED, S32, U8, U32, ElementType
+from compiler.hlo.types import PRED, S32, S64, U8, U32, ElementType
 from compiler.lir.function import Function, Module
 from compiler.lir.memory import Pointer
 from compiler.lir.value import POINTER, Value
@@ -168,6 +168,8 @@ class _Steps:
         with f.repeat() as loop:
             with f.when(abort.atomic_load("monotonic").ne(0), rarely=True):
                 f.return_(abi.ABORTED)
+            if self._is_profiled:
+                self._poll()
             self.write(step.condition)
             loop.exit_if(~self._pointer(step.verdict, PRED)[0])
             self.write(step.body)
@@ -184,6 +186,12 @@ class _Steps:
                 *sizes,
                 trips.get(),
             )
+
+    def _poll(self) -> None:
+        """Lets a simulator suspend a loop that reaches no site."""
+        poll, context = (self._runtime[abi.word(field)] for field in ("poll", "context"))
+        with self._f.when(Pointer(self._runtime.address, S64)[abi.word("poll")].ne(0)):
+            self._f.call(poll, context, returns=S32)
 
     def _switch(self, step: Switch) -> None:
         selector = self._pointer(step.selector, step.selector_type)[0]

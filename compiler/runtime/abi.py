@@ -72,6 +72,7 @@ class Runtime(ctypes.Structure):
         ("draws", ctypes.c_uint64),  # random operations run so far; the caller starts it at 0
         ("counters", _POINTER),  # if profiled, u64 (cycles, calls) for each of `Program.steps`
         ("events", _POINTER),  # if traced, null or an `EventRing`
+        ("poll", _POINTER),  # if profiled, null or a `poll(context)` that each loop trip calls
     )
 
 

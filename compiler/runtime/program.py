@@ -41,6 +41,7 @@ class Site:
     # Collectives: groups are explicit and hold replica numbers.
     collective: Collective | None = None
     groups: tuple[tuple[int, ...], ...] = ()
+    reducer: str = ""  # its name, such as "add", for messages
     combiners: tuple[str, ...] = ()  # the exported `abi.Combine` for each operand
     # Host calls: the function's name. `config` is its JSON options, or a feed's config string.
     target: str = ""

@@ -49,6 +49,9 @@ class Coordinator:
     def next_deadline(self) -> float:
         return min(part.next_deadline for part in (self._watch, self._schedule, self._starts))
 
+    def device_name(self, device: int) -> str:
+        return self._members.name(device)
+
     def handle(self, event: Event, now: float) -> list[Action]:
         self._discount_suspension(now)
         match event:

@@ -20,6 +20,7 @@ from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Hello, Message, Shutdown
 from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Listener
+from transport.threads import service_thread
 
 _log = logging.getLogger("replica.coordinator")
 
@@ -77,7 +78,7 @@ class CoordinatorDriver(Link):
         self._devices: dict[bytes, int] = {}
         self._reassemblies: dict[bytes, Reassembly] = {}  # for each worker
         self._deliver: Callable[[Message], None] = lambda message: None
-        self._thread = threading.Thread(target=self._run, name="replica-coordinator", daemon=True)
+        self._thread = service_thread("replica-coordinator", self._run)
 
     def open(self, deliver: Callable[[Message], None]) -> None:
         self._deliver = deliver

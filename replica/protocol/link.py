@@ -10,11 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from compiler.hlo.types import Array
 from replica.protocol.messages import Message
 from replica.thread_queues import SerialExecutor
+
+F = TypeVar("F", bound=Future[Any])
 
 
 class HeapAccess(Protocol):
@@ -55,6 +57,10 @@ class Link(abc.ABC):
         with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
             # Not `future.exception`, since a subclass's own method may call this one.
             Future.exception(future, timeout and min(timeout, threading.TIMEOUT_MAX))
+
+    def track(self, run: F, is_awaited: Callable[[F], bool]) -> None:
+        """Notes a run's future, which may be awaited without a call of `wait`."""
+        return None
 
     def now(self) -> float:
         """The time in seconds, on the clock by which `wait` counts."""

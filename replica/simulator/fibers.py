@@ -1,6 +1,6 @@
-"""Runs compiled code on a stack of its own, so that it can be set aside at every site.
+"""Fibers: compiled code on a stack of its own, which is suspended at every site.
 
-A thousand replicas thus take turns on one thread, in an order that owes nothing to the system's
+A thousand replicas thus take turns on one thread, in an order that does not depend on the system's
 scheduler. No Python frame ever lies on a fiber's stack, so ending one is just not resuming it.
 """
 
@@ -22,7 +22,7 @@ from compiler.runtime import abi
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
 from replica.simulator.memory import BYTES, sparse_memory
-from replica.simulator.queues import QueueFastPath, RowFormat, serve
+from replica.simulator.queues import QueueFastPath, RowFormat, serve_feed
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, Round, record
 from transport.native.routines import (
@@ -37,9 +37,10 @@ from transport.native.routines import (
     words,
 )
 
-ENDED = -1
+ENDED, PREEMPTED = -1, -2  # in place of the number of a site
 
 _STACK_BYTES = 8 << 20
+_STEPS_SUMMED_PER_TRIP = 8  # on average, so that a tight loop in a long program stays fast
 _LOADING = threading.Lock()
 
 
@@ -53,8 +54,8 @@ class _Context(ctypes.Structure):
 
 
 @record
-class _State(ctypes.Structure):
-    own: int  # contexts
+class _FiberState(ctypes.Structure):
+    own: int  # addresses of the fiber's context and of its caller's
     caller: int
     function: int  # `replica_run`, and its arguments
     runtime: int
@@ -62,45 +63,47 @@ class _State(ctypes.Structure):
     results: int
     arena: int
     constants: int
-    site: int  # where it has stopped, and with what
+    site: int  # where it is suspended, and that site's buffers
     buffers: int
-    status: int
-    cycles: int  # spent in the program
-    device: int  # with `round`, moves to make instead of going on
+    status: int  # what the program returned
+    cycles: int  # real ones, spent in the program
+    device: int  # with `round`, a collective to run instead of going on
     round: int
-    steps: int  # how many the program counts the calls of
-    prices: int  # of one call of each
-    bill: int  # for all the calls so far
-    taps: int  # one for each site
-    horizon: int  # the bill below which a site is served through its tap, if it can be
-    served: int  # visits that were served so in this run, and the site of the last
+    steps: int  # how many a profiled program has
+    step_costs: int  # the address of the virtual picoseconds of one call of each step
+    cost: int  # of all the calls so far
+    fast_paths: int  # the address of one for each site
+    run_ahead_limit: int  # the cost below which a site is served by its fast path, if it can be
+    preemption_limit: int  # the cost from which a loop is suspended
+    trips: int  # of loops, since the cost was last compared with that limit
+    served: int  # visits that fast paths have served in this run, and the site of the last
     served_site: int
 
 
-def _pause_meters(f: Function, state: Record) -> None:
+def _update_totals(f: Function, state: Record) -> None:
     state.cycles += word(f, f.cycles())
-    counters, bill = words(Record(abi.Runtime, state.runtime).counters), f.variable(word(f, 0))
+    counters, cost = words(Record(abi.Runtime, state.runtime).counters), f.variable(word(f, 0))
     with count(f, state.steps) as step:
-        bill.set(bill.get() + words(state.prices)[step] * counters[step * 2 + 1])
-    state.bill = bill.get()
+        cost.set(cost.get() + words(state.step_costs)[step] * counters[step * 2 + 1])
+    state.cost = cost.get()
 
 
-@routine(_State)
-def _begin(f: Function, state: Record) -> None:
+@routine(_FiberState)
+def _run_program(f: Function, state: Record) -> None:
     given = state.runtime, state.arguments, state.results, state.arena, state.constants
     state.cycles = -word(f, f.cycles())
     state.status = call_for_code(f, state.function, *given)
-    _pause_meters(f, state)
+    _update_totals(f, state)
     state.site = ENDED
 
 
-@routine(_State, int, int)
-def _stop_at(f: Function, state: Record, site: Value, buffers: Value) -> None:
-    _pause_meters(f, state)
-    with f.when(state.bill < state.horizon):
-        tap = element(QueueFastPath, state.taps, site)
-        with f.when(serve(f, tap, buffers).ne(0)):
-            tap.served, state.served, state.served_site = tap.served + 1, state.served + 1, site
+@routine(_FiberState, int, int)
+def _enter_site(f: Function, state: Record, site: Value, buffers: Value) -> None:
+    _update_totals(f, state)
+    with f.when(state.cost < state.run_ahead_limit):
+        path = element(QueueFastPath, state.fast_paths, site)
+        with f.when(serve_feed(f, path, buffers).ne(0)):
+            path.served, state.served, state.served_site = path.served + 1, state.served + 1, site
             state.cycles -= word(f, f.cycles())
             f.return_(abi.OK)
     state.site, state.buffers = site, buffers
@@ -112,6 +115,19 @@ def _stop_at(f: Function, state: Record, site: Value, buffers: Value) -> None:
         run_round(f, Record(DeviceRecord, state.device), Record(Round, state.round))
 
 
+@routine(_FiberState)
+def _poll(f: Function, state: Record) -> None:
+    """Suspends a loop that has used up its time slice."""
+    state.trips += 1
+    return_if(state.trips * _STEPS_SUMMED_PER_TRIP < state.steps, abi.OK)
+    state.trips = 0
+    _update_totals(f, state)
+    with f.when(state.cost >= state.preemption_limit, rarely=True):
+        state.site = PREEMPTED
+        call(f, "swapcontext", state.own, state.caller)
+    state.cycles -= word(f, f.cycles())
+
+
 @routine()
 def _cycles(f: Function) -> None:
     f.return_(word(f, f.cycles()))
@@ -119,7 +135,7 @@ def _cycles(f: Function) -> None:
 
 @functools.cache
 def _cycle_seconds() -> float:
-    """Each reading of the counter is the one most tightly framed by two of the clock."""
+    """The length of a cycle, from two readings of the counter that the clock brackets tightly."""
     cycles = ctypes.PYFUNCTYPE(ctypes.c_int64)(_libraries()[0][_cycles.symbol])
 
     def reading() -> tuple[float, int, float]:
@@ -135,17 +151,17 @@ def _cycle_seconds() -> float:
 @functools.cache
 def _libraries() -> tuple[llvm.Library, Any]:
     module, libc = Module(native_target()), ctypes.CDLL(None)
-    symbols = [each.define(module).symbol for each in (_begin, _stop_at, _cycles)]
+    symbols = [each.define(module).symbol for each in (_run_program, _enter_site, _poll, _cycles)]
     libc.swapcontext.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     return llvm.load(llvm.emit_object(module), symbols), libc
 
 
 class Fiber:
-    """One replica's runs of one program.
+    """Runs one program for one replica, again and again.
 
     Attributes:
         runtime: The table that the program is given.
-        state: Its `site`, `status` and `bill` tell of the last `resume`.
+        state: Its `site`, `status` and `cost` describe the last `resume`.
     """
 
     def __init__(self, loaded: LoadedProgram, replica: int, arena: Array) -> None:
@@ -157,11 +173,11 @@ class Fiber:
         self._stack = np.frombuffer(sparse_memory(_STACK_BYTES), np.uint8)
         self._arena = arena
         self._abort = ctypes.c_int32()
-        entries = {entry.value: self._library[_stop_at.symbol] for entry in abi.Entry}
+        entries = {entry.value: self._library[_enter_site.symbol] for entry in abi.Entry}
         self.runtime = abi.Runtime(
             threads=1, replica=replica, abort=ctypes.addressof(self._abort), **entries
         )
-        self.state = _State(
+        self.state = _FiberState(
             own=self._own,
             caller=self._caller,
             function=loaded.address,
@@ -170,9 +186,10 @@ class Fiber:
             constants=loaded.constants_address,
         )
         self.runtime.context = ctypes.addressof(self.state)
+        self.runtime.poll = self._library[_poll.symbol]
 
     def start(self, arguments: Sequence[int], results: Sequence[int], seed: int) -> None:
-        """Readies a run on the leaves at these addresses, in place of any that is under way."""
+        """Sets up a run on the leaves at these addresses, in place of any that is under way."""
         self._leaves = np.array([*arguments, *results], np.int64)
         self.state.arguments = self._leaves.ctypes.data
         self.state.results = self.state.arguments + 8 * len(arguments)
@@ -181,23 +198,23 @@ class Fiber:
         self._libc.getcontext(pointer(self._own))
         context.link = self._caller
         context.stack, context.stack_bytes = self._stack.ctypes.data, _STACK_BYTES
-        begin, state = self._library[_begin.symbol], ctypes.addressof(self.state)
+        begin, state = self._library[_run_program.symbol], ctypes.addressof(self.state)
         self._libc.makecontext(pointer(self._own), pointer(begin), 1, pointer(state))
 
-    def meter(self, prices: Array) -> Array:
-        """Has a profiled program's next run billed by its steps. Gives a view of their calls."""
-        self._prices, self._counters = prices, np.zeros((len(prices), 2), np.int64)
-        self.state.steps, self.state.prices = len(prices), prices.ctypes.data
+    def count_costs(self, step_costs: Array) -> Array:
+        """Charges a profiled program's next run for its steps. Returns a view of their calls."""
+        self._step_costs, self._counters = step_costs, np.zeros((len(step_costs), 2), np.int64)
+        self.state.steps, self.state.step_costs = len(step_costs), step_costs.ctypes.data
         self.runtime.counters = self._counters.ctypes.data
         return self._counters[:, 1]
 
-    def install(self, taps: "ctypes.Array[QueueFastPath]") -> None:
-        """Has feeds served without stopping, while the bill is below the state's `horizon`."""
-        self._taps = taps
-        self.state.taps, self.state.served = ctypes.addressof(taps), 0
+    def use_fast_paths(self, fast_paths: "ctypes.Array[QueueFastPath]") -> None:
+        """Serves feeds without suspending, while the cost is below the `run_ahead_limit`."""
+        self._fast_paths = fast_paths
+        self.state.fast_paths, self.state.served = ctypes.addressof(fast_paths), 0
 
     def resume(self) -> int:
-        """Runs to the next site, and gives its number, or else `ENDED`."""
+        """Runs to the next site and returns its number, or else `ENDED` or `PREEMPTED`."""
         self._swap(self._caller, self._own)
         return self.state.site
 
@@ -206,32 +223,33 @@ class Fiber:
         """The real time that this run has spent between its sites."""
         return self.state.cycles * _cycle_seconds()
 
-    def make_moves(self, device: int, round: int) -> None:
-        """Runs a round of a collective here, since sums take the program's floating-point mode."""
+    def run_collective(self, device: int, round: int) -> None:
+        """Runs a collective's moves on this fiber, for its program's floating-point mode."""
         self.state.device, self.state.round = device, round
         self._swap(self._caller, self._own)
         self.state.round = 0
 
     def abort(self) -> None:
-        """From any thread: has `resume` return at the next trip of any loop."""
+        """Ends the run at the next trip of any loop. Safe in any thread."""
         self._abort.value = 1
 
     def addresses(self, count: int) -> memoryview:
-        """Of the buffers of the site at which it has stopped."""
+        """The addresses of the buffers of the site at which it is suspended."""
         start = self.state.buffers
         return BYTES[start : start + 8 * count].cast("q")
 
-    def read(self, form: RowFormat) -> Array:
-        """The value in those buffers, as one row."""
-        leaves = zip(self.addresses(len(form.parts)), form.sizes.tolist())
+    def read(self, format: RowFormat) -> Array:
+        """The value in the site's buffers, as one row."""
+        leaves = zip(self.addresses(len(format.parts)), format.sizes.tolist())
         return np.frombuffer(b"".join([BYTES[at : at + n] for at, n in leaves]), np.uint8)[None]
 
-    def write(self, form: RowFormat, row: Array) -> None:
-        for at, part in zip(self.addresses(len(form.parts)), form.parts):
+    def write(self, format: RowFormat, row: Array) -> None:
+        """Copies a row into the site's buffers."""
+        for at, part in zip(self.addresses(len(format.parts)), format.parts):
             BYTES[at : at + part.stop - part.start] = row[part].data
 
     def arrays(self, site: Site) -> tuple[list[Array], list[Array]]:
-        """The same buffers, as the site's operands and its results."""
+        """The site's buffers, as arrays: its operands, and its results."""
         shapes = site.operands + site.results
         arrays = [
             np.ndarray(shape.dims, shape.dtype, BYTES[at : at + shape.nbytes])

@@ -1,4 +1,4 @@
-"""How the local launcher starts a worker. Users start theirs with `replica worker`."""
+"""The entry point of a local cluster's workers. Users start theirs with `replica worker`."""
 
 import argparse
 import gc
@@ -12,7 +12,7 @@ with collector_paused():
     from replica.worker.process import serve
     from transport.messages.sockets import Dialer
 
-    gc.freeze()  # or the first collections would go through it all after all
+    gc.freeze()  # or the first collections would traverse all that was just imported
 
 parser = argparse.ArgumentParser(prog="python -m replica.worker", description=__doc__)
 parser.add_argument("--connect", required=True)

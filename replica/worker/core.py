@@ -1,238 +1,225 @@
-"""What a worker does with each message. Runs themselves stay in native code."""
+"""`Worker`: the handler of the coordinator's messages, over a real or a simulated `Device`."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
-import os
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
-from compiler.errors import FailedPreconditionError
-from compiler.lir.target import native_target
-from compiler.runtime.abi import Entry
-from compiler.runtime.program import Site
-from replica import machine
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
+from compiler.runtime.program import Program, Site
+from replica.device_access import LocalAccess
 from replica.protocol import messages
-from replica.protocol.messages import (
-    Activity,
-    DeviceState,
-    Failed,
-    Failure,
-    Message,
-    RunTiming,
-    Succeeded,
-    WorkerInfo,
-)
-from replica.thread_queues import SerialExecutor
+from replica.protocol.messages import Failed, Failure, Launch, Load, Message, Succeeded, WorkerInfo
 from replica.worker import reports
-from replica.worker.operations import Operations
-from replica.worker.programs import Programs
-from transport.device.executor import DeviceExecutor
-from transport.net.network import PeerNetwork
-from transport.shm.device_memory import DeviceMemory
-from transport.shm.launch_queue import LaunchQueue
-from transport.shm.queues import Queue
+from replica.worker.calls import HostCalls, QueueCall
+from transport.shm.launch_queue import Outcome
 from transport.status import Code, DeviceStatus, is_stuck
 
-_log = logging.getLogger("replica.worker")
+LOG = logging.getLogger("replica.worker")
 
-_ABORT_AGAIN_SECONDS = 0.02
-_LOOPBACK = ("tcp://127.", "tcp://[::1]")
+OnRunEnd: TypeAlias = Callable[[Outcome, BaseException | None], None]
+_Results: TypeAlias = tuple[Message, ...]  # of a `Succeeded`
+
+
+class Device(Protocol):
+    """The memory and the processor that a `Worker` controls. No method waits for a program."""
+
+    info: WorkerInfo
+    access: LocalAccess
+
+    def prepare(self, prepare: messages.Prepare) -> None:
+        """Connects to the other replicas. No run is going on."""
+
+    def load(self, load: Load, calls: HostCalls) -> Program:
+        """Makes a program ready to start. Its host calls go to `calls`."""
+
+    def unload(self, slot: int) -> None: ...
+
+    def route(self, channel: int, sender: WorkerInfo) -> None:
+        """Says where a channel's values come from. A run may already be waiting for them."""
+
+    def start(self, launch: Launch, on_end: OnRunEnd) -> None:
+        """Starts a run. `on_end` gets its outcome, and what a host call last raised."""
+
+    def stop(self, on_stopped: Callable[[], None]) -> None:
+        """Aborts any run, and calls `on_stopped` after that run's `on_end`."""
+
+    def status(self) -> DeviceStatus: ...
+
+    def current_slot(self) -> int:
+        """The slot of the program that runs, or ran last."""
+
+    def peek(self, site: Site) -> Shape | None:
+        """The shape of the next value in the queue that an infeed or a receive reads."""
+
+    def serve(self, call: QueueCall) -> None:
+        """Carries out a call on a queue in the background."""
+
+    def deliver_fetched(self) -> None:
+        """Puts the values that have come from other hosts in their queues."""
+
+    def close(self) -> None: ...
 
 
 class Worker:
-    """`handle` never waits for a program or a queue, so probes and stops are always heard.
+    """Answers the coordinator's messages for one device.
 
-    Answers go to `send`, which other threads call too.
+    `handle` never waits for a program or a queue, so probes and stops are always answered. Answers
+    go to `send`, which the device's threads call too.
     """
 
     def __init__(
-        self, send: Callable[[Message], None], threads: int = 1, network: PeerNetwork | None = None
+        self,
+        device: Device,
+        send: Callable[[Message], None],
+        log: logging.Logger | logging.LoggerAdapter[logging.Logger] = LOG,
     ) -> None:
-        self._send, self._network = send, network
+        self._device, self._access, self._send, self._log = device, device.access, send, log
+        self._host_calls: HostCalls | None = None  # set while the device is prepared
+        self._deferred: dict[int, Load] = {}  # by slot, until the device is prepared
+        self._sites: dict[int, Sequence[Site]] = {}  # by slot
+        self._queue_calls: dict[int, QueueCall] = {}  # by token
         self._hosts: dict[str, str] = {}  # by network address
-        self._memory = DeviceMemory.create()
-        self._launcher = LaunchQueue([self._memory])
-        self._device: DeviceExecutor | None = None  # made once it is known which replica this is
-        self._programs = Programs(self._memory, send)
-        self._operations = Operations(self._memory, send)
-        self._peers = {self._memory.locator: self._memory}
-        self._holders = weakref.WeakValueDictionary[int, DeviceMemory]()  # of each channel's queue
-        self._waits = SerialExecutor("replica-run")  # in order, so a stop is answered after its run
-        self._probed = self._memory.status()
-        self.info = WorkerInfo(
-            host=machine.host_name(),
-            pid=os.getpid(),
-            target=native_target().name,
-            threads=threads,
-            cores=machine.usable_cores(),
-            memory_bytes=machine.usable_memory_bytes(),
-            heap_bytes=self._memory.heap_bytes,
-            locator=self._memory.locator,
-            address=network.address if network else "",
-        )
+        self._last_probe = device.status()
 
     def handle(self, message: Message) -> None:
-        with self._answering_errors(message):
-            self._dispatch(message)
-
-    @contextlib.contextmanager
-    def _answering_errors(self, message: Message) -> Iterator[None]:
-        """Even a fault of our own must be answered, or somebody would wait for ever."""
-        try:
-            yield
-        except Exception as error:
-            if request := getattr(message, "request", None):
-                _log.debug("%s failed", type(message).__name__, exc_info=True)
-                self._send(Failed(request, Failure.of(error)))
-            else:
-                _log.warning("%s failed: %s", type(message).__name__, error)
+        self._answer(getattr(message, "request", 0), self._dispatch, message)
 
     def close(self) -> None:
-        self._waits.close()
-        self._operations.interrupt_all()
-        if self._device:
-            self._device.close()
-        self._memory.close()
+        self._interrupt_queue_calls()
+        self._device.close()
 
-    def _dispatch(self, message: Message) -> None:
+    def _answer(
+        self, request: int, act: Callable[..., _Results | None], *arguments: object
+    ) -> None:
+        """Answers a request with what `act` returns, unless that is None, or with what it raises.
+
+        Even a bug must be answered, or the client would wait for ever.
+        """
+        try:
+            if (results := act(*arguments)) is not None:
+                self._send(Succeeded(request, results))
+        except Exception as error:
+            if request:
+                self._log.debug("a request failed", exc_info=True)
+                self._send(Failed(request, Failure.of(error)))
+            else:
+                self._log.warning("%s failed: %s", type(arguments[0]).__name__, error)
+
+    def _dispatch(self, message: Message) -> _Results | None:
+        """Acts on a message. Returns the results of its answer, if that is to be sent now."""
+        device = self._device
         match message:
-            case messages.ProbeWorker(request):
-                self._send(Succeeded(request, (self._probe(),)))
-            case messages.StartRun():
-                self._start(message)
-            case messages.StopRun(request):
-                self._stop(request)
+            case messages.ProbeWorker():
+                before, self._last_probe = self._last_probe, (status := device.status())
+                return (reports.activity(status, self._current_sites(), is_stuck(before, status)),)
             case messages.DeviceRequest(request, _, operation):
-                if isinstance(operation, messages.CountQueues) and self._network and self._device:
-                    self._network.deliver_fetched()
-                self._operations.serve(request, operation)
-            case messages.Load(request):
-                self._programs.load(message)
-                self._send(Succeeded(request))
+                return self._operate(request, operation)
+            case messages.StartRun(request, launch):
+                verb = "watching" if launch.already_started else "starting"
+                self._log.debug("%s run %d", verb, launch.number)
+                device.start(launch, functools.partial(self._answer, request, self._end_run))
+            case messages.StopRun(request):
+                activity = reports.final_activity(device.status(), self._current_sites())
+                device.stop(functools.partial(self._send, Succeeded(request, (activity,))))
+            case messages.Load():
+                self._load(message)
+                return ()
             case messages.Unload(slot):
-                self._programs.unload(slot)
-            case messages.Prepare(request):
+                self._unload(slot)
+            case messages.Prepare():
                 self._prepare(message)
-                self._send(Succeeded(request))
-            case messages.RouteChannel(channel, sender) if self._device:
-                self._route(channel, sender)
-            case messages.CallbackResult():
-                self._programs.accept(message)
-            case messages.SetLogLevel(level):
-                logging.getLogger("replica").setLevel(level)
-            case messages.SetTiming(heartbeat_seconds=float(seconds)) if self._network:
-                # Its patience outlasts the coordinator's, which can tell better who has gone.
-                self._network.silence_seconds = 2 * seconds
+                return ()
+            case messages.RouteChannel(channel, sender) if self._host_calls:
+                self._hosts[sender.address] = sender.host
+                device.route(channel, sender)
+            case messages.CallbackResult() if self._host_calls:
+                self._host_calls.accept(message)
+        return None
+
+    def _operate(self, request: int, operation: Message) -> _Results | None:
+        """Serves a client that cannot map this device's memory."""
+        access = self._access
+        match operation:
+            case messages.Enqueue(token) | messages.Dequeue(token):
+                on_end = functools.partial(self._answer, request, self._end_queue_call, token)
+                call = self._queue_calls[token] = QueueCall(operation, access, on_end)
+                self._device.serve(call)
+                return None
+            case messages.Interrupt(token):
+                if interrupted := self._queue_calls.get(token):
+                    interrupted.interrupt()
+            case messages.Read(offset, size):
+                return (messages.Write(offset, access.read(offset, size)),)
+            case messages.Write(offset, data):
+                source = np.frombuffer(data, np.uint8)
+                access.read(offset, len(source))[:] = source
+            case messages.Release(offset, size) if offset >= 0:
+                access.release(offset, size)
+            case messages.CloseInfeed():
+                access.close_infeed()
+            case messages.CountQueues(names):
+                self._device.deliver_fetched()
+                return tuple(map(access.count, names))
+            case messages.EmptyQueues(names):
+                access.empty(names)
+            case _:
+                raise InvalidArgumentError(f"a worker cannot serve {operation!r:.200}")
+        return ()
+
+    def _end_queue_call(self, token: int) -> _Results:
+        return self._queue_calls.pop(token).results()
+
+    def _interrupt_queue_calls(self) -> None:
+        for call in list(self._queue_calls.values()):
+            call.interrupt()
 
     def _prepare(self, prepare: messages.Prepare) -> None:
-        roster = prepare.membership
-        replica = prepare.device % roster.replicas
         if prepare.forget_client:
-            self._forget_client()
+            self._interrupt_queue_calls()
+            for slot in [*self._deferred, *self._sites]:
+                self._unload(slot)
+            self._access.release(0, self._device.info.heap_bytes)
+            self._host_calls = None
         if prepare.empty_queues:
-            self._memory.reset(name for name in prepare.kept if isinstance(name, int))
-        for channel in filter(self._memory.has_channel, prepare.empty_channels):
-            self._memory.channel(channel).reset()
-        workers = [worker for worker in roster.workers if worker]
-        if self._device is None:
-            busy = sum(worker.threads for worker in workers if worker.host == self.info.host)
-            crowded = busy > self.info.cores
-            self._device = DeviceExecutor(
-                self._memory, replica, self.info.threads, crowded, self._network
-            )
-        living = {self.info.locator, *(worker.locator for worker in workers)}
-        self._peers = {key: memory for key, memory in self._peers.items() if key in living}
-        team = roster.workers[prepare.device - replica :][: roster.replicas]
-        members = [worker for worker in team if worker]
-        self._device.connect(list(map(self._reach, members)), [worker.host for worker in members])
-        self._programs.bind_to(self._device, prepare.device)
+            self._access.empty_all(prepare.kept)
+        self._access.empty(prepare.empty_channels)
+        self._device.prepare(prepare)
+        self._host_calls = self._host_calls or HostCalls(prepare.device, self._send)
+        for slot, load in list(self._deferred.items()):
+            self._load(load)
+            del self._deferred[slot]
+        self._hosts |= {w.address: w.host for w in prepare.membership.workers if w and w.address}
 
-    def _forget_client(self) -> None:
-        self._operations.interrupt_all()
-        self._programs.forget()
-        self._memory.release(0, self._memory.heap_bytes)
-        if self._device:
-            self._device.close()  # with its routes
-            self._device = None
+    def _load(self, load: Load) -> None:
+        if self._host_calls is None:
+            self._deferred[load.slot] = load
+            return
+        program = self._device.load(load, self._host_calls)
+        self._sites[load.slot] = program.sites
+        self._log.debug("loaded %s into slot %d", program.name, load.slot)
 
-    def _reach(self, worker: WorkerInfo) -> DeviceMemory | str:
-        if worker.host != self.info.host:
-            _check_reachable(worker, self.info)
-            self._hosts[worker.address] = worker.host
-            return worker.address
-        if worker.locator not in self._peers:
-            self._peers[worker.locator] = DeviceMemory.attach(worker.locator)
-        return self._peers[worker.locator]
+    def _unload(self, slot: int) -> None:
+        self._deferred.pop(slot, None)
+        if self._sites.pop(slot, None) is not None:
+            self._device.unload(slot)
+            self._log.debug("unloaded slot %d", slot)
 
-    def _route(self, channel: int, sender: WorkerInfo) -> None:
-        assert self._device
-        source = self._reach(sender)
-        # Values from another host are fetched into this device's own queue.
-        self._holders[channel] = self._memory if isinstance(source, str) else source
-        self._device.route(channel, source)
+    def _current_sites(self) -> Sequence[Site]:
+        return self._sites.get(self._device.current_slot(), ())
 
-    def source(self, site: Site) -> Queue:
-        if site.entry is Entry.INFEED:
-            return self._memory.infeed
-        holder = self._memory if site.with_host else self._holders.get(site.channel, self._memory)
-        return holder.channel(site.channel)
-
-    def status(self) -> DeviceStatus:
-        return self._memory.status()
-
-    def _start(self, start: messages.StartRun) -> None:
-        launch = start.launch
-        _log.debug("%s run %d", "watching" if launch.already_started else "starting", launch.number)
-        if not launch.already_started:
-            request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
-            self._launcher.start(*request, launch.counters, launch.events)
-
-        def report_end() -> None:
-            with self._answering_errors(start):
-                if timed := self._await_end():
-                    self._send(Succeeded(start.request, (timed,)))
-
-        self._waits.submit(report_end)
-
-    def _await_end(self) -> RunTiming | None:
-        """None if the run was stopped. It raises the reason if the run failed."""
-        self._launcher.join()
-        [outcome] = self._launcher.outcomes()
-        assert outcome and self._device
-        _log.debug("the run has ended: %s after %d ns", outcome.code.name, outcome.nanoseconds)
-        consumed, self._programs.consumed = tuple(self._programs.consumed), []
+    def _end_run(self, outcome: Outcome, raised: BaseException | None) -> _Results | None:
+        """The answer to a `StartRun`: none if the run was stopped, and an error if it failed."""
+        self._log.debug("the run has ended: %s after %d ns", outcome.code.name, outcome.nanoseconds)
+        consumed = self._host_calls.take_consumed() if self._host_calls else ()
         if outcome.code is Code.ABORTED:
             return None
         if outcome.code is not Code.OK:
-            sites, raised = self._programs.sites(), self._device.failure
-            raise reports.explain(self, sites, raised, self._hosts)
-        return RunTiming(outcome.nanoseconds, outcome.cycles, consumed)
-
-    def _stop(self, request: int) -> None:
-        activity = reports.interrupted(self._memory.status(), self._programs.sites())
-        if activity.state is DeviceState.IDLE and not all(self._launcher.outcomes()):
-            activity = Activity(DeviceState.COMPUTING)  # it has yet to take up the run
-        self._memory.abort()
-
-        def report_stop() -> None:
-            while not self._launcher.join(_ABORT_AGAIN_SECONDS):
-                self._memory.abort()
-            self._send(Succeeded(request, (activity,)))
-
-        self._waits.submit(report_stop)
-
-    def _probe(self) -> Activity:
-        before, self._probed = self._probed, self._memory.status()
-        return reports.activity(
-            self._probed, self._programs.sites(), is_stuck(before, self._probed)
-        )
-
-
-def _check_reachable(peer: WorkerInfo, here: WorkerInfo) -> None:
-    if peer.address.startswith(_LOOPBACK) and not here.address.startswith(_LOOPBACK):
-        raise FailedPreconditionError(
-            f"a worker on {peer.host} listens on {peer.address}, which {here.host} cannot reach; "
-            "give it --listen, or --connect with an address that other hosts share"
-        )
+            status, sites = self._device.status(), self._current_sites()
+            raise reports.run_error(status, sites, raised, self._device.peek, self._hosts)
+        return (messages.RunTiming(outcome.nanoseconds, outcome.cycles, consumed),)

@@ -1,10 +1,9 @@
-"""Puts a device's status record into the words of the user's program."""
+"""Turns a device's status into activities and errors that name the user's instructions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from compiler.errors import (
     DeadlockError,
@@ -29,89 +28,94 @@ _WAITS = {
 }
 
 
-class _Peekable(Protocol):
-    def peek(self) -> Shape | None: ...
-
-
-class Inspectable(Protocol):
-    """A worker, real or simulated."""
-
-    def source(self, site: Site) -> _Peekable:
-        """The queue that an infeed or a receive reads."""
-
-    def status(self) -> DeviceStatus: ...
-
-
 def _site(sites: Sequence[Site], index: int | None) -> Site | None:
     return sites[index] if index is not None and index < len(sites) else None
 
 
 def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -> Activity:
+    """What a device is doing, as the answer to a probe."""
     state, site = DeviceState[status.state.name], _site(sites, status.site)
     if site is None or state is DeviceState.IDLE:
         return Activity(state)
     if state is DeviceState.COMPUTING:
         return Activity(state, site.label, status.visits)
-    return _waiting(status, site, stuck)
+    return _waiting_activity(status, site, site.label, stuck)
 
 
-def interrupted(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
-    """Like `activity`, but it also says where a run that has ended got to."""
+def final_activity(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
+    """What a device was doing when it was told to stop, or where its run had ended."""
     present, site = activity(status, sites), _site(sites, status.site)
     if site is None or present.state is not DeviceState.IDLE:
         return present
     if status.code is Code.MISMATCH:
-        return _waiting(status, site, stuck=True)
+        label = _distinct_label(sites, status.site, status.peer_site)
+        return _waiting_activity(status, site, label, stuck=True)
     return replace(present, instruction=site.label, step=status.visits)
 
 
-def _waiting(status: DeviceStatus, site: Site, stuck: bool) -> Activity:
+def _waiting_activity(status: DeviceStatus, site: Site, label: str, stuck: bool) -> Activity:
     wait = Wait.HOST if site.with_host else _WAITS[site.entry]
     peer = status.peer if wait is Wait.COLLECTIVE else None
-    return Activity(DeviceState.WAITING, site.label, status.visits, wait, peer, site.channel, stuck)
+    return Activity(DeviceState.WAITING, label, status.visits, wait, peer, site.channel, stuck)
 
 
-def explain(
-    worker: Inspectable,
+def run_error(
+    status: DeviceStatus,
     sites: Sequence[Site],
     raised: BaseException | None,
+    peek: Callable[[Site], Shape | None],
     hosts: Mapping[str, str],
 ) -> ReplicaError:
-    """Why the last run failed. `raised` is what a host call last raised; `hosts` is by address."""
-    status = worker.status()
+    """The error that says why a run failed.
+
+    Args:
+        raised: What a host call or the network last raised.
+        peek: Gives the shape of the next value in the queue that a site reads.
+        hosts: The names of hosts, by their workers' network addresses.
+    """
     site = _site(sites, status.site)
     if site is None:
         return FailedPreconditionError(f"the program could not run ({status.code.name})")
     place = f"{site.label}, step {status.visits}"
-    if status.code is Code.MISMATCH:
-        other = _site(sites, status.peer_site)
-        return DeadlockError(
-            f"deadlock: mismatched collectives: it is in {place}, while replica {status.peer} is "
-            f"in {other.label if other else 'another'}"
-        )
-    if status.code is Code.HOST_CALL_FAILED and raised:
-        failure = Failure.of(raised)
-        return replace(failure, text=f"{place}: {failure.text}").error()
-    if status.code is Code.UNREACHABLE:
-        [host] = {hosts[word] for word in str(raised).split() if word in hosts} or ["another host"]
-        peer = "the sender" if status.peer is None else f"replica {status.peer}"
-        return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
-    if status.code is Code.WRONG_SHAPE:
-        return InvalidArgumentError(f"{place}: {_wrong_shape(worker, site)}")
-    events = {Code.CLOSED: "is closed and empty", Code.RESET: "was reset"}
-    if status.code in events:
-        return FailedPreconditionError(f"{place}: {_queue_name(site)} {events[status.code]}")
+    is_feed = site.entry in (Entry.INFEED, Entry.OUTFEED)
+    queue = f"the {site.entry.value} queue" if is_feed else f"channel {site.channel}"
+    match status.code:
+        case Code.MISMATCH:
+            return DeadlockError(
+                "deadlock: mismatched collectives: it is in "
+                f"{_distinct_label(sites, status.site, status.peer_site)}, step {status.visits}, "
+                f"while replica {status.peer} is in "
+                f"{_distinct_label(sites, status.peer_site, status.site)}"
+            )
+        case Code.HOST_CALL_FAILED if raised:
+            failure = Failure.of(raised)
+            return replace(failure, text=f"{place}: {failure.text}").error()
+        case Code.UNREACHABLE:
+            named = (hosts[word] for word in str(raised).split() if word in hosts)
+            peer = "the sender" if status.peer is None else f"replica {status.peer}"
+            host = next(named, "another host")
+            return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
+        case Code.WRONG_SHAPE:
+            found = peek(site) or "a value of another shape"  # the queue may have been reset since
+            return InvalidArgumentError(
+                f"{place}: expected {site.shape} from {queue}, got {found}. The value is still "
+                "there; run a program that takes it, or call reset_device()"
+            )
+        case Code.CLOSED:
+            return FailedPreconditionError(f"{place}: {queue} is closed and empty")
+        case Code.RESET:
+            return FailedPreconditionError(f"{place}: {queue} was reset")
     return FailedPreconditionError(f"{place}: the run failed ({status.code.name})")
 
 
-def _queue_name(site: Site) -> str:
-    is_feed = site.entry in (Entry.INFEED, Entry.OUTFEED)
-    return f"the {site.entry.value} queue" if is_feed else f"channel {site.channel}"
-
-
-def _wrong_shape(worker: Inspectable, site: Site) -> str:
-    found = worker.source(site).peek() or "a value of another shape"  # it may have been reset since
-    return (
-        f"expected {site.shape} from {_queue_name(site)}, got {found}. The value is still there; "
-        "run a program that takes it, or call reset_device()"
-    )
+def _distinct_label(sites: Sequence[Site], index: int | None, other_index: int | None) -> str:
+    """A collective's label, with its details if another on the same source line has that too."""
+    site, other = _site(sites, index), _site(sites, other_index)
+    if site is None:
+        return "another"
+    if other is None or other.label != site.label:
+        return site.label
+    number = 1 + sum(earlier.entry is Entry.COLLECTIVE for earlier in sites[:index])
+    operands = ", ".join(map(str, site.operands))
+    work = f"{site.reducer} of {operands}" if site.reducer else operands
+    return f"{site.label} [collective {number}: {work}]"

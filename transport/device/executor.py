@@ -7,7 +7,6 @@ import ctypes
 import functools
 import mmap
 import os
-import threading
 from collections.abc import Hashable, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
@@ -30,6 +29,7 @@ from transport.native.spin_policy import (
 from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code, ExecutorState
+from transport.threads import service_thread
 
 IDLE_SECONDS = 5.0  # after which unused pages are given back
 
@@ -79,7 +79,7 @@ class DeviceExecutor:
         pool, address = ThreadPool(threads, policy), ctypes.addressof(self._record)
         self._context = DeviceContext(memory, replica, pool, Routes(memory), network, address)
         self._recover()
-        self._thread = threading.Thread(target=self._serve, name="replica-device", daemon=True)
+        self._thread = service_thread("replica-device", self._serve)
         self._thread.start()
 
     @property

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 
 from transport.native import thread_pools, waits
 from transport.native.library import address_of, native
 from transport.native.records import PoolRecord, PoolThread, Tables
 from transport.native.spin_policy import IN_A_RUN, HostWaiter, SpinPolicy
+from transport.threads import service_thread
 
 _IDLE_SLEEP_SECONDS = 1.0
 
@@ -28,8 +28,7 @@ class ThreadPool:
         self.address = ctypes.addressof(self._record)
         self.parallel_for = address_of(thread_pools.parallel_for)
         self._helpers = [
-            threading.Thread(target=self._help, args=(n,), name=f"replica-pool-{n}", daemon=True)
-            for n in range(1, threads)
+            service_thread(f"replica-pool-{n}", self._help, n) for n in range(1, threads)
         ]
         for helper in self._helpers:
             helper.start()

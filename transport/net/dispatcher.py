@@ -12,6 +12,7 @@ from compiler.runtime.serialization import Payload
 from transport.messages.wire import Packet
 from transport.native.spin_policy import SLEEP_SECONDS
 from transport.net.backend import NetBackend
+from transport.threads import service_thread
 
 logger = logging.getLogger("replica.transport")
 
@@ -36,7 +37,7 @@ class Switchboard:
         self._is_receiving = False
         self._device_listened_at = 0.0
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._stand_in, name="replica-network", daemon=True)
+        self._thread = service_thread("replica-network", self._stand_in)
         self._thread.start()
 
     def send(self, address: str, kind: str, frames: Sequence[Payload] = (), **fields: Any) -> None:

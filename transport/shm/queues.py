@@ -7,7 +7,7 @@ import ctypes
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from compiler.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
+    ReplicaError,
     ResourceExhaustedError,
 )
 from compiler.hlo.shape import Shape
@@ -247,13 +248,7 @@ class Queue:
     def _error(self, code: int, shape: Shape | None, timeout: float | None = None) -> Exception:
         if code == Code.TIMED_OUT:
             return DeadlineExceededError(f"nothing came from the {self.name} in {timeout:g} s")
-        if code == Code.WRONG_SHAPE:
-            return InvalidArgumentError(
-                f"expected {shape} from the {self.name}, but the next value is {self.peek()}; "
-                "it is still there"
-            )
-        event = "is closed" if code == Code.CLOSED else "was reset during the wait"
-        return FailedPreconditionError(f"the {self.name} {event}")
+        return queue_error(code, self.name, shape, self.peek)
 
     # Reading without dequeuing, for when no other process is consuming.
 
@@ -304,3 +299,16 @@ class Queue:
     def _release_pages(self) -> bool:
         code: int = native(rings.trim)(self.address, self._mapping.nbytes - RING_PAGES_OFFSET)
         return code == Code.OK
+
+
+def queue_error(
+    code: int, name: str, expected: Shape | None, peek: Callable[[], Shape | None]
+) -> ReplicaError:
+    """The error of a call that found a value of the wrong shape, a closed queue or a reset."""
+    if code == Code.WRONG_SHAPE:
+        return InvalidArgumentError(
+            f"expected {expected} from the {name}, but the next value is {peek()}; "
+            "it is still there"
+        )
+    event = "is closed" if code == Code.CLOSED else "was reset during the wait"
+    return FailedPreconditionError(f"the {name} {event}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -159,6 +160,10 @@ class ReducingCollective(CollectiveOp):
             reducer(op, x.shape.type) if op else instruction["to_apply"]
             for x in instruction.operands
         ]
+
+    def site(self, instruction: Instruction) -> Site:
+        to_apply = instruction["to_apply"]
+        return replace(super().site(instruction), reducer=(combining_op(to_apply) or to_apply).name)
 
     def totals(self, run: Evaluation, instruction: Instruction, shares: list[Any]) -> list[Array]:
         return [

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from concurrent.futures import Future
 
 from replica.client.session import Results, Session
 from replica.protocol import messages
 from replica.protocol.messages import DeviceState
+from transport.threads import other_user_thread_exists
 
 CHECK_SECONDS = 0.5
 ADVICE = (
@@ -16,7 +16,6 @@ ADVICE = (
 )
 
 _EQUAL_SURVEYS = 3  # as in the coordinator's proof
-_THREADS_OF_USER_CODE = ("replica-callbacks", "replica-done-callbacks", "replica-fault")
 
 
 class ClientDeadlock:
@@ -31,7 +30,7 @@ class ClientDeadlock:
     def is_proved(self) -> bool:
         """Looks at the last survey and asks for another. It never waits, so call it repeatedly."""
         session, survey = self._session, self._survey
-        if session.timed_runs or any(map(_may_act, threading.enumerate())):
+        if session.timed_runs or other_user_thread_exists():
             self._state, self._equal_surveys, self._survey = None, 0, None
         elif survey is None or survey.done():
             if survey:
@@ -46,10 +45,3 @@ class ClientDeadlock:
         state = activities, self._session.open_requests
         self._equal_surveys = self._equal_surveys + 1 if is_still and state == self._state else 1
         self._state = state if is_still else None
-
-
-def _may_act(thread: threading.Thread) -> bool:
-    """Whether another thread might run the user's code, and so feed, read or cancel."""
-    if thread is threading.current_thread() or type(thread).__module__.startswith("zmq."):
-        return False
-    return thread.name in _THREADS_OF_USER_CODE or not thread.name.startswith("replica-")

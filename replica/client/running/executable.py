@@ -33,6 +33,7 @@ from replica.client.inspection.timeline import Timeline
 from replica.protocol import messages, packing
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure
+from transport.threads import running_user_code
 
 HostFunction: TypeAlias = Callable[..., Any]
 
@@ -265,6 +266,7 @@ class Loader:
             link = self._session.link
             self._session.callbacks.submit(lambda: link.send(self._call_back(program, call)))
 
+    @running_user_code()
     def _call_back(
         self, program: LoadedProgram, call: messages.Callback
     ) -> messages.CallbackResult:

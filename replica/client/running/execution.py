@@ -28,6 +28,7 @@ from replica.client.running.preparation import PreparedLaunch
 from replica.client.session import Results, Session
 from replica.protocol import messages
 from replica.protocol.messages import Failure
+from transport.threads import running_user_code
 
 T = TypeVar("T")
 
@@ -206,6 +207,8 @@ class RunFuture(Future[T], Generic[T]):
     def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
         super().__init__()
         self._devices, self._session, self._request = devices, devices[0].session, request
+        self._has_callbacks = False
+        self._session.link.track(self, RunFuture._is_awaited)
 
     def cancel(self) -> bool:
         with self._condition:
@@ -232,8 +235,13 @@ class RunFuture(Future[T], Generic[T]):
         if self.done():
             super().add_done_callback(fn)
         else:
-            executor = self._session.done_callbacks
-            super().add_done_callback(lambda _: executor.submit(lambda: fn(self)))
+            self._has_callbacks, executor = True, self._session.done_callbacks
+            call = running_user_code()(fn)
+            super().add_done_callback(lambda _: executor.submit(lambda: call(self)))
+
+    def _is_awaited(self) -> bool:
+        """Whether asyncio or `concurrent.futures.wait` waits for it. The latter calls no method."""
+        return not self.done() and bool(self._has_callbacks or self._waiters)
 
     def _wait(self, timeout: float | None) -> None:
         if self._session.is_forked and not self.done():

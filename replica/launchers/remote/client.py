@@ -38,6 +38,7 @@ from replica.protocol.messages import (
 )
 from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Dialer
+from transport.threads import service_thread
 
 _KNOCK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
@@ -112,9 +113,7 @@ class RemoteLink(Link):
         self._outbox: PollableQueue[Message] = PollableQueue()
 
     def open(self, deliver: Callable[[Message], None]) -> None:
-        self._thread = threading.Thread(
-            target=self._run, args=(deliver,), name="replica-link", daemon=True
-        )
+        self._thread = service_thread("replica-link", self._run, deliver)
         self._thread.start()
 
     def send(self, message: Message) -> None:

@@ -14,6 +14,7 @@ from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
 from transport.messages.wire import Packet
 from transport.net.backend import NetBackend
+from transport.threads import service_thread
 
 _LOOK_SECONDS = 0.05
 _SCHEME = "mpi://"
@@ -39,7 +40,7 @@ class _Pump:
     def __init__(self, backend: NetBackend, deliver: Callable[[Packet], None]) -> None:
         self._backend, self._deliver = backend, deliver
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="replica-mpi", daemon=True)
+        self._thread = service_thread("replica-mpi", self._run)
         self._thread.start()
 
     def _run(self) -> None:

@@ -15,28 +15,28 @@ from replica.simulator.memory import sparse_memory
 
 
 class RunRecorder:
-    """The program notes which steps ran. They are given their times here, stretch by stretch."""
+    """Gives virtual times to the steps that a profiled or traced run has called."""
 
     def __init__(self, program: SharedProgram, launch: Launch, heap: Array, calls: Array) -> None:
         self._program, self._costs = program, program.picoseconds / 1e12
         self._calls, self._calls_before = calls, calls.copy()
         self._seconds = np.zeros(len(calls))
         self._counters = None if launch.counters is None else heap[launch.counters :]
-        self._ring = None if launch.events < 0 else _Ring(heap[launch.events :])
-        self.events_address = self._ring.draft_address if self._ring else 0
+        self._ring = None if launch.events < 0 else _EventWriter(heap[launch.events :])
+        self.events_address = self._ring.raw_address if self._ring else 0
 
     def note_wait(self, site: int, seconds: float) -> None:
         self._seconds[self._program.step_of[site]] += seconds
 
-    def note_stretch(self, began: float, ended: float, is_whole: bool = True) -> None:
-        """Of the work that led up to a site. If it is not whole, it was cut short at `ended`."""
+    def note_burst(self, began: float, ended: float, is_whole: bool = True) -> None:
+        """Times the steps of the last burst. One that is not whole was cut short at `ended`."""
         nominal = self._costs * (self._calls - self._calls_before)
         self._calls_before[:] = self._calls
         due = ended if is_whole else max(ended, began + nominal.sum())
         slowdown = (due - began) / (nominal.sum() or 1)
         self._seconds += nominal * slowdown
         if self._ring:
-            steps = self._ring.take_draft(is_whole)
+            steps = self._ring.take_raw_steps(is_whole)
             # Counted back from the end, as the first may be lost. A site is yet to take its time.
             is_done = [self._program.program.steps[step].site < 0 for step in steps[-1:]]
             seconds = self._costs[steps] * slowdown
@@ -53,23 +53,23 @@ class RunRecorder:
             rows[:, 0], rows[:, 1] = np.rint(self._seconds * 1e9), self._calls
 
 
-class _Ring:
-    """The ring that the client reads, and a draft of it that the program writes."""
+class _EventWriter:
+    """Copies events from a raw ring, which the program writes, to the one the client reads."""
 
     def __init__(self, memory: Array) -> None:
         self._head, self._rows = event_rings.parts_of(memory)
         self._head.last_ns = self._head.last_cycle = 1
-        draft = np.frombuffer(sparse_memory(event_rings.ring_bytes(len(self._rows))), np.uint8)
-        abi.EventRing.from_buffer(draft.data).mask = self._head.mask
-        self._draft, self._drafted = event_rings.parts_of(draft)
-        self.draft_address = ctypes.addressof(self._draft)
+        raw = np.frombuffer(sparse_memory(event_rings.ring_bytes(len(self._rows))), np.uint8)
+        abi.EventRing.from_buffer(raw.data).mask = self._head.mask
+        self._raw, self._raw_rows = event_rings.parts_of(raw)
+        self.raw_address = ctypes.addressof(self._raw)
 
-    def take_draft(self, is_whole: bool) -> Array:
+    def take_raw_steps(self, is_whole: bool) -> Array:
         """The steps since the last call, or the last of them if they did not fit."""
-        count, self._draft.count = self._draft.count, 0
-        skipped = max(0, count - len(self._drafted))
+        count, self._raw.count = self._raw.count, 0
+        skipped = max(0, count - len(self._raw_rows))
         self._head.count += skipped * is_whole  # the rest then overwrite every row
-        return np.asarray(self._drafted[np.arange(skipped, count) & self._draft.mask, 0])
+        return np.asarray(self._raw_rows[np.arange(skipped, count) & self._raw.mask, 0])
 
     def add(self, steps: Array, seconds: Array) -> None:
         places = (self._head.count + np.arange(len(steps))) & self._head.mask

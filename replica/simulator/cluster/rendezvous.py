@@ -1,17 +1,17 @@
-"""Runs a collective's real plans over the buffers of replicas that have stopped at it."""
+"""Runs a collective's real plans over the buffers of replicas that are suspended at it."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Protocol
 
 import numpy as np
 
+from compiler.hlo.types import Array
 from compiler.runtime.loader import LoadedProgram, aligned_bytes
 from compiler.runtime.program import Site
-from replica.simulator.clock import Action
 from replica.simulator.fibers import Fiber
 from replica.simulator.memory import BYTES, SlabAllocator
 from replica.simulator.network.groups import ReplicaGroup, replica_groups
@@ -24,11 +24,19 @@ from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tabl
 
 _TABLE_BYTES = 1 << 16
 
-_Guest: TypeAlias = tuple[Fiber, Action]  # and how to release it
+
+class Participant(Protocol):
+    """A replica's run that is suspended at a collective."""
+
+    fiber: Fiber
+
+    def resume(self) -> None: ...
+
+    def fail_on_mismatch(self, peer: int, peer_site: int) -> None: ...
 
 
 class _PackedTables(Tables):
-    """Lays records end to end. A large party has thousands of moves, which are read in order."""
+    """Lays records end to end. A large group has thousands of moves, which are read in order."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,83 +54,107 @@ class _PackedTables(Tables):
 
 
 class CollectiveSite:
-    """One site of one program on one device handle, whose replica r lives on `hosts[r]`.
+    """One collective of one program on one device handle, whose replica r lives on `hosts[r]`.
 
-    It looks to the transport's native code like one host on which all replicas' buffers lie.
+    To the transport's native code it looks like one host on which all replicas' buffers lie.
+
+    Args:
+        waiting: How many replicas are at each collective of that program and handle, if any are.
     """
 
     def __init__(
         self,
-        site: Site,
+        number: int,
         loaded: LoadedProgram,
         hosts: Sequence[int],
         network: SimulatedNetwork,
         slabs: SlabAllocator,
+        waiting: dict[CollectiveSite, int],
     ) -> None:
-        self.hosts, self.network, self.slabs = hosts, network, slabs
+        site = loaded.program.sites[number]
+        self.number, self.hosts, self.network, self.slabs = number, hosts, network, slabs
+        self.waiting = waiting
         self.combiners = [loaded.symbol(name) for name in site.combiners]
         self.tables = _PackedTables()
         self.buffers = np.zeros((len(hosts), 2 * len(site.operands) + 1), np.int64)  # addresses
         peers = self.tables.records(Peer(table=row.ctypes.data) for row in self.buffers)
         self.device = self.tables.records([DeviceRecord(peers=peers)])
-        self.meetings: dict[int, Rendezvous] = {}  # by replica
-        for party in replica_groups(site, len(hosts)):
-            self.meetings |= dict.fromkeys(party.members, Rendezvous(self, party))
+        self.rendezvous: dict[int, Rendezvous] = {}  # by replica
+        for group in replica_groups(site, len(hosts)):
+            self.rendezvous |= dict.fromkeys(group.members, Rendezvous(self, group))
+
+    def count_waiting(self, change: int) -> None:
+        if count := self.waiting.pop(self, 0) + change:
+            self.waiting[self] = count
 
 
 class Rendezvous:
-    """A party's members wait for each other. Their bytes move at the instant when all may go."""
+    """Where one group's members wait for each other. Their bytes move at the instant all may go."""
 
-    def __init__(self, venue: CollectiveSite, party: ReplicaGroup) -> None:
-        self._venue, self._members = venue, sorted(party.members)
-        self._hosts = frozenset(venue.hosts[member] for member in party.members)
-        self._present: dict[int, _Guest] = {}
-        self._scratch: list[object] = []
-        self._demands = collective_loads(party, venue.hosts, venue.network.fabric)
-        plans = [self._plan(party.site, member) for member in self._members]
+    def __init__(self, site: CollectiveSite, group: ReplicaGroup) -> None:
+        self._site, self._members = site, sorted(group.members)
+        self._hosts = frozenset(site.hosts[member] for member in group.members)
+        self._present: dict[int, Participant] = {}
+        self._scratch: list[Array] = []
+        self._loads = collective_loads(group, site.hosts, site.network.fabric)
+        plans = [self._plan(group.site, member) for member in self._members]
         moves = [record for round in zip(*plans) for records in round for record in records]
-        self._moves = venue.tables.records([Round(len(moves), venue.tables.records(moves))])
-        self._rows = {m: venue.buffers[m, :-1].data.cast("B").cast("q") for m in self._members}
+        self._moves = site.tables.records([Round(len(moves), site.tables.records(moves))])
+        self._rows = {m: site.buffers[m, :-1].data.cast("B").cast("q") for m in self._members}
 
     def _plan(self, site: Site, member: int) -> list[list[MoveRecord]]:
-        venue = self._venue
-        plan = plan_collective(site, member, venue.hosts)
-        self._scratch.append(scratch := venue.slabs.take(plan.scratch_bytes))
-        venue.buffers[member, -1] = scratch.ctypes.data
+        shared = self._site
+        plan = plan_collective(site, member, shared.hosts)
+        self._scratch.append(scratch := shared.slabs.take(plan.scratch_bytes))
+        shared.buffers[member, -1] = scratch.ctypes.data
         return [
-            [move_record(site, move, venue.combiners, venue.tables) for move in moves]
-            for moves in map(_with_copies_apart, plan.rounds)
+            [move_record(site, move, shared.combiners, shared.tables) for move in moves]
+            for moves in map(_split_copies, plan.rounds)
         ]
 
-    def absentee(self) -> int | None:
+    def first_absent(self) -> int | None:
         if len(self._present) == len(self._members):
             return None
-        return next((member for member in self._members if member not in self._present), None)
+        return next(member for member in self._members if member not in self._present)
 
-    def arrive(self, member: int, fiber: Fiber, release: Action) -> None:
+    def arrive(self, member: int, participant: Participant) -> None:
         row = self._rows[member]
-        row[:] = fiber.addresses(len(row))
-        self._present[member] = fiber, release
+        row[:] = participant.fiber.addresses(len(row))
+        self._present[member] = participant
+        self._site.count_waiting(1)
         if len(self._present) == len(self._members):
-            conclude = functools.partial(self._conclude, self._present)
-            self._venue.network.carry(self._demands, self._hosts, conclude)
+            finish = functools.partial(self._finish, self._present)
+            self._site.network.carry(self._loads, self._hosts, finish)
+        elif len(self._site.waiting) > 1:
+            self._fail_mismatches(member, participant)
 
     def leave(self, member: int) -> None:
         if len(self._present) == len(self._members):
             self._present = dict(self._present)  # so the exchange under way comes to nothing
-        self._present.pop(member, None)
+        del self._present[member]
+        self._site.count_waiting(-1)
 
-    def _conclude(self, present: dict[int, _Guest]) -> None:
+    def _fail_mismatches(self, member: int, participant: Participant) -> None:
+        """Fails a member and each peer that it waits for, but that waits for it at another site."""
+        peers: dict[int, tuple[int, Participant]] = {}
+        for site in self._site.waiting.keys() - {self._site}:
+            others = site.rendezvous[member]._present
+            peers |= {p: (site.number, others[p]) for p in others.keys() & self._rows.keys()}
+        for peer, (number, other) in sorted(peers.items()):
+            participant.fail_on_mismatch(peer, number)
+            other.fail_on_mismatch(member, self._site.number)
+
+    def _finish(self, present: dict[int, Participant]) -> None:
         if present is self._present:
             self._present = {}
-            fiber, _ = present[self._members[0]]
-            fiber.make_moves(self._venue.device, self._moves)
-            for _, release in map(present.__getitem__, self._members):
-                release()
+            self._site.count_waiting(-len(present))
+            present[self._members[0]].fiber.run_collective(self._site.device, self._moves)
+            for member in self._members:
+                present[member].resume()
 
 
-def _with_copies_apart(moves: Sequence[Move]) -> Iterator[Move]:
-    """The native code makes a move's copies only as part of a reduction."""
+def _split_copies(moves: Sequence[Move]) -> Iterator[Move]:
+    """Gives each copy a move of its own, as native code makes them only within a reduction."""
     for move in moves:
         if isinstance(move.source, ReductionNode) or not move.copies:
             yield move

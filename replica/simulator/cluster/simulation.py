@@ -1,170 +1,223 @@
-"""The real coordinator core among simulated workers. It and the client live on the first host."""
+"""`Simulation`: the real coordinator core and worker cores, joined by a simulated network."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
+import math
 import mmap
 import random
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
+from compiler.lir.target import native_target
 from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.timing import Timing
+from replica.faults import Crash, Partition, ScheduledFault, SlowLink
 from replica.machine import usable_memory_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Load, Message
 from replica.simulator.clock import Action, VirtualClock
 from replica.simulator.cluster.device import SimulatedDevice
+from replica.simulator.cluster.hardware import Hardware
 from replica.simulator.cluster.programs import SharedProgram
-from replica.simulator.cluster.run import SimulatedRun
 from replica.simulator.network.link_load import Fabric
 from replica.simulator.network.sharing import SimulatedNetwork
+from replica.worker.core import LOG, Worker
 
-RESTART_SECONDS = 0.5  # from a worker's end until its successor says hello
-_BURST = 64  # events between looks at what other threads want
+_RESTART_SECONDS = 0.5  # from a worker's end until its successor says hello
+_STEPS_PER_ADVANCE = 64  # of the clock, between looks at what other threads want
+# Above any that Linux gives, so that a signal meant for a simulated worker reaches no process.
+_FIRST_PID = 1 << 24
 
 
 class Simulation:
-    """Nothing here reads a real clock or starts a thread, so its history follows from its seed.
+    """A whole simulated cluster. The coordinator and the client are on the first host.
+
+    Nothing here reads a real clock or starts a thread, so its history follows from its seed.
 
     Attributes:
-        workers: The present or last worker of each device.
-        deadlines: Of the runs with a timeout, by number.
-        computing: The run, and its stretch, whose native code has the thread just now.
+        hosts: The host of each device ordinal.
+        devices: The latest device of each ordinal, living or not.
+        deliver: Gives a message to the client.
     """
 
     def __init__(self, topology: Topology, replicas: int, devices: int, seed: int) -> None:
-        self.topology, self.replicas = topology, replicas
+        self._topology, self._replicas = topology, replicas
         self.hosts = topology.place(replicas, devices)
-        self.heap_bytes = usable_memory_bytes() // devices // mmap.PAGESIZE * mmap.PAGESIZE
+        self._heap_bytes = usable_memory_bytes() // devices // mmap.PAGESIZE * mmap.PAGESIZE
         self.clock = VirtualClock()
         fabric = Fabric(topology, max(self.hosts) + 1)
-        self.network = SimulatedNetwork(fabric, self.clock, random.Random(f"jitter {seed}"))
+        self._network = SimulatedNetwork(fabric, self.clock, random.Random(f"jitter {seed}"))
         self._latencies = [fabric.latency(0, host) for host in range(fabric.hosts)]
         self.deliver: Callable[[Message], None] = lambda _: None
-        self.workers: dict[int, SimulatedDevice] = {}
-        self.deadlines: dict[int, float] = {}
-        self.computing: tuple[SimulatedRun, int] | None = None
-        self._living: set[SimulatedDevice] = set()
-        self._serials = itertools.count()
-        self._core = Coordinator(replicas, devices, Timing.from_environment())
+        self.devices: dict[int, SimulatedDevice] = {}
+        self._workers: dict[SimulatedDevice, Worker] = {}  # the living
+        self._pids = itertools.count(_FIRST_PID)
+        self._coordinator = Coordinator(replicas, devices, Timing.from_environment())
         self._tick_at, self._has_delivered = 0.0, False
         self._programs = weakref.WeakValueDictionary[int, SharedProgram]()  # by their bytes' id
         self._last_arrivals = defaultdict[tuple[int, bool], float](float)  # by device and direction
         self._busy_until = {True: 0.0, False: 0.0}  # the first host's link, by direction
-        for device in range(devices):
-            self._spawn(device)
+        for ordinal in range(devices):
+            self._spawn(ordinal)
 
     @property
     def next_time(self) -> float:
         return min(self.clock.next_time, max(self._tick_at, self.clock.now))
 
     def advance(self, limit: float) -> None:
-        """Does what is due at `next_time`, and goes on up to `limit` while nobody need be told."""
+        """Does what is due at `next_time`, and more up to `limit` while the client gets nothing."""
         clock, self._has_delivered = self.clock, False
         if clock.next_time > self._tick_at:
             clock.now = max(self._tick_at, clock.now)
             return self._handle(events.Tick())
-        for _ in range(_BURST):
+        for _ in range(_STEPS_PER_ADVANCE):
             clock.step()
             if self._has_delivered or not clock.work or clock.next_time > min(limit, self._tick_at):
                 return
 
     def from_client(self, message: Message) -> None:
-        if isinstance(message, messages.SubmitRun) and message.timeout is not None:
-            number = message.launches[0].number
-            self.deadlines[number] = deadline = self.clock.now + message.timeout
-            self.clock.at(deadline, lambda: self.deadlines.pop(number), is_work=False)
         self._handle(events.FromClient(message))
 
-    def from_worker(self, worker: SimulatedDevice, message: Message) -> None:
-        if worker in self._living:
-            event = events.FromWorker(worker.ordinal, message)
-            self._report(worker, event, _payload_bytes(message))
+    def schedule(self, fault: ScheduledFault) -> None:
+        """Has a fault happen, with its times counted from now."""
 
-    def shared(self, load: Load) -> SharedProgram:
-        program = self._programs.get(id(load.program)) or SharedProgram(load, self.network)
-        self._programs[id(load.program)] = program
-        return program
+        def begin() -> None:
+            if (undo := self._apply(fault)) and fault.end < math.inf:
+                self.clock.after(fault.end - fault.start, undo)
 
-    def crash(self, device: int) -> None:
-        if (worker := self.workers[device]) in self._living:
-            self._kill(worker)
-            self._report(worker, events.Exited(device, "was killed by a simulated crash"))
+        self.clock.after(fault.start, begin, is_work=False)
 
     def close(self) -> None:
-        for worker in list(self._living):
-            self._kill(worker)
-        self.workers.clear()
+        for device in list(self._workers):
+            self._kill(device)
+        self.devices.clear()
         self.clock.clear()
 
+    def _apply(self, fault: ScheduledFault) -> Action | None:
+        """Starts a fault. Returns the action that ends it, if there is one."""
+        if issubclass(fault.kind, Partition):
+            return self._network.partition(frozenset(fault.targets))
+        [target] = fault.targets
+        if issubclass(fault.kind, SlowLink):
+            return self._network.slow(target, fault.factor)
+        device = self.devices[target]
+        if not issubclass(fault.kind, Crash):
+            return device.hardware.cpu.slow(fault.factor)
+        if device in self._workers:
+            self._kill(device)
+            self._to_coordinator(device, events.Exited(target, "was killed by a simulated crash"))
+        return None
+
     def _handle(self, event: events.Event) -> None:
-        actions = self._core.handle(event, self.clock.now)
-        self._tick_at = self._core.next_deadline
+        actions = self._coordinator.handle(event, self.clock.now)
+        self._tick_at = self._coordinator.next_deadline
         for action in actions:
             match action:
-                case events.ToWorker(device, message):
-                    self._to_worker(self.workers[device], message)
+                case events.ToWorker(ordinal, message):
+                    self._to_worker(self.devices[ordinal], message)
                 case events.ToClient(message):
                     self._has_delivered = True
                     self.deliver(message)
-                case events.Kill(device):
-                    self._kill(self.workers[device])
-                case events.Spawn(device):
-                    self._spawn(device, RESTART_SECONDS)
+                case events.Kill(ordinal):
+                    self._kill(self.devices[ordinal])
+                case events.Spawn(ordinal):
+                    self._spawn(ordinal, _RESTART_SECONDS)
                 case events.Log(level, text, logger):
                     logging.getLogger(logger).log(level, "at %.6f s: %s", self.clock.now, text)
 
-    def _spawn(self, device: int, seconds: float = 0.0) -> None:
+    def _spawn(self, ordinal: int, seconds: float = 0.0) -> None:
         def start() -> None:
-            if self.workers[device] is worker:
-                self._living.add(worker)
-                self._report(worker, events.Joined(device, worker.info))
+            if self.devices[ordinal] is device:
+                log = _WorkerLog(self.clock, self._coordinator.device_name(ordinal))
+                self._workers[device] = Worker(device, send, log)
+                self._to_coordinator(device, events.Joined(ordinal, device.info))
 
-        worker = self.workers[device] = SimulatedDevice(self, device, next(self._serials))
+        def send(message: Message) -> None:
+            device.hardware.cpu.when_unpaused(functools.partial(self._from_worker, device, message))
+
+        device = self.devices[ordinal] = self._new_device(ordinal)
         self.clock.after(seconds, start)
 
-    def _kill(self, worker: SimulatedDevice) -> None:
-        self._living.discard(worker)
-        worker.end()
+    def _new_device(self, ordinal: int) -> SimulatedDevice:
+        replica, per_host = ordinal % self._replicas, self._topology.devices_per_host
+        hosts = self.hosts[ordinal - replica : ordinal - replica + self._replicas]
+        info = messages.WorkerInfo(
+            host=f"host{self.hosts[ordinal]}",
+            pid=next(self._pids),
+            target=native_target().name,
+            threads=1,
+            cores=per_host,
+            memory_bytes=self._heap_bytes * per_host,
+            heap_bytes=self._heap_bytes,
+            locator=str(ordinal),
+        )
+        hardware = Hardware(replica, hosts, self._heap_bytes, self._network)
+        return SimulatedDevice(info, hardware, self.devices, self._share_program)
 
-    def _to_worker(self, worker: SimulatedDevice, message: Message) -> None:
+    def _share_program(self, load: Load) -> SharedProgram:
+        program = self._programs.get(id(load.program)) or SharedProgram(load, self._network)
+        self._programs[id(load.program)] = program
+        return program
+
+    def _kill(self, device: SimulatedDevice) -> None:
+        if worker := self._workers.pop(device, None):
+            worker.close()
+
+    def _to_worker(self, device: SimulatedDevice, message: Message) -> None:
         def handle() -> None:
-            if worker in self._living:
+            if worker := self._workers.get(device):
                 worker.handle(message)
 
-        hear = functools.partial(worker.processor.when_awake, handle)
-        self._carry(worker, True, _payload_bytes(message), hear)
+        arrive = functools.partial(device.hardware.cpu.when_unpaused, handle)
+        self._carry(device, True, _payload_bytes(message), arrive)
 
-    def _report(self, worker: SimulatedDevice, event: events.Event, nbytes: int = 0) -> None:
-        def hear() -> None:
-            if self.workers[worker.ordinal] is worker:
+    def _from_worker(self, device: SimulatedDevice, message: Message) -> None:
+        if device in self._workers:
+            event = events.FromWorker(device.ordinal, message)
+            self._to_coordinator(device, event, _payload_bytes(message))
+
+    def _to_coordinator(
+        self, device: SimulatedDevice, event: events.Event, nbytes: int = 0
+    ) -> None:
+        def arrive() -> None:
+            if self.devices[device.ordinal] is device:
                 self._handle(event)
 
-        self._carry(worker, False, nbytes, hear)
+        self._carry(device, False, nbytes, arrive)
 
-    def _carry(
-        self, worker: SimulatedDevice, is_outward: bool, nbytes: int, arrive: Action
-    ) -> None:
-        """In order for each worker. Payloads take turns on the first host's link."""
-        network, host, sent = self.network, worker.host, self.clock.now
+    def _carry(self, device: SimulatedDevice, to_worker: bool, nbytes: int, arrive: Action) -> None:
+        """Delivers in order for each worker. Payloads take turns on the first host's link."""
+        network, host, sent = self._network, device.hardware.host, self.clock.now
         if nbytes and host:
-            rate = min(network.bandwidth_between(0, host), self.topology.encryption)
-            sent = max(sent, self._busy_until[is_outward]) + nbytes / rate
-            self._busy_until[is_outward] = sent
-        lane = worker.ordinal, is_outward
-        time = max(self._last_arrivals[lane], sent + self._latencies[host])
-        self._last_arrivals[lane] = time
+            rate = min(network.bandwidth_between(0, host), self._topology.encryption)
+            sent = max(sent, self._busy_until[to_worker]) + nbytes / rate
+            self._busy_until[to_worker] = sent
+        stream = device.ordinal, to_worker
+        time = max(self._last_arrivals[stream], sent + self._latencies[host])
+        self._last_arrivals[stream] = time
         self.clock.at(time, functools.partial(network.when_connected, (0, host), arrive))
 
 
+class _WorkerLog(logging.LoggerAdapter[logging.Logger]):
+    """Starts each line with the virtual time and the device."""
+
+    def __init__(self, clock: VirtualClock, device_name: str) -> None:
+        super().__init__(LOG)
+        self._clock, self._device_name = clock, device_name
+
+    def process(self, msg: str, kwargs: Any) -> tuple[str, Any]:
+        return f"at {self._clock.now:.6f} s: {self._device_name}: {msg}", kwargs
+
+
 def _payload_bytes(message: Message) -> int:
-    """Of the arrays that a transfer or feed carries."""
+    """The size of the arrays that a transfer or a feed carries."""
     match message:
         case messages.DeviceRequest(operation=inner) | messages.Enqueue(values=inner):
             return _payload_bytes(inner)
@@ -173,5 +226,5 @@ def _payload_bytes(message: Message) -> int:
         case messages.Write(data=data):
             return len(data)
         case messages.Values(leaves=leaves):
-            return sum(len(leaf) if isinstance(leaf, bytes) else leaf.nbytes for leaf in leaves)
+            return sum(leaf.nbytes for leaf in leaves)
     return 0

@@ -93,6 +93,12 @@ def round_load(traffic: Traffic, homes: Sequence[int], fabric: Fabric) -> LinkLo
     return tally.demand(traffic.written)
 
 
+def fetch_loads(nbytes: int, sender: int, receiver: int, fabric: Fabric) -> list[LinkLoad]:
+    """The loads of a request from one host to another, and of a reply of so many bytes."""
+    reads = np.array([[[0], [1], [0]], [[1], [0], [nbytes]]])
+    return [round_load(Traffic([PairReads(*r)], 0), (sender, receiver), fabric) for r in reads]
+
+
 class _Ends(NamedTuple):
     """One end of some flows between hosts. Each row stands for `flows` of them."""
 

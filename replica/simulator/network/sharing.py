@@ -28,7 +28,7 @@ class _Transfer:
 
 class SimulatedNetwork:
     def __init__(self, fabric: Fabric, clock: VirtualClock, chance: random.Random) -> None:
-        self.fabric, self._clock, self._chance = fabric, clock, chance
+        self.fabric, self.clock, self._chance = fabric, clock, chance
         self._transfers: list[_Transfer] = []
         self._shared_at = 0.0
         self._next_change: ScheduledAction | None = None
@@ -45,7 +45,7 @@ class SimulatedNetwork:
 
         def conclude() -> None:
             seconds = demand.latency + self._jitter(demand.messages) + demand.lead + demand.local
-            self._clock.after(seconds, lambda: self.carry(rounds[1:], hosts, then))
+            self.clock.after(seconds, lambda: self.carry(rounds[1:], hosts, then))
 
         if demand.messages:
             self._progress()
@@ -75,7 +75,7 @@ class SimulatedNetwork:
         self._slowdowns.append((host, factor))
         return undo
 
-    def cut(self, hosts: frozenset[int]) -> Action:
+    def partition(self, hosts: frozenset[int]) -> Action:
         """Parts some hosts from the rest, and gives the way to undo that. Their messages wait."""
 
         def undo() -> None:
@@ -103,12 +103,12 @@ class SimulatedNetwork:
 
     def _progress(self) -> None:
         """Comes before any change. Links are shared out anew after all those of this instant."""
-        if elapsed := self._clock.now - self._shared_at:
-            self._shared_at = self._clock.now
+        if elapsed := self.clock.now - self._shared_at:
+            self._shared_at = self.clock.now
             for transfer in self._transfers:
                 transfer.left -= transfer.rate * elapsed
-        self._clock.cancel(self._next_change)
-        self._next_change = self._clock.after(0, self._share)
+        self.clock.cancel(self._next_change)
+        self._next_change = self.clock.after(0, self._share)
 
     def _share(self) -> None:
         for transfer in self._transfers:
@@ -123,7 +123,7 @@ class SimulatedNetwork:
             for transfer, rate in zip(moving, fair_rates([t.demand for t in moving], bandwidths)):
                 transfer.rate = float(rate)
             first = min(moving, key=lambda transfer: transfer.left / transfer.rate)
-            self._next_change = self._clock.after(first.left / first.rate, lambda: self._end(first))
+            self._next_change = self.clock.after(first.left / first.rate, lambda: self._end(first))
 
     def _end(self, transfer: _Transfer) -> None:
         self._progress()

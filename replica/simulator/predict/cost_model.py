@@ -31,7 +31,7 @@ class CostModel:
     def predict(self, program: Program, measured: Measurement, fed_bytes: int) -> Prediction:
         visits = Counter[Site]()  # sites that differ in name alone are modelled once
         for number, count in measured.visits.items():
-            visits[replace(program.sites[number], label="", combiners=())] += count
+            visits[replace(program.sites[number], label="", reducer="", combiners=())] += count
         causes: dict[str, float] = dict.fromkeys(("latency", "bandwidth", "messages", "memory"), 0)
         streams = {Entry.INFEED: fed_bytes, Entry.OUTFEED: 0}
         for site, count in visits.items():

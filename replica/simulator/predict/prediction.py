@@ -10,14 +10,13 @@ from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
 from placer.topology import Topology
-from replica.faults import checked_seed
-from replica.simulator.cluster.client import check_replicas
+from replica.faults import check_seed
+from replica.simulator.limits import check_replicas, max_replicas
 from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
 from replica.simulator.predict.workloads import Workload, workload_of
 from replica.topology_files import TopologySource, load_topology
-from transport.native.records import MAX_REPLICAS
 
 
 def simulate(
@@ -40,7 +39,7 @@ def simulate(
             does the batch. They and any infeed are what a replica can have to wait for.
     """
     workload = workload_of(program, arguments, axis_name, fed)
-    return forecast(workload, load_topology(topology), replicas, checked_seed(seed))
+    return forecast(workload, load_topology(topology), replicas, check_seed(seed))
 
 
 def forecast(
@@ -61,7 +60,7 @@ def forecast(
 
 
 def _counts(workload: Workload, topology: Topology, given: int | Iterable[int] | None) -> list[int]:
-    fixed, most = workload.fixed_replicas, min(topology.devices, MAX_REPLICAS)
+    fixed, most = workload.fixed_replicas, max_replicas(topology)
     if given is None:
         given = fixed or sorted({most, *(1 << power for power in range(most.bit_length()))})
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]

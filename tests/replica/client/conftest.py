@@ -1,3 +1,5 @@
+"""Runs the client's tests over shared memory, over the network, and on the simulator."""
+
 import pytest
 from by_hand import Commands
 from clusters import start
@@ -5,13 +7,17 @@ from clusters import start
 import replica
 
 
-@pytest.fixture(scope="package", params=["shared memory", "network"])
+@pytest.fixture(scope="package", params=["shared memory", "network", "simulated"])
 def cluster(request, tmp_path_factory):
     if request.param == "shared memory":
         with start(request.param, replicas=2, devices=4) as client:
             yield client
         return
     # With a host for each worker, every collective and channel crosses the network.
+    if request.param == "simulated":
+        with replica.simulated_cluster(replica.Topology(hosts=4), replicas=2) as client:
+            yield client
+        return
     with Commands(tmp_path_factory.mktemp("cluster")) as commands:
         commands.serve("--replicas", 2, "--devices", 4)
         for host in "abcd":

@@ -4,19 +4,11 @@ import numpy as np
 import pytest
 from clusters import COUNT, VECTOR, built, eventually, repeated
 
-import replica
 from replica import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica.client.running.host_queues import HostQueue
 
 SUM = built(lambda b: b.all_reduce(b.infeed(COUNT)))
 SUMS = repeated(lambda b, trip: b.outfeed(b.all_reduce(b.infeed(COUNT))))
-
-
-@pytest.fixture(scope="module")
-def simulation():
-    topology = replica.Topology(hosts=4, latency="50us", bandwidth=1e9)
-    with replica.simulated_cluster(topology, replicas=2) as client:
-        yield client
 
 
 def feed(client, *by_replica):
@@ -32,7 +24,7 @@ def started(client, program, *waits, **options):
     return run
 
 
-def check_stale_infeed_is_refused(client):
+def test_a_stopped_runs_inputs_are_not_given_to_the_next(client):
     feed(client, [1, 2], [])
     started(client, SUM, "collective", "infeed").cancel()
     feed(client, [10], [20])
@@ -45,14 +37,6 @@ def check_stale_infeed_is_refused(client):
     client.reset_device()
     feed(client, [10], [20])
     assert client.execute_and_transfer(executable) == 30
-
-
-def test_a_stopped_runs_inputs_are_not_given_to_the_next(client):
-    check_stale_infeed_is_refused(client)
-
-
-def test_a_simulated_cluster_refuses_them_too(simulation):
-    check_stale_infeed_is_refused(simulation)
 
 
 @pytest.mark.parametrize("leaves_values", [True, False])
@@ -112,7 +96,7 @@ def test_a_stopped_runs_outputs_can_be_read_but_do_not_precede_the_next_runs(cli
 
 def test_a_value_meant_for_a_run_that_has_failed_unnoticed_is_refused(client):
     run = client.execute_async(SUM, timeout=0.05)
-    eventually(run.done)
+    eventually(lambda: client.status() and run.done())  # only a call moves a virtual clock
     with pytest.raises(DeadlineExceededError, match="did not finish"):
         feed(client, [1], [2])
     feed(client, [10], [20])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from clusters import SCALAR, built, eventually, on_replica, repeated
 
+import replica
 from replica import ComputationInstance, DeadlineExceededError, DeadlockError
 
 ENDLESS = repeated(lambda b, trip: None)
@@ -85,6 +86,20 @@ def test_mismatched_collectives_of_equal_shape_are_a_deadlock(client):
         client.execute(on_replica(1, total, lambda b, x: b.all_reduce(x, "maximum")))
     places = {line.rpartition(" in ")[2] for line in str(error.value).splitlines()[1:]}
     assert len(places) == 2 and all("test_stopping.py:" in place for place in places)
+
+
+@pytest.mark.parametrize(("other", "name"), [(replica.pmax, "maximum"), (replica.psum, "add")])
+def test_mismatched_collectives_on_one_line_are_told_apart(client, other, name):
+    def diverge(x):
+        return replica.cond(replica.replica_id() == 0, replica.psum, lambda x: other(x + 1), x)
+
+    with pytest.raises(DeadlockError, match="mismatched collectives") as error:
+        client.pmap(diverge)(np.ones((2, 4), np.float32))
+    headline, *rows = str(error.value).splitlines()
+    details = r"all-reduce \(test_stopping\.py:\d+\) \[collective (\d): (\w+) of f32\[4\]\]"
+    (first, reducer), (second, other_reducer) = re.findall(details, headline)
+    assert first != second and {reducer, other_reducer} == {"add", name}
+    assert len({row.rpartition(" in ")[2] for row in rows}) == 2
 
 
 def test_a_cycle_of_channels_is_a_deadlock(client):

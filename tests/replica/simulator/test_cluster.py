@@ -195,7 +195,7 @@ def test_simulated_workers_log_with_their_device_and_the_virtual_time(caplog):
     with caplog.at_level("DEBUG", "replica.worker"):
         with replica.simulated_cluster(replica.Topology(hosts=2, latency="1s")) as client:
             client.execute(b.build(b.constant(np.float32(1))))
-    said = [text.split(" s: device 1: ") for text in caplog.messages if "device 1" in text]
-    expected = ["loaded one into slot 0", "starting run 1", "the run has ended: OK"]
+    said = [text.split(" s: replica 1: ") for text in caplog.messages if "s: replica 1" in text]
+    expected = ["loaded one into slot 0", "starting run 1", "the run has ended: OK after 1 ns"]
     assert [text for _, text in said][:3] == expected
     assert float(said[1][0].removeprefix("at ")) >= float(said[0][0].removeprefix("at ")) + 2

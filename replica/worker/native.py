@@ -1,0 +1,188 @@
+"""`NativeDevice`: a real worker's device, whose runs stay in the transport's native code."""
+
+from __future__ import annotations
+
+import os
+import queue
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from compiler.errors import FailedPreconditionError
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.lir.target import native_target
+from compiler.runtime.abi import Entry
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Program, Site
+from replica import machine
+from replica.device_access import LocalAccess, SharedAccess
+from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
+from replica.protocol.packing import Packing
+from replica.thread_queues import SerialExecutor
+from replica.worker.calls import Action, HostCalls, QueueCall
+from replica.worker.core import OnRunEnd
+from transport.device.bindings import StoppedError
+from transport.device.executor import DeviceExecutor
+from transport.net.network import PeerNetwork
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.launch_queue import LaunchQueue
+from transport.status import DeviceStatus, ExecutorState
+from transport.threads import become_service_thread
+
+_ABORT_POLL_SECONDS = 0.02
+_LOOPBACK = ("tcp://127.", "tcp://[::1]")
+
+
+class NativeDevice:
+    """A `Device` in shared memory, with a thread that runs programs and threads that wait."""
+
+    def __init__(self, threads: int, network: PeerNetwork | None) -> None:
+        self._network, self._memory = network, DeviceMemory.create()
+        self.access: LocalAccess = SharedAccess(self._memory)
+        self._launches = LaunchQueue([self._memory])
+        self._executor: DeviceExecutor | None = None  # made once it is known which replica this is
+        self._sites: dict[int, Sequence[Site]] = {}  # by slot
+        self._peers = {self._memory.locator: self._memory}
+        self._receives_from = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
+        self._run_waiter = SerialExecutor("replica-run")  # so a stop is answered after its run
+        self._queue_waiters = ThreadPoolExecutor(
+            sys.maxsize, "replica-queue", become_service_thread
+        )
+        self.info = WorkerInfo(
+            host=machine.host_name(),
+            pid=os.getpid(),
+            target=native_target().name,
+            threads=threads,
+            cores=machine.usable_cores(),
+            memory_bytes=machine.usable_memory_bytes(),
+            heap_bytes=self._memory.heap_bytes,
+            locator=self._memory.locator,
+            address=network.address if network else "",
+        )
+
+    def prepare(self, prepare: Prepare) -> None:
+        membership, info = prepare.membership, self.info
+        replica = prepare.device % membership.replicas
+        workers = [worker for worker in membership.workers if worker]
+        if self._executor and prepare.forget_client:
+            self._executor.close()  # with its routes
+            self._executor = None
+        if self._executor is None:
+            is_crowded = sum(w.threads for w in workers if w.host == info.host) > info.cores
+            self._executor = DeviceExecutor(
+                self._memory, replica, info.threads, is_crowded, self._network
+            )
+        living = {info.locator, *(worker.locator for worker in workers)}
+        self._peers = {key: memory for key, memory in self._peers.items() if key in living}
+        replicas = membership.workers[prepare.device - replica :][: membership.replicas]
+        peers = [worker for worker in replicas if worker]
+        self._executor.connect(list(map(self._reach, peers)), [peer.host for peer in peers])
+
+    def _reach(self, peer: WorkerInfo) -> DeviceMemory | str:
+        """Attaches to the memory of a worker on this host, or else gives its network address."""
+        if peer.host == self.info.host:
+            if peer.locator not in self._peers:
+                self._peers[peer.locator] = DeviceMemory.attach(peer.locator)
+            return self._peers[peer.locator]
+        if peer.address.startswith(_LOOPBACK) and not self.info.address.startswith(_LOOPBACK):
+            raise FailedPreconditionError(
+                f"a worker on {peer.host} listens on {peer.address}, which {self.info.host} cannot "
+                "reach; give it --listen, or --connect with an address that other hosts share"
+            )
+        return peer.address
+
+    def load(self, load: Load, calls: HostCalls) -> Program:
+        def host_call(site: Site, operands: list[Array], results: list[Array]) -> None:
+            ready = queue.SimpleQueue[Action]()
+            calls.start(load, program.sites.index(site), site, (operands, results), ready.put)
+            self._take_unless_aborted(ready)()
+
+        assert self._executor
+        program = Program.from_bytes(load.program)
+        loaded, offsets = LoadedProgram(program), Packing(program.result).offsets
+        on_receive = calls.record if load.recorded else None
+        self._executor.bind(load.slot, program, loaded, host_call, offsets, on_receive)
+        self._sites[load.slot] = program.sites
+        return program
+
+    def _take_unless_aborted(self, ready: queue.SimpleQueue[Action]) -> Action:
+        while True:
+            try:
+                return ready.get(timeout=_ABORT_POLL_SECONDS)
+            except queue.Empty:
+                if self._memory.control.abort:
+                    raise StoppedError from None
+
+    def unload(self, slot: int) -> None:
+        """Also frees the empty channels that only this program sent on.
+
+        A channel to the host stays, as the client may be using it at any time.
+        """
+        assert self._executor
+        self._executor.unbind(slot)
+        sites = self._sites.pop(slot)
+        if sent := {s.channel for s in sites if s.entry is Entry.SEND and not s.with_host}:
+            used = {site.channel for others in self._sites.values() for site in others}
+            for channel in sent - used:
+                if not len(self._memory.channel(channel)):
+                    self._memory.drop_channel(channel)
+
+    def route(self, channel: int, sender: WorkerInfo) -> None:
+        assert self._executor
+        source = self._reach(sender)
+        # Values from another host are fetched into this device's own queue.
+        self._receives_from[channel] = self._memory if isinstance(source, str) else source
+        self._executor.route(channel, source)
+
+    def start(self, launch: Launch, on_end: OnRunEnd) -> None:
+        def await_end() -> None:
+            self._launches.join()
+            [outcome] = self._launches.outcomes()
+            assert outcome
+            on_end(outcome, self._executor.failure if self._executor else None)
+
+        if not launch.already_started:
+            request = (launch.number, launch.slot, launch.seed, launch.result, launch.arguments)
+            self._launches.start(*request, launch.counters, launch.events)
+        self._run_waiter.submit(await_end)
+
+    def stop(self, on_stopped: Callable[[], None]) -> None:
+        def await_stop() -> None:
+            while not self._launches.join(_ABORT_POLL_SECONDS):
+                self._memory.abort()  # again, in case the run had not yet been taken up
+            on_stopped()
+
+        self._memory.abort()
+        self._run_waiter.submit(await_stop)
+
+    def status(self) -> DeviceStatus:
+        status = self._memory.status()
+        if status.state is ExecutorState.IDLE and not all(self._launches.outcomes()):
+            return replace(status, state=ExecutorState.COMPUTING, site=None)  # a run is posted
+        return status
+
+    def current_slot(self) -> int:
+        return self._memory.control.request.slot
+
+    def peek(self, site: Site) -> Shape | None:
+        own = self._memory
+        if site.entry is Entry.INFEED:
+            return own.infeed.peek()
+        holder = own if site.with_host else self._receives_from.get(site.channel, own)
+        return holder.channel(site.channel).peek()
+
+    def serve(self, call: QueueCall) -> None:
+        self._queue_waiters.submit(call.run)
+
+    def deliver_fetched(self) -> None:
+        if self._network and self._executor:
+            self._network.deliver_fetched()
+
+    def close(self) -> None:
+        self._run_waiter.close()
+        if self._executor:
+            self._executor.close()
+        self._memory.close()
