@@ -1,4 +1,4 @@
-"""What this process may use of its machine."""
+"""This machine's name, and the cores and memory that this process may use."""
 
 import contextlib
 import math
@@ -13,16 +13,16 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def host_name() -> str:
-    """Workers whose host names match share memory. The name is never resolved."""
+    """This machine's name, which is never resolved. Workers with the same one share memory."""
     return os.environ.get("REPLICA_HOST") or socket.gethostname()
 
 
 def usable_cores() -> int:
     """The cores that affinity and cgroup quotas allow."""
-    quotas = [_numbers(folder / "cpu.max") for folder in _cgroup_folders("")]
+    quotas = [_read_limits(folder / "cpu.max") for folder in _cgroup_folders("")]
     for folder in _cgroup_folders("cpu"):
         quotas.append(
-            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+            _read_limits(folder / "cpu.cfs_quota_us") + _read_limits(folder / "cpu.cfs_period_us")
         )
     limits = (math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)
     return min([len(os.sched_getaffinity(0)), *limits])
@@ -33,7 +33,7 @@ def usable_memory_bytes() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         for folder in _cgroup_folders(controller):
-            limits += _numbers(folder / file)
+            limits += _read_limits(folder / file)
     return min(limits)
 
 
@@ -47,7 +47,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
                 yield from (_CGROUPS / controller / part for part in (relative, *relative.parents))
 
 
-def _numbers(file: Path) -> list[int]:
+def _read_limits(file: Path) -> list[int]:
     """The positive numbers in a file; "max" and -1 mean no limit."""
     try:
         return [int(word) for word in file.read_text().split() if word.isdigit() and int(word)]

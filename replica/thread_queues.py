@@ -1,4 +1,4 @@
-"""Ways to hand work to the one thread that may do it."""
+"""Queues that pass work from any thread to the one thread that does it."""
 
 from __future__ import annotations
 
@@ -23,24 +23,24 @@ class PollableQueue(Generic[T]):
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._lock = threading.RLock()  # keeps `put` from ringing a descriptor that was reused
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._lock = threading.RLock()  # keeps `put` from writing to a descriptor that was reused
         self._owner: int | None = os.getpid()
 
     def fileno(self) -> int:
-        return self._bell
+        return self._eventfd
 
     def put(self, item: T) -> None:
         if self._owner == os.getpid():
             with self._lock:
                 if self._owner is not None:
                     self._items.append(item)
-                    os.eventfd_write(self._bell, 1)
+                    os.eventfd_write(self._eventfd, 1)
 
     def drain(self) -> Iterator[T]:
-        """What is there now. Whatever comes meanwhile rings again."""
+        """Takes the items that are there now. Later ones make the descriptor readable again."""
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._eventfd)
         for _ in range(len(self._items)):
             yield self._items.popleft()
 
@@ -49,11 +49,14 @@ class PollableQueue(Generic[T]):
             if self._owner is not None:
                 self._owner = None
                 self._items.clear()
-                os.close(self._bell)
+                os.close(self._eventfd)
 
 
 class SerialExecutor:
-    """Calls functions in order on a thread of its own, which starts with the first."""
+    """Calls functions in order on a thread of its own, which starts with the first.
+
+    Unlike a `ThreadPoolExecutor`, it never delays exit, and it still runs tasks after `close`.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -66,26 +69,26 @@ class SerialExecutor:
             if not self._closed:
                 if self._queue is None:
                     self._queue = queue.SimpleQueue()
-                    service_thread(self._name, _do_all, self._queue).start()
+                    service_thread(self._name, _run_all, self._queue).start()
                 self._queue.put(task)
                 return
-        _do(task)
+        _run(task)
 
     def close(self) -> None:
-        """Errands already added are still done; later ones are done by whoever adds them."""
+        """Lets the thread end after its queued tasks. Later tasks run in `submit` itself."""
         with self._lock:
             self._closed = True
             if self._queue:
                 self._queue.put(None)
 
 
-def _do_all(tasks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+def _run_all(tasks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
     while task := tasks.get():
-        _do(task)
+        _run(task)
         del task  # it may be all that keeps a buffer alive
 
 
-def _do(task: Callable[[], object]) -> None:
+def _run(task: Callable[[], object]) -> None:
     try:
         task()
     except Exception:

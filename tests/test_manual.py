@@ -13,7 +13,7 @@ import pytest
 
 import replica
 from replica.cli import main
-from replica.coordinator.timing import Timing
+from replica.coordinator.settings import Timing
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = "compiler", "transport", "placer", "replica"

@@ -70,7 +70,7 @@ def _add_serve(subparsers: Any) -> None:
 
 
 def serve(arguments: argparse.Namespace) -> None:
-    from replica.coordinator.sizes import checked_size
+    from replica.coordinator.settings import checked_size
     from replica.launchers.remote.addresses import listening_address, load_keys
     from replica.launchers.remote.admission import Admission
     from replica.launchers.remote.server import CoordinatorServer, network_timing
@@ -125,7 +125,7 @@ def _add_worker(subparsers: Any) -> None:
 
 def worker(arguments: argparse.Namespace) -> None:
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
-    from replica.coordinator.sizes import checked_threads
+    from replica.coordinator.settings import checked_threads
     from replica.launchers.remote.addresses import dialing_address, load_keys, peer_address
     from replica.launchers.remote.worker import work_for
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
-from replica.coordinator.timing import Timing
+from replica.coordinator.settings import Timing
 from replica.protocol.link import Link
 from replica.protocol.messages import Failed, Failure, Message, SetLogLevel, Succeeded
 from replica.thread_queues import SerialExecutor

@@ -1,1 +1,4 @@
-"""Orders runs, watches workers, and turns every failure into one named answer."""
+"""The coordinator: orders runs, watches workers, and turns every failure into a named error.
+
+`core` is a state machine with no clock, socket or thread, and `driver` runs it.
+"""

@@ -1,13 +1,13 @@
-"""Says what each replica is doing, and proves when some can never go on."""
+"""Puts what each replica is doing into words, for errors, warnings and `Client.status`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from placer.assignment import DeviceAssignment
 from replica.protocol.messages import Activity, DeviceState, Wait
 
 
 def describe(activity: Activity, *, idle: str = "is idle") -> str:
-    """Completes a sentence about a replica."""
+    """The rest of a sentence that begins with a replica's name."""
     place = f"{activity.instruction}, step {activity.step}"
     if activity.state is DeviceState.WAITING and activity.wait:
         return f"waits for {_awaited(activity, activity.wait)} in {place}"
@@ -33,21 +33,3 @@ def tabulate(assignment: DeviceAssignment, activities: Mapping[int, Activity]) -
         f"\n  {assignment.describe(device)} {describe(activity, idle='has finished')}"
         for device, activity in sorted(activities.items())
     )
-
-
-def deadlocked(waits_for: Mapping[int, Collection[int]]) -> set[int]:
-    """The largest set of waiters in which all who could release any member are members too.
-
-    `waits_for` maps each device that is certainly blocked to those that might yet release it.
-    """
-    waited_for_by: dict[int, list[int]] = {}
-    for device, others in waits_for.items():
-        for other in others:
-            waited_for_by.setdefault(other, []).append(device)
-    members = set(waits_for)
-    moving = [device for device in waited_for_by if device not in members]
-    while moving:
-        released = members.intersection(waited_for_by.get(moving.pop(), ()))
-        members -= released
-        moving += released
-    return members

@@ -28,7 +28,7 @@ _MESSAGES_PER_TURN = 256  # so that a flood cannot keep the clock from being rea
 
 
 class Launcher(abc.ABC):
-    """Starts and ends workers. After `start`, only the shell's thread calls it."""
+    """Starts and ends workers. After `start`, only the driver's thread calls it."""
 
     @abc.abstractmethod
     def start(self, address: str) -> None:
@@ -51,16 +51,16 @@ class Launcher(abc.ABC):
         """Ends all workers."""
 
     def descriptors(self) -> Iterable[int]:
-        """Files that become readable when `poll` has news."""
+        """File descriptors that become readable when `poll` has an event."""
         return ()
 
     def poll(self) -> Iterable[events.Exited | events.Busy]:
-        """Called at least once a second."""
+        """The workers that have exited, or are busy. It is called at least once a second."""
         return ()
 
 
 class CoordinatorDriver(Link):
-    """A coordinator in this process. It is the link of the client here, if there is one."""
+    """Runs a coordinator on a thread of this process. It is also the link of a client here."""
 
     def __init__(
         self,
@@ -72,8 +72,8 @@ class CoordinatorDriver(Link):
     ) -> None:
         self.shares_memory = shares_memory
         self._core, self._listener, self._launcher = core, listener, launcher
-        self._mailbox: PollableQueue[Event | None] = PollableQueue()
-        self._candidates: dict[str, tuple[bytes, Hello]] = {}  # by name, until admitted
+        self._inbox: PollableQueue[Event | None] = PollableQueue()
+        self._waiting_workers: dict[str, tuple[bytes, Hello]] = {}  # by name
         self._peers: dict[int, bytes] = {}  # by device
         self._devices: dict[bytes, int] = {}
         self._reassemblies: dict[bytes, Reassembly] = {}  # for each worker
@@ -85,47 +85,48 @@ class CoordinatorDriver(Link):
         self._thread.start()
 
     def send(self, message: Message) -> None:
-        self._mailbox.put(events.FromClient(message))
+        self._inbox.put(events.FromClient(message))
 
     def post(self, event: Event) -> None:
         """Gives the core an event, from any thread."""
-        self._mailbox.put(event)
+        self._inbox.put(event)
 
     def close(self) -> None:
-        self._mailbox.put(None)
+        self._inbox.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def hear_stranger(self, peer: bytes, message: Message) -> None:
-        """A message from a peer that is no worker: a client elsewhere, or a worker given up."""
-        self._tell(peer, Shutdown())
+    def on_unknown_peer(self, peer: bytes, message: Message) -> None:
+        """Handles a message from a remote client, or from a worker that was declared dead."""
+        self._send_to_peer(peer, Shutdown())
 
-    def _tell(self, peer: bytes, message: Message) -> None:
+    def _send_to_peer(self, peer: bytes, message: Message) -> None:
         self._listener.send(peer, codec.encode(message))
 
     def _run(self) -> None:
         try:
             self._launcher.start(self._listener.address)
-            while self._turn():
+            while self._poll_once():
                 pass
         except Exception as error:
             _log.debug("the coordinator stopped", exc_info=True)
             self._deliver(Failure.of(error))
         finally:
-            self._mailbox.close()
-            for peer in (*self._devices, *(peer for peer, _ in self._candidates.values())):
-                self._tell(peer, Shutdown())
+            self._inbox.close()
+            for peer in (*self._devices, *(peer for peer, _ in self._waiting_workers.values())):
+                self._send_to_peer(peer, Shutdown())
             self._launcher.close()
             self._listener.close()
 
-    def _turn(self) -> bool:
+    def _poll_once(self) -> bool:
+        """Waits for input or a deadline and handles it. Returns False once it has been closed."""
         descriptors = list(self._launcher.descriptors())
         poller = zmq.Poller()
-        for source in (self._listener.socket, self._mailbox.fileno(), *descriptors):
+        for source in (self._listener.socket, self._inbox.fileno(), *descriptors):
             poller.register(source, zmq.POLLIN)
         milliseconds = max(0.0, self._core.next_deadline - time.monotonic()) * 1000
         ready = dict(poller.poll(int(milliseconds) + 1))
-        for event in self._mailbox.drain() if self._mailbox.fileno() in ready else ():
+        for event in self._inbox.drain() if self._inbox.fileno() in ready else ():
             if event is None:
                 return False
             self._handle(event)
@@ -134,8 +135,8 @@ class CoordinatorDriver(Link):
         if is_due or self._listener.socket in ready:
             self._receive()
         if is_due or any(descriptor in ready for descriptor in descriptors):
-            for news in self._launcher.poll():
-                self._handle(news)
+            for event in self._launcher.poll():
+                self._handle(event)
         if is_due:
             self._handle(events.Tick())
         return True
@@ -157,12 +158,12 @@ class CoordinatorDriver(Link):
             elif isinstance(message, Hello):
                 self._admit(peer, message)
             else:
-                self.hear_stranger(peer, message)
+                self.on_unknown_peer(peer, message)
 
     def _admit(self, peer: bytes, hello: Hello) -> None:
-        self._candidates[hello.name] = (peer, hello)
+        self._waiting_workers[hello.name] = (peer, hello)
         for name, device in self._launcher.admit(hello).items():
-            peer, admitted = self._candidates.pop(name)
+            peer, admitted = self._waiting_workers.pop(name)
             self._forget(device)
             self._peers[device], self._devices[peer] = peer, device
             self._reassemblies[peer] = Reassembly()
@@ -176,14 +177,14 @@ class CoordinatorDriver(Link):
         if isinstance(event, events.Exited):
             self._forget(event.device)
         for action in self._core.handle(event, time.monotonic()):
-            self._do(action)
+            self._perform(action)
 
-    def _do(self, action: Action) -> None:
+    def _perform(self, action: Action) -> None:
         match action:
             case events.ToClient(message):
                 self._deliver(message)
             case events.ToWorker(device, message):
-                self._tell(self._peers[device], message)
+                self._send_to_peer(self._peers[device], message)
             case events.Kill(device):
                 self._launcher.kill(device)
                 self._forget(device)

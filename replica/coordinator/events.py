@@ -1,4 +1,4 @@
-"""What goes into the coordinator's core, and what comes out."""
+"""The events that go into the coordinator's core, and the actions that come out."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,7 +13,7 @@ class FromClient:
 
 @dataclass(frozen=True)
 class ClientLeft:
-    """Its runs end and its executables go, so that the next client finds a clean cluster."""
+    """The client has gone. Its runs and programs go too, so that the next finds a clean cluster."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class FromWorker:
-    """From the device's present worker. The driver drops what earlier ones still say."""
+    """A message from the device's current worker. The driver drops those of earlier ones."""
 
     device: int
     message: Message

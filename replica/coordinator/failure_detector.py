@@ -1,151 +1,127 @@
-"""Probes the workers in rounds, and finds the silent, the stalled and the deadlocked."""
+"""Declares workers dead. This is the only place that does.
+
+A worker is dead when its process exits or its connection closes, when another takes its device,
+when it answers no heartbeat, or when it does not obey a stop in time. In the last two cases it is
+killed first, so a worker that is declared dead never acts again.
+
+The heartbeat is a round of probes. Their answers also serve `GetStatus` and the deadlock detector.
+"""
 
 from __future__ import annotations
 
 import logging
-import math
+from collections.abc import Callable
 
-from compiler.errors import DeadlockError
-from replica.coordinator.diagnosis import deadlocked, tabulate
-from replica.coordinator.events import Log
-from replica.coordinator.jobs import Job
-from replica.coordinator.membership import Membership
+from compiler.errors import ReplicaLostError
+from replica.coordinator.deadlock_detector import DeadlockDetector
+from replica.coordinator.events import Kill
+from replica.coordinator.membership import Membership, WorkerRecord
+from replica.coordinator.restarts import WorkerStarter
 from replica.coordinator.scheduler import Scheduler
-from replica.protocol.messages import Activity, Failure, Heartbeat, ProbeWorker, Succeeded, Wait
-
-DEADLOCK = Failure.of(DeadlockError("deadlock: these replicas wait for what can never come"))
-
-# Over the first interval between probes all waiters are known to be in place together. Over the
-# second, each has looked again since then, and still found nothing.
-_PROBES_FOR_PROOF = 2
+from replica.protocol.messages import Activity, Failure, Heartbeat, ProbeWorker, Succeeded
 
 
 class FailureDetector:
-    def __init__(self, members: Membership, schedule: Scheduler, now: float) -> None:
-        self._members, self._schedule = members, schedule
-        self._request = 0  # of the present round
-        self._sent = self._pulsed = now
+    """Tells the scheduler, the starter and then `on_death(device, failure)` of each death."""
+
+    def __init__(
+        self,
+        members: Membership,
+        scheduler: Scheduler,
+        starter: WorkerStarter,
+        on_death: Callable[[int, Failure], None],
+        now: float,
+    ) -> None:
+        self._members, self._scheduler, self._starter = members, scheduler, starter
+        self._on_death = on_death
+        self._deadlocks = DeadlockDetector(members, scheduler)
+        self._request = 0  # of the current round
+        self._probed_at = self._client_heartbeat_at = now
         self._unanswered: set[int] = set()
-        self._surveys: list[int] = []  # for the next round
-        self._surveys_under_way: list[int] = []
-        # The running jobs and their finished devices, as the last round and this one began.
-        self._finished_before: dict[Job, set[int]] = {}
-        self._finished: dict[Job, set[int]] = {}
+        self._next_status_requests: list[int] = []  # for the next round
+        self._status_requests: list[int] = []  # for the current one
 
     @property
     def next_deadline(self) -> float:
-        if self._surveys:
-            return self._sent + self._members.timing.busy_probe_seconds / 2
-        if self._schedule.jobs or self._surveys_under_way:
-            return self._sent + self._members.timing.busy_probe_seconds
-        return self._sent + self._members.timing.idle_probe_seconds
+        """When the next round of probes is due."""
+        timing = self._members.timing
+        if self._next_status_requests:
+            return self._probed_at + timing.busy_probe_seconds / 2
+        is_busy = self._scheduler.jobs or self._status_requests
+        return self._probed_at + (
+            timing.busy_probe_seconds if is_busy else timing.idle_probe_seconds
+        )
 
-    def survey(self, request: int) -> None:
-        self._surveys.append(request)
+    def declare_dead(self, device: int, reason: str, now: float) -> None:
+        """Fails all that depends on a device's worker, if it has one."""
+        if (worker := self._members.records[device].worker) is None:
+            return
+        text = (
+            f"{self._members.name(device)} was lost: "
+            f"its worker (pid {worker.pid} on {worker.host}) {reason}"
+        )
+        failure = Failure.of(ReplicaLostError(text))
+        self._members.records[device] = WorkerRecord()
+        self._members.log(logging.WARNING, text)
+        if (handle := self._members.handle_of(device)) is not None:
+            self._starter.await_again(self._members.assignment.device_ordinals(handle), now)
+            self._scheduler.on_worker_lost(handle, device, failure, now)
+        self._on_death(device, failure)
 
-    def hear(self, device: int, answer: Succeeded, now: float) -> None:
+    def on_exit(self, device: int, reason: str, now: float) -> None:
+        """Replaces a worker that is gone, whether or not it had joined."""
+        self.declare_dead(device, reason, now)
+        if not self._starter.restart(device, reason, now):
+            self._scheduler.give_up(device, f"cannot be started: it {reason}", now)
+
+    def on_tick(self, now: float) -> None:
+        timing = self._members.timing
+        for device in self._scheduler.late_to_stop(now):
+            self._kill(device, f"did not stop within {timing.stop_seconds:g} s", now)
+        if now >= self.next_deadline:
+            self._begin_round(now)
+            for device in sorted(self._unanswered):
+                if self._members.records[device].silent_seconds >= timing.heartbeat_seconds:
+                    reason = f"answered no heartbeat for {timing.heartbeat_seconds:g} s"
+                    self._kill(device, reason, now)
+
+    def on_answer(self, device: int, answer: Succeeded, now: float) -> None:
         if answer.request == self._request and device in self._unanswered:
             self._unanswered.remove(device)
             if answer.results and isinstance(activity := answer.results[0], Activity):
-                self._members.seats[device].record(activity, now)
+                self._members.records[device].record_answer(activity, now)
             if not self._unanswered:
-                self._conclude(now)
+                self._end_round(now)
 
-    def expire(self, now: float) -> list[int]:
-        """Begins the next round if it is due, and gives the devices silent for too long."""
-        if now < self.next_deadline:
-            return []
+    def request_status(self, request: int) -> None:
+        """Has the client's `GetStatus` answered at the end of the next round."""
+        self._next_status_requests.append(request)
+
+    def _kill(self, device: int, reason: str, now: float) -> None:
+        self._members.actions.append(Kill(device))
+        self.on_exit(device, reason, now)
+
+    def _begin_round(self, now: float) -> None:
         if self._unanswered:
-            self._conclude(now)
+            self._end_round(now)
         # If this process was itself held up, as by Ctrl-Z, the workers are not to blame.
-        elapsed = min(now - self._sent, 2 * self._members.timing.idle_probe_seconds)
-        self._request, self._sent = self._members.new_request(), now
+        elapsed = min(now - self._probed_at, 2 * self._members.timing.idle_probe_seconds)
+        self._request, self._probed_at = self._members.new_request(), now
         self._unanswered = self._members.present()
-        self._surveys_under_way, self._surveys = self._surveys, []
-        self._finished_before = self._finished
-        self._finished = {job: set(job.finished) for job in self._running_jobs()}
+        self._status_requests, self._next_status_requests = self._next_status_requests, []
+        self._deadlocks.begin_round()
         for device in self._unanswered:
-            seat = self._members.seats[device]
-            seat.silent_seconds = 0.0 if seat.heard else seat.silent_seconds + elapsed
-            if not seat.answered:
-                seat.forget_wait(now)
-            seat.heard = seat.answered = False
-        self._members.tell(self._unanswered, ProbeWorker(self._request))
+            self._members.records[device].begin_round(elapsed, now)
+        self._members.send_to_workers(self._unanswered, ProbeWorker(self._request))
         if not self._unanswered:
-            self._conclude(now)
-        if now >= self._pulsed + self._members.timing.pulse_seconds:
-            self._pulsed = now
-            self._members.answer(Heartbeat())
-        limit = self._members.timing.heartbeat_seconds
-        return sorted(d for d in self._unanswered if self._members.seats[d].silent_seconds >= limit)
+            self._end_round(now)
+        if now >= self._client_heartbeat_at + self._members.timing.client_heartbeat_seconds:
+            self._client_heartbeat_at = now
+            self._members.send_to_client(Heartbeat())
 
-    def _running_jobs(self) -> list[Job]:
-        jobs = (team.job for team in self._schedule.teams)
-        return list(dict.fromkeys(job for job in jobs if job and not job.failure))
-
-    def _conclude(self, now: float) -> None:
-        activities = tuple(seat.known_activity for seat in self._members.seats)
-        for request in self._surveys_under_way:
-            self._members.answer(Succeeded(request, activities))
-        self._surveys_under_way = []
-        # What the probes say may be about the run before, if this one is newer than they are.
-        jobs = [job for job in self._running_jobs() if job in self._finished_before]
-        waits_for = {
-            device: others
-            for job in jobs
-            for device in job.devices
-            if (others := self._possible_releasers(job, device, now)) is not None
-        }
-        doomed = deadlocked(waits_for)
-        for job in jobs:
-            if doomed.intersection(job.devices):
-                self._schedule.fail(job, DEADLOCK, now)
-            else:
-                self._warn_of_stall(job, now)
-
-    def _possible_releasers(self, job: Job, device: int, now: float) -> set[int] | None:
-        """Who might end a device's wait. None if it may not be waiting, or the client might."""
-        seat = self._members.seats[device]
-        if (
-            device in job.finished
-            or self._seconds_stuck(device, now) < self._members.timing.settle_seconds
-        ):
-            return None
-        activity, replicas = seat.activity, self._members.assignment.replicas
-        replica = device % replicas
-        if activity.wait is Wait.COLLECTIVE:
-            peers = range(replicas) if activity.peer is None else [activity.peer]
-            others = {device - replica + peer for peer in peers}
-        else:
-            others = {first + replica for first in self._other_ends(activity)}
-        # One that has finished its part can do nothing more until the whole job ends. But its last
-        # act may have been to release this device, which must therefore have looked again since.
-        return others - self._finished_before[job] if others else None
-
-    def _other_ends(self, activity: Activity) -> list[int]:
-        """The first device of each team that runs, or is to run, the other end of a channel."""
-        if activity.wait not in (Wait.SEND, Wait.RECEIVE):
-            return []
-        return [
-            team.devices[0]
-            for job in self._schedule.jobs.values()
-            for team, program in self._schedule.programs_of(job)
-            if activity.channel
-            in (program.receives if activity.wait is Wait.SEND else program.sends)
-        ]
-
-    def _seconds_stuck(self, device: int, now: float) -> float:
-        seat = self._members.seats[device]
-        certain = seat.answered and seat.stuck_probes >= _PROBES_FOR_PROOF
-        return now - seat.stuck_since if certain else -math.inf
-
-    def _warn_of_stall(self, job: Job, now: float) -> None:
-        seats, limit = self._members.seats, self._members.timing.stall_seconds
-        stalled = [device for device in job.devices if self._seconds_stuck(device, now) >= limit]
-        if stalled and not any(seats[device].warned for device in stalled):
-            for device in stalled:
-                seats[device].warned = True
-            activities = {device: seats[device].known_activity for device in job.devices}
-            table = tabulate(self._members.assignment, activities)
-            headline = f"{self._members.name(stalled[0])} has been waiting for {limit:g} s"
-            self._members.actions.append(Log(logging.WARNING, headline + table))
+    def _end_round(self, now: float) -> None:
+        activities = tuple(record.known_activity for record in self._members.records)
+        for request in self._status_requests:
+            self._members.send_to_client(Succeeded(request, activities))
+        self._status_requests = []
+        self._deadlocks.end_round(now)

@@ -1,4 +1,4 @@
-"""The schedule's state: the runs that are not yet answered, and the devices that they run on."""
+"""The scheduler's state: the runs that are not yet answered, and the devices that they run on."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from replica.protocol.messages import Activity, Failure, Load, Message, QueueNam
 
 
 class Phase(enum.Enum):
+    """The state of a `ReplicaSet`."""
+
     READY = enum.auto()
     RUNNING = enum.auto()
     STOPPING = enum.auto()
-    VACANT = enum.auto()  # stopped, and short of a worker
+    STOPPED = enum.auto()  # it stays so while it is short of a worker
     PREPARING = enum.auto()
 
 
@@ -25,37 +27,37 @@ class Job:
     """A `SubmitRun` that has not been answered."""
 
     run: SubmitRun
-    teams: list[ReplicaSet]
+    replica_sets: list[ReplicaSet]
     deadline: float
-    start_request: int = 0  # once started
+    start_request: int = 0  # of its `StartRun`; 0 while it is queued
     finished: dict[int, Message] = field(default_factory=dict)  # by device
     failure: Failure | None = None
     worker_failures: dict[int, Failure] = field(default_factory=dict)
-    interrupted: dict[int, Activity] = field(default_factory=dict)
+    interrupted: dict[int, Activity] = field(default_factory=dict)  # where each device was stopped
 
     @property
     def devices(self) -> list[int]:
-        return [device for team in self.teams for device in team.devices]
+        return [device for replica_set in self.replica_sets for device in replica_set.devices]
 
     def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[ReplicaSet, Load]]:
-        for team, launch in zip(self.teams, self.run.launches):
+        for replica_set, launch in zip(self.replica_sets, self.run.launches):
             if program := loaded.get(launch.slot):
-                yield team, program
+                yield replica_set, program
 
 
 @dataclass(eq=False)
 class ReplicaSet:
-    """The devices of one device handle."""
+    """The devices of one device handle, and the jobs that are queued on them."""
 
     handle: int
     devices: range
-    phase: Phase = Phase.VACANT
+    phase: Phase = Phase.STOPPED
     epoch: int = 0  # how many workers it has lost
     last_loss: Failure | None = None
     given_up: Failure | None = None  # why no worker is to be expected
     job: Job | None = None
     queue: OrderedDict[Job, None] = field(default_factory=OrderedDict)  # a set, oldest first
-    attaching: list[int] = field(default_factory=list)  # requests that wait for READY
+    ready_requests: list[int] = field(default_factory=list)  # requests that wait for READY
     pauses: set[int] = field(default_factory=set)  # the failed runs that await a `Resume`
     # While STOPPING or PREPARING.
     request: int = 0
@@ -75,7 +77,7 @@ class ReplicaSet:
 
 
 class Deadlines:
-    """Of the jobs that can still time out. They are kept in order, as every event asks for them."""
+    """The jobs that can still time out, kept sorted because every event asks for the earliest."""
 
     def __init__(self) -> None:
         self._jobs: list[Job] = []
@@ -86,16 +88,16 @@ class Deadlines:
 
     def add(self, job: Job) -> None:
         if job.deadline < math.inf:
-            bisect.insort(self._jobs, job, key=_urgency)
+            bisect.insort(self._jobs, job, key=_deadline_order)
 
     def discard(self, job: Job) -> None:
-        place = bisect.bisect_left(self._jobs, _urgency(job), key=_urgency)
+        place = bisect.bisect_left(self._jobs, _deadline_order(job), key=_deadline_order)
         if self._jobs[place : place + 1] == [job]:
             del self._jobs[place]
 
     def overdue(self, now: float) -> list[Job]:
-        return self._jobs[: bisect.bisect_right(self._jobs, (now, math.inf), key=_urgency)]
+        return self._jobs[: bisect.bisect_right(self._jobs, (now, math.inf), key=_deadline_order)]
 
 
-def _urgency(job: Job) -> tuple[float, float]:
+def _deadline_order(job: Job) -> tuple[float, float]:
     return job.deadline, job.run.request

@@ -1,4 +1,4 @@
-"""Which worker holds each device, and what its heartbeats say."""
+"""`Membership`: which worker holds each device, and what its heartbeats say."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from placer.assignment import DeviceAssignment
-from replica.coordinator.events import Action, ToClient, ToWorker
-from replica.coordinator.timing import Timing
+from replica.coordinator.events import Action, Log, ToClient, ToWorker
+from replica.coordinator.settings import Timing
 from replica.protocol.messages import (
     Activity,
     DeviceState,
@@ -26,17 +26,17 @@ IDLE = Activity(DeviceState.IDLE)
 
 
 @dataclass
-class WorkerSlot:
-    """A device, and its worker if it has one."""
+class WorkerRecord:
+    """What the coordinator knows of one device's worker. It is replaced along with the worker."""
 
     worker: WorkerInfo | None = None
-    heard: bool = True  # since the last probe went out
+    heard: bool = True  # it has shown any sign of life since the last probe went out
     silent_seconds: float = 0.0
-    answered: bool = False  # the last probe
+    answered: bool = False  # it has answered the last probe
     activity: Activity = VACANT
     stuck_probes: int = 0  # in a row, each answered before the next went out
     stuck_since: float = 0.0
-    warned: bool = False  # about the present wait
+    warned: bool = False  # the user has been warned of the current wait
     busy_at: float = -math.inf
     cpu_seconds: float = 0.0
     cpu_seconds_at_stop: float = 0.0
@@ -49,14 +49,21 @@ class WorkerSlot:
         has_had = self.cpu_seconds - self.cpu_seconds_at_stop
         return now - self.busy_at < timing.busy_probe_seconds and has_had < timing.stop_cpu_seconds
 
-    def record(self, activity: Activity, now: float) -> None:
+    def begin_round(self, elapsed: float, now: float) -> None:
+        """Accounts for the `elapsed` seconds since the last probe, as the next goes out."""
+        self.silent_seconds = 0.0 if self.heard else self.silent_seconds + elapsed
+        if not self.answered:
+            self._forget_wait(now)
+        self.heard = self.answered = False
+
+    def record_answer(self, activity: Activity, now: float) -> None:
         self.answered, self.activity = True, activity
         if not activity.stuck:
-            self.forget_wait(now)
+            self._forget_wait(now)
         else:
             self.stuck_probes += 1
 
-    def forget_wait(self, now: float) -> None:
+    def _forget_wait(self, now: float) -> None:
         self.stuck_probes, self.stuck_since, self.warned = 0, now, False
 
     @property
@@ -65,12 +72,12 @@ class WorkerSlot:
 
 
 class Membership:
-    """The seats, and the actions that the present event has given rise to so far."""
+    """Every device's worker, and the outbox of actions that the current event has caused."""
 
     def __init__(self, replicas: int, devices: int, timing: Timing) -> None:
         self.timing = timing
         self.assignment = DeviceAssignment(replicas, devices // replicas)
-        self.seats = [WorkerSlot() for _ in range(devices)]
+        self.records = [WorkerRecord() for _ in range(devices)]
         self.last_run = 0
         self.actions: list[Action] = []
         self._requests = itertools.count(1)
@@ -79,11 +86,12 @@ class Membership:
         return next(self._requests)
 
     def present(self, devices: Iterable[int] | None = None) -> set[int]:
-        devices = range(len(self.seats)) if devices is None else devices
-        return {device for device in devices if self.seats[device].worker}
+        """Those of these devices, or of all, that have a worker."""
+        devices = range(len(self.records)) if devices is None else devices
+        return {device for device in devices if self.records[device].worker}
 
     def handle_of(self, device: int) -> int | None:
-        """None for a spare device: one of too few to make up another device handle."""
+        """The device's handle, or None for a spare: one of too few to make up another handle."""
         handle = device // self.assignment.replicas
         return handle if handle < self.assignment.computations else None
 
@@ -91,15 +99,18 @@ class Membership:
         spare = self.handle_of(device) is None
         return f"device {device}" if spare else self.assignment.describe(device)
 
-    def roster(self, epoch: int = 0) -> MembershipUpdate:
-        workers = tuple(seat.worker for seat in self.seats)
+    def update(self, epoch: int = 0) -> MembershipUpdate:
+        workers = tuple(record.worker for record in self.records)
         return MembershipUpdate(self.assignment.replicas, workers, epoch, self.last_run)
 
-    def tell(self, devices: Iterable[int], message: Message) -> None:
+    def send_to_workers(self, devices: Iterable[int], message: Message) -> None:
         self.actions += [ToWorker(device, message) for device in sorted(self.present(devices))]
 
-    def answer(self, message: Message) -> None:
+    def send_to_client(self, message: Message) -> None:
         self.actions.append(ToClient(message))
 
     def refuse(self, request: int, failure: Failure) -> None:
-        self.answer(Failed(request, failure))
+        self.send_to_client(Failed(request, failure))
+
+    def log(self, level: int, text: str, logger: str = "replica.coordinator") -> None:
+        self.actions.append(Log(level, text, logger))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from replica.coordinator.events import Kill, Log, Spawn
+from replica.coordinator.events import Kill, Spawn
 from replica.coordinator.membership import Membership
 
 # The failed starts in a row that end a call's wait. A worker that has never run is likely to be
@@ -24,6 +24,8 @@ _OVERDUE_SECONDS = 5.0  # that later calls wait: enough for a worker that has on
 
 @dataclass
 class _Vacancy:
+    """A device that has no worker."""
+
     awaited_until: float  # by calls; infinite once they have been told not to wait
     alive_at: float  # when the present attempt began or last used the CPU; infinite in a back-off
     retry_at: float = math.inf
@@ -32,11 +34,14 @@ class _Vacancy:
 
 
 class WorkerStarter:
-    """A start has succeeded once its worker is ready to run, so a crash loop backs off too."""
+    """Tracks the attempts to start each device's worker.
+
+    A start has succeeded only once its worker is ready to run, so a crash loop backs off too.
+    """
 
     def __init__(self, members: Membership, now: float) -> None:
         self._members = members
-        devices = range(len(members.seats))
+        devices = range(len(members.records))
         self._vacancies = {device: self._new_vacancy(now) for device in devices}
         self._failures = dict.fromkeys(devices, 0)  # in a row, of the devices that are not ready
         self._hangs = dict.fromkeys(devices, 0)  # each doubles the time that a start may take
@@ -76,7 +81,7 @@ class WorkerStarter:
         vacancy.last_failure = reason
         has_run = device in self._has_run
         text = f"a new worker for {self._members.name(device)} {reason}; retrying in {backoff:g} s"
-        self._members.actions.append(Log(logging.WARNING if has_run else logging.INFO, text))
+        self._members.log(logging.WARNING if has_run else logging.INFO, text)
         if failures < (REPLACEMENT_ATTEMPTS if has_run else FIRST_ATTEMPTS):
             return True
         vacancy.awaited_until = math.inf
@@ -101,8 +106,8 @@ class WorkerStarter:
             vacancy.awaited_until += seconds
             vacancy.alive_at += seconds
 
-    def expire(self, now: float) -> Iterator[tuple[int, str]]:
-        """Makes the attempts that are due, and gives each device that is overdue, and why."""
+    def on_tick(self, now: float) -> Iterator[tuple[int, str]]:
+        """Makes the attempts that are due, and yields each device that is overdue, with why."""
         for device, vacancy in sorted(self._vacancies.items()):
             if now >= self._hangs_at(device):
                 self._hangs[device] += 1

@@ -1,7 +1,7 @@
 """Everything that the client, the coordinator and the workers say to each other.
 
-A message with a `request` number is answered by one `Succeeded` or `Failed` with that number.
-The coordinator passes some of the client's messages on, under numbers of its own.
+A message with a `request` number is answered by exactly one `Succeeded` or `Failed` with that
+number. The coordinator passes some of the client's messages on, under numbers of its own.
 
 A value has the same heap offset on every replica of its device handle, so one `Launch` serves all.
 """
@@ -25,7 +25,7 @@ class Message(TypedMessage):
 
 
 class Failure(Message):
-    """A `ReplicaError` on its way to whoever should raise it."""
+    """A `ReplicaError` in a message: the name of its class, and its text."""
 
     kind: str
     text: str
@@ -42,12 +42,14 @@ class Failure(Message):
 
 
 class WorkerInfo(Message):
+    """A worker's process, its machine, and how to reach it."""
+
     host: str
     pid: int
     target: str  # the newest CPU target that it runs
     threads: int
     cores: int  # usable on its host
-    memory_bytes: int  # likewise
+    memory_bytes: int  # usable on its host
     heap_bytes: int
     locator: str  # of its shared memory, for processes on its host
     address: str = ""  # for workers on other hosts
@@ -100,7 +102,7 @@ class Consumed(Message):
 
 
 class FileColumn(Message):
-    """One array of a `.npy` or `.npz` file, and how to know that a host has the right file."""
+    """One array of a `.npy` or `.npz` file, with a checksum to show that a host has that file."""
 
     path: str
     number: int
@@ -138,7 +140,7 @@ class Connect(Message):
 
 
 class AwaitWorkers(Message):
-    """Answered with a `MembershipUpdate` once the device handle has all its workers."""
+    """Asks for a `MembershipUpdate`, once the device handle has all its workers."""
 
     request: int
     handle: int
@@ -167,15 +169,15 @@ class Launch(Message):
     number: int  # above that of every earlier run
     slot: int
     seed: int
-    result: int  # heap offsets, from here on
+    result: int  # a heap offset, as are the next three
     arguments: bytes  # a u64 for each leaf
     counters: int | None = None
-    events: int = -1  # a traced program's ring
+    events: int = -1  # a traced program's event ring
     already_started: bool = False  # by the client, through shared memory
 
 
 class SubmitRun(Message):
-    """Answered, once no launch still runs, with a `RunTiming` per launch and replica."""
+    """Queues launches to start together. Answered with a `RunTiming` per launch and replica."""
 
     request: int
     launches: tuple[Launch, ...]
@@ -185,12 +187,14 @@ class SubmitRun(Message):
 
 
 class Cancel(Message):
+    """Stops a run, or takes it out of the queue."""
+
     run: int  # its request
     failure: Failure | None = None  # to answer it with
 
 
 class Resume(Message):
-    """Undoes a `Paused`."""
+    """Lets the device handles of a failed run start others again, after `Paused`."""
 
     run: int
 
@@ -204,7 +208,7 @@ class Reset(Message):
 
 
 class GetStatus(Message):
-    """Answered with an `Activity` for each device."""
+    """Asks for the `Activity` of each device."""
 
     request: int
 
@@ -223,7 +227,7 @@ class Write(Message):
 
 
 class Read(Message):
-    """Answered with a `Write` that holds the bytes."""
+    """Reads bytes of the heap. Answered with a `Write` that holds them."""
 
     offset: int
     size: int
@@ -237,7 +241,7 @@ class Release(Message):
 
 
 class Enqueue(Message):
-    """Answered with `Values`, without leaves, that count how many went in before the timeout."""
+    """Puts values in a queue. Answered with `Values`, without leaves, that count those put."""
 
     token: int  # names it in an `Interrupt`
     queue: QueueName
@@ -246,7 +250,7 @@ class Enqueue(Message):
 
 
 class Dequeue(Message):
-    """Answered with `Values`, or with nothing if none came before the timeout."""
+    """Takes values from a queue. Answered with `Values`, or nothing if the timeout ran out."""
 
     token: int
     queue: QueueName
@@ -267,7 +271,7 @@ class CloseInfeed(Message):
 
 
 class CountQueues(Message):
-    """Answered with a `QueueCount` for each."""
+    """Asks for a `QueueCount` of each queue."""
 
     queues: tuple[QueueName, ...]
 
@@ -300,7 +304,7 @@ class SetTiming(Message):
 class Welcome(Message):
     """Answers a `Connect`."""
 
-    obstacle: str  # why to knock again later: "has 1 of its 2 workers"; empty if it is let in
+    refusal: str  # why to try again later, such as "has 1 of its 2 workers"; empty if accepted
     shares_memory: bool = False  # the client is to map the memory of the workers
 
 
@@ -316,7 +320,7 @@ class MembershipUpdate(Message):
 class WorkerLost(Message):
     """A worker is gone, and with it all data on its device handle. Sent before anything is stopped.
 
-    The client starts nothing more through shared memory once it has taken this in.
+    Once the client has handled this, it launches nothing more on the old workers.
     """
 
     handle: int
@@ -331,9 +335,9 @@ class Paused(Message):
 
 
 class Heartbeat(Message):
-    """Comes every few seconds: the coordinator lives, and it is time to give back idle memory.
+    """Tells the client every few seconds that the coordinator lives, and to release idle memory.
 
-    Workers and distant clients send it too. One that has been given up gets a bare `Failure` back.
+    Workers and remote clients send it too. One that has been given up gets a bare `Failure` back.
     """
 
 
@@ -353,7 +357,7 @@ class Prepare(Message):
 
 
 class StartRun(Message):
-    """Answered with a `RunTiming`, unless it is stopped."""
+    """Starts a launch, or watches one already started. Answered with a `RunTiming` if it ends."""
 
     request: int
     launch: Launch
@@ -367,7 +371,7 @@ class RouteChannel(Message):
 
 
 class StopRun(Message):
-    """Answered, once nothing runs, with the `Activity` that it interrupted."""
+    """Stops any run. Answered, once nothing runs, with the `Activity` that it interrupted."""
 
     request: int
 
@@ -393,6 +397,8 @@ class Fragment(Message):
 
 
 class Hello(Message):
+    """A worker asks for a device."""
+
     name: str  # unlike any other worker's; a launcher knows its workers by it
     worker: WorkerInfo
 
@@ -414,6 +420,8 @@ class Callback(Message):
 
 
 class CallbackResult(Message):
+    """The client's answer to a `Callback`."""
+
     device: int
     number: int
     results: tuple[Payload, ...] = ()

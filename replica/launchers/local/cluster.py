@@ -1,4 +1,4 @@
-"""Starts a local cluster."""
+"""`local_cluster`: starts workers as child processes, and a coordinator in this process."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from compiler.errors import ResourceExhaustedError
 from compiler.validation import check_count
 from placer.assignment import assign_devices
 from replica._exports import collector_paused
-from replica.coordinator.sizes import checked_threads
-from replica.coordinator.timing import Timing
+from replica.coordinator.settings import Timing, checked_threads
 from replica.launchers.local.processes import WorkerProcesses
 from replica.machine import usable_cores, usable_memory_bytes
 from transport.messages.private_addresses import private_address
@@ -30,8 +29,8 @@ def local_cluster(
 
     Args:
         replicas: How many copies of each program run together; by default, the usable cores.
-        devices: By default `replicas`. More allow several device handles.
-        threads: For each replica.
+        devices: How many workers to start; by default `replicas`. More give more device handles.
+        threads: How many threads each replica has.
     """
     threads = checked_threads(threads)
     if devices is not None:
@@ -47,18 +46,18 @@ def local_cluster(
         undo.callback(address.close)
         workers = WorkerProcesses(str(address), devices, threads)
         undo.callback(workers.close)
-        with collector_paused():  # these load while the workers do, which takes just as long
+        with collector_paused():  # these load while the workers start, which takes as long
             from replica.api import Client
             from replica.coordinator.core import Coordinator
             from replica.coordinator.driver import CoordinatorDriver
             from replica.launchers.local.launcher import LocalLauncher
             from transport.messages.sockets import Listener
         core = Coordinator(replicas, devices, timing, time.monotonic())
-        shell = CoordinatorDriver(
+        driver = CoordinatorDriver(
             core, Listener(address), LocalLauncher(workers), shares_memory=True
         )
         undo.pop_all()
-    return Client(shell)
+    return Client(driver)
 
 
 def _check_limits(devices: int) -> None:

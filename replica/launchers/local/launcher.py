@@ -9,11 +9,13 @@ from replica.protocol.messages import Hello
 
 
 class LocalLauncher(Launcher):
+    """The `Launcher` of `local_cluster`."""
+
     def __init__(self, workers: WorkerProcesses) -> None:
         self._workers, self._by_device = workers, workers.by_device
 
     def start(self, address: str) -> None:
-        """They have had a head start."""
+        """Does nothing: `WorkerProcesses` has already started them."""
 
     def admit(self, hello: Hello) -> Mapping[str, int]:
         return {w.name: device for device, w in self._by_device.items() if w.name == hello.name}

@@ -1,4 +1,4 @@
-"""Workers as child processes. This imports little, so that they can start before all else."""
+"""Workers as child processes. This imports little, so that they start while the client loads."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def worker_environment() -> dict[str, str]:
 
 
 def describe_exit(status: int) -> str:
-    """Completes a sentence about a process, given its `returncode`."""
+    """Says how a process with this `returncode` ended, as in "was killed by SIGSEGV"."""
     if status >= 0:
         return f"exited with status {status}"
     names = {int(number): number.name for number in signal.Signals}
@@ -38,6 +38,8 @@ def describe_exit(status: int) -> str:
 
 
 class WorkerProcess:
+    """One worker's process."""
+
     def __init__(self, name: str, options: Sequence[str], environment: Mapping[str, str]) -> None:
         self.name = name
         self.cpu_seconds = 0.0
@@ -81,7 +83,7 @@ class WorkerProcess:
 
 
 def _stat(folder: Path) -> list[str]:
-    """The fields after a process's or thread's name, from its state on."""
+    """The fields of a process's or thread's `stat` file, from its state on."""
     return (folder / "stat").read_text().rpartition(")")[2].split()
 
 

@@ -1,4 +1,4 @@
-"""Where a cluster listens, and which keys open it, from what the user wrote."""
+"""Parses the addresses and the key folders that users give."""
 
 from __future__ import annotations
 
@@ -24,22 +24,22 @@ _TCP = re.compile(r"(?:tcp://)?(?P<host>[\w.-]+|\*|\[[\w:.%]+\])(?::(?P<port>[0-
 
 
 def dialing_address(text: str) -> str:
-    """The full form of `HOST`, `HOST:PORT` or `tcp://HOST:PORT`."""
+    """The ZeroMQ address to connect to, given `HOST`, `HOST:PORT` or `tcp://HOST:PORT`."""
     if _is_ipc(text):
         return text
     host, port = _split(text, DEFAULT_PORT)
     if host == "*" or not port:
         raise InvalidArgumentError(f"a connection needs one host and one port, got {text!r}")
-    return _joined(host, port)
+    return _join(host, port)
 
 
 def listening_address(text: str, default_port: int = DEFAULT_PORT) -> str:
-    """The same for a listener, where ZeroMQ takes no host name. Port 0 is any that is free."""
+    """The ZeroMQ address to listen on, with its host name resolved. Port 0 is any free one."""
     if _is_ipc(text):
         return text
     host, port = _split(text, default_port)
     try:
-        number = host if host == "*" else _resolved(host)[1]
+        number = host if host == "*" else _resolve(host)[1]
     except OSError as error:
         raise FailedPreconditionError(f"cannot listen on {text}: {error.strerror}") from None
     if number.startswith("127.") and host.lower() not in (number, "localhost"):
@@ -48,7 +48,7 @@ def listening_address(text: str, default_port: int = DEFAULT_PORT) -> str:
             host,
             number,
         )
-    return _joined(number, port)
+    return _join(number, port)
 
 
 def peer_address(text: str) -> str:
@@ -64,12 +64,12 @@ def peer_address(text: str) -> str:
 def address_facing(address: str) -> str:
     """A listening address on the interface that leads to another. Raises OSError if none does."""
     if _is_ipc(address):
-        return _joined("127.0.0.1", 0)
+        return _join("127.0.0.1", 0)
     host, port = _split(address, DEFAULT_PORT)
-    family, number = _resolved(host)
+    family, number = _resolve(host)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((number, port))  # this only consults the routing table
-        return _joined(probe.getsockname()[0], 0)
+        return _join(probe.getsockname()[0], 0)
 
 
 def load_keys(source: KeySource) -> Keys:
@@ -96,12 +96,12 @@ def _split(text: str, default_port: int) -> tuple[str, int]:
     )
 
 
-def _joined(host: str, port: int) -> str:
+def _join(host: str, port: int) -> str:
     return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
 
 
-def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
-    """A name means its IPv4 address, as it does to a dialer."""
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    """Resolves a host. A name means its IPv4 address, as it does when connecting."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return family, str(socket.getaddrinfo(host, None, family)[0][4][0])

@@ -14,9 +14,10 @@ _FRESH_SECONDS = 3.0  # a worker without a device says Hello every second
 
 
 class Admission(Launcher):
-    """The first workers are placed together, once enough have come. Later ones fill vacancies.
+    """The `Launcher` for workers that are started by hand or by MPI, and so join on their own.
 
-    Any more than are needed stand by. Without a topology, all hosts count as one rack.
+    The first workers are placed together, once enough have come. Later ones fill vacancies, and any
+    more stand by. Without a topology, all hosts count as one rack.
     """
 
     def __init__(self, replicas: int, devices: int, topology: Topology | None = None) -> None:
@@ -40,12 +41,12 @@ class Admission(Launcher):
 
     @property
     def unlisted_hosts(self) -> list[str]:
-        """Those with a device that the topology leaves out, if it names any."""
+        """The hosts that have a device but are not in the topology, if that names any."""
         listed = self._topology.host_names if self._topology else ()
         return sorted(set(self._hosts.values()).difference(listed)) if listed else []
 
     def shortage(self) -> str:
-        """Completes a sentence about the cluster; empty if every device has its worker."""
+        """Such as "has 1 of its 2 workers"; empty if every device has its worker."""
         if len(self._taken) == self.devices:
             return ""
         present = min(len(self._taken) + len(self.waiting), self.devices)
@@ -53,13 +54,13 @@ class Admission(Launcher):
 
     def admit(self, hello: Hello) -> Mapping[str, int]:
         self._waiting[hello.name] = (hello.worker.host, time.monotonic())
-        seats = self._vacancy_for(hello) if self._taken else self._first_seats()
-        for name, device in seats.items():
+        admitted = self._vacancy_for(hello) if self._taken else self._place_first_workers()
+        for name, device in admitted.items():
             self._hosts[device] = self._waiting.pop(name)[0]
             self._taken.add(device)
-        return seats
+        return admitted
 
-    def _first_seats(self) -> dict[str, int]:
+    def _place_first_workers(self) -> dict[str, int]:
         if len(self._waiting) < self.devices or len(names := sorted(self.waiting)) < self.devices:
             return {}
         order = place(self._locate([self._waiting[name][0] for name in names]), self.replicas)
@@ -69,10 +70,10 @@ class Admission(Launcher):
         return self._topology.locate(hosts) if self._topology else list(map(Location, hosts))
 
     def _vacancy_for(self, hello: Hello) -> dict[str, int]:
-        """One that its host held before, if there is one, so that neighbours stay together."""
+        """Prefers a device that the same host held before, so that neighbours stay together."""
         vacant = [device for device in range(self.devices) if device not in self._taken]
-        familiar = [device for device in vacant if self._hosts[device] == hello.worker.host]
-        return {hello.name: (familiar or vacant)[0]} if vacant else {}
+        held_before = [device for device in vacant if self._hosts[device] == hello.worker.host]
+        return {hello.name: (held_before or vacant)[0]} if vacant else {}
 
     def spawn(self, device: int) -> None:
         """Offers the device to whichever worker comes."""

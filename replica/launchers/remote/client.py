@@ -1,4 +1,4 @@
-"""The client of a cluster that another process coordinates."""
+"""`connect`: the client of a cluster that another process coordinates."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import zmq
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica.api import Client
 from replica.client.running.arguments import checked_timeout
-from replica.coordinator.timing import Timing, settings_in_environment
+from replica.coordinator.settings import Timing, settings_in_environment
 from replica.launchers.remote.addresses import (
     ADDRESS_VARIABLE,
     KEYS_VARIABLE,
@@ -40,9 +40,9 @@ from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Dialer
 from transport.threads import service_thread
 
-_KNOCK_SECONDS = 0.1
-_PULSE_SECONDS = 0.5
-_LEAST_SILENCE_SECONDS = 30.0  # the coordinator's pulse may wait behind data
+_RETRY_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.5
+_LEAST_SILENCE_SECONDS = 30.0  # the coordinator's heartbeat may wait behind data
 
 
 def connect(
@@ -71,7 +71,7 @@ def connect(
     loaded = None if keys is None else load_keys(keys)
     dialer = Dialer(dialing_address(address), loaded, ack_timeout_seconds=timing.heartbeat_seconds)
     try:
-        welcome = _knock(dialer, math.inf if seconds is None else seconds)
+        welcome = _await_welcome(dialer, math.inf if seconds is None else seconds)
         dialer.send(codec.encode(SetTiming(**settings_in_environment())))
     except BaseException:
         dialer.close()
@@ -80,24 +80,25 @@ def connect(
     return Client(RemoteLink(dialer, silence_seconds, welcome.shares_memory))
 
 
-def _knock(dialer: Dialer, seconds: float) -> Welcome:
+def _await_welcome(dialer: Dialer, seconds: float) -> Welcome:
+    """Sends `Connect` until the coordinator accepts this client."""
     deadline = time.monotonic() + seconds
-    obstacle = silence = "does not answer; is `replica serve` listening there?"
+    refusal = no_answer = "does not answer; is `replica serve` listening there?"
     while True:
         if dialer.take_disconnect():
-            obstacle = silence
+            refusal = no_answer
         dialer.send(codec.encode(Connect()))
-        if isinstance(answer := _received(dialer, _PULSE_SECONDS), Welcome):
-            if not (obstacle := answer.obstacle):
+        if isinstance(answer := _receive(dialer, _HEARTBEAT_SECONDS), Welcome):
+            if not (refusal := answer.refusal):
                 return answer
-            time.sleep(_KNOCK_SECONDS)
+            time.sleep(_RETRY_SECONDS)
         if time.monotonic() >= deadline:
             raise DeadlineExceededError(
-                f"after {seconds:g} s, the cluster at {dialer.address} {obstacle}"
+                f"after {seconds:g} s, the cluster at {dialer.address} {refusal}"
             )
 
 
-def _received(dialer: Dialer, timeout: float) -> Message | None:
+def _receive(dialer: Dialer, timeout: float) -> Message | None:
     while raw := dialer.receive(timeout):
         with contextlib.suppress(InvalidArgumentError):
             return codec.decode(raw)
@@ -105,7 +106,7 @@ def _received(dialer: Dialer, timeout: float) -> Message | None:
 
 
 class RemoteLink(Link):
-    """A thread that owns the dialer of a client who has been let in."""
+    """The link to a coordinator in another process. One thread of its own uses the socket."""
 
     def __init__(self, dialer: Dialer, silence_seconds: float, shares_memory: bool) -> None:
         self._dialer, self._silence_seconds = dialer, silence_seconds
@@ -137,21 +138,21 @@ class RemoteLink(Link):
         poller = zmq.Poller()
         poller.register(self._dialer.socket, zmq.POLLIN)
         poller.register(self._outbox.fileno(), zmq.POLLIN)
-        # Silence is counted in pulses, so that time spent suspended is not held against the peer.
-        pulsed_at, unanswered = time.monotonic(), 0
+        # Silence is counted in heartbeats, so time spent suspended is not held against the peer.
+        sent_at, unanswered = time.monotonic(), 0
         reassembly = Reassembly()
         while self._flush():
-            poller.poll(round(_PULSE_SECONDS * 1000))
-            while message := _received(self._dialer, 0):
+            poller.poll(round(_HEARTBEAT_SECONDS * 1000))
+            while message := _receive(self._dialer, 0):
                 unanswered = 0
-                _hand_over(reassembly.take(message), deliver)
-            if (now := time.monotonic()) >= pulsed_at + _PULSE_SECONDS:
-                pulsed_at, unanswered = now, unanswered + 1
-                self._check_coordinator(unanswered * _PULSE_SECONDS)
+                _dispatch(reassembly.take(message), deliver)
+            if (now := time.monotonic()) >= sent_at + _HEARTBEAT_SECONDS:
+                sent_at, unanswered = now, unanswered + 1
+                self._check_coordinator(unanswered * _HEARTBEAT_SECONDS)
                 self.send(Heartbeat())
 
     def _flush(self) -> bool:
-        """False once the client has said goodbye."""
+        """Sends what is queued. Returns False once that has included `Shutdown`."""
         for message in self._outbox.drain():
             self._dialer.send(codec.encode(message))
             if isinstance(message, Shutdown):
@@ -171,7 +172,7 @@ class RemoteLink(Link):
         )
 
 
-def _hand_over(message: Message, deliver: Callable[[Message], None]) -> None:
+def _dispatch(message: Message, deliver: Callable[[Message], None]) -> None:
     if isinstance(message, Failure):
         raise message.error()
     if isinstance(message, LogMessage):

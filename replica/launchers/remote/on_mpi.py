@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 from compiler.errors import FailedPreconditionError
 from placer.topology import Topology
 from replica.coordinator import events
-from replica.coordinator.sizes import checked_size, checked_threads
+from replica.coordinator.settings import checked_size, checked_threads
 from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
 from replica.launchers.remote.admission import Admission
-from replica.launchers.remote.ranks import RankListener, line_from
+from replica.launchers.remote.ranks import RankListener, connect_to_coordinator
 from replica.launchers.remote.server import CoordinatorServer, network_timing
 from replica.protocol.messages import Failure, Hello, LogMessage, Message, WorkerLost
 from replica.worker.process import CoordinatorConnection, serve
@@ -36,18 +36,18 @@ def run_rank(
     threads: int,
     topology: Topology | None,
 ) -> int:
-    """Returns once the script has ended: its exit status on rank 0, and 0 on the others."""
+    """Runs this rank until the script ends. Returns its exit status on rank 0, and else 0."""
     world = _world()
     replicas, devices = checked_size(world.size if replicas is None else replicas, world.size)
-    seating, threads = Admission(replicas, devices, topology), checked_threads(threads)
+    admission, threads = Admission(replicas, devices, topology), checked_threads(threads)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
     control, network = MpiBackend(world.Dup()), PeerNetwork(MpiBackend(world.Dup()))
     try:
         if world.rank:
-            _work(world.rank, line_from(control), threads, network)
+            _work(world.rank, connect_to_coordinator(control), threads, network)
             return 0
-        job = _Job(world, RankListener(control, world.size), seating)
+        job = _JobServer(world, RankListener(control, world.size), admission)
         job.begin(command, environment)
         _work(world.rank, Dialer(job.address), threads, network)
         return job.end()
@@ -73,10 +73,10 @@ def _world() -> Any:
     return MPI.COMM_WORLD
 
 
-def _work(rank: int, line: CoordinatorConnection, threads: int, network: PeerNetwork) -> None:
-    serve(line, f"{rank:09}", threads, lambda: False, network)
+def _work(rank: int, connection: CoordinatorConnection, threads: int, network: PeerNetwork) -> None:
+    serve(connection, f"{rank:09}", threads, lambda: False, network)
     network.close()
-    line.close()
+    connection.close()
 
 
 def _abort(world: Any, reason: str) -> NoReturn:
@@ -85,14 +85,14 @@ def _abort(world: Any, reason: str) -> NoReturn:
     os._exit(1)  # the standard lets an abort return
 
 
-class _Job(CoordinatorServer):
-    """It serves for as long as the script runs. MPI replaces no rank, so a loss ends the job."""
+class _JobServer(CoordinatorServer):
+    """Rank 0's coordinator, which serves while the script runs. A lost rank ends the whole job."""
 
-    def __init__(self, world: Any, listener: RankListener, seating: Admission) -> None:
-        super().__init__(listener, seating, network_timing())
+    def __init__(self, world: Any, listener: RankListener, admission: Admission) -> None:
+        super().__init__(listener, admission, network_timing())
         self._world, self.address = world, listener.address
-        self._unheard = set(range(world.size))
-        self._all_heard = threading.Event()
+        self._missing_ranks = set(range(world.size))
+        self._all_joined = threading.Event()
 
     def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         kept = {k: v for k, v in environment.items() if not k.startswith(_NOT_FOR_THE_SCRIPT)}
@@ -108,18 +108,18 @@ class _Job(CoordinatorServer):
 
     def _close_after_script(self) -> None:
         self._script.wait()
-        # Only a rank that has spoken can be told to shut down.
-        if not self._all_heard.wait(min(self._timing.join_seconds, threading.TIMEOUT_MAX)):
-            rank, seconds = min(self._unheard), self._timing.join_seconds
+        # Only a rank that has joined can be told to shut down.
+        if not self._all_joined.wait(min(self._timing.join_seconds, threading.TIMEOUT_MAX)):
+            rank, seconds = min(self._missing_ranks), self._timing.join_seconds
             self._abort(f"the worker of rank {rank} did not start within {seconds:g} s")
         self.close()
 
     def _admit(self, peer: bytes, hello: Hello) -> None:
         super()._admit(peer, hello)
-        self._unheard.discard(int(hello.name))
-        if not self._unheard:
-            self.shares_memory = self._seating.is_on_one_host  # the script is rank 0's child
-            self._all_heard.set()
+        self._missing_ranks.discard(int(hello.name))
+        if not self._missing_ranks:
+            self.shares_memory = self._admission.is_on_one_host  # the script is rank 0's child
+            self._all_joined.set()
 
     def _on_termination(self, number: int, frame: object) -> None:
         self._script.terminate()
@@ -133,13 +133,13 @@ class _Job(CoordinatorServer):
         self._script.kill()
         _abort(self._world, reason)
 
-    def _do(self, action: events.Action) -> None:
+    def _perform(self, action: events.Action) -> None:
         match action:
             case events.ToClient(WorkerLost(failure=failure)):
                 self._fail(failure)
             case events.Kill():
                 pass  # its `WorkerLost` follows
             case events.Log(level, text, logger):  # this process's own log goes to the coordinator
-                self._tell_client(LogMessage(level, logger, text))
+                self._send_to_client(LogMessage(level, logger, text))
             case _:
-                super()._do(action)
+                super()._perform(action)

@@ -20,7 +20,7 @@ from replica.client.running.arguments import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited
-from replica.coordinator.sizes import checked_size, checked_threads
+from replica.coordinator.settings import checked_size, checked_threads
 from replica.launchers.local.processes import describe_exit, worker_environment
 from replica.launchers.remote.addresses import peer_address
 from replica.launchers.remote.server import network_timing
@@ -47,11 +47,11 @@ def ray_cluster(
 
     Args:
         replicas: How many copies of each program run together.
-        devices: By default `replicas`. More allow several device handles.
-        threads: For each replica, and the CPUs that its worker reserves.
-        placement_group: With a bundle for each device. By default one is made, and removed with
-            the client.
-        strategy: Ray's, for the placement group that is made.
+        devices: How many workers to start; by default `replicas`. More give more device handles.
+        threads: How many threads each replica has, and how many CPUs its worker reserves.
+        placement_group: A Ray placement group with a bundle for each device. By default one is
+            made, and removed with the client.
+        strategy: Ray's placement strategy, for the placement group that is made.
         timeout: Seconds to wait for Ray to place or replace a worker; by default
             `REPLICA_JOIN_SECONDS`, or 60.
     """
@@ -64,7 +64,7 @@ def ray_cluster(
     timing = network_timing()
     if timeout is not None:
         timing = replace(timing, join_seconds=checked_timeout(timeout) or timeout)
-    ray, keys = _connected_ray(), Keys.generate()
+    ray, keys = _connect_to_ray(), Keys.generate()
     group = _Reservation(ray, placement_group, devices, threads, strategy)
     try:
         launcher = RayLauncher(ray, group, group.bundles(replicas, timing.join_seconds), keys)
@@ -76,7 +76,7 @@ def ray_cluster(
     return Client(CoordinatorDriver(core, listener, launcher))
 
 
-def _connected_ray() -> Any:
+def _connect_to_ray() -> Any:
     try:
         import ray
     except ImportError:
@@ -138,7 +138,7 @@ class _Reservation:
 
 
 class WorkerActor:
-    """The worker is a child process, so a crash is described and Ray's threads stay out of it."""
+    """Runs a worker as a child process, to report its exit and keep Ray's threads out of it."""
 
     def run(self, coordinator: str, name: str, threads: int, keys: Keys) -> int:
         import ray
@@ -155,18 +155,18 @@ class WorkerActor:
 
 
 @dataclass(frozen=True)
-class _Running:
+class _ActorWorker:
     name: str
     actor: Any
 
 
 class RayLauncher(Launcher):
-    """A replacement goes to the same bundle. If its node is lost, Ray moves that to another."""
+    """Starts each worker in its bundle. If a bundle's node is lost, Ray moves it to another."""
 
     def __init__(self, ray: Any, group: _Reservation, bundles: list[int], keys: Keys) -> None:
         self._ray, self._group, self._bundles, self._keys = ray, group, bundles, keys
         self._actor_class = ray.remote(num_cpus=group.threads)(WorkerActor)
-        self._workers: dict[int, _Running] = {}
+        self._workers: dict[int, _ActorWorker] = {}
         self._ended: PollableQueue[tuple[int, str, Future[int]]] = PollableQueue()
         self._serial = itertools.count()
 
@@ -185,7 +185,7 @@ class RayLauncher(Launcher):
         name = f"{device}.{next(self._serial)}"
         bundle = PlacementGroupSchedulingStrategy(self._group.group, self._bundles[device])
         actor = self._actor_class.options(scheduling_strategy=bundle).remote()
-        self._workers[device] = _Running(name, actor)
+        self._workers[device] = _ActorWorker(name, actor)
         status = actor.run.remote(self._address, name, self._group.threads, self._keys).future()
         status.add_done_callback(lambda status: self._ended.put((device, name, status)))
 
@@ -210,7 +210,7 @@ class RayLauncher(Launcher):
                 yield Exited(device, _describe_end(status))
 
     def _check_ray(self) -> None:
-        """After a shutdown, any call of Ray would start another."""
+        """Raises after `ray.shutdown`, when any further call would start a new Ray."""
         if not self._ray.is_initialized():
             raise FailedPreconditionError("Ray has been shut down, and the workers with it")
 

@@ -16,26 +16,26 @@ from transport.messages.wire import Packet
 from transport.net.backend import NetBackend
 from transport.threads import service_thread
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _SCHEME = "mpi://"
 _FIRST_RANK = f"{_SCHEME}0"
 
 
-def line_from(backend: NetBackend) -> CoordinatorConnection:
-    """For a rank other than the first, whose invitation it waits for.
+def connect_to_coordinator(backend: NetBackend) -> CoordinatorConnection:
+    """Connects a rank other than 0, once rank 0 has sent it the coordinator's address.
 
     MPI has to be polled, so a rank that can see the coordinator's socket takes that instead.
     """
-    while not (invitation := backend.receive(_LOOK_SECONDS)):
+    while not (announcement := backend.receive(_POLL_SECONDS)):
         pass
-    host, address = invitation.header["host"], invitation.header["address"]
+    host, address = announcement.header["host"], announcement.header["address"]
     if host == host_name() and os.path.exists(address.removeprefix("ipc://")):
         return Dialer(address)
     return RankDialer(backend)
 
 
-class _Pump:
-    """MPI has nothing that a poller could wait for, so a thread does the receiving."""
+class _ReceiverThread:
+    """Receives from MPI, which has no descriptor that a poller could wait for."""
 
     def __init__(self, backend: NetBackend, deliver: Callable[[Packet], None]) -> None:
         self._backend, self._deliver = backend, deliver
@@ -45,7 +45,7 @@ class _Pump:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            if message := self._backend.receive(_LOOK_SECONDS):
+            if message := self._backend.receive(_POLL_SECONDS):
                 self._deliver(message)
 
     def close(self) -> None:
@@ -60,11 +60,11 @@ class RankListener(Listener):
     def __init__(self, backend: NetBackend, ranks: int) -> None:
         super().__init__(private_address())
         self._backend = backend
-        self._inlet = Dialer(self.address, beside=self)
-        self._pump = _Pump(backend, self._inlet.send)
-        invitation = Packet({"host": host_name(), "address": self.address})
+        self._loopback = Dialer(self.address, beside=self)
+        self._receiver = _ReceiverThread(backend, self._loopback.send)
+        announcement = Packet({"host": host_name(), "address": self.address})
         for rank in range(1, ranks):
-            backend.send(f"{_SCHEME}{rank}", invitation)
+            backend.send(f"{_SCHEME}{rank}", announcement)
 
     def send(self, peer: bytes, message: Packet) -> bool:
         if not peer.startswith(_SCHEME.encode()):  # ZeroMQ's own names begin with a zero
@@ -79,19 +79,19 @@ class RankListener(Listener):
         return received
 
     def close(self) -> None:
-        self._pump.close()
-        self._inlet.close()
+        self._receiver.close()
+        self._loopback.close()
         super().close()
 
 
 class RankDialer:
-    """A worker's line to the `RankListener` of another host."""
+    """A worker's connection to the `RankListener` of another host."""
 
     def __init__(self, backend: NetBackend) -> None:
         self._backend = backend
         self._inbox: PollableQueue[Packet] = PollableQueue()
         self._drained: deque[Packet] = deque()
-        self._pump = _Pump(backend, self._inbox.put)
+        self._receiver = _ReceiverThread(backend, self._inbox.put)
         self.socket = self._inbox.fileno()
 
     def send(self, message: Packet) -> None:
@@ -99,11 +99,11 @@ class RankDialer:
         self._backend.send(_FIRST_RANK, Packet(header, message.frames))
 
     def receive(self, timeout: float | None = None) -> Packet | None:
-        """It never waits. Call it until it gives None before polling `socket` again."""
+        """The next packet, without waiting. Call it until None before polling `socket` again."""
         if not self._drained:
             self._drained.extend(self._inbox.drain())
         return self._drained.popleft() if self._drained else None
 
     def close(self) -> None:
-        self._pump.close()
+        self._receiver.close()
         self._inbox.close()

@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 
-from replica.coordinator.timing import Timing
+from replica.coordinator.settings import Timing
 from replica.launchers.remote.addresses import address_facing
 from replica.worker.process import serve
 from transport.messages.keys import Keys
@@ -28,17 +28,17 @@ def work_for(
     name: str | None = None,
     outlives_coordinator: bool = True,
 ) -> bool:
-    """Serves until told to stop, and says whether that was a dismissal. It owns this process."""
-    patience = Timing.from_environment().heartbeat_seconds
+    """Makes this process a worker until it is told to stop. Returns whether it was given up."""
+    ack_timeout = Timing.from_environment().heartbeat_seconds
     network = PeerNetwork(TcpBackend(listen or _await_route(coordinator), keys))
-    dialer = Dialer(coordinator, keys, ack_timeout_seconds=patience)
+    dialer = Dialer(coordinator, keys, ack_timeout_seconds=ack_timeout)
     _log.info("listening for peers on %s, and dialing %s", network.address, coordinator)
     should_end = (lambda: False) if outlives_coordinator else dialer.take_disconnect
     return serve(dialer, name or secrets.token_hex(8), threads, should_end, network)
 
 
 def _await_route(coordinator: str) -> str:
-    """The coordinator's name may come into being after this worker, as on Kubernetes."""
+    """Waits until the coordinator's name resolves, which on Kubernetes may be late."""
     has_warned = False
     while True:
         try:

@@ -17,7 +17,7 @@ from compiler.lir.target import native_target
 from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
-from replica.coordinator.timing import Timing
+from replica.coordinator.settings import Timing
 from replica.faults import Crash, Partition, ScheduledFault, SlowLink
 from replica.machine import usable_memory_bytes
 from replica.protocol import messages

@@ -10,8 +10,8 @@ import pytest
 
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
-from replica.coordinator.diagnosis import deadlocked
-from replica.coordinator.timing import Timing
+from replica.coordinator.deadlock_detector import deadlocked
+from replica.coordinator.settings import Timing
 from replica.protocol import codec, messages
 from replica.protocol.messages import (
     Activity,

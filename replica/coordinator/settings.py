@@ -1,4 +1,4 @@
-"""How long the coordinator waits for what."""
+"""A cluster's settings: the coordinator's timeouts, and the limits on its size."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import math
 import os
 from dataclasses import dataclass, replace
 
-from compiler.errors import InvalidArgumentError
+from compiler.errors import InvalidArgumentError, ResourceExhaustedError
+from compiler.validation import check_count
+from placer.assignment import assign_devices
+from transport.native.records import MAX_REPLICAS
 
+MAX_DEVICES = 1 << 16
+MAX_THREADS = 1024
 _PROBES_A_SECOND = 250
 
 
 @dataclass(frozen=True)
 class Timing:
+    """How often the coordinator probes its workers, and how long it waits for what."""
+
     idle_probe_seconds: float = 1.0
     busy_probe_seconds: float = 0.2  # while anything runs
-    pulse_seconds: float = 2.0
-    settle_seconds: float = 0.35  # a wait must have lasted this long to be part of a proof
+    client_heartbeat_seconds: float = 2.0  # between heartbeats to the client
+    settle_seconds: float = 0.35  # a wait must have lasted this long to count in a deadlock
     stop_seconds: float = 0.7  # to obey a stop, before being killed
     stop_cpu_seconds: float = 0.2  # that it gets first, if it is kept waiting for the CPU
     heartbeat_seconds: float = 10.0  # of silence, before being killed
@@ -24,7 +31,7 @@ class Timing:
     join_seconds: float = 60.0  # of vacancy, before calls stop waiting for a worker
 
     def for_cluster(self, devices: int) -> Timing:
-        """Many workers are probed less often, or their answers would keep the coordinator busy."""
+        """Probes a large cluster less often, as its answers would keep the coordinator busy."""
         spread = min(self.idle_probe_seconds, devices / _PROBES_A_SECOND)
         return replace(self, busy_probe_seconds=max(self.busy_probe_seconds, spread))
 
@@ -50,3 +57,21 @@ def _seconds(variable: str, text: str) -> float:
     if not seconds > 0:
         raise InvalidArgumentError(f"{variable} must be a positive number of seconds, got {text!r}")
     return seconds
+
+
+def checked_size(replicas: int, devices: int | None) -> tuple[int, int]:
+    """Returns the numbers of replicas and devices. By default there is a device per replica."""
+    replicas = _at_most("replicas", replicas, MAX_REPLICAS)
+    devices = replicas if devices is None else _at_most("devices", devices, MAX_DEVICES)
+    assign_devices(replicas, 1, devices)
+    return replicas, devices
+
+
+def checked_threads(threads: int) -> int:
+    return _at_most("threads", threads, MAX_THREADS)
+
+
+def _at_most(what: str, value: object, limit: int) -> int:
+    if (count := check_count(what, value)) > limit:
+        raise ResourceExhaustedError(f"{what} may be {limit:,} at most, got {count:,}")
+    return count
