@@ -4,15 +4,18 @@ from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.ops.control import call
+from compiler.ops.custom_calls.record import PYTHON_CALLBACKS, custom_call
 from compiler.ops.structure import flatten_tuple, members, tuple_, unflatten_tuple
 from compiler.spmd.manual_regions import lower_manual_regions, manual_region_devices
 from compiler.spmd.optimised_dumps import known_shardings
 from compiler.spmd.sharding import Sharding
 from compiler.text.groups import device_count
 from compiler.text.scanner import read_integer
+
+_MAX_CALLBACKS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,18 @@ def flatten_signature(computation: Computation) -> Computation:
     arguments = members(unflatten_tuple(Shape.tuple_of(*given), parameters))
     called = call(*arguments, to_apply=computation)
     return Computation(computation.name, parameters, tuple_(*flatten_tuple(called)), [called])
+
+
+def python_calls(module: Computation) -> dict[int, Instruction]:
+    """A module's calls to Python, by the index of the callback that each calls."""
+    calls = {}
+    for computation in module.walk():
+        for x in computation.instructions:
+            if x.op is custom_call and x["custom_call_target"] in PYTHON_CALLBACKS:
+                index = custom_call.expand(x)["index"]
+                if not 0 <= index < _MAX_CALLBACKS:
+                    raise InvalidArgumentError(
+                        f"{x.label}: expected an index below {_MAX_CALLBACKS}, got {index}"
+                    )
+                calls[index] = x
+    return calls

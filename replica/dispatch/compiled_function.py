@@ -12,7 +12,7 @@ from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 from replica.client.handles import DeviceHandle, ExecutionOptions
 from replica.dispatch.in_process import compile_in_process
-from replica.dispatch.lowered import Lowered, Outputs
+from replica.dispatch.lowered import Lowered, OutputsT
 from replica.dispatch.sharded_array import ShardedArray, TupleHandle, place
 
 if TYPE_CHECKING:  # a program that runs in process does not load the client
@@ -23,20 +23,20 @@ if TYPE_CHECKING:  # a program that runs in process does not load the client
     from replica.client.core import ClientCore
 
 
-class CompiledFunction(abc.ABC, Generic[Outputs]):
+class CompiledFunction(abc.ABC, Generic[OutputsT]):
     """A compiled program from global arrays to global arrays, which supplies its own constants.
 
     The front end has checked the arguments' shapes and types, since they are its cache key.
     """
 
-    def __init__(self, lowered: Lowered[Outputs]) -> None:
+    def __init__(self, lowered: Lowered[OutputsT]) -> None:
         self.lowered = lowered
 
     @abc.abstractmethod
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         """Runs the program, and gives its results on the host."""
 
-    def reuse_for(self, lowered: Lowered[Outputs]) -> Self:
+    def reuse_for(self, lowered: Lowered[OutputsT]) -> Self:
         """The same code for a lowering that differs only in its constants and `outputs`."""
         other = copy.copy(self)
         other.lowered = lowered
@@ -44,16 +44,16 @@ class CompiledFunction(abc.ABC, Generic[Outputs]):
 
 
 def compile_lowered(
-    lowered: Lowered[Outputs], client: ClientCore | None = None
-) -> CompiledFunction[Outputs]:
+    lowered: Lowered[OutputsT], client: ClientCore | None = None
+) -> CompiledFunction[OutputsT]:
     """Compiles for the replicas of a client, or with none for the calling process."""
     return InProcessFunction(lowered) if client is None else ClusterFunction(lowered, client)
 
 
-class InProcessFunction(CompiledFunction[Outputs]):
+class InProcessFunction(CompiledFunction[OutputsT]):
     """A program for one replica that runs in the calling process."""
 
-    def __init__(self, lowered: Lowered[Outputs]) -> None:
+    def __init__(self, lowered: Lowered[OutputsT]) -> None:
         assert lowered.replicas == 1
         super().__init__(lowered)
         self._run = compile_in_process(lowered.computation, lowered.callbacks)
@@ -63,12 +63,12 @@ class InProcessFunction(CompiledFunction[Outputs]):
         return self._run([*arguments, *constants] if constants else arguments)
 
 
-class ClusterFunction(CompiledFunction[Outputs]):
+class ClusterFunction(CompiledFunction[OutputsT]):
     """A program that runs on every replica of a device handle, and keeps its constants there."""
 
     def __init__(
         self,
-        lowered: Lowered[Outputs],
+        lowered: Lowered[OutputsT],
         client: ClientCore,
         options: CompileOptions | None = None,
         device: DeviceHandle | None = None,
@@ -84,7 +84,7 @@ class ClusterFunction(CompiledFunction[Outputs]):
         self._results = list(zip(lowered.result_shardings, lowered.result_shapes))
         self._constants: list[GlobalData] = []
 
-    def reuse_for(self, lowered: Lowered[Outputs]) -> Self:
+    def reuse_for(self, lowered: Lowered[OutputsT]) -> Self:
         other = super().reuse_for(lowered)
         other._constants = []
         return other

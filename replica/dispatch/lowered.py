@@ -11,11 +11,11 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 
-Outputs = TypeVar("Outputs")
+OutputsT = TypeVar("OutputsT")
 
 
 @dataclass(frozen=True)
-class Lowered(Generic[Outputs]):
+class Lowered(Generic[OutputsT]):
     """One replica's program, with all else that is needed to compile and call it.
 
     Attributes:
@@ -31,7 +31,7 @@ class Lowered(Generic[Outputs]):
     replicas: int
     parameter_shardings: Sequence[Sharding]
     result_shardings: Sequence[Sharding]
-    outputs: Outputs
+    outputs: OutputsT
     constants: Sequence[Array] = ()
     callbacks: Sequence[Callable[..., object]] = ()
 
@@ -39,10 +39,10 @@ class Lowered(Generic[Outputs]):
     def uniform(
         computation: Computation,
         sharding: Sharding,
-        outputs: Outputs,
+        outputs: OutputsT,
         constants: Sequence[Array] = (),
         callbacks: Sequence[Callable[..., object]] = (),
-    ) -> Lowered[Outputs]:
+    ) -> Lowered[OutputsT]:
         """A program whose arguments and results share a sharding. Its constants are replicated."""
         parameters = [sharding] * (len(computation.parameters) - len(constants))
         parameters += [Sharding.replicated(sharding.replicas)] * len(constants)

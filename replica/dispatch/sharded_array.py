@@ -64,6 +64,10 @@ class ShardedArray:
     def is_deleted(self) -> bool:
         return self._source is None
 
+    def is_placed(self, client: ClientCore, sharding: Sharding) -> bool:
+        """Whether it lies on that client's workers with that sharding."""
+        return client is self.client and (sharding is self.sharding or sharding == self.sharding)
+
     def delete(self) -> None:
         """Drops the handle, which frees the shards."""
         self._source = None
@@ -102,7 +106,7 @@ def place(
     for number, (value, sharding) in enumerate(zip(values, shardings, strict=True)):
         if not isinstance(value, ShardedArray):
             uploads[number] = value
-        elif value.client is client and (value.sharding is sharding or value.sharding == sharding):
+        elif value.is_placed(client, sharding):
             handles[number] = value.data
         else:
             uploads[number] = value.fetch()

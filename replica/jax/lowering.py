@@ -10,8 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
-from compiler.spmd.callbacks import python_calls
-from compiler.spmd.partition import partition
+from compiler.spmd.partition import partition, python_calls
 from compiler.spmd.sharding import Sharding
 from compiler.text.parser import parse_hlo
 from replica.dispatch.lowered import Lowered

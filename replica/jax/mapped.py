@@ -102,6 +102,7 @@ class _PmapProgram:
             result_shardings=_shardings(result_axes, replicas),
         )
         self._function, self._avals = ClusterFunction(lowered, core_of(client)), signature.avals
+        self._to_argument = functools.partial(to_argument, core_of(client))
         self._unflatten = tree.unflatten
         self._result_avals = [
             plain_aval(aval, sharding.global_dims(aval.shape))
@@ -110,7 +111,9 @@ class _PmapProgram:
         self._donated = usable_donations(signature, donated, results, slices)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        results = self._function.run(list(map(to_argument, leaves, self._avals)), self._donated)
+        shardings = self._function.lowered.parameter_shardings
+        arguments = list(map(self._to_argument, leaves, self._avals, shardings))
+        results = self._function.run(arguments, self._donated)
         for index in self._donated:
             if isinstance(leaves[index], ShardedArray):
                 leaves[index].delete()

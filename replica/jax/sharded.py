@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from compiler.hlo.types import Array
+from compiler.spmd.sharding import Sharding
+from replica.client.core import ClientCore
 from replica.dispatch import sharded_array
 from replica.jax.arguments import from_host_converter, to_host
 from replica.jax.internals import Aval, register_array_type
@@ -90,9 +92,15 @@ class ShardedArray(jax.Array):
         return f"Sharded{self.__jax_array__()!r}"
 
 
-def to_argument(leaf: Any, aval: Aval) -> Array | sharded_array.ShardedArray:
-    """A leaf as a compiled function takes it: left on the workers, or else as a NumPy array."""
-    return leaf._array if isinstance(leaf, ShardedArray) else to_host(leaf, aval)
+def to_argument(
+    client: ClientCore, leaf: Any, aval: Aval, sharding: Sharding
+) -> Array | sharded_array.ShardedArray:
+    """A leaf as a compiled function takes it: left on the workers if it can be, or else NumPy's."""
+    if isinstance(leaf, ShardedArray):
+        if leaf._array.is_placed(client, sharding):
+            return leaf._array
+        leaf = leaf.__jax_array__()  # which is fetched only once
+    return to_host(leaf, aval)
 
 
 def _identity(array: Any) -> Any:

@@ -28,21 +28,21 @@ _returned = weakref.WeakValueDictionary[int, Any]()
 
 
 @dataclass(frozen=True)
-class Step(ExternalStep):
+class JaxStep(ExternalStep):
     """A JAX function as `run_steps` and `simulate` take it. It is traced once for each type."""
 
     function: Callable[..., Any]
     axis_name: Hashable
-    lowered: TraceCache[Lowered[ResultTypes]] = field(
+    cache: TraceCache[Lowered[ResultTypes]] = field(
         default_factory=TraceCache, init=False, repr=False, compare=False
     )
     # The names and shapes of the per-replica state that it has been given.
-    stacked: set[tuple[str, tuple[int, ...]]] = field(
+    per_replica: set[tuple[str, tuple[int, ...]]] = field(
         default_factory=set, init=False, repr=False, compare=False
     )
 
-    def bind(self, state: Any) -> BoundStep:
-        return BoundStep(self, state)
+    def bind(self, state: Any) -> BoundJaxStep:
+        return BoundJaxStep(self, state)
 
     def flatten(self, tree: Any) -> list[Array]:
         return [to_host(leaf, plain_aval(jax.typeof(leaf))) for leaf in jax.tree.leaves(tree)]
@@ -60,22 +60,22 @@ class Step(ExternalStep):
         )
 
 
-def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> Step:
+def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> JaxStep:
     """Lets `client.run_steps` run `fun(state, batch, mask) -> (state, outputs)`, written in JAX.
 
     Args:
         fun: It sees one replica's rows, and `mask` is false on those that pad a short batch.
         axis_name: The name by which its collectives refer to the replicas.
     """
-    return Step(fun, axis_name)
+    return JaxStep(fun, axis_name)
 
 
-class BoundStep:
+class BoundJaxStep:
     """A step with its state: a JAX pytree as named arrays, and the function as a step of those."""
 
     tracer = f"JAX {jax.__version__}"
 
-    def __init__(self, step: Step, state: Any) -> None:
+    def __init__(self, step: JaxStep, state: Any) -> None:
         self._step = step
         self.callbacks: Sequence[Callable[..., object]] = ()
         whole, marks = _strip_marks(state)
@@ -92,9 +92,10 @@ class BoundStep:
             self._avals[name] = plain_aval(aval, aval.shape[is_per_replica:])
 
     def _check_mark(self, name: str, aval: Aval, is_per_replica: bool) -> None:
+        """Refuses an array that seems to have lost its `PerReplica` mark since an earlier run."""
         if is_per_replica:
-            self._step.stacked.add((name, aval.shape))
-        elif (name, aval.shape) in self._step.stacked:
+            self._step.per_replica.add((name, aval.shape))
+        elif (name, aval.shape) in self._step.per_replica:
             raise InvalidArgumentError(
                 f"state{name} was per replica when this step last had it as {aval}, and an array "
                 "computed from that is not marked; wrap it in replica.PerReplica, or to give every "
@@ -107,6 +108,7 @@ class BoundStep:
         return [*(f"state{name}" for name in sorted(self.state)), *(f"outputs{p}" for p in paths)]
 
     def step(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
+        """Lowers the JAX function for these traced arrays, and adds it to the current trace."""
         fed_tree: Any
         fed, fed_tree = jax.tree.flatten((batch, mask))
         fed = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in fed]
@@ -119,9 +121,9 @@ class BoundStep:
         avals = [*self._avals.values(), *(Aval(x.shape, x.dtype) for x in fed)]
         name, axis_name = name_of(function), self._step.axis_name
         key = self._tree, fed_tree, *avals, replica_count(), trace_context()
-        if (lowered := self._step.lowered.get(key)) is None:
+        if (lowered := self._step.cache.get(key)) is None:
             lowered = lower_per_replica(of_leaves, avals, name, axis_name, replica_count())
-            self._step.lowered.add(key, lowered)
+            self._step.cache.add(key, lowered)
         self.callbacks = lowered.callbacks
         self._output_tree = lowered.outputs.tree.children()[1]
         self._output_avals = lowered.outputs.avals[count:]
@@ -130,6 +132,7 @@ class BoundStep:
         return dict(zip(self._avals, results)), results[count:]
 
     def _check_result(self, result: Any) -> tuple[Any, Any]:
+        """The new state's leaves and the outputs, if the state has kept its structure and types."""
         if not isinstance(result, tuple | list) or len(result) != 2:
             got = jax.tree.structure(result)
             raise InvalidArgumentError(f"a step must return (state, outputs), got {got}")

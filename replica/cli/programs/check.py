@@ -13,8 +13,7 @@ from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import shape_of
 from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.communication.feeds import Transfer
-from compiler.spmd.callbacks import python_calls
-from compiler.spmd.partition import Partitioned
+from compiler.spmd.partition import Partitioned, python_calls
 from compiler.spmd.sharding import Sharding
 from replica.api import core_of
 from replica.cli.programs.loading import argument_shardings, load_arguments, load_dump

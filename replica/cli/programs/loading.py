@@ -24,9 +24,8 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import parameter
-from compiler.spmd.callbacks import python_calls
 from compiler.spmd.optimised_dumps import conventional_result_shardings, is_pmap
-from compiler.spmd.partition import Partitioned, partition
+from compiler.spmd.partition import Partitioned, partition, python_calls
 from compiler.spmd.sharding import Sharding
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo

@@ -26,8 +26,7 @@ from compiler.hlo.values import shape_of
 from compiler.ops.communication.channels import recv, send
 from compiler.ops.communication.feeds import infeed
 from compiler.ops.random import rng, rng_get_and_update_state
-from compiler.spmd.callbacks import python_calls
-from compiler.spmd.partition import Partitioned
+from compiler.spmd.partition import Partitioned, python_calls
 from compiler.spmd.sharding import Sharding
 from replica.api import core_of
 from replica.cli.programs.feeds import QueueServer, batch_layout, infeed_values, infeeds_per_run

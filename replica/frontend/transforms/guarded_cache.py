@@ -31,7 +31,7 @@ MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
 
 
 @dataclass(frozen=True)
-class Version:
+class GuardedVersion:
     """A function, compiled for one signature and one state of all else that it reads."""
 
     function: CompiledFunction[Outputs]
@@ -68,10 +68,10 @@ class GuardedCache:
     def __init__(self, client: ClientCore | None = None) -> None:
         self._client = client
         self._sharding = Sharding.stacked(0, client.replicas) if client else Sharding.replicated(1)
-        self._versions = TraceCache[list[Version]]()
+        self._versions = TraceCache[list[GuardedVersion]]()
         self._cut_short: Dependencies | None = None  # a search too long to repeat on every call
 
-    def find(self, signature: Hashable, leaves: Sequence[Any]) -> Version | None:
+    def find(self, signature: Hashable, leaves: Sequence[Any]) -> GuardedVersion | None:
         """A version that is still right for a call with these leaves."""
         for version in self._versions.get(signature) or ():
             fits = version.layout is None or version.layout == memory_layout(leaves)
@@ -85,7 +85,7 @@ class GuardedCache:
         leaves: Sequence[Any],
         function: Callable[..., Any],
         *given: Tree,
-    ) -> Version:
+    ) -> GuardedVersion:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
         guard = Guard(reads := self._cut_short or find_dependencies(function))
         self._cut_short = reads if reads.is_cut_short else None
@@ -109,7 +109,7 @@ class GuardedCache:
         layout = memory_layout(leaves) if trace.assigns else None
         written = leaf_numbers(given, trace.mutations.written)
         scalars = [number for number, shape in enumerate(lowered.result_shapes) if not shape.rank]
-        version = Version(compiled, guard, layout, literals, key, written, scalars)
+        version = GuardedVersion(compiled, guard, layout, literals, key, written, scalars)
         kept = [each for each in older if each.guard.is_worth_keeping(guard)]
         older[:] = [version, *kept][:MAX_VERSIONS]
         return version

@@ -183,6 +183,13 @@ def test_a_loop_reads_its_own_rows_and_leftovers_are_an_error(run):
     assert "closed" in fed(run, SUM_OF_FOUR_ROWS, 6)[2].err
 
 
+def test_values_larger_than_a_queue_pass_both_ways(run):
+    np.save("rows.npy", x := np.arange(2 * 4_500_000, dtype=np.float32).reshape(2, -1))
+    text = ECHO.replace("[2,3]", f"[1,{x.shape[1]}]")
+    results, _ = run(f"{ADD}\n{text}", "--infeed", "rows.npy")
+    np.testing.assert_array_equal(results["outfeed0"].reshape(x.shape), x)
+
+
 def test_a_program_with_no_infeed_is_a_step(run):
     x, results, _ = fed(run, COUNTING_STEP, 9, arg0=np.float32(0.5))
     assert results["out0"] == x.sum() + 0.5

@@ -10,7 +10,9 @@ from jax.experimental import io_callback
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 import replica
+from replica.api import core_of
 from replica.jax import jit
+from replica.jax.clusters import default_client
 
 X = np.linspace(-1, 1, 7, dtype=np.float32)
 
@@ -146,6 +148,16 @@ def test_a_shard_map_runs_on_workers(axis_type):
     doubled, whole = jit(f)(x)
     np.testing.assert_array_equal(doubled, 2 * (x + np.tile(x[:2] + x[2:], (2, 1))))
     assert whole == x.sum()
+
+
+def test_a_shard_maps_closed_over_array_is_sent_once(monkeypatch):
+    rows, table = PartitionSpec("i"), jnp.arange(10_000.0)
+    mesh = AbstractMesh((2,), ("i",), (AxisType.Auto,))
+    double = jax.shard_map(lambda v: 2 * v, mesh=mesh, in_specs=rows, out_specs=rows)
+    doubled = jit(lambda: double(table))
+    first = doubled()
+    monkeypatch.setattr(core_of(default_client(2)), "transfer_to_replicas", None)
+    np.testing.assert_array_equal([first, doubled()], [2 * table] * 2)
 
 
 def test_explicit_shardings_are_part_of_the_type_from_call_to_call():

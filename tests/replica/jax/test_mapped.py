@@ -79,6 +79,15 @@ def test_results_stay_on_the_workers_between_calls(client, monkeypatch):
     assert_close(got[1], expected[1])
 
 
+def test_a_result_that_is_wanted_along_another_axis_is_fetched_once(client, monkeypatch):
+    y, total = pmap(lambda x: x, client=client)(X), pmap(jnp.sum, client=client, in_axes=None)
+    first = np.asarray(total(y))
+    with monkeypatch.context() as patch:
+        patch.setattr(core_of(client), "transfer_from_replicas", None)
+        second = total(y)
+    np.testing.assert_allclose([first, second], np.full((2, 3), X.sum()), rtol=1e-4)
+
+
 def test_a_donated_result_is_gone_and_its_siblings_are_not(client):
     step = pmap(lambda a, b: (a + b, a * b), "i", client, donate_argnums=0)
     first, sibling = step(X, X)

@@ -142,7 +142,7 @@ def test_another_jax_may_trace_a_step_otherwise_but_not_change_it(client, tmp_pa
         return client.run_steps(replica.jax.step(step), 1.0, steps, checkpoint=tmp_path)[0]
 
     run(lambda w: w * 2, 2)
-    monkeypatch.setattr(replica.jax.steps.BoundStep, "tracer", "JAX 99")
+    monkeypatch.setattr(replica.jax.steps.BoundJaxStep, "tracer", "JAX 99")
     with pytest.raises(replica.FailedPreconditionError, match="gives another state"):
         run(lambda w: w + 2, 4)
     assert run(lambda w: w + w, 4) == 16
