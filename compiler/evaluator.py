@@ -139,6 +139,7 @@ def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | 
 def _checked(instruction: Instruction, shape: Shape, value: HostValue) -> HostValue:
     """The value with NumPy's scalars as arrays. A reference that breaks its shape rule is a bug."""
     if shape.is_tuple:
+        assert isinstance(value, tuple)
         pairs = zip(shape.elements, value, strict=True)
         return tuple(_checked(instruction, element, item) for element, item in pairs)
     if shape.is_token:

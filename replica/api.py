@@ -13,7 +13,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import ProgramShape, Shape
-from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from compiler.hlo.values import flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from compiler.validation import check_count, check_index
 from placer.assignment import assign_devices
@@ -191,7 +191,7 @@ class Client:
         options: ExecutionOptions | None = None,
         timeout: float | None = None,
         instances: Sequence[ComputationInstance] | None = None,
-    ) -> HostValue:
+    ) -> Any:
         """`execute`, and then `transfer` of its result."""
         result = self.execute(
             program, arguments, device=device, options=options, timeout=timeout, instances=instances
@@ -294,14 +294,14 @@ class Client:
         data: GlobalData,
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
-    ) -> HostValue:
+    ) -> Any:
         """A copy of one replica's value; by default, of the first that holds anything but `()`.
 
         Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
         """
         return self._core.transfer(data, replica, layout)
 
-    def transfer_from_replicas(self, data: GlobalData) -> HostValue:
+    def transfer_from_replicas(self, data: GlobalData) -> Any:
         """Every replica's value, with the arrays stacked on a new leading axis."""
         return self._core.transfer_from_replicas(data)
 
@@ -359,7 +359,7 @@ class Client:
         *,
         device: DeviceHandle | None = None,
         timeout: float | None = None,
-    ) -> HostValue:
+    ) -> Any:
         """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
         return HostQueue(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
 
@@ -372,7 +372,7 @@ class Client:
         at_least: int = 1,
         device: DeviceHandle | None = None,
         timeout: float | None = None,
-    ) -> HostValue:
+    ) -> Any:
         """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
         end = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
         shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
@@ -415,7 +415,7 @@ class Client:
         *,
         device: DeviceHandle | None = None,
         timeout: float | None = None,
-    ) -> HostValue:
+    ) -> Any:
         """Like `transfer_from_outfeed`, on a device-to-host channel."""
         number = _channel_number(channel, ChannelKind.DEVICE_TO_HOST)
         return HostQueue(self._cluster.device(device), replica, number, timeout).get(shape)
@@ -424,7 +424,7 @@ class Client:
 
     def compute_constant(
         self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
-    ) -> HostValue:
+    ) -> Any:
         """Evaluates, in this process, a value that depends on nothing outside its program."""
         from compiler.evaluator import (
             compute_constant,  # not paid for by a client's start

@@ -125,6 +125,7 @@ class BuilderCore:
         def build(given: Any, checked: HostValue) -> Instruction:
             if isinstance(checked, tuple):
                 return structure.tuple_(*map(build, given, checked))
+            assert checked is not None
             return structure.literal(checked if type is None else as_type(given, checked, type))
 
         return build(value, as_host_value(value))

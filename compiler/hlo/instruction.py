@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from compiler.hlo.attributes import REQUIRED, Attribute, AttrType
+from compiler.hlo.attributes import REQUIRED, Attribute, AttrType, Padding, Range, WindowDimension
+from compiler.hlo.groups import Groups
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import HostValue
+from compiler.hlo.values import HostValue, Literal
 
 MAX_CALL_DEPTH = 128  # the passes and the code generator recurse into what is called
 MAX_INLINED_INSTRUCTIONS = 2_000_000
@@ -20,6 +22,11 @@ MAX_INLINED_INSTRUCTIONS = 2_000_000
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 Operand: TypeAlias = "Instruction | complex"
+
+IntName = typing.Literal["index", "number", "k", "axis", "carries", "sliced", "length"]
+IntsName = typing.Literal["dimensions", "slice_sizes", "starts", "fft_length"]
+GroupsName = typing.Literal["replica_groups", "source_target_pairs"]
+ComputationName = typing.Literal["to_apply", "body", "condition", "select", "scatter", "step"]
 
 
 class Source(NamedTuple):
@@ -169,6 +176,25 @@ class Instruction:
     source: Source | None = None
     annotations: Mapping[str, str] = field(default_factory=lambda: NOTHING)
 
+    # The attributes that have one type in every op that declares them.
+    @overload
+    def __getitem__(self, attribute: IntName) -> int: ...
+    @overload
+    def __getitem__(self, attribute: IntsName) -> tuple[int, ...]: ...
+    @overload
+    def __getitem__(self, attribute: ComputationName) -> Computation: ...
+    @overload
+    def __getitem__(self, attribute: GroupsName) -> Groups: ...
+    @overload
+    def __getitem__(self, attribute: typing.Literal["window"]) -> tuple[WindowDimension, ...]: ...
+    @overload
+    def __getitem__(self, attribute: typing.Literal["padding"]) -> tuple[Padding, ...]: ...
+    @overload
+    def __getitem__(self, attribute: typing.Literal["slice"]) -> tuple[Range, ...]: ...
+    @overload
+    def __getitem__(self, attribute: typing.Literal["literal"]) -> Literal: ...
+    @overload
+    def __getitem__(self, attribute: str) -> Any: ...
     def __getitem__(self, attribute: str) -> Any:
         try:
             return self.attributes[attribute]

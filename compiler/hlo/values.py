@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias, overload
 
 import numpy as np
 
@@ -12,9 +12,15 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.shape import MAX_TUPLE_NESTING, Shape
 from compiler.hlo.types import Array, element_type
 
-HostValue: TypeAlias = Any  # Array | tuple[HostValue, ...] | None
+HostValue: TypeAlias = Array | tuple["HostValue", ...] | None
 
 
+@overload
+def as_host_value(value: Array | np.generic, path: tuple[int, ...] = ()) -> Array: ...
+@overload
+def as_host_value(value: tuple[Array, ...], path: tuple[int, ...] = ()) -> tuple[Array, ...]: ...
+@overload
+def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue: ...
 def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
     """What a user passed, as arrays of a supported type in native byte order, with any strides."""
     if isinstance(value, tuple):
@@ -49,7 +55,7 @@ def flatten(value: HostValue) -> Iterator[Array]:
         yield value
 
 
-def unflatten(shape: Shape, leaves: Iterable[Any]) -> HostValue:
+def unflatten(shape: Shape, leaves: Iterable[Array]) -> HostValue:
     """The inverse of `flatten`."""
     remaining = iter(leaves)
     if shape.is_tuple:
@@ -64,7 +70,7 @@ class Literal:
 
     def __init__(self, value: object) -> None:
         given = as_host_value(value)
-        if isinstance(given, tuple):
+        if not isinstance(given, np.ndarray):
             raise InvalidArgumentError("a literal is one array; build a tuple from several")
         self.shape = Shape(given.dtype, given.shape)
         self.data: bytes = given.tobytes()

@@ -47,7 +47,9 @@ class Call(Op):
         check_signature(self, "computation", callee, operands)
         return callee.root.shape
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         return run.call(next(instruction.called), *operands)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
@@ -127,7 +129,7 @@ class While(Op):
         check_signature(self, "body", body, [state], state)
         return state
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, state: Any) -> HostValue:
+    def evaluate(self, run: Evaluation, instruction: Instruction, state: HostValue) -> HostValue:
         while run.call(instruction["condition"], state):
             state = run.call(instruction["body"], state)
         return state
@@ -175,7 +177,7 @@ class Conditional(Op):
         return choices[0].root.shape
 
     def evaluate(
-        self, run: Evaluation, instruction: Instruction, selector: Array, *operands: Any
+        self, run: Evaluation, instruction: Instruction, selector: Array, *operands: HostValue
     ) -> HostValue:
         index = _branch_number(selector.item(), len(operands))
         return run.call(branches(instruction)[index], operands[index])

@@ -104,7 +104,7 @@ class Dot(Op):
             .reshape([math.prod(x.shape[d] for d in part) for part in axes])
             for x, axes in zip(operands, dot_axes(instruction))
         )
-        return (left @ right.swapaxes(1, 2)).reshape(shape.dims).astype(shape.dtype)
+        return np.asarray(left @ right.swapaxes(1, 2)).reshape(shape.dims).astype(shape.dtype)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         dims = instruction.operands[0].shape.dims

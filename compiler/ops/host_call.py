@@ -36,7 +36,9 @@ class HostCall(RuntimeOp):
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
         return shape.without_layout()
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         given = [np.asarray(leaf, order="C") for leaf in flatten(operands)]
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
         host_calls.serve(self.site(instruction), given, results)
@@ -89,7 +91,9 @@ class Assertion(HostCall):
             raise self.error(f"takes a pred[] and then any scalars, got {listed(operands)}")
         return Shape.tuple_of()
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         return () if operands[0] else super().evaluate(run, instruction, *operands)
 
     def has_effect(self, instruction: Instruction) -> bool:

@@ -29,7 +29,9 @@ class Identity(Op):
     def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
         return operand
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         return operands[0]
 
     def expand(self, instruction: Instruction) -> Instruction | None:

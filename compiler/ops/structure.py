@@ -65,7 +65,9 @@ class Tuple(Op):
     def infer(self, *operands: Shape) -> Shape:
         return Shape.tuple_of(*operands)
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         return operands
 
     def gradient(
@@ -87,7 +89,9 @@ class GetTupleElement(Op):
             raise self.error(f"expected a tuple with a member {index}, got {operand}")
         return operand.elements[index]
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, operand: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, operand: tuple[HostValue, ...]
+    ) -> HostValue:
         return operand[instruction["index"]]
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
@@ -104,7 +108,9 @@ class AfterAll(Op):
     def infer(self, *operands: Shape) -> Shape:
         return Shape.token()
 
-    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Any) -> HostValue:
+    def evaluate(
+        self, run: Evaluation, instruction: Instruction, *operands: HostValue
+    ) -> HostValue:
         return None
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
-from compiler.hlo.values import HostValue
 from compiler.options import CompileOptions
 from compiler.validation import check_index
 from replica.client.buffers.compaction import TupleCompactor
@@ -120,10 +119,10 @@ class ClientCore:
         data: GlobalData,
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
-    ) -> HostValue:
+    ) -> Any:
         return download(own_data(self.session, data), replica, layout)
 
-    def transfer_from_replicas(self, data: GlobalData) -> HostValue:
+    def transfer_from_replicas(self, data: GlobalData) -> Any:
         return download_stacked(own_data(self.session, data))
 
     def is_lost(self, data: GlobalData) -> bool:

@@ -15,7 +15,6 @@ from compiler import options
 from compiler.errors import InvalidArgumentError
 from compiler.hlo import shape as hlo
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.values import HostValue
 from compiler.ops.communication.replica_ids import replica_id
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import compared
@@ -92,7 +91,7 @@ class LocalBuffer:
         """The same as `from_py`, under the name that XLA later gave it."""
         return LocalBuffer.from_py(pyval, layout_fn)
 
-    def to_py(self) -> HostValue:
+    def to_py(self) -> Any:
         """Copies the value back."""
         return SERVICE.client().transfer(self._live(), replica=0)
 
@@ -166,7 +165,7 @@ class LocalComputation:
 
     def Execute(
         self, arguments: Iterable[Any] = (), layout_fn: LayoutFunction | None = None
-    ) -> HostValue:
+    ) -> Any:
         """Runs all replicas on copies of the same arguments, and gives replica 0's result."""
         executable, values = self._compiled(), list(arguments)
         _check_layouts(tuple(values), layout_fn)

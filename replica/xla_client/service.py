@@ -8,7 +8,6 @@ import threading
 from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
-from compiler.hlo.values import HostValue
 from replica.api import Client
 from replica.launchers.local.cluster import local_cluster
 from replica.xla_client.shapes import Shape, to_hlo
@@ -73,6 +72,6 @@ def transfer_to_infeed(value: Any, replica_number: int | None = None) -> None:
     SERVICE.client().transfer_to_infeed(value, replica=replica_number or 0)
 
 
-def transfer_from_outfeed(shape: Shape, replica_number: int | None = None) -> HostValue:
+def transfer_from_outfeed(shape: Shape, replica_number: int | None = None) -> Any:
     """Waits for the next value in one replica's outfeed queue; by default replica 0's."""
     return SERVICE.client().transfer_from_outfeed(to_hlo(shape), replica=replica_number or 0)

@@ -123,8 +123,8 @@ class ChannelWrite(Transfer):
         return token
 
     def evaluate(
-        self, run: Evaluation, instruction: Instruction, data: Any, token: None
-    ) -> HostValue:
+        self, run: Evaluation, instruction: Instruction, data: HostValue, token: None
+    ) -> None:
         run.send(("channel", instruction["channel_id"], run.replica), data)
 
     def site(self, instruction: Instruction) -> Site:

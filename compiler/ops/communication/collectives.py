@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from compiler.hlo.groups import GroupMode, Groups, format_groups, tree_reduce
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array
-from compiler.hlo.values import HostValue
+from compiler.hlo.values import HostValue, flatten
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.communication.replica_ids import partition_id, replica_id
 from compiler.ops.elementwise import add, compared, converted, maximum, minimum, selected
@@ -46,6 +46,8 @@ _GLOBAL_GROUPS = {**_GROUPS, "use_global_device_ids": Attribute(AttrType.BOOL, F
 _REDUCER = {"to_apply": Attribute(AttrType.COMPUTATION)}
 _BLOCKS = {"dimensions": Attribute(AttrType.INTS), "shape": Attribute(AttrType.RESULT_SHAPE)}
 
+Contributions = list[tuple[Array, ...]]  # the operands of each member of a group
+
 
 class CollectiveOp(RuntimeOp):
     """Acts on each of its operands, and gives a tuple if there are several."""
@@ -58,7 +60,7 @@ class CollectiveOp(RuntimeOp):
     def has_effect(self, instruction: Instruction) -> bool:
         return True
 
-    def mode(self, attributes: Any) -> GroupMode:
+    def mode(self, attributes: Mapping[str, Any]) -> GroupMode:
         if attributes["channel_id"] is None:
             return GroupMode.REPLICAS
         if "use_global_device_ids" not in self.attributes:
@@ -66,7 +68,7 @@ class CollectiveOp(RuntimeOp):
         is_global = attributes["use_global_device_ids"]
         return GroupMode.DEVICES if is_global else GroupMode.REPLICAS_WITH_PARTITIONS
 
-    def check_groups(self, operands: Sequence[Shape], attributes: Any) -> int | None:
+    def check_groups(self, operands: Sequence[Shape], attributes: Mapping[str, Any]) -> int | None:
         """Checks all that needs no replica count, and gives the groups' size if it is known."""
         groups: Groups = attributes["replica_groups"]
         ids = [member for group in groups for member in group]
@@ -95,7 +97,7 @@ class CollectiveOp(RuntimeOp):
         return tuple(results) if instruction.shape.is_tuple else results[0]
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         """The results of the member at `position`, given every member's operands."""
         raise NotImplementedError
@@ -122,13 +124,14 @@ class CollectiveOp(RuntimeOp):
 def _exchange(
     run: Evaluation,
     instruction: Instruction,
-    value: HostValue,
+    arrays: tuple[Array, ...],
     receivers: Sequence[int],
     senders: Sequence[int],
-) -> list[HostValue]:
+) -> Contributions:
     for receiver in receivers:
-        run.send(("collective", run.replica, receiver), value)
-    return [run.receive(("collective", sender, run.replica), instruction) for sender in senders]
+        run.send(("collective", run.replica, receiver), arrays)
+    received = (run.receive(("collective", sender, run.replica), instruction) for sender in senders)
+    return [tuple(flatten(value)) for value in received]
 
 
 def _combine(run: Evaluation, function: Computation, a: Array, b: Array) -> Array:
@@ -165,7 +168,9 @@ class ReducingCollective(CollectiveOp):
         to_apply = instruction["to_apply"]
         return replace(super().site(instruction), reducer=(combining_op(to_apply) or to_apply).name)
 
-    def totals(self, run: Evaluation, instruction: Instruction, shares: list[Any]) -> list[Array]:
+    def totals(
+        self, run: Evaluation, instruction: Instruction, shares: Contributions
+    ) -> list[Array]:
         return [
             tree_reduce(functools.partial(_combine, run, function), column)
             for function, column in zip(self.reducers(instruction), zip(*shares))
@@ -188,7 +193,7 @@ class AllReduce(ReducingCollective):
         return one_or_tuple(operands)
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         return self.totals(run, instruction, shares)
 
@@ -215,7 +220,7 @@ class AllReduce(ReducingCollective):
 
 
 def _check_blocks(
-    op: CollectiveOp, parts: Sequence[Shape], wholes: Sequence[Shape], attributes: Any
+    op: CollectiveOp, parts: Sequence[Shape], wholes: Sequence[Shape], attributes: Mapping[str, Any]
 ) -> None:
     """Requires each whole to be its part, repeated once for each member along the dimension."""
     count = op.check_groups(parts, attributes)
@@ -280,7 +285,7 @@ class AllGather(CollectiveOp):
         return shape.without_layout()
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         return [np.concatenate(column, instruction["dimensions"][0]) for column in zip(*shares)]
 
@@ -316,7 +321,7 @@ class ReduceScatter(ReducingCollective):
         return shape.without_layout()
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         [axis], totals = instruction["dimensions"], self.totals(run, instruction, shares)
         return [np.split(total, len(shares), axis)[position] for total in totals]
@@ -365,7 +370,7 @@ class AllToAll(CollectiveOp):
         return one_or_tuple(operands)
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         if not instruction["dimensions"]:
             return [share[position] for share in shares]
@@ -453,7 +458,7 @@ class CollectiveBroadcast(CollectiveOp):
         return one_or_tuple(operands)
 
     def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: list[Any]
+        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
     ) -> Sequence[Array]:
         return list(shares[0])
 

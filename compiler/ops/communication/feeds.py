@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Attribute, AttrType
@@ -96,8 +95,8 @@ class Outfeed(Transfer):
         return token
 
     def evaluate(
-        self, run: Evaluation, instruction: Instruction, data: Any, token: None
-    ) -> HostValue:
+        self, run: Evaluation, instruction: Instruction, data: HostValue, token: None
+    ) -> None:
         run.send(("outfeed", run.replica), data)
 
     def site(self, instruction: Instruction) -> Site:

@@ -23,7 +23,7 @@ class ReplicaId(CustomKernel):
         return Shape(U32)
 
     def evaluate(self, run: Evaluation, instruction: Instruction) -> HostValue:
-        return np.uint32(run.replica)
+        return np.array(run.replica, np.uint32)
 
     def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         work.result()[()] = work.runtime[abi.word("replica")].cast(U32)

@@ -38,7 +38,7 @@ class SlidingWindows(Movement):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         at = np.indices(instruction.shape.dims, sparse=True)
         parts = zip(at[::2], at[1::2], instruction["window"])
-        return operand[tuple(i * w.stride + k * w.window_dilation for i, k, w in parts)]
+        return np.asarray(operand[tuple(i * w.stride + k * w.window_dilation for i, k, w in parts)])
 
     def source(self, instruction: Instruction, at: Point) -> Point:
         parts = zip(at[::2], at[1::2], instruction["window"])

@@ -232,7 +232,7 @@ def upload(
 
 def download(
     data: GlobalData, replica: int | None = None, layout: Shape | Sequence[int] | None = None
-) -> HostValue:
+) -> Any:
     """Copies one replica's value to NumPy, in this layout or else its own."""
     check_live(data)
     (_block, offsets), replica = pin(data), _replica_index(data, replica)
@@ -243,7 +243,7 @@ def download(
     return unflatten(wanted, list(map(copy_in_layout, views, wanted.leaves())))
 
 
-def download_stacked(data: GlobalData) -> HostValue:
+def download_stacked(data: GlobalData) -> Any:
     """Copies every replica's value to NumPy, with the arrays stacked on a new leading axis."""
     check_live(data)
     (_block, offsets), shapes = pin(data), data._layout.shapes

@@ -41,7 +41,7 @@ def replica_values(values: Any, replicas: int) -> list[HostValue]:
     return checked
 
 
-def _check_conversion(value: Any, converted: HostValue) -> None:
+def _check_conversion(value: Any, converted: Any) -> None:
     if isinstance(value, tuple):
         for member, array in zip(value, converted):
             if member is not array:

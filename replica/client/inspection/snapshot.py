@@ -91,7 +91,7 @@ class Snapshot:
         return self.records[0].arguments
 
     @property
-    def result(self) -> HostValue:
+    def result(self) -> Any:
         """The result of the first replica that kept one."""
         results = (record.result for record in self.records)
         return next((r for r in results if not (isinstance(r, tuple) and not r)), ())

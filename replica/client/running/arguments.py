@@ -6,13 +6,14 @@ import math
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, shape_of
 from replica.client.buffers.global_data import (
     GlobalData,
@@ -119,7 +120,7 @@ def _host_value(value: object, shape: Shape, path: tuple[int, ...] = ()) -> Host
     return None if value is None and shape.is_token else exact_host_value(value, path)
 
 
-def _is_array_of(value: object, shape: Shape) -> bool:
+def _is_array_of(value: object, shape: Shape) -> TypeGuard[Array]:
     return (
         type(value) is np.ndarray
         and shape.is_array

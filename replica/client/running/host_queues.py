@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from compiler.errors import (
 )
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
+from compiler.hlo.values import flatten, shape_of, unflatten
 from compiler.validation import check_index
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices import deadlocks
@@ -82,7 +83,7 @@ class HostQueue:
         shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
         return self._feed(Values(shape, len(leaves[0]), leaves))
 
-    def get(self, shape: Shape | None) -> HostValue:
+    def get(self, shape: Shape | None) -> Any:
         values = self._dequeue(shape, 1, 1)
         if values is None:
             raise self._timeout_error(f"nothing came from {self}")
@@ -94,7 +95,7 @@ class HostQueue:
         )
         return unflatten(shape, leaves)
 
-    def get_many(self, shape: Shape, at_least: int, limit: int) -> HostValue:
+    def get_many(self, shape: Shape, at_least: int, limit: int) -> Any:
         if values := self._dequeue(shape, at_least, limit):
             return unflatten(shape, map(_stacked_in_layout, values.leaves, shape.leaves()))
         return unflatten(shape, (np.empty((0, *leaf.dims), leaf.dtype) for leaf in shape.leaves()))

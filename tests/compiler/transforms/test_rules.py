@@ -16,7 +16,9 @@ from replica.frontend.tracer.tracing import call_computation, trace
 WITH_RULES = [
     name
     for name, op in OPS.items()
-    if type(op).gradient is not Op.gradient and not name.endswith(("-done", "-update"))
+    if type(op).gradient is not Op.gradient
+    and not op.internal
+    and not name.endswith(("-done", "-update"))
 ]
 
 
