@@ -1,35 +1,40 @@
-"""Columns of rows, and the runs of global batches that are cut from them."""
+"""Columns: arrays with a row for each sample, checked and taken out of the user's containers."""
 
 from __future__ import annotations
 
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array, element_type
-from compiler.hlo.values import as_host_value
+from compiler.hlo.types import Array
 from replica.data.frames import column_array, frame_columns, is_frame
-from replica.protocol.messages import FileColumn
-from replica.trees import Tree, leaf_name, tree_flatten
-from transport.shm.value_format import GatheredRows, Leaf
+from replica.trees import Tree, TreeDef, leaf_name, tree_flatten
 
 PADDING = -1  # in place of a row number
 
-LentTable: TypeAlias = tuple[Array, int]  # a column in replica 0's heap, and its offset there
+
+class Column(Protocol):
+    """Rows that are read by number: an array, or an object that reads them from a file."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice | Array, /) -> Array: ...
 
 
 @dataclass(frozen=True)
 class Schema:
-    """What all batches of a dataset have in common."""
+    """The type of a dataset's batches: their container, their rows' shapes and their size."""
 
-    structure: optree.PyTreeSpec
+    structure: TreeDef
     rows: tuple[Shape, ...]  # of one row of each column
     batch_size: int
 
@@ -46,12 +51,12 @@ class Columns:
     """Arrays of equal length, and the container that they came in."""
 
     arrays: list[Array]
-    structure: optree.PyTreeSpec
+    structure: TreeDef
     rows: tuple[Shape, ...]
 
     @staticmethod
     def of(tree: Tree, name: str) -> Columns:
-        """Copies nothing. `name` is what errors call the tree."""
+        """Flattens and checks a tree, without copying its arrays. Errors call it `name`."""
         tree = dict(tree) if isinstance(tree, Mapping) else tree
         leaves, structure = tree_flatten(tree, is_leaf=is_list_of_numbers)
         if any(map(_has_columns, leaves)):
@@ -68,9 +73,9 @@ class Columns:
                 arrays.append(array := column_array(leaf))
                 rows.append(Shape(array.dtype, array.shape[1:]))
             except (RuntimeError, ValueError, TypeError) as error:
-                problem = f"must be an array of numbers, got {_described(leaf)}: {error}"
+                problem = f"must be an array of numbers, got {_describe(leaf)}: {error}"
             else:
-                problem = _unequal(array, arrays[0], name, structure)
+                problem = _length_problem(array, arrays[0], name, structure)
             if problem:
                 raise InvalidArgumentError(f"{leaf_name(name, structure, number)} {problem}")
         return Columns(arrays, structure, tuple(rows))
@@ -89,19 +94,19 @@ def split_fields(leaf: Any) -> Tree:
 
 
 def _has_columns(leaf: Any) -> bool:
-    return leaf.dtype.names is not None if isinstance(leaf, np.ndarray) else is_frame(leaf)
+    return _has_fields(leaf) if isinstance(leaf, np.ndarray) else is_frame(leaf)
 
 
 def _split_columns(leaf: Any) -> Tree:
     return frame_columns(leaf) if is_frame(leaf) else split_fields(leaf)
 
 
-def _described(leaf: Any) -> str:
+def _describe(leaf: Any) -> str:
     kind = getattr(leaf, "dtype", getattr(leaf, "type", None))
     return reprlib.repr(leaf) if kind is None else f"a column of {kind}"
 
 
-def _unequal(array: Array, first: Array, name: str, structure: optree.PyTreeSpec) -> str:
+def _length_problem(array: Array, first: Array, name: str, structure: TreeDef) -> str:
     if not array.ndim:
         return f"is the single value {array}, but needs a first axis with a row for each sample"
     if len(array) != len(first):
@@ -113,80 +118,25 @@ def is_list_of_numbers(node: Any) -> bool:
     return bool(isinstance(node, list) and node) and isinstance(node[0], numbers.Number | np.bool_)
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive global batches, as row numbers. It is the same for any number of replicas.
-
-    Attributes:
-        rows: Indexed by step and place in the batch. A short batch ends in `PADDING`.
-        held_bytes: The memory that stays in use for as long as the chunk does.
-        checksums: For each step, of all data up to and including it; empty if none is kept.
-        files: Where the columns are, if workers are to read them for themselves.
-    """
-
-    columns: Sequence[Array]
-    rows: Array
-    held_bytes: int
-    checksums: Sequence[int] = ()
-    files: tuple[FileColumn, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, steps: slice) -> Chunk:
-        return replace(self, rows=self.rows[steps], checksums=self.checksums[steps])
-
-    def shard(self, replica: int, width: int) -> tuple[Array, ...]:
-        return gathered_rows(self.columns, self.row_numbers(replica, width))
-
-    def batches(self, schema: Schema, replicas: int) -> list[tuple[list[Array], Array]]:
-        """For each replica, the arrays of its first batch and the mask."""
-        width = schema.width(replicas)
-        shards = (as_host_value(self.shard(replica, width)) for replica in range(replicas))
-        return [
-            ([x[0] for x in arrays], np.arange(width) < counts[0]) for counts, *arrays in shards
-        ]
-
-    def shard_in_place(
-        self, replica: int, width: int, lent: Sequence[LentTable]
-    ) -> tuple[Leaf, ...]:
-        """The same, but leaving the copying to a queue in shared memory wherever it can do it."""
-        rows = self.row_numbers(replica, width)
-        if lent:
-            return _counts(rows), *(GatheredRows(table, rows, offset) for table, offset in lent)
-        return _counts(rows), *(
-            GatheredRows(column, rows)
-            if _is_plain(column)
-            else as_host_value(_gathered(column, rows))
-            for column in self.columns
-        )
-
-    def row_numbers(self, replica: int, width: int) -> Array:
-        own = self.rows[:, replica * width : (replica + 1) * width]
-        if missing := width - own.shape[1]:
-            return np.pad(own, ((0, 0), (0, missing)), constant_values=PADDING)
-        return own.copy()
+def gather_shard(columns: Sequence[Column], rows: Array) -> tuple[Array, ...]:
+    """Copies one replica's rows of each column, by step, after their `count_rows`."""
+    return count_rows(rows), *(gather_rows(column, rows) for column in columns)
 
 
-def gathered_rows(columns: Sequence[Array], rows: Array) -> tuple[Array, ...]:
-    """One replica's number of real rows at each step, and then its rows of each column."""
-    return _counts(rows), *(_gathered(column, rows) for column in columns)
-
-
-def _counts(rows: Array) -> Array:
+def count_rows(rows: Array) -> Array:
+    """How many of each step's row numbers are not padding."""
     counts = np.full(len(rows), rows.shape[1], np.int32)
     short = np.flatnonzero(rows[:, -1] == PADDING)  # padding comes last, and seldom
     counts[short] = (rows[short] != PADDING).sum(axis=1)
     return counts
 
 
-def _is_plain(column: Array) -> bool:
-    return column.flags.c_contiguous and column.dtype == element_type(column.dtype).dtype
-
-
-def _gathered(column: Array, rows: Array) -> Array:
+def gather_rows(column: Column, rows: Array) -> Array:
+    """Copies `column[rows]`, with zeros for padding."""
     # `take` is the faster, but would first copy the whole of any other kind of array.
-    can_take = column.flags.c_contiguous and column.flags.aligned
-    taken: Array = column.take(rows, axis=0) if can_take else column[rows]
-    taken[rows == PADDING] = np.zeros((), column.dtype)
+    if isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned:
+        taken: Array = column.take(rows, axis=0)
+    else:
+        taken = column[rows]
+    taken[rows == PADDING] = np.zeros((), taken.dtype)
     return taken

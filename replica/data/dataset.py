@@ -1,4 +1,4 @@
-"""`Dataset`: what is fed to `run_steps`, each row to exactly one replica."""
+"""`Dataset`: the user's description of data, from which a table or a stream is made."""
 
 from __future__ import annotations
 
@@ -10,24 +10,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
 from compiler.validation import check_count
 from replica.data.columns import Columns, Schema, is_list_of_numbers
-from replica.data.files import ArrayFile, file_behind, unchanged
+from replica.data.files import ArrayFile
 from replica.data.frames import is_frame
+from replica.data.mappings import OpenFile, as_column
+from replica.data.sources import Source
 from replica.data.streams import Stream
 from replica.data.tables import Table
-from replica.data.worker_files import file_columns
-from replica.protocol.messages import FileColumn
+from replica.data.worker_files import WorkerFiles
+from replica.trees import tree_flatten, tree_leaves, tree_structure
 
 _SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"
 
 
 class Dataset:
-    """Global batches of rows, which are the same whatever the number of replicas.
+    """The input of `run_steps`: batches of rows, each row of which goes to exactly one replica.
+
+    The batches are the same whatever the number of replicas.
 
     Args:
         source: An array or the path of a `.npy` file, or a tuple or dict of them with equal
@@ -58,46 +61,55 @@ class Dataset:
         self.shuffle = optional_count("shuffle, a seed,", shuffle, 0)
         self.drop_remainder = bool(drop_remainder)
         self._read_by_workers = bool(read_by_workers)
-        self._source: Table | Stream
+        self._source: Source
         if _is_table(source):
             source = dict(source) if isinstance(source, Mapping) else source
-            leaves, self._structure = optree.tree_flatten(source, is_leaf=is_list_of_numbers)
+            leaves, self._structure = tree_flatten(source, is_leaf=is_list_of_numbers)
             self._leaves = [ArrayFile(x) if isinstance(x, str | os.PathLike) else x for x in leaves]
-            self._mapped = [file for leaf in leaves if (file := file_behind(leaf))]
-            self._source = self._table(self._leaves)
+            self._mapped: dict[str, OpenFile] = {}  # the files of the user's own memmaps
+            self._source = self._make_table(self._leaves)
         else:
-            self._source = self._stream(source)
+            self._source = self._make_stream(source)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _SETTINGS and name in vars(self):
             raise AttributeError(f"a Dataset's {name} is fixed; make another Dataset")
         super().__setattr__(name, value)
 
-    def _table(self, leaves: Sequence[Any]) -> Table:
+    def _make_table(self, leaves: Sequence[Any]) -> Table:
         if self.batch_size is None:
             raise InvalidArgumentError("a Dataset of arrays or files needs a batch_size")
         arrays = (x.arrays if isinstance(x, ArrayFile) else x for x in leaves)
-        columns = Columns.of(self._structure.unflatten(arrays), "data")
+        found = Columns.of(self._structure.unflatten(arrays), "data")
+        files = [leaf for leaf in leaves if isinstance(leaf, ArrayFile)]
+        if self._read_by_workers and len(files) < len(leaves):
+            other = next(leaf for leaf in leaves if not isinstance(leaf, ArrayFile))
+            raise InvalidArgumentError(
+                f"read_by_workers needs the paths of .npy or .npz files, got {reprlib.repr(other)}"
+            )
+        opened = {id(x): c for f in files for x, c in zip(tree_leaves(f.arrays), f.columns)}
         return Table(
-            columns.arrays,
-            Schema(columns.structure, columns.rows, self.batch_size),
-            len(columns),
+            [
+                opened[id(x)] if id(x) in opened else as_column(x, self._mapped)
+                for x in found.arrays
+            ],
+            Schema(found.structure, found.rows, self.batch_size),
+            len(found),
             self.epochs,
             self.shuffle,
             self.drop_remainder,
-            [*self._mapped, *(x for x in leaves if isinstance(x, ArrayFile))],
-            _file_columns(leaves) if self._read_by_workers else (),
+            WorkerFiles(files) if self._read_by_workers else None,
         )
 
-    def _current(self) -> Table | Stream:
-        """The source for one pass, with any files and DataFrames as they are now."""
+    def _refresh(self) -> Source:
+        """Returns the source for one pass, with any files and DataFrames as they are now."""
         if isinstance(self._source, Table):
-            leaves = [x.current() if isinstance(x, ArrayFile) else x for x in self._leaves]
+            leaves = [x.reopen_if_saved() if isinstance(x, ArrayFile) else x for x in self._leaves]
             if any(map(operator.is_not, leaves, self._leaves)) or any(map(is_frame, leaves)):
-                self._source, self._leaves = self._table(leaves), leaves
+                self._source, self._leaves = self._make_table(leaves), leaves
         return self._source
 
-    def _stream(self, source: Any) -> Stream:
+    def _make_stream(self, source: Any) -> Stream:
         if not isinstance(source, Iterable) and not callable(source):
             raise InvalidArgumentError(
                 "expected arrays, the path of a .npy or .npz file, or an iterable of batches, "
@@ -124,28 +136,30 @@ class Dataset:
         return f"<Dataset of {what}, batch_size={self.batch_size}, epochs={self.epochs}>"
 
     def shards(self, replicas: int) -> Iterator[list[tuple[Any, Array]]]:
-        """For each step, the `(batch, mask)` that `run_steps` would give each replica."""
+        """Yields, for each step, the `(batch, mask)` that `run_steps` would give each replica.
+
+        Args:
+            replicas: The number of replicas among which to divide each batch.
+        """
         replicas = check_count("replicas", replicas, 1)
-        source = self._current()
-        reader = source.reader()
+        reader = self._refresh().reader()
         try:
             while chunk := reader.read(1):
-                with unchanged(source.mapped):
-                    shards = chunk.batches(reader.schema, replicas)
+                shards = chunk.first_batch(reader.schema, replicas)
                 yield [(reader.schema.structure.unflatten(x), mask) for x, mask in shards]
         finally:
-            reader.give_back([])
+            reader.close([])
 
 
-def source_of(data: Dataset | int) -> Table | Stream:
-    """A number of steps is a table with that many rows and no columns."""
+def source_of(data: Dataset | int) -> Source:
+    """The source for one run. A number of steps is a table of that many rows and no columns."""
     if isinstance(data, Dataset):
-        return data._current()
+        return data._refresh()
     if not isinstance(data, numbers.Integral):
         raise InvalidArgumentError(
             f"expected a replica.Dataset or a number of steps, got {reprlib.repr(data)}"
         )
-    nothing = Schema(optree.tree_structure(None), (), 1)
+    nothing = Schema(tree_structure(None), (), 1)
     return Table((), nothing, check_count("the number of steps", data, 0), 1, None, False)
 
 
@@ -157,12 +171,3 @@ def _is_table(source: Any) -> bool:
     is_container = isinstance(source, tuple | Mapping) or is_list_of_numbers(source)
     is_array = hasattr(source, "__array__") or is_frame(source)
     return is_container or is_array or isinstance(source, str | os.PathLike)
-
-
-def _file_columns(leaves: Sequence[Any]) -> tuple[FileColumn, ...]:
-    for leaf in leaves:
-        if not isinstance(leaf, ArrayFile):
-            raise InvalidArgumentError(
-                f"read_by_workers needs the paths of .npy or .npz files, got {reprlib.repr(leaf)}"
-            )
-    return tuple(column for file in leaves for column in file_columns(file))

@@ -1,4 +1,4 @@
-"""Takes the columns of DataFrames and Arrow tables as arrays, each in its own type."""
+"""Converts the columns of DataFrames and Arrow tables to arrays, each in its own type."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ def is_frame(value: Any) -> bool:
 
 
 def frame_columns(frame: Any) -> dict[Any, Any]:
+    """The columns by name, still in the library's own types."""
     names = list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"has more than one column named {repeated[0]!r}; rename them")
@@ -35,7 +36,7 @@ def column_array(column: Any) -> Array:
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         column = column.array.__arrow_array__()
     if hasattr(getattr(column, "type", None), "value_field") and len(column):
-        return _arrow_lists(column)
+        return _stack_arrow_lists(column)
     array = np.asarray(column)
     if nulls is not None and array.dtype.hasobject and len(array) and np.ndim(array[0]):
         _check_lengths(np.array([len(row) for row in array]))
@@ -44,7 +45,7 @@ def column_array(column: Any) -> Array:
 
 
 def _nulls(column: Any) -> Array | None:
-    """None unless this is a frame's column. NaN in one of NumPy's float types is a value."""
+    """Which rows are null, or None unless this is a frame's column. A float's NaN is a value."""
     if hasattr(column, "is_null"):
         return np.asarray(column.is_null(), bool)
     if not hasattr(column, "isna"):
@@ -53,8 +54,8 @@ def _nulls(column: Any) -> Array | None:
     return np.zeros(0, bool) if is_plain else np.asarray(column.isna(), bool)
 
 
-def _arrow_lists(column: Any) -> Array:
-    """Through the flat values, since NumPy would get floats for any list that holds a null."""
+def _stack_arrow_lists(column: Any) -> Array:
+    """Stacks a column of lists. NumPy's own conversion gives floats if any list holds a null."""
     lists = column.combine_chunks() if hasattr(column, "combine_chunks") else column
     _check_lengths(lengths := np.asarray(lists.value_lengths()))
     if (values := lists.flatten()).null_count:

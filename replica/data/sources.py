@@ -1,51 +1,165 @@
-"""What a run asks of its data, whether that is a table or a stream of batches."""
+"""The interface between a run and its data. A new kind of data implements the two classes here."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from compiler.errors import FailedPreconditionError
-from replica.data.columns import Chunk, Schema
+from compiler.hlo.types import Array
+from compiler.hlo.values import as_host_value
+from replica.data.columns import PADDING, Column, Schema, gather_shard
+from replica.protocol.messages import FileColumn
 
 
 class Position(NamedTuple):
-    """How many batches have been used. That is all a table needs; a stream is also checked."""
+    """How many batches have been used, and their checksum if the source is a stream."""
 
     step: int = 0
     checksum: int = 0
 
 
-class Reader(Protocol):
-    """One pass over a source."""
+@dataclass(frozen=True)
+class BatchChunk:
+    """Consecutive global batches, as row numbers into columns. It fits any number of replicas.
+
+    Attributes:
+        rows: Indexed by step and place in the batch. A short batch ends in `PADDING`.
+        held_bytes: The memory that stays in use for as long as the chunk does.
+        checksums: For each step, that of the `Position` after it; empty if none is kept.
+        files: Describes the columns' files, if workers are to read them for themselves.
+        is_reread: Whether this and all later chunks have the same columns, and will go over them
+            often enough to repay a copy.
+    """
+
+    columns: Sequence[Column]
+    rows: Array
+    held_bytes: int
+    checksums: Sequence[int] = ()
+    files: Callable[[], tuple[FileColumn, ...]] | None = None
+    is_reread: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, steps: slice) -> BatchChunk:
+        return replace(self, rows=self.rows[steps], checksums=self.checksums[steps])
+
+    def row_numbers(self, replica: int, width: int) -> Array:
+        """One replica's part of `rows`, padded to `width` for each step."""
+        own = self.rows[:, replica * width : (replica + 1) * width]
+        if missing := width - own.shape[1]:
+            return np.pad(own, ((0, 0), (0, missing)), constant_values=PADDING)
+        return own.copy()
+
+    def first_batch(self, schema: Schema, replicas: int) -> list[tuple[list[Array], Array]]:
+        """For each replica, its arrays of the first batch and its mask."""
+        width, batch = schema.width(replicas), []
+        for replica in range(replicas):
+            shard = gather_shard(self.columns, self.row_numbers(replica, width))
+            count, *arrays = (stack[0] for stack in as_host_value(shard))
+            batch.append((arrays, np.arange(width) < count))
+        return batch
+
+
+class Source(abc.ABC):
+    """A sequence of global batches. It holds no position: each pass has its own `BatchReader`."""
+
+    epochs: int | None
+    drop_remainder: bool
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> int | None:
+        """The number of batches in all epochs, if it is known. A stream's is an estimate."""
+
+    @property
+    def is_always_full(self) -> bool:
+        """Whether it is certain that no batch is short."""
+        return self.drop_remainder
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether it can be read again from its start, as resuming needs."""
+        return True
+
+    @property
+    def user_code(self) -> object | None:
+        """The user's iterable or function, if reading runs one."""
+        return None
+
+    @abc.abstractmethod
+    def reader(self) -> BatchReader: ...
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """JSON values, by the names that errors give them, which a checkpoint's must equal."""
+
+    @abc.abstractmethod
+    def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
+        """Reorders in place arrays that have a row for each sample of the first `steps` batches."""
+
+
+class BatchReader(abc.ABC):
+    """One pass over a source, through all its epochs."""
 
     schema: Schema
 
-    def read(self, limit: int) -> Chunk | None:
-        """From 1 to `limit` further batches, or None at the end.
+    @abc.abstractmethod
+    def read(self, limit: int) -> BatchChunk | None:
+        """Returns from 1 to `limit` further batches, or None at the end.
 
         An error comes only after all the batches before it, and again at each later call.
         """
 
+    @abc.abstractmethod
     def has_more(self) -> bool: ...
 
-    def seek(self, position: Position) -> None:
-        """Goes forward from the start, and keeps what later positions need from here on."""
+    @abc.abstractmethod
+    def close(self, unused: Sequence[BatchChunk]) -> None:
+        """Ends the pass. `unused` are the last chunks read, which a later pass must not lose."""
 
-    def samples(self) -> Sequence[Chunk]:
+    # For checkpoints.
+
+    @abc.abstractmethod
+    def seek(self, position: Position) -> None:
+        """Skips to a position, before any read. From then on, chunks have any `checksums`."""
+
+    @abc.abstractmethod
+    def consumed_checksums(self, steps: int) -> list[int]:
+        """Checksums of the first `steps` batches, as far as `identity` and `Position` miss them.
+
+        `steps` never falls from one call to the next.
+        """
+
+    @abc.abstractmethod
+    def samples(self) -> Sequence[BatchChunk]:
         """A batch or two on which to try a step, before any is read."""
 
+    # Checks, which are set up before any read.
+
+    @abc.abstractmethod
     def on_short_batch(self, check: Callable[[str], None]) -> None:
         """Has `check` called with a description of a short batch, as soon as one is known."""
 
+    @abc.abstractmethod
     def refuse_gaps(self) -> None:
         """Makes it an error to drop rows that others follow, as `input_order` needs."""
 
-    def give_back(self, chunks: Sequence[Chunk]) -> None:
-        """Ends the pass. These, the last chunks read, were not used."""
+    @abc.abstractmethod
+    def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
+        """Returns a check that the data has not changed, which may take as long as reading it.
+
+        Rows are read ahead of the step, so which steps saw an edit would depend on timing. Data
+        in memory is watched only if the run calls the user's code.
+        """
 
 
-def too_short(steps: int, position: Position) -> FailedPreconditionError:
+def past_end_error(steps: int, position: Position) -> FailedPreconditionError:
     return FailedPreconditionError(
         f"the checkpoint is at step {position.step:,}, but the data ends after {steps:,} batches"
     )

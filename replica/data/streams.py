@@ -1,4 +1,4 @@
-"""Streams: iterables of batches, which are read in order."""
+"""Streams: sources made of the user's iterables of batches, which are read in order."""
 
 from __future__ import annotations
 
@@ -6,49 +6,54 @@ import contextlib
 import itertools
 import reprlib
 import sys
+import threading
 import time
+import weakref
+import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.data.checksums import batch_checksum, watched_checksum
-from replica.data.columns import PADDING, Chunk, Columns, Schema
-from replica.data.files import MappedFile
-from replica.data.sources import Position, Reader, too_short
-from replica.data.unread import Unread, unread_of
+from replica.data.checksums import crc32, edit_error, memory_checksum
+from replica.data.columns import PADDING, Columns, Schema
+from replica.data.sources import BatchChunk, BatchReader, Position, Source, past_end_error
 from replica.trees import leaf_name
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Each item of the source is one global batch."""
+class Stream(Source):
+    """An iterable of global batches, or a function that returns one for each epoch."""
 
-    source: Iterable[Any] | Callable[[], Iterable[Any]]
+    batches: Iterable[Any] | Callable[[], Iterable[Any]]
     batch_size: int | None
     epochs: int | None
     drop_remainder: bool
-    mapped: ClassVar[Sequence[MappedFile]] = ()
 
     @property
     def can_rewind(self) -> bool:
-        return not isinstance(self.source, Iterator)
+        return not isinstance(self.batches, Iterator)
+
+    @property
+    def user_code(self) -> object:
+        return self.batches
 
     @property
     def steps(self) -> int | None:
-        """An estimate, for showing progress."""
         try:
-            return len(self.source) * self.epochs  # type: ignore[arg-type, operator]
+            return len(self.batches) * self.epochs  # type: ignore[arg-type, operator]
         except TypeError:
             return None
 
-    def epoch(self) -> Iterable[Any]:
-        source = self.source
+    def start_epoch(self) -> Iterable[Any]:
+        source = self.batches
         batches = source() if callable(source) and not isinstance(source, Iterable) else source
         if not isinstance(batches, Iterable):
             raise InvalidArgumentError(
@@ -56,25 +61,19 @@ class Stream:
             )
         return batches
 
-    def reader(self) -> Reader:
+    def reader(self) -> BatchReader:
         return _StreamReader(self)
 
     def identity(self) -> dict[str, Any]:
         return {"row count": "unknown"}
 
-    def checksums(self) -> dict[str, int]:
-        """Of a list's order and of each batch in it, for an `EditWatch`."""
-        if not isinstance(batches := self.source, list):
-            return {}
-        checksums = {"the list of batches": hash(tuple(map(id, batches)))}
-        for number, batch in enumerate(batches):
-            with contextlib.suppress(InvalidArgumentError):  # that is raised when its turn comes
-                arrays = Columns.of(batch, "batch").arrays
-                checksums[f"batch {number}"] = hash(tuple(map(watched_checksum, arrays)))
-        return checksums
+    def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
+        """A stream is fed in its own order."""
 
 
 class _Item(NamedTuple):
+    """What the iterable gave, before it is checked, and where."""
+
     epoch: int
     number: int
     value: Any
@@ -83,12 +82,12 @@ class _Item(NamedTuple):
         return f"batch {self.number}" + (f" of epoch {self.epoch}" if self.epoch else "")
 
 
-class _StreamReader:
+class _StreamReader(BatchReader):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._unread = Unread()  # of the iterator, if the next pass will go on with the same one
+        self._unread = _Unread()  # of the iterator, if the next pass will go on with the same one
         self._items = _items(
-            stream.epochs, self._start_epoch if stream.epochs == 1 else stream.epoch
+            stream.epochs, self._start_only_epoch if stream.epochs == 1 else stream.start_epoch
         )
         self._held: _Item | None = None  # taken from the source, and in no chunk yet
         self._error: Exception | None = None  # with which the source ended
@@ -97,19 +96,19 @@ class _StreamReader:
         self._refuses_gaps = False
         self._check_short: Callable[[str], None] | None = None
         self._checksum: int | None = None
-        first = self._first()
+        first = self._first_batch()
         size = stream.batch_size or self._unread.batch_size or len(first)
         self.schema = Schema(first.structure, first.rows, size)
-        self._least = size if stream.drop_remainder else 1
-        self._sample = self._chunk([first], 1) if len(first) <= size else None
+        self._least_rows = size if stream.drop_remainder else 1
+        self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
-    def _start_epoch(self) -> Iterable[Any]:
-        if isinstance(batches := self._stream.epoch(), Iterator):
-            self._unread = unread_of(batches)
+    def _start_only_epoch(self) -> Iterable[Any]:
+        if isinstance(batches := self._stream.start_epoch(), Iterator):
+            self._unread = _unread_of(batches)
             return self._unread.followed_by(batches)
         return batches
 
-    def _first(self) -> Columns:
+    def _first_batch(self) -> Columns:
         while item := self._peek():
             if batch := _columns(item):
                 return batch
@@ -118,8 +117,10 @@ class _StreamReader:
             "the source gave no rows, so their shape is unknown; an iterator can be used once"
         )
 
-    def read(self, limit: int) -> Chunk | None:
-        return self._chunk(self._batches(limit, time.monotonic() + _GATHER_SECONDS), limit)
+    def read(self, limit: int) -> BatchChunk | None:
+        return self._make_chunk(
+            self._take_batches(limit, time.monotonic() + _GATHER_SECONDS), limit
+        )
 
     def has_more(self) -> bool:
         return self._next_batch() is not None
@@ -128,8 +129,8 @@ class _StreamReader:
         self._checksum = 0
         for step in range(position.step):
             if (batch := self._next_batch()) is None:
-                raise too_short(step, position)
-            self._checksum, self._held = batch_checksum(batch, self._checksum), None
+                raise past_end_error(step, position)
+            self._checksum, self._held = _extend_checksum(self._checksum, batch), None
         if self._checksum != position.checksum:
             raise FailedPreconditionError(
                 f"the source cannot be rewound: its first {position.step:,} batches are not those "
@@ -137,7 +138,10 @@ class _StreamReader:
                 "shuffling"
             )
 
-    def samples(self) -> Sequence[Chunk]:
+    def consumed_checksums(self, steps: int) -> list[int]:
+        return []
+
+    def samples(self) -> Sequence[BatchChunk]:
         return [self._sample] if self._sample else []
 
     def on_short_batch(self, check: Callable[[str], None]) -> None:
@@ -146,11 +150,24 @@ class _StreamReader:
     def refuse_gaps(self) -> None:
         self._refuses_gaps = True
 
-    def give_back(self, chunks: Sequence[Chunk]) -> None:
+    def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
+        """Only a list is watched. Any other iterable is free to make what it likes."""
+        if not calls_user or not isinstance(batches := self._stream.batches, list):
+            return lambda: None
+        first = _list_checksums(batches)
+
+        def check() -> None:
+            for name, checksum in _list_checksums(batches).items():
+                if checksum != first.get(name):
+                    raise edit_error(name)
+
+        return check
+
+    def close(self, unused: Sequence[BatchChunk]) -> None:
         unread = self._unread
         if self._held:
             unread.batches.appendleft(self._held.value)
-        for chunk in reversed(chunks):
+        for chunk in reversed(unused):
             for rows in chunk.rows[::-1]:
                 span = slice(rows[0], rows.max() + 1)
                 columns = [column[span] for column in chunk.columns]
@@ -160,7 +177,7 @@ class _StreamReader:
         unread.batch_size = self.schema.batch_size
         self._items.close()  # a generator made for this pass can now clean up
 
-    def _batches(self, limit: int, deadline: float) -> Iterator[Columns]:
+    def _take_batches(self, limit: int, deadline: float) -> Iterator[Columns]:
         for number in range(limit):
             try:
                 batch = self._next_batch()
@@ -175,8 +192,8 @@ class _StreamReader:
             if time.monotonic() > deadline:
                 return
 
-    def _chunk(self, batches: Iterable[Columns], limit: int) -> Chunk | None:
-        """Copies each batch at once, as a source may fill the same arrays again."""
+    def _make_chunk(self, batches: Iterable[Columns], limit: int) -> BatchChunk | None:
+        """Copies each batch before it takes the next, as a source may refill the same arrays."""
         size = self.schema.batch_size
         columns = [np.empty((limit * size, *row.dims), row.dtype) for row in self.schema.rows]
         counts: list[int] = []
@@ -187,21 +204,21 @@ class _StreamReader:
                 column[start : start + len(array)] = as_host_value(array)
             counts.append(len(batch))
             if self._checksum is not None:
-                self._checksum = batch_checksum(batch, self._checksum)
+                self._checksum = _extend_checksum(self._checksum, batch)
                 checksums.append(self._checksum)
         if not counts:
             return None
         rows = np.arange(len(counts) * size).reshape(-1, size)
         rows[np.arange(size) >= np.array(counts)[:, np.newaxis]] = PADDING
-        return Chunk(columns, rows, rows.nbytes + sum(c.nbytes for c in columns), checksums)
+        return BatchChunk(columns, rows, rows.nbytes + sum(c.nbytes for c in columns), checksums)
 
     def _next_batch(self) -> Columns | None:
-        """The next that is to be fed. It stays held, so its errors are raised at each call."""
+        """Peeks at the next batch to feed. It stays held, so its errors come at each call."""
         while item := self._peek():
             batch = _columns(item)
-            if problem := _misfit(batch, self.schema):
+            if problem := _schema_mismatch(batch, self.schema):
                 raise InvalidArgumentError(f"{item}: {problem}")
-            if len(batch) >= self._least:
+            if len(batch) >= self._least_rows:
                 self._admit(item, len(batch))
                 return batch
             self._dropped = item if len(batch) else self._dropped
@@ -256,7 +273,7 @@ def _columns(item: _Item) -> Columns:
         raise InvalidArgumentError(f"{item}: {error}") from None
 
 
-def _misfit(batch: Columns, schema: Schema) -> str:
+def _schema_mismatch(batch: Columns, schema: Schema) -> str:
     if batch.structure != schema.structure:
         now, then = batch.structure.unflatten(batch.rows), schema.structure.unflatten(schema.rows)
         return f"its rows are {now}, but those of the first batch are {then}"
@@ -270,3 +287,61 @@ def _misfit(batch: Columns, schema: Schema) -> str:
             "batch_size to the largest batch, or if these are columns, give them as a tuple"
         )
     return ""
+
+
+def _list_checksums(batches: list[Any]) -> dict[str, object]:
+    """Checksums of a list's order and of each batch in it, by the names that errors give them."""
+    checksums: dict[str, object] = {"the list of batches": list(map(id, batches))}
+    for number, batch in enumerate(batches):
+        with contextlib.suppress(InvalidArgumentError):  # that is raised when its turn comes
+            arrays = Columns.of(batch, "batch").arrays
+            checksums[f"batch {number}"] = list(map(memory_checksum, arrays))
+    return checksums
+
+
+def _extend_checksum(checksum: int, batch: Columns) -> int:
+    return crc32(batch.arrays, zlib.crc32(len(batch).to_bytes(8), checksum))
+
+
+@dataclass
+class _Unread:
+    """What a pass read ahead from an iterator and never used: batches, then perhaps an error."""
+
+    batches: deque[Any] = field(default_factory=deque)
+    error: Exception | None = None
+    batch_size: int | None = None  # the one that they were read with
+
+    def followed_by(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        while self.batches:
+            yield self.batches.popleft()
+        if error := self.error:
+            self.error = None
+            raise error
+        for batch in iterator:  # noqa: UP028 (`yield from` would close the user's generator)
+            yield batch
+
+
+# By the iterator's id, not by the Dataset, since `Dataset(iterator)` is often written in the call.
+_unread: dict[int, _Unread] = {}
+_owned: dict[int, Iterator[Any]] = {}  # built-in iterators, which take no weak reference
+_lock = threading.Lock()
+
+
+def _unread_of(iterator: Iterator[Any]) -> _Unread:
+    """The record that is kept for an iterator for as long as it lives."""
+    with _lock:
+        _forget_unreachable()
+        if (key := id(iterator)) not in _unread:
+            _unread[key] = _Unread()
+            try:
+                weakref.finalize(iterator, _unread.pop, key)
+            except TypeError:
+                _owned[key] = iterator
+        return _unread[key]
+
+
+def _forget_unreachable() -> None:
+    unshared = {0: object()}
+    for key in list(_owned):
+        if sys.getrefcount(_owned[key]) == sys.getrefcount(unshared[0]):
+            del _owned[key], _unread[key]

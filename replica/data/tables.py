@@ -1,40 +1,45 @@
-"""Tables: arrays and files, whose rows can be read in any order."""
+"""Tables: sources made of arrays and files, whose rows can be read in any order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.data.checksums import (
     SAMPLED_BYTES,
-    extended,
+    BlockChecksums,
+    crc32,
+    edit_error,
+    memory_checksum,
     rows_per_block,
     sampled_checksum,
-    watched_checksum,
 )
-from replica.data.columns import PADDING, Chunk, Schema
-from replica.data.files import MappedFile, unchanged
-from replica.data.sources import Position, Reader, too_short
+from replica.data.columns import PADDING, Column, Schema
+from replica.data.mappings import MappedColumn
+from replica.data.sources import BatchChunk, BatchReader, Position, Source, past_end_error
+from replica.data.worker_files import WorkerFiles
 from replica.protocol.messages import FileColumn
+
+_MIN_EPOCHS_TO_COPY = 3  # the first is fed as usual, and a copy costs about as much as another
 
 
 @dataclass(frozen=True)
-class Table:
-    """Batch k is a function of the seed and of k alone."""
+class Table(Source):
+    """Columns of equal length. Batch k is a function of the seed and of k alone."""
 
-    columns: Sequence[Array]
+    columns: Sequence[Column]
     schema: Schema
     rows: int
     epochs: int | None
     seed: int | None
     drop_remainder: bool
-    mapped: Sequence[MappedFile] = ()  # where any of the columns lie
-    files: tuple[FileColumn, ...] = ()  # if workers read the columns for themselves
+    worker_files: WorkerFiles | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -47,90 +52,91 @@ class Table:
             return None
         return self.steps_per_epoch * (self.epochs or 0)
 
-    def order(self, epoch: int) -> Array:
+    @property
+    def is_always_full(self) -> bool:
+        return self.drop_remainder or self.rows % self.schema.batch_size == 0
+
+    def permutation(self, epoch: int) -> Array:
         """The shuffled row numbers. NumPy promises that these two classes never change them."""
         random = np.random.RandomState(np.random.PCG64([self.seed or 0, epoch]))
         return random.permutation(self.rows)
 
-    def reader(self) -> Reader:
+    def reader(self) -> BatchReader:
         return _TableReader(self)
 
     def identity(self) -> dict[str, Any]:
         if not self.columns:  # a number of steps, which may be raised as epochs may
             return {}
-        with unchanged(self.mapped):
-            checksums = [sampled_checksum(column) for column in self.columns]
+        checksums = [sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
 
-    def checksums(self) -> dict[str, int]:
-        """Of each column, by name, for an `EditWatch`."""
-        with unchanged(self.mapped):
-            return {
-                leaf.codify("data"): watched_checksum(column)
-                for leaf, column in zip(self.schema.structure.accessors(), self.columns)
-            }
+    def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
+        if self.seed is None:
+            return
+        epochs, rest = divmod(steps, self.steps_per_epoch or 1)
+        if rest:
+            raise FailedPreconditionError(
+                f"input_order needs every row, but the callback stopped the run {rest:,} step(s) "
+                f"into shuffled epoch {epochs}; stop at the end of an epoch, or do not shuffle"
+            )
+        for epoch in range(epochs):
+            order = self.permutation(epoch)
+            for output in outputs:
+                rows = output[epoch * self.rows : (epoch + 1) * self.rows]
+                rows[order] = rows.copy()
 
 
-class ConsumedRows:
-    """Checksums of all the rows that a run has read, in the columns that `identity` only samples.
-
-    They grow with the run, so that a short run over a huge file does not read all of it.
-    """
-
+class _TableReader(BatchReader):
     def __init__(self, table: Table) -> None:
-        self._table = table
-        self._columns = [column for column in table.columns if column.nbytes >= SAMPLED_BYTES]
-        self._rows, self._checksums = 0, [0] * len(self._columns)
-        self._order: Array | None = None
-
-    def checksums(self, steps: int) -> list[int]:
-        """After this many steps, which are no fewer than at the last call."""
-        table = self._table
-        is_whole = steps >= table.steps_per_epoch
-        rows = table.rows if is_whole else steps * table.schema.batch_size
-        if self._columns and rows > self._rows:
-            if is_whole and table.seed is not None:  # in the order that a disk reads fastest
-                self._rows, self._checksums, self._order = 0, [0] * len(self._columns), None
-            elif table.seed is not None and self._order is None:
-                self._order = table.order(0)
-            pairs = zip(self._columns, self._checksums)
-            self._checksums = [self._extended(checksum, x, rows) for x, checksum in pairs]
-            self._rows = rows
-        return self._checksums
-
-    def _extended(self, checksum: int, column: Array, rows: int) -> int:
-        stride = 64 * rows_per_block(column)
-        for start in range(self._rows, rows, stride):
-            block = slice(start, min(start + stride, rows))
-            with unchanged(self._table.mapped):
-                chosen = column[block if self._order is None else self._order[block]]
-                checksum = extended(checksum, chosen)
-        return checksum
-
-
-class _TableReader:
-    def __init__(self, table: Table) -> None:
-        self.schema = table.schema
-        self._table, self._step = table, 0
+        self.schema, self._table = table.schema, table
+        self._step = self._first_step = 0
+        self._started_at = time.monotonic()
         self._remainder = table.rows % table.schema.batch_size if table.steps != 0 else 0
-        self._shuffled: tuple[int, Array] | None = None
+        self._permutation: tuple[int, Array] | None = None  # and its epoch
+        self._files = {x.file for x in table.columns if isinstance(x, MappedColumn) and x.file}
+        self._watched: dict[str, BlockChecksums] = {}  # of mapped columns, by name
+        self._large = [column for column in table.columns if column.nbytes >= SAMPLED_BYTES]
+        self._consumed_rows, self._consumed = 0, [0] * len(self._large)
 
-    def read(self, limit: int) -> Chunk | None:
+    def read(self, limit: int) -> BatchChunk | None:
         steps = self._table.steps
         if not (count := limit if steps is None else min(limit, steps - self._step)):
             return None
+        self._check_files()
+        chunk = self._chunk(self._step, count)
+        for blocks in self._watched.values():
+            blocks.add(chunk.rows)
         self._step += count
-        return self._chunk(self._step - count, count)
+        return chunk
 
     def has_more(self) -> bool:
         return self._step != self._table.steps
 
+    def close(self, unused: Sequence[BatchChunk]) -> None:
+        """The next pass starts from the first row anyway."""
+
     def seek(self, position: Position) -> None:
         if (steps := self._table.steps) is not None and position.step > steps:
-            raise too_short(steps, position)
-        self._step = position.step
+            raise past_end_error(steps, position)
+        self._step = self._first_step = position.step
 
-    def samples(self) -> Sequence[Chunk]:
+    def consumed_checksums(self, steps: int) -> list[int]:
+        """One for each column that `identity` only samples, over the rows of the first epoch."""
+        table = self._table
+        is_whole = steps >= table.steps_per_epoch
+        end = table.rows if is_whole else steps * self.schema.batch_size
+        if self._large and end > (start := self._consumed_rows):
+            is_shuffled = table.seed is not None and not is_whole
+            if table.seed is not None and is_whole:  # again, in the order that a disk reads fastest
+                start, self._consumed = 0, [0] * len(self._large)
+            rows = self._row_numbers(0, start, end) if is_shuffled else np.arange(start, end)
+            pairs = zip(self._large, self._consumed)
+            consumed = [crc32(_read_in_parts(column, rows), crc) for column, crc in pairs]
+            self._check_blocks(rows)  # or a checkpoint would vouch for rows that it never saw
+            self._consumed_rows, self._consumed = end, consumed
+        return self._consumed
+
+    def samples(self) -> Sequence[BatchChunk]:
         last = self._table.steps_per_epoch - 1
         return [self._chunk(step, 1) for step in ([0, last] if self._remainder else [0])]
 
@@ -145,23 +151,65 @@ class _TableReader:
                 f"{self._remainder:,} from anywhere in the data; do without one of the two"
             )
 
-    def give_back(self, chunks: Sequence[Chunk]) -> None:
-        """The next pass starts from the first row anyway."""
+    def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
+        in_memory = []
+        for leaf, column in zip(self.schema.structure.accessors(), self._table.columns):
+            name = leaf.codify("data")
+            if isinstance(column, MappedColumn):
+                if calls_user or not (column.file and column.file.shows_every_write()):
+                    place = f" in {column.file.path}" if column.file else ""
+                    self._watched[name + place] = BlockChecksums(column)
+            elif calls_user and isinstance(column, np.ndarray):
+                in_memory.append((name, column, memory_checksum(column)))
 
-    def _chunk(self, step: int, count: int) -> Chunk:
+        def check() -> None:
+            self._check_files()
+            self._check_blocks(None)
+            for name, array, checksum in in_memory:
+                if memory_checksum(array) != checksum:
+                    raise edit_error(name)
+
+        return check
+
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
+
+    def _check_blocks(self, rows: Array | None) -> None:
+        for name, blocks in self._watched.items():
+            if blocks.has_changed(rows):
+                raise edit_error(name)
+
+    def _chunk(self, step: int, count: int) -> BatchChunk:
         table, size = self._table, self.schema.batch_size
         rows, done = np.full(count * size, PADDING), 0
         while done < count:
             epoch, first = divmod(step + done, table.steps_per_epoch)
             last = min(first + count - done, table.steps_per_epoch)
-            chosen = self._rows(epoch, first * size, min(last * size, table.rows))
-            rows[done * size :][: len(chosen)] = chosen
+            numbers = self._row_numbers(epoch, first * size, min(last * size, table.rows))
+            rows[done * size :][: len(numbers)] = numbers
             done += last - first
-        return Chunk(table.columns, rows.reshape(count, size), rows.nbytes, files=table.files)
+        repeats = table.epochs is None or table.epochs >= _MIN_EPOCHS_TO_COPY
+        return BatchChunk(
+            table.columns,
+            rows.reshape(count, size),
+            rows.nbytes,
+            files=self._describe_files if table.worker_files else None,
+            is_reread=repeats and step + count - self._first_step > table.steps_per_epoch,
+        )
 
-    def _rows(self, epoch: int, start: int, stop: int) -> Array:
+    def _describe_files(self) -> tuple[FileColumn, ...]:
+        assert self._table.worker_files
+        return self._table.worker_files.describe(time.monotonic() - self._started_at)
+
+    def _row_numbers(self, epoch: int, start: int, stop: int) -> Array:
         if self._table.seed is None:
             return np.arange(start, stop)
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            self._shuffled = epoch, self._table.order(epoch)
-        return self._shuffled[1][start:stop]
+        if self._permutation is None or self._permutation[0] != epoch:
+            self._permutation = epoch, self._table.permutation(epoch)
+        return self._permutation[1][start:stop]
+
+
+def _read_in_parts(column: Column, rows: Array) -> Iterator[Array]:
+    count = 64 * rows_per_block(column)
+    return (column[rows[start : start + count]] for start in range(0, len(rows), count))

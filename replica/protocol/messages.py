@@ -106,8 +106,9 @@ class FileColumn(Message):
 
     path: str
     number: int
-    shape: Shape
-    checksum: int
+    version: str  # the inode, size and change time of the client's file
+    checksum: int  # of the whole file's shapes and a sample of its rows
+    run_seconds: float  # since the run began; hosts' clocks need not agree
 
 
 class Values(Message):

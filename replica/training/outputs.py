@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.errors import FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.data.streams import Stream
-from replica.data.tables import Table
+from replica.data.sources import Source
 from replica.training.step_loop import StepLoop
 
 
 class Stretch(NamedTuple):
-    """The outputs, indexed by step and replica, of steps that ran on one number of replicas.
+    """The outputs of consecutive steps that ran on one number of replicas.
+
+    `run_steps` returns a list of these if a run was resumed on another number.
 
     Attributes:
         first_step: The number of the first of these steps, in the whole run.
         replicas: How many replicas ran them.
-        outputs: In the container that the step returned.
+        outputs: Arrays indexed by step and replica, in the container that the step returned.
     """
 
     first_step: int
@@ -31,8 +31,8 @@ class Stretch(NamedTuple):
 
 
 @dataclass
-class Span:
-    """How to read the records of consecutive steps. `shapes` is what one replica gave in each."""
+class OutputSpan:
+    """The layout of consecutive records. `shapes` is what one replica gave in each step."""
 
     replicas: int
     shapes: tuple[Shape, ...]
@@ -41,19 +41,19 @@ class Span:
 
 @dataclass
 class OutputLog:
-    """A record of bytes for each step: its leaves in order, each indexed by replica.
+    """The outputs so far, as a record of bytes for each step: its leaves, each indexed by replica.
 
     The first leaf is the count of real rows. The log only grows, so a checkpoint writes its end.
     """
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[OutputSpan] = field(default_factory=list)
     records: bytearray = field(default_factory=bytearray)
 
     def begin(self, loop: StepLoop) -> None:
         """Prepares for steps of this loop."""
         self.spans = [span for span in self.spans if span.steps]
         if not self.spans or self.spans[-1].replicas != loop.replicas:
-            self.spans.append(Span(loop.replicas, loop.recorded))
+            self.spans.append(OutputSpan(loop.replicas, loop.recorded))
 
     def append(self, leaves: Sequence[Array]) -> None:
         steps = len(leaves[0])
@@ -62,35 +62,24 @@ class OutputLog:
         self.spans[-1].steps += steps
 
     def stretches(self) -> list[Stretch]:
-        """Each with a list of the outputs' leaves."""
+        """The outputs by replica count, each as a list of leaves."""
         stretches, step = [], 0
-        for span, (_, *leaves) in self._unpacked():
+        for span, (_, *leaves) in self._decode():
             stretches.append(Stretch(step, span.replicas, leaves))
             step += span.steps
         return stretches
 
-    def in_input_order(self, source: Table | Stream) -> list[Array]:
+    def in_input_order(self, source: Source) -> list[Array]:
         """Each leaf with a row for every sample that was fed, epoch after epoch."""
         parts = []
-        for _, (counts, *leaves) in self._unpacked():
+        for _, (counts, *leaves) in self._decode():
             masks = (np.arange(leaf.shape[2]) < counts[..., np.newaxis] for leaf in leaves)
             parts.append([leaf[mask] for leaf, mask in zip(leaves, masks)])
         leaves = [np.concatenate(leaf) for leaf in zip(*parts)]
-        if isinstance(source, Table) and source.seed is not None:
-            self._refuse_partial_epoch(source)
-            for leaf in leaves:
-                _unshuffle(leaf, source)
+        source.unshuffle(leaves, sum(span.steps for span in self.spans))
         return leaves
 
-    def _refuse_partial_epoch(self, table: Table) -> None:
-        epoch, steps = divmod(sum(span.steps for span in self.spans), table.steps_per_epoch or 1)
-        if steps:
-            raise FailedPreconditionError(
-                f"input_order needs every row, but the callback stopped the run {steps:,} step(s) "
-                f"into shuffled epoch {epoch}; stop at the end of an epoch, or do not shuffle"
-            )
-
-    def _unpacked(self) -> Iterator[tuple[Span, list[Array]]]:
+    def _decode(self) -> Iterator[tuple[OutputSpan, list[Array]]]:
         offset = 0
         for span in [span for span in self.spans if span.steps] or self.spans:
             edges = np.cumsum([0, *(span.replicas * shape.nbytes for shape in span.shapes)])
@@ -101,9 +90,3 @@ class OutputLog:
                 flat = records[:, start:stop].flatten().view(shape.dtype)
                 leaves.append(flat.reshape(span.steps, span.replicas, *shape.dims))
             yield span, leaves
-
-
-def _unshuffle(leaf: Array, table: Table) -> None:
-    for epoch, start in enumerate(range(0, len(leaf), table.rows or 1)):
-        rows = leaf[start : start + table.rows]
-        rows[table.order(epoch)] = rows.copy()

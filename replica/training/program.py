@@ -17,8 +17,7 @@ from compiler.options import CompileOptions
 from replica.client.running.arguments import expect
 from replica.client.running.executable import Executable, HostFunction, loaded_program
 from replica.data.columns import Schema
-from replica.data.streams import Stream
-from replica.data.tables import Table
+from replica.data.sources import Source
 from replica.dispatch.lowered import Lowered
 from replica.training.outputs import OutputLog
 from replica.training.state import State
@@ -96,7 +95,7 @@ class Program:
         self,
         step: Any,
         state: Tree,
-        source: Table | Stream,
+        source: Source,
         schema: Schema,
         replicas: int,
         options: CompileOptions | None,
@@ -147,9 +146,8 @@ class Program:
         return _Plain(step, state)
 
     def _may_pad(self, replicas: int) -> bool:
-        source, size = self._source, self._schema.batch_size
-        is_even = source.drop_remainder or (isinstance(source, Table) and source.rows % size == 0)
-        return bool(self._schema.rows) and not (is_even and size % replicas == 0)
+        is_even = self._source.is_always_full and self._schema.batch_size % replicas == 0
+        return bool(self._schema.rows) and not is_even
 
     def final_state(self, state: State) -> Any:
         return self._bound.restore_state(state.as_tree(self.loop.replicas))

@@ -1,26 +1,38 @@
-"""A progress bar on standard error."""
+"""How far a run has got: the point from which it starts, and a bar on standard error."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from compiler.hlo.types import Array, element_type
+from replica.data.sources import Position
+from replica.training.outputs import OutputLog
+from replica.training.state import State
 
 Report: TypeAlias = Callable[[int, Sequence[Array]], None]  # steps done, and the latest outputs
 
 
+class StartPoint(NamedTuple):
+    """Where a call takes up its run: at the beginning, or at a checkpoint."""
+
+    position: Position
+    state: State
+    outputs: OutputLog
+    is_stopped: bool = False  # by this call's own callback, in an earlier call
+
+
 @contextlib.contextmanager
 def progress_bar(name: str, done: int, total: int | None, show: bool | None) -> Iterator[Report]:
-    """By default it shows only on a terminal. Beside it is the mean of the first scalar output."""
+    """Shows the steps done and the first scalar output's mean, by default only on a terminal."""
     if not (_is_terminal() if show is None else show):
         yield lambda done, outputs: None
         return
-    from rich import console, progress  # not paid for without a terminal
+    from rich import console, progress  # slow to import
 
     # A notebook understands a terminal's codes, while rich's own display there needs ipywidgets.
     in_notebook = console.Console().is_jupyter or None

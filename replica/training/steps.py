@@ -17,17 +17,14 @@ from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
 from replica.client.running.executable import loaded_program
 from replica.data.dataset import Dataset, optional_count, source_of
-from replica.data.sources import Position, Reader
-from replica.data.streams import Stream
-from replica.data.tables import Table
+from replica.data.sources import BatchReader, Position, Source
 from replica.training.analysis.padding import PaddingAnalysis
-from replica.training.driver import RunConfig, Start, TrainingDriver
-from replica.training.feedback import may_wait_for
+from replica.training.driver import RunConfig, TrainingDriver
 from replica.training.outputs import OutputLog
 from replica.training.program import Program
-from replica.training.progress import progress_bar
-from replica.training.staleness import StepGuard
+from replica.training.progress import StartPoint, progress_bar
 from replica.training.step_loop import Step, StepLoop
+from replica.training.user_code import may_wait_for, watch_step
 from replica.trees import Tree
 
 _MAX_FAILURES = 5  # with a checkpoint, unless another number is given
@@ -63,38 +60,41 @@ def run_steps(
     with contextlib.ExitStack() as stack:
         folder = None
         if checkpoint is not None:
-            from replica.training.checkpoints import (
-                resuming,  # other runs do not pay for them
-                store,
-            )
+            from replica.training.checkpoints import resuming, store  # slow to import
 
             folder = stack.enter_context(store.opened(checkpoint))
-        reader, run = source.reader(), None
-        stack.callback(lambda: reader.give_back(run.unused_chunks() if run else []))
+        reader, driver = source.reader(), None
+        stack.callback(lambda: reader.close(driver.unused_chunks() if driver else []))
         program = Program(step, state, source, reader.schema, client.replicas, options)
         loop = program.loop
-        checkpointer, start = None, Start(Position(), program.state, OutputLog())
+        checkpointer, start = None, StartPoint(Position(), program.state, OutputLog())
         loop.refuse_local_state()
         _check_rows(program, source, reader, input_order)
         if folder:
             checkpointer = resuming.Checkpointer(
-                folder, program, source, callback, target=client.target, keeps_outputs=keeps_outputs
+                folder,
+                program,
+                source,
+                reader,
+                callback,
+                target=client.target,
+                keeps_outputs=keeps_outputs,
             )
-            start = checkpointer.restore(reader, takes_any_state=resume)
+            start = checkpointer.restore(takes_any_state=resume)
         log = start.outputs
         log.begin(loop)
         executable = client.compile(
             loop.computation(), None, program.options, callbacks=program.callbacks
         )
         bar = progress_bar(executable.computation.name, start.position.step, source.steps, progress)
-        guard = StepGuard(step, program) if callback or isinstance(source, Stream) else None
+        guard = watch_step(step, program) if callback or source.user_code is not None else None
 
         def call_back(number: int, leaves: list[Array]) -> Any:
             assert callback and guard
-            guard.check_if_due()
+            guard.run_if_due()
             return callback(number, program.outputs(leaves))
 
-        plan = RunConfig(
+        config = RunConfig(
             client,
             device or client.cluster.handles[loaded_program(executable).default_handle],
             source,
@@ -108,10 +108,10 @@ def run_steps(
             every,
             max_failures,
         )
-        run = TrainingDriver(plan, reader, start)
-        final = program.final_state(run.complete())
+        driver = TrainingDriver(config, reader, start)
+        final = program.final_state(driver.run())
         if guard:
-            guard.check()
+            guard.finish()
     if not keeps_outputs:
         return final, None
     if input_order:
@@ -119,11 +119,11 @@ def run_steps(
     return final, program.stacked(log)
 
 
-def _needs_lockstep(loop: StepLoop, source: Table | Stream, callback: Callable[..., Any]) -> bool:
-    """A step with outside effects may neither run past a stop nor be repeated."""
-    if loop.has_outside_effects:
+def _needs_lockstep(loop: StepLoop, source: Source, callback: Callable[..., Any]) -> bool:
+    """Whether each batch must wait until the callback has had the step before."""
+    if loop.has_outside_effects:  # it may neither run past a stop nor be repeated
         return True
-    return isinstance(source, Stream) and may_wait_for(source.source, callback)
+    return source.user_code is not None and may_wait_for(source.user_code, callback)
 
 
 def _check_outputs(
@@ -143,7 +143,7 @@ def _check_outputs(
 
 
 def _check_checkpoint(
-    source: Table | Stream, checkpoint: object, every: int | None, resume: object
+    source: Source, checkpoint: object, every: int | None, resume: object
 ) -> None:
     if resume not in (True, False):
         raise InvalidArgumentError(f"resume must be True or False, got {reprlib.repr(resume)}")
@@ -153,16 +153,14 @@ def _check_checkpoint(
             raise InvalidArgumentError(f"{option} needs checkpoint, the folder to save in")
     elif not isinstance(checkpoint, str | os.PathLike) or checkpoint == "":
         raise InvalidArgumentError(f"checkpoint must be a folder's path, got {checkpoint!r}")
-    elif isinstance(source, Stream) and not source.can_rewind:
+    elif not source.can_rewind:
         raise InvalidArgumentError(
             "a checkpoint needs a source that can be rewound, but this is an iterator, which can "
             "be read only once; give the Dataset a function that makes the iterator"
         )
 
 
-def _check_rows(
-    program: Program, source: Table | Stream, reader: Reader, input_order: bool
-) -> None:
+def _check_rows(program: Program, source: Source, reader: BatchReader, input_order: bool) -> None:
     """Refuses a step in which padding would count, or whose outputs would be misplaced."""
     loop = program.loop
     if not loop.schema.rows:

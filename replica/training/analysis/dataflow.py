@@ -18,6 +18,7 @@ from compiler.ops.structure import get_tuple_element, tuple_
 Fact = TypeVar("Fact", bound=Hashable)
 # A fact for each array of a value, nested like its shape. Only the shape tells which it is.
 Facts: TypeAlias = Any
+Use: TypeAlias = tuple[Instruction, int]  # a user, and the position of one of its operands
 
 
 class Analysis(abc.ABC, Generic[Fact]):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from replica.training.analysis import row_count
+from replica.training.analysis.dataflow import Use
 from replica.training.analysis.row_axes import RowAnalysis, RowUse
-from replica.training.analysis.row_count import CountAnalysis, CountUse, Use
+from replica.training.analysis.row_count import CountAnalysis, CountUse
 
 
 class PaddingLeak(NamedTuple):
@@ -82,7 +83,8 @@ class PaddingAnalysis:
         except Exception:  # the step takes one number of rows only
             guessed = row_count.guessed_degrees(self.step, self.width, self.replicas)
             yield from self._leaks(guessed, lambda use: use.uses_batch)
-            yield from self._leaks(row_count.all_factors(self.step), _is_unmasked_total)
+            any_factor = dict.fromkeys(self._rows.factors, row_count.IRREGULAR)
+            yield from self._leaks(any_factor, _is_unmasked_total)
         else:
             degrees = row_count.measured_degrees(self.step, doubled)
             for instruction in self._rows.reached:  # padding in a sum of rows is judged above

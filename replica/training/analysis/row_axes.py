@@ -17,7 +17,7 @@ from compiler.ops.dot import dot_axes
 from compiler.ops.reduction import combining_op
 from compiler.ops.structure import uniform_value
 from compiler.ops.traits import Pointwise
-from replica.training.analysis.dataflow import Analysis
+from replica.training.analysis.dataflow import Analysis, Use
 
 _KEEPING_AXES = {
     *("slice", "pad", "concatenate", "dynamic-slice", "dynamic-update-slice", "reverse"),
@@ -76,6 +76,7 @@ class RowAnalysis(Analysis[RowUse]):
         super().__init__()
         self._width = width
         self.reached: set[Instruction] = set()  # the instructions that use the batch or the mask
+        self.factors: set[Use] = set()  # the operands by which those scale them
 
     def join(self, a: RowUse, b: RowUse) -> RowUse:
         return RowUse(
@@ -100,6 +101,8 @@ class RowAnalysis(Analysis[RowUse]):
         if all(x == self.STATE for x in operands):
             return self.STATE
         self.reached.add(instruction)
+        if instruction.op.name in ("multiply", "divide", "dot"):
+            self.factors |= {(instruction, n) for n, x in enumerate(operands) if x == self.STATE}
         use = functools.reduce(self.join, operands)
         if not use.fault and self._is_changed_by_padding(instruction, operands):
             use = replace(use, fault=self.blame(instruction))

@@ -12,7 +12,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -22,10 +21,9 @@ from compiler.hlo.types import PRED
 from compiler.ops.communication.collectives import CollectiveOp
 from compiler.ops.structure import constant, uniform_value
 from compiler.ops.traits import Movement
-from replica.training.analysis.dataflow import Analysis, Facts, all_instructions
+from replica.training.analysis.dataflow import Analysis, Facts, Use, all_instructions
 from replica.training.analysis.row_axes import is_sum
 
-Use: TypeAlias = tuple[Instruction, int]  # a user, and the position of one of its operands
 TERMS = -1  # in place of a position: the number of terms in a sum, which is a constant too
 
 IRREGULAR = math.inf  # the degree of what depends on the number of rows, but not as a power of it
@@ -215,9 +213,3 @@ def guessed_degrees(step: Computation, width: int, replicas: int) -> dict[Use, f
         elif user.op.name == "multiply" and any(abs(value * n - 1) < 1e-6 for n in counts):
             degrees[user, position] = -1
     return {use: d for use, d in degrees.items() if use[0].shape.dims[:1] != (width,)}
-
-
-def all_factors(step: Computation) -> dict[Use, float]:
-    """For a step of fixed shapes: every constant factor, as any may stand for the row count."""
-    uses = (use for use, _ in _constant_uses(step) if use[1] != TERMS)
-    return {use: IRREGULAR for use in uses if use[0].op.name in ("divide", *_PRODUCTS)}

@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 
 import replica
-from compiler.errors import FailedPreconditionError
+from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
-from replica.data.files import unchanged
-from replica.data.sources import Position, Reader
-from replica.data.streams import Stream
-from replica.data.tables import ConsumedRows, Table
+from replica.data.sources import BatchReader, Position, Source
 from replica.training.analysis.divergence import divergence
+from replica.training.checkpoints.callback_fingerprint import callback_fingerprint
 from replica.training.checkpoints.store import Checkpoint, CheckpointFolder
-from replica.training.checkpoints.stored_step import Arguments, StoredStep, difference, fingerprint
-from replica.training.driver import Start
+from replica.training.checkpoints.stored_step import (
+    Arguments,
+    StoredStep,
+    find_difference,
+    fingerprint,
+)
 from replica.training.outputs import OutputLog
 from replica.training.program import Program
+from replica.training.progress import StartPoint
 from replica.training.state import State
 from replica.training.step_loop import StepLoop
-from replica.training.stopping import callback_fingerprint
 
 _log = logging.getLogger("replica.checkpoints")
 
@@ -34,22 +36,22 @@ _OTHER_FOLDER = "to start again, name another folder"
 
 
 class Checkpointer:
-    """Saves and restores one run."""
+    """Saves one run's checkpoints, and restores the latest if it is of that same run."""
 
     def __init__(
         self,
         folder: CheckpointFolder,
         program: Program,
-        source: Table | Stream,
+        source: Source,
+        reader: BatchReader,
         callback: Callable[..., Any] | None,
         *,
         target: str,
         keeps_outputs: bool,
     ) -> None:
         self._folder, self._program, self._source = folder, program, source
-        self._callback = callback
+        self._reader, self._callback = reader, callback
         self._first_callback = callback and callback_fingerprint(callback)
-        self._consumed = ConsumedRows(source) if isinstance(source, Table) else None
         self._call: dict[str, Any] = {
             "length": [source.epochs, source.steps],
             "state": program.state.digests(),
@@ -83,30 +85,28 @@ class Checkpointer:
         leaves = dict(zip(state.names(), state.stacks, strict=True))
         stacked = [name for name, stack in leaves.items() if len(stack) > 1]
         arrays = {name: x if len(x) > 1 else x[0, ...] for name, x in leaves.items()}
-        run = {**self._run, "consumed": self._checksums(position), "stopped_by": []}
+        consumed = self._reader.consumed_checksums(position.step)
+        run = {**self._run, "consumed": consumed, "stopped_by": []}
         if is_stopped and self._callback:  # one that counts, say, has other values by now
             run["stopped_by"] = [self._first_callback, callback_fingerprint(self._callback)]
         self._folder.save(Checkpoint(position, run, arrays, stacked, outputs, self._step))
 
-    def _checksums(self, position: Position) -> list[int]:
-        return self._consumed.checksums(position.step) if self._consumed else []
-
-    def restore(self, reader: Reader, *, takes_any_state: bool) -> Start:
+    def restore(self, *, takes_any_state: bool) -> StartPoint:
         """Checks that any checkpoint is of this run, and moves the reader on to it."""
         saved = self._folder.latest()
         if saved is None:
-            reader.seek(Position())
-            return Start(Position(), self._program.state, OutputLog())
+            self._reader.seek(Position())
+            return StartPoint(Position(), self._program.state, OutputLog())
         self._check_options(saved)
         self._check_replicas(saved)
-        state = self._state(saved)
-        self._check_program(saved, state, reader)
-        reader.seek(saved.position)
+        state = self._restore_state(saved)
+        self._check_program(saved, state)
+        self._reader.seek(saved.position)
         is_stopped = False
         if saved.step:  # version 1 recorded none of this
-            if saved.run["consumed"] != self._checksums(saved.position):
-                raise self._refusal("is of another dataset: its contents differ")
-            goes_on = self._check_call(saved, state, reader, takes_any_state)
+            if saved.run["consumed"] != self._reader.consumed_checksums(saved.position.step):
+                raise self._resume_error("is of another dataset: its contents differ")
+            goes_on = self._check_call(saved, state, takes_any_state)
             is_stopped = not goes_on and self._first_callback in saved.run["stopped_by"]
         if (target := saved.run["target"]) != self._run["target"]:
             self._warn(
@@ -122,34 +122,34 @@ class Checkpointer:
             )
         else:
             _log.info("resuming %s from step %d", path, step)
-        return Start(saved.position, state, saved.outputs, is_stopped)
+        return StartPoint(saved.position, state, saved.outputs, is_stopped)
 
     def _check_options(self, saved: Checkpoint) -> None:
         for key, now in self._run["data"].items():
             if (then := saved.run["data"].get(key)) != now:
                 change = "differ" if key == "contents" else f"was {then}, and is now {now}"
-                raise self._refusal(f"is of another dataset: its {key} {change}")
+                raise self._resume_error(f"is of another dataset: its {key} {change}")
         for key in "keep_outputs", "flush_subnormals":
             if (then := saved.run.get(key, self._run[key])) != self._run[key]:
-                raise self._refusal(f"needs {key}={then}, with which it was made")
+                raise self._resume_error(f"needs {key}={then}, with which it was made")
 
     def _check_replicas(self, saved: Checkpoint) -> None:
         then, now = saved.run["replicas"], self._run["replicas"]
         state, labels = self._program.state, self._program.loop.names
         for name, label, is_own in zip(state.names(), labels, state.is_per_replica):
             if then != now and (is_own or name in saved.stacked):
-                raise self._refusal(
+                raise self._resume_error(
                     f"needs {then} replicas, not {now}, because each has its own {label}"
                 )
 
-    def _state(self, saved: Checkpoint) -> State:
+    def _restore_state(self, saved: Checkpoint) -> State:
         given, labels = self._program.state, self._program.loop.names
         stacks = {k: x if k in saved.stacked else x[np.newaxis] for k, x in saved.state.items()}
         then = {name: Shape(x.dtype, x.shape[1:]) for name, x in stacks.items()}
         now = {name: type.shape for name, type in zip(given.names(), given.types)}
         for name in {**then, **now}:
             if then.get(name) != now.get(name):
-                raise self._refusal(
+                raise self._resume_error(
                     f"is of another program: {name} was {then.get(name, 'absent')}, "
                     f"and is now {now.get(name, 'absent')}"
                 )
@@ -159,41 +159,42 @@ class Checkpointer:
                     raise divergence(label, number, f"in the checkpoint in {self._folder.path}")
         return replace(given, stacks=[stacks[name] for name in now])
 
-    def _check_program(self, saved: Checkpoint, state: State, reader: Reader) -> None:
+    def _check_program(self, saved: Checkpoint, state: State) -> None:
         loop = self._loop_for(saved.run["replicas"])
         span = saved.outputs.spans[-1]
         if span.steps and span.replicas == loop.replicas and span.shapes != loop.recorded:
             then, now = (Shape.tuple_of(*shapes[1:]) for shapes in (span.shapes, loop.recorded))
-            raise self._refusal(f"is of another program: its outputs were {then}, not {now}")
+            raise self._resume_error(f"is of another program: its outputs were {then}, not {now}")
         if fingerprint(loop.step.computation) == saved.run["program"]:
             return
         release, tracer = saved.run["release"], saved.run.get("tracer")
         if (release, tracer) == (self._run["release"], self._run["tracer"]):
-            raise self._refusal("is of another program: the step, or a value in it, has changed")
+            raise self._resume_error(
+                "is of another program: the step, or a value in it, has changed"
+            )
         if saved.step is None:
             self._warn(f"is from release {release}, which traced this or another step")
-        elif change := self._change(saved, saved.step, loop, state, reader):
-            raise self._refusal(f"is of another program: the step has changed, for {change}")
+        elif change := self._find_change(saved, saved.step, loop, state):
+            raise self._resume_error(f"is of another program: the step has changed, for {change}")
         else:
             self._warn(f"is from release {release} with {tracer}, which traced the step otherwise")
 
     def _loop_for(self, replicas: int) -> StepLoop:
         try:
             return self._program.loop_for(replicas)
-        except (replica.ReplicaError, ValueError, TypeError) as error:
-            raise self._refusal(
+        except (ReplicaError, ValueError, TypeError) as error:
+            raise self._resume_error(
                 f"is of another program: this step cannot run on its {replicas} replicas ({error})"
             ) from error
 
-    def _change(
-        self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: State, reader: Reader
+    def _find_change(
+        self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: State
     ) -> str | None:
-        """Tries both steps on the checkpoint's state, on later ones, and on the first if known."""
+        """Compares the steps on the checkpoint's state, later ones, and the first if known."""
         starts = [state, *_later_states(state, saved.position.step, self._source.steps)]
         if self._call["state"] == saved.run["calls"][0]["state"]:
             starts.append(self._program.state)
-        with unchanged(self._source.mapped):
-            batches = [chunk.batches(loop.schema, loop.replicas) for chunk in reader.samples()]
+        batches = [x.first_batch(loop.schema, loop.replicas) for x in self._reader.samples()]
         probes: list[Arguments] = [
             [
                 [*start.of_replica(number), *batch, *([mask] if batch else [])]
@@ -203,22 +204,20 @@ class Checkpointer:
             for shards in batches
         ]
         try:
-            return difference(stored, loop.step.computation, probes, loop.names)
-        except replica.ReplicaError as error:
-            raise self._refusal(
+            return find_difference(stored, loop.step.computation, probes, loop.names)
+        except ReplicaError as error:
+            raise self._resume_error(
                 f"is of a step that was traced otherwise, and the two cannot be compared ({error})"
             ) from error
 
-    def _check_call(
-        self, saved: Checkpoint, state: State, reader: Reader, takes_any_state: bool
-    ) -> bool:
+    def _check_call(self, saved: Checkpoint, state: State, takes_any_state: bool) -> bool:
         """Refuses a state that is not this run's. True if the call goes on from the saved one."""
         first, *later = self._run["calls"] = saved.run["calls"]
         given = self._call["state"]
         if given == first["state"] or self._call in later:
             return False
         own = state.digests()
-        if given == own and reader.has_more():
+        if given == own and self._reader.has_more():
             self._run["calls"] = [first, self._call]
             return True
         if takes_any_state:
@@ -235,13 +234,13 @@ class Checkpointer:
             problem = f"has another {unlike_own[0]} than the one passed"
         else:
             problem = f"is of a run that began with another {unlike_first[0]}"
-        raise self._refusal(
+        raise self._resume_error(
             problem,
             "to run from this state, name another folder, or to take the checkpoint's, pass "
             "resume=True",
         )
 
-    def _refusal(self, problem: str, advice: str = _OTHER_FOLDER) -> FailedPreconditionError:
+    def _resume_error(self, problem: str, advice: str = _OTHER_FOLDER) -> FailedPreconditionError:
         return FailedPreconditionError(f"the checkpoint in {self._folder.path} {problem}; {advice}")
 
     def _warn(self, change: str) -> None:

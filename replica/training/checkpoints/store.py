@@ -26,7 +26,7 @@ from compiler.hlo.types import TYPES_BY_NAME, Array, element_type
 from replica.data.sources import Position
 from replica.training.checkpoints.locking import locked
 from replica.training.checkpoints.stored_step import StoredStep
-from replica.training.outputs import OutputLog, Span
+from replica.training.outputs import OutputLog, OutputSpan
 
 _log = logging.getLogger("replica.checkpoints")
 
@@ -110,7 +110,7 @@ class _Slot:
             constants = self._arrays(_CONSTANTS, manifest, manifest["constants"])
             step = StoredStep(self._read(_STEP, manifest).decode(), constants)
         spans = [
-            Span(span["replicas"], tuple(map(_shape, span["shapes"])), span["steps"])
+            OutputSpan(span["replicas"], tuple(map(_shape, span["shapes"])), span["steps"])
             for span in manifest["outputs"]
         ]
         outputs = OutputLog(spans, bytearray(self._read(_OUTPUTS, manifest)))

@@ -90,7 +90,7 @@ def fingerprint(step: Computation, *, with_constants: bool = True) -> str:
     return hashing.fingerprint(_without_checks(step), with_constants=with_constants)
 
 
-def difference(
+def find_difference(
     stored: StoredStep, step: Computation, probes: Sequence[Arguments], names: Sequence[str]
 ) -> str | None:
     """How a step differs from the stored one by more than rounding, if it is seen to.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 
 import replica
 from replica import Dataset, FailedPreconditionError
-from replica.data.files import ArrayFile
 
 OLD = np.ones(10_000)
 NEW = [np.ones(20_000, "f4"), np.full(20_000, 2.0), np.ones(100), np.arange(10_000)]
@@ -78,26 +78,108 @@ def test_the_users_own_mapping_may_be_written_between_runs(client, tmp_path):
     assert total(client, data) == 300
 
 
-def test_another_process_cannot_cut_a_file_short_in_the_middle_of_a_read(tmp_path):
+def test_a_write_is_seen_though_the_modification_time_is_put_back(tmp_path):
     np.save(path := tmp_path / "x.npy", OLD)
-    file = ArrayFile(path)
-    opening = "import os, sys; os.open(sys.argv[1], os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)"
-    command = [sys.executable, "-c", opening, path]
-    with file.unchanged():
-        assert b"BlockingIOError" in subprocess.run(command, capture_output=True).stderr
-        assert file.arrays.sum() == 10_000
-    subprocess.run(command, check=True)
-    with pytest.raises(FailedPreconditionError, match="was written to"), file.unchanged():
-        file.arrays.sum()
+    before, shards = path.stat(), Dataset(path, 100).shards(1)
+    next(shards)
+    for harmless in lambda: path.chmod(0o600), lambda: os.link(path, tmp_path / "y.npy"):
+        harmless()
+        next(shards)
+    changed = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == changed:
+        np.save(path, 2 * OLD)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(FailedPreconditionError, match="was written to"):
+        next(shards)
 
 
-def test_nor_can_one_that_has_waited_for_the_read_before(tmp_path, monkeypatch):
-    monkeypatch.setattr("replica.data.files._WRITER_SECONDS", 100)
-    np.save(path := tmp_path / "x.npy", OLD)
-    file = ArrayFile(path)
-    with path.open("r+b") as writer:
-        truncation = threading.Timer(0.05, writer.truncate, [0])
-        truncation.start()
-        with pytest.raises(FailedPreconditionError, match="was written to"), file.unchanged():
-            pytest.fail("the read began while the writer was about to truncate the file")
-        truncation.join()
+@pytest.mark.parametrize("opened", ["as the mapping", "by path", "for the workers"])
+def test_an_edit_through_a_mapping_is_seen_in_any_row(client, tmp_path, opened):
+    """It moves no timestamp, as its page is dirty already, and a sample would miss its block."""
+    rows = np.lib.format.open_memmap(path := tmp_path / "x.npy", "w+", np.uint8, (4100, 1 << 16))
+    rows[701, 0] = 1
+    source = rows if opened == "as the mapping" else path
+    data = Dataset(source, 100, read_by_workers=opened == "for the workers")
+
+    def edit(step, _):
+        rows[701, 0] += step == 8
+        return step == 9
+
+    with pytest.raises(FailedPreconditionError, match=r"x\.npy was (changed during|written to)"):
+        client.run_steps(lambda *_: (None, None), None, data, callback=edit)
+
+
+def test_an_edit_by_another_thread_is_seen_without_a_callback(client, tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", float, (100,))
+    stop = threading.Event()
+
+    def edit():
+        while not stop.is_set():
+            rows[7] += 1
+
+    (editor := threading.Thread(target=edit)).start()
+    try:
+        with pytest.raises(FailedPreconditionError, match="was changed during the run"):
+            total(client, Dataset(rows, 10, epochs=200))
+    finally:
+        stop.set()
+        editor.join()
+
+
+def test_a_short_run_does_not_read_all_of_a_huge_mapping(client, tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (1 << 20, 1 << 20))
+    rows[:4, 0] = 1  # of a sparse terabyte
+    assert total(client, Dataset(rows, 2), callback=lambda step, _: step == 1) == 4
+
+
+@pytest.mark.parametrize("opened", ["path", "np.load(path, mmap_mode='r+')"])
+def test_a_file_that_is_cut_short_in_the_middle_of_reads_gives_an_error(tmp_path, opened):
+    """The file is open for writing throughout, so the kernel would grant no lease on it."""
+    script = f"""
+import sys, threading
+import numpy as np, replica
+path = sys.argv[1]
+for _ in range(10):
+    np.save(path, np.ones((2000, 500)))
+    with open(path, "r+b") as writer:
+        shards = replica.Dataset({opened}, 2000, epochs=None, shuffle=0).shards(1)
+        next(shards)
+        (cut := threading.Thread(target=writer.truncate, args=[4096])).start()
+        try:
+            assert all(batch.all() for [(batch, _)] in shards)
+        except replica.FailedPreconditionError as error:
+            print(error)
+        cut.join()
+"""
+    command = [sys.executable, "-c", script, tmp_path / "x.npy"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.count("x.npy was written to") == 10
+
+
+def test_so_does_a_mapping_that_has_no_name(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        data = Dataset(np.memmap(file, float, "w+", shape=10_000), 10_000)
+        file.truncate(4096)
+        with pytest.raises(FailedPreconditionError, match="a mapped file was cut short"):
+            next(data.shards(1))
+
+
+@pytest.mark.parametrize("shuffle", [None, 0])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x[::-2, 1:, ::3],
+        lambda x: x[:, None, 2],
+        lambda x: x.T,
+        lambda x: x[:, :0],
+        lambda x: x.ravel(),
+    ],
+)
+def test_any_view_of_a_mapping_is_read_rightly(tmp_path, view, shuffle):
+    np.save(tmp_path / "x.npy", whole := np.arange(5001 * 28.0).reshape(5001, 4, 7))
+    [(got, _)], [(want, _)] = (
+        next(Dataset(view(x), len(view(x)) + 1, shuffle=shuffle).shards(1))
+        for x in (np.load(tmp_path / "x.npy", mmap_mode="r"), whole)
+    )
+    np.testing.assert_array_equal(got, want, strict=True)

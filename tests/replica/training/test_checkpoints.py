@@ -12,16 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from clusters import assert_same, eventually
+from clusters import assert_same, built, eventually
 
 import replica
 from compiler.hlo.types import ELEMENT_TYPES
 from replica import Dataset, FailedPreconditionError, PerReplica
+from replica.client.running.host_queues import HostQueue
 from replica.data.sources import Position
 from replica.training.checkpoints import store
 from replica.training.checkpoints.stored_step import StoredStep
+from replica.training.feeding import BatchFeeder
 from replica.training.outputs import OutputLog
-from replica.training.segment import Pace, Segment
 
 ROWS = np.arange(1, 24, dtype=np.int64)
 START = {"hash": np.int64(1), "sum": np.float32(0)}
@@ -104,7 +105,9 @@ def test_a_larger_number_of_steps_goes_further_and_a_smaller_is_refused(client, 
 
 def test_results_do_not_depend_on_how_the_steps_are_chunked(client, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
-    monkeypatch.setattr(Pace, "observe", lambda pace, *_: vars(pace).update(steps=choose()))
+    monkeypatch.setattr(
+        BatchFeeder, "record_time", lambda x, *_: setattr(x, "chunk_steps", choose())
+    )
 
     def choose():
         return int(random.integers(1, 20))
@@ -318,8 +321,8 @@ def test_a_later_format_a_folder_in_use_and_a_file_are_refused(client, saved):
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     script = f"""
 import os, sys
-from replica.training import checkpoints
-with checkpoints.opened({str(tmp_path)!r}):
+from replica.training.checkpoints import store
+with store.opened({str(tmp_path)!r}):
     if not os.fork():
         print(flush=True)
         sys.stdin.read()
@@ -389,19 +392,20 @@ def test_a_lost_worker_is_recovered_from_with_a_checkpoint_or_on_request(client,
 
 
 def test_outputs_that_die_with_their_worker_are_computed_again(client, tmp_path, monkeypatch):
-    close, victims = Segment._close, [client.devices[0].pid]
+    """The worker dies after its loop has ended well, and before the client reads its outfeed."""
+    victims, get_many = [client.devices[0].pid], HostQueue.get_many
 
-    def close_and_kill(leg):
-        close(leg)
+    def kill_and_get(*arguments):
         if victims:
-            for lane in leg._lanes:
-                lane.send()
-            leg._run.result()
-            os.kill(victims.pop(), signal.SIGKILL)
-            eventually(lambda: leg._residence.failure)
+            client.execute(idle)  # it waits behind the loop
+            os.kill(victim := victims.pop(), signal.SIGKILL)
+            eventually(lambda: victim not in [device.pid for device in client.devices])
+        return get_many(*arguments)
 
-    monkeypatch.setattr(Segment, "_close", close_and_kill)
-    assert resumed_from(client, tmp_path) == 0
+    idle = client.compile(built(lambda b: b.constant(0)))
+    monkeypatch.setattr(HostQueue, "get_many", kill_and_get)
+    assert_same(train(client, tmp_path, checkpoint_every=1), expected(dataset()))
+    assert not victims
 
 
 def test_chaos_in_short():

@@ -283,6 +283,15 @@ def test_arrays_that_change_during_a_run_are_refused(client, epochs, edit):
         )
 
 
+def test_so_is_any_edit_under_sliding_windows(client):
+    series = np.zeros(1 << 20, np.uint8)
+    data = Dataset(np.lib.stride_tricks.sliding_window_view(series, 1 << 16), 2)
+    with pytest.raises(replica.FailedPreconditionError, match="data was changed during"):
+        client.run_steps(
+            lambda *_: (None, None), None, data, callback=lambda *_: series.put(-1, 1) or True
+        )
+
+
 @pytest.mark.parametrize(
     ("edit", "name"), [(list.reverse, "the list of batches"), (lambda b: b[7].fill(0), "batch 7")]
 )

@@ -1,4 +1,4 @@
-"""A callback's request to stop, and how a later call knows the callback that made it."""
+"""A fingerprint of a callback, by which a resumed run knows the one that stopped it."""
 
 from __future__ import annotations
 
@@ -9,43 +9,17 @@ import hashlib
 import inspect
 import itertools
 import numbers
-import reprlib
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
-import numpy as np
-
-from compiler.errors import InvalidArgumentError
-
 _MAX_DEPTH = 4  # of attributes, keys and calls that are followed from a callback
 _COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "isclose", "allclose"
 
 
-def asks_to_stop(answer: Any) -> bool:
-    """Whether a callback returned a true boolean, of any array library. Other values go on."""
-    if answer is None or isinstance(answer, bool | np.bool_):
-        return bool(answer)
-    if not _is_boolean(getattr(answer, "dtype", getattr(answer, "type", None))):
-        return False
-    truths = np.asarray(answer).astype(bool)
-    if truths.any() and not truths.all():
-        raise InvalidArgumentError(
-            f"the callback returned {reprlib.repr(answer)}, which is partly true; return one "
-            "boolean, as from .any() or .all()"
-        )
-    return bool(truths.any())
-
-
-def _is_boolean(dtype: Any) -> bool:
-    if isinstance(dtype, np.dtype):  # which is slow to print
-        return dtype.kind == "b"
-    return "bool" in str(dtype).lower()
-
-
 def callback_fingerprint(callback: Callable[..., Any]) -> str:
-    """Stands for a callback's names and constants, and the numbers that it compares against now.
+    """Hashes a callback's names and constants, and the numbers that it now compares against.
 
     Its other variables are left out, since they hold the likes of logs and start times.
     """
@@ -53,7 +27,7 @@ def callback_fingerprint(callback: Callable[..., Any]) -> str:
 
 
 def _parts(callback: Callable[..., Any], depth: int) -> Iterator[object]:
-    """Those of the callback, and of the user's functions that it calls to make comparisons."""
+    """What is hashed of a callback, and of the user's functions that it calls to compare."""
     variables: dict[str, Any] = {}
     while isinstance(callback, functools.partial):
         yield from (x for x in callback.args if isinstance(x, numbers.Real))
@@ -65,10 +39,10 @@ def _parts(callback: Callable[..., Any], depth: int) -> Iterator[object]:
     if not inspect.isfunction(function := inspect.unwrap(callback)):
         return
     code, variables = function.__code__, _variables(function) | variables
-    named = _resolved(variables, _names_of_used_calls(code), depth)
-    helpers = [(name, value) for name, value in named if depth and _compares(value)]
+    named = _resolve(variables, _names_of_used_calls(code), depth)
+    helpers = [(name, value) for name, value in named if depth and _has_comparison(value)]
     compared = _compared_names(code, [*_COMPARISONS, *(name for name, _ in helpers)])
-    for name, value in _resolved(variables, compared, depth):
+    for name, value in _resolve(variables, compared, depth):
         if isinstance(value, numbers.Real):
             yield name, str(value)
     yield from _outline(code)
@@ -76,15 +50,15 @@ def _parts(callback: Callable[..., Any], depth: int) -> Iterator[object]:
         yield from _parts(helper, depth - 1)
 
 
-def _resolved(
+def _resolve(
     scope: Mapping[str, Any], names: Sequence[str], depth: int
 ) -> Iterator[tuple[str, Any]]:
-    """What the names lead to, as variables and then as attributes or keys of those."""
+    """Looks the names up as variables, and then as attributes or keys of those variables."""
     for name in dict.fromkeys(names):
         if (value := scope.get(name)) is not None:
             yield name, value
             if depth:
-                yield from _resolved(_members(value), names, depth - 1)
+                yield from _resolve(_members(value), names, depth - 1)
 
 
 def _members(value: Any) -> dict[str, Any]:
@@ -100,7 +74,7 @@ def _members(value: Any) -> dict[str, Any]:
     return {**members, **getattr(value, "__dict__", {})}
 
 
-def _compares(value: Any) -> bool:
+def _has_comparison(value: Any) -> bool:
     """Whether it is a function or callable of the user's own, with a comparison in it."""
     function = value if inspect.isroutine(value) else _members(value).get("__call__")
     if not isinstance(code := getattr(function, "__code__", None), CodeType):
@@ -149,12 +123,13 @@ def _compared_names(code: CodeType, comparers: Sequence[str]) -> list[str]:
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column at which its source text starts, and those at which it ends."""
     line, end_line, column, end_column = (n or 0 for n in instruction.positions or [0] * 4)
     return (line, column), (end_line, end_column)
 
 
 def _outline(code: CodeType) -> Iterator[object]:
-    """What stays the same when a function is moved, or its messages are reworded."""
+    """A function's names, numbers and comparisons, which moving it or rewording it leaves alone."""
     yield code.co_names, code.co_freevars
     for instruction in dis.get_instructions(code):
         if isinstance(value := instruction.argval, CodeType):

@@ -7,6 +7,7 @@ from clusters import assert_same, start
 import replica
 from replica.api import core_of
 from replica.protocol import codec
+from replica.protocol.messages import DeviceRequest
 from transport.messages import wire
 
 X = np.arange(41 * 500, dtype=">f4").reshape(500, 41).T  # of the other byte order, column-major
@@ -36,7 +37,7 @@ def test_the_batches_are_the_same_but_do_not_pass_through_the_client(client, tmp
     )
 
     def send(message, send=link.send):
-        if type(message).__name__ == "Access":
+        if isinstance(message, DeviceRequest):
             sizes.append(sum(map(len, wire.encode(codec.encode(message)))))
         send(message)
 
@@ -59,8 +60,30 @@ def test_a_worker_with_another_file_or_none_says_so(client, tmp_path):
     with pytest.raises(replica.FailedPreconditionError, match=r"0: on .*not the file that the cl"):
         client.run_steps(replacing, np.int32(0), data)
     path.unlink()
-    with pytest.raises(replica.FailedPreconditionError, match=r"replica 0: on .*No such file"):
+    with pytest.raises(replica.FailedPreconditionError, match=r"replica 0: on .*there is no file"):
         client.run_steps(lambda n, batch, mask: (n, batch), np.int32(0), data)
+
+
+def test_a_large_file_that_is_replaced_is_never_mixed_with_the_old_one(client, tmp_path):
+    def save(value):
+        """The two differ only in a block that the sampled checksum skips."""
+        rows = np.lib.format.open_memmap(tmp_path / "new.npy", "w+", np.uint8, (4096, 1 << 16))
+        rows[401, 0] = value
+        (tmp_path / "new.npy").replace(tmp_path / "x.npy")
+
+    def run(on_trace=None, on_step=lambda step: None):
+        def step(n, rows, mask):
+            on_trace and on_trace()
+            return n + replica.psum(rows[:, 0].sum(dtype=int)), None
+
+        data = replica.Dataset(tmp_path / "x.npy", 8, read_by_workers=True)
+        return client.run_steps(step, 0, data, callback=lambda n, _: on_step(n) or n == 60)[0]
+
+    save(1)
+    assert run(on_step=lambda step: step == 0 and save(2)) == 1
+    with pytest.raises(replica.FailedPreconditionError, match="has changed during the run"):
+        run(on_trace=lambda: save(3))
+    assert run() == 3
 
 
 @pytest.mark.parametrize("source", [Y, [Y, Y]])

@@ -1,0 +1,54 @@
+"""A step sees the same batches whether it is sent their rows or looks them up by number."""
+
+import numpy as np
+import pytest
+from clusters import start
+
+import replica
+from replica.api import core_of
+from replica.training import feeding
+
+ROWS = np.arange(23 * 6).reshape(23, 6)
+COLUMNS = (ROWS[:, ::2], ROWS.astype(">f4"), ROWS[:, 0] % 2 == 0, ROWS[:, :0])
+
+
+@pytest.fixture(scope="module", params=["shared memory", "messages"])
+def client(request):
+    with start(request.param, replicas=3) as client:
+        yield client
+
+
+@pytest.mark.parametrize("epochs", [2, 9])
+@pytest.mark.parametrize("storage", ["arrays", "files", "files read by workers"])
+def test_every_route_gives_the_same_batches(client, tmp_path, storage, epochs):
+    paths = tuple(tmp_path / f"{number}.npy" for number in range(len(COLUMNS)))
+    for path, column in zip(paths, COLUMNS):
+        np.save(path, column)
+    source, by_workers = COLUMNS if storage == "arrays" else paths, "workers" in storage
+    data = replica.Dataset(source, 7, epochs=epochs, shuffle=3, read_by_workers=by_workers)
+    _, seen = client.run_steps(lambda state, batch, mask: (state, (*batch, mask)), None, data)
+    assert len(seen[0]) == 4 * epochs
+    for step, shards in enumerate(replica.Dataset(COLUMNS, 7, epochs=epochs, shuffle=3).shards(3)):
+        for number, (batch, mask) in enumerate(shards):
+            for got, want in zip(seen, (*batch, mask), strict=True):
+                np.testing.assert_array_equal(got[step, number], want)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "limit", "copies"), [(9, 1 << 20, 1), (2, 1 << 20, 0), (9, (1 << 20) - 1, 0)]
+)
+def test_a_small_table_that_repeats_takes_device_memory_once(
+    client, monkeypatch, epochs, limit, copies
+):
+    monkeypatch.setattr(feeding, "MAX_SHARED_BYTES", limit)
+    core, used = core_of(client), []
+    device = core.cluster.device(None)
+    data = replica.Dataset(np.ones((32, 1 << 15), np.uint8), 8, epochs=epochs)
+    client.run_steps(
+        lambda *_: (None, None),
+        None,
+        data,
+        callback=lambda *_: used.append(device.allocator.used_bytes),
+    )
+    assert max(used) >> 20 == copies * core.session.link.shares_memory
+    assert device.allocator.used_bytes == 0
