@@ -1,34 +1,52 @@
-"""Writes the stages of one compilation to the folders that its options name."""
+"""Dumps: each stage of one compilation as text, in the folders that its options name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation
+from compiler.fusion.kernels import FusedComputation, FusionGroup, choose_block_rows
+from compiler.fusion.materialization import Leaf
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.lir.function import Module
+from compiler.memory.buffers import Buffer
+from compiler.memory.plan import MemoryPlan
+from compiler.memory.thunks import (
+    AssertThunk,
+    CallThunk,
+    ConditionalThunk,
+    CopyThunk,
+    KernelThunk,
+    Thunk,
+    WhileThunk,
+)
 from compiler.options import CompileOptions
 from compiler.text.graph import print_graph
 from compiler.text.names import sanitize
+from compiler.text.printer import printed_names
+
+Stage: TypeAlias = Computation | FusedComputation | MemoryPlan
 
 
 class Dumps:
-    """Files are named after the computation: `train.2.simplify.hlo`, `train.optimized.hlo`."""
+    """Writes the files, named as in `train.3.simplify.hlo` and `train.9.fusion.txt`."""
 
     def __init__(self, computation: Computation, options: CompileOptions) -> None:
-        self._stem = sanitize(computation.name)[:100]
-        self._options = options
-        self._passes = 0
-        self.after_pass("given", computation)
+        self._stem, self._options, self._count = sanitize(computation.name)[:100], options, 0
+        self.after_stage("given", computation)
 
-    def after_pass(self, name: str, computation: Computation) -> None:
-        suffix = f"{self._passes}.{name}.hlo"
-        self._write(self._options.dump_passes_to, suffix, computation.as_hlo_text)
-        self._passes += 1
+    def after_stage(self, name: str, stage: Stage) -> None:
+        folder, suffix = self._options.dump_passes_to, f"{self._count}.{name}"
+        if isinstance(stage, Computation):
+            self._write(folder, f"{suffix}.hlo", stage.as_hlo_text)
+        else:
+            self._write(folder, f"{suffix}.txt", lambda: _StagePrinter(stage).text)
+        self._count += 1
 
-    def finished(self, computation: Computation, module: Module) -> None:
+    def finish(self, computation: Computation, module: Module) -> None:
         self._write(self._options.dump_optimized_to, "optimized.hlo", computation.as_hlo_text)
         self._write(self._options.dump_graph_to, "dot", lambda: print_graph(computation))
         self._write(self._options.dump_passes_to, "ll", module.text)
@@ -43,3 +61,83 @@ class Dumps:
             Path(folder, f"{self._stem}.{suffix}").write_text(text(), encoding="utf-8")
         except OSError as error:
             raise InvalidArgumentError(f"cannot write a dump to {folder}: {error}") from None
+
+
+class _StagePrinter:
+    """Prints fusion groups or a memory plan. Instructions have the names of the last HLO dump."""
+
+    def __init__(self, stage: FusedComputation | MemoryPlan) -> None:
+        self._names = printed_names(stage.computation)
+        self._buffers: dict[Buffer, str] = {}
+        lines = self._plan(stage) if isinstance(stage, MemoryPlan) else self._fused(stage)
+        self.text = "".join(f"{line}\n" for line in lines)
+
+    def _fused(self, fused: FusedComputation) -> Iterator[str]:
+        for group in fused.groups:
+            yield f"group {group.number}:"
+            yield from _indent(self._group(group))
+        yield f"return {self._leaves(fused.results)}"
+
+    def _group(self, group: FusionGroup) -> Iterator[str]:
+        if len(group.nests) > 1:
+            yield f"for each block of {choose_block_rows(group)} of {group.rows} rows"
+        for nest in group.nests:
+            kind = f"loops over {nest.size} elements" if nest.is_generic else nest.leader.op.name
+            yield f"{kind}: {self._instructions(nest.members)}"
+        for role in "inputs", "locals", "outputs":
+            if leaves := getattr(group, role):
+                yield f"{role}: {self._leaves(leaves)}"
+        if group.successors:
+            yield "before: " + ", ".join(f"group {each.number}" for each in group.successors)
+        for callee in group.callees:
+            yield f"{sanitize(callee.computation.name)}:"
+            yield from _indent(self._fused(callee))
+
+    def _plan(self, plan: MemoryPlan) -> Iterator[str]:
+        yield f"arena: {plan.arena_bytes} bytes"
+        for buffers in plan.arguments, plan.results, plan.constants, plan.temporaries:
+            for number, buffer in enumerate(buffers):
+                self._buffers[buffer] = name = f"{buffer.kind.name.lower()}{number}"
+                line = f"{name}: {buffer.nbytes} bytes"
+                if buffers is plan.temporaries:
+                    base = self._buffers[buffer.lender] if buffer.lender else "arena"
+                    line += f" at {base} + {buffer.offset}, live {buffer.first} to {buffer.last}"
+                yield line
+        yield from self._thunks("thunks", plan.thunks)
+
+    def _thunks(self, title: str, thunks: Sequence[Thunk]) -> Iterator[str]:
+        yield f"{title}:"
+        yield from _indent(line for thunk in thunks for line in self._thunk(thunk))
+
+    def _thunk(self, thunk: Thunk) -> Iterator[str]:
+        match thunk:
+            case KernelThunk(group, _, buffers):
+                reads = self._list(buffers[x] for x in group.inputs if x in buffers)
+                writes = self._list(buffers[x] for x in group.outputs)
+                yield f"kernel {self._instructions(group.members)} ({reads}) -> {writes}"
+            case CallThunk(x, used) | AssertThunk(CallThunk(x, used)):
+                yield f"{x.op.name} {self._names[x]} ({self._list(used)})"
+            case CopyThunk(source, destination):
+                yield f"copy {self._list([source])} -> {self._list([destination])}"
+            case WhileThunk():
+                yield from self._thunks(f"while {self._list([thunk.predicate])}", thunk.condition)
+                yield from self._thunks("do", thunk.body)
+                yield from _indent(f"rotate {self._list(each)}" for each in thunk.rotations)
+            case ConditionalThunk():
+                for n, branch in enumerate(thunk.branches):
+                    yield from self._thunks(f"branch {n} of {self._list([thunk.selector])}", branch)
+
+    def _instructions(self, instructions: Iterable[Instruction]) -> str:
+        return " ".join(self._names[x] for x in instructions)
+
+    def _leaves(self, leaves: Iterable[Leaf]) -> str:
+        return ", ".join(
+            f"{shape} {self._names[x]}" + f"[{n}]" * x.shape.is_tuple for x, n, shape in leaves
+        )
+
+    def _list(self, buffers: Iterable[Buffer]) -> str:
+        return ", ".join(self._buffers[buffer.root] for buffer in buffers)
+
+
+def _indent(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""What a user can ask of the compiler."""
+"""The options of a compilation."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -9,7 +9,7 @@ from compiler.hlo.shape import Shape
 
 @dataclass(frozen=True, kw_only=True)
 class CompileOptions:
-    """Options of `Client.compile`.
+    """The options of `Client.compile`: placement, result layout, profiling and dumps.
 
     Attributes:
         device_ordinal: The device that the executable is meant for; checked against the cluster.
@@ -19,7 +19,8 @@ class CompileOptions:
         flush_subnormals: Treat subnormal floats as zero, as XLA:CPU does.
         dump_graph_to: A folder for the optimised computation as a DOT graph.
         dump_optimized_to: A folder for the optimised computation as text.
-        dump_passes_to: A folder for the text after each pass, and the LLVM text.
+        dump_passes_to: A folder for the computation after each pass, its fusion groups, schedule
+            and memory plan, and the LLVM text. Each pass's result is verified too.
         snapshot: Record each execution, so that it can be replayed.
     """
 

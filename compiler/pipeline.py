@@ -1,34 +1,66 @@
-"""The whole compiler as one list: a computation in, a `Program` out."""
+"""The compiler's pipeline: a computation in, a `Program` out. `lower` lists the stages."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from compiler.codegen.control import Control
-from compiler.dumps import Dumps
+from compiler.codegen.control import ControlFunction
+from compiler.dumps import Dumps, Stage
 from compiler.errors import InvalidArgumentError
+from compiler.fusion.fuse import fuse
+from compiler.fusion.schedule import schedule
 from compiler.hlo.instruction import Computation
-from compiler.hlo.shape import Shape
+from compiler.hlo.shape import ProgramShape, Shape
 from compiler.lir.function import Module
 from compiler.lir.llvm import emit_object
 from compiler.lir.target import Target, host_target
-from compiler.memory.plan import plan_memory
+from compiler.memory.plan import MemoryPlan, plan_memory
 from compiler.options import CompileOptions
-from compiler.passes.bind_lapack import bind_lapack
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.passes.combine_collectives import combine_collectives
-from compiler.passes.contractions import lower_dots
-from compiler.passes.dead_fills import skip_unread_fills
-from compiler.passes.dead_vectors import skip_unread_vectors
-from compiler.passes.layouts import apply_layouts
-from compiler.passes.reductions import fit_reduce
+from compiler.passes.dead_fills import eliminate_dead_fills
+from compiler.passes.dots import lower_dots
+from compiler.passes.lapack import bind_lapack, eliminate_dead_vectors
+from compiler.passes.layouts import normalize_layouts
+from compiler.passes.reductions import split_reduction
 from compiler.passes.simplify import simplify
+from compiler.passes.verifier import verify
 from compiler.passes.while_loops import hoist_invariants, simplify_loop
 from compiler.runtime.cache import Cache, cache_key
 from compiler.runtime.program import Program
 
-Pass = Callable[[Computation], Computation]
+_StageT = TypeVar("_StageT", bound=Stage)
+
+
+def lower(
+    hlo: Computation,
+    shape: ProgramShape,
+    replicas: int,
+    target: Target,
+    observe: Callable[[str, Stage], None],
+) -> MemoryPlan:
+    """Runs the stages before code generation, and shows `observe` the result of each."""
+
+    def stage(name: str, result: _StageT) -> _StageT:
+        observe(name, result)
+        return result
+
+    tuning = target.tuning
+    hlo = stage("bind-replicas", bind_replicas(hlo, replicas))
+    hlo = stage("normalize-layouts", normalize_layouts(hlo, shape.parameters, shape.result))
+    hlo = stage("simplify", simplify(hlo, tuning, [simplify_loop]))
+    hlo = stage("dead-vector-elimination", eliminate_dead_vectors(hlo))
+    hlo = stage("bind-lapack", bind_lapack(hlo, target))
+    hlo = stage("combine-collectives", combine_collectives(hlo, tuning))
+    hlo = stage("lower-dots", lower_dots(hlo, target))
+    # These rules share one run of the simplifier, since each run rebuilds every instruction.
+    rules = split_reduction, simplify_loop, hoist_invariants
+    hlo = stage("split-reductions-licm", simplify(hlo, tuning, rules))
+    hlo = stage("dead-fill-elimination", eliminate_dead_fills(hlo, tuning))
+    fused = stage("fusion", fuse(hlo, tuning))
+    fused = stage("schedule", schedule(fused))
+    return stage("memory-plan", plan_memory(fused, tuning))
 
 
 def compile_program(
@@ -39,15 +71,22 @@ def compile_program(
     argument_shapes: Sequence[Shape] | None = None,
     target: Target | None = None,
     cache: Cache | None = None,
+    verifies: bool = False,
 ) -> Program:
-    """Compiles for a number of replicas. Argument shapes, if given, are checked and laid out."""
+    """Compiles a computation for a number of replicas, or finds it in the cache.
+
+    `argument_shapes` give the arguments' layouts, and are checked. The verifier runs after each
+    pass with `verifies`, and whenever the passes are dumped.
+    """
     options, target = options or CompileOptions(), target or host_target()
-    parameters = _laid_out_parameters(computation, argument_shapes)
-    result = _laid_out_result(computation, options.result_layout)
-    settings = parameters, result, replicas, options, target
+    shape = ProgramShape(
+        _parameter_shapes(computation, argument_shapes),
+        _result_shape(computation, options.result_layout),
+    )
+    settings = shape, replicas, options, target, verifies or bool(options.dump_passes_to)
     if options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to:
         return _compile(computation, *settings)
-    cache, key = cache or Cache.default(), cache_key(computation, *settings[:-1], target.name)
+    cache, key = cache or Cache.default(), cache_key(computation, *settings[:-1])
     if (stored := cache.get(key)) is not None:
         return Program.from_bytes(stored)
     program = _compile(computation, *settings)
@@ -56,46 +95,31 @@ def compile_program(
     return program
 
 
-def passes(
-    parameters: Sequence[Shape], result: Shape, replicas: int, target: Target
-) -> dict[str, Pass]:
-    """The rewrites, in order. Fusion and scheduling follow, as part of the memory plan."""
-    return {
-        "bind-replicas": functools.partial(bind_replicas, replicas=replicas),
-        "apply-layouts": functools.partial(apply_layouts, parameters=parameters, result=result),
-        "simplify": lambda c: simplify(c, simplify_loop),
-        "skip-unread-vectors": skip_unread_vectors,
-        "bind-lapack": functools.partial(bind_lapack, target=target),
-        "combine-collectives": combine_collectives,
-        "lower-dots": functools.partial(lower_dots, target=target),
-        "fit-and-hoist": lambda c: simplify(c, fit_reduce, simplify_loop, hoist_invariants),
-        "skip-unread-fills": skip_unread_fills,
-    }
-
-
 def _compile(
     computation: Computation,
-    parameters: tuple[Shape, ...],
-    result: Shape,
+    shape: ProgramShape,
     replicas: int,
     options: CompileOptions,
     target: Target,
+    verifies: bool,
 ) -> Program:
-    dumps = Dumps(computation, options)
-    for name, run in passes(parameters, result, replicas, target).items():
-        computation = run(computation)
-        dumps.after_pass(name, computation)
-    plan, module = plan_memory(computation), Module(target)
-    control = Control(module, plan, options)
-    dumps.finished(computation, module)
+    def observe(name: str, stage: Stage) -> None:
+        dumps.after_stage(name, stage)
+        if verifies and isinstance(stage, Computation):
+            verify(stage, computation, name)
+
+    dumps, module = Dumps(computation, options), Module(target)
+    plan = lower(computation, shape, replicas, target, observe)
+    control = ControlFunction(module, plan, options)
+    dumps.finish(plan.computation, module)
     return Program(
-        name=computation.name,
+        name=plan.computation.name,
         object_code=emit_object(module),
         constants=bytes(control.frame.constants),
         target=target.name,
         replicas=replicas,
-        parameters=parameters,
-        result=result,
+        parameters=shape.parameters,
+        result=shape.result,
         sites=tuple(control.sites),
         steps=tuple(control.profiled),
         temporary_bytes=control.frame.temporary_bytes,
@@ -103,9 +127,7 @@ def _compile(
     )
 
 
-def _laid_out_parameters(
-    computation: Computation, given: Sequence[Shape] | None
-) -> tuple[Shape, ...]:
+def _parameter_shapes(computation: Computation, given: Sequence[Shape] | None) -> tuple[Shape, ...]:
     if given is None:
         return computation.program_shape.parameters
     if len(given) != len(computation.parameters):
@@ -123,7 +145,7 @@ def _laid_out_parameters(
     return tuple(given)
 
 
-def _laid_out_result(computation: Computation, given: Shape | None) -> Shape:
+def _result_shape(computation: Computation, given: Shape | None) -> Shape:
     shape = computation.root.shape
     if given is not None and (not isinstance(given, Shape) or given.without_layout() != shape):
         raise InvalidArgumentError(

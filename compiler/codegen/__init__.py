@@ -1,1 +1,1 @@
-"""Kernels and the control function that calls them."""
+"""Code generation: loop IR for each kernel, and for the control function that calls them."""

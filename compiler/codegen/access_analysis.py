@@ -1,4 +1,4 @@
-"""Finds out how a nest would touch memory, by reading it at symbolic indices."""
+"""Access analysis: finds a nest's strides and edges by emitting its body at symbolic indices."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Memory, Place, Reader
-from compiler.fusion.kernels import Nest, domain, result_offset
+from compiler.codegen.elements import ElementEmitter, Storage, StorageOf
+from compiler.fusion.kernels import LoopNest, domain, result_offset
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import PRED, ElementType
 from compiler.lir.function import Function, Module
@@ -17,20 +17,17 @@ from compiler.lir.value import Value
 from compiler.ops.reduction import reduce
 from compiler.ops.traits import Indexed, Pointwise
 
-MAX_UNROLLED_EXTENT = 4
-MIN_WIDTH_SHARE = 0.1  # of a body's values, for their type to decide how many lanes it gets
-
 
 @dataclass(frozen=True)
-class Touch:
+class MemoryAccess:
     """One load or store. An iota counts as a load that costs nothing."""
 
     offset: Index
     strides: dict[int, int | None]  # by axis, for those that matter; None where it is irregular
-    is_store: bool = False
-    is_free: bool = False
-    array: Instruction | None = None  # what a load reads
-    gathered: frozenset[int] = frozenset()  # axes along which an index that was loaded adds to it
+    gathered: set[int]  # the axes along which a loaded index adds to the offset
+    is_store: bool
+    is_free: bool  # an iota, or the store of a reduction's result
+    array: Instruction | None  # what a load reads
 
     def stride(self, axis: int) -> int | None:
         return None if axis in self.gathered else self.strides.get(axis, 0)
@@ -41,14 +38,19 @@ class Touch:
         return stride is not None and outer == stride * extent
 
 
-class Probe(Reader):
-    """Axis n of the nest is `Index.symbol(n, ...)`. Nothing that it emits is kept."""
+class AccessAnalysis(ElementEmitter):
+    """The accesses, cuts and cost of a nest whose axis n is `Index.symbol(n, ...)`.
 
-    def __init__(self, target: Target, memory: Memory, nest: Nest, offset: Index) -> None:
-        super().__init__(Function(Module(target), [], None), memory)
-        self.touches: list[Touch] = []
+    The code that it emits is thrown away.
+    """
+
+    def __init__(
+        self, target: Target, storage_of: StorageOf, nest: LoopNest, offset: Index
+    ) -> None:
+        super().__init__(Function(Module(target), [], None), storage_of)
+        self.accesses: list[MemoryAccess] = []
         self.cuts: dict[int, set[int]] = defaultdict(set)
-        self.uncut: set[int] = set()  # axes along which a condition varies wherever one cuts
+        self.uncut: set[int] = set()  # axes with an edge that no cut resolves
         self.cost = 0
         self._widths = Counter[int]()  # how many values have elements of so many bytes
         self._axes_of: dict[Atom, set[int]] = {}
@@ -58,21 +60,21 @@ class Probe(Reader):
 
     @property
     def widest(self) -> int:
-        """The bytes of the widest type in much use: a 64-bit counter does not narrow a hash."""
-        enough = MIN_WIDTH_SHARE * self._widths.total()
+        """The bytes of the widest common type, so that one 64-bit counter does not halve lanes."""
+        enough = self.f.target.tuning.min_type_share * self._widths.total()
         return max((size for size, count in self._widths.items() if count >= enough), default=1)
 
     def _visit(self, member: Instruction, offset: Index) -> None:
         at = delinearise(offset, domain(member).dims)
         if member.op is not reduce:
             self.fixed[member] = self.compute(member, at)
-            if self._memory(member) is not None:
-                self._touch(offset, is_store=True)
+            if self._storage_of(member) is not None:
+                self._record(offset, is_store=True)
             return
         for operand in member.operands[: len(member.operands) // 2]:
             self.read(operand, at)
         self.cost += len(member["to_apply"].instructions) - len(member.operands)
-        self._touch(result_offset(member, offset), is_store=True, is_free=True)
+        self._record(result_offset(member, offset), is_store=True, is_free=True)
 
     def _axes(self, index: Index) -> set[int]:
         """The axes along which an index may vary.
@@ -85,7 +87,7 @@ class Probe(Reader):
                 axes |= self._axes_of.setdefault(atom, set(self._axes_read or ()))
         return axes
 
-    def _touch(
+    def _record(
         self,
         offset: Index,
         array: Instruction | None = None,
@@ -102,14 +104,14 @@ class Probe(Reader):
                 gathered |= self._axes(Index(0, {atom: 1}))
             else:
                 strides |= dict.fromkeys(self._axes(Index(0, {atom: 1})))
-        self.touches.append(Touch(offset, strides, is_store, is_free, array, frozenset(gathered)))
+        self.accesses.append(MemoryAccess(offset, strides, gathered, is_store, is_free, array))
 
     def _unknown(self, type: ElementType) -> Value:
         self._widths[type.real.arithmetic.bytes] += 1
         return self.f.undefined(type.arithmetic, 1)
 
-    def load(self, instruction: Instruction, place: Place, offset: Index) -> Value:
-        self._touch(offset, instruction)
+    def load(self, instruction: Instruction, storage: Storage, offset: Index) -> Value:
+        self._record(offset, instruction)
         return self._unknown(instruction.shape.type)
 
     def read(self, instruction: Instruction, at: Point) -> Value:
@@ -131,7 +133,7 @@ class Probe(Reader):
             op.element(instruction, at, self)
             self._axes_read = outer
             for index in () if instruction.operands else at:
-                self._touch(index, is_free=True)
+                self._record(index, is_free=True)
         else:
             return super().compute(instruction, at)
         self.cost += op.weight
@@ -157,7 +159,7 @@ class Probe(Reader):
         return self.f.undefined(PRED, 1), assumed
 
     def _cut(self, index: Index, size: int) -> bool:
-        """Notes where to cut one axis so that 0 <= index < size is constant on each piece."""
+        """Records where to cut one axis so that 0 <= index < size is constant between cuts."""
         symbols = {atom for atom in index.atoms() if atom.inner is None}
         [symbol, *others] = symbols
         if others or symbol.kind != "symbol" or symbol.number < 0:
@@ -166,7 +168,7 @@ class Probe(Reader):
             factor = index.terms[symbol]
             edges = (bound - index.offset for bound in (0, size))
             points = [(edge - (factor > 0)) // factor + 1 for edge in edges]
-        elif symbol.high < MAX_UNROLLED_EXTENT:
+        elif symbol.high < self.f.target.tuning.max_unrolled_edge_trips:
             points = list(range(symbol.high + 1))
         else:
             return False

@@ -1,57 +1,68 @@
-"""Writes `replica_run`: the code that calls kernels and entry points, and loops over them."""
+"""Emits the control function, `replica_run`, which calls kernels and entry points in order."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from compiler.codegen import buffer_rotation, runtime_calls, trace_spans
+from compiler.codegen import runtime_calls
 from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
-from compiler.codegen.kernel import MAX_REGISTER_BYTES, emit_inline, emit_kernel
+from compiler.codegen.kernel import KernelEmitter, emit_kernel
+from compiler.codegen.trace_spans import TraceSpans
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S32, S64, U8, U32, ElementType
 from compiler.lir.function import Function, Module
 from compiler.lir.memory import Pointer
+from compiler.lir.tuning import Tuning
 from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import Buffer
-from compiler.memory.plan import Plan
-from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch, every_step, written
+from compiler.memory.plan import MemoryPlan
+from compiler.memory.thunks import (
+    AssertThunk,
+    CallThunk,
+    ConditionalThunk,
+    CopyThunk,
+    KernelThunk,
+    Thunk,
+    WhileThunk,
+    walk_thunks,
+    written_buffers,
+)
 from compiler.ops.traits import RuntimeOp
 from compiler.options import CompileOptions
 from compiler.runtime import abi, events
 from compiler.runtime.program import ProfiledStep, Site
 
-MAX_TIGHT_STEPS = 24
-MAX_TIGHT_ELEMENTS = 64
 
+class ControlFunction:
+    """Emits a whole program into a module, and holds the tables that `Program` needs beside it."""
 
-class Control:
-    """Writes the whole program into a module, and then holds what a `Program` needs beside it."""
-
-    def __init__(self, module: Module, plan: Plan, options: CompileOptions) -> None:
+    def __init__(self, module: Module, plan: MemoryPlan, options: CompileOptions) -> None:
         self.frame = Frame(plan)
         self.sites: list[Site] = []
         self.profiled: list[ProfiledStep] = []
         self.options = options
-        is_sliced = options.trace and not options.profile
-        self.slices = trace_spans.Slices(plan.steps if is_sliced else [], is_inlined=_is_tight)
-        is_straight = not any(isinstance(step, Loop) for step in every_step(plan.steps))
-        with module.function("steps", [POINTER], S32, cold=is_straight) as steps:
-            _Steps(self, steps).write(plan.steps)
-            steps.return_(abi.OK)
+        tuning, spanned = module.target.tuning, options.trace and not options.profile
+        is_inlined = functools.partial(_is_scalar_loop, tuning=tuning)
+        self.spans = TraceSpans(plan.thunks if spanned else [], is_inlined, tuning)
+        is_straight = not any(isinstance(thunk, WhileThunk) for thunk in walk_thunks(plan.thunks))
+        with module.function("steps", [POINTER], S32, cold=is_straight) as body:
+            _ThunkEmitter(self, body).emit(plan.thunks)
+            body.return_(abi.OK)
         with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
             frame = self.frame.fill(f)
             with runtime_calls.flushing_subnormals(f, options.flush_subnormals):
-                status = f.call(steps, frame.address)
+                status = f.call(body, frame.address)
             f.return_(status)
 
 
-class _Steps:
-    """Writes steps into a function that takes the frame and returns a status."""
+class _ThunkEmitter:
+    """Emits thunks into a function that takes the frame and returns a status."""
 
-    def __init__(self, control: Control, f: Function) -> None:
+    def __init__(self, control: ControlFunction, f: Function) -> None:
         self._control, self._f, self._slot = control, f, control.frame.slot
         self._frame = Pointer(f.parameters[0], POINTER)
         self._runtime = Pointer(self._frame[RUNTIME_SLOT], POINTER)
@@ -59,74 +70,74 @@ class _Steps:
         self._scratch = self._frame[SCRATCH_SLOT]
         self._is_profiled = control.options.profile
 
-    def write(self, steps: Sequence[Step]) -> None:
+    def emit(self, thunks: Sequence[Thunk]) -> None:
         sites = self._control.sites
-        for step in steps:
-            if (members := self._control.slices.opened_by(step)) is not None:
-                self._begin(members, len(sites) if isinstance(step, Call) else -1)
-            match step:
-                case Kernel():
-                    self._kernel(step)
-                case Call():
-                    with self._counted([step.instruction], step.buffers, site=len(sites)):
-                        self._call(step)
-                case Check():
-                    with self._f.when(~self._pointer(step.call.buffers[0], PRED)[0], rarely=True):
-                        self._call(step.call)
-                case Copy():
-                    self._copy(step)
-                case Loop():
-                    self._loop(step)
-                case Switch():
-                    self._switch(step)
+        for thunk in thunks:
+            if (members := self._control.spans.opened_by(thunk)) is not None:
+                self._begin_step(members, len(sites) if isinstance(thunk, CallThunk) else -1)
+            match thunk:
+                case KernelThunk():
+                    self._emit_kernel(thunk)
+                case CallThunk():
+                    with self._profile([thunk.instruction], thunk.buffers, site=len(sites)):
+                        self._emit_call(thunk)
+                case AssertThunk():
+                    with self._f.when(~self._pointer(thunk.call.buffers[0], PRED)[0], rarely=True):
+                        self._emit_call(thunk.call)
+                case CopyThunk():
+                    self._emit_copy(thunk)
+                case WhileThunk():
+                    self._emit_while(thunk)
+                case ConditionalThunk():
+                    self._emit_conditional(thunk)
 
     def _pointer(self, buffer: Buffer, type: ElementType = U8) -> Pointer:
         return Pointer(self._frame[self._slot(buffer)], type)
 
-    def _slot_list(self, buffers: Sequence[Buffer]) -> Value:
+    def _slot_table(self, buffers: Iterable[Buffer]) -> Value:
         slots = [self._slot(buffer) for buffer in buffers]
         return self._control.frame.table(self._constants, S32, slots).address
 
-    def _needs_scratch(self, nbytes: int) -> None:
+    def _reserve_scratch(self, nbytes: int) -> None:
         self._control.frame.scratch_bytes = max(self._control.frame.scratch_bytes, nbytes)
 
-    def _check(self, status: Value) -> None:
+    def _call_checked(self, callee: Function, *arguments: Value) -> None:
+        """Calls a function of the frame, and returns its status to the caller unless it is OK."""
+        status = self._f.call(callee, self._frame.address, *arguments)
         with self._f.when(status.ne(abi.OK), rarely=True):
             self._f.return_(status)
 
-    def _kernel(self, step: Kernel) -> None:
-        f, kernel = self._f, emit_kernel(self._f.module, step)
-        self._needs_scratch(kernel.scratch_bytes)
-        with f.region(), self._counted(step.task.members, step.buffers.values(), step.task.cycles):
-            frame, slots = self._frame.address, self._slot_list(list(step.buffers.values()))
-            trips = f.value(kernel.trips)
+    def _emit_kernel(self, thunk: KernelThunk) -> None:
+        f, kernel = self._f, emit_kernel(self._f.module, thunk)
+        self._reserve_scratch(kernel.scratch_bytes)
+        group, buffers = thunk.group, thunk.buffers.values()
+        with f.region(), self._profile(group.members, buffers, group.cycles):
+            slots, trips = self._slot_table(buffers), f.value(kernel.trips)
             if kernel.is_parallel:
-                function = f.address_of(kernel.function.symbol)
-                self._check(f.call(runtime_calls.launch(f.module), frame, slots, function, trips))
+                function = f.address_of(kernel.f.symbol)
+                self._call_checked(runtime_calls.launch(f.module), slots, function, trips)
             else:
-                f.call(kernel.function, frame, slots, f.value(0), trips, self._scratch)
+                f.call(kernel.f, self._frame.address, slots, f.value(0), trips, self._scratch)
 
-    def _copy(self, step: Copy) -> None:
-        """A call compiles ten times faster than the loads and stores that it stands for."""
-        f, (source, destination) = self._f, map(self._slot, (step.source, step.destination))
-        numbers = map(f.value, (source, destination, step.source.nbytes))
+    def _emit_copy(self, thunk: CopyThunk) -> None:
+        """Emits a copy as a call, which compiles ten times faster than its loads and stores."""
+        f, (source, destination) = self._f, map(self._slot, (thunk.source, thunk.destination))
+        numbers = map(f.value, (source, destination, thunk.source.nbytes))
         f.call(runtime_calls.copy(f.module), self._frame.address, *numbers)
 
-    def _call(self, step: Call) -> None:
-        f, sites, op = self._f, self._control.sites, step.instruction.op
+    def _emit_call(self, thunk: CallThunk) -> None:
+        f, sites, op = self._f, self._control.sites, thunk.instruction.op
         assert isinstance(op, RuntimeOp)
-        combiners = (
-            runtime_calls.combiner(f.module, c).symbol for c in op.reducers(step.instruction)
-        )
-        site = replace(op.site(step.instruction), combiners=tuple(combiners))
+        combiners = (runtime_calls.combiner(f.module, c) for c in op.reducers(thunk.instruction))
+        site = replace(op.site(thunk.instruction), combiners=tuple(c.symbol for c in combiners))
         with f.region():
-            numbers = map(f.value, (len(step.buffers), abi.word(site.entry.value), len(sites)))
-            slots = self._slot_list(step.buffers)
-            self._check(f.call(runtime_calls.enter(f.module), self._frame.address, slots, *numbers))
+            numbers = map(f.value, (len(thunk.buffers), abi.word(site.entry.value), len(sites)))
+            slots = self._slot_table(thunk.buffers)
+            self._call_checked(runtime_calls.enter(f.module), slots, *numbers)
         sites.append(site)
 
     @contextmanager
-    def _counted(
+    def _profile(
         self,
         instructions: Sequence[Instruction],
         buffers: Iterable[Buffer],
@@ -136,14 +147,14 @@ class _Steps:
         if not self._is_profiled:
             yield
             return
-        f = self._f
-        number = self._begin(instructions, site, cycles, sum(buffer.nbytes for buffer in buffers))
+        f, nbytes = self._f, sum(buffer.nbytes for buffer in buffers)
+        number = self._begin_step(instructions, site, cycles, nbytes)
         start = f.cycles()
         yield
         f.call(runtime_calls.record(f.module), self._runtime.address, number, start)
 
-    def _begin(self, instructions: Sequence[Instruction], site: int, *work: int) -> Value:
-        """Lists a step of the profile, marks its start if the run is traced, and numbers it."""
+    def _begin_step(self, instructions: Sequence[Instruction], site: int, *work: int) -> Value:
+        """Adds a step to the profile, marks its start in a traced run, and returns its index."""
         f, profiled = self._f, self._control.profiled
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
@@ -154,106 +165,103 @@ class _Steps:
             f.call(events.mark(f.module), self._runtime.address, number)
         return number
 
-    def _loop(self, step: Loop) -> None:
-        if self._is_profiled or not _is_tight(step):
-            self._repeat(step)
+    def _emit_while(self, thunk: WhileThunk) -> None:
+        if self._is_profiled or not _is_scalar_loop(thunk, self._f.target.tuning):
+            self._emit_loop(thunk)
             return
         with self._f.module.function("loop", [POINTER], S32, scalar=True) as f:
-            _TightLoop(self._control, f, step).write_all()
-        self._check(self._f.call(f, self._frame.address))
+            _ScalarLoopEmitter(self._control, f, thunk).emit_function()
+        self._call_checked(f)
 
-    def _repeat(self, step: Loop) -> None:
+    def _emit_loop(self, thunk: WhileThunk) -> None:
         f, frame = self._f, self._frame.address
         abort, trips = Pointer(self._runtime[abi.word("abort")], S32), f.variable(f.value(0))
         with f.repeat() as loop:
             with f.when(abort.atomic_load("monotonic").ne(0), rarely=True):
                 f.return_(abi.ABORTED)
             if self._is_profiled:
-                self._poll()
-            self.write(step.condition)
-            loop.exit_if(~self._pointer(step.verdict, PRED)[0])
-            self.write(step.body)
-            if pairs := [pair for ring in step.rings for pair in itertools.pairwise(ring)]:
-                slots = self._slot_list([buffer for pair in pairs for buffer in pair])
-                f.call(buffer_rotation.swap(f.module), frame, slots, f.value(len(pairs)))
+                self._emit_poll()
+            self.emit(thunk.condition)
+            loop.exit_if(~self._pointer(thunk.predicate, PRED)[0])
+            self.emit(thunk.body)
+            if pairs := [pair for each in thunk.rotations for pair in itertools.pairwise(each)]:
+                slots = self._slot_table([buffer for pair in pairs for buffer in pair])
+                f.call(runtime_calls.swap(f.module), frame, slots, f.value(len(pairs)))
                 trips.set(trips.get() + 1)
-        for ring in step.rings:
-            sizes = map(f.value, (len(ring), ring[0].nbytes))
-            f.call(
-                buffer_rotation.bring_home(f.module),
-                frame,
-                self._slot_list(ring),
-                *sizes,
-                trips.get(),
-            )
+        for rotation in thunk.rotations:
+            slots, sizes = self._slot_table(rotation), (len(rotation), rotation[0].nbytes)
+            restore = runtime_calls.restore_order(f.module)
+            f.call(restore, frame, slots, *map(f.value, sizes), trips.get())
 
-    def _poll(self) -> None:
+    def _emit_poll(self) -> None:
         """Lets a simulator suspend a loop that reaches no site."""
         poll, context = (self._runtime[abi.word(field)] for field in ("poll", "context"))
         with self._f.when(Pointer(self._runtime.address, S64)[abi.word("poll")].ne(0)):
             self._f.call(poll, context, returns=S32)
 
-    def _switch(self, step: Switch) -> None:
-        selector = self._pointer(step.selector, step.selector_type)[0]
+    def _emit_conditional(self, thunk: ConditionalThunk) -> None:
+        selector = self._pointer(thunk.selector, thunk.selector_type)[0]
         number = (~selector if selector.type is PRED else selector).cast(U32)
-        for branch, steps in enumerate(step.branches):
-            with self._f.when(number.min(len(step.branches) - 1).eq(branch)):
-                self.write(steps)
+        for branch, thunks in enumerate(thunk.branches):
+            with self._f.when(number.min(len(thunk.branches) - 1).eq(branch)):
+                self.emit(thunks)
 
 
-class _TightLoop(_Steps):
-    """A loop over a few small values, with its kernels inlined.
+class _ScalarLoopEmitter(_ThunkEmitter):
+    """Emits a loop over a few small values as one function, with its kernels inlined.
 
     The small buffers that it writes move to the stack, from which LLVM takes them into registers.
     """
 
-    def __init__(self, control: Control, f: Function, loop: Loop) -> None:
+    def __init__(self, control: ControlFunction, f: Function, loop: WhileThunk) -> None:
         super().__init__(control, f)
         self._outermost = loop
-        small = (b.final for b in written([loop]) if b.nbytes <= MAX_REGISTER_BYTES)
+        limit = f.target.tuning.max_stack_array_bytes
+        small = (b.root for b in written_buffers([loop]) if b.nbytes <= limit)
         self._on_stack = {b: Pointer.on_stack(f, U8, b.nbytes) for b in dict.fromkeys(small)}
 
-    def write_all(self) -> None:
-        carried = [b.final for b in self._outermost.state if b.final in self._on_stack]
+    def emit_function(self) -> None:
+        carried = [b.root for b in self._outermost.state if b.root in self._on_stack]
         for buffer in carried:
             self._on_stack[buffer].copy_from(super()._pointer(buffer), buffer.nbytes)
-        self._repeat(self._outermost)
+        self._emit_loop(self._outermost)
         for buffer in carried:
             super()._pointer(buffer).copy_from(self._on_stack[buffer], buffer.nbytes)
         self._f.return_(abi.OK)
 
     def _pointer(self, buffer: Buffer, type: ElementType = U8) -> Pointer:
-        local = self._on_stack.get(buffer.final)
+        local = self._on_stack.get(buffer.root)
         return local.cast(type) if local else super()._pointer(buffer, type)
 
-    def _kernel(self, step: Kernel) -> None:
+    def _emit_kernel(self, thunk: KernelThunk) -> None:
         with self._f.region():
-            addresses = [self._pointer(buffer).address for buffer in step.buffers.values()]
-            runtime = self._runtime.address
-            self._needs_scratch(emit_inline(self._f, step, addresses, runtime, self._scratch))
+            addresses = [self._pointer(buffer).address for buffer in thunk.buffers.values()]
+            kernel = KernelEmitter(self._f, thunk, addresses, self._runtime.address, self._scratch)
+            kernel.emit()
+            self._reserve_scratch(kernel.scratch_bytes)
 
-    def _copy(self, step: Copy) -> None:
-        self._pointer(step.destination).copy_from(self._pointer(step.source), step.source.nbytes)
+    def _emit_copy(self, thunk: CopyThunk) -> None:
+        self._pointer(thunk.destination).copy_from(self._pointer(thunk.source), thunk.source.nbytes)
 
-    def _call(self, step: Call) -> None:
-        """Of a failed check. The runtime reads its operands through the frame."""
-        for buffer in step.buffers:
-            if buffer.final in self._on_stack:
+    def _emit_call(self, thunk: CallThunk) -> None:
+        """Emits a failed assertion's call, whose operands the runtime reads through the frame."""
+        for buffer in thunk.buffers:
+            if buffer.root in self._on_stack:
                 super()._pointer(buffer).copy_from(self._pointer(buffer), buffer.nbytes)
-        super()._call(step)
+        super()._emit_call(thunk)
 
-    def _loop(self, step: Loop) -> None:
-        self._repeat(step)
+    def _emit_while(self, thunk: WhileThunk) -> None:
+        self._emit_loop(thunk)
 
 
-def _is_tight(loop: Loop) -> bool:
-    steps = [step for step in every_step([loop]) if not isinstance(step, Check)]
-    kernels = [step.task for step in steps if isinstance(step, Kernel)]
-    if len(steps) > MAX_TIGHT_STEPS or any(isinstance(step, Call) for step in steps):
+def _is_scalar_loop(loop: WhileThunk, tuning: Tuning) -> bool:
+    """Whether a loop is small enough for `_ScalarLoopEmitter`."""
+    thunks = [thunk for thunk in walk_thunks([loop]) if not isinstance(thunk, AssertThunk)]
+    kernels = [thunk.group for thunk in thunks if isinstance(thunk, KernelThunk)]
+    if len(thunks) > tuning.max_scalar_loop_thunks or any(isinstance(x, CallThunk) for x in thunks):
         return False
     # An update in place does as much work as it has elements to put in.
-    updates = (
-        x for task in kernels if task.updates for x in task.leader.operands[len(task.updates) :]
-    )
-    sizes = [nest.size for task in kernels if not task.updates for nest in task.nests]
-    return max([*sizes, *(x.shape.size for x in updates)], default=0) <= MAX_TIGHT_ELEMENTS
+    updates = (x for k in kernels if k.updates for x in k.leader.operands[len(k.updates) :])
+    sizes = [nest.size for k in kernels if not k.updates for nest in k.nests]
+    sizes += [x.shape.size for x in updates]
+    return max(sizes, default=0) <= tuning.max_scalar_loop_elements

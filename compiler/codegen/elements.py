@@ -1,4 +1,4 @@
-"""Computes single elements, or vectors of them, by inlining instructions down to loads."""
+"""The elemental emitter: computes an element, or a vector of them, by inlining down to loads."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from compiler.ops.traits import Indexed, Pointwise
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where an array is. One that exists only for a block of rows starts at offset `origin`."""
+class Storage:
+    """An array in memory, by row-major offset. If only a block exists, it starts at `origin`."""
 
     pointer: Pointer
     origin: Index = field(default_factory=Index)
@@ -37,8 +37,8 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Turned(Place):
-    """A transposed copy of an array seen as `rows` rows of `columns`, found by the same offsets."""
+class TransposedStorage(Storage):
+    """A transposed copy of a `rows` by `columns` array, accessed by the original's offsets."""
 
     rows: int = 1
     columns: int = 1
@@ -50,16 +50,16 @@ class Turned(Place):
 
 _ZERO = Index()
 
-Memory = Callable[[Instruction], Place | None]  # None for what is inlined
+StorageOf = Callable[[Instruction], Storage | None]  # None for what is inlined
 
 
-class Reader:
-    """The `Elements` of generated code. `fixed` holds values that do not depend on the place."""
+class ElementEmitter:
+    """The `ElementReader` of generated code. `fixed` holds values given for every index."""
 
-    def __init__(self, f: Function, memory: Memory) -> None:
+    def __init__(self, f: Function, storage_of: StorageOf) -> None:
         self.f = f
         self.fixed: dict[Instruction, Value] = {}
-        self._memory = memory
+        self._storage_of = storage_of
         self._known: dict[tuple[Instruction, tuple[Index, ...]], Value] = {}
 
     def read(self, instruction: Instruction, at: Point) -> Value:
@@ -68,15 +68,15 @@ class Reader:
         key = instruction, tuple(at)
         value = self._known.get(key)
         if value is None or not value.is_available:
-            if (place := self._memory(instruction)) is None:
+            if (storage := self._storage_of(instruction)) is None:
                 value = self.compute(instruction, key[1])
             else:
-                value = self.load(instruction, place, linearise(at, instruction.shape.dims))
+                value = self.load(instruction, storage, linearise(at, instruction.shape.dims))
             self._known[key] = value
         return value
 
-    def load(self, instruction: Instruction, place: Place, offset: Index) -> Value:
-        return place[offset]
+    def load(self, instruction: Instruction, storage: Storage, offset: Index) -> Value:
+        return storage[offset]
 
     def compute(self, instruction: Instruction, at: Point) -> Value:
         """Like `read`, but never a load of the instruction itself."""
@@ -111,7 +111,7 @@ class Reader:
         return inside, nearest
 
     def apply(self, computation: Computation, *arguments: Value) -> list[Value]:
-        inner = Reader(self.f, lambda _: None)
+        inner = ElementEmitter(self.f, lambda _: None)
         inner.fixed.update(zip(computation.parameters, arguments, strict=True))
         for instruction in computation.instructions:  # in order, so that nothing recurses deeply
             if instruction.shape.is_array and not instruction.shape.rank:

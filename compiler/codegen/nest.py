@@ -1,4 +1,4 @@
-"""The generator for elementwise results and reductions that share one set of loops."""
+"""Emits a generic loop nest: elementwise results and reductions that share their loops."""
 
 from __future__ import annotations
 
@@ -8,59 +8,59 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-from compiler.codegen.elements import Memory, Place, Reader, Turned
+from compiler.codegen.elements import ElementEmitter, Storage, StorageOf, TransposedStorage
 from compiler.codegen.loop_plan import Axis
-from compiler.codegen.strip_mining import Share, split, trips_of, walk
-from compiler.fusion.kernels import Nest, domain, result_offset
+from compiler.fusion.kernels import LoopNest, domain, result_offset
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
 from compiler.lir.function import Function
 from compiler.lir.index import Index, delinearise
+from compiler.lir.loops import TripRange, count_trips, loop_over, strip_mine
 from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from compiler.ops.internal import accumulate
 from compiler.ops.reduction import combining_op, is_float_sum, reduce
 
-Results = Callable[[Instruction], Sequence[Place | None]]  # None for a leaf that nobody reads
+Results = Callable[[Instruction], Sequence[Storage | None]]  # None for a leaf that nobody reads
 Scratch = Callable[[ElementType, int], Pointer]
 
 
-class NestWriter:
-    """Writes one nest, in the loops that `choose_loops` has planned."""
+class NestEmitter:
+    """Emits one nest, in the loops that `plan_loops` has chosen."""
 
     def __init__(
-        self, f: Function, memory: Memory, results: Results, scratch: Scratch, nest: Nest
+        self, f: Function, storage_of: StorageOf, results: Results, scratch: Scratch, nest: LoopNest
     ) -> None:
-        self._f, self._memory, self._results, self._scratch = f, memory, results, scratch
+        self._f, self._storage_of, self._results, self._scratch = f, storage_of, results, scratch
         self._reductions = [member for member in nest.members if member.op is reduce]
         self._elementwise = [member for member in nest.members if member.op is not reduce]
-        self._places = {m: place for m in self._elementwise if (place := results(m)[0]) is not None}
+        self._storages = {m: storage for m in self._elementwise if (storage := results(m)[0])}
 
-    def write(self, axes: Sequence[Axis], start: Index, share: Share | None = None) -> None:
+    def emit(self, axes: Sequence[Axis], start: Index, share: TripRange | None = None) -> None:
         """Computes the elements from `start` on. `share` limits the outermost loop."""
-        vectors = (p for axis in axes if axis.is_reduced and axis.lanes > 1 for p in axis.pieces)
-        across = max((piece.width for piece in vectors), default=0)
-        is_long = _terms([axis for axis in axes if axis.is_reduced]) > MAX_PLAIN_TERMS
+        vectors = (p for axis in axes if axis.is_reduced and axis.lanes > 1 for p in axis.strips)
+        across = max((strip.width for strip in vectors), default=0)
+        is_long = _count_terms([axis for axis in axes if axis.is_reduced]) > MAX_PLAIN_TERMS
         long_sums = [m for m in self._reductions if is_long and is_float_sum(m["to_apply"])]
         is_banded = any(axis.band for axis in axes)
         errors = {m: self._scratch(m.shape.type, m.shape.size) for m in long_sums if is_banded}
 
-        def totals_of(reader: Reader, member: Instruction, row: Index) -> _Totals:
+        def start_totals(reader: ElementEmitter, member: Instruction, row: Index) -> _Totals:
             if member in long_sums:
                 return _CompensatedTotals(reader, member, row, across, errors.get(member))
             return _Totals(reader, member, row, across)
 
         for rows, reduced, resumes in self._rows(axes, start, share):
-            reader = Reader(self._f, self._memory)
-            totals = [[totals_of(reader, m, row) for m in self._reductions] for row in rows]
+            reader = ElementEmitter(self._f, self._storage_of)
+            totals = [[start_totals(reader, m, row) for m in self._reductions] for row in rows]
             if resumes is not None:
                 for each in itertools.chain(*totals):
                     each.resume(self._results(each.reduction), resumes)
             for run in self._runs(reduced, rows) if long_sums else [self._offsets(reduced, rows)]:
                 for offsets in run:
                     for offset, running in zip(offsets, itertools.cycle(totals)):
-                        self._body(offset, running)
+                        self._emit_body(offset, running)
                 for each in itertools.chain(*totals):
                     each.end_run()
             for each in itertools.chain(*totals):
@@ -70,18 +70,18 @@ class NestWriter:
         self, axes: Sequence[Axis], starts: Sequence[Index]
     ) -> Iterator[Iterator[Sequence[Index]]]:
         """`_offsets`, with one axis strip-mined so that a run adds at most `RUN_TERMS` terms."""
-        cut = max((n for n in range(len(axes)) if _terms(axes[n:]) > RUN_TERMS), default=None)
+        cut = max((n for n in range(len(axes)) if _count_terms(axes[n:]) > RUN_TERMS), default=None)
         if cut is None:
             yield self._offsets(axes, starts)
             return
-        trips = trips_of(axes[cut].pieces)
-        step = max(1, trips * RUN_TERMS // _terms(axes[cut:]))
+        trips = count_trips(axes[cut].strips)
+        step = max(1, trips * RUN_TERMS // _count_terms(axes[cut:]))
         for corners in self._offsets(axes[:cut], starts):
             with self._f.loop(0, trips, step) as first:
-                yield self._offsets(axes[cut:], corners, Share(first, first + step))
+                yield self._offsets(axes[cut:], corners, TripRange(first, first + step))
 
     def _rows(
-        self, axes: Sequence[Axis], start: Index, share: Share | None
+        self, axes: Sequence[Axis], start: Index, share: TripRange | None
     ) -> Iterator[tuple[Sequence[Index], Sequence[Axis], Value | None]]:
         """Opens the loops over results, and gives the offsets of those that are computed together.
 
@@ -93,62 +93,64 @@ class NestWriter:
             return
         [tall] = reduced
         for [corner] in self._offsets(kept[:-1], [start], share):
-            for top, height in walk(self._f, split(0, tall.extent, tall.band)):
+            for top, height in loop_over(self._f, strip_mine(0, tall.extent, tall.band)):
                 for rows in self._offsets(kept[-1:], [corner + top * tall.stride]):
                     yield rows, [replace(tall, extent=height)], self._f.value(top) > 0
 
     def _offsets(
-        self, axes: Sequence[Axis], starts: Sequence[Index], share: Share | None = None
+        self, axes: Sequence[Axis], starts: Sequence[Index], share: TripRange | None = None
     ) -> Iterator[Sequence[Index]]:
-        """Opens the loops, and gives in each the offsets for which the body must be written."""
+        """Opens the loops, and gives in each the offsets for which the body must be emitted."""
         if not axes:
             yield starts
             return
         axis = axes[0]
-        for first, width in walk(self._f, axis.pieces, share):
+        for first, width in loop_over(self._f, axis.strips, share):
             if axis.copies > 1:
                 steps = [first + (Index.copy(n, width) if width > 1 else 0) for n in range(width)]
             else:
                 steps = [first + Index.lane(width)]
             corners = [start + step * axis.stride for step in steps for start in starts]
-            with self._woven(corners[0], axis.stride) if axis.weaves else nullcontext():
+            with self._interleave(corners[0], axis.stride) if axis.interleaves else nullcontext():
                 yield from self._offsets(axes[1:], corners)
 
     @contextmanager
-    def _woven(self, corner: Index, length: int) -> Iterator[None]:
-        """With a short row in each lane, collects its columns and then stores whole rows."""
-        f, places, rows, first = self._f, self._places, corner.lanes, corner.in_lane(0)
-        columns = {m: Pointer.on_stack(f, m.shape.type, rows * length) for m in places}
-        self._places = {m: Turned(columns[m], first, rows, length) for m in places}
+    def _interleave(self, corner: Index, length: int) -> Iterator[None]:
+        """Collects the strided stores of short rows, and shuffles them into contiguous ones."""
+        f, storages, rows, first = self._f, self._storages, corner.lanes, corner.in_lane(0)
+        columns = {m: Pointer.on_stack(f, m.shape.type, rows * length) for m in storages}
+        self._storages = {m: TransposedStorage(columns[m], first, rows, length) for m in storages}
         yield
-        self._places, everything = places, Index.lane(rows * length)
+        self._storages, everything = storages, Index.lane(rows * length)
         picks = [column * rows + row for row in range(rows) for column in range(length)]
-        for member, place in places.items():
-            place[first + everything] = columns[member][everything].shuffle(picks)
+        for member, storage in storages.items():
+            storage[first + everything] = columns[member][everything].shuffle(picks)
 
-    def _body(self, offset: Index, totals: Sequence[_Totals]) -> None:
-        """Every load comes before any store, because a result may take an input's memory."""
-        reader = Reader(self._f, self._memory)
+    def _emit_body(self, offset: Index, totals: Sequence[_Totals]) -> None:
+        """Emits the members at one offset: all loads first, as a result may overwrite an input."""
+        reader = ElementEmitter(self._f, self._storage_of)
         for member in self._elementwise:
             reader.fixed[member] = reader.compute(member, delinearise(offset, member.shape.dims))
         for each in totals:
             each.add(reader, offset)
-        for member, place in self._places.items():
-            place[offset] = reader.fixed[member]
+        for member, storage in self._storages.items():
+            storage[offset] = reader.fixed[member]
 
 
-def _terms(reduced: Sequence[Axis]) -> int:
+def _count_terms(reduced: Sequence[Axis]) -> int:
     """How many terms the loops over these axes add to one lane of a total."""
-    return math.prod(trips_of(axis.pieces) * axis.copies for axis in reduced)
+    return math.prod(count_trips(axis.strips) * axis.copies for axis in reduced)
 
 
 class _Totals:
-    """The running results of one reduction.
+    """The accumulators of one reduction.
 
     Either each lane is a result of its own, or `across` lanes are partial totals of one.
     """
 
-    def __init__(self, reader: Reader, reduction: Instruction, row: Index, across: int) -> None:
+    def __init__(
+        self, reader: ElementEmitter, reduction: Instruction, row: Index, across: int
+    ) -> None:
         self.reduction, self._at = reduction, result_offset(reduction, row)
         self._reader, self._across = reader, across
         f, starts = reader.f, reduction.operands[len(reduction.operands) // 2 :]
@@ -160,13 +162,13 @@ class _Totals:
         else:
             self._variables = [f.variable(value.splat(row.lanes)) for value in self._initial]
 
-    def resume(self, places: Sequence[Place | None], condition: Value) -> None:
-        """Goes on from the stored totals, if there are any yet."""
-        for variable, place in zip(self._variables, places):
-            assert place is not None
-            variable.set(condition.select(place[self._at], variable.get()))
+    def resume(self, storages: Sequence[Storage | None], condition: Value) -> None:
+        """Starts from the totals that an earlier band has stored, if `condition` holds."""
+        for variable, storage in zip(self._variables, storages):
+            assert storage is not None
+            variable.set(condition.select(storage[self._at], variable.get()))
 
-    def add(self, reader: Reader, offset: Index) -> None:
+    def add(self, reader: ElementEmitter, offset: Index) -> None:
         at, lanes = delinearise(offset, domain(self.reduction).dims), offset.lanes
         totals = [variable.get() for variable in self._variables]
         if lanes < self._across:
@@ -182,15 +184,16 @@ class _Totals:
     def end_run(self) -> None:
         """Called after each run of terms."""
 
-    def store(self, places: Sequence[Place | None]) -> None:
-        for place, value in zip(places, self._finished(self._totals())):
-            if place is not None:
-                place[self._at] = value
+    def store(self, storages: Sequence[Storage | None]) -> None:
+        for storage, value in zip(storages, self._finish(self._totals())):
+            if storage is not None:
+                storage[self._at] = value
 
     def _totals(self) -> list[Value]:
         return [variable.get() for variable in self._variables]
 
-    def _finished(self, totals: list[Value]) -> list[Value]:
+    def _finish(self, totals: list[Value]) -> list[Value]:
+        """Combines the lanes of partial totals, if there are any, as a tree."""
         if not self._across:
             return totals
         [vector], [result] = totals, self._initial
@@ -198,9 +201,8 @@ class _Totals:
             half = vector.lanes // 2
             if vector.lanes % 2:
                 result = self._combine(result, vector.lane(2 * half))
-            vector = self._combine(
-                vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
-            )
+            low, high = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+            vector = self._combine(low, high)
         return [self._combine(result, vector)]
 
     def _combine(self, left: Value, right: Value) -> Value:
@@ -208,14 +210,14 @@ class _Totals:
 
 
 class _CompensatedTotals(_Totals):
-    """The running results of a long sum of floats. See `maths.summation`.
+    """The running totals of a long sum of floats; see `lir.maths.summation`.
 
     Between bands, `errors` holds the rounding error of each stored total.
     """
 
     def __init__(
         self,
-        reader: Reader,
+        reader: ElementEmitter,
         reduction: Instruction,
         row: Index,
         across: int,
@@ -226,9 +228,9 @@ class _CompensatedTotals(_Totals):
         self._total = f.variable(self._run.get())
         self._run.set(f.constant(reduction.shape.type, 0))
 
-    def resume(self, places: Sequence[Place | None], condition: Value) -> None:
-        assert places[0] is not None and self._errors is not None
-        for variable, stored in (self._total, places[0]), (self._run, self._errors):
+    def resume(self, storages: Sequence[Storage | None], condition: Value) -> None:
+        assert storages[0] is not None and self._errors is not None
+        for variable, stored in (self._total, storages[0]), (self._run, self._errors):
             variable.set(condition.select(stored[self._at], variable.get()))
 
     def end_run(self) -> None:

@@ -1,100 +1,106 @@
-"""The small functions through which a program uses threads and entry points."""
+"""The support functions that the control function calls: threads, entry points and copies.
+
+They take their buffers as tables of slots in the frame, so that code does not grow with them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from compiler.codegen.elements import Reader
+from compiler.codegen.elements import ElementEmitter
 from compiler.codegen.frame import RUNTIME_SLOT, SCRATCH_BYTES_SLOT, SCRATCH_SLOT
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import S32, S64, U8, U32, U64
-from compiler.lir.function import Function, Module
+from compiler.lir.function import Function, Module, shared_function
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
-from compiler.lir.value import POINTER
+from compiler.lir.value import POINTER, Value
 from compiler.runtime import abi
 
 _X86_FLUSH_BITS = 1 << 15 | 1 << 6  # of results, and of operands
 _ARM_FLUSH_BIT = 1 << 24
 
 
-def launch(module: Module) -> Function:
-    """`launch(frame, slots, kernel, trips)` shares a kernel's trips among the replica's threads."""
-
-    def define() -> Function:
-        with module.function("task", [POINTER, S64, S64, S64]) as task:
-            closure, (begin, end, thread) = (
-                Pointer(task.parameters[0], POINTER),
-                task.parameters[1:],
-            )
-            frame = Pointer(closure[0], POINTER)
-            scratch = (
-                Pointer(frame[SCRATCH_SLOT], U8) + frame.cast(S64)[SCRATCH_BYTES_SLOT] * thread
-            )
-            with task.when(begin < end):
-                task.call(closure[2], frame.address, closure[1], begin, end, scratch.address)
-        with module.function("launch", [POINTER, POINTER, POINTER, S64], S32) as f:
-            closure, trips = Pointer.on_stack(f, POINTER, 3), f.parameters[3]
-            closure[0], closure[1], closure[2] = f.parameters[:3]
-            runtime = Pointer(Pointer(f.parameters[0], POINTER)[RUNTIME_SLOT], POINTER)
-            with f.when(runtime.cast(S64)[abi.word("threads")] <= 1):
-                f.call(task, closure.address, f.value(0), trips, f.value(0))
-                f.return_(abi.OK)
-            parallel_for, pool = runtime[abi.word("parallel_for")], runtime[abi.word("pool")]
-            arguments = pool, f.address_of(task.symbol), closure.address, trips
-            f.return_(f.call(parallel_for, *arguments, returns=S32))
-        return f
-
-    return module.shared("launch", define)
+@shared_function("task", [POINTER, S64, S64, S64])
+def _task(f: Function, closure: Value, begin: Value, end: Value, thread: Value) -> None:
+    """The `abi.Task` that calls a kernel with its thread's scratch memory."""
+    captured = Pointer(closure, POINTER)
+    frame = Pointer(captured[0], POINTER)
+    scratch = Pointer(frame[SCRATCH_SLOT], U8) + frame.cast(S64)[SCRATCH_BYTES_SLOT] * thread
+    with f.when(begin < end):
+        f.call(captured[2], frame.address, captured[1], begin, end, scratch.address)
 
 
-def enter(module: Module) -> Function:
-    """`enter(frame, slots, count, entry, site)` calls the entry point in a word of the table."""
-
-    def define() -> Function:
-        with module.function("enter", [POINTER, POINTER, S64, S64, S64], S32) as f:
-            frame, slots = map(Pointer, f.parameters, (POINTER, S32))
-            count, entry, site = f.parameters[2:]
-            buffers = Pointer(f.emit_here(POINTER, 1, f"alloca ptr, {count}"), POINTER)
-            with f.loop(count) as n:
-                buffers[n] = frame[slots[n]]
-            runtime = Pointer(frame[RUNTIME_SLOT], POINTER)
-            context = runtime[abi.word("context")]
-            f.return_(f.call(runtime[entry], context, site, buffers.address, returns=S32))
-        return f
-
-    return module.shared("enter", define)
+@shared_function("launch", [POINTER, POINTER, POINTER, S64], S32)
+def launch(f: Function, frame: Value, slots: Value, kernel: Value, trips: Value) -> None:
+    """Divides a kernel's trips among the replica's threads."""
+    task, closure = _task(f.module), Pointer.on_stack(f, POINTER, 3)
+    closure[0], closure[1], closure[2] = frame, slots, kernel
+    runtime = Pointer(Pointer(frame, POINTER)[RUNTIME_SLOT], POINTER)
+    with f.when(runtime.cast(S64)[abi.word("threads")] <= 1):
+        f.call(task, closure.address, f.value(0), trips, f.value(0))
+        f.return_(abi.OK)
+    parallel_for, pool = runtime[abi.word("parallel_for")], runtime[abi.word("pool")]
+    arguments = pool, f.address_of(task.symbol), closure.address, trips
+    f.return_(f.call(parallel_for, *arguments, returns=S32))
 
 
-def copy(module: Module) -> Function:
-    """`copy(frame, source, destination, nbytes)` copies between the buffers in two slots."""
-
-    def define() -> Function:
-        with module.function("copy", [POINTER, S64, S64, S64]) as f:
-            frame, (source, destination, nbytes) = (
-                Pointer(f.parameters[0], POINTER),
-                f.parameters[1:],
-            )
-            Pointer(frame[destination], U8).copy_from(Pointer(frame[source], U8), nbytes)
-        return f
-
-    return module.shared("copy", define)
+@shared_function("enter", [POINTER, POINTER, S64, S64, S64], S32)
+def enter(f: Function, frame: Value, slots: Value, count: Value, entry: Value, site: Value) -> None:
+    """Calls the entry point in word `entry` of `abi.Runtime`, with `count` buffers."""
+    buffers = Pointer(f.emit_here(POINTER, 1, f"alloca ptr, {count}"), POINTER)
+    with f.loop(count) as n:
+        buffers[n] = Pointer(frame, POINTER)[Pointer(slots, S32)[n]]
+    runtime = Pointer(Pointer(frame, POINTER)[RUNTIME_SLOT], POINTER)
+    context = runtime[abi.word("context")]
+    f.return_(f.call(runtime[entry], context, site, buffers.address, returns=S32))
 
 
-def record(module: Module) -> Function:
-    """`record(runtime, step, start)` counts a step that has just ended."""
+@shared_function("copy", [POINTER, S64, S64, S64])
+def copy(f: Function, frame: Value, source: Value, destination: Value, nbytes: Value) -> None:
+    """Copies between the buffers in two slots."""
+    buffers = Pointer(frame, POINTER)
+    Pointer(buffers[destination], U8).copy_from(Pointer(buffers[source], U8), nbytes)
 
-    def define() -> Function:
-        with module.function("record", [POINTER, S64, U64]) as f:
-            runtime, step, start = Pointer(f.parameters[0], POINTER), *f.parameters[1:]
-            end, counters = f.cycles(), Pointer(runtime[abi.word("counters")], U64)
-            with f.when(counters.address.bitcast(U64).ne(0)):
-                counters[2 * step] += end - start
-                counters[2 * step + 1] += 1
-        return f
 
-    return module.shared("record", define)
+@shared_function("swap", [POINTER, POINTER, S64])
+def swap(f: Function, frame: Value, slots: Value, pairs: Value) -> None:
+    """Exchanges the buffers of each pair of slots, in order, to rotate a loop's state."""
+    with f.loop(pairs) as pair:
+        _swap_pair(Pointer(frame, POINTER), Pointer(slots, S32), pair * 2)
+
+
+@shared_function("bring_home", [POINTER, POINTER, S64, S64, S64])
+def restore_order(
+    f: Function, frame: Value, table: Value, count: Value, nbytes: Value, trips: Value
+) -> None:
+    """Rotates `count` buffers on until each is in its own slot again, after a loop's trips.
+
+    The values are copied along, since the spare buffer has other uses once the loop is over.
+    """
+    buffers, slots = Pointer(frame, POINTER), Pointer(table, S32)
+    with f.loop((count - trips % count) % count):
+        with f.loop(1, count) as back:
+            n = Index.of(count) - back
+            later, earlier = (Pointer(buffers[slots[at]], U8) for at in (n, n - 1))
+            later.copy_from(earlier, nbytes)
+        with f.loop(count - 1) as n:
+            _swap_pair(buffers, slots, n)
+
+
+def _swap_pair(frame: Pointer, slots: Pointer, first: Index) -> None:
+    one, other = slots[first], slots[first + 1]
+    frame[one], frame[other] = frame[other], frame[one]
+
+
+@shared_function("record", [POINTER, S64, U64])
+def record(f: Function, runtime: Value, step: Value, start: Value) -> None:
+    """Adds a step that has just ended to the profile's counters."""
+    end, counters = f.cycles(), Pointer(Pointer(runtime, POINTER)[abi.word("counters")], U64)
+    with f.when(counters.address.bitcast(U64).ne(0)):
+        counters[2 * step] += end - start
+        counters[2 * step + 1] += 1
 
 
 def combiner(module: Module, reducer: Computation) -> Function:
@@ -109,7 +115,9 @@ def combiner(module: Module, reducer: Computation) -> Function:
             for start, limit, width in (0, count & -lanes, lanes), (count & -lanes, count, 1):
                 with f.loop(start, limit, width) as first:
                     at = first + Index.lane(width)
-                    [out[at]] = Reader(f, lambda _: None).apply(reducer, left[at], right[at])
+                    [out[at]] = ElementEmitter(f, lambda _: None).apply(
+                        reducer, left[at], right[at]
+                    )
         return f
 
     return module.shared(reducer, define)

@@ -1,97 +1,60 @@
-"""What fusion makes: loop nests, and the tasks that run one or more of them."""
+"""What fusion makes: loop nests, the groups that run them, and computations of groups."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from compiler.fusion.materialization import MAX_EDGES, Expression, Leaf
-from compiler.hlo.instruction import Instruction
+from compiler.fusion.materialization import Expression, Leaf, Materialization
+from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.lir.index import Index, delinearise, linearise
-from compiler.ops.internal import kept_rows, matmul
+from compiler.lir.tuning import Tuning
+from compiler.matmul_tiling import stays_in_cache
+from compiler.ops.internal import kept_rows
 from compiler.ops.reduction import combining_op, reduce
 from compiler.ops.traits import SAME_PLACE, Indexed, Pointwise
-from compiler.passes.blocking import (
-    MIN_MATMUL_ROWS,
-    MIN_SPLIT_ROWS,
-    PARALLEL_CYCLES,
-    stays_in_cache,
-)
-
-MAX_SEARCHED_TASKS = 400
-MAX_MEMBERS = 48
-BLOCK_BYTES = 96 << 10
-MAX_THREAD_BLOCKS = 16
-MAX_SEARCHED_BLOCKS = 4096
 
 
 def domain(member: Instruction) -> Shape:
-    """What a nest loops over to compute this member."""
-    return (
-        member.operands[0].shape
-        if member.op is reduce
-        else next(member.shape.leaves(), member.shape)
-    )
+    """The shape that a nest loops over to compute this member."""
+    if member.op is reduce:
+        return member.operands[0].shape
+    return next(member.shape.leaves(), member.shape)
 
 
 def result_offset(reduction: Instruction, offset: Index) -> Index:
-    """Where the element at this offset of a reduction's operand ends up."""
+    """The offset in a reduction's result to which this offset of its operand contributes."""
     dims = domain(reduction).dims
     kept = [axis for axis in range(len(dims)) if axis not in reduction["dimensions"]]
     at = delinearise(offset, dims)
     return linearise([at[axis] for axis in kept], [dims[axis] for axis in kept])
 
 
-@dataclass(eq=False)
-class Nest:
-    """Instructions computed in one set of loops, or else one that has a generator of its own.
+class LoopNest:
+    """Instructions computed in one set of loops, or else one that has an emitter of its own.
 
     Members may differ in their dimensions. They agree in size, and are visited in step by their
     row-major offsets.
     """
 
-    members: list[Instruction]
-    size: int
-    strides: frozenset[int]  # every member's, with the size; each divides the next larger
-    reduced: tuple[range, ...]  # the spans of stride that reductions remove
-    reads: dict[Leaf, int]
-    cost: int
-    edges: int
-    rows: int  # it can be computed in this many independent, contiguous parts
+    def __init__(self, member: Instruction, expression: Expression, tuning: Tuning) -> None:
+        shape = domain(member)
+        self.members, self.size, self.tuning = [member], shape.size, tuning
+        # The row-major strides of every member, and the size. Each divides the next larger.
+        self.strides = frozenset({1, shape.size, *row_major_strides(shape.dims)})
+        self.reduced = _reduced_strides(member) if member.op is reduce else ()
+        self.reads = dict(expression.reads)
+        self.cost, self.edges = expression.cost, expression.edges
+        # It can be computed in this many independent, contiguous parts.
+        self.rows = math.gcd(self._leader_rows(), expression.uncut_rows)
 
-    @staticmethod
-    def of(member: Instruction, expression: Expression) -> Nest:
-        shape, rows = domain(member), 1
-        reduced: list[range] = []
-        strides = row_major_strides(shape.dims)
-        if member.op is reduce:
-            rows = kept_rows(member)
-            for axis in sorted(d for d in member["dimensions"] if shape.dims[d] > 1):
-                span = range(strides[axis], strides[axis] * shape.dims[axis])
-                if reduced and reduced[-1].start == span.stop:
-                    span = range(span.start, reduced.pop().stop)
-                reduced.append(span)
-        elif member.op is matmul:
-            batch, m, _ = shape.dims
-            rows = batch * m if batch == 1 or m >= MIN_SPLIT_ROWS else batch
-        elif isinstance(member.op, Pointwise | Indexed):
-            rows = shape.size
-        rows = math.gcd(rows, expression.uncut_rows)
-        bounds = frozenset({1, shape.size, *strides})
-        reads = dict(expression.reads)
-        return Nest(
-            [member],
-            shape.size,
-            bounds,
-            tuple(reduced),
-            reads,
-            expression.cost,
-            expression.edges,
-            rows,
-        )
+    def _leader_rows(self) -> int:
+        if self.leader.op is reduce:
+            return kept_rows(self.leader)
+        return self.size if self.is_generic else 1
 
     @property
     def leader(self) -> Instruction:
@@ -99,14 +62,12 @@ class Nest:
 
     @property
     def is_generic(self) -> bool:
-        """Whether `codegen.nest` writes its loops."""
+        """Whether it is made of elementwise ops and reductions, which `codegen.nest` emits."""
         return isinstance(self.leader.op, Pointwise | Indexed) or self.leader.op is reduce
 
     @property
     def is_fusable(self) -> bool:
         """Whether it can run on a block of rows, among other nests."""
-        if self.leader.op is matmul:
-            return stays_in_cache(self.leader.operands[1])
         return self.is_generic and self.size > 0
 
     @property
@@ -117,24 +78,20 @@ class Nest:
     @property
     def cycles(self) -> int:
         """A rough estimate of its time."""
-        if self.leader.op is matmul:
-            return self.size * self.leader.operands[0].shape.dims[2] // 16
-        return self.size * (self.cost + 2 * len(self.reads) + 2 * len(self.members)) // 16
+        cost = self.cost + 2 * len(self.reads) + 2 * len(self.members)
+        return self.size * cost // self.tuning.elements_per_cycle
 
     @property
     def max_blocks(self) -> int:
-        """Into how many parts it can be cut and stay efficient."""
-        if self.leader.op is not matmul:
-            return self.rows
-        batch, m, _ = self.leader.shape.dims
-        return min(self.rows, batch * max(1, m // MIN_MATMUL_ROWS))
+        """Into how many parts it can be divided and stay efficient."""
+        return self.rows
 
-    def can_merge(self, other: Nest) -> bool:
+    def can_merge(self, other: LoopNest) -> bool:
         if not (self.is_generic and other.is_generic) or self.size != other.size:
             return False
-        if len(self.members) >= MAX_MEMBERS or self.edges + other.edges > 2 * MAX_EDGES:
+        if self.edges + other.edges > 2 * self.tuning.max_expression_edges:
             return False
-        if self.is_ordered or other.is_ordered:
+        if len(self.members) >= self.tuning.max_nest_members or self.is_ordered or other.is_ordered:
             return False
         if self.reduced and other.reduced and self.reduced != other.reduced:
             return False
@@ -143,7 +100,7 @@ class Nest:
         needed = ((leaf.instruction, rows) for leaf, rows in other.reads.items())
         return all(r == SAME_PLACE and x.op is not reduce for x, r in needed if x in self.members)
 
-    def merge(self, other: Nest) -> None:
+    def merge(self, other: LoopNest) -> None:
         for leaf, rows in other.reads.items():
             if leaf.instruction not in self.members:
                 self.reads[leaf] = math.gcd(rows, self.reads.get(leaf, SAME_PLACE))
@@ -155,23 +112,56 @@ class Nest:
         self.rows = math.gcd(self.rows, other.rows)
 
 
+def _reduced_strides(reduction: Instruction) -> tuple[range, ...]:
+    """The spans of row-major stride that a reduction removes, with neighbouring axes joined."""
+    dims = domain(reduction).dims
+    strides, spans = row_major_strides(dims), list[range]()
+    for axis in sorted(d for d in reduction["dimensions"] if dims[d] > 1):
+        is_adjacent = spans and spans[-1].start == strides[axis] * dims[axis]
+        stop = spans.pop().stop if is_adjacent else strides[axis] * dims[axis]
+        spans.append(range(strides[axis], stop))
+    return tuple(spans)
+
+
+class MatmulNest(LoopNest):
+    """The loops of one matmul, which `codegen.matmul` emits."""
+
+    def _leader_rows(self) -> int:
+        batch, m, _ = self.leader.shape.dims
+        return batch * m if batch == 1 or m >= self.tuning.min_packing_rows else batch
+
+    @property
+    def is_fusable(self) -> bool:
+        return stays_in_cache(self.leader.operands[1], self.tuning)
+
+    @property
+    def cycles(self) -> int:
+        return self.size * self.leader.operands[0].shape.dims[2] // self.tuning.elements_per_cycle
+
+    @property
+    def max_blocks(self) -> int:
+        batch, m, _ = self.leader.shape.dims
+        return min(self.rows, batch * max(1, m // self.tuning.min_matmul_block_rows))
+
+
 @dataclass(eq=False)
-class Task:
-    """One step of a run: a kernel, a loop, a conditional or a call to the runtime.
+class FusionGroup:
+    """The unit of scheduling: a kernel, a `while`, a conditional or a call to the runtime.
 
     A kernel of several nests runs them all on one block of rows before the next block, so that
     what passes between them stays in cache and needs no buffer.
     """
 
     number: int
-    nests: list[Nest]
+    nests: list[LoopNest]
     rows: int
-    followers: dict[Task, None] = field(default_factory=dict)  # must run after it
-    # Known once fusion is over.
+    updates: dict[Leaf, Leaf]  # see `Materialization.updates`
+    successors: dict[FusionGroup, None] = field(default_factory=dict)  # must run after it
+    # The rest is known once fusion is over.
     inputs: list[Leaf] = field(default_factory=list)
     outputs: list[Leaf] = field(default_factory=list)
     locals: list[Leaf] = field(default_factory=list)  # pass between its nests only
-    updates: dict[Leaf, Leaf] = field(default_factory=dict)  # see `Inlining.updates`
+    callees: list[FusedComputation] = field(default_factory=list)  # condition and body, or branches
 
     @property
     def leader(self) -> Instruction:
@@ -189,32 +179,48 @@ class Task:
     def max_blocks(self) -> int:
         return min(self.rows, *(nest.max_blocks for nest in self.nests))
 
-    def may_precede(self, others: Iterable[Task]) -> bool:
-        """Whether any of these must follow this task, or the search was too long to be sure."""
+    def may_precede(self, others: Iterable[FusionGroup]) -> bool:
+        """Whether any of these must run after this group, or the search was too long to be sure."""
         targets, seen, pending = set(others), {self}, [self]
+        limit = self.nests[0].tuning.max_searched_groups
         while pending and targets:
-            for follower in pending.pop().followers:
-                if follower in targets or len(seen) > MAX_SEARCHED_TASKS:
+            for successor in pending.pop().successors:
+                if successor in targets or len(seen) > limit:
                     return True
-                if follower not in seen:
-                    seen.add(follower)
-                    pending.append(follower)
+                if successor not in seen:
+                    seen.add(successor)
+                    pending.append(successor)
         return False
 
     def overwritable(self) -> dict[Instruction, list[Leaf]]:
-        """The inputs that each member could be computed over: an element is read, then written."""
+        """The inputs whose buffer each member may reuse, as an element is read, then written."""
         in_blocks, found = set(self.inputs), dict[Instruction, list[Leaf]]()
         last_reader = {leaf: nest for nest in self.nests for leaf in nest.reads}
         for nest in self.nests:
-            in_step = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
-            spent = [leaf for leaf in in_step if leaf in in_blocks and last_reader[leaf] is nest]
-            found |= {member: [] if member.op is reduce else spent for member in nest.members}
+            elementwise = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
+            dying = [
+                leaf for leaf in elementwise if leaf in in_blocks and last_reader[leaf] is nest
+            ]
+            found |= {member: [] if member.op is reduce else dying for member in nest.members}
             in_blocks -= {leaf for leaf, rows in nest.reads.items() if rows % max(self.rows, 1)}
         return found
 
 
-def footprint(nests: Iterable[Nest], rows: int) -> int:
-    """The bytes that nests touch and that shrink when they are cut into this many parts."""
+@dataclass(eq=False)
+class FusedComputation:
+    """One use of a computation, as fusion groups."""
+
+    computation: Computation
+    materialization: Materialization
+    groups: list[FusionGroup]  # in the order in which they run, once scheduled
+    parameters: list[Leaf]
+    results: Sequence[Leaf]
+    # In a loop's body, the members of the state that change, each as (next value, present value).
+    state_changes: list[tuple[Leaf, Leaf]]
+
+
+def footprint(nests: Iterable[LoopNest], rows: int) -> int:
+    """The bytes that nests touch, counting only arrays that are divided with this many rows."""
     arrays: dict[Instruction | Leaf, int] = {}
     for nest in nests:
         arrays |= {member: member.shape.nbytes for member in nest.members}
@@ -224,27 +230,29 @@ def footprint(nests: Iterable[Nest], rows: int) -> int:
     return sum(arrays.values())
 
 
-def block_rows(task: Task) -> int:
-    """How many of its rows a kernel takes at once: few enough for the cache and for threads."""
-    for_cache = footprint(task.nests, task.rows) / BLOCK_BYTES
-    for_threads = min(MAX_THREAD_BLOCKS, 2 * task.cycles // PARALLEL_CYCLES)
-    wanted = min(max(for_cache, for_threads, 1), task.max_blocks)
+def choose_block_rows(group: FusionGroup) -> int:
+    """The rows in a kernel's block: few enough to fit the cache and to share among threads."""
+    tuning = group.nests[0].tuning
+    for_cache = footprint(group.nests, group.rows) / tuning.block_bytes
+    for_threads = min(tuning.max_thread_blocks, 2 * group.cycles // tuning.min_parallel_cycles)
+    wanted = min(max(for_cache, for_threads, 1), group.max_blocks)
     # A block has whole matrices of a batch, or part of one.
-    batches = [n.leader.shape.dims[0] for n in task.nests if n.leader.op is matmul]
+    batches = [n.leader.shape.dims[0] for n in group.nests if isinstance(n, MatmulNest)]
 
-    def misfit(blocks: int) -> float:
-        sizes = [(nest.size // blocks, stride) for nest in task.nests for stride in nest.strides]
-        straddles = not all(_nests_in(*pair) for pair in sizes)
-        return abs(math.log2(blocks / wanted)) + straddles + (blocks % 2 and blocks < 8) / 2
+    def penalty(blocks: int) -> float:
+        sizes = [(nest.size // blocks, stride) for nest in group.nests for stride in nest.strides]
+        straddles = not all(_one_divides(*pair) for pair in sizes)
+        is_unbalanced = blocks % 2 and blocks < tuning.enough_thread_blocks
+        return abs(math.log2(blocks / wanted)) + straddles + is_unbalanced / 2
 
-    reach = min(3 * wanted, MAX_SEARCHED_BLOCKS)
-    near = range(math.ceil(wanted - reach / 4), min(int(wanted + reach), task.max_blocks) + 1)
-    even = [n for n in near if task.rows % n == 0 and all(_nests_in(n, b) for b in batches)]
+    reach = min(3 * wanted, tuning.max_searched_block_counts)
+    near = range(math.ceil(wanted - reach / 4), min(int(wanted + reach), group.max_blocks) + 1)
+    even = [n for n in near if group.rows % n == 0 and all(_one_divides(n, b) for b in batches)]
     if even:
-        return task.rows // min(even, key=misfit)
-    units = math.gcd(task.rows, *(batch for batch in batches if batch > 1))
-    return math.ceil(units / wanted) * (task.rows // units)
+        return group.rows // min(even, key=penalty)
+    units = math.gcd(group.rows, *(batch for batch in batches if batch > 1))
+    return math.ceil(units / wanted) * (group.rows // units)
 
 
-def _nests_in(a: int, b: int) -> bool:
+def _one_divides(a: int, b: int) -> bool:
     return max(a, b) % min(a, b) == 0

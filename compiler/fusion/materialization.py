@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from compiler.fusion.vector_hazards import Misfits
+from compiler.fusion.vector_hazards import VectorHazards
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.lir.tuning import Tuning
 from compiler.ops.control import while_
 from compiler.ops.internal import (
     MAX_RESHAPES,
@@ -34,14 +35,6 @@ from compiler.ops.structure import (
 from compiler.ops.traits import SAME_PLACE, Access, CustomKernel, Indexed, Movement, Pointwise
 from compiler.passes.while_loops import invariants
 
-MAX_COST = 600  # of one expression, in vector instructions
-MAX_DEPTH = 150  # of one expression; reading it recurses this deep
-MAX_EDGES = 12  # pads and the like in one expression, whose body is copied for each cut
-MAX_SHARED_COST = 2  # of a value that several readers recompute
-MAX_GENERATED_COST = 8  # the same, if it reads nothing nearly as large as itself
-MAX_ROUTINE_COST = 16  # of an operand of a routine, whose loops hide no latency
-MAX_INLINED_OPERANDS = 4
-
 _ELEMENTWISE = Access(SAME_PLACE)
 _WITHOUT_WORK = (parameter, constant, unset, reshape, tuple_, get_tuple_element, after_all)
 
@@ -56,16 +49,16 @@ class Leaf(NamedTuple):
 
 @dataclass
 class Expression:
-    """An instruction together with all that is inlined into it."""
+    """A summary of a stored instruction together with all that is inlined into it."""
 
     cost: int = 0
+    # The ops with an *edge*, where one operand ends and the next begins: pads and concatenations.
+    edges: int = 0
+    uncut_rows: int = 0  # it can be divided into this many without dividing an axis with an edge
     depth: int = 0
-    # What it loads, each with the `Access.rows` that holds along every path to it.
+    # The arrays that it loads, each with the `Access.rows` that holds along every path to it.
     reads: dict[Leaf, int] = field(default_factory=dict)
-    # Loops are cut at the edges of pads and the like. Blocks of this many rows never cross a cut.
-    uncut_rows: int = 0
-    edges: int = 0  # how many such ops it has
-    reshapes: int = 0  # the most on a path to a load, counting one for each group
+    reshapes: int = 0  # the most on a path to a load, counting one for each cluster
 
     def include(self, operand: Expression, access: Access) -> None:
         self.cost += operand.cost * access.reads + access.reads - 1
@@ -78,25 +71,25 @@ class Expression:
             self.uncut_rows = math.gcd(self.uncut_rows, access.rows, operand.uncut_rows)
 
 
-class Inlining:
-    """The decisions for one computation.
+class Materialization:
+    """Which values of one computation are stored, and in which leaves.
 
     `expressions` has every instruction that does work of its own at run time, in order.
     """
 
-    def __init__(self, computation: Computation) -> None:
-        self._computation = computation
+    def __init__(self, computation: Computation, tuning: Tuning) -> None:
+        self._computation, self._tuning = computation, tuning
         self._leaves: dict[Instruction, Sequence[Leaf]] = {}
         self._member_starts: dict[Instruction, list[int]] = {}
         self._stored: set[Instruction] = set()
         self.expressions: dict[Instruction, Expression] = {}
         for instruction in computation.instructions:
             self._leaves[instruction] = self._find_leaves(instruction)
-        self._store_what_must_be()
-        self._decide(self._group())
+        self._store_required()
+        self._build_expressions(self._find_clusters())
 
     def leaves(self, instruction: Instruction) -> Sequence[Leaf]:
-        """Where a value is, if it is in memory. Reshapes and tuples only rename."""
+        """The arrays that hold a stored value. Reshapes and tuples alias their operands'."""
         return self._leaves[instruction]
 
     def is_inlined(self, instruction: Instruction) -> bool:
@@ -105,7 +98,7 @@ class Inlining:
         return isinstance(instruction.op, Pointwise | Indexed) and instruction not in self._stored
 
     def updates(self, instruction: Instruction) -> dict[Leaf, Leaf]:
-        """The results that start out as a copy of an operand, with that operand."""
+        """The results that update an operand in place, each with that operand."""
         results, operands = self.leaves(instruction), instruction.operands
         if instruction.op is while_:
             pairs = zip(results, self.leaves(operands[0]))
@@ -130,7 +123,7 @@ class Inlining:
         return own
 
     def _memory_operands(self, x: Instruction) -> Iterator[tuple[Leaf, int]]:
-        """What an instruction needs in memory, but for what it updates; each with its rows."""
+        """The arrays that an instruction reads from memory and does not update, with their rows."""
         if x.op is matmul:
             for operand, axes in zip(x.operands, (2, 1), strict=True):
                 *views, base = separable_chain(operand)
@@ -149,79 +142,77 @@ class Inlining:
             for number, rows in read.items():
                 yield from ((leaf, rows) for leaf in self.leaves(x.operands[number]))
 
-    def _store_what_must_be(self) -> None:
+    def _store_required(self) -> None:
         instructions = self._computation.instructions
         updated = {leaf for x in instructions for leaf in self.updates(x).values()}
         needed = [*self.leaves(self._computation.root), *updated]
         for x in instructions:
             needed += [leaf for leaf, _ in self._memory_operands(x)]
-            if x.op is stored or (
-                isinstance(x.op, Indexed)
-                and x.op is not reshape
-                and self._must_stand_alone(x, updated)
-            ):
+            is_indexed = isinstance(x.op, Indexed) and x.op is not reshape
+            if x.op is stored or (is_indexed and self._must_store(x, updated)):
                 self._stored.add(x)
         self._stored.update(leaf.instruction for leaf in needed)
 
-    def _must_stand_alone(self, x: Instruction, updated: set[Leaf]) -> bool:
-        if sum(operand.shape.rank > 0 for operand in x.operands) > MAX_INLINED_OPERANDS:
+    def _must_store(self, x: Instruction, updated: set[Leaf]) -> bool:
+        if sum(y.shape.rank > 0 for y in x.operands) > self._tuning.max_inlined_operands:
             return True
         # A small read of an array that is updated in place goes first, or the update must copy.
         sources = [leaf for operand in x.operands[:1] for leaf in self.leaves(operand)]
         return any(leaf in updated and 2 * x.shape.size <= leaf.shape.size for leaf in sources)
 
-    def _group(self) -> dict[Instruction, _Group]:
-        """Gives each value that only one group needs, and at its own place, to that group."""
-        groups: dict[Instruction, _Group] = {}
-        readers: dict[Instruction, list[tuple[_Group, Access]]] = defaultdict(list)
+    def _find_clusters(self) -> dict[Instruction, _Cluster]:
+        """Puts each value that only one cluster reads, and elementwise, into that cluster."""
+        clusters: dict[Instruction, _Cluster] = {}
+        readers: dict[Instruction, list[tuple[_Cluster, Access]]] = defaultdict(list)
         levels: dict[Instruction, int] = defaultdict(int)
         elements_read: dict[Instruction, int] = defaultdict(int)
-        misfits = Misfits()
+        hazards, tuning = VectorHazards(self._tuning), self._tuning
         for x in reversed(self._computation.instructions):
             if x.op in _WITHOUT_WORK or (self.is_inlined(x) and not readers[x]):
                 continue
-            if x in misfits:
+            if hazards.is_hazard(x):
                 self._stored.add(x)
-            group = _Group(x, [access for _, access in readers[x]])
-            group.elements_read = elements_read[x]
-            group.feeds_routine = any(isinstance(g.root.op, CustomKernel) for g, _ in readers[x])
-            if self.is_inlined(x) and group.readings == [_ELEMENTWISE]:
-                host = readers[x][0][0]
-                if (not host.is_full and levels[x] < MAX_DEPTH) or x.op is product or _has_edges(x):
-                    group = host
+            cluster = _Cluster(x, [access for _, access in readers[x]])
+            cluster.elements_read = elements_read[x]
+            cluster.feeds_custom = any(isinstance(c.root.op, CustomKernel) for c, _ in readers[x])
+            if self.is_inlined(x) and cluster.accesses == [_ELEMENTWISE]:
+                reader = readers[x][0][0]
+                fits = not reader.is_full(tuning) and levels[x] < tuning.max_expression_depth
+                if fits or x.op is product or _has_edges(x):
+                    cluster = reader
                 elif _weight(x):
                     self._stored.add(x)
-            groups[x] = group
-            level = (1 if isinstance(x.op, Pointwise) else 3) + levels[x] * (group.root is not x)
-            group.absorb(x, level)
+            clusters[x] = cluster
+            level = (1 if isinstance(x.op, Pointwise) else 3) + levels[x] * (cluster.root is not x)
+            cluster.add(x, level)
             for seen, access in _fused_accesses(x):
                 operand = seen.operands[0] if seen.op is reshape else seen
-                misfits.note(x, seen, operand, access == _ELEMENTWISE and self.is_inlined(x))
-                if access != _ELEMENTWISE or (group, access) not in readers[operand][-4:]:
-                    readers[operand].append((group, access))
-                    group.inputs.append((operand, access))
+                hazards.add_read(x, seen, operand, access == _ELEMENTWISE and self.is_inlined(x))
+                if access != _ELEMENTWISE or (cluster, access) not in readers[operand][-4:]:
+                    readers[operand].append((cluster, access))
+                    cluster.inputs.append((operand, access))
                     is_part = isinstance(x.op, Movement) and x.shape.size < operand.shape.size
                     elements_read[operand] += (x if is_part else operand).shape.size
                 levels[operand] = max(levels[operand], level)
-        return groups
+        return clusters
 
-    def _decide(self, groups: dict[Instruction, _Group]) -> None:
+    def _build_expressions(self, clusters: dict[Instruction, _Cluster]) -> None:
         inlined: dict[Instruction, Expression] = {}
         for x in self._computation.instructions:
-            group = groups.get(x)
-            if group is None or group.root is not x:
+            cluster = clusters.get(x)
+            if cluster is None or cluster.root is not x:
                 continue
-            expression = Expression(group.cost, uncut_rows=group.uncut_rows, edges=group.edges)
-            for operand, access in group.inputs:
+            expression = Expression(cluster.cost, cluster.edges, cluster.uncut_rows)
+            for operand, access in cluster.inputs:
                 if operand in inlined:
                     expression.include(inlined[operand], access)
                 elif not self.is_inlined(operand):
                     expression.include(_load(self.leaves(operand)[0]), access)
-            expression.depth += group.depth
-            expression.reshapes += group.has_reshape
+            expression.depth += cluster.depth
+            expression.reshapes += cluster.has_reshape
             for leaf, rows in self._memory_operands(x):
                 expression.include(_load(leaf), Access(rows))
-            if self.is_inlined(x) and _is_worth_inlining(group, expression):
+            if self.is_inlined(x) and _is_worth_inlining(cluster, expression, self._tuning):
                 inlined[x] = expression
             else:
                 self._stored.add(x)
@@ -229,25 +220,24 @@ class Inlining:
 
 
 @dataclass(eq=False)
-class _Group:
-    """Instructions that are all computed at the same place, of which only the root is read."""
+class _Cluster:
+    """Instructions that are all computed at one index, of which others read only the root."""
 
     root: Instruction
-    readings: list[Access]
+    accesses: list[Access]
     inputs: list[tuple[Instruction, Access]] = field(default_factory=list)
     cost: int = 0
     depth: int = 0
     uncut_rows: int = 0
     edges: int = 0
     elements_read: int = 0  # of the root, by all its readers
-    feeds_routine: bool = False
+    feeds_custom: bool = False  # whether a custom kernel reads the root
     has_reshape: bool = False
 
-    @property
-    def is_full(self) -> bool:
-        return self.cost >= MAX_COST or self.edges >= MAX_EDGES
+    def is_full(self, tuning: Tuning) -> bool:
+        return self.cost >= tuning.max_expression_cost or self.edges >= tuning.max_expression_edges
 
-    def absorb(self, x: Instruction, level: int) -> None:
+    def add(self, x: Instruction, level: int) -> None:
         self.cost += _weight(x)
         self.depth = max(self.depth, level)
         self.edges += sum(map(_has_edges, x.operands))
@@ -257,29 +247,29 @@ class _Group:
             self.uncut_rows = math.gcd(self.uncut_rows, *(_access(x, n).rows for n in arrays))
 
 
-def _is_worth_inlining(group: _Group, expression: Expression) -> bool:
-    x, readings = group.root, group.readings
+def _is_worth_inlining(cluster: _Cluster, expression: Expression, tuning: Tuning) -> bool:
+    x, accesses = cluster.root, cluster.accesses
     size, cost = x.shape.size, expression.cost
     if x.op is product:
         return True  # its sum reads the factors
-    if expression.depth > MAX_DEPTH or 2 * cost * max(a.reads for a in readings) ** 2 > MAX_COST:
+    if 2 * cost * max(access.reads for access in accesses) ** 2 > tuning.max_expression_cost:
         return False
-    if expression.reshapes >= MAX_RESHAPES:
+    if expression.depth > tuning.max_expression_depth or expression.reshapes >= MAX_RESHAPES:
         return False
-    if (expression.edges or _has_edges(x)) and any(access.is_shifted for access in readings):
+    if (expression.edges or _has_edges(x)) and any(access.is_shifted for access in accesses):
         return False  # its loops could not be cut, so each element would be chosen alone
     if cost == 0:
         return True
-    if size > 1 and any(access.repeats for access in readings):
+    if size > 1 and any(access.repeats for access in accesses):
         return False  # whereas a scalar is hoisted out of its reader's loops
-    if size > 1 and group.feeds_routine and cost > MAX_ROUTINE_COST:
+    if size > 1 and cluster.feeds_custom and cost > tuning.max_custom_operand_cost:
         return False
     loaded = sum(min(leaf.shape.size, size) for leaf in expression.reads)
     return (
-        len(readings) == 1
-        or (len(readings) == 2 and group.elements_read <= size)  # each reads its own part
-        or (cost <= MAX_SHARED_COST and 2 * loaded <= 3 * size)
-        or (cost <= MAX_GENERATED_COST and 4 * loaded <= size)
+        len(accesses) == 1
+        or (len(accesses) == 2 and cluster.elements_read <= size)  # each reads its own part
+        or (cost <= tuning.max_recomputed_cost and 2 * loaded <= 3 * size)
+        or (cost <= tuning.max_generated_cost and 4 * loaded <= size)
     )
 
 

@@ -1,4 +1,4 @@
-"""Orders tasks so that updates can happen in place and memory is freed early."""
+"""The scheduler: orders fusion groups so that updates happen in place and memory is freed early."""
 
 from __future__ import annotations
 
@@ -6,64 +6,67 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from compiler.fusion.kernels import Task
+from compiler.fusion.kernels import FusedComputation, FusionGroup
 from compiler.fusion.materialization import Leaf
 
 
-def schedule(
-    tasks: Sequence[Task], results: Sequence[Leaf], successors: Mapping[Leaf, Leaf]
-) -> list[Task]:
-    """The order in which to run them. `successors` maps a loop's next state to its present one."""
-    readers: dict[Leaf, list[Task]] = defaultdict(list)
-    for task in tasks:
-        for leaf in task.inputs:
-            readers[leaf].append(task)
-    for task in tasks:
-        _read_before(task, [r for leaf in task.updates.values() for r in readers[leaf]])
-    for task in tasks:
-        replaced = (successors[leaf] for leaf in task.outputs if leaf in successors)
-        _read_before(task, [reader for leaf in replaced for reader in readers[leaf]])
-    return _thriftiest_first(tasks, set(results), readers)
+def schedule(fused: FusedComputation) -> FusedComputation:
+    """Puts the groups of a computation, and of those within it, in the order in which they run."""
+    groups, replaces = fused.groups, dict(fused.state_changes)
+    readers: dict[Leaf, list[FusionGroup]] = defaultdict(list)
+    for group in groups:
+        for leaf in group.inputs:
+            readers[leaf].append(group)
+    for group in groups:
+        _order_after_readers(group, [r for leaf in group.updates.values() for r in readers[leaf]])
+    for group in groups:
+        replaced = (replaces[leaf] for leaf in group.outputs if leaf in replaces)
+        _order_after_readers(group, [reader for leaf in replaced for reader in readers[leaf]])
+        for callee in group.callees:
+            schedule(callee)
+    fused.groups = _min_memory_order(groups, set(fused.results), readers)
+    return fused
 
 
-def _read_before(writer: Task, readers: Sequence[Task]) -> None:
+def _order_after_readers(writer: FusionGroup, readers: Sequence[FusionGroup]) -> None:
+    """Adds the dependencies that let a writer overwrite a value, unless they would form a cycle."""
     for reader in readers:
         if reader is not writer and not writer.may_precede([reader]):
-            reader.followers[writer] = None
+            reader.successors[writer] = None
 
 
-def _thriftiest_first(
-    tasks: Sequence[Task], results: set[Leaf], readers: Mapping[Leaf, list[Task]]
-) -> list[Task]:
-    """Keeps the program's order, but runs a task as soon as it frees as much as it takes."""
-    temporaries = {leaf for task in tasks for leaf in task.outputs} - results
+def _min_memory_order(
+    groups: Sequence[FusionGroup], results: set[Leaf], readers: Mapping[Leaf, list[FusionGroup]]
+) -> list[FusionGroup]:
+    """List scheduling: program order, but a group that frees as much as it takes goes first."""
+    temporaries = {leaf for group in groups for leaf in group.outputs} - results
     unread = {leaf: len(readers.get(leaf, ())) for leaf in temporaries}
-    waiting = Counter(follower for task in tasks for follower in task.followers)
-    done: dict[Task, None] = {}
+    waiting = Counter(successor for group in groups for successor in group.successors)
+    done: dict[FusionGroup, None] = {}
     ready: list[tuple[bool, int]] = []
 
-    def offer(task: Task) -> None:
-        taken = sum(leaf.shape.nbytes for leaf in task.outputs if leaf in temporaries)
-        freed = sum(leaf.shape.nbytes for leaf in task.inputs if unread.get(leaf) == 1)
-        heapq.heappush(ready, (taken > freed, task.number))
+    def make_ready(group: FusionGroup) -> None:
+        taken = sum(leaf.shape.nbytes for leaf in group.outputs if leaf in temporaries)
+        freed = sum(leaf.shape.nbytes for leaf in group.inputs if unread.get(leaf) == 1)
+        heapq.heappush(ready, (taken > freed, group.number))
 
-    for task in tasks:
-        if not waiting[task]:
-            offer(task)
+    for group in groups:
+        if not waiting[group]:
+            make_ready(group)
     while ready:
-        task = tasks[heapq.heappop(ready)[1]]
-        if task in done:
+        group = groups[heapq.heappop(ready)[1]]
+        if group in done:
             continue
-        done[task] = None
-        for leaf in temporaries.intersection(task.inputs):
+        done[group] = None
+        for leaf in temporaries.intersection(group.inputs):
             unread[leaf] -= 1
             if unread[leaf] == 1:
                 last = next(reader for reader in readers[leaf] if reader not in done)
                 if not waiting[last]:
-                    offer(last)
-        for follower in task.followers:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                offer(follower)
-    assert len(done) == len(tasks), "fusion made a cycle"
+                    make_ready(last)
+        for successor in group.successors:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                make_ready(successor)
+    assert len(done) == len(groups), "fusion made a cycle"
     return list(done)

@@ -1,4 +1,4 @@
-"""Finds the values that would be computed one element at a time, because of a reshape above."""
+"""Finds the values that could not be vectorized if inlined, because their reader reshapes them."""
 
 from __future__ import annotations
 
@@ -9,42 +9,48 @@ from collections.abc import Iterable, Sequence
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import row_major_strides
+from compiler.lir.tuning import Tuning
 from compiler.ops.traits import Indexed
 
-MIN_SIZE = 256  # a smaller value is not worth a kernel of its own
-MIN_RUN = 8  # with this many elements in order, only the loops outside the vectors suffer
 
+class VectorHazards:
+    """Tracks the loop strides with which each value is read, from readers down to operands.
 
-class Misfits:
-    """Follows the loops of readers down to the ops that find elements by index.
-
-    Such an op is better stored if those loops cannot be split along its own axes, or if an axis
-    with an edge would take several loops, since only a single one can be cut there. An axis is
-    given as the range of row-major strides that it spans, which no reshape changes.
+    An op that finds elements by index is better stored if its readers' loops cannot be split along
+    its own axes, or if an axis with an edge would take several loops, since only a single loop can
+    be cut there. An axis is the range of row-major strides that it spans, which no reshape changes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
         self._strides: dict[Instruction, set[int]] = defaultdict(set)
         self._edged: dict[Instruction, set[range]] = defaultdict(set)
 
-    def note(self, reader: Instruction, seen: Instruction, x: Instruction, in_step: bool) -> None:
-        """`reader` sees `x` in another's shape; `in_step`, if it is inlined and elementwise."""
+    def add_read(
+        self, reader: Instruction, seen: Instruction, x: Instruction, shares_loops: bool
+    ) -> None:
+        """Records that `reader` reads `seen`, which is `x` or a reshape of it.
+
+        An inlined elementwise reader `shares_loops` with its own readers, and passes theirs on.
+        """
         self._strides[x].update(row_major_strides(seen.shape.dims))
         self._edged[x].update(_edged_axes(reader, seen, seen.shape.dims))
-        if in_step:
+        if shares_loops:
             self._strides[x] |= self._strides[reader]
             self._edged[x] |= self._edged[reader]
 
-    def __contains__(self, x: Instruction) -> bool:
+    def is_hazard(self, x: Instruction) -> bool:
+        """Whether `x` should be stored, given the reads of it that have been added."""
         arrays = [operand for operand in x.operands if operand.shape.size > 1]
-        if not (isinstance(x.op, Indexed) and arrays and x.shape.size >= MIN_SIZE):
+        is_large = x.shape.size >= self._tuning.min_hazard_elements
+        if not (isinstance(x.op, Indexed) and arrays and is_large):
             return False
-        dims, read_at = x.shape.dims, self._strides[x]
+        dims, read_at, run = x.shape.dims, self._strides[x], self._tuning.min_vector_run_elements
         own_edges = (axis for operand in arrays for axis in _edged_axes(x, operand, dims))
         return (
-            any(_is_divided_unevenly(axis, read_at) for axis in _axes(dims))
-            or any(_is_divided(axis, read_at) for axis in own_edges)
-            or any(_is_divided(axis, row_major_strides(dims)) for axis in self._edged[x])
+            any(_is_divided_unevenly(axis, read_at, run) for axis in _axes(dims))
+            or any(_is_divided(axis, read_at, run) for axis in own_edges)
+            or any(_is_divided(axis, row_major_strides(dims), run) for axis in self._edged[x])
         )
 
 
@@ -63,11 +69,11 @@ def _divisions(axis: range, strides: Iterable[int]) -> list[int]:
     return sorted(stride for stride in strides if axis.start < stride < axis.stop)
 
 
-def _is_divided(axis: range, strides: Iterable[int]) -> bool:
-    return axis.start < MIN_RUN and bool(_divisions(axis, strides))
+def _is_divided(axis: range, strides: Iterable[int], min_run: int) -> bool:
+    return axis.start < min_run and bool(_divisions(axis, strides))
 
 
-def _is_divided_unevenly(axis: range, strides: Iterable[int]) -> bool:
+def _is_divided_unevenly(axis: range, strides: Iterable[int], min_run: int) -> bool:
     steps = [axis.start, *_divisions(axis, strides), axis.stop]
     uneven = (math.gcd(a, b) for a, b in itertools.pairwise(steps) if b % a)
-    return any(run < MIN_RUN for run in uneven)
+    return any(run < min_run for run in uneven)

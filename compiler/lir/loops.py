@@ -1,9 +1,10 @@
-"""Loop nests that routines share."""
+"""Common shapes of loop: perfect nests, and strip-mined ranges that threads may divide."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from compiler.lir.function import Function
 from compiler.lir.index import Index
@@ -11,20 +12,63 @@ from compiler.lir.index import Index
 
 @contextmanager
 def nested_loops(f: Function, dims: Sequence[int]) -> Iterator[list[Index]]:
-    """Every point of a box, one at a time and in row-major order."""
+    """Loops over every point of a box, in row-major order."""
     with ExitStack() as loops:
         yield [loops.enter_context(f.loop(extent)) for extent in dims]
 
 
+class Strip(NamedTuple):
+    """One loop of a strip-mined range: `trips` steps of `width` elements from `start`."""
+
+    start: int
+    trips: int
+    width: int  # elements per trip
+
+
+class TripRange(NamedTuple):
+    """The trips from `begin` up to `end`, numbered through all the strips of a range."""
+
+    begin: Index
+    end: Index
+
+
+def strip_mine(start: int, limit: int, width: int) -> list[Strip]:
+    """Divides a range into a loop of whole steps, and one shorter step for the remainder."""
+    trips, rest = divmod(limit - start, width)
+    parts = Strip(start, trips, width), Strip(limit - rest, 1, rest)
+    return [part for part in parts if part.trips and part.width]
+
+
+def count_trips(parts: Sequence[Strip]) -> int:
+    return sum(part.trips for part in parts)
+
+
+def loop_over(
+    f: Function, parts: Sequence[Strip], only: TripRange | None = None
+) -> Iterator[tuple[Index, int]]:
+    """Opens a loop for each strip in turn, and yields the start and width of a step inside it."""
+    before = 0
+    for start, trips, width in parts:
+        begin, end = Index(), Index(trips)
+        if only is not None:
+            begin, end = (_clamp(f, bound - before, trips) for bound in only)
+        with f.loop(begin, end) as trip:
+            yield trip * width + start, width
+        before += trips
+
+
+def _clamp(f: Function, index: Index, limit: int) -> Index:
+    if index.low >= 0 and index.high <= limit:
+        return index
+    low, high = (min(max(bound, 0), limit) for bound in (index.low, index.high))
+    return Index.of(f.value(index).max(0).min(limit), low, high)
+
+
 def strips(f: Function, extent: int, length: int) -> Iterator[tuple[Index, int]]:
-    """The start and length of each strip of a range: in a loop, then a shorter last one."""
-    if extent >= length:
-        with f.loop(extent // length) as number:
-            yield number * length, length
-    if rest := extent % length:
-        yield Index(extent - rest), rest
+    """Loops over a range `length` at a time, and gives the start and length of each step."""
+    return loop_over(f, strip_mine(0, extent, length))
 
 
 def overlapping_start(f: Function, start: Index, last: int) -> Index:
-    """Where a step of a loop starts, if a last one that would stick out overlaps its neighbour."""
+    """The start of a step, moved back to overlap the step before if it would pass the end."""
     return start if start.high <= last else Index.of(f.value(start).min(last), 0, last)

@@ -15,8 +15,6 @@ from compiler.lir.value import POINTER, Operand, Value, pack, spell_type, transp
 
 Ordering = Literal["monotonic", "acquire", "release", "acq_rel", "seq_cst"]
 
-MAX_SHUFFLED_STRIDE = 4  # beyond it, whole vectors hold too few of the wanted elements
-
 
 @dataclass(frozen=True)
 class Pointer:
@@ -59,7 +57,8 @@ class Pointer:
         lanes, stride = index.lanes, index.lane_stride()
         if stride and stride >= lanes and self.invariant and (row := index.unrolled_row()):
             return self._load_transposed(index - Index(0, {row: 1}), stride)[row.number]
-        if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or 1 < lanes <= abs(stride):
+        max_stride = self.address.f.target.tuning.max_shuffled_stride
+        if stride is None or abs(stride) > max_stride or 1 < lanes <= abs(stride):
             return pack([self._load(index.in_lane(n), 1) for n in range(lanes)])
         if stride < 0:
             forward = index.in_lane(lanes - 1) - Index.lane(lanes) * stride

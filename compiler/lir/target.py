@@ -1,4 +1,4 @@
-"""The CPUs that code is generated for, and every machine number that generators use."""
+"""The CPU targets that code is generated for."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import functools
 import os
 import platform
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import ElementType
+from compiler.lir.tuning import DEFAULT_TUNING, Tuning
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,15 @@ class Target:
     name: str
     architecture: str
     cpu: str  # LLVM's name
-    needs: frozenset[str]  # LLVM's names for the features that a host must have
+    needs: frozenset[str] = field(repr=False)  # LLVM's names for the features that a host needs
     vector_bytes: int
-    tile_rows: int  # a dot's register tile: rows by vectors
+    tile_rows: int  # a matmul's register tile is this many rows by `tile_vectors` vectors
     tile_vectors: int
     has_fma: bool
     has_half_conversion: bool
     has_rounding: bool  # floor, ceil and the like are single instructions
     blas_core: str  # OpenBLAS's name for the newest kernels that all these CPUs run
+    tuning: Tuning = DEFAULT_TUNING
 
     @property
     def triple(self) -> str:
@@ -62,11 +64,6 @@ TARGETS = (
     Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 6, 4, True, True, True, "SkylakeX"),
     Target("aarch64", "aarch64", "generic", frozenset(), 16, 6, 4, True, True, True, "ARMV8"),
 )
-
-# The cache that every supported core has to itself, at least.
-L1_BYTES = 32 << 10
-L2_BYTES = 512 << 10
-LINE_BYTES = 64
 
 
 def target_named(name: str) -> Target:

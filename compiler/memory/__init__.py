@@ -1,1 +1,1 @@
-"""Where every value lives during a run."""
+"""Memory planning (XLA's buffer assignment): where every value lives during a run."""

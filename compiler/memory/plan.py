@@ -1,4 +1,4 @@
-"""Gives every value a buffer, so that a run allocates nothing and copies as little as it can."""
+"""The memory plan: a buffer for every value, so that a run allocates nothing and copies little."""
 
 from __future__ import annotations
 
@@ -6,26 +6,34 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.fusion.fuse import fuse
-from compiler.fusion.kernels import Task
-from compiler.fusion.materialization import Inlining, Leaf
-from compiler.fusion.schedule import schedule
+from compiler.fusion.kernels import FusedComputation, FusionGroup
+from compiler.fusion.materialization import Leaf
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import Literal
-from compiler.memory.buffers import Buffer, Space, aligned, assign_offsets
-from compiler.memory.steps import Call, Check, Copy, Kernel, Loop, Step, Switch
-from compiler.ops.control import branches, conditional, while_
+from compiler.lir.tuning import Tuning
+from compiler.memory.buffers import Buffer, BufferKind, align_up, assign_offsets
+from compiler.memory.thunks import (
+    AssertThunk,
+    CallThunk,
+    ConditionalThunk,
+    CopyThunk,
+    KernelThunk,
+    Thunk,
+    WhileThunk,
+)
+from compiler.ops.control import conditional, while_
 from compiler.ops.host_call import assertion
 from compiler.ops.internal import unset
 from compiler.ops.structure import constant
 from compiler.ops.traits import RuntimeOp
 
-MAX_COPIED_STATE_BYTES = 256  # a larger member of a loop's state alternates between two buffers
-
 
 @dataclass(frozen=True)
-class Plan:
-    steps: Sequence[Step]
+class MemoryPlan:
+    """All that code generation needs: the thunks of a run, and the buffers that they use."""
+
+    computation: Computation
+    thunks: Sequence[Thunk]
     arguments: Sequence[Buffer]
     results: Sequence[Buffer]
     temporaries: Sequence[Buffer]
@@ -34,230 +42,221 @@ class Plan:
     arena_bytes: int
 
 
-def plan_memory(computation: Computation) -> Plan:
-    """Fuses, schedules and places a computation that the passes have finished with."""
-    given = [leaf for p in computation.parameters for leaf in p.shape.leaves()]
-    arguments = [Buffer(Space.ARGUMENT, leaf.nbytes, n) for n, leaf in enumerate(given)]
-    returned = computation.root.shape.leaves()
-    results = [
-        Buffer(Space.RESULT, leaf.nbytes, n, first=sys.maxsize) for n, leaf in enumerate(returned)
-    ]
-    run = _Run()
-    steps = _Scope(run, computation, arguments).returning_in(results)
-    temporaries = [buffer for buffer in run.temporaries if buffer.merged_into is None]
-    constants, data = list(run.constants.values()), bytes(run.constant_data)
-    arena_bytes = assign_offsets(temporaries, results)
-    return Plan(steps, arguments, results, temporaries, constants, data, arena_bytes)
+def plan_memory(fused: FusedComputation, tuning: Tuning) -> MemoryPlan:
+    """Assigns buffers to a scheduled computation, and turns its groups into thunks."""
+    arguments = [Buffer(BufferKind.ARGUMENT, leaf.shape.nbytes) for leaf in fused.parameters]
+    results = [Buffer(BufferKind.RESULT, x.shape.nbytes, first=sys.maxsize) for x in fused.results]
+    liveness = _Liveness(tuning)
+    thunks = _Planner(liveness, fused, arguments).finish_into(results)
+    temporaries = [buffer for buffer in liveness.temporaries if buffer.merged_into is None]
+    constants, data = list(liveness.constants.values()), bytes(liveness.constant_data)
+    arena_bytes = assign_offsets(temporaries, results, tuning)
+    buffers = arguments, results, temporaries, constants
+    return MemoryPlan(fused.computation, thunks, *buffers, data, arena_bytes)
 
 
-class _Run:
-    """What all computations share. The clock ticks once for each step, through nested ones too."""
+class _Liveness:
+    """The buffers of a whole program, with a clock that ticks for each thunk, nested or not."""
 
-    def __init__(self) -> None:
-        self.now = 0
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning, self.now = tuning, 0
         self.temporaries: list[Buffer] = []
         self.constants: dict[Literal, Buffer] = {}
         self.constant_data = bytearray()
 
-    def temporary(self, nbytes: int) -> Buffer:
-        self.temporaries.append(Buffer(Space.ARENA, nbytes, first=self.now, last=self.now))
+    def allocate(self, nbytes: int) -> Buffer:
+        self.temporaries.append(Buffer(BufferKind.TEMPORARY, nbytes, first=self.now, last=self.now))
         return self.temporaries[-1]
 
     def constant(self, literal: Literal) -> Buffer:
         if literal not in self.constants:
             size, offset = len(literal.data), len(self.constant_data)
-            self.constants[literal] = Buffer(Space.CONSTANT, size, offset)
-            self.constant_data += literal.data.ljust(aligned(size), b"\0")
+            self.constants[literal] = Buffer(BufferKind.CONSTANT, size, offset)
+            self.constant_data += literal.data.ljust(align_up(size), b"\0")
         return self.constants[literal]
 
-    def touch(self, *buffers: Buffer) -> None:
+    def mark_live(self, *buffers: Buffer) -> None:
         for buffer in buffers:
-            buffer.final.first, buffer.final.last = min(buffer.final.first, self.now), self.now
+            buffer.root.first, buffer.root.last = min(buffer.root.first, self.now), self.now
 
 
-class _Scope:
-    """One use of a computation. It writes to no parameter, except the state of a loop's body."""
+class _Planner:
+    """Plans one use of a computation. It writes to no parameter, except a loop body's state."""
 
     def __init__(
-        self,
-        run: _Run,
-        computation: Computation,
-        parameters: Sequence[Buffer],
-        *,
-        is_body: bool = False,
+        self, liveness: _Liveness, fused: FusedComputation, parameters: Sequence[Buffer]
     ) -> None:
-        self._run = run
-        self._inlining = inlining = Inlining(computation)
-        self._steps: list[Step] = []
-        given = [leaf for p in computation.parameters for leaf in inlining.leaves(p)]
-        self._buffers = dict(zip(given, parameters, strict=True))
-        self._results = inlining.leaves(computation.root)
-        self._own: set[Buffer] = set()  # made here
-        changing = [(new, old) for new, old in zip(self._results, given) if is_body and new != old]
-        self._state = {self._buffers[old] for _, old in changing}
-        self._replaces = dict(changing)  # the member that each value is on its way to become
+        self._liveness, self._materialization = liveness, fused.materialization
+        self._results, self._leaves = fused.results, fused.materialization.leaves
+        self._thunks: list[Thunk] = []
+        self._buffers = dict(zip(fused.parameters, parameters, strict=True))
+        self._own: set[Buffer] = set()  # allocated for this computation
+        self._state = {self._buffers[old] for _, old in fused.state_changes}
+        self._replaces = dict(fused.state_changes)  # the member that each value will become
 
-        tasks = schedule(fuse(computation, inlining), self._results, self._replaces)
-        self._last_reader: dict[Leaf, Task | None] = {x: t for t in tasks for x in t.inputs}
+        groups = fused.groups
+        self._last_reader: dict[Leaf, FusionGroup | None] = {x: g for g in groups for x in g.inputs}
         self._last_reader |= dict.fromkeys(self._results)
-        for task in reversed(tasks):
-            for output, source in task.updates.items():
+        for group in reversed(groups):
+            for output, source in group.updates.items():
                 if output in self._replaces:
                     self._replaces.setdefault(source, self._replaces[output])
-        for task in tasks:
-            self._add(task)
+        for group in groups:
+            self._add(group)
 
-    # The three ways to end.
+    # The three ways in which a computation's results are used.
 
-    def returning_in(self, destinations: Sequence[Buffer]) -> list[Step]:
-        """The steps, with the results computed where they are wanted whenever possible."""
+    def finish_into(self, destinations: Sequence[Buffer]) -> list[Thunk]:
+        """The thunks, with each result computed in its destination if possible, and else copied."""
         for leaf, destination in zip(self._results, destinations, strict=True):
-            buffer = self._buffer(leaf).final
+            buffer = self._buffer(leaf).root
             if buffer in self._own:
                 buffer.merge_into(destination)
             else:
                 self._copy(buffer, destination)
-        return self._steps
+        return self._thunks
 
-    def as_condition(self) -> tuple[list[Step], Buffer]:
-        verdict = self._buffer(self._results[0])
-        self._run.touch(verdict)
-        return self._steps, verdict
+    def finish_condition(self) -> tuple[list[Thunk], Buffer]:
+        predicate = self._buffer(self._results[0])
+        self._liveness.mark_live(predicate)
+        return self._thunks, predicate
 
-    def as_body(self, state: Sequence[Buffer]) -> tuple[list[Step], list[list[Buffer]]]:
-        """The steps, and the rings of buffers that change places after them."""
+    def finish_body(self, state: Sequence[Buffer]) -> tuple[list[Thunk], list[list[Buffer]]]:
+        """The thunks of a loop's body, and the buffers to rotate after them."""
         sources = zip(state, map(self._buffer, self._results), strict=True)
-        nexts = {home: buffer for home, buffer in sources if buffer is not home}
+        nexts = {member: buffer for member, buffer in sources if buffer is not member}
         # No member may be overwritten while its value is still wanted, so first each new value
         # gets a buffer to itself.
         moves: dict[Buffer, list[Buffer]] = {}
-        for line in _lines_of_succession(nexts):
-            buffer = nexts[line[-1]]
+        max_copied_bytes = self._liveness.tuning.max_copied_state_bytes
+        for chain in _rotation_chains(nexts, max_copied_bytes):
+            buffer = nexts[chain[-1]]
             is_free = buffer in self._own and buffer not in moves
-            moves[buffer if is_free else self._clone(buffer)] = line
-        rings = []
-        for buffer, [home, *others] in moves.items():
-            if not others and home.last < buffer.first:
-                buffer.merge_into(home)
-            elif home.nbytes <= MAX_COPIED_STATE_BYTES:
-                self._copy(buffer, home)
+            moves[buffer if is_free else self._clone(buffer)] = chain
+        rotations = []
+        for buffer, [member, *others] in moves.items():
+            if not others and member.last < buffer.first:
+                buffer.merge_into(member)
+            elif member.nbytes <= max_copied_bytes:
+                self._copy(buffer, member)
             else:
-                rings.append([home, *others, buffer])
-        return self._steps, rings
+                rotations.append([member, *others, buffer])
+        return self._thunks, rotations
 
     # Buffers.
 
     def _buffer(self, leaf: Leaf) -> Buffer:
         if leaf.instruction.op is constant:
-            return self._run.constant(leaf.instruction["literal"])
+            return self._liveness.constant(leaf.instruction["literal"])
         return self._buffers[leaf]
 
-    def _fresh(self, nbytes: int) -> Buffer:
-        buffer = self._run.temporary(nbytes)
+    def _allocate(self, nbytes: int) -> Buffer:
+        buffer = self._liveness.allocate(nbytes)
         self._own.add(buffer)
         return buffer
 
     def _copy(self, source: Buffer, destination: Buffer) -> None:
-        self._run.now += 1
-        self._run.touch(source, destination)
-        self._steps.append(Copy(source, destination))
+        self._liveness.now += 1
+        self._liveness.mark_live(source, destination)
+        self._thunks.append(CopyThunk(source, destination))
 
     def _clone(self, source: Buffer) -> Buffer:
-        self._run.now += 1
-        clone = self._fresh(source.nbytes)
+        self._liveness.now += 1
+        clone = self._allocate(source.nbytes)
         self._copy(source, clone)
         return clone
 
-    def _is_spent(self, leaf: Leaf, task: Task) -> bool:
-        """Whether a task may overwrite this value."""
+    def _dies_in(self, leaf: Leaf, group: FusionGroup) -> bool:
+        """Whether a group is the last to read a value whose buffer may be overwritten."""
         buffer = self._buffer(leaf)
-        return self._last_reader[leaf] is task and (buffer in self._own or buffer in self._state)
+        return self._last_reader[leaf] is group and (buffer in self._own or buffer in self._state)
 
-    def _place_outputs(self, task: Task) -> None:
+    def _assign_outputs(self, group: FusionGroup) -> None:
         taken: set[Leaf] = set()
-        for output, source in task.updates.items():
-            also_read = source in taken or any(source in nest.reads for nest in task.nests)
+        for output, source in group.updates.items():
+            also_read = source in taken or any(source in nest.reads for nest in group.nests)
             if source.instruction.op is unset:
-                self._buffers[output] = self._fresh(output.shape.nbytes)
-            elif self._is_spent(source, task) and not also_read:
+                self._buffers[output] = self._allocate(output.shape.nbytes)
+            elif self._dies_in(source, group) and not also_read:
                 self._buffers[output] = self._buffer(source)
             else:
                 self._buffers[output] = self._clone(self._buffer(source))
             taken.add(source)
-        self._run.now += 1
-        overwritable = task.overwritable()
-        for output in task.outputs:
-            if output in task.updates:
+        self._liveness.now += 1
+        overwritable = group.overwritable()
+        for output in group.outputs:
+            if output in group.updates:
                 continue
             free = (x for x in overwritable[output.instruction] if x not in taken)
-            if (spent := self._reusable(task, output, free)) is None:
-                self._buffers[output] = self._fresh(output.shape.nbytes)
+            if (dying := self._find_reusable(group, output, free)) is None:
+                self._buffers[output] = self._allocate(output.shape.nbytes)
             else:
-                self._buffers[output] = self._buffer(spent)
-                taken.add(spent)
+                self._buffers[output] = self._buffer(dying)
+                taken.add(dying)
 
-    def _reusable(self, task: Task, output: Leaf, free: Iterable[Leaf]) -> Leaf | None:
-        """An input to compute this output over. A loop's state is kept for its own successor."""
+    def _find_reusable(self, group: FusionGroup, output: Leaf, free: Iterable[Leaf]) -> Leaf | None:
+        """An input whose buffer this output can take. A loop's state is kept for its next value."""
         fitting = (leaf for leaf in free if leaf.shape.nbytes == output.shape.nbytes)
-        spent = (leaf for leaf in fitting if self._is_spent(leaf, task))
+        dying = (leaf for leaf in fitting if self._dies_in(leaf, group))
         if output in self._replaces:
-            home = self._buffer(self._replaces[output])
-            return next((leaf for leaf in spent if self._buffer(leaf) is home), None)
-        return next((leaf for leaf in spent if self._buffer(leaf) in self._own), None)
+            member = self._buffer(self._replaces[output])
+            return next((leaf for leaf in dying if self._buffer(leaf) is member), None)
+        return next((leaf for leaf in dying if self._buffer(leaf) in self._own), None)
 
-    # Steps.
+    # Thunks.
 
-    def _add(self, task: Task) -> None:
-        self._place_outputs(task)
-        instruction = task.leader
-        read = [leaf for nest in task.nests for leaf in nest.reads if leaf in self._last_reader]
-        buffers = {leaf: self._buffer(leaf) for leaf in [*read, *task.outputs]}
-        operands = []
+    def _add(self, group: FusionGroup) -> None:
+        self._assign_outputs(group)
+        instruction = group.leader
+        read = [leaf for nest in group.nests for leaf in nest.reads if leaf in self._last_reader]
+        buffers = {leaf: self._buffer(leaf) for leaf in [*read, *group.outputs]}
         if instruction.op is while_:
-            self._steps.append(self._loop(task))
+            self._thunks.append(self._plan_while(group))
         elif instruction.op is conditional:
-            self._steps.append(self._switch(task))
+            self._thunks.append(self._plan_conditional(group))
         elif isinstance(instruction.op, RuntimeOp):
-            operands = [leaf for x in instruction.operands for leaf in self._inlining.leaves(x)]
-            call = Call(instruction, [buffers[x] for x in [*operands, *task.outputs]])
-            self._steps.append(Check(call) if instruction.op is assertion else call)
-        elif any(leaf.shape.size for leaf in task.outputs):
-            self._steps.append(Kernel(task, self._inlining, buffers))
-        self._run.touch(*buffers.values())
+            operands = [leaf for x in instruction.operands for leaf in self._leaves(x)]
+            call = CallThunk(instruction, [buffers[x] for x in [*operands, *group.outputs]])
+            self._thunks.append(AssertThunk(call) if instruction.op is assertion else call)
+        elif any(leaf.shape.size for leaf in group.outputs):
+            self._thunks.append(KernelThunk(group, self._materialization, buffers))
+        self._liveness.mark_live(*buffers.values())
 
-    def _loop(self, task: Task) -> Loop:
-        loop, run, start = task.leader, self._run, self._run.now
-        state = [self._buffer(leaf) for leaf in self._inlining.leaves(loop)]
-        condition, verdict = _Scope(run, loop["condition"], state).as_condition()
-        run.now += 1
-        body, rings = _Scope(run, loop["body"], state, is_body=True).as_body(state)
-        run.now += 1
-        for *_, spare in rings:
-            spare.first, spare.last = start, run.now
-        return Loop(state, condition, verdict, body, rings)
+    def _plan_while(self, group: FusionGroup) -> WhileThunk:
+        loop, liveness, start = group.leader, self._liveness, self._liveness.now
+        state = [self._buffer(leaf) for leaf in self._leaves(loop)]
+        condition, predicate = _Planner(liveness, group.callees[0], state).finish_condition()
+        liveness.now += 1
+        body, rotations = _Planner(liveness, group.callees[1], state).finish_body(state)
+        liveness.now += 1
+        for *_, spare in rotations:
+            spare.first, spare.last = start, liveness.now
+        return WhileThunk(state, condition, predicate, body, rotations)
 
-    def _switch(self, task: Task) -> Switch:
-        selector, *operands = task.leader.operands
-        results = [self._buffer(leaf) for leaf in task.outputs]
+    def _plan_conditional(self, group: FusionGroup) -> ConditionalThunk:
+        selector, *operands = group.leader.operands
+        results = [self._buffer(leaf) for leaf in group.outputs]
         bodies = []
-        for branch, operand in zip(branches(task.leader), operands):
-            given = [self._buffer(leaf) for leaf in self._inlining.leaves(operand)]
-            bodies.append(_Scope(self._run, branch, given).returning_in(results))
-        [choice] = self._inlining.leaves(selector)
-        return Switch(self._buffer(choice), selector.shape.type, bodies)
+        for branch, operand in zip(group.callees, operands):
+            given = [self._buffer(leaf) for leaf in self._leaves(operand)]
+            bodies.append(_Planner(self._liveness, branch, given).finish_into(results))
+        [choice] = self._leaves(selector)
+        return ConditionalThunk(self._buffer(choice), selector.shape.type, bodies)
 
 
-def _lines_of_succession(nexts: Mapping[Buffer, Buffer]) -> Iterator[list[Buffer]]:
-    """The members that change, in lines of large ones that each take the value of the following.
+def _rotation_chains(
+    nexts: Mapping[Buffer, Buffer], max_copied_bytes: int
+) -> Iterator[list[Buffer]]:
+    """The members that change, in chains of large ones that each take the next one's value.
 
-    `(previous, present) = (present, new)` makes a line of two. Most members stand alone.
+    `(previous, present) = (present, new)` makes a chain of two. Most members stand alone.
     """
     left, inherited = dict(nexts), set(nexts.values())
-    for first in sorted(nexts, key=lambda home: home in inherited):
-        line: list[Buffer] = []
-        home = first
-        while home in left and (not line or home.nbytes > MAX_COPIED_STATE_BYTES):
-            line.append(home)
-            home = left.pop(home)
-        if line:
-            yield line
+    for first in sorted(nexts, key=lambda member: member in inherited):
+        chain: list[Buffer] = []
+        member = first
+        while member in left and (not chain or member.nbytes > max_copied_bytes):
+            chain.append(member)
+            member = left.pop(member)
+        if chain:
+            yield chain

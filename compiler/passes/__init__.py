@@ -1,1 +1,1 @@
-"""Rewrites from a computation as given to the form that code generation takes."""
+"""The HLO passes, each from a computation to a computation, and the verifier of their results."""

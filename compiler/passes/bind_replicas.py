@@ -1,4 +1,4 @@
-"""Fixes the replica count: every collective gets explicit groups of our replica numbers."""
+"""Binds the replica count: every collective gets explicit groups of replica numbers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from compiler.ops.elementwise import remainder
 from compiler.ops.structure import full_like
 
 _COUNTS = ("replica_count", "num_partitions")
-_SPREAD_OPS = (CollectiveOp, CollectiveStart, ReplicaId)
+_REPLICA_DEPENDENT = (CollectiveOp, CollectiveStart, ReplicaId)
 
 
 def bind_replicas(computation: Computation, replicas: int) -> Computation:
@@ -25,17 +25,18 @@ def bind_replicas(computation: Computation, replicas: int) -> Computation:
     The header says how many there are of each. JAX leaves that out before optimisation; then
     replica ids and partition ids alike name our replicas. Binding twice changes nothing.
     """
-    found = [i for c in computation.walk() for i in c.instructions if isinstance(i.op, _SPREAD_OPS)]
+    instructions = (x for each in computation.walk() for x in each.instructions)
+    found = [x for x in instructions if isinstance(x.op, _REPLICA_DEPENDENT)]
     if not found:
         return computation
     if any(isinstance(i.op, CollectiveStart) for i in found):
-        return bind_replicas(rewrite(computation, _synchronous), replicas)
+        return bind_replicas(rewrite(computation, _make_synchronous), replicas)
     grid = _declared_grid(computation.header, replicas)
     id_grid = grid or _grid_for_partition_id(found, replicas)
 
     def bind(instruction: Instruction) -> Instruction | None:
         if isinstance(op := instruction.op, CollectiveOp):
-            bound = _bound(op, instruction, grid or _implied_grid(op, instruction, replicas))
+            bound = _bind_groups(op, instruction, grid or _implied_grid(op, instruction, replicas))
             return op.alone(bound) if replicas == 1 else bound
         if op is partition_id:
             return _partition_of(replica_id(), id_grid)
@@ -48,7 +49,7 @@ def bind_replicas(computation: Computation, replicas: int) -> Computation:
     return Computation(bound.name, bound.parameters, bound.root, bound.instructions, header)
 
 
-def _synchronous(instruction: Instruction) -> Instruction | None:
+def _make_synchronous(instruction: Instruction) -> Instruction | None:
     op = instruction.op
     return op.expand(instruction) if isinstance(op, CollectiveStart) else None
 
@@ -79,7 +80,7 @@ def _implied_grid(op: CollectiveOp, instruction: Instruction, replicas: int) -> 
 
 
 def _grid_for_partition_id(found: Sequence[Instruction], replicas: int) -> Grid:
-    """A program that asks for its replica id, and has no channel ids, is not partitioned."""
+    """The grid if no header gives it: partitions, unless it has replica ids and no channels."""
     has_channels = any(i.attributes.get("channel_id") is not None for i in found)
     is_replicated = not has_channels and any(i.op is replica_id for i in found)
     return Grid(replicas, 1) if is_replicated else Grid(1, replicas)
@@ -89,7 +90,7 @@ def _partition_of(device: Instruction, grid: Grid) -> Instruction:
     return device if grid.replicas == 1 else remainder(device, full_like(device, grid.partitions))
 
 
-def _bound(op: CollectiveOp, instruction: Instruction, grid: Grid) -> Instruction:
+def _bind_groups(op: CollectiveOp, instruction: Instruction, grid: Grid) -> Instruction:
     mode, groups = op.mode(instruction.attributes), instruction[op.groups_attribute]
     if not any(groups) and op is not collective_permute:
         groups = (tuple(range(grid.id_count(mode))),)

@@ -1,28 +1,27 @@
-"""Leaves unfilled an array that a loop overwrites row by row, as a scan does its outputs."""
+"""Dead fill elimination: an array that a loop overwrites whole, as a scan does, starts unset."""
 
 from __future__ import annotations
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import rewrite
+from compiler.lir.tuning import Tuning
 from compiler.ops.control import while_
 from compiler.ops.dynamic_slice import dynamic_update_slice
 from compiler.ops.elementwise import add, subtract
 from compiler.ops.internal import unset
 from compiler.ops.structure import tuple_, uniform_value
-from compiler.passes.while_loops import counted_values, member_number
-
-MIN_BYTES = 1024
+from compiler.passes.while_loops import induction_values, member_number
 
 
-def skip_unread_fills(computation: Computation) -> Computation:
-    return rewrite(computation, _without_fills)
+def eliminate_dead_fills(computation: Computation, tuning: Tuning) -> Computation:
+    return rewrite(computation, lambda x: _remove_fills(x, tuning))
 
 
-def _without_fills(loop: Instruction) -> Instruction | None:
+def _remove_fills(loop: Instruction, tuning: Tuning) -> Instruction | None:
     if loop.op is not while_:
         return None
     initial = loop.operands[0].operands
-    large = (n for n, x in enumerate(initial) if x.shape.nbytes >= MIN_BYTES)
+    large = (n for n, x in enumerate(initial) if x.shape.nbytes >= tuning.min_dead_fill_bytes)
     if not (covered := {number for number in large if _is_overwritten(loop, number)}):
         return None
     state = (unset(shape=x.shape) if n in covered else x for n, x in enumerate(initial))
@@ -45,25 +44,25 @@ def _is_overwritten(loop: Instruction, number: int) -> bool:
     match [axis for axis, size in enumerate(part.shape.dims) if size != old.shape.dims[axis]]:
         case [axis] if part.shape.dims[axis] == 1:
             every = range(old.shape.dims[axis])
-            return _values(loop, starts[axis]) in (every, every[::-1])
+            return _index_values(loop, starts[axis]) in (every, every[::-1])
     return False
 
 
 def _readers(computation: Computation, number: int) -> list[Instruction]:
-    """What takes this member from the state, or takes the state whole."""
+    """The instructions that take this member from the state, or take the state whole."""
     users = computation.users[computation.parameters[0]]
     return [x for x in users if member_number(x, computation) in (number, None)]
 
 
-def _values(loop: Instruction, x: Instruction) -> range | None:
-    """What an index is on each trip, if it is the counter, shifted or counting down."""
+def _index_values(loop: Instruction, x: Instruction) -> range | None:
+    """An index's value on each trip, if it is the counter plus or minus a constant, or reversed."""
     if x.op is not add and x.op is not subtract:
-        return counted_values(loop, member_number(x, loop["body"]))
+        return induction_values(loop, member_number(x, loop["body"]))
     sign, (left, right) = 1 if x.op is add else -1, x.operands
     if (shift := uniform_value(right)) is not None:
-        values, scale, shift = _values(loop, left), 1, sign * int(shift)
+        values, scale, shift = _index_values(loop, left), 1, sign * int(shift)
     elif (shift := uniform_value(left)) is not None:
-        values, scale, shift = _values(loop, right), sign, int(shift)
+        values, scale, shift = _index_values(loop, right), sign, int(shift)
     else:
         return None
     if not values:

@@ -1,4 +1,4 @@
-"""Makes the layouts of arguments and results explicit, as transposes of row-major buffers."""
+"""Layout normalization: the layouts of arguments and results become transposes."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from compiler.ops.control import call
 from compiler.ops.structure import inverse_permutation, members, parameter, transposed, tuple_
 
 
-def apply_layouts(
+def normalize_layouts(
     computation: Computation, parameters: Sequence[Shape], result: Shape
 ) -> Computation:
-    """A computation on the buffers that hold values of these laid-out shapes."""
+    """Wraps a computation so that it takes and returns the row-major buffers of these shapes."""
     if all(leaf.layout is None for shape in (*parameters, result) for leaf in shape.leaves()):
         return computation
     buffers = [parameter(number=n, shape=s.map_leaves(_physical)) for n, s in enumerate(parameters)]
-    values = [_turned(x, shape, inverse_permutation) for x, shape in zip(buffers, parameters)]
-    root = _turned(call(*values, to_apply=computation), result, tuple)
+    values = [_transpose(x, shape, inverse_permutation) for x, shape in zip(buffers, parameters)]
+    root = _transpose(call(*values, to_apply=computation), result, tuple)
     return Computation(computation.name, buffers, root, header=computation.header)
 
 
@@ -26,9 +26,9 @@ def _physical(shape: Shape) -> Shape:
     return shape.with_dims(shape.dims[axis] for axis in shape.major_to_minor)
 
 
-def _turned(
+def _transpose(
     x: Instruction, shape: Shape, direction: Callable[[Sequence[int]], Sequence[int]]
 ) -> Instruction:
     if shape.is_tuple:
-        return tuple_(*(_turned(m, s, direction) for m, s in zip(members(x), shape.elements)))
+        return tuple_(*(_transpose(m, s, direction) for m, s in zip(members(x), shape.elements)))
     return x if shape.is_token else transposed(x, direction(shape.major_to_minor))

@@ -1,56 +1,68 @@
-"""Inlines calls, expands compound ops, applies each op's identities, folds and deduplicates."""
+"""The simplifier: call inlining, op expansion, algebraic identities, constant folding and CSE."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from compiler.evaluator import Interpreter
 from compiler.hlo.fingerprint import attribute_values, structural_key
 from compiler.hlo.instruction import Computation, Instruction, post_order
-from compiler.hlo.rewrite import Rule, copy_instruction, with_callees
+from compiler.hlo.rewrite import copy_instruction, with_callees
 from compiler.hlo.types import C128, F64
+from compiler.lir.tuning import DEFAULT_TUNING, Tuning
 from compiler.ops.control import Call
 from compiler.ops.elementwise import ScalarOp, abs_, multiply, sqrt
 from compiler.ops.internal import stored
 from compiler.ops.structure import broadcast, broadcast_to, constant, full_like, literal
 from compiler.ops.traits import Indexed, Pointwise
 
-MAX_FOLDED_ELEMENTS = 1024
+TunedRule = Callable[[Instruction, Tuning], Instruction | None]
 
 
-def simplify(computation: Computation, *rules: Rule) -> Computation:
-    """The computation once no rule applies any more, neither the ops' own nor those given."""
-    return _Module(rules).simplified(computation)
+def simplify(
+    computation: Computation, tuning: Tuning = DEFAULT_TUNING, rules: Sequence[TunedRule] = ()
+) -> Computation:
+    """Rewrites a computation until no rule applies, neither the ops' own nor those given."""
+    return _ModuleSimplifier(tuning, rules).simplify(computation)
 
 
-class _Module:
-    """Simplifies each computation once, and keeps one of any that come out alike."""
+class _ModuleSimplifier:
+    """Simplifies each computation of a module once, and merges any that come out identical."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = (_empty, _own_rules, _folded, _broadcast_last, *rules)
+    def __init__(self, tuning: Tuning, rules: Sequence[TunedRule]) -> None:
+        self._tuning, self._rules = tuning, rules
         self._results: dict[Computation, Computation] = {}
         self._by_structure: dict[Hashable, Computation] = {}
 
-    def simplified(self, computation: Computation) -> Computation:
+    def find_replacement(self, x: Instruction) -> Instruction | None:
+        """What the first rule that applies to an instruction makes of it."""
+        new = _remove_empty(x) or _apply_op_rules(x) or _fold_constants(x, self._tuning)
+        new = new or _sink_broadcast(x)
+        for rule in self._rules:
+            new = new or rule(x, self._tuning)
+        return new
+
+    def simplify(self, computation: Computation) -> Computation:
         if computation not in self._results:
-            graph = _Graph(self, computation.parameters)
+            graph = _GraphSimplifier(self, computation.parameters)
             root = graph.inline(computation, computation.parameters)
             live = set(post_order([root, *(x for x in graph.finished if x.has_effect)]))
             body = [instruction for instruction in graph.finished if instruction in live]
             result = Computation(
                 computation.name, computation.parameters, root, body, computation.header
             )
-            result = self._by_structure.setdefault(_structure(result), result)
+            if not result.has_effect:  # the labels of sites appear in messages
+                result = self._by_structure.setdefault(structural_key(result), result)
             self._results[computation] = self._results[result] = result
         return self._results[computation]
 
 
-class _Graph:
-    """One computation being rebuilt. No rule applies to anything in `finished`."""
+class _GraphSimplifier:
+    """Rebuilds one computation. No rule applies to any instruction in `finished`."""
 
-    def __init__(self, module: _Module, parameters: Sequence[Instruction]) -> None:
+    def __init__(self, module: _ModuleSimplifier, parameters: Sequence[Instruction]) -> None:
         self._module = module
-        self._known: dict[Hashable, Instruction] = {}
+        self._by_value: dict[Hashable, Instruction] = {}
         self.finished: dict[Instruction, None] = dict.fromkeys(parameters)
 
     def inline(self, computation: Computation, arguments: Sequence[Instruction]) -> Instruction:
@@ -63,23 +75,22 @@ class _Graph:
     def _add(self, old: Instruction, operands: tuple[Instruction, ...]) -> Instruction:
         if isinstance(old.op, Call):
             return self.inline(next(old.called), operands)
-        instruction = copy_instruction(old, operands, with_callees(old, self._module.simplified))
+        instruction = copy_instruction(old, operands, with_callees(old, self._module.simplify))
         if instruction.has_effect and not instruction.op.is_idempotent:
-            return self._settle(instruction)
+            return self._apply_rules(instruction)
         key = (instruction.op, operands, attribute_values(instruction))
-        if (known := self._known.get(key)) is None:
-            known = self._known[key] = self._settle(instruction)
+        if (known := self._by_value.get(key)) is None:
+            known = self._by_value[key] = self._apply_rules(instruction)
         return known
 
-    def _settle(self, instruction: Instruction) -> Instruction:
-        for rule in self._module.rules:
-            if (replacement := rule(instruction)) is not None:
-                return self._absorb(replacement, instruction)
+    def _apply_rules(self, instruction: Instruction) -> Instruction:
+        if replacement := self._module.find_replacement(instruction):
+            return self._add_replacement(replacement, instruction)
         self.finished[instruction] = None
         return instruction
 
-    def _absorb(self, replacement: Instruction, replaced: Instruction) -> Instruction:
-        """Adds whatever a rule has made."""
+    def _add_replacement(self, replacement: Instruction, replaced: Instruction) -> Instruction:
+        """Adds the instructions that a rule has made, simplifying them in turn."""
         new: dict[Instruction, Instruction] = {}
         for made in post_order([replacement], self.finished):
             made.name, made.source = made.name or replaced.name, made.source or replaced.source
@@ -87,15 +98,8 @@ class _Graph:
         return new.get(replacement, replacement)
 
 
-def _structure(computation: Computation) -> Hashable:
-    """Equal for computations that differ only in their labels."""
-    if computation.has_effect:
-        return computation  # the labels of its sites appear in messages
-    return structural_key(computation)
-
-
-def _empty(instruction: Instruction) -> Instruction | None:
-    """An array without elements needs no operands, so no other rule has to think of one."""
+def _remove_empty(instruction: Instruction) -> Instruction | None:
+    """Replaces an array without elements by a constant, so that no other rule meets one."""
     if instruction.shape.size or instruction.has_effect:
         return None
     if instruction.op is broadcast and not instruction.operands[0].shape.rank:
@@ -103,19 +107,19 @@ def _empty(instruction: Instruction) -> Instruction | None:
     return full_like(instruction, 0)
 
 
-def _own_rules(instruction: Instruction) -> Instruction | None:
+def _apply_op_rules(instruction: Instruction) -> Instruction | None:
     if not instruction.shape.size and instruction.op is broadcast:
         return None
     return instruction.op.expand(instruction) or instruction.op.simplify(instruction)
 
 
-def _folded(instruction: Instruction) -> Instruction | None:
+def _fold_constants(instruction: Instruction, tuning: Tuning) -> Instruction | None:
     operands = instruction.operands
     if not operands or any(x.op is not constant for x in operands):
         return None
     if instruction.op is broadcast or not isinstance(instruction.op, Pointwise | Indexed):
         return None
-    if instruction.shape.size > MAX_FOLDED_ELEMENTS or _depends_on_the_cpu(instruction):
+    if instruction.shape.size > tuning.max_folded_elements or _depends_on_the_cpu(instruction):
         return None
     return literal(Interpreter().step(instruction, [x["literal"].array for x in operands]))
 
@@ -128,8 +132,8 @@ def _depends_on_the_cpu(instruction: Instruction) -> bool:
     return type.is_complex and op in (multiply, abs_)
 
 
-def _broadcast_last(instruction: Instruction) -> Instruction | None:
-    """Computes on what is repeated, and then repeats the result."""
+def _sink_broadcast(instruction: Instruction) -> Instruction | None:
+    """Turns an elementwise op of broadcasts into a broadcast of the op on their operands."""
     operands = instruction.operands
     if not isinstance(instruction.op, Pointwise) or instruction.op is stored:
         return None

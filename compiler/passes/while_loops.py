@@ -1,4 +1,4 @@
-"""Rules for `while`: a flat state, short loops unrolled, and invariants moved out of the way."""
+"""The simplifier's rules for `while`: flattening, unrolling and loop-invariant code motion."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import replace_instructions
 from compiler.hlo.shape import Shape
+from compiler.lir.tuning import Tuning
 from compiler.ops.control import call, while_
 from compiler.ops.elementwise import add, compare
 from compiler.ops.host_call import assertion
@@ -27,35 +28,32 @@ from compiler.ops.structure import (
 )
 from compiler.ops.traits import Indexed, Movement, Pointwise
 
-MAX_UNROLLED_TRIPS = 16
-MAX_UNROLLED_INSTRUCTIONS = 1000
-SMALL_ELEMENTS = 16
-
 State = Sequence[Instruction]
 
 
-def simplify_loop(loop: Instruction) -> Instruction | None:
-    """Leaves a tuple of arrays as the state, with no constant or unread invariant in it."""
+def simplify_loop(loop: Instruction, tuning: Tuning) -> Instruction | None:
+    """Unrolls a short loop, or flattens its state and removes constant and unread invariants."""
     if loop.op is get_tuple_element and loop.operands[0].op is while_:
-        return _passed_through(loop.operands[0], loop["index"])
+        return _forward_invariant(loop.operands[0], loop["index"])
     if loop.op is not while_:
         return None
-    return _flattened(loop) or _unrolled(loop) or _without_idle_members(loop)
+    return _flatten_state(loop) or _unroll(loop, tuning) or _remove_dead_state(loop)
 
 
-def _passed_through(loop: Instruction, number: int) -> Instruction | None:
+def _forward_invariant(loop: Instruction, number: int) -> Instruction | None:
+    """The initial value of a member of the state, if the body passes it on unchanged."""
     body = loop["body"]
     is_invariant = member_number(body.root.operands[number], body) == number
     return member(loop.operands[0], number) if is_invariant else None
 
 
-def _loop(
+def _rebuild_loop(
     old: Instruction,
     initial: State,
     to_old: Callable[[State], Instruction],
     advance: Callable[[State], State],
 ) -> State:
-    """The final state of a loop that tests the old one's condition."""
+    """Builds a loop over another state with the old condition, and returns its final state."""
     shape = Shape.tuple_of(*(x.shape for x in initial))
     condition, body = old["condition"], old["body"]
     test = computation_of(
@@ -65,7 +63,7 @@ def _loop(
     return members(while_(tuple_(*initial), condition=test, body=step))
 
 
-def _flattened(loop: Instruction) -> Instruction | None:
+def _flatten_state(loop: Instruction) -> Instruction | None:
     shape, [initial], body = loop.shape, loop.operands, loop["body"]
     is_flat = shape.is_tuple and all(element.is_array for element in shape.elements)
     if is_flat and initial.op is tuple_ and body.root.op is tuple_:
@@ -77,25 +75,25 @@ def _flattened(loop: Instruction) -> Instruction | None:
     def advance(state: State) -> State:
         return flatten_tuple(call(to_old(state), to_apply=body))
 
-    return to_old(_loop(loop, flatten_tuple(initial), to_old, advance))
+    return to_old(_rebuild_loop(loop, flatten_tuple(initial), to_old, advance))
 
 
 def member_number(x: Instruction, computation: Computation) -> int | None:
-    """Which member of a loop's state `x` is, if it is one."""
+    """The index of `x` in a loop's state, if it is a member of it."""
     is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
     return x["index"] if is_member else None
 
 
-def counted_values(loop: Instruction, number: int | None) -> range | None:
+def induction_values(loop: Instruction, number: int | None) -> range | None:
     """A member's value on each trip, if it counts up from a constant and the trips are known."""
-    start, trips = _start_of_count(loop, number), trip_count(loop)
+    start, trips = _induction_start(loop, number), trip_count(loop)
     if number is None or start is None or trips is None:
         return None
     wraps = start + trips > loop.shape.elements[number].type.highest
     return None if wraps else range(start, start + trips)
 
 
-def _start_of_count(loop: Instruction, number: int | None) -> int | None:
+def _induction_start(loop: Instruction, number: int | None) -> int | None:
     """The constant from which a member counts up by one, if it does."""
     if number is None:
         return None
@@ -110,23 +108,23 @@ def _start_of_count(loop: Instruction, number: int | None) -> int | None:
 
 
 def trip_count(loop: Instruction) -> int | None:
-    """For a loop that counts up by one from a constant to a constant."""
+    """The number of trips, if the loop counts up by one from a constant to a constant."""
     condition = loop["condition"]
     test = condition.root
     if condition.has_effect or test.op is not compare or test["direction"] != "LT":
         return None
-    start = _start_of_count(loop, member_number(test.operands[0], condition))
+    start = _induction_start(loop, member_number(test.operands[0], condition))
     limit = uniform_value(test.operands[1])
     return None if start is None or limit is None else max(0, int(limit) - start)
 
 
-def _unrolled(loop: Instruction) -> Instruction | None:
+def _unroll(loop: Instruction, tuning: Tuning) -> Instruction | None:
     """Unrolls a loop whose trips would then fuse into one pass over memory."""
     trips, body = trip_count(loop), loop["body"].instructions
-    if trips is None or trips > MAX_UNROLLED_TRIPS:
+    if trips is None or trips > tuning.max_unrolled_trips:
         return None
-    fits = trips * len(body) <= MAX_UNROLLED_INSTRUCTIONS
-    if trips > 1 and not (fits and all(map(_fuses_across_trips, body))):
+    fits = trips * len(body) <= tuning.max_unrolled_instructions
+    if trips > 1 and not (fits and all(_fuses_across_trips(x, tuning) for x in body)):
         return None
     [state] = loop.operands
     for _ in range(trips):
@@ -134,11 +132,12 @@ def _unrolled(loop: Instruction) -> Instruction | None:
     return state
 
 
-def _fuses_across_trips(x: Instruction) -> bool:
+def _fuses_across_trips(x: Instruction, tuning: Tuning) -> bool:
     is_free = x.op in (parameter, constant, tuple_, get_tuple_element, assertion)
     if is_free or isinstance(x.op, Pointwise):
         return True
-    return isinstance(x.op, Indexed) and (x.op is broadcast or x.shape.size <= SMALL_ELEMENTS)
+    is_small = x.shape.size <= tuning.small_loop_value_elements
+    return isinstance(x.op, Indexed) and (x.op is broadcast or is_small)
 
 
 def invariants(loop: Instruction) -> set[int]:
@@ -164,36 +163,36 @@ def _read_members(computation: Computation) -> set[int]:
     return {x["index"] for x in users[state] if x in moved or not passed_on or users[x] != [root]}
 
 
-def _without_idle_members(loop: Instruction) -> Instruction | None:
-    """Takes out invariants that are constants, which are remade inside, or that nothing reads."""
+def _remove_dead_state(loop: Instruction) -> Instruction | None:
+    """Removes the invariants that nothing reads, and moves the constant ones inside the loop."""
     initial, body = loop.operands[0].operands, loop["body"]
     read = _read_members(body) | _read_members(loop["condition"])
-    idle = {n for n in invariants(loop) if n not in read or _is_constant(initial[n])}
-    if not idle:
+    dead = {n for n in invariants(loop) if n not in read or _is_constant(initial[n])}
+    if not dead:
         return None
-    kept = [n for n in range(len(initial)) if n not in idle]
+    kept = [n for n in range(len(initial)) if n not in dead]
 
-    def widened(state: State, filler: Callable[[Instruction], Instruction]) -> Instruction:
+    def full_state(state: State, filler: Callable[[Instruction], Instruction]) -> Instruction:
         changing = dict(zip(kept, state))
         return tuple_(*(changing.get(n) or filler(x) for n, x in enumerate(initial)))
 
     def to_old(state: State) -> Instruction:
-        return widened(state, lambda x: x if _is_constant(x) else full_like(x, 0))
+        return full_state(state, lambda x: x if _is_constant(x) else full_like(x, 0))
 
     def advance(state: State) -> State:
         after = call(to_old(state), to_apply=body)
         return [member(after, n) for n in kept]
 
-    return widened(_loop(loop, [initial[n] for n in kept], to_old, advance), lambda x: x)
+    return full_state(_rebuild_loop(loop, [initial[n] for n in kept], to_old, advance), lambda x: x)
 
 
 def _is_constant(x: Instruction) -> bool:
     return (x.operands[0] if x.op is broadcast else x).op is constant
 
 
-def hoist_invariants(loop: Instruction) -> Instruction | None:
-    """Computes before a loop what is the same on every trip, and passes it in with the state."""
-    if loop.op is not while_ or not (hoisted := _worth_hoisting(loop)):
+def hoist_invariants(loop: Instruction, tuning: Tuning) -> Instruction | None:
+    """Loop-invariant code motion: computes invariants first, and passes them in with the state."""
+    if loop.op is not while_ or not (hoisted := _values_to_hoist(loop, tuning)):
         return None
     body, [initial] = loop["body"], loop.operands
     before = Computation("invariants", body.parameters, tuple_(*hoisted))
@@ -208,11 +207,11 @@ def hoist_invariants(loop: Instruction) -> Instruction | None:
         return [*members(call(to_old(state), *state[count:], to_apply=rest)), *state[count:]]
 
     extended = [*initial.operands, *members(call(initial, to_apply=before))]
-    return to_old(_loop(loop, extended, to_old, advance))
+    return to_old(_rebuild_loop(loop, extended, to_old, advance))
 
 
-def _worth_hoisting(loop: Instruction) -> list[Instruction]:
-    """The last invariant values that take work. Views of them, and larger values, stay inside."""
+def _values_to_hoist(loop: Instruction, tuning: Tuning) -> list[Instruction]:
+    """The last invariant values that take work. Views, and values that expand, stay inside."""
     body, members_kept = loop["body"], invariants(loop)
     # Each invariant value, with the size of the largest array in memory that it is made from.
     origin_size: dict[Instruction, int] = {}
@@ -232,7 +231,8 @@ def _worth_hoisting(loop: Instruction) -> list[Instruction]:
     for x in pending:
         if not x.operands or x.operands[0] is body.parameters[0]:
             continue
-        if isinstance(x.op, Movement) or x.shape.size > max(origin_size[x], SMALL_ELEMENTS):
+        expands = x.shape.size > max(origin_size[x], tuning.small_loop_value_elements)
+        if isinstance(x.op, Movement) or expands:
             pending += [operand for operand in dict.fromkeys(x.operands) if operand not in seen]
             seen.update(x.operands)
         elif x.shape.is_array:

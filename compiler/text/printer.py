@@ -46,6 +46,13 @@ def print_module(computation: Computation) -> str:
     return _Printer(composites_to_calls(computation)).text()
 
 
+def printed_names(computation: Computation) -> dict[Instruction, str]:
+    """The name that `print_module` gives each instruction."""
+    printer = _Printer(computation)
+    printer.text()
+    return printer.names
+
+
 def print_attributes(instruction: Instruction, names: dict[Computation, str]) -> Iterator[str]:
     """`key=value` for each attribute that text must hold."""
     for key, attribute in instruction.op.attributes.items():
@@ -89,6 +96,7 @@ class _Printer:
         namer = Namer()
         self._computations = {c: "%" + namer.fresh(_legal(c.name or "f")) for c in entry.walk()}
         self._namer = Namer()
+        self.names: dict[Instruction, str] = {}
 
     def text(self) -> str:
         header = [f"HloModule {_legal(self._entry.name or 'module')}"]
@@ -99,8 +107,7 @@ class _Printer:
     def _lines(self, computation: Computation) -> Iterator[str]:
         entry = "ENTRY " if computation is self._entry else ""
         yield f"{entry}{self._computations[computation]} {{"
-        layouts = _layouts(computation)
-        names: dict[Instruction, str] = {}
+        layouts, names = _layouts(computation), self.names
         for instruction in computation.instructions:
             operands = [names[operand] for operand in instruction.operands]
             for layout in _attribute_of_form(instruction, AttrType.OPERAND_LAYOUT):

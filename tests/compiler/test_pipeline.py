@@ -1,10 +1,20 @@
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from compiled import matrix_product, traced, whole_numbers
+from compiled import matrix_product, repeated, traced, whole_numbers
 
+from compiler import pipeline
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation
+from compiler.hlo.rewrite import copy_instruction
 from compiler.hlo.shape import Shape
-from compiler.ops.elementwise import tanh
+from compiler.ops.control import conditional
+from compiler.ops.elementwise import compared, tanh
+from compiler.ops.host_call import python_callback
+from compiler.ops.movement import reversed_along, sliced
+from compiler.ops.structure import parameter, reshaped, summed
 from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
@@ -58,6 +68,76 @@ def test_dumps_show_every_stage(tmp_path):
     assert " matmul(" in (tmp_path / "test.optimized.hlo").read_text()
     assert (tmp_path / "test.dot").read_text().startswith("digraph")
     assert "@replica_run" in (tmp_path / "test.ll").read_text()
+
+
+def dump_stages(folder, body, *arguments):
+    compile_program(traced(body, *arguments), options=CompileOptions(dump_passes_to=folder))
+    return {path.name.split(".")[-2]: path.read_text() for path in folder.iterdir()}
+
+
+def test_fusion_and_the_memory_plan_are_dumped_with_the_names_of_the_last_pass(tmp_path):
+    x, w = whole_numbers(512, 64), whole_numbers(64, 48)
+    dumps = dump_stages(tmp_path, lambda x, w: summed(tanh(matrix_product(x, w)), [1]), x, w)
+    assert dumps["fusion"].count("group ") == 1
+    assert "locals: f32[1,512,48] %matmul\n" in dumps["fusion"]
+    assert "kernel %matmul %reduce (argument0, argument1) -> result0" in dumps["memory-plan"]
+    for name in re.findall(r"%[\w.-]+", dumps["schedule"]):
+        assert f"{name} = " in dumps["dead-fill-elimination"]
+
+
+def test_loops_branches_calls_and_copies_are_dumped(tmp_path):
+    def step(trip, x):
+        flip, keep = traced(lambda y: reversed_along(y, [0]), X), traced(lambda y: y, X)
+        is_early = compared(trip, 3, "LT")
+        y = conditional(is_early, x, x, true_computation=flip, false_computation=keep)
+        return [python_callback(y, x, index=0, shape=y.shape)]
+
+    dumps = dump_stages(tmp_path, lambda x: repeated(20, step, x)[0], X)
+    for word in "while", "do:", "branch 1", "copy", "python-callback", "live":
+        assert word in dumps["memory-plan"]
+    assert "conditional: %conditional" in dumps["schedule"] and "before: " in dumps["schedule"]
+
+
+def narrow_operand(computation, target):
+    [x] = computation.parameters
+    root = copy_instruction(computation.root, [x, sliced(x, 0, 0, 1)], {})
+    return Computation("test", [x], root)
+
+
+def misdeclare_shape(computation, target):
+    wider = replace(computation.root, shape=Shape(np.float32, (60,)))
+    root = reshaped(sliced(wider, 0, 0, 30), X.shape)
+    return Computation("test", computation.parameters, root)
+
+
+def lose_parameter(computation, target):
+    stray = parameter(number=0, shape=computation.root.shape)
+    return Computation("test", computation.parameters, computation.root + stray)
+
+
+def change_result(computation, target):
+    return Computation("test", computation.parameters, summed(computation.root, [0]))
+
+
+@pytest.mark.parametrize(
+    ("faulty", "problem"),
+    [
+        (narrow_operand, "add in test breaks its shape rule"),
+        (
+            misdeclare_shape,
+            r"add in test is declared f32\[60\], but its operands give f32\[2,3,5\]",
+        ),
+        (lose_parameter, "parameter in test is not the computation's parameter"),
+        (change_result, r"it turned .* into .* -> f32\[3,5\]"),
+    ],
+)
+def test_the_verifier_names_the_pass_that_broke_a_computation(
+    faulty, problem, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(pipeline, "lower_dots", faulty)
+    with pytest.raises(AssertionError, match=f"the pass lower-dots has a fault: {problem}"):
+        compile_program(DOUBLE, options=CompileOptions(dump_passes_to=tmp_path))
+    assert (tmp_path / "test.7.lower-dots.hlo").exists()
 
 
 def test_a_program_survives_the_wire():

@@ -6,15 +6,16 @@ import mmap
 import numpy as np
 from evaluation import evaluate
 
+from compiler.hlo.instruction import Computation
 from compiler.hlo.values import as_host_value, flatten, shape_of, unflatten
 from compiler.lir.target import host_target
-from compiler.memory.plan import plan_memory
-from compiler.memory.steps import every_step
+from compiler.memory.thunks import walk_thunks
 from compiler.ops.control import while_
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, literal, member, members, tuple_
-from compiler.pipeline import compile_program, passes
+from compiler.passes.verifier import verify
+from compiler.pipeline import compile_program, lower
 from compiler.runtime import abi
 from compiler.runtime.loader import LoadedProgram
 
@@ -44,23 +45,29 @@ def repeated(trips, step, *state):
 
 def run(computation, *arguments, seed=None):
     """Compiles a computation and runs it once."""
-    program = compile_program(computation)
+    program = compile_program(computation, verifies=True)
     leaves = flatten(tuple(as_host_value(x) for x in arguments if x is not None))
     return unflatten(program.result, LoadedProgram(program).call(*leaves, seed=seed))
 
 
 def assert_exact(body, *arguments, target=None):
     computation = traced(body, *arguments)
-    got = LoadedProgram(compile_program(computation, target=target)).call(*arguments)
+    program = compile_program(computation, target=target, verifies=True)
+    got = LoadedProgram(program).call(*arguments)
     for actual, expected in zip(got, flatten(evaluate(computation, arguments)), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+def lowered_plan(computation, replicas=1):
+    def observe(name, stage):
+        if isinstance(stage, Computation):
+            verify(stage, computation, name)
+
+    return lower(computation, computation.program_shape, replicas, host_target(), observe)
+
+
 def optimised(computation, replicas=1):
-    shape = computation.program_shape
-    for run in passes(shape.parameters, shape.result, replicas, host_target()).values():
-        computation = run(computation)
-    return computation
+    return lowered_plan(computation, replicas).computation
 
 
 def opcodes(computation):
@@ -68,11 +75,11 @@ def opcodes(computation):
 
 
 def planned(body, *arguments):
-    return plan_memory(optimised(traced(body, *arguments)))
+    return lowered_plan(traced(body, *arguments))
 
 
-def steps_of(kind, steps):
-    return [step for step in every_step(steps) if isinstance(step, kind)]
+def thunks_of(kind, thunks):
+    return [thunk for thunk in walk_thunks(thunks) if isinstance(thunk, kind)]
 
 
 def fenced(contents, at_end):

@@ -9,7 +9,7 @@ from compiled import (
     planned,
     repeated,
     run_in_pieces,
-    steps_of,
+    thunks_of,
     traced,
     whole_numbers,
 )
@@ -18,8 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.hlo.values import shape_of
-from compiler.memory.buffers import Buffer, Space, assign_offsets
-from compiler.memory.steps import Copy, Loop
+from compiler.lir.tuning import Tuning
+from compiler.memory.buffers import Buffer, BufferKind, assign_offsets
+from compiler.memory.thunks import CopyThunk, WhileThunk
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.fft import fft
 from compiler.ops.movement import reversed_along
@@ -31,8 +32,8 @@ ROWS = whole_numbers(40, 100)
 
 
 def large_copies_in_loops(plan):
-    inside = [step for loop in steps_of(Loop, plan.steps) for step in loop.body]
-    return [copy for copy in steps_of(Copy, inside) if copy.source.nbytes > 256]
+    inside = [thunk for loop in thunks_of(WhileThunk, plan.thunks) for thunk in loop.body]
+    return [copy for copy in thunks_of(CopyThunk, inside) if copy.source.nbytes > 256]
 
 
 def test_a_scan_updates_its_output_in_place_even_when_it_reads_it():
@@ -81,7 +82,7 @@ def test_a_history_moves_along_without_copies(trips):
     assert_exact(body, ROWS)
 
 
-@pytest.mark.parametrize("width", [9, 100], ids=["copied", "in a ring"])
+@pytest.mark.parametrize("width", [9, 100], ids=["copied", "rotated"])
 def test_a_long_history_adds_few_lines_of_code_for_each_member(width, tmp_path):
     def lines(members):
         def step(trip, oldest, *rest):
@@ -134,9 +135,14 @@ def test_a_transform_overwrites_an_operand_that_nothing_else_needs(dims, tempora
 
 
 def test_results_lend_their_memory_to_what_is_alive_at_the_peak():
-    early, late = (Buffer(Space.ARENA, n, first=0, last=t) for n, t in [(16384, 3), (8192, 8)])
-    last = Buffer(Space.ARENA, 16384, first=7, last=9)
-    assert assign_offsets([early, late, last], [Buffer(Space.RESULT, 16384, first=9)]) == 16384
+    early, late = (
+        Buffer(BufferKind.TEMPORARY, n, first=0, last=t) for n, t in [(16384, 3), (8192, 8)]
+    )
+    last = Buffer(BufferKind.TEMPORARY, 16384, first=7, last=9)
+    assert (
+        assign_offsets([early, late, last], [Buffer(BufferKind.RESULT, 16384, first=9)], Tuning())
+        == 16384
+    )
 
 
 def test_arguments_are_never_written():
@@ -155,14 +161,21 @@ lives = st.tuples(st.integers(0, 20_000), st.integers(0, 100), st.integers(0, 60
 @given(st.lists(lives, max_size=30), st.lists(lives, max_size=3))
 def test_buffers_alive_together_never_overlap(temporaries, returned):
     buffers = [
-        Buffer(Space.ARENA, size, first=at, last=at + span) for size, at, span in temporaries
+        Buffer(BufferKind.TEMPORARY, size, first=at, last=at + span)
+        for size, at, span in temporaries
     ]
-    results = [Buffer(Space.RESULT, size, first=at) for size, at, _ in returned]
-    total = assign_offsets(buffers, results)
+    results = [Buffer(BufferKind.RESULT, size, first=at) for size, at, _ in returned]
+    total = assign_offsets(buffers, results, Tuning())
     for a in buffers:
-        assert a.place % 64 == 0
-        assert a.place + a.nbytes <= (total if a.host is None else a.host.nbytes)
-        assert a.host is None or a.last < a.host.first
+        assert a.offset % 64 == 0
+        assert a.offset + a.nbytes <= (total if a.lender is None else a.lender.nbytes)
+        assert a.lender is None or a.last < a.lender.first
     for a, b in itertools.combinations(buffers, 2):
-        if a.host is b.host and a.first <= b.last and b.first <= a.last and a.nbytes and b.nbytes:
-            assert a.place + a.nbytes <= b.place or b.place + b.nbytes <= a.place
+        if (
+            a.lender is b.lender
+            and a.first <= b.last
+            and b.first <= a.last
+            and a.nbytes
+            and b.nbytes
+        ):
+            assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset

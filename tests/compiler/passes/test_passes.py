@@ -7,13 +7,13 @@ from compiled import (
     optimised,
     planned,
     repeated,
-    steps_of,
+    thunks_of,
     traced,
     whole_numbers,
 )
 from evaluation import evaluate_replicas
 
-from compiler.memory.steps import Kernel
+from compiler.memory.thunks import KernelThunk
 from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import add, compared, exponential, log, maximum, tanh
@@ -80,7 +80,7 @@ def test_a_member_that_a_loop_passes_through_is_its_initial_value():
 
 def test_a_short_elementwise_loop_becomes_one_kernel():
     plan = planned(lambda x: repeated(5, lambda trip, x: [x * x + 1], x)[0], X)
-    assert len(plan.steps) == 1
+    assert len(plan.thunks) == 1
 
 
 def test_a_reducer_may_branch():
@@ -104,12 +104,12 @@ def test_softmax_is_one_kernel_with_no_temporary():
         return weights / broadcast_to(summed(weights, [1]), x.shape.dims, [0])
 
     plan = planned(softmax, whole_numbers(512, 512))
-    assert (len(steps_of(Kernel, plan.steps)), plan.arena_bytes) == (1, 0)
+    assert (len(thunks_of(KernelThunk, plan.thunks)), plan.arena_bytes) == (1, 0)
 
 
 def test_a_product_and_its_epilogue_are_one_kernel():
     plan = planned(lambda x, w: tanh(matrix_product(x, w) + 1), whole_numbers(512, 64), X)
-    assert (len(plan.steps), plan.arena_bytes) == (1, 0)
+    assert (len(plan.thunks), plan.arena_bytes) == (1, 0)
 
 
 def test_independent_all_reduces_merge_and_dependent_ones_do_not():
@@ -134,7 +134,7 @@ def test_a_sum_of_many_pads_is_cut_into_small_kernels():
     def body(x):
         return sum(padded(sliced(x, 0, n, n + 1), 0, [(n, 63 - n), (0, 0)]) for n in range(64))
 
-    nests = [nest for step in planned(body, X).steps for nest in step.task.nests]
+    nests = [nest for thunk in planned(body, X).thunks for nest in thunk.group.nests]
     assert len(nests) > 2
     assert_exact(body, X)
 
@@ -147,7 +147,7 @@ def test_a_long_chain_of_shuffles_is_cut_before_its_index_explodes(ending):
         return ending(reshaped(x, (30, 30)))
 
     x = whole_numbers(900)
-    assert sum(len(step.task.nests) for step in planned(body, x).steps) >= 8
+    assert sum(len(thunk.group.nests) for thunk in planned(body, x).thunks) >= 8
     assert_exact(body, x)
 
 
@@ -170,6 +170,6 @@ def in_rows(x):
     ],
 )
 def test_what_a_reshape_would_keep_from_vectors_is_stored(body, inlined, is_stored):
-    members = [x.op.name for step in planned(body, X).steps for x in step.task.members]
+    members = [x.op.name for thunk in planned(body, X).thunks for x in thunk.group.members]
     assert (inlined in members) == is_stored
     assert_exact(body, X)

@@ -2,6 +2,7 @@ import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from compiled import traced
 
 from compiler import pipeline
-from compiler.lir.target import target_named
+from compiler.lir.target import host_target, target_named
+from compiler.lir.tuning import Tuning
 from compiler.ops.structure import literal
 from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
@@ -40,7 +42,7 @@ def test_an_equal_computation_is_not_compiled_again(cache, compilations):
     assert (len(compilations), second) == (1, first)
 
 
-def test_constants_options_replicas_and_targets_are_told_apart(cache, compilations):
+def test_constants_options_replicas_targets_and_tunings_are_told_apart(cache, compilations):
     changed = X.copy()
     changed[1000] = -1
     compile_program(adding(X), cache=cache)
@@ -48,7 +50,9 @@ def test_constants_options_replicas_and_targets_are_told_apart(cache, compilatio
     compile_program(adding(X), cache=cache, options=CompileOptions(flush_subnormals=True))
     compile_program(adding(X), cache=cache, replicas=2)
     compile_program(adding(X), cache=cache, target=target_named("x86-64"))
-    assert len(compilations) == 5
+    retuned = replace(host_target(), tuning=Tuning(block_bytes=256))
+    compile_program(adding(X), cache=cache, target=retuned)
+    assert len(compilations) == 6
     np.testing.assert_array_equal(LoadedProgram(program).call(X)[0], X + changed)
 
 

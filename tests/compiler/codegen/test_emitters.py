@@ -33,11 +33,13 @@ from compiler.runtime.loader import LoadedProgram
     ("m", "k", "n"),
     [(7, 9, 33), (8, 5, 31), (130, 70, 129), (33, 1100, 200), (601, 600, 257), (9, 16384, 17)],
 )
-@pytest.mark.parametrize("turned", [(0, 0), (1, 0), (0, 1)], ids=str)
-def test_products_of_awkward_sizes_in_any_layout(m, k, n, turned):
-    sizes = zip([(m, k), (k, n)], turned)
-    a, b = (whole_numbers(*(dims[::-1] if is_turned else dims)) for dims, is_turned in sizes)
-    axes = {"lhs_contracting_dims": (1 - turned[0],), "rhs_contracting_dims": (turned[1],)}
+@pytest.mark.parametrize("transposes", [(0, 0), (1, 0), (0, 1)], ids=str)
+def test_products_of_awkward_sizes_in_any_layout(m, k, n, transposes):
+    sizes = zip([(m, k), (k, n)], transposes)
+    a, b = (
+        whole_numbers(*(dims[::-1] if is_transposed else dims)) for dims, is_transposed in sizes
+    )
+    axes = {"lhs_contracting_dims": (1 - transposes[0],), "rhs_contracting_dims": (transposes[1],)}
     assert_exact(lambda a, b: dot(a, b, **axes) + 1, a, b)
 
 
@@ -141,7 +143,7 @@ def test_adding_to_a_large_box_is_one_pass_that_leaves_the_rest_alone():
         return dynamic_update_slice(x, box - y, *corner)
 
     arguments = whole_numbers(30, 41), whole_numbers(28, 37)
-    assert len(planned(add_inside, *arguments).steps) == 1
+    assert len(planned(add_inside, *arguments).thunks) == 1
     assert_exact(add_inside, *arguments)
 
 
@@ -151,8 +153,8 @@ def test_a_roll_by_a_given_amount_reads_a_stored_copy(shift):
         return dynamic_slice(concatenated([x, x], 0), shift, dynamic_slice_sizes=(100,))
 
     arguments = whole_numbers(100), np.array(shift, np.int32)
-    [kernel] = planned(roll, *arguments).steps
-    assert [x.op.name for x in kernel.task.members] == ["concatenate", "dynamic-slice"]
+    [kernel] = planned(roll, *arguments).thunks
+    assert [x.op.name for x in kernel.group.members] == ["concatenate", "dynamic-slice"]
     assert_exact(roll, *arguments)
 
 
@@ -163,7 +165,7 @@ def test_a_long_sum_keeps_its_accuracy():
 
 
 @pytest.mark.parametrize(("points", "width"), [(64, 3), (101, 7), (70, 32)])
-def test_pairwise_distances_read_a_turned_copy(points, width):
+def test_pairwise_distances_read_a_transposed_copy(points, width):
     def distances(a, b):
         dims = (len(x), points, width)
         offsets = broadcast_to(a, dims, [0, 2]) - broadcast_to(b, dims, [1, 2])

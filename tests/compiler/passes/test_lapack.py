@@ -7,7 +7,7 @@ import pytest
 from evaluation import evaluate
 from routines import check, lowered, normal
 
-from compiler.passes.dead_vectors import skip_unread_vectors
+from compiler.passes.lapack import eliminate_dead_vectors
 from compiler.passes.simplify import simplify
 
 
@@ -24,7 +24,7 @@ from compiler.passes.simplify import simplify
 def test_the_mode_follows_what_is_read(function, mode, n):
     a = normal(float, 2, n, n)
     given = lowered(function, a)
-    result = skip_unread_vectors(simplify(given))
+    result = eliminate_dead_vectors(simplify(given))
     [call] = [x for x in result.instructions if "mode" in x.attributes.get("config", "")]
     assert json.loads(call["config"])["mode"] == mode
     check(result, [a], evaluate(given, [a]), ulps=100)

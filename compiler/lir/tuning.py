@@ -1,0 +1,142 @@
+"""The thresholds and cost models of the passes, fusion and code generation."""
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """The numbers by which the compiler chooses among correct ways to compute a program.
+
+    Some decide the order of a sum, so they are part of a target's promise of the same bits. A name
+    ends in its unit. A "cost" is in vector instructions for each element, the sum of the ops'
+    `weight`; "cycles" are the estimate of `LoopNest.cycles`.
+    """
+
+    # The machine. The caches are the least that any supported core has to itself.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    cache_line_bytes: int = 64
+    aliasing_stride_bytes: int = 256  # rows a multiple of this apart compete for few cache sets
+    max_cached_bytes: int = 2 << 20  # a larger array is taken to come from main memory
+    elements_per_cycle: int = 16  # of one vector instruction, in estimates of time
+    min_parallel_cycles: int = 30_000  # less work does not repay waking a thread
+    enough_thread_blocks: int = 8  # more independent parts hardly improve the threads' balance
+
+    # passes/simplify, combine_collectives, while_loops and dead_fills.
+    max_folded_elements: int = 1024  # a larger constant costs more to store than to compute
+    max_combined_collectives: int = 256  # bounds the tables of one call
+    max_unrolled_trips: int = 16  # this and the next bound the compile time that unrolling adds
+    max_unrolled_instructions: int = 1000
+    small_loop_value_elements: int = 16  # cheap enough to recompute when unrolled, or to hoist
+    min_dead_fill_bytes: int = 1024  # a smaller fill costs less than proving it dead
+
+    # passes/reductions.
+    max_unrolled_reduce_elements: int = 9  # a 3 x 3 window is faster without a loop
+    max_unrolled_row_elements: int = 4  # along the last axis, where unrolling makes loads strided
+    reduce_part_elements: int = 8192  # what one part of a split reduce reads, to stay in L1
+    min_reduce_part_rows: int = 16  # so that a part reads far more than it writes
+    max_gemv_part_rows: int = 64  # of a matrix times a vector; other sums share smaller blocks
+    min_reduce_parts: int = 4  # fewer do not repay the second reduce
+    min_parts_for_accuracy: int = 128  # if the leading axes already serve the threads
+    min_strided_row_elements: int = 256  # walking down columns this far apart misses the cache
+    ordered_reduce_segments: int = 16  # of a reduce that must go in order: one for each lane
+
+    # passes/dots. A smaller product than the first three would waste its register tile.
+    min_matmul_side_elements: int = 3
+    min_matmul_depth_elements: int = 5
+    min_matmul_products: int = 1024
+    min_split_k_elements: int = 8192  # a deeper sum is split, for accuracy and for threads,
+    min_split_k_ratio: int = 8  # if it is also this many times the result's shorter side
+    min_split_k_part_elements: int = 512  # shallower parts spend too long on their results
+    max_split_k_parts: int = 16  # each has a copy of the result
+    max_matmul_depth_elements: int = 1 << 16  # of floats: rounding error grows with the blocks
+    min_tile_width_vectors: float = 1.3  # a tile one vector wide waits for its loads
+    pack_transposed_cycles: int = 3  # for each vector packed by square tiles; a plain copy takes 1
+    pack_scalar_cycles: int = 16  # for each vector packed lane by lane
+    pack_streamed_cycles: int = 2  # more for either, from beyond the cache
+    result_transpose_cycles: int = 12  # for each vector; it also keeps the epilogue from fusing
+
+    # matmul_tiling and codegen/matmul.
+    min_matmul_block_rows: int = 16  # so that the right operand is reused enough
+    min_packing_rows: int = 128  # of a matrix, to repay a packed copy or a block of part of it
+    min_repacking_rows: int = 256  # of a thread's part, which packs the right operand again
+    narrow_tile_rows: int = 8  # of a tile one vector wide: two FMA units, four sums in flight each
+    max_block_depth_bytes: int = 2048  # of a row of the left operand, so a tile's rows stay in L1
+    max_dense_stride_bytes: int = 256  # a panel with rows this close needs no packing
+    max_prefetched_rows: int = 16  # of an unpacked panel, that the hardware follows at once
+    min_block_panels: int = 4  # to reuse the left operand's rows
+    enough_column_blocks: int = 4  # for threads, when the right operand is not cached
+    enough_matmul_trips: int = 16  # for threads, before the rows are split too
+    packed_strip_tiles: int = 8  # of a transposed left operand, packed at once to use whole lines
+    prefetch_distance_rows: int = 8  # when packing; the hardware does not prefetch across pages
+
+    # fusion/materialization and vector_hazards.
+    max_expression_cost: int = 600  # beyond it registers spill, and LLVM's time grows fast
+    max_expression_depth: int = 150  # Python's stack: emitting an expression recurses this deep
+    max_expression_edges: int = 12  # pads and the like, as the body is copied for each cut
+    max_recomputed_cost: int = 2  # of a value with several readers: no dearer than loading it
+    max_generated_cost: int = 8  # the same, if it loads far less than it yields
+    max_custom_operand_cost: int = 16  # inlined into a custom kernel, whose loops hide no latency
+    max_inlined_operands: int = 4  # of a concatenate, whose elements are chosen among them all
+    min_hazard_elements: int = 256  # a smaller value is not worth a kernel of its own
+    min_vector_run_elements: int = 8  # with this many in order, only the outer loops suffer
+
+    # fusion/fuse and kernels.
+    max_kernel_nests: int = 10  # this and the next two bound the size of one function
+    max_kernel_cost: int = 1200
+    max_nest_members: int = 48
+    max_nest_streams: int = 20  # arrays walked together, each needing a register and a prefetcher
+    small_nest_elements: int = 64  # too few for the number of streams to matter
+    max_fusion_size_ratio: int = 64  # a large nest gains nothing from a far smaller producer
+    block_bytes: int = 96 << 10  # touched by one block of a kernel's rows, to stay well within L2
+    max_thread_blocks: int = 16  # more only add overhead
+    max_fusion_candidates: int = 3  # this and the next two keep compile time linear
+    max_searched_groups: int = 400
+    max_searched_block_counts: int = 4096
+
+    # memory.
+    max_copied_state_bytes: int = 256  # a larger member of a loop's state is double-buffered
+    min_borrowed_bytes: int = 4096  # of a result that holds temporaries: `abi.MIN_ALIGNED_BYTES`
+
+    # codegen/access_analysis and loop_plan.
+    max_unrolled_edge_trips: int = 4  # of an axis cut at every step, to resolve an irregular edge
+    min_type_share: float = 0.1  # of a body's values, for their type to decide its lanes
+    max_cut_cost: int = 1500  # of all the copies of a body that cuts make; bounds compile time
+    max_axis_splits: int = 6  # each analyses the nest again
+
+    # codegen/vectorizer: the cost of a vector's access, where a contiguous one costs 1.
+    max_shuffled_stride: int = 4  # beyond it, whole vectors hold too few of the wanted elements
+    broadcast_load_cost: float = 0.25  # mostly hoisted
+    transposed_load_cost: int = 4  # a load and its share of a square tile's shuffles
+    strided_lane_cost: int = 2  # for each lane: a scalar access and an insert
+    gathered_lane_cost: int = 3  # the same, with an index to extract
+    uncut_lane_cost: int = 4  # for each lane, where an edge's test and clamp stay in the loop
+    horizontal_lane_cost: int = 8  # for each lane, to combine partial totals at the end
+
+    # codegen/vectorizer: transposing, unrolling and banding.
+    max_unrolled_lanes: int = 16  # with more, copies of the body no longer fit the registers
+    max_transposed_tile_cost: int = 16  # of a body that is copied once for each lane
+    min_transposed_tiles: int = 16  # fewer do not repay those copies
+    max_transposed_copy_bytes: int = 128 << 10  # of an input, so that the copy stays in L2
+    min_transposed_copy_reads: int = 32  # of each element, to repay the copy
+    min_unrolled_cycles: int = 100  # of a nest; a shorter one does not repay the compile time
+    cost_per_strided_access: int = 64  # the arithmetic that outweighs one, so that unrolling helps
+    max_light_cost: int = 6  # of a body whose loop overhead repays four vectors a trip
+    max_light_reduce_cost: int = 24  # the same for a reduction, which waits for its own totals
+    min_long_nest_cycles: int = 500_000  # repays four vectors a trip for a heavy body too,
+    min_chain_cost: int = 8  # if this much arithmetic for each array makes latency its limit
+    max_streamed_cost: int = 12  # of a body that waits for memory
+    min_streamed_cycles: int = 5000  # of a nest that is long enough to wait for memory
+    jammed_rows: int = 4  # reduced side by side: memory delivers less to 1 stream, or to 16
+    band_rows: int = 8  # of a column sum, for the same reason
+    min_banded_stride_bytes: int = 1024  # nearer rows are prefetched well without bands
+
+    # codegen/kernel, control and trace_spans.
+    max_stack_array_bytes: int = 64  # small enough for LLVM to keep in registers
+    max_scalar_loop_thunks: int = 24  # of a `while` whose kernels are inlined; bounds its code
+    max_scalar_loop_elements: int = 64  # of each of those kernels; larger ones hide a call's cost
+    min_span_cycles: int = 4000  # of a timeline's span, so that an event's 40 cost about 1%
+    kernel_call_cycles: int = 20
+    copied_bytes_per_cycle: int = 16
+
+
+DEFAULT_TUNING = Tuning()
