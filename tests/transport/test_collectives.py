@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scripted_devices
+from clusters import eventually
 from scripted_devices import (
     Rig,
     check_collective,
@@ -81,12 +82,10 @@ def test_a_wait_for_a_finished_peer_is_provably_stuck_and_the_next_run_is_clean(
     with Rig(2) as rig:
         rig.start(sites, uneven)
         waiting = rig.memories[0]
-        while waiting.status().visits < 3 or waiting.status().state is not ExecutorState.WAITING:
-            time.sleep(0.01)
+        eventually(lambda: (s := waiting.status()).visits == 3 and s.state is ExecutorState.WAITING)
         before = waiting.status()
         assert not is_stuck(before, before)
-        while not is_stuck(before, waiting.status()):
-            time.sleep(0.01)
+        eventually(lambda: is_stuck(before, waiting.status()))
         assert (before.site, before.peer, before.visits) == (1, 1, 3)
         assert rig.abort() == [Code.ABORTED, Code.OK]
         rig.run(sites, check_every_collective)

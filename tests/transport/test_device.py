@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
+from clusters import eventually
 from scripted_devices import Rig, Script, no_host_call, program, queue_site, view
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError, ResourceExhaustedError
@@ -132,8 +133,7 @@ def test_arena_pages_go_back_when_idle_or_unbound(monkeypatch, unbind):
         assert rig.run([queue_site(Entry.INFEED, Shape(np.int8, (9 << 20,)))], body)[0] > 8 << 20
         if unbind:
             rig.devices[0].unbind(0)
-        while memory.resident_bytes > 1 << 20:
-            time.sleep(0.01)
+        eventually(lambda: memory.resident_bytes <= 1 << 20)
 
 
 def test_unbinding_frees_a_program_without_the_garbage_collector():

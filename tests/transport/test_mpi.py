@@ -10,6 +10,8 @@ from pathlib import Path
 import scripted_devices
 from needs import need
 
+import transport
+
 
 def test_ranks_give_the_same_bits_as_one_host():
     has_mpi = shutil.which("mpirun") and importlib.util.find_spec("mpi4py")
@@ -18,6 +20,7 @@ def test_ranks_give_the_same_bits_as_one_host():
     local_only = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     script = Path(scripted_devices.__file__).with_name("mpi_replica.py")
     command = [*mpirun, *local_only, sys.executable, "-m", "mpi4py", script]
-    environment = {**os.environ, "PYTHONPATH": str(script.parent)}
+    paths = os.pathsep.join(map(str, (script.parent, Path(transport.__file__).parents[1])))
+    environment = {**os.environ, "PYTHONPATH": paths}
     done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=environment)
     assert (done.returncode, done.stdout.count("agreed")) == (0, 3), done.stderr

@@ -1,11 +1,14 @@
 """Collectives and channels between hosts, over CURVE on the loopback interface."""
 
+import contextlib
+import dataclasses
 import itertools
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from clusters import eventually
 from scripted_devices import (
     Rig,
     check_collective,
@@ -19,13 +22,15 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective
 from transport.collectives import algorithms, cross_host
+from transport.messages import codec
 from transport.messages.keys import Keys
 from transport.messages.wire import Packet
-from transport.net import dispatcher, network
+from transport.net import network
 from transport.net.backend import TcpBackend
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
 from transport.net.network import PeerNetwork
-from transport.status import Code, ExecutorState, is_stuck
+from transport.net.peer_messages import DataChunk, FetchReply, FetchRequest, PeerMessage, Ping
+from transport.status import Code, is_stuck
 
 KEYS = Keys.generate()
 
@@ -35,12 +40,12 @@ class FaultyBackend(TcpBackend):
 
     def __init__(self):
         super().__init__("tcp://127.0.0.1:*", KEYS)
-        self.loses, self.sent_bytes = lambda header: False, 0
+        self.loses, self.sent_bytes = lambda sent: False, 0
 
-    def send(self, address, message):
-        self.sent_bytes += sum(memoryview(frame).nbytes for frame in message.frames)
-        if not self.loses(message.header):
-            super().send(address, message)
+    def send(self, address, packet):
+        self.sent_bytes += sum(memoryview(frame).nbytes for frame in packet.frames)
+        if not self.loses(codec.decode(packet, PeerMessage)):
+            super().send(address, packet)
 
 
 def across(hosts, silence_seconds=20):
@@ -55,12 +60,16 @@ def all_reduce(count, replicas=2):
 
 
 def until_stuck(memory):
-    while (before := memory.status()).state is not ExecutorState.WAITING or not before.sleeps:
-        time.sleep(0.01)
-    while not is_stuck(before, after := memory.status()):
-        before = before if before.progress == after.progress else after
-        time.sleep(0.01)
-    return after
+    snapshots = [memory.status()]
+
+    def is_stuck_now():
+        before, after = snapshots[-1], memory.status()
+        if (before.state, before.progress) != (after.state, after.progress):
+            snapshots.append(after)
+        return is_stuck(before, after)
+
+    eventually(is_stuck_now)
+    return memory.status()
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac"])
@@ -78,13 +87,13 @@ def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypat
 
 
 @pytest.mark.parametrize("hosts", ["abcde", "aabbccd", "aaaabbc", "aaabbbc", "aaaaaaaabbc"])
-def test_a_butterfly_gives_the_same_bits(hosts, monkeypatch):
+def test_halving_and_doubling_gives_the_same_bits(hosts, monkeypatch):
     monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", 2)
     with across(hosts) as rig:
         rig.run([all_reduce(n, len(hosts)) for n in (0, 9, 70_001)], check_every_collective)
 
 
-def test_crowded_hosts_share_out_even_a_scalar():
+def test_hosts_with_many_members_shard_even_a_scalar():
     with across("aaaaabbb") as rig:
         rig.run([all_reduce(1, 8), all_reduce(37, 8)], check_every_collective)
 
@@ -129,7 +138,7 @@ def test_a_mismatch_is_found_and_the_next_run_is_clean():
 @pytest.mark.parametrize("lost", [0, 2])
 def test_a_lost_chunk_is_an_error_that_names_the_peer(lost):
     with across("ab") as rig:
-        rig.backends[1].loses = lambda header: header.get("n") == lost
+        rig.backends[1].loses = lambda sent: isinstance(sent, DataChunk) and sent.sequence == lost
         rig.start([all_reduce(3 * CHUNK_BYTES // 4)], check_every_collective)
         assert rig.finish()[0] is Code.UNREACHABLE
         assert f"link to {rig.networks[1].address} broke" in str(rig.devices[0].failure)
@@ -138,28 +147,26 @@ def test_a_lost_chunk_is_an_error_that_names_the_peer(lost):
 def test_a_cut_link_is_no_deadlock_but_an_error_and_can_heal():
     with across("ab", silence_seconds=1) as rig:
         for backend in rig.backends:
-            backend.loses = lambda header: True
+            backend.loses = lambda sent: True
         rig.start([all_reduce(4)], check_every_collective)
         assert rig.finish() == [Code.UNREACHABLE] * 2
         assert f"{rig.networks[1].address} has not answered" in str(rig.devices[0].failure)
         assert (rig.memories[0].status().peer, rig.memories[0].status().sleeps) == (1, 0)
         for backend in rig.backends:
-            backend.loses = lambda header: False
+            backend.loses = lambda sent: False
         rig.run([all_reduce(4)], check_every_collective)
 
 
 def test_time_for_which_a_device_was_suspended_is_not_its_peers_silence(monkeypatch):
     suspended = SimpleNamespace(seconds=0)
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + suspended.seconds)
-    for module in (network, dispatcher):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(network, "time", clock)
 
     def body(run):
         if run.replica == 1:
             sleeps = until_stuck(rig.memories[0]).sleeps
             suspended.seconds = 3600
-            while (status := rig.memories[0].status()).sleeps < sleeps + 2 and not status.code:
-                time.sleep(0.01)
+            eventually(lambda: (s := rig.memories[0].status()).sleeps >= sleeps + 2 or s.code)
         check_collective(run, 0, 0)
 
     with across("ab") as rig:
@@ -167,19 +174,18 @@ def test_time_for_which_a_device_was_suspended_is_not_its_peers_silence(monkeypa
 
 
 def test_nonsense_from_a_member_is_dropped():
-    junk = [None, -1, "x", [], {}, 2**64 - 1, 0.5, b""]
-    names = ["run", "n", "site", "used", "sent", "probe", "channel", "resets", "shapes", "broken"]
-    names += ["replies", "senders_resets", "life"]
-    kinds = ["chunk", "credit", "probe", "answer", "request", "withdraw", "values", "other"]
+    junk = [None, -1, "x", [], {}, 2**64 - 1, 0.5, b"", 0, 1, True, [["s8", [4], None]], [0]]
     random, member = np.random.default_rng(0), TcpBackend("tcp://127.0.0.1:*", KEYS)
     with across("ab") as rig:
-        for number in range(400):
-            header = {name: junk[random.integers(len(junk))] for name in names}
-            header |= {"kind": kinds[number % len(kinds)], "from": member.address}
-            member.send(rig.networks[0].address, Packet(header, [b"x"] * (number % 3)))
-        last = {"kind": "probe", "from": member.address, "run": 0, "sent": 0, "probe": "last"}
-        member.send(rig.networks[0].address, Packet(last | {"life": 0}))
-        while member.receive(10).header.get("probe") != "last":
+        for number, kind in enumerate(PeerMessage.__subclasses__() * 60):
+            parts = [member.address, *[1] * (len(dataclasses.fields(kind)) - 1)]
+            for at in random.integers(1, len(parts), number % 4):
+                parts[at] = junk[random.integers(len(junk))]
+            packet = Packet({kind.__name__: parts}, [b"x"] * (number % 3))
+            member.send(rig.networks[0].address, packet)
+        member.send(rig.networks[0].address, Packet({"kind": "other"}))
+        member.send(rig.networks[0].address, codec.encode(Ping(member.address, 0, 77, 0)))
+        while getattr(codec.decode(member.receive(10), PeerMessage), "number", 0) != 77:
             pass
         rig.run([all_reduce(4)], check_every_collective)
     member.close()
@@ -229,15 +235,13 @@ def test_a_channel_loses_nothing_to_an_abort_or_a_wrong_shape_until_it_is_reset(
         assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [9])
 
 
-@pytest.mark.parametrize(
-    ("reset", "was_served"),
-    [([0], True), ([1], True), ([0, 1], True), ([0], False), ([0, 1], False)],
-)
-def test_a_late_request_takes_no_value_that_is_sent_after_a_reset(reset, was_served):
+@pytest.mark.parametrize("reset", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("was_served", [True, False])
+def test_a_late_request_loses_no_value_that_is_sent_after_a_reset(reset, was_served):
     number, requests = Shape(np.int64), []
     with across("ab") as rig:
         (sender, receiver), address = rig.memories, rig.networks[0].address
-        rig.backends[1].loses = lambda header: requests.append(header)
+        rig.backends[1].loses = requests.append
         rig.devices[1].route(9, address)
         sender.channel(9).put(number, [1])
         rig.run(channel_sites(number), lambda run: run.replica and run.call(1))
@@ -245,15 +249,16 @@ def test_a_late_request_takes_no_value_that_is_sent_after_a_reset(reset, was_ser
             rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
             until_stuck(receiver)
             rig.abort()
-        late = [header for header in requests if header["kind"] == "request"][-1]
+        late = [sent for sent in requests if isinstance(sent, FetchRequest)][-1]
         for end in reset:
             rig.memories[end].reset()
         sender.channel(9).put(number, [2])
-        with rig.networks[1]._board.lock:
-            rig.backends[1].send(address, Packet(late))
+        with contextlib.closing(FaultyBackend()) as old_connection:
+            old_connection.send(address, codec.encode(late))
+            old_connection.send(address, codec.encode(Ping(old_connection.address, 0, 1, 0)))
+            assert old_connection.receive(60), "the request has been handled"
         rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
-        assert rig.launcher.join(5)
-        assert rig.scripts[1].result == [2]
+        assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [2])
 
 
 def test_a_receiver_that_starts_anew_at_the_same_address_has_missed_no_replies():
@@ -262,19 +267,19 @@ def test_a_receiver_that_starts_anew_at_the_same_address_has_missed_no_replies()
         rig.devices[1].route(9, rig.networks[0].address)
         for value in range(2):
             rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
-            time.sleep(0.2)  # so that it probes
+            until_stuck(rig.memories[1])
             rig.memories[0].channel(9).put(number, [value])
             assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [value])
-            rig.networks[1].serve(rig.memories[1])
+            rig.networks[1].attach(rig.memories[1])
 
 
 def test_a_lost_channel_value_is_an_error_and_a_lost_request_is_repeated():
     with across("ab") as rig:
-        rig.backends[0].loses = lambda header: header["kind"] == "values"
+        rig.backends[0].loses = lambda sent: isinstance(sent, FetchReply) and sent.leaves
         rig.devices[1].route(9, rig.networks[0].address)
         sites = channel_sites(Shape(np.int8))
         rig.start(sites, lambda run: run.call(1) if run.replica else run.call(0, 5))
         assert rig.finish() == [Code.OK, Code.UNREACHABLE]
-        rig.backends[0].loses, requests = lambda header: False, itertools.count()
-        rig.backends[1].loses = lambda header: header["kind"] == "request" and not next(requests)
+        rig.backends[0].loses, requests = lambda sent: False, itertools.count()
+        rig.backends[1].loses = lambda sent: isinstance(sent, FetchRequest) and not next(requests)
         assert rig.run(sites, lambda run: run.call(1) if run.replica else run.call(0, 6))[1] == [6]

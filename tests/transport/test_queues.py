@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from clusters import eventually
 from scripted_devices import Rig, queue_site
 
 from compiler.errors import (
@@ -268,7 +269,6 @@ def test_a_receive_waits_for_its_route_and_host_channels_need_none():
         first, second = rig.memories
         put(first.channel(1), np.int64(40))
         rig.start(sites, relay)
-        while second.status().state is not ExecutorState.WAITING:
-            time.sleep(0.005)
+        eventually(lambda: second.status().state is ExecutorState.WAITING)
         rig.devices[1].route(2, first)
         assert second.channel(3).get(timeout=30)[1] == [42]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
+from clusters import eventually
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from transport.messages import wire
@@ -107,8 +108,7 @@ def test_peers_with_no_keys_are_not_heard(listener, opened):
 def test_another_protocol_version_is_refused_and_told_so(listener, opened, monkeypatch):
     dialer = opened(Dialer(listener.address, KEYS))
     dialer.socket.send(wire.MAGIC + bytes([wire.VERSION + 1]))
-    while not dialer.socket.poll(0):
-        assert listener.receive(0.01) is None
+    assert eventually(lambda: listener.receive(0) or dialer.socket.poll(0)) == zmq.POLLIN
     monkeypatch.setattr(wire, "VERSION", wire.VERSION + 1)
     with pytest.raises(FailedPreconditionError, match="version 3, and this process 4"):
         dialer.receive(5)

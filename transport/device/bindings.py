@@ -22,7 +22,8 @@ from transport.native.collectives import run_round
 from transport.native.entries import ENTRY_POINTS
 from transport.native.library import address_of, native
 from transport.native.records import Binding, SiteRecord, Tables
-from transport.net.network import PeerNetwork, Task, UnreachableError
+from transport.net.network import PeerNetwork
+from transport.net.peer_protocol import OnArrival, PeerProtocol, UnreachableError
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.segments import bytes_at
 from transport.status import Code
@@ -175,9 +176,9 @@ class _CrossHostRounds:
         self._tables = tables = Tables()
         self._offsets = ctypes.cast(device.memory.address + table, ctypes.POINTER(ctypes.c_int64))
 
-        def compile_stage(stage: Stage) -> Task:
+        def compile_stage(stage: Stage) -> OnArrival:
             moves = tables.records([round_record(site, stage.moves, combiners, tables)])
-            return Task(stage.due, functools.partial(native(run_round), device.address, moves))
+            return OnArrival(stage.due, functools.partial(native(run_round), device.address, moves))
 
         self._stages = [list(map(compile_stage, exchange.stages)) for exchange in exchanges]
 
@@ -185,7 +186,9 @@ class _CrossHostRounds:
         device, exchange, stages = self._device, self._exchanges[round], self._stages[round]
         assert device.network is not None
         sends, receives = self._views(exchange.sends), self._views(exchange.receives)
-        return device.network.trade(self._number, device.addresses, sends, receives, stages)
+        return device.network.run(
+            PeerProtocol.send_recv, self._number, device.addresses, sends, receives, stages
+        )
 
     def _views(self, extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
         base, offsets = self._device.memory.address, self._offsets

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 from collections.abc import Hashable, Sequence
@@ -27,6 +26,7 @@ from transport.native.spin_policy import (
     HostWaiter,
 )
 from transport.net.network import PeerNetwork
+from transport.net.peer_protocol import PeerProtocol
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code, ExecutorState
 from transport.threads import service_thread
@@ -51,7 +51,7 @@ class DeviceExecutor:
     ) -> None:
         self.memory, self.replica = memory, replica
         if network is not None:
-            network.serve(memory)
+            network.attach(memory)
         self._policy = policy = OVERSUBSCRIBED if crowded else IN_A_RUN
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
@@ -200,8 +200,8 @@ class DeviceExecutor:
         """
         context = self._context
         if isinstance(sender, str):
-            fetch = functools.partial(self._network_to(sender).fetch, channel, sender)
-            context.routes.receive_by_fetching(channel, lambda: context.call_python(fetch))
+            call = self._network_to(sender).run, PeerProtocol.fetch, channel, sender
+            context.routes.receive_by_fetching(channel, lambda: context.call_python(*call))
         else:
             context.routes.receive_from(channel, sender)
 

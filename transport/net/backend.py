@@ -1,4 +1,4 @@
-"""What moves messages between hosts. The network path needs nothing more than this."""
+"""The interface to whatever moves packets between hosts, and its implementation on TCP."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from transport.messages.wire import Packet
 
 
 class NetBackend(Protocol):
-    """Delivers each sender's messages in order, though it may lose some when a link breaks.
+    """Delivers each sender's packets in order, though it may lose some when a link breaks.
 
     One thread may be in `receive` while another is in `send` or `disconnect`.
     """
@@ -19,19 +19,22 @@ class NetBackend(Protocol):
     def address(self) -> str:
         """What others pass to `send` to reach this backend."""
 
-    def send(self, address: str, message: Packet) -> None:
-        """Never blocks. Nobody changes the frames afterwards."""
+    def send(self, address: str, packet: Packet) -> None:
+        """Queues a packet, and never blocks. The caller does not change the frames afterwards."""
 
     def receive(self, timeout: float) -> Packet | None: ...
 
     def disconnect(self, address: str) -> None:
-        """Drops whatever is still queued for a peer. A later `send` starts afresh."""
+        """Gives up on what is still queued for a peer. A later `send` starts afresh.
+
+        Packets that had already left may yet arrive, even after later ones.
+        """
 
     def close(self) -> None: ...
 
 
 class TcpBackend:
-    """CURVE over TCP: one listener for all that comes in, and a dialer for each peer."""
+    """A `NetBackend` with CURVE over TCP: one listener, and a dialer for each peer."""
 
     def __init__(self, listen: str, keys: Keys) -> None:
         self._keys = keys
@@ -42,10 +45,10 @@ class TcpBackend:
     def address(self) -> str:
         return self._listener.address
 
-    def send(self, address: str, message: Packet) -> None:
+    def send(self, address: str, packet: Packet) -> None:
         if address not in self._dialers:
             self._dialers[address] = Dialer(address, self._keys, beside=self._listener)
-        self._dialers[address].send(message)
+        self._dialers[address].send(packet)
 
     def receive(self, timeout: float) -> Packet | None:
         received = self._listener.receive(timeout)

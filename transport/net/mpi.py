@@ -1,4 +1,4 @@
-"""Carries messages between hosts by MPI, and so over whatever fabric MPI uses."""
+"""Moves packets between hosts by MPI, and so over whatever fabric MPI uses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transport.messages import wire
 from transport.messages.wire import Packet
 
 _SCHEME = "mpi://"
-_MORE, _LAST = 1, 2  # the tags of a message's parts
+_MORE, _LAST = 1, 2  # the tags of a packet's parts
 _BUSY_SECONDS = 0.002  # after any traffic, for which the backend polls without sleeping
 _LONGEST_SLEEP_SECONDS = 0.01
 _LINGER_SECONDS = 0.2
@@ -40,8 +40,8 @@ class MpiBackend:
     def address(self) -> str:
         return f"{_SCHEME}{self._communicator.rank}"
 
-    def send(self, address: str, message: Packet) -> None:
-        rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(message)
+    def send(self, address: str, packet: Packet) -> None:
+        rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(packet)
         with self._lock:
             for number, part in enumerate(parts, 1):
                 tag = _LAST if number == len(parts) else _MORE
@@ -63,7 +63,7 @@ class MpiBackend:
                 time.sleep(min(quiet / 8, _LONGEST_SLEEP_SECONDS, deadline - now))
 
     def _poll(self) -> list[Payload] | None:
-        """Moves transfers along, and returns the parts of a message if one is complete."""
+        """Moves transfers along, and returns the parts of a packet if one is complete."""
         while self._sending and self._sending[0][0].Test():
             self._sending.popleft()
             self._active_at = time.monotonic()

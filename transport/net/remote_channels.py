@@ -1,156 +1,175 @@
-"""Channels between hosts. Values wait in the sender's queue until the receiver asks for them.
+"""Channels between hosts. Values wait in the source queue until the receiver fetches them.
 
 A reply holds as many whole values as are ready, up to a limit, and the receiver asks again only
 when it has used them all. So a stalled receiver holds the sender back, as on one host.
 
-A reset of the receiver voids the replies to its earlier requests. So a request that arrives late
-must take nothing, and each one says what the receiver has heard from the sender. If a reply has
-crossed it, it is ignored. If the sender's queue was reset since, the reply holds only that news.
+A receiver has one numbered request open for each channel, which it repeats until it is answered.
+The source takes values for each number once. It answers a repeat by saying that they have been
+sent, and as that travels behind them, a receiver that is still waiting knows that they were lost.
+
+A channel is emptied by resetting the queues at both ends, which messages in flight may outlast. So
+a request that does not know of the source's last reset takes nothing, and is only told of it. And
+values that arrive across a reset of the receiver are held until the source confirms that it has
+not been reset since it sent them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
-import time
-from collections import Counter, defaultdict, deque
-from typing import NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from compiler.errors import DeadlineExceededError, ReplicaError
-from compiler.hlo.shape import Shape
-from transport.messages.wire import Packet
 from transport.native.spin_policy import SLEEP_SECONDS
-from transport.net.dispatcher import Switchboard
+from transport.net.peer_messages import FetchReply, FetchRequest, PeerMessage
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue, QueuedValue
 
-MAX_REPLY_BYTES = 1 << 20  # passed only by the last value
+MAX_REPLY_BYTES = 1 << 20  # exceeded only by the last value
 MAX_REPLY_VALUES = 256
+LEASE_SECONDS = 2.0  # a request that is not repeated expires, as its receiver may have died
 
 _SHORTEST_POLL_SECONDS = 0.001
+_NEVER_HEARD = -1  # as `source_resets`, it has a request answered at once, with no values
 
 
-class _Request(NamedTuple):
-    address: str
-    life: int
-    resets: int  # of the receiver's queue, which voids a reply that was on its way
-    senders_resets: int  # as the receiver last heard
-    since: float
+@dataclass
+class _FetchState:
+    """A receiver's open request for one channel, and what is left of the last reply."""
+
+    number: int = 0
+    is_open: bool = False
+    resets: int = 0  # of the receiver's queue, when the request was opened
+    source_resets: int = 0
+    values: deque[QueuedValue] = field(default_factory=deque)
+    is_lost: bool = False
+    is_unconfirmed: bool = False  # `values` and `is_lost` came across a reset of the receiver
 
 
-class RemoteChannels:
-    """Both roles, for one device. Every method runs under the switchboard's lock."""
+class ChannelReceiver:
+    """The receiving end of a device's channels from other hosts."""
 
-    def __init__(self, board: Switchboard, memory: DeviceMemory) -> None:
-        self._board, self._memory = board, memory
-        self._requests: dict[int, _Request] = {}
-        self._arrived: dict[int, deque[tuple[int, QueuedValue]]] = defaultdict(deque)
-        self._asked: set[int] = set()  # and not yet answered
-        self._senders_resets: Counter[int] = Counter()
-        self.life = secrets.randbits(63)  # tells it from an earlier worker at the same address
-        self.replies_to: Counter[int] = Counter()  # by life
-        self._replies_from: Counter[str] = Counter()
-        board.handlers.update(
-            request=self._on_request, withdraw=self._on_withdraw, values=self._on_values
-        )
-        board.chores = self.serve
+    def __init__(self, memory: DeviceMemory, address: str) -> None:
+        self._memory, self._address = memory, address
+        self._incarnation = secrets.randbits(63)
+        self._states: dict[int, _FetchState] = defaultdict(_FetchState)
 
-    # The receiver.
-
-    def request(self, channel: int, address: str) -> None:
-        self._asked.add(channel)
-        self._board.send(
-            address,
-            "request",
-            channel=channel,
-            life=self.life,
-            resets=self._memory.channel(channel).resets,
-            senders_resets=self._senders_resets[channel],
-            replies=self._replies_from[address],
-        )
+    def request(self, channel: int) -> FetchRequest:
+        """Returns the channel's open request, opening one if there is none."""
+        state = self._states[channel]
+        if not state.is_open:
+            state.number, state.is_open = state.number + 1, True
+            state.resets = self._memory.channel(channel).resets
+        heard = _NEVER_HEARD if state.is_unconfirmed else state.source_resets
+        return FetchRequest(self._address, channel, self._incarnation, state.number, heard)
 
     def is_answered(self, channel: int) -> bool:
-        return channel not in self._asked
+        return not self._states[channel].is_open
 
-    def withdraw(self, channel: int, address: str) -> None:
-        self._board.send(address, "withdraw", channel=channel)
+    def accept(self, reply: FetchReply) -> None:
+        """Keeps the values of the first reply to an open request, and ignores any other."""
+        state = self._states.get(reply.channel)
+        is_ours = reply.incarnation == self._incarnation
+        if not (is_ours and state and state.is_open and state.number == reply.number):
+            return
+        if not (state.is_unconfirmed and reply.source_resets == state.source_resets):
+            state.values, state.is_lost = _unpack(reply), reply.is_lost
+        state.is_open, state.source_resets = False, reply.source_resets
+        was_reset = self._memory.channel(reply.channel).resets != state.resets
+        state.is_unconfirmed = was_reset and bool(state.values or state.is_lost)
 
     def deliver(self, channel: int) -> bool:
-        """Moves what has arrived into this device's queue, and says whether that holds a value."""
-        queue, arrived = self._memory.channel(channel), self._arrived[channel]
-        with contextlib.suppress(DeadlineExceededError):
-            while arrived:
-                resets, (shape, leaves) = arrived[0]
-                if resets == queue.resets:
-                    queue.put(shape, leaves, timeout=0)
-                arrived.popleft()
-            del self._arrived[channel]
+        """Moves fetched values into this device's queue. Returns whether that holds any."""
+        queue, state = self._memory.channel(channel), self._states[channel]
+        if queue.resets != state.resets and not state.is_unconfirmed:
+            state.values, state.is_lost = deque(), False
+        with contextlib.suppress(DeadlineExceededError):  # the queue is full
+            while state.values and not state.is_unconfirmed:
+                queue.put(*state.values[0], timeout=0)
+                state.values.popleft()
         return len(queue) > 0
 
     def deliver_all(self) -> None:
-        for channel in list(self._arrived):
+        for channel in [channel for channel, state in self._states.items() if state.values]:
             self.deliver(channel)
 
-    def missed_replies(self, sender: str, sent: int) -> bool:
-        """Whether fewer replies came than the sender counts. Each loss is reported once."""
-        came, self._replies_from[sender] = self._replies_from[sender], sent
-        return came < sent
+    def take_loss(self, channel: int) -> bool:
+        """Whether the channel's next values were lost. Each loss is reported once."""
+        state = self._states[channel]
+        if is_lost := state.is_lost and not state.is_unconfirmed:
+            state.is_lost = False
+        return is_lost
 
-    def _on_values(self, sender: str, message: Packet) -> None:
-        self._replies_from[sender] += 1
-        header, frames = message.header, iter(message.frames)
-        self._asked.discard(header["channel"])
-        self._senders_resets[header["channel"]] = header["senders_resets"]
-        for shape in map(Shape.from_plain, header["shapes"]):
-            leaves = [np.ndarray(leaf.dims, leaf.dtype, next(frames)) for leaf in shape.leaves()]
-            self._arrived[header["channel"]].append((header["resets"], (shape, leaves)))
 
-    # The sender.
+class ChannelSource:
+    """The sending end of a device's channels to other hosts."""
 
-    def _on_request(self, sender: str, message: Packet) -> None:
-        header, channel = message.header, int(message.header["channel"])
-        if header["replies"] < self.replies_to[header["life"]]:
-            return
-        earlier = self._requests.get(channel)  # a receiver repeats a request that may be lost
-        since = earlier.since if earlier else time.monotonic()
-        self._requests[channel] = _Request(
-            sender, header["life"], header["resets"], header["senders_resets"], since
-        )
+    def __init__(
+        self, memory: DeviceMemory, address: str, send: Callable[[str, PeerMessage], None]
+    ) -> None:
+        self._memory, self._address, self._send = memory, address, send
+        self._waiting: dict[int, tuple[FetchRequest, float]] = {}  # by channel, with its expiry
+        self._requested_at = 0.0  # when the newest of them first came
+        # By channel and incarnation: the reply to give if the last answered request is repeated.
+        self._repeats: dict[tuple[int, int], FetchReply] = {}
 
-    def _on_withdraw(self, sender: str, message: Packet) -> None:
-        self._requests.pop(message.header["channel"], None)
+    def accept(self, request: FetchRequest, now: float) -> None:
+        repeat = self._repeats.get((request.channel, request.incarnation))
+        if repeat is None or request.number > repeat.number:
+            if request.channel not in self._waiting:
+                self._requested_at = now
+            self._waiting[request.channel] = request, now + LEASE_SECONDS
+        elif request.number == repeat.number:
+            self._send(request.sender, repeat)
 
-    def serve(self) -> float:
+    def cancel(self, channel: int) -> None:
+        self._waiting.pop(channel, None)
+
+    def serve(self, now: float) -> float:
         """Replies where it can. Returns how soon to try again: the longer the wait, the later."""
-        for channel, request in list(self._requests.items()):
+        for channel, (request, expiry) in list(self._waiting.items()):
+            if now > expiry:
+                self.cancel(channel)
+                continue
             try:
                 queue = self._memory.channel(channel)
-                if (resets := queue.resets) != request.senders_resets:
-                    self._reply(channel, resets, [])
-                elif values := _ready_values(queue):
-                    self._reply(channel, resets, values)
+                if (resets := queue.resets) != request.source_resets:
+                    self._reply(request, resets, [])
+                elif values := _take_ready_values(queue):
+                    self._reply(request, resets, values)
             except (ReplicaError, OverflowError):  # closed, or no channel at all
-                self._requests.pop(channel, None)
-        if not self._requests:
-            return float("inf")
-        waited = time.monotonic() - max(request.since for request in self._requests.values())
-        return min(SLEEP_SECONDS, max(_SHORTEST_POLL_SECONDS, waited / 8))
+                self.cancel(channel)
+        if not self._waiting:
+            return math.inf
+        return min(SLEEP_SECONDS, max(_SHORTEST_POLL_SECONDS, (now - self._requested_at) / 8))
 
-    def _reply(self, channel: int, own_resets: int, values: list[QueuedValue]) -> None:
-        request = self._requests.pop(channel)
-        frames = [leaf for _, leaves in values for leaf in leaves]
-        fields = {"channel": channel, "resets": request.resets, "senders_resets": own_resets}
-        shapes = [shape.to_plain() for shape, _ in values]
-        self._board.send(request.address, "values", frames, shapes=shapes, **fields)
-        self.replies_to[request.life] += 1
+    def _reply(self, request: FetchRequest, resets: int, values: list[QueuedValue]) -> None:
+        del self._waiting[request.channel]
+        head = self._address, request.channel, request.incarnation, request.number, resets
+        shapes = tuple(shape for shape, _ in values)
+        leaves = tuple(leaf for _, leaves in values for leaf in leaves)
+        self._send(request.sender, FetchReply(*head, shapes, leaves))
+        repeat = FetchReply(*head, is_lost=bool(values))
+        self._repeats[request.channel, request.incarnation] = repeat
 
 
-def _ready_values(queue: Queue) -> list[QueuedValue]:
+def _take_ready_values(queue: Queue) -> list[QueuedValue]:
     values: list[QueuedValue] = []
     nbytes = 0
     while queue.peek() is not None and nbytes < MAX_REPLY_BYTES and len(values) < MAX_REPLY_VALUES:
         values.append(queue.get(timeout=0))
         nbytes += values[-1][0].nbytes
     return values
+
+
+def _unpack(reply: FetchReply) -> deque[QueuedValue]:
+    frames = iter(reply.leaves)
+    return deque(
+        (shape, [np.ndarray(leaf.dims, leaf.dtype, next(frames)) for leaf in shape.leaves()])
+        for shape in reply.shapes
+    )
