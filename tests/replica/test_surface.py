@@ -1,8 +1,12 @@
 """The public names and signatures, which are a promise."""
 
+import ast
+import compileall
 import importlib
 import inspect
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 import traceback
@@ -17,13 +21,22 @@ REWRITE = "if that is meant, run `python tests/support/reference.py`"
 
 
 def signatures(page):
+    """Without their annotations, which are no promise."""
     found, heading = set(), ""
     for line in page.splitlines():
         if line.startswith("#"):
             heading = line.lstrip("# ")
-        elif line.startswith("| `"):
-            found |= {f"{heading}.{name}" for name in line.split(" | ")[0].split("`")[1::2]}
+        elif entry := re.match(r"- \*\*`(\w+)(?:(\(.*)|.*)`\*\*", line):
+            found.add(f"{heading}.{entry[1]}{unannotated(entry[2]) if entry[2] else ''}")
     return found
+
+
+def unannotated(signature):
+    arguments = ast.parse(f"def f{signature}: pass").body[0].args
+    for node in ast.walk(arguments):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return f"({ast.unparse(arguments)})"
 
 
 def test_the_names_and_signatures_are_those_of_the_reference():
@@ -41,7 +54,7 @@ def test_the_2018_shape_is_listed_with_its_own_members():
 
 
 def test_everything_public_has_a_docstring():
-    assert not [entry for *entry, summary in reference.entries() if summary is None]
+    assert not [entry.spelling for entry in reference.entries() if entry.text is None]
 
 
 @pytest.mark.parametrize("name", reference.MODULES)
@@ -66,6 +79,20 @@ def test_submodules_load_on_first_use_and_only_one_needs_jax():
 def test_errors_go_by_their_public_names():
     error = pickle.loads(pickle.dumps(replica.NotFoundError("gone")))
     assert traceback.format_exception_only(error) == ["replica.NotFoundError: gone\n"]
+
+
+def test_the_names_load_from_an_install_that_has_only_bytecode(tmp_path):
+    for package in ("compiler", "transport", "placer", "replica"):
+        folder = Path(importlib.import_module(package).__file__).parent
+        shutil.copytree(folder, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(tmp_path, legacy=True, quiet=1)
+    for source in list(tmp_path.rglob("*.py")):
+        source.unlink()
+    check = "import replica; print(replica.__file__, replica.Shape('f4', (2,)))"
+    done = subprocess.run(
+        [sys.executable, "-c", check], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == f"{tmp_path}/replica/__init__.pyc f32[2]\n", done.stderr
 
 
 @pytest.mark.parametrize("package", ["compiler", "transport", "placer", "replica"])

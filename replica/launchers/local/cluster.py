@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from compiler.errors import ResourceExhaustedError
 from compiler.validation import check_count
 from placer.assignment import assign_devices
-from replica._exports import collector_paused
+from replica._start_up import collector_paused
 from replica.coordinator.settings import Timing, checked_threads
 from replica.launchers.local.processes import WorkerProcesses
 from replica.machine import usable_cores, usable_memory_bytes
