@@ -15,7 +15,6 @@ from replica.client.buffers.global_data import (
     GlobalData,
     download,
     download_stacked,
-    layout_of,
     upload,
 )
 from replica.client.buffers.host_values import replica_values
@@ -124,10 +123,6 @@ class ClientCore:
 
     def transfer_from_replicas(self, data: GlobalData) -> Any:
         return download_stacked(own_data(self.session, data))
-
-    def is_lost(self, data: GlobalData) -> bool:
-        """Whether a handle's value went with a worker."""
-        return layout_of(data).epoch.failure is not None
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         return self._compactor.deconstruct(own_data(self.session, data))

@@ -1,4 +1,4 @@
-"""Runs programs in the calling process, the large ones on all its cores."""
+"""`InProcessFunction`: runs programs in the calling process, the large ones on all its cores."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from compiler.ops.scan import scan
 from compiler.pipeline import compile_program
 from compiler.runtime.host_calls import Callback
 from compiler.runtime.loader import Flag, LoadedProgram, Pool
+from replica.dispatch.compiled_function import CompiledFunction, Lowered, OutputsT
 from replica.dispatch.interrupts import run_interruptibly
 from replica.machine import usable_cores
 
@@ -25,7 +26,20 @@ _MIN_SHARED_ELEMENTS = 4096
 _POOL_IN_USE = threading.Lock()
 
 
-def compile_in_process(
+class InProcessFunction(CompiledFunction[OutputsT]):
+    """A program for one replica that runs in the calling process."""
+
+    def __init__(self, lowered: Lowered[OutputsT]) -> None:
+        assert lowered.replicas == 1
+        super().__init__(lowered)
+        self._run = _compile(lowered.computation, lowered.callbacks)
+
+    def call(self, arguments: Sequence[Array]) -> list[Array]:
+        constants = self.lowered.constants
+        return self._run([*arguments, *constants] if constants else arguments)
+
+
+def _compile(
     computation: Computation, callbacks: Sequence[Callback]
 ) -> Callable[[Sequence[Array]], list[Array]]:
     """Compiles a computation into a function of arrays, whose types the caller must check."""

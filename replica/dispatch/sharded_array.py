@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from compiler.hlo.values import shape_of
 from compiler.spmd.sharding import Sharding
-
-if TYPE_CHECKING:  # a program that runs in process does not load the client
-    from replica.client.buffers.global_data import GlobalData
-    from replica.client.core import ClientCore
-    from replica.client.handles import DeviceHandle
+from replica.client.buffers.global_data import GlobalData
+from replica.client.core import ClientCore
+from replica.client.handles import DeviceHandle
 
 
 class TupleHandle:
     """A tuple of arrays on the workers, which is taken apart only when a member is needed."""
 
     def __init__(self, client: ClientCore, data: GlobalData) -> None:
-        self.client, self._data = client, data
+        self._client, self._data = client, data
 
     @functools.cached_property
     def members(self) -> list[GlobalData]:
-        members = self.client.deconstruct_tuple(self._data)
+        members = self._client.deconstruct_tuple(self._data)
         del self._data  # so that a member's memory goes when its array does
         return members
+
+
+_Source = GlobalData | tuple[TupleHandle, int]  # a handle, or a member of one
 
 
 class ShardedArray:
@@ -44,9 +46,11 @@ class ShardedArray:
 
     __slots__ = ("_source", "client", "shape", "sharding")
 
-    def __init__(self, owner: TupleHandle, index: int, sharding: Sharding, shape: Shape) -> None:
-        self.client, self.sharding, self.shape = owner.client, sharding, shape
-        self._source: tuple[TupleHandle, int] | GlobalData | None = owner, index
+    def __init__(
+        self, client: ClientCore, source: _Source, sharding: Sharding, shape: Shape
+    ) -> None:
+        self.client, self.sharding, self.shape = client, sharding, shape
+        self._source: _Source | None = source
 
     @property
     def data(self) -> GlobalData:
@@ -91,13 +95,27 @@ class ShardedArray:
         return f"<ShardedArray {self.shape}{', deleted' if self.is_deleted else ''}>"
 
 
+def device_put(
+    client: ClientCore,
+    arrays: Sequence[Array],
+    shardings: Sequence[Sharding],
+    device: DeviceHandle | None = None,
+) -> list[ShardedArray]:
+    """Puts global arrays on the workers, in one transfer."""
+    handles = _upload(client, arrays, shardings, device)
+    return [
+        ShardedArray(client, data, sharding, shape_of(array))
+        for data, sharding, array in zip(handles, shardings, arrays, strict=True)
+    ]
+
+
 def place(
     client: ClientCore,
     values: Sequence[Array | ShardedArray],
     shardings: Sequence[Sharding],
     device: DeviceHandle | None = None,
 ) -> list[GlobalData]:
-    """Puts global arrays on the workers, in one transfer, unless they already lie there as asked.
+    """The handles of global arrays, which are uploaded unless they already lie as asked.
 
     A `ShardedArray` of another client or sharding goes by way of the host.
     """
@@ -127,6 +145,6 @@ def _upload(
         tuple([sharding.shard(array, replica) for sharding, array in zip(shardings, arrays)])
         for replica in range(client.replicas)
     ]
-    if len(arrays) == 1:
-        return [client.transfer_to_replicas([shard for (shard,) in shards], device)]
+    if len(arrays) <= 1:
+        return [client.transfer_to_replicas(each, device) for each in zip(*shards)]
     return client.deconstruct_tuple(client.transfer_to_replicas(shards, device))

@@ -9,7 +9,8 @@ from typing import Any, TypedDict, Unpack, overload
 import jax
 
 from replica.api import core_of
-from replica.dispatch.compiled_function import compile_lowered
+from replica.dispatch.in_process import InProcessFunction
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.dispatch.trace_cache import Argnames, Argnums, ArgumentSelector, TraceCache
 from replica.frontend.tracer.registry import Function, Parameters, Result
 from replica.jax.arguments import (
@@ -108,8 +109,11 @@ class _JitProgram:
         self, fun: Callable[..., Any], signature: CallSignature, donated: ArgumentSelector
     ) -> None:
         lowered = lower(signature.flat_function(fun), signature.avals, name_of(fun))
-        client = core_of(default_client(lowered.replicas)) if lowered.replicas > 1 else None
-        self._call, self._avals = compile_lowered(lowered, client).call, signature.avals
+        if lowered.replicas == 1:
+            self._call = InProcessFunction(lowered).call
+        else:
+            self._call = ClusterFunction(lowered, core_of(default_client(lowered.replicas))).call
+        self._avals = signature.avals
         tree, results = lowered.outputs
         self._unflatten = tree.unflatten
         self._converters = [from_host_converter(aval) for aval in results]

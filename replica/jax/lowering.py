@@ -13,7 +13,7 @@ from compiler.hlo.types import Array
 from compiler.spmd.partition import partition, python_calls
 from compiler.spmd.sharding import Sharding
 from compiler.text.parser import parse_hlo
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
 from replica.jax.arguments import is_sharded, plain_aval, to_host
 from replica.jax.internals import Aval, host_callbacks
 

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.spmd.sharding import Sharding
 from replica.api import Client, core_of
-from replica.dispatch.compiled_function import ClusterFunction
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.dispatch.trace_cache import Argnums, ArgumentSelector, TraceCache
 from replica.frontend.tracer.registry import Parameters, Result
 from replica.jax.arguments import CallSignature, flatten_call, plain_aval, usable_donations

@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.trace_cache import TraceCache
 from replica.frontend.collectives import replica_count
 from replica.frontend.tracer.tracing import call_computation
@@ -102,7 +102,7 @@ class BoundJaxStep:
                 "replica all of it, make another replica.jax.step"
             )
 
-    def named(self, names: Sequence[str]) -> Sequence[str]:
+    def user_names(self, names: Sequence[str]) -> Sequence[str]:
         outputs = self._output_tree.unflatten(range(self._output_tree.num_leaves))
         paths = [keystr(path) for path, _ in jax.tree.leaves_with_path(outputs)]
         return [*(f"state{name}" for name in sorted(self.state)), *(f"outputs{p}" for p in paths)]

@@ -18,16 +18,14 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
-from replica.client.buffers.global_data import GlobalData
-from replica.client.core import ClientCore
-from replica.client.handles import DeviceHandle
-from replica.client.running.executable import Executable, loaded_program
 from replica.data.sources import BatchChunk, BatchReader, Position, Source
+from replica.dispatch.on_cluster import ClusterFunction
+from replica.dispatch.sharded_array import ShardedArray, device_put
 from replica.training.analysis.divergence import divergence, first_difference
 from replica.training.feeding import BatchFeeder
 from replica.training.progress import Report, StartPoint
 from replica.training.segment import Segment
-from replica.training.state import State
+from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
 from replica.training.user_code import PeriodicCheck, asks_to_stop
 
@@ -47,15 +45,14 @@ class RunConfig:
     """All that stays the same throughout a run.
 
     Attributes:
+        function: The compiled loop, from one state to a later one.
         is_in_lockstep: Whether each batch is read only once the callback has had the step before.
         max_failures: None if a lost worker ends the run.
     """
 
-    client: ClientCore
-    device: DeviceHandle
+    function: ClusterFunction[None]
     source: Source
     loop: StepLoop
-    executable: Executable
     callback: Callable[[int, list[Array]], Any] | None
     is_in_lockstep: bool
     keeps_outputs: bool
@@ -74,13 +71,13 @@ class TrainingDriver:
 
     def __init__(self, config: RunConfig, reader: BatchReader, start: StartPoint) -> None:
         self._config, self._reader, self._outputs = config, reader, start.outputs
-        self._device = config.client.cluster.device(config.device)
-        link = config.client.session.link
+        self._device = config.function.client.cluster.device(config.function.device)
+        link = config.function.client.session.link
         self._feeder, self._now = BatchFeeder(config.loop, link.shares_memory), link.now
         self._position = start.position  # at which the current segment began
         # At that position, if the run recovers. The user's own arrays may change meanwhile.
-        self._state = start.state.copied() if config.recovers else start.state
-        self._resident: Sequence[GlobalData] | None = None  # the same, on the devices
+        self._state = start.state.copy() if config.recovers else start.state
+        self._resident: Sequence[ShardedArray] | None = None  # the same, on the devices
         self._segment: Segment | None = None
         self._segment_steps = math.inf  # the most in a segment
         self._journal: list[BatchChunk] = []  # fed to the current segment
@@ -92,13 +89,13 @@ class TrainingDriver:
         self._saved_step, self._saved_at = step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
-        calls_user = bool(config.callback or loaded_program(config.executable).callbacks)
+        calls_user = bool(config.callback or config.function.lowered.callbacks)
         self._edits = PeriodicCheck(reader.watch_for_edits(calls_user=calls_user), 0.05)
 
-    def run(self) -> State:
+    def run(self) -> TrainingState:
         """Runs all remaining steps, and returns the final state."""
         config = self._config
-        config.client.loader.refuse_reentry(self._device)
+        config.function.client.loader.refuse_reentry(self._device)
         with self._device.gate.lease.hold(self._preempt):
             # Runs that are under way may yet empty the feeds, and a lost run's values are cleared.
             if not self._device.gate.claims and not self._device.failures.needs_reset:
@@ -118,7 +115,7 @@ class TrainingDriver:
             self._save(config.checkpointer)
         if self._resident is None or config.recovers:
             return self._state
-        return self._state.downloaded(config.client, self._resident, exact=False)
+        return self._state.fetch(self._resident, exact=False)
 
     def unused_chunks(self) -> list[BatchChunk]:
         """The batches that were read, and whose outputs the user has not had."""
@@ -169,14 +166,15 @@ class TrainingDriver:
         return ReplicaLostError(message)
 
     def _run_segment(self) -> None:
-        config, client = self._config, self._config.client
+        function, loop, first = self._config.function, self._config.loop, self._position.step
         self._is_dirty = True
         if self._resident is None:
-            self._resident = self._state.uploaded(client, config.device)
-        first = self._position.step
-        segment = self._segment = Segment(
-            client, config.device, config.loop, config.executable, self._resident, first
-        )
+            arrays, shardings = (
+                self._state.global_arrays(loop.replicas),
+                function.lowered.parameter_shardings,
+            )
+            self._resident = device_put(function.client, arrays, shardings, function.device)
+        segment = self._segment = Segment(function, loop, function.place(self._resident), first)
         self._feed(segment)
         result = segment.finish()
         if (
@@ -186,7 +184,7 @@ class TrainingDriver:
         if segment.fed > self._end:
             self._rewind()
         else:
-            self._advance(segment.fed, self._state.leaves_of(client, result))
+            self._advance(segment.fed, function.keep(result))
         self._is_dirty = False
 
     def _feed(self, segment: Segment) -> None:
@@ -287,13 +285,13 @@ class TrainingDriver:
                     self._end = step + 1
                     return
 
-    def _advance(self, step: int, resident: Sequence[GlobalData]) -> None:
+    def _advance(self, step: int, resident: Sequence[ShardedArray]) -> None:
         """Makes the end of a segment the point from which the run would be repeated."""
         config = self._config
         if self._keeps_journal:  # any other run has one segment, and is about to be checked
             self._edits.run_if_due()
         if config.recovers:
-            self._state = self._state.downloaded(config.client, resident, exact=True)
+            self._state = self._state.fetch(resident, exact=True)
         checksums = self._journal[-1].checksums if self._journal else ()
         self._position = Position(step, checksums[-1] if checksums else self._position.checksum)
         self._resident, self._journal, self._segment = resident, [], None
@@ -326,7 +324,7 @@ class TrainingDriver:
         if self._is_dirty and not (
             segment and segment.is_over
         ):  # a reset would cancel others' runs too
-            self._config.client.cluster.reset(self._config.device)
+            self._config.function.client.cluster.reset(self._config.function.device)
         self._is_dirty = False
 
     @contextlib.contextmanager

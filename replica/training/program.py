@@ -1,4 +1,4 @@
-"""Any kind of step as a traced loop, and the way back from plain arrays to the user's types."""
+"""`StepProgram`: turns any kind of step into one compiled loop, and its results into trees."""
 
 from __future__ import annotations
 
@@ -14,19 +14,23 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
+from compiler.spmd.sharding import Sharding
+from replica.client.core import ClientCore
+from replica.client.handles import DeviceHandle
 from replica.client.running.arguments import expect
 from replica.client.running.executable import Executable, HostFunction, loaded_program
 from replica.data.columns import Schema
 from replica.data.sources import Source
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.training.outputs import OutputLog
-from replica.training.state import State
+from replica.training.state import TrainingState
 from replica.training.step_loop import Step, StepLoop, hlo_step
 from replica.trees import Tree
 
 
 class BoundStep(Protocol):
-    """A step over plain containers of arrays, as `replica.jax.step` binds itself to a state."""
+    """A step and its state, adapted to plain containers of NumPy arrays."""
 
     @property
     def step(self) -> Callable[..., tuple[Any, Any]]: ...
@@ -41,7 +45,7 @@ class BoundStep(Protocol):
     def tracer(self) -> str:
         """The library whose version decides how the step is traced, besides our own."""
 
-    def named(self, names: Sequence[str]) -> Sequence[str]:
+    def user_names(self, names: Sequence[str]) -> Sequence[str]:
         """The user's names for the leaves of the state and the outputs, given the plain ones."""
 
     def restore_state(self, state: Any) -> Any: ...
@@ -66,15 +70,15 @@ class ExternalStep(abc.ABC):
 
 
 @dataclass(frozen=True)
-class _Plain:
-    """A step that needs no translation."""
+class _PlainStep:
+    """A `BoundStep` whose state is plain already."""
 
     step: Step
     state: Tree
     callbacks: Sequence[HostFunction] = ()
     tracer: str = f"NumPy {np.__version__}"
 
-    def named(self, names: Sequence[str]) -> Sequence[str]:
+    def user_names(self, names: Sequence[str]) -> Sequence[str]:
         return names
 
     def restore_state(self, state: Tree) -> Tree:
@@ -84,11 +88,13 @@ class _Plain:
         return outputs
 
 
-class Program:
-    """What `run_steps` compiles.
+class StepProgram:
+    """The step of a `run_steps` call, traced for its state and batches.
 
     Attributes:
-        state: The one that was passed, in the types that the step gives it.
+        loop: The traced step, in its loop.
+        state: The state that was passed, in the types that the step gives it.
+        tracer: The library and version that traced the step.
     """
 
     def __init__(
@@ -101,32 +107,39 @@ class Program:
         options: CompileOptions | None,
     ) -> None:
         self._given, self._source, self._schema = (step, state), source, schema
-        self.options = _checked_options(step, options)
+        self.options = _check_options(step, options)
         self._bound = self._bind(replicas)
-        initial = State.of(self._bound.state, replicas)
-        self.loop = self._traced(self._bound, initial, replicas)
+        initial = TrainingState.of(self._bound.state, replicas)
+        self.loop = self._trace(self._bound, initial, replicas)
         self.state = initial.with_types(self.loop.types)
-        self.callbacks, self.tracer = self._bound.callbacks, self._bound.tracer
+        self.tracer = self._bound.tracer
         self._unflatten = self.loop.output_structure.unflatten
+
+    def compile(self, client: ClientCore, device: DeviceHandle | None) -> ClusterFunction[None]:
+        """The loop as a function of the state, in which every leaf has a row for each replica."""
+        rows, callbacks = Sharding.stacked(0, self.loop.replicas), self._bound.callbacks
+        lowered = Lowered.uniform(self.loop.computation(), rows, None, callbacks=callbacks)
+        return ClusterFunction(lowered, client, self.options, device)
 
     def loop_for(self, replicas: int) -> StepLoop:
         """The step traced for any number of replicas."""
-        return self.loop if replicas == self.loop.replicas else self.traced_again(replicas)
+        return self.loop if replicas == self.loop.replicas else self.retrace(replicas)
 
-    def traced_again(self, replicas: int) -> StepLoop:
+    def retrace(self, replicas: int) -> StepLoop:
+        """Traces the step anew, with whatever it now closes over."""
         bound = self._bind(replicas)
-        return self._traced(bound, State.of(bound.state, self.loop.replicas), replicas)
+        return self._trace(bound, TrainingState.of(bound.state, self.loop.replicas), replicas)
 
-    def widened(self) -> StepLoop:
-        """The step traced for twice as many rows."""
+    def trace_doubled(self) -> StepLoop:
+        """Traces the step for batches of twice as many rows."""
         replicas = self.loop.replicas
         bound = self._bind(replicas)
         schema = replace(self._schema, batch_size=2 * self.loop.width * replicas)
-        return StepLoop.of(bound.step, State.of(bound.state, replicas), schema, replicas)
+        return StepLoop.of(bound.step, TrainingState.of(bound.state, replicas), schema, replicas)
 
-    def _traced(self, bound: BoundStep, state: State, replicas: int) -> StepLoop:
+    def _trace(self, bound: BoundStep, state: TrainingState, replicas: int) -> StepLoop:
         loop = StepLoop.of(bound.step, state, self._schema, replicas)
-        return replace(loop, names=bound.named(loop.names))
+        return replace(loop, names=bound.user_names(loop.names))
 
     def _bind(self, replicas: int) -> BoundStep:
         step: Any
@@ -135,7 +148,7 @@ class Program:
         if isinstance(step, Executable):
             callbacks, step = loaded_program(step).callbacks, step.computation
         if isinstance(step, Computation):
-            return _Plain(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
+            return _PlainStep(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
         if isinstance(step, ExternalStep):
             return step.bind(state)
         if not callable(step):
@@ -143,25 +156,27 @@ class Program:
                 "the step must be a function of (state, batch, mask) or a Computation, "
                 f"got {reprlib.repr(step)}"
             )
-        return _Plain(step, state)
+        return _PlainStep(step, state)
 
     def _may_pad(self, replicas: int) -> bool:
+        """Whether some replica may get a batch with padding in it."""
         is_even = self._source.is_always_full and self._schema.batch_size % replicas == 0
         return bool(self._schema.rows) and not is_even
 
-    def final_state(self, state: State) -> Any:
+    def final_state(self, state: TrainingState) -> Any:
         return self._bound.restore_state(state.as_tree(self.loop.replicas))
 
     def outputs(self, leaves: list[Array]) -> Any:
         return self._bound.restore_outputs(self._unflatten(leaves))
 
-    def stacked(self, log: OutputLog) -> Any:
+    def stacked_outputs(self, log: OutputLog) -> Any:
+        """The outputs of all steps, or a list of stretches if the replica count changed."""
         stretches = [s._replace(outputs=self.outputs(s.outputs)) for s in log.stretches()]
         return stretches[0].outputs if len(stretches) == 1 else stretches
 
 
-def _checked_options(step: Any, options: CompileOptions | None) -> CompileOptions:
-    """Those given, or else an executable's own. Any that a run cannot honour is refused."""
+def _check_options(step: Any, options: CompileOptions | None) -> CompileOptions:
+    """The options given, or else an executable's own. Any that a run cannot honour is refused."""
     if options is None:
         options = step.options if isinstance(step, Executable) else CompileOptions()
     expect(CompileOptions, "options", options)

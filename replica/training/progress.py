@@ -12,7 +12,7 @@ import numpy as np
 from compiler.hlo.types import Array, element_type
 from replica.data.sources import Position
 from replica.training.outputs import OutputLog
-from replica.training.state import State
+from replica.training.state import TrainingState
 
 Report: TypeAlias = Callable[[int, Sequence[Array]], None]  # steps done, and the latest outputs
 
@@ -21,7 +21,7 @@ class StartPoint(NamedTuple):
     """Where a call takes up its run: at the beginning, or at a checkpoint."""
 
     position: Position
-    state: State
+    state: TrainingState
     outputs: OutputLog
     is_stopped: bool = False  # by this call's own callback, in an earlier call
 

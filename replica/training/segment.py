@@ -12,12 +12,10 @@ from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.types import Array
 from compiler.ops.random import SEED_STRIDE
 from replica.client.buffers.global_data import GlobalData
-from replica.client.core import ClientCore
 from replica.client.devices.logical_device import LogicalDevice
-from replica.client.handles import DeviceHandle, ExecutionOptions
-from replica.client.running.executable import Executable
 from replica.client.running.host_queues import HostQueue
 from replica.data.sources import BatchChunk
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.protocol.messages import QueueName, Values
 from replica.training.feeding import BatchFeeder
 from replica.training.step_loop import HEADER, StepLoop
@@ -82,15 +80,13 @@ class Segment:
 
     def __init__(
         self,
-        client: ClientCore,
-        device: DeviceHandle | None,
+        function: ClusterFunction[None],
         loop: StepLoop,
-        executable: Executable,
         state: Sequence[GlobalData],
         first_step: int,
     ) -> None:
-        self._client, self._device = client, device
-        queues = client.cluster.device(device)
+        self._client, self._device = function.client, function.device
+        queues = self._client.cluster.device(self._device)
         self._epoch = queues.await_workers()  # a new worker's queues would be of no use
         self._feeds = [_ReplicaFeed(queues, r, loop, first_step) for r in range(loop.replicas)]
         self.started_at = queues.session.link.now()
@@ -98,8 +94,7 @@ class Segment:
         self.arrived = deque[tuple[int, list[Array]]]()
         self.is_open, self.is_over = True, False
         self._failure: ReplicaError | None = None
-        options = ExecutionOptions(seed=first_step * SEED_STRIDE % 2**64)
-        self._run = client.execute_async(executable, state, device=device, options=options)
+        self._run = function.start(state, seed=first_step * SEED_STRIDE % 2**64)
 
     def feed(self, chunk: BatchChunk, feeder: BatchFeeder) -> None:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""

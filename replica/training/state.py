@@ -1,11 +1,11 @@
-"""The state of a run: shared or per replica, on the host and on the devices."""
+"""`TrainingState`: the arrays that `run_steps` carries from step to step, on the host."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import optree
@@ -13,36 +13,34 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.numpy_errors import IntegerOverflowError
-from replica.client.core import ClientCore
+from replica.dispatch.sharded_array import ShardedArray
 from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
 from replica.training.per_replica import PerReplica, is_marked, marked
 from replica.trees import Tree, leaf_name, tree_leaves, tree_map
 
-if TYPE_CHECKING:
-    from replica.client.buffers.global_data import GlobalData
-    from replica.client.handles import DeviceHandle
-
 _BLOCK_BYTES = 1 << 18
 
 
-def unwrapped(tree: Tree) -> Any:
-    return tree_map(lambda x: unwrapped(x.value) if isinstance(x, PerReplica) else x, tree)
+def strip_marks(tree: Tree) -> Any:
+    """The tree with no `PerReplica` in it."""
+    return tree_map(lambda x: strip_marks(x.value) if isinstance(x, PerReplica) else x, tree)
 
 
 def _marks(tree: Tree) -> list[bool]:
+    """For each array of the tree, whether it is per replica."""
     marks = []
     for leaf in tree_leaves(tree):
-        marks += [is_marked(leaf)] * len(tree_leaves(unwrapped(leaf)))
+        marks += [is_marked(leaf)] * len(tree_leaves(strip_marks(leaf)))
     return marks
 
 
 @dataclass(frozen=True)
-class State:
-    """The state on the host.
+class TrainingState:
+    """The state of a run as flat arrays, each shared by all replicas or with a row for each.
 
     Attributes:
-        types: Of each leaf, as one replica sees it.
-        is_per_replica: Whether the user marked the leaf.
+        types: The type of each leaf, as one replica sees it.
+        is_per_replica: Whether the user marked each leaf as `PerReplica`.
         stacks: Each leaf's value by replica, or a single row if all replicas have the same.
     """
 
@@ -52,8 +50,8 @@ class State:
     stacks: Sequence[Array]
 
     @staticmethod
-    def of(tree: Tree, replicas: int) -> State:
-        plain, marks = unwrapped(tree), _marks(tree)
+    def of(tree: Tree, replicas: int) -> TrainingState:
+        plain, marks = strip_marks(tree), _marks(tree)
         types, structure = types_of(plain, "state")
         stacks = host_arrays(tree_leaves(plain))
         for number, (shape, _) in enumerate(types):
@@ -66,12 +64,14 @@ class State:
                     f"{leaf_name('state', structure, number)} is {shape}, but being per replica it "
                     f"needs a first axis with a row for each of the {replicas} replicas"
                 )
-        return State(structure, types, marks, stacks)
+        return TrainingState(structure, types, marks, stacks)
 
     def names(self) -> list[str]:
+        """How the user would write each leaf, as in `state['w']`."""
         return [accessor.codify("state") for accessor in self.structure.accessors()]
 
-    def with_types(self, types: Sequence[ArrayType]) -> State:
+    def with_types(self, types: Sequence[ArrayType]) -> TrainingState:
+        """Converts the leaves to the types that the step gives them, unless one would overflow."""
         stacks = [x.astype(type.shape.dtype, copy=False) for x, type in zip(self.stacks, types)]
         for number, (given, stack) in enumerate(zip(self.stacks, stacks)):
             if stack.dtype != given.dtype and stack.dtype.kind in "iu" and (stack != given).any():
@@ -81,10 +81,15 @@ class State:
                 )
         return replace(self, types=types, stacks=stacks)
 
+    def global_arrays(self, replicas: int) -> list[Array]:
+        """A view of each leaf with a row for every replica."""
+        return [np.broadcast_to(stack, (replicas, *stack.shape[1:])) for stack in self.stacks]
+
     def as_tree(self, replicas: int) -> Tree:
+        """A copy in the user's containers."""
         return self.structure.unflatten(
-            marked(np.array(_rows(stack, replicas))) if is_own else np.array(stack[0])
-            for stack, is_own in zip(self.stacks, self.is_per_replica)
+            marked(np.array(rows)) if is_own else np.array(rows[0])
+            for rows, is_own in zip(self.global_arrays(replicas), self.is_per_replica)
         )
 
     def digests(self) -> dict[str, str]:
@@ -96,39 +101,31 @@ class State:
             digests[name] = hashlib.sha256(rows.ravel().view(np.uint8).data).hexdigest()
         return digests
 
-    def copied(self) -> State:
+    def copy(self) -> TrainingState:
         return replace(self, stacks=[stack.copy() for stack in self.stacks])
 
-    def of_replica(self, replica: int) -> list[Array]:
+    def leaves_on(self, replica: int) -> list[Array]:
         return [stack[replica % len(stack), ...] for stack in self.stacks]
 
-    def uploaded(self, client: ClientCore, device: DeviceHandle | None) -> list[GlobalData]:
-        values = [tuple(self.of_replica(r)) for r in range(client.replicas)]
-        return self.leaves_of(client, client.transfer_to_replicas(values, device))
+    def fetch(self, leaves: Sequence[ShardedArray], *, exact: bool) -> TrainingState:
+        """A later state of the same run, copied from the workers.
 
-    def leaves_of(self, client: ClientCore, data: GlobalData) -> list[GlobalData]:
-        return client.deconstruct_tuple(data) if self.stacks else []
-
-    def downloaded(self, client: ClientCore, leaves: Sequence[GlobalData], *, exact: bool) -> State:
-        """With `exact`, it also keeps the rows of shared leaves whose NaNs or zeros differ."""
+        A shared leaf is read from replica 0 alone, unless `exact` asks to keep rows that differ in
+        the bits of their NaNs or zeros.
+        """
         stacks = [
-            _stack_of(client, leaf, client.replicas if is_own or exact else 1)
+            _fetch_rows(leaf) if is_own or exact else leaf.fetch_shard(0)[np.newaxis]
             for leaf, is_own in zip(leaves, self.is_per_replica)
         ]
         return replace(self, stacks=stacks)
 
 
-def _rows(stack: Array, replicas: int) -> Array:
-    return np.broadcast_to(stack, (replicas, *stack.shape[1:]))
-
-
-def _stack_of(client: ClientCore, leaf: GlobalData, replicas: int) -> Array:
-    """One row if the first `replicas` agree. Finding that out holds only two at a time."""
-    first = client.transfer(leaf, 0)
-    others = (client.transfer(leaf, replica) for replica in range(1, replicas))
+def _fetch_rows(leaf: ShardedArray) -> Array:
+    """All rows of a leaf, or one if they agree. Finding that out holds only two at a time."""
+    first = leaf.fetch_shard(0)
+    others = map(leaf.fetch_shard, range(1, leaf.sharding.replicas))
     is_shared = all(_have_the_same_bits(first, other) for other in others)
-    stack: Array = first[np.newaxis] if is_shared else client.transfer_from_replicas(leaf)
-    return stack
+    return first[np.newaxis] if is_shared else leaf.fetch()
 
 
 def _have_the_same_bits(a: Array, b: Array) -> bool:

@@ -38,7 +38,7 @@ from replica.frontend.transforms.control import while_loop
 from replica.training.analysis import divergence
 from replica.training.analysis.dataflow import is_callback
 from replica.training.analysis.divergence import Spread
-from replica.training.state import State, unwrapped
+from replica.training.state import TrainingState, strip_marks
 from replica.trees import Tree, tree_flatten
 
 Step: TypeAlias = Callable[[Any, Any, Any], tuple[Tree, Tree]]
@@ -66,7 +66,7 @@ class StepLoop:
     unproven: Mapping[int, Spread]  # the shared leaves of the state that might come to differ
 
     @staticmethod
-    def of(step: Step, state: State, schema: Schema, replicas: int) -> StepLoop:
+    def of(step: Step, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
         """Python numbers in the state take the type that the step makes of them."""
         batch = schema.structure.unflatten(schema.shard_shapes(replicas))
         mask = Shape(PRED, (schema.width(replicas),)) if schema.rows else None
@@ -74,7 +74,7 @@ class StepLoop:
 
         def paired(*arguments: Tree) -> tuple[Tree, Tree]:
             carry, outputs = split_step_result("run_steps", "state, outputs", step(*arguments))
-            return unwrapped(carry), outputs
+            return strip_marks(carry), outputs
 
         def trace_step(carry: Tree) -> Trace:
             return trace(paired, carry, batch, mask, replicas=replicas, name=name)

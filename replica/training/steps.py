@@ -15,13 +15,12 @@ from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.core import ClientCore
 from replica.client.handles import DeviceHandle
-from replica.client.running.executable import loaded_program
 from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import BatchReader, Position, Source
 from replica.training.analysis.padding import PaddingAnalysis
 from replica.training.driver import RunConfig, TrainingDriver
 from replica.training.outputs import OutputLog
-from replica.training.program import Program
+from replica.training.program import StepProgram
 from replica.training.progress import StartPoint, progress_bar
 from replica.training.step_loop import Step, StepLoop
 from replica.training.user_code import may_wait_for, watch_step
@@ -65,7 +64,7 @@ def run_steps(
             folder = stack.enter_context(store.opened(checkpoint))
         reader, driver = source.reader(), None
         stack.callback(lambda: reader.close(driver.unused_chunks() if driver else []))
-        program = Program(step, state, source, reader.schema, client.replicas, options)
+        program = StepProgram(step, state, source, reader.schema, client.replicas, options)
         loop = program.loop
         checkpointer, start = None, StartPoint(Position(), program.state, OutputLog())
         loop.refuse_local_state()
@@ -83,10 +82,8 @@ def run_steps(
             start = checkpointer.restore(takes_any_state=resume)
         log = start.outputs
         log.begin(loop)
-        executable = client.compile(
-            loop.computation(), None, program.options, callbacks=program.callbacks
-        )
-        bar = progress_bar(executable.computation.name, start.position.step, source.steps, progress)
+        function = program.compile(client, device)
+        bar = progress_bar(loop.step.computation.name, start.position.step, source.steps, progress)
         guard = watch_step(step, program) if callback or source.user_code is not None else None
 
         def call_back(number: int, leaves: list[Array]) -> Any:
@@ -95,11 +92,9 @@ def run_steps(
             return callback(number, program.outputs(leaves))
 
         config = RunConfig(
-            client,
-            device or client.cluster.handles[loaded_program(executable).default_handle],
+            function,
             source,
             loop,
-            executable,
             callback and call_back,
             callback is not None and _needs_lockstep(loop, source, callback),
             keeps_outputs,
@@ -116,7 +111,7 @@ def run_steps(
         return final, None
     if input_order:
         return final, program.outputs(log.in_input_order(source))
-    return final, program.stacked(log)
+    return final, program.stacked_outputs(log)
 
 
 def _needs_lockstep(loop: StepLoop, source: Source, callback: Callable[..., Any]) -> bool:
@@ -160,7 +155,9 @@ def _check_checkpoint(
         )
 
 
-def _check_rows(program: Program, source: Source, reader: BatchReader, input_order: bool) -> None:
+def _check_rows(
+    program: StepProgram, source: Source, reader: BatchReader, input_order: bool
+) -> None:
     """Refuses a step in which padding would count, or whose outputs would be misplaced."""
     loop = program.loop
     if not loop.schema.rows:
@@ -170,7 +167,7 @@ def _check_rows(program: Program, source: Source, reader: BatchReader, input_ord
         len(loop.types),
         loop.width,
         loop.replicas,
-        lambda: program.widened().step.computation,
+        lambda: program.trace_doubled().step.computation,
     )
 
     def check_padding(cause: str) -> None:

@@ -16,7 +16,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from replica.call_site import user_source
 from replica.frontend.caching.dependencies import find_dependencies, objects_reached_from
 from replica.frontend.caching.guards import Guard
-from replica.training.program import Program
+from replica.training.program import StepProgram
 
 _WAITABLE_PACKAGES = "threading", "queue", "_queue", "multiprocessing"
 _WAITABLE_NAMES = "Queue", "SimpleQueue", "Event", "Condition", "Semaphore", "Barrier"
@@ -60,7 +60,7 @@ class PeriodicCheck:
         self._check = lambda: None
 
 
-def watch_step(step: Any, program: Program) -> PeriodicCheck:
+def watch_step(step: Any, program: StepProgram) -> PeriodicCheck:
     """Returns a check that the values with which the step was traced have not changed.
 
     The replicas run ahead of Python, so such a change could never take effect at its own step.
@@ -72,7 +72,7 @@ def watch_step(step: Any, program: Program) -> PeriodicCheck:
         if guard.holds():
             return
         guard = Guard(find_dependencies(step))
-        if program.traced_again(loop.replicas).step.fingerprint() != loop.step.fingerprint():
+        if program.retrace(loop.replicas).step.fingerprint() != loop.step.fingerprint():
             raise FailedPreconditionError(
                 f"{user_source()}: a value that the step closes over changed during the run, which "
                 "goes on with the old one; keep it in the state or the batch, or change it "

@@ -19,8 +19,8 @@ from replica.api import core_of
 from replica.cli.programs.loading import argument_shardings, load_arguments, load_dump
 from replica.cli.programs.xla import XlaRun, start_xla
 from replica.client.handles import ExecutionOptions
-from replica.dispatch.compiled_function import ClusterFunction
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.launchers.local.cluster import local_cluster
 
 _TOLERANCE_BY_BITS = {16: 3e-2, 32: 1e-3, 64: 1e-9}

@@ -41,8 +41,8 @@ from replica.cli.programs.loading import (
 )
 from replica.client.buffers.global_data import GlobalData
 from replica.data.dataset import Dataset
-from replica.dispatch.compiled_function import ClusterFunction
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.launchers.local.cluster import local_cluster
 from replica.training.per_replica import PerReplica
 from replica.trees import tree_leaves

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.hlo.instruction import Computation
 from compiler.hlo.rewrite import replace_instructions
@@ -13,8 +13,7 @@ from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.runtime.cache import cache_key
 from compiler.spmd.sharding import Sharding
-from replica.dispatch.compiled_function import CompiledFunction, compile_lowered
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import CompiledFunction, Lowered
 from replica.dispatch.trace_cache import TraceCache
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
@@ -23,9 +22,6 @@ from replica.frontend.tracer.host_arguments import check_writable, memory_layout
 from replica.frontend.tracer.mutations import leaf_numbers, nodes_of
 from replica.frontend.tracer.tracing import Outputs, trace_call
 from replica.trees import Tree
-
-if TYPE_CHECKING:
-    from replica.client.core import ClientCore
 
 MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
 
@@ -63,11 +59,12 @@ class GuardedVersion:
 
 
 class GuardedCache:
-    """The versions of one function, for the calling process or as a `pmap` over a client."""
+    """The compiled versions of one function, whose arguments and results all have `sharding`."""
 
-    def __init__(self, client: ClientCore | None = None) -> None:
-        self._client = client
-        self._sharding = Sharding.stacked(0, client.replicas) if client else Sharding.replicated(1)
+    def __init__(
+        self, compile: Callable[[Lowered[Outputs]], CompiledFunction[Outputs]], sharding: Sharding
+    ) -> None:
+        self._compile, self._sharding = compile, sharding
         self._versions = TraceCache[list[GuardedVersion]]()
         self._cut_short: Dependencies | None = None  # a search too long to repeat on every call
 
@@ -102,10 +99,7 @@ class GuardedCache:
         )
         key = cache_key(computation) if last else ""
         lowered = Lowered.uniform(computation, self._sharding, trace.outputs, constants)
-        if last and last.key == key:
-            compiled = last.function.reuse_for(lowered)
-        else:
-            compiled = compile_lowered(lowered, self._client)
+        compiled = (last.function.reuse_for if last and last.key == key else self._compile)(lowered)
         layout = memory_layout(leaves) if trace.assigns else None
         written = leaf_numbers(given, trace.mutations.written)
         scalars = [number for number, shape in enumerate(lowered.result_shapes) if not shape.rank]

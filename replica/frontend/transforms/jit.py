@@ -11,6 +11,8 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import ELEMENT_TYPES
 from compiler.hlo.values import as_host_value
+from compiler.spmd.sharding import Sharding
+from replica.dispatch.in_process import InProcessFunction
 from replica.dispatch.trace_cache import ArgumentKey, ArgumentSelector, replace_arguments
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.mutations import copy_edits, nodes_of
@@ -46,7 +48,7 @@ def jit(
     if not callable(function):
         raise trace_error(f"jit needs a function, got {function!r}")
     statics = ArgumentSelector(function, static_argnums, static_argnames)
-    versions = GuardedCache()
+    versions = GuardedCache(InProcessFunction, Sharding.replicated(1))
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Any:

@@ -9,10 +9,12 @@ from typing import Any
 import optree
 
 from compiler.hlo.shape import Shape
+from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
+from replica.dispatch.on_cluster import ClusterFunction
 from replica.frontend.tracer.registry import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.tracing import host_arrays, types_of
+from replica.frontend.tracer.tracing import Outputs, host_arrays, types_of
 from replica.frontend.transforms.guarded_cache import GuardedCache
 from replica.frontend.transforms.jit import bind_static
 from replica.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
@@ -24,7 +26,8 @@ def pmap(
     """Implements `Client.pmap`."""
     if not callable(function):
         raise trace_error(f"pmap needs a function, got {function!r}")
-    replicas, versions = client.replicas, GuardedCache(client)
+    replicas, compile = client.replicas, functools.partial(ClusterFunction[Outputs], client=client)
+    versions = GuardedCache(compile, Sharding.stacked(0, replicas))
 
     @functools.wraps(function)
     def mapped(*arguments: Any, **keywords: Any) -> Any:

@@ -15,7 +15,7 @@ from compiler.hlo.values import shape_of
 from compiler.spmd.partition import partition
 from compiler.spmd.sharding import Sharding
 from compiler.validation import check_index
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
 from replica.frontend.tracer.tracing import host_arrays, trace
 from replica.training.program import ExternalStep
 from replica.trees import tree_leaves

@@ -24,9 +24,9 @@ from replica.training.checkpoints.stored_step import (
     fingerprint,
 )
 from replica.training.outputs import OutputLog
-from replica.training.program import Program
+from replica.training.program import StepProgram
 from replica.training.progress import StartPoint
-from replica.training.state import State
+from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
 
 _log = logging.getLogger("replica.checkpoints")
@@ -41,7 +41,7 @@ class Checkpointer:
     def __init__(
         self,
         folder: CheckpointFolder,
-        program: Program,
+        program: StepProgram,
         source: Source,
         reader: BatchReader,
         callback: Callable[..., Any] | None,
@@ -80,7 +80,7 @@ class Checkpointer:
         return StoredStep.of(self._program.loop.step.computation)
 
     def save(
-        self, position: Position, state: State, outputs: OutputLog, *, is_stopped: bool
+        self, position: Position, state: TrainingState, outputs: OutputLog, *, is_stopped: bool
     ) -> None:
         leaves = dict(zip(state.names(), state.stacks, strict=True))
         stacked = [name for name, stack in leaves.items() if len(stack) > 1]
@@ -142,7 +142,7 @@ class Checkpointer:
                     f"needs {then} replicas, not {now}, because each has its own {label}"
                 )
 
-    def _restore_state(self, saved: Checkpoint) -> State:
+    def _restore_state(self, saved: Checkpoint) -> TrainingState:
         given, labels = self._program.state, self._program.loop.names
         stacks = {k: x if k in saved.stacked else x[np.newaxis] for k, x in saved.state.items()}
         then = {name: Shape(x.dtype, x.shape[1:]) for name, x in stacks.items()}
@@ -159,7 +159,7 @@ class Checkpointer:
                     raise divergence(label, number, f"in the checkpoint in {self._folder.path}")
         return replace(given, stacks=[stacks[name] for name in now])
 
-    def _check_program(self, saved: Checkpoint, state: State) -> None:
+    def _check_program(self, saved: Checkpoint, state: TrainingState) -> None:
         loop = self._loop_for(saved.run["replicas"])
         span = saved.outputs.spans[-1]
         if span.steps and span.replicas == loop.replicas and span.shapes != loop.recorded:
@@ -188,7 +188,7 @@ class Checkpointer:
             ) from error
 
     def _find_change(
-        self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: State
+        self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: TrainingState
     ) -> str | None:
         """Compares the steps on the checkpoint's state, later ones, and the first if known."""
         starts = [state, *_later_states(state, saved.position.step, self._source.steps)]
@@ -197,7 +197,7 @@ class Checkpointer:
         batches = [x.first_batch(loop.schema, loop.replicas) for x in self._reader.samples()]
         probes: list[Arguments] = [
             [
-                [*start.of_replica(number), *batch, *([mask] if batch else [])]
+                [*start.leaves_on(number), *batch, *([mask] if batch else [])]
                 for number, (batch, mask) in enumerate(shards)
             ]
             for start in starts
@@ -210,7 +210,7 @@ class Checkpointer:
                 f"is of a step that was traced otherwise, and the two cannot be compared ({error})"
             ) from error
 
-    def _check_call(self, saved: Checkpoint, state: State, takes_any_state: bool) -> bool:
+    def _check_call(self, saved: Checkpoint, state: TrainingState, takes_any_state: bool) -> bool:
         """Refuses a state that is not this run's. True if the call goes on from the saved one."""
         first, *later = self._run["calls"] = saved.run["calls"]
         given = self._call["state"]
@@ -247,7 +247,7 @@ class Checkpointer:
         _log.warning("the checkpoint in %s %s; results may differ", self._folder.path, change)
 
 
-def _later_states(state: State, step: int, steps: int | None) -> Iterator[State]:
+def _later_states(state: TrainingState, step: int, steps: int | None) -> Iterator[TrainingState]:
     """The state with its step counters moved on, so that the rest of a schedule is tried too."""
     is_counter = [
         x.ndim == 1 and x.dtype.kind in "iuf" and bool((x == step).all()) for x in state.stacks

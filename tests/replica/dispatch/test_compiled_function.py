@@ -11,8 +11,10 @@ import pytest
 import replica
 from compiler.spmd.sharding import Sharding
 from replica.api import core_of
-from replica.dispatch.compiled_function import ClusterFunction, compile_lowered
-from replica.dispatch.lowered import Lowered
+from replica.dispatch.compiled_function import Lowered
+from replica.dispatch.in_process import InProcessFunction
+from replica.dispatch.on_cluster import ClusterFunction
+from replica.dispatch.sharded_array import device_put
 
 ROWS, COLUMNS, COPIES = Sharding.along(0, 2), Sharding.along(1, 2), Sharding.replicated(2)
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -46,8 +48,9 @@ def addition(sharding, constants=()):
 
 @pytest.mark.parametrize("sharding", [ROWS, COLUMNS, COPIES, Sharding.replicated(1)])
 def test_a_call_takes_and_gives_global_arrays(client, sharding):
-    function = compile_lowered(
-        addition(sharding, [X * 10]), client if sharding.replicas > 1 else None
+    lowered = addition(sharding, [X * 10])
+    function = (
+        ClusterFunction(lowered, client) if lowered.replicas > 1 else InProcessFunction(lowered)
     )
     np.testing.assert_array_equal(function.call([X]), [X * 11], strict=True)
     other = function.reuse_for(replace(function.lowered, constants=[-X]))
@@ -61,6 +64,13 @@ def test_arguments_go_in_one_transfer_and_results_come_back_in_none(client, uplo
     assert len(uploads) == 1 and z.shape == replica.Shape(np.float32, X.shape)
     np.testing.assert_array_equal(z, X * 4, strict=True)
     np.testing.assert_array_equal(z.fetch_shard(1), X[1:] * 4, strict=True)
+
+
+def test_an_array_that_was_put_on_the_workers_is_a_copy(client, uploads):
+    a, b = device_put(client, [x := X.copy(), X], [ROWS, ROWS])
+    x[...] = 0
+    np.testing.assert_array_equal(ClusterFunction(addition(ROWS), client).call([a, b]), [X * 2])
+    assert len(uploads) == 1
 
 
 def test_an_array_with_another_sharding_is_resharded(client):
