@@ -71,9 +71,11 @@ class ReplicaSet:
 
     @property
     def next_job(self) -> Job | None:
-        """The job that it could start now."""
-        is_free = self.phase is Phase.READY and self.job is None and not self.pauses
-        return next(iter(self.queue), None) if is_free else None
+        """The job that it could start now. A pause cannot hold back one that is already running."""
+        if self.phase is not Phase.READY or self.job or not self.queue:
+            return None
+        job = next(iter(self.queue))
+        return job if job.run.launches[0].already_started or not self.pauses else None
 
 
 class Deadlines:

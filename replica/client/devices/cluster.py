@@ -12,7 +12,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.lir.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
 from replica.client.devices.failure_log import FailureLog
-from replica.client.devices.logical_device import LogicalDevice
+from replica.client.devices.logical_device import LogicalDevice, claim_devices
 from replica.client.devices.stale_queues import StaleQueues
 from replica.client.handles import Device, DeviceHandle, is_same_client
 from replica.client.session import Results, Session
@@ -101,12 +101,9 @@ class Cluster:
             device.failures.note_reset()
             device.gate.release(request)
 
+        claim_devices([device], request, cancels_runs=True)
         answer.add_done_callback(on_answer)
-        try:
-            device.gate.claim(request, cancels_runs=True)
-            device.failures.note_new_run()
-        finally:
-            self.session.link.send(messages.Reset(request, device.handle, kept))
+        self.session.link.send(messages.Reset(request, device.handle, kept))
         return answer
 
     def _on_worker_lost(self, lost: messages.WorkerLost) -> None:

@@ -103,6 +103,24 @@ class LogicalDevice:
                     epoch.access(replica).release(offset, size)
 
 
+def claim_devices(
+    devices: Sequence[LogicalDevice], request: int, *, cancels_runs: bool = False
+) -> None:
+    """Claims the devices' launch gates for a request that is about to be sent.
+
+    If that is interrupted, the request is withdrawn, since it might overtake a direct launch.
+    """
+    try:
+        for device in devices:
+            device.gate.claim(request, cancels_runs=cancels_runs)
+            device.failures.note_new_run()
+    except BaseException as error:
+        for device in devices:
+            device.gate.release(request)
+        devices[0].session.refuse(request, Failure.of(error))
+        raise
+
+
 class DeviceEpoch:
     """A device handle's workers, from when all are present until one is lost.
 

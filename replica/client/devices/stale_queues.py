@@ -228,7 +228,7 @@ class StaleQueues:
             queues = self._ends.queues(handle, [use]) & counts.keys()
             fronts = (count.front for queue in queues for count in counts[queue] if count.front)
             met_other_shape |= use.reads and any(front not in use.shapes for front in fronts)
-            if len(_values_moved(QueueId(handle, use.name), use, queues, counts)) <= 1:
+            if queues and len(_values_moved(QueueId(handle, use.name), use, queues, counts)) <= 1:
                 in_step |= queues
         return in_step if met_other_shape else set()
 

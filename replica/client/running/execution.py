@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 from compiler.errors import DeadlockError, ReplicaError
 from replica.client.buffers.global_data import GlobalData, donate, pack_arguments
 from replica.client.devices import deadlocks
-from replica.client.devices.logical_device import LogicalDevice, ValueLayout
+from replica.client.devices.logical_device import LogicalDevice, ValueLayout, claim_devices
 from replica.client.devices.stale_queues import ProgramQueues
 from replica.client.running.executable import LoadedProgram
 from replica.client.running.pending_launch import PendingLaunch, collect_results
@@ -88,13 +88,13 @@ class Executor:
                 )
             except BaseException:  # Ctrl-C, with the run perhaps under way
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout)
-                self._promote(PendingLaunch(prepared, block, number), None).cancel()
+                self._send([PendingLaunch(prepared, block, number)], None, _first).cancel()
                 raise
             if nanoseconds >= 0:
                 profile = (nanoseconds, queue.cycles, ())
             else:
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout, (), seconds)
-                future = self._promote(PendingLaunch(prepared, block, number), timeout)
+                future = self._send([PendingLaunch(prepared, block, number)], timeout, _first)
         if donated:
             donate(donated)
         return GlobalData(layout, block, None, profile) if nanoseconds >= 0 else future.result()
@@ -119,11 +119,10 @@ class Executor:
 
         The future gives `select` of their results.
         """
-        return self._send([PendingLaunch(launch) for launch in launches], timeout, select)
-
-    def _promote(self, launch: PendingLaunch, timeout: float | None) -> RunFuture[GlobalData]:
-        """Has the coordinator watch a direct run. The caller holds the gate's lock."""
-        return self._send([launch], timeout, _first)
+        future = self._send([PendingLaunch(launch) for launch in launches], timeout, select)
+        for launch in launches:
+            donate(launch.donated)
+        return future
 
     def _send(
         self,
@@ -132,24 +131,25 @@ class Executor:
         select: Callable[[list[GlobalData]], T],
     ) -> RunFuture[T]:
         request, answer = self._session.new_request(is_timed_run=timeout is not None)
-        future = RunFuture[T]([launch.device for launch in launches], request)
+        devices = [launch.device for launch in launches]
+        future, parts = RunFuture[T](devices, request), []
+        for launch, device in zip(launches, devices):
+            _log.debug("request %d runs %s on handle %d", request, launch.program, device.handle)
+            parts.append(ProgramQueues(device.handle, launch.program.queue_uses))
+        elapsed, uses_queues = sum(each.elapsed for each in launches), any(p.uses for p in parts)
+        if launches[0].already_started:
+            devices[0].gate.claim_with_lock_held(request)
+        else:
+            claim_devices(devices, request)
         answer.add_done_callback(functools.partial(self._on_answer, launches, future, select))
-        try:
-            for launch in launches:
-                _claim_device(launch, request)
-        finally:  # even on Ctrl-C, since only an answer gives the claims back
-            parts = [
-                ProgramQueues(each.device.handle, each.program.queue_uses) for each in launches
-            ]
-            elapsed, uses_queues = sum(e.elapsed for e in launches), any(p.uses for p in parts)
-            with self._sending:
-                number = next(self._numbers)
-                numbered = tuple(launch.message(number) for launch in launches)
-                message = messages.SubmitRun(request, numbered, timeout, elapsed, uses_queues)
-                if uses_queues:
-                    launches[0].device.stale_queues.send(message, parts)
-                else:
-                    self._session.link.send(message)
+        with self._sending:
+            number = next(self._numbers)
+            numbered = tuple(launch.message(number) for launch in launches)
+            message = messages.SubmitRun(request, numbered, timeout, elapsed, uses_queues)
+            if uses_queues:
+                devices[0].stale_queues.send(message, parts)
+            else:
+                self._session.link.send(message)
         return future
 
     def _on_answer(
@@ -188,17 +188,6 @@ class Executor:
 
 def _first(results: list[GlobalData]) -> GlobalData:
     return results[0]
-
-
-def _claim_device(launch: PendingLaunch, request: int) -> None:
-    device = launch.device
-    _log.debug("request %d runs %s on handle %d", request, launch.program, device.handle)
-    if launch.already_started:
-        device.gate.claim_with_lock_held(request)
-    else:
-        device.gate.claim(request)
-        device.failures.note_new_run()
-        donate(launch.donated)
 
 
 class RunFuture(Future[T], Generic[T]):
@@ -259,7 +248,7 @@ class RunFuture(Future[T], Generic[T]):
 
     def _wait_for_end(self) -> None:
         link, seconds = self._session.link, self._session.stall_seconds
-        deadlock = deadlocks.ClientDeadlock(self._session)
+        deadlock = deadlocks.ClientDeadlockDetector(self._session)
         while not self.done():
             link.wait(self, seconds)
             seconds = deadlocks.CHECK_SECONDS

@@ -53,7 +53,7 @@ class HostQueue:
             self._await_workers()
         self._failure_count = device.failures.count
         self._waiting_since: float | None = None
-        self._deadlock: deadlocks.ClientDeadlock | None = None  # once it has stalled
+        self._deadlock: deadlocks.ClientDeadlockDetector | None = None  # once it has stalled
         self._deadlock_checked_at = -math.inf
 
     def _await_workers(self) -> None:
@@ -166,7 +166,7 @@ class HostQueue:
     def _check_stall(self, now: float) -> None:
         device = self._device
         if self._deadlock is None:
-            self._deadlock = deadlocks.ClientDeadlock(device.session)
+            self._deadlock = deadlocks.ClientDeadlockDetector(device.session)
             seconds, activity = device.session.stall_seconds, device.describe_activity()
             _log.warning("the client has waited %g s for %s%s", seconds, self, activity)
         if self._timeout is None and now - self._deadlock_checked_at >= deadlocks.CHECK_SECONDS:

@@ -27,8 +27,7 @@ class PendingLaunch:
     ) -> None:
         self._launch, self._epoch, self._number = launch, launch.signature.epoch, number
         self.program, self.device = launch.program, self._epoch.device
-        self.donated, self.elapsed = launch.donated, launch.elapsed
-        self.already_started = result is not None
+        self.elapsed, self.already_started = launch.elapsed, result is not None
         self._arguments = [pin(data) for data in launch.arguments]
         self._result = result or self.device.allocator.allocate(launch.signature.result.nbytes)
         self._counters = self._allocate_counters()

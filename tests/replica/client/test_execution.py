@@ -3,7 +3,7 @@ import gc
 import inspect
 import logging
 import re
-import time
+import threading
 
 import numpy as np
 import pytest
@@ -359,6 +359,10 @@ def test_callbacks_run_in_the_client(client):
 
 
 def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(client):
+    if isinstance(client, replica.SimulatedClient):
+        pytest.skip("its callbacks run on the thread that moves the clock, so none can block")
+    has_ended = threading.Event()
+
     def call_back(b, x):
         return b.custom_call(
             "xla_ffi_python_cpu_callback", [x + b.infeed(VECTOR)], Shape.tuple_of()
@@ -367,14 +371,15 @@ def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(clie
     def fail_then_linger(x):
         if x[0] == 2:
             client.transfer_to_infeed(0 * ONES, replica=0)
-            time.sleep(0.2)
+            eventually(lambda: "custom-call" in client.status().devices[0].instruction)
             raise KeyError("the cause")
-        time.sleep(0.3)
+        has_ended.wait(60)
 
     program = client.compile(built(call_back, VECTOR), callbacks=[fail_then_linger])
     client.transfer_to_infeed(ONES, replica=1)
     with pytest.raises(replica.ReplicaError, match=r"replica 1 .* KeyError: 'the cause'"):
         client.execute(program, [ONES])
+    has_ended.set()
 
 
 def test_sixteen_threads_share_a_client_while_one_waits_on_a_queue(client):

@@ -97,7 +97,7 @@ def test_a_client_that_is_suspended_or_cut_off_loses_the_cluster_and_is_told(clu
     eventually(lambda: cluster.log.read_text().count("has disappeared") > before, 60)
 
 
-def test_a_worker_on_loopback_among_distant_ones_is_explained(cluster, tmp_path):
+def test_a_worker_on_loopback_among_remote_ones_is_explained(cluster, tmp_path):
     commands = Commands(tmp_path, f"{cluster.near.ip}:{PORT + 1}")
     commands.serve("--replicas", 2, host=cluster.near)
     commands.worker(cluster.near, "--listen", "127.0.0.1")

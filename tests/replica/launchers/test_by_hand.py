@@ -40,7 +40,7 @@ hosts = ["b", "a"]
 link = {latency = "50us", bandwidth = "1Gbit/s"}
 rack = {hosts = 1}
 """
-SQUATTER = """
+ABANDONING_CLIENT = """
 import os, sys, numpy as np, replica
 client = replica.connect(sys.argv[1], keys=sys.argv[2])
 data = client.transfer_to_server(np.ones(16 << 20, np.float32))
@@ -71,7 +71,7 @@ def connected(cluster, timeout=120):
     return replica.connect(cluster.address, keys=cluster.keys, timeout=timeout)
 
 
-def obstacle(cluster):
+def refusal(cluster):
     """What stands in the way at the first knock. On a busy machine, that may be slowness."""
     with pytest.raises(replica.DeadlineExceededError) as refusal:
         connected(cluster, timeout=0)
@@ -87,7 +87,7 @@ def shared_bytes(pid):
     return max(path.stat().st_blocks * 512 for path in files)
 
 
-def test_workers_are_seated_by_the_topology(cluster):
+def test_workers_are_placed_by_the_topology(cluster):
     with connected(cluster) as client:
         assert [device.pid for device in client.devices] == [w.pid for w in cluster.workers]
         assert client.devices[0].host == "b"
@@ -96,7 +96,7 @@ def test_workers_are_seated_by_the_topology(cluster):
 
 def test_clients_take_turns(cluster):
     with connected(cluster) as client:
-        eventually(lambda: "in use by another client" in obstacle(cluster), 60)
+        eventually(lambda: "in use by another client" in refusal(cluster), 60)
         assert total(client) == [7, 7]
     with connected(cluster) as client:
         assert total(client) == [7, 7]
@@ -129,7 +129,7 @@ def test_a_bad_option_is_one_line(cluster, arguments, problem):
 
 
 def test_a_client_that_disappears_leaves_nothing_behind(cluster):
-    command = [sys.executable, "-c", SQUATTER, cluster.address, cluster.keys]
+    command = [sys.executable, "-c", ABANDONING_CLIENT, cluster.address, cluster.keys]
     pid = cluster.workers[0].pid
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as squatter:
         assert squatter.stdout.readline() == b"running\n"
@@ -156,7 +156,7 @@ def test_other_keys_and_other_versions_are_refused_and_told_so(cluster, tmp_path
         connected(cluster)
 
 
-def test_what_a_stranger_sends_does_no_harm(cluster):
+def test_what_an_unknown_peer_sends_does_no_harm(cluster):
     with connected(cluster) as client:
         stranger = Dialer(cluster.address, Keys.load(cluster.keys))
         cluster.callback(stranger.close)
@@ -216,9 +216,9 @@ def test_no_key_is_logged(cluster):
 
 def test_workers_outlive_a_crashed_coordinator_and_end_with_one_that_is_stopped(tmp_path):
     with Commands(tmp_path) as commands:
-        assert "does not answer" in obstacle(commands)
+        assert "does not answer" in refusal(commands)
         server = commands.serve("--replicas", 1)
-        eventually(lambda: "has 0 of its 1 workers" in obstacle(commands), 60)
+        eventually(lambda: "has 0 of its 1 workers" in refusal(commands), 60)
         worker = commands.worker("a")
         with connected(commands) as client:
             server.kill()

@@ -36,6 +36,7 @@ def script(folder, source, **environment):
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support"} | environment
     with subprocess.Popen(
         [sys.executable, "-u", path],
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -216,21 +217,22 @@ def test_handles_belong_to_one_client():
                 misuse()
 
 
-def test_nothing_outlives_a_client_that_is_killed(tmp_path):
+def test_workers_end_with_a_killed_client_though_its_forked_child_lives_on(tmp_path):
     source = """
         import os
         client = replica.local_cluster(2)
         client.execute_async(repeated(lambda b, trip: b.all_reduce(trip)))
-        if not os.fork():
-            time.sleep(3)
+        if not (child := os.fork()):
+            os.read(0, 1)  # until the test ends
             os._exit(0)
-        print(*(device.pid for device in client.devices))
+        print(child, *(device.pid for device in client.devices))
         time.sleep(100)
     """
     with script(tmp_path, source) as process:
-        pids = list(map(int, process.stdout.readline().split()))
+        child, *workers = map(int, process.stdout.readline().split())
         process.kill()
-        eventually(lambda: not any(map(is_running, pids)))
+        eventually(lambda: not any(map(is_running, workers)))
+        assert is_running(child)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

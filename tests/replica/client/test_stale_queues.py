@@ -51,7 +51,7 @@ def test_a_run_queued_behind_a_stopped_one_starts_only_if_that_left_nothing(clie
         assert client.transfer(queued.result()) == 30
 
 
-def test_the_inputs_of_a_run_that_is_cancelled_before_it_begins_are_leftovers_too(client):
+def test_the_inputs_of_a_run_that_is_cancelled_before_it_begins_are_stale_too(client):
     endless = client.execute_async(repeated(lambda b, trip: None))
     feed(client, [1], [2])
     client.execute_async(SUM).cancel()
@@ -61,7 +61,7 @@ def test_the_inputs_of_a_run_that_is_cancelled_before_it_begins_are_leftovers_to
 
 
 @pytest.mark.parametrize("is_fed", [True, False])
-def test_so_they_are_if_the_run_before_it_reads_the_same_queue(client, is_fed):
+def test_a_cancelled_runs_inputs_are_stale_even_if_an_earlier_run_reads_the_queue(client, is_fed):
     go = client.create_host_to_device_channel_handle()
     gated = built(lambda b: b.all_reduce(b.recv(COUNT, go) + b.infeed(COUNT)))
     first = client.execute_async(gated)
@@ -78,6 +78,16 @@ def test_so_they_are_if_the_run_before_it_reads_the_same_queue(client, is_fed):
     for run in behind.result, lambda: client.execute(SUM):
         with pytest.raises(FailedPreconditionError, match="still holds values"):
             run()
+
+
+def test_a_queued_run_that_times_out_spares_the_outputs_of_the_run_ahead_of_it(client):
+    echo = client.compile(built(lambda b: b.outfeed(b.infeed(COUNT))))
+    ahead = started(client, echo, "infeed", "infeed")
+    behind = client.execute_async(built(lambda b: b.outfeed(b.constant(np.int32(9)))), timeout=0)
+    assert isinstance(behind.exception(timeout=20), DeadlineExceededError)
+    feed(client, [1], [2])
+    ahead.result()
+    assert [client.transfer_from_outfeed(replica=r) for r in range(2)] == [1, 2]
 
 
 def test_a_stopped_runs_outputs_can_be_read_but_do_not_precede_the_next_runs(client):
@@ -103,7 +113,7 @@ def test_a_value_meant_for_a_run_that_has_failed_unnoticed_is_refused(client):
     assert client.execute_and_transfer(SUM) == 30
 
 
-def test_a_value_that_is_on_its_way_as_its_run_fails_is_a_leftover(client, monkeypatch):
+def test_a_value_that_is_on_its_way_as_its_run_fails_is_stale(client, monkeypatch):
     run = started(client, SUM, "infeed", "infeed")
 
     def enqueue_late(end, values, enqueue=HostQueue.enqueue):
