@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import time
 import weakref
@@ -20,7 +21,7 @@ from replica.data.columns import PADDING, Column
 # A write through a mapping moves the timestamps only if its page is clean. Linux writes a dirty
 # page back within about half this long.
 _WRITEBACK_SECONDS = 60
-_SCRATCH_BYTES = 1 << 19  # small enough to stay in the cache
+_SCRATCH_BYTES = 1 << 20  # small enough to stay in the cache
 _IOV_MAX = 1024
 
 _pwritev = ctypes.CDLL(None, use_errno=True).pwritev
@@ -157,21 +158,18 @@ def _copy_through_kernel(addresses: Array, pieces: Array) -> None:
     Where a load from a truncated mapping raises SIGBUS, a system call only fails. And `pwritev`
     takes a thousand pieces at once, where `pread` would need a call for each row of a shuffle.
     """
-    piece_bytes = pieces.shape[1]
-    count = max(1, _SCRATCH_BYTES // piece_bytes)
+    size, count = pieces.shape[1], max(1, _SCRATCH_BYTES // pieces.shape[1])
+    is_edge = np.ones(len(pieces) + 1, bool)  # pieces that are adjacent in memory share an iovec
+    is_edge[1:-1], is_edge[::count] = np.diff(addresses) != size, True
+    edges = np.flatnonzero(is_edge)
+    iovecs = np.stack([addresses[edges[:-1]], np.diff(edges) * size], axis=1)
+    when_full = edges.searchsorted(range(0, len(pieces), count)).tolist()
+    cuts = sorted({*when_full, *range(0, len(iovecs), _IOV_MAX), len(iovecs)})
     with open(os.memfd_create("rows"), "rb", buffering=0) as scratch:
-        for start in range(0, len(addresses), count):
-            _write_pieces(scratch.fileno(), addresses[start : start + count], piece_bytes)
-            os.preadv(scratch.fileno(), [pieces[start : start + count].data], 0)
-
-
-def _write_pieces(descriptor: int, addresses: Array, piece_bytes: int) -> None:
-    """Writes them from the start of a file. Those that are adjacent in memory share an iovec."""
-    edges = np.flatnonzero(np.r_[True, np.diff(addresses) != piece_bytes, True])
-    iovecs = np.stack([addresses[edges[:-1]], np.diff(edges) * piece_bytes], axis=1)
-    for first in range(0, len(iovecs), _IOV_MAX):
-        part = iovecs[first : first + _IOV_MAX]
-        start, end = edges[[first, first + len(part)]] * piece_bytes
-        if (written := _pwritev(descriptor, part.ctypes.data, len(part), start)) != end - start:
-            code = ctypes.get_errno() if written < 0 else errno.EFAULT
-            raise OSError(code, os.strerror(code))
+        for first, last in itertools.pairwise(cuts):
+            part = pieces[edges[first] : edges[last]]
+            written = _pwritev(scratch.fileno(), iovecs[first:].ctypes.data, last - first, 0)
+            if written != part.nbytes:
+                code = ctypes.get_errno() if written < 0 else errno.EFAULT
+                raise OSError(code, os.strerror(code))
+            os.preadv(scratch.fileno(), [part.data], 0)
