@@ -66,7 +66,7 @@ class Dot(Op):
     """Sums products over the contracting dimensions.
 
     The result has the batch dimensions, then the left operand's others, then the right's.
-    `passes.contractions` lowers it.
+    `passes.dots` lowers it.
     """
 
     name = "dot"
