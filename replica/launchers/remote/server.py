@@ -26,7 +26,7 @@ from replica.protocol.messages import (
 )
 from transport.messages.sockets import Listener
 
-_DISMISSED = Failure.of(
+DISMISSED = Failure.of(
     FailedPreconditionError("the coordinator has lost touch with this process, and given it up")
 )
 
@@ -62,7 +62,7 @@ class CoordinatorServer(CoordinatorDriver):
             self._on_connect(peer)
         elif not self._client or self._client.peer != peer:
             if isinstance(message, Heartbeat):  # once a second, however much else it sends
-                self._send_to_peer(peer, _DISMISSED)
+                self._send_to_peer(peer, DISMISSED)
         elif isinstance(message, Shutdown):
             self._disconnect_client("has left")
         else:
@@ -81,7 +81,7 @@ class CoordinatorServer(CoordinatorDriver):
         if (client := self._client) and client.peer != peer:
             if self._is_still_connected(client):
                 return "is in use by another client"
-            self._send_to_peer(client.peer, _DISMISSED)
+            self._send_to_peer(client.peer, DISMISSED)
             self._disconnect_client("has disappeared")
         if not self._client:
             if shortage := self._admission.shortage():
@@ -139,7 +139,7 @@ class CoordinatorServer(CoordinatorDriver):
                 self._send_to_client(message)
                 return
             case events.Kill(device) if device in self._peers:
-                self._send_to_peer(self._peers[device], _DISMISSED)
+                self._send_to_peer(self._peers[device], DISMISSED)
             case events.Log(level, text, logger):
                 self._send_to_client(LogMessage(level, logger, text))
         super()._perform(action)
