@@ -29,13 +29,13 @@ from compiler.ops.structure import (
 )
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.sharding_text import (
-    Mesh,
     read_frontend_attributes,
     read_manual_shardings,
     read_meshes,
     read_sharding,
     sharding_devices,
 )
+from compiler.text.groups import Mesh
 
 Shardings = tuple[Sharding, ...]
 

@@ -1,19 +1,27 @@
 """Turns any HLO module into one replica's program, with the shardings of its arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call
 from compiler.ops.custom_calls.record import PYTHON_CALLBACKS, custom_call
-from compiler.ops.structure import flatten_tuple, members, tuple_, unflatten_tuple
+from compiler.ops.structure import (
+    flatten_tuple,
+    get_tuple_element,
+    members,
+    tuple_,
+    unflatten_tuple,
+)
 from compiler.spmd.manual_regions import lower_manual_regions, manual_region_devices
-from compiler.spmd.optimised_dumps import known_shardings
 from compiler.spmd.sharding import Sharding
+from compiler.spmd.sharding_text import read_sharding
 from compiler.text.groups import device_count
-from compiler.text.scanner import read_integer
+from compiler.text.scanner import inside, read_integer, split_commas
 
 _MAX_CALLBACKS = 1 << 16
 
@@ -58,8 +66,8 @@ def partition(module: Computation, replicas: int | None = None) -> Partitioned:
         )
     replicas = replicas or (needed if needed > 1 else _replicas_in_groups(module))
     if partitions > 1 and not in_regions and "is_scheduled" in module.header:
-        arguments = [each for p in module.parameters for each in known_shardings(p, replicas)]
-        results = known_shardings(module.root, replicas)
+        arguments = [each for p in module.parameters for each in _known_shardings(p, replicas)]
+        results = _known_shardings(module.root, replicas)
         computation = flatten_signature(module)
         return Partitioned(module, computation, replicas, (*arguments,), (*results,), True)
     local, takes, gives = lower_manual_regions(module, replicas)
@@ -110,3 +118,77 @@ def python_calls(module: Computation) -> dict[int, Instruction]:
                     )
                 calls[index] = x
     return calls
+
+
+# Optimised dumps, which XLA has already partitioned, so that their shapes are one device's.
+
+
+def _known_shardings(instruction: Instruction, replicas: int) -> list[Sharding | None]:
+    """The sharding of each array of a parameter or root, or None where the text leaves it open.
+
+    XLA states none for results, nor from JAX 0.12 for parameters. A scalar can only be replicated.
+    """
+    if (text := instruction.annotations.get("sharding")) is None:
+        leaves = instruction.shape.leaves()
+        return [None if leaf.rank else Sharding.replicated(replicas) for leaf in leaves]
+    shapes = list(_sharded_members(instruction.shape))
+    texts = split_commas(inside(text)) if text[:2] == "{{" else [text] * len(shapes)
+    if len(texts) != len(shapes):
+        raise InvalidArgumentError(
+            f"{instruction.label}: {len(texts)} shardings do not fit {instruction.shape}"
+        )
+    return [read_sharding(each, x.rank, replicas) for each, x in zip(texts, shapes) if x.is_array]
+
+
+def _sharded_members(shape: Shape) -> Iterator[Shape]:
+    """The parts of a shape that have a sharding of their own: arrays, tokens and empty tuples."""
+    if not shape.elements:
+        yield shape
+    for element in shape.elements:
+        yield from _sharded_members(element)
+
+
+def is_pmap(module: Computation) -> bool:
+    """Whether the parameters carry the metadata that JAX gives those of every `pmap`."""
+    names = [p.source.op_name if p.source else "" for p in module.parameters]
+    return bool(names) and all(name.startswith("flat_args[") for name in names)
+
+
+def conventional_result_shardings(module: Computation, replicas: int) -> list[Sharding | None]:
+    """The sharding that each result has if JAX's defaults applied, where that can be told.
+
+    This is an assumption, which the caller must make known. A `pmap` with `out_axes=None`, or a
+    sharding constraint on a repeated total, can give the same instructions for another shape.
+    """
+    root = module.root
+    if is_pmap(module):
+        return [_pmap_result_sharding(shape, replicas) for shape in root.shape.leaves()]
+    # Where the user chose a result's sharding, even a total may be a shard of something larger.
+    propagates = module.header.get("allow_spmd_sharding_propagation_to_output", "false")
+    return [
+        Sharding.replicated(replicas)
+        if "false" not in propagates and _is_total(value, replicas)
+        else None
+        for value in (root.operands if root.op is tuple_ else [root])
+        for _ in value.shape.leaves()
+    ]
+
+
+def _pmap_result_sharding(shard: Shape, replicas: int) -> Sharding | None:
+    """A mapped axis has extent 1 in a shard, so any such axis but the first leaves a doubt."""
+    if 1 in shard.dims[1:]:
+        return None
+    return Sharding.along(0, replicas) if 1 in shard.dims else Sharding.replicated(replicas)
+
+
+def _is_total(value: Instruction, replicas: int) -> bool:
+    """Whether a value is the all-reduce with which XLA completes a reduction over all devices.
+
+    One that the user wrote, in a `shard_map`, may be a shard of something larger.
+    """
+    if value.op is get_tuple_element:
+        value = value.operands[0]
+    if value.op is not all_reduce or not value.source:
+        return False
+    is_inserted = value.source.op_name and "shard_map" not in value.source.op_name
+    return bool(is_inserted) and [len(group) for group in value["replica_groups"]] == [replicas]

@@ -1,20 +1,16 @@
 """Reads shardings in their two notations: XLA's `sharding={...}`, and Shardy's attributes."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Collection, Iterator, Mapping
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
-from compiler.text.groups import arrange, axis_stride_and_size, device_count, read_device_order
+from compiler.text.groups import Mesh, arrange, read_device_order
 from compiler.text.scanner import (
     Scanner,
     excerpt,
     inside,
-    read_integer,
     read_integers,
     split_commas,
     unquote,
@@ -22,13 +18,6 @@ from compiler.text.scanner import (
 
 _WORD = re.compile(r"[\w.$\-]*+")
 _UNTILED = "replicated", "manual", "maximal", "unknown"
-
-
-class Mesh(NamedTuple):
-    """Devices in row-major order over named axes."""
-
-    axes: dict[str, int]  # the names keep their quotes
-    devices: Array
 
 
 class _Tokens(Scanner):
@@ -61,6 +50,12 @@ class _Tokens(Scanner):
 
     def place(self, position: int, subject: str) -> str:
         return f"in {excerpt(self.text)}"
+
+
+def _read_dimensions(tokens: _Tokens) -> list[list[str]]:
+    """Reads `[{'a', 'b'}, {?}]`: for each dimension, the mesh axes that cut it."""
+    dimensions = (_Tokens(each).enclosed("{}") for each in split_commas(tokens.enclosed("[]")))
+    return [[axis for axis in split_commas(axes) if axis != "?"] for axes in dimensions]
 
 
 # XLA's notation.
@@ -104,7 +99,7 @@ def _read_tile_assignment(text: str) -> tuple[Array, int] | None:
         if tokens.skip(",", "replicated", "="):
             tokens.enclosed("{}")
         if not tokens.peek():
-            return _assign_tiles(_mesh(sizes, order), dimensions), len(dimensions)
+            return Mesh.read(sizes, order).tile(dimensions), len(dimensions)
     elif tokens.word() in _UNTILED:
         return None
     raise UnimplementedError(f"the sharding {excerpt(text)} is not supported")
@@ -186,7 +181,7 @@ def _read_shardy_sharding(
         tokens.word()  # the kind of reduction, after `unreduced`
         tokens.enclosed("{}")
     tokens.require(">")
-    return Sharding.tiled(_assign_tiles(mesh, dimensions), len(dimensions))
+    return Sharding.tiled(mesh.tile(dimensions), len(dimensions))
 
 
 def _read_shardy_mesh(tokens: _Tokens) -> Mesh:
@@ -194,35 +189,4 @@ def _read_shardy_mesh(tokens: _Tokens) -> Mesh:
     sizes = tokens.enclosed("[]")
     order = tokens.enclosed("[]") if tokens.skip(",", "device_ids", "=") else None
     tokens.require(">")
-    return _mesh(sizes, order)
-
-
-# What the two notations share.
-
-
-def _read_dimensions(tokens: _Tokens) -> list[list[str]]:
-    """Reads `[{'a', 'b'}, {?}]`: for each dimension, the mesh axes that cut it."""
-    dimensions = (_Tokens(each).enclosed("{}") for each in split_commas(tokens.enclosed("[]")))
-    return [[axis for axis in split_commas(axes) if axis != "?"] for axes in dimensions]
-
-
-def _mesh(sizes: str, device_order: str | None) -> Mesh:
-    entries = (entry.rpartition("=") for entry in split_commas(sizes))
-    axes = {name.strip(): read_integer(size) for name, _, size in entries}
-    count = device_count(tuple(axes.values()))
-    return Mesh(axes, arrange(read_device_order(device_order or f"[{count}]"), (count,)))
-
-
-def _assign_tiles(mesh: Mesh, dimensions: Sequence[Sequence[str]]) -> Array:
-    """The mesh's devices as a table with the array's dimensions, and a last one for the copies."""
-    position = np.arange(mesh.devices.size)
-    copy, shard, tiles = position.copy(), np.zeros_like(position), []
-    for axes in dimensions:
-        tiles.append(1)
-        for axis in axes:
-            stride, size = axis_stride_and_size(mesh.axes, axis)
-            coordinate = position // stride % size
-            copy -= coordinate * stride
-            shard = shard * size + coordinate
-            tiles[-1] *= size
-    return arrange(mesh.devices[np.lexsort((copy, shard))], (*tiles, np.unique(copy).size))
+    return Mesh.read(sizes, order)

@@ -1,7 +1,9 @@
-"""Reads lists of devices: replica groups in their three spellings, and iota device orders."""
+"""Reads lists of devices: replica groups in their three spellings, device orders and meshes."""
 
 import math
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +28,7 @@ def read_groups(text: str) -> Groups:
         if table.ndim != 2:
             raise InvalidArgumentError(f"expected [groups,size]<=[...], got {excerpt(text)}")
     elif match := _MESH_GROUPS.fullmatch(text):
-        table = _mesh_groups(*match.groups())
+        table = Mesh.read(match[1], match[2]).tile([split_commas(match[3])]).T
     else:
         return tuple(read_integers(inside(group)) for group in split_commas(inside(text)))
     return tuple(map(tuple, table.tolist()))
@@ -60,26 +62,38 @@ def arrange(devices: Array, dims: tuple[int, ...]) -> Array:
     return devices.reshape(dims)
 
 
-def _mesh_groups(mesh: str, device_order: str | None, axes: str) -> Array:
-    sizes = {}
-    for entry in split_commas(mesh):
-        name, _, size = entry.rpartition("=")
-        sizes[name.strip()] = read_integer(size)
-    count = device_count(tuple(sizes.values()))
-    devices = arrange(read_device_order(device_order or f"[{count}]"), (count,))
-    group, member, size_of_group = np.arange(count), np.zeros(count, np.int64), 1
-    for axis in split_commas(axes):
-        stride, extent = axis_stride_and_size(sizes, axis)
-        coordinate = np.arange(count) // stride % extent
-        group -= coordinate * stride
-        member = member * extent + coordinate
-        size_of_group *= extent
-        if size_of_group * np.unique(group).size != count:
-            raise InvalidArgumentError(f"the mesh axes {excerpt(axes)} overlap")
-    return devices[np.lexsort((member, group))].reshape(-1, size_of_group)
+class Mesh(NamedTuple):
+    """Devices in row-major order over named axes."""
+
+    axes: dict[str, int]  # the names keep their quotes
+    devices: Array
+
+    @staticmethod
+    def read(sizes: str, device_order: str | None) -> "Mesh":
+        """Reads `'a'=2,'b'=2`, and an order of the devices if one is given."""
+        entries = (entry.rpartition("=") for entry in split_commas(sizes))
+        axes = {name.strip(): read_integer(size) for name, _, size in entries}
+        count = device_count(tuple(axes.values()))
+        return Mesh(axes, arrange(read_device_order(device_order or f"[{count}]"), (count,)))
+
+    def tile(self, dimensions: Sequence[Sequence[str]]) -> Array:
+        """The devices as a table, with a dimension for each list of axes and one for the rest."""
+        position = np.arange(self.devices.size)
+        rest, index, sizes = position.copy(), np.zeros_like(position), [1] * len(dimensions)
+        for dimension, axes in enumerate(dimensions):
+            for axis in axes:
+                stride, size = _axis_stride_and_size(self.axes, axis)
+                coordinate = position // stride % size
+                rest -= coordinate * stride
+                index = index * size + coordinate
+                sizes[dimension] *= size
+                if math.prod(sizes) * np.unique(rest).size != position.size:
+                    raise InvalidArgumentError(f"the mesh axes {excerpt(','.join(axes))} overlap")
+        table = self.devices[np.lexsort((rest, index))]
+        return arrange(table, (*sizes, position.size // math.prod(sizes)))
 
 
-def axis_stride_and_size(mesh: dict[str, int], axis: str) -> tuple[int, int]:
+def _axis_stride_and_size(mesh: dict[str, int], axis: str) -> tuple[int, int]:
     """How a mesh axis `'a'`, or its part `'a':(before)size`, runs through the row-major mesh."""
     match = _AXIS.fullmatch(axis)
     if match is None or match[1] not in mesh:

@@ -14,6 +14,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from compiler.errors import NotFoundError
+
 _RUN = """Runs an HLO file on a local cluster. The arguments of a pmap or shard_map dump are
 split over the replicas and its results are joined. Any argument may instead have a leading axis
 with one entry for each replica."""
@@ -153,9 +155,29 @@ def _add_simulate(subparsers: Any) -> None:
 
 
 def simulate(options: argparse.Namespace) -> None:
-    from replica.cli.programs.simulate import simulate_file
+    from compiler.validation import check_index
+    from replica.cli.programs.loading import load_dump, load_one_replica, note
+    from replica.simulator.predict.forecast import new_figure
+    from replica.simulator.predict.prediction import forecast
+    from replica.simulator.predict.workloads import module_workload
+    from replica.topology_files import load_topology
 
-    simulate_file(options)
+    topology = load_topology(options.topology)
+    if options.plot:  # before the work, so that a slip does not cost its results
+        new_figure(options.plot)
+        if not options.plot.parent.is_dir():
+            raise NotFoundError(f"--plot must name a file in a folder that exists: {options.plot}")
+    program = load_dump(options).program
+    shapes = program.computation.program_shape.parameters
+    fed = sum(shapes[check_index("each of --fed", n, len(shapes))].nbytes for n in set(options.fed))
+    workload = module_workload(program.module, load_one_replica(options, program), fed)
+    result = forecast(workload, topology, options.counts, options.seed)
+    for text in result.notes:
+        note(text)
+    print(result.to_json() if options.json else result.table())
+    if options.plot:
+        result.plot(options.plot)
+        note(f"the plot is in {options.plot}")
 
 
 def _add_program_options(parser: argparse.ArgumentParser) -> None:

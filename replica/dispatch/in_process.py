@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes microseconds
 import atexit
+import ctypes
 import functools
 import os
+import signal
 import threading
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from compiler.hlo.instruction import Computation
-from compiler.hlo.types import Array
+from compiler.hlo.types import S32, Array
+from compiler.lir import llvm
+from compiler.lir.function import Module
+from compiler.lir.memory import Pointer
+from compiler.lir.target import native_target
+from compiler.lir.value import POINTER
 from compiler.ops.control import while_
 from compiler.ops.scan import scan
 from compiler.pipeline import compile_program
 from compiler.runtime.host_calls import Callback
 from compiler.runtime.loader import Flag, LoadedProgram, Pool
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, OutputsT
-from replica.dispatch.interrupts import run_interruptibly
 from replica.machine import usable_cores
 
 # A program whose arrays are all smaller has no loop worth sharing, and starts no threads.
@@ -24,6 +32,14 @@ _MIN_SHARED_ELEMENTS = 4096
 
 # Held by the one call that has the pool. The cores are the process's, so the pool is too.
 _POOL_IN_USE = threading.Lock()
+
+_SYMBOL = "on_interrupt"
+_INTERRUPTED = ctypes.c_int32()  # one for the process, as a signal's handler is
+
+_SetHandler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+_set_handler = _SetHandler(("PyOS_setsig", ctypes.pythonapi))
+
+Result = TypeVar("Result")
 
 
 class InProcessFunction(CompiledFunction[OutputsT]):
@@ -48,7 +64,7 @@ def _compile(
     is_large = any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions)
     run: Callable[..., list[Array]] = functools.partial(_call_on_pool, call) if is_large else call
     if any(x.op in (while_, scan) for x in instructions):
-        return lambda leaves: run_interruptibly(functools.partial(run, leaves))
+        return lambda leaves: _run_interruptibly(functools.partial(run, leaves))
     return run
 
 
@@ -80,3 +96,31 @@ def _thread_count() -> int:
     """The usable cores, within the `OMP_NUM_THREADS` that launchers set to share out a host."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(usable_cores(), int(limit)) if limit.isdecimal() and int(limit) else usable_cores()
+
+
+def _run_interruptibly(run: Callable[[ctypes.c_int32 | None], Result]) -> Result:
+    """Calls `run` with a flag that Ctrl-C sets, or with None where Ctrl-C would raise nothing.
+
+    Python acts on a signal only between bytecodes. So, for the length of the call, a native handler
+    stands in for Python's: it sets the flag that loops poll, and then passes the signal on.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return run(None)
+    _INTERRUPTED.value = 0
+    previous = _set_handler(signal.SIGINT, _signal_handler()[_SYMBOL])
+    try:
+        return run(_INTERRUPTED)
+    finally:
+        _set_handler(signal.SIGINT, previous)
+
+
+@functools.cache
+def _signal_handler() -> llvm.Library:
+    pass_on = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p).value
+    assert pass_on is not None
+    module = Module(native_target())
+    with module.function(_SYMBOL, [S32], export=True) as f:
+        f.call(f.value(pass_on).bitcast(POINTER))  # documented as safe in a signal handler
+        Pointer(f.value(ctypes.addressof(_INTERRUPTED)).bitcast(POINTER), S32)[0] = 1
+    return llvm.load(llvm.emit_object(module), [_SYMBOL])

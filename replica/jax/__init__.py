@@ -7,10 +7,9 @@ if importlib.util.find_spec("jax") is None:
         "replica.jax needs JAX: pip install 'replica-runtime[jax]'", name="jax"
     )
 
-from replica.jax.jitted import jit
-from replica.jax.mapped import pmap
 from replica.jax.sharded import ShardedArray
 from replica.jax.steps import step
+from replica.jax.transforms import jit, pmap
 
 __all__ = ["ShardedArray", "jit", "pmap", "step"]
 

@@ -12,9 +12,9 @@ import numpy as np
 from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
-from replica.dispatch import sharded_array
-from replica.jax.arguments import from_host_converter, to_host
+from replica.dispatch import on_cluster
 from replica.jax.internals import Aval, register_array_type
+from replica.jax.lowering import from_host_converter, to_host
 
 
 class ShardedArray(jax.Array):
@@ -26,7 +26,7 @@ class ShardedArray(jax.Array):
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, array: sharded_array.ShardedArray, aval: Aval) -> None:
+    def __init__(self, array: on_cluster.ShardedArray, aval: Aval) -> None:
         self._array, self._aval = array, aval
         self._fetched: Any = None
 
@@ -94,7 +94,7 @@ class ShardedArray(jax.Array):
 
 def to_argument(
     client: ClientCore, leaf: Any, aval: Aval, sharding: Sharding
-) -> Array | sharded_array.ShardedArray:
+) -> Array | on_cluster.ShardedArray:
     """A leaf as a compiled function takes it: left on the workers if it can be, or else NumPy's."""
     if isinstance(leaf, ShardedArray):
         if leaf._array.is_placed(client, sharding):

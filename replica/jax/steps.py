@@ -13,15 +13,21 @@ from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
-from replica.dispatch.compiled_function import Lowered
-from replica.dispatch.trace_cache import TraceCache
+from replica.dispatch.compiled_function import Lowered, TraceCache
 from replica.frontend.collectives import replica_count
 from replica.frontend.tracer.tracing import call_computation
-from replica.jax.arguments import from_host_converter, plain_aval, refuse_non_arrays, to_host
 from replica.jax.internals import Aval, trace_context
-from replica.jax.lowering import ResultTypes, lower_per_replica, name_of
+from replica.jax.lowering import (
+    ResultTypes,
+    from_host_converter,
+    lower_per_replica,
+    name_of,
+    plain_aval,
+    refuse_non_arrays,
+    to_host,
+)
 from replica.training.per_replica import PerReplica, is_marked
-from replica.training.program import ExternalStep
+from replica.training.program import BoundStep, ExternalStep
 
 # The per-replica state that runs have returned, by id. A jax.Array can carry no mark of its own.
 _returned = weakref.WeakValueDictionary[int, Any]()
@@ -70,19 +76,18 @@ def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> JaxStep:
     return JaxStep(fun, axis_name)
 
 
-class BoundJaxStep:
+class BoundJaxStep(BoundStep):
     """A step with its state: a JAX pytree as named arrays, and the function as a step of those."""
 
     tracer = f"JAX {jax.__version__}"
 
     def __init__(self, step: JaxStep, state: Any) -> None:
+        super().__init__(self._trace, {})
         self._step = step
-        self.callbacks: Sequence[Callable[..., object]] = ()
         whole, marks = _strip_marks(state)
         refuse_non_arrays([("state", whole)])
         self._tree: Any
         named, self._tree = jax.tree.flatten_with_path(whole)
-        self.state: dict[str, Any] = {}
         self._avals: dict[str, Aval] = {}  # of one replica's part
         for (path, leaf), is_per_replica in zip(named, marks, strict=True):
             name, aval = keystr(path), plain_aval(jax.typeof(leaf))
@@ -107,7 +112,7 @@ class BoundJaxStep:
         paths = [keystr(path) for path, _ in jax.tree.leaves_with_path(outputs)]
         return [*(f"state{name}" for name in sorted(self.state)), *(f"outputs{p}" for p in paths)]
 
-    def step(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
+    def _trace(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
         """Lowers the JAX function for these traced arrays, and adds it to the current trace."""
         fed_tree: Any
         fed, fed_tree = jax.tree.flatten((batch, mask))

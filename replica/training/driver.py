@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
 from replica.data.sources import BatchChunk, BatchReader, Position, Source
-from replica.dispatch.on_cluster import ClusterFunction
-from replica.dispatch.sharded_array import ShardedArray, device_put
+from replica.dispatch.on_cluster import ClusterFunction, ShardedArray, device_put
 from replica.training.analysis.divergence import divergence, first_difference
 from replica.training.feeding import BatchFeeder
 from replica.training.progress import Report, StartPoint

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import abc
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -29,28 +29,24 @@ from replica.training.step_loop import Step, StepLoop, hlo_step
 from replica.trees import Tree
 
 
-class BoundStep(Protocol):
-    """A step and its state, adapted to plain containers of NumPy arrays."""
+@dataclass
+class BoundStep:
+    """A step and its state, as plain containers of arrays. Subclasses adapt other trees to that."""
 
-    @property
-    def step(self) -> Callable[..., tuple[Any, Any]]: ...
-
-    @property
-    def state(self) -> Tree: ...
-
-    @property
-    def callbacks(self) -> Sequence[HostFunction]: ...
-
-    @property
-    def tracer(self) -> str:
-        """The library whose version decides how the step is traced, besides our own."""
+    step: Step
+    state: Any
+    callbacks: Sequence[HostFunction] = ()
+    tracer = f"NumPy {np.__version__}"  # its version decides how the step is traced, as ours does
 
     def user_names(self, names: Sequence[str]) -> Sequence[str]:
         """The user's names for the leaves of the state and the outputs, given the plain ones."""
+        return names
 
-    def restore_state(self, state: Any) -> Any: ...
+    def restore_state(self, state: Any) -> Any:
+        return state
 
-    def restore_outputs(self, outputs: Any) -> Any: ...
+    def restore_outputs(self, outputs: Any) -> Any:
+        return outputs
 
 
 class ExternalStep(abc.ABC):
@@ -67,25 +63,6 @@ class ExternalStep(abc.ABC):
     @abc.abstractmethod
     def lower(self, arguments: Sequence[Any], replicas: int) -> Lowered[Any]:
         """Lowers one call, given one replica's arguments."""
-
-
-@dataclass(frozen=True)
-class _PlainStep:
-    """A `BoundStep` whose state is plain already."""
-
-    step: Step
-    state: Tree
-    callbacks: Sequence[HostFunction] = ()
-    tracer: str = f"NumPy {np.__version__}"
-
-    def user_names(self, names: Sequence[str]) -> Sequence[str]:
-        return names
-
-    def restore_state(self, state: Tree) -> Tree:
-        return state
-
-    def restore_outputs(self, outputs: Tree) -> Tree:
-        return outputs
 
 
 class StepProgram:
@@ -148,7 +125,7 @@ class StepProgram:
         if isinstance(step, Executable):
             callbacks, step = loaded_program(step).callbacks, step.computation
         if isinstance(step, Computation):
-            return _PlainStep(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
+            return BoundStep(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
         if isinstance(step, ExternalStep):
             return step.bind(state)
         if not callable(step):
@@ -156,7 +133,7 @@ class StepProgram:
                 "the step must be a function of (state, batch, mask) or a Computation, "
                 f"got {reprlib.repr(step)}"
             )
-        return _PlainStep(step, state)
+        return BoundStep(step, state)
 
     def _may_pad(self, replicas: int) -> bool:
         """Whether some replica may get a batch with padding in it."""

@@ -13,7 +13,7 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.numpy_errors import IntegerOverflowError
-from replica.dispatch.sharded_array import ShardedArray
+from replica.dispatch.on_cluster import ShardedArray
 from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
 from replica.training.per_replica import PerReplica, is_marked, marked
 from replica.trees import Tree, leaf_name, tree_leaves, tree_map

@@ -24,8 +24,13 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import parameter
-from compiler.spmd.optimised_dumps import conventional_result_shardings, is_pmap
-from compiler.spmd.partition import Partitioned, partition, python_calls
+from compiler.spmd.partition import (
+    Partitioned,
+    conventional_result_shardings,
+    is_pmap,
+    partition,
+    python_calls,
+)
 from compiler.spmd.sharding import Sharding
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo
@@ -74,6 +79,18 @@ def load_arguments(options: argparse.Namespace, program: Partitioned, count: int
             "rest: dump with jax.jit(f, keep_unused=True), or save only those that are used"
         )
     return [arrays[name] for name in names]
+
+
+def load_one_replica(options: argparse.Namespace, program: Partitioned) -> list[Array]:
+    """The arguments that replica 0 gets."""
+    arrays = load_arguments(options, program, len(program.argument_shardings))
+    shardings = argument_shardings(program, arrays)
+    if is_per_replica(shardings):
+        raise InvalidArgumentError(
+            f"{options.args} has an argument for each replica, but only one replica is measured; "
+            "leave out the leading replica axis"
+        )
+    return [sharding.shard(array, 0) for sharding, array in zip(shardings, arrays)]
 
 
 def _random_arguments(shapes: Sequence[Shape], seed: int) -> list[Array]:

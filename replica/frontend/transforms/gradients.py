@@ -12,7 +12,7 @@ from compiler.hlo.types import Kind
 from compiler.ops import no_ops
 from compiler.transforms import autodiff
 from compiler.transforms.subgraphs import inline_function
-from replica.dispatch.trace_cache import ArgumentKey, replace_arguments
+from replica.dispatch.compiled_function import ArgumentKey, replace_arguments
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
 from replica.frontend.tracer.registry import Parameters, Result

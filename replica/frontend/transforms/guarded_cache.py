@@ -13,8 +13,7 @@ from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.runtime.cache import cache_key
 from compiler.spmd.sharding import Sharding
-from replica.dispatch.compiled_function import CompiledFunction, Lowered
-from replica.dispatch.trace_cache import TraceCache
+from replica.dispatch.compiled_function import CompiledFunction, Lowered, TraceCache
 from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard

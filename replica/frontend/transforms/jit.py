@@ -12,8 +12,8 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import ELEMENT_TYPES
 from compiler.hlo.values import as_host_value
 from compiler.spmd.sharding import Sharding
+from replica.dispatch.compiled_function import ArgumentKey, ArgumentSelector, replace_arguments
 from replica.dispatch.in_process import InProcessFunction
-from replica.dispatch.trace_cache import ArgumentKey, ArgumentSelector, replace_arguments
 from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.mutations import copy_edits, nodes_of
 from replica.frontend.tracer.operands import as_traced, asarray

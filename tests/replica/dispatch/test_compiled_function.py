@@ -13,8 +13,7 @@ from compiler.spmd.sharding import Sharding
 from replica.api import core_of
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.in_process import InProcessFunction
-from replica.dispatch.on_cluster import ClusterFunction
-from replica.dispatch.sharded_array import device_put
+from replica.dispatch.on_cluster import ClusterFunction, device_put
 
 ROWS, COLUMNS, COPIES = Sharding.along(0, 2), Sharding.along(1, 2), Sharding.replicated(2)
 X = np.arange(8, dtype=np.float32).reshape(2, 4)

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 import replica
 from replica.api import core_of
 from replica.jax import jit
-from replica.jax.clusters import default_client
+from replica.jax.transforms import default_client
 
 X = np.linspace(-1, 1, 7, dtype=np.float32)
 

@@ -1,0 +1,315 @@
+"""`jit` and `pmap`: JAX functions as native code, in the calling process or on the workers."""
+
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack, overload
+
+import jax
+from jax.tree_util import keystr
+
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.spmd.sharding import Sharding
+from replica.api import Client, core_of
+from replica.dispatch.compiled_function import Argnames, Argnums, ArgumentSelector, TraceCache
+from replica.dispatch.in_process import InProcessFunction
+from replica.dispatch.on_cluster import ClusterFunction
+from replica.frontend.tracer.registry import Function, Parameters, Result
+from replica.jax.internals import Aval, is_tracing
+from replica.jax.lowering import (
+    CallSignature,
+    ResultTypes,
+    flatten_call,
+    from_host_converter,
+    is_lowering,
+    is_sharded,
+    lower,
+    lower_per_replica,
+    name_of,
+    plain_aval,
+    to_host,
+    usable_donations,
+)
+from replica.jax.sharded import ShardedArray, to_argument
+from replica.launchers.local.cluster import local_cluster
+
+_Program = Callable[[Sequence[Any]], Any]  # from the leaves of a call to its result
+
+Axis = int | None
+
+# One import is all that a JAX user changes, so there is no other owner to hand these to.
+_CLIENTS: dict[int, Client] = {}
+_STARTING = threading.Lock()
+
+
+class _Options(TypedDict, total=False):
+    static_argnums: Argnums
+    static_argnames: Argnames
+    donate_argnums: Argnums
+    donate_argnames: Argnames
+    in_shardings: object
+    out_shardings: object
+    keep_unused: bool
+    inline: bool
+
+
+@overload
+def jit(
+    fun: Callable[Parameters, Result], /, **options: Unpack[_Options]
+) -> Callable[Parameters, Result]: ...
+@overload
+def jit(**options: Unpack[_Options]) -> Callable[[Function], Function]: ...
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: Argnums = None,
+    static_argnames: Argnames = None,
+    donate_argnums: Argnums = None,
+    donate_argnames: Argnames = None,
+    in_shardings: object = None,
+    out_shardings: object = None,
+    keep_unused: bool = False,
+    inline: bool = False,
+) -> Callable[..., Any]:
+    """`jax.jit`, compiled by replica. It takes and returns JAX arrays.
+
+    The function runs in the calling process, unless it holds a `shard_map` over several devices:
+    then it runs on as many local workers.
+
+    Args:
+        fun: The function. Without it, `jit` returns a decorator.
+        static_argnums: The positions of arguments that are passed as they are, rather than traced.
+        static_argnames: The same, by name.
+        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        donate_argnames: The same, by name.
+        in_shardings: Accepted and ignored, as are `out_shardings`, `keep_unused` and `inline`.
+    """
+    statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    if fun is None:
+        return functools.partial(
+            jit, **statics, donate_argnums=donate_argnums, donate_argnames=donate_argnames
+        )
+    static = ArgumentSelector(fun, static_argnums, static_argnames)
+    donated = ArgumentSelector(fun, donate_argnums, donate_argnames)
+    nested = jax.jit(fun, **statics)
+    programs = TraceCache[_Program]()
+
+    @functools.wraps(fun)
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            _warn_if_jax_runs(fun)
+            return nested(*args, **kwargs)
+        signature, leaves = flatten_call(static, args, kwargs)
+        if (program := programs.get(signature)) is None:
+            program = programs.add(signature, _compile_jit(fun, signature, donated))
+        return program(leaves)
+
+    return jitted
+
+
+def _warn_if_jax_runs(fun: Callable[..., Any]) -> None:
+    if not is_lowering.get():
+        warnings.warn(
+            f"{name_of(fun)} is called under a JAX transformation, so XLA runs it and replica does "
+            "not. Apply replica.jax.jit last, as in jit(jax.grad(f))",
+            stacklevel=3,
+        )
+
+
+def _compile_jit(
+    fun: Callable[..., Any], signature: CallSignature, donated: ArgumentSelector
+) -> _Program:
+    lowered = lower(signature.flat_function(fun), avals := signature.avals, name_of(fun))
+    if lowered.replicas == 1:
+        call = InProcessFunction(lowered).call
+    else:
+        call = ClusterFunction(lowered, core_of(default_client(lowered.replicas))).call
+    tree, result_avals = lowered.outputs
+    converters = [from_host_converter(aval) for aval in result_avals]
+    specs = {n: aval.sharding.spec for n, aval in enumerate(result_avals) if is_sharded(aval)}
+    donations = usable_donations(signature, donated, result_avals, avals)
+
+    def program(leaves: Sequence[Any]) -> Any:
+        results = list(map(operator.call, converters, call(list(map(to_host, leaves, avals)))))
+        if specs and not (mesh := _result_mesh(leaves)).empty:  # an abstract mesh has no devices
+            for index, spec in specs.items():
+                results[index] = jax.device_put(results[index], jax.NamedSharding(mesh, spec))
+        for index in donations:
+            if isinstance(leaves[index], jax.Array):
+                leaves[index].delete()
+        return tree.unflatten(results)
+
+    return program
+
+
+def _result_mesh(leaves: Sequence[Any]) -> Any:
+    """The mesh for results with an explicit sharding: the arguments', or else the current one."""
+    meshes = (x.sharding.mesh for x in leaves if is_sharded(jax.typeof(x)))
+    return next(meshes, None) or jax.sharding.get_mesh()
+
+
+def pmap(
+    fun: Callable[Parameters, Result],
+    axis_name: Hashable = None,
+    client: Client | None = None,
+    *,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    static_broadcasted_argnums: Argnums = (),
+    donate_argnums: Argnums = (),
+    axis_size: int | None = None,
+) -> Callable[Parameters, Result]:
+    """`jax.pmap` over a client's replicas. Results are `ShardedArray`s, left on the workers.
+
+    Args:
+        fun: A function of one slice of each mapped argument.
+        axis_name: The name by which its collectives refer to the replicas.
+        client: By default a local cluster, with one worker for each slice of the mapped axis.
+        in_axes: The mapped axis of each positional argument, or None to give every replica all of
+            it: one for all, or a tree that is a prefix of the arguments.
+        out_axes: Where each result gets the mapped axis, or None to take replica 0's.
+        static_broadcasted_argnums: The positions of arguments that are passed as they are.
+        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        axis_size: The number of replicas, which is needed only if nothing else gives it.
+    """
+    static = ArgumentSelector(fun, static_broadcasted_argnums)
+    donated = ArgumentSelector(fun, donate_argnums)
+    axis_name = "replica" if axis_name is None else axis_name
+    programs = TraceCache[_Program]()
+
+    def compile_for(signature: CallSignature) -> _Program:
+        axes = _argument_axes(signature, in_axes)
+        replicas = _axis_size(signature, axes, axis_size, client)
+        slices = list(map(_without_axis, signature.avals, axes))
+        function = signature.flat_function(fun)
+        lowered = lower_per_replica(function, slices, name_of(fun), axis_name, replicas)
+        tree, results = lowered.outputs
+        result_axes = map(_result_axis, results, _axis_of_each_leaf("out_axes", out_axes, tree))
+        lowered = replace(
+            lowered,
+            parameter_shardings=_shardings([*axes, *[None] * len(lowered.constants)], replicas),
+            result_shardings=_shardings(result_axes, replicas),
+        )
+        compiled = ClusterFunction(lowered, core_of(client or default_client(replicas)))
+        donations = usable_donations(signature, donated, results, slices)
+        return _pmap_program(compiled, signature.avals, donations)
+
+    @functools.wraps(fun)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            raise UnimplementedError(
+                f"pmap of {name_of(fun)} is called under a JAX transformation, but it must be "
+                "applied last, as in pmap(jax.grad(f)); within it, map with jax.vmap"
+            )
+        signature, leaves = flatten_call(static, args, kwargs)
+        if (program := programs.get(signature)) is None:
+            program = programs.add(signature, compile_for(signature))
+        return program(leaves)
+
+    return mapped
+
+
+def _pmap_program(
+    function: ClusterFunction[ResultTypes], avals: Sequence[Aval], donations: Sequence[int]
+) -> _Program:
+    lowered, convert = function.lowered, functools.partial(to_argument, function.client)
+    result_avals = [
+        plain_aval(aval, sharding.global_dims(aval.shape))
+        for aval, sharding in zip(lowered.outputs.avals, lowered.result_shardings)
+    ]
+
+    def program(leaves: Sequence[Any]) -> Any:
+        arguments = list(map(convert, leaves, avals, lowered.parameter_shardings))
+        results = function.run(arguments, donations)
+        for index in donations:
+            if isinstance(leaves[index], ShardedArray):
+                leaves[index].delete()
+        return lowered.outputs.tree.unflatten(list(map(ShardedArray, results, result_avals)))
+
+    return program
+
+
+def _shardings(axes: Iterable[Axis], replicas: int) -> list[Sharding]:
+    replicated = Sharding.replicated(replicas)
+    return [replicated if axis is None else Sharding.stacked(axis, replicas) for axis in axes]
+
+
+def _argument_axes(signature: CallSignature, in_axes: Any) -> list[Axis]:
+    """The mapped axis of each leaf. As in JAX, keywords are mapped along axis 0."""
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    positional, keywords = signature.tree.children()
+    axes = _axis_of_each_leaf("in_axes", in_axes, positional) + [0] * keywords.num_leaves
+    for number, (aval, axis) in enumerate(zip(signature.avals, axes)):
+        if axis is not None:
+            if not -aval.ndim <= axis < aval.ndim:
+                raise InvalidArgumentError(
+                    f"pmap cannot map {_leaf_name(signature, number)}, {aval}, along "
+                    f"axis {axis}; to give every replica all of it, use None in in_axes"
+                )
+            axes[number] = axis % aval.ndim
+    return axes
+
+
+def _leaf_name(signature: CallSignature, number: int) -> str:
+    leaves = signature.tree.unflatten(range(len(signature.avals)))
+    (_, argument, *path), _ = jax.tree.leaves_with_path(leaves)[number]
+    return f"argument {keystr((argument,), simple=True)}{keystr(tuple(path))}"
+
+
+def _axis_of_each_leaf(option: str, axes: Any, tree: Any) -> list[Axis]:
+    """Broadcasts `in_axes` or `out_axes` over the leaves of a tree."""
+    prefix: Any
+    given, prefix = jax.tree.flatten(axes, is_leaf=lambda node: node is None)
+    try:
+        subtrees = prefix.flatten_up_to(tree.unflatten(range(tree.num_leaves)))
+    except ValueError:
+        subtrees = None
+    if subtrees is None or not all(axis is None or isinstance(axis, int) for axis in given):
+        raise InvalidArgumentError(
+            f"{option} must be an axis, None, or a tree of them that is a prefix of {tree}; "
+            f"got {axes!r}"
+        )
+    return [axis for axis, subtree in zip(given, subtrees) for _ in jax.tree.leaves(subtree)]
+
+
+def _axis_size(
+    signature: CallSignature, axes: Sequence[Axis], axis_size: int | None, client: Client | None
+) -> int:
+    """The size of the mapped axis, on which the client, the option and the leaves must agree."""
+    claims: dict[int, str] = {}
+    if client is not None:
+        claims[client.replicas] = "the client's replica count"
+    if axis_size is not None:
+        claims.setdefault(axis_size, "axis_size")
+    for number, (aval, axis) in enumerate(zip(signature.avals, axes)):
+        if axis is not None and aval.shape[axis] not in claims:
+            claims[aval.shape[axis]] = f"axis {axis} of {_leaf_name(signature, number)}"
+    if len(claims) != 1:
+        found = ", ".join(f"{what} is {size}" for size, what in claims.items())
+        raise InvalidArgumentError(
+            f"pmap needs one size for the mapped axis, but {found or 'no argument is mapped'}"
+        )
+    return next(iter(claims))
+
+
+def _without_axis(aval: Aval, axis: Axis) -> Aval:
+    return plain_aval(aval, (size for d, size in enumerate(aval.shape) if d != axis))
+
+
+def _result_axis(aval: Aval, axis: Axis) -> Axis:
+    """An entry of `out_axes`, checked and counted from the front."""
+    if axis is not None and not -aval.ndim - 1 <= axis <= aval.ndim:
+        raise InvalidArgumentError(f"out_axes: {aval} has no place for an axis {axis}")
+    return axis and axis % (aval.ndim + 1)
+
+
+def default_client(replicas: int) -> Client:
+    """The client of a local cluster of that size, which starts on first use and stays up."""
+    with _STARTING:
+        if replicas not in _CLIENTS or _CLIENTS[replicas].closed:
+            _CLIENTS[replicas] = local_cluster(replicas)
+        return _CLIENTS[replicas]
