@@ -10,16 +10,16 @@ from typing import TypeAlias
 from compiler.errors import InvalidArgumentError
 from compiler.fusion.kernels import FusedComputation, FusionGroup, choose_block_rows
 from compiler.fusion.materialization import Leaf
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.lir.function import Module
 from compiler.memory.buffers import Buffer
-from compiler.memory.plan import MemoryPlan
-from compiler.memory.thunks import (
+from compiler.memory.plan import (
     AssertThunk,
     CallThunk,
     ConditionalThunk,
     CopyThunk,
     KernelThunk,
+    MemoryPlan,
     Thunk,
     WhileThunk,
 )
@@ -32,14 +32,14 @@ Stage: TypeAlias = Computation | FusedComputation | MemoryPlan
 
 
 class Dumps:
-    """Writes the files, named as in `train.3.simplify.hlo` and `train.9.fusion.txt`."""
+    """Writes the files, named as in `train.03.simplify.hlo` and `train.10.fusion.txt`."""
 
     def __init__(self, computation: Computation, options: CompileOptions) -> None:
         self._stem, self._options, self._count = sanitize(computation.name)[:100], options, 0
         self.after_stage("given", computation)
 
     def after_stage(self, name: str, stage: Stage) -> None:
-        folder, suffix = self._options.dump_passes_to, f"{self._count}.{name}"
+        folder, suffix = self._options.dump_passes_to, f"{self._count:02}.{name}"
         if isinstance(stage, Computation):
             self._write(folder, f"{suffix}.hlo", stage.as_hlo_text)
         else:
@@ -73,17 +73,22 @@ class _StagePrinter:
         self.text = "".join(f"{line}\n" for line in lines)
 
     def _fused(self, fused: FusedComputation) -> Iterator[str]:
+        is_inlined = fused.materialization.is_inlined
+        stored = {x for x in fused.computation.instructions if not is_inlined(x)}
         for group in fused.groups:
             yield f"group {group.number}:"
-            yield from _indent(self._group(group))
+            yield from _indent(self._group(group, stored))
         yield f"return {self._leaves(fused.results)}"
 
-    def _group(self, group: FusionGroup) -> Iterator[str]:
+    def _group(self, group: FusionGroup, stored: set[Instruction]) -> Iterator[str]:
         if len(group.nests) > 1:
             yield f"for each block of {choose_block_rows(group)} of {group.rows} rows"
         for nest in group.nests:
             kind = f"loops over {nest.size} elements" if nest.is_generic else nest.leader.op.name
             yield f"{kind}: {self._instructions(nest.members)}"
+            operands = (x for member in nest.members for x in member.operands)
+            if inlined := post_order(operands, known=stored):
+                yield f"  inlining {self._instructions(inlined)}"
         for role in "inputs", "locals", "outputs":
             if leaves := getattr(group, role):
                 yield f"{role}: {self._leaves(leaves)}"

@@ -19,14 +19,13 @@ from compiler.memory.plan import MemoryPlan, plan_memory
 from compiler.options import CompileOptions
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.passes.combine_collectives import combine_collectives
-from compiler.passes.dead_fills import eliminate_dead_fills
 from compiler.passes.dots import lower_dots
 from compiler.passes.lapack import bind_lapack, eliminate_dead_vectors
 from compiler.passes.layouts import normalize_layouts
 from compiler.passes.reductions import split_reduction
 from compiler.passes.simplify import simplify
 from compiler.passes.verifier import verify
-from compiler.passes.while_loops import hoist_invariants, simplify_loop
+from compiler.passes.while_loops import eliminate_dead_fills, hoist_invariants, simplify_loop
 from compiler.runtime.cache import Cache, cache_key
 from compiler.runtime.program import Program
 

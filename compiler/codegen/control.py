@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from compiler.codegen import runtime_calls
-from compiler.codegen.frame import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.codegen.kernel import KernelEmitter, emit_kernel
-from compiler.codegen.trace_spans import TraceSpans
+from compiler.codegen.runtime_calls import CONSTANTS_SLOT, RUNTIME_SLOT, SCRATCH_SLOT, Frame
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S32, S64, U8, U32, ElementType
 from compiler.lir.function import Function, Module
@@ -19,13 +17,13 @@ from compiler.lir.memory import Pointer
 from compiler.lir.tuning import Tuning
 from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import Buffer
-from compiler.memory.plan import MemoryPlan
-from compiler.memory.thunks import (
+from compiler.memory.plan import (
     AssertThunk,
     CallThunk,
     ConditionalThunk,
     CopyThunk,
     KernelThunk,
+    MemoryPlan,
     Thunk,
     WhileThunk,
     walk_thunks,
@@ -45,9 +43,8 @@ class ControlFunction:
         self.sites: list[Site] = []
         self.profiled: list[ProfiledStep] = []
         self.options = options
-        tuning, spanned = module.target.tuning, options.trace and not options.profile
-        is_inlined = functools.partial(_is_scalar_loop, tuning=tuning)
-        self.spans = TraceSpans(plan.thunks if spanned else [], is_inlined, tuning)
+        has_spans = options.trace and not options.profile
+        self.spans = _TraceSpans(plan.thunks if has_spans else [], module.target.tuning)
         is_straight = not any(isinstance(thunk, WhileThunk) for thunk in walk_thunks(plan.thunks))
         with module.function("steps", [POINTER], S32, cold=is_straight) as body:
             _ThunkEmitter(self, body).emit(plan.thunks)
@@ -265,3 +262,92 @@ def _is_scalar_loop(loop: WhileThunk, tuning: Tuning) -> bool:
     sizes = [nest.size for k in kernels if not k.updates for nest in k.nests]
     sizes += [x.shape.size for x in updates]
     return max(sizes, default=0) <= tuning.max_scalar_loop_elements
+
+
+class _TraceSpans:
+    """Groups thunks into the spans of a timeline, each long enough that timing it costs little."""
+
+    def __init__(self, thunks: Sequence[Thunk], tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._members: dict[int, list[Instruction]] = {}  # by the identity of the first thunk
+        self._divide(thunks, in_a_loop=False)
+
+    def opened_by(self, thunk: Thunk) -> list[Instruction] | None:
+        """The instructions of the span that begins with this thunk, if one does."""
+        return self._members.get(id(thunk))
+
+    def _divide(self, thunks: Sequence[Thunk], in_a_loop: bool) -> None:
+        for run in self._runs(thunks):
+            match first := run[0]:
+                case CallThunk():
+                    self._members[id(first)] = [first.instruction]
+                case WhileThunk() if self._is_divided(first):
+                    self._divide(first.condition, in_a_loop=True)
+                    self._divide(first.body, in_a_loop=True)
+                    self._join_trips(first)
+                case ConditionalThunk() if self._is_divided(first):
+                    for branch in first.branches:
+                        self._divide(branch, in_a_loop)
+                case _ if not (in_a_loop and self._is_bookkeeping(run)):
+                    kernels = (k for k in walk_thunks(run) if isinstance(k, KernelThunk))
+                    self._members[id(first)] = [x for k in kernels for x in k.group.members]
+
+    def _join_trips(self, loop: WhileThunk) -> None:
+        """Lets short work at the end of a trip share a span with that at the start of the next."""
+        runs = list(self._runs(loop.body))
+        if len(runs) < 2 or not self._is_bookkeeping(loop.condition):
+            return
+        first, last = runs[0][0], runs[-1][0]
+        if all(self._is_short(thunk) and id(thunk) in self._members for thunk in (first, last)):
+            self._members[id(loop)] = opening = self._members.pop(id(first))
+            self._members[id(last)] += opening
+
+    def _runs(self, thunks: Sequence[Thunk]) -> Iterator[list[Thunk]]:
+        """Runs of short thunks, and every other thunk alone."""
+        short: list[Thunk] = []
+        total = 0
+        for thunk in thunks:
+            if short and (not self._is_short(thunk) or total >= self._tuning.min_span_cycles):
+                yield short
+                short, total = [], 0
+            if self._is_short(thunk):
+                short.append(thunk)
+                total += self._cycles(thunk)
+            else:
+                yield [thunk]
+        if short:
+            yield short
+
+    def _is_short(self, thunk: Thunk) -> bool:
+        """Whether it is too short for a span. A loop or branch, of unknown length, never is."""
+        is_straight = isinstance(thunk, KernelThunk | AssertThunk | CopyThunk)
+        return is_straight and self._cycles(thunk) < self._tuning.min_span_cycles
+
+    def _is_divided(self, thunk: WhileThunk | ConditionalThunk) -> bool:
+        """Whether it has spans inside: it calls the runtime, or one trip is long."""
+        inner = list(walk_thunks([thunk]))
+        has_calls = any(isinstance(each, CallThunk) for each in inner)
+        if isinstance(thunk, WhileThunk) and _is_scalar_loop(thunk, self._tuning):
+            return False
+        return has_calls or sum(map(self._cycles, inner)) >= self._tuning.min_span_cycles
+
+    def _is_bookkeeping(self, thunks: Sequence[Thunk]) -> bool:
+        """Whether they only do scalar work, such as counting a loop's trips."""
+        limit = 2 * self._tuning.kernel_call_cycles
+        return all(self._cycles(thunk) < limit and self._is_scalar(thunk) for thunk in thunks)
+
+    def _is_scalar(self, thunk: Thunk) -> bool:
+        match thunk:
+            case KernelThunk():
+                return all(nest.size <= 1 for nest in thunk.group.nests)
+            case CopyThunk():
+                return thunk.source.nbytes <= 8
+        return isinstance(thunk, AssertThunk)
+
+    def _cycles(self, thunk: Thunk) -> int:
+        match thunk:
+            case KernelThunk():
+                return self._tuning.kernel_call_cycles + thunk.group.cycles
+            case CopyThunk():
+                return thunk.source.nbytes // self._tuning.copied_bytes_per_cycle
+        return 0

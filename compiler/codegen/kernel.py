@@ -15,11 +15,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from compiler.codegen.elements import ElementEmitter, Storage, TransposedStorage
-from compiler.codegen.frame import RUNTIME_SLOT
-from compiler.codegen.loop_plan import LoopPlan
 from compiler.codegen.matmul import MatmulEmitter
 from compiler.codegen.nest import NestEmitter
-from compiler.codegen.vectorizer import plan_loops
+from compiler.codegen.runtime_calls import RUNTIME_SLOT
+from compiler.codegen.vectorizer import LoopPlan, plan_loops
 from compiler.fusion.kernels import LoopNest, MatmulNest, choose_block_rows
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32, S64, U8, U64, ElementType
@@ -29,7 +28,7 @@ from compiler.lir.loops import TripRange, count_trips, loop_over, strip_mine, st
 from compiler.lir.memory import Pointer, View
 from compiler.lir.value import POINTER, Value
 from compiler.memory.buffers import align_up
-from compiler.memory.thunks import KernelThunk
+from compiler.memory.plan import KernelThunk
 from compiler.ops.traits import CustomKernel
 
 

@@ -9,14 +9,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from compiler.codegen.elements import ElementEmitter, Storage, StorageOf, TransposedStorage
-from compiler.codegen.loop_plan import Axis
+from compiler.codegen.vectorizer import Axis
 from compiler.fusion.kernels import LoopNest, domain, result_offset
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType
 from compiler.lir.function import Function
 from compiler.lir.index import Index, delinearise
 from compiler.lir.loops import TripRange, count_trips, loop_over, strip_mine
-from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
+from compiler.lir.maths.floats import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from compiler.ops.internal import accumulate
@@ -210,7 +210,7 @@ class _Totals:
 
 
 class _CompensatedTotals(_Totals):
-    """The running totals of a long sum of floats; see `lir.maths.summation`.
+    """The running totals of a long sum of floats; see `lir.maths.floats.carry`.
 
     Between bands, `errors` holds the rounding error of each stored total.
     """

@@ -114,7 +114,6 @@ class Function:
         return "\n".join([*self._slots, *self._top.lines, ending])
 
     def fresh(self, stem: str) -> str:
-        """A name that is unique in this function."""
         return f"{stem}{next(self._numbers)}"
 
     # Values.

@@ -245,7 +245,6 @@ def _extract_lane(vector: Value, number: int, may_be_negative: bool) -> Value:
 
 
 def weighted_sum(indices: Sequence[Index], weights: Sequence[int]) -> Index:
-    """The sum of each index times its weight, simplified."""
     offset = 0
     terms: dict[Atom, int] = {}
     for index, weight in zip(indices, weights, strict=True):

@@ -68,11 +68,6 @@ def emit_object(module: Module) -> bytes:
     return code
 
 
-def emit_assembly(module: Module) -> str:
-    assembly: str = _target_machine(module.target).emit_assembly(_optimize(module))
-    return assembly
-
-
 class Library:
     """Loaded object code: `library[symbol]` is an address, valid while the library lives."""
 

@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
     min_parallel_cycles: int = 30_000  # less work does not repay waking a thread
     enough_thread_blocks: int = 8  # more independent parts hardly improve the threads' balance
 
-    # passes/simplify, combine_collectives, while_loops and dead_fills.
+    # passes/simplify, combine_collectives and while_loops.
     max_folded_elements: int = 1024  # a larger constant costs more to store than to compute
     max_combined_collectives: int = 256  # bounds the tables of one call
     max_unrolled_trips: int = 16  # this and the next bound the compile time that unrolling adds
@@ -69,7 +69,7 @@ class Tuning(NamedTuple):
     packed_strip_tiles: int = 8  # of a transposed left operand, packed at once to use whole lines
     prefetch_distance_rows: int = 8  # when packing; the hardware does not prefetch across pages
 
-    # fusion/materialization and vector_hazards.
+    # fusion/materialization.
     max_expression_cost: int = 600  # beyond it registers spill, and LLVM's time grows fast
     max_expression_depth: int = 150  # Python's stack: emitting an expression recurses this deep
     max_expression_edges: int = 12  # pads and the like, as the body is copied for each cut
@@ -97,7 +97,7 @@ class Tuning(NamedTuple):
     max_copied_state_bytes: int = 256  # a larger member of a loop's state is double-buffered
     min_borrowed_bytes: int = 4096  # of a result that holds temporaries: `abi.MIN_ALIGNED_BYTES`
 
-    # codegen/access_analysis and loop_plan.
+    # codegen/access_analysis, and the axes of codegen/vectorizer.
     max_unrolled_edge_trips: int = 4  # of an axis cut at every step, to resolve an irregular edge
     min_type_share: float = 0.1  # of a body's values, for their type to decide its lanes
     max_cut_cost: int = 1500  # of all the copies of a body that cuts make; bounds compile time
@@ -130,7 +130,7 @@ class Tuning(NamedTuple):
     band_rows: int = 8  # of a column sum, for the same reason
     min_banded_stride_bytes: int = 1024  # nearer rows are prefetched well without bands
 
-    # codegen/kernel, control and trace_spans.
+    # codegen/kernel and control.
     max_stack_array_bytes: int = 64  # small enough for LLVM to keep in registers
     max_scalar_loop_thunks: int = 24  # of a `while` whose kernels are inlined; bounds its code
     max_scalar_loop_elements: int = 64  # of each of those kernels; larger ones hide a call's cost

@@ -26,7 +26,6 @@ Operand: TypeAlias = "Value | float"
 
 
 def spell_type(type: ElementType, lanes: int = 1) -> str:
-    """A scalar or vector type in LLVM's syntax."""
     if type is F32 or type is F64:
         scalar = "float" if type is F32 else "double"
     else:

@@ -1,31 +1,101 @@
-"""The memory plan: a buffer for every value, so that a run allocates nothing and copies little."""
+"""The memory plan: a buffer for every value, so that a run allocates nothing and copies little.
+
+Its *thunks*, as in XLA, are the actions of a run, in order and with their buffers.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from compiler.fusion.kernels import FusedComputation, FusionGroup
-from compiler.fusion.materialization import Leaf
-from compiler.hlo.instruction import Computation
+from compiler.fusion.materialization import Leaf, Materialization
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.types import ElementType
 from compiler.hlo.values import Literal
 from compiler.lir.tuning import Tuning
 from compiler.memory.buffers import Buffer, BufferKind, align_up, assign_offsets
-from compiler.memory.thunks import (
-    AssertThunk,
-    CallThunk,
-    ConditionalThunk,
-    CopyThunk,
-    KernelThunk,
-    Thunk,
-    WhileThunk,
-)
 from compiler.ops.control import conditional, while_
 from compiler.ops.host_call import assertion
 from compiler.ops.internal import unset
 from compiler.ops.structure import constant
 from compiler.ops.traits import RuntimeOp
+
+
+@dataclass(frozen=True)
+class KernelThunk:
+    """A call to the generated code of a fusion group."""
+
+    group: FusionGroup
+    materialization: Materialization
+    buffers: Mapping[Leaf, Buffer]  # of its inputs and outputs
+
+
+@dataclass(frozen=True)
+class CallThunk:
+    """A call to one of the runtime's entry points."""
+
+    instruction: Instruction
+    buffers: Sequence[Buffer]
+
+
+@dataclass(frozen=True)
+class AssertThunk:
+    """An assertion: a call that is made only if the predicate in its first buffer is false."""
+
+    call: CallThunk
+
+
+@dataclass(frozen=True)
+class CopyThunk:
+    source: Buffer
+    destination: Buffer
+
+
+@dataclass(frozen=True)
+class WhileThunk:
+    """A `while`, with the rotations that double-buffer its state.
+
+    A rotation is some members of the state and then a spare buffer. After a trip each one's next
+    value is in the buffer that follows it, so the pointers rotate and nothing is copied.
+    """
+
+    state: Sequence[Buffer]
+    condition: Sequence[Thunk]
+    predicate: Buffer
+    body: Sequence[Thunk]
+    rotations: Sequence[Sequence[Buffer]]
+
+
+@dataclass(frozen=True)
+class ConditionalThunk:
+    selector: Buffer
+    selector_type: ElementType
+    branches: Sequence[Sequence[Thunk]]
+
+
+Thunk: TypeAlias = KernelThunk | CallThunk | AssertThunk | CopyThunk | WhileThunk | ConditionalThunk
+
+
+def walk_thunks(thunks: Sequence[Thunk]) -> Iterator[Thunk]:
+    """These thunks and all that are nested in them."""
+    for thunk in thunks:
+        yield thunk
+        if isinstance(thunk, WhileThunk):
+            yield from walk_thunks([*thunk.condition, *thunk.body])
+        elif isinstance(thunk, ConditionalThunk):
+            yield from walk_thunks([inner for branch in thunk.branches for inner in branch])
+
+
+def written_buffers(thunks: Sequence[Thunk]) -> Iterator[Buffer]:
+    """The buffers that the kernels and copies among these thunks write."""
+    for thunk in walk_thunks(thunks):
+        if isinstance(thunk, KernelThunk):
+            yield from (thunk.buffers[leaf] for leaf in thunk.group.outputs)
+        elif isinstance(thunk, CopyThunk):
+            yield thunk.destination
 
 
 @dataclass(frozen=True)
@@ -47,7 +117,7 @@ def plan_memory(fused: FusedComputation, tuning: Tuning) -> MemoryPlan:
     arguments = [Buffer(BufferKind.ARGUMENT, leaf.shape.nbytes) for leaf in fused.parameters]
     results = [Buffer(BufferKind.RESULT, x.shape.nbytes, first=sys.maxsize) for x in fused.results]
     liveness = _Liveness(tuning)
-    thunks = _Planner(liveness, fused, arguments).finish_into(results)
+    thunks = _Assigner(liveness, fused, arguments).finish_into(results)
     temporaries = [buffer for buffer in liveness.temporaries if buffer.merged_into is None]
     constants, data = list(liveness.constants.values()), bytes(liveness.constant_data)
     arena_bytes = assign_offsets(temporaries, results, tuning)
@@ -80,7 +150,7 @@ class _Liveness:
             buffer.root.first, buffer.root.last = min(buffer.root.first, self.now), self.now
 
 
-class _Planner:
+class _Assigner:
     """Plans one use of a computation. It writes to no parameter, except a loop body's state."""
 
     def __init__(
@@ -225,9 +295,9 @@ class _Planner:
     def _plan_while(self, group: FusionGroup) -> WhileThunk:
         loop, liveness, start = group.leader, self._liveness, self._liveness.now
         state = [self._buffer(leaf) for leaf in self._leaves(loop)]
-        condition, predicate = _Planner(liveness, group.callees[0], state).finish_condition()
+        condition, predicate = _Assigner(liveness, group.callees[0], state).finish_condition()
         liveness.now += 1
-        body, rotations = _Planner(liveness, group.callees[1], state).finish_body(state)
+        body, rotations = _Assigner(liveness, group.callees[1], state).finish_body(state)
         liveness.now += 1
         for *_, spare in rotations:
             spare.first, spare.last = start, liveness.now
@@ -239,7 +309,7 @@ class _Planner:
         bodies = []
         for branch, operand in zip(group.callees, operands):
             given = [self._buffer(leaf) for leaf in self._leaves(operand)]
-            bodies.append(_Planner(self._liveness, branch, given).finish_into(results))
+            bodies.append(_Assigner(self._liveness, branch, given).finish_into(results))
         [choice] = self._leaves(selector)
         return ConditionalThunk(self._buffer(choice), selector.shape.type, bodies)
 

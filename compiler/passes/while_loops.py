@@ -1,17 +1,18 @@
-"""The simplifier's rules for `while`: flattening, unrolling and loop-invariant code motion."""
+"""Optimizations of `while`: flattening, unrolling, code motion and dead fill elimination."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.rewrite import replace_instructions
+from compiler.hlo.rewrite import replace_instructions, rewrite
 from compiler.hlo.shape import Shape
 from compiler.lir.tuning import Tuning
 from compiler.ops.control import call, while_
-from compiler.ops.elementwise import add, compare
+from compiler.ops.dynamic_slice import dynamic_update_slice
+from compiler.ops.elementwise import add, compare, subtract
 from compiler.ops.host_call import assertion
-from compiler.ops.internal import stored
+from compiler.ops.internal import stored, unset
 from compiler.ops.structure import (
     broadcast,
     computation_of,
@@ -43,7 +44,7 @@ def simplify_loop(loop: Instruction, tuning: Tuning) -> Instruction | None:
 def _forward_invariant(loop: Instruction, number: int) -> Instruction | None:
     """The initial value of a member of the state, if the body passes it on unchanged."""
     body = loop["body"]
-    is_invariant = member_number(body.root.operands[number], body) == number
+    is_invariant = _member_number(body.root.operands[number], body) == number
     return member(loop.operands[0], number) if is_invariant else None
 
 
@@ -78,15 +79,15 @@ def _flatten_state(loop: Instruction) -> Instruction | None:
     return to_old(_rebuild_loop(loop, flatten_tuple(initial), to_old, advance))
 
 
-def member_number(x: Instruction, computation: Computation) -> int | None:
+def _member_number(x: Instruction, computation: Computation) -> int | None:
     """The index of `x` in a loop's state, if it is a member of it."""
     is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
     return x["index"] if is_member else None
 
 
-def induction_values(loop: Instruction, number: int | None) -> range | None:
+def _induction_values(loop: Instruction, number: int | None) -> range | None:
     """A member's value on each trip, if it counts up from a constant and the trips are known."""
-    start, trips = _induction_start(loop, number), trip_count(loop)
+    start, trips = _induction_start(loop, number), _trip_count(loop)
     if number is None or start is None or trips is None:
         return None
     wraps = start + trips > loop.shape.elements[number].type.highest
@@ -101,26 +102,26 @@ def _induction_start(loop: Instruction, number: int | None) -> int | None:
         loop["body"].root.operands[number],
         uniform_value(member(loop.operands[0], number)),
     )
-    if step.op is not add or member_number(step.operands[0], loop["body"]) != number:
+    if step.op is not add or _member_number(step.operands[0], loop["body"]) != number:
         return None
     counts = step.shape.type.is_integer and uniform_value(step.operands[1]) == 1
     return int(start) if counts and start is not None else None
 
 
-def trip_count(loop: Instruction) -> int | None:
+def _trip_count(loop: Instruction) -> int | None:
     """The number of trips, if the loop counts up by one from a constant to a constant."""
     condition = loop["condition"]
     test = condition.root
     if condition.has_effect or test.op is not compare or test["direction"] != "LT":
         return None
-    start = _induction_start(loop, member_number(test.operands[0], condition))
+    start = _induction_start(loop, _member_number(test.operands[0], condition))
     limit = uniform_value(test.operands[1])
     return None if start is None or limit is None else max(0, int(limit) - start)
 
 
 def _unroll(loop: Instruction, tuning: Tuning) -> Instruction | None:
     """Unrolls a loop whose trips would then fuse into one pass over memory."""
-    trips, body = trip_count(loop), loop["body"].instructions
+    trips, body = _trip_count(loop), loop["body"].instructions
     if trips is None or trips > tuning.max_unrolled_trips:
         return None
     fits = trips * len(body) <= tuning.max_unrolled_instructions
@@ -143,7 +144,7 @@ def _fuses_across_trips(x: Instruction, tuning: Tuning) -> bool:
 def invariants(loop: Instruction) -> set[int]:
     """The members of a flat state that no trip changes."""
     body = loop["body"]
-    return {n for n, x in enumerate(body.root.operands) if member_number(x, body) == n}
+    return {n for n, x in enumerate(body.root.operands) if _member_number(x, body) == n}
 
 
 def invariant_values(computation: Computation) -> Iterator[Instruction]:
@@ -159,7 +160,7 @@ def _read_members(computation: Computation) -> set[int]:
     if any(user.op is not get_tuple_element for user in users[state]):
         return set(range(len(state.shape.elements)))
     passed_on = root.operands if root.op is tuple_ else ()
-    moved = {x for n, x in enumerate(passed_on) if member_number(x, computation) != n}
+    moved = {x for n, x in enumerate(passed_on) if _member_number(x, computation) != n}
     return {x["index"] for x in users[state] if x in moved or not passed_on or users[x] != [root]}
 
 
@@ -216,7 +217,7 @@ def _values_to_hoist(loop: Instruction, tuning: Tuning) -> list[Instruction]:
     # Each invariant value, with the size of the largest array in memory that it is made from.
     origin_size: dict[Instruction, int] = {}
     for x in body.instructions:
-        if x.op is constant or member_number(x, body) in members_kept:
+        if x.op is constant or _member_number(x, body) in members_kept:
             origin_size[x] = x.shape.size
         elif x.op in (parameter, while_, tuple_) or x.has_effect:
             continue
@@ -238,3 +239,62 @@ def _values_to_hoist(loop: Instruction, tuning: Tuning) -> list[Instruction]:
         elif x.shape.is_array:
             hoisted[x] = None
     return list(hoisted)
+
+
+def eliminate_dead_fills(computation: Computation, tuning: Tuning) -> Computation:
+    """Leaves unset an array that a loop overwrites whole, as a scan does its outputs."""
+    return rewrite(computation, lambda x: _remove_fills(x, tuning))
+
+
+def _remove_fills(loop: Instruction, tuning: Tuning) -> Instruction | None:
+    if loop.op is not while_:
+        return None
+    initial = loop.operands[0].operands
+    large = (n for n, x in enumerate(initial) if x.shape.nbytes >= tuning.min_dead_fill_bytes)
+    if not (covered := {number for number in large if _is_overwritten(loop, number)}):
+        return None
+    state = (unset(shape=x.shape) if n in covered else x for n, x in enumerate(initial))
+    return loop.clone([tuple_(*state)])
+
+
+def _is_overwritten(loop: Instruction, number: int) -> bool:
+    """Whether each trip only replaces one slice of a member, and together they replace them all."""
+    body = loop["body"]
+    update = body.root.operands[number]
+    if update.op is not dynamic_update_slice or body.users[update] != [body.root]:
+        return False
+    old, part, *starts = update.operands
+    if _member_number(old, body) != number:
+        return False
+    if _readers(body, number) != [old] or _readers(loop["condition"], number):
+        return False
+    if body.users[old] != [update] or body.root.operands.count(update) > 1:
+        return False
+    match [axis for axis, size in enumerate(part.shape.dims) if size != old.shape.dims[axis]]:
+        case [axis] if part.shape.dims[axis] == 1:
+            every = range(old.shape.dims[axis])
+            return _index_values(loop, starts[axis]) in (every, every[::-1])
+    return False
+
+
+def _readers(computation: Computation, number: int) -> list[Instruction]:
+    """The instructions that take this member from the state, or take the state whole."""
+    users = computation.users[computation.parameters[0]]
+    return [x for x in users if _member_number(x, computation) in (number, None)]
+
+
+def _index_values(loop: Instruction, x: Instruction) -> range | None:
+    """An index's value on each trip, if it is the counter plus or minus a constant, or reversed."""
+    if x.op is not add and x.op is not subtract:
+        return _induction_values(loop, _member_number(x, loop["body"]))
+    sign, (left, right) = 1 if x.op is add else -1, x.operands
+    if (shift := uniform_value(right)) is not None:
+        values, scale, shift = _index_values(loop, left), 1, sign * int(shift)
+    elif (shift := uniform_value(left)) is not None:
+        values, scale, shift = _index_values(loop, right), sign, int(shift)
+    else:
+        return None
+    if not values:
+        return None
+    moved = range(scale * values.start + shift, scale * values.stop + shift, scale * values.step)
+    return moved if max(moved[0], moved[-1]) <= x.shape.type.highest else None

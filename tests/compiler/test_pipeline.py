@@ -64,7 +64,7 @@ def test_dumps_show_every_stage(tmp_path):
     x = whole_numbers(32, 32)
     computation = traced(lambda x: tanh(matrix_product(x, x)), x)
     compile_program(computation, options=CompileOptions(**folders))
-    assert " dot(" in (tmp_path / "test.0.given.hlo").read_text()
+    assert " dot(" in (tmp_path / "test.00.given.hlo").read_text()
     assert " matmul(" in (tmp_path / "test.optimized.hlo").read_text()
     assert (tmp_path / "test.dot").read_text().startswith("digraph")
     assert "@replica_run" in (tmp_path / "test.ll").read_text()
@@ -79,6 +79,7 @@ def test_fusion_and_the_memory_plan_are_dumped_with_the_names_of_the_last_pass(t
     x, w = whole_numbers(512, 64), whole_numbers(64, 48)
     dumps = dump_stages(tmp_path, lambda x, w: summed(tanh(matrix_product(x, w)), [1]), x, w)
     assert dumps["fusion"].count("group ") == 1
+    assert re.search(r"elements: %reduce\n +inlining .*%tanh", dumps["fusion"])
     assert "locals: f32[1,512,48] %matmul\n" in dumps["fusion"]
     assert "kernel %matmul %reduce (argument0, argument1) -> result0" in dumps["memory-plan"]
     for name in re.findall(r"%[\w.-]+", dumps["schedule"]):
@@ -137,7 +138,7 @@ def test_the_verifier_names_the_pass_that_broke_a_computation(
     monkeypatch.setattr(pipeline, "lower_dots", faulty)
     with pytest.raises(AssertionError, match=f"the pass lower-dots has a fault: {problem}"):
         compile_program(DOUBLE, options=CompileOptions(dump_passes_to=tmp_path))
-    assert (tmp_path / "test.7.lower-dots.hlo").exists()
+    assert (tmp_path / "test.07.lower-dots.hlo").exists()
 
 
 def test_a_program_survives_the_wire():

@@ -9,7 +9,7 @@ from evaluation import evaluate
 from compiler.hlo.instruction import Computation
 from compiler.hlo.values import as_host_value, flatten, shape_of, unflatten
 from compiler.lir.target import host_target
-from compiler.memory.thunks import walk_thunks
+from compiler.memory.plan import walk_thunks
 from compiler.ops.control import while_
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import compared

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from compiler.hlo.types import C128
-from compiler.lir.maths import exponentials, floats, logarithms, powers, trigonometry
+from compiler.lir.maths import exp_log, floats, trigonometry
 from compiler.lir.maths.conversion import convert
 from compiler.lir.maths.floats import copy_sign, flip_sign
 from compiler.lir.value import Operand, Value
@@ -62,7 +62,7 @@ def divide(z: Value, w: Value) -> Value:
 
 def _direction(z: Value) -> tuple[Value, Value]:
     """Whether `z` is infinite, and a finite number in its direction."""
-    infinite = powers.either_infinite(*z.parts)
+    infinite = exp_log.either_infinite(*z.parts)
     units = (copy_sign(abs(part).eq(math.inf).cast(part.type), part) for part in z.parts)
     return infinite, infinite.select(pair(*units), z)
 
@@ -110,11 +110,11 @@ def minimum(z: Value, w: Value) -> Value:
 
 
 def magnitude(z: Value) -> Value:
-    return powers.hypot(*z.parts)
+    return exp_log.hypot(*z.parts)
 
 
 def sign(z: Value) -> Value:
-    a, b = scaled(z, powers.scale_of(*z.parts)[1]).parts
+    a, b = scaled(z, exp_log.scale_of(*z.parts)[1]).parts
     length = floats.sqrt(a.mul_add(a, b * b))
     return _is_zero(z).select(z, pair(a / length, b / length))
 
@@ -136,14 +136,14 @@ def rsqrt(z: Value) -> Value:
 
 def cbrt(z: Value) -> Value:
     sine, cosine = trigonometry.sin_and_cos(trigonometry.atan2(z.imag, z.real) * (1 / 3))
-    unit, inverse = powers.scale_of(*z.parts)
-    length = powers.cbrt(magnitude(scaled(z, inverse))) * powers.cbrt(unit)
+    unit, inverse = exp_log.scale_of(*z.parts)
+    length = exp_log.cbrt(magnitude(scaled(z, inverse))) * exp_log.cbrt(unit)
     return scaled(pair(cosine, sine), length)
 
 
 def _halved_if_large(a: Value) -> tuple[Value, Value]:
     """Whether exp(a) may overflow though its product with a sine does not, and then a / 2."""
-    large = abs(a) > (floats.bias(a.type) - 1) * exponentials.LN2
+    large = abs(a) > (floats.bias(a.type) - 1) * exp_log.LN2
     return large, large.select(a * 0.5, a)
 
 
@@ -154,19 +154,19 @@ def _times_growth(circular: Value, growth: Value, more: Value) -> Value:
 
 def exp(z: Value) -> Value:
     large, a = _halved_if_large(z.real)
-    growth, (sine, cosine) = exponentials.exp(a), trigonometry.sin_and_cos(z.imag)
+    growth, (sine, cosine) = exp_log.exp(a), trigonometry.sin_and_cos(z.imag)
     more = large.select(growth, 1)
     return pair(cosine * growth * more, _times_growth(sine, growth, more))
 
 
 def exp2(z: Value) -> Value:
-    return exp(pair(z.real * exponentials.LN2, z.imag * exponentials.LN2))
+    return exp(pair(z.real * exp_log.LN2, z.imag * exp_log.LN2))
 
 
 def expm1(z: Value) -> Value:
     (sine, cosine), whole = trigonometry.sin_and_cos(z.imag), exp(z)
     versine = (cosine > 0).select(sine * sine / (1 + cosine), 1 - cosine)
-    near_zero = exponentials.expm1(z.real).mul_add(cosine, -versine)
+    near_zero = exp_log.expm1(z.real).mul_add(cosine, -versine)
     return pair((abs(z.real) < 1).select(near_zero, whole.real - 1), whole.imag)
 
 
@@ -178,18 +178,18 @@ def logistic(z: Value) -> Value:
 
 def log(z: Value) -> Value:
     larger, ratio = trigonometry.slope(*z.parts)
-    length = logarithms.log1p(ratio * ratio).mul_add(0.5, logarithms.log(larger))
-    length = powers.either_infinite(*z.parts).select(math.inf, length)
+    length = exp_log.log1p(ratio * ratio).mul_add(0.5, exp_log.log(larger))
+    length = exp_log.either_infinite(*z.parts).select(math.inf, length)
     return pair(length, trigonometry.atan2(z.imag, z.real))
 
 
 def log2(z: Value) -> Value:
-    return pair(*(part * (1 / exponentials.LN2) for part in log(z).parts))
+    return pair(*(part * (1 / exp_log.LN2) for part in log(z).parts))
 
 
 def log1p(z: Value) -> Value:
     (a, b), whole = z.parts, log(_plus(z, 1))
-    near_zero = logarithms.log1p(a.mul_add(a + 2, b * b)) * 0.5
+    near_zero = exp_log.log1p(a.mul_add(a + 2, b * b)) * 0.5
     return pair((_larger_part(z) < 0.5).select(near_zero, whole.real), whole.imag)
 
 
@@ -203,7 +203,7 @@ def power(z: Value, w: Value) -> Value:
 def _hyperbolic(z: Value, *, odd: bool) -> Value:
     large, a = _halved_if_large(z.real)
     sine, cosine = trigonometry.sin_and_cos(z.imag)
-    sinh, cosh = exponentials.sinh(a), exponentials.cosh(a)
+    sinh, cosh = exp_log.sinh(a), exp_log.cosh(a)
     more = large.select(cosh + cosh, 1)
     first, second = (sinh, cosh) if odd else (cosh, sinh)
     return pair(cosine * first * more, _times_growth(sine, second, more))
@@ -220,7 +220,7 @@ def cosh(z: Value) -> Value:
 def tanh(z: Value) -> Value:
     """(sinh a cosh a + i sin b cos b) / (sinh^2 a + cos^2 b), all times 4 exp(-2 |a|)."""
     exponent = abs(z.real) * -2
-    decayed, gone = exponentials.exp(exponent), -exponentials.expm1(exponent)
+    decayed, gone = exp_log.exp(exponent), -exp_log.expm1(exponent)
     sine, cosine = trigonometry.sin_and_cos(z.imag)
     weighted = decayed * 4 * cosine
     divisor = weighted.mul_add(cosine, gone * gone)
@@ -249,12 +249,12 @@ def atan2(y: Value, x: Value) -> Value:
 
 def asin(z: Value) -> Value:
     (a, b), (c, d) = sqrt(_plus(negate(z), 1)).parts, sqrt(_plus(z, 1)).parts
-    return pair(trigonometry.atan2(z.real, a * c - b * d), logarithms.asinh(a * d - b * c))
+    return pair(trigonometry.atan2(z.real, a * c - b * d), exp_log.asinh(a * d - b * c))
 
 
 def acos(z: Value) -> Value:
     (a, b), (c, d) = sqrt(_plus(negate(z), 1)).parts, sqrt(_plus(z, 1)).parts
-    return pair(trigonometry.atan2(a, c) * 2, logarithms.asinh(b * c - a * d))
+    return pair(trigonometry.atan2(a, c) * 2, exp_log.asinh(b * c - a * d))
 
 
 def asinh(z: Value) -> Value:
@@ -263,15 +263,15 @@ def asinh(z: Value) -> Value:
 
 def acosh(z: Value) -> Value:
     (a, b), (c, d) = sqrt(_plus(z, -1)).parts, sqrt(_plus(z, 1)).parts
-    return pair(logarithms.asinh(a * c + b * d), trigonometry.atan2(b, c) * 2)
+    return pair(exp_log.asinh(a * c + b * d), trigonometry.atan2(b, c) * 2)
 
 
 def atanh(z: Value) -> Value:
     """Half of log((1 + z) / (1 - z)), whose real part is a log1p that cannot cancel."""
     a, b = z.parts
-    gap = powers.hypot(1 - abs(a), b)
-    far = logarithms.log1p(abs(a) / gap * 4 / gap) * 0.25
-    near_pole = (exponentials.LN2 - logarithms.log(gap)) * 0.5
+    gap = exp_log.hypot(1 - abs(a), b)
+    far = exp_log.log1p(abs(a) / gap * 4 / gap) * 0.25
+    near_pole = (exp_log.LN2 - exp_log.log(gap)) * 0.5
     length = (gap < 2.0**-56).select(near_pole, floats.is_finite(gap).select(far, 1 / gap))
     angle = trigonometry.atan2(b, 1 + a) + trigonometry.atan2(b, 1 - a)
     return pair(copy_sign(length, a), angle * 0.5)

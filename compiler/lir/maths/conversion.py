@@ -6,12 +6,12 @@ import math
 
 from compiler.hlo.types import BF16, F16, F32, F64, PRED, S32, U64, ElementType
 from compiler.lir import float16
-from compiler.lir.maths.arithmetic import floor
 from compiler.lir.maths.floats import (
     bits_of,
     copy_sign,
     exponent_bits,
     float_of,
+    floor,
     fraction_bits,
     is_nan,
     pattern,

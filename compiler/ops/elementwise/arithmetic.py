@@ -11,7 +11,7 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.lir.maths import arithmetic, complexes, floats, integers
+from compiler.lir.maths import complexes, floats, integers
 from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, paired
 from compiler.ops.elementwise.family import Elementwise
@@ -88,7 +88,7 @@ fma = Elementwise(
     "fma",
     3,
     _fused,
-    {Kind.FLOAT: arithmetic.fma},
+    {Kind.FLOAT: floats.fma},
     pullback=lambda g, w, x, y, z: (g * y, g * x, g),
 )
 mulhi = Elementwise(
@@ -161,7 +161,7 @@ remainder = Elementwise(
     "remainder",
     2,
     lambda x, y: np.where((y == 0) & (x.dtype.kind != "f"), x, np.fmod(x, y)),
-    {Kind.INTEGER: integers.remainder, Kind.FLOAT: arithmetic.remainder},
+    {Kind.INTEGER: integers.remainder, Kind.FLOAT: floats.remainder},
     exact=True,
     pullback=_remainder_pullback,
     weight=16,
@@ -201,7 +201,7 @@ sign: Elementwise = Elementwise(
     "sign",
     1,
     _sign,
-    {Kind.INTEGER: integers.sign, Kind.FLOAT: arithmetic.sign, Kind.COMPLEX: complexes.sign},
+    {Kind.INTEGER: integers.sign, Kind.FLOAT: floats.sign, Kind.COMPLEX: complexes.sign},
     pullback=_sign_pullback,
     exact=True,
     weight=3,
@@ -213,16 +213,16 @@ def _round_half_away(x: Array) -> Any:
     return whole + np.copysign(abs(fraction) >= 0.5, x)
 
 
-floor = Elementwise("floor", 1, np.floor, {Kind.FLOAT: arithmetic.floor}, exact=True)
-ceil = Elementwise("ceil", 1, np.ceil, {Kind.FLOAT: arithmetic.ceil}, exact=True)
+floor = Elementwise("floor", 1, np.floor, {Kind.FLOAT: floats.floor}, exact=True)
+ceil = Elementwise("ceil", 1, np.ceil, {Kind.FLOAT: floats.ceil}, exact=True)
 round_nearest_even = Elementwise(
-    "round-nearest-even", 1, np.rint, {Kind.FLOAT: arithmetic.round_to_even}, exact=True
+    "round-nearest-even", 1, np.rint, {Kind.FLOAT: floats.round_to_even}, exact=True
 )
 round_nearest_afz = Elementwise(
     "round-nearest-afz",
     1,
     _round_half_away,
-    {Kind.FLOAT: arithmetic.round_half_away},
+    {Kind.FLOAT: floats.round_half_away},
     exact=True,
     weight=4,
 )

@@ -11,7 +11,7 @@ from compiler.hlo.attributes import Attribute, AttrType
 from compiler.hlo.instruction import Evaluation, Instruction, Operand
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, Kind
-from compiler.lir.maths import arithmetic, complexes, floats
+from compiler.lir.maths import complexes, floats
 from compiler.lir.value import Value
 from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_alike, only_wanted
 from compiler.ops.structure import broadcast_to, full_like, uniform_value
@@ -65,7 +65,7 @@ class Compare(ScalarOp):
         if x.type.is_complex:
             return complexes.compare(holds, x, y)
         if is_total_order(instruction):
-            return holds(arithmetic.total_order_key(x), arithmetic.total_order_key(y))
+            return holds(floats.total_order_key(x), floats.total_order_key(y))
         return holds(x, y)
 
     def gradient(
@@ -80,7 +80,7 @@ def is_total_order(comparison: Instruction) -> bool:
 
 
 def total_rank(x: Array) -> Array:
-    """The reference for `arithmetic.rank`: integers that sort as these floats do in total order."""
+    """The reference for `floats.rank`: integers that sort as these floats do in total order."""
     bits = np.asarray(x).view(f"i{x.dtype.itemsize}")
     return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 

@@ -11,7 +11,7 @@ import numpy as np
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
-from compiler.lir.maths import arithmetic, complexes
+from compiler.lir.maths import complexes, floats
 from compiler.lir.value import Value
 from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.family import Elementwise, only_wanted
@@ -71,7 +71,7 @@ maximum = _extremum(
     {
         Kind.PRED: operator.or_,
         Kind.INTEGER: Value.max,
-        Kind.FLOAT: arithmetic.maximum,
+        Kind.FLOAT: floats.maximum,
         Kind.COMPLEX: complexes.maximum,
     },
 )
@@ -82,7 +82,7 @@ minimum = _extremum(
     {
         Kind.PRED: operator.and_,
         Kind.INTEGER: Value.min,
-        Kind.FLOAT: arithmetic.minimum,
+        Kind.FLOAT: floats.minimum,
         Kind.COMPLEX: complexes.minimum,
     },
 )

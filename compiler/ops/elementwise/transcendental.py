@@ -10,16 +10,8 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
-from compiler.lir.maths import (
-    complexes,
-    exponentials,
-    floats,
-    integers,
-    logarithms,
-    powers,
-    trigonometry,
-)
-from compiler.lir.maths.exponentials import LN2
+from compiler.lir.maths import complexes, exp_log, floats, integers, trigonometry
+from compiler.lir.maths.exp_log import LN2
 from compiler.lir.value import Value
 from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.family import Elementwise
@@ -74,42 +66,40 @@ sqrt = _function("sqrt", np.sqrt, floats.sqrt, complexes.sqrt, lambda g, y, x: g
 rsqrt = _function(
     "rsqrt",
     lambda x: 1 / np.sqrt(x),
-    powers.rsqrt,
+    exp_log.rsqrt,
     complexes.rsqrt,
     lambda g, y, x: g * (-0.5 * (y / x)),
     14,
 )
-cbrt = _function("cbrt", _cbrt, powers.cbrt, complexes.cbrt, lambda g, y, x: g / (3 * (y * y)), 30)
+cbrt = _function("cbrt", _cbrt, exp_log.cbrt, complexes.cbrt, lambda g, y, x: g / (3 * (y * y)), 30)
 exponential = _function(
-    "exponential", np.exp, exponentials.exp, complexes.exp, lambda g, y, x: g * y, 16
+    "exponential", np.exp, exp_log.exp, complexes.exp, lambda g, y, x: g * y, 16
 )
-exp2 = _function(
-    "exp2", np.exp2, exponentials.exp2, complexes.exp2, lambda g, y, x: g * (y * LN2), 16
-)
+exp2 = _function("exp2", np.exp2, exp_log.exp2, complexes.exp2, lambda g, y, x: g * (y * LN2), 16)
 exponential_minus_one = _function(
     "exponential-minus-one",
     np.expm1,
-    exponentials.expm1,
+    exp_log.expm1,
     complexes.expm1,
     lambda g, y, x: g * (y + 1),
     20,
 )
-log = _function("log", np.log, logarithms.log, complexes.log, lambda g, y, x: g / x, 24)
+log = _function("log", np.log, exp_log.log, complexes.log, lambda g, y, x: g / x, 24)
 log2 = _function(
-    "log2", np.log2, logarithms.log2, complexes.log2, lambda g, y, x: g / x * (1 / LN2), 24
+    "log2", np.log2, exp_log.log2, complexes.log2, lambda g, y, x: g / x * (1 / LN2), 24
 )
 log_plus_one = _function(
-    "log-plus-one", _log1p, logarithms.log1p, complexes.log1p, lambda g, y, x: g / (x + 1), 26
+    "log-plus-one", _log1p, exp_log.log1p, complexes.log1p, lambda g, y, x: g / (x + 1), 26
 )
 logistic = _function(
     "logistic",
     _logistic,
-    exponentials.logistic,
+    exp_log.logistic,
     complexes.logistic,
     lambda g, y, x: g * (y * (1 - y)),
     24,
 )
-erf = _function("erf", _erf, exponentials.erf, None, _erf_pullback, 20)
+erf = _function("erf", _erf, exp_log.erf, None, _erf_pullback, 20)
 sine: Elementwise = _function(
     "sine", np.sin, trigonometry.sin, complexes.sin, lambda g, y, x: g * cosine(x), 24
 )
@@ -127,21 +117,21 @@ acos = _function(
     40,
 )
 sinh: Elementwise = _function(
-    "sinh", np.sinh, exponentials.sinh, complexes.sinh, lambda g, y, x: g * cosh(x), 40
+    "sinh", np.sinh, exp_log.sinh, complexes.sinh, lambda g, y, x: g * cosh(x), 40
 )
 cosh: Elementwise = _function(
-    "cosh", np.cosh, exponentials.cosh, complexes.cosh, lambda g, y, x: g * sinh(x), 24
+    "cosh", np.cosh, exp_log.cosh, complexes.cosh, lambda g, y, x: g * sinh(x), 24
 )
 tanh = _function(
-    "tanh", np.tanh, exponentials.tanh, complexes.tanh, lambda g, y, x: g * ((1 + y) * (1 - y)), 18
+    "tanh", np.tanh, exp_log.tanh, complexes.tanh, lambda g, y, x: g * ((1 + y) * (1 - y)), 18
 )
 asinh = _function(
-    "asinh", np.arcsinh, logarithms.asinh, complexes.asinh, lambda g, y, x: g * rsqrt(x * x + 1), 50
+    "asinh", np.arcsinh, exp_log.asinh, complexes.asinh, lambda g, y, x: g * rsqrt(x * x + 1), 50
 )
 acosh = _function(
     "acosh",
     np.arccosh,
-    logarithms.acosh,
+    exp_log.acosh,
     complexes.acosh,
     lambda g, y, x: g * (rsqrt(x - 1) * rsqrt(x + 1)),
     50,
@@ -149,7 +139,7 @@ acosh = _function(
 atanh = _function(
     "atanh",
     np.arctanh,
-    logarithms.atanh,
+    exp_log.atanh,
     complexes.atanh,
     lambda g, y, x: g / ((1 - x) * (1 + x)),
     36,
@@ -206,7 +196,7 @@ power: Elementwise = Elementwise(
     "power",
     2,
     _power,
-    {Kind.INTEGER: integers.power, Kind.FLOAT: powers.power, Kind.COMPLEX: complexes.power},
+    {Kind.INTEGER: integers.power, Kind.FLOAT: exp_log.power, Kind.COMPLEX: complexes.power},
     pullback=_power_pullback,
     shortcut=_power_shortcut,
     weight=80,

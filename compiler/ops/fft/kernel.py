@@ -23,7 +23,7 @@ from compiler.lir.value import Value, transpose
 from compiler.ops.fft import butterflies
 from compiler.ops.structure import literal
 from compiler.ops.traits import CustomKernel, KernelBuilder
-from compiler.runtime.host_calls import fourier
+from compiler.runtime import host_calls
 
 
 class SmoothFft(CustomKernel):
@@ -45,7 +45,7 @@ class SmoothFft(CustomKernel):
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         result = np.empty(instruction.shape.dims, instruction.shape.dtype)
-        fourier.transform(operands[0], result, fft_type=instruction["fft_type"])
+        host_calls.fft(operands[0], result, fft_type=instruction["fft_type"])
         return result
 
     def overwritable_operands(self, instruction: Instruction) -> Collection[int]:

@@ -19,7 +19,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U64
 from compiler.lir.index import Index, linearise, weighted_sum
 from compiler.lir.loops import strips
-from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
+from compiler.lir.maths.floats import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.lir.value import Value
 from compiler.ops.indexing.combining import long_sweep
 from compiler.ops.traits import KernelBuilder

@@ -13,7 +13,7 @@ from compiler.hlo.types import PRED, S64, U64, Array
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, Point, delinearise, linearise
 from compiler.lir.loops import nested_loops
-from compiler.lir.maths.summation import MAX_PLAIN_TERMS
+from compiler.lir.maths.floats import MAX_PLAIN_TERMS
 from compiler.lir.value import Value
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorize

@@ -17,7 +17,7 @@ from compiler.hlo.values import HostValue
 from compiler.hlo.window import window_count
 from compiler.lir.index import Index, Point, delinearise, linearise
 from compiler.lir.loops import strips
-from compiler.lir.maths.summation import MAX_PLAIN_TERMS, RUN_TERMS, carry
+from compiler.lir.maths.floats import MAX_PLAIN_TERMS, RUN_TERMS, carry
 from compiler.lir.value import Value
 from compiler.ops.movement import padded
 from compiler.ops.reduction import is_float_sum

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import BF16, F16, S32, S64, ElementType
-from compiler.lir.maths.arithmetic import total_order_key
+from compiler.lir.maths.floats import total_order_key
 from compiler.lir.value import Value
 from compiler.ops.elementwise import and_, compare, is_total_order, or_, select
 from compiler.ops.structure import parameter

@@ -72,17 +72,26 @@ def run_callback(
 @functools.lru_cache(maxsize=1024)
 def _builtin(target: str, config: str) -> Callable[..., None]:
     """The function that a site names, bound to its options."""
-    from compiler.runtime.host_calls import fourier, lapack  # most workers never need them
+    from compiler.runtime.host_calls import lapack  # most workers never need it
 
     options = json.loads(config)
     if target == ASSERT:
         return functools.partial(_fail_assertion, **options)
     if target == "fft":
-        return functools.partial(fourier.transform, **options)
+        return functools.partial(fft, **options)
     if target not in lapack.FUNCTIONS:
         raise UnimplementedError(f"there is no host function named {target!r}")
     cpu = options.pop("cpu", None) or host_target().name
     return functools.partial(lapack.FUNCTIONS[target], cpu, **options)
+
+
+def fft(operand: Array, result: Array, *, fft_type: str) -> None:
+    """Transforms the middle dimension of three with NumPy's FFT, which is single-threaded."""
+    with np.errstate(all="ignore"):
+        if fft_type == "IRFFT":
+            np.fft.irfft(operand, result.shape[1], axis=1, out=result)
+        else:
+            getattr(np.fft, fft_type.lower())(operand, axis=1, out=result)
 
 
 def _fail_assertion(predicate: Array, *values: Array, error: str, message: str) -> None:

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from compiler.hlo.values import shape_of
 from compiler.lir.tuning import Tuning
 from compiler.memory.buffers import Buffer, BufferKind, assign_offsets
-from compiler.memory.thunks import CopyThunk, WhileThunk
+from compiler.memory.plan import CopyThunk, WhileThunk
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.fft import fft
 from compiler.ops.movement import reversed_along

@@ -13,7 +13,7 @@ from compiled import (
 )
 from evaluation import evaluate_replicas
 
-from compiler.memory.thunks import KernelThunk
+from compiler.memory.plan import KernelThunk
 from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import add, compared, exponential, log, maximum, tanh

@@ -20,7 +20,7 @@ from compiler.ops.movement import sliced
 from compiler.pipeline import compile_program
 from compiler.runtime import host_calls
 from compiler.runtime.abi import Entry
-from compiler.runtime.host_calls import fortran, libraries
+from compiler.runtime.host_calls import fortran
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
 
@@ -108,7 +108,7 @@ def test_a_program_calls_the_kernels_of_its_own_target():
 def test_a_library_that_cannot_be_copied_is_held_to_one_thread(monkeypatch, request):
     request.addfinalizer(forget_routines)
     forget_routines()
-    monkeypatch.setattr(libraries, "_private_openblas", lambda target: None)
+    monkeypatch.setattr(fortran, "_private_openblas", lambda target: None)
     test_results_do_not_depend_on_the_blas_threads_which_are_left_as_they_were()
 
 

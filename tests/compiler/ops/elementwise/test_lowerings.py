@@ -17,7 +17,7 @@ from pointwise import (
 )
 
 from compiler.hlo.types import BF16, ELEMENT_TYPES, F16, F32, F64, PRED, S8, S32, S64, U8, U64
-from compiler.lir.llvm import emit_assembly
+from compiler.lir import llvm
 from compiler.lir.target import TARGETS
 from compiler.ops import elementwise as ops
 from compiler.ops.catalogue import OPS
@@ -73,7 +73,8 @@ def test_every_target_builds_and_calls_no_inexact_library(type, target):
                 x = ops.converted(op(*[x, -x, x][: op.arity]), type)
         return ops.converted(ops.converted(x, F64) * 0.1, type)
 
-    assembly = emit_assembly(module_of(everything, [np.zeros(8, type.dtype)], target))
+    module = module_of(everything, [np.zeros(8, type.dtype)], target)
+    assembly = llvm._target_machine(target).emit_assembly(llvm._optimize(module))
     words = [line.split() for line in assembly.splitlines()]
     called = {w[1].partition("@")[0] for w in words if w and w[0] in ("callq", "bl")}
     assert {name for name in called if "." not in name} <= {"fmod", "fmodf", "fma", "fmaf"}
