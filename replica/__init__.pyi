@@ -30,10 +30,9 @@ from ._reexports import (
 )
 from .api import Client as Client
 from .client.buffers.global_data import GlobalData as GlobalData
-from .client.handles import (
+from .client.devices.cluster import (
     Device as Device,
     DeviceHandle as DeviceHandle,
-    ExecutionOptions as ExecutionOptions,
 )
 from .client.inspection.profile import (
     ComputationStats as ComputationStats,
@@ -45,9 +44,12 @@ from .client.inspection.snapshot import (
     Snapshot as Snapshot,
     load_snapshot as load_snapshot,
 )
-from .client.inspection.status import ClusterStatus as ClusterStatus, DeviceStatus as DeviceStatus
+from .client.devices.cluster import ClusterStatus as ClusterStatus, DeviceStatus as DeviceStatus
 from .client.running.executable import Executable as Executable, MemoryNeeds as MemoryNeeds
-from .client.running.preparation import ComputationInstance as ComputationInstance
+from .client.running.preparation import (
+    ComputationInstance as ComputationInstance,
+    ExecutionOptions as ExecutionOptions,
+)
 from .data.dataset import Dataset as Dataset
 from .faults import (
     Crash as Crash,

@@ -7,11 +7,11 @@ import reprlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from os import PathLike
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeVar
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, computation_cost
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.hlo.values import flatten, shape_of, unflatten
 from compiler.options import CompileOptions
@@ -20,19 +20,27 @@ from placer.assignment import assign_devices
 from replica.client.buffers.global_data import GlobalData, replica_shape, unregister, upload
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.core import ClientCore
-from replica.client.handles import Device, DeviceHandle, ExecutionOptions
+from replica.client.devices.cluster import ClusterStatus, Device, DeviceHandle
 from replica.client.inspection.profile import (
     ComputationStats,
     ExecutionProfile,
     execution_statistics,
 )
 from replica.client.inspection.snapshot import Snapshot, load_snapshot
-from replica.client.inspection.status import ClusterStatus, query_status
 from replica.client.replay import Replayer
-from replica.client.running.arguments import checked_timeout, computation_of, expect, own_data
 from replica.client.running.executable import Executable, HostFunction
+from replica.client.running.execution import first_value
 from replica.client.running.host_queues import HostQueue
-from replica.client.running.preparation import ComputationInstance, Runnable, as_instances
+from replica.client.running.preparation import (
+    ComputationInstance,
+    ExecutionOptions,
+    Runnable,
+    as_instances,
+    checked_timeout,
+    computation_of,
+    expect,
+    own_data,
+)
 from replica.protocol import packing
 from replica.protocol.link import Link
 
@@ -49,7 +57,9 @@ _PROGRAMS = (Executable, Computation)
 class Client:
     """Runs computations on every replica of a cluster. Any number of threads may share it.
 
-    `local_cluster` and its kin make one. Where a call takes `device`, None means device handle 0.
+    `local_cluster`, `connect`, `ray_cluster` and `simulated_cluster` make one. In every method,
+    `device` is a handle from `get_device_handles`, by default the first, and `replica` is a number
+    within it. `timeout` is in seconds, by default unlimited, and raises `DeadlineExceededError`.
 
     Attributes:
         replicas: How many copies of each program run together.
@@ -59,7 +69,7 @@ class Client:
 
     def __init__(self, link: Link) -> None:
         self._core = core = ClientCore(link)
-        self._cluster, self._session = core.cluster, core.session
+        self._cluster, self._session, self._executor = core.cluster, core.session, core.executor
         self.replicas, self.threads, self.target = core.replicas, core.threads, core.target
         self._channel_numbers = itertools.count(1)
         self._replayer = Replayer(core)
@@ -77,7 +87,7 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client of {self.replicas} replica(s){', closed' if self.closed else ''}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; start another")
 
     @property
@@ -110,8 +120,8 @@ class Client:
         self._cluster.reset(device)
 
     def status(self) -> ClusterStatus:
-        """What each device is doing now. It can be asked at any time, from any thread."""
-        return query_status(self._cluster)
+        """Asks what each device is doing now. It works at any time, from any thread."""
+        return self._cluster.status()
 
     # Running.
 
@@ -123,10 +133,12 @@ class Client:
         *,
         callbacks: Sequence[HostFunction] = (),
     ) -> Executable:
-        """Compiles once, and loads the code on every worker.
+        """Compiles a computation, and loads the code on every worker.
 
         Args:
+            computation: From `Builder.build` or `parse_hlo`.
             argument_shapes: Checked against the parameters. Their layouts are honoured.
+            options: Such as a result layout, profiling or dumps.
             callbacks: The Python functions that the program calls, by index. They take and return
                 NumPy arrays, and run in this process.
         """
@@ -155,17 +167,21 @@ class Client:
         timeout: float | None = None,
         instances: Sequence[ComputationInstance] | None = None,
     ) -> GlobalData:
-        """Runs a program on every replica and waits. Arguments are handles or NumPy values.
+        """Runs a program on every replica, waits for it, and returns a handle to its result.
 
-        Given `instances` instead, first or by name, it runs them in parallel, and returns the first
-        result that is not an empty tuple, or the first if all are.
+        Args:
+            program: An executable, or a computation, which is compiled for this call.
+            arguments: For each parameter, a handle, or a NumPy value to copy to every replica.
+            options: Such as a seed, or the arguments to donate.
+            instances: Several programs to start together, given here or as `program`. The result
+                is the first that is not an empty tuple, or the first if all are.
         """
         if timeout is not None:
             timeout = checked_timeout(timeout)
         if instances is None and isinstance(program, _PROGRAMS):
-            return self._core.execute(program, arguments, device, options, timeout)
+            return self._executor.execute(program, arguments, device, options, timeout)
         instances = as_instances(program, arguments, device, options, instances)
-        return self._core.start_all(instances, timeout).result()
+        return self._executor.submit(instances, timeout, first_value).result()
 
     def execute_async(
         self,
@@ -177,10 +193,10 @@ class Client:
         timeout: float | None = None,
         instances: Sequence[ComputationInstance] | None = None,
     ) -> Future[GlobalData]:
-        """Starts a run, after those before it on its device. The future's `cancel` stops it."""
+        """As `execute`, but returns a future at once. Its `cancel` also stops a running program."""
         timeout = checked_timeout(timeout)
         instances = as_instances(program, arguments, device, options, instances)
-        return self._core.start_all(instances, timeout)
+        return self._executor.submit(instances, timeout, first_value)
 
     def execute_and_transfer(
         self,
@@ -192,7 +208,7 @@ class Client:
         timeout: float | None = None,
         instances: Sequence[ComputationInstance] | None = None,
     ) -> Any:
-        """`execute`, and then `transfer` of its result."""
+        """As `execute`, but returns the result as NumPy, as `transfer` does."""
         result = self.execute(
             program, arguments, device=device, options=options, timeout=timeout, instances=instances
         )
@@ -201,8 +217,8 @@ class Client:
     def execute_parallel(
         self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
     ) -> list[GlobalData]:
-        """Starts all replicas of all instances before waiting for any. Any failure fails all."""
-        return self._core.execute_parallel(instances, checked_timeout(timeout))
+        """Runs the instances together, and returns a result for each. Any failure fails all."""
+        return self._executor.submit(instances, checked_timeout(timeout), list).result()
 
     def run_steps(
         self,
@@ -231,7 +247,7 @@ class Client:
                 arrays of the state, those of the batch, and perhaps the mask.
             state: Nested containers of arrays. A part in `PerReplica` has a leading replica axis;
                 the rest must stay the same on every replica.
-            data: Or a number of steps, for which the batch and the mask are None.
+            data: A `Dataset`, or a number of steps, for which the batch and the mask are None.
             callback: Called on this thread with each step's number and its outputs, as
                 `[replica, ...]`. Returning a true boolean makes that step the last.
             keep_outputs: If false, None is returned for them. By default they are kept unless
@@ -279,14 +295,14 @@ class Client:
     # Data.
 
     def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
-        """Puts a copy of an array, or of nested tuples of them, on each replica."""
+        """Copies an array, or nested tuples of arrays, to every replica."""
         epoch = self._cluster.device(device).await_workers()
         return upload(epoch, [exact_host_value(value)] * self.replicas)
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
     ) -> GlobalData:
-        """Puts `values[r]` on replica r. `()` leaves a replica empty."""
+        """Copies `values[r]` to replica r. `()` leaves a replica empty."""
         return self._core.transfer_to_replicas(values, device)
 
     def transfer(
@@ -295,14 +311,14 @@ class Client:
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
     ) -> Any:
-        """A copy of one replica's value; by default, of the first that holds anything but `()`.
+        """Copies one replica's value to NumPy: by default, the first that is not `()`.
 
         Its strides follow `layout` (a shape, or dimensions from minor to major) or else its own.
         """
         return self._core.transfer(data, replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> Any:
-        """Every replica's value, with the arrays stacked on a new leading axis."""
+        """Copies every replica's value to NumPy, with the arrays stacked on a new leading axis."""
         return self._core.transfer_from_replicas(data)
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
@@ -310,7 +326,7 @@ class Client:
         return replica_shape(own_data(self._session, data), replica)
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
-        """A handle for each member. They share the tuple's memory, and are freed in any order."""
+        """A handle for each member of a tuple. They share its memory, and can be freed apart."""
         return self._core.deconstruct_tuple(data)
 
     def unregister(self, data: GlobalData) -> None:
@@ -338,7 +354,7 @@ class Client:
         device: DeviceHandle | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Enqueues a value for each index of the arrays' leading axis.
+        """Feeds one replica a value for each index of the arrays' leading axis.
 
         Returns how many went in, which is fewer than all only if the timeout ran out.
         """
@@ -360,7 +376,7 @@ class Client:
         device: DeviceHandle | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Waits for one replica's next value. One that does not fit `shape` stays in the queue."""
+        """Takes the next value from a replica's outfeed. One that does not fit `shape` stays."""
         return HostQueue(self._cluster.device(device), replica, "outfeed", timeout).get(shape)
 
     def transfer_many_from_outfeed(
@@ -373,21 +389,21 @@ class Client:
         device: DeviceHandle | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Up to `limit` values, stacked. Fewer than `at_least` come if the wait is cut short."""
+        """Takes up to `limit` values, stacked: `at_least` of them, unless the wait is cut short."""
         end = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
         shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
         return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
 
     def create_channel_handle(self) -> ChannelHandle:
-        """A channel from one computation to another."""
+        """Makes a channel from one computation to another."""
         return self._new_channel(ChannelKind.DEVICE_TO_DEVICE)
 
     def create_host_to_device_channel_handle(self) -> ChannelHandle:
-        """A channel from `send_to_device` to a computation."""
+        """Makes a channel from `send_to_device` to a computation."""
         return self._new_channel(ChannelKind.HOST_TO_DEVICE)
 
     def create_device_to_host_channel_handle(self) -> ChannelHandle:
-        """A channel from a computation to `receive_from_device`."""
+        """Makes a channel from a computation to `receive_from_device`."""
         return self._new_channel(ChannelKind.DEVICE_TO_HOST)
 
     def _new_channel(self, kind: ChannelKind) -> ChannelHandle:
@@ -426,9 +442,7 @@ class Client:
         self, source: Computation | Instruction, layout: Shape | Sequence[int] | None = None
     ) -> Any:
         """Evaluates, in this process, a value that depends on nothing outside its program."""
-        from compiler.evaluator import (
-            compute_constant,  # not paid for by a client's start
-        )
+        from compiler.evaluator import compute_constant  # on first use, to keep start-up short
 
         self._session.check_open()
         value = compute_constant(
@@ -440,14 +454,11 @@ class Client:
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
         """The shapes of a program's parameters and result."""
         self._session.check_open()
-        return (
-            program if isinstance(program, Executable) else computation_of(program)
-        ).program_shape
+        source = program if isinstance(program, Executable) else computation_of(program)
+        return source.program_shape
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
         """The work in a computation as it was given, counted as XLA does."""
-        from compiler.hlo.instruction import computation_cost
-
         self._session.check_open()
         cost = computation_cost(computation_of(program))
         return ComputationStats(cost.flop_count, cost.transcendental_count)
@@ -458,7 +469,7 @@ class Client:
         """One line with the work in a program, and the rate at which a run did it."""
         if profile is not None:
             expect(ExecutionProfile, "the profile", profile)
-        from compiler.ops.control import while_  # not paid for by a client's start
+        from compiler.ops.control import while_  # on first use, to keep start-up short
         from compiler.ops.scan import scan
 
         stats, nested = self.get_computation_stats(program), computation_of(program).walk()
@@ -467,15 +478,15 @@ class Client:
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
         """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
-        self._core.timeline.write(path)
+        self._core.loader.timeline.write(path)
 
     def load_snapshot(self, path: str | PathLike[str]) -> Snapshot:
-        """Reads what `Snapshot.save` wrote."""
+        """Reads the snapshot that `Snapshot.save` wrote to `path`."""
         self._session.check_open()
         return load_snapshot(path)
 
     def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
-        """Runs a snapshot again, alone, on what it took in. What it gives out is dropped."""
+        """Runs a snapshot again on its recorded inputs. What it outfeeds or sends is dropped."""
         return self._replayer.replay(expect(Snapshot, "the snapshot", snapshot), device)
 
 

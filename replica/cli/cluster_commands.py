@@ -72,8 +72,7 @@ def _add_serve(subparsers: Any) -> None:
 def serve(arguments: argparse.Namespace) -> None:
     from replica.coordinator.settings import checked_size
     from replica.launchers.remote.addresses import listening_address, load_keys
-    from replica.launchers.remote.admission import Admission
-    from replica.launchers.remote.server import CoordinatorServer, network_timing
+    from replica.launchers.remote.server import Admission, CoordinatorServer, network_timing
     from replica.protocol.messages import Failure
     from replica.topology_files import load_topology
     from transport.messages.sockets import Listener

@@ -1,4 +1,4 @@
-"""Runs a snapshot again, with the client in the part of all that the program talked to.
+"""Runs a snapshot again, with the client standing in for everything that the program talked to.
 
 The object code is the recorded run's. Only its table of sites changes: each queue, be it a feed or
 a channel to anywhere, becomes a spare channel to or from the host. So a replay needs no partner,
@@ -21,18 +21,15 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
 from replica.client.buffers.global_data import GlobalData, upload
 from replica.client.core import ClientCore
-from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.devices.cluster import DeviceHandle
 from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, difference
-from replica.client.running.executable import (
-    Executable,
-    HostFunction,
-    Loader,
-    loaded_program,
-)
-from replica.client.running.pump import Consumer, Producer, drain, pump
+from replica.client.running.executable import Executable, HostFunction, Loader, loaded_program
+from replica.client.running.execution import first_value
+from replica.client.running.host_queues import Consumer, Producer, drain, pump
+from replica.client.running.preparation import ComputationInstance, ExecutionOptions
 from replica.protocol import messages
 
-Queue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
+_RecordedQueue: TypeAlias = tuple[Entry, int]  # as the recorded program named it
 
 _AS_CHANNEL = {
     Entry.INFEED: Entry.RECEIVE,
@@ -41,10 +38,12 @@ _AS_CHANNEL = {
     Entry.SEND: Entry.SEND,
 }
 _FIRST_SPARE_CHANNEL = 1 << 40  # above those of handles and of HLO text
-_IDLE_ROUNDS_PER_SURVEY = 50
+_IDLE_ROUNDS_PER_CHECK = 50
 
 
 class Replayer:
+    """Replays snapshots for one client."""
+
     def __init__(self, client: ClientCore) -> None:
         self._client, self._cluster, self._loader = client, client.cluster, client.loader
         self._spare_channels: deque[int] = deque()  # all empty; a device has room for only so many
@@ -64,8 +63,10 @@ class Replayer:
                     consumers.append(Consumer(device, replica, channel))
                 else:
                     producers.append(Producer(device, replica, channel, values))
-        options = ExecutionOptions(seed=snapshot.seed)
-        run = client.execute_async(executable, arguments, device=handle, options=options)
+        instance = ComputationInstance(
+            executable, arguments, handle, ExecutionOptions(seed=snapshot.seed)
+        )
+        run = client.executor.submit([instance], None, first_value)
         result = pump(run, producers, consumers, _StarvationCheck(producers))
         # A run on another target may have left values that it was given.
         drain([Consumer(device, each.replica, each.queue) for each in producers])
@@ -74,7 +75,7 @@ class Replayer:
             _refuse_other_bits(client, snapshot, result)
         return result
 
-    def _load(self, snapshot: Snapshot) -> tuple[Executable, dict[Queue, int]]:
+    def _load(self, snapshot: Snapshot) -> tuple[Executable, dict[_RecordedQueue, int]]:
         cluster, computation = self._cluster, snapshot.computation
         if snapshot.replicas != cluster.replicas:
             raise InvalidArgumentError(
@@ -85,7 +86,7 @@ class Replayer:
         program = self._loader.generate(computation, None, options, target)
         queues = {(s.entry, s.channel): 0 for s in program.sites if s.entry in _AS_CHANNEL}
         channels = {queue: self._spare_channel() for queue in queues}
-        rerouted = replace(program, sites=tuple(_rerouted(s, channels) for s in program.sites))
+        rerouted = replace(program, sites=tuple(_reroute(s, channels) for s in program.sites))
         callbacks = _recorded_callbacks(self._loader, program, snapshot.records)
         return Executable(self._loader.load(computation, rerouted, options, callbacks)), channels
 
@@ -113,14 +114,14 @@ def _refuse_other_bits(client: ClientCore, snapshot: Snapshot, result: GlobalDat
             )
 
 
-def _rerouted(site: Site, channels: dict[Queue, int]) -> Site:
+def _reroute(site: Site, channels: dict[_RecordedQueue, int]) -> Site:
     if site.entry not in _AS_CHANNEL:
         return site
     channel = channels[site.entry, site.channel]
     return replace(site, entry=_AS_CHANNEL[site.entry], channel=channel, with_host=True)
 
 
-def _recorded_values(record: ReplicaRecord, queue: Queue) -> Iterable[HostValue] | None:
+def _recorded_values(record: ReplicaRecord, queue: _RecordedQueue) -> Iterable[HostValue] | None:
     match queue:
         case Entry.INFEED, _:
             return record.infeed
@@ -153,11 +154,11 @@ class _StarvationCheck:
     was_starved: bool = False
 
     def __call__(self, idle_rounds: int) -> None:
-        if idle_rounds % _IDLE_ROUNDS_PER_SURVEY:
+        if idle_rounds % _IDLE_ROUNDS_PER_CHECK:
             return
         starved = self._find_starved()
         # The first report may be about a wait that the last value was just ending.
-        if starved and self.was_starved and idle_rounds > _IDLE_ROUNDS_PER_SURVEY:
+        if starved and self.was_starved and idle_rounds > _IDLE_ROUNDS_PER_CHECK:
             raise FailedPreconditionError(f"{starved} wants more values than the recorded run took")
         self.was_starved = bool(starved)
 

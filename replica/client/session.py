@@ -1,4 +1,4 @@
-"""`Session`: matches a client's requests with the coordinator's answers."""
+"""A client's open requests to its coordinator, and the proof that they can never be answered."""
 
 from __future__ import annotations
 
@@ -13,20 +13,33 @@ from typing import Any, TypeAlias
 from compiler.errors import FailedPreconditionError
 from replica.coordinator.settings import Timing
 from replica.protocol.link import Link
-from replica.protocol.messages import Failed, Failure, Message, SetLogLevel, Succeeded
+from replica.protocol.messages import (
+    DeviceState,
+    Failed,
+    Failure,
+    GetStatus,
+    Message,
+    SetLogLevel,
+    Succeeded,
+)
 from replica.thread_queues import SerialExecutor
 from transport import forks
+from transport.threads import other_user_thread_exists
 
 Results: TypeAlias = tuple[Any, ...]  # the messages in a `Succeeded`
-
 _WORKERS_LOGS = logging.getLogger("replica.worker"), logging.getLogger("replica.transport")
-
 _CLOSED = Failure.of(FailedPreconditionError("the client is closed"))
 _FORKED = Failure.of(
     FailedPreconditionError(
         "a client works only in the process that made it; start another in this forked child"
     )
 )
+DEADLOCK_CHECK_SECONDS = 0.5
+DEADLOCK_ADVICE = (
+    "No other thread could end the wait. Start runs with execute_async before feeding them, and "
+    "read their outputs as they come"
+)
+_REPORTS_FOR_PROOF = 3  # as in the coordinator's proof
 
 
 class Session:
@@ -133,3 +146,36 @@ def _close_all(pid: int, parts: tuple[Link | SerialExecutor, ...]) -> None:
     if pid == os.getpid():
         for part in parts:
             part.close()
+
+
+class ClientDeadlockDetector:
+    """Serves a thread that has stalled in a wait with no timeout.
+
+    It is deadlocked if no other thread can act, no run can time out, and several status reports in
+    a row show every device idle or stuck in the same place.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._report: Future[Results] | None = None
+        self._state: object = None
+        self._equal_reports = 0
+
+    def is_proved(self) -> bool:
+        """Reads the last report and asks for another. It never waits, so call it repeatedly."""
+        session, report = self._session, self._report
+        if session.timed_runs or other_user_thread_exists():
+            self._state, self._equal_reports, self._report = None, 0, None
+        elif report is None or report.done():
+            if report:
+                self._record(report.result())
+            self._report = session.ask(GetStatus)
+        return self._equal_reports >= _REPORTS_FOR_PROOF
+
+    def _record(self, activities: Results) -> None:
+        is_still = all(
+            activity.stuck or activity.state is DeviceState.IDLE for activity in activities
+        )
+        state = activities, self._session.open_requests
+        self._equal_reports = self._equal_reports + 1 if is_still and state == self._state else 1
+        self._state = state if is_still else None

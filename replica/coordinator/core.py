@@ -90,10 +90,7 @@ class Coordinator:
             self._starter.postpone(gap)
 
     def _on_client_message(self, message: Message, now: float) -> None:
-        handles, devices = (
-            range(len(self._scheduler.replica_sets)),
-            range(len(self._members.records)),
-        )
+        handles, devices = (range(len(self._scheduler.groups)), range(len(self._members.records)))
         match message:
             case messages.SubmitRun() if self._is_well_formed(message):
                 for launch in message.launches:
@@ -150,7 +147,7 @@ class Coordinator:
         handles = {launch.handle for launch in run.launches}
         return (
             0 < len(handles) == len(run.launches)
-            and handles.issubset(range(len(self._scheduler.replica_sets)))
+            and handles.issubset(range(len(self._scheduler.groups)))
             and run.request not in self._scheduler.jobs
         )
 

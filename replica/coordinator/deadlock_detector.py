@@ -7,9 +7,8 @@ import math
 from collections.abc import Collection, Mapping
 
 from compiler.errors import DeadlockError
-from replica.coordinator.diagnosis import tabulate
 from replica.coordinator.jobs import Job
-from replica.coordinator.membership import Membership
+from replica.coordinator.membership import Membership, tabulate
 from replica.coordinator.scheduler import Scheduler
 from replica.protocol.messages import Activity, Failure, Wait
 
@@ -50,7 +49,7 @@ class DeadlockDetector:
                 self._warn_of_stall(job, now)
 
     def _running_jobs(self) -> list[Job]:
-        jobs = (replica_set.job for replica_set in self._scheduler.replica_sets)
+        jobs = (group.job for group in self._scheduler.groups)
         return list(dict.fromkeys(job for job in jobs if job and not job.failure))
 
     def _possible_releasers(self, job: Job, device: int, now: float) -> set[int] | None:
@@ -73,13 +72,13 @@ class DeadlockDetector:
         return others - self._finished_before[job] if others else None
 
     def _other_ends(self, activity: Activity) -> list[int]:
-        """The first device of each set that runs, or is to run, the other end of a channel."""
+        """The first device of each group that runs, or is to run, the other end of a channel."""
         if activity.wait not in (Wait.SEND, Wait.RECEIVE):
             return []
         return [
-            replica_set.devices[0]
+            group.devices[0]
             for job in self._scheduler.jobs.values()
-            for replica_set, program in self._scheduler.programs_of(job)
+            for group, program in self._scheduler.programs_of(job)
             if activity.channel
             in (program.receives if activity.wait is Wait.SEND else program.sends)
         ]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import abc
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 import zmq
 
@@ -27,26 +27,21 @@ _log = logging.getLogger("replica.coordinator")
 _MESSAGES_PER_TURN = 256  # so that a flood cannot keep the clock from being read
 
 
-class Launcher(abc.ABC):
+class Launcher(Protocol):
     """Starts and ends workers. After `start`, only the driver's thread calls it."""
 
-    @abc.abstractmethod
     def start(self, address: str) -> None:
-        """Starts a worker for each device, without waiting for any."""
+        """Starts a worker for each device, if it has not already, without waiting for any."""
 
-    @abc.abstractmethod
     def admit(self, hello: Hello) -> Mapping[str, int]:
         """The device of each worker, by name, that is now to join: this one, none or several."""
 
-    @abc.abstractmethod
     def spawn(self, device: int) -> None:
         """Starts a replacement, if it can. An error counts as a failed start."""
 
-    @abc.abstractmethod
     def kill(self, device: int) -> None:
         """Ends the device's worker, if it has one, and reports no exit for it."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Ends all workers."""
 

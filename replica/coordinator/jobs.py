@@ -1,4 +1,4 @@
-"""The scheduler's state: the runs that are not yet answered, and the devices that they run on."""
+"""The scheduler's state: the unanswered runs, and the devices and channels that they use."""
 
 from __future__ import annotations
 
@@ -6,14 +6,24 @@ import bisect
 import enum
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from replica.protocol.messages import Activity, Failure, Load, Message, QueueName, SubmitRun
+from compiler.errors import FailedPreconditionError
+from replica.coordinator.membership import Membership
+from replica.protocol.messages import (
+    Activity,
+    Failure,
+    Load,
+    Message,
+    QueueName,
+    RouteChannel,
+    SubmitRun,
+)
 
 
 class Phase(enum.Enum):
-    """The state of a `ReplicaSet`."""
+    """The state of a `DeviceGroup`."""
 
     READY = enum.auto()
     RUNNING = enum.auto()
@@ -27,7 +37,7 @@ class Job:
     """A `SubmitRun` that has not been answered."""
 
     run: SubmitRun
-    replica_sets: list[ReplicaSet]
+    groups: list[DeviceGroup]
     deadline: float
     start_request: int = 0  # of its `StartRun`; 0 while it is queued
     finished: dict[int, Message] = field(default_factory=dict)  # by device
@@ -36,17 +46,22 @@ class Job:
     interrupted: dict[int, Activity] = field(default_factory=dict)  # where each device was stopped
 
     @property
-    def devices(self) -> list[int]:
-        return [device for replica_set in self.replica_sets for device in replica_set.devices]
+    def is_promoted(self) -> bool:
+        """Whether the client had already launched it directly."""
+        return self.run.launches[0].already_started
 
-    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[ReplicaSet, Load]]:
-        for replica_set, launch in zip(self.replica_sets, self.run.launches):
+    @property
+    def devices(self) -> list[int]:
+        return [device for group in self.groups for device in group.devices]
+
+    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[DeviceGroup, Load]]:
+        for group, launch in zip(self.groups, self.run.launches):
             if program := loaded.get(launch.slot):
-                yield replica_set, program
+                yield group, program
 
 
 @dataclass(eq=False)
-class ReplicaSet:
+class DeviceGroup:
     """The devices of one device handle, and the jobs that are queued on them."""
 
     handle: int
@@ -75,7 +90,7 @@ class ReplicaSet:
         if self.phase is not Phase.READY or self.job or not self.queue:
             return None
         job = next(iter(self.queue))
-        return job if job.run.launches[0].already_started or not self.pauses else None
+        return job if job.is_promoted or not self.pauses else None
 
 
 class Deadlines:
@@ -103,3 +118,82 @@ class Deadlines:
 
 def _deadline_order(job: Job) -> tuple[float, float]:
     return job.deadline, job.run.request
+
+
+class ChannelRouter:
+    """Keeps each channel to one sender and one receiver, and tells receivers where senders are."""
+
+    def __init__(self, members: Membership, programs: Mapping[int, Load]) -> None:
+        self._members, self._programs = members, programs
+        self._senders: dict[int, DeviceGroup] = {}  # by channel; values wait on their devices
+        self._ends: dict[
+            tuple[int, str], tuple[Job, DeviceGroup]
+        ] = {}  # the latest job to use each
+
+    def take_ends(self, job: Job) -> Failure | None:
+        """Reserves a job's channel ends, or returns why it cannot have them.
+
+        A second sender's values would never be read, and two receivers would race for them.
+        """
+        ends = [
+            ((channel, role), group)
+            for group, program in job.programs(self._programs)
+            for role, channels in (("sender", program.sends), ("receiver", program.receives))
+            for channel in channels
+        ]
+        taken: dict[tuple[int, str], tuple[Job, DeviceGroup]] = {}
+        for end, group in ends:
+            holder, other = taken.get(end) or self._ends.get(end) or (job, group)
+            if other is not group and not holder.failure:
+                return _shared_end(*end, other, group)
+            taken[end] = job, group
+        self._ends |= taken
+        return None
+
+    def release_ends(self, job: Job) -> None:
+        self._ends = {end: held for end, held in self._ends.items() if held[0] is not job}
+
+    def connect(self, started: Job, groups: Iterable[DeviceGroup]) -> None:
+        """Routes each of the job's channels, whichever of its two ends has started first."""
+        for group, program in started.programs(self._programs):
+            self._senders |= dict.fromkeys(program.sends, group)
+        for group in groups:
+            for receiver, program in group.job.programs(self._programs) if group.job else ():
+                for channel in program.receives if receiver is group else ():
+                    sender = self._senders.get(channel)
+                    if sender and started in (sender.job, group.job):
+                        self._route(channel, sender, group)
+
+    def _route(self, channel: int, sender: DeviceGroup, receiver: DeviceGroup) -> None:
+        for source, target in zip(sender.devices, receiver.devices):
+            if worker := self._members.records[source].worker:
+                self._members.send_to_workers([target], RouteChannel(channel, worker))
+
+    def discard_between(self, failed: Job) -> None:
+        """Schedules the emptying of the channels between the programs of a failed job.
+
+        That is done at both ends, since a receiver on another host fetches values ahead.
+        """
+        programs = list(failed.programs(self._programs))
+        between = {channel for _, program in programs for channel in program.receives}
+        between &= {channel for _, program in programs for channel in program.sends}
+        for group, program in programs:
+            group.empty_channels |= between & {*program.sends, *program.receives}
+
+    def lose_sender(self, group: DeviceGroup, jobs: Iterable[Job]) -> list[Job]:
+        """Forgets a group whose queues were lost, and returns the jobs that would wait for them."""
+        sent = {channel for channel, sender in self._senders.items() if sender is group}
+        self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
+        return [
+            job
+            for job in jobs
+            if any(sent.intersection(p.receives) for _, p in job.programs(self._programs))
+        ]
+
+
+def _shared_end(channel: int, role: str, first: DeviceGroup, second: DeviceGroup) -> Failure:
+    error = FailedPreconditionError(
+        f"channel {channel} can have one {role} at a time, but has one on device handle "
+        f"{first.handle} and another on device handle {second.handle}; give each its own channel"
+    )
+    return Failure.of(error)

@@ -18,8 +18,10 @@ from compiler.options import CompileOptions
 from compiler.spmd.sharding import Sharding
 from replica.client.buffers.global_data import GlobalData, layout_of
 from replica.client.core import ClientCore
-from replica.client.handles import DeviceHandle, ExecutionOptions
+from replica.client.devices.cluster import DeviceHandle
 from replica.client.running.executable import loaded_program
+from replica.client.running.execution import first_value
+from replica.client.running.preparation import ComputationInstance, ExecutionOptions
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, OutputsT
 
 
@@ -226,14 +228,15 @@ class ClusterFunction(CompiledFunction[OutputsT]):
         self, handles: Sequence[GlobalData], options: ExecutionOptions | None = None
     ) -> GlobalData:
         """Runs the program on what `place` gave, and returns the tuple of its results."""
-        return self.client.execute(self.executable, handles, self.device, options)
+        return self.client.executor.execute(self.executable, handles, self.device, options)
 
     def start(
         self, handles: Sequence[GlobalData], seed: int, timeout: float | None = None
     ) -> Future[GlobalData]:
         """As `execute`, without waiting."""
         options = ExecutionOptions(seed=seed)
-        return self.client.execute_async(self.executable, handles, self.device, options, timeout)
+        instance = ComputationInstance(self.executable, handles, self.device, options)
+        return self.client.executor.submit([instance], timeout, first_value)
 
     def keep(self, result: GlobalData) -> list[ShardedArray]:
         """The results of a run as arrays that stay on the workers."""

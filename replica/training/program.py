@@ -16,9 +16,9 @@ from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
-from replica.client.handles import DeviceHandle
-from replica.client.running.arguments import expect
+from replica.client.devices.cluster import DeviceHandle
 from replica.client.running.executable import Executable, HostFunction, loaded_program
+from replica.client.running.preparation import expect
 from replica.data.columns import Schema
 from replica.data.sources import Source
 from replica.dispatch.compiled_function import Lowered

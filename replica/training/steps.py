@@ -14,7 +14,7 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
 from compiler.options import CompileOptions
 from replica.client.core import ClientCore
-from replica.client.handles import DeviceHandle
+from replica.client.devices.cluster import DeviceHandle
 from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import BatchReader, Position, Source
 from replica.training.analysis.padding import PaddingAnalysis

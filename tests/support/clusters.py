@@ -9,8 +9,7 @@ import replica
 from replica.api import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver
-from replica.launchers.local.launcher import LocalLauncher
-from replica.launchers.local.processes import WorkerProcesses
+from replica.launchers.local.processes import LocalLauncher
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Listener
 
@@ -26,9 +25,7 @@ def start(way, replicas, devices=None):
     core = Coordinator(replicas, devices or replicas, now=time.monotonic())
     listener = Listener(private_address())
     return Client(
-        CoordinatorDriver(
-            core, listener, LocalLauncher(WorkerProcesses(listener.address, devices or replicas, 1))
-        )
+        CoordinatorDriver(core, listener, LocalLauncher(listener.address, devices or replicas, 1))
     )
 
 

@@ -24,7 +24,7 @@ from compiler.spmd.partition import Partitioned, python_calls
 from compiler.spmd.sharding import Sharding
 from replica.api import core_of
 from replica.cli.programs.loading import argument_shardings, load_arguments, load_dump
-from replica.client.handles import ExecutionOptions
+from replica.client.running.preparation import ExecutionOptions
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.launchers.local.cluster import local_cluster

@@ -50,7 +50,7 @@ from replica.cli.programs.loading import (
 from replica.client.buffers.global_data import GlobalData
 from replica.client.core import ClientCore
 from replica.client.devices.queues import QueueId, WorkerQueues
-from replica.client.running.pump import Consumer, Producer, pump
+from replica.client.running.host_queues import Consumer, Producer, pump
 from replica.data.dataset import Dataset
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.on_cluster import ClusterFunction

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, TypeAlias
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaLostError
+from compiler.errors import InvalidArgumentError, NotFoundError, ReplicaError, ReplicaLostError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.validation import check_index
-from replica.client.devices.allocator import Block
-from replica.client.devices.logical_device import DeviceEpoch, ValueLayout
+from replica.client.devices.logical_device import Block, DeviceEpoch, ValueLayout
 from replica.client.inspection.profile import ExecutionProfile, StepProfile
 from replica.client.inspection.snapshot import Snapshot
 from replica.protocol.packing import copy_in_layout, laid_out
 
 ProfileFields: TypeAlias = tuple[int, int, tuple[StepProfile, ...]]  # of an `ExecutionProfile`
-
 _log = logging.getLogger("replica.client")
+_MIN_TRACKED_BYTES = 16 << 10
+_LARGE_BYTES = 1 << 20
+_MAX_WASTE = 4  # times the bytes that are still wanted
+_CHECKS_PER_TUPLE = 4  # above one, so that the checks keep up
 
 
 class GlobalData:
@@ -132,10 +137,6 @@ def pin(data: GlobalData) -> tuple[Block, Sequence[int]]:
     return block, offsets or [block.offset] * len(data._layout.shapes)
 
 
-def is_in_block(data: GlobalData, block: Block) -> bool:
-    return (storage := data._storage) is not None and storage[0] is block
-
-
 def pack_arguments(arguments: Sequence[Any], keys: list[str]) -> bytes | None:
     """The offsets of all leaves, if the arguments are live handles with these layout keys."""
     try:
@@ -151,7 +152,7 @@ def fits(data: GlobalData, parameter: ValueLayout) -> bool:
     return data._key == parameter.key
 
 
-def split_tuple(data: GlobalData) -> list[GlobalData]:
+def _split_tuple(data: GlobalData) -> list[GlobalData]:
     """A handle to each member of a tuple, in the tuple's own block."""
     check_live(data)
     (block, starts), count = pin(data), len(data.shape.elements)
@@ -168,7 +169,7 @@ def split_tuple(data: GlobalData) -> list[GlobalData]:
     ]
 
 
-def relocate(data: GlobalData) -> None:
+def _relocate(data: GlobalData) -> None:
     """Copies the value to a block of its own, and points the handle there."""
     layout, device = data._layout, data._layout.epoch.device
     (_source, offsets), block = pin(data), device.allocator.allocate(layout.nbytes)
@@ -187,20 +188,16 @@ def unregister(data: GlobalData) -> None:
     with data._layout.epoch.device.gate.exclusive():
         if data.freed:
             raise _freed_error(data)
-        _free([data], "unregistered")
+        data._freed_as, data._key, data._storage = "unregistered", "", None
 
 
 def donate(handles: Sequence[GlobalData]) -> None:
     """Frees handles of one device. From here on only their run holds their memory."""
     if handles:
         with handles[0]._layout.epoch.device.gate.exclusive():
-            _free(handles, "donated to a run")
-
-
-def _free(handles: Iterable[GlobalData], how: str) -> None:
-    for data in handles:
-        if data._storage is not None:
-            data._freed_as, data._key, data._storage = how, "", None
+            for data in handles:
+                if not data.freed:
+                    data._freed_as, data._key, data._storage = "donated to a run", "", None
 
 
 def _freed_error(data: GlobalData) -> NotFoundError:
@@ -211,9 +208,6 @@ def _replica_index(data: GlobalData, replica: int | None) -> int:
     if replica is None:
         return data._layout.first_replica
     return check_index("replica", replica, len(data._layout.shapes))
-
-
-# Transfers.
 
 
 def upload(
@@ -269,3 +263,56 @@ def _read_leaves(data: GlobalData, replica: int, offset: int) -> list[Array]:
     if layout.epoch.failure:  # these bytes may have come from the lost worker's replacement
         check_live(data)
     return packing.views(stored)
+
+
+class _SharedBlock(NamedTuple):
+    nbytes: int
+    handles: list[weakref.ref[GlobalData]]
+
+
+class TupleCompactor:
+    """Takes tuples apart, and keeps a small member from holding on to a whole tuple's memory.
+
+    A tuple is one block, which its members share. A loop that keeps each step's loss would thus
+    keep each step's weights. So whenever a tuple is taken apart, a few earlier ones are checked,
+    and the last members of one that is mostly gone are moved to blocks of their own. There is no
+    lock: a handle that is missed in a race merely keeps its block.
+    """
+
+    def __init__(self, shares_memory: bool) -> None:
+        self._shares_memory = shares_memory
+        self._blocks = OrderedDict[weakref.ref[Block], _SharedBlock]()  # next to be checked first
+
+    def deconstruct(self, data: GlobalData) -> list[GlobalData]:
+        members, nbytes = _split_tuple(data), data._layout.nbytes
+        block = weakref.ref(pin(data)[0])
+        if shared := self._blocks.get(block):
+            shared.handles[:] = [*(h for h in shared.handles if h()), *map(weakref.ref, members)]
+        elif nbytes >= _MIN_TRACKED_BYTES:
+            # The step before may be about to lose its last member. Moving that would waste time,
+            # which matters more than the memory unless the steps are large.
+            self._check_oldest(len(self._blocks) - (nbytes < _LARGE_BYTES))
+            self._blocks[block] = _SharedBlock(nbytes, list(map(weakref.ref, (data, *members))))
+        return members
+
+    def _check_oldest(self, count: int) -> None:
+        with contextlib.suppress(KeyError):  # other threads take entries too
+            for _ in range(min(count, _CHECKS_PER_TUPLE)):
+                reference, shared = self._blocks.popitem(last=False)
+                if (block := reference()) and not self._compact(block, shared):
+                    self._blocks[reference] = shared
+
+    def _compact(self, block: Block, shared: _SharedBlock) -> bool:
+        """Moves the block's live values out if they are small enough, and says whether it did."""
+        live, live_bytes = [], 0
+        for handle in shared.handles:
+            if (data := handle()) and (storage := data._storage) and storage[0] is block:
+                live.append(data)
+                live_bytes += data._layout.nbytes
+                is_slow = live_bytes > _LARGE_BYTES and not self._shares_memory
+                if is_slow or live_bytes * _MAX_WASTE > shared.nbytes:
+                    return False
+        for data in live:
+            with contextlib.suppress(ReplicaError):  # it was freed or lost, or there is no room
+                _relocate(data)
+        return True

@@ -1,26 +1,104 @@
-"""`Cluster`: the client's view of all its devices."""
+"""`Cluster`, the client's view of all its devices, and the public records that describe them."""
 
 from __future__ import annotations
 
 import os
 import reprlib
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.lir.target import Target, common_target, target_named
 from placer.assignment import DeviceAssignment
-from replica.client.devices.failure_log import FailureLog
 from replica.client.devices.logical_device import LogicalDevice, claim_devices
 from replica.client.devices.stale_queues import StaleQueues
-from replica.client.handles import Device, DeviceHandle, is_same_client
 from replica.client.session import Results, Session
+from replica.coordinator.membership import describe
 from replica.protocol import messages
 from replica.protocol.link import Link
-from replica.protocol.messages import Failure, MembershipUpdate, WorkerInfo
+from replica.protocol.messages import Activity, Failure, MembershipUpdate, WorkerInfo
 from transport.native.launches import post_and_await
 from transport.native.library import address_of
+
+
+@dataclass(frozen=True)
+class Device:
+    """A physical device: one worker process.
+
+    Attributes:
+        ordinal: Its number in the cluster.
+        host: The name of its machine.
+        pid: Its worker's process id, which changes when the worker is replaced.
+    """
+
+    ordinal: int
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class DeviceHandle:
+    """A logical device: the physical devices on which the replicas of one computation run.
+
+    Attributes:
+        number: Its index in what `Client.get_device_handles` returns.
+        ordinals: The physical device of each replica.
+    """
+
+    number: int
+    ordinals: tuple[int, ...]
+    _owner: int = field(repr=False)  # tells one client's handles from another's
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    """What one device was doing when it was asked.
+
+    Attributes:
+        ordinal: The number of the physical device.
+        activity: "idle", "computing", "waiting", "silent" (no answer) or "vacant" (no worker).
+        instruction: The feed, channel or collective that it waits in, or last reached.
+        step: How often this run has reached that instruction.
+        waits_for: "infeed", "outfeed", "collective", "send", "receive", "host" or None.
+        peer: The replica that a collective waits for.
+        description: All of that in one line, which is also how it prints.
+    """
+
+    ordinal: int
+    activity: str
+    instruction: str
+    step: int
+    waits_for: str | None
+    peer: int | None
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+    def __repr__(self) -> str:
+        return f"<DeviceStatus: {self}>"
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    """What every device is doing. It prints as one line for each.
+
+    Attributes:
+        devices: The status of each physical device, by ordinal.
+        data_bytes: For each device handle, the bytes that its `GlobalData` take on each replica.
+    """
+
+    devices: tuple[DeviceStatus, ...]
+    data_bytes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.devices))
+
+    def __repr__(self) -> str:
+        return f"<ClusterStatus\n{textwrap.indent(str(self), '  ')}>"
 
 
 class Cluster:
@@ -52,7 +130,7 @@ class Cluster:
         self.capacity = _capacity(workers, self.replicas)
         self.assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
         numbers = range(self.assignment.computations)
-        self.stale_queues = StaleQueues(session, self.replicas, [FailureLog() for _ in numbers])
+        self.stale_queues = StaleQueues(session, self.replicas, len(numbers))
         self.logical = [
             LogicalDevice(session, self.assignment, handle, self.capacity, self.stale_queues)
             for handle in numbers
@@ -74,7 +152,7 @@ class Cluster:
             raise InvalidArgumentError(
                 f"expected a DeviceHandle from get_device_handles, got {reprlib.repr(handle)}"
             )
-        if not is_same_client(handle, self.handles[0]):
+        if handle._owner != self.handles[0]._owner:
             raise InvalidArgumentError(f"device handle {handle.number} belongs to another client")
         return self.logical[handle.number]
 
@@ -92,6 +170,24 @@ class Cluster:
         for answer in [self._request_reset(device) for device in devices]:
             self.session.result(answer)
         self.stale_queues.finish_reset({device.handle for device in devices})
+
+    def status(self) -> ClusterStatus:
+        activities = self.session.call(messages.GetStatus)
+        devices = tuple(self._device_status(*numbered) for numbered in enumerate(activities))
+        return ClusterStatus(devices, tuple(device.allocator.used_bytes for device in self.logical))
+
+    def _device_status(self, ordinal: int, activity: Activity) -> DeviceStatus:
+        is_spare = ordinal >= len(self.logical) * self.replicas
+        name = f"spare device {ordinal}" if is_spare else self.assignment.describe(ordinal)
+        return DeviceStatus(
+            ordinal,
+            activity.state.value,
+            activity.instruction,
+            activity.step,
+            activity.wait.name.lower() if activity.wait else None,
+            activity.peer,
+            f"{name} {describe(activity)}",
+        )
 
     def _request_reset(self, device: LogicalDevice) -> Future[Results]:
         kept = self.stale_queues.kept_by_reset(device.handle)

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError
-from replica.client.devices.failure_log import FailureLog
 from replica.client.devices.queues import (
     ChannelEnds,
     Counts,
@@ -28,6 +27,44 @@ from replica.client.devices.queues import (
 from replica.client.session import Session
 from replica.protocol import messages
 from replica.protocol.messages import Failure, QueueName
+
+
+class FailureLog:
+    """What has gone wrong on a device handle, for the calls that use its queues to raise.
+
+    Attributes:
+        latest: The failure of the latest run, or a worker's loss, until the next run or reset.
+        count: How many failures there have been.
+        was_raised: Whether some call has raised the latest failure.
+        needs_reset: Whether a worker's loss may have left values in the others' queues.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.latest: Failure | None = None
+        self.count = 0
+        self.was_raised = self.needs_reset = False
+
+    def record(self, failure: Failure) -> None:
+        with self._lock:
+            self.was_raised &= failure == self.latest  # one loss fails many calls
+            self.latest = failure
+            self.count += 1
+
+    def mark_raised(self) -> bool:
+        """Notes that the user is being told, and returns whether this is the first time."""
+        with self._lock:
+            is_first, self.was_raised = not self.was_raised, True
+        return is_first
+
+    def require_reset(self) -> None:
+        self.needs_reset = True
+
+    def note_new_run(self) -> None:
+        self.latest = None
+
+    def note_reset(self) -> None:
+        self.latest, self.needs_reset = None, False
 
 
 class ProgramQueues(NamedTuple):
@@ -65,8 +102,8 @@ class _PendingFailure(NamedTuple):
 class StaleQueues:
     """One client's record of stale queues. The link's thread calls `note_*`, so they never wait."""
 
-    def __init__(self, session: Session, replicas: int, failure_logs: Sequence[FailureLog]) -> None:
-        self.failure_logs = failure_logs  # by device handle
+    def __init__(self, session: Session, replicas: int, handles: int) -> None:
+        self.failure_logs = [FailureLog() for _ in range(handles)]
         self._session, self._queues = session, WorkerQueues(session, replicas)
         self._lock = threading.RLock()
         self._ends = ChannelEnds()

@@ -1,30 +1,169 @@
-"""`Timeline`: gathers the events of a client's traced programs, and puts them on one clock.
+"""Timelines: reads the events that traced programs record, and writes them as a Chrome trace.
 
-Nothing is done per run, so a run that failed, or is still going, appears like any other.
+Each replica records its steps in a ring buffer on its heap. Nothing is done per run, so a run that
+failed, or is still going, appears like any other.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import json
 import logging
 import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
-from compiler.runtime.program import Program
+from compiler.hlo.types import Array
+from compiler.runtime.abi import RUN_STOPPED, Entry, EventRing
+from compiler.runtime.program import ProfiledStep, Program
 from replica.client.devices.logical_device import DeviceEpoch
-from replica.client.inspection.chrome_trace import Track, write_trace
-from replica.client.inspection.event_rings import EventBatch, EventReader, ring_bytes
-from replica.protocol.link import Link
+from replica.protocol.link import HeapAccess, Link
 
+HEAD_BYTES, _EVENT_BYTES = ctypes.sizeof(EventRing), 16
+# Perfetto prints these after the names, where small ones would pass for replica numbers.
+_FIRST_TID, _FIRST_PID = 10_000, 20_000
+_CATEGORIES = {
+    Entry.INFEED: "feed",
+    Entry.OUTFEED: "feed",
+    Entry.SEND: "channel",
+    Entry.RECEIVE: "channel",
+    Entry.COLLECTIVE: "collective",
+    Entry.HOST_CALL: "host call",
+}
 _log = logging.getLogger("replica.client")
-
 MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
+
+
+class EventBatch(NamedTuple):
+    """The events read from a ring at once. Times are nanoseconds, on the clock of its host."""
+
+    steps: Array
+    starts: Array
+    opened: int  # when its first run began
+    overwritten: int  # events that came before these, and were never read
+
+
+def ring_bytes(capacity: int) -> int:
+    return HEAD_BYTES + _EVENT_BYTES * capacity
+
+
+def parts_of(ring: Array) -> tuple[EventRing, Array]:
+    """Views of the head and the rows of a ring that starts these bytes."""
+    head = EventRing.from_buffer(ring.data)
+    return head, ring[HEAD_BYTES : ring_bytes(head.mask + 1)].view(np.int64).reshape(-1, 2)
+
+
+class EventReader:
+    """Sets up one replica's ring, and reads it. `capacity`, in events, is a power of two."""
+
+    def __init__(self, heap: HeapAccess, offset: int, capacity: int) -> None:
+        self._heap, self._offset, self._capacity = heap, offset, capacity
+        self._taken = 0
+        with heap.writing(offset, HEAD_BYTES) as head:
+            head[:] = np.frombuffer(bytes(EventRing(mask=capacity - 1)), np.uint8)
+
+    def read(self) -> EventBatch | None:
+        """The new events. If a run is under way, its current step is given again next time."""
+        count = self._head().count
+        first = max(self._taken, count - self._capacity)
+        if count <= first:
+            return None
+        rows, head = self._rows(first, count), self._head()
+        if head.count > count:  # the run has gone on, perhaps over the oldest of these rows
+            rows = rows[max(0, head.count + 1 - self._capacity - first) :]
+        if not len(rows):
+            return None
+        tick = (head.last_ns - head.first_ns) / (head.last_cycle - head.first_cycle)
+        starts = head.first_ns + np.rint((rows[:, 1] - head.first_cycle) * tick).astype(np.int64)
+        overwritten, self._taken = count - len(rows) - self._taken, count - int(rows[-1, 0] >= 0)
+        return EventBatch(rows[:, 0].astype(np.int32), starts, head.first_ns, overwritten)
+
+    def _head(self) -> EventRing:
+        return EventRing.from_buffer_copy(self._heap.read(self._offset, HEAD_BYTES).data)
+
+    def _rows(self, first: int, end: int) -> Array:
+        start = first % self._capacity
+        before_wrap = min(end - first, self._capacity - start)
+        spans = (start, before_wrap), (0, end - first - before_wrap)
+        read = [self._heap.read(self._offset + ring_bytes(at), _EVENT_BYTES * n) for at, n in spans]
+        return np.concatenate(read).view(np.int64).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Track:
+    """The steps of one program that one device ran, in order.
+
+    Attributes:
+        steps: Indices into the program's steps. A negative one marks the end of a run.
+        edges: Nanoseconds at which each step began, and one more at which the last one ended.
+    """
+
+    program: Program
+    ordinal: int
+    host: str
+    name: str
+    steps: Array
+    edges: Array
+
+
+def write_trace(file: TextIO, tracks: Sequence[Track], dropped: int) -> None:
+    file.write(f'{{"displayTimeUnit":"ns","droppedEvents":{dropped},"traceEvents":[\n')
+    file.writelines(",\n" * bool(n) + line for n, line in enumerate(_lines(tracks)))
+    file.write("\n]}\n")
+
+
+def _lines(tracks: Sequence[Track]) -> Iterator[str]:
+    """The trace's events as JSON. A host appears as a process, and a replica as a thread."""
+    threads = sorted({(_FIRST_TID + track.ordinal, track.host, track.name) for track in tracks})
+    hosts = dict.fromkeys(host for _, host, _ in threads)
+    pids = {host: pid for pid, host in enumerate(hosts, _FIRST_PID)}
+    for host, pid in pids.items():
+        yield _metadata("process_name", pid, pid, name=host)
+        yield _metadata("process_sort_index", pid, pid, sort_index=pid)
+    for tid, host, name in threads:
+        yield _metadata("thread_name", pids[host], tid, name=name)
+        yield _metadata("thread_sort_index", pids[host], tid, sort_index=tid)
+    programs = {id(track.program): track.program for track in tracks}
+    fields = {key: [_step_fields(p, step) for step in p.steps] for key, p in programs.items()}
+    for track in tracks:
+        place = f'"pid":{pids[track.host]},"tid":{_FIRST_TID + track.ordinal}'
+        yield from _events(track, place, fields[id(track.program)])
+
+
+def _events(track: Track, place: str, fields: Sequence[str]) -> Iterator[str]:
+    def instant(name: str, time: int) -> str:
+        return f'{{"ph":"i",{place},"ts":{time / 1e3:.3f},"name":"{name}","cat":"run"}}'
+
+    edges = track.edges.tolist()
+    for step, start, end in zip(track.steps.tolist(), edges, edges[1:]):
+        if step >= 0:
+            times = f'"ts":{start / 1e3:.3f},"dur":{(end - start) / 1e3:.3f}'
+            yield f'{{"ph":"X",{place},{times},{fields[step]}}}'
+        elif step == RUN_STOPPED:
+            yield instant("stopped", start)
+    if track.steps[-1] >= 0:
+        yield instant("unfinished", edges[-1])
+
+
+def _metadata(kind: str, pid: int, tid: int, **arguments: object) -> str:
+    return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": arguments})
+
+
+def _step_fields(program: Program, step: ProfiledStep) -> str:
+    """The JSON fields that all of a step's events share."""
+    category = "kernel" if step.site < 0 else _CATEGORIES[program.sites[step.site].entry]
+    arguments = {"instructions": ", ".join(step.instructions), "source": ", ".join(step.sources)}
+    fields = {"name": step.name, "cat": category, "args": arguments}
+    return json.dumps(fields, separators=(",", ":"))[1:-1]
 
 
 class _Recorder:

@@ -1,8 +1,8 @@
 """Starts runs, and turns the coordinator's answers into results.
 
-A run starts in one of two ways. `Executor.run_direct` posts it to idle workers through shared
-memory. `Executor.submit` has the coordinator queue it. A direct run that fails, or lasts longer
-than `DIRECT_SECONDS`, is promoted: it is submitted as already started. So every timeout, cancel,
+A run starts in one of two ways. A *direct* run is posted to idle workers through shared memory. Any
+other is *submitted* to the coordinator, which queues it. A direct run that fails, or lasts longer
+than `DIRECT_SECONDS`, is *promoted*: submitted as already started. So every timeout, cancel,
 deadlock and failure is handled in one place, the coordinator.
 """
 
@@ -13,43 +13,93 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from compiler.errors import DeadlockError, ReplicaError
-from replica.client.buffers.global_data import GlobalData, donate, pack_arguments
-from replica.client.devices import deadlocks
-from replica.client.devices.logical_device import LogicalDevice, ValueLayout, claim_devices
+from compiler.hlo.instruction import Computation
+from replica.client.buffers.global_data import GlobalData, donate, download, pack_arguments, pin
+from replica.client.devices.cluster import Cluster, DeviceHandle
+from replica.client.devices.logical_device import Block, LogicalDevice, ValueLayout, claim_devices
 from replica.client.devices.stale_queues import ProgramQueues
-from replica.client.running.executable import LoadedProgram
-from replica.client.running.pending_launch import PendingLaunch, collect_results
-from replica.client.running.preparation import PreparedLaunch
-from replica.client.session import Results, Session
+from replica.client.inspection.profile import StepProfile
+from replica.client.inspection.snapshot import Snapshot, replica_record
+from replica.client.running.executable import Executable, LoadedProgram, Loader, loaded_program
+from replica.client.running.preparation import (
+    ComputationInstance,
+    ExecutionOptions,
+    PreparedLaunch,
+    prepare_all,
+)
+from replica.client.session import (
+    DEADLOCK_ADVICE,
+    DEADLOCK_CHECK_SECONDS,
+    ClientDeadlockDetector,
+    Results,
+)
 from replica.protocol import messages
-from replica.protocol.messages import Failure
+from replica.protocol.messages import Failure, Launch, RunTiming
+from replica.protocol.packing import EMPTY
 from transport.threads import running_user_code
 
 T = TypeVar("T")
-
 _log = logging.getLogger("replica.client")
-
 DIRECT_SECONDS = 0.1
-
 _DEADLOCK = Failure.of(
-    DeadlockError(f"deadlock: the client waits for a run that cannot go on. {deadlocks.ADVICE}")
+    DeadlockError(f"deadlock: the client waits for a run that cannot go on. {DEADLOCK_ADVICE}")
 )
+_COUNTER_BYTES = 16  # a step's cycles and calls
 
 
 class Executor:
     """Numbers and starts one client's runs, from any thread."""
 
-    def __init__(self, session: Session, last_run: int) -> None:
-        self._session, self._seeds = session, session.seeds
-        self._numbers = itertools.count(last_run + 1)
+    def __init__(self, cluster: Cluster, loader: Loader) -> None:
+        self._cluster, self._loader, self._session = cluster, loader, cluster.session
+        self._numbers = itertools.count(cluster.last_run + 1)
         self._sending = threading.Lock()  # so that runs are sent in the order of their numbers
 
-    def run_direct(
+    def execute(
+        self,
+        program: Executable | Computation,
+        arguments: Sequence[Any],
+        handle: DeviceHandle | None,
+        options: ExecutionOptions | None,
+        timeout: float | None = None,
+    ) -> GlobalData:
+        """Runs and waits: directly if it can, and else through the coordinator."""
+        cluster = self._cluster
+        if type(program) is Executable and options is None and type(arguments) in (list, tuple):
+            loaded = loaded_program(program)  # a call like this may need no preparing
+            if loaded.loader is self._loader and self._session.failure is None:
+                default = cluster.logical[loaded.default_handle]
+                device = default if handle is None else cluster.device(handle)
+                if result := self._run_direct(device, loaded, arguments, timeout):
+                    return result
+        instance = ComputationInstance(program, arguments, handle, options)
+        [launch] = prepare_all(cluster, self._loader, [instance], timeout)
+        loaded, signature, arguments, seed, layout, donated, elapsed = launch
+        device = signature.epoch.device
+        if not elapsed and (
+            result := self._run_direct(device, loaded, arguments, timeout, seed, layout, donated)
+        ):
+            return result
+        return self._submit([launch], timeout, first_value).result()
+
+    def submit(
+        self,
+        instances: Sequence[ComputationInstance],
+        timeout: float | None,
+        select: Callable[[list[GlobalData]], T],
+    ) -> Future[T]:
+        """Queues instances to start together. The future gives `select` of their results."""
+        launches = prepare_all(self._cluster, self._loader, instances, timeout)
+        return self._submit(launches, timeout, select)
+
+    def _run_direct(
         self,
         device: LogicalDevice,
         program: LoadedProgram,
@@ -78,7 +128,7 @@ class Executor:
                 _log.debug("a direct request runs %s on handle %d", program, device.handle)
             block = device.allocator.allocate(signature.result.nbytes)
             layout, number = result_layout or signature.result, next(self._numbers)
-            seed = next(self._seeds) if seed is None else seed
+            seed = next(self._session.seeds) if seed is None else seed
             seconds = DIRECT_SECONDS if timeout is None else min(timeout, DIRECT_SECONDS)
             if device.failures.latest:
                 device.failures.note_new_run()
@@ -88,37 +138,23 @@ class Executor:
                 )
             except BaseException:  # Ctrl-C, with the run perhaps under way
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout)
-                self._send([PendingLaunch(prepared, block, number)], None, _first).cancel()
+                self._send([PendingLaunch(prepared, block, number)], None, first_value).cancel()
                 raise
             if nanoseconds >= 0:
                 profile = (nanoseconds, queue.cycles, ())
             else:
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout, (), seconds)
-                future = self._send([PendingLaunch(prepared, block, number)], timeout, _first)
+                future = self._send([PendingLaunch(prepared, block, number)], timeout, first_value)
         if donated:
             donate(donated)
         return GlobalData(layout, block, None, profile) if nanoseconds >= 0 else future.result()
 
-    def run(self, launch: PreparedLaunch, timeout: float | None) -> GlobalData:
-        """Runs and waits: directly if it can, and else through the coordinator."""
-        program, signature, arguments, seed, layout, donated, elapsed = launch
-        device = signature.epoch.device
-        if not elapsed and (
-            result := self.run_direct(device, program, arguments, timeout, seed, layout, donated)
-        ):
-            return result
-        return self.submit([launch], timeout, _first).result()
-
-    def submit(
+    def _submit(
         self,
         launches: Sequence[PreparedLaunch],
         timeout: float | None,
         select: Callable[[list[GlobalData]], T],
-    ) -> RunFuture[T]:
-        """Has the coordinator start launches together, after all earlier runs on their devices.
-
-        The future gives `select` of their results.
-        """
+    ) -> Future[T]:
         future = self._send([PendingLaunch(launch) for launch in launches], timeout, select)
         for launch in launches:
             donate(launch.donated)
@@ -176,7 +212,8 @@ class Executor:
                 if error:
                     return future.set_exception(error)
                 try:
-                    future.set_result(select(collect_results(launches, answer.result())))
+                    timings = iter(answer.result())
+                    future.set_result(select([launch.result(timings) for launch in launches]))
                 except ReplicaError as unreadable:
                     future.set_exception(unreadable)
 
@@ -186,8 +223,9 @@ class Executor:
             resolve()
 
 
-def _first(results: list[GlobalData]) -> GlobalData:
-    return results[0]
+def first_value(results: list[GlobalData]) -> GlobalData:
+    """The first result that is not `()`, or the first if all are."""
+    return next((result for result in results if result.shape != EMPTY), results[0])
 
 
 class RunFuture(Future[T], Generic[T]):
@@ -248,10 +286,10 @@ class RunFuture(Future[T], Generic[T]):
 
     def _wait_for_end(self) -> None:
         link, seconds = self._session.link, self._session.stall_seconds
-        deadlock = deadlocks.ClientDeadlockDetector(self._session)
+        deadlock = ClientDeadlockDetector(self._session)
         while not self.done():
             link.wait(self, seconds)
-            seconds = deadlocks.CHECK_SECONDS
+            seconds = DEADLOCK_CHECK_SECONDS
             with contextlib.suppress(ReplicaError):  # the link has broken, which ends the run too
                 if not self.done() and deadlock.is_proved():
                     link.send(messages.Cancel(self._request, _DEADLOCK))
@@ -259,3 +297,82 @@ class RunFuture(Future[T], Generic[T]):
     def _mark_raised(self) -> None:
         for device in self._devices:
             device.failures.mark_raised()
+
+
+class PendingLaunch:
+    """Holds every block that a launch uses until the coordinator has answered it.
+
+    For a launch that has already started, give its result's block and its number.
+    """
+
+    def __init__(
+        self, launch: PreparedLaunch, result: Block | None = None, number: int = 0
+    ) -> None:
+        self._launch, self._epoch, self._number = launch, launch.signature.epoch, number
+        self.program, self.device = launch.program, self._epoch.device
+        self.elapsed, self.already_started = launch.elapsed, result is not None
+        self._arguments = [pin(data) for data in launch.arguments]
+        self._result = result or self.device.allocator.allocate(launch.signature.result.nbytes)
+        self._counters = self._allocate_counters()
+        self._recorded_arguments = [  # by replica
+            [download(data, replica) for data in launch.arguments]
+            for replica in (self._epoch.replicas if self.program.options.snapshot else ())
+        ]
+        self.reads_from_workers = bool(self._counters or self._recorded_arguments)
+
+    def message(self, number: int) -> Launch:
+        """The launch as the workers get it, with this number unless it has one already."""
+        signature = self._launch.signature
+        pinned = zip(signature.parameters, self._arguments)
+        return Launch(
+            self.device.handle,
+            self._epoch.number,
+            self._number or number,
+            self.program.slot,
+            self._launch.seed,
+            self._result.offset,
+            b"".join([layout.pack_offsets(offsets[0]) for layout, (_, offsets) in pinned]),
+            self._counters.offset if self._counters else None,
+            signature.events,
+            self.already_started,
+        )
+
+    def result(self, reports: Iterator[RunTiming]) -> GlobalData:
+        """The result, with its profile and snapshot. It takes the next report for each replica."""
+        timings = [next(reports) for _ in self._epoch.replicas]
+        slowest = max(timings, key=lambda timing: timing.nanoseconds)
+        profile = (slowest.nanoseconds, slowest.cycles, self._read_step_profiles())
+        data = GlobalData(self._launch.result_layout, self._result, profile=profile)
+        if self.program.options.snapshot:
+            data.snapshot = self._take_snapshot(data, timings)
+        return data
+
+    def _allocate_counters(self) -> Block | None:
+        nbytes = len(self.program.code.steps) * _COUNTER_BYTES
+        if not (nbytes and self.program.options.profile):
+            return None
+        block = self.device.allocator.allocate(nbytes)
+        for access in map(self._epoch.access, self._epoch.replicas):
+            with access.writing(block.offset, nbytes) as counters:
+                counters[:] = 0
+        return block
+
+    def _read_step_profiles(self) -> tuple[StepProfile, ...]:
+        if self._counters is None:
+            return ()
+        steps, offset = self.program.code.steps, self._counters.offset
+        accesses = map(self._epoch.access, self._epoch.replicas)
+        raw = np.stack([access.read(offset, len(steps) * _COUNTER_BYTES) for access in accesses])
+        by_step = raw.view(np.uint64).reshape(len(raw), -1, 2).swapaxes(0, 1).tolist()
+        return tuple(
+            StepProfile(step.name, step.instructions, step.sources, *max(counters))
+            for step, counters in zip(steps, by_step)
+        )
+
+    def _take_snapshot(self, result: GlobalData, timings: Sequence[RunTiming]) -> Snapshot:
+        program, flush = self.program, self.program.options.flush_subnormals
+        records = tuple(
+            replica_record(program.code, arguments, timing, download(result, replica))
+            for replica, (arguments, timing) in enumerate(zip(self._recorded_arguments, timings))
+        )
+        return Snapshot(program.computation, records, self._launch.seed, program.code.target, flush)

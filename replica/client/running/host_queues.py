@@ -1,11 +1,14 @@
-"""`HostQueue`: the host's end of one replica's infeed, outfeed or channel."""
+"""The host's end of infeeds, outfeeds and channels: for one call, or for as long as a run lasts."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,21 +21,23 @@ from compiler.errors import (
 )
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import flatten, shape_of, unflatten
+from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
 from compiler.validation import check_index
 from replica.client.buffers.host_values import exact_host_value
-from replica.client.devices import deadlocks
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.devices.queues import QueueId
-from replica.client.running.arguments import checked_timeout
+from replica.client.running.preparation import checked_timeout
+from replica.client.session import DEADLOCK_ADVICE, DEADLOCK_CHECK_SECONDS, ClientDeadlockDetector
 from replica.protocol import packing
 from replica.protocol.messages import Failure, QueueName, Values
 
 _log = logging.getLogger("replica.queues")
-
 # A wait that begins after a run has failed gives the next run this long to be started.
 _GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.1  # a shorter timeout is a poll, not worth asking the workers about
+_IDLE_SECONDS = 0.005
+_BURST = 64  # values through one queue, before the others have their turn
+T = TypeVar("T")
 
 
 class HostQueue:
@@ -53,7 +58,7 @@ class HostQueue:
             self._await_workers()
         self._failure_count = device.failures.count
         self._waiting_since: float | None = None
-        self._deadlock: deadlocks.ClientDeadlockDetector | None = None  # once it has stalled
+        self._deadlock: ClientDeadlockDetector | None = None  # once it has stalled
         self._deadlock_checked_at = -math.inf
 
     def _await_workers(self) -> None:
@@ -166,15 +171,15 @@ class HostQueue:
     def _check_stall(self, now: float) -> None:
         device = self._device
         if self._deadlock is None:
-            self._deadlock = deadlocks.ClientDeadlockDetector(device.session)
+            self._deadlock = ClientDeadlockDetector(device.session)
             seconds, activity = device.session.stall_seconds, device.describe_activity()
             _log.warning("the client has waited %g s for %s%s", seconds, self, activity)
-        if self._timeout is None and now - self._deadlock_checked_at >= deadlocks.CHECK_SECONDS:
+        if self._timeout is None and now - self._deadlock_checked_at >= DEADLOCK_CHECK_SECONDS:
             self._deadlock_checked_at = now
             if self._deadlock.is_proved():
                 activity = device.describe_activity()
                 raise DeadlockError(
-                    f"deadlock: the client waits for {self}. {deadlocks.ADVICE}{activity}"
+                    f"deadlock: the client waits for {self}. {DEADLOCK_ADVICE}{activity}"
                 )
 
     def _depends_on_failed_run(self, waited: float) -> bool:
@@ -191,3 +196,101 @@ def _stacked_in_layout(stacked: Array, leaf: Shape) -> Array:
         return stacked
     layout = [*(axis + 1 for axis in leaf.layout), 0]
     return packing.copy_in_layout(stacked, Shape(leaf.type, stacked.shape, layout))
+
+
+class Producer:
+    """Puts values into one replica's queue as it finds room.
+
+    With `closes_infeed`, a run that reads past the last value fails rather than waits.
+    """
+
+    def __init__(
+        self,
+        device: LogicalDevice,
+        replica: int,
+        queue: QueueName,
+        values: Iterable[HostValue],
+        *,
+        closes_infeed: bool = False,
+    ) -> None:
+        self.device, self.replica, self.queue = device, replica, queue
+        self._values, self._closes_infeed = iter(values), closes_infeed
+        self._read_next()
+
+    @property
+    def is_exhausted(self) -> bool:
+        return not self._next
+
+    def move(self) -> None:
+        """Passes one value, or raises `DeadlineExceededError` if the queue is full."""
+        HostQueue(self.device, self.replica, self.queue, 0).put(self._next[0])
+        self._read_next()
+
+    def _read_next(self) -> None:
+        self._next = list(itertools.islice(self._values, 1))
+        if self.is_exhausted and self._closes_infeed:
+            self.device.await_workers().access(self.replica).close_infeed()
+
+
+class Consumer:
+    """Takes the values of one replica's queue as they come, and hands each to `accept`."""
+
+    is_exhausted = False
+
+    def __init__(
+        self,
+        device: LogicalDevice,
+        replica: int,
+        queue: QueueName,
+        accept: Callable[[HostValue], object] = lambda value: None,
+    ) -> None:
+        self._address, self._accept = (device, replica, queue), accept
+
+    def move(self) -> None:
+        """Passes one value, or raises `DeadlineExceededError` if the queue is empty."""
+        self._accept(HostQueue(*self._address, 0).get(None))
+
+
+def pump(
+    run: Future[T],
+    producers: Sequence[Producer],
+    consumers: Sequence[Consumer],
+    on_idle: Callable[[int], None] = lambda rounds: None,
+) -> T:
+    """Serves the queues until the run ends, empties the consumers', and gives the run's result.
+
+    `on_idle` is told for how many rounds in a row nothing has moved. An error from it, from a
+    producer's values or from a consumer cancels the run.
+    """
+    idle_rounds = 0
+    try:
+        while not run.done():
+            if _move_values([*producers, *consumers]):
+                idle_rounds = 0
+                continue
+            with contextlib.suppress(TimeoutError):
+                run.exception(_IDLE_SECONDS)
+            on_idle(idle_rounds := idle_rounds + 1)
+        result = run.result()
+    finally:
+        run.cancel()
+    drain(consumers)
+    return result
+
+
+def drain(consumers: Sequence[Consumer]) -> None:
+    """Takes all that the queues hold now."""
+    while _move_values(consumers):
+        pass
+
+
+def _move_values(ends: Sequence[Producer | Consumer]) -> int:
+    """Gives each queue a turn, without waiting, and returns how many values moved."""
+    moved = 0
+    for end in ends:
+        limit = moved + _BURST
+        with contextlib.suppress(DeadlineExceededError):
+            while moved < limit and not end.is_exhausted:
+                end.move()
+                moved += 1
+    return moved

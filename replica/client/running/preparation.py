@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import operator
 import reprlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
+
+import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
+from compiler.hlo.values import HostValue, shape_of
 from compiler.options import CompileOptions
 from compiler.validation import check_index
-from replica.client.buffers.global_data import GlobalData
-from replica.client.devices.cluster import Cluster
-from replica.client.devices.logical_device import ValueLayout
-from replica.client.handles import DeviceHandle, ExecutionOptions
-from replica.client.running.arguments import (
-    argument_shape,
-    check_arguments,
-    computation_of,
-    expect,
-    place_arguments,
+from replica.client.buffers.global_data import (
+    GlobalData,
+    check_live,
+    download,
+    fits,
+    layout_of,
+    upload,
 )
+from replica.client.buffers.host_values import exact_host_value
+from replica.client.devices.cluster import Cluster, DeviceHandle
+from replica.client.devices.logical_device import ValueLayout
 from replica.client.running.executable import (
     Executable,
     LaunchSignature,
@@ -29,10 +37,52 @@ from replica.client.running.executable import (
     Loader,
     loaded_program,
 )
+from replica.client.session import Session
 from replica.protocol.packing import EMPTY
 
-_DEFAULT_OPTIONS = ExecutionOptions()
 _SEED_MASK = (1 << 64) - 1
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions:
+    """Options of `Client.execute`.
+
+    Attributes:
+        seed: 64 bits for the program's `rng` instructions; fresh for each run by default.
+        result_layout: The result's shape, with the layouts that its arrays should have.
+        donate: The numbers of the arguments whose handles are used up by the run.
+        keep: The replicas that keep the result, by default all. The others hold `()`.
+    """
+
+    seed: int | None = None
+    result_layout: Shape | None = None
+    donate: Collection[int] = ()
+    keep: Collection[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed is not None and not hasattr(self.seed, "__index__"):
+            raise InvalidArgumentError(f"seed must be an integer, got {self.seed!r}")
+        if self.seed is not None and not -(2**63) <= operator.index(self.seed) < 2**64:
+            raise InvalidArgumentError(f"seed must fit in 64 bits; pass {self.seed} % 2**64")
+        if not isinstance(self.result_layout, Shape | None):
+            raise InvalidArgumentError(f"result_layout must be a Shape, got {self.result_layout!r}")
+        for name in ("donate", "keep") if self.keep is not None else ("donate",):
+            try:
+                object.__setattr__(self, name, tuple(map(_as_index, getattr(self, name))))
+            except TypeError:
+                raise InvalidArgumentError(
+                    f"{name} must be a collection of integers, got {getattr(self, name)!r}"
+                ) from None
+
+
+def _as_index(value: Any) -> int:
+    if isinstance(value, bool):  # a list of flags would name numbers 0 and 1
+        raise TypeError
+    return operator.index(value)
+
+
+_DEFAULT_OPTIONS = ExecutionOptions()
 
 
 @dataclass(frozen=True)
@@ -122,7 +172,7 @@ def _prepare(
     session, device = cluster.session, cluster.device(instance.device)
     options = _DEFAULT_OPTIONS if instance.options is None else instance.options
     expect(ExecutionOptions, "options", options)
-    arguments = check_arguments(session, computation_of(instance.program), instance.arguments)
+    arguments = _check_arguments(session, computation_of(instance.program), instance.arguments)
     program = _load(loader, instance.program, arguments, options)
     if instance.device is None:
         device = cluster.logical[program.default_handle]
@@ -137,7 +187,7 @@ def _prepare(
     donated = [argument for argument in given if isinstance(argument, GlobalData)]
     signature = program.signature(epoch)
     layout = signature.result if options.keep is None else _keep_on(signature.result, options.keep)
-    placed = place_arguments(signature, arguments)
+    placed = _place_arguments(signature, arguments)
     seed = next(session.seeds) if options.seed is None else int(options.seed) & _SEED_MASK
     return PreparedLaunch(program, signature, placed, seed, layout, donated, elapsed)
 
@@ -149,7 +199,7 @@ def _load(
     options: ExecutionOptions,
 ) -> LoadedProgram:
     if isinstance(program, Computation):
-        shapes = [argument_shape(argument) for argument in arguments]
+        shapes = [a.shape if isinstance(a, GlobalData) else shape_of(a) for a in arguments]
         return loader.compile(program, shapes, CompileOptions(result_layout=options.result_layout))
     if (loaded := loaded_program(program)).loader is not loader:
         raise InvalidArgumentError(f"{program} belongs to another client")
@@ -162,3 +212,125 @@ def _keep_on(layout: ValueLayout, replicas: Collection[int]) -> ValueLayout:
     kept = {check_index("a replica to keep", r, len(layout.shapes)) for r in replicas}
     shapes = tuple(shape if r in kept else EMPTY for r, shape in enumerate(layout.shapes))
     return layout.epoch.layout(shapes)
+
+
+def expect(kind: type[T], what: str, value: object) -> T:
+    """Returns `value`, or raises an error about `what` unless it is a `kind`."""
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(
+            f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
+        )
+    return value
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    """Returns seconds, or None for no limit."""
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
+    return float(timeout)
+
+
+def computation_of(program: object) -> Computation:
+    if isinstance(program, Executable):
+        return program.computation
+    if not isinstance(program, Computation):
+        raise InvalidArgumentError(
+            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
+            f"got {reprlib.repr(program)}"
+        )
+    return program
+
+
+def own_data(session: Session, data: object) -> GlobalData:
+    """Returns `data`, or raises unless it is a handle of this open client."""
+    session.check_open()
+    if not isinstance(data, GlobalData):
+        raise InvalidArgumentError(f"expected a GlobalData, got {reprlib.repr(data)}")
+    if layout_of(data).epoch.device.session is not session:
+        raise InvalidArgumentError(f"data handle {data.number} belongs to another client")
+    return data
+
+
+def _check_arguments(
+    session: Session, computation: Computation, arguments: Sequence[Any]
+) -> list[GlobalData | HostValue]:
+    """Returns live handles and host values that fit the parameters in all but layout."""
+    if not isinstance(arguments, list | tuple):
+        raise InvalidArgumentError(
+            f"arguments must be a list or tuple with one entry per parameter, "
+            f"got {reprlib.repr(arguments)}"
+        )
+    if len(arguments) != len(computation.parameters):
+        raise InvalidArgumentError(
+            f"Invalid number of arguments for {computation.name}, "
+            f"expected {len(computation.parameters)}, got {len(arguments)}"
+        )
+    pairs = enumerate(zip(computation.parameters, arguments))
+    return [_check_argument(session, number, *pair) for number, pair in pairs]
+
+
+def _check_argument(
+    session: Session, number: int, parameter: Instruction, argument: object
+) -> GlobalData | HostValue:
+    expected = parameter.shape
+    if isinstance(argument, GlobalData):
+        check_live(own_data(session, argument))
+        shapes = layout_of(argument).shapes
+    elif _is_array_of(argument, expected):
+        return argument
+    else:
+        try:
+            argument = _host_value(argument, expected)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{_name(number, parameter)}: {error}") from None
+        shapes = (shape_of(argument),)
+    for replica, shape in enumerate(shapes):
+        if shape != expected and shape.without_layout() != expected:
+            where = f" on replica {replica}" if len(set(shapes)) > 1 else ""
+            raise InvalidArgumentError(
+                f"Invalid argument shape for {_name(number, parameter)}, "
+                f"expected {expected}, got {shape.without_layout()}{where}"
+            )
+    return argument
+
+
+def _host_value(value: object, shape: Shape, path: tuple[int, ...] = ()) -> HostValue:
+    """As `exact_host_value`, but None may stand for a token, as it does in results."""
+    if isinstance(value, tuple) and shape.is_tuple and len(value) == len(shape.elements):
+        members = enumerate(zip(value, shape.elements))
+        return tuple(_host_value(member, part, (*path, n)) for n, (member, part) in members)
+    return None if value is None and shape.is_token else exact_host_value(value, path)
+
+
+def _is_array_of(value: object, shape: Shape) -> TypeGuard[Array]:
+    return (
+        type(value) is np.ndarray
+        and shape.is_array
+        and (value.dtype, value.shape) == (shape.dtype, shape.dims)
+    )
+
+
+def _name(number: int, parameter: Instruction) -> str:
+    source = str(parameter.source or "")
+    return f"argument {number} ({source})" if source else f"argument {number}"
+
+
+def _place_arguments(
+    signature: LaunchSignature, arguments: Sequence[GlobalData | HostValue]
+) -> list[GlobalData]:
+    """Returns handles that a launch can take as they are, given checked arguments."""
+    placed, epoch = [], signature.epoch
+    for number, (argument, layout) in enumerate(zip(arguments, signature.parameters)):
+        if not isinstance(argument, GlobalData):
+            argument = upload(epoch, [argument for _ in epoch.replicas], layout)
+        elif (home := layout_of(argument).epoch.device) is not epoch.device:
+            raise InvalidArgumentError(
+                f"argument {number} is on device handle {home.handle}, but the run is on device "
+                f"handle {epoch.device.handle}; transfer it there first"
+            )
+        elif not fits(argument, layout):
+            argument = upload(epoch, [download(argument, r) for r in epoch.replicas], layout)
+        placed.append(argument)
+    return placed

@@ -12,7 +12,7 @@ from compiler.validation import check_count
 from placer.assignment import assign_devices
 from replica._start_up import collector_paused
 from replica.coordinator.settings import Timing, checked_threads
-from replica.launchers.local.processes import WorkerProcesses
+from replica.launchers.local.processes import LocalLauncher
 from replica.machine import usable_cores, usable_memory_bytes
 from transport.messages.private_addresses import private_address
 
@@ -44,18 +44,15 @@ def local_cluster(
     timing, address = Timing.from_environment(), private_address()
     with contextlib.ExitStack() as undo:
         undo.callback(address.close)
-        workers = WorkerProcesses(str(address), devices, threads)
+        workers = LocalLauncher(str(address), devices, threads)
         undo.callback(workers.close)
         with collector_paused():  # these load while the workers start, which takes as long
             from replica.api import Client
             from replica.coordinator.core import Coordinator
             from replica.coordinator.driver import CoordinatorDriver
-            from replica.launchers.local.launcher import LocalLauncher
             from transport.messages.sockets import Listener
         core = Coordinator(replicas, devices, timing, time.monotonic())
-        driver = CoordinatorDriver(
-            core, Listener(address), LocalLauncher(workers), shares_memory=True
-        )
+        driver = CoordinatorDriver(core, Listener(address), workers, shares_memory=True)
         undo.pop_all()
     return Client(driver)
 

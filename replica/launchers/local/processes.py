@@ -8,13 +8,18 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from compiler.errors import ResourceExhaustedError
 from replica._shadowing import INSTALL_FOLDER
 from replica.machine import ONE_BLAS_THREAD
 from transport import forks
+
+if TYPE_CHECKING:
+    from replica.coordinator.events import Busy, Exited
+    from replica.protocol.messages import Hello
 
 
 def worker_environment() -> dict[str, str]:
@@ -87,20 +92,13 @@ def _stat(folder: Path) -> list[str]:
     return (folder / "stat").read_text().rpartition(")")[2].split()
 
 
-class WorkerProcesses:
-    """A process for each device. They start at once, before the coordinator does."""
+class LocalLauncher:
+    """The `Launcher` of a local cluster. Its processes start at once, before the coordinator."""
 
     def __init__(self, address: str, devices: int, threads: int) -> None:
-        self.address, self._count = address, devices
-        self.by_device: dict[int, WorkerProcess] = {}
-        self._options = [
-            "--connect",
-            address,
-            "--threads",
-            str(threads),
-            "--parent",
-            str(os.getpid()),
-        ]
+        self._count = devices
+        self._by_device: dict[int, WorkerProcess] = {}
+        self._options = ["--connect", address, f"--threads={threads}", f"--parent={os.getpid()}"]
         self._environment = worker_environment()
         self._serial = itertools.count()
         try:
@@ -110,24 +108,43 @@ class WorkerProcesses:
             self.close()
             raise
 
+    def start(self, address: str) -> None:
+        """The constructor has started them."""
+
+    def admit(self, hello: Hello) -> Mapping[str, int]:
+        return {w.name: device for device, w in self._by_device.items() if w.name == hello.name}
+
+    def descriptors(self) -> list[int]:
+        return [worker.sentinel for worker in self._by_device.values()]
+
+    def poll(self) -> Iterator[Exited | Busy]:
+        from replica.coordinator.events import Busy, Exited
+
+        for device in list(self._by_device):
+            worker = self._by_device[device]
+            if worker.has_exited():
+                yield Exited(device, describe_exit(self._by_device.pop(device).reap()))
+            elif worker.is_busy():
+                yield Busy(device, worker.cpu_seconds)
+
     def spawn(self, device: int) -> None:
         name = f"{device}.{next(self._serial)}"
         try:
             with forks.spawn_lock:
-                self.by_device[device] = WorkerProcess(name, self._options, self._environment)
+                self._by_device[device] = WorkerProcess(name, self._options, self._environment)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"cannot start the worker of device {device} of {self._count}: {error}"
             ) from None
 
     def kill(self, device: int) -> None:
-        if worker := self.by_device.pop(device, None):
+        if worker := self._by_device.pop(device, None):
             worker.process.kill()
             worker.reap()
 
     def close(self) -> None:
         # A worker owns nothing that outlives it, so there is nothing for it to tidy.
-        for worker in self.by_device.values():
+        for worker in self._by_device.values():
             worker.process.kill()
-        while self.by_device:
-            self.by_device.popitem()[1].reap()
+        while self._by_device:
+            self._by_device.popitem()[1].reap()

@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from compiler.errors import FailedPreconditionError
@@ -16,17 +17,24 @@ from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.settings import checked_size, checked_threads
 from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
-from replica.launchers.remote.admission import Admission
-from replica.launchers.remote.ranks import RankListener, connect_to_coordinator
-from replica.launchers.remote.server import CoordinatorServer, network_timing
+from replica.launchers.remote.server import Admission, CoordinatorServer, network_timing
+from replica.machine import host_name
 from replica.protocol.messages import Failure, Hello, LogMessage, Message, WorkerLost
+from replica.thread_queues import PollableQueue
 from replica.worker.process import CoordinatorConnection, serve
-from transport.messages.sockets import Dialer
+from transport.messages.private_addresses import private_address
+from transport.messages.sockets import Dialer, Listener
+from transport.messages.wire import Packet
+from transport.net.backend import NetBackend
 from transport.net.mpi import MpiBackend
 from transport.net.network import PeerNetwork
+from transport.threads import service_thread
 
 # With the first three, an MPI library in the script would take itself for rank 0, which is taken.
 _NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
+_POLL_SECONDS = 0.05
+_SCHEME = "mpi://"
+_FIRST_RANK = f"{_SCHEME}0"
 
 
 def run_rank(
@@ -143,3 +151,91 @@ class _JobServer(CoordinatorServer):
                 self._send_to_client(LogMessage(level, logger, text))
             case _:
                 super()._perform(action)
+
+
+def connect_to_coordinator(backend: NetBackend) -> CoordinatorConnection:
+    """Connects a rank other than 0, once rank 0 has sent it the coordinator's address.
+
+    MPI has to be polled, so a rank that can see the coordinator's socket takes that instead.
+    """
+    while not (announcement := backend.receive(_POLL_SECONDS)):
+        pass
+    host, address = announcement.header["host"], announcement.header["address"]
+    if host == host_name() and os.path.exists(address.removeprefix("ipc://")):
+        return Dialer(address)
+    return RankDialer(backend)
+
+
+class _ReceiverThread:
+    """Receives from MPI, which has no descriptor that a poller could wait for."""
+
+    def __init__(self, backend: NetBackend, deliver: Callable[[Packet], None]) -> None:
+        self._backend, self._deliver = backend, deliver
+        self._closed = threading.Event()
+        self._thread = service_thread("replica-mpi", self._run)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            if message := self._backend.receive(_POLL_SECONDS):
+                self._deliver(message)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._backend.close()
+
+
+class RankListener(Listener):
+    """On rank 0: a private socket, on which the ranks of other hosts appear as peers too."""
+
+    def __init__(self, backend: NetBackend, ranks: int) -> None:
+        super().__init__(private_address())
+        self._backend = backend
+        self._loopback = Dialer(self.address, beside=self)
+        self._receiver = _ReceiverThread(backend, self._loopback.send)
+        announcement = Packet({"host": host_name(), "address": self.address})
+        for rank in range(1, ranks):
+            backend.send(f"{_SCHEME}{rank}", announcement)
+
+    def send(self, peer: bytes, message: Packet) -> bool:
+        if not peer.startswith(_SCHEME.encode()):  # ZeroMQ's own names begin with a zero
+            return super().send(peer, message)
+        self._backend.send(peer.decode(), message)
+        return True
+
+    def receive(self, timeout: float | None = None) -> tuple[bytes, Packet] | None:
+        match received := super().receive(timeout):
+            case (_, Packet({"from": str(rank), "header": dict(header)}, frames)):
+                return rank.encode(), Packet(header, frames)
+        return received
+
+    def close(self) -> None:
+        self._receiver.close()
+        self._loopback.close()
+        super().close()
+
+
+class RankDialer:
+    """A worker's connection to the `RankListener` of another host."""
+
+    def __init__(self, backend: NetBackend) -> None:
+        self._backend = backend
+        self._inbox: PollableQueue[Packet] = PollableQueue()
+        self._drained: deque[Packet] = deque()
+        self._receiver = _ReceiverThread(backend, self._inbox.put)
+        self.socket = self._inbox.fileno()
+
+    def send(self, message: Packet) -> None:
+        header = {"from": self._backend.address, "header": message.header}
+        self._backend.send(_FIRST_RANK, Packet(header, message.frames))
+
+    def receive(self, timeout: float | None = None) -> Packet | None:
+        """The next packet, without waiting. Call it until None before polling `socket` again."""
+        if not self._drained:
+            self._drained.extend(self._inbox.drain())
+        return self._drained.popleft() if self._drained else None
+
+    def close(self) -> None:
+        self._receiver.close()
+        self._inbox.close()

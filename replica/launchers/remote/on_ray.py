@@ -16,7 +16,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Resou
 from placer.placement import Location, place
 from replica import machine
 from replica.api import Client
-from replica.client.running.arguments import checked_timeout
+from replica.client.running.preparation import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited
@@ -147,7 +147,7 @@ class WorkerActor:
         node = ray.get_runtime_context().get_node_id()
         environment = worker_environment() | {"REPLICA_HOST": f"{machine.host_name()}/{node[:8]}"}
         arguments = [coordinator, _node_address(ray), name, str(threads)]
-        command = [sys.executable, "-P", "-m", "replica.launchers.remote", *arguments]
+        command = [sys.executable, "-P", "-m", "replica.launchers.remote.worker", *arguments]
         with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, env=environment) as child:
             assert child.stdin
             child.stdin.write(keys.to_bytes() + b"\n")

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
+import sys
+import threading
 import time
+import traceback
 
 from replica.coordinator.settings import Timing
 from replica.launchers.remote.addresses import address_facing
@@ -48,3 +52,22 @@ def _await_route(coordinator: str) -> str:
                 _log.warning("cannot reach %s yet: %s", coordinator, error.strerror)
             has_warned = True
             time.sleep(_RETRY_SECONDS)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":  # under a Ray actor, which sends the keys on standard input
+    coordinator, listen, name, threads = sys.argv[1:]
+    keys = Keys.from_bytes(sys.stdin.buffer.readline().rstrip(b"\n"))
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        work_for(
+            coordinator, keys, int(threads), listen=listen, name=name, outlives_coordinator=False
+        )
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # a program may still be running, and there is nothing to flush

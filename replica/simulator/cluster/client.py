@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from compiler.errors import InvalidArgumentError
 from placer.assignment import assign_devices
 from replica.api import Client, core_of
-from replica.client.running.arguments import checked_timeout
+from replica.client.running.preparation import checked_timeout
 from replica.faults import Fault, check_seed, schedule_faults
 from replica.simulator.cluster.link import SimulatedLink
 from replica.simulator.cluster.simulation import Simulation

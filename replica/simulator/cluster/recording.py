@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.runtime import abi
-from replica.client.inspection import event_rings
+from replica.client.inspection import timeline
 from replica.protocol.messages import Launch
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.memory import sparse_memory
@@ -57,11 +57,11 @@ class _EventWriter:
     """Copies events from a raw ring, which the program writes, to the one the client reads."""
 
     def __init__(self, memory: Array) -> None:
-        self._head, self._rows = event_rings.parts_of(memory)
+        self._head, self._rows = timeline.parts_of(memory)
         self._head.last_ns = self._head.last_cycle = 1
-        raw = np.frombuffer(sparse_memory(event_rings.ring_bytes(len(self._rows))), np.uint8)
+        raw = np.frombuffer(sparse_memory(timeline.ring_bytes(len(self._rows))), np.uint8)
         abi.EventRing.from_buffer(raw.data).mask = self._head.mask
-        self._raw, self._raw_rows = event_rings.parts_of(raw)
+        self._raw, self._raw_rows = timeline.parts_of(raw)
         self.raw_address = ctypes.addressof(self._raw)
 
     def take_raw_steps(self, is_whole: bool) -> Array:

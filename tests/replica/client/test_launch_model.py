@@ -26,14 +26,7 @@ from compiler.pipeline import compile_program
 from replica.api import Client, core_of
 from replica.client import session
 from replica.client.buffers import global_data
-from replica.client.devices import (
-    allocator,
-    cluster,
-    failure_log,
-    launch_gate,
-    logical_device,
-    stale_queues,
-)
+from replica.client.devices import cluster, launch_gate, logical_device, stale_queues
 from replica.client.running import executable, execution
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
@@ -42,7 +35,7 @@ from replica.protocol.link import Link
 from replica.protocol.messages import Activity, DeviceState, Failed, Failure, Succeeded
 
 PREEMPTED = (execution, launch_gate, logical_device, cluster, session, stale_queues, global_data)
-WITH_LOCKS = (execution, launch_gate, logical_device, stale_queues, allocator, failure_log)
+WITH_LOCKS = (execution, launch_gate, logical_device, stale_queues)
 REPLICAS, DEVICES, HEAP_BYTES = 2, 4, 1 << 16
 SEEDS = range(40)
 
