@@ -2,7 +2,7 @@
 
 
 class ReplicaError(RuntimeError):
-    """The base of every error that replica raises on purpose."""
+    """The base class of every error that replica raises on purpose."""
 
     __module__ = "replica"  # the name under which tracebacks show it, and users import it
 
@@ -12,7 +12,7 @@ class ReplicaError(RuntimeError):
 
 
 class InvalidArgumentError(ReplicaError):
-    """A program, value or option is wrong whatever the state of the cluster."""
+    """A program, value or option is invalid, whatever the state of the cluster."""
 
 
 class NotFoundError(ReplicaError):
@@ -20,19 +20,19 @@ class NotFoundError(ReplicaError):
 
 
 class FailedPreconditionError(ReplicaError):
-    """The call is well formed, but not in the present state."""
+    """The call is valid in itself, but not in the current state of the object or cluster."""
 
 
 class ResourceExhaustedError(ReplicaError):
-    """There are not enough devices or memory, or a stated limit is passed."""
+    """There are too few devices or too little memory, or a documented limit is exceeded."""
 
 
 class UnimplementedError(ReplicaError):
-    """The program is valid, but uses something that replica does not offer."""
+    """The program is valid, but uses a feature that replica does not support."""
 
 
 class DeadlineExceededError(ReplicaError):
-    """A timeout ran out."""
+    """A call did not finish within its timeout."""
 
 
 class ReplicaLostError(ReplicaError):

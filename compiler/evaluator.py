@@ -1,4 +1,4 @@
-"""Runs computations in NumPy: the reference for compiled code, and the folder of constants."""
+"""The NumPy evaluator: the reference that checks compiled code, and the constant folder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from compiler.ops.structure import expansion_of, parameter
 
 
 class Mailboxes:
-    """Unbounded FIFO queues by address. A wait that nobody is left to end is an error.
+    """Unbounded FIFO queues between evaluated replicas and the host, with deadlock detection.
 
     The addresses are `("infeed", replica)`, `("outfeed", replica)`, `("channel", number, replica)`
     and `("collective", sender, receiver)`.
@@ -50,7 +50,7 @@ class Mailboxes:
             return self.queues[address].popleft()
 
     def run_together(self, tasks: Sequence[Callable[[], HostValue]]) -> list[HostValue]:
-        """Runs each task on a thread of its own. A failure outranks the deadlocks it causes."""
+        """Runs each task on its own thread. Raises a failure before any deadlock that it caused."""
         self._running = len(tasks)
         with ThreadPoolExecutor(len(tasks)) as threads:
             futures = [threads.submit(self._run, task) for task in tasks]
@@ -74,7 +74,7 @@ class Mailboxes:
 
 
 class Interpreter:
-    """One replica's run: what an op's `evaluate` can ask for beyond its operands."""
+    """Evaluates computations for one replica. It implements `Evaluation`."""
 
     def __init__(
         self, replica: int = 0, replicas: int = 1, seed: int = 0, mailboxes: Mailboxes | None = None
@@ -105,19 +105,19 @@ class Interpreter:
         return values[computation.root]
 
     def step(self, instruction: Instruction, operands: Sequence[HostValue]) -> HostValue:
-        """The value of one instruction, given those of its operands."""
+        """Evaluates one instruction, given the values of its operands."""
         if type(instruction.op).evaluate is Op.evaluate:
             return self.call(expansion_of(instruction), *operands)
         with np.errstate(all="ignore"):
             value = instruction.op.evaluate(self, instruction, *operands)
-        return _checked(instruction, instruction.shape, value)
+        return _check_value(instruction, instruction.shape, value)
 
     def apply(self, function: Computation, *arguments: Array) -> list[Array]:
         """A function of scalars at every place of arrays that broadcast together."""
         arrays = np.broadcast_arrays(*arguments)
         dims = arrays[0].shape
         if (function, dims) not in self._vectorized:
-            self._vectorized[function, dims] = _over_arrays(function, dims)
+            self._vectorized[function, dims] = _vectorize_function(function, dims)
         if whole := self._vectorized[function, dims]:
             return list(flatten(self.call(whole, *arrays)))
         results = [np.empty(dims, leaf.dtype) for leaf in function.root.shape.leaves()]
@@ -128,7 +128,7 @@ class Interpreter:
         return results
 
 
-def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | None:
+def _vectorize_function(function: Computation, dims: tuple[int, ...]) -> Computation | None:
     parameters = [p.clone((), shape=p.shape.with_dims(dims)) for p in function.parameters]
     root = vectorize(function, parameters, dims)
     if root is None and not function.has_effect:  # copies and bitcasts expand to pointwise ops
@@ -136,12 +136,12 @@ def _over_arrays(function: Computation, dims: tuple[int, ...]) -> Computation | 
     return None if root is None else Computation(function.name, parameters, root)
 
 
-def _checked(instruction: Instruction, shape: Shape, value: HostValue) -> HostValue:
-    """The value with NumPy's scalars as arrays. A reference that breaks its shape rule is a bug."""
+def _check_value(instruction: Instruction, shape: Shape, value: HostValue) -> HostValue:
+    """Turns NumPy scalars into arrays, and asserts that a reference obeyed its shape rule."""
     if shape.is_tuple:
         assert isinstance(value, tuple)
         pairs = zip(shape.elements, value, strict=True)
-        return tuple(_checked(instruction, element, item) for element, item in pairs)
+        return tuple(_check_value(instruction, element, item) for element, item in pairs)
     if shape.is_token:
         return None
     array = np.asarray(value)
@@ -163,7 +163,7 @@ def run_replicas(
 
 
 def _first_variable(instructions: Iterable[Instruction], known: int = 0) -> Instruction | None:
-    """One that keeps these from being constant, if the first `known` parameters are."""
+    """Finds an instruction that is not constant, given that the first `known` parameters are."""
     for instruction in instructions:
         if instruction.op is parameter:
             if instruction["number"] >= known:
@@ -179,12 +179,12 @@ def _first_variable(instructions: Iterable[Instruction], known: int = 0) -> Inst
 
 
 def is_constant(instruction: Instruction, known_parameters: int = 0) -> bool:
-    """Whether its value is fixed once the first `known_parameters` parameters are."""
+    """Whether an instruction's value is fixed once the first `known_parameters` parameters are."""
     return _first_variable(post_order([instruction]), known_parameters) is None
 
 
 def compute_constant(source: Instruction | Computation) -> HostValue:
-    """The value of an instruction, or of a computation's root, that depends on nothing outside."""
+    """Evaluates an instruction, or a computation's root, that depends only on constants."""
     root = source.root if isinstance(source, Computation) else source
     if variable := _first_variable(post_order([root])):
         raise InvalidArgumentError(

@@ -46,23 +46,26 @@ def _family(op: Op) -> str:
 
 def _section(family: str, ops: list[Op]) -> Iterator[str]:
     yield f"## {family.replace('_', ' ').capitalize()}\n"
-    yield _prose(importlib.import_module(f"compiler.ops.{family}")).partition("  ")[0] + "\n"
+    yield (
+        _docstring_on_one_line(importlib.import_module(f"compiler.ops.{family}")).partition("  ")[0]
+        + "\n"
+    )
     yield "| Opcode | Operands | Attributes | Meaning |\n|---|--:|---|---|"
     for op in ops:
         written = (f"`{key}`" for key, a in op.attributes.items() if a.type not in _UNWRITTEN)
         operands = "any" if op.arity is None else op.arity
-        yield f"| `{op.name}` | {operands} | {', '.join(written)} | {_meaning(op)} |"
+        yield f"| `{op.name}` | {operands} | {', '.join(written)} | {_describe(op)} |"
     yield ""
 
 
-def _meaning(op: Op) -> str:
+def _describe(op: Op) -> str:
     if not isinstance(op, Elementwise):
-        return _prose(type(op)).replace("  ", " ").replace("|", r"\|")
+        return _docstring_on_one_line(type(op)).replace("  ", " ").replace("|", r"\|")
     kinds = (str(k.name).lower() for k in _KINDS if any(k in accepted for accepted in op.lowerings))
     return f"For {', '.join(kinds)}."
 
 
-def _prose(documented: object) -> str:
+def _docstring_on_one_line(documented: object) -> str:
     """A docstring on one line, with two spaces between its paragraphs."""
     return (inspect.getdoc(documented) or "").replace("\n", " ")
 

@@ -23,6 +23,6 @@ class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
 
 
 def error_named(name: str) -> type[ReplicaError]:
-    """The class of this name, here or in `compiler.errors`; or else their base."""
+    """Looks up an error class here or in `compiler.errors`. Unknown names give `ReplicaError`."""
     kind = globals().get(name) or getattr(errors, name, None)
     return kind if isinstance(kind, type) and issubclass(kind, ReplicaError) else ReplicaError

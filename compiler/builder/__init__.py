@@ -1,4 +1,4 @@
-"""The builder: a method for each operation, one family to a file."""
+"""The builder, which has a method for each operation. Each file holds one family of methods."""
 
 from compiler.builder.communication import CommunicationMethods
 from compiler.builder.elementwise import ElementwiseMethods

@@ -27,7 +27,7 @@ Reducer: TypeAlias = Computation | str  # a str names an opcode, such as "maximu
 WindowPadding: TypeAlias = str | Sequence[Sequence[int]]  # "VALID", "SAME" or (low, high) pairs
 
 
-def _instance(*classes: type) -> Callable[[Any], Any]:
+def _instance_of(*classes: type) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         if not isinstance(value, classes):
             raise TypeError
@@ -36,14 +36,14 @@ def _instance(*classes: type) -> Callable[[Any], Any]:
     return check
 
 
-def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda values: tuple(map(convert, _instance(Sequence, np.ndarray)(values)))
+def _sequence_of(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda values: tuple(map(convert, _instance_of(Sequence, np.ndarray)(values)))
 
 
 def _instruction(value: Any) -> Instruction:
     if isinstance(value, np.ndarray | np.generic):
         return literal(value)
-    checked: Instruction = _instance(Instruction)(value)
+    checked: Instruction = _instance_of(Instruction)(value)
     return checked
 
 
@@ -55,8 +55,8 @@ def _operands(value: Any) -> Any:
     return tuple(map(_operand, value if isinstance(value, list | tuple) else [value]))
 
 
-_integers = _each(operator.index)
-_integer_rows = _each(_integers)
+_integers = _sequence_of(operator.index)
+_integer_rows = _sequence_of(_integers)
 
 
 class Expectation(NamedTuple):
@@ -66,14 +66,16 @@ class Expectation(NamedTuple):
 
 _EXPECTATIONS: Mapping[str, Expectation] = {
     "Instruction": Expectation("an instruction or a NumPy value", _instruction),
-    "Sequence[Instruction]": Expectation("a list of instructions", _each(_instruction)),
+    "Sequence[Instruction]": Expectation("a list of instructions", _sequence_of(_instruction)),
     "Operand": Expectation("an instruction, a NumPy value or a number", _operand),
     "Operands": Expectation("one or several instructions or numbers", _operands),
-    "Computation": Expectation("a built computation", _instance(Computation)),
-    "Sequence[Computation]": Expectation("a list of computations", _each(_instance(Computation))),
-    "Reducer": Expectation("a built computation or an opcode", _instance(Computation, str)),
-    "Shape": Expectation("a Shape", _instance(Shape)),
-    "ChannelHandle": Expectation("a ChannelHandle", _instance(ChannelHandle)),
+    "Computation": Expectation("a built computation", _instance_of(Computation)),
+    "Sequence[Computation]": Expectation(
+        "a list of computations", _sequence_of(_instance_of(Computation))
+    ),
+    "Reducer": Expectation("a built computation or an opcode", _instance_of(Computation, str)),
+    "Shape": Expectation("a Shape", _instance_of(Shape)),
+    "ChannelHandle": Expectation("a ChannelHandle", _instance_of(ChannelHandle)),
     "TypeLike": Expectation("an element type", element_type),
     "int": Expectation("an integer", operator.index),
     "Sequence[int]": Expectation("a list of integers", _integers),
@@ -82,15 +84,15 @@ _EXPECTATIONS: Mapping[str, Expectation] = {
         '"VALID", "SAME" or (low, high) pairs',
         lambda value: value if isinstance(value, str) else _integer_rows(value),
     ),
-    "float": Expectation("a number", lambda x: float(_instance(int, float, np.number)(x))),
-    "bool": Expectation("True or False", lambda x: bool(_instance(int, np.bool_)(x))),
-    "str": Expectation("a string", _instance(str)),
+    "float": Expectation("a number", lambda x: float(_instance_of(int, float, np.number)(x))),
+    "bool": Expectation("True or False", lambda x: bool(_instance_of(int, np.bool_)(x))),
+    "str": Expectation("a string", _instance_of(str)),
     "object": Expectation("anything", lambda value: value),
 }
 
 
 def checker(method: str, name: str, annotation: str) -> Callable[[Any], Any]:
-    """The function that takes one argument of a method to its normal form, or refuses it."""
+    """Returns the function that normalises one argument of a method, or raises an error."""
     required = annotation.removesuffix(" | None")
     description, convert = _EXPECTATIONS[required]
 
@@ -108,7 +110,7 @@ def checker(method: str, name: str, annotation: str) -> Callable[[Any], Any]:
 
 
 def typed(value: Operand, type: ElementType) -> Instruction:
-    """An operand as an instruction. A Python number must be of a kind that `type` can hold."""
+    """Converts an operand to an instruction. A Python number must fit `type`."""
     if isinstance(value, Instruction):
         return value
     assert isinstance(value, int | float | complex)
@@ -116,7 +118,7 @@ def typed(value: Operand, type: ElementType) -> Instruction:
 
 
 def as_type(given: object, array: Array, type: TypeLike) -> Array:
-    """`array` holds what was `given`. As in `np.array`, Python's numbers must fit the type."""
+    """Converts `array`, made from `given`, to a type. As in `np.array`, Python numbers must fit."""
     dtype = element_type(type).dtype
     if isinstance(given, np.ndarray | np.generic):
         return array.astype(dtype)
@@ -129,7 +131,7 @@ def as_type(given: object, array: Array, type: TypeLike) -> Array:
 
 
 def alike(*values: Operand) -> list[Instruction]:
-    """Operands of which the Python numbers take the type of the first instruction."""
+    """Converts operands to instructions. Python numbers take the first instruction's type."""
     model = next((x for x in values if isinstance(x, Instruction)), None)
     if model is None:
         raise InvalidArgumentError(
@@ -139,7 +141,7 @@ def alike(*values: Operand) -> list[Instruction]:
 
 
 def instructions(values: Operands) -> list[Instruction]:
-    """Checked `Operands` among which no Python number makes sense."""
+    """Converts operands to instructions, and refuses Python numbers, which have no type."""
     assert isinstance(values, tuple)
     return [alike(value)[0] for value in values]
 
@@ -153,7 +155,7 @@ def make_window(
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
 ) -> tuple[WindowDimension, ...]:
-    """A window over `dims`. Strides and dilations that are left out are all 1."""
+    """Builds a window over `dims`. Strides and dilations default to 1."""
     ones = (1,) * len(dims)
     columns = {
         "sizes": sizes,
@@ -169,11 +171,11 @@ def make_window(
         for size, stride, base, own in zip(*columns.values())
     ]
     windowed_dims(op, dims, bare)
-    pairs = _pairs(op, dims, bare, padding)
+    pairs = _padding_pairs(op, dims, bare, padding)
     return tuple(w._replace(low=low, high=high) for w, (low, high) in zip(bare, pairs))
 
 
-def _pairs(
+def _padding_pairs(
     op: Op, dims: Sequence[int], window: Sequence[WindowDimension], padding: WindowPadding
 ) -> Sequence[Sequence[int]]:
     if padding == "VALID":

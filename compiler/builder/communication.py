@@ -17,7 +17,7 @@ from compiler.ops.no_ops import add_dependency
 from compiler.ops.structure import after_all, member, members, replace_dim, tuple_
 
 
-def _end_of(op: Op, channel: ChannelHandle, refused: ChannelKind) -> dict[str, Any]:
+def _channel_attributes(op: Op, channel: ChannelHandle, refused: ChannelKind) -> dict[str, Any]:
     if channel.kind is refused:
         kinds = " or ".join(kind.value for kind in ChannelKind if kind is not refused)
         raise op.error(f"expected a {kinds} channel, got {channel}")
@@ -32,20 +32,20 @@ def _group_size(op: Op, shard_count: int | None, groups: Sequence[Sequence[int]]
 
 
 class CommunicationMethods(BuilderCore):
-    """`replica_groups` are lists of replica numbers; by default all replicas form one group."""
+    """Feeds, channels and collectives. Without `replica_groups`, all replicas form one group."""
 
     def _latest_token(self) -> Instruction:
         return self._token or after_all()
 
-    def _data_of(self, arrival: Instruction) -> Instruction:
-        self._token = self._record(member(arrival, 1))
-        return member(arrival, 0)
+    def _take_data(self, received: Instruction) -> Instruction:
+        self._token = self._record(member(received, 1))
+        return member(received, 0)
 
     @operation
     def infeed(self, shape: Shape, config: str = "") -> Instruction:
-        """The next value of this replica's infeed queue."""
+        """Takes the next value, of this shape, from this replica's infeed queue."""
         both = Shape.tuple_of(shape.without_layout(), Shape.token())
-        return self._data_of(feeds.infeed(self._latest_token(), shape=both, infeed_config=config))
+        return self._take_data(feeds.infeed(self._latest_token(), shape=both, infeed_config=config))
 
     @operation
     def outfeed(self, x: Instruction, shape: Shape | None = None, config: str = "") -> None:
@@ -58,27 +58,27 @@ class CommunicationMethods(BuilderCore):
 
     @operation
     def send(self, x: Instruction, channel: ChannelHandle) -> None:
-        """Queues `x` for another computation, or for the host."""
-        end = _end_of(channels.send, channel, ChannelKind.HOST_TO_DEVICE)
+        """Queues `x` on a channel, for another computation or for the host."""
+        end = _channel_attributes(channels.send, channel, ChannelKind.HOST_TO_DEVICE)
         started = channels.send(x, self._latest_token(), **end)
         self._token = self._record(channels.send_done(started, **end))
 
     @operation
     def recv(self, shape: Shape, channel: ChannelHandle) -> Instruction:
-        """Waits for the next value from another computation, or from the host."""
-        end = _end_of(channels.recv, channel, ChannelKind.DEVICE_TO_HOST)
+        """Waits for the next value on a channel, from another computation or from the host."""
+        end = _channel_attributes(channels.recv, channel, ChannelKind.DEVICE_TO_HOST)
         transfer = channels.in_flight(shape.without_layout())
         started = channels.recv(self._latest_token(), shape=transfer, **end)
-        return self._data_of(channels.recv_done(started, **end))
+        return self._take_data(channels.recv_done(started, **end))
 
     @operation
     def after_all(self, *operands: Instruction) -> Instruction:
-        """A token. Effects need none to keep their order, but a called computation may take one."""
+        """Makes a token. Effects keep their order without one, but a callee may take one."""
         return after_all(*operands)
 
     @operation
     def add_dependency(self, x: Instruction, token: Instruction) -> Instruction:
-        """`x`, once `token` is there."""
+        """Returns `x`, with an ordering dependency on `token`."""
         return add_dependency(x, token)
 
     @operation
@@ -95,7 +95,7 @@ class CommunicationMethods(BuilderCore):
     def all_reduce(
         self, xs: Operands, reducer: Reducer = "add", replica_groups: Sequence[Sequence[int]] = ()
     ) -> Instruction:
-        """The reduction of all members' values. A list of arrays, or a tuple, gives a tuple."""
+        """Reduces `xs` over each replica group. A list of arrays, or a tuple, gives a tuple."""
         arrays = instructions(xs)
         if len(arrays) == 1 and arrays[0].shape.is_tuple:
             return tuple_(
@@ -112,9 +112,11 @@ class CommunicationMethods(BuilderCore):
         shard_count: int | None = None,
         replica_groups: Sequence[Sequence[int]] = (),
     ) -> Instruction:
-        """All members' values joined along `dimension`. `shard_count` is the size of a group."""
+        """Concatenates a group's values along `dimension`. `shard_count` is the group's size."""
         op, arrays = collectives.all_gather, instructions(xs)
-        shape = _rescaled(op, arrays, dimension, _group_size(op, shard_count, replica_groups), 1)
+        shape = _rescale_dimension(
+            op, arrays, dimension, _group_size(op, shard_count, replica_groups), 1
+        )
         return op(*arrays, dimensions=(dimension,), shape=shape, replica_groups=replica_groups)
 
     @operation
@@ -126,12 +128,14 @@ class CommunicationMethods(BuilderCore):
         reducer: Reducer = "add",
         replica_groups: Sequence[Sequence[int]] = (),
     ) -> Instruction:
-        """An all-reduce of which member i keeps block i along `dimension`."""
+        """Reduces `xs` over each group, and leaves member i with block i along `dimension`."""
         op, arrays = collectives.reduce_scatter, instructions(xs)
         return op(
             *arrays,
             dimensions=(dimension,),
-            shape=_rescaled(op, arrays, dimension, 1, _group_size(op, shard_count, replica_groups)),
+            shape=_rescale_dimension(
+                op, arrays, dimension, 1, _group_size(op, shard_count, replica_groups)
+            ),
             to_apply=as_computation(op, reducer, arrays),
             replica_groups=replica_groups,
         )
@@ -140,7 +144,7 @@ class CommunicationMethods(BuilderCore):
     def all_to_all(
         self, xs: Operands, dimension: int | None = 0, replica_groups: Sequence[Sequence[int]] = ()
     ) -> Instruction:
-        """Member i gets everyone's block i along `dimension`; with None, everyone's operand i."""
+        """Sends block i along `dimension` to member i of the group; with None, operand i."""
         dimensions = None if dimension is None else (dimension,)
         return collectives.all_to_all(
             *instructions(xs), dimensions=dimensions, replica_groups=replica_groups
@@ -150,7 +154,7 @@ class CommunicationMethods(BuilderCore):
     def collective_permute(
         self, xs: Operands, source_target_pairs: Sequence[Sequence[int]]
     ) -> Instruction:
-        """Each target gets its source's value. A replica with no source gets zeros."""
+        """Sends `xs` from each source replica to its target. One with no source gets zeros."""
         return collectives.collective_permute(
             *instructions(xs), source_target_pairs=source_target_pairs
         )
@@ -159,12 +163,14 @@ class CommunicationMethods(BuilderCore):
     def collective_broadcast(
         self, xs: Operands, replica_groups: Sequence[Sequence[int]] = ()
     ) -> Instruction:
-        """The value of each group's first member. A replica in no group gets zeros."""
+        """Sends the first member's `xs` to its whole group. A replica in no group gets zeros."""
         return collectives.collective_broadcast(*instructions(xs), replica_groups=replica_groups)
 
 
-def _rescaled(op: Op, arrays: Sequence[Instruction], axis: int, times: int, parts: int) -> Shape:
-    """The arrays' shapes, with one dimension multiplied by `times` and split in `parts`."""
+def _rescale_dimension(
+    op: Op, arrays: Sequence[Instruction], axis: int, times: int, parts: int
+) -> Shape:
+    """Returns the arrays' shapes with one dimension multiplied by `times`, divided by `parts`."""
     shapes = []
     for shape in (x.shape for x in arrays):
         size, rest = divmod(shape.dims[only_axis(op, [axis], shape)] * times, parts)

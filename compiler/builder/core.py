@@ -1,4 +1,4 @@
-"""A builder's state: its parameters, its instructions in order, and where each came from."""
+"""A builder's state: its parameters, its instructions in order, and their source lines."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def operation(method: Method) -> Method:
-    """Makes a builder method check its arguments, and record and label what it returns."""
+    """Decorates a builder method: checks its arguments, and records and labels its result."""
     signature = inspect.signature(method)
     checks = {
         name: checker(method.__name__, name, declared.annotation)
@@ -51,7 +51,7 @@ def operation(method: Method) -> Method:
 
 
 class BuilderCore:
-    """What every family of methods builds on."""
+    """The state and the methods that every family of builder methods needs."""
 
     def __init__(self, name: str = "computation") -> None:
         self.name: str = checker("Builder", "name", "str")(name)
@@ -65,7 +65,7 @@ class BuilderCore:
         return f"<Builder {self.name}: {len(self._instructions)} instruction(s)>"
 
     def labelled(self, file: str, line: int) -> contextlib.AbstractContextManager[None]:
-        """Within it, operations are said to come from this line, and not from their caller's."""
+        """Returns a context in which new operations are attributed to `line` of `file`."""
         return self._labelled(Source(file, line))
 
     @contextlib.contextmanager
@@ -77,9 +77,9 @@ class BuilderCore:
             self._source = outer
 
     def _record(self, result: Instruction) -> Instruction:
-        """Takes in an instruction and whatever new ones it needs, or nothing if one is foreign.
+        """Adds an instruction and its new operands. If one is another builder's, adds nothing.
 
-        Operators such as `x + 1` make instructions without a builder; they come in here too.
+        Operators such as `x + 1` make instructions without a builder, which are added here too.
         """
         new: dict[Instruction, None] = {}
         pending = [result]
@@ -107,7 +107,7 @@ class BuilderCore:
 
     @operation
     def parameter(self, number: int, shape: Shape, name: str = "") -> Instruction:
-        """Argument `number`. Parameters may be declared in any order, but without gaps."""
+        """Declares parameter `number`, of this shape. Any order will do, but leave no gaps."""
         if number in self._parameters:
             raise InvalidArgumentError(
                 f"parameter {number} of {self.name} is already declared, "
@@ -120,7 +120,7 @@ class BuilderCore:
 
     @operation
     def constant(self, value: object, type: TypeLike | None = None) -> Instruction:
-        """An array, or nested tuples of arrays, with its NumPy type unless `type` is given."""
+        """Embeds an array, or nested tuples of arrays. `type` overrides its NumPy type."""
 
         def build(given: Any, checked: HostValue) -> Instruction:
             if isinstance(checked, tuple):
@@ -131,7 +131,7 @@ class BuilderCore:
         return build(value, as_host_value(value))
 
     def build(self, root: Instruction | None = None) -> Computation:
-        """The computation so far. Its result is `root`, or else the last value added.
+        """Returns the computation so far, whose result is `root`, or else the last value added.
 
         The builder stays usable.
         """

@@ -12,15 +12,15 @@ from compiler.ops import elementwise as ops
 from compiler.ops.structure import broadcast_to, members, reshaped, tuple_
 
 
-def stretched(x: Instruction, dims: Sequence[int], along: Sequence[int]) -> Instruction:
-    """`x` laid `along` some of `dims` and repeated to fill them. Its dimensions of 1 stretch."""
+def broadcast_in_dim(x: Instruction, dims: Sequence[int], along: Sequence[int]) -> Instruction:
+    """Broadcasts `x` to `dims`, with its dimension i at `along[i]`. Sizes of 1 may expand."""
     kept = [n for n, axis in enumerate(along) if x.shape.dims[n] != 1 or dims[axis] == 1]
     squeezed = reshaped(x, [x.shape.dims[n] for n in kept])
     return broadcast_to(squeezed, dims, [along[n] for n in kept])
 
 
 def _broadcast_together(op: Op, x: Operand, y: Operand, along: Sequence[int]) -> list[Instruction]:
-    """Scalars repeat, dimensions of 1 stretch, and a lower rank lies `along` the higher."""
+    """Applies XLA's broadcasting rules, with `along` as the broadcast dimensions."""
     pair = alike(x, y)
     low, high = sorted((operand.shape for operand in pair), key=lambda shape: shape.rank)
     if not (low.is_array and high.is_array):
@@ -38,12 +38,14 @@ def _broadcast_together(op: Op, x: Operand, y: Operand, along: Sequence[int]) ->
         if size != dims[axis] and 1 not in (size, dims[axis]):
             raise op.error(f"the shapes {given} are incompatible in dimension {axis}")
         dims[axis] = size if dims[axis] == 1 else dims[axis]
-    return [stretched(v, dims, everything if v.shape.rank == high.rank else along) for v in pair]
+    return [
+        broadcast_in_dim(v, dims, everything if v.shape.rank == high.rank else along) for v in pair
+    ]
 
 
-def _selected(which: Instruction, x: Instruction, y: Instruction) -> Instruction:
+def _select_value(which: Instruction, x: Instruction, y: Instruction) -> Instruction:
     if x.shape.is_tuple and x.shape == y.shape and not which.shape.rank:
-        return tuple_(*(_selected(which, *pair) for pair in zip(members(x), members(y))))
+        return tuple_(*(_select_value(which, *pair) for pair in zip(members(x), members(y))))
     dims = max((v.shape.dims for v in (x, y, which)), key=len)
     return ops.select(which, *(v if v.shape.rank else broadcast_to(v, dims) for v in (x, y)))
 
@@ -58,9 +60,9 @@ class _Binary(Protocol):
     def __get__(self, builder: BuilderCore, owner: type) -> _BoundBinary: ...
 
 
-def _named(method: Callable[..., Instruction], op: Op) -> Callable[..., Instruction]:
+def _as_method(method: Callable[..., Instruction], op: Op) -> Callable[..., Instruction]:
     method.__name__ = method.__qualname__ = op.name.replace("-", "_")
-    method.__doc__ = f"The elementwise operation `{op.name}`."
+    method.__doc__ = f"Applies the elementwise operation `{op.name}`."
     return operation(method)
 
 
@@ -68,7 +70,7 @@ def _unary(op: Op) -> Callable[[BuilderCore, Instruction], Instruction]:
     def method(self: BuilderCore, x: Instruction) -> Instruction:
         return op(x)
 
-    return _named(method, op)
+    return _as_method(method, op)
 
 
 def _binary(op: Op) -> _Binary:
@@ -77,11 +79,11 @@ def _binary(op: Op) -> _Binary:
     ) -> Instruction:
         return op(*_broadcast_together(op, x, y, broadcast_dimensions))
 
-    return cast(_Binary, _named(method, op))
+    return cast(_Binary, _as_method(method, op))
 
 
 class ElementwiseMethods(BuilderCore):
-    """Types are never promoted, and ranks are never aligned from the end as NumPy does."""
+    """Elementwise operations. Types are not promoted, and broadcasting is XLA's, not NumPy's."""
 
     abs = _unary(ops.abs_)
     negate = _unary(ops.negate)
@@ -159,7 +161,7 @@ class ElementwiseMethods(BuilderCore):
 
         Any of the three may be a scalar, and a scalar `which` can choose between tuples.
         """
-        return _selected(which, *alike(on_true, on_false))
+        return _select_value(which, *alike(on_true, on_false))
 
     @operation
     def fma(self, x: Operand, y: Operand, z: Operand) -> Instruction:
@@ -175,17 +177,17 @@ class ElementwiseMethods(BuilderCore):
 
     @operation
     def convert(self, x: Instruction, type: TypeLike) -> Instruction:
-        """The nearest values of another type. Floats are truncated to integers, and saturate."""
+        """Converts to another element type. Floats are truncated to integers, and saturate."""
         return ops.convert(x, type=type)
 
     @operation
     def bitcast_convert(self, x: Instruction, type: TypeLike) -> Instruction:
-        """The same bits as another type. A change of width adds or consumes a last dimension."""
+        """Reinterprets the bits as `type`. A change of width adds or removes a last dimension."""
         return ops.bitcast_convert(x, type=type)
 
     @operation
     def stochastic_convert(self, x: Instruction, bits: Instruction, type: TypeLike) -> Instruction:
-        """Floats rounded up or down to integers, as the random unsigned `bits` decide."""
+        """Converts floats to integers, rounding up or down as the random unsigned `bits` say."""
         return ops.stochastic_convert(x, bits, type=type)
 
     @operation

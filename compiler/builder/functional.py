@@ -26,7 +26,7 @@ from compiler.ops.sort import sort, topk
 
 
 def as_computation(op: Op, function: Reducer, arrays: Sequence[Instruction]) -> Computation:
-    """A reducer, which may be given as the name of a binary opcode."""
+    """Returns a reducer's computation. It may be given as the name of a binary opcode."""
     if isinstance(function, Computation):
         return function
     named = OPS.get(function)
@@ -48,28 +48,28 @@ def _with_initial(op: Op, xs: Operands, initial: Operands) -> list[Instruction]:
 
 
 class FunctionalMethods(BuilderCore):
-    """Methods that take several arrays at once give a tuple, unless there is only one."""
+    """Operations that call computations. One that is given several arrays returns a tuple."""
 
     @operation
     def call(self, computation: Computation, operands: Operands = ()) -> Instruction:
-        """The result of a computation on the operands."""
+        """Calls a computation on the operands."""
         return control.call(*instructions(operands), to_apply=computation)
 
     @operation
     def fusion(self, computation: Computation, operands: Operands = ()) -> Instruction:
-        """A call that XLA would compile as one loop."""
+        """Calls a computation, as XLA's fusion instruction does. It is inlined like any call."""
         return control.fusion(*instructions(operands), kind="kLoop", calls=computation)
 
     @operation
     def map(self, operands: Operands, function: Computation) -> Instruction:
-        """Applies a function of scalars at every place of the operands."""
+        """Applies a function of scalars to the operands, element by element."""
         arrays = instructions(operands)
         dimensions = tuple(range(arrays[0].shape.rank)) if arrays else ()
         return control.map_(*arrays, dimensions=dimensions, to_apply=function)
 
     @operation
     def while_(self, condition: Computation, body: Computation, state: Instruction) -> Instruction:
-        """Replaces the state by `body` of it for as long as `condition` holds of it."""
+        """Runs `while condition(state): state = body(state)`, and returns the final state."""
         return control.while_(state, condition=condition, body=body)
 
     @operation
@@ -79,7 +79,7 @@ class FunctionalMethods(BuilderCore):
         branches: Sequence[Computation],
         operands: Sequence[Instruction],
     ) -> Instruction:
-        """Runs one branch on its own operand.
+        """Runs the branch that `selector` picks, on the operand at the same position.
 
         A true pred picks the first of two. An s32 index out of range picks the last.
         """
@@ -94,7 +94,7 @@ class FunctionalMethods(BuilderCore):
     def reduce(
         self, xs: Operands, initial: Operands, reducer: Reducer, dimensions: Sequence[int]
     ) -> Instruction:
-        """Combines all elements along `dimensions`, starting from `initial`."""
+        """Reduces `xs` along `dimensions` with `reducer`, starting from `initial`."""
         operands = _with_initial(reduction.reduce, xs, initial)
         function = as_computation(reduction.reduce, reducer, operands)
         return reduction.reduce(*operands, dimensions=dimensions, to_apply=function)
@@ -112,7 +112,7 @@ class FunctionalMethods(BuilderCore):
         base_dilation: Sequence[int] | None = None,
         window_dilation: Sequence[int] | None = None,
     ) -> Instruction:
-        """Combines the elements under each place of a window. Padding holds `initial`."""
+        """Reduces each position of a sliding window, as in pooling. Padding holds `initial`."""
         op = reduce_window
         operands = _with_initial(op, xs, initial)
         dims = operands[0].shape.dims
@@ -131,7 +131,11 @@ class FunctionalMethods(BuilderCore):
         strides: Sequence[int] | None = None,
         padding: WindowPadding = "VALID",
     ) -> Instruction:
-        """Combines each element of `source` into the place that `select` picks in its window."""
+        """Scatters `source` to the element of `x` that `select` picks in each window.
+
+        This is the gradient of max-pooling. The result starts as `initial`, and `scatter` combines
+        each element of `source` into it.
+        """
         return select_and_scatter(
             x,
             source,
@@ -190,5 +194,5 @@ class FunctionalMethods(BuilderCore):
 
     @operation
     def topk(self, x: Instruction, k: int, largest: bool = True) -> Instruction:
-        """The `k` extreme values along the last dimension, in order, and their s32 indices."""
+        """Returns the `k` largest or smallest along the last dimension, and their s32 indices."""
         return topk(x, k=k, largest=largest)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from compiler.builder.arguments import Operand, Operands, instructions, typed
 from compiler.builder.core import BuilderCore, operation
-from compiler.builder.elementwise import stretched
+from compiler.builder.elementwise import broadcast_in_dim
 from compiler.hlo.attributes import Padding, Range
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
@@ -18,7 +18,7 @@ from compiler.ops.indexing import gather
 
 
 def _starts(given: Operands) -> list[Instruction]:
-    """Scalar starts, from scalars and numbers or from one vector that holds them all."""
+    """Returns scalar start indices, given scalars and numbers, or one vector of them all."""
     assert isinstance(given, tuple)
     # XLA wants the starts to be of one type, so numbers take that of the others where they can.
     type = next((x.shape.type for x in given if isinstance(x, Instruction)), S64)
@@ -32,7 +32,7 @@ def _starts(given: Operands) -> list[Instruction]:
 
 
 class MovementMethods(BuilderCore):
-    """Dimensions are numbered from 0, and never from the end."""
+    """Operations that move data. Dimensions are numbered from 0, and never from the end."""
 
     @operation
     def broadcast(self, x: Instruction, sizes: Sequence[int]) -> Instruction:
@@ -44,25 +44,25 @@ class MovementMethods(BuilderCore):
     def broadcast_in_dim(
         self, x: Instruction, dims: Sequence[int], dimensions: Sequence[int]
     ) -> Instruction:
-        """Repeats `x` to fill `dims`, with its dimension i at `dimensions[i]`. Ones stretch."""
+        """Broadcasts `x` to `dims`, with its dimension i at `dimensions[i]`. Ones may expand."""
         check_axes(structure.broadcast, "dimensions", dimensions, x.shape.with_dims(dims))
         if len(dimensions) != x.shape.rank:
             raise structure.broadcast.error(f"{x.shape} cannot lie along dimensions {dimensions}")
-        return stretched(x, dims, dimensions)
+        return broadcast_in_dim(x, dims, dimensions)
 
     @operation
     def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
-        """The same elements, in row-major order, under other dimensions."""
+        """Gives `x` other dimensions, keeping its elements in row-major order."""
         return structure.reshape(x, shape=x.shape.with_dims(dims))
 
     @operation
     def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
-        """The result's dimension i is `permutation[i]` of `x`, as in NumPy."""
+        """Permutes dimensions: the result's dimension i is `permutation[i]` of `x`."""
         return structure.transpose(x, dimensions=permutation)
 
     @operation
     def reverse(self, x: Instruction, dimensions: Sequence[int]) -> Instruction:
-        """Turns the given dimensions back to front."""
+        """Reverses the order of the elements along `dimensions`."""
         return movement.reverse(x, dimensions=dimensions)
 
     @operation
@@ -73,7 +73,7 @@ class MovementMethods(BuilderCore):
         limits: Sequence[int],
         strides: Sequence[int] | None = None,
     ) -> Instruction:
-        """`x[start:limit:stride]` in each dimension."""
+        """Takes `x[start:limit:stride]` in each dimension."""
         strides = (1,) * len(starts) if strides is None else strides
         if not len(starts) == len(limits) == len(strides):
             raise movement.slice_.error(
@@ -96,19 +96,19 @@ class MovementMethods(BuilderCore):
 
     @operation
     def iota(self, shape: Shape, dimension: int = 0) -> Instruction:
-        """Each element is its own index along `dimension`."""
+        """Makes an array in which each element is its own index along `dimension`."""
         return movement.iota_along(shape, dimension)
 
     @operation
     def dynamic_slice(self, x: Instruction, starts: Operands, sizes: Sequence[int]) -> Instruction:
-        """A box at run-time starts, given as scalars or one vector, and clamped so that it fits."""
+        """Slices at run-time `starts`, scalars or one vector, clamped so that the slice fits."""
         return slicing.dynamic_slice(x, *_starts(starts), dynamic_slice_sizes=sizes)
 
     @operation
     def dynamic_update_slice(
         self, x: Instruction, update: Instruction, starts: Operands
     ) -> Instruction:
-        """`x` with a box replaced. The starts are those of `dynamic_slice`."""
+        """Returns `x` with `update` written at `starts`, which are as in `dynamic_slice`."""
         return slicing.dynamic_update_slice(x, update, *_starts(starts))
 
     @operation
@@ -125,7 +125,7 @@ class MovementMethods(BuilderCore):
         operand_batching_dims: Sequence[int] = (),
         start_indices_batching_dims: Sequence[int] = (),
     ) -> Instruction:
-        """A slice of `x` for each start in `indices`, with XLA's dimension numbers."""
+        """Takes a slice of `x` for each start in `indices`, with XLA's dimension numbers."""
         return gather(
             x,
             indices,
@@ -145,25 +145,25 @@ class MovementMethods(BuilderCore):
 
     @operation
     def bitcast(self, x: Instruction, shape: Shape) -> Instruction:
-        """The row-major bytes of `x`, read as `shape` in its layout."""
+        """Reinterprets the row-major bytes of `x` as `shape`, in that shape's layout."""
         return no_ops.bitcast(x, shape=shape.without_layout(), result_layout=shape.layout)
 
     @operation
     def copy(self, x: Instruction) -> Instruction:
-        """The same value."""
+        """Returns the value of `x`. The compiler copies memory only where it must."""
         return no_ops.copy(x)
 
     @operation
     def opt_barrier(self, x: Instruction) -> Instruction:
-        """The same value, which XLA's own passes would not look through."""
+        """Returns `x` through XLA's optimisation barrier, which replica ignores."""
         return no_ops.opt_barrier(x)
 
     @operation
     def get_tuple_element(self, x: Instruction, index: int) -> Instruction:
-        """One member of a tuple."""
+        """Returns member `index` of a tuple."""
         return structure.get_tuple_element(x, index=index)
 
     @operation
     def tuple(self, *members: Operands) -> Instruction:
-        """Several values as one. They may be given one by one, or as a list."""
+        """Makes a tuple of the values, which may be given one by one or as a list."""
         return structure.tuple_(*(x for group in members for x in instructions(group)))

@@ -26,11 +26,11 @@ from compiler.text.attributes import SPELLINGS
 
 
 class NumericalMethods(BuilderCore):
-    """Matrix operations treat leading dimensions as a batch."""
+    """Linear algebra, normalisation and random numbers. Leading dimensions are a batch."""
 
     @operation
     def dot(self, x: Instruction, y: Instruction, *, type: TypeLike | None = None) -> Instruction:
-        """The product of vectors or matrices. `type` is the result's, if not the operands'."""
+        """Multiplies vectors or matrices. `type` is the result's, by default the operands'."""
         if not {x.shape.rank, y.shape.rank} <= {1, 2}:
             raise dot.error(
                 f"expected vectors or matrices, got {x.shape} and {y.shape}; use dot_general"
@@ -78,7 +78,7 @@ class NumericalMethods(BuilderCore):
         batch_group_count: int = 1,
         type: TypeLike | None = None,
     ) -> Instruction:
-        """Slides `kernel` over `x` without flipping it.
+        """Convolves `x` with `kernel`, which is not flipped.
 
         `dim_labels` is as in HLO text, such as "b01f_01io->b01f". By default `x` and the result
         are (batch, feature, *spatial) and the kernel is (out, in, *spatial).
@@ -103,12 +103,12 @@ class NumericalMethods(BuilderCore):
 
     @operation
     def fft(self, x: Instruction, kind: str, lengths: Sequence[int]) -> Instruction:
-        """An "FFT", "IFFT", "RFFT" or "IRFFT" over the last `len(lengths)` dimensions."""
+        """Computes an "FFT", "IFFT", "RFFT" or "IRFFT" of the last `len(lengths)` dimensions."""
         return fft(x, fft_type=kind, fft_length=lengths)
 
     @operation
     def cholesky(self, a: Instruction, lower: bool = True) -> Instruction:
-        """The triangular factor of a positive definite matrix."""
+        """Returns the lower or upper Cholesky factor of a positive definite matrix."""
         return linalg.cholesky(a, lower=lower)
 
     @operation
@@ -135,7 +135,7 @@ class NumericalMethods(BuilderCore):
         epsilon: float,
         feature_index: int,
     ) -> Instruction:
-        """(normalised, mean, variance), taken over all dimensions but `feature_index`."""
+        """Batch-normalises over all but `feature_index`. Returns (result, mean, variance)."""
         return normalization.batch_norm_training(
             x, scale, offset, epsilon=epsilon, feature_index=feature_index
         )
@@ -151,7 +151,7 @@ class NumericalMethods(BuilderCore):
         epsilon: float,
         feature_index: int,
     ) -> Instruction:
-        """`x` normalised with a given mean and variance."""
+        """Batch-normalises `x` with a given mean and variance."""
         return normalization.batch_norm_inference(
             x, scale, offset, mean, variance, epsilon=epsilon, feature_index=feature_index
         )
@@ -167,7 +167,7 @@ class NumericalMethods(BuilderCore):
         epsilon: float,
         feature_index: int,
     ) -> Instruction:
-        """The cotangents of the operand, scale and offset of `batch_norm_training`."""
+        """Returns the gradients of `batch_norm_training` in its operand, scale and offset."""
         return normalization.batch_norm_grad(
             x, scale, mean, variance, cotangent, epsilon=epsilon, feature_index=feature_index
         )
@@ -176,7 +176,7 @@ class NumericalMethods(BuilderCore):
     def rng(
         self, a: Operand, b: Operand, shape: Shape, distribution: str = "uniform"
     ) -> Instruction:
-        """Numbers that are "uniform" on [a, b), or "normal" with mean `a` and deviation `b`."""
+        """Draws numbers: "uniform" on [a, b), or "normal" with mean `a` and deviation `b`."""
         a, b = typed(a, shape.type), typed(b, shape.type)
         return random.rng(a, b, distribution=f"rng_{distribution}", shape=shape)
 
@@ -184,20 +184,20 @@ class NumericalMethods(BuilderCore):
     def rng_bit_generator(
         self, state: Instruction, shape: Shape, algorithm: str = "default"
     ) -> Instruction:
-        """(next state, random bits), by the "default", "three_fry" or "philox" algorithm."""
+        """Returns (next state, random bits), by "default", "three_fry" or "philox"."""
         both = Shape.tuple_of(state.shape, shape)
         return random.rng_bit_generator(state, algorithm=f"rng_{algorithm}", shape=both)
 
     @operation
     def rng_get_and_update_state(self, delta: int) -> Instruction:
-        """A state for `rng_bit_generator` that differs between draws and between replicas."""
+        """Returns a state for `rng_bit_generator` that differs between draws and replicas."""
         return random.rng_get_and_update_state(delta=delta)
 
     @operation
     def custom_call(
         self, target: str, operands: Operands, shape: Shape, backend_config: str = ""
     ) -> Instruction:
-        """One of the custom calls that JAX emits, such as "lapack_sgetrf_ffi"."""
+        """Makes one of the custom calls that JAX emits, such as "lapack_sgetrf_ffi"."""
         return custom_call(
             *instructions(operands),
             custom_call_target=target,

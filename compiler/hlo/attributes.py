@@ -1,4 +1,4 @@
-"""The kinds of attribute that an opcode can declare, and their structured values."""
+"""The types of attribute that an op can declare, and the structured values of some of them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class AttrType(enum.Enum):
-    """How an attribute is written in HLO text. Every value is immutable and hashable."""
+    """The type of an attribute, which decides its syntax in HLO text. All values are hashable."""
 
     INT = enum.auto()
     INTS = enum.auto()  # {1,2}: a tuple of int
@@ -40,25 +40,31 @@ REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Attribute:
-    """One attribute of an opcode. Its key in the record is its name in HLO text."""
+    """The declaration of one attribute. Its key in `Op.attributes` is its name in HLO text."""
 
     type: AttrType
     default: Any = REQUIRED
 
 
 class Range(NamedTuple):
+    """The bounds of a slice along one dimension."""
+
     start: int
     limit: int
     stride: int = 1
 
 
 class Padding(NamedTuple):
+    """The elements that a pad adds before, after and between those of one dimension."""
+
     low: int
     high: int
     interior: int = 0
 
 
 class WindowDimension(NamedTuple):
+    """One dimension of a sliding window. `low` and `high` pad the operand."""
+
     size: int
     stride: int = 1
     low: int = 0
@@ -69,7 +75,7 @@ class WindowDimension(NamedTuple):
 
 
 class ConvolutionDimensions(NamedTuple):
-    """Which dimension of each array plays which part."""
+    """XLA's ConvolutionDimensionNumbers: the role of each dimension of each array."""
 
     input_batch: int
     input_feature: int

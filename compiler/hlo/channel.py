@@ -1,4 +1,4 @@
-"""The name of a channel, and which way it runs."""
+"""Channel handles, which name the queues that send and recv use."""
 
 import enum
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from compiler.errors import InvalidArgumentError
 
 
 class ChannelKind(enum.Enum):
-    """Who sends and who receives."""
+    """The direction of a channel: between two computations, or to or from the client."""
 
     DEVICE_TO_DEVICE = "device-to-device"
     HOST_TO_DEVICE = "host-to-device"
@@ -16,7 +16,10 @@ class ChannelKind(enum.Enum):
 
 @dataclass(frozen=True)
 class ChannelHandle:
-    """A queue with one sender and one receiver. Replica r talks to replica r of the other end."""
+    """The name of a channel: a queue with one sender and one receiver.
+
+    Between two computations, replica r sends to replica r of the other.
+    """
 
     number: int
     kind: ChannelKind = ChannelKind.DEVICE_TO_DEVICE

@@ -1,4 +1,4 @@
-"""Replica groups: what their members name, and the order in which a group is reduced."""
+"""Replica groups: what their ids refer to, and the order in which a group is reduced."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class GroupMode(enum.Enum):
-    """What the numbers in a collective's groups are."""
+    """What the ids in a collective's groups refer to. XLA calls this CollectiveOpGroupMode."""
 
     REPLICAS = "replica"  # each partition has groups of its own
     PARTITIONS = "partition"  # each replica has groups of its own
@@ -23,7 +23,7 @@ class GroupMode(enum.Enum):
 
 @dataclass(frozen=True)
 class Grid:
-    """XLA's replicas and partitions. Each pair of them runs as one of our replicas."""
+    """XLA's counts of replicas and partitions. Each pair runs as one of our replicas."""
 
     replicas: int
     partitions: int
@@ -34,7 +34,7 @@ class Grid:
         return self.partitions if mode is GroupMode.PARTITIONS else self.replicas
 
     def resolve(self, groups: Groups, mode: GroupMode) -> Groups:
-        """The same groups, of our replica numbers."""
+        """Translates groups of XLA's ids into groups of our replica numbers."""
         replicas, partitions, stride = range(self.replicas), range(self.partitions), self.partitions
         if mode is GroupMode.REPLICAS:
             return tuple(tuple(r * stride + p for r in g) for g in groups for p in partitions)
@@ -50,7 +50,7 @@ def format_groups(groups: Groups) -> str:
 
 
 def tree_reduce(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
-    """The fixed order of every all-reduce: split at the largest power of two below the count."""
+    """Reduces in every all-reduce's order: split at the largest power of two below the count."""
     if len(values) == 1:
         return values[0]
     split = 1 << (len(values) - 1).bit_length() - 1

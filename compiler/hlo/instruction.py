@@ -1,4 +1,4 @@
-"""Instructions, and the computations made of them."""
+"""The core of the IR: op records, the instructions that apply them, and computations."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MAX_INLINED_INSTRUCTIONS = 2_000_000
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 Operand: TypeAlias = "Instruction | complex"
+Mask: TypeAlias = Sequence[bool]  # a flag for each operand
+Gradients: TypeAlias = "Sequence[Instruction | None]"  # a cotangent for each operand; None is zero
 
 IntName = typing.Literal["index", "number", "k", "axis", "carries", "sliced", "length"]
 IntsName = typing.Literal["dimensions", "slice_sizes", "starts", "fft_length"]
@@ -30,7 +32,7 @@ ComputationName = typing.Literal["to_apply", "body", "condition", "select", "sca
 
 
 class Source(NamedTuple):
-    """Where in the user's code an instruction comes from."""
+    """The place in the user's code that an instruction comes from."""
 
     file: str = ""
     line: int = 0
@@ -43,7 +45,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """Work, counted as XLA counts it."""
+    """The arithmetic in an instruction or computation, counted as XLA's cost analysis does."""
 
     flop_count: int = 0
     transcendental_count: int = 0
@@ -80,7 +82,7 @@ class Evaluation(Protocol):
 
 
 class Op:
-    """An opcode's attributes and rules. Calling the record makes a checked instruction.
+    """The record of an opcode: its attributes and rules. Calling it makes a verified instruction.
 
     An op reaches machine code either through `expand`, or by deriving from one of the classes in
     `compiler.ops.traits`, which are also the traits that passes ask for.
@@ -92,6 +94,7 @@ class Op:
     takes_tuples = False  # whether operands may be tuples or tokens
     internal = False  # made only by the compiler: not in HLO text, the builder or the manual
     constant_foldable = True  # whether constant operands make the result a constant
+    is_differentiable = True  # False: differentiation treats its result as a constant
     is_idempotent = False  # whether its effect, repeated on the same operands, changes nothing
 
     def __call__(self, *operands: Instruction, **given: Any) -> Instruction:
@@ -123,7 +126,7 @@ class Op:
         return tuple(key for key, attribute in self.attributes.items() if attribute.type in forms)
 
     def infer(self, *operands: Any, **attributes: Any) -> Shape:
-        """The result's shape from the operands' shapes, or an error.
+        """The shape rule: returns the result's shape for the operands' shapes, or raises.
 
         This is the verifier. Generated code checks nothing, so whatever is accepted here must
         stay within its buffers.
@@ -131,43 +134,40 @@ class Op:
         raise NotImplementedError
 
     def evaluate(self, run: Evaluation, instruction: Instruction, /, *operands: Any) -> HostValue:
-        """The reference result, in NumPy."""
+        """The reference implementation, in NumPy. An op without one is evaluated by `expand`."""
         raise NotImplementedError
 
     def has_effect(self, instruction: Instruction) -> bool:
-        """Whether no pass may drop, merge or reorder it."""
+        """Whether the instruction has a side effect, so that no pass may drop, merge or move it."""
         return False
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return Cost()
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-        """A cheaper equivalent, if there is one. The operands are simplified already."""
+        """Returns a cheaper equivalent, if there is one. The operands are simplified already."""
         return None
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        """The same result from more basic ops, or None where this op has a lowering of its own."""
+        """Returns the same result built from more basic ops, or None if the op is lowered as is."""
         return None
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        """The cotangent of each wanted operand, given the result's. None stands for zero."""
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
+        """The VJP rule: returns the cotangent of each wanted operand, or None for zero."""
         raise UnimplementedError(f"{instruction.label}: {self.name} has no gradient")
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Instruction:
-    """One application of an opcode, and the value that it gives, as a builder's methods return.
+    """A value in a computation being built: one operation applied to earlier values.
 
-    Inside the compiler it is made by calling its record: `transpose(x, dimensions=(1, 0))`.
-    What it computes never changes: passes make new instructions. Only the labels (`name`,
-    `source`, `annotations`) are filled in afterwards, by whoever knows them. `annotations` keeps
-    text that does not affect the result, such as `sharding`.
-
-    The arithmetic operators are shorthand for rules. A Python number takes the other's shape.
+    Every `Builder` method returns one. The arithmetic and logical operators work on two
+    instructions of one shape, or on an instruction and a Python number.
     """
 
+    # Inside the compiler, calling a record makes one: `transpose(x, dimensions=(1, 0))`. What it
+    # computes never changes. Only the labels (`name`, `source` and `annotations`, which keeps text
+    # such as `sharding`) are filled in afterwards.
     op: Op
     operands: tuple[Instruction, ...]
     attributes: Mapping[str, Any]
@@ -212,13 +212,13 @@ class Instruction:
 
     @property
     def label(self) -> str:
-        """How errors and profiles refer to it: `all-reduce.3 (train.py:12)`."""
+        """The name and source line that errors and profiles show: `all-reduce.3 (train.py:12)`."""
         name = self.name or self.op.name
         return f"{name} ({self.source})" if self.source and str(self.source) else name
 
     @property
     def called(self) -> Iterator[Computation]:
-        """The computations among its attributes."""
+        """The computations that this instruction calls."""
         for key in self.op.computation_attributes:
             value = self.attributes[key]
             if isinstance(value, tuple):
@@ -228,13 +228,13 @@ class Instruction:
 
     @property
     def has_effect(self) -> bool:
-        """Whether it must run exactly once, and in its place among the others that must."""
+        """Whether it, or anything that it calls, has a side effect. Effects run once, in order."""
         if self.op.has_effect(self):
             return True
         return bool(self.op.computation_attributes) and any(c.has_effect for c in self.called)
 
     def clone(self, operands: Sequence[Instruction], **changes: Any) -> Instruction:
-        """The same operation on other operands or attributes, checked again and labelled alike."""
+        """Applies the same op to other operands or attributes, and keeps the labels."""
         new = self.op(*operands, **{**self.attributes, **changes})
         new.name, new.source, new.annotations = self.name, self.source, self.annotations
         return new
@@ -300,11 +300,9 @@ def _apply(opcode: str, *operands: Operand) -> Instruction:
 
 
 class Computation:
-    """A function from parameters to a root, immutable once made.
+    """An immutable HLO program: a function from parameters to one result.
 
-    `instructions` holds every operand before its users, and effects in the order in which they
-    run. Those given keep their order, and whatever they or the root need is added. `header`
-    keeps the attributes of an `HloModule` line as text.
+    `Builder.build` and `parse_hlo` make one, and a client compiles and runs it.
     """
 
     def __init__(
@@ -318,8 +316,10 @@ class Computation:
         self.name = name
         self.parameters = tuple(parameters)
         self.root = root
+        # Operands come before their users, and effects in the order in which they run. Those given
+        # keep their order, and whatever they or the root need is added.
         self.instructions = tuple(post_order([*parameters, *instructions, root]))
-        self.header = header
+        self.header = header  # the attributes of the `HloModule` line, as text
         self.has_effect: bool = any(i.has_effect for i in self.instructions)
         called = list(self._called())
         self.depth: int = 1 + max((c.depth for c in called), default=0)
@@ -340,7 +340,7 @@ class Computation:
 
     @cached_property
     def users(self) -> Mapping[Instruction, Sequence[Instruction]]:
-        """Who reads each instruction, once each and in order."""
+        """The instructions that read each instruction, once each and in order."""
         users: dict[Instruction, list[Instruction]] = {i: [] for i in self.instructions}
         for instruction in self.instructions:
             for operand in dict.fromkeys(instruction.operands):
@@ -348,7 +348,7 @@ class Computation:
         return users
 
     def walk(self) -> list[Computation]:
-        """This computation and all that it calls, once each, callees first."""
+        """Returns this computation and all that it calls, once each, callees first."""
         seen: dict[Computation, None] = {}
 
         def visit(computation: Computation) -> None:
@@ -361,13 +361,13 @@ class Computation:
         return list(seen)
 
     def as_hlo_text(self) -> str:
-        """HLO text that `parse_hlo` and XLA read back."""
+        """Returns the computation as HLO text, which `parse_hlo` and XLA can both read."""
         from compiler.late_binding import to_text
 
         return to_text(self)
 
     def __reduce__(self) -> tuple[Callable[[str], Computation], tuple[str]]:
-        """It is pickled as its text, since passes tell ops apart by identity."""
+        """Pickles it as text, since op records are compared by identity and cannot be copied."""
         from compiler.late_binding import from_text
 
         return from_text, (self.as_hlo_text(),)
@@ -389,7 +389,7 @@ def check_limits(computation: Computation) -> None:
 def post_order(
     roots: Iterable[Instruction], known: Container[Instruction] = ()
 ) -> list[Instruction]:
-    """The roots in order, each after all that it needs but for what is `known` already."""
+    """Returns the roots and all that they depend on, operands first, stopping at `known`."""
     done: dict[Instruction, None] = {}
     for root in roots:
         if root in done or root in known:
@@ -408,7 +408,7 @@ def post_order(
 
 
 def computation_cost(computation: Computation) -> Cost:
-    """The work of every instruction, used or not. A loop's body and condition count once."""
+    """Sums the cost of every instruction, used or not. A loop's body counts once."""
     costs: dict[Computation, Cost] = {}
     for each in computation.walk():
         costs[each] = sum((i.op.cost(i, costs.__getitem__) for i in each.instructions), Cost())

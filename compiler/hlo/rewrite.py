@@ -1,4 +1,4 @@
-"""Applies a rule to every instruction of a computation and of those that it calls."""
+"""Rewriting and copying computations, which are immutable."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Callees = Callable[[Computation], Computation]
 
 
 def rewrite(computation: Computation, rule: Rule) -> Computation:
-    """Replaces each instruction by what the rule gives for it, if anything.
+    """Replaces each instruction, here and in all callees, by what the rule returns, if not None.
 
     The rule sees an instruction after its operands and callees have been rewritten.
     """
@@ -25,7 +25,7 @@ def rewrite_with_users(
 ) -> Computation:
     """Like `rewrite`, for a rule that also sees who used the instruction before any rewriting."""
 
-    def rewritten(each: Computation) -> Computation:
+    def apply_rule(each: Computation) -> Computation:
         new: dict[Instruction, Instruction] = {}
         body: dict[Instruction, None] = {}
         for old in each.instructions:
@@ -37,7 +37,7 @@ def rewrite_with_users(
         parameters = [new[p] for p in each.parameters]
         return Computation(each.name, parameters, new[each.root], body, each.header)
 
-    return bottom_up(computation, rewritten)
+    return bottom_up(computation, apply_rule)
 
 
 def bottom_up(computation: Computation, transform: Callees) -> Computation:
@@ -54,7 +54,7 @@ def replace_instructions(
     parameters: Sequence[Instruction] | None = None,
     callee: Callees = lambda unchanged: unchanged,
 ) -> Computation:
-    """The computation with some instructions or callees exchanged for others of their shape."""
+    """Returns a computation with some instructions or callees replaced by ones of their shape."""
     new = dict(replacements)
     substitute(computation.instructions, new, callee)
     if all(old is instruction for old, instruction in new.items()) and parameters is None:
@@ -73,10 +73,11 @@ def substitute(
     *,
     repeats_effects: bool = False,
 ) -> None:
-    """Adds to `new` what each instruction becomes once its operands and callees are exchanged.
+    """Adds to `new` what each instruction becomes once its operands and callees are replaced.
 
-    An unchanged one stands for itself. But an instruction runs once, so a copy that is to run
-    besides the original, as in a function pasted twice, `repeats_effects` in new ones.
+    An unchanged instruction maps to itself. An instruction runs only once, so code that must run
+    besides the original, such as a function inlined twice, needs `repeats_effects`, which copies
+    every instruction that has an effect.
     """
     for old in instructions:
         if old not in new:
@@ -95,7 +96,7 @@ def inline(
 
 
 def with_callees(instruction: Instruction, callee: Callees) -> Mapping[str, Any]:
-    """The instruction's attributes, with each computation among them exchanged."""
+    """Returns the instruction's attributes, with `callee` applied to each computation."""
     attributes = instruction.attributes
     for key in instruction.op.computation_attributes:
         old = attributes[key]
@@ -109,7 +110,7 @@ def rebuild(
     operands: Sequence[Instruction],
     attributes: Mapping[str, Any] | None = None,
 ) -> Instruction:
-    """Like `copy_instruction`, but the instruction itself if nothing changes."""
+    """Like `copy_instruction`, but returns the instruction itself if nothing changes."""
     attributes = instruction.attributes if attributes is None else attributes
     if attributes is instruction.attributes and tuple(operands) == instruction.operands:
         return instruction
@@ -119,6 +120,6 @@ def rebuild(
 def copy_instruction(
     instruction: Instruction, operands: Sequence[Instruction], attributes: Mapping[str, Any]
 ) -> Instruction:
-    """The instruction with other operands and attributes that leave its shape as it is."""
+    """Copies an instruction without its shape rule. The caller must keep the shape valid."""
     labels = instruction.name, instruction.source, instruction.annotations
     return Instruction(instruction.op, tuple(operands), attributes, instruction.shape, *labels)

@@ -21,10 +21,14 @@ MAX_ELEMENTS = 1 << 48  # keeps every byte offset far inside 64 bits
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Shape:
-    """The type of a value: `Shape(np.float32, (3, 4))`, `Shape.tuple_of(a, b)` or a token.
+    """The element type and dimensions of an array, or the type of a tuple or token.
 
-    `layout` lists the dimensions from minor to major; None means row-major. Layouts belong to
-    arguments, results and feeds. The shape of an instruction never has one.
+    Args:
+        dtype: A NumPy dtype, or an HLO name such as "f32".
+        dims: The size of each dimension.
+        layout: The dimensions from minor to major, or None for row-major. Layouts matter for
+            arguments, results and feeds. The shape of an instruction never has one.
+        elements: The members of a tuple. `Shape.tuple_of` sets this.
     """
 
     type: ElementType
@@ -42,12 +46,12 @@ class Shape:
         *,
         elements: tuple[Shape, ...] = (),
     ) -> None:
-        dims = _integers("dimensions", dims)
+        dims = _as_integers("dimensions", dims)
         size = math.prod(dims)
         if dims:
             _check_dimensions(dims, size)
         if layout is not None:
-            layout = _integers("layout", layout)
+            layout = _as_integers("layout", layout)
             if sorted(layout) != list(range(len(dims))):
                 raise InvalidArgumentError(
                     f"the layout {layout} does not fit the dimensions {dims}: "
@@ -90,22 +94,22 @@ class Shape:
 
     @property
     def is_tuple(self) -> bool:
-        """Whether it has `elements`, in place of a type and dimensions."""
+        """Whether this is the shape of a tuple, whose members are `elements`."""
         return self.type is TUPLE
 
     @property
     def is_token(self) -> bool:
-        """Whether it only orders effects."""
+        """Whether this is the shape of a token, which carries no data and orders effects."""
         return self.type is TOKEN
 
     @property
     def is_array(self) -> bool:
-        """Whether it is neither a tuple nor a token."""
+        """Whether this is the shape of an array, and not of a tuple or a token."""
         return self.type is not TUPLE and self.type is not TOKEN
 
     @property
     def nbytes(self) -> int:
-        """The size of all its arrays together."""
+        """The number of bytes in all its arrays together."""
         if self.type is TUPLE:
             return sum(element.nbytes for element in self.elements)
         return self.size * self.type.bytes
@@ -116,23 +120,23 @@ class Shape:
         return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
 
     def with_dims(self, dims: Iterable[int]) -> Shape:
-        """The same type under other dimensions, row-major."""
+        """Returns a row-major shape of the same element type with these dimensions."""
         return Shape(self.type, dims)
 
     def with_type(self, dtype: ElementType | DTypeLike) -> Shape:
-        """The same dimensions of another type, row-major."""
+        """Returns a row-major shape of the same dimensions with this element type."""
         return Shape(dtype, self.dims)
 
     def with_layout(self, layout: Iterable[int] | None) -> Shape:
-        """The same array with its dimensions in this order, from minor to major."""
+        """Returns the same shape with this layout: its dimensions from minor to major."""
         return Shape(self.type, self.dims, layout)
 
     def without_layout(self) -> Shape:
-        """The same shape with every array row-major."""
+        """Returns the same shape with every array row-major."""
         return self.map_leaves(lambda leaf: leaf if leaf.layout is None else leaf.with_layout(None))
 
     def leaves(self) -> Iterator[Shape]:
-        """The arrays, depth first. Tokens have no data and are left out."""
+        """Yields the shapes of its arrays, depth first. Tokens are left out."""
         if self.type is TUPLE:
             for element in self.elements:
                 yield from element.leaves()
@@ -140,7 +144,7 @@ class Shape:
             yield self
 
     def map_leaves(self, function: Callable[[Shape], Shape]) -> Shape:
-        """The same nesting, with `function` applied to each array."""
+        """Returns a shape of the same nesting, with `function` applied to each array's shape."""
         if self.type is TUPLE:
             return Shape(TUPLE, elements=tuple(e.map_leaves(function) for e in self.elements))
         return self if self.type is TOKEN else function(self)
@@ -155,7 +159,7 @@ class Shape:
         return f"Shape({self})"
 
     def to_plain(self) -> list[Any]:
-        """Lists, strings and numbers, for msgpack and JSON."""
+        """Returns the shape as lists, strings and numbers, for msgpack and JSON."""
         if self.type is TUPLE:
             return ["tuple", [element.to_plain() for element in self.elements]]
         return [self.type.name, list(self.dims), None if self.layout is None else list(self.layout)]
@@ -170,7 +174,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class ProgramShape:
-    """What a computation takes and returns."""
+    """The signature of a computation: the shapes of its `parameters` and of its `result`."""
 
     parameters: tuple[Shape, ...]
     result: Shape
@@ -187,7 +191,7 @@ def row_major_strides(dims: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
+def _as_integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
     except TypeError:

@@ -16,7 +16,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 class Kind(enum.Flag):
-    """A family of element types. Rules name what they accept as a union of these."""
+    """A class of element types. A shape rule names those that it accepts as a union of these."""
 
     PRED = enum.auto()
     SIGNED = enum.auto()
@@ -34,7 +34,7 @@ class Kind(enum.Flag):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ElementType:
-    """There is one instance of each, so types compare by identity."""
+    """The type of an array's elements. Each has one instance, so they compare by identity."""
 
     name: str
     kind: Kind
@@ -80,12 +80,12 @@ class ElementType:
 
     @property
     def lowest(self) -> int | float:
-        """The value that no other is below."""
+        """The least value: -inf for floats."""
         return -np.inf if self.is_float else -(1 << self.bits - 1) if self.is_signed else 0
 
     @property
     def highest(self) -> int | float:
-        """The value that no other is above."""
+        """The greatest value: inf for floats."""
         if self.is_integer:
             return (1 << self.bits - self.is_signed) - 1
         return np.inf if self.is_float else 1

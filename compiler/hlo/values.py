@@ -22,7 +22,7 @@ def as_host_value(value: tuple[Array, ...], path: tuple[int, ...] = ()) -> tuple
 @overload
 def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue: ...
 def as_host_value(value: object, path: tuple[int, ...] = ()) -> HostValue:
-    """What a user passed, as arrays of a supported type in native byte order, with any strides."""
+    """Converts a user's value to arrays of a supported type and native byte order."""
     if isinstance(value, tuple):
         if len(path) == MAX_TUPLE_NESTING:
             raise ResourceExhaustedError(f"tuples nest deeper than the limit of {len(path)}")
@@ -47,7 +47,7 @@ def shape_of(value: HostValue) -> Shape:
 
 
 def flatten(value: HostValue) -> Iterator[Array]:
-    """The arrays, in the order of `Shape.leaves`."""
+    """Yields the arrays in a value, in the order of `Shape.leaves`."""
     if isinstance(value, tuple):
         for item in value:
             yield from flatten(item)
@@ -64,7 +64,7 @@ def unflatten(shape: Shape, leaves: Iterable[Array]) -> HostValue:
 
 
 class Literal:
-    """A constant array that cannot change, equal to another when their bits are."""
+    """The value of a constant: an immutable array, which compares and hashes by its bits."""
 
     __slots__ = ("array", "data", "shape")
 

@@ -20,7 +20,7 @@ def dilated(size: int, dilation: int) -> int:
 
 
 def window_count(size: int, window: WindowDimension) -> int:
-    """How many places the window takes along a dimension of this size."""
+    """The number of positions that a window takes along a dimension of this size."""
     room = window.low + dilated(size, window.base_dilation) + window.high
     span = dilated(window.size, window.window_dilation)
     return (room - span) // window.stride + 1 if room >= span else 0
@@ -29,7 +29,7 @@ def window_count(size: int, window: WindowDimension) -> int:
 def windowed_dims(
     op: Op, dims: Sequence[int], window: Sequence[WindowDimension]
 ) -> tuple[int, ...]:
-    """The result's dimensions, once the window is found valid."""
+    """Verifies a window, and returns the number of its positions along each dimension."""
     if len(window) != len(dims):
         raise op.error(f"a window over {tuple(dims)} needs rank {len(dims)}, got {len(window)}")
     for axis, (size, w) in enumerate(zip(dims, window)):
@@ -46,9 +46,9 @@ def windowed_dims(
 
 
 class Tap(NamedTuple):
-    """At this offset within the window, `result[outputs]` sees `operand[inputs]`.
+    """One offset within a window, at which `result[outputs]` reads `operand[inputs]`.
 
-    All other outputs see padding there, or a hole.
+    At that offset all other outputs read padding, or a hole left by dilation.
     """
 
     offset: tuple[int, ...]
@@ -57,20 +57,20 @@ class Tap(NamedTuple):
 
 
 def taps(dims: Sequence[int], window: Sequence[WindowDimension]) -> Iterator[Tap]:
-    """Every offset within the window, in row-major order."""
-    per_axis = [[(k, *_reach(n, w, k)) for k in range(w.size)] for n, w in zip(dims, window)]
+    """Yields every offset within the window, in row-major order."""
+    per_axis = [[(k, *_tap_slices(n, w, k)) for k in range(w.size)] for n, w in zip(dims, window)]
     for choice in itertools.product(*per_axis):
         offset, outputs, inputs = zip(*choice) if choice else ((), (), ())
         yield Tap(offset, outputs, inputs)
 
 
 def real_tap_count(size: int, window: WindowDimension) -> int:
-    """How many pairs of an output and an offset see a real element, along one dimension."""
+    """Counts the (output, offset) pairs that read an element and not padding, along one axis."""
     outputs = range(window_count(size, window))
-    return sum(len(outputs[_reach(size, window, k)[0]]) for k in range(window.size))
+    return sum(len(outputs[_tap_slices(size, window, k)[0]]) for k in range(window.size))
 
 
-def _reach(size: int, window: WindowDimension, offset: int) -> tuple[slice, slice]:
+def _tap_slices(size: int, window: WindowDimension, offset: int) -> tuple[slice, slice]:
     places = np.arange(window_count(size, window)) * window.stride
     inputs, hole = np.divmod(
         places + offset * window.window_dilation - window.low, window.base_dilation
@@ -87,7 +87,7 @@ def _reach(size: int, window: WindowDimension, offset: int) -> tuple[slice, slic
 
 
 def transposed_window(size: int, window: WindowDimension) -> WindowDimension:
-    """The window over the outputs that shows each of `size` inputs the outputs that saw it."""
+    """The window of the gradient: it shows each of `size` inputs the outputs that read it."""
     span = dilated(window.size, window.window_dilation)
     low = span - 1 - window.low
     outputs = dilated(window_count(size, window), window.stride)

@@ -1,4 +1,4 @@
-"""Every opcode by its name in HLO text."""
+"""The table of all op records, by opcode."""
 
 import importlib
 import pkgutil

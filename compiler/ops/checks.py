@@ -15,7 +15,7 @@ def check_axes(op: Op, what: str, axes: Sequence[int], shape: Shape) -> None:
 
 
 def only_axis(op: Op, dimensions: Sequence[int], shape: Shape) -> int:
-    """The dimension of `shape` named by a `dimensions` attribute that must name just one."""
+    """Verifies that `dimensions` names exactly one dimension of `shape`, and returns it."""
     if len(dimensions) != 1 or not 0 <= dimensions[0] < shape.rank:
         raise op.error(f"expected one dimension of {shape}, got {tuple(dimensions)}")
     return dimensions[0]
@@ -40,5 +40,5 @@ def listed(shapes: Sequence[Shape]) -> str:
 
 
 def one_or_tuple(shapes: Sequence[Shape]) -> Shape:
-    """The result of a variadic op: a tuple only when there are several."""
+    """Returns the result shape of a variadic op: a tuple only if there are several."""
     return shapes[0] if len(shapes) == 1 else Shape.tuple_of(*shapes)

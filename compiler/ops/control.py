@@ -1,4 +1,4 @@
-"""The ops that run other computations, and the one that joins tokens."""
+"""Calls and control flow: the ops that run other computations."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _MAX_SELECTED_INSTRUCTIONS = 100
 
 
 class Call(Op):
-    """The result of a computation on the operands."""
+    """Calls a computation on the operands."""
 
     name = "call"
     attributes = {"to_apply": Attribute(AttrType.COMPUTATION)}
@@ -64,7 +64,7 @@ class Fusion(Call):
 
 
 class Map(Op):
-    """Applies a scalar function at every place of the operands."""
+    """Applies a function of scalars to the operands, element by element."""
 
     name = "map"
     attributes = {
@@ -91,11 +91,11 @@ class Map(Op):
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         whole = vectorize(instruction["to_apply"], instruction.operands, instruction.shape.dims)
-        return whole or _one_by_one(instruction)
+        return whole or _map_as_loop(instruction)
 
 
-def _one_by_one(mapping: Instruction) -> Instruction:
-    """A map as a loop, for a function with effects, loops or arrays in it."""
+def _map_as_loop(mapping: Instruction) -> Instruction:
+    """Expands a map to a loop, for a function that has effects, loops or arrays in it."""
     size = mapping.shape.size
     flat = [reshaped(x, [size]) for x in mapping.operands]
     start = tuple_(scalar(S64, 0), full(mapping.shape.with_dims([size]), 0), *flat)
@@ -114,7 +114,7 @@ def _one_by_one(mapping: Instruction) -> Instruction:
 
 
 class While(Op):
-    """Replaces the state by `body` of it for as long as `condition` holds of it."""
+    """Runs `while condition(state): state = body(state)`, and gives the final state."""
 
     name = "while"
     attributes = {
@@ -187,7 +187,7 @@ class Conditional(Op):
         return Cost(max(c.flop_count for c in costs), max(c.transcendental_count for c in costs))
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-        """Takes a known branch, or computes all of a few scalar ones and selects."""
+        """Inlines a branch known at compile time, or turns small scalar branches into selects."""
         (selector, *operands), choices = instruction.operands, branches(instruction)
         if (known := uniform_value(selector)) is not None:
             number = _branch_number(known, len(choices))
@@ -198,7 +198,7 @@ class Conditional(Op):
         *others, result = (call(x, to_apply=choice) for x, choice in zip(operands, choices))
         for number, other in enumerate(others):
             is_taken = selector if selector.shape.type is PRED else compared(selector, number, "EQ")
-            result = _selected(is_taken, other, result)
+            result = _select_value(is_taken, other, result)
         return result
 
 
@@ -212,9 +212,9 @@ def _is_scalar_arithmetic(x: Instruction) -> bool:
     return not x.shape.rank and (is_plain or isinstance(x.op, Pointwise))
 
 
-def _selected(choice: Instruction, a: Instruction, b: Instruction) -> Instruction:
+def _select_value(choice: Instruction, a: Instruction, b: Instruction) -> Instruction:
     if a.shape.is_tuple:
-        return tuple_(*(_selected(choice, x, y) for x, y in zip(members(a), members(b))))
+        return tuple_(*(_select_value(choice, x, y) for x, y in zip(members(a), members(b))))
     return a if a.shape.is_token else select(choice, a, b)
 
 
@@ -233,20 +233,22 @@ def branches(instruction: Instruction) -> list[Computation]:
 def vectorize(
     function: Computation, arguments: Sequence[Instruction], dims: Sequence[int]
 ) -> Instruction | None:
-    """A function of scalars applied to whole arrays of `dims`; None unless it is all pointwise."""
+    """Applies a function of scalars to arrays of `dims`. Returns None unless it is pointwise."""
     if function.has_effect:
         return None
-    lifted = dict(zip(function.parameters, arguments))
+    arrays = dict(zip(function.parameters, arguments))
     for old in function.instructions:
-        if old not in lifted:
-            new = _lift(old, [lifted[x] for x in old.operands], dims)
+        if old not in arrays:
+            new = _vectorize_instruction(old, [arrays[x] for x in old.operands], dims)
             if new is None:
                 return None
-            lifted[old] = new
-    return lifted[function.root]
+            arrays[old] = new
+    return arrays[function.root]
 
 
-def _lift(old: Instruction, operands: list[Instruction], dims: Sequence[int]) -> Instruction | None:
+def _vectorize_instruction(
+    old: Instruction, operands: list[Instruction], dims: Sequence[int]
+) -> Instruction | None:
     if old.shape.rank:
         return None
     if old.op is constant:

@@ -1,4 +1,4 @@
-"""The general matrix product, and the rules for types that it shares with convolution."""
+"""The general matrix product, and the type rules that it shares with convolution."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue
@@ -17,16 +17,16 @@ from compiler.ops.checks import check_axes
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import inverse_permutation, transposed
 
-_TOWER = (Kind.PRED, Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX)
+_KINDS_BY_WIDTH = (Kind.PRED, Kind.INTEGER, Kind.FLOAT, Kind.COMPLEX)
 _EXACT_DTYPES = (np.bool_, np.uint64, np.float64, np.complex128)
 
 
 def _level(type: ElementType) -> int:
-    return next(level for level, kinds in enumerate(_TOWER) if type.kind in kinds)
+    return next(level for level, kinds in enumerate(_KINDS_BY_WIDTH) if type.kind in kinds)
 
 
 def product_type(op: Op, lhs: Shape, rhs: Shape, result: ElementType | None) -> ElementType:
-    """The type of a sum of products. Operands are converted to its arithmetic type first."""
+    """Verifies and returns the result's type. Operands are converted to its arithmetic type."""
     if result is None:
         if lhs.type is not rhs.type:
             raise op.error(f"the operands' types differ, so name the result's: {lhs} and {rhs}")
@@ -37,12 +37,12 @@ def product_type(op: Op, lhs: Shape, rhs: Shape, result: ElementType | None) -> 
 
 
 def reference_dtype(result: ElementType) -> type[Any]:
-    """Wide enough that the order of a sum hardly shows. Integers wrap alike at any width."""
+    """The dtype that the reference sums in: so wide that the order of terms hardly matters."""
     return _EXACT_DTYPES[_level(result)]
 
 
 class DotAxes(NamedTuple):
-    """The parts that one operand's dimensions play."""
+    """One operand's dimensions, by role."""
 
     batch: tuple[int, ...]
     free: tuple[int, ...]
@@ -111,14 +111,12 @@ class Dot(Op):
         depth = math.prod(dims[d] for d in instruction["lhs_contracting_dims"])
         return Cost(2 * instruction.shape.size * depth)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [_pullback(instruction, cotangent, n) if wanted[n] else None for n in (0, 1)]
 
 
 def _pullback(instruction: Instruction, cotangent: Instruction, side: int) -> Instruction:
-    """One operand's cotangent, with the factors ordered so as to spare a transpose."""
+    """Returns one operand's cotangent, with the factors in the order that avoids a transpose."""
     axes = dot_axes(instruction)
     own, other = axes[side], axes[1 - side]
     first = len(own.batch) + (0 if side else len(own.free))

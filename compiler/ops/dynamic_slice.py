@@ -1,4 +1,4 @@
-"""The ops that read or replace a box whose place is known only at run time."""
+"""The ops that read or replace a slice whose start is known only at run time."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, SupportsInt
 
 from compiler.hlo.attributes import Attribute, AttrType, Range
-from compiler.hlo.instruction import Computation, Evaluation, Instruction
+from compiler.hlo.instruction import Computation, Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U64, Array, ElementType
 from compiler.hlo.values import HostValue
@@ -38,7 +38,7 @@ _LONG_ROW = 16  # elements
 
 
 class DynamicSlice(Indexed):
-    """A box whose starts are scalar operands, each clamped so that the box fits."""
+    """Takes a slice whose starts are scalar operands, each clamped so that the slice fits."""
 
     name = "dynamic-slice"
     weight = 0
@@ -47,17 +47,15 @@ class DynamicSlice(Indexed):
     def infer(self, *operands: Shape, dynamic_slice_sizes: tuple[int, ...]) -> Shape:
         if not operands:
             raise self.error("needs an operand to slice")
-        _check_box(self, operands[0], dynamic_slice_sizes, operands[1:])
+        _check_slice(self, operands[0], dynamic_slice_sizes, operands[1:])
         return operands[0].with_dims(dynamic_slice_sizes)
 
     def evaluate(
         self, run: Evaluation, instruction: Instruction, operand: Array, *starts: Array
     ) -> HostValue:
-        return operand[_clamped_box(operand.shape, instruction.shape.dims, starts)]
+        return operand[_clamp_slices(operand.shape, instruction.shape.dims, starts)]
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         operand, *starts = instruction.operands
         placed = dynamic_update_slice(full_like(operand, 0), cotangent, *starts)
         return [placed, *[None] * len(starts)]
@@ -67,25 +65,25 @@ class DynamicSlice(Indexed):
             return super().access(instruction, operand)
         x = instruction.operands[0]
         rows = common_rows(instruction.shape.dims, x.shape.dims)
-        is_shifted = reads_much_of(instruction, x) and not _picks_whole_rows(instruction)
+        is_shifted = reads_much_of(instruction, x) and not _is_roll_of_rows(instruction)
         return Access(rows, is_shifted=is_shifted)
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         x, *starts = instruction.operands
-        corner = _corner(elements, x.shape.dims, instruction.shape, starts)
+        corner = _emit_starts(elements, x.shape.dims, instruction.shape, starts)
         return elements.read(x, [i + start for i, start in zip(at, corner)])
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         x, *starts = instruction.operands
         if x.op is broadcast and not x["dimensions"]:
             return broadcast_to(x.operands[0], instruction.shape.dims)
-        if (corner := _fixed_starts(x.shape.dims, instruction.shape, starts)) is None:
+        if (corner := _constant_starts(x.shape.dims, instruction.shape, starts)) is None:
             return None
         return slice_(x, slice=_ranges(corner, instruction.shape))
 
 
-def _picks_whole_rows(box: Instruction) -> bool:
-    """Whether it takes long rows from two joined arrays, as a roll does.
+def _is_roll_of_rows(box: Instruction) -> bool:
+    """Whether a slice takes long rows from a concatenation of two arrays, as a roll does.
 
     Choosing between the two once for each row is cheaper than writing both out.
     """
@@ -97,26 +95,24 @@ def _picks_whole_rows(box: Instruction) -> bool:
 
 
 class DynamicUpdateSlice(CustomKernel):
-    """The operand with one box replaced. Each start is clamped so that the update fits."""
+    """Replaces a slice of the operand. Each start is clamped so that the update fits."""
 
     name = "dynamic-update-slice"
 
     def infer(self, *operands: Shape) -> Shape:
         if len(operands) < 2 or operands[0].type is not operands[1].type:
             raise self.error(f"needs an array and an update of its type, got {listed(operands)}")
-        _check_box(self, operands[0], operands[1].dims, operands[2:])
+        _check_slice(self, operands[0], operands[1].dims, operands[2:])
         return operands[0]
 
     def evaluate(
         self, run: Evaluation, instruction: Instruction, old: Array, update: Array, *starts: Array
     ) -> HostValue:
         result = old.copy()
-        result[_clamped_box(old.shape, update.shape, starts)] = update
+        result[_clamp_slices(old.shape, update.shape, starts)] = update
         return result
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         _, update, *starts = instruction.operands
         outside = dynamic_update_slice(cotangent, full_like(update, 0), *starts)
         inside = dynamic_slice(cotangent, *starts, dynamic_slice_sizes=update.shape.dims)
@@ -126,7 +122,7 @@ class DynamicUpdateSlice(CustomKernel):
         x, update, *starts = instruction.operands
         if update.shape.size in (0, x.shape.size):
             return update if update.shape.size else x
-        corner = _fixed_starts(x.shape.dims, update.shape, starts)
+        corner = _constant_starts(x.shape.dims, update.shape, starts)
         if corner is not None and 2 * update.shape.size >= x.shape.size:
             return overlay(x, update, starts=tuple(corner), to_apply=overwriter(x.shape.type))
         return None
@@ -139,13 +135,13 @@ class DynamicUpdateSlice(CustomKernel):
 
     def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         x, update, *starts = instruction.operands
-        corner, result = _corner(work, x.shape.dims, update.shape, starts), work.result()
+        corner, result = _emit_starts(work, x.shape.dims, update.shape, starts), work.result()
         for at in work.sweep(*update.shape.dims):
             result[[i + start for i, start in zip(at, corner)]] = work.read(update, at)
 
 
 class Overlay(Indexed):
-    """Combines an update into a large box at a fixed place, as part of a pass over the whole."""
+    """A large update at constant starts, computed element by element so that it can fuse."""
 
     name = "overlay"
     attributes = {"starts": Attribute(AttrType.INTS), "to_apply": Attribute(AttrType.COMPUTATION)}
@@ -157,12 +153,12 @@ class Overlay(Indexed):
     def evaluate(
         self, run: Evaluation, instruction: Instruction, old: Array, update: Array
     ) -> HostValue:
-        result, box = old.copy(), _clamped_box(old.shape, update.shape, instruction["starts"])
+        result, box = old.copy(), _clamp_slices(old.shape, update.shape, instruction["starts"])
         [result[box]] = run.apply(instruction["to_apply"], old[box], update)
         return result
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-        """Takes in the addition of `x.at[box].add(y)`, so that `x` is read once and can fuse."""
+        """Absorbs the addition of `x.at[box].add(y)`, so that `x` is read once and can fuse."""
         (old, update), function = instruction.operands, instruction["to_apply"]
         if function.root is not function.parameters[1] or not isinstance(update.op, Pointwise):
             return None
@@ -199,18 +195,18 @@ def _ranges(corner: Sequence[int], box: Shape) -> tuple[Range, ...]:
     return tuple(Range(start, start + size) for start, size in zip(corner, box.dims))
 
 
-def _fixed_starts(
+def _constant_starts(
     dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
 ) -> list[int] | None:
-    """The clamped starts of a box, if all are known when compiling."""
+    """Returns the clamped starts of a slice, if all are known at compile time."""
     known = [0 if d == n else uniform_value(s) for s, d, n in zip(starts, dims, box.dims)]
-    return None if None in known else [s.start for s in _clamped_box(dims, box.dims, known)]
+    return None if None in known else [s.start for s in _clamp_slices(dims, box.dims, known)]
 
 
-def _corner(
+def _emit_starts(
     elements: ElementReader, dims: Sequence[int], box: Shape, starts: Sequence[Instruction]
 ) -> Point:
-    """The clamped starts of a box, at run time."""
+    """Emits the clamped starts of a slice."""
     corner = []
     for start, size, extent in zip(starts, dims, box.dims):
         value = elements.read(start, ())
@@ -219,7 +215,7 @@ def _corner(
     return corner
 
 
-def _check_box(
+def _check_slice(
     op: Indexed | CustomKernel, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
 ) -> None:
     if len(sizes) != operand.rank or not all(0 <= n <= d for n, d in zip(sizes, operand.dims)):
@@ -230,7 +226,7 @@ def _check_box(
         )
 
 
-def _clamped_box(
+def _clamp_slices(
     dims: Sequence[int], sizes: Sequence[int], starts: Sequence[SupportsInt]
 ) -> tuple[slice, ...]:
     firsts = [min(max(int(start), 0), d - n) for start, d, n in zip(starts, dims, sizes)]

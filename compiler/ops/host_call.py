@@ -1,4 +1,4 @@
-"""The op through which a program calls one of the functions in `compiler.runtime.host_calls`."""
+"""The ops that call Python functions in `compiler.runtime.host_calls`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from compiler.runtime.program import Site
 
 
 class HostCall(RuntimeOp):
-    """Hands its operands to a Python function, which fills the result."""
+    """Calls a Python function, which reads the operands and fills the result."""
 
     name = "host-call"
     attributes = {

@@ -1,4 +1,4 @@
-"""The ops that passes make for the code generators, in place of dots and reductions."""
+"""The ops that passes introduce for the code generators, and analyses of chains of views."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from compiler.ops.reduction import reduce
 from compiler.ops.structure import reshape
 from compiler.ops.traits import Access, ElementReader, Indexed, Movement, Pointwise
 
-# On the way from an index to memory. Each one multiplies the divisions that the index takes.
+# The most reshapes between an index and memory. Each multiplies the divisions in the index.
 MAX_RESHAPES = 3
 
 
 class Stored(Pointwise):
-    """Its operand, written to memory in row-major order rather than recomputed by readers."""
+    """Its operand, materialised in row-major memory rather than recomputed by its readers."""
 
     name = "stored"
     internal = True
@@ -88,7 +88,7 @@ class ShortReduce(Indexed):
 
 
 class Matmul(Op):
-    """[batch, m, k] by [batch, k, n], in one real type. See `codegen.matmul`."""
+    """A batched product of [batch, m, k] and [batch, k, n], in one real type. See `codegen`."""
 
     name = "matmul"
     internal = True
@@ -101,7 +101,7 @@ class Matmul(Op):
 
 
 class Unset(Op):
-    """Memory with anything in it, as the start of a loop's member that is never read."""
+    """Uninitialised memory, for an array whose every element is written before it is read."""
 
     name = "unset"
     attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
@@ -122,7 +122,7 @@ matmul = Matmul()
 
 
 def kept_rows(reduction: Instruction) -> int:
-    """The size of the leading dimensions that a reduction keeps."""
+    """Counts the elements of the leading dimensions that a reduction keeps."""
     dims = reduction.operands[0].shape.dims
     first = min((d for d in reduction["dimensions"] if dims[d] > 1), default=len(dims))
     return math.prod(dims[:first])
@@ -131,7 +131,7 @@ def kept_rows(reduction: Instruction) -> int:
 def accumulate(
     elements: ElementReader, reduction: Instruction, totals: list[Value], at: Point
 ) -> list[Value]:
-    """A reduction's totals after one more place of its operands."""
+    """Emits one step of a reduction: the totals after its operands' elements at `at`."""
     arrays = reduction.operands[: len(totals)]
     if arrays[0].op is product:
         left, right = (elements.read(factor, at) for factor in arrays[0].operands)
@@ -140,7 +140,7 @@ def accumulate(
 
 
 def offset_through_views(views: list[Instruction], at: Point) -> Index:
-    """Where a chain of movements, outermost first, finds an element in the array at its end."""
+    """Maps an index through a chain of movements, outermost first, to an offset in memory."""
     for view in views[:-1]:
         assert isinstance(view.op, Movement)
         at = view.op.source(view, at)
@@ -156,7 +156,7 @@ def regroups_axes(x: Instruction) -> bool:
 
 
 def view_chain(x: Instruction) -> list[Instruction]:
-    """`x`, and what lies beneath it for as long as that is a movement and its index is simple."""
+    """Returns `x` and the movements beneath it, as far as the combined index stays simple."""
     chain, reshapes = [x], 0
     while isinstance(chain[-1].op, Movement):
         reshapes += regroups_axes(chain[-1])
@@ -167,9 +167,9 @@ def view_chain(x: Instruction) -> list[Instruction]:
 
 
 def separable_chain(x: Instruction) -> list[Instruction]:
-    """The movements through which a matmul reads an operand in place; the last is in memory.
+    """Returns the movements through which a matmul can read in place. The last is in memory.
 
-    That takes an offset that is a sum of one term for each dimension.
+    That needs an offset which is a sum of one term for each dimension.
     """
     chain = view_chain(x)
     at = [Index.symbol(axis, size) for axis, size in enumerate(x.shape.dims)]

@@ -1,4 +1,4 @@
-"""The ops that move elements without changing them, and iota."""
+"""Slicing, reversing, padding and concatenating arrays, and iota."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType, Padding, Range, WindowDimension
-from compiler.hlo.instruction import Evaluation, Instruction, find_op
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, find_op
 from compiler.hlo.shape import MAX_ELEMENTS, MAX_RANK, Shape
 from compiler.hlo.types import S32, S64, Array
 from compiler.hlo.values import HostValue
@@ -32,7 +32,7 @@ _MAX_PARTS = 32
 
 
 class Slice(Movement):
-    """A strided box of the operand."""
+    """Takes `[start:limit:stride]` in each dimension."""
 
     name = "slice"
     attributes = {"slice": Attribute(AttrType.RANGES, ())}
@@ -52,9 +52,7 @@ class Slice(Movement):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         return operand[tuple(slice(*bounds) for bounds in instruction["slice"])]
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         sizes = zip(instruction.operands[0].shape.dims, cotangent.shape.dims)
         paddings = [
             Padding(start, whole - start - dilated(taken, stride), stride - 1)
@@ -82,7 +80,7 @@ class Slice(Movement):
         if x.op is concatenate:
             [axis] = x["dimensions"]
             start, limit, stride = ranges[axis]
-            for part, (low, high) in zip(x.operands, _spans(x)):
+            for part, (low, high) in zip(x.operands, _operand_spans(x)):
                 if low <= start and limit <= high:
                     local = Range(start - low, limit - low, stride)
                     return slice_(part, slice=(*ranges[:axis], local, *ranges[axis + 1 :]))
@@ -90,7 +88,7 @@ class Slice(Movement):
 
 
 class Reverse(Movement):
-    """Turns the given dimensions back to front."""
+    """Reverses the order of the elements along the given dimensions."""
 
     name = "reverse"
     attributes = {"dimensions": Attribute(AttrType.INTS, ())}
@@ -103,14 +101,12 @@ class Reverse(Movement):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         return np.flip(operand, instruction["dimensions"])
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [reversed_along(cotangent, instruction["dimensions"])]
 
     def source(self, instruction: Instruction, at: Point) -> Point:
-        dims, turned = instruction.shape.dims, instruction["dimensions"]
-        return [dims[d] - 1 - i if d in turned else i for d, i in enumerate(at)]
+        dims, reversed_dims = instruction.shape.dims, instruction["dimensions"]
+        return [dims[d] - 1 - i if d in reversed_dims else i for d, i in enumerate(at)]
 
     def access(self, instruction: Instruction, operand: int) -> Access:
         return Access(math.prod(instruction.shape.dims[: min(instruction["dimensions"])]))
@@ -121,7 +117,7 @@ class Reverse(Movement):
 
 
 class Pad(Indexed):
-    """Puts a scalar between the elements, then around them. Negative edges crop."""
+    """Inserts a scalar between the elements, then around them. Negative edges crop."""
 
     name = "pad"
     has_edges = True
@@ -154,9 +150,7 @@ class Pad(Indexed):
             result[tap.outputs] = operand[tap.inputs]
         return result
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         padding = instruction["padding"]
         kept = padded(cotangent, 0, [(-low, -high) for low, high, _ in padding])
         for axis, (_, _, interior) in enumerate(padding):
@@ -186,14 +180,17 @@ class Pad(Indexed):
         if not x.shape.size or (x.op is broadcast and x.operands[0] is filler):
             return broadcast_to(filler, instruction.shape.dims)
         if any(max(amounts) > 0 for amounts in instruction["padding"]):
-            return _gaps_as_edges(instruction)
+            return _interior_as_edge_padding(instruction)
         for axis, (low, high, _) in enumerate(instruction["padding"]):
             x = sliced(x, axis, -low, x.shape.dims[axis] + high)
         return x
 
 
-def _gaps_as_edges(instruction: Instruction) -> Instruction | None:
-    """Interior padding of the last dimension as the edges of a new one, where loops are cut."""
+def _interior_as_edge_padding(instruction: Instruction) -> Instruction | None:
+    """Rewrites interior padding of the last dimension as edge padding of a new one.
+
+    Loops are split at edges, so those cost no test for each element.
+    """
     (x, filler), dims = instruction.operands, instruction.shape.dims
     *others, (low, _, gap) = instruction["padding"]
     count, excess = divmod(dims[-1], gap + 1)
@@ -225,15 +222,15 @@ class Concatenate(Indexed):
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         return np.concatenate(operands, instruction["dimensions"][0])
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         [axis] = instruction["dimensions"]
-        return [sliced(cotangent, axis, start, limit) for start, limit in _spans(instruction)]
+        return [
+            sliced(cotangent, axis, start, limit) for start, limit in _operand_spans(instruction)
+        ]
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         [axis], result = instruction["dimensions"], None
-        for part, (low, high) in zip(instruction.operands, _spans(instruction)):
+        for part, (low, high) in zip(instruction.operands, _operand_spans(instruction)):
             if at[axis].low < high and low <= at[axis].high:
                 inside, [nearest] = elements.within([at[axis] - low], [high - low])
                 value = elements.read(part, [*at[:axis], nearest, *at[axis + 1 :]])
@@ -254,15 +251,15 @@ class Concatenate(Indexed):
         return None if unchanged else concatenated(parts, instruction["dimensions"][0])
 
 
-def _spans(concatenation: Instruction) -> Iterable[tuple[int, int]]:
-    """Where each operand starts and ends."""
+def _operand_spans(concatenation: Instruction) -> Iterable[tuple[int, int]]:
+    """Returns where each operand of a concatenate starts and ends."""
     [axis] = concatenation["dimensions"]
     sizes = (x.shape.dims[axis] for x in concatenation.operands)
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
 
 class Iota(Indexed):
-    """Each element is its own index along `iota_dimension`."""
+    """Makes an array in which each element is its own index along `iota_dimension`."""
 
     name = "iota"
     weight = 0

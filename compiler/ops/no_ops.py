@@ -1,14 +1,13 @@
-"""The ops that only guide XLA's own layout, scheduling or partitioning, and expand to little."""
+"""The ops that do no arithmetic: hints for XLA's layout, scheduling and partitioning passes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Evaluation, Instruction, Op
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array, Kind
 from compiler.hlo.values import HostValue
@@ -21,7 +20,7 @@ Layout = tuple[int, ...] | None
 
 
 class Identity(Op):
-    """Its first operand."""
+    """An op that returns its first operand."""
 
     arity = 1
     takes_tuples = True
@@ -37,33 +36,31 @@ class Identity(Op):
     def expand(self, instruction: Instruction) -> Instruction | None:
         return instruction.operands[0]
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [cotangent, None][: len(wanted)]
 
 
 class Copy(Identity):
-    """Its operand. The memory plan makes the copies that are needed."""
+    """Returns its operand. The memory planner makes the copies that are really needed."""
 
     name = "copy"
 
 
 class OptBarrier(Identity):
-    """Its operand."""
+    """Returns its operand. It is no barrier to replica's passes."""
 
     name = "opt-barrier"
 
 
 class Domain(Identity):
-    """Its operand, at the border of a sharded region."""
+    """Returns its operand, which is at the border of a sharded region."""
 
     name = "domain"
     attributes = {"domain": Attribute(AttrType.RAW)}
 
 
 class AddDependency(Identity):
-    """Its first operand. Effects keep their order without the token."""
+    """Returns its first operand. Effects keep their order without the token."""
 
     name = "add-dependency"
     arity = 2
@@ -75,18 +72,14 @@ class AddDependency(Identity):
 
 
 class StopGradient(Identity, Composite):
-    """Its operand, which differentiation treats as a constant."""
+    """Returns its operand, which differentiation treats as a constant."""
 
     name = "stop-gradient"
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [None]
+    is_differentiable = False
 
 
 class Bitcast(Op):
-    """The operand's bytes in its layout, read as another shape in another layout."""
+    """Reinterprets the operand's bytes, in its layout, as another shape in another layout."""
 
     name = "bitcast"
     attributes = {
@@ -146,11 +139,6 @@ class GetDimensionSize(Op):
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         return scalar(S32, instruction.operands[0].shape.dims[instruction["dimensions"][0]])
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [None]
 
 
 copy = Copy()

@@ -14,7 +14,7 @@ from compiler.ops.structure import broadcast_to, pack_results, summed
 
 
 class _Features:
-    """Moves between an array and vectors with one element for each of its features."""
+    """Sums and broadcasts between an array and vectors with one element for each feature."""
 
     def __init__(self, instruction: Instruction) -> None:
         self._dims = instruction.operands[0].shape.dims
@@ -23,7 +23,7 @@ class _Features:
         self._others = [d for d in range(len(self._dims)) if d != self._axis]
         self.count = math.prod(self._dims[d] for d in self._others)
 
-    def spread(self, vector: Instruction) -> Instruction:
+    def broadcast(self, vector: Instruction) -> Instruction:
         return broadcast_to(vector, self._dims, (self._axis,))
 
     def total(self, x: Instruction) -> Instruction:
@@ -32,14 +32,15 @@ class _Features:
     def inverse_deviation(self, variance: Instruction) -> Instruction:
         return rsqrt(variance + self._epsilon)
 
-    def normalised(
+    def normalise(
         self, centred: Instruction, scale: Instruction, offset: Instruction, variance: Instruction
     ) -> Instruction:
-        return centred * self.spread(scale * self.inverse_deviation(variance)) + self.spread(offset)
+        gain = scale * self.inverse_deviation(variance)
+        return centred * self.broadcast(gain) + self.broadcast(offset)
 
 
 class BatchNorm(Op):
-    """What the three share. Half floats are computed in f32, and rounded once."""
+    """The base of the batch-norm ops. Half floats are computed in f32, and rounded once."""
 
     attributes = {"epsilon": Attribute(AttrType.FLOAT), "feature_index": Attribute(AttrType.INT)}
 
@@ -52,8 +53,8 @@ class BatchNorm(Op):
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         raise NotImplementedError
 
-    def per_feature(self, x: Shape, vectors: Sequence[Shape], feature_index: int) -> Shape:
-        """The shape of the vectors, which may be more precise than a half-float `x`."""
+    def check_vectors(self, x: Shape, vectors: Sequence[Shape], feature_index: int) -> Shape:
+        """Verifies the per-feature vectors, which may be f32 for a half `x`; returns one."""
         count = x.dims[only_axis(self, (feature_index,), x)]
         fitting = {Shape(type, (count,)) for type in (x.type, x.type.arithmetic)}
         if not x.type.is_float or not fitting.issuperset(vectors):
@@ -65,46 +66,46 @@ class BatchNorm(Op):
 
 
 class BatchNormTraining(BatchNorm):
-    """(x, scale, offset) to x normalised by each feature's own mean and variance, and those."""
+    """From (x, scale, offset), gives (normalised x, each feature's mean, its variance)."""
 
     name = "batch-norm-training"
     arity = 3
 
     def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
-        vector = self.per_feature(x, vectors, feature_index)
+        vector = self.check_vectors(x, vectors, feature_index)
         return Shape.tuple_of(x, vector, vector)
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, offset = operands
         mean = features.total(x) / features.count
-        centred = x - features.spread(mean)
+        centred = x - features.broadcast(mean)
         variance = features.total(centred * centred) / features.count
-        return features.normalised(centred, scale, offset, variance), mean, variance
+        return features.normalise(centred, scale, offset, variance), mean, variance
 
 
 class BatchNormInference(BatchNorm):
-    """(x, scale, offset, mean, variance) to x normalised by the given statistics."""
+    """From (x, scale, offset, mean, variance), gives x normalised by those statistics."""
 
     name = "batch-norm-inference"
     arity = 5
 
     def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
-        self.per_feature(x, vectors, feature_index)
+        self.check_vectors(x, vectors, feature_index)
         return x
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, offset, mean, variance = operands
-        return [features.normalised(x - features.spread(mean), scale, offset, variance)]
+        return [features.normalise(x - features.broadcast(mean), scale, offset, variance)]
 
 
 class BatchNormGrad(BatchNorm):
-    """(x, scale, mean, variance, the output's gradient) to the gradients of x, scale and offset."""
+    """From (x, scale, mean, variance, cotangent), gives the gradients of x, scale and offset."""
 
     name = "batch-norm-grad"
     arity = 5
 
     def infer(self, x: Shape, *others: Shape, epsilon: float, feature_index: int) -> Shape:
-        vector = self.per_feature(x, others[:-1], feature_index)
+        vector = self.check_vectors(x, others[:-1], feature_index)
         if others[-1] != x:
             raise self.error(f"the output's gradient must be {x}, got {others[-1]}")
         return Shape.tuple_of(x, vector, vector)
@@ -112,10 +113,10 @@ class BatchNormGrad(BatchNorm):
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, mean, variance, gradient = operands
         inverse = features.inverse_deviation(variance)
-        unit = (x - features.spread(mean)) * features.spread(inverse)
+        unit = (x - features.broadcast(mean)) * features.broadcast(inverse)
         of_offset, of_scale = features.total(gradient), features.total(gradient * unit)
-        explained = features.spread(of_offset) + unit * features.spread(of_scale)
-        of_x = features.spread(scale * inverse) * (gradient - explained / features.count)
+        explained = features.broadcast(of_offset) + unit * features.broadcast(of_scale)
+        of_x = features.broadcast(scale * inverse) * (gradient - explained / features.count)
         return of_x, of_scale, of_offset
 
 

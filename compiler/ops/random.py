@@ -1,4 +1,4 @@
-"""Random numbers. Each is a function of a key and its own index, so they fuse and vectorise."""
+"""Counter-based random numbers. Each depends on a key and its own index, so they fuse."""
 
 from __future__ import annotations
 
@@ -31,52 +31,52 @@ _PHILOX_FACTORS = 0xD2511F53, 0xCD9E8D57
 _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
-def _left(x: Instruction, places: int) -> Instruction:
+def _shift_left(x: Instruction, places: int) -> Instruction:
     return ops.shift_left(x, full_like(x, places))
 
 
-def _right(x: Instruction, places: int) -> Instruction:
+def _shift_right(x: Instruction, places: int) -> Instruction:
     return ops.shift_right_logical(x, full_like(x, places))
 
 
-def _words(x: Instruction) -> list[Instruction]:
-    """A u64 as two u32s, the low one first."""
-    return [converted(x, U32), converted(_right(x, 32), U32)]
+def _split_words(x: Instruction) -> list[Instruction]:
+    """Splits a u64 into two u32s, the low one first."""
+    return [converted(x, U32), converted(_shift_right(x, 32), U32)]
 
 
-def _joined(low: Instruction, high: Instruction) -> Instruction:
-    return converted(low, U64) | _left(converted(high, U64), 32)
+def _join_words(low: Instruction, high: Instruction) -> Instruction:
+    return converted(low, U64) | _shift_left(converted(high, U64), 32)
 
 
 def _scalars(state: Instruction) -> list[Instruction]:
     return [reshaped(sliced(state, 0, n, n + 1), ()) for n in range(state.shape.size)]
 
 
-def _counting(start: Instruction, count: int) -> Instruction:
+def _counters(start: Instruction, count: int) -> Instruction:
     return broadcast_to(start, [count]) + iota_along(Shape(U64, [count]), 0)
 
 
 def _threefry(key: Instruction, counter: Instruction) -> list[Instruction]:
     """Threefry-2x32-20: two u32s for each u64 counter."""
-    first, second = _words(key)
+    first, second = _split_words(key)
     keys = [first, second, first ^ second ^ _THREEFRY_PARITY]
 
-    def injected(x: Instruction, y: Instruction, step: int) -> tuple[Instruction, Instruction]:
+    def inject_key(x: Instruction, y: Instruction, step: int) -> tuple[Instruction, Instruction]:
         a, b = keys[step % 3], keys[(step + 1) % 3] + step
         return x + broadcast_to(a, x.shape.dims), y + broadcast_to(b, y.shape.dims)
 
-    x, y = _words(counter)
+    x, y = _split_words(counter)
     for step in range(5):
-        x, y = injected(x, y, step)
+        x, y = inject_key(x, y, step)
         for places in _THREEFRY_ROTATIONS[step % 2]:
             x = x + y
-            y = (_left(y, places) | _right(y, 32 - places)) ^ x
-    return list(injected(x, y, 5))
+            y = (_shift_left(y, places) | _shift_right(y, 32 - places)) ^ x
+    return list(inject_key(x, y, 5))
 
 
 def _philox(key: Instruction, low: Instruction, high: Instruction) -> list[Instruction]:
     """Philox-4x32-10: four u32s for each 128-bit counter."""
-    keys, (a, b), (c, d) = _words(key), _words(low), _words(high)
+    keys, (a, b), (c, d) = _split_words(key), _split_words(low), _split_words(high)
     for _ in range(10):
         first, second = (broadcast_to(k, a.shape.dims) for k in keys)
         m, n = (full_like(a, factor) for factor in _PHILOX_FACTORS)
@@ -85,44 +85,44 @@ def _philox(key: Instruction, low: Instruction, high: Instruction) -> list[Instr
     return [a, b, c, d]
 
 
-def _advanced(
+def _advance_counter(
     low: Instruction, high: Instruction, to: Instruction
 ) -> tuple[Instruction, Instruction]:
-    """A 128-bit counter once its low half has been counted up `to` this."""
+    """Advances the low half of a 128-bit counter `to` a value, and carries into the high half."""
     low, high = (broadcast_to(x, to.shape.dims) for x in (low, high))
     return to, high + converted(compared(to, low, "LT"), U64)
 
 
-def _interleaved(parts: Sequence[Instruction], dims: Sequence[int], axis: int) -> Instruction:
-    """An array of `dims` that takes from the flat `parts` in turn along `axis`."""
+def _interleave(parts: Sequence[Instruction], dims: Sequence[int], axis: int) -> Instruction:
+    """Builds an array of `dims` that takes from the flat `parts` in turn along `axis`."""
     outer, inner = dims[:axis], dims[axis + 1 :]
-    turns = -(-dims[axis] // len(parts))
-    stacked = concatenated([reshaped(x, (*outer, turns, 1, *inner)) for x in parts], axis + 1)
-    return sliced(reshaped(stacked, (*outer, turns * len(parts), *inner)), axis, 0, dims[axis])
+    rounds = -(-dims[axis] // len(parts))
+    stacked = concatenated([reshaped(x, (*outer, rounds, 1, *inner)) for x in parts], axis + 1)
+    return sliced(reshaped(stacked, (*outer, rounds * len(parts), *inner)), axis, 0, dims[axis])
 
 
 def _threefry_bits(state: Sequence[Instruction], shape: Shape) -> list[Instruction]:
-    """The next state, then the bits, laid out as XLA lays them."""
+    """Returns the words of the next state and then the bits, in XLA's layout."""
     key, counter, *unused = state
     if shape.type.bits == 64:
-        bits = _joined(*_threefry(key, _counting(counter, shape.size)))
+        bits = _join_words(*_threefry(key, _counters(counter, shape.size)))
         return [key, counter + shape.size, *unused, bits]
     dims = shape.dims or (1,)
     axis = next((d for d, n in enumerate(dims) if n % 2 == 0), dims.index(max(dims)))
     count = math.prod(-(-n // 2) if d == axis else n for d, n in enumerate(dims))
-    bits = _interleaved(_threefry(key, _counting(counter, count)), dims, axis)
+    bits = _interleave(_threefry(key, _counters(counter, count)), dims, axis)
     return [key, counter + count, *unused, bits]
 
 
 def _philox_bits(state: Sequence[Instruction], shape: Shape) -> list[Instruction]:
-    """Likewise. With a state of two words, the key is also the counter's high half."""
+    """Like `_threefry_bits`. In a state of two words, the key is also the counter's high half."""
     key, low, high, *_ = *state, state[0]
     wide = shape.type.bits == 64
     count = -(-shape.size // (2 if wide else 4))
-    parts = _philox(key, *_advanced(low, high, _counting(low, count)))
-    parts = [_joined(*parts[:2]), _joined(*parts[2:])] if wide else parts
-    following = [key, *_advanced(low, high, low + count)][: len(state)]
-    return [*following, _interleaved(parts, [shape.size], 0)]
+    parts = _philox(key, *_advance_counter(low, high, _counters(low, count)))
+    parts = [_join_words(*parts[:2]), _join_words(*parts[2:])] if wide else parts
+    next_state = [key, *_advance_counter(low, high, low + count)][: len(state)]
+    return [*next_state, _interleave(parts, [shape.size], 0)]
 
 
 _GENERATORS = {
@@ -133,7 +133,7 @@ _GENERATORS = {
 
 
 class RngBitGenerator(Op):
-    """The next state and an array of random bits, both pure functions of the state."""
+    """Gives the next state and an array of random bits, both pure functions of the state."""
 
     name = "rng-bit-generator"
     attributes = {
@@ -149,7 +149,7 @@ class RngBitGenerator(Op):
             raise self.error(f"the state must be u64[2] or u64[3], got {state}")
         shape = shape.without_layout()
         match shape.elements:
-            case following, bits if following == state and bits.type.kind in _BITS:
+            case next_state, bits if next_state == state and bits.type.kind in _BITS:
                 return shape
         raise self.error(f"the result must be ({state}, integers or floats), got {shape}")
 
@@ -160,17 +160,12 @@ class RngBitGenerator(Op):
         shape, generate = instruction.shape.elements[1], _GENERATORS[instruction["algorithm"]]
         *state, bits = generate(_scalars(instruction.operands[0]), shape)
         bits = converted(reshaped(bits, shape.dims), integer_type(shape.type.bits, signed=False))
-        following = concatenated([reshaped(word, [1]) for word in state], 0)
-        return tuple_(following, ops.reinterpreted(bits, shape.type))
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [None]
+        next_state = concatenated([reshaped(word, [1]) for word in state], 0)
+        return tuple_(next_state, ops.reinterpreted(bits, shape.type))
 
 
 class RngGetAndUpdateState(CustomKernel):
-    """The run's seed, and the number of a stream that no other draw or replica gets.
+    """Gives the run's seed, and the number of a stream that no other draw or replica gets.
 
     Read as a 128-bit counter it leaves room for any `delta` before the next draw's.
     """
@@ -200,7 +195,7 @@ class RngGetAndUpdateState(CustomKernel):
 
 
 class RngNextSeed(CustomKernel):
-    """Moves the run on to its next seed, which it gives, and starts that seed's draws.
+    """Advances the run's seed, resets its count of draws, and gives the new seed.
 
     A loop that ends each trip with it draws the same numbers wherever it is stopped and started
     again, if a start at trip k is given the seed `k * SEED_STRIDE`.
@@ -229,13 +224,13 @@ class RngNextSeed(CustomKernel):
 
 
 def _float_bits(words: Sequence[Instruction], type: ElementType) -> Instruction:
-    return _joined(*words) if type.bits == 64 else words[0]
+    return _join_words(*words) if type.bits == 64 else words[0]
 
 
 def _uniform_floats(a: Instruction, b: Instruction, words: Sequence[Instruction]) -> Instruction:
     type, wide = a.shape.type, a.shape.type.arithmetic
     places = fraction_bits(wide) + 1
-    bits = _right(_float_bits(words[:2], wide), wide.bits - places)
+    bits = _shift_right(_float_bits(words[:2], wide), wide.bits - places)
     fraction = converted(converted(bits, integer_type(wide.bits, signed=True)), wide) * 2.0**-places
     low, high = converted(a, wide), converted(b, wide)
     half_way = fraction * (high * 0.5 - low * 0.5)  # b - a itself may overflow
@@ -244,18 +239,18 @@ def _uniform_floats(a: Instruction, b: Instruction, words: Sequence[Instruction]
 
 
 def _uniform_integers(a: Instruction, b: Instruction, words: Sequence[Instruction]) -> Instruction:
-    """The span times a fraction that has so many more bits that no bias can be seen."""
+    """Scales the span by a random fraction with so many more bits that no bias is measurable."""
     low = converted(a, U64)
-    span, fraction = converted(b, U64) - low, _joined(*words[:2])
+    span, fraction = converted(b, U64) - low, _join_words(*words[:2])
     drawn = low + ops.mulhi(span, fraction)
     if a.shape.type.bits == 64:
-        carried = ops.mulhi(span, _joined(*words[2:]))
+        carried = ops.mulhi(span, _join_words(*words[2:]))
         drawn += converted(compared(span * fraction + carried, carried, "LT"), U64)
     return converted(drawn, a.shape.type)
 
 
 def _normal(mean: Instruction, deviation: Instruction, words: Sequence[Instruction]) -> Instruction:
-    """Box and Muller's transform of two fractions in (0, 1]."""
+    """Applies the Box-Muller transform to two fractions in (0, 1]."""
     wide = mean.shape.type.arithmetic
     first, second = (
         (converted(_float_bits(pair, wide), wide) + 0.5) * 2.0**-wide.bits
@@ -269,7 +264,7 @@ _DISTRIBUTIONS = {"rng_uniform": Kind.PRED | _BITS, "rng_normal": Kind.FLOAT}
 
 
 class Rng(Op):
-    """Fresh numbers: uniform on [a, b), or normal with mean a and standard deviation b."""
+    """Draws numbers: uniform on [a, b), or normal with mean a and standard deviation b."""
 
     name = "rng"
     attributes = {

@@ -1,4 +1,4 @@
-"""The ops that combine many elements into one: over whole dimensions, or over windows."""
+"""Reduce, and the analyses of reducers that other families share."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, S32, S64, Array, ElementType, Kind
 from compiler.hlo.values import HostValue
@@ -45,14 +45,14 @@ from compiler.ops.structure import (
 
 
 class Reduction(Op):
-    """Takes n arrays of equal dimensions, then n initial scalars.
+    """The base of reduce and reduce-window, which take n arrays and then n initial scalars.
 
     `to_apply` takes n accumulated scalars, then n new ones, and returns n. Half floats are
     accumulated in f32.
     """
 
     def check(self, operands: Sequence[Shape], to_apply: Computation) -> Sequence[Shape]:
-        """The arrays, once the initial values and the reducer are found to fit them."""
+        """Verifies the initial values and the reducer, and returns the shapes of the arrays."""
         arrays = operands[: len(operands) // 2]
         scalars = [x.with_dims(()) for x in arrays]
         if len({x.dims for x in arrays}) != 1 or list(operands[len(arrays) :]) != scalars:
@@ -80,7 +80,7 @@ class Reduction(Op):
     def fold(
         self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
     ) -> list[Array]:
-        """The reference results, in the accumulators' types."""
+        """Computes the reference results, in the accumulators' types."""
         raise NotImplementedError
 
     def expand(self, instruction: Instruction) -> Instruction | None:
@@ -88,7 +88,7 @@ class Reduction(Op):
         if (wide := widen_halves(function)) is function:
             return None
         operands = [converted(x, x.shape.type.arithmetic) for x in instruction.operands]
-        return _retyped(instruction.clone(operands, to_apply=wide), instruction.shape)
+        return _convert_leaves(instruction.clone(operands, to_apply=wide), instruction.shape)
 
     def no_gradient(self, instruction: Instruction, offered: str) -> UnimplementedError:
         return UnimplementedError(
@@ -137,76 +137,77 @@ class Reduce(Reduction):
         inputs, outputs = instruction.operands[0].shape.size, next(instruction.shape.leaves()).size
         return cost_of(instruction["to_apply"]) * max(inputs - outputs, 0)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         op, axes = combining_op(instruction["to_apply"]), instruction["dimensions"]
         if op not in (add, multiply, maximum, minimum):
             raise self.no_gradient(instruction, "add, multiply, maximum or minimum")
         x, initial = instruction.operands
         if op is add:
-            shares = _spread(cotangent, x, axes), cotangent
+            gradients = _broadcast_back(cotangent, x, axes), cotangent
         elif op is multiply:
             start = broadcast_to(initial, cotangent.shape.dims)
             others = product_of_others(x, axes)
-            shares = (
-                _spread(cotangent * start, x, axes) * others,
+            gradients = (
+                _broadcast_back(cotangent * start, x, axes) * others,
                 cotangent * reduced(x, multiply, axes),
             )
         else:
-            shares = _shares_of_extremum(instruction, cotangent, wanted[1])
-        return [shares[0], summed(shares[1], range(cotangent.shape.rank)) if wanted[1] else None]
+            gradients = _extremum_gradient(instruction, cotangent, wanted[1])
+        return [
+            gradients[0],
+            summed(gradients[1], range(cotangent.shape.rank)) if wanted[1] else None,
+        ]
 
 
-def _spread(result: Instruction, x: Instruction, axes: Sequence[int]) -> Instruction:
-    """The result of reducing `x`, repeated along the reduced dimensions."""
+def _broadcast_back(result: Instruction, x: Instruction, axes: Sequence[int]) -> Instruction:
+    """Broadcasts the result of reducing `x` back along the reduced dimensions."""
     return broadcast_to(result, x.shape.dims, [d for d in range(x.shape.rank) if d not in axes])
 
 
 def product_of_others(x: Instruction, axes: Sequence[int]) -> Instruction:
-    """For each element, the product of all the others along these axes.
+    """Returns, for each element, the product of all the others along these axes.
 
-    It only multiplies, so it is right at zeros to any order, and in double precision.
+    It never divides, so derivatives of any order are right at zeros. It uses double precision.
     """
     order = [*sorted(axes), *(d for d in range(x.shape.rank) if d not in axes)]
     front, count = transposed(x, order), math.prod(x.shape.dims[d] for d in axes)
     rows = reshaped(front, (count, math.prod(front.shape.dims[len(axes) :])))
-    others = _others_by_pairs(converted(rows, C128 if x.shape.type.is_complex else F64))
+    others = _product_of_other_rows(converted(rows, C128 if x.shape.type.is_complex else F64))
     others = reshaped(converted(others, x.shape.type), front.shape.dims)
     return transposed(others, inverse_permutation(order))
 
 
-def _others_by_pairs(rows: Instruction) -> Instruction:
-    """A row's others are its partner, and the others of their pair among the pairs."""
+def _product_of_other_rows(rows: Instruction) -> Instruction:
+    """Pairs the rows, and multiplies each row's partner by the product of the other pairs."""
     count, width = rows.shape.dims
     if count <= 1:
         return full_like(rows, 1)
     even = padded(rows, 1, [(0, count % 2), (0, 0)])
     first, second = (sliced(even, 0, start, count + count % 2, 2) for start in (0, 1))
     partners = reversed_along(reshaped(even, (first.shape.dims[0], 2, width)), [1])
-    rest = broadcast_to(_others_by_pairs(first * second), partners.shape.dims, (0, 2))
+    rest = broadcast_to(_product_of_other_rows(first * second), partners.shape.dims, (0, 2))
     return sliced(reshaped(rest * partners, even.shape.dims), 0, 0, count)
 
 
 def split_among_ties(cotangent: Instruction, count: Instruction) -> Instruction:
-    """An equal share for each of an integer count of ties, which a half float may not hold."""
+    """Divides a cotangent by an integer count of ties, which a half float might not hold."""
     wide = cotangent.shape.type.arithmetic
     return converted(converted(cotangent, wide) / converted(count, wide), cotangent.shape.type)
 
 
-def _shares_of_extremum(
+def _extremum_gradient(
     instruction: Instruction, cotangent: Instruction, with_initial: bool
 ) -> tuple[Instruction, Instruction]:
     """Ties share the cotangent equally."""
     (x, initial), axes = instruction.operands, instruction["dimensions"]
-    wins = compared(x, _spread(instruction, x, axes), "EQ")
+    wins = compared(x, _broadcast_back(instruction, x, axes), "EQ")
     start_wins = compared(instruction, broadcast_to(initial, instruction.shape.dims), "EQ")
     counter = S32 if x.shape.size < S32.highest else S64
     ties = summed(converted(wins, counter), axes)
     share = split_among_ties(
         cotangent, ties + converted(start_wins, counter) if with_initial else ties
     )
-    return selected(wins, _spread(share, x, axes), 0), selected(start_wins, share, 0)
+    return selected(wins, _broadcast_back(share, x, axes), 0), selected(start_wins, share, 0)
 
 
 reduce = Reduce()
@@ -239,7 +240,7 @@ def reduced(x: Instruction, op: ScalarOp, axes: Iterable[int]) -> Instruction:
 
 
 def widen_halves(function: Computation) -> Computation:
-    """A function of scalars that takes, computes and returns f32 in place of half floats."""
+    """Rewrites a function of scalars to take, compute and return f32 in place of half floats."""
     if all(p.shape.type.arithmetic is p.shape.type for p in function.parameters):
         return function
     wide: dict[Instruction, Instruction] = {}
@@ -250,8 +251,8 @@ def widen_halves(function: Computation) -> Computation:
         elif isinstance(old.op, Elementwise) or old.op in (compare, select, tuple_):
             wide[old] = old.clone(operands)
         else:
-            narrow = [_retyped(new, x.shape) for new, x in zip(operands, old.operands)]
-            wide[old] = _retyped(old.clone(narrow), _wide(old.shape))
+            narrow = [_convert_leaves(new, x.shape) for new, x in zip(operands, old.operands)]
+            wide[old] = _convert_leaves(old.clone(narrow), _wide(old.shape))
     parameters = [wide[p] for p in function.parameters]
     return Computation(function.name, parameters, wide[function.root], wide.values())
 
@@ -260,9 +261,9 @@ def _wide(shape: Shape) -> Shape:
     return shape.map_leaves(lambda leaf: leaf.with_type(leaf.type.arithmetic))
 
 
-def _retyped(x: Instruction, shape: Shape) -> Instruction:
+def _convert_leaves(x: Instruction, shape: Shape) -> Instruction:
     if x.shape == shape:
         return x
     if shape.is_tuple:
-        return tuple_(*map(_retyped, members(x), shape.elements))
+        return tuple_(*map(_convert_leaves, members(x), shape.elements))
     return converted(x, shape.type)

@@ -1,4 +1,4 @@
-"""The ops that hold a computation together: parameters, constants, tuples and broadcasts."""
+"""The ops that all other families build on: parameters, constants, tuples and changes of shape."""
 
 from __future__ import annotations
 
@@ -13,7 +13,15 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Evaluation, Instruction, Op, find_op
+from compiler.hlo.instruction import (
+    Computation,
+    Evaluation,
+    Gradients,
+    Instruction,
+    Mask,
+    Op,
+    find_op,
+)
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.hlo.values import HostValue, Literal
@@ -36,7 +44,7 @@ class Parameter(Op):
 
 
 class Constant(Op):
-    """An array known when compiling."""
+    """An array whose value is known at compile time."""
 
     name = "constant"
     attributes = {"literal": Attribute(AttrType.LITERAL)}
@@ -57,7 +65,7 @@ class Constant(Op):
 
 
 class Tuple(Op):
-    """Its operands, as one value."""
+    """Makes a tuple of its operands."""
 
     name = "tuple"
     takes_tuples = True
@@ -70,14 +78,12 @@ class Tuple(Op):
     ) -> HostValue:
         return operands
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return members(cotangent)
 
 
 class GetTupleElement(Op):
-    """One member of a tuple."""
+    """Takes one member of a tuple."""
 
     name = "get-tuple-element"
     attributes = {"index": Attribute(AttrType.INT)}
@@ -100,7 +106,7 @@ class GetTupleElement(Op):
 
 
 class AfterAll(Op):
-    """A token that follows all of its operands."""
+    """Makes a token that is ordered after all of its operands."""
 
     name = "after-all"
     takes_tuples = True
@@ -156,21 +162,19 @@ class Broadcast(Movement):
             return reshaped(transposed(x, np.argsort(along).tolist()), dims)
         # The operand keeps no dimension of size 1, so that equal broadcasts look alike.
         if 1 in x.shape.dims:
-            lean = x.operands[0] if x.op is reshape else x
+            squeezed = x.operands[0] if x.op is reshape else x
             kept = [d for d in along if dims[d] != 1]
-            return broadcast_to(reshaped(lean, [dims[d] for d in kept]), dims, kept)
+            return broadcast_to(reshaped(squeezed, [dims[d] for d in kept]), dims, kept)
         return None
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         kept = instruction["dimensions"]
         total = summed(cotangent, [d for d in range(cotangent.shape.rank) if d not in kept])
         return [transposed(total, [sorted(kept).index(d) for d in kept])]
 
 
 class Reshape(Movement):
-    """The same elements, in row-major order, under other dimensions."""
+    """Gives the operand other dimensions, keeping its elements in row-major order."""
 
     name = "reshape"
     attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
@@ -184,9 +188,7 @@ class Reshape(Movement):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         return operand.reshape(instruction.shape.dims)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [reshaped(cotangent, instruction.operands[0].shape.dims)]
 
     def source(self, instruction: Instruction, at: Point) -> Point:
@@ -202,19 +204,23 @@ class Reshape(Movement):
             return x
         if x.op is reshape:
             return reshaped(x.operands[0], dims)
-        along = _carried_over(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
+        along = (
+            _dims_after_reshape(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
+        )
         return None if along is None else broadcast_to(x.operands[0], dims, along)
 
 
-def _carried_over(axes: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """Where a reshape puts these dimensions, if it keeps each of them whole."""
+def _dims_after_reshape(
+    axes: Sequence[int], old: Sequence[int], new: Sequence[int]
+) -> list[int] | None:
+    """Finds where a reshape puts these dimensions, or None if it splits or merges any."""
     places = {(math.prod(new[:d]), size): d for d, size in enumerate(new)}
     keys = [(math.prod(old[:d]), old[d]) for d in axes]
     return [places[key] for key in keys] if places.keys() >= set(keys) else None
 
 
 class Transpose(Movement):
-    """The result's dimension i is the operand's `dimensions[i]`."""
+    """Permutes dimensions: the result's dimension i is the operand's `dimensions[i]`."""
 
     name = "transpose"
     attributes = {"dimensions": Attribute(AttrType.INTS, ())}
@@ -228,9 +234,7 @@ class Transpose(Movement):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         return operand.transpose(instruction["dimensions"])
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [transposed(cotangent, inverse_permutation(instruction["dimensions"]))]
 
     def source(self, instruction: Instruction, at: Point) -> Point:
@@ -264,7 +268,7 @@ broadcast = Broadcast()
 
 
 def leading_in_place(dims: Sequence[int], placed: Sequence[int]) -> int:
-    """`Access.rows` when the operand's dimensions become `placed` of a result with `dims`."""
+    """Returns `Access.rows` for an op that puts the operand's dimension i at `placed[i]`."""
     rows, long = 1, [d for d, size in enumerate(dims) if size != 1]
     for axis, origin in zip(long, (d for d in placed if dims[d] != 1)):
         if axis != origin:
@@ -298,7 +302,7 @@ def fitting_scalar(type: ElementType, value: complex) -> Instruction:
 
 
 def number_beside(x: Instruction, value: object) -> Instruction:
-    """The other operand of an operator such as `x + 1`."""
+    """Converts the number in an expression such as `x + 1` to a constant of the shape of `x`."""
     is_scalar = isinstance(value, np.generic | np.ndarray) and not value.shape
     number = np.asarray(value).item() if is_scalar else value
     if not isinstance(number, int | float | complex):
@@ -309,7 +313,7 @@ def number_beside(x: Instruction, value: object) -> Instruction:
 
 
 def broadcast_to(x: Instruction, dims: Iterable[int], along: Iterable[int] = ()) -> Instruction:
-    """`x` repeated to fill `dims`, with its own dimensions placed `along` these."""
+    """Broadcasts `x` to `dims`, with its dimension i at `along[i]`."""
     shape, along = x.shape.with_dims(dims), tuple(along)
     if shape == x.shape and along == tuple(range(shape.rank)):
         return x
@@ -336,7 +340,7 @@ def full_like(x: Instruction, value: complex) -> Instruction:
 
 
 def uniform_value(x: Instruction) -> Any:
-    """The Python number that fills `x`, if it is a repeated constant; else None."""
+    """Returns the Python number that fills `x` if it is a broadcast constant, and else None."""
     while isinstance(x.op, Movement):
         x = x.operands[0]
     return x["literal"].array.item() if x.op is constant and x.shape.size == 1 else None
@@ -364,7 +368,7 @@ def unflatten_tuple(shape: Shape, arrays: Iterable[Instruction]) -> Instruction:
 
 
 def pack_results(shape: Shape, results: Sequence[Instruction]) -> Instruction:
-    """The results of a variadic op as one value: a tuple if `shape` is one, else the only one."""
+    """Joins the results of a variadic op: a tuple if `shape` is one, and else the only one."""
     return tuple_(*results) if shape.is_tuple else results[0]
 
 
@@ -374,13 +378,13 @@ def unpack_results(x: Instruction) -> list[Instruction]:
 
 
 def computation_of(name: str, body: Callable[..., Instruction], *shapes: Shape) -> Computation:
-    """The computation that `body` builds from parameters of these shapes."""
+    """Builds a computation by calling `body` on parameters of these shapes."""
     parameters = [parameter(number=n, shape=shape) for n, shape in enumerate(shapes)]
     return Computation(name, parameters, body(*parameters))
 
 
 def replace_dim(dims: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
-    """`dims` with one dimension replaced by any number of others."""
+    """Returns `dims` with one dimension replaced by any number of others."""
     return (*dims[:axis], *sizes, *dims[axis + 1 :])
 
 
@@ -399,7 +403,7 @@ def transposed(x: Instruction, permutation: Iterable[int]) -> Instruction:
 
 
 def move_axis(x: Instruction, axis: int, destination: int) -> Instruction:
-    """`x` with one dimension in another place, and the others in their order."""
+    """Moves one dimension of `x`, and keeps the others in order, like `np.moveaxis`."""
     order = [d for d in range(x.shape.rank) if d != axis]
     order.insert(destination, axis)
     return transposed(x, order)

@@ -1,4 +1,4 @@
-"""The ways in which an op becomes machine code. Each is a trait that passes can ask for."""
+"""Traits: the base classes that say how an op becomes machine code, and that passes test for."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Composite(Op):
 
 
 class Pointwise(Op):
-    """Each result element depends on the operands' elements at the same place."""
+    """An op whose result at each index depends only on its operands at that index."""
 
     weight = 1  # roughly the vector instructions spent on it; fusion recomputes only light ops
 
     def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        """The result for scalars or vectors, already rounded to the instruction's type.
+        """Emits the result for scalars or vectors, rounded to the instruction's type.
 
         f16 and bf16 arrive and leave as f32 values that the narrow type holds exactly.
         """
@@ -43,17 +43,17 @@ class Pointwise(Op):
 
 
 class ElementReader(Protocol):
-    """Computes elements of instructions inside some loop nest."""
+    """Emits code for single elements of instructions, inside a loop nest."""
 
     f: Function
 
     def read(self, instruction: Instruction, at: Point) -> Value:
-        """One element, or a vector of them if `at` holds a lane. `at` must be in bounds."""
+        """Emits one element, or a vector if `at` has a lane index. `at` must be in bounds."""
 
     def within(self, at: Point, dims: Sequence[int]) -> tuple[Value, Point]:
-        """Whether a point lies in a box, and the nearest point that does.
+        """Returns whether a point is inside `dims`, and the nearest point that is.
 
-        Loops are cut at the box's edges, so that the answer is mostly a constant.
+        Loops are split at those bounds, so the answer is usually a compile-time constant.
         """
 
     def apply(self, computation: Computation, *arguments: Value) -> list[Value]:
@@ -64,7 +64,7 @@ SAME_PLACE = 0  # as `Access.rows`: each element reads only the one at its own o
 
 
 class Access(NamedTuple):
-    """How an op reads one operand. Fusion decides by this."""
+    """The pattern in which an op reads one operand, on which fusion bases its decisions."""
 
     # With result and operand each cut into this many equal, contiguous parts, part i reads only
     # part i.
@@ -79,13 +79,13 @@ def reads_much_of(result: Instruction, operand: Instruction) -> bool:
 
 
 def common_rows(result: Sequence[int], operand: Sequence[int]) -> int:
-    """`Access.rows` of an op that leaves alone the leading dimensions that keep their size."""
+    """Returns `Access.rows` for an op that leaves leading dimensions of unchanged size alone."""
     same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(result, operand))
     return math.prod(size for size, _ in same)
 
 
 class Indexed(Op):
-    """Each result element can be computed alone, from operand elements found by index."""
+    """An op that computes each result element on its own, from operand elements at any index."""
 
     weight = 1  # as `Pointwise.weight`
     has_edges = False  # whether it asks `within`
@@ -98,12 +98,12 @@ class Indexed(Op):
 
 
 class Movement(Indexed):
-    """Only picks one element of operand 0, so that it can be read from memory with no copy."""
+    """An op that only re-indexes operand 0, so that it can be read in place with no copy."""
 
     weight = 0
 
     def source(self, instruction: Instruction, at: Point) -> Point:
-        """The operand's element that appears at this place."""
+        """Maps an index of the result to the index of the operand that it reads."""
         raise NotImplementedError
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
@@ -111,7 +111,7 @@ class Movement(Indexed):
 
 
 class KernelBuilder(ElementReader, Protocol):
-    """What a `CustomKernel` writes its loops with. All arrays are row-major."""
+    """The interface through which a `CustomKernel` emits its loops. All arrays are row-major."""
 
     runtime: Pointer  # the run's `compiler.runtime.abi.Runtime`, as 64-bit words
 
@@ -127,29 +127,29 @@ class KernelBuilder(ElementReader, Protocol):
     def parallel(self, count: int, work: int) -> AbstractContextManager[Index]:
         """The outermost loop, whose trips threads may share; `work` is the cycles of one trip.
 
-        A routine uses it at most once, and then writes to results only inside it.
+        A kernel uses it at most once, and then writes to results only inside it.
         """
 
     def sweep(self, *dims: int) -> Iterator[Point]:
-        """Loops over a box in row-major order, with vectors along the last dimension.
+        """Emits a row-major loop nest over `dims`, vectorised along the last dimension.
 
         The `for` body runs once for whole vectors and once more if there is a remainder.
         """
 
 
 class CustomKernel(Op):
-    """Writes its own loops. It is never run for a result without elements."""
+    """An op that emits its own loops. It is never emitted for a result without elements."""
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
-        """Operands read only through `read`, about once an element, which need no memory."""
+        """The operands that are only `read`, about once an element, and so need no memory."""
         return ()
 
     def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
-        """Result leaves that start as an operand's contents: in its memory, if it dies here."""
+        """Maps each result that starts as a copy of an operand to that operand, to run in place."""
         return {}
 
     def overwritable_operands(self, instruction: Instruction) -> Collection[int]:
-        """Operands whose memory the result may take, as each part is read before it is written."""
+        """The operands whose memory the result may reuse, as each part is read before written."""
         return ()
 
     def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
@@ -157,10 +157,10 @@ class CustomKernel(Op):
 
 
 class RuntimeOp(Op):
-    """Calls one of the runtime's entry points. See `compiler.runtime.abi`."""
+    """An op that calls an entry point of the runtime. See `compiler.runtime.abi`."""
 
     def site(self, instruction: Instruction) -> Site:
-        """What the runtime must know. The buffers are the operands' leaves, then the result's."""
+        """Describes the call to the runtime. The buffers are the operands', then the result's."""
         raise NotImplementedError
 
     def reducers(self, instruction: Instruction) -> Sequence[Computation]:

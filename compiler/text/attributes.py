@@ -1,4 +1,4 @@
-"""How each form of attribute is spelled: a reader and a writer, side by side."""
+"""The syntax of attributes: a reader and a writer for each type, and the attributes to ignore."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -132,11 +132,13 @@ def _write_dim_labels(dimensions: Any) -> str:
 
 
 class Spelling(NamedTuple):
+    """How one type of attribute is read from text and written to it."""
+
     read: Callable[[str], Any]
     write: Callable[[Any], str]
 
 
-# The forms whose text stands alone. The others refer to computations or to declared shapes.
+# The types whose text is self-contained. The others refer to computations or to declared shapes.
 SPELLINGS: Mapping[AttrType, Spelling] = {
     AttrType.INT: Spelling(read_integer, str),
     AttrType.INTS: Spelling(lambda text: read_integers(inside(text)), _write_integers),
@@ -152,7 +154,7 @@ SPELLINGS: Mapping[AttrType, Spelling] = {
     AttrType.DIM_LABELS: Spelling(_read_dim_labels, _write_dim_labels),
 }
 
-# They only guide XLA's own passes, or allow an accuracy that replica's code exceeds or states.
+# Attributes that no record declares and the parser ignores. They only guide XLA's own passes.
 WITHOUT_EFFECT = frozenset(
     {
         # Of any instruction.

@@ -1,4 +1,4 @@
-"""From a file's contents to HLO text, with advice for the formats that are mistaken for it."""
+"""Decodes text files, and names the formats that are mistaken for HLO text."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _OTHER_FORMATS = (
 
 
 def decode_text(contents: str | bytes) -> str:
-    """UTF-8 or UTF-16, strictly. The result has no byte-order mark, and plain line ends."""
+    """Decodes UTF-8 or UTF-16 strictly, drops a byte-order mark, and makes all line ends LF."""
     try:
         if not isinstance(contents, str):
             contents = contents.decode(json.detect_encoding(contents))
@@ -45,7 +45,7 @@ def decode_text(contents: str | bytes) -> str:
 
 
 def decode(contents: str | bytes) -> str:
-    """The text with no byte-order mark and with plain line ends."""
+    """Checks the type, length and format of HLO text, and returns it as `decode_text` does."""
     if not isinstance(contents, str | bytes | bytearray):
         raise InvalidArgumentError(
             f"expected HLO text as str or bytes, got {reprlib.repr(contents)}"

@@ -34,13 +34,13 @@ def print_graph(computation: Computation) -> str:
 
 
 def _style(computation: Computation, instruction: Instruction) -> str:
-    style = f"label={_label(list(_description(instruction)))}"
+    style = f"label={_label(list(_describe(instruction)))}"
     if instruction.op is parameter or instruction.has_effect:
         style += f", style=filled, fillcolor={'orange' if instruction.has_effect else 'lightblue'}"
     return style + (", peripheries=2" if instruction is computation.root else "")
 
 
-def _description(instruction: Instruction) -> Iterator[str]:
+def _describe(instruction: Instruction) -> Iterator[str]:
     yield instruction.name
     yield f"{instruction.shape} {instruction.op.name}"
     if instruction.op is parameter:
@@ -54,10 +54,10 @@ def _description(instruction: Instruction) -> Iterator[str]:
 def _label(lines: list[str]) -> str:
     """A quoted label in which no character of the lines means anything to Graphviz."""
     short = (line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "..." for line in lines if line)
-    return '"' + "\\n".join("".join(map(_escaped, line)) for line in short) + '"'
+    return '"' + "\\n".join("".join(map(_escape, line)) for line in short) + '"'
 
 
-def _escaped(character: str) -> str:
+def _escape(character: str) -> str:
     if not character.isprintable():
         return "?"
     return {"\\": "\\\\", '"': '\\"', "&": "&amp;"}.get(character, character)

@@ -22,7 +22,7 @@ _AXIS = re.compile(r"""('[^']*+'|"[^"]*+"|\w++)(?:\s*+:\s*+\((\d++)\)(\d++))?"""
 
 
 def read_groups(text: str) -> Groups:
-    """`{{0,1},{2,3}}`, `[2,2]<=[4]` or `mesh['a'=2,'b'=2] {'b'}`."""
+    """Reads `{{0,1},{2,3}}`, `[2,2]<=[4]` or `mesh['a'=2,'b'=2] {'b'}`."""
     if match := _IOTA_GROUPS.fullmatch(text):
         table = arrange(read_device_order(match[2]), read_integers(match[1]))
         if table.ndim != 2:
@@ -35,7 +35,7 @@ def read_groups(text: str) -> Groups:
 
 
 def read_device_order(text: str) -> Array:
-    """`0,2,1,3`, or the same as `[2,2]T(1,0)`."""
+    """Reads `0,2,1,3`, or the same order written as `[2,2]T(1,0)`."""
     match = _IOTA.fullmatch(text)
     if match is None:
         return np.array(read_integers(text), np.int64)
@@ -94,7 +94,7 @@ class Mesh(NamedTuple):
 
 
 def _axis_stride_and_size(mesh: dict[str, int], axis: str) -> tuple[int, int]:
-    """How a mesh axis `'a'`, or its part `'a':(before)size`, runs through the row-major mesh."""
+    """Locates a mesh axis `'a'`, or a sub-axis `'a':(before)size`, in the row-major mesh."""
     match = _AXIS.fullmatch(axis)
     if match is None or match[1] not in mesh:
         raise InvalidArgumentError(f"expected one of the mesh axes {[*mesh]}, got {excerpt(axis)}")

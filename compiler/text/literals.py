@@ -1,4 +1,4 @@
-"""The values of constants, to text and back, bit for bit."""
+"""Reads and prints the values of constants, bit for bit."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 def read_array(text: str, shape: Shape) -> Array:
-    """The array that `text` spells, which must have exactly this shape."""
+    """Reads the values of a constant, which must have exactly this shape."""
     if "..." in text:
         raise InvalidArgumentError(
             "the dump leaves out this constant's values. Dump again with "

@@ -1,4 +1,4 @@
-"""Names that mean nothing special in HLO text, LLVM text, DOT or a file system."""
+"""Makes names safe to use in HLO text, LLVM text, DOT and file names."""
 
 import re
 
@@ -7,13 +7,13 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_.\-]")
 
 
 def sanitize(name: str) -> str:
-    """`name` with only letters, digits and `_.-`, starting with a letter or `_`."""
+    """Returns `name` with only letters, digits and `_.-`, starting with a letter or `_`."""
     safe = _UNSAFE.sub("_", name[:_MAX_LENGTH])
     return safe if safe[:1].isalpha() or safe[:1] == "_" else f"_{safe}"
 
 
 class Namer:
-    """Hands out inert names, each once."""
+    """Makes sanitized names unique by adding suffixes."""
 
     def __init__(self) -> None:
         self._last_suffix: dict[str, int] = {}

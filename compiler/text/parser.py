@@ -1,4 +1,4 @@
-"""Reads HLO text. What an opcode takes comes from its record, which also verifies it."""
+"""The HLO parser. Each op's record says which attributes to read, and verifies the result."""
 
 import difflib
 import re
@@ -21,15 +21,15 @@ from compiler.text.attributes import RESPELLED, SPELLINGS, WITHOUT_EFFECT, WITHO
 from compiler.text.composites import call_to_composite
 from compiler.text.decoding import decode
 from compiler.text.literals import read_array
-from compiler.text.repeats import Repeats, Scope
+from compiler.text.repeats import LineCache, SymbolTable
 from compiler.text.scanner import NAME, Scanner, excerpt, inside, read_integer, split_commas
 from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
 from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
 
-_MAX_BODIES_IN_PLACE = 64  # one within the other; reading each recurses
+_MAX_INLINE_BODIES = 64  # nested in each other; reading each one recurses
 _MAX_PLACES_SHOWN = 100
-_MAX_IGNORED_MISTAKES = 20  # wording one may cost a pass over the text
+_MAX_IGNORED_MISTAKES = 20  # locating each one costs a pass over the text
 
 _ANNOTATIONS = "sharding", "frontend_attributes"
 _MODULE = re.compile(rf"\s*+HloModule\s++%?({NAME})")
@@ -40,16 +40,21 @@ T = TypeVar("T")
 
 
 def parse_hlo(text: str | bytes) -> Computation:
-    """The entry computation of an HLO module, in any of the forms that JAX and XLA print.
+    """Parses an HLO module, in any form that JAX and XLA print, and returns its entry computation.
 
-    Bytes may be UTF-8 or UTF-16. Errors give the line, the column and the instruction, and
-    everything that replica does not support is listed in one `UnimplementedError`.
+    Args:
+        text: The module, as a string or as UTF-8 or UTF-16 bytes.
+
+    Raises:
+        InvalidArgumentError: The text is malformed. The message gives the line, the column and the
+            instruction.
+        UnimplementedError: The program uses features that replica lacks. All of them are listed.
     """
     return _Parser(Scanner(decode(text))).read_module()
 
 
 def parse_printed(text: str) -> Computation:
-    """The inverse of `as_hlo_text`, which has no limit on its length."""
+    """Parses the output of `as_hlo_text`, with no limit on its length."""
     return _Parser(Scanner(text)).read_module()
 
 
@@ -60,12 +65,12 @@ class _Parser:
         self._module_name = module[1] if module else ""
         self._header = {key: value.text for key, value in read_attributes(scanner).items()}
         self._sources = SourceReader(scanner)
-        self._repeats = Repeats(scanner, self._sources)
+        self._line_cache = LineCache(scanner, self._sources)
         self._shapes = ShapeReader()
         self._values: dict[tuple[AttrType, str], Any] = {}
         self._computations: dict[str, Computation] = {}
         self._unsupported: dict[str, list[Token]] = {}
-        self._bodies_in_place = 0
+        self._inline_bodies = 0
         self._ignored_mistakes = 0  # found after something unsupported, which may have caused them
 
     def read_module(self) -> Computation:
@@ -98,7 +103,7 @@ class _Parser:
         scanner = self._scanner
         skip_signature(scanner)
         scanner.expect(_OPEN, "'{'")
-        scope: Scope = {}
+        scope: SymbolTable = {}
         parameters: list[tuple[Instruction, int]] = []
         roots: list[Instruction] = []
         for instruction, is_root, position in self._read_instructions(scope):
@@ -113,30 +118,32 @@ class _Parser:
         scanner.expect(_CLOSE, "', attribute=value', another instruction or '}'")
         scanner.subject = ""
         body = [instruction for instruction, _ in scope.values()]
-        computation = Computation(name.text, self._in_order(parameters), (roots or body)[-1], body)
+        computation = Computation(
+            name.text, self._sort_parameters(parameters), (roots or body)[-1], body
+        )
         try:
             check_limits(computation)
         except ResourceExhaustedError as error:
             raise scanner.located(error, name.position) from None
         return computation
 
-    def _read_instructions(self, scope: Scope) -> Iterator[tuple[Instruction, bool, int]]:
-        """Each instruction, whether it is the root, and where its name stands."""
+    def _read_instructions(self, scope: SymbolTable) -> Iterator[tuple[Instruction, bool, int]]:
+        """Yields each instruction, whether it is the root, and the position of its name."""
         while True:
-            line = None if self._unsupported else self._repeats.look_ahead(scope)
-            if line and (instruction := self._repeats.accept(line, scope)):
+            line = None if self._unsupported else self._line_cache.look_ahead(scope)
+            if line and (instruction := self._line_cache.accept(line, scope)):
                 yield instruction, line.is_root, line.match.start(2)
             elif statement := read_statement(self._scanner):
                 yield self._define(statement, scope), statement.is_root, statement.name.position
                 if line:
-                    self._repeats.remember(line, scope)
+                    self._line_cache.remember(line, scope)
             else:
                 return
 
-    def _in_order(self, parameters: list[tuple[Instruction, int]]) -> list[Instruction]:
+    def _sort_parameters(self, parameters: list[tuple[Instruction, int]]) -> list[Instruction]:
         parameters.sort(key=lambda pair: pair[0]["number"])
         for expected, (instruction, position) in enumerate(parameters):
-            # Stand-ins are parameters too, and have no place in the numbering.
+            # Placeholders are parameters too, and have no place in the numbering.
             if instruction["number"] != expected and not self._unsupported:
                 self._scanner.subject = instruction.name
                 rule = "parameters are numbered from 0, once each"
@@ -144,7 +151,7 @@ class _Parser:
                 raise self._scanner.error(problem, position)
         return [instruction for instruction, _ in parameters]
 
-    def _define(self, statement: Statement, scope: Scope) -> Instruction:
+    def _define(self, statement: Statement, scope: SymbolTable) -> Instruction:
         name, given = statement.name.text, statement.attributes
         if name in scope:
             raise self._scanner.error("this name is defined twice", statement.name.position)
@@ -152,7 +159,7 @@ class _Parser:
         if source and source.file:
             self._scanner.subject = f"{name} ({source})"
         declared = self._read(self._shapes.read, statement.shape)
-        instruction = self._make_or_stand_in(statement, declared, scope)
+        instruction = self._make_or_skip(statement, declared, scope)
         instruction.name, instruction.source = name, source
         if given:
             kept = {key: given[key].text for key in _ANNOTATIONS if key in given}
@@ -162,10 +169,10 @@ class _Parser:
         scope[name] = instruction, declared
         return instruction
 
-    def _make_or_stand_in(
-        self, statement: Statement, declared: DeclaredShape, scope: Scope
+    def _make_or_skip(
+        self, statement: Statement, declared: DeclaredShape, scope: SymbolTable
     ) -> Instruction:
-        """After the first unsupported thing, reading goes on only to find the others."""
+        """Makes the instruction, or a placeholder if it is unsupported, so that parsing goes on."""
         for what in declared.unsupported:
             self._note_unsupported(what, statement.shape)
         op = OPS.get(statement.opcode.text)
@@ -184,12 +191,14 @@ class _Parser:
         return parameter(number=0, shape=declared.shape)
 
     def _make(
-        self, op: Op, statement: Statement, declared: DeclaredShape, scope: Scope
+        self, op: Op, statement: Statement, declared: DeclaredShape, scope: SymbolTable
     ) -> Instruction:
         if op is constant:
-            return self._read(lambda text: _constant(text, declared.shape), statement.arguments)
-        operands = [] if op is parameter else self._operands(statement.arguments, scope)
-        attributes = self._attributes(op, statement, declared, operands)
+            return self._read(
+                lambda text: _read_constant(text, declared.shape), statement.arguments
+            )
+        operands = [] if op is parameter else self._read_operands(statement.arguments, scope)
+        attributes = self._read_attributes(op, statement, declared, operands)
         try:
             instruction = op(*[operand for operand, _ in operands], **attributes)
         except UnimplementedError:
@@ -202,13 +211,15 @@ class _Parser:
             raise self._scanner.error(problem, statement.shape.position)
         return instruction
 
-    def _operands(self, arguments: Token, scope: Scope) -> list[tuple[Instruction, DeclaredShape]]:
+    def _read_operands(
+        self, arguments: Token, scope: SymbolTable
+    ) -> list[tuple[Instruction, DeclaredShape]]:
         try:
             return [scope[word.strip().removeprefix("%")] for word in arguments.text.split(",")]
         except KeyError:  # no operands, operands with their shapes, or a mistake
-            return [self._operand(word, scope) for word in self._parts(arguments)]
+            return [self._read_operand(word, scope) for word in self._split(arguments)]
 
-    def _operand(self, word: Token, scope: Scope) -> tuple[Instruction, DeclaredShape]:
+    def _read_operand(self, word: Token, scope: SymbolTable) -> tuple[Instruction, DeclaredShape]:
         *shape, name = word.text.rsplit(None, 1) or [""]
         found = scope.get(name.removeprefix("%"))
         if found is None:
@@ -221,7 +232,7 @@ class _Parser:
                 raise self._scanner.error(problem, word.position)
         return found
 
-    def _attributes(
+    def _read_attributes(
         self,
         op: Op,
         statement: Statement,
@@ -238,7 +249,7 @@ class _Parser:
             elif form is AttrType.NUMBER:
                 values[key] = self._read(read_integer, statement.arguments)
             elif key in statement.attributes:
-                values[key] = self._value(key, form, statement.attributes[key])
+                values[key] = self._read_value(key, form, statement.attributes[key])
             elif attribute.default is REQUIRED:
                 problem = f"{op.name} needs the attribute {key}"
                 raise self._scanner.error(problem, statement.opcode.position)
@@ -262,41 +273,41 @@ class _Parser:
             "if it does not affect the result, delete it"
         )
 
-    def _value(self, key: str, form: AttrType, token: Token) -> Any:
+    def _read_value(self, key: str, form: AttrType, token: Token) -> Any:
         if form is AttrType.COMPUTATION:
-            return self._callee(key, token)
+            return self._read_callee(key, token)
         if form is AttrType.COMPUTATIONS:
             listed = Token(self._read(inside, token, f"{key}: "), token.position + 1)
-            return tuple(self._callee(key, part) for part in self._parts(listed))
+            return tuple(self._read_callee(key, part) for part in self._split(listed))
         if form is AttrType.SHAPE:
             return self._read(self._shapes.read, token, f"{key}: ").with_layout
         if (form, token.text) not in self._values:
             self._values[form, token.text] = self._read(SPELLINGS[form].read, token, f"{key}: ")
         return self._values[form, token.text]
 
-    def _callee(self, key: str, token: Token) -> Computation:
+    def _read_callee(self, key: str, token: Token) -> Computation:
         scanner = self._scanner
         if token.text.startswith("{"):  # XLA's canonical form writes the body in place
-            return self._read_body_in_place(Token(key, token.position))
+            return self._read_inline_body(Token(key, token.position))
         if (name := token.text.removeprefix("%")) not in self._computations:
             problem = f"{key}: no computation named {excerpt(name)} is defined above"
             raise scanner.error(problem, token.position)
         return self._computations[name]
 
-    def _read_body_in_place(self, name: Token) -> Computation:
+    def _read_inline_body(self, name: Token) -> Computation:
         scanner = self._scanner
-        if self._bodies_in_place == _MAX_BODIES_IN_PLACE:
-            problem = f"bodies in place nest deeper than the limit of {_MAX_BODIES_IN_PLACE}"
+        if self._inline_bodies == _MAX_INLINE_BODIES:
+            problem = f"bodies in place nest deeper than the limit of {_MAX_INLINE_BODIES}"
             raise scanner.located(ResourceExhaustedError(problem), name.position)
         resume, scanner.position = (scanner.position, scanner.subject), name.position
-        self._bodies_in_place += 1
+        self._inline_bodies += 1
         try:
             return self._read_computation(name)
         finally:
-            self._bodies_in_place -= 1
+            self._inline_bodies -= 1
             scanner.position, scanner.subject = resume
 
-    def _parts(self, token: Token) -> Iterator[Token]:
+    def _split(self, token: Token) -> Iterator[Token]:
         offset = 0
         for part in self._read(split_commas, token):
             offset = token.text.index(part, offset)
@@ -315,7 +326,7 @@ class _Parser:
     def _unsupported_error(self) -> UnimplementedError:
         lines = ["replica does not support all that this program uses:"]
         for what, (first, *others) in self._unsupported.items():
-            # Finding a line costs a pass over the text, so a flood of kinds goes without.
+            # Finding a line number costs a pass over the text, so only the first entries get one.
             shown = len(lines) <= _MAX_PLACES_SHOWN
             place = self._scanner.place(first.position, first.text) if shown else first.text
             more = f" (and {len(others)} more)" if others else ""
@@ -330,10 +341,10 @@ _FROM_RESULT: Mapping[AttrType, Callable[[DeclaredShape], Any]] = {
 }
 
 
-def _constant(text: str, shape: Shape) -> Instruction:
+def _read_constant(text: str, shape: Shape) -> Instruction:
     if not shape.is_tuple or text.strip() == "{...}":
         return literal(read_array(text, shape))
     parts = split_commas(inside(text.strip(), "()"))
     if len(parts) != len(shape.elements):
         raise InvalidArgumentError(f"the values {excerpt(text)} do not have the shape {shape}")
-    return tuple_(*map(_constant, parts, shape.elements))
+    return tuple_(*map(_read_constant, parts, shape.elements))

@@ -42,7 +42,7 @@ _RESERVED = re.compile(
 
 
 def print_module(computation: Computation) -> str:
-    """The computation and all that it calls. Names are made unique and inert."""
+    """Prints a computation and all that it calls, with names sanitized and made unique."""
     return _Printer(composites_to_calls(computation)).text()
 
 
@@ -54,7 +54,7 @@ def printed_names(computation: Computation) -> dict[Instruction, str]:
 
 
 def print_attributes(instruction: Instruction, names: dict[Computation, str]) -> Iterator[str]:
-    """`key=value` for each attribute that text must hold."""
+    """Yields `key=value` for each attribute that the text must include."""
     for key, attribute in instruction.op.attributes.items():
         value, default = instruction[key], attribute.default
         if instruction.op.internal:
@@ -70,23 +70,23 @@ def _print_value(form: AttrType, value: Any, names: dict[Computation, str]) -> s
 
 
 def _print_anything(value: Any, names: dict[Computation, str]) -> str:
-    """The attributes of the compiler's own ops are for people to read, and may be any value."""
+    """Prints an attribute of an internal op. Such text is only for people to read."""
     if isinstance(value, Computation):
         return names.get(value) or sanitize(value.name)
     if isinstance(value, tuple | list):
         return f"{{{', '.join(_print_anything(item, names) for item in value)}}}"
     if isinstance(value, Shape):
-        return str(_printable(value))
+        return str(_without_scalar_layouts(value))
     return str(value) if isinstance(value, int | float) else quote(str(value))
 
 
-def _legal(name: str) -> str:
+def _legal_name(name: str) -> str:
     name = sanitize(name)
     name = f"a{name[1:]}" if name.startswith("__") else name
     return f"{name}_" if _RESERVED.fullmatch(name) else name
 
 
-def _attribute_of_form(instruction: Instruction, *forms: AttrType) -> list[Any]:
+def _attributes_of_type(instruction: Instruction, *forms: AttrType) -> list[Any]:
     return [instruction[k] for k, a in instruction.op.attributes.items() if a.type in forms]
 
 
@@ -94,12 +94,14 @@ class _Printer:
     def __init__(self, entry: Computation) -> None:
         self._entry = entry
         namer = Namer()
-        self._computations = {c: "%" + namer.fresh(_legal(c.name or "f")) for c in entry.walk()}
+        self._computations = {
+            c: "%" + namer.fresh(_legal_name(c.name or "f")) for c in entry.walk()
+        }
         self._namer = Namer()
         self.names: dict[Instruction, str] = {}
 
     def text(self) -> str:
-        header = [f"HloModule {_legal(self._entry.name or 'module')}"]
+        header = [f"HloModule {_legal_name(self._entry.name or 'module')}"]
         header += [f"{key}={value}" for key, value in self._entry.header.items()]
         blocks = ["\n".join(self._lines(computation)) for computation in self._computations]
         return "\n\n".join([", ".join(header), *blocks]) + "\n"
@@ -107,26 +109,26 @@ class _Printer:
     def _lines(self, computation: Computation) -> Iterator[str]:
         entry = "ENTRY " if computation is self._entry else ""
         yield f"{entry}{self._computations[computation]} {{"
-        layouts, names = _layouts(computation), self.names
+        layouts, names = _find_layouts(computation), self.names
         for instruction in computation.instructions:
             operands = [names[operand] for operand in instruction.operands]
-            for layout in _attribute_of_form(instruction, AttrType.OPERAND_LAYOUT):
+            for layout in _attributes_of_type(instruction, AttrType.OPERAND_LAYOUT):
                 if layout != layouts[first := instruction.operands[0]]:
                     operands[0] = copy = "%" + self._namer.fresh("copy")
                     yield f"  {copy} = {first.shape.with_layout(layout)} copy({names[first]})"
-            name = "%" + self._namer.fresh(_legal(instruction.name or instruction.op.name))
+            name = "%" + self._namer.fresh(_legal_name(instruction.name or instruction.op.name))
             names[instruction] = name
-            shape = _declared(instruction, layouts.get(instruction))
+            shape = _declared_shape(instruction, layouts.get(instruction))
             root = "ROOT " if instruction is computation.root else ""
-            yield f"  {root}{name} = {shape} {self._application(instruction, operands)}"
+            yield f"  {root}{name} = {shape} {self._print_call(instruction, operands)}"
         yield "}"
 
-    def _application(self, instruction: Instruction, operands: list[str]) -> str:
-        for value in _attribute_of_form(instruction, AttrType.NUMBER, AttrType.LITERAL):
+    def _print_call(self, instruction: Instruction, operands: list[str]) -> str:
+        for value in _attributes_of_type(instruction, AttrType.NUMBER, AttrType.LITERAL):
             operands = [print_array(value.array) if isinstance(value, Literal) else str(value)]
         parts = [f"{instruction.op.name}({', '.join(operands)})"]
         parts += print_attributes(instruction, self._computations)
-        if () in _attribute_of_form(
+        if () in _attributes_of_type(
             instruction, AttrType.PADDING
         ):  # XLA cannot spell a scalar's pad
             parts = [f"copy({operands[0]})"]
@@ -136,23 +138,23 @@ class _Printer:
         return ", ".join(parts)
 
 
-def _declared(instruction: Instruction, layout: Layout) -> Shape:
+def _declared_shape(instruction: Instruction, layout: Layout) -> Shape:
     if instruction.op is custom_call and not layout:
-        return _printable(declared_shape(instruction))
+        return _without_scalar_layouts(declared_shape(instruction))
     return instruction.shape.with_layout(layout) if layout else instruction.shape
 
 
-def _printable(shape: Shape) -> Shape:
-    """XLA takes the empty layout of `f32[]{}` for something else."""
+def _without_scalar_layouts(shape: Shape) -> Shape:
+    """Drops the empty layouts of scalars, as XLA misreads `f32[]{}`."""
     return shape.map_leaves(lambda leaf: leaf if leaf.dims else leaf.with_layout(None))
 
 
-def _layouts(computation: Computation) -> dict[Instruction, Layout]:
-    """The layouts that carry meaning, as around a bitcast. The first claim on a value wins."""
+def _find_layouts(computation: Computation) -> dict[Instruction, Layout]:
+    """Finds the layouts that affect results, as around a bitcast. A value keeps its first."""
     layouts: dict[Instruction, Layout] = {}
     for instruction in computation.instructions:
-        for layout in _attribute_of_form(instruction, AttrType.RESULT_LAYOUT):
+        for layout in _attributes_of_type(instruction, AttrType.RESULT_LAYOUT):
             layouts[instruction] = layout
-        for layout in _attribute_of_form(instruction, AttrType.OPERAND_LAYOUT):
+        for layout in _attributes_of_type(instruction, AttrType.OPERAND_LAYOUT):
             layouts.setdefault(instruction.operands[0], layout)
     return layouts

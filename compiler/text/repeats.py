@@ -1,7 +1,6 @@
-"""Recognises a line that differs from an earlier one only in its names and metadata.
+"""The parser's fast path, for a line that differs from an earlier one only in names and metadata.
 
-Most lines of a dump do. They need no second reading and no second verification, which halves the
-time that parsing takes.
+Most lines of a dump do. They need no second parse and no second verification.
 """
 
 import re
@@ -13,7 +12,7 @@ from compiler.text.scanner import NAME, OR_STOP, SHALLOW_GROUP, Scanner
 from compiler.text.shapes import ARRAY_SHAPE, DeclaredShape
 from compiler.text.sources import SourceReader
 
-Scope = dict[str, tuple[Instruction, DeclaredShape]]
+SymbolTable = dict[str, tuple[Instruction, DeclaredShape]]
 
 # Bounded, so that a whole module on one line is not searched to its end for each instruction.
 _ATTRIBUTES = rf"(?:,(?! metadata=)[^,\n]{{0,100}}+{OR_STOP}){{0,40}}+"
@@ -25,7 +24,7 @@ _WITHOUT_OPERANDS = "parameter", "constant"
 
 
 class Line(NamedTuple):
-    """An instruction laid out as XLA prints it. `key` holds all that decides its meaning."""
+    """An instruction in XLA's printed format. `key` holds everything that decides its meaning."""
 
     match: re.Match[str]
     key: Hashable
@@ -36,13 +35,15 @@ class Line(NamedTuple):
         return self.match[1] is not None
 
 
-class Repeats:
+class LineCache:
+    """The instructions parsed so far, by `Line.key`."""
+
     def __init__(self, scanner: Scanner, sources: SourceReader) -> None:
         self._scanner = scanner
         self._sources = sources
-        self._models: dict[Hashable, tuple[Instruction, DeclaredShape]] = {}
+        self._parsed: dict[Hashable, tuple[Instruction, DeclaredShape]] = {}
 
-    def look_ahead(self, scope: Scope) -> Line | None:
+    def look_ahead(self, scope: SymbolTable) -> Line | None:
         match = _LINE.match(self._scanner.text, self._scanner.position)
         if match is None or match[2] in scope:
             return None
@@ -58,21 +59,27 @@ class Repeats:
         # Each spelling of a shape is read once, so its identity stands for it.
         return Line(match, (head, attributes, *map(id, shapes)), operands)
 
-    def accept(self, line: Line, scope: Scope) -> Instruction | None:
-        """Defines the line's instruction and moves past it, if its like has been read before."""
-        if (known := self._models.get(line.key)) is None:
+    def accept(self, line: Line, scope: SymbolTable) -> Instruction | None:
+        """Defines the line's instruction and moves past it, if an equivalent line is cached."""
+        if (known := self._parsed.get(line.key)) is None:
             return None
-        (model, declared), (name, metadata) = known, line.match.group(2, 7)
+        (earlier, declared), (name, metadata) = known, line.match.group(2, 7)
         source = self._sources.read(metadata) if metadata else None
         instruction = Instruction(
-            model.op, line.operands, model.attributes, model.shape, name, source, model.annotations
+            earlier.op,
+            line.operands,
+            earlier.attributes,
+            earlier.shape,
+            name,
+            source,
+            earlier.annotations,
         )
         scope[name] = instruction, declared
         self._scanner.position, self._scanner.subject = line.match.end(), name
         return instruction
 
-    def remember(self, line: Line, scope: Scope) -> None:
-        """Called once the line is read in full. That reading must agree with the pattern's."""
+    def remember(self, line: Line, scope: SymbolTable) -> None:
+        """Caches a line that the full parser has read, if that agreed with the pattern."""
         instruction, _ = defined = scope[line.match[2]]
         hides_metadata = instruction.source is not None and not line.match[7]
         is_whole = self._scanner.position == line.match.end() and not hides_metadata
@@ -80,4 +87,4 @@ class Repeats:
             line.match[4],
             line.operands,
         ):
-            self._models[line.key] = defined
+            self._parsed[line.key] = defined

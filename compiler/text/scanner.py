@@ -1,4 +1,4 @@
-"""A position in HLO text, and the ways to move it past names, strings and brackets.
+"""The lexical level of HLO text: a cursor, and readers of integers, strings and bracketed groups.
 
 Every pattern here is possessive, so no input makes it backtrack.
 """
@@ -52,7 +52,7 @@ def excerpt(text: str, length: int = 40) -> str:
 
 
 class Scanner:
-    """Reads forwards. Comments are blanked in place, so that positions stay true."""
+    """A cursor that moves forwards through text. Comments become spaces, so positions hold."""
 
     def __init__(self, text: str) -> None:
         self.text = _COMMENT.sub(_blank_comment, text) if "//" in text or "/*" in text else text
@@ -72,12 +72,12 @@ class Scanner:
         return match
 
     def peek(self) -> str:
-        """Moves to the next character that is no space, and returns it; "" at the end."""
+        """Skips white space, and returns the next character, or "" at the end."""
         self.accept(_SPACE)
         return self.text[self.position : self.position + 1]
 
     def group(self) -> str:
-        """Moves past the bracket here and its partner, and returns both with all between."""
+        """Consumes the bracketed group that starts here, and returns it with its brackets."""
         start = self.position
         if not self.accept(_GROUP):
             self._pass_deep_group()
@@ -108,7 +108,7 @@ class Scanner:
         return self.located(InvalidArgumentError(problem), position)
 
     def located(self, error: Error, position: int) -> Error:
-        """The same kind of error, saying where it is."""
+        """Returns an error of the same class whose message starts with its line and column."""
         return type(error)(f"{self.place(position, self.subject)}: {error}")
 
     def place(self, position: int, subject: str) -> str:
@@ -118,7 +118,7 @@ class Scanner:
 
 
 def split_commas(text: str) -> list[str]:
-    """The parts between the commas that no bracket or string encloses."""
+    """Splits text at the commas that are outside brackets and strings."""
     scanner, parts, start = Scanner(text), [], 0
     while scanner.accept(_UP_TO_COMMA) and (next_character := scanner.peek()):
         if next_character == ",":
@@ -146,7 +146,7 @@ def read_integers(text: str, separator: str = ",") -> tuple[int, ...]:
 
 
 def inside(text: str, brackets: str = "{}") -> str:
-    """What stands between the brackets that must enclose `text`."""
+    """Strips the brackets that must enclose `text`."""
     if text[:1] + text[-1:] != brackets:
         raise InvalidArgumentError(f"expected {'...'.join(brackets)}, got {excerpt(text)}")
     return text[1:-1]
@@ -166,7 +166,7 @@ _UNPRINTABLE = re.compile(r'[^ -~]|["\\]')
 
 
 def unquote(text: str) -> str:
-    """What a quoted string holds. Text with no quotes stands for itself."""
+    """Decodes a quoted string: UTF-8 with C's escapes. Text without quotes is returned as is."""
     if len(text) < 2 or text[0] != '"' or text[-1] != '"':
         return text
     if "\\" not in text:

@@ -15,9 +15,9 @@ _NARROW_TYPE = re.compile(r"[su][124]|f[468]e\d\w+|opaque")
 
 
 class DeclaredShape(NamedTuple):
-    """A shape as the text gives it.
+    """A shape as it is declared in the text, with and without its layout.
 
-    Where it uses something `unsupported`, `shape` is a stand-in that lets reading go on, so that
+    If it uses something `unsupported`, `shape` is a placeholder that lets parsing go on, so that
     one error can list all such things.
     """
 
@@ -27,7 +27,7 @@ class DeclaredShape(NamedTuple):
 
 
 class ShapeReader:
-    """Reads each spelling once."""
+    """Reads shapes, and caches them by their text."""
 
     def __init__(self) -> None:
         self._known: dict[str, DeclaredShape] = {}
@@ -35,10 +35,12 @@ class ShapeReader:
     def read(self, text: str) -> DeclaredShape:
         declared = self._known.get(text)
         if declared is None:
-            declared = self._known[text] = self._tuple(text) if text[:1] == "(" else _array(text)
+            declared = self._known[text] = (
+                self._read_tuple(text) if text[:1] == "(" else _read_array_shape(text)
+            )
         return declared
 
-    def _tuple(self, text: str) -> DeclaredShape:
+    def _read_tuple(self, text: str) -> DeclaredShape:
         members = [self.read(part) for part in split_commas(inside(text, "()"))]
         return DeclaredShape(
             Shape.tuple_of(*(member.shape for member in members)),
@@ -47,7 +49,7 @@ class ShapeReader:
         )
 
 
-def _array(text: str) -> DeclaredShape:
+def _read_array_shape(text: str) -> DeclaredShape:
     match = _ARRAY.fullmatch(text)
     if match is None:
         raise InvalidArgumentError(f"expected a shape such as f32[3,4], got {excerpt(text)}")
@@ -58,13 +60,13 @@ def _array(text: str) -> DeclaredShape:
     if "<=" in dims or "?" in dims:
         unsupported.append("dynamic shapes")
         dims = dims.replace("<=", "").replace("?", "1")
-    shape = Shape(TYPES_BY_NAME.get(name) or _stand_in(name), read_integers(dims))
+    shape = Shape(TYPES_BY_NAME.get(name) or _placeholder_type(name), read_integers(dims))
     layout = read_integers(order or "")
     row_major = not layout or layout == shape.major_to_minor[::-1]
     return DeclaredShape(shape, shape if row_major else shape.with_layout(layout), (*unsupported,))
 
 
-def _stand_in(name: str) -> ElementType:
+def _placeholder_type(name: str) -> ElementType:
     if not _NARROW_TYPE.fullmatch(name):
         known = ", ".join(TYPES_BY_NAME)
         raise InvalidArgumentError(f"expected an element type ({known}), got {excerpt(name)}")

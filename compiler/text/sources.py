@@ -20,7 +20,7 @@ def _is_library(file: str) -> bool:
 
 
 class SourceReader:
-    """Reads the tables at the scanner's position, then any number of `metadata` values."""
+    """Reads the stack-frame tables at the scanner's position, and then `metadata` values."""
 
     def __init__(self, scanner: Scanner) -> None:
         tables: dict[str, dict[int, str]] = {}

@@ -1,4 +1,4 @@
-"""Cuts an instruction's text into its parts, without asking what they mean."""
+"""Splits the text of an instruction into tokens, without interpreting them."""
 
 import re
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Token(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """`ROOT name = shape opcode(arguments), key=value, ...`"""
+    """The tokens of `ROOT name = shape opcode(arguments), key=value, ...`."""
 
     is_root: bool
     name: Token
@@ -37,7 +37,7 @@ class Statement(NamedTuple):
 
 
 def read_statement(scanner: Scanner) -> Statement | None:
-    """The instruction at the scanner's position, if one starts there."""
+    """Reads the instruction at the scanner's position, if one starts there."""
     definition = scanner.accept(_DEFINITION)
     if definition is None:
         return None
@@ -66,7 +66,7 @@ def _read_shape(scanner: Scanner) -> str:
 
 
 def read_attributes(scanner: Scanner) -> dict[str, Token]:
-    """Any number of `, key=value`."""
+    """Reads any number of `, key=value`."""
     attributes = {}
     while key := scanner.accept(_KEY):
         if key[1] in attributes:
@@ -78,7 +78,7 @@ def read_attributes(scanner: Scanner) -> dict[str, Token]:
 
 
 def skip_signature(scanner: Scanner) -> None:
-    """`(x: f32[3]) -> f32[]` repeats what the instructions declare."""
+    """Skips a signature such as `(x: f32[3]) -> f32[]`, which the instructions repeat."""
     if scanner.peek() == "(":
         scanner.group()
         scanner.expect(_SIGNATURE_ARROW, "'->' and the result's shape")

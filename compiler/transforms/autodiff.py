@@ -1,4 +1,4 @@
-"""The backward sweep over a function, through tuples, scans, branches and each op's own rule."""
+"""Reverse-mode differentiation. Control flow is handled here, and other ops by their own rules."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
 from compiler.ops.control import while_
 from compiler.ops.elementwise import abs_, compared, conjugated, converted, multiply, selected, sqrt
-from compiler.ops.no_ops import stop_gradient
 from compiler.ops.scan import scan, split_operands
 from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
 from compiler.ops.traits import Movement
@@ -37,23 +36,24 @@ from compiler.transforms.subgraphs import (
 
 
 def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
-    """A function that gives the same results, then the first's gradient in each wanted parameter.
+    """Returns a function that gives the same results, then the first one's gradients.
 
-    `function` takes arrays and returns a flat tuple that starts with a scalar.
+    `function` takes arrays and returns a flat tuple that starts with a scalar. There is a gradient
+    for each `wanted` parameter.
     """
-    sweep = _swept(function, wanted, {0: full_like(members(function.root)[0], 1)}, {})
+    vjp = _differentiate(function, wanted, {0: full_like(members(function.root)[0], 1)}, {})
     gradients = [
-        instantiate(sweep.cotangents.get(number), x.shape)
+        instantiate(vjp.cotangents.get(number), x.shape)
         for number, x in enumerate(function.parameters)
         if wanted[number]
     ]
-    results, in_order = [*sweep.results, *gradients], [*sweep.forward, *sweep.backward]
+    results, in_order = [*vjp.results, *gradients], [*vjp.forward, *vjp.backward]
     return extract_function(f"{function.name}_gradient", function.parameters, results, in_order)
 
 
 @dataclass(frozen=True)
-class _Sweep:
-    """A function and its pullback as one graph, over the function's own parameters."""
+class _Vjp:
+    """A function's forward and backward passes as one graph, over the function's own parameters."""
 
     forward: list[Instruction]  # its loops and branches also give what `backward` reads
     results: list[Instruction]
@@ -64,49 +64,49 @@ class _Sweep:
     def effects(self) -> list[Instruction]:
         return [x for x in self.backward if x.has_effect]
 
-    def residuals(self, at_hand: Iterable[Instruction]) -> list[Instruction]:
-        """The forward values to keep for the backward part, which can also read those `at_hand`."""
-        forward, free = set(self.forward), set(at_hand)
+    def residuals(self, available: Iterable[Instruction]) -> list[Instruction]:
+        """The forward values to save for the backward pass, apart from those `available` to it."""
+        forward, free = set(self.forward), set(available)
 
         def is_kept(x: Instruction) -> bool:
             if x in free or not x.shape.is_array:
                 return False
             if x.op is get_tuple_element:
                 return x.operands[0] in forward
-            return x in forward and not _is_remade_for_nothing(x)
+            return x in forward and not _is_free_to_recompute(x)
 
         return upstream([*self.effects, *self.cotangents.values()], is_kept).boundary
 
 
-def _is_remade_for_nothing(x: Instruction) -> bool:
-    """Constants are, and so are views, but keeping a whole array for a corner of it is waste."""
+def _is_free_to_recompute(x: Instruction) -> bool:
+    """True of constants and views, but a small view is saved rather than its whole array."""
     if isinstance(x.op, Movement):
         return 8 * x.shape.size >= x.operands[0].shape.size
     return not x.operands and x.op.constant_foldable
 
 
-def _swept(
+def _differentiate(
     function: Computation,
     wanted: Sequence[bool],
     seeds: Mapping[int, Instruction],
     earlier: Mapping[int, Instruction],
-) -> _Sweep:
-    """Pulls the cotangents of some results, `seeds`, back to the wanted parameters.
+) -> _Vjp:
+    """Propagates `seeds`, the cotangents of some results, back to the wanted parameters.
 
     The cotangent of a parameter is added to its entry in `earlier`, if it has one, in that type.
     """
-    varied, results = _varied(function, wanted), members(function.root)
+    active, results = _find_active(function, wanted), members(function.root)
     totals: dict[Instruction, Cotangent] = {function.parameters[n]: x for n, x in earlier.items()}
     for number, seed in seeds.items():
-        if results[number] in varied:
+        if results[number] in active:
             totals[results[number]] = accumulate(totals.get(results[number]), seed)
     known = {*function.instructions, *seeds.values(), *earlier.values()}
     backward: list[Instruction] = []
-    stand_ins: dict[Instruction, Instruction] = {}
+    replacements: dict[Instruction, Instruction] = {}
     for x in reversed(function.instructions):
         if x.operands and non_zeros(totals.get(x)):
-            sums, stand_ins[x] = _passed_on(x, totals, varied)
-            known.add(stand_ins[x])
+            sums, replacements[x] = _propagate(x, totals, active)
+            known.add(replacements[x])
             for made in post_order(non_zeros(sums), known):
                 made.source = made.source or x.source
                 known.add(made)
@@ -118,65 +118,67 @@ def _swept(
         if isinstance(x, Instruction) and x is not earlier.get(n)
     }
     backward += post_order(cotangents.values(), known)
-    sweep = _Sweep([*function.instructions], results, backward, cotangents)
-    return _with_stand_ins(sweep, stand_ins)
+    vjp = _Vjp([*function.instructions], results, backward, cotangents)
+    return _replace_forward(vjp, replacements)
 
 
-def _with_stand_ins(sweep: _Sweep, stand_ins: Mapping[Instruction, Instruction]) -> _Sweep:
-    """Puts the loops and branches that keep residuals in the place of those that do not."""
+def _replace_forward(vjp: _Vjp, replacements: Mapping[Instruction, Instruction]) -> _Vjp:
+    """Replaces the forward loops and branches by the versions that also return residuals."""
     new: dict[Instruction, Instruction] = {}
     forward = []
-    for old in sweep.forward:
-        stand_in = stand_ins.get(old, old)
-        stand_in.source = old.source
-        made = post_order([stand_in], new)
+    for old in vjp.forward:
+        replacement = replacements.get(old, old)
+        replacement.source = old.source
+        made = post_order([replacement], new)
         substitute(made, new)
-        new[old] = new[stand_in]
+        new[old] = new[replacement]
         forward += [new[x] for x in made]
-    substitute(sweep.backward, new)
-    return _Sweep(
+    substitute(vjp.backward, new)
+    return _Vjp(
         forward,
-        [new.get(x, x) for x in sweep.results],
-        [new[x] for x in sweep.backward],
-        {number: new.get(x, x) for number, x in sweep.cotangents.items()},
+        [new.get(x, x) for x in vjp.results],
+        [new[x] for x in vjp.backward],
+        {number: new.get(x, x) for number, x in vjp.cotangents.items()},
     )
 
 
-def _varied(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
-    """The values that depend smoothly on the wanted parameters."""
-    varied = {x for x, is_wanted in zip(function.parameters, wanted) if is_wanted}
+def _find_active(function: Computation, wanted: Sequence[bool]) -> set[Instruction]:
+    """Finds the active values: the inexact ones that depend on a wanted parameter."""
+    active = {x for x, is_wanted in zip(function.parameters, wanted) if is_wanted}
     for x in function.instructions:
-        is_reached = x.op is not stop_gradient and not varied.isdisjoint(x.operands)
+        is_reached = x.op.is_differentiable and not active.isdisjoint(x.operands)
         if is_reached and any(leaf.type.kind in Kind.INEXACT for leaf in x.shape.leaves()):
-            varied.add(x)
-    return varied
+            active.add(x)
+    return active
 
 
-def _passed_on(
-    x: Instruction, totals: dict[Instruction, Cotangent], varied: set[Instruction]
+def _propagate(
+    x: Instruction, totals: dict[Instruction, Cotangent], active: set[Instruction]
 ) -> tuple[Cotangent, Instruction]:
-    """Adds the cotangent of `x` to its operands' totals. Gives the new sums, and x's stand-in."""
+    """Adds the cotangent of `x` to its operands' totals. Returns new values and x's replacement."""
     if x.op is get_tuple_element:  # in place, or reading all of a tuple would be quadratic
         [whole], index = x.operands, x["index"]
         parts = totals[whole] = parts_of(totals.get(whole) or [None] * len(whole.shape.elements))
         parts[index] = accumulate(parts[index], totals[x])
         return parts[index], x
     cotangent, operands = round_to(totals[x], x.shape), x.operands
-    if (bypass := _past_root(x, cotangent)) is not None:
-        operands, stand_in = bypass[:1], x
-        shares: Sequence[Cotangent] = bypass[1:]
+    if (bypass := _square_of_root_rule(x, cotangent)) is not None:
+        operands, replacement = bypass[:1], x
+        terms: Sequence[Cotangent] = bypass[1:]
     else:
-        shares, stand_in = _pulled_back(x, cotangent, varied)
-    for operand, share in zip(operands, shares):
-        if operand in varied:
-            share = round_to(share, operand.shape) if x.op is scan else share
-            totals[operand] = accumulate(totals.get(operand), share)
-    made = [*shares] if x.op is scan else []
-    return [*made, *map(totals.get, operands)], stand_in
+        terms, replacement = _pull_back(x, cotangent, active)
+    for operand, term in zip(operands, terms):
+        if operand in active:
+            term = round_to(term, operand.shape) if x.op is scan else term
+            totals[operand] = accumulate(totals.get(operand), term)
+    made = [*terms] if x.op is scan else []
+    return [*made, *map(totals.get, operands)], replacement
 
 
-def _past_root(x: Instruction, cotangent: Cotangent) -> tuple[Instruction, Instruction] | None:
-    """For the square of a root or of a complex magnitude: what is under that, and its cotangent.
+def _square_of_root_rule(
+    x: Instruction, cotangent: Cotangent
+) -> tuple[Instruction, Instruction] | None:
+    """Differentiates `sqrt(y) ** 2` or a complex `abs(y) ** 2`. Returns `y` and its cotangent.
 
     The square is smooth at zero, as in `norm(x) ** 2`, though the root is not.
     """
@@ -191,40 +193,42 @@ def _past_root(x: Instruction, cotangent: Cotangent) -> tuple[Instruction, Instr
     return None
 
 
-def _pulled_back(
-    x: Instruction, cotangent: Cotangent, varied: set[Instruction]
+def _pull_back(
+    x: Instruction, cotangent: Cotangent, active: set[Instruction]
 ) -> tuple[Sequence[Cotangent], Instruction]:
-    """The operands' cotangents, and what must run in place of `x` for them to be computed."""
+    """Returns the operands' cotangents, and the forward instruction to run in place of `x`."""
     if x.op is tuple_:
         return parts_of(cotangent), x
     if x.op is scan:
-        return _through_loop(x, parts_of(cotangent), [o in varied for o in x.operands])
+        return _scan_vjp(x, parts_of(cotangent), [o in active for o in x.operands])
     if x.op is while_:
         raise UnimplementedError(
             f"{x.source or x.label}: a while_loop has no gradient, since its number of trips "
             "is unknown; use scan, or stop_gradient on its result"
         )
     if is_if_else(x):
-        wanted = [o in varied for o in members(x.operands[1])]
-        return _through_branches(x, parts_of(cotangent), wanted)
-    shares = x.op.gradient(x, instantiate(cotangent, x.shape), [o in varied for o in x.operands])
-    return [as_cotangent(share) for share in shares], x
+        wanted = [o in active for o in members(x.operands[1])]
+        return _conditional_vjp(x, parts_of(cotangent), wanted)
+    terms = x.op.gradient(x, instantiate(cotangent, x.shape), [o in active for o in x.operands])
+    return [as_cotangent(term) for term in terms], x
 
 
-def _through_loop(
+def _scan_vjp(
     loop: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
 ) -> tuple[list[Cotangent], Instruction]:
-    """The forward scan stacks each step's residuals, and one in the other direction reads them."""
+    """The forward scan stacks each step's residuals, and a scan in reverse order reads them."""
     step, operands = loop["step"], loop.operands
     carries, sliced, fixed = split_operands(loop, range(len(operands)))
     totals = {n: placeholder(_wide(operands[n].shape)) for n in fixed if wanted[n]}
-    seeds, sweep = _swept_step(loop, wanted, cotangent, totals)
-    summed = [n for n in fixed if n in sweep.cotangents]
-    invariant = _invariant(sweep.forward, [step.parameters[n] for n in carries + sliced])
-    kept = sweep.residuals([*invariant, *(step.parameters[n] for n in sliced)])
-    keeping = extract_function(step.name, step.parameters, [*sweep.results, *kept], sweep.forward)
-    forward = loop.clone(operands, step=keeping)
-    stacks = members(forward)[len(sweep.results) :]
+    seeds, vjp = _differentiate_step(loop, wanted, cotangent, totals)
+    summed = [n for n in fixed if n in vjp.cotangents]
+    invariant = _find_invariants(vjp.forward, [step.parameters[n] for n in carries + sliced])
+    kept = vjp.residuals([*invariant, *(step.parameters[n] for n in sliced)])
+    with_residuals = extract_function(
+        step.name, step.parameters, [*vjp.results, *kept], vjp.forward
+    )
+    forward = loop.clone(operands, step=with_residuals)
+    stacks = members(forward)[len(vjp.results) :]
 
     # Each of these maps what the backward step reads to the operand that supplies it.
     given = {seeds[n]: instantiate(cotangent[n], loop.shape.elements[n]) for n in seeds}
@@ -233,12 +237,10 @@ def _through_loop(
     rows = {seed: x for seed, x in given.items() if seed not in carried} | dict(zip(kept, stacks))
     rows |= {step.parameters[n]: operands[n] for n in sliced}
     inputs = carried | rows | {step.parameters[n]: operands[n] for n in fixed}
-    results = {
-        n: instantiate(sweep.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds
-    }
-    results |= {n: sweep.cotangents[n] for n in summed + sliced if n in sweep.cotangents}
+    results = {n: instantiate(vjp.cotangents.get(n), seeds[n].shape) for n in carries if n in seeds}
+    results |= {n: vjp.cotangents[n] for n in summed + sliced if n in vjp.cotangents}
     pullback = extract_function(
-        f"{step.name}_pullback", [*inputs], [*results.values()], sweep.effects
+        f"{step.name}_pullback", [*inputs], [*results.values()], vjp.effects
     )
     backward = scan(
         *inputs.values(),
@@ -248,69 +250,71 @@ def _through_loop(
         length=loop["length"],
         reverse=not loop["reverse"],
     )
-    shares = dict(zip(results, members(backward)))
-    return [shares.get(n) for n in range(len(operands))], forward
+    terms = dict(zip(results, members(backward)))
+    return [terms.get(n) for n in range(len(operands))], forward
 
 
 def _wide(shape: Shape) -> Shape:
     return shape.with_type(shape.type.arithmetic)
 
 
-def _swept_step(
+def _differentiate_step(
     loop: Instruction,
     wanted: Sequence[bool],
     given: Sequence[Cotangent],
     totals: Mapping[int, Instruction],
-) -> tuple[dict[int, Instruction], _Sweep]:
-    """The sweep of one step, with a seed for each result whose cotangent can ever be non-zero."""
+) -> tuple[dict[int, Instruction], _Vjp]:
+    """Differentiates a scan's step, with a seed for each result whose cotangent can be non-zero."""
     step, carries = loop["step"], loop["carries"]
     results = members(step.root)
     while True:  # a carry that starts as a constant may come to depend on what is wanted
-        varied = _varied(step, wanted)
-        joining = [n for n in range(carries) if results[n] in varied and not wanted[n]]
+        active = _find_active(step, wanted)
+        joining = [n for n in range(carries) if results[n] in active and not wanted[n]]
         if not joining:
             break
         wanted = [is_wanted or n in joining for n, is_wanted in enumerate(wanted)]
     live = {n for n, x in enumerate(given) if x is not None and (n >= carries or wanted[n])}
     while True:  # and one that nobody reads at the end may feed one that is read
         seeds = {n: placeholder(results[n].shape) for n in sorted(live)}
-        sweep = _swept(step, wanted, seeds, totals)
-        reached = {n for n in sweep.cotangents if n < carries}
+        vjp = _differentiate(step, wanted, seeds, totals)
+        reached = {n for n in vjp.cotangents if n < carries}
         if reached <= live:
-            return seeds, sweep
+            return seeds, vjp
         live |= reached
 
 
-def _invariant(body: Sequence[Instruction], changing: Sequence[Instruction]) -> list[Instruction]:
-    """The instructions of a loop body that give the same value on every trip."""
-    moving = set(changing)
+def _find_invariants(
+    body: Sequence[Instruction], changing: Sequence[Instruction]
+) -> list[Instruction]:
+    """Finds the instructions of a loop body that give the same value on every trip."""
+    variant = set(changing)
     for x in body:
-        if x.has_effect or not moving.isdisjoint(x.operands):
-            moving.add(x)
-    return [x for x in body if x not in moving]
+        if x.has_effect or not variant.isdisjoint(x.operands):
+            variant.add(x)
+    return [x for x in body if x not in variant]
 
 
-def _through_branches(
+def _conditional_vjp(
     choice: Instruction, cotangent: list[Cotangent], wanted: Sequence[bool]
 ) -> tuple[list[Cotangent], Instruction]:
     """Each forward branch also returns its residuals, and zeros for those of the other."""
     predicate, operands = choice.operands[0], members(choice.operands[1])
     functions = [untupled(branch) for branch in choice.called]
     seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if isinstance(x, Instruction)}
-    sweeps = [_swept(function, wanted, seeds, {}) for function in functions]
-    kept = [sweep.residuals(f.parameters) for f, sweep in zip(functions, sweeps)]
-    reached = sorted({n for sweep in sweeps for n in sweep.cotangents})
-    keeping, pullbacks = [], []
-    for f, sweep, own in zip(functions, sweeps, kept):
+    vjps = [_differentiate(function, wanted, seeds, {}) for function in functions]
+    kept = [vjp.residuals(f.parameters) for f, vjp in zip(functions, vjps)]
+    reached = sorted({n for vjp in vjps for n in vjp.cotangents})
+    with_residuals, pullbacks = [], []
+    for f, vjp, own in zip(functions, vjps, kept):
         given = [x if group is own else full_like(x, 0) for group in kept for x in group]
-        keeping.append(
-            extract_function(f.name, f.parameters, [*sweep.results, *given], sweep.forward)
+        with_residuals.append(
+            extract_function(f.name, f.parameters, [*vjp.results, *given], vjp.forward)
         )
         taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
         inputs = [*f.parameters, *seeds.values(), *taken]
-        results = [instantiate(sweep.cotangents.get(n), operands[n].shape) for n in reached]
-        pullbacks.append(extract_function(f"{f.name}_pullback", inputs, results, sweep.effects))
-    forward = if_else(predicate, keeping, operands)
+        results = [instantiate(vjp.cotangents.get(n), operands[n].shape) for n in reached]
+        pullbacks.append(extract_function(f"{f.name}_pullback", inputs, results, vjp.effects))
+    forward = if_else(predicate, with_residuals, operands)
     arguments = [*operands, *non_zeros(cotangent), *members(forward)[len(cotangent) :]]
-    shares = dict(zip(reached, members(if_else(predicate, pullbacks, arguments))))
-    return [None, [shares.get(n) for n in range(len(operands))], None], forward
+    terms = dict(zip(reached, members(if_else(predicate, pullbacks, arguments))))
+    return [None, [terms.get(n) for n in range(len(operands))], None], forward

@@ -1,4 +1,4 @@
-"""Cuts functions out of a graph of instructions, and pastes them into another.
+"""Extracts functions from a graph of instructions, inlines them, and makes branches of them.
 
 A "function" here is a computation that takes arrays and returns one flat tuple of arrays.
 """
@@ -17,14 +17,14 @@ from compiler.ops.control import conditional
 from compiler.ops.structure import get_tuple_element, members, parameter, tuple_
 
 
-class Upstream(NamedTuple):
+class Subgraph(NamedTuple):
     inside: list[Instruction]  # operands before their users
     boundary: list[Instruction]
 
 
 @dataclass(frozen=True)
-class _Where:
-    """The instructions of which something holds."""
+class _Matching:
+    """The set of the instructions that satisfy a predicate."""
 
     holds: Callable[[Instruction], bool]
 
@@ -32,15 +32,15 @@ class _Where:
         return self.holds(instruction)
 
 
-def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) -> Upstream:
-    """All that the roots need, as far back as the instructions at which `stop` holds."""
-    inside = post_order(roots, _Where(stop))
+def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) -> Subgraph:
+    """Finds all that the roots depend on, back to the instructions for which `stop` is true."""
+    inside = post_order(roots, _Matching(stop))
     met = dict.fromkeys([*(operand for x in inside for operand in x.operands), *roots])
-    return Upstream(inside, list(filter(stop, met)))
+    return Subgraph(inside, list(filter(stop, met)))
 
 
 def placeholder(shape: Shape) -> Instruction:
-    """A value that `extract_function` will turn into a parameter."""
+    """Makes a value that `extract_function` will turn into a parameter."""
     return parameter(number=0, shape=shape)
 
 
@@ -50,7 +50,7 @@ def extract_function(
     results: Sequence[Instruction],
     in_order: Iterable[Instruction] = (),
 ) -> Computation:
-    """The function from `inputs` to `results`, which also runs the instructions `in_order`."""
+    """Builds the function from `inputs` to `results`. It also runs the instructions `in_order`."""
     new = {x: parameter(number=number, shape=x.shape) for number, x in enumerate(inputs)}
     for x, declared in new.items():
         declared.source = x.source
@@ -60,7 +60,7 @@ def extract_function(
     return Computation(name, [new[x] for x in inputs], new[root], (new[x] for x in inside))
 
 
-class Inlined(NamedTuple):
+class InlinedBody(NamedTuple):
     root: Instruction
     instructions: list[Instruction]
 
@@ -69,9 +69,9 @@ class Inlined(NamedTuple):
         return members(self.root)
 
 
-def inline_function(computation: Computation, arguments: Sequence[Instruction]) -> Inlined:
-    """A copy of the computation's instructions that reads `arguments` for its parameters."""
-    return Inlined(*inline(computation, arguments))
+def inline_function(computation: Computation, arguments: Sequence[Instruction]) -> InlinedBody:
+    """Copies a function's instructions, with `arguments` in place of its parameters."""
+    return InlinedBody(*inline(computation, arguments))
 
 
 def tupled(function: Computation) -> Computation:

@@ -25,10 +25,10 @@ _SHAPE = {"shape": Attribute(AttrType.RESULT_SHAPE)}
 
 
 class Start(Op):
-    """Gives (operands, result, context...), where the context is scalars that mean nothing here."""
+    """The base of `-start` ops, which give (operands, result, context scalars that are unused)."""
 
-    def check_progress(self, operands: tuple[Shape, ...], shape: Shape) -> Shape:
-        """The declared result, once the declared operands are found to be the real ones."""
+    def check_state(self, operands: tuple[Shape, ...], shape: Shape) -> Shape:
+        """Verifies the declared operands against the real ones, and returns the declared result."""
         parts = shape.without_layout().elements
         spellings = [Shape.tuple_of(*operands), *(operands if len(operands) == 1 else ())]
         if len(parts) < 2 or parts[0] not in spellings or not all(p.is_array for p in parts[2:]):
@@ -37,7 +37,7 @@ class Start(Op):
             )
         return parts[1]
 
-    def progress(self, instruction: Instruction, result: Instruction) -> Instruction:
+    def in_flight(self, instruction: Instruction, result: Instruction) -> Instruction:
         (held, _, *context), operands = instruction.shape.elements, instruction.operands
         is_bare = len(operands) == 1 and held == operands[0].shape
         return tuple_(
@@ -60,7 +60,7 @@ class CollectiveStart(Start):
         return {**attributes, "shape": shape.elements[1]} if declares_result else attributes
 
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
-        declared = self.check_progress(operands, shape)
+        declared = self.check_state(operands, shape)
         result = self.collective.infer(*operands, **self._own_attributes(shape, **attributes))
         if declared not in (result, Shape.tuple_of(result)):
             raise self.error(f"the result is {result}, but {shape} declares {declared}")
@@ -74,7 +74,7 @@ class CollectiveStart(Start):
         result = self.collective(*instruction.operands, **attributes)
         if result.shape != instruction.shape.elements[1]:
             result = tuple_(*unpack_results(result))
-        return self.progress(instruction, result)
+        return self.in_flight(instruction, result)
 
 
 class AllReduceStart(CollectiveStart):
@@ -96,17 +96,17 @@ class AsyncStart(Start):
     takes_tuples = True
 
     def infer(self, *operands: Shape, calls: Computation, shape: Shape) -> Shape:
-        check_signature(self, "computation", calls, operands, self.check_progress(operands, shape))
+        check_signature(self, "computation", calls, operands, self.check_state(operands, shape))
         return shape.without_layout()
 
     def expand(self, instruction: Instruction) -> Instruction:
-        return self.progress(
+        return self.in_flight(
             instruction, call(*instruction.operands, to_apply=instruction["calls"])
         )
 
 
 class AsyncUpdate(Identity):
-    """Passes on what an `async-start` gave."""
+    """Passes on the state of an `async-start`."""
 
     name = "async-update"
 
@@ -127,7 +127,7 @@ class CopyStart(Op):
 
 
 class Done(Op):
-    """The result of the `-start` of the same name."""
+    """Gives the result of the `-start` of the same name."""
 
     arity = 1
     takes_tuples = True
@@ -135,17 +135,17 @@ class Done(Op):
     def __init__(self, name: str) -> None:
         self.name = f"{name}-done"
 
-    def infer(self, progress: Shape) -> Shape:
-        if len(progress.elements) < 2:
-            raise self.error(f"expected the (operands, result, ...) of a start, got {progress}")
-        return progress.elements[1]
+    def infer(self, in_flight: Shape) -> Shape:
+        if len(in_flight.elements) < 2:
+            raise self.error(f"expected the (operands, result, ...) of a start, got {in_flight}")
+        return in_flight.elements[1]
 
     def expand(self, instruction: Instruction) -> Instruction:
         return member(instruction.operands[0], 1)
 
 
 class AllReduceDone(Identity):
-    """The result of an `all-reduce-start`."""
+    """Gives the result of an `all-reduce-start`."""
 
     name = "all-reduce-done"
 

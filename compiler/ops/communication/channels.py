@@ -13,7 +13,7 @@ from compiler.hlo.instruction import Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U32
 from compiler.hlo.values import HostValue
-from compiler.ops.communication.feeds import Transfer, check_transfer, received
+from compiler.ops.communication.feeds import Transfer, check_transfer, receive_checked
 from compiler.ops.structure import full, member, scalar, tuple_
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
@@ -25,12 +25,12 @@ _CHANNEL = {
 
 
 def in_flight(data: Shape) -> Shape:
-    """What `send` and `recv` hand to their `-done`."""
+    """The shape that `send` and `recv` pass to their `-done`."""
     return Shape.tuple_of(data, Shape(U32), Shape.token())
 
 
 class ChannelOp(Op):
-    """One half of a transfer, as HLO text writes it."""
+    """The base of the four ops by which HLO text starts and finishes a send or a receive."""
 
     attributes = _CHANNEL
     arity = 1
@@ -64,7 +64,7 @@ class Send(ChannelOp):
 
 
 class SendDone(ChannelOp):
-    """The token of a `send`."""
+    """Finishes a `send`, and gives its token."""
 
     name = "send-done"
 
@@ -77,7 +77,7 @@ class SendDone(ChannelOp):
 
 
 class Recv(ChannelOp):
-    """Declares the shape of a value to come from a channel."""
+    """Starts a receive, and declares the shape of its value."""
 
     name = "recv"
     attributes = {**_CHANNEL, "shape": Attribute(AttrType.RESULT_SHAPE)}
@@ -112,7 +112,7 @@ class RecvDone(ChannelOp):
 
 
 class ChannelWrite(Transfer):
-    """A whole send: (data, token) to a token."""
+    """The runtime call that a send expands to: from (data, token) to a token."""
 
     name = "channel-write"
     attributes = _CHANNEL
@@ -132,7 +132,7 @@ class ChannelWrite(Transfer):
 
 
 class ChannelRead(Transfer):
-    """A whole receive: a token to (data, token)."""
+    """The runtime call that a receive expands to: from a token to (data, token)."""
 
     name = "channel-read"
     attributes = Recv.attributes
@@ -143,7 +143,9 @@ class ChannelRead(Transfer):
         return shape
 
     def evaluate(self, run: Evaluation, instruction: Instruction, token: None) -> HostValue:
-        return received(run, instruction, ("channel", instruction["channel_id"], run.replica))
+        return receive_checked(
+            run, instruction, ("channel", instruction["channel_id"], run.replica)
+        )
 
     def site(self, instruction: Instruction) -> Site:
         return _site(Entry.RECEIVE, instruction, instruction.shape.elements[0])

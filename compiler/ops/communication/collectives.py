@@ -1,4 +1,4 @@
-"""The ops in which groups of replicas take part together.
+"""The collectives: the ops that a group of replicas runs together.
 
 `expand` brings each to the form of `compiler.runtime.program.Collective`, whose blocks are
 contiguous. It needs the explicit groups that `compiler.passes.bind_replicas` leaves.
@@ -17,7 +17,7 @@ import numpy as np
 from compiler.errors import UnimplementedError
 from compiler.hlo.attributes import Attribute, AttrType
 from compiler.hlo.groups import GroupMode, Groups, format_groups, tree_reduce
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array
 from compiler.hlo.values import HostValue, flatten
@@ -50,7 +50,7 @@ Contributions = list[tuple[Array, ...]]  # the operands of each member of a grou
 
 
 class CollectiveOp(RuntimeOp):
-    """Acts on each of its operands, and gives a tuple if there are several."""
+    """The base of the collectives. Each acts on all its operands, and gives a tuple if several."""
 
     kind: Collective
     groups_attribute = "replica_groups"
@@ -69,7 +69,7 @@ class CollectiveOp(RuntimeOp):
         return GroupMode.DEVICES if is_global else GroupMode.REPLICAS_WITH_PARTITIONS
 
     def check_groups(self, operands: Sequence[Shape], attributes: Mapping[str, Any]) -> int | None:
-        """Checks all that needs no replica count, and gives the groups' size if it is known."""
+        """Verifies what needs no replica count. Returns the size of a group, if it is known."""
         groups: Groups = attributes["replica_groups"]
         ids = [member for group in groups for member in group]
         if not operands:
@@ -89,21 +89,21 @@ class CollectiveOp(RuntimeOp):
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         groups = instruction["replica_groups"] or [range(run.replicas)]
         group = next((group for group in groups if run.replica in group), ())
-        shares = _exchange(run, instruction, operands, group, group)
+        contributions = _exchange(run, instruction, operands, group, group)
         if group:
-            results = self.outcome(run, instruction, group.index(run.replica), shares)
+            results = self.member_results(run, instruction, group.index(run.replica), contributions)
         else:
             results = [np.zeros_like(x) for x in operands]
         return tuple(results) if instruction.shape.is_tuple else results[0]
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        """The results of the member at `position`, given every member's operands."""
+        """Computes the reference results of the member at `position` in its group."""
         raise NotImplementedError
 
     def alone(self, instruction: Instruction) -> Instruction:
-        """The result where there is only one replica."""
+        """Returns what the collective simplifies to when there is only one replica."""
         return pack_results(instruction.shape, instruction.operands)
 
     def can_combine(self, instruction: Instruction, other: Instruction) -> bool:
@@ -143,10 +143,10 @@ def _grouping(instruction: Instruction) -> dict[str, Any]:
 
 
 class ReducingCollective(CollectiveOp):
-    """Combines the members' operands along the fixed tree."""
+    """A collective that combines the members' operands, in the order of `tree_reduce`."""
 
     def check_reducer(self, operands: Sequence[Shape], to_apply: Computation) -> None:
-        """A plain reducer such as add serves operands of several types, if it serves one."""
+        """Verifies the reducer. A plain one, such as add, may serve operands of several types."""
         scalars = [x.with_dims(()) for x in operands]
         if (op := combining_op(to_apply)) and to_apply.root.shape in scalars:
             for scalar in scalars:
@@ -169,11 +169,11 @@ class ReducingCollective(CollectiveOp):
         return replace(super().site(instruction), reducer=(combining_op(to_apply) or to_apply).name)
 
     def totals(
-        self, run: Evaluation, instruction: Instruction, shares: Contributions
+        self, run: Evaluation, instruction: Instruction, contributions: Contributions
     ) -> list[Array]:
         return [
             tree_reduce(functools.partial(_combine, run, function), column)
-            for function, column in zip(self.reducers(instruction), zip(*shares))
+            for function, column in zip(self.reducers(instruction), zip(*contributions))
         ]
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
@@ -192,14 +192,12 @@ class AllReduce(ReducingCollective):
         self.check_reducer(operands, to_apply)
         return one_or_tuple(operands)
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        return self.totals(run, instruction, shares)
+        return self.totals(run, instruction, contributions)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         op = combining_op(instruction["to_apply"])
         if op not in (add, maximum, minimum):
             raise UnimplementedError(
@@ -215,14 +213,14 @@ class AllReduce(ReducingCollective):
         wins = [
             compared(x, y, "EQ") for x, y in zip(instruction.operands, unpack_results(instruction))
         ]
-        shares = map(split_among_ties, totals, sums([converted(win, S32) for win in wins]))
-        return [selected(win, share, 0) for win, share in zip(wins, shares)]
+        contributions = map(split_among_ties, totals, sums([converted(win, S32) for win in wins]))
+        return [selected(win, share, 0) for win, share in zip(wins, contributions)]
 
 
 def _check_blocks(
     op: CollectiveOp, parts: Sequence[Shape], wholes: Sequence[Shape], attributes: Mapping[str, Any]
 ) -> None:
-    """Requires each whole to be its part, repeated once for each member along the dimension."""
+    """Verifies that each whole is its part, repeated along the dimension for each member."""
     count = op.check_groups(parts, attributes)
     if len(parts) != len(wholes):
         raise op.error(f"needs a result for each operand, got {listed(parts)} and {listed(wholes)}")
@@ -237,7 +235,7 @@ def _check_blocks(
             )
 
 
-def _declared(op: CollectiveOp, shape: Shape) -> Sequence[Shape]:
+def _declared_results(op: CollectiveOp, shape: Shape) -> Sequence[Shape]:
     results = shape.without_layout().elements if shape.is_tuple else [shape.without_layout()]
     if not all(result.is_array for result in results):
         raise op.error(f"the result must be an array or a tuple of arrays, got {shape}")
@@ -249,27 +247,27 @@ def _has_contiguous_blocks(instruction: Instruction) -> bool:
     return all(math.prod(x.shape.dims[:axis]) == 1 for x in instruction.operands)
 
 
-def _blocks_first(x: Instruction, instruction: Instruction) -> Instruction:
-    """`x` with one block for each member along a new first dimension."""
+def _split_blocks(x: Instruction, instruction: Instruction) -> Instruction:
+    """Splits `x` into one block for each member, along a new first dimension."""
     [axis], count = instruction["dimensions"], len(instruction["replica_groups"][0])
     split = replace_dim(x.shape.dims, axis, count, x.shape.dims[axis] // count)
     return move_axis(reshaped(x, split), axis, 0)
 
 
-def _blocks_joined(blocks: Instruction, instruction: Instruction) -> Instruction:
-    """The inverse of `_blocks_first`."""
+def _join_blocks(blocks: Instruction, instruction: Instruction) -> Instruction:
+    """The inverse of `_split_blocks`."""
     [axis], (count, *dims) = instruction["dimensions"], blocks.shape.dims
     return reshaped(move_axis(blocks, 0, axis), replace_dim(dims, axis, count * dims[axis]))
 
 
-def _along_first(
+def _run_along_first(
     instruction: Instruction, operands: Sequence[Instruction], count: int
 ) -> Instruction:
-    """The same collective along dimension 0, which has size `count` in its results."""
+    """Runs the collective along dimension 0, of size `count` in its results, and joins blocks."""
     shape = one_or_tuple([x.shape.with_dims((count, *x.shape.dims[1:])) for x in operands])
     blocks = instruction.clone(operands, dimensions=(0,), shape=shape)
     return pack_results(
-        instruction.shape, [_blocks_joined(x, instruction) for x in unpack_results(blocks)]
+        instruction.shape, [_join_blocks(x, instruction) for x in unpack_results(blocks)]
     )
 
 
@@ -281,23 +279,23 @@ class AllGather(CollectiveOp):
     attributes = {**_GLOBAL_GROUPS, **_BLOCKS}
 
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
-        _check_blocks(self, operands, _declared(self, shape), attributes)
+        _check_blocks(self, operands, _declared_results(self, shape), attributes)
         return shape.without_layout()
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        return [np.concatenate(column, instruction["dimensions"][0]) for column in zip(*shares)]
+        return [
+            np.concatenate(column, instruction["dimensions"][0]) for column in zip(*contributions)
+        ]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         if _has_contiguous_blocks(instruction):
             return None
         blocks = [reshaped(x, (1, *x.shape.dims)) for x in instruction.operands]
-        return _along_first(instruction, blocks, len(instruction["replica_groups"][0]))
+        return _run_along_first(instruction, blocks, len(instruction["replica_groups"][0]))
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         totals = reduce_scatter(
             *unpack_results(cotangent),
             dimensions=instruction["dimensions"],
@@ -316,25 +314,23 @@ class ReduceScatter(ReducingCollective):
     attributes = {**_GLOBAL_GROUPS, **_BLOCKS, **_REDUCER}
 
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
-        _check_blocks(self, _declared(self, shape), operands, attributes)
+        _check_blocks(self, _declared_results(self, shape), operands, attributes)
         self.check_reducer(operands, attributes["to_apply"])
         return shape.without_layout()
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        [axis], totals = instruction["dimensions"], self.totals(run, instruction, shares)
-        return [np.split(total, len(shares), axis)[position] for total in totals]
+        [axis], totals = instruction["dimensions"], self.totals(run, instruction, contributions)
+        return [np.split(total, len(contributions), axis)[position] for total in totals]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         if _has_contiguous_blocks(instruction):
             return None
-        blocks = [_blocks_first(x, instruction) for x in instruction.operands]
-        return _along_first(instruction, blocks, 1)
+        blocks = [_split_blocks(x, instruction) for x in instruction.operands]
+        return _run_along_first(instruction, blocks, 1)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         if combining_op(instruction["to_apply"]) is not add:
             raise UnimplementedError(
                 f"{instruction.label}: reduce-scatter has a gradient only for add"
@@ -369,15 +365,15 @@ class AllToAll(CollectiveOp):
                 raise self.error(f"dimension {dimensions[0]} of {x} does not split in {count}")
         return one_or_tuple(operands)
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
         if not instruction["dimensions"]:
-            return [share[position] for share in shares]
+            return [share[position] for share in contributions]
         [axis] = instruction["dimensions"]
         return [
-            np.concatenate([np.split(x, len(shares), axis)[position] for x in column], axis)
-            for column in zip(*shares)
+            np.concatenate([np.split(x, len(contributions), axis)[position] for x in column], axis)
+            for column in zip(*contributions)
         ]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
@@ -390,15 +386,13 @@ class AllToAll(CollectiveOp):
             return tuple_(*(reshaped(row, dims) for row in rows))
         if _has_contiguous_blocks(instruction):
             return None
-        blocks = [_blocks_first(x, instruction) for x in operands]
+        blocks = [_split_blocks(x, instruction) for x in operands]
         swapped = instruction.clone(blocks, dimensions=(0,))
         return pack_results(
-            instruction.shape, [_blocks_joined(x, instruction) for x in unpack_results(swapped)]
+            instruction.shape, [_join_blocks(x, instruction) for x in unpack_results(swapped)]
         )
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return unpack_results(instruction.clone(unpack_results(cotangent)))
 
 
@@ -436,9 +430,7 @@ class CollectivePermute(CollectiveOp):
         is_paired = instruction["source_target_pairs"]
         return super().alone(instruction) if is_paired else full(instruction.shape, 0)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         back = tuple((target, source) for source, target in instruction["source_target_pairs"])
         return unpack_results(
             instruction.clone(unpack_results(cotangent), source_target_pairs=back)
@@ -457,18 +449,16 @@ class CollectiveBroadcast(CollectiveOp):
         self.check_groups(operands, grouping)
         return one_or_tuple(operands)
 
-    def outcome(
-        self, run: Evaluation, instruction: Instruction, position: int, shares: Contributions
+    def member_results(
+        self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        return list(shares[0])
+        return list(contributions[0])
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return [_sum_at_first(instruction, share) for share in unpack_results(cotangent)]
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
+        return [_reduce_to_root(instruction, share) for share in unpack_results(cotangent)]
 
 
-def _sum_at_first(broadcast: Instruction, x: Instruction) -> Instruction:
+def _reduce_to_root(broadcast: Instruction, x: Instruction) -> Instruction:
     groups, channel = broadcast["replica_groups"], broadcast["channel_id"]
     if not any(groups):
         total = all_reduce(x, channel_id=channel, to_apply=reducer(add, x.shape.type))

@@ -1,4 +1,4 @@
-"""The ops that read and write a replica's own queues from and to the host."""
+"""Infeed and outfeed: a replica's queues from and to the host."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from compiler.runtime.program import Site
 
 
 class Transfer(RuntimeOp):
-    """Moves one value into or out of the program. Its last operand is a token."""
+    """An op that moves one value into or out of the program. Its last operand is a token."""
 
     takes_tuples = True
     constant_foldable = False
@@ -35,8 +35,8 @@ def _holds_token(shape: Shape) -> bool:
     return shape.is_token or any(map(_holds_token, shape.elements))
 
 
-def received(run: Evaluation, instruction: Instruction, address: Hashable) -> HostValue:
-    """The (data, token) that an instruction takes from a queue."""
+def receive_checked(run: Evaluation, instruction: Instruction, address: Hashable) -> HostValue:
+    """Takes a value from an evaluator's queue, checks its shape, and adds a token."""
     value, expected = run.receive(address, instruction), instruction.shape.elements[0]
     if shape_of(value) != expected:
         raise InvalidArgumentError(
@@ -47,7 +47,7 @@ def received(run: Evaluation, instruction: Instruction, address: Hashable) -> Ho
 
 
 class Infeed(Transfer):
-    """The next value of this replica's infeed queue, and a token."""
+    """Takes the next value of this replica's infeed queue, and gives it with a token."""
 
     name = "infeed"
     attributes = {
@@ -63,7 +63,7 @@ class Infeed(Transfer):
         return shape.without_layout()
 
     def evaluate(self, run: Evaluation, instruction: Instruction, token: None) -> HostValue:
-        return received(run, instruction, ("infeed", run.replica))
+        return receive_checked(run, instruction, ("infeed", run.replica))
 
     def site(self, instruction: Instruction) -> Site:
         data = instruction.shape.elements[0]

@@ -13,7 +13,7 @@ from compiler.runtime import abi
 
 
 class ReplicaId(CustomKernel):
-    """The number of the replica that runs it, as u32."""
+    """Gives the number of the replica that runs it, as u32."""
 
     name = "replica-id"
     arity = 0
@@ -30,7 +30,7 @@ class ReplicaId(CustomKernel):
 
 
 class PartitionId(ReplicaId):
-    """The number of the partition that runs it, as u32. Partitions run as replicas."""
+    """Gives the number of the partition that runs it, as u32. Partitions run as replicas."""
 
     name = "partition-id"
 

@@ -1,4 +1,4 @@
-"""A convolution as one dot."""
+"""Lowers a convolution to one dot with a view of the input's windows: im2col without the copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from compiler.ops.structure import inverse_permutation, replace_dim, reshaped, s
 
 
 def as_dot(instruction: Instruction) -> Instruction:
-    """A dot of the input's windows, which are never copied, with the kernel.
+    """Builds the dot of the input's windows with the kernel.
 
     Each operand keeps its layout. Its dimensions are named, and one is split to expose the groups.
     """
@@ -25,14 +25,14 @@ def as_dot(instruction: Instruction) -> Instruction:
 
     along = dict(zip(input[2:], window))
     everywhere = [along.get(d, WindowDimension(1)) for d in range(lhs.shape.rank)]
-    seen = windows_over(lhs, scalar(lhs.shape.type, 0), everywhere)
+    patches = windows_over(lhs, scalar(lhs.shape.type, 0), everywhere)
     grouped = input[instruction["batch_group_count"] == 1]
-    names = _named(input, [("batch", "unit"), ("in", "unit"), *zip(places, offsets)])
-    left, left_names = _with_groups(seen, names, 2 * grouped, groups)
+    names = _order_names(input, [("batch", "unit"), ("in", "unit"), *zip(places, offsets)])
+    left, left_names = _split_groups(patches, names, 2 * grouped, groups)
 
     flipped = reversed_along(rhs, [d for d, w in zip(kernel[2:], window) if w.reversed])
-    names = _named(kernel, [(name,) for name in ("in", "out", *offsets)])
-    right, right_names = _with_groups(flipped, names, kernel[1], groups)
+    names = _order_names(kernel, [(name,) for name in ("in", "out", *offsets)])
+    right, right_names = _split_groups(flipped, names, kernel[1], groups)
 
     summed = [name for name in left_names if name == "in" or name in offsets]
     product = dot(
@@ -45,16 +45,16 @@ def as_dot(instruction: Instruction) -> Instruction:
         type=instruction.shape.type,
     )
     got = ["group", *(name for name in left_names if name == "batch" or name in places), "out"]
-    wanted = _named(output, [("batch",), ("group", "out"), *zip(places)])
+    wanted = _order_names(output, [("batch",), ("group", "out"), *zip(places)])
     return reshaped(transposed(product, map(got.index, wanted)), instruction.shape.dims)
 
 
-def _named(order: Order, names: Sequence[tuple[str, ...]]) -> list[str]:
-    """Names given by part, in the order of an array's dimensions."""
+def _order_names(order: Order, names: Sequence[tuple[str, ...]]) -> list[str]:
+    """Puts names, given by role, in the order of an array's dimensions."""
     return [name for part in inverse_permutation(order) for name in names[part]]
 
 
-def _with_groups(
+def _split_groups(
     x: Instruction, names: list[str], axis: int, groups: int
 ) -> tuple[Instruction, list[str]]:
     """Splits "group" off the major end of one dimension, and drops those named "unit"."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType, ConvolutionDimensions, WindowDimension
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.hlo.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
 from compiler.ops.convolution.im2col import as_dot
 from compiler.ops.convolution.labels import Order, labelled, orders
-from compiler.ops.convolution.phases import by_phases
+from compiler.ops.convolution.phases import split_phases
 from compiler.ops.dot import product_type, reference_dtype
 from compiler.ops.elementwise import converted
 from compiler.ops.movement import reversed_along
@@ -89,7 +89,7 @@ class Convolution(Op):
             return np.zeros(shape.dims, shape.dtype)
         input, kernel, output = orders(instruction["dim_labels"])
         dtype = reference_dtype(shape.type)
-        images = _grouped(lhs.transpose(input).astype(dtype), instruction)
+        images = _split_groups(lhs.transpose(input).astype(dtype), instruction)
         weights = rhs.transpose(*kernel[2:], *kernel[:2]).astype(dtype)
         weights = np.flip(weights, tuple(axis for axis, w in enumerate(window) if w.reversed))
         *spatial, groups, batch, depth = images.shape
@@ -110,26 +110,24 @@ class Convolution(Op):
         counts = (real_tap_count(lhs[d], w) for d, w in zip(input[2:], instruction["window"]))
         return Cost(2 * per_tap * math.prod(counts))
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         lhs, rhs = instruction.operands
         if not (cotangent.shape.size and lhs.shape.size):
             return [full_like(lhs, 0), full_like(rhs, 0)]
         images, weights = (converted(x, cotangent.shape.type) for x in (lhs, rhs))
         found = (
-            _to_input(instruction, cotangent, weights),
-            _to_kernel(instruction, cotangent, images),
+            _input_gradient(instruction, cotangent, weights),
+            _kernel_gradient(instruction, cotangent, images),
         )
         pairs = zip(found, instruction.operands, wanted)
         return [converted(share, x.shape.type) if want else None for share, x, want in pairs]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        return by_phases(instruction) or as_dot(instruction)
+        return split_phases(instruction) or as_dot(instruction)
 
 
-def _grouped(images: Array, instruction: Instruction) -> Array:
-    """From (batch, feature, *spatial) to (*spatial, group, batch, feature)."""
+def _split_groups(images: Array, instruction: Instruction) -> Array:
+    """Rearranges (batch, feature, *spatial) as (*spatial, group, batch, feature)."""
     batch, features, *spatial = images.shape
     by_batch, by_feature = instruction["batch_group_count"], instruction["feature_group_count"]
     sizes = batch // by_batch, features // by_feature
@@ -138,11 +136,11 @@ def _grouped(images: Array, instruction: Instruction) -> Array:
     return np.moveaxis(by_group, (0, 1, 2), (-3, -2, -1))
 
 
-def _swapped(order: Order) -> Order:
+def _swap_first_two(order: Order) -> Order:
     return order[1], order[0], *order[2:]
 
 
-def _regrouped(x: Instruction, groups: int, source: int, destination: int) -> Instruction:
+def _move_groups(x: Instruction, groups: int, source: int, destination: int) -> Instruction:
     """Moves a factor of `groups` from the major end of one dimension to that of another."""
     if groups == 1:
         return x
@@ -153,8 +151,10 @@ def _regrouped(x: Instruction, groups: int, source: int, destination: int) -> In
     return reshaped(move_axis(split, source, destination), dims)
 
 
-def _to_input(forward: Instruction, cotangent: Instruction, weights: Instruction) -> Instruction:
-    """The flipped kernel slides over the cotangent, with its two kinds of feature swapped."""
+def _input_gradient(
+    forward: Instruction, cotangent: Instruction, weights: Instruction
+) -> Instruction:
+    """Convolves the cotangent with the flipped kernel, whose in and out features are swapped."""
     input, kernel, output = orders(forward["dim_labels"])
     dims, by_batch = forward.operands[0].shape.dims, forward["batch_group_count"]
     groups = forward["feature_group_count"] * by_batch
@@ -162,16 +162,18 @@ def _to_input(forward: Instruction, cotangent: Instruction, weights: Instruction
     flipped = reversed_along(weights, [d for d, w in zip(kernel[2:], window) if w.reversed])
     result = convolution(
         cotangent,
-        _regrouped(flipped, groups, kernel[1], kernel[0]),
+        _move_groups(flipped, groups, kernel[1], kernel[0]),
         window=tuple(w._replace(reversed=False) for w in window),
-        dim_labels=labelled(output, _swapped(kernel), input),
+        dim_labels=labelled(output, _swap_first_two(kernel), input),
         feature_group_count=groups,
     )
-    return _regrouped(result, by_batch, input[1], input[0])
+    return _move_groups(result, by_batch, input[1], input[0])
 
 
-def _to_kernel(forward: Instruction, cotangent: Instruction, images: Instruction) -> Instruction:
-    """The cotangent slides over the input, with batch and features in each other's parts."""
+def _kernel_gradient(
+    forward: Instruction, cotangent: Instruction, images: Instruction
+) -> Instruction:
+    """Convolves the input with the cotangent, with the roles of batch and features swapped."""
     input, kernel, output = orders(forward["dim_labels"])
     window = []
     for source, result, w in zip(input[2:], output[2:], forward["window"]):
@@ -185,7 +187,7 @@ def _to_kernel(forward: Instruction, cotangent: Instruction, images: Instruction
         images,
         cotangent,
         window=tuple(window),
-        dim_labels=labelled(_swapped(input), output, kernel),
+        dim_labels=labelled(_swap_first_two(input), output, kernel),
         feature_group_count=forward["batch_group_count"],
         batch_group_count=forward["feature_group_count"],
     )

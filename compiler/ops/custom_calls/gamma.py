@@ -36,7 +36,7 @@ _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 
 def log_gamma(given: Instruction) -> Instruction:
     """log |Γ(x)|, which is +inf at the poles and at both infinities."""
     x = converted(given, F64)
-    at = _Reduced.of(x)
+    at = _ReducedArgument.of(x)
     small = at.offset * _polynomial(at.offset, _taylor_series(given.shape.type))
     product = functools.reduce(multiply, at.factors)
     logarithm = log(abs_(selected(at.is_large, at.large, product)))
@@ -53,7 +53,7 @@ def log_gamma(given: Instruction) -> Instruction:
 def digamma(given: Instruction) -> Instruction:
     """The derivative of `log_gamma`, which is NaN at the negative integers."""
     x = converted(given, F64)
-    at = _Reduced.of(x)
+    at = _ReducedArgument.of(x)
     product, slope = full_like(x, 1), full_like(x, 0)
     for factor, is_used in zip(at.factors, at.are_used):
         product, slope = product * factor, slope * factor + selected(is_used, product, 0)
@@ -68,8 +68,8 @@ def digamma(given: Instruction) -> Instruction:
     return converted(selected(at.is_reflected, mirrored, value), given.shape.type)
 
 
-class _Reduced(NamedTuple):
-    """An argument x, prepared for each branch. Below, z is -x if reflected, and else x."""
+class _ReducedArgument(NamedTuple):
+    """An argument x after range reduction. Below, z is -x if it is reflected, and else x."""
 
     is_reflected: Instruction
     negative: Instruction  # x, if reflected
@@ -82,7 +82,7 @@ class _Reduced(NamedTuple):
     are_used: list[Instruction]  # an unused factor is 1
 
     @staticmethod
-    def of(x: Instruction) -> _Reduced:
+    def of(x: Instruction) -> _ReducedArgument:
         is_reflected = compared(x, -0.5, "LT")
         negative, z = selected(is_reflected, x, -1.5), selected(is_reflected, -x, x)
         is_large = compared(z, _STIRLING_FROM, "GE")
@@ -92,7 +92,7 @@ class _Reduced(NamedTuple):
         are_used = [compared(whole, 2, "LT"), compared(whole, 1, "LT")]
         are_used += [compared(whole, k, "GT") for k in steps]
         factors = [small, small + 1, *(offset + k for k in steps)]
-        return _Reduced(
+        return _ReducedArgument(
             is_reflected,
             negative,
             math.pi * (negative - round_nearest_even(negative)),
@@ -115,13 +115,13 @@ def _polynomial(x: Instruction, coefficients: Sequence[float]) -> Instruction:
 
 @functools.cache
 def _taylor_series(type: ElementType) -> list[float]:
-    """Of log Γ(2 + t) / t. For |t| <= 1/2, each term adds two bits."""
+    """The coefficients of log Γ(2 + t) / t. For |t| <= 1/2, each term adds two bits."""
     powers = range(2, 30 if type is F64 else 18)
     return [1 - np.euler_gamma, *((-1) ** k * _zeta_less_one(k) / k for k in powers)]
 
 
 def _zeta_less_one(s: int) -> float:
-    """By the Euler-Maclaurin formula."""
+    """Computes ζ(s) - 1 by the Euler-Maclaurin formula."""
     n = 2 * _STIRLING_FROM
     terms = [*(k**-s for k in range(2, n)), n ** (1 - s) / (s - 1), n**-s / 2]
     for k, b in enumerate(_BERNOULLI, 1):

@@ -1,4 +1,4 @@
-"""Custom-call. Every target that is understood is another spelling of some other op."""
+"""The record of custom-call. Every supported target expands to other ops."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class CustomCall(Op):
         if custom_call_target in SHARD_BOUNDARIES:
             return shape
         given = [parameter(number=n, shape=operand) for n, operand in enumerate(operands)]
-        actual = _meaning(custom_call_target, backend_config, given, shape).shape
+        actual = _expand_target(custom_call_target, backend_config, given, shape).shape
         if actual != shape:
             raise self.error(f"{custom_call_target} of {listed(operands)} is {actual}, not {shape}")
         return shape
@@ -85,32 +85,36 @@ class CustomCall(Op):
 
     def expand(self, instruction: Instruction) -> Instruction:
         target, operands = instruction["custom_call_target"], instruction.operands
-        meaning = _meaning(target, instruction["backend_config"], operands, instruction.shape)
-        if meaning.shape != instruction.shape:
+        expansion = _expand_target(
+            target, instruction["backend_config"], operands, instruction.shape
+        )
+        if expansion.shape != instruction.shape:
             raise InvalidArgumentError(
-                f"{instruction.label}: {target} turns {meaning.shape} into {instruction.shape}, so "
-                "this is a pmap or shard_map dump with global shapes; `replica run` splits its "
+                f"{instruction.label}: {target} turns {expansion.shape} into {instruction.shape}, "
+                "so this is a pmap or shard_map dump with global shapes; `replica run` splits its "
                 "arguments over the replicas and joins the results"
             )
-        return meaning
+        return expansion
 
 
 custom_call = CustomCall()
 
 
-def _meaning(
+def _expand_target(
     target: str, config: str, operands: Sequence[Instruction], shape: Shape
 ) -> Instruction:
-    """What the call does, in other ops. The caller checks that it has the declared shape."""
+    """Builds a target from other ops. The caller checks that it has the declared shape."""
     if target in IDENTITIES or target in SHARD_BOUNDARIES:
         is_plain = len(operands) == 1 and operands[0].shape.is_tuple == shape.is_tuple
         return operands[0] if is_plain else tuple_(*operands)
     if target in LAPACK_TARGETS:
-        return _lapack_meaning(target, _options(config), operands, shape)
+        return _expand_lapack(target, _read_options(config), operands, shape)
     if target in PYTHON_CALLBACKS:
-        return python_callback(*operands, index=_options(config).get("index", 0), shape=shape)
+        return python_callback(*operands, index=_read_options(config).get("index", 0), shape=shape)
     if target == ASSERTION:
-        return assertion(*operands, target=ASSERT, config=_checked_report(config), shape=shape)
+        return assertion(
+            *operands, target=ASSERT, config=_check_assertion_config(config), shape=shape
+        )
     if target == CSR_PRODUCT:
         return csr_product(*operands)
     if target in GAMMA_FUNCTIONS:
@@ -128,7 +132,7 @@ def _meaning(
     )
 
 
-def _checked_report(config: str) -> str:
+def _check_assertion_config(config: str) -> str:
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(config):
             case {"error": str(), "message": str(), **others} if not others:
@@ -138,12 +142,12 @@ def _checked_report(config: str) -> str:
     )
 
 
-def _options(config: str) -> dict[str, int]:
+def _read_options(config: str) -> dict[str, int]:
     truths = {"true": 1, "false": 0}
     return {name: int(truths.get(value, value)) for name, value in _OPTION.findall(config)}
 
 
-def _lapack_meaning(
+def _expand_lapack(
     target: str, given: dict[str, int], operands: Sequence[Instruction], shape: Shape
 ) -> Instruction:
     routine, type = LAPACK_TARGETS[target]
@@ -163,7 +167,7 @@ def _lapack_meaning(
 
 
 def declared_shape(instruction: Instruction) -> Shape:
-    """The result's shape as HLO text must give it: XLA hands LAPACK its buffers as they lie."""
+    """Returns the shape to print. XLA passes buffers to LAPACK as is, so it is column-major."""
     if instruction["custom_call_target"] not in LAPACK_TARGETS:
         return instruction.shape
     routine, _ = LAPACK_TARGETS[instruction["custom_call_target"]]
@@ -178,7 +182,7 @@ def _column_major(shape: Shape, batch_rank: int) -> Shape:
 def assertion_custom_call(
     predicate: Instruction, error: type[ReplicaError], message: str, *values: Instruction
 ) -> Instruction:
-    """An assertion as HLO text spells it. Each `{}` in the message stands for one of the values."""
+    """Builds an assertion that HLO text can hold. Each `{}` in the message is one of the values."""
     return custom_call(
         predicate,
         *values,
@@ -190,7 +194,7 @@ def assertion_custom_call(
 
 
 def lapack_custom_call(routine: str, *operands: Instruction, **options: str) -> Instruction:
-    """A call as JAX would write it, so that XLA can read it back."""
+    """Builds a LAPACK call as JAX would write it, so that XLA can read it back."""
     shape, first = lapack_call.call(routine, *operands, **options).shape, operands[0].shape
     batch_rank = len(batch_dims(routine, first))
     layouts = listed([_column_major(x.shape, batch_rank) for x in operands])

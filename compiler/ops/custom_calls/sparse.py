@@ -13,11 +13,11 @@ from compiler.ops.structure import broadcast_to, full, full_like, reducer, scala
 
 
 def csr_product(*operands: Instruction) -> Instruction:
-    """Takes the entries, where each row starts among them, their columns, and the dense factor.
+    """Multiplies a CSR matrix, given as entries, row starts and columns, by a dense array.
 
     Entries past the end of the last row are padding.
     """
-    _check(operands)
+    _check_operands(operands)
     entries, starts, columns, dense = operands
     row_count, rest = starts.shape.size - 1, dense.shape.dims[1:]
     zeros = full(dense.shape.with_dims((row_count, *rest)), 0)
@@ -33,17 +33,17 @@ def csr_product(*operands: Instruction) -> Instruction:
         slice_sizes=(1, *rest),
     )
     terms = picked * broadcast_to(entries, picked.shape.dims, [0])
-    return _added_at(zeros, _row_numbers(starts, columns), terms)
+    return _scatter_add(zeros, _row_numbers(starts, columns), terms)
 
 
 def _row_numbers(starts: Instruction, columns: Instruction) -> Instruction:
     """An entry's row is the number of rows that end at or before it."""
     ends, type = sliced(starts, 0, 1, starts.shape.size), columns.shape.type
-    ending = _added_at(full_like(columns, 0), ends, full_like(ends, 1))
+    ending = _scatter_add(full_like(columns, 0), ends, full_like(ends, 1))
     return cumulative(ending, scalar(type, 0), axis=0, backwards=False, to_apply=reducer(add, type))
 
 
-def _added_at(x: Instruction, rows: Instruction, updates: Instruction) -> Instruction:
+def _scatter_add(x: Instruction, rows: Instruction, updates: Instruction) -> Instruction:
     """`x.at[rows].add(updates)`, which skips rows that `x` does not have."""
     return scatter(
         x,
@@ -57,7 +57,7 @@ def _added_at(x: Instruction, rows: Instruction, updates: Instruction) -> Instru
     )
 
 
-def _check(operands: tuple[Instruction, ...]) -> None:
+def _check_operands(operands: tuple[Instruction, ...]) -> None:
     match shapes := [x.shape for x in operands]:
         case [entries, starts, columns, dense] if (
             all(shape.is_array for shape in shapes)

@@ -1,4 +1,4 @@
-"""What `numpy.linalg` offers, built from LAPACK's custom calls, with gradients.
+"""The functions of `numpy.linalg`, built from LAPACK's custom calls, each with a custom gradient.
 
 All take batches of matrices. Where NumPy raises an error, the result holds NaN or infinities.
 The pullbacks are written for the conjugates of the cotangents, their seeds. Where there is no
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from compiler.errors import UnimplementedError
-from compiler.hlo.instruction import Instruction
+from compiler.hlo.instruction import Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
 from compiler.ops.control import Call, while_
@@ -75,29 +75,27 @@ Pullback = Callable[[Arrays, Arrays, Arrays], Sequence[Instruction | None]]
 _MAX_EXPANDED_ROWS = 64  # the determinant's exact higher derivatives cost a factor of the rows
 
 
-class _DifferentiableCall(Call):
-    """An ordinary call, whose gradient is known as a whole."""
+class _CustomVjpCall(Call):
+    """An ordinary call, with a gradient rule of its own, like `jax.custom_vjp`."""
 
     def __init__(self, pullback: Pullback) -> None:
         self._pullback = pullback
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         seeds = [conjugated(x) for x in members(cotangent)]
-        shares = self._pullback(instruction.operands, members(instruction), seeds)
-        return [share and conjugated(share) for share in shares]
+        gradients = self._pullback(instruction.operands, members(instruction), seeds)
+        return [gradient and conjugated(gradient) for gradient in gradients]
 
 
-def _called(
+def _call_with_vjp(
     name: str, body: Callable[..., Arrays], pullback: Pullback, *operands: Instruction
 ) -> list[Instruction]:
     function = computation_of(name, lambda *xs: tuple_(*body(*xs)), *(x.shape for x in operands))
-    return members(_DifferentiableCall(pullback)(*operands, to_apply=function))
+    return members(_CustomVjpCall(pullback)(*operands, to_apply=function))
 
 
-def _decomposed(routine: str, a: Instruction, **options: str) -> list[Instruction]:
-    """An iterative routine's results, as NaN for each matrix on which it failed."""
+def _decompose(routine: str, a: Instruction, **options: str) -> list[Instruction]:
+    """Calls an iterative routine. Its results are NaN for each matrix on which it failed."""
     *results, info = members(lapack_custom_call(routine, a, **options))
     return [selected(per_matrix(compared(info, 0, "EQ"), x), x, math.nan) for x in results]
 
@@ -106,7 +104,7 @@ def _decomposed(routine: str, a: Instruction, **options: str) -> list[Instructio
 
 
 def _row_order(pivots: Instruction) -> Instruction:
-    """Which row ends in each place, found by undoing the swaps from last to first."""
+    """Converts LAPACK's pivots to a permutation, by undoing the swaps from last to first."""
     *batch, count = pivots.shape.dims
 
     def undo(state: Instruction) -> Instruction:
@@ -122,8 +120,8 @@ def _row_order(pivots: Instruction) -> Instruction:
     return member(while_(state, condition=more, body=computation_of("undo", undo, state.shape)), 1)
 
 
-def _forward_substituted(lu: Instruction, pivots: Instruction, b: Instruction) -> Instruction:
-    """`b` with its rows swapped as those of the factors were, and solved with L."""
+def _forward_substitute(lu: Instruction, pivots: Instruction, b: Instruction) -> Instruction:
+    """Permutes the rows of `b` by the pivots, and solves with L."""
     axis = b.shape.rank - 2
     b = gather(
         b,
@@ -151,14 +149,14 @@ def solve(a: Instruction, b: Instruction) -> Instruction:
         lu, pivots, _ = members(lapack_custom_call("getrf", a))
         if not b.shape.size:
             return [b]
-        return [triangular_solve(lu, _forward_substituted(lu, pivots, b), left_side=True)]
+        return [triangular_solve(lu, _forward_substitute(lu, pivots, b), left_side=True)]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         of_b = solve(adjoint(operands[0]), seeds[0])
         return -product(of_b, adjoint(results[0])), of_b
 
     triangular_solve(a, b, left_side=True)  # for its check of the shapes
-    return _called("solve", body, pullback, a, b)[0]
+    return _call_with_vjp("solve", body, pullback, a, b)[0]
 
 
 def inverse(a: Instruction) -> Instruction:
@@ -184,14 +182,14 @@ def determinant(a: Instruction) -> Instruction:
         # Part of the product may leave the type's range, though the whole does not.
         direction, logarithm = slogdet(a)
         size, smallest = abs_(total), float(np.finfo(a.shape.dtype).smallest_normal)
-        is_sound = is_finite(size) & compared(size, smallest, "GE")
-        rescued = direction * converted(exponential(logarithm), a.shape.type)
-        return [select(is_sound, total, rescued)]
+        is_accurate = is_finite(size) & compared(size, smallest, "GE")
+        from_logarithm = direction * converted(exponential(logarithm), a.shape.type)
+        return [select(is_accurate, total, from_logarithm)]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         return [per_matrix(seeds[0], operands[0]) * conjugated(_cofactors(operands[0]))]
 
-    return _called("determinant", body, pullback, a)[0]
+    return _call_with_vjp("determinant", body, pullback, a)[0]
 
 
 def _cofactors(a: Instruction) -> Instruction:
@@ -200,14 +198,14 @@ def _cofactors(a: Instruction) -> Instruction:
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         [a], change = operands, conjugated(seeds[0])
         if a.shape.dims[-1] <= _MAX_EXPANDED_ROWS:
-            return [conjugated(_change_by_rows(a, change))]
-        return [conjugated(_change_by_inverse(a, results[0], change))]
+            return [conjugated(_cofactor_jvp_by_rows(a, change))]
+        return [conjugated(_cofactor_jvp_by_inverse(a, results[0], change))]
 
-    return _called("cofactors", lambda a: [swapped(_adjugate(a))], pullback, a)[0]
+    return _call_with_vjp("cofactors", lambda a: [swapped(_adjugate(a))], pullback, a)[0]
 
 
 def _adjugate(a: Instruction) -> Instruction:
-    """From P a = L D U, where D has no zero and the diagonal of U is 0 or 1.
+    """Computes the adjugate from P a = L D U, where D has no zero and U's diagonal is 0 or 1.
 
     The adjugate of such a U is the inverse of a unit triangle: U without the elements that have a
     zero pivot between their row and column. Of that, the rows after a zero pivot are zero, and so
@@ -223,14 +221,14 @@ def _adjugate(a: Instruction) -> Instruction:
     is_linked = compared(as_rows(before, n), as_columns(up_to, n), "EQ")
     weights = product_of_others(scales, [axis])
     weights *= per_matrix(reduced(_swap_signs(lu, pivots), multiply, [axis]), weights)
-    x = _forward_substituted(lu, pivots, identity(a.shape))
+    x = _forward_substitute(lu, pivots, identity(a.shape))
     x *= as_columns(selected(compared(after, 0, "EQ"), weights, 0), n)
     unit = selected(is_linked, lu / as_columns(scales, n), 0)
     x = triangular_solve(unit, x, left_side=True, unit_diagonal=True)
     return selected(as_columns(compared(before, 0, "EQ"), n), x, 0)
 
 
-def _change_by_rows(a: Instruction, change: Instruction) -> Instruction:
+def _cofactor_jvp_by_rows(a: Instruction, change: Instruction) -> Instruction:
     """The derivative of the cofactors along `change`. They are linear in each other row of `a`."""
     *batch, n, _ = a.shape.dims
     axis, dims = len(batch), (*batch, n, n, n)
@@ -240,14 +238,16 @@ def _change_by_rows(a: Instruction, change: Instruction) -> Instruction:
     return summed(selected(is_replaced, 0, _cofactors(select(is_replaced, *copies))), [axis])
 
 
-def _change_by_inverse(a: Instruction, cofactors: Instruction, change: Instruction) -> Instruction:
-    """The same more cheaply. Its two terms cancel near a singular matrix, where it gives NaN."""
-    turned, axes = swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
-    total = per_matrix(summed(turned * change, axes), a) * cofactors
-    total -= product(cofactors, swapped(change), turned)
-    condition = reduced(abs_(a), maximum, axes) * reduced(abs_(turned), maximum, axes)
-    is_sound = compared(condition, float(np.finfo(a.shape.dtype).eps) ** -0.5, "LT")
-    return spectral.undefined_where(~is_sound, total)
+def _cofactor_jvp_by_inverse(
+    a: Instruction, cofactors: Instruction, change: Instruction
+) -> Instruction:
+    """A cheaper form. Its two terms cancel near a singular matrix, so there it gives NaN."""
+    inverse_t, axes = swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
+    total = per_matrix(summed(inverse_t * change, axes), a) * cofactors
+    total -= product(cofactors, swapped(change), inverse_t)
+    condition = reduced(abs_(a), maximum, axes) * reduced(abs_(inverse_t), maximum, axes)
+    is_accurate = compared(condition, float(np.finfo(a.shape.dtype).eps) ** -0.5, "LT")
+    return spectral.undefined_where(~is_accurate, total)
 
 
 def slogdet(a: Instruction) -> Arrays:
@@ -258,47 +258,47 @@ def slogdet(a: Instruction) -> Arrays:
         return reduced(sign(factors), multiply, axes), summed(log(abs_(factors)), axes)
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        turn = seeds[0] * conjugated(results[0])
-        factor = converted(seeds[1], turn.shape.type) + (turn - real_part(turn))
+        phase = seeds[0] * conjugated(results[0])
+        factor = converted(seeds[1], phase.shape.type) + (phase - real_part(phase))
         return [per_matrix(factor, operands[0]) * adjoint(inverse(operands[0]))]
 
-    return _called("slogdet", body, pullback, a)
+    return _call_with_vjp("slogdet", body, pullback, a)
 
 
 # Eigenvalues and singular values.
 
 
 def eigh(a: Instruction, lower: bool = True) -> Arrays:
-    """The rising eigenvalues and the eigenvectors of the Hermitian matrix with this triangle."""
+    """Returns the ascending eigenvalues and the eigenvectors, reading only one triangle."""
 
     def body(a: Instruction) -> Arrays:
-        return _decomposed("syevd", a, mode="V", uplo="L" if lower else "U")[::-1]
+        return _decompose("syevd", a, mode="V", uplo="L" if lower else "U")[::-1]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         return [folded(spectral.eigh_pullback(*results, *seeds), lower=lower)]
 
-    return _called("eigh", body, pullback, a)
+    return _call_with_vjp("eigh", body, pullback, a)
 
 
 def eig(a: Instruction) -> Arrays:
     """The complex eigenvalues and right eigenvectors."""
 
     def body(a: Instruction) -> Arrays:
-        *values, _, vectors = _decomposed("geev", a, compute_left="N", compute_right="V")
+        *values, _, vectors = _decompose("geev", a, compute_left="N", compute_right="V")
         return values[0] if a.shape.type.is_complex else complex_(*values), vectors
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         values, vectors = results
         return [spectral.eig_pullback(operands[0], values, vectors, inverse(vectors), *seeds)]
 
-    return _called("eig", body, pullback, a)
+    return _call_with_vjp("eig", body, pullback, a)
 
 
 def svd(a: Instruction, full_matrices: bool = False) -> Arrays:
-    """u, s and the adjoint of v."""
+    """Returns u, s and the adjoint of v."""
 
     def body(a: Instruction) -> Arrays:
-        _, s, u, vh = _decomposed("gesdd", a, mode="A" if full_matrices else "S")
+        _, s, u, vh = _decompose("gesdd", a, mode="A" if full_matrices else "S")
         return u, s, vh
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
@@ -308,55 +308,57 @@ def svd(a: Instruction, full_matrices: bool = False) -> Arrays:
             )
         return [spectral.svd_pullback(*results, *seeds)]
 
-    return _called("svd", body, pullback, a)
+    return _call_with_vjp("svd", body, pullback, a)
 
 
 def singular_values(a: Instruction) -> Instruction:
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         return [spectral.singular_values_pullback(*svd(operands[0]), *seeds)]
 
-    return _called(
-        "singular_values", lambda a: _decomposed("gesdd", a, mode="N")[1:2], pullback, a
+    return _call_with_vjp(
+        "singular_values", lambda a: _decompose("gesdd", a, mode="N")[1:2], pullback, a
     )[0]
 
 
 def pseudo_inverse(a: Instruction, cutoff: Instruction) -> Instruction:
-    """Singular values up to `cutoff` times the largest count as zero. Each matrix has a cutoff."""
+    """Returns the pseudo-inverse. Singular values up to `cutoff` times the largest count as 0."""
 
     def body(a: Instruction, cutoff: Instruction) -> Arrays:
         u, s, vh = svd(a)
-        inverted = converted(_inverted(s, cutoff), a.shape.type)
+        inverted = converted(_invert_values(s, cutoff), a.shape.type)
         return [product(adjoint(vh), as_columns(inverted, u.shape.dims[-2]) * adjoint(u))]
 
-    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Gradients:
         (a, cutoff), size = operands, max(operands[0].shape.dims[-2:])
         rounding = max(size, spectral.ROUNDING_ULPS) * float(np.finfo(a.shape.dtype).eps)
         by_inverse = spectral.pinv_pullback(a, results[0], seeds[0])
         if (fixed := uniform_value(cutoff)) is not None and fixed <= rounding:
             return by_inverse, None
         # With a higher cutoff, what is dropped can change, and need not be zero.
-        drops = reduced(compared(_inverted(svd(a)[1], cutoff), 0, "EQ"), or_, [a.shape.rank - 2])
+        drops = reduced(
+            compared(_invert_values(svd(a)[1], cutoff), 0, "EQ"), or_, [a.shape.rank - 2]
+        )
         truncates = per_matrix(drops & compared(cutoff, rounding, "GT"), a)
         u, s, vh = svd(_with_gradient_only(truncates, a))
-        by_svd = spectral.truncated_pinv_pullback(u, s, vh, _inverted(s, cutoff), seeds[0])
+        by_svd = spectral.truncated_pinv_pullback(u, s, vh, _invert_values(s, cutoff), seeds[0])
         return select(truncates, by_svd, by_inverse), None
 
-    return _called("pseudo_inverse", body, pullback, a, cutoff)[0]
+    return _call_with_vjp("pseudo_inverse", body, pullback, a, cutoff)[0]
 
 
-def _inverted(s: Instruction, cutoff: Instruction) -> Instruction:
+def _invert_values(s: Instruction, cutoff: Instruction) -> Instruction:
     largest = reduced(s, maximum, [s.shape.rank - 1])
     is_kept = compared(s, per_matrix(cutoff * largest, s), "GT")
     return selected(is_kept, 1 / selected(is_kept, s, 1), 0)
 
 
 def _with_gradient_only(where: Instruction, x: Instruction) -> Instruction:
-    """`x` itself, which counts as a constant elsewhere."""
+    """Returns `x`, with its gradient stopped outside `where`."""
 
-    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Sequence[Instruction | None]:
+    def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Gradients:
         return None, selected(operands[0], seeds[0], 0)
 
-    return _called("identity", lambda where, x: [x], pullback, where, x)[0]
+    return _call_with_vjp("identity", lambda where, x: [x], pullback, where, x)[0]
 
 
 # QR.
@@ -370,7 +372,7 @@ def qr(a: Instruction, complete: bool = False) -> Arrays:
         reflectors = padded(packed, 0, [(0, 0)] * (a.shape.rank - 1) + [(0, k - n)])
         return lapack_custom_call("orgqr", reflectors, tau), triangle(rows(packed, 0, k), "LE")
 
-    return _called("qr", body, _qr_pullback, a)
+    return _call_with_vjp("qr", body, _qr_pullback, a)
 
 
 def _qr_pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:

@@ -1,4 +1,4 @@
-"""Which elements of a cotangent are zero by construction, whatever the values that flow in."""
+"""Finds the structural zeros of a cotangent: the elements that are zero for any input."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def is_zero(x: Instruction) -> bool:
 
 
 def support(x: Instruction) -> Instruction:
-    """False where `x` is zero because indexing or a selection left the element out."""
+    """Returns a mask that is false where indexing or a select has made `x` structurally zero."""
     known: dict[Instruction, Instruction] = {}
 
     def of(y: Instruction) -> Instruction:

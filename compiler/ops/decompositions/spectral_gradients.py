@@ -52,13 +52,15 @@ _JUMP = 2**-4  # a relative difference of two seeds that no smooth function has 
 def eigh_pullback(
     values: Instruction, vectors: Instruction, of_values: Instruction, of_vectors: Instruction
 ) -> Instruction:
-    ties = _ties(values, _rounding(values))
-    total = _of_values(vectors, of_values, adjoint(vectors))
+    ties = _ties(values, _rounding_error(values))
+    total = _values_term(vectors, of_values, adjoint(vectors))
     undefined = _has_kink(values, of_values, ties)
     if not is_zero(of_vectors):
-        turns = product(adjoint(vectors), of_vectors)
-        total += product(vectors, _over(_skew(turns) * 0.5, _gaps(values)), adjoint(vectors))
-        undefined |= _meets(ties, _used_columns(of_vectors))
+        rotations = product(adjoint(vectors), of_vectors)
+        total += product(
+            vectors, _safe_divide(_skew(rotations) * 0.5, _gaps(values)), adjoint(vectors)
+        )
+        undefined |= _any_tied(ties, _used_columns(of_vectors))
         undefined |= _any(_depends_on_phase(vectors, of_vectors, values, of_values))
     return undefined_where(undefined, total)
 
@@ -71,22 +73,22 @@ def eig_pullback(
     of_values: Instruction,
     of_vectors: Instruction,
 ) -> Instruction:
-    """`inverse` is that of the vectors. The size of its rows is each value's condition number."""
+    """The pullback of eig. `inverse` inverts the vectors: its rows give condition numbers."""
     count, last = values.shape.dims[-1], values.shape.rank
     condition = reduced(abs_(inverse), maximum, [last])
     error = per_matrix(_largest(a, 2) + _largest(values), condition) * condition
     ties = _ties(values, error * (ROUNDING_ULPS * _epsilon(values)))
     is_defective = compared(condition, _epsilon(values) ** -0.25, "GT")
     undefined = _has_kink(values, of_values, ties)
-    undefined |= _meets(ties, is_defective & support(of_values))
+    undefined |= _any_tied(ties, is_defective & support(of_values))
     inner = triangle(as_rows(of_values, count), "EQ")
     if not is_zero(of_vectors):
-        turns = product(adjoint(vectors), of_vectors)
-        stretch = triangle(real_part(turns), "EQ")  # their lengths stay 1
-        turns -= product(adjoint(vectors), vectors, stretch)
-        inner += _over(turns, conjugated(_gaps(values)))
+        rotations = product(adjoint(vectors), of_vectors)
+        stretch = triangle(real_part(rotations), "EQ")  # their lengths stay 1
+        rotations -= product(adjoint(vectors), vectors, stretch)
+        inner += _safe_divide(rotations, conjugated(_gaps(values)))
         has_phase = compared(imag(values), 0, "NE") | a.shape.type.is_complex
-        undefined |= _meets(ties, _used_columns(of_vectors))
+        undefined |= _any_tied(ties, _used_columns(of_vectors))
         undefined |= _any(has_phase & _depends_on_phase(vectors, of_vectors, values, of_values))
     total = undefined_where(undefined, product(adjoint(inverse), inner, adjoint(vectors)))
     return total if a.shape.type.is_complex else real(total)
@@ -95,10 +97,12 @@ def eig_pullback(
 def singular_values_pullback(
     u: Instruction, s: Instruction, vh: Instruction, of_s: Instruction
 ) -> Instruction:
-    """A singular value is a magnitude, so it also has a kink at zero."""
-    at_zero = compared(s, _rounding(s), "LE") & _jumps(of_s, s, per_matrix(_largest(of_s), s))
-    undefined = _has_kink(s, of_s, _ties(s, _rounding(s))) | _any(at_zero)
-    return undefined_where(undefined, _of_values(u, of_s, vh))
+    """The pullback of the singular values. Each is a magnitude, so it has a kink at zero."""
+    at_zero = compared(s, _rounding_error(s), "LE") & _is_discontinuous(
+        of_s, s, per_matrix(_largest(of_s), s)
+    )
+    undefined = _has_kink(s, of_s, _ties(s, _rounding_error(s))) | _any(at_zero)
+    return undefined_where(undefined, _values_term(u, of_s, vh))
 
 
 def svd_pullback(
@@ -113,19 +117,21 @@ def svd_pullback(
         return singular_values_pullback(u, s, vh, of_s)
     (m, k), n, v, of_v = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(vh), adjoint(of_vh)
     left, right = _skew(product(adjoint(u), of_u)), _skew(product(vh, of_v))
-    inner = _over(left + right, _gaps(s)) + _over(left - right, as_rows(s, k) + as_columns(s, k))
-    total = _of_values(u, of_s, vh) + product(u, inner * 0.5, vh)
+    inner = _safe_divide(left + right, _gaps(s)) + _safe_divide(
+        left - right, as_rows(s, k) + as_columns(s, k)
+    )
+    total = _values_term(u, of_s, vh) + product(u, inner * 0.5, vh)
     if m > n:
-        total += product(_over(_outside(u, of_u), as_rows(s, m)), vh)
+        total += product(_safe_divide(_project_out(u, of_u), as_rows(s, m)), vh)
     if m < n:
-        total += product(u, adjoint(_over(_outside(v, of_v), as_rows(s, n))))
+        total += product(u, adjoint(_safe_divide(_project_out(v, of_v), as_rows(s, n))))
 
-    ties, used_u, used_v = _ties(s, _rounding(s)), _used_columns(of_u), _used_columns(of_v)
+    ties, used_u, used_v = _ties(s, _rounding_error(s)), _used_columns(of_u), _used_columns(of_v)
     # A zero leaves its vector free on a longer side, and its phase free in a complex matrix.
-    is_complex, is_null = u.shape.type.is_complex, compared(s, _rounding(s), "LE")
+    is_complex, is_null = u.shape.type.is_complex, compared(s, _rounding_error(s), "LE")
     is_free = used_u & (m > n or is_complex) | used_v & (m < n or is_complex)
-    is_kink = ~used_u & ~used_v & _jumps(of_s, s, per_matrix(_largest(of_s), s))
-    undefined = _meets(ties, used_u | used_v) | _has_kink(s, of_s, ties)
+    is_kink = ~used_u & ~used_v & _is_discontinuous(of_s, s, per_matrix(_largest(of_s), s))
+    undefined = _any_tied(ties, used_u | used_v) | _has_kink(s, of_s, ties)
     undefined |= _any(is_null & (is_free | is_kink))
     axis = u.shape.rank - 2
     both, of_both = (concatenate(*pair, dimensions=(axis,)) for pair in ((u, v), (of_u, of_v)))
@@ -134,10 +140,10 @@ def svd_pullback(
 
 def pinv_pullback(a: Instruction, inverse: Instruction, seed: Instruction) -> Instruction:
     """Golub and Pereyra's formula, for changes that keep the rank. It needs no singular vectors."""
-    turned, back = adjoint(inverse), adjoint(seed)
-    total = -product(turned, seed, turned)
-    tall = product(back, product(inverse, turned))
-    wide = product(turned, product(inverse, back))
+    inverse_h, back = adjoint(inverse), adjoint(seed)
+    total = -product(inverse_h, seed, inverse_h)
+    tall = product(back, product(inverse, inverse_h))
+    wide = product(inverse_h, product(inverse, back))
     total += tall - product(a, product(inverse, tall))
     return total + wide - product(wide, product(inverse, a))
 
@@ -148,27 +154,29 @@ def truncated_pinv_pullback(
     """Daleckii and Krein's formula. `inverted` is 1 / s for the values that are kept, or else 0."""
     (m, k), n, back = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(seed)
     both_kept = as_rows(inverted, k) * as_columns(inverted, k)
-    slopes = selected(compared(both_kept, 0, "NE"), -both_kept, _over(_gaps(inverted), _gaps(s)))
-    ratios = _over(*(as_rows(x, k) + as_columns(x, k) for x in (inverted, s)))
+    slopes = selected(
+        compared(both_kept, 0, "NE"), -both_kept, _safe_divide(_gaps(inverted), _gaps(s))
+    )
+    ratios = _safe_divide(*(as_rows(x, k) + as_columns(x, k) for x in (inverted, s)))
     core = product(adjoint(u), back, adjoint(vh))
-    inner = _scaled(core + adjoint(core), slopes) + _scaled(_skew(core), ratios)
+    inner = _scale(core + adjoint(core), slopes) + _scale(_skew(core), ratios)
     squares = inverted * inverted
-    tall = _scaled(_outside(u, product(back, adjoint(vh))), as_rows(squares, m))
-    wide = _scaled(_outside(adjoint(vh), product(seed, u)), as_rows(squares, n))
+    tall = _scale(_project_out(u, product(back, adjoint(vh))), as_rows(squares, m))
+    wide = _scale(_project_out(adjoint(vh), product(seed, u)), as_rows(squares, n))
     return product(product(u, inner * 0.5) + tall, vh) + product(u, adjoint(wide))
 
 
 def undefined_where(is_undefined: Instruction, gradient: Instruction) -> Instruction:
-    """NaN in some matrices of a batch. It is a factor, so that their higher derivatives get it."""
+    """Puts NaN in some matrices of a batch, as a factor, so that higher derivatives get it too."""
     ones = full(gradient.shape, 1)
     return gradient * selected(per_matrix(is_undefined, gradient), math.nan, ones)
 
 
-def _of_values(left: Instruction, seed: Instruction, right: Instruction) -> Instruction:
+def _values_term(left: Instruction, seed: Instruction, right: Instruction) -> Instruction:
     """left diag(seed) right, which does not read the vectors of values that have no seed."""
     used, m, n = support(seed), left.shape.dims[-2], right.shape.dims[-1]
     left, right = selected(as_rows(used, m), left, 0), selected(as_columns(used, n), right, 0)
-    return product(_scaled(left, as_rows(seed, m)), right)
+    return product(_scale(left, as_rows(seed, m)), right)
 
 
 # Ties.
@@ -187,8 +195,8 @@ def _any(x: Instruction, rank: int = 1) -> Instruction:
     return reduced(x, or_, range(x.shape.rank - rank, x.shape.rank))
 
 
-def _rounding(values: Instruction) -> Instruction:
-    """How far each real eigenvalue or singular value may be off."""
+def _rounding_error(values: Instruction) -> Instruction:
+    """Bounds the rounding error of each real eigenvalue or singular value."""
     return per_matrix(_largest(values) * (ROUNDING_ULPS * _epsilon(values)), values)
 
 
@@ -199,8 +207,8 @@ def _ties(values: Instruction, errors: Instruction) -> Instruction:
     return compared(gaps, limit, "LE") & where_row("NE", gaps.shape)
 
 
-def _meets(ties: Instruction, chosen_values: Instruction) -> Instruction:
-    return _any(ties & as_rows(chosen_values, ties.shape.dims[-1]), 2)
+def _any_tied(ties: Instruction, used: Instruction) -> Instruction:
+    return _any(ties & as_rows(used, ties.shape.dims[-1]), 2)
 
 
 def _used_columns(seed: Instruction) -> Instruction:
@@ -211,10 +219,12 @@ def _has_kink(values: Instruction, seed: Instruction, ties: Instruction) -> Inst
     """Whether the function has different slopes in two equal values, as `values[-1]` has."""
     gaps, steps = abs_(_gaps(values)), _gaps(seed)
     are_close = compared(gaps, as_rows(abs_(values), values.shape.dims[-1]) * _CLOSE, "LE")
-    return _any(ties & are_close & _jumps(steps, gaps, per_matrix(_largest(seed), gaps)), 2)
+    return _any(
+        ties & are_close & _is_discontinuous(steps, gaps, per_matrix(_largest(seed), gaps)), 2
+    )
 
 
-def _jumps(step: Instruction, distance: Instruction, scale: Instruction) -> Instruction:
+def _is_discontinuous(step: Instruction, distance: Instruction, scale: Instruction) -> Instruction:
     """Whether a slope changes by more over a tiny distance than a smooth function's would."""
     return compared(abs_(step), scale * _JUMP + distance / _CLOSE, "GT")
 
@@ -224,23 +234,23 @@ def _depends_on_phase(
 ) -> Instruction:
     """Whether the function changes with the phase of each vector, which is arbitrary."""
     axis = vectors.shape.rank - 2
-    turn = summed(conjugated(vectors) * seed, [axis])
-    if not turn.shape.type.is_complex:
-        return full(turn.shape.with_type(PRED), False)
+    phase = summed(conjugated(vectors) * seed, [axis])
+    if not phase.shape.type.is_complex:
+        return full(phase.shape.with_type(PRED), False)
     # A seed whose terms cancel is all rounding, which the values' seed gives a scale for.
     noise = _largest(values) * _largest(of_values) * math.sqrt(_epsilon(values))
-    return compared(abs_(imag(turn)), per_matrix(_largest(seed, 2) * _CLOSE + noise, turn), "GT")
+    return compared(abs_(imag(phase)), per_matrix(_largest(seed, 2) * _CLOSE + noise, phase), "GT")
 
 
 # Shorthand.
 
 
-def _scaled(x: Instruction, factors: Instruction) -> Instruction:
+def _scale(x: Instruction, factors: Instruction) -> Instruction:
     return x * converted(factors, x.shape.type)
 
 
-def _over(x: Instruction, divisor: Instruction) -> Instruction:
-    """Zero where the divisor is. The caller decides whether such a quotient matters."""
+def _safe_divide(x: Instruction, divisor: Instruction) -> Instruction:
+    """Divides, giving zero where the divisor is zero. The caller decides whether that matters."""
     is_pole = compared(divisor, 0, "EQ")
     return selected(is_pole, 0, x / converted(selected(is_pole, 1, divisor), x.shape.type))
 
@@ -254,6 +264,6 @@ def _skew(x: Instruction) -> Instruction:
     return x - adjoint(x)
 
 
-def _outside(basis: Instruction, x: Instruction) -> Instruction:
-    """The part of the columns of `x` that is orthogonal to those of `basis`."""
+def _project_out(basis: Instruction, x: Instruction) -> Instruction:
+    """Returns the part of the columns of `x` that is orthogonal to those of `basis`."""
     return x - product(basis, product(adjoint(basis), x))

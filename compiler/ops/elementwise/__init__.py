@@ -1,4 +1,4 @@
-"""The ops whose result at each place depends only on the operands at that place."""
+"""The ops whose result at each index depends only on the operands at that index."""
 
 from compiler.ops.elementwise.arithmetic import (
     abs_,

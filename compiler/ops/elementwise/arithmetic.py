@@ -13,14 +13,14 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, Kind
 from compiler.lir.maths import complexes, floats, integers
 from compiler.ops.elementwise.comparison import compared, selected
-from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, paired
+from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, make_complex
 from compiler.ops.elementwise.family import Elementwise
 from compiler.ops.structure import full_like, uniform_value
 
 _REAL = Kind.INTEGER | Kind.FLOAT
 
 
-def _is(x: Instruction, number: float) -> bool:
+def _is_constant(x: Instruction, number: float) -> bool:
     """Whether `x` is real and filled with this number. Zeros of floats must agree in sign."""
     value = uniform_value(x)
     if value != number or x.shape.type.is_complex:
@@ -28,8 +28,8 @@ def _is(x: Instruction, number: float) -> bool:
     return not x.shape.type.is_float or math.copysign(1, value) == math.copysign(1, number)
 
 
-def _without(x: Instruction, y: Instruction, neutral: float) -> Instruction | None:
-    return x if _is(y, neutral) else y if _is(x, neutral) else None
+def _drop_identity(x: Instruction, y: Instruction, neutral: float) -> Instruction | None:
+    return x if _is_constant(y, neutral) else y if _is_constant(x, neutral) else None
 
 
 def _high_half(x: Array, y: Array) -> Array:
@@ -37,12 +37,12 @@ def _high_half(x: Array, y: Array) -> Array:
     return np.asarray(x.astype(wide) * y.astype(wide) >> 8 * x.itemsize, x.dtype)
 
 
-def _fused(x: Array, y: Array, z: Array) -> Any:
-    return np.vectorize(_fused_scalars, otypes=[x.dtype])(x, y, z, x.itemsize < 8)
+def _fma(x: Array, y: Array, z: Array) -> Any:
+    return np.vectorize(_scalar_fma, otypes=[x.dtype])(x, y, z, x.itemsize < 8)
 
 
-def _fused_scalars(x: float, y: float, z: float, is_narrowed: bool) -> float:
-    """x y + z from the exact value. For f32 it is rounded to odd, so narrowing rounds it once."""
+def _scalar_fma(x: float, y: float, z: float, is_narrowed: bool) -> float:
+    """Rounds the exact x y + z. For f32 it rounds to odd, so that narrowing rounds only once."""
     x, y, z = float(x), float(y), float(z)
     if not (math.isfinite(x) and math.isfinite(y) and x and y):
         return x * y + z
@@ -64,7 +64,7 @@ add = Elementwise(
     np.add,
     {Kind.PRED: operator.or_, _REAL: operator.add, Kind.COMPLEX: complexes.add},
     pullback=lambda g, z, x, y: (g, g),
-    shortcut=lambda x, y: _without(x, y, -0.0),
+    shortcut=lambda x, y: _drop_identity(x, y, -0.0),
     neutral=lambda _: 0,
 )
 subtract = Elementwise(
@@ -73,7 +73,7 @@ subtract = Elementwise(
     np.subtract,
     {_REAL: operator.sub, Kind.COMPLEX: complexes.subtract},
     pullback=lambda g, z, x, y: (g, -g),
-    shortcut=lambda x, y: x if _is(y, 0.0) else None,
+    shortcut=lambda x, y: x if _is_constant(y, 0.0) else None,
 )
 multiply = Elementwise(
     "multiply",
@@ -81,13 +81,13 @@ multiply = Elementwise(
     np.multiply,
     {Kind.PRED: operator.and_, _REAL: operator.mul, Kind.COMPLEX: complexes.multiply},
     pullback=lambda g, z, x, y: (g * y, g * x),
-    shortcut=lambda x, y: _without(x, y, 1),
+    shortcut=lambda x, y: _drop_identity(x, y, 1),
     neutral=lambda _: 1,
 )
 fma = Elementwise(
     "fma",
     3,
-    _fused,
+    _fma,
     {Kind.FLOAT: floats.fma},
     pullback=lambda g, w, x, y, z: (g * y, g * x, g),
 )
@@ -110,16 +110,19 @@ negate: Elementwise = Elementwise(
 
 
 def _complex_quotient(z: Array, w: Array) -> Any:
-    """NumPy's overflows near the ends of the range, and gives NaN where C gives 0 or infinity."""
+    """Divides as C does. NumPy overflows near the ends of the range, and gives extra NaNs."""
     quotient = np.divide(z, w, dtype=np.clongdouble)
-    heading, size = _heading(z) * _heading(w).conj(), np.where(np.isinf(z), np.inf, 0)
+    direction, size = (
+        _direction_of_infinity(z) * _direction_of_infinity(w).conj(),
+        np.where(np.isinf(z), np.inf, 0),
+    )
     lost = np.isnan(quotient.real) & np.isnan(quotient.imag) & (np.isinf(z) != np.isinf(w))
-    return np.where(lost, paired(heading.real * size, heading.imag * size), quotient)
+    return np.where(lost, make_complex(direction.real * size, direction.imag * size), quotient)
 
 
-def _heading(z: Array) -> Array:
+def _direction_of_infinity(z: Array) -> Array:
     units = (np.copysign(np.isinf(part), part) for part in (z.real, z.imag))
-    return np.where(np.isinf(z), paired(*units), z)
+    return np.where(np.isinf(z), make_complex(*units), z)
 
 
 def _quotient(x: Array, y: Array) -> Any:
@@ -131,7 +134,7 @@ def _quotient(x: Array, y: Array) -> Any:
 
 
 def _divide_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
-    if _is(y, 1):
+    if _is_constant(y, 1):
         return x
     divisor = uniform_value(y)
     if divisor is None or not x.shape.type.is_float:
@@ -177,8 +180,8 @@ def _abs_pullback(g: Instruction, _: Instruction, x: Instruction) -> Instruction
 def _sign_pullback(g: Instruction, s: Instruction, z: Instruction) -> Instruction | None:
     if not z.shape.type.is_complex:
         return None
-    turn = imag(g * s)
-    return complex_(full_like(turn, 0), turn) / z
+    rotation = imag(g * s)
+    return complex_(full_like(rotation, 0), rotation) / z
 
 
 def _sign(x: Array) -> Any:

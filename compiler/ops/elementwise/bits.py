@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Evaluation, Instruction
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind, integer_type
 from compiler.lir.maths import conversion, integers
@@ -30,7 +29,7 @@ def _all_ones(type: ElementType) -> int | float:
     return -1 if type.is_signed else type.highest
 
 
-def _shifted_in_sign(x: Array, by: Array) -> Array:
+def _arithmetic_shift(x: Array, by: Array) -> Array:
     signed = x.view(f"i{x.itemsize}")
     return np.asarray(signed >> np.minimum(_unsigned(by), 8 * x.itemsize - 1).astype(signed.dtype))
 
@@ -40,14 +39,14 @@ def _leading_zeros(x: Array) -> Array:
 
 
 def _logic_shortcut(x: Instruction, y: Instruction, *, absorbs: int | float) -> Instruction | None:
-    """For `and` and `or`: one constant absorbs the other operand, and its inverse leaves it."""
+    """Simplifies `and` or `or` with a constant: the absorbing element, or the identity."""
     for one, other in (x, y), (y, x):
         if (value := uniform_value(one)) in (0, _all_ones(x.shape.type)):
             return one if value == absorbs else other
     return x if x is y else None
 
 
-def _unless_by_zero(x: Instruction, by: Instruction) -> Instruction | None:
+def _zero_shortcut(x: Instruction, by: Instruction) -> Instruction | None:
     return x if uniform_value(by) == 0 else None
 
 
@@ -72,7 +71,7 @@ xor = Elementwise(
     2,
     np.bitwise_xor,
     {_LOGICAL: operator.xor},
-    shortcut=_unless_by_zero,
+    shortcut=_zero_shortcut,
     neutral=lambda _: 0,
 )
 not_: Elementwise = Elementwise(
@@ -88,21 +87,21 @@ shift_left = Elementwise(
     2,
     lambda x, by: _unsigned(x) << _unsigned(by),
     {Kind.INTEGER: integers.shift_left},
-    shortcut=_unless_by_zero,
+    shortcut=_zero_shortcut,
 )
 shift_right_logical = Elementwise(
     "shift-right-logical",
     2,
     lambda x, by: _unsigned(x) >> _unsigned(by),
     {Kind.INTEGER: integers.shift_right_logical},
-    shortcut=_unless_by_zero,
+    shortcut=_zero_shortcut,
 )
 shift_right_arithmetic = Elementwise(
     "shift-right-arithmetic",
     2,
-    _shifted_in_sign,
+    _arithmetic_shift,
     {Kind.INTEGER: integers.shift_right_arithmetic},
-    shortcut=_unless_by_zero,
+    shortcut=_zero_shortcut,
 )
 popcnt = Elementwise(
     "popcnt",
@@ -121,7 +120,7 @@ count_leading_zeros = Elementwise(
 
 
 class BitcastConvert(ScalarOp):
-    """The same bits as another type.
+    """Reinterprets the bits of each element as another type.
 
     A narrower type adds a last dimension for the pieces, least significant first, and a wider
     one consumes it.
@@ -164,24 +163,22 @@ class BitcastConvert(ScalarOp):
         [x], type = instruction.operands, instruction.shape.type
         if x.shape.type.bytes == type.bytes:
             return None
-        regroup = _split if x.shape.type.bytes > type.bytes else _joined
+        regroup = _split if x.shape.type.bytes > type.bytes else _join
         bits = reinterpreted(x, integer_type(x.shape.type.bits, signed=False))
         return reinterpreted(regroup(bits, instruction.shape.with_type(f"u{type.bits}")), type)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [cotangent if instruction.operands[0].shape == instruction.shape else None]
 
 
 def _split(x: Instruction, shape: Shape) -> Instruction:
-    """Unsigned integers as narrower pieces, along a new last dimension."""
+    """Splits unsigned integers into narrower pieces, along a new last dimension."""
     repeated = broadcast_to(x, shape.dims, range(x.shape.rank))
     offsets = iota_along(repeated.shape, x.shape.rank) * shape.type.bits
     return converted(shift_right_logical(repeated, offsets), shape.type)
 
 
-def _joined(x: Instruction, shape: Shape) -> Instruction:
+def _join(x: Instruction, shape: Shape) -> Instruction:
     """The inverse of `_split`."""
 
     def piece(n: int) -> Instruction:

@@ -1,14 +1,14 @@
-"""Comparisons, and choosing by their results."""
+"""Compare, select and is-finite."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Evaluation, Instruction, Operand
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, Operand
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, Kind
 from compiler.lir.maths import complexes, floats
@@ -68,14 +68,9 @@ class Compare(ScalarOp):
             return holds(floats.total_order_key(x), floats.total_order_key(y))
         return holds(x, y)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return None, None
-
 
 def is_total_order(comparison: Instruction) -> bool:
-    """Whether it orders floats with their NaNs and signed zeros."""
+    """Whether a compare uses IEEE's total order of floats, which ranks NaNs and signed zeros."""
     return comparison["type"] == "TOTALORDER" and comparison.operands[0].shape.type.is_float
 
 
@@ -86,7 +81,7 @@ def total_rank(x: Array) -> Array:
 
 
 class Select(ScalarOp):
-    """Operand 1 where operand 0, which may be a scalar, is true, and operand 2 elsewhere."""
+    """Takes operand 1 where operand 0, which may be a scalar, is true, and operand 2 elsewhere."""
 
     name = "select"
     arity = 3
@@ -117,9 +112,7 @@ class Select(ScalarOp):
             return None
         return select(broadcast_to(which, on_true.shape.dims), on_true, on_false)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         which = instruction.operands[0]
         return only_wanted(
             [None, selected(which, cotangent, 0), selected(which, 0, cotangent)], wanted

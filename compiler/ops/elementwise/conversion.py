@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Evaluation, Instruction
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
 from compiler.lir.maths import conversion, floats
@@ -16,15 +14,15 @@ from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_kind
 from compiler.ops.structure import full_like
 
 
-def _saturated(x: Array, type: ElementType) -> Array:
+def _saturate(x: Array, type: ElementType) -> Array:
     x = np.nan_to_num(np.asarray(x, np.float64), nan=0.0)
     too_high = x >= float(type.highest + 1)
     inside = np.where(too_high, 0.0, np.maximum(x, type.lowest)).astype(type.dtype)
     return np.where(too_high, type.dtype.type(type.highest), inside)
 
 
-def _rounded_to_odd(x: Array) -> Array:
-    """As f32 whose last bit says "inexact", so that a second rounding acts as the only one."""
+def _round_to_odd(x: Array) -> Array:
+    """Rounds to f32 with a sticky last bit, so that rounding again gives the correct result."""
     exact = np.asarray(x, np.longdouble)
     near = exact.astype(np.float32)
     below = np.where(abs(near) > abs(exact), np.nextafter(near, np.float32(0)), near)
@@ -32,7 +30,7 @@ def _rounded_to_odd(x: Array) -> Array:
 
 
 class Convert(ScalarOp):
-    """The nearest value of another type. Floats are truncated to integers, and saturate."""
+    """Converts to the nearest value of another type. Floats truncate to integers, and saturate."""
 
     name = "convert"
     attributes = {"type": Attribute(AttrType.RESULT_TYPE)}
@@ -52,9 +50,9 @@ class Convert(ScalarOp):
             if source.is_complex and not target.is_complex:
                 x = x.real
             if source.kind in Kind.INEXACT and target.is_integer:
-                return _saturated(x, target)
+                return _saturate(x, target)
             if target is BF16 and x.dtype != np.float32:
-                x = _rounded_to_odd(x)
+                x = _round_to_odd(x)
             return x.astype(target.dtype)
 
     def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
@@ -67,9 +65,7 @@ class Convert(ScalarOp):
             return converted(x.operands[0], type)
         return x if x.shape.type is type else None
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         source = instruction.operands[0].shape.type
         smooth = (source.kind | instruction.shape.type.kind) in Kind.INEXACT
         return [converted(cotangent, source) if smooth else None]
@@ -119,14 +115,12 @@ class ReducePrecision(ScalarOp):
         widths = instruction["exponent_bits"], instruction["mantissa_bits"]
         return conversion.reduce_precision(x, instruction.shape.type, *widths)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return [instruction.clone([cotangent])]
 
 
 class StochasticConvert(ScalarOp):
-    """A float as an integer, rounded away from zero if operand 1 is below its fraction."""
+    """Converts floats to integers, rounding away from zero if operand 1 is below the fraction."""
 
     name = "stochastic-convert"
     attributes = {"type": Attribute(AttrType.RESULT_TYPE)}
@@ -146,16 +140,11 @@ class StochasticConvert(ScalarOp):
         with np.errstate(all="ignore"):
             fraction, whole = np.modf(np.asarray(x, np.float64))
             away = bits < (abs(fraction) * 2.0 ** (8 * bits.dtype.itemsize)).astype(np.uint64)
-            return _saturated(whole + np.copysign(away, fraction), instruction.shape.type)
+            return _saturate(whole + np.copysign(away, fraction), instruction.shape.type)
 
     def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
         x, bits = operands
         return conversion.convert_stochastically(x, bits, instruction.shape.type)
-
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        return None, None
 
 
 class MakeComplex(Elementwise):
@@ -167,7 +156,7 @@ class MakeComplex(Elementwise):
         return super().infer(first, *others)
 
 
-def paired(re: Array, im: Array) -> Array:
+def make_complex(re: Array, im: Array) -> Array:
     """`re + 1j * im`, without the product that turns an infinity into NaN."""
     z = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
     z.real, z.imag = re, im
@@ -190,7 +179,7 @@ stochastic_convert = StochasticConvert()
 complex_: Elementwise = MakeComplex(
     "complex",
     2,
-    paired,
+    make_complex,
     {Kind.FLOAT: Value.complex},
     pullback=lambda g, z, x, y: (real(g), -imag(g)),
     result=complex_type,

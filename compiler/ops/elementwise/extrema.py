@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType, Kind
 from compiler.lir.maths import complexes, floats
@@ -108,26 +108,24 @@ class Clamp(Op):
         return Cost(flop_count=instruction.shape.size)
 
     def expand(self, instruction: Instruction) -> Instruction:
-        low, x, high = _spread(instruction)
+        low, x, high = _broadcast_operands(instruction)
         return minimum(maximum(low, x), high)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        low, x, high = _spread(instruction)
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
+        low, x, high = _broadcast_operands(instruction)
         decides = (
             compared(x, low, "LT") & compared(low, high, "LT"),
             compared(low, x, "LT") & compared(x, high, "LT"),
             compared(high, maximum(low, x), "LT"),
         )
-        shares = [
+        gradients = [
             summed(selected(where, cotangent, 0), range(x.shape.rank - operand.shape.rank))
             for where, operand in zip(decides, instruction.operands)
         ]
-        return only_wanted(shares, wanted)
+        return only_wanted(gradients, wanted)
 
 
-def _spread(instruction: Instruction) -> list[Instruction]:
+def _broadcast_operands(instruction: Instruction) -> list[Instruction]:
     dims = instruction.shape.dims
     return [broadcast_to(x, dims, range(x.shape.rank)) for x in instruction.operands]
 

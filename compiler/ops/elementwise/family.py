@@ -1,4 +1,4 @@
-"""The record that most elementwise opcodes share, built from one function for each rule."""
+"""The base classes of the elementwise ops. Most are instances of `Elementwise`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, Array, ElementType, Kind
 from compiler.lir.maths.conversion import rounded
@@ -38,7 +38,7 @@ def check_alike(op: Op, first: Shape, *others: Shape) -> None:
 
 
 class ScalarOp(Pointwise):
-    """Counts as one operation for each element of its result."""
+    """A pointwise op that costs one flop, or one transcendental, for each element."""
 
     transcendental = False
 
@@ -47,7 +47,7 @@ class ScalarOp(Pointwise):
         return Cost(transcendental_count=size) if self.transcendental else Cost(flop_count=size)
 
     def identity(self, type: ElementType) -> Any:
-        """For an associative and commutative op, the number that leaves any other as it is."""
+        """Returns the identity element if the op is associative and commutative, and else None."""
         return None
 
 
@@ -109,9 +109,7 @@ class Elementwise(ScalarOp):
     def simplify(self, instruction: Instruction) -> Instruction | None:
         return self.shortcut(*instruction.operands) if self.shortcut else None
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         if self.pullback is None or instruction.shape.type.kind not in Kind.INEXACT:
             return [None] * self.arity
         found = self.pullback(cotangent, instruction, *instruction.operands)

@@ -26,7 +26,7 @@ def _function(
     pullback: Callable[[Instruction, Instruction, Instruction], Instruction],
     weight: int,
 ) -> Elementwise:
-    """A function of one number. `pullback` takes the cotangent, the result and the operand."""
+    """Makes the record of a unary function. `pullback` takes cotangent, result and operand."""
     lowerings = {Kind.FLOAT: real} | ({Kind.COMPLEX: complex} if complex else {})
     return Elementwise(
         name, 1, reference, lowerings, pullback=pullback, weight=weight, transcendental=True

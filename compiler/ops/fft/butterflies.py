@@ -35,15 +35,15 @@ def radices_of(length: int) -> list[int] | None:
     return radices if length == 1 else None
 
 
-def final_places(radices: Sequence[int]) -> Array:
-    """Where the passes leave each frequency."""
+def digit_reversal(radices: Sequence[int]) -> Array:
+    """Returns the position at which the passes leave each frequency."""
     return np.arange(math.prod(radices), dtype=np.int32).reshape(radices).T.ravel()
 
 
 def transform(
     f: Function, buffer: Pointer, lanes: int, radices: Sequence[int], roots: Pointer
 ) -> None:
-    """`roots` holds exp(-2 pi i k / n) for each k."""
+    """Emits the passes over `buffer`. `roots` holds exp(-2 pi i k / n) for each k."""
     blocks, span = 1, math.prod(radices)
     for radix in radices:
         span //= radix
@@ -54,7 +54,7 @@ def transform(
 
 
 def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last: bool) -> Function:
-    """Splits each of `blocks` transforms into `radix` of `span` points."""
+    """Defines one pass, which splits each of `blocks` transforms into `radix` of `span` points."""
 
     def define() -> Function:
         with module.function(f"fft{radix}", [POINTER, POINTER, S64, S64]) as f:
@@ -91,7 +91,7 @@ def _dft(xs: Sequence[Value]) -> list[Value]:
 
 
 def _odd_dft(xs: Sequence[Value]) -> list[Value]:
-    """Frequencies k and -k share their sums over the mirrored pairs of points."""
+    """Emits a DFT of odd length. Frequencies k and -k share their sums over mirrored points."""
     n, ys = len(xs), list(xs)
     pairs = {j: (add(xs[j], xs[-j]), subtract(xs[j], xs[-j])) for j in range(1, n // 2 + 1)}
     for k, (total, _) in pairs.items():

@@ -1,6 +1,7 @@
-"""The generated FFT: many transforms at once, one in each lane of a vector.
+"""The generated FFT, which runs many transforms at once, one in each lane of a vector.
 
-An even number of reals are transformed as half as many complex numbers, and then untangled.
+An even number of reals is transformed as half as many complex numbers. A last step then splits that
+spectrum into the real signal's.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class SmoothFft(CustomKernel):
     arity = 3
     internal = True
 
-    def infer(self, operand: Shape, roots: Shape, places: Shape, *, fft_type: str) -> Shape:
+    def infer(self, operand: Shape, roots: Shape, positions: Shape, *, fft_type: str) -> Shape:
         outer, n, _ = operand.dims
         if fft_type == "RFFT":
             return Shape(roots.type, (outer, n // 2 + 1, 1))
@@ -49,7 +50,7 @@ class SmoothFft(CustomKernel):
         return result
 
     def overwritable_operands(self, instruction: Instruction) -> Collection[int]:
-        """Unless the last group overlaps its neighbour, on a target with up to 16 lanes."""
+        """In place, unless the last vector overlaps the one before, for up to 16 lanes."""
         outer, _, inner = instruction.shape.dims
         across = inner if inner > 1 else outer
         is_even = across % 16 == 0 or across.bit_count() == 1
@@ -62,7 +63,7 @@ class SmoothFft(CustomKernel):
         counts = outer if inner > 1 else 1, -(-across // lanes)
         with work.parallel(counts[0] * counts[1], 3 * n * n.bit_length()) as task:
             plane, number = delinearise(task, counts)
-            group = _Group(instruction, work, lanes)
+            group = _TransformVector(instruction, work, lanes)
             first = overlapping_start(f, number * lanes, across - lanes)
             if inner > 1:
                 group.transform_strided(plane, first + group.lane)
@@ -78,23 +79,23 @@ smooth_fft = SmoothFft()
 def smooth_transform(x: Instruction, fft_type: str, length: int) -> Instruction:
     n = length // 2 if "R" in fft_type else length
     turns = np.arange(n) / n
-    if "R" in fft_type:  # then come the factors that untangle
+    if "R" in fft_type:  # then come the twiddle factors of `_split_real_spectrum`
         turns = np.append(turns, np.arange(n // 2 + 1) / length + 1 / 4)
     roots = np.exp(-2j * np.pi * turns).astype(complex_type(x.shape.type.real).dtype)
     roots[turns == 1 / 4] = -1j  # exactly, so that the mean of reals is real
-    places = np.append(butterflies.final_places(butterflies.radices_of(n) or []), np.int32(n))
-    return smooth_fft(x, literal(roots), literal(places), fft_type=fft_type)
+    positions = np.append(butterflies.digit_reversal(butterflies.radices_of(n) or []), np.int32(n))
+    return smooth_fft(x, literal(roots), literal(positions), fft_type=fft_type)
 
 
-class _Group:
-    """One vector of transforms. Swapping each number's parts going in and out makes an inverse."""
+class _TransformVector:
+    """One transform in each lane. An inverse swaps real and imaginary parts, in and out."""
 
     def __init__(self, instruction: Instruction, work: KernelBuilder, lanes: int) -> None:
         self.f, self.lanes, self.lane = work.f, lanes, Index.lane(lanes)
         self.kind: str = instruction["fft_type"]
         self.is_inverse = self.kind.startswith("I")
-        self.roots, self.places = work.operand(1).pointer, work.operand(2)
-        self.n = self.places.dims[0] - 1
+        self.roots, self.positions = work.operand(1).pointer, work.operand(2)
+        self.n = self.positions.dims[0] - 1
         self.source, self.target = map(self._as_complex, (work.operand(0), work.result()))
         self.buffer = work.scratch(self.roots.type.real, self.n + 1, 2, lanes)
 
@@ -111,7 +112,7 @@ class _Group:
             self.buffer[point, n ^ self.is_inverse, self.lane] = part
 
     def _output(self, frequency: Index) -> Value:
-        z = self[self.places[frequency]]
+        z = self[self.positions[frequency]]
         return scaled(z, 1 / self.n) if self.is_inverse else z
 
     def transform_strided(self, outer: Index, inner: Index) -> None:
@@ -122,7 +123,7 @@ class _Group:
             self.target[outer, point, inner] = self._output(point)
 
     def transform_rows(self, first: Index) -> None:
-        """Rows are turned into lanes, and back, in square tiles of real numbers."""
+        """Transforms contiguous rows, transposing them into lanes and back in square tiles."""
         with self._tiles(self.source, first) as (point, rows):
             tile = transpose([row[self.lane] for row in rows])
             for k in range(self.lanes // 2):
@@ -145,18 +146,18 @@ class _Group:
         if self.kind == "IRFFT":
             for end in (0, self.n):  # its own mirror image, and so real
                 self[end] = Value.complex(self[end].real, self[end].real.like(0))
-            self._untangle()
+            self._split_real_spectrum()
         radices = butterflies.radices_of(self.n) or []
         butterflies.transform(self.f, self.buffer.pointer, self.lanes, radices, self.roots)
         if self.kind == "RFFT":
             self[self.n] = self[0]
-            self._untangle()
+            self._split_real_spectrum()
 
-    def _untangle(self) -> None:
-        """Goes between the spectrum of reals and that of their pairs, either way."""
+    def _split_real_spectrum(self) -> None:
+        """Converts between the spectrum of reals and that of their pairs, in either direction."""
         with self.f.loop(self.n // 2 + 1) as k:
-            low, high = (i if self.is_inverse else self.places[i] for i in (k, self.n - k))
+            low, high = (i if self.is_inverse else self.positions[i] for i in (k, self.n - k))
             a, b = scaled(self[low], 0.5), conjugate(scaled(self[high], 0.5))
-            turn = self.roots[self.n + k]
-            odd = multiply(subtract(a, b), conjugate(turn) if self.is_inverse else turn)
+            twiddle = self.roots[self.n + k]
+            odd = multiply(subtract(a, b), conjugate(twiddle) if self.is_inverse else twiddle)
             self[low], self[high] = add(add(a, b), odd), conjugate(subtract(add(a, b), odd))

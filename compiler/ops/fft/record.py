@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C64, C128, F32, F64, Array, complex_type
 from compiler.hlo.values import HostValue
 from compiler.ops.elementwise import conjugated, real
-from compiler.ops.fft.plans import planned
+from compiler.ops.fft.plans import expand_fft
 from compiler.ops.movement import padded
 from compiler.ops.structure import broadcast_to, literal
 
@@ -71,11 +71,9 @@ class Fft(Op):
 
     def expand(self, instruction: Instruction) -> Instruction:
         [x] = instruction.operands
-        return planned(x, instruction["fft_type"], instruction["fft_length"], instruction.shape)
+        return expand_fft(x, instruction["fft_type"], instruction["fft_length"], instruction.shape)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         kind, lengths = instruction["fft_type"], instruction["fft_length"]
         if kind in ("FFT", "IFFT"):  # their matrices are symmetric
             return [instruction.clone([cotangent])]

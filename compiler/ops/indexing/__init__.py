@@ -1,4 +1,4 @@
-"""The ops that find their elements through indices that are themselves data."""
+"""Gather and scatter: the ops whose indices are computed at run time."""
 
 from compiler.ops.indexing.gathering import gather, gather_along
 from compiler.ops.indexing.scattering import scatter

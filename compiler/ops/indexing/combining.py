@@ -1,4 +1,4 @@
-"""Combines updates into arrays at flat places, in order: in NumPy, and in generated code."""
+"""The update loops that scatter and select-and-scatter share: in NumPy, and as generated code."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ def combine_in_order(
     updates: Sequence[Array],
 ) -> None:
     """The reference: `results[places[i]] = combiner(results[places[i]], updates[i])` for each i."""
-    for turn in _turns(places):
-        olds = [result[places[turn]] for result in results]
-        news = run.apply(combiner, *olds, *(update[turn] for update in updates))
+    for batch in _conflict_free_rounds(places):
+        olds = [result[places[batch]] for result in results]
+        news = run.apply(combiner, *olds, *(update[batch] for update in updates))
         for result, new in zip(results, news):
-            result[places[turn]] = new
+            result[places[batch]] = new
 
 
-def _turns(places: Array) -> Iterator[Array]:
-    """The positions of each place's first visit, then of each second visit, and so on."""
+def _conflict_free_rounds(places: Array) -> Iterator[Array]:
+    """Yields the positions of each offset's first update, then of its second, and so on."""
     if places.size:
         order = np.argsort(places, kind="stable")
         visit = np.arange(places.size) - np.searchsorted(places[order], places[order])
@@ -46,7 +46,7 @@ def combine_at(
     place: Index,
     updates: Sequence[Value],
 ) -> None:
-    """One update of each result, or a vector of them at places that all differ."""
+    """Emits one update of each result, or a vector of them at distinct offsets."""
     olds = [result[place] for result in results]
     news = work.apply(combiner, *olds, *(update.splat(place.lanes) for update in updates))
     for result, new in zip(results, news):
@@ -60,7 +60,7 @@ def combine_lanes(
     places: Value,
     updates: Sequence[Value],
 ) -> None:
-    """A vector of updates at places that may repeat, one lane after another. -1 skips a lane."""
+    """Emits a vector of updates lane by lane, as offsets may repeat. An offset of -1 is skipped."""
     for lane in range(places.lanes):
         place, *news = (vector.splat(places.lanes).lane(lane) for vector in (places, *updates))
         with work.f.when(place >= 0):
@@ -71,7 +71,7 @@ _MAX_UNROLLED = 8
 
 
 def long_sweep(work: KernelBuilder, dims: Sequence[int]) -> Iterator[Point]:
-    """`Workspace.sweep`, with its vectors along the last dimension that is longer than 1."""
+    """Like `KernelBuilder.sweep`, but vectorised along the last dimension longer than 1."""
     long = [extent for extent in dims if extent != 1]
     for at in work.sweep(*long or [1]):
         coordinates = iter(at)
@@ -79,7 +79,7 @@ def long_sweep(work: KernelBuilder, dims: Sequence[int]) -> Iterator[Point]:
 
 
 def wide_sweep(work: KernelBuilder, dims: Sequence[int], type: ElementType) -> Iterator[Point]:
-    """`long_sweep` for a box inside a hot loop: one of a few vectors gets no loop of its own."""
+    """Like `long_sweep`, for use in a hot loop: a row of a few vectors is unrolled."""
     lanes, length = work.f.target.lanes(type), math.prod(dims)
     if max(dims, default=1) == length <= _MAX_UNROLLED * lanes:
         for first in range(0, length, lanes):

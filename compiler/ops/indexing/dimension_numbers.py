@@ -1,4 +1,4 @@
-"""The geometry that gather and scatter share: windows of an operand, placed by an index array."""
+"""The dimension numbers that gather and scatter share, and the index arithmetic that follows."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ SCATTER_NAMES = (
 
 @dataclass(frozen=True)
 class DimensionNumbers:
-    """One window of `operand` for each index vector of `indices`.
+    """How each index vector of `indices` selects a window of `operand`.
 
     The *stack* is the array of all the windows: gather's result, or scatter's updates. Its
     `window_dims` run within a window, and its other dimensions count the windows.
@@ -64,7 +64,7 @@ class DimensionNumbers:
         return DimensionNumbers(operand, indices, *(attributes[name] for name in names))
 
     def attributes(self, names: Sequence[str]) -> dict[str, Any]:
-        """The same geometry as the attributes of either opcode."""
+        """Returns the same numbers as the attributes of gather or of scatter."""
         batching = self.operand_batch, self.indices_batch
         values = self.window_dims, self.collapsed, self.indexed, *batching, self.vector_dim
         return dict(zip(names, values))
@@ -101,18 +101,18 @@ class DimensionNumbers:
         return [self.operand.dims[d] - sizes[d] for d in self.indexed]
 
     def stacked(self, window: Sequence[T], offsets: Sequence[T]) -> list[T]:
-        """A place in the stack, from the choice of window and the place within it."""
+        """Builds an index of the stack from a window's number and the offsets within it."""
         parts = dict(zip(self.counting_dims + self.window_dims, [*window, *offsets]))
         return [parts[d] for d in range(len(parts))]
 
     def in_indices(self, window: Sequence[T], member: T) -> list[T]:
-        """Where `indices` holds one member of a window's index vector."""
+        """Returns the index in `indices` of one member of a window's index vector."""
         if self.vector_dim == self.indices.rank:
             return [*window]
         return [*window[: self.vector_dim], member, *window[self.vector_dim :]]
 
     def in_operand(self, at: Sequence[Any], starts: Sequence[Any], zero: Any) -> list[Any]:
-        """Where the stack's element `at` lies in the operand, given its window's index vector."""
+        """Maps the stack's index `at` to the operand's, given its window's index vector."""
         point = [zero] * self.operand.rank
         for d, along in self.batches.items():
             point[d] = at[self.counting_dims[along]]
@@ -123,8 +123,7 @@ class DimensionNumbers:
         return point
 
     def locate(self, indices: Array, stack: Shape) -> tuple[Array, Array]:
-        """The reference: each stack element's flat place in the operand once its start is
-        clamped, and whether it needed no clamping."""
+        """In NumPy, each stack element's clamped offset, and whether it was in bounds."""
         at = np.indices(stack.dims, sparse=True)
         window = [at[d] for d in self.counting_dims]
         starts, inside = [], np.ones(stack.dims, bool)
@@ -143,12 +142,12 @@ class DimensionNumbers:
     def read_starts(
         self, indices: Instruction, window: Point, elements: ElementReader
     ) -> list[Value]:
-        """The index vector of one window, or of one in each lane."""
+        """Emits the index vector of one window, or of one window in each lane."""
         places = (self.in_indices(window, Index(member)) for member in range(len(self.indexed)))
         return [elements.read(indices, place) for place in places]
 
     def members(self, indices: Instruction) -> list[Instruction]:
-        """One array of the dimensions `counts` for each member of the index vectors."""
+        """Splits the index vectors into one array of dimensions `counts` for each member."""
         vectors = reshaped(indices, self._vector_dims())
         parts = (sliced(vectors, self.vector_dim, n, n + 1) for n in range(len(self.indexed)))
         return [reshaped(part, self.counts) for part in parts]
@@ -158,7 +157,7 @@ class DimensionNumbers:
         return [*before, len(self.indexed), *after]
 
     def clamped(self, indices: Instruction, sizes: Sequence[int]) -> Instruction:
-        """The indices, moved so that every window lies inside."""
+        """Returns the indices, clamped so that every window is in bounds."""
         one_member = self._vector_dims()
         one_member[self.vector_dim] = 1
         parts = []
@@ -171,7 +170,7 @@ class DimensionNumbers:
         return reshaped(concatenated(parts, self.vector_dim), indices.shape.dims)
 
     def fitting(self, indices: Instruction, sizes: Sequence[int]) -> Instruction:
-        """Whether each window lies inside."""
+        """Returns a predicate for each window: whether it is in bounds."""
         fits = full(Shape(PRED, self.counts), True)
         for start, last in zip(self.members(indices), self.last_starts(sizes)):
             wide = converted(start, S64)

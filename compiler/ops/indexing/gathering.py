@@ -1,14 +1,13 @@
-"""Gather: windows of an operand, read from where an index array says."""
+"""Gather, which reads windows of an operand at the starts in an index array."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Evaluation, Instruction, find_op
+from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, find_op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue
@@ -35,15 +34,15 @@ class Gather(Indexed):
     def infer(
         self, operand: Shape, indices: Shape, *, slice_sizes: tuple[int, ...], **attributes: Any
     ) -> Shape:
-        windows = DimensionNumbers.of(operand, indices, GATHER_NAMES, attributes)
-        windows.check(self, GATHER_NAMES)
+        numbers = DimensionNumbers.of(operand, indices, GATHER_NAMES, attributes)
+        numbers.check(self, GATHER_NAMES)
         if len(slice_sizes) != operand.rank or not all(
             0 <= size <= extent for size, extent in zip(slice_sizes, operand.dims)
         ):
             raise self.error(f"slice_sizes={slice_sizes} does not fit in {operand}")
-        window = [slice_sizes[d] for d in windows.spanned]
-        result = operand.with_dims(windows.stacked(windows.counts, window))
-        for d in windows.collapsed + windows.operand_batch:
+        window = [slice_sizes[d] for d in numbers.spanned]
+        result = operand.with_dims(numbers.stacked(numbers.counts, window))
+        for d in numbers.collapsed + numbers.operand_batch:
             if slice_sizes[d] > 1 or (slice_sizes[d] == 0 and result.size):
                 raise self.error(
                     f"dimension {d} is collapsed or a batch, so its slice size must be 1, "
@@ -56,18 +55,18 @@ class Gather(Indexed):
     ) -> HostValue:
         if not instruction.shape.size:
             return operand.ravel()[:0].reshape(instruction.shape.dims)
-        places, _ = _windows(instruction).locate(indices, instruction.shape)
+        places, _ = _numbers_of(instruction).locate(indices, instruction.shape)
         return operand.ravel()[places.ravel()].reshape(places.shape)
 
     def access(self, instruction: Instruction, operand: int) -> Access:
-        windows, dims = _windows(instruction), instruction.shape.dims
+        numbers, dims = _numbers_of(instruction), instruction.shape.dims
         read = instruction.operands[operand].shape
         if operand == 0:
-            along = dict(zip(windows.spanned, windows.window_dims))
-            along |= {d: windows.counting_dims[count] for d, count in windows.batches.items()}
-            sources = [None if d in windows.indexed else along.get(d) for d in range(read.rank)]
+            along = dict(zip(numbers.spanned, numbers.window_dims))
+            along |= {d: numbers.counting_dims[count] for d, count in numbers.batches.items()}
+            sources = [None if d in numbers.indexed else along.get(d) for d in range(read.rank)]
         else:
-            sources = windows.in_indices([*windows.counting_dims], None)
+            sources = numbers.in_indices([*numbers.counting_dims], None)
         # The leading dimensions that the result has in the same place and at the same size.
         kept = itertools.takewhile(
             lambda d: sources[d] == d and read.dims[d] == dims[d], range(read.rank)
@@ -79,21 +78,19 @@ class Gather(Indexed):
         )
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
-        (operand, indices), windows = instruction.operands, _windows(instruction)
-        given = windows.read_starts(indices, [at[d] for d in windows.counting_dims], elements)
-        starts = list(map(_clamped, given, windows.last_starts(instruction["slice_sizes"])))
-        return elements.read(operand, windows.in_operand(at, starts, Index()))
+        (operand, indices), numbers = instruction.operands, _numbers_of(instruction)
+        given = numbers.read_starts(indices, [at[d] for d in numbers.counting_dims], elements)
+        starts = list(map(_clamp_start, given, numbers.last_starts(instruction["slice_sizes"])))
+        return elements.read(operand, numbers.in_operand(at, starts, Index()))
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
-        (operand, indices), windows = instruction.operands, _windows(instruction)
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
+        (operand, indices), numbers = instruction.operands, _numbers_of(instruction)
         total = find_op("scatter")(
             full_like(operand, 0),
-            windows.clamped(indices, instruction["slice_sizes"]),
+            numbers.clamped(indices, instruction["slice_sizes"]),
             cotangent,
             to_apply=reducer(add, operand.shape.type),
-            **windows.attributes(SCATTER_NAMES),
+            **numbers.attributes(SCATTER_NAMES),
         )
         return total, None
 
@@ -101,25 +98,25 @@ class Gather(Indexed):
 gather = Gather()
 
 
-def _clamped(start: Value, last: int) -> Index:
+def _clamp_start(start: Value, last: int) -> Index:
     if start.type.is_signed:
         start = start.max(0)
     return Index.of(start.min(last) if last < start.type.highest else start, 0, last)
 
 
-def _windows(instruction: Instruction) -> DimensionNumbers:
+def _numbers_of(instruction: Instruction) -> DimensionNumbers:
     operand, indices = instruction.operands
     return DimensionNumbers.of(operand.shape, indices.shape, GATHER_NAMES, instruction.attributes)
 
 
 def along_axis(operand: Shape, indices: Shape, axis: int) -> DimensionNumbers:
-    """Single elements picked along `axis`, with every other dimension a batch."""
+    """Returns the dimension numbers that pick single elements along `axis`, batched elsewhere."""
     others = tuple(d for d in range(operand.rank) if d != axis)
     return DimensionNumbers(operand, indices, (), (axis,), (axis,), others, others, indices.rank)
 
 
 def gather_along(x: Instruction, indices: Instruction, axis: int) -> Instruction:
-    """NumPy's `take_along_axis`, with the indices clamped."""
+    """Builds NumPy's `take_along_axis`, with the indices clamped."""
     sizes = tuple(min(extent, 1) for extent in x.shape.dims)
     geometry = along_axis(x.shape, indices.shape, axis).attributes(GATHER_NAMES)
     return gather(x, indices, slice_sizes=sizes, **geometry)

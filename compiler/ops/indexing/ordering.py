@@ -18,14 +18,14 @@ from compiler.ops.structure import (
 
 
 def sort_by_keys(operands: Sequence[Instruction], axis: int, keys: int = 1) -> list[Instruction]:
-    """The operands in NumPy's order of the first `keys` of them: NaN last, and -0 equal to 0."""
+    """Sorts the operands together, stably, by the first `keys` of them."""
 
     def precedes(*elements: Instruction) -> Instruction:
         left = [part for x in elements[0 : 2 * keys : 2] for part in _canonical_parts(x)]
         right = [part for x in elements[1 : 2 * keys : 2] for part in _canonical_parts(x)]
-        result = _compared(left.pop(), right.pop(), "LT")
+        result = _compare_totally(left.pop(), right.pop(), "LT")
         for a, b in zip(left[::-1], right[::-1]):
-            result = _compared(a, b, "LT") | (_compared(a, b, "EQ") & result)
+            result = _compare_totally(a, b, "LT") | (_compare_totally(a, b, "EQ") & result)
         return result
 
     scalars = [Shape(x.shape.type) for x in operands for _ in range(2)]
@@ -49,5 +49,5 @@ def _canonical_parts(x: Instruction) -> list[Instruction]:
     return [x]
 
 
-def _compared(a: Instruction, b: Instruction, direction: str) -> Instruction:
+def _compare_totally(a: Instruction, b: Instruction, direction: str) -> Instruction:
     return compare(a, b, direction=direction, type="TOTALORDER" if a.shape.type.is_float else None)

@@ -1,6 +1,6 @@
-"""Calls LAPACK straight from compiled code, for matrices that cost less than entering Python does.
+"""Calls LAPACK straight from compiled code, for matrices too small to repay entering Python.
 
-One host call finds the routine's address. It is invariant, so it leaves any loop around it.
+One host call finds the routine's address. It is loop-invariant, so it is hoisted.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _CYCLES_EACH = 500  # for an element
 
 
 class DirectCall(CustomKernel):
-    """The host call of the same attributes. Operand 1 is the address of the routine."""
+    """Does what the host call with the same attributes does. Operand 1 is the routine's address."""
 
     name = "direct-call"
     attributes = host_call.attributes
@@ -54,17 +54,17 @@ class DirectCall(CustomKernel):
                 work.result(leaf).pointer + number * (shape.size // count)
                 for leaf, shape in enumerate(instruction.shape.leaves())
             ]
-            write = _WRITERS[instruction["target"]]
+            write = _EMITTERS[instruction["target"]]
             write(instruction, work, *results, **json.loads(instruction["config"]))
 
 
 direct_call = DirectCall()
 
 
-def called_directly(call: Instruction) -> Instruction:
-    """A host call of LAPACK as a direct one, if it is small and its routine is known here."""
+def try_direct_call(call: Instruction) -> Instruction:
+    """Replaces a host call of LAPACK by a direct one, if it is small and its routine allows."""
     routine, a = call["target"], call.operands[0]
-    if routine not in _WRITERS or max(a.shape.dims[1:]) > _LONGEST_SIDE:
+    if routine not in _EMITTERS or max(a.shape.dims[1:]) > _LONGEST_SIDE:
         return call
     name = COMPLEX_NAMES.get(routine, routine) if a.shape.type.is_complex else routine
     letters = np.frombuffer((TYPE_LETTERS[a.shape.type] + name).encode(), np.uint8)
@@ -72,7 +72,7 @@ def called_directly(call: Instruction) -> Instruction:
     return direct_call(a, address, **call.attributes)
 
 
-def _fortran(work: KernelBuilder, *arguments: Pointer | int | str) -> None:
+def _call_fortran(work: KernelBuilder, *arguments: Pointer | int | str) -> None:
     addresses = []
     for argument in arguments:
         if not isinstance(argument, Pointer):
@@ -83,7 +83,7 @@ def _fortran(work: KernelBuilder, *arguments: Pointer | int | str) -> None:
     work.f.call(work.operand(1)[()].bitcast(POINTER), *addresses)
 
 
-def _room(work: KernelBuilder, type: ElementType, length: int) -> list[Pointer | int]:
+def _work_array(work: KernelBuilder, type: ElementType, length: int) -> list[Pointer | int]:
     return [work.scratch(type, length).pointer, length]
 
 
@@ -98,9 +98,11 @@ def _syevd(
     uplo: str,
 ) -> None:
     n = instruction.operands[0].shape.dims[1]
-    reals = _room(work, a.type.real, 2 * n * n + 5 * n + 1) if a.type.is_complex else []
-    rooms = _room(work, a.type, _WORK_LENGTH) + reals + _room(work, S32, 5 * n + 3)
-    _fortran(work, mode, uplo, n, a, n, values, *rooms, info)
+    reals = _work_array(work, a.type.real, 2 * n * n + 5 * n + 1) if a.type.is_complex else []
+    work_arrays = (
+        _work_array(work, a.type, _WORK_LENGTH) + reals + _work_array(work, S32, 5 * n + 3)
+    )
+    _call_fortran(work, mode, uplo, n, a, n, values, *work_arrays, info)
 
 
 def _gesdd(instruction: Instruction, work: KernelBuilder, *results: Pointer, mode: str) -> None:
@@ -114,11 +116,13 @@ def _gesdd(instruction: Instruction, work: KernelBuilder, *results: Pointer, mod
             is_finite.set(is_finite.get() & (abs(part) < math.inf))
     k, vt_rows = min(m, n), instruction.shape.elements[3].dims[2]
     real_length = k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
-    reals = _room(work, a.type.real, real_length)[:1] if a.type.is_complex else []
-    rooms = _room(work, a.type, _WORK_LENGTH) + reals + _room(work, S32, 8 * k)[:1]
+    reals = _work_array(work, a.type.real, real_length)[:1] if a.type.is_complex else []
+    work_arrays = (
+        _work_array(work, a.type, _WORK_LENGTH) + reals + _work_array(work, S32, 8 * k)[:1]
+    )
     info[0] = NOT_FINITE
     with f.when(is_finite.get()):
-        _fortran(work, mode, m, n, a, m, s, u, m, vt, vt_rows, *rooms, info)
+        _call_fortran(work, mode, m, n, a, m, s, u, m, vt, vt_rows, *work_arrays, info)
 
 
-_WRITERS: dict[str, Callable[..., None]] = {"syevd": _syevd, "gesdd": _gesdd}
+_EMITTERS: dict[str, Callable[..., None]] = {"syevd": _syevd, "gesdd": _gesdd}

@@ -12,8 +12,14 @@ from compiler.lir.loops import overlapping_start
 from compiler.lir.memory import View
 from compiler.lir.value import Value
 from compiler.ops.linalg import scalars
-from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.linalg.panels import TILE_ROWS, Panels, eliminated, panel_width, substituted
+from compiler.ops.linalg.panels import (
+    TILE_ROWS,
+    Panels,
+    each_matrix,
+    eliminate,
+    panel_width,
+    solve_tile,
+)
 from compiler.ops.linalg.scalars import Rows
 from compiler.ops.traits import KernelBuilder
 
@@ -23,10 +29,10 @@ _LONGEST_SMALL_SOLVE = 100  # rows
 def trsm(
     instruction: Instruction, work: KernelBuilder, *, side: str, uplo: str, trans_x: str, diag: str
 ) -> None:
-    """Every variant is forward substitution from the left, seen through other indices."""
+    """Emits a triangular solve, re-indexing every variant as forward substitution from the left."""
     f, b, type = work.f, instruction.operands[1], instruction.shape.type
-    a, batch, turn = work.operand(0), b.shape.dims[:-2], 1 if side == "L" else -1
-    n, columns = b.shape.dims[-2:][::turn]
+    a, batch, flip = work.operand(0), b.shape.dims[:-2], 1 if side == "L" else -1
+    n, columns = b.shape.dims[-2:][::flip]
     is_flipped = (trans_x != "N") != (side == "R")
     is_forward = (uplo == "L") != is_flipped
     width = min(columns, panel_width(f, type))
@@ -47,14 +53,14 @@ def trsm(
             return scalars.conjugate(x) if trans_x == "C" else x
 
         def solve(first: Index, count: int) -> None:
-            places = [[*matrix, *(line(first + r), start + lanes)[::turn]] for r in range(count)]
+            places = [[*matrix, *(line(first + r), start + lanes)[::flip]] for r in range(count)]
             tile = [work.read(b, at).splat(width) for at in places]
             if first.high:
-                tile = eliminated(
+                tile = eliminate(
                     f, tile, first, f.loop(first), lambda k: solved[k, lanes], coefficient
                 )
             divisor = None if diag == "U" else lambda i: coefficient(i, i)
-            for r, x in enumerate(substituted(tile, first, coefficient, divisor)):
+            for r, x in enumerate(solve_tile(tile, first, coefficient, divisor)):
                 work.result()[places[r]] = x
                 if n > height:
                     solved[first + r, lanes] = x
@@ -67,12 +73,12 @@ def trsm(
 
 
 def potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
-    """Finds the upper factor. The transpose of the lower one is that of the transposed matrix."""
-    f, [a], turn = work.f, instruction.operands, 1 if uplo == "U" else -1
+    """Emits Cholesky's method for the upper factor. For the lower, it works on the transpose."""
+    f, [a], flip = work.f, instruction.operands, 1 if uplo == "U" else -1
     n = a.shape.dims[-1]
     with each_matrix(instruction, work) as (_, [result, info]):
         u = Panels(work, a.shape.type, n, n)
-        u.load(lambda i, j: result[(i, j)[::turn]], is_upper=True)
+        u.load(lambda i, j: result[(i, j)[::flip]], is_upper=True)
         failure = f.variable(f.constant(S32, 0))
         with f.loop(u.count) as panel:
             if u.count > 1:
@@ -83,25 +89,25 @@ def potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
                     lambda i: scalars.real(u[i, i]),
                 )
             with u.own_columns(panel, n) as column:
-                _take_root(u, panel, column, failure)
+                _cholesky_step(u, panel, column, failure)
         for i, j, x in u.unload(is_upper=True):
-            at = (i, j)[::turn]
+            at = (i, j)[::flip]
             is_factor = f.value(j).cast(S32) >= f.value(i).cast(S32)
             result[at] = is_factor.select(x, result[at])
         info[()] = failure.get()
 
 
-def _take_root(u: Panels, panel: Index, column: Index, failure: Variable) -> None:
-    """One step of Cholesky's method, within a panel. `failure` keeps the first that fails."""
+def _cholesky_step(u: Panels, panel: Index, column: Index, failure: Variable) -> None:
+    """Emits one step within a panel. `failure` keeps the number of the first that fails."""
     f, memory, start = u.f, u.memory, panel * u.width
     j = start + column
     square = scalars.real(memory[panel, j, column])
     fails = failure.get().eq(0) & ~(square > 0)
     failure.set(fails.select(f.value(j + 1).cast(S32), failure.get()))
     root = square.intrinsic("sqrt")
-    row = scalars.over(memory[panel, j, u.lanes], root)
+    row = scalars.divide(memory[panel, j, u.lanes], root)
     is_diagonal = u.lanes_after(column).eq(0)
-    memory[panel, j, u.lanes] = is_diagonal.select(scalars.promoted(root, memory.type), row)
+    memory[panel, j, u.lanes] = is_diagonal.select(scalars.promote(root, memory.type), row)
     with f.loop(column + 1, u.width) as below:
         factor = scalars.conjugate(memory[panel, j, below])
         lower = panel, start + below, u.lanes
@@ -119,17 +125,17 @@ def getrf(instruction: Instruction, work: KernelBuilder) -> None:
             if lu.count > 1:
                 lu.update(panel, Index(m + -m % TILE_ROWS), lambda i, k: lu[i, k], None)
             with lu.own_columns(panel, min(m, n)) as column:
-                _pivot_on(lu, panel, column, pivots, info)
+                _lu_step(lu, panel, column, pivots, info)
         for i, j, x in lu.unload():
             result[i, j] = x
 
 
-def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View) -> None:
+def _lu_step(lu: Panels, panel: Index, column: Index, pivots: View, info: View) -> None:
     """One step of Gaussian elimination, within a panel."""
     f, memory, j = lu.f, lu.memory, panel * lu.width + column
-    best, chosen = f.variable(scalars.size(memory[panel, j, column])), f.variable(f.value(j))
+    best, chosen = f.variable(scalars.abs1(memory[panel, j, column])), f.variable(f.value(j))
     with f.loop(j + 1, lu.rows) as i:
-        size = scalars.size(memory[panel, i, column])
+        size = scalars.abs1(memory[panel, i, column])
         with f.when(size > best.get(), rarely=True):
             best.set(size)
             chosen.set(f.value(i))
@@ -145,5 +151,5 @@ def _pivot_on(lu: Panels, panel: Index, column: Index, pivots: View, info: View)
     row = beyond.eq(0).select(-1, (beyond > 0).select(memory[panel, j, lu.lanes], 0))
     kept = beyond.eq(0).select(0, best.get().like(1))
     with f.loop(j + 1, lu.rows) as i:
-        old, factor = memory[panel, i, lu.lanes], scalars.over(memory[panel, i, column], pivot)
-        memory[panel, i, lu.lanes] = scalars.minus_product(scalars.scaled(old, kept), factor, row)
+        old, factor = memory[panel, i, lu.lanes], scalars.divide(memory[panel, i, column], pivot)
+        memory[panel, i, lu.lanes] = scalars.minus_product(scalars.scale(old, kept), factor, row)

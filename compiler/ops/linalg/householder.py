@@ -14,8 +14,7 @@ from compiler.lir.index import Index
 from compiler.lir.loops import overlapping_start
 from compiler.lir.value import Value
 from compiler.ops.linalg import scalars
-from compiler.ops.linalg.batches import each_matrix
-from compiler.ops.linalg.panels import Panels
+from compiler.ops.linalg.panels import Panels, each_matrix
 from compiler.ops.traits import KernelBuilder
 
 
@@ -43,7 +42,7 @@ def geqrf(instruction: Instruction, work: KernelBuilder) -> None:
 
 
 def orgqr(instruction: Instruction, work: KernelBuilder) -> None:
-    """Reflects the identity, last reflector first. Reflector k leaves alone the first k columns."""
+    """Applies the reflectors to the identity, last first. Reflector k skips the first k columns."""
     f, shape, count = work.f, instruction.shape, instruction.operands[1].shape.dims[-1]
     packed, taus = work.operand(0), work.operand(1)
     with each_matrix(instruction, work) as (matrix, [result]):
@@ -64,34 +63,36 @@ def orgqr(instruction: Instruction, work: KernelBuilder) -> None:
 
 
 def _make_reflector(qr: Panels, panel: Index, column: Index) -> Value:
-    """Leaves R's diagonal element and, below it, the reflector's vector. Returns its factor."""
+    """Stores R's diagonal element and, below it, the reflector's vector. Returns its tau."""
     f, memory, k = qr.f, qr.memory, panel * qr.width + column
     head = memory[panel, k, column]
     rest = abs(head.imag) if head.parts else head.like(0)
-    sizes = qr.folded(k + 1, rest, lambda most, i: scalars.size(memory[panel, i, column]).max(most))
+    sizes = qr.fold_rows(
+        k + 1, rest, lambda most, i: scalars.abs1(memory[panel, i, column]).max(most)
+    )
     largest = functools.reduce(Value.max, sizes)
     # The column is brought to a scale at which no square or reciprocal can overflow or vanish.
     tiny = float(np.finfo(head.type.dtype).tiny)
-    scale = rest.like(1) / scalars.size(head).max(largest).max(tiny).min(1 / tiny)
+    scale = rest.like(1) / scalars.abs1(head).max(largest).max(tiny).min(1 / tiny)
 
     def plus_square(total: Value, i: Index) -> Value:
-        x = scalars.scaled(memory[panel, i, column], scale)
+        x = scalars.scale(memory[panel, i, column], scale)
         for part in x.parts or [x]:
             total = part.mul_add(part, total)
         return total
 
-    squares = functools.reduce(operator.add, qr.folded(k, rest.like(0), plus_square))
+    squares = functools.reduce(operator.add, qr.fold_rows(k, rest.like(0), plus_square))
     norm = squares.intrinsic("sqrt") / scale
     diagonal = -norm.intrinsic("copysign", scalars.real(head))
-    gap = scalars.minus_product(head, scalars.promoted(diagonal, head.type), head.like(1))
+    gap = scalars.minus_product(head, scalars.promote(diagonal, head.type), head.like(1))
     is_needed = largest.ne(0) | norm.ne(norm)
     with f.when(is_needed):
-        memory[panel, k, column] = scalars.promoted(diagonal, head.type)
-        factor = scalars.over(head.like(1), scalars.scaled(gap, scale))
+        memory[panel, k, column] = scalars.promote(diagonal, head.type)
+        factor = scalars.divide(head.like(1), scalars.scale(gap, scale))
         with f.loop(k + 1, qr.rows) as i:
-            x = scalars.scaled(memory[panel, i, column], scale)
+            x = scalars.scale(memory[panel, i, column], scale)
             memory[panel, i, column] = scalars.times(x, factor)
-    return is_needed.select(scalars.over(gap, -diagonal), 0)
+    return is_needed.select(scalars.divide(gap, -diagonal), 0)
 
 
 def _reflect(
@@ -103,9 +104,9 @@ def _reflect(
 
     def plus_product(total: Value, i: Index) -> Value:
         weight = scalars.conjugate(vector(i).splat(a.width))
-        return scalars.minus_product(total, scalars.negated(weight), memory[panel, i, a.lanes])
+        return scalars.minus_product(total, scalars.negate(weight), memory[panel, i, a.lanes])
 
-    total = functools.reduce(scalars.plus, a.folded(k + 1, head.like(0), plus_product), head)
+    total = functools.reduce(scalars.plus, a.fold_rows(k + 1, head.like(0), plus_product), head)
     shift = changes.select(scalars.times(tau, total), 0)
 
     def subtract(i: Index, multiple: Value) -> None:

@@ -16,7 +16,7 @@ from compiler.hlo.values import HostValue, unflatten
 from compiler.ops.checks import one_or_tuple
 from compiler.ops.host_call import on_host
 from compiler.ops.linalg import elimination, householder, tridiagonal, unrolled
-from compiler.ops.linalg.direct_call import called_directly
+from compiler.ops.linalg.direct_call import try_direct_call
 from compiler.ops.linalg.matrices import swapped
 from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
@@ -44,7 +44,7 @@ _FEW_COLUMNS = 16
 
 
 class Lapack(CustomKernel):
-    """A routine of `signatures.SIGNATURES` on a batch of matrices."""
+    """Runs a routine of `signatures.SIGNATURES` on a batch of matrices."""
 
     name = "lapack"
     attributes = {"routine": Attribute(AttrType.WORD), "options": Attribute(AttrType.RAW, ())}
@@ -57,7 +57,7 @@ class Lapack(CustomKernel):
         routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
         if routine not in REFERENCES:
             library = computation_of(
-                routine, lambda *xs: _in_library(instruction.clone(xs)), *shapes
+                routine, lambda *xs: _call_library(instruction.clone(xs)), *shapes
             )
             return run.call(library, *operands)
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
@@ -68,7 +68,7 @@ class Lapack(CustomKernel):
         return unflatten(instruction.shape, results)
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        return None if _generator(instruction) else _in_library(instruction)
+        return None if _generator(instruction) else _call_library(instruction)
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return {"getrf": [0], "geqrf": [0], "trsm": [1]}.get(instruction["routine"], [])
@@ -100,8 +100,8 @@ def _generator(instruction: Instruction) -> Callable[..., None] | None:
     return next((write for limit, write in _GENERATORS.get(routine, ()) if reals <= limit), None)
 
 
-def _in_library(instruction: Instruction) -> Instruction:
-    """The host call, on column-major matrices with the batch as one dimension."""
+def _call_library(instruction: Instruction) -> Instruction:
+    """Builds the host call, on column-major matrices with the batch as one dimension."""
     routine, options = instruction["routine"], dict(instruction["options"])
     if routine == "ormqr" and not instruction.operands[1].shape.size:
         return instruction.operands[2]
@@ -111,16 +111,18 @@ def _in_library(instruction: Instruction) -> Instruction:
     if routine in _MIRRORED:
         options |= {name: _MIRROR[name][options[name]] for name in options.keys() & _MIRROR}
 
-    def turned(x: Instruction) -> Instruction:
+    def flip_layout(x: Instruction) -> Instruction:
         return swapped(x) if x.shape.rank == 3 and routine not in _MIRRORED else x
 
-    def stored(x: Instruction) -> Instruction:
-        return turned(reshaped(x, (math.prod(batch), *x.shape.dims[len(batch) :])))
+    def to_column_major(x: Instruction) -> Instruction:
+        return flip_layout(reshaped(x, (math.prod(batch), *x.shape.dims[len(batch) :])))
 
     leaves = list(instruction.shape.leaves())
-    shape = one_or_tuple([stored(full(leaf, 0)).shape for leaf in leaves])
-    called = called_directly(
-        on_host(routine, [*map(stored, instruction.operands)], shape, **options)
+    shape = one_or_tuple([to_column_major(full(leaf, 0)).shape for leaf in leaves])
+    called = try_direct_call(
+        on_host(routine, [*map(to_column_major, instruction.operands)], shape, **options)
     )
-    results = [reshaped(turned(x), leaf.dims) for x, leaf in zip(unpack_results(called), leaves)]
+    results = [
+        reshaped(flip_layout(x), leaf.dims) for x, leaf in zip(unpack_results(called), leaves)
+    ]
     return pack_results(shape, results)

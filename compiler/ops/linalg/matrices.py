@@ -35,7 +35,7 @@ def product(*factors: Instruction) -> Instruction:
 
 
 def where_row(direction: str, shape: Shape) -> Instruction:
-    """Where an element's row compares so with its column: "GE" is the lower triangle."""
+    """Returns the mask of `row <direction> column`. For example, "GE" is the lower triangle."""
     rows, columns = (iota_along(shape.with_type(S32), shape.rank - d) for d in (2, 1))
     return compared(rows, columns, direction)
 
@@ -46,12 +46,12 @@ def triangle(x: Instruction, direction: str) -> Instruction:
 
 
 def real_part(x: Instruction) -> Instruction:
-    """With the type of `x`."""
+    """Returns the real part, in the type of `x`."""
     return converted(real(x), x.shape.type) if x.shape.type.is_complex else x
 
 
 def folded(gradient: Instruction, *, lower: bool) -> Instruction:
-    """The gradient in a Hermitian matrix, as that in the one triangle which stands for it."""
+    """Converts the gradient in a Hermitian matrix to that in the one triangle that is read."""
     both = triangle(gradient + adjoint(gradient), "GT" if lower else "LT")
     return both + triangle(real_part(gradient), "EQ")
 
@@ -61,7 +61,7 @@ def identity(shape: Shape) -> Instruction:
 
 
 def diagonal(x: Instruction) -> Instruction:
-    """Of a square matrix."""
+    """Returns the diagonal of a square matrix."""
     *batch, n, _ = x.shape.dims
     return sliced(reshaped(x, (*batch, n * n)), len(batch), 0, n * n, n + 1)
 
@@ -85,5 +85,5 @@ def as_columns(vector: Instruction, count: int) -> Instruction:
 
 
 def per_matrix(scalars: Instruction, like: Instruction) -> Instruction:
-    """One value for each member of the batch, spread over that member of `like`."""
+    """Broadcasts one value for each member of the batch over that member of `like`."""
     return broadcast_to(scalars, like.shape.dims, range(scalars.shape.rank))

@@ -1,20 +1,24 @@
-"""The layout and the register tile that the generated factorisations share.
+"""The panel layout and the register tile that the generated factorisations share.
 
-A matrix is cut into panels of columns, each as wide as a vector or two. Nearly all the work is in
-one tile, which takes from a few of a panel's rows their multiples of the rows above.
+A matrix is cut into panels of columns, each one or two vectors wide. Nearly all the work is in one
+tile, which subtracts multiples of the rows above from a few rows of a panel.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import ElementType, integer_type
 from compiler.lir.function import Function
-from compiler.lir.index import Index
+from compiler.lir.index import Index, Point, delinearise
+from compiler.lir.memory import View
 from compiler.lir.value import Value
 from compiler.ops.linalg import scalars
 from compiler.ops.linalg.scalars import Rows
+from compiler.ops.linalg.signatures import batch_dims
 from compiler.ops.traits import KernelBuilder
 
 TILE_ROWS = 4
@@ -27,7 +31,7 @@ def panel_width(f: Function, type: ElementType) -> int:
     return max(TILE_ROWS, f.target.lanes(type) * (1 if type.is_complex else 2))
 
 
-def eliminated(
+def eliminate(
     f: Function,
     tile: Sequence[Value],
     first: Index,
@@ -35,7 +39,7 @@ def eliminated(
     row: Callable[[Index], Value],
     coefficient: Coefficient,
 ) -> list[Value]:
-    """The rows from `first` on, less their multiples of each row that the loop `above` visits."""
+    """Subtracts from the tile at row `first` multiples of each row that `above` loops over."""
     totals = [f.variable(x) for x in tile]
     with above as k:
         solved = row(k)
@@ -44,7 +48,7 @@ def eliminated(
     return [total.get() for total in totals]
 
 
-def substituted(
+def solve_tile(
     tile: Sequence[Value],
     first: Index,
     coefficient: Coefficient,
@@ -55,7 +59,7 @@ def substituted(
     for r, x in enumerate(tile):
         for k, earlier in enumerate(solved):
             x = scalars.minus_product(x, coefficient(first + r, first + k), earlier)
-        solved.append(scalars.over(x, divisor(first + r)) if divisor else x)
+        solved.append(scalars.divide(x, divisor(first + r)) if divisor else x)
     return solved
 
 
@@ -74,7 +78,7 @@ class Panels:
         panel, column = divmod(at[1], self.width)
         return self.memory[panel, at[0], column]
 
-    def _places(self, is_upper: bool) -> Iterator[tuple[Index, Index, Index]]:
+    def _row_vectors(self, is_upper: bool) -> Iterator[tuple[Index, Index, Index]]:
         """Each row of each panel, with lanes for the columns that the matrix has."""
         whole, rest = divmod(self.columns, self.width)
         if whole:
@@ -86,7 +90,7 @@ class Panels:
                 yield i, Index(whole), Index.lane(rest)
 
     def load(self, element: Callable[[Index, Index], Value], *, is_upper: bool = False) -> None:
-        """An upper triangle leaves out what lies below the panels' diagonal blocks."""
+        """Fills the panels. For an upper triangle, skips what is below the diagonal blocks."""
         zeros = self.f.constant(self.memory.type, 0, self.width)
         if self.columns % self.width:
             with self.f.loop(self.rows) as i:
@@ -94,11 +98,11 @@ class Panels:
         if self.height > self.rows:
             with self.f.loop(self.count) as panel, self.f.loop(self.rows, self.height) as i:
                 self.memory[panel, i, self.lanes] = zeros
-        for i, panel, lanes in self._places(is_upper):
+        for i, panel, lanes in self._row_vectors(is_upper):
             self.memory[panel, i, lanes] = element(i, panel * self.width + lanes)
 
     def unload(self, *, is_upper: bool = False) -> Iterator[tuple[Index, Index, Value]]:
-        for i, panel, lanes in self._places(is_upper):
+        for i, panel, lanes in self._row_vectors(is_upper):
             yield i, panel * self.width + lanes, self.memory[panel, i, lanes]
 
     def update(
@@ -108,18 +112,18 @@ class Panels:
         coefficient: Coefficient,
         divisor: Callable[[Index], Value] | None,
     ) -> None:
-        """Brings a panel's rows up to `limit` level with the finished panels to its left."""
+        """The left-looking update: applies the finished panels to this one's rows to `limit`."""
         f, start = self.f, panel * self.width
         with f.loop(limit // TILE_ROWS) as number:
             first = number * TILE_ROWS
             tile = [self.memory[panel, first + r, self.lanes] for r in range(TILE_ROWS)]
             above = self._by_panels(f.value(first).min(f.value(start)))
-            tile = eliminated(
+            tile = eliminate(
                 f, tile, first, above, lambda k: self.memory[panel, k, self.lanes], coefficient
             )
             self._put(panel, first, tile)
             with f.when(f.value(first) < f.value(start)):
-                self._put(panel, first, substituted(tile, first, coefficient, divisor))
+                self._put(panel, first, solve_tile(tile, first, coefficient, divisor))
 
     @contextmanager
     def _by_panels(self, limit: Value) -> Iterator[Index]:
@@ -133,10 +137,10 @@ class Panels:
         for r, x in enumerate(tile):
             self.memory[panel, first + r, self.lanes] = x
 
-    def folded(
+    def fold_rows(
         self, first: Index, zero: Value, step: Callable[[Value, Index], Value]
     ) -> list[Value]:
-        """Partial totals over the rows from `first` on, and perhaps over a few of the zero rows."""
+        """Returns partial totals of the rows from `first` on. It may read a few padding rows."""
         totals = [self.f.variable(zero) for _ in range(self._chains)]
         with self.f.loop(first, self.rows, self._chains) as i:
             for r, total in enumerate(totals):
@@ -152,3 +156,20 @@ class Panels:
         """A loop over the panel's columns, as far as the matrix's column `limit`."""
         remaining = self.f.value(limit - panel * self.width).min(self.width)
         return self.f.loop(Index.of(remaining, 0, self.width))
+
+
+@contextmanager
+def each_matrix(
+    instruction: Instruction, work: KernelBuilder
+) -> Iterator[tuple[Point, list[View]]]:
+    """A member of the batch, and its part of each result."""
+    first = instruction.operands[0].shape
+    batch = batch_dims(instruction["routine"], first)
+    count = math.prod(batch)
+    cycles = first.size // count * (8 + first.dims[-1] // 16)
+    with work.parallel(count, cycles) as number:
+        parts = []
+        for leaf, shape in enumerate(instruction.shape.leaves()):
+            dims = shape.dims[len(batch) :]
+            parts.append(View.row_major(work.result(leaf).pointer + number * math.prod(dims), dims))
+        yield delinearise(number, batch), parts

@@ -1,4 +1,4 @@
-"""Arithmetic on registers that may be real or complex, and scratch memory that suits both."""
+"""Arithmetic on values that may be real or complex, and scratch memory that suits both."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ def conjugate(x: Value) -> Value:
     return complexes.conjugate(x) if x.parts else x
 
 
-def negated(x: Value) -> Value:
+def negate(x: Value) -> Value:
     return complexes.negate(x) if x.parts else -x
 
 
-def promoted(x: Value, type: ElementType) -> Value:
-    """A real number as one of `type`."""
+def promote(x: Value, type: ElementType) -> Value:
+    """Converts a real number to `type`, which may be complex."""
     return Value.complex(x, x.like(0)) if type.is_complex else x
 
 
-def size(x: Value) -> Value:
-    """The measure by which LAPACK chooses pivots."""
+def abs1(x: Value) -> Value:
+    """Returns |re| + |im|, the measure by which LAPACK chooses pivots."""
     return abs(x.real) + abs(x.imag) if x.parts else abs(x)
 
 
@@ -41,7 +41,7 @@ def times(a: Value, b: Value) -> Value:
     return complexes.multiply(a, b) if a.parts else a * b
 
 
-def scaled(x: Value, real_factor: Value) -> Value:
+def scale(x: Value, real_factor: Value) -> Value:
     return complexes.scaled(x, real_factor) if x.parts else x * real_factor
 
 
@@ -54,15 +54,15 @@ def minus_product(total: Value, a: Value, b: Value) -> Value:
     )
 
 
-def over(x: Value, divisor: Value) -> Value:
-    """A complex `x` may have a real divisor."""
+def divide(x: Value, divisor: Value) -> Value:
+    """Divides. A complex `x` may have a real divisor."""
     if divisor.parts:
         return complexes.multiply(x, complexes.divide(divisor.like(1), divisor))
     return Value.complex(x.real / divisor, x.imag / divisor) if x.parts else x / divisor
 
 
 class Rows:
-    """Scratch memory whose last dimension is read as vectors. Complex rows lie as two halves."""
+    """Scratch memory whose last dimension is read as vectors. Complex parts are stored apart."""
 
     def __init__(self, work: KernelBuilder, type: ElementType, *dims: int) -> None:
         self.type, self.dims = type, dims

@@ -27,7 +27,7 @@ MAX_MATRIX_ELEMENTS = 1 << 28
 
 @dataclass(frozen=True)
 class Signature:
-    """`options` gives each option's possible letters, or nothing for a number."""
+    """A routine's operands, results and options. An option lists its letters, or is a number."""
 
     operands: str
     results: str | Callable[[Options, bool], str]  # from the options, and whether T is complex
@@ -93,10 +93,10 @@ def batch_dims(routine: str, first_operand: Shape) -> tuple[int, ...]:
 
 
 def result_shape(routine: str, operands: Sequence[Shape], options: Options) -> Shape:
-    """Verifies a call."""
+    """Verifies a call, and returns the shape of its result."""
     signature = SIGNATURES[routine]
     _check_options(routine, options)
-    sizes = _bound_sizes(routine, operands)
+    sizes = _bind_sizes(routine, operands)
     if not signature.holds(**sizes, **options):
         raise InvalidArgumentError(
             f"{routine}: needs {signature.requirement}, got {listed(operands)} and {dict(options)}"
@@ -105,7 +105,7 @@ def result_shape(routine: str, operands: Sequence[Shape], options: Options) -> S
     spelling = (
         results if isinstance(results, str) else results(options, operands[0].type.is_complex)
     )
-    shapes = _spelled(routine, spelling, operands[0], sizes)
+    shapes = _parse_shapes(routine, spelling, operands[0], sizes)
     own_rank = slice(len(batch_dims(routine, operands[0])), None)
     for shape in (*operands, *shapes):
         if shape.with_dims(shape.dims[own_rank]).size > MAX_MATRIX_ELEMENTS:
@@ -124,7 +124,7 @@ def _check_options(routine: str, options: Options) -> None:
             )
 
 
-def _bound_sizes(routine: str, operands: Sequence[Shape]) -> dict[str, int]:
+def _bind_sizes(routine: str, operands: Sequence[Shape]) -> dict[str, int]:
     spelling = SIGNATURES[routine].operands
     if not operands or operands[0].type not in TYPE_LETTERS:
         raise InvalidArgumentError(
@@ -133,7 +133,7 @@ def _bound_sizes(routine: str, operands: Sequence[Shape]) -> dict[str, int]:
     sizes = dict.fromkeys(spelling, 0)
     for word, operand in zip(spelling.split(), operands):
         sizes.update(zip(word[:0:-1], operand.dims[::-1]))
-    if list(operands) != _spelled(routine, spelling, operands[0], sizes):
+    if list(operands) != _parse_shapes(routine, spelling, operands[0], sizes):
         wanted = " and ".join(f"[..., {', '.join(word[1:])}]" for word in spelling.split())
         raise InvalidArgumentError(
             f"{routine}: takes {wanted} of one type and batch, got {listed(operands)}"
@@ -141,7 +141,9 @@ def _bound_sizes(routine: str, operands: Sequence[Shape]) -> dict[str, int]:
     return sizes | {"k": min(sizes.get("m", 0), sizes["n"]), "e": max(sizes["n"] - 1, 0)}
 
 
-def _spelled(routine: str, spelling: str, first: Shape, sizes: Mapping[str, int]) -> list[Shape]:
+def _parse_shapes(
+    routine: str, spelling: str, first: Shape, sizes: Mapping[str, int]
+) -> list[Shape]:
     type, batch = first.type, batch_dims(routine, first)
     types = {"T": type, "R": type.real, "C": complex_type(type.real), "I": S32}
     return [

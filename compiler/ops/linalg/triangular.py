@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Cost, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
 from compiler.ops.elementwise import compared, conjugated, converted, selected
@@ -19,7 +19,7 @@ _TRANSPOSITIONS = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 
 
 class Cholesky(Op):
-    """The triangular factor of Hermitian matrices, of which only that triangle is read.
+    """Gives the Cholesky factor of Hermitian matrices, reading only the factor's triangle.
 
     The other triangle is zero. A matrix that is not positive definite gives a triangle of NaN.
     """
@@ -37,13 +37,13 @@ class Cholesky(Op):
 
     def expand(self, instruction: Instruction) -> Instruction:
         lower = instruction["lower"]
-        factor, info = members(call("potrf", *_widened(instruction), uplo="L" if lower else "U"))
+        factor, info = members(
+            call("potrf", *_widen_operands(instruction), uplo="L" if lower else "U")
+        )
         factor = selected(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
         return converted(triangle(factor, "GE" if lower else "LE"), instruction.shape.type)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         factor, seed, lower = instruction, conjugated(cotangent), instruction["lower"]
         if not lower:
             factor, seed = adjoint(factor), adjoint(seed)
@@ -54,7 +54,7 @@ class Cholesky(Op):
 
 
 class TriangularSolve(Op):
-    """The x for which op(a) x = b, or x op(a) = b, where only a triangle of `a` is read."""
+    """Solves op(a) x = b, or x op(a) = b, reading only one triangle of `a`."""
 
     name = "triangular-solve"
     attributes = {
@@ -82,7 +82,7 @@ class TriangularSolve(Op):
     def expand(self, instruction: Instruction) -> Instruction:
         x = call(
             "trsm",
-            *_widened(instruction),
+            *_widen_operands(instruction),
             side="L" if instruction["left_side"] else "R",
             uplo="L" if instruction["lower"] else "U",
             trans_x=_TRANSPOSITIONS[instruction["transpose_a"]],
@@ -90,9 +90,7 @@ class TriangularSolve(Op):
         )
         return converted(x, instruction.shape.type)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         a, how = instruction.operands[0], instruction["transpose_a"]
         of_b = instruction.clone(
             [conjugated(a) if how == "ADJOINT" else a, cotangent],
@@ -114,5 +112,5 @@ def _check_square(op: Op, a: Shape) -> None:
         raise op.error(f"takes square matrices of a float or complex type, got {a}")
 
 
-def _widened(instruction: Instruction) -> list[Instruction]:
+def _widen_operands(instruction: Instruction) -> list[Instruction]:
     return [converted(x, x.shape.type.arithmetic) for x in instruction.operands]

@@ -11,14 +11,14 @@ from compiler.lir.index import Index
 from compiler.lir.memory import View
 from compiler.lir.value import Value
 from compiler.ops.linalg import scalars
-from compiler.ops.linalg.batches import each_matrix
+from compiler.ops.linalg.panels import each_matrix
 from compiler.ops.traits import KernelBuilder
 
 Matrix = dict[tuple[int, int], Value]
 
 
 def _write(a: Matrix, result: View, info: View, failures: Sequence[Value]) -> None:
-    """`info` is the first step that failed, counting from 1."""
+    """Stores the factors, and in `info` the first step that failed, counting from 1."""
     for at, x in a.items():
         result[at] = x
     first = failures[0].f.constant(S32, 0)
@@ -43,9 +43,9 @@ def potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
                 )
             failures.append(~(scalars.real(a[j, j]) > 0))
             root = scalars.real(a[j, j]).intrinsic("sqrt")
-            a[j, j] = scalars.promoted(root, given.shape.type)
+            a[j, j] = scalars.promote(root, given.shape.type)
             for i in range(j + 1, n):
-                a[at(i, j)] = scalars.over(a[at(i, j)], root)
+                a[at(i, j)] = scalars.divide(a[at(i, j)], root)
         _write(a, result, info, failures)
 
 
@@ -56,9 +56,9 @@ def getrf(instruction: Instruction, work: KernelBuilder) -> None:
         places = itertools.product(range(m), range(n))
         a = {(i, j): work.read(given, [*matrix, Index(i), Index(j)]) for i, j in places}
         for j in range(min(m, n)):
-            best, chosen = scalars.size(a[j, j]), work.f.constant(S32, j)
+            best, chosen = scalars.abs1(a[j, j]), work.f.constant(S32, j)
             for i in range(j + 1, m):
-                size = scalars.size(a[i, j])
+                size = scalars.abs1(a[i, j])
                 best, chosen = size.max(best), (size > best).select(i, chosen)
             pivots[j] = chosen + 1
             for i, k in itertools.product(range(j + 1, m), range(n)):
@@ -66,7 +66,7 @@ def getrf(instruction: Instruction, work: KernelBuilder) -> None:
                 a[j, k], a[i, k] = swaps.select(lower, upper), swaps.select(upper, lower)
             failures.append(best.eq(0))
             for i in range(j + 1, m):
-                a[i, j] = scalars.over(a[i, j], failures[j].select(1, a[j, j]))
+                a[i, j] = scalars.divide(a[i, j], failures[j].select(1, a[j, j]))
                 for k in range(j + 1, n):
                     a[i, k] = scalars.minus_product(a[i, k], a[i, j], a[j, k])
         _write(a, result, info, failures)

@@ -1,4 +1,4 @@
-"""What windowed ops expand to: a view of every window, and a running reduction."""
+"""The internal ops that windowed ops expand to: a view of all windows, and a prefix scan."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from compiler.ops.traits import Access, CustomKernel, KernelBuilder, Movement
 
 
 class SlidingWindows(Movement):
-    """Splits each dimension in two: the place of an unpadded window, and the offset within it."""
+    """A view that splits each dimension into an unpadded window's position, and the offset."""
 
     name = "windows"
     attributes = {"window": Attribute(AttrType.WINDOW)}
@@ -42,7 +42,7 @@ class SlidingWindows(Movement):
 
     def source(self, instruction: Instruction, at: Point) -> Point:
         parts = zip(at[::2], at[1::2], instruction["window"])
-        return [place * w.stride + offset * w.window_dilation for place, offset, w in parts]
+        return [i * w.stride + offset * w.window_dilation for i, offset, w in parts]
 
     def access(self, instruction: Instruction, operand: int) -> Access:
         window, dims = instruction["window"], instruction.operands[0].shape.dims
@@ -52,7 +52,7 @@ class SlidingWindows(Movement):
 
 
 class Cumulative(CustomKernel):
-    """Each element combines all those up to it along one axis. The initial value is neutral."""
+    """An inclusive prefix scan along one axis. The initial value is the reducer's identity."""
 
     name = "cumulative"
     attributes = {
@@ -83,11 +83,11 @@ class Cumulative(CustomKernel):
         function, neutral = instruction["to_apply"], work.read(initial, ())
         result = work.result().reshaped(outer, length, inner)
 
-        def place(row: Index, step: Index, column: Index) -> tuple[Point, Value]:
+        def read(row: Index, step: Index, column: Index) -> tuple[Point, Value]:
             at = [row, length - 1 - step if instruction["backwards"] else step, column]
             return at, work.read(x, delinearise(linearise(at, result.dims), dims))
 
-        def combined(left: Value, right: Value) -> Value:
+        def combine(left: Value, right: Value) -> Value:
             return work.apply(function, left, right)[0]
 
         # A long sum of floats is `bases + totals`, of which `totals` covers only the latest run.
@@ -102,13 +102,13 @@ class Cumulative(CustomKernel):
                     bases[column] = neutral
             for first, count in strips(work.f, length, run):
                 for step, column in _steps(work, count, inner):
-                    at, value = place(row, first + step, column)
+                    at, value = read(row, first + step, column)
                     before, last = totals[column], value
                     if inner == 1:
                         value = _prefixes(work, function, value.splat(step.lanes))
                         last = value.lane(step.lanes - 1)
-                    total, totals[column] = combined(before, value), combined(before, last)
-                    result[at] = combined(bases[column], total) if is_long else total
+                    total, totals[column] = combine(before, value), combine(before, last)
+                    result[at] = combine(bases[column], total) if is_long else total
                 for [column] in work.sweep(inner) if is_long else ():
                     bases[column], totals[column] = carry(bases[column], totals[column])
 
@@ -121,7 +121,7 @@ def _steps(work: KernelBuilder, length: int, columns: int) -> Iterator[Point]:
 
 
 def _prefixes(work: KernelBuilder, function: Computation, vector: Value) -> Value:
-    """The running reduction across the lanes of one vector, by doubling.
+    """Emits the prefix scan across the lanes of one vector, by doubling.
 
     Shifting zeros in would become AVX-512's `vexpand`, which on AMD waits for its destination.
     """
@@ -139,22 +139,22 @@ cumulative = Cumulative()
 def windows_over(
     x: Instruction, filler: Instruction, window: Sequence[WindowDimension]
 ) -> Instruction:
-    """Every window of `x`, with `filler` for padding and holes."""
+    """Returns a view of every window of `x`, with `filler` for padding and holes."""
     spread = padded(x, filler, [(w.low, w.high, w.base_dilation - 1) for w in window])
     plain = (w._replace(low=0, high=0, base_dilation=1, reversed=False) for w in window)
     return windows(spread, window=tuple(plain))
 
 
-class Scan(NamedTuple):
+class CumulativeAxis(NamedTuple):
     axis: int
     backwards: bool
 
 
-def scanned_axis(dims: Sequence[int], window: Sequence[WindowDimension]) -> Scan | None:
-    """Whether a window is how `cumsum` is spelled: as wide as one axis, and padded on one side."""
+def scanned_axis(dims: Sequence[int], window: Sequence[WindowDimension]) -> CumulativeAxis | None:
+    """Recognises XLA's form of `cumsum`: a window as wide as one axis, padded on one side."""
     match [axis for axis, w in enumerate(window) if w != WindowDimension(1)]:
         case [axis] if window[axis] == WindowDimension(dims[axis], low=dims[axis] - 1):
-            return Scan(axis, backwards=False)
+            return CumulativeAxis(axis, backwards=False)
         case [axis] if window[axis] == WindowDimension(dims[axis], high=dims[axis] - 1):
-            return Scan(axis, backwards=True)
+            return CumulativeAxis(axis, backwards=True)
     return None

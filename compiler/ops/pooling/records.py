@@ -1,4 +1,4 @@
-"""Select-and-scatter, which is the gradient of max-pooling."""
+"""The records of reduce-window and of select-and-scatter, the gradient of max-pooling."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from compiler.hlo.attributes import Attribute, AttrType, Range, WindowDimension
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
@@ -53,7 +53,7 @@ _MAX_UNROLLED_TAPS = 16
 
 
 class ReduceWindow(Reduction):
-    """Combines the elements under each place of a window. Padding holds the initial value."""
+    """Reduces each position of a sliding window. Padding holds the initial value."""
 
     name = "reduce-window"
     attributes = {
@@ -73,25 +73,23 @@ class ReduceWindow(Reduction):
     ) -> list[Array]:
         dims, totals = next(instruction.shape.leaves()).dims, initial
         for tap in taps(arrays[0].shape, instruction["window"]) if all(dims) else ():
-            seen = [np.full(dims, value) for value in initial]
-            for into, array in zip(seen, arrays):
+            candidate = [np.full(dims, value) for value in initial]
+            for into, array in zip(candidate, arrays):
                 into[tap.outputs] = array[tap.inputs]
-            totals = combine(totals, seen)
+            totals = combine(totals, candidate)
         return totals
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         steps = math.prod(w.size for w in instruction["window"]) - 1
         return cost_of(instruction["to_apply"]) * (steps * next(instruction.shape.leaves()).size)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         op, window = combining_op(instruction["to_apply"]), instruction["window"]
         if op not in (add, maximum, minimum) or wanted[1]:
             raise self.no_gradient(instruction, "a fixed initial value and add, maximum or minimum")
         x, zero = instruction.operands[0], scalar(cotangent.shape.type, 0)
         if op is not add:
-            return [_routed_to_extrema(instruction, cotangent, op), None]
+            return [_max_pool_gradient(instruction, cotangent, op), None]
         back = [
             transposed_window(n, w)._replace(reversed=False) for n, w in zip(x.shape.dims, window)
         ]
@@ -104,23 +102,23 @@ class ReduceWindow(Reduction):
         count = len(instruction.operands) // 2
         arrays, initial = instruction.operands[:count], instruction.operands[count:]
         scan = scanned_axis(arrays[0].shape.dims, window)
-        if scan and count == 1 and _is_neutral(initial[0], function):
+        if scan and count == 1 and _is_identity(initial[0], function):
             return cumulative(*instruction.operands, **scan._asdict(), to_apply=function)
-        seen = [windows_over(x, value, window) for x, value in zip(arrays, initial)]
+        candidate = [windows_over(x, value, window) for x, value in zip(arrays, initial)]
         offsets = tuple(range(1, 2 * len(window), 2))
-        return reduce(*seen, *initial, dimensions=offsets, to_apply=function)
+        return reduce(*candidate, *initial, dimensions=offsets, to_apply=function)
 
 
-def _is_neutral(initial: Instruction, function: Computation) -> bool:
-    """Whether combining with it changes nothing. Infinity is taken to be, as in logaddexp."""
+def _is_identity(initial: Instruction, function: Computation) -> bool:
+    """Whether `initial` is the reducer's identity. Infinity is taken to be, as in logaddexp."""
     op, value = combining_op(function), uniform_value(initial)
     return bool(value == op.identity(initial.shape.type) if op else value in (np.inf, -np.inf))
 
 
-def _routed_to_extrema(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:
+def _max_pool_gradient(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:
     (x, initial), window = pooling.operands, pooling["window"]
     keeps = functools.partial(compare, direction="GE" if op is maximum else "LE")
-    if not _is_neutral(initial, pooling["to_apply"]):
+    if not _is_identity(initial, pooling["to_apply"]):
         initial_wins = compared(pooling, broadcast_to(initial, pooling.shape.dims), "EQ")
         cotangent = selected(initial_wins, 0, cotangent)
     routed = select_and_scatter(
@@ -140,9 +138,9 @@ reduce_window = ReduceWindow()
 
 
 class SelectAndScatter(CustomKernel):
-    """Picks one element in each window of the operand, and adds a source element at its place.
+    """Selects one element in each window of the operand, and adds a source element there.
 
-    `select(held, next)` says whether the element held so far stays. Padding is never picked.
+    `select(best, next)` says whether the element selected so far stays. Padding is never selected.
     """
 
     name = "select-and-scatter"
@@ -184,7 +182,7 @@ class SelectAndScatter(CustomKernel):
     ) -> HostValue:
         result = np.full(operand.size, initial, source.dtype)
         if operand.size and source.size:
-            picked = _reference_picks(run, instruction, operand, source.shape)
+            picked = _evaluate_selection(run, instruction, operand, source.shape)
             found = picked >= 0
             updates = [source.ravel()[found]]
             combine_in_order(run, instruction["scatter"], [result], picked[found], updates)
@@ -202,7 +200,7 @@ class SelectAndScatter(CustomKernel):
         are_tiles = all(w == WindowDimension(w.size, w.size) for w in window)
         if are_tiles and math.prod(w.size for w in window) <= _MAX_UNROLLED_TAPS:
             # Tiles that span the last dimension would be read with strides.
-            return _over_tiles(instruction) if not window or window[-1].size == 1 else None
+            return _expand_tiles(instruction) if not window or window[-1].size == 1 else None
         function, type = instruction["scatter"], source.shape.type
         if (
             any(w.stride < w.size for w in window)
@@ -228,30 +226,28 @@ class SelectAndScatter(CustomKernel):
                 flat[number, place] = work.read(initial, [])
             for rest in long_sweep(work, source.shape.dims[outer:]):
                 at = [*part, *rest]
-                places, news = _pick(instruction, at, work), [work.read(source, at)]
+                places, news = _emit_selection(instruction, at, work), [work.read(source, at)]
                 combine_lanes(work, instruction["scatter"], [result.pointer], places, news)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         if combining_op(instruction["scatter"]) is not add:
             return super().gradient(instruction, cotangent, wanted)
         of_initial = summed(cotangent, range(cotangent.shape.rank)) if wanted[2] else None
-        return None, _picked_from(cotangent, instruction), of_initial
+        return None, _gather_selected(cotangent, instruction), of_initial
 
 
 select_and_scatter = SelectAndScatter()
 
 
-def _pick(instruction: Instruction, at: Point, work: KernelBuilder) -> Value:
-    """The flat place that a window picks, or -1 if it sees only padding."""
+def _emit_selection(instruction: Instruction, at: Point, work: KernelBuilder) -> Value:
+    """Emits the offset of the element that a window selects, or -1 if it holds only padding."""
     f, operand, window = work.f, work.operand(0), instruction["window"]
     lanes = max((index.lanes for index in at), default=1)
     corner = [index * w.stride - w.low for index, w in zip(at, window)]
     sizes = [w.size for w in window]
     step_type = S32 if linearise([*map(Index, sizes)], operand.dims).high < 1 << 31 else S64
-    held = f.variable(f.constant(operand.pointer.type, 0, lanes))
-    held_step = f.variable(f.constant(step_type, -1, lanes))
+    best = f.variable(f.constant(operand.pointer.type, 0, lanes))
+    best_step = f.variable(f.constant(step_type, -1, lanes))
     with nested_loops(f, sizes) as offsets:
         point, is_real = [], f.constant(PRED, True)
         for start, offset, extent in zip(corner, offsets, operand.dims):
@@ -261,21 +257,21 @@ def _pick(instruction: Instruction, at: Point, work: KernelBuilder) -> Value:
                 is_real &= (given >= 0) & (given < extent)
                 index = Index.of(given.max(0).min(extent - 1), 0, extent - 1)
             point.append(index)
-        seen = operand[point].splat(lanes)
-        [stays] = work.apply(instruction["select"], held.get(), seen)
-        takes = is_real & ((held_step.get() < 0) | ~stays)
-        held.set(takes.select(seen, held.get()))
+        candidate = operand[point].splat(lanes)
+        [stays] = work.apply(instruction["select"], best.get(), candidate)
+        takes = is_real & ((best_step.get() < 0) | ~stays)
+        best.set(takes.select(candidate, best.get()))
         step = f.value(linearise(offsets, operand.dims)).cast(step_type)
-        held_step.set(takes.select(step, held_step.get()))
-    step = held_step.get().cast(S64)
+        best_step.set(takes.select(step, best_step.get()))
+    step = best_step.get().cast(S64)
     return (step < 0).select(step, step + f.value(linearise(corner, operand.dims)))
 
 
-def _over_tiles(instruction: Instruction) -> Instruction | None:
-    """Windows that abut, as elementwise ops that fuse with their neighbours."""
+def _expand_tiles(instruction: Instruction) -> Instruction | None:
+    """Expands windows that tile the operand to elementwise ops, which fuse with neighbours."""
     (operand, source, initial), window = instruction.operands, instruction["window"]
     counts, sizes = source.shape.dims, [w.size for w in window]
-    picked = _picks_in_tiles(operand, instruction["select"], counts, sizes)
+    picked = _select_in_tiles(operand, instruction["select"], counts, sizes)
     sent = vectorize(instruction["scatter"], [broadcast_to(initial, counts), source], counts)
     if picked is None or sent is None:
         return None
@@ -294,32 +290,34 @@ def _over_tiles(instruction: Instruction) -> Instruction | None:
     return padded(reshaped(tiles, covered), initial, margins)
 
 
-def _picks_in_tiles(
+def _select_in_tiles(
     operand: Instruction, selector: Computation, counts: Sequence[int], sizes: Sequence[int]
 ) -> Instruction | None:
-    """Which of its elements each tile picks, counting in row-major order."""
-    held, *others = (
+    """Returns the row-major position within each tile of the element that it selects."""
+    best, *others = (
         slice_(operand, slice=tuple(Range(o, n * s, s) for o, n, s in zip(offsets, counts, sizes)))
         for offsets in itertools.product(*map(range, sizes))
     )
     picked = full(Shape(S32, counts), 0)
-    for number, seen in enumerate(others, 1):
-        if (stays := vectorize(selector, [held, seen], counts)) is None:
+    for number, candidate in enumerate(others, 1):
+        if (stays := vectorize(selector, [best, candidate], counts)) is None:
             return None
-        held, picked = select(stays, held, seen), selected(stays, picked, number)
+        best, picked = select(stays, best, candidate), selected(stays, picked, number)
     return picked
 
 
-def _picked_from(x: Instruction, instruction: Instruction) -> Instruction:
-    """The element of `x` at each window's pick, or zero for a window of padding."""
+def _gather_selected(x: Instruction, instruction: Instruction) -> Instruction:
+    """Gathers the element of `x` that each window selects, or zero for a window of padding."""
     operand, count = instruction.operands[0], x.shape.size
 
     def keep(
-        held: Instruction, held_at: Instruction, seen: Instruction, at: Instruction
+        best: Instruction, best_at: Instruction, candidate: Instruction, at: Instruction
     ) -> Instruction:
-        stays = call(held, seen, to_apply=instruction["select"]) & compared(held_at, count, "NE")
+        stays = call(best, candidate, to_apply=instruction["select"]) & compared(
+            best_at, count, "NE"
+        )
         stays |= compared(at, count, "EQ")
-        return tuple_(select(stays, held, seen), select(stays, held_at, at))
+        return tuple_(select(stays, best, candidate), select(stays, best_at, at))
 
     places = reshaped(iota_along(Shape(S64, [count]), 0), x.shape.dims)
     blanks = scalar(operand.shape.type, 0), scalar(S64, count)
@@ -330,14 +328,14 @@ def _picked_from(x: Instruction, instruction: Instruction) -> Instruction:
     return reshaped(taken, instruction.operands[1].shape.dims)
 
 
-def _reference_picks(
+def _evaluate_selection(
     run: Evaluation, instruction: Instruction, operand: Array, counts: tuple[int, ...]
 ) -> Array:
-    """The flat place that each window picks, or -1 where it sees only padding."""
+    """Like `_emit_selection`, for all windows in NumPy."""
     values, picked = operand.ravel(), np.full(counts, -1)
     places = np.arange(operand.size).reshape(operand.shape)
     for tap in taps(operand.shape, instruction["window"]):
-        held, seen = picked[tap.outputs], places[tap.inputs]
-        [stays] = run.apply(instruction["select"], values[held], values[seen])
-        picked[tap.outputs] = np.where((held >= 0) & stays, held, seen)
+        best, candidate = picked[tap.outputs], places[tap.inputs]
+        [stays] = run.apply(instruction["select"], values[best], values[candidate])
+        picked[tap.outputs] = np.where((best >= 0) & stays, best, candidate)
     return picked.ravel()

@@ -24,7 +24,7 @@ _MERGE_A_GROUP = (4, 2, 1)
 
 
 def sort_vectors(f: Function, buffer: Pointer, rows: Value) -> None:
-    """`rows` is a power of two, and at least `GROUP`."""
+    """Emits the sort of `rows` vectors. `rows` is a power of two, and at least `GROUP`."""
     lanes, merge = f.target.lanes(U32), _merge_columns(f.module)
     _pass(f, buffer, rows, rows.like(1), rows.like(GROUP), _SORT_A_GROUP)
     block = f.variable(rows.like(GROUP))
@@ -38,7 +38,7 @@ def sort_vectors(f: Function, buffer: Pointer, rows: Value) -> None:
 
 
 def _merge_columns(module: Module) -> Function:
-    """Sorts each bitonic `block` of rows: rising and falling by turns, to make pairs bitonic."""
+    """Defines the merge of each bitonic `block` of rows. Blocks ascend and descend in turn."""
 
     def define() -> Function:
         with module.function("merge", [POINTER, S64, S64]) as f:
@@ -55,7 +55,7 @@ def _merge_columns(module: Module) -> Function:
     return module.shared(_merge_columns, define)
 
 
-def _ordered(a: Value, b: Value) -> tuple[Value, Value]:
+def _compare_exchange(a: Value, b: Value) -> tuple[Value, Value]:
     return a.intrinsic("umin", b), a.intrinsic("umax", b)
 
 
@@ -73,7 +73,7 @@ def _pass(
         for bits in stages:
             for n in range(GROUP):
                 if n < n ^ bits:
-                    vectors[n], vectors[n ^ bits] = _ordered(vectors[n], vectors[n ^ bits])
+                    vectors[n], vectors[n ^ bits] = _compare_exchange(vectors[n], vectors[n ^ bits])
         falls = (row & block).ne(0)
         target, onward = first + falls.select(step * (GROUP - 1), 0), falls.select(-step, step)
         for vector in vectors:
@@ -85,7 +85,7 @@ def _merge_lanes(f: Function, buffer: Pointer, rows: Value, width: int) -> None:
     """The stages across lanes that start to merge sorted runs into runs of `width` columns."""
     lanes = f.target.lanes(U32)
 
-    def flipped(x: Value, bits: int) -> Value:
+    def swap_lanes(x: Value, bits: int) -> Value:
         return x.shuffle([n ^ bits for n in range(lanes)])
 
     def by_bit(low: Value, high: Value, bit: int) -> Value:
@@ -93,9 +93,9 @@ def _merge_lanes(f: Function, buffer: Pointer, rows: Value, width: int) -> None:
 
     with f.loop(Index.of(rows >> 1, 1)) as row:
         places = [(r * lanes + Index.lane(lanes)) for r in (row, Index.of(rows) - 1 - row)]
-        low, high = _ordered(buffer[places[0]], flipped(buffer[places[1]], width - 1))
-        pair = by_bit(low, high, width // 2), flipped(by_bit(high, low, width // 2), width - 1)
+        low, high = _compare_exchange(buffer[places[0]], swap_lanes(buffer[places[1]], width - 1))
+        pair = by_bit(low, high, width // 2), swap_lanes(by_bit(high, low, width // 2), width - 1)
         for place, x in zip(places, pair):
             for level in reversed(range(width.bit_length() - 2)):
-                x = by_bit(*_ordered(x, flipped(x, 1 << level)), 1 << level)
+                x = by_bit(*_compare_exchange(x, swap_lanes(x, 1 << level)), 1 << level)
             buffer[place] = x

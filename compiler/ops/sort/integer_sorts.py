@@ -1,7 +1,7 @@
-"""Finds the stable order of a row of integer keys: which comes first, which second, and so on.
+"""Stable argsorts of a row of integer keys: by counting ranks, by a bitonic network, or by radix.
 
-Keys of s32 words are sorted in one of three ways, by length. Each is a function that takes the
-length at run time, so a program holds it once however many sorts it has.
+The row's length decides which. Each is a function that takes the length at run time, so a program
+holds it once however many sorts it has.
 """
 
 from __future__ import annotations
@@ -17,32 +17,32 @@ from compiler.ops.sort.bitonic import GROUP, sort_vectors
 from compiler.ops.traits import KernelBuilder
 
 _LONGEST_RANKED = 64
-_LONGEST_NETWORK = 8192  # beyond it, too few bits of the key fit beside a place
-_MOVES_EACH = 2  # what mending the network's order may cost before the radix sort takes over
+_LONGEST_NETWORK = 8192  # beyond it, too few bits of the key fit beside an index
+_MOVES_EACH = 2  # what repairing the network's order may cost before the radix sort takes over
 _DIGIT_BITS = 8
 _DIGITS, _BUCKETS = 32 // _DIGIT_BITS, 1 << _DIGIT_BITS
 
 
 class KeyedRow:
-    """Room for the keys of up to `capacity` elements."""
+    """Scratch memory for the keys of up to `capacity` elements."""
 
     def __init__(self, work: KernelBuilder, capacity: int, word_count: int) -> None:
         self._work, self._capacity, self._word_count = work, capacity, word_count
         self._words = work.scratch(S32, word_count, capacity + work.f.target.lanes(S32))
 
-    def __setitem__(self, place: Index, words: Sequence[Value]) -> None:
+    def __setitem__(self, index: Index, words: Sequence[Value]) -> None:
         for number, word in enumerate(words):
-            self._words[number, place] = word
+            self._words[number, index] = word
 
     def order(self, count: Index) -> Pointer:
-        """The order of the first `count` keys, of which there is at least one."""
+        """Emits the argsort of the first `count` keys, of which there is at least one."""
         f, length = self._work.f, self._work.f.value(count)
-        room = self._work.scratch(S32, 4 * self._capacity + f.target.lanes(S32)).pointer
+        buffer = self._work.scratch(S32, 4 * self._capacity + f.target.lanes(S32)).pointer
         stride = f.constant(S64, self._words.strides[0])
 
         def sorted_by(method: Callable[[_Sorter], None]) -> Value:
-            function = _shared(f.module, method, self._word_count)
-            return f.call(function, self._words.pointer.address, stride, length, room.address)
+            function = _define_sort(f.module, method, self._word_count)
+            return f.call(function, self._words.pointer.address, stride, length, buffer.address)
 
         if count.low <= _LONGEST_RANKED:
             with f.when(length <= _LONGEST_RANKED):
@@ -53,10 +53,10 @@ class KeyedRow:
                 pending = ~sorted_by(_Sorter.by_network)
             with f.when(pending):
                 sorted_by(_Sorter.by_radix)
-        return room
+        return buffer
 
 
-def _shared(module: Module, method: Callable[[_Sorter], None], word_count: int) -> Function:
+def _define_sort(module: Module, method: Callable[[_Sorter], None], word_count: int) -> Function:
     def define() -> Function:
         with module.function(method.__name__, [POINTER, S64, S64, POINTER], PRED) as f:
             method(_Sorter(f, word_count))
@@ -67,21 +67,21 @@ def _shared(module: Module, method: Callable[[_Sorter], None], word_count: int) 
 
 
 class _Sorter:
-    """Writes a function that leaves the order in `room`, and says whether it succeeded.
+    """Emits a function that leaves the argsort in `buffer`, and returns whether it succeeded.
 
-    `room` has four words for each element and a vector more. Keys too have a vector to spare.
+    `buffer` has four words for each element and one vector more. The keys too have a spare vector.
     """
 
     def __init__(self, f: Function, word_count: int) -> None:
-        words, self.stride, count, room = f.parameters
+        words, self.stride, count, buffer = f.parameters
         self.f, self.word_count, self.lanes = f, word_count, f.target.lanes(S32)
-        self.words, self.room = Pointer(words, S32, invariant=True), Pointer(room, S32)
+        self.words, self.buffer = Pointer(words, S32, invariant=True), Pointer(buffer, S32)
         self.count = Index.of(count, 1, 1 << 31)
 
     def word(self, number: IndexLike) -> Pointer:
         return self.words + self.f.value(number) * self.stride
 
-    def places(self, first: Index) -> Value:
+    def indices(self, first: Index) -> Value:
         return self.f.constants(S32, range(self.lanes)) + self.f.value(first).cast(S32)
 
     def precedes(self, a: IndexLike, b: IndexLike, on_a_tie: Value) -> Value:
@@ -90,88 +90,90 @@ class _Sorter:
         return on_a_tie
 
     def by_ranking(self) -> None:
-        """An element's place is the number of elements that come before it."""
-        f, ranks = self.f, self.room + self.count
+        """Ranks each element by counting the elements that come before it."""
+        f, ranks = self.f, self.buffer + self.count
         with f.loop(0, self.count, self.lanes) as first:
             mine = first + Index.lane(self.lanes)
             earlier = f.variable(f.constant(S32, 0, self.lanes))
             with f.loop(self.count) as other:
-                wins_a_tie = f.value(other).cast(S32) < self.places(first)
+                wins_a_tie = f.value(other).cast(S32) < self.indices(first)
                 earlier.set(earlier.get() + self.precedes(other, mine, wins_a_tie).cast(S32))
             ranks[mine] = earlier.get()
         with f.loop(self.count) as i:
-            self.room[ranks[i]] = f.value(i).cast(S32)
+            self.buffer[ranks[i]] = f.value(i).cast(S32)
 
     def by_network(self) -> None:
-        """Sorts words that hold the top of a key above its place, then mends what that missed."""
+        """Sorts words of a key's top bits above its index, then repairs what those bits missed."""
         f, count, lanes = self.f, self.f.value(self.count), self.lanes
         bits = _bit_length((count - 1).max(GROUP * lanes - 1))
         rows = (count.like(1) << bits) >> lanes.bit_length() - 1
-        items = (self.room + (count + (lanes - 1) & -lanes)).cast(U32)
+        items = (self.buffer + (count + (lanes - 1) & -lanes)).cast(U32)
         with f.loop(count / lanes, rows) as row:
             items[row * lanes + Index.lane(lanes)] = U32.highest
-        least, shift = self._spread(32 - bits)
+        least, shift = self._key_range(32 - bits)
         with f.loop(0, count, lanes) as first:
-            top = (self._leading(first) - least >> shift).cast(U32) << bits.cast(U32)
-            places = self.places(first)
-            item = (places < count.cast(S32)).select(top | places.bitcast(U32), U32.highest)
+            top = (self._leading_words(first) - least >> shift).cast(U32) << bits.cast(U32)
+            indices = self.indices(first)
+            item = (indices < count.cast(S32)).select(top | indices.bitcast(U32), U32.highest)
             items[first + Index.lane(lanes)] = item
         sort_vectors(f, items, rows)
-        self._mend(items, rows, rows * lanes - 1)
+        self._repair_order(items, rows, rows * lanes - 1)
 
-    def _leading(self, first: Index) -> Value:
-        """A vector of keys, as far as two words go, made unsigned."""
+    def _leading_words(self, first: Index) -> Value:
+        """Loads the first two words of a vector of keys, as unsigned integers."""
         at = first + Index.lane(self.lanes)
         words = [
             (self.word(n)[at] ^ S32.lowest).bitcast(U32) for n in range(min(2, self.word_count))
         ]
         return words[0] if len(words) == 1 else words[0].cast(U64) << 32 | words[1].cast(U64)
 
-    def _spread(self, bits: Value) -> tuple[Value, Value]:
+    def _key_range(self, bits: Value) -> tuple[Value, Value]:
         """The least key, and the shift that leaves `bits` of each key's distance from it."""
-        f, start = self.f, self._leading(Index())
+        f, start = self.f, self._leading_words(Index())
         least, greatest = f.variable(start), f.variable(start)
         with f.loop(0, self.count, self.lanes) as first:
-            keys = self._leading(Index.of(f.value(first).min(f.value(self.count - self.lanes))))
+            keys = self._leading_words(
+                Index.of(f.value(first).min(f.value(self.count - self.lanes)))
+            )
             least.set(least.get().min(keys))
             greatest.set(greatest.get().max(keys))
-        low, high = _folded(least.get(), Value.min), _folded(greatest.get(), Value.max)
+        low, high = _reduce_lanes(least.get(), Value.min), _reduce_lanes(greatest.get(), Value.max)
         return low, (_bit_length((high - low).cast(S64)) - bits).max(0).cast(low.type)
 
-    def _mend(self, items: Pointer, rows: Value, mask: Value) -> None:
+    def _repair_order(self, items: Pointer, rows: Value, mask: Value) -> None:
         """An insertion sort of the network's order, which gives up if that is far from right."""
-        f, order, no = self.f, self.room, self.f.constant(PRED, False)
+        f, order, no = self.f, self.buffer, self.f.constant(PRED, False)
         budget = f.variable(f.value(self.count * _MOVES_EACH))
         last = f.variable(items[0].cast(S64) & mask)
         with f.loop(self.lanes) as lane:
             start = Index.of(f.value(lane) * rows)
             with f.loop(f.value(self.count - start).min(rows)) as row:
-                place, previous = items[row * self.lanes + lane].cast(S64) & mask, last.get()
-                order[start + row] = place.cast(S32)
-                last.set(place)
-                with f.when(self.precedes(place, previous, no), rarely=True):
+                index, previous = items[row * self.lanes + lane].cast(S64) & mask, last.get()
+                order[start + row] = index.cast(S32)
+                last.set(index)
+                with f.when(self.precedes(index, previous, no), rarely=True):
                     last.set(previous)
-                    budget.set(budget.get() - self._insert(place, f.value(start + row)))
+                    budget.set(budget.get() - self._insert(index, f.value(start + row)))
                     with f.when(budget.get() < 0):
                         f.return_(False)
 
-    def _insert(self, place: Value, end: Value) -> Value:
-        """Moves `place` back from the end of the order to where it belongs. Returns how far."""
-        f, order, hole = self.f, self.room, self.f.variable(end)
+    def _insert(self, index: Value, end: Value) -> Value:
+        """Moves `index` back from the end of the order to where it belongs. Returns how far."""
+        f, order, hole = self.f, self.buffer, self.f.variable(end)
         with f.repeat() as moves:
             order[hole.get()] = order[hole.get() - 1]
             hole.set(hole.get() - 1)
             moves.exit_if(hole.get().eq(0))
-            moves.exit_if(~self.precedes(place, order[hole.get() - 1], f.constant(PRED, False)))
-        order[hole.get()] = place.cast(S32)
+            moves.exit_if(~self.precedes(index, order[hole.get() - 1], f.constant(PRED, False)))
+        order[hole.get()] = index.cast(S32)
         return end - hole.get()
 
     def by_radix(self) -> None:
-        """Deals items into buckets by each digit in turn, from the least significant.
+        """An LSD radix sort.
 
-        An item is a word of the key above the element's place. They move between two buffers.
+        An item is a word of the key above the element's index. Items move between two buffers.
         """
-        f, count, items = self.f, self.count, self.room.cast(U64)
+        f, count, items = self.f, self.count, self.buffer.cast(U64)
         table = Pointer.on_stack(f, U32, (_BUCKETS + 1) * _DIGITS)
         edges = View.row_major(table, (_BUCKETS + 1, _DIGITS))
         held = f.variable(f.constant(S64, 0))  # where the buffer with the items begins
@@ -185,18 +187,18 @@ class _Sorter:
                 bucket = _digit(source[0], digit)
                 filled = (edges[bucket + 1, digit] - edges[bucket, digit]).cast(S64)
                 with f.when(~filled.eq(f.value(count))):  # a digit that all share orders nothing
-                    self._deal(source, items + other, edges, digit)
+                    self._distribute(source, items + other, edges, digit)
                     held.set(other)
         with f.loop(count) as i:
-            self.room[i] = (items + held.get())[i].cast(S32)
+            self.buffer[i] = (items + held.get())[i].cast(S32)
 
     def _count_digits(self, keys: Pointer, items: Pointer, edges: View) -> None:
         """Puts a new word in each item, and finds where each digit's buckets begin."""
         f, digits = self.f, Index.lane(_DIGITS)
         edges.pointer.clear((_BUCKETS + 1) * _DIGITS)
         with f.loop(self.count) as i:
-            place = f.value(i).bitcast(U64) if self.word_count == 1 else items[i] & U32.highest
-            items[i] = item = (keys[place] ^ S32.lowest).bitcast(U32).cast(U64) << 32 | place
+            index = f.value(i).bitcast(U64) if self.word_count == 1 else items[i] & U32.highest
+            items[i] = item = (keys[index] ^ S32.lowest).bitcast(U32).cast(U64) << 32 | index
             for digit in range(_DIGITS):
                 edges[Index.of(_digit(item, Index(digit))) + 1, digit] += 1
         total = f.variable(f.constant(U32, 0, _DIGITS))
@@ -204,12 +206,12 @@ class _Sorter:
             total.set(total.get() + edges[bucket, digits])
             edges[bucket, digits] = total.get()
 
-    def _deal(self, source: Pointer, target: Pointer, edges: View, digit: Index) -> None:
+    def _distribute(self, source: Pointer, target: Pointer, edges: View, digit: Index) -> None:
         with self.f.loop(self.count) as i:
             item = source[i]
-            place = edges[_digit(item, digit), digit]
-            edges[_digit(item, digit), digit] = place + 1
-            target[place] = item
+            index = edges[_digit(item, digit), digit]
+            edges[_digit(item, digit), digit] = index + 1
+            target[index] = item
 
 
 def _digit(item: Value, number: Index) -> Value:
@@ -220,7 +222,7 @@ def _bit_length(x: Value) -> Value:
     return 64 - x.f.call_pure("llvm.ctlz.i64", S64, 1, x, x.f.constant(PRED, False))
 
 
-def _folded(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def _reduce_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while (half := vector.lanes // 2) > 0:
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector

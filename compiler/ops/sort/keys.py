@@ -19,14 +19,14 @@ _UNUSED_BITS = {F16: 13, BF16: 16}  # at the bottom of the f32 that holds one
 
 @dataclass(frozen=True)
 class Key:
-    """`value` is computed from the comparator's left-hand parameters."""
+    """One sort key. `value` computes it from the comparator's left-hand parameters."""
 
     value: Instruction
     descending: bool
     total_order: bool
 
     def words(self, x: Value) -> list[Value]:
-        """What stands for one of its values in a sort."""
+        """Encodes a value of the key as s32 words that sort in the same order."""
         order = {"descending": self.descending, "total_order": self.total_order}
         return words_of(integer_key(x, self.value.shape.type, **order))
 
@@ -94,7 +94,7 @@ class _Matcher:
 
 
 def integer_key(x: Value, type: ElementType, *, descending: bool, total_order: bool) -> Value:
-    """An s32 or s64 that rises as `x` comes later. Outside total order, NaN counts as largest."""
+    """Encodes `x` as an s32 or s64 in sort order. Outside total order, NaN is the largest."""
     if type.is_float:
         key = total_order_key(x if total_order else x.ne(x).select(math.nan, x.eq(0).select(0, x)))
         key >>= _UNUSED_BITS.get(type, 0)

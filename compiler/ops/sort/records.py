@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.errors import ResourceExhaustedError
 from compiler.hlo.attributes import Attribute, AttrType
-from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
+from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, Array
 from compiler.hlo.values import HostValue
@@ -68,7 +68,7 @@ class Sort(CustomKernel):
         return _sorting_cost(instruction)
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        """An argsort needs only the order. Its other results are gathers, and mostly unused."""
+        """Expands an argsort to the order alone. Other results become gathers, mostly unused."""
         operands, [axis] = instruction.operands, instruction["dimensions"]
         if (
             len(operands) == 1
@@ -78,12 +78,12 @@ class Sort(CustomKernel):
             return None
         order = sort_order(*operands, **instruction.attributes)
 
-        def ordered(x: Instruction) -> Instruction:
+        def permute(x: Instruction) -> Instruction:
             if x.op is iota and x["iota_dimension"] == axis:
                 return converted(order, x.shape.type)
             return gather_along(x, order, axis)
 
-        return tuple_(*map(ordered, operands))
+        return tuple_(*map(permute, operands))
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
@@ -91,9 +91,7 @@ class Sort(CustomKernel):
     def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         emit_sort(instruction, work)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         operands, [axis] = instruction.operands, instruction["dimensions"]
         old: Computation = instruction["to_apply"]
         unread = [parameter(number=len(old.parameters) + n, shape=Shape(S32)) for n in range(2)]
@@ -102,13 +100,13 @@ class Sort(CustomKernel):
         origins = members(instruction.clone([*operands, places], to_apply=comparator))[-1]
         shares = unpack_results(cotangent)
         return [
-            _put_back(share, origins, x, axis) if is_wanted else None
+            _unsort(share, origins, x, axis) if is_wanted else None
             for share, x, is_wanted in zip(shares, operands, wanted)
         ]
 
 
 class SortOrder(CustomKernel):
-    """For each place in the result of the same sort, the place that its element comes from."""
+    """The argsort of the same sort: the index that each element of its result comes from."""
 
     name = "sort-order"
     attributes = Sort.attributes
@@ -128,7 +126,7 @@ class SortOrder(CustomKernel):
 
 
 class TopK(CustomKernel):
-    """The k largest or smallest of each row in total order, and their places. Ties go by place."""
+    """Gives the k largest or smallest of each row, stably in total order, and their indices."""
 
     name = "topk"
     attributes = {"k": Attribute(AttrType.INT), "largest": Attribute(AttrType.BOOL, True)}
@@ -155,11 +153,9 @@ class TopK(CustomKernel):
     def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
         emit_topk(instruction, work)
 
-    def gradient(
-        self, instruction: Instruction, cotangent: Instruction, wanted: Sequence[bool]
-    ) -> Sequence[Instruction | None]:
+    def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         [x] = instruction.operands
-        return [_put_back(member(cotangent, 0), member(instruction, 1), x, x.shape.rank - 1)]
+        return [_unsort(member(cotangent, 0), member(instruction, 1), x, x.shape.rank - 1)]
 
 
 sort = Sort()
@@ -173,10 +169,8 @@ def _is_view_of_iota(x: Instruction) -> bool:
     return x.op is iota
 
 
-def _put_back(
-    values: Instruction, origins: Instruction, like: Instruction, axis: int
-) -> Instruction:
-    """Zeros of the shape of `like`, with each value at the place that it was taken from."""
+def _unsort(values: Instruction, origins: Instruction, like: Instruction, axis: int) -> Instruction:
+    """Scatters each value back to the index that it came from, among zeros shaped as `like`."""
     geometry = along_axis(like.shape, origins.shape, axis).attributes(SCATTER_NAMES)
     return scatter(
         full_like(like, 0), origins, values, to_apply=overwriter(like.shape.type), **geometry
@@ -196,7 +190,7 @@ def _sorting_cost(instruction: Instruction) -> Cost:
 
 
 def _reference_order(run: Evaluation, instruction: Instruction, operands: Sequence[Array]) -> Array:
-    """A network asks the comparator about whole arrays at once. Ties go by place."""
+    """Argsorts stably in NumPy, by a network, so that the comparator runs on whole arrays."""
     [axis] = instruction["dimensions"]
     rows = [np.moveaxis(operand, axis, -1) for operand in operands]
 

@@ -1,4 +1,4 @@
-"""The loops of sort and topk: each row is brought into scratch, ordered, and written out."""
+"""The loops of sort and topk: each row is copied to scratch, argsorted, and written out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from compiler.lir.memory import Pointer, View
 from compiler.lir.value import Value
 from compiler.ops.sort.integer_sorts import KeyedRow
 from compiler.ops.sort.keys import integer_key, key_type, keys_of, word_count, words_of
-from compiler.ops.sort.merging import merged_order
 from compiler.ops.traits import KernelBuilder
 
 _SORT_CYCLES, _SCAN_CYCLES = 20, 1  # for each element, roughly
@@ -25,8 +24,8 @@ _MAX_RUNNING_MINIMA = 4  # vectors
 
 def emit_sort(instruction: Instruction, work: KernelBuilder) -> None:
     with _each_row(instruction, work) as (length, at):
-        copies = _copies(instruction, work, length, at)
-        order = _order(instruction, work, length, lambda place: [copy[place] for copy in copies])
+        copies = _copy_rows(instruction, work, length, at)
+        order = _argsort(instruction, work, length, lambda place: [copy[place] for copy in copies])
         with work.f.loop(length) as place:
             origin = order[place]
             for leaf, copy in enumerate(copies):
@@ -36,14 +35,16 @@ def emit_sort(instruction: Instruction, work: KernelBuilder) -> None:
 def emit_order(instruction: Instruction, work: KernelBuilder) -> None:
     with _each_row(instruction, work) as (length, at):
         # Keys are read once, and so need no copy.
-        copies = [] if keys_of(instruction["to_apply"]) else _copies(instruction, work, length, at)
+        copies = (
+            [] if keys_of(instruction["to_apply"]) else _copy_rows(instruction, work, length, at)
+        )
 
         def elements(place: Index) -> list[Value]:
             if copies:
                 return [copy[place] for copy in copies]
             return [work.read(x, at(place)) for x in instruction.operands]
 
-        order = _order(instruction, work, length, elements)
+        order = _argsort(instruction, work, length, elements)
         for [place] in work.sweep(length):
             work.result()[at(place)] = order[place]
 
@@ -52,7 +53,7 @@ def emit_order(instruction: Instruction, work: KernelBuilder) -> None:
 def _each_row(
     instruction: Instruction, work: KernelBuilder
 ) -> Iterator[tuple[int, Callable[[Index], Point]]]:
-    """The length of a row, and where each of its places lies."""
+    """Loops over the rows. Yields their length, and a map from a position to its full index."""
     others, [axis] = list(instruction.operands[0].shape.dims), instruction["dimensions"]
     length = others.pop(axis)
     with work.parallel(math.prod(others), length * _SORT_CYCLES) as number:
@@ -60,7 +61,7 @@ def _each_row(
         yield length, lambda place: [*row[:axis], place, *row[axis:]]
 
 
-def _copies(
+def _copy_rows(
     instruction: Instruction, work: KernelBuilder, length: int, at: Callable[[Index], Point]
 ) -> list[View]:
     copies = [work.scratch(x.shape.type, length) for x in instruction.operands]
@@ -70,7 +71,7 @@ def _copies(
     return copies
 
 
-def _order(
+def _argsort(
     instruction: Instruction,
     work: KernelBuilder,
     length: int,
@@ -78,25 +79,25 @@ def _order(
 ) -> Pointer:
     comparator: Computation = instruction["to_apply"]
 
-    def applied(function: Computation, a: Index, b: Index) -> Value:
+    def apply_to_pair(function: Computation, a: Index, b: Index) -> Value:
         return work.apply(function, *itertools.chain(*zip(elements(a), elements(b))))[0]
 
     if not (keys := keys_of(comparator)):
-        return merged_order(
-            work, length, lambda a, b: applied(comparator, Index.of(a), Index.of(b))
+        return _merge_sort(
+            work, length, lambda a, b: apply_to_pair(comparator, Index.of(a), Index.of(b))
         )
     keyed = KeyedRow(work, length, sum(word_count(key.value.shape.type) for key in keys))
     for [place] in work.sweep(length):
         words = []
         for key in keys:
-            x = applied(Computation("key", comparator.parameters, key.value), place, place)
+            x = apply_to_pair(Computation("key", comparator.parameters, key.value), place, place)
             words += key.words(x)
         keyed[place] = words
     return keyed.order(Index(length))
 
 
 def emit_topk(instruction: Instruction, work: KernelBuilder) -> None:
-    """A quick bound on the k-th key leaves a few candidates, and only those are sorted."""
+    """Emits top-k. A quick bound on the k-th key leaves a few candidates to be sorted."""
     f, shape, k = work.f, instruction.operands[0].shape, instruction["k"]
     rows, length = math.prod(shape.dims[:-1]), shape.dims[-1]
     with work.parallel(rows, length * _SCAN_CYCLES + 4 * k * _SORT_CYCLES) as number:
@@ -131,7 +132,7 @@ def _find_candidates(
     vectors = -(-k // lanes)
     together = min(vectors, _MAX_RUNNING_MINIMA)
     groups = -(-vectors // together)
-    loose = _bound(f, key, length, k, together * lanes, groups)
+    loose = _kth_key_bound(f, key, length, k, together * lanes, groups)
     # Ties go by place, so once k places are listed, a later key at the bound cannot be wanted.
     strict = loose.max(loose.type.lowest + 1) - 1
     count, bound = f.variable(f.constant(S64, 0)), f.variable(loose)
@@ -149,10 +150,10 @@ def _find_candidates(
     return Index.of(count.get(), k, length)
 
 
-def _bound(
+def _kth_key_bound(
     f: Function, key: Callable[[Index], Value], length: int, k: int, width: int, groups: int
 ) -> Value:
-    """Folds the row into k or more columns. The greatest of their minima has k keys at or below."""
+    """Folds the row into k or more columns. At least k keys are within their greatest minimum."""
     type, columns = key(Index()).type, width * groups
     greatest = f.variable(f.constant(type, type.lowest, width))
     with f.loop(groups) as group:
@@ -167,3 +168,28 @@ def _bound(
         high = bound.shuffle(range(bound.lanes - half, bound.lanes))
         bound = low.min(high) if bound.lanes // 2 >= k and bound.lanes % 2 == 0 else low.max(high)
     return bound
+
+
+def _merge_sort(
+    work: KernelBuilder, count: int, precedes: Callable[[Value, Value], Value]
+) -> Pointer:
+    """A stable merge argsort for any comparator. It gives a permutation even if inconsistent."""
+    f, levels = work.f, (count - 1).bit_length()
+    buffers = work.scratch(S32, 2, count).pointer
+    with f.loop(count) as i:
+        buffers[i] = f.value(i).cast(S32)
+    with f.loop(levels) as level:
+        source, target = (buffers + (level + n) % 2 * count for n in range(2))
+        width = f.constant(S64, 1) << f.value(level)
+        with f.loop((width * 2 + (count - 1)) / (width * 2)) as pair:
+            begin = f.value(pair) * width * 2
+            middle, end = (begin + width).min(count), (begin + width * 2).min(count)
+            left, right = f.variable(begin), f.variable(middle)
+            with f.loop(begin, end) as i:
+                a, b = left.get(), right.get()
+                first, second = source[a], source[b.min(end - 1)]
+                takes_right = (b < end) & ((a >= middle) | precedes(second, first))
+                target[i] = takes_right.select(second, first)
+                left.set(a + (~takes_right).cast(S64))
+                right.set(b + takes_right.cast(S64))
+    return buffers + levels % 2 * count

@@ -14,7 +14,7 @@ from compiler.ops.dot import dot
 from compiler.ops.elementwise import add, maximum, minimum, multiply
 from compiler.ops.pooling.records import reduce_window
 from compiler.ops.reduction import reduce
-from compiler.ops.structure import literal, reducer, summed
+from compiler.ops.structure import literal, reducer, summed, transposed
 
 
 def normal(*dims, seed=0):
@@ -43,7 +43,7 @@ def test_slice():
 
 def test_transpose():
     order = (2, 0, 1)
-    check(lambda x: movement.transposed(x, order), lambda x: x.transpose(order), normal(2, 3, 4))
+    check(lambda x: transposed(x, order), lambda x: x.transpose(order), normal(2, 3, 4))
 
 
 @pytest.mark.parametrize("padding", [(1, 2, 0), (-2, 3, 1), (2, -3, 2), (-1, -1, 0)])

@@ -88,7 +88,7 @@ def test_operands_must_fit_the_step(changes, problem):
 
 def test_xla_runs_the_printed_text():
     jax = pytest.importorskip("jax")
-    from replica.cli.on_xla import _compile
+    from replica.cli.programs.check import _compile
 
     arguments = np.float32(W), np.float32(ROWS)
     text = trace(lambda w, x: nested(w, x, np.float32), *arguments).computation.as_hlo_text()

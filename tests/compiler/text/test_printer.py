@@ -40,7 +40,7 @@ def meaning(entry):
     for computation in entry.walk():
         for i in computation.instructions:
             values = [
-                plain(v) for k, v in i.attributes.items() if i.op.attributes[k].form != AttrType.RAW
+                plain(v) for k, v in i.attributes.items() if i.op.attributes[k].type != AttrType.RAW
             ]
             known[i] = hash((i.op.name, i.shape, *values, *map(known.get, i.operands)))
     return known[entry.root]
