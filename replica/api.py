@@ -46,7 +46,7 @@ from replica.protocol.link import Link
 
 if TYPE_CHECKING:
     from replica.data.dataset import Dataset
-    from replica.training.step_loop import Step
+    from replica.training.step_loop import StepFunction
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -222,7 +222,7 @@ class Client:
 
     def run_steps(
         self,
-        step: Step | Computation,
+        step: StepFunction | Computation,
         state: Any,  # JAX has kinds of tree of its own, and `PerReplica` marks come back as arrays
         data: Dataset | int,
         *,

@@ -66,7 +66,7 @@ def with_rows_read(values: Values) -> Values:
     """The values themselves, or the rows of files that they stand for."""
     if not values.files:
         return values
-    from replica.data.worker_files import read_rows  # most workers never need it
+    from replica.data.files import read_rows  # most workers never need it
 
     return read_rows(values)
 

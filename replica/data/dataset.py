@@ -14,14 +14,12 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
 from compiler.validation import check_count
-from replica.data.columns import Columns, Schema, is_list_of_numbers
-from replica.data.files import ArrayFile
-from replica.data.frames import is_frame
+from replica.data.columns import Columns, Schema, is_frame, is_list_of_numbers
+from replica.data.files import ArrayFile, WorkerFiles
 from replica.data.mappings import OpenFile, as_column
-from replica.data.sources import Source
+from replica.data.sources import BatchSource
 from replica.data.streams import Stream
 from replica.data.tables import Table
-from replica.data.worker_files import WorkerFiles
 from replica.trees import tree_flatten, tree_leaves, tree_structure
 
 _SETTINGS = "batch_size", "epochs", "shuffle", "drop_remainder"
@@ -61,7 +59,7 @@ class Dataset:
         self.shuffle = optional_count("shuffle, a seed,", shuffle, 0)
         self.drop_remainder = bool(drop_remainder)
         self._read_by_workers = bool(read_by_workers)
-        self._source: Source
+        self._source: BatchSource
         if _is_table(source):
             source = dict(source) if isinstance(source, Mapping) else source
             leaves, self._structure = tree_flatten(source, is_leaf=is_list_of_numbers)
@@ -101,7 +99,7 @@ class Dataset:
             WorkerFiles(files) if self._read_by_workers else None,
         )
 
-    def _refresh(self) -> Source:
+    def _refresh(self) -> BatchSource:
         """Returns the source for one pass, with any files and DataFrames as they are now."""
         if isinstance(self._source, Table):
             leaves = [x.reopen_if_saved() if isinstance(x, ArrayFile) else x for x in self._leaves]
@@ -151,7 +149,7 @@ class Dataset:
             reader.close([])
 
 
-def source_of(data: Dataset | int) -> Source:
+def source_of(data: Dataset | int) -> BatchSource:
     """The source for one run. A number of steps is a table of that many rows and no columns."""
     if isinstance(data, Dataset):
         return data._refresh()

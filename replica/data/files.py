@@ -1,4 +1,4 @@
-"""Opens `.npy` and `.npz` files as arrays, without reading them where the format allows."""
+"""Opens `.npy` and `.npz` files as columns: on the client, and on workers that read their own."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import io
 import math
 import os
 import struct
+import threading
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -15,10 +17,20 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from compiler.errors import InvalidArgumentError, NotFoundError
+from compiler.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ReplicaError,
+)
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.data.columns import Column, split_fields
+from compiler.hlo.values import as_host_value, flatten
+from replica import machine
+from replica.data.checksums import sampled_checksum
+from replica.data.columns import Column, gather_shard, split_fields
 from replica.data.mappings import MappedColumn, OpenFile, memmap_behind
+from replica.protocol.messages import FileColumn, Values
 from replica.trees import Tree, tree_leaves
 
 _ZIP_MAGIC = b"PK"
@@ -27,6 +39,12 @@ _HEADER_LENGTH = struct.Struct("<I")  # from version 2.0 on
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_VERIFIED_BYTES = 256 << 20
 _TIMESTAMP_SECONDS = 2  # the coarsest that file systems keep
+_MAX_OPEN_FILES = 64
+
+# A worker's, by the client's path, version and checksum. They stay open so that a run goes on with
+# the same file if another takes its name.
+_open_files: dict[tuple[str, str, int], ArrayFile] = {}
+_lock = threading.Lock()
 
 
 class ArrayFile(OpenFile):
@@ -127,3 +145,63 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
     elif version != (2, 0):
         raise ValueError(f"its format version {version[0]}.{version[1]} is unknown")
     return npy.read_array_header_2_0(file, _MAX_HEADER_BYTES)
+
+
+class WorkerFiles:
+    """The files of a table, in the order of its columns, as the client has them."""
+
+    def __init__(self, files: Sequence[ArrayFile]) -> None:
+        self._files = [(file, _version(file), _checksum(file)) for file in files]
+
+    def describe(self, run_seconds: float) -> tuple[FileColumn, ...]:
+        return tuple(
+            FileColumn(str(file.path), number, version, checksum, run_seconds)
+            for file, version, checksum in self._files
+            for number in range(len(file.columns))
+        )
+
+
+def read_rows(numbers: Values) -> Values:
+    """Turns row numbers into the batches that they stand for, as the step loop's infeed takes."""
+    [rows] = numbers.leaves
+    try:
+        columns = [_open_column(column) for column in numbers.files]
+        leaves = tuple(flatten(as_host_value(gather_shard(columns, rows))))
+    except (ReplicaError, OSError, IndexError) as error:
+        raise FailedPreconditionError(
+            f"on {machine.host_name()}, {error}; read_by_workers needs the same files at the same "
+            "paths on every host"
+        ) from None
+    shape = Shape.tuple_of(*(Shape(leaf.dtype, leaf.shape[1:]) for leaf in leaves))
+    return Values(shape, numbers.count, leaves)
+
+
+def _open_column(wanted: FileColumn) -> Column:
+    key = wanted.path, wanted.version, wanted.checksum
+    with _lock:
+        file = _open_files.pop(key, None)
+        if file is None or file.has_changed():
+            file = _open_file(wanted)
+        _open_files[key] = file
+        if len(_open_files) > _MAX_OPEN_FILES:
+            del _open_files[next(iter(_open_files))]
+    return file.columns[wanted.number]
+
+
+def _open_file(wanted: FileColumn) -> ArrayFile:
+    """Accepts the client's very file, or a copy that has not changed since the run began."""
+    file = ArrayFile(wanted.path)
+    is_new = _version(file) != wanted.version and file.seconds_since_change() < wanted.run_seconds
+    if is_new or _checksum(file) != wanted.checksum:
+        reason = ", as it has changed during the run" if is_new else ""
+        raise FailedPreconditionError(f"{wanted.path} is not the file that the client has{reason}")
+    return file
+
+
+def _version(file: ArrayFile) -> str:
+    return f"{file.status.st_ino}:{file.status.st_size}:{file.status.st_ctime_ns}"
+
+
+def _checksum(file: ArrayFile) -> int:
+    shapes = [Shape(array.dtype, array.shape) for array in tree_leaves(file.arrays)]
+    return zlib.crc32(f"{[*map(str, shapes)]} {[*map(sampled_checksum, file.columns)]}".encode())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import itertools
 import os
 import time
@@ -50,6 +51,9 @@ class OpenFile:
 
     def shows_every_write(self) -> bool:
         """Whether `has_changed` can be relied on from now on."""
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.descriptor, fcntl.F_GET_SEALS)
+            return False  # only tmpfs has seals, and its pages are never written back
         return not self._is_writable and self.seconds_since_change() > _WRITEBACK_SECONDS
 
     def is_at_path(self) -> bool:

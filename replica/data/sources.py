@@ -1,11 +1,10 @@
-"""The interface between a run and its data. A new kind of data implements the two classes here."""
+"""The interface between a run and its data. A new kind of data subclasses both protocols here."""
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -66,14 +65,13 @@ class BatchChunk:
         return batch
 
 
-class Source(abc.ABC):
+class BatchSource(Protocol):
     """A sequence of global batches. It holds no position: each pass has its own `BatchReader`."""
 
     epochs: int | None
     drop_remainder: bool
 
     @property
-    @abc.abstractmethod
     def steps(self) -> int | None:
         """The number of batches in all epochs, if it is known. A stream's is an estimate."""
 
@@ -92,65 +90,54 @@ class Source(abc.ABC):
         """The user's iterable or function, if reading runs one."""
         return None
 
-    @abc.abstractmethod
     def reader(self) -> BatchReader: ...
 
-    @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
         """JSON values, by the names that errors give them, which a checkpoint's must equal."""
 
-    @abc.abstractmethod
     def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
         """Reorders in place arrays that have a row for each sample of the first `steps` batches."""
 
 
-class BatchReader(abc.ABC):
+class BatchReader(Protocol):
     """One pass over a source, through all its epochs."""
 
+    source: BatchSource
     schema: Schema
 
-    @abc.abstractmethod
     def read(self, limit: int) -> BatchChunk | None:
         """Returns from 1 to `limit` further batches, or None at the end.
 
         An error comes only after all the batches before it, and again at each later call.
         """
 
-    @abc.abstractmethod
     def has_more(self) -> bool: ...
 
-    @abc.abstractmethod
     def close(self, unused: Sequence[BatchChunk]) -> None:
         """Ends the pass. `unused` are the last chunks read, which a later pass must not lose."""
 
     # For checkpoints.
 
-    @abc.abstractmethod
     def seek(self, position: Position) -> None:
         """Skips to a position, before any read. From then on, chunks have any `checksums`."""
 
-    @abc.abstractmethod
     def consumed_checksums(self, steps: int) -> list[int]:
         """Checksums of the first `steps` batches, as far as `identity` and `Position` miss them.
 
         `steps` never falls from one call to the next.
         """
 
-    @abc.abstractmethod
     def samples(self) -> Sequence[BatchChunk]:
         """A batch or two on which to try a step, before any is read."""
 
     # Checks, which are set up before any read.
 
-    @abc.abstractmethod
     def on_short_batch(self, check: Callable[[str], None]) -> None:
         """Has `check` called with a description of a short batch, as soon as one is known."""
 
-    @abc.abstractmethod
     def refuse_gaps(self) -> None:
         """Makes it an error to drop rows that others follow, as `input_order` needs."""
 
-    @abc.abstractmethod
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         """Returns a check that the data has not changed, which may take as long as reading it.
 

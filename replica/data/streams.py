@@ -22,14 +22,14 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from replica.data.checksums import crc32, edit_error, memory_checksum
 from replica.data.columns import PADDING, Columns, Schema
-from replica.data.sources import BatchChunk, BatchReader, Position, Source, past_end_error
+from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
 from replica.trees import leaf_name
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
 
 
 @dataclass(frozen=True)
-class Stream(Source):
+class Stream(BatchSource):
     """An iterable of global batches, or a function that returns one for each epoch."""
 
     batches: Iterable[Any] | Callable[[], Iterable[Any]]
@@ -83,8 +83,10 @@ class _Item(NamedTuple):
 
 
 class _StreamReader(BatchReader):
+    source: Stream
+
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self.source = stream
         self._unread = _Unread()  # of the iterator, if the next pass will go on with the same one
         self._items = _items(
             stream.epochs, self._start_only_epoch if stream.epochs == 1 else stream.start_epoch
@@ -103,7 +105,7 @@ class _StreamReader(BatchReader):
         self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
     def _start_only_epoch(self) -> Iterable[Any]:
-        if isinstance(batches := self._stream.start_epoch(), Iterator):
+        if isinstance(batches := self.source.start_epoch(), Iterator):
             self._unread = _unread_of(batches)
             return self._unread.followed_by(batches)
         return batches
@@ -152,7 +154,7 @@ class _StreamReader(BatchReader):
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         """Only a list is watched. Any other iterable is free to make what it likes."""
-        if not calls_user or not isinstance(batches := self._stream.batches, list):
+        if not calls_user or not isinstance(batches := self.source.batches, list):
             return lambda: None
         first = _list_checksums(batches)
 
@@ -236,7 +238,7 @@ class _StreamReader(BatchReader):
         self._fed_epoch = item.epoch
 
     def _skip(self, item: _Item) -> None:
-        if self._stream.epochs is None and item.epoch > self._fed_epoch + 1:
+        if self.source.epochs is None and item.epoch > self._fed_epoch + 1:
             raise InvalidArgumentError(
                 f"every batch of epoch {item.epoch - 1} was empty, or short and left out by "
                 "drop_remainder, so a run without end would never take a step"

@@ -21,16 +21,16 @@ from replica.data.checksums import (
     sampled_checksum,
 )
 from replica.data.columns import PADDING, Column, Schema
+from replica.data.files import WorkerFiles
 from replica.data.mappings import MappedColumn
-from replica.data.sources import BatchChunk, BatchReader, Position, Source, past_end_error
-from replica.data.worker_files import WorkerFiles
+from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
 from replica.protocol.messages import FileColumn
 
 _MIN_EPOCHS_TO_COPY = 3  # the first is fed as usual, and a copy costs about as much as another
 
 
 @dataclass(frozen=True)
-class Table(Source):
+class Table(BatchSource):
     """Columns of equal length. Batch k is a function of the seed and of k alone."""
 
     columns: Sequence[Column]
@@ -87,8 +87,10 @@ class Table(Source):
 
 
 class _TableReader(BatchReader):
+    source: Table
+
     def __init__(self, table: Table) -> None:
-        self.schema, self._table = table.schema, table
+        self.source, self.schema = table, table.schema
         self._step = self._first_step = 0
         self._started_at = time.monotonic()
         self._remainder = table.rows % table.schema.batch_size if table.steps != 0 else 0
@@ -99,7 +101,7 @@ class _TableReader(BatchReader):
         self._consumed_rows, self._consumed = 0, [0] * len(self._large)
 
     def read(self, limit: int) -> BatchChunk | None:
-        steps = self._table.steps
+        steps = self.source.steps
         if not (count := limit if steps is None else min(limit, steps - self._step)):
             return None
         self._check_files()
@@ -110,19 +112,19 @@ class _TableReader(BatchReader):
         return chunk
 
     def has_more(self) -> bool:
-        return self._step != self._table.steps
+        return self._step != self.source.steps
 
     def close(self, unused: Sequence[BatchChunk]) -> None:
         """The next pass starts from the first row anyway."""
 
     def seek(self, position: Position) -> None:
-        if (steps := self._table.steps) is not None and position.step > steps:
+        if (steps := self.source.steps) is not None and position.step > steps:
             raise past_end_error(steps, position)
         self._step = self._first_step = position.step
 
     def consumed_checksums(self, steps: int) -> list[int]:
         """One for each column that `identity` only samples, over the rows of the first epoch."""
-        table = self._table
+        table = self.source
         is_whole = steps >= table.steps_per_epoch
         end = table.rows if is_whole else steps * self.schema.batch_size
         if self._large and end > (start := self._consumed_rows):
@@ -137,15 +139,15 @@ class _TableReader(BatchReader):
         return self._consumed
 
     def samples(self) -> Sequence[BatchChunk]:
-        last = self._table.steps_per_epoch - 1
+        last = self.source.steps_per_epoch - 1
         return [self._chunk(step, 1) for step in ([0, last] if self._remainder else [0])]
 
     def on_short_batch(self, check: Callable[[str], None]) -> None:
-        if self._remainder and not self._table.drop_remainder:
-            check(f"{self._table.rows:,} rows do not fill batches of {self.schema.batch_size:,}")
+        if self._remainder and not self.source.drop_remainder:
+            check(f"{self.source.rows:,} rows do not fill batches of {self.schema.batch_size:,}")
 
     def refuse_gaps(self) -> None:
-        if self._remainder and self._table.drop_remainder and self._table.seed is not None:
+        if self._remainder and self.source.drop_remainder and self.source.seed is not None:
             raise InvalidArgumentError(
                 f"input_order needs every row, but shuffle with drop_remainder leaves out "
                 f"{self._remainder:,} from anywhere in the data; do without one of the two"
@@ -153,10 +155,10 @@ class _TableReader(BatchReader):
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         in_memory = []
-        for leaf, column in zip(self.schema.structure.accessors(), self._table.columns):
+        for leaf, column in zip(self.schema.structure.accessors(), self.source.columns):
             name = leaf.codify("data")
             if isinstance(column, MappedColumn):
-                if calls_user or not (column.file and column.file.shows_every_write()):
+                if not (column.file and column.file.shows_every_write()):
                     place = f" in {column.file.path}" if column.file else ""
                     self._watched[name + place] = BlockChecksums(column)
             elif calls_user and isinstance(column, np.ndarray):
@@ -181,7 +183,7 @@ class _TableReader(BatchReader):
                 raise edit_error(name)
 
     def _chunk(self, step: int, count: int) -> BatchChunk:
-        table, size = self._table, self.schema.batch_size
+        table, size = self.source, self.schema.batch_size
         rows, done = np.full(count * size, PADDING), 0
         while done < count:
             epoch, first = divmod(step + done, table.steps_per_epoch)
@@ -199,14 +201,14 @@ class _TableReader(BatchReader):
         )
 
     def _describe_files(self) -> tuple[FileColumn, ...]:
-        assert self._table.worker_files
-        return self._table.worker_files.describe(time.monotonic() - self._started_at)
+        assert self.source.worker_files
+        return self.source.worker_files.describe(time.monotonic() - self._started_at)
 
     def _row_numbers(self, epoch: int, start: int, stop: int) -> Array:
-        if self._table.seed is None:
+        if self.source.seed is None:
             return np.arange(start, stop)
         if self._permutation is None or self._permutation[0] != epoch:
-            self._permutation = epoch, self._table.permutation(epoch)
+            self._permutation = epoch, self.source.permutation(epoch)
         return self._permutation[1][start:stop]
 
 

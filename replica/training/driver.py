@@ -18,12 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
-from replica.data.sources import BatchChunk, BatchReader, Position, Source
+from replica.data.sources import BatchChunk, BatchReader, Position
 from replica.dispatch.on_cluster import ClusterFunction, ShardedArray, device_put
-from replica.training.analysis.divergence import divergence, first_difference
-from replica.training.feeding import BatchFeeder
-from replica.training.progress import Report, StartPoint
-from replica.training.segment import Segment
+from replica.training.analysis.divergence import divergence_error, first_difference
+from replica.training.outputs import Report, StartPoint
+from replica.training.segment import BatchFeeder, Segment
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
 from replica.training.user_code import PeriodicCheck, asks_to_stop
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("replica.training")
 
-CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
+_CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
 _STOP_SECONDS = 1.0  # the most work that a callback's stop repeats
 _JOURNAL_BYTES = 256 << 20
 _SEARCH_PARTS = 32  # into which a failed segment is cut; failing costs far more than a segment
@@ -50,7 +49,6 @@ class RunConfig:
     """
 
     function: ClusterFunction[None]
-    source: Source
     loop: StepLoop
     callback: Callable[[int, list[Array]], Any] | None
     is_in_lockstep: bool
@@ -81,9 +79,7 @@ class TrainingDriver:
         self._segment_steps = math.inf  # the most in a segment
         self._journal: list[BatchChunk] = []  # fed to the current segment
         self._backlog = deque[BatchChunk]()  # read, and yet to be fed
-        self._delivered = step = (
-            start.position.step
-        )  # the first step whose outputs the user has not had
+        self._delivered = step = start.position.step  # the first step that the user has not had
         self._end = step if start.is_stopped else math.inf  # where the callback has stopped the run
         self._saved_step, self._saved_at = step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
@@ -168,17 +164,13 @@ class TrainingDriver:
         function, loop, first = self._config.function, self._config.loop, self._position.step
         self._is_dirty = True
         if self._resident is None:
-            arrays, shardings = (
-                self._state.global_arrays(loop.replicas),
-                function.lowered.parameter_shardings,
-            )
+            arrays = self._state.global_arrays(loop.replicas)
+            shardings = function.lowered.parameter_shardings
             self._resident = device_put(function.client, arrays, shardings, function.device)
         segment = self._segment = Segment(function, loop, function.place(self._resident), first)
         self._feed(segment)
         result = segment.finish()
-        if (
-            steps := self._deliver(segment)
-        ) and steps == segment.fed - first:  # as when it was preempted
+        if 0 < (steps := self._deliver(segment)) == segment.fed - first:  # as after a preemption
             self._feeder.record_time(steps, self._now() - segment.started_at)
         if segment.fed > self._end:
             self._rewind()
@@ -188,15 +180,10 @@ class TrainingDriver:
 
     def _feed(self, segment: Segment) -> None:
         every = self._config.checkpoint_every
-        boundary = min(
-            (segment.fed // every + 1) * every if every else math.inf,
-            segment.fed + self._segment_steps,
-        )
-        deadline, room, then = (
-            segment.started_at + self._segment_seconds(),
-            _JOURNAL_BYTES,
-            segment.started_at,
-        )
+        next_save = (segment.fed // every + 1) * every if every else math.inf
+        boundary = min(next_save, segment.fed + self._segment_steps)
+        room, then = _JOURNAL_BYTES, segment.started_at
+        deadline = then + self._segment_seconds()
         while chunk := self._next_chunk(segment, boundary):
             if self._keeps_journal:
                 self._journal.append(chunk)
@@ -213,16 +200,14 @@ class TrainingDriver:
     def _segment_seconds(self) -> float:
         if self._config.callback:
             return _STOP_SECONDS
-        return CHECKPOINT_SECONDS if self._config.recovers else math.inf
+        return _CHECKPOINT_SECONDS if self._config.recovers else math.inf
 
     def _next_chunk(self, segment: Segment, boundary: float) -> BatchChunk | None:
         if (wanted := min(boundary, self._end) - segment.fed) <= 0:
             return None
         try:
             has_more = self._has_more()
-        except (
-            Exception
-        ):  # it comes again after this segment, unless the callback stops the run first
+        except Exception:  # it comes again after this segment, unless the callback stops the run
             self._is_fatal = False
             return None
         if not has_more or not segment.is_open:  # reading may preempt the segment
@@ -237,7 +222,7 @@ class TrainingDriver:
         if self._position.step >= self._end:
             return False
         if not self._backlog:
-            is_users = self._config.source.user_code is not None
+            is_users = self._reader.source.user_code is not None
             steps = 1 if self._config.is_in_lockstep else self._feeder.chunk_steps
             with self._user_code() if is_users else contextlib.nullcontext():
                 if chunk := self._reader.read(steps):
@@ -245,7 +230,7 @@ class TrainingDriver:
         return bool(self._backlog)
 
     def _deliver(self, segment: Segment) -> int:
-        """Delivers the outputs that the user has not had, and returns how many steps' arrived."""
+        """Delivers the outputs that the user has not had, and returns how many steps arrived."""
         steps, loop = 0, self._config.loop
         while segment.arrived:
             first, leaves = segment.arrived.popleft()
@@ -256,7 +241,7 @@ class TrainingDriver:
             if difference and last < self._end:
                 self._is_fatal = True
                 name = loop.label(list(loop.unproven)[difference.array])
-                raise divergence(name, difference.replica, f"after step {last:,}")
+                raise divergence_error(name, difference.replica, f"after step {last:,}")
         return steps
 
     def _deliver_steps(self, first: int, last: int, leaves: list[Array]) -> None:
@@ -275,7 +260,7 @@ class TrainingDriver:
             return
         if self._config.keeps_outputs:
             leaves = [leaf.copy() for leaf in leaves]  # the callback may change them
-        last = (self._config.source.steps or 0) - 1
+        last = (self._reader.source.steps or 0) - 1
         with self._user_code():
             for step, *outputs in zip(steps, *leaves):
                 if step == last:
@@ -300,7 +285,7 @@ class TrainingDriver:
     def _is_save_due(self) -> bool:
         if every := self._config.checkpoint_every:
             return self._position.step % every == 0
-        return self._now() - self._saved_at >= CHECKPOINT_SECONDS
+        return self._now() - self._saved_at >= _CHECKPOINT_SECONDS
 
     def _save(self, checkpointer: Checkpointer) -> None:
         # While steps are being repeated, the outputs are ahead of the state.
@@ -320,9 +305,7 @@ class TrainingDriver:
 
     def _reset_if_dirty(self) -> None:
         segment, self._segment = self._segment, None
-        if self._is_dirty and not (
-            segment and segment.is_over
-        ):  # a reset would cancel others' runs too
+        if self._is_dirty and not (segment and segment.is_over):  # it cancels others' runs too
             self._config.function.client.cluster.reset(self._config.function.device)
         self._is_dirty = False
 

@@ -18,6 +18,9 @@ class PerReplica:
 
     The step sees its own row. `run_steps` returns arrays with all rows, which stay per replica if
     they are passed back in.
+
+    Attributes:
+        value: An array, or nested containers of arrays.
     """
 
     value: Tree

@@ -20,12 +20,12 @@ from replica.client.devices.cluster import DeviceHandle
 from replica.client.running.executable import Executable, HostFunction, loaded_program
 from replica.client.running.preparation import expect
 from replica.data.columns import Schema
-from replica.data.sources import Source
+from replica.data.sources import BatchSource
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.training.outputs import OutputLog
 from replica.training.state import TrainingState
-from replica.training.step_loop import Step, StepLoop, hlo_step
+from replica.training.step_loop import StepFunction, StepLoop, hlo_step
 from replica.trees import Tree
 
 
@@ -33,7 +33,7 @@ from replica.trees import Tree
 class BoundStep:
     """A step and its state, as plain containers of arrays. Subclasses adapt other trees to that."""
 
-    step: Step
+    step: StepFunction
     state: Any
     callbacks: Sequence[HostFunction] = ()
     tracer = f"NumPy {np.__version__}"  # its version decides how the step is traced, as ours does
@@ -78,7 +78,7 @@ class StepProgram:
         self,
         step: Any,
         state: Tree,
-        source: Source,
+        source: BatchSource,
         schema: Schema,
         replicas: int,
         options: CompileOptions | None,

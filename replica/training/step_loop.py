@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
-import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
@@ -36,12 +35,12 @@ from replica.frontend.tracer.variables import is_weak
 from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.frontend.transforms.control import while_loop
 from replica.training.analysis import divergence
-from replica.training.analysis.dataflow import is_callback
+from replica.training.analysis.dataflow import all_instructions, is_callback
 from replica.training.analysis.divergence import Spread
 from replica.training.state import TrainingState, strip_marks
-from replica.trees import Tree, tree_flatten
+from replica.trees import Tree, TreeDef, tree_flatten
 
-Step: TypeAlias = Callable[[Any, Any, Any], tuple[Tree, Tree]]
+StepFunction: TypeAlias = Callable[[Any, Any, Any], tuple[Tree, Tree]]
 
 # The infeed carries a header with a number of steps, then a value for each of them, and so on until
 # a header of 0. So the host needs to know neither how long a stream is nor what comes next in it.
@@ -52,10 +51,10 @@ _NUMBERED = re.compile(r"(arg|arr_)\d+")  # as np.savez and `replica run` name a
 
 @dataclass(frozen=True)
 class StepLoop:
-    """A step for one number of replicas.
+    """A step traced for one number of replicas, and the loop that repeats it.
 
-    Each trip takes a count of real rows and the batch's leaves from the infeed, and gives that
-    count and the outputs' leaves to the outfeed, and last the hashes of any unproven state.
+    Each trip takes the count of real rows and the batch's leaves from the infeed. It gives the
+    outfeed that count, the outputs' leaves and the hashes of any unproven state.
     """
 
     step: Trace  # of (state, batch, mask) to (state, outputs)
@@ -66,8 +65,8 @@ class StepLoop:
     unproven: Mapping[int, Spread]  # the shared leaves of the state that might come to differ
 
     @staticmethod
-    def of(step: Step, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
-        """Python numbers in the state take the type that the step makes of them."""
+    def of(step: StepFunction, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
+        """Traces the step. Python numbers in the state take the type that it makes of them."""
         batch = schema.structure.unflatten(schema.shard_shapes(replicas))
         mask = Shape(PRED, (schema.width(replicas),)) if schema.rows else None
         name = getattr(step, "__name__", "step")
@@ -85,7 +84,7 @@ class StepLoop:
         traced = replace(traced, computation=lower_scans(traced.computation))
         _refuse_feeds(traced.computation)
         outputs = [leaf.codify("outputs") for leaf in traced.structure.child(1).accessors()]
-        unproven = divergence.spreads(traced.computation, state.is_per_replica, replicas)
+        unproven = divergence.unproven_state(traced.computation, state.is_per_replica, replicas)
         return StepLoop(traced, types, schema, replicas, state.names() + outputs, unproven)
 
     @property
@@ -98,7 +97,7 @@ class StepLoop:
 
     @cached_property
     def recorded(self) -> tuple[Shape, ...]:
-        """The count, and the outputs' leaves."""
+        """The shapes that the output log keeps of a step: the count, and the outputs' leaves."""
         return _COUNT, *(type.shape for type in self.step.types[len(self.types) :])
 
     @cached_property
@@ -107,7 +106,7 @@ class StepLoop:
         return Shape.tuple_of(*self.recorded, *hashes)
 
     @property
-    def output_structure(self) -> optree.PyTreeSpec:
+    def output_structure(self) -> TreeDef:
         return self.step.structure.child(1)
 
     def label(self, result: int, cause: Instruction | None = None) -> str:
@@ -118,19 +117,19 @@ class StepLoop:
     def refuse_local_state(self) -> None:
         for number, spread in self.unproven.items():
             if spread is Spread.LOCAL:
-                raise divergence.local_state(self.label(number))
+                raise divergence.local_state_error(self.label(number))
 
     @cached_property
     def has_outside_effects(self) -> bool:
         """Whether running a step again, or one too many, would show outside the run."""
         return any(
             isinstance(x.op, ChannelOp) or (is_callback(x) and x["custom_call_has_side_effect"])
-            for x in _instructions(self.step.computation)
+            for x in all_instructions(self.step.computation)
         )
 
     def computation(self) -> Computation:
-        """From the state's leaves to a tuple of the same."""
-        ops = {x.op for x in _instructions(self.step.computation)}
+        """Builds the loop, which takes the state's leaves and returns them as a tuple."""
+        ops = {x.op for x in all_instructions(self.step.computation)}
         draws = rng in ops or rng_get_and_update_state in ops
 
         def trip(carry: Any) -> Any:
@@ -158,7 +157,7 @@ class StepLoop:
     def _hashes(self, state: Sequence[Tensor]) -> list[Tensor]:
         if not self.unproven:
             return []
-        hashes = divergence.hashes(instructions_of([state[n] for n in self.unproven]))
+        hashes = divergence.hash_arrays(instructions_of([state[n] for n in self.unproven]))
         current_scope().record([hashes])
         return unpack_arrays(hashes)
 
@@ -167,12 +166,8 @@ def _has_steps(carry: Any) -> Tensor:
     return carry[0] > 0
 
 
-def _instructions(step: Computation) -> Iterator[Instruction]:
-    return (x for computation in step.walk() for x in computation.instructions)
-
-
 def _refuse_feeds(step: Computation) -> None:
-    for instruction in _instructions(step):
+    for instruction in all_instructions(step):
         if instruction.op in (feeds.infeed, feeds.outfeed):
             raise InvalidArgumentError(
                 f"the step has its own {instruction.label}, but run_steps uses those queues; "
@@ -180,8 +175,8 @@ def _refuse_feeds(step: Computation) -> None:
             )
 
 
-def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
-    """The step whose leaves are the computation's: state, batch and perhaps mask, in that order."""
+def hlo_step(computation: Computation, *, may_pad: bool) -> StepFunction:
+    """Wraps a computation of the state's leaves, the batch's and perhaps the mask as a step."""
     parameters = list(Shape.tuple_of(*computation.program_shape.parameters).leaves())
 
     def step(state: Tree, batch: Tree, mask: Any) -> tuple[Tree, Tree]:
@@ -189,7 +184,7 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
         columns, container = tree_flatten(batch)
         arguments += [columns[number] for number in parameter_order(container)]
         has_mask = mask is not None and len(parameters) > len(arguments)
-        results = _called(computation, parameters, arguments + [mask] * has_mask)
+        results = _call_checked(computation, parameters, arguments + [mask] * has_mask)
         if may_pad and not has_mask:
             raise InvalidArgumentError(
                 f"some batches may need padding, but {computation.name} takes no mask; add a last "
@@ -208,7 +203,7 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> Step:
     return step
 
 
-def parameter_order(batch: optree.PyTreeSpec) -> list[int]:
+def parameter_order(batch: TreeDef) -> list[int]:
     """The order in which a computation takes a batch's leaves: theirs, but arr_2 before arr_10."""
     paths = batch.paths()
     places = [n for n, path in enumerate(paths) if path and _NUMBERED.fullmatch(str(path[0]))]
@@ -217,7 +212,9 @@ def parameter_order(batch: optree.PyTreeSpec) -> list[int]:
     return [moved.get(number, number) for number in range(len(paths))]
 
 
-def _called(computation: Computation, takes: list[Shape], arguments: list[Tensor]) -> list[Tensor]:
+def _call_checked(
+    computation: Computation, takes: list[Shape], arguments: list[Tensor]
+) -> list[Tensor]:
     given = [
         x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)
     ] + arguments[len(takes) :]

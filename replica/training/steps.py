@@ -16,13 +16,12 @@ from compiler.options import CompileOptions
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import DeviceHandle
 from replica.data.dataset import Dataset, optional_count, source_of
-from replica.data.sources import BatchReader, Position, Source
+from replica.data.sources import BatchReader, BatchSource, Position
 from replica.training.analysis.padding import PaddingAnalysis
 from replica.training.driver import RunConfig, TrainingDriver
-from replica.training.outputs import OutputLog
+from replica.training.outputs import OutputLog, StartPoint, progress_bar
 from replica.training.program import StepProgram
-from replica.training.progress import StartPoint, progress_bar
-from replica.training.step_loop import Step, StepLoop
+from replica.training.step_loop import StepFunction, StepLoop
 from replica.training.user_code import may_wait_for, watch_step
 from replica.trees import Tree
 
@@ -31,11 +30,11 @@ _MAX_FAILURES = 5  # with a checkpoint, unless another number is given
 
 def run_steps(
     client: ClientCore,
-    step: Step | Computation,
+    step: StepFunction | Computation,
     state: Tree,
     data: Dataset | int,
     *,
-    callback: Callable[[int, Any], Any] | None = None,
+    callback: Callable[[int, Any], object] | None = None,
     keep_outputs: bool | None = None,
     input_order: bool = False,
     progress: bool | None = None,
@@ -61,23 +60,17 @@ def run_steps(
         if checkpoint is not None:
             from replica.training.checkpoints import resuming, store  # slow to import
 
-            folder = stack.enter_context(store.opened(checkpoint))
+            folder = stack.enter_context(store.open_folder(checkpoint))
         reader, driver = source.reader(), None
         stack.callback(lambda: reader.close(driver.unused_chunks() if driver else []))
         program = StepProgram(step, state, source, reader.schema, client.replicas, options)
         loop = program.loop
         checkpointer, start = None, StartPoint(Position(), program.state, OutputLog())
         loop.refuse_local_state()
-        _check_rows(program, source, reader, input_order)
+        _check_rows(program, reader, input_order)
         if folder:
             checkpointer = resuming.Checkpointer(
-                folder,
-                program,
-                source,
-                reader,
-                callback,
-                target=client.target,
-                keeps_outputs=keeps_outputs,
+                folder, program, reader, callback, target=client.target, keeps_outputs=keeps_outputs
             )
             start = checkpointer.restore(takes_any_state=resume)
         log = start.outputs
@@ -93,7 +86,6 @@ def run_steps(
 
         config = RunConfig(
             function,
-            source,
             loop,
             callback and call_back,
             callback is not None and _needs_lockstep(loop, source, callback),
@@ -114,7 +106,7 @@ def run_steps(
     return final, program.stacked_outputs(log)
 
 
-def _needs_lockstep(loop: StepLoop, source: Source, callback: Callable[..., Any]) -> bool:
+def _needs_lockstep(loop: StepLoop, source: BatchSource, callback: Callable[..., Any]) -> bool:
     """Whether each batch must wait until the callback has had the step before."""
     if loop.has_outside_effects:  # it may neither run past a stop nor be repeated
         return True
@@ -138,7 +130,7 @@ def _check_outputs(
 
 
 def _check_checkpoint(
-    source: Source, checkpoint: object, every: int | None, resume: object
+    source: BatchSource, checkpoint: object, every: int | None, resume: object
 ) -> None:
     if resume not in (True, False):
         raise InvalidArgumentError(f"resume must be True or False, got {reprlib.repr(resume)}")
@@ -155,9 +147,7 @@ def _check_checkpoint(
         )
 
 
-def _check_rows(
-    program: StepProgram, source: Source, reader: BatchReader, input_order: bool
-) -> None:
+def _check_rows(program: StepProgram, reader: BatchReader, input_order: bool) -> None:
     """Refuses a step in which padding would count, or whose outputs would be misplaced."""
     loop = program.loop
     if not loop.schema.rows:
@@ -182,7 +172,7 @@ def _check_rows(
     if input_order:
         _check_row_outputs(loop, analysis)
         reader.refuse_gaps()
-    if (size := loop.schema.batch_size) % loop.replicas and source.steps != 0:
+    if (size := loop.schema.batch_size) % loop.replicas and reader.source.steps != 0:
         check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
     reader.on_short_batch(check_padding)
 

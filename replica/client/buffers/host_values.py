@@ -75,7 +75,7 @@ def _refuse_rounding(value: Any, dtype: np.dtype[Any]) -> None:
 
 def _parts(value: Any) -> Iterator[object]:
     """The pieces of a nested list or a table, each of which has a type of its own."""
-    from replica.data.frames import frame_columns, is_frame  # on first use, to keep start-up short
+    from replica.data.columns import frame_columns, is_frame  # on first use, to keep start-up short
 
     if isinstance(value, list | tuple):
         for item in value:

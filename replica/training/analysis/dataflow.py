@@ -14,6 +14,7 @@ from compiler.ops.control import Call, branches, conditional, while_
 from compiler.ops.custom_calls.record import PYTHON_CALLBACKS
 from compiler.ops.no_ops import Identity
 from compiler.ops.structure import get_tuple_element, tuple_
+from replica.trees import tree_leaves, tree_map
 
 Fact = TypeVar("Fact", bound=Hashable)
 # A fact for each array of a value, nested like its shape. Only the shape tells which it is.
@@ -79,22 +80,22 @@ class Analysis(abc.ABC, Generic[Fact]):
             return self._loop(instruction, operands[0])
         if op is conditional:
             results = map(self.call, branches(instruction), operands[1:])
-            either = functools.reduce(functools.partial(_map, self.join), results)
-            return _map(lambda fact: self.control_dependence(fact, operands[0]), either)
+            either = functools.reduce(functools.partial(tree_map, self.join), results)
+            return tree_map(lambda fact: self.control_dependence(fact, operands[0]), either)
         if isinstance(op, CollectiveOp) and op is not all_to_all and shape.is_tuple:
             pairs = zip(shape.elements, operands)
             return tuple(self.transfer(instruction, result, [x]) for result, x in pairs)
-        arrays = list(_leaves(operands))
+        arrays = tree_leaves(operands)
         return _by_array(shape, lambda result: self.transfer(instruction, result, arrays))
 
     def _loop(self, loop: Instruction, state: Facts) -> Facts:
         while True:
             after = self.call(loop["body"], state)
-            if (either := _map(self.join, state, after)) == state:
+            if (either := tree_map(self.join, state, after)) == state:
                 break
             state = either
         predicate, depend = self.call(loop["condition"], state), self.control_dependence
-        return _map(lambda a, b: depend(depend(a, b), predicate), after, state)
+        return tree_map(lambda a, b: depend(depend(a, b), predicate), after, state)
 
 
 def all_instructions(computation: Computation) -> Iterator[Instruction]:
@@ -104,20 +105,6 @@ def all_instructions(computation: Computation) -> Iterator[Instruction]:
 
 def is_callback(instruction: Instruction) -> bool:
     return instruction.attributes.get("custom_call_target") in PYTHON_CALLBACKS
-
-
-def _map(function: Callable[..., Any], *values: Facts) -> Facts:
-    if isinstance(values[0], tuple):
-        return tuple(_map(function, *members) for members in zip(*values, strict=True))
-    return function(*values)
-
-
-def _leaves(facts: Facts) -> Iterator[Any]:
-    if isinstance(facts, tuple):
-        for member in facts:
-            yield from _leaves(member)
-    else:
-        yield facts
 
 
 def _by_array(shape: Shape, fact_of: Callable[[Shape], Any]) -> Facts:

@@ -44,7 +44,7 @@ _CURE = (
 
 
 class Spread(enum.IntEnum):
-    """How an array may vary over the replicas. What is made of two has the greater."""
+    """How an array may vary over the replicas. An op's result has its operands' greatest."""
 
     EQUAL = 0
     UNPROVEN = 1  # as after a branch on the replica's number, or a call of the host's LAPACK
@@ -52,7 +52,7 @@ class Spread(enum.IntEnum):
     UNKNOWN = 3  # it may have been local, and been made equal, as by a ring of permutes
 
 
-class _Spreads(Analysis[Spread]):
+class _SpreadAnalysis(Analysis[Spread]):
     def __init__(self, replicas: int) -> None:
         super().__init__()
         self._replicas = replicas
@@ -106,7 +106,9 @@ def _may_vary(instruction: Instruction) -> bool:
     return is_own or any(callee.has_effect for callee in instruction.called)
 
 
-def spreads(step: Computation, is_per_replica: Sequence[bool], replicas: int) -> dict[int, Spread]:
+def unproven_state(
+    step: Computation, is_per_replica: Sequence[bool], replicas: int
+) -> dict[int, Spread]:
     """By number, the shared arrays of the state that a step might leave unequal.
 
     The step starts from equal ones, as the run ends at the first that does not.
@@ -115,14 +117,14 @@ def spreads(step: Computation, is_per_replica: Sequence[bool], replicas: int) ->
         return {}
     state = [Spread.LOCAL if is_own else Spread.EQUAL for is_own in is_per_replica]
     fed = [Spread.LOCAL] * (len(step.parameters) - len(state))
-    results = _Spreads(replicas).call(step, *state, *fed)
+    results = _SpreadAnalysis(replicas).call(step, *state, *fed)
     sizes = [leaf.size for leaf in step.root.shape.leaves()]
     shared = (n for n, is_own in enumerate(is_per_replica) if sizes[n] and not is_own)
     return {n: results[n] for n in shared if results[n] is not Spread.EQUAL}
 
 
-def hashes(arrays: Sequence[Instruction]) -> Instruction:
-    """A u64 for each array. All NaNs hash alike, and so do the two zeros."""
+def hash_arrays(arrays: Sequence[Instruction]) -> Instruction:
+    """Builds a u64 hash of each array. All NaNs hash alike, and so do the two zeros."""
     return concatenated([reshaped(_hash(reshaped(x, [x.shape.size])), [1]) for x in arrays], 0)
 
 
@@ -136,16 +138,16 @@ def _hash(x: Instruction) -> Instruction:
         x = selected(compared(x, 0, "EQ"), 0, bits)
     mixed = converted(x, U64) + iota_along(Shape(U64, x.shape.dims), 0) * _MIXERS[0]
     for factor in _MIXERS[1:]:
-        mixed = _folded(mixed) * factor
-    return summed(_folded(mixed), [0])
+        mixed = _xorshift(mixed) * factor
+    return summed(_xorshift(mixed), [0])
 
 
-def _folded(x: Instruction) -> Instruction:
+def _xorshift(x: Instruction) -> Instruction:
     return x ^ ops.shift_right_logical(x, full_like(x, 31))
 
 
 class Difference(NamedTuple):
-    """A place among hashes that are indexed by step, replica and array."""
+    """Where a replica's hash differs from replica 0's."""
 
     step: int
     replica: int
@@ -153,18 +155,18 @@ class Difference(NamedTuple):
 
 
 def first_difference(hashes: Array) -> Difference | None:
-    """The first hash that is unlike replica 0's."""
+    """Searches hashes that are indexed by step, replica and array."""
     differs = hashes != hashes[:, :1]
     if not differs.any():
         return None
     return Difference(*map(int, np.unravel_index(differs.argmax(), differs.shape)))
 
 
-def divergence(name: str, replica: int, when: str) -> InvalidArgumentError:
+def divergence_error(name: str, replica: int, when: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} differs between replicas 0 and {replica} {when}; {_CURE}")
 
 
-def local_state(name: str) -> InvalidArgumentError:
+def local_state_error(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{name} is shared, but each replica computes it from its own data, so it would differ "
         f"between replicas; {_CURE}"

@@ -1,18 +1,45 @@
-"""Decides whether rows of padding would change a step's results."""
+"""Decides whether rows of padding would change a step's results, by their values or their number.
+
+Once a step is traced, `len(batch)` is a constant like any other. Tracing it again for twice the
+rows shows which constants change. Each array is then given its degree in the number of rows, as in
+dimensional analysis: a mean has degree -1, and a ratio of two means 0.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
-from replica.training.analysis import row_count
-from replica.training.analysis.dataflow import Use
-from replica.training.analysis.row_axes import RowAnalysis, RowUse
-from replica.training.analysis.row_count import CountAnalysis, CountUse
+from compiler.hlo.types import PRED
+from compiler.ops.communication.collectives import CollectiveOp
+from compiler.ops.structure import constant, uniform_value
+from compiler.ops.traits import Movement
+from replica.training.analysis.dataflow import Analysis, Facts, Use, all_instructions
+from replica.training.analysis.row_axes import RowAnalysis, RowUse, is_sum
+
+TERMS = -1  # in place of a position: the number of terms in a sum, which is a constant too
+
+IRREGULAR = math.inf  # the degree of what depends on the number of rows, but not as a power of it
+_EPSILON = 1e-5  # the largest constant that is taken for a guard against dividing by zero
+
+# The result of one of these has the degree that its operands share.
+_HOMOGENEOUS = {
+    *("add", "subtract", "negate", "abs", "maximum", "minimum", "clamp", "convert", "real", "imag"),
+    *("complex", "reduce", "reduce-window", "concatenate", "pad", "sort", "topk", "select"),
+    *("gather", "scatter", "dynamic-slice", "dynamic-update-slice"),
+}
+_PRODUCTS = {"multiply", "dot", "convolution"}
+_EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
+# What these make of a count is a random number, or a check of an index.
+_BITWISE = {"xor", "shift-left", "shift-right-logical", "bitcast-convert", "rng-bit-generator"}
 
 
 class PaddingLeak(NamedTuple):
@@ -81,14 +108,14 @@ class PaddingAnalysis:
         try:
             doubled = self.trace_doubled()
         except Exception:  # the step takes one number of rows only
-            guessed = row_count.guessed_degrees(self.step, self.width, self.replicas)
+            guessed = _guess_degrees(self.step, self.width, self.replicas)
             yield from self._leaks(guessed, lambda use: use.uses_batch)
-            any_factor = dict.fromkeys(self._rows.factors, row_count.IRREGULAR)
+            any_factor = dict.fromkeys(self._rows.factors, IRREGULAR)
             yield from self._leaks(any_factor, _is_unmasked_total)
         else:
-            degrees = row_count.measured_degrees(self.step, doubled)
+            degrees = _measure_degrees(self.step, doubled)
             for instruction in self._rows.reached:  # padding in a sum of rows is judged above
-                degrees.pop((instruction, row_count.TERMS), None)
+                degrees.pop((instruction, TERMS), None)
             # What is made of the mask and not of the batch describes the padding on purpose.
             yield from self._leaks(degrees, lambda use: use.uses_batch or not use.uses_mask)
 
@@ -107,3 +134,177 @@ class PaddingAnalysis:
 
 def _is_unmasked_total(use: RowUse) -> bool:
     return use.uses_batch and not use.uses_mask and not use.has_rows
+
+
+@dataclass(frozen=True)
+class CountUse:
+    """How an array depends on the number of rows.
+
+    Attributes:
+        degree: The power of that number to which it is proportional. None fits any, as for zero.
+        cause: The instruction that brought the number in, unless the degree is 0 or None.
+    """
+
+    degree: float | None = 0
+    cause: Instruction | None = None
+
+
+class CountAnalysis(Analysis[CountUse]):
+    """Computes the `CountUse` of each array, given the degrees of constants where they are used.
+
+    One constant may serve both as the number of rows and as another number that equals it.
+    """
+
+    def __init__(self, degrees: Mapping[Use, float]) -> None:
+        super().__init__()
+        self._degrees = degrees
+
+    def at_use(self, user: Instruction, position: int, facts: Facts) -> Facts:
+        if degree := self._degrees.get((user, position)):
+            return CountUse(degree, self.blame(user))
+        if position == 0 and (degree := self._degrees.get((user, TERMS))):
+            total = degree + (facts.degree or 0)
+            return CountUse(total, self.blame(user) if total else None)
+        value = _constant_value(user.operands[position])
+        is_negligible = value is not None and not _EPSILON < abs(value) < math.inf
+        return CountUse(None) if is_negligible else facts
+
+    def join(self, a: CountUse, b: CountUse) -> CountUse:
+        if b.degree is None or a.degree == b.degree:
+            return a
+        return b if a.degree is None else CountUse(IRREGULAR, a.cause or b.cause)
+
+    def control_dependence(self, fact: CountUse, control: CountUse) -> CountUse:
+        return self.join(fact, control) if control.degree else fact
+
+    def transfer(
+        self, instruction: Instruction, result: Shape, operands: Sequence[CountUse]
+    ) -> CountUse:
+        name, values = instruction.op.name, _without_indices(instruction, operands)
+        if name in _HOMOGENEOUS or isinstance(instruction.op, Movement | CollectiveOp):
+            common = functools.reduce(self.join, values, CountUse(None))
+            return replace(common, degree=IRREGULAR) if _is_rounded(instruction, common) else common
+        if not (cause := next((x.cause for x in values if x.degree), None)) or name in _BITWISE:
+            return CountUse()
+        degree = self._degree(instruction, values)
+        return CountUse(degree if math.isfinite(degree) else IRREGULAR, cause if degree else None)
+
+    def _degree(self, instruction: Instruction, operands: Sequence[CountUse]) -> float:
+        name, degrees = instruction.op.name, [x.degree or 0 for x in operands]
+        if name in _PRODUCTS:
+            return sum(degrees)
+        if name == "divide":
+            return degrees[0] - degrees[1]
+        if name in _EXPONENTS:
+            return degrees[0] * _EXPONENTS[name]
+        if name == "power" and not degrees[1]:
+            return degrees[0] * (_constant_value(instruction.operands[1]) or IRREGULAR)
+        if name in ("compare", "sign", "is-finite"):
+            is_of_indices = instruction.operands[0].shape.type.is_integer
+            if is_of_indices or functools.reduce(self.join, operands).degree != IRREGULAR:
+                return 0
+        return IRREGULAR
+
+
+def _without_indices(instruction: Instruction, operands: Sequence[CountUse]) -> Sequence[CountUse]:
+    """The operands that are values. The number of rows does no harm in an index or its check."""
+    match instruction.op.name:
+        case "gather" | "dynamic-slice":
+            return operands[:1]
+        case "dynamic-update-slice":
+            return operands[:2]
+        case "scatter":
+            return [x for number, x in enumerate(operands) if number != len(operands) // 2]
+        case "select" if any(map(_is_iota, instruction.operands)):  # as in argmin
+            return operands[:1]
+        case "select" if not operands[0].degree:
+            return operands[1:]
+    return operands
+
+
+def _is_iota(x: Instruction) -> bool:
+    return _is_iota(x.operands[0]) if isinstance(x.op, Movement) else x.op.name == "iota"
+
+
+def _is_rounded(instruction: Instruction, operand: CountUse) -> bool:
+    if instruction.op.name != "convert" or not operand.degree:
+        return False
+    return instruction.operands[0].shape.type.is_float and instruction.shape.type.is_integer
+
+
+def _constant_value(x: Instruction) -> float | None:
+    """The real number that fills an array, if it is a constant."""
+    if not x.shape.is_array or not x.shape.size or x.shape.type is PRED or x.shape.type.is_complex:
+        return None
+    if x.op is constant and (array := x["literal"].array).flat[0] == array.flat[-1]:
+        return float(array.flat[0]) if (array == array.flat[0]).all() else None
+    value = uniform_value(x)
+    return None if value is None else float(value)
+
+
+def _constant_uses(step: Computation) -> Iterator[tuple[Use, float]]:
+    """Each use of a constant, with its value."""
+    for user in all_instructions(step):
+        for position, operand in enumerate(() if isinstance(user.op, Movement) else user.operands):
+            if (value := _constant_value(operand)) and math.isfinite(value):
+                yield (user, position), value
+        if user.op.name in ("reduce", "dot") and is_sum(user) and _terms(user):
+            yield (user, TERMS), _terms(user)
+
+
+def _terms(total: Instruction) -> int:
+    axes = total["lhs_contracting_dims" if total.op.name == "dot" else "dimensions"]
+    return math.prod(total.operands[0].shape.dims[axis] for axis in axes)
+
+
+def _is_rank_tolerance(use: Use, value: float) -> bool:
+    """Whether it is a small multiple of epsilon, like the cutoff of `lstsq` and `pinv`."""
+    user, position = use
+    if not (type := user.operands[position].shape.type).is_float or type.bits < 32:
+        return False
+    multiple = value / float(np.finfo(type.dtype).eps)
+    return multiple.is_integer() and 0 < multiple < 1 << 17
+
+
+def _measure_degrees(step: Computation, doubled: Computation) -> dict[Use, float]:
+    """The degrees of a step's constants, from the same step traced for twice the rows."""
+    degrees, others = {}, _by_site(doubled)
+    for site, uses in _by_site(step).items():
+        values = list(others[site].values())
+        is_aligned = len(uses) == len(values)  # a Python loop over the rows is not
+        known = set(values)
+        for number, (use, value) in enumerate(uses.items()):
+            if use[1] != TERMS and _is_rank_tolerance(use, value):
+                continue
+            if is_aligned:
+                degrees[use] = _degree_of(values[number] / value)
+            elif values and value not in known:
+                degrees[use] = next((d for d in (1, -1) if value * 2**d in known), IRREGULAR)
+    return degrees
+
+
+def _by_site(step: Computation) -> defaultdict[object, dict[Use, float]]:
+    sites = defaultdict[object, dict[Use, float]](dict)
+    for (user, position), value in _constant_uses(step):
+        sites[user.source, user.op.name, position][user, position] = value
+    return sites
+
+
+def _degree_of(ratio: float) -> float:
+    """Scaling by a power of two is exact in floating point."""
+    fraction, exponent = math.frexp(ratio)
+    return exponent - 1 if fraction == 0.5 else IRREGULAR
+
+
+def _guess_degrees(step: Computation, width: int, replicas: int) -> dict[Use, float]:
+    """For a step of fixed shapes: the divisors that equal the number of terms in a sum of rows."""
+    sums = (x for x in all_instructions(step) if x.op.name == "reduce")
+    terms = {width, *(_terms(x) for x in sums if _terms(x) % width == 0)}
+    counts = {count * factor for count in terms for factor in (1, replicas)} - {1}
+    degrees: dict[Use, float] = {}
+    for (user, position), value in _constant_uses(step):
+        if user.op.name == "divide" and position and value in counts:
+            degrees[user, position] = 1
+        elif user.op.name == "multiply" and any(abs(value * n - 1) < 1e-6 for n in counts):
+            degrees[user, position] = -1
+    return {use: d for use, d in degrees.items() if use[0].shape.dims[:1] != (width,)}

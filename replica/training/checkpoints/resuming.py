@@ -13,8 +13,8 @@ import numpy as np
 import replica
 from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
-from replica.data.sources import BatchReader, Position, Source
-from replica.training.analysis.divergence import divergence
+from replica.data.sources import BatchReader, Position
+from replica.training.analysis.divergence import divergence_error
 from replica.training.checkpoints.callback_fingerprint import callback_fingerprint
 from replica.training.checkpoints.store import Checkpoint, CheckpointFolder
 from replica.training.checkpoints.stored_step import (
@@ -23,9 +23,8 @@ from replica.training.checkpoints.stored_step import (
     find_difference,
     fingerprint,
 )
-from replica.training.outputs import OutputLog
+from replica.training.outputs import OutputLog, StartPoint
 from replica.training.program import StepProgram
-from replica.training.progress import StartPoint
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
 
@@ -42,15 +41,14 @@ class Checkpointer:
         self,
         folder: CheckpointFolder,
         program: StepProgram,
-        source: Source,
         reader: BatchReader,
         callback: Callable[..., Any] | None,
         *,
         target: str,
         keeps_outputs: bool,
     ) -> None:
-        self._folder, self._program, self._source = folder, program, source
-        self._reader, self._callback = reader, callback
+        self._folder, self._program, self._reader = folder, program, reader
+        self._callback, source = callback, reader.source
         self._first_callback = callback and callback_fingerprint(callback)
         self._call: dict[str, Any] = {
             "length": [source.epochs, source.steps],
@@ -156,7 +154,9 @@ class Checkpointer:
         for name, label, is_own in zip(now, labels, given.is_per_replica):
             for number, row in enumerate(() if is_own else stacks[name][1:], 1):
                 if not np.array_equal(row, stacks[name][0], equal_nan=True):
-                    raise divergence(label, number, f"in the checkpoint in {self._folder.path}")
+                    raise divergence_error(
+                        label, number, f"in the checkpoint in {self._folder.path}"
+                    )
         return replace(given, stacks=[stacks[name] for name in now])
 
     def _check_program(self, saved: Checkpoint, state: TrainingState) -> None:
@@ -191,7 +191,7 @@ class Checkpointer:
         self, saved: Checkpoint, stored: StoredStep, loop: StepLoop, state: TrainingState
     ) -> str | None:
         """Compares the steps on the checkpoint's state, later ones, and the first if known."""
-        starts = [state, *_later_states(state, saved.position.step, self._source.steps)]
+        starts = [state, *_later_states(state, saved.position.step, self._reader.source.steps)]
         if self._call["state"] == saved.run["calls"][0]["state"]:
             starts.append(self._program.state)
         batches = [x.first_batch(loop.schema, loop.replicas) for x in self._reader.samples()]

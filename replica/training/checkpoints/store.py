@@ -7,6 +7,7 @@ or single damaged file costs both. A slot counts once its manifest has been rena
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -24,7 +25,6 @@ from compiler.errors import FailedPreconditionError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import TYPES_BY_NAME, Array, element_type
 from replica.data.sources import Position
-from replica.training.checkpoints.locking import locked
 from replica.training.checkpoints.stored_step import StoredStep
 from replica.training.outputs import OutputLog, OutputSpan
 
@@ -35,6 +35,8 @@ _MANIFEST, _STATE, _OUTPUTS = "manifest.json", "state.safetensors", "outputs.bin
 _STEP, _CONSTANTS = "traced_step.hlo", "traced_constants.safetensors"
 _DRAFT = f"{_MANIFEST}.new"
 _MARKER = "replica-checkpoint"  # made first, to say that files of the names above are ours
+
+_open_locks: set[IO[bytes]] = set()
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,12 @@ class Checkpoint:
 
 
 class _DamagedError(Exception):
-    pass
+    """A slot's file is unreadable, or does not match its checksum."""
 
 
-class _Slot:
+class _CheckpointSlot:
+    """One of the two subfolders, which holds at most one checkpoint."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._output_bytes = self._output_checksum = 0  # of what is known to be on disk
@@ -72,7 +76,7 @@ class _Slot:
             return None
 
     def foreign_file(self, *, was_unmarked: bool) -> Path | None:
-        """One that saving would overwrite, and that is not known to be a checkpoint's.
+        """A file that saving would overwrite, and that is not known to be a checkpoint's.
 
         Args:
             was_unmarked: Whether the folder was used in format version 1, which left no marker.
@@ -156,9 +160,9 @@ class _Slot:
         if not self._step_files or not all((self.path / n).exists() for n in self._step_files):
             self._step_files = {
                 **self._replace(_STEP, checkpoint.step.text.encode()),
-                **self._replace(_CONSTANTS, _serialized(checkpoint.step.constants)),
+                **self._replace(_CONSTANTS, _serialize(checkpoint.step.constants)),
             }
-        files = {**self._step_files, **self._replace(_STATE, _serialized(checkpoint.state))}
+        files = {**self._step_files, **self._replace(_STATE, _serialize(checkpoint.state))}
         self._extend_outputs(checkpoint.outputs.records)
         files[_OUTPUTS] = [self._output_bytes, self._output_checksum]
         document = {**_manifest(checkpoint), "files": files}
@@ -168,7 +172,7 @@ class _Slot:
         _sync(self.path)
 
     def _replace(self, name: str, data: bytes) -> dict[str, list[int]]:
-        """With a new file, since the user may have linked or mapped the old one."""
+        """Writes a new file, since the user may have linked or mapped the old one."""
         (self.path / name).unlink(missing_ok=True)
         _write(self.path / name, data)
         return {name: [len(data), zlib.crc32(data)]}
@@ -189,11 +193,14 @@ class _Slot:
 
 
 class CheckpointFolder:
-    """A run's checkpoints. `opened` makes one."""
+    """A run's checkpoints. `open_folder` makes one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._slots = [_Slot(path / "a"), _Slot(path / "b")]  # the next to be written is first
+        self._slots = [
+            _CheckpointSlot(path / "a"),
+            _CheckpointSlot(path / "b"),
+        ]  # the next to be written is first
         self._refuse_foreign_files()
 
     def _refuse_foreign_files(self) -> None:
@@ -206,14 +213,14 @@ class CheckpointFolder:
                 )
 
     def latest(self) -> Checkpoint | None:
-        """The newest that is whole, or None if none was ever completed."""
+        """Loads the newest whole checkpoint, or returns None if none was ever completed."""
         manifests, damage = {}, list[str]()
         for slot in self._slots:
-            with _noting_damage(slot, damage):
+            with _record_damage(slot, damage):
                 if manifest := slot.manifest():
                     manifests[slot] = manifest
         for slot in sorted(manifests, key=lambda s: manifests[s]["position"]["step"], reverse=True):
-            with _noting_damage(slot, damage):
+            with _record_damage(slot, damage):
                 checkpoint = slot.load(manifests[slot])
                 self._slots.sort(key=lambda other: other is slot)
                 for problem in damage:
@@ -241,15 +248,15 @@ class CheckpointFolder:
 
 
 @contextlib.contextmanager
-def opened(name: str | os.PathLike[str]) -> Iterator[CheckpointFolder]:
+def open_folder(name: str | os.PathLike[str]) -> Iterator[CheckpointFolder]:
     """Makes the folder if need be, and keeps other runs out of it."""
     path = Path(name).expanduser().absolute()
-    with locked(path):
+    with _lock(path):
         yield CheckpointFolder(path)
 
 
 @contextlib.contextmanager
-def _noting_damage(slot: _Slot, damage: list[str]) -> Iterator[None]:
+def _record_damage(slot: _CheckpointSlot, damage: list[str]) -> Iterator[None]:
     try:
         yield
     except _DamagedError as error:
@@ -283,12 +290,12 @@ def _shape(entry: list[Any]) -> Shape:
     return Shape(TYPES_BY_NAME[entry[0]], entry[1:])
 
 
-def _serialized(arrays: Mapping[str, Array]) -> bytes:
-    return safetensors.numpy.save({name: _storable(x) for name, x in arrays.items()})
+def _serialize(arrays: Mapping[str, Array]) -> bytes:
+    return safetensors.numpy.save({name: _to_storable(x) for name, x in arrays.items()})
 
 
-def _storable(array: Array) -> Array:
-    """Dense, and with complex numbers as pairs, since safetensors lacks the wider type."""
+def _to_storable(array: Array) -> Array:
+    """Makes an array dense, with complex numbers as pairs, since safetensors lacks complex128."""
     dense, type = np.asarray(array, order="C"), element_type(array.dtype)
     return dense[..., np.newaxis].view(type.real.dtype) if type.is_complex else dense
 
@@ -312,3 +319,43 @@ def _sync(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _close_in_child() -> None:
+    """A forked child shares its parent's locks, and would keep them if the parent were killed."""
+    while _open_locks:
+        _open_locks.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Locks the folder, or refuses if another run has it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / "lock").open("ab", buffering=0)
+    except OSError as error:
+        raise FailedPreconditionError(
+            f"checkpoint must be a folder that can be written, got {folder}: {error.strerror}"
+        ) from None
+    with file, contextlib.ExitStack() as stack:
+        _open_locks.add(file)
+        stack.callback(_open_locks.discard, file)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(_unlock, file)
+        except BlockingIOError:
+            raise FailedPreconditionError(
+                f"another run is using the checkpoints in {folder}"
+            ) from None
+        except OSError as error:  # as on some cluster file systems
+            _log.info("%s cannot be locked: %s", folder, error.strerror)
+        yield
+
+
+def _unlock(file: IO[bytes]) -> None:
+    """Closing would not release the lock while a child that was just forked has the file."""
+    if not file.closed:
+        fcntl.flock(file, fcntl.LOCK_UN)

@@ -28,7 +28,7 @@ from compiler.ops.structure import (
 )
 from compiler.passes.bind_replicas import bind_replicas
 from compiler.text.parser import parse_printed
-from replica.training.analysis.dataflow import is_callback
+from replica.training.analysis.dataflow import all_instructions, is_callback
 
 Arguments = Sequence[Sequence[Array]]  # of one step, for each replica
 
@@ -75,7 +75,7 @@ def _reference_to(name: str) -> str:
 
 
 def _without_checks(step: Computation) -> Computation:
-    """A run-time check computes nothing, and the wording of its error is no part of the step."""
+    """Drops the run-time checks, whose messages and line numbers are no part of the step."""
 
     def dropped(x: Instruction) -> Instruction | None:
         if x.op is stop_gradient:  # stored as this identity, which fingerprints depend on
@@ -106,10 +106,10 @@ def find_difference(
                 return f"the value of {now.label} has changed"
     old, new = _without_callbacks(old), _without_callbacks(new)
     for arguments in probes:
-        wanted, got = _results(old, arguments), _results(new, arguments)
+        wanted, got = _evaluate(old, arguments), _evaluate(new, arguments)
         if all(map(_is_close, got, wanted)):
             continue
-        noisy = [_results(old, _perturbed(arguments, seed)) for seed in range(_PERTURBATIONS)]
+        noisy = [_evaluate(old, _perturb(arguments, seed)) for seed in range(_PERTURBATIONS)]
         for name, actual, expected, *others in zip(names, got, wanted, *noisy):
             noise = max(_distance(other, expected) for other in others)
             if not _is_close(actual, expected, _NOISE_FACTOR * noise):
@@ -118,7 +118,7 @@ def find_difference(
 
 
 def _constants(step: Computation) -> Iterator[Instruction]:
-    return (x for c in step.walk() for x in c.instructions if x.op is constant)
+    return (x for x in all_instructions(step) if x.op is constant)
 
 
 def _without_callbacks(step: Computation) -> Computation:
@@ -131,16 +131,16 @@ def _zeros(shape: Shape) -> Instruction:
     return after_all() if shape.is_token else full(shape, 0)
 
 
-def _results(step: Computation, arguments: Arguments) -> list[Array]:
-    """From the evaluator, which needs no cluster of the size that the checkpoint had."""
+def _evaluate(step: Computation, arguments: Arguments) -> list[Array]:
+    """Runs a step in the evaluator, which needs no cluster of the size that the checkpoint had."""
     return [
         np.stack(leaf)
         for leaf in zip(*run_replicas(bind_replicas(step, len(arguments)), arguments))
     ]
 
 
-def _perturbed(arguments: Arguments, seed: int) -> Arguments:
-    """Floats moved by about a rounding, which shows how far rounding can move the results."""
+def _perturb(arguments: Arguments, seed: int) -> Arguments:
+    """Moves each float by about one rounding, to show how far rounding can move the results."""
     random = np.random.default_rng(seed)
 
     def moved(x: Array) -> Array:

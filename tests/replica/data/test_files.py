@@ -109,6 +109,15 @@ def test_an_edit_through_a_mapping_is_seen_in_any_row(client, tmp_path, opened):
         client.run_steps(lambda *_: (None, None), None, data, callback=edit)
 
 
+def test_so_is_one_on_tmpfs_however_old_the_file(client, monkeypatch):
+    monkeypatch.setattr("replica.data.mappings._WRITEBACK_SECONDS", -1)
+    with open(os.memfd_create("x"), "rb") as file:
+        rows = np.lib.format.open_memmap(path := f"/proc/self/fd/{file.fileno()}", "w+", int, (99,))
+        rows[:] = 1
+        with pytest.raises(FailedPreconditionError, match="was changed during the run"):
+            total(client, Dataset(path, 10), callback=lambda step, _: rows.fill(2))
+
+
 def test_an_edit_by_another_thread_is_seen_without_a_callback(client, tmp_path):
     rows = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", float, (100,))
     stop = threading.Event()

@@ -21,8 +21,8 @@ from replica.client.running.host_queues import HostQueue
 from replica.data.sources import Position
 from replica.training.checkpoints import store
 from replica.training.checkpoints.stored_step import StoredStep
-from replica.training.feeding import BatchFeeder
 from replica.training.outputs import OutputLog
+from replica.training.segment import BatchFeeder
 
 ROWS = np.arange(1, 24, dtype=np.int64)
 START = {"hash": np.int64(1), "sum": np.float32(0)}
@@ -219,9 +219,9 @@ def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
         for type in ELEMENT_TYPES
         for dims in [(), (0, 2), (2, 3)]
     }
-    with store.opened(tmp_path) as folder:
+    with store.open_folder(tmp_path) as folder:
         folder.save(store.Checkpoint(Position(1), {}, state, [], OutputLog(), StoredStep("", {})))
-    with store.opened(tmp_path) as folder:
+    with store.open_folder(tmp_path) as folder:
         loaded = folder.latest().state
     assert_same(tuple(map(loaded.get, state)), tuple(state.values()))
 
@@ -231,7 +231,7 @@ def test_every_element_type_and_awkward_name_is_stored_exactly(tmp_path):
 )
 def test_a_damaged_file_costs_at_most_the_newer_checkpoint(saved, name, caplog):
     def latest_step():
-        with store.opened(saved) as folder:
+        with store.open_folder(saved) as folder:
             return folder.latest().position.step
 
     for slot, other_step in ("a", 6), ("b", 8):
@@ -309,7 +309,7 @@ def test_another_target_or_release_resumes_with_a_warning(client, saved, caplog)
 
 
 def test_a_later_format_a_folder_in_use_and_a_file_are_refused(client, saved):
-    with store.opened(saved), pytest.raises(FailedPreconditionError, match="another run"):
+    with store.open_folder(saved), pytest.raises(FailedPreconditionError, match="another run"):
         train(client, saved)
     with pytest.raises(FailedPreconditionError, match="must be a folder"):
         train(client, saved / "lock")
@@ -322,7 +322,7 @@ def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     script = f"""
 import os, sys
 from replica.training.checkpoints import store
-with store.opened({str(tmp_path)!r}):
+with store.open_folder({str(tmp_path)!r}):
     if not os.fork():
         print(flush=True)
         sys.stdin.read()
@@ -331,7 +331,7 @@ with store.opened({str(tmp_path)!r}):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         assert parent.stdout.readline() and parent.wait() == 0
-        with store.opened(tmp_path) as folder:  # while the orphan waits for its input
+        with store.open_folder(tmp_path) as folder:  # while the orphan waits for its input
             assert folder.latest() is None
 
 

@@ -226,6 +226,23 @@ def reordered_mean(x, axis):
     return np.sum(x[:, ::-1] / 600, axis=axis)
 
 
+def test_a_checkpoint_never_vouches_for_large_rows_that_were_edited_after_use(client, tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (4096, 1 << 16))
+
+    def run(callback):
+        options = {"checkpoint": tmp_path / "run", "checkpoint_every": 2, "callback": callback}
+        step = lambda n, x, _: (n + replica.psum(x[:, 0].sum(dtype=int)), None)  # noqa: E731
+        return client.run_steps(step, 0, Dataset(rows, 4), **options)[0]
+
+    def edit(step, _):
+        rows[21, 0] += step == 5  # in a block that the sampled checksum skips
+        return step == 9
+
+    with pytest.raises(FailedPreconditionError, match="was changed during the run"):
+        run(edit)
+    assert run(lambda step, _: step == 9) == 1
+
+
 @pytest.fixture
 def upgraded(client, tmp_path, monkeypatch):
     """Runs a step from the checkpoint that another release has made of `fit()`."""
