@@ -288,7 +288,9 @@ class Client:
 
         It is compiled, and writes into its arguments, as under `jit`.
         """
-        from replica.frontend.transforms.pmap import pmap  # on first use, to keep start-up short
+        from replica.frontend.transforms.pmap import (
+            pmap,
+        )
 
         return pmap(self._core, function)
 

@@ -1,3 +1,7 @@
-"""Traces plain NumPy functions into computations."""
+"""The NumPy front end: traces plain NumPy functions into computations.
 
-from replica.frontend import numpy as numpy  # loading it is what implements NumPy
+Each part imports only those after it: `nn`, `collectives` and `feeds`, `numpy`, `transforms`,
+`tracer`, `caching`. The tracer reaches `numpy` only through its registry.
+"""
+
+from replica.frontend import numpy as numpy  # importing it registers NumPy's functions

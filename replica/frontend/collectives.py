@@ -1,7 +1,4 @@
-"""What replicas compute together. Each function takes an array or a nested container of them.
-
-`groups` divides the replicas into lists that each communicate among themselves.
-"""
+"""Collectives: operations that the replicas perform together, on an array or a tree of them."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
@@ -19,51 +17,51 @@ from compiler.ops.communication import collectives as ops
 from compiler.ops.communication import replica_ids
 from compiler.ops.elementwise import ScalarOp, add, converted, maximum, minimum
 from compiler.ops.structure import reducer, replace_dim, unpack_results
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import current_scope
-from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
-from replica.trees import (
-    TreeT,
-    map_arrays,
-    tree_flatten,
-    tree_unflatten,
-)
+from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
+from replica.trees import TreeT, map_arrays, tree_flatten, tree_unflatten
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 
 
 def replica_count() -> int:
-    """How many replicas run the function being traced. Under `jit` there is one."""
+    """Returns the number of replicas that run the function being traced. Under `jit` it is 1."""
     return current_scope("replica_count").replicas
 
 
 def replica_id() -> Tensor:
-    """The number of the replica that runs this: an int32 that promotes as a Python integer does."""
+    """Returns the running replica's number, as a traced int32 that promotes like a Python int."""
     current_scope("replica_id")
     return Traced(converted(replica_ids.replica_id(), S32), is_weak=True)
 
 
 @api_call
 def psum(tree: TreeT, *, groups: Groups = None) -> TreeT:
-    """The sum over the replicas, with the same bits on each. Bools are counted."""
-    members = _groups("psum", groups)
-    terms = map_arrays(lambda x: _summable(x, members), tree)
-    return map_arrays(_narrowed, _all_reduce("psum", add, terms, members or None), tree)
+    """Sums each array over the replicas (an all-reduce). All get the same bits. Bools are counted.
+
+    Args:
+        tree: An array, or nested tuples, lists and dicts of arrays.
+        groups: Lists of replicas that each communicate among themselves. By default, all do.
+    """
+    members = _parse_groups("psum", groups)
+    terms = map_arrays(lambda x: _to_sum_type(x, members), tree)
+    return map_arrays(_from_sum_type, _all_reduce("psum", add, terms, members or None), tree)
 
 
 @api_call
 def pmean(tree: TreeT, *, groups: Groups = None) -> TreeT:
-    """The mean over the replicas."""
-    members = _groups("pmean", groups)
+    """Averages each array over the replicas. The arguments are those of `psum`."""
+    members = _parse_groups("pmean", groups)
 
     def term(x: Tensor) -> Tensor:
-        return _summable(x, members) if is_weak(x) else widen(promote_inexact(x)[0])
+        return _to_sum_type(x, members) if is_weak(x) else widen(promote_inexact(x)[0])
 
     def mean(total: Tensor, x: Tensor) -> Tensor:
-        result = total / _size(members)
+        result = total / _group_size(members)
         return result if is_weak(x) else as_traced(result, promote_inexact(x)[0].dtype)
 
     return map_arrays(
@@ -73,18 +71,18 @@ def pmean(tree: TreeT, *, groups: Groups = None) -> TreeT:
 
 @api_call
 def pmax(tree: TreeT, *, groups: Groups = None) -> TreeT:
-    """The elementwise maximum over the replicas."""
+    """Takes the elementwise maximum over the replicas. The arguments are those of `psum`."""
     return _all_reduce("pmax", maximum, tree, groups)
 
 
 @api_call
 def pmin(tree: TreeT, *, groups: Groups = None) -> TreeT:
-    """The elementwise minimum over the replicas."""
+    """Takes the elementwise minimum over the replicas. The arguments are those of `psum`."""
     return _all_reduce("pmin", minimum, tree, groups)
 
 
-def _summable(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
-    """`x` in the type in which replicas add it. Two half floats round once as they are."""
+def _to_sum_type(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
+    """Converts a term to the type in which it is added. A pair of half floats rounds only once."""
     if is_weak(x):
         return x + 0 if as_traced(x).dtype == bool else x
     x = as_traced(x)
@@ -95,8 +93,8 @@ def _summable(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
     return widen(x) if max(map(len, members), default=replica_count()) > 2 else x
 
 
-def _narrowed(total: Tensor, term: Tensor) -> Tensor:
-    """The sum of `_summable` terms, back in their own type."""
+def _from_sum_type(total: Tensor, term: ArrayLike) -> Tensor:
+    """Converts a sum back to its terms' type."""
     dtype = as_traced(term).dtype
     if dtype in (total.dtype, bool):
         return total
@@ -108,8 +106,8 @@ def _narrowed(total: Tensor, term: Tensor) -> Tensor:
 
 
 def _all_reduce(name: str, op: ScalarOp, tree: TreeT, groups: Groups) -> TreeT:
-    """One exchange for all the leaves of each type."""
-    members = _groups(name, groups)
+    """Emits one all-reduce for all the leaves of each type."""
+    members = _parse_groups(name, groups)
     leaves, structure = tree_flatten(tree)
     operands = [instruction_of(as_traced(leaf)) for leaf in leaves]
     for type in dict.fromkeys(x.shape.type for x in operands):
@@ -125,54 +123,75 @@ def _all_reduce(name: str, op: ScalarOp, tree: TreeT, groups: Groups) -> TreeT:
 
 @api_call
 def all_gather(tree: TreeT, *, axis: int = 0, tiled: bool = False, groups: Groups = None) -> TreeT:
-    """Every replica's array, stacked along a new axis or, if `tiled`, joined along an old one."""
-    members = _groups("all_gather", groups)
+    """Gives each replica the arrays of all, in the replicas' order.
 
-    def gathered(leaf: Tensor) -> Tensor:
+    Args:
+        axis: Where the new axis goes, along which they are stacked.
+        tiled: Whether to concatenate them along the existing `axis` instead.
+        groups: As for `psum`.
+    """
+    members = _parse_groups("all_gather", groups)
+
+    def gather(leaf: Tensor) -> Tensor:
         x, along = resolve_axis(leaf if tiled else np.expand_dims(as_traced(leaf), axis), axis)
-        shape = Shape(x.dtype, replace_dim(x.shape, along, x.shape[along] * _size(members)))
-        return _along(ops.all_gather, x, along, members, shape=shape)
+        shape = Shape(x.dtype, replace_dim(x.shape, along, x.shape[along] * _group_size(members)))
+        return _apply_along(ops.all_gather, x, along, members, shape=shape)
 
-    return map_arrays(gathered, tree)
+    return map_arrays(gather, tree)
 
 
 @api_call
 def reduce_scatter(tree: TreeT, *, axis: int = 0, groups: Groups = None) -> TreeT:
-    """The sum over the replicas, cut along `axis` into equal blocks. Replica r keeps block r."""
-    members = _groups("reduce_scatter", groups)
+    """Sums each array over the replicas, and gives replica r block r of the sum.
 
-    def scattered(leaf: Tensor) -> Tensor:
-        x, along = resolve_axis(_summable(as_traced(leaf), members), axis)
+    Args:
+        axis: The axis to cut into equal blocks, one for each replica.
+        groups: As for `psum`.
+    """
+    members = _parse_groups("reduce_scatter", groups)
+
+    def scatter(leaf: ArrayLike) -> Tensor:
+        x, along = resolve_axis(_to_sum_type(as_traced(leaf), members), axis)
         shape = Shape(x.dtype, replace_dim(x.shape, along, _block_length(x, along, members)))
         combine = reducer(add, element_type_of(x))
-        total = _along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
-        return _narrowed(total, leaf)
+        total = _apply_along(ops.reduce_scatter, x, along, members, shape=shape, to_apply=combine)
+        return _from_sum_type(total, leaf)
 
-    return map_arrays(scattered, tree)
+    return map_arrays(scatter, tree)
 
 
 @api_call
 def all_to_all(
     tree: TreeT, split_axis: int = 0, concat_axis: int = 0, *, groups: Groups = None
 ) -> TreeT:
-    """Replica r gets everyone's block r of `split_axis`, joined along `concat_axis`."""
-    members = _groups("all_to_all", groups)
+    """Cuts each array into a block for each replica, and gives replica r everyone's block r.
 
-    def exchanged(leaf: Tensor) -> Tensor:
+    Args:
+        split_axis: The axis to cut into equal blocks.
+        concat_axis: The axis along which the received blocks are joined.
+        groups: As for `psum`.
+    """
+    members = _parse_groups("all_to_all", groups)
+
+    def exchange(leaf: ArrayLike) -> Tensor:
         (x, split), (_, joined) = resolve_axis(leaf, split_axis), resolve_axis(leaf, concat_axis)
-        count, length = _size(members), _block_length(x, split, members)
+        count, length = _group_size(members), _block_length(x, split, members)
         blocks = np.moveaxis(x.reshape(replace_dim(x.shape, split, count, length)), split, 0)
         block = blocks.shape[1:]
-        received = np.moveaxis(_along(ops.all_to_all, blocks, 0, members), 0, joined)
+        received = np.moveaxis(_apply_along(ops.all_to_all, blocks, 0, members), 0, joined)
         return received.reshape(replace_dim(block, joined, count * block[joined]))
 
-    return map_arrays(exchanged, tree)
+    return map_arrays(exchange, tree)
 
 
 @api_call
 def ppermute(tree: TreeT, pairs: Iterable[tuple[int, int]]) -> TreeT:
-    """Sends the value along each (source, target) pair. A replica with no source gets zeros."""
-    count, routes = current_scope("ppermute").replicas, _as_lists(pairs)
+    """Sends each array from one replica to another (a collective permute).
+
+    Args:
+        pairs: The (source, target) replicas. A replica that is no target gets zeros.
+    """
+    count, routes = current_scope("ppermute").replicas, _as_tuples(pairs)
     if not all(0 <= end < count for pair in routes for end in pair):
         raise InvalidArgumentError(f"the pairs must name replicas in [0, {count}), got {routes}")
     return map_arrays(
@@ -180,14 +199,16 @@ def ppermute(tree: TreeT, pairs: Iterable[tuple[int, int]]) -> TreeT:
     )
 
 
-def _along(op: Callable[..., Any], x: Tensor, axis: int, members: Any, **attributes: Any) -> Tensor:
+def _apply_along(
+    op: Callable[..., Any], x: Tensor, axis: int, members: Any, **attributes: Any
+) -> Tensor:
     everybody = (tuple(range(replica_count())),)
     return apply(op, x, dimensions=(axis,), replica_groups=members or everybody, **attributes)
 
 
-def _groups(user: str, groups: Groups) -> tuple[tuple[int, ...], ...]:
-    count = current_scope(user).replicas
-    members = () if groups is None else _as_lists(groups)
+def _parse_groups(caller: str, groups: Groups) -> tuple[tuple[int, ...], ...]:
+    count = current_scope(caller).replicas
+    members = () if groups is None else _as_tuples(groups)
     if groups is not None and sorted(r for group in members for r in group) != list(range(count)):
         raise InvalidArgumentError(
             f"the groups must hold each of {count} replicas once, got {members}"
@@ -195,20 +216,20 @@ def _groups(user: str, groups: Groups) -> tuple[tuple[int, ...], ...]:
     return members
 
 
-def _as_lists(lists: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
+def _as_tuples(lists: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(map(int, items)) for items in lists)
 
 
-def _size(members: Sequence[Sequence[int]]) -> int:
+def _group_size(members: Sequence[Sequence[int]]) -> int:
     if len(set(map(len, members))) > 1:
         raise InvalidArgumentError(f"the groups must be of equal size, got {members}")
     return len(members[0]) if members else replica_count()
 
 
 def _block_length(x: Tensor, axis: int, members: Sequence[Sequence[int]]) -> int:
-    length: int = x.shape[axis]
-    if length % _size(members):
+    length, count = int(x.shape[axis]), _group_size(members)
+    if length % count:
         raise InvalidArgumentError(
-            f"axis {axis} of {x.shape} does not divide among {_size(members)} replicas; pad it"
+            f"axis {axis} of {x.shape} does not divide among {count} replicas; pad it"
         )
-    return length // _size(members)
+    return length // count

@@ -21,7 +21,6 @@ from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
 from replica.data.columns import Schema
 from replica.frontend.feeds import infeed, outfeed
-from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.scope import current_scope
 from replica.frontend.tracer.tracing import (
     ArrayType,
@@ -31,7 +30,7 @@ from replica.frontend.tracer.tracing import (
     trace,
     unpack_arrays,
 )
-from replica.frontend.tracer.variables import is_weak
+from replica.frontend.tracer.variables import Tensor, is_weak
 from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.frontend.transforms.control import while_loop
 from replica.training.analysis import divergence
@@ -162,7 +161,7 @@ class StepLoop:
         return unpack_arrays(hashes)
 
 
-def _has_steps(carry: Any) -> Tensor:
+def _has_steps(carry: tuple[Tensor, Tree]) -> Tensor:
     return carry[0] > 0
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 import warnings
 import zlib
 
@@ -85,3 +86,25 @@ def agrees_with_numpy(table, **arrays):
         assert_same(result(case), evaluate(case, arrays))
 
     return test
+
+
+def python_while(condition, body, state):
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def python_scan(step, carry, xs=None, length=None, reverse=False):
+    for n in range(length if xs is None else len(xs))[:: -1 if reverse else 1]:
+        carry, _ = step(carry, None if xs is None else xs[n])
+    return carry, None
+
+
+# What the transformations mean, in plain Python.
+PYTHON = types.SimpleNamespace(
+    while_loop=python_while,
+    scan=python_scan,
+    cond=lambda chosen, a, b, *operands: (a if chosen else b)(*operands),
+    jit=lambda function: function,
+    value_and_grad=lambda function: lambda *given: (function(*given), None),
+)

@@ -10,7 +10,7 @@ import replica
 from compiler.hlo.types import Array
 from replica.data import digits
 from replica.frontend.nn import layers
-from replica.frontend.tracer.array import Tensor
+from replica.frontend.tracer.variables import Tensor
 
 Rows: TypeAlias = tuple[Array, Array]  # images and labels
 Params: TypeAlias = dict[str, Array]
@@ -30,10 +30,12 @@ def split() -> tuple[Rows, Rows]:
 
 
 def logits(params: Params, images: Tensor) -> Tensor:
-    return np.tanh(images @ params["w1"] + params["b1"]) @ params["w2"] + params["b2"]
+    hidden = np.tanh(images @ params["w1"] + params["b1"])
+    scores: Tensor = hidden @ params["w2"] + params["b2"]
+    return scores
 
 
-def total_loss(params: Params, images: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+def total_loss(params: Params, images: Tensor, labels: Tensor, mask: Tensor) -> Any:
     return np.sum(mask * layers.cross_entropy(logits(params, images), labels))
 
 

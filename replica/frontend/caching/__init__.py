@@ -1,1 +1,1 @@
-"""Decides whether a function's compiled program still does what calling the function would."""
+"""Finds what a Python function depends on, to tell when its trace has gone stale."""

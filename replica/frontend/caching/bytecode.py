@@ -1,4 +1,4 @@
-"""Finds the names that a function's bytecode reads, and which part of each value it uses."""
+"""Finds the names that a function's bytecode accesses, and which part of each value it uses."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ class Item(NamedTuple):
 
 
 class Use(enum.Enum):
+    """The last step of a path, where it says more than that the value is used."""
+
     LENGTH = enum.auto()
     CALL_WITHOUT_ARGUMENTS = enum.auto()
 
@@ -33,78 +35,83 @@ class Use(enum.Enum):
 Path: TypeAlias = tuple[str | Item | Use, ...]
 
 
-class Kind(enum.Enum):
+class AccessKind(enum.Enum):
     VARIABLE = enum.auto()  # global, or of an enclosing function
     ATTRIBUTE = enum.auto()  # of any object
-    OPTIONAL_ATTRIBUTE = enum.auto()  # named by a constant in `getattr` or `hasattr`
-    ANY_ATTRIBUTE = enum.auto()  # by a computed name; the mention names the object, if a global
+    OPTIONAL_ATTRIBUTE = enum.auto()  # assigned, or named by a constant in `getattr` or `hasattr`
+    ANY_ATTRIBUTE = enum.auto()  # by a computed name; the access names the object, if a global
     MODULE = enum.auto()  # imported inside the function; a relative name keeps its dots
 
 
-class Mention(NamedTuple):
-    kind: Kind
+_WRITES = {
+    f"{verb}_{target}": AccessKind.OPTIONAL_ATTRIBUTE if target == "ATTR" else AccessKind.VARIABLE
+    for verb in ("STORE", "DELETE")
+    for target in ("GLOBAL", "DEREF", "ATTR")
+}
+
+
+class Access(NamedTuple):
+    """One use of a name. `is_write` marks an assignment, and the loads of its target."""
+
+    kind: AccessKind
     name: str
     path: Path
     line: int
+    is_write: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions(code: CodeType) -> tuple[Mention, ...]:
-    """The reads in a function and in those nested in it.
+def find_accesses(code: CodeType) -> tuple[Access, ...]:
+    """The accesses in a function and in those nested in it.
 
-    The target of an assignment is no read, even of `count += 1`: what is only ever updated cannot
-    reach the function's result.
+    `count += 1` is only a write: what is only ever updated cannot reach the function's result.
     """
     instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
-    targets = {_start(x) for x in instructions if x.opname in _STORES} - {None}
-    targets -= {_start(x) for x in instructions if x.opname.startswith("CALL")}  # `f(x).y = 0`
+    targets = {_source_start(x) for x in instructions if x.opname in _STORES} - {None}
+    targets -= {
+        _source_start(x) for x in instructions if x.opname.startswith("CALL")
+    }  # `f(x).y = 0`
     found = []
     for number, x in enumerate(instructions):
-        if _start(x) not in targets and (read := _read_by(instructions, number)):
-            line = (x.positions and x.positions.lineno) or code.co_firstlineno
-            found.append(Mention(*read, line))
+        line = (x.positions and x.positions.lineno) or code.co_firstlineno
+        if read := _parse_read(instructions, number):
+            found.append(Access(*read, line, _source_start(x) in targets))
+        elif kind := _WRITES.get(x.opname):
+            found.append(Access(kind, x.argval, (), line, is_write=True))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            found += mentions(inner)
+            found += find_accesses(inner)
     return tuple(found)
 
 
-def rebound_variables(code: CodeType) -> list[str]:
-    """The `global` and `nonlocal` names that a function assigns."""
-    return [
-        x.argval
-        for x in dis.get_instructions(code)
-        if x.opname == "STORE_GLOBAL"
-        or (x.opname == "STORE_DEREF" and x.argval in code.co_freevars)
-    ]
-
-
-def strings(code: CodeType) -> Iterator[str]:
-    """The string constants, any of which `getattr` might be given."""
+def string_constants(code: CodeType) -> Iterator[str]:
+    """A function's string constants, any of which `getattr` might be given."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from strings(constant)
+            yield from string_constants(constant)
         elif isinstance(constant, str):
             yield constant
 
 
-def _read_by(instructions: Sequence[dis.Instruction], number: int) -> tuple[Kind, str, Path] | None:
+def _parse_read(
+    instructions: Sequence[dis.Instruction], number: int
+) -> tuple[AccessKind, str, Path] | None:
     x = instructions[number]
     if x.opname == "LOAD_GLOBAL" and x.argval in ("getattr", "hasattr"):
-        return *_reflected(instructions[number + 1 : number + 12]), ()
+        return *_parse_getattr(instructions[number + 1 : number + 12]), ()
     if x.opname in _VARIABLE_LOADS:
-        return Kind.VARIABLE, x.argval, _path(instructions, number)
+        return AccessKind.VARIABLE, x.argval, _parse_path(instructions, number)
     if x.opname in _ATTRIBUTE_LOADS:
-        path = _path(instructions, number)
+        path = _parse_path(instructions, number)
         if x.argval == "__dict__" and path and isinstance(path[0], Item):
-            return Kind.ATTRIBUTE, str(path[0].key), path[1:]
-        return Kind.ATTRIBUTE, x.argval, path
+            return AccessKind.ATTRIBUTE, str(path[0].key), path[1:]
+        return AccessKind.ATTRIBUTE, x.argval, path
     if x.opname == "IMPORT_NAME":
-        return Kind.MODULE, "." * instructions[number - 2].argval + x.argval, ()
-    return (Kind.ANY_ATTRIBUTE, "", ()) if x.opname == "MATCH_CLASS" else None
+        return AccessKind.MODULE, "." * instructions[number - 2].argval + x.argval, ()
+    return (AccessKind.ANY_ATTRIBUTE, "", ()) if x.opname == "MATCH_CLASS" else None
 
 
-def _reflected(following: Sequence[dis.Instruction]) -> tuple[Kind, str]:
+def _parse_getattr(following: Sequence[dis.Instruction]) -> tuple[AccessKind, str]:
     """What a `getattr` reads, from the instructions that follow its name."""
     root, *rest = following
     arguments = list(itertools.dropwhile(lambda x: x.opname == "LOAD_ATTR", rest))
@@ -113,19 +120,19 @@ def _reflected(following: Sequence[dis.Instruction]) -> tuple[Kind, str]:
     if count and (arguments[count].opname, arguments[count].arg) == ("CALL", count + 1):
         name = arguments[0]
         if name.opname == "LOAD_CONST" and isinstance(name.argval, str):
-            return Kind.OPTIONAL_ATTRIBUTE, name.argval
+            return AccessKind.OPTIONAL_ATTRIBUTE, name.argval
     is_global = root.opname == "LOAD_GLOBAL" and rest and rest[0].opname not in _ATTRIBUTE_LOADS
-    return Kind.ANY_ATTRIBUTE, root.argval if is_global else ""
+    return AccessKind.ANY_ATTRIBUTE, root.argval if is_global else ""
 
 
-def _start(x: dis.Instruction) -> tuple[int | None, int] | None:
-    """Where its expression begins in the source, if Python has kept that."""
+def _source_start(x: dis.Instruction) -> tuple[int | None, int] | None:
+    """Where the instruction's expression begins in the source, if Python has kept that."""
     if x.positions is None or x.positions.col_offset is None:
         return None
     return x.positions.lineno, x.positions.col_offset
 
 
-def _path(instructions: Sequence[dis.Instruction], number: int) -> Path:
+def _parse_path(instructions: Sequence[dis.Instruction], number: int) -> Path:
     path: list[str | Item | Use] = []
     end = number + 1
     while end + 1 < len(instructions) and not instructions[end].is_jump_target:

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 @contextlib.contextmanager
 def calls_among(functions: Sequence[CodeType]) -> Iterator[set[CodeType]]:
-    """Collects those that this thread calls. Under a profiler, which has the hook, it gives all."""
+    """Collects the functions that this thread calls. If a profiler has the hook, that is all."""
     if not functions or sys.getprofile():
         yield set(functions)
         return

@@ -1,9 +1,9 @@
-"""Finds all that a Python function can read besides its arguments, without running it.
+"""Finds everything that a Python function can read besides its arguments, without running it.
 
 The search starts at the function, and follows the names in its bytecode to globals, closure cells,
 attributes and items, and on into the functions found there. It cannot tell which object a local
 variable holds, so an attribute that is named anywhere is looked up on every object found. It may
-thus find more than a call does read, which costs a needless check and never a stale result.
+thus find more than a call reads, which costs a needless check and never gives a stale result.
 """
 
 from __future__ import annotations
@@ -28,97 +28,125 @@ import numpy as np
 
 from compiler.hlo.instruction import Source
 from replica.frontend.caching import objects
-from replica.frontend.caching.bytecode import Item, Kind, Mention, Path, Use, mentions, strings
+from replica.frontend.caching.bytecode import (
+    Access,
+    AccessKind,
+    Item,
+    Path,
+    Use,
+    find_accesses,
+    string_constants,
+)
 from replica.frontend.caching.objects import CONTAINERS, MISSING, classes_of, own_attributes
 from replica.frontend.caching.origins import Origin, origin_of, package_of
 
 MAX_LIBRARY_DEPTH = 4  # calls followed into an installed package
-MAX_STEPS = 100_000  # values and attributes looked at; a function that can reach more is volatile
+MAX_VISITS = 100_000  # of values and attributes; a function that can reach more is volatile
 
 _METADATA = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", Use.LENGTH}
-_ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "clear"}
+_WRITE_ONLY_METHODS = {"append", "appendleft", "extend", "add", "insert", "update", "clear"}
 _REFLECTIVE = {"getattr", "hasattr", "vars", "dir", "asdict", "astuple", "attrgetter", "__dict__"}
-# Python calls special methods without naming them. All of the user's count as called, but for
-# these, which name every attribute and seldom run. Of a library's, only those that follow count.
-_UNLIKELY = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
-_LIBRARY_PROTOCOL = {"__call__", "__getitem__", "__getattr__", "__iter__", "__get__"}
+# Python calls special methods without naming them, so all of the user's count as called. These
+# are exceptions, as they name every attribute and seldom run.
+_RARELY_CALLED = {f"__{x}__" for x in ("init", "post_init", "repr", "str", "eq", "hash", "del")}
+_FOLLOWED_IN_LIBRARIES = {"__call__", "__getitem__", "__getattr__", "__iter__", "__get__"}
 
 
 @dataclass
 class Dependencies:
-    """What a function can read. Each binding is a call that gives the object now bound there."""
+    """What a function can read besides its arguments.
+
+    Attributes:
+        bindings: For each variable, attribute or item, a call that gives the object now there.
+        containers: Lists, dicts and the like whose members it reads.
+        arrays: Arrays whose elements it reads.
+        sized: Containers and arrays of which it reads only the length, shape or dtype.
+        generators: Generators of random numbers, each with the line that reaches it.
+        seedings: Lines that make such a generator, each after whether it surely has no seed.
+        unfollowed: The rarely called special methods, which were not searched.
+        watched: If writes were asked for, where the user's code names an entry, by the entry's id.
+        is_volatile: Whether it can read what cannot be guarded: a clock, a file or an iterator.
+        is_cut_short: Whether the search gave up at `MAX_VISITS`, which makes it volatile too.
+    """
 
     bindings: list[Callable[[], object]] = field(default_factory=list)
-    containers: list[Any] = field(default_factory=list)  # whose members matter
-    sized: list[Any] = field(default_factory=list)  # of which only shape, dtype or length matters
-    arrays: list[Any] = field(default_factory=list)  # whose elements matter
-    is_volatile: bool = False  # whether it can read a clock, a file or an iterator
-    is_cut_short: bool = False  # whether the search gave up, which also makes it volatile
-    generators: list[tuple[Any, Source]] = field(default_factory=list)  # of random numbers
-    seedings: list[tuple[bool, Source]] = field(default_factory=list)  # True where there is no seed
-    unfollowed: list[types.CodeType] = field(default_factory=list)  # special methods, as unlikely
+    containers: list[Any] = field(default_factory=list)
+    arrays: list[Any] = field(default_factory=list)
+    sized: list[Any] = field(default_factory=list)
+    generators: list[tuple[Any, Source]] = field(default_factory=list)
+    seedings: list[tuple[bool, Source]] = field(default_factory=list)
+    unfollowed: list[types.CodeType] = field(default_factory=list)
+    watched: dict[int, Source] = field(default_factory=dict)
+    is_volatile: bool = False
+    is_cut_short: bool = False
 
 
 def find_dependencies(
-    function: Callable[..., Any], called: Collection[types.CodeType] = ()
+    function: object, called: Collection[types.CodeType] = (), *, with_writes: bool = False
 ) -> Dependencies:
-    """`called` are special methods that the function is known to call, however unlikely."""
-    return _Search(function, called).reads
+    """Searches from a function, or from an object or container that holds some.
+
+    Args:
+        called: Rarely called special methods that the function is known to call.
+        with_writes: Whether to include what it only assigns or appends to.
+    """
+    return _Search(function, called, with_writes).found
 
 
 def objects_reached_from(root: object) -> list[object]:
-    """All that the search finds from a function, or from an object or container that holds some."""
-    return list(_Search(root).seen.values())
+    """Every object that the search visits."""
+    return list(_Search(root, (), with_writes=False).seen.values())
 
 
-class _TooLongError(Exception):
-    """Ends a search that has taken `MAX_STEPS`."""
+class _LimitError(Exception):
+    """Ends a search that has made `MAX_VISITS`."""
 
 
 class _Route(NamedTuple):
     """How the search got to a value."""
 
-    source: Source  # the last line of the user's on the way
-    depth: int = 0  # library functions since then
+    source: Source  # the last line of the user's on the way, with the name that it uses
+    depth: int = 0  # how many of a library's functions came after that
 
     @property
     def is_users(self) -> bool:
         return not self.depth
 
-    def through(self, holder: _Route) -> _Route:
-        """To an attribute that is named here, of an object that was reached there."""
-        return _Route(self.source, max(self.depth, holder.depth))
+
+# For bindings that Python itself fills in on first use, which is no write of the user's.
+_IMPLICIT = _Route(Source(), 1)
 
 
 class _Search:
     """A worklist of values, each with the path of attributes and items that code takes from it."""
 
-    def __init__(self, root: object, called: Collection[types.CodeType] = ()) -> None:
-        self.reads, self._called = Dependencies(), called
-        self._pending: deque[tuple[Any, Path, _Route]] = deque()
+    def __init__(self, root: object, called: Collection[types.CodeType], with_writes: bool) -> None:
+        self.found, self._called, self._with_writes = Dependencies(), called, with_writes
         self.seen: dict[tuple[object, ...], object] = {}  # holds the objects, so ids stay unique
-        self._own_package = ""  # the first one met, which is the user's even if it is installed
-        # Attributes are found by joining these two on the name, whichever entry comes first.
+        self._pending: deque[tuple[Any, Path, _Route]] = deque()
+        self._users_package = ""  # the first one met, which is the user's even if it is installed
+        # By attribute name, the objects that have it and the paths that code takes from it. Each
+        # new entry of either is paired with all those of the other.
         self._holders: dict[str, list[tuple[object, _Route]]] = defaultdict(list)
-        self._mentioned: dict[str, dict[Path, _Route]] = defaultdict(dict)
+        self._paths: dict[str, dict[Path, _Route]] = defaultdict(dict)
         # For `getattr` and its kin.
         self._objects: list[tuple[object, _Route]] = []  # that the user's code can reach
         self._optional: dict[str, _Route] = {}  # attributes whose absence matters too
         self._strings: set[str] = set()  # from which names may be computed
         self._reflection: _Route | None = None  # to code that computes names, if there is any
 
-        self._visit(root, (), _Route(Source()))
+        self._push(root, (), _Route(Source()))
         try:
             while self._pending:
                 while self._pending:
                     self._follow(*self._pending.popleft())
-                self._read_reflected()
-        except _TooLongError:
-            self.reads.is_volatile = self.reads.is_cut_short = True
+                self._visit_reflected()
+        except _LimitError:
+            self.found.is_volatile = self.found.is_cut_short = True
 
     def _is_new(self, value: object, *aspect: object) -> bool:
-        if len(self.seen) > MAX_STEPS:
-            raise _TooLongError
+        if len(self.seen) > MAX_VISITS:
+            raise _LimitError
         is_new = (key := (id(value), *aspect)) not in self.seen
         self.seen[key] = value
         return is_new
@@ -126,103 +154,118 @@ class _Search:
     def _is_users(self, value: object) -> bool:
         if (origin := origin_of(value)).is_fixed:
             return False
-        self._own_package = self._own_package or package_of(value)
-        return origin is Origin.USER or package_of(value) == self._own_package
+        self._users_package = self._users_package or package_of(value)
+        return origin is Origin.USER or package_of(value) == self._users_package
 
-    def _bind(self, get: Callable[..., object], holder: object, *key: object) -> Any:
-        """`get(holder, *key)`, which must give the same object for as long as a program is used."""
-        if self._is_new(holder, get, *key):
-            self.reads.bindings.append(functools.partial(get, holder, *key))
-        return get(holder, *key)
+    def _add(self, entries: list[Any], entry: object, route: _Route, *key: object) -> None:
+        """Adds an entry to one of the lists of dependencies, once for each key."""
+        is_watched = self._with_writes and route.is_users
+        if self._is_new(*key, id(entries), is_watched):
+            entries.append(entry)
+            if is_watched:
+                self.found.watched[id(entry)] = route.source
 
-    def _entry(self, mapping: dict[Any, Any], key: object) -> Any:
-        return self._bind(dict.get, mapping, key, MISSING)
+    def _bind(self, route: _Route, get: Callable[..., object], holder: object, *key: object) -> Any:
+        """Returns `get(holder, *key)`, and adds that call to the bindings."""
+        binding = functools.partial(get, holder, *key)
+        self._add(self.found.bindings, binding, route, holder, get, *key)
+        return binding()
+
+    def _bind_item(self, route: _Route, mapping: dict[Any, Any], key: object) -> Any:
+        return self._bind(route, dict.get, mapping, key, MISSING)
+
+    def _bind_own_attribute(self, route: _Route, holder: object, name: str) -> Any:
+        binding = functools.partial(own_attributes(holder).get, name, MISSING)
+        self._add(self.found.bindings, binding, route, holder, name)
+        return binding()
 
     # Values
 
-    def _visit(self, value: Any, path: Path, route: _Route) -> None:
+    def _push(self, value: Any, path: Path, route: _Route) -> None:
         if type(value) is str:
             self._strings.add(value)
         elif not objects.is_immutable(value) and self._is_new(value, path, route.is_users):
             self._pending.append((value, path, route))
 
     def _follow(self, value: Any, path: Path, route: _Route) -> None:
-        """Takes the first step of the path where that reads less than the whole value."""
+        """Takes the path's first step if that reads only a part of the value, or else visits it."""
         step, rest = (path[0], path[1:]) if path else (None, ())
         if objects.is_proxy(value):
-            self.reads.is_volatile |= route.is_users
+            self.found.is_volatile |= route.is_users
         elif isinstance(value, types.ModuleType) and isinstance(step, str):
-            self._visit(self._member(value, step), rest, route)
+            self._push(self._module_member(value, step, route), rest, route)
         elif type(value) is dict and isinstance(step, Item):
-            self._visit(self._entry(value, step.key), rest, route)
+            self._push(self._bind_item(route, value, step.key), rest, route)
         elif type(value) is list and isinstance(step, Item) and isinstance(step.key, int):
-            self._visit(self._bind(_item, value, step.key), rest, route)
+            self._push(self._bind(route, _list_item, value, step.key), rest, route)
         elif step in _METADATA and (type(value) in CONTAINERS or isinstance(value, np.ndarray)):
-            if self._is_new(value, "size"):
-                self.reads.sized.append(value)
-        elif not _only_adds(value, step):
+            self._add(self.found.sized, value, _IMPLICIT, value)
+        elif self._with_writes or not _is_write_only(value, step):
             if route.is_users:
-                self._note_outside_state(value, step, route)
+                self._note_hidden_state(value, step, route)
             if isinstance(value, type) and not isinstance(step, str):  # it may be called
-                self._read_special_methods(value, route, constructs=True)
+                self._visit_special_methods(value, route, constructs=True)
             if self._is_new(value, "whole", route.is_users):
-                self._read_whole(value, route)
+                self._visit_value(value, route)
 
-    def _member(self, module: types.ModuleType, name: str) -> Any:
+    def _module_member(self, module: types.ModuleType, name: str, route: _Route) -> Any:
         if module is np and name == "random":  # which NumPy imports on first use
             return np.random
-        is_fixed = origin_of(module).is_fixed and (module, name) != (sys, "argv")
-        return vars(module).get(name, MISSING) if is_fixed else self._entry(vars(module), name)
+        if origin_of(module).is_fixed and (module, name) != (sys, "argv"):
+            return vars(module).get(name, MISSING)
+        return self._bind_item(route if name in vars(module) else _IMPLICIT, vars(module), name)
 
-    def _note_outside_state(self, value: Any, step: object, route: _Route) -> None:
-        """Notes what the user's code reads by using a value, where the search cannot follow."""
+    def _note_hidden_state(self, value: Any, step: object, route: _Route) -> None:
+        """Notes what the user's code reads through a value whose state the search cannot see."""
         if isinstance(value, io.IOBase):
-            self.reads.is_volatile |= str(step).startswith("read")
+            self.found.is_volatile |= str(step).startswith("read")
         elif isinstance(value, Iterator):
-            self.reads.is_volatile = True
+            self.found.is_volatile = True
         elif not callable(value) or self._is_users(value):
             return
         elif objects.makes_generator(value):
             is_unseeded = step is Use.CALL_WITHOUT_ARGUMENTS or not objects.is_seedable(value)
-            self.reads.seedings.append((is_unseeded, route.source))
-        elif objects.reads_outside(value):
-            self.reads.is_volatile = True
-        elif objects.name_of(value) in _REFLECTIVE or isinstance(value, operator.attrgetter):
+            self.found.seedings.append((is_unseeded, route.source))
+        elif objects.reads_clock_or_files(value):
+            self.found.is_volatile = True
+        elif self._is_reflective(objects.name_of(value)) or isinstance(value, operator.attrgetter):
             self._reflection = route
         elif value is os.getenv:
-            self._visit(os.environ, (), route)
+            self._push(os.environ, (), route)
 
-    def _read_whole(self, value: Any, route: _Route) -> None:
+    def _is_reflective(self, name: str) -> bool:
+        return name in _REFLECTIVE or (self._with_writes and name in ("setattr", "delattr"))
+
+    def _visit_value(self, value: Any, route: _Route) -> None:
         if isinstance(value, types.FunctionType):
-            return self._read_function(value, route)
-        if isinstance(value, objects.MEMOIZED) and not route.is_users:  # others fill its cache too
-            return self._visit(value.__wrapped__, (), route)
+            return self._visit_function(value, route)
+        if isinstance(value, objects.MEMOIZED) and (self._with_writes or not route.is_users):
+            return self._push(value.__wrapped__, (), route)  # any caller may fill its cache
         for part in objects.parts_of(value):
-            self._visit(part, (), route)
+            self._push(part, (), route)
         if isinstance(value, contextvars.ContextVar):
-            self._visit(self._bind(contextvars.ContextVar.get, value, MISSING), (), route)
+            self._push(self._bind(route, contextvars.ContextVar.get, value, MISSING), (), route)
         elif isinstance(value, weakref.ref):
-            self._visit(self._bind(operator.call, value), (), route)
+            self._push(self._bind(_IMPLICIT, operator.call, value), (), route)
         elif objects.is_generator(value):
-            self.reads.generators.append((value, route.source))
+            self.found.generators.append((value, route.source))
         elif isinstance(value, CONTAINERS):
-            if not isinstance(value, tuple | frozenset) and self._is_new(value, "members"):
-                self.reads.containers.append(value)
-        elif objects.is_array(value):
-            if self._is_new(value, "elements"):
-                self.reads.arrays.append(value)
+            if not isinstance(value, tuple | frozenset):
+                self._add(self.found.containers, value, route, value)
+        elif objects.is_array_like(value):
+            self._add(self.found.arrays, value, route, value)
             if not self._is_users(value):  # a library's array is no more than its elements
                 return None
         if objects.has_state(value):
-            self._read_object(value, route)
+            self._visit_object(value, route)
 
     # Functions
 
-    def _read_function(self, function: types.FunctionType, route: _Route) -> None:
+    def _visit_function(self, function: types.FunctionType, route: _Route) -> None:
         origin, is_users = origin_of(function), self._is_users(function)
-        if origin is Origin.REPLICA:  # a wrapper, which passes on the calls of what it holds
+        if origin is Origin.REPLICA:  # a wrapper, which only calls what it closes over
             for cell in function.__closure__ or ():
-                self._visit(objects.cell_contents(cell), (), route)
+                self._push(objects.cell_contents(cell), (), route)
             return
         code, route = function.__code__, _Route(route.source, 0 if is_users else route.depth + 1)
         # Of the standard functions, only methods and closures can hold something of the user's.
@@ -230,56 +273,59 @@ class _Search:
             return
         for name in "__code__", "__defaults__", "__kwdefaults__":
             if (part := getattr(function, name)) and is_users:
-                self._bind(getattr, function, name)
-            self._visit(None if part is code else part, (), route)
+                self._bind(route, getattr, function, name)
+            self._push(None if part is code else part, (), route)
         if is_users:
-            self._strings.update(strings(code))
-            self._read_object(function, route)
-        for mention in mentions(code):
-            here = _Route(Source(code.co_filename, mention.line)) if is_users else route
-            self._read_mention(function, mention, here)
+            self._strings.update(string_constants(code))
+            self._visit_object(function, route)
+        for access in find_accesses(code):
+            if is_users:
+                route = _Route(Source(code.co_filename, access.line, access.name))
+            if not access.is_write or (is_users and self._with_writes):
+                self._visit_access(function, access, route)
 
-    def _read_mention(self, function: types.FunctionType, mention: Mention, route: _Route) -> None:
-        (kind, name, path, _), namespace = mention, function.__globals__
-        if kind is Kind.VARIABLE:
-            self._visit(self._variable(function, name, route), path, route)
-        elif kind is Kind.MODULE:
+    def _visit_access(self, function: types.FunctionType, access: Access, route: _Route) -> None:
+        kind, name, namespace = access.kind, access.name, function.__globals__
+        if kind is AccessKind.VARIABLE:
+            self._push(self._look_up_variable(function, name, route), access.path, route)
+        elif kind is AccessKind.MODULE:
             if not origin_of(function).is_fixed:
-                self._read_import(name, namespace.get("__package__"), route)
-        elif kind is Kind.ANY_ATTRIBUTE:
+                self._visit_import(name, namespace.get("__package__"), route)
+        elif kind is AccessKind.ANY_ATTRIBUTE:
             if route.is_users and not objects.is_fixed_namespace(namespace.get(name)):
                 self._reflection = route
         else:
-            self._read_attribute(name, path, route)
-            if kind is Kind.OPTIONAL_ATTRIBUTE and route.is_users:
+            self._visit_attribute_everywhere(name, access.path, route)
+            if kind is AccessKind.OPTIONAL_ATTRIBUTE and route.is_users:
                 self._optional[name] = route
 
-    def _variable(self, function: types.FunctionType, name: str, route: _Route) -> Any:
+    def _look_up_variable(self, function: types.FunctionType, name: str, route: _Route) -> Any:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        namespace = function.__globals__
         if name in cells:
-            return self._bind(objects.cell_contents, cells[name])
+            return self._bind(route, objects.cell_contents, cells[name])
         if not route.is_users:
-            is_setting = name in function.__globals__ and not origin_of(function).is_fixed
-            return self._entry(function.__globals__, name) if is_setting else MISSING
+            is_setting = name in namespace and not origin_of(function).is_fixed
+            return self._bind_item(route, namespace, name) if is_setting else MISSING
         if name in ("globals", "eval"):
             far = route._replace(depth=MAX_LIBRARY_DEPTH)
-            for other in list(function.__globals__):
+            for other in list(namespace):
                 if other.isidentifier() and not other.startswith("__"):  # not the import system's
-                    self._visit(self._entry(function.__globals__, other), (), far)
-        value = self._entry(function.__globals__, name)
+                    self._push(self._bind_item(far, namespace, other), (), far)
+        value = self._bind_item(route, namespace, name)
         return vars(builtins).get(name) if value is MISSING else value
 
-    def _read_import(self, name: str, package: str | None, route: _Route) -> None:
+    def _visit_import(self, name: str, package: str | None, route: _Route) -> None:
         if package and (level := len(name) - len(name.lstrip("."))):
             name = f"{package.rsplit('.', level - 1)[0]}.{name[level:]}".rstrip(".")
         for module in name, name.partition(".")[0]:  # `import a.b` gives `a`
-            # It may be the trace that first imports it.
-            found = self._entry(sys.modules, module) if route.is_users else sys.modules.get(module)
-            self._visit(found, (), route)
+            if route.is_users:  # it may be the trace that first imports it
+                self._bind_item(_IMPLICIT, sys.modules, module)
+            self._push(sys.modules.get(module), (), route)
 
     # Attributes
 
-    def _read_object(self, value: object, route: _Route) -> None:
+    def _visit_object(self, value: object, route: _Route) -> None:
         is_fixed = objects.is_fixed_namespace(value)
         if is_fixed and not route.is_users and isinstance(value, types.ModuleType):
             return
@@ -288,88 +334,90 @@ class _Search:
         reached = _Route(route.source) if self._is_users(value) else route
         for name in objects.attribute_names(value):
             self._holders[name].append((value, reached))
-            for path, mentioned in self._mentioned.get(name, {}).items():
-                self._visit_attribute(value, name, path, mentioned.through(reached))
-        self._read_special_methods(value, route, constructs=False)
+            for path, named in self._paths.get(name, {}).items():
+                self._visit_attribute(value, name, path, _join(named, reached))
+        self._visit_special_methods(value, route, constructs=False)
 
-    def _read_special_methods(self, value: object, route: _Route, *, constructs: bool) -> None:
+    def _visit_special_methods(self, value: object, route: _Route, *, constructs: bool) -> None:
         for base in classes_of(value):
             if not self._is_new(base, "special methods", constructs):
                 continue
             is_users = self._is_users(base)
             for name, method in list(vars(base).items()):
-                is_special = name.startswith("__") if is_users else name in _LIBRARY_PROTOCOL
+                is_special = name.startswith("__") if is_users else name in _FOLLOWED_IN_LIBRARIES
                 if not is_special or not isinstance(method, types.FunctionType):
                     continue
                 code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-                if constructs or name not in _UNLIKELY or code in self._called:
-                    self._visit(self._own_attribute(base, name) if is_users else method, (), route)
-                else:
-                    self.reads.unfollowed.append(code)
+                if name in _RARELY_CALLED and not constructs and code not in self._called:
+                    self.found.unfollowed.append(code)
+                    continue
+                if is_users:
+                    self._bind_own_attribute(route, base, name)
+                self._push(method, (), route)
 
-    def _read_attribute(self, name: str, path: Path, route: _Route) -> None:
+    def _visit_attribute_everywhere(self, name: str, path: Path, route: _Route) -> None:
         if name in _REFLECTIVE and route.is_users:
             self._reflection = route
-        earlier = self._mentioned[name].get(path)
+        earlier = self._paths[name].get(path)
         if earlier is None or route.depth < earlier.depth:
-            self._mentioned[name][path] = route
+            self._paths[name][path] = route
             for value, reached in self._holders.get(name, ()):
-                self._visit_attribute(value, name, path, route.through(reached))
+                self._visit_attribute(value, name, path, _join(route, reached))
 
     def _visit_attribute(self, value: object, name: str, path: Path, route: _Route) -> None:
         """Visits every definition, as `super()` can reach those that are overridden."""
         inherited = [vars(base)[name] for base in classes_of(value) if name in vars(base)]
-        found = [own_attributes(value).get(name, MISSING), *inherited]
+        definitions = [own_attributes(value).get(name, MISSING), *inherited]
         if name.startswith("__") and name.endswith("__"):
-            found = [x for x in found if isinstance(x, types.FunctionType)]
-        elif not objects.is_fixed_namespace(value):
-            if objects.is_stored(value, name):
-                found.append(self._bind(getattr, value, name, MISSING))
-            else:  # a method, a property or nothing, which an assignment may yet replace
-                bases = [base for base in classes_of(value) if self._is_users(base)]
-                if bases or name in own_attributes(value) or not inherited:
-                    for holder in value, *bases:
-                        self._own_attribute(holder, name)
-        for definition in found:
-            self._visit(definition, path, route)
-
-    def _own_attribute(self, holder: object, name: str) -> Any:
-        if self._is_new(holder, "entry", name):
-            self.reads.bindings.append(functools.partial(own_attributes(holder).get, name, MISSING))
-        return own_attributes(holder).get(name, MISSING)
+            definitions = [x for x in definitions if isinstance(x, types.FunctionType)]
+        elif objects.is_fixed_namespace(value):
+            pass
+        elif objects.is_stored(value, name):
+            definitions.append(self._bind(route, getattr, value, name, MISSING))
+        else:  # a method, a property or nothing, which an assignment may yet replace
+            bases = [base for base in classes_of(value) if self._is_users(base)]
+            if bases or name in own_attributes(value) or not inherited:
+                for holder in value, *bases:  # a cached property replaces itself
+                    self._bind_own_attribute(_IMPLICIT if inherited else route, holder, name)
+        for definition in definitions:
+            self._push(definition, path, route)
 
     # Reflection
 
-    def _read_reflected(self) -> None:
-        """Reads what `getattr` and its kin could, of the objects found so far."""
+    def _visit_reflected(self) -> None:
+        """Visits what `getattr` and its kin could read of the objects found so far."""
         for value, route in self._objects:
-            for name, mentioned in self._optional.items():
-                self._visit_attribute(value, name, (), mentioned)
+            for name, named in self._optional.items():
+                self._visit_attribute(value, name, (), named)
             if self._reflection and self._is_new(value, "data"):
-                self._read_data(value, route)
+                self._visit_data_attributes(value, route)
         if self._reflection:  # a method counts only if some string is, or begins, its name
             for name in list(self._holders):
                 if not self._strings.isdisjoint(itertools.accumulate(name)):
-                    self._read_attribute(name, (), self._reflection)
+                    self._visit_attribute_everywhere(name, (), self._reflection)
 
-    def _read_data(self, value: object, route: _Route) -> None:
-        """Reads every attribute that is not a method or a property."""
+    def _visit_data_attributes(self, value: object, route: _Route) -> None:
         if origin_of(value) is Origin.INSTALLED and not self._is_users(value):
             # A library's object links to many more, which the user's code hardly walks.
             route = route._replace(depth=MAX_LIBRARY_DEPTH)
         if not isinstance(value, type):
-            self._visit(own_attributes(value), (), route)  # so that a new one is seen
+            self._push(own_attributes(value), (), route)  # so that a new one is seen
         for name in objects.attribute_names(value):
             if objects.is_stored(value, name):
                 self._visit_attribute(value, name, (), route)
 
 
-def _item(members: list[Any], index: int) -> object:
+def _join(named: _Route, reached: _Route) -> _Route:
+    """The route to an attribute, from those to the code that names it and to its object."""
+    return _Route(named.source, max(named.depth, reached.depth))
+
+
+def _list_item(members: list[Any], index: int) -> object:
     return members[index] if -len(members) <= index < len(members) else MISSING
 
 
-def _only_adds(value: object, step: Any) -> bool:
+def _is_write_only(value: object, step: Any) -> bool:
     """Whether the step is a built-in container's method that gives nothing of its contents."""
-    if step not in _ADDERS or not isinstance(value, CONTAINERS):
+    if step not in _WRITE_ONLY_METHODS or not isinstance(value, CONTAINERS):
         return False
     return isinstance(getattr(type(value), step, None), types.MethodDescriptorType)

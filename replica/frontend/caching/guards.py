@@ -1,4 +1,4 @@
-"""Checks, quickly, that what a function can read is as it was when the function was traced."""
+"""Guards: quick checks that a function's dependencies are as they were when it was traced."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from compiler.hlo.instruction import Source
 from compiler.hlo.types import Array
 from replica.frontend.caching.dependencies import Dependencies
 
@@ -23,36 +24,44 @@ Check = Callable[[], bool]
 
 
 class Guard:
-    """A copy of everything in a `Dependencies`, to compare with."""
+    """A snapshot of a function's dependencies, to compare with their present state."""
 
-    def __init__(self, reads: Dependencies) -> None:
-        self._bindings = reads.bindings
-        self._bound = list(map(operator.call, reads.bindings))
-        self.arrays: list[Array] = [x for x in reads.arrays if isinstance(x, np.ndarray)]
-        self._sizes = {id(x): _size_in_bytes(x) for x in (*reads.arrays, *reads.sized)}
-        self.is_volatile = (
-            reads.is_volatile or sum(map(_copied_bytes, reads.arrays)) > MAX_COPIED_BYTES
-        )
-        self._elements = [] if self.is_volatile else [*map(_same_elements, reads.arrays)]
-        self._checks = [
-            *map(_same_size, reads.sized),
-            *map(_same_members, reads.containers),
-            *self._elements,
-        ]
+    def __init__(self, dependencies: Dependencies) -> None:
+        self.dependencies, self._bindings = dependencies, dependencies.bindings
+        self._bound = list(map(operator.call, self._bindings))
+        arrays, containers = dependencies.arrays, dependencies.containers
+        self.arrays: list[Array] = [x for x in arrays if isinstance(x, np.ndarray)]
+        self._sizes = {id(x): _size_in_bytes(x) for x in (*arrays, *dependencies.sized)}
+        is_too_large = sum(map(_copied_bytes, arrays)) > MAX_COPIED_BYTES
+        self.is_volatile = dependencies.is_volatile or is_too_large
+        if self.is_volatile:  # it never holds, so only `find_change` needs copies
+            arrays = [x for x in arrays if id(x) in dependencies.watched and not is_too_large]
+        self._elements = {id(x): check for x in arrays if (check := _check_elements(x))}
+        self.is_volatile |= not all(id(x) in self._elements for x in arrays)
+        self._contents = {id(x): _check_members(x) for x in containers} | self._elements
+        self._checks = [*map(_check_size, dependencies.sized), *self._contents.values()]
 
     def holds(self) -> bool:
+        """Whether nothing has changed."""
         is_bound = not self.is_volatile and (
             all(map(operator.is_, map(operator.call, self._bindings), self._bound))
             or all(map(_is_same, map(operator.call, self._bindings), self._bound))
         )
         return is_bound and all(map(operator.call, self._checks))
 
+    def find_change(self) -> Source | None:
+        """Where the user's code names a watched dependency that has changed, if there is one."""
+        watched, bindings = self.dependencies.watched, zip(self._bindings, self._bound)
+        changed = [id(get) for get, old in bindings if not _is_same(get(), old)]
+        changed += [key for key, check in self._contents.items() if key in watched and not check()]
+        return next((watched[key] for key in changed if key in watched), None)
+
     def is_worth_keeping(self, newer: Guard) -> bool:
         """Whether it may hold again, and keeps no large array, or copy of one, that is outdated."""
         if self.is_volatile or sum(self._sizes.values()) <= _MAX_OUTDATED_BYTES:
             return not self.is_volatile
         own = sum(size for key, size in self._sizes.items() if key not in newer._sizes)
-        return own <= _MAX_OUTDATED_BYTES and all(map(operator.call, self._elements))
+        return own <= _MAX_OUTDATED_BYTES and all(check() for check in self._elements.values())
 
 
 def _is_same(a: object, b: object) -> bool:
@@ -64,7 +73,7 @@ def _is_same(a: object, b: object) -> bool:
     return type(a) in (int, str) and a == b
 
 
-def _same_size(x: Any) -> Check:
+def _check_size(x: Any) -> Check:
     size: Callable[[Any], object] = len
     if isinstance(x, np.ndarray):
         size = operator.attrgetter("shape", "dtype")
@@ -72,7 +81,7 @@ def _same_size(x: Any) -> Check:
     return lambda: size(x) == before
 
 
-def _same_members(x: Any) -> Check:
+def _check_members(x: Any) -> Check:
     if not isinstance(x, Mapping):
         members = list(x)
         return lambda: len(x) == len(members) and all(map(operator.is_, x, members))
@@ -80,9 +89,9 @@ def _same_members(x: Any) -> Check:
     return lambda: list(x) == keys and all(map(operator.is_, x.values(), values))
 
 
-def _same_elements(x: Any) -> Check:
+def _check_elements(x: Any) -> Check | None:
     if not isinstance(x, np.ndarray):
-        return _same_conversion(x)
+        return _check_foreign_array(x)
     shape, dtype = x.shape, x.dtype
     if _is_trusted(x):
         return lambda: x.shape == shape and _is_trusted(x)
@@ -95,26 +104,28 @@ def _same_elements(x: Any) -> Check:
     return lambda: x.shape == shape and x.dtype == dtype and is_equal()
 
 
-def _same_conversion(x: Any) -> Check:
-    """For another library's array or table. One that NumPy cannot read counts as changed."""
+def _check_foreign_array(x: Any) -> Check | None:
+    """The check of another library's array or table, or None if NumPy cannot read it."""
 
     def contents() -> object:
         try:
             array = np.asarray(x)
             data = pickle.dumps(array) if array.dtype.hasobject else array.tobytes()
         except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError):
-            return object()
+            return None
         return array.shape, array.dtype, data
 
     def labels() -> list[object]:
         return list(x.axes) if hasattr(type(x), "axes") else []  # pandas never changes one in place
 
-    before, axes = contents(), labels()
+    if (before := contents()) is None:
+        return None
+    axes = labels()
     return lambda: all(map(operator.is_, labels(), axes)) and contents() == before
 
 
 def _is_trusted(x: Array) -> bool:
-    """Whether it is large, and nothing on the way to its memory allows writing."""
+    """Whether an array is taken not to change: it is large, and read-only down to its owner."""
     owner: Any = x
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base

@@ -26,6 +26,7 @@ from replica.frontend.caching.origins import Origin, origin_of, package_of
 
 MISSING = object()
 
+_FRONT_END = __name__.rsplit(".", 2)[0]
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 CONTAINERS = dict, list, tuple, set, frozenset, deque, types.MappingProxyType
 _SINKS = logging.Logger, logging.LoggerAdapter, io.IOBase
@@ -33,15 +34,9 @@ MEMOIZED = type(functools.cache(len))
 
 # These hold their parts in C, where only the garbage collector lists them.
 _WRAPPERS: tuple[type, ...] = (
-    *(
-        types.MethodType,
-        types.BuiltinMethodType,
-        types.MethodWrapperType,
-        staticmethod,
-        classmethod,
-    ),
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
     *(type({}.keys()), type({}.values()), type({}.items())),
-    *(functools.partial, MEMOIZED, contextvars.ContextVar, np.ufunc),
+    *(staticmethod, classmethod, functools.partial, MEMOIZED, contextvars.ContextVar, np.ufunc),
 )
 
 _CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "today"}
@@ -51,22 +46,19 @@ _ENTROPY_MODULES = "numpy.random", "random", "secrets", "uuid", "scipy.sparse._c
 
 
 def is_immutable(value: object) -> bool:
-    if (
-        type(value) in _ATOMS
-        or value is MISSING
-        or issubclass(type(value), np.number | np.bool_ | np.dtype)
-    ):
+    kind = type(value)
+    if kind in _ATOMS or value is MISSING or issubclass(kind, np.number | np.bool_ | np.dtype):
         return True
-    return hasattr(type(value), "__array__") and package_of(value) == "jaxlib"
+    return hasattr(kind, "__array__") and package_of(value) == "jaxlib"
 
 
 def is_proxy(value: object) -> bool:
-    """Whether it poses as another object, which cannot be reached but through it."""
+    """Whether it stands in for another object, which can only be reached through it."""
     kind = type(value)
     return kind in weakref.ProxyTypes or any("__class__" in vars(x) for x in kind.__mro__[:-1])
 
 
-def is_array(value: Any) -> bool:
+def is_array_like(value: Any) -> bool:
     """Whether `np.asarray` shows its contents."""
     if isinstance(value, type) or origin_of(value) is Origin.REPLICA:
         return False
@@ -98,7 +90,7 @@ def has_state(value: object) -> bool:
     return not is_builtin and not is_generator(value) and origin_of(value) is not Origin.REPLICA
 
 
-def reads_outside(function: object) -> bool:
+def reads_clock_or_files(function: object) -> bool:
     """Whether a library's function reads a clock or the file system."""
     name = name_of(function)
     return name in _CLOCKS | _FILE_READERS | _FILE_QUERIES or name.startswith("read_")
@@ -113,18 +105,18 @@ def makes_generator(function: Any) -> bool:
 
 
 def is_seedable(function: Any) -> bool:
-    """Whether such a function, given an argument, is most likely given a seed."""
+    """Whether a function that `makes_generator` most likely takes a seed as its argument."""
     return str(getattr(function, "__module__", "")).startswith(("numpy", "scipy"))
 
 
 def name_of(value: Any) -> str:
-    """That of a function or class, and otherwise empty."""
+    """The name of a function or class. Any other value has an empty one."""
     is_named = inspect.isclass(value) or (inspect.isroutine(value) and callable(value))
     return str(getattr(value, "__name__", "")) if is_named else ""
 
 
 def classes_of(value: object) -> tuple[type, ...]:
-    """Those from which it inherits attributes, but for `object`."""
+    """The classes from which the value inherits attributes, except `object`."""
     return (value if isinstance(value, type) else type(value)).__mro__[:-1]
 
 
@@ -173,6 +165,6 @@ def parts_of(value: Any) -> Iterable[Any]:
         return [value.fget]
     if isinstance(value, _WRAPPERS):
         return [x for x in gc.get_referents(value) if not is_fixed_namespace(x)]
-    if str(type(value).__module__).startswith("replica.frontend") and is_dataclass(value):
+    if is_dataclass(value) and str(type(value).__module__).startswith(_FRONT_END):
         return own_attributes(value).values()  # as an optimiser holds its schedule
     return []

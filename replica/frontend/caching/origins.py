@@ -10,10 +10,14 @@ import types
 from collections.abc import Mapping
 from typing import Any, cast
 
+from replica.call_site import ARRAY_LIBRARIES, OWN_PACKAGES
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 class Origin(enum.Enum):
+    """Whose code something is."""
+
     USER = enum.auto()
     INSTALLED = enum.auto()
     STANDARD = enum.auto()  # Python, NumPy and the like, whose globals hold no user's settings
@@ -21,12 +25,13 @@ class Origin(enum.Enum):
 
     @property
     def is_fixed(self) -> bool:
+        """Whether its modules and classes are taken not to change."""
         return self in (Origin.STANDARD, Origin.REPLICA)
 
 
 _PACKAGES = {
-    **dict.fromkeys(["numpy", "scipy", "optree", "ml_dtypes"], Origin.STANDARD),
-    **dict.fromkeys(["replica", "compiler", "transport", "placer"], Origin.REPLICA),
+    **dict.fromkeys(ARRAY_LIBRARIES, Origin.STANDARD),
+    **dict.fromkeys(OWN_PACKAGES, Origin.REPLICA),
 }
 
 

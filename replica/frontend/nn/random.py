@@ -11,18 +11,19 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
-from compiler.hlo.types import Array, element_type
+from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
 from replica.frontend.collectives import replica_id
 from replica.frontend.numpy.creation import positions
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require, require_each
 from replica.frontend.tracer.operands import as_ints, asarray, contains_traced
-from replica.frontend.tracer.overrides import array_function
+from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, trace_error
+from replica.frontend.tracer.variables import Tensor
 
 __all__ = [
     "bernoulli",
@@ -50,54 +51,58 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
-@array_function
-def key(seed: Tensor) -> Tensor:
-    """The key for an integer seed of up to 64 bits."""
-    seed = _integer("seed", seed).astype(np.uint64)
+@api_call
+def key(seed: ArrayLike) -> Tensor:
+    """Makes a key from an integer seed of up to 64 bits."""
+    seed = _as_integer("seed", seed).astype(np.uint64)
     return np.stack([seed >> 32, seed]).astype(np.uint32)
 
 
-@array_function
-def split(key: Array, count: int = 2) -> Tensor:
-    """`count` independent keys, as the rows of an array."""
-    return np.stack(_words(key, (count,)), -1)
+@api_call
+def split(key: Tensor, count: int = 2) -> Tensor:
+    """Derives `count` independent keys from a key, as the rows of an array."""
+    return np.stack(_random_words(key, (count,)), -1)
 
 
-@array_function
-def fold_in(key: Array, number: Tensor) -> Tensor:
-    """An independent key for each integer, such as the number of a step."""
-    number = _integer("number", number).astype(np.uint64).reshape(1)
+@api_call
+def fold_in(key: Tensor, number: ArrayLike) -> Tensor:
+    """Derives an independent key from a key and an integer, such as the number of a step."""
+    number = _as_integer("number", number).astype(np.uint64).reshape(1)
     return np.concatenate(
         _threefry(key, (number >> 32).astype(np.uint32), number.astype(np.uint32))
     )
 
 
-@array_function
-def per_replica(key: Array) -> Tensor:
-    """The key of this replica's own stream. Without it, all replicas draw the same numbers."""
+@api_call
+def per_replica(key: Tensor) -> Tensor:
+    """Derives this replica's own key. Without it, all replicas draw the same numbers."""
     # The high word keeps these apart from what `split` and `fold_in` give for small numbers.
     return fold_in(key, replica_id().astype(np.int64) + (1 << 62))
 
 
-@array_function
-def bits(key: Array, shape: Dims = (), dtype: DTypeLike = np.uint32) -> Tensor:
-    """Unsigned integers with every bit random."""
+@api_call
+def bits(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.uint32) -> Tensor:
+    """Draws unsigned integers in which every bit is random."""
     if np.dtype(dtype).kind != "u":
         raise InvalidArgumentError(f"expected an unsigned integer dtype, got {np.dtype(dtype)}")
-    high, low = _words(key, shape)
+    high, low = _random_words(key, shape)
     if np.dtype(dtype).itemsize == 8:
         return high.astype(np.uint64) << 32 | low
     return (high ^ low).astype(dtype)
 
 
-@array_function
+@api_call
 def uniform(
-    key: Array, shape: Dims = (), dtype: DTypeLike = np.float32, low: Tensor = 0, high: Tensor = 1
+    key: Tensor,
+    shape: Dims = (),
+    dtype: DTypeLike = np.float32,
+    low: ArrayLike = 0,
+    high: ArrayLike = 1,
 ) -> Tensor:
-    """Floats from `low` up to, and without, `high`."""
-    places = -round(math.log2(np.spacing(_float(dtype).type(1))))
+    """Draws floats uniformly from [`low`, `high`). The limits broadcast to `shape`."""
+    places = -round(math.log2(np.spacing(_float_dtype(dtype).type(1))))
     fraction = _fractions(key, shape, dtype, places).astype(dtype)
-    low, high = _parameter(low, dtype), _parameter(high, dtype)
+    low, high = _as_parameter(low, dtype), _as_parameter(high, dtype)
     _check_fit(fraction.shape, low=low, high=high)
     message = f"high - low must be finite in {np.dtype(dtype)} and not negative, got {{}}"
     require_each((low <= high) & np.isfinite(high - low), high - low, DomainError, message)
@@ -105,44 +110,46 @@ def uniform(
     return np.where(drawn < high, drawn, low)  # rounding can reach the limit
 
 
-@array_function
-def normal(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
-    """Standard normal floats, by the method of Box and Muller."""
-    if _float(dtype) == np.float64:
+@api_call
+def normal(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+    """Draws standard normal floats, by the Box-Muller transform."""
+    if _float_dtype(dtype) == np.float64:
         radial, angular = _open_fractions(key, (2, *as_ints(shape)), dtype)
     else:
-        radial, angular = ((w.astype(np.float32) + 0.5) * 2.0**-32 for w in _words(key, shape))
+        radial, angular = (
+            (w.astype(np.float32) + 0.5) * 2.0**-32 for w in _random_words(key, shape)
+        )
     return (np.sqrt(-2 * np.log(radial)) * np.cos(2 * math.pi * angular)).astype(dtype)
 
 
-@array_function
-def exponential(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
-    """Exponentially distributed floats with mean 1."""
+@api_call
+def exponential(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+    """Draws exponentially distributed floats with mean 1."""
     return (-np.log(_open_fractions(key, shape, dtype))).astype(dtype)
 
 
-@array_function
-def gumbel(key: Array, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
-    """Floats of the standard Gumbel distribution."""
+@api_call
+def gumbel(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tensor:
+    """Draws floats from the standard Gumbel distribution."""
     return (-np.log(-np.log(_open_fractions(key, shape, dtype)))).astype(dtype)
 
 
-@array_function
-def bernoulli(key: Array, p: Tensor = 0.5, shape: Dims | None = None) -> Tensor:
-    """Bools that are true with probability `p`."""
-    p = p if np.isscalar(p) else _parameter(p)
+@api_call
+def bernoulli(key: Tensor, p: Tensor | float = 0.5, shape: Dims | None = None) -> Tensor:
+    """Draws bools that are true with probability `p`, by default in the shape of `p`."""
+    p = p if isinstance(p, int | float | np.generic) else _as_parameter(p)
     fractions = uniform(key, np.shape(p) if shape is None else shape)
     _check_fit(fractions.shape, p=p)
     require_each((p >= 0) & (p <= 1), p, DomainError, "p must be in [0, 1], got {}")
     return fractions < p
 
 
-@array_function
+@api_call
 def randint(
-    key: Array, shape: Dims, low: Tensor, high: Tensor, dtype: DTypeLike = np.int32
+    key: Tensor, shape: Dims, low: ArrayLike, high: ArrayLike, dtype: DTypeLike = np.int32
 ) -> Tensor:
-    """Integers from `low` up to, and without, `high`. The bias is below (high - low) / 2**64."""
-    low, high = _whole(low), _whole(high)
+    """Draws integers uniformly from [`low`, `high`). The bias is below (high - low) / 2**64."""
+    low, high = _as_integer_limit(low), _as_integer_limit(high)
     wanted: np.dtype[Any] = np.dtype(dtype)
     if wanted.kind not in "iu":
         raise trace_error(f"expected an integer dtype, got {wanted}")
@@ -155,9 +162,9 @@ def randint(
     return np.add(low, bits(key, shape, np.uint64) % np.subtract(high, low)).astype(dtype)
 
 
-@array_function
-def categorical(key: Array, logits: Tensor, axis: int = -1) -> Tensor:
-    """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
+@api_call
+def categorical(key: Tensor, logits: ArrayLike, axis: int = -1) -> Tensor:
+    """Draws an index along `axis`, with the probabilities `softmax(logits)`."""
     logits = asarray(logits)
     message = "the logits must hold no NaN, and in each row one above -inf"
     require(np.max(logits, axis) > -np.inf, DomainError, message)
@@ -165,19 +172,25 @@ def categorical(key: Array, logits: Tensor, axis: int = -1) -> Tensor:
     return np.argmax(logits + noise, axis)
 
 
-@array_function
-def permutation(key: Array, x: Tensor) -> Tensor:
-    """The rows of `x`, or the integers below it, in a random order."""
+@api_call
+def permutation(key: Tensor, x: Tensor | int) -> Tensor:
+    """Shuffles the rows of `x`, or for an integer `x` the integers below it."""
     if isinstance(x, int | np.integer):
         return np.argsort(bits(key, int(x), np.uint64), stable=True)
     return asarray(x)[permutation(key, len(x))]
 
 
-@array_function
+@api_call
 def choice(
-    key: Array, x: Tensor, shape: Dims = (), replace: bool = True, p: Tensor = None
+    key: Tensor, x: Tensor | int, shape: Dims = (), replace: bool = True, p: ArrayLike | None = None
 ) -> Tensor:
-    """Rows of `x`, or integers below it, drawn evenly or with the probabilities `p`."""
+    """Draws rows of `x`, or for an integer `x` the integers below it.
+
+    Args:
+        shape: How many to draw.
+        replace: Whether a row may be drawn more than once.
+        p: The weight of each row, by default equal. The weights need not sum to 1.
+    """
     rows = asarray(np.arange(x) if isinstance(x, int | np.integer) else x)
     dims, p = as_ints(shape), None if p is None else asarray(p)
     if p is not None and p.shape != (len(rows),):
@@ -185,22 +198,22 @@ def choice(
             f"p must have one entry for each of {len(rows)} rows, got {p.shape}"
         )
     if p is not None:
-        p = _probabilities(p, 1 if replace else math.prod(dims))
-    if replace and p is None:
-        return rows[randint(key, dims, 0, len(rows))]
+        p = _check_probabilities(p, 1 if replace else math.prod(dims))
     if replace:
+        if p is None:
+            return rows[randint(key, dims, 0, len(rows))]
         totals = np.cumsum(p)
         return rows[np.searchsorted(totals, totals[-1] * _open_fractions(key, dims, p.dtype))]
     if math.prod(dims) > len(rows):
         raise InvalidArgumentError(f"cannot draw {dims} of {len(rows)} rows without replacement")
-    # The first to ring among clocks that have exponential waits at these rates.
+    # The rows with the shortest exponential waits at these rates (Efraimidis and Spirakis).
     rates = 1 if p is None else p
     order = np.argsort(-rates / exponential(key, len(rows), np.float64), stable=True)
     return rows[order[: math.prod(dims)].reshape(dims)]
 
 
-def _probabilities(p: Tensor, needed: int) -> Tensor:
-    """`p`, in a type whose running sum tells all its entries apart."""
+def _check_probabilities(p: Tensor, needed: int) -> Tensor:
+    """Checks `p`, and returns it in a type whose running sum tells all its entries apart."""
     require_each((p >= 0) & (p < np.inf), p, DomainError, "p must hold probabilities, got {}")
     message = f"p needs at least {needed} entries above 0 for this draw, and has {{}}"
     require(np.count_nonzero(p) >= needed, DomainError, message, np.count_nonzero(p))
@@ -208,21 +221,21 @@ def _probabilities(p: Tensor, needed: int) -> Tensor:
     return p.astype(np.float32 if is_single else np.float64)
 
 
-def _parameter(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
-    """An array. One that is known stays NumPy's, and so is checked while tracing."""
+def _as_parameter(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Converts to an array. A constant stays NumPy's, and so is checked while tracing."""
     return asarray(value, dtype) if contains_traced(value) else np.asarray(value, dtype)
 
 
-def _whole(limit: Tensor) -> Tensor:
-    x = _parameter(limit)
+def _as_integer_limit(limit: ArrayLike) -> Tensor:
+    x = _as_parameter(limit)
     if x.dtype.kind in "iu":
         return x
     require_each(x.astype(np.int64) == x, x, DomainError, "the limits must be integers, got {}")
     return x.astype(np.int64)
 
 
-def _check_fit(dims: Sequence[int], **parameters: Tensor) -> None:
-    """A parameter larger than the draw would make several results of one random number."""
+def _check_fit(dims: Sequence[int], **parameters: ArrayLike) -> None:
+    """Refuses a parameter larger than the draw, which would reuse random numbers."""
     for name, value in parameters.items():
         if np.broadcast_shapes(dims, np.shape(value)) != tuple(dims):
             raise trace_error(
@@ -231,7 +244,7 @@ def _check_fit(dims: Sequence[int], **parameters: Tensor) -> None:
             )
 
 
-def _integer(name: str, value: Tensor) -> Tensor:
+def _as_integer(name: str, value: ArrayLike) -> Tensor:
     array = value if isinstance(value, Traced) else np.asarray(value)
     if array.ndim or array.dtype.kind not in "iu":
         raise InvalidArgumentError(
@@ -240,27 +253,27 @@ def _integer(name: str, value: Tensor) -> Tensor:
     return asarray(array)
 
 
-def _float(dtype: DTypeLike) -> np.dtype[Any]:
+def _float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if not element_type(dtype).is_float:
         raise InvalidArgumentError(f"expected a floating-point dtype, got {np.dtype(dtype)}")
     return np.dtype(dtype)
 
 
-def _fractions(key: Array, shape: Dims, dtype: DTypeLike, places: int) -> Tensor:
+def _fractions(key: Tensor, shape: Dims, dtype: DTypeLike, places: int) -> Tensor:
     """Multiples of 2**-places below 1, in the type in which `dtype` is computed."""
-    wide = element_type(_float(dtype)).arithmetic
+    wide = element_type(_float_dtype(dtype)).arithmetic
     whole = bits(key, shape, f"u{wide.bytes}") >> wide.bits - places
     return whole.astype(f"i{wide.bytes}").astype(wide.dtype) * 2.0**-places
 
 
-def _open_fractions(key: Array, shape: Dims, dtype: DTypeLike) -> Tensor:
-    """Strictly between 0 and 1, so that they have logarithms."""
-    places = np.finfo(element_type(_float(dtype)).arithmetic.dtype).nmant
+def _open_fractions(key: Tensor, shape: Dims, dtype: DTypeLike) -> Tensor:
+    """Floats strictly between 0 and 1, so that they have logarithms."""
+    places = np.finfo(element_type(_float_dtype(dtype)).arithmetic.dtype).nmant
     return _fractions(key, shape, dtype, places) + 2.0 ** -(places + 1)
 
 
-def _words(key: Array, shape: Dims) -> list[Tensor]:
-    """Two uint32s for each place in the shape."""
+def _random_words(key: Tensor, shape: Dims) -> list[Tensor]:
+    """Two random uint32 arrays of this shape."""
     dims = as_ints(shape)
     count = math.prod(dims)
     if min(dims, default=0) < 0:
@@ -271,7 +284,7 @@ def _words(key: Array, shape: Dims) -> list[Tensor]:
     return [word.reshape(dims) for word in _threefry(key, np.zeros_like(counter), counter)]
 
 
-def _threefry(key: Array, x: Tensor, y: Tensor) -> list[Tensor]:
+def _threefry(key: Tensor, x: Tensor | int, y: Tensor) -> list[Tensor]:
     key = asarray(key)
     if key.shape != (2,) or key.dtype != np.uint32:
         raise InvalidArgumentError(

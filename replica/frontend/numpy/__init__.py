@@ -1,4 +1,4 @@
-"""NumPy's functions on traced arrays, one family a module.
+"""NumPy's functions on traced arrays, with a module for each family.
 
 An implementation may call other NumPy functions, and is given any mixture of traced arrays and
 constants. It never uses augmented assignment on an array, which would change the user's.

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, S64
 from compiler.numpy_errors import DomainError
 from compiler.ops.movement import iota_along, padded
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     apply,
@@ -27,24 +28,24 @@ from replica.frontend.tracer.operands import (
     promote_inexact,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.variables import strides_of
-from replica.frontend.tracer.views import view_of
+from replica.frontend.tracer.variables import Tensor, strides_of
+from replica.frontend.tracer.views import make_view
 
 
 def positions(shape: Sequence[int], axis: int = 0) -> Tensor:
-    """Each element's index along one axis, in the narrowest type that is fast."""
+    """An iota: each element's index along one axis, as int32 if that holds it."""
     type = S32 if shape[axis] < S32.highest else S64
     return Traced(iota_along(Shape(type, shape), axis % len(shape)))
 
 
-def _constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
+def _make_constant(name: str, *arguments: Any, **keywords: Any) -> Tensor:
     return as_traced(getattr(np, name)(*arguments, **keywords))
 
 
 # These come here only when called with `like=traced`.
 for _name in ("arange", "empty", "eye", "identity", "ones", "tri", "zeros"):
     implements(f"np.{_name}", order="C", gives_scalars=False)(
-        functools.partial(_constant, _name.replace("empty", "zeros"))
+        functools.partial(_make_constant, _name.replace("empty", "zeros"))
     )
 implements("np.array", order="K", gives_scalars=False)(
     lambda a, dtype=None, *, copy=None: as_traced(a, dtype)
@@ -55,34 +56,33 @@ implements("np.asarray", gives_views=True)(
 
 
 @implements("np.full", order="C", gives_scalars=False)
-def full(shape: Any, fill_value: Tensor, dtype: Any = None, order: str = "C") -> Tensor:
+def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: str = "C") -> Tensor:
     return expand(as_traced(fill_value, dtype), as_ints(shape))
 
 
 @implements("np.full_like", order="K", gives_scalars=False)
 def full_like(
-    a: Tensor, fill_value: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
+    a: ArrayLike, fill_value: ArrayLike, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tensor:
     a = as_traced(a)
-    return full(
-        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
-    )
+    dtype = a.dtype if dtype is None else dtype
+    return full(a.shape if shape is None else shape, fill_value, dtype)
 
 
-@implements("np.zeros_like", "np.empty_like", order="K", gives_scalars=False)
-def zeros_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
-    return full_like(a, 0, dtype, shape=shape)
+def _fill_like(
+    value: int, a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Tensor:
+    return full_like(a, value, dtype, shape=shape)
 
 
-@implements("np.ones_like", order="K", gives_scalars=False)
-def ones_like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
-    return full_like(a, 1, dtype, shape=shape)
+for _name, _value in {"np.zeros_like": 0, "np.empty_like": 0, "np.ones_like": 1}.items():
+    implements(_name, order="K", gives_scalars=False)(functools.partial(_fill_like, _value))
 
 
-@implements("np.linspace")
+@implements("np.linspace", order="?")
 def linspace(
-    start: Tensor,
-    stop: Tensor,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
@@ -106,8 +106,8 @@ def linspace(
 
 @implements("np.logspace")
 def logspace(
-    start: Tensor,
-    stop: Tensor,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     base: float = 10.0,
@@ -119,7 +119,7 @@ def logspace(
 
 @implements("np.geomspace")
 def geomspace(
-    start: Tensor, stop: Tensor, num: int = 50, endpoint: bool = True, dtype: Any = None
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, dtype: Any = None
 ) -> Tensor:
     start, stop, _ = broadcast_together(*promote_inexact(start, stop, np.float64(0)))
     require((start != 0) & (stop != 0), DomainError, "a geometric sequence cannot include zero")
@@ -146,30 +146,28 @@ def meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str
     return tuple(x.copy() if copy else x for x in grids)
 
 
-def _diagonal_number(shape: Sequence[int]) -> Tensor:
+def _diagonal_offsets(shape: Sequence[int]) -> Tensor:
+    """The diagonal that each element is on: its column less its row."""
     return positions(shape, -1) - positions(shape, -2)
 
 
-@implements("np.tril")
-def tril(m: Tensor, k: int = 0) -> Tensor:
+def _triangle(is_kept: np.ufunc, m: Tensor, k: int = 0) -> Tensor:
     m = m if m.ndim > 1 else expand(m, m.shape * 2)
-    return np.where(_diagonal_number(m.shape) <= k, m, np.zeros_like(m))
+    return np.where(is_kept(_diagonal_offsets(m.shape), k), m, np.zeros_like(m))
 
 
-@implements("np.triu")
-def triu(m: Tensor, k: int = 0) -> Tensor:
-    m = m if m.ndim > 1 else expand(m, m.shape * 2)
-    return np.where(_diagonal_number(m.shape) >= k, m, np.zeros_like(m))
+implements("np.tril")(functools.partial(_triangle, np.less_equal))
+implements("np.triu")(functools.partial(_triangle, np.greater_equal))
 
 
 @implements("np.diagonal", gives_views=True)
 def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     matrices = np.moveaxis(a, axes_of(a, (axis1, axis2)), (-2, -1))
     *batch, down, across = strides_of(matrices)
-    return view_of(matrices, lambda x: _diagonals(x, offset), None, [*batch, down + across])
+    return make_view(matrices, lambda x: _read_diagonals(x, offset), None, [*batch, down + across])
 
 
-def _diagonals(matrices: Tensor, offset: int) -> Tensor:
+def _read_diagonals(matrices: Tensor, offset: int) -> Tensor:
     *batch, rows, columns = matrices.shape
     row, column = max(-offset, 0), max(offset, 0)
     count = max(min(rows - row, columns - column), 0)
@@ -187,7 +185,7 @@ def diag(v: Tensor, k: int = 0) -> Tensor:
 @implements("np.diagflat")
 def diagflat(v: Tensor, k: int = 0) -> Tensor:
     rows = expand(v.ravel(), (v.size, v.size))
-    square = np.where(_diagonal_number(rows.shape) == 0, rows, np.zeros_like(rows))
+    square = np.where(_diagonal_offsets(rows.shape) == 0, rows, np.zeros_like(rows))
     above, below = max(k, 0), max(-k, 0)
     return apply(padded, square, value=0, paddings=[(below, above), (above, below)])
 

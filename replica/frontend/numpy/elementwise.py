@@ -8,32 +8,35 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.ops import elementwise as ops
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import (
+    MaybeArray,
     apply,
     as_traced,
+    as_weak,
     broadcast_together,
     cast,
     expand,
+    is_traced_integer,
     promote,
     promote_inexact,
     result_type,
 )
-from replica.frontend.tracer.python_integers import as_weak, is_traced_integer
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.scope import users_code
+from replica.frontend.tracer.scope import run_user_code
 from replica.frontend.tracer.variables import (
-    assign,
+    Tensor,
     element_type_of,
     instruction_of,
     is_scalar,
     strides_of,
 )
-from replica.frontend.tracer.views import view_of
+from replica.frontend.tracer.views import assign, make_view
 
 implements("np.result_type")(
     lambda *given: result_type(*(np.dtype(x) if isinstance(x, str) else x for x in given))
@@ -70,7 +73,7 @@ def view(x: Tensor, dtype: Any) -> Tensor:
         raise UnimplementedError(f"the dtype must be as wide as {x.dtype}, got {type.dtype}")
     if type is before:
         return x[...]
-    return view_of(
+    return make_view(
         x,
         functools.partial(apply, ops.bitcast_convert, type=type),
         lambda base, new: apply(ops.bitcast_convert, new, type=before),
@@ -78,10 +81,12 @@ def view(x: Tensor, dtype: Any) -> Tensor:
     )
 
 
-def _part_of_complex(name: str, op: ops.ScalarOp, otherwise: Callable[[Tensor], Tensor]) -> None:
-    """`real` and `imag`, which are views."""
+def _define_complex_part(
+    name: str, op: ops.ScalarOp, otherwise: Callable[[Tensor], Tensor]
+) -> None:
+    """Registers `real` or `imag`, which is a view. `otherwise` gives it for a real array."""
 
-    def replaced(z: Tensor, new: Tensor) -> Tensor:
+    def replace_part(z: Tensor, new: Tensor) -> Tensor:
         parts = (new if part is op else apply(part, z) for part in (ops.real, ops.imag))
         return apply(ops.complex_, *parts)
 
@@ -90,17 +95,17 @@ def _part_of_complex(name: str, op: ops.ScalarOp, otherwise: Callable[[Tensor], 
         if val.dtype.kind != "c":
             return otherwise(val)
         strides = [2 * stride for stride in strides_of(val)]
-        return view_of(val, functools.partial(apply, op), replaced, strides)
+        return make_view(val, functools.partial(apply, op), replace_part, strides)
 
     @implements(f"assignment to .{name}")
-    def set_(z: Tensor, value: Tensor) -> None:
+    def set_(z: Tensor, value: ArrayLike) -> None:
         if z.dtype.kind != "c":
             raise InvalidArgumentError(f"expected a complex array, got {z.dtype}; use x[...] =")
-        assign(z, replaced(z, expand(as_traced(value, z.real.dtype), z.shape)))
+        assign(z, replace_part(z, expand(as_traced(value, z.real.dtype), z.shape)))
 
 
-_part_of_complex("real", ops.real, lambda x: x[...])
-_part_of_complex("imag", ops.imag, lambda x: view_of(x, np.zeros_like, None, strides_of(x)))
+_define_complex_part("real", ops.real, lambda x: x[...])
+_define_complex_part("imag", ops.imag, lambda x: make_view(x, np.zeros_like, None, strides_of(x)))
 
 
 @implements("np.angle")
@@ -110,7 +115,7 @@ def angle(z: Tensor, deg: bool = False) -> Tensor:
 
 
 @implements("np.where", order="K")
-def where(condition: Tensor, *choices: Tensor) -> Tensor:
+def where(condition: ArrayLike, *choices: Tensor) -> Tensor:
     if len(choices) != 2:
         raise UnimplementedError(
             "with one argument, the shape of its result depends on the values; "
@@ -120,7 +125,9 @@ def where(condition: Tensor, *choices: Tensor) -> Tensor:
 
 
 @implements("np.select")
-def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Tensor = 0) -> Tensor:
+def select(
+    condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: ArrayLike = 0
+) -> Tensor:
     *choices, result = promote(*choicelist, default)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = np.where(condition, choice, result)
@@ -129,7 +136,12 @@ def select(condlist: Sequence[Tensor], choicelist: Sequence[Tensor], default: Te
 
 @implements("np.clip", order="K")
 def clip(
-    a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor = None, max: Tensor = None
+    a: ArrayLike,
+    a_min: MaybeArray = None,
+    a_max: MaybeArray = None,
+    *,
+    min: MaybeArray = None,
+    max: MaybeArray = None,
 ) -> Tensor:
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise InvalidArgumentError("give the bounds as a_min and a_max, or as min and max")
@@ -137,13 +149,13 @@ def clip(
     if a.dtype.kind in "iu":  # Python integers beyond the type's range do not bind
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
-        low, high = _no_further(np.maximum, low, a), _no_further(np.minimum, high, a)
+        low, high = _limit_bound(np.maximum, low, a), _limit_bound(np.minimum, high, a)
     raised = a if low is None else np.maximum(a, low)
     return raised if high is None else np.minimum(raised, high)
 
 
-def _no_further(limit: np.ufunc, bound: Tensor, a: Tensor) -> Tensor:
-    """A traced Python integer, brought to the end of the array's range if it lies beyond that."""
+def _limit_bound(limit: np.ufunc, bound: Any, a: Tensor) -> MaybeArray:
+    """Clamps a bound that is a traced Python integer to the range of the array's type."""
     if not is_traced_integer(bound):
         return bound
     both = np.iinfo(a.dtype), np.iinfo(bound.dtype)
@@ -165,18 +177,22 @@ def round_(a: Tensor, decimals: int = 0) -> Tensor:
 
 @implements("np.nan_to_num", gives_views=True)
 def nan_to_num(
-    x: Tensor, copy: bool = True, nan: Tensor = 0.0, posinf: Tensor = None, neginf: Tensor = None
+    x: Tensor,
+    copy: bool = True,
+    nan: Tensor | float = 0.0,
+    posinf: MaybeArray = None,
+    neginf: MaybeArray = None,
 ) -> Tensor:
-    result = _made_finite(as_traced(x), nan, posinf, neginf)
+    result = _make_finite(as_traced(x), nan, posinf, neginf)
     if copy or is_scalar(x):
         return result.copy()
     np.copyto(x, result)
     return x
 
 
-def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tensor:
+def _make_finite(x: Tensor, nan: ArrayLike, posinf: MaybeArray, neginf: MaybeArray) -> Tensor:
     if x.dtype.kind == "c":
-        parts = (_made_finite(part, nan, posinf, neginf) for part in (x.real, x.imag))
+        parts = (_make_finite(part, nan, posinf, neginf) for part in (x.real, x.imag))
         return apply(ops.complex_, *parts)
     if not element_type_of(x).is_float:
         return x
@@ -188,7 +204,7 @@ def _made_finite(x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Tens
 
 
 @implements("np.sinc")
-def sinc(x: Tensor) -> Tensor:
+def sinc(x: ArrayLike) -> Tensor:
     [x] = promote_inexact(x)
     # Near 0 the derivatives of the quotient cancel, so there it is a Taylor series.
     is_small = abs(x) < 1 / 32
@@ -201,7 +217,11 @@ def sinc(x: Tensor) -> Tensor:
 
 @implements("np.isclose")
 def isclose(
-    a: Tensor, b: Tensor, rtol: Tensor = 1e-5, atol: Tensor = 1e-8, equal_nan: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: Tensor | float = 1e-5,
+    atol: Tensor | float = 1e-8,
+    equal_nan: bool = False,
 ) -> Tensor:
     a, b = promote_inexact(a, b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
@@ -209,12 +229,12 @@ def isclose(
 
 
 @implements("np.allclose")
-def allclose(*arguments: Any, **keywords: Any) -> Tensor:
+def allclose(*arguments: Any, **keywords: Any) -> Any:
     return np.all(isclose(*arguments, **keywords))
 
 
 @implements("np.array_equal")
-def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Any:
     a, b = as_traced(a1), as_traced(a2)
     if a.shape != b.shape:
         return as_traced(False)
@@ -222,7 +242,9 @@ def array_equal(a1: Tensor, a2: Tensor, equal_nan: bool = False) -> Tensor:
 
 
 @implements("np.piecewise")
-def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywords: Any) -> Tensor:
+def piecewise(
+    x: ArrayLike, condlist: Any, funclist: Any, *arguments: Any, **keywords: Any
+) -> Tensor:
     x = as_traced(x)
     conditions = [condlist] if as_traced(condlist).ndim == x.ndim else list(condlist)
     conditions = [as_traced(condition, bool) for condition in conditions]
@@ -231,7 +253,7 @@ def piecewise(x: Tensor, condlist: Any, funclist: Any, *arguments: Any, **keywor
     result = np.zeros_like(x, shape=x.size)
     for condition, piece in zip(conditions, funclist, strict=True):
         mask = expand(condition, x.shape).reshape(-1)
-        with users_code():
+        with run_user_code():
             value = piece(x.ravel()[mask], *arguments, **keywords) if callable(piece) else piece
         result[mask] = value
     return result.reshape(x.shape)

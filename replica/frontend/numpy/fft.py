@@ -1,4 +1,4 @@
-"""`np.fft`."""
+"""Fourier transforms: `np.fft`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.ops.fft import fft as fft_op
 from compiler.ops.movement import padded
-from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.operands import Axes, apply, as_ints, axes_of, promote_inexact, widen
 from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import Tensor
 
 _MAX_AXES = 3  # of one instruction
 # The power of the number of points by which each norm divides a forward transform.
@@ -40,28 +40,30 @@ def _transform(
         raise InvalidArgumentError(f"every axis needs at least one point, got {points}")
     last = range(-len(along), 0)
     x = np.moveaxis(x if kind == "RFFT" else x.astype(np.result_type(x, 1j)), along, last)
-    x = _resized(x, (*points[:-1], points[-1] // 2 + 1) if kind == "IRFFT" else points)
-    x = np.moveaxis(_over_last_axes(kind, x, points), last, along)
+    x = _crop_or_pad(x, (*points[:-1], points[-1] // 2 + 1) if kind == "IRFFT" else points)
+    x = np.moveaxis(_transform_last_axes(kind, x, points), last, along)
     scale = math.prod(points) ** (_NORMS[norm] if kind.startswith("I") else -_NORMS[norm])
     return x if scale == 1 else x * scale
 
 
-def _resized(x: Tensor, last: Sequence[int]) -> Tensor:
-    """Cropped, or padded with zeros."""
+def _crop_or_pad(x: Tensor, last: Sequence[int]) -> Tensor:
+    """Gives the last axes these lengths, by cropping or by padding with zeros."""
     shape = (*x.shape[: x.ndim - len(last)], *last)
     return apply(padded, x, value=0, paddings=[(0, new - old) for old, new in zip(x.shape, shape)])
 
 
-def _over_last_axes(kind: str, x: Tensor, points: tuple[int, ...]) -> Tensor:
+def _transform_last_axes(kind: str, x: Tensor, points: tuple[int, ...]) -> Tensor:
     if len(points) <= _MAX_AXES:
         return apply(fft_op, x, fft_type=kind, fft_length=points)
     first = [-len(points)]
     if kind.startswith("I"):
-        return _over_last_axes(kind, _transform("IFFT", x, None, first, None), points[1:])
-    return _transform("FFT", _over_last_axes(kind, x, points[1:]), None, first, None)
+        return _transform_last_axes(kind, _transform("IFFT", x, None, first, None), points[1:])
+    return _transform("FFT", _transform_last_axes(kind, x, points[1:]), None, first, None)
 
 
-def _family(kind: str) -> None:
+def _define_transforms(kind: str) -> None:
+    """Registers the forms of one transform for one, two and any number of axes."""
+
     @implements(f"np.fft.{kind.lower()}")
     def one(a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tensor:
         if n == -1:  # only `s` takes that for the axis's own length
@@ -82,7 +84,7 @@ def _family(kind: str) -> None:
 
 
 for _kind in ("FFT", "IFFT", "RFFT", "IRFFT"):
-    _family(_kind)
+    _define_transforms(_kind)
 
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "forward": "backward"}
 

@@ -1,4 +1,4 @@
-"""Reads a NumPy index into what it does to each axis."""
+"""Parses a NumPy index into its effect on each axis."""
 
 from __future__ import annotations
 
@@ -13,35 +13,35 @@ from compiler.hlo.instruction import Instruction, post_order
 from compiler.numpy_errors import OutOfRangeError
 from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.structure import parameter, uniform_value
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import as_traced, contains_traced
-from replica.frontend.tracer.variables import instruction_of, is_scalar
+from replica.frontend.tracer.variables import Tensor, instruction_of, is_scalar
 
 
 @dataclass
 class Selection:
-    """An index in two steps: constant slices, then starts that are looked up in what is left.
+    """A parsed index, as two steps: a slice by constant `ranges`, then a gather at `starts`.
 
-    Both keep every axis. Integers and `None` only change the shape of the result.
+    Both steps keep every axis. Integers and `None` only change the shape of the result.
     """
 
     ranges: list[range]  # for each axis
     starts: dict[int, Tensor]  # by axis: index arrays, traced integers and traced slice starts
     lengths: dict[int, int]  # by axis, for the slices among `starts`
     shape: tuple[int, ...] = ()  # of the result
-    picked: tuple[int, ...] = ()  # the shape to which the index arrays broadcast
+    advanced_shape: tuple[int, ...] = ()  # to which the index arrays broadcast
     position: int = 0  # how many sliced axes come before those dimensions in the result
     dropped: tuple[int, ...] = ()  # the axes that have a constant integer
     is_basic: bool = True  # whether NumPy would give a view
 
 
-def selection_of(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> Selection:
-    """If `checked`, a traced index or slice that NumPy would refuse or shorten fails the run."""
-    items = _items(key, shape)
+def parse_index(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> Selection:
+    """Parses a key. If `checked`, a traced index or slice that is out of bounds fails the run."""
+    items = _expand_items(key, shape)
     selection = Selection([], {}, {}, is_basic=not any(map(_is_array, as_tuple(key))))
-    sizes: list[int] = []  # of the result's dimensions, without the picked ones
-    places: list[tuple[int, int, int]] = []  # where in the key, result and slices each picker is
+    sizes: list[int] = []  # of the result's dimensions, without the advanced ones
+    places: list[tuple[int, int, int]] = []  # of each index: in the key, result and slices
     for place, item in enumerate(items):
         axis = len(selection.ranges)
         if item is None:
@@ -51,45 +51,45 @@ def selection_of(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> S
         elif item is not ...:
             sliced = axis - len(places)
             places.append((place, len(sizes), sliced))
-            _add_picker(selection, item, shape[axis], checked)
+            _add_index(selection, item, shape[axis], checked)
     shapes = [np.shape(x) for axis, x in selection.starts.items() if axis not in selection.lengths]
     try:
-        selection.picked = np.broadcast_shapes(*shapes)
+        selection.advanced_shape = np.broadcast_shapes(*shapes)
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise InvalidArgumentError(f"index arrays of shapes {listed} do not broadcast") from None
-    # NumPy puts the picked dimensions in place of adjacent pickers, and otherwise first.
+    # NumPy puts the advanced dimensions in place of adjacent indices, and otherwise first.
     adjacent = places and places[-1][0] - places[0][0] == len(places) - 1
     _, at, selection.position = places[0] if adjacent else (0, 0, 0)
-    selection.shape = (*sizes[:at], *selection.picked, *sizes[at:])
+    selection.shape = (*sizes[:at], *selection.advanced_shape, *sizes[at:])
     return selection
 
 
-class MaskedKey(NamedTuple):
+class MaskedIndex(NamedTuple):
     """An index with one traced mask, as `x[others]` and then the mask on some of its axes."""
 
     mask: Tensor
     others: tuple[Any, ...] | None = None  # with `:` for each axis of the mask; None if it is alone
     axis: int = 0  # the mask's first, in `x[others]`
-    position: int = 0  # of the picked dimension in the result
+    position: int = 0  # of the mask's dimension in the result
 
 
-def masked_key(key: Any, rank: int) -> MaskedKey | None:
-    """None unless the key is a traced mask, alone or among integers, slices, None and `...`."""
+def parse_masked_index(key: Any, rank: int) -> MaskedIndex | None:
+    """Parses a key that has one traced mask, and no other array. Any other gives None."""
     if _is_traced_mask(key):
-        return MaskedKey(key)
+        return MaskedIndex(key)
     if not isinstance(key, tuple) or sum(map(_is_traced_mask, key)) != 1:
         return None
     place = [*map(_is_traced_mask, key)].index(True)
     before, mask, after = key[:place], key[place], key[place + 1 :]
-    if not mask.ndim or any(_is_advanced(_item(item)) for item in before + after):
+    if not mask.ndim or any(_is_advanced(_parse_item(item)) for item in before + after):
         return None
     skipped = rank - mask.ndim - sum(x is not None and x is not ... for x in before + after)
     axis = sum(skipped if x is ... else x is None or isinstance(x, slice) for x in before)
-    pickers = [n for n, x in enumerate(key) if not (x is None or x is ... or isinstance(x, slice))]
-    adjacent = pickers[-1] - pickers[0] == len(pickers) - 1
+    indices = [n for n, x in enumerate(key) if not (x is None or x is ... or isinstance(x, slice))]
+    adjacent = indices[-1] - indices[0] == len(indices) - 1
     others = (*before, *[slice(None)] * mask.ndim, *after)
-    return MaskedKey(mask, others, axis, axis if adjacent else 0)
+    return MaskedIndex(mask, others, axis, axis if adjacent else 0)
 
 
 def _is_traced_mask(item: Any) -> bool:
@@ -97,7 +97,7 @@ def _is_traced_mask(item: Any) -> bool:
 
 
 def _is_array(item: Any) -> bool:
-    """Whether NumPy copies what the item picks, as it does even for an array of rank 0."""
+    """Whether the item makes NumPy copy, as even an array of rank 0 does."""
     if isinstance(item, Traced):
         return not is_scalar(item)
     return not (item is None or item is ... or isinstance(item, slice | int | np.integer))
@@ -111,9 +111,9 @@ def as_tuple(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def _items(key: Any, shape: tuple[int, ...]) -> list[Any]:
-    """One item for each axis, among None and a `...` that now stands for no axes."""
-    items = [_item(item) for item in as_tuple(key)]
+def _expand_items(key: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Expands `...` and masks to one item for each axis. None and an empty `...` remain."""
+    items = [_parse_item(item) for item in as_tuple(key)]
     if sum(item is ... for item in items) > 1:
         raise InvalidArgumentError("an index can have only one `...`")
     used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in items)
@@ -139,7 +139,7 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype == bool
 
 
-def _item(item: Any) -> Any:
+def _parse_item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
     array = as_traced(item) if contains_traced(item) else np.asarray(item)
@@ -158,7 +158,7 @@ def _item(item: Any) -> Any:
     return array
 
 
-def _add_picker(selection: Selection, index: Tensor, length: int, checked: bool) -> None:
+def _add_index(selection: Selection, index: Tensor, length: int, checked: bool) -> None:
     axis = len(selection.ranges)
     if checked or not length or not isinstance(index, Traced):
         check_index(index, axis, length)
@@ -166,7 +166,7 @@ def _add_picker(selection: Selection, index: Tensor, length: int, checked: bool)
         selection.ranges.append(range(int(index) % length, int(index) % length + 1))
         selection.dropped += (axis,)
         return
-    selection.starts[axis] = from_the_front(index, length)
+    selection.starts[axis] = wrap_negative(index, length)
     selection.ranges.append(range(length))
 
 
@@ -183,8 +183,8 @@ def check_index(index: Tensor, axis: int, length: int) -> None:
         require_within(index, -length, length, f"{problem}; {advice}")
 
 
-def from_the_front(index: Tensor, length: int) -> Tensor:
-    """Negative indices count from the end."""
+def wrap_negative(index: Tensor, length: int) -> Tensor:
+    """Converts negative indices, which count from the end, to those from the start."""
     if index.dtype.kind == "u" and index.itemsize >= 4:
         return np.minimum(index.astype(np.uint64), length).astype(np.int64)
     index = index.astype(np.int32 if index.itemsize <= 4 and length < 2**31 else np.int64)
@@ -196,16 +196,16 @@ def _add_slice(selection: Selection, item: slice, length: int, checked: bool) ->
     if not contains_traced([item.start, item.stop]):
         selection.ranges.append(range(length)[item])
         return len(selection.ranges[-1])
-    size = _distance(item.start, item.stop) if item.step in (None, 1) else None
+    size = _constant_difference(item.start, item.stop) if item.step in (None, 1) else None
     if size is None or not 0 <= size <= length:
         raise InvalidArgumentError(
             f"a slice with traced bounds needs a constant length of at most {length} and no step, "
             "as in x[i : i + 3]; for a varying length, mask with np.where(np.arange(n) < i, x, 0)"
         )
-    start = from_the_front(item.start, length)
+    start = wrap_negative(item.start, length)
     selection.starts[axis] = inside = np.clip(start, 0, length - size)
     if checked and size:
-        stop = np.where(item.stop > length, -1, from_the_front(item.stop, length))
+        stop = np.where(item.stop > length, -1, wrap_negative(item.stop, length))
         problem = (
             f"the slice {{}}:{{}} is not {size} long on axis {axis} of length {length}; "
             "pad the array, or write x.at[start:stop] to move the slice inside"
@@ -217,50 +217,50 @@ def _add_slice(selection: Selection, item: slice, length: int, checked: bool) ->
     return size
 
 
-def _distance(start: Tensor, stop: Tensor) -> int | None:
-    """`stop - start`, if it is the same whatever the traced values are."""
+def _constant_difference(start: Tensor, stop: Tensor) -> int | None:
+    """Returns `stop - start` if that is a constant, whatever the traced values are."""
     if not all(
         isinstance(x, Traced) and not x.ndim and x.dtype.kind in "iu" for x in (start, stop)
     ):
         return None
-    sums = _Sums()
-    difference = _combined(sums.of(instruction_of(stop)), sums.of(instruction_of(start)), -1)
+    forms = _LinearForms()
+    difference = _add_multiple(forms.of(instruction_of(stop)), forms.of(instruction_of(start)), -1)
     constant = difference.pop(_ONE, 0)
     return None if any(difference.values()) else constant
 
 
-_Sum: TypeAlias = dict[int, int]  # the factor of each unknown, by its number
+_LinearForm: TypeAlias = dict[int, int]  # the factor of each unknown, by its number
 _ONE = -1
 
 
-class _Sums:
-    """Reads integer expressions as linear in unknowns, which are equal if computed alike."""
+class _LinearForms:
+    """Rewrites integer expressions as linear in unknowns, one for each distinct computation."""
 
     def __init__(self) -> None:
-        self._sums: dict[Instruction, _Sum] = {}
+        self._forms: dict[Instruction, _LinearForm] = {}
         self._unknowns: dict[Hashable, int] = {}
 
-    def of(self, root: Instruction) -> _Sum:
-        for x in post_order([root], self._sums):
-            self._sums[x] = self._read(x, [self._sums[operand] for operand in x.operands])
-        return self._sums[root]
+    def of(self, root: Instruction) -> _LinearForm:
+        for x in post_order([root], self._forms):
+            self._forms[x] = self._read(x, [self._forms[operand] for operand in x.operands])
+        return self._forms[root]
 
-    def _read(self, x: Instruction, operands: list[_Sum]) -> _Sum:
+    def _read(self, x: Instruction, operands: list[_LinearForm]) -> _LinearForm:
         if x.shape.type.is_integer and not x.shape.dims:
             if (number := uniform_value(x)) is not None:
                 return {_ONE: number}
             if x.op is add or x.op is subtract:
-                return _combined(operands[0], operands[1], 1 if x.op is add else -1)
+                return _add_multiple(operands[0], operands[1], 1 if x.op is add else -1)
             if x.op is convert and x.operands[0].shape.type.is_integer:
                 return operands[0]
             if x.op is multiply:
                 for factor, other in (operands, operands[::-1]):
                     if factor.keys() == {_ONE}:
-                        return _combined({}, other, factor[_ONE])
+                        return _add_multiple({}, other, factor[_ONE])
         recipe = x.op, *x.attributes.items(), *(frozenset(o.items()) for o in operands)
         is_unique = x.has_effect or x.op is parameter
         return {self._unknowns.setdefault(x if is_unique else recipe, len(self._unknowns)): 1}
 
 
-def _combined(a: _Sum, b: _Sum, factor: int) -> _Sum:
+def _add_multiple(a: _LinearForm, b: _LinearForm, factor: int) -> _LinearForm:
     return {unknown: a.get(unknown, 0) + factor * b.get(unknown, 0) for unknown in a | b}

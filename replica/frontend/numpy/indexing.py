@@ -19,13 +19,13 @@ from compiler.ops.indexing import gather, scatter
 from compiler.ops.movement import padded, reversed_along, slice_
 from compiler.ops.structure import replace_dim, reshaped, scalar
 from replica.frontend.numpy.index_parsing import (
-    MaskedKey,
+    MaskedIndex,
     Selection,
     as_tuple,
-    masked_key,
-    selection_of,
+    parse_index,
+    parse_masked_index,
 )
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.masks import MaskedRows, row_shape
 from replica.frontend.tracer.operands import (
@@ -38,75 +38,88 @@ from replica.frontend.tracer.operands import (
 )
 from replica.frontend.tracer.registry import implements
 from replica.frontend.tracer.tracing import trace_inner
-from replica.frontend.tracer.variables import assign, element_type_of, sharing_of, strides_of
-from replica.frontend.tracer.views import view_of
+from replica.frontend.tracer.variables import (
+    Tensor,
+    element_type_of,
+    forget_layout,
+    strides_of,
+    view_link_of,
+)
+from replica.frontend.tracer.views import assign, make_view
 
 
 @implements("indexing", gives_views=True)
-def getitem(x: Tensor, key: Any) -> Tensor:
-    if masked := masked_key(key, x.ndim):
-        return MaskedRows.of(_under_mask(x, masked), masked.mask, masked.position)
-    selection = selection_of(key, x.shape)
+def getitem(x: Tensor, key: Any) -> Any:
+    if masked := parse_masked_index(key, x.ndim):
+        return MaskedRows.of(_view_for_mask(x, masked), masked.mask, masked.position)
+    selection = parse_index(key, x.shape)
     is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
     if is_element or not selection.is_basic:
-        return _read(x, selection)
-    return view_of(
+        result = _read(x, selection)
+        if (
+            selection.position and selection.advanced_shape
+        ):  # NumPy's has the indexed axes first in memory
+            forget_layout(result)
+        return result
+    return make_view(
         x,
         lambda base: _read(base, selection),
-        lambda base, new: _written(base, selection, new, None),
-        _strides_after(selection, strides_of(x)),
+        lambda base, new: _write(base, selection, new, None),
+        _view_strides(selection, strides_of(x)),
         key,
     )
 
 
 @implements("item assignment")
 def setitem(x: Tensor, key: Any, value: Tensor) -> None:
-    view = sharing_of(value)
+    view = view_link_of(value)
     if not (view and view.base is x and view.key is key):  # the second half of `x[key] += y`
-        assign(x, updated(x, key, value, None))
+        assign(x, update(x, key, value, None))
 
 
 @implements(".at[].get")
-def clamped(x: Tensor, key: Any) -> Tensor:
+def get_clamped(x: Tensor, key: Any) -> Tensor:
     """A copy of `x[key]`, with the nearest element for each index that is out of bounds."""
-    if masked_key(key, x.ndim):
+    if parse_masked_index(key, x.ndim):
         return getitem(x, key)
-    return _read(x, selection_of(key, x.shape, checked=False))
+    return _read(x, parse_index(key, x.shape, checked=False))
 
 
 @implements(".at[]")
-def updated_within(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
-    """`updated`, but an index that is out of bounds writes nothing."""
-    return updated(x, key, value, combine, checked=False)
+def update_in_bounds(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
+    """Like `update`, but an index that is out of bounds writes nothing."""
+    return update(x, key, value, combine, checked=False)
 
 
-def updated(
-    x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None, *, checked: bool = True
+def update(
+    x: Tensor, key: Any, value: Any, combine: np.ufunc | None, *, checked: bool = True
 ) -> Tensor:
-    """A copy of `x` in which `x[key]` is the value, or is combined with it."""
+    """Returns a copy of `x` in which `x[key]` is the value, or is combined with it."""
     if combine is not None and x.dtype.kind in "biu":
-        _check_whole(value.dtype if isinstance(value, MaskedRows) else result_type(value), x.dtype)
-    if masked := masked_key(key, x.ndim):
+        _check_integer_update(
+            value.dtype if isinstance(value, MaskedRows) else result_type(value), x.dtype
+        )
+    if masked := parse_masked_index(key, x.ndim):
         result = x.copy()
-        part = _under_mask(result, masked)
-        assign(part, _where_picked(part, masked, value, combine))
+        part = _view_for_mask(result, masked)
+        assign(part, _update_where(part, masked, value, combine))
         return result
     new = as_traced(value, x.dtype)
     if combine is np.subtract:  # the same bits, and a scatter that adds has a gradient
         new, combine = -new, np.add
-    selection = selection_of(key, x.shape, checked=checked)
-    return _written(x, selection, fitted(new, selection.shape), combine)
+    selection = parse_index(key, x.shape, checked=checked)
+    return _write(x, selection, broadcast_value(new, selection.shape), combine)
 
 
-def _check_whole(given: np.dtype[Any], target: np.dtype[Any]) -> None:
-    """NumPy truncates each result, and a scatter would truncate the values before using them."""
+def _check_integer_update(given: np.dtype[Any], target: np.dtype[Any]) -> None:
+    """Refuses floats: NumPy truncates each result, but a scatter would truncate the operands."""
     if given.kind not in "biu":
         raise InvalidArgumentError(
             f"an array of {target} cannot be updated by {given} values; convert one with astype"
         )
 
 
-def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+def broadcast_value(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcasts as assignment does, which also drops leading axes of length 1."""
     extra = max(value.ndim - len(shape), 0)
     if set(value.shape[:extra]) == {1}:
@@ -114,7 +127,7 @@ def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     return expand(value, shape)
 
 
-def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
+def _view_for_mask(x: Tensor, key: MaskedIndex) -> Tensor:
     """A view of all that the key could select, with the mask's axes at the key's position."""
     if key.others is None:
         return x
@@ -122,19 +135,19 @@ def _under_mask(x: Tensor, key: MaskedKey) -> Tensor:
     return np.moveaxis(x[key.others], tuple(axes + key.axis), tuple(axes + key.position))
 
 
-def _where_picked(x: Tensor, key: MaskedKey, value: Tensor, combine: np.ufunc | None) -> Tensor:
+def _update_where(x: Tensor, key: MaskedIndex, value: Any, combine: np.ufunc | None) -> Tensor:
     mask, rank = key.mask, len(row_shape(x, key.mask, key.position))
     if isinstance(value, MaskedRows):
-        value = value.spread(mask, rank)
+        value = value.unmask(mask, rank)
     elif (value := as_traced(value, x.dtype)).ndim > rank:
-        value = _dealt_out(value, value.ndim - rank - 1, mask)
-    value = fitted(as_traced(value, x.dtype), x.shape)
+        value = _spread_over_mask(value, value.ndim - rank - 1, mask)
+    value = broadcast_value(as_traced(value, x.dtype), x.shape)
     new = value if combine is None else combine(x, value).astype(x.dtype)
     return np.where(mask.reshape(mask.shape + (1,) * rank), new, x)
 
 
-def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
-    """The value with the mask's axes in place of one, and its n-th row at the n-th true place."""
+def _spread_over_mask(value: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """Replaces one axis by the mask's, putting the value's n-th row at the n-th true place."""
     count = value.shape[axis]
     if count == 1:
         return value.reshape(replace_dim(value.shape, axis, *[1] * mask.ndim))
@@ -142,24 +155,24 @@ def _dealt_out(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     require(mask.sum() == count, DomainError, f"{problem}; write np.where(mask, v, x)", mask.sum())
     if not count:
         return np.zeros_like(value, shape=replace_dim(value.shape, axis, *mask.shape))
-    return clamped(value, axis_index(axis, np.cumsum(mask).reshape(mask.shape) - 1))
+    return get_clamped(value, axis_index(axis, np.cumsum(mask).reshape(mask.shape) - 1))
 
 
-def _strides_after(selection: Selection, strides: Sequence[int]) -> list[int]:
+def _view_strides(selection: Selection, strides: Sequence[int]) -> list[int]:
     axes = zip(strides, selection.ranges, _window(selection))
     remaining = (stride * taken.step for stride, taken, length in axes if length != 1)
     return [0 if length == 1 else next(remaining) for length in selection.shape]
 
 
 def _window(selection: Selection) -> tuple[int, ...]:
-    """How much of each axis one set of starts selects."""
+    """The slice sizes: how much of each axis one set of starts selects."""
     return tuple(
         selection.lengths.get(axis, min(len(r), 1)) if axis in selection.starts else len(r)
         for axis, r in enumerate(selection.ranges)
     )
 
 
-def _ascending(ranges: list[range]) -> tuple[list[Range], list[int]]:
+def _make_ascending(ranges: list[range]) -> tuple[list[Range], list[int]]:
     """The same elements as ranges that count up, and the axes that then need reversing."""
     rising = [r if r.step > 0 else r[::-1] for r in ranges]
     plain = [
@@ -168,15 +181,15 @@ def _ascending(ranges: list[range]) -> tuple[list[Range], list[int]]:
     return plain, [axis for axis, r in enumerate(ranges) if r.step < 0 and len(r) > 1]
 
 
-def _region(x: Tensor, ranges: list[range]) -> Tensor:
-    rising, falling = _ascending(ranges)
+def _slice(x: Tensor, ranges: list[range]) -> Tensor:
+    rising, falling = _make_ascending(ranges)
     if tuple(map(len, ranges)) != x.shape:
         x = apply(slice_, x, slice=tuple(rising))
     return apply(reversed_along, x, axes=falling)
 
 
-def _with_region(x: Tensor, ranges: list[range], region: Tensor) -> Tensor:
-    rising, falling = _ascending(ranges)
+def _update_slice(x: Tensor, ranges: list[range], region: Tensor) -> Tensor:
+    rising, falling = _make_ascending(ranges)
     region = apply(reversed_along, region, axes=falling)
     if region.shape == x.shape:
         return region
@@ -184,33 +197,37 @@ def _with_region(x: Tensor, ranges: list[range], region: Tensor) -> Tensor:
         spread = functools.partial(
             apply, padded, value=0, paddings=[(0, 0, r.stride - 1) for r in rising]
         )
-        between = _region(x, [range(r.start, r.limit) for r in rising])
+        between = _slice(x, [range(r.start, r.limit) for r in rising])
         region = np.where(spread(np.ones_like(region, bool)), spread(region), between)
     return apply(dynamic_update_slice, x, region, *(Traced(scalar(S32, r.start)) for r in rising))
 
 
-def _lookup(
+def _gather_arguments(
     selection: Selection,
 ) -> tuple[Tensor, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-    """For a gather or scatter: the starts, the axes without a window, the dimensions that the
-    windows have in the result, and that result's shape."""
-    starts = np.stack([expand(x, selection.picked) for x in selection.starts.values()], -1)
+    """The start indices, collapsed axes, offset dimensions and result shape of a gather."""
+    starts = np.stack([expand(x, selection.advanced_shape) for x in selection.starts.values()], -1)
     single = {*selection.starts, *selection.dropped} - selection.lengths.keys()
     sizes = [n for axis, n in enumerate(_window(selection)) if axis not in single]
-    at, rank = selection.position, len(selection.picked)
+    at, rank = selection.position, len(selection.advanced_shape)
     offsets = tuple(d if d < at else d + rank for d in range(len(sizes)))
-    return starts, tuple(sorted(single)), offsets, (*sizes[:at], *selection.picked, *sizes[at:])
+    return (
+        starts,
+        tuple(sorted(single)),
+        offsets,
+        (*sizes[:at], *selection.advanced_shape, *sizes[at:]),
+    )
 
 
 def _read(x: Tensor, selection: Selection) -> Tensor:
     if 0 in selection.shape:
         return np.zeros_like(x, shape=selection.shape)
-    x, window = _region(x, selection.ranges), _window(selection)
-    if selection.starts and not selection.picked:
+    x, window = _slice(x, selection.ranges), _window(selection)
+    if selection.starts and not selection.advanced_shape:
         starts = promote(*(selection.starts.get(axis, 0) for axis in range(x.ndim)))
         x = apply(dynamic_slice, x, *starts, dynamic_slice_sizes=window)
     elif selection.starts:
-        indices, single, offsets, _ = _lookup(selection)
+        indices, single, offsets, _ = _gather_arguments(selection)
         x = apply(
             gather,
             x,
@@ -224,32 +241,34 @@ def _read(x: Tensor, selection: Selection) -> Tensor:
     return apply(reshaped, x, dims=selection.shape)
 
 
-def _written(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc | None) -> Tensor:
+def _write(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc | None) -> Tensor:
     if 0 in selection.shape:
         return x
     if selection.starts:
-        indices, single, offsets, shape = _lookup(selection)
+        indices, single, offsets, shape = _gather_arguments(selection)
         region = apply(
             scatter,
-            _region(x, selection.ranges),
+            _slice(x, selection.ranges),
             indices,
             value.reshape(shape),
             update_window_dims=offsets,
             inserted_window_dims=single,
             scatter_dims_to_operand_dims=tuple(selection.starts),
             index_vector_dim=indices.ndim - 1,
-            unique_indices=not selection.picked,
-            to_apply=overwriter(element_type_of(x)) if combine is None else _combiner(combine, x),
+            unique_indices=not selection.advanced_shape,
+            to_apply=overwriter(element_type_of(x))
+            if combine is None
+            else _trace_combiner(combine, x),
         )
     else:
         region = value.reshape(_window(selection))
         if combine is not None:
-            region = combine(_region(x, selection.ranges), region).astype(x.dtype)
-    return _with_region(x, selection.ranges, region)
+            region = combine(_slice(x, selection.ranges), region).astype(x.dtype)
+    return _update_slice(x, selection.ranges, region)
 
 
-def _combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
-    """The ufunc as a computation over two scalars of an array's type."""
+def _trace_combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
+    """Traces the ufunc as a computation over two scalars of an array's type."""
     shape = Shape(like.dtype)
     function = trace_inner(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
     return Computation(ufunc.__name__, function.parameters, function.root.operands[0])

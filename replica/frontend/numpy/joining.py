@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.movement import concatenated
 from compiler.ops.structure import replace_dim
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.numpy.indexing import get_clamped
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import (
     Axes,
     as_ints,
@@ -24,8 +27,8 @@ from replica.frontend.tracer.operands import (
     resolve_axis,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.variables import instruction_of, strides_of
-from replica.frontend.tracer.views import scattering, view_of
+from replica.frontend.tracer.variables import Tensor, instruction_of, strides_of
+from replica.frontend.tracer.views import make_view, scatter_back
 
 
 @implements("np.concatenate")
@@ -45,9 +48,8 @@ def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dtype: Any = 
 def stack(arrays: Sequence[Tensor], axis: int = 0, *, dtype: Any = None) -> Tensor:
     parts = [as_traced(x) for x in arrays]
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
-        raise InvalidArgumentError(
-            f"the shapes must be equal, got {' and '.join(map(str, shapes))}"
-        )
+        listed = " and ".join(map(str, shapes))
+        raise InvalidArgumentError(f"the shapes must be equal, got {listed}")
     return concatenate([np.expand_dims(x, axis) for x in parts], axis, dtype=dtype)
 
 
@@ -80,33 +82,33 @@ def block(arrays: Any) -> Tensor:
     def rank(x: Any) -> int:
         return max(map(rank, x)) if isinstance(x, list) else as_traced(x).ndim
 
-    def joined(x: Any) -> Tensor:
+    def join(x: Any) -> Tensor:
         if isinstance(x, list):
-            return concatenate([joined(item) for item in x], -depth(x))
+            return concatenate([join(item) for item in x], -depth(x))
         return as_traced(x)[(None,) * (ndim - rank(x))]
 
     ndim = max(depth(arrays), rank(arrays))
-    return joined(arrays)
+    return join(arrays)
 
 
 @implements("np.append")
-def append(arr: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor:
     return concatenate([as_traced(arr), as_traced(values)], axis)
 
 
-@implements("np.delete")
-def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
+@implements("np.delete", order="?")
+def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Tensor:
     x, axis = resolve_axis(arr, axis)
-    kept = np.delete(np.arange(x.shape[axis]), shape_deciding(obj, "the places"))
+    kept = np.delete(np.arange(x.shape[axis]), require_constant(obj, "the places"))
     return x[axis_index(axis, kept)]
 
 
 @implements("np.insert")
-def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Tensor:
+def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Tensor:
     x, axis = resolve_axis(arr, axis)
     new, length = as_traced(values, x.dtype), x.shape[axis]
     new = new[(None,) * (x.ndim - new.ndim)]
-    if np.ndim(shape_deciding(obj, "the places")) == 0 and not isinstance(obj, slice):
+    if np.ndim(require_constant(obj, "the places")) == 0 and not isinstance(obj, slice):
         new = np.moveaxis(new, 0, axis)
     places = np.arange(length)[obj] if isinstance(obj, slice) else np.ravel(obj)
     if places.dtype == bool or not places.size:
@@ -117,17 +119,17 @@ def insert(arr: Tensor, obj: Any, values: Tensor, axis: int | None = None) -> Te
     return appended[axis_index(axis, order)]
 
 
-def shape_deciding(value: Any, what: str) -> Any:
-    """An argument on which the result's shape depends, and which therefore cannot be traced."""
+def require_constant(value: Any, what: str) -> Any:
+    """Returns an argument that decides the result's shape, and refuses it if it is traced."""
     if contains_traced(value):
         raise InvalidArgumentError(f"{what} decide the result's shape, so they must be constants")
     return value
 
 
 @implements("np.array_split", gives_views=True)
-def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x, axis = resolve_axis(ary, axis)
-    cuts = shape_deciding(indices_or_sections, "the cuts")
+    cuts = require_constant(indices_or_sections, "the cuts")
     pieces = np.array_split(np.arange(x.shape[axis]), cuts)
     return [x[axis_index(axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in pieces]
 
@@ -142,20 +144,16 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return array_split(ary, indices_or_sections, axis)
 
 
-implements("np.vsplit", gives_views=True)(
-    lambda ary, indices_or_sections: split(ary, indices_or_sections, 0)
-)
+implements("np.vsplit", gives_views=True)(functools.partial(split, axis=0))
+implements("np.dsplit", gives_views=True)(functools.partial(split, axis=2))
 implements("np.hsplit", gives_views=True)(
     lambda ary, indices_or_sections: split(ary, indices_or_sections, min(ary.ndim - 1, 1))
-)
-implements("np.dsplit", gives_views=True)(
-    lambda ary, indices_or_sections: split(ary, indices_or_sections, 2)
 )
 implements("np.unstack", gives_views=True)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
 @implements("np.tile")
-def tile(A: Tensor, reps: Any) -> Tensor:
+def tile(A: ArrayLike, reps: Any) -> Tensor:
     x, counts = as_traced(A), as_ints(reps)
     dims, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
     spaced = x.reshape([size for n in dims for size in (1, n)])
@@ -164,10 +162,10 @@ def tile(A: Tensor, reps: Any) -> Tensor:
 
 
 @implements("np.repeat")
-def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(a: ArrayLike, repeats: Any, axis: int | None = None) -> Tensor:
     x, axis = resolve_axis(a, axis)
     length = x.shape[axis]
-    if np.ndim(shape_deciding(repeats, "the counts")):
+    if np.ndim(require_constant(repeats, "the counts")):
         return x[axis_index(axis, np.repeat(np.arange(length), repeats))]
     repeated = expand(np.expand_dims(x, axis + 1), replace_dim(x.shape, axis, length, repeats))
     return repeated.reshape(replace_dim(x.shape, axis, length * repeats))
@@ -182,14 +180,14 @@ def resize(a: Tensor, new_shape: Any) -> Tensor:
 
 
 @implements("np.roll")
-def roll(a: Tensor, shift: Any, axis: Axes = None) -> Tensor:
+def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
     x = as_traced(a)
     if axis is None:
         return roll(x.ravel(), shift, 0).reshape(x.shape)
     shifts, axes = list(shift) if _is_several(shift) else [shift], as_ints(axis)
     count = np.broadcast_shapes(len(shifts), len(axes))[0]
     for n in range(count if x.size else 0):
-        x = _rolled(x, shifts[n % len(shifts)], axes_of(x, axes[n % len(axes)])[0])
+        x = _roll_axis(x, shifts[n % len(shifts)], axes_of(x, axes[n % len(axes)])[0])
     return x
 
 
@@ -197,11 +195,13 @@ def _is_several(value: Any) -> bool:
     return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
-def _rolled(x: Tensor, shift: Tensor, axis: int) -> Tensor:
+def _roll_axis(x: Tensor, shift: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     if isinstance(shift, Traced):
         start = length - shift.astype(np.int64) % length
-        return concatenate([x, x], axis).at[axis_index(axis, slice(start, start + length))].get()
+        return get_clamped(
+            concatenate([x, x], axis), axis_index(axis, slice(start, start + length))
+        )
     cut = -operator.index(shift) % length
     return concatenate(
         [x[axis_index(axis, slice(cut, None))], x[axis_index(axis, slice(cut))]], axis
@@ -225,4 +225,4 @@ def sliding_window_view(
         return x
 
     strides = [strides_of(x)[d] for d in (*range(x.ndim), *axes)]
-    return view_of(x, windows, scattering(windows) if writeable else None, strides)
+    return make_view(x, windows, scatter_back(windows) if writeable else None, strides)

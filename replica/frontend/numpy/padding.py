@@ -12,10 +12,10 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.attributes import Padding
 from compiler.ops.movement import pad
 from compiler.ops.structure import replace_dim
-from replica.frontend.numpy.joining import shape_deciding
-from replica.frontend.tracer.array import Tensor
+from replica.frontend.numpy.joining import require_constant
 from replica.frontend.tracer.operands import apply, as_traced, axes_of, axis_index, expand
 from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import Tensor
 
 # borders(x, axis, widths, setting) gives what goes before and after `x`, or what broadcasts to it.
 Borders = Callable[[Tensor, int, Sequence[int], Any], Sequence[Tensor]]
@@ -44,17 +44,17 @@ def _widths(array: Tensor, given: Any) -> list[list[int]]:
     if isinstance(given, dict):
         by_axis = {axes_of(array, axis)[0]: pair for axis, pair in given.items()}
         given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
-    widths = np.broadcast_to(shape_deciding(given, "the widths"), (array.ndim, 2))
+    widths = np.broadcast_to(require_constant(given, "the widths"), (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise InvalidArgumentError(f"the widths must be integers from 0 up, got {given}")
     return list(widths.tolist())
 
 
-def _constants(x: Tensor, axis: int, widths: Sequence[int], values: Any) -> list[Tensor]:
+def _constant_borders(x: Tensor, axis: int, widths: Sequence[int], values: Any) -> list[Tensor]:
     return list(expand(as_traced(values, x.dtype), (x.ndim, 2))[axis])
 
 
-def _ramps(x: Tensor, axis: int, widths: Sequence[int], ends: Any) -> list[Tensor]:
+def _ramp_borders(x: Tensor, axis: int, widths: Sequence[int], ends: Any) -> list[Tensor]:
     ramps = []
     for end, width, edge in zip(expand(ends, (x.ndim, 2))[axis], widths, (0, -1)):
         ramp = np.linspace(end, np.take(x, edge, axis), width, endpoint=False, axis=axis)
@@ -62,7 +62,7 @@ def _ramps(x: Tensor, axis: int, widths: Sequence[int], ends: Any) -> list[Tenso
     return [ramps[0], np.flip(ramps[1], axis)]
 
 
-def _statistics(
+def _statistic_borders(
     statistic: Callable[..., Tensor], x: Tensor, axis: int, widths: Sequence[int], lengths: Any
 ) -> list[Tensor]:
     length = x.shape[axis]
@@ -75,7 +75,9 @@ def _statistics(
     return [(np.rint(v) if x.dtype.kind in "iu" else v).astype(x.dtype) for v in values]
 
 
-def _copies(mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str) -> list[Tensor]:
+def _copied_borders(
+    mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str
+) -> list[Tensor]:
     length = x.shape[axis]
     sources = np.pad(np.arange(length), widths, mode)
     sides = sources[: widths[0]], sources[widths[0] + length :]
@@ -91,7 +93,7 @@ def _copies(mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str)
 
 
 def _as_slice(places: Any) -> Any:
-    """A slice where one picks the same elements, or the only one, since it needs no gather."""
+    """Converts indices to a slice, which needs no gather, if they are evenly spaced or equal."""
     steps = set(np.diff(places).tolist())
     if not places.size or steps <= {0}:
         return slice(places[0], places[0] + 1) if places.size else slice(0)
@@ -102,15 +104,15 @@ def _as_slice(places: Any) -> Any:
 
 # For each mode, its borders, and the name and default of the option that they take.
 _MODES: dict[str, tuple[Borders, str, Any]] = {
-    "constant": (_constants, "constant_values", 0),
-    "empty": (_constants, "", 0),
-    "linear_ramp": (_ramps, "end_values", 0),
-    "edge": (functools.partial(_copies, "edge"), "", "even"),
-    "wrap": (functools.partial(_copies, "wrap"), "", "even"),
-    "reflect": (functools.partial(_copies, "reflect"), "reflect_type", "even"),
-    "symmetric": (functools.partial(_copies, "symmetric"), "reflect_type", "even"),
-    "maximum": (functools.partial(_statistics, np.max), "stat_length", None),
-    "minimum": (functools.partial(_statistics, np.min), "stat_length", None),
-    "mean": (functools.partial(_statistics, np.mean), "stat_length", None),
-    "median": (functools.partial(_statistics, np.median), "stat_length", None),
+    "constant": (_constant_borders, "constant_values", 0),
+    "empty": (_constant_borders, "", 0),
+    "linear_ramp": (_ramp_borders, "end_values", 0),
+    "edge": (functools.partial(_copied_borders, "edge"), "", "even"),
+    "wrap": (functools.partial(_copied_borders, "wrap"), "", "even"),
+    "reflect": (functools.partial(_copied_borders, "reflect"), "reflect_type", "even"),
+    "symmetric": (functools.partial(_copied_borders, "symmetric"), "reflect_type", "even"),
+    "maximum": (functools.partial(_statistic_borders, np.max), "stat_length", None),
+    "minimum": (functools.partial(_statistic_borders, np.min), "stat_length", None),
+    "mean": (functools.partial(_statistic_borders, np.mean), "stat_length", None),
+    "median": (functools.partial(_statistic_borders, np.median), "stat_length", None),
 }

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import UnimplementedError
-from compiler.numpy_errors import DomainError
-from replica.frontend.numpy.reductions import flattened
-from replica.frontend.tracer.array import Tensor, Traced
+from compiler.numpy_errors import DomainError, OutOfRangeError
+from replica.frontend.numpy.reductions import merge_axes
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
@@ -21,10 +23,13 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.variables import is_weak
+from replica.frontend.tracer.variables import Tensor, is_weak
+
+# From a fraction q and a count n to the place to read among n sorted elements.
+_Method: TypeAlias = Callable[[Tensor, Any], Tensor]
 
 
-def _plotting_position(alpha: float, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+def _plotting_position(alpha: float, beta: float) -> _Method:
     """Hyndman and Fan's family of continuous definitions."""
     return lambda q, n: n * q + (alpha + q * (1 - alpha - beta)) - 1
 
@@ -33,21 +38,21 @@ def _closest_observation(q: Tensor, n: Tensor) -> Tensor:
     return np.rint(n * q) - 1  # a tie goes to the even one, counted from 1
 
 
-def _halfway(place: Tensor) -> Tensor:
+def _midpoint(place: Tensor) -> Tensor:
     return (np.floor(place) + np.ceil(place)) / 2
 
 
-# Each gives the place to read among n sorted elements. These give whole numbers.
-_DISCRETE_METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+# These give whole numbers.
+_DISCRETE_METHODS: dict[str, _Method] = {
     "lower": lambda q, n: np.floor(q * (n - 1)),
     "higher": lambda q, n: np.ceil(q * (n - 1)),
     "nearest": lambda q, n: np.rint(q * (n - 1)),
     "inverted_cdf": lambda q, n: np.ceil(n * q - 1),
     "closest_observation": _closest_observation,
 }
-_METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_METHODS: dict[str, _Method] = {
     "linear": lambda q, n: q * (n - 1),
-    "midpoint": lambda q, n: _halfway(q * (n - 1)),
+    "midpoint": lambda q, n: _midpoint(q * (n - 1)),
     "averaged_inverted_cdf": lambda q, n: (np.ceil(n * q - 1) + np.floor(n * q)) / 2,
     "interpolated_inverted_cdf": _plotting_position(0, 1),
     "hazen": _plotting_position(1 / 2, 1 / 2),
@@ -58,12 +63,12 @@ _METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _around(
-    a: Tensor, q: Tensor, axis: Axes, method: str, keepdims: bool, skip_nan: bool
+def _find_neighbours(
+    a: Tensor, q: Tensor | float, axis: Axes, method: str, keepdims: bool, skip_nan: bool
 ) -> list[Tensor]:
-    """The elements below and above each quantile, and its share of the way between them."""
+    """The elements below and above each quantile, and the weight of the one above."""
     axes = axes_of(a, axis)
-    rows = np.sort(flattened(a, axes), axis=0)
+    rows = np.sort(merge_axes(a, axes), axis=0)
     if not len(rows):
         rows = np.full_like(promote_inexact(rows)[0], np.nan, shape=(1, *rows.shape[1:]))
     last = np.maximum((~np.isnan(rows)).sum(0) - 1, 0) if skip_nan else len(rows) - 1
@@ -74,41 +79,49 @@ def _around(
     if not skip_nan:
         low, high = (np.where(np.isnan(rows[-1]), rows[-1], x) for x in (low, high))
     kept = [1 if d in axes else n for d, n in enumerate(a.shape) if keepdims or d not in axes]
-    share = expand(place - np.floor(place), low.shape)
-    return [x.reshape((*np.shape(q), *kept)) for x in (low, high, share)]
+    weight = expand(place - np.floor(place), low.shape)
+    return [x.reshape((*np.shape(q), *kept)) for x in (low, high, weight)]
 
 
-def _quantiles(name: str, whole: int, skip_nan: bool) -> None:
-    @implements(f"np.{name}")
+def _define_quantile(name: str, whole: int, skip_nan: bool) -> None:
+    @implements(f"np.{name}", order="?" if skip_nan else "")
     def quantile(
-        a: Tensor, q: Tensor, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+        a: ArrayLike,
+        q: Tensor,
+        axis: Axes = None,
+        *,
+        method: str = "linear",
+        keepdims: bool = False,
     ) -> Tensor:
         if method not in _METHODS:
             raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")
-        x, example = as_traced(a), q
+        x = as_traced(a)
+        example: Tensor | float = q
         if isinstance(q, Traced):
             example = 0.0 if is_weak(q) else np.zeros(q.shape, q.dtype)
         dtype = getattr(np, name)(np.ones(2, x.dtype), example, method=method).dtype
         fractions = q.astype(np.float64) if isinstance(q, Traced) else np.asarray(q, np.float64)
         message = f"q must be in [0, {whole}]; clip it"
         require((fractions >= 0) & (fractions <= whole), DomainError, message)
-        low, high, share = _around(x, fractions / whole, axis, method, keepdims, skip_nan)
+        if not skip_nan and 0 in (x.shape[d] for d in axes_of(x, axis)):
+            raise OutOfRangeError(f"an empty axis has no {name}, and the shape is {x.shape}")
+        low, high, weight = _find_neighbours(x, fractions / whole, axis, method, keepdims, skip_nan)
         if method in _DISCRETE_METHODS:
             return low
         low, high = map(widen, promote_inexact(low, high))
-        gap, share = high - low, widen(share.astype(dtype))
-        between = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
+        gap, weight = high - low, widen(weight.astype(dtype))
+        between = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
         return np.where(np.isinf(low) & (low == high), low, between).astype(dtype)
 
 
-_quantiles("quantile", 1, skip_nan=False)
-_quantiles("percentile", 100, skip_nan=False)
-_quantiles("nanquantile", 1, skip_nan=True)
-_quantiles("nanpercentile", 100, skip_nan=True)
+_define_quantile("quantile", 1, skip_nan=False)
+_define_quantile("percentile", 100, skip_nan=False)
+_define_quantile("nanquantile", 1, skip_nan=True)
+_define_quantile("nanpercentile", 100, skip_nan=True)
 
 
 def _median(skip_nan: bool, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    low, high = promote_inexact(*_around(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
+    low, high = promote_inexact(*_find_neighbours(a, 0.5, axis, "linear", keepdims, skip_nan)[:2])
     middle = (widen(low) + widen(high)) / 2  # the sum of two half floats may overflow
     return np.where(np.isinf(middle) & (low == high), low, middle.astype(low.dtype))
 

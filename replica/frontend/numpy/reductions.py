@@ -1,4 +1,4 @@
-"""Reductions and running reductions, and the ufunc methods that they are cases of."""
+"""Reductions and running reductions, and the ufunc methods that implement them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import WindowDimension
@@ -16,10 +17,11 @@ from compiler.ops.pooling.records import reduce_window
 from compiler.ops.reduction import identity_of, reduced
 from compiler.ops.structure import reducer, replace_dim
 from replica.frontend.numpy.creation import positions
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
+    MaybeArray,
     apply,
     as_traced,
     axes_of,
@@ -29,7 +31,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.variables import element_type_of
+from replica.frontend.tracer.variables import Tensor, element_type_of
 from replica.frontend.transforms.control import scan
 
 # The ufuncs that may be applied in any order. The others are applied by a loop.
@@ -47,14 +49,14 @@ _ASSOCIATIVE: dict[np.ufunc, ops.ScalarOp] = {
 }
 
 
-def _accumulator(ufunc: np.ufunc, x: Tensor, dtype: Any) -> Tensor:
-    """`x` in the type in which NumPy reduces it: small integers are summed as int64."""
+def _as_accumulator(ufunc: np.ufunc, x: ArrayLike, dtype: Any) -> Tensor:
+    """Converts `x` to the type in which NumPy reduces it: small integers are summed as int64."""
     x = as_traced(x)
     return as_traced(x, ufunc.reduce(np.ones(1, x.dtype), dtype=dtype).dtype)
 
 
-def with_kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    """The result of reducing `x`, with a 1 for each reduced axis if `keepdims` asks for it."""
+def keep_dims(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """Gives the result of reducing `x` a 1 for each reduced axis, if `keepdims` is true."""
     if not keepdims:
         return result
     return result.reshape([1 if d in axes else n for d, n in enumerate(x.shape)])
@@ -63,15 +65,15 @@ def with_kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) 
 @implements("np.ufunc.reduce")
 def reduce(
     ufunc: np.ufunc,
-    array: Tensor,
+    array: ArrayLike,
     axis: Axes = 0,
     dtype: Any = None,
     *,
     keepdims: bool = False,
-    initial: Tensor = None,
-    where: Tensor = True,
+    initial: MaybeArray = None,
+    where: ArrayLike = True,
 ) -> Tensor:
-    x = _accumulator(ufunc, array, dtype)
+    x = _as_accumulator(ufunc, array, dtype)
     axes = () if not x.ndim and axis in (0, -1) else axes_of(x, axis)
     ufunc.reduce(np.ones((1,) * x.ndim, x.dtype), axes)  # some refuse several axes
     needs_start = where is not True or any(x.shape[d] == 0 for d in axes)
@@ -86,36 +88,36 @@ def reduce(
             x = np.where(expand(where, x.shape), x, Traced(identity_of(op, element_type_of(x))))
         result = apply(reduced, x if initial is None else widen(x), op=op, axes=sorted(axes))
         if x.dtype.kind == "c" and x.size and ufunc in (np.maximum, np.minimum):
-            result = _first_nan_or(flattened(x, axes), result)
+            result = _prefer_first_nan(merge_axes(x, axes), result)
         if initial is not None:
             result = as_traced(ufunc(widen(as_traced(initial, x.dtype)), result), x.dtype)
     else:
         start = ufunc.identity if initial is None else initial
         rows, wanted = (
-            flattened(y, axes) for y in (_running_type(ufunc, x), expand(where, x.shape))
+            merge_axes(y, axes) for y in (_as_loop_type(ufunc, x), expand(where, x.shape))
         )
-        result = as_traced(_folded(ufunc, rows, start, wanted), x.dtype)
-    return with_kept(result, x, axes, keepdims)
+        result = as_traced(_fold(ufunc, rows, start, wanted), x.dtype)
+    return keep_dims(result, x, axes, keepdims)
 
 
-def _first_nan_or(rows: Tensor, others: Tensor) -> Tensor:
-    """A complex number with a NaN part is NumPy's extreme, though the ops order it by its parts."""
+def _prefer_first_nan(rows: Tensor, others: Tensor) -> Tensor:
+    """Makes the first complex NaN the extreme, as in NumPy. The ops order it by its parts."""
     first = np.take_along_axis(rows, np.isnan(rows).argmax(0, keepdims=True), 0)[0]
     return np.where(np.isnan(first), first, others)
 
 
-def flattened(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """`x` with these axes as one, in front."""
+def merge_axes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Moves these axes to the front, and merges them into one."""
     moved = np.moveaxis(x, axes, range(len(axes)))
     return moved.reshape(int(np.prod(moved.shape[: len(axes)])), *moved.shape[len(axes) :])
 
 
-def _running_type(ufunc: np.ufunc, x: Tensor) -> Tensor:
-    """`x` in the type of a loop's total, which for half floats is float32."""
+def _as_loop_type(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    """Converts `x` to the type of a loop's total, which for half floats is float32."""
     return x if ufunc is np.nextafter else widen(x)
 
 
-def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
+def _fold(ufunc: np.ufunc, rows: Tensor, start: MaybeArray, wanted: Tensor) -> Tensor:
     def step(total: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
         return np.where(row[1], ufunc(total, row[0]), total), None
 
@@ -128,13 +130,13 @@ def _folded(ufunc: np.ufunc, rows: Tensor, start: Tensor, wanted: Tensor) -> Ten
 def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any = None) -> Tensor:
     if axis is None and np.ndim(array) > 1:
         raise InvalidArgumentError(f"an array of shape {np.shape(array)} needs axis=")
-    x, axis = resolve_axis(_accumulator(ufunc, array, dtype), axis)
+    x, axis = resolve_axis(_as_accumulator(ufunc, array, dtype), axis)
     length = x.shape[axis]
     if length < 2:
         return x
     # Of the running reductions of floats, only the sum has a gradient as a window.
     if ufunc not in _ASSOCIATIVE or (ufunc is not np.add and x.dtype.kind not in "biu"):
-        rows = np.moveaxis(_running_type(ufunc, x), axis, 0)
+        rows = np.moveaxis(_as_loop_type(ufunc, x), axis, 0)
         _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
         return as_traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
     op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
@@ -144,14 +146,14 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
 
 
 @implements("np.ufunc.outer")
-def outer(ufunc: np.ufunc, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+def outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike, **keywords: Any) -> Tensor:
     a, b = as_traced(a), as_traced(b)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **keywords)
 
 
 @implements("np.ufunc.reduceat")
 def reduceat(
-    ufunc: np.ufunc, array: Tensor, indices: Any, axis: int = 0, dtype: Any = None
+    ufunc: np.ufunc, array: ArrayLike, indices: Any, axis: int = 0, dtype: Any = None
 ) -> Tensor:
     x, axis = resolve_axis(array, axis)
     starts = np.asarray(indices).tolist()
@@ -161,41 +163,41 @@ def reduceat(
     return np.stack([reduce(ufunc, x[axis_index(axis, s)], axis, dtype) for s in pieces], axis)
 
 
-def _without_nan(x: Tensor, value: float) -> Tensor:
+def _replace_nan(x: ArrayLike, value: float) -> Tensor:
     x = as_traced(x)
     return x if x.dtype.kind in "biu" else np.where(np.isnan(x), value, x)
 
 
-def _total(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+def _make_reduction(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
     def total(
         a: Tensor,
         axis: Axes = None,
         dtype: Any = None,
         *,
         keepdims: bool = False,
-        initial: Tensor = None,
-        where: Tensor = True,
+        initial: MaybeArray = None,
+        where: ArrayLike = True,
     ) -> Tensor:
-        x = a if nan is None else _without_nan(a, nan)
+        x = a if nan is None else _replace_nan(a, nan)
         return reduce(ufunc, x, axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
     return total
 
 
-implements("np.sum")(_total(np.add))
-implements("np.prod")(_total(np.multiply))
-implements("np.max", "np.amax")(_total(np.maximum))
-implements("np.min", "np.amin")(_total(np.minimum))
-implements("np.all")(_total(np.logical_and))
-implements("np.any")(_total(np.logical_or))
-implements("np.nansum")(_total(np.add, nan=0))
-implements("np.nanprod")(_total(np.multiply, nan=1))
+implements("np.sum")(_make_reduction(np.add))
+implements("np.prod")(_make_reduction(np.multiply))
+implements("np.max", "np.amax")(_make_reduction(np.maximum))
+implements("np.min", "np.amin")(_make_reduction(np.minimum))
+implements("np.all")(_make_reduction(np.logical_and))
+implements("np.any")(_make_reduction(np.logical_or))
+implements("np.nansum")(_make_reduction(np.add, nan=0))
+implements("np.nanprod")(_make_reduction(np.multiply, nan=1))
 
 
 def _nan_extreme(
-    ufunc: np.ufunc, worst: float, a: Tensor, axis: Axes = None, **keywords: Any
+    ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, **keywords: Any
 ) -> Tensor:
-    result = reduce(ufunc, _without_nan(a, worst), axis, **keywords)
+    result = reduce(ufunc, _replace_nan(a, worst), axis, **keywords)
     if a.dtype.kind in "biu" or keywords.get("initial") is not None:
         return result
     return np.where(np.isnan(a).all(axis, keepdims=keywords.get("keepdims", False)), np.nan, result)
@@ -215,11 +217,11 @@ def count_nonzero(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Te
     return a.astype(bool).sum(axis, keepdims=keepdims)
 
 
-def _place_of(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
-    """The first place of the extreme, by two plain reductions, which vectorise."""
+def _make_arg_extreme(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+    """Makes `argmax` or one of its kin from two plain reductions, which vectorise."""
 
     def place(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        x, along = resolve_axis(a if nan is None else _without_nan(a, nan), axis)
+        x, along = resolve_axis(a if nan is None else _replace_nan(a, nan), axis)
         if not x.shape[along]:
             raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
         if nan is not None:
@@ -228,22 +230,22 @@ def _place_of(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor
             require(is_number.any(along), DomainError, message)
         found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
         first = np.where(found, positions(x.shape, along), x.shape[along]).min(along)
-        return with_kept(first.astype(np.intp), a, axes_of(a, axis), keepdims)
+        return keep_dims(first.astype(np.intp), a, axes_of(a, axis), keepdims)
 
     return place
 
 
-implements("np.argmax")(_place_of(np.maximum))
-implements("np.argmin")(_place_of(np.minimum))
-implements("np.nanargmax")(_place_of(np.maximum, nan=-np.inf))
-implements("np.nanargmin")(_place_of(np.minimum, nan=np.inf))
+implements("np.argmax")(_make_arg_extreme(np.maximum))
+implements("np.argmin")(_make_arg_extreme(np.minimum))
+implements("np.nanargmax")(_make_arg_extreme(np.maximum, nan=-np.inf))
+implements("np.nanargmin")(_make_arg_extreme(np.minimum, nan=np.inf))
 
 
-def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
+def _make_running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
     def running(
         a: Tensor, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
     ) -> Tensor:
-        x, axis = resolve_axis(a if nan is None else _without_nan(a, nan), axis)
+        x, axis = resolve_axis(a if nan is None else _replace_nan(a, nan), axis)
         totals = accumulate(ufunc, x, axis, dtype)
         if not include_initial:
             return totals
@@ -254,23 +256,23 @@ def _running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]
 
 
 def _cumulative(ufunc: np.ufunc, x: Tensor, *, axis: int | None = None, **keywords: Any) -> Tensor:
-    """The array API's form, which does not flatten."""
+    """A running reduction in the array API's form, which does not flatten."""
     if axis is None and np.ndim(x) > 1:
         raise InvalidArgumentError(f"an array of shape {np.shape(x)} needs axis=")
-    return _running(ufunc)(x, axis, **keywords)
+    return _make_running(ufunc)(x, axis, **keywords)
 
 
-implements("np.cumsum")(_running(np.add))
-implements("np.cumprod")(_running(np.multiply))
+implements("np.cumsum")(_make_running(np.add))
+implements("np.cumprod")(_make_running(np.multiply))
 implements("np.cumulative_sum")(functools.partial(_cumulative, np.add))
 implements("np.cumulative_prod")(functools.partial(_cumulative, np.multiply))
-implements("np.nancumsum")(_running(np.add, nan=0))
-implements("np.nancumprod")(_running(np.multiply, nan=1))
+implements("np.nancumsum")(_make_running(np.add, nan=0))
+implements("np.nancumprod")(_make_running(np.multiply, nan=1))
 
 
-@implements("np.apply_along_axis")
+@implements("np.apply_along_axis", order="?")
 def apply_along_axis(
-    func1d: Callable[..., Tensor], axis: int, arr: Tensor, *arguments: Any, **keywords: Any
+    func1d: Callable[..., Tensor], axis: int, arr: ArrayLike, *arguments: Any, **keywords: Any
 ) -> Tensor:
     x, axis = resolve_axis(arr, axis)
     others = replace_dim(x.shape, axis)

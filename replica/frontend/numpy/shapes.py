@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +13,8 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.structure import inverse_permutation, reshaped, transposed
-from replica.frontend.tracer.array import Tensor
+from replica.call_site import user_source
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import (
     Axes,
     apply,
@@ -22,9 +26,15 @@ from replica.frontend.tracer.operands import (
     expand,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.strides import after_reshape, row_major
-from replica.frontend.tracer.variables import strides_of
-from replica.frontend.tracer.views import view_of
+from replica.frontend.tracer.strides import reshape_strides, row_major
+from replica.frontend.tracer.variables import (
+    Tensor,
+    forget_layout,
+    instruction_of,
+    is_layout_known,
+    strides_of,
+)
+from replica.frontend.tracer.views import make_view, mark_alias
 
 implements("np.shape")(lambda a: a.shape)
 implements("np.ndim")(lambda a: a.ndim)
@@ -35,7 +45,7 @@ implements("np.size")(lambda a, axis=None: math.prod(a.shape[d] for d in axes_of
 def broadcast_to(array: Tensor, shape: Any) -> Tensor:
     dims = as_ints(shape)
     strides = (0,) * (len(dims) - array.ndim) + strides_of(array)
-    return view_of(array, lambda base: expand(base, dims), None, strides)
+    return make_view(array, lambda base: expand(base, dims), None, strides)
 
 
 @implements("np.broadcast_arrays", gives_views=True)
@@ -47,17 +57,19 @@ def broadcast_arrays(*args: Tensor) -> tuple[Tensor, ...]:
 
 @implements("np.reshape", gives_views=True)
 def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
-    dims = _with_unknown_filled(as_ints(shape), a)
+    dims = _resolve_shape(as_ints(shape), a)
     if order == "F":
         return reshape(a.T, dims[::-1], copy=copy).T
     if order != "C":
         raise InvalidArgumentError(f"a traced array has the orders 'C' and 'F', got {order!r}")
-    strides = after_reshape(strides_of(a), a.shape, dims)
+    strides = reshape_strides(strides_of(a), a.shape, dims)
     if strides is None and copy is False:
         raise InvalidArgumentError(f"this view of shape {a.shape} needs a copy to become {dims}")
+    if copy is None and not is_layout_known(a) and _merges_axes(a.shape, dims):
+        return _view_or_copy(a, dims)
     if strides is None or copy:
-        return apply(reshaped, a, dims=dims)
-    return view_of(
+        return Traced(reshaped(instruction_of(a), dims), strides=row_major(dims))
+    return make_view(
         a,
         lambda base: apply(reshaped, base, dims=dims),
         lambda base, new: apply(reshaped, new, dims=base.shape),
@@ -65,7 +77,22 @@ def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None
     )
 
 
-def _with_unknown_filled(dims: tuple[int, ...], a: Tensor) -> tuple[int, ...]:
+def _merges_axes(old: Sequence[int], new: Sequence[int]) -> bool:
+    """Whether a reshape does more than split axes, and so needs a copy in some layouts."""
+    boundaries = {1, *itertools.accumulate(new, operator.mul)}
+    return not boundaries.issuperset(itertools.accumulate(old, operator.mul))
+
+
+def _view_or_copy(a: Tensor, dims: Sequence[int]) -> Tensor:
+    """Reshapes an array whose layout, on which NumPy's choice depends, is not known."""
+    result = apply(reshaped, a, dims=dims)
+    mark_alias(result, a, f"NumPy's reshape at {user_source()} may give a view or a copy")
+    forget_layout(result)
+    return result
+
+
+def _resolve_shape(dims: tuple[int, ...], a: Tensor) -> tuple[int, ...]:
+    """Replaces a -1 by the length that gives the array's size."""
     known = math.prod(n for n in dims if n != -1)
     filled = tuple(a.size // known if n == -1 and known else n for n in dims)
     if dims.count(-1) > 1 or math.prod(filled) != a.size or min(filled, default=0) < 0:
@@ -78,7 +105,7 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     order = axes_of(a, axes)[:: -1 if axes is None else 1]
     if len(order) != a.ndim:
         raise InvalidArgumentError(f"the axes {axes} must name each axis of the shape {a.shape}")
-    return view_of(
+    return make_view(
         a,
         lambda base: apply(transposed, base, permutation=order),
         lambda base, new: apply(transposed, new, permutation=inverse_permutation(order)),
@@ -121,18 +148,17 @@ def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
 
 
 def _at_least(rank: int, *arrays: Tensor) -> Any:
-    def raised(x: Tensor) -> Tensor:
+    def add_axes(x: Tensor) -> Tensor:
         if rank == 3 and x.ndim < 3:
             return _at_least(2, x)[..., None]
         return reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
-    results = tuple(raised(as_traced(x)) for x in arrays)
+    results = tuple(add_axes(as_traced(x)) for x in arrays)
     return results[0] if len(results) == 1 else results
 
 
-implements("np.atleast_1d", gives_views=True)(lambda *arrays: _at_least(1, *arrays))
-implements("np.atleast_2d", gives_views=True)(lambda *arrays: _at_least(2, *arrays))
-implements("np.atleast_3d", gives_views=True)(lambda *arrays: _at_least(3, *arrays))
+for _rank in 1, 2, 3:
+    implements(f"np.atleast_{_rank}d", gives_views=True)(functools.partial(_at_least, _rank))
 
 
 @implements("np.flip", gives_views=True)
@@ -152,6 +178,8 @@ def rot90(m: Tensor, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
 @implements("np.ravel", gives_views=True)
 def ravel(a: Tensor, order: str = "C") -> Tensor:
     x = a.T if order == "F" else a
+    if order in ("C", "F") and not is_layout_known(a):
+        return _view_or_copy(x, [x.size])
     return reshape(a, -1, order, copy=strides_of(x) != row_major(x.shape))
 
 

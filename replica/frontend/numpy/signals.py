@@ -5,16 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import ConvolutionDimensions, WindowDimension
 from compiler.numpy_errors import DomainError
 from compiler.ops.convolution import convolution
 from compiler.ops.structure import replace_dim
-from replica.frontend.tracer.array import Tensor
+from replica.frontend.numpy.indexing import get_clamped
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     Axes,
+    MaybeArray,
     apply,
     as_real,
     as_traced,
@@ -28,11 +30,16 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import Tensor
 
 
 @implements("np.diff", gives_views=True)
 def diff(
-    a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: MaybeArray = None,
+    append: MaybeArray = None,
 ) -> Tensor:
     x, axis = resolve_axis(a, axis)
     if n < 0:
@@ -48,7 +55,7 @@ def diff(
 
 
 @implements("np.ediff1d")
-def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tensor:
+def ediff1d(ary: ArrayLike, to_end: MaybeArray = None, to_begin: MaybeArray = None) -> Tensor:
     steps = diff(as_traced(ary).ravel())
     parts = [as_traced(part) for part in (to_begin, steps, to_end) if part is not None]
     if not all(np.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
@@ -57,7 +64,7 @@ def ediff1d(ary: Tensor, to_end: Tensor = None, to_begin: Tensor = None) -> Tens
 
 
 @implements("np.gradient")
-def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 1) -> Any:
+def gradient(f: ArrayLike, *spacings: ArrayLike, axis: Axes = None, edge_order: int = 1) -> Any:
     [y] = promote_inexact(f)
     axes = axes_of(y, axis)
     if edge_order not in (1, 2) or any(y.shape[d] <= edge_order for d in axes):
@@ -74,8 +81,8 @@ def gradient(f: Tensor, *spacings: Tensor, axis: Axes = None, edge_order: int = 
     return slopes if len(slopes) > 1 else slopes[0]
 
 
-def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
-    """That of the parabola through each three points along the last axis."""
+def _slope(y: Tensor, spacing: ArrayLike, edge_order: int) -> Tensor:
+    """The slope of the parabola through each three points along the last axis."""
     spacing = widen(promote_inexact(spacing)[0])
     if spacing.shape not in ((), y.shape[-1:]):
         raise InvalidArgumentError(
@@ -98,7 +105,9 @@ def _slope(y: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
 
 
 @implements("np.trapezoid")
-def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(
+    y: ArrayLike, x: MaybeArray = None, dx: Tensor | float = 1.0, axis: int = -1
+) -> Tensor:
     if x is not None:
         dx = diff(x) if np.ndim(x) == 1 else np.moveaxis(diff(x, axis=axis), axis, -1)
     y = np.moveaxis(as_traced(y), axis, -1)
@@ -107,7 +116,11 @@ def trapezoid(y: Tensor, x: Tensor = None, dx: Tensor = 1.0, axis: int = -1) -> 
 
 @implements("np.unwrap")
 def unwrap(
-    p: Tensor, discont: Tensor = None, axis: int = -1, *, period: Tensor = 2 * np.pi
+    p: ArrayLike,
+    discont: Tensor | float | None = None,
+    axis: int = -1,
+    *,
+    period: Tensor | float = 2 * np.pi,
 ) -> Tensor:
     x, axis = resolve_axis(as_real("angles", p), axis)
     steps, dtype = diff(x, axis=axis), result_type(x, period)
@@ -126,18 +139,18 @@ _ONE_CHANNEL = ConvolutionDimensions(0, 1, (2,), 1, 0, (2,), 0, 1, (2,))
 
 @implements("np.convolve")
 def convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
-    signal, kernel = sorted(_vectors(a, v), key=len, reverse=True)
-    return _slid(signal, kernel[::-1], mode)
+    signal, kernel = sorted(_as_vectors(a, v), key=len, reverse=True)
+    return _correlate(signal, kernel[::-1], mode)
 
 
 @implements("np.correlate")
 def correlate(a: Tensor, v: Tensor, mode: str = "valid") -> Tensor:
-    a, v = _vectors(a, v)
+    a, v = _as_vectors(a, v)
     v = v.conj().astype(v.dtype)
-    return _slid(a, v, mode) if len(a) >= len(v) else _slid(v, a, mode)[::-1]
+    return _correlate(a, v, mode) if len(a) >= len(v) else _correlate(v, a, mode)[::-1]
 
 
-def _vectors(*arrays: Tensor) -> list[Tensor]:
+def _as_vectors(*arrays: Tensor) -> list[Tensor]:
     vectors = [np.atleast_1d(x) for x in promote(*map(as_traced, arrays))]
     if any(x.ndim != 1 or not x.size for x in vectors):
         shapes = " and ".join(str(x.shape) for x in vectors)
@@ -145,7 +158,7 @@ def _vectors(*arrays: Tensor) -> list[Tensor]:
     return vectors
 
 
-def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
+def _correlate(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
     size = len(kernel)
     edges = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}
     if mode not in edges:
@@ -157,7 +170,12 @@ def _slid(signal: Tensor, kernel: Tensor, mode: str) -> Tensor:
 
 @implements("np.interp")
 def interp(
-    x: Tensor, xp: Tensor, fp: Tensor, left: Tensor = None, right: Tensor = None, period: Any = None
+    x: Tensor,
+    xp: Tensor,
+    fp: ArrayLike,
+    left: MaybeArray = None,
+    right: MaybeArray = None,
+    period: Any = None,
 ) -> Tensor:
     x, xp = (as_traced(as_real("points", points), np.float64) for points in (x, xp))
     fp = as_traced(fp, np.result_type(as_traced(fp), np.float64))
@@ -171,15 +189,15 @@ def interp(
         order = np.argsort(xp % period)
         x, xp, fp = x % period, (xp % period)[order], np.pad(fp[order], 1, "wrap")
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
-    inside = _on_segment(x, xp, fp) if len(xp) > 1 else fp[0]
+    inside = _interpolate(x, xp, fp) if len(xp) > 1 else fp[0]
     ends = fp[0] if left is None else left, fp[-1] if right is None else right
     return np.select([x < xp[0], x > xp[-1], x == xp[-1]], [*ends, fp[-1]], inside)
 
 
-def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
-    """The line between the two samples around each x."""
+def _interpolate(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
+    """Evaluates the line between the two samples around each x."""
     low = np.clip(np.searchsorted(xp, x, side="right") - 1, 0, len(xp) - 2)
-    x0, x1, f0, f1 = (table.at[low + side].get() for table in (xp, fp) for side in (0, 1))
+    x0, x1, f0, f1 = (get_clamped(table, low + side) for table in (xp, fp) for side in (0, 1))
     slope = (f1 - f0) / np.where(x0 == x1, 1, x1 - x0)
     line = f0 + (x - x0) * slope
     # Beside a sample that is not finite, NumPy tries these in turn.
@@ -188,7 +206,7 @@ def _on_segment(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
 
 
 @implements("np.polyfit")
-def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
+def polyfit(x: ArrayLike, y: ArrayLike, deg: int, *, w: MaybeArray = None) -> Tensor:
     if deg < 0:
         raise InvalidArgumentError(f"the degree cannot be negative, got {deg}")
     x, values, _ = promote_inexact(x, y, np.float64(0))
@@ -200,7 +218,7 @@ def polyfit(x: Tensor, y: Tensor, deg: int, *, w: Tensor = None) -> Tensor:
 
 
 @implements("np.polyval")
-def polyval(p: Tensor, x: Tensor) -> Tensor:
+def polyval(p: ArrayLike, x: ArrayLike) -> Tensor:
     coefficients, x = promote(as_traced(p), as_traced(x))
     result = np.zeros_like(x)
     for coefficient in coefficients:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.numpy.indexing import update_in_bounds
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import (
     Axes,
+    MaybeArray,
     as_real,
     as_traced,
     axes_of,
@@ -24,10 +27,13 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.variables import Tensor
 from replica.frontend.transforms.gradients import stop_gradient
 
+Mask: TypeAlias = Tensor | bool
 
-def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
+
+def _count(x: Tensor, axis: Axes, keepdims: bool, where: Mask) -> Tensor | int:
     if where is True:
         return math.prod(x.shape[d] for d in axes_of(x, axis))
     return expand(where, x.shape).sum(axis, keepdims=keepdims).astype(x.real.dtype)
@@ -35,7 +41,12 @@ def _count(x: Tensor, axis: Axes, keepdims: bool, where: Tensor) -> Tensor:
 
 @implements("np.mean")
 def mean(
-    a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Tensor = True
+    a: ArrayLike,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Mask = True,
 ) -> Tensor:
     x = promote_inexact(a)[0] if dtype is None else as_traced(a, dtype)
     total = widen(x).sum(axis, keepdims=keepdims, where=where)
@@ -44,14 +55,14 @@ def mean(
 
 @implements("np.var")
 def var(
-    a: Tensor,
+    a: ArrayLike,
     axis: Axes = None,
     dtype: Any = None,
     *,
     ddof: float = 0,
     keepdims: bool = False,
-    where: Tensor = True,
-    mean: Tensor = None,
+    where: Mask = True,
+    mean: MaybeArray = None,
     correction: float | None = None,
 ) -> Tensor:
     """As in NumPy, `dtype` is that of the two sums, and the deviations keep what it would lose."""
@@ -74,7 +85,7 @@ def var(
 
 @implements("np.nanmean")
 def nanmean(
-    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Mask = True, **keywords: Any
 ) -> Tensor:
     if dtype is not None and a.dtype.kind not in "biu" and np.dtype(dtype).kind in "biu":
         raise InvalidArgumentError(f"floats need a floating-point dtype=, got {np.dtype(dtype)}")
@@ -83,7 +94,7 @@ def nanmean(
 
 @implements("np.nanvar")
 def nanvar(
-    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Tensor = True, **keywords: Any
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, where: Mask = True, **keywords: Any
 ) -> Tensor:
     """With no degree of freedom it is NaN, where `var` may be infinite."""
     where = ~np.isnan(a) & where
@@ -94,14 +105,14 @@ def nanvar(
     return np.where(where.sum(axis).reshape(result.shape) > ddof, result, result.dtype.type(np.nan))
 
 
-def _deviation(
+def _standard_deviation(
     variance: Callable[..., Tensor],
     a: Tensor,
     axis: Axes = None,
     dtype: Any = None,
     **keywords: Any,
 ) -> Tensor:
-    """The variance of half floats may overflow where its root does not."""
+    """Takes the root in float32 for half floats, whose variance may overflow."""
     if dtype is not None:
         return np.sqrt(variance(a, axis, dtype, **keywords))
     [x] = promote_inexact(a)
@@ -109,21 +120,21 @@ def _deviation(
     return as_traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
 
 
-implements("np.std")(functools.partial(_deviation, var))
-implements("np.nanstd")(functools.partial(_deviation, nanvar))
+implements("np.std")(functools.partial(_standard_deviation, var))
+implements("np.nanstd")(functools.partial(_standard_deviation, nanvar))
 
 
 @implements("np.average")
 def average(
-    a: Tensor,
+    a: ArrayLike,
     axis: Axes = None,
-    weights: Tensor = None,
+    weights: MaybeArray = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
 ) -> Any:
     is_weighted = weights is not None
-    x, weights = promote_inexact(promote_inexact(a)[0], weights if is_weighted else 1)
+    x, weights = promote_inexact(promote_inexact(a)[0], 1 if weights is None else weights)
     axes = axes_of(x, axis)
     if weights.ndim and weights.shape != x.shape:
         if weights.shape != tuple(x.shape[d] for d in axes):
@@ -143,12 +154,12 @@ def average(
 @implements("np.cov")
 def cov(
     m: Tensor,
-    y: Tensor = None,
+    y: MaybeArray = None,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
-    fweights: Tensor = None,
-    aweights: Tensor = None,
+    fweights: MaybeArray = None,
+    aweights: MaybeArray = None,
     *,
     dtype: Any = None,
 ) -> Tensor:
@@ -156,35 +167,38 @@ def cov(
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
     dtype = np.result_type(rows, np.float64) if dtype is None else dtype
     rows = widen(rows.astype(dtype))
-    counts, trust = _weights("fweights", fweights, rows), _weights("aweights", aweights, rows)
+    counts, reliability = (
+        _parse_weights("fweights", fweights, rows),
+        _parse_weights("aweights", aweights, rows),
+    )
     if fweights is not None:
         message = "fweights must be whole numbers; pass others as aweights"
         require(counts == np.rint(counts), DomainError, message)
-    weights, ddof = counts * trust, int(not bias) if ddof is None else ddof
+    weights, ddof = counts * reliability, int(not bias) if ddof is None else ddof
     deviations = rows - np.average(rows, 1, weights, keepdims=True)
-    freedom = weights.sum() - ddof * (weights * trust).sum() / weights.sum()
+    freedom = weights.sum() - ddof * (weights * reliability).sum() / weights.sum()
     products = deviations @ (deviations * weights).T.conj()
     return as_traced(products / np.maximum(freedom, 0), dtype).squeeze()
 
 
-def _weights(name: str, given: Tensor, rows: Tensor) -> Tensor:
+def _parse_weights(name: str, given: MaybeArray, rows: Tensor) -> Tensor:
     if given is None:
         return expand(as_traced(1, rows.real.dtype), rows.shape[1:])
-    weights = as_traced(_one_for_each(name, given, rows.shape[1:]), rows.real.dtype)
+    weights = as_traced(_require_shape(name, given, rows.shape[1:]), rows.real.dtype)
     require(
         ~(weights < 0), DomainError, f"{name} cannot be negative, got {{}}", weights.min(initial=0)
     )
     return weights
 
 
-def _one_for_each(name: str, given: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _require_shape(name: str, given: ArrayLike, shape: tuple[int, ...]) -> Tensor:
     if (x := as_traced(given)).shape != shape:
         raise InvalidArgumentError(f"{name} must have the shape {shape}, got {x.shape}")
     return x
 
 
 @implements("np.corrcoef")
-def corrcoef(x: Tensor, y: Tensor = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+def corrcoef(x: Tensor, y: MaybeArray = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
@@ -197,7 +211,7 @@ def corrcoef(x: Tensor, y: Tensor = None, rowvar: bool = True, *, dtype: Any = N
 
 
 @implements("np.bincount")
-def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
+def bincount(x: Tensor, weights: MaybeArray = None, minlength: int = 0) -> Tensor:
     if not isinstance(x, Traced):
         minlength = len(np.bincount(x, minlength=minlength))
     elif minlength <= 0:
@@ -213,54 +227,58 @@ def bincount(x: Tensor, weights: Tensor = None, minlength: int = 0) -> Tensor:
     message = f"the value {{}} has no bin, as the result's length is fixed at {minlength}; "
     require_within(bins, 0, minlength, message + "raise minlength, or clip the values", DomainError)
     if weights is None:
-        return _binned(as_traced(1, np.intp), x.astype(np.intp), minlength)
-    amounts = as_real("weights", _one_for_each("weights", weights, x.shape))
-    return _binned(amounts.astype(np.float64), x.astype(np.intp), minlength)
+        return _sum_by_bin(as_traced(1, np.intp), x.astype(np.intp), minlength)
+    amounts = as_real("weights", _require_shape("weights", weights, x.shape))
+    return _sum_by_bin(amounts.astype(np.float64), x.astype(np.intp), minlength)
 
 
-def _binned(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
+def _sum_by_bin(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
     """The total of each bin. Amounts for bins that do not exist are left out."""
-    totals: Tensor = np.zeros_like(amounts, shape=count)
-    return totals.at[np.where(bins < 0, count, bins)].add(amounts)
+    totals = np.zeros_like(amounts, shape=count)
+    return update_in_bounds(totals, np.where(bins < 0, count, bins), amounts, np.add)
 
 
 @implements("np.histogram")
 def histogram(
-    a: Tensor, bins: Any = 10, range: Any = None, density: bool = False, weights: Tensor = None
-) -> tuple[Tensor, Tensor]:
-    x = as_traced(a)
-    index, edges = _bins_of(x.ravel(), bins, range)
-    amounts = as_traced(1, np.intp)
-    if weights is not None:
-        amounts = _one_for_each("weights", weights, x.shape).ravel()
-    totals = _binned(amounts, index, len(edges) - 1)
-    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
-
-
-@implements("np.histogram2d")
-def histogram2d(
-    x: Tensor,
-    y: Tensor,
+    a: ArrayLike,
     bins: Any = 10,
     range: Any = None,
     density: bool = False,
-    weights: Tensor = None,
+    weights: MaybeArray = None,
+) -> tuple[Tensor, Tensor]:
+    x = as_traced(a)
+    index, edges = _find_bins(x.ravel(), bins, range)
+    amounts = as_traced(1, np.intp)
+    if weights is not None:
+        amounts = _require_shape("weights", weights, x.shape).ravel()
+    totals = _sum_by_bin(amounts, index, len(edges) - 1)
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
+
+
+@implements("np.histogram2d", order="?")
+def histogram2d(
+    x: ArrayLike,
+    y: ArrayLike,
+    bins: Any = 10,
+    range: Any = None,
+    density: bool = False,
+    weights: MaybeArray = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = as_traced(x)
-    y = _one_for_each("y", y, x.shape)
-    weights = 1 if weights is None else _one_for_each("weights", weights, x.shape)
+    y = _require_shape("y", y, x.shape)
+    weights = 1 if weights is None else _require_shape("weights", weights, x.shape)
     is_pair = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) == 2
     columns = promote_inexact(x, y) if range is None else [as_traced(v, np.float64) for v in (x, y)]
     settings = bins if is_pair else [bins] * 2, [None] * 2 if range is None else range
-    (row, x_edges), (column, y_edges) = map(_bins_of, columns, *settings)
+    (row, x_edges), (column, y_edges) = map(_find_bins, columns, *settings)
     areas = np.outer(np.diff(x_edges), np.diff(y_edges))
     index = np.where((column >= 0) & (column < areas.shape[1]), row * areas.shape[1] + column, -1)
     amounts = as_traced(weights, np.float64)
-    totals = _binned(amounts, index, areas.size).reshape(areas.shape)
+    totals = _sum_by_bin(amounts, index, areas.size).reshape(areas.shape)
     return totals / areas / totals.sum() if density else totals, x_edges, y_edges
 
 
-def _bins_of(x: Tensor, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
+def _find_bins(x: ArrayLike, bins: Any, limits: Any) -> tuple[Tensor, Tensor]:
     """The bin of each value, which may be one before the first or after the last, and the edges."""
     if isinstance(bins, str):
         raise UnimplementedError(f"with bins={bins!r} their number depends on the values; give one")

@@ -1,4 +1,4 @@
-"""The functions that index for their caller, such as `take` and `put`, or that make indices."""
+"""Indexing functions such as `take` and `put`, and those that make indices."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError, UnimplementedError
-from compiler.numpy_errors import DomainError, IntegerOverflowError
+from compiler.numpy_errors import DomainError
 from compiler.ops.indexing import gather_along
 from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.index_parsing import (
     check_index,
-    from_the_front,
-    masked_key,
-    selection_of,
+    parse_index,
+    parse_masked_index,
+    wrap_negative,
 )
-from replica.frontend.numpy.indexing import fitted, updated
-from replica.frontend.tracer.array import Tensor, Traced
-from replica.frontend.tracer.checks import require_within
+from replica.frontend.numpy.indexing import broadcast_value, update
+from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.checks import require_fits, require_within
 from replica.frontend.tracer.operands import (
+    MaybeArray,
     apply,
     as_ints,
     as_traced,
@@ -33,13 +35,14 @@ from replica.frontend.tracer.operands import (
     result_type,
 )
 from replica.frontend.tracer.registry import implements
-from replica.frontend.tracer.variables import assign, is_weak
+from replica.frontend.tracer.variables import Tensor, is_weak
+from replica.frontend.tracer.views import assign
 
 # Narrowing an operand of these changes no bit of a narrow result.
 _MODULAR = np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor
 
 
-def _assignable(target: Tensor) -> Tensor:
+def _require_traced(target: Tensor) -> Tensor:
     if not isinstance(target, Traced):
         raise InvalidArgumentError(
             "a NumPy array cannot hold traced values; first wrap it in replica.asarray, or write "
@@ -48,8 +51,8 @@ def _assignable(target: Tensor) -> Tensor:
     return target
 
 
-def _within(indices: Tensor, length: int, mode: str) -> Tensor:
-    """Integer indices, brought inside an axis as `mode` asks. Bools are 0 and 1, not a mask."""
+def _apply_mode(indices: Tensor, length: int, mode: str) -> Tensor:
+    """Brings indices inside an axis as `mode` asks. Bools are 0 and 1, not a mask."""
     if mode not in ("raise", "wrap", "clip"):
         raise InvalidArgumentError(f"the mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
     indices = as_traced(indices) if contains_traced(indices) else np.asarray(indices, int)
@@ -60,9 +63,9 @@ def _within(indices: Tensor, length: int, mode: str) -> Tensor:
     return indices % length if mode == "wrap" else np.clip(indices, 0, length - 1)
 
 
-def _from_zero(indices: Traced, length: int, mode: str) -> Tensor:
-    """`_within`, for the functions in which a negative index does not count from the end."""
-    indices = _within(indices, length, mode)
+def _apply_mode_from_zero(indices: Tensor, length: int, mode: str) -> Tensor:
+    """Like `_apply_mode`, for functions in which a negative index does not count from the end."""
+    indices = _apply_mode(indices, length, mode)
     if mode == "raise":
         problem = f"index {{}} is not in range({length}); mode='clip' or 'wrap' brings it inside"
         require_within(indices, 0, length, problem, DomainError)
@@ -70,75 +73,69 @@ def _from_zero(indices: Traced, length: int, mode: str) -> Tensor:
 
 
 @implements("np.take")
-def take(a: Tensor, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+def take(a: ArrayLike, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     x, axis = resolve_axis(a, axis)
-    return x[axis_index(axis, _within(indices, x.shape[axis], mode))]
+    return x[axis_index(axis, _apply_mode(indices, x.shape[axis], mode))]
 
 
 @implements("np.put")
-def put(a: Tensor, ind: Tensor, v: Tensor, mode: str = "raise") -> None:
-    set_flat(_assignable(a), _within(ind, a.size, mode), v)
+def put(a: Tensor, ind: Tensor, v: ArrayLike, mode: str = "raise") -> None:
+    set_flat(_require_traced(a), _apply_mode(ind, a.size, mode), v)
 
 
 @implements("assignment to .flat")
-def set_flat(x: Tensor, key: Any, values: Tensor) -> None:
-    """Too few values are repeated, and none at all change nothing."""
+def set_flat(x: Tensor, key: Any, values: ArrayLike) -> None:
+    """Assigns by flat index. Too few values are repeated, and none at all change nothing."""
     values = as_traced(values, x.dtype)
     if values.size:
-        if not masked_key(key, 1):
-            values = np.resize(values, selection_of(key, (x.size,), checked=False).shape)
-        assign(x, updated(x.flatten(), key, values, None).reshape(x.shape))
+        if not parse_masked_index(key, 1):
+            values = np.resize(values, parse_index(key, (x.size,), checked=False).shape)
+        assign(x, update(x.flatten(), key, values, None).reshape(x.shape))
 
 
 @implements("np.copyto")
-def copyto(dst: Tensor, src: Tensor, casting: str = "same_kind", where: Tensor = True) -> None:
+def copyto(dst: Tensor, src: Tensor, casting: Any = "same_kind", where: ArrayLike = True) -> None:
     new = as_traced(src, result_type(dst, src) if is_weak(src) else None)
-    new = fitted(new.astype(dst.dtype, casting=casting), dst.shape)
+    new = broadcast_value(new.astype(dst.dtype, casting=casting), dst.shape)
     if where is not True:
         new = as_traced(np.where(expand(where, dst.shape), new, dst))
-    assign(_assignable(dst), new)
+    assign(_require_traced(dst), new)
 
 
 @implements("np.putmask")
-def putmask(a: Tensor, mask: Tensor, values: Tensor) -> None:
+def putmask(a: Tensor, mask: ArrayLike, values: ArrayLike) -> None:
     if (values := as_traced(values, a.dtype)).size:
         copyto(a, np.resize(values, a.shape), where=as_traced(mask).reshape(a.shape))
 
 
 @implements("np.fill_diagonal")
-def fill_diagonal(a: Tensor, val: Tensor) -> None:
+def fill_diagonal(a: Tensor, val: ArrayLike) -> None:
     if a.ndim != 2 and (a.ndim < 2 or len(set(a.shape)) > 1):
         raise InvalidArgumentError(f"expected a matrix, or more axes of one length, got {a.shape}")
     if (values := as_traced(val)).size:
         count = min(a.shape)
-        _assignable(a)[(np.arange(count),) * a.ndim] = np.resize(values, count)
+        _require_traced(a)[(np.arange(count),) * a.ndim] = np.resize(values, count)
 
 
 @implements("np.ufunc.at")
-def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: Tensor = None) -> None:
+def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: MaybeArray = None) -> None:
     if b is None:
         raise UnimplementedError("only ufuncs of two operands can be applied at indices")
-    if isinstance(b, Traced | np.ndarray | np.integer) and ufunc not in _MODULAR:
-        _require_kept(as_traced(b), a.dtype)
-    assign(_assignable(a), updated(a, indices, b, ufunc))
-
-
-def _require_kept(values: Traced, dtype: np.dtype[Any]) -> None:
-    """NumPy narrows each result, and a scatter narrows the values before using them."""
-    if values.dtype.kind in "iu" and dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        problem = f"the value {{}} does not fit {dtype}; widen the array with astype"
-        require_within(values, limits.min, limits.max + 1, problem, IntegerOverflowError)
+    # NumPy narrows each result, but a scatter narrows the values before using them.
+    is_array = isinstance(b, Traced | np.ndarray | np.integer)
+    if is_array and ufunc not in _MODULAR and (values := as_traced(b)).dtype.kind in "iu":
+        require_fits(values, a.dtype, "the value")
+    assign(_require_traced(a), update(a, indices, b, ufunc))
 
 
 @implements("np.choose")
-def choose(a: Tensor, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
-    index = _from_zero(as_traced(a), len(choices), mode)
+def choose(a: ArrayLike, choices: Sequence[Tensor], *, mode: str = "raise") -> Tensor:
+    index = _apply_mode_from_zero(as_traced(a), len(choices), mode)
     return np.select([index == n for n in range(len(choices))], list(choices), False)
 
 
-def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
-    """The shape to which the indices of `take_along_axis` and the array's other axes broadcast."""
+def _result_shape(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
+    """The shape to which `take_along_axis` broadcasts its indices and the array's other axes."""
     if indices.ndim != x.ndim or indices.dtype.kind not in "iu":
         raise InvalidArgumentError(
             f"the indices must be integers with as many axes as {x.shape}, "
@@ -148,25 +145,26 @@ def _beside(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
 
 
 @implements("np.take_along_axis")
-def take_along_axis(arr: Tensor, indices: Tensor, axis: int | None = -1) -> Tensor:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tensor:
     (x, axis), indices = resolve_axis(arr, axis), as_traced(indices)
-    shape, length = _beside(x, indices, axis), x.shape[axis]
+    shape, length = _result_shape(x, indices, axis), x.shape[axis]
     check_index(indices, axis, length)
-    indices = expand(from_the_front(indices, length), shape)
+    indices = expand(wrap_negative(indices, length), shape)
     return apply(gather_along, expand(x, replace_dim(shape, axis, length)), indices, axis=axis)
 
 
 @implements("np.put_along_axis")
-def put_along_axis(arr: Tensor, indices: Tensor, values: Tensor, axis: int) -> None:
-    (x, axis), indices = resolve_axis(_assignable(arr), axis), as_traced(indices)
-    shape = _beside(x, indices, axis)
+def put_along_axis(arr: Tensor, indices: ArrayLike, values: Tensor, axis: int | None) -> None:
+    target = _require_traced(arr).flatten() if axis is None else _require_traced(arr)
+    (x, axis), indices = resolve_axis(target, axis), as_traced(indices)
+    shape = _result_shape(x, indices, axis)
     x[tuple(indices if d == axis else positions(shape, d) for d in range(x.ndim))] = values
-    if x.shape != arr.shape:  # flattening may have copied it
+    if target is not arr:
         arr[...] = x.reshape(arr.shape)
 
 
 @implements("np.compress")
-def compress(condition: Any, a: Tensor, axis: int | None = None) -> Tensor:
+def compress(condition: Any, a: ArrayLike, axis: int | None = None) -> Tensor:
     return take(a, np.flatnonzero(condition), axis)
 
 
@@ -178,18 +176,20 @@ def ix_(*args: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.reshape(replace_dim((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
 
 
-def _of_the_shape_alone(function: Callable[..., Any]) -> None:
+def _define_from_shape(function: Callable[..., Any]) -> None:
+    """Registers a function that reads only its array's shape, and so runs in NumPy."""
+
     @implements(f"np.{function.__name__}")
     def implementation(arr: Tensor, *arguments: Any, **keywords: Any) -> Any:
         return function(np.broadcast_to(0, arr.shape), *arguments, **keywords)
 
 
-_of_the_shape_alone(np.diag_indices_from)
-_of_the_shape_alone(np.tril_indices_from)
-_of_the_shape_alone(np.triu_indices_from)
+_define_from_shape(np.diag_indices_from)
+_define_from_shape(np.tril_indices_from)
+_define_from_shape(np.triu_indices_from)
 
 
-@implements("np.unravel_index")
+@implements("np.unravel_index", order="?")
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     rest, coordinates = indices.astype(np.int64, casting="same_kind"), []
     problem = f"the index {{}} is outside an array of shape {shape}; clip it first"
@@ -206,5 +206,5 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise") -> Tenso
     modes = [mode] * len(lengths) if isinstance(mode, str) else mode
     for index, length, mode in zip(multi_index, lengths, modes, strict=True):
         index = as_traced(index).astype(np.int64, casting="same_kind")
-        flat = flat * length + _from_zero(index, length, mode)
+        flat = flat * length + _apply_mode_from_zero(index, length, mode)
     return flat

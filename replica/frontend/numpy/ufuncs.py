@@ -1,4 +1,4 @@
-"""The elementwise ufuncs. NumPy chooses the types; those that are not one op are formulas."""
+"""The elementwise ufuncs, each one op or a formula, in the types that NumPy chooses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from compiler.hlo.types import integer_type
 from compiler.numpy_errors import DomainError
 from compiler.ops import elementwise as ops
 from compiler.ops.structure import uniform_value
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     apply,
@@ -24,7 +24,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.registry import Function, implements
-from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.gradients import stop_gradient
 
@@ -32,20 +32,20 @@ MAX_MULTIPLIED_POWER = 16  # constant whole exponents up to this become products
 
 
 def ufunc(*names: str, in_float32: bool = False) -> Callable[[Function], Function]:
-    """Declares a ufunc by what it does on operands of equal shape, in the types of NumPy's loop.
+    """Registers a ufunc's rule, which gets operands of one shape, in the types of NumPy's loop.
 
     With `in_float32`, half floats are computed in float32 and rounded once.
     """
 
     def declare(rule: Function) -> Function:
         for name in names:
-            implements(f"np.{name}", order="K")(_adapted(getattr(np, name), rule, in_float32))
+            implements(f"np.{name}", order="K")(_make_ufunc(getattr(np, name), rule, in_float32))
         return rule
 
     return declare
 
 
-def _adapted(numpy: np.ufunc, rule: Callable[..., Any], in_float32: bool) -> Callable[..., Any]:
+def _make_ufunc(numpy: np.ufunc, rule: Callable[..., Any], in_float32: bool) -> Callable[..., Any]:
     def implementation(*inputs: Tensor, dtype: Any = None) -> Any:
         dtypes = loop_dtypes(numpy, inputs, dtype)
         operands = broadcast_together(*map(as_traced, inputs, dtypes))
@@ -94,6 +94,13 @@ for _name, _op in _ONE_OP.items():
 
 ufunc("maximum")(lambda x, y: _extreme(ops.maximum, x, y))
 ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
+ufunc("absolute", "fabs")(lambda x: x if x.dtype.kind in "bu" else apply(ops.abs_, x))
+ufunc("sign")(lambda x: x != 0 if x.dtype.kind == "u" else apply(ops.sign, x))
+ufunc("signbit")(lambda x: _to_bits(x) < 0)
+ufunc("conjugate")(lambda x: apply(ops.conjugated, x) if x.dtype.kind == "c" else x)
+ufunc("arctan")(lambda x: -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1))
+ufunc("hypot", in_float32=True)(lambda x, y: abs(apply(ops.complex_, x, y)))
+ufunc("lcm")(lambda x, y: abs(x // np.gcd(x, y)) * abs(y))
 ufunc("positive")(lambda x: x)
 ufunc("square")(lambda x: x * x)
 ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
@@ -104,15 +111,15 @@ ufunc("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
 ufunc("logical_xor")(lambda x, y: x.astype(bool) ^ y.astype(bool))
 ufunc("logical_not")(lambda x: ~x.astype(bool))
 ufunc("isnan")(lambda x: x != x)
-ufunc("isfinite")(lambda x: _of_parts(x, ops.is_finite, np.logical_and, otherwise=True))
-ufunc("isinf")(lambda x: _of_parts(x, _is_infinite, np.logical_or, otherwise=False))
+ufunc("isfinite")(lambda x: _test_parts(x, ops.is_finite, np.logical_and, otherwise=True))
+ufunc("isinf")(lambda x: _test_parts(x, _is_infinite, np.logical_or, otherwise=False))
 ufunc("fmax")(lambda x, y: np.where((x >= y) | np.isnan(y), x, y))
 ufunc("fmin")(lambda x, y: np.where((x <= y) | np.isnan(y), x, y))
 ufunc("copysign")(lambda x, y: np.where(np.signbit(y), -abs(x), abs(x)))
 ufunc("heaviside")(lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
-ufunc("floor")(lambda x: _rounded(ops.floor, x))
-ufunc("ceil")(lambda x: _rounded(ops.ceil, x))
-ufunc("rint")(lambda x: _rounded(ops.round_nearest_even, x))
+ufunc("floor")(lambda x: _round(ops.floor, x))
+ufunc("ceil")(lambda x: _round(ops.ceil, x))
+ufunc("rint")(lambda x: _round(ops.round_nearest_even, x))
 ufunc("trunc")(lambda x: np.where(x < 0, np.ceil(x), np.floor(x)))
 ufunc("bitwise_count")(lambda x: apply(ops.popcnt, abs(x)))
 ufunc("floor_divide", in_float32=True)(lambda x, y: np.divmod(x, y)[0])
@@ -121,7 +128,7 @@ ufunc("logaddexp2", in_float32=True)(lambda x, y: _log_of_sum(x, y, math.log(2))
 ufunc("logaddexp", in_float32=True)(lambda x, y: _log_of_sum(x, y, 1))
 
 
-def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:
+def _define_comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:
     def implementation(x: Tensor, y: Tensor) -> Tensor:
         dtypes = loop_dtypes(getattr(np, name), (x, y))
         if _is_out_of_range(x, dtypes[0]):
@@ -135,41 +142,39 @@ def _comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) ->
             ]
         x, y = broadcast_together(as_traced(x, dtypes[0]), as_traced(y, dtypes[1]))
         if x.dtype == y.dtype:
-            return _compared(x, y, direction)
+            return _compare(x, y, direction)
         if np.result_type(x, y).kind == "i":
-            return _compared(x.astype(np.int64), y.astype(np.int64), direction)
+            return _compare(x.astype(np.int64), y.astype(np.int64), direction)
         # No type holds both int64 and uint64.
-        unsigned = _compared(x.astype(np.uint64), y.astype(np.uint64), direction)
+        unsigned = _compare(x.astype(np.uint64), y.astype(np.uint64), direction)
         return np.where(x < 0, python(-1, 0), np.where(y < 0, python(0, -1), unsigned))
 
     implements(f"np.{name}", order="K")(implementation)
 
 
-def _is_out_of_range(x: Tensor, dtype: np.dtype[Any]) -> bool:
-    return (
-        type(x) is int
-        and dtype.kind in "iu"
-        and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
-    )
+def _is_out_of_range(x: object, dtype: np.dtype[Any]) -> bool:
+    if type(x) is not int or dtype.kind not in "iu":
+        return False
+    return not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 
-def _compared(x: Tensor, y: Tensor, direction: str) -> Tensor:
+def _compare(x: Tensor, y: Tensor, direction: str) -> Tensor:
     if x.dtype.kind == "c" and direction not in ("EQ", "NE"):
-        by_real, by_imag = (_compared(f(x), f(y), direction) for f in (np.real, np.imag))
+        by_real, by_imag = (_compare(f(x), f(y), direction) for f in (np.real, np.imag))
         return np.where(x.real == y.real, by_imag, by_real & ~np.isnan(x) & ~np.isnan(y))
     return apply(ops.compare, x, y, direction=direction)
 
 
-_comparison("equal", "EQ", operator.eq)
-_comparison("not_equal", "NE", operator.ne)
-_comparison("less", "LT", operator.lt)
-_comparison("less_equal", "LE", operator.le)
-_comparison("greater", "GT", operator.gt)
-_comparison("greater_equal", "GE", operator.ge)
+_define_comparison("equal", "EQ", operator.eq)
+_define_comparison("not_equal", "NE", operator.ne)
+_define_comparison("less", "LT", operator.lt)
+_define_comparison("less_equal", "LE", operator.le)
+_define_comparison("greater", "GT", operator.gt)
+_define_comparison("greater_equal", "GE", operator.ge)
 
 
 def _extreme(op: Any, x: Tensor, y: Tensor) -> Tensor:
-    """A complex number with a NaN part wins, though the ops order it by its parts."""
+    """A maximum or minimum. A complex NaN wins, though the ops order it by its parts."""
     result = apply(op, x, y)
     return np.select([np.isnan(x), np.isnan(y)], [x, y], result) if x.dtype.kind == "c" else result
 
@@ -178,57 +183,31 @@ def _is_infinite(x: Any) -> Any:
     return ops.compared(ops.abs_(x), np.inf, "EQ")
 
 
-def _of_parts(x: Tensor, test: Any, join: np.ufunc, *, otherwise: bool) -> Tensor:
+def _test_parts(x: Tensor, test: Any, join: np.ufunc, *, otherwise: bool) -> Tensor:
     if x.dtype.kind == "c":
         return join(apply(test, x.real), apply(test, x.imag))
     return apply(test, x) if element_type_of(x).is_float else np.full_like(x, otherwise, bool)
 
 
-def _rounded(op: Any, x: Tensor) -> Tensor:
+def _round(op: Any, x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
         return apply(ops.complex_, apply(op, x.real), apply(op, x.imag))
     return apply(op, x) if element_type_of(x).is_float else x
 
 
-def bits_of(x: Tensor) -> Tensor:
+def _to_bits(x: Tensor) -> Tensor:
     """A float's bits, as a signed integer."""
     return apply(ops.bitcast_convert, x, type=integer_type(element_type_of(x).bits, signed=True))
 
 
-def from_bits(bits: Tensor, like: Tensor) -> Tensor:
+def _from_bits(bits: Tensor, like: Tensor) -> Tensor:
     return apply(ops.bitcast_convert, bits, type=element_type_of(like))
-
-
-@ufunc("absolute", "fabs")
-def absolute(x: Tensor) -> Tensor:
-    return x if x.dtype.kind in "bu" else apply(ops.abs_, x)
-
-
-@ufunc("sign")
-def sign(x: Tensor) -> Tensor:
-    return x != 0 if x.dtype.kind == "u" else apply(ops.sign, x)
-
-
-@ufunc("signbit")
-def signbit(x: Tensor) -> Tensor:
-    return bits_of(x) < 0
-
-
-@ufunc("conjugate")
-def conjugate(x: Tensor) -> Tensor:
-    return apply(ops.conjugated, x) if x.dtype.kind == "c" else x
 
 
 @ufunc("right_shift")
 def right_shift(x: Tensor, y: Tensor) -> Tensor:
-    return apply(
-        ops.shift_right_logical if x.dtype.kind == "u" else ops.shift_right_arithmetic, x, y
-    )
-
-
-@ufunc("arctan")
-def arctan(x: Tensor) -> Tensor:
-    return -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1)
+    op = ops.shift_right_logical if x.dtype.kind == "u" else ops.shift_right_arithmetic
+    return apply(op, x, y)
 
 
 @ufunc("float_power", in_float32=True)
@@ -241,7 +220,9 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
         elif exponent.real < 0:
             raise DomainError(problem)
     if exponent in range(MAX_MULTIPLIED_POWER + 1):
-        return by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
+        return (
+            power_by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
+        )
     return 1 / x if exponent == -1 else apply(ops.power, x, y)
 
 
@@ -251,10 +232,10 @@ def power(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
     exponent = as_traced(y, loop_dtypes(np.power, (x, y), dtype)[1])
     known, rule = uniform_value(instruction_of(exponent)), _power
     if exponent.size == 1 and known == 0.5:
-        return _adapted(np.power, lambda x, _: np.sqrt(x), in_float32=True)(x, y, dtype=dtype)
+        return _make_ufunc(np.power, lambda x, _: np.sqrt(x), in_float32=True)(x, y, dtype=dtype)
     if exponent.size == 1 and known is None and exponent.dtype.kind == "f":
         rule = _power_or_root
-    return _adapted(np.power, rule, in_float32=True)(x, y, dtype=dtype)
+    return _make_ufunc(np.power, rule, in_float32=True)(x, y, dtype=dtype)
 
 
 def _power_or_root(x: Tensor, y: Tensor) -> Tensor:
@@ -262,10 +243,12 @@ def _power_or_root(x: Tensor, y: Tensor) -> Tensor:
     return _power(x, y) * np.where(y == 0.5, sign, 1)
 
 
-def by_squaring(x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def power_by_squaring(
+    x: Tensor, exponent: int, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     if exponent == 1:
         return x
-    half = by_squaring(x, exponent // 2, multiply)
+    half = power_by_squaring(x, exponent // 2, multiply)
     return multiply(multiply(half, half), x) if exponent % 2 else multiply(half, half)
 
 
@@ -277,7 +260,7 @@ def fmod(x: Tensor, y: Tensor) -> Tensor:
 
 @ufunc("divmod", in_float32=True)
 def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds down where the hardware truncates."""
+    """Floored division, from the truncating one of the hardware."""
     truncated = fmod(x, y)
     overshot = (truncated != 0) & ((truncated < 0) != (y < 0))
     remainder = np.where(overshot, truncated + y, truncated)
@@ -295,15 +278,9 @@ def modf(x: Tensor) -> tuple[Tensor, Tensor]:
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
 
-@ufunc("hypot", in_float32=True)
-def hypot(x: Tensor, y: Tensor) -> Tensor:
-    return abs(apply(ops.complex_, x, y))
-
-
 def _log_of_sum(x: Tensor, y: Tensor, scale: float) -> Tensor:
     # Selecting, unlike max and abs, has the right derivatives where x equals y.
-    high: Tensor = np.where(x > y, x, y)
-    low: Tensor = np.where(x > y, y, x)
+    high, low = np.where(x > y, x, y), np.where(x > y, y, x)
     gap = np.where(np.isinf(x) & (x == y), 0, low - high)
     return high + np.log1p(np.exp(gap * scale)) / scale
 
@@ -311,12 +288,12 @@ def _log_of_sum(x: Tensor, y: Tensor, scale: float) -> Tensor:
 def _exponent_field(x: Tensor) -> Tensor:
     """The power of two of a normal number's leading bit."""
     info = np.finfo(x.dtype)
-    return ((bits_of(x) >> info.nmant) & (2 * info.maxexp - 1)) - (info.maxexp - 1)
+    return ((_to_bits(x) >> info.nmant) & (2 * info.maxexp - 1)) - (info.maxexp - 1)
 
 
-def _two_to_the(exponent: Tensor, like: Tensor) -> Tensor:
+def _power_of_two(exponent: Tensor, like: Tensor) -> Tensor:
     info = np.finfo(like.dtype)
-    return from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
+    return _from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
 
 
 @ufunc("log10", in_float32=True)
@@ -346,14 +323,14 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     first = np.clip(exponent, -limit, limit)
     second = np.clip(exponent - first, -limit, limit)
     third = np.clip(exponent - first - second, -limit, limit)
-    return x * _two_to_the(third, x) * _two_to_the(second, x) * _two_to_the(first, x)
+    return x * _power_of_two(third, x) * _power_of_two(second, x) * _power_of_two(first, x)
 
 
 @ufunc("nextafter")
 def nextafter(x: Tensor, toward: Tensor) -> Tensor:
-    bits = bits_of(x)
-    moved = from_bits(np.where((x < toward) == (x > 0), bits + 1, bits - 1), x)
-    smallest = np.copysign(from_bits(np.ones_like(bits), x), toward)
+    bits = _to_bits(x)
+    moved = _from_bits(np.where((x < toward) == (x > 0), bits + 1, bits - 1), x)
+    smallest = np.copysign(_from_bits(np.ones_like(bits), x), toward)
     result = np.where(x == toward, toward, np.where(x == 0, smallest, moved))
     return np.where(np.isnan(x) | np.isnan(toward), x + toward, result)
 
@@ -365,8 +342,3 @@ def gcd(x: Tensor, y: Tensor) -> Tensor:
         return np.where(b == 0, a, b), np.fmod(a, b)
 
     return abs(while_loop(lambda pair: np.any(pair[1]), step, (x, y))[0])
-
-
-@ufunc("lcm")
-def lcm(x: Tensor, y: Tensor) -> Tensor:
-    return abs(x // gcd(x, y)) * abs(y)

@@ -1,35 +1,38 @@
-"""The array that stands for a value while a function is traced, with NumPy's operators."""
+"""The traced array: NumPy's operators, methods and hooks, each passed to its implementation."""
+
+# NumPy's stubs overload each member by dtype, which these definitions cannot repeat.
+# mypy: disable-error-code="override, assignment, no-any-return"
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import ReplicaError, UnimplementedError
 from compiler.hlo.types import Array
 from replica.frontend.tracer.overrides import call, call_ufunc
 from replica.frontend.tracer.scope import trace_error
-from replica.frontend.tracer.variables import TracedBase, instruction_of, is_scalar, is_weak
-
-Tensor: TypeAlias = Any  # a `Traced`, or anything that NumPy takes for an array
+from replica.frontend.tracer.variables import Tensor, TracedBase, instruction_of, is_scalar, is_weak
 
 
 class UnknownAttributeError(UnimplementedError, AttributeError):
-    """NumPy's arrays have the attribute and traced ones do not. `hasattr` says False."""
+    """Raised for an attribute of NumPy's arrays that traced ones lack. `hasattr` gives False."""
 
 
-def _takes_over(operand: Any) -> bool:
-    """Whether an operation on a traced array and this is left to this."""
+def _has_priority(operand: Any) -> bool:
+    """Whether the operand's own methods handle its operations with a traced array."""
     opts_out = getattr(operand, "__array_ufunc__", True) is None
-    return opts_out or hasattr(type(operand), "takes_over_from_traced")
+    return opts_out or hasattr(type(operand), "has_priority_over_traced")
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operate(*operands: Any) -> Any:
-        if any(map(_takes_over, operands)):
+        if any(map(_has_priority, operands)):
             return NotImplemented
         operands = operands[::-1] if reflected else operands
         if all(map(is_weak, operands)):
@@ -40,6 +43,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """The plain, reflected and in-place methods of one operator."""
     plain = _operator(ufunc)
 
     def in_place(self: Traced, other: Any) -> Any:
@@ -56,31 +60,18 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-def _part(name: str) -> property:
+def _complex_part(name: str) -> property:
     return property(_method(name), lambda self, value: call(f"assignment to .{name}", self, value))
 
 
 class Traced(TracedBase):
     """An array whose shape and dtype are known, and whose values exist only when the program runs.
 
-    It behaves as `np.ndarray` does.
+    A traced function is called with these in place of its arguments. They have the operators and
+    methods of `np.ndarray`, and NumPy's functions accept them.
     """
 
     __slots__ = ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The length of each axis."""
-        return self._instruction.shape.dims
-
-    @shape.setter
-    def shape(self, shape: Any) -> None:
-        raise trace_error(f"a traced array keeps its shape; write x = x.reshape({shape})")
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of the elements."""
-        return self._instruction.shape.dtype
 
     @property
     def ndim(self) -> int:
@@ -90,28 +81,28 @@ class Traced(TracedBase):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._instruction.shape.size
+        return math.prod(self.shape)
 
     @property
-    def at(self) -> Updates:
+    def at(self) -> Indexer:
         """Indexing that never fails: `x.at[index].get()`, and `.set(value)` for an updated copy."""
-        return Updates(self)
+        return Indexer(self)
 
     @property
-    def flat(self) -> Flat:
+    def flat(self) -> FlatIterator:
         """The elements in row-major order, to read or assign by one index."""
-        return Flat(self)
+        return FlatIterator(self)
 
     @flat.setter
-    def flat(self, values: Tensor) -> None:
-        Flat(self)[:] = values
+    def flat(self, values: ArrayLike) -> None:
+        FlatIterator(self)[:] = values
 
     itemsize = property(lambda self: self.dtype.itemsize, doc="The bytes of one element.")
     nbytes = property(lambda self: self.size * self.itemsize, doc="The bytes of all elements.")
     device = "cpu"
     T = property(_method("transpose"))
     mT = property(_method("matrix_transpose"))
-    real, imag = _part("real"), _part("imag")
+    real, imag = _complex_part("real"), _complex_part("imag")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -124,24 +115,24 @@ class Traced(TracedBase):
             raise TypeError("len() of unsized object")  # NumPy and Python probe for this error
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Traced]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: Any) -> Any:
         return call("indexing", self, key)
 
-    def __setitem__(self, key: Any, value: Tensor) -> None:
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
         call("item assignment", self, key, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        if any(map(_takes_over, inputs)):
+        if any(map(_has_priority, inputs)):
             return NotImplemented
         return call_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
-        if any(hasattr(kind, "takes_over_from_traced") for kind in types):
+        if any(hasattr(kind, "has_priority_over_traced") for kind in types):
             return NotImplemented
         module = function.__module__.replace("numpy", "np", 1)
         return call(f"{module}.{function.__name__}", *arguments, **keywords)
@@ -150,7 +141,8 @@ class Traced(TracedBase):
         return np
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        raise self._unknown(
+        raise _no_value_error(
+            self,
             "NumPy cannot read it",
             "for table[traced] write replica.asarray(table)[traced], and for np.array(traced) or "
             "np.array([traced, ...]) write replica.asarray(...), as around any list that NumPy is "
@@ -161,21 +153,24 @@ class Traced(TracedBase):
         )
 
     def __bool__(self) -> NoReturn:
-        raise self._unknown(
+        raise _no_value_error(
+            self,
             "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
             "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic, "
             "and static_argnums for a setting",
         )
 
     def __index__(self) -> NoReturn:
-        raise self._unknown(
+        raise _no_value_error(
+            self,
             "it cannot be a size, an axis, a range or an index into a list or NumPy array",
             "for table[traced] write replica.asarray(table)[traced], loop with replica.while_loop, "
             "and give sizes as Python constants or through static_argnums",
         )
 
     def item(self, *index: Any) -> NoReturn:
-        raise self._unknown(
+        raise _no_value_error(
+            self,
             "it cannot become a Python number",
             "use .astype(...) and NumPy's functions rather than float(), int() and math, and "
             "return it to see it. To assign into a NumPy array, first wrap that in replica.asarray",
@@ -185,9 +180,6 @@ class Traced(TracedBase):
 
     def __format__(self, specification: str) -> str:
         return self.item() if specification else repr(self)
-
-    def _unknown(self, so: str, advice: str) -> ReplicaError:
-        return trace_error(f"{self!r} has no value until the program runs, so {so}; {advice}")
 
     def astype(self, dtype: Any, **keywords: Any) -> Tensor:
         """The values converted to another type."""
@@ -219,7 +211,7 @@ class Traced(TracedBase):
         """A copy with one axis."""
         return self.ravel(order).copy()
 
-    def fill(self, value: Tensor) -> None:
+    def fill(self, value: ArrayLike) -> None:
         """Sets every element."""
         self[...] = value
 
@@ -246,7 +238,7 @@ class Traced(TracedBase):
 
     def __copy__(self, memo: Any = None) -> Tensor:
         if is_scalar(self):
-            return Traced(instruction_of(self), is_weak=self._is_weak)
+            return Traced(instruction_of(self), is_weak=is_weak(self))
         return self.copy("K")
 
     __deepcopy__ = __copy__
@@ -282,22 +274,26 @@ class Traced(TracedBase):
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
 
 
-def _update(ufunc: np.ufunc | None) -> Callable[[Updates, Tensor], Tensor]:
+def _no_value_error(x: Traced, consequence: str, advice: str) -> ReplicaError:
+    return trace_error(f"{x!r} has no value until the program runs, so {consequence}; {advice}")
+
+
+def _update(ufunc: np.ufunc | None) -> Callable[[Indexer, ArrayLike], Tensor]:
     return lambda self, value: call(".at[]", self.array, self.key, value, ufunc)
 
 
 @dataclass(frozen=True, eq=False)
-class Updates:
-    """`x.at[key]`. Each method gives a new array. All but `set` apply every repeated index.
+class Indexer:
+    """The value of `x.at[key]`. Each method gives a new array; all but `set` combine repeats.
 
     Indices are not checked: one that is out of bounds reads the nearest element, and writes none.
     """
 
-    array: Traced
+    array: Tensor
     key: Any = ...
 
-    def __getitem__(self, key: Any) -> Updates:
-        return Updates(self.array, key)
+    def __getitem__(self, key: Any) -> Indexer:
+        return Indexer(self.array, key)
 
     def get(self) -> Tensor:
         return call(".at[].get", self.array, self.key)
@@ -308,19 +304,19 @@ class Updates:
 
 
 @dataclass(frozen=True, eq=False)
-class Flat:
-    """`x.flat`. As in NumPy, reading gives a copy, and too few assigned values are repeated."""
+class FlatIterator:
+    """The value of `x.flat`. Reading gives a copy, and too few assigned values are repeated."""
 
-    array: Traced
+    array: Tensor
 
     def __len__(self) -> int:
         return self.array.size
 
-    def __iter__(self) -> Iterator[Traced]:
+    def __iter__(self) -> Iterator[Any]:
         yield from (self.array[index] for index in np.ndindex(self.array.shape))
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.array.flatten()[key]
 
-    def __setitem__(self, key: Any, value: Tensor) -> None:
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
         call("assignment to .flat", self.array, key, value)

@@ -1,21 +1,24 @@
-"""Checks of values that are known only when the program runs."""
+"""Run-time assertions on traced values."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import ReplicaError
 from compiler.hlo.types import element_type
-from compiler.numpy_errors import OutOfRangeError
+from compiler.numpy_errors import IntegerOverflowError, OutOfRangeError
 from compiler.ops.custom_calls.record import assertion_custom_call
 from compiler.text.names import sanitize
 from replica.call_site import user_source
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.variables import element_type_of, instruction_of
+from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of
 
 
-def require(condition: Tensor, error: type[ReplicaError], message: str, *values: Tensor) -> None:
+def require(condition: ArrayLike, error: type[ReplicaError], message: str, *values: Any) -> None:
     """Ends the run with an error at the user's line, unless every element of `condition` is true.
 
     The message says what is wrong and the way on. Each `{}` in it stands for one of `values`,
@@ -37,9 +40,9 @@ def require(condition: Tensor, error: type[ReplicaError], message: str, *values:
 
 
 def require_each(
-    condition: Tensor, values: Tensor, error: type[ReplicaError], message: str
+    condition: ArrayLike, values: ArrayLike, error: type[ReplicaError], message: str
 ) -> None:
-    """`require`, where the message's `{}` is one of the real `values` at which it fails."""
+    """Like `require`, but the message's `{}` is one of the real `values` at which it fails."""
     values, condition = np.broadcast_arrays(values, condition)
     if values.size:
         failing = np.max(values, where=~condition, initial=element_type(values.dtype).lowest)
@@ -53,14 +56,22 @@ def require_within(
     message: str,
     error: type[ReplicaError] = OutOfRangeError,
 ) -> None:
-    """`require` that `low <= integers < limit`. The message's `{}` is a value that is outside."""
+    """Requires that `low <= integers < limit`. The message's `{}` is a value that is outside."""
     type = element_type_of(integers)
     low, high = max(low, int(type.lowest)), min(limit - 1, int(type.highest))
     if not integers.size or (low, high) == (type.lowest, type.highest):
         return
-    x: Tensor = Traced(instruction_of(integers))  # no longer a Python integer, so it wraps
+    x = Traced(instruction_of(integers))  # no longer a Python integer, so it wraps
     if low > high:
         return require(np.zeros_like(x, bool), error, message, x.max())
     # Seen as unsigned, the distance from `low` is too great on either side of the range.
     distance = (x - type.dtype.type(low)).astype(f"u{x.itemsize}").max()
     require(distance <= high - low, error, message, distance.astype(x.dtype) + low)
+
+
+def require_fits(integers: Tensor, dtype: np.dtype[Any], what: str = "the Python integer") -> None:
+    """Requires that `dtype`, if it is an integer type, can hold the integers."""
+    if dtype.kind in "iu":
+        problem = f"{what} {{}} does not fit {dtype}; widen the array with astype"
+        limits = np.iinfo(dtype)
+        require_within(integers, limits.min, limits.max + 1, problem, IntegerOverflowError)

@@ -1,4 +1,4 @@
-"""The caller's own arrays, as the targets of a compiled function's assignments."""
+"""Copies a compiled function's assignments into the caller's arrays, where that is safe."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_PAIRWISE = 16  # among more arrays, only those whose address ranges meet ar
 
 
 def memory_layout(leaves: Sequence[Any]) -> object:
-    """What besides shapes decides the effect of an assignment: strides, and repeated arrays."""
+    """The arrays' strides and which are the same, on which an assignment's effect depends."""
     first: dict[int, int] = {}
     return [
         (x.strides, first.setdefault(id(x), len(first)))
@@ -29,7 +29,7 @@ def memory_layout(leaves: Sequence[Any]) -> object:
 def check_writable(
     call: Any, leaves: Sequence[Any], written: Iterable[int], outer: Sequence[Array]
 ) -> None:
-    """Refuses a call unless each leaf that it assigns to can be written, and is seen only once.
+    """Refuses a call that assigns to a leaf which is read-only or overlaps another array.
 
     `call` is (arguments, keywords), and `outer` are the arrays that the function closes over.
     """
@@ -39,12 +39,12 @@ def check_writable(
             continue
         if not target.flags.writeable:
             raise trace_error(
-                f"the function assigns to {_name(call, number)}, which is read-only; pass "
+                f"the function assigns to {_argument_name(call, number)}, which is read-only; pass "
                 "a copy, or write x = x + y for x += y"
             )
         if is_shared and is_shared(target):
             raise trace_error(
-                f"the function assigns to {_name(call, number)}, which shares memory with "
+                f"the function assigns to {_argument_name(call, number)}, which shares memory with "
                 "another argument or with an array that it closes over; pass the whole array "
                 "once and take views of it inside, or pass a copy"
             )
@@ -56,19 +56,19 @@ def store_on_host(target: Any, value: Array) -> None:
 
 
 def _memory_of(x: Any) -> Array | None:
-    """None for a value that is immutable, as a number or a JAX array is: `+=` makes a new one."""
+    """A NumPy view of an argument, or None if it is immutable, as numbers and JAX's arrays are."""
     if isinstance(x, np.ndarray):
         return x
     if isinstance(x, numbers.Number) or not hasattr(type(x), "__iadd__"):
         return None
     view = np.asarray(x)
-    if view.flags.owndata:  # a copy, which an assignment must not go to unseen
+    if view.flags.owndata:  # it is a copy, in which an assignment would be lost
         view.flags.writeable = False
     return view
 
 
 def _overlap_test(leaves: Sequence[Any], outer: Sequence[Array]) -> Callable[[Array], bool] | None:
-    """Tells whether an argument overlaps another array. None if each has its own allocation."""
+    """Makes a test of whether an argument overlaps another array, unless none can."""
     arrays = [x for x in leaves if isinstance(x, np.ndarray)]
     count = len(arrays)
     arrays += outer
@@ -99,7 +99,7 @@ def _are_separate_allocations(arrays: Sequence[Array]) -> bool:
     return len(owners) == len(arrays)
 
 
-def _name(call: Any, leaf: int) -> str:
+def _argument_name(call: Any, leaf: int) -> str:
     leaves, arguments = tree_flatten(call[0])
     if leaf < len(leaves):
         return leaf_name("arguments", arguments, leaf)

@@ -1,4 +1,4 @@
-"""`x[mask]` for a traced mask: every row is kept, beside the mask that says which count."""
+"""`x[mask]` for a traced mask, held as all the rows together with the mask."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from compiler.hlo.instruction import Instruction
 from compiler.numpy_errors import DomainError
 from compiler.ops.structure import parameter, replace_dim
 from replica.call_site import user_source
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.variables import element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
 _ALIASES = {np.amin: np.min, np.amax: np.max}
@@ -29,17 +29,17 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 class MaskedRows(NDArrayOperatorsMixin):
-    """The rows that a mask picks. How many is known only when the program runs.
+    """The rows that a traced mask selects. Their number is known only when the program runs.
 
     They can go through ufuncs and matrix products, be reduced, and be assigned under the same mask.
     """
 
-    takes_over_from_traced = True
+    has_priority_over_traced = True
 
     def __init__(self, mask: Tensor, rows: Tensor, row_rank: int) -> None:
         self._mask = mask
-        self._rows = rows  # one for each element of the mask, picked or not
-        self._row_rank = row_rank  # how many axes follow the picked one, as broadcasting counts
+        self._rows = rows  # one for each element of the mask, selected or not
+        self._row_rank = row_rank  # how many axes follow the selected one, as broadcasting counts
         self._source = user_source()
 
     @staticmethod
@@ -47,9 +47,9 @@ class MaskedRows(NDArrayOperatorsMixin):
         row = row_shape(x, mask, axis)
         return MaskedRows(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
 
-    def spread(self, mask: Tensor, row_rank: int) -> Tensor:
-        """The rows in the places that `mask` took them from, to assign to rows of this rank."""
-        if not self._lines_up(mask, row_rank):
+    def unmask(self, mask: Tensor, row_rank: int) -> Tensor:
+        """Puts the rows back where `mask` took them from, for an assignment under that mask."""
+        if not self._has_same_mask(mask, row_rank):
             self.refuse()
         return self._rows.reshape(replace_dim(self._rows.shape, self._axis, *mask.shape))
 
@@ -58,7 +58,7 @@ class MaskedRows(NDArrayOperatorsMixin):
         return int(self.ndim) - self._row_rank - 1
 
     @property
-    def shape(self) -> tuple[Tensor, ...]:
+    def shape(self) -> tuple[Any, ...]:
         count = Traced(instruction_of(self._mask.sum()), is_weak=True)
         return (*self._rows.shape[: self._axis], count, *self._rows.shape[self._axis + 1 :])
 
@@ -70,10 +70,10 @@ class MaskedRows(NDArrayOperatorsMixin):
     any, all, min, max, dot = map(_method, [np.any, np.all, np.min, np.max, np.dot])
 
     def astype(self, dtype: Any) -> MaskedRows:
-        return self._with(self._rows.astype(dtype))
+        return self._with_rows(self._rows.astype(dtype))
 
     def __getitem__(self, key: Any) -> MaskedRows:
-        """Integers, slices and None may follow a `:` for the picked axis."""
+        """Indexes the other axes: integers, slices and None may follow a `:` for the mask."""
         items = key if isinstance(key, tuple) else (key,)
         is_basic = all(x is None or isinstance(x, int | np.integer | slice) for x in items)
         if not is_basic or items[: self._axis + 1] != (slice(None),) * (self._axis + 1):
@@ -81,65 +81,65 @@ class MaskedRows(NDArrayOperatorsMixin):
         rows = self._rows[key]
         return MaskedRows(self._mask, rows, rows.ndim - self._axis - 1)
 
-    def _with(self, rows: Tensor) -> MaskedRows:
+    def _with_rows(self, rows: Tensor) -> MaskedRows:
         return MaskedRows(self._mask, rows, self._row_rank)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and not keywords:
-            return self._product(*inputs)
+            return self._multiply(*inputs)
         out = keywords.pop("out", None)
         is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
         if not is_elementwise or "where" in keywords or (out and out[0] is not self):
             self.refuse()
-        rows = ufunc(*map(self._operand, inputs), **keywords)
+        rows = ufunc(*map(self._as_operand, inputs), **keywords)
         if out is None:
-            return self._with(rows)
+            return self._with_rows(rows)
         np.copyto(self._rows, rows)
         return self
 
-    def _operand(self, x: Any) -> Tensor:
-        """Rows that were not picked become ones, or NaN from them would spoil a gradient."""
-        if isinstance(x, MaskedRows) and self._lines_up(x._mask, x._row_rank):
-            return np.where(self._where(), x._rows, x.dtype.type(1))
+    def _as_operand(self, x: Any) -> Any:
+        """Replaces unselected rows by ones, since NaN from them would spoil a gradient."""
+        if isinstance(x, MaskedRows) and self._has_same_mask(x._mask, x._row_rank):
+            return np.where(self._row_mask(), x._rows, x.dtype.type(1))
         if isinstance(x, MaskedRows) or np.shape(x)[: -self._row_rank or None][-1:] not in (
             (),
             (1,),
         ):
             self.refuse()
         is_array = isinstance(x, Traced) and not is_weak(x)
-        return np.where(self._where(), x, x.dtype.type(1)) if is_array else x
+        return np.where(self._row_mask(), x, x.dtype.type(1)) if is_array else x
 
-    def _product(self, a: Any, b: Any) -> Any:
-        """Of vectors and matrices. It sums over the picked axis of both, or keeps that of one."""
+    def _multiply(self, a: Any, b: Any) -> Any:
+        """A matrix product, which contracts the selected axis of both or keeps that of one."""
         ranks = [x.ndim if isinstance(x, MaskedRows) else np.ndim(x) for x in (a, b)]
         if not set(ranks) <= {1, 2}:
             self.refuse()
         if isinstance(a, MaskedRows) and isinstance(b, MaskedRows):
-            if a._row_rank or not b._lines_up(a._mask, b.ndim - 1):
+            if a._row_rank or not b._has_same_mask(a._mask, b.ndim - 1):
                 self.refuse()
-            left, right = (np.where(x._where(), x._rows, x.dtype.type(0)) for x in (a, b))
+            left, right = (np.where(x._row_mask(), x._rows, x.dtype.type(0)) for x in (a, b))
             return left @ right
         if self is a and self._row_rank:
-            return MaskedRows(self._mask, self._operand(a) @ b, ranks[1] - 1)
+            return MaskedRows(self._mask, self._as_operand(a) @ b, ranks[1] - 1)
         if self is b and self._axis:
-            return self._with(a @ self._operand(b))
+            return self._with_rows(a @ self._as_operand(b))
         self.refuse()
 
     def __array_function__(
         self, function: Any, types: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
         if function is np.dot and len(arguments) == 2 and not keywords:
-            return self._product(*arguments)
+            return self._multiply(*arguments)
         if function is np.linalg.norm and len(arguments) == 1 and "ord" not in keywords:
             return np.sqrt((abs(self * 1.0) ** 2).sum(**keywords))
         if function in _ELEMENTWISE and not keywords:
-            return self._with(function(*map(self._operand, arguments)))
+            return self._with_rows(function(*map(self._as_operand, arguments)))
         if function not in _REDUCTIONS or arguments[0] is not self or "where" in keywords:
             self.refuse()
-        return self._reduced(_ALIASES.get(function, function), *arguments[1:], **keywords)
+        return self._reduce(_ALIASES.get(function, function), *arguments[1:], **keywords)
 
-    def _reduced(self, function: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        rows = self._operand(self)
+    def _reduce(self, function: Any, axis: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        rows = self._as_operand(self)
         if axis is not None and self._axis not in (axes := normalize_axis_tuple(axis, self.ndim)):
             rows = function(rows, axis, *arguments, **keywords)
             lost = sum(d > self._axis for d in axes) if rows.ndim < self.ndim else 0
@@ -149,14 +149,14 @@ class MaskedRows(NDArrayOperatorsMixin):
             problem = f"the mask picks nothing, so there is no {function.__name__}; pass initial="
             require(self._mask.any(), DomainError, problem)
             keywords["initial"] = type.highest if function is np.min else type.lowest
-        return function(rows, axis, *arguments, **keywords, where=self._where())
+        return function(rows, axis, *arguments, **keywords, where=self._row_mask())
 
-    def _where(self) -> Tensor:
+    def _row_mask(self) -> Tensor:
         return self._mask.reshape(self._mask.size, *[1] * self._row_rank)
 
-    def _lines_up(self, mask: Tensor, row_rank: int) -> bool:
+    def _has_same_mask(self, mask: Tensor, row_rank: int) -> bool:
         masks = instruction_of(self._mask), instruction_of(mask)
-        return row_rank == self._row_rank and _computed_alike(*masks)
+        return row_rank == self._row_rank and _are_equivalent(*masks)
 
     def refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InvalidArgumentError(
@@ -174,13 +174,13 @@ class MaskedRows(NDArrayOperatorsMixin):
 
 
 def row_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int, ...]:
-    """The axes that follow those of a mask that starts at `axis`."""
+    """The shape of one row: the axes of `x` after those of a mask that starts at `axis`."""
     if mask.shape != x.shape[axis : axis + mask.ndim]:
         raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape} at {axis}")
     return tuple(x.shape[axis + mask.ndim :])
 
 
-def _computed_alike(a: Instruction, b: Instruction) -> bool:
+def _are_equivalent(a: Instruction, b: Instruction) -> bool:
     """Whether two values are sure to be equal, as the masks in `y[x > 0] = x[x > 0]` are."""
     pending, seen = [(a, b)], set()
     while pending:

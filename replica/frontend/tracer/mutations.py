@@ -1,4 +1,4 @@
-"""What a traced function does to its arguments, recorded so that it can be done to the caller's.
+"""Records how a traced function changes its arguments, to repeat that on the caller's.
 
 A function may assign into its arrays, and edit its lists and dicts. The new values leave the
 computation as extra results. A *node* is an array or a container in the arguments, and goes by its
@@ -15,22 +15,25 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import optree
 
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import trace_error
-from replica.frontend.tracer.strides import Strides, of_host_array
 from replica.frontend.tracer.variables import (
-    assign,
+    Tensor,
     captures_of,
+    forget_layout,
     instruction_of,
+    is_layout_known,
+    is_mutable_array,
     is_scalar,
     is_weak,
     owner_of,
+    possible_owners,
     strides_of,
 )
+from replica.frontend.tracer.views import assign
 from replica.trees import (
     Tree,
     TreeDef,
@@ -45,12 +48,13 @@ MUTABLE_CONTAINERS = dict, list, deque
 
 
 def nodes_of(tree: Tree) -> list[Any]:
+    """The containers and leaves of a tree, depth first."""
     nodes: list[Any] = []
-    optree.tree_leaves(tree, is_leaf=nodes.append)  # type: ignore[arg-type]
+    tree_flatten(tree, is_leaf=nodes.append)
     return nodes
 
 
-def replace_contents(container: Any, new: Any) -> None:
+def _replace_contents(container: Any, new: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict) else container.extend)(new)
 
@@ -60,14 +64,14 @@ def copy_edits(pairs: Sequence[tuple[Any, Any]]) -> None:
     originals = {id(copied): original for original, copied in pairs}
     for original, copied in pairs:
         if isinstance(copied, dict):
-            replace_contents(original, {k: originals.get(id(x), x) for k, x in copied.items()})
+            _replace_contents(original, {k: originals.get(id(x), x) for k, x in copied.items()})
         elif isinstance(copied, MUTABLE_CONTAINERS):
-            replace_contents(original, [originals.get(id(x), x) for x in copied])
+            _replace_contents(original, [originals.get(id(x), x) for x in copied])
 
 
 @dataclass(frozen=True)
 class Mutations:
-    """Which nodes were changed. Its values are the written arrays, then the containers' leaves."""
+    """The nodes that a call changes. The new values are the written arrays, then any new leaves."""
 
     written: tuple[int, ...] = ()  # arrays
     edited: tuple[int, ...] = ()  # containers
@@ -87,26 +91,23 @@ class Mutations:
         leaves = [next(values) if source is None else nodes[source] for source in self.sources]
         contents = tree_unflatten(self.contents, leaves)
         for number, new in zip(self.edited, contents):
-            replace_contents(nodes[number], new)
+            _replace_contents(nodes[number], new)
 
 
-def store_traced(target: Tensor, value: Tensor) -> None:
-    """The `store` for a call within a trace. A number is immutable, so it stays as it is."""
-    if is_array(target):
+def store_traced(target: Any, value: Tensor) -> None:
+    """Assigns into an argument of a call within a trace, unless it is an immutable number."""
+    if is_mutable_array(target):
         assign(asarray(target), value)
-
-
-def is_array(x: Any) -> bool:
-    return not is_scalar(x) if isinstance(x, Traced) else isinstance(x, np.ndarray)
 
 
 class MutationRecorder:
     """Records what one traced call does to its arguments.
 
-    `given` are the caller's arguments, and `inputs` the function's own, which stand for them and
-    take on their strides. With `merges_repeats`, an array that is passed twice is one array.
-    Branches that are `forced` to report the same nodes have equal mutations, provided that their
-    containers end with the same structure.
+    Args:
+        given: The caller's arguments.
+        inputs: The function's parameters. `arguments` has them with the strides of `given`.
+        merges_repeats: Whether an array that is passed twice becomes one array.
+        forced: Nodes to report even if unchanged, so that two branches report the same ones.
     """
 
     def __init__(
@@ -121,22 +122,23 @@ class MutationRecorder:
         self._captures = [_captures(x) for x in nodes_of(given)]
         made: dict[int, Traced] = {}
 
-        def like(own: Traced, caller: Any) -> Traced:
-            x = Traced(instruction_of(own), is_weak=is_weak(own), strides=_strides(caller))
-            return made.setdefault(id(caller), x) if merges_repeats and is_array(caller) else x
+        def make_argument(own: Tensor, caller: Any) -> Tensor:
+            if not is_mutable_array(caller):
+                return Traced(instruction_of(own), is_weak=is_weak(own))
+            x = Traced(instruction_of(own), is_weak=is_weak(own), strides=strides_of(caller))
+            if not is_layout_known(caller):
+                forget_layout(x)
+            return made.setdefault(id(caller), x) if merges_repeats else x
 
-        self.arguments: tuple[Tree, ...] = tree_map(like, inputs, given)
+        self.arguments: tuple[Tree, ...] = tree_map(make_argument, inputs, given)
         self.nodes = nodes_of(self.arguments)
-        self._before = [_state_of(node) for node in self.nodes]
+        self._before = [_snapshot(node) for node in self.nodes]
 
-    def changed(self) -> set[int]:
-        """The nodes that differ from what they were at the start."""
-        states = zip(self._before, map(_state_of, self.nodes))
-        return {n for n, (a, b) in enumerate(states) if not _are_identical(a, b)}
-
-    def mutations(self) -> tuple[Mutations, list[Any]]:
-        """The changes so far, and their values."""
-        changed = sorted(self.changed().union(self._forced or ()))
+    def finish(self) -> tuple[Mutations, list[Any]]:
+        """Returns what the call has changed, and the new values."""
+        states = enumerate(zip(self._before, map(_snapshot, self.nodes)))
+        differing = {n for n, (a, b) in states if not _are_identical(a, b)}
+        changed = sorted(differing.union(self._forced or ()))
         written = [n for n in changed if isinstance(self.nodes[n], Traced)]
         edited = [n for n in changed if not isinstance(self.nodes[n], Traced)]
         self._refuse_aliases(written)
@@ -153,9 +155,9 @@ class MutationRecorder:
         return Mutations(tuple(written), tuple(edited), contents, sources), values
 
     def _refuse_aliases(self, written: Sequence[int]) -> None:
-        """The function would not see its own writes under an array's other name."""
+        """Refuses writes to an array that has another name, under which they would not be seen."""
         given = nodes_of(self._given)
-        owners = Counter(id(owner_of(x)) for x in given if isinstance(x, Traced))
+        owners = Counter(id(y) for x in given if isinstance(x, Traced) for y in possible_owners(x))
         for number in written:
             if not isinstance(x := given[number], Traced) or is_scalar(x):
                 continue
@@ -169,22 +171,16 @@ class MutationRecorder:
 
 
 def leaf_numbers(tree: Tree, nodes: Iterable[int]) -> list[int]:
-    """Which of the tree's leaves these nodes are."""
+    """Converts the numbers of some of a tree's nodes to their numbers among its leaves."""
     before = [*itertools.accumulate(map(optree.tree_is_leaf, nodes_of(tree)), initial=0)]
     return [before[number] for number in nodes]
-
-
-def _strides(x: Any) -> Strides | None:
-    if not is_array(x):
-        return None
-    return strides_of(x) if isinstance(x, Traced) else of_host_array(x)
 
 
 def _captures(x: Any) -> int:
     return captures_of(x) if isinstance(x, Traced) else 0
 
 
-def _state_of(node: Any) -> Sequence[Any]:
+def _snapshot(node: Any) -> Sequence[Any]:
     if isinstance(node, Traced):
         return [instruction_of(node)]
     if isinstance(node, dict):

@@ -1,15 +1,15 @@
-"""Turns what users pass into instructions, by NumPy's rules of promotion and broadcasting."""
+"""Converts operands to traced arrays, by NumPy's rules of promotion and broadcasting."""
 
 from __future__ import annotations
 
 import operator
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
@@ -18,52 +18,75 @@ from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.elementwise import converted, real
 from compiler.ops.structure import broadcast_to, constant, literal, reshaped
 from replica.call_site import user_source
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.overrides import api_call
-from replica.frontend.tracer.python_integers import is_traced_integer, require_fits
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.strides import of_host_array
-from replica.frontend.tracer.variables import element_type_of, holds, instruction_of, is_weak
+from replica.frontend.tracer.strides import host_strides
+from replica.frontend.tracer.variables import (
+    Tensor,
+    element_type_of,
+    instruction_of,
+    is_weak,
+)
+from replica.frontend.tracer.wrapped import WrappedArray
 
-Axes = int | Sequence[int] | None
+Axes: TypeAlias = int | Sequence[int] | None
+MaybeArray: TypeAlias = ArrayLike | None
 
 
 @api_call
-def asarray(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
-    """`np.asarray` for traced functions, where NumPy offers no hook.
+def asarray(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Converts a value to a traced array, which `np.asarray` has no hook to do.
 
-    It makes a traced array of a NumPy array, so that it can take traced indices and assignments,
-    or of nested lists that hold traced values. Outside a traced function it is `np.asarray`.
+    A wrapped NumPy array can take traced indices and assignments. Outside a traced function this
+    is `np.asarray`.
+
+    Args:
+        value: An array, a number, or nested lists that may hold traced values.
+        dtype: The type of the result, by default the value's own.
     """
     if not (scope := active_scope()):
         return np.asarray(value, dtype)
     x = as_traced(value, dtype)
-    if not isinstance(value, np.ndarray) or x.dtype != value.dtype:
+    if isinstance(value, Traced) or not isinstance(value, np.ndarray) or x.dtype != value.dtype:
         return x
-    contents = instruction_of(x)
-    wrapper = Traced(contents, strides=of_host_array(value))
-    scope.wrapped.add(value, lambda: not holds(wrapper, contents), user_source())
+    wrapped = WrappedArray(value, _to_constant, scope.call or user_source())
+    wrapper = Traced(instruction_of(x), strides=host_strides(value), wrapped=wrapped)
+    wrapped.follow(wrapper)
+    scope.wrapped.add(wrapped)
     return wrapper
 
 
-def as_traced(value: Tensor, dtype: DTypeLike | None = None) -> Tensor:
-    """The value as a traced array, of `dtype` if one is given."""
+def as_traced(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Converts the value to a traced array, of `dtype` if one is given."""
     if isinstance(value, Traced):
         if dtype is not None and is_traced_integer(value):
             require_fits(value, np.dtype(dtype))
         return value if dtype is None else cast(value, dtype)
-    if contains_traced(value):
+    if isinstance(value, list | tuple) and contains_traced(value):
         return np.stack([as_traced(item, dtype) for item in value])
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
     refuse_masked(value)
     if isinstance(value, np.ndarray):
         current_scope().wrapped.refuse_if_assigned(value)
-    return Traced(_constant(as_host_value(np.asarray(value, dtype))))
+    return Traced(_to_constant(np.asarray(value, dtype)))
+
+
+def as_weak(x: Tensor) -> Tensor:
+    """The same value, standing for a Python number."""
+    return Traced(instruction_of(x), is_weak=True)
+
+
+def is_traced_integer(x: object) -> bool:
+    """Whether it stands for a Python integer, which has no width and so must never wrap."""
+    return isinstance(x, Traced) and is_weak(x) and x.dtype.kind in "iu"
 
 
 def refuse_masked(value: object) -> None:
+    """Refuses `x[traced_mask]` and `np.ma` arrays, neither of which is a plain array."""
     if isinstance(value, MaskedRows):
         value.refuse()
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
@@ -76,24 +99,22 @@ def contains_traced(value: object) -> bool:
     return isinstance(value, Traced)
 
 
-def _constant(array: Array) -> Instruction:
-    """A constant without the repetition that `np.zeros`, `np.broadcast_to` and the like give."""
+def _to_constant(given: Array) -> Instruction:
+    """Makes a constant, with a broadcast for what `np.zeros` or `np.broadcast_to` repeats."""
+    array = np.asarray(as_host_value(given))
     varying = [axis for axis, stride in enumerate(array.strides) if stride or not array.size]
     distinct = Literal(array[tuple(slice(None) if d in varying else 0 for d in range(array.ndim))])
     first = distinct.data[: array.itemsize]
-    if (
-        array.size
-        and distinct.data.endswith(first)
-        and distinct.data == first * distinct.shape.size
-    ):
+    may_be_uniform = array.size and distinct.data.endswith(first)
+    if may_be_uniform and distinct.data == first * distinct.shape.size:
         return broadcast_to(literal(array[(0,) * array.ndim]), array.shape)
     # An array that an unrolled loop uses many times is held once.
     shared = current_scope().outermost.constants.setdefault(distinct, constant(literal=distinct))
     return broadcast_to(shared, array.shape, varying)
 
 
-def cast(x: Traced, dtype: DTypeLike) -> Traced:
-    """`astype` without a copy. Integers wrap."""
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """Converts a traced array as `astype(dtype, copy=False)` does. Integers wrap."""
     type, instruction = element_type(np.dtype(dtype)), instruction_of(x)  # HLO's "u8" is one byte
     if type is element_type_of(x) and not is_weak(x):
         return x
@@ -103,11 +124,11 @@ def cast(x: Traced, dtype: DTypeLike) -> Traced:
 
 
 def result_type(*values: Any) -> np.dtype[Any]:
-    """`np.result_type`, for which weak traced values count as the Python numbers that they are."""
-    return np.result_type(*map(_for_promotion, values))
+    """Like `np.result_type`, with weak traced values counted as Python numbers."""
+    return np.result_type(*map(_promotion_operand, values))
 
 
-def _for_promotion(value: Any) -> Any:
+def _promotion_operand(value: Any) -> Any:
     if isinstance(value, Traced):
         return value.dtype.type(0).item() if is_weak(value) else value.dtype
     if is_weak(value) or isinstance(value, np.ndarray | np.generic | np.dtype | type):
@@ -115,42 +136,42 @@ def _for_promotion(value: Any) -> Any:
     return as_traced(value).dtype
 
 
-def promote(*values: Tensor) -> list[Tensor]:
+def promote(*values: ArrayLike) -> list[Tensor]:
+    """Converts the values to traced arrays of their common type."""
     dtype = result_type(*values)
     return [as_traced(value, dtype) for value in values]
 
 
-def promote_inexact(*values: Tensor) -> list[Tensor]:
-    """The values in one floating or complex type, which for integers is float64."""
+def promote_inexact(*values: ArrayLike) -> list[Tensor]:
+    """Converts the values to one floating or complex type, which for integers is float64."""
     dtype = result_type(*values)
     return [as_traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
 
 
-def as_real(name: str, value: Tensor) -> Tensor:
-    """The value as a traced array, unless it has an imaginary part that would be dropped."""
+def as_real(name: str, value: ArrayLike) -> Tensor:
+    """Converts the value to a traced array, and refuses a complex one as "the `name`"."""
     if (x := as_traced(value)).dtype.kind == "c":
         raise InvalidArgumentError(f"the {name} must be real, got {x.dtype}; take .real or abs")
     return x
 
 
 def widen(x: Tensor) -> Tensor:
-    """Half floats as float32, in which formulas of several steps are computed."""
+    """Converts half floats to float32, in which formulas of several steps are computed."""
     return as_traced(x, element_type_of(x).arithmetic.dtype)
 
 
-def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Tensor], dtype: Any = None) -> Sequence[Any]:
+def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[ArrayLike], dtype: Any = None) -> Sequence[Any]:
     """The dtypes of the inputs and then the outputs of the loop that NumPy would choose."""
-    given: list[Any] = [_for_promotion(x) for x in inputs]
-    meets_array = not all(map(is_weak, inputs))
-    yields = [meets_array and type(x) in (int, float, complex) for x in given]
-    given = [type(x) if weak else np.result_type(x) for x, weak in zip(given, yields)]
+    given: list[Any] = [_promotion_operand(x) for x in inputs]
+    weak_types = () if all(map(is_weak, inputs)) else (int, float, complex)
+    given = [type(x) if type(x) in weak_types else np.result_type(x) for x in given]
     signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
 
 
-def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`np.broadcast_to`."""
-    x, shape = as_traced(x), tuple(shape)
+def expand(value: ArrayLike, shape: Sequence[int]) -> Tensor:
+    """Broadcasts like `np.broadcast_to`, but the result is no view."""
+    x, shape = as_traced(value), tuple(shape)
     if x.shape == shape:
         return x
     extra = len(shape) - x.ndim
@@ -160,7 +181,7 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
     return Traced(broadcast_to(reshaped(instruction_of(x), [shape[d] for d in kept]), shape, kept))
 
 
-def broadcast_together(*values: Tensor) -> list[Tensor]:
+def broadcast_together(*values: ArrayLike) -> list[Tensor]:
     arrays = [as_traced(value) for value in values]
     shapes = [x.shape for x in arrays]
     try:
@@ -171,8 +192,8 @@ def broadcast_together(*values: Tensor) -> list[Tensor]:
     return [expand(x, shape) for x in arrays]
 
 
-def apply(build: Callable[..., Instruction], *operands: Tensor, **attributes: Any) -> Tensor:
-    """An op's record, or any function of instructions, on arrays."""
+def apply(build: Callable[..., Instruction], *operands: ArrayLike, **attributes: Any) -> Tensor:
+    """Applies an op, or any function from instructions to an instruction, to arrays."""
     return Traced(build(*(instruction_of(as_traced(x)) for x in operands), **attributes))
 
 
@@ -181,14 +202,14 @@ def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
-def resolve_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """The array and axis for functions that take None to mean the flattened array."""
-    x = as_traced(x)
+def resolve_axis(value: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
+    """Returns the array and its non-negative axis. None means the flattened array."""
+    x = as_traced(value)
     return (x.ravel(), 0) if axis is None else (x, axes_of(x, operator.index(axis))[0])
 
 
 def as_ints(values: Any) -> tuple[int, ...]:
-    """A shape, or the like, from one integer or several."""
+    """Converts one integer or several, such as a shape, to a tuple."""
     is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
     return tuple(map(operator.index, [values] if is_one else values))
 

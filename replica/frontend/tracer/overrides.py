@@ -1,25 +1,27 @@
-"""One call of a NumPy function while tracing: its keywords, its `out`, errors and warnings."""
+"""Runs NumPy's overridden functions, adding what all share: `out=`, layouts, errors, warnings."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
-from compiler.hlo.types import Array
 from replica.call_site import user_source
-from replica.frontend.tracer.registry import Function, Implementation, Parameters, implementation_of
+from replica.frontend.tracer.registry import Function, Implementation, implementation_of
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.strides import of_new_array
+from replica.frontend.tracer.strides import AxisOrder, axis_order, result_strides
 from replica.frontend.tracer.variables import (
     TracedBase,
-    element_type_of,
+    forget_layout,
+    has_own_strides,
     instruction_of,
+    is_layout_known,
+    is_row_major,
     is_weak,
     strides_of,
 )
@@ -32,7 +34,7 @@ def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
     """Runs the traced implementation of a NumPy function."""
     implementation = implementation_of(name)
     if len(arguments) > 2:  # nothing has `out` earlier
-        count, names = _from_out_onward(name)
+        count, names = _parameters_from_out(name)
         if len(arguments) > count:
             keywords.update(zip(names, arguments[count:]))
             arguments = arguments[:count]
@@ -40,8 +42,8 @@ def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 @functools.cache
-def _from_out_onward(name: str) -> tuple[int, Sequence[str]]:
-    """Implementations have no `out`, so it and the parameters after it are passed by name."""
+def _parameters_from_out(name: str) -> tuple[int, Sequence[str]]:
+    """The position of `out`, and the names from there on, which implementations take by name."""
     try:
         parameters = inspect.signature(getattr(np, name.removeprefix("np."))).parameters
         names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -63,7 +65,7 @@ def call_ufunc(
 
 
 def api_call(function: Function) -> Function:
-    """Makes a function of the front end one call: its errors name it and the user's line."""
+    """Decorates a public function, so that errors within it name it and the user's line."""
     implementation = Implementation(function, gives_views=True)
 
     @functools.wraps(function)
@@ -78,11 +80,6 @@ def api_call(function: Function) -> Function:
     return wrapper  # type: ignore[return-value]
 
 
-def array_function(function: Callable[Parameters, Any]) -> Callable[Parameters, Array]:
-    """`api_call`, and tells type checkers that the result is an array, as NumPy's stubs do not."""
-    return api_call(function)
-
-
 def _invoke(
     name: str, implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
@@ -91,7 +88,7 @@ def _invoke(
         return implementation.function(*arguments, **keywords)
     source = scope.call = user_source(name)
     try:
-        result = _as_numpy_would(implementation, arguments, keywords)
+        result = _apply_conventions(implementation, arguments, keywords)
     except ReplicaError as error:
         raise type(error)(f"{source}: {name}: {error}") from None
     except (ValueError, TypeError, IndexError, OverflowError) as error:
@@ -99,7 +96,7 @@ def _invoke(
     finally:
         scope.call = None
     if _was_widened(result, arguments) and not _names_a_dtype([*arguments, *keywords.values()]):
-        given = ", ".join(dtype.name for dtype in _dtypes(arguments))
+        given = ", ".join(dtype.name for dtype in _strong_dtypes(arguments))
         scope.warn_of_widening(
             f"{name} of {given} gives {result.dtype} by NumPy's rules, "
             "which doubles the time and memory of all that follows; convert the other operand "
@@ -108,32 +105,37 @@ def _invoke(
     return result
 
 
-def _as_numpy_would(
+def _apply_conventions(
     implementation: Implementation, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """Adds what all of NumPy's functions share: `out`, and results that are new arrays."""
+    """Calls an implementation, with `out=` and `where=`, and lays out the result as NumPy would."""
     out = keywords.pop("out", None)
     for name in ("device", "subok", "overwrite_input"):  # these change no value
         keywords.pop(name, None)
-    known = _keywords_of(implementation.function, keywords)
+    known = keywords and (_accepted_keywords(implementation.function) or keywords)
     where = keywords.pop("where", True) if out is not None and "where" not in known else True
     if unknown := keywords.keys() - known:
         raise UnimplementedError(f"{min(unknown)}= is not supported on traced arrays; leave it out")
     if where is not True and implementation.order == "K":  # it is elementwise
-        arguments = [_ones_elsewhere(x, where) for x in arguments]
+        arguments = [_mask_with_ones(x, where) for x in arguments]
     result = implementation.function(*arguments, **keywords)
     if out is not None:
-        return _stored(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where)
+        return _store_in_out(
+            result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where
+        )
     if implementation.gives_views and (not implementation.order or result is arguments[0]):
+        is_new = _is_new_matrix(result, arguments)
+        if is_new and result_strides(result.shape, "", _axis_orders(arguments)) is None:
+            forget_layout(result)
         return result
     if not implementation.gives_scalars and not result.shape:
         return type(result)(instruction_of(result), strides=())
     order = implementation.order and keywords.get("order", implementation.order)
-    return _as_new(result, order, arguments)
+    return _as_new_arrays(result, order, arguments)
 
 
-def _ones_elsewhere(x: Any, where: Any) -> Any:
-    """The places that `where` leaves out must neither fail a check nor spoil a gradient."""
+def _mask_with_ones(x: Any, where: Any) -> Any:
+    """Puts 1 where `where` is false, as those places must not fail a check or spoil a gradient."""
     if not hasattr(x, "dtype"):
         return x
     masked: Any = np.where(where, x, x.dtype.type(1))
@@ -141,35 +143,53 @@ def _ones_elsewhere(x: Any, where: Any) -> Any:
     return type(x)(instruction_of(masked), is_weak=True) if is_number else masked
 
 
-def _as_new(result: Any, order: str, arguments: Sequence[Any]) -> Any:
-    """The result in arrays that share memory with no other."""
-    if type(result) in (tuple, list):
-        return type(result)(_as_new(x, order, arguments) for x in result)
+def _as_new_arrays(result: Any, order: str, arguments: Sequence[Any]) -> Any:
+    """Copies the result into arrays that share memory with no other, and have NumPy's strides."""
+    if isinstance(result, tuple | list):
+        arrays = [_as_new_arrays(x, order, arguments) for x in result]
+        return getattr(result, "_make", type(result))(arrays)
     if not isinstance(result, TracedBase):
         return result
-    contents, strides = instruction_of(result), None
-    if order and contents.shape.rank > 1:
-        operands = [strides_of(x) for x in arguments if isinstance(x, TracedBase)]
-        strides = of_new_array(contents.shape.dims, order, operands)
-    return type(result)(contents, strides=strides)
+    if result.ndim < 2 or (order not in ("F", "?") and all(map(is_row_major, _arrays(arguments)))):
+        return type(result)(instruction_of(result))
+    strides = result_strides(result.shape, order, _axis_orders(arguments))
+    new = type(result)(instruction_of(result), strides=strides)
+    if strides is None:
+        forget_layout(new)
+    return new
 
 
-def _keywords_of(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
-    parameters = inspect.signature(function).parameters if given else {}
-    return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
+def _is_new_matrix(result: Any, arguments: Sequence[Any]) -> bool:
+    """Whether a function that may give a view has made an array of rank 2 or more instead."""
+    if not isinstance(result, TracedBase) or has_own_strides(result) or result.ndim < 2:
+        return False
+    return all(result is not x for x in arguments)
 
 
-def _stored(result: Any, out: Any, where: Any) -> Any:
+def _axis_orders(arguments: Sequence[Any]) -> set[AxisOrder]:
+    matrices = (x for x in _arrays(arguments) if x.ndim > 1)
+    orders = {axis_order(strides_of(x), x.shape) if is_layout_known(x) else None for x in matrices}
+    return {order for order in orders if order is None or len(order) > 1}
+
+
+@functools.cache
+def _accepted_keywords(function: Callable[..., Any]) -> Collection[str]:
+    """The names of a function's parameters, or none if it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    return () if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
+
+
+def _store_in_out(result: Any, out: Any, where: Any) -> Any:
     if isinstance(out, tuple):
-        return tuple(x if to is None else _stored(x, to, where) for x, to in zip(result, out))
+        return tuple(x if to is None else _store_in_out(x, to, where) for x, to in zip(result, out))
     call("np.copyto", out, result, where=where)
     return out
 
 
 def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
-    if not isinstance(result, TracedBase) or element_type_of(result).dtype not in _WIDE:
+    if not isinstance(result, TracedBase) or result.dtype not in _WIDE:
         return False
-    return any(dtype in _NARROW for dtype in _dtypes(arguments))
+    return any(dtype in _NARROW for dtype in _strong_dtypes(arguments))
 
 
 def _names_a_dtype(arguments: Sequence[Any]) -> bool:
@@ -179,11 +199,14 @@ def _names_a_dtype(arguments: Sequence[Any]) -> bool:
     )
 
 
-def _dtypes(arguments: Sequence[Any]) -> Iterator[np.dtype[Any]]:
+def _strong_dtypes(arguments: Sequence[Any]) -> list[np.dtype[Any]]:
+    return [x.dtype for x in _arrays(arguments, np.generic) if not is_weak(x)]
+
+
+def _arrays(arguments: Sequence[Any], *other_types: type) -> Iterator[Any]:
+    """The traced and NumPy arrays among the arguments, and within their lists and tuples."""
     for argument in arguments:
         if isinstance(argument, list | tuple):
-            yield from _dtypes(argument)
-        elif isinstance(argument, TracedBase) and not is_weak(argument):
-            yield element_type_of(argument).dtype
-        elif isinstance(argument, np.ndarray | np.generic):
-            yield argument.dtype
+            yield from _arrays(argument, *other_types)
+        elif isinstance(argument, (TracedBase, np.ndarray, *other_types)):
+            yield argument

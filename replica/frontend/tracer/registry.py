@@ -14,9 +14,11 @@ Result = TypeVar("Result")
 
 
 class Implementation(NamedTuple):
+    """A function on traced arrays, and how the results of NumPy's lie in memory."""
+
     function: Callable[..., Any]
     gives_views: bool  # whether NumPy's result may share memory with its argument
-    order: str = ""  # the default `order` of the new array that it makes, if NumPy has one
+    order: str = ""  # its default `order=`, if it has one; "?" if its result may lie in any order
     gives_scalars: bool = True  # at rank 0, rather than arrays that can be changed in place
 
 
@@ -43,7 +45,7 @@ _ALTERNATIVES = {
 def implements(
     *names: str, gives_views: bool = False, order: str = "", gives_scalars: bool = True
 ) -> Callable[[Function], Function]:
-    """Declares the function to be what these NumPy functions do on traced arrays."""
+    """Registers the decorated function as the `Implementation` of these NumPy functions."""
 
     def register(function: Function) -> Function:
         for name in names:
@@ -55,11 +57,11 @@ def implements(
 
 def implementation_of(name: str) -> Implementation:
     if name not in IMPLEMENTATIONS:
-        raise _unsupported(name)
+        raise _unsupported_error(name)
     return IMPLEMENTATIONS[name]
 
 
-def _unsupported(name: str) -> ReplicaError:
+def _unsupported_error(name: str) -> ReplicaError:
     short = name.removeprefix("np.")
     if short in _SHAPE_DEPENDS_ON_VALUES:
         reason = "the shape of its result depends on the values; " + _SHAPE_DEPENDS_ON_VALUES[short]

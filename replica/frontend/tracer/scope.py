@@ -1,4 +1,4 @@
-"""The function being traced: what it has computed so far, and which user's line is running."""
+"""The state of the function being traced, and errors that name the user's line."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _CURRENT: ContextVar[TraceScope | None] = ContextVar("scope", default=None)
 
 
 class PrecisionWarning(UserWarning):
-    """NumPy's promotion rules have turned a float32 computation into a float64 one."""
+    """Warns that NumPy's promotion rules have turned a float32 computation into a float64 one."""
 
 
 class TraceScope:
-    """One function while it is traced. Loop bodies and branches have scopes within it.
+    """The instructions of one function being traced. Loop bodies and branches have inner scopes.
 
     An instruction belongs to the scope that was current when it was made. Inner scopes use outer
     instructions freely, and those that they used become extra parameters when they are closed.
@@ -34,9 +34,9 @@ class TraceScope:
         self.replicas = replicas
         self.outermost: TraceScope = parent.outermost if parent else self
         self.is_open = True
-        self.assigns = False  # on the outermost: whether any array has been changed in place
-        self.call: Source | None = None  # the user's call into the front end, while it lasts
-        self.token: Instruction | None = None  # what the latest feed gave
+        self.has_assignments = False  # on the outermost: whether any array is changed in place
+        self.call: Source | None = None  # the user's call into the front end, if one is running
+        self.token: Instruction | None = None  # from the latest infeed or outfeed
         self.parameters: list[Instruction] = []
         self.constants: dict[Literal, Instruction] = {}
         self.wrapped: WrappedArrays = WrappedArrays(parent.wrapped if parent else None)
@@ -44,13 +44,13 @@ class TraceScope:
         self._owners: dict[Instruction, TraceScope] = parent._owners if parent else {}
         self._has_warned = False
 
-    def parameter(self, shape: Shape) -> Instruction:
+    def add_parameter(self, shape: Shape) -> Instruction:
         self.parameters.append(placeholder(shape))
         self.record(self.parameters[-1:])
         return self.parameters[-1]
 
     def record(self, instructions: Sequence[Instruction]) -> None:
-        """Takes in new instructions, with whatever new ones they need. Effects keep this order."""
+        """Adds instructions and their unrecorded operands. Effects run in the order added."""
         source = self.call or user_source()
         for instruction in upstream(instructions, self._is_recorded).inside:
             instruction.source = instruction.source or source
@@ -68,10 +68,10 @@ class TraceScope:
             [instruction] = instruction.operands
         return instruction.op is not constant  # the compiler does more with one that it can see
 
-    def closed(
+    def build(
         self, name: str, results: Sequence[Instruction]
     ) -> tuple[Computation, list[Instruction]]:
-        """The function traced here, and the outer values that it takes after its parameters."""
+        """Returns the computation, and the outer values that it takes after its parameters."""
         self.record(results)
         effects = [x for x in self._instructions if x.has_effect]
         inside, captured = upstream([*effects, *results], self._is_captured)
@@ -80,7 +80,7 @@ class TraceScope:
         return extract_function(name, [*self.parameters, *captured], results, in_order), captured
 
     def warn_of_widening(self, message: str) -> None:
-        """Warns once a trace: all that follows the first widening is wide because of it."""
+        """Warns once a trace, since later float64 values follow from the first."""
         if not self.outermost._has_warned:
             self.outermost._has_warned = True
             level = user_frame()[1]
@@ -96,12 +96,14 @@ def enter_scope(parent: TraceScope | None, replicas: int) -> Iterator[TraceScope
         yield scope
     finally:
         scope.is_open = False
+        for wrapped in scope.wrapped:
+            wrapped.release()
         _CURRENT.reset(previous)
 
 
 @contextlib.contextmanager
-def users_code() -> Iterator[None]:
-    """Within a call into the front end, runs a user's function, whose calls count as their own."""
+def run_user_code() -> Iterator[None]:
+    """Suspends the running front-end call, so that a user's callback has its own lines named."""
     scope = current_scope()
     call, scope.call = scope.call, None
     try:
@@ -114,6 +116,7 @@ active_scope = _CURRENT.get
 
 
 def current_scope(needed_by: str = "a traced array") -> TraceScope:
+    """The innermost scope. Outside a trace it raises an error that names `needed_by`."""
     scope = active_scope()
     if scope is None:
         raise trace_error(
@@ -125,6 +128,6 @@ def current_scope(needed_by: str = "a traced array") -> TraceScope:
 
 
 def trace_error(problem: str, kind: type[ReplicaError] = InvalidArgumentError) -> ReplicaError:
-    """An error that opens with the user's line, unless the call in progress will add that."""
+    """Makes an error that begins with the user's line, unless the running call will add that."""
     scope = active_scope()
     return kind(problem if scope and scope.call else f"{user_source()}: {problem}")

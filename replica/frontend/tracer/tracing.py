@@ -1,4 +1,4 @@
-"""Runs a Python function on traced arrays, and gives the computation that it performed."""
+"""Runs a Python function on traced arrays, and returns the computation that it performed."""
 
 from __future__ import annotations
 
@@ -7,40 +7,32 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
 from compiler.runtime.cache import cache_key
 from compiler.transforms.subgraphs import inline_function
-from replica.frontend.caching.dependencies import Dependencies, find_dependencies
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.caching.dependencies import Dependencies
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, refuse_masked
-from replica.frontend.tracer.repeatability import traced_for_every_trip, traced_without_drawing
+from replica.frontend.tracer.repeatability import trace_for_every_trip, trace_without_randomness
 from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
-from replica.frontend.tracer.variables import instruction_of, is_weak
-from replica.trees import (
-    Tree,
-    TreeDef,
-    leaf_name,
-    tree_flatten,
-    tree_leaves,
-    tree_unflatten,
-)
+from replica.frontend.tracer.variables import Tensor, instruction_of, is_weak
+from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_leaves, tree_unflatten
 
-Record = Callable[
-    [Tree, Tree], MutationRecorder
-]  # of the caller's arguments and the function's own
+MakeRecorder: TypeAlias = Callable[[Tree, Tree], MutationRecorder]  # from (given, inputs)
 
 
 class ArrayType(NamedTuple):
-    """All that tracing knows of an array."""
+    """The abstract value of an array: its shape, and whether it stands for a Python number."""
 
     shape: Shape
     is_weak: bool = False
@@ -48,7 +40,7 @@ class ArrayType(NamedTuple):
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the leaves that a computation returns stand for: a result, then changed arguments."""
+    """How to read a computation's flat results: the function's result, then changed arguments."""
 
     structure: TreeDef  # of the result
     mutations: Mutations
@@ -56,7 +48,7 @@ class Outputs:
     def delivered(
         self, leaves: Sequence[Any], nodes: Sequence[Any], store: Callable[[Any, Any], None]
     ) -> Any:
-        """The result, once the caller's arguments, which have these nodes, are changed."""
+        """Changes the caller's arguments, which have these nodes, and returns the result."""
         count = self.structure.num_leaves
         self.mutations.apply(nodes, leaves[count:], store)
         return self.structure.unflatten(leaves[:count])
@@ -64,7 +56,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Trace:
-    """A traced function.
+    """The result of tracing a function.
 
     The computation has a parameter for each leaf of the arguments and then for each captured
     value. It returns one flat tuple of the result's leaves, and then the values of the mutations.
@@ -76,6 +68,9 @@ class Trace:
     captured: tuple[Instruction, ...]  # values of the enclosing traced functions
     mutations: Mutations  # none, unless they were asked for
     assigns: bool  # whether it changes any array in place, so that views and copies differ
+    # For an inner function, the leaves that it was given and gave, to see which share memory.
+    inputs: Sequence[Any] = ()
+    returned: Sequence[Any] = ()
 
     @property
     def outputs(self) -> Outputs:
@@ -84,27 +79,26 @@ class Trace:
     def fingerprint(self) -> str:
         return cache_key(self.computation, [*map(id, self.captured)])
 
-    def result_from(self, instructions: Iterable[Instruction], arguments: Tree) -> Any:
-        """Ends a call in the current scope, given what computes each of the returned values."""
-        leaves = arrays_of(instructions, self.types)
-        return self.outputs.delivered(leaves, nodes_of(arguments), store_traced)
+    def deliver(self, results: Sequence[Tensor], arguments: Tree) -> Any:
+        """Ends a call within a trace: changes its arguments, and returns its result."""
+        return self.outputs.delivered(results, nodes_of(arguments), store_traced)
 
 
 def trace(
     function: Callable[..., object], *arguments: Tree, replicas: int = 1, name: str | None = None
 ) -> Trace:
-    """Traces a whole program or its step, which has its own copies of the arguments.
+    """Traces a program, or a step of one, whose writes to its arguments reach no caller.
 
     Each leaf of the arguments is a `Shape` or an example of a value.
     """
     once = functools.partial(_trace, function, arguments, None, replicas, name)
-    return traced_for_every_trip(find_dependencies(function), once)
+    return trace_for_every_trip(function, once)
 
 
 def trace_call(
     function: Callable[..., object], *arguments: Tree, replicas: int, reads: Dependencies
 ) -> Trace:
-    """Traces a whole program, and what it does to the caller's arguments."""
+    """Traces a program, and records how it changes the caller's arguments."""
 
     def once() -> Trace:
         first = _trace(function, arguments, None, replicas, None, MutationRecorder)
@@ -114,11 +108,11 @@ def trace_call(
         merging = functools.partial(MutationRecorder, merges_repeats=True)
         return _trace(function, arguments, None, replicas, None, merging)
 
-    return traced_without_drawing(reads, once)
+    return trace_without_randomness(reads, once)
 
 
 def trace_inner(
-    function: Callable[..., object], *arguments: Tree, record: Record | None = None
+    function: Callable[..., object], *arguments: Tree, record: MakeRecorder | None = None
 ) -> Trace:
     """Traces a loop body, a branch or the like, which may use the traced values around it."""
     parent = current_scope()
@@ -131,37 +125,43 @@ def _trace(
     parent: TraceScope | None,
     replicas: int,
     name: str | None,
-    record: Record | None = None,
+    record: MakeRecorder | None = None,
 ) -> Trace:
     name = re.sub(r"\W", "", name or str(getattr(function, "__name__", "")), flags=re.ASCII)
     name = name or "function"
     types, structure = types_of(arguments, "arguments")
     with enter_scope(parent, replicas) as scope:
-        inputs = tree_unflatten(
-            structure, arrays_of([scope.parameter(x.shape) for x in types], types)
-        )
-        recorder = record and record(arguments, inputs)
-        result = _called(function, recorder.arguments if recorder else inputs)
-        scope.wrapped.refuse_lost_assignments()
-        mutations, values = recorder.mutations() if recorder else (Mutations(), [])
+        parameters = [scope.add_parameter(x.shape) for x in types]
+        inputs = tree_unflatten(structure, arrays_of(parameters, types))
+        if recorder := record and record(arguments, inputs):
+            inputs = recorder.arguments
+        given = tree_leaves(inputs) if parent else ()
+        result = _call_traced(function, inputs, scope)
+        mutations, values = recorder.finish() if recorder else (Mutations(), [])
         types, structure = types_of(result, f"the result of {name}")
         types += types_of(values, f"what {name} puts into its arguments")[0]
-        computation, captured = scope.closed(name, instructions_of((result, values)))
-    return Trace(computation, structure, tuple(types), tuple(captured), mutations, scope.assigns)
+        returned = tree_leaves((result, values))
+        computation, captured = scope.build(name, instructions_of(returned))
+        scope.wrapped.refuse_lost_assignments()
+    made = computation, structure, tuple(types), tuple(captured), mutations, scope.has_assignments
+    return Trace(*made, given, returned if parent else ())
 
 
-def _called(function: Callable[..., object], arguments: Sequence[Tree]) -> Any:
+def _call_traced(function: Callable[..., object], inputs: Sequence[Tree], scope: TraceScope) -> Any:
     try:
-        return function(*arguments)
+        return function(*inputs)
     except ValueError as error:
-        # On `array[i] = traced`, NumPy hides our refusal behind its own words about sequences.
+        # On `array[i] = traced`, NumPy hides our error behind its own words about sequences.
         if isinstance(error.__cause__, ReplicaError):
             raise error.__cause__.with_traceback(error.__traceback__) from None
+        if "read-only" in str(error) and not isinstance(error, ReplicaError):
+            for frozen in (wrapped for wrapped in scope.wrapped if wrapped.is_frozen):
+                raise frozen.error() from error
         raise
 
 
 def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:
-    """The type of each leaf. `name` is what errors call the tree."""
+    """Returns the type of each leaf, and the structure. `name` is what errors call the tree."""
     leaves, structure = tree_flatten(tree, is_leaf=lambda x: isinstance(x, ArrayType))
     types = []
     for number, leaf in enumerate(leaves):
@@ -169,6 +169,8 @@ def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:
         try:
             types.append(_type_of(leaf))
         except InvalidArgumentError:
+            if isinstance(leaf, Traced):  # its contents are unknown, and the error says why
+                raise
             raise trace_error(
                 f"{leaf_name(name, structure, number)} must be an array of numbers, or a tuple, "
                 f"list or dict of them, got {reprlib.repr(leaf)}; to pass a setting, close over "
@@ -196,8 +198,8 @@ def arrays_of(instructions: Iterable[Instruction], types: Iterable[ArrayType]) -
     return [Traced(x, is_weak=type.is_weak) for x, type in zip(instructions, types, strict=True)]
 
 
-def call_computation(computation: Computation, *arguments: Tensor) -> list[Tensor]:
-    """Makes a ready computation part of the function being traced.
+def call_computation(computation: Computation, *arguments: Tree) -> list[Tensor]:
+    """Inlines an existing computation into the function being traced.
 
     `arguments` are the leaves of its parameters, and the result is the leaves of its root.
     """
@@ -215,10 +217,10 @@ def call_computation(computation: Computation, *arguments: Tensor) -> list[Tenso
 
 
 def unpack_arrays(x: Instruction) -> list[Tensor]:
-    """The arrays in a value, depth first."""
+    """Returns the arrays in an instruction's value, depth first."""
     return [Traced(leaf) for leaf in flatten_tuple(x)]
 
 
-def host_arrays(leaves: Iterable[Any]) -> list[np.ndarray[Any, Any]]:
-    """Leaves whose types `types_of` has accepted, as the arrays that a program takes."""
+def host_arrays(leaves: Iterable[Any]) -> list[Array]:
+    """Converts leaves that `types_of` has accepted to the arrays that a program takes."""
     return [as_host_value(leaf) for leaf in leaves]

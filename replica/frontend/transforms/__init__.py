@@ -1,1 +1,1 @@
-"""Functions of functions: `jit`, `pmap`, `grad`, and compiled loops and branches."""
+"""Function transformations: `jit`, `pmap`, `grad`, and compiled loops and branches."""

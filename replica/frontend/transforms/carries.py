@@ -1,9 +1,10 @@
-"""The types of what loops carry and branches give, in which Python numbers take what they meet."""
+"""Type inference for a loop's state, in which Python numbers take the type that they meet."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from replica.trees import (
     TreeDef,
     format_structure,
     leaf_name,
+    tree_unflatten,
 )
 
 
-def split_step_result(loop: str, names: str, result: Tree) -> tuple[Tree, Tree]:
-    """What a step returned, if that is a pair. `names` is what errors call the two."""
+def split_step_result(loop: str, names: str, result: object) -> tuple[Any, Any]:
+    """Checks that a step returned a pair, and gives it. `names` is what errors call the two."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise trace_error(
             f"{loop}: the step must return ({names}), got {reprlib.repr(result)}; "
@@ -34,25 +36,25 @@ def trace_to_fixed_point(
     types: Sequence[ArrayType],
     trace_step: Callable[[Tree], Trace],
 ) -> tuple[Trace, list[ArrayType]]:
-    """Traces a step to (carry, output) until the carry's types stay the same, and gives both."""
+    """Traces a step to (carry, output) until the carry's types are stable, and returns both."""
     while True:
-        step = trace_step(structure.unflatten(types))
+        step = trace_step(tree_unflatten(structure, types))
         if (returned := step.structure.child(0)) != structure:
             raise trace_error(
                 f"{loop}: the {name} must keep its structure, "
                 f"but {format_structure(structure)} became {format_structure(returned)}"
             )
-        widened = []
+        joined = []
         for number, (before, after) in enumerate(zip(types, step.types)):
             if (both := join_types(before, after)) is None:
                 raise trace_error(
                     f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
                     f"{before.shape} became {after.shape}; start it so, or convert it with astype"
                 )
-            widened.append(both)
-        if widened == list(types):
-            return step, widened
-        types = widened
+            joined.append(both)
+        if joined == list(types):
+            return step, joined
+        types = joined
 
 
 def join_types(a: ArrayType, b: ArrayType) -> ArrayType | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias, TypeVarTuple, overload
 
 import numpy as np
@@ -18,12 +17,11 @@ from compiler.ops.elementwise import converted
 from compiler.ops.scan import scan as scan_op
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from compiler.transforms.subgraphs import extract_function, if_else, inline_function, placeholder
-from replica.frontend.caching.dependencies import find_dependencies
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
-from replica.frontend.tracer.operands import as_traced
-from replica.frontend.tracer.python_integers import is_traced_integer, require_fits
-from replica.frontend.tracer.repeatability import traced_for_every_trip
+from replica.frontend.tracer.operands import as_traced, is_traced_integer
+from replica.frontend.tracer.repeatability import forbid_side_effects, trace_for_every_trip
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.tracing import (
     ArrayType,
@@ -33,11 +31,12 @@ from replica.frontend.tracer.tracing import (
     trace_inner,
     types_of,
 )
-from replica.frontend.tracer.variables import instruction_of
+from replica.frontend.tracer.variables import Conditions, Tensor, instruction_of, is_mutable_array
+from replica.frontend.tracer.views import mark_alias
+from replica.frontend.transforms.aliasing import NEVER, alias_results
 from replica.frontend.transforms.carries import join_types
 from replica.frontend.transforms.jit import jit
 from replica.frontend.transforms.loop_steps import LoopStep
-from replica.frontend.transforms.outer_variables import refusing_changes
 from replica.trees import (
     SupportsArray,
     Tree,
@@ -66,40 +65,58 @@ def while_loop(
 def while_loop(
     condition: Callable[[Any], Predicate], body: Callable[[Any], Tree], state: Tree
 ) -> Any:
-    """`while condition(state): state = body(state)`, and then the state.
+    """Runs `while condition(state): state = body(state)` in the program, and returns the state.
 
-    The state keeps its structure, shapes and dtypes. The loop has no gradient; `scan` has.
+    The loop has no gradient; `scan` has.
+
+    Args:
+        condition: Takes the state, and returns one value to test.
+        body: Takes the state, and returns the next, of the same structure, shapes and dtypes.
+        state: A tree of arrays. A Python number in it takes the dtype that `body` gives it.
     """
     if not active_scope():
         return jit(lambda state: while_loop(condition, body, state))(state)
-    with refusing_changes("while_loop", condition, body):
-        step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
+    step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
     types, structure, captured = step.types, tree_structure(state), step.trace.captured
     trace_test = functools.partial(
         trace_inner,
-        lambda x: _predicate("while_loop", condition(x)),
+        lambda x: _as_predicate("while_loop", condition(x)),
         structure.unflatten(types),
         record=lambda _, own: MutationRecorder((state,), own),
     )
-    test = traced_for_every_trip(find_dependencies(condition), trace_test)
+    test = trace_for_every_trip(condition, trace_test, "while_loop")
     if test.mutations:
         raise trace_error("while_loop: the condition changes the state; do that in the body")
-    operands, counters = [*_started(state, types), *captured], [scalar(S64, 0)] * step.needs_trips
+    operands, counters = (
+        [*_initial_state(state, types), *captured],
+        [scalar(S64, 0)] * step.needs_trips,
+    )
     start = tuple_(*operands, *test.captured, *counters)
     whole = parameter(number=0, shape=start.shape)
     values, count, end = members(whole), len(types), len(operands) + len(test.captured)
-    asked = inline_function(test.computation, values[:count] + values[len(operands) : end])
+    tested = inline_function(test.computation, values[:count] + values[len(operands) : end])
     stepped = inline_function(step.trace.computation, values[: len(operands)])
-    advanced = _as_types(stepped.results[:count], types)
+    advanced = _convert_all(stepped.results[:count], types)
     root = tuple_(*advanced, *values[count:end], *(trips + 1 for trips in values[end:]))
     loop = while_(
         start,
-        condition=Computation("condition", [whole], asked.results[0], asked.instructions),
+        condition=Computation("condition", [whole], tested.results[0], tested.instructions),
         body=Computation("body", [whole], root, stepped.instructions),
     )
-    results = _recorded(loop)
+    results = _record(loop)
     final = structure.unflatten(arrays_of(results[:count], types))
-    return step.finish(final, Traced(results[-1]) if counters else None, operands)
+    leaves = tree_leaves(state)
+    final = step.finish(final, Traced(results[-1]) if counters else 0, operands)
+    step.alias(leaves, final, _is_false_at_start(test, operands[:count]))
+    return final
+
+
+def _is_false_at_start(test: Trace, state: Sequence[Instruction]) -> Conditions | None:
+    """When a `while_loop` makes no trip. None if to ask again would repeat an effect."""
+    computation, operands = test.computation, [*state, *test.captured]
+    if any(x.has_effect for x in computation.instructions):
+        return None
+    return (lambda: ~Traced(inline_function(computation, operands).results[0]),)
 
 
 @overload
@@ -128,37 +145,54 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """`for x in xs: carry, y = step(carry, x)`, and then the carry and the stacked `y`s.
+    """Runs `for x in xs: carry, y = step(carry, x)` in the program, and stacks the `y`s.
 
-    Every array in `xs` is cut along its first axis. Without `xs`, give `length`. With `reverse`,
-    the rows are visited from last to first, and each `y` stays in the row of its `x`.
+    Args:
+        step: Returns the next carry, of the same structure, shapes and dtypes, and an output.
+        carry: A tree of arrays. A Python number in it takes the dtype that `step` gives it.
+        xs: A tree of arrays, each cut along its first axis. With None, `step` gets None.
+        length: The number of steps, which is needed if `xs` has no array.
+        reverse: Whether to go from the last row to the first. Each `y` stays in the row of its `x`.
+
+    Returns:
+        The final carry, and the outputs with a new first axis.
     """
     if not active_scope():
         return jit(lambda *given: scan(step, *given, length=length, reverse=reverse))(carry, xs)
     sliced, row_structure = types_of(xs, "xs")
-    length = _length(sliced, row_structure, length)
+    length = _scan_length(sliced, row_structure, length)
     first = length - 1 if reverse else 0
     row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
-    with refusing_changes("scan", step):
-        body = LoopStep.of("scan", "carry", step, carry, row)
+    body = LoopStep.of("scan", "carry", step, carry, row)
     types, captured, count = body.types, body.trace.captured, body.result_count
-    start, places = _started(carry, types), [*range(len(types), count), *body.written_rows.values()]
+    start, places = (
+        _initial_state(carry, types),
+        [*range(len(types), count), *body.written_rows.values()],
+    )
     rows = [body.trace.types[place] for place in places]
     stacks = [ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in rows]
     if length == 0:
         results = arrays_of([*start, *(full(y.shape, 0) for y in stacks)], [*types, *stacks])
+        for result, leaf in zip(results, tree_leaves(carry)):
+            if is_mutable_array(leaf):
+                mark_alias(result, leaf, "a scan of no rows gives its starting state", ())
         final, outputs = tree_unflatten(body.trace.structure, results[:count])
         return final, outputs
-    function = _adapted(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
+    function = _adapt_signature(
+        body.trace, [*types, *rows], captured, [*range(len(types)), *places]
+    )
     counts = {"carries": len(types), "sliced": len(sliced), "length": length}
     scanned = [*start, *instructions_of(xs), *captured]
     loop = scan_op(*scanned, step=function, reverse=bool(reverse), **counts)
-    results = arrays_of(_recorded(loop), [*types, *stacks])
+    results = arrays_of(_record(loop), [*types, *stacks])
     operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
     for number, new in zip(body.written_rows, results[count:]):
         store_traced(nodes_of(xs)[number], new)
     final, outputs = tree_unflatten(body.trace.structure, results[:count])
-    return body.finish(final, length, operands), outputs
+    leaves = tree_leaves((carry, xs))
+    final = body.finish(final, length, operands)
+    body.alias(leaves, final, NEVER)
+    return final, outputs
 
 
 def cond(
@@ -167,15 +201,22 @@ def cond(
     if_false: Callable[[*Operands], TreeT],
     *operands: *Operands,
 ) -> TreeT:
-    """`if_true(*operands) if predicate else if_false(*operands)`. Only that branch runs."""
+    """Runs one of two functions in the program, and returns its result.
+
+    Args:
+        predicate: One value, which chooses `if_true` unless it is zero.
+        if_true: Takes the operands.
+        if_false: Takes the operands, and returns the same structure, shapes and dtypes.
+        operands: Trees of arrays.
+    """
     if not active_scope():
         return jit(lambda chosen, *rest: cond(chosen, if_true, if_false, *rest))(
             predicate, *operands
         )
     given: tuple[Any, ...] = operands
-    chosen = instruction_of(_predicate("cond", predicate))
-    with refusing_changes("cond", if_true, if_false):
-        first, second = branches = _branches([if_true, if_false], given)
+    chosen = instruction_of(_as_predicate("cond", predicate))
+    with forbid_side_effects("cond", (if_true, if_false)):
+        first, second = branches = _trace_branches([if_true, if_false], given)
     if first.structure != second.structure:
         raise trace_error(
             "cond: the branches must return the same structure, "
@@ -196,14 +237,21 @@ def cond(
             )
         types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
-    functions = [_adapted(branch, types, captured, range(len(types))) for branch in branches]
+    functions = [
+        _adapt_signature(branch, types, captured, range(len(types))) for branch in branches
+    ]
     choice = if_else(chosen, functions, [*instructions_of(given), *captured])
-    result: TreeT = replace(first, types=tuple(types)).result_from(_recorded(choice), given)
+    results, leaves = arrays_of(_record(choice), types), tree_leaves(given)
+    result: TreeT = first.deliver(results, given)
+    alias_results("cond", first, leaves, results, (lambda: Traced(chosen),))
+    alias_results("cond", second, leaves, results, (lambda: ~Traced(chosen),))
     return result
 
 
-def _branches(functions: Sequence[Callable[..., Tree]], operands: Sequence[Tree]) -> list[Trace]:
-    """Each also returns what any of them changes in the operands."""
+def _trace_branches(
+    functions: Sequence[Callable[..., Tree]], operands: Sequence[Tree]
+) -> list[Trace]:
+    """Traces the branches, each of which returns whatever any of them changes in the operands."""
     branches = [trace_inner(function, *operands, record=MutationRecorder) for function in functions]
     if changed := {n for x in branches for n in x.mutations.written + x.mutations.edited}:
         record = functools.partial(MutationRecorder, forced=changed)
@@ -211,15 +259,15 @@ def _branches(functions: Sequence[Callable[..., Tree]], operands: Sequence[Tree]
     return branches
 
 
-def _started(state: Tree, types: Sequence[ArrayType]) -> list[Instruction]:
+def _initial_state(state: Tree, types: Sequence[ArrayType]) -> list[Instruction]:
     for leaf, type in zip(tree_leaves(state), types):
         if is_traced_integer(leaf):
             require_fits(leaf, type.shape.dtype)
-    return _as_types(instructions_of(state), types)
+    return _convert_all(instructions_of(state), types)
 
 
-def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
-    """Only Python numbers change their type here."""
+def _convert_all(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list[Instruction]:
+    """Converts values to their types in the loop or branch. Only Python numbers change."""
     for x, (shape, _) in zip(values, types, strict=True):
         number = uniform_value(x) if x.shape != shape and shape.type.is_integer else None
         if number is not None and not shape.type.lowest <= number <= shape.type.highest:
@@ -228,41 +276,41 @@ def _as_types(values: Sequence[Instruction], types: Sequence[ArrayType]) -> list
     return [converted(x, type.shape.type) for x, type in zip(values, types)]
 
 
-def _adapted(
+def _adapt_signature(
     function: Trace,
     types: Sequence[ArrayType],
     captured: Sequence[Instruction],
     places: Iterable[int],
 ) -> Computation:
-    """The function's results in these places as these types, with parameters for `captured`."""
+    """Wraps a function to take all of `captured`, and return these results as these types."""
     shapes = function.computation.program_shape.parameters
     own = [placeholder(shape) for shape in shapes[: len(shapes) - len(function.captured)]]
     outer = {x: placeholder(x.shape) for x in captured}
     body = inline_function(function.computation, [*own, *(outer[x] for x in function.captured)])
     returned = body.results
-    results = _as_types([returned[place] for place in places], types)
+    results = _convert_all([returned[place] for place in places], types)
     return extract_function(
         function.computation.name, [*own, *outer.values()], results, body.instructions
     )
 
 
-def _recorded(control: Instruction) -> list[Instruction]:
-    """Its results. It runs for its effects even if there are none."""
+def _record(control: Instruction) -> list[Instruction]:
+    """Adds a loop or branch, which runs for its effects even if unused, and gives its results."""
     current_scope().record([control])
     return members(control)
 
 
-def _predicate(user: str, value: Tensor) -> Traced:
-    predicate: Traced = as_traced(value)
+def _as_predicate(construct: str, value: Any) -> Tensor:
+    predicate = as_traced(value)
     if predicate.size != 1:
         raise trace_error(
-            f"{user}: the condition must be one value, got {instruction_of(predicate).shape}; "
+            f"{construct}: the condition must be one value, got {instruction_of(predicate).shape}; "
             "reduce it with np.any or np.all, or choose element by element with np.where"
         )
     return Traced(converted(instruction_of(predicate.reshape(())), PRED))
 
 
-def _length(sliced: Sequence[ArrayType], structure: TreeDef, length: int | None) -> int:
+def _scan_length(sliced: Sequence[ArrayType], structure: TreeDef, length: int | None) -> int:
     known = None if length is None else ("length", operator.index(length))
     for number, (shape, _) in enumerate(sliced):
         name = leaf_name("xs", structure, number)

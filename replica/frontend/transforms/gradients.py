@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, TypeAlias, overload
 
 import numpy as np
 
@@ -17,18 +17,38 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
 from replica.frontend.tracer.registry import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.tracing import Trace, instructions_of, trace_inner, types_of
+from replica.frontend.tracer.tracing import Trace, arrays_of, instructions_of, trace_inner, types_of
 from replica.frontend.tracer.variables import instruction_of, is_weak
+from replica.frontend.transforms.aliasing import alias_results
 from replica.frontend.transforms.jit import READY_DTYPES, jit
 from replica.trees import Tree, TreeT, leaf_name, map_arrays, tree_leaves, tree_map
 
+Argnums: TypeAlias = int | Sequence[int]
 
+
+# No call matches two overloads: mypy would then give Any, as an array's own type holds Any.
+@overload
 def grad(
-    function: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[Parameters, Any]:
-    """The gradient of a function that returns a real scalar, shaped like the argument `argnums`.
+    function: Callable[Concatenate[TreeT, Parameters], object],
+) -> Callable[Concatenate[TreeT, Parameters], TreeT]: ...
+@overload
+def grad(function: Callable[Parameters, object], argnums: Argnums) -> Callable[Parameters, Any]: ...
+@overload
+def grad(
+    function: Callable[Parameters, object], argnums: Argnums = 0, *, has_aux: bool
+) -> Callable[Parameters, Any]: ...
+def grad(
+    function: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Returns a function that computes the gradient of `function`, in reverse mode.
 
-    With `has_aux`, the function returns `(value, aux)` and this one `(gradient, aux)`.
+    Each replica differentiates its own value. Sum the gradients with `psum`.
+
+    Args:
+        function: Returns one real floating-point number.
+        argnums: The position of the argument to differentiate, whose structure the gradient has.
+            Several positions give a tuple of gradients.
+        has_aux: Whether `function` returns `(value, aux)`. The result is then `(gradient, aux)`.
     """
     both = value_and_grad(function, argnums, has_aux=has_aux)
 
@@ -40,21 +60,26 @@ def grad(
     return gradient
 
 
+@overload
 def value_and_grad(
-    function: Callable[Parameters, Result],
-    argnums: int | Sequence[int] = 0,
-    *,
-    has_aux: bool = False,
-) -> Callable[Parameters, tuple[Result, Any]]:
-    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
+    function: Callable[Concatenate[TreeT, Parameters], Result], *, has_aux: bool = False
+) -> Callable[Concatenate[TreeT, Parameters], tuple[Result, TreeT]]: ...
+@overload
+def value_and_grad(
+    function: Callable[Parameters, Result], argnums: Argnums, *, has_aux: bool = False
+) -> Callable[Parameters, tuple[Result, Any]]: ...
+def value_and_grad(
+    function: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `grad`, with the same arguments, but the new function returns `(value, gradient)`.
 
-    Each replica differentiates its own value. Sum the gradients with `psum`.
+    With `has_aux` it returns `((value, aux), gradient)`.
     """
     numbers = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
     @functools.wraps(function)
     def both(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-        chosen = _chosen(arguments, numbers)
+        chosen = _select_arguments(arguments, numbers)
         # Arrays are passed in, so that writes come back and data stays out of the program.
         kind = Traced if active_scope() else np.ndarray
         call: dict[ArgumentKey, Tree] = dict([*enumerate(arguments), *keywords.items()])
@@ -63,12 +88,12 @@ def value_and_grad(
         rest = replace_arguments(arguments, keywords, dict.fromkeys(keys))
 
         @functools.wraps(function)
-        def of_passed(*passed: Tree) -> Any:
+        def with_passed(*passed: Tree) -> Any:
             positional, named = replace_arguments(*rest, dict(zip(keys, passed)))
             return function(*positional, **named)
 
         def differentiate(*passed: Tree) -> Any:
-            return _differentiated(of_passed, has_aux, len(numbers), passed)
+            return _differentiate(with_passed, has_aux, len(numbers), passed)
 
         run = differentiate if active_scope() else jit(differentiate)
         value, gradients = run(*chosen.values(), *others.values())
@@ -78,17 +103,17 @@ def value_and_grad(
 
 
 def stop_gradient(tree: TreeT) -> TreeT:
-    """The same values, which `grad` takes for constants."""
+    """Returns the same tree of values, which `grad` treats as constants."""
 
-    def stopped(x: Any) -> Any:
+    def stop(x: Any) -> Any:
         if not isinstance(x, Traced):
             return x
         return Traced(no_ops.stop_gradient(instruction_of(x)), is_weak=is_weak(x))
 
-    return map_arrays(stopped, tree)
+    return map_arrays(stop, tree)
 
 
-def _chosen(arguments: Sequence[Tree], numbers: Sequence[int]) -> dict[int, Tree]:
+def _select_arguments(arguments: Sequence[Tree], numbers: Sequence[int]) -> dict[int, Tree]:
     count = len(arguments)
     chosen = {n % count: arguments[n] for n in numbers if -count <= n < count}
     if len(chosen) != len(numbers):
@@ -111,10 +136,10 @@ def _holds_only(kind: type[Any], tree: Tree) -> bool:
     return bool(leaves) and all(isinstance(x, kind) and x.dtype in READY_DTYPES for x in leaves)
 
 
-def _differentiated(
+def _differentiate(
     function: Callable[..., Any], has_aux: bool, count: int, arguments: tuple[Tree, ...]
 ) -> Any:
-    """The function's result, and its gradients in the first `count` arguments."""
+    """Returns the function's result, and its gradients in the first `count` arguments."""
     forward = trace_inner(function, *arguments, record=MutationRecorder)
     _check_result(forward, has_aux)
     operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
@@ -122,9 +147,15 @@ def _differentiated(
     wanted = [number < leaves for number in range(len(operands))]
     both = inline_function(autodiff.with_gradient(forward.computation, wanted), operands)
     current_scope().record(both.instructions)
-    results, slopes = both.results[: len(forward.types)], iter(both.results[len(forward.types) :])
-    gradients = tree_map(lambda x: Traced(next(slopes), is_weak=is_weak(x)), varied)
-    return forward.result_from(results, arguments), gradients
+    results, cotangents = (
+        both.results[: len(forward.types)],
+        iter(both.results[len(forward.types) :]),
+    )
+    gradients = tree_map(lambda x: Traced(next(cotangents), is_weak=is_weak(x)), varied)
+    arrays, given = arrays_of(results, forward.types), tree_leaves(arguments)
+    value = forward.deliver(arrays, arguments)
+    alias_results("grad", forward, given, arrays)
+    return value, gradients
 
 
 def _check_result(forward: Trace, has_aux: bool) -> None:

@@ -14,14 +14,12 @@ from compiler.hlo.values import as_host_value
 from compiler.spmd.sharding import Sharding
 from replica.dispatch.compiled_function import ArgumentKey, ArgumentSelector, replace_arguments
 from replica.dispatch.in_process import InProcessFunction
-from replica.frontend.tracer.array import Tensor
 from replica.frontend.tracer.mutations import copy_edits, nodes_of
-from replica.frontend.tracer.operands import as_traced, asarray
-from replica.frontend.tracer.python_integers import as_weak
+from replica.frontend.tracer.operands import as_traced, as_weak, asarray
 from replica.frontend.tracer.registry import Function, Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import types_of
-from replica.frontend.tracer.variables import is_weak
+from replica.frontend.tracer.variables import Tensor, is_weak
 from replica.frontend.transforms.guarded_cache import GuardedCache
 from replica.trees import Tree, ordered_flatten, sorted_order, tree_map
 

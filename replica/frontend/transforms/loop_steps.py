@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,66 +13,82 @@ import optree
 from compiler.hlo.instruction import Instruction, post_order
 from compiler.transforms.subgraphs import inline_function
 from replica.call_site import user_source
-from replica.frontend.caching.dependencies import find_dependencies
-from replica.frontend.tracer.array import Tensor, Traced
+from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import (
     MutationRecorder,
     copy_edits,
-    is_array,
     nodes_of,
     store_traced,
 )
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.repeatability import traced_for_every_trip
+from replica.frontend.tracer.repeatability import trace_for_every_trip
 from replica.frontend.tracer.scope import trace_error
 from replica.frontend.tracer.tracing import ArrayType, Trace, trace_inner, types_of
-from replica.frontend.tracer.variables import is_local, make_undefined, owner_of
+from replica.frontend.tracer.variables import (
+    Conditions,
+    Tensor,
+    is_defined,
+    is_mutable_array,
+    possible_owners,
+)
+from replica.frontend.tracer.views import assign_unknown
+from replica.frontend.transforms.aliasing import alias_final_state
 from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.trees import Tree, tree_leaves
 
 
 @dataclass(frozen=True)
 class LoopStep:
-    """A function from (state, row) to (state, output). Nodes are numbered in its arguments."""
+    """A traced function from (state, row) to (state, output).
+
+    Containers and arrays go by their node numbers in its arguments. An array's *orbit* is the
+    places in the state that it is in, trip by trip, for as long as the step returns it.
+    """
 
     loop: str
     trace: Trace
     types: list[ArrayType]  # of the state
     nodes: list[Any]  # the starting state's, after one for the tuple of arguments
     moves: Mapping[int, int]  # where each node of the state is returned, if it is returned itself
+    untracked: Collection[int]  # the starting arrays that a later trip may write, through an alias
 
     @staticmethod
     def of(loop: str, name: str, step: Callable[..., Any], state: Tree, row: Tree) -> LoopStep:
-        """Traces it within the running function. `row` is an example of one."""
-        moves: dict[int, int] = {}
-        shared: set[int] = set()
+        """Traces the step within the running function. `row` is an example of one."""
+        given: list[Any] = []  # the nodes that the latest trace started with, and ended with
+        returned: list[Any] = []
 
-        def paired(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
-            before, given = list(enumerate(nodes_of(carry), 1)), tree_leaves((carry, row))
+        def checked_step(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
+            given[:] = nodes_of((carry, row))
             carry, output = split_step_result(loop, "carry, output", step(carry, row))
-            places = {id(node): n for n, node in reversed(list(enumerate(nodes_of(carry), 1)))}
-            moves.clear()
-            moves.update((n, places[id(node)]) for n, node in before if id(node) in places)
-            shared.clear()
-            shared.update(_shared_nodes(nodes_of(carry), given, set(moves.values())))
+            returned[:] = nodes_of((carry,))
             return carry, output
 
+        def record(_: Tree, inputs: Tree) -> MutationRecorder:
+            return MutationRecorder((state, row), inputs)
+
         def trace_step(carry: Tree) -> Trace:
-            once = functools.partial(trace_inner, paired, carry, row, record=record)
-            return traced_for_every_trip(find_dependencies(step), once)
+            once = functools.partial(trace_inner, checked_step, carry, row, record=record)
+            return trace_for_every_trip(step, once, loop)
 
-        def record(_: Tree, own: Tree) -> MutationRecorder:
-            return MutationRecorder((state, row), own)
-
-        paired.__name__ = getattr(step, "__name__", "step")
+        checked_step.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
-        traced, types = trace_to_fixed_point(loop, name, structure, types, trace_step)
-        if any(set(_orbit(number, moves)) & set(traced.mutations.written) for number in shared):
-            raise trace_error(
-                f"{loop}: the step assigns into its {name}, and returns as the next {name} an "
-                "array that shares memory with another; return a .copy() of that"
-            )
-        return LoopStep(loop, traced, types, nodes_of((state,)), moves)
+        trace, types = trace_to_fixed_point(loop, name, structure, types, trace_step)
+        nodes, written = nodes_of((state,)), set(trace.mutations.written)
+        places = {id(node): n for n, node in reversed(list(enumerate(returned)))}
+        moves = {n: places[id(x)] for n, x in enumerate(given[: len(nodes)]) if id(x) in places}
+        untracked = set()
+        for number, x in enumerate(returned if written else ()):
+            is_array = isinstance(x, Traced) and is_mutable_array(x)
+            if is_array and not written.isdisjoint(_orbit(number, moves)):
+                if _is_shared(x, returned, given, len(nodes), number in moves.values()):
+                    raise trace_error(
+                        f"{loop}: the step assigns into its {name}, and returns as the next {name} "
+                        "an array that shares memory with another; return a .copy() of that"
+                    )
+                aliases = set(map(id, possible_owners(x)[1:]))
+                untracked |= {n for n in range(len(nodes)) if id(given[n]) in aliases}
+        return LoopStep(loop, trace, types, nodes, moves, untracked)
 
     @property
     def result_count(self) -> int:
@@ -90,13 +105,19 @@ class LoopStep:
         """Whether what the starting arrays end up holding depends on the number of trips."""
         return any(self.moves.get(n) != n for n in self._written_orbits())
 
-    def finish(self, final: Any, trips: Tensor, operands: Sequence[Instruction]) -> Any:
-        """Changes the starting state as a Python loop would have, and gives the final state.
+    def finish(self, final: Any, trips: Tensor | int, operands: Sequence[Instruction]) -> Any:
+        """Changes the starting state as a Python loop would have, and returns the final state.
 
         `operands` are those of the step on the first trip.
         """
         nodes, shared = nodes_of((final,)), []
+        for number in self.untracked:
+            assign_unknown(
+                asarray(self.nodes[number]), self._untracked_message("an array", ".copy()")
+            )
         for number, orbit in self._written_orbits().items():
+            if number in self.untracked:
+                continue
             start, returns = self.nodes[number], self.moves.get(orbit[-1]) == number
             if returns and len(orbit) == 1:
                 store_traced(start, nodes[number])
@@ -104,13 +125,13 @@ class LoopStep:
             elif returns:  # as when two buffers change places
                 turns = [trips % len(orbit) == turn for turn in range(len(orbit))]
                 store_traced(start, np.select(turns, [nodes[n] for n in orbit], False))
-            elif len(orbit) == 1 and (first := self._after_first_trip(number, operands)):
+            elif len(orbit) == 1 and (first := self._value_after_first_trip(number, operands)):
                 store_traced(start, np.where(trips > 0, Traced(first), start))
             else:
-                make_undefined(asarray(start), self._untracked("an array", ".copy()"))
+                assign_unknown(asarray(start), self._untracked_message("an array", ".copy()"))
         for number in (n for n in self.trace.mutations.edited if n < len(self.nodes)):
             if self.moves.get(number) != number:
-                raise trace_error(self._untracked("a list or dict", "copy"))
+                raise trace_error(self._untracked_message("a list or dict", "copy"))
             shared.append(number)
         copy_edits([(self.nodes[n], nodes[n]) for n in shared])
         originals = {id(nodes[n]): self.nodes[n] for n in shared}
@@ -118,21 +139,32 @@ class LoopStep:
             lambda x: originals.get(id(x), x), final, is_leaf=lambda x: id(x) in originals
         )
 
+    def alias(self, starts: list[Any], final: Tree, never_ran: Conditions | None) -> None:
+        """Marks what the final state may share. `starts` are the leaves of the state and rows."""
+        # A NumPy array that the loop wrote may not be used again, so it needs no alias.
+        spent = {id(self.nodes[number]) for number in self._written_orbits()}
+        starts = [x if isinstance(x, Traced) or id(x) not in spent else None for x in starts]
+        alias_final_state(self.loop, self.trace, starts, tree_leaves(final), never_ran)
+
     def _written_orbits(self) -> dict[int, list[int]]:
-        """For each starting array that some trip writes, the places that it is in, trip by trip."""
+        """The orbit of each starting array that some trip writes."""
         written, orbits = set(self.trace.mutations.written), {}
-        for number in (n for n, node in enumerate(self.nodes) if written and is_array(node)):
+        for number in (
+            n for n, node in enumerate(self.nodes) if written and is_mutable_array(node)
+        ):
             if not written.isdisjoint(orbit := _orbit(number, self.moves)):
                 orbits[number] = orbit
         return orbits
 
-    def _after_first_trip(self, number: int, operands: Sequence[Instruction]) -> Instruction | None:
-        """An array that the step drops, computed anew unless that would repeat an effect."""
+    def _value_after_first_trip(
+        self, number: int, operands: Sequence[Instruction]
+    ) -> Instruction | None:
+        """Recomputes an array that the step writes and drops, unless that repeats an effect."""
         place = self.result_count + self.trace.mutations.written.index(number)
         value = inline_function(self.trace.computation, operands).results[place]
         return None if any(x.has_effect for x in post_order([value], set(operands))) else value
 
-    def _untracked(self, what: str, copy: str) -> str:
+    def _untracked_message(self, what: str, copy: str) -> str:
         return (
             f"the {self.loop} at {user_source()} changes {what} of its starting state in place "
             f"and does not hand it on, so its contents are unknown; start the loop from a {copy}"
@@ -140,19 +172,23 @@ class LoopStep:
 
 
 def _orbit(number: int, moves: Mapping[int, int]) -> list[int]:
-    """The places in the state that an array is in, trip by trip, until it repeats or is dropped."""
     orbit = [number]
     while moves.get(orbit[-1], number) not in orbit:
         orbit.append(moves[orbit[-1]])
     return orbit
 
 
-def _shared_nodes(returned: list[Any], given: list[Any], moved: Collection[int]) -> Iterator[int]:
-    """The arrays of a new state whose memory the next trip could also reach by another name."""
-    counts, inputs = Counter(map(id, returned)), set(map(id, given))
-    for number, x in enumerate(returned, 1):
-        if isinstance(x, Traced) and is_array(x):
-            owner = owner_of(x)
-            is_old = not is_local(owner) or (id(owner) in inputs and number not in moved)
-            if is_old or counts[id(x)] > 1 or (owner is not x and counts[id(owner)]):
-                yield number
+def _is_shared(
+    x: Tensor, returned: list[Any], given: list[Any], count: int, is_moved: bool
+) -> bool:
+    """Whether the next trip could reach an array of the new state by another name too.
+
+    The first `count` of the `given` nodes are the old state's, and the rest are the row's.
+    """
+    owner, *aliases = owners = possible_owners(x)
+    if not is_moved and id(owner) in map(id, given):  # a row, or a view of the old state
+        return True
+    if any(map(is_defined, owners)) or not set(map(id, aliases)).isdisjoint(map(id, given[count:])):
+        return True  # an outer array, whose function is still being traced, or perhaps a row
+    names = {id(x), *map(id, owners)}
+    return sum(id(y) in names for y in returned) > 1

@@ -58,6 +58,7 @@ WHILE_TRACING = """
     np.unwrap(i.astype("u1"), period=5)
     np.interp(x * 1j, x, x)
     np.polyfit(x, x, -1)
+    np.quantile(x[:0], 0.5)
     np.fft.fft(x, -1)
     np.linalg.matrix_rank(singular, 1, rtol=1)
 """

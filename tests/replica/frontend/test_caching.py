@@ -24,7 +24,7 @@ from traced_cases import assert_same
 import replica
 from replica import jit
 from replica.dispatch import in_process
-from replica.frontend.caching.dependencies import MAX_STEPS, find_dependencies
+from replica.frontend.caching.dependencies import MAX_VISITS, find_dependencies
 
 X = np.arange(3.0)
 RATE = 1.0
@@ -439,7 +439,7 @@ def test_a_trainer_with_a_loader_a_clock_and_large_weights_is_traced_once_for_ea
 
 def test_a_function_that_can_reach_too_much_is_still_never_stale():
     chain = last = argparse.Namespace(rate=1.0, rest=None)
-    for _ in range(MAX_STEPS // 2):
+    for _ in range(MAX_VISITS // 2):
         chain = argparse.Namespace(rate=0.0, rest=chain)
 
     def function(x):

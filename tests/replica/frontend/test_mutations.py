@@ -1,36 +1,14 @@
 """Writes into arguments reach the caller, just as when Python runs the function."""
 
 import copy
-import types
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from traced_cases import assert_same, sample
+from traced_cases import PYTHON, assert_same, sample
 
 import replica
 from replica import jit
-
-
-def python_while(condition, body, state):
-    while condition(state):
-        state = body(state)
-    return state
-
-
-def python_scan(step, carry, xs=None, length=None, reverse=False):
-    for n in range(length if xs is None else len(xs))[:: -1 if reverse else 1]:
-        carry, _ = step(carry, None if xs is None else xs[n])
-    return carry, None
-
-
-PYTHON = types.SimpleNamespace(
-    while_loop=python_while,
-    scan=python_scan,
-    cond=lambda chosen, a, b, *operands: (a if chosen else b)(*operands),
-    jit=lambda function: function,
-    value_and_grad=lambda function: lambda *given: (function(*given), None),
-)
 
 
 def in_place_operators(r, u, v, n):

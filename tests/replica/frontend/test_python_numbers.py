@@ -61,6 +61,16 @@ def test_a_starting_value_or_a_branch_that_does_not_fit_is_refused():
         replica.cond(True, lambda x: 300, lambda x: x[0], x)
 
 
+@pytest.mark.parametrize("operator", ["/", "//", "%"])
+@pytest.mark.parametrize("zero", [0, 0.0])
+def test_a_python_number_divided_by_zero_is_an_error(operator, zero):
+    function = eval(f"lambda a, b: a {operator} b")
+    assert jit(function)(7.0, zero + 2) == function(7.0, 2)
+    with pytest.raises(replica.DomainError, match=r":1\): division by zero"):
+        jit(function)(7.0, zero)
+    assert not np.isfinite(jit(function)(7.0, np.float64(zero)))
+
+
 def test_powers_at_the_corners():
     x = np.array([-np.inf, -0.0, 4])
     with np.errstate(invalid="ignore"):

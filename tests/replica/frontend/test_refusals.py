@@ -35,7 +35,7 @@ def accumulate(total, x):
 
 def leaked(x):
     kept = []
-    scan(lambda carry, row: (kept.append(row), None), None, x)
+    grad(lambda y: kept.append(y) or y.sum())(x)
     return kept[0]
 
 

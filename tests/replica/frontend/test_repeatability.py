@@ -1,6 +1,8 @@
 """A function whose one trace cannot stand for all its calls or trips is refused."""
 
 import argparse
+import collections
+import functools
 import itertools
 import os
 import random
@@ -126,6 +128,74 @@ def test_a_loop_or_branch_that_advances_python_state_is_refused(function):
         replica.InvalidArgumentError, match=r"test_repeatability.py:\d+: .*(key|state|return)"
     ):
         jit(function)(X)
+
+
+LOG, COUNT = [], 0
+
+
+def count():
+    global COUNT
+    COUNT += 1
+
+
+class Meter:
+    def __init__(self):
+        self.seen = []
+
+    def note(self):
+        self.seen.append(1)
+
+    @functools.cached_property
+    def scale(self):
+        return 2.0
+
+
+CONSTRUCTS = {
+    "scan": lambda effect, x: replica.scan(lambda x, _: (effect(x), None), x, length=3)[0],
+    "while_loop": lambda effect, x: replica.while_loop(lambda x: x[0] < 5, effect, x),
+    "cond": lambda effect, x: replica.cond(x[0] < 1, effect, lambda x: x, x),
+}
+
+
+@pytest.mark.parametrize("construct", CONSTRUCTS)
+@pytest.mark.parametrize(
+    ("statement", "name"),
+    [
+        ("rows.append(1)", "rows"),
+        ("rows.append(x)", "rows"),
+        ("LOG.append(1)", "LOG"),
+        ("count()", "COUNT"),
+        ("table['new'] = 'text'", "table"),
+        ("table['inner'].add(1)", "table"),
+        ("del table['inner']", "table"),
+        ("queue.popleft()", "queue"),
+        ("meter.note()", "seen"),
+        ("meter.flag = True", "flag"),
+        ("setattr(meter, 'fl' + str(1), True)", "meter"),
+        ("array[0] = 1", "array"),
+    ],
+)
+def test_a_change_to_an_outer_object_is_refused_by_name(construct, statement, name):
+    names = {"LOG": LOG, "count": count, "meter": Meter(), "array": np.zeros(2), "rows": []}
+    names |= {"table": {"inner": set()}, "queue": collections.deque([1, 2])}
+    exec(f"def effect(x):\n    {statement}\n    return x + 1", names)
+    words = rf"test_repeatability.py:\d+: {construct}: .* changes '{name}' .*return the value"
+    with pytest.raises(replica.InvalidArgumentError, match=words):
+        CONSTRUCTS[construct](names["effect"], X)
+
+
+@pytest.mark.parametrize("construct", CONSTRUCTS)
+def test_caches_and_a_functions_own_objects_may_change(construct):
+    meter, offset = Meter(), functools.cache(lambda: 1.0)
+
+    def effect(x):
+        import colorsys
+
+        own = Meter()
+        own.note()
+        return x + offset() * meter.scale * len(own.seen) * colorsys.ONE_THIRD * 3
+
+    assert CONSTRUCTS[construct](effect, X)[0] == (2 if construct == "cond" else 6)
 
 
 def test_run_steps_refuses_a_step_that_would_go_stale():

@@ -68,9 +68,9 @@ EXPRESSIONS = """
 """
 
 
-def sees_and_passes_on(expression, x, k):
+def sees_and_passes_on(make, x, k):
     """The expression's value after its source changes, and the source after the value does."""
-    y = eval(expression)
+    y = make(x, k)
     x *= 2
     seen = y.copy()
     y[...] = 7
@@ -79,25 +79,25 @@ def sees_and_passes_on(expression, x, k):
 
 @pytest.mark.parametrize("expression", lines(EXPRESSIONS))
 def test_an_expression_shares_memory_if_numpys_does(expression):
-    x = sample("f8", 4, 4)
+    x, make = sample("f8", 4, 4), eval(f"lambda x, k: {expression}")
 
     def run(function):
         return evaluate(trace(function, x, 1).computation, [x, 1])
 
     try:
-        expected = sees_and_passes_on(expression, x.copy(), 1)
+        expected = sees_and_passes_on(make, x.copy(), 1)
     except ValueError:  # a read-only view
         with pytest.raises(replica.InvalidArgumentError, match=r"read-only.*\.copy\(\)"):
-            run(lambda x, k: sees_and_passes_on(expression, x, k))
+            run(lambda x, k: sees_and_passes_on(make, x, k))
 
         def sees(x, k):
-            y = eval(expression)
+            y = make(x, k)
             x *= 2
             return y
 
         assert_same(run(sees), sees(x.copy(), 1))
     else:
-        assert_same(run(lambda x, k: sees_and_passes_on(expression, x, k)), expected)
+        assert_same(run(lambda x, k: sees_and_passes_on(make, x, k)), expected)
 
 
 STEPS = [

@@ -1,0 +1,297 @@
+"""Where Python's result may share memory, a write does what it does in NumPy, or is refused."""
+
+import copy
+
+import numpy as np
+import pytest
+from traced_cases import PYTHON, assert_same, lines, sample
+
+import replica
+from replica import jit
+
+REFUSAL = r"test_aliases.py:\d+\)?: .*\.copy\(\)"
+
+
+def writes_the_result_of_a_branch(r, u, v, n):
+    y = r.cond(n > 1, lambda a: a, lambda a: a * 2, u)
+    y[0] = 9
+    return y
+
+
+def writes_the_operand_of_a_branch(r, u, v, n):
+    y = r.cond(n > 1, lambda: u, lambda: v)
+    u += 1
+    v[0] = 5
+    return y
+
+
+def a_branch_gives_one_array_twice(r, u, v, n):
+    a, b = r.cond(n > 1, lambda: (u + 1,) * 2, lambda: (u + 1, u + 2))
+    a *= 3
+    return b
+
+
+def a_chain_of_branches(r, u, v, n):
+    for bound in range(3):
+        u = r.cond(n > bound, lambda a: a, lambda a: a * 2, u)
+    u += 1
+    return u
+
+
+def a_loop_of_no_trips(r, u, v, n):
+    _, y = r.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] * 2), (0, u))
+    y += 1
+    return y
+
+
+def state_that_a_loop_only_hands_on(r, u, v, n):
+    (y, _), _ = r.scan(lambda s, _: ((s[0], s[1] + s[0]), None), (u, v), length=2)
+    y[1] = 0
+    u[2] = 1
+    return y
+
+
+def a_scan_of_no_rows(r, u, v, n):
+    r.scan(lambda s, _: (s * 2, None), u, length=0)[0][0] = 3
+
+
+def a_nested_jit_gives_a_view(r, u, v, n):
+    r.jit(lambda a: a[1:].T)(u)[0] = 7
+
+
+def a_write_that_nothing_else_can_see(r, u, v, n):
+    y = r.cond(n > 1, lambda a: a[::-1], lambda a: a, u * 2)
+    y += 1
+    return y
+
+
+def a_loop_within_a_step(r, u, v, n):
+    def step(x, _):
+        _, x = r.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] * 2), (0, x))
+        x += 1
+        return x, None
+
+    return r.scan(step, u.copy(), length=3)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_the_result_of_a_branch,
+        writes_the_operand_of_a_branch,
+        a_branch_gives_one_array_twice,
+        a_chain_of_branches,
+        a_loop_of_no_trips,
+        state_that_a_loop_only_hands_on,
+        a_scan_of_no_rows,
+        a_nested_jit_gives_a_view,
+        a_write_that_nothing_else_can_see,
+        a_loop_within_a_step,
+    ],
+)
+def test_a_result_shares_memory_when_pythons_does(function):
+    compiled = jit(lambda *arguments: function(replica, *arguments))
+    for n in range(4):
+        ours = sample("f8", 3, 4), sample("f8", 3, 4, low=0), n
+        pythons = copy.deepcopy(ours)
+        assert_same((compiled(*ours), ours), (function(PYTHON, *pythons), pythons))
+
+
+def test_the_aux_of_a_gradient_is_the_array_that_the_function_returned():
+    def function(w):
+        _, aux = replica.grad(lambda w: (w.sum(), w), has_aux=True)(w)
+        aux += 1
+
+    jit(function)(w := np.zeros(2))
+    assert w.tolist() == [1, 1]
+
+
+def a_branch_gives_a_view(x, n):
+    replica.cond(n > 1, lambda a: a[0], lambda a: a[1] * 2, x)[0] = 1
+
+
+def reads_a_view_after_its_base_changes(x, n):
+    y = replica.cond(n > 1, lambda a: a[0], lambda a: a[1], x)
+    x += 1
+    return y
+
+
+def a_scan_gives_its_last_row(x, n):
+    replica.scan(lambda _, row: (row, None), x[0] * 0, x)[0][0] = 1
+
+
+def a_loop_swaps_its_state(x, n):
+    state = replica.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[2], s[1]), (0, x, -x))
+    state[2][0] = 1
+
+
+def a_later_trip_may_write_the_start(x, n):
+    def step(y, row):
+        y = replica.cond(row[0] > 0, lambda y: y, lambda y: y * 2, y)
+        y += 1
+        return y, None
+
+    return replica.scan(step, x, x.copy())[0]
+
+
+def a_branch_gives_columns_first(x, n):
+    y = replica.cond(n > 1, lambda a: a.T + 1, lambda a: a.T * 2, x)
+    y.ravel()[0] = 1
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        a_branch_gives_a_view,
+        reads_a_view_after_its_base_changes,
+        a_scan_gives_its_last_row,
+        a_loop_swaps_its_state,
+        a_later_trip_may_write_the_start,
+        a_branch_gives_columns_first,
+    ],
+)
+def test_a_write_whose_reach_is_not_known_is_refused(function):
+    with pytest.raises(replica.InvalidArgumentError, match=REFUSAL):
+        jit(function)(np.ones((2, 3)), 2)
+
+
+def test_a_write_that_reaches_a_numpy_array_fails_only_when_it_does():
+    start = np.zeros(2)
+
+    @jit
+    def function(n):
+        _, y = replica.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] + 2), (0, start))
+        y += 1
+        return y
+
+    assert function(1).tolist() == [3, 3]
+    with pytest.raises(replica.InvalidArgumentError, match=REFUSAL):
+        function(0)
+
+
+def test_a_long_chain_of_branches_keeps_few_aliases():
+    def function(x, flag):
+        y = x
+        for _ in range(40):
+            y = replica.cond(flag, lambda a: a, lambda a: a, y)
+        return y
+
+    assert jit(function)(np.ones(2), True).tolist() == [1, 1]
+
+
+ROW_MAJOR = """
+    x[[0, 2]]
+    np.concatenate([x, x], 1)
+    np.stack([x, x], -1)
+    x + x.T
+    x * np.asfortranarray(np.ones((4, 4)))
+    x.T * np.asfortranarray(np.ones((4, 4)))
+    x.T + x[0]
+    x.T.astype("f4")
+    x[:, [0, 2]].copy()
+    x[:, ::2] + 1
+"""
+OTHERS = """
+    x[:, [0, 2]]
+    x.T[[0, 2]]
+    np.concatenate([x.T, x.T])
+    np.stack([x.T, x.T])
+    np.pad(x.T, 1)
+    np.sort(x.T)
+    np.cumsum(x.T, 1)
+    np.delete(x, [0, 1], 1)
+    np.apply_along_axis(np.sort, 0, x)
+    np.linspace(x[0], x[1], 3, axis=1)
+    np.einsum("ij,jk->ki", x, x)
+    np.copy(np.broadcast_to(x[0], (3, 4)))
+    x[:, [0, 2]] * 2
+"""
+
+
+@pytest.mark.parametrize("flatten", [np.ravel, lambda y: y.reshape(-1)], ids=["ravel", "reshape"])
+@pytest.mark.parametrize("expression", lines(ROW_MAJOR + OTHERS))
+def test_a_write_through_a_flattened_result_lands_where_numpys_does(expression, flatten):
+    x, make = sample("f8", 4, 4), eval(f"lambda x: {expression}")
+
+    def function(x):
+        flatten(y := make(x))[1] = 99
+        return y
+
+    if expression in lines(OTHERS):
+        with pytest.raises(replica.InvalidArgumentError, match=REFUSAL):
+            jit(function)(x)
+    else:
+        assert_same(jit(function)(x), function(x))
+
+
+def test_a_flattened_result_of_unknown_layout_may_be_written_once_the_original_is_dropped():
+    def function(x):
+        y = x[:, [0, 2]].reshape(-1)
+        y += 1
+        return y
+
+    assert_same(jit(function)(x := sample("f8", 4, 4)), function(x))
+
+
+def sees_writes_to_what_it_wrapped(x):
+    table = np.zeros((2, 3))
+    wrapped = replica.asarray(table)
+    row, before = wrapped[1], wrapped + x
+    table[1] = 5
+    during = row * x
+    table += 1
+    return before, during, wrapped
+
+
+def sees_writes_by_another_view(x):
+    whole = np.zeros(6)
+    wrapped = replica.asarray(whole[::2])
+    whole[2:] = 3
+    return wrapped + x
+
+
+def fills_an_array_before_assigning_to_it(x):
+    buffer = np.zeros(3)
+    wrapped = replica.asarray(buffer)
+    buffer[:] = 4
+    wrapped[0] = x[1]
+    return wrapped
+
+
+def reuses_a_buffer(x):
+    buffer = np.zeros(3)
+    for number in range(3):
+        buffer[:] = number
+        wrapped = replica.asarray(buffer)
+        x = x * 2 + wrapped
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        sees_writes_to_what_it_wrapped,
+        sees_writes_by_another_view,
+        fills_an_array_before_assigning_to_it,
+        reuses_a_buffer,
+    ],
+)
+def test_a_wrapped_array_sees_later_writes_to_numpys(function):
+    assert_same(jit(function)(np.arange(3.0)), function(np.arange(3.0)))
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_writes_to_both_an_array_and_its_wrapper_are_refused(is_view):
+    buffer = np.zeros(3)
+
+    def function(x):
+        target = np.zeros(3)[:] if is_view else buffer
+        wrapped = replica.asarray(target)
+        wrapped[0] = x
+        target[:] = 7 if is_view else 0
+        return wrapped + 1
+
+    with pytest.raises(replica.InvalidArgumentError, match=REFUSAL):
+        jit(function)(1.0)
+    assert buffer.flags.writeable
