@@ -1,12 +1,12 @@
 """Access to one device's heap and queues: the interface, and its form in shared memory.
 
-A worker uses the latter on its own device, and so does a client on the same host.
+A worker, real or simulated, uses the latter on its own device, as does a client on the same host.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -50,18 +50,6 @@ class DeviceAccess(Protocol):
     def close_infeed(self) -> None: ...
 
 
-class LocalAccess(DeviceAccess, Protocol):
-    """A worker's access to its own device, whose `read` always returns a view."""
-
-    def count(self, name: QueueName) -> QueueCount: ...
-
-    def empty(self, names: Iterable[QueueName]) -> None:
-        """Drops the queues' values, reopens them, and ends the calls that wait on them."""
-
-    def empty_all(self, kept: Collection[QueueName]) -> None:
-        """Empties every queue but the channels in `kept`."""
-
-
 def with_rows_read(values: Values) -> Values:
     """The values themselves, or the rows of files that they stand for."""
     if not values.files:
@@ -72,7 +60,7 @@ def with_rows_read(values: Values) -> Values:
 
 
 class SharedAccess:
-    """A `LocalAccess` to a device's shared memory, from any process on its host."""
+    """A `DeviceAccess` to a device's shared memory, from any process on its host."""
 
     def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
@@ -89,10 +77,10 @@ class SharedAccess:
     def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
         values = with_rows_read(values)
         if values.count != 1:
-            return self._queue(queue).put_many(values.shape, values.leaves, timeout, check)
+            return self.queue(queue).put_many(values.shape, values.leaves, timeout, check)
         try:
             leaves = [leaf[0, ...] for leaf in values.leaves]
-            self._queue(queue).put(values.shape, leaves, timeout, check)
+            self.queue(queue).put(values.shape, leaves, timeout, check)
         except DeadlineExceededError:
             return 0
         return 1
@@ -107,9 +95,9 @@ class SharedAccess:
         check: Check,
     ) -> Values | None:
         if shape is not None and limit > 1 and any(shape.leaves()):
-            return self._dequeue_many(self._queue(queue), shape, at_least, limit, timeout, check)
+            return self._dequeue_many(self.queue(queue), shape, at_least, limit, timeout, check)
         try:
-            found, leaves = self._queue(queue).get(shape, timeout if at_least else 0, check)
+            found, leaves = self.queue(queue).get(shape, timeout if at_least else 0, check)
         except DeadlineExceededError:
             return None
         return Values(found, 1, tuple(leaf[np.newaxis] for leaf in leaves))
@@ -128,22 +116,20 @@ class SharedAccess:
     def count(self, name: QueueName) -> QueueCount:
         if not self._exists(name):
             return QueueCount(0, 0)
-        queue, front = self._queue(name), None
+        queue, front = self.queue(name), None
         with contextlib.suppress(FailedPreconditionError):  # the queue was reset meanwhile
             front = queue.peek()
         return QueueCount(len(queue), queue.taken, front and front.without_layout())
 
     def empty(self, names: Iterable[QueueName]) -> None:
+        """Drops the queues' values, reopens them, and ends the calls that wait on them."""
         for name in filter(self._exists, names):
-            self._queue(name).reset()
-
-    def empty_all(self, kept: Collection[QueueName]) -> None:
-        self._memory.reset(name for name in kept if isinstance(name, int))
+            self.queue(name).reset()
 
     def _exists(self, name: QueueName) -> bool:
         return isinstance(name, str) or self._memory.has_channel(name)
 
-    def _queue(self, name: QueueName) -> Queue:
+    def queue(self, name: QueueName) -> Queue:
         if isinstance(name, int):
             return self._memory.channel(name)
         return self._memory.infeed if name == "infeed" else self._memory.outfeed

@@ -22,9 +22,8 @@ from compiler.runtime import abi
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
 from replica.simulator.memory import BYTES, sparse_memory
-from replica.simulator.queues import QueueFastPath, RowFormat, serve_feed
 from transport.native.collectives import run_round
-from transport.native.records import DeviceRecord, Round, record
+from transport.native.records import DeviceRecord, RingHeader, Round, Waiter, record
 from transport.native.routines import (
     Record,
     call,
@@ -36,11 +35,14 @@ from transport.native.routines import (
     word,
     words,
 )
+from transport.native.spin_policy import FOR_A_QUEUE, HostWaiter
+from transport.status import Code
 
 ENDED, PREEMPTED = -1, -2  # in place of the number of a site
 
 _STACK_BYTES = 8 << 20
 _STEPS_SUMMED_PER_TRIP = 8  # on average, so that a tight loop in a long program stays fast
+_MoveValue = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
 _LOADING = threading.Lock()
 
 
@@ -51,6 +53,17 @@ class _Context(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("flags", "link", "stack", "mode", "stack_bytes")),
         ("registers", ctypes.c_longdouble * 512),
     )
+
+
+@record
+class QueuePort(ctypes.Structure):
+    """What native code needs to move the value of one feed or channel site."""
+
+    move: int  # the address of `rings.put` or `rings.take`
+    ring: int
+    format: int
+    is_fast: int  # whether it may be served without suspending the fiber
+    served: int  # how many visits were served so
 
 
 @record
@@ -72,11 +85,12 @@ class _FiberState(ctypes.Structure):
     steps: int  # how many a profiled program has
     step_costs: int  # the address of the virtual picoseconds of one call of each step
     cost: int  # of all the calls so far
-    fast_paths: int  # the address of one for each site
-    run_ahead_limit: int  # the cost below which a site is served by its fast path, if it can be
+    ports: int  # the address of one for each site
+    waiter: int  # one that never waits
+    run_ahead_limit: int  # the cost below which a site may be served without suspending
     preemption_limit: int  # the cost from which a loop is suspended
     trips: int  # of loops, since the cost was last compared with that limit
-    served: int  # visits that fast paths have served in this run, and the site of the last
+    served: int  # visits that were served so in this run, and the site of the last
     served_site: int
 
 
@@ -97,13 +111,20 @@ def _run_program(f: Function, state: Record) -> None:
     state.site = ENDED
 
 
+@routine(_FiberState, QueuePort, int)
+def _move_value(f: Function, state: Record, port: Record, buffers: Value) -> None:
+    Record(Waiter, state.waiter).moved = 0
+    ring_state = Record(RingHeader, port.ring).state
+    f.return_(call(f, port.move, port.ring, state.waiter, ring_state, port.format, buffers, 1))
+
+
 @routine(_FiberState, int, int)
 def _enter_site(f: Function, state: Record, site: Value, buffers: Value) -> None:
     _update_totals(f, state)
     with f.when(state.cost < state.run_ahead_limit):
-        path = element(QueueFastPath, state.fast_paths, site)
-        with f.when(serve_feed(f, path, buffers).ne(0)):
-            path.served, state.served, state.served_site = path.served + 1, state.served + 1, site
+        port = element(QueuePort, state.ports, site)
+        with f.when(port.is_fast.ne(0)), f.when(_move_value(f, state, port, buffers).eq(Code.OK)):
+            port.served, state.served, state.served_site = port.served + 1, state.served + 1, site
             state.cycles -= word(f, f.cycles())
             f.return_(abi.OK)
     state.site, state.buffers = site, buffers
@@ -151,7 +172,8 @@ def _cycle_seconds() -> float:
 @functools.cache
 def _libraries() -> tuple[llvm.Library, Any]:
     module, libc = Module(native_target()), ctypes.CDLL(None)
-    symbols = [each.define(module).symbol for each in (_run_program, _enter_site, _poll, _cycles)]
+    routines = _run_program, _enter_site, _move_value, _poll, _cycles
+    symbols = [each.define(module).symbol for each in routines]
     libc.swapcontext.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     return llvm.load(llvm.emit_object(module), symbols), libc
 
@@ -172,7 +194,8 @@ class Fiber:
         self._own, self._caller = map(ctypes.addressof, self._contexts)
         self._stack = np.frombuffer(sparse_memory(_STACK_BYTES), np.uint8)
         self._arena = arena
-        self._abort = ctypes.c_int32()
+        self._abort, self._waiter = ctypes.c_int32(), HostWaiter(FOR_A_QUEUE)
+        self._waiter.limit_next_call(0)
         entries = {entry.value: self._library[_enter_site.symbol] for entry in abi.Entry}
         self.runtime = abi.Runtime(
             threads=1, replica=replica, abort=ctypes.addressof(self._abort), **entries
@@ -180,12 +203,14 @@ class Fiber:
         self.state = _FiberState(
             own=self._own,
             caller=self._caller,
+            waiter=self._waiter.address,
             function=loaded.address,
             runtime=ctypes.addressof(self.runtime),
             arena=self._arena.ctypes.data,
             constants=loaded.constants_address,
         )
         self.runtime.context = ctypes.addressof(self.state)
+        self._move = _MoveValue(self._library[_move_value.symbol])
         self.runtime.poll = self._library[_poll.symbol]
 
     def start(self, arguments: Sequence[int], results: Sequence[int], seed: int) -> None:
@@ -208,10 +233,9 @@ class Fiber:
         self.runtime.counters = self._counters.ctypes.data
         return self._counters[:, 1]
 
-    def use_fast_paths(self, fast_paths: "ctypes.Array[QueueFastPath]") -> None:
-        """Serves feeds without suspending, while the cost is below the `run_ahead_limit`."""
-        self._fast_paths = fast_paths
-        self.state.fast_paths, self.state.served = ctypes.addressof(fast_paths), 0
+    def use_ports(self, ports: "ctypes.Array[QueuePort]") -> None:
+        """Gives the next run a port for each site. The caller keeps them alive."""
+        self.state.ports, self.state.served = ctypes.addressof(ports), 0
 
     def resume(self) -> int:
         """Runs to the next site and returns its number, or else `ENDED` or `PREEMPTED`."""
@@ -238,15 +262,10 @@ class Fiber:
         start = self.state.buffers
         return BYTES[start : start + 8 * count].cast("q")
 
-    def read(self, format: RowFormat) -> Array:
-        """The value in the site's buffers, as one row."""
-        leaves = zip(self.addresses(len(format.parts)), format.sizes.tolist())
-        return np.frombuffer(b"".join([BYTES[at : at + n] for at, n in leaves]), np.uint8)[None]
-
-    def write(self, format: RowFormat, row: Array) -> None:
-        """Copies a row into the site's buffers."""
-        for at, part in zip(self.addresses(len(format.parts)), format.parts):
-            BYTES[at : at + part.stop - part.start] = row[part].data
+    def move_value(self, port: QueuePort) -> int:
+        """Puts or takes the value of that site, without waiting. Returns a `Code`."""
+        code: int = self._move(self.runtime.context, ctypes.addressof(port), self.state.buffers)
+        return code
 
     def arrays(self, site: Site) -> tuple[list[Array], list[Array]]:
         """The site's buffers, as arrays: its operands, and its results."""

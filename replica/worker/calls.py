@@ -18,7 +18,7 @@ from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.runtime import host_calls
 from compiler.runtime.program import Site
-from replica.device_access import LocalAccess, with_rows_read
+from replica.device_access import SharedAccess, with_rows_read
 from replica.protocol.messages import (
     Callback,
     CallbackResult,
@@ -35,15 +35,12 @@ Action: TypeAlias = Callable[[], object]
 
 
 class QueueCall:
-    """One `Enqueue` or `Dequeue`. Its device calls `run` once, or `poll` until it is over.
+    """One `Enqueue` or `Dequeue`. Its device calls `run` once, or `poll` until it is over."""
 
-    Attributes:
-        on_interrupt: Set by a device that polls, so that it polls again.
-    """
-
-    def __init__(self, operation: Enqueue | Dequeue, access: LocalAccess, on_end: Action) -> None:
+    def __init__(self, operation: Enqueue | Dequeue, access: SharedAccess, on_end: Action) -> None:
         self.operation, self._access, self._on_end = operation, access, on_end
-        self.on_interrupt: Action = lambda: None
+        self.queue = access.queue(operation.queue)
+        self._resets = self.queue.resets
         self.is_over = self._is_interrupted = False
         self._count = 0  # of the values that have been put or taken
         self._offered: Values | None = None
@@ -55,16 +52,17 @@ class QueueCall:
         self._attempt(self.operation.timeout)
         self.end()
 
-    def poll(self) -> None:
-        """Moves all the values that can be moved now, which may end the call."""
+    def poll(self) -> bool:
+        """Moves all the values that it can now, which may end the call. Says whether any moved."""
+        before = self._count
         while not self.is_over and self._attempt(0):
             pass
         if self._is_interrupted:
             self.end(_interruption())
+        return self._count > before
 
     def interrupt(self) -> None:
         self._is_interrupted = True
-        self.on_interrupt()
 
     def end(self, error: Exception | None = None) -> None:
         if not self.is_over:
@@ -86,6 +84,8 @@ class QueueCall:
         """Returns whether any value was moved."""
         operation, before = self.operation, self._count
         try:
+            if self.queue.resets != self._resets:
+                raise self.queue.reset_error()
             if isinstance(operation, Enqueue):
                 self._count += self._enqueue(operation, timeout)
                 wanted = operation.values.count

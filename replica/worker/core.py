@@ -11,12 +11,14 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
+from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
-from replica.device_access import LocalAccess
+from replica.device_access import SharedAccess
 from replica.protocol import messages
 from replica.protocol.messages import Failed, Failure, Launch, Load, Message, Succeeded, WorkerInfo
 from replica.worker import reports
 from replica.worker.calls import HostCalls, QueueCall
+from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import Outcome
 from transport.status import Code, DeviceStatus, is_stuck
 
@@ -29,8 +31,7 @@ _Results: TypeAlias = tuple[Message, ...]  # of a `Succeeded`
 class Device(Protocol):
     """The memory and the processor that a `Worker` controls. No method waits for a program."""
 
-    info: WorkerInfo
-    access: LocalAccess
+    memory: DeviceMemory
 
     def prepare(self, prepare: messages.Prepare) -> None:
         """Connects to the other replicas. No run is going on."""
@@ -79,7 +80,8 @@ class Worker:
         send: Callable[[Message], None],
         log: logging.Logger | logging.LoggerAdapter[logging.Logger] = LOG,
     ) -> None:
-        self._device, self._access, self._send, self._log = device, device.access, send, log
+        self._device, self._send, self._log = device, send, log
+        self._memory, self._access = device.memory, SharedAccess(device.memory)
         self._host_calls: HostCalls | None = None  # set while the device is prepared
         self._deferred: dict[int, Load] = {}  # by slot, until the device is prepared
         self._sites: dict[int, Sequence[Site]] = {}  # by slot
@@ -184,10 +186,10 @@ class Worker:
             self._interrupt_queue_calls()
             for slot in [*self._deferred, *self._sites]:
                 self._unload(slot)
-            self._access.release(0, self._device.info.heap_bytes)
+            self._access.release(0, self._memory.heap_bytes)
             self._host_calls = None
         if prepare.empty_queues:
-            self._access.empty_all(prepare.kept)
+            self._memory.reset(name for name in prepare.kept if isinstance(name, int))
         self._access.empty(prepare.empty_channels)
         self._device.prepare(prepare)
         self._host_calls = self._host_calls or HostCalls(prepare.device, self._send)
@@ -206,9 +208,18 @@ class Worker:
 
     def _unload(self, slot: int) -> None:
         self._deferred.pop(slot, None)
-        if self._sites.pop(slot, None) is not None:
+        if (sites := self._sites.pop(slot, None)) is not None:
             self._device.unload(slot)
+            self._drop_unused_channels(sites)
             self._log.debug("unloaded slot %d", slot)
+
+    def _drop_unused_channels(self, sites: Sequence[Site]) -> None:
+        """A channel to or from the host stays, as the client may be using it at any time."""
+        if sent := {s.channel for s in sites if s.entry is Entry.SEND and not s.with_host}:
+            used = {site.channel for others in self._sites.values() for site in others}
+            for channel in sent - used:
+                if not len(self._memory.channel(channel)):
+                    self._memory.drop_channel(channel)
 
     def _current_sites(self) -> Sequence[Site]:
         return self._sites.get(self._device.current_slot(), ())

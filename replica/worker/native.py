@@ -6,7 +6,7 @@ import os
 import queue
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,7 +18,6 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica import machine
-from replica.device_access import LocalAccess, SharedAccess
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
 from replica.protocol.packing import Packing
 from replica.thread_queues import SerialExecutor
@@ -40,12 +39,10 @@ class NativeDevice:
     """A `Device` in shared memory, with a thread that runs programs and threads that wait."""
 
     def __init__(self, threads: int, network: PeerNetwork | None) -> None:
-        self._network, self._memory = network, DeviceMemory.create()
-        self.access: LocalAccess = SharedAccess(self._memory)
-        self._launches = LaunchQueue([self._memory])
+        self._network, self.memory = network, DeviceMemory.create()
+        self._launches = LaunchQueue([self.memory])
         self._executor: DeviceExecutor | None = None  # made once it is known which replica this is
-        self._sites: dict[int, Sequence[Site]] = {}  # by slot
-        self._peers = {self._memory.locator: self._memory}
+        self._peers = {self.memory.locator: self.memory}
         self._receives_from = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
         self._run_waiter = SerialExecutor("replica-run")  # so a stop is answered after its run
         self._queue_waiters = ThreadPoolExecutor(
@@ -58,8 +55,8 @@ class NativeDevice:
             threads=threads,
             cores=machine.usable_cores(),
             memory_bytes=machine.usable_memory_bytes(),
-            heap_bytes=self._memory.heap_bytes,
-            locator=self._memory.locator,
+            heap_bytes=self.memory.heap_bytes,
+            locator=self.memory.locator,
             address=network.address if network else "",
         )
 
@@ -73,7 +70,7 @@ class NativeDevice:
         if self._executor is None:
             is_crowded = sum(w.threads for w in workers if w.host == info.host) > info.cores
             self._executor = DeviceExecutor(
-                self._memory, replica, info.threads, is_crowded, self._network
+                self.memory, replica, info.threads, is_crowded, self._network
             )
         living = {info.locator, *(worker.locator for worker in workers)}
         self._peers = {key: memory for key, memory in self._peers.items() if key in living}
@@ -105,7 +102,6 @@ class NativeDevice:
         loaded, offsets = LoadedProgram(program), Packing(program.result).offsets
         on_receive = calls.record if load.recorded else None
         self._executor.bind(load.slot, program, loaded, host_call, offsets, on_receive)
-        self._sites[load.slot] = program.sites
         return program
 
     def _take_unless_aborted(self, ready: queue.SimpleQueue[Action]) -> Action:
@@ -113,28 +109,18 @@ class NativeDevice:
             try:
                 return ready.get(timeout=_ABORT_POLL_SECONDS)
             except queue.Empty:
-                if self._memory.control.abort:
+                if self.memory.control.abort:
                     raise StoppedError from None
 
     def unload(self, slot: int) -> None:
-        """Also frees the empty channels that only this program sent on.
-
-        A channel to the host stays, as the client may be using it at any time.
-        """
         assert self._executor
         self._executor.unbind(slot)
-        sites = self._sites.pop(slot)
-        if sent := {s.channel for s in sites if s.entry is Entry.SEND and not s.with_host}:
-            used = {site.channel for others in self._sites.values() for site in others}
-            for channel in sent - used:
-                if not len(self._memory.channel(channel)):
-                    self._memory.drop_channel(channel)
 
     def route(self, channel: int, sender: WorkerInfo) -> None:
         assert self._executor
         source = self._reach(sender)
         # Values from another host are fetched into this device's own queue.
-        self._receives_from[channel] = self._memory if isinstance(source, str) else source
+        self._receives_from[channel] = self.memory if isinstance(source, str) else source
         self._executor.route(channel, source)
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
@@ -152,23 +138,23 @@ class NativeDevice:
     def stop(self, on_stopped: Callable[[], None]) -> None:
         def await_stop() -> None:
             while not self._launches.join(_ABORT_POLL_SECONDS):
-                self._memory.abort()  # again, in case the run had not yet been taken up
+                self.memory.abort()  # again, in case the run had not yet been taken up
             on_stopped()
 
-        self._memory.abort()
+        self.memory.abort()
         self._run_waiter.submit(await_stop)
 
     def status(self) -> DeviceStatus:
-        status = self._memory.status()
+        status = self.memory.status()
         if status.state is ExecutorState.IDLE and not all(self._launches.outcomes()):
             return replace(status, state=ExecutorState.COMPUTING, site=None)  # a run is posted
         return status
 
     def current_slot(self) -> int:
-        return self._memory.control.request.slot
+        return self.memory.control.request.slot
 
     def peek(self, site: Site) -> Shape | None:
-        own = self._memory
+        own = self.memory
         if site.entry is Entry.INFEED:
             return own.infeed.peek()
         holder = own if site.with_host else self._receives_from.get(site.channel, own)
@@ -185,4 +171,4 @@ class NativeDevice:
         self._run_waiter.close()
         if self._executor:
             self._executor.close()
-        self._memory.close()
+        self.memory.close()

@@ -140,7 +140,7 @@ class ChannelSource:
                 queue = self._memory.channel(channel)
                 if (resets := queue.resets) != request.source_resets:
                     self._reply(request, resets, [])
-                elif values := _take_ready_values(queue):
+                elif values := take_ready_values(queue):
                     self._reply(request, resets, values)
             except (ReplicaError, OverflowError):  # closed, or no channel at all
                 self.cancel(channel)
@@ -158,7 +158,8 @@ class ChannelSource:
         self._repeats[request.channel, request.incarnation] = repeat
 
 
-def _take_ready_values(queue: Queue) -> list[QueuedValue]:
+def take_ready_values(queue: Queue) -> list[QueuedValue]:
+    """Takes as many values as one reply holds, without waiting."""
     values: list[QueuedValue] = []
     nbytes = 0
     while queue.peek() is not None and nbytes < MAX_REPLY_BYTES and len(values) < MAX_REPLY_VALUES:

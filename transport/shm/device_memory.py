@@ -25,7 +25,7 @@ from transport.native.records import (
     StatusRecord,
 )
 from transport.shm.queues import Queue
-from transport.shm.segments import SharedSegment
+from transport.shm.segments import PrivateSegment, SharedSegment
 from transport.status import Code, DeviceStatus, ExecutorState
 
 DEFAULT_QUEUE_BYTES = 16 << 20
@@ -42,10 +42,8 @@ class DeviceMemory:
     takes memory until it is written.
     """
 
-    def __init__(self, segment: SharedSegment) -> None:
-        self._segment = segment
-        first_page = segment.map(0, mmap.PAGESIZE)
-        self.heap_bytes: int = ControlBlock.from_address(first_page.address).heap_bytes
+    def __init__(self, segment: SharedSegment, heap_bytes: int) -> None:
+        self._segment, self.heap_bytes = segment, heap_bytes
         heap_end = HEAP_OFFSET + self.heap_bytes
         self.arena_offset = heap_end + -heap_end % HUGE_PAGE_BYTES
         self.mapping = segment.map(0, self.arena_offset + self.heap_bytes)
@@ -66,15 +64,22 @@ class DeviceMemory:
                 f"a queue's bytes must be a power of two from {mmap.PAGESIZE}, got {queue_bytes}"
             )
         segment = SharedSegment.create((1 + _FEEDS + MAX_CHANNELS) * _RANGE_SPACING)
-        first_page = segment.map(0, mmap.PAGESIZE)
-        control = ControlBlock.from_address(first_page.address)
-        control.heap_bytes, control.queue_bytes = _reservation_bytes(), queue_bytes
-        control.status = StatusRecord(site=-1, peer=-1, peer_site=-1)
-        return DeviceMemory(segment)
+        return DeviceMemory(segment, _reservation_bytes())._initialize(queue_bytes)
+
+    @staticmethod
+    def create_private(heap_bytes: int) -> DeviceMemory:
+        """Makes the memory of a simulated device, to which no other process can attach."""
+        return DeviceMemory(PrivateSegment(), heap_bytes)._initialize(DEFAULT_QUEUE_BYTES)
+
+    def _initialize(self, queue_bytes: int) -> DeviceMemory:
+        self.control.heap_bytes, self.control.queue_bytes = self.heap_bytes, queue_bytes
+        self.control.status = StatusRecord(site=-1, peer=-1, peer_site=-1)
+        return self
 
     @staticmethod
     def attach(locator: str) -> DeviceMemory:
-        return DeviceMemory(SharedSegment.attach(locator))
+        first_page = (segment := SharedSegment.attach(locator)).map(0, mmap.PAGESIZE)
+        return DeviceMemory(segment, ControlBlock.from_address(first_page.address).heap_bytes)
 
     @property
     def locator(self) -> str:

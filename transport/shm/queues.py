@@ -7,7 +7,7 @@ import ctypes
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +16,6 @@ from compiler.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
-    ReplicaError,
     ResourceExhaustedError,
 )
 from compiler.hlo.shape import Shape
@@ -52,6 +51,8 @@ from transport.shm.value_format import (
 from transport.status import Code
 
 logger = logging.getLogger("replica.transport")
+
+_MIN_RELEASED_BYTES = 32 << 10  # at a time, to spare system calls
 
 QueuedValue: TypeAlias = tuple[Shape, list[Array]]
 
@@ -125,7 +126,7 @@ class Queue:
         room = (mapping.nbytes - RING_PAGES_OFFSET) // 2
         self._ring.spacing = room - room % HUGE_PAGE_BYTES
         self._producer, self._consumer = _QueueEnd(self.address), _QueueEnd(self.address)
-        self._trimmed_at = self._last_seen_at = 0
+        self._trimmed_at = self._last_seen_at = self._released_at = 0
 
     def __len__(self) -> int:
         return max(0, self._ring.put_count - self._ring.taken_count)
@@ -248,7 +249,17 @@ class Queue:
     def _error(self, code: int, shape: Shape | None, timeout: float | None = None) -> Exception:
         if code == Code.TIMED_OUT:
             return DeadlineExceededError(f"nothing came from the {self.name} in {timeout:g} s")
-        return queue_error(code, self.name, shape, self.peek)
+        if code == Code.WRONG_SHAPE:
+            return InvalidArgumentError(
+                f"expected {shape} from the {self.name}, but the next value is {self.peek()}; "
+                "it is still there"
+            )
+        if code == Code.CLOSED:
+            return FailedPreconditionError(f"the {self.name} is closed")
+        return self.reset_error()
+
+    def reset_error(self) -> FailedPreconditionError:
+        return FailedPreconditionError(f"the {self.name} was reset during the wait")
 
     # Reading without dequeuing, for when no other process is consuming.
 
@@ -268,7 +279,7 @@ class Queue:
         try:
             return described_shape(ctypes.string_at(description, max(0, nbytes)))
         except (ValueError, TypeError, LookupError):  # only a reset lets a producer overwrite it
-            raise self._error(Code.RESET, None) from None
+            raise self.reset_error() from None
 
     def close(self) -> None:
         """Refuses further values. Those in the queue can still be read."""
@@ -292,6 +303,18 @@ class Queue:
         if self._trimmed_at != tail == earlier and self._release_pages():
             self._trimmed_at = tail
 
+    def release_taken(self) -> None:
+        """Gives back the pages of the values that have been taken. Neither end may be in use."""
+        ring, half = self._ring, self._ring.capacity // 2
+        if (head := ring.head.value) - self._released_at < _MIN_RELEASED_BYTES:
+            return
+        self._released_at, start = head, head - head % half
+        # Each half is free, up to the head, unless the producer has come round to it.
+        for position, nbytes in (start, head - start), (start - half, ring.spacing):
+            if ring.tail.value <= position + ring.capacity:
+                offset = ctypes.addressof(self._header(position)) - self.address
+                self._mapping.release(offset, nbytes)
+
     def recover(self) -> None:
         """Unblocks producers, in case the device died in the middle of `trim`."""
         native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)
@@ -299,16 +322,3 @@ class Queue:
     def _release_pages(self) -> bool:
         code: int = native(rings.trim)(self.address, self._mapping.nbytes - RING_PAGES_OFFSET)
         return code == Code.OK
-
-
-def queue_error(
-    code: int, name: str, expected: Shape | None, peek: Callable[[], Shape | None]
-) -> ReplicaError:
-    """The error of a call that found a value of the wrong shape, a closed queue or a reset."""
-    if code == Code.WRONG_SHAPE:
-        return InvalidArgumentError(
-            f"expected {expected} from the {name}, but the next value is {peek()}; "
-            "it is still there"
-        )
-    event = "is closed" if code == Code.CLOSED else "was reset during the wait"
-    return FailedPreconditionError(f"the {name} {event}")

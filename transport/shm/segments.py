@@ -159,3 +159,23 @@ class SharedSegment:
         if not self._close.alive:
             raise ReplicaLostError("this device's shared memory has been closed")
         return self._descriptor
+
+
+class PrivateSegment(SharedSegment):
+    """A segment for one thread at a time, in which each `map` gives new memory.
+
+    It keeps no descriptor open, so a process can have thousands.
+    """
+
+    def __init__(self) -> None:
+        self.locator = ""
+
+    def map(self, offset: int, nbytes: int) -> MappedRange:
+        return SharedSegment.create(nbytes).map(0, nbytes)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        yield
+
+    def close(self) -> None:
+        pass

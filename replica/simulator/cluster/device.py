@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Program, Site
-from replica.device_access import LocalAccess
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
 from replica.simulator.cluster.hardware import Hardware
 from replica.simulator.cluster.programs import SharedProgram
@@ -14,7 +13,6 @@ from replica.simulator.cluster.run import SimulatedRun
 from replica.simulator.fibers import Fiber
 from replica.worker.calls import HostCalls, QueueCall
 from replica.worker.core import OnRunEnd
-from transport.shm.queues import queue_error
 from transport.status import Code, DeviceStatus, ExecutorState
 
 _NEVER_RUN = DeviceStatus(0, ExecutorState.IDLE, Code.OK, None, None, None, 0, 0, 0)
@@ -36,7 +34,7 @@ class SimulatedDevice:
         share: Callable[[Load], SharedProgram],
     ) -> None:
         self.info, self.hardware, self.ordinal = info, hardware, int(info.locator)
-        self.access: LocalAccess = hardware.memory
+        self.memory = hardware.memory
         self._devices, self._share = devices, share
         self._programs: dict[int, tuple[SharedProgram, HostCalls]] = {}  # by slot
         self._fiber: tuple[SharedProgram, Fiber] | None = None  # of the last program run
@@ -49,7 +47,10 @@ class SimulatedDevice:
         pass  # they are put in their queue as they are sent
 
     def load(self, load: Load, calls: HostCalls) -> Program:
-        self._programs[load.slot] = (shared := self._share(load)), calls
+        shared = self._share(load)
+        for format in shared.formats.values():
+            self.memory.infeed.format_for(format.shape)  # refuses a value too large for a queue
+        self._programs[load.slot] = shared, calls
         return shared.program
 
     def unload(self, slot: int) -> None:
@@ -57,8 +58,6 @@ class SimulatedDevice:
 
     def route(self, channel: int, sender: WorkerInfo) -> None:
         self.hardware.senders[channel] = self._devices[int(sender.locator)].hardware
-        if self._run:
-            self._run.retry()
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
         program, calls = self._programs[launch.slot]
@@ -79,25 +78,23 @@ class SimulatedDevice:
         return self._run.launch.slot if self._run else -1
 
     def peek(self, site: Site) -> Shape | None:
-        return None if (queue := self.hardware.queue_at(site)) is None else queue.peek()
+        return holder.queue(site).peek() if (holder := self.hardware.holder(site)) else None
 
     def serve(self, call: QueueCall) -> None:
         def poll() -> None:
-            if queue.resets != resets:
-                call.end(queue_error(Code.RESET, queue.name, None, queue.peek))
-            call.poll()
+            if call.poll():
+                call.queue.release_taken()
+                hardware.notify()
             if call.is_over:
-                clock.cancel(timer)
+                hardware.clock.cancel(timer)
             else:
-                queue.watch(poll)
+                hardware.watch(poll)
 
-        clock, timeout = self.hardware.clock, call.operation.timeout
-        queue = self.hardware.memory.queue(call.operation.queue)
-        timer = None if timeout is None else clock.after(timeout, call.end, is_work=False)
-        resets, call.on_interrupt = queue.resets, queue.notify
+        hardware, seconds = self.hardware, call.operation.timeout
+        timer = None if seconds is None else hardware.clock.after(seconds, call.end, is_work=False)
         poll()
 
     def close(self) -> None:
         self.stop(self._programs.clear)
         self._run = self._fiber = None
-        self.hardware.memory.queues.clear()
+        self.hardware.senders.clear()

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
-from replica.device_access import Check
-from replica.protocol.messages import QueueCount, QueueName, Values
 from replica.simulator.clock import Action, ScheduledAction, VirtualClock
-from replica.simulator.memory import sparse_memory
 from replica.simulator.network.sharing import SimulatedNetwork
-from replica.simulator.queues import RowFormat, SimulatedQueue
-from transport.shm.queues import queue_error
-from transport.status import Code
+from transport.native.records import HEAP_OFFSET, HUGE_PAGE_BYTES
+from transport.shm.device_memory import DeviceMemory
+from transport.shm.queues import Queue
+from transport.shm.segments import bytes_at
 
 
 class VirtualCpu:
@@ -78,74 +70,10 @@ class VirtualCpu:
         then()
 
 
-class SimulatedMemory:
-    """A `LocalAccess` to a heap and queues in this process. No call waits, even with a timeout."""
-
-    def __init__(self, heap_bytes: int, clock: VirtualClock) -> None:
-        self._pages, self._clock = sparse_memory(heap_bytes), clock
-        self.heap = np.frombuffer(self._pages, np.uint8)
-        self.queues: dict[QueueName, SimulatedQueue] = {}
-
-    def read(self, offset: int, size: int) -> Array:
-        return self.heap[offset : offset + size]
-
-    def writing(self, offset: int, size: int) -> contextlib.nullcontext[Array]:
-        return contextlib.nullcontext(self.read(offset, size))
-
-    def release(self, offset: int, size: int) -> None:
-        skipped = -offset % mmap.PAGESIZE
-        if (whole := (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-            self._pages.madvise(mmap.MADV_DONTNEED, offset + skipped, whole)
-
-    def queue(self, name: QueueName) -> SimulatedQueue:
-        if name not in self.queues:
-            label = name if isinstance(name, str) else f"channel {name}"
-            self.queues[name] = SimulatedQueue(label, self._clock)
-        return self.queues[name]
-
-    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        target, format = self.queue(queue), RowFormat.of(values.shape)
-        if target.closed:
-            raise queue_error(Code.CLOSED, target.name, values.shape, target.peek)
-        if count := min(values.count, target.room_for(format)):
-            target.put(format, format.pack(values.leaves, count))
-        return count
-
-    def dequeue(
-        self,
-        queue: QueueName,
-        shape: Shape | None,
-        at_least: int,
-        limit: int,
-        timeout: float | None,
-        check: Check,
-    ) -> Values | None:
-        if not len(source := self.queue(queue)):
-            return None
-        format, batches = source.next_format, []
-        if shape is not None and not source.begins_with(RowFormat.of(shape)):
-            raise queue_error(Code.WRONG_SHAPE, source.name, shape, source.peek)
-        while limit and source.begins_with(format):
-            batches.append(source.take(limit))
-            limit -= len(batches[-1])
-        return format.unpack(np.concatenate(batches))
-
-    def close_infeed(self) -> None:
-        self.queue("infeed").close()
-
-    def count(self, name: QueueName) -> QueueCount:
-        return self.queue(name).count()
-
-    def empty(self, names: Iterable[QueueName]) -> None:
-        for name in names:
-            self.queue(name).reset()
-
-    def empty_all(self, kept: Collection[QueueName]) -> None:
-        self.empty([name for name in self.queues if isinstance(name, str) or name not in kept])
-
-
 class Hardware:
     """One replica's processor and memory, and where it is on the network.
+
+    The memory is a real device's, with the same queues, on which nothing may block.
 
     Attributes:
         hosts: The host of each replica of its device handle.
@@ -157,17 +85,33 @@ class Hardware:
     ) -> None:
         self.replica, self.hosts, self.host = replica, hosts, hosts[replica]
         self.network, self.clock = network, network.clock
-        self.cpu, self.memory = VirtualCpu(self.clock), SimulatedMemory(heap_bytes, self.clock)
+        self.cpu = VirtualCpu(self.clock)
+        # With more address space than its heap needs, a queue can take any value that the heap can.
+        self.memory = DeviceMemory.create_private(2 * (heap_bytes + HUGE_PAGE_BYTES))
+        self.heap = bytes_at(self.memory.address + HEAP_OFFSET, heap_bytes)
         self.senders: dict[int, Hardware] = {}
+        self._watchers: dict[Action, None] = {}  # an ordered set
 
-    def queue_at(self, site: Site) -> SimulatedQueue | None:
-        """The queue that a site uses, or None for a receive whose sender is not yet known.
+    def holder(self, site: Site) -> Hardware | None:
+        """The device with the queue that a site uses, unless that is a sender not yet known.
 
         Values wait at their sender, but those from another host are first fetched to the receiver.
         """
+        if site.entry is not Entry.RECEIVE or site.with_host:
+            return self
+        sender = self.senders.get(site.channel)
+        return self if sender and sender.host != self.host else sender
+
+    def queue(self, site: Site) -> Queue:
         if site.entry in (Entry.INFEED, Entry.OUTFEED):
-            return self.memory.queue(site.entry.value)
-        is_own = site.entry is Entry.SEND or site.with_host
-        if (sender := self if is_own else self.senders.get(site.channel)) is None:
-            return None
-        return (sender if sender.host == self.host else self).memory.queue(site.channel)
+            return self.memory.infeed if site.entry is Entry.INFEED else self.memory.outfeed
+        return self.memory.channel(site.channel)
+
+    def watch(self, action: Action) -> None:
+        """Schedules an action for the next change of this device's queues."""
+        self._watchers[action] = None
+
+    def notify(self) -> None:
+        for action in self._watchers:
+            self.clock.after(0, action)
+        self._watchers.clear()

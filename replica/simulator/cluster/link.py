@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from compiler.errors import FailedPreconditionError
+from replica.device_access import SharedAccess
 from replica.protocol.link import F, HeapAccess, Link
 from replica.protocol.messages import Failure, Message
 from replica.simulator.clock import Action
@@ -53,7 +54,7 @@ class SimulatedLink(Link):
         return self._simulation.clock.now
 
     def heap_of(self, device: int) -> HeapAccess:
-        return self._simulation.devices[device].access
+        return SharedAccess(self._simulation.devices[device].memory)
 
     def first_seed(self) -> int:
         return random.Random(f"runs {self._seed}").getrandbits(56)
@@ -136,6 +137,7 @@ class _PostingExecutor(SerialExecutor):
     def __init__(self, name: str, post: Callable[[Action], None]) -> None:
         super().__init__(name)
         self._post, self._pending = post, deque[Action]()
+        self._busy = threading.Lock()
 
     def submit(self, task: Callable[[], object]) -> None:
         self._pending.append(task)
@@ -145,5 +147,9 @@ class _PostingExecutor(SerialExecutor):
         self._do_pending()
 
     def _do_pending(self) -> None:
-        while self._pending:
-            self._pending.popleft()()
+        # A task that waits simulates meanwhile, and must not start the next one.
+        while self._pending and self._busy.acquire(blocking=False):
+            try:
+                self._pending.popleft()()
+            finally:
+                self._busy.release()

@@ -17,7 +17,7 @@ from replica.simulator.cluster.rendezvous import CollectiveSite
 from replica.simulator.fibers import Fiber
 from replica.simulator.memory import SlabAllocator
 from replica.simulator.network.sharing import SimulatedNetwork
-from replica.simulator.queues import RowFormat
+from transport.shm.value_format import format_of
 
 # The nominal device, of speed 1. With measured times, no history would repeat.
 _HERTZ = 2.5e9
@@ -30,7 +30,7 @@ class SharedProgram:
     Attributes:
         picoseconds: The virtual cost of one call of each step.
         formats: Of the value at each feed or channel, by site.
-        fast_sites: The feeds that native code may serve.
+        fast_sites: The feeds that may be served without suspending the fiber.
     """
 
     def __init__(self, load: Load, network: SimulatedNetwork) -> None:
@@ -39,7 +39,7 @@ class SharedProgram:
         self._loaded = LoadedProgram(program)
         self.result_offsets = Packing(program.result).offsets
         self.formats = {
-            n: RowFormat.of(s.shape) for n, s in enumerate(program.sites) if s.shape is not None
+            n: format_of(s.shape) for n, s in enumerate(program.sites) if s.shape is not None
         }
         # What a recorded run takes from its infeed must pass through Python, to be kept.
         fast = [Entry.OUTFEED] if load.recorded else [Entry.OUTFEED, Entry.INFEED]

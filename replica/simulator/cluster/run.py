@@ -10,14 +10,16 @@ from replica.simulator.cluster.hardware import Hardware
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.cluster.recording import RunRecorder
 from replica.simulator.cluster.rendezvous import Rendezvous
-from replica.simulator.fibers import ENDED, PREEMPTED, Fiber
+from replica.simulator.fibers import ENDED, PREEMPTED, Fiber, QueuePort
 from replica.simulator.network.link_load import fetch_loads
-from replica.simulator.queues import QueueFastPath, SimulatedQueue
 from replica.worker.calls import HostCalls
 from replica.worker.core import OnRunEnd
+from transport.native import rings
+from transport.native.library import address_of
 from transport.native.spin_policy import SLEEP_SECONDS
-from transport.net.remote_channels import MAX_REPLY_BYTES, MAX_REPLY_VALUES
+from transport.net.remote_channels import take_ready_values
 from transport.shm.launch_queue import Outcome
+from transport.shm.queues import Queue
 from transport.status import Code, DeviceStatus, ExecutorState
 
 # A feed that is ready is served up to this much early, which saves most switches between fibers.
@@ -47,30 +49,30 @@ class SimulatedRun:
         self._site: int | None = None  # the last entered
         self._next = ENDED  # where the fiber is suspended
         self._visits, self._progress = [0] * len(sites), 0
-        self._fast_paths, self._served = (QueueFastPath * len(sites))(), 0
-        self._feeds: dict[SimulatedQueue, None] = {}  # those with fast paths
+        self._ports, self._served = (QueuePort * len(sites))(), 0
         self._rendezvous: Rendezvous | None = None
         self._mismatch: tuple[int, int] | None = None  # a peer, and the other site that it is at
-        self._queue_resets: int | None = None  # as the wait on a queue began
+        self._awaited: tuple[Queue, int] | None = None  # and its resets as the wait began
         self._is_fetching = False
         self._began = self._arrived = self._resumed = self._clock.now
         self._cost = 0  # in picoseconds, of the bursts so far
         step_calls, self._recorder = fiber.count_costs(program.picoseconds), None
         if launch.counters is not None or launch.events >= 0:
-            self._recorder = RunRecorder(program, launch, hardware.memory.heap, step_calls)
+            self._recorder = RunRecorder(program, launch, hardware.heap, step_calls)
 
     def start(self) -> None:
-        launch, program, base = self.launch, self._program, self._hardware.memory.heap.ctypes.data
+        launch, program, base = self.launch, self._program, self._hardware.heap.ctypes.data
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
         results = [base + launch.result + offset for offset in program.result_offsets]
         self.fiber.runtime.events = self._recorder.events_address if self._recorder else 0
         self.fiber.start(arguments, results, launch.seed)
-        for number in program.fast_sites:
-            site = self._sites[number]
-            self._feeds[queue := self._hardware.memory.queue(site.entry.value)] = None
-            is_outfeed = site.entry is Entry.OUTFEED
-            self._fast_paths[number] = queue.fast_path(program.formats[number], is_outfeed)
-        self.fiber.use_fast_paths(self._fast_paths)
+        for number, format in program.formats.items():
+            site, port = self._sites[number], self._ports[number]
+            is_put = site.entry in (Entry.OUTFEED, Entry.SEND)
+            port.move, port.format = address_of(rings.put if is_put else rings.take), format.address
+            if number in program.fast_sites:
+                port.ring, port.is_fast = self._hardware.queue(site).address, True
+        self.fiber.use_ports(self._ports)
         self.resume()
 
     def stop(self) -> None:
@@ -81,7 +83,7 @@ class SimulatedRun:
 
     def status(self) -> DeviceStatus:
         site, absent = self._site, self._rendezvous.first_absent() if self._rendezvous else None
-        visits = 0 if site is None else self._visits[site] + self._fast_paths[site].served
+        visits = 0 if site is None else self._visits[site] + self._ports[site].served
         # A real device would keep waking and finding nothing, unless its data were on the way.
         is_arriving = self._is_fetching or (self._rendezvous and absent is None)
         sleeps = 0 if is_arriving else int(self._clock.now / SLEEP_SECONDS)
@@ -95,19 +97,18 @@ class SimulatedRun:
         if self._recorder and self._state is ExecutorState.WAITING:
             self._recorder.note_wait(self._next, now - self._arrived)
         self._state, self._resumed = ExecutorState.COMPUTING, now
-        self._rendezvous = self._queue_resets = None
+        self._rendezvous = self._awaited = None
         state.run_ahead_limit = self._cost + _RUN_AHEAD_PICOSECONDS
         state.preemption_limit = self._cost + _TIME_SLICE_PICOSECONDS
         self._next = self.fiber.resume()
         if (served := state.served) != self._served:
             self._progress += served - self._served
             self._served, self._site = served, state.served_site
-            for queue in self._feeds:
-                queue.notify()
+            self._hardware.notify()
         before, self._cost = self._cost, state.cost
         self._hardware.cpu.spend((self._cost - before) / 1e12, self._end_burst)
 
-    def retry(self) -> None:
+    def _retry(self) -> None:
         """Looks again at the queue that it waits on, if it does."""
         if self._state is ExecutorState.WAITING and self._next in self._program.formats:
             self._use_queue(self._sites[self._next])
@@ -161,43 +162,42 @@ class SimulatedRun:
                 self.resume()
 
     def _use_queue(self, site: Site) -> None:
-        if (queue := self._hardware.queue_at(site)) is None or self._is_fetching:
-            return
-        format, is_put = (
-            self._program.formats[self._next],
-            site.entry in (Entry.OUTFEED, Entry.SEND),
-        )
-        if self._queue_resets not in (None, queue.resets):
-            self._end(Code.RESET)
-        elif is_put and queue.room_for(format):
-            queue.put(format, self.fiber.read(format))
-            self.resume()
-        elif not is_put and queue.begins_with(format):
-            self.fiber.write(format, queue.take()[0])
-            if self._program.load.recorded:
+        if self._awaited and self._awaited[0].resets != self._awaited[1]:
+            return self._end(Code.RESET)
+        if (holder := self._hardware.holder(site)) is None or self._is_fetching:
+            return self._hardware.watch(self._retry)
+        queue, port = holder.queue(site), self._ports[self._next]
+        port.ring = queue.address
+        if (code := self.fiber.move_value(port)) == Code.OK:
+            if self._program.load.recorded and site.entry in (Entry.INFEED, Entry.RECEIVE):
                 self._calls.record(self._next, self.fiber.arrays(site)[1])
+            queue.release_taken()
+            holder.notify()
             self.resume()
-        elif not is_put and (len(queue) or queue.closed):
-            self._end(Code.WRONG_SHAPE if len(queue) else Code.CLOSED)
+        elif code != Code.TIMED_OUT:
+            self._end(Code(code))
         else:
-            self._queue_resets = queue.resets
-            queue.watch(self.retry)
+            self._awaited = queue, queue.resets
+            holder.watch(self._retry)
             if site.entry is Entry.RECEIVE and not site.with_host:
-                self._fetch(site.channel, queue)
+                self._hardware.watch(self._retry)  # for a new sender
+                if (sender := self._hardware.senders[site.channel]) is not holder:
+                    self._fetch(sender, site)
 
-    def _fetch(self, channel: int, target: SimulatedQueue) -> None:
+    def _fetch(self, sender: Hardware, site: Site) -> None:
         """Moves a reply's worth of values from a sender on another host, and spends their time."""
 
         def end_fetch() -> None:
             self._is_fetching = False
-            self.retry()
+            self._retry()
 
-        sender, network = self._hardware.senders[channel], self._hardware.network
-        source, nbytes = sender.memory.queue(channel), 0
-        if not len(source):
-            return source.watch(self.retry)
-        while len(source) and nbytes < MAX_REPLY_BYTES and len(target) < MAX_REPLY_VALUES:
-            target.put(format := source.next_format, source.take())
-            nbytes += format.nbytes
-        self._is_fetching, hosts = True, (sender.host, self._hardware.host)
-        network.carry(fetch_loads(nbytes, *hosts, network.fabric), hosts, end_fetch)
+        if not (values := take_ready_values(source := sender.queue(site))):
+            return sender.watch(self._retry)
+        for shape, leaves in values:
+            self._hardware.queue(site).put(shape, leaves, timeout=0)
+        source.release_taken()
+        sender.notify()
+        network, hosts = self._hardware.network, (sender.host, self._hardware.host)
+        loads = fetch_loads(sum(shape.nbytes for shape, _ in values), *hosts, network.fabric)
+        self._is_fetching = True
+        network.carry(loads, hosts, end_fetch)

@@ -174,6 +174,8 @@ class Simulation:
         def handle() -> None:
             if worker := self._workers.get(device):
                 worker.handle(message)
+                if not isinstance(message, messages.ProbeWorker):
+                    device.hardware.notify()  # it may have reset, closed or rerouted a queue
 
         arrive = functools.partial(device.hardware.cpu.when_unpaused, handle)
         self._carry(device, True, _payload_bytes(message), arrive)

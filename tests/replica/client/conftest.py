@@ -7,6 +7,18 @@ from clusters import start
 import replica
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "not_simulated(reason): its subject is not simulated")
+
+
+def pytest_collection_modifyitems(items):
+    def is_left_out(item):
+        marker = item.get_closest_marker("not_simulated")
+        return marker and item.callspec.params["cluster"] == "simulated"
+
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 @pytest.fixture(scope="package", params=["shared memory", "network", "simulated"])
 def cluster(request, tmp_path_factory):
     if request.param == "shared memory":

@@ -358,9 +358,8 @@ def test_callbacks_run_in_the_client(client):
         client.compile(computation)
 
 
+@pytest.mark.not_simulated("a callback takes no virtual time, so none can outlast its run")
 def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(client):
-    if isinstance(client, replica.SimulatedClient):
-        pytest.skip("its callbacks run on the thread that moves the clock, so none can block")
     has_ended = threading.Event()
 
     def call_back(b, x):
