@@ -29,7 +29,7 @@ class ClientCore:
     """A connection to a cluster, on which programs are compiled and run and data is kept.
 
     The layers below the public `Client` work with this. Its methods mean what the `Client`'s of
-    the same names do.
+    the same names do, and `executor` runs programs.
     """
 
     def __init__(self, link: Link) -> None:

@@ -12,16 +12,9 @@ from typing import Any, TypeAlias
 
 from compiler.errors import FailedPreconditionError
 from replica.coordinator.settings import Timing
+from replica.protocol import messages
 from replica.protocol.link import Link
-from replica.protocol.messages import (
-    DeviceState,
-    Failed,
-    Failure,
-    GetStatus,
-    Message,
-    SetLogLevel,
-    Succeeded,
-)
+from replica.protocol.messages import Failed, Failure, Message, Succeeded
 from replica.thread_queues import SerialExecutor
 from transport import forks
 from transport.threads import other_user_thread_exists
@@ -43,28 +36,19 @@ _REPORTS_FOR_PROOF = 3  # as in the coordinator's proof
 
 
 class Session:
-    """A client's open requests. Its link closes with it, or once nothing refers to it.
-
-    Attributes:
-        failure: Why no more requests can be made, if that is so.
-        listeners: The handler of each kind of message that is not an answer. They run on the
-            link's thread, so they must not wait for the coordinator.
-        background: Runs the client's own work that must wait for the coordinator.
-        callbacks: Runs the Python functions that programs call.
-        done_callbacks: Runs the callbacks of futures.
-        timed_runs: The open requests that are runs with a timeout.
-    """
+    """A client's open requests. Its link closes with it, or once nothing refers to it."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.closed = self.is_forked = False
         self.stall_seconds = Timing.from_environment().stall_seconds
-        self.failure: Failure | None = None
+        self.failure: Failure | None = None  # why no more requests can be made
+        # Listeners run on the link's thread, so they must not wait for the coordinator.
         self.listeners: dict[type[Message], Callable[[Any], None]] = {}
-        self.background = link.serial_executor("replica-background")
-        self.callbacks = link.serial_executor("replica-callbacks")
-        self.done_callbacks = SerialExecutor("replica-done-callbacks")
-        self.timed_runs: set[int] = set()
+        self.background = link.serial_executor("replica-background")  # for work that must wait
+        self.callbacks = link.serial_executor("replica-callbacks")  # those that programs call
+        self.done_callbacks = SerialExecutor("replica-done-callbacks")  # those of futures
+        self.timed_runs: set[int] = set()  # the open requests of runs that have a timeout
         self.data_numbers = itertools.count(1)
         self.seeds = itertools.count(link.first_seed())
         # The top bits are random, so that a cluster's next client never repeats these numbers.
@@ -95,7 +79,7 @@ class Session:
             self.refuse(request, self.failure)
         if (level := min(log.getEffectiveLevel() for log in _WORKERS_LOGS)) != self._log_level:
             self._log_level = level
-            self.link.send(SetLogLevel(level))
+            self.link.send(messages.SetLogLevel(level))
         return request, answer
 
     def ask(self, kind: Callable[..., Message], *fields: object) -> Future[Results]:
@@ -169,12 +153,12 @@ class ClientDeadlockDetector:
         elif report is None or report.done():
             if report:
                 self._record(report.result())
-            self._report = session.ask(GetStatus)
+            self._report = session.ask(messages.GetStatus)
         return self._equal_reports >= _REPORTS_FOR_PROOF
 
     def _record(self, activities: Results) -> None:
         is_still = all(
-            activity.stuck or activity.state is DeviceState.IDLE for activity in activities
+            activity.stuck or activity.state is messages.DeviceState.IDLE for activity in activities
         )
         state = activities, self._session.open_requests
         self._equal_reports = self._equal_reports + 1 if is_still and state == self._state else 1

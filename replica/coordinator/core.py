@@ -90,7 +90,7 @@ class Coordinator:
             self._starter.postpone(gap)
 
     def _on_client_message(self, message: Message, now: float) -> None:
-        handles, devices = (range(len(self._scheduler.groups)), range(len(self._members.records)))
+        handles, devices = range(len(self._scheduler.groups)), range(len(self._members.records))
         match message:
             case messages.SubmitRun() if self._is_well_formed(message):
                 for launch in message.launches:

@@ -11,15 +11,8 @@ from dataclasses import dataclass, field
 
 from compiler.errors import FailedPreconditionError
 from replica.coordinator.membership import Membership
-from replica.protocol.messages import (
-    Activity,
-    Failure,
-    Load,
-    Message,
-    QueueName,
-    RouteChannel,
-    SubmitRun,
-)
+from replica.protocol import messages
+from replica.protocol.messages import Activity, Failure, Load, Message, QueueName
 
 
 class Phase(enum.Enum):
@@ -36,7 +29,7 @@ class Phase(enum.Enum):
 class Job:
     """A `SubmitRun` that has not been answered."""
 
-    run: SubmitRun
+    run: messages.SubmitRun
     groups: list[DeviceGroup]
     deadline: float
     start_request: int = 0  # of its `StartRun`; 0 while it is queued
@@ -167,7 +160,7 @@ class ChannelRouter:
     def _route(self, channel: int, sender: DeviceGroup, receiver: DeviceGroup) -> None:
         for source, target in zip(sender.devices, receiver.devices):
             if worker := self._members.records[source].worker:
-                self._members.send_to_workers([target], RouteChannel(channel, worker))
+                self._members.send_to_workers([target], messages.RouteChannel(channel, worker))
 
     def discard_between(self, failed: Job) -> None:
         """Schedules the emptying of the channels between the programs of a failed job.

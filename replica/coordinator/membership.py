@@ -10,16 +10,8 @@ from dataclasses import dataclass
 from placer.assignment import DeviceAssignment
 from replica.coordinator.events import Action, Log, ToClient, ToWorker
 from replica.coordinator.settings import Timing
-from replica.protocol.messages import (
-    Activity,
-    DeviceState,
-    Failed,
-    Failure,
-    MembershipUpdate,
-    Message,
-    Wait,
-    WorkerInfo,
-)
+from replica.protocol import messages
+from replica.protocol.messages import Activity, DeviceState, Failure, Message, Wait, WorkerInfo
 
 VACANT = Activity(DeviceState.VACANT)
 SILENT = Activity(DeviceState.SILENT)
@@ -100,9 +92,9 @@ class Membership:
         spare = self.handle_of(device) is None
         return f"device {device}" if spare else self.assignment.describe(device)
 
-    def update(self, epoch: int = 0) -> MembershipUpdate:
+    def update(self, epoch: int = 0) -> messages.MembershipUpdate:
         workers = tuple(record.worker for record in self.records)
-        return MembershipUpdate(self.assignment.replicas, workers, epoch, self.last_run)
+        return messages.MembershipUpdate(self.assignment.replicas, workers, epoch, self.last_run)
 
     def send_to_workers(self, devices: Iterable[int], message: Message) -> None:
         self.actions += [ToWorker(device, message) for device in sorted(self.present(devices))]
@@ -111,7 +103,7 @@ class Membership:
         self.actions.append(ToClient(message))
 
     def refuse(self, request: int, failure: Failure) -> None:
-        self.send_to_client(Failed(request, failure))
+        self.send_to_client(messages.Failed(request, failure))
 
     def log(self, level: int, text: str, logger: str = "replica.coordinator") -> None:
         self.actions.append(Log(level, text, logger))

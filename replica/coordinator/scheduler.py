@@ -20,21 +20,8 @@ from compiler.errors import (
 )
 from replica.coordinator.jobs import ChannelRouter, Deadlines, DeviceGroup, Job, Phase
 from replica.coordinator.membership import SILENT, VACANT, Membership, tabulate
-from replica.protocol.messages import (
-    Activity,
-    Failed,
-    Failure,
-    Load,
-    Message,
-    Paused,
-    Prepare,
-    QueueName,
-    StartRun,
-    StopRun,
-    SubmitRun,
-    Succeeded,
-    WorkerLost,
-)
+from replica.protocol import messages
+from replica.protocol.messages import Activity, Failed, Failure, Load, Message, QueueName, Succeeded
 
 CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
 _RESET = Failure.of(FailedPreconditionError("the run was cancelled by reset_device()"))
@@ -60,7 +47,7 @@ class Scheduler:
         stops = (group.stop_deadline for group in self.groups if group.phase is Phase.STOPPING)
         return min((self._deadlines.earliest, *stops))
 
-    def submit(self, run: SubmitRun, now: float) -> None:
+    def submit(self, run: messages.SubmitRun, now: float) -> None:
         groups = [self.groups[launch.handle] for launch in run.launches]
         deadline = math.inf if run.timeout is None else now + run.timeout - run.elapsed
         job = self.jobs[run.request] = Job(run, groups, deadline)
@@ -97,7 +84,7 @@ class Scheduler:
         group = self.groups[handle]
         group.epoch, group.last_loss, group.given_up = group.epoch + 1, failure, None
         group.awaited.discard(device)
-        self._members.send_to_client(WorkerLost(handle, group.epoch, failure))
+        self._members.send_to_client(messages.WorkerLost(handle, group.epoch, failure))
         if group.job:
             group.job.interrupted.setdefault(device, VACANT)
         self._fail_all(group, failure, now)
@@ -224,7 +211,7 @@ class Scheduler:
             group.stop_deadline = now + self._members.timing.stop_seconds
             for record in (self._members.records[device] for device in group.devices):
                 record.cpu_seconds_at_stop = record.cpu_seconds
-            self._members.send_to_workers(group.devices, StopRun(group.request))
+            self._members.send_to_workers(group.devices, messages.StopRun(group.request))
         elif group.phase is Phase.PREPARING:
             group.phase, group.request = Phase.STOPPED, 0  # nothing runs, so just prepare again
 
@@ -262,7 +249,7 @@ class Scheduler:
         for device in group.devices:
             emptying = (channels, group.empty_queues, group.forget_client, group.kept)
             self._members.send_to_workers(
-                [device], Prepare(group.request, device, update, *emptying)
+                [device], messages.Prepare(group.request, device, update, *emptying)
             )
 
     def _has_stopped(self, job: Job) -> bool:
@@ -276,7 +263,7 @@ class Scheduler:
         if run.uses_queues and (failed.start_request or failed.is_promoted):
             for group in failed.groups:
                 group.pauses.add(run.request)
-            self._members.send_to_client(Paused(run.request))
+            self._members.send_to_client(messages.Paused(run.request))
 
     def _final_failure(self, job: Job) -> Failure:
         """The error for the client: a worker's own if there is one, with where each replica was."""
@@ -319,4 +306,6 @@ class Scheduler:
         self._channels.connect(job, self.groups)
         for group, launch in zip(job.groups, job.run.launches):
             self._members.last_run = max(self._members.last_run, launch.number)
-            self._members.send_to_workers(group.devices, StartRun(job.start_request, launch))
+            self._members.send_to_workers(
+                group.devices, messages.StartRun(job.start_request, launch)
+            )

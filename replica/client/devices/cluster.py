@@ -102,14 +102,7 @@ class ClusterStatus:
 
 
 class Cluster:
-    """All device handles of one client. The constructor waits until every worker is ready.
-
-    Attributes:
-        size: The number of physical devices, including spares.
-        capacity: The bytes of memory that each replica can use.
-        logical: The state of each device handle, by its number.
-        last_run: The highest run number that an earlier client used.
-    """
+    """All device handles of one client. The constructor waits until every worker is ready."""
 
     def __init__(self, link: Link) -> None:
         self.session = session = Session(link)

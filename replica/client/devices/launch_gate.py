@@ -12,14 +12,11 @@ class LaunchGate:
     or has been promoted to the coordinator. It goes ahead only if, with the lock held, it finds no
     claim. Everything else first adds a claim and then takes the lock once. So either the launch
     sees the claim, or the claimant waits for the launch.
-
-    Attributes:
-        claims: For others to read only. A request's claim lasts until the request is answered.
     """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.claims: set[object] = set()
+        self.claims: set[object] = set()  # a request's claim lasts until it is answered
         self.lease = Lease(self.claims)
 
     @property

@@ -91,11 +91,7 @@ class BlockAllocator:
 
 
 class LogicalDevice:
-    """One device handle. It tracks its workers itself, and has a part for each other job.
-
-    Attributes:
-        epoch: Its current workers. None from a loss until a call has waited for the replacement.
-    """
+    """One device handle. It tracks its workers itself, and has a part for each other job."""
 
     def __init__(
         self,
@@ -111,7 +107,7 @@ class LogicalDevice:
         self.gate = LaunchGate()
         self.stale_queues, self.failures = stale_queues, stale_queues.failure_logs[handle]
         self._lock = threading.Lock()
-        self.epoch: DeviceEpoch | None = None
+        self.epoch: DeviceEpoch | None = None  # None from a loss until `await_workers`
         self._last_loss: messages.WorkerLost | None = None
 
     def await_workers(self, timeout: float | None = None) -> DeviceEpoch:
@@ -183,22 +179,15 @@ def claim_devices(
 
 
 class DeviceEpoch:
-    """A device handle's workers, from when all are present until one is lost.
-
-    Attributes:
-        failure: Why it has ended, if it has. All data of the epoch is then lost.
-        launch_queue: Posts direct launches. None without shared memory, or once it has ended.
-        last_run: The number of the workers' last run. An earlier client may have launched that
-            directly, so the coordinator need not know it.
-    """
+    """A device handle's workers, from when all are present until one is lost."""
 
     def __init__(self, device: LogicalDevice, number: int, workers: Sequence[WorkerInfo]) -> None:
         self.device, self.number, self.workers = device, number, workers
         self.replicas = range(len(workers))
         self.unique_name = str(next(device.session.numbers))
-        self.failure: Failure | None = None
-        self.launch_queue: LaunchQueue | None = None
-        self.last_run = 0
+        self.failure: Failure | None = None  # why it has ended, and its data is lost
+        self.launch_queue: LaunchQueue | None = None  # for direct launches
+        self.last_run = 0  # an earlier client's direct runs are unknown to the coordinator
         self._layouts: dict[tuple[Shape, ...], ValueLayout] = {}
         self._accesses: Sequence[DeviceAccess]
         if device.session.link.shares_memory:
@@ -237,14 +226,7 @@ class DeviceEpoch:
 
 
 class ValueLayout:
-    """How a value lies in one epoch's memory. Handles share it, so that each costs little to make.
-
-    Attributes:
-        first_replica: The first that holds anything but `()`.
-        key: A handle can be passed as it is to a parameter that has the same key. It is empty if
-            the replicas' shapes differ.
-        packed_offsets: A cache of `pack_offsets`. Repeated runs reuse a few blocks.
-    """
+    """How a value lies in one epoch's memory. Handles share it, so each costs little to make."""
 
     def __init__(self, epoch: DeviceEpoch, shapes: tuple[Shape, ...]) -> None:
         self.epoch, self.shapes = epoch, shapes
@@ -253,8 +235,9 @@ class ValueLayout:
         self.nbytes = max(packing.nbytes for packing in self.packings)
         self.first_replica = next((r for r, shape in enumerate(shapes) if shape != EMPTY), 0)
         is_uniform = len({packing.name for packing in self.packings}) == 1
+        # A handle can be passed as it is to a parameter with the same key.
         self.key = f"{epoch.unique_name} {self.packings[0].name}" if is_uniform else ""
-        self.packed_offsets: dict[int, bytes] = {}
+        self.packed_offsets: dict[int, bytes] = {}  # by start; repeated runs reuse a few
 
     def pack_offsets(self, start: int) -> bytes:
         """The heap offset of each leaf of a value at `start`, as the u64s that a launch takes."""

@@ -30,20 +30,14 @@ from replica.protocol.messages import Failure, QueueName
 
 
 class FailureLog:
-    """What has gone wrong on a device handle, for the calls that use its queues to raise.
-
-    Attributes:
-        latest: The failure of the latest run, or a worker's loss, until the next run or reset.
-        count: How many failures there have been.
-        was_raised: Whether some call has raised the latest failure.
-        needs_reset: Whether a worker's loss may have left values in the others' queues.
-    """
+    """What has gone wrong on a device handle, for the calls that use its queues to raise."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.latest: Failure | None = None
+        self.latest: Failure | None = None  # of a run or a worker, until the next run or reset
         self.count = 0
-        self.was_raised = self.needs_reset = False
+        self.was_raised = False  # some call has raised the latest
+        self.needs_reset = False  # a worker's loss may have left values in the others' queues
 
     def record(self, failure: Failure) -> None:
         with self._lock:

@@ -28,6 +28,9 @@ from compiler.runtime.program import ProfiledStep, Program
 from replica.client.devices.logical_device import DeviceEpoch
 from replica.protocol.link import HeapAccess, Link
 
+_log = logging.getLogger("replica.client")
+
+MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
 HEAD_BYTES, _EVENT_BYTES = ctypes.sizeof(EventRing), 16
 # Perfetto prints these after the names, where small ones would pass for replica numbers.
 _FIRST_TID, _FIRST_PID = 10_000, 20_000
@@ -39,8 +42,6 @@ _CATEGORIES = {
     Entry.COLLECTIVE: "collective",
     Entry.HOST_CALL: "host call",
 }
-_log = logging.getLogger("replica.client")
-MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
 
 
 class EventBatch(NamedTuple):
@@ -57,7 +58,7 @@ def ring_bytes(capacity: int) -> int:
 
 
 def parts_of(ring: Array) -> tuple[EventRing, Array]:
-    """Views of the head and the rows of a ring that starts these bytes."""
+    """Views of the header and the events of the ring at the start of these bytes."""
     head = EventRing.from_buffer(ring.data)
     return head, ring[HEAD_BYTES : ring_bytes(head.mask + 1)].view(np.int64).reshape(-1, 2)
 

@@ -89,7 +89,7 @@ class Executable:
         options: The options that it was compiled with.
     """
 
-    def __init__(self, loaded: LoadedProgram) -> None:
+    def __init__(self, loaded: LoadedExecutable) -> None:
         self._loaded, self.computation, self.options = loaded, loaded.computation, loaded.options
 
     @property
@@ -109,17 +109,13 @@ class Executable:
         raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
 
 
-def loaded_program(executable: Executable) -> LoadedProgram:
+def loaded_program(executable: Executable) -> LoadedExecutable:
     """The inner object of an executable."""
     return executable._loaded
 
 
-class LoadedProgram:
-    """Compiled code that every worker holds in `slot`, for as long as something refers to this.
-
-    Attributes:
-        default_handle: The number of the device handle that it runs on when given none.
-    """
+class LoadedExecutable:
+    """Compiled code that every worker holds in `slot`, for as long as this object lives."""
 
     def __init__(
         self,
@@ -139,7 +135,7 @@ class LoadedProgram:
         has_channels = _channels(code, Entry.SEND) or _channels(code, Entry.RECEIVE)
         self.can_run_direct = not (has_channels or options.profile or options.snapshot)
         self._signatures: dict[LogicalDevice, LaunchSignature] = {}
-        self._by_result_layout: dict[Shape, LoadedProgram] = {}
+        self._by_result_layout: dict[Shape, LoadedExecutable] = {}
 
     def __repr__(self) -> str:
         return f"<Executable {self.computation.name}: {self.shape}>"
@@ -155,7 +151,7 @@ class LoadedProgram:
             self._signatures[epoch.device] = signature
         return signature
 
-    def with_result_layout(self, layout: Shape) -> LoadedProgram:
+    def with_result_layout(self, layout: Shape) -> LoadedExecutable:
         """The same computation, compiled once more for each other layout of its result."""
         layout = packing.laid_out(self.code.result, layout)
         if layout == self.code.result:
@@ -174,7 +170,7 @@ class Loader:
     def __init__(self, cluster: Cluster, timeline: Timeline) -> None:
         self._cluster, self._session, self.timeline = cluster, cluster.session, timeline
         self._cache = Cache.default()
-        self._loaded = weakref.WeakValueDictionary[int, LoadedProgram]()
+        self._loaded = weakref.WeakValueDictionary[int, LoadedExecutable]()
         self._new_slots, self._free_slots = itertools.count(), deque[int]()
         self._thread = threading.local()
         self._session.listeners[messages.Callback] = self._on_callback
@@ -185,7 +181,7 @@ class Loader:
         argument_shapes: Sequence[Shape] | None,
         options: CompileOptions,
         callbacks: Sequence[HostFunction] = (),
-    ) -> LoadedProgram:
+    ) -> LoadedExecutable:
         code = self.generate(computation, argument_shapes, options, self._cluster.target)
         return self.load(computation, code, options, callbacks)
 
@@ -213,13 +209,13 @@ class Loader:
         code: Program,
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
-    ) -> LoadedProgram:
+    ) -> LoadedExecutable:
         self._check_memory(code)
         for site in code.sites:
             if site.callback is not None:
                 find_callback(site, callbacks)
         slot = self._take_slot()
-        self._loaded[slot] = loaded = LoadedProgram(
+        self._loaded[slot] = loaded = LoadedExecutable(
             self, slot, computation, code, options, callbacks
         )
         weakref.finalize(loaded, _unload, self._session.link, slot, self._free_slots)
@@ -268,7 +264,7 @@ class Loader:
 
     @running_user_code()
     def _call_back(
-        self, program: LoadedProgram, call: messages.Callback
+        self, program: LoadedExecutable, call: messages.Callback
     ) -> messages.CallbackResult:
         self._thread.calling_device = call.device
         try:

@@ -27,7 +27,7 @@ from replica.client.devices.logical_device import Block, LogicalDevice, ValueLay
 from replica.client.devices.stale_queues import ProgramQueues
 from replica.client.inspection.profile import StepProfile
 from replica.client.inspection.snapshot import Snapshot, replica_record
-from replica.client.running.executable import Executable, LoadedProgram, Loader, loaded_program
+from replica.client.running.executable import Executable, LoadedExecutable, Loader, loaded_program
 from replica.client.running.preparation import (
     ComputationInstance,
     ExecutionOptions,
@@ -46,7 +46,9 @@ from replica.protocol.packing import EMPTY
 from transport.threads import running_user_code
 
 T = TypeVar("T")
+
 _log = logging.getLogger("replica.client")
+
 DIRECT_SECONDS = 0.1
 _DEADLOCK = Failure.of(
     DeadlockError(f"deadlock: the client waits for a run that cannot go on. {DEADLOCK_ADVICE}")
@@ -102,7 +104,7 @@ class Executor:
     def _run_direct(
         self,
         device: LogicalDevice,
-        program: LoadedProgram,
+        program: LoadedExecutable,
         arguments: Sequence[GlobalData],
         timeout: float | None,
         seed: int | None = None,
@@ -138,42 +140,34 @@ class Executor:
                 )
             except BaseException:  # Ctrl-C, with the run perhaps under way
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout)
-                self._send([PendingLaunch(prepared, block, number)], None, first_value).cancel()
+                self._submit([prepared], None, first_value, (block, number)).cancel()
                 raise
             if nanoseconds >= 0:
                 profile = (nanoseconds, queue.cycles, ())
             else:
                 prepared = PreparedLaunch(program, signature, arguments, seed, layout, (), seconds)
-                future = self._send([PendingLaunch(prepared, block, number)], timeout, first_value)
+                future = self._submit([prepared], timeout, first_value, (block, number))
         if donated:
             donate(donated)
         return GlobalData(layout, block, None, profile) if nanoseconds >= 0 else future.result()
 
     def _submit(
         self,
-        launches: Sequence[PreparedLaunch],
+        prepared: Sequence[PreparedLaunch],
         timeout: float | None,
         select: Callable[[list[GlobalData]], T],
+        started: tuple[Block, int] | None = None,
     ) -> Future[T]:
-        future = self._send([PendingLaunch(launch) for launch in launches], timeout, select)
-        for launch in launches:
-            donate(launch.donated)
-        return future
-
-    def _send(
-        self,
-        launches: Sequence[PendingLaunch],
-        timeout: float | None,
-        select: Callable[[list[GlobalData]], T],
-    ) -> RunFuture[T]:
+        """To promote a direct run, hold its gate's lock, and give its result's block and number."""
+        launches = [PendingLaunch(launch, started) for launch in prepared]
         request, answer = self._session.new_request(is_timed_run=timeout is not None)
         devices = [launch.device for launch in launches]
         future, parts = RunFuture[T](devices, request), []
         for launch, device in zip(launches, devices):
             _log.debug("request %d runs %s on handle %d", request, launch.program, device.handle)
             parts.append(ProgramQueues(device.handle, launch.program.queue_uses))
-        elapsed, uses_queues = sum(each.elapsed for each in launches), any(p.uses for p in parts)
-        if launches[0].already_started:
+        elapsed, uses_queues = sum(each.elapsed for each in prepared), any(p.uses for p in parts)
+        if started:
             devices[0].gate.claim_with_lock_held(request)
         else:
             claim_devices(devices, request)
@@ -186,6 +180,8 @@ class Executor:
                 devices[0].stale_queues.send(message, parts)
             else:
                 self._session.link.send(message)
+        for each in prepared:
+            donate(each.donated)
         return future
 
     def _on_answer(
@@ -197,8 +193,8 @@ class Executor:
     ) -> None:
         error, devices = answer.exception(), future._devices
         failure = Failure.of(error) if error else None
-        for device in devices:
-            if failure:
+        if failure:
+            for device in devices:
                 device.failures.record(failure)
         devices[0].stale_queues.note_answered(future._request, failure)
         for device in devices:
@@ -300,19 +296,13 @@ class RunFuture(Future[T], Generic[T]):
 
 
 class PendingLaunch:
-    """Holds every block that a launch uses until the coordinator has answered it.
+    """Holds every block that a submitted launch uses, until the coordinator has answered it."""
 
-    For a launch that has already started, give its result's block and its number.
-    """
-
-    def __init__(
-        self, launch: PreparedLaunch, result: Block | None = None, number: int = 0
-    ) -> None:
-        self._launch, self._epoch, self._number = launch, launch.signature.epoch, number
+    def __init__(self, launch: PreparedLaunch, started: tuple[Block, int] | None) -> None:
+        self._launch, self._epoch = launch, launch.signature.epoch
         self.program, self.device = launch.program, self._epoch.device
-        self.elapsed, self.already_started = launch.elapsed, result is not None
-        self._arguments = [pin(data) for data in launch.arguments]
-        self._result = result or self.device.allocator.allocate(launch.signature.result.nbytes)
+        self._arguments, nbytes = list(map(pin, launch.arguments)), launch.signature.result.nbytes
+        self._result, self._number = started or (self.device.allocator.allocate(nbytes), 0)
         self._counters = self._allocate_counters()
         self._recorded_arguments = [  # by replica
             [download(data, replica) for data in launch.arguments]
@@ -334,7 +324,7 @@ class PendingLaunch:
             b"".join([layout.pack_offsets(offsets[0]) for layout, (_, offsets) in pinned]),
             self._counters.offset if self._counters else None,
             signature.events,
-            self.already_started,
+            already_started=bool(self._number),
         )
 
     def result(self, reports: Iterator[RunTiming]) -> GlobalData:

@@ -33,7 +33,7 @@ from replica.client.devices.logical_device import ValueLayout
 from replica.client.running.executable import (
     Executable,
     LaunchSignature,
-    LoadedProgram,
+    LoadedExecutable,
     Loader,
     loaded_program,
 )
@@ -108,7 +108,7 @@ Runnable: TypeAlias = Executable | Computation | Sequence[ComputationInstance]
 class PreparedLaunch(NamedTuple):
     """A launch that is ready to start, with its arguments on the device and in the right layout."""
 
-    program: LoadedProgram
+    program: LoadedExecutable
     signature: LaunchSignature
     arguments: Sequence[GlobalData]
     seed: int
@@ -197,7 +197,7 @@ def _load(
     program: Executable | Computation,
     arguments: Sequence[Any],
     options: ExecutionOptions,
-) -> LoadedProgram:
+) -> LoadedExecutable:
     if isinstance(program, Computation):
         shapes = [a.shape if isinstance(a, GlobalData) else shape_of(a) for a in arguments]
         return loader.compile(program, shapes, CompileOptions(result_layout=options.result_layout))

@@ -23,19 +23,10 @@ from replica.launchers.remote.addresses import (
     dialing_address,
     load_keys,
 )
-from replica.protocol import codec
+from replica.protocol import codec, messages
 from replica.protocol.codec import Reassembly
 from replica.protocol.link import Link
-from replica.protocol.messages import (
-    Connect,
-    Failure,
-    Heartbeat,
-    LogMessage,
-    Message,
-    SetTiming,
-    Shutdown,
-    Welcome,
-)
+from replica.protocol.messages import Failure, Message, Shutdown, Welcome
 from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Dialer
 from transport.threads import service_thread
@@ -72,7 +63,7 @@ def connect(
     dialer = Dialer(dialing_address(address), loaded, ack_timeout_seconds=timing.heartbeat_seconds)
     try:
         welcome = _await_welcome(dialer, math.inf if seconds is None else seconds)
-        dialer.send(codec.encode(SetTiming(**settings_in_environment())))
+        dialer.send(codec.encode(messages.SetTiming(**settings_in_environment())))
     except BaseException:
         dialer.close()
         raise
@@ -87,7 +78,7 @@ def _await_welcome(dialer: Dialer, seconds: float) -> Welcome:
     while True:
         if dialer.take_disconnect():
             refusal = no_answer
-        dialer.send(codec.encode(Connect()))
+        dialer.send(codec.encode(messages.Connect()))
         if isinstance(answer := _receive(dialer, _HEARTBEAT_SECONDS), Welcome):
             if not (refusal := answer.refusal):
                 return answer
@@ -149,7 +140,7 @@ class RemoteLink(Link):
             if (now := time.monotonic()) >= sent_at + _HEARTBEAT_SECONDS:
                 sent_at, unanswered = now, unanswered + 1
                 self._check_coordinator(unanswered * _HEARTBEAT_SECONDS)
-                self.send(Heartbeat())
+                self.send(messages.Heartbeat())
 
     def _flush(self) -> bool:
         """Sends what is queued. Returns False once that has included `Shutdown`."""
@@ -175,7 +166,7 @@ class RemoteLink(Link):
 def _dispatch(message: Message, deliver: Callable[[Message], None]) -> None:
     if isinstance(message, Failure):
         raise message.error()
-    if isinstance(message, LogMessage):
+    if isinstance(message, messages.LogMessage):
         logging.getLogger(message.logger).log(message.level, "%s", message.text)
     else:
         deliver(message)

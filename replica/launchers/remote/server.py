@@ -14,18 +14,9 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.settings import Timing
-from replica.protocol import codec
+from replica.protocol import codec, messages
 from replica.protocol.codec import fragment
-from replica.protocol.messages import (
-    Connect,
-    Failure,
-    Heartbeat,
-    Hello,
-    LogMessage,
-    Message,
-    Shutdown,
-    Welcome,
-)
+from replica.protocol.messages import Failure, Heartbeat, Hello, Message
 from transport.messages.sockets import Listener
 
 _FRESH_SECONDS = 3.0  # a worker without a device says Hello every second
@@ -137,12 +128,12 @@ class CoordinatorServer(CoordinatorDriver):
         self._disconnected: set[bytes] = set()  # peers whose connection was just found closed
 
     def on_unknown_peer(self, peer: bytes, message: Message) -> None:
-        if isinstance(message, Connect):
+        if isinstance(message, messages.Connect):
             self._on_connect(peer)
         elif not self._client or self._client.peer != peer:
             if isinstance(message, Heartbeat):  # once a second, however much else it sends
                 self._send_to_peer(peer, DISMISSED)
-        elif isinstance(message, Shutdown):
+        elif isinstance(message, messages.Shutdown):
             self._disconnect_client("has left")
         else:
             self._client.heard_at = time.monotonic()
@@ -150,7 +141,7 @@ class CoordinatorServer(CoordinatorDriver):
 
     def _on_connect(self, peer: bytes) -> None:
         before = self._client
-        self._send_to_peer(peer, Welcome(self._accept_client(peer), self.shares_memory))
+        self._send_to_peer(peer, messages.Welcome(self._accept_client(peer), self.shares_memory))
         if self._client is not before and (hosts := ", ".join(self._admission.unlisted_hosts)):
             text = f"the topology does not list {hosts}; such a host counts as a rack of its own"
             self._perform(events.Log(logging.WARNING, text))
@@ -220,7 +211,7 @@ class CoordinatorServer(CoordinatorDriver):
             case events.Kill(device) if device in self._peers:
                 self._send_to_peer(self._peers[device], DISMISSED)
             case events.Log(level, text, logger):
-                self._send_to_client(LogMessage(level, logger, text))
+                self._send_to_client(messages.LogMessage(level, logger, text))
         super()._perform(action)
 
     def _send_to_client(self, message: Message) -> None:

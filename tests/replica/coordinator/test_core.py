@@ -285,6 +285,16 @@ def test_a_run_whose_arguments_were_lost_on_its_way_does_not_start():
     assert "replica 0 was lost" in world.pass_time(1).failure(run)
 
 
+def test_a_promoted_run_is_watched_even_while_its_device_is_paused():
+    world = World().pass_time(1)
+    world.plans = {1: {("failure", 0): Failure("InvalidArgumentError", "no")}, 2: {0: FOREVER}}
+    failed = world.ask(messages.SubmitRun, (Launch(0, 0, 1, 0, 0, 0, b""),), None, 0.0, True)
+    assert "no" in world.pass_time(1).failure(failed)  # and no `Resume` follows
+    launch = Launch(0, 0, 2, 0, 0, 0, b"", already_started=True)
+    promoted = world.ask(messages.SubmitRun, (launch,), 0.5)
+    assert "did not finish within 0.5 s" in world.pass_time(1).failure(promoted)
+
+
 def test_a_slow_replica_is_left_alone_but_a_silent_one_is_killed():
     world = World().pass_time(1)
     waiting = Activity(DeviceState.WAITING, "all-reduce.1", 1, Wait.COLLECTIVE, peer=1, stuck=True)

@@ -86,14 +86,14 @@ def test_a_client_that_is_suspended_or_cut_off_loses_the_cluster_and_is_told(clu
     suspended = script(cluster, [sys.executable, "-c", IDLER])
     assert suspended.stdout.readline() == "connected\n", suspended.stderr.read()
     suspended.send_signal(signal.SIGSTOP)
-    distant = script(cluster, [sys.executable, "-c", IDLER], cluster.laptop)
-    assert distant.stdout.readline() == "connected\n", distant.stderr.read()
+    remote = script(cluster, [sys.executable, "-c", IDLER], cluster.laptop)
+    assert remote.stdout.readline() == "connected\n", remote.stderr.read()
     suspended.send_signal(signal.SIGCONT)
     assert "given it up" in suspended.communicate(timeout=60)[1]
 
     before = cluster.log.read_text().count("has disappeared")
     cluster.laptop.cut()
-    assert "is no longer connected" in distant.communicate(timeout=60)[1]
+    assert "is no longer connected" in remote.communicate(timeout=60)[1]
     eventually(lambda: cluster.log.read_text().count("has disappeared") > before, 60)
 
 

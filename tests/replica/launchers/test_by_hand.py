@@ -72,7 +72,7 @@ def connected(cluster, timeout=120):
 
 
 def refusal(cluster):
-    """What stands in the way at the first knock. On a busy machine, that may be slowness."""
+    """Why a first `connect` is refused. On a busy machine, the reason may be slowness."""
     with pytest.raises(replica.DeadlineExceededError) as refusal:
         connected(cluster, timeout=0)
     return str(refusal.value)
@@ -158,13 +158,13 @@ def test_other_keys_and_other_versions_are_refused_and_told_so(cluster, tmp_path
 
 def test_what_an_unknown_peer_sends_does_no_harm(cluster):
     with connected(cluster) as client:
-        stranger = Dialer(cluster.address, Keys.load(cluster.keys))
-        cluster.callback(stranger.close)
-        stranger.socket.send(b"nonsense")
-        stranger.send(wire.Packet({Hello.__name__: [1, 2]}))
-        stranger.send(codec.encode(DeviceRequest(1, 0, Read(0, 8))))
-        stranger.send(codec.encode(Heartbeat()))
-        assert codec.decode(stranger.receive(60)) == DISMISSED
+        peer = Dialer(cluster.address, Keys.load(cluster.keys))
+        cluster.callback(peer.close)
+        peer.socket.send(b"nonsense")
+        peer.send(wire.Packet({Hello.__name__: [1, 2]}))
+        peer.send(codec.encode(DeviceRequest(1, 0, Read(0, 8))))
+        peer.send(codec.encode(Heartbeat()))
+        assert codec.decode(peer.receive(60)) == DISMISSED
         assert total(client) == [7, 7]
 
 
