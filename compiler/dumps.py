@@ -24,9 +24,8 @@ from compiler.memory.plan import (
     WhileThunk,
 )
 from compiler.options import CompileOptions
-from compiler.text.graph import print_graph
 from compiler.text.names import sanitize
-from compiler.text.printer import printed_names
+from compiler.text.printer import print_graph, printed_names
 
 Stage: TypeAlias = Computation | FusedComputation | MemoryPlan
 

@@ -12,7 +12,7 @@ from compiler.hlo.channel import ChannelHandle, ChannelKind
 from compiler.hlo.instruction import Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.ops.checks import one_or_tuple, only_axis
-from compiler.ops.communication import channels, collectives, feeds, replica_ids
+from compiler.ops.communication import collectives, replica_ids, transfers
 from compiler.ops.no_ops import add_dependency
 from compiler.ops.structure import after_all, member, members, replace_dim, tuple_
 
@@ -45,13 +45,15 @@ class CommunicationMethods(BuilderCore):
     def infeed(self, shape: Shape, config: str = "") -> Instruction:
         """Takes the next value, of this shape, from this replica's infeed queue."""
         both = Shape.tuple_of(shape.without_layout(), Shape.token())
-        return self._take_data(feeds.infeed(self._latest_token(), shape=both, infeed_config=config))
+        return self._take_data(
+            transfers.infeed(self._latest_token(), shape=both, infeed_config=config)
+        )
 
     @operation
     def outfeed(self, x: Instruction, shape: Shape | None = None, config: str = "") -> None:
         """Appends `x` to this replica's outfeed queue, in the layouts of `shape`."""
         self._token = self._record(
-            feeds.outfeed(
+            transfers.outfeed(
                 x, self._latest_token(), outfeed_shape=shape or x.shape, outfeed_config=config
             )
         )
@@ -59,17 +61,17 @@ class CommunicationMethods(BuilderCore):
     @operation
     def send(self, x: Instruction, channel: ChannelHandle) -> None:
         """Queues `x` on a channel, for another computation or for the host."""
-        end = _channel_attributes(channels.send, channel, ChannelKind.HOST_TO_DEVICE)
-        started = channels.send(x, self._latest_token(), **end)
-        self._token = self._record(channels.send_done(started, **end))
+        end = _channel_attributes(transfers.send, channel, ChannelKind.HOST_TO_DEVICE)
+        started = transfers.send(x, self._latest_token(), **end)
+        self._token = self._record(transfers.send_done(started, **end))
 
     @operation
     def recv(self, shape: Shape, channel: ChannelHandle) -> Instruction:
         """Waits for the next value on a channel, from another computation or from the host."""
-        end = _channel_attributes(channels.recv, channel, ChannelKind.DEVICE_TO_HOST)
-        transfer = channels.in_flight(shape.without_layout())
-        started = channels.recv(self._latest_token(), shape=transfer, **end)
-        return self._take_data(channels.recv_done(started, **end))
+        end = _channel_attributes(transfers.recv, channel, ChannelKind.DEVICE_TO_HOST)
+        transfer = transfers.in_flight(shape.without_layout())
+        started = transfers.recv(self._latest_token(), shape=transfer, **end)
+        return self._take_data(transfers.recv_done(started, **end))
 
     @operation
     def after_all(self, *operands: Instruction) -> Instruction:

@@ -157,6 +157,14 @@ class Op:
         raise UnimplementedError(f"{instruction.label}: {self.name} has no gradient")
 
 
+_Operator: TypeAlias = Callable[["Instruction", Operand], "Instruction"]
+
+
+def _binary_operator(opcode: str) -> tuple[_Operator, _Operator]:
+    """Returns an operator's method, and its reflected method."""
+    return lambda x, y: _apply(opcode, x, y), lambda x, y: _apply(opcode, y, x)
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Instruction:
     """A value in a computation being built: one operation applied to earlier values.
@@ -239,38 +247,13 @@ class Instruction:
         new.name, new.source, new.annotations = self.name, self.source, self.annotations
         return new
 
-    def __add__(self, other: Operand) -> Instruction:
-        return _apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Instruction:
-        return _apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Instruction:
-        return _apply("subtract", self, other)
-
-    def __rsub__(self, other: Operand) -> Instruction:
-        return _apply("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Instruction:
-        return _apply("multiply", self, other)
-
-    def __rmul__(self, other: Operand) -> Instruction:
-        return _apply("multiply", other, self)
-
-    def __truediv__(self, other: Operand) -> Instruction:
-        return _apply("divide", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Instruction:
-        return _apply("divide", other, self)
-
-    def __and__(self, other: Operand) -> Instruction:
-        return _apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Instruction:
-        return _apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Instruction:
-        return _apply("xor", self, other)
+    __add__, __radd__ = _binary_operator("add")
+    __sub__, __rsub__ = _binary_operator("subtract")
+    __mul__, __rmul__ = _binary_operator("multiply")
+    __truediv__, __rtruediv__ = _binary_operator("divide")
+    __and__, __rand__ = _binary_operator("and")
+    __or__, __ror__ = _binary_operator("or")
+    __xor__, __rxor__ = _binary_operator("xor")
 
     def __neg__(self) -> Instruction:
         return _apply("negate", self)

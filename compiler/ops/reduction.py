@@ -247,17 +247,17 @@ def widen_halves(function: Computation) -> Computation:
     for old in function.instructions:
         operands = [wide[x] for x in old.operands]
         if old.op is parameter:
-            wide[old] = old.clone((), shape=_wide(old.shape))
+            wide[old] = old.clone((), shape=arithmetic_shape(old.shape))
         elif isinstance(old.op, Elementwise) or old.op in (compare, select, tuple_):
             wide[old] = old.clone(operands)
         else:
             narrow = [_convert_leaves(new, x.shape) for new, x in zip(operands, old.operands)]
-            wide[old] = _convert_leaves(old.clone(narrow), _wide(old.shape))
+            wide[old] = _convert_leaves(old.clone(narrow), arithmetic_shape(old.shape))
     parameters = [wide[p] for p in function.parameters]
     return Computation(function.name, parameters, wide[function.root], wide.values())
 
 
-def _wide(shape: Shape) -> Shape:
+def arithmetic_shape(shape: Shape) -> Shape:
     return shape.map_leaves(lambda leaf: leaf.with_type(leaf.type.arithmetic))
 
 

@@ -23,9 +23,16 @@ from compiler.text.decoding import decode
 from compiler.text.literals import read_array
 from compiler.text.repeats import LineCache, SymbolTable
 from compiler.text.scanner import NAME, Scanner, excerpt, inside, read_integer, split_commas
-from compiler.text.shapes import DeclaredShape, ShapeReader
 from compiler.text.sources import SourceReader
-from compiler.text.syntax import Statement, Token, read_attributes, read_statement, skip_signature
+from compiler.text.syntax import (
+    DeclaredShape,
+    ShapeReader,
+    Statement,
+    Token,
+    read_attributes,
+    read_statement,
+    skip_signature,
+)
 
 _MAX_INLINE_BODIES = 64  # nested in each other; reading each one recurses
 _MAX_PLACES_SHOWN = 100

@@ -1,4 +1,4 @@
-"""Prints a computation as HLO text that `parse_hlo` and XLA read back."""
+"""Prints a computation as HLO text that `parse_hlo` and XLA read back, or as a Graphviz graph."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import Literal
 from compiler.ops.custom_calls.record import custom_call, declared_shape
+from compiler.ops.structure import constant, parameter
 from compiler.text.attributes import SPELLINGS
 from compiler.text.composites import composites_to_calls
 from compiler.text.literals import print_array
@@ -39,6 +40,9 @@ _RESERVED = re.compile(
     r"HloModule|ENTRY|ROOT|true|false|inf|nan|maximal|replicated|manual|unknown|unreduced|mesh"
     r"|pred|token|opaque|opaque_type|(?:[sufc]|bf)\d\w*|shard_\w+|last_tile_dim_replicate"
 )
+
+_MAX_LINE = 60
+_MAX_VALUES_SHOWN = 4
 
 
 def print_module(computation: Computation) -> str:
@@ -158,3 +162,54 @@ def _find_layouts(computation: Computation) -> dict[Instruction, Layout]:
         for layout in _attributes_of_type(instruction, AttrType.OPERAND_LAYOUT):
             layouts.setdefault(instruction.operands[0], layout)
     return layouts
+
+
+def print_graph(computation: Computation) -> str:
+    """One box per computation and one node per instruction; dashed edges lead to callers."""
+    computations = computation.walk()
+    pairs = [(c, instruction) for c in computations for instruction in c.instructions]
+    nodes = {pair: f"n{number}" for number, pair in enumerate(pairs)}
+    lines = [
+        f'digraph "{sanitize(computation.name)}" {{',
+        '  node [shape=box, fontname="monospace"];',
+    ]
+    for number, current in enumerate(computations):
+        lines += [f"  subgraph cluster_{number} {{", f"    label={_label([current.name])};"]
+        lines += [f"    {nodes[current, i]} [{_style(current, i)}];" for i in current.instructions]
+        lines.append("  }")
+    for (current, instruction), node in nodes.items():
+        for number, operand in enumerate(instruction.operands):
+            label = f' [label="{number}"]' if len(instruction.operands) > 1 else ""
+            lines.append(f"  {nodes[current, operand]} -> {node}{label};")
+        lines += [f"  {nodes[c, c.root]} -> {node} [style=dashed];" for c in instruction.called]
+    return "\n".join([*lines, "}", ""])
+
+
+def _style(computation: Computation, instruction: Instruction) -> str:
+    style = f"label={_label(list(_describe(instruction)))}"
+    if instruction.op is parameter or instruction.has_effect:
+        style += f", style=filled, fillcolor={'orange' if instruction.has_effect else 'lightblue'}"
+    return style + (", peripheries=2" if instruction is computation.root else "")
+
+
+def _describe(instruction: Instruction) -> Iterator[str]:
+    yield instruction.name
+    yield f"{instruction.shape} {instruction.op.name}"
+    if instruction.op is parameter:
+        yield f"number={instruction['number']}"
+    if instruction.op is constant and 0 < instruction.shape.size <= _MAX_VALUES_SHOWN:
+        yield print_array(instruction["literal"].array)
+    yield from print_attributes(instruction, {})
+    yield str(instruction.source or "")
+
+
+def _label(lines: list[str]) -> str:
+    """A quoted label in which no character of the lines means anything to Graphviz."""
+    short = (line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "..." for line in lines if line)
+    return '"' + "\\n".join("".join(map(_escape, line)) for line in short) + '"'
+
+
+def _escape(character: str) -> str:
+    if not character.isprintable():
+        return "?"
+    return {"\\": "\\\\", '"': '\\"', "&": "&amp;"}.get(character, character)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from compiler.hlo.instruction import Instruction
 from compiler.text.scanner import NAME, OR_STOP, SHALLOW_GROUP, Scanner
-from compiler.text.shapes import ARRAY_SHAPE, DeclaredShape
 from compiler.text.sources import SourceReader
+from compiler.text.syntax import ARRAY_SHAPE, DeclaredShape
 
 SymbolTable = dict[str, tuple[Instruction, DeclaredShape]]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction, post_order
@@ -12,19 +13,30 @@ from compiler.hlo.rewrite import substitute
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
 from compiler.ops.control import while_
-from compiler.ops.elementwise import abs_, compared, conjugated, converted, multiply, selected, sqrt
-from compiler.ops.scan import scan, split_operands
-from compiler.ops.structure import full_like, get_tuple_element, members, tuple_
-from compiler.ops.traits import Movement
-from compiler.transforms.cotangents import (
-    Cotangent,
-    accumulate,
-    as_cotangent,
-    instantiate,
-    non_zeros,
-    parts_of,
-    round_to,
+from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
+from compiler.ops.elementwise import (
+    abs_,
+    add,
+    compared,
+    conjugated,
+    converted,
+    multiply,
+    selected,
+    sqrt,
 )
+from compiler.ops.indexing import scatter
+from compiler.ops.reduction import arithmetic_shape, combining_op
+from compiler.ops.scan import scan, split_operands
+from compiler.ops.structure import (
+    full,
+    full_like,
+    get_tuple_element,
+    members,
+    reducer,
+    tuple_,
+    uniform_value,
+)
+from compiler.ops.traits import Movement
 from compiler.transforms.subgraphs import (
     extract_function,
     if_else,
@@ -33,6 +45,9 @@ from compiler.transforms.subgraphs import (
     untupled,
     upstream,
 )
+
+# None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
+Cotangent: TypeAlias = "Instruction | list[Cotangent] | None"
 
 
 def with_gradient(function: Computation, wanted: Sequence[bool]) -> Computation:
@@ -219,7 +234,7 @@ def _scan_vjp(
     """The forward scan stacks each step's residuals, and a scan in reverse order reads them."""
     step, operands = loop["step"], loop.operands
     carries, sliced, fixed = split_operands(loop, range(len(operands)))
-    totals = {n: placeholder(_wide(operands[n].shape)) for n in fixed if wanted[n]}
+    totals = {n: placeholder(arithmetic_shape(operands[n].shape)) for n in fixed if wanted[n]}
     seeds, vjp = _differentiate_step(loop, wanted, cotangent, totals)
     summed = [n for n in fixed if n in vjp.cotangents]
     invariant = _find_invariants(vjp.forward, [step.parameters[n] for n in carries + sliced])
@@ -252,10 +267,6 @@ def _scan_vjp(
     )
     terms = dict(zip(results, members(backward)))
     return [terms.get(n) for n in range(len(operands))], forward
-
-
-def _wide(shape: Shape) -> Shape:
-    return shape.with_type(shape.type.arithmetic)
 
 
 def _differentiate_step(
@@ -318,3 +329,64 @@ def _conditional_vjp(
     arguments = [*operands, *non_zeros(cotangent), *members(forward)[len(cotangent) :]]
     terms = dict(zip(reached, members(if_else(predicate, pullbacks, arguments))))
     return [None, [terms.get(n) for n in range(len(operands))], None], forward
+
+
+def accumulate(total: Cotangent, term: Cotangent) -> Cotangent:
+    """Adds two cotangents. A sum of half floats stays in f32 until `round_to`."""
+    if total is None or term is None:
+        return term if total is None else total
+    if isinstance(total, list) or isinstance(term, list):
+        return list(map(accumulate, parts_of(total), parts_of(term)))
+    if (in_place := _add_in_place(total, term) or _add_in_place(term, total)) is not None:
+        return in_place
+    wide = total.shape.type.arithmetic
+    return converted(total, wide) + converted(term, wide)
+
+
+def round_to(total: Cotangent, shape: Shape) -> Cotangent:
+    """Converts a finished sum to the type of the value that it belongs to."""
+    if isinstance(total, list):
+        return list(map(round_to, total, shape.elements))
+    return None if total is None else converted(total, shape.type)
+
+
+def _add_in_place(total: Instruction, term: Instruction) -> Instruction | None:
+    """Returns the sum if `term` is a gradient of indexing: a few elements placed among zeros.
+
+    Adding those whole would make a loop that reads `x[i]` quadratic in the length of `x`.
+    """
+    if term.op not in (dynamic_update_slice, scatter) or uniform_value(term.operands[0]) != 0:
+        return None
+    type = total.shape.type
+    if term.op is scatter:
+        if combining_op(term["to_apply"]) is not add:
+            return None
+        _, indices, update = term.operands
+        return term.clone([total, indices, converted(update, type)], to_apply=reducer(add, type))
+    _, update, *starts = term.operands
+    old = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
+    return dynamic_update_slice(total, old + converted(update, type), *starts)
+
+
+def parts_of(cotangent: Cotangent) -> list[Cotangent]:
+    """Returns the members of a tuple's non-zero cotangent."""
+    assert isinstance(cotangent, list)
+    return cotangent
+
+
+def non_zeros(cotangent: Cotangent) -> list[Instruction]:
+    if isinstance(cotangent, list):
+        return [leaf for member in cotangent for leaf in non_zeros(member)]
+    return [] if cotangent is None else [cotangent]
+
+
+def instantiate(cotangent: Cotangent, shape: Shape) -> Instruction:
+    """Returns a cotangent as one instruction, with its zeros written out."""
+    if isinstance(cotangent, list):
+        return tuple_(*map(instantiate, cotangent, shape.elements))
+    return full(shape, 0) if cotangent is None else cotangent
+
+
+def as_cotangent(x: Instruction | None) -> Cotangent:
+    """The inverse of `instantiate`."""
+    return [as_cotangent(m) for m in members(x)] if x is not None and x.shape.is_tuple else x

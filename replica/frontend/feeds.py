@@ -10,7 +10,7 @@ from typing import Any
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.values import unflatten
-from compiler.ops.communication import feeds as ops
+from compiler.ops.communication import transfers as ops
 from compiler.ops.structure import after_all, members, unflatten_tuple
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import current_scope

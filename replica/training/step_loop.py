@@ -14,8 +14,8 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, U64
-from compiler.ops.communication import feeds
-from compiler.ops.communication.channels import ChannelOp
+from compiler.ops.communication import transfers
+from compiler.ops.communication.transfers import ChannelOp
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
@@ -167,7 +167,7 @@ def _has_steps(carry: tuple[Tensor, Tree]) -> Tensor:
 
 def _refuse_feeds(step: Computation) -> None:
     for instruction in all_instructions(step):
-        if instruction.op in (feeds.infeed, feeds.outfeed):
+        if instruction.op in (transfers.infeed, transfers.outfeed):
             raise InvalidArgumentError(
                 f"the step has its own {instruction.label}, but run_steps uses those queues; "
                 "take the batch as an argument, and return the outputs"

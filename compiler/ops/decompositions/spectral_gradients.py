@@ -11,24 +11,33 @@ gradient depends on how they turn.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 
 import numpy as np
 
-from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import PRED
-from compiler.ops.decompositions.sparsity import is_zero, support
+from compiler.hlo.instruction import Instruction, post_order
+from compiler.hlo.types import PRED, Kind
+from compiler.ops.dynamic_slice import dynamic_update_slice
 from compiler.ops.elementwise import (
     abs_,
+    add,
     compared,
+    complex_,
     conjugated,
+    convert,
     converted,
     imag,
     maximum,
+    negate,
     or_,
     real,
+    select,
     selected,
 )
+from compiler.ops.indexing import scatter
 from compiler.ops.linalg.matrices import (
     adjoint,
     as_columns,
@@ -40,13 +49,17 @@ from compiler.ops.linalg.matrices import (
     triangle,
     where_row,
 )
-from compiler.ops.movement import concatenate
-from compiler.ops.reduction import reduced
-from compiler.ops.structure import full, summed
+from compiler.ops.movement import concatenate, pad
+from compiler.ops.reduction import combining_op, reduced
+from compiler.ops.structure import full, reducer, summed, uniform_value
+from compiler.ops.traits import Movement
 
 ROUNDING_ULPS = 16  # of the matrix's norm: values closer than this cannot be told apart
 _CLOSE = 2**-10  # a relative difference that is negligible, yet far above rounding
 _JUMP = 2**-4  # a relative difference of two seeds that no smooth function has at a tie
+
+_ZERO_WHERE_OPERANDS_ARE = add, negate, convert, complex_, real, imag
+_PLACING = pad, concatenate, select, dynamic_update_slice
 
 
 def eigh_pullback(
@@ -267,3 +280,44 @@ def _skew(x: Instruction) -> Instruction:
 def _project_out(basis: Instruction, x: Instruction) -> Instruction:
     """Returns the part of the columns of `x` that is orthogonal to those of `basis`."""
     return x - product(basis, product(adjoint(basis), x))
+
+
+def is_zero(x: Instruction) -> bool:
+    """Whether all of `x` is a constant zero, or the conjugate of one."""
+    if x.op in (complex_, real, imag, negate):
+        return all(map(is_zero, x.operands))
+    return bool(uniform_value(x) == 0)
+
+
+def support(x: Instruction) -> Instruction:
+    """Returns a mask that is false where indexing or a select has made `x` structurally zero."""
+    known: dict[Instruction, Instruction] = {}
+
+    def of(y: Instruction) -> Instruction:
+        return known.get(y) or full(y.shape.with_type(PRED), uniform_value(y) != 0)
+
+    for each in post_order([x], _Opaque()):
+        known[each] = _from_operands(each, [*map(of, each.operands)])
+    return of(x)
+
+
+class _Opaque:
+    """The instructions through which `support` does not look."""
+
+    def __contains__(self, x: object) -> bool:
+        assert isinstance(x, Instruction)
+        if x.shape.type.kind not in Kind.INEXACT:
+            return True
+        if x.op is scatter:
+            return combining_op(x["to_apply"]) is not add
+        return not (isinstance(x.op, Movement) or x.op in _PLACING + _ZERO_WHERE_OPERANDS_ARE)
+
+
+def _from_operands(x: Instruction, supports: Sequence[Instruction]) -> Instruction:
+    if x.op in _ZERO_WHERE_OPERANDS_ARE:
+        return functools.reduce(operator.or_, supports)
+    # Indices and predicates stay as they are.
+    operands = [s if o.shape.type is x.shape.type else o for s, o in zip(supports, x.operands)]
+    if x.op is scatter:
+        return x.clone(operands, to_apply=reducer(or_, PRED))
+    return x.clone(operands)

@@ -1,5 +1,9 @@
 """The ops whose result at each index depends only on the operands at that index."""
 
+# Every name that is imported here is exported.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from compiler.ops.elementwise.arithmetic import (
     abs_,
     add,
@@ -30,10 +34,13 @@ from compiler.ops.elementwise.bits import (
     xor,
 )
 from compiler.ops.elementwise.comparison import (
+    clamp,
     compare,
     compared,
     is_finite,
     is_total_order,
+    maximum,
+    minimum,
     select,
     selected,
 )
@@ -47,7 +54,6 @@ from compiler.ops.elementwise.conversion import (
     reduce_precision,
     stochastic_convert,
 )
-from compiler.ops.elementwise.extrema import clamp, maximum, minimum
 from compiler.ops.elementwise.family import Elementwise, ScalarOp
 from compiler.ops.elementwise.transcendental import (
     acos,
@@ -75,74 +81,3 @@ from compiler.ops.elementwise.transcendental import (
     tan,
     tanh,
 )
-
-__all__ = [
-    "Elementwise",
-    "ScalarOp",
-    "abs_",
-    "acos",
-    "acosh",
-    "add",
-    "and_",
-    "asin",
-    "asinh",
-    "atan2",
-    "atanh",
-    "bitcast_convert",
-    "cbrt",
-    "ceil",
-    "clamp",
-    "compare",
-    "compared",
-    "complex_",
-    "conjugated",
-    "convert",
-    "converted",
-    "cosh",
-    "cosine",
-    "count_leading_zeros",
-    "divide",
-    "erf",
-    "exp2",
-    "exponential",
-    "exponential_minus_one",
-    "floor",
-    "fma",
-    "imag",
-    "is_finite",
-    "is_total_order",
-    "log",
-    "log2",
-    "log_plus_one",
-    "logistic",
-    "maximum",
-    "minimum",
-    "mulhi",
-    "multiply",
-    "negate",
-    "not_",
-    "or_",
-    "popcnt",
-    "power",
-    "real",
-    "reduce_precision",
-    "reinterpreted",
-    "remainder",
-    "round_nearest_afz",
-    "round_nearest_even",
-    "rsqrt",
-    "select",
-    "selected",
-    "shift_left",
-    "shift_right_arithmetic",
-    "shift_right_logical",
-    "sign",
-    "sine",
-    "sinh",
-    "sqrt",
-    "stochastic_convert",
-    "subtract",
-    "tan",
-    "tanh",
-    "xor",
-]

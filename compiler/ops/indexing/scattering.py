@@ -25,20 +25,18 @@ from compiler.ops.elementwise import (
     select,
 )
 from compiler.ops.indexing.combining import (
+    UPDATES_PER_ELEMENT,
+    Summation,
+    Updates,
     combine_at,
     combine_in_order,
     combine_lanes,
     long_sweep,
+    plan_summation,
     wide_sweep,
 )
 from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES, DimensionNumbers
 from compiler.ops.indexing.scatter_gradients import gather_targets, numbers_of, scatter_pullback
-from compiler.ops.indexing.scatter_sums import (
-    UPDATES_PER_ELEMENT,
-    Summation,
-    Updates,
-    plan_summation,
-)
 from compiler.ops.internal import unset
 from compiler.ops.reduction import combining_op, is_float_sum, widen_halves
 from compiler.ops.structure import broadcast_to, pack_results, reshaped, scalar
@@ -237,7 +235,7 @@ def _accumulate_in_f32(instruction: Instruction) -> Instruction | None:
     if operand.shape.size <= UPDATES_PER_ELEMENT * update.shape.size:
         return converted(scatter_wide(converted(operand, wide)), narrow)
 
-    # Only the places that are updated are converted, so that the cost follows the updates.
+    # Only the elements that are updated are converted, so that the cost follows the updates.
     def copy_targets(source: Instruction, target: Instruction) -> Instruction:
         values = converted(gather_targets(instruction, source), target.shape.type)
         return instruction.clone([target, indices, values], to_apply=overwriter(values.shape.type))

@@ -1,8 +1,10 @@
-"""Triangular solves, Cholesky and LU as generated loops, one panel of columns at a time."""
+"""Generated triangular and tridiagonal solves, Cholesky and LU: by panels, or in registers."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
@@ -24,6 +26,8 @@ from compiler.ops.linalg.scalars import Rows
 from compiler.ops.traits import KernelBuilder
 
 _LONGEST_SMALL_SOLVE = 100  # rows
+
+Matrix = dict[tuple[int, int], Value]
 
 
 def trsm(
@@ -153,3 +157,109 @@ def _lu_step(lu: Panels, panel: Index, column: Index, pivots: View, info: View) 
     with f.loop(j + 1, lu.rows) as i:
         old, factor = memory[panel, i, lu.lanes], scalars.divide(memory[panel, i, column], pivot)
         memory[panel, i, lu.lanes] = scalars.minus_product(scalars.scale(old, kept), factor, row)
+
+
+def _store_factors(a: Matrix, result: View, info: View, failures: Sequence[Value]) -> None:
+    """Stores the factors, and in `info` the first step that failed, counting from 1."""
+    for at, x in a.items():
+        result[at] = x
+    first = failures[0].f.constant(S32, 0)
+    for step in reversed(range(len(failures))):
+        first = failures[step].select(step + 1, first)
+    info[()] = first
+
+
+def unrolled_potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) -> None:
+    """Emits Cholesky's method for a matrix so small that it stays in registers."""
+    [given] = instruction.operands
+    n, failures = given.shape.dims[-1], []
+
+    def at(i: int, j: int) -> tuple[int, int]:
+        return (i, j) if uplo == "L" else (j, i)
+
+    with each_matrix(instruction, work) as (_, [result, info]):
+        a = {at(i, j): result[at(i, j)] for i in range(n) for j in range(i + 1)}
+        for j in range(n):
+            for i, k in itertools.product(range(j, n), range(j)):
+                a[at(i, j)] = scalars.minus_product(
+                    a[at(i, j)], a[at(i, k)], scalars.conjugate(a[at(j, k)])
+                )
+            failures.append(~(scalars.real(a[j, j]) > 0))
+            root = scalars.real(a[j, j]).intrinsic("sqrt")
+            a[j, j] = scalars.promote(root, given.shape.type)
+            for i in range(j + 1, n):
+                a[at(i, j)] = scalars.divide(a[at(i, j)], root)
+        _store_factors(a, result, info, failures)
+
+
+def unrolled_getrf(instruction: Instruction, work: KernelBuilder) -> None:
+    [given] = instruction.operands
+    (m, n), failures = given.shape.dims[-2:], []
+    with each_matrix(instruction, work) as (matrix, [result, pivots, info]):
+        places = itertools.product(range(m), range(n))
+        a = {(i, j): work.read(given, [*matrix, Index(i), Index(j)]) for i, j in places}
+        for j in range(min(m, n)):
+            best, chosen = scalars.abs1(a[j, j]), work.f.constant(S32, j)
+            for i in range(j + 1, m):
+                size = scalars.abs1(a[i, j])
+                best, chosen = size.max(best), (size > best).select(i, chosen)
+            pivots[j] = chosen + 1
+            for i, k in itertools.product(range(j + 1, m), range(n)):
+                upper, lower, swaps = a[j, k], a[i, k], chosen.eq(i)
+                a[j, k], a[i, k] = swaps.select(lower, upper), swaps.select(upper, lower)
+            failures.append(best.eq(0))
+            for i in range(j + 1, m):
+                a[i, j] = scalars.divide(a[i, j], failures[j].select(1, a[j, j]))
+                for k in range(j + 1, n):
+                    a[i, k] = scalars.minus_product(a[i, k], a[i, j], a[j, k])
+        _store_factors(a, result, info, failures)
+
+
+def gtsv(instruction: Instruction, work: KernelBuilder) -> None:
+    """Emits a tridiagonal solve with pivoting. A swap of rows fills in a second upper diagonal."""
+    f, (n, columns) = work.f, instruction.operands[3].shape.dims[-2:]
+    with each_matrix(instruction, work) as (matrix, [fill, middle, upper, x, info]):
+        zero = f.constant(x.pointer.type, 0)
+
+        def given(i: Index) -> list[Value]:
+            return [work.operand(number)[[*matrix, i]] for number in range(3)]
+
+        def finish(i: Index, row: Sequence[Value]) -> None:
+            middle[i], upper[i] = row[:2]
+            fails = scalars.abs1(row[0]).eq(0) & info[()].eq(0)
+            info[()] = fails.select(f.value(i + 1).cast(S32), info[()])
+
+        info[()], fill[0] = 0, zero
+        held = [f.variable(entry) for entry in given(Index())[1:]]
+        for [j] in work.sweep(columns):
+            x[0, j] = work.operand(3)[[*matrix, 0, j]]
+        with f.loop(n - 1) as i:
+            rows = [held[0].get(), held[1].get(), zero], given(i + 1)
+            swaps = scalars.abs1(rows[0][0]) < scalars.abs1(rows[1][0])
+            top, bottom = (
+                [swaps.select(b, a) for a, b in zip(*pair)] for pair in (rows, rows[::-1])
+            )
+            finish(i, top)
+            fill[i + 1], factor = top[2], scalars.divide(bottom[0], top[0])
+            for entry, above, below in zip(held, top[1:], bottom[1:]):
+                entry.set(scalars.minus_product(below, factor, above))
+            for [j] in work.sweep(columns):
+                a, b = x[i, j], work.operand(3)[[*matrix, i + 1, j]]
+                x[i, j] = first = swaps.select(b, a)
+                x[i + 1, j] = scalars.minus_product(swaps.select(a, b), factor, first)
+        finish(Index(n - 1), [entry.get() for entry in held])
+        _substitute_back(work, middle, upper, fill, x)
+
+
+def _substitute_back(work: KernelBuilder, middle: View, upper: View, fill: View, x: View) -> None:
+    f, (n, columns) = work.f, x.dims
+    for [j] in work.sweep(columns):
+        x[n - 1, j] = last = scalars.divide(x[n - 1, j], middle[n - 1])
+        near, far = f.variable(last), f.variable(last.like(0))
+        with f.loop(n - 1) as step:
+            i = n - 2 - step
+            second = f.value(step).eq(0).select(0, fill[i + 1])  # the last lies outside the matrix
+            rest = scalars.minus_product(x[i, j], second, far.get())
+            far.set(near.get())
+            near.set(scalars.divide(scalars.minus_product(rest, upper[i], near.get()), middle[i]))
+            x[i, j] = near.get()

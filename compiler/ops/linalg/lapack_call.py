@@ -15,10 +15,9 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, unflatten
 from compiler.ops.checks import one_or_tuple
 from compiler.ops.host_call import on_host
-from compiler.ops.linalg import elimination, householder, tridiagonal, unrolled
+from compiler.ops.linalg import elimination, householder
 from compiler.ops.linalg.direct_call import try_direct_call
 from compiler.ops.linalg.matrices import swapped
-from compiler.ops.linalg.references import REFERENCES
 from compiler.ops.linalg.signatures import batch_dims, result_shape
 from compiler.ops.structure import computation_of, full, pack_results, reshaped, unpack_results
 from compiler.ops.traits import CustomKernel, KernelBuilder
@@ -33,12 +32,12 @@ _MIRROR = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
 # The generated versions of each routine, with the most real numbers that its first matrix may
 # hold. Past that it leaves the cache, and LAPACK's blocking wins.
 _GENERATORS: dict[str, list[tuple[int, Callable[..., None]]]] = {
-    "getrf": [(25, unrolled.getrf), (1 << 19, elimination.getrf)],
-    "potrf": [(25, unrolled.potrf), (1 << 19, elimination.potrf)],
+    "getrf": [(25, elimination.unrolled_getrf), (1 << 19, elimination.getrf)],
+    "potrf": [(25, elimination.unrolled_potrf), (1 << 19, elimination.potrf)],
     "trsm": [(1 << 18, elimination.trsm)],
     "geqrf": [(1 << 17, householder.geqrf)],
     "orgqr": [(1 << 17, householder.orgqr)],
-    "gtsv": [(1 << 28, tridiagonal.gtsv)],
+    "gtsv": [(1 << 28, elimination.gtsv)],
 }
 _FEW_COLUMNS = 16
 
@@ -55,14 +54,16 @@ class Lapack(CustomKernel):
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
-        if routine not in REFERENCES:
+        if routine not in _REFERENCES:
             library = computation_of(
                 routine, lambda *xs: _call_library(instruction.clone(xs)), *shapes
             )
             return run.call(library, *operands)
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
         for at in np.ndindex(batch_dims(routine, shapes[0])):
-            values = REFERENCES[routine](*(x[at] for x in operands), **dict(instruction["options"]))
+            values = _REFERENCES[routine](
+                *(x[at] for x in operands), **dict(instruction["options"])
+            )
             for result, value in zip(results, values):
                 result[at] = value
         return unflatten(instruction.shape, results)
@@ -126,3 +127,54 @@ def _call_library(instruction: Instruction) -> Instruction:
         reshaped(flip_layout(x), leaf.dims) for x, leaf in zip(unpack_results(called), leaves)
     ]
     return pack_results(shape, results)
+
+
+def _reference_getrf(given: Array) -> tuple[Any, ...]:
+    a, pivots, info = given.copy(), [], 0
+    for j in range(min(a.shape)):
+        pivot = j + int(np.argmax(abs(a[j:, j].real) + abs(a[j:, j].imag)))
+        pivots.append(pivot + 1)
+        a[[j, pivot]] = a[[pivot, j]]
+        if a[j, j] == 0:
+            info = info or j + 1
+        else:
+            a[j + 1 :, j] /= a[j, j]
+        a[j + 1 :, j + 1 :] -= np.outer(a[j + 1 :, j], a[j, j + 1 :])
+    return a, pivots, info
+
+
+def _reference_potrf(given: Array, *, uplo: str) -> tuple[Any, ...]:
+    """The other triangle keeps its contents."""
+    result = given.copy()
+    a = result if uplo == "L" else result.T
+    for j in range(len(a)):
+        a[j:, j] -= a[j:, :j] @ a[j, :j].conj()
+        if not a[j, j].real > 0:
+            return result, j + 1
+        a[j, j] = np.sqrt(a[j, j].real)
+        a[j + 1 :, j] /= a[j, j].real
+    return result, 0
+
+
+def _reference_trsm(
+    a: Array, b: Array, *, side: str, uplo: str, trans_x: str, diag: str
+) -> tuple[Any, ...]:
+    result = b.copy()
+    a, x = a.conj() if trans_x == "C" else a, result if side == "L" else result.T
+    flipped = (trans_x != "N") != (side == "R")
+    a = a.T if flipped else a
+    if (uplo == "L") == flipped:
+        a, x = a[::-1, ::-1], x[::-1]
+    for i in range(len(a)):
+        x[i] -= a[i, :i] @ x[:i]
+        if diag == "N":
+            x[i] /= a[i, i]
+    return (result,)
+
+
+# The textbook algorithms, for one matrix each, with LAPACK's conventions.
+_REFERENCES: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "getrf": _reference_getrf,
+    "potrf": _reference_potrf,
+    "trsm": _reference_trsm,
+}

@@ -32,7 +32,7 @@ from compiler.ops.structure import (
 )
 from compiler.ops.traits import CustomKernel, KernelBuilder, Movement
 
-LONGEST_ROW = (1 << 31) - 1  # places in a row are s32
+LONGEST_ROW = (1 << 31) - 1  # indices in a row are s32
 
 
 class Sort(CustomKernel):

@@ -14,9 +14,8 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import rewrite
 from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import shape_of
-from compiler.ops.communication.channels import ChannelOp
-from compiler.ops.communication.feeds import Transfer
 from compiler.ops.communication.replica_ids import partition_id, replica_id
+from compiler.ops.communication.transfers import ChannelOp, Transfer
 from compiler.ops.control import call, fusion
 from compiler.ops.custom_calls.record import TOP_K, custom_call
 from compiler.ops.no_ops import bitcast, copy

@@ -30,8 +30,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, PRED, Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
-from compiler.ops.communication.channels import recv, send
-from compiler.ops.communication.feeds import infeed
+from compiler.ops.communication.transfers import infeed, recv, send
 from compiler.ops.control import Call
 from compiler.ops.random import rng, rng_get_and_update_state
 from compiler.spmd.partition import Partitioned, python_calls

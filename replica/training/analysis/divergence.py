@@ -20,7 +20,6 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import U64, Array, integer_type
 from compiler.ops import elementwise as ops
 from compiler.ops.communication.asynchronous import Start
-from compiler.ops.communication.channels import ChannelOp
 from compiler.ops.communication.collectives import (
     CollectiveOp,
     all_gather,
@@ -28,6 +27,7 @@ from compiler.ops.communication.collectives import (
     collective_broadcast,
 )
 from compiler.ops.communication.replica_ids import ReplicaId
+from compiler.ops.communication.transfers import ChannelOp
 from compiler.ops.custom_calls.record import LAPACK_TARGETS, custom_call
 from compiler.ops.elementwise import compared, converted, reinterpreted, selected
 from compiler.ops.host_call import HostCall

@@ -14,7 +14,7 @@ from compiler.ops.elementwise import abs_, compared
 from compiler.ops.indexing.ordering import argsort, sort_by_keys
 from compiler.ops.movement import iota_along
 from compiler.ops.sort import sort, topk
-from compiler.ops.sort.keys import keys_of
+from compiler.ops.sort.rows import keys_of
 from compiler.ops.structure import computation_of, member
 
 

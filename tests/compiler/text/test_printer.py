@@ -14,8 +14,8 @@ from compiler.ops.control import call
 from compiler.ops.movement import pad
 from compiler.ops.no_ops import bitcast
 from compiler.ops.structure import computation_of, literal, tuple_
-from compiler.text.graph import print_graph
 from compiler.text.parser import parse_hlo
+from compiler.text.printer import print_graph
 
 DUMPS = sorted((Path(__file__).parent / "dumps").glob("*.hlo"))
 HOSTILE = '../a "b"\n}; %x = \\N <i>&é'
