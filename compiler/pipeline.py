@@ -17,8 +17,7 @@ from compiler.lir.llvm import emit_object
 from compiler.lir.target import Target, host_target
 from compiler.memory.plan import MemoryPlan, plan_memory
 from compiler.options import CompileOptions
-from compiler.passes.bind_replicas import bind_replicas
-from compiler.passes.combine_collectives import combine_collectives
+from compiler.passes.collectives import bind_replicas, combine_collectives
 from compiler.passes.dots import lower_dots
 from compiler.passes.lapack import bind_lapack, eliminate_dead_vectors
 from compiler.passes.layouts import normalize_layouts

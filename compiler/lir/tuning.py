@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
     min_parallel_cycles: int = 30_000  # less work does not repay waking a thread
     enough_thread_blocks: int = 8  # more independent parts hardly improve the threads' balance
 
-    # passes/simplify, combine_collectives and while_loops.
+    # passes/simplify, collectives and while_loops.
     max_folded_elements: int = 1024  # a larger constant costs more to store than to compute
     max_combined_collectives: int = 256  # bounds the tables of one call
     max_unrolled_trips: int = 16  # this and the next bound the compile time that unrolling adds

@@ -19,7 +19,7 @@ from compiler.ops.communication.replica_ids import replica_id
 from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, full, members, tuple_
-from compiler.passes.bind_replicas import bind_replicas
+from compiler.passes.collectives import bind_replicas
 from replica.client.buffers.global_data import GlobalData
 from replica.client.running.executable import Executable
 from replica.xla_client.service import SERVICE

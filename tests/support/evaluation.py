@@ -4,7 +4,7 @@ import functools
 
 from compiler.evaluator import Interpreter, Mailboxes
 from compiler.hlo.values import as_host_value, shape_of
-from compiler.passes.bind_replicas import bind_replicas
+from compiler.passes.collectives import bind_replicas
 
 
 def evaluate(computation, arguments=(), *, seed=0, infeed=(), outfeed=None):

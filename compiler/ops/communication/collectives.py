@@ -1,7 +1,7 @@
 """The collectives: the ops that a group of replicas runs together.
 
 `expand` brings each to the form of `compiler.runtime.program.Collective`, whose blocks are
-contiguous. It needs the explicit groups that `compiler.passes.bind_replicas` leaves.
+contiguous. It needs the explicit groups that `compiler.passes.collectives` leaves.
 """
 
 from __future__ import annotations

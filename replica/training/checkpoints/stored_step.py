@@ -26,7 +26,7 @@ from compiler.ops.structure import (
     scalar,
     tuple_,
 )
-from compiler.passes.bind_replicas import bind_replicas
+from compiler.passes.collectives import bind_replicas
 from compiler.text.parser import parse_printed
 from replica.training.analysis.dataflow import all_instructions, is_callback
 

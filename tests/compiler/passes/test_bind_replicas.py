@@ -7,7 +7,7 @@ from evaluation import evaluate_replicas
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.communication.collectives import CollectiveOp
-from compiler.passes.bind_replicas import bind_replicas
+from compiler.passes.collectives import bind_replicas
 from compiler.text.parser import parse_hlo
 
 GRID = ", replica_count=2, num_partitions=2"
