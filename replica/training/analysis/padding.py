@@ -200,7 +200,9 @@ class CountAnalysis(Analysis[CountUse]):
         if name == "power" and not degrees[1]:
             return degrees[0] * (_constant_value(instruction.operands[1]) or IRREGULAR)
         if name in ("compare", "sign", "is-finite"):
-            is_of_indices = instruction.operands[0].shape.type.is_integer
+            is_of_indices = all(
+                x.shape.type.is_integer and not is_sum(_origin(x)) for x in instruction.operands
+            )
             if is_of_indices or functools.reduce(self.join, operands).degree != IRREGULAR:
                 return 0
         return IRREGULAR
@@ -215,15 +217,17 @@ def _without_indices(instruction: Instruction, operands: Sequence[CountUse]) -> 
             return operands[:2]
         case "scatter":
             return [x for number, x in enumerate(operands) if number != len(operands) // 2]
-        case "select" if any(map(_is_iota, instruction.operands)):  # as in argmin
+        case "select" if any(_origin(x).op.name == "iota" for x in instruction.operands):  # argmin
             return operands[:1]
         case "select" if not operands[0].degree:
             return operands[1:]
     return operands
 
 
-def _is_iota(x: Instruction) -> bool:
-    return _is_iota(x.operands[0]) if isinstance(x.op, Movement) else x.op.name == "iota"
+def _origin(x: Instruction) -> Instruction:
+    """The instruction whose elements these are, though moved or converted."""
+    is_copy = isinstance(x.op, Movement) or x.op.name == "convert"
+    return _origin(x.operands[0]) if is_copy else x
 
 
 def _is_rounded(instruction: Instruction, operand: CountUse) -> bool:

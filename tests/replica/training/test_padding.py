@@ -174,6 +174,7 @@ def with_ones(np, x):
         lambda np, x, m: np.mean(m * x[:, 0]) ** 2 / np.mean(m),
         lambda np, x, m: np.mean(m * x[:, 0]) > 9,
         lambda np, x, m: np.sum(m * x[:, 0]) / (np.ones_like(x[:, 0]) @ np.ones_like(x[:, 0])),
+        lambda np, x, m: np.sum(m & (x[:, 0] > 0)) == len(x),
         lambda np, x, m: np.std(m * x[:, 0]),
         lambda np, x, m: np.cov(m * x.T),
         lambda np, x, m: np.median(m * x[:, 0]),
