@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import llvmlite
+import numpy as np
+
+import compiler
 from compiler.codegen.control import ControlFunction
 from compiler.dumps import Dumps, Stage
 from compiler.errors import InvalidArgumentError
 from compiler.fusion.fuse import fuse
 from compiler.fusion.schedule import schedule
+from compiler.hlo.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.lir.function import Module
@@ -25,10 +32,12 @@ from compiler.passes.reductions import split_reduction
 from compiler.passes.simplify import simplify
 from compiler.passes.verifier import verify
 from compiler.passes.while_loops import eliminate_dead_fills, hoist_invariants, simplify_loop
-from compiler.runtime.cache import Cache, cache_key
+from compiler.runtime.cache import Cache, source_digest
 from compiler.runtime.program import Program
 
 _StageT = TypeVar("_StageT", bound=Stage)
+# A process that cannot tell which sources it runs shares no cache entry with another.
+_THIS_PROCESS = os.urandom(32)
 
 
 def lower(
@@ -84,13 +93,20 @@ def compile_program(
     settings = shape, replicas, options, target, verifies or bool(options.dump_passes_to)
     if options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to:
         return _compile(computation, *settings)
-    cache, key = cache or Cache.default(), cache_key(computation, *settings[:-1])
+    cache, key = cache or Cache.default(), _cache_key(computation, *settings[:-1])
     if (stored := cache.get(key)) is not None:
         return Program.from_bytes(stored)
     program = _compile(computation, *settings)
     if len(program.constants) <= cache.max_entry_bytes:
         cache.put(key, program.to_bytes())
     return program
+
+
+def _cache_key(computation: Computation, *settings: object) -> str:
+    """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
+    versions = source_digest(compiler) or _THIS_PROCESS, llvmlite.__version__, np.__version__
+    program = fingerprint(computation, with_labels=True)
+    return hashlib.sha256(repr((versions, settings, program)).encode()).hexdigest()
 
 
 def _compile(

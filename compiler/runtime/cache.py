@@ -15,13 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-import llvmlite
-import numpy as np
-
-import compiler
-from compiler.hlo import fingerprint as structural
-from compiler.hlo.instruction import Computation
-
 MAX_BYTES = 1 << 30
 _EVICTIONS_PER_FILLING = 64
 _DIGEST_BYTES = 32
@@ -122,19 +115,6 @@ def _checksum(key: str, data: bytes) -> bytes:
 def _warn_once(folder: Path, reason: str) -> None:
     advice = "REPLICA_CACHE_DIR names another place"
     _log.warning("cannot use %s as the compile cache (%s); %s", folder, reason, advice)
-
-
-def cache_key(computation: Computation, *settings: object) -> str:
-    """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
-    program = structural.fingerprint(computation, with_labels=True)
-    return hashlib.sha256(_compiler_version() + f"{settings!r} {program}".encode()).hexdigest()
-
-
-@functools.cache
-def _compiler_version() -> bytes:
-    """A process that cannot tell which compiler it runs shares no entry with another."""
-    sources = source_digest(compiler) or os.urandom(_DIGEST_BYTES)
-    return f"{llvmlite.__version__} {np.__version__} ".encode() + sources
 
 
 @functools.cache

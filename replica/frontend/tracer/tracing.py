@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError
+from compiler.hlo.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
-from compiler.runtime.cache import cache_key
 from compiler.transforms.subgraphs import inline_function
 from replica.frontend.caching.dependencies import Dependencies
 from replica.frontend.tracer.array import Traced
@@ -77,7 +77,7 @@ class Trace:
         return Outputs(self.structure, self.mutations)
 
     def fingerprint(self) -> str:
-        return cache_key(self.computation, [*map(id, self.captured)])
+        return f"{fingerprint(self.computation, with_labels=True)} {[*map(id, self.captured)]}"
 
     def deliver(self, results: Sequence[Tensor], arguments: Tree) -> Any:
         """Ends a call within a trace: changes its arguments, and returns its result."""

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from compiler.hlo.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation
 from compiler.hlo.rewrite import replace_instructions
 from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
-from compiler.runtime.cache import cache_key
 from compiler.spmd.sharding import Sharding
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, TraceCache
 from replica.frontend.caching.calls import calls_among
@@ -96,7 +96,7 @@ class GuardedCache:
         computation, constants, literals = _lift_changed_constants(
             trace.computation, last.literals if last else {}
         )
-        key = cache_key(computation) if last else ""
+        key = fingerprint(computation, with_labels=True) if last else ""
         lowered = Lowered.uniform(computation, self._sharding, trace.outputs, constants)
         compiled = (last.function.reuse_for if last and last.key == key else self._compile)(lowered)
         layout = memory_layout(leaves) if trace.assigns else None
