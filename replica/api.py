@@ -450,7 +450,7 @@ class Client:
         value = compute_constant(
             source if isinstance(source, Instruction) else computation_of(source)
         )
-        shape = packing.laid_out(shape_of(value), layout)
+        shape = packing.apply_layout(shape_of(value), layout)
         return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
 
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:

@@ -6,8 +6,8 @@ A worker, real or simulated, uses the latter on its own device, as does a client
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Protocol, TypeAlias
+from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 
@@ -15,10 +15,9 @@ from compiler.errors import DeadlineExceededError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.protocol.messages import QueueCount, QueueName, Values
+from transport.native.spin_policy import Check as Check
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
-
-Check: TypeAlias = Callable[[], None]  # called now and then during a wait; raises to end it
 
 
 class DeviceAccess(Protocol):

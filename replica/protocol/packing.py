@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +15,13 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT
+from compiler.runtime.serialization import Payload
 
 EMPTY = Shape.tuple_of()
 
 
 class Packing:
-    """Of one shape. `packing_of` remembers them, as each transfer needs one."""
+    """The offsets and strides of one shape's leaves in a block. `packing_of` caches them."""
 
     def __init__(self, shape: Shape) -> None:
         leaves = list(shape.leaves())
@@ -34,18 +34,17 @@ class Packing:
         ]
 
     def views(self, block: Array) -> list[Array]:
-        """The leaves of the value that starts at the first of these bytes."""
+        """Views of the leaves of the value at the start of a block."""
         return [
             np.ndarray(dims, dtype, block, at, steps) for dims, dtype, at, steps in self._leaves
         ]
 
 
-@functools.lru_cache(maxsize=1024)
-def packing_of(shape: Shape) -> Packing:
-    return Packing(shape)
+packing_of = functools.lru_cache(maxsize=1024)(Packing)
 
 
 def copy_in_layout(array: Array, leaf: Shape) -> Array:
+    """A copy of an array whose strides follow a shape's layout."""
     if not leaf.layout:
         return np.array(array, order="C")
     stored = np.array(array.transpose(leaf.major_to_minor), order="C")
@@ -62,7 +61,7 @@ def _without_default_layout(leaf: Shape) -> Shape:
     return leaf.with_layout(None) if leaf.major_to_minor == tuple(range(leaf.rank)) else leaf
 
 
-def laid_out(shape: Shape, layout: Shape | Sequence[int] | None) -> Shape:
+def apply_layout(shape: Shape, layout: Shape | Sequence[int] | None) -> Shape:
     """`shape` in the layout that a user asks for: as a shape, or from minor to major."""
     if layout is None:
         return shape
@@ -79,7 +78,9 @@ def laid_out(shape: Shape, layout: Shape | Sequence[int] | None) -> Shape:
     return layout
 
 
-def arrays_of(frames: Sequence[Any], leaves: Sequence[Shape], *count: int) -> list[Array]:
+def arrays_of(
+    frames: Sequence[Payload | Array], leaves: Sequence[Shape], *count: int
+) -> list[Array]:
     """Row-major arrays over bytes that came in a message, each with `count` as a leading axis."""
     return [
         (frame if isinstance(frame, np.ndarray) else np.frombuffer(frame, leaf.dtype)).reshape(

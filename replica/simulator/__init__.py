@@ -1,1 +1,1 @@
-"""Clusters in virtual time: `cluster` runs one with real values, and `prediction` without them."""
+"""Clusters in virtual time: `cluster` runs one with real values, and `predict` without them."""

@@ -1,4 +1,4 @@
-"""Virtual time: things to do, in the order of their times and then of their scheduling."""
+"""`VirtualClock`: the simulator's queue of events, ordered by time and then by scheduling."""
 
 from __future__ import annotations
 
@@ -13,52 +13,52 @@ ScheduledAction: TypeAlias = list[Any]  # its action or None, and whether it is 
 
 
 class VirtualClock:
-    """`work` counts the appointments that are not mere timeouts.
+    """A discrete-event clock. `work` counts the scheduled actions that are not mere timeouts.
 
-    Replicas in step fall due at the same instants, so the heap holds each instant once.
+    Replicas in step are due at the same instants, so the heap holds each instant once.
     """
 
     def __init__(self) -> None:
         self.now = 0.0
         self.work = 0
         self._instants: list[float] = []
-        self._agenda: dict[float, deque[ScheduledAction]] = {}
+        self._due: dict[float, deque[ScheduledAction]] = {}
 
     def at(self, time: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
-        if (due := self._agenda.get(time)) is None:
-            due = self._agenda[time] = deque()
+        if (due := self._due.get(time)) is None:
+            due = self._due[time] = deque()
             heapq.heappush(self._instants, time)
-        due.append(appointment := [action, is_work])
+        due.append(scheduled := [action, is_work])
         self.work += is_work
-        return appointment
+        return scheduled
 
     def after(self, seconds: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
         return self.at(self.now + seconds, action, is_work=is_work)
 
-    def cancel(self, appointment: ScheduledAction | None) -> None:
-        if appointment and appointment[0]:
-            appointment[0] = None
-            self.work -= appointment[1]
+    def cancel(self, scheduled: ScheduledAction | None) -> None:
+        if scheduled and scheduled[0]:
+            scheduled[0] = None
+            self.work -= scheduled[1]
 
     @property
     def next_time(self) -> float:
         while self._instants:
-            due = self._agenda[self._instants[0]]
+            due = self._due[self._instants[0]]
             while due and due[0][0] is None:
                 due.popleft()
             if due:
                 return self._instants[0]
-            del self._agenda[heapq.heappop(self._instants)]
+            del self._due[heapq.heappop(self._instants)]
         return math.inf
 
     def step(self) -> None:
-        """Keeps the appointments at `next_time`, which must just have been read."""
+        """Does the actions that are due at `next_time`, which must just have been read."""
         self.now = self._instants[0]
-        due = self._agenda[self.now]
+        due = self._due[self.now]
         for _ in range(len(due)):
-            action, is_work = appointment = due.popleft()
+            action, is_work = scheduled = due.popleft()
             if action:
-                appointment[0] = None
+                scheduled[0] = None
                 self.work -= is_work
                 action()
 
@@ -68,4 +68,4 @@ class VirtualClock:
 
     def clear(self) -> None:
         self._instants.clear()
-        self._agenda.clear()
+        self._due.clear()

@@ -4,8 +4,10 @@ A thousand replicas thus take turns on one thread, in an order that does not dep
 scheduler. No Python frame ever lies on a fiber's stack, so ending one is just not resuming it.
 """
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import threading
 import time
 from collections.abc import Sequence
@@ -13,15 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.lir import llvm
 from compiler.lir.function import Function, Module
 from compiler.lir.target import native_target
 from compiler.lir.value import Value
 from compiler.runtime import abi
+from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
-from replica.simulator.memory import BYTES, sparse_memory
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, RingHeader, Round, Waiter, record
 from transport.native.routines import (
@@ -38,12 +41,47 @@ from transport.native.routines import (
 from transport.native.spin_policy import FOR_A_QUEUE, HostWaiter
 from transport.status import Code
 
+# All memory, indexed by address. A slice of it costs a fifth of a call to `ctypes.memmove`.
+BYTES = memoryview((ctypes.c_uint8 * (1 << 56)).from_address(0)).cast("B")
+
+_MAP_NORESERVE = 0x4000
+_SLAB_BYTES = 32 << 20
+
 ENDED, PREEMPTED = -1, -2  # in place of the number of a site
 
 _STACK_BYTES = 8 << 20
 _STEPS_SUMMED_PER_TRIP = 8  # on average, so that a tight loop in a long program stays fast
 _MoveValue = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
 _LOADING = threading.Lock()
+
+
+def sparse_memory(nbytes: int) -> mmap.mmap:
+    """Maps zeros that take no memory until they are touched."""
+    try:
+        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except OSError as error:
+        raise ResourceExhaustedError(f"cannot map {nbytes:,} bytes: {error}") from None
+
+
+class SlabAllocator:
+    """Packs blocks onto huge pages, or replicas that take turns would miss in the TLB.
+
+    A slab is freed with the last of its blocks.
+    """
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def allocate(self, nbytes: int) -> Array:
+        # An odd number of cache lines, so that equal offsets in two blocks share no cache set.
+        room = (-(-nbytes // ALIGNMENT) | 1) * ALIGNMENT
+        if room > len(self._free):
+            pages = sparse_memory(max(room, _SLAB_BYTES))
+            with contextlib.suppress(OSError):  # the kernel has no huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(pages, np.uint8)
+        block, self._free = self._free[:nbytes], self._free[room:]
+        return block
 
 
 class _Context(ctypes.Structure):

@@ -86,7 +86,8 @@ class Worker:
         self._deferred: dict[int, Load] = {}  # by slot, until the device is prepared
         self._sites: dict[int, Sequence[Site]] = {}  # by slot
         self._queue_calls: dict[int, QueueCall] = {}  # by token
-        self._hosts: dict[str, str] = {}  # by network address
+        self._members: Sequence[WorkerInfo | None] = ()
+        self._senders: dict[int, WorkerInfo] = {}  # by channel; they may have joined since
         self._last_probe = device.status()
 
     def handle(self, message: Message) -> None:
@@ -138,7 +139,7 @@ class Worker:
                 self._prepare(message)
                 return ()
             case messages.RouteChannel(channel, sender) if self._host_calls:
-                self._hosts[sender.address] = sender.host
+                self._senders[channel] = sender
                 device.route(channel, sender)
             case messages.CallbackResult() if self._host_calls:
                 self._host_calls.accept(message)
@@ -196,7 +197,7 @@ class Worker:
         for slot, load in list(self._deferred.items()):
             self._load(load)
             del self._deferred[slot]
-        self._hosts |= {w.address: w.host for w in prepare.membership.workers if w and w.address}
+        self._members = prepare.membership.workers
 
     def _load(self, load: Load) -> None:
         if self._host_calls is None:
@@ -232,5 +233,6 @@ class Worker:
             return None
         if outcome.code is not Code.OK:
             status, sites = self._device.status(), self._current_sites()
-            raise reports.run_error(status, sites, raised, self._device.peek, self._hosts)
+            peers = *self._members, *self._senders.values()
+            raise reports.run_error(status, sites, raised, self._device.peek, peers)
         return (messages.RunTiming(outcome.nanoseconds, outcome.cycles, consumed),)

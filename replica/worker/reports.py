@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from compiler.errors import (
@@ -15,7 +15,7 @@ from compiler.errors import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
-from replica.protocol.messages import Activity, DeviceState, Failure, Wait
+from replica.protocol.messages import Activity, DeviceState, Failure, Wait, WorkerInfo
 from transport.status import Code, DeviceStatus
 
 _WAITS = {
@@ -64,14 +64,14 @@ def run_error(
     sites: Sequence[Site],
     raised: BaseException | None,
     peek: Callable[[Site], Shape | None],
-    hosts: Mapping[str, str],
+    peers: Sequence[WorkerInfo | None],
 ) -> ReplicaError:
     """The error that says why a run failed.
 
     Args:
         raised: What a host call or the network last raised.
         peek: Gives the shape of the next value in the queue that a site reads.
-        hosts: The names of hosts, by their workers' network addresses.
+        peers: The workers that it may have failed to reach.
     """
     site = _site(sites, status.site)
     if site is None:
@@ -91,7 +91,7 @@ def run_error(
             failure = Failure.of(raised)
             return replace(failure, text=f"{place}: {failure.text}").error()
         case Code.UNREACHABLE:
-            named = (hosts[word] for word in str(raised).split() if word in hosts)
+            named = (w.host for w in peers if w and w.address in str(raised).split())
             peer = "the sender" if status.peer is None else f"replica {status.peer}"
             host = next(named, "another host")
             return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")

@@ -272,3 +272,23 @@ def test_a_receive_waits_for_its_route_and_host_channels_need_none():
         eventually(lambda: second.status().state is ExecutorState.WAITING)
         rig.devices[1].route(2, first)
         assert second.channel(3).get(timeout=30)[1] == [42]
+
+
+def test_the_pages_of_taken_values_are_given_back_and_no_others():
+    memory, rng = DeviceMemory.create(1 << 20), np.random.default_rng(0)
+    queue, held = memory.infeed, []
+    for _ in range(600):
+        value = rng.integers(1, 256, rng.choice([100, 40_000, 300_000]), np.uint8)
+        if rng.random() < 0.55:
+            held += [value] * queue.put_many(Shape(np.uint8, value.shape), [value[None]], 0)
+        elif held:
+            assert np.array_equal(queue.get()[1][0], held.pop(0))
+        queue.release_taken()
+    while held:
+        assert np.array_equal(queue.get()[1][0], held.pop(0))
+    before = memory.resident_bytes
+    for _ in range(100):  # four times round the ring
+        queue.put(Shape(np.uint8, (40_000,)), [np.ones(40_000, np.uint8)])
+        queue.get()
+        queue.release_taken()
+    assert memory.resident_bytes < min(before + 1, 1 << 17)

@@ -20,7 +20,7 @@ from compiler.validation import check_index
 from replica.client.devices.logical_device import Block, DeviceEpoch, ValueLayout
 from replica.client.inspection.profile import ExecutionProfile, StepProfile
 from replica.client.inspection.snapshot import Snapshot
-from replica.protocol.packing import copy_in_layout, laid_out
+from replica.protocol.packing import apply_layout, copy_in_layout
 
 ProfileFields: TypeAlias = tuple[int, int, tuple[StepProfile, ...]]  # of an `ExecutionProfile`
 _log = logging.getLogger("replica.client")
@@ -230,7 +230,7 @@ def download(
     """Copies one replica's value to NumPy, in this layout or else its own."""
     check_live(data)
     (_block, offsets), replica = pin(data), _replica_index(data, replica)
-    wanted = laid_out(data._layout.shapes[replica], layout)
+    wanted = apply_layout(data._layout.shapes[replica], layout)
     views = _read_leaves(data, replica, offsets[replica])
     if layout is None:
         return unflatten(wanted, [view.copy("K") for view in views])

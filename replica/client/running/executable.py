@@ -153,7 +153,7 @@ class LoadedExecutable:
 
     def with_result_layout(self, layout: Shape) -> LoadedExecutable:
         """The same computation, compiled once more for each other layout of its result."""
-        layout = packing.laid_out(self.code.result, layout)
+        layout = packing.apply_layout(self.code.result, layout)
         if layout == self.code.result:
             return self
         if layout not in self._by_result_layout:

@@ -1,21 +1,24 @@
-"""A program as all simulated devices share it, and what its steps cost in virtual time."""
+"""A simulated program: what its steps cost in virtual time, and their profiles and timelines."""
 
 from __future__ import annotations
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
+from compiler.hlo.types import Array
+from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import ProfiledStep, Program
 from placer.topology import Topology
-from replica.protocol.messages import Load
+from replica.client.inspection import timeline
+from replica.protocol.messages import Launch, Load
 from replica.protocol.packing import Packing
 from replica.simulator.cluster.rendezvous import CollectiveSite
-from replica.simulator.fibers import Fiber
-from replica.simulator.memory import SlabAllocator
+from replica.simulator.fibers import Fiber, SlabAllocator, sparse_memory
 from replica.simulator.network.sharing import SimulatedNetwork
 from transport.shm.value_format import format_of
 
@@ -60,7 +63,7 @@ class SharedProgram:
         return (_CALL_SECONDS + work) / topology.speed
 
     def new_fiber(self, replica: int) -> Fiber:
-        return Fiber(self._loaded, replica, self._slabs.take(self.program.arena_bytes()))
+        return Fiber(self._loaded, replica, self._slabs.allocate(self.program.arena_bytes()))
 
     def collective_site(self, number: int, handle: int, hosts: Sequence[int]) -> CollectiveSite:
         if (number, handle) not in self._collectives:
@@ -68,3 +71,66 @@ class SharedProgram:
                 number, self._loaded, hosts, self._network, self._slabs, self._waiting[handle]
             )
         return self._collectives[number, handle]
+
+
+class RunRecorder:
+    """Gives virtual times to the steps that a profiled or traced run has called."""
+
+    def __init__(self, program: SharedProgram, launch: Launch, heap: Array, calls: Array) -> None:
+        self._program, self._costs = program, program.picoseconds / 1e12
+        self._calls, self._calls_before = calls, calls.copy()
+        self._seconds = np.zeros(len(calls))
+        self._counters = None if launch.counters is None else heap[launch.counters :]
+        self._ring = None if launch.events < 0 else _EventWriter(heap[launch.events :])
+        self.events_address = self._ring.raw_address if self._ring else 0
+
+    def note_wait(self, site: int, seconds: float) -> None:
+        self._seconds[self._program.step_of[site]] += seconds
+
+    def note_burst(self, began: float, ended: float, is_whole: bool = True) -> None:
+        """Times the steps of the last burst. One that is not whole was cut short at `ended`."""
+        nominal = self._costs * (self._calls - self._calls_before)
+        self._calls_before[:] = self._calls
+        due = ended if is_whole else max(ended, began + nominal.sum())
+        slowdown = (due - began) / (nominal.sum() or 1)
+        self._seconds += nominal * slowdown
+        if self._ring:
+            steps = self._ring.take_raw_steps(is_whole)
+            # Counted back from the end, as the first may be lost. A site is yet to take its time.
+            is_done = [self._program.program.steps[step].site < 0 for step in steps[-1:]]
+            seconds = self._costs[steps] * slowdown
+            seconds[-1:] *= is_done
+            starts = np.maximum(began, due - np.cumsum(seconds[::-1])[::-1])
+            self._ring.add(steps[starts <= ended], starts[starts <= ended])
+
+    def close(self, now: float, is_whole: bool) -> None:
+        if self._ring:
+            closing = abi.RUN_ENDED if is_whole else abi.RUN_STOPPED
+            self._ring.add(np.array([closing]), np.array([now]))
+        if self._counters is not None:
+            rows = self._counters[: 16 * len(self._calls)].view(np.int64).reshape(-1, 2)
+            rows[:, 0], rows[:, 1] = np.rint(self._seconds * 1e9), self._calls
+
+
+class _EventWriter:
+    """Copies events from a raw ring, which the program writes, to the one the client reads."""
+
+    def __init__(self, memory: Array) -> None:
+        self._head, self._rows = timeline.parts_of(memory)
+        self._head.last_ns = self._head.last_cycle = 1
+        raw = np.frombuffer(sparse_memory(timeline.ring_bytes(len(self._rows))), np.uint8)
+        abi.EventRing.from_buffer(raw.data).mask = self._head.mask
+        self._raw, self._raw_rows = timeline.parts_of(raw)
+        self.raw_address = ctypes.addressof(self._raw)
+
+    def take_raw_steps(self, is_whole: bool) -> Array:
+        """The steps since the last call, or the last of them if they did not fit."""
+        count, self._raw.count = self._raw.count, 0
+        skipped = max(0, count - len(self._raw_rows))
+        self._head.count += skipped * is_whole  # the rest then overwrite every row
+        return np.asarray(self._raw_rows[np.arange(skipped, count) & self._raw.mask, 0])
+
+    def add(self, steps: Array, seconds: Array) -> None:
+        places = (self._head.count + np.arange(len(steps))) & self._head.mask
+        self._rows[places, 0], self._rows[places, 1] = steps, np.rint(seconds * 1e9)
+        self._head.count += len(steps)

@@ -12,10 +12,8 @@ import numpy as np
 from compiler.hlo.types import Array
 from compiler.runtime.loader import LoadedProgram, aligned_bytes
 from compiler.runtime.program import Site
-from replica.simulator.fibers import Fiber
-from replica.simulator.memory import BYTES, SlabAllocator
-from replica.simulator.network.groups import ReplicaGroup, replica_groups
-from replica.simulator.network.link_load import collective_loads
+from replica.simulator.fibers import BYTES, Fiber, SlabAllocator
+from replica.simulator.network.link_load import ReplicaGroup, collective_loads, replica_groups
 from replica.simulator.network.sharing import SimulatedNetwork
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plan import Move, ReductionNode
@@ -105,7 +103,7 @@ class Rendezvous:
     def _plan(self, site: Site, member: int) -> list[list[MoveRecord]]:
         shared = self._site
         plan = plan_collective(site, member, shared.hosts)
-        self._scratch.append(scratch := shared.slabs.take(plan.scratch_bytes))
+        self._scratch.append(scratch := shared.slabs.allocate(plan.scratch_bytes))
         shared.buffers[member, -1] = scratch.ctypes.data
         return [
             [move_record(site, move, shared.combiners, shared.tables) for move in moves]

@@ -7,8 +7,7 @@ from compiler.runtime.program import Site
 from replica.protocol.messages import Launch
 from replica.simulator.clock import Action
 from replica.simulator.cluster.hardware import Hardware
-from replica.simulator.cluster.programs import SharedProgram
-from replica.simulator.cluster.recording import RunRecorder
+from replica.simulator.cluster.programs import RunRecorder, SharedProgram
 from replica.simulator.cluster.rendezvous import Rendezvous
 from replica.simulator.fibers import ENDED, PREEMPTED, Fiber, QueuePort
 from replica.simulator.network.link_load import fetch_loads

@@ -1,4 +1,4 @@
-"""Carries rounds of messages in virtual time, sharing each link among those that use it."""
+"""`SimulatedNetwork`: carries rounds of messages in virtual time, over links that they share."""
 
 from __future__ import annotations
 
@@ -17,23 +17,25 @@ _FINISHED = 1e-9  # of a transfer; what is left of those that end together is ro
 
 @dataclass(eq=False)
 class _Transfer:
-    """All the flows of one round. It ends with its last, so they may as well keep pace."""
+    """All the flows of one round. It ends with its last flow, so they share one rate."""
 
-    demand: LinkLoad
+    load: LinkLoad
     hosts: Collection[int]
     then: Action
-    left: float = 1.0
-    rate: float = 0.0  # of itself, per second
+    left: float = 1.0  # as a fraction
+    rate: float = 0.0  # in fractions per second
 
 
 class SimulatedNetwork:
-    def __init__(self, fabric: Fabric, clock: VirtualClock, chance: random.Random) -> None:
-        self.fabric, self.clock, self._chance = fabric, clock, chance
+    """A flow-level model of a fabric, whose links can be slowed and partitioned."""
+
+    def __init__(self, fabric: Fabric, clock: VirtualClock, rng: random.Random) -> None:
+        self.fabric, self.clock, self._rng = fabric, clock, rng
         self._transfers: list[_Transfer] = []
         self._shared_at = 0.0
         self._next_change: ScheduledAction | None = None
         self._slowdowns: list[tuple[int, float]] = []  # host and factor
-        self._cuts: list[frozenset[int]] = []
+        self._partitions: list[frozenset[int]] = []
         self._held: list[tuple[Collection[int], Action]] = []
 
     def carry(self, rounds: Sequence[LinkLoad], hosts: Collection[int], then: Action) -> None:
@@ -41,21 +43,21 @@ class SimulatedNetwork:
         if not rounds:
             then()
             return
-        demand = rounds[0]
+        load = rounds[0]
 
-        def conclude() -> None:
-            seconds = demand.latency + self._jitter(demand.messages) + demand.lead + demand.local
+        def end_round() -> None:
+            seconds = load.latency + self._jitter(load.messages) + load.unoverlapped + load.local
             self.clock.after(seconds, lambda: self.carry(rounds[1:], hosts, then))
 
-        if demand.messages:
-            self._progress()
-            self._transfers.append(_Transfer(demand, hosts, conclude))
+        if load.messages:
+            self._update_transfers()
+            self._transfers.append(_Transfer(load, hosts, end_round))
         else:
-            conclude()
+            end_round()
 
     def when_connected(self, hosts: Collection[int], action: Action) -> None:
-        """Now, or else in order once no partition divides the hosts."""
-        if self._cuts and self._is_divided(hosts):
+        """Does an action now, or else in order once no partition divides the hosts."""
+        if self._partitions and self._is_divided(hosts):
             self._held.append((hosts, action))
         else:
             action()
@@ -65,32 +67,34 @@ class SimulatedNetwork:
         return self.fabric.topology.bandwidth / slowest
 
     def slow(self, host: int, factor: float) -> Action:
-        """Divides the bandwidth of a host's link, and gives the way to undo that."""
+        """Divides the bandwidth of a host's link. Returns the action that undoes this."""
 
         def undo() -> None:
-            self._progress()
+            self._update_transfers()
             self._slowdowns.remove((host, factor))
 
-        self._progress()
+        self._update_transfers()
         self._slowdowns.append((host, factor))
         return undo
 
     def partition(self, hosts: frozenset[int]) -> Action:
-        """Parts some hosts from the rest, and gives the way to undo that. Their messages wait."""
+        """Holds all messages between some hosts and the rest. Returns the action that ends this."""
 
         def undo() -> None:
-            self._progress()
-            self._cuts.remove(hosts)
+            self._update_transfers()
+            self._partitions.remove(hosts)
             held, self._held = self._held, []
             for waiting in held:
                 self.when_connected(*waiting)
 
-        self._progress()
-        self._cuts.append(hosts)
+        self._update_transfers()
+        self._partitions.append(hosts)
         return undo
 
     def _is_divided(self, hosts: Collection[int]) -> bool:
-        return any(not (cut.isdisjoint(hosts) or cut.issuperset(hosts)) for cut in self._cuts)
+        return any(
+            not (side.isdisjoint(hosts) or side.issuperset(hosts)) for side in self._partitions
+        )
 
     def _slowdown(self, host: int) -> float:
         return float(np.prod([factor for slowed, factor in self._slowdowns if slowed == host]))
@@ -99,18 +103,18 @@ class SimulatedNetwork:
         """The largest of a uniform draw for each message."""
         if not (messages and self.fabric.topology.jitter):
             return 0.0
-        return self.fabric.topology.jitter * float(self._chance.random() ** (1 / messages))
+        return self.fabric.topology.jitter * float(self._rng.random() ** (1 / messages))
 
-    def _progress(self) -> None:
-        """Comes before any change. Links are shared out anew after all those of this instant."""
+    def _update_transfers(self) -> None:
+        """Precedes any change. The links are shared out anew after this instant's changes."""
         if elapsed := self.clock.now - self._shared_at:
             self._shared_at = self.clock.now
             for transfer in self._transfers:
                 transfer.left -= transfer.rate * elapsed
         self.clock.cancel(self._next_change)
-        self._next_change = self.clock.after(0, self._share)
+        self._next_change = self.clock.after(0, self._share_links)
 
-    def _share(self) -> None:
+    def _share_links(self) -> None:
         for transfer in self._transfers:
             transfer.rate = 0.0
             if transfer.left <= _FINISHED:
@@ -120,32 +124,32 @@ class SimulatedNetwork:
             bandwidths = self.fabric.bandwidths.copy()
             for host, factor in self._slowdowns:
                 bandwidths[self.fabric.links_of(host)] /= factor
-            for transfer, rate in zip(moving, fair_rates([t.demand for t in moving], bandwidths)):
+            for transfer, rate in zip(moving, fair_rates([t.load for t in moving], bandwidths)):
                 transfer.rate = float(rate)
             first = min(moving, key=lambda transfer: transfer.left / transfer.rate)
             self._next_change = self.clock.after(first.left / first.rate, lambda: self._end(first))
 
     def _end(self, transfer: _Transfer) -> None:
-        self._progress()
+        self._update_transfers()
         transfer.left = 0.0  # even if the clock is too coarse to have moved
 
 
-def fair_rates(demands: Sequence[LinkLoad], bandwidths: Array) -> Array:
-    """The part of each demand that is met in a second, under max-min fairness.
+def fair_rates(loads: Sequence[LinkLoad], bandwidths: Array) -> Array:
+    """The fraction of each load that is carried in a second, under max-min fairness.
 
     All speed up together, in proportion to their pace when alone, and each stops when a link that
     it uses is full.
     """
-    if len(demands) == 1:  # as in every round of a group of all replicas
-        [demand] = demands
-        return np.array([1 / max(demand.floor, demand.wire_seconds(bandwidths))])
-    owners = np.repeat(np.arange(len(demands)), [len(demand.links) for demand in demands])
-    links = np.concatenate([demand.links for demand in demands])
-    seconds = np.concatenate([demand.link_bytes for demand in demands]) / bandwidths[links]
-    alone = np.array([demand.floor for demand in demands])
+    if len(loads) == 1:  # as in every round of a group of all replicas
+        [load] = loads
+        return np.array([1 / max(load.device_bound, load.wire_seconds(bandwidths))])
+    owners = np.repeat(np.arange(len(loads)), [len(load.links) for load in loads])
+    links = np.concatenate([load.links for load in loads])
+    seconds = np.concatenate([load.link_bytes for load in loads]) / bandwidths[links]
+    alone = np.array([load.device_bound for load in loads])
     np.maximum.at(alone, owners, seconds)
     usage = seconds / alone[owners]
-    paces, is_rising = np.zeros(len(demands)), np.ones(len(demands), bool)
+    paces, is_rising = np.zeros(len(loads)), np.ones(len(loads), bool)
     while is_rising.any():
         growth = np.bincount(links, usage * is_rising[owners])[links]
         room = 1 - np.bincount(links, usage * paces[owners])[links]

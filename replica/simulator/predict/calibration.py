@@ -38,21 +38,22 @@ class _Sample(NamedTuple):
 def calibrate(
     client: Client, topology: TopologySource, part: Literal["link", "device"] = "link"
 ) -> Topology:
-    """The topology, with the figures that account for a small and a large all-reduce here.
+    """Times a small and a large all-reduce on a cluster, and returns a topology fitted to them.
 
     Args:
-        client: Of a cluster on two or more hosts, which may be fewer than the topology has.
+        client: A client with replicas on two or more hosts, which may be fewer than the topology's.
+        topology: The path of a topology file, or a `Topology`. Two of its figures are replaced.
         part: "link" fits `latency` and `bandwidth`. "device" fits `message_time` and
             `encryption`, and needs links that are much faster than the devices.
     """
     hosts, topology = _hosts_of(client), load_topology(topology)
     if not isinstance(part, str) or part not in _FIELDS:
         raise InvalidArgumentError(f'part must be "link" or "device", got {part!r}')
-    small = _timed(client, _SMALL_BYTES)
+    small = _time_all_reduce(client, _SMALL_BYTES)
     for nbytes in _LARGE_BYTES:
-        if _timed(client, nbytes, runs=0).seconds > 2 * small.seconds + _LARGE_SECONDS:
+        if _time_all_reduce(client, nbytes, runs=0).seconds > 2 * small.seconds + _LARGE_SECONDS:
             break
-    return _fitted(topology, part, hosts, [small, _timed(client, nbytes)])
+    return _fit(topology, part, hosts, [small, _time_all_reduce(client, nbytes)])
 
 
 def _hosts_of(client: Client) -> list[int]:
@@ -68,8 +69,8 @@ def _hosts_of(client: Client) -> list[int]:
     return hosts
 
 
-def _timed(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
-    """The median of so many runs of many trips, or with none, a glance at one trip."""
+def _time_all_reduce(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
+    """Takes the median of `runs` long runs, or if that is 0, times a single all-reduce."""
 
     def all_reduces(trips: Array, x: Array) -> object:
         return while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, pmax(c[1])), (trips, x))
@@ -90,10 +91,10 @@ def _timed(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
     return _Sample(site, statistics.median(later or [first]))
 
 
-def _fitted(
+def _fit(
     topology: Topology, part: str, hosts: Sequence[int], samples: Sequence[_Sample]
 ) -> Topology:
-    """The model is piecewise linear in the time and in the inverse of the rate."""
+    """Solves for a time and the inverse of a rate, in which the model is piecewise linear."""
     time, rate = _FIELDS[part]
 
     def trial(unknowns: Array) -> Topology:
@@ -103,9 +104,9 @@ def _fitted(
         model = CostModel(trial(unknowns), hosts)
         return np.array([sum(model.collective(site).values()) / s - 1 for site, s in samples])
 
-    # From above, where the unknowns are what bounds the model, and so have slopes.
+    # Start too high, where the unknowns bound the model, and so its slopes are not zero.
     small, large = samples
-    unknowns = _solved(
+    unknowns = _solve(
         excess, np.array([small.seconds, large.seconds / large.site.operands[0].nbytes])
     )
     if abs(excess(unknowns)[1]) > 0.05:
@@ -118,8 +119,8 @@ def _fitted(
     return trial(unknowns)
 
 
-def _solved(excess: Callable[[Array], Array], unknowns: Array) -> Array:
-    """Newton's method. If even no time is too long for the small sample, it fits the large."""
+def _solve(excess: Callable[[Array], Array], unknowns: Array) -> Array:
+    """Newton's method. If even a time of 0 overshoots the small sample, it fits the large."""
     for _ in range(_NEWTON_STEPS):
         here, steps = excess(unknowns), np.diag(unknowns / 100)
         slopes = np.transpose([excess(unknowns + step) - here for step in steps]) * 100

@@ -7,9 +7,12 @@ import os
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PARTS = {
     "compute": "compute_seconds",
@@ -20,9 +23,13 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Prediction:
-    """One call of a program on one number of replicas.
+    """The predicted time of one call of a program, on one number of replicas.
 
     Attributes:
+        replicas: The number of replicas.
+        compute_seconds: One replica's compute time, measured on this machine.
+        communication_seconds: The modelled time of its collectives.
+        input_wait_seconds: The time that it waits for the client to stream its input or output.
         bound: What takes most of the time: "compute", "input", "latency", "bandwidth", "memory"
             (copies and sums within hosts), or "messages" (handling and encrypting them).
     """
@@ -35,18 +42,23 @@ class Prediction:
 
     @property
     def seconds(self) -> float:
-        """Of the whole call."""
+        """The time of the whole call: compute, communication and input wait."""
         return self.compute_seconds + self.communication_seconds + self.input_wait_seconds
 
     @property
     def efficiency(self) -> float:
-        """The throughput, over that of as many replicas that never had to wait."""
+        """The fraction of the whole time that is spent computing."""
         return self.compute_seconds / self.seconds if self.seconds else 1.0
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """A prediction for each replica count. Printing it gives a table."""
+    """The result of `simulate`: a sequence of `Prediction`s, which prints as a table.
+
+    Attributes:
+        predictions: One for each replica count.
+        notes: What the predictions assume or leave out.
+    """
 
     predictions: tuple[Prediction, ...]
     notes: tuple[str, ...] = ()
@@ -67,24 +79,24 @@ class Forecast:
         return f"<Forecast\n{textwrap.indent(str(self), '  ')}>"
 
     def table(self) -> str:
-        """As `replica simulate` prints it, without the notes."""
+        """Returns the table that `replica simulate` prints, without the notes."""
         rows = [["replicas", "step time", "efficiency", *_PARTS, "bound by"]]
         for each in self:
-            parts = (_spelled(getattr(each, name)) for name in _PARTS.values())
-            totals = str(each.replicas), _spelled(each.seconds), f"{each.efficiency:.1%}"
+            parts = (_format_seconds(getattr(each, name)) for name in _PARTS.values())
+            totals = str(each.replicas), _format_seconds(each.seconds), f"{each.efficiency:.1%}"
             rows.append([*totals, *parts, each.bound])
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
     def to_json(self) -> str:
-        """As `replica simulate --json` prints it."""
+        """Returns the JSON that `replica simulate --json` prints."""
         names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound"
         return json.dumps(
             [{name: getattr(each, name) for name in names} for each in self], indent=2
         )
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves the step time, its parts and the efficiency, in the format of the name's suffix."""
+        """Saves a plot of step times and efficiency to `path`, in the format of its suffix."""
         figure = new_figure(path)
         times, efficiencies = figure.subplots(1, 2)
         places, bottoms = range(len(self)), [0.0] * len(self)
@@ -106,7 +118,8 @@ class Forecast:
             raise InvalidArgumentError(f"cannot write a plot to {path}: {error.strerror}") from None
 
 
-def new_figure(path: str | os.PathLike[str]) -> Any:
+def new_figure(path: str | os.PathLike[str]) -> Figure:
+    """An empty figure. It fails early if a plot could not be saved in that format."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -123,6 +136,6 @@ def _unit(seconds: float) -> tuple[float, str]:
     return (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "us")
 
 
-def _spelled(seconds: float) -> str:
+def _format_seconds(seconds: float) -> str:
     scale, unit = _unit(seconds)
     return f"{seconds / scale:.2f} {unit}" if seconds else "0"

@@ -19,8 +19,7 @@ from compiler.runtime.loader import LoadedProgram, aligned_bytes
 from compiler.runtime.program import Collective, Program, Site
 from replica.machine import usable_memory_bytes
 from replica.protocol.packing import Packing
-from replica.simulator.fibers import ENDED, Fiber
-from replica.simulator.memory import BYTES
+from replica.simulator.fibers import BYTES, ENDED, Fiber
 
 MAX_SECONDS = 60.0  # for one run
 MAX_INFEEDS = 1000  # at one site; a loop that wants more is taken to read until its feed closes
@@ -31,9 +30,11 @@ _MAX_RUNS = 30
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds: float  # of the median run, between its sites and in its host calls
+    """The compute time of one run, and how often it reached each site."""
+
+    seconds: float  # between its sites and in its host calls
     visits: Counter[int]  # by site
-    is_cut_short: bool
+    is_cut_short: bool  # after `MAX_INFEEDS`
 
 
 def check_memory(program: Program) -> None:
@@ -46,8 +47,8 @@ def check_memory(program: Program) -> None:
 
 
 def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurement:
-    """Feeds, channels and Python callbacks give zeros."""
-    replica = _LoneReplica(program, arguments, seed)
+    """Returns the median of several runs. Feeds, channels and Python callbacks give zeros."""
+    replica = _SingleReplica(program, arguments, seed)
     deadline = time.monotonic() + _REPEAT_SECONDS
     runs = [replica.run()]
     is_long = time.monotonic() > deadline + 3 * _REPEAT_SECONDS  # so that cold caches hardly matter
@@ -56,13 +57,13 @@ def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurem
     return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
 
 
-class _LoneReplica:
+class _SingleReplica:
     def __init__(self, program: Program, arguments: Sequence[Array], seed: int) -> None:
         self._program, self._seed = program, seed
         self._loaded = LoadedProgram(program)
         self._fiber = Fiber(self._loaded, 0, aligned_bytes(program.arena_bytes()))
-        self._mirrors = {
-            number: _Mirror(site, self._loaded)
+        self._peers = {
+            number: _IdenticalPeers(site, self._loaded)
             for number, site in enumerate(program.sites)
             if site.entry is Entry.COLLECTIVE
         }
@@ -87,7 +88,7 @@ class _LoneReplica:
                     break
                 visits[number] += 1
                 if site.entry is Entry.COLLECTIVE:
-                    self._mirrors[number].fill(fiber)
+                    self._peers[number].fill(fiber)
                 else:
                     outside += self._serve(site)
         finally:
@@ -100,7 +101,7 @@ class _LoneReplica:
         return Measurement(fiber.busy_seconds + outside, visits, number != ENDED)
 
     def _serve(self, site: Site) -> float:
-        """Fills the results, and gives the seconds that count as compute."""
+        """Fills the results, and returns the seconds that count as compute."""
         operands, results = self._fiber.arrays(site)
         if site.entry is Entry.HOST_CALL and site.callback is None:
             start = time.perf_counter()
@@ -112,7 +113,7 @@ class _LoneReplica:
         return 0.0
 
 
-class _Mirror:
+class _IdenticalPeers:
     """Gives replica 0 what it would get from peers like itself, so `psum(1)` still counts them."""
 
     def __init__(self, site: Site, loaded: LoadedProgram) -> None:
@@ -131,9 +132,11 @@ class _Mirror:
             else:
                 _at(result, nbytes)[:] = _at(operand, nbytes)
             if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-                self._multiply(self._combiners[number], result, operand, shape.size)
+                self._reduce_copies(self._combiners[number], result, operand, shape.size)
 
-    def _multiply(self, combine: Callable[..., None], total: int, one: int, elements: int) -> None:
+    def _reduce_copies(
+        self, combine: Callable[..., None], total: int, one: int, elements: int
+    ) -> None:
         """Makes one member's value the reduction of all of theirs, by doubling."""
         for bit in f"{self._size:b}"[1:]:
             combine(total, total, total, elements)

@@ -11,7 +11,7 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
 from placer.topology import Topology
 from replica.faults import check_seed
-from replica.simulator.limits import check_replicas, max_replicas
+from replica.simulator.cluster.client import check_replicas, max_replicas
 from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
@@ -28,15 +28,19 @@ def simulate(
     fed: Collection[int] = (),
     seed: int = 0,
 ) -> Forecast:
-    """Predicts how long one call takes on each number of replicas, holding only one's data.
+    """Predicts how long one call of a program takes on each number of replicas.
+
+    It times one replica's compute on this machine, and models the network.
 
     Args:
         program: A NumPy function, a JAX function with `axis_name`, or a `Computation`.
-        arguments: One replica's. Loops count by the trips that they make on these.
-        replicas: By default, the powers of two that fit, unless the program fixes the count.
-        axis_name: By which a JAX function's collectives name the replicas.
-        fed: The numbers of the arguments that the client streams for each call, as `run_steps`
-            does the batch. They and any infeed are what a replica can have to wait for.
+        arguments: One replica's arguments. Loops make the trips that they make on these.
+        topology: The path of a topology file, or a `Topology`.
+        replicas: The counts. By default, the program's own, or else the powers of two that fit.
+        axis_name: The name by which a JAX function's collectives refer to the replicas.
+        fed: The positions of the arguments that the client streams for each call, as `run_steps`
+            streams the batch. A replica can have to wait for these, and for its feeds.
+        seed: Decides the jitter, and the program's random numbers.
     """
     workload = workload_of(program, arguments, axis_name, fed)
     return forecast(workload, load_topology(topology), replicas, check_seed(seed))

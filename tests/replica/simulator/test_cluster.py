@@ -1,6 +1,7 @@
 """A simulated cluster is an ordinary client, and gives a real cluster's bits."""
 
 import concurrent.futures
+import re
 import threading
 
 import numpy as np
@@ -142,6 +143,30 @@ def test_a_skipped_collective_is_proved_a_deadlock_and_the_cluster_goes_on(clien
     with pytest.raises(replica.DeadlockError, match=r"replica 0 .* for replica 1 in all-reduce"):
         client.execute(on_replica(0, lambda b, x: b.all_reduce(x), lambda b, x: x))
     assert client.execute_and_transfer(built(lambda b: b.all_reduce(b.constant(np.int32(2))))) == 4
+
+
+def test_every_replica_at_a_mismatch_names_a_peer_at_the_other_collective():
+    program = on_replica(2, lambda b, x: b.all_reduce(x, "maximum"), lambda b, x: b.all_reduce(x))
+    with replica.simulated_cluster(Topology(hosts=4)) as client:
+        with pytest.raises(replica.DeadlockError, match=r"^replica 0: .*mismatched") as error:
+            client.execute(program)
+    assert re.findall(r"waits for replica (\d)", str(error.value)) == ["2", "2", "0", "2"]
+
+
+def test_a_group_that_is_ahead_of_another_is_no_mismatch():
+    def function(x):
+        return replica.psum(replica.psum(x, groups=[[0, 1], [2, 3]]))
+
+    faults = [replica.SlowReplica(3, factor=1e6)]
+    with replica.simulated_cluster(Topology(hosts=4), faults=faults) as client:
+        sums = client.pmap(lambda x: function(np.abs(x)))(np.float32([1, 2, 3, 4]))
+    assert sums.tolist() == [20] * 4
+
+
+def test_a_long_loop_is_suspended_to_answer_probes_and_then_goes_on(client):
+    run = client.execute_async(repeated(lambda b, trip: None, 5_000_000))
+    assert client.status().devices[1].activity == "computing"
+    assert client.transfer(run.result(), 1) == 5_000_000
 
 
 def test_a_loop_that_never_ends_meets_its_timeout(client):

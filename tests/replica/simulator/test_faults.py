@@ -32,7 +32,7 @@ def expected(real):
     return train(real)
 
 
-def rehearse(folder, faults, seed=0):
+def simulate_training(folder, faults, seed=0):
     with replica.simulated_cluster(TOPOLOGY, seed=seed, faults=faults) as client:
         before = client.devices
         result = train(client, checkpoint=folder, checkpoint_every=20)
@@ -53,7 +53,7 @@ def rehearse(folder, faults, seed=0):
     ],
 )
 def test_training_gives_a_real_clusters_bits(tmp_path, expected, faults, replaced, least, most):
-    result, lost, seconds = rehearse(tmp_path, faults)
+    result, lost, seconds = simulate_training(tmp_path, faults)
     assert_same(result, expected)
     assert lost == replaced
     assert least < seconds < most
@@ -62,14 +62,14 @@ def test_training_gives_a_real_clusters_bits(tmp_path, expected, faults, replace
 def test_one_seed_gives_one_history(tmp_path):
     faults = [Crash(at=(0.02, 0.08)), Pause(at=(0, 0.02), seconds=(0.1, 1)), SlowLink()]
     first, again, other = (
-        rehearse(tmp_path / str(n), faults, seed)[1:] for n, seed in enumerate((5, 5, 6))
+        simulate_training(tmp_path / str(n), faults, seed)[1:] for n, seed in enumerate((5, 5, 6))
     )
     assert first == again != other
 
 
 def test_a_partition_that_never_heals_is_an_error_and_not_a_hang(tmp_path):
     with pytest.raises(replica.ReplicaLostError, match="did not join within 60 s"):
-        rehearse(tmp_path, [Partition([2], at=0.05)])
+        simulate_training(tmp_path, [Partition([2], at=0.05)])
 
 
 def test_a_crash_has_no_duration():

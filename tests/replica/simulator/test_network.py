@@ -16,10 +16,10 @@ def ends(*flows):
     clock, times = VirtualClock(), {}
     network = SimulatedNetwork(Fabric(Topology(hosts=4, bandwidth=1), 4), clock, random.Random(0))
     for number, (start, links, nbytes) in enumerate(flows):
-        demand = LinkLoad(np.array(links), np.full(len(links), float(nbytes)), 1, 0, 0, 0, 0)
+        load = LinkLoad(np.array(links), np.full(len(links), float(nbytes)), 1, 0, 0, 0, 0)
 
-        def begin(demand=demand, number=number):
-            network.carry([demand], (), lambda: times.update({number: clock.now}))
+        def begin(load=load, number=number):
+            network.carry([load], (), lambda: times.update({number: clock.now}))
 
         clock.at(start, begin)
     clock.run()

@@ -106,7 +106,7 @@ def test_jax_functions_are_predicted_like_numpy_ones():
 def command(tmp_path, capsys):
     def run(text, *options):
         (tmp_path / "f.hlo").write_text(text)
-        (tmp_path / "t.toml").write_text('hosts = 8\n[link]\nlatency = "1ms"\nbandwidth = "1 Gbps"')
+        (tmp_path / "t.toml").write_text('hosts = 8\n[link]\nlatency = "9s"\nbandwidth = "1 Gbps"')
         files = str(tmp_path / "f.hlo"), "--topology", str(tmp_path / "t.toml")
         return main(["simulate", *files, *options]), *capsys.readouterr()
 
@@ -118,7 +118,7 @@ def test_the_command_prints_a_table_json_and_a_plot(command, tmp_path):
     two, eight = json.loads(out)
     assert (status, two["replicas"], eight["replicas"], two["bound"]) == (0, 2, 8, "latency")
     assert two["seconds"] == pytest.approx(two["compute_seconds"] + two["communication_seconds"])
-    assert 1e-3 < two["seconds"] < eight["seconds"] < 5e-3
+    assert 9 < two["communication_seconds"] < eight["communication_seconds"] < 45
     _, out, _ = command(HLO, "--plot", str(tmp_path / "plot.svg"))
     assert [line.split()[0] for line in out.splitlines()] == ["replicas", "1", "2", "4", "8"]
     assert "predicted step time" in (tmp_path / "plot.svg").read_text()
