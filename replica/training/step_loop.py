@@ -16,6 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, U64
 from compiler.ops.communication import transfers
 from compiler.ops.communication.transfers import ChannelOp
+from compiler.ops.control import call
 from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
@@ -135,7 +136,9 @@ class StepLoop:
             left, state = carry
             count, *batch = infeed(self.infeed.elements)
             mask = [np.arange(self.width, dtype=np.int32) < count] if batch else []
-            results = call_computation(self.step.computation, *state, *batch, *mask)
+            step = call(*instructions_of([*state, *batch, *mask]), to_apply=self.step.computation)
+            current_scope().record([step])
+            results = unpack_arrays(step)
             if draws:
                 current_scope().record([rng_next_seed()])
             state = [new.astype(old.dtype) for new, old in zip(results, state)]
