@@ -121,7 +121,7 @@ class Rig:
             DeviceExecutor(memory, replica, threads, crowded=True, network=self.networks[replica])
             for replica, memory in enumerate(self.memories)
         ]
-        self.launcher = LaunchQueue(self.memories)
+        self.launches = LaunchQueue(self.memories)
         self.runs = itertools.count(1)
         self.scripts = []
         self.place(hosts or [0] * replicas)
@@ -139,15 +139,15 @@ class Rig:
 
     def start(self, sites, body, **binding):
         self.bind(sites, body, **binding)
-        self.launcher.start(next(self.runs), 0, 0, 0, b"")
+        self.launches.start(next(self.runs), 0, 0, 0, b"")
 
     def finish(self):
         """Each replica's code, once all have ended."""
-        assert self.launcher.join(60), [memory.status() for memory in self.memories]
+        assert self.launches.join(60), [memory.status() for memory in self.memories]
         for script in self.scripts:
             if script.error:
                 raise script.error
-        return [outcome.code for outcome in self.launcher.outcomes()]
+        return [outcome.code for outcome in self.launches.outcomes()]
 
     def abort(self):
         for memory in self.memories:

@@ -230,9 +230,11 @@ def put_gathered(
     with _appending(ring, waiter, state, format) as data:
         cursor = f.variable(data)
         with count(f, format.leaf_count) as leaf:
-            table, numbers, pieces, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
-            _gather(f, cursor.get(), table, _ANY_BYTES, numbers + row * pieces * 8, pieces, nbytes)
-            cursor.set(cursor.get() + pieces * nbytes)
+            table, numbers, per_value, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
+            _gather(
+                f, cursor.get(), table, _ANY_BYTES, numbers + row * per_value * 8, per_value, nbytes
+            )
+            cursor.set(cursor.get() + per_value * nbytes)
 
 
 @routine(RingHeader, Waiter, int, int)

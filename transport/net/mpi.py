@@ -20,7 +20,7 @@ _LINGER_SECONDS = 0.2
 
 
 class MpiBackend:
-    """A `Carrier` on a communicator that nothing else uses, such as a `Dup()` of the world.
+    """A `NetBackend` on a communicator that nothing else uses, such as a `Dup()` of the world.
 
     MPI has no wait with a timeout, so `receive` polls, less often the longer the silence lasts.
     Calls are serialised here, but MPI must allow them from any thread.

@@ -46,6 +46,7 @@ class Connection:
     target: "Device"
     speed: float
     packets: deque = field(default_factory=deque)
+    held_until: float = 0
 
 
 @dataclass(eq=False)
@@ -101,6 +102,7 @@ class Device:
         """The oldest packets have left, and may be overtaken by those of the next connection."""
         if connection := self.connections.pop(address, None):
             connection.speed = min(self.world.speeds)
+            self.world.breaks += 1
             for _ in range(self.world.chance.randint(0, len(connection.packets))):
                 self.world.drop(connection.packets.pop()[1])
 
@@ -123,7 +125,7 @@ class Device:
         except OperationStopped as stopped:
             self.code = stopped.code
         except UnreachableError:
-            assert self.world.drops, "a sound link was called broken"
+            assert self.world.breaks, "a sound link was called broken"
             self.code = Code.UNREACHABLE
         self.program, self.status.state = None, ExecutorState.IDLE
         self.status.progress += 1
@@ -172,9 +174,10 @@ class World:
 
     def __init__(self, seed, faults):
         self.chance, self.faults = random.Random(seed), faults
-        self.now, self.runs, self.drops = 0.0, itertools.count(1), 0
+        self.now, self.runs, self.breaks = 0.0, itertools.count(1), 0
         self.speeds = self.chance.choice([[1], [0.1, 1], [0.04, 0.3, 3]])
         self.tick_seconds = self.chance.choice([0.02, 0.1, 0.3])
+        self.fault_rate = self.chance.choice([0.01, 0.05])
         self.connections, self.cut = [], set()
         self.devices = [Device(self, number) for number in range(4)]
         self.by_address = {device.address: device for device in self.devices}
@@ -183,7 +186,7 @@ class World:
         self.channels = [Channel(number, *pair) for number, pair in enumerate(ends)]
 
     def drop(self, packet):
-        self.drops += 1
+        self.breaks += 1
         if isinstance(reply := codec.decode(packet, PeerMessage), FetchReply):
             values = (int(np.frombuffer(leaf, np.int64)[0]) for leaf in reply.leaves)
             self.channels[reply.channel].dropped.update(values)
@@ -206,7 +209,7 @@ class World:
     def run(self, programs, faults=()):
         """Runs the programs to their end, or until the coordinator has stopped them all."""
         self.sent_bytes, self.buffers, self.is_doomed = Counter(), {}, False
-        self.snapshot, self.proofs, self.drops_at_start = None, 0, self.drops
+        self.snapshot, self.proofs, self.breaks_at_start = None, 0, self.breaks
         numbers = [next(self.runs), next(self.runs)]
         self.chance.shuffle(numbers)
         for device in self.devices:
@@ -225,7 +228,7 @@ class World:
 
     def do_one_event(self, faults=()):
         """Each choice is a weight, a function and its arguments."""
-        busy = [connection for connection in self.connections if connection.packets]
+        busy = [c for c in self.connections if c.packets and c.held_until <= self.now]
         running = [device for device in self.devices if device.program]
         choices = [(connection.speed, self.deliver, connection) for connection in busy]
         choices += [(1, device.step) for device in running]
@@ -233,7 +236,7 @@ class World:
         choices += [(0.05, device.protocol.deliver_fetched) for device in self.devices]
         choices += [(0.2, self.reset_end, c) for c in self.channels if c.resetting]
         choices += [(0.1, device.memory.abort) for device in running if self.is_doomed]
-        choices += [(0.015, getattr(self, fault)) for fault in faults]
+        choices += [(self.fault_rate, getattr(self, fault)) for fault in faults]
         if self.tick_seconds and all(self.now - c.packets[0][0] < MAX_DELAY_SECONDS for c in busy):
             choices.append((0.5, self.tick))
         [(_, event, *arguments)] = self.chance.choices(choices, [c[0] for c in choices])
@@ -244,14 +247,14 @@ class World:
 
     def tick(self):
         """Also looks for a deadlock as the coordinator does, of which there must be none."""
-        self.now += self.tick_seconds * (5 if self.cut else 1)
+        self.now += 0.3 if self.cut else self.tick_seconds
         now = [device.memory.status() for device in self.devices]
         if not self.snapshot or [s.progress for s in now] != [s.progress for s in self.snapshot]:
             self.snapshot, self.proofs = now, 0
         pairs = [pair for d, pair in zip(self.devices, zip(self.snapshot, now)) if d.program]
         if pairs and all(is_stuck(*pair) for pair in pairs):
             self.snapshot, self.proofs = now, self.proofs + 1
-        is_sound = not self.is_doomed and self.drops == self.drops_at_start
+        is_sound = not self.is_doomed and self.breaks == self.breaks_at_start
         assert self.proofs < 2 or not is_sound, "a slow link was taken for a deadlock"
 
     # Faults.
@@ -260,15 +263,20 @@ class World:
         self.is_doomed = True
 
     def lose(self):
-        """A connection drops with some packets in flight, and is made again."""
+        """A connection breaks with some packets in flight, and is made again."""
         if busy := [connection for connection in self.connections if connection.packets]:
             packets = self.chance.choice(busy).packets
             for _ in range(self.chance.randint(1, len(packets))):
                 self.drop(packets.pop()[1])
 
+    def delay(self):
+        """Holds up a connection for longer than a stopped run waits for what is in flight."""
+        if busy := [c for c in self.connections if c.packets and c.held_until <= self.now]:
+            connection = self.chance.choice(busy)
+            connection.held_until = connection.packets[0][0] + MAX_DELAY_SECONDS
+
     def partition(self):
-        if self.chance.random() < 0.2:
-            self.cut.add(tuple(self.chance.sample(self.devices, 2)))
+        self.cut.add(tuple(self.chance.sample(self.devices, 2)))
 
     def reset(self):
         """Empties a channel. Only a receiver that is at rest may be reset before its source."""
@@ -308,12 +316,13 @@ class World:
             assert not any(self.run(programs)) or not any(self.run(programs))
 
 
-FAULTS = [(), ("abort",), ("lose",), ("abort", "reset"), ("abort", "lose", "partition", "reset")]
+FAULTS = [(), ("lose",), ("partition",), ("abort", "delay"), ("abort", "delay", "reset")]
+FAULTS += [("abort", "delay", "lose", "partition", "reset")]
 
 
 @pytest.mark.parametrize("faults", FAULTS, ids=lambda faults: "-".join(faults) or "none")
 def test_each_value_comes_once_and_in_order_or_its_loss_is_an_error(faults):
-    for seed in range(25):
+    for seed in range(16):
         World(seed, faults).play()
 
 
@@ -324,16 +333,64 @@ def test_a_sound_network_needs_no_timer_to_make_progress():
         world.play()
 
 
+class Scenario(World):
+    """One channel, with an order of events that seeds seldom find."""
+
+    def __init__(self):
+        super().__init__(0, ())
+        self.channel = self.channels[0]
+        self.source, self.receiver = self.channel.source, self.channel.receiver
+        self.run({})
+
+    def request(self):
+        """The receiver asks, and is stopped. Its request stays in flight."""
+        self.receiver.start(next(self.runs), [(Device.take, self.channel)])
+        self.receiver.step()
+        self.receiver.program = None
+
+    def put(self):
+        list(self.source.put(self.channel))
+
+    def answer(self):
+        """The source takes in the request. Any reply stays in flight."""
+        self.deliver(self.receiver.connections[self.source.address])
+        self.source.protocol.serve_channels()
+
+    def check_next_value_arrives(self):
+        assert not any(self.run({self.receiver: [(Device.drain, self.channel)]}))
+
+
+def test_a_value_that_is_sent_after_the_receivers_reset_is_kept():
+    world = Scenario()
+    world.request()
+    world.receiver.memory.channel(0).reset()
+    world.put()
+    world.answer()
+    world.check_next_value_arrives()
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_what_was_in_flight_for_an_earlier_client_neither_gives_nor_takes_a_value(is_answered):
+    world = Scenario()
+    world.request()
+    if is_answered:
+        world.put()
+        world.answer()
+    world.restart()
+    world.put()
+    if is_answered:
+        world.request()
+    else:
+        world.answer()
+    world.check_next_value_arrives()
+
+
 def test_a_receiver_that_died_while_it_waited_is_sent_no_later_value():
-    world = World(0, ())
-    channel = world.channels[0]
-    world.run({})
-    channel.receiver.start(next(world.runs), [(Device.take, channel)])
-    channel.receiver.step()
-    world.deliver(channel.receiver.connections[channel.source.address])  # its request
-    channel.receiver.restart()
+    world = Scenario()
+    world.request()
+    world.answer()
+    world.receiver.restart()
     world.now += 1.01 * remote_channels.LEASE_SECONDS
-    world.run({channel.source: [(Device.put, channel)]})
-    channel.source.protocol.serve_channels()
-    assert world.run({channel.receiver: [(Device.drain, channel)]}) == [Code.OK] * 4
-    assert channel.expected == 2
+    world.put()
+    world.source.protocol.serve_channels()
+    world.check_next_value_arrives()

@@ -4,7 +4,7 @@ import numpy as np
 
 import replica
 
-SIZES = (3, 700, 9001)  # in the mailboxes, shared out, and too large for a mailbox
+SIZES = (3, 700, 9001)  # eager, sharded, and too large to be eager
 
 
 def wrong_elements(client, trips):

@@ -86,11 +86,11 @@ def test_tcp_needs_keys_and_a_free_port(listener):
     "keys", [Keys.generate(), Keys(KEYS.listener_secret, Keys.generate().dialer_secret)]
 )
 def test_unknown_keys_are_refused_and_told_so(listener, opened, keys):
-    stranger = opened(Dialer(listener.address, keys))
-    stranger.send(Packet({"from": "a stranger"}))
+    intruder = opened(Dialer(listener.address, keys))
+    intruder.send(Packet({"from": "an intruder"}))
     with pytest.raises(FailedPreconditionError, match="does not accept these keys"):
-        stranger.receive(5)
-    stranger.send(Packet({"from": "a stranger"}))
+        intruder.receive(5)
+    intruder.send(Packet({"from": "an intruder"}))
     assert_echoes(listener, opened(Dialer(listener.address, KEYS)))
 
 

@@ -44,35 +44,35 @@ def test_a_launch_passes_arguments_results_and_the_seed():
         rig.bind([], body, result_offsets=(0, 128))
         for memory in rig.memories:
             vector_at(memory, 0)[:], vector_at(memory, 64)[:] = 1, (10, 20, 30)
-        rig.launcher.run(1, 0, 2**64 - 1, 256, array.array("Q", [64, 0]).tobytes(), 1)
+        rig.launches.run(1, 0, 2**64 - 1, 256, array.array("Q", [64, 0]).tobytes(), 1)
         assert rig.finish() == [Code.OK] * 3
         assert [vector_at(m, 384)[2] for m in rig.memories] == [29, 30, 31]
         assert rig.scripts[2].result == 2**64 - 1
-        assert all(outcome.nanoseconds and outcome.cycles for outcome in rig.launcher.outcomes())
+        assert all(outcome.nanoseconds and outcome.cycles for outcome in rig.launches.outcomes())
 
 
 def test_a_busy_device_refuses_a_launch_and_an_empty_slot_is_reported():
     with Rig(1) as rig:
         rig.start([queue_site(Entry.INFEED, VECTOR)], lambda run: run.call(0))
-        for launch in (rig.launcher.start, lambda *request: rig.launcher.run(*request, 0)):
+        for launch in (rig.launches.start, lambda *request: rig.launches.run(*request, 0)):
             with pytest.raises(FailedPreconditionError, match="previous run"):
                 launch(7, 0, 0, 0, b"")
         with pytest.raises(ResourceExhaustedError, match="argument arrays"):
-            rig.launcher.run(7, 0, 0, 0, bytes(9 << 20), 0)
-        assert not rig.launcher.join(0.01)
+            rig.launches.run(7, 0, 0, 0, bytes(9 << 20), 0)
+        assert not rig.launches.join(0.01)
         assert rig.abort() == [Code.ABORTED]
         rig.devices[0].unbind(0)
-        assert rig.launcher.run(8, 0, 0, 0, b"", 1) == -1
+        assert rig.launches.run(8, 0, 0, 0, b"", 1) == -1
         assert rig.finish() == [Code.UNBOUND]
         assert rig.memories[0].status().code is Code.UNBOUND
 
 
 def test_a_new_device_ends_the_run_that_a_dead_one_left():
     memory = DeviceMemory.create()
-    launcher = LaunchQueue([memory])
-    launcher.start(1, 0, 0, 0, b"")
+    launches = LaunchQueue([memory])
+    launches.start(1, 0, 0, 0, b"")
     DeviceExecutor(memory).close()
-    assert launcher.outcomes()[0].code is Code.ABORTED
+    assert launches.outcomes()[0].code is Code.ABORTED
 
 
 def test_a_host_call_fills_its_results_or_fails_the_run():

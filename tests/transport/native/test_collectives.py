@@ -53,11 +53,11 @@ def test_processes_agree_under_random_delays(replicas):
     ]
     try:
         assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * replicas
-        launcher = LaunchQueue(memories)
+        launches = LaunchQueue(memories)
         for run in (1, 2):
-            launcher.start(run, 0, run, 0, b"")
-            assert launcher.join(120), [memory.status() for memory in memories]
-            assert [outcome.code for outcome in launcher.outcomes()] == [Code.OK] * replicas
+            launches.start(run, 0, run, 0, b"")
+            assert launches.join(120), [memory.status() for memory in memories]
+            assert [outcome.code for outcome in launches.outcomes()] == [Code.OK] * replicas
     finally:
         for worker in workers:
             worker.communicate(timeout=30)
@@ -102,6 +102,6 @@ def test_runs_aborted_at_any_moment_leave_nothing_for_the_next():
             rig.start(sites, endless)
             time.sleep(delay)
             rig.memories[0].abort()
-            assert not rig.launcher.join(0.03)  # the others wait for it
+            assert not rig.launches.join(0.03)  # the others wait for it
             assert rig.abort() == [Code.ABORTED] * 3
             rig.run(sites, check_every_collective)

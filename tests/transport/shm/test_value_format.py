@@ -36,7 +36,7 @@ def test_nothing_is_read_beyond_the_table(table, row):
     assert not len(queue)
 
 
-def test_a_device_gathers_lent_rows_from_the_first_replicas_heap():
+def test_a_device_gathers_shared_rows_from_the_first_replicas_heap():
     rows = np.random.default_rng(0).integers(-1, 7, (40, 5))
     numbers = np.arange(40, dtype=np.int8)
     with Rig(2, queue_bytes=1 << 14) as rig:
