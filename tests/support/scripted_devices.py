@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 
 import numpy as np
 
@@ -93,6 +94,11 @@ class Run:
 
 def view(address, shape):
     return np.ndarray(shape.dims, shape.dtype, (ctypes.c_char * shape.nbytes).from_address(address))
+
+
+def resident_bytes(memory):
+    pid, descriptor, _ = memory.locator.split(":")
+    return os.stat(f"/proc/{pid}/fd/{descriptor}").st_blocks * 512
 
 
 def arena_bytes(sites):

@@ -51,21 +51,18 @@ def plan_on_host(
 ) -> tuple[CollectivePlan, list[SendRecvRound]]:
     """Returns a replica's plan, in which no move reads from another host, and its exchanges.
 
-    If other hosts take part, each round has an exchange, and its moves are in that exchange's
-    stages.
+    If other hosts take part, each round has an exchange, whose stages hold its moves.
     """
     plan = plan_collective(site, replica, hosts)
     remote = [peer for peer in plan.peers if hosts[peer] != hosts[replica]]
     if not remote:
         return plan, []
-    buffers = _ReceiveBuffers(
-        Location(replica, 2 * len(site.operands), plan.scratch_bytes), set(remote)
-    )
+    scratch_end = Location(replica, 2 * len(site.operands), plan.scratch_bytes)
+    buffers = _ReceiveBuffers(scratch_end, set(remote))
     exchanges = [buffers.plan_round(moves) for moves in plan.rounds]
     for peer in remote:
-        for exchange, moves in zip(
-            exchanges, plan_collective(site, peer, hosts).rounds, strict=True
-        ):
+        their_rounds = plan_collective(site, peer, hosts).rounds
+        for exchange, moves in zip(exchanges, their_rounds, strict=True):
             if wanted := list(_read_from(replica, moves)):
                 exchange.sends[peer] = wanted
     local = tuple(peer for peer in plan.peers if hosts[peer] == hosts[replica])
@@ -111,16 +108,11 @@ class _ReceiveBuffers:
         if isinstance(move.source, Location) and move.source.replica in self._remote:
             self._expect(move.source.replica, move.target, move.nbytes)
             return [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
-        return [
-            replace(move, source=move.source and self._localise_source(move.source, move.nbytes))
-        ]
+        return [replace(move, source=move.source and self._localise(move.source, move.nbytes))]
 
-    def _localise_source(self, source: Source, nbytes: int) -> Source:
+    def _localise(self, source: Source, nbytes: int) -> Source:
         if isinstance(source, ReductionNode):
-            return ReductionNode(
-                self._localise_source(source.left, nbytes),
-                self._localise_source(source.right, nbytes),
-            )
+            return ReductionNode(*(self._localise(s, nbytes) for s in (source.left, source.right)))
         if source.replica not in self._remote:
             return source
         place, self.free = self.free, self.free.after(padded(nbytes))
@@ -128,7 +120,6 @@ class _ReceiveBuffers:
         return place
 
     def _expect(self, peer: int, place: Location, nbytes: int) -> None:
-        self._exchange.receives.setdefault(peer, []).append(
-            Extent(place.buffer, place.offset, nbytes)
-        )
+        extent = Extent(place.buffer, place.offset, nbytes)
+        self._exchange.receives.setdefault(peer, []).append(extent)
         self._due[peer] += nbytes

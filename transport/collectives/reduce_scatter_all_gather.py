@@ -174,10 +174,8 @@ class _TrafficCounter:
 
     def __init__(self, sizes: Sequence[int], hosts: Sequence[int]) -> None:
         self._all = np.arange(len(hosts))
-        shard_bytes = _shard_bytes(sizes, len(hosts))
-        self._shard_sizes = bytes_between(
-            sizes, self._all * shard_bytes, (self._all + 1) * shard_bytes
-        )
+        edges = np.arange(len(hosts) + 1) * _shard_bytes(sizes, len(hosts))
+        self._shard_sizes = bytes_between(sizes, edges[:-1], edges[1:])
         _, self._hosts, residents = np.unique(hosts, return_inverse=True, return_counts=True)
         self._residents = residents[self._hosts]
         self._local_ranks = np.empty_like(self._all)  # among the members on the same host
@@ -193,9 +191,7 @@ class _TrafficCounter:
         self._subtrees = subtrees[self._hosts]  # on each member's host
 
     def rounds(self) -> Iterator[Traffic]:
-        delegated = np.concatenate(
-            [self._gather_reads(rows).sum(axis=1) for rows in self._blocks()]
-        )
+        delegated = np.concatenate([self._gather_reads(b).sum(axis=1) for b in self._blocks()])
 
         def subtree_reads(readers: Array) -> Array:
             return np.asarray(delegated[readers] * (self._share_host(readers) & ~self._is_unsummed))

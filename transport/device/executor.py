@@ -15,7 +15,7 @@ from transport.device.routes import Routes
 from transport.device.thread_pool import ThreadPool
 from transport.native import launches, waits
 from transport.native.library import native
-from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables, Waiter
+from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables
 from transport.native.spin_policy import (
     BETWEEN_RUNS,
     IN_A_RUN,
@@ -67,14 +67,7 @@ class DeviceExecutor:
             peers=ctypes.addressof(self._peer_records),
             bindings=ctypes.addressof(self._slots),
             idle_waiter=self._idle_waiter.address,
-            waiter=Waiter(
-                spin_ns=policy.spin_ns,
-                yield_ns=policy.yield_ns,
-                sleep_ns=round(SLEEP_SECONDS * 1e9),
-                sleeps_left=-1,
-                abort=memory.abort_address,
-                status=ctypes.addressof(memory.control.status),
-            ),
+            waiter=policy.waiter(memory.abort_address, memory.control.status, SLEEP_SECONDS),
         )
         pool, address = ThreadPool(threads, policy), ctypes.addressof(self._record)
         self._context = DeviceContext(memory, replica, pool, Routes(memory), network, address)
@@ -139,7 +132,7 @@ class DeviceExecutor:
                 bound.bind_sites()
 
     def _pin_thread(self, local_rank: int, local_count: int) -> None:
-        """Pins a single-threaded replica to a core, if the host's replicas divide among them.
+        """Pins a single-threaded replica to a core, if replicas are a multiple of the cores.
 
         The client is then one thread too many, and the scheduler would often make room for it by
         moving a replica, for which all the others then wait. With cores to spare it does better.

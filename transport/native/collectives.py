@@ -58,9 +58,8 @@ def _peer(device: Record, replica: Value) -> Record:
 
 def _barrier_slot(memory: Value, reader: Value, sequence: Value) -> Record:
     number = reader * 2 + (sequence & 1)
-    return Record(
-        BarrierSlot, memory + records.BARRIER_SLOTS_OFFSET + number * records.BARRIER_SLOT_BYTES
-    )
+    slots = memory + records.BARRIER_SLOTS_OFFSET
+    return Record(BarrierSlot, slots + number * records.BARRIER_SLOT_BYTES)
 
 
 def _address(device: Record, span: Record) -> Value:
@@ -178,10 +177,8 @@ def _claim_shard(f: Function, device: Record, schedule: Record, position: Value)
     them all.
     """
     members = words(schedule.members)
-    offer, offered = (
-        _word_of(device, members[position], "offer"),
-        _peer(device, members[position]).offer,
-    )
+    offer = _word_of(device, members[position], "offer")
+    offered = _peer(device, members[position]).offer
     return_if(offer.atomic_load().ne(offered), Code.OK)
     return_if(offer.compare_and_swap(offered, offered + 1).ne(offered), Code.OK)
     run_round(f, device, element(Round, schedule.rounds, position))

@@ -40,6 +40,7 @@ from transport.status import Code, ExecutorState
 # sequence number that an aborted run left in a slot can pass for a later one.
 _SEQUENCE_SPACING = 0x9E3779B97F4A7C15
 _SAMPLE_GAP_MICROSECONDS = 200
+_REQUEST_BYTES = ctypes.sizeof(LaunchRequest)
 
 
 def _value(control: Record, counter: str) -> Value:
@@ -59,9 +60,7 @@ def post(f: Function, group: Record, request: Record, arguments: Value) -> None:
     with _each_control(group) as control:
         return_if(_value(control, "posted").ne(_value(control, "finished")), Code.BUSY)
     with _each_control(group) as control:
-        copy(
-            control.part("request").address, request.address, word(f, ctypes.sizeof(LaunchRequest))
-        )
+        copy(control.part("request").address, request.address, word(f, _REQUEST_BYTES))
         copy(control.address + records.ARGUMENTS_OFFSET, arguments, request.argument_count * 8)
         with f.when(control.abort.ne(0)):  # a needless store would take the line from the device
             control.abort = 0

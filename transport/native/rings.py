@@ -91,9 +91,8 @@ def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
 def _use_huge_pages_on_crossing(header: Record, format: Record, waiter: Record) -> None:
     """Asks for huge pages when a value reaches into a new one, so a quiet ring stays small."""
     start = header.address & -HUGE_PAGE_BYTES
-    use_huge_pages(
-        start.f, start, header.address - start + format.stride, waiter.at("huge_page_backoff")
-    )
+    nbytes = header.address - start + format.stride
+    use_huge_pages(start.f, start, nbytes, waiter.at("huge_page_backoff"))
 
 
 def _position(ring: Record, end: str) -> Value:
@@ -143,10 +142,8 @@ def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> It
     header = _header(ring, tail)
     _use_huge_pages_on_crossing(header, format, waiter)
     header.next, header.fingerprint = end, format.fingerprint
-    header.description_bytes, header.has_references = (
-        format.description_bytes,
-        format.has_references,
-    )
+    described, has_references = format.description_bytes, format.has_references
+    header.description_bytes, header.has_references = described, has_references
     copy(header.end_address, format.description, format.description_bytes)
     yield header.end_address + format.description_bytes
     ring.put_count += 1
@@ -230,11 +227,9 @@ def put_gathered(
     with _appending(ring, waiter, state, format) as data:
         cursor = f.variable(data)
         with count(f, format.leaf_count) as leaf:
-            table, numbers, per_value, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
-            _gather(
-                f, cursor.get(), table, _ANY_BYTES, numbers + row * per_value * 8, per_value, nbytes
-            )
-            cursor.set(cursor.get() + per_value * nbytes)
+            table, numbers, picks, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
+            _gather(f, cursor.get(), table, _ANY_BYTES, numbers + row * picks * 8, picks, nbytes)
+            cursor.set(cursor.get() + picks * nbytes)
 
 
 @routine(RingHeader, Waiter, int, int)
@@ -261,18 +256,16 @@ def _gather_references(
     """Copies out a value whose leaves refer to shared tables. It trusts no number; see `take`."""
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
-        reference, nbytes = Record(TableReference, cursor.get()), words(format.leaf_bytes)[leaf]
-        out, table = words(leaves)[leaf] + row * nbytes, reference.table.min(memory.heap_bytes)
+        prefix, nbytes = Record(TableReference, cursor.get()), words(format.leaf_bytes)[leaf]
+        out, table = words(leaves)[leaf] + row * nbytes, prefix.table.min(memory.heap_bytes)
         with f.when(table < 0):
-            copy(out, reference.end_address, nbytes)
-            cursor.set(reference.end_address + nbytes)
+            copy(out, prefix.end_address, nbytes)
+            cursor.set(prefix.end_address + nbytes)
         with f.when(table >= 0):
-            rows = reference.row_count.min(nbytes).max(1)
+            rows = prefix.row_count.min(nbytes).max(1)
             start, limit = memory.address + HEAP_OFFSET + table, memory.heap_bytes - table
-            _gather(
-                f, out, start, limit - nbytes / rows, reference.end_address, rows, nbytes / rows
-            )
-            cursor.set(reference.end_address + rows * 8)
+            _gather(f, out, start, limit - nbytes / rows, prefix.end_address, rows, nbytes / rows)
+            cursor.set(prefix.end_address + rows * 8)
 
 
 @_for_each_row(wakes="head")

@@ -26,6 +26,17 @@ class SpinPolicy:
     spin_ns: int
     yield_ns: int
 
+    def waiter(self, abort_address: int, status: StatusRecord, sleep_seconds: float) -> Waiter:
+        """Returns a waiter with this policy and no time limit."""
+        return Waiter(
+            spin_ns=self.spin_ns,
+            yield_ns=self.yield_ns,
+            sleep_ns=round(sleep_seconds * 1e9),
+            sleeps_left=-1,
+            abort=abort_address,
+            status=ctypes.addressof(status),
+        )
+
 
 IN_A_RUN = SpinPolicy(spin_ns=2_000, yield_ns=1_000_000)
 ON_ITS_OWN_CORE = SpinPolicy(spin_ns=10_000, yield_ns=1_000_000)
@@ -43,23 +54,14 @@ class HostWaiter:
         self.stop = ctypes.c_int64()
         self._status = StatusRecord()
         self._policy = policy
-        self.record = Waiter(
-            spin_ns=policy.spin_ns,
-            yield_ns=policy.yield_ns,
-            sleep_ns=round(sleep_seconds * 1e9),
-            sleeps_left=-1,
-            abort=ctypes.addressof(self.stop),
-            status=ctypes.addressof(self._status),
-        )
+        self.record = policy.waiter(ctypes.addressof(self.stop), self._status, sleep_seconds)
         self.address = ctypes.addressof(self.record)
 
     def limit_next_call(self, seconds: float) -> None:
         """Lets the next native call sleep once, for at most `seconds`, or never if that is 0."""
         record = self.record
         record.sleeps_left = seconds > 0
-        record.sleep_ns = (
-            int(seconds * 1e9) if seconds < SLEEP_SECONDS else int(SLEEP_SECONDS * 1e9)
-        )
+        record.sleep_ns = int((seconds if seconds < SLEEP_SECONDS else SLEEP_SECONDS) * 1e9)
         record.yield_ns = self._policy.yield_ns
 
     def attempts(self, deadline: float, check: Check | None = None) -> Iterator[None]:

@@ -110,9 +110,8 @@ def _yield(f: Function, waiter: Record) -> None:
         with f.when(waiter.pinned_mask.ne(0) & ~is_unpinned):
             f.return_(_note_slow_yield(f, waiter, before, after))
         recurs = before - waiter.no_yield_until_ns < waiter.yield_backoff_ns
-        waiter.yield_backoff_ns = recurs.select(
-            waiter.yield_backoff_ns * 2, _SLOW_YIELD_NS * 2
-        ).min(_MAX_YIELD_BACKOFF_NS)
+        backoff_ns = recurs.select(waiter.yield_backoff_ns * 2, _SLOW_YIELD_NS * 2)
+        waiter.yield_backoff_ns = backoff_ns.min(_MAX_YIELD_BACKOFF_NS)
         waiter.no_yield_until_ns = after + waiter.yield_backoff_ns
 
 

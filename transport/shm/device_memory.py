@@ -54,7 +54,7 @@ class DeviceMemory:
         self._directory = np.ndarray(
             MAX_CHANNELS, np.int64, self.mapping.bytes(), records.DIRECTORY_OFFSET
         )  # a channel's id plus 1, or 0 for a free slot
-        self._huge_page_backoff = ctypes.c_int64()
+        self._backoff = ctypes.c_int64()  # for `use_huge_pages`
         self._channels: dict[int, tuple[int, Queue]] = {}
 
     @staticmethod
@@ -86,10 +86,6 @@ class DeviceMemory:
         """What another process of this user and host needs to attach."""
         return self._segment.locator
 
-    @property
-    def resident_bytes(self) -> int:
-        return self._segment.resident_bytes
-
     def close(self) -> None:
         """Closes the segment. It is freed once every process has done so and dropped its views."""
         self._segment.close()
@@ -102,9 +98,7 @@ class DeviceMemory:
         if len(view) != nbytes or offset < 0:
             raise InvalidArgumentError(f"{nbytes:,} bytes at {offset:,} are not within the heap")
         if nbytes >= HUGE_PAGE_BYTES:
-            native(use_huge_pages)(
-                view.ctypes.data, nbytes, ctypes.addressof(self._huge_page_backoff)
-            )
+            native(use_huge_pages)(view.ctypes.data, nbytes, ctypes.addressof(self._backoff))
         return view
 
     def release(self, offset: int, nbytes: int) -> None:
@@ -193,16 +187,13 @@ class DeviceMemory:
 
     def status(self) -> DeviceStatus:
         seen = StatusRecord.from_buffer_copy(self.control.status)
-        site, peer, peer_site = (
-            n if n >= 0 else None for n in (seen.site, seen.peer, seen.peer_site)
-        )
         return DeviceStatus(
             run=seen.run,
             state=ExecutorState(seen.state),
             code=Code(seen.code),
-            site=site,
-            peer=peer,
-            peer_site=peer_site,
+            site=seen.site if seen.site >= 0 else None,
+            peer=seen.peer if seen.peer >= 0 else None,
+            peer_site=seen.peer_site if seen.peer_site >= 0 else None,
             visits=seen.visits,
             progress=seen.progress,
             sleeps=seen.sleeps,

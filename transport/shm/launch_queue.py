@@ -39,10 +39,8 @@ class LaunchQueue:
         self._controls = [memory.control for memory in memories]
         self._tables = Tables()
         self._waiter = HostWaiter(FOR_A_RUN)
-        addresses = self._tables.words(memory.address for memory in memories)
-        self._group = LaunchGroup(
-            len(memories), addresses, self._waiter.address, FOR_A_RUN.yield_ns
-        )
+        table = self._tables.words(memory.address for memory in memories)
+        self._group = LaunchGroup(len(memories), table, self._waiter.address, FOR_A_RUN.yield_ns)
         self._address = ctypes.addressof(self._group)
         self._post_and_await = native(launches.post_and_await)
 

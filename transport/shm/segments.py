@@ -136,10 +136,6 @@ class SharedSegment:
     def map(self, offset: int, nbytes: int) -> MappedRange:
         return MappedRange(self._open_descriptor(), offset, nbytes)
 
-    @property
-    def resident_bytes(self) -> int:
-        return os.fstat(self._open_descriptor()).st_blocks * 512
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Locks out other threads and processes. The kernel unlocks for one that dies."""

@@ -145,7 +145,7 @@ def _as_gathered(leaf: Leaf, batch: tuple[int, ...]) -> GatheredRows:
     return GatheredRows(table, np.arange(len(table), dtype=np.int64).reshape(batch))
 
 
-def _row_count_and_bytes(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]:
+def _row_geometry(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]:
     """How many table rows one value has, and the bytes in each."""
     row_bytes = leaf.table.itemsize * math.prod(leaf.table.shape[1:])
     return math.prod(leaf.rows.shape[len(batch) :]), row_bytes
@@ -154,9 +154,7 @@ def _row_count_and_bytes(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[in
 def _gather_arguments(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
 ) -> PutArguments:
-    words = [
-        n for x in leaves for n in (*addresses([x.table, x.rows]), *_row_count_and_bytes(x, batch))
-    ]
+    words = [n for x in leaves for n in (*addresses([x.table, x.rows]), *_row_geometry(x, batch))]
     return PutArguments(rings.put_gathered, format, words, leaves)
 
 
@@ -166,9 +164,9 @@ def _reference_arguments(
     """Each leaf becomes a `TableReference`, followed by its row numbers or else its bytes."""
     parts = []
     for leaf in leaves:
-        count, row_bytes = _row_count_and_bytes(leaf, batch)
+        count, row_bytes = _row_geometry(leaf, batch)
         offset = leaf.shared_offset if count * row_bytes else NOT_SHARED
         reference = GatheredRows(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
         parts += [reference, leaf if offset == NOT_SHARED else _as_gathered(leaf.rows, batch)]
-    sizes = tuple(math.prod(_row_count_and_bytes(part, batch)) for part in parts)
+    sizes = tuple(math.prod(_row_geometry(part, batch)) for part in parts)
     return _gather_arguments(format_of(format.shape, sizes), parts, batch)

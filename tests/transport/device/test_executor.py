@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 from clusters import eventually
-from scripted_devices import Rig, Script, no_host_call, program, queue_site, view
+from scripted_devices import Rig, Script, no_host_call, program, queue_site, resident_bytes, view
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
@@ -126,14 +126,14 @@ def test_arena_pages_go_back_when_idle_or_unbound(monkeypatch, unbind):
 
     def body(run):
         run.arena[: 8 << 20] = 1
-        return memory.resident_bytes
+        return resident_bytes(memory)
 
     with Rig(1) as rig:
         [memory] = rig.memories
         assert rig.run([queue_site(Entry.INFEED, Shape(np.int8, (9 << 20,)))], body)[0] > 8 << 20
         if unbind:
             rig.devices[0].unbind(0)
-        eventually(lambda: memory.resident_bytes <= 1 << 20)
+        eventually(lambda: resident_bytes(memory) <= 1 << 20)
 
 
 def test_unbinding_frees_a_program_without_the_garbage_collector():

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from clusters import eventually
-from scripted_devices import Rig, queue_site
+from scripted_devices import Rig, queue_site, resident_bytes
 
 from compiler.errors import (
     DeadlineExceededError,
@@ -210,9 +210,9 @@ def test_an_unused_queue_gives_its_pages_back(memory, queue):
     put(queue, np.ones(1 << 20))
     memory.trim_queues(), memory.trim_queues()
     assert queue.get()[1][0].all()
-    assert memory.resident_bytes > 8 << 20
+    assert resident_bytes(memory) > 8 << 20
     memory.trim_queues()
-    assert memory.resident_bytes < 1 << 20
+    assert resident_bytes(memory) < 1 << 20
 
 
 def test_processes_find_the_same_channel_and_a_dropped_one_starts_empty(memory):
