@@ -59,7 +59,7 @@ from .faults import (
     SlowLink as SlowLink,
     SlowReplica as SlowReplica,
 )
-from .frontend.collectives import (
+from .frontend.communication import (
     all_gather as all_gather,
     all_to_all as all_to_all,
     pmax as pmax,
@@ -71,7 +71,7 @@ from .frontend.collectives import (
     replica_count as replica_count,
     replica_id as replica_id,
 )
-from .frontend.feeds import infeed as infeed, outfeed as outfeed
+from .frontend.communication import infeed as infeed, outfeed as outfeed
 from .frontend.tracer.array import Traced as Traced
 from .frontend.tracer.operands import asarray as asarray
 from .frontend.tracer.scope import PrecisionWarning as PrecisionWarning

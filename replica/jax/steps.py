@@ -14,7 +14,7 @@ from jax.tree_util import keystr
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.dispatch.compiled_function import Lowered, TraceCache
-from replica.frontend.collectives import replica_count
+from replica.frontend.communication import replica_count
 from replica.frontend.tracer.tracing import call_computation
 from replica.jax.internals import Aval, trace_context
 from replica.jax.lowering import (

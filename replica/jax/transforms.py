@@ -17,7 +17,7 @@ from replica.api import Client, core_of
 from replica.dispatch.compiled_function import Argnames, Argnums, ArgumentSelector, TraceCache
 from replica.dispatch.in_process import InProcessFunction
 from replica.dispatch.on_cluster import ClusterFunction
-from replica.frontend.tracer.registry import Function, Parameters, Result
+from replica.frontend.tracer.overrides import Function, Parameters, Result
 from replica.jax.internals import Aval, is_tracing
 from replica.jax.lowering import (
     CallSignature,

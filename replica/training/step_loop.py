@@ -21,7 +21,7 @@ from compiler.ops.random import rng, rng_get_and_update_state, rng_next_seed
 from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
 from replica.data.columns import Schema
-from replica.frontend.feeds import infeed, outfeed
+from replica.frontend.communication import infeed, outfeed
 from replica.frontend.tracer.scope import current_scope
 from replica.frontend.tracer.tracing import (
     ArrayType,
@@ -32,8 +32,8 @@ from replica.frontend.tracer.tracing import (
     unpack_arrays,
 )
 from replica.frontend.tracer.variables import Tensor, is_weak
-from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
 from replica.frontend.transforms.control import while_loop
+from replica.frontend.transforms.loop_steps import split_step_result, trace_to_fixed_point
 from replica.training.analysis import divergence
 from replica.training.analysis.dataflow import all_instructions, is_callback
 from replica.training.analysis.divergence import Spread

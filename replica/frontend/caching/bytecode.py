@@ -35,25 +35,27 @@ class Use(enum.Enum):
 Path: TypeAlias = tuple[str | Item | Use, ...]
 
 
-class AccessKind(enum.Enum):
+class ReferenceKind(enum.Enum):
     VARIABLE = enum.auto()  # global, or of an enclosing function
     ATTRIBUTE = enum.auto()  # of any object
     OPTIONAL_ATTRIBUTE = enum.auto()  # assigned, or named by a constant in `getattr` or `hasattr`
-    ANY_ATTRIBUTE = enum.auto()  # by a computed name; the access names the object, if a global
+    ANY_ATTRIBUTE = enum.auto()  # by a computed name; the reference names the object, if a global
     MODULE = enum.auto()  # imported inside the function; a relative name keeps its dots
 
 
 _WRITES = {
-    f"{verb}_{target}": AccessKind.OPTIONAL_ATTRIBUTE if target == "ATTR" else AccessKind.VARIABLE
+    f"{verb}_{target}": ReferenceKind.OPTIONAL_ATTRIBUTE
+    if target == "ATTR"
+    else ReferenceKind.VARIABLE
     for verb in ("STORE", "DELETE")
     for target in ("GLOBAL", "DEREF", "ATTR")
 }
 
 
-class Access(NamedTuple):
-    """One use of a name. `is_write` marks an assignment, and the loads of its target."""
+class Reference(NamedTuple):
+    """One reference to a name. `is_write` marks an assignment, and the loads of its target."""
 
-    kind: AccessKind
+    kind: ReferenceKind
     name: str
     path: Path
     line: int
@@ -61,8 +63,8 @@ class Access(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def find_accesses(code: CodeType) -> tuple[Access, ...]:
-    """The accesses in a function and in those nested in it.
+def find_references(code: CodeType) -> tuple[Reference, ...]:
+    """The references in a function and in those nested in it.
 
     `count += 1` is only a write: what is only ever updated cannot reach the function's result.
     """
@@ -75,12 +77,12 @@ def find_accesses(code: CodeType) -> tuple[Access, ...]:
     for number, x in enumerate(instructions):
         line = (x.positions and x.positions.lineno) or code.co_firstlineno
         if read := _parse_read(instructions, number):
-            found.append(Access(*read, line, _source_start(x) in targets))
+            found.append(Reference(*read, line, _source_start(x) in targets))
         elif kind := _WRITES.get(x.opname):
-            found.append(Access(kind, x.argval, (), line, is_write=True))
+            found.append(Reference(kind, x.argval, (), line, is_write=True))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            found += find_accesses(inner)
+            found += find_references(inner)
     return tuple(found)
 
 
@@ -95,23 +97,23 @@ def string_constants(code: CodeType) -> Iterator[str]:
 
 def _parse_read(
     instructions: Sequence[dis.Instruction], number: int
-) -> tuple[AccessKind, str, Path] | None:
+) -> tuple[ReferenceKind, str, Path] | None:
     x = instructions[number]
     if x.opname == "LOAD_GLOBAL" and x.argval in ("getattr", "hasattr"):
         return *_parse_getattr(instructions[number + 1 : number + 12]), ()
     if x.opname in _VARIABLE_LOADS:
-        return AccessKind.VARIABLE, x.argval, _parse_path(instructions, number)
+        return ReferenceKind.VARIABLE, x.argval, _parse_path(instructions, number)
     if x.opname in _ATTRIBUTE_LOADS:
         path = _parse_path(instructions, number)
         if x.argval == "__dict__" and path and isinstance(path[0], Item):
-            return AccessKind.ATTRIBUTE, str(path[0].key), path[1:]
-        return AccessKind.ATTRIBUTE, x.argval, path
+            return ReferenceKind.ATTRIBUTE, str(path[0].key), path[1:]
+        return ReferenceKind.ATTRIBUTE, x.argval, path
     if x.opname == "IMPORT_NAME":
-        return AccessKind.MODULE, "." * instructions[number - 2].argval + x.argval, ()
-    return (AccessKind.ANY_ATTRIBUTE, "", ()) if x.opname == "MATCH_CLASS" else None
+        return ReferenceKind.MODULE, "." * instructions[number - 2].argval + x.argval, ()
+    return (ReferenceKind.ANY_ATTRIBUTE, "", ()) if x.opname == "MATCH_CLASS" else None
 
 
-def _parse_getattr(following: Sequence[dis.Instruction]) -> tuple[AccessKind, str]:
+def _parse_getattr(following: Sequence[dis.Instruction]) -> tuple[ReferenceKind, str]:
     """What a `getattr` reads, from the instructions that follow its name."""
     root, *rest = following
     arguments = list(itertools.dropwhile(lambda x: x.opname == "LOAD_ATTR", rest))
@@ -120,9 +122,9 @@ def _parse_getattr(following: Sequence[dis.Instruction]) -> tuple[AccessKind, st
     if count and (arguments[count].opname, arguments[count].arg) == ("CALL", count + 1):
         name = arguments[0]
         if name.opname == "LOAD_CONST" and isinstance(name.argval, str):
-            return AccessKind.OPTIONAL_ATTRIBUTE, name.argval
+            return ReferenceKind.OPTIONAL_ATTRIBUTE, name.argval
     is_global = root.opname == "LOAD_GLOBAL" and rest and rest[0].opname not in _ATTRIBUTE_LOADS
-    return AccessKind.ANY_ATTRIBUTE, root.argval if is_global else ""
+    return ReferenceKind.ANY_ATTRIBUTE, root.argval if is_global else ""
 
 
 def _source_start(x: dis.Instruction) -> tuple[int | None, int] | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import pickle
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -138,3 +141,22 @@ def _copied_bytes(x: Any) -> int:
 
 def _size_in_bytes(x: Any) -> int:
     return int(x.nbytes) if hasattr(type(x), "nbytes") else 0
+
+
+@contextlib.contextmanager
+def calls_among(functions: Sequence[CodeType]) -> Iterator[set[CodeType]]:
+    """Collects the functions that this thread calls. If a profiler has the hook, that is all."""
+    if not functions or sys.getprofile():
+        yield set(functions)
+        return
+    watched, called = set(map(id, functions)), set[CodeType]()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if id(frame.f_code) in watched:
+            called.add(frame.f_code)
+
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)

@@ -43,9 +43,8 @@ class SGD:
         """Returns the parameters and the state after one step."""
         velocity = None
         if self.momentum:
-            grads = velocity = tree_map(
-                lambda v, g: self.momentum * v + g, state["velocity"], tree_map(_widen, grads)
-            )
+            old, wide = state["velocity"], tree_map(_widen, grads)
+            grads = velocity = tree_map(lambda v, g: self.momentum * v + g, old, wide)
         params = _descend(params, grads, self.rate, state["steps"])
         return params, {"steps": state["steps"] + 1, "velocity": velocity}
 

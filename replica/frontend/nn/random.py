@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
-from replica.frontend.collectives import replica_id
+from replica.frontend.communication import replica_id
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require, require_each
@@ -68,9 +68,8 @@ def split(key: Tensor, count: int = 2) -> Tensor:
 def fold_in(key: Tensor, number: ArrayLike) -> Tensor:
     """Derives an independent key from a key and an integer, such as the number of a step."""
     number = _as_integer("number", number).astype(np.uint64).reshape(1)
-    return np.concatenate(
-        _threefry(key, (number >> 32).astype(np.uint32), number.astype(np.uint32))
-    )
+    high, low = (number >> 32).astype(np.uint32), number.astype(np.uint32)
+    return np.concatenate(_threefry(key, high, low))
 
 
 @api_call
@@ -116,9 +115,8 @@ def normal(key: Tensor, shape: Dims = (), dtype: DTypeLike = np.float32) -> Tens
     if _float_dtype(dtype) == np.float64:
         radial, angular = _open_fractions(key, (2, *as_ints(shape)), dtype)
     else:
-        radial, angular = (
-            (w.astype(np.float32) + 0.5) * 2.0**-32 for w in _random_words(key, shape)
-        )
+        words = _random_words(key, shape)
+        radial, angular = ((word.astype(np.float32) + 0.5) * 2.0**-32 for word in words)
     return (np.sqrt(-2 * np.log(radial)) * np.cos(2 * math.pi * angular)).astype(dtype)
 
 

@@ -27,7 +27,7 @@ from replica.frontend.tracer.operands import (
     promote_inexact,
     result_type,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.scope import run_user_code
 from replica.frontend.tracer.variables import (
     Tensor,
@@ -198,9 +198,8 @@ def _make_finite(x: Tensor, nan: ArrayLike, posinf: MaybeArray, neginf: MaybeArr
         return x
     largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
     values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return select(
-        [np.isnan(x), x == np.inf, x == -np.inf], [as_traced(v, x.dtype) for v in values], x
-    )
+    conditions = [np.isnan(x), x == np.inf, x == -np.inf]
+    return select(conditions, [as_traced(value, x.dtype) for value in values], x)
 
 
 @implements("np.sinc")

@@ -36,7 +36,7 @@ from replica.frontend.tracer.operands import (
     promote,
     result_type,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.tracing import trace_inner
 from replica.frontend.tracer.variables import (
     Tensor,
@@ -96,9 +96,11 @@ def update(
 ) -> Tensor:
     """Returns a copy of `x` in which `x[key]` is the value, or is combined with it."""
     if combine is not None and x.dtype.kind in "biu":
-        _check_integer_update(
-            value.dtype if isinstance(value, MaskedRows) else result_type(value), x.dtype
-        )
+        # NumPy truncates each result, but a scatter would truncate the operands.
+        given = value.dtype if isinstance(value, MaskedRows) else result_type(value)
+        if given.kind not in "biu":
+            problem = f"an array of {x.dtype} cannot be updated by {given} values"
+            raise InvalidArgumentError(f"{problem}; convert one with astype")
     if masked := parse_masked_index(key, x.ndim):
         result = x.copy()
         part = _view_for_mask(result, masked)
@@ -109,14 +111,6 @@ def update(
         new, combine = -new, np.add
     selection = parse_index(key, x.shape, checked=checked)
     return _write(x, selection, broadcast_value(new, selection.shape), combine)
-
-
-def _check_integer_update(given: np.dtype[Any], target: np.dtype[Any]) -> None:
-    """Refuses floats: NumPy truncates each result, but a scatter would truncate the operands."""
-    if given.kind not in "biu":
-        raise InvalidArgumentError(
-            f"an array of {target} cannot be updated by {given} values; convert one with astype"
-        )
 
 
 def broadcast_value(value: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -194,9 +188,8 @@ def _update_slice(x: Tensor, ranges: list[range], region: Tensor) -> Tensor:
     if region.shape == x.shape:
         return region
     if any(r.stride > 1 for r in rising):
-        spread = functools.partial(
-            apply, padded, value=0, paddings=[(0, 0, r.stride - 1) for r in rising]
-        )
+        paddings = [(0, 0, r.stride - 1) for r in rising]
+        spread = functools.partial(apply, padded, value=0, paddings=paddings)
         between = _slice(x, [range(r.start, r.limit) for r in rising])
         region = np.where(spread(np.ones_like(region, bool)), spread(region), between)
     return apply(dynamic_update_slice, x, region, *(Traced(scalar(S32, r.start)) for r in rising))

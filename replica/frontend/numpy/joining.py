@@ -1,22 +1,24 @@
-"""Functions that join, split and repeat arrays."""
+"""Functions that join, split, repeat and pad arrays."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from compiler.errors import InvalidArgumentError
-from compiler.ops.movement import concatenated
+from compiler.errors import InvalidArgumentError, UnimplementedError
+from compiler.hlo.attributes import Padding
+from compiler.ops.movement import concatenated, pad
 from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.indexing import get_clamped
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import (
     Axes,
+    apply,
     as_ints,
     as_traced,
     axes_of,
@@ -25,8 +27,9 @@ from replica.frontend.tracer.operands import (
     expand,
     promote,
     resolve_axis,
+    slice_axis,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor, instruction_of, strides_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
@@ -199,13 +202,10 @@ def _roll_axis(x: Tensor, shift: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     if isinstance(shift, Traced):
         start = length - shift.astype(np.int64) % length
-        return get_clamped(
-            concatenate([x, x], axis), axis_index(axis, slice(start, start + length))
-        )
+        doubled = concatenate([x, x], axis)
+        return get_clamped(doubled, axis_index(axis, slice(start, start + length)))
     cut = -operator.index(shift) % length
-    return concatenate(
-        [x[axis_index(axis, slice(cut, None))], x[axis_index(axis, slice(cut))]], axis
-    )
+    return concatenate([slice_axis(x, axis, cut, None), slice_axis(x, axis, 0, cut)], axis)
 
 
 @implements("np.lib.stride_tricks.sliding_window_view", gives_views=True)
@@ -219,10 +219,107 @@ def sliding_window_view(
             count = x.shape[d] - size + 1
             if not 0 < count <= x.shape[d]:
                 raise InvalidArgumentError(f"a window of {size} does not fit axis {d} of {x.shape}")
-            x = np.moveaxis(
-                x[axis_index(d, np.arange(count)[:, None] + np.arange(size))], d + 1, -1
-            )
+            places = np.arange(count)[:, None] + np.arange(size)
+            x = np.moveaxis(x[axis_index(d, places)], d + 1, -1)
         return x
 
     strides = [strides_of(x)[d] for d in (*range(x.ndim), *axes)]
     return make_view(x, windows, scatter_back(windows) if writeable else None, strides)
+
+
+# borders(x, axis, widths, setting) gives what goes before and after `x`, or what broadcasts to it.
+Borders = Callable[[Tensor, int, Sequence[int], Any], Sequence[Tensor]]
+
+
+@implements("np.pad")
+def pad_(array: Tensor, pad_width: Any, mode: str = "constant", **options: Any) -> Tensor:
+    widths = _widths(array, pad_width)
+    if mode not in _MODES:
+        raise UnimplementedError(f"the mode must be one of {', '.join(_MODES)}, got {mode!r}")
+    borders, option, default = _MODES[mode]
+    setting = options.pop(option, default)
+    if options:
+        raise InvalidArgumentError(f"the mode {mode!r} does not take {min(options)}=")
+    if mode in ("constant", "empty") and not as_traced(setting).ndim:
+        value = as_traced(setting, array.dtype)
+        return apply(pad, array, value, padding=tuple(Padding(*pair) for pair in widths))
+    for axis, pair in enumerate(widths):
+        parts = zip(borders(array, axis, pair, setting), pair)
+        before, after = (expand(x, replace_dim(array.shape, axis, n)) for x, n in parts)
+        array = np.concatenate([before, array, after], axis)
+    return array
+
+
+def _widths(array: Tensor, given: Any) -> list[list[int]]:
+    if isinstance(given, dict):
+        by_axis = {axes_of(array, axis)[0]: pair for axis, pair in given.items()}
+        given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
+    widths = np.broadcast_to(require_constant(given, "the widths"), (array.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise InvalidArgumentError(f"the widths must be integers from 0 up, got {given}")
+    return list(widths.tolist())
+
+
+def _constant_borders(x: Tensor, axis: int, widths: Sequence[int], values: Any) -> list[Tensor]:
+    return list(expand(as_traced(values, x.dtype), (x.ndim, 2))[axis])
+
+
+def _ramp_borders(x: Tensor, axis: int, widths: Sequence[int], ends: Any) -> list[Tensor]:
+    ramps = []
+    for end, width, edge in zip(expand(ends, (x.ndim, 2))[axis], widths, (0, -1)):
+        ramp = np.linspace(end, np.take(x, edge, axis), width, endpoint=False, axis=axis)
+        ramps.append((np.floor(ramp) if x.dtype.kind in "iu" else ramp).astype(x.dtype))
+    return [ramps[0], np.flip(ramps[1], axis)]
+
+
+def _statistic_borders(
+    statistic: Callable[..., Tensor], x: Tensor, axis: int, widths: Sequence[int], lengths: Any
+) -> list[Tensor]:
+    length = x.shape[axis]
+    first, last = np.broadcast_to(length if lengths is None else lengths, (x.ndim, 2))[axis]
+    ends = (slice_axis(x, axis, 0, first), slice_axis(x, axis, max(length - last, 0), None))
+    values = [statistic(end, axis, keepdims=True) for end in ends]
+    return [(np.rint(v) if x.dtype.kind in "iu" else v).astype(x.dtype) for v in values]
+
+
+def _copied_borders(
+    mode: Any, x: Tensor, axis: int, widths: Sequence[int], parity: str
+) -> list[Tensor]:
+    length = x.shape[axis]
+    sources = np.pad(np.arange(length), widths, mode)
+    sides = sources[: widths[0]], sources[widths[0] + length :]
+    copies = [x[axis_index(axis, _as_slice(side))] for side in sides]
+    if parity != "odd":
+        return copies
+    if max(widths) > length - (mode == "reflect"):
+        raise UnimplementedError(
+            f"an odd reflection cannot be wider than axis {axis} of {x.shape}; pad in several steps"
+        )
+    edges = slice_axis(x, axis, 0, 1), slice_axis(x, axis, -1, None)
+    return [(2 * edge - copy).astype(x.dtype) for edge, copy in zip(edges, copies)]
+
+
+def _as_slice(places: Any) -> Any:
+    """Converts indices to a slice, which needs no gather, if they are evenly spaced or equal."""
+    steps = set(np.diff(places).tolist())
+    if not places.size or steps <= {0}:
+        return slice(places[0], places[0] + 1) if places.size else slice(0)
+    if steps == {1}:
+        return slice(places[0], places[-1] + 1)
+    return slice(places[0], places[-1] - 1 if places[-1] else None, -1) if steps == {-1} else places
+
+
+# For each mode, its borders, and the name and default of the option that they take.
+_MODES: dict[str, tuple[Borders, str, Any]] = {
+    "constant": (_constant_borders, "constant_values", 0),
+    "empty": (_constant_borders, "", 0),
+    "linear_ramp": (_ramp_borders, "end_values", 0),
+    "edge": (functools.partial(_copied_borders, "edge"), "", "even"),
+    "wrap": (functools.partial(_copied_borders, "wrap"), "", "even"),
+    "reflect": (functools.partial(_copied_borders, "reflect"), "reflect_type", "even"),
+    "symmetric": (functools.partial(_copied_borders, "symmetric"), "reflect_type", "even"),
+    "maximum": (functools.partial(_statistic_borders, np.max), "stat_length", None),
+    "minimum": (functools.partial(_statistic_borders, np.min), "stat_length", None),
+    "mean": (functools.partial(_statistic_borders, np.mean), "stat_length", None),
+    "median": (functools.partial(_statistic_borders, np.median), "stat_length", None),
+}

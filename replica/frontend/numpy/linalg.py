@@ -28,7 +28,7 @@ from replica.frontend.tracer.operands import (
     promote_inexact,
     widen,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor, instruction_of
 
 
@@ -193,16 +193,10 @@ def _pseudo_inverse(a: Tensor, fraction: ArrayLike) -> tuple[Tensor, Tensor]:
 
 @implements("np.linalg.pinv")
 def pinv(
-    a: ArrayLike,
-    rcond: MaybeArray = None,
-    hermitian: bool = False,
-    *,
-    rtol: Tensor | float = 1e-15,
+    a: ArrayLike, rcond: MaybeArray = None, hermitian: bool = False, *, rtol: Tensor | float = 1e-15
 ) -> Tensor:
-    x, fraction = (
-        _from_lower_triangle(a) if hermitian else _as_matrices(a),
-        rtol if rcond is None else rcond,
-    )
+    x = _from_lower_triangle(a) if hermitian else _as_matrices(a)
+    fraction = rtol if rcond is None else rcond
     fraction = _rounding_level(x) if fraction is None else fraction
     return as_traced(_pseudo_inverse(_as_double(x), fraction)[0], x.dtype)
 
@@ -215,9 +209,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tenso
         raise InvalidArgumentError(f"expected one matrix and its columns, got {a.shape}, {b.shape}")
     dtype, real_dtype, a, b = a.dtype, a.real.dtype, _as_double(a), _as_double(b)
     fraction: Tensor | float = _rounding_level(a) if rcond is None else rcond
-    fraction = np.where(
-        fraction < 0, np.finfo(a.dtype).eps, fraction
-    )  # as LAPACK reads a negative one
+    fraction = np.where(fraction < 0, np.finfo(a.dtype).eps, fraction)  # as in LAPACK
     inverse, values = _pseudo_inverse(a, fraction)
     x = inverse @ b
     residuals = np.atleast_1d((abs(b - a @ x) ** 2).sum(0)).astype(real_dtype)
@@ -228,11 +220,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tenso
 
 @implements("np.linalg.matrix_rank")
 def matrix_rank(
-    A: Tensor,
-    tol: MaybeArray = None,
-    hermitian: bool = False,
-    *,
-    rtol: MaybeArray = None,
+    A: Tensor, tol: MaybeArray = None, hermitian: bool = False, *, rtol: MaybeArray = None
 ) -> Tensor:
     if tol is not None and rtol is not None:
         raise InvalidArgumentError("give tol or rtol, and not both")

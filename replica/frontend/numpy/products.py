@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from compiler.errors import InvalidArgumentError
 from compiler.ops.dot import dot as dot_op
 from replica.frontend.tracer.operands import apply, as_traced, axes_of, expand, promote, widen
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor, forget_layout, strides_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
@@ -145,9 +145,8 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
     inputs, output = _parse_subscripts(subscripts, [x.ndim for x in arrays])
     if len(arrays) == 1 and output and set(inputs[0]) == set(output):
         return _permute_labels(_Term(arrays[0], inputs[0]), output)
-    sizes = {
-        label: n for x, labels in zip(arrays, inputs) for label, n in zip(labels, x.shape) if n != 1
-    }
+    axes = (axis for x, labels in zip(arrays, inputs) for axis in zip(labels, x.shape))
+    sizes = {label: n for label, n in axes if n != 1}
     terms = [_take_diagonals(_Term(widen(x), y), sizes) for x, y in zip(arrays, inputs)]
     for group in path[1:]:
         chosen = [terms.pop(n) for n in sorted(group, reverse=True)][::-1]

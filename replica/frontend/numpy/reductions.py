@@ -30,7 +30,7 @@ from replica.frontend.tracer.operands import (
     resolve_axis,
     widen,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor, element_type_of
 from replica.frontend.transforms.control import scan
 
@@ -93,9 +93,8 @@ def reduce(
             result = as_traced(ufunc(widen(as_traced(initial, x.dtype)), result), x.dtype)
     else:
         start = ufunc.identity if initial is None else initial
-        rows, wanted = (
-            merge_axes(y, axes) for y in (_as_loop_type(ufunc, x), expand(where, x.shape))
-        )
+        rows = merge_axes(_as_loop_type(ufunc, x), axes)
+        wanted = merge_axes(expand(where, x.shape), axes)
         result = as_traced(_fold(ufunc, rows, start, wanted), x.dtype)
     return keep_dims(result, x, axes, keepdims)
 

@@ -25,7 +25,7 @@ from replica.frontend.tracer.operands import (
     broadcast_together,
     expand,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.strides import reshape_strides, row_major
 from replica.frontend.tracer.variables import (
     Tensor,

@@ -26,7 +26,7 @@ from replica.frontend.tracer.operands import (
     promote_inexact,
     widen,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor
 from replica.frontend.transforms.gradients import stop_gradient
 
@@ -74,9 +74,8 @@ def var(
     if mean is None:
         mean = np.mean(wide, axis, dtype, keepdims=True, where=where)
     deviation = wide - mean if where is True else np.where(where, wide - mean, 0)
-    squares = as_traced(
-        (deviation * deviation.conj()).real, element_type(result_type).arithmetic.dtype
-    )
+    sum_type = element_type(result_type).arithmetic.dtype
+    squares = as_traced((deviation * deviation.conj()).real, sum_type)
     total = promote_inexact(squares.sum(axis, keepdims=keepdims))[0]
     count = _count(promote_inexact(wide)[0], axis, keepdims, where)
     freedom = as_traced(count - (ddof if correction is None else correction), total.real.dtype)
@@ -141,9 +140,8 @@ def average(
             raise InvalidArgumentError(
                 f"weights of shape {weights.shape} do not fit {x.shape} at {axis}"
             )
-        weights = np.moveaxis(
-            weights[(..., *[None] * (x.ndim - len(axes)))], range(len(axes)), axes
-        )
+        padded = weights[(..., *[None] * (x.ndim - len(axes)))]
+        weights = np.moveaxis(padded, range(len(axes)), axes)
     total = expand(widen(weights), x.shape).sum(axis, keepdims=keepdims)
     if is_weighted:
         require(total != 0, DomainError, "the weights sum to zero; divide np.sum(w * x) yourself")
@@ -167,10 +165,8 @@ def cov(
     rows = np.vstack([x if rowvar or x.ndim == 1 else x.T for x in given])
     dtype = np.result_type(rows, np.float64) if dtype is None else dtype
     rows = widen(rows.astype(dtype))
-    counts, reliability = (
-        _parse_weights("fweights", fweights, rows),
-        _parse_weights("aweights", aweights, rows),
-    )
+    counts = _parse_weights("fweights", fweights, rows)
+    reliability = _parse_weights("aweights", aweights, rows)
     if fweights is not None:
         message = "fweights must be whole numbers; pass others as aweights"
         require(counts == np.rint(counts), DomainError, message)
@@ -185,9 +181,8 @@ def _parse_weights(name: str, given: MaybeArray, rows: Tensor) -> Tensor:
     if given is None:
         return expand(as_traced(1, rows.real.dtype), rows.shape[1:])
     weights = as_traced(_require_shape(name, given, rows.shape[1:]), rows.real.dtype)
-    require(
-        ~(weights < 0), DomainError, f"{name} cannot be negative, got {{}}", weights.min(initial=0)
-    )
+    message = f"{name} cannot be negative, got {{}}"
+    require(~(weights < 0), DomainError, message, weights.min(initial=0))
     return weights
 
 

@@ -34,7 +34,7 @@ from replica.frontend.tracer.operands import (
     resolve_axis,
     result_type,
 )
-from replica.frontend.tracer.registry import implements
+from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.variables import Tensor, is_weak
 from replica.frontend.tracer.views import assign
 

@@ -1,4 +1,7 @@
-"""The elementwise ufuncs, each one op or a formula, in the types that NumPy chooses."""
+"""Elementwise ufuncs of NumPy and SciPy, and Python's operators on Python numbers.
+
+Each ufunc is one op or a formula, in the types that NumPy chooses.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.hlo.types import integer_type
-from compiler.numpy_errors import DomainError
+from compiler.numpy_errors import DomainError, IntegerOverflowError
 from compiler.ops import elementwise as ops
+from compiler.ops.custom_calls.gamma import log_gamma
 from compiler.ops.structure import uniform_value
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import (
     apply,
     as_traced,
+    as_weak,
     broadcast_together,
+    is_traced_integer,
     loop_dtypes,
+    promote_inexact,
     widen,
 )
-from replica.frontend.tracer.registry import Function, implements
+from replica.frontend.tracer.overrides import Function, implements
 from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.gradients import stop_gradient
@@ -31,7 +39,7 @@ from replica.frontend.transforms.gradients import stop_gradient
 MAX_MULTIPLIED_POWER = 16  # constant whole exponents up to this become products
 
 
-def ufunc(*names: str, in_float32: bool = False) -> Callable[[Function], Function]:
+def _define(*names: str, in_float32: bool = False) -> Callable[[Function], Function]:
     """Registers a ufunc's rule, which gets operands of one shape, in the types of NumPy's loop.
 
     With `in_float32`, half floats are computed in float32 and rounded once.
@@ -90,42 +98,42 @@ _ONE_OP = {
     "left_shift": ops.shift_left,
 }
 for _name, _op in _ONE_OP.items():
-    ufunc(_name)(functools.partial(apply, _op))
+    _define(_name)(functools.partial(apply, _op))
 
-ufunc("maximum")(lambda x, y: _extreme(ops.maximum, x, y))
-ufunc("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
-ufunc("absolute", "fabs")(lambda x: x if x.dtype.kind in "bu" else apply(ops.abs_, x))
-ufunc("sign")(lambda x: x != 0 if x.dtype.kind == "u" else apply(ops.sign, x))
-ufunc("signbit")(lambda x: _to_bits(x) < 0)
-ufunc("conjugate")(lambda x: apply(ops.conjugated, x) if x.dtype.kind == "c" else x)
-ufunc("arctan")(lambda x: -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1))
-ufunc("hypot", in_float32=True)(lambda x, y: abs(apply(ops.complex_, x, y)))
-ufunc("lcm")(lambda x, y: abs(x // np.gcd(x, y)) * abs(y))
-ufunc("positive")(lambda x: x)
-ufunc("square")(lambda x: x * x)
-ufunc("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
-ufunc("deg2rad", "radians", in_float32=True)(lambda x: x * (math.pi / 180))
-ufunc("rad2deg", "degrees", in_float32=True)(lambda x: x * (180 / math.pi))
-ufunc("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
-ufunc("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
-ufunc("logical_xor")(lambda x, y: x.astype(bool) ^ y.astype(bool))
-ufunc("logical_not")(lambda x: ~x.astype(bool))
-ufunc("isnan")(lambda x: x != x)
-ufunc("isfinite")(lambda x: _test_parts(x, ops.is_finite, np.logical_and, otherwise=True))
-ufunc("isinf")(lambda x: _test_parts(x, _is_infinite, np.logical_or, otherwise=False))
-ufunc("fmax")(lambda x, y: np.where((x >= y) | np.isnan(y), x, y))
-ufunc("fmin")(lambda x, y: np.where((x <= y) | np.isnan(y), x, y))
-ufunc("copysign")(lambda x, y: np.where(np.signbit(y), -abs(x), abs(x)))
-ufunc("heaviside")(lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
-ufunc("floor")(lambda x: _round(ops.floor, x))
-ufunc("ceil")(lambda x: _round(ops.ceil, x))
-ufunc("rint")(lambda x: _round(ops.round_nearest_even, x))
-ufunc("trunc")(lambda x: np.where(x < 0, np.ceil(x), np.floor(x)))
-ufunc("bitwise_count")(lambda x: apply(ops.popcnt, abs(x)))
-ufunc("floor_divide", in_float32=True)(lambda x, y: np.divmod(x, y)[0])
-ufunc("remainder", in_float32=True)(lambda x, y: np.divmod(x, y)[1])
-ufunc("logaddexp2", in_float32=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
-ufunc("logaddexp", in_float32=True)(lambda x, y: _log_of_sum(x, y, 1))
+_define("maximum")(lambda x, y: _extreme(ops.maximum, x, y))
+_define("minimum")(lambda x, y: _extreme(ops.minimum, x, y))
+_define("absolute", "fabs")(lambda x: x if x.dtype.kind in "bu" else apply(ops.abs_, x))
+_define("sign")(lambda x: x != 0 if x.dtype.kind == "u" else apply(ops.sign, x))
+_define("signbit")(lambda x: _to_bits(x) < 0)
+_define("conjugate")(lambda x: apply(ops.conjugated, x) if x.dtype.kind == "c" else x)
+_define("arctan")(lambda x: -1j * np.arctanh(1j * x) if x.dtype.kind == "c" else np.arctan2(x, 1))
+_define("hypot", in_float32=True)(lambda x, y: abs(apply(ops.complex_, x, y)))
+_define("lcm")(lambda x, y: abs(x // np.gcd(x, y)) * abs(y))
+_define("positive")(lambda x: x)
+_define("square")(lambda x: x * x)
+_define("reciprocal")(lambda x: apply(ops.divide, np.ones_like(x), x))
+_define("deg2rad", "radians", in_float32=True)(lambda x: x * (math.pi / 180))
+_define("rad2deg", "degrees", in_float32=True)(lambda x: x * (180 / math.pi))
+_define("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
+_define("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
+_define("logical_xor")(lambda x, y: x.astype(bool) ^ y.astype(bool))
+_define("logical_not")(lambda x: ~x.astype(bool))
+_define("isnan")(lambda x: x != x)
+_define("isfinite")(lambda x: _test_parts(x, ops.is_finite, np.logical_and, otherwise=True))
+_define("isinf")(lambda x: _test_parts(x, _is_infinite, np.logical_or, otherwise=False))
+_define("fmax")(lambda x, y: np.where((x >= y) | np.isnan(y), x, y))
+_define("fmin")(lambda x, y: np.where((x <= y) | np.isnan(y), x, y))
+_define("copysign")(lambda x, y: np.where(np.signbit(y), -abs(x), abs(x)))
+_define("heaviside")(lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
+_define("floor")(lambda x: _round(ops.floor, x))
+_define("ceil")(lambda x: _round(ops.ceil, x))
+_define("rint")(lambda x: _round(ops.round_nearest_even, x))
+_define("trunc")(lambda x: np.where(x < 0, np.ceil(x), np.floor(x)))
+_define("bitwise_count")(lambda x: apply(ops.popcnt, abs(x)))
+_define("floor_divide", in_float32=True)(lambda x, y: np.divmod(x, y)[0])
+_define("remainder", in_float32=True)(lambda x, y: np.divmod(x, y)[1])
+_define("logaddexp2", in_float32=True)(lambda x, y: _log_of_sum(x, y, math.log(2)))
+_define("logaddexp", in_float32=True)(lambda x, y: _log_of_sum(x, y, 1))
 
 
 def _define_comparison(name: str, direction: str, python: Callable[[Any, Any], Any]) -> None:
@@ -204,13 +212,13 @@ def _from_bits(bits: Tensor, like: Tensor) -> Tensor:
     return apply(ops.bitcast_convert, bits, type=element_type_of(like))
 
 
-@ufunc("right_shift")
+@_define("right_shift")
 def right_shift(x: Tensor, y: Tensor) -> Tensor:
     op = ops.shift_right_logical if x.dtype.kind == "u" else ops.shift_right_arithmetic
     return apply(op, x, y)
 
 
-@ufunc("float_power", in_float32=True)
+@_define("float_power", in_float32=True)
 def _power(x: Tensor, y: Tensor) -> Tensor:
     exponent = uniform_value(instruction_of(y))
     if x.dtype.kind == "i":
@@ -219,10 +227,10 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
             require(y >= 0, DomainError, problem)
         elif exponent.real < 0:
             raise DomainError(problem)
+    if exponent == 0:
+        return np.ones_like(x)
     if exponent in range(MAX_MULTIPLIED_POWER + 1):
-        return (
-            power_by_squaring(x, int(exponent.real), np.multiply) if exponent else np.ones_like(x)
-        )
+        return power_by_squaring(x, int(exponent.real), np.multiply)
     return 1 / x if exponent == -1 else apply(ops.power, x, y)
 
 
@@ -252,13 +260,13 @@ def power_by_squaring(
     return multiply(multiply(half, half), x) if exponent % 2 else multiply(half, half)
 
 
-@ufunc("fmod")
+@_define("fmod")
 def fmod(x: Tensor, y: Tensor) -> Tensor:
     remainder = apply(ops.remainder, x, y)
     return remainder if element_type_of(x).is_float else np.where(y == 0, 0, remainder)
 
 
-@ufunc("divmod", in_float32=True)
+@_define("divmod", in_float32=True)
 def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Floored division, from the truncating one of the hardware."""
     truncated = fmod(x, y)
@@ -272,7 +280,7 @@ def divmod_(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return stop_gradient(quotient), np.where(truncated == 0, zero, remainder)
 
 
-@ufunc("modf")
+@_define("modf")
 def modf(x: Tensor) -> tuple[Tensor, Tensor]:
     whole = np.trunc(x)
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
@@ -296,7 +304,7 @@ def _power_of_two(exponent: Tensor, like: Tensor) -> Tensor:
     return _from_bits((exponent.astype(f"i{like.itemsize}") + info.maxexp - 1) << info.nmant, like)
 
 
-@ufunc("log10", in_float32=True)
+@_define("log10", in_float32=True)
 def log10(x: Tensor) -> Tensor:
     result = np.log(x) / math.log(10)
     if x.dtype.kind == "c":
@@ -307,7 +315,7 @@ def log10(x: Tensor) -> Tensor:
     return result + stop_gradient(np.where(is_whole, miss, 0))
 
 
-@ufunc("frexp", in_float32=True)
+@_define("frexp", in_float32=True)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     info = np.finfo(x.dtype)
     is_subnormal = abs(x) < info.smallest_normal
@@ -317,7 +325,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     return ldexp(x, -exponent), exponent
 
 
-@ufunc("ldexp", in_float32=True)
+@_define("ldexp", in_float32=True)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     limit = np.finfo(x.dtype).maxexp - 2
     first = np.clip(exponent, -limit, limit)
@@ -326,7 +334,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return x * _power_of_two(third, x) * _power_of_two(second, x) * _power_of_two(first, x)
 
 
-@ufunc("nextafter")
+@_define("nextafter")
 def nextafter(x: Tensor, toward: Tensor) -> Tensor:
     bits = _to_bits(x)
     moved = _from_bits(np.where((x < toward) == (x > 0), bits + 1, bits - 1), x)
@@ -335,10 +343,94 @@ def nextafter(x: Tensor, toward: Tensor) -> Tensor:
     return np.where(np.isnan(x) | np.isnan(toward), x + toward, result)
 
 
-@ufunc("gcd")
+@_define("gcd")
 def gcd(x: Tensor, y: Tensor) -> Tensor:
     def step(pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         a, b = pair
         return np.where(b == 0, a, b), np.fmod(a, b)
 
     return abs(while_loop(lambda pair: np.any(pair[1]), step, (x, y))[0])
+
+
+# The ufuncs of `scipy.special` come through NumPy's hook by their bare names.
+implements("erf")(lambda x: apply(ops.erf, *promote_inexact(x)))
+implements("expit")(lambda x: apply(ops.logistic, *promote_inexact(x)))
+implements("log_expit")(lambda x: -np.logaddexp(-promote_inexact(x)[0], 0))
+implements("xlogy")(lambda x, y: _times_logarithm(np.log, *promote_inexact(x, y)))
+implements("xlog1py")(lambda x, y: _times_logarithm(np.log1p, *promote_inexact(x, y)))
+
+
+def _times_logarithm(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """`x * logarithm(y)`, where 0 times infinity is 0, with an infinite slope in x."""
+    is_singular = (x == 0) & ~np.isfinite(logarithm(y)) & ~np.isnan(y)
+    zero = 0 - np.sqrt(np.where(is_singular, x, 1))
+    return np.where(is_singular, zero, x * logarithm(np.where(is_singular, 1, y)))
+
+
+@implements("logit")
+def logit(p: ArrayLike) -> Tensor:
+    [p] = promote_inexact(p)
+    return np.where(abs(p - 0.5) < 0.25, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p)))
+
+
+@implements("gammaln")
+def gammaln(x: ArrayLike) -> Tensor:
+    [x] = promote_inexact(x)
+    return np.where(np.isinf(x), x, apply(log_gamma, x))
+
+
+_MAX_STEP = 2**16  # a count that goes by such steps takes too long to overflow to be checked
+# `~` is among them, unlike Python's, as it has to stand in for `not`.
+_LOGICAL = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
+_FLOORED = np.floor_divide, np.remainder, np.divmod
+
+
+@implements("Python arithmetic", gives_views=True)
+def operate(ufunc: np.ufunc, *operands: Any) -> Any:
+    """An operator on Python numbers alone, which gives a Python number by Python's rules."""
+    if ufunc not in _LOGICAL:
+        operands = tuple(map(_as_number, operands))
+    are_integers = all(type(x) is int or is_traced_integer(x) for x in operands)
+    if are_integers and ufunc is np.power and _is_negated(operands[1]):
+        return as_weak(np.power(as_traced(operands[0]).astype(float), operands[1]))
+    result = ufunc(*operands)
+    if ufunc is np.divide or (ufunc in _FLOORED and not are_integers):
+        problem = "division by zero; test the divisor, or make it a NumPy float for infinity"
+        require(operands[1] != 0, DomainError, problem)
+    if are_integers and len(operands) == 2:
+        _check_integers(ufunc, result, *operands)
+    if isinstance(result, tuple):
+        return tuple(map(as_weak, result))
+    return as_weak(result)
+
+
+def _as_number(x: Tensor | complex) -> Tensor | complex:
+    """Converts a bool to an integer, as Python does in arithmetic: `True + True` is 2."""
+    if isinstance(x, Traced):
+        return as_weak(x.astype(np.int64)) if x.dtype == bool else x
+    return int(x) if isinstance(x, bool) else x
+
+
+def _is_negated(exponent: Tensor | int) -> bool:
+    """Whether the exponent is written negative, as in `10**-k`, which gives a float."""
+    return exponent < 0 if isinstance(exponent, int) else instruction_of(exponent).op is ops.negate
+
+
+def _check_integers(ufunc: np.ufunc, result: Any, x: Tensor | int, y: Tensor | int) -> None:
+    """Fails the run where Python would raise, or would need more than 64 bits."""
+    if ufunc in _FLOORED:
+        require(as_traced(y) != 0, DomainError, "integer division by zero")
+    if ufunc in (np.left_shift, np.right_shift):
+        require(as_traced(y) >= 0, DomainError, "the shift count {} is negative", as_traced(y))
+    is_counting = any(type(operand) is int and abs(operand) <= _MAX_STEP for operand in (x, y))
+    if ufunc in (np.multiply, np.power, np.left_shift) or (
+        ufunc in (np.add, np.subtract) and not is_counting
+    ):
+        a, b = (as_traced(operand).astype(float) for operand in (x, y))
+        estimate = a * np.exp2(np.minimum(b, 64)) if ufunc is np.left_shift else ufunc(a, b)
+        # A result that has wrapped is at least 2**64 from the true one.
+        require(
+            abs(estimate - result.astype(float)) < 2.0**62,
+            IntegerOverflowError,
+            "a Python integer grows past 64 bits; make it a float, or an np.int64 if it may wrap",
+        )

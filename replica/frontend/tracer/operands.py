@@ -24,12 +24,7 @@ from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.strides import host_strides
-from replica.frontend.tracer.variables import (
-    Tensor,
-    element_type_of,
-    instruction_of,
-    is_weak,
-)
+from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.tracer.wrapped import WrappedArray
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -217,3 +212,8 @@ def as_ints(values: Any) -> tuple[int, ...]:
 def axis_index(axis: int, key: Any) -> tuple[Any, ...]:
     """The index that applies `key` to one axis, counted from the front."""
     return (*[slice(None)] * axis, key)
+
+
+def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    part: Tensor = x[axis_index(axis, slice(start, stop))]
+    return part

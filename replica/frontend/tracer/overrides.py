@@ -1,4 +1,7 @@
-"""Runs NumPy's overridden functions, adding what all share: `out=`, layouts, errors, warnings."""
+"""The registry of NumPy's overridden functions, and what every call of one shares.
+
+That is `out=` and `where=`, the layout of the result, and errors that name the user's line.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from replica.call_site import user_source
-from replica.frontend.tracer.registry import Function, Implementation, implementation_of
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.strides import AxisOrder, axis_order, result_strides
 from replica.frontend.tracer.variables import (
@@ -25,6 +27,72 @@ from replica.frontend.tracer.variables import (
     is_weak,
     strides_of,
 )
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Implementation(NamedTuple):
+    """A function on traced arrays, and how the results of NumPy's lie in memory."""
+
+    function: Callable[..., Any]
+    gives_views: bool  # whether NumPy's result may share memory with its argument
+    order: str = ""  # its default `order=`, if it has one; "?" if its result may lie in any order
+    gives_scalars: bool = True  # at rank 0, rather than arrays that can be changed in place
+
+
+# Keyed by the name that users write: "np.sum", "np.linalg.solve", "np.add". The modules of
+# `replica.frontend.numpy` fill it as they load, and nothing changes it afterwards.
+IMPLEMENTATIONS: dict[str, Implementation] = {}
+
+_MASK = "keep every element and mask the unwanted ones with np.where(mask, x, 0)"
+_COUNT = "use np.sort, or np.bincount(x, minlength=n) to count"
+_SHAPE_DEPENDS_ON_VALUES = {
+    **dict.fromkeys(["nonzero", "flatnonzero", "argwhere", "extract", "trim_zeros"], _MASK),
+    **dict.fromkeys(["unique", "unique_all", "unique_counts", "unique_inverse"], _COUNT),
+    **dict.fromkeys(["unique_values", "union1d", "setxor1d"], _COUNT),
+    **dict.fromkeys(["intersect1d", "setdiff1d"], "make a mask with np.isin"),
+}
+_ALTERNATIVES = {
+    "place": "assign to a traced array, as in x[index] = value",
+    "apply_over_axes": "write the function on whole arrays, or loop with replica.scan",
+    **dict.fromkeys(["save", "savez", "savetxt", "array2string"], "send it with replica.outfeed"),
+    "array_equiv": "write np.all(a == b)",
+}
+
+
+def implements(
+    *names: str, gives_views: bool = False, order: str = "", gives_scalars: bool = True
+) -> Callable[[Function], Function]:
+    """Registers the decorated function as the `Implementation` of these NumPy functions."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            IMPLEMENTATIONS[name] = Implementation(function, gives_views, order, gives_scalars)
+        return function
+
+    return register
+
+
+def implementation_of(name: str) -> Implementation:
+    if name not in IMPLEMENTATIONS:
+        raise _unsupported_error(name)
+    return IMPLEMENTATIONS[name]
+
+
+def _unsupported_error(name: str) -> ReplicaError:
+    short = name.removeprefix("np.")
+    if short in _SHAPE_DEPENDS_ON_VALUES:
+        reason = "the shape of its result depends on the values; " + _SHAPE_DEPENDS_ON_VALUES[short]
+    else:
+        reason = _ALTERNATIVES.get(
+            short,
+            "write it with the functions listed in docs/numpy.md, "
+            "or call it outside the traced function and pass the result in",
+        )
+    return trace_error(f"{name} cannot be traced: {reason}", UnimplementedError)
+
 
 _NARROW, _WIDE = (np.float32, np.complex64), (np.float64, np.complex128)
 _WIDE_NAMES = "float64", "complex128", "f8", "c16", "float", "double", "complex"
@@ -120,9 +188,8 @@ def _apply_conventions(
         arguments = [_mask_with_ones(x, where) for x in arguments]
     result = implementation.function(*arguments, **keywords)
     if out is not None:
-        return _store_in_out(
-            result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, where
-        )
+        is_single = isinstance(out, tuple) and len(out) == 1
+        return _store_in_out(result, out[0] if is_single else out, where)
     if implementation.gives_views and (not implementation.order or result is arguments[0]):
         is_new = _is_new_matrix(result, arguments)
         if is_new and result_strides(result.shape, "", _axis_orders(arguments)) is None:

@@ -51,8 +51,13 @@ class TraceScope:
 
     def record(self, instructions: Sequence[Instruction]) -> None:
         """Adds instructions and their unrecorded operands. Effects run in the order added."""
+        new = [x for x in instructions if not self._is_recorded(x)]
+        if not new:
+            return
+        if len(new) > 1 or not all(map(self._is_recorded, new[0].operands)):
+            new = upstream(new, self._is_recorded).inside
         source = self.call or user_source()
-        for instruction in upstream(instructions, self._is_recorded).inside:
+        for instruction in new:
             instruction.source = instruction.source or source
             self._owners[instruction] = self
             self._instructions.append(instruction)

@@ -1,32 +1,45 @@
-"""Runs a Python function on traced arrays, and returns the computation that it performed."""
+"""Runs a Python function on traced arrays, and returns the computation that it performed.
+
+The Python code runs once for all runs of the program. So it must not draw random numbers, and a
+loop body or branch must have no side effects.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import pickle
+import random
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.fingerprint import fingerprint
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
 from compiler.transforms.subgraphs import inline_function
-from replica.frontend.caching.dependencies import Dependencies
+from replica.call_site import user_source
+from replica.frontend.caching.dependencies import Dependencies, find_dependencies
+from replica.frontend.caching.guards import Guard
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, refuse_masked
-from replica.frontend.tracer.repeatability import trace_for_every_trip, trace_without_randomness
 from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
 from replica.frontend.tracer.variables import Tensor, instruction_of, is_weak
 from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_leaves, tree_unflatten
+
+# A generator that the function makes for itself may or may not have a seed, so it is traced this
+# many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.
+_TRIALS, _TRIALS_IF_UNSEEDED = 1, 24
 
 MakeRecorder: TypeAlias = Callable[[Tree, Tree], MutationRecorder]  # from (given, inputs)
 
@@ -45,7 +58,7 @@ class Outputs:
     structure: TreeDef  # of the result
     mutations: Mutations
 
-    def delivered(
+    def deliver(
         self, leaves: Sequence[Any], nodes: Sequence[Any], store: Callable[[Any, Any], None]
     ) -> Any:
         """Changes the caller's arguments, which have these nodes, and returns the result."""
@@ -64,10 +77,10 @@ class Trace:
 
     computation: Computation
     structure: TreeDef  # of the result
-    types: tuple[ArrayType, ...]  # of all that the computation returns
-    captured: tuple[Instruction, ...]  # values of the enclosing traced functions
+    types: list[ArrayType]  # of all that the computation returns
+    captured: list[Instruction]  # values of the enclosing traced functions
     mutations: Mutations  # none, unless they were asked for
-    assigns: bool  # whether it changes any array in place, so that views and copies differ
+    has_assignments: bool  # whether it changes any array in place, so that strides matter
     # For an inner function, the leaves that it was given and gave, to see which share memory.
     inputs: Sequence[Any] = ()
     returned: Sequence[Any] = ()
@@ -81,7 +94,7 @@ class Trace:
 
     def deliver(self, results: Sequence[Tensor], arguments: Tree) -> Any:
         """Ends a call within a trace: changes its arguments, and returns its result."""
-        return self.outputs.delivered(results, nodes_of(arguments), store_traced)
+        return self.outputs.deliver(results, nodes_of(arguments), store_traced)
 
 
 def trace(
@@ -103,12 +116,12 @@ def trace_call(
     def once() -> Trace:
         first = _trace(function, arguments, None, replicas, None, MutationRecorder)
         arrays = [id(x) for x in tree_leaves(arguments) if isinstance(x, np.ndarray)]
-        if not first.assigns or len(set(arrays)) == len(arrays):
+        if not first.has_assignments or len(set(arrays)) == len(arrays):
             return first
         merging = functools.partial(MutationRecorder, merges_repeats=True)
         return _trace(function, arguments, None, replicas, None, merging)
 
-    return trace_without_randomness(reads, once)
+    return _trace_without_randomness(reads, once)
 
 
 def trace_inner(
@@ -135,7 +148,7 @@ def _trace(
         inputs = tree_unflatten(structure, arrays_of(parameters, types))
         if recorder := record and record(arguments, inputs):
             inputs = recorder.arguments
-        given = tree_leaves(inputs) if parent else ()
+        given = tree_leaves(inputs)
         result = _call_traced(function, inputs, scope)
         mutations, values = recorder.finish() if recorder else (Mutations(), [])
         types, structure = types_of(result, f"the result of {name}")
@@ -143,8 +156,8 @@ def _trace(
         returned = tree_leaves((result, values))
         computation, captured = scope.build(name, instructions_of(returned))
         scope.wrapped.refuse_lost_assignments()
-    made = computation, structure, tuple(types), tuple(captured), mutations, scope.has_assignments
-    return Trace(*made, given, returned if parent else ())
+    trace = Trace(computation, structure, types, captured, mutations, scope.has_assignments)
+    return replace(trace, inputs=given, returned=returned) if parent else trace
 
 
 def _call_traced(function: Callable[..., object], inputs: Sequence[Tree], scope: TraceScope) -> Any:
@@ -184,10 +197,9 @@ def _type_of(leaf: Any) -> ArrayType:
         return leaf
     if isinstance(leaf, Shape):
         return ArrayType(leaf.without_layout())
-    shape = (
-        instruction_of(leaf).shape if isinstance(leaf, Traced) else shape_of(as_host_value(leaf))
-    )
-    return ArrayType(shape, is_weak(leaf))
+    if isinstance(leaf, Traced):
+        return ArrayType(instruction_of(leaf).shape, is_weak(leaf))
+    return ArrayType(shape_of(as_host_value(leaf)), is_weak(leaf))
 
 
 def instructions_of(tree: Tree) -> list[Instruction]:
@@ -224,3 +236,72 @@ def unpack_arrays(x: Instruction) -> list[Tensor]:
 def host_arrays(leaves: Iterable[Any]) -> list[Array]:
     """Converts leaves that `types_of` has accepted to the arrays that a program takes."""
     return [as_host_value(leaf) for leaf in leaves]
+
+
+def _trace_without_randomness(dependencies: Dependencies, trace: Callable[[], Trace]) -> Trace:
+    """Returns `trace()`, and refuses it if it draws random numbers in Python."""
+    states = [pickle.dumps(generator) for generator, _ in dependencies.generators]
+    shared = _shared_states()
+    first = trace()
+    for (generator, source), state in zip(dependencies.generators, states):
+        if pickle.dumps(generator) != state:
+            raise _randomness_error(source)
+    # A library may have drawn from the shared generators, but so may another thread.
+    suspects = dependencies.seedings
+    if not suspects and _shared_states() != shared:
+        suspects = [(False, user_source())]
+    if suspects:
+        is_unseeded, source = max(suspects, key=lambda suspect: suspect[0])
+        expected = first.fingerprint()
+        for _ in range(_TRIALS_IF_UNSEEDED if is_unseeded else _TRIALS):
+            if trace().fingerprint() != expected:
+                raise _randomness_error(source)
+    return first
+
+
+@contextlib.contextmanager
+def forbid_side_effects(construct: str, function: object) -> Iterator[Guard]:
+    """Refuses a loop body or branch that changes any Python object or variable outside itself."""
+    guard = Guard(find_dependencies(function, with_writes=True))
+    yield guard
+    if source := guard.find_change():
+        changed = f"{source.op_name!r} ({source})" if source.op_name else "an object that it holds"
+        raise trace_error(
+            f"{construct}: the function changes {changed}, which would happen once, however often "
+            "the program runs it; return the value or keep it in the state, or change it beforehand"
+        )
+
+
+def trace_for_every_trip(
+    function: object, trace: Callable[[], Trace], loop: str | None = None
+) -> Trace:
+    """Returns `trace()` for a step that runs many times, and refuses one that would differ.
+
+    The step of a `loop` within a traced function must also have no side effects.
+    """
+    with contextlib.ExitStack() as stack:
+        if loop:
+            guard = stack.enter_context(forbid_side_effects(loop, function))
+        else:
+            guard = Guard(find_dependencies(function))
+        first = _trace_without_randomness(guard.dependencies, trace)
+    if not guard.holds() and trace().fingerprint() != first.fingerprint():
+        raise trace_error(
+            "the step gives another program each time that it is called, as it reads a clock, an "
+            "iterator or a variable that it changes, but it is traced once for all trips; keep "
+            "that value in the loop's state, or pass it in with the rows"
+        )
+    return first
+
+
+def _shared_states() -> Hashable:
+    """The states of the generators behind `random.random` and `np.random.rand`."""
+    numpys = np.random.get_state(legacy=False) if "numpy.random" in sys.modules else None
+    return random.getstate(), pickle.dumps(numpys)
+
+
+def _randomness_error(source: Source) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{source}: random numbers drawn in Python would be the same on every call, step and "
+        "replica; draw them from a key with replica.random, or pass them as an argument"
+    )

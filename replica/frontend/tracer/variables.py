@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class TracedBase(_CheckedAs):
 
 
 def _state(x: Tensor) -> TracedBase:
-    return cast("TracedBase", x)
+    return x  # type: ignore[return-value]
 
 
 def instruction_of(array: Tensor) -> Instruction:

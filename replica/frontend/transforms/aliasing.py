@@ -84,9 +84,8 @@ def _find_shared(
 
     It also forgets the layout of a result that was not row-major.
     """
-    known = {
-        id(x): (x, _Shared(y, True, n)) for n, (x, y) in enumerate(zip(trace.inputs, arguments))
-    }
+    pairs = enumerate(zip(trace.inputs, arguments))
+    known = {id(inner): (inner, _Shared(outer, True, n)) for n, (inner, outer) in pairs}
     for x, result in zip(trace.returned, results):
         if not is_mutable_array(x):
             yield []

@@ -21,22 +21,22 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, is_traced_integer
-from replica.frontend.tracer.repeatability import forbid_side_effects, trace_for_every_trip
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.tracing import (
     ArrayType,
     Trace,
     arrays_of,
+    forbid_side_effects,
     instructions_of,
+    trace_for_every_trip,
     trace_inner,
     types_of,
 )
 from replica.frontend.tracer.variables import Conditions, Tensor, instruction_of, is_mutable_array
 from replica.frontend.tracer.views import mark_alias
 from replica.frontend.transforms.aliasing import NEVER, alias_results
-from replica.frontend.transforms.carries import join_types
 from replica.frontend.transforms.jit import jit
-from replica.frontend.transforms.loop_steps import LoopStep
+from replica.frontend.transforms.loop_steps import LoopStep, join_types
 from replica.trees import (
     SupportsArray,
     Tree,
@@ -87,10 +87,8 @@ def while_loop(
     test = trace_for_every_trip(condition, trace_test, "while_loop")
     if test.mutations:
         raise trace_error("while_loop: the condition changes the state; do that in the body")
-    operands, counters = (
-        [*_initial_state(state, types), *captured],
-        [scalar(S64, 0)] * step.needs_trips,
-    )
+    operands = [*_initial_state(state, types), *captured]
+    counters = [scalar(S64, 0)] * step.needs_trips
     start = tuple_(*operands, *test.captured, *counters)
     whole = parameter(number=0, shape=start.shape)
     values, count, end = members(whole), len(types), len(operands) + len(test.captured)
@@ -104,8 +102,7 @@ def while_loop(
         body=Computation("body", [whole], root, stepped.instructions),
     )
     results = _record(loop)
-    final = structure.unflatten(arrays_of(results[:count], types))
-    leaves = tree_leaves(state)
+    final, leaves = structure.unflatten(arrays_of(results[:count], types)), tree_leaves(state)
     final = step.finish(final, Traced(results[-1]) if counters else 0, operands)
     step.alias(leaves, final, _is_false_at_start(test, operands[:count]))
     return final
@@ -165,10 +162,8 @@ def scan(
     row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
     body = LoopStep.of("scan", "carry", step, carry, row)
     types, captured, count = body.types, body.trace.captured, body.result_count
-    start, places = (
-        _initial_state(carry, types),
-        [*range(len(types), count), *body.written_rows.values()],
-    )
+    start = _initial_state(carry, types)
+    places = [*range(len(types), count), *body.written_rows.values()]
     rows = [body.trace.types[place] for place in places]
     stacks = [ArrayType(y.shape.with_dims((length, *y.shape.dims))) for y in rows]
     if length == 0:
@@ -178,9 +173,7 @@ def scan(
                 mark_alias(result, leaf, "a scan of no rows gives its starting state", ())
         final, outputs = tree_unflatten(body.trace.structure, results[:count])
         return final, outputs
-    function = _adapt_signature(
-        body.trace, [*types, *rows], captured, [*range(len(types)), *places]
-    )
+    function = _adapt(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
     counts = {"carries": len(types), "sliced": len(sliced), "length": length}
     scanned = [*start, *instructions_of(xs), *captured]
     loop = scan_op(*scanned, step=function, reverse=bool(reverse), **counts)
@@ -210,9 +203,8 @@ def cond(
         operands: Trees of arrays.
     """
     if not active_scope():
-        return jit(lambda chosen, *rest: cond(chosen, if_true, if_false, *rest))(
-            predicate, *operands
-        )
+        compiled = jit(lambda chosen, *rest: cond(chosen, if_true, if_false, *rest))
+        return compiled(predicate, *operands)
     given: tuple[Any, ...] = operands
     chosen = instruction_of(_as_predicate("cond", predicate))
     with forbid_side_effects("cond", (if_true, if_false)):
@@ -223,9 +215,7 @@ def cond(
             f"got {format_structure(first.structure)} and {format_structure(second.structure)}"
         )
     if first.mutations != second.mutations:
-        raise trace_error(
-            "cond: the branches must leave a list or dict that they edit with equal keys"
-        )
+        raise trace_error("cond: the branches must leave an edited list or dict with equal keys")
     types = []
     for number, (a, b) in enumerate(zip(first.types, second.types)):
         if (both := join_types(a, b)) is None:
@@ -237,9 +227,7 @@ def cond(
             )
         types.append(both)
     captured = list(dict.fromkeys(first.captured + second.captured))
-    functions = [
-        _adapt_signature(branch, types, captured, range(len(types))) for branch in branches
-    ]
+    functions = [_adapt(branch, types, captured, range(len(types))) for branch in branches]
     choice = if_else(chosen, functions, [*instructions_of(given), *captured])
     results, leaves = arrays_of(_record(choice), types), tree_leaves(given)
     result: TreeT = first.deliver(results, given)
@@ -276,7 +264,7 @@ def _convert_all(values: Sequence[Instruction], types: Sequence[ArrayType]) -> l
     return [converted(x, type.shape.type) for x, type in zip(values, types)]
 
 
-def _adapt_signature(
+def _adapt(
     function: Trace,
     types: Sequence[ArrayType],
     captured: Sequence[Instruction],
@@ -289,9 +277,8 @@ def _adapt_signature(
     body = inline_function(function.computation, [*own, *(outer[x] for x in function.captured)])
     returned = body.results
     results = _convert_all([returned[place] for place in places], types)
-    return extract_function(
-        function.computation.name, [*own, *outer.values()], results, body.instructions
-    )
+    parameters = [*own, *outer.values()]
+    return extract_function(function.computation.name, parameters, results, body.instructions)
 
 
 def _record(control: Instruction) -> list[Instruction]:

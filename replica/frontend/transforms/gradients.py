@@ -15,7 +15,7 @@ from compiler.transforms.subgraphs import inline_function
 from replica.dispatch.compiled_function import ArgumentKey, replace_arguments
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
-from replica.frontend.tracer.registry import Parameters, Result
+from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.tracing import Trace, arrays_of, instructions_of, trace_inner, types_of
 from replica.frontend.tracer.variables import instruction_of, is_weak
@@ -143,14 +143,11 @@ def _differentiate(
     forward = trace_inner(function, *arguments, record=MutationRecorder)
     _check_result(forward, has_aux)
     operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
-    leaves = len(tree_leaves(varied))
+    leaves, returned = len(tree_leaves(varied)), len(forward.types)
     wanted = [number < leaves for number in range(len(operands))]
     both = inline_function(autodiff.with_gradient(forward.computation, wanted), operands)
     current_scope().record(both.instructions)
-    results, cotangents = (
-        both.results[: len(forward.types)],
-        iter(both.results[len(forward.types) :]),
-    )
+    results, cotangents = both.results[:returned], iter(both.results[returned:])
     gradients = tree_map(lambda x: Traced(next(cotangents), is_weak=is_weak(x)), varied)
     arrays, given = arrays_of(results, forward.types), tree_leaves(arguments)
     value = forward.deliver(arrays, arguments)

@@ -14,11 +14,15 @@ from compiler.hlo.values import Literal
 from compiler.ops.structure import constant, parameter
 from compiler.spmd.sharding import Sharding
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, TraceCache
-from replica.frontend.caching.calls import calls_among
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
-from replica.frontend.caching.guards import Guard
-from replica.frontend.tracer.host_arguments import check_writable, memory_layout, store_on_host
-from replica.frontend.tracer.mutations import leaf_numbers, nodes_of
+from replica.frontend.caching.guards import Guard, calls_among
+from replica.frontend.tracer.mutations import (
+    check_writable,
+    leaf_numbers,
+    memory_layout,
+    nodes_of,
+    store_on_host,
+)
 from replica.frontend.tracer.tracing import Outputs, trace_call
 from replica.trees import Tree
 
@@ -48,7 +52,7 @@ class GuardedVersion:
         for number in self.scalars:
             results[number] = results[number][()]
         if outputs.mutations.edited:
-            return outputs.delivered(results, nodes_of(call), store_on_host)
+            return outputs.deliver(results, nodes_of(call), store_on_host)
         if not self.written:
             return outputs.structure.unflatten(results)
         count = outputs.structure.num_leaves
@@ -76,11 +80,7 @@ class GuardedCache:
         return None
 
     def add(
-        self,
-        signature: Hashable,
-        leaves: Sequence[Any],
-        function: Callable[..., Any],
-        *given: Tree,
+        self, signature: Hashable, leaves: Sequence[Any], function: Callable[..., Any], *given: Tree
     ) -> GuardedVersion:
         """Traces `function(*given)`, and compiles it unless only its constants are new."""
         guard = Guard(reads := self._cut_short or find_dependencies(function))
@@ -99,7 +99,7 @@ class GuardedCache:
         key = fingerprint(computation, with_labels=True) if last else ""
         lowered = Lowered.uniform(computation, self._sharding, trace.outputs, constants)
         compiled = (last.function.reuse_for if last and last.key == key else self._compile)(lowered)
-        layout = memory_layout(leaves) if trace.assigns else None
+        layout = memory_layout(leaves) if trace.has_assignments else None
         written = leaf_numbers(given, trace.mutations.written)
         scalars = [number for number, shape in enumerate(lowered.result_shapes) if not shape.rank]
         version = GuardedVersion(compiled, guard, layout, literals, key, written, scalars)

@@ -16,7 +16,7 @@ from replica.dispatch.compiled_function import ArgumentKey, ArgumentSelector, re
 from replica.dispatch.in_process import InProcessFunction
 from replica.frontend.tracer.mutations import copy_edits, nodes_of
 from replica.frontend.tracer.operands import as_traced, as_weak, asarray
-from replica.frontend.tracer.registry import Function, Parameters, Result
+from replica.frontend.tracer.overrides import Function, Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import types_of
 from replica.frontend.tracer.variables import Tensor, is_weak

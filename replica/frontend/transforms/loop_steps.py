@@ -1,8 +1,9 @@
-"""A loop's traced step, and what its writes leave in the arrays that the loop started from."""
+"""A loop's traced step: the types of its state, and what its writes do to the starting state."""
 
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +15,16 @@ from compiler.hlo.instruction import Instruction, post_order
 from compiler.transforms.subgraphs import inline_function
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.mutations import (
-    MutationRecorder,
-    copy_edits,
-    nodes_of,
-    store_traced,
-)
+from replica.frontend.tracer.mutations import MutationRecorder, copy_edits, nodes_of, store_traced
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.repeatability import trace_for_every_trip
 from replica.frontend.tracer.scope import trace_error
-from replica.frontend.tracer.tracing import ArrayType, Trace, trace_inner, types_of
+from replica.frontend.tracer.tracing import (
+    ArrayType,
+    Trace,
+    trace_for_every_trip,
+    trace_inner,
+    types_of,
+)
 from replica.frontend.tracer.variables import (
     Conditions,
     Tensor,
@@ -33,8 +34,56 @@ from replica.frontend.tracer.variables import (
 )
 from replica.frontend.tracer.views import assign_unknown
 from replica.frontend.transforms.aliasing import alias_final_state
-from replica.frontend.transforms.carries import split_step_result, trace_to_fixed_point
-from replica.trees import Tree, tree_leaves
+from replica.trees import Tree, TreeDef, format_structure, leaf_name, tree_leaves, tree_unflatten
+
+
+def split_step_result(loop: str, names: str, result: object) -> tuple[Any, Any]:
+    """Checks that a step returned a pair, and gives it. `names` is what errors call the two."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise trace_error(
+            f"{loop}: the step must return ({names}), got {reprlib.repr(result)}; "
+            "either may be None"
+        )
+    return result[0], result[1]
+
+
+def trace_to_fixed_point(
+    loop: str,
+    name: str,
+    structure: TreeDef,
+    types: Sequence[ArrayType],
+    trace_step: Callable[[Tree], Trace],
+) -> tuple[Trace, list[ArrayType]]:
+    """Traces a step to (carry, output) until the carry's types are stable, and returns both."""
+    while True:
+        step = trace_step(tree_unflatten(structure, types))
+        if (returned := step.structure.child(0)) != structure:
+            raise trace_error(
+                f"{loop}: the {name} must keep its structure, "
+                f"but {format_structure(structure)} became {format_structure(returned)}"
+            )
+        joined = []
+        for number, (before, after) in enumerate(zip(types, step.types)):
+            if (both := join_types(before, after)) is None:
+                raise trace_error(
+                    f"{loop}: {leaf_name(name, structure, number)} must keep its type, but "
+                    f"{before.shape} became {after.shape}; start it so, or convert it with astype"
+                )
+            joined.append(both)
+        if joined == list(types):
+            return step, joined
+        types = joined
+
+
+def join_types(a: ArrayType, b: ArrayType) -> ArrayType | None:
+    """The type that can hold both without changing a dtype that the user chose, if there is one."""
+    if a.shape.dims != b.shape.dims:
+        return None
+    operands = (x.shape.dtype.type().item() if x.is_weak else x.shape.dtype for x in (a, b))
+    dtype = np.result_type(*operands)
+    if any(not x.is_weak and x.shape.dtype != dtype for x in (a, b)):
+        return None
+    return ArrayType(a.shape.with_type(dtype), a.is_weak and b.is_weak)
 
 
 @dataclass(frozen=True)
@@ -111,10 +160,9 @@ class LoopStep:
         `operands` are those of the step on the first trip.
         """
         nodes, shared = nodes_of((final,)), []
+        unknown = self._untracked_message("an array", ".copy()")
         for number in self.untracked:
-            assign_unknown(
-                asarray(self.nodes[number]), self._untracked_message("an array", ".copy()")
-            )
+            assign_unknown(asarray(self.nodes[number]), unknown)
         for number, orbit in self._written_orbits().items():
             if number in self.untracked:
                 continue
@@ -125,10 +173,10 @@ class LoopStep:
             elif returns:  # as when two buffers change places
                 turns = [trips % len(orbit) == turn for turn in range(len(orbit))]
                 store_traced(start, np.select(turns, [nodes[n] for n in orbit], False))
-            elif len(orbit) == 1 and (first := self._value_after_first_trip(number, operands)):
+            elif len(orbit) == 1 and (first := self._redo_first_trip(number, operands)):
                 store_traced(start, np.where(trips > 0, Traced(first), start))
             else:
-                assign_unknown(asarray(start), self._untracked_message("an array", ".copy()"))
+                assign_unknown(asarray(start), unknown)
         for number in (n for n in self.trace.mutations.edited if n < len(self.nodes)):
             if self.moves.get(number) != number:
                 raise trace_error(self._untracked_message("a list or dict", "copy"))
@@ -148,17 +196,11 @@ class LoopStep:
 
     def _written_orbits(self) -> dict[int, list[int]]:
         """The orbit of each starting array that some trip writes."""
-        written, orbits = set(self.trace.mutations.written), {}
-        for number in (
-            n for n, node in enumerate(self.nodes) if written and is_mutable_array(node)
-        ):
-            if not written.isdisjoint(orbit := _orbit(number, self.moves)):
-                orbits[number] = orbit
-        return orbits
+        written = set(self.trace.mutations.written)
+        arrays = (n for n, node in enumerate(self.nodes) if written and is_mutable_array(node))
+        return {n: orbit for n in arrays if written & set(orbit := _orbit(n, self.moves))}
 
-    def _value_after_first_trip(
-        self, number: int, operands: Sequence[Instruction]
-    ) -> Instruction | None:
+    def _redo_first_trip(self, number: int, operands: Sequence[Instruction]) -> Instruction | None:
         """Recomputes an array that the step writes and drops, unless that repeats an effect."""
         place = self.result_count + self.trace.mutations.written.index(number)
         value = inline_function(self.trace.computation, operands).results[place]

@@ -11,7 +11,7 @@ import numpy as np
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
 from replica.dispatch.on_cluster import ClusterFunction
-from replica.frontend.tracer.registry import Parameters, Result
+from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.tracing import Outputs, host_arrays, types_of
 from replica.frontend.transforms.guarded_cache import GuardedCache

@@ -16,7 +16,7 @@ from compiler.runtime.program import Site
 from placer.topology import Topology
 from replica.api import Client
 from replica.client.running.executable import loaded_program
-from replica.frontend.collectives import pmax
+from replica.frontend.communication import pmax
 from replica.frontend.tracer.tracing import trace
 from replica.frontend.transforms.control import while_loop
 from replica.simulator.predict.cost_model import CostModel

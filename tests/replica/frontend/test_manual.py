@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import replica
-from replica.frontend.tracer.registry import IMPLEMENTATIONS
+from replica.frontend.tracer.overrides import IMPLEMENTATIONS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text()
 NAMES = {name[3:] for name in IMPLEMENTATIONS if name.startswith("np.")}

@@ -1,4 +1,4 @@
-"""Collectives: operations that the replicas perform together, on an array or a tree of them."""
+"""Collectives among the replicas, and the infeed and outfeed queues from and to the host."""
 
 from __future__ import annotations
 
@@ -12,18 +12,28 @@ from numpy.typing import ArrayLike
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.hlo.values import unflatten
 from compiler.numpy_errors import IntegerOverflowError
 from compiler.ops.communication import collectives as ops
-from compiler.ops.communication import replica_ids
+from compiler.ops.communication import replica_ids, transfers
 from compiler.ops.elementwise import ScalarOp, add, converted, maximum, minimum
-from compiler.ops.structure import reducer, replace_dim, unpack_results
+from compiler.ops.structure import after_all, reducer, replace_dim, unflatten_tuple, unpack_results
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import current_scope
+from replica.frontend.tracer.tracing import instructions_of, unpack_arrays
 from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
-from replica.trees import TreeT, map_arrays, tree_flatten, tree_unflatten
+from replica.trees import (
+    Tree,
+    TreeDef,
+    TreeT,
+    map_arrays,
+    tree_flatten,
+    tree_structure,
+    tree_unflatten,
+)
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 
@@ -64,9 +74,8 @@ def pmean(tree: TreeT, *, groups: Groups = None) -> TreeT:
         result = total / _group_size(members)
         return result if is_weak(x) else as_traced(result, promote_inexact(x)[0].dtype)
 
-    return map_arrays(
-        mean, _all_reduce("pmean", add, map_arrays(term, tree), members or None), tree
-    )
+    totals = _all_reduce("pmean", add, map_arrays(term, tree), members or None)
+    return map_arrays(mean, totals, tree)
 
 
 @api_call
@@ -194,9 +203,8 @@ def ppermute(tree: TreeT, pairs: Iterable[tuple[int, int]]) -> TreeT:
     count, routes = current_scope("ppermute").replicas, _as_tuples(pairs)
     if not all(0 <= end < count for pair in routes for end in pair):
         raise InvalidArgumentError(f"the pairs must name replicas in [0, {count}), got {routes}")
-    return map_arrays(
-        functools.partial(apply, ops.collective_permute, source_target_pairs=routes), tree
-    )
+    permute = functools.partial(apply, ops.collective_permute, source_target_pairs=routes)
+    return map_arrays(permute, tree)
 
 
 def _apply_along(
@@ -233,3 +241,42 @@ def _block_length(x: Tensor, axis: int, members: Sequence[Sequence[int]]) -> int
             f"axis {axis} of {x.shape} does not divide among {count} replicas; pad it"
         )
     return length // count
+
+
+@api_call
+def infeed(shapes: Tree) -> Any:
+    """Takes the next value from this replica's infeed queue, waiting for it if need be.
+
+    Args:
+        shapes: The value's `Shape`, or a tree of them, whose structure the result has.
+    """
+    scope = current_scope("infeed")
+    leaves, structure = tree_flatten(shapes)
+    if not all(isinstance(leaf, Shape) for leaf in leaves):
+        raise InvalidArgumentError(
+            f"expected replica.Shape(dtype, dims) for each array, got {shapes!r}"
+        )
+    expected = Shape.tuple_of(_host_shape(structure, leaves), Shape.token())
+    data, scope.token = unpack_results(transfers.infeed(scope.token or after_all(), shape=expected))
+    scope.record([scope.token])
+    arrays = iter(unpack_arrays(data))
+    return structure.unflatten(unflatten(leaf, arrays) for leaf in leaves)
+
+
+@api_call
+def outfeed(tree: Tree) -> None:
+    """Appends an array, or a tree of arrays, to this replica's outfeed queue."""
+    scope, leaves = current_scope("outfeed"), instructions_of(tree)
+    shape = _host_shape(tree_structure(tree), [x.shape for x in leaves])
+    scope.token = transfers.outfeed(unflatten_tuple(shape, leaves), scope.token or after_all())
+    scope.record([scope.token])
+
+
+def _host_shape(structure: TreeDef, leaves: list[Shape]) -> Shape:
+    """A tree as the host sees it: a list is a tuple, and a dict its values by sorted key."""
+
+    def join(kind: Any, metadata: Any, children: tuple[Shape, ...]) -> Shape:
+        return Shape.tuple_of(*children)
+
+    shape: Shape = structure.walk(leaves, join)
+    return shape
