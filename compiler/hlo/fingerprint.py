@@ -38,8 +38,9 @@ def fingerprint(
         lines = [f"{each.name!r} {dict(each.header)}"] if with_labels else []
         for x, operands in _number_instructions(each, own):
             attributes = [format_value(x.attributes[key]) for key in sorted(x.attributes)]
-            labels = f" {x.name!r} {x.source!r}" if with_labels else ""
-            lines.append(f"{x.shape} {x.op.name} {operands} {attributes}{labels}")
+            # The shape follows from the rest, and is slow to format. Only the stored form needs it.
+            head = f"{x.name!r} {x.source!r}" if with_labels else x.shape
+            lines.append(f"{head} {x.op.name} {operands} {attributes}")
         lines.append(f"root {own[each.root]}\n")
         digest.update("\n".join(lines).encode(errors="surrogatepass"))
         numbers[each] = len(numbers)

@@ -15,13 +15,7 @@ from compiler.lir.index import Index, Point
 from compiler.lir.value import Value
 from compiler.ops.checks import listed
 from compiler.ops.movement import concatenate, slice_
-from compiler.ops.structure import (
-    broadcast,
-    broadcast_to,
-    computation_of,
-    full_like,
-    uniform_value,
-)
+from compiler.ops.structure import broadcast, broadcast_to, computation_of, full_like, uniform_value
 from compiler.ops.traits import (
     SAME_PLACE,
     Access,

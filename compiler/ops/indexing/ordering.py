@@ -11,10 +11,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, ElementType
 from compiler.ops.elementwise import compare, compared, imag, real, selected
 from compiler.ops.movement import iota_along
-from compiler.ops.structure import (
-    computation_of,
-    unpack_results,
-)
+from compiler.ops.structure import computation_of, unpack_results
 
 
 def sort_by_keys(operands: Sequence[Instruction], axis: int, keys: int = 1) -> list[Instruction]:

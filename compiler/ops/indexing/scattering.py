@@ -18,12 +18,7 @@ from compiler.lir.value import Value
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorize
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
-from compiler.ops.elementwise import (
-    add,
-    converted,
-    multiply,
-    select,
-)
+from compiler.ops.elementwise import add, converted, multiply, select
 from compiler.ops.indexing.combining import (
     UPDATES_PER_ELEMENT,
     Summation,

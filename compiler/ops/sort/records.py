@@ -22,14 +22,7 @@ from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.movement import iota, iota_along
 from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
-from compiler.ops.structure import (
-    full_like,
-    member,
-    members,
-    parameter,
-    tuple_,
-    unpack_results,
-)
+from compiler.ops.structure import full_like, member, members, parameter, tuple_, unpack_results
 from compiler.ops.traits import CustomKernel, KernelBuilder, Movement
 
 LONGEST_ROW = (1 << 31) - 1  # indices in a row are s32
