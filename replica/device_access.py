@@ -15,7 +15,7 @@ from compiler.errors import DeadlineExceededError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.protocol.messages import QueueCount, QueueName, Values
-from transport.native.spin_policy import Check as Check
+from transport.native.waits import Check as Check
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
 

@@ -12,14 +12,15 @@ from compiler.errors import InvalidArgumentError
 from compiler.runtime.serialization import Payload, payload_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Fragment, Heartbeat, Message
-from transport.messages import codec, wire
-from transport.messages.codec import encode as encode
+from transport.messages import wire
+
+encode = wire.to_packet
 
 
 def decode(packet: wire.Packet) -> Message:
     """The inverse of `encode`. Raises InvalidArgumentError for what it could not have made."""
     try:
-        return codec.decode(packet, Message)
+        return wire.from_packet(packet, Message)
     except wire.MalformedMessageError as error:
         raise InvalidArgumentError(f"malformed message: {error}") from None
 

@@ -15,7 +15,7 @@ from compiler import errors
 from compiler.hlo.shape import Shape
 from compiler.numpy_errors import error_named
 from compiler.runtime.serialization import Payload as Payload
-from transport.messages.codec import TypedMessage
+from transport.messages.wire import TypedMessage
 
 QueueName: TypeAlias = str | int  # "infeed", "outfeed" or a channel's number
 

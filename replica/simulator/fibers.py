@@ -38,7 +38,7 @@ from transport.native.routines import (
     word,
     words,
 )
-from transport.native.spin_policy import FOR_A_QUEUE, HostWaiter
+from transport.native.waits import FOR_A_QUEUE, HostWaiter
 from transport.status import Code
 
 # All memory, indexed by address. A slice of it costs a fifth of a call to `ctypes.memmove`.

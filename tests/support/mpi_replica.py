@@ -4,8 +4,8 @@ from mpi4py import MPI
 from scripted_devices import Script, check_every_collective, every_collective, no_host_call, program
 
 from transport.device.executor import DeviceExecutor
+from transport.net.backend import MpiBackend
 from transport.net.flow_control import WINDOW_BYTES
-from transport.net.mpi import MpiBackend
 from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue

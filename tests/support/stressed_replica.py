@@ -16,7 +16,7 @@ from scripted_devices import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from transport.collectives.algorithms import MAX_DIRECT_BYTES
-from transport.collectives.plan_tables import MAX_EAGER_BYTES
+from transport.collectives.schedule import MAX_EAGER_BYTES
 from transport.device.executor import DeviceExecutor
 from transport.native.records import EAGER_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory

@@ -60,8 +60,6 @@ class _Slot(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A range of one operand."""
-
     operand: int
     offset: int
     nbytes: int

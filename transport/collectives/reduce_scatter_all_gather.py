@@ -76,8 +76,6 @@ def _split(sizes: Sequence[int], members: int) -> Iterator[Shard]:
 
 
 class _Planner:
-    """Makes the plan of one replica."""
-
     def __init__(
         self, site: Site, group: Sequence[int], hosts: Sequence[Hashable], replica: int
     ) -> None:

@@ -10,21 +10,19 @@ from collections.abc import Hashable, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.runtime.program import Program
-from transport.device.bindings import BoundProgram, DeviceContext, HostCall, LoadedCode, OnReceive
-from transport.device.routes import Routes
+from transport.device.bindings import (
+    BoundProgram,
+    DeviceContext,
+    HostCall,
+    LoadedCode,
+    OnReceive,
+    Routes,
+)
 from transport.device.thread_pool import ThreadPool
 from transport.native import launches, waits
 from transport.native.library import native
 from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables
-from transport.native.spin_policy import (
-    BETWEEN_RUNS,
-    IN_A_RUN,
-    ON_A_SHARED_CORE,
-    ON_ITS_OWN_CORE,
-    OVERSUBSCRIBED,
-    SLEEP_SECONDS,
-    HostWaiter,
-)
+from transport.native.waits import SLEEP_SECONDS, HostWaiter
 from transport.net.network import PeerNetwork
 from transport.net.peer_protocol import PeerProtocol
 from transport.shm.device_memory import DeviceMemory
@@ -52,13 +50,13 @@ class DeviceExecutor:
         self.memory, self.replica = memory, replica
         if network is not None:
             network.attach(memory)
-        self._policy = policy = OVERSUBSCRIBED if crowded else IN_A_RUN
+        self._policy = policy = waits.OVERSUBSCRIBED if crowded else waits.IN_A_RUN
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
         self._slots = (ctypes.c_int64 * MAX_SLOTS).from_buffer(_zeros(ctypes.c_int64, MAX_SLOTS))
         self._tables = Tables()
         self._bound: dict[int, BoundProgram] = {}
-        self._idle_waiter = HostWaiter(BETWEEN_RUNS, IDLE_SECONDS)
+        self._idle_waiter = HostWaiter(waits.BETWEEN_RUNS, IDLE_SECONDS)
         self._record = DeviceRecord(
             memory=memory.address,
             memory_bytes=memory.mapping.nbytes,
@@ -141,9 +139,9 @@ class DeviceExecutor:
         cores = allowed = sorted(os.sched_getaffinity(0))
         waiter.pinned_mask = waiter.unpinned_until_ns = 0
         if self._context.pool.threads == 1 and len(allowed) > 1 and local_count % len(allowed) == 0:
-            cores, policy = [allowed[local_rank % len(allowed)]], ON_ITS_OWN_CORE
+            cores, policy = [allowed[local_rank % len(allowed)]], waits.ON_ITS_OWN_CORE
             if local_count > len(allowed):
-                words, policy = allowed[-1] // 64 + 1, ON_A_SHARED_CORE
+                words, policy = allowed[-1] // 64 + 1, waits.ON_A_SHARED_CORE
                 waiter.pinned_mask = self._tables.words(_cpu_mask(cores, words))
                 waiter.unpinned_mask = self._tables.words(_cpu_mask(allowed, words))
                 waiter.mask_bytes = 8 * words

@@ -7,7 +7,7 @@ import ctypes
 from transport.native import thread_pools, waits
 from transport.native.library import address_of, native
 from transport.native.records import PoolRecord, PoolThread, Tables
-from transport.native.spin_policy import IN_A_RUN, HostWaiter, SpinPolicy
+from transport.native.waits import IN_A_RUN, HostWaiter, SpinPolicy
 from transport.threads import service_thread
 
 _IDLE_SLEEP_SECONDS = 1.0

@@ -199,8 +199,6 @@ class Listener(_Endpoint):
 
 
 class _AllowList:
-    """Tells ZeroMQ's authenticator to admit only the cluster's dialer key."""
-
     def __init__(self, keys: Keys) -> None:
         self._allowed = keys.dialer_public
 

@@ -1,21 +1,22 @@
-"""The wire format: a versioned msgpack header, followed by raw frames. Nothing is pickled.
+"""Typed messages and their wire format: a versioned msgpack header, then raw frames.
 
-A packet travels in parts. The first is `PREAMBLE` and then msgpack's `[header, frame lengths]`.
-Each frame follows in parts of at most `MAX_PART_BYTES`, so a frame may have any length, while a
-socket can refuse any larger part unread.
+A message's annotations are its schema (see `compiler.runtime.serialization`); nothing is pickled.
+It becomes a packet, which travels in parts. The first is `PREAMBLE` and then msgpack's `[header,
+frame lengths]`. Each frame follows in parts of at most `MAX_PART_BYTES`, so a frame may have any
+length, while a socket can refuse any larger part unread.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
-from compiler.runtime.serialization import Payload
+from compiler.runtime.serialization import Payload, from_plain, to_plain
 
 VERSION = 3
 MAGIC = b"replica"
@@ -102,3 +103,41 @@ def _join(parts: Iterator[memoryview], length: int) -> memoryview:
             raise MalformedMessageError(f"a frame does not have the {length} bytes listed")
         pieces.append(piece)
     return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+
+@dataclass_transform(frozen_default=True)
+class TypedMessage:
+    """The base of a protocol's base class. It makes each subclass a frozen dataclass.
+
+    They share the methods here, as generating them for each would slow every process's start.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+_M = TypeVar("_M", bound=TypedMessage)
+
+
+def to_packet(message: TypedMessage) -> Packet:
+    """Returns a packet whose frames are the message's payloads, which are not copied."""
+    frames: list[Payload] = []
+    return Packet(to_plain(message, TypedMessage, frames), frames)
+
+
+def from_packet(packet: Packet, protocol: type[_M]) -> _M:
+    """The inverse of `to_packet`. Raises `MalformedMessageError` unless it is one of `protocol`."""
+    try:
+        return from_plain(packet.header, protocol, packet.frames)
+    except ValueError as error:
+        raise MalformedMessageError(str(error)) from None

@@ -33,7 +33,6 @@ def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
 def _move_value(
     f: Function, move: NativeRoutine, device: Record, site: Record, buffers: Value
 ) -> None:
-    """Puts or takes one value, once the site's queue is known."""
     waiter, route = device.part("waiter"), Record(RouteRecord, site.route)
     wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
     ring = Record(RingHeader, route.part("ring").at("value").atomic_load())

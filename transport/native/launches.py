@@ -126,7 +126,6 @@ def _open_ring(f: Function, ring: Record) -> None:
 
 @routine(DeviceRecord, LaunchRequest)
 def _execute(f: Function, device: Record, request: Record) -> None:
-    """Calls the requested program with its arguments, results and arena."""
     address = (words(device.bindings) + (request.slot & records.MAX_SLOTS - 1)).atomic_load()
     return_if(address.eq(0), Code.UNBOUND)
     binding, heap = Record(Binding, address), device.memory + records.HEAP_OFFSET

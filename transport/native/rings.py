@@ -19,19 +19,14 @@ from compiler.hlo.types import U8
 from compiler.lir.function import Function
 from compiler.lir.index import Index
 from compiler.lir.value import Value
+from transport.native import records
 from transport.native.pages import use_huge_pages
 from transport.native.records import (
     CACHE_LINE_BYTES,
     CLOSED_BIT,
-    HEAP_OFFSET,
     HUGE_PAGE_BYTES,
-    MAX_DESCRIPTION_BYTES,
-    RING_DATA_OFFSET,
-    RING_PAGES_OFFSET,
-    ControlBlock,
     FormatRecord,
     RingHeader,
-    TableReference,
     ValueHeader,
     Waiter,
 )
@@ -80,7 +75,9 @@ def _copy_to_ring(target: Value, source: Value, nbytes: Value) -> None:
 def _header(ring: Record, position: Value) -> Record:
     half = ring.capacity >> 1
     start = (position & half).ne(0).select(ring.spacing, 0)
-    return Record(ValueHeader, ring.address + RING_DATA_OFFSET + start + (position & half - 1))
+    return Record(
+        ValueHeader, ring.address + records.RING_DATA_OFFSET + start + (position & half - 1)
+    )
 
 
 def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
@@ -249,21 +246,24 @@ def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes:
         wait(waiter, ring.part("tail"), has_value, wanted)
 
 
-@routine(ControlBlock, FormatRecord, int, int, int)
+@routine(records.ControlBlock, FormatRecord, int, int, int)
 def _gather_references(
     f: Function, memory: Record, format: Record, leaves: Value, row: Value, data: Value
 ) -> None:
     """Copies out a value whose leaves refer to shared tables. It trusts no number; see `take`."""
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
-        prefix, nbytes = Record(TableReference, cursor.get()), words(format.leaf_bytes)[leaf]
+        prefix, nbytes = (
+            Record(records.TableReference, cursor.get()),
+            words(format.leaf_bytes)[leaf],
+        )
         out, table = words(leaves)[leaf] + row * nbytes, prefix.table.min(memory.heap_bytes)
         with f.when(table < 0):
             copy(out, prefix.end_address, nbytes)
             cursor.set(prefix.end_address + nbytes)
         with f.when(table >= 0):
             rows = prefix.row_count.min(nbytes).max(1)
-            start, limit = memory.address + HEAP_OFFSET + table, memory.heap_bytes - table
+            start, limit = memory.address + records.HEAP_OFFSET + table, memory.heap_bytes - table
             _gather(f, out, start, limit - nbytes / rows, prefix.end_address, rows, nbytes / rows)
             cursor.set(prefix.end_address + rows * 8)
 
@@ -285,7 +285,7 @@ def take(
     header = _header(ring, head)
     return_if(header.fingerprint.ne(format.fingerprint), Code.WRONG_SHAPE)
     # After a reset the header may hold anything; the swap below then fails.
-    data = header.end_address + header.description_bytes.max(0).min(MAX_DESCRIPTION_BYTES)
+    data = header.end_address + header.description_bytes.max(0).min(records.MAX_DESCRIPTION_BYTES)
     has_references = header.has_references.ne(0)
     with f.when(has_references):
         return_if(waiter.table_memory.eq(0), Code.WRONG_SHAPE)
@@ -329,6 +329,6 @@ def trim(f: Function, ring: Record, data_bytes: Value) -> None:
     quiet = ring.at("writing").atomic_load("seq_cst").eq(0)
     unused = quiet & _position(ring, "tail").eq(_position(ring, "head"))
     with f.when(unused):
-        call(f, "madvise", ring.address + RING_PAGES_OFFSET, data_bytes, mmap.MADV_REMOVE)
+        call(f, "madvise", ring.address + records.RING_PAGES_OFFSET, data_bytes, mmap.MADV_REMOVE)
     advance(f, ring.part("trimming"), 0)
     return_if(~unused, Code.BUSY)

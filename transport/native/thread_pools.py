@@ -41,7 +41,6 @@ def _set_float_mode(f: Function, mode: Value) -> None:
 
 @routine(PoolRecord, int)
 def _work(f: Function, pool: Record, thread: Value) -> None:
-    """Runs iterations, a grain at a time, from this thread's range and then from the others'."""
     with count(f, pool.threads) as distance:
         owner = _member(pool, (thread + distance) % pool.threads)
         with f.repeat() as taking:

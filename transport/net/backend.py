@@ -1,12 +1,24 @@
-"""The interface to whatever moves packets between hosts, and its implementation on TCP."""
+"""What moves packets between hosts: the interface, and its implementations on TCP and MPI."""
 
 from __future__ import annotations
 
-from typing import Protocol
+import os
+import threading
+import time
+from collections import defaultdict, deque
+from typing import Any, Protocol
 
+from compiler.runtime.serialization import Payload
+from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer, Listener
 from transport.messages.wire import Packet
+
+_SCHEME = "mpi://"
+_MORE, _LAST = 1, 2  # the tags of a packet's parts
+_BUSY_SECONDS = 0.002  # after any traffic, for which the backend polls without sleeping
+_LONGEST_SLEEP_SECONDS = 0.01
+_LINGER_SECONDS = 0.2
 
 
 class NetBackend(Protocol):
@@ -63,3 +75,71 @@ class TcpBackend:
         while self._dialers:
             self._dialers.popitem()[1].close()
         self._listener.close()
+
+
+class MpiBackend:
+    """A `NetBackend` on a communicator that nothing else uses, such as a `Dup()` of the world.
+
+    MPI has no wait with a timeout, so `receive` polls, less often the longer the silence lasts.
+    Calls are serialised here, but MPI must allow them from any thread.
+    """
+
+    def __init__(self, communicator: Any) -> None:
+        from mpi4py import MPI
+
+        self._communicator, self._status = communicator, MPI.Status()
+        self._lock = threading.Lock()
+        self._sending: deque[tuple[Any, Payload]] = deque()
+        self._receiving: deque[tuple[Any, bytearray, int, int]] = deque()
+        self._parts: dict[int, list[Payload]] = defaultdict(list)  # of unfinished messages, by rank
+        self._active_at = 0.0
+
+    @property
+    def address(self) -> str:
+        return f"{_SCHEME}{self._communicator.rank}"
+
+    def send(self, address: str, packet: Packet) -> None:
+        rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(packet)
+        with self._lock:
+            for number, part in enumerate(parts, 1):
+                tag = _LAST if number == len(parts) else _MORE
+                self._sending.append((self._communicator.Isend(part, rank, tag), part))
+            self._active_at = time.monotonic()
+
+    def receive(self, timeout: float) -> Packet | None:
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._lock:
+                parts = self._poll()
+            if parts is not None:
+                return wire.decode(parts)
+            if (now := time.monotonic()) >= deadline:
+                return None
+            if (quiet := now - self._active_at) < _BUSY_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min(quiet / 8, _LONGEST_SLEEP_SECONDS, deadline - now))
+
+    def _poll(self) -> list[Payload] | None:
+        """Moves transfers along, and returns the parts of a packet if one is complete."""
+        while self._sending and self._sending[0][0].Test():
+            self._sending.popleft()
+            self._active_at = time.monotonic()
+        while found := self._communicator.Improbe(status=self._status):
+            part = bytearray(self._status.Get_count())
+            self._receiving.append((found.Irecv(part), part, self._status.source, self._status.tag))
+        while self._receiving and self._receiving[0][0].Test():
+            _, part, rank, tag = self._receiving.popleft()
+            self._parts[rank].append(part)
+            self._active_at = time.monotonic()
+            if tag == _LAST:
+                return self._parts.pop(rank)
+        return None
+
+    def disconnect(self, address: str) -> None:
+        """MPI cannot take a send back, and a lost rank ends the job anyway."""
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._sending and time.monotonic() < deadline:
+            self.receive(_LONGEST_SLEEP_SECONDS)

@@ -56,10 +56,7 @@ class PeerWindow:
 
 
 class Flow:
-    """What is left to send to one peer, and to receive from it, in one round of a collective.
-
-    `sends` and `receives` are arrays of bytes.
-    """
+    """The arrays of bytes left to send to one peer, and to receive from it, in one round."""
 
     def __init__(
         self, window: PeerWindow, sends: Sequence[Array], receives: Sequence[Array]

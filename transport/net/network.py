@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVarTuple
 
-from transport.native.spin_policy import SLEEP_SECONDS
+from transport.native.waits import SLEEP_SECONDS
 from transport.net.backend import NetBackend
 from transport.net.peer_protocol import OperationStopped, PeerProtocol
 from transport.shm.device_memory import DeviceMemory
@@ -69,7 +69,7 @@ class PeerNetwork:
         """Puts values that came after their run was stopped in their queues, to be counted."""
         with self._lock:
             if self._protocol:
-                self._protocol.deliver_fetched()
+                self._protocol.receiver.deliver_all()
 
     def close(self) -> None:
         if not self._closed.is_set():

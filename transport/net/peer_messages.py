@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.serialization import Payload
-from transport.messages.codec import TypedMessage
+from transport.messages.wire import TypedMessage
 
 
 class PeerMessage(TypedMessage):

@@ -16,9 +16,8 @@ from typing import NamedTuple
 
 from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
-from transport.messages import codec
-from transport.messages.wire import Packet
-from transport.native.spin_policy import SLEEP_SECONDS
+from transport.messages import wire
+from transport.native.waits import SLEEP_SECONDS
 from transport.net.backend import NetBackend
 from transport.net.flow_control import Flow, PeerWindow
 from transport.net.peer_messages import (
@@ -76,12 +75,12 @@ class PeerProtocol:
         self._windows: dict[str, PeerWindow] = {}
         self._heard_at: dict[str, float] = {}
         self._last_ping = self._last_pong = 0
-        self._receiver = ChannelReceiver(memory, self._address)
+        self.receiver = ChannelReceiver(memory, self._address)
         self._source = ChannelSource(memory, self._address, self._send)
 
-    def handle(self, packet: Packet) -> None:
+    def handle(self, packet: wire.Packet) -> None:
         """Takes in a packet from a peer. Raises if it is malformed."""
-        match message := codec.decode(packet, PeerMessage):
+        match message := wire.from_packet(packet, PeerMessage):
             case DataChunk(sender, run):
                 self._window(sender, run).accept(message)
             case Credit(sender, run, consumed):
@@ -103,16 +102,12 @@ class PeerProtocol:
             case FetchCancel(_, channel):
                 self._source.cancel(channel)
             case FetchReply():
-                self._receiver.accept(message)
+                self.receiver.accept(message)
         self._heard_at[message.sender] = self._clock()
 
     def serve_channels(self) -> float:
         """Answers the requests whose values are ready. Returns how soon to call it again."""
         return self._source.serve(self._clock())
-
-    def deliver_fetched(self) -> None:
-        """Puts values that came after their run was stopped in their queues, to be counted."""
-        self._receiver.deliver_all()
 
     def send_recv(
         self,
@@ -146,16 +141,16 @@ class PeerProtocol:
         resets = queue.resets
 
         def request() -> None:
-            self._send(address, self._receiver.request(channel))
+            self._send(address, self.receiver.request(channel))
 
         def is_answered() -> bool:
             if queue.resets != resets:
                 raise OperationStopped(Code.RESET)
-            return self._receiver.is_answered(channel)
+            return self.receiver.is_answered(channel)
 
         try:
-            while not self._receiver.deliver(channel):  # a reply may hold no values
-                if self._receiver.take_loss(channel):
+            while not self.receiver.deliver(channel):  # a reply may hold no values
+                if self.receiver.take_loss(channel):
                     raise _broken_link(address)
                 request()
                 yield from self._await(address, is_answered, request)
@@ -241,7 +236,7 @@ class PeerProtocol:
         return window if window.run == run else PeerWindow(run)
 
     def _send(self, address: str, message: PeerMessage) -> None:
-        self._backend.send(address, codec.encode(message))
+        self._backend.send(address, wire.to_packet(message))
 
 
 def _broken_link(address: str) -> UnreachableError:

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from compiler.errors import DeadlineExceededError, ReplicaError
-from transport.native.spin_policy import SLEEP_SECONDS
+from transport.native.waits import SLEEP_SECONDS
 from transport.net.peer_messages import FetchReply, FetchRequest, PeerMessage
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue, QueuedValue

@@ -171,10 +171,7 @@ class DeviceMemory:
                 queue.reset()
 
     def trim_queues(self) -> None:
-        """Releases the pages of idle queues. Only the device may call it.
-
-        The lock keeps `drop_channel` from trimming at the same time.
-        """
+        """Releases idle queues' pages. For the device alone; the lock keeps out `drop_channel`."""
         with contextlib.suppress(ReplicaLostError):  # closed meanwhile
             for queue in self.queues():
                 with self._segment.locked():

@@ -11,7 +11,7 @@ from compiler.errors import FailedPreconditionError, ReplicaError, ResourceExhau
 from transport.native import launches
 from transport.native.library import native
 from transport.native.records import MAX_ARGUMENTS, LaunchGroup, Tables
-from transport.native.spin_policy import FOR_A_RUN, HostWaiter, deadline_after
+from transport.native.waits import FOR_A_RUN, HostWaiter, deadline_after
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code
 

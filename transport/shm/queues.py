@@ -20,25 +20,11 @@ from compiler.errors import (
 )
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from transport.native import rings, waits
+from transport.native import records, rings, waits
 from transport.native.library import native
-from transport.native.records import (
-    HUGE_PAGE_BYTES,
-    MAX_DESCRIPTION_BYTES,
-    RING_DATA_OFFSET,
-    RING_PAGES_OFFSET,
-    STAGGER_BYTES,
-    RingHeader,
-    ValueHeader,
-)
+from transport.native.records import HUGE_PAGE_BYTES, MAX_DESCRIPTION_BYTES, RingHeader, ValueHeader
 from transport.native.routines import NativeRoutine
-from transport.native.spin_policy import (
-    FOR_A_QUEUE,
-    SLEEP_SECONDS,
-    Check,
-    HostWaiter,
-    deadline_after,
-)
+from transport.native.waits import FOR_A_QUEUE, SLEEP_SECONDS, Check, HostWaiter, deadline_after
 from transport.shm.segments import MappedRange
 from transport.shm.value_format import (
     Leaf,
@@ -123,7 +109,7 @@ class Queue:
         self._mapping = mapping
         self._ring = RingHeader.from_address(mapping.address)
         self._ring.capacity = capacity
-        room = (mapping.nbytes - RING_PAGES_OFFSET) // 2
+        room = (mapping.nbytes - records.RING_PAGES_OFFSET) // 2
         self._ring.spacing = room - room % HUGE_PAGE_BYTES
         self._producer, self._consumer = _QueueEnd(self.address), _QueueEnd(self.address)
         self._trimmed_at = self._last_seen_at = self._released_at = 0
@@ -143,7 +129,7 @@ class Queue:
     def format_for(self, shape: Shape) -> ValueFormat:
         """Returns the format of a shape, or raises if this queue could not hold such a value."""
         format = format_of(shape)
-        limit = self._ring.spacing - STAGGER_BYTES - self._ring.capacity // 2
+        limit = self._ring.spacing - records.STAGGER_BYTES - self._ring.capacity // 2
         limit -= MAX_DESCRIPTION_BYTES  # which a reader may overshoot by during a reset
         if format.record.stride > limit or format.record.description_bytes > MAX_DESCRIPTION_BYTES:
             raise ResourceExhaustedError(
@@ -269,7 +255,7 @@ class Queue:
 
     def _header(self, position: int) -> ValueHeader:
         half, offset = divmod(position % self._ring.capacity, self._ring.capacity // 2)
-        start = self.address + RING_DATA_OFFSET + half * self._ring.spacing
+        start = self.address + records.RING_DATA_OFFSET + half * self._ring.spacing
         return ValueHeader.from_address(start + offset)
 
     def _shape_at(self, position: int) -> Shape:
@@ -320,5 +306,7 @@ class Queue:
         native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)
 
     def _release_pages(self) -> bool:
-        code: int = native(rings.trim)(self.address, self._mapping.nbytes - RING_PAGES_OFFSET)
+        code: int = native(rings.trim)(
+            self.address, self._mapping.nbytes - records.RING_PAGES_OFFSET
+        )
         return code == Code.OK

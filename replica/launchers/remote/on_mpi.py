@@ -25,8 +25,7 @@ from replica.worker.process import CoordinatorConnection, serve
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Dialer, Listener
 from transport.messages.wire import Packet
-from transport.net.backend import NetBackend
-from transport.net.mpi import MpiBackend
+from transport.net.backend import MpiBackend, NetBackend
 from transport.net.network import PeerNetwork
 from transport.threads import service_thread
 

@@ -17,7 +17,7 @@ from replica.simulator.network.link_load import ReplicaGroup, collective_loads, 
 from replica.simulator.network.sharing import SimulatedNetwork
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plan import Move, ReductionNode
-from transport.collectives.plan_tables import move_record
+from transport.collectives.schedule import move_record
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 
 _TABLE_BYTES = 1 << 16

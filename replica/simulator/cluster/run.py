@@ -15,7 +15,7 @@ from replica.worker.calls import HostCalls
 from replica.worker.core import OnRunEnd
 from transport.native import rings
 from transport.native.library import address_of
-from transport.native.spin_policy import SLEEP_SECONDS
+from transport.native.waits import SLEEP_SECONDS
 from transport.net.remote_channels import take_ready_values
 from transport.shm.launch_queue import Outcome
 from transport.shm.queues import Queue

@@ -13,8 +13,8 @@ from compiler.hlo.types import Array
 from compiler.runtime.program import Collective, Site
 from placer.topology import Topology
 from transport.collectives.algorithms import count_traffic
-from transport.collectives.cross_host import STAGE_BYTES
 from transport.collectives.plan import AllPairReads, PairReads, Traffic
+from transport.collectives.schedule import STAGE_BYTES
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
 
 # An Ethernet frame of 1,514 bytes carries 1,448 of TCP's, and every second one is acknowledged.

@@ -13,8 +13,8 @@ from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Collective
 from transport.collectives import halving_doubling, reduce_scatter_all_gather
 from transport.collectives.algorithms import choose_algorithm, plan_collective
-from transport.collectives.cross_host import plan_on_host
 from transport.collectives.plan import Location, ReductionNode, locations, reduction_tree
+from transport.collectives.schedule import plan_on_host
 
 
 def all_reduce(group, *sizes):

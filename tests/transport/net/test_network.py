@@ -21,8 +21,8 @@ from scripted_devices import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective
-from transport.collectives import algorithms, cross_host
-from transport.messages import codec
+from transport.collectives import algorithms, schedule
+from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.wire import Packet
 from transport.net import network
@@ -44,7 +44,7 @@ class FaultyBackend(TcpBackend):
 
     def send(self, address, packet):
         self.sent_bytes += sum(memoryview(frame).nbytes for frame in packet.frames)
-        if not self.loses(codec.decode(packet, PeerMessage)):
+        if not self.loses(wire.from_packet(packet, PeerMessage)):
             super().send(address, packet)
 
 
@@ -81,7 +81,7 @@ def test_hosts_give_the_same_bits_as_one(hosts):
 
 @pytest.mark.parametrize("hosts", ["ab", "aab", "abc"])
 def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypatch):
-    monkeypatch.setattr(cross_host, "STAGE_BYTES", CHUNK_BYTES // 4)
+    monkeypatch.setattr(schedule, "STAGE_BYTES", CHUNK_BYTES // 4)
     with across(hosts) as rig:
         rig.run(every_collective(len(hosts), [3 * CHUNK_BYTES + 4]), check_every_collective)
 
@@ -184,8 +184,8 @@ def test_nonsense_from_a_member_is_dropped():
             packet = Packet({kind.__name__: parts}, [b"x"] * (number % 3))
             member.send(rig.networks[0].address, packet)
         member.send(rig.networks[0].address, Packet({"kind": "other"}))
-        member.send(rig.networks[0].address, codec.encode(Ping(member.address, 0, 77, 0)))
-        while getattr(codec.decode(member.receive(10), PeerMessage), "number", 0) != 77:
+        member.send(rig.networks[0].address, wire.to_packet(Ping(member.address, 0, 77, 0)))
+        while getattr(wire.from_packet(member.receive(10), PeerMessage), "number", 0) != 77:
             pass
         rig.run([all_reduce(4)], check_every_collective)
     member.close()
@@ -254,8 +254,8 @@ def test_a_late_request_loses_no_value_that_is_sent_after_a_reset(reset, was_ser
             rig.memories[end].reset()
         sender.channel(9).put(number, [2])
         with contextlib.closing(FaultyBackend()) as old_connection:
-            old_connection.send(address, codec.encode(late))
-            old_connection.send(address, codec.encode(Ping(old_connection.address, 0, 1, 0)))
+            old_connection.send(address, wire.to_packet(late))
+            old_connection.send(address, wire.to_packet(Ping(old_connection.address, 0, 1, 0)))
             assert old_connection.receive(60), "the request has been handled"
         rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
         assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [2])

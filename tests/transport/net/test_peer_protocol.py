@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from compiler.hlo.shape import Shape
-from transport.messages import codec, wire
+from transport.messages import wire
 from transport.net import flow_control, remote_channels
 from transport.net.peer_messages import DataChunk, FetchReply, PeerMessage
 from transport.net.peer_protocol import OnArrival, OperationStopped, PeerProtocol, UnreachableError
@@ -86,7 +86,7 @@ class Device:
 
     def send(self, address, packet):
         world, target = self.world, self.world.by_address[address]
-        if isinstance(chunk := codec.decode(packet, PeerMessage), DataChunk):
+        if isinstance(chunk := wire.from_packet(packet, PeerMessage), DataChunk):
             world.sent_bytes[self, target] += len(chunk.data)
             consumed = sum(map(np.count_nonzero, world.buffers.get((self, target), ())))
             assert world.sent_bytes[self, target] - consumed < WINDOW + CHUNK, "beyond its credit"
@@ -187,7 +187,7 @@ class World:
 
     def drop(self, packet):
         self.breaks += 1
-        if isinstance(reply := codec.decode(packet, PeerMessage), FetchReply):
+        if isinstance(reply := wire.from_packet(packet, PeerMessage), FetchReply):
             values = (int(np.frombuffer(leaf, np.int64)[0]) for leaf in reply.leaves)
             self.channels[reply.channel].dropped.update(values)
 
@@ -233,7 +233,7 @@ class World:
         choices = [(connection.speed, self.deliver, connection) for connection in busy]
         choices += [(1, device.step) for device in running]
         choices += [(0.3, device.protocol.serve_channels) for device in self.devices]
-        choices += [(0.05, device.protocol.deliver_fetched) for device in self.devices]
+        choices += [(0.05, device.protocol.receiver.deliver_all) for device in self.devices]
         choices += [(0.2, self.reset_end, c) for c in self.channels if c.resetting]
         choices += [(0.1, device.memory.abort) for device in running if self.is_doomed]
         choices += [(self.fault_rate, getattr(self, fault)) for fault in faults]
