@@ -20,8 +20,9 @@ from clusters import SCALAR, built, eventually, is_running, start
 from needs import need
 
 import replica
-from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError, protocol
+from replica import FailedPreconditionError, InvalidArgumentError, ReplicaLostError
 from replica.api import core_of
+from replica.protocol import messages
 
 ROOT = Path(__file__).parents[3]
 SUM_OF_IDS = built(lambda b: b.all_reduce(b.replica_id() + 1))
@@ -405,7 +406,7 @@ def test_a_limit_on_the_size_of_files_is_named_in_one_line():
 def test_a_request_that_a_worker_cannot_read_is_refused_and_not_left_waiting():
     with replica.local_cluster(1) as client:
         with pytest.raises(InvalidArgumentError, match="malformed message"):
-            core_of(client).session.call(protocol.Access, 0, protocol.Read("here", 1))
+            core_of(client).session.call(messages.DeviceRequest, 0, messages.Read("here", 1))
 
 
 def test_bad_settings_are_refused(monkeypatch):
@@ -423,10 +424,7 @@ def test_bad_settings_are_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        (
-            "replica.launchers.local.cluster",
-            ("numpy", "zmq"),
-        ),  # or the workers could not start meanwhile
+        ("replica.launchers.local.cluster", ("numpy", "zmq")),  # so that workers start first
         ("replica.worker.process", ("compiler.ops", "compiler.passes", "replica.client")),
         ("replica.api", ("compiler.ops", "compiler.passes", "replica.frontend")),
     ],
