@@ -29,7 +29,6 @@ from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.strides import reshape_strides, row_major
 from replica.frontend.tracer.variables import (
     Tensor,
-    forget_layout,
     instruction_of,
     is_layout_known,
     strides_of,
@@ -87,7 +86,6 @@ def _view_or_copy(a: Tensor, dims: Sequence[int]) -> Tensor:
     """Reshapes an array whose layout, on which NumPy's choice depends, is not known."""
     result = apply(reshaped, a, dims=dims)
     mark_alias(result, a, f"NumPy's reshape at {user_source()} may give a view or a copy")
-    forget_layout(result)
     return result
 
 

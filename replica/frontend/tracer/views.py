@@ -27,10 +27,12 @@ from replica.frontend.tracer.variables import (
     Write,
     add_alias,
     aliases_of,
+    forget_layout,
     instruction_of,
     invalidate,
     is_defined,
     is_local,
+    is_row_major,
     is_scalar,
     overwrite,
     owner_of,
@@ -70,6 +72,8 @@ def mark_alias(new: Tensor, old: Tensor, origin: str, conditions: Conditions | N
 
     If `conditions` are given, the two are the same array exactly when all of those hold.
     """
+    if not is_row_major(old):
+        forget_layout(new)
     is_traced = isinstance(old, Traced)
     owner = owner_of(old) if is_traced else host_owner(old)
     if is_traced and owner is not old:

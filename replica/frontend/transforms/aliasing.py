@@ -67,8 +67,6 @@ def alias_final_state(
             continue
         if is_mutable_array(start) and never_ran != NEVER:
             mark_alias(result, start, origin, never_ran)
-            if not is_row_major(start):
-                forget_layout(result)
         reached = [place]  # what one trip is given, the trip before it returned
         for earlier in reached:
             for array, _, argument in direct[earlier]:

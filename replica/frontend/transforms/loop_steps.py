@@ -17,7 +17,7 @@ from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, copy_edits, nodes_of, store_traced
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.scope import trace_error
+from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.tracing import (
     ArrayType,
     Trace,
@@ -28,9 +28,12 @@ from replica.frontend.tracer.tracing import (
 from replica.frontend.tracer.variables import (
     Conditions,
     Tensor,
+    forget_layout,
     is_defined,
+    is_layout_known,
     is_mutable_array,
     possible_owners,
+    strides_of,
 )
 from replica.frontend.tracer.views import assign_unknown
 from replica.frontend.transforms.aliasing import alias_final_state
@@ -100,15 +103,19 @@ class LoopStep:
     nodes: list[Any]  # the starting state's, after one for the tuple of arguments
     moves: Mapping[int, int]  # where each node of the state is returned, if it is returned itself
     untracked: Collection[int]  # the starting arrays that a later trip may write, through an alias
+    keeps_layout: bool  # whether every trip gets its arrays with the strides that the first does
 
     @staticmethod
     def of(loop: str, name: str, step: Callable[..., Any], state: Tree, row: Tree) -> LoopStep:
         """Traces the step within the running function. `row` is an example of one."""
         given: list[Any] = []  # the nodes that the latest trace started with, and ended with
         returned: list[Any] = []
+        keeps_layout = True
 
         def checked_step(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
             given[:] = nodes_of((carry, row))
+            for x in () if keeps_layout else tree_leaves(carry):
+                forget_layout(x)
             carry, output = split_step_result(loop, "carry, output", step(carry, row))
             returned[:] = nodes_of((carry,))
             return carry, output
@@ -123,6 +130,9 @@ class LoopStep:
         checked_step.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
         trace, types = trace_to_fixed_point(loop, name, structure, types, trace_step)
+        keeps_layout = all(map(_has_layout_of, returned, given))
+        if not keeps_layout and current_scope().outermost.has_assignments:
+            trace = trace_step(tree_unflatten(structure, types))
         nodes, written = nodes_of((state,)), set(trace.mutations.written)
         places = {id(node): n for n, node in reversed(list(enumerate(returned)))}
         moves = {n: places[id(x)] for n, x in enumerate(given[: len(nodes)]) if id(x) in places}
@@ -137,7 +147,7 @@ class LoopStep:
                     )
                 aliases = set(map(id, possible_owners(x)[1:]))
                 untracked |= {n for n in range(len(nodes)) if id(given[n]) in aliases}
-        return LoopStep(loop, trace, types, nodes, moves, untracked)
+        return LoopStep(loop, trace, types, nodes, moves, untracked, keeps_layout)
 
     @property
     def result_count(self) -> int:
@@ -192,6 +202,9 @@ class LoopStep:
         # A NumPy array that the loop wrote may not be used again, so it needs no alias.
         spent = {id(self.nodes[number]) for number in self._written_orbits()}
         starts = [x if isinstance(x, Traced) or id(x) not in spent else None for x in starts]
+        for x in () if self.keeps_layout else tree_leaves(final):
+            if all(x is not start for start in starts):
+                forget_layout(x)
         alias_final_state(self.loop, self.trace, starts, tree_leaves(final), never_ran)
 
     def _written_orbits(self) -> dict[int, list[int]]:
@@ -211,6 +224,12 @@ class LoopStep:
             f"the {self.loop} at {user_source()} changes {what} of its starting state in place "
             f"and does not hand it on, so its contents are unknown; start the loop from a {copy}"
         )
+
+
+def _has_layout_of(new: object, old: object) -> bool:
+    if not isinstance(new, np.ndarray | Traced) or not isinstance(old, Traced) or not new.ndim:
+        return True
+    return not is_layout_known(old) or (is_layout_known(new) and strides_of(new) == strides_of(old))
 
 
 def _orbit(number: int, moves: Mapping[int, int]) -> list[int]:

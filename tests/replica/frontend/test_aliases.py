@@ -1,15 +1,20 @@
 """Where Python's result may share memory, a write does what it does in NumPy, or is refused."""
 
 import copy
+import functools
+import random
 
 import numpy as np
 import pytest
+from evaluation import evaluate
 from traced_cases import PYTHON, assert_same, lines, sample
 
 import replica
 from replica import jit
+from replica.frontend.tracer.tracing import trace
 
 REFUSAL = r"test_aliases.py:\d+\)?: .*\.copy\(\)"
+PROGRAMS = 100
 
 
 def writes_the_result_of_a_branch(r, u, v, n):
@@ -140,9 +145,25 @@ def a_branch_gives_columns_first(x, n):
     return y
 
 
+def a_later_trip_gives_columns_first(x, n):
+    _, y, _ = replica.while_loop(
+        lambda s: s[0] < n, lambda s: (s[0] + 1, s[2] * 2, s[2][:, [2, 1, 0]]), (0, x + 1, x + 2)
+    )
+    y.ravel()[1] = 4
+    return y
+
+
+def a_scan_of_no_rows_gives_columns_first(x, n):
+    y, _ = replica.scan(lambda y, _: (y, None), x.T + 1, length=0)
+    y.ravel()[1] = 4
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        a_later_trip_gives_columns_first,
+        a_scan_of_no_rows_gives_columns_first,
         a_branch_gives_a_view,
         reads_a_view_after_its_base_changes,
         a_scan_gives_its_last_row,
@@ -178,6 +199,50 @@ def test_a_long_chain_of_branches_keeps_few_aliases():
         return y
 
     assert jit(function)(np.ones(2), True).tolist() == [1, 1]
+
+
+VALUES = ["{}"] * 3 + ["{} * 2", "{}[::-1]", "{}.T", "{}.T + 1", "{}[:, [1, 0]]", "{}.copy()"]
+WRITES = ["{} += 1", "{}[0] = 9", "{}.ravel()[1] = 4", "{}.reshape(-1)[2] = 3"]
+BRANCH = "{0} = r.cond(n > 1, lambda u: u, lambda u: u * 2, {0}); {0} += 1"
+
+
+def random_program(pick):
+    """The text of a function that mixes loops, branches and writes on four arrays."""
+
+    def pair(names="pq"):
+        return ", ".join(pick(VALUES).format(pick(names)) for _ in range(2))
+
+    body = ["c, d = a * 3, b + 1"]
+    for _ in range(pick([2, 3, 4, 5])):
+        new, old = pick(["a, b", "b, c", "c, d", "d, a"]), f"{pick('abcd')}, {pick('abcd')}"
+        write = pick([*WRITES, BRANCH, "pass", "pass"]).format(pick("pq"))
+        step = f"def step(s): t, p, q = s; {write}; return t + 1, {pair()}"
+        scan = f"r.scan(lambda s, _: (step(s), None), (0, {old}), length={pick(range(4))})"
+        branches = f"lambda p, q: ({pair()}), lambda p, q: ({pair('pqab')})"
+        constructs = [
+            [f"{new} = r.cond(n > {pick(range(3))}, {branches}, {old})"],
+            [step, f"_, {new} = r.while_loop(lambda s: s[0] < n, step, (0, {old}))"],
+            [step, f"_, {new} = {scan}[0]"],
+        ]
+        body += pick(constructs) if pick([0, 1]) else [pick(WRITES).format(pick("abcd"))]
+    return "\n    ".join(["def function(r, a, b, n):", *body, f"return {pair('abcd')}"])
+
+
+def test_a_random_program_gives_pythons_result_or_is_refused():
+    a, b, accepted = sample("f8", 2, 2), sample("f8", 2, 2, low=0), 0
+    for seed in range(PROGRAMS):
+        exec(text := random_program(random.Random(seed).choice), names := {})
+        function = names["function"]
+        try:
+            computation = trace(functools.partial(function, replica), a, b, 1).computation
+        except replica.InvalidArgumentError as error:
+            assert ".copy()" in str(error), text
+            continue
+        accepted += 1
+        for n in range(4):
+            expected = function(PYTHON, a.copy(), b.copy(), n)
+            assert np.array_equal(evaluate(computation, [a, b, n]), expected), text
+    assert accepted > PROGRAMS / 3
 
 
 ROW_MAJOR = """
