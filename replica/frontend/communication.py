@@ -23,8 +23,8 @@ from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import current_scope
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.tracer.tracing import instructions_of, unpack_arrays
-from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
 from replica.trees import (
     Tree,
     TreeDef,

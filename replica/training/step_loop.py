@@ -23,6 +23,7 @@ from compiler.ops.structure import members
 from replica.data.columns import Schema
 from replica.frontend.communication import infeed, outfeed
 from replica.frontend.tracer.scope import current_scope
+from replica.frontend.tracer.storage import Tensor, is_weak
 from replica.frontend.tracer.tracing import (
     ArrayType,
     Trace,
@@ -31,7 +32,6 @@ from replica.frontend.tracer.tracing import (
     trace,
     unpack_arrays,
 )
-from replica.frontend.tracer.variables import Tensor, is_weak
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.loop_steps import split_step_result, trace_to_fixed_point
 from replica.training.analysis import divergence

@@ -10,7 +10,7 @@ import replica
 from compiler.hlo.types import Array
 from replica.data import digits
 from replica.frontend.nn import layers
-from replica.frontend.tracer.variables import Tensor
+from replica.frontend.tracer.storage import Tensor
 
 Rows: TypeAlias = tuple[Array, Array]  # images and labels
 Params: TypeAlias = dict[str, Array]

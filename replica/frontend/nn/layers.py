@@ -27,7 +27,7 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_each
 from replica.frontend.tracer.operands import Axes, apply, as_ints, asarray, promote, promote_inexact
 from replica.frontend.tracer.overrides import api_call
-from replica.frontend.tracer.variables import Tensor, element_type_of
+from replica.frontend.tracer.storage import Tensor, element_type_of
 from replica.frontend.transforms.gradients import stop_gradient
 from replica.frontend.transforms.jit import compiled_when_called_alone
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compiler.hlo.types import element_type
-from replica.frontend.tracer.variables import Tensor
+from replica.frontend.tracer.storage import Tensor
 from replica.trees import Tree, TreeT, map_arrays, tree_map
 
 OptimizerState: TypeAlias = dict[str, Any]

@@ -23,7 +23,7 @@ from replica.frontend.tracer.checks import require, require_each
 from replica.frontend.tracer.operands import as_ints, asarray, contains_traced
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.variables import Tensor
+from replica.frontend.tracer.storage import Tensor
 
 __all__ = [
     "bernoulli",

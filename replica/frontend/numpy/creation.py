@@ -28,7 +28,7 @@ from replica.frontend.tracer.operands import (
     promote_inexact,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, strides_of
+from replica.frontend.tracer.storage import Tensor, strides_of
 from replica.frontend.tracer.views import make_view
 
 

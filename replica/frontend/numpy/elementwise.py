@@ -29,7 +29,7 @@ from replica.frontend.tracer.operands import (
 )
 from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.scope import run_user_code
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Tensor,
     element_type_of,
     instruction_of,

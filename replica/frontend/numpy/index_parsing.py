@@ -16,7 +16,7 @@ from compiler.ops.structure import parameter, uniform_value
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import as_traced, contains_traced
-from replica.frontend.tracer.variables import Tensor, instruction_of, is_scalar
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_scalar
 
 
 @dataclass

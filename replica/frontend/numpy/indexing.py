@@ -37,14 +37,14 @@ from replica.frontend.tracer.operands import (
     result_type,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.tracing import trace_inner
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Tensor,
     element_type_of,
     forget_layout,
     strides_of,
     view_link_of,
 )
+from replica.frontend.tracer.tracing import trace_inner
 from replica.frontend.tracer.views import assign, make_view
 
 

@@ -30,7 +30,7 @@ from replica.frontend.tracer.operands import (
     slice_axis,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, instruction_of, strides_of
+from replica.frontend.tracer.storage import Tensor, instruction_of, strides_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
 

@@ -29,7 +29,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, instruction_of
+from replica.frontend.tracer.storage import Tensor, instruction_of
 
 
 class EigResult(NamedTuple):

@@ -15,7 +15,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.ops.dot import dot as dot_op
 from replica.frontend.tracer.operands import apply, as_traced, axes_of, expand, promote, widen
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, forget_layout, strides_of
+from replica.frontend.tracer.storage import Tensor, forget_layout, strides_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
 

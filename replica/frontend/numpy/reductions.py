@@ -31,7 +31,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, element_type_of
+from replica.frontend.tracer.storage import Tensor, element_type_of
 from replica.frontend.transforms.control import scan
 
 # The ufuncs that may be applied in any order. The others are applied by a loop.

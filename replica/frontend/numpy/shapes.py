@@ -26,13 +26,13 @@ from replica.frontend.tracer.operands import (
     expand,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.strides import reshape_strides, row_major
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Tensor,
     instruction_of,
     is_layout_known,
     strides_of,
 )
+from replica.frontend.tracer.strides import reshape_strides, row_major
 from replica.frontend.tracer.views import make_view, mark_alias
 
 implements("np.shape")(lambda a: a.shape)

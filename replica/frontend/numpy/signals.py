@@ -35,7 +35,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor
+from replica.frontend.tracer.storage import Tensor
 
 
 @implements("np.diff", gives_views=True)

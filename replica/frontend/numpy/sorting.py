@@ -29,7 +29,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, instruction_of, is_weak
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_weak
 
 MAX_LINEAR_SEARCH = 32  # up to this length it beats a binary search
 

@@ -27,7 +27,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor
+from replica.frontend.tracer.storage import Tensor
 from replica.frontend.transforms.gradients import stop_gradient
 
 Mask: TypeAlias = Tensor | bool

@@ -32,7 +32,7 @@ from replica.frontend.tracer.operands import (
     widen,
 )
 from replica.frontend.tracer.overrides import Function, implements
-from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.gradients import stop_gradient
 

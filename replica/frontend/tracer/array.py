@@ -17,7 +17,7 @@ from compiler.errors import ReplicaError, UnimplementedError
 from compiler.hlo.types import Array
 from replica.frontend.tracer.overrides import call, call_ufunc
 from replica.frontend.tracer.scope import trace_error
-from replica.frontend.tracer.variables import Tensor, TracedBase, instruction_of, is_scalar, is_weak
+from replica.frontend.tracer.storage import Tensor, TracedBase, instruction_of, is_scalar, is_weak
 
 
 class UnknownAttributeError(UnimplementedError, AttributeError):

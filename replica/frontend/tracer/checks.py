@@ -15,7 +15,7 @@ from compiler.text.names import sanitize
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of
 
 
 def require(condition: ArrayLike, error: type[ReplicaError], message: str, *values: Any) -> None:

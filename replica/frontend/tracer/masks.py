@@ -17,7 +17,7 @@ from compiler.ops.structure import parameter, replace_dim
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
 _ALIASES = {np.amin: np.min, np.amax: np.max}

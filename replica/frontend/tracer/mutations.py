@@ -24,7 +24,7 @@ from compiler.hlo.types import Array
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import trace_error
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Tensor,
     captures_of,
     forget_layout,

@@ -23,9 +23,9 @@ from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.tracer.strides import host_strides
-from replica.frontend.tracer.variables import Tensor, element_type_of, instruction_of, is_weak
-from replica.frontend.tracer.wrapped import WrappedArray
+from replica.frontend.tracer.wrapped_arrays import WrappedArray
 
 Axes: TypeAlias = int | Sequence[int] | None
 MaybeArray: TypeAlias = ArrayLike | None

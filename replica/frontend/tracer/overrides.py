@@ -16,8 +16,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
 from replica.call_site import user_source
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.strides import AxisOrder, axis_order, result_strides
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     TracedBase,
     forget_layout,
     has_own_strides,
@@ -27,6 +26,7 @@ from replica.frontend.tracer.variables import (
     is_weak,
     strides_of,
 )
+from replica.frontend.tracer.strides import AxisOrder, axis_order, result_strides
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Parameters = ParamSpec("Parameters")

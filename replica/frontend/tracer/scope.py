@@ -14,7 +14,7 @@ from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 from compiler.transforms.subgraphs import extract_function, placeholder, upstream
 from replica.call_site import user_frame, user_source
-from replica.frontend.tracer.wrapped import WrappedArrays
+from replica.frontend.tracer.wrapped_arrays import WrappedArrays
 
 _CURRENT: ContextVar[TraceScope | None] = ContextVar("scope", default=None)
 

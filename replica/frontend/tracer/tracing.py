@@ -34,7 +34,7 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, refuse_masked
 from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
-from replica.frontend.tracer.variables import Tensor, instruction_of, is_weak
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_weak
 from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_leaves, tree_unflatten
 
 # A generator that the function makes for itself may or may not have a seed, so it is traced this

@@ -17,8 +17,7 @@ from replica.call_site import user_source
 from replica.frontend.tracer.array import Indexer, Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.strides import normalize
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Alias,
     Conditions,
     Read,
@@ -39,7 +38,8 @@ from replica.frontend.tracer.variables import (
     strides_of,
     view_link_of,
 )
-from replica.frontend.tracer.wrapped import host_owner
+from replica.frontend.tracer.strides import normalize
+from replica.frontend.tracer.wrapped_arrays import host_owner
 
 
 def make_view(

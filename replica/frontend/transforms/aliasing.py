@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.tracing import Trace
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Conditions,
     Tensor,
     forget_layout,
@@ -21,6 +20,7 @@ from replica.frontend.tracer.variables import (
     is_row_major,
     possible_owners,
 )
+from replica.frontend.tracer.tracing import Trace
 from replica.frontend.tracer.views import mark_alias
 
 NEVER: Conditions = (lambda: False,)

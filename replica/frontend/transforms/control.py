@@ -22,6 +22,7 @@ from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, is_traced_integer
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
+from replica.frontend.tracer.storage import Conditions, Tensor, instruction_of, is_mutable_array
 from replica.frontend.tracer.tracing import (
     ArrayType,
     Trace,
@@ -32,7 +33,6 @@ from replica.frontend.tracer.tracing import (
     trace_inner,
     types_of,
 )
-from replica.frontend.tracer.variables import Conditions, Tensor, instruction_of, is_mutable_array
 from replica.frontend.tracer.views import mark_alias
 from replica.frontend.transforms.aliasing import NEVER, alias_results
 from replica.frontend.transforms.jit import jit

@@ -17,8 +17,8 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder
 from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
+from replica.frontend.tracer.storage import instruction_of, is_weak
 from replica.frontend.tracer.tracing import Trace, arrays_of, instructions_of, trace_inner, types_of
-from replica.frontend.tracer.variables import instruction_of, is_weak
 from replica.frontend.transforms.aliasing import alias_results
 from replica.frontend.transforms.jit import READY_DTYPES, jit
 from replica.trees import Tree, TreeT, leaf_name, map_arrays, tree_leaves, tree_map

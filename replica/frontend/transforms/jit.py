@@ -18,8 +18,8 @@ from replica.frontend.tracer.mutations import copy_edits, nodes_of
 from replica.frontend.tracer.operands import as_traced, as_weak, asarray
 from replica.frontend.tracer.overrides import Function, Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
+from replica.frontend.tracer.storage import Tensor, is_weak
 from replica.frontend.tracer.tracing import types_of
-from replica.frontend.tracer.variables import Tensor, is_weak
 from replica.frontend.transforms.guarded_cache import GuardedCache
 from replica.trees import Tree, ordered_flatten, sorted_order, tree_map
 

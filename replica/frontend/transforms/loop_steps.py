@@ -18,14 +18,7 @@ from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, copy_edits, nodes_of, store_traced
 from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.tracing import (
-    ArrayType,
-    Trace,
-    trace_for_every_trip,
-    trace_inner,
-    types_of,
-)
-from replica.frontend.tracer.variables import (
+from replica.frontend.tracer.storage import (
     Conditions,
     Tensor,
     forget_layout,
@@ -34,6 +27,13 @@ from replica.frontend.tracer.variables import (
     is_mutable_array,
     possible_owners,
     strides_of,
+)
+from replica.frontend.tracer.tracing import (
+    ArrayType,
+    Trace,
+    trace_for_every_trip,
+    trace_inner,
+    types_of,
 )
 from replica.frontend.tracer.views import assign_unknown
 from replica.frontend.transforms.aliasing import alias_final_state

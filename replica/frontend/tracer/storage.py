@@ -17,7 +17,7 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, ElementType
 from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.strides import Strides, host_strides, row_major
-from replica.frontend.tracer.wrapped import WrappedArray
+from replica.frontend.tracer.wrapped_arrays import WrappedArray
 
 # An array that may be traced. To a type checker, a traced array is an `np.ndarray`.
 Tensor: TypeAlias = Array

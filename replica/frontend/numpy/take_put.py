@@ -35,7 +35,7 @@ from replica.frontend.tracer.operands import (
     result_type,
 )
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.variables import Tensor, is_weak
+from replica.frontend.tracer.storage import Tensor, is_weak
 from replica.frontend.tracer.views import assign
 
 # Narrowing an operand of these changes no bit of a narrow result.
