@@ -1,9 +1,10 @@
-"""`Worker`: the handler of the coordinator's messages, over a real or a simulated `Device`."""
+"""`Worker`: the handler of the coordinator's messages, over a real or a simulated device."""
 
 from __future__ import annotations
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -28,7 +29,7 @@ OnRunEnd: TypeAlias = Callable[[Outcome, BaseException | None], None]
 _Results: TypeAlias = tuple[Message, ...]  # of a `Succeeded`
 
 
-class Device(Protocol):
+class WorkerDevice(Protocol):
     """The memory and the processor that a `Worker` controls. No method waits for a program."""
 
     memory: DeviceMemory
@@ -41,8 +42,8 @@ class Device(Protocol):
 
     def unload(self, slot: int) -> None: ...
 
-    def route(self, channel: int, sender: WorkerInfo) -> None:
-        """Says where a channel's values come from. A run may already be waiting for them."""
+    def route(self, channel: int, sender: WorkerInfo) -> DeviceMemory:
+        """Says who sends on a channel, even during a run. Returns where its values will wait."""
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
         """Starts a run. `on_end` gets its outcome, and what a host call last raised."""
@@ -51,12 +52,6 @@ class Device(Protocol):
         """Aborts any run, and calls `on_stopped` after that run's `on_end`."""
 
     def status(self) -> DeviceStatus: ...
-
-    def current_slot(self) -> int:
-        """The slot of the program that runs, or ran last."""
-
-    def peek(self, site: Site) -> Shape | None:
-        """The shape of the next value in the queue that an infeed or a receive reads."""
 
     def serve(self, call: QueueCall) -> None:
         """Carries out a call on a queue in the background."""
@@ -76,7 +71,7 @@ class Worker:
 
     def __init__(
         self,
-        device: Device,
+        device: WorkerDevice,
         send: Callable[[Message], None],
         log: logging.Logger | logging.LoggerAdapter[logging.Logger] = LOG,
     ) -> None:
@@ -88,6 +83,7 @@ class Worker:
         self._queue_calls: dict[int, QueueCall] = {}  # by token
         self._members: Sequence[WorkerInfo | None] = ()
         self._senders: dict[int, WorkerInfo] = {}  # by channel; they may have joined since
+        self._sources = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
         self._last_probe = device.status()
 
     def handle(self, message: Message) -> None:
@@ -140,7 +136,7 @@ class Worker:
                 return ()
             case messages.RouteChannel(channel, sender) if self._host_calls:
                 self._senders[channel] = sender
-                device.route(channel, sender)
+                self._sources[channel] = device.route(channel, sender)
             case messages.CallbackResult() if self._host_calls:
                 self._host_calls.accept(message)
         return None
@@ -223,7 +219,12 @@ class Worker:
                     self._memory.drop_channel(channel)
 
     def _current_sites(self) -> Sequence[Site]:
-        return self._sites.get(self._device.current_slot(), ())
+        return self._sites.get(self._memory.control.request.slot, ())
+
+    def _peek(self, site: Site) -> Shape | None:
+        if site.entry is Entry.INFEED:
+            return self._memory.infeed.peek()
+        return self._sources.get(site.channel, self._memory).channel(site.channel).peek()
 
     def _end_run(self, outcome: Outcome, raised: BaseException | None) -> _Results | None:
         """The answer to a `StartRun`: none if the run was stopped, and an error if it failed."""
@@ -234,5 +235,5 @@ class Worker:
         if outcome.code is not Code.OK:
             status, sites = self._device.status(), self._current_sites()
             peers = *self._members, *self._senders.values()
-            raise reports.run_error(status, sites, raised, self._device.peek, peers)
+            raise reports.run_error(status, sites, raised, self._peek, peers)
         return (messages.RunTiming(outcome.nanoseconds, outcome.cycles, consumed),)

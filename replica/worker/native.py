@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 import queue
 import sys
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from compiler.errors import FailedPreconditionError
-from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.lir.target import native_target
-from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica import machine
@@ -36,14 +33,13 @@ _LOOPBACK = ("tcp://127.", "tcp://[::1]")
 
 
 class NativeDevice:
-    """A `Device` in shared memory, with a thread that runs programs and threads that wait."""
+    """A `WorkerDevice` in shared memory, with a thread that runs programs and threads that wait."""
 
     def __init__(self, threads: int, network: PeerNetwork | None) -> None:
         self._network, self.memory = network, DeviceMemory.create()
         self._launches = LaunchQueue([self.memory])
         self._executor: DeviceExecutor | None = None  # made once it is known which replica this is
         self._peers = {self.memory.locator: self.memory}
-        self._receives_from = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
         self._run_waiter = SerialExecutor("replica-run")  # so a stop is answered after its run
         self._queue_waiters = ThreadPoolExecutor(
             sys.maxsize, "replica-queue", become_service_thread
@@ -116,12 +112,11 @@ class NativeDevice:
         assert self._executor
         self._executor.unbind(slot)
 
-    def route(self, channel: int, sender: WorkerInfo) -> None:
+    def route(self, channel: int, sender: WorkerInfo) -> DeviceMemory:
         assert self._executor
-        source = self._reach(sender)
+        self._executor.route(channel, source := self._reach(sender))
         # Values from another host are fetched into this device's own queue.
-        self._receives_from[channel] = self.memory if isinstance(source, str) else source
-        self._executor.route(channel, source)
+        return self.memory if isinstance(source, str) else source
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
         def await_end() -> None:
@@ -149,16 +144,6 @@ class NativeDevice:
         if status.state is ExecutorState.IDLE and not all(self._launches.outcomes()):
             return replace(status, state=ExecutorState.COMPUTING, site=None)  # a run is posted
         return status
-
-    def current_slot(self) -> int:
-        return self.memory.control.request.slot
-
-    def peek(self, site: Site) -> Shape | None:
-        own = self.memory
-        if site.entry is Entry.INFEED:
-            return own.infeed.peek()
-        holder = own if site.with_host else self._receives_from.get(site.channel, own)
-        return holder.channel(site.channel).peek()
 
     def serve(self, call: QueueCall) -> None:
         self._queue_waiters.submit(call.run)

@@ -23,8 +23,7 @@ from replica.machine import usable_memory_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Load, Message
 from replica.simulator.clock import Action, VirtualClock
-from replica.simulator.cluster.device import SimulatedDevice
-from replica.simulator.cluster.hardware import Hardware
+from replica.simulator.cluster.device import Hardware, SimulatedDevice
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.network.link_load import Fabric
 from replica.simulator.network.sharing import SimulatedNetwork
@@ -60,12 +59,20 @@ class Simulation:
         self._workers: dict[SimulatedDevice, Worker] = {}  # the living
         self._pids = itertools.count(_FIRST_PID)
         self._coordinator = Coordinator(replicas, devices, Timing.from_environment())
-        self._tick_at, self._has_delivered = 0.0, False
+        self._deadline: float | None = 0.0  # the coordinator's, if it is known
+        self._has_delivered = False
         self._programs = weakref.WeakValueDictionary[int, SharedProgram]()  # by their bytes' id
         self._last_arrivals = defaultdict[tuple[int, bool], float](float)  # by device and direction
         self._busy_until = {True: 0.0, False: 0.0}  # the first host's link, by direction
         for ordinal in range(devices):
             self._spawn(ordinal)
+
+    @property
+    def _tick_at(self) -> float:
+        """Not asked after each event, as it takes a look at every worker."""
+        if self._deadline is None:
+            self._deadline = self._coordinator.next_deadline
+        return self._deadline
 
     @property
     def next_time(self) -> float:
@@ -117,7 +124,7 @@ class Simulation:
 
     def _handle(self, event: events.Event) -> None:
         actions = self._coordinator.handle(event, self.clock.now)
-        self._tick_at = self._coordinator.next_deadline
+        self._deadline = None
         for action in actions:
             match action:
                 case events.ToWorker(ordinal, message):
