@@ -22,7 +22,6 @@ Payload: TypeAlias = bytes | bytearray | memoryview | Array
 
 _T = TypeVar("_T")
 _SCALARS = frozenset({int, float, bool, str, types.NoneType})
-_IN_FRAMES = (Payload, Any)
 
 
 def payload_bytes(payload: Payload) -> int:
@@ -33,11 +32,12 @@ def to_plain(value: Any, annotation: Any, frames: list[Payload]) -> Any:
     """Returns `value` as scalars, lists and dicts. Its payloads are appended to `frames`."""
     if type(value) in _SCALARS:
         return value
-    if annotation in _IN_FRAMES:
+    if annotation is Payload or annotation is Any:
         frames.append(value)
         return len(frames) - 1
     if isinstance(value, tuple):
-        return [to_plain(item, annotation.__args__[0], frames) for item in value]
+        item = annotation.__args__[0]
+        return [x if type(x) is int else to_plain(x, item, frames) for x in value]
     if isinstance(value, Shape):
         return value.to_plain()
     if hasattr(value, "__dataclass_fields__"):
@@ -58,9 +58,9 @@ def from_plain(plain: object, kind: type[_T], frames: Sequence[Payload] = ()) ->
 def _convert(plain: Any, annotation: Any, frames: Sequence[Payload]) -> Any:
     if type(plain) is annotation:
         return plain
-    if annotation in _IN_FRAMES:
+    if annotation is Payload or annotation is Any:
         return frames[_convert(plain, int, frames)]
-    if isinstance(annotation, types.GenericAlias) and isinstance(plain, list | tuple):
+    if isinstance(annotation, types.GenericAlias) and isinstance(plain, (list, tuple)):
         item = annotation.__args__[0]
         return tuple([x if type(x) is item else _convert(x, item, frames) for x in plain])
     if isinstance(annotation, types.UnionType):

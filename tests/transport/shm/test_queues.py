@@ -286,9 +286,9 @@ def test_the_pages_of_taken_values_are_given_back_and_no_others():
         queue.release_taken()
     while held:
         assert np.array_equal(queue.get()[1][0], held.pop(0))
-    before = memory.resident_bytes
+    before = resident_bytes(memory)
     for _ in range(100):  # four times round the ring
         queue.put(Shape(np.uint8, (40_000,)), [np.ones(40_000, np.uint8)])
         queue.get()
         queue.release_taken()
-    assert memory.resident_bytes < min(before + 1, 1 << 17)
+    assert resident_bytes(memory) < min(before + 1, 1 << 17)
