@@ -94,7 +94,7 @@ from .simulator.predict.calibration import calibrate as calibrate
 from .simulator.predict.forecast import Forecast as Forecast, Prediction as Prediction
 from .simulator.predict.prediction import simulate as simulate
 from .training.outputs import Stretch as Stretch
-from .training.per_replica import PerReplica as PerReplica
+from .training.state import PerReplica as PerReplica
 from .trees import tree_leaves as tree_leaves, tree_map as tree_map
 
 __version__: str

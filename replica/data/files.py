@@ -27,8 +27,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, flatten
 from replica import machine
-from replica.data.checksums import sampled_checksum
-from replica.data.columns import Column, gather_shard, split_fields
+from replica.data.columns import Column, gather_shard, sampled_checksum, split_fields
 from replica.data.mappings import MappedColumn, OpenFile, memmap_behind
 from replica.protocol.messages import FileColumn, Values
 from replica.trees import Tree, tree_leaves

@@ -20,8 +20,7 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.data.checksums import crc32, edit_error, memory_checksum
-from replica.data.columns import PADDING, Columns, Schema
+from replica.data.columns import PADDING, Columns, Schema, crc32, edit_error, memory_checksum
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
 from replica.trees import leaf_name
 
@@ -120,9 +119,7 @@ class _StreamReader(BatchReader):
         )
 
     def read(self, limit: int) -> BatchChunk | None:
-        return self._make_chunk(
-            self._take_batches(limit, time.monotonic() + _GATHER_SECONDS), limit
-        )
+        return self._make_chunk(self._take_batches(limit), limit)
 
     def has_more(self) -> bool:
         return self._next_batch() is not None
@@ -179,7 +176,8 @@ class _StreamReader(BatchReader):
         unread.batch_size = self.schema.batch_size
         self._items.close()  # a generator made for this pass can now clean up
 
-    def _take_batches(self, limit: int, deadline: float) -> Iterator[Columns]:
+    def _take_batches(self, limit: int) -> Iterator[Columns]:
+        deadline = time.monotonic() + _GATHER_SECONDS
         for number in range(limit):
             try:
                 batch = self._next_batch()

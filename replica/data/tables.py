@@ -11,16 +11,18 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
-from replica.data.checksums import (
+from replica.data.columns import (
+    PADDING,
     SAMPLED_BYTES,
     BlockChecksums,
+    Column,
+    Schema,
     crc32,
     edit_error,
     memory_checksum,
     rows_per_block,
     sampled_checksum,
 )
-from replica.data.columns import PADDING, Column, Schema
 from replica.data.files import WorkerFiles
 from replica.data.mappings import MappedColumn
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error

@@ -26,8 +26,8 @@ from replica.jax.lowering import (
     refuse_non_arrays,
     to_host,
 )
-from replica.training.per_replica import PerReplica, is_marked
 from replica.training.program import BoundStep, ExternalStep
+from replica.training.state import PerReplica, is_marked
 
 # The per-replica state that runs have returned, by id. A jax.Array can carry no mark of its own.
 _returned = weakref.WeakValueDictionary[int, Any]()

@@ -1,9 +1,9 @@
-"""`TrainingState`: the arrays that `run_steps` carries from step to step, on the host."""
+"""The arrays that `run_steps` carries from step to step: shared, or marked as `PerReplica`."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,67 @@ from compiler.hlo.types import Array
 from compiler.numpy_errors import IntegerOverflowError
 from replica.dispatch.on_cluster import ShardedArray
 from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
-from replica.training.per_replica import PerReplica, is_marked, marked
 from replica.trees import Tree, leaf_name, tree_leaves, tree_map
 
 _BLOCK_BYTES = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class PerReplica:
+    """Marks a part of the state whose arrays have a leading axis with a row for each replica.
+
+    The step sees its own row. `run_steps` returns arrays with all rows, which stay per replica if
+    they are passed back in.
+
+    Attributes:
+        value: An array, or nested containers of arrays.
+    """
+
+    value: Tree
+
+
+class PerReplicaArray(np.ndarray[Any, Any]):
+    """An array of per-replica state as `run_steps` returns it: an ndarray that keeps the mark.
+
+    So does any copy or result of the same shape. `np.asarray` drops it.
+    """
+
+    _marked_shape: tuple[int, ...] | None  # a view of another shape inherits it, and is unmarked
+
+    def __array_finalize__(self, source: Any) -> None:
+        self._marked_shape = getattr(source, "_marked_shape", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else self._like_this(array)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._like_this(super().__array_function__(func, types, args, kwargs))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._like_this(super().__getitem__(key))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Callable[[Array], Array], tuple[Array]]:
+        return marked if is_marked(self) else np.asarray, (np.asarray(self),)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def _like_this(self, result: Any) -> Any:
+        if type(result) not in (np.ndarray, PerReplicaArray) or result is self:
+            return result
+        return marked(result) if result.shape == self._marked_shape else np.asarray(result)
+
+
+def marked(array: Array) -> Array:
+    view = array.view(PerReplicaArray)
+    view._marked_shape = array.shape
+    return view
+
+
+def is_marked(leaf: Any) -> bool:
+    if isinstance(leaf, PerReplicaArray):
+        return bool(leaf.shape == leaf._marked_shape)
+    return isinstance(leaf, PerReplica)
 
 
 def strip_marks(tree: Tree) -> Any:

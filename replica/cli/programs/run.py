@@ -54,7 +54,7 @@ from replica.data.dataset import Dataset
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.launchers.local.cluster import local_cluster
-from replica.training.per_replica import PerReplica
+from replica.training.state import PerReplica
 from replica.training.step_loop import parameter_order
 from replica.trees import tree_flatten, tree_leaves
 

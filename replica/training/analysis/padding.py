@@ -25,9 +25,9 @@ from compiler.ops.traits import Movement
 from replica.training.analysis.dataflow import Analysis, Facts, Use, all_instructions
 from replica.training.analysis.row_axes import RowAnalysis, RowUse, is_sum
 
-TERMS = -1  # in place of a position: the number of terms in a sum, which is a constant too
+_TERMS = -1  # in place of a position: the number of terms in a sum, also a constant
 
-IRREGULAR = math.inf  # the degree of what depends on the number of rows, but not as a power of it
+_IRREGULAR = math.inf  # the degree of what depends on the number of rows, but not as a power of it
 _EPSILON = 1e-5  # the largest constant that is taken for a guard against dividing by zero
 
 # The result of one of these has the degree that its operands share.
@@ -38,7 +38,7 @@ _HOMOGENEOUS = {
 }
 _PRODUCTS = {"multiply", "dot", "convolution"}
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
-# What these make of a count is a random number, or a check of an index.
+# What these make of a count is a random number.
 _BITWISE = {"xor", "shift-left", "shift-right-logical", "bitcast-convert", "rng-bit-generator"}
 
 
@@ -110,12 +110,12 @@ class PaddingAnalysis:
         except Exception:  # the step takes one number of rows only
             guessed = _guess_degrees(self.step, self.width, self.replicas)
             yield from self._leaks(guessed, lambda use: use.uses_batch)
-            any_factor = dict.fromkeys(self._rows.factors, IRREGULAR)
+            any_factor = dict.fromkeys(self._rows.factors, _IRREGULAR)
             yield from self._leaks(any_factor, _is_unmasked_total)
         else:
             degrees = _measure_degrees(self.step, doubled)
             for instruction in self._rows.reached:  # padding in a sum of rows is judged above
-                degrees.pop((instruction, TERMS), None)
+                degrees.pop((instruction, _TERMS), None)
             # What is made of the mask and not of the batch describes the padding on purpose.
             yield from self._leaks(degrees, lambda use: use.uses_batch or not use.uses_mask)
 
@@ -123,9 +123,8 @@ class PaddingAnalysis:
         self, degrees: Mapping[Use, float], applies_to: Callable[[RowUse], bool]
     ) -> Iterator[PaddingLeak]:
         if any(degrees.values()):
-            counts = CountAnalysis(degrees).call(
-                self.step, *[CountUse()] * len(self.step.parameters)
-            )
+            arguments = [CountUse()] * len(self.step.parameters)
+            counts = CountAnalysis(degrees).call(self.step, *arguments)
             for number, shape, use in self._results():
                 may_be_indices = shape.type.is_integer and 0 in use.axes
                 if counts[number].degree and applies_to(use) and not may_be_indices:
@@ -162,7 +161,7 @@ class CountAnalysis(Analysis[CountUse]):
     def at_use(self, user: Instruction, position: int, facts: Facts) -> Facts:
         if degree := self._degrees.get((user, position)):
             return CountUse(degree, self.blame(user))
-        if position == 0 and (degree := self._degrees.get((user, TERMS))):
+        if position == 0 and (degree := self._degrees.get((user, _TERMS))):
             total = degree + (facts.degree or 0)
             return CountUse(total, self.blame(user) if total else None)
         value = _constant_value(user.operands[position])
@@ -172,7 +171,7 @@ class CountAnalysis(Analysis[CountUse]):
     def join(self, a: CountUse, b: CountUse) -> CountUse:
         if b.degree is None or a.degree == b.degree:
             return a
-        return b if a.degree is None else CountUse(IRREGULAR, a.cause or b.cause)
+        return b if a.degree is None else CountUse(_IRREGULAR, a.cause or b.cause)
 
     def control_dependence(self, fact: CountUse, control: CountUse) -> CountUse:
         return self.join(fact, control) if control.degree else fact
@@ -183,11 +182,13 @@ class CountAnalysis(Analysis[CountUse]):
         name, values = instruction.op.name, _without_indices(instruction, operands)
         if name in _HOMOGENEOUS or isinstance(instruction.op, Movement | CollectiveOp):
             common = functools.reduce(self.join, values, CountUse(None))
-            return replace(common, degree=IRREGULAR) if _is_rounded(instruction, common) else common
+            return (
+                replace(common, degree=_IRREGULAR) if _is_rounded(instruction, common) else common
+            )
         if not (cause := next((x.cause for x in values if x.degree), None)) or name in _BITWISE:
             return CountUse()
         degree = self._degree(instruction, values)
-        return CountUse(degree if math.isfinite(degree) else IRREGULAR, cause if degree else None)
+        return CountUse(degree if math.isfinite(degree) else _IRREGULAR, cause if degree else None)
 
     def _degree(self, instruction: Instruction, operands: Sequence[CountUse]) -> float:
         name, degrees = instruction.op.name, [x.degree or 0 for x in operands]
@@ -198,14 +199,14 @@ class CountAnalysis(Analysis[CountUse]):
         if name in _EXPONENTS:
             return degrees[0] * _EXPONENTS[name]
         if name == "power" and not degrees[1]:
-            return degrees[0] * (_constant_value(instruction.operands[1]) or IRREGULAR)
+            return degrees[0] * (_constant_value(instruction.operands[1]) or _IRREGULAR)
         if name in ("compare", "sign", "is-finite"):
             is_of_indices = all(
                 x.shape.type.is_integer and not is_sum(_origin(x)) for x in instruction.operands
             )
-            if is_of_indices or functools.reduce(self.join, operands).degree != IRREGULAR:
+            if is_of_indices or functools.reduce(self.join, operands).degree != _IRREGULAR:
                 return 0
-        return IRREGULAR
+        return _IRREGULAR
 
 
 def _without_indices(instruction: Instruction, operands: Sequence[CountUse]) -> Sequence[CountUse]:
@@ -253,7 +254,7 @@ def _constant_uses(step: Computation) -> Iterator[tuple[Use, float]]:
             if (value := _constant_value(operand)) and math.isfinite(value):
                 yield (user, position), value
         if user.op.name in ("reduce", "dot") and is_sum(user) and _terms(user):
-            yield (user, TERMS), _terms(user)
+            yield (user, _TERMS), _terms(user)
 
 
 def _terms(total: Instruction) -> int:
@@ -278,12 +279,12 @@ def _measure_degrees(step: Computation, doubled: Computation) -> dict[Use, float
         is_aligned = len(uses) == len(values)  # a Python loop over the rows is not
         known = set(values)
         for number, (use, value) in enumerate(uses.items()):
-            if use[1] != TERMS and _is_rank_tolerance(use, value):
-                continue
             if is_aligned:
                 degrees[use] = _degree_of(values[number] / value)
             elif values and value not in known:
-                degrees[use] = next((d for d in (1, -1) if value * 2**d in known), IRREGULAR)
+                degrees[use] = next((d for d in (1, -1) if value * 2**d in known), _IRREGULAR)
+            if degrees.get(use) == 1 and use[1] != _TERMS and _is_rank_tolerance(use, value):
+                del degrees[use]
     return degrees
 
 
@@ -297,7 +298,7 @@ def _by_site(step: Computation) -> defaultdict[object, dict[Use, float]]:
 def _degree_of(ratio: float) -> float:
     """Scaling by a power of two is exact in floating point."""
     fraction, exponent = math.frexp(ratio)
-    return exponent - 1 if fraction == 0.5 else IRREGULAR
+    return exponent - 1 if fraction == 0.5 else _IRREGULAR
 
 
 def _guess_degrees(step: Computation, width: int, replicas: int) -> dict[Use, float]:

@@ -260,6 +260,15 @@ def test_a_gradient_with_dropout_is_refused_only_if_its_loss_counts_padding(clie
         run(lambda losses, m: xp.mean(m * losses))
 
 
+@pytest.mark.parametrize("rows", [1, 3, 128, 1 << 17])
+def test_a_reciprocal_of_any_row_count_is_found(client, rows):
+    def step(total, x, mask):
+        return total + psum(np.sum(mask * x) * (1 / len(x))), None
+
+    with pytest.raises(InvalidArgumentError, match="would reach state"):
+        client.run_steps(step, np.float32(0), Dataset(np.ones(1, np.float32), 2 * rows))
+
+
 def test_a_masked_mean_is_found_in_a_step_of_fixed_shapes(client):
     def run(reduce):
         step = lambda s, x, m: (s, reduce(m.reshape(4) * x[:, 0] / 4, m))  # noqa: E731
