@@ -36,7 +36,7 @@ _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues ha
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.2  # Python, with cold caches, takes a millisecond or two for each
 # A chunk lasts at least this long for each replica, since they are served in turn.
-_LOCAL_REPLICA_SECONDS, _REMOTE_REPLICA_SECONDS = 0.004, 0.02
+_LOCAL_TURN_SECONDS, _REMOTE_TURN_SECONDS = 0.004, 0.02
 
 # Makes the values that stand for one replica's row numbers, which are indexed by step.
 _Encode: TypeAlias = Callable[[Array], Values]
@@ -64,7 +64,7 @@ class BatchFeeder:
     def record_time(self, steps: int, seconds: float) -> None:
         """Adapts `chunk_steps` to how long some steps took."""
         loop = self._loop
-        each = _LOCAL_REPLICA_SECONDS if self._shares_memory else _REMOTE_REPLICA_SECONDS
+        each = _LOCAL_TURN_SECONDS if self._shares_memory else _REMOTE_TURN_SECONDS
         timely = int(steps * max(_CHUNK_SECONDS, each * loop.replicas) / max(seconds, 1e-6))
         numbers = loop.width * np.dtype(int).itemsize
         by_number = (numbers + _OVERHEAD_BYTES) * len(loop.infeed.elements)
