@@ -11,6 +11,7 @@ import io
 import itertools
 import logging
 import os
+import queue
 import random
 import sys
 import threading
@@ -211,6 +212,8 @@ def parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, np.ndarray):
         members = np.asarray(value).flat if value.dtype == object else ()
         return [*members, own_attributes(value) or None]  # such as a mask
+    if isinstance(value, queue.Queue):
+        return [value.queue]
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, _WRAPPERS):

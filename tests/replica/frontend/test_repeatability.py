@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import os
+import queue
 import random
 import threading
 
@@ -168,7 +169,8 @@ CONSTRUCTS = {
         ("table['new'] = 'text'", "table"),
         ("table['inner'].add(1)", "table"),
         ("del table['inner']", "table"),
-        ("queue.popleft()", "queue"),
+        ("line.popleft()", "line"),
+        ("mailbox.put(1)", "mailbox"),
         ("meter.note()", "seen"),
         ("meter.flag = True", "flag"),
         ("setattr(meter, 'fl' + str(1), True)", "meter"),
@@ -177,7 +179,8 @@ CONSTRUCTS = {
 )
 def test_a_change_to_an_outer_object_is_refused_by_name(construct, statement, name):
     names = {"LOG": LOG, "count": count, "meter": Meter(), "array": np.zeros(2), "rows": []}
-    names |= {"table": {"inner": set()}, "queue": collections.deque([1, 2])}
+    names |= {"table": {"inner": set()}, "line": collections.deque([1, 2])}
+    names["mailbox"] = queue.Queue()
     exec(f"def effect(x):\n    {statement}\n    return x + 1", names)
     words = rf"test_repeatability.py:\d+: {construct}: .* changes '{name}' .*return the value"
     with pytest.raises(replica.InvalidArgumentError, match=words):
