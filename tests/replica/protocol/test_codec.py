@@ -27,6 +27,14 @@ def test_a_message_survives_the_wire(message):
     assert codec.decode(wire.decode(wire.encode(codec.encode(message)))) == message
 
 
+def test_payloads_travel_as_frames_and_are_not_copied():
+    data = np.zeros(1000, np.uint8)
+    sent = messages.Consumed(0, (data, data.data))
+    received = codec.decode(wire.decode(wire.encode(codec.encode(sent))))
+    data[7] = 1
+    assert [leaf[7] for leaf in received.leaves] == [1, 1]
+
+
 @pytest.mark.parametrize(
     "header",
     [

@@ -294,12 +294,15 @@ class World:
         while any(channel.resetting for channel in self.channels):
             self.do_one_event()
 
+    def empty(self, channel):
+        channel.resetting = [channel.receiver, channel.source]
+        while channel.resetting:
+            self.reset_end(channel)
+
     def restart(self):
         """A new client comes: every channel is emptied, and every protocol starts afresh."""
         for channel in self.channels:
-            channel.resetting = [channel.receiver, channel.source]
-            while channel.resetting:
-                self.reset_end(channel)
+            self.empty(channel)
         for device in self.devices:
             device.restart()
 
@@ -366,6 +369,16 @@ def test_a_value_that_is_sent_after_the_receivers_reset_is_kept():
     world.receiver.memory.channel(0).reset()
     world.put()
     world.answer()
+    world.check_next_value_arrives()
+
+
+def test_a_value_that_came_after_its_run_was_stopped_is_dropped_by_a_reset():
+    world = Scenario()
+    world.request()
+    world.put()
+    world.answer()
+    world.deliver(world.source.connections[world.receiver.address])
+    world.empty(world.channel)
     world.check_next_value_arrives()
 
 
