@@ -89,7 +89,7 @@ def test_the_profiling_examples_run_in_order(client, capsys, caplog):
 def test_the_table_of_environment_variables_has_all_that_the_code_reads():
     listed = set(re.findall(r"^\| `(REPLICA_\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
     sources = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
-    named = {name for path in sources for name in re.findall(r"REPLICA_[A-Z_]+", path.read_text())}
+    named = {name for path in sources for name in re.findall(r"\bREPLICA_\w+", path.read_text())}
     with mock.patch.object(os.environ, "get", return_value="") as get:
         Timing.from_environment()  # which builds its names
     assert listed == named | {call.args[0] for call in get.call_args_list}
