@@ -37,7 +37,7 @@ def operation(method: Method) -> Method:
                 is_variadic = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
                 check = checks[name]
                 call.arguments[name] = tuple(map(check, value)) if is_variadic else check(value)
-            with self._labelled(source):
+            with labelled(self, source):
                 result = method(*call.args, **call.kwargs)
                 if result is not None:
                     self._last = self._record(result)
@@ -66,15 +66,7 @@ class BuilderCore:
 
     def labelled(self, file: str, line: int) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which new operations are attributed to `line` of `file`."""
-        return self._labelled(Source(file, line))
-
-    @contextlib.contextmanager
-    def _labelled(self, source: Source) -> Iterator[None]:
-        outer, self._source = self._source, source
-        try:
-            yield
-        finally:
-            self._source = outer
+        return labelled(self, Source(file, line))
 
     def _record(self, result: Instruction) -> Instruction:
         """Adds an instruction and its new operands. If one is another builder's, adds nothing.
@@ -148,3 +140,13 @@ class BuilderCore:
         computation = Computation(self.name, parameters, self._record(root), self._instructions)
         check_limits(computation)
         return computation
+
+
+@contextlib.contextmanager
+def labelled(builder: BuilderCore, source: Source) -> Iterator[None]:
+    """Attributes the instructions that are added in the block to `source`."""
+    outer, builder._source = builder._source, source
+    try:
+        yield
+    finally:
+        builder._source = outer

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from compiler.builder import Builder
+from compiler.builder.core import labelled
 from compiler.errors import ReplicaError
 from compiler.evaluator import is_constant
 from compiler.hlo.instruction import Instruction, Source, computation_cost
@@ -60,7 +61,7 @@ def deferred(method: Method) -> Method:
         source = self._metadata or Source(caller.f_code.co_filename, caller.f_lineno)
         if self._error is None:
             try:
-                with self._builder._labelled(source):
+                with labelled(self._builder, source):
                     return method(self, *arguments, **keywords)
             except ReplicaError as error:
                 self._error = error
