@@ -93,3 +93,16 @@ def test_the_table_of_environment_variables_has_all_that_the_code_reads():
     with mock.patch.object(os.environ, "get", return_value="") as get:
         Timing.from_environment()  # which builds its names
     assert listed == named | {call.args[0] for call in get.call_args_list}
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_and_functions_that_a_page_names_exist(page):
+    text = (ROOT / page).read_text()
+    named = re.findall(
+        rf"`((?:{'|'.join(PACKAGES)}|tests)/[\w./]*)`(?: \| `(\w+)` \|$)?", text, re.M
+    )
+    assert named
+    for path, function in named:
+        assert (ROOT / path).exists(), path
+        if function:
+            assert re.search(rf"(def|class) {function}\b", (ROOT / path).read_text()), function

@@ -98,3 +98,7 @@ def test_the_names_load_from_an_install_that_has_only_bytecode(tmp_path):
 @pytest.mark.parametrize("package", ["compiler", "transport", "placer", "replica"])
 def test_every_package_is_marked_as_typed(package):
     assert Path(importlib.import_module(package).__file__).with_name("py.typed").exists()
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.page(), REWRITE
