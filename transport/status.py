@@ -33,7 +33,7 @@ class ExecutorState(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class DeviceStatus:
+class ExecutorStatus:
     """A snapshot of one device. After a failure, `site`, `peer` and `peer_site` say where."""
 
     run: int
@@ -47,7 +47,7 @@ class DeviceStatus:
     sleeps: int  # how often the device has checked, found nothing and gone back to sleep
 
 
-def is_stuck(before: DeviceStatus, after: DeviceStatus) -> bool:
+def is_stuck(before: ExecutorStatus, after: ExecutorStatus) -> bool:
     """Whether a device stayed in one wait, and checked again in between without success.
 
     One sleep might follow a check made before the first snapshot, so it takes two. A stopped or

@@ -21,7 +21,7 @@ from replica.worker import reports
 from replica.worker.calls import HostCalls, QueueCall
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import Outcome
-from transport.status import Code, DeviceStatus, is_stuck
+from transport.status import Code, ExecutorStatus, is_stuck
 
 LOG = logging.getLogger("replica.worker")
 
@@ -51,7 +51,7 @@ class WorkerDevice(Protocol):
     def stop(self, on_stopped: Callable[[], None]) -> None:
         """Aborts any run, and calls `on_stopped` after that run's `on_end`."""
 
-    def status(self) -> DeviceStatus: ...
+    def status(self) -> ExecutorStatus: ...
 
     def serve(self, call: QueueCall) -> None:
         """Carries out a call on a queue in the background."""

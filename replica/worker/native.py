@@ -25,7 +25,7 @@ from transport.device.executor import DeviceExecutor
 from transport.net.network import PeerNetwork
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue
-from transport.status import DeviceStatus, ExecutorState
+from transport.status import ExecutorState, ExecutorStatus
 from transport.threads import become_service_thread
 
 _ABORT_POLL_SECONDS = 0.02
@@ -139,7 +139,7 @@ class NativeDevice:
         self.memory.abort()
         self._run_waiter.submit(await_stop)
 
-    def status(self) -> DeviceStatus:
+    def status(self) -> ExecutorStatus:
         status = self.memory.status()
         if status.state is ExecutorState.IDLE and not all(self._launches.outcomes()):
             return replace(status, state=ExecutorState.COMPUTING, site=None)  # a run is posted

@@ -16,7 +16,7 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from replica.protocol.messages import Activity, DeviceState, Failure, Wait, WorkerInfo
-from transport.status import Code, DeviceStatus
+from transport.status import Code, ExecutorStatus
 
 _WAITS = {
     Entry.INFEED: Wait.INFEED,
@@ -32,7 +32,7 @@ def _site(sites: Sequence[Site], index: int | None) -> Site | None:
     return sites[index] if index is not None and index < len(sites) else None
 
 
-def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -> Activity:
+def activity(status: ExecutorStatus, sites: Sequence[Site], stuck: bool = False) -> Activity:
     """What a device is doing, as the answer to a probe."""
     state, site = DeviceState[status.state.name], _site(sites, status.site)
     if site is None or state is DeviceState.IDLE:
@@ -42,7 +42,7 @@ def activity(status: DeviceStatus, sites: Sequence[Site], stuck: bool = False) -
     return _waiting_activity(status, site, site.label, stuck)
 
 
-def final_activity(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
+def final_activity(status: ExecutorStatus, sites: Sequence[Site]) -> Activity:
     """What a device was doing when it was told to stop, or where its run had ended."""
     present, site = activity(status, sites), _site(sites, status.site)
     if site is None or present.state is not DeviceState.IDLE:
@@ -53,14 +53,14 @@ def final_activity(status: DeviceStatus, sites: Sequence[Site]) -> Activity:
     return replace(present, instruction=site.label, step=status.visits)
 
 
-def _waiting_activity(status: DeviceStatus, site: Site, label: str, stuck: bool) -> Activity:
+def _waiting_activity(status: ExecutorStatus, site: Site, label: str, stuck: bool) -> Activity:
     wait = Wait.HOST if site.with_host else _WAITS[site.entry]
     peer = status.peer if wait is Wait.COLLECTIVE else None
     return Activity(DeviceState.WAITING, label, status.visits, wait, peer, site.channel, stuck)
 
 
 def run_error(
-    status: DeviceStatus,
+    status: ExecutorStatus,
     sites: Sequence[Site],
     raised: BaseException | None,
     peek: Callable[[Site], Shape | None],

@@ -125,7 +125,7 @@ BARRIER_SLOT_BYTES = EAGER_PAYLOAD_BYTES + CACHE_LINE_BYTES
 
 @record
 class StatusRecord(ctypes.Structure):
-    """The fields of `DeviceStatus`, with -1 for None. Only the device writes them."""
+    """The fields of `ExecutorStatus`, with -1 for None. Only the device writes them."""
 
     run: int
     state: int

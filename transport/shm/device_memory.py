@@ -26,7 +26,7 @@ from transport.native.records import (
 )
 from transport.shm.queues import Queue
 from transport.shm.segments import PrivateSegment, SharedSegment
-from transport.status import Code, DeviceStatus, ExecutorState
+from transport.status import Code, ExecutorState, ExecutorStatus
 
 DEFAULT_QUEUE_BYTES = 16 << 20
 MAX_CHANNELS = 4096
@@ -182,9 +182,9 @@ class DeviceMemory:
     def abort(self) -> None:
         self.control.abort = 1
 
-    def status(self) -> DeviceStatus:
+    def status(self) -> ExecutorStatus:
         seen = StatusRecord.from_buffer_copy(self.control.status)
-        return DeviceStatus(
+        return ExecutorStatus(
             run=seen.run,
             state=ExecutorState(seen.state),
             code=Code(seen.code),

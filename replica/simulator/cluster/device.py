@@ -25,13 +25,13 @@ from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import Outcome
 from transport.shm.queues import Queue
 from transport.shm.segments import bytes_at
-from transport.status import Code, DeviceStatus, ExecutorState
+from transport.status import Code, ExecutorState, ExecutorStatus
 
 # A feed that is ready is served up to this much early, which saves most switches between fibers.
 _RUN_AHEAD_PICOSECONDS = 100_000_000
 _TIME_SLICE_PICOSECONDS = 1_000_000_000  # after which a loop that reaches no site is suspended
 
-_NEVER_RUN = DeviceStatus(0, ExecutorState.IDLE, Code.OK, None, None, None, 0, 0, 0)
+_NEVER_RUN = ExecutorStatus(0, ExecutorState.IDLE, Code.OK, None, None, None, 0, 0, 0)
 
 
 class VirtualCpu:
@@ -190,7 +190,7 @@ class SimulatedRun:
             self._rendezvous.leave(self._hardware.replica)
             self._rendezvous = None
 
-    def status(self) -> DeviceStatus:
+    def status(self) -> ExecutorStatus:
         site, absent = self._site, self._rendezvous.first_absent() if self._rendezvous else None
         visits = 0 if site is None else self._visits[site] + self._ports[site].served
         # A real device would keep waking and finding nothing, unless its data were on the way.
@@ -198,7 +198,7 @@ class SimulatedRun:
         sleeps = 0 if is_arriving else int(self._clock.now / SLEEP_SECONDS)
         peer, peer_site = self._mismatch or (absent, None)
         where = site, peer, peer_site, visits, self._progress, sleeps
-        return DeviceStatus(self._launch.number, self._state, self._code, *where)
+        return ExecutorStatus(self._launch.number, self._state, self._code, *where)
 
     def resume(self) -> None:
         """Computes the next burst."""
@@ -367,7 +367,7 @@ class SimulatedDevice:
             self._run.stop()
         on_stopped()
 
-    def status(self) -> DeviceStatus:
+    def status(self) -> ExecutorStatus:
         return self._run.status() if self._run else _NEVER_RUN
 
     def serve(self, call: QueueCall) -> None:
