@@ -7,7 +7,7 @@ import numbers
 import reprlib
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from compiler.hlo.values import as_host_value
 from replica.trees import Tree, TreeDef, leaf_name, tree_flatten
 
 PADDING = -1  # in place of a row number
+_BLOCKS_PER_READ = 16
 _UNSEEN = -1  # in place of a checksum
 
 # Checkpoints hold checksums that were made with these two.
@@ -255,18 +256,22 @@ class BlockChecksums:
         """Takes the checksums of any new blocks. It must be called before the rows are read."""
         if self._unseen:
             blocks = rows[rows != PADDING] // self._rows
-            for block in np.unique(blocks[self._checksums[blocks] == _UNSEEN]).tolist():
-                self._checksums[block] = self._measure(block)
-                self._unseen -= 1
+            new = np.unique(blocks[self._checksums[blocks] == _UNSEEN])
+            self._checksums[new] = list(self._measure(new))
+            self._unseen -= len(new)
 
     def has_changed(self, rows: Array | None = None) -> bool:
         """Reads the known blocks again: those that hold these rows, or else all."""
         blocks = np.arange(len(self._checksums)) if rows is None else np.unique(rows // self._rows)
-        known = blocks[self._checksums[blocks] != _UNSEEN].tolist()
-        return any(self._measure(block) != self._checksums[block] for block in known)
+        known = blocks[self._checksums[blocks] != _UNSEEN]
+        return not np.array_equal(list(self._measure(known)), self._checksums[known])
 
-    def _measure(self, block: int) -> int:
-        return crc32([self._column[block * self._rows : (block + 1) * self._rows]])
+    def _measure(self, blocks: Array) -> Iterator[int]:
+        """The blocks are sorted. A run of adjacent ones is read at once."""
+        size, is_first = self._rows, (np.diff(blocks) != 1) | (blocks[1:] % _BLOCKS_PER_READ == 0)
+        for run in filter(len, np.split(blocks, np.flatnonzero(is_first) + 1)):
+            rows = self._column[run[0] * size : (run[-1] + 1) * size]
+            yield from (crc32([rows[at : at + size]]) for at in range(0, len(rows), size))
 
 
 def edit_error(name: str) -> FailedPreconditionError:

@@ -103,11 +103,14 @@ class MappedColumn:
         return len(self._array)
 
     def __getitem__(self, rows: slice | Array) -> Array:
-        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
-        if numbers.size and not PADDING <= numbers.min() <= numbers.max() < len(self) > 0:
-            raise IndexError(f"expected row numbers below {len(self):,}")
         try:
-            return _copy_rows(self._array, np.maximum(numbers, 0))
+            if isinstance(rows, slice):
+                if self._array.flags.c_contiguous:  # it is one piece, like a row of a larger array
+                    return _copy_rows(self._array[np.newaxis, rows], np.zeros((), int))
+                rows = np.arange(*rows.indices(len(self)))
+            if rows.size and not PADDING <= rows.min() <= rows.max() < len(self) > 0:
+                raise IndexError(f"expected row numbers below {len(self):,}")
+            return _copy_rows(self._array, np.maximum(rows, 0))
         except OSError as error:
             name = self.file.path if self.file else "a mapped file"
             raise FailedPreconditionError(
