@@ -14,7 +14,8 @@ def fingerprint(
 ) -> str:
     """Returns a SHA-256 of a computation and all that it calls, the same in every process.
 
-    Checkpoints store the result for the default arguments, so those bytes must not change.
+    Checkpoints store the result for the default arguments, so those bytes must not change. Without
+    `with_labels` it is exact only if no two computations share an instruction, as in parsed text.
 
     Args:
         computation: The computation to hash.

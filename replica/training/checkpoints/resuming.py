@@ -165,7 +165,9 @@ class Checkpointer:
         if span.steps and span.replicas == loop.replicas and span.shapes != loop.recorded:
             then, now = (Shape.tuple_of(*shapes[1:]) for shapes in (span.shapes, loop.recorded))
             raise self._resume_error(f"is of another program: its outputs were {then}, not {now}")
-        if fingerprint(loop.step.computation) == saved.run["program"]:
+        step = loop.step.computation
+        is_alike = fingerprint(step) == saved.run["program"]
+        if is_alike and (saved.step is None or saved.step.confirms(step)):
             return
         release, tracer = saved.run["release"], saved.run.get("tracer")
         if (release, tracer) == (self._run["release"], self._run["tracer"]):

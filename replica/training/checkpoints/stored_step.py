@@ -69,6 +69,17 @@ class StoredStep:
 
         return rewrite(parse_printed(self.text), put_back)
 
+    def confirms(self, step: Computation) -> bool:
+        """Whether a step with this one's fingerprint is the same step.
+
+        A fingerprint confuses a constant that two computations share with the instruction after
+        it. Parsed text shares nothing, so its fingerprint is exact.
+        """
+        other = StoredStep.of(step)
+        if other.text == self.text:
+            return True
+        return fingerprint(other.computation()) == fingerprint(self.computation())
+
 
 def _reference_to(name: str) -> str:
     return f'{{stored_constant="{name}"}}'

@@ -297,3 +297,18 @@ def test_a_step_with_run_time_checks_may_move_to_other_lines(client, tmp_path, m
     assert (run(0, "n", 2)[0], run(5, "n", 3)[0]) == (3, 7)
     monkeypatch.setattr(replica, "__version__", "99")
     assert run(9, "n + 0", 4)[0] == 15
+
+
+def test_steps_differ_in_how_they_use_constants_that_a_loop_body_shares(client, tmp_path):
+    def run(order, steps):
+        def step(w, *_):
+            a, b = (replica.asarray(np.float32(n)) for n in (2, 3))
+            w = replica.scan(lambda w, x: (w * a + b + x, None), w, np.ones(2, "f4"))[0]
+            factor, term = (a, b)[::order]
+            return w * factor + term, None
+
+        return client.run_steps(step, np.float32(0), steps, checkpoint=tmp_path)[0]
+
+    assert (run(1, 1), run(1, 2)) == (27, 243)
+    with pytest.raises(FailedPreconditionError, match="another program"):
+        run(-1, 3)
