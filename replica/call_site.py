@@ -14,13 +14,16 @@ _SKIPPED = tuple(f"{name}." for name in (*OWN_PACKAGES, *ARRAY_LIBRARIES, "conte
 _COMMANDS = "replica.cli."  # they call the library as a user's program does
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    """Whether the frame is outside our code and the array libraries'."""
+    module = f"{frame.f_globals.get('__name__')}."
+    return not module.startswith(_SKIPPED) or module.startswith(_COMMANDS)
+
+
 def user_frame() -> tuple[FrameType, int]:
-    """The innermost frame outside our code and the array libraries', and its `stacklevel`."""
+    """The innermost frame of the user's, and its `stacklevel`."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back:
-        module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith(_SKIPPED) or module.startswith(_COMMANDS):
-            break
+    while frame.f_back and not is_users_frame(frame):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -95,6 +95,23 @@ def string_constants(code: CodeType) -> Iterator[str]:
             yield constant
 
 
+@functools.lru_cache(maxsize=4096)
+def is_live(name: str, code: CodeType, offset: int) -> bool:
+    """Whether the code after `offset` may read a variable before it assigns to it."""
+    if name not in code.co_varnames or name in code.co_cellvars or "locals" in code.co_names:
+        return True
+    instructions, starts = list(dis.get_instructions(code)), [offset + 1]
+    for start in starts:
+        for x in (x for x in instructions if x.offset >= start):
+            if "FAST" in x.opname and name in (x.argval if type(x.argval) is tuple else [x.argval]):
+                if "LOAD" in x.opname:
+                    return True
+                break
+            if x.opcode in dis.hasjrel and x.argval not in starts:
+                starts.append(x.argval)
+    return False
+
+
 def _parse_read(
     instructions: Sequence[dis.Instruction], number: int
 ) -> tuple[ReferenceKind, str, Path] | None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import integer_type
 from compiler.numpy_errors import DomainError, IntegerOverflowError
 from compiler.ops import elementwise as ops
@@ -380,14 +381,18 @@ def gammaln(x: ArrayLike) -> Tensor:
 
 
 _MAX_STEP = 2**16  # a count that goes by such steps takes too long to overflow to be checked
-# `~` is among them, unlike Python's, as it has to stand in for `not`.
-_LOGICAL = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert
+_LOGICAL = np.bitwise_and, np.bitwise_or, np.bitwise_xor
 _FLOORED = np.floor_divide, np.remainder, np.divmod
 
 
 @implements("Python arithmetic", gives_views=True)
 def operate(ufunc: np.ufunc, *operands: Any) -> Any:
     """An operator on Python numbers alone, which gives a Python number by Python's rules."""
+    if ufunc is np.invert and operands[0].dtype == bool:
+        raise InvalidArgumentError(
+            "~ of a Python bool is -1 or -2, which are both true; write np.logical_not(flag), or "
+            "start from np.True_ or np.False_"
+        )
     if ufunc not in _LOGICAL:
         operands = tuple(map(_as_number, operands))
     are_integers = all(type(x) is int or is_traced_integer(x) for x in operands)

@@ -156,8 +156,8 @@ class Traced(TracedBase):
         raise _no_value_error(
             self,
             "`if`, `while`, `and`, `or`, `not`, max() and min() cannot test it",
-            "use np.where or replica.cond to choose, replica.while_loop to loop, & | ~ for logic, "
-            "and static_argnums for a setting",
+            "use np.where or replica.cond to choose, replica.while_loop to loop, & | and "
+            "np.logical_not for logic, and static_argnums for a setting",
         )
 
     def __index__(self) -> NoReturn:

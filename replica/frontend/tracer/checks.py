@@ -45,7 +45,8 @@ def require_each(
     """Like `require`, but the message's `{}` is one of the real `values` at which it fails."""
     values, condition = np.broadcast_arrays(values, condition)
     if values.size:
-        failing = np.max(values, where=~condition, initial=element_type(values.dtype).lowest)
+        lowest = element_type(values.dtype).lowest
+        failing = np.max(values, where=np.logical_not(condition), initial=lowest)
         require(condition, error, message, failing)
 
 

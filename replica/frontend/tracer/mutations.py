@@ -23,7 +23,7 @@ from numpy.lib.array_utils import byte_bounds
 from compiler.hlo.types import Array
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import asarray
-from replica.frontend.tracer.scope import trace_error
+from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.storage import (
     Tensor,
     captures_of,
@@ -162,10 +162,16 @@ class MutationRecorder:
         """Refuses writes to an array that has another name, under which they would not be seen."""
         given = nodes_of(self._given)
         owners = Counter(id(y) for x in given if isinstance(x, Traced) for y in possible_owners(x))
+        # `check_writable` tests the arguments of the outermost function, on every call.
+        is_inner = current_scope() is not current_scope().outermost
+        hosts = [x for x in given if is_inner and isinstance(x, np.ndarray)]
         for number in written:
-            if not isinstance(x := given[number], Traced) or is_scalar(x):
-                continue
-            if owners[id(owner_of(x))] > 1 or _captures(x) != self._captures[number]:
+            if isinstance(x := given[number], Traced) and not is_scalar(x):
+                is_shared = owners[id(owner_of(x))] > 1 or _captures(x) != self._captures[number]
+            else:
+                is_array = isinstance(x, np.ndarray)
+                is_shared = is_array and sum(np.shares_memory(x, y) for y in hosts) > 1
+            if is_shared:
                 structure = tree_structure(self._given)
                 name = leaf_name("arguments", structure, *leaf_numbers(self._given, [number]))
                 raise trace_error(

@@ -13,19 +13,23 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import Array, element_type
-from compiler.hlo.values import Literal, as_host_value
+from compiler.hlo.types import element_type
 from compiler.ops.elementwise import converted, real
-from compiler.ops.structure import broadcast_to, constant, literal, reshaped
-from replica.call_site import user_source
+from compiler.ops.structure import broadcast_to, reshaped
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.overrides import api_call
-from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
+from replica.frontend.tracer.scope import active_scope, trace_error
+from replica.frontend.tracer.storage import (
+    Tensor,
+    element_type_of,
+    instruction_of,
+    is_weak,
+    to_constant,
+    wrap,
+)
 from replica.frontend.tracer.strides import host_strides
-from replica.frontend.tracer.wrapped_arrays import WrappedArray
 
 Axes: TypeAlias = int | Sequence[int] | None
 MaybeArray: TypeAlias = ArrayLike | None
@@ -42,16 +46,12 @@ def asarray(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         value: An array, a number, or nested lists that may hold traced values.
         dtype: The type of the result, by default the value's own.
     """
-    if not (scope := active_scope()):
+    if not active_scope():
         return np.asarray(value, dtype)
     x = as_traced(value, dtype)
     if isinstance(value, Traced) or not isinstance(value, np.ndarray) or x.dtype != value.dtype:
         return x
-    wrapped = WrappedArray(value, _to_constant, scope.call or user_source())
-    wrapper = Traced(instruction_of(x), strides=host_strides(value), wrapped=wrapped)
-    wrapped.follow(wrapper)
-    scope.wrapped.add(wrapped)
-    return wrapper
+    return wrap(Traced(instruction_of(x), strides=host_strides(value)), value)
 
 
 def as_traced(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
@@ -65,9 +65,7 @@ def as_traced(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
     refuse_masked(value)
-    if isinstance(value, np.ndarray):
-        current_scope().wrapped.refuse_if_assigned(value)
-    return Traced(_to_constant(np.asarray(value, dtype)))
+    return Traced(to_constant(np.asarray(value, dtype)))
 
 
 def as_weak(x: Tensor) -> Tensor:
@@ -92,20 +90,6 @@ def contains_traced(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(contains_traced, value))
     return isinstance(value, Traced)
-
-
-def _to_constant(given: Array) -> Instruction:
-    """Makes a constant, with a broadcast for what `np.zeros` or `np.broadcast_to` repeats."""
-    array = np.asarray(as_host_value(given))
-    varying = [axis for axis, stride in enumerate(array.strides) if stride or not array.size]
-    distinct = Literal(array[tuple(slice(None) if d in varying else 0 for d in range(array.ndim))])
-    first = distinct.data[: array.itemsize]
-    may_be_uniform = array.size and distinct.data.endswith(first)
-    if may_be_uniform and distinct.data == first * distinct.shape.size:
-        return broadcast_to(literal(array[(0,) * array.ndim]), array.shape)
-    # An array that an unrolled loop uses many times is held once.
-    shared = current_scope().outermost.constants.setdefault(distinct, constant(literal=distinct))
-    return broadcast_to(shared, array.shape, varying)
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:

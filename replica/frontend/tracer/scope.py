@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
 from compiler.transforms.subgraphs import extract_function, placeholder, upstream
 from replica.call_site import user_frame, user_source
-from replica.frontend.tracer.wrapped_arrays import WrappedArrays
+from replica.frontend.tracer.host_arrays import HostArray
 
 _CURRENT: ContextVar[TraceScope | None] = ContextVar("scope", default=None)
 
@@ -39,7 +41,8 @@ class TraceScope:
         self.token: Instruction | None = None  # from the latest infeed or outfeed
         self.parameters: list[Instruction] = []
         self.constants: dict[Literal, Instruction] = {}
-        self.wrapped: WrappedArrays = WrappedArrays(parent.wrapped if parent else None)
+        self.watched = weakref.WeakValueDictionary[object, HostArray]()
+        self.assigned: list[HostArray] = []  # those that have missed a write to their wrapper
         self._instructions: list[Instruction] = []
         self._owners: dict[Instruction, TraceScope] = parent._owners if parent else {}
         self._has_warned = False
@@ -61,6 +64,13 @@ class TraceScope:
             instruction.source = instruction.source or source
             self._owners[instruction] = self
             self._instructions.append(instruction)
+
+    def watch(self, array: Array, *, is_shared: bool = False) -> HostArray:
+        """Watches a NumPy array. Callers that ask for it `is_shared` hold one reference in all."""
+        host = self.watched.get(key := id(array) if is_shared else object())
+        if host is None or host.array is not array:
+            host = self.watched[key] = HostArray(array, self.call or user_source())
+        return host
 
     def _is_recorded(self, instruction: Instruction) -> bool:
         owner = self._owners.get(instruction)
@@ -101,9 +111,11 @@ def enter_scope(parent: TraceScope | None, replicas: int) -> Iterator[TraceScope
         yield scope
     finally:
         scope.is_open = False
-        for wrapped in scope.wrapped:
-            wrapped.release()
+        for host in scope.watched.values():
+            host.array = None
         _CURRENT.reset(previous)
+    for host in scope.assigned:
+        host.require_dropped()
 
 
 @contextlib.contextmanager

@@ -15,9 +15,11 @@ import numpy as np
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import Array, ElementType
+from compiler.hlo.values import Literal, as_host_value
+from compiler.ops.structure import broadcast_to, constant, literal
+from replica.frontend.tracer.host_arrays import HostArray, host_owner
 from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.strides import Strides, host_strides, row_major
-from replica.frontend.tracer.wrapped_arrays import WrappedArray
 
 # An array that may be traced. To a type checker, a traced array is an `np.ndarray`.
 Tensor: TypeAlias = Array
@@ -65,7 +67,8 @@ class TracedBase(_CheckedAs):
     """
 
     __slots__ = (
-        *("_scope", "_instruction", "_is_weak", "_view", "_strides", "_wrapped", "__weakref__"),
+        *("_scope", "_instruction", "_is_weak", "_view", "_strides", "__weakref__"),
+        *("_wrapped", "_checksums"),
         *("_aliases", "_captures", "_is_layout_known", "_why_undefined"),  # kept on the owner
     )
 
@@ -76,12 +79,13 @@ class TracedBase(_CheckedAs):
         is_weak: bool = False,
         view: ViewLink | None = None,
         strides: Strides | None = None,
-        wrapped: WrappedArray | None = None,
     ) -> None:
         self._scope = current_scope()
         self._scope.record([instruction])
         self._instruction, self._is_weak, self._view = instruction, is_weak, view
-        self._strides, self._wrapped, self._is_layout_known = strides, wrapped, True
+        self._strides, self._is_layout_known = strides, True
+        self._wrapped: HostArray | None = None  # the NumPy array that this one is, if any
+        self._checksums: dict[HostArray, int] = {}  # of that and of any that it may be, when read
         self._captures, self._why_undefined = 0, ""
         self._aliases: dict[int, list[Alias]] = {}  # by the id of the other array
 
@@ -120,12 +124,73 @@ def instruction_of(array: Tensor) -> Instruction:
     if x._why_undefined:
         raise trace_error(x._why_undefined)
     x._captures += x._scope is not scope
-    if x._wrapped and (contents := x._wrapped.new_contents(scope.call)):
-        x._scope.record([contents])
-        x._instruction = contents
+    if x._checksums:
+        _see_host_writes(x)
     if (view := x._view) and view.seen is not instruction_of(view.owner):
         overwrite(x, view.read(view.base))
     return x._instruction
+
+
+def to_constant(given: Array) -> Instruction:
+    """Makes a constant, with a broadcast for what `np.zeros` or `np.broadcast_to` repeats."""
+    array = np.asarray(as_host_value(given))
+    varying = [axis for axis, stride in enumerate(array.strides) if stride or not array.size]
+    distinct = Literal(array[tuple(slice(None) if d in varying else 0 for d in range(array.ndim))])
+    first = distinct.data[: array.itemsize]
+    may_be_uniform = array.size and distinct.data.endswith(first)
+    if may_be_uniform and distinct.data == first * distinct.shape.size:
+        return broadcast_to(literal(array[(0,) * array.ndim]), array.shape)
+    # An array that an unrolled loop uses many times is held once.
+    shared = current_scope().outermost.constants.setdefault(distinct, constant(literal=distinct))
+    return broadcast_to(shared, array.shape, varying)
+
+
+def wrap(x: Tensor, array: Array) -> Tensor:
+    """Makes a new traced array stand for the NumPy array whose values it has, and returns it."""
+    host = _state(x)._wrapped = current_scope().watch(array)
+    _state(x)._checksums[host] = host.checksum(host.source)
+    return x
+
+
+def inherit_host_arrays(new: Tensor, old: Tensor) -> None:
+    """Notes that a write to a NumPy array which `old` is, or may be, may also change `new`."""
+    scope = current_scope()
+    if isinstance(old, TracedBase):
+        _state(new)._checksums |= _state(owner_of(old))._checksums
+    else:
+        whole = host_owner(old)  # which, unlike a view, can be freed once it is unshared
+        host = scope.watch(whole if whole.size == old.size else old, is_shared=True)
+        _state(new)._checksums[host] = host.checksum(scope.call)
+
+
+def unwatched_arrays(x: Tensor) -> list[Array]:
+    """The live NumPy arrays that `x` may be, and that only a finished inner function watched."""
+    owners = (host.owner() for host in _state(owner_of(x))._checksums if host.array is None)
+    return [owner for owner in owners if owner is not None]
+
+
+def _see_host_writes(x: TracedBase) -> None:
+    """Reads the wrapped NumPy array again if it has changed, and refuses a change to any other."""
+    for host, seen in list(x._checksums.items()):
+        if (checksum := host.checksum(current_scope().call)) != seen:
+            if host is not x._wrapped or host.array is None:
+                raise trace_error(
+                    f"{x!r} may be the NumPy array that was given at {host.source}, which has "
+                    "been written since; give a .copy() of that array"
+                )
+            x._checksums[host], x._instruction = checksum, to_constant(host.array)
+            x._scope.record([x._instruction])
+        host.release_if_unshared()
+        if host.owner() is None:
+            del x._checksums[host]
+
+
+def _note_assignment(x: TracedBase) -> None:
+    _see_host_writes(x)  # earlier writes to the NumPy array are no conflict
+    if host := x._wrapped:
+        host.note_assignment(x._scope.watched.values())
+        x._scope.assigned.append(host)
+        x._wrapped = None
 
 
 def overwrite(array: Tensor, value: Tensor) -> None:
@@ -133,9 +198,7 @@ def overwrite(array: Tensor, value: Tensor) -> None:
     x, contents = _state(array), instruction_of(value)
     if x._view:
         x._view.seen = instruction_of(x._view.owner)
-    elif x._wrapped:
-        x._wrapped.new_contents(current_scope().call)  # earlier writes to it are no conflict
-        x._wrapped.note_assignment()
+    _note_assignment(x)
     x._instruction = contents
 
 
@@ -143,8 +206,7 @@ def invalidate(array: Tensor, why: str) -> None:
     """Refuses every later use of the array's memory, for this reason."""
     x = _state(owner_of(array))
     x._why_undefined = why
-    if x._wrapped:
-        x._wrapped.note_assignment()
+    _note_assignment(x)
 
 
 def is_defined(x: Tensor) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from compiler.errors import InvalidArgumentError, ReplicaError
+from compiler.errors import InvalidArgumentError
 from compiler.hlo.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
@@ -31,6 +31,7 @@ from replica.call_site import user_source
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.host_arrays import call_traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, refuse_masked
 from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
@@ -149,28 +150,14 @@ def _trace(
         if recorder := record and record(arguments, inputs):
             inputs = recorder.arguments
         given = tree_leaves(inputs)
-        result = _call_traced(function, inputs, scope)
+        result = call_traced(function, inputs)
         mutations, values = recorder.finish() if recorder else (Mutations(), [])
         types, structure = types_of(result, f"the result of {name}")
         types += types_of(values, f"what {name} puts into its arguments")[0]
         returned = tree_leaves((result, values))
         computation, captured = scope.build(name, instructions_of(returned))
-        scope.wrapped.refuse_lost_assignments()
     trace = Trace(computation, structure, types, captured, mutations, scope.has_assignments)
     return replace(trace, inputs=given, returned=returned) if parent else trace
-
-
-def _call_traced(function: Callable[..., object], inputs: Sequence[Tree], scope: TraceScope) -> Any:
-    try:
-        return function(*inputs)
-    except ValueError as error:
-        # On `array[i] = traced`, NumPy hides our error behind its own words about sequences.
-        if isinstance(error.__cause__, ReplicaError):
-            raise error.__cause__.with_traceback(error.__traceback__) from None
-        if "read-only" in str(error) and not isinstance(error, ReplicaError):
-            for frozen in (wrapped for wrapped in scope.wrapped if wrapped.is_frozen):
-                raise frozen.error() from error
-        raise
 
 
 def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:

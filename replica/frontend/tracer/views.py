@@ -16,6 +16,7 @@ from compiler.errors import InvalidArgumentError
 from replica.call_site import user_source
 from replica.frontend.tracer.array import Indexer, Traced
 from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.host_arrays import host_owner
 from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.storage import (
     Alias,
@@ -27,6 +28,7 @@ from replica.frontend.tracer.storage import (
     add_alias,
     aliases_of,
     forget_layout,
+    inherit_host_arrays,
     instruction_of,
     invalidate,
     is_defined,
@@ -39,7 +41,6 @@ from replica.frontend.tracer.storage import (
     view_link_of,
 )
 from replica.frontend.tracer.strides import normalize
-from replica.frontend.tracer.wrapped_arrays import host_owner
 
 
 def make_view(
@@ -78,6 +79,7 @@ def mark_alias(new: Tensor, old: Tensor, origin: str, conditions: Conditions | N
     owner = owner_of(old) if is_traced else host_owner(old)
     if is_traced and owner is not old:
         conditions = None
+    inherit_host_arrays(new, old)
     links = [(owner, conditions)]
     for other, alias in aliases_of(old) if is_traced else ():
         if conditions is None or alias.conditions is None:

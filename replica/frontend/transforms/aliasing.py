@@ -19,6 +19,7 @@ from replica.frontend.tracer.storage import (
     is_mutable_array,
     is_row_major,
     possible_owners,
+    unwatched_arrays,
 )
 from replica.frontend.tracer.tracing import Trace
 from replica.frontend.tracer.views import mark_alias
@@ -91,7 +92,8 @@ def _find_shared(
         if not is_row_major(x):
             forget_layout(result)
         shared = []
-        for owner in possible_owners(x) if isinstance(x, Traced) else [x]:
+        owners = [*possible_owners(x), *unwatched_arrays(x)] if isinstance(x, Traced) else [x]
+        for owner in owners:
             if id(owner) in known:
                 inner, found = known[id(owner)]
                 shared.append(found._replace(is_same=inner is x))

@@ -360,3 +360,62 @@ def test_writes_to_both_an_array_and_its_wrapper_are_refused(is_view):
     with pytest.raises(replica.InvalidArgumentError, match=REFUSAL):
         jit(function)(1.0)
     assert buffer.flags.writeable
+
+
+def add_row(total, row):
+    total += row
+    return total, None
+
+
+def run(text, r, x):
+    """Runs statements, of which the last is the result, with `a` a NumPy array of the function."""
+    *body, result = ["a = np.ones(3)", *text.split("; ")]
+    header = "def function(r, wrap, x):"
+    exec("\n    ".join([header, *body, f"return {result}"]), names := dict(globals()))
+    function = functools.partial(names["function"], r, replica.asarray)
+    return jit(function)(x) if r is replica else function(x)
+
+
+STALE_READS = """
+    w = wrap(a); w[0] = x[0]; a.sum()
+    w = wrap(a); w[0] = x[0]; a = a.sum(); w + a
+    w = wrap(a); b = a[:2]; w += x; float(b[0])
+    d = {"a": [a]}; wrap(a)[0] = x[0]; d.pop("a")[0].sum()
+    wrap(a)[0] = x[0]; (lambda: a.sum())()
+    v, w = wrap(a), wrap(a); w[0] = x[0]; v
+    for _ in range(2): s = a.sum(), wrap(a).fill(x[0]); s[0]
+    r.scan(add_row, a, x); a.sum()
+    r.cond(x[0] > 0, add_row, add_row, a, x); a.sum()
+    r.jit(add_row)(a, x); a.sum()
+    r.scan(lambda s, row: ((add_row(s[0], row)[0], s[1]), s[1] * 1), (a, a), x)[1]
+    y = r.while_loop(lambda s: s[0] > x[0], lambda s: s - 1, a); a[1] = 5; y
+    y = r.cond(x[0] > 0, lambda: a, lambda: x)[1:]; a += 1; a = None; y
+    y = r.cond(x[0] > 0, lambda: wrap(a), lambda: x); a[1] = 5; y
+    y = r.cond(x[0] > 0, lambda u: u, lambda u: -u, wrap(a)); a[1] = 5; y
+    y = r.cond(x[0] > 0, lambda: r.cond(True, lambda: a, lambda: x), lambda: x); a[1] = 5; y
+    y = r.scan(lambda s, _: (s, None), a[:2], x)[0]; a[1] = 5; y
+"""
+NO_STALE_READS = """
+    a = wrap(a); a[0] = x[0]; a.sum()
+    w = wrap(a); w[0] = x[0]; w
+    w = wrap(a); w[0] = x[0]; a = np.zeros(2); w + a.sum()
+    w = wrap(a.copy()); w[0] = x[0]; w + a.sum()
+    r.scan(add_row, a, x)[0]
+    a, _ = r.scan(add_row, a, x); a.sum()
+    for a in map(np.ones, [3, 3]): x = r.scan(add_row, a, x)[0]; x
+    y = r.scan(lambda s, row: (s + row, None), a, x)[0]; a[1] = 5; y + a
+    y = r.cond(x[0] > 0, lambda: a, lambda: x) + 1; a[1] = 5; y + a
+    y = r.cond(x[0] > 0, lambda u: u, lambda u: u, np.ones((3, 1)).reshape(3)); y += x; y
+    w = wrap(np.ones((3, 1)).reshape(3)); y = r.cond(x[0] > 0, lambda: w, lambda: -w); y += x; w
+"""
+
+
+@pytest.mark.parametrize("text", lines(STALE_READS))
+def test_a_read_that_would_miss_a_write_to_shared_numpy_memory_is_refused(text):
+    with pytest.raises(replica.InvalidArgumentError, match=r"<string>:\d+.*\.copy\(\)"):
+        run(text, replica, np.arange(2.0, 5))
+
+
+@pytest.mark.parametrize("text", lines(NO_STALE_READS))
+def test_shared_numpy_memory_may_be_written_if_no_read_would_miss_that(text):
+    assert_same(run(text, replica, np.arange(2.0, 5)), run(text, PYTHON, np.arange(2.0, 5)))

@@ -98,3 +98,11 @@ def test_python_bools_are_integers_in_arithmetic():
     arguments = 3, True, np.ones(2, np.float32)
     assert_same(jit(function)(*arguments), function(*arguments))
     assert_same(jit(lambda flag: (replica.psum(flag), replica.pmean(flag)))(True), (1, 1.0))
+
+
+@pytest.mark.parametrize("function", [lambda flag: ~flag, lambda flag: ~(flag + 1 > 0)])
+def test_inverting_a_python_bool_is_refused(function):
+    with pytest.raises(replica.InvalidArgumentError, match=r"numbers.py:\d+\)?: .*np.logical_not"):
+        jit(function)(True)
+    assert_same(jit(function)(np.True_), np.False_)
+    assert_same(jit(lambda k: (~k, np.logical_not(k > 0), np.invert(k > 0)))(3), (-4, False, False))

@@ -49,6 +49,7 @@ def use(params: Params, pair: Pair, layer: Layer, x: Array) -> None:
     assert_type(replica.cond(x.sum() > 0, loss, loss, params, x), Array)
     adam = nn.Adam(lambda steps: 0.1 / (1 + steps))
     assert_type(adam.update(params, params, adam.init(params))[0], Params)
+    assert_type(replica.grad(loss)(params, *(x,), 2.0), Params)
     replica.grad(loss, argnums=(0, 1))(params, x)[1].sum()
     replica.asarray([x, x])[replica.replica_id()] + random.normal(random.key(0), 3)
     replica.tree_map(lambda a, b: a - b, params, params)["w"].sum()
