@@ -23,7 +23,7 @@ from compiler.hlo.types import Array
 from transport import forks
 from transport.native.records import HUGE_PAGE_BYTES
 
-_NO_ACCESS, _FIXED = 0, 0x10  # Linux's, which the mmap module lacks
+_NO_ACCESS, _FIXED, _NO_RESERVE = 0, 0x10, 0x4000  # Linux's, which the mmap module lacks
 _ALL_MEMORY = ctypes.c_char * (1 << 60)  # one type for any length, as ctypes keeps each for ever
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -50,6 +50,8 @@ def _map(*arguments: int | None) -> int:
 
 class MappedRange:
     """A mapped part of a segment. It is unmapped when the last array that views it has gone."""
+
+    _RELEASE = mmap.MADV_REMOVE
 
     def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
         # Huge pages need an aligned address, which Python's own mmap cannot ask for.
@@ -81,7 +83,21 @@ class MappedRange:
         start = -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE
         end = min(offset + nbytes, self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if start < end:
-            _libc.madvise(self.address + start, end - start, mmap.MADV_REMOVE)
+            _libc.madvise(self.address + start, end - start, self._RELEASE)
+
+
+class _PrivateRange(MappedRange):
+    """Anonymous memory. The kernel merges adjacent ranges, and so counts them as one mapping."""
+
+    _RELEASE = mmap.MADV_DONTNEED
+
+    def __init__(self, nbytes: int) -> None:
+        room = nbytes + -nbytes % HUGE_PAGE_BYTES  # or the kernel's alignment would leave gaps
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        self.address = _map(None, room, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        self.nbytes = nbytes
+        weakref.finalize(self, _libc.munmap, self.address, room).atexit = False
+        _libc.madvise(self.address, room, mmap.MADV_NOHUGEPAGE)  # most use only a few bytes
 
 
 class SharedSegment:
@@ -160,14 +176,14 @@ class SharedSegment:
 class PrivateSegment(SharedSegment):
     """A segment for one thread at a time, in which each `map` gives new memory.
 
-    It keeps no descriptor open, so a process can have thousands.
+    It takes no descriptor and next to no mappings, so a process can have thousands.
     """
 
     def __init__(self) -> None:
         self.locator = ""
 
     def map(self, offset: int, nbytes: int) -> MappedRange:
-        return SharedSegment.create(nbytes).map(0, nbytes)
+        return _PrivateRange(nbytes)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

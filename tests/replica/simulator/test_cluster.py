@@ -3,6 +3,7 @@
 import concurrent.futures
 import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +58,21 @@ def test_sums_flush_subnormals_when_the_program_does(client):
     flushing = client.compile(total, options=replica.CompileOptions(flush_subnormals=True))
     assert not client.execute_and_transfer(flushing, [tiny]).any()
     assert_same(client.execute_and_transfer(total, [tiny]), tiny + tiny)
+
+
+def test_devices_and_their_queues_do_not_use_up_the_memory_mappings():
+    """Linux allows a process 65,530, which is 16 for each replica of the largest cluster."""
+
+    def mappings():
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    with replica.simulated_cluster(Topology(hosts=64, devices_per_host=2)) as client:
+        channels = [client.create_device_to_host_channel_handle() for _ in range(8)]
+        program = client.compile(built(lambda b, x: [b.send(x, c) for c in channels] and x, COUNT))
+        before = mappings()
+        client.execute(program, [np.int32(7)])
+        assert mappings() - before < 4 * client.replicas
+        assert client.receive_from_device(channels[-1], replica=127) == 7
 
 
 def summing():
