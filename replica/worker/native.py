@@ -40,6 +40,7 @@ class NativeDevice:
         self._launches = LaunchQueue([self.memory])
         self._executor: DeviceExecutor | None = None  # made once it is known which replica this is
         self._peers = {self.memory.locator: self.memory}
+        self._awaits_client = False  # native code counts the time in a callback as computing
         self._run_waiter = SerialExecutor("replica-run")  # so a stop is answered after its run
         self._queue_waiters = ThreadPoolExecutor(
             sys.maxsize, "replica-queue", become_service_thread
@@ -91,7 +92,12 @@ class NativeDevice:
         def host_call(site: Site, operands: list[Array], results: list[Array]) -> None:
             ready = queue.SimpleQueue[Action]()
             calls.start(load, program.sites.index(site), site, (operands, results), ready.put)
-            self._take_unless_aborted(ready)()
+            self._awaits_client = site.callback is not None
+            try:
+                write_results = self._take_unless_aborted(ready)
+            finally:
+                self._awaits_client = False
+            write_results()
 
         assert self._executor
         program = Program.from_bytes(load.program)
@@ -141,6 +147,8 @@ class NativeDevice:
 
     def status(self) -> ExecutorStatus:
         status = self.memory.status()
+        if self._awaits_client and status.state is ExecutorState.COMPUTING:
+            return replace(status, state=ExecutorState.WAITING)
         if status.state is ExecutorState.IDLE and not all(self._launches.outcomes()):
             return replace(status, state=ExecutorState.COMPUTING, site=None)  # a run is posted
         return status

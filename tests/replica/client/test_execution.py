@@ -358,6 +358,17 @@ def test_callbacks_run_in_the_client(client):
         client.compile(computation)
 
 
+def test_a_device_in_a_callback_waits_for_the_host(client):
+    def observe(x):
+        eventually(lambda: "host" in [device.waits_for for device in client.status().devices])
+        return [x]
+
+    target = "xla_ffi_python_cpu_callback"
+    computation = built(lambda b, x: b.custom_call(target, [x], Shape.tuple_of(VECTOR)), VECTOR)
+    client.execute(client.compile(computation, callbacks=[observe]), [ONES])
+    assert not any(device.waits_for for device in client.status().devices)
+
+
 @pytest.mark.not_simulated("a callback takes no virtual time, so none can outlast its run")
 def test_a_failed_callback_is_reported_and_not_the_peer_that_it_interrupted(client):
     has_ended = threading.Event()
