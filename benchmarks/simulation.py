@@ -17,7 +17,7 @@ import time
 import numpy as np
 
 import replica
-from replica.cli.demo import model as digits
+from replica.cli import demo as digits
 
 
 def network(widths: tuple[int, ...], rows: int) -> tuple[list[np.ndarray], np.ndarray]:

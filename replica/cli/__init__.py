@@ -1,8 +1,4 @@
-"""The `replica` command.
-
-Each subcommand's parser sets the default `run` to a function from the parsed arguments to an exit
-status, or None for success.
-"""
+"""The `replica` command: its parser, and how it reports errors."""
 
 import argparse
 import logging
@@ -13,9 +9,9 @@ from typing import NoReturn
 
 import replica
 from compiler.errors import ReplicaError
-from replica.cli import cluster_commands, demo, program_commands
+from replica.cli import commands
 
-# The examples in the help of each command.
+# The name of each function in `commands`, with the examples in its help.
 COMMANDS = {
     "demo": ("replica demo", "replica demo --replicas 4"),
     "run": (
@@ -85,8 +81,11 @@ def _parser() -> _Parser:
         help="how much the client and its workers log (default: warning)",
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in demo, program_commands, cluster_commands:
-        module.add_commands(subparsers)
     for name, examples in COMMANDS.items():
-        subparsers.choices[name].show_examples(examples)
+        run, summary, options = getattr(commands, name)
+        subparser = subparsers.add_parser(name, help=summary, description=run.__doc__)
+        subparser.show_examples(examples)
+        subparser.set_defaults(run=run)
+        for add_option in options:
+            add_option(subparser)
     return parser

@@ -1,15 +1,17 @@
 """XLA's Python client of TensorFlow 1.8, as a thin layer over `replica.Client`."""
 
 from replica.xla_client import xla_data_pb2
-from replica.xla_client.arguments import (
+from replica.xla_client.builder import (
+    ComputationBuilder,
     GetDotDimensionsFromLists,
     GetPaddingConfigFromTriples,
     PaddingType,
 )
-from replica.xla_client.builder import ComputationBuilder
 from replica.xla_client.builder_base import CurrentSourceInfoMetadata, OpMetadata, OpMetadataToProto
-from replica.xla_client.computation import CompileOptions, LocalBuffer, LocalComputation
-from replica.xla_client.service import (
+from replica.xla_client.computation import (
+    CompileOptions,
+    LocalBuffer,
+    LocalComputation,
     get_replica_count,
     initialize_replica_count,
     transfer_from_outfeed,

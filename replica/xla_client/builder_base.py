@@ -7,22 +7,21 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from compiler.builder import Builder
 from compiler.builder.core import labelled
-from compiler.errors import ReplicaError
+from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.evaluator import is_constant
+from compiler.hlo import shape as hlo
 from compiler.hlo.instruction import Instruction, Source, computation_cost
 from replica.client.inspection.profile import ComputationStats
 from replica.xla_client import xla_data_pb2
-from replica.xla_client.arguments import shape_of
-from replica.xla_client.computation import LocalComputation, hlo_of
-from replica.xla_client.service import SERVICE
+from replica.xla_client.computation import SERVICE, LocalComputation, hlo_of
 from replica.xla_client.shapes import Shape, from_hlo
 
 Handle: TypeAlias = Instruction
-Method = TypeVar("Method", bound=Callable[..., Any])
+BuilderT = TypeVar("BuilderT", bound="BuilderBase")
 
 
 class OpMetadata(NamedTuple):
@@ -48,13 +47,25 @@ def CurrentSourceInfoMetadata(
     return OpMetadata(op_type, op_name, os.path.basename(frame.f_code.co_filename), frame.f_lineno)
 
 
+def shape_of(operand: Instruction) -> hlo.Shape:
+    if not isinstance(operand, Instruction):
+        raise InvalidArgumentError(f"expected the handle of an operation, got {operand!r}")
+    return operand.shape
+
+
 class _Failed:
     """The handle of an operation that could not be added."""
 
 
-def deferred(method: Method) -> Method:
-    """Labels an operation with its caller's line, and keeps its error for `Build`."""
+def defers_errors(cls: type[BuilderT]) -> type[BuilderT]:
+    """Makes each public method label its operations with the caller's line, and keep its error."""
+    for name, method in vars(cls).items():
+        if not name.startswith("_"):
+            setattr(cls, name, _defer_error(method))
+    return cls
 
+
+def _defer_error(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def recording(self: BuilderBase, /, *arguments: Any, **keywords: Any) -> Any:
         caller = sys._getframe(1)
@@ -67,7 +78,7 @@ def deferred(method: Method) -> Method:
                 self._error = error
         return None if method.__name__ == "Outfeed" else _Failed()
 
-    return cast(Method, recording)
+    return recording
 
 
 class BuilderBase:

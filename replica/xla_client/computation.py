@@ -1,18 +1,21 @@
-"""The 2018 client's buffers and computations, as wrappers of `GlobalData` and `Executable`."""
+"""The 2018 client's process-wide cluster, and the feeds, buffers and computations on it."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import logging
+import operator
 import re
 import reprlib
 import tempfile
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compiler import options
-from compiler.errors import InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo import shape as hlo
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.ops.communication.replica_ids import replica_id
@@ -20,12 +23,77 @@ from compiler.ops.control import call, conditional
 from compiler.ops.elementwise import compared
 from compiler.ops.structure import computation_of, full, members, tuple_
 from compiler.passes.collectives import bind_replicas
+from replica.api import Client
 from replica.client.buffers.global_data import GlobalData
 from replica.client.running.executable import Executable
-from replica.xla_client.service import SERVICE
+from replica.launchers.local.cluster import local_cluster
 from replica.xla_client.shapes import LayoutFunction, Shape, from_hlo, to_hlo
 
 log = logging.getLogger(__name__)
+
+
+class LocalService:
+    """A local cluster that starts on first use. Its replica count is fixed by `create`."""
+
+    def __init__(self) -> None:
+        self.replicas = 1
+        self._exists = False
+        self._client: Client | None = None
+        self._lock = threading.Lock()
+
+    def set_replicas(self, count: int) -> None:
+        with self._lock:
+            if count < 1:
+                raise InvalidArgumentError(f"Replica count must be >= 1; got {count}.")
+            if self._exists:
+                raise FailedPreconditionError(
+                    f"Attempted to set the replica count to {count}, but a local XLA service was "
+                    f"previously created with a replica count of {self.replicas}."
+                )
+            self.replicas = count
+
+    def create(self) -> None:
+        self._exists = True
+
+    def client(self) -> Client:
+        with self._lock:
+            self.create()
+            if self._client is None:
+                self._client = local_cluster(self.replicas)
+                atexit.register(self.close)
+            return self._client
+
+    def close(self) -> None:
+        """Stops the workers, and leaves the service as it was before its first use."""
+        with self._lock:
+            client, self._client, self._exists, self.replicas = self._client, None, False, 1
+        if client is not None:
+            atexit.unregister(self.close)
+            client.close()
+
+
+# The interface has no client object, so it leaves no other place for this state.
+SERVICE = LocalService()
+
+
+def initialize_replica_count(replica_count: int) -> None:
+    """Sets the process's replica count. It must come before any builder, buffer or transfer."""
+    SERVICE.set_replicas(operator.index(replica_count))
+
+
+def get_replica_count() -> int:
+    """The process's replica count."""
+    return SERVICE.replicas
+
+
+def transfer_to_infeed(value: Any, replica_number: int | None = None) -> None:
+    """Appends an array or a tuple to one replica's infeed queue; by default replica 0's."""
+    SERVICE.client().transfer_to_infeed(value, replica=replica_number or 0)
+
+
+def transfer_from_outfeed(shape: Shape, replica_number: int | None = None) -> Any:
+    """Waits for the next value in one replica's outfeed queue; by default replica 0's."""
+    return SERVICE.client().transfer_from_outfeed(to_hlo(shape), replica=replica_number or 0)
 
 
 @dataclass
@@ -146,9 +214,8 @@ class LocalComputation:
         compile_options = compile_options or CompileOptions()
         if layout_fn is not None:
             argument_shapes = [shape.map_leaves(layout_fn) for shape in argument_shapes]
-            compile_options.result_shape = from_hlo(self._computation.root.shape).map_leaves(
-                layout_fn
-            )
+            result = from_hlo(self._computation.root.shape)
+            compile_options.result_shape = result.map_leaves(layout_fn)
         shapes = [to_hlo(shape) for shape in argument_shapes]
         translated = _convert_options(compile_options, self._computation.name)
         executable = SERVICE.client().compile(self._computation, shapes, translated)

@@ -11,7 +11,7 @@ from clusters import assert_same, built, start
 
 import replica
 from replica import Dataset, InvalidArgumentError, PerReplica
-from replica.cli.demo import model as digits
+from replica.cli import demo as digits
 
 ZERO = np.int64(0)
 

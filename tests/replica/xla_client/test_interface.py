@@ -8,7 +8,7 @@ import pytest
 
 from replica import xla_client
 from replica.xla_client import ComputationBuilder, LocalBuffer, Shape, xla_data_pb2
-from replica.xla_client.service import SERVICE
+from replica.xla_client.computation import SERVICE
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 SCALAR = Shape(np.int32, ())

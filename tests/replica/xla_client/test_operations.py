@@ -7,7 +7,7 @@ import pytest
 
 from replica import xla_client
 from replica.xla_client import ComputationBuilder, PaddingType, Shape, xla_data_pb2
-from replica.xla_client.service import SERVICE
+from replica.xla_client.computation import SERVICE
 
 X = np.float32([[0.5, 2.5, -1.5], [4, -0.25, 3]])
 Y = np.float32([[0.5, 2, 4], [-3, 1, 3]])

@@ -1,7 +1,8 @@
-"""The demo's model: a network with one hidden layer, trained with Adam on handwritten digits."""
+"""`replica demo`: a network with one hidden layer, trained with Adam on handwritten digits."""
 
 from __future__ import annotations
 
+import time
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,21 @@ State: TypeAlias = tuple[Params, dict[str, Any]]  # with the optimiser's
 HELD_BACK, HIDDEN, BATCH_SIZE, EPOCHS = 360, 128, 64, 40
 
 _OPTIMIZER = layers.Adam(3e-3)
+
+
+def run_demo(replicas: int) -> None:
+    training, test = split()
+    with replica.local_cluster(replicas) as client:
+        print(
+            f"{len(training[0]):,} UCI handwritten digits to learn from, {len(test[0])} held back"
+        )
+        print(f"{client.replicas} replica(s), in processes", *(d.pid for d in client.devices))
+        start = time.perf_counter()
+        params, losses = train(client, *training)
+        seconds = time.perf_counter() - start
+    print(f"{len(losses):,} steps in {seconds:.2f} s, compiling included")
+    loss = f"loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+    print(f"{loss}, test accuracy {accuracy(params, *test):.3f}")
 
 
 def split() -> tuple[Rows, Rows]:
