@@ -5,7 +5,6 @@ and leaving it gathers the shards. Parameters and results that only pass into or
 stay sharded, so a plain pmap or shard_map dump moves no extra data.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,28 +12,13 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops import structure
 from compiler.ops.communication.collectives import all_gather
 from compiler.ops.communication.replica_ids import partition_id
 from compiler.ops.custom_calls.record import IDENTITIES, SHARD_BOUNDARIES, TO_SHARDS, custom_call
 from compiler.ops.dynamic_slice import dynamic_slice
-from compiler.ops.structure import (
-    get_tuple_element,
-    literal,
-    member,
-    members,
-    parameter,
-    reshaped,
-    transposed,
-    tuple_,
-)
+from compiler.spmd import sharding_text
 from compiler.spmd.sharding import Sharding
-from compiler.spmd.sharding_text import (
-    read_frontend_attributes,
-    read_manual_shardings,
-    read_meshes,
-    read_sharding,
-    sharding_devices,
-)
 from compiler.text.groups import Mesh
 
 Shardings = tuple[Sharding, ...]
@@ -42,24 +26,16 @@ Shardings = tuple[Sharding, ...]
 
 def manual_region_devices(module: Computation) -> int | None:
     """How many devices the module's manual regions are for, if it has any."""
-    meshes = read_meshes(module.header)
-    for computation in module.walk():
-        for instruction in computation.instructions:
-            if _target(instruction) in SHARD_BOUNDARIES:
-                if _target(instruction).startswith("xla.sdy"):
-                    counts = [s.replicas for s in _shardy_shardings(instruction, meshes)]
-                else:
-                    counts = [sharding_devices(_gspmd_sharding(instruction))]
-                if max(counts, default=1) > 1:
-                    return max(counts)
+    meshes = sharding_text.read_meshes(module.header)
+    instructions = (x for each in module.walk() for x in each.instructions)
+    for boundary in (x for x in instructions if _target(x) in SHARD_BOUNDARIES):
+        if _target(boundary).startswith("xla.sdy"):
+            counts = [s.replicas for s in _shardy_shardings(boundary, meshes)]
+        else:
+            counts = [sharding_text.sharding_devices(_gspmd_sharding(boundary))]
+        if max(counts, default=1) > 1:
+            return max(counts)
     return None
-
-
-def lower_manual_regions(
-    module: Computation, replicas: int
-) -> tuple[Computation, Shardings, Shardings]:
-    """One replica's computation, and the shardings of the arrays that it takes and returns."""
-    return _RegionLowering(module, replicas).lower_entry(module)
 
 
 def _target(instruction: Instruction) -> str:
@@ -67,7 +43,8 @@ def _target(instruction: Instruction) -> str:
 
 
 def _shardy_shardings(boundary: Instruction, meshes: dict[str, Mesh]) -> list[Sharding]:
-    return list(read_manual_shardings(read_frontend_attributes(boundary.annotations), meshes))
+    attributes = sharding_text.read_frontend_attributes(boundary.annotations)
+    return list(sharding_text.read_manual_shardings(attributes, meshes))
 
 
 def _gspmd_sharding(boundary: Instruction) -> str:
@@ -77,20 +54,21 @@ def _gspmd_sharding(boundary: Instruction) -> str:
     return holder.annotations.get("sharding", "{replicated}")
 
 
-class _RegionLowering:
+class RegionLowering:
     """Rewrites one module, callees first."""
 
     def __init__(self, module: Computation, replicas: int) -> None:
-        self._replicas = replicas
-        self._meshes = read_meshes(module.header)
+        self._module, self._replicas = module, replicas
+        self._meshes = sharding_text.read_meshes(module.header)
         self._rewritten: dict[Computation, Computation] = {}
         # The shard behind each gather, which stays in the program only if the whole is needed.
         self._shard_of: dict[Instruction, tuple[Instruction, Sharding]] = {}
 
-    def lower_entry(self, module: Computation) -> tuple[Computation, Shardings, Shardings]:
+    def run(self) -> tuple[Computation, Shardings, Shardings]:
+        """One replica's computation, and the shardings of the arrays that it takes and returns."""
+        module, split = self._module, self._split_parameters()
         for callee in module.walk()[:-1]:
             self._rewritten[callee] = self._lower_callee(callee)
-        split = dict(self._split_parameters(module))
         new, parameters, shardings = {p: p for p in module.parameters}, [], []
         for old in module.parameters:
             if old in split:
@@ -116,17 +94,17 @@ class _RegionLowering:
         effects = self._rewrite(callee, new)
         return Computation(callee.name, callee.parameters, new[callee.root], effects)
 
-    def _split_parameters(
-        self, module: Computation
-    ) -> Iterator[tuple[Instruction, tuple[Shape, Sharding]]]:
+    def _split_parameters(self) -> dict[Instruction, tuple[Shape, Sharding]]:
         """The parameters that enter a region sharded, with the shape and sharding of a shard."""
-        for instruction in module.instructions:
+        split = {}
+        for instruction in self._module.instructions:
             if _target(instruction) in TO_SHARDS:
                 for operand, shape, sharding in self._crossings(instruction):
                     while _target(operand) in IDENTITIES and len(operand.operands) == 1:
                         operand = operand.operands[0]
-                    if operand.op is parameter and not sharding.is_replicated:
-                        yield operand, (shape, sharding)
+                    if operand.op is structure.parameter and not sharding.is_replicated:
+                        split[operand] = shape, sharding
+        return split
 
     def _rewrite(
         self, computation: Computation, new: dict[Instruction, Instruction]
@@ -140,11 +118,11 @@ class _RegionLowering:
             if target in SHARD_BOUNDARIES:
                 move = self._slice_shard if target in TO_SHARDS else self._gather
                 moved = [move(new[x], sharding) for x, _, sharding in self._crossings(old)]
-                new[old] = tuple_(*moved) if old.shape.is_tuple else moved[0]
+                new[old] = structure.tuple_(*moved) if old.shape.is_tuple else moved[0]
             elif target in IDENTITIES and [x.shape for x in operands] == [old.shape]:
                 new[old] = operands[0]
-            elif old.op is get_tuple_element and operands[0].op is tuple_:
-                new[old] = member(operands[0], old["index"])
+            elif old.op is structure.get_tuple_element and operands[0].op is structure.tuple_:
+                new[old] = structure.member(operands[0], old["index"])
             else:
                 changes = self._changed_callees(old)
                 same = not changes and tuple(operands) == old.operands
@@ -170,7 +148,7 @@ class _RegionLowering:
             shardings = _shardy_shardings(boundary, self._meshes)
         else:
             text = _gspmd_sharding(boundary)
-            shardings = [read_sharding(text, shape.rank, self._replicas) for shape in shapes]
+            shardings = [sharding_text.read_sharding(text, x.rank, self._replicas) for x in shapes]
         before = [x.shape for x in boundary.operands]
         pairs = zip(shapes, before) if _target(boundary) in TO_SHARDS else zip(before, shapes)
         if not len(before) == len(shapes) == len(shardings) or not all(
@@ -197,9 +175,10 @@ class _RegionLowering:
         dims, rank = whole.shape.dims, whole.shape.rank
         sizes = tuple(size // count for size, count in zip(dims, sharding.tiles_for(rank)))
         positions = np.pad(sharding.positions, [(0, 0), (0, rank - len(sharding.tiles))])
-        tables = (literal(column) for column in (positions * np.array(sizes)).T)
+        tables = (structure.literal(column) for column in (positions * np.array(sizes)).T)
         here = partition_id()
-        starts = [reshaped(dynamic_slice(t, here, dynamic_slice_sizes=(1,)), ()) for t in tables]
+        own = (dynamic_slice(table, here, dynamic_slice_sizes=(1,)) for table in tables)
+        starts = [structure.reshaped(start, ()) for start in own]
         return dynamic_slice(whole, *starts, dynamic_slice_sizes=sizes)
 
     def _gather(self, shard: Instruction, sharding: Sharding) -> Instruction:
@@ -207,14 +186,15 @@ class _RegionLowering:
             return shard
         dims, rank = shard.shape.dims, shard.shape.rank
         stacked = all_gather(
-            reshaped(shard, (1, *dims)),
+            structure.reshaped(shard, (1, *dims)),
             dimensions=(0,),
             replica_groups=sharding.groups,
             shape=shard.shape.with_dims((len(sharding.groups[0]), *dims)),
         )
         interleaved = [axis for d in range(rank) for axis in (d, rank + d)]
-        tiles = transposed(reshaped(stacked, (*sharding.tiles_for(rank), *dims)), interleaved)
-        whole = reshaped(tiles, sharding.global_dims(dims))
+        grid = structure.reshaped(stacked, (*sharding.tiles_for(rank), *dims))
+        tiles = structure.transposed(grid, interleaved)
+        whole = structure.reshaped(tiles, sharding.global_dims(dims))
         self._shard_of[whole] = shard, sharding
         return whole
 
@@ -223,10 +203,11 @@ class _RegionLowering:
         if value in self._shard_of:
             shard, sharding = self._shard_of[value]
             return shard, [sharding]
-        if value.op is not tuple_:
+        if value.op is not structure.tuple_:
             return value, self._replicated(value.shape)
-        parts = [self._strip_gathers(part) for part in members(value)]
-        return tuple_(*(part for part, _ in parts)), [s for _, each in parts for s in each]
+        parts = [self._strip_gathers(part) for part in structure.members(value)]
+        root = structure.tuple_(*(part for part, _ in parts))
+        return root, [sharding for _, each in parts for sharding in each]
 
     def _replicated(self, shape: Shape) -> list[Sharding]:
         return [Sharding.replicated(self._replicas) for _ in shape.leaves()]

@@ -7,17 +7,11 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
+from compiler.ops import structure
 from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call
 from compiler.ops.custom_calls.record import PYTHON_CALLBACKS, custom_call
-from compiler.ops.structure import (
-    flatten_tuple,
-    get_tuple_element,
-    members,
-    tuple_,
-    unflatten_tuple,
-)
-from compiler.spmd.manual_regions import lower_manual_regions, manual_region_devices
+from compiler.spmd.manual_regions import RegionLowering, manual_region_devices
 from compiler.spmd.sharding import Sharding
 from compiler.spmd.sharding_text import read_sharding
 from compiler.text.groups import device_count
@@ -46,6 +40,10 @@ class Partitioned:
     is_global: bool
 
     @property
+    def is_optimised(self) -> bool:
+        return "is_scheduled" in self.module.header
+
+    @property
     def argument_shapes(self) -> list[Shape]:
         """The global shapes where they are known, and else those of a shard."""
         pairs = zip(self.computation.program_shape.parameters, self.argument_shardings)
@@ -70,7 +68,7 @@ def partition(module: Computation, replicas: int | None = None) -> Partitioned:
         results = _known_shardings(module.root, replicas)
         computation = flatten_signature(module)
         return Partitioned(module, computation, replicas, (*arguments,), (*results,), True)
-    local, takes, gives = lower_manual_regions(module, replicas)
+    local, takes, gives = RegionLowering(module, replicas).run()
     return Partitioned(module, flatten_signature(local), replicas, takes, gives, bool(in_regions))
 
 
@@ -100,9 +98,10 @@ def flatten_signature(computation: Computation) -> Computation:
         return computation
     leaves = [(p, leaf) for p in computation.parameters for leaf in p.shape.leaves()]
     parameters = [p.clone([], number=n, shape=leaf) for n, (p, leaf) in enumerate(leaves)]
-    arguments = members(unflatten_tuple(Shape.tuple_of(*given), parameters))
+    arguments = structure.members(structure.unflatten_tuple(Shape.tuple_of(*given), parameters))
     called = call(*arguments, to_apply=computation)
-    return Computation(computation.name, parameters, tuple_(*flatten_tuple(called)), [called])
+    root = structure.tuple_(*structure.flatten_tuple(called))
+    return Computation(computation.name, parameters, root, [called])
 
 
 def python_calls(module: Computation) -> dict[int, Instruction]:
@@ -157,8 +156,8 @@ def is_pmap(module: Computation) -> bool:
 def conventional_result_shardings(module: Computation, replicas: int) -> list[Sharding | None]:
     """The sharding that each result has if JAX's defaults applied, where that can be told.
 
-    This is an assumption, which the caller must make known. A `pmap` with `out_axes=None`, or a
-    sharding constraint on a repeated total, can give the same instructions for another shape.
+    A `pmap` with `out_axes=None`, or a sharding constraint, can give the same instructions for
+    another shape. So the caller must make the assumption known, and compare any copies it drops.
     """
     root = module.root
     if is_pmap(module):
@@ -169,7 +168,7 @@ def conventional_result_shardings(module: Computation, replicas: int) -> list[Sh
         Sharding.replicated(replicas)
         if "false" not in propagates and _is_total(value, replicas)
         else None
-        for value in (root.operands if root.op is tuple_ else [root])
+        for value in (root.operands if root.op is structure.tuple_ else [root])
         for _ in value.shape.leaves()
     ]
 
@@ -186,7 +185,7 @@ def _is_total(value: Instruction, replicas: int) -> bool:
 
     One that the user wrote, in a `shard_map`, may be a shard of something larger.
     """
-    if value.op is get_tuple_element:
+    if value.op is structure.get_tuple_element:
         value = value.operands[0]
     if value.op is not all_reduce or not value.source:
         return False

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -91,27 +90,27 @@ class Sharding:
     def global_shape(self, shard: Shape) -> Shape:
         return shard.with_dims(self.global_dims(shard.dims))
 
-    def shard(self, array: Array, replica: int) -> Array:
-        """A view of the part of a global array that a replica holds."""
-        index: list[Any]
-        if self.stacked_axis is not None:
-            index = [*[slice(None)] * self.stacked_axis, replica]
-        else:
-            sizes = (size // count for size, count in zip(array.shape, self.tiles))
-            index = [slice(i * n, (i + 1) * n) for i, n in zip(self.positions[replica], sizes)]
-        index.append(...)  # which keeps a result of rank 0 an array
-        view: Array = array[tuple(index)]
-        return view
+    def shards(self, array: Array) -> list[Array]:
+        """For each replica, a view of its part of a global array."""
+        if (axis := self.stacked_axis) is not None:
+            rows = np.moveaxis(array, axis, 0) if axis else array
+            return [rows[replica, ...] for replica in range(len(rows))]  # arrays, even of rank 0
+        if self.is_replicated:
+            return [array] * self.replicas
+        sizes = [size // count for size, count in zip(array.shape, self.tiles)]
+        slices = ([slice(i * n, (i + 1) * n) for i, n in zip(at, sizes)] for at in self.positions)
+        return [array[tuple(each)] for each in slices]
 
     def split(self, array: Array) -> Array:
         """A copy of every replica's shard, on a leading axis."""
-        return np.stack([self.shard(array, replica) for replica in range(self.replicas)])
+        return np.stack(self.shards(array))
 
     def join(self, shards: Array) -> Array:
         """The inverse of `split`, which may return a view. Of several copies it takes the first."""
         if self.stacked_axis is not None:
             return np.moveaxis(shards, 0, self.stacked_axis) if self.stacked_axis else shards
         array = np.empty(self.global_dims(shards.shape[1:]), shards.dtype)
+        views = self.shards(array)
         for replica in self.groups[0]:
-            self.shard(array, replica)[...] = shards[replica]
+            views[replica][...] = shards[replica]
         return array

@@ -7,14 +7,7 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import Array
 from compiler.spmd.sharding import Sharding
 from compiler.text.groups import Mesh, arrange, read_device_order
-from compiler.text.scanner import (
-    Scanner,
-    excerpt,
-    inside,
-    read_integers,
-    split_commas,
-    unquote,
-)
+from compiler.text.scanner import Scanner, excerpt, inside, read_integers, split_commas, unquote
 
 _WORD = re.compile(r"[\w.$\-]*+")
 _UNTILED = "replicated", "manual", "maximal", "unknown"

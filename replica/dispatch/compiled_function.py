@@ -120,10 +120,12 @@ class ArgumentSelector:
         self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
         self._names = {names} if isinstance(names, str) else set(names or ())
         self.is_empty = not self._numbers and not self._names
-        parameters = None if self.is_empty else _parameters(function)
-        if parameters is not None:
-            self._check(getattr(function, "__name__", "the function"), parameters)
-        for number, parameter in enumerate(parameters or ()):
+        try:
+            parameters = [] if self.is_empty else [*inspect.signature(function).parameters.values()]
+        except (TypeError, ValueError):  # some built-in functions have no signature
+            return
+        self._check(getattr(function, "__name__", "the function"), parameters)
+        for number, parameter in enumerate(parameters):
             is_chosen = number in self._numbers or parameter.name in self._names
             if is_chosen and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 self._numbers.add(number)
@@ -161,10 +163,3 @@ def replace_arguments(
     """A call with other values for some of its arguments."""
     positional = tuple([values.get(number, x) for number, x in enumerate(arguments)])
     return positional, {name: values.get(name, x) for name, x in keywords.items()}
-
-
-def _parameters(function: Callable[..., Any]) -> Sequence[inspect.Parameter] | None:
-    try:
-        return [*inspect.signature(function).parameters.values()]
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        return None

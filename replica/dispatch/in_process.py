@@ -10,9 +10,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
-from compiler.hlo.instruction import Computation
 from compiler.hlo.types import S32, Array
 from compiler.lir import llvm
 from compiler.lir.function import Module
@@ -22,7 +20,6 @@ from compiler.lir.value import POINTER
 from compiler.ops.control import while_
 from compiler.ops.scan import scan
 from compiler.pipeline import compile_program
-from compiler.runtime.host_calls import Callback
 from compiler.runtime.loader import Flag, LoadedProgram, Pool
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, OutputsT
 from replica.machine import usable_cores
@@ -39,7 +36,7 @@ _INTERRUPTED = ctypes.c_int32()  # one for the process, as a signal's handler is
 _SetHandler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 _set_handler = _SetHandler(("PyOS_setsig", ctypes.pythonapi))
 
-Result = TypeVar("Result")
+_Call = Callable[..., list[Array]]  # of the arguments, and perhaps an abort flag and a pool
 
 
 class InProcessFunction(CompiledFunction[OutputsT]):
@@ -48,29 +45,21 @@ class InProcessFunction(CompiledFunction[OutputsT]):
     def __init__(self, lowered: Lowered[OutputsT]) -> None:
         assert lowered.replicas == 1
         super().__init__(lowered)
-        self._run = _compile(lowered.computation, lowered.callbacks)
+        computation = lowered.computation
+        program = LoadedProgram(compile_program(computation), lowered.callbacks)
+        self._run: _Call = program.call_unchecked
+        instructions = [x for each in computation.walk() for x in each.instructions]
+        if any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions):
+            self._run = functools.partial(_call_on_pool, self._run)
+        if any(x.op in (while_, scan) for x in instructions):
+            self._run = functools.partial(_call_interruptibly, self._run)
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         constants = self.lowered.constants
         return self._run([*arguments, *constants] if constants else arguments)
 
 
-def _compile(
-    computation: Computation, callbacks: Sequence[Callback]
-) -> Callable[[Sequence[Array]], list[Array]]:
-    """Compiles a computation into a function of arrays, whose types the caller must check."""
-    call = LoadedProgram(compile_program(computation), callbacks).call_unchecked
-    instructions = [x for each in computation.walk() for x in each.instructions]
-    is_large = any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions)
-    run: Callable[..., list[Array]] = functools.partial(_call_on_pool, call) if is_large else call
-    if any(x.op in (while_, scan) for x in instructions):
-        return lambda leaves: _run_interruptibly(functools.partial(run, leaves))
-    return run
-
-
-def _call_on_pool(
-    call: Callable[..., list[Array]], leaves: Sequence[Array], abort: Flag | None = None
-) -> list[Array]:
+def _call_on_pool(call: _Call, leaves: Sequence[Array], abort: Flag | None = None) -> list[Array]:
     """Runs on the thread pool, or on this thread alone if it is taken. The result is the same."""
     if not _POOL_IN_USE.acquire(blocking=False):
         return call(leaves, abort)
@@ -98,19 +87,19 @@ def _thread_count() -> int:
     return min(usable_cores(), int(limit)) if limit.isdecimal() and int(limit) else usable_cores()
 
 
-def _run_interruptibly(run: Callable[[ctypes.c_int32 | None], Result]) -> Result:
-    """Calls `run` with a flag that Ctrl-C sets, or with None where Ctrl-C would raise nothing.
+def _call_interruptibly(call: _Call, leaves: Sequence[Array]) -> list[Array]:
+    """Runs with an abort flag that Ctrl-C sets, unless Ctrl-C would raise nothing here.
 
     Python acts on a signal only between bytecodes. So, for the length of the call, a native handler
     stands in for Python's: it sets the flag that loops poll, and then passes the signal on.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        return run(None)
+        return call(leaves)
     _INTERRUPTED.value = 0
     previous = _set_handler(signal.SIGINT, _signal_handler()[_SYMBOL])
     try:
-        return run(_INTERRUPTED)
+        return call(leaves, _INTERRUPTED)
     finally:
         _set_handler(signal.SIGINT, previous)
 

@@ -109,7 +109,7 @@ def device_put(
     device: DeviceHandle | None = None,
 ) -> list[ShardedArray]:
     """Puts global arrays on the workers, in one transfer."""
-    handles = _upload(client, arrays, shardings, device)
+    handles = _place(client, arrays, shardings, device)
     return [
         ShardedArray(client, data, sharding, shape_of(array))
         for data, sharding, array in zip(handles, shardings, arrays, strict=True)
@@ -120,41 +120,27 @@ def _place(
     client: ClientCore,
     values: Sequence[Array | ShardedArray],
     shardings: Sequence[Sharding],
-    device: DeviceHandle | None = None,
+    device: DeviceHandle | None,
 ) -> list[GlobalData]:
     """The handles of global arrays, which are uploaded unless they already lie as asked.
 
     A `ShardedArray` of another client or sharding goes by way of the host.
     """
     handles: list[Any] = list(values)
-    uploads: dict[int, Array] = {}
+    uploads: dict[int, list[Array]] = {}
     for number, (value, sharding) in enumerate(zip(values, shardings, strict=True)):
-        if not isinstance(value, ShardedArray):
-            uploads[number] = value
-        elif value.is_placed(client, sharding):
+        if isinstance(value, ShardedArray) and value.is_placed(client, sharding):
             handles[number] = value.data
         else:
-            uploads[number] = value.fetch()
-    if uploads:
-        data = _upload(client, list(uploads.values()), [shardings[n] for n in uploads], device)
-        for number, handle in zip(uploads, data):
-            handles[number] = handle
+            uploads[number] = sharding.shards(np.asarray(value))
+    if len(uploads) == 1:
+        [(number, shards)] = uploads.items()
+        handles[number] = client.transfer_to_replicas(shards, device)
+    elif uploads:
+        together = client.transfer_to_replicas(list(zip(*uploads.values())), device)
+        for number, member in zip(uploads, client.deconstruct_tuple(together)):
+            handles[number] = member
     return handles
-
-
-def _upload(
-    client: ClientCore,
-    arrays: Sequence[Array],
-    shardings: Sequence[Sharding],
-    device: DeviceHandle | None,
-) -> list[GlobalData]:
-    shards = [
-        tuple([sharding.shard(array, replica) for sharding, array in zip(shardings, arrays)])
-        for replica in range(client.replicas)
-    ]
-    if len(arrays) <= 1:
-        return [client.transfer_to_replicas(each, device) for each in zip(*shards)]
-    return client.deconstruct_tuple(client.transfer_to_replicas(shards, device))
 
 
 class ClusterFunction(CompiledFunction[OutputsT]):
@@ -174,12 +160,10 @@ class ClusterFunction(CompiledFunction[OutputsT]):
         assert lowered.replicas == client.replicas
         super().__init__(lowered)
         self.client = client
-        self.executable = client.compile(
-            lowered.computation, None, options, callbacks=lowered.callbacks
-        )
-        self.device = (
-            device or client.cluster.handles[loaded_program(self.executable).default_handle]
-        )
+        computation, callbacks = lowered.computation, lowered.callbacks
+        self.executable = client.compile(computation, None, options, callbacks=callbacks)
+        default = client.cluster.handles[loaded_program(self.executable).default_handle]
+        self.device = device or default
         count = len(lowered.parameter_shardings) - len(lowered.constants)
         self._argument_shardings = lowered.parameter_shardings[:count]
         self._results = list(zip(lowered.result_shardings, lowered.result_shapes))

@@ -27,13 +27,8 @@ from replica.dispatch.compiled_function import (
     Lowered,
     replace_arguments,
 )
-from replica.jax.internals import (
-    Aval,
-    array_wrapper,
-    cached_host_value,
-    host_callbacks,
-    trace_context,
-)
+from replica.jax import internals
+from replica.jax.internals import Aval
 
 # Larger arrays that a function closes over are passed as arguments, rather than printed and parsed.
 _MAX_EMBEDDED_ELEMENTS = 4096
@@ -79,7 +74,7 @@ def flatten_call(
     except TypeError:
         refuse_non_arrays([*enumerate(args), *kwargs.items()])
         raise
-    return CallSignature(statics, tree, avals, trace_context()), leaves
+    return CallSignature(statics, tree, avals, internals.trace_context()), leaves
 
 
 def refuse_non_arrays(arguments: Iterable[tuple[ArgumentKey, Any]]) -> None:
@@ -139,7 +134,7 @@ def to_host(leaf: Any, aval: Aval) -> Array:
         return np.asarray(jax.random.key_data(leaf))
     if not dtype.itemsize:  # float0
         return np.zeros(aval.shape, np.bool_)
-    return np.asarray(cached_host_value(leaf), dtype)
+    return np.asarray(internals.cached_host_value(leaf), dtype)
 
 
 def from_host_converter(aval: Aval) -> Callable[[Array], Any]:
@@ -149,7 +144,7 @@ def from_host_converter(aval: Aval) -> Callable[[Array], Any]:
         return functools.partial(jax.random.wrap_key_data, dtype=aval.dtype)
     if aval.dtype == jax.dtypes.float0:
         return lambda array: np.zeros(array.shape, jax.dtypes.float0)
-    return array_wrapper(aval)
+    return internals.array_wrapper(aval)
 
 
 class ResultTypes(NamedTuple):
@@ -187,7 +182,7 @@ def lower(
         cast(Sequence[Sharding], program.result_shardings),
         results,
         [np.array(to_host(c, jax.typeof(c))) for c in large.values()],
-        _callbacks(program.module, host_callbacks(lowered)),
+        _callbacks(program.module, internals.host_callbacks(lowered)),
     )
 
 
@@ -247,11 +242,8 @@ def _callbacks(module: Computation, functions: Sequence[_Callback]) -> list[_Cal
     """JAX's host callbacks, without the token that an ordered one takes and returns."""
     calls = python_calls(module) if functions else {}
     ordered = {n for n, call in calls.items() if any(x.shape.is_token for x in call.operands)}
-    return [_without_token(f, int(index in ordered)) for index, f in enumerate(functions)]
 
+    def without_token(function: _Callback) -> _Callback:
+        return lambda *operands: function(None, *operands)[1:]
 
-def _without_token(function: _Callback, tokens: int) -> _Callback:
-    def callback(*operands: Array) -> Sequence[Array]:
-        return function(*[None] * tokens, *operands)[tokens:]
-
-    return callback
+    return [without_token(f) if index in ordered else f for index, f in enumerate(functions)]

@@ -16,16 +16,9 @@ from compiler.hlo.types import Array
 from replica.dispatch.compiled_function import Lowered, TraceCache
 from replica.frontend.communication import replica_count
 from replica.frontend.tracer.tracing import call_computation
+from replica.jax import lowering
 from replica.jax.internals import Aval, trace_context
-from replica.jax.lowering import (
-    ResultTypes,
-    from_host_converter,
-    lower_per_replica,
-    name_of,
-    plain_aval,
-    refuse_non_arrays,
-    to_host,
-)
+from replica.jax.lowering import ResultTypes, name_of, plain_aval, to_host
 from replica.training.program import BoundStep, ExternalStep
 from replica.training.state import PerReplica, is_marked
 
@@ -39,13 +32,9 @@ class JaxStep(ExternalStep):
 
     function: Callable[..., Any]
     axis_name: Hashable
-    cache: TraceCache[Lowered[ResultTypes]] = field(
-        default_factory=TraceCache, init=False, repr=False, compare=False
-    )
+    cache: TraceCache[Lowered[ResultTypes]] = field(repr=False, compare=False)
     # The names and shapes of the per-replica state that it has been given.
-    per_replica: set[tuple[str, tuple[int, ...]]] = field(
-        default_factory=set, init=False, repr=False, compare=False
-    )
+    per_replica: set[tuple[str, tuple[int, ...]]] = field(repr=False, compare=False)
 
     def bind(self, state: Any) -> BoundJaxStep:
         return BoundJaxStep(self, state)
@@ -57,12 +46,8 @@ class JaxStep(ExternalStep):
         tree: Any
         leaves, tree = jax.tree.flatten(tuple(arguments))
         avals, name = [plain_aval(jax.typeof(leaf)) for leaf in leaves], name_of(self.function)
-        return lower_per_replica(
-            lambda *flat: self.function(*tree.unflatten(flat)),
-            avals,
-            name,
-            self.axis_name,
-            replicas,
+        return lowering.lower_per_replica(
+            lambda *xs: self.function(*tree.unflatten(xs)), avals, name, self.axis_name, replicas
         )
 
 
@@ -73,7 +58,7 @@ def step(fun: Callable[..., Any], axis_name: Hashable = "replica") -> JaxStep:
         fun: It sees one replica's rows, and `mask` is false on those that pad a short batch.
         axis_name: The name by which its collectives refer to the replicas.
     """
-    return JaxStep(fun, axis_name)
+    return JaxStep(fun, axis_name, TraceCache(), set())
 
 
 class BoundJaxStep(BoundStep):
@@ -85,7 +70,7 @@ class BoundJaxStep(BoundStep):
         super().__init__(self._trace, {})
         self._step = step
         whole, marks = _strip_marks(state)
-        refuse_non_arrays([("state", whole)])
+        lowering.refuse_non_arrays([("state", whole)])
         self._tree: Any
         named, self._tree = jax.tree.flatten_with_path(whole)
         self._avals: dict[str, Aval] = {}  # of one replica's part
@@ -127,7 +112,7 @@ class BoundJaxStep(BoundStep):
         name, axis_name = name_of(function), self._step.axis_name
         key = self._tree, fed_tree, *avals, replica_count(), trace_context()
         if (lowered := self._step.cache.get(key)) is None:
-            lowered = lower_per_replica(of_leaves, avals, name, axis_name, replica_count())
+            lowered = lowering.lower_per_replica(of_leaves, avals, name, axis_name, replica_count())
             self._step.cache.add(key, lowered)
         self.callbacks = lowered.callbacks
         self._output_tree = lowered.outputs.tree.children()[1]
@@ -178,4 +163,4 @@ def _strip_marks(state: Any) -> tuple[Any, list[bool]]:
 def _to_jax(array: Array, aval: Aval) -> Any:
     """A JAX array of `aval`'s element type. `array` may have leading axes that `aval` lacks."""
     array = np.array(array)  # the caller's may be used again
-    return from_host_converter(plain_aval(aval, array.shape))(array)
+    return lowering.from_host_converter(plain_aval(aval, array.shape))(array)

@@ -18,21 +18,9 @@ from replica.dispatch.compiled_function import Argnames, Argnums, ArgumentSelect
 from replica.dispatch.in_process import InProcessFunction
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.frontend.tracer.overrides import Function, Parameters, Result
+from replica.jax import lowering
 from replica.jax.internals import Aval, is_tracing
-from replica.jax.lowering import (
-    CallSignature,
-    ResultTypes,
-    flatten_call,
-    from_host_converter,
-    is_lowering,
-    is_sharded,
-    lower,
-    lower_per_replica,
-    name_of,
-    plain_aval,
-    to_host,
-    usable_donations,
-)
+from replica.jax.lowering import CallSignature, is_sharded, name_of, plain_aval, to_host
 from replica.jax.sharded import ShardedArray, to_argument
 from replica.launchers.local.cluster import local_cluster
 
@@ -96,42 +84,52 @@ def jit(
     static = ArgumentSelector(fun, static_argnums, static_argnames)
     donated = ArgumentSelector(fun, donate_argnums, donate_argnames)
     nested = jax.jit(fun, **statics)
+
+    def call_nested(*args: Any, **kwargs: Any) -> Any:
+        if not lowering.is_lowering.get():
+            warnings.warn(
+                f"{name_of(fun)} is called under a JAX transformation, so XLA runs it and replica "
+                "does not. Apply replica.jax.jit last, as in jit(jax.grad(f))",
+                stacklevel=3,
+            )
+        return nested(*args, **kwargs)
+
+    return _dispatcher(fun, static, functools.partial(_compile_jit, fun, donated), call_nested)
+
+
+def _dispatcher(
+    fun: Callable[..., Any],
+    static: ArgumentSelector,
+    compile_for: Callable[[CallSignature], _Program],
+    call_nested: Callable[..., Any],
+) -> Callable[..., Any]:
+    """`fun`, compiled once for each signature. Under a JAX transformation it is `call_nested`."""
     programs = TraceCache[_Program]()
 
     @functools.wraps(fun)
-    def jitted(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            _warn_if_jax_runs(fun)
-            return nested(*args, **kwargs)
-        signature, leaves = flatten_call(static, args, kwargs)
+            return call_nested(*args, **kwargs)
+        signature, leaves = lowering.flatten_call(static, args, kwargs)
         if (program := programs.get(signature)) is None:
-            program = programs.add(signature, _compile_jit(fun, signature, donated))
+            program = programs.add(signature, compile_for(signature))
         return program(leaves)
 
-    return jitted
-
-
-def _warn_if_jax_runs(fun: Callable[..., Any]) -> None:
-    if not is_lowering.get():
-        warnings.warn(
-            f"{name_of(fun)} is called under a JAX transformation, so XLA runs it and replica does "
-            "not. Apply replica.jax.jit last, as in jit(jax.grad(f))",
-            stacklevel=3,
-        )
+    return dispatch
 
 
 def _compile_jit(
-    fun: Callable[..., Any], signature: CallSignature, donated: ArgumentSelector
+    fun: Callable[..., Any], donated: ArgumentSelector, signature: CallSignature
 ) -> _Program:
-    lowered = lower(signature.flat_function(fun), avals := signature.avals, name_of(fun))
+    lowered = lowering.lower(signature.flat_function(fun), avals := signature.avals, name_of(fun))
     if lowered.replicas == 1:
         call = InProcessFunction(lowered).call
     else:
         call = ClusterFunction(lowered, core_of(default_client(lowered.replicas))).call
     tree, result_avals = lowered.outputs
-    converters = [from_host_converter(aval) for aval in result_avals]
+    converters = [lowering.from_host_converter(aval) for aval in result_avals]
     specs = {n: aval.sharding.spec for n, aval in enumerate(result_avals) if is_sharded(aval)}
-    donations = usable_donations(signature, donated, result_avals, avals)
+    donations = lowering.usable_donations(signature, donated, result_avals, avals)
 
     def program(leaves: Sequence[Any]) -> Any:
         results = list(map(operator.call, converters, call(list(map(to_host, leaves, avals)))))
@@ -179,14 +177,13 @@ def pmap(
     static = ArgumentSelector(fun, static_broadcasted_argnums)
     donated = ArgumentSelector(fun, donate_argnums)
     axis_name = "replica" if axis_name is None else axis_name
-    programs = TraceCache[_Program]()
 
     def compile_for(signature: CallSignature) -> _Program:
         axes = _argument_axes(signature, in_axes)
         replicas = _axis_size(signature, axes, axis_size, client)
         slices = list(map(_without_axis, signature.avals, axes))
         function = signature.flat_function(fun)
-        lowered = lower_per_replica(function, slices, name_of(fun), axis_name, replicas)
+        lowered = lowering.lower_per_replica(function, slices, name_of(fun), axis_name, replicas)
         tree, results = lowered.outputs
         result_axes = map(_result_axis, results, _axis_of_each_leaf("out_axes", out_axes, tree))
         lowered = replace(
@@ -194,43 +191,28 @@ def pmap(
             parameter_shardings=_shardings([*axes, *[None] * len(lowered.constants)], replicas),
             result_shardings=_shardings(result_axes, replicas),
         )
-        compiled = ClusterFunction(lowered, core_of(client or default_client(replicas)))
-        donations = usable_donations(signature, donated, results, slices)
-        return _pmap_program(compiled, signature.avals, donations)
+        compiled = ClusterFunction(lowered, core := core_of(client or default_client(replicas)))
+        donations = lowering.usable_donations(signature, donated, results, slices)
+        convert, shardings = functools.partial(to_argument, core), lowered.parameter_shardings
+        pairs = zip(results, lowered.result_shardings)
+        result_avals = [plain_aval(aval, s.global_dims(aval.shape)) for aval, s in pairs]
 
-    @functools.wraps(fun)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing():
-            raise UnimplementedError(
-                f"pmap of {name_of(fun)} is called under a JAX transformation, but it must be "
-                "applied last, as in pmap(jax.grad(f)); within it, map with jax.vmap"
-            )
-        signature, leaves = flatten_call(static, args, kwargs)
-        if (program := programs.get(signature)) is None:
-            program = programs.add(signature, compile_for(signature))
-        return program(leaves)
+        def program(leaves: Sequence[Any]) -> Any:
+            arrays = compiled.run(list(map(convert, leaves, signature.avals, shardings)), donations)
+            for index in donations:
+                if isinstance(leaves[index], ShardedArray):
+                    leaves[index].delete()
+            return tree.unflatten(list(map(ShardedArray, arrays, result_avals)))
 
-    return mapped
+        return program
 
+    def refuse_nested(*args: Any, **kwargs: Any) -> Any:
+        raise UnimplementedError(
+            f"pmap of {name_of(fun)} is called under a JAX transformation, but it must be "
+            "applied last, as in pmap(jax.grad(f)); within it, map with jax.vmap"
+        )
 
-def _pmap_program(
-    function: ClusterFunction[ResultTypes], avals: Sequence[Aval], donations: Sequence[int]
-) -> _Program:
-    lowered, convert = function.lowered, functools.partial(to_argument, function.client)
-    result_avals = [
-        plain_aval(aval, sharding.global_dims(aval.shape))
-        for aval, sharding in zip(lowered.outputs.avals, lowered.result_shardings)
-    ]
-
-    def program(leaves: Sequence[Any]) -> Any:
-        arguments = list(map(convert, leaves, avals, lowered.parameter_shardings))
-        results = function.run(arguments, donations)
-        for index in donations:
-            if isinstance(leaves[index], ShardedArray):
-                leaves[index].delete()
-        return lowered.outputs.tree.unflatten(list(map(ShardedArray, results, result_avals)))
-
-    return program
+    return _dispatcher(fun, static, compile_for, refuse_nested)
 
 
 def _shardings(axes: Iterable[Axis], replicas: int) -> list[Sharding]:

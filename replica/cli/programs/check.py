@@ -42,14 +42,13 @@ class _TimedRun(NamedTuple):
 
 def check_file(options: argparse.Namespace) -> bool:
     """Prints the comparison, and returns whether all results agree."""
-    text, program = load_dump(options)
+    text, program = load_dump(options.file, options.replicas)
     _refuse_host_traffic(program)
     arrays = load_arguments(options, program, len(program.argument_shardings))
     shards = list(map(Sharding.split, argument_shardings(program, arrays), arrays))
     _start_xla(program.replicas)
     ours = _run_on_replica(program, shards, options)
-    run, compile_seconds = _time(lambda: _XlaRun(program, text, shards))
-    theirs = _TimedRun(run.stacks(), compile_seconds, _median_seconds(run))
+    theirs = _run_on_xla(program, text, shards)
     pairs = enumerate(zip(ours.stacks, theirs.stacks, strict=True))
     agreements = [_report(f"out{n}", *pair, options.tolerance) for n, pair in pairs]
     print(f"\n{'':10}{'compile ms':>12}{'run ms':>12}")
@@ -79,9 +78,8 @@ def _run_on_replica(
         function, compile_seconds = _time(lambda: ClusterFunction(lowered, core_of(client)))
         handles = function.place(shards)
         stacks = function.fetch(function.execute(handles, ExecutionOptions(seed=options.seed)))
-        return _TimedRun(
-            stacks, compile_seconds, _median_seconds(lambda: function.execute(handles))
-        )
+        run_seconds = _median_seconds(lambda: function.execute(handles))
+    return _TimedRun(stacks, compile_seconds, run_seconds)
 
 
 def _time(action: Callable[[], T]) -> tuple[T, float]:
@@ -127,37 +125,29 @@ def _relative_errors(ours: Array, theirs: Array) -> Array:
     return np.where((a == b) | np.isnan(a) & np.isnan(b), 0.0, errors)
 
 
-class _XlaRun:
-    """The program, compiled by XLA, with its arguments on XLA's devices.
+def _run_on_xla(program: Partitioned, text: str, shards: Sequence[Array]) -> _TimedRun:
+    """Gives XLA the file's own text where it can.
 
-    XLA gets the file's own text where it can. It cannot compile an optimised dump again, so that,
-    like a partitioned one, reaches it as one replica's program, printed by us.
+    It cannot compile an optimised dump again, so that, like a partitioned one, reaches it as one
+    replica's program, printed by us.
     """
+    import jax
 
-    def __init__(self, program: Partitioned, text: str, shards: Sequence[Array]) -> None:
-        import jax
+    if not _runs_as_written(program):
+        text = _undo_optimisation(program.computation).as_hlo_text()
+    devices = jax.devices()[: program.replicas]
+    executable, compile_seconds = _time(lambda: _compile(text, devices))
+    mesh = jax.sharding.Mesh(np.array(devices), ("replica",))
+    copies = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
+    placed = (list(map(jax.device_put, parts, devices)) for parts in shards)
+    arguments = [jax.make_array_from_single_device_arrays(x[0].shape, copies, x) for x in placed]
 
-        if not _runs_as_written(program):
-            text = _undo_optimisation(program.computation).as_hlo_text()
-        devices = jax.devices()[: program.replicas]
-        self._executable = _compile(text, devices)
-        mesh = jax.sharding.Mesh(np.array(devices), ("replica",))
-        copies = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
-        self._arguments = [
-            jax.make_array_from_single_device_arrays(
-                parts[0].shape, copies, list(map(jax.device_put, parts, devices))
-            )
-            for parts in shards
-        ]
+    def run() -> list[list[Any]]:
+        arrays = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        return [[shard.block_until_ready() for shard in each] for each in arrays]
 
-    def __call__(self) -> Any:
-        results = self._executable.execute_sharded(self._arguments)
-        arrays = results.disassemble_into_single_device_arrays()
-        return [[shard.block_until_ready() for shard in shards] for shards in arrays]
-
-    def stacks(self) -> list[Array]:
-        """Each result, with a leading replica axis."""
-        return [np.stack([np.asarray(shard) for shard in shards]) for shards in self()]
+    stacks = [np.stack([np.asarray(shard) for shard in each]) for each in run()]
+    return _TimedRun(stacks, compile_seconds, _median_seconds(run))
 
 
 def _start_xla(devices: int) -> None:
@@ -193,7 +183,7 @@ def _runs_as_written(program: Partitioned) -> bool:
     module, result = program.module, program.module.root.shape
     shapes = [*module.program_shape.parameters, *(result.elements if result.is_tuple else [result])]
     is_flat = all(shape.is_array for shape in shapes)
-    return is_flat and program.replicas == 1 and "is_scheduled" not in module.header
+    return is_flat and program.replicas == 1 and not program.is_optimised
 
 
 def _undo_optimisation(computation: Computation) -> Computation:

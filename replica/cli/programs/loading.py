@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -40,23 +40,17 @@ from replica.machine import usable_memory_bytes
 _NUMBERED_KEY = re.compile(r"(arg|arr_)\d+")
 
 
-class Dump(NamedTuple):
-    """An HLO file, as text and as one replica's program."""
-
-    text: str
-    program: Partitioned
-
-
 def note(message: str) -> None:
     print(f"replica: {message}", file=sys.stderr)
 
 
-def load_dump(options: argparse.Namespace) -> Dump:
+def load_dump(path: Path, replicas: int | None = None) -> tuple[str, Partitioned]:
+    """An HLO file, as text and as one replica's program."""
     try:
-        text = decode(options.file.read_bytes())
-        return Dump(text, partition(parse_hlo(text), options.replicas))
+        text = decode(path.read_bytes())
+        return text, partition(parse_hlo(text), replicas)
     except ReplicaError as error:
-        raise type(error)(f"{options.file}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 def load_arguments(options: argparse.Namespace, program: Partitioned, count: int) -> list[Array]:
@@ -90,7 +84,7 @@ def load_one_replica(options: argparse.Namespace, program: Partitioned) -> list[
             f"{options.args} has an argument for each replica, but only one replica is measured; "
             "leave out the leading replica axis"
         )
-    return [sharding.shard(array, 0) for sharding, array in zip(shardings, arrays)]
+    return [sharding.shards(array)[0] for sharding, array in zip(shardings, arrays)]
 
 
 def _random_arguments(shapes: Sequence[Shape], seed: int) -> list[Array]:
@@ -116,9 +110,7 @@ def _read_arguments(path: Path) -> dict[str, Array]:
         if isinstance(loaded, np.ndarray):
             return {"arg0": as_host_value(loaded)}
         with loaded:
-            return {
-                key: as_host_value(loaded[key]) for key in filter(_NUMBERED_KEY.fullmatch, loaded)
-            }
+            return {k: as_host_value(loaded[k]) for k in filter(_NUMBERED_KEY.fullmatch, loaded)}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, InvalidArgumentError) as error:
         raise InvalidArgumentError(
             f"{path} is not an .npz or .npy file of numeric arrays: {error}"
@@ -166,11 +158,8 @@ def result_shardings(program: Partitioned, arguments: Sequence[Sharding]) -> lis
     """
     stacked, stated = Sharding.stacked(0, program.replicas), program.result_shardings
     unknown = [number for number, sharding in enumerate(stated) if sharding is None]
-    shardings = [sharding or stacked for sharding in stated]
-    if unknown:
-        conventional = conventional_result_shardings(program.module, program.replicas)
-        for number in unknown:
-            shardings[number] = conventional[number] or stacked
+    usual = conventional_result_shardings(program.module, program.replicas) if unknown else stated
+    shardings = [known or assumed or stacked for known, assumed in zip(stated, usual)]
     if is_per_replica(arguments) or (program.replicas > 1 and _may_diverge(program)):
         shardings = [stacked if s.is_replicated or len(s.groups) > 1 else s for s in shardings]
     unjoined = [number for number in unknown if shardings[number] == stacked]
@@ -207,9 +196,5 @@ def printing_callbacks(module: Computation) -> list[Callable[..., None]]:
                 f"{call.label} needs the result of a Python function that the text does not hold; "
                 "run the function through replica.jax instead"
             )
-    labels = {index: call.label for index, call in calls.items()}
-    return [_printer(labels.get(index, "")) for index in range(max(labels, default=-1) + 1)]
-
-
-def _printer(label: str) -> Callable[..., None]:
-    return lambda *operands: print(f"{label}:", *operands)
+    labels = {index: f"{call.label}:" for index, call in calls.items()}
+    return [functools.partial(print, labels.get(n)) for n in range(max(labels, default=-1) + 1)]

@@ -10,8 +10,7 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,17 +36,8 @@ from compiler.spmd.partition import Partitioned, python_calls
 from compiler.spmd.sharding import Sharding
 from placer.placement import natural_order
 from replica.api import core_of
-from replica.cli.programs.loading import (
-    argument_shardings,
-    find_instructions,
-    is_per_replica,
-    load_arguments,
-    load_dump,
-    printing_callbacks,
-    result_shardings,
-)
-from replica.client.buffers.global_data import GlobalData
-from replica.client.core import ClientCore
+from replica.cli.programs import loading
+from replica.cli.programs.loading import find_instructions
 from replica.client.devices.queues import QueueId, WorkerQueues
 from replica.client.running.host_queues import Consumer, Producer, pump
 from replica.data.dataset import Dataset
@@ -61,15 +51,14 @@ from replica.trees import tree_flatten, tree_leaves
 Batch = list[HostValue]  # by replica
 
 
-class _Outcome(NamedTuple):
-    results: dict[str, Array]
-    has_unread_rows: bool = False
-
-
 def run_file(options: argparse.Namespace) -> None:
-    program = load_dump(options).program
+    _, program = loading.load_dump(options.file, options.replicas)
     _check_options(options, program)
-    results, has_unread_rows = _run(options, program)
+    _refuse_unpaired_channels(program)
+    if options.infeed and not find_instructions(program.computation, infeed):
+        results, has_unread_rows = _name_results(_run_as_step(options, program)), False
+    else:
+        results, has_unread_rows = _run(options, program)
     if options.out:
         _save(options.out, results)
     for name, array in results.items():
@@ -84,8 +73,14 @@ def run_file(options: argparse.Namespace) -> None:
 
 def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
     """Checks what it can before the run, so that a slip does not cost its results."""
-    if options.out:
-        _check_writable(options.out)
+    if out := options.out:
+        if out.is_dir() or not out.parent.is_dir():
+            raise NotFoundError(f"--out must name a file in a folder that exists, got {out}")
+        try:
+            tempfile.TemporaryFile(dir=out.parent).close()
+        except OSError as error:
+            problem = f"--out {out} cannot be written: {error.strerror}"
+            raise InvalidArgumentError(problem) from None
     if options.infeed and options.join:
         raise InvalidArgumentError("--join does not go with --infeed, whose results stay stacked")
     results = program.computation.root.shape.elements
@@ -97,15 +92,6 @@ def _check_options(options: argparse.Namespace, program: Partitioned) -> None:
         for index, (axis, shape) in enumerate(zip(options.join, results)):
             if axis is not None and axis >= shape.rank:
                 raise InvalidArgumentError(f"--join: out{index} is {shape}, with no axis {axis}")
-
-
-def _check_writable(out: Path) -> None:
-    if out.is_dir() or not out.parent.is_dir():
-        raise NotFoundError(f"--out must name a file in a folder that exists, got {out}")
-    try:
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise InvalidArgumentError(f"--out {out} cannot be written: {error.strerror}") from None
 
 
 def _refuse_unpaired_channels(program: Partitioned) -> None:
@@ -120,76 +106,66 @@ def _refuse_unpaired_channels(program: Partitioned) -> None:
             )
 
 
-def _run(options: argparse.Namespace, program: Partitioned) -> _Outcome:
-    _refuse_unpaired_channels(program)
-    reads = find_instructions(program.computation, infeed)
+def _run(options: argparse.Namespace, program: Partitioned) -> tuple[dict[str, Array], bool]:
+    """The results and all that was sent to the outfeed, and whether rows were left unread."""
+    computation, replicas = program.computation, program.replicas
+    reads = find_instructions(computation, infeed)
     if reads and not options.infeed:
         raise InvalidArgumentError(
             f"{reads[0].label} reads the infeed, so --infeed must name a file"
         )
-    if options.infeed and not reads:
-        return _Outcome(_name_results(_run_as_step(options, program)))
-    callbacks = printing_callbacks(program.computation)
-    arguments = load_arguments(options, program, len(program.argument_shardings))
-    takes = argument_shardings(program, arguments)
-    gives = _choose_result_shardings(options, program, takes)
-    lowered = Lowered(program.computation, program.replicas, takes, gives, None, (), callbacks)
-    with local_cluster(program.replicas, threads=options.threads) as client:
-        function = ClusterFunction(lowered, core_of(client))
-        handles, seeds = function.place(arguments), itertools.count(options.seed)
-        deadline = time.monotonic() + (options.timeout or math.inf)
-
-        def start() -> Future[GlobalData]:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise DeadlineExceededError(f"the runs took over --timeout {options.timeout:g}")
-            return function.start(handles, next(seeds), round(left, 2))
-
-        server = _QueueServer(function.client, start)
-        if reads:
-            arrays, has_unread_rows = _run_with_infeed(options.infeed, reads, function, server)
+    callbacks = loading.printing_callbacks(computation)
+    arguments = loading.load_arguments(options, program, len(program.argument_shardings))
+    takes = loading.argument_shardings(program, arguments)
+    gives = [Sharding.stacked(0, replicas)] * len(program.result_shardings)
+    lowered = Lowered(computation, replicas, takes, gives, None, (), callbacks)
+    batches = _infeed_values(options.infeed, reads, replicas) if reads else iter(())
+    with local_cluster(replicas, threads=options.threads) as client:
+        server = _QueueServer(ClusterFunction(lowered, core_of(client)), arguments, options)
+        if each := _infeeds_per_run(computation):
+            stacks = [np.stack(parts) for parts in zip(*server.run_repeatedly(batches, each))]
         else:
-            arrays, has_unread_rows = function.fetch(server.run()), False
-    for index, axis in enumerate(options.join or ()):
-        if axis is None:
-            arrays[index] = _only_copy(index, arrays[index])
-    return _Outcome(_name_results(arrays) | server.outfeed_arrays(), has_unread_rows)
+            stacks = server.run(batches)
+        has_unread_rows = each is None and server.has_leftovers()
+    arrays = stacks if reads else _join_results(options.join, program, takes, stacks)
+    return _name_results(arrays) | server.outfeed_arrays(), has_unread_rows
 
 
-def _choose_result_shardings(
-    options: argparse.Namespace, program: Partitioned, arguments: Sequence[Sharding]
-) -> list[Sharding]:
-    """Those of `--join`, or else the file's. Copies that `--join` drops are first compared."""
-    replicas, stacked = program.replicas, Sharding.stacked(0, program.replicas)
-    if options.infeed:
-        return [stacked] * len(program.result_shardings)
-    if options.join is None:
-        return result_shardings(program, arguments)
-    return [stacked if axis is None else Sharding.along(axis, replicas) for axis in options.join]
+def _join_results(
+    axes: Sequence[int | None] | None,
+    program: Partitioned,
+    takes: Sequence[Sharding],
+    stacks: Sequence[Array],
+) -> Iterable[Array]:
+    """Joins each result's shards along the axis that `--join` gives, or else as the file says."""
+    if axes is not None:
+        return map(_join_along, itertools.count(), axes, stacks)
+    shardings = loading.result_shardings(program, takes)
+    if program.is_optimised:
+        return map(_join_unless_copies_differ, itertools.count(), shardings, stacks)
+    return map(Sharding.join, shardings, stacks)  # where copies differ, JAX too takes the first
 
 
-def _only_copy(index: int, copies: Array) -> Array:
-    if len({copy.tobytes() for copy in copies}) > 1:
+def _join_along(number: int, axis: int | None, shards: Array) -> Array:
+    if axis is not None:
+        return Sharding.along(axis, len(shards)).join(shards)
+    if not _copies_agree(sharding := Sharding.replicated(len(shards)), shards):
         raise InvalidArgumentError(
-            f"--join: out{index} differs between the replicas, so one copy would lose data; "
+            f"--join: out{number} differs between the replicas, so one copy would lose data; "
             "give an axis in place of 'none', or leave --join out"
         )
-    return copies[0, ...]
+    return sharding.join(shards)
 
 
-def _run_with_infeed(
-    path: Path, reads: Sequence[Instruction], function: ClusterFunction[None], server: _QueueServer
-) -> tuple[list[Array], bool]:
-    """The results, as `[replica, ...]` or `[run, replica, ...]`, and whether rows are left."""
-    shape, *others = dict.fromkeys(read.shape.elements[0] for read in reads)
-    if others:
-        raise InvalidArgumentError(
-            f"--infeed sends one shape, but this reads {shape} and {others[0]}"
-        )
-    batches = _infeed_values(path, shape, function.lowered.replicas)
-    if each := _infeeds_per_run(function.lowered.computation):
-        runs = map(function.fetch, server.run_repeatedly(batches, each))
-        return [np.stack(parts) for parts in zip(*runs)], False
-    return function.fetch(server.run(batches)), server.has_leftovers()
+def _join_unless_copies_differ(number: int, sharding: Sharding, shards: Array) -> Array:
+    if _copies_agree(sharding, shards):
+        return sharding.join(shards)
+    loading.note(f"the copies of out{number} differ, so it is given with a leading replica axis")
+    return shards
+
+
+def _copies_agree(sharding: Sharding, shards: Array) -> bool:
+    return all(len({shards[r].tobytes() for r in same}) == 1 for same in zip(*sharding.groups))
 
 
 def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Array]:
@@ -206,9 +182,9 @@ def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Arra
         raise UnimplementedError(f"{next(iter(calls.values())).label}: a step cannot call Python")
     shapes = program.computation.program_shape.parameters
     layout = _batch_layout(options.infeed, shapes, "a step's parameters")
-    arrays = load_arguments(options, program, len(shapes) - layout.parameters)
-    shardings = argument_shardings(program, arrays)
-    is_stacked = is_per_replica(shardings)  # then all the state is, and it is returned so
+    arrays = loading.load_arguments(options, program, len(shapes) - layout.parameters)
+    shardings = loading.argument_shardings(program, arrays)
+    is_stacked = loading.is_per_replica(shardings)  # then all the state is, and it is returned so
     state = [
         array if sharding.is_replicated and not is_stacked else PerReplica(sharding.split(array))
         for sharding, array in zip(shardings, arrays)
@@ -217,7 +193,9 @@ def _run_as_step(options: argparse.Namespace, program: Partitioned) -> list[Arra
     with local_cluster(program.replicas, threads=options.threads) as client:
         final, outputs = client.run_steps(program.computation, state, data)
     if not is_stacked:
-        final = [x if s.is_replicated else s.join(x) for s, x in zip(shardings, final)]
+        for number, sharding in enumerate(shardings):
+            if not sharding.is_replicated:
+                final[number] = _join_unless_copies_differ(number, sharding, final[number])
     return [*final, *tree_leaves(outputs)]
 
 
@@ -284,8 +262,13 @@ def _array_order(path: Path, batch: optree.PyTreeSpec) -> list[int]:
     return order
 
 
-def _infeed_values(path: Path, shape: Shape, replicas: int) -> Iterator[Batch]:
-    """For each global batch, the value of `shape` that each replica gets."""
+def _infeed_values(path: Path, reads: Sequence[Instruction], replicas: int) -> Iterator[Batch]:
+    """For each global batch, the value that each replica's `infeed` instructions get."""
+    shape, *others = dict.fromkeys(read.shape.elements[0] for read in reads)
+    if others:
+        raise InvalidArgumentError(
+            f"--infeed sends one shape, but this reads {shape} and {others[0]}"
+        )
     leaves = list(shape.leaves())
     try:
         layout = _batch_layout(path, leaves, "the infeed")
@@ -330,8 +313,14 @@ def _infeeds_per_run(module: Computation) -> int | None:
 class _QueueServer:
     """Runs a program while feeding it batches, and keeps all that it sends to the outfeed."""
 
-    def __init__(self, client: ClientCore, start: Callable[[], Future[GlobalData]]) -> None:
-        self._client, self._start, self._device = client, start, client.cluster.device(None)
+    def __init__(
+        self, function: ClusterFunction[None], arguments: list[Array], options: argparse.Namespace
+    ) -> None:
+        self._function, self._handles = function, function.place(arguments)
+        self._seeds, self._timeout = itertools.count(options.seed), options.timeout
+        self._deadline = time.monotonic() + (options.timeout or math.inf)
+        self._client = client = function.client
+        self._device = client.cluster.device(None)
         self._producers: list[Producer] = []
         self._consumers = [
             Consumer(self._device, replica, "outfeed", partial(self._record, replica))
@@ -341,17 +330,20 @@ class _QueueServer:
             lambda: [[] for _ in range(client.replicas)]
         )
 
-    def run(self, batches: Iterable[Batch] = (), *, are_last: bool = True) -> GlobalData:
-        """Runs the program once. It fails if it reads past the last batches."""
+    def run(self, batches: Iterable[Batch], *, are_last: bool = True) -> list[Array]:
+        """Runs the program once, for its results. It fails if it reads past the last batches."""
         self._producers = [
             Producer(
                 self._device, r, "infeed", map(operator.itemgetter(r), own), closes_infeed=are_last
             )
             for r, own in enumerate(itertools.tee(batches, self._client.replicas))
         ]
-        return pump(self._start(), self._producers, self._consumers)
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise DeadlineExceededError(f"the runs took over --timeout {self._timeout:g}")
+        run = self._function.start(self._handles, next(self._seeds), round(left, 2))
+        return self._function.fetch(pump(run, self._producers, self._consumers))
 
-    def run_repeatedly(self, batches: Iterator[Batch], each: int) -> Iterator[GlobalData]:
+    def run_repeatedly(self, batches: Iterator[Batch], each: int) -> Iterator[list[Array]]:
         """Runs a program that reads `each` batches, as often as the data allows."""
         while chunk := list(itertools.islice(batches, each)):
             if len(chunk) < each:

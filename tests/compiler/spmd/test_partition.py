@@ -30,7 +30,7 @@ def load(dumps, name, replicas=partitioned_dumps.DEVICES):
 
 def joined_results(program, arrays):
     takes = argument_shardings(program, arrays)
-    each = [[s.shard(x, r) for s, x in zip(takes, arrays)] for r in range(program.replicas)]
+    each = [[s.shards(x)[r] for s, x in zip(takes, arrays)] for r in range(program.replicas)]
     stacks = [np.stack(parts) for parts in zip(*evaluate_replicas(program.computation, each))]
     return [s.join(x) for s, x in zip(result_shardings(program, takes), stacks, strict=True)]
 

@@ -29,7 +29,7 @@ def test_an_array_splits_into_its_shards_and_joins_again(sharding, shards):
 
 
 def test_a_shard_of_rank_zero_is_an_array():
-    assert type(Sharding.stacked(0, 2).shard(np.arange(2), 1)) is np.ndarray
+    assert type(Sharding.stacked(0, 2).shards(np.arange(2))[1]) is np.ndarray
 
 
 def test_equal_placements_compare_equal():

@@ -84,6 +84,33 @@ def test_results_whose_joining_is_unknown_come_unjoined(run, x):
     np.testing.assert_array_equal(run(OPTIMISED, "--join", "1", arg0=x)[0]["out0"], x.T)
 
 
+MAPPED = """HloModule m, is_scheduled=true, num_partitions=2
+ENTRY e { x = f32[1,2] parameter(0), metadata={op_name="flat_args[0]"}
+  row = f32[2] reshape(x)  s = f32[1] slice(row), slice={[0:1]}  first = f32[] reshape(s)
+  ROOT t = (f32[2], f32[]) tuple(row, first) }"""
+
+
+def test_a_result_that_is_taken_as_replicated_keeps_all_copies_if_they_differ(run):
+    results, output = run(MAPPED, arg0=(x := np.array([[1, 2], [1, 3]], "f4")))
+    np.testing.assert_array_equal(results["out0"], x, strict=True)
+    np.testing.assert_array_equal(results["out1"], x[0, 0], strict=True)
+    assert "copies of out0 differ" in output.err and "out1" not in output.err
+    results, _ = run(MAPPED, arg0=(x := np.array([[1, 2], [4, 2]], "f4")))
+    np.testing.assert_array_equal(results["out1"], x[:, 0], strict=True)
+    results, output = run(MAPPED, arg0=np.array([[1, 2], [1, 2]], "f4"))
+    assert results["out0"].tolist() == [1, 2] and "differ" not in output.err
+
+
+def test_a_step_keeps_the_copies_of_a_shard_once_they_differ(run):
+    text = """HloModule m, is_scheduled=true, num_partitions=4
+    ENTRY e { s = f32[1] parameter(0), sharding={devices=[2,2]<=[4] last_tile_dim_replicate}
+      x = f32[1] parameter(1)  ROOT y = f32[1] add(s, x) }"""
+    for rows, expected in ([1, 1, 2, 2], [11, 22]), ([1, 2, 3, 4], [[11], [12], [23], [24]]):
+        np.save("rows.npy", np.array(rows, "f4"))
+        results, _ = run(text, "--infeed", "rows.npy", arg0=np.array([10, 20], "f4"))
+        assert results["out0"].tolist() == expected
+
+
 def test_arguments_whose_splitting_is_unknown_must_come_split(run):
     text = OPTIMISED.replace(", sharding={devices=[2,1]<=[2]}", "")
     x = np.arange(8, dtype="f4").reshape(2, 2, 2)

@@ -37,7 +37,7 @@ def uploads(client, monkeypatch):
 
 def addition(sharding, constants=()):
     """`(a + b,)` for arrays like X. A constant takes the place of `b`."""
-    shard = "f32[{},{}]".format(*sharding.shard(X, 0).shape)
+    shard = "f32[{},{}]".format(*sharding.shards(X)[0].shape)
     computation = replica.parse_hlo(
         f"""e {{ a = {shard} parameter(0)  b = {shard} parameter(1)
         c = {shard} add(a, b)  ROOT t = ({shard}) tuple(c) }}"""
