@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+import platformdirs
+
 MAX_BYTES = 1 << 30
 _EVICTIONS_PER_FILLING = 64
 _DIGEST_BYTES = 32
@@ -38,9 +40,9 @@ class Cache:
 
     @staticmethod
     def default() -> Cache:
-        """The one under `REPLICA_CACHE_DIR`, or else under the user's XDG cache folder."""
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Cache(Path(os.environ.get("REPLICA_CACHE_DIR") or f"{home}/replica", "programs"))
+        """The one under `REPLICA_CACHE_DIR`, or else under the user's cache folder."""
+        root = os.environ.get("REPLICA_CACHE_DIR") or platformdirs.user_cache_dir("replica")
+        return Cache(Path(root, "programs"))
 
     @property
     def max_entry_bytes(self) -> int:

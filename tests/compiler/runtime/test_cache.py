@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
+import platformdirs
 import pytest
 from compiled import traced
 
@@ -133,6 +134,8 @@ def test_the_default_folder_follows_the_environment(monkeypatch):
     for name, root in zip(settings, ["/a", "/b/replica", "/c/.cache/replica"]):
         assert str(Cache.default().folder) == f"{root}/programs"
         monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert Cache.default().folder == platformdirs.user_cache_path("replica") / "programs"
 
 
 def package_in(folder):
