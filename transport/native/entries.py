@@ -36,10 +36,11 @@ def _move_value(
     waiter, route = device.part("waiter"), Record(RouteRecord, site.route)
     wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
     ring = Record(RingHeader, route.part("ring").at("value").atomic_load())
+    state = ring.at("state").atomic_load()  # first, or a reset after the fetch would go unseen
     with f.when(route.fetch.ne(0), rarely=True):
         check(call_for_code(f, route.fetch))
     waiter.moved = 0
-    check(move(f, ring, waiter, ring.at("state").atomic_load(), site.format, buffers, 1))
+    check(move(f, ring, waiter, state, site.format, buffers, 1))
 
 
 def _call_back(f: Function, site: Record, number: Value, buffers: Value) -> None:

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from compiler.errors import DeadlineExceededError, ReplicaError
+from compiler.errors import DeadlineExceededError, FailedPreconditionError, ReplicaError
 from transport.native.waits import SLEEP_SECONDS
 from transport.net.peer_messages import FetchReply, FetchRequest, PeerMessage
 from transport.shm.device_memory import DeviceMemory
@@ -86,13 +86,19 @@ class ChannelReceiver:
     def deliver(self, channel: int) -> bool:
         """Moves fetched values into this device's queue. Returns whether that holds any."""
         queue, state = self._memory.channel(channel), self._states[channel]
-        if queue.resets != state.resets and not state.is_unconfirmed:
-            state.values, state.is_lost = deque(), False
-        with contextlib.suppress(DeadlineExceededError):  # the queue is full
-            while state.values and not state.is_unconfirmed:
+        is_current = queue.resets == state.resets and not state.is_unconfirmed
+        is_filling = is_current and bool(state.values)
+        with contextlib.suppress(DeadlineExceededError, FailedPreconditionError):  # full, or reset
+            while is_filling and state.values:
                 queue.put(*state.values[0], timeout=0)
                 state.values.popleft()
-        return len(queue) > 0
+        has_values = len(queue) > 0
+        # Checked last, as another thread may reset the queue at any point above.
+        if queue.resets != state.resets and not state.is_unconfirmed:
+            state.values, state.is_lost = deque(), False
+            if is_filling:
+                queue.reset()  # again, for the values that were put after it
+        return has_values
 
     def deliver_all(self) -> None:
         for channel in [channel for channel, state in self._states.items() if state.values]:
@@ -140,9 +146,9 @@ class ChannelSource:
                 queue = self._memory.channel(channel)
                 if (resets := queue.resets) != request.source_resets:
                     self._reply(request, resets, [])
-                elif values := take_ready_values(queue):
+                elif values := take_ready_values(queue, resets):
                     self._reply(request, resets, values)
-            except (ReplicaError, OverflowError):  # closed, or no channel at all
+            except (ReplicaError, OverflowError):  # closed, just reset, or no channel at all
                 self.cancel(channel)
         if not self._waiting:
             return math.inf
@@ -158,12 +164,12 @@ class ChannelSource:
         self._repeats[request.channel, request.incarnation] = repeat
 
 
-def take_ready_values(queue: Queue) -> list[QueuedValue]:
-    """Takes as many values as one reply holds, without waiting."""
+def take_ready_values(queue: Queue, resets: int | None = None) -> list[QueuedValue]:
+    """Takes as many values as one reply holds, without waiting. `resets` is as for `Queue.get`."""
     values: list[QueuedValue] = []
     nbytes = 0
     while queue.peek() is not None and nbytes < MAX_REPLY_BYTES and len(values) < MAX_REPLY_VALUES:
-        values.append(queue.get(timeout=0))
+        values.append(queue.get(timeout=0, resets=resets))
         nbytes += values[-1][0].nbytes
     return values
 

@@ -183,10 +183,18 @@ class Queue:
             end.lock.release()
 
     def get(
-        self, shape: Shape | None = None, timeout: float | None = None, check: Check | None = None
+        self,
+        shape: Shape | None = None,
+        timeout: float | None = None,
+        check: Check | None = None,
+        resets: int | None = None,
     ) -> QueuedValue:
-        """Dequeues one value: its shape, as the producer gave it, and its row-major leaves."""
-        wait, end = self._limits(timeout, check), self._consumer
+        """Dequeues one value: its shape, as the producer gave it, and its row-major leaves.
+
+        Given an earlier count of `resets`, it raises if the queue has been reset since.
+        """
+        state = self._ring.state if resets is None else resets << 1
+        wait, end = _WaitLimits(state, deadline_after(timeout), check), self._consumer
         if not end.acquire(wait):
             raise self._error(Code.TIMED_OUT, shape, timeout)
         try:

@@ -235,6 +235,23 @@ def test_a_channel_loses_nothing_to_an_abort_or_a_wrong_shape_until_it_is_reset(
         assert (rig.finish()[1], rig.scripts[1].result) == (Code.OK, [9])
 
 
+def test_a_reset_just_after_a_fetch_ends_the_receive():
+    number = Shape(np.int64)
+    with across("ab") as rig:
+        (sender, receiver), run_operation = rig.memories, rig.networks[1].run
+
+        def fetch_and_reset(*operation):
+            code = run_operation(*operation)
+            receiver.reset()
+            return code
+
+        rig.networks[1].run = fetch_and_reset
+        rig.devices[1].route(9, rig.networks[0].address)
+        sender.channel(9).put(number, [1])
+        rig.start(channel_sites(number), lambda run: run.replica and run.call(1))
+        assert rig.finish()[1] is Code.RESET
+
+
 @pytest.mark.parametrize("reset", [[0], [1], [0, 1]])
 @pytest.mark.parametrize("was_served", [True, False])
 def test_a_late_request_loses_no_value_that_is_sent_after_a_reset(reset, was_served):

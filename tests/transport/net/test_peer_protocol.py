@@ -382,6 +382,39 @@ def test_a_value_that_came_after_its_run_was_stopped_is_dropped_by_a_reset():
     world.check_next_value_arrives()
 
 
+def before_next_call(queue, method, event):
+    """Has `event` happen once, just as a method of the queue is called, as on another thread."""
+
+    def call(*arguments, **options):
+        delattr(queue, method)
+        event()
+        return getattr(queue, method)(*arguments, **options)
+
+    setattr(queue, method, call)
+
+
+def test_a_fetched_value_does_not_outlast_a_reset_that_comes_while_it_is_enqueued():
+    world = Scenario()
+    world.request()
+    world.put()
+    world.put()
+    world.answer()
+    world.deliver(world.source.connections[world.receiver.address])
+    before_next_call(world.receiver.memory.channel(0), "put", lambda: world.empty(world.channel))
+    world.receiver.protocol.receiver.deliver_all()
+    world.check_next_value_arrives()
+
+
+def test_a_value_that_follows_a_reset_is_not_taken_for_a_request_from_before_it():
+    world = Scenario()
+    world.request()
+    world.put()
+    queue = world.source.memory.channel(0)
+    before_next_call(queue, "get", lambda: (world.empty(world.channel), world.put()))
+    world.answer()
+    world.check_next_value_arrives()
+
+
 @pytest.mark.parametrize("is_answered", [True, False])
 def test_what_was_in_flight_for_an_earlier_client_neither_gives_nor_takes_a_value(is_answered):
     world = Scenario()
