@@ -46,10 +46,8 @@ def _family(op: Op) -> str:
 
 def _section(family: str, ops: list[Op]) -> Iterator[str]:
     yield f"## {family.replace('_', ' ').capitalize()}\n"
-    yield (
-        _docstring_on_one_line(importlib.import_module(f"compiler.ops.{family}")).partition("  ")[0]
-        + "\n"
-    )
+    module = importlib.import_module(f"compiler.ops.{family}")
+    yield _docstring_on_one_line(module).partition("  ")[0] + "\n"
     yield "| Opcode | Operands | Attributes | Meaning |\n|---|--:|---|---|"
     for op in ops:
         written = (f"`{key}`" for key, a in op.attributes.items() if a.type not in _UNWRITTEN)

@@ -90,43 +90,22 @@ def compile_program(
         _parameter_shapes(computation, argument_shapes),
         _result_shape(computation, options.result_layout),
     )
-    settings = shape, replicas, options, target, verifies or bool(options.dump_passes_to)
-    if options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to:
-        return _compile(computation, *settings)
-    cache, key = cache or Cache.default(), _cache_key(computation, *settings[:-1])
-    if (stored := cache.get(key)) is not None:
+    is_dumped = options.dump_graph_to or options.dump_optimized_to or options.dump_passes_to
+    cache = cache or Cache.default()
+    key = None if is_dumped else _cache_key(computation, shape, replicas, options, target)
+    if key and (stored := cache.get(key)) is not None:
         return Program.from_bytes(stored)
-    program = _compile(computation, *settings)
-    if len(program.constants) <= cache.max_entry_bytes:
-        cache.put(key, program.to_bytes())
-    return program
 
-
-def _cache_key(computation: Computation, *settings: object) -> str:
-    """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
-    versions = source_digest(compiler) or _THIS_PROCESS, llvmlite.__version__, np.__version__
-    program = fingerprint(computation, with_labels=True)
-    return hashlib.sha256(repr((versions, settings, program)).encode()).hexdigest()
-
-
-def _compile(
-    computation: Computation,
-    shape: ProgramShape,
-    replicas: int,
-    options: CompileOptions,
-    target: Target,
-    verifies: bool,
-) -> Program:
     def observe(name: str, stage: Stage) -> None:
         dumps.after_stage(name, stage)
-        if verifies and isinstance(stage, Computation):
+        if (verifies or options.dump_passes_to) and isinstance(stage, Computation):
             verify(stage, computation, name)
 
     dumps, module = Dumps(computation, options), Module(target)
     plan = lower(computation, shape, replicas, target, observe)
     control = ControlFunction(module, plan, options)
     dumps.finish(plan.computation, module)
-    return Program(
+    program = Program(
         name=plan.computation.name,
         object_code=emit_object(module),
         constants=bytes(control.frame.constants),
@@ -139,6 +118,16 @@ def _compile(
         temporary_bytes=control.frame.temporary_bytes,
         scratch_bytes=control.frame.scratch_bytes,
     )
+    if key and len(program.constants) <= cache.max_entry_bytes:
+        cache.put(key, program.to_bytes())
+    return program
+
+
+def _cache_key(computation: Computation, *settings: object) -> str:
+    """A digest that differs whenever the computation, a setting's `repr` or the compiler does."""
+    versions = source_digest(compiler) or _THIS_PROCESS, llvmlite.__version__, np.__version__
+    program = fingerprint(computation, with_labels=True)
+    return hashlib.sha256(repr((versions, settings, program)).encode()).hexdigest()
 
 
 def _parameter_shapes(computation: Computation, given: Sequence[Shape] | None) -> tuple[Shape, ...]:

@@ -248,7 +248,7 @@ def _example_line(key: str) -> str:
 
 
 def _advice_on(key: str) -> str:
-    """Names a key that is format much like it, or the same in another section."""
+    """Names a key that is spelled much like it, or the same in another section."""
     key, name = key.lower(), key.rpartition(".")[2].lower()
     misplaced = [k for k, field in _FIELDS.items() if name in (k.rpartition(".")[2], field.name)]
     near = difflib.get_close_matches(key, misplaced or _FIELDS, 1, 0.8) or misplaced

@@ -12,16 +12,7 @@ _RATE = re.compile(
     r"((?:\s*/|\s+per)\s*s(?:ec|econd)?|ps|e|)",
     re.IGNORECASE,
 )
-_FRACTIONS = {
-    "": 1,
-    "m": 1e3,
-    "milli": 1e3,
-    "u": 1e6,
-    "μ": 1e6,
-    "micro": 1e6,
-    "n": 1e9,
-    "nano": 1e9,
-}
+_DECIMALS = {"": 0, "m": 3, "milli": 3, "u": 6, "μ": 6, "micro": 6, "n": 9, "nano": 9}
 _MULTIPLES = {"": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -36,7 +27,7 @@ def seconds(field: str, value: object) -> float:
         return 0.0
     if not (match := _TIME.fullmatch(unit)):
         raise _bad_unit(field, value, number, unit, examples, "ns, us, ms or s")
-    return number / _FRACTIONS[match[1].lower()]
+    return number / 10.0 ** _DECIMALS[match[1].lower()]
 
 
 def bytes_per_second(field: str, value: object) -> float:

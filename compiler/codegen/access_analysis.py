@@ -51,7 +51,7 @@ class AccessAnalysis(ElementEmitter):
         self.accesses: list[MemoryAccess] = []
         self.cuts: dict[int, set[int]] = defaultdict(set)
         self.uncut: set[int] = set()  # axes with an edge that no cut resolves
-        self.cost = 0
+        self.nest, self.cost = nest, 0
         self._widths = Counter[int]()  # how many values have elements of so many bytes
         self._axes_of: dict[Atom, set[int]] = {}
         self._axes_read: set[int] | None = None  # by the `element` rule that is running

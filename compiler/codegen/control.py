@@ -34,6 +34,9 @@ from compiler.options import CompileOptions
 from compiler.runtime import abi, events
 from compiler.runtime.program import ProfiledStep, Site
 
+# The bits of the floating-point mode that make subnormal results and operands zero.
+_FLUSH_BITS = {"x86_64": 1 << 15 | 1 << 6, "aarch64": 1 << 24}
+
 
 class ControlFunction:
     """Emits a whole program into a module, and holds the tables that `Program` needs beside it."""
@@ -51,8 +54,12 @@ class ControlFunction:
             body.return_(abi.OK)
         with module.function(abi.RUN_SYMBOL, [POINTER] * 5, S32, export=True) as f:
             frame = self.frame.fill(f)
-            with runtime_calls.flushing_subnormals(f, options.flush_subnormals):
-                status = f.call(body, frame.address)
+            if options.flush_subnormals:
+                mode = f.float_mode()
+                f.set_float_mode(mode | _FLUSH_BITS[f.target.architecture])
+            status = f.call(body, frame.address)
+            if options.flush_subnormals:
+                f.set_float_mode(mode)
             f.return_(status)
 
 

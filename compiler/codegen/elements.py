@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction
-from compiler.hlo.types import PRED, U64
+from compiler.hlo.types import PRED, U64, ElementType
 from compiler.lir.function import Function
 from compiler.lir.index import Index, Point, linearise
 from compiler.lir.memory import Pointer
@@ -51,6 +51,7 @@ class TransposedStorage(Storage):
 _ZERO = Index()
 
 StorageOf = Callable[[Instruction], Storage | None]  # None for what is inlined
+Scratch = Callable[[ElementType, int], Pointer]  # allocates so many elements
 
 
 class ElementEmitter:

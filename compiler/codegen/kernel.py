@@ -27,9 +27,9 @@ from compiler.lir.index import Index, Point
 from compiler.lir.loops import TripRange, count_trips, loop_over, strip_mine, strips
 from compiler.lir.memory import Pointer, View
 from compiler.lir.value import POINTER, Value
-from compiler.memory.buffers import align_up
 from compiler.memory.plan import KernelThunk
 from compiler.ops.traits import CustomKernel
+from compiler.runtime.abi import align_up
 
 
 def emit_kernel(module: Module, kernel: KernelThunk) -> KernelEmitter:

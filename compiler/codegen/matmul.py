@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from compiler.codegen.elements import Storage
+from compiler.codegen.elements import Scratch, Storage
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import PRED, S64, ElementType
 from compiler.lir.function import Function, Module
@@ -22,6 +22,8 @@ from compiler.lir.memory import Pointer
 from compiler.lir.value import POINTER, Value
 from compiler.matmul_tiling import choose_tiling, is_read_contiguously
 from compiler.ops.internal import offset_through_views, separable_chain
+
+_StoredAt = Callable[[Instruction], Storage]
 
 
 @dataclass(frozen=True)
@@ -49,27 +51,23 @@ class MatmulEmitter:
     """Emits one matmul of a kernel, whole or for a block of its rows."""
 
     def __init__(
-        self,
-        f: Function,
-        instruction: Instruction,
-        storage_of: Callable[[Instruction], Storage],
-        scratch: Callable[[ElementType, int], Pointer],
+        self, f: Function, matmul: Instruction, stored_at: _StoredAt, scratch: Scratch
     ) -> None:
-        self._f, self._dims, self._result = f, instruction.shape.dims, storage_of(instruction)
-        chains = map(separable_chain, instruction.operands)
-        self._lhs, self._rhs = (_Operand(storage_of(chain[-1]), chain) for chain in chains)
-        self.tiling = tiling = choose_tiling(instruction, f.target)
+        self._f, self._dims, self._result = f, matmul.shape.dims, stored_at(matmul)
+        chains = map(separable_chain, matmul.operands)
+        self._lhs, self._rhs = (_Operand(stored_at(chain[-1]), chain) for chain in chains)
+        self.tiling = tiling = choose_tiling(matmul, f.target)
         self._panels = strip_mine(0, self._dims[2], tiling.width)
-        self._depths = strip_mine(0, instruction.operands[0].shape.dims[2], tiling.depth)
+        self._depths = strip_mine(0, matmul.operands[0].shape.dims[2], tiling.depth)
         self._ahead = f.target.tuning.prefetch_distance_rows
         self._row_offsets = scratch(S64, tiling.height)
         self._depth_offsets = scratch(S64, tiling.depth)
         # Packed panels and tiles lie a little apart, or they would all want the same cache sets.
         self._pitch = tiling.depth + 2
         columns = tiling.block_panels * tiling.width if tiling.panel_stride is None else 0
-        self._packed_rhs = scratch(instruction.shape.type, self._pitch * columns)
+        self._packed_rhs = scratch(matmul.shape.type, self._pitch * columns)
         rows = tiling.strip_rows if tiling.packs_left else 0
-        self._packed_lhs = scratch(instruction.shape.type, self._pitch * rows)
+        self._packed_lhs = scratch(matmul.shape.type, self._pitch * rows)
 
     @property
     def trips(self) -> int:

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-from compiler.codegen.elements import ElementEmitter, Storage, StorageOf, TransposedStorage
+from compiler.codegen.elements import ElementEmitter, Scratch, Storage, StorageOf, TransposedStorage
 from compiler.codegen.vectorizer import Axis
 from compiler.fusion.kernels import LoopNest, domain, result_offset
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import ElementType
 from compiler.lir.function import Function
 from compiler.lir.index import Index, delinearise
 from compiler.lir.loops import TripRange, count_trips, loop_over, strip_mine
@@ -23,7 +22,6 @@ from compiler.ops.internal import accumulate
 from compiler.ops.reduction import combining_op, is_float_sum, reduce
 
 Results = Callable[[Instruction], Sequence[Storage | None]]  # None for a leaf that nobody reads
-Scratch = Callable[[ElementType, int], Pointer]
 
 
 class NestEmitter:

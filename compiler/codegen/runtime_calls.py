@@ -7,19 +7,18 @@ two buffers by exchanging two slots.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
 from compiler.codegen.elements import ElementEmitter
 from compiler.hlo.instruction import Computation
-from compiler.hlo.types import S32, S64, U8, U32, U64, ElementType
+from compiler.hlo.types import S32, S64, U8, U64, ElementType
 from compiler.lir.function import Function, Module, shared_function
 from compiler.lir.index import Index
 from compiler.lir.memory import Pointer
 from compiler.lir.value import POINTER, Value
-from compiler.memory.buffers import Buffer, BufferKind, align_up
+from compiler.memory.buffers import Buffer, BufferKind
 from compiler.memory.plan import MemoryPlan
 from compiler.runtime import abi
 
@@ -34,7 +33,7 @@ class Frame:
         buffers = [*plan.arguments, *plan.results, *plan.temporaries, *plan.constants]
         self._slots = {buffer: slot for slot, buffer in enumerate(buffers, _FIRST_BUFFER)}
         self.constants = bytearray(plan.constant_data)
-        self.temporary_bytes = plan.arena_bytes + align_up(8 * (_FIRST_BUFFER + len(buffers)))
+        self.temporary_bytes = plan.arena_bytes + abi.align_up(8 * (_FIRST_BUFFER + len(buffers)))
         self.scratch_bytes = 0
 
     def slot(self, buffer: Buffer) -> int:
@@ -70,10 +69,6 @@ class Frame:
         if buffer.kind is BufferKind.CONSTANT:
             return CONSTANTS_SLOT
         return ARENA_SLOT if buffer.lender is None else self.slot(buffer.lender)
-
-
-_X86_FLUSH_BITS = 1 << 15 | 1 << 6  # of results, and of operands
-_ARM_FLUSH_BIT = 1 << 24
 
 
 @shared_function("task", [POINTER, S64, S64, S64])
@@ -168,28 +163,8 @@ def combiner(module: Module, reducer: Computation) -> Function:
             for start, limit, width in (0, count & -lanes, lanes), (count & -lanes, count, 1):
                 with f.loop(start, limit, width) as first:
                     at = first + Index.lane(width)
-                    [out[at]] = ElementEmitter(f, lambda _: None).apply(
-                        reducer, left[at], right[at]
-                    )
+                    emitter = ElementEmitter(f, lambda _: None)
+                    [out[at]] = emitter.apply(reducer, left[at], right[at])
         return f
 
     return module.shared(reducer, define)
-
-
-@contextmanager
-def flushing_subnormals(f: Function, enabled: bool) -> Iterator[None]:
-    """Treats subnormal floats as zero within the block."""
-    if not enabled:
-        yield
-    elif f.target.is_x86:
-        mode = Pointer.on_stack(f, U32, 2)
-        f.call("llvm.x86.sse.stmxcsr", mode.address)
-        mode[1] = mode[0] | _X86_FLUSH_BITS
-        f.call("llvm.x86.sse.ldmxcsr", (mode + 1).address)
-        yield
-        f.call("llvm.x86.sse.ldmxcsr", mode.address)
-    else:
-        before = f.call("llvm.aarch64.get.fpcr", returns=U64)
-        f.call("llvm.aarch64.set.fpcr", before | _ARM_FLUSH_BIT)
-        yield
-        f.call("llvm.aarch64.set.fpcr", before)

@@ -19,6 +19,8 @@ from compiler.lir.index import Index, weighted_sum
 from compiler.lir.loops import Strip, count_trips, strip_mine
 from compiler.lir.target import Target
 
+_IsInput = Callable[[Instruction], bool]  # whether the kernel only reads a value
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -119,7 +121,7 @@ def plan_loops(
     nest: LoopNest,
     start: Index,
     size: int,
-    is_input: Callable[[Instruction], bool],
+    is_input: _IsInput,
 ) -> LoopPlan:
     """Plans the loops over `size` elements from `start`, with the cheapest vector axis and width.
 
@@ -130,7 +132,7 @@ def plan_loops(
     axes, analysis = _choose_axes(target, storage_of, nest, start, size)
     allowed = [n for n in reversed(axes) if not (axes[n].is_reduced and nest.is_ordered)]
     lane_counts = (nbytes // analysis.widest for nbytes in target.widths)
-    widths = [_Vectorizer(axes, analysis, nest, lanes, is_input) for lanes in lane_counts]
+    widths = [_Vectorizer(axes, analysis, lanes, is_input) for lanes in lane_counts]
     costs = {(v, n): v.cost_per_element(n) for v in widths for n in allowed}
     best = min(costs, key=costs.__getitem__, default=None)
     if best is None or costs[best] >= analysis.cost + len(analysis.accesses):
@@ -143,14 +145,10 @@ class _Vectorizer:
     """The cost model and the plans for one vector width. Axes go by their numbers."""
 
     def __init__(
-        self,
-        axes: dict[int, Axis],
-        analysis: AccessAnalysis,
-        nest: LoopNest,
-        lanes: int,
-        is_input: Callable[[Instruction], bool],
+        self, axes: dict[int, Axis], analysis: AccessAnalysis, lanes: int, is_input: _IsInput
     ) -> None:
-        self._axes, self._analysis, self._nest, self._is_input = axes, analysis, nest, is_input
+        self._axes, self._analysis, self._is_input = axes, analysis, is_input
+        self._nest = nest = analysis.nest
         self._lanes, self._tuning = lanes, nest.tuning
         self._work = analysis.cost + len(analysis.accesses)
         is_whole = math.prod(axis.extent for axis in axes.values()) == nest.size

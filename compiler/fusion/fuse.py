@@ -88,9 +88,8 @@ class _Fuser:
         """The groups that produce its inputs and then those that read them, largest input first."""
         ratio, count = self._tuning.max_fusion_size_ratio, self._tuning.max_fusion_candidates
         least = nest.size // ratio if nest.size > ratio**2 else 0
-        inputs = sorted(
-            (x for x in nest.reads if x.shape.size >= least), key=lambda x: -x.shape.size
-        )
+        large = (x for x in nest.reads if x.shape.size >= least)
+        inputs = sorted(large, key=lambda x: -x.shape.size)
         producers = filter(None, (self._producers.get(x.instruction) for x in inputs))
         yield from itertools.islice(producers, count)
         yield from filter(None, map(self._last_readers.get, inputs[:count]))

@@ -198,9 +198,7 @@ class FusionGroup:
         last_reader = {leaf: nest for nest in self.nests for leaf in nest.reads}
         for nest in self.nests:
             elementwise = (leaf for leaf, rows in nest.reads.items() if rows == SAME_PLACE)
-            dying = [
-                leaf for leaf in elementwise if leaf in in_blocks and last_reader[leaf] is nest
-            ]
+            dying = [x for x in elementwise if x in in_blocks and last_reader[x] is nest]
             found |= {member: [] if member.op is reduce else dying for member in nest.members}
             in_blocks -= {leaf for leaf, rows in nest.reads.items() if rows % max(self.rows, 1)}
         return found

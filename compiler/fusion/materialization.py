@@ -12,16 +12,9 @@ from typing import NamedTuple
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.lir.tuning import Tuning
+from compiler.ops import internal
 from compiler.ops.control import while_
-from compiler.ops.internal import (
-    MAX_RESHAPES,
-    matmul,
-    product,
-    regroups_axes,
-    separable_chain,
-    stored,
-    unset,
-)
+from compiler.ops.internal import MAX_RESHAPES, matmul, product, stored, unset
 from compiler.ops.reduction import reduce
 from compiler.ops.structure import (
     after_all,
@@ -125,11 +118,9 @@ class Materialization:
         """The arrays that an instruction reads from memory and does not update, with their rows."""
         if x.op is matmul:
             for operand, axes in zip(x.operands, (2, 1), strict=True):
-                *views, base = separable_chain(operand)
-                rows = math.gcd(
-                    math.prod(x.shape.dims[:axes]), *(_access(v, 0).rows for v in views)
-                )
-                yield self.leaves(base)[0], rows
+                *views, base = internal.separable_chain(operand)
+                rows = math.prod(x.shape.dims[:axes])
+                yield self.leaves(base)[0], math.gcd(rows, *(_access(v, 0).rows for v in views))
         elif x.op is while_:
             yield from ((leaf, 1) for leaf in self.leaves(x) if leaf.instruction is not x)
         elif not isinstance(x.op, Pointwise | Indexed) and x.op not in (reduce, *_WITHOUT_WORK):
@@ -240,7 +231,7 @@ class _Cluster:
         self.cost += _weight(x)
         self.depth = max(self.depth, level)
         self.edges += sum(map(_has_edges, x.operands))
-        self.has_reshape |= any(map(regroups_axes, x.operands))
+        self.has_reshape |= any(map(internal.regroups_axes, x.operands))
         if _has_edges(x):
             arrays = (number for number, operand in enumerate(x.operands) if operand.shape.rank)
             self.uncut_rows = math.gcd(self.uncut_rows, *(_access(x, n).rows for n in arrays))

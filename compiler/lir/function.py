@@ -37,9 +37,8 @@ class Region:
     ) -> None:
         self.depth: int = parent.depth + 1 if parent else 0
         self.hoist_limit: Region = parent.hoist_limit if parent and not branch else self
-        self.trap_limit: Region = (
-            parent.trap_limit if parent and always_runs and not branch else self
-        )
+        may_not_run = branch or not always_runs
+        self.trap_limit: Region = parent.trap_limit if parent and not may_not_run else self
         self.lines: list[str] = []
         self.is_open = True
 
@@ -89,14 +88,11 @@ class Function:
     """
 
     def __init__(
-        self,
-        module: Module,
-        parameters: Sequence[tuple[ElementType, int]],
-        returns: tuple[ElementType, int] | None,
+        self, module: Module, parameters: Sequence[ValueType], returns: ValueType | None
     ) -> None:
         self.module = module
         self.target = module.target
-        self.returns = returns
+        self.returns = None if returns is None else _with_lanes(returns)
         self.symbol = ""  # set when the function is finished
         self.tiles: dict[tuple[Value, Index], list[Value]] = {}  # see `Pointer._load_transposed`
         self._top = self._scope = Region(None)
@@ -106,7 +102,7 @@ class Function:
         self._numbers = itertools.count()
         self.parameters = [
             Value(self, type, lanes, f"%p{number}", self._top)
-            for number, (type, lanes) in enumerate(parameters)
+            for number, (type, lanes) in enumerate(map(_with_lanes, parameters))
         ]
 
     def body(self) -> str:
@@ -188,9 +184,9 @@ class Function:
         """Emits a pure instruction, unless it is available already, hoisted as far as it can go."""
         known = self._known.get(text)
         if known is not None and known.scope.is_open:
-            return (
-                known if known.type is type else Value(self, type, lanes, known.text, known.scope)
-            )
+            if known.type is type:
+                return known
+            return Value(self, type, lanes, known.text, known.scope)
         scope = self._scope.trap_limit if traps else self._scope.hoist_limit
         if lanes.bit_count() > 1:  # see `Variable`
             scope = self._scope
@@ -253,6 +249,21 @@ class Function:
         if self.target.is_x86:
             return self.call("llvm.readcyclecounter", returns=U64)
         return self.call("llvm.readsteadycounter", returns=U64)
+
+    def float_mode(self) -> Value:
+        """The thread's floating-point control register, as an s64."""
+        if not self.target.is_x86:
+            return self.call("llvm.aarch64.get.fpcr", returns=S64)
+        self.call("llvm.x86.sse.stmxcsr", slot := self.stack_slot("i32"))
+        return self.emit_here(S32, 1, f"load i32, {slot}").cast(S64)
+
+    def set_float_mode(self, mode: Value) -> None:
+        if self.target.is_x86:
+            slot = self.stack_slot("i32")
+            self.statement(f"store {mode.cast(S32)}, {slot}")
+            self.call("llvm.x86.sse.ldmxcsr", slot)
+        else:
+            self.call("llvm.aarch64.set.fpcr", mode)
 
     # Control flow.
 
@@ -355,16 +366,16 @@ class Module:
         A `cold` one is not optimised, and so compiles several times faster. A `scalar` one is bound
         by latency, so LLVM's instruction combiner runs on it.
         """
-        result = None if returns is None else _with_lanes(returns)
-        f = Function(self, [_with_lanes(p) for p in parameters], result)
+        f = Function(self, parameters, returns)
         yield f
+        result = _spell_result(f.returns)
         attributes = "nounwind noinline" + " optnone" * cold
         text = f"({', '.join(map(str, f.parameters))}) {attributes} {{\n{f.body()}\n}}"
-        key = f"{_spell_result(result)} {name if export else ''}{text}"
+        key = f"{result} {name if export else ''}{text}"
         if key not in self._symbols:
             self._symbols[key] = symbol = name if export else f"{name}.{len(self._symbols)}"
             linkage = "" if export else "internal "
-            self._definitions.append(f"define {linkage}{_spell_result(result)} @{symbol}{text}")
+            self._definitions.append(f"define {linkage}{result} @{symbol}{text}")
         f.symbol = self._symbols[key]
         self._declarations[f.symbol] = ""
         if scalar:

@@ -94,9 +94,8 @@ class Index:
     @staticmethod
     def symbol(number: int, extent: int) -> Index:
         """A symbolic variable below `extent`, for analysing how an array is accessed."""
-        return Index(
-            0, {Atom("symbol", 0, extent - 1, 1, number=number): 1} if extent > 1 else None
-        )
+        atom = Atom("symbol", 0, extent - 1, 1, number=number)
+        return Index(0, {atom: 1} if extent > 1 else None)
 
     @property
     def constant(self) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +13,9 @@ import llvmlite.binding as llvm
 from compiler.errors import FailedPreconditionError
 from compiler.lir.function import Module
 from compiler.lir.target import Target
+
+_LIBRARIES_PER_LINKER = 64  # a JIT linker never forgets a library's name, so it is replaced
+_library_numbers = itertools.count()
 
 
 @functools.cache
@@ -33,25 +36,21 @@ def _optimize(module: Module) -> Any:
     machine = _target_machine(module.target)
     parsed.data_layout = str(machine.target_data)
     parsed.verify()  # the back end aborts the process on bad IR
-    _run(_module_passes(), parsed, machine)
+    module_passes, scalar_passes = _pass_managers()
+    _run(module_passes, parsed, machine)
     for symbol in module.scalar_functions:
-        _run(_scalar_passes(), parsed.get_function(symbol), machine)
+        _run(scalar_passes, parsed.get_function(symbol), machine)
     return parsed
 
 
 @functools.cache
-def _module_passes() -> Any:
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_dead_code_elimination_pass()
-    return passes
-
-
-@functools.cache
-def _scalar_passes() -> Any:
-    passes = llvm.create_new_function_pass_manager()
-    passes.add_instruction_combine_pass()
-    return passes
+def _pass_managers() -> tuple[Any, Any]:
+    module_passes = llvm.create_new_module_pass_manager()
+    module_passes.add_sroa_pass()
+    module_passes.add_dead_code_elimination_pass()
+    scalar_passes = llvm.create_new_function_pass_manager()
+    scalar_passes.add_instruction_combine_pass()
+    return module_passes, scalar_passes
 
 
 def _run(passes: Any, code: Any, machine: Any) -> None:
@@ -85,28 +84,12 @@ def _unload(tracker: Any, linker: Any) -> None:
     tracker.close()
 
 
-class _LinkerPool:
-    """Hands out JIT linkers. One never forgets a library's name, so each is used only so often."""
-
-    LIBRARIES_EACH = 64
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._linker: Any = None
-        self._count = 0
-
-    def next(self) -> tuple[Any, str]:
-        with self._lock:
-            if self._count % self.LIBRARIES_EACH == 0:
-                llvm.initialize_native_target()
-                llvm.initialize_native_asmprinter()
-                # The older linker maps code and data separately, and aborts if 2 GiB apart.
-                self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-            self._count += 1
-            return self._linker, f"library{self._count}"
-
-
-_LINKERS = _LinkerPool()
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # The older linker maps code and data separately, and aborts if they are 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def load(object_code: bytes, symbols: Iterable[str]) -> Library:
@@ -114,8 +97,9 @@ def load(object_code: bytes, symbols: Iterable[str]) -> Library:
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    linker, name = _LINKERS.next()
+    number = next(_library_numbers)
+    linker = _linker(number // _LIBRARIES_PER_LINKER)
     try:
-        return Library(linker, builder.link(linker, name))
+        return Library(linker, builder.link(linker, f"library{number}"))
     except RuntimeError as error:
         raise FailedPreconditionError(f"cannot load compiled code: {error}") from None

@@ -11,6 +11,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -54,6 +55,7 @@ def spell_number(type: ElementType, number: Any) -> str:
     return str(int(number)) if type is not PRED else "true" if number else "false"
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Value:
     """A scalar, or a vector of any length. f16 and bf16 never appear here: they are held as f32.
 
@@ -61,25 +63,13 @@ class Value:
     lanes; its arithmetic is written with `real` and `imag`.
     """
 
-    __slots__ = ("constant", "f", "lanes", "parts", "scope", "text", "type")
-
-    def __init__(
-        self,
-        f: Function,
-        type: ElementType,
-        lanes: int,
-        text: str,
-        scope: Region,
-        constant: Any = None,
-        parts: tuple[Value, ...] = (),
-    ) -> None:
-        self.f = f
-        self.type = type
-        self.lanes = lanes
-        self.text = text
-        self.scope = scope
-        self.constant = constant  # the Python number in every lane, if known
-        self.parts = parts
+    f: Function
+    type: ElementType
+    lanes: int
+    text: str
+    scope: Region
+    constant: Any = None  # the Python number in every lane, if known
+    parts: tuple[Value, ...] = ()
 
     @staticmethod
     def complex(real: Value, imag: Value) -> Value:
@@ -129,21 +119,13 @@ class Value:
     # Arithmetic.
 
     def _binary(
-        self,
-        other: Operand,
-        opcode: str,
-        fold: Callable[[Any, Any], Any] | None = None,
-        neutral: int | None = None,
+        self, other: Operand, opcode: str, fold: Callable[..., Any] | None = None, neutral: int = 0
     ) -> Value:
         a, b = self.matched(other)
         if fold and not a.type.is_float:
             if a.constant is not None and b.constant is not None:
                 return a.like(fold(a.constant, b.constant))
-            if (
-                neutral is not None
-                and b.constant is not None
-                and b.constant == normalise(a.type, neutral)
-            ):
+            if b.constant is not None and b.constant == normalise(a.type, neutral):
                 return a
         return a.f.emit(a.type, a.lanes, f"{opcode} {a}, {b.text}", a, b, traps=fold is None)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from compiler.lir.tuning import Tuning
-from compiler.runtime.abi import ALIGNMENT
+from compiler.runtime.abi import align_up
 
 _TICKS_PER_BUCKET = 32
 _MAX_LENDERS = 32
@@ -43,10 +43,6 @@ class Buffer:
     def merge_into(self, other: Buffer) -> None:
         self.merged_into = other
         other.first, other.last = min(self.first, other.first), max(self.last, other.last)
-
-
-def align_up(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def assign_offsets(buffers: Sequence[Buffer], results: Sequence[Buffer], tuning: Tuning) -> int:

@@ -16,12 +16,13 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import ElementType
 from compiler.hlo.values import Literal
 from compiler.lir.tuning import Tuning
-from compiler.memory.buffers import Buffer, BufferKind, align_up, assign_offsets
+from compiler.memory.buffers import Buffer, BufferKind, assign_offsets
 from compiler.ops.control import conditional, while_
 from compiler.ops.host_call import assertion
 from compiler.ops.internal import unset
 from compiler.ops.structure import constant
 from compiler.ops.traits import RuntimeOp
+from compiler.runtime.abi import align_up
 
 
 @dataclass(frozen=True)

@@ -12,33 +12,20 @@ import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
+from compiler import matmul_tiling
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import rewrite_with_users
 from compiler.hlo.types import F32, PRED, S32
 from compiler.lir.target import Target
 from compiler.lir.tuning import Tuning
-from compiler.matmul_tiling import (
-    is_contiguous,
-    is_streamed,
-    panel_stride,
-    stays_in_cache,
-    tile_columns,
-)
+from compiler.matmul_tiling import is_contiguous, is_streamed, panel_stride, stays_in_cache
+from compiler.ops import structure
 from compiler.ops.dot import DotAxes, dot, dot_axes
 from compiler.ops.elementwise import add, complex_, convert, converted, imag, or_, real
 from compiler.ops.internal import matmul, product, separable_chain, stored, view_chain
 from compiler.ops.movement import concatenated, padded, sliced
 from compiler.ops.reduction import reduced
-from compiler.ops.structure import (
-    broadcast_to,
-    full_like,
-    inverse_permutation,
-    move_axis,
-    reshaped,
-    summed,
-    transpose,
-    transposed,
-)
+from compiler.ops.structure import inverse_permutation, reshaped, summed, transposed
 from compiler.ops.traits import Movement
 from compiler.passes.while_loops import invariant_values
 
@@ -52,7 +39,7 @@ def lower_dots(computation: Computation, target: Target) -> Computation:
         if instruction.op is not dot:
             return None
         # A dot that is only transposed is computed in that order, and the transposes cancel.
-        is_transposed = len(users) == 1 and users[0].op is transpose
+        is_transposed = len(users) == 1 and users[0].op is structure.transpose
         order = users[0]["dimensions"] if is_transposed else tuple(range(instruction.shape.rank))
         return _DotLowering(*dot_axes(instruction), order, target, invariants).lower(instruction)
 
@@ -75,7 +62,7 @@ class _DotLowering:
 
     def lower(self, instruction: Instruction) -> Instruction:
         if not instruction.operands[0].shape.size:
-            return full_like(instruction, 0)
+            return structure.full_like(instruction, 0)
         type = instruction.shape.type
         if type.is_integer and (total := self._lower_bytes(instruction)) is not None:
             return total
@@ -159,7 +146,7 @@ class _DotLowering:
             free = range(first_free, first_free + len(axes.free))
             numbers = dict(zip(itertools.chain(*axes), [*batch, *free, *sums]))
             along = [nest.index(numbers[d]) for d in range(x.shape.rank)]
-            return broadcast_to(x, [extents[d] for d in nest], along)
+            return structure.broadcast_to(x, [extents[d] for d in nest], along)
 
         left = spread(a, self.left, len(batch))
         right = spread(b, self.right, len(batch) + len(self.left.free))
@@ -189,7 +176,7 @@ class _DotLowering:
         rhs = transposed(rhs_t, (0, 2, 1))
         is_reused = batch == 1 or m >= tuning.min_packing_rows
         if is_reused and stays_in_cache(rhs, tuning) and panel_stride(rhs, m, self.target) is None:
-            rhs = _pack_panels(rhs, tile_columns(rhs.shape.type, self.target))
+            rhs = _pack_panels(rhs, matmul_tiling.tile_columns(rhs.shape.type, self.target))
         return matmul(lhs, rhs)
 
     def _split_deep(self, lhs: Instruction, rhs_t: Instruction) -> Instruction | None:
@@ -254,8 +241,8 @@ def _as_batch(x: Instruction, parts: int) -> Instruction:
     """[batch, free, k] as [batch * parts, free, k / parts]."""
     batch, free, k = x.shape.dims
     if batch == 1:
-        return move_axis(reshaped(x, (free, parts, k // parts)), 1, 0)
-    cut = move_axis(reshaped(x, (batch, free, parts, k // parts)), 2, 1)
+        return structure.move_axis(reshaped(x, (free, parts, k // parts)), 1, 0)
+    cut = structure.move_axis(reshaped(x, (batch, free, parts, k // parts)), 2, 1)
     return reshaped(cut, (batch * parts, free, k // parts))
 
 

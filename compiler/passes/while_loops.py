@@ -8,33 +8,22 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import replace_instructions, rewrite
 from compiler.hlo.shape import Shape
 from compiler.lir.tuning import Tuning
+from compiler.ops import structure
 from compiler.ops.control import call, while_
 from compiler.ops.dynamic_slice import dynamic_update_slice
 from compiler.ops.elementwise import add, compare, subtract
 from compiler.ops.host_call import assertion
 from compiler.ops.internal import stored, unset
-from compiler.ops.structure import (
-    broadcast,
-    computation_of,
-    constant,
-    flatten_tuple,
-    full_like,
-    get_tuple_element,
-    member,
-    members,
-    parameter,
-    tuple_,
-    unflatten_tuple,
-    uniform_value,
-)
+from compiler.ops.structure import broadcast, computation_of, constant, member, members, tuple_
 from compiler.ops.traits import Indexed, Movement, Pointwise
 
 State = Sequence[Instruction]
+_FREE = structure.parameter, constant, tuple_, structure.get_tuple_element, assertion
 
 
 def simplify_loop(loop: Instruction, tuning: Tuning) -> Instruction | None:
     """Unrolls a short loop, or flattens its state and removes constant and unread invariants."""
-    if loop.op is get_tuple_element and loop.operands[0].op is while_:
+    if loop.op is structure.get_tuple_element and loop.operands[0].op is while_:
         return _forward_invariant(loop.operands[0], loop["index"])
     if loop.op is not while_:
         return None
@@ -71,17 +60,17 @@ def _flatten_state(loop: Instruction) -> Instruction | None:
         return None
 
     def to_old(state: State) -> Instruction:
-        return unflatten_tuple(shape, state)
+        return structure.unflatten_tuple(shape, state)
 
     def advance(state: State) -> State:
-        return flatten_tuple(call(to_old(state), to_apply=body))
+        return structure.flatten_tuple(call(to_old(state), to_apply=body))
 
-    return to_old(_rebuild_loop(loop, flatten_tuple(initial), to_old, advance))
+    return to_old(_rebuild_loop(loop, structure.flatten_tuple(initial), to_old, advance))
 
 
 def _member_number(x: Instruction, computation: Computation) -> int | None:
     """The index of `x` in a loop's state, if it is a member of it."""
-    is_member = x.op is get_tuple_element and x.operands[0] is computation.parameters[0]
+    is_member = x.op is structure.get_tuple_element and x.operands[0] is computation.parameters[0]
     return x["index"] if is_member else None
 
 
@@ -98,13 +87,11 @@ def _induction_start(loop: Instruction, number: int | None) -> int | None:
     """The constant from which a member counts up by one, if it does."""
     if number is None:
         return None
-    step, start = (
-        loop["body"].root.operands[number],
-        uniform_value(member(loop.operands[0], number)),
-    )
+    step = loop["body"].root.operands[number]
+    start = structure.uniform_value(member(loop.operands[0], number))
     if step.op is not add or _member_number(step.operands[0], loop["body"]) != number:
         return None
-    counts = step.shape.type.is_integer and uniform_value(step.operands[1]) == 1
+    counts = step.shape.type.is_integer and structure.uniform_value(step.operands[1]) == 1
     return int(start) if counts and start is not None else None
 
 
@@ -115,7 +102,7 @@ def _trip_count(loop: Instruction) -> int | None:
     if condition.has_effect or test.op is not compare or test["direction"] != "LT":
         return None
     start = _induction_start(loop, _member_number(test.operands[0], condition))
-    limit = uniform_value(test.operands[1])
+    limit = structure.uniform_value(test.operands[1])
     return None if start is None or limit is None else max(0, int(limit) - start)
 
 
@@ -134,8 +121,7 @@ def _unroll(loop: Instruction, tuning: Tuning) -> Instruction | None:
 
 
 def _fuses_across_trips(x: Instruction, tuning: Tuning) -> bool:
-    is_free = x.op in (parameter, constant, tuple_, get_tuple_element, assertion)
-    if is_free or isinstance(x.op, Pointwise):
+    if x.op in _FREE or isinstance(x.op, Pointwise):
         return True
     is_small = x.shape.size <= tuning.small_loop_value_elements
     return isinstance(x.op, Indexed) and (x.op is broadcast or is_small)
@@ -157,7 +143,7 @@ def invariant_values(computation: Computation) -> Iterator[Instruction]:
 def _read_members(computation: Computation) -> set[int]:
     """The members of the state that something besides the next state reads."""
     [state], root, users = computation.parameters, computation.root, computation.users
-    if any(user.op is not get_tuple_element for user in users[state]):
+    if any(user.op is not structure.get_tuple_element for user in users[state]):
         return set(range(len(state.shape.elements)))
     passed_on = root.operands if root.op is tuple_ else ()
     moved = {x for n, x in enumerate(passed_on) if _member_number(x, computation) != n}
@@ -178,7 +164,7 @@ def _remove_dead_state(loop: Instruction) -> Instruction | None:
         return tuple_(*(changing.get(n) or filler(x) for n, x in enumerate(initial)))
 
     def to_old(state: State) -> Instruction:
-        return full_state(state, lambda x: x if _is_constant(x) else full_like(x, 0))
+        return full_state(state, lambda x: x if _is_constant(x) else structure.full_like(x, 0))
 
     def advance(state: State) -> State:
         after = call(to_old(state), to_apply=body)
@@ -197,7 +183,7 @@ def hoist_invariants(loop: Instruction, tuning: Tuning) -> Instruction | None:
         return None
     body, [initial] = loop["body"], loop.operands
     before = Computation("invariants", body.parameters, tuple_(*hoisted))
-    given = [parameter(number=1 + n, shape=x.shape) for n, x in enumerate(hoisted)]
+    given = [structure.parameter(number=1 + n, shape=x.shape) for n, x in enumerate(hoisted)]
     rest = replace_instructions(body, dict(zip(hoisted, given)), [*body.parameters, *given])
     count = len(initial.operands)
 
@@ -219,7 +205,7 @@ def _values_to_hoist(loop: Instruction, tuning: Tuning) -> list[Instruction]:
     for x in body.instructions:
         if x.op is constant or _member_number(x, body) in members_kept:
             origin_size[x] = x.shape.size
-        elif x.op in (parameter, while_, tuple_) or x.has_effect:
+        elif x.op in (structure.parameter, while_, tuple_) or x.has_effect:
             continue
         elif all(operand in origin_size for operand in x.operands):
             size = max((origin_size[operand] for operand in x.operands), default=0)
@@ -288,9 +274,9 @@ def _index_values(loop: Instruction, x: Instruction) -> range | None:
     if x.op is not add and x.op is not subtract:
         return _induction_values(loop, _member_number(x, loop["body"]))
     sign, (left, right) = 1 if x.op is add else -1, x.operands
-    if (shift := uniform_value(right)) is not None:
+    if (shift := structure.uniform_value(right)) is not None:
         values, scale, shift = _index_values(loop, left), 1, sign * int(shift)
-    elif (shift := uniform_value(left)) is not None:
+    elif (shift := structure.uniform_value(left)) is not None:
         values, scale, shift = _index_values(loop, right), sign, int(shift)
     else:
         return None

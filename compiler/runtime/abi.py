@@ -98,3 +98,7 @@ def word(field: str) -> int:
     """The index of a field of `Runtime`, in 64-bit words."""
     offset: int = getattr(Runtime, field).offset
     return offset // 8
+
+
+def align_up(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment

@@ -179,12 +179,8 @@ class _CallContext:
 
     def _host_call(self, _context: int, number: int, buffers: Any) -> int:
         site = self._program.sites[number]
-        arrays = [
-            _array_at(buffers[n], shape) for n, shape in enumerate(site.operands + site.results)
-        ]
-        operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
         try:
-            host_calls.serve(site, operands, results, self._callbacks)
+            host_calls.serve(site, *site.arrays(buffers), self._callbacks)
         except BaseException as error:
             is_ours = isinstance(error, ReplicaError) and site.callback is None
             self._error = type(error)(f"{site.label}: {error}") if is_ours else error
@@ -196,16 +192,9 @@ def _allocator(shape: Shape) -> Callable[[], Array]:
     """A function that allocates an uninitialised result of this shape and layout."""
     if shape.layout is not None:
         order = shape.major_to_minor
-        allocate, back = (
-            _allocator(shape.with_dims(shape.dims[d] for d in order)),
-            np.argsort(order),
-        )
+        allocate = _allocator(shape.with_dims(shape.dims[d] for d in order))
+        back = np.argsort(order)
         return lambda: allocate().transpose(back)
     if shape.nbytes < abi.MIN_ALIGNED_BYTES:
         return functools.partial(np.empty, shape.dims, shape.dtype)
     return functools.partial(_aligned_array, shape.nbytes, shape.dims, shape.dtype)
-
-
-def _array_at(address: int | None, shape: Shape) -> Array:
-    memory = (ctypes.c_char * shape.nbytes).from_address(address or 0)
-    return np.frombuffer(memoryview(memory), shape.dtype).reshape(shape.dims)

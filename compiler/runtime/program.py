@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 import msgpack
+import numpy as np
 
 from compiler.hlo.shape import Shape
+from compiler.hlo.types import Array
 from compiler.runtime.abi import Entry
 from compiler.runtime.serialization import Payload, from_plain, to_plain
+
+_ALL_MEMORY = ctypes.c_char * (1 << 60)  # one type for any length, as ctypes keeps each for ever
+
+
+def bytes_at(address: int, nbytes: int) -> Array:
+    """Returns a view of memory that something else keeps alive."""
+    return np.frombuffer(memoryview(_ALL_MEMORY.from_address(address)), np.uint8, nbytes)
 
 
 class Collective(enum.Enum):
@@ -47,6 +58,14 @@ class Site:
     target: str = ""
     config: str = ""
     callback: int | None = None  # in place of `target`: the index of one of the user's functions
+
+    def arrays(self, buffers: Any) -> tuple[list[Array], list[Array]]:
+        """Views of the operands and of the results, from an `abi.EntryPoint`'s `buffers`."""
+        arrays = [
+            bytes_at(buffers[index] or 0, shape.nbytes).view(shape.dtype).reshape(shape.dims)
+            for index, shape in enumerate(self.operands + self.results)
+        ]
+        return arrays[: len(self.operands)], arrays[len(self.operands) :]
 
 
 @dataclass(frozen=True)

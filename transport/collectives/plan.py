@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from compiler.hlo.types import Array
-from compiler.runtime.abi import ALIGNMENT
+from compiler.runtime.abi import ALIGNMENT, align_up
 
 
 class Location(NamedTuple):
@@ -87,9 +87,7 @@ class CollectivePlan:
     rounds: tuple[tuple[Move, ...], ...]
     scratch_bytes: int = 0
     reads_only_operands: bool = True  # and writes only its own results; peers agree on this
-    stealable: StealableShards | None = (
-        None  # if set, it is run in place of the rounds; peers agree on this too
-    )
+    stealable: StealableShards | None = None  # is run in place of the rounds; peers agree on it too
 
 
 class PairReads(NamedTuple):
@@ -113,13 +111,9 @@ class Traffic(NamedTuple):
     written: Array | int  # by each member
 
 
-def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
-
-
 def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGNMENT) -> list[int]:
     """Lays blocks end to end. Returns where each starts, and then where the last one ends."""
-    return list(itertools.accumulate((padded(size, alignment) for size in sizes), initial=start))
+    return list(itertools.accumulate((align_up(n, alignment) for n in sizes), initial=start))
 
 
 def locations(source: Source | None) -> Iterator[Location]:

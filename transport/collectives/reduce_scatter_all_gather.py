@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from compiler.hlo.types import Array
-from compiler.runtime.abi import ALIGNMENT
+from compiler.runtime.abi import ALIGNMENT, align_up
 from compiler.runtime.program import Site
 from transport.collectives.plan import (
     CollectivePlan,
@@ -32,7 +32,6 @@ from transport.collectives.plan import (
     aligned_offsets,
     bytes_between,
     left_count,
-    padded,
 )
 
 _PAIRS_AT_ONCE = 1 << 16  # of readers and sources, which bounds the memory used to count traffic
@@ -51,7 +50,7 @@ def traffic(site: Site, group: Sequence[int], hosts: Sequence[int]) -> Iterator[
 
 def _shard_bytes(sizes: Sequence[int], members: int) -> int:
     """The bytes that each member owns, when the operands are split equally by cache lines."""
-    return padded(aligned_offsets(sizes)[-1], members * ALIGNMENT) // members
+    return align_up(aligned_offsets(sizes)[-1], members * ALIGNMENT) // members
 
 
 def _local_subtrees(members: Sequence[int], hosts: Sequence[Hashable]) -> Iterator[Sequence[int]]:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from compiler.runtime.abi import align_up
 from compiler.runtime.program import Site
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plan import (
@@ -22,16 +23,9 @@ from transport.collectives.plan import (
     StealableShards,
     aligned_offsets,
     locations,
-    padded,
 )
-from transport.native.records import (
-    EAGER_PAYLOAD_BYTES,
-    MoveRecord,
-    Round,
-    ScheduleRecord,
-    Tables,
-    Term,
-)
+from transport.native import records
+from transport.native.records import MoveRecord, Round, ScheduleRecord, Tables, Term
 
 STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
 # Over all of a device's barrier slots. Beyond it, a second barrier is cheaper than the copies.
@@ -132,7 +126,7 @@ class _ReceiveBuffers:
             return ReductionNode(*(self._localise(s, nbytes) for s in (source.left, source.right)))
         if source.replica not in self._remote:
             return source
-        place, self.free = self.free, self.free.after(padded(nbytes))
+        place, self.free = self.free, self.free.after(align_up(nbytes))
         self._expect(source.replica, place, nbytes)
         return place
 
@@ -149,7 +143,7 @@ def build_schedule(
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
     *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
     fan_out = max(map(len, site.groups), default=1) - 1  # the same for all peers, who must agree
-    fits = packed_bytes <= EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
+    fits = packed_bytes <= records.EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
     eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
     table_bytes = 8 * (len(sizes) + 1)
     table, scratch, *staging, end = aligned_offsets(
@@ -192,8 +186,7 @@ def _shard_records(
 def round_record(
     site: Site, moves: Sequence[Move], combiners: Sequence[int], tables: Tables
 ) -> Round:
-    records = (move_record(site, move, combiners, tables) for move in moves)
-    return Round(len(moves), tables.records(records))
+    return Round(len(moves), tables.records(move_record(site, m, combiners, tables) for m in moves))
 
 
 def move_record(site: Site, move: Move, combiners: Sequence[int], tables: Tables) -> MoveRecord:

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from compiler.errors import ResourceExhaustedError
 from compiler.hlo.types import Array
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
-from compiler.runtime.program import Program, Site
+from compiler.runtime.loader import LoadedProgram
+from compiler.runtime.program import Program, Site, bytes_at
+from transport.collectives import schedule
 from transport.collectives.plan import aligned_offsets
-from transport.collectives.schedule import (
-    Extent,
-    SendRecvRound,
-    Stage,
-    build_schedule,
-    plan_on_host,
-    round_record,
-)
+from transport.collectives.schedule import Extent, SendRecvRound, Stage, round_record
 from transport.device.thread_pool import ThreadPool
 from transport.native import waits
 from transport.native.collectives import run_round
@@ -32,26 +28,24 @@ from transport.net.network import PeerNetwork
 from transport.net.peer_protocol import OnArrival, PeerProtocol, UnreachableError
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
-from transport.shm.segments import bytes_at
 from transport.status import Code
 
-_Fetch = ctypes.CFUNCTYPE(ctypes.c_int32)
 HostCall: TypeAlias = Callable[[Site, list[Array], list[Array]], object]
 OnReceive: TypeAlias = Callable[[int, list[Array]], object]
+_Round: TypeAlias = tuple[SendRecvRound, list[OnArrival]]
 
+_Fetch = ctypes.CFUNCTYPE(ctypes.c_int32)
 _ExchangeFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 
 
-@dataclass
 class _Route:
     """A `RouteRecord`, and the objects that keep its addresses valid."""
 
-    record: RouteRecord = field(default_factory=RouteRecord)
-    memory: DeviceMemory | None = None
-    queue: Queue | None = None
-    fetch: Callable[[], Code] | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(self) -> None:
+        self.record = RouteRecord()
+        self.memory: DeviceMemory | None = None
+        self.queue: Queue | None = None
+        self.fetch: Callable[[], Code] | None = None
         # The trampoline is never replaced, as a run may be inside it when the route is set again.
         self.trampoline = _Fetch(lambda: self.fetch() if self.fetch else Code.OK)
 
@@ -66,16 +60,11 @@ class Routes:
 
     def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
-        self._routes: dict[tuple[Entry, int], _Route] = {}
-
-    def _route(self, entry: Entry, channel: int) -> _Route:
-        if (entry, channel) not in self._routes:
-            self._routes[entry, channel] = _Route()
-        return self._routes[entry, channel]
+        self._routes: dict[tuple[Entry, int], _Route] = defaultdict(_Route)
 
     def address_for(self, site: Site) -> int:
         """Returns a site's `RouteRecord`. Only a receive from a device uses another's queue."""
-        route, memory = self._route(site.entry, site.channel), self._memory
+        route, memory = self._routes[site.entry, site.channel], self._memory
         if site.entry in (Entry.INFEED, Entry.OUTFEED):
             route.point_at(memory, memory.infeed if site.entry is Entry.INFEED else memory.outfeed)
         elif site.entry is Entry.SEND or site.with_host:
@@ -84,13 +73,13 @@ class Routes:
 
     def receive_from(self, channel: int, sender: DeviceMemory | None) -> None:
         """Reads a channel from the queue of a sender on this host, or waits if that is None."""
-        route = self._route(Entry.RECEIVE, channel)
+        route = self._routes[Entry.RECEIVE, channel]
         route.fetch, route.record.fetch = None, 0
         route.point_at(sender, None if sender is None else sender.channel(channel))
 
     def receive_by_fetching(self, channel: int, fetch: Callable[[], Code]) -> None:
         """Reads a channel from this device's own queue, which `fetch` fills from another host."""
-        route = self._route(Entry.RECEIVE, channel)
+        route = self._routes[Entry.RECEIVE, channel]
         route.fetch, route.record.fetch = fetch, function_address(route.trampoline)
         route.point_at(self._memory, self._memory.channel(channel))
 
@@ -101,18 +90,6 @@ class Routes:
             is_live = route.memory is not None and route.memory.has_channel(channel)
             if not is_live and (entry, channel) not in named:
                 self._routes.pop((entry, channel)).point_at(None, None)
-
-
-class LoadedCode(Protocol):
-    """Object code in this process, such as a `compiler.runtime.loader.LoadedProgram`."""
-
-    @property
-    def address(self) -> int: ...
-
-    @property
-    def constants_address(self) -> int: ...
-
-    def symbol(self, name: str, /) -> int: ...
 
 
 class StoppedError(Exception):
@@ -152,7 +129,7 @@ class BoundProgram:
         self,
         device: DeviceContext,
         program: Program,
-        loaded: LoadedCode,
+        loaded: LoadedProgram,
         host_call: HostCall,
         result_offsets: Sequence[int],
         on_receive: OnReceive | None,
@@ -166,9 +143,17 @@ class BoundProgram:
         arena_bytes = program.arena_bytes(device.pool.threads)
         self._workspace = aligned_offsets([arena_bytes], device.memory.arena_offset)[-1]
         self.end_offset = self._workspace  # of the shared memory that a run may touch
+        runtime = abi.Runtime(
+            replica=device.replica,
+            abort=device.memory.abort_address,
+            pool=device.pool.address,
+            parallel_for=device.pool.parallel_for,
+            threads=device.pool.threads,
+            **{entry.value: address_of(routine) for entry, routine in ENTRY_POINTS.items()},
+        )
         self._record = Binding(
             device=device.address,
-            runtime=tables.records([abi.Runtime()]),
+            runtime=tables.records([runtime]),
             function=loaded.address,
             constants=loaded.constants_address,
             spare_counters=tables.words([0] * 2 * len(program.steps)),
@@ -179,17 +164,8 @@ class BoundProgram:
             result_offsets=tables.words(result_offsets),
         )
         self.address = ctypes.addressof(self._record)
-        self._fill_runtime(abi.Runtime.from_address(self._record.runtime))
+        abi.Runtime.from_address(self._record.runtime).context = self.address
         self.bind_sites()
-
-    def _fill_runtime(self, runtime: abi.Runtime) -> None:
-        device = self._device
-        runtime.context, runtime.replica = self.address, device.replica
-        runtime.abort = device.memory.abort_address
-        runtime.pool, runtime.parallel_for = device.pool.address, device.pool.parallel_for
-        runtime.threads = device.pool.threads
-        for entry, routine in ENTRY_POINTS.items():
-            setattr(runtime, entry.value, address_of(routine))
 
     def bind_sites(self) -> None:
         """Builds each site's record. Call it again when replicas move between hosts."""
@@ -215,56 +191,45 @@ class BoundProgram:
 
     def _schedule(self, number: int, site: Site) -> int:
         device = self._device
-        plan, exchanges = plan_on_host(site, device.replica, device.hosts)
+        plan, exchanges = schedule.plan_on_host(site, device.replica, device.hosts)
         combiners = [self._loaded.symbol(name) for name in site.combiners]
-        schedule, end = build_schedule(site, plan, combiners, self._workspace, self._tables)
+        record, end = schedule.build_schedule(site, plan, combiners, self._workspace, self._tables)
         self.end_offset = max(self.end_offset, end)
         if exchanges:
-            run = _CrossHostRounds(device, number, site, exchanges, combiners, schedule.table).run
-            exchange = _ExchangeFunction(functools.partial(device.call_python, run))
-            schedule.exchange = self._tables.function(exchange)
-        return self._tables.records([schedule])
+            stages = [[self._on_arrival(site, s, combiners) for s in e.stages] for e in exchanges]
+            run = _exchange_callback(device, number, list(zip(exchanges, stages)), record.table)
+            record.exchange = self._tables.function(run)
+        return self._tables.records([record])
+
+    def _on_arrival(self, site: Site, stage: Stage, combiners: Sequence[int]) -> OnArrival:
+        moves = self._tables.records([round_record(site, stage.moves, combiners, self._tables)])
+        run = functools.partial(native(run_round), self._device.address, moves)
+        return OnArrival(stage.due, run)
 
 
-class _CrossHostRounds:
-    """Runs the rounds of one collective that spans hosts, when its native schedule calls back.
+def _exchange_callback(
+    device: DeviceContext, site: int, rounds: Sequence[_Round], table: int
+) -> Any:
+    """Returns the function through which a collective that spans hosts runs each of its rounds.
 
     `table` is where the device lists the offsets of the site's buffers during a visit.
     """
+    base = device.memory.address
+    offsets = ctypes.cast(base + table, ctypes.POINTER(ctypes.c_int64))
 
-    def __init__(
-        self,
-        device: DeviceContext,
-        number: int,
-        site: Site,
-        exchanges: Sequence[SendRecvRound],
-        combiners: Sequence[int],
-        table: int,
-    ) -> None:
-        self._device, self._number, self._exchanges = device, number, exchanges
-        self._tables = tables = Tables()
-        self._offsets = ctypes.cast(device.memory.address + table, ctypes.POINTER(ctypes.c_int64))
-
-        def compile_stage(stage: Stage) -> OnArrival:
-            moves = tables.records([round_record(site, stage.moves, combiners, tables)])
-            return OnArrival(stage.due, functools.partial(native(run_round), device.address, moves))
-
-        self._stages = [list(map(compile_stage, exchange.stages)) for exchange in exchanges]
-
-    def run(self, round: int) -> Code:
-        device, exchange, stages = self._device, self._exchanges[round], self._stages[round]
-        assert device.network is not None
-        sends, receives = self._views(exchange.sends), self._views(exchange.receives)
-        return device.network.run(
-            PeerProtocol.send_recv, self._number, device.addresses, sends, receives, stages
-        )
-
-    def _views(self, extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
-        base, offsets = self._device.memory.address, self._offsets
+    def views(extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
         return {
             peer: [bytes_at(base + offsets[e.buffer] + e.offset, e.nbytes) for e in listed]
             for peer, listed in extents.items()
         }
+
+    def run(round: int) -> Code:
+        assert device.network is not None
+        exchange, stages = rounds[round]
+        arguments = site, device.addresses, views(exchange.sends), views(exchange.receives), stages
+        return device.network.run(PeerProtocol.send_recv, *arguments)
+
+    return _ExchangeFunction(functools.partial(device.call_python, run))
 
 
 def _site_callback(
@@ -277,11 +242,7 @@ def _site_callback(
 
     def call(number: int, buffers: Any) -> Code:
         site = sites[number]
-        arrays = [
-            bytes_at(buffers[index] or 0, shape.nbytes).view(shape.dtype).reshape(shape.dims)
-            for index, shape in enumerate((*site.operands, *site.results))
-        ]
-        operands, results = arrays[: len(site.operands)], arrays[len(site.operands) :]
+        operands, results = site.arrays(buffers)
         if site.entry is Entry.HOST_CALL:
             host_call(site, operands, results)
         elif on_receive is not None:

@@ -9,15 +9,9 @@ import os
 from collections.abc import Hashable, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
+from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program
-from transport.device.bindings import (
-    BoundProgram,
-    DeviceContext,
-    HostCall,
-    LoadedCode,
-    OnReceive,
-    Routes,
-)
+from transport.device.bindings import BoundProgram, DeviceContext, HostCall, OnReceive, Routes
 from transport.device.thread_pool import ThreadPool
 from transport.native import launches, waits
 from transport.native.library import native
@@ -153,7 +147,7 @@ class DeviceExecutor:
         self,
         slot: int,
         program: Program,
-        loaded: LoadedCode,
+        loaded: LoadedProgram,
         host_call: HostCall,
         result_offsets: Sequence[int],
         on_receive: OnReceive | None = None,

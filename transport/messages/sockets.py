@@ -95,13 +95,19 @@ class _Endpoint:
     def _open_monitor(self, events: int) -> zmq.Socket[bytes]:
         return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
 
-    def _receive_parts(self) -> list[memoryview] | None:
-        if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            return None
-        parts = [self.socket.recv(copy=False)]
-        while parts[-1].more:
-            parts.append(self.socket.recv(copy=False))
-        return [part.buffer for part in parts]
+    def _incoming(self, timeout: float | None) -> Iterator[list[memoryview] | None]:
+        """Yields each packet's parts until the time is up, and None whenever no more are there."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            while self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                parts = [self.socket.recv(copy=False)]
+                while parts[-1].more:
+                    parts.append(self.socket.recv(copy=False))
+                yield [part.buffer for part in parts]
+            yield None
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            self._poller.poll(math.ceil(min(left, 3600) * 1000))
 
     def _send_parts(self, parts: list[bytes | memoryview]) -> None:
         for part in parts[:-1]:
@@ -174,18 +180,15 @@ class Listener(_Endpoint):
 
     def receive(self, timeout: float | None = None) -> tuple[bytes, Packet] | None:
         """Returns the sender and the next well-formed packet, or None once the time is up."""
-        for wait_ms in _poll_timeouts(timeout):
-            if wait_ms != 0:
-                self._poller.poll(wait_ms)
-            while parts := self._receive_parts():
-                peer = bytes(parts[0])
-                try:
-                    return peer, wire.decode(parts[1:])
-                except wire.VersionError as error:
-                    logger.warning("refused a peer of %s: %s", self.address, error)
-                    self.send(peer, Packet({}))  # the preamble tells it why
-                except wire.MalformedMessageError as error:
-                    logger.debug("dropped a message to %s: %s", self.address, error)
+        for parts in filter(None, self._incoming(timeout)):
+            peer = bytes(parts[0])
+            try:
+                return peer, wire.decode(parts[1:])
+            except wire.VersionError as error:
+                logger.warning("refused a peer of %s: %s", self.address, error)
+                self.send(peer, Packet({}))  # the preamble tells it why
+            except wire.MalformedMessageError as error:
+                logger.debug("dropped a message to %s: %s", self.address, error)
         return None
 
     def close(self) -> None:
@@ -247,17 +250,15 @@ class Dialer(_Endpoint):
 
     def receive(self, timeout: float | None = None) -> Packet | None:
         """Returns the next well-formed packet, or None once the time is up. Raises if refused."""
-        for wait_ms in _poll_timeouts(timeout):
-            if wait_ms != 0:
-                self._poller.poll(wait_ms)
-            while parts := self._receive_parts():
-                try:
+        for parts in self._incoming(timeout):
+            try:
+                if parts:
                     return wire.decode(parts)
-                except wire.VersionError as error:
-                    raise self._refusal(f"{error}; install one release on every host") from None
-                except wire.MalformedMessageError as error:
-                    logger.debug("dropped a message from %s: %s", self.address, error)
-            self._check_handshakes()
+                self._check_handshakes()
+            except wire.VersionError as error:
+                raise self._refusal(f"{error}; install one release on every host") from None
+            except wire.MalformedMessageError as error:
+                logger.debug("dropped a message from %s: %s", self.address, error)
         return None
 
     def take_disconnect(self) -> bool:
@@ -322,11 +323,3 @@ def _is_zmq_socket(address: str) -> bool:
             return probe.recv(1) == _ZMTP_SIGNATURE
     except OSError:
         return False
-
-
-def _poll_timeouts(timeout: float | None) -> Iterator[int | None]:
-    """Yields how long to poll before each read of a socket, in milliseconds: first 0."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    yield 0
-    while (left := deadline - time.monotonic()) > 0:
-        yield math.ceil(min(left, 3600) * 1000)

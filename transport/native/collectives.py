@@ -20,31 +20,9 @@ from compiler.hlo.types import S64, U8, U64
 from compiler.lir.function import Function
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
-from transport.native import records
-from transport.native.records import (
-    BarrierSlot,
-    ControlBlock,
-    DeviceRecord,
-    MoveRecord,
-    Peer,
-    Round,
-    ScheduleRecord,
-    Term,
-)
-from transport.native.routines import (
-    Record,
-    call,
-    call_for_code,
-    check,
-    copy,
-    count,
-    each,
-    element,
-    return_if,
-    routine,
-    word,
-    words,
-)
+from transport.native import records, routines
+from transport.native.records import ControlBlock, DeviceRecord, ScheduleRecord, Term
+from transport.native.routines import Record, check, copy, count, return_if, routine, words
 from transport.native.waits import advance, notify, wait_for
 from transport.status import Code
 
@@ -53,18 +31,18 @@ _MAX_DEPTH = records.MAX_REPLICAS.bit_length()
 
 
 def _peer(device: Record, replica: Value) -> Record:
-    return element(Peer, device.peers, replica)
+    return routines.element(records.Peer, device.peers, replica)
 
 
 def _barrier_slot(memory: Value, reader: Value, sequence: Value) -> Record:
     number = reader * 2 + (sequence & 1)
     slots = memory + records.BARRIER_SLOTS_OFFSET
-    return Record(BarrierSlot, slots + number * records.BARRIER_SLOT_BYTES)
+    return Record(records.BarrierSlot, slots + number * records.BARRIER_SLOT_BYTES)
 
 
-def _address(device: Record, span: Record) -> Value:
-    peer = _peer(device, span.replica)
-    return peer.origin + words(peer.table)[span.buffer] + span.offset
+def _address(device: Record, location: Record) -> Value:
+    peer = _peer(device, location.replica)
+    return peer.origin + words(peer.table)[location.buffer] + location.offset
 
 
 @routine(DeviceRecord, ScheduleRecord, int, int)
@@ -96,44 +74,39 @@ def _barrier(f: Function, device: Record, schedule: Record, site: Value, buffers
         peer.offer = theirs.offer
 
 
-@routine(DeviceRecord, MoveRecord, int)
+@routine(DeviceRecord, records.MoveRecord, int)
 def _reduce(f: Function, device: Record, move: Record, target: Value) -> None:
     """Evaluates a move's terms on a stack, a block at a time. The stack's bottom is the target."""
     stack = Pointer.on_stack(f, S64, _MAX_DEPTH)
-    partials = word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
+    partials = routines.word(f, Pointer.on_stack(f, U8, _MAX_DEPTH * _BLOCK_BYTES))
     with count(f, (move.nbytes + (_BLOCK_BYTES - 1)) / _BLOCK_BYTES) as block:
         start = move.start + block * _BLOCK_BYTES
         nbytes = (move.nbytes - block * _BLOCK_BYTES).min(_BLOCK_BYTES)
         elements = nbytes / move.element_bytes
         depth = f.variable(start.like(0))
-        with each(Term, move.terms, move.term_count) as term:
+        with routines.each(Term, move.terms, move.term_count) as term:
             top = f.variable(_address(device, term) + start)
             with count(f, term.merges):
                 depth.set(below := depth.get() - 1)
                 out = below.eq(0).select(target + start, partials + below * _BLOCK_BYTES)
-                call(f, move.combine, out, stack[below], top.get(), elements)
+                routines.call(f, move.combine, out, stack[below], top.get(), elements)
                 top.set(out)
             stack[depth.get()] = top.get()
             depth.set(depth.get() + 1)
-        with each(Term, move.copies, move.copy_count) as span:  # while the block is in the cache
-            copy(_address(device, span) + start, target + start, nbytes)
+        with routines.each(Term, move.copies, move.copy_count) as other:  # while it is in cache
+            copy(_address(device, other) + start, target + start, nbytes)
 
 
-def _run_move(f: Function, device: Record, move: Record) -> None:
-    target = _address(device, move.part("target"))
-    with f.when(move.term_count.eq(0)):
-        words(target).cast(U8).clear(move.nbytes)
-    with f.when(move.term_count.eq(1)):
-        term = Record(Term, move.terms)
-        copy(target, _address(device, term), move.nbytes)
-    with f.when(move.term_count > 1):
-        _reduce(f, device, move, target)
-
-
-@routine(DeviceRecord, Round)
+@routine(DeviceRecord, records.Round)
 def run_round(f: Function, device: Record, round: Record) -> None:
-    with each(MoveRecord, round.moves, round.move_count) as move:
-        _run_move(f, device, move)
+    with routines.each(records.MoveRecord, round.moves, round.move_count) as move:
+        target = _address(device, move.part("target"))
+        with f.when(move.term_count.eq(0)):
+            words(target).cast(U8).clear(move.nbytes)
+        with f.when(move.term_count.eq(1)):
+            copy(target, _address(device, Record(Term, move.terms)), move.nbytes)
+        with f.when(move.term_count > 1):
+            _reduce(f, device, move, target)
 
 
 def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Value) -> Pointer:
@@ -158,14 +131,14 @@ def _run_rounds(f: Function, device: Record, schedule: Record, site: Value, buff
     with count(f, schedule.round_count) as number:
         check(_barrier(f, device, schedule, site, buffers))
         with f.when(schedule.exchange.ne(0)):
-            check(call_for_code(f, schedule.exchange, number))
-        run_round(f, device, element(Round, schedule.rounds, number))
+            check(routines.call_for_code(f, schedule.exchange, number))
+        run_round(f, device, routines.element(records.Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
         check(_barrier(f, device, schedule, site, buffers))
 
 
-def _word_of(device: Record, replica: Value, counter: str) -> Pointer:
-    return Record(ControlBlock, _peer(device, replica).memory).part(counter).at("value")
+def _control(device: Record, replica: Value) -> Record:
+    return Record(ControlBlock, _peer(device, replica).memory)
 
 
 @routine(DeviceRecord, ScheduleRecord, int)
@@ -177,14 +150,15 @@ def _claim_shard(f: Function, device: Record, schedule: Record, position: Value)
     them all.
     """
     members = words(schedule.members)
-    offer = _word_of(device, members[position], "offer")
+    offer = _control(device, members[position]).counter("offer")
     offered = _peer(device, members[position]).offer
     return_if(offer.atomic_load().ne(offered), Code.OK)
     return_if(offer.compare_and_swap(offered, offered + 1).ne(offered), Code.OK)
-    run_round(f, device, element(Round, schedule.rounds, position))
-    return_if(_word_of(device, members[0], "unfinished").atomic_update("sub", 1) > 1, Code.OK)
+    run_round(f, device, routines.element(records.Round, schedule.rounds, position))
+    unfinished = _control(device, members[0]).counter("unfinished")
+    return_if(unfinished.atomic_update("sub", 1) > 1, Code.OK)
     with count(f, schedule.round_count) as number:
-        releases = Record(ControlBlock, _peer(device, members[number]).memory).part("releases")
+        releases = _control(device, members[number]).part("releases")
         releases.at("value").atomic_update("add", 1)
         notify(f, releases)
 
@@ -193,11 +167,11 @@ def _claim_shard(f: Function, device: Record, schedule: Record, position: Value)
 def _run_shards(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
     """Offers this device's shard, claims every one that it can, and waits to be released."""
     control, size = Record(ControlBlock, device.memory), schedule.round_count
-    releases, offer = control.part("releases"), control.part("offer").at("value")
+    releases, offer = control.part("releases"), control.counter("offer")
     released = releases.at("value").atomic_load() + 1
     _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
     offer.atomic_store(offered)
-    control.part("unfinished").at("value").atomic_store(size)  # only the first member's is used
+    control.counter("unfinished").atomic_store(size)  # only the first member's is used
     check(_barrier(f, device, schedule, site, buffers))
     with count(f, (releases.at("value").atomic_load().eq(released)).select(0, size)) as distance:
         _claim_shard(f, device, schedule, (schedule.position + distance) % size)

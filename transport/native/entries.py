@@ -5,24 +5,18 @@ from __future__ import annotations
 from compiler.lir.function import Function
 from compiler.lir.value import Value
 from compiler.runtime.abi import Entry
-from transport.native import rings
+from transport.native import records, rings
 from transport.native.collectives import run_schedule
-from transport.native.records import (
-    Binding,
-    ControlBlock,
-    DeviceRecord,
-    RingHeader,
-    RouteRecord,
-    SiteRecord,
-)
+from transport.native.records import Binding
 from transport.native.routines import NativeRoutine, Record, call_for_code, check, element, routine
 from transport.native.waits import wait
 
 
 def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
     """Records the visit, with plain stores to a cache line of its own. Returns device and site."""
-    device, site = Record(DeviceRecord, binding.device), element(SiteRecord, binding.sites, number)
-    status = Record(ControlBlock, device.memory).part("status")
+    device = Record(records.DeviceRecord, binding.device)
+    site = element(records.SiteRecord, binding.sites, number)
+    status = Record(records.ControlBlock, device.memory).part("status")
     site.visits = site.run.eq(status.run).select(site.visits, 0) + 1
     site.run = status.run
     status.site, status.visits, status.peer = number, site.visits, -1
@@ -33,9 +27,9 @@ def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
 def _move_value(
     f: Function, move: NativeRoutine, device: Record, site: Record, buffers: Value
 ) -> None:
-    waiter, route = device.part("waiter"), Record(RouteRecord, site.route)
+    waiter, route = device.part("waiter"), Record(records.RouteRecord, site.route)
     wait(waiter, route.part("ring"), lambda address: address.ne(0), buffers.like(1))
-    ring = Record(RingHeader, route.part("ring").at("value").atomic_load())
+    ring = Record(records.RingHeader, route.counter("ring").atomic_load())
     state = ring.at("state").atomic_load()  # first, or a reset after the fetch would go unseen
     with f.when(route.fetch.ne(0), rarely=True):
         check(call_for_code(f, route.fetch))

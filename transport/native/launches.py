@@ -9,30 +9,10 @@ from contextlib import contextmanager
 from compiler.lir.function import Function
 from compiler.lir.value import POINTER, Value
 from compiler.runtime import abi, events
-from transport.native import records
+from transport.native import records, routines
 from transport.native.pages import use_huge_pages
-from transport.native.records import (
-    Binding,
-    ControlBlock,
-    DeviceRecord,
-    LaunchGroup,
-    LaunchRequest,
-    Peer,
-    Waiter,
-)
-from transport.native.routines import (
-    Record,
-    call,
-    call_for_code,
-    check,
-    copy,
-    count,
-    each,
-    return_if,
-    routine,
-    word,
-    words,
-)
+from transport.native.records import ControlBlock, DeviceRecord, LaunchGroup, LaunchRequest
+from transport.native.routines import Record, check, copy, count, return_if, routine, words
 from transport.native.waits import advance, notify, now, wait, wait_for
 from transport.status import Code, ExecutorState
 
@@ -41,10 +21,6 @@ from transport.status import Code, ExecutorState
 _SEQUENCE_SPACING = 0x9E3779B97F4A7C15
 _SAMPLE_GAP_MICROSECONDS = 200
 _REQUEST_BYTES = ctypes.sizeof(LaunchRequest)
-
-
-def _value(control: Record, counter: str) -> Value:
-    return control.part(counter).at("value").atomic_load()
 
 
 @contextmanager
@@ -58,13 +34,14 @@ def post(f: Function, group: Record, request: Record, arguments: Value) -> None:
     """Posts the same request to every device, or to none if one is busy."""
     return_if(request.argument_count > records.MAX_ARGUMENTS, Code.WRONG_SHAPE)
     with _each_control(group) as control:
-        return_if(_value(control, "posted").ne(_value(control, "finished")), Code.BUSY)
+        posted = control.counter("posted").atomic_load()
+        return_if(posted.ne(control.counter("finished").atomic_load()), Code.BUSY)
     with _each_control(group) as control:
-        copy(control.part("request").address, request.address, word(f, _REQUEST_BYTES))
+        copy(control.part("request").address, request.address, routines.word(f, _REQUEST_BYTES))
         copy(control.address + records.ARGUMENTS_OFFSET, arguments, request.argument_count * 8)
         with f.when(control.abort.ne(0)):  # a needless store would take the line from the device
             control.abort = 0
-        control.part("posted").at("value").atomic_update("add", 1)
+        control.counter("posted").atomic_update("add", 1)
     with _each_control(group) as control:  # only now, as a device that wakes may take this core
         notify(f, control.part("posted"))
 
@@ -72,11 +49,11 @@ def post(f: Function, group: Record, request: Record, arguments: Value) -> None:
 @routine(LaunchGroup)
 def await_all(f: Function, group: Record) -> None:
     """Waits for every device. Returns the longest run's nanoseconds, or -1 unless all succeeded."""
-    longest, failed = f.variable(word(f, 0)), f.variable(word(f, 0))
+    longest, failed = f.variable(routines.word(f, 0)), f.variable(routines.word(f, 0))
     group.cycles = 0
     with _each_control(group) as control:
-        code = wait_for(f, group.waiter, control.part("finished"), _value(control, "posted"))
-        return_if(code.ne(Code.OK), -1)
+        posted = control.counter("posted").atomic_load()
+        return_if(wait_for(f, group.waiter, control.part("finished"), posted).ne(Code.OK), -1)
         longest.set(longest.get().max(control.nanoseconds))
         failed.set(failed.get() | control.code)
         group.cycles = group.cycles.max(control.cycles)
@@ -93,7 +70,7 @@ def post_and_await(
     """
     code = post(f, group, request, arguments)
     return_if(code.ne(Code.OK), -code)
-    waiter = Record(Waiter, group.waiter)
+    waiter = Record(records.Waiter, group.waiter)
     waiter.sleeps_left = (timeout_ns > 0).select(group.count + 1, 0)
     waiter.sleep_ns, waiter.yield_ns = timeout_ns / (group.count + 1), group.yield_ns
     f.return_(await_all(f, group))
@@ -120,7 +97,7 @@ def _open_ring(f: Function, ring: Record) -> None:
     """Samples both clocks twice to find the cycle counter's rate, as the run may never end."""
     with f.when(ring.first_ns.eq(0)):
         ring.first_ns, ring.first_cycle = now(f), f.cycles()
-        call(f, "usleep", _SAMPLE_GAP_MICROSECONDS)
+        routines.call(f, "usleep", _SAMPLE_GAP_MICROSECONDS)
         _sample_clocks(f, ring)
 
 
@@ -128,7 +105,7 @@ def _open_ring(f: Function, ring: Record) -> None:
 def _execute(f: Function, device: Record, request: Record) -> None:
     address = (words(device.bindings) + (request.slot & records.MAX_SLOTS - 1)).atomic_load()
     return_if(address.eq(0), Code.UNBOUND)
-    binding, heap = Record(Binding, address), device.memory + records.HEAP_OFFSET
+    binding, heap = Record(records.Binding, address), device.memory + records.HEAP_OFFSET
     # The offsets become pointers where they lie; the next request writes them afresh.
     arguments = device.memory + records.ARGUMENTS_OFFSET
     _resolve(f, arguments, heap, arguments, request.argument_count)
@@ -137,18 +114,17 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     _prepare_pages(f, device, binding, block)
     runtime = Record(abi.Runtime, binding.runtime)
     runtime.seed, runtime.draws = request.seed, 0
-    runtime.counters = (request.counters < 0).select(
-        binding.spare_counters, heap + request.counters
-    )
+    is_counted = request.counters >= 0
+    runtime.counters = is_counted.select(heap + request.counters, binding.spare_counters)
     runtime.events = (request.events < 0).select(0, heap + request.events)
-    with each(Peer, device.peers, device.replica_count) as peer:
+    with routines.each(records.Peer, device.peers, device.replica_count) as peer:
         peer.sequence = request.run * _SEQUENCE_SPACING
     parameters = runtime, arguments, binding.results, device.arena, binding.constants
     with f.when(runtime.events.ne(0), rarely=True):
         _open_ring(f, Record(abi.EventRing, runtime.events))
-    code = call_for_code(f, binding.function, *parameters)
+    code = routines.call_for_code(f, binding.function, *parameters)
     with f.when(runtime.events.ne(0), rarely=True):
-        closing = code.eq(Code.OK).select(word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
+        closing = code.eq(Code.OK).select(routines.word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
         f.call(events.mark(f.module), runtime.address.bitcast(POINTER), closing)
         _sample_clocks(f, Record(abi.EventRing, runtime.events))
     f.return_(code)
@@ -157,8 +133,8 @@ def _execute(f: Function, device: Record, request: Record) -> None:
 @routine(DeviceRecord)
 def _await_request(f: Function, device: Record) -> None:
     control = Record(ControlBlock, device.memory)
-    finished = _value(control, "finished")
-    idle_waiter = Record(Waiter, device.idle_waiter)
+    finished = control.counter("finished").atomic_load()
+    idle_waiter = Record(records.Waiter, device.idle_waiter)
     idle_waiter.sleeps_left = 1
     wait(idle_waiter, control.part("posted"), lambda n: n.ne(finished), finished + 1)
 
@@ -178,4 +154,4 @@ def serve(f: Function, device: Record) -> None:
         cycles, nanoseconds = f.cycles() - first_cycle, now(f) - start
         status.code, status.state = code, ExecutorState.IDLE
         control.code, control.nanoseconds, control.cycles = code, nanoseconds, cycles
-        advance(f, control.part("finished"), _value(control, "posted"))
+        advance(f, control.part("finished"), control.counter("posted").atomic_load())

@@ -19,25 +19,11 @@ from compiler.runtime.cache import Cache, source_digest
 from transport.native import collectives, entries, launches, pages, rings, thread_pools, waits
 from transport.native.routines import NativeRoutine
 
-_EXPORTED = (
-    *entries.ENTRY_POINTS.values(),
-    collectives.run_round,
-    launches.post,
-    launches.await_all,
-    launches.post_and_await,
-    launches.serve,
-    pages.use_huge_pages,
-    thread_pools.parallel_for,
-    thread_pools.run_pool_thread,
-    rings.put,
-    rings.put_gathered,
-    rings.take,
-    rings.await_value,
-    rings.close,
-    rings.reset,
-    rings.trim,
-    waits.advance,
-    waits.wake,
+_EXPORTED = dict.fromkeys(
+    routine
+    for module in (collectives, entries, launches, pages, rings, thread_pools, waits)
+    for name, routine in vars(module).items()
+    if isinstance(routine, NativeRoutine) and not name.startswith("_")
 )
 _LOADING = threading.Lock()
 

@@ -246,7 +246,7 @@ class MoveRecord(ctypes.Structure):
     target: Term
     copy_count: int  # only a reduction has copies
     copies: int
-    start: int  # how far into all its spans a reduction begins
+    start: int  # how far into all its locations a reduction begins
     nbytes: int
     element_bytes: int
     combine: int

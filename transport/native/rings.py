@@ -14,33 +14,16 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from compiler.hlo.types import U8
 from compiler.lir.function import Function
 from compiler.lir.index import Index
 from compiler.lir.value import Value
-from transport.native import records
+from transport.native import records, routines
 from transport.native.pages import use_huge_pages
-from transport.native.records import (
-    CACHE_LINE_BYTES,
-    CLOSED_BIT,
-    HUGE_PAGE_BYTES,
-    FormatRecord,
-    RingHeader,
-    ValueHeader,
-    Waiter,
-)
-from transport.native.routines import (
-    NativeRoutine,
-    Record,
-    call,
-    check,
-    copy,
-    count,
-    return_if,
-    routine,
-    words,
-)
+from transport.native.records import CACHE_LINE_BYTES, CLOSED_BIT, RingHeader, Waiter
+from transport.native.routines import Record, check, copy, count, return_if, routine, words
 from transport.native.waits import advance, notify, wait, wait_for, wake
 from transport.status import Code
 
@@ -75,9 +58,8 @@ def _copy_to_ring(target: Value, source: Value, nbytes: Value) -> None:
 def _header(ring: Record, position: Value) -> Record:
     half = ring.capacity >> 1
     start = (position & half).ne(0).select(ring.spacing, 0)
-    return Record(
-        ValueHeader, ring.address + records.RING_DATA_OFFSET + start + (position & half - 1)
-    )
+    data = ring.address + records.RING_DATA_OFFSET + start
+    return Record(records.ValueHeader, data + (position & half - 1))
 
 
 def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
@@ -87,13 +69,13 @@ def _within_half(ring: Record, position: Value, nbytes: Value) -> Value:
 
 def _use_huge_pages_on_crossing(header: Record, format: Record, waiter: Record) -> None:
     """Asks for huge pages when a value reaches into a new one, so a quiet ring stays small."""
-    start = header.address & -HUGE_PAGE_BYTES
+    start = header.address & -records.HUGE_PAGE_BYTES
     nbytes = header.address - start + format.stride
     use_huge_pages(start.f, start, nbytes, waiter.at("huge_page_backoff"))
 
 
 def _position(ring: Record, end: str) -> Value:
-    return ring.part(end).at("value").atomic_load("seq_cst")
+    return ring.counter(end).atomic_load("seq_cst")
 
 
 def _state_since(ring: Record, state: Value) -> Value:
@@ -103,15 +85,24 @@ def _state_since(ring: Record, state: Value) -> Value:
     return current
 
 
-def _for_leaves(
-    format: Record, leaves: Value, row: Value, data: Value, move: Callable[..., None]
-) -> None:
+class _Transfer(NamedTuple):
+    """The parameters of a routine that puts or takes `rows` values."""
+
+    ring: Record
+    waiter: Record
+    state: Value  # of the ring when the call began
+    format: Record
+    leaves: Value  # the address of an address for each leaf, where its rows lie
+    rows: Value
+
+
+def _for_leaves(transfer: _Transfer, row: Value, data: Value, move: Callable[..., None]) -> None:
     """Calls `move(in the ring, in the caller's stacked leaves, nbytes)` for one value's leaves."""
-    f = row.f
+    f, format = row.f, transfer.format
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
         nbytes = words(format.leaf_bytes)[leaf]
-        move(cursor.get(), words(leaves)[leaf] + row * nbytes, nbytes)
+        move(cursor.get(), words(transfer.leaves)[leaf] + row * nbytes, nbytes)
         cursor.set(cursor.get() + nbytes)
 
 
@@ -128,9 +119,10 @@ def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Va
 
 
 @contextmanager
-def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> Iterator[Value]:
+def _appending(f: Function, transfer: _Transfer) -> Iterator[Value]:
     """Gives the address at which to write the next value's leaves, and then publishes it."""
-    f, tail = state.f, _position(ring, "tail")
+    ring, waiter, state, format, *_ = transfer
+    tail = _position(ring, "tail")
     end = _within_half(ring, tail, format.stride)
     check(_await_room(f, ring, waiter, state, end))
     ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
@@ -144,21 +136,22 @@ def _appending(ring: Record, waiter: Record, state: Value, format: Record) -> It
     copy(header.end_address, format.description, format.description_bytes)
     yield header.end_address + format.description_bytes
     ring.put_count += 1
-    ring.part("tail").at("value").atomic_store(end, "seq_cst")
+    ring.counter("tail").atomic_store(end, "seq_cst")
     ring.at("writing").atomic_store(0)
 
 
-def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], NativeRoutine]:
-    """Turns the code that moves row `waiter.moved` into a routine that moves the rest of `rows`.
+def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], routines.NativeRoutine]:
+    """Turns `body(f, transfer, row)` into a routine that moves the rows from `waiter.moved` on.
 
     It wakes the other end, which waits on the position `wakes`, only once.
     """
-    as_routine = routine(RingHeader, Waiter, int, FormatRecord, int, int)
+    parameters = RingHeader, Waiter, int, records.FormatRecord, int, int
 
-    def decorate(body: Callable[..., None]) -> NativeRoutine:
-        move_row = as_routine(body)
+    def decorate(body: Callable[..., None]) -> routines.NativeRoutine:
+        def write_row(f: Function, ring: Record, waiter: Record, *rest: Any) -> None:
+            body(f, _Transfer(ring, waiter, *rest), waiter.moved)
 
-        def move_rows(f: Function, ring: Record, waiter: Record, *rest: Value) -> None:
+        def write_rows(f: Function, ring: Record, waiter: Record, *rest: Value) -> None:
             rows = rest[-1]
             code = f.variable(rows.like(int(Code.OK)))
             with f.repeat() as moving:
@@ -169,26 +162,17 @@ def _for_each_row(wakes: str) -> Callable[[Callable[..., None]], NativeRoutine]:
             notify(f, ring.part(wakes))
             f.return_(code.get())
 
-        move_rows.__name__ = f"{body.__name__}_rows"
-        return as_routine(move_rows)
+        move_row = routines.NativeRoutine(body.__name__, write_row, parameters)
+        return routines.NativeRoutine(f"{body.__name__}_rows", write_rows, parameters)
 
     return decorate
 
 
 @_for_each_row(wakes="tail")
-def put(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    leaves: Value,
-    rows: Value,
-) -> None:
-    """Enqueues `rows` values. `leaves` lists an address for each leaf, where its rows lie."""
-    row = waiter.moved
-    with _appending(ring, waiter, state, format) as data:
-        _for_leaves(format, leaves, row, data, _copy_to_ring)
+def put(f: Function, transfer: _Transfer, row: Value) -> None:
+    """Enqueues values from the stacked leaves."""
+    with _appending(f, transfer) as data:
+        _for_leaves(transfer, row, data, _copy_to_ring)
 
 
 @routine(int, int, int, int, int, int)
@@ -202,29 +186,20 @@ def _gather(
         with f.when(is_inside):
             copy(out + row * nbytes, table + offset, nbytes)
         with f.when(~is_inside, rarely=True):
-            call(f, "memset", out + row * nbytes, 0, nbytes)
+            routines.call(f, "memset", out + row * nbytes, 0, nbytes)
 
 
 @_for_each_row(wakes="tail")
-def put_gathered(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    sources: Value,
-    rows: Value,
-) -> None:
+def put_gathered(f: Function, transfer: _Transfer, row: Value) -> None:
     """Like `put`, but gathers each leaf from numbered rows of a table.
 
-    `sources` has four words for each leaf: the addresses of the table and of the numbers, the table
+    `leaves` has four words for each leaf: the addresses of the table and of the numbers, the table
     rows in a value, and the bytes in each. A negative number stands for zeros.
     """
-    row = waiter.moved
-    with _appending(ring, waiter, state, format) as data:
+    with _appending(f, transfer) as data:
         cursor = f.variable(data)
-        with count(f, format.leaf_count) as leaf:
-            table, numbers, picks, nbytes = (words(sources)[leaf * 4 + n] for n in range(4))
+        with count(f, transfer.format.leaf_count) as leaf:
+            table, numbers, picks, nbytes = (words(transfer.leaves)[leaf * 4 + n] for n in range(4))
             _gather(f, cursor.get(), table, _ANY_BYTES, numbers + row * picks * 8, picks, nbytes)
             cursor.set(cursor.get() + picks * nbytes)
 
@@ -246,17 +221,15 @@ def await_value(f: Function, ring: Record, waiter: Record, state: Value, nbytes:
         wait(waiter, ring.part("tail"), has_value, wanted)
 
 
-@routine(records.ControlBlock, FormatRecord, int, int, int)
+@routine(records.ControlBlock, records.FormatRecord, int, int, int)
 def _gather_references(
     f: Function, memory: Record, format: Record, leaves: Value, row: Value, data: Value
 ) -> None:
     """Copies out a value whose leaves refer to shared tables. It trusts no number; see `take`."""
     cursor = f.variable(data)
     with count(f, format.leaf_count) as leaf:
-        prefix, nbytes = (
-            Record(records.TableReference, cursor.get()),
-            words(format.leaf_bytes)[leaf],
-        )
+        prefix = Record(records.TableReference, cursor.get())
+        nbytes = words(format.leaf_bytes)[leaf]
         out, table = words(leaves)[leaf] + row * nbytes, prefix.table.min(memory.heap_bytes)
         with f.when(table < 0):
             copy(out, prefix.end_address, nbytes)
@@ -269,17 +242,9 @@ def _gather_references(
 
 
 @_for_each_row(wakes="head")
-def take(
-    f: Function,
-    ring: Record,
-    waiter: Record,
-    state: Value,
-    format: Record,
-    leaves: Value,
-    rows: Value,
-) -> None:
-    """Dequeues `rows` values into the stacked `leaves`: the inverse of `put`."""
-    row = waiter.moved
+def take(f: Function, transfer: _Transfer, row: Value) -> None:
+    """Dequeues values into the stacked leaves: the inverse of `put`."""
+    ring, waiter, state, format, leaves, rows = transfer
     head = _position(ring, "head")
     check(await_value(f, ring, waiter, state, (rows - row - 1) * format.stride + 1))
     header = _header(ring, head)
@@ -292,8 +257,8 @@ def take(
         _gather_references(f, waiter.table_memory, format, leaves, row, data)
     with f.when(~has_references):
         _use_huge_pages_on_crossing(header, format, waiter)
-        _for_leaves(format, leaves, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
-    freed = ring.part("head").at("value").compare_and_swap(head, header.next)
+        _for_leaves(transfer, row, data, lambda ours, theirs, n: copy(theirs, ours, n))
+    freed = ring.counter("head").compare_and_swap(head, header.next)
     return_if(freed.ne(head), Code.RESET)
     ring.taken_count += 1
 
@@ -313,7 +278,7 @@ def close(f: Function, ring: Record) -> None:
 def reset(f: Function, ring: Record) -> None:
     """Empties and reopens a ring. `head` only grows, so a consumer in mid-value fails its swap."""
     ring.at("state").atomic_update("add", 2)  # first, or a blocked producer would use the room
-    ring.part("head").at("value").atomic_update("max", _position(ring, "tail"))
+    ring.counter("head").atomic_update("max", _position(ring, "tail"))
     ring.put_count = ring.taken_count = 0
     ring.at("state").atomic_update("and", ~CLOSED_BIT)
     _wake_both_ends(f, ring)
@@ -325,10 +290,12 @@ def trim(f: Function, ring: Record, data_bytes: Value) -> None:
 
     This and the producer each raise a flag and then read the other's, so they never both go on.
     """
-    ring.part("trimming").at("value").atomic_store(1, "seq_cst")
+    ring.counter("trimming").atomic_store(1, "seq_cst")
     quiet = ring.at("writing").atomic_load("seq_cst").eq(0)
     unused = quiet & _position(ring, "tail").eq(_position(ring, "head"))
     with f.when(unused):
-        call(f, "madvise", ring.address + records.RING_PAGES_OFFSET, data_bytes, mmap.MADV_REMOVE)
+        routines.call(
+            f, "madvise", ring.address + records.RING_PAGES_OFFSET, data_bytes, mmap.MADV_REMOVE
+        )
     advance(f, ring.part("trimming"), 0)
     return_if(~unused, Code.BUSY)

@@ -53,6 +53,10 @@ class Record:
         """A record nested in this one."""
         return Record(self.layout.__annotations__[field], self.at(field).address.bitcast(S64))
 
+    def counter(self, field: str) -> Pointer:
+        """The address of the value of a `Counter` in this record."""
+        return self.part(field).at("value")
+
     @property
     def end_address(self) -> Value:
         return self.address + ctypes.sizeof(self.layout)
@@ -112,12 +116,13 @@ def check(code: Value) -> None:
 class NativeRoutine:
     """A native function. Calling it emits a call. Falling off its end returns `Code.OK`."""
 
+    name: str
     body: Callable[..., None]
     parameters: tuple[Any, ...]
 
     @property
     def symbol(self) -> str:
-        return f"replica_{self.body.__name__.lstrip('_')}"
+        return f"replica_{self.name.lstrip('_')}"
 
     def define(self, module: Module) -> Function:
         return module.shared(self, lambda: self._write(module))
@@ -136,4 +141,4 @@ class NativeRoutine:
 
 def routine(*parameters: Layout | type[int]) -> Callable[[Callable[..., None]], NativeRoutine]:
     """Declares a `NativeRoutine`. Each parameter is an `int`, or the struct that it points to."""
-    return lambda body: NativeRoutine(body, parameters)
+    return lambda body: NativeRoutine(body.__name__, body, parameters)

@@ -7,9 +7,7 @@ begun: it withdraws its offer of the job instead, which matters when threads out
 
 from __future__ import annotations
 
-from compiler.hlo.types import S32, S64, U32
 from compiler.lir.function import Function
-from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from transport.native.records import ACCEPTED, OFFERED, WITHDRAWN, PoolRecord, PoolThread, Waiter
 from transport.native.routines import Record, call, count, routine, words
@@ -22,29 +20,12 @@ def _member(pool: Record, thread: Value) -> Record:
     return Record(PoolThread, words(pool.members)[thread])
 
 
-def _float_mode(f: Function) -> Value:
-    if not f.target.is_x86:
-        return f.call("llvm.aarch64.get.fpcr", returns=S64)
-    register = Pointer.on_stack(f, U32, 1)
-    f.call("llvm.x86.sse.stmxcsr", register.address)
-    return register[0].cast(S64)
-
-
-def _set_float_mode(f: Function, mode: Value) -> None:
-    if not f.target.is_x86:
-        f.call("llvm.aarch64.set.fpcr", mode)
-        return
-    register = Pointer.on_stack(f, S32, 1)
-    register[0] = mode.cast(S32)
-    f.call("llvm.x86.sse.ldmxcsr", register.address)
-
-
 @routine(PoolRecord, int)
 def _work(f: Function, pool: Record, thread: Value) -> None:
     with count(f, pool.threads) as distance:
         owner = _member(pool, (thread + distance) % pool.threads)
         with f.repeat() as taking:
-            begin = owner.part("cursor").at("value").atomic_update("add", pool.grain, "monotonic")
+            begin = owner.counter("cursor").atomic_update("add", pool.grain, "monotonic")
             taking.exit_if(begin >= owner.end)
             call(f, pool.task, pool.closure, begin, (begin + pool.grain).min(owner.end), thread)
 
@@ -52,13 +33,13 @@ def _work(f: Function, pool: Record, thread: Value) -> None:
 def _claim(member: Record, offer: Value, state: int) -> Value:
     """Accepts or withdraws an offer. Returns whether this side was the first to do either."""
     answer = offer - OFFERED + state
-    return member.part("offer").at("value").compare_and_swap(offer, answer).eq(offer)
+    return member.counter("offer").compare_and_swap(offer, answer).eq(offer)
 
 
 @routine(PoolRecord, int, int, int)
 def parallel_for(f: Function, pool: Record, task: Value, closure: Value, trips: Value) -> None:
     pool.job += 1
-    pool.task, pool.closure, pool.float_mode = task, closure, _float_mode(f)
+    pool.task, pool.closure, pool.float_mode = task, closure, f.float_mode()
     grains = pool.threads * _GRAINS_PER_THREAD
     pool.grain = (trips + grains - 1) / grains
     with count(f, pool.threads) as thread:
@@ -88,6 +69,6 @@ def run_pool_thread(f: Function, pool: Record, thread: Value) -> None:
         last.set(offers.at("value").atomic_load())
         offer = (last.get() & ~3) + OFFERED
         with f.when(_claim(member, offer, ACCEPTED)):
-            _set_float_mode(f, pool.float_mode)
+            f.set_float_mode(pool.float_mode)
             _work(f, pool, thread)
             advance(f, member.part("done"), offer >> 2)

@@ -27,9 +27,7 @@ class NetBackend(Protocol):
     One thread may be in `receive` while another is in `send` or `disconnect`.
     """
 
-    @property
-    def address(self) -> str:
-        """What others pass to `send` to reach this backend."""
+    address: str  # what others pass to `send` to reach this backend
 
     def send(self, address: str, packet: Packet) -> None:
         """Queues a packet, and never blocks. The caller does not change the frames afterwards."""
@@ -52,10 +50,7 @@ class TcpBackend:
         self._keys = keys
         self._listener = Listener(listen, keys)
         self._dialers: dict[str, Dialer] = {}
-
-    @property
-    def address(self) -> str:
-        return self._listener.address
+        self.address = self._listener.address
 
     def send(self, address: str, packet: Packet) -> None:
         if address not in self._dialers:
@@ -93,10 +88,7 @@ class MpiBackend:
         self._receiving: deque[tuple[Any, bytearray, int, int]] = deque()
         self._parts: dict[int, list[Payload]] = defaultdict(list)  # of unfinished messages, by rank
         self._active_at = 0.0
-
-    @property
-    def address(self) -> str:
-        return f"{_SCHEME}{self._communicator.rank}"
+        self.address = f"{_SCHEME}{communicator.rank}"
 
     def send(self, address: str, packet: Packet) -> None:
         rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(packet)

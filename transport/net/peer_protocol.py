@@ -18,18 +18,9 @@ from compiler.errors import ReplicaLostError
 from compiler.hlo.types import Array
 from transport.messages import wire
 from transport.native.waits import SLEEP_SECONDS
+from transport.net import peer_messages as messages
 from transport.net.backend import NetBackend
 from transport.net.flow_control import Flow, PeerWindow
-from transport.net.peer_messages import (
-    Credit,
-    DataChunk,
-    FetchCancel,
-    FetchReply,
-    FetchRequest,
-    PeerMessage,
-    Ping,
-    Pong,
-)
 from transport.net.remote_channels import ChannelReceiver, ChannelSource
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code, ExecutorState
@@ -80,28 +71,28 @@ class PeerProtocol:
 
     def handle(self, packet: wire.Packet) -> None:
         """Takes in a packet from a peer. Raises if it is malformed."""
-        match message := wire.from_packet(packet, PeerMessage):
-            case DataChunk(sender, run):
+        match message := wire.from_packet(packet, messages.PeerMessage):
+            case messages.DataChunk(sender, run):
                 self._window(sender, run).accept(message)
-            case Credit(sender, run, consumed):
+            case messages.Credit(sender, run, consumed):
                 self._window(sender, run).acknowledge(consumed)
-            case Ping(sender, run, number, chunks_sent):
+            case messages.Ping(sender, run, number, chunks_sent):
                 window = self._window(sender, run)
                 window.is_broken |= chunks_sent != window.chunks_received
                 self.serve_channels()  # so that values which are ready go before the pong
                 counts = window.chunks_sent, window.announced, window.is_broken
-                self._send(sender, Pong(self._address, run, number, *counts))
-            case Pong(sender, run, number, chunks_sent, consumed, is_broken):
+                self._send(sender, messages.Pong(self._address, run, number, *counts))
+            case messages.Pong(sender, run, number, chunks_sent, consumed, is_broken):
                 window = self._window(sender, run)
                 window.is_broken |= is_broken or chunks_sent != window.chunks_received
                 window.acknowledge(consumed)
                 if self._last_pong < number <= self._last_ping:
                     self._last_pong = number
-            case FetchRequest():
+            case messages.FetchRequest():
                 self._source.accept(message, self._clock())
-            case FetchCancel(_, channel):
+            case messages.FetchCancel(_, channel):
                 self._source.cancel(channel)
-            case FetchReply():
+            case messages.FetchReply():
                 self.receiver.accept(message)
         self._heard_at[message.sender] = self._clock()
 
@@ -155,7 +146,7 @@ class PeerProtocol:
                 request()
                 yield from self._await(address, is_answered, request)
         except OperationStopped:
-            self._send(address, FetchCancel(self._address, channel))
+            self._send(address, messages.FetchCancel(self._address, channel))
             yield from self._flush(address)
             raise
 
@@ -175,7 +166,8 @@ class PeerProtocol:
                     raise OperationStopped(Code.MISMATCH)
             if window.owes_credit:
                 window.announced = window.consumed
-                self._send(addresses[peer], Credit(self._address, window.run, window.consumed))
+                credit = messages.Credit(self._address, window.run, window.consumed)
+                self._send(addresses[peer], credit)
             if not (flow.outgoing or flow.incoming):
                 del flows[peer]
         self._status.peer = next(iter(flows), self._status.peer)
@@ -226,7 +218,8 @@ class PeerProtocol:
     def _ping(self, address: str) -> None:
         window = self._window(address, self._status.run)
         self._last_ping += 1
-        self._send(address, Ping(self._address, window.run, self._last_ping, window.chunks_sent))
+        ping = messages.Ping(self._address, window.run, self._last_ping, window.chunks_sent)
+        self._send(address, ping)
 
     def _window(self, address: str, run: int) -> PeerWindow:
         """A peer may begin a run before this device does. An earlier run gets a throwaway."""
@@ -235,7 +228,7 @@ class PeerProtocol:
             window = self._windows[address] = PeerWindow(run)
         return window if window.run == run else PeerWindow(run)
 
-    def _send(self, address: str, message: PeerMessage) -> None:
+    def _send(self, address: str, message: messages.PeerMessage) -> None:
         self._backend.send(address, wire.to_packet(message))
 
 

@@ -14,16 +14,11 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.types import Array
+from compiler.runtime.abi import align_up
 from transport.native import records
 from transport.native.library import native
 from transport.native.pages import use_huge_pages
-from transport.native.records import (
-    HEAP_OFFSET,
-    HUGE_PAGE_BYTES,
-    MAX_DESCRIPTION_BYTES,
-    ControlBlock,
-    StatusRecord,
-)
+from transport.native.records import HEAP_OFFSET, HUGE_PAGE_BYTES, ControlBlock, StatusRecord
 from transport.shm.queues import Queue
 from transport.shm.segments import PrivateSegment, SharedSegment
 from transport.status import Code, ExecutorState, ExecutorStatus
@@ -44,16 +39,16 @@ class DeviceMemory:
 
     def __init__(self, segment: SharedSegment, heap_bytes: int) -> None:
         self._segment, self.heap_bytes = segment, heap_bytes
+        self.locator = segment.locator  # what another process of this user and host attaches by
         heap_end = HEAP_OFFSET + self.heap_bytes
-        self.arena_offset = heap_end + -heap_end % HUGE_PAGE_BYTES
+        self.arena_offset = align_up(heap_end, HUGE_PAGE_BYTES)
         self.mapping = segment.map(0, self.arena_offset + self.heap_bytes)
         self.address = self.mapping.address
         self.control = ControlBlock.from_buffer(self.mapping.bytes().data)
         self.abort_address = self.address + vars(ControlBlock)["abort"].offset
         self._heap = self.mapping.bytes()[HEAP_OFFSET:heap_end]
-        self._directory = np.ndarray(
-            MAX_CHANNELS, np.int64, self.mapping.bytes(), records.DIRECTORY_OFFSET
-        )  # a channel's id plus 1, or 0 for a free slot
+        directory = self.mapping.bytes()[records.DIRECTORY_OFFSET :].view(np.int64)
+        self._directory = directory[:MAX_CHANNELS]  # a channel's id plus 1, or 0 for a free slot
         self._backoff = ctypes.c_int64()  # for `use_huge_pages`
         self._channels: dict[int, tuple[int, Queue]] = {}
 
@@ -80,11 +75,6 @@ class DeviceMemory:
     def attach(locator: str) -> DeviceMemory:
         first_page = (segment := SharedSegment.attach(locator)).map(0, mmap.PAGESIZE)
         return DeviceMemory(segment, ControlBlock.from_address(first_page.address).heap_bytes)
-
-    @property
-    def locator(self) -> str:
-        """What another process of this user and host needs to attach."""
-        return self._segment.locator
 
     def close(self) -> None:
         """Closes the segment. It is freed once every process has done so and dropped its views."""
@@ -122,7 +112,8 @@ class DeviceMemory:
 
     def _open_queue(self, name: str, slot: int) -> Queue:
         capacity = self.control.queue_bytes
-        nbytes = self.heap_bytes + max(capacity, HUGE_PAGE_BYTES) + 4 * MAX_DESCRIPTION_BYTES
+        margin = max(capacity, HUGE_PAGE_BYTES) + 4 * records.MAX_DESCRIPTION_BYTES
+        nbytes = self.heap_bytes + margin
         return Queue(name, self._segment.map((1 + slot) * _RANGE_SPACING, nbytes), capacity)
 
     def channel(self, channel: int) -> Queue:
@@ -184,17 +175,11 @@ class DeviceMemory:
 
     def status(self) -> ExecutorStatus:
         seen = StatusRecord.from_buffer_copy(self.control.status)
-        return ExecutorStatus(
-            run=seen.run,
-            state=ExecutorState(seen.state),
-            code=Code(seen.code),
-            site=seen.site if seen.site >= 0 else None,
-            peer=seen.peer if seen.peer >= 0 else None,
-            peer_site=seen.peer_site if seen.peer_site >= 0 else None,
-            visits=seen.visits,
-            progress=seen.progress,
-            sleeps=seen.sleeps,
-        )
+        state, code = ExecutorState(seen.state), Code(seen.code)
+        where = seen.site, seen.peer, seen.peer_site
+        site, peer, peer_site = (n if n >= 0 else None for n in where)
+        counts = seen.visits, seen.progress, seen.sleeps
+        return ExecutorStatus(seen.run, state, code, site, peer, peer_site, *counts)
 
 
 def _reservation_bytes() -> int:

@@ -25,15 +25,9 @@ from transport.native.library import native
 from transport.native.records import HUGE_PAGE_BYTES, MAX_DESCRIPTION_BYTES, RingHeader, ValueHeader
 from transport.native.routines import NativeRoutine
 from transport.native.waits import FOR_A_QUEUE, SLEEP_SECONDS, Check, HostWaiter, deadline_after
+from transport.shm import value_format
 from transport.shm.segments import MappedRange
-from transport.shm.value_format import (
-    Leaf,
-    ValueFormat,
-    addresses,
-    described_shape,
-    format_of,
-    put_arguments,
-)
+from transport.shm.value_format import Leaf, Transfer, ValueFormat, described_shape, format_of
 from transport.status import Code
 
 logger = logging.getLogger("replica.transport")
@@ -61,9 +55,7 @@ class _QueueEnd:
 
     def acquire(self, wait: _WaitLimits) -> bool:
         deadline, check = wait.deadline, wait.check
-        while not self.lock.acquire(
-            timeout=max(0, min(SLEEP_SECONDS, deadline - time.monotonic()))
-        ):
+        while not self.lock.acquire(True, max(0, min(SLEEP_SECONDS, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 return False
             if check is not None:
@@ -84,16 +76,10 @@ class _QueueEnd:
                 break
         return code
 
-    def move(
-        self,
-        routine: NativeRoutine,
-        wait: _WaitLimits,
-        format: ValueFormat,
-        words: Sequence[int],
-        rows: int,
-    ) -> int:
+    def move(self, wait: _WaitLimits, transfer: Transfer, rows: int) -> int:
         self.waiter.record.moved = 0
-        return self.call(routine, wait, format.address, array.array("Q", words).tobytes(), rows)
+        words = array.array("Q", transfer.words).tobytes()
+        return self.call(transfer.routine, wait, transfer.format.address, words, rows)
 
 
 class Queue:
@@ -146,7 +132,7 @@ class Queue:
         check: Check | None = None,
     ) -> None:
         """Enqueues one value, waiting for room."""
-        if not self._put(shape, leaves, (), timeout, check):
+        if not self._put(shape, leaves, (), self._limits(timeout, check)):
             raise DeadlineExceededError(
                 f"the {self.name} stayed full for {timeout:g} s, with {len(self)} values waiting"
             )
@@ -159,22 +145,18 @@ class Queue:
         check: Check | None = None,
     ) -> int:
         """Enqueues a value for each row of the leaves, and returns how many went in in time."""
-        return self._put(shape, stacked, (len(stacked[0]) if stacked else 0,), timeout, check)
+        batch = (len(stacked[0]) if stacked else 0,)
+        return self._put(shape, stacked, batch, self._limits(timeout, check))
 
     def _put(
-        self,
-        shape: Shape,
-        leaves: Sequence[Leaf],
-        batch: tuple[int, ...],
-        timeout: float | None,
-        check: Check | None,
+        self, shape: Shape, leaves: Sequence[Leaf], batch: tuple[int, ...], wait: _WaitLimits
     ) -> int:
-        wait, end = self._limits(timeout, check), self._producer
-        routine, format, words, _owners = put_arguments(self.format_for(shape), leaves, batch)
+        transfer = value_format.put_transfer(self.format_for(shape), leaves, batch)
+        end = self._producer
         if not end.acquire(wait):
             return 0
         try:
-            code = end.move(routine, wait, format, words, batch[0] if batch else 1)
+            code = end.move(wait, transfer, batch[0] if batch else 1)
             if code not in (Code.OK, Code.TIMED_OUT):
                 raise self._error(code, shape)
             logger.debug("%s: enqueued %d of %s", self.name, end.moved, shape)
@@ -205,7 +187,7 @@ class Queue:
                 raise self._error(Code.WRONG_SHAPE, shape)
             format = format_of(found)
             leaves = [np.empty(leaf.dims, leaf.dtype) for leaf in format.leaves]
-            if code := end.move(rings.take, wait, format, addresses(leaves), 1):
+            if code := end.move(wait, value_format.take_transfer(format, leaves), 1):
                 raise self._error(code, shape, timeout)
             logger.debug("%s: dequeued %s", self.name, found)
             return found, leaves
@@ -225,7 +207,7 @@ class Queue:
         if not end.acquire(wait):
             return [leaf[:0] for leaf in stacked]
         try:
-            code = end.move(rings.take, wait, format, addresses(stacked), count)
+            code = end.move(wait, value_format.take_transfer(format, stacked), count)
             if code in (Code.WRONG_SHAPE, Code.RESET):
                 raise self._error(code, shape)
         except Exception:
@@ -314,7 +296,5 @@ class Queue:
         native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)
 
     def _release_pages(self) -> bool:
-        code: int = native(rings.trim)(
-            self.address, self._mapping.nbytes - records.RING_PAGES_OFFSET
-        )
-        return code == Code.OK
+        data_bytes = self._mapping.nbytes - records.RING_PAGES_OFFSET
+        return bool(native(rings.trim)(self.address, data_bytes) == Code.OK)

@@ -24,18 +24,12 @@ from transport import forks
 from transport.native.records import HUGE_PAGE_BYTES
 
 _NO_ACCESS, _FIXED, _NO_RESERVE = 0, 0x10, 0x4000  # Linux's, which the mmap module lacks
-_ALL_MEMORY = ctypes.c_char * (1 << 60)  # one type for any length, as ctypes keeps each for ever
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-
-
-def bytes_at(address: int, nbytes: int) -> Array:
-    """Returns a view of memory that something else keeps alive."""
-    return np.frombuffer(memoryview(_ALL_MEMORY.from_address(address)), np.uint8, nbytes)
 
 
 def _map(*arguments: int | None) -> int:

@@ -1,4 +1,4 @@
-"""How values are laid out in a ring, and the arguments of the native code that enqueues them."""
+"""How values are laid out in a ring, and the arguments of the native code that moves them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from compiler.runtime.abi import align_up
 from transport.native import rings
 from transport.native.records import CACHE_LINE_BYTES, NOT_SHARED, FormatRecord, Tables, ValueHeader
 from transport.native.routines import NativeRoutine
@@ -43,7 +44,7 @@ class ValueFormat:
             leaf_count=len(sizes),
             leaf_bytes=self._tables.words(sizes),
             has_references=part_bytes is not None,
-            stride=-(-nbytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES,
+            stride=align_up(nbytes, CACHE_LINE_BYTES),
         )
         self.address = ctypes.addressof(self.record)
 
@@ -95,8 +96,8 @@ class GatheredRows:
 Leaf: TypeAlias = Array | GatheredRows
 
 
-class PutArguments(NamedTuple):
-    """Which routine of `rings` enqueues some values, and what to pass to it."""
+class Transfer(NamedTuple):
+    """Which routine of `rings` moves some values, and what to pass to it."""
 
     routine: NativeRoutine
     format: ValueFormat
@@ -104,9 +105,7 @@ class PutArguments(NamedTuple):
     owners: Sequence[object]  # keep the addresses in `words` valid
 
 
-def put_arguments(
-    format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]
-) -> PutArguments:
+def put_transfer(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]) -> Transfer:
     """Checks leaves, whose leading axes are `batch`, as native code trusts what it is given."""
     dense = [_make_contiguous(leaf) for leaf in leaves]
     given = [(leaf.dtype, leaf.shape) for leaf in dense]
@@ -115,14 +114,18 @@ def put_arguments(
         raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
     arrays = [leaf for leaf in dense if not isinstance(leaf, GatheredRows)]
     if len(arrays) == len(dense):
-        return PutArguments(rings.put, format, addresses(arrays), arrays)
+        return Transfer(rings.put, format, _addresses(arrays), arrays)
     tables = [_as_gathered(leaf, batch) for leaf in dense]
     if any(leaf.shared_offset != NOT_SHARED for leaf in tables):
-        return _reference_arguments(format, tables, batch)
-    return _gather_arguments(format, tables, batch)
+        return _reference_transfer(format, tables, batch)
+    return _gather_transfer(format, tables, batch)
 
 
-def addresses(arrays: Sequence[Array]) -> list[int]:
+def take_transfer(format: ValueFormat, arrays: Sequence[Array]) -> Transfer:
+    return Transfer(rings.take, format, _addresses(arrays), arrays)
+
+
+def _addresses(arrays: Sequence[Array]) -> list[int]:
     return [array.ctypes.data for array in arrays]
 
 
@@ -151,16 +154,16 @@ def _row_geometry(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]
     return math.prod(leaf.rows.shape[len(batch) :]), row_bytes
 
 
-def _gather_arguments(
+def _gather_transfer(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> PutArguments:
-    words = [n for x in leaves for n in (*addresses([x.table, x.rows]), *_row_geometry(x, batch))]
-    return PutArguments(rings.put_gathered, format, words, leaves)
+) -> Transfer:
+    words = [n for x in leaves for n in (*_addresses([x.table, x.rows]), *_row_geometry(x, batch))]
+    return Transfer(rings.put_gathered, format, words, leaves)
 
 
-def _reference_arguments(
+def _reference_transfer(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> PutArguments:
+) -> Transfer:
     """Each leaf becomes a `TableReference`, followed by its row numbers or else its bytes."""
     parts = []
     for leaf in leaves:
@@ -169,4 +172,4 @@ def _reference_arguments(
         reference = GatheredRows(np.array([[offset, count]], np.int64), np.zeros(batch, np.int64))
         parts += [reference, leaf if offset == NOT_SHARED else _as_gathered(leaf.rows, batch)]
     sizes = tuple(math.prod(_row_geometry(part, batch)) for part in parts)
-    return _gather_arguments(format_of(format.shape, sizes), parts, batch)
+    return _gather_transfer(format_of(format.shape, sizes), parts, batch)

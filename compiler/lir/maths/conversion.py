@@ -6,16 +6,8 @@ import math
 
 from compiler.hlo.types import BF16, F16, F32, F64, PRED, S32, U64, ElementType
 from compiler.lir import float16
-from compiler.lir.maths.floats import (
-    bits_of,
-    copy_sign,
-    exponent_bits,
-    float_of,
-    floor,
-    fraction_bits,
-    is_nan,
-    pattern,
-)
+from compiler.lir.maths import floats
+from compiler.lir.maths.floats import bits_of, float_of, fraction_bits, is_nan, pattern
 from compiler.lir.value import Value
 
 
@@ -87,10 +79,10 @@ def _saturating_cast(x: Value, type: ElementType) -> Value:
 
 def convert_stochastically(x: Value, random: Value, type: ElementType) -> Value:
     size = abs(x).cast(F64)
-    whole = floor(size)
+    whole = floats.floor(size)
     threshold = _saturating_cast((size - whole) * 2.0**random.type.bits, U64)
     chosen = (random.cast(U64) < threshold).select(whole + 1, whole)
-    return _saturating_cast(copy_sign(chosen, x.cast(F64)), type)
+    return _saturating_cast(floats.copy_sign(chosen, x.cast(F64)), type)
 
 
 def reinterpret(x: Value, source: ElementType, type: ElementType) -> Value:
@@ -107,7 +99,7 @@ def reduce_precision(x: Value, type: ElementType, exponent: int, mantissa: int) 
     bits = bits_of(x) if type is x.type else float16.narrow(x, type)
     if mantissa < fraction_bits(type):
         bits = _round_to_nearest(bits, fraction_bits(type) - mantissa)
-    if exponent < exponent_bits(type):
+    if exponent < floats.exponent_bits(type):
         reach, sign = (1 << exponent - 1) - 1, bits & 1 << type.bits - 1
         size = bits ^ sign
         size = (size >= pattern(type, 2.0 ** (reach + 1))).select(pattern(type, math.inf), size)

@@ -10,31 +10,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from compiler.hlo.types import F32, F64
-from compiler.lir.maths import coefficients
-from compiler.lir.maths.floats import (
-    at_least,
-    at_most,
-    bias,
-    bits_of,
-    copy_sign,
-    flip_sign,
-    float_of,
-    fraction_bits,
-    is_finite,
-    largest,
-    nan_where,
-    pattern,
-    polynomial,
-    round_magic,
-    round_to_even,
-    sign_bit,
-    signed_bits_of,
-    smallest_normal,
-    split_bits,
-    sqrt,
-    two_product,
-    two_sum,
-)
+from compiler.lir.maths import coefficients, floats
+from compiler.lir.maths.floats import bias, bits_of, flip_sign, float_of, pattern, split_bits
 from compiler.lir.value import Value
 
 LN2 = math.log(2)
@@ -47,7 +24,7 @@ _ERF_IS_ONE = {F32: 3.92, F64: 6.0}
 
 def _round_quotient(x: Value, offset: int, step: float = LN2) -> tuple[Value, Value]:
     """The whole number n nearest to x / step, and an integer whose low bits are n + offset."""
-    shift = round_magic(x.type) + offset
+    shift = floats.round_magic(x.type) + offset
     shifted = x.mul_add(1 / step, shift)
     return shifted - shift, bits_of(shifted)
 
@@ -61,11 +38,11 @@ def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
 
 
 def _small_expm1(r: Value) -> Value:
-    return (r * r).mul_add(polynomial(r, coefficients.EXP[r.type]), r)
+    return (r * r).mul_add(floats.polynomial(r, coefficients.EXP[r.type]), r)
 
 
 def _with_exponent(field: Value, like: Value) -> Value:
-    return float_of(field << fraction_bits(like.type))
+    return float_of(field << floats.fraction_bits(like.type))
 
 
 def _scale_factors(both: Value, like: Value) -> tuple[Value, Value]:
@@ -82,11 +59,11 @@ def _exp_in_range(x: Value, *, halved: bool = False) -> Value:
 
 def _clamp_below(x: Value) -> Value:
     """Clamps where both scale factors are 0, so that exp(-inf) meets no slow subnormal."""
-    return at_least(x, -2 * bias(x.type) * LN2)
+    return floats.at_least(x, -2 * bias(x.type) * LN2)
 
 
 def _clamp_above(x: Value) -> Value:
-    return at_most(x, (bias(x.type) + 3) * LN2)
+    return floats.at_most(x, (bias(x.type) + 3) * LN2)
 
 
 def exp(x: Value) -> Value:
@@ -94,7 +71,7 @@ def exp(x: Value) -> Value:
 
 
 def exp2(x: Value) -> Value:
-    x = at_least(at_most(x, bias(x.type) + 3), -2 * bias(x.type))
+    x = floats.at_least(floats.at_most(x, bias(x.type) + 3), -2 * bias(x.type))
     n, both = _round_quotient(x, 2 * bias(x.type), step=1)
     first, second = _scale_factors(both, x)
     return _small_expm1((x - n) * LN2).mul_add(first, first) * second
@@ -104,29 +81,31 @@ def exp_of_sum(x: Value, tail: Value) -> Value:
     """exp(x + tail), accurate enough that a result which the type can hold is exact."""
     x, (high, low) = _clamp_below(_clamp_above(x)), LN2_PIECES[x.type]
     n, both = _round_quotient(x, 2 * bias(x.type))
-    r, r_lost = two_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
-    head, lost = two_sum(r.like(1), r)
-    rest = (r * r).mul_add(polynomial(r, coefficients.EXP[r.type]), r_lost.mul_add(head, lost))
+    r, r_lost = floats.two_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
+    head, lost = floats.two_sum(r.like(1), r)
+    square, series = r * r, floats.polynomial(r, coefficients.EXP[r.type])
+    rest = square.mul_add(series, r_lost.mul_add(head, lost))
     first, second = _scale_factors(both, x)
     return (head + rest) * first * second
 
 
 def expm1(x: Value) -> Value:
     limit = _EXPM1_IS_EXP[x.type]
-    r, field = _reduce(at_least(at_most(x, (bias(x.type) + 1.4) * LN2), -limit), bias(x.type))
+    clamped = floats.at_least(floats.at_most(x, (bias(x.type) + 1.4) * LN2), -limit)
+    r, field = _reduce(clamped, bias(x.type))
     large = x > limit  # 2**n may overflow though the result does not, so work at half size
     scale = _with_exponent(field - large.cast(field.type), x)
     y = _small_expm1(r).mul_add(scale, scale - 1)
-    return float_of(bits_of(large.select(y + y, y)) | sign_bit(x))
+    return float_of(bits_of(large.select(y + y, y)) | floats.sign_bit(x))
 
 
 def tanh(x: Value) -> Value:
     """tanh by the addition formula, from a small r and tanh(n ln 2 / 2) = (2^n - 1) / (2^n + 1)."""
-    size = at_most(abs(x), _EXPM1_IS_EXP[x.type] / 2)
+    size = floats.at_most(abs(x), _EXPM1_IS_EXP[x.type] / 2)
     n, field = _round_quotient(size, bias(x.type), LN2 / 2)
     r = n.mul_add(-LN2 / 2, size)  # one piece will do: as n grows, tanh flattens
     square, scale = r * r, _with_exponent(field, x)
-    small = (r * square).mul_add(polynomial(square, coefficients.TANH[x.type]), r)
+    small = (r * square).mul_add(floats.polynomial(square, coefficients.TANH[x.type]), r)
     below, above = scale - 1, scale + 1
     return flip_sign(above.mul_add(small, below) / below.mul_add(small, above), x)
 
@@ -155,11 +134,11 @@ def sinh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     size, square = abs(x), x * x
     if x.type is F32:
-        above, below = (polynomial(square, part) for part in coefficients.ERF_RATIO)
-        y = at_most(size * (above / below), 1)
+        above, below = (floats.polynomial(square, part) for part in coefficients.ERF_RATIO)
+        y = floats.at_most(size * (above / below), 1)
     else:
-        tail = polynomial((size - 1) / (size + 3), coefficients.ERF_LARGE)
-        small = size.mul_add(polynomial(square, coefficients.ERF_SMALL), size)
+        tail = floats.polynomial((size - 1) / (size + 3), coefficients.ERF_LARGE)
+        small = size.mul_add(floats.polynomial(square, coefficients.ERF_SMALL), size)
         y = (size < 1).select(small, (-exp(-square)).mul_add(tail, 1))
     return flip_sign((size >= _ERF_IS_ONE[x.type]).select(1, y), x)
 
@@ -172,17 +151,17 @@ _ONE_IS_NEGLIGIBLE = 2.0**28  # from here on, x * x + 1 rounds to x * x
 def _exponent(field: Value) -> Value:
     """As a float, the signed number that stands above the fraction in these bits."""
     if field.type.bits == 32:
-        return (field >> fraction_bits(F32)).cast(F32)
+        return (field >> floats.fraction_bits(F32)).cast(F32)
     # Before AVX-512, x86 has neither of those two instructions for 64 bits.
-    raised = bits_of(field + (1 << 63)) >> fraction_bits(F64)
+    raised = bits_of(field + (1 << 63)) >> floats.fraction_bits(F64)
     return float_of(raised | pattern(F64, 2.0**52)) - (2.0**52 + 2048)
 
 
 def _split(x: Value) -> tuple[Value, Value]:
     """Writes a positive x as 2**n (1 + f), with 1 + f within sqrt(2) of 1. Returns n and f."""
-    places, start = fraction_bits(x.type), pattern(x.type, _SQRT_HALF)
-    subnormal = x < smallest_normal(x.type)
-    bits = signed_bits_of(subnormal.select(x * 2.0**places, x))
+    places, start = floats.fraction_bits(x.type), pattern(x.type, _SQRT_HALF)
+    subnormal = x < floats.smallest_normal(x.type)
+    bits = floats.signed_bits_of(subnormal.select(x * 2.0**places, x))
     field = bits - start - subnormal.select(bits.like(places << places), 0)
     return _exponent(field), float_of((field & (1 << places) - 1) + start) - 1
 
@@ -191,13 +170,13 @@ def _small_log1p(f: Value, series: Sequence[float]) -> Value:
     """log1p(f) = 2s + s^3 P with s = f / (2 + f). 2s = f - s f keeps the leading term exact."""
     s = f / (f + 2)
     square = s * s
-    return s.mul_add(square.mul_add(polynomial(square, series), -f), f)
+    return s.mul_add(square.mul_add(floats.polynomial(square, series), -f), f)
 
 
 def _special_cases(y: Value, x: Value, pole: float = 0) -> Value:
     """Puts in the results for NaN, infinity, the pole and whatever lies below it."""
-    y = y.max(x - largest(x.type))
-    return x.eq(pole).select(-math.inf, nan_where(x < pole, y))
+    y = y.max(x - floats.largest(x.type))
+    return x.eq(pole).select(-math.inf, floats.nan_where(x < pole, y))
 
 
 def log(x: Value) -> Value:
@@ -211,12 +190,12 @@ def log2(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    places = fraction_bits(x.type)
-    field = signed_bits_of(x + 1) - pattern(x.type, _SQRT_HALF) & -1 << places
+    places = floats.fraction_bits(x.type)
+    field = floats.signed_bits_of(x + 1) - pattern(x.type, _SQRT_HALF) & -1 << places
     # f = x / 2**n + (1 / 2**n - 1), free of the rounding in x + 1. The factor 4 keeps 1 / 2**n
     # normal, and the subtractions are this way round so that -0 stays.
     gap = float_of(pattern(x.type, 4.0) - field).mul_add(-0.25, 1)
-    f = float_of(signed_bits_of(x) - field) - gap
+    f = float_of(floats.signed_bits_of(x) - field) - gap
     y = (0 - _exponent(field)).mul_add(-LN2, _small_log1p(f, coefficients.LOG[x.type]))
     return _special_cases(y, x, pole=-1)
 
@@ -229,43 +208,44 @@ def _log1p_or_doubled(moderate: Value, size: Value) -> Value:
 
 def asinh(x: Value) -> Value:
     size = abs(x)
-    return copy_sign(_log1p_or_doubled(size + x * x / (sqrt(x.mul_add(x, 1)) + 1), size), x)
+    moderate = size + x * x / (floats.sqrt(x.mul_add(x, 1)) + 1)
+    return floats.copy_sign(_log1p_or_doubled(moderate, size), x)
 
 
 def acosh(x: Value) -> Value:
     excess = x - 1
-    root = sqrt(excess.mul_add(excess, excess + excess))
-    return nan_where(x < 1, _log1p_or_doubled(excess + root, x))
+    root = floats.sqrt(excess.mul_add(excess, excess + excess))
+    return floats.nan_where(x < 1, _log1p_or_doubled(excess + root, x))
 
 
 def atanh(x: Value) -> Value:
     size = abs(x)
-    return copy_sign(nan_where(size > 1, log1p((size + size) / (1 - size)) * 0.5), x)
+    return floats.copy_sign(floats.nan_where(size > 1, log1p((size + size) / (1 - size)) * 0.5), x)
 
 
 def _double_double_log(x: Value) -> tuple[Value, Value]:
     """The logarithm of a positive f64 to about 64 bits, as a sum of two."""
     n, f = _split(x)
-    divisor, divisor_lost = two_sum(f.like(2), f)
+    divisor, divisor_lost = floats.two_sum(f.like(2), f)
     s = f / divisor
-    product, product_lost = two_product(s, divisor)
+    product, product_lost = floats.two_product(s, divisor)
     s_lost = (-s).mul_add(divisor_lost, f - product - product_lost) / divisor
-    square, square_lost = two_product(s, s)
-    cube, cube_lost = two_product(square, s)
-    term, lost = two_product(cube, _TWO_THIRDS[0])
+    square, square_lost = floats.two_product(s, s)
+    cube, cube_lost = floats.two_product(square, s)
+    term, lost = floats.two_product(cube, _TWO_THIRDS[0])
     lost = square_lost.mul_add(s, cube_lost).mul_add(2 / 3, cube.mul_add(_TWO_THIRDS[1], lost))
     lost = s_lost.mul_add(square.mul_add(2, 2), n.mul_add(LN2_PIECES[F64][1], lost))
-    total, first_lost = two_sum(n * LN2_PIECES[F64][0], s + s)
-    total, second_lost = two_sum(total, term)
-    series = polynomial(square, coefficients.LOG_TAIL)
-    return two_sum(total, (cube * square).mul_add(series, lost + first_lost + second_lost))
+    total, first_lost = floats.two_sum(n * LN2_PIECES[F64][0], s + s)
+    total, second_lost = floats.two_sum(total, term)
+    series = floats.polynomial(square, coefficients.LOG_TAIL)
+    return floats.two_sum(total, (cube * square).mul_add(series, lost + first_lost + second_lost))
 
 
 def times_log(y: Value, x: Value) -> tuple[Value, Value]:
     """y log x for a positive x, as a sum of two: exp magnifies its error by up to `bias`."""
     if x.type is F64:
         high, low = _double_double_log(x)
-        product, lost = two_product(y, high)
+        product, lost = floats.two_product(y, high)
         return product, y.mul_add(low, lost)
     n, f = (part.cast(F64) for part in _split(x))
     wide = n.mul_add(LN2, _small_log1p(f, coefficients.LOG_FOR_POWER)) * y.cast(F64)
@@ -279,20 +259,21 @@ _SIMPLE_EXPONENTS = {F32: {n / 2 for n in range(-12, 13) if n}, F64: {-0.5, 0.5,
 
 
 def rsqrt(x: Value) -> Value:
-    return 1 / sqrt(x)
+    return 1 / floats.sqrt(x)
 
 
 def cbrt(x: Value) -> Value:
     size = abs(x)
     guess = exp(log(size) * (1 / 3))
     improved = (size / (guess * guess) - guess).mul_add(1 / 3, guess)
-    return ((size > 0) & is_finite(x)).select(flip_sign(improved, x), x)
+    return ((size > 0) & floats.is_finite(x)).select(flip_sign(improved, x), x)
 
 
 def _simple_power(x: Value, exponent: float) -> Value:
     whole, half = divmod(abs(exponent), 1)
     base = (x.eq(-math.inf).select(math.inf, x) + 0 if half else x).cast(F64)  # + 0 clears -0
-    product = functools.reduce(operator.mul, [base] * int(whole) + ([sqrt(base)] if half else []))
+    factors = [base] * int(whole) + ([floats.sqrt(base)] if half else [])
+    product = functools.reduce(operator.mul, factors)
     return (product if exponent > 0 else 1 / product).cast(x.type)
 
 
@@ -302,25 +283,25 @@ def power(x: Value, y: Value) -> Value:
         return _simple_power(x, y.constant)
     size = abs(x)
     product, lost = times_log(y, size)
-    ordinary = (size > 0) & is_finite(x)
+    ordinary = (size > 0) & floats.is_finite(x)
     product = ordinary.select(product, y * size.eq(0).select(-math.inf, size))
     result = exp_of_sum(product, (abs(product) < _BEYOND_EXP).select(lost, 0))
     result = (y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y))).select(1, result)
-    whole, half = round_to_even(y).eq(y), y * 0.5
-    odd = whole & round_to_even(half).ne(half)
-    return nan_where((x < 0) & ordinary & ~whole, odd.select(flip_sign(result, x), result))
+    whole, half = floats.round_to_even(y).eq(y), y * 0.5
+    odd = whole & floats.round_to_even(half).ne(half)
+    return floats.nan_where((x < 0) & ordinary & ~whole, odd.select(flip_sign(result, x), result))
 
 
 def hypot(x: Value, y: Value) -> Value:
     unit, inverse = scale_of(x, y)
     a, b = x * inverse, y * inverse
-    return either_infinite(x, y).select(math.inf, sqrt(a.mul_add(a, b * b)) * unit)
+    return either_infinite(x, y).select(math.inf, floats.sqrt(a.mul_add(a, b * b)) * unit)
 
 
 def scale_of(x: Value, y: Value) -> tuple[Value, Value]:
     """A power of two near the larger magnitude, and its inverse. Both are normal."""
     type = x.type
-    larger = abs(x).max(abs(y)).max(smallest_normal(type)).min(2.0 ** (bias(type) - 1))
+    larger = abs(x).max(abs(y)).max(floats.smallest_normal(type)).min(2.0 ** (bias(type) - 1))
     field = bits_of(larger) & pattern(type, math.inf)
     return float_of(field), float_of(2 * pattern(type, 1.0) - field)
 

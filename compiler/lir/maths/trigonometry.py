@@ -11,20 +11,8 @@ import numpy as np
 from compiler.hlo.types import F32, F64, S64, U64
 from compiler.lir.function import Function, shared_function
 from compiler.lir.index import Index
-from compiler.lir.maths import coefficients
-from compiler.lir.maths.floats import (
-    bias,
-    bits_of,
-    copy_sign,
-    flip_sign,
-    float_of,
-    fraction_bits,
-    polynomial,
-    round_magic,
-    signed_bits_of,
-    split_bits,
-    sqrt,
-)
+from compiler.lir.maths import coefficients, floats
+from compiler.lir.maths.floats import bits_of, flip_sign, polynomial, signed_bits_of
 from compiler.lir.maths.integers import multiply_high
 from compiler.lir.memory import Pointer
 from compiler.lir.value import POINTER, Value
@@ -45,10 +33,10 @@ _HALF_PI = _half_pi(64 * _WORDS + 64)
 # By type and FMA: the largest angle that is reduced inline, and the pieces of pi / 2 for it.
 # Without FMA, the pieces must be short enough for their multiples to be exact.
 _INLINE = {
-    (F32, True): (2.0**17, split_bits(_HALF_PI, 24, 24, 24)),
-    (F64, True): (2.0**32, split_bits(_HALF_PI, 53, 53, 53)),
-    (F32, False): (2.0**10, split_bits(_HALF_PI, 14, 14, 14, 24)),
-    (F64, False): (2.0**20, split_bits(_HALF_PI, 33, 33, 33, 53)),
+    (F32, True): (2.0**17, floats.split_bits(_HALF_PI, 24, 24, 24)),
+    (F64, True): (2.0**32, floats.split_bits(_HALF_PI, 53, 53, 53)),
+    (F32, False): (2.0**10, floats.split_bits(_HALF_PI, 14, 14, 14, 24)),
+    (F64, False): (2.0**20, floats.split_bits(_HALF_PI, 33, 33, 33, 53)),
 }
 
 
@@ -56,8 +44,8 @@ def reduce_angle(x: Value) -> tuple[Value, Value]:
     """An integer whose low two bits are the quadrant, and the remainder (Cody-Waite)."""
     f = x.f
     limit, parts = _INLINE[x.type, f.target.has_fma]
-    shifted = x.mul_add(2 / math.pi, round_magic(x.type))
-    n, near = shifted - round_magic(x.type), x
+    shifted = x.mul_add(2 / math.pi, floats.round_magic(x.type))
+    n, near = shifted - floats.round_magic(x.type), x
     for part in parts:
         near = n.mul_add(-part, near)
     quadrant, rest, large = f.variable(bits_of(shifted)), f.variable(near), abs(x) > limit
@@ -85,11 +73,11 @@ def _reduce_angles(f: Function, angles: Value, quadrants: Value, count: Value) -
 
 def _payne_hanek(x: Value) -> tuple[Value, Value]:
     """Payne-Hanek reduction: multiplies by the 192 bits of 2 / pi that matter modulo 4."""
-    places = fraction_bits(F64)
+    places = floats.fraction_bits(F64)
     bits = bits_of(abs(x).max(1))
     mantissa = bits & (1 << places) - 1 | 1 << places
     # Bits of 2 / pi before the one worth 2 / (the mantissa's last place) give whole turns.
-    first, second, third = _two_over_pi((bits >> places) - (bias(F64) + places + 2 - 64))
+    first, second, third = _two_over_pi((bits >> places) - (floats.bias(F64) + places + 2 - 64))
     carried = multiply_high(mantissa, third)
     low = mantissa * second + carried
     high = mantissa * first + multiply_high(mantissa, second) + (low < carried).cast(U64)
@@ -125,9 +113,8 @@ def _is_odd(quadrant: Value) -> Value:
 
 def _sine(quadrant: Value, r: Value) -> Value:
     sine, cosine = _near_zero(r)
-    return flip_sign(
-        _is_odd(quadrant).select(cosine, sine), float_of(quadrant << quadrant.type.bits - 2)
-    )
+    unsigned = _is_odd(quadrant).select(cosine, sine)
+    return flip_sign(unsigned, floats.float_of(quadrant << quadrant.type.bits - 2))
 
 
 def sin(x: Value) -> Value:
@@ -162,11 +149,11 @@ def atan2(y: Value, x: Value) -> Value:
     square = t * t
     angle = (t * square).mul_add(polynomial(square, coefficients.ATAN[t.type]), t)
     angle = (abs(y) > abs(x)).select(math.pi / 2 - angle, angle)
-    return copy_sign((signed_bits_of(x) < 0).select(math.pi - angle, angle), y)
+    return floats.copy_sign((signed_bits_of(x) < 0).select(math.pi - angle, angle), y)
 
 
 def _sqrt_one_minus_square(x: Value) -> Value:
-    return sqrt((1 - x) * (1 + x))
+    return floats.sqrt((1 - x) * (1 + x))
 
 
 def asin(x: Value) -> Value:

@@ -95,9 +95,8 @@ def ormqr(
     routine, adjoint = ("unmqr", "C") if _is_complex(c) else ("ormqr", "T")
     a = reflectors.copy()  # the routine changes it for a while
     how = "L" if left else "R", adjoint if transpose else "N"
-    call(
-        cpu, routine, c, *how, m, n, tau.shape[1], a, a.shape[2], tau, c, m, _WORK, _ignored_info()
-    )
+    k, lda = tau.shape[1], a.shape[2]
+    call(cpu, routine, c, *how, m, n, k, a, lda, tau, c, m, _WORK, _ignored_info())
 
 
 def syevd(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from compiler.runtime.abi import Entry
-from compiler.runtime.program import Program, Site
+from compiler.runtime.program import Program, Site, bytes_at
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
 from replica.simulator.clock import Action, ScheduledAction, VirtualClock
 from replica.simulator.cluster.programs import RunRecorder, SharedProgram
@@ -24,7 +24,6 @@ from transport.net.remote_channels import take_ready_values
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import Outcome
 from transport.shm.queues import Queue
-from transport.shm.segments import bytes_at
 from transport.status import Code, ExecutorState, ExecutorStatus
 
 # A feed that is ready is served up to this much early, which saves most switches between fibers.
