@@ -18,22 +18,17 @@ from compiler.ops.communication import collectives as ops
 from compiler.ops.communication import replica_ids, transfers
 from compiler.ops.elementwise import ScalarOp, add, converted, maximum, minimum
 from compiler.ops.structure import after_all, reducer, replace_dim, unflatten_tuple, unpack_results
+from replica import trees
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import resolve_axis
 from replica.frontend.tracer.checks import require_within
-from replica.frontend.tracer.operands import apply, as_traced, promote_inexact, resolve_axis, widen
+from replica.frontend.tracer.operands import apply, as_traced
 from replica.frontend.tracer.overrides import api_call
+from replica.frontend.tracer.promotion import promote_inexact, widen
 from replica.frontend.tracer.scope import current_scope
 from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.tracer.tracing import instructions_of, unpack_arrays
-from replica.trees import (
-    Tree,
-    TreeDef,
-    TreeT,
-    map_arrays,
-    tree_flatten,
-    tree_structure,
-    tree_unflatten,
-)
+from replica.trees import Tree, TreeDef, TreeT, map_arrays
 
 Groups: TypeAlias = Iterable[Iterable[int]] | None
 
@@ -59,7 +54,7 @@ def psum(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """
     members = _parse_groups("psum", groups)
     terms = map_arrays(lambda x: _to_sum_type(x, members), tree)
-    return map_arrays(_from_sum_type, _all_reduce("psum", add, terms, members or None), tree)
+    return map_arrays(_from_sum_type, _all_reduce(add, terms, members), tree)
 
 
 @api_call
@@ -74,20 +69,19 @@ def pmean(tree: TreeT, *, groups: Groups = None) -> TreeT:
         result = total / _group_size(members)
         return result if is_weak(x) else as_traced(result, promote_inexact(x)[0].dtype)
 
-    totals = _all_reduce("pmean", add, map_arrays(term, tree), members or None)
-    return map_arrays(mean, totals, tree)
+    return map_arrays(mean, _all_reduce(add, map_arrays(term, tree), members), tree)
 
 
 @api_call
 def pmax(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """Takes the elementwise maximum over the replicas. The arguments are those of `psum`."""
-    return _all_reduce("pmax", maximum, tree, groups)
+    return _all_reduce(maximum, tree, _parse_groups("pmax", groups))
 
 
 @api_call
 def pmin(tree: TreeT, *, groups: Groups = None) -> TreeT:
     """Takes the elementwise minimum over the replicas. The arguments are those of `psum`."""
-    return _all_reduce("pmin", minimum, tree, groups)
+    return _all_reduce(minimum, tree, _parse_groups("pmin", groups))
 
 
 def _to_sum_type(x: Tensor, members: Sequence[Sequence[int]]) -> Tensor:
@@ -114,10 +108,9 @@ def _from_sum_type(total: Tensor, term: ArrayLike) -> Tensor:
     return total.astype(dtype)
 
 
-def _all_reduce(name: str, op: ScalarOp, tree: TreeT, groups: Groups) -> TreeT:
+def _all_reduce(op: ScalarOp, tree: TreeT, members: Sequence[Sequence[int]]) -> TreeT:
     """Emits one all-reduce for all the leaves of each type."""
-    members = _parse_groups(name, groups)
-    leaves, structure = tree_flatten(tree)
+    leaves, structure = trees.tree_flatten(tree)
     operands = [instruction_of(as_traced(leaf)) for leaf in leaves]
     for type in dict.fromkeys(x.shape.type for x in operands):
         numbers = [n for n, x in enumerate(operands) if x.shape.type is type]
@@ -126,7 +119,7 @@ def _all_reduce(name: str, op: ScalarOp, tree: TreeT, groups: Groups) -> TreeT:
         )
         for n, total in zip(numbers, unpack_results(totals)):
             leaves[n] = Traced(total, is_weak=is_weak(leaves[n]))
-    reduced: TreeT = tree_unflatten(structure, leaves)
+    reduced: TreeT = trees.tree_unflatten(structure, leaves)
     return reduced
 
 
@@ -251,7 +244,7 @@ def infeed(shapes: Tree) -> Any:
         shapes: The value's `Shape`, or a tree of them, whose structure the result has.
     """
     scope = current_scope("infeed")
-    leaves, structure = tree_flatten(shapes)
+    leaves, structure = trees.tree_flatten(shapes)
     if not all(isinstance(leaf, Shape) for leaf in leaves):
         raise InvalidArgumentError(
             f"expected replica.Shape(dtype, dims) for each array, got {shapes!r}"
@@ -267,16 +260,12 @@ def infeed(shapes: Tree) -> Any:
 def outfeed(tree: Tree) -> None:
     """Appends an array, or a tree of arrays, to this replica's outfeed queue."""
     scope, leaves = current_scope("outfeed"), instructions_of(tree)
-    shape = _host_shape(tree_structure(tree), [x.shape for x in leaves])
+    shape = _host_shape(trees.tree_structure(tree), [x.shape for x in leaves])
     scope.token = transfers.outfeed(unflatten_tuple(shape, leaves), scope.token or after_all())
     scope.record([scope.token])
 
 
 def _host_shape(structure: TreeDef, leaves: list[Shape]) -> Shape:
     """A tree as the host sees it: a list is a tuple, and a dict its values by sorted key."""
-
-    def join(kind: Any, metadata: Any, children: tuple[Shape, ...]) -> Shape:
-        return Shape.tuple_of(*children)
-
-    shape: Shape = structure.walk(leaves, join)
+    shape: Shape = structure.walk(leaves, lambda kind, metadata, parts: Shape.tuple_of(*parts))
     return shape

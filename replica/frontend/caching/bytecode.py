@@ -14,6 +14,7 @@ _VARIABLE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"}
+_VARIABLE_WRITES = {"STORE_GLOBAL", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_DEREF"}
 _IGNORED = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP"}
 
 
@@ -43,15 +44,6 @@ class ReferenceKind(enum.Enum):
     MODULE = enum.auto()  # imported inside the function; a relative name keeps its dots
 
 
-_WRITES = {
-    f"{verb}_{target}": ReferenceKind.OPTIONAL_ATTRIBUTE
-    if target == "ATTR"
-    else ReferenceKind.VARIABLE
-    for verb in ("STORE", "DELETE")
-    for target in ("GLOBAL", "DEREF", "ATTR")
-}
-
-
 class Reference(NamedTuple):
     """One reference to a name. `is_write` marks an assignment, and the loads of its target."""
 
@@ -70,16 +62,16 @@ def find_references(code: CodeType) -> tuple[Reference, ...]:
     """
     instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
     targets = {_source_start(x) for x in instructions if x.opname in _STORES} - {None}
-    targets -= {
-        _source_start(x) for x in instructions if x.opname.startswith("CALL")
-    }  # `f(x).y = 0`
+    targets -= {_source_start(x) for x in instructions if x.opname.startswith("CALL")}  # f(x).y = 0
     found = []
     for number, x in enumerate(instructions):
         line = (x.positions and x.positions.lineno) or code.co_firstlineno
         if read := _parse_read(instructions, number):
             found.append(Reference(*read, line, _source_start(x) in targets))
-        elif kind := _WRITES.get(x.opname):
-            found.append(Reference(kind, x.argval, (), line, is_write=True))
+        elif x.opname in _VARIABLE_WRITES:
+            found.append(Reference(ReferenceKind.VARIABLE, x.argval, (), line, True))
+        elif x.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            found.append(Reference(ReferenceKind.OPTIONAL_ATTRIBUTE, x.argval, (), line, True))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             found += find_references(inner)

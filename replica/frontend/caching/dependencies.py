@@ -21,31 +21,14 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from compiler.hlo.instruction import Source
-from replica.frontend.caching import objects
-from replica.frontend.caching.bytecode import (
-    Item,
-    Path,
-    Reference,
-    ReferenceKind,
-    Use,
-    find_references,
-    string_constants,
-)
-from replica.frontend.caching.objects import (
-    CONTAINERS,
-    MISSING,
-    Origin,
-    classes_of,
-    origin_of,
-    own_attributes,
-    package_of,
-)
+from replica.frontend.caching import bytecode, objects
+from replica.frontend.caching.bytecode import Item, Path, Reference, ReferenceKind, Use
+from replica.frontend.caching.objects import CONTAINERS, MISSING, Origin, origin_of
 
 MAX_LIBRARY_DEPTH = 4  # calls followed into an installed package
 MAX_VISITS = 100_000  # of values and attributes; a function that can reach more is volatile
@@ -59,33 +42,21 @@ _RARELY_CALLED = {f"__{x}__" for x in ("init", "post_init", "repr", "str", "eq",
 _FOLLOWED_IN_LIBRARIES = {"__call__", "__getitem__", "__getattr__", "__iter__", "__get__"}
 
 
-@dataclass
 class Dependencies:
-    """What a function can read besides its arguments.
+    """What a function can read besides its arguments."""
 
-    Attributes:
-        bindings: For each variable, attribute or item, a call that gives the object now there.
-        containers: Lists, dicts and the like whose members it reads.
-        arrays: Arrays whose elements it reads.
-        sized: Containers and arrays of which it reads only the length, shape or dtype.
-        generators: Generators of random numbers, each with the line that reaches it.
-        seedings: Lines that make such a generator, each after whether it surely has no seed.
-        unfollowed: The rarely called special methods, which were not searched.
-        watched: If writes were asked for, where the user's code names an entry, by the entry's id.
-        is_volatile: Whether it can read what cannot be guarded: a clock, a file or an iterator.
-        is_cut_short: Whether the search gave up at `MAX_VISITS`, which makes it volatile too.
-    """
-
-    bindings: list[Callable[[], object]] = field(default_factory=list)
-    containers: list[Any] = field(default_factory=list)
-    arrays: list[Any] = field(default_factory=list)
-    sized: list[Any] = field(default_factory=list)
-    generators: list[tuple[Any, Source]] = field(default_factory=list)
-    seedings: list[tuple[bool, Source]] = field(default_factory=list)
-    unfollowed: list[types.CodeType] = field(default_factory=list)
-    watched: dict[int, Source] = field(default_factory=dict)
-    is_volatile: bool = False
-    is_cut_short: bool = False
+    def __init__(self) -> None:
+        # For each variable, attribute or item, a call that gives the object now there.
+        self.bindings: list[Callable[[], object]] = []
+        self.containers: list[Any] = []  # lists, dicts and the like whose members it reads
+        self.arrays: list[Any] = []  # whose elements it reads
+        self.sized: list[Any] = []  # containers and arrays, read only for length, shape or dtype
+        self.generators: list[tuple[Any, Source]] = []  # of random numbers, and where it names them
+        self.seedings: list[tuple[bool, Source]] = []  # lines making one; True if surely unseeded
+        self.unfollowed: list[types.CodeType] = []  # rarely called special methods, not searched
+        self.watched: dict[int, Source] = {}  # `with_writes`, where the user names an entry, by id
+        self.is_volatile = False  # whether it can read the unguardable: a clock, file or iterator
+        self.is_cut_short = False  # whether the search gave up at `MAX_VISITS`; then also volatile
 
 
 def find_dependencies(
@@ -161,8 +132,8 @@ class _Search:
     def _is_users(self, value: object) -> bool:
         if (origin := origin_of(value)).is_fixed:
             return False
-        self._users_package = self._users_package or package_of(value)
-        return origin is Origin.USER or package_of(value) == self._users_package
+        self._users_package = self._users_package or objects.package_of(value)
+        return origin is Origin.USER or objects.package_of(value) == self._users_package
 
     def _add(self, entries: list[Any], entry: object, trail: _Trail, *key: object) -> None:
         """Adds an entry to one of the lists of dependencies, once for each key."""
@@ -182,7 +153,7 @@ class _Search:
         return self._bind(trail, dict.get, mapping, key, MISSING)
 
     def _bind_own_attribute(self, trail: _Trail, holder: object, name: str) -> Any:
-        binding = functools.partial(own_attributes(holder).get, name, MISSING)
+        binding = functools.partial(objects.own_attributes(holder).get, name, MISSING)
         self._add(self.found.bindings, binding, trail, holder, name)
         return binding()
 
@@ -231,7 +202,8 @@ class _Search:
         elif not callable(value) or self._is_users(value):
             return
         elif objects.makes_generator(value):
-            is_unseeded = step is Use.CALL_WITHOUT_ARGUMENTS or not objects.is_seedable(value)
+            takes_seed = str(getattr(value, "__module__", "")).startswith(("numpy", "scipy"))
+            is_unseeded = step is Use.CALL_WITHOUT_ARGUMENTS or not takes_seed
             self.found.seedings.append((is_unseeded, trail.source))
         elif objects.reads_clock_or_files(value):
             self.found.is_volatile = True
@@ -283,9 +255,9 @@ class _Search:
                 self._bind(trail, getattr, function, name)
             self._push(None if part is code else part, (), trail)
         if is_users:
-            self._strings.update(string_constants(code))
+            self._strings.update(bytecode.string_constants(code))
             self._visit_object(function, trail)
-        for reference in find_references(code):
+        for reference in bytecode.find_references(code):
             if is_users:
                 trail = _Trail(Source(code.co_filename, reference.line, reference.name))
             if not reference.is_write or (is_users and self._with_writes):
@@ -348,7 +320,7 @@ class _Search:
         self._visit_special_methods(value, trail, constructs=False)
 
     def _visit_special_methods(self, value: object, trail: _Trail, *, constructs: bool) -> None:
-        for base in classes_of(value):
+        for base in objects.classes_of(value):
             if not self._is_new(base, "special methods", constructs):
                 continue
             is_users = self._is_users(base)
@@ -375,8 +347,8 @@ class _Search:
 
     def _visit_attribute(self, value: object, name: str, path: Path, trail: _Trail) -> None:
         """Visits every definition, as `super()` can reach those that are overridden."""
-        inherited = [vars(base)[name] for base in classes_of(value) if name in vars(base)]
-        definitions = [own_attributes(value).get(name, MISSING), *inherited]
+        inherited = [vars(base)[name] for base in objects.classes_of(value) if name in vars(base)]
+        definitions = [objects.own_attributes(value).get(name, MISSING), *inherited]
         if name.startswith("__") and name.endswith("__"):
             definitions = [x for x in definitions if isinstance(x, types.FunctionType)]
         elif objects.is_fixed_namespace(value):
@@ -384,8 +356,8 @@ class _Search:
         elif objects.is_stored(value, name):
             definitions.append(self._bind(trail, getattr, value, name, MISSING))
         else:  # a method, a property or nothing, which an assignment may yet replace
-            bases = [base for base in classes_of(value) if self._is_users(base)]
-            if bases or name in own_attributes(value) or not inherited:
+            bases = [base for base in objects.classes_of(value) if self._is_users(base)]
+            if bases or name in objects.own_attributes(value) or not inherited:
                 for holder in value, *bases:  # a cached property replaces itself
                     self._bind_own_attribute(_IMPLICIT if inherited else trail, holder, name)
         for definition in definitions:
@@ -410,7 +382,7 @@ class _Search:
             # A library's object links to many more, which the user's code hardly walks.
             trail = trail._replace(depth=MAX_LIBRARY_DEPTH)
         if not isinstance(value, type):
-            self._push(own_attributes(value), (), trail)  # so that a new one is seen
+            self._push(objects.own_attributes(value), (), trail)  # so that a new one is seen
         for name in objects.attribute_names(value):
             if objects.is_stored(value, name):
                 self._visit_attribute(value, name, (), trail)

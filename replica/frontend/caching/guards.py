@@ -35,7 +35,8 @@ class Guard:
         arrays, containers = dependencies.arrays, dependencies.containers
         self.arrays: list[Array] = [x for x in arrays if isinstance(x, np.ndarray)]
         self._sizes = {id(x): _size_in_bytes(x) for x in (*arrays, *dependencies.sized)}
-        is_too_large = sum(map(_copied_bytes, arrays)) > MAX_COPIED_BYTES
+        copied = (x for x in arrays if not (isinstance(x, np.ndarray) and _is_trusted(x)))
+        is_too_large = sum(map(_size_in_bytes, copied)) > MAX_COPIED_BYTES
         self.is_volatile = dependencies.is_volatile or is_too_large
         if self.is_volatile:  # it never holds, so only `find_change` needs copies
             arrays = [x for x in arrays if id(x) in dependencies.watched and not is_too_large]
@@ -77,9 +78,7 @@ def _is_same(a: object, b: object) -> bool:
 
 
 def _check_size(x: Any) -> Check:
-    size: Callable[[Any], object] = len
-    if isinstance(x, np.ndarray):
-        size = operator.attrgetter("shape", "dtype")
+    size: Any = operator.attrgetter("shape", "dtype") if isinstance(x, np.ndarray) else len
     before = size(x)
     return lambda: size(x) == before
 
@@ -133,10 +132,6 @@ def _is_trusted(x: Array) -> bool:
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
     return isinstance(owner, bytes | None) and x.nbytes >= MIN_TRUSTED_BYTES
-
-
-def _copied_bytes(x: Any) -> int:
-    return 0 if isinstance(x, np.ndarray) and _is_trusted(x) else _size_in_bytes(x)
 
 
 def _size_in_bytes(x: Any) -> int:

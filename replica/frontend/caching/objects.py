@@ -155,11 +155,6 @@ def makes_generator(function: Any) -> bool:
     return module.startswith(_ENTROPY_MODULES) or function is os.urandom
 
 
-def is_seedable(function: Any) -> bool:
-    """Whether a function that `makes_generator` most likely takes a seed as its argument."""
-    return str(getattr(function, "__module__", "")).startswith(("numpy", "scipy"))
-
-
 def name_of(value: Any) -> str:
     """The name of a function or class. Any other value has an empty one."""
     is_named = inspect.isclass(value) or (inspect.isroutine(value) and callable(value))

@@ -6,8 +6,8 @@ Every function also takes NumPy arrays outside a traced function.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,18 +18,17 @@ from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops.convolution import convolution
 from compiler.ops.elementwise import ScalarOp, add, erf, logistic, maximum
-from compiler.ops.pooling.records import reduce_window
-from compiler.ops.reduction import identity_of
-from compiler.ops.structure import reducer
 from replica.frontend.nn import random
 from replica.frontend.nn.optimizers import SGD, Adam
-from replica.frontend.tracer.array import Traced
+from replica.frontend.numpy.reductions import reduce_windows
+from replica.frontend.tracer.axes import Axes, as_ints
 from replica.frontend.tracer.checks import require_each
-from replica.frontend.tracer.operands import Axes, apply, as_ints, asarray, promote, promote_inexact
-from replica.frontend.tracer.overrides import api_call
-from replica.frontend.tracer.storage import Tensor, element_type_of
+from replica.frontend.tracer.operands import apply, asarray
+from replica.frontend.tracer.overrides import Function, api_call
+from replica.frontend.tracer.promotion import promote, promote_inexact
+from replica.frontend.tracer.storage import Tensor
 from replica.frontend.transforms.gradients import stop_gradient
-from replica.frontend.transforms.jit import compiled_when_called_alone
+from replica.frontend.transforms.jit import jit
 
 __all__ = [
     "SGD",
@@ -58,6 +57,11 @@ Sizes: TypeAlias = int | Sequence[int]
 Paddings: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 
 
+def _compiled_api_call(*static: str) -> Callable[[Function], Function]:
+    """`api_call` for a function that needs `jit` to take NumPy arrays. `static` names settings."""
+    return lambda function: cast(Any, jit(api_call(function), static_argnames=static))
+
+
 @api_call
 def relu(x: Values) -> Tensor:
     """The rectifier: max(x, 0), with slope 0 at 0."""
@@ -76,8 +80,7 @@ def elu(x: Values, alpha: float = 1.0) -> Tensor:
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
 
 
-@compiled_when_called_alone()
-@api_call
+@_compiled_api_call()
 def sigmoid(x: Values) -> Tensor:
     """The logistic function: 1 / (1 + exp(-x))."""
     return apply(logistic, *promote_inexact(x))
@@ -89,8 +92,7 @@ def silu(x: Values) -> Tensor:
     return x * sigmoid(x)
 
 
-@compiled_when_called_alone()
-@api_call
+@_compiled_api_call()
 def gelu(x: Values) -> Tensor:
     """The exact Gaussian error linear unit: x times the normal distribution function of x."""
     x, dtype = _widen(x)
@@ -186,8 +188,7 @@ def dropout(key: Tensor, x: Tensor, rate: float) -> Tensor:
     return np.where(random.bernoulli(key, rate, np.shape(x)), 0, x / (1 - rate))
 
 
-@compiled_when_called_alone("stride", "padding", "dilation", "groups")
-@api_call
+@_compiled_api_call("stride", "padding", "dilation", "groups")
 def conv(
     x: Tensor,
     kernel: Tensor,
@@ -214,20 +215,14 @@ def conv(
         )
     rank = x.ndim - 2
     spatial, taps = tuple(range(1, rank + 1)), tuple(range(rank))
+    window = _make_window(x, kernel.shape[:rank], stride, padding, dilation)
+    labels = ConvolutionDimensions(0, rank + 1, spatial, rank, rank + 1, taps, 0, rank + 1, spatial)
     return apply(
-        convolution,
-        x,
-        kernel,
-        window=_make_window(x, kernel.shape[:rank], stride, padding, dilation),
-        dim_labels=ConvolutionDimensions(
-            0, rank + 1, spatial, rank, rank + 1, taps, 0, rank + 1, spatial
-        ),
-        feature_group_count=groups,
+        convolution, x, kernel, window=window, dim_labels=labels, feature_group_count=groups
     )
 
 
-@compiled_when_called_alone("size", "stride", "padding")
-@api_call
+@_compiled_api_call("size", "stride", "padding")
 def max_pool(
     x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
 ) -> Tensor:
@@ -241,8 +236,7 @@ def max_pool(
     return _pool(maximum, x, size, stride, padding)
 
 
-@compiled_when_called_alone("size", "stride", "padding")
-@api_call
+@_compiled_api_call("size", "stride", "padding")
 def avg_pool(
     x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Paddings = "valid"
 ) -> Tensor:
@@ -260,9 +254,7 @@ def _pool(op: ScalarOp, x: Tensor, size: Sizes, stride: Sizes | None, padding: P
     if x.ndim < 3:
         raise InvalidArgumentError(f"expected images (batch, *spatial, channels), got {x.shape}")
     spatial = _make_window(x, size, size if stride is None else stride, padding, 1)
-    window = WindowDimension(1), *spatial, WindowDimension(1)
-    start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
-    return apply(reduce_window, x, start, window=window, to_apply=combine)
+    return reduce_windows(op, x, [WindowDimension(1), *spatial, WindowDimension(1)])
 
 
 def _make_window(
@@ -277,10 +269,8 @@ def _make_window(
         _for_each_axis("dilation", dilations, rank),
     )
     return tuple(
-        WindowDimension(
-            size, stride, *_padding_widths(edges, length, (size - 1) * gap + 1, stride), 1, gap
-        )
-        for length, size, stride, edges, gap in columns
+        WindowDimension(size, step, *_padding_widths(edges, n, (size - 1) * gap + 1, step), 1, gap)
+        for n, size, step, edges, gap in columns
     )
 
 

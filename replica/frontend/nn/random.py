@@ -19,8 +19,9 @@ from compiler.numpy_errors import DomainError
 from replica.frontend.communication import replica_id
 from replica.frontend.numpy.creation import positions
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import as_ints
 from replica.frontend.tracer.checks import require, require_each
-from replica.frontend.tracer.operands import as_ints, asarray, contains_traced
+from replica.frontend.tracer.operands import asarray, contains_traced
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.storage import Tensor
@@ -190,13 +191,9 @@ def choice(
         p: The weight of each row, by default equal. The weights need not sum to 1.
     """
     rows = asarray(np.arange(x) if isinstance(x, int | np.integer) else x)
-    dims, p = as_ints(shape), None if p is None else asarray(p)
-    if p is not None and p.shape != (len(rows),):
-        raise InvalidArgumentError(
-            f"p must have one entry for each of {len(rows)} rows, got {p.shape}"
-        )
+    dims = as_ints(shape)
     if p is not None:
-        p = _check_probabilities(p, 1 if replace else math.prod(dims))
+        p = _check_probabilities(asarray(p), len(rows), 1 if replace else math.prod(dims))
     if replace:
         if p is None:
             return rows[randint(key, dims, 0, len(rows))]
@@ -210,8 +207,10 @@ def choice(
     return rows[order[: math.prod(dims)].reshape(dims)]
 
 
-def _check_probabilities(p: Tensor, needed: int) -> Tensor:
+def _check_probabilities(p: Tensor, rows: int, needed: int) -> Tensor:
     """Checks `p`, and returns it in a type whose running sum tells all its entries apart."""
+    if p.shape != (rows,):
+        raise InvalidArgumentError(f"p must have one entry for each of {rows} rows, got {p.shape}")
     require_each((p >= 0) & (p < np.inf), p, DomainError, "p must hold probabilities, got {}")
     message = f"p needs at least {needed} entries above 0 for this draw, and has {{}}"
     require(np.count_nonzero(p) >= needed, DomainError, message, np.count_nonzero(p))

@@ -16,18 +16,11 @@ from compiler.hlo.types import S32, S64
 from compiler.numpy_errors import DomainError
 from compiler.ops.movement import iota_along, padded
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import as_ints, axes_of
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import (
-    apply,
-    as_ints,
-    as_traced,
-    asarray,
-    axes_of,
-    broadcast_together,
-    expand,
-    promote_inexact,
-)
+from replica.frontend.tracer.operands import apply, as_traced, asarray, broadcast_together, expand
 from replica.frontend.tracer.overrides import implements
+from replica.frontend.tracer.promotion import promote_inexact
 from replica.frontend.tracer.storage import Tensor, strides_of
 from replica.frontend.tracer.views import make_view
 

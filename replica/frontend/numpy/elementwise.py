@@ -13,29 +13,13 @@ from numpy.typing import ArrayLike
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.ops import elementwise as ops
+from replica.frontend.tracer import operands, storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.operands import (
-    MaybeArray,
-    apply,
-    as_traced,
-    as_weak,
-    broadcast_together,
-    cast,
-    expand,
-    is_traced_integer,
-    promote,
-    promote_inexact,
-    result_type,
-)
+from replica.frontend.tracer.operands import apply, as_traced, broadcast_together, expand
 from replica.frontend.tracer.overrides import implements
+from replica.frontend.tracer.promotion import as_weak, promote, promote_inexact, result_type
 from replica.frontend.tracer.scope import run_user_code
-from replica.frontend.tracer.storage import (
-    Tensor,
-    element_type_of,
-    instruction_of,
-    is_scalar,
-    strides_of,
-)
+from replica.frontend.tracer.storage import MaybeArray, Tensor, element_type_of, instruction_of
 from replica.frontend.tracer.views import assign, make_view
 
 implements("np.result_type")(
@@ -48,6 +32,7 @@ implements("np.iscomplex")(lambda x: x.imag != 0)
 implements("np.isreal")(lambda x: x.imag == 0)
 implements("np.isposinf")(lambda x: x == np.inf)
 implements("np.isneginf")(lambda x: x == -np.inf)
+implements("np.allclose")(lambda *arguments, **keywords: np.isclose(*arguments, **keywords).all())
 implements("np.fix")(lambda x: np.trunc(x))
 implements("np.copy", order="K", gives_scalars=False)(
     lambda a, order="K", subok=False: Traced(instruction_of(a))
@@ -62,7 +47,7 @@ def astype(
         raise InvalidArgumentError(
             f"cannot cast {x.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
         )
-    converted = cast(x, dtype)
+    converted = operands.cast(x, dtype)
     return Traced(instruction_of(converted)) if copy else converted
 
 
@@ -77,7 +62,7 @@ def view(x: Tensor, dtype: Any) -> Tensor:
         x,
         functools.partial(apply, ops.bitcast_convert, type=type),
         lambda base, new: apply(ops.bitcast_convert, new, type=before),
-        strides_of(x),
+        storage.strides_of(x),
     )
 
 
@@ -94,7 +79,7 @@ def _define_complex_part(
     def get(val: Tensor) -> Tensor:
         if val.dtype.kind != "c":
             return otherwise(val)
-        strides = [2 * stride for stride in strides_of(val)]
+        strides = [2 * stride for stride in storage.strides_of(val)]
         return make_view(val, functools.partial(apply, op), replace_part, strides)
 
     @implements(f"assignment to .{name}")
@@ -105,7 +90,9 @@ def _define_complex_part(
 
 
 _define_complex_part("real", ops.real, lambda x: x[...])
-_define_complex_part("imag", ops.imag, lambda x: make_view(x, np.zeros_like, None, strides_of(x)))
+_define_complex_part(
+    "imag", ops.imag, lambda x: make_view(x, np.zeros_like, None, storage.strides_of(x))
+)
 
 
 @implements("np.angle")
@@ -156,7 +143,7 @@ def clip(
 
 def _limit_bound(limit: np.ufunc, bound: Any, a: Tensor) -> MaybeArray:
     """Clamps a bound that is a traced Python integer to the range of the array's type."""
-    if not is_traced_integer(bound):
+    if not operands.is_traced_integer(bound):
         return bound
     both = np.iinfo(a.dtype), np.iinfo(bound.dtype)
     end = max(x.min for x in both) if limit is np.maximum else min(x.max for x in both)
@@ -184,7 +171,7 @@ def nan_to_num(
     neginf: MaybeArray = None,
 ) -> Tensor:
     result = _make_finite(as_traced(x), nan, posinf, neginf)
-    if copy or is_scalar(x):
+    if copy or storage.is_scalar(x):
         return result.copy()
     np.copyto(x, result)
     return x
@@ -225,11 +212,6 @@ def isclose(
     a, b = promote_inexact(a, b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
-
-
-@implements("np.allclose")
-def allclose(*arguments: Any, **keywords: Any) -> Any:
-    return np.all(isclose(*arguments, **keywords))
 
 
 @implements("np.array_equal")

@@ -1,51 +1,273 @@
-"""`x[key]`, read and written, and `x.at[key]`, which does not check its indices."""
+"""Parses a NumPy index, and reads and writes by it: `x[key]`, and the unchecked `x.at[key]`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import Range
-from compiler.hlo.instruction import Computation
+from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
-from compiler.numpy_errors import DomainError
+from compiler.numpy_errors import DomainError, OutOfRangeError
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
+from compiler.ops.elementwise import add, convert, multiply, subtract
 from compiler.ops.indexing import gather, scatter
 from compiler.ops.movement import padded, reversed_along, slice_
-from compiler.ops.structure import replace_dim, reshaped, scalar
-from replica.frontend.numpy.index_parsing import (
-    MaskedIndex,
-    Selection,
-    as_tuple,
-    parse_index,
-    parse_masked_index,
-)
+from compiler.ops.structure import parameter, replace_dim, reshaped, scalar, uniform_value
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.checks import require
+from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.masks import MaskedRows, row_shape
-from replica.frontend.tracer.operands import (
-    apply,
-    as_traced,
-    axis_index,
-    expand,
-    promote,
-    result_type,
-)
+from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import (
-    Tensor,
-    element_type_of,
-    forget_layout,
-    strides_of,
-    view_link_of,
-)
+from replica.frontend.tracer.promotion import promote, result_type
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of
 from replica.frontend.tracer.tracing import trace_inner
 from replica.frontend.tracer.views import assign, make_view
+
+_LinearForm: TypeAlias = dict[int, int]  # the factor of each unknown, by its number
+_ONE = -1  # the number that stands for the constant term
+
+
+@dataclass
+class Selection:
+    """A parsed index, as two steps: a slice by constant `ranges`, then a gather at `starts`.
+
+    Both steps keep every axis. Integers and `None` only change the shape of the result.
+    """
+
+    ranges: list[range]  # for each axis
+    starts: dict[int, Tensor]  # by axis: index arrays, traced integers and traced slice starts
+    lengths: dict[int, int]  # by axis, for the slices among `starts`
+    shape: tuple[int, ...] = ()  # of the result
+    advanced_shape: tuple[int, ...] = ()  # to which the index arrays broadcast
+    position: int = 0  # how many sliced axes come before those dimensions in the result
+    dropped: tuple[int, ...] = ()  # the axes that have a constant integer
+    is_basic: bool = True  # whether NumPy would give a view
+
+
+def parse_index(key: Any, shape: tuple[int, ...], *, checked: bool = True) -> Selection:
+    """Parses a key. If `checked`, a traced index or slice that is out of bounds fails the run."""
+    items = _expand_items(key, shape)
+    selection = Selection([], {}, {}, is_basic=not any(map(_is_array, as_tuple(key))))
+    sizes: list[int] = []  # of the result's dimensions, without the advanced ones
+    places: list[tuple[int, int, int]] = []  # of each index: in the key, result and slices
+    for place, item in enumerate(items):
+        axis = len(selection.ranges)
+        if item is None:
+            sizes.append(1)
+        elif isinstance(item, slice):
+            sizes.append(_add_slice(selection, item, shape[axis], checked))
+        elif item is not ...:
+            sliced = axis - len(places)
+            places.append((place, len(sizes), sliced))
+            _add_index(selection, item, shape[axis], checked)
+    shapes = [np.shape(x) for axis, x in selection.starts.items() if axis not in selection.lengths]
+    try:
+        selection.advanced_shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise InvalidArgumentError(f"index arrays of shapes {listed} do not broadcast") from None
+    # NumPy puts the advanced dimensions in place of adjacent indices, and otherwise first.
+    adjacent = places and places[-1][0] - places[0][0] == len(places) - 1
+    _, at, selection.position = places[0] if adjacent else (0, 0, 0)
+    selection.shape = (*sizes[:at], *selection.advanced_shape, *sizes[at:])
+    return selection
+
+
+class MaskedIndex(NamedTuple):
+    """An index with one traced mask, as `x[others]` and then the mask on some of its axes."""
+
+    mask: Tensor
+    others: tuple[Any, ...] | None = None  # with `:` for each axis of the mask; None if it is alone
+    axis: int = 0  # the mask's first, in `x[others]`
+    position: int = 0  # of the mask's dimension in the result
+
+
+def parse_masked_index(key: Any, rank: int) -> MaskedIndex | None:
+    """Parses a key that has one traced mask, and no other array. Any other gives None."""
+    if _is_traced_mask(key):
+        return MaskedIndex(key)
+    if not isinstance(key, tuple) or sum(map(_is_traced_mask, key)) != 1:
+        return None
+    place = [*map(_is_traced_mask, key)].index(True)
+    before, mask, after = key[:place], key[place], key[place + 1 :]
+    if not mask.ndim or any(_is_advanced(_parse_item(item)) for item in before + after):
+        return None
+    skipped = rank - mask.ndim - sum(x is not None and x is not ... for x in before + after)
+    axis = sum(skipped if x is ... else x is None or isinstance(x, slice) for x in before)
+    indices = [n for n, x in enumerate(key) if not (x is None or x is ... or isinstance(x, slice))]
+    adjacent = indices[-1] - indices[0] == len(indices) - 1
+    others = (*before, *[slice(None)] * mask.ndim, *after)
+    return MaskedIndex(mask, others, axis, axis if adjacent else 0)
+
+
+def _is_traced_mask(item: Any) -> bool:
+    return isinstance(item, Traced) and item.dtype == bool
+
+
+def _is_array(item: Any) -> bool:
+    """Whether the item makes NumPy copy, as even an array of rank 0 does."""
+    if isinstance(item, Traced):
+        return not storage.is_scalar(item)
+    return not (item is None or item is ... or isinstance(item, slice | int | np.integer))
+
+
+def _is_advanced(item: Any) -> bool:
+    return isinstance(item, np.ndarray | Traced) and item.ndim > 0
+
+
+def as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _expand_items(key: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Expands `...` and masks to one item for each axis. None and an empty `...` remain."""
+    items = [_parse_item(item) for item in as_tuple(key)]
+    if sum(item is ... for item in items) > 1:
+        raise InvalidArgumentError("an index can have only one `...`")
+    used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in items)
+    if used > len(shape):
+        raise InvalidArgumentError(f"{used} indices are too many for the shape {shape}")
+    result: list[Any] = []
+    for item in items if any(item is ... for item in items) else [*items, ...]:
+        axis = sum(x is not None and x is not ... for x in result)
+        if item is ...:
+            result += [..., *[slice(None)] * (len(shape) - used)]
+        elif not _is_mask(item):
+            result.append(item)
+        elif item.shape == shape[axis : axis + item.ndim]:
+            result += np.nonzero(item)
+        else:
+            raise InvalidArgumentError(
+                f"a mask of shape {item.shape} does not fit {shape} at {axis}"
+            )
+    return result
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype == bool
+
+
+def _parse_item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    array = as_traced(item) if contains_traced(item) else np.asarray(item)
+    if _is_traced_mask(array):
+        raise InvalidArgumentError(
+            "with a traced mask, the shape of the result depends on the values; write "
+            "np.where(mask, x, 0), or np.sum(x, where=mask). It must be the index's only array"
+        )
+    if isinstance(item, list | tuple) and not array.size:
+        return array.astype(int)
+    if array.dtype.kind not in ("biu" if array.ndim else "iu"):
+        raise InvalidArgumentError(
+            f"an index must be an integer, a slice, None, `...` or an array of integers or bools, "
+            f"got {item!r}"
+        )
+    return array
+
+
+def _add_index(selection: Selection, index: Tensor, length: int, checked: bool) -> None:
+    axis = len(selection.ranges)
+    if checked or not length or not isinstance(index, Traced):
+        check_index(index, axis, length)
+    if not isinstance(index, Traced) and not index.ndim:
+        selection.ranges.append(range(int(index) % length, int(index) % length + 1))
+        selection.dropped += (axis,)
+        return
+    selection.starts[axis] = wrap_negative(index, length)
+    selection.ranges.append(range(length))
+
+
+def check_index(index: Tensor, axis: int, length: int) -> None:
+    """Refuses an index outside an axis: a constant now, and a traced one when the program runs."""
+    problem = f"index {{}} is outside axis {axis} of length {length}"
+    if not isinstance(index, Traced):
+        if (outside := index[(index < -length) | (index >= length)]).size:
+            raise OutOfRangeError(problem.format(outside[0]))
+    elif not length and index.size:
+        raise OutOfRangeError(f"axis {axis} is empty, so no index is in bounds")
+    else:
+        advice = "x.at[index].get() reads the nearest element, and .set() skips it"
+        require_within(index, -length, length, f"{problem}; {advice}")
+
+
+def wrap_negative(index: Tensor, length: int) -> Tensor:
+    """Converts negative indices, which count from the end, to those from the start."""
+    if index.dtype.kind == "u" and index.itemsize >= 4:
+        return np.minimum(index.astype(np.uint64), length).astype(np.int64)
+    index = index.astype(np.int32 if index.itemsize <= 4 and length < 2**31 else np.int64)
+    return np.where(index < 0, index + length, index)
+
+
+def _add_slice(selection: Selection, item: slice, length: int, checked: bool) -> int:
+    axis = len(selection.ranges)
+    if not contains_traced([item.start, item.stop]):
+        selection.ranges.append(range(length)[item])
+        return len(selection.ranges[-1])
+    size = _constant_difference(item.start, item.stop) if item.step in (None, 1) else None
+    if size is None or not 0 <= size <= length:
+        raise InvalidArgumentError(
+            f"a slice with traced bounds needs a constant length of at most {length} and no step, "
+            "as in x[i : i + 3]; for a varying length, mask with np.where(np.arange(n) < i, x, 0)"
+        )
+    start = wrap_negative(item.start, length)
+    selection.starts[axis] = inside = np.clip(start, 0, length - size)
+    if checked and size:
+        stop = np.where(item.stop > length, -1, wrap_negative(item.stop, length))
+        problem = (
+            f"the slice {{}}:{{}} is not {size} long on axis {axis} of length {length}; "
+            "pad the array, or write x.at[start:stop] to move the slice inside"
+        )
+        is_whole = (start == inside) & (stop == start + size)
+        require(is_whole, OutOfRangeError, problem, item.start, item.stop)
+    selection.lengths[axis] = size
+    selection.ranges.append(range(length))
+    return size
+
+
+def _constant_difference(start: Tensor, stop: Tensor) -> int | None:
+    """Returns `stop - start` if that is a constant, whatever the traced values are."""
+    if any(not isinstance(x, Traced) or x.ndim or x.dtype.kind not in "iu" for x in (start, stop)):
+        return None
+    forms: dict[Instruction, _LinearForm] = {}
+    unknowns: dict[Hashable, int] = {}
+    for x in post_order([first := instruction_of(start), last := instruction_of(stop)]):
+        forms[x] = _linear_form(x, [forms[operand] for operand in x.operands], unknowns)
+    difference = _add_multiple(forms[last], forms[first], -1)
+    constant = difference.pop(_ONE, 0)
+    return None if any(difference.values()) else constant
+
+
+def _linear_form(
+    x: Instruction, operands: list[_LinearForm], unknowns: dict[Hashable, int]
+) -> _LinearForm:
+    """Writes a value as linear in `unknowns`, which gains one for each distinct computation."""
+    if x.shape.type.is_integer and not x.shape.dims:
+        if (number := uniform_value(x)) is not None:
+            return {_ONE: number}
+        if x.op is add or x.op is subtract:
+            return _add_multiple(operands[0], operands[1], 1 if x.op is add else -1)
+        if x.op is convert and x.operands[0].shape.type.is_integer:
+            return operands[0]
+        if x.op is multiply:
+            for factor, other in (operands, operands[::-1]):
+                if factor.keys() == {_ONE}:
+                    return _add_multiple({}, other, factor[_ONE])
+    recipe = x.op, *x.attributes.items(), *(frozenset(o.items()) for o in operands)
+    is_unique = x.has_effect or x.op is parameter
+    return {unknowns.setdefault(x if is_unique else recipe, len(unknowns)): 1}
+
+
+def _add_multiple(a: _LinearForm, b: _LinearForm, factor: int) -> _LinearForm:
+    return {unknown: a.get(unknown, 0) + factor * b.get(unknown, 0) for unknown in a | b}
 
 
 @implements("indexing", gives_views=True)
@@ -56,23 +278,21 @@ def getitem(x: Tensor, key: Any) -> Any:
     is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
     if is_element or not selection.is_basic:
         result = _read(x, selection)
-        if (
-            selection.position and selection.advanced_shape
-        ):  # NumPy's has the indexed axes first in memory
-            forget_layout(result)
+        if selection.position and selection.advanced_shape:
+            storage.forget_layout(result)  # NumPy's has the indexed axes first in memory
         return result
     return make_view(
         x,
         lambda base: _read(base, selection),
         lambda base, new: _write(base, selection, new, None),
-        _view_strides(selection, strides_of(x)),
+        _view_strides(selection, storage.strides_of(x)),
         key,
     )
 
 
 @implements("item assignment")
 def setitem(x: Tensor, key: Any, value: Tensor) -> None:
-    view = view_link_of(value)
+    view = storage.view_link_of(value)
     if not (view and view.base is x and view.key is key):  # the second half of `x[key] += y`
         assign(x, update(x, key, value, None))
 
@@ -85,16 +305,13 @@ def get_clamped(x: Tensor, key: Any) -> Tensor:
     return _read(x, parse_index(key, x.shape, checked=False))
 
 
-@implements(".at[]")
-def update_in_bounds(x: Tensor, key: Any, value: Tensor, combine: np.ufunc | None) -> Tensor:
-    """Like `update`, but an index that is out of bounds writes nothing."""
-    return update(x, key, value, combine, checked=False)
-
-
 def update(
     x: Tensor, key: Any, value: Any, combine: np.ufunc | None, *, checked: bool = True
 ) -> Tensor:
-    """Returns a copy of `x` in which `x[key]` is the value, or is combined with it."""
+    """Returns a copy of `x` in which `x[key]` is the value, or is combined with it.
+
+    Unless `checked`, an index that is out of bounds writes nothing.
+    """
     if combine is not None and x.dtype.kind in "biu":
         # NumPy truncates each result, but a scatter would truncate the operands.
         given = value.dtype if isinstance(value, MaskedRows) else result_type(value)
@@ -111,6 +328,18 @@ def update(
         new, combine = -new, np.add
     selection = parse_index(key, x.shape, checked=checked)
     return _write(x, selection, broadcast_value(new, selection.shape), combine)
+
+
+implements(".at[]")(functools.partial(update, checked=False))
+
+
+def axis_index(axis: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis, counted from the front."""
+    return (*[slice(None)] * axis, key)
+
+
+def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    return x[axis_index(axis, slice(start, stop))]
 
 
 def broadcast_value(value: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -204,12 +433,8 @@ def _gather_arguments(
     sizes = [n for axis, n in enumerate(_window(selection)) if axis not in single]
     at, rank = selection.position, len(selection.advanced_shape)
     offsets = tuple(d if d < at else d + rank for d in range(len(sizes)))
-    return (
-        starts,
-        tuple(sorted(single)),
-        offsets,
-        (*sizes[:at], *selection.advanced_shape, *sizes[at:]),
-    )
+    shape = (*sizes[:at], *selection.advanced_shape, *sizes[at:])
+    return starts, tuple(sorted(single)), offsets, shape
 
 
 def _read(x: Tensor, selection: Selection) -> Tensor:
@@ -249,9 +474,7 @@ def _write(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc | N
             scatter_dims_to_operand_dims=tuple(selection.starts),
             index_vector_dim=indices.ndim - 1,
             unique_indices=not selection.advanced_shape,
-            to_apply=overwriter(element_type_of(x))
-            if combine is None
-            else _trace_combiner(combine, x),
+            to_apply=_combiner(combine, x),
         )
     else:
         region = value.reshape(_window(selection))
@@ -260,8 +483,10 @@ def _write(x: Tensor, selection: Selection, value: Tensor, combine: np.ufunc | N
     return _update_slice(x, selection.ranges, region)
 
 
-def _trace_combiner(ufunc: np.ufunc, like: Tensor) -> Computation:
-    """Traces the ufunc as a computation over two scalars of an array's type."""
+def _combiner(ufunc: np.ufunc | None, like: Tensor) -> Computation:
+    """A scatter's computation over two scalars of an array's type. With no ufunc it overwrites."""
+    if ufunc is None:
+        return overwriter(element_type_of(like))
     shape = Shape(like.dtype)
     function = trace_inner(lambda a, b: ufunc(a, b).astype(like.dtype), shape, shape).computation
     return Computation(ufunc.__name__, function.parameters, function.root.operands[0])

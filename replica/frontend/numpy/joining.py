@@ -14,22 +14,12 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.attributes import Padding
 from compiler.ops.movement import concatenated, pad
 from compiler.ops.structure import replace_dim
-from replica.frontend.numpy.indexing import get_clamped
+from replica.frontend.numpy.indexing import axis_index, get_clamped, slice_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.operands import (
-    Axes,
-    apply,
-    as_ints,
-    as_traced,
-    axes_of,
-    axis_index,
-    contains_traced,
-    expand,
-    promote,
-    resolve_axis,
-    slice_axis,
-)
+from replica.frontend.tracer.axes import Axes, as_ints, axes_of, resolve_axis
+from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements
+from replica.frontend.tracer.promotion import promote
 from replica.frontend.tracer.storage import Tensor, instruction_of, strides_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
@@ -187,15 +177,12 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
     x = as_traced(a)
     if axis is None:
         return roll(x.ravel(), shift, 0).reshape(x.shape)
-    shifts, axes = list(shift) if _is_several(shift) else [shift], as_ints(axis)
+    shifts = list(shift) if isinstance(shift, list | tuple) or np.ndim(shift) else [shift]
+    axes = as_ints(axis)
     count = np.broadcast_shapes(len(shifts), len(axes))[0]
     for n in range(count if x.size else 0):
         x = _roll_axis(x, shifts[n % len(shifts)], axes_of(x, axes[n % len(axes)])[0])
     return x
-
-
-def _is_several(value: Any) -> bool:
-    return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
 def _roll_axis(x: Tensor, shift: Tensor, axis: int) -> Tensor:

@@ -17,21 +17,14 @@ from compiler.ops.pooling.records import reduce_window
 from compiler.ops.reduction import identity_of, reduced
 from compiler.ops.structure import reducer, replace_dim
 from replica.frontend.numpy.creation import positions
+from replica.frontend.numpy.indexing import axis_index
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import (
-    Axes,
-    MaybeArray,
-    apply,
-    as_traced,
-    axes_of,
-    axis_index,
-    expand,
-    resolve_axis,
-    widen,
-)
+from replica.frontend.tracer.operands import apply, as_traced, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import Tensor, element_type_of
+from replica.frontend.tracer.promotion import widen
+from replica.frontend.tracer.storage import MaybeArray, Tensor, element_type_of
 from replica.frontend.transforms.control import scan
 
 # The ufuncs that may be applied in any order. The others are applied by a loop.
@@ -138,8 +131,12 @@ def accumulate(ufunc: np.ufunc, array: Tensor, axis: int | None = 0, dtype: Any 
         rows = np.moveaxis(_as_loop_type(ufunc, x), axis, 0)
         _, totals = scan(lambda total, row: (ufunc(total, row),) * 2, rows[0], rows[1:])
         return as_traced(np.moveaxis(np.concatenate([rows[:1], totals]), 0, axis), x.dtype)
-    op, window = _ASSOCIATIVE[ufunc], [WindowDimension(1)] * x.ndim
+    window = [WindowDimension(1)] * x.ndim
     window[axis] = WindowDimension(length, low=length - 1)
+    return reduce_windows(_ASSOCIATIVE[ufunc], x, window)
+
+
+def reduce_windows(op: ops.ScalarOp, x: Tensor, window: list[WindowDimension]) -> Tensor:
     start, combine = Traced(identity_of(op, element_type_of(x))), reducer(op, element_type_of(x))
     return apply(reduce_window, x, start, window=tuple(window), to_apply=combine)
 
@@ -162,9 +159,9 @@ def reduceat(
     return np.stack([reduce(ufunc, x[axis_index(axis, s)], axis, dtype) for s in pieces], axis)
 
 
-def _replace_nan(x: ArrayLike, value: float) -> Tensor:
+def _replace_nan(x: ArrayLike, value: float | None) -> Tensor:
     x = as_traced(x)
-    return x if x.dtype.kind in "biu" else np.where(np.isnan(x), value, x)
+    return x if value is None or x.dtype.kind in "biu" else np.where(np.isnan(x), value, x)
 
 
 def _make_reduction(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
@@ -177,7 +174,7 @@ def _make_reduction(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., 
         initial: MaybeArray = None,
         where: ArrayLike = True,
     ) -> Tensor:
-        x = a if nan is None else _replace_nan(a, nan)
+        x = _replace_nan(a, nan)
         return reduce(ufunc, x, axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
     return total
@@ -216,57 +213,49 @@ def count_nonzero(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Te
     return a.astype(bool).sum(axis, keepdims=keepdims)
 
 
-def _make_arg_extreme(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
-    """Makes `argmax` or one of its kin from two plain reductions, which vectorise."""
-
-    def place(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        x, along = resolve_axis(a if nan is None else _replace_nan(a, nan), axis)
-        if not x.shape[along]:
-            raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
-        if nan is not None:
-            is_number = ~np.isnan(resolve_axis(a, axis)[0])
-            message = "All-NaN slice encountered; replace NaN first, with np.nan_to_num"
-            require(is_number.any(along), DomainError, message)
-        found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
-        first = np.where(found, positions(x.shape, along), x.shape[along]).min(along)
-        return keep_dims(first.astype(np.intp), a, axes_of(a, axis), keepdims)
-
-    return place
+def _arg_extreme(
+    ufunc: np.ufunc, nan: Any, a: Tensor, axis: int | None = None, *, keepdims: bool = False
+) -> Tensor:
+    """`argmax` or one of its kin, from two plain reductions, which vectorise."""
+    x, along = resolve_axis(_replace_nan(a, nan), axis)
+    if not x.shape[along]:
+        raise InvalidArgumentError(f"an empty axis has no extreme, and the shape is {a.shape}")
+    if nan is not None:
+        is_number = ~np.isnan(resolve_axis(a, axis)[0])
+        message = "All-NaN slice encountered; replace NaN first, with np.nan_to_num"
+        require(is_number.any(along), DomainError, message)
+    found = (x == reduce(ufunc, x, along, keepdims=True)) | np.isnan(x)
+    first = np.where(found, positions(x.shape, along), x.shape[along]).min(along)
+    return keep_dims(first.astype(np.intp), a, axes_of(a, axis), keepdims)
 
 
-implements("np.argmax")(_make_arg_extreme(np.maximum))
-implements("np.argmin")(_make_arg_extreme(np.minimum))
-implements("np.nanargmax")(_make_arg_extreme(np.maximum, nan=-np.inf))
-implements("np.nanargmin")(_make_arg_extreme(np.minimum, nan=np.inf))
+implements("np.argmax")(functools.partial(_arg_extreme, np.maximum, None))
+implements("np.argmin")(functools.partial(_arg_extreme, np.minimum, None))
+implements("np.nanargmax")(functools.partial(_arg_extreme, np.maximum, -np.inf))
+implements("np.nanargmin")(functools.partial(_arg_extreme, np.minimum, np.inf))
 
 
-def _make_running(ufunc: np.ufunc, nan: float | None = None) -> Callable[..., Tensor]:
-    def running(
-        a: Tensor, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
-    ) -> Tensor:
-        x, axis = resolve_axis(a if nan is None else _replace_nan(a, nan), axis)
-        totals = accumulate(ufunc, x, axis, dtype)
-        if not include_initial:
-            return totals
-        start = np.full_like(totals, ufunc.identity, shape=replace_dim(x.shape, axis, 1))
-        return np.concatenate([start, totals], axis)
-
-    return running
+def _running(ufunc: np.ufunc, nan: Any, a: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
+    return accumulate(ufunc, *resolve_axis(_replace_nan(a, nan), axis), dtype)
 
 
-def _cumulative(ufunc: np.ufunc, x: Tensor, *, axis: int | None = None, **keywords: Any) -> Tensor:
+def _cumulative(
+    ufunc: np.ufunc, x: Tensor, axis: Any = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
     """A running reduction in the array API's form, which does not flatten."""
-    if axis is None and np.ndim(x) > 1:
-        raise InvalidArgumentError(f"an array of shape {np.shape(x)} needs axis=")
-    return _make_running(ufunc)(x, axis, **keywords)
+    totals, axis = resolve_axis(accumulate(ufunc, x, axis, dtype), axis or 0)
+    if not include_initial:
+        return totals
+    start = np.full_like(totals, ufunc.identity, shape=replace_dim(totals.shape, axis, 1))
+    return np.concatenate([start, totals], axis)
 
 
-implements("np.cumsum")(_make_running(np.add))
-implements("np.cumprod")(_make_running(np.multiply))
+implements("np.cumsum")(functools.partial(_running, np.add, None))
+implements("np.cumprod")(functools.partial(_running, np.multiply, None))
+implements("np.nancumsum")(functools.partial(_running, np.add, 0))
+implements("np.nancumprod")(functools.partial(_running, np.multiply, 1))
 implements("np.cumulative_sum")(functools.partial(_cumulative, np.add))
 implements("np.cumulative_prod")(functools.partial(_cumulative, np.multiply))
-implements("np.nancumsum")(_make_running(np.add, nan=0))
-implements("np.nancumprod")(_make_running(np.multiply, nan=1))
 
 
 @implements("np.apply_along_axis", order="?")

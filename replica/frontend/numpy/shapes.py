@@ -14,25 +14,12 @@ import numpy as np
 from compiler.errors import InvalidArgumentError
 from compiler.ops.structure import inverse_permutation, reshaped, transposed
 from replica.call_site import user_source
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.operands import (
-    Axes,
-    apply,
-    as_ints,
-    as_traced,
-    asarray,
-    axes_of,
-    broadcast_together,
-    expand,
-)
+from replica.frontend.tracer.axes import Axes, as_ints, axes_of
+from replica.frontend.tracer.operands import apply, as_traced, asarray, broadcast_together, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import (
-    Tensor,
-    instruction_of,
-    is_layout_known,
-    strides_of,
-)
-from replica.frontend.tracer.strides import reshape_strides, row_major
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_layout_known, strides_of
 from replica.frontend.tracer.views import make_view, mark_alias
 
 implements("np.shape")(lambda a: a.shape)
@@ -61,13 +48,13 @@ def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None
         return reshape(a.T, dims[::-1], copy=copy).T
     if order != "C":
         raise InvalidArgumentError(f"a traced array has the orders 'C' and 'F', got {order!r}")
-    strides = reshape_strides(strides_of(a), a.shape, dims)
+    strides = storage.reshape_strides(strides_of(a), a.shape, dims)
     if strides is None and copy is False:
         raise InvalidArgumentError(f"this view of shape {a.shape} needs a copy to become {dims}")
     if copy is None and not is_layout_known(a) and _merges_axes(a.shape, dims):
         return _view_or_copy(a, dims)
     if strides is None or copy:
-        return Traced(reshaped(instruction_of(a), dims), strides=row_major(dims))
+        return Traced(reshaped(instruction_of(a), dims), strides=storage.row_major(dims))
     return make_view(
         a,
         lambda base: apply(reshaped, base, dims=dims),
@@ -178,7 +165,7 @@ def ravel(a: Tensor, order: str = "C") -> Tensor:
     x = a.T if order == "F" else a
     if order in ("C", "F") and not is_layout_known(a):
         return _view_or_copy(x, [x.size])
-    return reshape(a, -1, order, copy=strides_of(x) != row_major(x.shape))
+    return reshape(a, -1, order, copy=strides_of(x) != storage.row_major(x.shape))
 
 
 implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,26 +17,13 @@ from compiler.ops.convolution import convolution
 from compiler.ops.fft import fft as fft_op
 from compiler.ops.movement import padded
 from compiler.ops.structure import replace_dim
-from replica.frontend.numpy.indexing import get_clamped
+from replica.frontend.numpy.indexing import get_clamped, slice_axis
+from replica.frontend.tracer.axes import Axes, as_ints, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import (
-    Axes,
-    MaybeArray,
-    apply,
-    as_ints,
-    as_real,
-    as_traced,
-    axes_of,
-    expand,
-    promote,
-    promote_inexact,
-    resolve_axis,
-    result_type,
-    slice_axis,
-    widen,
-)
+from replica.frontend.tracer.operands import apply, as_traced, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import Tensor
+from replica.frontend.tracer.promotion import as_real, promote, promote_inexact, result_type, widen
+from replica.frontend.tracer.storage import MaybeArray, Tensor
 
 
 @implements("np.diff", gives_views=True)
@@ -74,10 +62,8 @@ def gradient(f: ArrayLike, *spacings: ArrayLike, axis: Axes = None, edge_order: 
         )
     spacings = spacings if len(spacings) > 1 else (spacings or (1,)) * len(axes)
     slopes = tuple(
-        np.moveaxis(_slope(np.moveaxis(widen(y), d, -1), spacing, edge_order), -1, d).astype(
-            y.dtype
-        )
-        for d, spacing in zip(axes, spacings, strict=True)
+        np.moveaxis(_slope(np.moveaxis(widen(y), d, -1), gaps, edge_order), -1, d).astype(y.dtype)
+        for d, gaps in zip(axes, spacings, strict=True)
     )
     return slopes if len(slopes) > 1 else slopes[0]
 
@@ -233,11 +219,12 @@ _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 
 def _transform(
-    kind: str, a: Tensor, lengths: Sequence[int | None] | None, axes: Axes, norm: str | None
+    kind: str, a: Tensor, s: Any = None, axes: Axes = None, norm: str | None = None
 ) -> Tensor:
+    """The form for any number of axes, whose lengths are `s`."""
     if norm not in _NORMS:
         raise InvalidArgumentError(f"norm must be 'backward', 'ortho' or 'forward', got {norm!r}")
-    along = axes_of(a, range(-len(lengths), 0) if axes is None and lengths else axes)
+    along = axes_of(a, range(-len(s), 0) if axes is None and s else axes)
     if not along and kind in ("FFT", "IFFT"):
         return a
     x = widen(promote_inexact(a)[0])
@@ -246,7 +233,7 @@ def _transform(
     given = [x.shape[d] for d in along]
     if kind == "IRFFT":
         given[-1] = 2 * (given[-1] - 1)
-    pairs = zip(given, lengths or given, strict=True)
+    pairs = zip(given, s or given, strict=True)
     points = as_ints([m if n in (None, -1) else n for m, n in pairs])
     if min(points, default=0) < 1:
         raise InvalidArgumentError(f"every axis needs at least one point, got {points}")
@@ -269,34 +256,27 @@ def _transform_last_axes(kind: str, x: Tensor, points: tuple[int, ...]) -> Tenso
         return apply(fft_op, x, fft_type=kind, fft_length=points)
     first = [-len(points)]
     if kind.startswith("I"):
-        return _transform_last_axes(kind, _transform("IFFT", x, None, first, None), points[1:])
-    return _transform("FFT", _transform_last_axes(kind, x, points[1:]), None, first, None)
+        return _transform_last_axes(kind, _transform("IFFT", x, axes=first), points[1:])
+    return _transform("FFT", _transform_last_axes(kind, x, points[1:]), axes=first)
 
 
-def _define_transforms(kind: str) -> None:
-    """Registers the forms of one transform for one, two and any number of axes."""
+def _transform_one(
+    kind: str, a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Tensor:
+    if n == -1:  # only `s` takes that for the axis's own length
+        raise InvalidArgumentError("n must be at least 1, got -1")
+    return _transform(kind, a, [n], axis, norm)
 
-    @implements(f"np.fft.{kind.lower()}")
-    def one(a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = None) -> Tensor:
-        if n == -1:  # only `s` takes that for the axis's own length
-            raise InvalidArgumentError("n must be at least 1, got -1")
-        return _transform(kind, a, [n], axis, norm)
 
-    @implements(f"np.fft.{kind.lower()}2")
-    def two(
-        a: Tensor, s: Sequence[int] | None = None, axes: Axes = (-2, -1), norm: str | None = None
-    ) -> Tensor:
-        return _transform(kind, a, s, axes, norm)
-
-    @implements(f"np.fft.{kind.lower()}n")
-    def many(
-        a: Tensor, s: Sequence[int] | None = None, axes: Axes = None, norm: str | None = None
-    ) -> Tensor:
-        return _transform(kind, a, s, axes, norm)
+def _transform_two(
+    kind: str, a: Tensor, s: Any = None, axes: Axes = (-2, -1), norm: Any = None
+) -> Tensor:
+    return _transform(kind, a, s, axes, norm)
 
 
 for _kind in ("FFT", "IFFT", "RFFT", "IRFFT"):
-    _define_transforms(_kind)
+    for _suffix, _form in {"": _transform_one, "2": _transform_two, "n": _transform}.items():
+        implements(f"np.fft.{_kind.lower()}{_suffix}")(functools.partial(_form, _kind))
 
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "forward": "backward"}
 
@@ -311,11 +291,9 @@ def ihfft(a: Tensor, n: int | None = None, axis: int = -1, norm: str | None = No
     return _transform("RFFT", a, [n], axis, _OPPOSITE_NORMS.get(norm, norm)).conj()
 
 
-@implements("np.fft.fftshift")
-def fftshift(x: Tensor, axes: Axes = None) -> Tensor:
-    return np.roll(x, [x.shape[d] // 2 for d in axes_of(x, axes)], axes_of(x, axes))
+def _shift_halfway(sign: int, x: Tensor, axes: Axes = None) -> Tensor:
+    return np.roll(x, [sign * (x.shape[d] // 2) for d in axes_of(x, axes)], axes_of(x, axes))
 
 
-@implements("np.fft.ifftshift")
-def ifftshift(x: Tensor, axes: Axes = None) -> Tensor:
-    return np.roll(x, [-(x.shape[d] // 2) for d in axes_of(x, axes)], axes_of(x, axes))
+implements("np.fft.fftshift")(functools.partial(_shift_halfway, 1))
+implements("np.fft.ifftshift")(functools.partial(_shift_halfway, -1))

@@ -16,19 +16,11 @@ from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.indexing import get_clamped
 from replica.frontend.numpy.reductions import merge_axes
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require, require_within
-from replica.frontend.tracer.operands import (
-    Axes,
-    as_real,
-    as_traced,
-    axes_of,
-    expand,
-    promote,
-    promote_inexact,
-    resolve_axis,
-    widen,
-)
+from replica.frontend.tracer.operands import as_traced, expand
 from replica.frontend.tracer.overrides import implements
+from replica.frontend.tracer.promotion import as_real, promote, promote_inexact, widen
 from replica.frontend.tracer.storage import Tensor, instruction_of, is_weak
 
 MAX_LINEAR_SEARCH = 32  # up to this length it beats a binary search
@@ -49,11 +41,7 @@ def argsort(a: ArrayLike, axis: int | None = -1, kind: Any = None, *, stable: An
 
 
 def _partition(
-    ordered: Callable[..., Tensor],
-    a: ArrayLike,
-    kth: ArrayLike,
-    axis: int | None = -1,
-    kind: Any = None,
+    order: Callable[..., Tensor], a: Tensor, kth: ArrayLike, axis: int | None = -1, kind: Any = None
 ) -> Tensor:
     """Partitions by sorting, as a sorted array is partitioned at every place."""
     (x, axis), places = resolve_axis(a, axis), as_traced(kth)
@@ -62,7 +50,7 @@ def _partition(
     if length := x.shape[axis]:
         message = f"kth={{}} is outside an axis of length {length}; clip it"
         require_within(places, -length, length, message, DomainError)
-    return ordered(x, axis)
+    return order(x, axis)
 
 
 implements("np.partition")(functools.partial(_partition, sort))
@@ -153,10 +141,6 @@ def _plotting_position(alpha: float, beta: float) -> _Method:
     return lambda q, n: n * q + (alpha + q * (1 - alpha - beta)) - 1
 
 
-def _closest_observation(q: Tensor, n: Tensor) -> Tensor:
-    return np.rint(n * q) - 1  # a tie goes to the even one, counted from 1
-
-
 def _midpoint(place: Tensor) -> Tensor:
     return (np.floor(place) + np.ceil(place)) / 2
 
@@ -167,7 +151,7 @@ _DISCRETE_METHODS: dict[str, _Method] = {
     "higher": lambda q, n: np.ceil(q * (n - 1)),
     "nearest": lambda q, n: np.rint(q * (n - 1)),
     "inverted_cdf": lambda q, n: np.ceil(n * q - 1),
-    "closest_observation": _closest_observation,
+    "closest_observation": lambda q, n: np.rint(n * q) - 1,  # ties go to the even, counted from 1
 }
 _METHODS: dict[str, _Method] = {
     "linear": lambda q, n: q * (n - 1),
@@ -204,12 +188,7 @@ def _find_neighbours(
 def _define_quantile(name: str, whole: int, skip_nan: bool) -> None:
     @implements(f"np.{name}", order="?" if skip_nan else "")
     def quantile(
-        a: ArrayLike,
-        q: Tensor,
-        axis: Axes = None,
-        *,
-        method: str = "linear",
-        keepdims: bool = False,
+        a: Tensor, q: Tensor, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
     ) -> Tensor:
         if method not in _METHODS:
             raise UnimplementedError(f"the method must be in {[*_METHODS]}, got {method!r}")

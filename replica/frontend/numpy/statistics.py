@@ -13,21 +13,14 @@ from numpy.typing import ArrayLike
 from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
-from replica.frontend.numpy.indexing import update_in_bounds
+from replica.frontend.numpy.indexing import update
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import Axes, axes_of
 from replica.frontend.tracer.checks import require, require_within
-from replica.frontend.tracer.operands import (
-    Axes,
-    MaybeArray,
-    as_real,
-    as_traced,
-    axes_of,
-    expand,
-    promote_inexact,
-    widen,
-)
+from replica.frontend.tracer.operands import as_traced, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import Tensor
+from replica.frontend.tracer.promotion import as_real, promote_inexact, widen
+from replica.frontend.tracer.storage import MaybeArray, Tensor
 from replica.frontend.transforms.gradients import stop_gradient
 
 Mask: TypeAlias = Tensor | bool
@@ -41,12 +34,7 @@ def _count(x: Tensor, axis: Axes, keepdims: bool, where: Mask) -> Tensor | int:
 
 @implements("np.mean")
 def mean(
-    a: ArrayLike,
-    axis: Axes = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    where: Mask = True,
+    a: Tensor, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Mask = True
 ) -> Tensor:
     x = promote_inexact(a)[0] if dtype is None else as_traced(a, dtype)
     total = widen(x).sum(axis, keepdims=keepdims, where=where)
@@ -105,18 +93,14 @@ def nanvar(
 
 
 def _standard_deviation(
-    variance: Callable[..., Tensor],
-    a: Tensor,
-    axis: Axes = None,
-    dtype: Any = None,
-    **keywords: Any,
+    variance: Callable[..., Tensor], a: Tensor, axis: Axes = None, dtype: Any = None, **options: Any
 ) -> Tensor:
     """Takes the root in float32 for half floats, whose variance may overflow."""
     if dtype is not None:
-        return np.sqrt(variance(a, axis, dtype, **keywords))
+        return np.sqrt(variance(a, axis, dtype, **options))
     [x] = promote_inexact(a)
     wide = a if a.dtype.kind in "biu" else widen(x)
-    return as_traced(np.sqrt(variance(wide, axis, **keywords)), x.real.dtype)
+    return as_traced(np.sqrt(variance(wide, axis, **options)), x.real.dtype)
 
 
 implements("np.std")(functools.partial(_standard_deviation, var))
@@ -230,7 +214,7 @@ def bincount(x: Tensor, weights: MaybeArray = None, minlength: int = 0) -> Tenso
 def _sum_by_bin(amounts: Tensor, bins: Tensor, count: int) -> Tensor:
     """The total of each bin. Amounts for bins that do not exist are left out."""
     totals = np.zeros_like(amounts, shape=count)
-    return update_in_bounds(totals, np.where(bins < 0, count, bins), amounts, np.add)
+    return update(totals, np.where(bins < 0, count, bins), amounts, np.add, checked=False)
 
 
 @implements("np.histogram")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,29 +14,15 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.numpy_errors import DomainError
 from compiler.ops.indexing import gather_along
 from compiler.ops.structure import replace_dim
+from replica.frontend.numpy import indexing
 from replica.frontend.numpy.creation import positions
-from replica.frontend.numpy.index_parsing import (
-    check_index,
-    parse_index,
-    parse_masked_index,
-    wrap_negative,
-)
-from replica.frontend.numpy.indexing import broadcast_value, update
 from replica.frontend.tracer.array import Traced
+from replica.frontend.tracer.axes import as_ints, resolve_axis
 from replica.frontend.tracer.checks import require_fits, require_within
-from replica.frontend.tracer.operands import (
-    MaybeArray,
-    apply,
-    as_ints,
-    as_traced,
-    axis_index,
-    contains_traced,
-    expand,
-    resolve_axis,
-    result_type,
-)
+from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements
-from replica.frontend.tracer.storage import Tensor, is_weak
+from replica.frontend.tracer.promotion import result_type
+from replica.frontend.tracer.storage import MaybeArray, Tensor, is_weak
 from replica.frontend.tracer.views import assign
 
 # Narrowing an operand of these changes no bit of a narrow result.
@@ -75,7 +62,7 @@ def _apply_mode_from_zero(indices: Tensor, length: int, mode: str) -> Tensor:
 @implements("np.take")
 def take(a: ArrayLike, indices: Tensor, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     x, axis = resolve_axis(a, axis)
-    return x[axis_index(axis, _apply_mode(indices, x.shape[axis], mode))]
+    return x[indexing.axis_index(axis, _apply_mode(indices, x.shape[axis], mode))]
 
 
 @implements("np.put")
@@ -88,15 +75,15 @@ def set_flat(x: Tensor, key: Any, values: ArrayLike) -> None:
     """Assigns by flat index. Too few values are repeated, and none at all change nothing."""
     values = as_traced(values, x.dtype)
     if values.size:
-        if not parse_masked_index(key, 1):
-            values = np.resize(values, parse_index(key, (x.size,), checked=False).shape)
-        assign(x, update(x.flatten(), key, values, None).reshape(x.shape))
+        if not indexing.parse_masked_index(key, 1):
+            values = np.resize(values, indexing.parse_index(key, (x.size,), checked=False).shape)
+        assign(x, indexing.update(x.flatten(), key, values, None).reshape(x.shape))
 
 
 @implements("np.copyto")
 def copyto(dst: Tensor, src: Tensor, casting: Any = "same_kind", where: ArrayLike = True) -> None:
     new = as_traced(src, result_type(dst, src) if is_weak(src) else None)
-    new = broadcast_value(new.astype(dst.dtype, casting=casting), dst.shape)
+    new = indexing.broadcast_value(new.astype(dst.dtype, casting=casting), dst.shape)
     if where is not True:
         new = as_traced(np.where(expand(where, dst.shape), new, dst))
     assign(_require_traced(dst), new)
@@ -125,7 +112,7 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: MaybeArray = None) -> None:
     is_array = isinstance(b, Traced | np.ndarray | np.integer)
     if is_array and ufunc not in _MODULAR and (values := as_traced(b)).dtype.kind in "iu":
         require_fits(values, a.dtype, "the value")
-    assign(_require_traced(a), update(a, indices, b, ufunc))
+    assign(_require_traced(a), indexing.update(a, indices, b, ufunc))
 
 
 @implements("np.choose")
@@ -148,8 +135,8 @@ def _result_shape(x: Tensor, indices: Tensor, axis: int) -> tuple[int, ...]:
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tensor:
     (x, axis), indices = resolve_axis(arr, axis), as_traced(indices)
     shape, length = _result_shape(x, indices, axis), x.shape[axis]
-    check_index(indices, axis, length)
-    indices = expand(wrap_negative(indices, length), shape)
+    indexing.check_index(indices, axis, length)
+    indices = expand(indexing.wrap_negative(indices, length), shape)
     return apply(gather_along, expand(x, replace_dim(shape, axis, length)), indices, axis=axis)
 
 
@@ -176,17 +163,13 @@ def ix_(*args: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.reshape(replace_dim((1,) * len(args), d, len(x))) for d, x in enumerate(vectors))
 
 
-def _define_from_shape(function: Callable[..., Any]) -> None:
-    """Registers a function that reads only its array's shape, and so runs in NumPy."""
-
-    @implements(f"np.{function.__name__}")
-    def implementation(arr: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(np.broadcast_to(0, arr.shape), *arguments, **keywords)
+def _call_on_shape(function: Callable[..., Any], arr: Tensor, *given: Any, **keywords: Any) -> Any:
+    """Runs in NumPy a function that reads only its array's shape."""
+    return function(np.broadcast_to(0, arr.shape), *given, **keywords)
 
 
-_define_from_shape(np.diag_indices_from)
-_define_from_shape(np.tril_indices_from)
-_define_from_shape(np.triu_indices_from)
+for _function in np.diag_indices_from, np.tril_indices_from, np.triu_indices_from:
+    implements(f"np.{_function.__name__}")(functools.partial(_call_on_shape, _function))
 
 
 @implements("np.unravel_index", order="?")

@@ -22,17 +22,9 @@ from compiler.ops.custom_calls.gamma import log_gamma
 from compiler.ops.structure import uniform_value
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
-from replica.frontend.tracer.operands import (
-    apply,
-    as_traced,
-    as_weak,
-    broadcast_together,
-    is_traced_integer,
-    loop_dtypes,
-    promote_inexact,
-    widen,
-)
+from replica.frontend.tracer.operands import apply, as_traced, broadcast_together, is_traced_integer
 from replica.frontend.tracer.overrides import Function, implements
+from replica.frontend.tracer.promotion import as_weak, loop_dtypes, promote_inexact, widen
 from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.gradients import stop_gradient

@@ -101,10 +101,7 @@ class MaskedRows(NDArrayOperatorsMixin):
         """Replaces unselected rows by ones, since NaN from them would spoil a gradient."""
         if isinstance(x, MaskedRows) and self._has_same_mask(x._mask, x._row_rank):
             return np.where(self._row_mask(), x._rows, x.dtype.type(1))
-        if isinstance(x, MaskedRows) or np.shape(x)[: -self._row_rank or None][-1:] not in (
-            (),
-            (1,),
-        ):
+        if isinstance(x, MaskedRows) or math.prod(np.shape(x)[: -self._row_rank or None][-1:]) != 1:
             self.refuse()
         is_array = isinstance(x, Traced) and not is_weak(x)
         return np.where(self._row_mask(), x, x.dtype.type(1)) if is_array else x

@@ -10,10 +10,10 @@ from __future__ import annotations
 import copy
 import itertools
 import numbers
-import operator
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -21,32 +21,13 @@ import optree
 from numpy.lib.array_utils import byte_bounds
 
 from compiler.hlo.types import Array
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.storage import (
-    Tensor,
-    captures_of,
-    forget_layout,
-    instruction_of,
-    is_layout_known,
-    is_mutable_array,
-    is_scalar,
-    is_weak,
-    owner_of,
-    possible_owners,
-    strides_of,
-)
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_weak
 from replica.frontend.tracer.views import assign
-from replica.trees import (
-    Tree,
-    TreeDef,
-    leaf_name,
-    tree_flatten,
-    tree_map,
-    tree_structure,
-    tree_unflatten,
-)
+from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_map, tree_unflatten
 
 MUTABLE_CONTAINERS = dict, list, deque
 
@@ -93,14 +74,13 @@ class Mutations:
         for number in self.written:
             store(nodes[number], next(values))
         leaves = [next(values) if source is None else nodes[source] for source in self.sources]
-        contents = tree_unflatten(self.contents, leaves)
-        for number, new in zip(self.edited, contents):
+        for number, new in zip(self.edited, tree_unflatten(self.contents, leaves)):
             _replace_contents(nodes[number], new)
 
 
 def store_traced(target: Any, value: Tensor) -> None:
     """Assigns into an argument of a call within a trace, unless it is an immutable number."""
-    if is_mutable_array(target):
+    if storage.is_mutable_array(target):
         assign(asarray(target), value)
 
 
@@ -123,15 +103,17 @@ class MutationRecorder:
         forced: Collection[int] | None = None,
     ) -> None:
         self._given, self._forced = given, forced
-        self._captures = [_captures(x) for x in nodes_of(given)]
+        self._captures = [storage.captures_of(x) for x in nodes_of(given)]
         made: dict[int, Traced] = {}
 
         def make_argument(own: Tensor, caller: Any) -> Tensor:
-            if not is_mutable_array(caller):
+            if not storage.is_mutable_array(caller):
                 return Traced(instruction_of(own), is_weak=is_weak(own))
-            x = Traced(instruction_of(own), is_weak=is_weak(own), strides=strides_of(caller))
-            if not is_layout_known(caller):
-                forget_layout(x)
+            x = Traced(
+                instruction_of(own), is_weak=is_weak(own), strides=storage.strides_of(caller)
+            )
+            if not storage.is_layout_known(caller):
+                storage.forget_layout(x)
             return made.setdefault(id(caller), x) if merges_repeats else x
 
         self.arguments: tuple[Tree, ...] = tree_map(make_argument, inputs, given)
@@ -140,17 +122,14 @@ class MutationRecorder:
 
     def finish(self) -> tuple[Mutations, list[Any]]:
         """Returns what the call has changed, and the new values."""
-        states = enumerate(zip(self._before, map(_snapshot, self.nodes)))
-        differing = {n for n, (a, b) in states if not _are_identical(a, b)}
+        differing = {n for n, node in enumerate(self.nodes) if _has_changed(node, self._before[n])}
         changed = sorted(differing.union(self._forced or ()))
         written = [n for n in changed if isinstance(self.nodes[n], Traced)]
         edited = [n for n in changed if not isinstance(self.nodes[n], Traced)]
         self._refuse_aliases(written)
-        numbers = {id(node): n for n, node in enumerate(self.nodes) if node is not None}
-        if self._forced is not None:
-            numbers = {
-                key: n for key, n in numbers.items() if not isinstance(self.nodes[n], Traced)
-            }
+        # Two branches must agree on `sources`, so theirs are containers alone.
+        skipped = NoneType if self._forced is None else NoneType | Traced
+        numbers = {id(x): n for n, x in enumerate(self.nodes) if not isinstance(x, skipped)}
         copies: Tree = [copy.copy(self.nodes[n]) for n in edited]
         leaves, contents = tree_flatten(copies, is_leaf=lambda x: id(x) in numbers)
         sources = tuple(numbers.get(id(leaf)) for leaf in leaves)
@@ -161,19 +140,23 @@ class MutationRecorder:
     def _refuse_aliases(self, written: Sequence[int]) -> None:
         """Refuses writes to an array that has another name, under which they would not be seen."""
         given = nodes_of(self._given)
-        owners = Counter(id(y) for x in given if isinstance(x, Traced) for y in possible_owners(x))
+        owners = Counter(
+            id(y) for x in given if isinstance(x, Traced) for y in storage.possible_owners(x)
+        )
         # `check_writable` tests the arguments of the outermost function, on every call.
         is_inner = current_scope() is not current_scope().outermost
         hosts = [x for x in given if is_inner and isinstance(x, np.ndarray)]
         for number in written:
-            if isinstance(x := given[number], Traced) and not is_scalar(x):
-                is_shared = owners[id(owner_of(x))] > 1 or _captures(x) != self._captures[number]
+            if isinstance(x := given[number], Traced) and not storage.is_scalar(x):
+                is_shared = (
+                    owners[id(storage.owner_of(x))] > 1
+                    or storage.captures_of(x) != self._captures[number]
+                )
             else:
                 is_array = isinstance(x, np.ndarray)
                 is_shared = is_array and sum(np.shares_memory(x, y) for y in hosts) > 1
             if is_shared:
-                structure = tree_structure(self._given)
-                name = leaf_name("arguments", structure, *leaf_numbers(self._given, [number]))
+                name = _argument_name([self._given], *leaf_numbers(self._given, [number]))
                 raise trace_error(
                     f"the function assigns to {name}, which shares memory with another argument "
                     "or with an array that it closes over; pass a .copy() of it"
@@ -186,10 +169,6 @@ def leaf_numbers(tree: Tree, nodes: Iterable[int]) -> list[int]:
     return [before[number] for number in nodes]
 
 
-def _captures(x: Any) -> int:
-    return captures_of(x) if isinstance(x, Traced) else 0
-
-
 def _snapshot(node: Any) -> Sequence[Any]:
     if isinstance(node, Traced):
         return [instruction_of(node)]
@@ -198,8 +177,8 @@ def _snapshot(node: Any) -> Sequence[Any]:
     return list(node) if isinstance(node, MUTABLE_CONTAINERS) else ()
 
 
-def _are_identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
+def _has_changed(node: Any, before: Sequence[Any]) -> bool:
+    return [*map(id, _snapshot(node))] != [*map(id, before)]
 
 
 _MAX_PAIRWISE = 16  # among more arrays, only those whose address ranges meet are compared

@@ -1,14 +1,12 @@
-"""Converts operands to traced arrays, by NumPy's rules of promotion and broadcasting."""
+"""Converts operands to traced arrays, broadcasts them, and applies ops to them."""
 
 from __future__ import annotations
 
-import operator
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from compiler.errors import InvalidArgumentError
@@ -16,23 +14,13 @@ from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import element_type
 from compiler.ops.elementwise import converted, real
 from compiler.ops.structure import broadcast_to, reshaped
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.overrides import api_call
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.storage import (
-    Tensor,
-    element_type_of,
-    instruction_of,
-    is_weak,
-    to_constant,
-    wrap,
-)
-from replica.frontend.tracer.strides import host_strides
-
-Axes: TypeAlias = int | Sequence[int] | None
-MaybeArray: TypeAlias = ArrayLike | None
+from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 
 
 @api_call
@@ -51,7 +39,7 @@ def asarray(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     x = as_traced(value, dtype)
     if isinstance(value, Traced) or not isinstance(value, np.ndarray) or x.dtype != value.dtype:
         return x
-    return wrap(Traced(instruction_of(x), strides=host_strides(value)), value)
+    return storage.wrap(Traced(instruction_of(x), strides=storage.host_strides(value)), value)
 
 
 def as_traced(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
@@ -65,12 +53,7 @@ def as_traced(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     if value is None or isinstance(value, str | dict):
         raise InvalidArgumentError(f"expected an array or a number, got {reprlib.repr(value)}")
     refuse_masked(value)
-    return Traced(to_constant(np.asarray(value, dtype)))
-
-
-def as_weak(x: Tensor) -> Tensor:
-    """The same value, standing for a Python number."""
-    return Traced(instruction_of(x), is_weak=True)
+    return Traced(storage.to_constant(np.asarray(value, dtype)))
 
 
 def is_traced_integer(x: object) -> bool:
@@ -102,52 +85,6 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return Traced(converted(instruction, type))
 
 
-def result_type(*values: Any) -> np.dtype[Any]:
-    """Like `np.result_type`, with weak traced values counted as Python numbers."""
-    return np.result_type(*map(_promotion_operand, values))
-
-
-def _promotion_operand(value: Any) -> Any:
-    if isinstance(value, Traced):
-        return value.dtype.type(0).item() if is_weak(value) else value.dtype
-    if is_weak(value) or isinstance(value, np.ndarray | np.generic | np.dtype | type):
-        return value
-    return as_traced(value).dtype
-
-
-def promote(*values: ArrayLike) -> list[Tensor]:
-    """Converts the values to traced arrays of their common type."""
-    dtype = result_type(*values)
-    return [as_traced(value, dtype) for value in values]
-
-
-def promote_inexact(*values: ArrayLike) -> list[Tensor]:
-    """Converts the values to one floating or complex type, which for integers is float64."""
-    dtype = result_type(*values)
-    return [as_traced(value, np.float64 if dtype.kind in "biu" else dtype) for value in values]
-
-
-def as_real(name: str, value: ArrayLike) -> Tensor:
-    """Converts the value to a traced array, and refuses a complex one as "the `name`"."""
-    if (x := as_traced(value)).dtype.kind == "c":
-        raise InvalidArgumentError(f"the {name} must be real, got {x.dtype}; take .real or abs")
-    return x
-
-
-def widen(x: Tensor) -> Tensor:
-    """Converts half floats to float32, in which formulas of several steps are computed."""
-    return as_traced(x, element_type_of(x).arithmetic.dtype)
-
-
-def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[ArrayLike], dtype: Any = None) -> Sequence[Any]:
-    """The dtypes of the inputs and then the outputs of the loop that NumPy would choose."""
-    given: list[Any] = [_promotion_operand(x) for x in inputs]
-    weak_types = () if all(map(is_weak, inputs)) else (int, float, complex)
-    given = [type(x) if type(x) in weak_types else np.result_type(x) for x in given]
-    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
-    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
-
-
 def expand(value: ArrayLike, shape: Sequence[int]) -> Tensor:
     """Broadcasts like `np.broadcast_to`, but the result is no view."""
     x, shape = as_traced(value), tuple(shape)
@@ -174,30 +111,3 @@ def broadcast_together(*values: ArrayLike) -> list[Tensor]:
 def apply(build: Callable[..., Instruction], *operands: ArrayLike, **attributes: Any) -> Tensor:
     """Applies an op, or any function from instructions to an instruction, to arrays."""
     return Traced(build(*(instruction_of(as_traced(x)) for x in operands), **attributes))
-
-
-def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
-    """The axes that a NumPy `axis` argument means; None is all of them."""
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-
-
-def resolve_axis(value: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
-    """Returns the array and its non-negative axis. None means the flattened array."""
-    x = as_traced(value)
-    return (x.ravel(), 0) if axis is None else (x, axes_of(x, operator.index(axis))[0])
-
-
-def as_ints(values: Any) -> tuple[int, ...]:
-    """Converts one integer or several, such as a shape, to a tuple."""
-    is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
-    return tuple(map(operator.index, [values] if is_one else values))
-
-
-def axis_index(axis: int, key: Any) -> tuple[Any, ...]:
-    """The index that applies `key` to one axis, counted from the front."""
-    return (*[slice(None)] * axis, key)
-
-
-def slice_axis(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
-    part: Tensor = x[axis_index(axis, slice(start, stop))]
-    return part

@@ -8,25 +8,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
-from replica.call_site import user_source
-from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.storage import (
-    TracedBase,
-    forget_layout,
-    has_own_strides,
-    instruction_of,
-    is_layout_known,
-    is_row_major,
-    is_weak,
-    strides_of,
-)
-from replica.frontend.tracer.strides import AxisOrder, axis_order, result_strides
+from replica.call_site import user_frame, user_source
+from replica.frontend.tracer import storage
+from replica.frontend.tracer.scope import PrecisionWarning, active_scope, current_scope, trace_error
+from replica.frontend.tracer.storage import TracedBase, instruction_of, is_weak
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Parameters = ParamSpec("Parameters")
@@ -76,12 +68,8 @@ def implements(
 
 
 def implementation_of(name: str) -> Implementation:
-    if name not in IMPLEMENTATIONS:
-        raise _unsupported_error(name)
-    return IMPLEMENTATIONS[name]
-
-
-def _unsupported_error(name: str) -> ReplicaError:
+    if name in IMPLEMENTATIONS:
+        return IMPLEMENTATIONS[name]
     short = name.removeprefix("np.")
     if short in _SHAPE_DEPENDS_ON_VALUES:
         reason = "the shape of its result depends on the values; " + _SHAPE_DEPENDS_ON_VALUES[short]
@@ -91,7 +79,7 @@ def _unsupported_error(name: str) -> ReplicaError:
             "write it with the functions listed in docs/numpy.md, "
             "or call it outside the traced function and pass the result in",
         )
-    return trace_error(f"{name} cannot be traced: {reason}", UnimplementedError)
+    raise trace_error(f"{name} cannot be traced: {reason}", UnimplementedError)
 
 
 _NARROW, _WIDE = (np.float32, np.complex64), (np.float64, np.complex128)
@@ -163,14 +151,29 @@ def _invoke(
         raise InvalidArgumentError(f"{source}: {name}: {error}") from error
     finally:
         scope.call = None
-    if _was_widened(result, arguments) and not _names_a_dtype([*arguments, *keywords.values()]):
-        given = ", ".join(dtype.name for dtype in _strong_dtypes(arguments))
-        scope.warn_of_widening(
-            f"{name} of {given} gives {result.dtype} by NumPy's rules, "
-            "which doubles the time and memory of all that follows; convert the other operand "
-            "with .astype(np.float32), or this one with .astype(np.float64) if that is meant"
-        )
+    if isinstance(result, TracedBase) and result.dtype in _WIDE:
+        _warn_if_widened(name, result.dtype, arguments, keywords)
     return result
+
+
+def _warn_if_widened(
+    name: str, wide: np.dtype[Any], arguments: Sequence[Any], keywords: dict[str, Any]
+) -> None:
+    """Warns once a trace, since later float64 values follow from the first."""
+    given = [x.dtype for x in _arrays(arguments, np.generic) if not is_weak(x)]
+    scope = current_scope().outermost
+    if scope.has_warned or not any(dtype in _NARROW for dtype in given):
+        return
+    for x in *arguments, *keywords.values():
+        if x in _WIDE_NAMES if isinstance(x, str) else isinstance(x, type | np.dtype):
+            return  # the user asked for the type
+    scope.has_warned = True
+    message = (
+        f"{user_source()}: {name} of {', '.join(x.name for x in given)} gives {wide} by NumPy's "
+        "rules, which doubles the time and memory of all that follows; convert the other operand "
+        "with .astype(np.float32), or this one with .astype(np.float64) if that is meant"
+    )
+    warnings.warn(message, PrecisionWarning, stacklevel=user_frame()[1])
 
 
 def _apply_conventions(
@@ -191,9 +194,7 @@ def _apply_conventions(
         is_single = isinstance(out, tuple) and len(out) == 1
         return _store_in_out(result, out[0] if is_single else out, where)
     if implementation.gives_views and (not implementation.order or result is arguments[0]):
-        is_new = _is_new_matrix(result, arguments)
-        if is_new and result_strides(result.shape, "", _axis_orders(arguments)) is None:
-            forget_layout(result)
+        _forget_layout_if_copied(result, arguments)
         return result
     if not implementation.gives_scalars and not result.shape:
         return type(result)(instruction_of(result), strides=())
@@ -217,25 +218,31 @@ def _as_new_arrays(result: Any, order: str, arguments: Sequence[Any]) -> Any:
         return getattr(result, "_make", type(result))(arrays)
     if not isinstance(result, TracedBase):
         return result
-    if result.ndim < 2 or (order not in ("F", "?") and all(map(is_row_major, _arrays(arguments)))):
+    if result.ndim < 2 or (
+        order not in ("F", "?") and all(map(storage.is_row_major, _arrays(arguments)))
+    ):
         return type(result)(instruction_of(result))
-    strides = result_strides(result.shape, order, _axis_orders(arguments))
+    strides = storage.result_strides(result.shape, order, _axis_orders(arguments))
     new = type(result)(instruction_of(result), strides=strides)
     if strides is None:
-        forget_layout(new)
+        storage.forget_layout(new)
     return new
 
 
-def _is_new_matrix(result: Any, arguments: Sequence[Any]) -> bool:
-    """Whether a function that may give a view has made an array of rank 2 or more instead."""
-    if not isinstance(result, TracedBase) or has_own_strides(result) or result.ndim < 2:
-        return False
-    return all(result is not x for x in arguments)
+def _forget_layout_if_copied(result: Any, arguments: Sequence[Any]) -> None:
+    """Handles a function that may give a view, where it has made a new array instead."""
+    if isinstance(result, TracedBase) and result.ndim > 1 and not storage.has_own_strides(result):
+        is_new = all(result is not x for x in arguments)
+        if is_new and storage.result_strides(result.shape, "", _axis_orders(arguments)) is None:
+            storage.forget_layout(result)
 
 
-def _axis_orders(arguments: Sequence[Any]) -> set[AxisOrder]:
+def _axis_orders(arguments: Sequence[Any]) -> set[storage.AxisOrder]:
     matrices = (x for x in _arrays(arguments) if x.ndim > 1)
-    orders = {axis_order(strides_of(x), x.shape) if is_layout_known(x) else None for x in matrices}
+    orders = {
+        storage.axis_order(storage.strides_of(x), x.shape) if storage.is_layout_known(x) else None
+        for x in matrices
+    }
     return {order for order in orders if order is None or len(order) > 1}
 
 
@@ -251,23 +258,6 @@ def _store_in_out(result: Any, out: Any, where: Any) -> Any:
         return tuple(x if to is None else _store_in_out(x, to, where) for x, to in zip(result, out))
     call("np.copyto", out, result, where=where)
     return out
-
-
-def _was_widened(result: Any, arguments: Sequence[Any]) -> bool:
-    if not isinstance(result, TracedBase) or result.dtype not in _WIDE:
-        return False
-    return any(dtype in _NARROW for dtype in _strong_dtypes(arguments))
-
-
-def _names_a_dtype(arguments: Sequence[Any]) -> bool:
-    return any(
-        x in _WIDE_NAMES if isinstance(x, str) else isinstance(x, type | np.dtype)
-        for x in arguments
-    )
-
-
-def _strong_dtypes(arguments: Sequence[Any]) -> list[np.dtype[Any]]:
-    return [x.dtype for x in _arrays(arguments, np.generic) if not is_weak(x)]
 
 
 def _arrays(arguments: Sequence[Any], *other_types: type) -> Iterator[Any]:

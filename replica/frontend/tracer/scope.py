@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source
-from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
-from compiler.transforms.subgraphs import extract_function, placeholder, upstream
-from replica.call_site import user_frame, user_source
+from compiler.transforms.subgraphs import extract_function, upstream
+from replica.call_site import user_source
 from replica.frontend.tracer.host_arrays import HostArray
 
 _CURRENT: ContextVar[TraceScope | None] = ContextVar("scope", default=None)
@@ -37,20 +35,14 @@ class TraceScope:
         self.outermost: TraceScope = parent.outermost if parent else self
         self.is_open = True
         self.has_assignments = False  # on the outermost: whether any array is changed in place
+        self.has_warned = False  # on the outermost: whether a `PrecisionWarning` has been given
         self.call: Source | None = None  # the user's call into the front end, if one is running
         self.token: Instruction | None = None  # from the latest infeed or outfeed
-        self.parameters: list[Instruction] = []
         self.constants: dict[Literal, Instruction] = {}
         self.watched = weakref.WeakValueDictionary[object, HostArray]()
         self.assigned: list[HostArray] = []  # those that have missed a write to their wrapper
         self._instructions: list[Instruction] = []
         self._owners: dict[Instruction, TraceScope] = parent._owners if parent else {}
-        self._has_warned = False
-
-    def add_parameter(self, shape: Shape) -> Instruction:
-        self.parameters.append(placeholder(shape))
-        self.record(self.parameters[-1:])
-        return self.parameters[-1]
 
     def record(self, instructions: Sequence[Instruction]) -> None:
         """Adds instructions and their unrecorded operands. Effects run in the order added."""
@@ -84,7 +76,7 @@ class TraceScope:
         return instruction.op is not constant  # the compiler does more with one that it can see
 
     def build(
-        self, name: str, results: Sequence[Instruction]
+        self, name: str, parameters: Sequence[Instruction], results: Sequence[Instruction]
     ) -> tuple[Computation, list[Instruction]]:
         """Returns the computation, and the outer values that it takes after its parameters."""
         self.record(results)
@@ -92,14 +84,7 @@ class TraceScope:
         inside, captured = upstream([*effects, *results], self._is_captured)
         live = set(inside)
         in_order = (x for x in self._instructions if x in live)
-        return extract_function(name, [*self.parameters, *captured], results, in_order), captured
-
-    def warn_of_widening(self, message: str) -> None:
-        """Warns once a trace, since later float64 values follow from the first."""
-        if not self.outermost._has_warned:
-            self.outermost._has_warned = True
-            level = user_frame()[1]
-            warnings.warn(f"{user_source()}: {message}", PrecisionWarning, stacklevel=level)
+        return extract_function(name, [*parameters, *captured], results, in_order), captured
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What a traced array holds: an instruction that assignments replace, or a view of another's.
+"""What a traced array holds: an instruction or a view of another array's, and NumPy's strides.
 
 Users hold traced arrays, which must show only NumPy's attributes. So the state is private, and the
 front end reaches it through the functions here.
@@ -6,28 +6,33 @@ front end reaches it through the functions here.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.instruction import Instruction
+from compiler.hlo.shape import row_major_strides
 from compiler.hlo.types import Array, ElementType
 from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.structure import broadcast_to, constant, literal
 from replica.frontend.tracer.host_arrays import HostArray, host_owner
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.strides import Strides, host_strides, row_major
 
 # An array that may be traced. To a type checker, a traced array is an `np.ndarray`.
 Tensor: TypeAlias = Array
+MaybeArray: TypeAlias = ArrayLike | None
 if TYPE_CHECKING:
     _CheckedAs = np.ndarray[Any, Any]
 else:
     _CheckedAs = object
 
+Strides: TypeAlias = tuple[int, ...]  # in elements, and 0 for an axis of length 1
+# The axes longer than 1, counted from the end, by falling stride. None if that is not known.
+AxisOrder: TypeAlias = tuple[int, ...] | None
 Read: TypeAlias = Callable[[Tensor], Tensor]  # a view's contents, from its base
 Write: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the base, once the view holds a new value
 Conditions: TypeAlias = tuple[Callable[[], Tensor | bool], ...]  # each traces one, when needed
@@ -67,9 +72,8 @@ class TracedBase(_CheckedAs):
     """
 
     __slots__ = (
-        *("_scope", "_instruction", "_is_weak", "_view", "_strides", "__weakref__"),
-        *("_wrapped", "_checksums"),
-        *("_aliases", "_captures", "_is_layout_known", "_why_undefined"),  # kept on the owner
+        *("_scope", "_instruction", "_is_weak", "_view", "_strides", "_wrapped", "__weakref__"),
+        *("_aliases", "_captures", "_checksums", "_is_layout_known", "_why_undefined"),  # owner's
     )
 
     def __init__(
@@ -256,9 +260,9 @@ def possible_owners(x: Tensor) -> list[Tensor]:
     return [owner_of(x), *others.values()]
 
 
-def captures_of(x: Tensor) -> int:
+def captures_of(x: object) -> int:
     """How often the array's memory has been read by functions traced within its own."""
-    return sum(_state(owner)._captures for owner in possible_owners(x))
+    return sum(_state(y)._captures for y in possible_owners(x)) if isinstance(x, TracedBase) else 0
 
 
 def strides_of(x: Tensor) -> Strides:
@@ -302,3 +306,62 @@ def is_weak(x: object) -> bool:
     """Whether it is or stands for a Python number, which takes the precision of what it meets."""
     # Not `isinstance`, as `np.float64` derives from `float`.
     return x._is_weak if isinstance(x, TracedBase) else type(x) in _PYTHON_NUMBERS
+
+
+# NumPy's rules for strides, which decide whether a reshape is a view or a copy.
+
+
+def normalize_strides(strides: Sequence[int], shape: Sequence[int]) -> Strides:
+    return tuple([stride if length > 1 else 0 for stride, length in zip(strides, shape)])
+
+
+def row_major(shape: Sequence[int]) -> Strides:
+    return normalize_strides(row_major_strides(tuple(shape)), shape)
+
+
+def host_strides(array: Array) -> Strides:
+    return normalize_strides([stride // array.itemsize for stride in array.strides], array.shape)
+
+
+def axis_order(strides: Strides, shape: Sequence[int]) -> AxisOrder:
+    """The order of an array's axes in memory. A broadcast or overlapping view has none."""
+    axes = {abs(strides[axis]): axis for axis in _long_axes(shape)}
+    if 0 in axes or len(axes) < len(_long_axes(shape)):
+        return None
+    return tuple(axes[stride] for stride in sorted(axes, reverse=True))
+
+
+def result_strides(shape: Sequence[int], order: str, operands: set[AxisOrder]) -> Strides | None:
+    """The strides that NumPy gives a new array, or None where they depend on its internals.
+
+    Every function keeps row-major operands row-major, unless its `order` is "F" or "?". In the
+    order "K" of copies and ufuncs, row-major wins a conflict, and a shared order is kept.
+    """
+    axes = _long_axes(shape)
+    if order == "F":
+        axes = axes[::-1]
+    elif order == "?":
+        return None
+    elif order != "C" and not all(x is not None and x == tuple(sorted(x)) for x in operands):
+        shared = axes if axes in operands else next(iter(operands)) if len(operands) == 1 else None
+        if order != "K" or shared is None or tuple(sorted(shared)) != axes:
+            return None
+        axes = shared
+    dense = dict(zip(axes, row_major_strides(tuple(shape[axis] for axis in axes))))
+    return tuple(dense.get(axis, 0) for axis in range(-len(shape), 0))
+
+
+def _long_axes(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
+
+
+def reshape_strides(strides: Strides, shape: Sequence[int], new: Sequence[int]) -> Strides | None:
+    """The strides of a reshaped view, or None if NumPy would have to copy."""
+    if strides == row_major(shape):
+        return row_major(new)
+    # With copy=False NumPy reads no element, so this array needs no memory behind it.
+    unbacked = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    try:
+        return host_strides(np.reshape(unbacked, new, copy=False))
+    except ValueError:
+        return None

@@ -26,7 +26,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
-from compiler.transforms.subgraphs import inline_function
+from compiler.transforms.subgraphs import inline_function, placeholder
 from replica.call_site import user_source
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard
@@ -42,7 +42,7 @@ from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_leaves, t
 # many times more to see. Where the source shows no seed, even one tossed coin must not go unseen.
 _TRIALS, _TRIALS_IF_UNSEEDED = 1, 24
 
-MakeRecorder: TypeAlias = Callable[[Tree, Tree], MutationRecorder]  # from (given, inputs)
+MakeRecorder: TypeAlias = Callable[[Tree], MutationRecorder]  # from the function's parameters
 
 
 class ArrayType(NamedTuple):
@@ -50,22 +50,6 @@ class ArrayType(NamedTuple):
 
     shape: Shape
     is_weak: bool = False
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """How to read a computation's flat results: the function's result, then changed arguments."""
-
-    structure: TreeDef  # of the result
-    mutations: Mutations
-
-    def deliver(
-        self, leaves: Sequence[Any], nodes: Sequence[Any], store: Callable[[Any, Any], None]
-    ) -> Any:
-        """Changes the caller's arguments, which have these nodes, and returns the result."""
-        count = self.structure.num_leaves
-        self.mutations.apply(nodes, leaves[count:], store)
-        return self.structure.unflatten(leaves[:count])
 
 
 @dataclass(frozen=True)
@@ -86,16 +70,14 @@ class Trace:
     inputs: Sequence[Any] = ()
     returned: Sequence[Any] = ()
 
-    @property
-    def outputs(self) -> Outputs:
-        return Outputs(self.structure, self.mutations)
-
     def fingerprint(self) -> str:
         return f"{fingerprint(self.computation, with_labels=True)} {[*map(id, self.captured)]}"
 
     def deliver(self, results: Sequence[Tensor], arguments: Tree) -> Any:
         """Ends a call within a trace: changes its arguments, and returns its result."""
-        return self.outputs.deliver(results, nodes_of(arguments), store_traced)
+        count = self.structure.num_leaves
+        self.mutations.apply(nodes_of(arguments), results[count:], store_traced)
+        return self.structure.unflatten(results[:count])
 
 
 def trace(
@@ -114,13 +96,12 @@ def trace_call(
 ) -> Trace:
     """Traces a program, and records how it changes the caller's arguments."""
 
-    def once() -> Trace:
-        first = _trace(function, arguments, None, replicas, None, MutationRecorder)
+    def once(merges_repeats: bool = False) -> Trace:
+        record = functools.partial(MutationRecorder, arguments, merges_repeats=merges_repeats)
+        trace = _trace(function, arguments, None, replicas, None, record)
         arrays = [id(x) for x in tree_leaves(arguments) if isinstance(x, np.ndarray)]
-        if not first.has_assignments or len(set(arrays)) == len(arrays):
-            return first
-        merging = functools.partial(MutationRecorder, merges_repeats=True)
-        return _trace(function, arguments, None, replicas, None, merging)
+        must_merge = trace.has_assignments and len(set(arrays)) < len(arrays)
+        return once(merges_repeats=True) if must_merge and not merges_repeats else trace
 
     return _trace_without_randomness(reads, once)
 
@@ -145,9 +126,9 @@ def _trace(
     name = name or "function"
     types, structure = types_of(arguments, "arguments")
     with enter_scope(parent, replicas) as scope:
-        parameters = [scope.add_parameter(x.shape) for x in types]
+        parameters = [placeholder(x.shape) for x in types]
         inputs = tree_unflatten(structure, arrays_of(parameters, types))
-        if recorder := record and record(arguments, inputs):
+        if recorder := record and record(inputs):
             inputs = recorder.arguments
         given = tree_leaves(inputs)
         result = call_traced(function, inputs)
@@ -155,7 +136,7 @@ def _trace(
         types, structure = types_of(result, f"the result of {name}")
         types += types_of(values, f"what {name} puts into its arguments")[0]
         returned = tree_leaves((result, values))
-        computation, captured = scope.build(name, instructions_of(returned))
+        computation, captured = scope.build(name, parameters, instructions_of(returned))
     trace = Trace(computation, structure, types, captured, mutations, scope.has_assignments)
     return replace(trace, inputs=given, returned=returned) if parent else trace
 
@@ -167,7 +148,7 @@ def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:
     for number, leaf in enumerate(leaves):
         refuse_masked(leaf)
         try:
-            types.append(_type_of(leaf))
+            types.append(leaf if isinstance(leaf, ArrayType) else _type_of(leaf))
         except InvalidArgumentError:
             if isinstance(leaf, Traced):  # its contents are unknown, and the error says why
                 raise
@@ -180,8 +161,6 @@ def types_of(tree: Tree, name: str) -> tuple[list[ArrayType], TreeDef]:
 
 
 def _type_of(leaf: Any) -> ArrayType:
-    if isinstance(leaf, ArrayType):
-        return leaf
     if isinstance(leaf, Shape):
         return ArrayType(leaf.without_layout())
     if isinstance(leaf, Traced):
@@ -266,11 +245,11 @@ def trace_for_every_trip(
 
     The step of a `loop` within a traced function must also have no side effects.
     """
-    with contextlib.ExitStack() as stack:
-        if loop:
-            guard = stack.enter_context(forbid_side_effects(loop, function))
-        else:
-            guard = Guard(find_dependencies(function))
+    if loop:
+        with forbid_side_effects(loop, function) as guard:
+            first = _trace_without_randomness(guard.dependencies, trace)
+    else:
+        guard = Guard(find_dependencies(function))
         first = _trace_without_randomness(guard.dependencies, trace)
     if not guard.holds() and trace().fingerprint() != first.fingerprint():
         raise trace_error(

@@ -10,17 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from replica.call_site import user_source
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.storage import (
-    Conditions,
-    Tensor,
-    forget_layout,
-    is_defined,
-    is_mutable_array,
-    is_row_major,
-    possible_owners,
-    unwatched_arrays,
-)
+from replica.frontend.tracer.storage import Conditions, Tensor
 from replica.frontend.tracer.tracing import Trace
 from replica.frontend.tracer.views import mark_alias
 
@@ -66,7 +58,7 @@ def alias_final_state(
         if [(x.is_same, x.argument) for x in direct[place]] == [(True, place)]:
             mark_alias(result, start, origin, ())
             continue
-        if is_mutable_array(start) and never_ran != NEVER:
+        if storage.is_mutable_array(start) and never_ran != NEVER:
             mark_alias(result, start, origin, never_ran)
         reached = [place]  # what one trip is given, the trip before it returned
         for earlier in reached:
@@ -86,22 +78,26 @@ def _find_shared(
     pairs = enumerate(zip(trace.inputs, arguments))
     known = {id(inner): (inner, _Shared(outer, True, n)) for n, (inner, outer) in pairs}
     for x, result in zip(trace.returned, results):
-        if not is_mutable_array(x):
+        if not storage.is_mutable_array(x):
             yield []
             continue
-        if not is_row_major(x):
-            forget_layout(result)
+        if not storage.is_row_major(x):
+            storage.forget_layout(result)
         shared = []
-        owners = [*possible_owners(x), *unwatched_arrays(x)] if isinstance(x, Traced) else [x]
+        owners = (
+            [*storage.possible_owners(x), *storage.unwatched_arrays(x)]
+            if isinstance(x, Traced)
+            else [x]
+        )
         for owner in owners:
             if id(owner) in known:
                 inner, found = known[id(owner)]
                 shared.append(found._replace(is_same=inner is x))
-            elif not isinstance(owner, Traced) or is_defined(owner):
+            elif not isinstance(owner, Traced) or storage.is_defined(owner):
                 shared.append(_Shared(owner, owner is x))
             else:
                 known[id(owner)] = x, _Shared(result, True)
-        yield [each for each in shared if is_mutable_array(each.array)]
+        yield [each for each in shared if storage.is_mutable_array(each.array)]
 
 
 def _origin(construct: str) -> str:

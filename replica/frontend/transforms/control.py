@@ -17,38 +17,20 @@ from compiler.ops.elementwise import converted
 from compiler.ops.scan import scan as scan_op
 from compiler.ops.structure import full, members, parameter, scalar, tuple_, uniform_value
 from compiler.transforms.subgraphs import extract_function, if_else, inline_function, placeholder
+from replica import trees
+from replica.frontend.tracer import tracing
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_fits
 from replica.frontend.tracer.mutations import MutationRecorder, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, is_traced_integer
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
-from replica.frontend.tracer.storage import Conditions, Tensor, instruction_of, is_mutable_array
-from replica.frontend.tracer.tracing import (
-    ArrayType,
-    Trace,
-    arrays_of,
-    forbid_side_effects,
-    instructions_of,
-    trace_for_every_trip,
-    trace_inner,
-    types_of,
-)
+from replica.frontend.tracer.storage import Tensor, instruction_of, is_mutable_array
+from replica.frontend.tracer.tracing import ArrayType, Trace, arrays_of, instructions_of, types_of
 from replica.frontend.tracer.views import mark_alias
 from replica.frontend.transforms.aliasing import NEVER, alias_results
 from replica.frontend.transforms.jit import jit
 from replica.frontend.transforms.loop_steps import LoopStep, join_types
-from replica.trees import (
-    SupportsArray,
-    Tree,
-    TreeDef,
-    TreeT,
-    format_structure,
-    leaf_name,
-    tree_leaves,
-    tree_map,
-    tree_structure,
-    tree_unflatten,
-)
+from replica.trees import SupportsArray, Tree, TreeDef, TreeT, tree_leaves
 
 Predicate: TypeAlias = SupportsArray | complex  # one value, which is tested as Python would
 Operands = TypeVarTuple("Operands")
@@ -77,14 +59,14 @@ def while_loop(
     if not active_scope():
         return jit(lambda state: while_loop(condition, body, state))(state)
     step = LoopStep.of("while_loop", "state", lambda state, _: (body(state), None), state, None)
-    types, structure, captured = step.types, tree_structure(state), step.trace.captured
+    types, structure, captured = step.types, trees.tree_structure(state), step.trace.captured
     trace_test = functools.partial(
-        trace_inner,
+        tracing.trace_inner,
         lambda x: _as_predicate("while_loop", condition(x)),
         structure.unflatten(types),
-        record=lambda _, own: MutationRecorder((state,), own),
+        record=functools.partial(MutationRecorder, (state,)),
     )
-    test = trace_for_every_trip(condition, trace_test, "while_loop")
+    test = tracing.trace_for_every_trip(condition, trace_test, "while_loop")
     if test.mutations:
         raise trace_error("while_loop: the condition changes the state; do that in the body")
     operands = [*_initial_state(state, types), *captured]
@@ -104,16 +86,14 @@ def while_loop(
     results = _record(loop)
     final, leaves = structure.unflatten(arrays_of(results[:count], types)), tree_leaves(state)
     final = step.finish(final, Traced(results[-1]) if counters else 0, operands)
-    step.alias(leaves, final, _is_false_at_start(test, operands[:count]))
+
+    def is_false_at_start() -> Any:
+        given = [*operands[:count], *test.captured]
+        return ~Traced(inline_function(test.computation, given).results[0])
+
+    can_retest = not any(x.has_effect for x in test.computation.instructions)
+    step.alias(leaves, final, (is_false_at_start,) if can_retest else None)
     return final
-
-
-def _is_false_at_start(test: Trace, state: Sequence[Instruction]) -> Conditions | None:
-    """When a `while_loop` makes no trip. None if to ask again would repeat an effect."""
-    computation, operands = test.computation, [*state, *test.captured]
-    if any(x.has_effect for x in computation.instructions):
-        return None
-    return (lambda: ~Traced(inline_function(computation, operands).results[0]),)
 
 
 @overload
@@ -159,9 +139,9 @@ def scan(
     sliced, row_structure = types_of(xs, "xs")
     length = _scan_length(sliced, row_structure, length)
     first = length - 1 if reverse else 0
-    row = tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
+    row = trees.tree_map(lambda x: x[first] if length else np.zeros(x.shape[1:], x.dtype), xs)
     body = LoopStep.of("scan", "carry", step, carry, row)
-    types, captured, count = body.types, body.trace.captured, body.result_count
+    types, captured, count = body.types, body.trace.captured, body.trace.structure.num_leaves
     start = _initial_state(carry, types)
     places = [*range(len(types), count), *body.written_rows.values()]
     rows = [body.trace.types[place] for place in places]
@@ -171,7 +151,7 @@ def scan(
         for result, leaf in zip(results, tree_leaves(carry)):
             if is_mutable_array(leaf):
                 mark_alias(result, leaf, "a scan of no rows gives its starting state", ())
-        final, outputs = tree_unflatten(body.trace.structure, results[:count])
+        final, outputs = trees.tree_unflatten(body.trace.structure, results[:count])
         return final, outputs
     function = _adapt(body.trace, [*types, *rows], captured, [*range(len(types)), *places])
     counts = {"carries": len(types), "sliced": len(sliced), "length": length}
@@ -181,7 +161,7 @@ def scan(
     operands = [*start, *instructions_of(row), *captured] if body.needs_trips else []
     for number, new in zip(body.written_rows, results[count:]):
         store_traced(nodes_of(xs)[number], new)
-    final, outputs = tree_unflatten(body.trace.structure, results[:count])
+    final, outputs = trees.tree_unflatten(body.trace.structure, results[:count])
     leaves = tree_leaves((carry, xs))
     final = body.finish(final, length, operands)
     body.alias(leaves, final, NEVER)
@@ -207,12 +187,12 @@ def cond(
         return compiled(predicate, *operands)
     given: tuple[Any, ...] = operands
     chosen = instruction_of(_as_predicate("cond", predicate))
-    with forbid_side_effects("cond", (if_true, if_false)):
+    with tracing.forbid_side_effects("cond", (if_true, if_false)):
         first, second = branches = _trace_branches([if_true, if_false], given)
     if first.structure != second.structure:
         raise trace_error(
             "cond: the branches must return the same structure, "
-            f"got {format_structure(first.structure)} and {format_structure(second.structure)}"
+            f"got {' and '.join(trees.format_structure(x.structure) for x in branches)}"
         )
     if first.mutations != second.mutations:
         raise trace_error("cond: the branches must leave an edited list or dict with equal keys")
@@ -220,7 +200,11 @@ def cond(
     for number, (a, b) in enumerate(zip(first.types, second.types)):
         if (both := join_types(a, b)) is None:
             is_result = number < first.structure.num_leaves
-            name = leaf_name("result", first.structure, number) if is_result else "an edited item"
+            name = (
+                trees.leaf_name("result", first.structure, number)
+                if is_result
+                else "an edited item"
+            )
             raise trace_error(
                 f"cond: {name} is {a.shape} in one branch and {b.shape} in the other; "
                 "make them agree with astype or broadcast_to"
@@ -237,14 +221,13 @@ def cond(
 
 
 def _trace_branches(
-    functions: Sequence[Callable[..., Tree]], operands: Sequence[Tree]
+    functions: Sequence[Callable[..., Tree]], operands: Any, forced: set[int] | None = None
 ) -> list[Trace]:
     """Traces the branches, each of which returns whatever any of them changes in the operands."""
-    branches = [trace_inner(function, *operands, record=MutationRecorder) for function in functions]
-    if changed := {n for x in branches for n in x.mutations.written + x.mutations.edited}:
-        record = functools.partial(MutationRecorder, forced=changed)
-        return [trace_inner(function, *operands, record=record) for function in functions]
-    return branches
+    record = functools.partial(MutationRecorder, operands, forced=forced)
+    branches = [tracing.trace_inner(function, *operands, record=record) for function in functions]
+    changed = {n for x in branches for n in x.mutations.written + x.mutations.edited}
+    return _trace_branches(functions, operands, changed) if changed and not forced else branches
 
 
 def _initial_state(state: Tree, types: Sequence[ArrayType]) -> list[Instruction]:
@@ -300,7 +283,7 @@ def _as_predicate(construct: str, value: Any) -> Tensor:
 def _scan_length(sliced: Sequence[ArrayType], structure: TreeDef, length: int | None) -> int:
     known = None if length is None else ("length", operator.index(length))
     for number, (shape, _) in enumerate(sliced):
-        name = leaf_name("xs", structure, number)
+        name = trees.leaf_name("xs", structure, number)
         if not shape.dims:
             raise trace_error(f"scan: {name} is {shape}, and has no first axis to loop over")
         known = known or (f"the length of {name}", shape.dims[0])

@@ -140,7 +140,8 @@ def _differentiate(
     function: Callable[..., Any], has_aux: bool, count: int, arguments: tuple[Tree, ...]
 ) -> Any:
     """Returns the function's result, and its gradients in the first `count` arguments."""
-    forward = trace_inner(function, *arguments, record=MutationRecorder)
+    record = functools.partial(MutationRecorder, arguments)
+    forward = trace_inner(function, *arguments, record=record)
     _check_result(forward, has_aux)
     operands, varied = [*instructions_of(arguments), *forward.captured], arguments[:count]
     leaves, returned = len(tree_leaves(varied)), len(forward.types)

@@ -1,28 +1,44 @@
-"""`jit`: compiles a NumPy function, and runs it in the calling process."""
+"""`jit`, and its cache of compiled programs, each with a guard that says when it is stale."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.types import ELEMENT_TYPES
-from compiler.hlo.values import as_host_value
+from compiler.hlo.fingerprint import fingerprint
+from compiler.hlo.instruction import Computation
+from compiler.hlo.rewrite import replace_instructions
+from compiler.hlo.types import ELEMENT_TYPES, Array
+from compiler.hlo.values import Literal, as_host_value
+from compiler.ops.structure import constant, parameter
 from compiler.spmd.sharding import Sharding
-from replica.dispatch.compiled_function import ArgumentKey, ArgumentSelector, replace_arguments
+from replica.dispatch.compiled_function import (
+    ArgumentKey,
+    ArgumentSelector,
+    CompiledFunction,
+    Lowered,
+    TraceCache,
+    replace_arguments,
+)
 from replica.dispatch.in_process import InProcessFunction
-from replica.frontend.tracer.mutations import copy_edits, nodes_of
-from replica.frontend.tracer.operands import as_traced, as_weak, asarray
-from replica.frontend.tracer.overrides import Function, Parameters, Result
+from replica.frontend.caching.dependencies import Dependencies, find_dependencies
+from replica.frontend.caching.guards import Guard, calls_among
+from replica.frontend.tracer import mutations
+from replica.frontend.tracer.mutations import Mutations, nodes_of
+from replica.frontend.tracer.operands import as_traced, asarray
+from replica.frontend.tracer.overrides import Parameters, Result
+from replica.frontend.tracer.promotion import as_weak
 from replica.frontend.tracer.scope import active_scope, trace_error
 from replica.frontend.tracer.storage import Tensor, is_weak
-from replica.frontend.tracer.tracing import types_of
-from replica.frontend.transforms.guarded_cache import GuardedCache
-from replica.trees import Tree, ordered_flatten, sorted_order, tree_map
+from replica.frontend.tracer.tracing import trace_call, types_of
+from replica.trees import Tree, TreeDef, ordered_flatten, sorted_order, tree_map
 
+MAX_VERSIONS = 8  # for one signature, as when a global flag goes back and forth
 READY_DTYPES = frozenset(type.dtype for type in ELEMENT_TYPES)
 _NUMBERS = float, int, np.generic
 
@@ -78,7 +94,7 @@ def _call_inline(function: Callable[..., Any], *arguments: Tree) -> Any:
     own = tree_map(_as_traced, arguments)
     pairs = list(zip(nodes_of(arguments), nodes_of(own)))
     result = function(*own)
-    copy_edits(pairs)
+    mutations.copy_edits(pairs)
     return result
 
 
@@ -121,10 +137,101 @@ def _as_traced(leaf: Any) -> Tensor:
     return as_weak(as_traced(leaf)) if is_weak(leaf) else asarray(leaf)
 
 
-def compiled_when_called_alone(*static: str) -> Callable[[Function], Function]:
-    """Lets a function of traced arrays take NumPy arrays too. `static` names its settings."""
+@dataclass(frozen=True)
+class GuardedVersion:
+    """A function, compiled for one signature and one state of all else that it reads."""
 
-    def decorate(function: Function) -> Function:
-        return cast(Function, jit(function, static_argnames=static))
+    function: CompiledFunction[TreeDef]
+    changes: Mutations
+    guard: Guard
+    layout: object  # of the arguments, if the function assigns to anything; else None
+    literals: Mapping[int, Literal | None]  # by place in the computation; None if lifted out of it
+    key: str  # of the computation, once there has been another version to compare with
+    written: Sequence[int]  # the leaves that the function assigns to
+    scalars: Sequence[int]  # the results of rank 0, which are returned as NumPy's scalars
 
-    return decorate
+    def run(self, call: Tree, leaves: Sequence[Any], arrays: Sequence[Array]) -> Any:
+        """Runs a call, makes its changes to the caller's arguments, and gives its result.
+
+        `call` is the pair of arguments and keywords, and `arrays` are its `leaves` as arrays.
+        """
+        if self.written:
+            mutations.check_writable(call, leaves, self.written, self.guard.arrays)
+        results, structure = self.function.call(arrays), self.function.lowered.outputs
+        for number in self.scalars:
+            results[number] = results[number][()]
+        if self.changes.edited:
+            self.changes.apply(
+                nodes_of(call), results[structure.num_leaves :], mutations.store_on_host
+            )
+        elif self.written:
+            for place, number in enumerate(self.written, structure.num_leaves):
+                mutations.store_on_host(leaves[number], results[place])
+        else:
+            return structure.unflatten(results)
+        return structure.unflatten(results[: structure.num_leaves])
+
+
+class GuardedCache:
+    """The compiled versions of one function, whose arguments and results all have `sharding`."""
+
+    def __init__(
+        self, compile: Callable[[Lowered[TreeDef]], CompiledFunction[TreeDef]], sharding: Sharding
+    ) -> None:
+        self._compile, self._sharding = compile, sharding
+        self._versions = TraceCache[list[GuardedVersion]]()
+        self._cut_short: Dependencies | None = None  # a search too long to repeat on every call
+
+    def find(self, signature: Hashable, leaves: Sequence[Any]) -> GuardedVersion | None:
+        """A version that is still right for a call with these leaves."""
+        for version in self._versions.get(signature) or ():
+            fits = version.layout is None or version.layout == mutations.memory_layout(leaves)
+            if fits and version.guard.holds():
+                return version
+        return None
+
+    def add(
+        self, signature: Hashable, leaves: Sequence[Any], function: Callable[..., Any], *given: Tree
+    ) -> GuardedVersion:
+        """Traces `function(*given)`, and compiles it unless only its constants are new."""
+        guard = Guard(reads := self._cut_short or find_dependencies(function))
+        self._cut_short = reads if reads.is_cut_short else None
+        with calls_among(reads.unfollowed) as called:
+            trace = trace_call(function, *given, replicas=self._sharding.replicas, reads=reads)
+        if not guard.holds():  # the function changes what it reads, and only Python can do so again
+            guard.is_volatile = True
+        elif called:
+            guard = Guard(find_dependencies(function, called))
+        older = self._versions.add(signature, [])
+        last = older[0] if older else None
+        computation, constants, literals = _lift_changed_constants(
+            trace.computation, last.literals if last else {}
+        )
+        key = fingerprint(computation, with_labels=True) if last else ""
+        lowered = Lowered.uniform(computation, self._sharding, trace.structure, constants)
+        compiled = (last.function.reuse_for if last and last.key == key else self._compile)(lowered)
+        layout = mutations.memory_layout(leaves) if trace.has_assignments else None
+        changes, written = trace.mutations, mutations.leaf_numbers(given, trace.mutations.written)
+        scalars = [number for number, shape in enumerate(lowered.result_shapes) if not shape.rank]
+        version = GuardedVersion(compiled, changes, guard, layout, literals, key, written, scalars)
+        kept = [each for each in older if each.guard.is_worth_keeping(guard)]
+        older[:] = [version, *kept][:MAX_VERSIONS]
+        return version
+
+
+def _lift_changed_constants(
+    computation: Computation, before: Mapping[int, Literal | None]
+) -> tuple[Computation, list[Array], dict[int, Literal | None]]:
+    """Makes parameters of the constants that differ from one trace to the next.
+
+    So a function that closes over weights or a rate is compiled twice, and not for each new value.
+    """
+    constants = {n: x for n, x in enumerate(computation.instructions) if x.op is constant}
+    literals: dict[int, Literal | None] = {n: x["literal"] for n, x in constants.items()}
+    if before.keys() != literals.keys():
+        return computation, [], literals
+    changing = {n: x for n, x in constants.items() if before[n] != literals[n]}
+    numbered = enumerate(changing.values(), len(computation.parameters))
+    new = {x: parameter(number=number, shape=x.shape) for number, x in numbered}
+    lifted = replace_instructions(computation, new, [*computation.parameters, *new.values()])
+    return lifted, [x["literal"].array for x in new], literals | dict.fromkeys(changing)

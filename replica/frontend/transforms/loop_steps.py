@@ -14,27 +14,13 @@ import optree
 from compiler.hlo.instruction import Instruction, post_order
 from compiler.transforms.subgraphs import inline_function
 from replica.call_site import user_source
+from replica.frontend.tracer import storage, tracing
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.mutations import MutationRecorder, copy_edits, nodes_of, store_traced
 from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import current_scope, trace_error
-from replica.frontend.tracer.storage import (
-    Conditions,
-    Tensor,
-    forget_layout,
-    is_defined,
-    is_layout_known,
-    is_mutable_array,
-    possible_owners,
-    strides_of,
-)
-from replica.frontend.tracer.tracing import (
-    ArrayType,
-    Trace,
-    trace_for_every_trip,
-    trace_inner,
-    types_of,
-)
+from replica.frontend.tracer.storage import Conditions, Tensor
+from replica.frontend.tracer.tracing import ArrayType, Trace, types_of
 from replica.frontend.tracer.views import assign_unknown
 from replica.frontend.transforms.aliasing import alias_final_state
 from replica.trees import Tree, TreeDef, format_structure, leaf_name, tree_leaves, tree_unflatten
@@ -115,17 +101,15 @@ class LoopStep:
         def checked_step(carry: Tree, row: Tree) -> tuple[Tree, Tree]:
             given[:] = nodes_of((carry, row))
             for x in () if keeps_layout else tree_leaves(carry):
-                forget_layout(x)
+                storage.forget_layout(x)
             carry, output = split_step_result(loop, "carry, output", step(carry, row))
             returned[:] = nodes_of((carry,))
             return carry, output
 
-        def record(_: Tree, inputs: Tree) -> MutationRecorder:
-            return MutationRecorder((state, row), inputs)
-
         def trace_step(carry: Tree) -> Trace:
-            once = functools.partial(trace_inner, checked_step, carry, row, record=record)
-            return trace_for_every_trip(step, once, loop)
+            record = functools.partial(MutationRecorder, (state, row))
+            once = functools.partial(tracing.trace_inner, checked_step, carry, row, record=record)
+            return tracing.trace_for_every_trip(step, once, loop)
 
         checked_step.__name__ = getattr(step, "__name__", "step")
         types, structure = types_of(state, name)
@@ -138,25 +122,21 @@ class LoopStep:
         moves = {n: places[id(x)] for n, x in enumerate(given[: len(nodes)]) if id(x) in places}
         untracked = set()
         for number, x in enumerate(returned if written else ()):
-            is_array = isinstance(x, Traced) and is_mutable_array(x)
+            is_array = isinstance(x, Traced) and storage.is_mutable_array(x)
             if is_array and not written.isdisjoint(_orbit(number, moves)):
                 if _is_shared(x, returned, given, len(nodes), number in moves.values()):
                     raise trace_error(
                         f"{loop}: the step assigns into its {name}, and returns as the next {name} "
                         "an array that shares memory with another; return a .copy() of that"
                     )
-                aliases = set(map(id, possible_owners(x)[1:]))
+                aliases = set(map(id, storage.possible_owners(x)[1:]))
                 untracked |= {n for n in range(len(nodes)) if id(given[n]) in aliases}
         return LoopStep(loop, trace, types, nodes, moves, untracked, keeps_layout)
 
     @property
-    def result_count(self) -> int:
-        return self.trace.structure.num_leaves
-
-    @property
     def written_rows(self) -> dict[int, int]:
         """For each written node of the row, its number there and its place among the results."""
-        written = enumerate(self.trace.mutations.written, self.result_count)
+        written = enumerate(self.trace.mutations.written, self.trace.structure.num_leaves)
         return {n - len(self.nodes): place for place, n in written if n >= len(self.nodes)}
 
     @property
@@ -204,18 +184,20 @@ class LoopStep:
         starts = [x if isinstance(x, Traced) or id(x) not in spent else None for x in starts]
         for x in () if self.keeps_layout else tree_leaves(final):
             if all(x is not start for start in starts):
-                forget_layout(x)
+                storage.forget_layout(x)
         alias_final_state(self.loop, self.trace, starts, tree_leaves(final), never_ran)
 
     def _written_orbits(self) -> dict[int, list[int]]:
         """The orbit of each starting array that some trip writes."""
         written = set(self.trace.mutations.written)
-        arrays = (n for n, node in enumerate(self.nodes) if written and is_mutable_array(node))
+        arrays = (
+            n for n, node in enumerate(self.nodes) if written and storage.is_mutable_array(node)
+        )
         return {n: orbit for n in arrays if written & set(orbit := _orbit(n, self.moves))}
 
     def _redo_first_trip(self, number: int, operands: Sequence[Instruction]) -> Instruction | None:
         """Recomputes an array that the step writes and drops, unless that repeats an effect."""
-        place = self.result_count + self.trace.mutations.written.index(number)
+        place = self.trace.structure.num_leaves + self.trace.mutations.written.index(number)
         value = inline_function(self.trace.computation, operands).results[place]
         return None if any(x.has_effect for x in post_order([value], set(operands))) else value
 
@@ -229,7 +211,9 @@ class LoopStep:
 def _has_layout_of(new: object, old: object) -> bool:
     if not isinstance(new, np.ndarray | Traced) or not isinstance(old, Traced) or not new.ndim:
         return True
-    return not is_layout_known(old) or (is_layout_known(new) and strides_of(new) == strides_of(old))
+    return not storage.is_layout_known(old) or (
+        storage.is_layout_known(new) and storage.strides_of(new) == storage.strides_of(old)
+    )
 
 
 def _orbit(number: int, moves: Mapping[int, int]) -> list[int]:
@@ -246,10 +230,12 @@ def _is_shared(
 
     The first `count` of the `given` nodes are the old state's, and the rest are the row's.
     """
-    owner, *aliases = owners = possible_owners(x)
+    owner, *aliases = owners = storage.possible_owners(x)
     if not is_moved and id(owner) in map(id, given):  # a row, or a view of the old state
         return True
-    if any(map(is_defined, owners)) or not set(map(id, aliases)).isdisjoint(map(id, given[count:])):
+    if any(map(storage.is_defined, owners)) or not set(map(id, aliases)).isdisjoint(
+        map(id, given[count:])
+    ):
         return True  # an outer array, whose function is still being traced, or perhaps a row
     names = {id(x), *map(id, owners)}
     return sum(id(y) in names for y in returned) > 1

@@ -13,10 +13,9 @@ from replica.client.core import ClientCore
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.tracing import Outputs, host_arrays, types_of
-from replica.frontend.transforms.guarded_cache import GuardedCache
-from replica.frontend.transforms.jit import READY_DTYPES, bind_static
-from replica.trees import Tree, leaf_name, ordered_flatten, tree_leaves, tree_map
+from replica.frontend.tracer.tracing import host_arrays, types_of
+from replica.frontend.transforms.jit import READY_DTYPES, GuardedCache, bind_static
+from replica.trees import Tree, TreeDef, leaf_name, ordered_flatten, tree_leaves, tree_map
 
 
 def pmap(
@@ -25,7 +24,7 @@ def pmap(
     """Implements `Client.pmap`."""
     if not callable(function):
         raise trace_error(f"pmap needs a function, got {function!r}")
-    replicas, compile = client.replicas, functools.partial(ClusterFunction[Outputs], client=client)
+    replicas, compile = client.replicas, functools.partial(ClusterFunction[TreeDef], client=client)
     versions = GuardedCache(compile, Sharding.stacked(0, replicas))
 
     @functools.wraps(function)
