@@ -19,8 +19,8 @@ from compiler.ops.communication import replica_ids, transfers
 from compiler.ops.elementwise import ScalarOp, add, converted, maximum, minimum
 from compiler.ops.structure import after_all, reducer, replace_dim, unflatten_tuple, unpack_results
 from replica import trees
+from replica.frontend.numpy.shapes import resolve_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import resolve_axis
 from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.operands import apply, as_traced
 from replica.frontend.tracer.overrides import api_call

@@ -21,7 +21,7 @@ from compiler.ops.elementwise import ScalarOp, add, erf, logistic, maximum
 from replica.frontend.nn import random
 from replica.frontend.nn.optimizers import SGD, Adam
 from replica.frontend.numpy.reductions import reduce_windows
-from replica.frontend.tracer.axes import Axes, as_ints
+from replica.frontend.numpy.shapes import Axes, as_ints
 from replica.frontend.tracer.checks import require_each
 from replica.frontend.tracer.operands import apply, asarray
 from replica.frontend.tracer.overrides import Function, api_call

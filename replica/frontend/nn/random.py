@@ -18,8 +18,8 @@ from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
 from replica.frontend.communication import replica_id
 from replica.frontend.numpy.creation import positions
+from replica.frontend.numpy.shapes import as_ints
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import as_ints
 from replica.frontend.tracer.checks import require, require_each
 from replica.frontend.tracer.operands import asarray, contains_traced
 from replica.frontend.tracer.overrides import api_call

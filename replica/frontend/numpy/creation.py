@@ -15,8 +15,8 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, S64
 from compiler.numpy_errors import DomainError
 from compiler.ops.movement import iota_along, padded
+from replica.frontend.numpy.shapes import as_ints, axes_of
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import as_ints, axes_of
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import apply, as_traced, asarray, broadcast_together, expand
 from replica.frontend.tracer.overrides import implements

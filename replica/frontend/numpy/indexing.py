@@ -142,12 +142,9 @@ def _expand_items(key: Any, shape: tuple[int, ...]) -> list[Any]:
             result += [..., *[slice(None)] * (len(shape) - used)]
         elif not _is_mask(item):
             result.append(item)
-        elif item.shape == shape[axis : axis + item.ndim]:
-            result += np.nonzero(item)
         else:
-            raise InvalidArgumentError(
-                f"a mask of shape {item.shape} does not fit {shape} at {axis}"
-            )
+            row_shape(shape, item, axis)
+            result += np.nonzero(item)
     return result
 
 
@@ -273,7 +270,9 @@ def _add_multiple(a: _LinearForm, b: _LinearForm, factor: int) -> _LinearForm:
 @implements("indexing", gives_views=True)
 def getitem(x: Tensor, key: Any) -> Any:
     if masked := parse_masked_index(key, x.ndim):
-        return MaskedRows.of(_view_for_mask(x, masked), masked.mask, masked.position)
+        x, mask, axis = _view_for_mask(x, masked), masked.mask, masked.position
+        row = row_shape(x.shape, mask, axis)
+        return MaskedRows(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
     selection = parse_index(key, x.shape)
     is_element = not selection.shape and not any(item is ... for item in as_tuple(key))
     if is_element or not selection.is_basic:
@@ -359,7 +358,7 @@ def _view_for_mask(x: Tensor, key: MaskedIndex) -> Tensor:
 
 
 def _update_where(x: Tensor, key: MaskedIndex, value: Any, combine: np.ufunc | None) -> Tensor:
-    mask, rank = key.mask, len(row_shape(x, key.mask, key.position))
+    mask, rank = key.mask, len(row_shape(x.shape, key.mask, key.position))
     if isinstance(value, MaskedRows):
         value = value.unmask(mask, rank)
     elif (value := as_traced(value, x.dtype)).ndim > rank:

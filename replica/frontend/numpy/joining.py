@@ -15,8 +15,8 @@ from compiler.hlo.attributes import Padding
 from compiler.ops.movement import concatenated, pad
 from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.indexing import axis_index, get_clamped, slice_axis
+from replica.frontend.numpy.shapes import Axes, as_ints, axes_of, resolve_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, as_ints, axes_of, resolve_axis
 from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.promotion import promote

@@ -21,20 +21,15 @@ from compiler.ops import linalg as ops
 from compiler.ops.decompositions import functions
 from compiler.ops.dot import dot as dot_op
 from replica.frontend.numpy.reductions import keep_dims, reduce
+from replica.frontend.numpy.shapes import Axes, axes_of
 from replica.frontend.numpy.ufuncs import power_by_squaring
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, axes_of
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import apply, as_traced, expand
 from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.promotion import promote, promote_inexact, widen
-from replica.frontend.tracer.storage import (
-    MaybeArray,
-    Tensor,
-    forget_layout,
-    instruction_of,
-    strides_of,
-)
+from replica.frontend.tracer.storage import MaybeArray, Tensor, instruction_of
 from replica.frontend.tracer.views import make_view, scatter_back
 
 
@@ -172,7 +167,7 @@ def einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
         terms += chosen
     result, labels = _sum_unneeded(terms[0], set(output))
     result = result.transpose([labels.index(label) for label in output])
-    forget_layout(result := as_traced(result, arrays[0].dtype).copy())
+    storage.forget_layout(result := as_traced(result, arrays[0].dtype).copy())
     return result
 
 
@@ -183,7 +178,7 @@ def _permute_labels(term: _Term, output: Sequence[str]) -> Tensor:
         array, labels = _take_diagonals(_Term(x, term.labels), dict(zip(term.labels, x.shape)))
         return array.transpose([labels.index(label) for label in output])
 
-    axes = list(zip(term.labels, strides_of(term.array)))
+    axes = list(zip(term.labels, storage.strides_of(term.array)))
     strides = [sum(stride for label, stride in axes if label == wanted) for wanted in output]
     return make_view(term.array, read, scatter_back(read), strides)
 

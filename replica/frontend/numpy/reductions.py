@@ -18,8 +18,8 @@ from compiler.ops.reduction import identity_of, reduced
 from compiler.ops.structure import reducer, replace_dim
 from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.indexing import axis_index
+from replica.frontend.numpy.shapes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import apply, as_traced, expand
 from replica.frontend.tracer.overrides import implements

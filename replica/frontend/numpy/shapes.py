@@ -1,4 +1,4 @@
-"""Functions that give an array another shape or order of axes. Most give views, as in NumPy."""
+"""Shapes and axes as arguments, and the functions that change them. Most give views."""
 
 from __future__ import annotations
 
@@ -7,20 +7,41 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from compiler.errors import InvalidArgumentError
 from compiler.ops.structure import inverse_permutation, reshaped, transposed
 from replica.call_site import user_source
 from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, as_ints, axes_of
 from replica.frontend.tracer.operands import apply, as_traced, asarray, broadcast_together, expand
 from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.storage import Tensor, instruction_of, is_layout_known, strides_of
 from replica.frontend.tracer.views import make_view, mark_alias
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    """The axes that a NumPy `axis` argument means; None is all of them."""
+    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+
+
+def resolve_axis(value: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
+    """Returns the array and its non-negative axis. None means the flattened array."""
+    x = as_traced(value)
+    return (x.ravel(), 0) if axis is None else (x, axes_of(x, operator.index(axis))[0])
+
+
+def as_ints(values: Any) -> tuple[int, ...]:
+    """Converts one integer or several, such as a shape, to a tuple."""
+    is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
+    return tuple(map(operator.index, [values] if is_one else values))
+
 
 implements("np.shape")(lambda a: a.shape)
 implements("np.ndim")(lambda a: a.ndim)

@@ -18,7 +18,7 @@ from compiler.ops.fft import fft as fft_op
 from compiler.ops.movement import padded
 from compiler.ops.structure import replace_dim
 from replica.frontend.numpy.indexing import get_clamped, slice_axis
-from replica.frontend.tracer.axes import Axes, as_ints, axes_of, resolve_axis
+from replica.frontend.numpy.shapes import Axes, as_ints, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.operands import apply, as_traced, expand
 from replica.frontend.tracer.overrides import implements

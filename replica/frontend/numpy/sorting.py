@@ -15,8 +15,8 @@ from compiler.ops.indexing.ordering import sort_by_keys
 from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.indexing import get_clamped
 from replica.frontend.numpy.reductions import merge_axes
+from replica.frontend.numpy.shapes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, axes_of, resolve_axis
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import as_traced, expand
 from replica.frontend.tracer.overrides import implements

@@ -14,8 +14,8 @@ from compiler.errors import InvalidArgumentError, UnimplementedError
 from compiler.hlo.types import element_type
 from compiler.numpy_errors import DomainError
 from replica.frontend.numpy.indexing import update
+from replica.frontend.numpy.shapes import Axes, axes_of
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import Axes, axes_of
 from replica.frontend.tracer.checks import require, require_within
 from replica.frontend.tracer.operands import as_traced, expand
 from replica.frontend.tracer.overrides import implements

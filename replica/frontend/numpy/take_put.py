@@ -16,8 +16,8 @@ from compiler.ops.indexing import gather_along
 from compiler.ops.structure import replace_dim
 from replica.frontend.numpy import indexing
 from replica.frontend.numpy.creation import positions
+from replica.frontend.numpy.shapes import as_ints, resolve_axis
 from replica.frontend.tracer.array import Traced
-from replica.frontend.tracer.axes import as_ints, resolve_axis
 from replica.frontend.tracer.checks import require_fits, require_within
 from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements

@@ -42,11 +42,6 @@ class MaskedRows(NDArrayOperatorsMixin):
         self._row_rank = row_rank  # how many axes follow the selected one, as broadcasting counts
         self._source = user_source()
 
-    @staticmethod
-    def of(x: Tensor, mask: Tensor, axis: int) -> MaskedRows:
-        row = row_shape(x, mask, axis)
-        return MaskedRows(mask.copy(), x.reshape(*x.shape[:axis], mask.size, *row).copy(), len(row))
-
     def unmask(self, mask: Tensor, row_rank: int) -> Tensor:
         """Puts the rows back where `mask` took them from, for an assignment under that mask."""
         if not self._has_same_mask(mask, row_rank):
@@ -170,11 +165,11 @@ class MaskedRows(NDArrayOperatorsMixin):
         self.refuse()
 
 
-def row_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int, ...]:
-    """The shape of one row: the axes of `x` after those of a mask that starts at `axis`."""
-    if mask.shape != x.shape[axis : axis + mask.ndim]:
-        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {x.shape} at {axis}")
-    return tuple(x.shape[axis + mask.ndim :])
+def row_shape(shape: tuple[int, ...], mask: Tensor, axis: int) -> tuple[int, ...]:
+    """The shape of one row: the axes after those of a mask that starts at `axis`, and must fit."""
+    if mask.shape != shape[axis : axis + mask.ndim]:
+        raise InvalidArgumentError(f"a mask of shape {mask.shape} does not fit {shape} at {axis}")
+    return shape[axis + mask.ndim :]
 
 
 def _are_equivalent(a: Instruction, b: Instruction) -> bool:

@@ -107,11 +107,10 @@ class MutationRecorder:
         made: dict[int, Traced] = {}
 
         def make_argument(own: Tensor, caller: Any) -> Tensor:
-            if not storage.is_mutable_array(caller):
-                return Traced(instruction_of(own), is_weak=is_weak(own))
-            x = Traced(
-                instruction_of(own), is_weak=is_weak(own), strides=storage.strides_of(caller)
-            )
+            strides = storage.strides_of(caller) if storage.is_mutable_array(caller) else None
+            x = Traced(instruction_of(own), is_weak=is_weak(own), strides=strides)
+            if strides is None:
+                return x
             if not storage.is_layout_known(caller):
                 storage.forget_layout(x)
             return made.setdefault(id(caller), x) if merges_repeats else x
@@ -140,9 +139,8 @@ class MutationRecorder:
     def _refuse_aliases(self, written: Sequence[int]) -> None:
         """Refuses writes to an array that has another name, under which they would not be seen."""
         given = nodes_of(self._given)
-        owners = Counter(
-            id(y) for x in given if isinstance(x, Traced) for y in storage.possible_owners(x)
-        )
+        traced = (x for x in given if isinstance(x, Traced))
+        owners = Counter(id(owner) for x in traced for owner in storage.possible_owners(x))
         # `check_writable` tests the arguments of the outermost function, on every call.
         is_inner = current_scope() is not current_scope().outermost
         hosts = [x for x in given if is_inner and isinstance(x, np.ndarray)]

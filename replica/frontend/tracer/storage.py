@@ -35,7 +35,8 @@ Strides: TypeAlias = tuple[int, ...]  # in elements, and 0 for an axis of length
 AxisOrder: TypeAlias = tuple[int, ...] | None
 Read: TypeAlias = Callable[[Tensor], Tensor]  # a view's contents, from its base
 Write: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the base, once the view holds a new value
-Conditions: TypeAlias = tuple[Callable[[], Tensor | bool], ...]  # each traces one, when needed
+Condition: TypeAlias = Callable[[], Tensor | bool]  # it is traced only when needed
+Conditions: TypeAlias = tuple[Condition, ...]
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 _MAX_CONDITIONS = 16  # between two arrays, as each branch in a chain could double their number
@@ -167,10 +168,12 @@ def inherit_host_arrays(new: Tensor, old: Tensor) -> None:
         _state(new)._checksums[host] = host.checksum(scope.call)
 
 
-def unwatched_arrays(x: Tensor) -> list[Array]:
-    """The live NumPy arrays that `x` may be, and that only a finished inner function watched."""
+def possible_memories(x: Any) -> list[Tensor]:
+    """`possible_owners` of any leaf, and the NumPy arrays that only a finished function watched."""
+    if not isinstance(x, TracedBase) or is_scalar(x):
+        return [x] if is_mutable_array(x) else []
     owners = (host.owner() for host in _state(owner_of(x))._checksums if host.array is None)
-    return [owner for owner in owners if owner is not None]
+    return [*possible_owners(x), *(owner for owner in owners if owner is not None)]
 
 
 def _see_host_writes(x: TracedBase) -> None:

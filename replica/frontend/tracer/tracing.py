@@ -30,12 +30,14 @@ from compiler.transforms.subgraphs import inline_function, placeholder
 from replica.call_site import user_source
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard
+from replica.frontend.tracer import storage
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.host_arrays import call_traced
 from replica.frontend.tracer.mutations import MutationRecorder, Mutations, nodes_of, store_traced
 from replica.frontend.tracer.operands import as_traced, refuse_masked
 from replica.frontend.tracer.scope import TraceScope, current_scope, enter_scope, trace_error
-from replica.frontend.tracer.storage import Tensor, instruction_of, is_weak
+from replica.frontend.tracer.storage import Condition, Tensor, instruction_of, is_weak
+from replica.frontend.tracer.views import mark_alias
 from replica.trees import Tree, TreeDef, leaf_name, tree_flatten, tree_leaves, tree_unflatten
 
 # A generator that the function makes for itself may or may not have a seed, so it is traced this
@@ -50,6 +52,14 @@ class ArrayType(NamedTuple):
 
     shape: Shape
     is_weak: bool = False
+
+
+class SharedArray(NamedTuple):
+    """An array of the caller's whose memory a result of an inner function may have."""
+
+    array: Tensor
+    is_same: bool  # whether the function returned that very array
+    argument: int | None = None  # its number among the leaves of the arguments, if it is one
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,45 @@ class Trace:
         count = self.structure.num_leaves
         self.mutations.apply(nodes_of(arguments), results[count:], store_traced)
         return self.structure.unflatten(results[:count])
+
+    def alias_results(
+        self, construct: str, arguments: Sequence[Any], results: Sequence[Tensor], *when: Condition
+    ) -> None:
+        """Marks the results of a call that ran once, if all of `when` hold, on these leaves.
+
+        In Python a function can return its argument. In the program every result is a new value,
+        so a later write must be told which other arrays it may concern.
+        """
+        for result, shared in zip(results, self.find_shared(arguments, results)):
+            for array, is_same, _ in shared:
+                mark_alias(result, array, alias_origin(construct), when if is_same else None)
+
+    def find_shared(
+        self, arguments: Sequence[Any], results: Sequence[Tensor]
+    ) -> Iterator[list[SharedArray]]:
+        """For each result, the arguments, outer arrays and earlier results that it may share.
+
+        It also forgets the layout of a result that was not row-major.
+        """
+        pairs = enumerate(zip(self.inputs, arguments))
+        known = {id(inner): (inner, SharedArray(outer, True, n)) for n, (inner, outer) in pairs}
+        for x, result in zip(self.returned, results):
+            if storage.is_mutable_array(x) and not storage.is_row_major(x):
+                storage.forget_layout(result)
+            shared = []
+            for owner in storage.possible_memories(x):
+                if id(owner) in known:
+                    inner, found = known[id(owner)]
+                    shared.append(found._replace(is_same=inner is x))
+                elif not isinstance(owner, Traced) or storage.is_defined(owner):
+                    shared.append(SharedArray(owner, owner is x))
+                else:
+                    known[id(owner)] = x, SharedArray(result, True)
+            yield [each for each in shared if storage.is_mutable_array(each.array)]
+
+
+def alias_origin(construct: str) -> str:
+    return f"a result of the {construct} at {user_source()} may be an array that it was given"
 
 
 def trace(

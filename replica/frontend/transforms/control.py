@@ -27,9 +27,8 @@ from replica.frontend.tracer.scope import active_scope, current_scope, trace_err
 from replica.frontend.tracer.storage import Tensor, instruction_of, is_mutable_array
 from replica.frontend.tracer.tracing import ArrayType, Trace, arrays_of, instructions_of, types_of
 from replica.frontend.tracer.views import mark_alias
-from replica.frontend.transforms.aliasing import NEVER, alias_results
 from replica.frontend.transforms.jit import jit
-from replica.frontend.transforms.loop_steps import LoopStep, join_types
+from replica.frontend.transforms.loop_steps import NEVER, LoopStep, join_types
 from replica.trees import SupportsArray, Tree, TreeDef, TreeT, tree_leaves
 
 Predicate: TypeAlias = SupportsArray | complex  # one value, which is tested as Python would
@@ -215,8 +214,8 @@ def cond(
     choice = if_else(chosen, functions, [*instructions_of(given), *captured])
     results, leaves = arrays_of(_record(choice), types), tree_leaves(given)
     result: TreeT = first.deliver(results, given)
-    alias_results("cond", first, leaves, results, (lambda: Traced(chosen),))
-    alias_results("cond", second, leaves, results, (lambda: ~Traced(chosen),))
+    first.alias_results("cond", leaves, results, lambda: Traced(chosen))
+    second.alias_results("cond", leaves, results, lambda: ~Traced(chosen))
     return result
 
 

@@ -19,7 +19,6 @@ from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, current_scope, trace_error
 from replica.frontend.tracer.storage import instruction_of, is_weak
 from replica.frontend.tracer.tracing import Trace, arrays_of, instructions_of, trace_inner, types_of
-from replica.frontend.transforms.aliasing import alias_results
 from replica.frontend.transforms.jit import READY_DTYPES, jit
 from replica.trees import Tree, TreeT, leaf_name, map_arrays, tree_leaves, tree_map
 
@@ -150,9 +149,9 @@ def _differentiate(
     current_scope().record(both.instructions)
     results, cotangents = both.results[:returned], iter(both.results[returned:])
     gradients = tree_map(lambda x: Traced(next(cotangents), is_weak=is_weak(x)), varied)
-    arrays, given = arrays_of(results, forward.types), tree_leaves(arguments)
+    arrays = arrays_of(results, forward.types)
     value = forward.deliver(arrays, arguments)
-    alias_results("grad", forward, given, arrays)
+    forward.alias_results("grad", tree_leaves(arguments), arrays)
     return value, gradients
 
 

@@ -17,14 +17,8 @@ from compiler.hlo.types import ELEMENT_TYPES, Array
 from compiler.hlo.values import Literal, as_host_value
 from compiler.ops.structure import constant, parameter
 from compiler.spmd.sharding import Sharding
-from replica.dispatch.compiled_function import (
-    ArgumentKey,
-    ArgumentSelector,
-    CompiledFunction,
-    Lowered,
-    TraceCache,
-    replace_arguments,
-)
+from replica.dispatch import compiled_function
+from replica.dispatch.compiled_function import ArgumentKey, CompiledFunction, Lowered, TraceCache
 from replica.dispatch.in_process import InProcessFunction
 from replica.frontend.caching.dependencies import Dependencies, find_dependencies
 from replica.frontend.caching.guards import Guard, calls_among
@@ -34,7 +28,7 @@ from replica.frontend.tracer.operands import as_traced, asarray
 from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.promotion import as_weak
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.storage import Tensor, is_weak
+from replica.frontend.tracer.storage import is_weak
 from replica.frontend.tracer.tracing import trace_call, types_of
 from replica.trees import Tree, TreeDef, ordered_flatten, sorted_order, tree_map
 
@@ -61,7 +55,7 @@ def jit(
     """
     if not callable(function):
         raise trace_error(f"jit needs a function, got {function!r}")
-    statics = ArgumentSelector(function, static_argnums, static_argnames)
+    statics = compiled_function.ArgumentSelector(function, static_argnums, static_argnames)
     versions = GuardedCache(InProcessFunction, Sharding.replicated(1))
 
     @functools.wraps(function)
@@ -91,7 +85,7 @@ def jit(
 
 def _call_inline(function: Callable[..., Any], *arguments: Tree) -> Any:
     """Calls a function within a trace, with its NumPy arrays and numbers made traced ones."""
-    own = tree_map(_as_traced, arguments)
+    own = tree_map(lambda x: as_weak(as_traced(x)) if is_weak(x) else asarray(x), arguments)
     pairs = list(zip(nodes_of(arguments), nodes_of(own)))
     result = function(*own)
     mutations.copy_edits(pairs)
@@ -113,7 +107,7 @@ def bind_static(function: Callable[..., Any], static: dict[ArgumentKey, Any]) ->
     """`function` as a function of (arguments, keywords), with the static ones put back."""
 
     def bound(arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        arguments, keywords = replace_arguments(arguments, keywords, static)
+        arguments, keywords = compiled_function.replace_arguments(arguments, keywords, static)
         return function(*arguments, **keywords)
 
     bound.__name__ = getattr(function, "__name__", "")
@@ -131,10 +125,6 @@ def _static_key(static: dict[ArgumentKey, Any]) -> Hashable:
             )
     # 1 and 1.0 are equal and do not trace alike, nor do 0.0 and -0.0.
     return structure, *[(type(x), x.hex() if isinstance(x, float) else x) for x in leaves]
-
-
-def _as_traced(leaf: Any) -> Tensor:
-    return as_weak(as_traced(leaf)) if is_weak(leaf) else asarray(leaf)
 
 
 @dataclass(frozen=True)
@@ -161,9 +151,8 @@ class GuardedVersion:
         for number in self.scalars:
             results[number] = results[number][()]
         if self.changes.edited:
-            self.changes.apply(
-                nodes_of(call), results[structure.num_leaves :], mutations.store_on_host
-            )
+            values = results[structure.num_leaves :]
+            self.changes.apply(nodes_of(call), values, mutations.store_on_host)
         elif self.written:
             for place, number in enumerate(self.written, structure.num_leaves):
                 mutations.store_on_host(leaves[number], results[place])

@@ -21,9 +21,10 @@ from replica.frontend.tracer.operands import asarray
 from replica.frontend.tracer.scope import current_scope, trace_error
 from replica.frontend.tracer.storage import Conditions, Tensor
 from replica.frontend.tracer.tracing import ArrayType, Trace, types_of
-from replica.frontend.tracer.views import assign_unknown
-from replica.frontend.transforms.aliasing import alias_final_state
+from replica.frontend.tracer.views import assign_unknown, mark_alias
 from replica.trees import Tree, TreeDef, format_structure, leaf_name, tree_leaves, tree_unflatten
+
+NEVER: Conditions = (lambda: False,)
 
 
 def split_step_result(loop: str, names: str, result: object) -> tuple[Any, Any]:
@@ -178,21 +179,37 @@ class LoopStep:
         )
 
     def alias(self, starts: list[Any], final: Tree, never_ran: Conditions | None) -> None:
-        """Marks what the final state may share. `starts` are the leaves of the state and rows."""
+        """Marks what the final state may share. `starts` are the leaves of the state and rows.
+
+        `never_ran` says when the loop made no trip. It is None if that cannot be traced again.
+        """
         # A NumPy array that the loop wrote may not be used again, so it needs no alias.
         spent = {id(self.nodes[number]) for number in self._written_orbits()}
         starts = [x if isinstance(x, Traced) or id(x) not in spent else None for x in starts]
-        for x in () if self.keeps_layout else tree_leaves(final):
+        results, origin = tree_leaves(final), tracing.alias_origin(self.loop)
+        for x in () if self.keeps_layout else results:
             if all(x is not start for start in starts):
                 storage.forget_layout(x)
-        alias_final_state(self.loop, self.trace, starts, tree_leaves(final), never_ran)
+        direct = [*self.trace.find_shared(starts, results)]
+        for place, (result, start) in enumerate(zip(results, starts)):
+            if result is start:
+                continue
+            if [(x.is_same, x.argument) for x in direct[place]] == [(True, place)]:
+                mark_alias(result, start, origin, ())
+                continue
+            if storage.is_mutable_array(start) and never_ran != NEVER:
+                mark_alias(result, start, origin, never_ran)
+            reached = [place]  # what one trip is given, the trip before it returned
+            for earlier in reached:
+                for array, _, argument in direct[earlier]:
+                    mark_alias(result, array, origin)
+                    if argument is not None and argument < len(results) and argument not in reached:
+                        reached.append(argument)
 
     def _written_orbits(self) -> dict[int, list[int]]:
         """The orbit of each starting array that some trip writes."""
         written = set(self.trace.mutations.written)
-        arrays = (
-            n for n, node in enumerate(self.nodes) if written and storage.is_mutable_array(node)
-        )
+        arrays = (n for n, x in enumerate(self.nodes) if written and storage.is_mutable_array(x))
         return {n: orbit for n in arrays if written & set(orbit := _orbit(n, self.moves))}
 
     def _redo_first_trip(self, number: int, operands: Sequence[Instruction]) -> Instruction | None:
@@ -211,9 +228,8 @@ class LoopStep:
 def _has_layout_of(new: object, old: object) -> bool:
     if not isinstance(new, np.ndarray | Traced) or not isinstance(old, Traced) or not new.ndim:
         return True
-    return not storage.is_layout_known(old) or (
-        storage.is_layout_known(new) and storage.strides_of(new) == storage.strides_of(old)
-    )
+    is_same = storage.is_layout_known(new) and storage.strides_of(new) == storage.strides_of(old)
+    return is_same or not storage.is_layout_known(old)
 
 
 def _orbit(number: int, moves: Mapping[int, int]) -> list[int]:
