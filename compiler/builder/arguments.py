@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -59,35 +59,29 @@ _integers = _sequence_of(operator.index)
 _integer_rows = _sequence_of(_integers)
 
 
-class Expectation(NamedTuple):
-    description: str
-    convert: Callable[[Any], Any]  # raises TypeError
-
-
-_EXPECTATIONS: Mapping[str, Expectation] = {
-    "Instruction": Expectation("an instruction or a NumPy value", _instruction),
-    "Sequence[Instruction]": Expectation("a list of instructions", _sequence_of(_instruction)),
-    "Operand": Expectation("an instruction, a NumPy value or a number", _operand),
-    "Operands": Expectation("one or several instructions or numbers", _operands),
-    "Computation": Expectation("a built computation", _instance_of(Computation)),
-    "Sequence[Computation]": Expectation(
-        "a list of computations", _sequence_of(_instance_of(Computation))
-    ),
-    "Reducer": Expectation("a built computation or an opcode", _instance_of(Computation, str)),
-    "Shape": Expectation("a Shape", _instance_of(Shape)),
-    "ChannelHandle": Expectation("a ChannelHandle", _instance_of(ChannelHandle)),
-    "TypeLike": Expectation("an element type", element_type),
-    "int": Expectation("an integer", operator.index),
-    "Sequence[int]": Expectation("a list of integers", _integers),
-    "Sequence[Sequence[int]]": Expectation("lists of integers in a list", _integer_rows),
-    "WindowPadding": Expectation(
+# By annotation: what errors call it, and the conversion, which raises TypeError.
+_EXPECTATIONS: Mapping[str, tuple[str, Callable[[Any], Any]]] = {
+    "Instruction": ("an instruction or a NumPy value", _instruction),
+    "Sequence[Instruction]": ("a list of instructions", _sequence_of(_instruction)),
+    "Operand": ("an instruction, a NumPy value or a number", _operand),
+    "Operands": ("one or several instructions or numbers", _operands),
+    "Computation": ("a built computation", _instance_of(Computation)),
+    "Sequence[Computation]": ("a list of computations", _sequence_of(_instance_of(Computation))),
+    "Reducer": ("a built computation or an opcode", _instance_of(Computation, str)),
+    "Shape": ("a Shape", _instance_of(Shape)),
+    "ChannelHandle": ("a ChannelHandle", _instance_of(ChannelHandle)),
+    "TypeLike": ("an element type", element_type),
+    "int": ("an integer", operator.index),
+    "Sequence[int]": ("a list of integers", _integers),
+    "Sequence[Sequence[int]]": ("lists of integers in a list", _integer_rows),
+    "WindowPadding": (
         '"VALID", "SAME" or (low, high) pairs',
         lambda value: value if isinstance(value, str) else _integer_rows(value),
     ),
-    "float": Expectation("a number", lambda x: float(_instance_of(int, float, np.number)(x))),
-    "bool": Expectation("True or False", lambda x: bool(_instance_of(int, np.bool_)(x))),
-    "str": Expectation("a string", _instance_of(str)),
-    "object": Expectation("anything", lambda value: value),
+    "float": ("a number", lambda x: float(_instance_of(int, float, np.number)(x))),
+    "bool": ("True or False", lambda x: bool(_instance_of(int, np.bool_)(x))),
+    "str": ("a string", _instance_of(str)),
+    "object": ("anything", lambda value: value),
 }
 
 

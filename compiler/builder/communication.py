@@ -45,18 +45,15 @@ class CommunicationMethods(BuilderCore):
     def infeed(self, shape: Shape, config: str = "") -> Instruction:
         """Takes the next value, of this shape, from this replica's infeed queue."""
         both = Shape.tuple_of(shape.without_layout(), Shape.token())
-        return self._take_data(
-            transfers.infeed(self._latest_token(), shape=both, infeed_config=config)
-        )
+        received = transfers.infeed(self._latest_token(), shape=both, infeed_config=config)
+        return self._take_data(received)
 
     @operation
     def outfeed(self, x: Instruction, shape: Shape | None = None, config: str = "") -> None:
         """Appends `x` to this replica's outfeed queue, in the layouts of `shape`."""
-        self._token = self._record(
-            transfers.outfeed(
-                x, self._latest_token(), outfeed_shape=shape or x.shape, outfeed_config=config
-            )
-        )
+        token, layouts = self._latest_token(), shape or x.shape
+        sent = transfers.outfeed(x, token, outfeed_shape=layouts, outfeed_config=config)
+        self._token = self._record(sent)
 
     @operation
     def send(self, x: Instruction, channel: ChannelHandle) -> None:
@@ -116,9 +113,8 @@ class CommunicationMethods(BuilderCore):
     ) -> Instruction:
         """Concatenates a group's values along `dimension`. `shard_count` is the group's size."""
         op, arrays = collectives.all_gather, instructions(xs)
-        shape = _rescale_dimension(
-            op, arrays, dimension, _group_size(op, shard_count, replica_groups), 1
-        )
+        count = _group_size(op, shard_count, replica_groups)
+        shape = _rescale_dimension(op, arrays, dimension, count, 1)
         return op(*arrays, dimensions=(dimension,), shape=shape, replica_groups=replica_groups)
 
     @operation
@@ -132,12 +128,11 @@ class CommunicationMethods(BuilderCore):
     ) -> Instruction:
         """Reduces `xs` over each group, and leaves member i with block i along `dimension`."""
         op, arrays = collectives.reduce_scatter, instructions(xs)
+        count = _group_size(op, shard_count, replica_groups)
         return op(
             *arrays,
             dimensions=(dimension,),
-            shape=_rescale_dimension(
-                op, arrays, dimension, 1, _group_size(op, shard_count, replica_groups)
-            ),
+            shape=_rescale_dimension(op, arrays, dimension, 1, count),
             to_apply=as_computation(op, reducer, arrays),
             replica_groups=replica_groups,
         )

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.builder.arguments import (
-    Operand,
-    Operands,
-    Reducer,
-    WindowPadding,
-    instructions,
-    make_window,
-    typed,
-)
+from compiler.builder import arguments
+from compiler.builder.arguments import Operand, Operands, Reducer, WindowPadding, instructions
 from compiler.builder.core import BuilderCore, operation
 from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.types import PRED
 from compiler.ops import control, reduction, structure
 from compiler.ops.catalogue import OPS
-from compiler.ops.elementwise import Elementwise
+from compiler.ops.elementwise import Binary
 from compiler.ops.indexing import scatter
 from compiler.ops.indexing.ordering import sort_by_keys
 from compiler.ops.pooling.records import reduce_window, select_and_scatter
@@ -30,7 +23,7 @@ def as_computation(op: Op, function: Reducer, arrays: Sequence[Instruction]) -> 
     if isinstance(function, Computation):
         return function
     named = OPS.get(function)
-    if not isinstance(named, Elementwise) or named.arity != 2:
+    if not isinstance(named, Binary):
         raise op.error(f'expected a binary opcode such as "add" or "maximum", got {function!r}')
     if not arrays:
         raise op.error("needs at least one operand")
@@ -44,7 +37,7 @@ def _with_initial(op: Op, xs: Operands, initial: Operands) -> list[Instruction]:
         raise op.error(
             f"needs arrays and an initial value for each, got {len(arrays)} and {len(initial)}"
         )
-    return arrays + [typed(value, x.shape.type) for value, x in zip(initial, arrays)]
+    return arrays + [arguments.typed(value, x.shape.type) for value, x in zip(initial, arrays)]
 
 
 class FunctionalMethods(BuilderCore):
@@ -116,7 +109,8 @@ class FunctionalMethods(BuilderCore):
         op = reduce_window
         operands = _with_initial(op, xs, initial)
         dims = operands[0].shape.dims
-        window = make_window(op, dims, sizes, strides, padding, base_dilation, window_dilation)
+        dilations = base_dilation, window_dilation
+        window = arguments.make_window(op, dims, sizes, strides, padding, *dilations)
         return op(*operands, window=window, to_apply=as_computation(op, reducer, operands))
 
     @operation
@@ -139,8 +133,8 @@ class FunctionalMethods(BuilderCore):
         return select_and_scatter(
             x,
             source,
-            typed(initial, source.shape.type),
-            window=make_window(select_and_scatter, x.shape.dims, sizes, strides, padding),
+            arguments.typed(initial, source.shape.type),
+            window=arguments.make_window(select_and_scatter, x.shape.dims, sizes, strides, padding),
             select=select,
             scatter=as_computation(select_and_scatter, scatter, [source]),
         )

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compiler.builder.arguments import (
-    Operand,
-    Operands,
-    TypeLike,
-    WindowPadding,
-    instructions,
-    make_window,
-    typed,
-)
+from compiler.builder import arguments
+from compiler.builder.arguments import Operand, Operands, TypeLike, WindowPadding
 from compiler.builder.core import BuilderCore, operation
 from compiler.hlo.attributes import AttrType
 from compiler.hlo.instruction import Instruction
@@ -94,7 +87,8 @@ class NumericalMethods(BuilderCore):
             )
         dims = [x.shape.dims[d] for d in labels.input_spatial]
         sizes = [kernel.shape.dims[d] for d in labels.kernel_spatial]
-        window = make_window(convolution, dims, sizes, strides, padding, lhs_dilation, rhs_dilation)
+        dilations = lhs_dilation, rhs_dilation
+        window = arguments.make_window(convolution, dims, sizes, strides, padding, *dilations)
         groups = {
             "feature_group_count": feature_group_count,
             "batch_group_count": batch_group_count,
@@ -177,7 +171,7 @@ class NumericalMethods(BuilderCore):
         self, a: Operand, b: Operand, shape: Shape, distribution: str = "uniform"
     ) -> Instruction:
         """Draws numbers: "uniform" on [a, b), or "normal" with mean `a` and deviation `b`."""
-        a, b = typed(a, shape.type), typed(b, shape.type)
+        a, b = arguments.typed(a, shape.type), arguments.typed(b, shape.type)
         return random.rng(a, b, distribution=f"rng_{distribution}", shape=shape)
 
     @operation
@@ -199,7 +193,7 @@ class NumericalMethods(BuilderCore):
     ) -> Instruction:
         """Makes one of the custom calls that JAX emits, such as "lapack_sgetrf_ffi"."""
         return custom_call(
-            *instructions(operands),
+            *arguments.instructions(operands),
             custom_call_target=target,
             shape=shape,
             backend_config=backend_config,

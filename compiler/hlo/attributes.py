@@ -46,6 +46,11 @@ class Attribute:
     default: Any = REQUIRED
 
 
+# The declarations that many ops share.
+SHAPE = {"shape": Attribute(AttrType.RESULT_SHAPE)}
+TO_APPLY = {"to_apply": Attribute(AttrType.COMPUTATION)}
+
+
 class Range(NamedTuple):
     """The bounds of a slice along one dimension."""
 

@@ -93,6 +93,7 @@ class Op:
     arity: int | None = None  # None: `infer` checks the number of operands
     takes_tuples = False  # whether operands may be tuples or tokens
     internal = False  # made only by the compiler: not in HLO text, the builder or the manual
+    is_effectful = False  # whether every instruction of it has a side effect
     constant_foldable = True  # whether constant operands make the result a constant
     is_differentiable = True  # False: differentiation treats its result as a constant
     is_idempotent = False  # whether its effect, repeated on the same operands, changes nothing
@@ -139,7 +140,7 @@ class Op:
 
     def has_effect(self, instruction: Instruction) -> bool:
         """Whether the instruction has a side effect, so that no pass may drop, merge or move it."""
-        return False
+        return self.is_effectful
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return Cost()

@@ -1,9 +1,10 @@
-"""Rewriting and copying computations, which are immutable."""
+"""Rewriting and copying computations, which are immutable, and finding parts of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
 
@@ -61,9 +62,8 @@ def replace_instructions(
         return computation
     body = [new[old] for old in computation.instructions]
     parameters = computation.parameters if parameters is None else parameters
-    return Computation(
-        computation.name, parameters, new[computation.root], body, computation.header
-    )
+    root = new[computation.root]
+    return Computation(computation.name, parameters, root, body, computation.header)
 
 
 def substitute(
@@ -123,3 +123,25 @@ def copy_instruction(
     """Copies an instruction without its shape rule. The caller must keep the shape valid."""
     labels = instruction.name, instruction.source, instruction.annotations
     return Instruction(instruction.op, tuple(operands), attributes, instruction.shape, *labels)
+
+
+class Subgraph(NamedTuple):
+    inside: list[Instruction]  # operands before their users
+    boundary: list[Instruction]
+
+
+@dataclass(frozen=True)
+class _Matching:
+    """The set of the instructions that satisfy a predicate."""
+
+    holds: Callable[[Instruction], bool]
+
+    def __contains__(self, instruction: Any) -> bool:
+        return self.holds(instruction)
+
+
+def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) -> Subgraph:
+    """Finds all that the roots depend on, back to the instructions for which `stop` is true."""
+    inside = post_order(roots, _Matching(stop))
+    met = dict.fromkeys([*(operand for x in inside for operand in x.operands), *roots])
+    return Subgraph(inside, list(filter(stop, met)))

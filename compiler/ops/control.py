@@ -5,31 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
 from compiler.hlo.values import HostValue
+from compiler.ops import structure
 from compiler.ops.checks import check_signature, listed
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import clamp, compared, select
-from compiler.ops.structure import (
-    broadcast,
-    broadcast_to,
-    computation_of,
-    constant,
-    full,
-    get_tuple_element,
-    member,
-    members,
-    parameter,
-    reshape,
-    reshaped,
-    scalar,
-    transpose,
-    tuple_,
-    uniform_value,
-)
+from compiler.ops.structure import computation_of, constant, full, member, members, reshaped, tuple_
 from compiler.ops.traits import Pointwise
 
 _MAX_SELECTED_INSTRUCTIONS = 100
@@ -39,7 +24,7 @@ class Call(Op):
     """Calls a computation on the operands."""
 
     name = "call"
-    attributes = {"to_apply": Attribute(AttrType.COMPUTATION)}
+    attributes = TO_APPLY
     takes_tuples = True
 
     def infer(self, *operands: Shape, **attributes: Any) -> Shape:
@@ -47,10 +32,8 @@ class Call(Op):
         check_signature(self, "computation", callee, operands)
         return callee.root.shape
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
-        return run.call(next(instruction.called), *operands)
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
+        return run.call(next(instruction.called), *values)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return cost_of(next(instruction.called))
@@ -67,10 +50,7 @@ class Map(Op):
     """Applies a function of scalars to the operands, element by element."""
 
     name = "map"
-    attributes = {
-        "dimensions": Attribute(AttrType.INTS, ()),
-        "to_apply": Attribute(AttrType.COMPUTATION),
-    }
+    attributes = {"dimensions": Attribute(AttrType.INTS, ()), **TO_APPLY}
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
         if len({x.dims for x in operands}) != 1:
@@ -98,7 +78,7 @@ def _map_as_loop(mapping: Instruction) -> Instruction:
     """Expands a map to a loop, for a function that has effects, loops or arrays in it."""
     size = mapping.shape.size
     flat = [reshaped(x, [size]) for x in mapping.operands]
-    start = tuple_(scalar(S64, 0), full(mapping.shape.with_dims([size]), 0), *flat)
+    start = tuple_(structure.scalar(S64, 0), full(mapping.shape.with_dims([size]), 0), *flat)
 
     def advance(state: Instruction) -> Instruction:
         n, results, *arrays = members(state)
@@ -189,7 +169,7 @@ class Conditional(Op):
     def simplify(self, instruction: Instruction) -> Instruction | None:
         """Inlines a branch known at compile time, or turns small scalar branches into selects."""
         (selector, *operands), choices = instruction.operands, branches(instruction)
-        if (known := uniform_value(selector)) is not None:
+        if (known := structure.uniform_value(selector)) is not None:
             number = _branch_number(known, len(choices))
             return call(operands[number], to_apply=choices[number])
         body = [x for choice in choices for x in choice.instructions]
@@ -208,7 +188,7 @@ def _branch_number(selector: bool | int, count: int) -> int:
 
 
 def _is_scalar_arithmetic(x: Instruction) -> bool:
-    is_plain = x.op in (parameter, constant, tuple_, get_tuple_element)
+    is_plain = x.op in (structure.parameter, constant, tuple_, structure.get_tuple_element)
     return not x.shape.rank and (is_plain or isinstance(x.op, Pointwise))
 
 
@@ -252,10 +232,10 @@ def _vectorize_instruction(
     if old.shape.rank:
         return None
     if old.op is constant:
-        return broadcast_to(old, dims)
-    if old.op in (broadcast, reshape, transpose):
+        return structure.broadcast_to(old, dims)
+    if old.op in (structure.broadcast, structure.reshape, structure.transpose):
         return operands[0]
-    if old.op is get_tuple_element:
+    if old.op is structure.get_tuple_element:
         return member(operands[0], old["index"])
     if isinstance(old.op, Call | Map):
         return vectorize(next(old.called), operands, dims)

@@ -19,22 +19,13 @@ from compiler.hlo.attributes import Attribute, AttrType, ConvolutionDimensions, 
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, ElementType
-from compiler.hlo.values import HostValue
 from compiler.hlo.window import dilated, real_tap_count, taps, transposed_window, windowed_dims
+from compiler.ops import structure
 from compiler.ops.dot import dot, product_type, reference_dtype
 from compiler.ops.elementwise import converted
 from compiler.ops.movement import concatenated, padded, reversed_along, sliced
 from compiler.ops.pooling.expansions import windows_over
-from compiler.ops.structure import (
-    full,
-    full_like,
-    inverse_permutation,
-    move_axis,
-    replace_dim,
-    reshaped,
-    scalar,
-    transposed,
-)
+from compiler.ops.structure import full, inverse_permutation, move_axis, replace_dim, reshaped
 
 Order = tuple[int, ...]
 
@@ -115,9 +106,7 @@ class Convolution(Op):
         if outputs % (groups := by_feature * by_batch):
             raise self.error(f"{outputs} output features do not divide into {groups} groups")
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, lhs: Array, rhs: Array
-    ) -> HostValue:
+    def evaluate(self, run: Evaluation, instruction: Instruction, lhs: Array, rhs: Array) -> Array:
         shape, window = instruction.shape, instruction["window"]
         if not shape.size:
             return np.zeros(shape.dims, shape.dtype)
@@ -147,7 +136,7 @@ class Convolution(Op):
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         lhs, rhs = instruction.operands
         if not (cotangent.shape.size and lhs.shape.size):
-            return [full_like(lhs, 0), full_like(rhs, 0)]
+            return [structure.full_like(lhs, 0), structure.full_like(rhs, 0)]
         images, weights = (converted(x, cotangent.shape.type) for x in (lhs, rhs))
         found = (
             _input_gradient(instruction, cotangent, weights),
@@ -243,7 +232,7 @@ def as_dot(instruction: Instruction) -> Instruction:
 
     along = dict(zip(input[2:], window))
     everywhere = [along.get(d, WindowDimension(1)) for d in range(lhs.shape.rank)]
-    patches = windows_over(lhs, scalar(lhs.shape.type, 0), everywhere)
+    patches = windows_over(lhs, structure.scalar(lhs.shape.type, 0), everywhere)
     grouped = input[instruction["batch_group_count"] == 1]
     names = _order_names(input, [("batch", "unit"), ("in", "unit"), *zip(places, offsets)])
     left, left_names = _split_groups(patches, names, 2 * grouped, groups)
@@ -264,7 +253,7 @@ def as_dot(instruction: Instruction) -> Instruction:
     )
     got = ["group", *(name for name in left_names if name == "batch" or name in places), "out"]
     wanted = _order_names(output, [("batch",), ("group", "out"), *zip(places)])
-    return reshaped(transposed(product, map(got.index, wanted)), instruction.shape.dims)
+    return reshaped(structure.transposed(product, map(got.index, wanted)), instruction.shape.dims)
 
 
 def _order_names(order: Order, names: Sequence[tuple[str, ...]]) -> list[str]:
@@ -358,9 +347,8 @@ def _convolve_run(instruction: Instruction, number: int, run: _PhaseRun) -> Inst
         return full(instruction.shape.with_dims(replace_dim(dims, axis, dims[axis], run.length)), 0)
     operands = instruction.operands[0], _kernel_of_run(instruction, number, run)
     wide = instruction.clone(operands, window=(*window[:number], run.window, *window[number + 1 :]))
-    return move_axis(
-        reshaped(wide, replace_dim(dims, feature, run.length, dims[feature])), feature, axis + 1
-    )
+    by_phase = reshaped(wide, replace_dim(dims, feature, run.length, dims[feature]))
+    return move_axis(by_phase, feature, axis + 1)
 
 
 def _kernel_of_run(instruction: Instruction, number: int, run: _PhaseRun) -> Instruction:
@@ -371,7 +359,7 @@ def _kernel_of_run(instruction: Instruction, number: int, run: _PhaseRun) -> Ins
     tap_windows = [WindowDimension(1)] * len(dims)
     tap_windows[axis] = WindowDimension(run.length, w.base_dilation, low=-run.lowest_tap)
     rhs = reversed_along(rhs, [axis] if w.reversed else [])
-    seen = windows_over(rhs, scalar(rhs.shape.type, 0), tap_windows)
+    seen = windows_over(rhs, structure.scalar(rhs.shape.type, 0), tap_windows)
     seen = reshaped(seen, replace_dim(dims, axis, run.window.size, run.length))
     by_phase = move_axis(reversed_along(seen, [axis + 1]), axis + 1, feature)
     dims = replace_dim(dims, axis, run.window.size)

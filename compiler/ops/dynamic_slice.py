@@ -6,27 +6,18 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, SupportsInt
 
-from compiler.hlo.attributes import Attribute, AttrType, Range
-from compiler.hlo.instruction import Computation, Evaluation, Gradients, Instruction, Mask
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType, Range
+from compiler.hlo.instruction import Computation, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U64, Array, ElementType
 from compiler.hlo.values import HostValue
 from compiler.lir.index import Index, Point
 from compiler.lir.value import Value
+from compiler.ops import traits
 from compiler.ops.checks import listed
 from compiler.ops.movement import concatenate, slice_
 from compiler.ops.structure import broadcast, broadcast_to, computation_of, full_like, uniform_value
-from compiler.ops.traits import (
-    SAME_PLACE,
-    Access,
-    CustomKernel,
-    ElementReader,
-    Indexed,
-    KernelBuilder,
-    Pointwise,
-    common_rows,
-    reads_much_of,
-)
+from compiler.ops.traits import Access, CustomKernel, ElementReader, Indexed, KernelBuilder
 
 _LONG_ROW = 16  # elements
 
@@ -45,9 +36,9 @@ class DynamicSlice(Indexed):
         return operands[0].with_dims(dynamic_slice_sizes)
 
     def evaluate(
-        self, run: Evaluation, instruction: Instruction, operand: Array, *starts: Array
-    ) -> HostValue:
-        return operand[_clamp_slices(operand.shape, instruction.shape.dims, starts)]
+        self, run: Evaluation, instruction: Instruction, x: Array, *starts: Array
+    ) -> Array:
+        return x[_clamp_slices(x.shape, instruction.shape.dims, starts)]
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         operand, *starts = instruction.operands
@@ -58,8 +49,8 @@ class DynamicSlice(Indexed):
         if operand:
             return super().access(instruction, operand)
         x = instruction.operands[0]
-        rows = common_rows(instruction.shape.dims, x.shape.dims)
-        is_shifted = reads_much_of(instruction, x) and not _is_roll_of_rows(instruction)
+        rows = traits.common_rows(instruction.shape.dims, x.shape.dims)
+        is_shifted = traits.reads_much_of(instruction, x) and not _is_roll_of_rows(instruction)
         return Access(rows, is_shifted=is_shifted)
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
@@ -138,7 +129,7 @@ class Overlay(Indexed):
     """A large update at constant starts, computed element by element so that it can fuse."""
 
     name = "overlay"
-    attributes = {"starts": Attribute(AttrType.INTS), "to_apply": Attribute(AttrType.COMPUTATION)}
+    attributes = {"starts": Attribute(AttrType.INTS), **TO_APPLY}
     has_edges = internal = True
 
     def infer(self, operand: Shape, update: Shape, **attributes: Any) -> Shape:
@@ -154,9 +145,10 @@ class Overlay(Indexed):
     def simplify(self, instruction: Instruction) -> Instruction | None:
         """Absorbs the addition of `x.at[box].add(y)`, so that `x` is read once and can fuse."""
         (old, update), function = instruction.operands, instruction["to_apply"]
-        if function.root is not function.parameters[1] or not isinstance(update.op, Pointwise):
+        if function.root is not function.parameters[1]:
             return None
-        if [x.shape for x in update.operands] != [update.shape] * 2:
+        is_binary = [x.shape for x in update.operands] == [update.shape] * 2
+        if not is_binary or not isinstance(update.op, traits.Pointwise):
             return None
         (part, other), element = update.operands, Shape(update.shape.type)
         box = _ranges(instruction["starts"], update.shape)
@@ -166,8 +158,8 @@ class Overlay(Indexed):
         return instruction.clone([old, other], to_apply=combiner)
 
     def access(self, instruction: Instruction, operand: int) -> Access:
-        rows = common_rows(instruction.shape.dims, instruction.operands[1].shape.dims)
-        return Access(rows if operand else SAME_PLACE)
+        rows = traits.common_rows(instruction.shape.dims, instruction.operands[1].shape.dims)
+        return Access(rows if operand else traits.SAME_PLACE)
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         old, update = instruction.operands
@@ -209,9 +201,7 @@ def _emit_starts(
     return corner
 
 
-def _check_slice(
-    op: Indexed | CustomKernel, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]
-) -> None:
+def _check_slice(op: Op, operand: Shape, sizes: Sequence[int], starts: Sequence[Shape]) -> None:
     if len(sizes) != operand.rank or not all(0 <= n <= d for n, d in zip(sizes, operand.dims)):
         raise op.error(f"a box of {tuple(sizes)} does not fit in {operand}")
     if len(starts) != operand.rank or any(s.rank or not s.type.is_integer for s in starts):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
@@ -25,10 +26,11 @@ class HostCall(RuntimeOp):
     """Calls a Python function, which reads the operands and fills the result."""
 
     name = "host-call"
+    entry = Entry.HOST_CALL
     attributes = {
         "target": Attribute(AttrType.STRING),
         "config": Attribute(AttrType.STRING),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
+        **SHAPE,
     }
     takes_tuples = True
     internal = True
@@ -36,20 +38,15 @@ class HostCall(RuntimeOp):
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
         return shape.without_layout()
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
-        given = [np.asarray(leaf, order="C") for leaf in flatten(operands)]
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
+        given = [np.asarray(leaf, order="C") for leaf in flatten(values)]
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
         host_calls.serve(self.site(instruction), given, results)
         return unflatten(instruction.shape, results)
 
     def site(self, instruction: Instruction) -> Site:
-        return Site(
-            Entry.HOST_CALL,
-            instruction.label,
-            operands=tuple(leaf for x in instruction.operands for leaf in x.shape.leaves()),
-            results=tuple(instruction.shape.leaves()),
+        return replace(
+            super().site(instruction),
             target=instruction.attributes.get("target", ""),
             config=instruction.attributes.get("config", ""),
             callback=instruction.attributes.get("index"),
@@ -60,10 +57,8 @@ class PythonCallback(HostCall):
     """A host call to one of the user's functions, which `index` picks from those given."""
 
     name = "python-callback"
-    attributes = {"index": Attribute(AttrType.INT), "shape": Attribute(AttrType.RESULT_SHAPE)}
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
+    attributes = {"index": Attribute(AttrType.INT), **SHAPE}
+    is_effectful = True
 
 
 host_call = HostCall()
@@ -85,19 +80,15 @@ class Assertion(HostCall):
 
     name = "assert"
     is_idempotent = True
+    is_effectful = True
 
     def infer(self, *operands: Shape, **attributes: Any) -> Shape:
         if operands[:1] != (Shape(PRED),) or not all(x.is_array and not x.rank for x in operands):
             raise self.error(f"takes a pred[] and then any scalars, got {listed(operands)}")
         return Shape.tuple_of()
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
-        return () if operands[0] else super().evaluate(run, instruction, *operands)
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
+        return () if values[0] else super().evaluate(run, instruction, *values)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         return tuple_() if uniform_value(instruction.operands[0]) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE
 from compiler.hlo.instruction import Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
@@ -104,7 +104,7 @@ class Unset(Op):
     """Uninitialised memory, for an array whose every element is written before it is read."""
 
     name = "unset"
-    attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
+    attributes = SHAPE
     internal = True
 
     def infer(self, *, shape: Shape) -> Shape:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType, Padding, Range, WindowDimension
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType, Padding, Range, WindowDimension
 from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, find_op
 from compiler.hlo.shape import MAX_ELEMENTS, MAX_RANK, Shape
 from compiler.hlo.types import S32, S64, Array
@@ -16,16 +16,9 @@ from compiler.hlo.values import HostValue
 from compiler.hlo.window import dilated, taps
 from compiler.lir.index import Point
 from compiler.lir.value import Value
+from compiler.ops import structure
 from compiler.ops.checks import check_axes, listed, only_axis
-from compiler.ops.structure import (
-    broadcast,
-    broadcast_to,
-    full_like,
-    replace_dim,
-    reshaped,
-    scalar,
-    summed,
-)
+from compiler.ops.structure import broadcast_to, full_like, replace_dim, reshaped
 from compiler.ops.traits import Access, ElementReader, Indexed, Movement, common_rows
 
 _MAX_PARTS = 32
@@ -70,7 +63,7 @@ class Slice(Movement):
         [x], ranges = instruction.operands, instruction["slice"]
         if x.shape == instruction.shape:
             return x
-        if x.op is broadcast:
+        if x.op is structure.broadcast:
             inner = slice_(x.operands[0], slice=tuple(ranges[d] for d in x["dimensions"]))
             return broadcast_to(inner, instruction.shape.dims, x["dimensions"])
         if x.op is slice_:
@@ -141,13 +134,11 @@ class Pad(Indexed):
             dims.append(low + spread + high)
         return operand.with_dims(dims)
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, operand: Array, value: Array
-    ) -> HostValue:
+    def evaluate(self, run: Evaluation, instruction: Instruction, x: Array, value: Array) -> Array:
         window = [WindowDimension(1, 1, lo, hi, gap + 1) for lo, hi, gap in instruction["padding"]]
         result = np.full(instruction.shape.dims, value)
-        for tap in taps(operand.shape, window):
-            result[tap.outputs] = operand[tap.inputs]
+        for tap in taps(x.shape, window):
+            result[tap.outputs] = x[tap.inputs]
         return result
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
@@ -158,7 +149,7 @@ class Pad(Indexed):
         if not wanted[1]:
             return [kept, None]
         is_padding = padded(full_like(kept, 0), 1, padding)
-        return [kept, summed(cotangent * is_padding, range(len(padding)))]
+        return [kept, structure.summed(cotangent * is_padding, range(len(padding)))]
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         (x, filler), padding = instruction.operands, instruction["padding"]
@@ -177,7 +168,7 @@ class Pad(Indexed):
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         x, filler = instruction.operands
-        if not x.shape.size or (x.op is broadcast and x.operands[0] is filler):
+        if not x.shape.size or (x.op is structure.broadcast and x.operands[0] is filler):
             return broadcast_to(filler, instruction.shape.dims)
         if any(max(amounts) > 0 for amounts in instruction["padding"]):
             return _interior_as_edge_padding(instruction)
@@ -224,9 +215,7 @@ class Concatenate(Indexed):
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         [axis] = instruction["dimensions"]
-        return [
-            sliced(cotangent, axis, start, limit) for start, limit in _operand_spans(instruction)
-        ]
+        return [sliced(cotangent, axis, *span) for span in _operand_spans(instruction)]
 
     def element(self, instruction: Instruction, at: Point, elements: ElementReader) -> Value:
         [axis], result = instruction["dimensions"], None
@@ -263,10 +252,7 @@ class Iota(Indexed):
 
     name = "iota"
     weight = 0
-    attributes = {
-        "iota_dimension": Attribute(AttrType.INT),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
-    }
+    attributes = {"iota_dimension": Attribute(AttrType.INT), **SHAPE}
     arity = 0
 
     def infer(self, *, iota_dimension: int, shape: Shape) -> Shape:
@@ -326,8 +312,13 @@ def padded(
     padding = tuple(Padding(*amounts) for amounts in paddings)
     if padding == (Padding(0, 0),) * x.shape.rank:
         return x
-    filler = value if isinstance(value, Instruction) else scalar(x.shape.type, value)
+    filler = value if isinstance(value, Instruction) else structure.scalar(x.shape.type, value)
     return pad(x, filler, padding=padding)
+
+
+def pad_last(x: Instruction, count: int) -> Instruction:
+    """Appends `count` zeros along the last dimension. A negative count crops."""
+    return padded(x, 0, [(0, 0)] * (x.shape.rank - 1) + [(0, count)])
 
 
 def concatenated(xs: Sequence[Instruction], axis: int) -> Instruction:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array, Kind
@@ -28,10 +28,8 @@ class Identity(Op):
     def infer(self, operand: Shape, *others: Shape, **ignored: Any) -> Shape:
         return operand
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
-        return operands[0]
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
+        return values[0]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         return instruction.operands[0]
@@ -83,7 +81,7 @@ class Bitcast(Op):
 
     name = "bitcast"
     attributes = {
-        "shape": Attribute(AttrType.RESULT_SHAPE),
+        **SHAPE,
         "operand_layout": Attribute(AttrType.OPERAND_LAYOUT, None),
         "result_layout": Attribute(AttrType.RESULT_LAYOUT, None),
     }
@@ -105,9 +103,8 @@ class Bitcast(Op):
     def evaluate(self, run: Evaluation, instruction: Instruction, operand: Array) -> HostValue:
         (source, target), shape = _memory_orders(instruction), instruction.shape
         stored = np.frombuffer(operand.transpose(source).tobytes(), shape.dtype)
-        return stored.reshape([shape.dims[d] for d in target]).transpose(
-            inverse_permutation(target)
-        )
+        stored = stored.reshape([shape.dims[d] for d in target])
+        return stored.transpose(inverse_permutation(target))
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         (source, target), shape = _memory_orders(instruction), instruction.shape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from compiler.hlo.attributes import Attribute, AttrType
 from compiler.hlo.instruction import Instruction, Op
@@ -53,8 +54,8 @@ class BatchNorm(Op):
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         raise NotImplementedError
 
-    def check_vectors(self, x: Shape, vectors: Sequence[Shape], feature_index: int) -> Shape:
-        """Verifies the per-feature vectors, which may be f32 for a half `x`; returns one."""
+    def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
+        """Gives the shape of `x` and of two vectors. The vectors may be f32 for a half `x`."""
         count = x.dims[only_axis(self, (feature_index,), x)]
         fitting = {Shape(type, (count,)) for type in (x.type, x.type.arithmetic)}
         if not x.type.is_float or not fitting.issuperset(vectors):
@@ -62,7 +63,7 @@ class BatchNorm(Op):
                 f"takes floats, and vectors of their type for the {count} features of {x}, "
                 f"got {listed(vectors)}"
             )
-        return vectors[0]
+        return Shape.tuple_of(x, vectors[0], vectors[0])
 
 
 class BatchNormTraining(BatchNorm):
@@ -70,10 +71,6 @@ class BatchNormTraining(BatchNorm):
 
     name = "batch-norm-training"
     arity = 3
-
-    def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
-        vector = self.check_vectors(x, vectors, feature_index)
-        return Shape.tuple_of(x, vector, vector)
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, offset = operands
@@ -89,9 +86,8 @@ class BatchNormInference(BatchNorm):
     name = "batch-norm-inference"
     arity = 5
 
-    def infer(self, x: Shape, *vectors: Shape, epsilon: float, feature_index: int) -> Shape:
-        self.check_vectors(x, vectors, feature_index)
-        return x
+    def infer(self, x: Shape, *vectors: Shape, **attributes: Any) -> Shape:
+        return super().infer(x, *vectors, **attributes).elements[0]
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, offset, mean, variance = operands
@@ -104,11 +100,11 @@ class BatchNormGrad(BatchNorm):
     name = "batch-norm-grad"
     arity = 5
 
-    def infer(self, x: Shape, *others: Shape, epsilon: float, feature_index: int) -> Shape:
-        vector = self.check_vectors(x, others[:-1], feature_index)
+    def infer(self, x: Shape, *others: Shape, **attributes: Any) -> Shape:
+        result = super().infer(x, *others[:-1], **attributes)
         if others[-1] != x:
             raise self.error(f"the output's gradient must be {x}, got {others[-1]}")
-        return Shape.tuple_of(x, vector, vector)
+        return result
 
     def formula(self, features: _Features, *operands: Instruction) -> Sequence[Instruction]:
         x, scale, mean, variance, gradient = operands

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U32, U64, Array, ElementType, Kind, integer_type
@@ -136,10 +136,7 @@ class RngBitGenerator(Op):
     """Gives the next state and an array of random bits, both pure functions of the state."""
 
     name = "rng-bit-generator"
-    attributes = {
-        "algorithm": Attribute(AttrType.WORD, "rng_default"),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
-    }
+    attributes = {"algorithm": Attribute(AttrType.WORD, "rng_default"), **SHAPE}
     arity = 1
 
     def infer(self, state: Shape, *, algorithm: str, shape: Shape) -> Shape:
@@ -174,12 +171,10 @@ class RngGetAndUpdateState(CustomKernel):
     attributes = {"delta": Attribute(AttrType.INT)}
     arity = 0
     constant_foldable = False
+    is_effectful = True
 
     def infer(self, *, delta: int) -> Shape:
         return Shape(U64, [2])
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
 
     def evaluate(self, run: Evaluation, instruction: Instruction) -> Array:
         stream = (run.replica << _DRAW_BITS) + run.draws
@@ -205,12 +200,10 @@ class RngNextSeed(CustomKernel):
     arity = 0
     internal = True
     constant_foldable = False
+    is_effectful = True
 
     def infer(self) -> Shape:
         return Shape(U64)
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
 
     def evaluate(self, run: Evaluation, instruction: Instruction) -> Array:
         run.seed, run.draws = (run.seed + SEED_STRIDE) % 2**64, 0
@@ -267,12 +260,10 @@ class Rng(Op):
     """Draws numbers: uniform on [a, b), or normal with mean a and standard deviation b."""
 
     name = "rng"
-    attributes = {
-        "distribution": Attribute(AttrType.WORD),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
-    }
+    attributes = {"distribution": Attribute(AttrType.WORD), **SHAPE}
     arity = 2
     constant_foldable = False
+    is_effectful = True
 
     def infer(self, a: Shape, b: Shape, *, distribution: str, shape: Shape) -> Shape:
         if distribution not in _DISTRIBUTIONS:
@@ -283,9 +274,6 @@ class Rng(Op):
         if not a == b == Shape(shape.type):
             raise self.error(f"the operands for {shape} must be {shape.type}[], got {a} and {b}")
         return shape.without_layout()
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return Cost(transcendental_count=instruction.shape.size)

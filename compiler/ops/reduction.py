@@ -8,40 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from compiler.errors import UnimplementedError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import C128, F64, S32, S64, Array, ElementType, Kind
-from compiler.hlo.values import HostValue
+from compiler.hlo.values import HostValue, unflatten
+from compiler.ops import elementwise as ops
+from compiler.ops import structure
 from compiler.ops.checks import check_axes, check_signature, listed, one_or_tuple
-from compiler.ops.elementwise import (
-    Elementwise,
-    ScalarOp,
-    add,
-    compare,
-    compared,
-    converted,
-    maximum,
-    minimum,
-    multiply,
-    select,
-    selected,
-)
+from compiler.ops.elementwise import ScalarOp, compared, converted, selected
 from compiler.ops.movement import padded, reversed_along, sliced
-from compiler.ops.structure import (
-    broadcast_to,
-    full_like,
-    inverse_permutation,
-    members,
-    pack_results,
-    parameter,
-    reducer,
-    reshaped,
-    scalar,
-    summed,
-    transposed,
-    tuple_,
-)
+from compiler.ops.structure import broadcast_to, reducer, reshaped, summed, transposed, tuple_
 
 
 class Reduction(Op):
@@ -71,11 +48,9 @@ class Reduction(Op):
             return run.apply(function, *left, *right)
 
         totals = self.fold(instruction, combine, wide[:count], wide[count:])
-        results = tuple(
-            np.broadcast_to(total, leaf.dims).astype(leaf.dtype)
-            for total, leaf in zip(totals, instruction.shape.leaves())
-        )
-        return results if count > 1 else results[0]
+        pairs = zip(totals, instruction.shape.leaves())
+        results = (np.broadcast_to(total, leaf.dims).astype(leaf.dtype) for total, leaf in pairs)
+        return unflatten(instruction.shape, results)
 
     def fold(
         self, instruction: Instruction, combine: Combine, arrays: list[Array], initial: list[Array]
@@ -103,10 +78,7 @@ class Reduce(Reduction):
     """Combines all elements along `dimensions`, starting from an initial value."""
 
     name = "reduce"
-    attributes = {
-        "dimensions": Attribute(AttrType.INTS, ()),
-        "to_apply": Attribute(AttrType.COMPUTATION),
-    }
+    attributes = {"dimensions": Attribute(AttrType.INTS, ()), **TO_APPLY}
 
     def infer(self, *operands: Shape, dimensions: tuple[int, ...], to_apply: Computation) -> Shape:
         arrays = self.check(operands, to_apply)
@@ -131,7 +103,7 @@ class Reduce(Reduction):
             return super().expand(instruction)
         initial = instruction.operands[len(instruction.operands) // 2 :]
         results = [broadcast_to(x, s.dims) for x, s in zip(initial, instruction.shape.leaves())]
-        return pack_results(instruction.shape, results)
+        return structure.pack_results(instruction.shape, results)
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         inputs, outputs = instruction.operands[0].shape.size, next(instruction.shape.leaves()).size
@@ -139,24 +111,18 @@ class Reduce(Reduction):
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         op, axes = combining_op(instruction["to_apply"]), instruction["dimensions"]
-        if op not in (add, multiply, maximum, minimum):
+        if op not in (ops.add, ops.multiply, ops.maximum, ops.minimum):
             raise self.no_gradient(instruction, "add, multiply, maximum or minimum")
         x, initial = instruction.operands
-        if op is add:
-            gradients = _broadcast_back(cotangent, x, axes), cotangent
-        elif op is multiply:
+        if op is ops.add:
+            of_x, of_initial = _broadcast_back(cotangent, x, axes), cotangent
+        elif op is ops.multiply:
             start = broadcast_to(initial, cotangent.shape.dims)
-            others = product_of_others(x, axes)
-            gradients = (
-                _broadcast_back(cotangent * start, x, axes) * others,
-                cotangent * reduced(x, multiply, axes),
-            )
+            of_x = _broadcast_back(cotangent * start, x, axes) * product_of_others(x, axes)
+            of_initial = cotangent * reduced(x, ops.multiply, axes)
         else:
-            gradients = _extremum_gradient(instruction, cotangent, wanted[1])
-        return [
-            gradients[0],
-            summed(gradients[1], range(cotangent.shape.rank)) if wanted[1] else None,
-        ]
+            of_x, of_initial = _extremum_gradient(instruction, cotangent, wanted[1])
+        return of_x, summed(of_initial, range(cotangent.shape.rank)) if wanted[1] else None
 
 
 def _broadcast_back(result: Instruction, x: Instruction, axes: Sequence[int]) -> Instruction:
@@ -174,14 +140,14 @@ def product_of_others(x: Instruction, axes: Sequence[int]) -> Instruction:
     rows = reshaped(front, (count, math.prod(front.shape.dims[len(axes) :])))
     others = _product_of_other_rows(converted(rows, C128 if x.shape.type.is_complex else F64))
     others = reshaped(converted(others, x.shape.type), front.shape.dims)
-    return transposed(others, inverse_permutation(order))
+    return transposed(others, structure.inverse_permutation(order))
 
 
 def _product_of_other_rows(rows: Instruction) -> Instruction:
     """Pairs the rows, and multiplies each row's partner by the product of the other pairs."""
     count, width = rows.shape.dims
     if count <= 1:
-        return full_like(rows, 1)
+        return structure.full_like(rows, 1)
     even = padded(rows, 1, [(0, count % 2), (0, 0)])
     first, second = (sliced(even, 0, start, count + count % 2, 2) for start in (0, 1))
     partners = reversed_along(reshaped(even, (first.shape.dims[0], 2, width)), [1])
@@ -204,9 +170,9 @@ def _extremum_gradient(
     start_wins = compared(instruction, broadcast_to(initial, instruction.shape.dims), "EQ")
     counter = S32 if x.shape.size < S32.highest else S64
     ties = summed(converted(wins, counter), axes)
-    share = split_among_ties(
-        cotangent, ties + converted(start_wins, counter) if with_initial else ties
-    )
+    if with_initial:
+        ties += converted(start_wins, counter)
+    share = split_among_ties(cotangent, ties)
     return selected(wins, _broadcast_back(share, x, axes), 0), selected(start_wins, share, 0)
 
 
@@ -225,11 +191,11 @@ def combining_op(function: Computation) -> ScalarOp | None:
 
 def is_float_sum(function: Computation) -> bool:
     """Whether a reducer adds real or complex floats, so that its order decides its accuracy."""
-    return combining_op(function) is add and function.root.shape.type.kind in Kind.INEXACT
+    return combining_op(function) is ops.add and function.root.shape.type.kind in Kind.INEXACT
 
 
 def identity_of(op: ScalarOp, type: ElementType) -> Instruction:
-    return scalar(type, op.identity(type))
+    return structure.scalar(type, op.identity(type))
 
 
 def reduced(x: Instruction, op: ScalarOp, axes: Iterable[int]) -> Instruction:
@@ -246,9 +212,9 @@ def widen_halves(function: Computation) -> Computation:
     wide: dict[Instruction, Instruction] = {}
     for old in function.instructions:
         operands = [wide[x] for x in old.operands]
-        if old.op is parameter:
+        if old.op is structure.parameter:
             wide[old] = old.clone((), shape=arithmetic_shape(old.shape))
-        elif isinstance(old.op, Elementwise) or old.op in (compare, select, tuple_):
+        elif isinstance(old.op, ops.Elementwise) or old.op in (ops.compare, ops.select, tuple_):
             wide[old] = old.clone(operands)
         else:
             narrow = [_convert_leaves(new, x.shape) for new, x in zip(operands, old.operands)]
@@ -265,5 +231,5 @@ def _convert_leaves(x: Instruction, shape: Shape) -> Instruction:
     if x.shape == shape:
         return x
     if shape.is_tuple:
-        return tuple_(*map(_convert_leaves, members(x), shape.elements))
+        return tuple_(*map(_convert_leaves, structure.members(x), shape.elements))
     return converted(x, shape.type)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,31 +13,15 @@ from compiler.hlo.rewrite import bottom_up, copy_instruction, inline, rebuild
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array
 from compiler.hlo.values import HostValue, flatten
+from compiler.ops import structure
 from compiler.ops.checks import check_signature, listed
 from compiler.ops.control import call, while_
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from compiler.ops.elementwise import compared
-from compiler.ops.structure import (
-    computation_of,
-    full,
-    get_tuple_element,
-    members,
-    parameter,
-    reshaped,
-    scalar,
-    tuple_,
-)
+from compiler.ops.structure import full, get_tuple_element, members, reshaped, scalar, tuple_
 from compiler.ops.traits import Composite
 
 T = TypeVar("T")
-
-
-class ScanOperands(NamedTuple, Generic[T]):
-    """One item for each operand of a scan, or for each parameter of its step, by role."""
-
-    carries: list[T]
-    sliced: list[T]
-    invariants: list[T]
 
 
 class Scan(Composite):
@@ -58,13 +42,7 @@ class Scan(Composite):
     }
 
     def infer(
-        self,
-        *operands: Shape,
-        step: Computation,
-        carries: int,
-        sliced: int,
-        length: int,
-        reverse: bool,
+        self, *operands: Shape, step: Computation, carries: int, sliced: int, length: int, **_: bool
     ) -> Shape:
         if min(carries, sliced) < 0 or carries + sliced > len(operands):
             raise self.error(f"cannot carry {carries} and slice {sliced} of {listed(operands)}")
@@ -111,10 +89,10 @@ class Scan(Composite):
 scan = Scan()
 
 
-def split_operands(loop: Instruction, items: Sequence[T]) -> ScanOperands[T]:
-    """Divides one item for each operand of a scan by the operand's role."""
+def split_operands(loop: Instruction, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """Divides one item for each operand of a scan into carries, sliced arrays and invariants."""
     first, second = loop["carries"], loop["carries"] + loop["sliced"]
-    return ScanOperands([*items[:first]], [*items[first:second]], [*items[second:]])
+    return [*items[:first]], [*items[first:second]], [*items[second:]]
 
 
 def _build_loop(loop: Instruction, *, inlines_step: bool) -> tuple[Instruction, list[Instruction]]:
@@ -125,7 +103,7 @@ def _build_loop(loop: Instruction, *, inlines_step: bool) -> tuple[Instruction, 
     step, length, count = loop["step"], loop["length"], len(loop.operands)
     zeros = [full(shape, 0) for shape in loop.shape.elements[loop["carries"] :]]
     start = tuple_(*loop.operands, *zeros, scalar(S32, 0))
-    state = parameter(number=0, shape=start.shape)
+    state = structure.parameter(number=0, shape=start.shape)
     *values, counter = members(state)
     carries, sliced, invariants = split_operands(loop, values[:count])
     row = length - 1 - counter if loop["reverse"] else counter
@@ -136,7 +114,7 @@ def _build_loop(loop: Instruction, *, inlines_step: bool) -> tuple[Instruction, 
     results = members(result)
     stacks = [_write_row(x, row, y) for x, y in zip(values[count:], results[len(carries) :])]
     root = tuple_(*results[: len(carries)], *sliced, *invariants, *stacks, counter + 1)
-    condition = computation_of(
+    condition = structure.computation_of(
         f"{step.name}_remains", lambda s: compared(members(s)[-1], length, "LT"), start.shape
     )
     body = Computation(f"{step.name}_body", [state], root, in_order or [result])

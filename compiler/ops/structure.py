@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import (
     Computation,
     Evaluation,
@@ -33,7 +33,7 @@ class Parameter(Op):
     """An argument of the computation."""
 
     name = "parameter"
-    attributes = {"number": Attribute(AttrType.NUMBER), "shape": Attribute(AttrType.RESULT_SHAPE)}
+    attributes = {"number": Attribute(AttrType.NUMBER), **SHAPE}
     arity = 0
     constant_foldable = False
 
@@ -57,7 +57,7 @@ class Constant(Op):
         return instruction["literal"].array
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-        value: Literal = instruction["literal"]
+        value = instruction["literal"]
         shape = value.shape
         if shape.size > 1 and value.data == value.data[: shape.type.bytes] * shape.size:
             return broadcast_to(literal(value.array.flat[0]), shape.dims)
@@ -73,10 +73,8 @@ class Tuple(Op):
     def infer(self, *operands: Shape) -> Shape:
         return Shape.tuple_of(*operands)
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
-        return operands
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
+        return values
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return members(cotangent)
@@ -114,9 +112,7 @@ class AfterAll(Op):
     def infer(self, *operands: Shape) -> Shape:
         return Shape.token()
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, *operands: HostValue
-    ) -> HostValue:
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> HostValue:
         return None
 
 
@@ -124,10 +120,7 @@ class Broadcast(Movement):
     """Repeats the operand; its dimension i becomes the result's `dimensions[i]`."""
 
     name = "broadcast"
-    attributes = {
-        "dimensions": Attribute(AttrType.INTS, ()),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
-    }
+    attributes = {"dimensions": Attribute(AttrType.INTS, ()), **SHAPE}
     arity = 1
 
     def infer(self, operand: Shape, *, dimensions: tuple[int, ...], shape: Shape) -> Shape:
@@ -154,7 +147,6 @@ class Broadcast(Movement):
         return Access(rows, repeats=True)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
-
         [x], dims, along = instruction.operands, instruction.shape.dims, instruction["dimensions"]
         if x.op is broadcast:
             return broadcast_to(x.operands[0], dims, [along[d] for d in x["dimensions"]])
@@ -177,7 +169,7 @@ class Reshape(Movement):
     """Gives the operand other dimensions, keeping its elements in row-major order."""
 
     name = "reshape"
-    attributes = {"shape": Attribute(AttrType.RESULT_SHAPE)}
+    attributes = SHAPE
     arity = 1
 
     def infer(self, operand: Shape, *, shape: Shape) -> Shape:
@@ -204,9 +196,9 @@ class Reshape(Movement):
             return x
         if x.op is reshape:
             return reshaped(x.operands[0], dims)
-        along = (
-            _dims_after_reshape(x["dimensions"], x.shape.dims, dims) if x.op is broadcast else None
-        )
+        if x.op is not broadcast:
+            return None
+        along = _dims_after_reshape(x["dimensions"], x.shape.dims, dims)
         return None if along is None else broadcast_to(x.operands[0], dims, along)
 
 
@@ -255,16 +247,14 @@ class Transpose(Movement):
         return reshaped(x, instruction.shape.dims) if moving == sorted(moving) else None
 
 
-reshape = Reshape()
-transpose = Transpose()
-
-after_all = AfterAll()
-
 parameter = Parameter()
 constant = Constant()
 tuple_ = Tuple()
 get_tuple_element = GetTupleElement()
+after_all = AfterAll()
 broadcast = Broadcast()
+reshape = Reshape()
+transpose = Transpose()
 
 
 def leading_in_place(dims: Sequence[int], placed: Sequence[int]) -> int:
@@ -339,10 +329,16 @@ def full_like(x: Instruction, value: complex) -> Instruction:
     return full(x.shape, value)
 
 
-def uniform_value(x: Instruction) -> Any:
-    """Returns the Python number that fills `x` if it is a broadcast constant, and else None."""
+def view_base(x: Instruction) -> Instruction:
+    """Returns the array beneath any movements."""
     while isinstance(x.op, Movement):
         x = x.operands[0]
+    return x
+
+
+def uniform_value(x: Instruction) -> Any:
+    """Returns the Python number that fills `x` if it is a broadcast constant, and else None."""
+    x = view_base(x)
     return x["literal"].array.item() if x.op is constant and x.shape.size == 1 else None
 
 

@@ -6,17 +6,18 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.types import ElementType
+from compiler.runtime.abi import Entry
+from compiler.runtime.program import Site
 
 if TYPE_CHECKING:
     from compiler.lir.function import Function
     from compiler.lir.index import Index, Point
     from compiler.lir.memory import Pointer, View
     from compiler.lir.value import Value
-    from compiler.runtime.program import Site
 
 
 class Composite(Op):
@@ -34,7 +35,7 @@ class Pointwise(Op):
 
     weight = 1  # roughly the vector instructions spent on it; fusion recomputes only light ops
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
+    def compute(self, instruction: Instruction, /, *operands: Any) -> Value:
         """Emits the result for scalars or vectors, rounded to the instruction's type.
 
         f16 and bf16 arrive and leave as f32 values that the narrow type holds exactly.
@@ -159,9 +160,12 @@ class CustomKernel(Op):
 class RuntimeOp(Op):
     """An op that calls an entry point of the runtime. See `compiler.runtime.abi`."""
 
+    entry: Entry
+
     def site(self, instruction: Instruction) -> Site:
         """Describes the call to the runtime. The buffers are the operands', then the result's."""
-        raise NotImplementedError
+        operands = tuple(leaf for x in instruction.operands for leaf in x.shape.leaves())
+        return Site(self.entry, instruction.label, operands, tuple(instruction.shape.leaves()))
 
     def reducers(self, instruction: Instruction) -> Sequence[Computation]:
         """For a reducing collective, the scalar function that combines each operand."""

@@ -9,7 +9,7 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.rewrite import rewrite, rewrite_with_users
 from compiler.lir.target import Target
 from compiler.ops.host_call import host_call
-from compiler.ops.linalg.direct_call import direct_call
+from compiler.ops.linalg.lapack_call import direct_call
 from compiler.ops.structure import get_tuple_element
 from compiler.runtime.host_calls import lapack
 

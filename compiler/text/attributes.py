@@ -7,17 +7,9 @@ from typing import Any, NamedTuple
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType, ConvolutionDimensions, Padding, Range, WindowDimension
 from compiler.hlo.groups import format_groups
+from compiler.text import scanner
 from compiler.text.groups import read_groups
-from compiler.text.scanner import (
-    NAME,
-    excerpt,
-    inside,
-    quote,
-    read_integer,
-    read_integers,
-    split_commas,
-    unquote,
-)
+from compiler.text.scanner import excerpt, inside, read_integers, split_commas
 
 
 def _expected(what: str, text: str) -> InvalidArgumentError:
@@ -38,7 +30,7 @@ def _read_bool(text: str) -> bool:
 
 
 def _read_word(text: str) -> str:
-    if not re.fullmatch(NAME, text):
+    if not re.fullmatch(scanner.NAME, text):
         raise _expected("a word", text)
     return text
 
@@ -140,12 +132,12 @@ class Spelling(NamedTuple):
 
 # The types whose text is self-contained. The others refer to computations or to declared shapes.
 SPELLINGS: Mapping[AttrType, Spelling] = {
-    AttrType.INT: Spelling(read_integer, str),
+    AttrType.INT: Spelling(scanner.read_integer, str),
     AttrType.INTS: Spelling(lambda text: read_integers(inside(text)), _write_integers),
     AttrType.FLOAT: Spelling(_read_float, lambda value: repr(float(value))),
     AttrType.BOOL: Spelling(_read_bool, lambda value: "true" if value else "false"),
     AttrType.WORD: Spelling(_read_word, str),
-    AttrType.STRING: Spelling(unquote, quote),
+    AttrType.STRING: Spelling(scanner.unquote, scanner.quote),
     AttrType.RAW: Spelling(str, str),
     AttrType.GROUPS: Spelling(read_groups, format_groups),
     AttrType.WINDOW: Spelling(_read_window, _write_window),

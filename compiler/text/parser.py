@@ -17,22 +17,14 @@ from compiler.hlo.shape import Shape
 from compiler.ops.catalogue import OPS
 from compiler.ops.control import call
 from compiler.ops.structure import constant, literal, parameter, tuple_
+from compiler.text import syntax
 from compiler.text.attributes import RESPELLED, SPELLINGS, WITHOUT_EFFECT, WITHOUT_EFFECT_ON
 from compiler.text.composites import call_to_composite
 from compiler.text.decoding import decode
 from compiler.text.literals import read_array
-from compiler.text.repeats import LineCache, SymbolTable
 from compiler.text.scanner import NAME, Scanner, excerpt, inside, read_integer, split_commas
 from compiler.text.sources import SourceReader
-from compiler.text.syntax import (
-    DeclaredShape,
-    ShapeReader,
-    Statement,
-    Token,
-    read_attributes,
-    read_statement,
-    skip_signature,
-)
+from compiler.text.syntax import DeclaredShape, Definition, Statement, SymbolTable, Token
 
 _MAX_INLINE_BODIES = 64  # nested in each other; reading each one recurses
 _MAX_PLACES_SHOWN = 100
@@ -70,10 +62,10 @@ class _Parser:
         self._scanner = scanner
         module = scanner.accept(_MODULE)
         self._module_name = module[1] if module else ""
-        self._header = {key: value.text for key, value in read_attributes(scanner).items()}
+        self._header = {key: value.text for key, value in syntax.read_attributes(scanner).items()}
         self._sources = SourceReader(scanner)
-        self._line_cache = LineCache(scanner, self._sources)
-        self._shapes = ShapeReader()
+        self._line_cache = syntax.LineCache(scanner, self._sources)
+        self._shapes = syntax.ShapeReader()
         self._values: dict[tuple[AttrType, str], Any] = {}
         self._computations: dict[str, Computation] = {}
         self._unsupported: dict[str, list[Token]] = {}
@@ -90,7 +82,7 @@ class _Parser:
             if head[1] and entry:
                 raise scanner.error(f"{entry.name} is the ENTRY already", head.start(1))
             last = self._computations[name.text] = self._read_computation(name)
-            read_attributes(scanner)
+            syntax.read_attributes(scanner)
             entry = last if head[1] else entry
             is_printed = "%" in head[0] or "entry_computation_layout" in self._header
         # XLA and replica always print an ENTRY. Text written by hand may leave it out.
@@ -108,7 +100,7 @@ class _Parser:
 
     def _read_computation(self, name: Token) -> Computation:
         scanner = self._scanner
-        skip_signature(scanner)
+        syntax.skip_signature(scanner)
         scanner.expect(_OPEN, "'{'")
         scope: SymbolTable = {}
         parameters: list[tuple[Instruction, int]] = []
@@ -140,7 +132,7 @@ class _Parser:
             line = None if self._unsupported else self._line_cache.look_ahead(scope)
             if line and (instruction := self._line_cache.accept(line, scope)):
                 yield instruction, line.is_root, line.match.start(2)
-            elif statement := read_statement(self._scanner):
+            elif statement := syntax.read_statement(self._scanner):
                 yield self._define(statement, scope), statement.is_root, statement.name.position
                 if line:
                     self._line_cache.remember(line, scope)
@@ -200,11 +192,10 @@ class _Parser:
     def _make(
         self, op: Op, statement: Statement, declared: DeclaredShape, scope: SymbolTable
     ) -> Instruction:
+        arguments = statement.arguments
         if op is constant:
-            return self._read(
-                lambda text: _read_constant(text, declared.shape), statement.arguments
-            )
-        operands = [] if op is parameter else self._read_operands(statement.arguments, scope)
+            return self._read(lambda text: _read_constant(text, declared.shape), arguments)
+        operands = [] if op is parameter else self._read_operands(arguments, scope)
         attributes = self._read_attributes(op, statement, declared, operands)
         try:
             instruction = op(*[operand for operand, _ in operands], **attributes)
@@ -218,15 +209,13 @@ class _Parser:
             raise self._scanner.error(problem, statement.shape.position)
         return instruction
 
-    def _read_operands(
-        self, arguments: Token, scope: SymbolTable
-    ) -> list[tuple[Instruction, DeclaredShape]]:
+    def _read_operands(self, arguments: Token, scope: SymbolTable) -> list[Definition]:
         try:
             return [scope[word.strip().removeprefix("%")] for word in arguments.text.split(",")]
         except KeyError:  # no operands, operands with their shapes, or a mistake
             return [self._read_operand(word, scope) for word in self._split(arguments)]
 
-    def _read_operand(self, word: Token, scope: SymbolTable) -> tuple[Instruction, DeclaredShape]:
+    def _read_operand(self, word: Token, scope: SymbolTable) -> Definition:
         *shape, name = word.text.rsplit(None, 1) or [""]
         found = scope.get(name.removeprefix("%"))
         if found is None:
@@ -240,11 +229,7 @@ class _Parser:
         return found
 
     def _read_attributes(
-        self,
-        op: Op,
-        statement: Statement,
-        declared: DeclaredShape,
-        operands: list[tuple[Instruction, DeclaredShape]],
+        self, op: Op, statement: Statement, declared: DeclaredShape, operands: list[Definition]
     ) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, attribute in op.attributes.items():

@@ -23,17 +23,9 @@ _NOT_WRITTEN = {AttrType.NUMBER, AttrType.LITERAL, AttrType.RESULT_SHAPE, AttrTy
 _NOT_WRITTEN |= {AttrType.RESULT_LAYOUT, AttrType.OPERAND_LAYOUT}
 # XLA insists on these even at their default.
 _ALWAYS_WRITTEN = {
-    "algorithm",
-    "dimensions",
-    "dynamic_slice_sizes",
-    "slice",
-    "slice_sizes",
-    "offset_dims",
-    "collapsed_slice_dims",
-    "start_index_map",
-    "update_window_dims",
-    "inserted_window_dims",
-    "scatter_dims_to_operand_dims",
+    *("algorithm", "dimensions", "dynamic_slice_sizes", "slice"),
+    *("slice_sizes", "offset_dims", "collapsed_slice_dims", "start_index_map"),  # of gather
+    *("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"),  # of scatter
 }
 # XLA refuses a name that spells a keyword or a type, or starts with two underscores.
 _RESERVED = re.compile(
@@ -66,15 +58,12 @@ def print_attributes(instruction: Instruction, names: dict[Computation, str]) ->
         elif attribute.type in _NOT_WRITTEN or value is None:
             continue
         elif value != default or key in _ALWAYS_WRITTEN:
-            yield f"{key}={_print_value(attribute.type, value, names)}"
-
-
-def _print_value(form: AttrType, value: Any, names: dict[Computation, str]) -> str:
-    return SPELLINGS[form].write(value) if form in SPELLINGS else _print_anything(value, names)
+            spelling = SPELLINGS.get(attribute.type)
+            yield f"{key}={spelling.write(value) if spelling else _print_anything(value, names)}"
 
 
 def _print_anything(value: Any, names: dict[Computation, str]) -> str:
-    """Prints an attribute of an internal op. Such text is only for people to read."""
+    """Prints callees and shapes, and an internal op's attributes, which only people read."""
     if isinstance(value, Computation):
         return names.get(value) or sanitize(value.name)
     if isinstance(value, tuple | list):
@@ -132,10 +121,8 @@ class _Printer:
             operands = [print_array(value.array) if isinstance(value, Literal) else str(value)]
         parts = [f"{instruction.op.name}({', '.join(operands)})"]
         parts += print_attributes(instruction, self._computations)
-        if () in _attributes_of_type(
-            instruction, AttrType.PADDING
-        ):  # XLA cannot spell a scalar's pad
-            parts = [f"copy({operands[0]})"]
+        if () in _attributes_of_type(instruction, AttrType.PADDING):
+            parts = [f"copy({operands[0]})"]  # XLA cannot spell a scalar's pad
         parts += [f"{key}={value}" for key, value in instruction.annotations.items()]
         if instruction.source and any(instruction.source):
             parts.append(f"metadata={print_metadata(instruction.source)}")
@@ -169,10 +156,8 @@ def print_graph(computation: Computation) -> str:
     computations = computation.walk()
     pairs = [(c, instruction) for c in computations for instruction in c.instructions]
     nodes = {pair: f"n{number}" for number, pair in enumerate(pairs)}
-    lines = [
-        f'digraph "{sanitize(computation.name)}" {{',
-        '  node [shape=box, fontname="monospace"];',
-    ]
+    name = sanitize(computation.name)
+    lines = [f'digraph "{name}" {{', '  node [shape=box, fontname="monospace"];']
     for number, current in enumerate(computations):
         lines += [f"  subgraph cluster_{number} {{", f"    label={_label([current.name])};"]
         lines += [f"    {nodes[current, i]} [{_style(current, i)}];" for i in current.instructions]

@@ -153,15 +153,7 @@ def inside(text: str, brackets: str = "{}") -> str:
 
 
 _ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))", re.DOTALL)
-_LETTERS = {
-    b"a": b"\a",
-    b"b": b"\b",
-    b"f": b"\f",
-    b"n": b"\n",
-    b"r": b"\r",
-    b"t": b"\t",
-    b"v": b"\v",
-}
+_CONTROL_LETTERS = bytes.maketrans(b"abfnrtv", b"\a\b\f\n\r\t\v")
 _UNPRINTABLE = re.compile(r'[^ -~]|["\\]')
 
 
@@ -182,7 +174,7 @@ def quote(text: str) -> str:
 def _unescape(match: re.Match[bytes]) -> bytes:
     octal, hexadecimal, letter = match.groups()
     if letter:
-        return _LETTERS.get(letter, letter)
+        return letter.translate(_CONTROL_LETTERS)
     return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
 
 

@@ -1,9 +1,11 @@
-"""Splits the text of an instruction into tokens, and reads its shape."""
+"""Splits the text of an instruction into tokens, reads its shape, and recognises repeated lines."""
 
 import re
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import F16, S8, TYPES_BY_NAME, ElementType
 from compiler.text.scanner import (
@@ -17,10 +19,11 @@ from compiler.text.scanner import (
     read_integers,
     split_commas,
 )
+from compiler.text.sources import SourceReader
 
-ARRAY_SHAPE = rf"\w++\[[^\[\]]*+\](?:\{{[^{{}}]*+\}}{OR_STOP})?+"
+_SHAPE_PATTERN = rf"\w++\[[^\[\]]*+\](?:\{{[^{{}}]*+\}}{OR_STOP})?+"
 _DEFINITION = re.compile(rf"\s*+(ROOT\s++(?!=))?%?({NAME})\s*+=\s*+")
-_ARRAY_SHAPE = re.compile(ARRAY_SHAPE)
+_ARRAY_SHAPE = re.compile(_SHAPE_PATTERN)
 _OPCODE = re.compile(rf"\s*+({NAME})\s*+(?=\()")
 _KEY = re.compile(rf"\s*+,\s*+({NAME})\s*+=(?:\s*+(?=\{{)|[ \t]*+)")
 # A value ends at a space or comma, except in `mesh[...], device_ids=(...) {...}` and in a literal
@@ -31,8 +34,6 @@ _VALUE = re.compile(
     re.VERBOSE,
 )
 _SIGNATURE_ARROW = re.compile(r"\s*+->\s*+")
-
-
 _ARRAY = re.compile(r"(\w++)\[([^\[\]]*+)\](?:\{([^{}:]*+)(?::[^{}]*+)?\})?")
 _NARROW_TYPE = re.compile(r"[su][124]|f[468]e\d\w+|opaque")
 
@@ -159,3 +160,78 @@ def _placeholder_type(name: str) -> ElementType:
         known = ", ".join(TYPES_BY_NAME)
         raise InvalidArgumentError(f"expected an element type ({known}), got {excerpt(name)}")
     return F16 if name[0] == "f" else S8
+
+
+Definition = tuple[Instruction, DeclaredShape]
+SymbolTable = dict[str, Definition]
+
+# Bounded, so that a whole module on one line is not searched to its end for each instruction.
+_ATTRIBUTES = rf"(?:,(?! metadata=)[^,\n]{{0,100}}+{OR_STOP}){{0,40}}+"
+_LINE = re.compile(
+    rf"\s*+(ROOT )?%?({NAME}) = ((?:{_SHAPE_PATTERN}|\([^()]*+\)) ({NAME}))\(([^()]*+)\)"
+    rf"({_ATTRIBUTES})(?:, metadata=({SHALLOW_GROUP}))?(?=\n\s*+[^,\s])"
+)
+_WITHOUT_OPERANDS = "parameter", "constant"
+
+
+class Line(NamedTuple):
+    """An instruction in XLA's printed format. `key` holds everything that decides its meaning."""
+
+    match: re.Match[str]
+    key: Hashable
+    operands: tuple[Instruction, ...]
+
+    @property
+    def is_root(self) -> bool:
+        return self.match[1] is not None
+
+
+class LineCache:
+    """The fast path, for a line that differs from an earlier one only in names and metadata.
+
+    Most lines of a dump do. They need no second parse and no second verification.
+    """
+
+    def __init__(self, scanner: Scanner, sources: SourceReader) -> None:
+        self._scanner = scanner
+        self._sources = sources
+        self._parsed: dict[Hashable, Definition] = {}
+
+    def look_ahead(self, scope: SymbolTable) -> Line | None:
+        match = _LINE.match(self._scanner.text, self._scanner.position)
+        if match is None or match[2] in scope:
+            return None
+        head, opcode, arguments, attributes = match.group(3, 4, 5, 6)
+        if opcode in _WITHOUT_OPERANDS:
+            return Line(match, (head, attributes, arguments), ())
+        try:
+            operands, shapes = zip(
+                *[scope[name.removeprefix("%")] for name in arguments.split(", ")]
+            )
+        except KeyError:
+            return None
+        # Each spelling of a shape is read once, so its identity stands for it.
+        return Line(match, (head, attributes, *map(id, shapes)), operands)
+
+    def accept(self, line: Line, scope: SymbolTable) -> Instruction | None:
+        """Defines the line's instruction and moves past it, if an equivalent line is cached."""
+        if (known := self._parsed.get(line.key)) is None:
+            return None
+        (earlier, declared), (name, metadata) = known, line.match.group(2, 7)
+        source = self._sources.read(metadata) if metadata else None
+        labels = name, source, earlier.annotations
+        instruction = Instruction(
+            earlier.op, line.operands, earlier.attributes, earlier.shape, *labels
+        )
+        scope[name] = instruction, declared
+        self._scanner.position, self._scanner.subject = line.match.end(), name
+        return instruction
+
+    def remember(self, line: Line, scope: SymbolTable) -> None:
+        """Caches a line that the full parser has read, if that agreed with the pattern."""
+        instruction, _ = defined = scope[line.match[2]]
+        hides_metadata = instruction.source is not None and not line.match[7]
+        is_whole = self._scanner.position == line.match.end() and not hides_metadata
+        is_same = instruction.op.name == line.match[4] and instruction.operands == line.operands
+        if is_whole and is_same:
+            self._parsed[line.key] = defined

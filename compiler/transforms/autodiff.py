@@ -9,42 +9,21 @@ from typing import TypeAlias
 
 from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Computation, Instruction, post_order
-from compiler.hlo.rewrite import substitute
+from compiler.hlo.rewrite import substitute, upstream
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Kind
+from compiler.ops import elementwise as ops
+from compiler.ops import structure
 from compiler.ops.control import while_
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
-from compiler.ops.elementwise import (
-    abs_,
-    add,
-    compared,
-    conjugated,
-    converted,
-    multiply,
-    selected,
-    sqrt,
-)
+from compiler.ops.elementwise import compared, conjugated, converted, selected
 from compiler.ops.indexing import scatter
 from compiler.ops.reduction import arithmetic_shape, combining_op
 from compiler.ops.scan import scan, split_operands
-from compiler.ops.structure import (
-    full,
-    full_like,
-    get_tuple_element,
-    members,
-    reducer,
-    tuple_,
-    uniform_value,
-)
+from compiler.ops.structure import full, full_like, get_tuple_element, members, reducer, tuple_
 from compiler.ops.traits import Movement
-from compiler.transforms.subgraphs import (
-    extract_function,
-    if_else,
-    is_if_else,
-    placeholder,
-    untupled,
-    upstream,
-)
+from compiler.transforms import subgraphs
+from compiler.transforms.subgraphs import extract_function, placeholder
 
 # None is zero. The cotangent of a tuple is a list, so that its members can be zero one by one.
 Cotangent: TypeAlias = "Instruction | list[Cotangent] | None"
@@ -78,6 +57,9 @@ class _Vjp:
     @property
     def effects(self) -> list[Instruction]:
         return [x for x in self.backward if x.has_effect]
+
+    def forward_function(self, of: Computation, residuals: Sequence[Instruction]) -> Computation:
+        return extract_function(of.name, of.parameters, [*self.results, *residuals], self.forward)
 
     def residuals(self, available: Iterable[Instruction]) -> list[Instruction]:
         """The forward values to save for the backward pass, apart from those `available` to it."""
@@ -197,13 +179,13 @@ def _square_of_root_rule(
 
     The square is smooth at zero, as in `norm(x) ** 2`, though the root is not.
     """
-    if x.op is not multiply or x.operands[0] is not x.operands[1]:
+    if x.op is not ops.multiply or x.operands[0] is not x.operands[1]:
         return None
     assert isinstance(cotangent, Instruction)
     root = x.operands[0]
-    if root.op is sqrt:
+    if root.op is ops.sqrt:
         return root.operands[0], selected(compared(root, root, "EQ"), cotangent, math.nan)
-    if root.op is abs_ and (z := root.operands[0]).shape.type.is_complex:
+    if root.op is ops.abs_ and (z := root.operands[0]).shape.type.is_complex:
         return z, converted(cotangent * 2, z.shape.type) * conjugated(z)
     return None
 
@@ -221,7 +203,7 @@ def _pull_back(
             f"{x.source or x.label}: a while_loop has no gradient, since its number of trips "
             "is unknown; use scan, or stop_gradient on its result"
         )
-    if is_if_else(x):
+    if subgraphs.is_if_else(x):
         wanted = [o in active for o in members(x.operands[1])]
         return _conditional_vjp(x, parts_of(cotangent), wanted)
     terms = x.op.gradient(x, instantiate(cotangent, x.shape), [o in active for o in x.operands])
@@ -239,10 +221,7 @@ def _scan_vjp(
     summed = [n for n in fixed if n in vjp.cotangents]
     invariant = _find_invariants(vjp.forward, [step.parameters[n] for n in carries + sliced])
     kept = vjp.residuals([*invariant, *(step.parameters[n] for n in sliced)])
-    with_residuals = extract_function(
-        step.name, step.parameters, [*vjp.results, *kept], vjp.forward
-    )
-    forward = loop.clone(operands, step=with_residuals)
+    forward = loop.clone(operands, step=vjp.forward_function(step, kept))
     stacks = members(forward)[len(vjp.results) :]
 
     # Each of these maps what the backward step reads to the operand that supplies it.
@@ -310,7 +289,7 @@ def _conditional_vjp(
 ) -> tuple[list[Cotangent], Instruction]:
     """Each forward branch also returns its residuals, and zeros for those of the other."""
     predicate, operands = choice.operands[0], members(choice.operands[1])
-    functions = [untupled(branch) for branch in choice.called]
+    functions = [subgraphs.untupled(branch) for branch in choice.called]
     seeds = {n: placeholder(x.shape) for n, x in enumerate(cotangent) if isinstance(x, Instruction)}
     vjps = [_differentiate(function, wanted, seeds, {}) for function in functions]
     kept = [vjp.residuals(f.parameters) for f, vjp in zip(functions, vjps)]
@@ -318,16 +297,14 @@ def _conditional_vjp(
     with_residuals, pullbacks = [], []
     for f, vjp, own in zip(functions, vjps, kept):
         given = [x if group is own else full_like(x, 0) for group in kept for x in group]
-        with_residuals.append(
-            extract_function(f.name, f.parameters, [*vjp.results, *given], vjp.forward)
-        )
+        with_residuals.append(vjp.forward_function(f, given))
         taken = [x if group is own else placeholder(x.shape) for group in kept for x in group]
         inputs = [*f.parameters, *seeds.values(), *taken]
         results = [instantiate(vjp.cotangents.get(n), operands[n].shape) for n in reached]
         pullbacks.append(extract_function(f"{f.name}_pullback", inputs, results, vjp.effects))
-    forward = if_else(predicate, with_residuals, operands)
+    forward = subgraphs.if_else(predicate, with_residuals, operands)
     arguments = [*operands, *non_zeros(cotangent), *members(forward)[len(cotangent) :]]
-    terms = dict(zip(reached, members(if_else(predicate, pullbacks, arguments))))
+    terms = dict(zip(reached, members(subgraphs.if_else(predicate, pullbacks, arguments))))
     return [None, [terms.get(n) for n in range(len(operands))], None], forward
 
 
@@ -355,14 +332,16 @@ def _add_in_place(total: Instruction, term: Instruction) -> Instruction | None:
 
     Adding those whole would make a loop that reads `x[i]` quadratic in the length of `x`.
     """
-    if term.op not in (dynamic_update_slice, scatter) or uniform_value(term.operands[0]) != 0:
+    is_update = term.op in (dynamic_update_slice, scatter)
+    if not is_update or structure.uniform_value(term.operands[0]) != 0:
         return None
     type = total.shape.type
     if term.op is scatter:
-        if combining_op(term["to_apply"]) is not add:
+        if combining_op(term["to_apply"]) is not ops.add:
             return None
         _, indices, update = term.operands
-        return term.clone([total, indices, converted(update, type)], to_apply=reducer(add, type))
+        operands = total, indices, converted(update, type)
+        return term.clone(operands, to_apply=reducer(ops.add, type))
     _, update, *starts = term.operands
     old = dynamic_slice(total, *starts, dynamic_slice_sizes=update.shape.dims)
     return dynamic_update_slice(total, old + converted(update, type), *starts)

@@ -5,9 +5,8 @@ A "function" here is a computation that takes arrays and returns one flat tuple 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.hlo.rewrite import inline, substitute
@@ -15,28 +14,6 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
 from compiler.ops.control import conditional
 from compiler.ops.structure import get_tuple_element, members, parameter, tuple_
-
-
-class Subgraph(NamedTuple):
-    inside: list[Instruction]  # operands before their users
-    boundary: list[Instruction]
-
-
-@dataclass(frozen=True)
-class _Matching:
-    """The set of the instructions that satisfy a predicate."""
-
-    holds: Callable[[Instruction], bool]
-
-    def __contains__(self, instruction: Any) -> bool:
-        return self.holds(instruction)
-
-
-def upstream(roots: Sequence[Instruction], stop: Callable[[Instruction], bool]) -> Subgraph:
-    """Finds all that the roots depend on, back to the instructions for which `stop` is true."""
-    inside = post_order(roots, _Matching(stop))
-    met = dict.fromkeys([*(operand for x in inside for operand in x.operands), *roots])
-    return Subgraph(inside, list(filter(stop, met)))
 
 
 def placeholder(shape: Shape) -> Instruction:

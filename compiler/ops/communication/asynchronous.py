@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.ops.checks import check_signature, listed
-from compiler.ops.communication.collectives import (
-    CollectiveOp,
-    all_gather,
-    all_reduce,
-    all_to_all,
-    collective_broadcast,
-    collective_permute,
-    reduce_scatter,
-)
+from compiler.ops.communication import collectives
+from compiler.ops.communication.collectives import all_reduce
 from compiler.ops.control import call
 from compiler.ops.no_ops import Identity
 from compiler.ops.structure import full, member, tuple_, unpack_results
-
-_SHAPE = {"shape": Attribute(AttrType.RESULT_SHAPE)}
 
 
 class Start(Op):
@@ -40,19 +31,19 @@ class Start(Op):
     def in_flight(self, instruction: Instruction, result: Instruction) -> Instruction:
         (held, _, *context), operands = instruction.shape.elements, instruction.operands
         is_bare = len(operands) == 1 and held == operands[0].shape
-        return tuple_(
-            operands[0] if is_bare else tuple_(*operands), result, *(full(c, 0) for c in context)
-        )
+        given = operands[0] if is_bare else tuple_(*operands)
+        return tuple_(given, result, *(full(c, 0) for c in context))
 
 
 class CollectiveStart(Start):
     """Starts the collective of the same name."""
 
     constant_foldable = False
+    is_effectful = True
 
-    def __init__(self, collective: CollectiveOp) -> None:
+    def __init__(self, collective: collectives.CollectiveOp) -> None:
         self.name = f"{collective.name}-start"
-        self.attributes = {**collective.attributes, **_SHAPE}
+        self.attributes = {**collective.attributes, **SHAPE}
         self.collective = collective
 
     def _own_attributes(self, shape: Shape, **attributes: Any) -> dict[str, Any]:
@@ -65,9 +56,6 @@ class CollectiveStart(Start):
         if declared not in (result, Shape.tuple_of(result)):
             raise self.error(f"the result is {result}, but {shape} declares {declared}")
         return shape.without_layout()
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
 
     def expand(self, instruction: Instruction) -> Instruction:
         attributes = self._own_attributes(**instruction.attributes)
@@ -92,7 +80,7 @@ class AsyncStart(Start):
     """Starts a call."""
 
     name = "async-start"
-    attributes = {"calls": Attribute(AttrType.COMPUTATION), **_SHAPE}
+    attributes = {"calls": Attribute(AttrType.COMPUTATION), **SHAPE}
     takes_tuples = True
 
     def infer(self, *operands: Shape, calls: Computation, shape: Shape) -> Shape:
@@ -100,9 +88,8 @@ class AsyncStart(Start):
         return shape.without_layout()
 
     def expand(self, instruction: Instruction) -> Instruction:
-        return self.in_flight(
-            instruction, call(*instruction.operands, to_apply=instruction["calls"])
-        )
+        result = call(*instruction.operands, to_apply=instruction["calls"])
+        return self.in_flight(instruction, result)
 
 
 class AsyncUpdate(Identity):
@@ -150,14 +137,15 @@ class AllReduceDone(Identity):
     name = "all-reduce-done"
 
 
+def _start_and_done(collective: collectives.CollectiveOp) -> tuple[Op, Op]:
+    return CollectiveStart(collective), Done(collective.name)
+
+
 all_reduce_start, all_reduce_done = AllReduceStart(all_reduce), AllReduceDone()
-all_gather_start, all_gather_done = CollectiveStart(all_gather), Done(all_gather.name)
-all_to_all_start, all_to_all_done = CollectiveStart(all_to_all), Done(all_to_all.name)
-reduce_scatter_start = CollectiveStart(reduce_scatter)
-reduce_scatter_done = Done(reduce_scatter.name)
-collective_permute_start = CollectiveStart(collective_permute)
-collective_permute_done = Done(collective_permute.name)
-collective_broadcast_start = CollectiveStart(collective_broadcast)
-collective_broadcast_done = Done(collective_broadcast.name)
+all_gather_start, all_gather_done = _start_and_done(collectives.all_gather)
+all_to_all_start, all_to_all_done = _start_and_done(collectives.all_to_all)
+reduce_scatter_start, reduce_scatter_done = _start_and_done(collectives.reduce_scatter)
+permute_start, permute_done = _start_and_done(collectives.collective_permute)
+broadcast_start, broadcast_done = _start_and_done(collectives.collective_broadcast)
 async_start, async_update, async_done = AsyncStart(), AsyncUpdate(), Done("async")
 copy_start, copy_done = CopyStart(), Done("copy")

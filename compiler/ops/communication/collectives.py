@@ -6,7 +6,6 @@ contiguous. It needs the explicit groups that `compiler.passes.collectives` leav
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,27 +14,19 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import UnimplementedError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, TO_APPLY, Attribute, AttrType
 from compiler.hlo.groups import GroupMode, Groups, format_groups, tree_reduce
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32, Array
-from compiler.hlo.values import HostValue, flatten
+from compiler.hlo.values import HostValue, flatten, unflatten
+from compiler.ops import structure
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.communication.replica_ids import partition_id, replica_id
 from compiler.ops.elementwise import add, compared, converted, maximum, minimum, selected
 from compiler.ops.movement import concatenated, sliced
 from compiler.ops.reduction import combining_op, split_among_ties
-from compiler.ops.structure import (
-    full,
-    move_axis,
-    pack_results,
-    reducer,
-    replace_dim,
-    reshaped,
-    tuple_,
-    unpack_results,
-)
+from compiler.ops.structure import pack_results, reducer, reshaped, unpack_results
 from compiler.ops.traits import RuntimeOp
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective, Site
@@ -43,8 +34,7 @@ from compiler.runtime.program import Collective, Site
 _CHANNEL = {"channel_id": Attribute(AttrType.INT, None)}
 _GROUPS = {**_CHANNEL, "replica_groups": Attribute(AttrType.GROUPS, ())}
 _GLOBAL_GROUPS = {**_GROUPS, "use_global_device_ids": Attribute(AttrType.BOOL, False)}
-_REDUCER = {"to_apply": Attribute(AttrType.COMPUTATION)}
-_BLOCKS = {"dimensions": Attribute(AttrType.INTS), "shape": Attribute(AttrType.RESULT_SHAPE)}
+_BLOCKS = {"dimensions": Attribute(AttrType.INTS), **SHAPE}
 
 Contributions = list[tuple[Array, ...]]  # the operands of each member of a group
 
@@ -52,13 +42,12 @@ Contributions = list[tuple[Array, ...]]  # the operands of each member of a grou
 class CollectiveOp(RuntimeOp):
     """The base of the collectives. Each acts on all its operands, and gives a tuple if several."""
 
+    entry = Entry.COLLECTIVE
     kind: Collective
     groups_attribute = "replica_groups"
     covers_everybody = True  # whether every id must be in a group
     constant_foldable = False
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
+    is_effectful = True
 
     def mode(self, attributes: Mapping[str, Any]) -> GroupMode:
         if attributes["channel_id"] is None:
@@ -94,7 +83,7 @@ class CollectiveOp(RuntimeOp):
             results = self.member_results(run, instruction, group.index(run.replica), contributions)
         else:
             results = [np.zeros_like(x) for x in operands]
-        return tuple(results) if instruction.shape.is_tuple else results[0]
+        return unflatten(instruction.shape, results)
 
     def member_results(
         self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
@@ -111,14 +100,8 @@ class CollectiveOp(RuntimeOp):
         return all(instruction[key] == other[key] for key in deciding)
 
     def site(self, instruction: Instruction) -> Site:
-        return Site(
-            Entry.COLLECTIVE,
-            instruction.label,
-            operands=tuple(x.shape for x in instruction.operands),
-            results=tuple(instruction.shape.leaves()),
-            collective=self.kind,
-            groups=instruction[self.groups_attribute],
-        )
+        groups = instruction[self.groups_attribute]
+        return replace(super().site(instruction), collective=self.kind, groups=groups)
 
 
 def _exchange(
@@ -132,14 +115,6 @@ def _exchange(
         run.send(("collective", run.replica, receiver), arrays)
     received = (run.receive(("collective", sender, run.replica), instruction) for sender in senders)
     return [tuple(flatten(value)) for value in received]
-
-
-def _combine(run: Evaluation, function: Computation, a: Array, b: Array) -> Array:
-    return run.apply(function, a, b)[0]
-
-
-def _grouping(instruction: Instruction) -> dict[str, Any]:
-    return {key: instruction[key] for key in _GLOBAL_GROUPS}
 
 
 class ReducingCollective(CollectiveOp):
@@ -171,10 +146,10 @@ class ReducingCollective(CollectiveOp):
     def totals(
         self, run: Evaluation, instruction: Instruction, contributions: Contributions
     ) -> list[Array]:
-        return [
-            tree_reduce(functools.partial(_combine, run, function), column)
-            for function, column in zip(self.reducers(instruction), zip(*contributions))
-        ]
+        def total(function: Computation, column: Sequence[Array]) -> Array:
+            return tree_reduce(lambda a, b: run.apply(function, a, b)[0], column)
+
+        return list(map(total, self.reducers(instruction), zip(*contributions)))
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return cost_of(instruction["to_apply"]) * sum(x.shape.size for x in instruction.operands)
@@ -185,7 +160,7 @@ class AllReduce(ReducingCollective):
 
     name = "all-reduce"
     kind = Collective.ALL_REDUCE
-    attributes = {**_GLOBAL_GROUPS, **_REDUCER}
+    attributes = {**_GLOBAL_GROUPS, **TO_APPLY}
 
     def infer(self, *operands: Shape, to_apply: Computation, **grouping: Any) -> Shape:
         self.check_groups(operands, grouping)
@@ -210,11 +185,10 @@ class AllReduce(ReducingCollective):
         totals = sums(unpack_results(cotangent))
         if op is add:
             return totals
-        wins = [
-            compared(x, y, "EQ") for x, y in zip(instruction.operands, unpack_results(instruction))
-        ]
-        contributions = map(split_among_ties, totals, sums([converted(win, S32) for win in wins]))
-        return [selected(win, share, 0) for win, share in zip(wins, contributions)]
+        results = unpack_results(instruction)
+        wins = [compared(x, y, "EQ") for x, y in zip(instruction.operands, results)]
+        shares = map(split_among_ties, totals, sums([converted(win, S32) for win in wins]))
+        return [selected(win, share, 0) for win, share in zip(wins, shares)]
 
 
 def _check_blocks(
@@ -228,7 +202,7 @@ def _check_blocks(
         axis = only_axis(op, attributes["dimensions"], part)
         size = part.dims[only_axis(op, [axis], whole)]
         times = count or max(whole.dims[axis] // max(size, 1), 1)
-        if whole != part.with_dims(replace_dim(part.dims, axis, size * times)):
+        if whole != part.with_dims(structure.replace_dim(part.dims, axis, size * times)):
             raise op.error(
                 f"{whole} is not {count or 'a whole number of'} block(s) of {part} along "
                 f"dimension {axis}, one for each member of a group"
@@ -250,14 +224,16 @@ def _has_contiguous_blocks(instruction: Instruction) -> bool:
 def _split_blocks(x: Instruction, instruction: Instruction) -> Instruction:
     """Splits `x` into one block for each member, along a new first dimension."""
     [axis], count = instruction["dimensions"], len(instruction["replica_groups"][0])
-    split = replace_dim(x.shape.dims, axis, count, x.shape.dims[axis] // count)
-    return move_axis(reshaped(x, split), axis, 0)
+    split = structure.replace_dim(x.shape.dims, axis, count, x.shape.dims[axis] // count)
+    return structure.move_axis(reshaped(x, split), axis, 0)
 
 
-def _join_blocks(blocks: Instruction, instruction: Instruction) -> Instruction:
-    """The inverse of `_split_blocks`."""
-    [axis], (count, *dims) = instruction["dimensions"], blocks.shape.dims
-    return reshaped(move_axis(blocks, 0, axis), replace_dim(dims, axis, count * dims[axis]))
+def _join_blocks(exchanged: Instruction, instruction: Instruction) -> Instruction:
+    """The inverse of `_split_blocks`, for each result of `exchanged`."""
+    [axis], results = instruction["dimensions"], unpack_results(exchanged)
+    pairs = zip(results, instruction.shape.leaves())
+    joined = [reshaped(structure.move_axis(blocks, 0, axis), whole.dims) for blocks, whole in pairs]
+    return pack_results(instruction.shape, joined)
 
 
 def _run_along_first(
@@ -265,10 +241,16 @@ def _run_along_first(
 ) -> Instruction:
     """Runs the collective along dimension 0, of size `count` in its results, and joins blocks."""
     shape = one_or_tuple([x.shape.with_dims((count, *x.shape.dims[1:])) for x in operands])
-    blocks = instruction.clone(operands, dimensions=(0,), shape=shape)
-    return pack_results(
-        instruction.shape, [_join_blocks(x, instruction) for x in unpack_results(blocks)]
-    )
+    return _join_blocks(instruction.clone(operands, dimensions=(0,), shape=shape), instruction)
+
+
+def _transpose_with(
+    op: CollectiveOp, forward: Instruction, cotangent: Instruction, **attributes: Any
+) -> Gradients:
+    """Applies `op` to the cotangents, over the groups and the dimension of `forward`."""
+    attributes |= {key: forward[key] for key in (*_GLOBAL_GROUPS, "dimensions")}
+    shape = one_or_tuple([x.shape for x in forward.operands])
+    return unpack_results(op(*unpack_results(cotangent), shape=shape, **attributes))
 
 
 class AllGather(CollectiveOp):
@@ -285,9 +267,8 @@ class AllGather(CollectiveOp):
     def member_results(
         self, run: Evaluation, instruction: Instruction, position: int, contributions: Contributions
     ) -> Sequence[Array]:
-        return [
-            np.concatenate(column, instruction["dimensions"][0]) for column in zip(*contributions)
-        ]
+        [axis] = instruction["dimensions"]
+        return [np.concatenate(column, axis) for column in zip(*contributions)]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         if _has_contiguous_blocks(instruction):
@@ -296,14 +277,8 @@ class AllGather(CollectiveOp):
         return _run_along_first(instruction, blocks, len(instruction["replica_groups"][0]))
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
-        totals = reduce_scatter(
-            *unpack_results(cotangent),
-            dimensions=instruction["dimensions"],
-            shape=one_or_tuple([x.shape for x in instruction.operands]),
-            to_apply=reducer(add, instruction.operands[0].shape.type),
-            **_grouping(instruction),
-        )
-        return unpack_results(totals)
+        adder = reducer(add, instruction.operands[0].shape.type)
+        return _transpose_with(reduce_scatter, instruction, cotangent, to_apply=adder)
 
 
 class ReduceScatter(ReducingCollective):
@@ -311,7 +286,7 @@ class ReduceScatter(ReducingCollective):
 
     name = "reduce-scatter"
     kind = Collective.REDUCE_SCATTER
-    attributes = {**_GLOBAL_GROUPS, **_BLOCKS, **_REDUCER}
+    attributes = {**_GLOBAL_GROUPS, **_BLOCKS, **TO_APPLY}
 
     def infer(self, *operands: Shape, shape: Shape, **attributes: Any) -> Shape:
         _check_blocks(self, _declared_results(self, shape), operands, attributes)
@@ -335,13 +310,7 @@ class ReduceScatter(ReducingCollective):
             raise UnimplementedError(
                 f"{instruction.label}: reduce-scatter has a gradient only for add"
             )
-        whole = all_gather(
-            *unpack_results(cotangent),
-            dimensions=instruction["dimensions"],
-            shape=one_or_tuple([x.shape for x in instruction.operands]),
-            **_grouping(instruction),
-        )
-        return unpack_results(whole)
+        return _transpose_with(all_gather, instruction, cotangent)
 
 
 class AllToAll(CollectiveOp):
@@ -383,14 +352,11 @@ class AllToAll(CollectiveOp):
             stacked = concatenated([reshaped(x, (1, *dims)) for x in operands], 0)
             swapped = instruction.clone([stacked], dimensions=(0,))
             rows = (sliced(swapped, 0, n, n + 1) for n in range(len(operands)))
-            return tuple_(*(reshaped(row, dims) for row in rows))
+            return structure.tuple_(*(reshaped(row, dims) for row in rows))
         if _has_contiguous_blocks(instruction):
             return None
         blocks = [_split_blocks(x, instruction) for x in operands]
-        swapped = instruction.clone(blocks, dimensions=(0,))
-        return pack_results(
-            instruction.shape, [_join_blocks(x, instruction) for x in unpack_results(swapped)]
-        )
+        return _join_blocks(instruction.clone(blocks, dimensions=(0,)), instruction)
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         return unpack_results(instruction.clone(unpack_results(cotangent)))
@@ -423,18 +389,16 @@ class CollectivePermute(CollectiveOp):
         targets = [target for source, target in pairs if source == run.replica]
         sources = [source for source, target in pairs if target == run.replica]
         arrived = _exchange(run, instruction, operands, targets, sources)
-        results = arrived[0] if arrived else tuple(map(np.zeros_like, operands))
-        return results if instruction.shape.is_tuple else results[0]
+        return unflatten(instruction.shape, arrived[0] if arrived else map(np.zeros_like, operands))
 
     def alone(self, instruction: Instruction) -> Instruction:
         is_paired = instruction["source_target_pairs"]
-        return super().alone(instruction) if is_paired else full(instruction.shape, 0)
+        return super().alone(instruction) if is_paired else structure.full(instruction.shape, 0)
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         back = tuple((target, source) for source, target in instruction["source_target_pairs"])
-        return unpack_results(
-            instruction.clone(unpack_results(cotangent), source_target_pairs=back)
-        )
+        returned = instruction.clone(unpack_results(cotangent), source_target_pairs=back)
+        return unpack_results(returned)
 
 
 class CollectiveBroadcast(CollectiveOp):
@@ -465,9 +429,8 @@ def _reduce_to_root(broadcast: Instruction, x: Instruction) -> Instruction:
         own = replica_id() if channel is None else partition_id()
         return selected(compared(own, 0, "EQ"), total, 0)
     rounds = [tuple((group[n], group[0]) for group in groups) for n in range(len(groups[0]))]
-    return tree_reduce(
-        add, [collective_permute(x, channel_id=channel, source_target_pairs=p) for p in rounds]
-    )
+    terms = [collective_permute(x, channel_id=channel, source_target_pairs=p) for p in rounds]
+    return tree_reduce(add, terms)
 
 
 all_reduce = AllReduce()

@@ -7,10 +7,11 @@ send, and then finish the receive therefore never wait for each other.
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Evaluation, Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S64, U32
@@ -31,9 +32,7 @@ class Transfer(RuntimeOp):
 
     takes_tuples = True
     constant_foldable = False
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
+    is_effectful = True
 
 
 def check_transfer(op: Op, data: Shape, token: Shape) -> None:
@@ -62,10 +61,8 @@ class Infeed(Transfer):
     """Takes the next value of this replica's infeed queue, and gives it with a token."""
 
     name = "infeed"
-    attributes = {
-        "infeed_config": Attribute(AttrType.STRING, ""),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
-    }
+    entry = Entry.INFEED
+    attributes = {"infeed_config": Attribute(AttrType.STRING, ""), **SHAPE}
     arity = 1
 
     def infer(self, token: Shape, *, infeed_config: str, shape: Shape) -> Shape:
@@ -78,20 +75,15 @@ class Infeed(Transfer):
         return receive_checked(run, instruction, ("infeed", run.replica))
 
     def site(self, instruction: Instruction) -> Site:
-        data = instruction.shape.elements[0]
-        return Site(
-            Entry.INFEED,
-            instruction.label,
-            results=tuple(data.leaves()),
-            shape=data,
-            config=instruction["infeed_config"],
-        )
+        data, config = instruction.shape.elements[0], instruction["infeed_config"]
+        return replace(super().site(instruction), shape=data, config=config)
 
 
 class Outfeed(Transfer):
     """Appends a value to this replica's outfeed queue, laid out as `outfeed_shape` says."""
 
     name = "outfeed"
+    entry = Entry.OUTFEED
     attributes = {
         "outfeed_shape": Attribute(AttrType.SHAPE, None),
         "outfeed_config": Attribute(AttrType.STRING, ""),
@@ -106,20 +98,12 @@ class Outfeed(Transfer):
             raise self.error(f"the shape {outfeed_shape} does not fit the operand {data}")
         return token
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, data: HostValue, token: None
-    ) -> None:
-        run.send(("outfeed", run.replica), data)
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> None:
+        run.send(("outfeed", run.replica), values[0])
 
     def site(self, instruction: Instruction) -> Site:
-        data = instruction.operands[0].shape
-        return Site(
-            Entry.OUTFEED,
-            instruction.label,
-            operands=tuple(data.leaves()),
-            shape=instruction["outfeed_shape"] or data,
-            config=instruction["outfeed_config"],
-        )
+        data = instruction["outfeed_shape"] or instruction.operands[0].shape
+        return replace(super().site(instruction), shape=data, config=instruction["outfeed_config"])
 
 
 infeed = Infeed()
@@ -152,13 +136,11 @@ class Send(ChannelOp):
 
     name = "send"
     arity = 2
+    is_effectful = True
 
     def infer(self, data: Shape, token: Shape, *, channel_id: int, is_host_transfer: bool) -> Shape:
         check_transfer(self, self.data_of(in_flight(data), channel_id), token)
         return in_flight(data)
-
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
 
     def expand(self, instruction: Instruction) -> Instruction | None:
         sent = channel_write(*instruction.operands, **instruction.attributes)
@@ -182,11 +164,9 @@ class Recv(ChannelOp):
     """Starts a receive, and declares the shape of its value."""
 
     name = "recv"
-    attributes = {**_CHANNEL, "shape": Attribute(AttrType.RESULT_SHAPE)}
+    attributes = {**_CHANNEL, **SHAPE}
 
-    def infer(
-        self, token: Shape, *, channel_id: int, is_host_transfer: bool, shape: Shape
-    ) -> Shape:
+    def infer(self, token: Shape, *, channel_id: int, shape: Shape, **_: Any) -> Shape:
         check_transfer(self, self.data_of(shape.without_layout(), channel_id), token)
         return shape.without_layout()
 
@@ -199,70 +179,62 @@ class RecvDone(ChannelOp):
     """Waits for the value of a `recv`, and gives it with a token."""
 
     name = "recv-done"
+    is_effectful = True
 
     def infer(self, transfer: Shape, *, channel_id: int, is_host_transfer: bool) -> Shape:
         data = self.data_of(transfer, channel_id)
         check_transfer(self, data, Shape.token())
         return Shape.tuple_of(data, Shape.token())
 
-    def has_effect(self, instruction: Instruction) -> bool:
-        return True
-
     def expand(self, instruction: Instruction) -> Instruction | None:
         token = member(instruction.operands[0], 2)
         return channel_read(token, shape=instruction.shape, **instruction.attributes)
 
 
-class ChannelWrite(Transfer):
-    """The runtime call that a send expands to: from (data, token) to a token."""
+class ChannelTransfer(Transfer):
+    """The base of the runtime calls that a send and a receive expand to."""
+
+    internal = True
+
+    def site(self, instruction: Instruction) -> Site:
+        is_send = self.entry is Entry.SEND
+        return replace(
+            super().site(instruction),
+            shape=instruction.operands[0].shape if is_send else instruction.shape.elements[0],
+            channel=instruction["channel_id"],
+            with_host=instruction["is_host_transfer"],
+        )
+
+
+class ChannelWrite(ChannelTransfer):
+    """Sends: from (data, token) to a token."""
 
     name = "channel-write"
+    entry = Entry.SEND
     attributes = _CHANNEL
     arity = 2
-    internal = True
 
     def infer(self, data: Shape, token: Shape, **channel: Any) -> Shape:
         return token
 
-    def evaluate(
-        self, run: Evaluation, instruction: Instruction, data: HostValue, token: None
-    ) -> None:
-        run.send(("channel", instruction["channel_id"], run.replica), data)
-
-    def site(self, instruction: Instruction) -> Site:
-        return _site(Entry.SEND, instruction, instruction.operands[0].shape)
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: HostValue) -> None:
+        run.send(("channel", instruction["channel_id"], run.replica), values[0])
 
 
-class ChannelRead(Transfer):
-    """The runtime call that a receive expands to: from a token to (data, token)."""
+class ChannelRead(ChannelTransfer):
+    """Receives: from a token to (data, token)."""
 
     name = "channel-read"
+    entry = Entry.RECEIVE
     attributes = Recv.attributes
     arity = 1
-    internal = True
 
     def infer(self, token: Shape, *, shape: Shape, **channel: Any) -> Shape:
         return shape
 
     def evaluate(self, run: Evaluation, instruction: Instruction, token: None) -> HostValue:
-        return receive_checked(
-            run, instruction, ("channel", instruction["channel_id"], run.replica)
-        )
-
-    def site(self, instruction: Instruction) -> Site:
-        return _site(Entry.RECEIVE, instruction, instruction.shape.elements[0])
-
-
-def _site(entry: Entry, instruction: Instruction, data: Shape) -> Site:
-    return Site(
-        entry,
-        instruction.label,
-        operands=tuple(leaf for x in instruction.operands for leaf in x.shape.leaves()),
-        results=tuple(instruction.shape.leaves()),
-        shape=data,
-        channel=instruction["channel_id"],
-        with_host=instruction["is_host_transfer"],
-    )
+        address = "channel", instruction["channel_id"], run.replica
+        return receive_checked(run, instruction, address)
 
 
 send = Send()

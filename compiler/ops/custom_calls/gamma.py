@@ -16,17 +16,8 @@ import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import F64, ElementType
-from compiler.ops.elementwise import (
-    abs_,
-    compared,
-    converted,
-    log,
-    multiply,
-    round_nearest_even,
-    selected,
-    sine,
-    tan,
-)
+from compiler.ops import elementwise as ops
+from compiler.ops.elementwise import compared, converted, selected
 from compiler.ops.structure import full_like
 
 _STIRLING_FROM = 10
@@ -38,14 +29,14 @@ def log_gamma(given: Instruction) -> Instruction:
     x = converted(given, F64)
     at = _ReducedArgument.of(x)
     small = at.offset * _polynomial(at.offset, _taylor_series(given.shape.type))
-    product = functools.reduce(multiply, at.factors)
-    logarithm = log(abs_(selected(at.is_large, at.large, product)))
+    product = functools.reduce(ops.multiply, at.factors)
+    logarithm = ops.log(ops.abs_(selected(at.is_large, at.large, product)))
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
     large = (at.large - 0.5) * (logarithm - 1) + (math.log(2 * math.pi) - 1) / 2
     large += _polynomial(1 / (at.large * at.large), terms) / at.large
     small += selected(at.is_raised, -logarithm, logarithm)
     value = selected(at.is_large, large, small)
-    mirrored = -log(abs_(at.negative * sine(at.angle)) * (1 / math.pi)) - value
+    mirrored = -ops.log(ops.abs_(at.negative * ops.sine(at.angle)) * (1 / math.pi)) - value
     value = selected(at.is_reflected, mirrored, value)
     return converted(selected(compared(x, -math.inf, "EQ"), math.inf, value), given.shape.type)
 
@@ -61,9 +52,9 @@ def digamma(given: Instruction) -> Instruction:
     small = _polynomial(at.offset, series) + selected(at.is_raised, -slope, slope) / product
     square = 1 / (at.large * at.large)
     terms = [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]
-    large = log(at.large) - (0.5 / at.large + square * _polynomial(square, terms))
+    large = ops.log(at.large) - (0.5 / at.large + square * _polynomial(square, terms))
     value = selected(at.is_large, large, small)
-    mirrored = value - 1 / at.negative - math.pi / tan(at.angle)
+    mirrored = value - 1 / at.negative - math.pi / ops.tan(at.angle)
     mirrored = selected(compared(at.angle, 0, "EQ"), math.nan, mirrored)
     return converted(selected(at.is_reflected, mirrored, value), given.shape.type)
 
@@ -87,7 +78,7 @@ class _ReducedArgument(NamedTuple):
         negative, z = selected(is_reflected, x, -1.5), selected(is_reflected, -x, x)
         is_large = compared(z, _STIRLING_FROM, "GE")
         small = selected(is_large, 2, z)
-        whole = round_nearest_even(small)
+        whole = ops.round_nearest_even(small)
         offset, steps = small - whole, range(2, _STIRLING_FROM)
         are_used = [compared(whole, 2, "LT"), compared(whole, 1, "LT")]
         are_used += [compared(whole, k, "GT") for k in steps]
@@ -95,7 +86,7 @@ class _ReducedArgument(NamedTuple):
         return _ReducedArgument(
             is_reflected,
             negative,
-            math.pi * (negative - round_nearest_even(negative)),
+            math.pi * (negative - ops.round_nearest_even(negative)),
             is_large,
             selected(is_large, z, _STIRLING_FROM),
             offset,

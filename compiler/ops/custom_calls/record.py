@@ -9,30 +9,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler.errors import InvalidArgumentError, ReplicaError, UnimplementedError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import SHAPE, Attribute, AttrType
 from compiler.hlo.instruction import Instruction, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import ElementType
+from compiler.ops import structure
 from compiler.ops.checks import listed
 from compiler.ops.custom_calls.gamma import digamma, log_gamma
 from compiler.ops.elementwise import add
 from compiler.ops.host_call import assertion, python_callback
 from compiler.ops.indexing import gather, scatter
 from compiler.ops.linalg import lapack_call
-from compiler.ops.linalg.signatures import COMPLEX_NAMES, SIGNATURES, TYPE_LETTERS, batch_dims
+from compiler.ops.linalg.signatures import SIGNATURES, TYPE_LETTERS, batch_dims, typed_name
 from compiler.ops.movement import sliced
 from compiler.ops.pooling.expansions import cumulative
 from compiler.ops.sort import topk
-from compiler.ops.structure import (
-    broadcast_to,
-    full,
-    full_like,
-    members,
-    parameter,
-    reducer,
-    scalar,
-    tuple_,
-)
+from compiler.ops.structure import full, full_like, members, reducer, scalar, tuple_
 from compiler.runtime.host_calls import ASSERT
 
 ASSERTION = "replica.assert"
@@ -52,8 +44,7 @@ SHARD_BOUNDARIES = TO_SHARDS | FROM_SHARDS
 
 
 def lapack_target(routine: str, type: ElementType) -> str:
-    name = COMPLEX_NAMES.get(routine, routine) if type.is_complex else routine
-    return f"lapack_{TYPE_LETTERS[type]}{name}_ffi"
+    return f"lapack_{typed_name(routine, type)}_ffi"
 
 
 LAPACK_TARGETS = {
@@ -76,7 +67,7 @@ class CustomCall(Op):
         "called_computations": Attribute(AttrType.COMPUTATIONS, ()),
         "api_version": Attribute(AttrType.WORD, ""),
         "backend_config": Attribute(AttrType.RAW, ""),
-        "shape": Attribute(AttrType.RESULT_SHAPE),
+        **SHAPE,
     }
     takes_tuples = True
 
@@ -86,7 +77,7 @@ class CustomCall(Op):
         shape = shape.without_layout()
         if custom_call_target in SHARD_BOUNDARIES:
             return shape
-        given = [parameter(number=n, shape=operand) for n, operand in enumerate(operands)]
+        given = [structure.parameter(number=n, shape=operand) for n, operand in enumerate(operands)]
         actual = _expand_target(custom_call_target, backend_config, given, shape).shape
         if actual != shape:
             raise self.error(f"{custom_call_target} of {listed(operands)} is {actual}, not {shape}")
@@ -96,10 +87,8 @@ class CustomCall(Op):
         return instruction["custom_call_target"] in (ASSERTION, *PYTHON_CALLBACKS)
 
     def expand(self, instruction: Instruction) -> Instruction:
-        target, operands = instruction["custom_call_target"], instruction.operands
-        expansion = _expand_target(
-            target, instruction["backend_config"], operands, instruction.shape
-        )
+        target, config = instruction["custom_call_target"], instruction["backend_config"]
+        expansion = _expand_target(target, config, instruction.operands, instruction.shape)
         if expansion.shape != instruction.shape:
             raise InvalidArgumentError(
                 f"{instruction.label}: {target} turns {expansion.shape} into {instruction.shape}, "
@@ -124,9 +113,8 @@ def _expand_target(
     if target in PYTHON_CALLBACKS:
         return python_callback(*operands, index=_read_options(config).get("index", 0), shape=shape)
     if target == ASSERTION:
-        return assertion(
-            *operands, target=ASSERT, config=_check_assertion_config(config), shape=shape
-        )
+        _check_assertion_config(config)
+        return assertion(*operands, target=ASSERT, config=config, shape=shape)
     if target == CSR_PRODUCT:
         return csr_product(*operands)
     if target in GAMMA_FUNCTIONS:
@@ -144,11 +132,11 @@ def _expand_target(
     )
 
 
-def _check_assertion_config(config: str) -> str:
+def _check_assertion_config(config: str) -> None:
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(config):
             case {"error": str(), "message": str(), **others} if not others:
-                return config
+                return
     raise custom_call.error(
         f'the backend_config of {ASSERTION} must be {{"error": "...", "message": "..."}}'
     )
@@ -241,7 +229,7 @@ def csr_product(*operands: Instruction) -> Instruction:
         index_vector_dim=1,
         slice_sizes=(1, *rest),
     )
-    terms = picked * broadcast_to(entries, picked.shape.dims, [0])
+    terms = picked * structure.broadcast_to(entries, picked.shape.dims, [0])
     return _scatter_add(zeros, _row_numbers(starts, columns), terms)
 
 

@@ -16,57 +16,20 @@ from compiler.errors import UnimplementedError
 from compiler.hlo.instruction import Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import S32
+from compiler.ops import elementwise as ops
+from compiler.ops import structure
 from compiler.ops.control import Call, while_
 from compiler.ops.custom_calls.record import lapack_custom_call
 from compiler.ops.decompositions import spectral_gradients as spectral
 from compiler.ops.dynamic_slice import dynamic_slice
-from compiler.ops.elementwise import (
-    abs_,
-    compared,
-    complex_,
-    conjugated,
-    converted,
-    exponential,
-    is_finite,
-    log,
-    maximum,
-    multiply,
-    or_,
-    select,
-    selected,
-    sign,
-)
+from compiler.ops.elementwise import compared, conjugated, converted, selected
 from compiler.ops.indexing import gather
-from compiler.ops.linalg.matrices import (
-    adjoint,
-    as_columns,
-    as_rows,
-    columns,
-    diagonal,
-    folded,
-    identity,
-    per_matrix,
-    product,
-    real_part,
-    rows,
-    swapped,
-    triangle,
-)
+from compiler.ops.linalg import matrices
+from compiler.ops.linalg.matrices import adjoint, as_columns, as_rows, per_matrix, product, triangle
 from compiler.ops.linalg.triangular import triangular_solve
-from compiler.ops.movement import iota_along, padded
+from compiler.ops.movement import iota_along, pad_last
 from compiler.ops.reduction import product_of_others, reduced
-from compiler.ops.structure import (
-    broadcast_to,
-    computation_of,
-    full,
-    member,
-    members,
-    reshaped,
-    scalar,
-    summed,
-    tuple_,
-    uniform_value,
-)
+from compiler.ops.structure import computation_of, member, members, summed, tuple_
 
 Arrays = Sequence[Instruction]
 # Of the operands, results and seeds. An operand that has no gradient gets None.
@@ -109,13 +72,13 @@ def _row_order(pivots: Instruction) -> Instruction:
 
     def undo(state: Instruction) -> Instruction:
         remaining, order, swaps = members(state)
-        row, zero = remaining - 1, scalar(S32, 0)
+        row, zero = remaining - 1, structure.scalar(S32, 0)
         other = dynamic_slice(swaps, *[zero] * len(batch), row, dynamic_slice_sizes=(*batch, 1))
-        a, b = per_matrix(row, order), per_matrix(reshaped(other, batch) - 1, order)
-        order = select(compared(order, a, "EQ"), b, select(compared(order, b, "EQ"), a, order))
+        a, b = per_matrix(row, order), per_matrix(structure.reshaped(other, batch) - 1, order)
+        order = selected(compared(order, a, "EQ"), b, selected(compared(order, b, "EQ"), a, order))
         return tuple_(row, order, swaps)
 
-    state = tuple_(scalar(S32, count), iota_along(pivots.shape, len(batch)), pivots)
+    state = tuple_(structure.scalar(S32, count), iota_along(pivots.shape, len(batch)), pivots)
     more = computation_of("more", lambda s: compared(member(s, 0), 0, "GT"), state.shape)
     return member(while_(state, condition=more, body=computation_of("undo", undo, state.shape)), 1)
 
@@ -160,31 +123,31 @@ def solve(a: Instruction, b: Instruction) -> Instruction:
 
 
 def inverse(a: Instruction) -> Instruction:
-    return solve(a, identity(a.shape))
+    return solve(a, matrices.identity(a.shape))
 
 
 def _swap_signs(lu: Instruction, pivots: Instruction) -> Instruction:
     """-1 for each row that was swapped with another, and 1 for the rest."""
     stayed = compared(pivots, iota_along(pivots.shape, pivots.shape.rank - 1) + 1, "EQ")
-    return selected(stayed, 1, full(pivots.shape.with_type(lu.shape.type), -1))
+    return selected(stayed, 1, structure.full(pivots.shape.with_type(lu.shape.type), -1))
 
 
 def _signed_pivots(a: Instruction) -> Instruction:
     """The diagonal of U, negated wherever rows were swapped. Its product is the determinant."""
     lu, pivots, _ = members(lapack_custom_call("getrf", a))
     stayed = compared(_swap_signs(lu, pivots), 1, "EQ")
-    return select(stayed, diagonal(lu), -diagonal(lu))
+    return ops.select(stayed, matrices.diagonal(lu), -matrices.diagonal(lu))
 
 
 def determinant(a: Instruction) -> Instruction:
     def body(a: Instruction) -> Arrays:
-        total = reduced(_signed_pivots(a), multiply, [a.shape.rank - 2])
+        total = reduced(_signed_pivots(a), ops.multiply, [a.shape.rank - 2])
         # Part of the product may leave the type's range, though the whole does not.
         direction, logarithm = slogdet(a)
-        size, smallest = abs_(total), float(np.finfo(a.shape.dtype).smallest_normal)
-        is_accurate = is_finite(size) & compared(size, smallest, "GE")
-        from_logarithm = direction * converted(exponential(logarithm), a.shape.type)
-        return [select(is_accurate, total, from_logarithm)]
+        size, smallest = ops.abs_(total), float(np.finfo(a.shape.dtype).smallest_normal)
+        is_accurate = ops.is_finite(size) & compared(size, smallest, "GE")
+        from_logarithm = direction * converted(ops.exponential(logarithm), a.shape.type)
+        return [ops.select(is_accurate, total, from_logarithm)]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         return [per_matrix(seeds[0], operands[0]) * conjugated(_cofactors(operands[0]))]
@@ -201,7 +164,7 @@ def _cofactors(a: Instruction) -> Instruction:
             return [conjugated(_cofactor_jvp_by_rows(a, change))]
         return [conjugated(_cofactor_jvp_by_inverse(a, results[0], change))]
 
-    return _call_with_vjp("cofactors", lambda a: [swapped(_adjugate(a))], pullback, a)[0]
+    return _call_with_vjp("cofactors", lambda a: [matrices.swapped(_adjugate(a))], pullback, a)[0]
 
 
 def _adjugate(a: Instruction) -> Instruction:
@@ -214,14 +177,14 @@ def _adjugate(a: Instruction) -> Instruction:
     if not a.shape.size:
         return a
     (lu, pivots, _), n = members(lapack_custom_call("getrf", a)), a.shape.dims[-1]
-    axis, is_zero = a.shape.rank - 2, compared(diagonal(lu), 0, "EQ")
-    scales, zeros = selected(is_zero, 1, diagonal(lu)), converted(is_zero, S32)
+    axis, is_zero = a.shape.rank - 2, compared(matrices.diagonal(lu), 0, "EQ")
+    scales, zeros = selected(is_zero, 1, matrices.diagonal(lu)), converted(is_zero, S32)
     up_to = summed(triangle(as_rows(zeros, n), "GE"), [axis + 1])
     before, after = up_to - zeros, per_matrix(summed(zeros, [axis]), zeros) - up_to
     is_linked = compared(as_rows(before, n), as_columns(up_to, n), "EQ")
     weights = product_of_others(scales, [axis])
-    weights *= per_matrix(reduced(_swap_signs(lu, pivots), multiply, [axis]), weights)
-    x = _forward_substitute(lu, pivots, identity(a.shape))
+    weights *= per_matrix(reduced(_swap_signs(lu, pivots), ops.multiply, [axis]), weights)
+    x = _forward_substitute(lu, pivots, matrices.identity(a.shape))
     x *= as_columns(selected(compared(after, 0, "EQ"), weights, 0), n)
     unit = selected(is_linked, lu / as_columns(scales, n), 0)
     x = triangular_solve(unit, x, left_side=True, unit_diagonal=True)
@@ -232,21 +195,22 @@ def _cofactor_jvp_by_rows(a: Instruction, change: Instruction) -> Instruction:
     """The derivative of the cofactors along `change`. They are linear in each other row of `a`."""
     *batch, n, _ = a.shape.dims
     axis, dims = len(batch), (*batch, n, n, n)
-    copies = (broadcast_to(x, dims, (*range(axis), axis + 1, axis + 2)) for x in (change, a))
+    along = *range(axis), axis + 1, axis + 2
+    copies = (structure.broadcast_to(x, dims, along) for x in (change, a))
     copy, row = (iota_along(Shape(S32, dims), axis + d) for d in (0, 1))
     is_replaced = compared(copy, row, "EQ")
-    return summed(selected(is_replaced, 0, _cofactors(select(is_replaced, *copies))), [axis])
+    return summed(selected(is_replaced, 0, _cofactors(ops.select(is_replaced, *copies))), [axis])
 
 
 def _cofactor_jvp_by_inverse(
     a: Instruction, cofactors: Instruction, change: Instruction
 ) -> Instruction:
     """A cheaper form. Its two terms cancel near a singular matrix, so there it gives NaN."""
-    inverse_t, axes = swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
+    inverse_t, axes = matrices.swapped(inverse(a)), [a.shape.rank - 2, a.shape.rank - 1]
     total = per_matrix(summed(inverse_t * change, axes), a) * cofactors
-    total -= product(cofactors, swapped(change), inverse_t)
-    condition = reduced(abs_(a), maximum, axes) * reduced(abs_(inverse_t), maximum, axes)
-    is_accurate = compared(condition, float(np.finfo(a.shape.dtype).eps) ** -0.5, "LT")
+    total -= product(cofactors, matrices.swapped(change), inverse_t)
+    condition = spectral.largest(a, 2) * spectral.largest(inverse_t, 2)
+    is_accurate = compared(condition, spectral.epsilon(a) ** -0.5, "LT")
     return spectral.undefined_where(~is_accurate, total)
 
 
@@ -255,11 +219,12 @@ def slogdet(a: Instruction) -> Arrays:
 
     def body(a: Instruction) -> Arrays:
         factors, axes = _signed_pivots(a), [a.shape.rank - 2]
-        return reduced(sign(factors), multiply, axes), summed(log(abs_(factors)), axes)
+        logarithms = ops.log(ops.abs_(factors))
+        return reduced(ops.sign(factors), ops.multiply, axes), summed(logarithms, axes)
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         phase = seeds[0] * conjugated(results[0])
-        factor = converted(seeds[1], phase.shape.type) + (phase - real_part(phase))
+        factor = converted(seeds[1], phase.shape.type) + (phase - matrices.real_part(phase))
         return [per_matrix(factor, operands[0]) * adjoint(inverse(operands[0]))]
 
     return _call_with_vjp("slogdet", body, pullback, a)
@@ -275,7 +240,7 @@ def eigh(a: Instruction, lower: bool = True) -> Arrays:
         return _decompose("syevd", a, mode="V", uplo="L" if lower else "U")[::-1]
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
-        return [folded(spectral.eigh_pullback(*results, *seeds), lower=lower)]
+        return [matrices.folded(spectral.eigh_pullback(*results, *seeds), lower=lower)]
 
     return _call_with_vjp("eigh", body, pullback, a)
 
@@ -285,7 +250,7 @@ def eig(a: Instruction) -> Arrays:
 
     def body(a: Instruction) -> Arrays:
         *values, _, vectors = _decompose("geev", a, compute_left="N", compute_right="V")
-        return values[0] if a.shape.type.is_complex else complex_(*values), vectors
+        return values[0] if a.shape.type.is_complex else ops.complex_(*values), vectors
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
         values, vectors = results
@@ -330,24 +295,23 @@ def pseudo_inverse(a: Instruction, cutoff: Instruction) -> Instruction:
 
     def pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Gradients:
         (a, cutoff), size = operands, max(operands[0].shape.dims[-2:])
-        rounding = max(size, spectral.ROUNDING_ULPS) * float(np.finfo(a.shape.dtype).eps)
+        rounding = max(size, spectral.ROUNDING_ULPS) * spectral.epsilon(a)
         by_inverse = spectral.pinv_pullback(a, results[0], seeds[0])
-        if (fixed := uniform_value(cutoff)) is not None and fixed <= rounding:
+        if (fixed := structure.uniform_value(cutoff)) is not None and fixed <= rounding:
             return by_inverse, None
         # With a higher cutoff, what is dropped can change, and need not be zero.
-        drops = reduced(
-            compared(_invert_values(svd(a)[1], cutoff), 0, "EQ"), or_, [a.shape.rank - 2]
-        )
+        is_dropped = compared(_invert_values(svd(a)[1], cutoff), 0, "EQ")
+        drops = reduced(is_dropped, ops.or_, [a.shape.rank - 2])
         truncates = per_matrix(drops & compared(cutoff, rounding, "GT"), a)
         u, s, vh = svd(_with_gradient_only(truncates, a))
         by_svd = spectral.truncated_pinv_pullback(u, s, vh, _invert_values(s, cutoff), seeds[0])
-        return select(truncates, by_svd, by_inverse), None
+        return ops.select(truncates, by_svd, by_inverse), None
 
     return _call_with_vjp("pseudo_inverse", body, pullback, a, cutoff)[0]
 
 
 def _invert_values(s: Instruction, cutoff: Instruction) -> Instruction:
-    largest = reduced(s, maximum, [s.shape.rank - 1])
+    largest = reduced(s, ops.maximum, [s.shape.rank - 1])
     is_kept = compared(s, per_matrix(cutoff * largest, s), "GT")
     return selected(is_kept, 1 / selected(is_kept, s, 1), 0)
 
@@ -369,8 +333,8 @@ def qr(a: Instruction, complete: bool = False) -> Arrays:
         packed, tau = members(lapack_custom_call("geqrf", a))
         m, n = a.shape.dims[-2:]
         k = m if complete else min(m, n)
-        reflectors = padded(packed, 0, [(0, 0)] * (a.shape.rank - 1) + [(0, k - n)])
-        return lapack_custom_call("orgqr", reflectors, tau), triangle(rows(packed, 0, k), "LE")
+        q = lapack_custom_call("orgqr", pad_last(packed, k - n), tau)
+        return q, triangle(matrices.rows(packed, 0, k), "LE")
 
     return _call_with_vjp("qr", body, _qr_pullback, a)
 
@@ -385,21 +349,21 @@ def _qr_pullback(operands: Arrays, results: Arrays, seeds: Arrays) -> Arrays:
     inner = product(of_r, adjoint(r)) - product(adjoint(q), of_q)
     total = of_q + product(q, _hermitian_from_upper(inner))
     total -= product(q, of_r, adjoint(r))
-    leading, m = columns(r, 0, k), q.shape.dims[-2]
+    leading, m = matrices.columns(r, 0, k), q.shape.dims[-2]
     if m == k and not r.shape.type.is_complex:
         # The last column of q is fixed by the others, so the last pivot does not matter.
-        total = padded(columns(total, 0, k - 1), 0, [(0, 0)] * (r.shape.rank - 1) + [(0, 1)])
+        total = pad_last(matrices.columns(total, 0, k - 1), 1)
         is_last = compared(iota_along(leading.shape.with_type(S32), r.shape.rank - 1), k - 1, "EQ")
-        leading = select(is_last, identity(leading.shape), leading)
+        leading = ops.select(is_last, matrices.identity(leading.shape), leading)
     square = triangular_solve(leading, total, transpose_a="ADJOINT")
-    total = padded(square, 0, [(0, 0)] * (r.shape.rank - 1) + [(0, n - k)]) + product(q, of_r)
+    total = pad_last(square, n - k) + product(q, of_r)
     # A column that lies in the span of those before it leaves its column of q undetermined.
-    axis, rounding = r.shape.rank - 2, spectral.ROUNDING_ULPS * float(np.finfo(r.shape.dtype).eps)
-    sizes = reduced(abs_(leading), maximum, [axis])
-    is_dependent = compared(abs_(diagonal(leading)), sizes * rounding, "LE")
-    return [spectral.undefined_where(reduced(is_dependent, or_, [axis]), total)]
+    axis, rounding = r.shape.rank - 2, spectral.ROUNDING_ULPS * spectral.epsilon(r)
+    sizes = reduced(ops.abs_(leading), ops.maximum, [axis])
+    is_dependent = compared(ops.abs_(matrices.diagonal(leading)), sizes * rounding, "LE")
+    return [spectral.undefined_where(reduced(is_dependent, ops.or_, [axis]), total)]
 
 
 def _hermitian_from_upper(x: Instruction) -> Instruction:
     above = triangle(x, "LT")
-    return above + adjoint(above) + triangle(real_part(x), "EQ")
+    return above + adjoint(above) + triangle(matrices.real_part(x), "EQ")

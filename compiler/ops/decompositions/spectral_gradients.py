@@ -18,37 +18,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from compiler.hlo.instruction import Instruction, post_order
+from compiler.hlo.instruction import Instruction
+from compiler.hlo.rewrite import upstream
 from compiler.hlo.types import PRED, Kind
+from compiler.ops import elementwise as ops
 from compiler.ops.dynamic_slice import dynamic_update_slice
-from compiler.ops.elementwise import (
-    abs_,
-    add,
-    compared,
-    complex_,
-    conjugated,
-    convert,
-    converted,
-    imag,
-    maximum,
-    negate,
-    or_,
-    real,
-    select,
-    selected,
-)
+from compiler.ops.elementwise import compared, conjugated, converted, selected
 from compiler.ops.indexing import scatter
-from compiler.ops.linalg.matrices import (
-    adjoint,
-    as_columns,
-    as_rows,
-    per_matrix,
-    product,
-    real_part,
-    swapped,
-    triangle,
-    where_row,
-)
+from compiler.ops.linalg import matrices
+from compiler.ops.linalg.matrices import adjoint, as_columns, as_rows, per_matrix, product, triangle
 from compiler.ops.movement import concatenate, pad
 from compiler.ops.reduction import combining_op, reduced
 from compiler.ops.structure import full, reducer, summed, uniform_value
@@ -58,8 +36,8 @@ ROUNDING_ULPS = 16  # of the matrix's norm: values closer than this cannot be to
 _CLOSE = 2**-10  # a relative difference that is negligible, yet far above rounding
 _JUMP = 2**-4  # a relative difference of two seeds that no smooth function has at a tie
 
-_ZERO_WHERE_OPERANDS_ARE = add, negate, convert, complex_, real, imag
-_PLACING = pad, concatenate, select, dynamic_update_slice
+_ZERO_WHERE_OPERANDS_ARE = ops.add, ops.negate, ops.convert, ops.complex_, ops.real, ops.imag
+_PLACING = pad, concatenate, ops.select, dynamic_update_slice
 
 
 def eigh_pullback(
@@ -69,10 +47,8 @@ def eigh_pullback(
     total = _values_term(vectors, of_values, adjoint(vectors))
     undefined = _has_kink(values, of_values, ties)
     if not is_zero(of_vectors):
-        rotations = product(adjoint(vectors), of_vectors)
-        total += product(
-            vectors, _safe_divide(_skew(rotations) * 0.5, _gaps(values)), adjoint(vectors)
-        )
+        rotations = _skew(product(adjoint(vectors), of_vectors)) * 0.5
+        total += product(vectors, _safe_divide(rotations, _gaps(values)), adjoint(vectors))
         undefined |= _any_tied(ties, _used_columns(of_vectors))
         undefined |= _any(_depends_on_phase(vectors, of_vectors, values, of_values))
     return undefined_where(undefined, total)
@@ -88,32 +64,30 @@ def eig_pullback(
 ) -> Instruction:
     """The pullback of eig. `inverse` inverts the vectors: its rows give condition numbers."""
     count, last = values.shape.dims[-1], values.shape.rank
-    condition = reduced(abs_(inverse), maximum, [last])
-    error = per_matrix(_largest(a, 2) + _largest(values), condition) * condition
-    ties = _ties(values, error * (ROUNDING_ULPS * _epsilon(values)))
-    is_defective = compared(condition, _epsilon(values) ** -0.25, "GT")
+    condition = reduced(ops.abs_(inverse), ops.maximum, [last])
+    error = per_matrix(largest(a, 2) + largest(values), condition) * condition
+    ties = _ties(values, error * (ROUNDING_ULPS * epsilon(values)))
+    is_defective = compared(condition, epsilon(values) ** -0.25, "GT")
     undefined = _has_kink(values, of_values, ties)
     undefined |= _any_tied(ties, is_defective & support(of_values))
     inner = triangle(as_rows(of_values, count), "EQ")
     if not is_zero(of_vectors):
         rotations = product(adjoint(vectors), of_vectors)
-        stretch = triangle(real_part(rotations), "EQ")  # their lengths stay 1
+        stretch = triangle(matrices.real_part(rotations), "EQ")  # their lengths stay 1
         rotations -= product(adjoint(vectors), vectors, stretch)
         inner += _safe_divide(rotations, conjugated(_gaps(values)))
-        has_phase = compared(imag(values), 0, "NE") | a.shape.type.is_complex
+        has_phase = compared(ops.imag(values), 0, "NE") | a.shape.type.is_complex
         undefined |= _any_tied(ties, _used_columns(of_vectors))
         undefined |= _any(has_phase & _depends_on_phase(vectors, of_vectors, values, of_values))
     total = undefined_where(undefined, product(adjoint(inverse), inner, adjoint(vectors)))
-    return total if a.shape.type.is_complex else real(total)
+    return total if a.shape.type.is_complex else ops.real(total)
 
 
 def singular_values_pullback(
     u: Instruction, s: Instruction, vh: Instruction, of_s: Instruction
 ) -> Instruction:
     """The pullback of the singular values. Each is a magnitude, so it has a kink at zero."""
-    at_zero = compared(s, _rounding_error(s), "LE") & _is_discontinuous(
-        of_s, s, per_matrix(_largest(of_s), s)
-    )
+    at_zero = compared(s, _rounding_error(s), "LE") & _is_discontinuous(of_s, s, of_s)
     undefined = _has_kink(s, of_s, _ties(s, _rounding_error(s))) | _any(at_zero)
     return undefined_where(undefined, _values_term(u, of_s, vh))
 
@@ -130,9 +104,8 @@ def svd_pullback(
         return singular_values_pullback(u, s, vh, of_s)
     (m, k), n, v, of_v = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(vh), adjoint(of_vh)
     left, right = _skew(product(adjoint(u), of_u)), _skew(product(vh, of_v))
-    inner = _safe_divide(left + right, _gaps(s)) + _safe_divide(
-        left - right, as_rows(s, k) + as_columns(s, k)
-    )
+    inner = _safe_divide(left + right, _gaps(s))
+    inner += _safe_divide(left - right, as_rows(s, k) + as_columns(s, k))
     total = _values_term(u, of_s, vh) + product(u, inner * 0.5, vh)
     if m > n:
         total += product(_safe_divide(_project_out(u, of_u), as_rows(s, m)), vh)
@@ -143,7 +116,7 @@ def svd_pullback(
     # A zero leaves its vector free on a longer side, and its phase free in a complex matrix.
     is_complex, is_null = u.shape.type.is_complex, compared(s, _rounding_error(s), "LE")
     is_free = used_u & (m > n or is_complex) | used_v & (m < n or is_complex)
-    is_kink = ~used_u & ~used_v & _is_discontinuous(of_s, s, per_matrix(_largest(of_s), s))
+    is_kink = ~used_u & ~used_v & _is_discontinuous(of_s, s, of_s)
     undefined = _any_tied(ties, used_u | used_v) | _has_kink(s, of_s, ties)
     undefined |= _any(is_null & (is_free | is_kink))
     axis = u.shape.rank - 2
@@ -167,9 +140,8 @@ def truncated_pinv_pullback(
     """Daleckii and Krein's formula. `inverted` is 1 / s for the values that are kept, or else 0."""
     (m, k), n, back = u.shape.dims[-2:], vh.shape.dims[-1], adjoint(seed)
     both_kept = as_rows(inverted, k) * as_columns(inverted, k)
-    slopes = selected(
-        compared(both_kept, 0, "NE"), -both_kept, _safe_divide(_gaps(inverted), _gaps(s))
-    )
+    quotients = _safe_divide(_gaps(inverted), _gaps(s))
+    slopes = selected(compared(both_kept, 0, "NE"), -both_kept, quotients)
     ratios = _safe_divide(*(as_rows(x, k) + as_columns(x, k) for x in (inverted, s)))
     core = product(adjoint(u), back, adjoint(vh))
     inner = _scale(core + adjoint(core), slopes) + _scale(_skew(core), ratios)
@@ -195,29 +167,29 @@ def _values_term(left: Instruction, seed: Instruction, right: Instruction) -> In
 # Ties.
 
 
-def _epsilon(x: Instruction) -> float:
+def epsilon(x: Instruction) -> float:
     return float(np.finfo(x.shape.dtype).eps)
 
 
-def _largest(x: Instruction, rank: int = 1) -> Instruction:
+def largest(x: Instruction, rank: int = 1) -> Instruction:
     """The largest magnitude in each vector, or in each matrix."""
-    return reduced(abs_(x), maximum, range(x.shape.rank - rank, x.shape.rank))
+    return reduced(ops.abs_(x), ops.maximum, range(x.shape.rank - rank, x.shape.rank))
 
 
 def _any(x: Instruction, rank: int = 1) -> Instruction:
-    return reduced(x, or_, range(x.shape.rank - rank, x.shape.rank))
+    return reduced(x, ops.or_, range(x.shape.rank - rank, x.shape.rank))
 
 
 def _rounding_error(values: Instruction) -> Instruction:
     """Bounds the rounding error of each real eigenvalue or singular value."""
-    return per_matrix(_largest(values) * (ROUNDING_ULPS * _epsilon(values)), values)
+    return per_matrix(largest(values) * (ROUNDING_ULPS * epsilon(values)), values)
 
 
 def _ties(values: Instruction, errors: Instruction) -> Instruction:
     """The matrix that says which two values are equal to within their errors."""
-    count, gaps = values.shape.dims[-1], abs_(_gaps(values))
-    limit = maximum(as_rows(errors, count), as_columns(errors, count))
-    return compared(gaps, limit, "LE") & where_row("NE", gaps.shape)
+    count, gaps = values.shape.dims[-1], ops.abs_(_gaps(values))
+    limit = ops.maximum(as_rows(errors, count), as_columns(errors, count))
+    return compared(gaps, limit, "LE") & matrices.where_row("NE", gaps.shape)
 
 
 def _any_tied(ties: Instruction, used: Instruction) -> Instruction:
@@ -225,21 +197,20 @@ def _any_tied(ties: Instruction, used: Instruction) -> Instruction:
 
 
 def _used_columns(seed: Instruction) -> Instruction:
-    return reduced(support(seed), or_, [seed.shape.rank - 2])
+    return reduced(support(seed), ops.or_, [seed.shape.rank - 2])
 
 
 def _has_kink(values: Instruction, seed: Instruction, ties: Instruction) -> Instruction:
     """Whether the function has different slopes in two equal values, as `values[-1]` has."""
-    gaps, steps = abs_(_gaps(values)), _gaps(seed)
-    are_close = compared(gaps, as_rows(abs_(values), values.shape.dims[-1]) * _CLOSE, "LE")
-    return _any(
-        ties & are_close & _is_discontinuous(steps, gaps, per_matrix(_largest(seed), gaps)), 2
-    )
+    gaps, steps = ops.abs_(_gaps(values)), _gaps(seed)
+    are_close = compared(gaps, as_rows(ops.abs_(values), values.shape.dims[-1]) * _CLOSE, "LE")
+    return _any(ties & are_close & _is_discontinuous(steps, gaps, seed), 2)
 
 
-def _is_discontinuous(step: Instruction, distance: Instruction, scale: Instruction) -> Instruction:
+def _is_discontinuous(step: Instruction, distance: Instruction, seed: Instruction) -> Instruction:
     """Whether a slope changes by more over a tiny distance than a smooth function's would."""
-    return compared(abs_(step), scale * _JUMP + distance / _CLOSE, "GT")
+    scale = per_matrix(largest(seed), distance)
+    return compared(ops.abs_(step), scale * _JUMP + distance / _CLOSE, "GT")
 
 
 def _depends_on_phase(
@@ -251,8 +222,9 @@ def _depends_on_phase(
     if not phase.shape.type.is_complex:
         return full(phase.shape.with_type(PRED), False)
     # A seed whose terms cancel is all rounding, which the values' seed gives a scale for.
-    noise = _largest(values) * _largest(of_values) * math.sqrt(_epsilon(values))
-    return compared(abs_(imag(phase)), per_matrix(_largest(seed, 2) * _CLOSE + noise, phase), "GT")
+    noise = largest(values) * largest(of_values) * math.sqrt(epsilon(values))
+    limit = per_matrix(largest(seed, 2) * _CLOSE + noise, phase)
+    return compared(ops.abs_(ops.imag(phase)), limit, "GT")
 
 
 # Shorthand.
@@ -270,7 +242,7 @@ def _safe_divide(x: Instruction, divisor: Instruction) -> Instruction:
 
 def _gaps(values: Instruction) -> Instruction:
     rows = as_rows(values, values.shape.dims[-1])
-    return rows - swapped(rows)
+    return rows - matrices.swapped(rows)
 
 
 def _skew(x: Instruction) -> Instruction:
@@ -284,7 +256,7 @@ def _project_out(basis: Instruction, x: Instruction) -> Instruction:
 
 def is_zero(x: Instruction) -> bool:
     """Whether all of `x` is a constant zero, or the conjugate of one."""
-    if x.op in (complex_, real, imag, negate):
+    if x.op in (ops.complex_, ops.real, ops.imag, ops.negate):
         return all(map(is_zero, x.operands))
     return bool(uniform_value(x) == 0)
 
@@ -296,21 +268,18 @@ def support(x: Instruction) -> Instruction:
     def of(y: Instruction) -> Instruction:
         return known.get(y) or full(y.shape.with_type(PRED), uniform_value(y) != 0)
 
-    for each in post_order([x], _Opaque()):
+    for each in upstream([x], _is_opaque).inside:
         known[each] = _from_operands(each, [*map(of, each.operands)])
     return of(x)
 
 
-class _Opaque:
-    """The instructions through which `support` does not look."""
-
-    def __contains__(self, x: object) -> bool:
-        assert isinstance(x, Instruction)
-        if x.shape.type.kind not in Kind.INEXACT:
-            return True
-        if x.op is scatter:
-            return combining_op(x["to_apply"]) is not add
-        return not (isinstance(x.op, Movement) or x.op in _PLACING + _ZERO_WHERE_OPERANDS_ARE)
+def _is_opaque(x: Instruction) -> bool:
+    """Whether `support` does not look through this instruction."""
+    if x.shape.type.kind not in Kind.INEXACT:
+        return True
+    if x.op is scatter:
+        return combining_op(x["to_apply"]) is not ops.add
+    return not (isinstance(x.op, Movement) or x.op in _PLACING + _ZERO_WHERE_OPERANDS_ARE)
 
 
 def _from_operands(x: Instruction, supports: Sequence[Instruction]) -> Instruction:
@@ -319,5 +288,5 @@ def _from_operands(x: Instruction, supports: Sequence[Instruction]) -> Instructi
     # Indices and predicates stay as they are.
     operands = [s if o.shape.type is x.shape.type else o for s, o in zip(supports, x.operands)]
     if x.op is scatter:
-        return x.clone(operands, to_apply=reducer(or_, PRED))
+        return x.clone(operands, to_apply=reducer(ops.or_, PRED))
     return x.clone(operands)

@@ -54,7 +54,7 @@ from compiler.ops.elementwise.conversion import (
     reduce_precision,
     stochastic_convert,
 )
-from compiler.ops.elementwise.family import Elementwise, ScalarOp
+from compiler.ops.elementwise.family import Binary, Elementwise, ScalarOp
 from compiler.ops.elementwise.transcendental import (
     acos,
     acosh,

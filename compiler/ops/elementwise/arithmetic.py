@@ -14,7 +14,7 @@ from compiler.hlo.types import Array, Kind
 from compiler.lir.maths import complexes, floats, integers
 from compiler.ops.elementwise.comparison import compared, selected
 from compiler.ops.elementwise.conversion import complex_, conjugated, converted, imag, make_complex
-from compiler.ops.elementwise.family import Elementwise
+from compiler.ops.elementwise.family import Binary, Elementwise, Pair
 from compiler.ops.structure import full_like, uniform_value
 
 _REAL = Kind.INTEGER | Kind.FLOAT
@@ -58,26 +58,23 @@ def _scalar_fma(x: float, y: float, z: float, is_narrowed: bool) -> float:
     return nearest
 
 
-add = Elementwise(
+add = Binary(
     "add",
-    2,
     np.add,
     {Kind.PRED: operator.or_, _REAL: operator.add, Kind.COMPLEX: complexes.add},
     pullback=lambda g, z, x, y: (g, g),
     shortcut=lambda x, y: _drop_identity(x, y, -0.0),
     neutral=lambda _: 0,
 )
-subtract = Elementwise(
+subtract = Binary(
     "subtract",
-    2,
     np.subtract,
     {_REAL: operator.sub, Kind.COMPLEX: complexes.subtract},
     pullback=lambda g, z, x, y: (g, -g),
     shortcut=lambda x, y: x if _is_constant(y, 0.0) else None,
 )
-multiply = Elementwise(
+multiply = Binary(
     "multiply",
-    2,
     np.multiply,
     {Kind.PRED: operator.and_, _REAL: operator.mul, Kind.COMPLEX: complexes.multiply},
     pullback=lambda g, z, x, y: (g * y, g * x),
@@ -85,22 +82,11 @@ multiply = Elementwise(
     neutral=lambda _: 1,
 )
 fma = Elementwise(
-    "fma",
-    3,
-    _fma,
-    {Kind.FLOAT: floats.fma},
-    pullback=lambda g, w, x, y, z: (g * y, g * x, g),
+    "fma", _fma, {Kind.FLOAT: floats.fma}, pullback=lambda g, w, x, y, z: (g * y, g * x, g), arity=3
 )
-mulhi = Elementwise(
-    "mulhi",
-    2,
-    _high_half,
-    {Kind.INTEGER: integers.multiply_high},
-    weight=6,
-)
+mulhi = Binary("mulhi", _high_half, {Kind.INTEGER: integers.multiply_high}, weight=6)
 negate: Elementwise = Elementwise(
     "negate",
-    1,
     np.negative,
     {_REAL: operator.neg, Kind.COMPLEX: complexes.negate},
     exact=True,
@@ -112,10 +98,8 @@ negate: Elementwise = Elementwise(
 def _complex_quotient(z: Array, w: Array) -> Any:
     """Divides as C does. NumPy overflows near the ends of the range, and gives extra NaNs."""
     quotient = np.divide(z, w, dtype=np.clongdouble)
-    direction, size = (
-        _direction_of_infinity(z) * _direction_of_infinity(w).conj(),
-        np.where(np.isinf(z), np.inf, 0),
-    )
+    direction = _direction_of_infinity(z) * _direction_of_infinity(w).conj()
+    size = np.where(np.isinf(z), np.inf, 0)
     lost = np.isnan(quotient.real) & np.isnan(quotient.imag) & (np.isinf(z) != np.isinf(w))
     return np.where(lost, make_complex(direction.real * size, direction.imag * size), quotient)
 
@@ -144,25 +128,21 @@ def _divide_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
     return x * (1 / divisor) if exact else None
 
 
-def _remainder_pullback(
-    g: Instruction, _: Instruction, x: Instruction, y: Instruction
-) -> tuple[Instruction, Instruction]:
+def _remainder_pullback(g: Instruction, _: Instruction, x: Instruction, y: Instruction) -> Pair:
     ratio = x / y
     return g, -g * sign(ratio) * floor(abs_(ratio))
 
 
-divide = Elementwise(
+divide = Binary(
     "divide",
-    2,
     _quotient,
     {Kind.INTEGER: integers.divide, Kind.FLOAT: operator.truediv, Kind.COMPLEX: complexes.divide},
     pullback=lambda g, z, x, y: (share := g / y, -share * z),
     shortcut=_divide_shortcut,
     weight=6,
 )
-remainder = Elementwise(
+remainder = Binary(
     "remainder",
-    2,
     lambda x, y: np.where((y == 0) & (x.dtype.kind != "f"), x, np.fmod(x, y)),
     {Kind.INTEGER: integers.remainder, Kind.FLOAT: floats.remainder},
     exact=True,
@@ -193,7 +173,6 @@ def _sign(x: Array) -> Any:
 
 abs_: Elementwise = Elementwise(
     "abs",
-    1,
     np.abs,
     {_REAL: abs, Kind.COMPLEX: complexes.magnitude},
     exact=True,
@@ -202,7 +181,6 @@ abs_: Elementwise = Elementwise(
 )
 sign: Elementwise = Elementwise(
     "sign",
-    1,
     _sign,
     {Kind.INTEGER: integers.sign, Kind.FLOAT: floats.sign, Kind.COMPLEX: complexes.sign},
     pullback=_sign_pullback,
@@ -216,14 +194,13 @@ def _round_half_away(x: Array) -> Any:
     return whole + np.copysign(abs(fraction) >= 0.5, x)
 
 
-floor = Elementwise("floor", 1, np.floor, {Kind.FLOAT: floats.floor}, exact=True)
-ceil = Elementwise("ceil", 1, np.ceil, {Kind.FLOAT: floats.ceil}, exact=True)
+floor = Elementwise("floor", np.floor, {Kind.FLOAT: floats.floor}, exact=True)
+ceil = Elementwise("ceil", np.ceil, {Kind.FLOAT: floats.ceil}, exact=True)
 round_nearest_even = Elementwise(
-    "round-nearest-even", 1, np.rint, {Kind.FLOAT: floats.round_to_even}, exact=True
+    "round-nearest-even", np.rint, {Kind.FLOAT: floats.round_to_even}, exact=True
 )
 round_nearest_afz = Elementwise(
     "round-nearest-afz",
-    1,
     _round_half_away,
     {Kind.FLOAT: floats.round_half_away},
     exact=True,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from compiler.hlo.types import Array, ElementType, Kind, integer_type
 from compiler.lir.maths import conversion, integers
 from compiler.lir.value import Value
 from compiler.ops.elementwise.conversion import converted
-from compiler.ops.elementwise.family import Elementwise, ScalarOp
+from compiler.ops.elementwise.family import Binary, Elementwise, ScalarOp
 from compiler.ops.movement import iota_along, sliced
 from compiler.ops.structure import broadcast_to, full_like, reshaped, uniform_value
 
@@ -50,72 +51,53 @@ def _zero_shortcut(x: Instruction, by: Instruction) -> Instruction | None:
     return x if uniform_value(by) == 0 else None
 
 
-and_ = Elementwise(
+and_ = Binary(
     "and",
-    2,
     np.bitwise_and,
     {_LOGICAL: operator.and_},
     shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=0),
     neutral=_all_ones,
 )
-or_ = Elementwise(
+or_ = Binary(
     "or",
-    2,
     np.bitwise_or,
     {_LOGICAL: operator.or_},
     shortcut=lambda x, y: _logic_shortcut(x, y, absorbs=_all_ones(x.shape.type)),
     neutral=lambda _: 0,
 )
-xor = Elementwise(
-    "xor",
-    2,
-    np.bitwise_xor,
-    {_LOGICAL: operator.xor},
-    shortcut=_zero_shortcut,
-    neutral=lambda _: 0,
+xor = Binary(
+    "xor", np.bitwise_xor, {_LOGICAL: operator.xor}, shortcut=_zero_shortcut, neutral=lambda _: 0
 )
 not_: Elementwise = Elementwise(
     "not",
-    1,
     np.invert,
     {_LOGICAL: operator.invert},
     shortcut=lambda x: x.operands[0] if x.op is not_ else None,
 )
+
+
+def _shift(
+    name: str, reference: Callable[[Array, Array], Array], lowering: Callable[[Value, Value], Value]
+) -> Binary:
+    return Binary(name, reference, {Kind.INTEGER: lowering}, shortcut=_zero_shortcut)
+
+
 # NumPy shifts unsigned numbers by their width or more to zero, as XLA does.
-shift_left = Elementwise(
-    "shift-left",
-    2,
-    lambda x, by: _unsigned(x) << _unsigned(by),
-    {Kind.INTEGER: integers.shift_left},
-    shortcut=_zero_shortcut,
+shift_left = _shift("shift-left", lambda x, by: _unsigned(x) << _unsigned(by), integers.shift_left)
+shift_right_logical = _shift(
+    "shift-right-logical", lambda x, by: _unsigned(x) >> _unsigned(by), integers.shift_right_logical
 )
-shift_right_logical = Elementwise(
-    "shift-right-logical",
-    2,
-    lambda x, by: _unsigned(x) >> _unsigned(by),
-    {Kind.INTEGER: integers.shift_right_logical},
-    shortcut=_zero_shortcut,
-)
-shift_right_arithmetic = Elementwise(
-    "shift-right-arithmetic",
-    2,
-    _arithmetic_shift,
-    {Kind.INTEGER: integers.shift_right_arithmetic},
-    shortcut=_zero_shortcut,
+shift_right_arithmetic = _shift(
+    "shift-right-arithmetic", _arithmetic_shift, integers.shift_right_arithmetic
 )
 popcnt = Elementwise(
     "popcnt",
-    1,
     lambda x: np.bitwise_count(_unsigned(x)),
     {Kind.INTEGER: integers.count_ones},
     weight=10,
 )
 count_leading_zeros = Elementwise(
-    "count-leading-zeros",
-    1,
-    _leading_zeros,
-    {Kind.INTEGER: integers.count_leading_zeros},
-    weight=16,
+    "count-leading-zeros", _leading_zeros, {Kind.INTEGER: integers.count_leading_zeros}, weight=16
 )
 
 
@@ -149,8 +131,7 @@ class BitcastConvert(ScalarOp):
             return np.asarray(x).view(shape.dtype)
         return np.ravel(x).view(shape.dtype).reshape(shape.dims)
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        [x] = operands
+    def compute(self, instruction: Instruction, x: Value) -> Value:
         return conversion.reinterpret(x, instruction.operands[0].shape.type, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:

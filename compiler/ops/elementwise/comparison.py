@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, Array, ElementType, Kind
 from compiler.lir.maths import complexes, floats
 from compiler.lir.value import Value
-from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_alike, only_wanted
+from compiler.ops.elementwise import family
+from compiler.ops.elementwise.family import Binary, Elementwise, Pair, ScalarOp
 from compiler.ops.structure import broadcast_to, full_like, summed, uniform_value
 
 _DIRECTIONS = {
@@ -51,7 +52,7 @@ class Compare(ScalarOp):
     arity = 2
 
     def infer(self, left: Shape, right: Shape, *, direction: str, type: str | None) -> Shape:
-        check_alike(self, left, right)
+        family.check_alike(self, left, right)
         if direction not in _DIRECTIONS:
             raise self.error(f"the direction must be one of {[*_DIRECTIONS]}, got {direction!r}")
         fitting = [order for order, kinds in _ORDERS.items() if left.type.kind in kinds]
@@ -69,8 +70,7 @@ class Compare(ScalarOp):
                 return np.asarray(holds(total_rank(x), total_rank(y)))
             return np.asarray(holds(*(np.asarray(v, type.arithmetic.dtype) for v in (x, y))))
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        x, y = operands
+    def compute(self, instruction: Instruction, x: Value, y: Value) -> Value:
         holds: Callable[[Value, Value], Value] = _LOWERED[instruction["direction"]]
         if x.type.is_complex:
             return complexes.compare(holds, x, y)
@@ -97,18 +97,16 @@ class Select(ScalarOp):
     arity = 3
 
     def infer(self, which: Shape, on_true: Shape, on_false: Shape) -> Shape:
-        check_alike(self, on_true, on_false)
+        family.check_alike(self, on_true, on_false)
         if which.type is not PRED or which.dims not in ((), on_true.dims):
             raise self.error(f"operand 0 must be pred[] or {on_true.with_type(PRED)}, got {which}")
         return on_true
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> Array:
-        which, on_true, on_false = operands
-        return np.where(which, on_true, on_false)
+        return np.where(*operands)
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        which, on_true, on_false = operands
-        return which.select(on_true, on_false)
+    def compute(self, instruction: Instruction, which: Value, *choices: Value) -> Value:
+        return which.select(*choices)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
         which, on_true, on_false = instruction.operands
@@ -124,15 +122,14 @@ class Select(ScalarOp):
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         which = instruction.operands[0]
-        return only_wanted(
-            [None, selected(which, cotangent, 0), selected(which, 0, cotangent)], wanted
-        )
+        shares = None, selected(which, cotangent, 0), selected(which, 0, cotangent)
+        return family.only_wanted(shares, wanted)
 
 
 compare = Compare()
 select = Select()
 is_finite = Elementwise(
-    "is-finite", 1, np.isfinite, {Kind.FLOAT: floats.is_finite}, result=lambda _: PRED
+    "is-finite", np.isfinite, {Kind.FLOAT: floats.is_finite}, result=lambda _: PRED
 )
 
 
@@ -152,9 +149,16 @@ def selected(which: Instruction, on_true: Operand, on_false: Operand) -> Instruc
 
 
 def _extremum(
-    name: str, pick: np.ufunc, direction: str, lowerings: Mapping[Kind, Callable[..., Value]]
-) -> Elementwise:
+    name: str, direction: str, of_floats: Callable[..., Value], of_complexes: Callable[..., Value]
+) -> Binary:
     largest = direction == "GT"
+    pick = np.maximum if largest else np.minimum
+    lowerings: dict[Kind, Callable[..., Value]] = {
+        Kind.PRED: operator.or_ if largest else operator.and_,
+        Kind.INTEGER: Value.max if largest else Value.min,
+        Kind.FLOAT: of_floats,
+        Kind.COMPLEX: of_complexes,
+    }
 
     def reference(x: Array, y: Array) -> Any:
         if x.dtype.kind == "c":
@@ -176,17 +180,13 @@ def _extremum(
             return x
         return y if uniform_value(x) == neutral(x.shape.type) else None
 
-    def pullback(
-        g: Instruction, _: Instruction, x: Instruction, y: Instruction
-    ) -> tuple[Instruction, Instruction]:
+    def pullback(g: Instruction, _: Instruction, x: Instruction, y: Instruction) -> Pair:
         tie = selected(compared(x, y, "EQ"), g * 0.5, 0)
-        return selected(compared(x, y, direction), g, tie), selected(
-            compared(y, x, direction), g, tie
-        )
+        x_wins, y_wins = compared(x, y, direction), compared(y, x, direction)
+        return selected(x_wins, g, tie), selected(y_wins, g, tie)
 
-    return Elementwise(
+    return Binary(
         name,
-        2,
         reference,
         lowerings,
         pullback=pullback,
@@ -197,28 +197,8 @@ def _extremum(
     )
 
 
-maximum = _extremum(
-    "maximum",
-    np.maximum,
-    "GT",
-    {
-        Kind.PRED: operator.or_,
-        Kind.INTEGER: Value.max,
-        Kind.FLOAT: floats.maximum,
-        Kind.COMPLEX: complexes.maximum,
-    },
-)
-minimum = _extremum(
-    "minimum",
-    np.minimum,
-    "LT",
-    {
-        Kind.PRED: operator.and_,
-        Kind.INTEGER: Value.min,
-        Kind.FLOAT: floats.minimum,
-        Kind.COMPLEX: complexes.minimum,
-    },
-)
+maximum = _extremum("maximum", "GT", floats.maximum, complexes.maximum)
+minimum = _extremum("minimum", "LT", floats.minimum, complexes.minimum)
 
 
 class Clamp(Op):
@@ -255,7 +235,7 @@ class Clamp(Op):
             summed(selected(where, cotangent, 0), range(x.shape.rank - operand.shape.rank))
             for where, operand in zip(decides, instruction.operands)
         ]
-        return only_wanted(gradients, wanted)
+        return family.only_wanted(gradients, wanted)
 
 
 def _broadcast_operands(instruction: Instruction) -> list[Instruction]:

@@ -10,7 +10,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import BF16, F32, F64, PRED, Array, ElementType, Kind, complex_type
 from compiler.lir.maths import conversion, floats
 from compiler.lir.value import Value
-from compiler.ops.elementwise.family import Elementwise, ScalarOp, check_kind
+from compiler.ops.elementwise.family import Binary, Elementwise, ScalarOp, check_kind
 from compiler.ops.structure import full_like
 
 
@@ -55,8 +55,7 @@ class Convert(ScalarOp):
                 x = _round_to_odd(x)
             return x.astype(target.dtype)
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        [x] = operands
+    def compute(self, instruction: Instruction, x: Value) -> Value:
         return conversion.convert(x, instruction.shape.type)
 
     def simplify(self, instruction: Instruction) -> Instruction | None:
@@ -110,8 +109,7 @@ class ReducePrecision(ScalarOp):
                 y = np.where(abs(y) < 2.0 ** (1 - bias), np.copysign(0.0, y), y)
             return np.where(np.isnan(x), x, y.astype(x.dtype))
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        [x] = operands
+    def compute(self, instruction: Instruction, x: Value) -> Value:
         widths = instruction["exponent_bits"], instruction["mantissa_bits"]
         return conversion.reduce_precision(x, instruction.shape.type, *widths)
 
@@ -142,12 +140,11 @@ class StochasticConvert(ScalarOp):
             away = bits < (abs(fraction) * 2.0 ** (8 * bits.dtype.itemsize)).astype(np.uint64)
             return _saturate(whole + np.copysign(away, fraction), instruction.shape.type)
 
-    def compute(self, instruction: Instruction, /, *operands: Value) -> Value:
-        x, bits = operands
+    def compute(self, instruction: Instruction, x: Value, bits: Value) -> Value:
         return conversion.convert_stochastically(x, bits, instruction.shape.type)
 
 
-class MakeComplex(Elementwise):
+class MakeComplex(Binary):
     """A complex number from its real and imaginary parts."""
 
     def infer(self, first: Shape, *others: Shape) -> Shape:
@@ -178,7 +175,6 @@ reduce_precision = ReducePrecision()
 stochastic_convert = StochasticConvert()
 complex_: Elementwise = MakeComplex(
     "complex",
-    2,
     make_complex,
     {Kind.FLOAT: Value.complex},
     pullback=lambda g, z, x, y: (real(g), -imag(g)),
@@ -186,7 +182,6 @@ complex_: Elementwise = MakeComplex(
 )
 real: Elementwise = Elementwise(
     "real",
-    1,
     np.real,
     {Kind.FLOAT: lambda x: x, Kind.COMPLEX: lambda z: z.real},
     exact=True,
@@ -196,7 +191,6 @@ real: Elementwise = Elementwise(
 )
 imag: Elementwise = Elementwise(
     "imag",
-    1,
     np.imag,
     {Kind.FLOAT: lambda x: x.like(0), Kind.COMPLEX: lambda z: z.imag},
     exact=True,

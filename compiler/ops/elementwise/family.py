@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,8 @@ from compiler.hlo.types import C128, F64, Array, ElementType, Kind
 from compiler.lir.maths.conversion import rounded
 from compiler.lir.value import Value
 from compiler.ops.traits import Pointwise
+
+Pair = tuple[Instruction, Instruction]  # the cotangents of a binary op's operands
 
 _KIND_NAMES = {
     Kind.PRED: "pred",
@@ -53,7 +55,7 @@ class ScalarOp(Pointwise):
 
 @dataclass(eq=False, repr=False)
 class Elementwise(ScalarOp):
-    """An op without attributes whose operands all have one shape.
+    """An op without attributes whose operands, by default one, all have one shape.
 
     Attributes:
         reference: The result in NumPy. Half floats arrive as f32, and the operands of a
@@ -68,7 +70,6 @@ class Elementwise(ScalarOp):
     """
 
     name: str
-    arity: int = field()  # without the default that `Op` gives it
     reference: Callable[..., Any]
     lowerings: Mapping[Kind, Callable[..., Value]]
     _: KW_ONLY
@@ -76,6 +77,7 @@ class Elementwise(ScalarOp):
     shortcut: Callable[..., Instruction | None] | None = None
     neutral: Callable[[ElementType], Any] | None = None
     result: Callable[[ElementType], ElementType] | None = None
+    arity: int = 1
     weight: int = 1
     exact: bool = False
     transcendental: bool = False
@@ -116,7 +118,12 @@ class Elementwise(ScalarOp):
         return only_wanted(found if isinstance(found, tuple) else [found], wanted)
 
 
-def only_wanted(
-    cotangents: Sequence[Instruction | None], wanted: Sequence[bool]
-) -> list[Instruction | None]:
+@dataclass(eq=False, repr=False, kw_only=True)
+class Binary(Elementwise):
+    """An elementwise op of two operands."""
+
+    arity: int = 2
+
+
+def only_wanted(cotangents: Gradients, wanted: Mask) -> Gradients:
     return [cotangent if want else None for cotangent, want in zip(cotangents, wanted)]

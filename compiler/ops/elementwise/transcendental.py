@@ -14,7 +14,7 @@ from compiler.lir.maths import complexes, exp_log, floats, integers, trigonometr
 from compiler.lir.maths.exp_log import LN2
 from compiler.lir.value import Value
 from compiler.ops.elementwise.comparison import compared, selected
-from compiler.ops.elementwise.family import Elementwise
+from compiler.ops.elementwise.family import Binary, Elementwise, Pair
 from compiler.ops.structure import full_like, uniform_value
 
 
@@ -29,7 +29,7 @@ def _function(
     """Makes the record of a unary function. `pullback` takes cotangent, result and operand."""
     lowerings = {Kind.FLOAT: real} | ({Kind.COMPLEX: complex} if complex else {})
     return Elementwise(
-        name, 1, reference, lowerings, pullback=pullback, weight=weight, transcendental=True
+        name, reference, lowerings, pullback=pullback, weight=weight, transcendental=True
     )
 
 
@@ -137,12 +137,7 @@ acosh = _function(
     50,
 )
 atanh = _function(
-    "atanh",
-    np.arctanh,
-    exp_log.atanh,
-    complexes.atanh,
-    lambda g, y, x: g / ((1 - x) * (1 + x)),
-    36,
+    "atanh", np.arctanh, exp_log.atanh, complexes.atanh, lambda g, y, x: g / ((1 - x) * (1 + x)), 36
 )
 
 
@@ -158,9 +153,7 @@ def _power(x: Array, y: Array) -> Any:
     return np.where(y < 0, x == 1, np.power(x, np.maximum(y, 0)))
 
 
-def _power_pullback(
-    g: Instruction, z: Instruction, x: Instruction, y: Instruction
-) -> tuple[Instruction, Instruction]:
+def _power_pullback(g: Instruction, z: Instruction, x: Instruction, y: Instruction) -> Pair:
     # The guards keep 0 * inf out of the slopes of x**0 and 0**y.
     if (exponent := uniform_value(y)) is None:
         lowered = selected(compared(x, 0, "EQ") & compared(y, 0, "EQ"), 1, y - 1)
@@ -183,18 +176,16 @@ def _power_shortcut(x: Instruction, y: Instruction) -> Instruction | None:
     return None
 
 
-atan2 = Elementwise(
+atan2 = Binary(
     "atan2",
-    2,
     _atan2,
     {Kind.FLOAT: trigonometry.atan2, Kind.COMPLEX: complexes.atan2},
     pullback=lambda g, z, y, x: ((share := g / (x * x + y * y)) * x, -share * y),
     weight=32,
     transcendental=True,
 )
-power: Elementwise = Elementwise(
+power: Elementwise = Binary(
     "power",
-    2,
     _power,
     {Kind.INTEGER: integers.power, Kind.FLOAT: exp_log.power, Kind.COMPLEX: complexes.power},
     pullback=_power_pullback,

@@ -6,35 +6,30 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.errors import UnimplementedError
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask
 from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import PRED, S64, U64, Array
-from compiler.hlo.values import HostValue
+from compiler.hlo.values import HostValue, unflatten
 from compiler.lir.index import Index, Point, delinearise, linearise
 from compiler.lir.loops import nested_loops
 from compiler.lir.maths.floats import MAX_PLAIN_TERMS
 from compiler.lir.value import Value
+from compiler.ops import elementwise as ops
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import vectorize
 from compiler.ops.dynamic_slice import dynamic_slice, dynamic_update_slice, overwriter
-from compiler.ops.elementwise import add, converted, multiply, select
-from compiler.ops.indexing.combining import (
-    UPDATES_PER_ELEMENT,
-    Summation,
-    Updates,
-    combine_at,
-    combine_in_order,
-    combine_lanes,
-    long_sweep,
-    plan_summation,
-    wide_sweep,
-)
-from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES, DimensionNumbers
-from compiler.ops.indexing.scatter_gradients import gather_targets, numbers_of, scatter_pullback
+from compiler.ops.elementwise import compared, converted, selected
+from compiler.ops.indexing import combining
+from compiler.ops.indexing.combining import Summation, combine_lanes, long_sweep, wide_sweep
+from compiler.ops.indexing.dimension_numbers import GATHER_NAMES, SCATTER_NAMES, DimensionNumbers
+from compiler.ops.indexing.gathering import gather, gather_along
+from compiler.ops.indexing.ordering import argsort
 from compiler.ops.internal import unset
-from compiler.ops.reduction import combining_op, is_float_sum, widen_halves
-from compiler.ops.structure import broadcast_to, pack_results, reshaped, scalar
+from compiler.ops.movement import iota_along, padded
+from compiler.ops.reduction import combining_op, is_float_sum, split_among_ties, widen_halves
+from compiler.ops.structure import broadcast_to, full, pack_results, reducer, reshaped, scalar
 from compiler.ops.traits import CustomKernel, KernelBuilder
 
 
@@ -50,7 +45,7 @@ class Scatter(CustomKernel):
         "index_vector_dim": Attribute(AttrType.INT),
         "indices_are_sorted": Attribute(AttrType.BOOL, False),
         "unique_indices": Attribute(AttrType.BOOL, False),
-        "to_apply": Attribute(AttrType.COMPUTATION),
+        **TO_APPLY,
     }
 
     def infer(self, *shapes: Shape, to_apply: Computation, **attributes: Any) -> Shape:
@@ -85,7 +80,7 @@ class Scatter(CustomKernel):
             )
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *values: Array) -> HostValue:
-        count, numbers = len(values) // 2, numbers_of(instruction)
+        count, numbers = len(values) // 2, _numbers_of(instruction)
         results = [value.flatten() for value in values[:count]]
         if numbers.operand.size and values[-1].size:
             places, inside = numbers.locate(values[count], instruction.operands[-1].shape)
@@ -93,15 +88,14 @@ class Scatter(CustomKernel):
             places, *updates = (
                 x.transpose(order)[inside.transpose(order)] for x in (places, *values[count + 1 :])
             )
-            combine_in_order(run, instruction["to_apply"], results, places, updates)
-        shaped = tuple(result.reshape(numbers.operand.dims) for result in results)
-        return shaped if count > 1 else shaped[0]
+            combining.combine_in_order(run, instruction["to_apply"], results, places, updates)
+        return unflatten(instruction.shape, (x.reshape(numbers.operand.dims) for x in results))
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return cost_of(instruction["to_apply"]) * instruction.operands[-1].shape.size
 
     def expand(self, instruction: Instruction) -> Instruction | None:
-        numbers, count = numbers_of(instruction), len(instruction.operands) // 2
+        numbers, count = _numbers_of(instruction), len(instruction.operands) // 2
         if not numbers.operand.size or not instruction.operands[-1].shape.size:
             return pack_results(instruction.shape, instruction.operands[:count])
         if count > 1:
@@ -123,7 +117,21 @@ class Scatter(CustomKernel):
             loops.window_by_window()
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
-        return scatter_pullback(instruction, cotangent)
+        combiner = instruction["to_apply"]
+        if combining_op(combiner) is ops.add:
+            return cotangent, None, _gather_targets(instruction, cotangent)
+        if combining_op(combiner) in (ops.maximum, ops.minimum):
+            return _extremum_gradient(instruction, cotangent)
+        if combining_op(combiner) is ops.multiply:
+            return _multiply_gradient(instruction, cotangent)
+        if combiner.root.op is ops.divide and combiner.root.operands == combiner.parameters:
+            return _divide_gradient(instruction, cotangent)
+        if combiner.root is combiner.parameters[-1]:
+            return _overwrite_gradient(instruction, cotangent)
+        raise UnimplementedError(
+            f"{instruction.label}: scatter has a gradient only when it sets, adds, multiplies, "
+            "divides, or takes the maximum or minimum"
+        )
 
 
 scatter = Scatter()
@@ -138,7 +146,7 @@ class _ScatterLoops:
         self.combiner: Computation = instruction["to_apply"]
         self.indices, self.updates = instruction.operands[count], instruction.operands[count + 1 :]
         self.results = [work.result(number).pointer for number in range(count)]
-        self.numbers, self.stack = numbers_of(instruction), self.updates[0].shape
+        self.numbers, self.stack = _numbers_of(instruction), self.updates[0].shape
         self.sizes = self.numbers.sizes(self.stack)
         self.may_repeat = not instruction["unique_indices"]
 
@@ -168,7 +176,7 @@ class _ScatterLoops:
                     at = numbers.stacked(window, offsets)
                     news = [self.work.read(update, at) for update in self.updates]
                     place = self._offset(at, starts)
-                    combine_at(self.work, self.combiner, self.results, place, news)
+                    combining.combine_at(self.work, self.combiner, self.results, place, news)
             summation.advance(1)
         summation.finish()
 
@@ -199,8 +207,8 @@ class _ScatterLoops:
             place = fits.select(self.f.value(self._offset(at, starts)), 0)
             return Index.of(place, 0, numbers.operand.size - 1)
 
-        updates = Updates(math.prod(counts), dims, strides, start)
-        return plan_summation(self.work, numbers.operand, updates, math.prod(self.sizes))
+        updates = combining.Updates(math.prod(counts), dims, strides, start)
+        return combining.plan_summation(self.work, numbers.operand, updates, math.prod(self.sizes))
 
     def _starts(self, window: Point) -> tuple[list[Index], Value]:
         """Emits a window's index vector, valid only if in bounds, and whether it is in bounds."""
@@ -220,29 +228,28 @@ def _accumulate_in_f32(instruction: Instruction) -> Instruction | None:
     (operand, indices, update), function = instruction.operands, instruction["to_apply"]
     narrow, wide = operand.shape.type, operand.shape.type.arithmetic
     may_repeat = not instruction["unique_indices"]
-    if wide is narrow or not may_repeat or combining_op(function) not in (add, multiply):
+    if wide is narrow or not may_repeat or combining_op(function) not in (ops.add, ops.multiply):
         return None
 
     def scatter_wide(start: Instruction) -> Instruction:
         operands = start, indices, converted(update, wide)
         return instruction.clone(operands, to_apply=widen_halves(function))
 
-    if operand.shape.size <= UPDATES_PER_ELEMENT * update.shape.size:
+    if operand.shape.size <= combining.UPDATES_PER_ELEMENT * update.shape.size:
         return converted(scatter_wide(converted(operand, wide)), narrow)
 
     # Only the elements that are updated are converted, so that the cost follows the updates.
     def copy_targets(source: Instruction, target: Instruction) -> Instruction:
-        values = converted(gather_targets(instruction, source), target.shape.type)
+        values = converted(_gather_targets(instruction, source), target.shape.type)
         return instruction.clone([target, indices, values], to_apply=overwriter(values.shape.type))
 
-    return copy_targets(
-        scatter_wide(copy_targets(operand, unset(shape=operand.shape.with_type(wide)))), operand
-    )
+    widened = copy_targets(operand, unset(shape=operand.shape.with_type(wide)))
+    return copy_targets(scatter_wide(widened), operand)
 
 
 def _as_dynamic_update(instruction: Instruction) -> Instruction | None:
     """Rewrites a scatter of one window as dynamic-update-slice, so constant indices fold away."""
-    (operand, indices, update), numbers = instruction.operands, numbers_of(instruction)
+    (operand, indices, update), numbers = instruction.operands, _numbers_of(instruction)
     sizes = numbers.sizes(update.shape)
     starts = [scalar(indices.shape.type, 0)] * operand.shape.rank
     for d, start in zip(numbers.indexed, numbers.members(indices)):
@@ -252,4 +259,83 @@ def _as_dynamic_update(instruction: Instruction) -> Instruction | None:
     if new is None:
         return None
     fits = broadcast_to(reshaped(numbers.fitting(indices, sizes), ()), sizes)
-    return dynamic_update_slice(operand, select(fits, new, old), *starts)
+    return dynamic_update_slice(operand, ops.select(fits, new, old), *starts)
+
+
+def _gather_targets(instruction: Instruction, x: Instruction) -> Instruction:
+    """Gathers the element of `x` that each update lands on, or zero for one that is skipped."""
+    (_, indices, update), numbers = instruction.operands, _numbers_of(instruction)
+    if not x.shape.size:
+        return full(update.shape.with_type(x.shape.type), 0)
+    sizes = numbers.sizes(update.shape)
+    taken = gather(x, indices, slice_sizes=sizes, **numbers.attributes(GATHER_NAMES))
+    fits = broadcast_to(numbers.fitting(indices, sizes), taken.shape.dims, numbers.counting_dims)
+    return selected(fits, taken, 0)
+
+
+def _overwrite_gradient(instruction: Instruction, cotangent: Instruction) -> Gradients:
+    """Scatters each window's number, counting from 1, to learn which one each element kept."""
+    (operand, indices, update), numbers = instruction.operands, _numbers_of(instruction)
+    ids = reshaped(iota_along(Shape(S64, [math.prod(numbers.counts)]), 0) + 1, numbers.counts)
+    ids = broadcast_to(ids, update.shape.dims, numbers.counting_dims)
+    untouched = full(operand.shape.with_type(S64), 0)
+    writers = instruction.clone([untouched, indices, ids], to_apply=overwriter(S64))
+    was_kept = compared(_gather_targets(instruction, writers), ids, "EQ")
+    of_update = selected(was_kept, _gather_targets(instruction, cotangent), 0)
+    return selected(compared(writers, 0, "EQ"), cotangent, 0), None, of_update
+
+
+def _multiply_gradient(instruction: Instruction, cotangent: Instruction) -> Gradients:
+    """Each factor gets the product of the others. Nothing is divided, so zeros are no exception."""
+    operand, indices, update = instruction.operands
+    places = reshaped(iota_along(Shape(S64, [operand.shape.size]), 0) + 1, operand.shape.dims)
+    others = _product_of_colliding(_gather_targets(instruction, places), update)
+    of_update = _gather_targets(instruction, cotangent * operand) * others
+    is_skipped = compared(_gather_targets(instruction, places), 0, "EQ")
+    of_operand = instruction.clone([cotangent, indices, update])
+    return of_operand, None, selected(is_skipped, 0, of_update)
+
+
+def _product_of_colliding(places: Instruction, factors: Instruction) -> Instruction:
+    """Returns, for each factor, the product of the others that have its offset.
+
+    It sorts by offset, and takes running products from both ends of each group, by doubling.
+    """
+    count, type = factors.shape.size, factors.shape.type
+    order = argsort(reshaped(places, [count]), 0, S64)
+    keys, row = (gather_along(reshaped(x, [count]), order, 0) for x in (places, factors))
+
+    def neighbours(x: Instruction, distance: int) -> Instruction:
+        keys_there, there = (padded(y, 0, [(distance, -distance)]) for y in (keys, x))
+        return selected(compared(keys_there, keys, "EQ"), there, 1)
+
+    sides = []
+    for direction in 1, -1:
+        total = neighbours(converted(row, type.arithmetic), direction)
+        for level in range(max(count - 2, 0).bit_length()):
+            total *= neighbours(total, direction << level)
+        sides.append(total)
+    others = gather_along(converted(sides[0] * sides[1], type), argsort(order, 0, S64), 0)
+    return reshaped(others, factors.shape.dims)
+
+
+def _divide_gradient(instruction: Instruction, cotangent: Instruction) -> Gradients:
+    _, indices, update = instruction.operands
+    of_update = -_gather_targets(instruction, cotangent * instruction) / update
+    return instruction.clone([cotangent, indices, update]), None, of_update
+
+
+def _extremum_gradient(instruction: Instruction, cotangent: Instruction) -> Gradients:
+    """Ties share the cotangent equally."""
+    operand, indices, update = instruction.operands
+    stays = compared(operand, instruction, "EQ")
+    wins = compared(update, _gather_targets(instruction, instruction), "EQ")
+    counted = converted(stays, S64), indices, converted(wins, S64)
+    share = split_among_ties(cotangent, instruction.clone(counted, to_apply=reducer(ops.add, S64)))
+    stays, wins = (converted(x, share.shape.type) for x in (stays, wins))
+    return stays * share, None, wins * _gather_targets(instruction, share)
+
+
+def _numbers_of(instruction: Instruction) -> DimensionNumbers:
+    operand, indices = (instruction.operands[n].shape for n in (0, len(instruction.operands) // 2))
+    return DimensionNumbers.of(operand, indices, SCATTER_NAMES, instruction.attributes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
@@ -11,16 +12,19 @@ import numpy as np
 from compiler.hlo.attributes import Attribute, AttrType
 from compiler.hlo.instruction import Evaluation, Instruction
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
+from compiler.hlo.types import PRED, S32, U64, Array, ElementType
 from compiler.hlo.values import HostValue, unflatten
+from compiler.lir.memory import Pointer
+from compiler.lir.value import POINTER
+from compiler.ops import structure
 from compiler.ops.checks import one_or_tuple
-from compiler.ops.host_call import on_host
-from compiler.ops.linalg import elimination, householder
-from compiler.ops.linalg.direct_call import try_direct_call
+from compiler.ops.host_call import host_call, on_host
+from compiler.ops.linalg import generated
 from compiler.ops.linalg.matrices import swapped
-from compiler.ops.linalg.signatures import batch_dims, result_shape
-from compiler.ops.structure import computation_of, full, pack_results, reshaped, unpack_results
+from compiler.ops.linalg.signatures import batch_dims, result_shape, typed_name
+from compiler.ops.structure import pack_results, reshaped, unpack_results
 from compiler.ops.traits import CustomKernel, KernelBuilder
+from compiler.runtime.host_calls.lapack import NOT_FINITE
 
 OptionPairs: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -32,12 +36,12 @@ _MIRROR = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
 # The generated versions of each routine, with the most real numbers that its first matrix may
 # hold. Past that it leaves the cache, and LAPACK's blocking wins.
 _GENERATORS: dict[str, list[tuple[int, Callable[..., None]]]] = {
-    "getrf": [(25, elimination.unrolled_getrf), (1 << 19, elimination.getrf)],
-    "potrf": [(25, elimination.unrolled_potrf), (1 << 19, elimination.potrf)],
-    "trsm": [(1 << 18, elimination.trsm)],
-    "geqrf": [(1 << 17, householder.geqrf)],
-    "orgqr": [(1 << 17, householder.orgqr)],
-    "gtsv": [(1 << 28, elimination.gtsv)],
+    "getrf": [(25, generated.unrolled_getrf), (1 << 19, generated.getrf)],
+    "potrf": [(25, generated.unrolled_potrf), (1 << 19, generated.potrf)],
+    "trsm": [(1 << 18, generated.trsm)],
+    "geqrf": [(1 << 17, generated.geqrf)],
+    "orgqr": [(1 << 17, generated.orgqr)],
+    "gtsv": [(1 << 28, generated.gtsv)],
 }
 _FEW_COLUMNS = 16
 
@@ -55,15 +59,14 @@ class Lapack(CustomKernel):
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         routine, shapes = instruction["routine"], [x.shape for x in instruction.operands]
         if routine not in _REFERENCES:
-            library = computation_of(
+            library = structure.computation_of(
                 routine, lambda *xs: _call_library(instruction.clone(xs)), *shapes
             )
             return run.call(library, *operands)
+        options = dict(instruction["options"])
         results = [np.empty(leaf.dims, leaf.dtype) for leaf in instruction.shape.leaves()]
         for at in np.ndindex(batch_dims(routine, shapes[0])):
-            values = _REFERENCES[routine](
-                *(x[at] for x in operands), **dict(instruction["options"])
-            )
+            values = _REFERENCES[routine](*(x[at] for x in operands), **options)
             for result, value in zip(results, values):
                 result[at] = value
         return unflatten(instruction.shape, results)
@@ -108,7 +111,7 @@ def _call_library(instruction: Instruction) -> Instruction:
         return instruction.operands[2]
     batch = batch_dims(routine, instruction.operands[0].shape)
     if any(x.shape.rank == len(batch) + 2 and not x.shape.size for x in instruction.operands):
-        return full(instruction.shape, 0)
+        return structure.full(instruction.shape, 0)
     if routine in _MIRRORED:
         options |= {name: _MIRROR[name][options[name]] for name in options.keys() & _MIRROR}
 
@@ -119,14 +122,105 @@ def _call_library(instruction: Instruction) -> Instruction:
         return flip_layout(reshaped(x, (math.prod(batch), *x.shape.dims[len(batch) :])))
 
     leaves = list(instruction.shape.leaves())
-    shape = one_or_tuple([to_column_major(full(leaf, 0)).shape for leaf in leaves])
-    called = try_direct_call(
-        on_host(routine, [*map(to_column_major, instruction.operands)], shape, **options)
-    )
-    results = [
-        reshaped(flip_layout(x), leaf.dims) for x, leaf in zip(unpack_results(called), leaves)
-    ]
-    return pack_results(shape, results)
+    shape = one_or_tuple([to_column_major(structure.full(leaf, 0)).shape for leaf in leaves])
+    operands = [to_column_major(x) for x in instruction.operands]
+    results = unpack_results(_try_direct_call(on_host(routine, operands, shape, **options)))
+    return pack_results(shape, [reshaped(flip_layout(x), s.dims) for x, s in zip(results, leaves)])
+
+
+# Nothing holds a shared BLAS to one thread here, and at this size it splits no sum among threads.
+_LONGEST_SIDE = 24
+_WORK_LENGTH = 8192  # more than either routine asks for at that size
+_CYCLES_EACH = 500  # for an element
+
+
+class DirectCall(CustomKernel):
+    """Does what the host call with the same attributes does, without the cost of entering Python.
+
+    Operand 1 is the routine's address. A host call finds that, and is hoisted out of loops.
+    """
+
+    name = "direct-call"
+    attributes = host_call.attributes
+    arity = 2
+    internal = True
+
+    def infer(self, *operands: Shape, shape: Shape, **_: Any) -> Shape:
+        return shape
+
+    def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
+        return host_call.evaluate(run, instruction, operands[0])
+
+    def updated_operands(self, instruction: Instruction) -> Mapping[int, int]:
+        return {0: 0}
+
+    def emit(self, instruction: Instruction, work: KernelBuilder) -> None:
+        count, n, m = instruction.operands[0].shape.dims
+        with work.parallel(count, m * n * _CYCLES_EACH) as number:
+            results = [
+                work.result(leaf).pointer + number * (shape.size // count)
+                for leaf, shape in enumerate(instruction.shape.leaves())
+            ]
+            write = _EMITTERS[instruction["target"]]
+            write(instruction, work, *results, **json.loads(instruction["config"]))
+
+
+direct_call = DirectCall()
+
+
+def _try_direct_call(call: Instruction) -> Instruction:
+    """Replaces a host call of LAPACK by a direct one, if it is small and its routine allows."""
+    routine, a = call["target"], call.operands[0]
+    if routine not in _EMITTERS or max(a.shape.dims[1:]) > _LONGEST_SIDE:
+        return call
+    letters = np.frombuffer(typed_name(routine, a.shape.type).encode(), np.uint8)
+    address = on_host("address", [structure.literal(letters)], Shape(U64))
+    return direct_call(a, address, **call.attributes)
+
+
+def _call_fortran(work: KernelBuilder, *arguments: Pointer | int | str) -> None:
+    addresses = []
+    for argument in arguments:
+        if not isinstance(argument, Pointer):
+            number = ord(argument) if isinstance(argument, str) else argument
+            argument = Pointer.on_stack(work.f, S32, 1)
+            argument[0] = number
+        addresses.append(argument.address)
+    work.f.call(work.operand(1)[()].bitcast(POINTER), *addresses)
+
+
+def _work_array(work: KernelBuilder, type: ElementType, length: int) -> list[Pointer | int]:
+    return [work.scratch(type, length).pointer, length]
+
+
+def _syevd(
+    instruction: Instruction, work: KernelBuilder, *results: Pointer, mode: str, uplo: str
+) -> None:
+    (a, values, info), n = results, instruction.operands[0].shape.dims[1]
+    reals = _work_array(work, a.type.real, 2 * n * n + 5 * n + 1) if a.type.is_complex else []
+    arrays = _work_array(work, a.type, _WORK_LENGTH) + reals + _work_array(work, S32, 5 * n + 3)
+    _call_fortran(work, mode, uplo, n, a, n, values, *arrays, info)
+
+
+def _gesdd(instruction: Instruction, work: KernelBuilder, *results: Pointer, mode: str) -> None:
+    f, (a, s, u, vt, info), (count, n, m) = work.f, results, instruction.operands[0].shape.dims
+    for unset, shape in zip((s, u, vt), instruction.shape.elements[1:]):
+        unset.clear(shape.size // count)
+    is_finite = f.variable(f.constant(PRED, True))  # else the iteration might never end
+    with f.loop(m * n) as i:
+        x = a[i]
+        for part in x.parts or [x]:
+            is_finite.set(is_finite.get() & (abs(part) < math.inf))
+    k, vt_rows = min(m, n), instruction.shape.elements[3].dims[2]
+    real_length = k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
+    reals = _work_array(work, a.type.real, real_length)[:1] if a.type.is_complex else []
+    arrays = _work_array(work, a.type, _WORK_LENGTH) + reals + _work_array(work, S32, 8 * k)[:1]
+    info[0] = NOT_FINITE
+    with f.when(is_finite.get()):
+        _call_fortran(work, mode, m, n, a, m, s, u, m, vt, vt_rows, *arrays, info)
+
+
+_EMITTERS: dict[str, Callable[..., None]] = {"syevd": _syevd, "gesdd": _gesdd}
 
 
 def _reference_getrf(given: Array) -> tuple[Any, ...]:

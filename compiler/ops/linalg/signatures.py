@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import C64, C128, F32, F64, S32, complex_type
+from compiler.hlo.types import C64, C128, F32, F64, S32, ElementType, complex_type
 from compiler.ops.checks import listed, one_or_tuple
 
 Options: TypeAlias = Mapping[str, Any]
@@ -87,6 +87,12 @@ SIGNATURES = {
 }
 
 
+def typed_name(routine: str, type: ElementType) -> str:
+    """LAPACK's own name for a routine of this type, such as "zheevd" for "syevd"."""
+    name = COMPLEX_NAMES.get(routine, routine) if type.is_complex else routine
+    return TYPE_LETTERS[type] + name
+
+
 def batch_dims(routine: str, first_operand: Shape) -> tuple[int, ...]:
     own_rank = len(SIGNATURES[routine].operands.split()[0]) - 1
     return first_operand.dims[:-own_rank]
@@ -101,10 +107,8 @@ def result_shape(routine: str, operands: Sequence[Shape], options: Options) -> S
         raise InvalidArgumentError(
             f"{routine}: needs {signature.requirement}, got {listed(operands)} and {dict(options)}"
         )
-    results = signature.results
-    spelling = (
-        results if isinstance(results, str) else results(options, operands[0].type.is_complex)
-    )
+    results, is_complex = signature.results, operands[0].type.is_complex
+    spelling = results if isinstance(results, str) else results(options, is_complex)
     shapes = _parse_shapes(routine, spelling, operands[0], sizes)
     own_rank = slice(len(batch_dims(routine, operands[0])), None)
     for shape in (*operands, *shapes):

@@ -36,10 +36,8 @@ class Cholesky(Op):
         return Cost(flop_count=instruction.shape.size * instruction.shape.dims[-1] // 3)
 
     def expand(self, instruction: Instruction) -> Instruction:
-        lower = instruction["lower"]
-        factor, info = members(
-            call("potrf", *_widen_operands(instruction), uplo="L" if lower else "U")
-        )
+        [a], lower = _widen_operands(instruction), instruction["lower"]
+        factor, info = members(call("potrf", a, uplo="L" if lower else "U"))
         factor = selected(per_matrix(compared(info, 0, "EQ"), factor), factor, math.nan)
         return converted(triangle(factor, "GE" if lower else "LE"), instruction.shape.type)
 

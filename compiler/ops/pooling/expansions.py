@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType, WindowDimension
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType, WindowDimension
 from compiler.hlo.instruction import Computation, Evaluation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
@@ -58,7 +58,7 @@ class Cumulative(CustomKernel):
     attributes = {
         "axis": Attribute(AttrType.INT),
         "backwards": Attribute(AttrType.BOOL),
-        "to_apply": Attribute(AttrType.COMPUTATION),
+        **TO_APPLY,
     }
     internal = True
 
@@ -143,18 +143,3 @@ def windows_over(
     spread = padded(x, filler, [(w.low, w.high, w.base_dilation - 1) for w in window])
     plain = (w._replace(low=0, high=0, base_dilation=1, reversed=False) for w in window)
     return windows(spread, window=tuple(plain))
-
-
-class CumulativeAxis(NamedTuple):
-    axis: int
-    backwards: bool
-
-
-def scanned_axis(dims: Sequence[int], window: Sequence[WindowDimension]) -> CumulativeAxis | None:
-    """Recognises XLA's form of `cumsum`: a window as wide as one axis, padded on one side."""
-    match [axis for axis, w in enumerate(window) if w != WindowDimension(1)]:
-        case [axis] if window[axis] == WindowDimension(dims[axis], low=dims[axis] - 1):
-            return CumulativeAxis(axis, backwards=False)
-        case [axis] if window[axis] == WindowDimension(dims[axis], high=dims[axis] - 1):
-            return CumulativeAxis(axis, backwards=True)
-    return None

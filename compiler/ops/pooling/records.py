@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from compiler.hlo.attributes import Attribute, AttrType, Range, WindowDimension
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType, Range, WindowDimension
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, Array
@@ -18,35 +18,17 @@ from compiler.hlo.window import taps, transposed_window, windowed_dims
 from compiler.lir.index import Index, Point, delinearise, linearise
 from compiler.lir.loops import nested_loops
 from compiler.lir.value import Value
+from compiler.ops import elementwise as ops
+from compiler.ops import structure
 from compiler.ops.checks import check_signature, one_or_tuple
 from compiler.ops.control import call, vectorize
-from compiler.ops.elementwise import (
-    add,
-    compare,
-    compared,
-    converted,
-    maximum,
-    minimum,
-    select,
-    selected,
-)
+from compiler.ops.elementwise import compared, converted, selected
 from compiler.ops.indexing.combining import combine_in_order, combine_lanes, long_sweep
 from compiler.ops.indexing.gathering import gather_along
 from compiler.ops.movement import iota_along, padded, slice_, sliced
-from compiler.ops.pooling.expansions import cumulative, scanned_axis, windows_over
+from compiler.ops.pooling.expansions import cumulative, windows_over
 from compiler.ops.reduction import Combine, Reduction, combining_op, reduce, widen_halves
-from compiler.ops.structure import (
-    broadcast_to,
-    computation_of,
-    full,
-    member,
-    reducer,
-    reshaped,
-    scalar,
-    summed,
-    tuple_,
-    uniform_value,
-)
+from compiler.ops.structure import broadcast_to, computation_of, reshaped, scalar
 from compiler.ops.traits import CustomKernel, KernelBuilder
 
 _MAX_UNROLLED_TAPS = 16
@@ -56,10 +38,7 @@ class ReduceWindow(Reduction):
     """Reduces each position of a sliding window. Padding holds the initial value."""
 
     name = "reduce-window"
-    attributes = {
-        "window": Attribute(AttrType.WINDOW, ()),
-        "to_apply": Attribute(AttrType.COMPUTATION),
-    }
+    attributes = {"window": Attribute(AttrType.WINDOW, ()), **TO_APPLY}
 
     def infer(
         self, *operands: Shape, window: tuple[WindowDimension, ...], to_apply: Computation
@@ -85,14 +64,12 @@ class ReduceWindow(Reduction):
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         op, window = combining_op(instruction["to_apply"]), instruction["window"]
-        if op not in (add, maximum, minimum) or wanted[1]:
+        if op not in (ops.add, ops.maximum, ops.minimum) or wanted[1]:
             raise self.no_gradient(instruction, "a fixed initial value and add, maximum or minimum")
         x, zero = instruction.operands[0], scalar(cotangent.shape.type, 0)
-        if op is not add:
+        if op is not ops.add:
             return [_max_pool_gradient(instruction, cotangent, op), None]
-        back = [
-            transposed_window(n, w)._replace(reversed=False) for n, w in zip(x.shape.dims, window)
-        ]
+        back = (w._replace(reversed=False) for w in map(transposed_window, x.shape.dims, window))
         return [instruction.clone([cotangent, zero], window=tuple(back)), None]
 
     def expand(self, instruction: Instruction) -> Instruction | None:
@@ -101,23 +78,35 @@ class ReduceWindow(Reduction):
         window, function = instruction["window"], instruction["to_apply"]
         count = len(instruction.operands) // 2
         arrays, initial = instruction.operands[:count], instruction.operands[count:]
-        scan = scanned_axis(arrays[0].shape.dims, window)
-        if scan and count == 1 and _is_identity(initial[0], function):
-            return cumulative(*instruction.operands, **scan._asdict(), to_apply=function)
+        if count == 1 and (prefixes := _as_cumulative(instruction)):
+            return prefixes
         candidate = [windows_over(x, value, window) for x, value in zip(arrays, initial)]
         offsets = tuple(range(1, 2 * len(window), 2))
         return reduce(*candidate, *initial, dimensions=offsets, to_apply=function)
 
 
+def _as_cumulative(pooling: Instruction) -> Instruction | None:
+    """Recognises XLA's form of `cumsum`: a window as wide as one axis, padded on one side."""
+    (x, initial), window, function = pooling.operands, pooling["window"], pooling["to_apply"]
+    spanned = [axis for axis, w in enumerate(window) if w != WindowDimension(1)]
+    if len(spanned) != 1 or not _is_identity(initial, function):
+        return None
+    [axis], size = spanned, x.shape.dims[spanned[0]]
+    backwards = window[axis] == WindowDimension(size, high=size - 1)
+    if not backwards and window[axis] != WindowDimension(size, low=size - 1):
+        return None
+    return cumulative(x, initial, axis=axis, backwards=backwards, to_apply=function)
+
+
 def _is_identity(initial: Instruction, function: Computation) -> bool:
     """Whether `initial` is the reducer's identity. Infinity is taken to be, as in logaddexp."""
-    op, value = combining_op(function), uniform_value(initial)
+    op, value = combining_op(function), structure.uniform_value(initial)
     return bool(value == op.identity(initial.shape.type) if op else value in (np.inf, -np.inf))
 
 
 def _max_pool_gradient(pooling: Instruction, cotangent: Instruction, op: Op | None) -> Instruction:
     (x, initial), window = pooling.operands, pooling["window"]
-    keeps = functools.partial(compare, direction="GE" if op is maximum else "LE")
+    keeps = functools.partial(ops.compare, direction="GE" if op is ops.maximum else "LE")
     if not _is_identity(initial, pooling["to_apply"]):
         initial_wins = compared(pooling, broadcast_to(initial, pooling.shape.dims), "EQ")
         cotangent = selected(initial_wins, 0, cotangent)
@@ -127,7 +116,7 @@ def _max_pool_gradient(pooling: Instruction, cotangent: Instruction, op: Op | No
         scalar(x.shape.type, 0),
         window=tuple(w._replace(base_dilation=1) for w in window),
         select=computation_of("keeps", keeps, initial.shape, initial.shape),
-        scatter=reducer(add, x.shape.type),
+        scatter=structure.reducer(ops.add, x.shape.type),
     )
     for axis, w in enumerate(window):
         routed = sliced(routed, axis, 0, routed.shape.dims[axis], w.base_dilation)
@@ -172,14 +161,8 @@ class SelectAndScatter(CustomKernel):
         check_signature(self, "combiner", scatter, [initial] * 2, initial)
         return source.with_dims(operand.dims)
 
-    def evaluate(
-        self,
-        run: Evaluation,
-        instruction: Instruction,
-        operand: Array,
-        source: Array,
-        initial: Array,
-    ) -> HostValue:
+    def evaluate(self, run: Evaluation, instruction: Instruction, *values: Array) -> HostValue:
+        operand, source, initial = values
         result = np.full(operand.size, initial, source.dtype)
         if operand.size and source.size:
             picked = _evaluate_selection(run, instruction, operand, source.shape)
@@ -202,10 +185,8 @@ class SelectAndScatter(CustomKernel):
             # Tiles that span the last dimension would be read with strides.
             return _expand_tiles(instruction) if not window or window[-1].size == 1 else None
         function, type = instruction["scatter"], source.shape.type
-        if (
-            any(w.stride < w.size for w in window)
-            and (wide := widen_halves(function)) is not function
-        ):
+        overlaps = any(w.stride < w.size for w in window)
+        if overlaps and (wide := widen_halves(function)) is not function:
             operands = operand, *(converted(x, type.arithmetic) for x in (source, initial))
             return converted(instruction.clone(operands, scatter=wide), type)
         return None
@@ -230,9 +211,9 @@ class SelectAndScatter(CustomKernel):
                 combine_lanes(work, instruction["scatter"], [result.pointer], places, news)
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
-        if combining_op(instruction["scatter"]) is not add:
+        if combining_op(instruction["scatter"]) is not ops.add:
             return super().gradient(instruction, cotangent, wanted)
-        of_initial = summed(cotangent, range(cotangent.shape.rank)) if wanted[2] else None
+        of_initial = structure.summed(cotangent, range(cotangent.shape.rank)) if wanted[2] else None
         return None, _gather_selected(cotangent, instruction), of_initial
 
 
@@ -281,10 +262,9 @@ def _expand_tiles(instruction: Instruction) -> Instruction | None:
     which = list(itertools.accumulate(map(len, split), initial=0))[:-1]
     where = [d for d in range(len(tiled)) if d not in which]
     numbers = reshaped(iota_along(Shape(S32, [math.prod(sizes)]), 0), [tiled[d] for d in where])
-    is_picked = compared(
-        broadcast_to(picked, tiled, which), broadcast_to(numbers, tiled, where), "EQ"
-    )
-    tiles = select(is_picked, broadcast_to(sent, tiled, which), broadcast_to(initial, tiled))
+    numbers = broadcast_to(numbers, tiled, where)
+    is_picked = compared(broadcast_to(picked, tiled, which), numbers, "EQ")
+    tiles = ops.select(is_picked, broadcast_to(sent, tiled, which), broadcast_to(initial, tiled))
     covered = [n * size for n, size in zip(counts, sizes)]
     margins = [(0, extent - n) for extent, n in zip(operand.shape.dims, covered)]
     return padded(reshaped(tiles, covered), initial, margins)
@@ -298,11 +278,11 @@ def _select_in_tiles(
         slice_(operand, slice=tuple(Range(o, n * s, s) for o, n, s in zip(offsets, counts, sizes)))
         for offsets in itertools.product(*map(range, sizes))
     )
-    picked = full(Shape(S32, counts), 0)
+    picked = structure.full(Shape(S32, counts), 0)
     for number, candidate in enumerate(others, 1):
         if (stays := vectorize(selector, [best, candidate], counts)) is None:
             return None
-        best, picked = select(stays, best, candidate), selected(stays, picked, number)
+        best, picked = ops.select(stays, best, candidate), selected(stays, picked, number)
     return picked
 
 
@@ -313,17 +293,16 @@ def _gather_selected(x: Instruction, instruction: Instruction) -> Instruction:
     def keep(
         best: Instruction, best_at: Instruction, candidate: Instruction, at: Instruction
     ) -> Instruction:
-        stays = call(best, candidate, to_apply=instruction["select"]) & compared(
-            best_at, count, "NE"
-        )
+        stays = call(best, candidate, to_apply=instruction["select"])
+        stays &= compared(best_at, count, "NE")
         stays |= compared(at, count, "EQ")
-        return tuple_(select(stays, best, candidate), select(stays, best_at, at))
+        return structure.tuple_(ops.select(stays, best, candidate), ops.select(stays, best_at, at))
 
     places = reshaped(iota_along(Shape(S64, [count]), 0), x.shape.dims)
     blanks = scalar(operand.shape.type, 0), scalar(S64, count)
     function = computation_of("keep", keep, *(blank.shape for blank in blanks * 2))
     picks = reduce_window(operand, places, *blanks, window=instruction["window"], to_apply=function)
-    flat = reshaped(member(picks, 1), [instruction.operands[1].shape.size])
+    flat = reshaped(structure.member(picks, 1), [instruction.operands[1].shape.size])
     taken = gather_along(padded(reshaped(x, [count]), 0, [(0, 1)]), flat, 0)
     return reshaped(taken, instruction.operands[1].shape.dims)
 

@@ -142,9 +142,8 @@ class _Sorter:
         f, start = self.f, self._leading_words(Index())
         least, greatest = f.variable(start), f.variable(start)
         with f.loop(0, self.count, self.lanes) as first:
-            keys = self._leading_words(
-                Index.of(f.value(first).min(f.value(self.count - self.lanes)))
-            )
+            start_inside = f.value(first).min(f.value(self.count - self.lanes))
+            keys = self._leading_words(Index.of(start_inside))
             least.set(least.get().min(keys))
             greatest.set(greatest.get().max(keys))
         low, high = _reduce_lanes(least.get(), Value.min), _reduce_lanes(greatest.get(), Value.max)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
-from compiler.hlo.attributes import Attribute, AttrType
+from compiler.hlo.attributes import TO_APPLY, Attribute, AttrType
 from compiler.hlo.instruction import Computation, Cost, Evaluation, Gradients, Instruction, Mask, Op
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, Array
-from compiler.hlo.values import HostValue
+from compiler.hlo.values import HostValue, unflatten
+from compiler.ops import structure
 from compiler.ops.checks import check_signature, listed, one_or_tuple, only_axis
 from compiler.ops.dynamic_slice import overwriter
 from compiler.ops.elementwise import converted
@@ -22,8 +23,8 @@ from compiler.ops.indexing.dimension_numbers import SCATTER_NAMES
 from compiler.ops.indexing.gathering import along_axis
 from compiler.ops.movement import iota, iota_along
 from compiler.ops.sort.rows import emit_order, emit_sort, emit_topk
-from compiler.ops.structure import full_like, member, members, parameter, tuple_, unpack_results
-from compiler.ops.traits import CustomKernel, KernelBuilder, Movement
+from compiler.ops.structure import member, members
+from compiler.ops.traits import CustomKernel, KernelBuilder
 
 LONGEST_ROW = (1 << 31) - 1  # indices in a row are s32
 
@@ -39,7 +40,7 @@ class Sort(CustomKernel):
     attributes = {
         "dimensions": Attribute(AttrType.INTS),
         "is_stable": Attribute(AttrType.BOOL, False),
-        "to_apply": Attribute(AttrType.COMPUTATION),
+        **TO_APPLY,
     }
 
     def infer(
@@ -54,8 +55,7 @@ class Sort(CustomKernel):
 
     def evaluate(self, run: Evaluation, instruction: Instruction, *operands: Array) -> HostValue:
         order, [axis] = _reference_order(run, instruction, operands), instruction["dimensions"]
-        results = tuple(np.take_along_axis(x, order, axis) for x in operands)
-        return results if len(results) > 1 else results[0]
+        return unflatten(instruction.shape, (np.take_along_axis(x, order, axis) for x in operands))
 
     def cost(self, instruction: Instruction, cost_of: Callable[[Computation], Cost]) -> Cost:
         return _sorting_cost(instruction)
@@ -63,11 +63,8 @@ class Sort(CustomKernel):
     def expand(self, instruction: Instruction) -> Instruction | None:
         """Expands an argsort to the order alone. Other results become gathers, mostly unused."""
         operands, [axis] = instruction.operands, instruction["dimensions"]
-        if (
-            len(operands) == 1
-            or not operands[0].shape.size
-            or not any(map(_is_view_of_iota, operands))
-        ):
+        is_argsort = len(operands) > 1 and any(structure.view_base(x).op is iota for x in operands)
+        if not is_argsort or not operands[0].shape.size:
             return None
         order = sort_order(*operands, **instruction.attributes)
 
@@ -76,7 +73,7 @@ class Sort(CustomKernel):
                 return converted(order, x.shape.type)
             return gather_along(x, order, axis)
 
-        return tuple_(*map(permute, operands))
+        return structure.tuple_(*map(permute, operands))
 
     def fused_operands(self, instruction: Instruction) -> Collection[int]:
         return range(len(instruction.operands))
@@ -86,12 +83,14 @@ class Sort(CustomKernel):
 
     def gradient(self, instruction: Instruction, cotangent: Instruction, wanted: Mask) -> Gradients:
         operands, [axis] = instruction.operands, instruction["dimensions"]
-        old: Computation = instruction["to_apply"]
-        unread = [parameter(number=len(old.parameters) + n, shape=Shape(S32)) for n in range(2)]
+        old = instruction["to_apply"]
+        unread = [
+            structure.parameter(number=len(old.parameters) + n, shape=Shape(S32)) for n in range(2)
+        ]
         places = iota_along(operands[0].shape.with_type(S32), axis)
         comparator = Computation(old.name, [*old.parameters, *unread], old.root)
         origins = members(instruction.clone([*operands, places], to_apply=comparator))[-1]
-        shares = unpack_results(cotangent)
+        shares = structure.unpack_results(cotangent)
         return [
             _unsort(share, origins, x, axis) if is_wanted else None
             for share, x, is_wanted in zip(shares, operands, wanted)
@@ -156,18 +155,11 @@ sort_order = SortOrder()
 topk = TopK()
 
 
-def _is_view_of_iota(x: Instruction) -> bool:
-    while isinstance(x.op, Movement):
-        x = x.operands[0]
-    return x.op is iota
-
-
 def _unsort(values: Instruction, origins: Instruction, like: Instruction, axis: int) -> Instruction:
     """Scatters each value back to the index that it came from, among zeros shaped as `like`."""
     geometry = along_axis(like.shape, origins.shape, axis).attributes(SCATTER_NAMES)
-    return scatter(
-        full_like(like, 0), origins, values, to_apply=overwriter(like.shape.type), **geometry
-    )
+    zeros = structure.full_like(like, 0)
+    return scatter(zeros, origins, values, to_apply=overwriter(like.shape.type), **geometry)
 
 
 def _check_row(op: Op, length: int) -> None:

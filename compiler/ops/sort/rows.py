@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import BF16, F16, S32, S64, ElementType
@@ -41,9 +41,8 @@ def emit_sort(instruction: Instruction, work: KernelBuilder) -> None:
 def emit_order(instruction: Instruction, work: KernelBuilder) -> None:
     with _each_row(instruction, work) as (length, at):
         # Keys are read once, and so need no copy.
-        copies = (
-            [] if keys_of(instruction["to_apply"]) else _copy_rows(instruction, work, length, at)
-        )
+        has_keys = keys_of(instruction["to_apply"])
+        copies = [] if has_keys else _copy_rows(instruction, work, length, at)
 
         def elements(place: Index) -> list[Value]:
             if copies:
@@ -83,7 +82,7 @@ def _argsort(
     length: int,
     elements: Callable[[Index], list[Value]],
 ) -> Pointer:
-    comparator: Computation = instruction["to_apply"]
+    comparator = instruction["to_apply"]
 
     def apply_to_pair(function: Computation, a: Index, b: Index) -> Value:
         return work.apply(function, *itertools.chain(*zip(elements(a), elements(b))))[0]
@@ -95,24 +94,24 @@ def _argsort(
     keyed = KeyedRow(work, length, sum(word_count(key.value.shape.type) for key in keys))
     for [place] in work.sweep(length):
         words = []
-        for key in keys:
-            x = apply_to_pair(Computation("key", comparator.parameters, key.value), place, place)
-            words += key.words(x)
+        for value, descending, total_order in keys:
+            x = apply_to_pair(Computation("key", comparator.parameters, value), place, place)
+            type = value.shape.type
+            words += words_of(integer_key(x, type, descending=descending, total_order=total_order))
         keyed[place] = words
     return keyed.order(Index(length))
 
 
 def emit_topk(instruction: Instruction, work: KernelBuilder) -> None:
     """Emits top-k. A quick bound on the k-th key leaves a few candidates to be sorted."""
-    f, shape, k = work.f, instruction.operands[0].shape, instruction["k"]
+    f, shape = work.f, instruction.operands[0].shape
+    k, largest = instruction["k"], instruction["largest"]
     rows, length = math.prod(shape.dims[:-1]), shape.dims[-1]
     with work.parallel(rows, length * _SCAN_CYCLES + 4 * k * _SORT_CYCLES) as number:
         row = work.operand(0).pointer + number * length
 
         def key(place: Index) -> Value:
-            return integer_key(
-                row[place], shape.type, descending=instruction["largest"], total_order=True
-            )
+            return integer_key(row[place], shape.type, descending=largest, total_order=True)
 
         candidates = work.scratch(S32, length + 1).pointer
         keyed = KeyedRow(work, length, word_count(shape.type))
@@ -201,18 +200,12 @@ def _merge_sort(
     return buffers + levels % 2 * count
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     """One sort key. `value` computes it from the comparator's left-hand parameters."""
 
     value: Instruction
     descending: bool
     total_order: bool
-
-    def words(self, x: Value) -> list[Value]:
-        """Encodes a value of the key as s32 words that sort in the same order."""
-        order = {"descending": self.descending, "total_order": self.total_order}
-        return words_of(integer_key(x, self.value.shape.type, **order))
 
 
 def keys_of(comparator: Computation) -> list[Key] | None:

@@ -9,10 +9,11 @@ from contextvars import ContextVar
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation, Instruction, Source
+from compiler.hlo.rewrite import upstream
 from compiler.hlo.types import Array
 from compiler.hlo.values import Literal
 from compiler.ops.structure import broadcast, constant
-from compiler.transforms.subgraphs import extract_function, upstream
+from compiler.transforms.subgraphs import extract_function
 from replica.call_site import user_source
 from replica.frontend.tracer.host_arrays import HostArray
 

@@ -5,7 +5,7 @@ import pytest
 from routines import built, check, check_gradient, normal
 
 from compiler.errors import InvalidArgumentError
-from compiler.ops.fft import fft, record
+from compiler.ops.fft import fft
 from compiler.ops.movement import sliced
 
 
@@ -54,7 +54,7 @@ def test_transforms_match_numpy(dtype, batch, lengths):
 
 
 def test_very_long_transforms_call_numpy(monkeypatch):
-    monkeypatch.setattr(record, "_LONGEST_GENERATED", 4)
+    monkeypatch.setattr("compiler.ops.fft._LONGEST_GENERATED", 4)
     check_all_four(np.complex64, (2,), (6, 9))
 
 

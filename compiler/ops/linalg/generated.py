@@ -1,10 +1,14 @@
-"""Generated triangular and tridiagonal solves, Cholesky and LU: by panels, or in registers."""
+"""LAPACK routines as generated loops: triangular and tridiagonal solves, Cholesky, LU and QR."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from compiler.hlo.instruction import Instruction
 from compiler.hlo.types import S32
@@ -13,15 +17,8 @@ from compiler.lir.index import Index, delinearise
 from compiler.lir.loops import overlapping_start
 from compiler.lir.memory import View
 from compiler.lir.value import Value
-from compiler.ops.linalg import scalars
-from compiler.ops.linalg.panels import (
-    TILE_ROWS,
-    Panels,
-    each_matrix,
-    eliminate,
-    panel_width,
-    solve_tile,
-)
+from compiler.ops.linalg import panels, scalars
+from compiler.ops.linalg.panels import TILE_ROWS, Panels, each_matrix
 from compiler.ops.linalg.scalars import Rows
 from compiler.ops.traits import KernelBuilder
 
@@ -39,16 +36,16 @@ def trsm(
     n, columns = b.shape.dims[-2:][::flip]
     is_flipped = (trans_x != "N") != (side == "R")
     is_forward = (uplo == "L") != is_flipped
-    width = min(columns, panel_width(f, type))
-    panels = -(-columns // width)
+    width = min(columns, panels.panel_width(f, type))
+    panel_count = -(-columns // width)
     # A taller tile reuses more of each load, but is more code than a small solve repays.
     height = TILE_ROWS if n <= _LONGEST_SMALL_SOLVE or type.is_complex else f.target.tile_rows
 
     def line(i: Index) -> Index:
         return i if is_forward else n - 1 - i
 
-    with work.parallel(math.prod(batch) * panels, n * n) as task:
-        *matrix, panel = delinearise(task, (*batch, panels))
+    with work.parallel(math.prod(batch) * panel_count, n * n) as task:
+        *matrix, panel = delinearise(task, (*batch, panel_count))
         start = overlapping_start(f, panel * width, columns - width)
         solved, lanes = Rows(work, type, n, width), Index.lane(width)
 
@@ -60,11 +57,11 @@ def trsm(
             places = [[*matrix, *(line(first + r), start + lanes)[::flip]] for r in range(count)]
             tile = [work.read(b, at).splat(width) for at in places]
             if first.high:
-                tile = eliminate(
+                tile = panels.eliminate(
                     f, tile, first, f.loop(first), lambda k: solved[k, lanes], coefficient
                 )
             divisor = None if diag == "U" else lambda i: coefficient(i, i)
-            for r, x in enumerate(solve_tile(tile, first, coefficient, divisor)):
+            for r, x in enumerate(panels.solve_tile(tile, first, coefficient, divisor)):
                 work.result()[places[r]] = x
                 if n > height:
                     solved[first + r, lanes] = x
@@ -181,9 +178,8 @@ def unrolled_potrf(instruction: Instruction, work: KernelBuilder, *, uplo: str) 
         a = {at(i, j): result[at(i, j)] for i in range(n) for j in range(i + 1)}
         for j in range(n):
             for i, k in itertools.product(range(j, n), range(j)):
-                a[at(i, j)] = scalars.minus_product(
-                    a[at(i, j)], a[at(i, k)], scalars.conjugate(a[at(j, k)])
-                )
+                factor = scalars.conjugate(a[at(j, k)])
+                a[at(i, j)] = scalars.minus_product(a[at(i, j)], a[at(i, k)], factor)
             failures.append(~(scalars.real(a[j, j]) > 0))
             root = scalars.real(a[j, j]).intrinsic("sqrt")
             a[j, j] = scalars.promote(root, given.shape.type)
@@ -263,3 +259,98 @@ def _substitute_back(work: KernelBuilder, middle: View, upper: View, fill: View,
             far.set(near.get())
             near.set(scalars.divide(scalars.minus_product(rest, upper[i], near.get()), middle[i]))
             x[i, j] = near.get()
+
+
+def geqrf(instruction: Instruction, work: KernelBuilder) -> None:
+    """Emits QR by Householder reflections, with LAPACK's signs and packed form."""
+    f, [a] = work.f, instruction.operands
+    m, n = a.shape.dims[-2:]
+    with each_matrix(instruction, work) as (matrix, [result, taus]):
+        qr = Panels(work, a.shape.type, m, n)
+        qr.load(lambda i, j: work.read(a, [*matrix, i, j]))
+        with f.loop(qr.count) as panel, qr.own_columns(panel, min(m, n)) as column:
+            k = panel * qr.width + column
+            taus[k] = tau = _make_reflector(qr, panel, column)
+            with f.loop(panel, qr.count) as later:
+                changes = qr.lanes_after(k - later * qr.width) > 0
+                factor = scalars.conjugate(tau)
+                _reflect(qr, later, k, factor, lambda i: qr.memory[panel, i, column], changes)
+        for i, j, x in qr.unload():
+            result[i, j] = x
+
+
+def orgqr(instruction: Instruction, work: KernelBuilder) -> None:
+    """Applies the reflectors to the identity, last first. Reflector k skips the first k columns."""
+    f, shape, count = work.f, instruction.shape, instruction.operands[1].shape.dims[-1]
+    packed, taus = work.operand(0), work.operand(1)
+    with each_matrix(instruction, work) as (matrix, [result]):
+        q, one = Panels(work, shape.type, *shape.dims[-2:]), f.constant(shape.type, 1)
+        q.load(lambda i, j: f.value(j).cast(S32).eq(f.value(i).cast(S32)).select(one, 0))
+        with f.loop(q.count) as panel:
+            limit = Index.of(f.value((panel + 1) * q.width).min(count), 1, count)
+            with f.loop(limit) as step:
+                k = limit - 1 - step
+                changes = q.lanes_after(k - panel * q.width) >= 0
+
+                def vector(i: Index) -> Value:  # past the end, it only meets the rows of zeros
+                    return packed[[*matrix, overlapping_start(f, i, q.rows - 1), k]]
+
+                _reflect(q, panel, k, taus[[*matrix, k]], vector, changes)
+        for i, j, x in q.unload():
+            result[i, j] = x
+
+
+def _make_reflector(qr: Panels, panel: Index, column: Index) -> Value:
+    """Stores R's diagonal element and, below it, the reflector's vector. Returns its tau."""
+    f, memory, k = qr.f, qr.memory, panel * qr.width + column
+    head = memory[panel, k, column]
+    rest = abs(head.imag) if head.parts else head.like(0)
+    sizes = qr.fold_rows(
+        k + 1, rest, lambda most, i: scalars.abs1(memory[panel, i, column]).max(most)
+    )
+    largest = functools.reduce(Value.max, sizes)
+    # The column is brought to a scale at which no square or reciprocal can overflow or vanish.
+    tiny = float(np.finfo(head.type.dtype).tiny)
+    scale = rest.like(1) / scalars.abs1(head).max(largest).max(tiny).min(1 / tiny)
+
+    def plus_square(total: Value, i: Index) -> Value:
+        x = scalars.scale(memory[panel, i, column], scale)
+        for part in x.parts or [x]:
+            total = part.mul_add(part, total)
+        return total
+
+    squares = functools.reduce(operator.add, qr.fold_rows(k, rest.like(0), plus_square))
+    norm = squares.intrinsic("sqrt") / scale
+    diagonal = -norm.intrinsic("copysign", scalars.real(head))
+    gap = scalars.minus_product(head, scalars.promote(diagonal, head.type), head.like(1))
+    is_needed = largest.ne(0) | norm.ne(norm)
+    with f.when(is_needed):
+        memory[panel, k, column] = scalars.promote(diagonal, head.type)
+        factor = scalars.divide(head.like(1), scalars.scale(gap, scale))
+        with f.loop(k + 1, qr.rows) as i:
+            x = scalars.scale(memory[panel, i, column], scale)
+            memory[panel, i, column] = scalars.times(x, factor)
+    return is_needed.select(scalars.divide(gap, -diagonal), 0)
+
+
+def _reflect(
+    a: Panels, panel: Index, k: Index, tau: Value, vector: Callable[[Index], Value], changes: Value
+) -> None:
+    """Multiplies some lanes of a panel by I - tau v v*, where v has a 1 in row k and none above."""
+    f, memory = a.f, a.memory
+    head = memory[panel, k, a.lanes]
+
+    def plus_product(total: Value, i: Index) -> Value:
+        weight = scalars.conjugate(vector(i).splat(a.width))
+        return scalars.minus_product(total, scalars.negate(weight), memory[panel, i, a.lanes])
+
+    total = functools.reduce(scalars.plus, a.fold_rows(k + 1, head.like(0), plus_product), head)
+    shift = changes.select(scalars.times(tau, total), 0)
+
+    def subtract(i: Index, multiple: Value) -> None:
+        row = panel, i, a.lanes
+        memory[row] = scalars.minus_product(memory[row], multiple, shift)
+
+    subtract(k, tau.like(1))
+    with f.loop(k + 1, a.rows) as i:
+        subtract(i, vector(i))

@@ -1,5 +1,0 @@
-"""The discrete Fourier transform."""
-
-from compiler.ops.fft.record import fft
-
-__all__ = ["fft"]
