@@ -12,17 +12,9 @@ from compiler.fusion.kernels import FusedComputation, FusionGroup, choose_block_
 from compiler.fusion.materialization import Leaf
 from compiler.hlo.instruction import Computation, Instruction, post_order
 from compiler.lir.function import Module
+from compiler.memory import plan
 from compiler.memory.buffers import Buffer
-from compiler.memory.plan import (
-    AssertThunk,
-    CallThunk,
-    ConditionalThunk,
-    CopyThunk,
-    KernelThunk,
-    MemoryPlan,
-    Thunk,
-    WhileThunk,
-)
+from compiler.memory.plan import MemoryPlan, Thunk
 from compiler.options import CompileOptions
 from compiler.text.names import sanitize
 from compiler.text.printer import print_graph, printed_names
@@ -97,17 +89,17 @@ class _StagePrinter:
             yield f"{sanitize(callee.computation.name)}:"
             yield from _indent(self._fused(callee))
 
-    def _plan(self, plan: MemoryPlan) -> Iterator[str]:
-        yield f"arena: {plan.arena_bytes} bytes"
-        for buffers in plan.arguments, plan.results, plan.constants, plan.temporaries:
+    def _plan(self, memory: MemoryPlan) -> Iterator[str]:
+        yield f"arena: {memory.arena_bytes} bytes"
+        for buffers in memory.arguments, memory.results, memory.constants, memory.temporaries:
             for number, buffer in enumerate(buffers):
                 self._buffers[buffer] = name = f"{buffer.kind.name.lower()}{number}"
                 line = f"{name}: {buffer.nbytes} bytes"
-                if buffers is plan.temporaries:
+                if buffers is memory.temporaries:
                     base = self._buffers[buffer.lender] if buffer.lender else "arena"
                     line += f" at {base} + {buffer.offset}, live {buffer.first} to {buffer.last}"
                 yield line
-        yield from self._thunks("thunks", plan.thunks)
+        yield from self._thunks("thunks", memory.thunks)
 
     def _thunks(self, title: str, thunks: Sequence[Thunk]) -> Iterator[str]:
         yield f"{title}:"
@@ -115,19 +107,19 @@ class _StagePrinter:
 
     def _thunk(self, thunk: Thunk) -> Iterator[str]:
         match thunk:
-            case KernelThunk(group, _, buffers):
+            case plan.KernelThunk(group, _, buffers):
                 reads = self._list(buffers[x] for x in group.inputs if x in buffers)
                 writes = self._list(buffers[x] for x in group.outputs)
                 yield f"kernel {self._instructions(group.members)} ({reads}) -> {writes}"
-            case CallThunk(x, used) | AssertThunk(CallThunk(x, used)):
+            case plan.CallThunk(x, used) | plan.AssertThunk(plan.CallThunk(x, used)):
                 yield f"{x.op.name} {self._names[x]} ({self._list(used)})"
-            case CopyThunk(source, destination):
+            case plan.CopyThunk(source, destination):
                 yield f"copy {self._list([source])} -> {self._list([destination])}"
-            case WhileThunk():
+            case plan.WhileThunk():
                 yield from self._thunks(f"while {self._list([thunk.predicate])}", thunk.condition)
                 yield from self._thunks("do", thunk.body)
                 yield from _indent(f"rotate {self._list(each)}" for each in thunk.rotations)
-            case ConditionalThunk():
+            case plan.ConditionalThunk():
                 for n, branch in enumerate(thunk.branches):
                     yield from self._thunks(f"branch {n} of {self._list([thunk.selector])}", branch)
 

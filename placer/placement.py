@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Location(NamedTuple):
+class WorkerLocation(NamedTuple):
     """The host and rack of a worker."""
 
     host: str
@@ -33,7 +33,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
 
 
-def place(locations: Sequence[Location], replicas: int) -> list[int]:
+def place(locations: Sequence[WorkerLocation], replicas: int) -> list[int]:
     """For each device ordinal, the index of the worker that should take it.
 
     The answer depends on the order in which workers are listed only within a host.
@@ -56,8 +56,8 @@ def place(locations: Sequence[Location], replicas: int) -> list[int]:
     return order
 
 
-def _group_by_host(locations: Sequence[Location]) -> list[_Host]:
-    workers = defaultdict[Location, list[int]](list)
+def _group_by_host(locations: Sequence[WorkerLocation]) -> list[_Host]:
+    workers = defaultdict[WorkerLocation, list[int]](list)
     for worker, location in enumerate(locations):
         workers[location].append(worker)
     by_name = sorted(workers, key=lambda at: (natural_order(at.rack), natural_order(at.host)))

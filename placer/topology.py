@@ -17,7 +17,7 @@ from compiler.text.decoding import decode_text
 from compiler.validation import check_count
 from placer import units
 from placer.host_lists import host_names
-from placer.placement import Location, natural_order, place
+from placer.placement import WorkerLocation, natural_order, place
 
 MAX_TEXT_BYTES = 1 << 20
 
@@ -127,16 +127,16 @@ class Topology:
             )
         return int(count)
 
-    def locate(self, hosts: Sequence[str]) -> list[Location]:
+    def locate(self, hosts: Sequence[str]) -> list[WorkerLocation]:
         """The location of each host. Hosts fill racks as listed, or else in order of name."""
         names = self.host_names or sorted(set(hosts), key=natural_order)
         racks = {name: f"rack{self.rack_of(number)}" for number, name in enumerate(names)}
-        return [Location(host, racks.get(host, f"unlisted {host}")) for host in hosts]
+        return [WorkerLocation(host, racks.get(host, f"unlisted {host}")) for host in hosts]
 
     def place(self, replicas: int, devices: int) -> list[int]:
         """The host of each device ordinal, as real workers on the first hosts would be placed."""
         hosts = [n // self.devices_per_host for n in range(self.check_room("devices", devices))]
-        locations = [Location(f"host{host}", f"rack{self.rack_of(host)}") for host in hosts]
+        locations = [WorkerLocation(f"host{host}", f"rack{self.rack_of(host)}") for host in hosts]
         return [hosts[worker] for worker in place(locations, replicas)]
 
 

@@ -132,7 +132,8 @@ class _ThunkEmitter:
     def _emit_call(self, thunk: CallThunk) -> None:
         f, sites, op = self._f, self._control.sites, thunk.instruction.op
         assert isinstance(op, RuntimeOp)
-        combiners = (runtime_calls.combiner(f.module, c) for c in op.reducers(thunk.instruction))
+        reducers = op.reducers(thunk.instruction)
+        combiners = (f.module.shared(runtime_calls.define_combiner, each) for each in reducers)
         site = replace(op.site(thunk.instruction), combiners=tuple(c.symbol for c in combiners))
         with f.region():
             numbers = map(f.value, (len(thunk.buffers), abi.word(site.entry.value), len(sites)))

@@ -33,7 +33,7 @@ from compiler.runtime.abi import align_up
 
 
 def emit_kernel(module: Module, kernel: KernelThunk) -> KernelEmitter:
-    """Emits a kernel as a function. The result has it as `f`, with what its caller must know."""
+    """Emits a kernel as a function. Returns the emitter, for its `f`, `trips` and so on."""
     with module.function("kernel", [POINTER, POINTER, S64, S64, POINTER]) as f:
         frame, slots = map(Pointer, f.parameters, (POINTER, S32), (True, True))
         addresses = [frame[slots[number]] for number in range(len(kernel.buffers))]

@@ -127,7 +127,7 @@ class MatmulEmitter:
                             panel = column // tiling.width - panels.begin
                             self._prefetch_next(batch, row, rows, k, panel, result)
                         sizes = map(f.value, (depth, right_stride, self._dims[2]))
-                        tile = _micro_kernel(f.module, result.type, rows, columns)
+                        tile = f.module.shared(_micro_kernel, result.type, rows, columns)
                         addresses = left.address, *tables, right.address, result.address
                         f.call(tile, *addresses, *sizes, f.value(k) > 0)
 
@@ -229,26 +229,22 @@ class MatmulEmitter:
 
 
 def _micro_kernel(module: Module, type: ElementType, rows: int, columns: int) -> Function:
-    """The function that sums `depth` products into a tile in registers, and stores or adds it."""
-
-    def define() -> Function:
-        with module.function("tile", [*[POINTER] * 5, S64, S64, S64, PRED]) as f:
-            types = type, S64, S64, type, type
-            left, row_offsets, depth_offsets, right, result = map(Pointer, f.parameters, types)
-            depth, right_stride, result_stride, accumulates = f.parameters[5:]
-            across = Index.lane(columns)
-            starts = [left + row_offsets[row] for row in range(rows)]
-            targets = [result + result_stride * row for row in range(rows)]
-            sums = [f.variable(f.constant(type, 0, columns)) for _ in range(rows)]
-            with f.loop(Index.of(depth, low=1)) as k:
-                factors, offset = (right + f.value(k) * right_stride)[across], depth_offsets[k]
-                for total, start in zip(sums, starts):
-                    total.set(factors.mul_add(start[offset], total.get()))
-            with f.when(accumulates):
-                for total, target in zip(sums, targets):
-                    total.set(total.get() + target[across])
+    """Defines a function that sums `depth` products in registers, and stores or adds the tile."""
+    with module.function("tile", [*[POINTER] * 5, S64, S64, S64, PRED]) as f:
+        types = type, S64, S64, type, type
+        left, row_offsets, depth_offsets, right, result = map(Pointer, f.parameters, types)
+        depth, right_stride, result_stride, accumulates = f.parameters[5:]
+        across = Index.lane(columns)
+        starts = [left + row_offsets[row] for row in range(rows)]
+        targets = [result + result_stride * row for row in range(rows)]
+        sums = [f.variable(f.constant(type, 0, columns)) for _ in range(rows)]
+        with f.loop(Index.of(depth, low=1)) as k:
+            factors, offset = (right + f.value(k) * right_stride)[across], depth_offsets[k]
+            for total, start in zip(sums, starts):
+                total.set(factors.mul_add(start[offset], total.get()))
+        with f.when(accumulates):
             for total, target in zip(sums, targets):
-                target[across] = total.get()
-        return f
-
-    return module.shared(("tile", type, rows, columns), define)
+                total.set(total.get() + target[across])
+        for total, target in zip(sums, targets):
+            target[across] = total.get()
+    return f

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVarTuple
 
 from compiler.hlo.types import PRED, S32, S64, U64, Array, ElementType
 from compiler.lir.index import Atom, Index, IndexLike
@@ -19,6 +19,7 @@ from compiler.lir.value import POINTER, Operand, Value, normalise, spell_number,
 
 ValueType: TypeAlias = ElementType | tuple[ElementType, int]  # a scalar, or (type, lanes)
 
+_Ts = TypeVarTuple("_Ts")
 _VARIADIC = {"syscall": "i64, ..."}
 
 
@@ -381,10 +382,10 @@ class Module:
         if scalar:
             self.scalar_functions.add(f.symbol)
 
-    def shared(self, key: Hashable, define: Callable[[], Function]) -> Function:
-        """The function that `define` writes, which is called only once for each key."""
-        if key not in self._shared:
-            self._shared[key] = define()
+    def shared(self, define: Callable[[Module, *_Ts], Function], *arguments: *_Ts) -> Function:
+        """The function that `define(module, *arguments)` writes, which is called only once."""
+        if (key := (define, arguments)) not in self._shared:
+            self._shared[key] = define(self, *arguments)
         return self._shared[key]
 
     def fresh_name(self, stem: str) -> str:
@@ -426,7 +427,7 @@ def shared_function(
                 write(f, *f.parameters)
             return f
 
-        return lambda module: module.shared(write, lambda: define(module))
+        return lambda module: module.shared(define)
 
     return decorate
 

@@ -388,31 +388,27 @@ def _emit_passes(
     for radix in radices:
         span //= radix
         counts = f.constant(S64, blocks), f.constant(S64, span)
-        one_pass = _pass(f.module, roots.type, lanes, radix, is_last=span == 1)
+        one_pass = f.module.shared(_pass, roots.type, lanes, radix, span == 1)
         f.call(one_pass, buffer.address, roots.address, *counts)
         blocks *= radix
 
 
-def _pass(module: Module, type: ElementType, lanes: int, radix: int, *, is_last: bool) -> Function:
+def _pass(module: Module, type: ElementType, lanes: int, radix: int, is_last: bool) -> Function:
     """Defines one pass, which splits each of `blocks` transforms into `radix` of `span` points."""
-
-    def define() -> Function:
-        with module.function(f"fft{radix}", [POINTER, POINTER, S64, S64]) as f:
-            buffer = Pointer(f.parameters[0], type.real)
-            roots = Pointer(f.parameters[1], type, invariant=True)
-            blocks, span = f.parameters[2], f.constant(S64, 1) if is_last else f.parameters[3]
-            real, imag = Index.lane(lanes), Index.lane(lanes) + lanes
-            with f.loop(Index.of(blocks, 1)) as block, f.loop(Index.of(span, 1)) as j:
-                first = buffer + (Index.of(f.value(block) * span) * radix + j) * (2 * lanes)
-                points = [first + span * (2 * lanes * q) for q in range(radix)]
-                spectrum = _dft([Value.complex(point[real], point[imag]) for point in points])
-                for q, (point, y) in enumerate(zip(points, spectrum)):
-                    if q and not is_last:
-                        y = multiply(y, roots[f.value(j) * (blocks * q)])
-                    point[real], point[imag] = y.parts
-        return f
-
-    return module.shared(("fft", type, lanes, radix, is_last), define)
+    with module.function(f"fft{radix}", [POINTER, POINTER, S64, S64]) as f:
+        buffer = Pointer(f.parameters[0], type.real)
+        roots = Pointer(f.parameters[1], type, invariant=True)
+        blocks, span = f.parameters[2], f.constant(S64, 1) if is_last else f.parameters[3]
+        real, imag = Index.lane(lanes), Index.lane(lanes) + lanes
+        with f.loop(Index.of(blocks, 1)) as block, f.loop(Index.of(span, 1)) as j:
+            first = buffer + (Index.of(f.value(block) * span) * radix + j) * (2 * lanes)
+            points = [first + span * (2 * lanes * q) for q in range(radix)]
+            spectrum = _dft([Value.complex(point[real], point[imag]) for point in points])
+            for q, (point, y) in enumerate(zip(points, spectrum)):
+                if q and not is_last:
+                    y = multiply(y, roots[f.value(j) * (blocks * q)])
+                point[real], point[imag] = y.parts
+    return f
 
 
 def _dft(xs: Sequence[Value]) -> list[Value]:

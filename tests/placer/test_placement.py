@@ -2,7 +2,7 @@ import pytest
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from placer.assignment import DeviceAssignment, assign_devices
-from placer.placement import Location, place
+from placer.placement import WorkerLocation, place
 
 
 def test_devices_count_up_through_replicas_then_computations():
@@ -28,7 +28,7 @@ def test_counts_are_checked():
 
 
 def hosts_in_order(hosts, replicas):
-    order = place([Location(host) for host in hosts], replicas)
+    order = place([WorkerLocation(host) for host in hosts], replicas)
     assert sorted(order) == list(range(len(hosts)))
     return "".join(hosts[worker] for worker in order)
 
@@ -43,5 +43,5 @@ def test_a_computation_is_not_split_when_a_host_can_hold_it():
 
 
 def test_neighbouring_hosts_share_a_rack():
-    locations = [Location(f"h{i}", rack="xy"[i % 2]) for i in range(4)]
+    locations = [WorkerLocation(f"h{i}", rack="xy"[i % 2]) for i in range(4)]
     assert [locations[w].rack for w in place(locations, 4)] == ["x", "x", "y", "y"]

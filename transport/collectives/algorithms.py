@@ -10,7 +10,7 @@ from typing import Protocol
 
 from compiler.runtime.program import Collective, Site
 from transport.collectives import direct, halving_doubling, reduce_scatter_all_gather
-from transport.collectives.plan import CollectivePlan, Traffic
+from transport.collectives.plans import CollectivePlan, Traffic
 
 # While a member reads no more than this from the others, reducing everything beats sharding.
 MAX_DIRECT_BYTES = 2 << 10

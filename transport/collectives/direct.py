@@ -7,15 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from compiler.runtime.program import Collective, Site
-from transport.collectives.plan import (
-    AllPairReads,
-    CollectivePlan,
-    Location,
-    Move,
-    PairReads,
-    Traffic,
-    reduction_tree,
-)
+from transport.collectives import plans
+from transport.collectives.plans import CollectivePlan, Location, Move, Traffic
 
 _SCATTERING = Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL
 
@@ -50,7 +43,7 @@ def _read_from_all(site: Site, replica: int, group: Sequence[int]) -> Iterator[M
         sources = [Location(member, operand, start) for member in group]
         result = Location(replica, len(site.operands) + operand)
         if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-            yield Move(result, reduction_tree(sources), block, operand)
+            yield Move(result, plans.reduction_tree(sources), block, operand)
         else:
             for position, source in enumerate(sources):
                 yield Move(result.after(position * block), source, block, operand)
@@ -67,6 +60,6 @@ def traffic(site: Site, group: Sequence[int], hosts: Sequence[int]) -> list[Traf
     else:
         block = nbytes // (len(group) if site.collective in _SCATTERING else 1)
         written = sum(shape.nbytes for shape in site.results)
-        return [Traffic([AllPairReads(block)] if block else [], written)]
-    reads = PairReads(readers, sources, np.full(len(readers), nbytes))
+        return [Traffic([plans.AllPairReads(block)] if block else [], written)]
+    reads = plans.PairReads(readers, sources, np.full(len(readers), nbytes))
     return [Traffic([reads] if nbytes else [], nbytes)]

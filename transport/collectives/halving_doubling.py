@@ -22,17 +22,8 @@ import numpy as np
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Site
-from transport.collectives.plan import (
-    CollectivePlan,
-    Location,
-    Move,
-    PairReads,
-    Source,
-    Traffic,
-    aligned_offsets,
-    bytes_between,
-    reduction_tree,
-)
+from transport.collectives import plans
+from transport.collectives.plans import CollectivePlan, Location, Move, Source, Traffic
 
 MAX_UNHALVED_BYTES = 8 << 10  # exchanging so few whole is quicker than a doubling round
 
@@ -89,14 +80,14 @@ class _Planner:
         self.ranks = -(-len(group) // self.width)
         self.levels = (self.ranks - 1).bit_length()
         self._half = 1 << self.levels - 1
-        *self._starts, total = aligned_offsets(sizes)
+        *self._starts, total = plans.aligned_offsets(sizes)
         self.lane_lines = -(-total // (ALIGNMENT * self.width))
         lines = [-(-self.lane_lines >> level) * ALIGNMENT for level in range(self.levels)]
         self.halvings = sum(nbytes > MAX_UNHALVED_BYTES for nbytes in lines[:-1])
         # A slot's scratch has a row for its sum at each level. A lone member starts from operands.
         rows = [lines[min(level, self.halvings)] for level in range(self.levels)]
         rows[0] *= self.width > 1
-        *self._rows, self._slot_bytes = aligned_offsets(rows)
+        *self._rows, self._slot_bytes = plans.aligned_offsets(rows)
 
     def plan(self, replica: int) -> CollectivePlan:
         rank, place = divmod(self._group.index(replica), self.width)
@@ -119,7 +110,8 @@ class _Planner:
     def _reduce_locally(self, slot: _Slot) -> Iterator[Move]:
         if len(members := self._members(slot.rank)) > 1:
             for part in self._parts(slot, 0):
-                tree = reduction_tree([Location(m, part.operand, part.offset) for m in members])
+                leaves = [Location(m, part.operand, part.offset) for m in members]
+                tree = plans.reduction_tree(leaves)
                 yield Move(self._sum(slot, 0, part), tree, part.nbytes, part.operand)
 
     def _halve(self, slot: _Slot, level: int) -> Iterator[Move]:
@@ -195,7 +187,7 @@ class _Planner:
     def _pair_sum(self, slot: _Slot, level: int, part: _Part) -> Source:
         pair = sorted((slot, slot.partner(level)))
         sums = [self._sum(each, level, part) for each in pair if self._has_sum(each, level)]
-        return reduction_tree(sums)
+        return plans.reduction_tree(sums)
 
     def _results(self, slot: _Slot, part: _Part) -> list[Location]:
         """The owner's result, and then those of the rest of its host group."""
@@ -235,7 +227,7 @@ class _TrafficCounter:
         start = np.broadcast_to(self._lanes * lines, self._owners.shape)
         stop = start + lines
         for level in range(self._planner.halvings + 1):
-            yield bytes_between(self._sizes, start * ALIGNMENT, stop * ALIGNMENT)
+            yield plans.bytes_between(self._sizes, start * ALIGNMENT, stop * ALIGNMENT)
             middle, is_upper = (start + stop) // 2, self._ranks[:, None] >> level & 1
             start, stop = np.where(is_upper, middle, start), np.where(is_upper, stop, middle)
 
@@ -267,5 +259,5 @@ class _TrafficCounter:
         pairs, nbytes = np.broadcast_arrays(self._owners * count + sources, nbytes)
         distinct, which = np.unique(pairs[nbytes > 0], return_inverse=True)
         totals = np.bincount(which, nbytes[nbytes > 0]).astype(int)
-        reads = PairReads(distinct // count, distinct % count, totals)
+        reads = plans.PairReads(distinct // count, distinct % count, totals)
         return Traffic([reads], np.bincount(self._owners.ravel(), written.ravel(), count))

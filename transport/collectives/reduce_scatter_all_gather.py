@@ -19,20 +19,8 @@ import numpy as np
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT, align_up
 from compiler.runtime.program import Site
-from transport.collectives.plan import (
-    CollectivePlan,
-    Location,
-    Move,
-    PairReads,
-    ReductionNode,
-    Shard,
-    Source,
-    StealableShards,
-    Traffic,
-    aligned_offsets,
-    bytes_between,
-    left_count,
-)
+from transport.collectives import plans
+from transport.collectives.plans import CollectivePlan, Location, Move, Shard, Source, Traffic
 
 _PAIRS_AT_ONCE = 1 << 16  # of readers and sources, which bounds the memory used to count traffic
 
@@ -50,7 +38,7 @@ def traffic(site: Site, group: Sequence[int], hosts: Sequence[int]) -> Iterator[
 
 def _shard_bytes(sizes: Sequence[int], members: int) -> int:
     """The bytes that each member owns, when the operands are split equally by cache lines."""
-    return align_up(aligned_offsets(sizes)[-1], members * ALIGNMENT) // members
+    return align_up(plans.aligned_offsets(sizes)[-1], members * ALIGNMENT) // members
 
 
 def _local_subtrees(members: Sequence[int], hosts: Sequence[Hashable]) -> Iterator[Sequence[int]]:
@@ -58,14 +46,14 @@ def _local_subtrees(members: Sequence[int], hosts: Sequence[Hashable]) -> Iterat
     if all(hosts[member] == hosts[members[0]] for member in members):
         yield members
     else:
-        half = left_count(len(members))
+        half = plans.left_count(len(members))
         yield from _local_subtrees(members[:half], hosts)
         yield from _local_subtrees(members[half:], hosts)
 
 
 def _split(sizes: Sequence[int], members: int) -> Iterator[Shard]:
     shard_bytes = _shard_bytes(sizes, members)
-    for operand, (size, start) in enumerate(zip(sizes, aligned_offsets(sizes))):
+    for operand, (size, start) in enumerate(zip(sizes, plans.aligned_offsets(sizes))):
         offset = 0
         while offset < size:
             position, used = divmod(start + offset, shard_bytes)
@@ -85,7 +73,7 @@ class _Planner:
             self.residents.setdefault(hosts[member], []).append(member)
         self.shards = list(_split(self.sizes, len(group)))
         # Scratch holds a row for each subtree of the host, and in it a place for every shard.
-        *places, self.row_bytes = aligned_offsets(shard.nbytes for shard in self.shards)
+        *places, self.row_bytes = plans.aligned_offsets(shard.nbytes for shard in self.shards)
         self.places = dict(zip(self.shards, places))
         self.subtrees: dict[Hashable, list[Sequence[int]]] = {host: [] for host in self.residents}
         for subtree in _local_subtrees(group, hosts):
@@ -109,13 +97,13 @@ class _Planner:
             peers, rounds, scratch_bytes, reads_only_operands=False, stealable=self._stealable()
         )
 
-    def _stealable(self) -> StealableShards | None:
+    def _stealable(self) -> plans.StealableShards | None:
         """Work stealing is for one host. Two members gain nothing by it, as both are running."""
         if len(self.residents) > 1 or len(self.group) <= 2:
             return None
         wholes = (Shard(0, operand, 0, nbytes) for operand, nbytes in enumerate(self.sizes))
         moves = [self._move_to_host(whole, self._tree(whole, self.group)) for whole in wholes]
-        return StealableShards(self.group, self.group.index(self.replica), moves, self.shards)
+        return plans.StealableShards(self.group, self.group.index(self.replica), moves, self.shards)
 
     def _delegate(self, shard: Shard, neighbour: int) -> int:
         """The shard's delegate on the host where `neighbour` lives."""
@@ -142,8 +130,9 @@ class _Planner:
             return Location(members[0], shard.operand, shard.offset)
         if host != self.hosts[self.replica] and members in self.subtrees[host]:
             return self._partial(shard, members)
-        half = left_count(len(members))
-        return ReductionNode(self._tree(shard, members[:half]), self._tree(shard, members[half:]))
+        half = plans.left_count(len(members))
+        left, right = self._tree(shard, members[:half]), self._tree(shard, members[half:])
+        return plans.ReductionNode(left, right)
 
     def _reduce_subtrees(self, shard: Shard) -> Iterator[Move]:
         if self._is_remote_delegate(shard):
@@ -172,7 +161,7 @@ class _TrafficCounter:
     def __init__(self, sizes: Sequence[int], hosts: Sequence[int]) -> None:
         self._all = np.arange(len(hosts))
         edges = np.arange(len(hosts) + 1) * _shard_bytes(sizes, len(hosts))
-        self._shard_sizes = bytes_between(sizes, edges[:-1], edges[1:])
+        self._shard_sizes = plans.bytes_between(sizes, edges[:-1], edges[1:])
         _, self._hosts, residents = np.unique(hosts, return_inverse=True, return_counts=True)
         self._residents = residents[self._hosts]
         self._local_ranks = np.empty_like(self._all)  # among the members on the same host
@@ -216,7 +205,7 @@ class _TrafficCounter:
         length = -(-_PAIRS_AT_ONCE // len(self._all))
         return (self._all[first : first + length, None] for first in self._all[::length])
 
-    def _reads(self, matrix: Callable[[Array], Array]) -> Iterator[PairReads]:
+    def _reads(self, matrix: Callable[[Array], Array]) -> Iterator[plans.PairReads]:
         for readers in self._blocks():
             rows, sources = np.nonzero(nbytes := matrix(readers))
-            yield PairReads(readers[rows, 0], sources, nbytes[rows, sources])
+            yield plans.PairReads(readers[rows, 0], sources, nbytes[rows, sources])

@@ -13,17 +13,9 @@ from typing import NamedTuple
 
 from compiler.runtime.abi import align_up
 from compiler.runtime.program import Site
+from transport.collectives import plans
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plan import (
-    CollectivePlan,
-    Location,
-    Move,
-    ReductionNode,
-    Source,
-    StealableShards,
-    aligned_offsets,
-    locations,
-)
+from transport.collectives.plans import CollectivePlan, Location, Move, ReductionNode, Source
 from transport.native import records
 from transport.native.records import MoveRecord, Round, ScheduleRecord, Tables, Term
 
@@ -84,7 +76,7 @@ def plan_on_host(
 
 def _read_from(replica: int, moves: Sequence[Move]) -> Iterator[Extent]:
     for move in _split_moves(moves):
-        for location in locations(move.source):
+        for location in plans.locations(move.source):
             if location.replica == replica:
                 yield Extent(location.buffer, location.offset, move.nbytes)
 
@@ -141,14 +133,14 @@ def build_schedule(
 ) -> tuple[ScheduleRecord, int]:
     """Returns the schedule, and the end of the shared memory that it uses from `workspace` on."""
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
-    *packed, packed_bytes = aligned_offsets(sizes[: len(site.operands)], 0, _ELEMENT_ALIGNMENT)
+    operand_sizes = sizes[: len(site.operands)]
+    *packed, packed_bytes = plans.aligned_offsets(operand_sizes, 0, _ELEMENT_ALIGNMENT)
     fan_out = max(map(len, site.groups), default=1) - 1  # the same for all peers, who must agree
     fits = packed_bytes <= records.EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
     eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
     table_bytes = 8 * (len(sizes) + 1)
-    table, scratch, *staging, end = aligned_offsets(
-        [table_bytes, plan.scratch_bytes, *sizes], workspace
-    )
+    blocks = [table_bytes, plan.scratch_bytes, *sizes]
+    table, scratch, *staging, end = plans.aligned_offsets(blocks, workspace)
     if plan.stealable:
         rounds = _shard_records(site, plan.stealable, combiners, tables)
     else:
@@ -171,7 +163,7 @@ def build_schedule(
 
 
 def _shard_records(
-    site: Site, stealable: StealableShards, combiners: Sequence[int], tables: Tables
+    site: Site, stealable: plans.StealableShards, combiners: Sequence[int], tables: Tables
 ) -> list[Round]:
     """One round for each member's shards. They share terms, so tables grow only as the group."""
     wholes = [move_record(site, move, combiners, tables) for move in stealable.moves]

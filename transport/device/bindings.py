@@ -16,7 +16,7 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site, bytes_at
 from transport.collectives import schedule
-from transport.collectives.plan import aligned_offsets
+from transport.collectives.plans import aligned_offsets
 from transport.collectives.schedule import Extent, SendRecvRound, Stage, round_record
 from transport.device.thread_pool import ThreadPool
 from transport.native import waits

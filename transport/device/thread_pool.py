@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from transport.native import thread_pools, waits
+from transport.native import parallel_loops, waits
 from transport.native.library import address_of, native
 from transport.native.records import PoolRecord, PoolThread, Tables
 from transport.native.waits import IN_A_RUN, HostWaiter, SpinPolicy
@@ -26,7 +26,7 @@ class ThreadPool:
         self._tables = Tables()
         self._record = PoolRecord(threads, self._tables.words(map(ctypes.addressof, self._members)))
         self.address = ctypes.addressof(self._record)
-        self.parallel_for = address_of(thread_pools.parallel_for)
+        self.parallel_for = address_of(parallel_loops.parallel_for)
         self._helpers = [
             service_thread(f"replica-pool-{n}", self._help, n) for n in range(1, threads)
         ]
@@ -34,7 +34,7 @@ class ThreadPool:
             helper.start()
 
     def _help(self, thread: int) -> None:
-        native(thread_pools.run_pool_thread)(self.address, thread)
+        native(parallel_loops.run_pool_thread)(self.address, thread)
 
     def close(self) -> None:
         for waiter, member, helper in zip(self._waiters[1:], self._members[1:], self._helpers):

@@ -16,12 +16,12 @@ from compiler.lir import llvm
 from compiler.lir.function import Module
 from compiler.lir.target import Target, native_target
 from compiler.runtime.cache import Cache, source_digest
-from transport.native import collectives, entries, launches, pages, rings, thread_pools, waits
+from transport.native import collectives, entries, launches, pages, parallel_loops, rings, waits
 from transport.native.routines import NativeRoutine
 
 _EXPORTED = dict.fromkeys(
     routine
-    for module in (collectives, entries, launches, pages, rings, thread_pools, waits)
+    for module in (collectives, entries, launches, pages, rings, parallel_loops, waits)
     for name, routine in vars(module).items()
     if isinstance(routine, NativeRoutine) and not name.startswith("_")
 )
@@ -39,7 +39,7 @@ def write_module(target: Target) -> Module:
 def _load() -> llvm.Library:
     target = native_target()
     module = functools.cache(lambda: write_module(target))
-    # Writing the text takes longer than all else here, so the sources stand for it where they can.
+    # Generating the LLVM text is slow, so the key has the sources' digests instead, if known.
     sources = [source_digest(compiler), source_digest(transport)]
     key = repr((llvmlite.__version__, target.name, sources if all(sources) else module().text()))
     digest = hashlib.sha256(key.encode()).hexdigest()

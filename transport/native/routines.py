@@ -125,7 +125,7 @@ class NativeRoutine:
         return f"replica_{self.name.lstrip('_')}"
 
     def define(self, module: Module) -> Function:
-        return module.shared(self, lambda: self._write(module))
+        return module.shared(self._write)
 
     def _write(self, module: Module) -> Function:
         with module.function(self.symbol, [S64] * len(self.parameters), S64, export=True) as f:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from compiler.hlo.types import BF16, F16, F32, F64, ElementType, integer_type
-from compiler.lir.function import Function
+from compiler.lir.function import Function, Module, ValueType
 from compiler.lir.value import Operand, Value
 
 _FRACTION_BITS = {F16: 10, BF16: 7, F32: 23, F64: 52}
@@ -234,14 +234,13 @@ def remainder(x: Value, y: Value) -> Value:
 
 def _library_remainder(x: Value, y: Value) -> Value:
     """Calls C's fmod, which is exact, so every C library gives the same bits."""
-    module, signature = x.f.module, (x.type, x.lanes)
+    return x.f.call(x.f.module.shared(_define_remainder, (x.type, x.lanes)), x, y)
 
-    def define() -> Function:
-        with module.function("remainder", [signature, signature], signature) as f:
-            f.return_(f.parameters[0] % f.parameters[1])
-        return f
 
-    return x.f.call(module.shared(("remainder", signature), define), x, y)
+def _define_remainder(module: Module, type: ValueType) -> Function:
+    with module.function("remainder", [type, type], type) as f:
+        f.return_(f.parameters[0] % f.parameters[1])
+    return f
 
 
 # Compensated summation, whose error does not grow with the length of a sum: a loop adds a run of

@@ -51,7 +51,7 @@ class KeyedRow:
         stride = f.constant(S64, self._words.strides[0])
 
         def sorted_by(method: Callable[[_Sorter], None]) -> Value:
-            function = _define_sort(f.module, method, self._word_count)
+            function = f.module.shared(_define_sort, method, self._word_count)
             return f.call(function, self._words.pointer.address, stride, length, buffer.address)
 
         if count.low <= _LONGEST_RANKED:
@@ -67,13 +67,10 @@ class KeyedRow:
 
 
 def _define_sort(module: Module, method: Callable[[_Sorter], None], word_count: int) -> Function:
-    def define() -> Function:
-        with module.function(method.__name__, [POINTER, S64, S64, POINTER], PRED) as f:
-            method(_Sorter(f, word_count))
-            f.return_(True)
-        return f
-
-    return module.shared((method, word_count), define)
+    with module.function(method.__name__, [POINTER, S64, S64, POINTER], PRED) as f:
+        method(_Sorter(f, word_count))
+        f.return_(True)
+    return f
 
 
 class _Sorter:
@@ -239,7 +236,7 @@ def _reduce_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Va
 
 def sort_vectors(f: Function, buffer: Pointer, rows: Value) -> None:
     """Emits the sort of `rows` vectors. `rows` is a power of two, and at least `GROUP`."""
-    lanes, merge = f.target.lanes(U32), _merge_columns(f.module)
+    lanes, merge = f.target.lanes(U32), f.module.shared(_merge_columns)
     _pass(f, buffer, rows, rows.like(1), rows.like(GROUP), _SORT_A_GROUP)
     block = f.variable(rows.like(GROUP))
     with f.repeat() as levels:
@@ -253,20 +250,16 @@ def sort_vectors(f: Function, buffer: Pointer, rows: Value) -> None:
 
 def _merge_columns(module: Module) -> Function:
     """Defines the merge of each bitonic `block` of rows. Blocks ascend and descend in turn."""
-
-    def define() -> Function:
-        with module.function("merge", [POINTER, S64, S64]) as f:
-            buffer, rows, block = f.parameters
-            span = f.variable(block)
-            with f.repeat() as passes:
-                # The last pass may repeat a stage, which changes nothing.
-                stride = (span.get() >> GROUP_BITS).max(1)
-                _pass(f, Pointer(buffer, U32), rows, stride, block, _MERGE_A_GROUP)
-                span.set(stride)
-                passes.exit_if(stride.eq(1))
-        return f
-
-    return module.shared(_merge_columns, define)
+    with module.function("merge", [POINTER, S64, S64]) as f:
+        buffer, rows, block = f.parameters
+        span = f.variable(block)
+        with f.repeat() as passes:
+            # The last pass may repeat a stage, which changes nothing.
+            stride = (span.get() >> GROUP_BITS).max(1)
+            _pass(f, Pointer(buffer, U32), rows, stride, block, _MERGE_A_GROUP)
+            span.set(stride)
+            passes.exit_if(stride.eq(1))
+    return f
 
 
 def _compare_exchange(a: Value, b: Value) -> tuple[Value, Value]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
-from placer.placement import Location, place
+from placer.placement import WorkerLocation, place
 from replica import machine
 from replica.api import Client
 from replica.client.running.preparation import checked_timeout
@@ -129,7 +129,7 @@ class _Reservation:
                 f"{seconds:g} s; its nodes have {free:g} free"
             )
         nodes = self._ray.util.placement_group_table(self.group)["bundles_to_node_id"]
-        order = place([Location(nodes[bundle]) for bundle in fitting], replicas)
+        order = place([WorkerLocation(nodes[bundle]) for bundle in fitting], replicas)
         return [fitting[n] for n in order[: self._devices]]
 
     def release(self) -> None:

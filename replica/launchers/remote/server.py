@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from compiler.errors import FailedPreconditionError
-from placer.placement import Location, place
+from placer.placement import WorkerLocation, place
 from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
@@ -78,8 +78,8 @@ class Admission(Launcher):
         order = place(self._locate([self._waiting[name][0] for name in names]), self.replicas)
         return {names[worker]: device for device, worker in enumerate(order[: self.devices])}
 
-    def _locate(self, hosts: list[str]) -> list[Location]:
-        return self._topology.locate(hosts) if self._topology else list(map(Location, hosts))
+    def _locate(self, hosts: list[str]) -> list[WorkerLocation]:
+        return self._topology.locate(hosts) if self._topology else list(map(WorkerLocation, hosts))
 
     def _vacancy_for(self, hello: Hello) -> dict[str, int]:
         """Prefers a device that the same host held before, so that neighbours stay together."""

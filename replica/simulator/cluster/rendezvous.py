@@ -16,7 +16,7 @@ from replica.simulator.fibers import BYTES, Fiber, SlabAllocator
 from replica.simulator.network.link_load import ReplicaGroup, collective_loads, replica_groups
 from replica.simulator.network.sharing import SimulatedNetwork
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plan import Move, ReductionNode
+from transport.collectives.plans import Move, ReductionNode
 from transport.collectives.schedule import move_record
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 

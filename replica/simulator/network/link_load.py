@@ -13,7 +13,7 @@ from compiler.hlo.types import Array
 from compiler.runtime.program import Collective, Site
 from placer.topology import Topology
 from transport.collectives.algorithms import count_traffic
-from transport.collectives.plan import AllPairReads, PairReads, Traffic
+from transport.collectives.plans import AllPairReads, PairReads, Traffic
 from transport.collectives.schedule import STAGE_BYTES
 from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
 

@@ -13,7 +13,7 @@ from placer.topology import Topology
 from replica.simulator.network.link_load import Fabric, replica_groups, round_load
 from transport.collectives import algorithms, halving_doubling, reduce_scatter_all_gather
 from transport.collectives.algorithms import count_traffic
-from transport.collectives.plan import AllPairReads, PairReads, Traffic, locations
+from transport.collectives.plans import AllPairReads, PairReads, Traffic, locations
 
 
 def planned(site, members, hosts):

@@ -13,7 +13,7 @@ from scripted_devices import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plan import Location, ReductionNode, reduction_tree
+from transport.collectives.plans import Location, ReductionNode, reduction_tree
 from transport.collectives.schedule import plan_on_host
 
 PLACEMENTS = ["a", "ab", "aab", "aabb", "abab", "aaabb", "aaabbb", "aaaabbc", "abbbbbbccd"]

@@ -13,7 +13,7 @@ from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.program import Collective
 from transport.collectives import halving_doubling, reduce_scatter_all_gather
 from transport.collectives.algorithms import choose_algorithm, plan_collective
-from transport.collectives.plan import Location, ReductionNode, locations, reduction_tree
+from transport.collectives.plans import Location, ReductionNode, locations, reduction_tree
 from transport.collectives.schedule import plan_on_host
 
 
