@@ -21,26 +21,14 @@ from replica.client.buffers.global_data import GlobalData, replica_shape, unregi
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import ClusterStatus, Device, DeviceHandle
-from replica.client.inspection.profile import (
-    ComputationStats,
-    ExecutionProfile,
-    execution_statistics,
-)
+from replica.client.inspection.profile import ComputationStats, ExecutionProfile, describe_run
 from replica.client.inspection.snapshot import Snapshot, load_snapshot
 from replica.client.replay import Replayer
+from replica.client.running import preparation
 from replica.client.running.executable import Executable, HostFunction
 from replica.client.running.execution import first_value
 from replica.client.running.host_queues import HostQueue
-from replica.client.running.preparation import (
-    ComputationInstance,
-    ExecutionOptions,
-    Runnable,
-    as_instances,
-    checked_timeout,
-    computation_of,
-    expect,
-    own_data,
-)
+from replica.client.running.preparation import ComputationInstance, ExecutionOptions, Runnable
 from replica.protocol import packing
 from replica.protocol.link import Link
 
@@ -143,9 +131,9 @@ class Client:
                 NumPy arrays, and run in this process.
         """
         self._session.check_open()
-        expect(Computation, "the computation", computation)
+        preparation.expect(Computation, "the computation", computation)
         if options is not None:
-            expect(CompileOptions, "options", options)
+            preparation.expect(CompileOptions, "options", options)
         if argument_shapes is not None and not _is_list_of(Shape, argument_shapes):
             raise InvalidArgumentError(
                 "argument_shapes must be a list or tuple with a Shape for each parameter, "
@@ -177,10 +165,10 @@ class Client:
                 is the first that is not an empty tuple, or the first if all are.
         """
         if timeout is not None:
-            timeout = checked_timeout(timeout)
+            timeout = preparation.checked_timeout(timeout)
         if instances is None and isinstance(program, _PROGRAMS):
             return self._executor.execute(program, arguments, device, options, timeout)
-        instances = as_instances(program, arguments, device, options, instances)
+        instances = preparation.as_instances(program, arguments, device, options, instances)
         return self._executor.submit(instances, timeout, first_value).result()
 
     def execute_async(
@@ -194,8 +182,8 @@ class Client:
         instances: Sequence[ComputationInstance] | None = None,
     ) -> Future[GlobalData]:
         """As `execute`, but returns a future at once. Its `cancel` also stops a running program."""
-        timeout = checked_timeout(timeout)
-        instances = as_instances(program, arguments, device, options, instances)
+        timeout = preparation.checked_timeout(timeout)
+        instances = preparation.as_instances(program, arguments, device, options, instances)
         return self._executor.submit(instances, timeout, first_value)
 
     def execute_and_transfer(
@@ -218,7 +206,7 @@ class Client:
         self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
     ) -> list[GlobalData]:
         """Runs the instances together, and returns a result for each. Any failure fails all."""
-        return self._executor.submit(instances, checked_timeout(timeout), list).result()
+        return self._executor.submit(instances, preparation.checked_timeout(timeout), list).result()
 
     def run_steps(
         self,
@@ -288,9 +276,7 @@ class Client:
 
         It is compiled, and writes into its arguments, as under `jit`.
         """
-        from replica.frontend.transforms.pmap import (
-            pmap,
-        )
+        from replica.frontend.transforms.pmap import pmap  # on first use, as above
 
         return pmap(self._core, function)
 
@@ -325,7 +311,7 @@ class Client:
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
         """The shape, with its layout, of the value that `transfer` would give."""
-        return replica_shape(own_data(self._session, data), replica)
+        return replica_shape(preparation.own_data(self._session, data), replica)
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         """A handle for each member of a tuple. They share its memory, and can be freed apart."""
@@ -333,7 +319,7 @@ class Client:
 
     def unregister(self, data: GlobalData) -> None:
         """Frees a handle now, rather than when it is dropped."""
-        unregister(own_data(self._session, data))
+        unregister(preparation.own_data(self._session, data))
 
     # Feeds and channels.
 
@@ -392,9 +378,9 @@ class Client:
         timeout: float | None = None,
     ) -> Any:
         """Takes up to `limit` values, stacked: `at_least` of them, unless the wait is cut short."""
-        end = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
-        shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
-        return end.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
+        outfeed = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
+        shape, limit = preparation.expect(Shape, "the shape", shape), check_count("limit", limit)
+        return outfeed.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
 
     def create_channel_handle(self) -> ChannelHandle:
         """Makes a channel from one computation to another."""
@@ -447,22 +433,21 @@ class Client:
         from compiler.evaluator import compute_constant  # on first use, to keep start-up short
 
         self._session.check_open()
-        value = compute_constant(
-            source if isinstance(source, Instruction) else computation_of(source)
-        )
+        root = source if isinstance(source, Instruction) else preparation.computation_of(source)
+        value = compute_constant(root)
         shape = packing.apply_layout(shape_of(value), layout)
         return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
 
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
         """The shapes of a program's parameters and result."""
         self._session.check_open()
-        source = program if isinstance(program, Executable) else computation_of(program)
+        source = program if isinstance(program, Executable) else preparation.computation_of(program)
         return source.program_shape
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
         """The work in a computation as it was given, counted as XLA does."""
         self._session.check_open()
-        cost = computation_cost(computation_of(program))
+        cost = computation_cost(preparation.computation_of(program))
         return ComputationStats(cost.flop_count, cost.transcendental_count)
 
     def execution_stats_as_string(
@@ -470,13 +455,14 @@ class Client:
     ) -> str:
         """One line with the work in a program, and the rate at which a run did it."""
         if profile is not None:
-            expect(ExecutionProfile, "the profile", profile)
+            preparation.expect(ExecutionProfile, "the profile", profile)
         from compiler.ops.control import while_  # on first use, to keep start-up short
         from compiler.ops.scan import scan
 
-        stats, nested = self.get_computation_stats(program), computation_of(program).walk()
+        stats = self.get_computation_stats(program)
+        nested = preparation.computation_of(program).walk()
         has_loops = any(i.op in (while_, scan) for each in nested for i in each.instructions)
-        return execution_statistics(stats, profile, has_loops)
+        return describe_run(stats, profile, has_loops)
 
     def write_timeline(self, path: str | PathLike[str]) -> None:
         """Writes the traced runs since the last call as a Chrome trace, which Perfetto opens."""
@@ -489,7 +475,7 @@ class Client:
 
     def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
         """Runs a snapshot again on its recorded inputs. What it outfeeds or sends is dropped."""
-        return self._replayer.replay(expect(Snapshot, "the snapshot", snapshot), device)
+        return self._replayer.replay(preparation.expect(Snapshot, "the snapshot", snapshot), device)
 
 
 def core_of(client: Client) -> ClientCore:
@@ -502,6 +488,6 @@ def _is_list_of(kind: Any, values: object) -> bool:
 
 
 def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
-    if expect(ChannelHandle, "the channel", channel).kind is not kind:
+    if preparation.expect(ChannelHandle, "the channel", channel).kind is not kind:
         raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
     return channel.number

@@ -12,9 +12,8 @@ from typing import Protocol
 import numpy as np
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError
-from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from replica.protocol.messages import QueueCount, QueueName, Values
+from replica.protocol.messages import Dequeue, Enqueue, QueueCount, QueueName, Values
 from transport.native.waits import Check as Check
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
@@ -32,18 +31,10 @@ class DeviceAccess(Protocol):
     def release(self, offset: int, size: int) -> None:
         """Gives free pages of the heap back to the system."""
 
-    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
+    def enqueue(self, call: Enqueue, check: Check) -> int:
         """Puts values on a queue, and returns how many went in before the timeout."""
 
-    def dequeue(
-        self,
-        queue: QueueName,
-        shape: Shape | None,
-        at_least: int,
-        limit: int,
-        timeout: float | None,
-        check: Check,
-    ) -> Values | None:
+    def dequeue(self, call: Dequeue, check: Check) -> Values | None:
         """Takes up to `limit` values, waiting for `at_least`. More than one need a `shape`."""
 
     def close_infeed(self) -> None: ...
@@ -73,41 +64,27 @@ class SharedAccess:
     def release(self, offset: int, size: int) -> None:
         self._memory.release(offset, size)
 
-    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        values = with_rows_read(values)
+    def enqueue(self, call: Enqueue, check: Check) -> int:
+        queue, values = self.queue(call.queue), with_rows_read(call.values)
         if values.count != 1:
-            return self.queue(queue).put_many(values.shape, values.leaves, timeout, check)
+            return queue.put_many(values.shape, values.leaves, call.timeout, check)
         try:
-            leaves = [leaf[0, ...] for leaf in values.leaves]
-            self.queue(queue).put(values.shape, leaves, timeout, check)
+            queue.put(values.shape, [leaf[0, ...] for leaf in values.leaves], call.timeout, check)
         except DeadlineExceededError:
             return 0
         return 1
 
-    def dequeue(
-        self,
-        queue: QueueName,
-        shape: Shape | None,
-        at_least: int,
-        limit: int,
-        timeout: float | None,
-        check: Check,
-    ) -> Values | None:
-        if shape is not None and limit > 1 and any(shape.leaves()):
-            return self._dequeue_many(self.queue(queue), shape, at_least, limit, timeout, check)
+    def dequeue(self, call: Dequeue, check: Check) -> Values | None:
+        queue, shape = self.queue(call.queue), call.shape
+        if shape is not None and call.limit > 1 and any(shape.leaves()):
+            count = max(call.at_least, min(call.limit, len(queue)))
+            leaves = queue.get_many(shape, count, call.timeout, check)
+            return Values(shape, len(leaves[0]), tuple(leaves))
         try:
-            found, leaves = self.queue(queue).get(shape, timeout if at_least else 0, check)
+            found, leaves = queue.get(shape, call.timeout if call.at_least else 0, check)
         except DeadlineExceededError:
             return None
         return Values(found, 1, tuple(leaf[np.newaxis] for leaf in leaves))
-
-    @staticmethod
-    def _dequeue_many(
-        queue: Queue, shape: Shape, at_least: int, limit: int, timeout: float | None, check: Check
-    ) -> Values:
-        count = max(at_least, min(limit, len(queue)))
-        leaves = queue.get_many(shape, count, timeout, check)
-        return Values(shape, len(leaves[0]), tuple(leaves))
 
     def close_infeed(self) -> None:
         self._memory.infeed.close()

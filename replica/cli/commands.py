@@ -222,8 +222,7 @@ def simulate(options: Namespace) -> None:
     from compiler.validation import check_index
     from replica.cli.programs.loading import load_dump, load_one_replica, note
     from replica.simulator.predict.forecast import new_figure
-    from replica.simulator.predict.prediction import forecast
-    from replica.simulator.predict.workloads import module_workload
+    from replica.simulator.predict.prediction import forecast, module_workload
     from replica.topology_files import load_topology
 
     topology = load_topology(options.topology)

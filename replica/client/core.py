@@ -9,13 +9,8 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.options import CompileOptions
 from compiler.validation import check_index
-from replica.client.buffers.global_data import (
-    GlobalData,
-    TupleCompactor,
-    download,
-    download_stacked,
-    upload,
-)
+from replica.client.buffers import global_data
+from replica.client.buffers.global_data import GlobalData, TupleCompactor
 from replica.client.buffers.host_values import replica_values
 from replica.client.devices.cluster import Cluster, DeviceHandle
 from replica.client.inspection.timeline import Timeline
@@ -61,7 +56,7 @@ class ClientCore:
         self, values: Sequence[object], device: DeviceHandle | None = None
     ) -> GlobalData:
         epoch = self.cluster.device(device).await_workers()
-        return upload(epoch, replica_values(values, self.replicas))
+        return global_data.upload(epoch, replica_values(values, self.replicas))
 
     def transfer(
         self,
@@ -69,10 +64,10 @@ class ClientCore:
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
     ) -> Any:
-        return download(own_data(self.session, data), replica, layout)
+        return global_data.download(own_data(self.session, data), replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> Any:
-        return download_stacked(own_data(self.session, data))
+        return global_data.download_stacked(own_data(self.session, data))
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         return self._compactor.deconstruct(own_data(self.session, data))

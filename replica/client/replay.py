@@ -52,10 +52,8 @@ class Replayer:
     def replay(self, snapshot: Snapshot, handle: DeviceHandle | None) -> GlobalData:
         client, device = self._client, self._cluster.device(handle)
         executable, channels = self._load(snapshot)
-        arguments = [
-            upload(device.await_workers(), values)
-            for values in zip(*(record.arguments for record in snapshot.records))
-        ]
+        by_parameter = zip(*(record.arguments for record in snapshot.records))
+        arguments = [upload(device.await_workers(), values) for values in by_parameter]
         producers, consumers = [], []
         for queue, channel in channels.items():
             for replica, record in enumerate(snapshot.records):
@@ -63,9 +61,8 @@ class Replayer:
                     consumers.append(Consumer(device, replica, channel))
                 else:
                     producers.append(Producer(device, replica, channel, values))
-        instance = ComputationInstance(
-            executable, arguments, handle, ExecutionOptions(seed=snapshot.seed)
-        )
+        options = ExecutionOptions(seed=snapshot.seed)
+        instance = ComputationInstance(executable, arguments, handle, options)
         run = client.executor.submit([instance], None, first_value)
         result = pump(run, producers, consumers, _StarvationCheck(producers))
         # A run on another target may have left values that it was given.

@@ -61,10 +61,6 @@ class Session:
         weak_deliver = weakref.WeakMethod(self._deliver)
         link.open(lambda message: deliver(message) if (deliver := weak_deliver()) else None)
 
-    @property
-    def open_requests(self) -> list[int]:
-        return list(self._open)
-
     def check_open(self) -> None:
         if self.failure:
             raise self.failure.error()
@@ -157,9 +153,7 @@ class ClientDeadlockDetector:
         return self._equal_reports >= _REPORTS_FOR_PROOF
 
     def _record(self, activities: Results) -> None:
-        is_still = all(
-            activity.stuck or activity.state is messages.DeviceState.IDLE for activity in activities
-        )
-        state = activities, self._session.open_requests
+        is_still = all(each.stuck or each.state is messages.DeviceState.IDLE for each in activities)
+        state = activities, list(self._session._open)
         self._equal_reports = self._equal_reports + 1 if is_still and state == self._state else 1
         self._state = state if is_still else None

@@ -50,9 +50,8 @@ class Coordinator:
 
     @property
     def next_deadline(self) -> float:
-        return min(
-            part.next_deadline for part in (self._failure_detector, self._scheduler, self._starter)
-        )
+        parts = self._failure_detector, self._scheduler, self._starter
+        return min(part.next_deadline for part in parts)
 
     def device_name(self, device: int) -> str:
         return self._members.name(device)
@@ -124,9 +123,7 @@ class Coordinator:
                 self._log_level = message
                 self._members.send_to_workers(devices, message)
             case messages.SetTiming():
-                given = {
-                    name: value for name, value in vars(message).items() if value and value > 0
-                }
+                given = {key: value for key, value in vars(message).items() if value and value > 0}
                 self._set_timing(replace(self._own_timing, **given))
             case _ if hasattr(message, "request"):
                 error = InvalidArgumentError(f"the coordinator cannot serve {message!r:.200}")
@@ -134,9 +131,8 @@ class Coordinator:
 
     def _set_timing(self, timing: Timing) -> None:
         self._members.timing = timing
-        self._members.send_to_workers(
-            self._members.present(), messages.SetTiming(timing.heartbeat_seconds)
-        )
+        heartbeat = messages.SetTiming(timing.heartbeat_seconds)
+        self._members.send_to_workers(self._members.present(), heartbeat)
 
     def _resume_waiting(self, handle: int, now: float) -> None:
         devices = self._scheduler.resume_waiting(handle)
@@ -157,7 +153,7 @@ class Coordinator:
             self._relays[request] = _Relay(message, devices)
             self._members.send_to_workers(devices, replace(message, request=request))
         elif isinstance(message, Load):
-            self._members.send_to_client(Succeeded(message.request))  # each gets it as it joins
+            self._members.answer(message.request)  # each gets it as it joins
         else:
             error = ReplicaLostError(f"{self._members.name(message.device)} has no worker")
             self._members.refuse(message.request, Failure.of(error))
@@ -176,11 +172,10 @@ class Coordinator:
                     self._starter.note_ready(device)
                 self._failure_detector.on_answer(device, message, now)
                 self._scheduler.on_answer(device, message, now)
-            case Failed(request, failure):
-                if self._scheduler.is_preparation(device, request):
-                    self._scheduler.give_up(device, f"cannot get ready to run: {failure.text}", now)
-                else:
-                    self._scheduler.on_answer(device, message, now)
+            case Failed(request, failure) if self._scheduler.is_preparation(device, request):
+                self._scheduler.give_up(device, f"cannot get ready to run: {failure.text}", now)
+            case Failed():
+                self._scheduler.on_answer(device, message, now)
             case messages.Callback():
                 self._members.send_to_client(replace(message, device=device))
             case messages.LogMessage(level, logger, text):
@@ -196,32 +191,27 @@ class Coordinator:
             self._members.send_to_client(replace(answer, request=relay.message.request))
 
     def _on_join(self, device: int, worker: WorkerInfo, now: float) -> None:
+        members = self._members
         self._failure_detector.declare_dead(device, "was displaced by another", now)
-        self._members.records[device] = WorkerRecord(
+        members.records[device] = WorkerRecord(
             worker, activity=IDLE, answered=True, stuck_since=now
         )
         self._starter.note_joined(device)
-        if self._members.handle_of(device) is None:  # a spare is never prepared
+        if members.handle_of(device) is None:  # a spare is never prepared
             self._starter.note_ready(device)
-        self._members.send_to_workers([device], self._log_level)
-        self._members.send_to_workers(
-            [device], messages.SetTiming(self._members.timing.heartbeat_seconds)
-        )
+        members.send_to_workers([device], self._log_level)
+        members.send_to_workers([device], messages.SetTiming(members.timing.heartbeat_seconds))
         for program in self._programs.values():
-            self._members.send_to_workers(
-                [device], replace(program, request=self._members.new_request())
-            )
-        text = f"{self._members.name(device)} is pid {worker.pid} on {worker.host}"
-        self._members.log(logging.INFO, text)
+            members.send_to_workers([device], replace(program, request=members.new_request()))
+        members.log(logging.INFO, f"{members.name(device)} is pid {worker.pid} on {worker.host}")
 
     def _end_relays(self, device: int, failure: Failure) -> None:
         """Answers for a dead worker. A `Load` succeeds, as its replacement will get the program."""
         for request, relay in list(self._relays.items()):
             if device in relay.awaited:
                 is_load = isinstance(relay.message, Load)
-                self._relay_back(
-                    device, Succeeded(request) if is_load else Failed(request, failure)
-                )
+                answer = Succeeded(request) if is_load else Failed(request, failure)
+                self._relay_back(device, answer)
 
     def _forget_client(self, now: float) -> None:
         self._scheduler.forget_client(now)

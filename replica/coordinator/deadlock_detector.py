@@ -54,13 +54,11 @@ class DeadlockDetector:
 
     def _possible_releasers(self, job: Job, device: int, now: float) -> set[int] | None:
         """Who might end a device's wait. None if it may not be waiting, or the client might."""
-        record = self._members.records[device]
-        if (
-            device in job.finished
-            or self._seconds_stuck(device, now) < self._members.timing.settle_seconds
-        ):
+        members = self._members
+        is_settled = self._seconds_stuck(device, now) >= members.timing.settle_seconds
+        if device in job.finished or not is_settled:
             return None
-        activity, replicas = record.activity, self._members.assignment.replicas
+        activity, replicas = members.records[device].activity, members.assignment.replicas
         replica = device % replicas
         if activity.wait is Wait.COLLECTIVE:
             peers = range(replicas) if activity.peer is None else [activity.peer]
@@ -78,7 +76,7 @@ class DeadlockDetector:
         return [
             group.devices[0]
             for job in self._scheduler.jobs.values()
-            for group, program in self._scheduler.programs_of(job)
+            for group, program in job.programs
             if activity.channel
             in (program.receives if activity.wait is Wait.SEND else program.sends)
         ]

@@ -15,7 +15,6 @@ from replica.coordinator import events
 from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
 from replica.protocol import codec
-from replica.protocol.codec import Reassembly
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Hello, Message, Shutdown
 from replica.thread_queues import PollableQueue
@@ -58,12 +57,7 @@ class CoordinatorDriver(Link):
     """Runs a coordinator on a thread of this process. It is also the link of a client here."""
 
     def __init__(
-        self,
-        core: Coordinator,
-        listener: Listener,
-        launcher: Launcher,
-        *,
-        shares_memory: bool = False,
+        self, core: Coordinator, listener: Listener, launcher: Launcher, shares_memory: bool = False
     ) -> None:
         self.shares_memory = shares_memory
         self._core, self._listener, self._launcher = core, listener, launcher
@@ -71,7 +65,7 @@ class CoordinatorDriver(Link):
         self._waiting_workers: dict[str, tuple[bytes, Hello]] = {}  # by name
         self._peers: dict[int, bytes] = {}  # by device
         self._devices: dict[bytes, int] = {}
-        self._reassemblies: dict[bytes, Reassembly] = {}  # for each worker
+        self._reassemblies: dict[bytes, codec.Reassembly] = {}  # for each worker
         self._deliver: Callable[[Message], None] = lambda message: None
         self._thread = service_thread("replica-coordinator", self._run)
 
@@ -81,10 +75,6 @@ class CoordinatorDriver(Link):
 
     def send(self, message: Message) -> None:
         self._inbox.put(events.FromClient(message))
-
-    def post(self, event: Event) -> None:
-        """Gives the core an event, from any thread."""
-        self._inbox.put(event)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -161,7 +151,7 @@ class CoordinatorDriver(Link):
             peer, admitted = self._waiting_workers.pop(name)
             self._forget(device)
             self._peers[device], self._devices[peer] = peer, device
-            self._reassemblies[peer] = Reassembly()
+            self._reassemblies[peer] = codec.Reassembly()
             self._handle(events.Joined(device, admitted.worker))
 
     def _forget(self, device: int) -> None:
@@ -184,12 +174,9 @@ class CoordinatorDriver(Link):
                 self._launcher.kill(device)
                 self._forget(device)
             case events.Spawn(device):
-                self._spawn(device)
+                try:
+                    self._launcher.spawn(device)
+                except Exception as error:  # such as a lack of memory, processes or descriptors
+                    self._inbox.put(events.Exited(device, f"was not launched: {error}"))
             case events.Log(level, text, logger):
                 logging.getLogger(logger).log(level, "%s", text)
-
-    def _spawn(self, device: int) -> None:
-        try:
-            self._launcher.spawn(device)
-        except Exception as error:  # such as a lack of memory, processes or descriptors
-            self.post(events.Exited(device, f"was not launched: {error}"))

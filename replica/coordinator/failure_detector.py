@@ -48,18 +48,15 @@ class FailureDetector:
         if self._next_status_requests:
             return self._probed_at + timing.busy_probe_seconds / 2
         is_busy = self._scheduler.jobs or self._status_requests
-        return self._probed_at + (
-            timing.busy_probe_seconds if is_busy else timing.idle_probe_seconds
-        )
+        interval = timing.busy_probe_seconds if is_busy else timing.idle_probe_seconds
+        return self._probed_at + interval
 
     def declare_dead(self, device: int, reason: str, now: float) -> None:
         """Fails all that depends on a device's worker, if it has one."""
         if (worker := self._members.records[device].worker) is None:
             return
-        text = (
-            f"{self._members.name(device)} was lost: "
-            f"its worker (pid {worker.pid} on {worker.host}) {reason}"
-        )
+        name = self._members.name(device)
+        text = f"{name} was lost: its worker (pid {worker.pid} on {worker.host}) {reason}"
         failure = Failure.of(ReplicaLostError(text))
         self._members.records[device] = WorkerRecord()
         self._members.log(logging.WARNING, text)
@@ -122,6 +119,6 @@ class FailureDetector:
     def _end_round(self, now: float) -> None:
         activities = tuple(record.known_activity for record in self._members.records)
         for request in self._status_requests:
-            self._members.send_to_client(Succeeded(request, activities))
+            self._members.answer(request, *activities)
         self._status_requests = []
         self._deadlocks.end_round(now)

@@ -6,7 +6,7 @@ import bisect
 import enum
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from compiler.errors import FailedPreconditionError
@@ -31,6 +31,7 @@ class Job:
 
     run: messages.SubmitRun
     groups: list[DeviceGroup]
+    programs: list[tuple[DeviceGroup, Load]]
     deadline: float
     start_request: int = 0  # of its `StartRun`; 0 while it is queued
     finished: dict[int, Message] = field(default_factory=dict)  # by device
@@ -46,11 +47,6 @@ class Job:
     @property
     def devices(self) -> list[int]:
         return [device for group in self.groups for device in group.devices]
-
-    def programs(self, loaded: Mapping[int, Load]) -> Iterator[tuple[DeviceGroup, Load]]:
-        for group, launch in zip(self.groups, self.run.launches):
-            if program := loaded.get(launch.slot):
-                yield group, program
 
 
 @dataclass(eq=False)
@@ -116,30 +112,24 @@ def _deadline_order(job: Job) -> tuple[float, float]:
 class ChannelRouter:
     """Keeps each channel to one sender and one receiver, and tells receivers where senders are."""
 
-    def __init__(self, members: Membership, programs: Mapping[int, Load]) -> None:
-        self._members, self._programs = members, programs
+    def __init__(self, members: Membership) -> None:
+        self._members = members
         self._senders: dict[int, DeviceGroup] = {}  # by channel; values wait on their devices
-        self._ends: dict[
-            tuple[int, str], tuple[Job, DeviceGroup]
-        ] = {}  # the latest job to use each
+        self._ends: dict[tuple[int, str], tuple[Job, DeviceGroup]] = {}  # each one's latest user
 
     def take_ends(self, job: Job) -> Failure | None:
         """Reserves a job's channel ends, or returns why it cannot have them.
 
         A second sender's values would never be read, and two receivers would race for them.
         """
-        ends = [
-            ((channel, role), group)
-            for group, program in job.programs(self._programs)
-            for role, channels in (("sender", program.sends), ("receiver", program.receives))
-            for channel in channels
-        ]
         taken: dict[tuple[int, str], tuple[Job, DeviceGroup]] = {}
-        for end, group in ends:
-            holder, other = taken.get(end) or self._ends.get(end) or (job, group)
-            if other is not group and not holder.failure:
-                return _shared_end(*end, other, group)
-            taken[end] = job, group
+        for group, program in job.programs:
+            sending = [(channel, "sender") for channel in program.sends]
+            for end in sending + [(channel, "receiver") for channel in program.receives]:
+                holder, other = taken.get(end) or self._ends.get(end) or (job, group)
+                if other is not group and not holder.failure:
+                    return _shared_end(*end, other, group)
+                taken[end] = job, group
         self._ends |= taken
         return None
 
@@ -148,10 +138,10 @@ class ChannelRouter:
 
     def connect(self, started: Job, groups: Iterable[DeviceGroup]) -> None:
         """Routes each of the job's channels, whichever of its two ends has started first."""
-        for group, program in started.programs(self._programs):
+        for group, program in started.programs:
             self._senders |= dict.fromkeys(program.sends, group)
         for group in groups:
-            for receiver, program in group.job.programs(self._programs) if group.job else ():
+            for receiver, program in group.job.programs if group.job else ():
                 for channel in program.receives if receiver is group else ():
                     sender = self._senders.get(channel)
                     if sender and started in (sender.job, group.job):
@@ -167,21 +157,16 @@ class ChannelRouter:
 
         That is done at both ends, since a receiver on another host fetches values ahead.
         """
-        programs = list(failed.programs(self._programs))
-        between = {channel for _, program in programs for channel in program.receives}
-        between &= {channel for _, program in programs for channel in program.sends}
-        for group, program in programs:
+        between = {channel for _, program in failed.programs for channel in program.receives}
+        between &= {channel for _, program in failed.programs for channel in program.sends}
+        for group, program in failed.programs:
             group.empty_channels |= between & {*program.sends, *program.receives}
 
     def lose_sender(self, group: DeviceGroup, jobs: Iterable[Job]) -> list[Job]:
         """Forgets a group whose queues were lost, and returns the jobs that would wait for them."""
         sent = {channel for channel, sender in self._senders.items() if sender is group}
         self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
-        return [
-            job
-            for job in jobs
-            if any(sent.intersection(p.receives) for _, p in job.programs(self._programs))
-        ]
+        return [job for job in jobs if any(sent.intersection(p.receives) for _, p in job.programs)]
 
 
 def _shared_end(channel: int, role: str, first: DeviceGroup, second: DeviceGroup) -> Failure:

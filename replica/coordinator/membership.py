@@ -51,10 +51,10 @@ class WorkerRecord:
 
     def record_answer(self, activity: Activity, now: float) -> None:
         self.answered, self.activity = True, activity
-        if not activity.stuck:
-            self._forget_wait(now)
-        else:
+        if activity.stuck:
             self.stuck_probes += 1
+        else:
+            self._forget_wait(now)
 
     def _forget_wait(self, now: float) -> None:
         self.stuck_probes, self.stuck_since, self.warned = 0, now, False
@@ -101,6 +101,9 @@ class Membership:
 
     def send_to_client(self, message: Message) -> None:
         self.actions.append(ToClient(message))
+
+    def answer(self, request: int, *results: Message) -> None:
+        self.send_to_client(messages.Succeeded(request, results))
 
     def refuse(self, request: int, failure: Failure) -> None:
         self.send_to_client(messages.Failed(request, failure))

@@ -9,24 +9,19 @@ A run is answered only when no worker can touch its buffers any more, so the cli
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from compiler.errors import (
-    DeadlineExceededError,
-    DeadlockError,
-    FailedPreconditionError,
-    ReplicaLostError,
-)
+from compiler import errors
 from replica.coordinator.jobs import ChannelRouter, Deadlines, DeviceGroup, Job, Phase
 from replica.coordinator.membership import SILENT, VACANT, Membership, tabulate
 from replica.protocol import messages
 from replica.protocol.messages import Activity, Failed, Failure, Load, Message, QueueName, Succeeded
 
-CANCELLED = Failure.of(FailedPreconditionError("the run was cancelled"))
-_RESET = Failure.of(FailedPreconditionError("the run was cancelled by reset_device()"))
-_CLIENT_LEFT = Failure.of(FailedPreconditionError("the client has left"))
-_KINDS_WITH_ACTIVITY = {DeadlineExceededError.__name__, DeadlockError.__name__}
+CANCELLED = Failure.of(errors.FailedPreconditionError("the run was cancelled"))
+_RESET = Failure.of(errors.FailedPreconditionError("the run was cancelled by reset_device()"))
+_CLIENT_LEFT = Failure.of(errors.FailedPreconditionError("the client has left"))
+_KINDS_WITH_ACTIVITY = {errors.DeadlineExceededError.__name__, errors.DeadlockError.__name__}
 
 
 class Scheduler:
@@ -39,7 +34,7 @@ class Scheduler:
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
         self._deadlines = Deadlines()
-        self._channels = ChannelRouter(members, programs)
+        self._channels = ChannelRouter(members)
         self._all_have_joined = False  # at some time, though not necessarily now
 
     @property
@@ -50,7 +45,9 @@ class Scheduler:
     def submit(self, run: messages.SubmitRun, now: float) -> None:
         groups = [self.groups[launch.handle] for launch in run.launches]
         deadline = math.inf if run.timeout is None else now + run.timeout - run.elapsed
-        job = self.jobs[run.request] = Job(run, groups, deadline)
+        loads = [self._programs.get(launch.slot) for launch in run.launches]
+        programs = [(group, load) for group, load in zip(groups, loads) if load]
+        job = self.jobs[run.request] = Job(run, groups, programs, deadline)
         self._deadlines.add(job)
         for group in groups:
             group.queue[job] = None
@@ -93,7 +90,7 @@ class Scheduler:
 
     def give_up(self, device: int, reason: str, now: float) -> None:
         """Fails the calls that wait for a device's worker: all calls, until all have joined."""
-        error = ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
+        error = errors.ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
         handle, failure = self._members.handle_of(device), Failure.of(error)
         for group in self.groups:
             if group.handle == handle or not self._all_have_joined:
@@ -140,8 +137,7 @@ class Scheduler:
             self._channels.discard_between(job)
 
     def on_answer(self, device: int, answer: Succeeded | Failed, now: float) -> None:
-        handle = self._members.handle_of(device)
-        if handle is None:
+        if (handle := self._members.handle_of(device)) is None:
             return
         group = self.groups[handle]
         job = group.job
@@ -159,27 +155,19 @@ class Scheduler:
     def fail_overdue(self, now: float) -> None:
         for job in self._deadlines.overdue(now):
             what = "finish" if job.start_request else "start, behind earlier work,"
-            error = DeadlineExceededError(f"the run did not {what} within {job.run.timeout:g} s")
-            self.fail(job, Failure.of(error), now)
+            text = f"the run did not {what} within {job.run.timeout:g} s"
+            self.fail(job, Failure.of(errors.DeadlineExceededError(text)), now)
 
     def late_to_stop(self, now: float) -> list[int]:
         """The devices that have not obeyed a stop in time, and are not waiting for the CPU."""
-        stopping = (group for group in self.groups if group.phase is Phase.STOPPING)
-        return [
-            d
-            for group in stopping
-            if group.stop_deadline <= now
-            for d in self._late_devices(group, now)
-        ]
-
-    def _late_devices(self, group: DeviceGroup, now: float) -> list[int]:
-        records = self._members.records
-        late = sorted(
-            d for d in group.awaited if not records[d].is_starved(self._members.timing, now)
-        )
-        group.stop_deadline = now + self._members.timing.busy_probe_seconds / 2
-        if group.job:
-            group.job.interrupted |= dict.fromkeys(late, SILENT)
+        records, timing, late = self._members.records, self._members.timing, []
+        for group in self.groups:
+            if group.phase is Phase.STOPPING and group.stop_deadline <= now:
+                silent = sorted(d for d in group.awaited if not records[d].is_starved(timing, now))
+                group.stop_deadline = now + timing.busy_probe_seconds / 2
+                if group.job:
+                    group.job.interrupted |= dict.fromkeys(silent, SILENT)
+                late += silent
         return late
 
     def advance(self) -> None:
@@ -196,9 +184,6 @@ class Scheduler:
             self._answer_ready_requests(group)
             if (first := group.next_job) and all(g.next_job is first for g in first.groups):
                 self._start(first)
-
-    def programs_of(self, job: Job) -> Iterator[tuple[DeviceGroup, Load]]:
-        return job.programs(self._programs)
 
     def _fail_all(self, group: DeviceGroup, failure: Failure, now: float) -> None:
         for job in [*filter(None, [group.job]), *group.queue]:
@@ -232,9 +217,8 @@ class Scheduler:
             group.empty_queues = group.forget_client = False
         # A channel may be emptied only when both its ends are at rest.
         partners = group.job.groups if group.job else [group]
-        if group.phase is Phase.STOPPING and not any(
-            g.awaited for g in partners if g.phase is Phase.STOPPING
-        ):
+        stopping = (partner for partner in partners if partner.phase is Phase.STOPPING)
+        if group.phase is Phase.STOPPING and not any(partner.awaited for partner in stopping):
             group.phase = Phase.STOPPED
         if group.phase is Phase.STOPPED and self._all_have_joined and self._has_all_workers(group):
             self._prepare(group)
@@ -246,11 +230,10 @@ class Scheduler:
         self._begin_phase(group, Phase.PREPARING)
         group.given_up = None
         update, channels = self._members.update(), tuple(sorted(group.empty_channels))
+        emptying = (channels, group.empty_queues, group.forget_client, group.kept)
         for device in group.devices:
-            emptying = (channels, group.empty_queues, group.forget_client, group.kept)
-            self._members.send_to_workers(
-                [device], messages.Prepare(group.request, device, update, *emptying)
-            )
+            prepare = messages.Prepare(group.request, device, update, *emptying)
+            self._members.send_to_workers([device], prepare)
 
     def _has_stopped(self, job: Job) -> bool:
         if job.start_request:
@@ -287,16 +270,13 @@ class Scheduler:
         self._members.send_to_client(answer)
 
     def _answer_ready_requests(self, group: DeviceGroup) -> None:
-        while group.ready_requests and (
-            group.given_up or group.phase in (Phase.READY, Phase.RUNNING)
-        ):
+        is_ready = group.phase in (Phase.READY, Phase.RUNNING)
+        while group.ready_requests and (group.given_up or is_ready):
             request = group.ready_requests.pop(0)
             if group.given_up:
                 self._members.refuse(request, group.given_up)
             else:
-                self._members.send_to_client(
-                    Succeeded(request, (self._members.update(group.epoch),))
-                )
+                self._members.answer(request, self._members.update(group.epoch))
 
     def _start(self, job: Job) -> None:
         job.start_request = self._members.new_request()
@@ -306,6 +286,5 @@ class Scheduler:
         self._channels.connect(job, self.groups)
         for group, launch in zip(job.groups, job.run.launches):
             self._members.last_run = max(self._members.last_run, launch.number)
-            self._members.send_to_workers(
-                group.devices, messages.StartRun(job.start_request, launch)
-            )
+            start = messages.StartRun(job.start_request, launch)
+            self._members.send_to_workers(group.devices, start)

@@ -10,21 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from compiler.hlo.types import Array
 from replica.protocol.messages import Message
 from replica.thread_queues import SerialExecutor
+from transport.shm.device_memory import DeviceMemory
 
 F = TypeVar("F", bound=Future[Any])
-
-
-class HeapAccess(Protocol):
-    """Reads and writes one device's heap."""
-
-    def read(self, offset: int, size: int) -> Array: ...
-
-    def writing(self, offset: int, size: int) -> contextlib.AbstractContextManager[Array]: ...
 
 
 class Link(abc.ABC):
@@ -66,8 +58,8 @@ class Link(abc.ABC):
         """The time in seconds, on the clock by which `wait` counts."""
         return time.monotonic()
 
-    def heap_of(self, device: int) -> HeapAccess | None:
-        """The heap of a simulated device, reached without spending virtual time."""
+    def memory_of(self, device: int) -> DeviceMemory | None:
+        """The memory of a simulated device, reached without spending virtual time."""
         return None
 
     def first_seed(self) -> int:

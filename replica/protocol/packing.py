@@ -82,9 +82,8 @@ def arrays_of(
     frames: Sequence[Payload | Array], leaves: Sequence[Shape], *count: int
 ) -> list[Array]:
     """Row-major arrays over bytes that came in a message, each with `count` as a leading axis."""
-    return [
-        (frame if isinstance(frame, np.ndarray) else np.frombuffer(frame, leaf.dtype)).reshape(
-            (*count, *leaf.dims)
-        )
+    flat = (
+        frame if isinstance(frame, np.ndarray) else np.frombuffer(frame, leaf.dtype)
         for frame, leaf in zip(frames, leaves, strict=True)
-    ]
+    )
+    return [array.reshape((*count, *leaf.dims)) for array, leaf in zip(flat, leaves, strict=True)]

@@ -25,19 +25,10 @@ from compiler.runtime import abi
 from compiler.runtime.abi import ALIGNMENT
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Site
+from transport.native import routines
 from transport.native.collectives import run_round
 from transport.native.records import DeviceRecord, RingHeader, Round, Waiter, record
-from transport.native.routines import (
-    Record,
-    call,
-    call_for_code,
-    count,
-    element,
-    return_if,
-    routine,
-    word,
-    words,
-)
+from transport.native.routines import Record, call, return_if, routine, word, words
 from transport.native.waits import FOR_A_QUEUE, HostWaiter
 from transport.status import Code
 
@@ -135,7 +126,7 @@ class _FiberState(ctypes.Structure):
 def _update_totals(f: Function, state: Record) -> None:
     state.cycles += word(f, f.cycles())
     counters, cost = words(Record(abi.Runtime, state.runtime).counters), f.variable(word(f, 0))
-    with count(f, state.steps) as step:
+    with routines.count(f, state.steps) as step:
         cost.set(cost.get() + words(state.step_costs)[step] * counters[step * 2 + 1])
     state.cost = cost.get()
 
@@ -144,7 +135,7 @@ def _update_totals(f: Function, state: Record) -> None:
 def _run_program(f: Function, state: Record) -> None:
     given = state.runtime, state.arguments, state.results, state.arena, state.constants
     state.cycles = -word(f, f.cycles())
-    state.status = call_for_code(f, state.function, *given)
+    state.status = routines.call_for_code(f, state.function, *given)
     _update_totals(f, state)
     state.site = ENDED
 
@@ -160,7 +151,7 @@ def _move_value(f: Function, state: Record, port: Record, buffers: Value) -> Non
 def _enter_site(f: Function, state: Record, site: Value, buffers: Value) -> None:
     _update_totals(f, state)
     with f.when(state.cost < state.run_ahead_limit):
-        port = element(QueuePort, state.ports, site)
+        port = routines.element(QueuePort, state.ports, site)
         with f.when(port.is_fast.ne(0)), f.when(_move_value(f, state, port, buffers).eq(Code.OK)):
             port.served, state.served, state.served_site = port.served + 1, state.served + 1, site
             state.cycles -= word(f, f.cycles())
@@ -210,8 +201,8 @@ def _cycle_seconds() -> float:
 @functools.cache
 def _libraries() -> tuple[llvm.Library, Any]:
     module, libc = Module(native_target()), ctypes.CDLL(None)
-    routines = _run_program, _enter_site, _move_value, _poll, _cycles
-    symbols = [each.define(module).symbol for each in routines]
+    defined = _run_program, _enter_site, _move_value, _poll, _cycles
+    symbols = [each.define(module).symbol for each in defined]
     libc.swapcontext.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     return llvm.load(llvm.emit_object(module), symbols), libc
 

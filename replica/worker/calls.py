@@ -19,16 +19,8 @@ from compiler.hlo.types import Array
 from compiler.runtime import host_calls
 from compiler.runtime.program import Site
 from replica.device_access import SharedAccess, with_rows_read
-from replica.protocol.messages import (
-    Callback,
-    CallbackResult,
-    Consumed,
-    Dequeue,
-    Enqueue,
-    Load,
-    Message,
-    Values,
-)
+from replica.protocol import messages
+from replica.protocol.messages import CallbackResult, Consumed, Dequeue, Enqueue, Message, Values
 from replica.protocol.packing import arrays_of
 
 Action: TypeAlias = Callable[[], object]
@@ -106,11 +98,12 @@ class QueueCall:
             values = self._offered = with_rows_read(replace(values, leaves=tuple(leaves)))
         done = self._count
         rest = Values(values.shape, values.count - done, tuple(x[done:] for x in values.leaves))
-        return self._access.enqueue(enqueue.queue, rest, timeout, self._check)
+        return self._access.enqueue(replace(enqueue, values=rest, timeout=timeout), self._check)
 
     def _dequeue(self, dequeue: Dequeue, timeout: float | None) -> int:
-        counts = dequeue.at_least - self._count, dequeue.limit - self._count
-        values = self._access.dequeue(dequeue.queue, dequeue.shape, *counts, timeout, self._check)
+        at_least, limit = dequeue.at_least - self._count, dequeue.limit - self._count
+        rest = replace(dequeue, at_least=at_least, limit=limit, timeout=timeout)
+        values = self._access.dequeue(rest, self._check)
         if values is None or not values.count:
             return 0
         self._taken.append(values)
@@ -137,7 +130,7 @@ class HostCalls:
 
     def start(
         self,
-        load: Load,
+        load: messages.Load,
         index: int,
         site: Site,
         buffers: tuple[Sequence[Array], Sequence[Array]],
@@ -163,7 +156,7 @@ class HostCalls:
 
         number, copies = next(self._numbers), tuple(x.copy() for x in operands)
         self._awaited = {number: lambda answer: on_ready(functools.partial(write_results, answer))}
-        self._send(Callback(self._ordinal, number, load.slot, index, copies))
+        self._send(messages.Callback(self._ordinal, number, load.slot, index, copies))
 
     def accept(self, answer: CallbackResult) -> None:
         if resume := self._awaited.pop(answer.number, None):

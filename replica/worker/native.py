@@ -42,9 +42,7 @@ class NativeDevice:
         self._peers = {self.memory.locator: self.memory}
         self._awaits_client = False  # native code counts the time in a callback as computing
         self._run_waiter = SerialExecutor("replica-run")  # so a stop is answered after its run
-        self._queue_waiters = ThreadPoolExecutor(
-            sys.maxsize, "replica-queue", become_service_thread
-        )
+        self._queue_pool = ThreadPoolExecutor(sys.maxsize, "replica-queue", become_service_thread)
         self.info = WorkerInfo(
             host=machine.host_name(),
             pid=os.getpid(),
@@ -154,7 +152,7 @@ class NativeDevice:
         return status
 
     def serve(self, call: QueueCall) -> None:
-        self._queue_waiters.submit(call.run)
+        self._queue_pool.submit(call.run)
 
     def deliver_fetched(self) -> None:
         if self._network and self._executor:

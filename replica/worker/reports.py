@@ -5,13 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from compiler.errors import (
-    DeadlockError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    ReplicaError,
-    ReplicaLostError,
-)
+from compiler import errors
+from compiler.errors import DeadlockError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
@@ -65,7 +60,7 @@ def run_error(
     raised: BaseException | None,
     peek: Callable[[Site], Shape | None],
     peers: Sequence[WorkerInfo | None],
-) -> ReplicaError:
+) -> errors.ReplicaError:
     """The error that says why a run failed.
 
     Args:
@@ -94,10 +89,10 @@ def run_error(
             named = (w.host for w in peers if w and w.address in str(raised).split())
             peer = "the sender" if status.peer is None else f"replica {status.peer}"
             host = next(named, "another host")
-            return ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
+            return errors.ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")
         case Code.WRONG_SHAPE:
             found = peek(site) or "a value of another shape"  # the queue may have been reset since
-            return InvalidArgumentError(
+            return errors.InvalidArgumentError(
                 f"{place}: expected {site.shape} from {queue}, got {found}. The value is still "
                 "there; run a program that takes it, or call reset_device()"
             )

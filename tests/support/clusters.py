@@ -9,7 +9,7 @@ import replica
 from replica.api import Client
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver
-from replica.launchers.local.processes import LocalLauncher
+from replica.launchers.local.cluster import LocalLauncher
 from transport.messages.private_addresses import private_address
 from transport.messages.sockets import Listener
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica.client.session import Results, Session
 from replica.device_access import Check
 from replica.protocol import messages
-from replica.protocol.messages import DeviceRequest, Message, QueueName, Values
+from replica.protocol.messages import Dequeue, DeviceRequest, Enqueue, Message, Values
 from replica.protocol.packing import arrays_of
 
 _PIECE_BYTES = 16 << 20  # heartbeats share the socket, and must not wait long behind data
@@ -47,24 +46,13 @@ class MessageAccess:
     def release(self, offset: int, size: int) -> None:
         self._session.ask(DeviceRequest, self._device, messages.Release(offset, size))
 
-    def enqueue(self, queue: QueueName, values: Values, timeout: float | None, check: Check) -> int:
-        token = next(self._session.numbers)
-        [taken] = self._await(token, messages.Enqueue(token, queue, values, timeout), check)
+    def enqueue(self, call: Enqueue, check: Check) -> int:
+        [taken] = self._await(call, check)
         count: int = taken.count
         return count
 
-    def dequeue(
-        self,
-        queue: QueueName,
-        shape: Shape | None,
-        at_least: int,
-        limit: int,
-        timeout: float | None,
-        check: Check,
-    ) -> Values | None:
-        token = next(self._session.numbers)
-        operation = messages.Dequeue(token, queue, shape, at_least, limit, timeout)
-        for values in self._await(token, operation, check):
+    def dequeue(self, call: Dequeue, check: Check) -> Values | None:
+        for values in self._await(call, check):
             leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
             return Values(values.shape, values.count, tuple(leaf.copy() for leaf in leaves))
         return None
@@ -80,8 +68,8 @@ class MessageAccess:
                 yield self._session.result(answers.pop(0))
         yield from map(self._session.result, answers)
 
-    def _await(self, token: int, operation: Message, check: Check) -> Results:
-        answer = self._session.ask(DeviceRequest, self._device, operation)
+    def _await(self, call: Enqueue | Dequeue, check: Check) -> Results:
+        answer = self._session.ask(DeviceRequest, self._device, call)
         try:
             while not answer.done():
                 self._session.link.wait(answer, _CHECK_SECONDS)
@@ -90,8 +78,8 @@ class MessageAccess:
         except BaseException as error:
             if self._session.failure:
                 raise
-            self._session.ask(DeviceRequest, self._device, messages.Interrupt(token))
-            # The operation may have won the race, and then its value must not be dropped.
+            self._session.ask(DeviceRequest, self._device, messages.Interrupt(call.token))
+            # The call may have won the race, and then its value must not be dropped.
             self._session.link.wait(answer, None if isinstance(error, Exception) else 0)
             if not isinstance(error, Exception) or answer.exception():
                 raise

@@ -150,12 +150,6 @@ class WorkerQueues:
         return asked
 
 
-def describe_held(by_replica: Sequence[QueueCount]) -> str:
-    """Says how many values each replica holds; empty if none holds any."""
-    held = [f"{count.held} on replica {r}" for r, count in enumerate(by_replica) if count.held]
-    return f"values ({', '.join(held[:4])}{', ...' * (len(held) > 4)})" if held else ""
-
-
 def _when_all(futures: Sequence[Future[Results]], then: Callable[[], None]) -> None:
     remaining = iter(range(len(futures), -1, -1))  # each `next` is atomic
 

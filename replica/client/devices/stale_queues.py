@@ -16,17 +16,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compiler.errors import FailedPreconditionError, ReplicaLostError
-from replica.client.devices.queues import (
-    ChannelEnds,
-    Counts,
-    QueueId,
-    QueueUse,
-    WorkerQueues,
-    describe_held,
-)
+from replica.client.devices.queues import ChannelEnds, Counts, QueueId, QueueUse, WorkerQueues
 from replica.client.session import Session
 from replica.protocol import messages
-from replica.protocol.messages import Failure, QueueName
+from replica.protocol.messages import Failure, QueueCount, QueueName
 
 
 class FailureLog:
@@ -143,7 +136,7 @@ class StaleQueues:
         """Raises unless the infeed and outfeed are empty, as a streaming run needs them to be."""
         counts = self._queues.count({QueueId(handle, "infeed"), QueueId(handle, "outfeed")})
         for queue, by_replica in counts.items():
-            if held := describe_held(by_replica):
+            if held := _describe_held(by_replica):
                 raise FailedPreconditionError(
                     f"{queue} holds {held}, but run_steps needs it empty; use them first, drop "
                     "them with reset_device(), or run on another device handle"
@@ -152,9 +145,8 @@ class StaleQueues:
     def send(self, run: messages.SubmitRun, parts: Sequence[ProgramQueues]) -> None:
         """Sends a run that uses queues, unless one has become stale since it was admitted."""
         with self._lock:
-            if not run.launches[0].already_started and (
-                refusal := self._refusal(self._queues_of(parts))
-            ):
+            is_promoted = run.launches[0].already_started
+            if not is_promoted and (refusal := self._refusal(self._queues_of(parts))):
                 self._session.refuse(run.request, refusal)
             else:
                 self._runs[run.request] = _OpenRun(parts)
@@ -177,9 +169,8 @@ class StaleQueues:
         )
         self._await_audits({queue for queue in queues if queue.handle in handles})
         with self._lock:
-            self._pending_failures = {
-                q: n for q, n in self._pending_failures.items() if n.handle not in handles
-            }
+            pending = self._pending_failures.items()
+            self._pending_failures = {q: each for q, each in pending if each.handle not in handles}
             for handle in handles:
                 self._used[handle] = set(self.kept_by_reset(handle))
 
@@ -199,7 +190,8 @@ class StaleQueues:
             if not failure and (is_skipped or not was_cancelled):
                 return self._end_audit(run.audit_done)
             if is_skipped:  # it never began, and its queues go on serving another run
-                queues = _fed_by_host(run.parts)
+                uses = [(part.handle, use) for part in run.parts for use in part.uses]
+                queues = {QueueId(h, use.name) for h, use in uses if use.reads and use.with_host}
             cause = failure or Failure("", "the run was cancelled")
             for part in () if was_cancelled or is_skipped else run.parts:
                 pending = _PendingFailure(cause, part.handle, is_loss=False)
@@ -214,9 +206,8 @@ class StaleQueues:
         audit_done = Future[None]()
         with self._lock:
             queues = {QueueId(handle, name) for name in list(self._used[handle])}
-            self._pending_failures |= dict.fromkeys(
-                queues, _PendingFailure(failure, handle, is_loss=True)
-            )
+            pending = _PendingFailure(failure, handle, is_loss=True)
+            self._pending_failures |= dict.fromkeys(queues, pending)
             self._begin_audit(audit_done, queues, failure)
             if queues:
                 self.failure_logs[handle].require_reset()
@@ -265,7 +256,7 @@ class StaleQueues:
 
     def _mark_stale(self, counts: Counts, cause: Failure) -> None:
         for queue, by_replica in counts.items():
-            if held := describe_held(by_replica):
+            if held := _describe_held(by_replica):
                 self._stale.setdefault(queue, _stale_error(queue, held, cause))
 
     def _recount(self, queues: set[QueueId]) -> Failure | None:
@@ -275,7 +266,7 @@ class StaleQueues:
         counts = self._queues.count(stale)
         with self._lock:
             for queue, by_replica in counts.items():
-                if not describe_held(by_replica):
+                if not _describe_held(by_replica):
                     self._stale.pop(queue, None)
             return self._refusal(queues)
 
@@ -284,9 +275,8 @@ class StaleQueues:
 
     def _raise_pending_failure(self, queues: set[QueueId], *, only_losses: bool) -> None:
         with self._lock:
-            pending = {
-                q: self._pending_failures.pop(q) for q in queues & self._pending_failures.keys()
-            }
+            failed = queues & self._pending_failures.keys()
+            pending = {queue: self._pending_failures.pop(queue) for queue in failed}
         for queue, (failure, handle, is_loss) in pending.items():
             if (is_loss or not only_losses) and self.failure_logs[handle].mark_raised():
                 if is_loss:
@@ -310,7 +300,7 @@ class StaleQueues:
             fetchers = self._ends.fetchers(use) if earlier and not use.reads else ()
         holders = earlier | {QueueId(fetcher, use.name) for fetcher in fetchers}
         for queue, by_replica in self._queues.count(holders).items():
-            if held := describe_held(by_replica):
+            if held := _describe_held(by_replica):
                 raise FailedPreconditionError(
                     f"{queue} holds {held} that would never be read if device handle {handle} "
                     f"became its {'receiver' if use.reads else 'sender'}; receive them first "
@@ -345,13 +335,10 @@ class StaleQueues:
         audit.set_result(None)
 
 
-def _fed_by_host(parts: Iterable[ProgramQueues]) -> set[QueueId]:
-    return {
-        QueueId(handle, use.name)
-        for handle, uses in parts
-        for use in uses
-        if use.reads and use.with_host
-    }
+def _describe_held(by_replica: Sequence[QueueCount]) -> str:
+    """Says how many values each replica holds; empty if none holds any."""
+    held = [f"{count.held} on replica {r}" for r, count in enumerate(by_replica) if count.held]
+    return f"values ({', '.join(held[:4])}{', ...' * (len(held) > 4)})" if held else ""
 
 
 def _stale_error(queue: QueueId, held: str, cause: Failure) -> Failure:

@@ -1,1 +1,1 @@
-"""Profiles, timelines, snapshots and the status of a cluster."""
+"""Profiles, timelines and snapshots."""

@@ -63,9 +63,7 @@ class ComputationStats:
     transcendental_count: int
 
 
-def execution_statistics(
-    stats: ComputationStats, profile: ExecutionProfile | None, has_loops: bool
-) -> str:
+def describe_run(stats: ComputationStats, profile: ExecutionProfile | None, has_loops: bool) -> str:
     """One line in XLA's format. The counts leave out a loop's trips, so a loop gives no rate."""
     if profile is None or profile.nanoseconds <= 0:
         return "[Execution Statistics] not available."

@@ -26,7 +26,8 @@ from compiler.hlo.types import Array
 from compiler.runtime.abi import RUN_STOPPED, Entry, EventRing
 from compiler.runtime.program import ProfiledStep, Program
 from replica.client.devices.logical_device import DeviceEpoch
-from replica.protocol.link import HeapAccess, Link
+from replica.device_access import DeviceAccess, SharedAccess
+from replica.protocol.link import Link
 
 _log = logging.getLogger("replica.client")
 
@@ -66,7 +67,7 @@ def parts_of(ring: Array) -> tuple[EventRing, Array]:
 class EventReader:
     """Sets up one replica's ring, and reads it. `capacity`, in events, is a power of two."""
 
-    def __init__(self, heap: HeapAccess, offset: int, capacity: int) -> None:
+    def __init__(self, heap: DeviceAccess, offset: int, capacity: int) -> None:
         self._heap, self._offset, self._capacity = heap, offset, capacity
         self._taken = 0
         with heap.writing(offset, HEAD_BYTES) as head:
@@ -175,7 +176,8 @@ class _Recorder:
         self._owner, ordinals = weakref.ref(owner), epoch.device.ordinals
         capacity = 1 << (MAX_EVENTS // len(ordinals)).bit_length() - 1
         self.block = epoch.device.allocator.allocate(ring_bytes(capacity))
-        heaps = (link.heap_of(d) or epoch.access(r) for r, d in enumerate(ordinals))
+        simulated = enumerate(map(link.memory_of, ordinals))
+        heaps = (SharedAccess(memory) if memory else epoch.access(r) for r, memory in simulated)
         self._rings = [EventReader(heap, self.block.offset, capacity) for heap in heaps]
 
     @property
@@ -253,17 +255,12 @@ class Timeline:
         if not recorder.is_over:
             end = max(end, _nanoseconds(self._link.now()) - self._origin)
         handle = f" of handle {device.handle}" * bool(device.handle)
-        return [
-            Track(
-                recorder.program,
-                device.ordinals[replica],
-                hosts[replica],
-                f"replica {replica}{handle}",
-                batch.steps,
-                np.append(starts[replica], end),
-            )
-            for replica, batch in batches.items()
-        ]
+        tracks = []
+        for replica, batch in batches.items():
+            thread = device.ordinals[replica], hosts[replica], f"replica {replica}{handle}"
+            edges = np.append(starts[replica], end)
+            tracks.append(Track(recorder.program, *thread, batch.steps, edges))
+        return tracks
 
     def _align(self, opened: dict[str, int], asked: int) -> None:
         """Sets new hosts' clock offsets, assuming that all began their first traced run at once."""

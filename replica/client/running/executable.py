@@ -11,17 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from compiler.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    ReplicaError,
-    ResourceExhaustedError,
-)
+from compiler import errors
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.lir.target import Target
 from compiler.options import CompileOptions
-from compiler.runtime.abi import Entry
 from compiler.runtime.cache import Cache
 from compiler.runtime.host_calls import find_callback, run_callback
 from compiler.runtime.program import Program
@@ -32,7 +26,7 @@ from replica.client.devices.queues import queue_uses
 from replica.client.inspection.timeline import Timeline
 from replica.protocol import messages, packing
 from replica.protocol.link import Link
-from replica.protocol.messages import Failure
+from replica.protocol.messages import Callback, CallbackResult, Failure
 from transport.threads import running_user_code
 
 HostFunction: TypeAlias = Callable[..., Any]
@@ -106,7 +100,7 @@ class Executable:
         return repr(self._loaded)
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
+        raise errors.InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
 
 
 def loaded_program(executable: Executable) -> LoadedExecutable:
@@ -132,7 +126,7 @@ class LoadedExecutable:
         self.queue_uses = queue_uses(code)
         self.default_handle = (options.device_ordinal or 0) // code.replicas
         # Only the coordinator can route channels, and only it brings back a recording.
-        has_channels = _channels(code, Entry.SEND) or _channels(code, Entry.RECEIVE)
+        has_channels = not all(use.with_host for use in self.queue_uses)
         self.can_run_direct = not (has_channels or options.profile or options.snapshot)
         self._signatures: dict[LogicalDevice, LaunchSignature] = {}
         self._by_result_layout: dict[Shape, LoadedExecutable] = {}
@@ -173,7 +167,7 @@ class Loader:
         self._loaded = weakref.WeakValueDictionary[int, LoadedExecutable]()
         self._new_slots, self._free_slots = itertools.count(), deque[int]()
         self._thread = threading.local()
-        self._session.listeners[messages.Callback] = self._on_callback
+        self._session.listeners[Callback] = self._on_callback
 
     def compile(
         self,
@@ -215,13 +209,13 @@ class Loader:
             if site.callback is not None:
                 find_callback(site, callbacks)
         slot = self._take_slot()
-        self._loaded[slot] = loaded = LoadedExecutable(
-            self, slot, computation, code, options, callbacks
-        )
+        loaded = LoadedExecutable(self, slot, computation, code, options, callbacks)
+        self._loaded[slot] = loaded
         weakref.finalize(loaded, _unload, self._session.link, slot, self._free_slots)
         _log.debug("compiled %s; loading %d bytes of code", loaded, len(code.object_code))
-        channels = _channels(code, Entry.SEND), _channels(code, Entry.RECEIVE)
-        self._session.call(messages.Load, slot, code.to_bytes(), *channels, options.snapshot)
+        sends = tuple(use.name for use in loaded.queue_uses if not (use.with_host or use.reads))
+        receives = tuple(use.name for use in loaded.queue_uses if use.reads and not use.with_host)
+        self._session.call(messages.Load, slot, code.to_bytes(), sends, receives, options.snapshot)
         return loaded
 
     @property
@@ -231,7 +225,7 @@ class Loader:
 
     def refuse_reentry(self, device: LogicalDevice) -> None:
         if (ordinal := self.calling_device) is not None and ordinal in device.ordinals:
-            raise FailedPreconditionError(
+            raise errors.FailedPreconditionError(
                 f"a callback cannot start a run on device handle {device.handle}, "
                 "whose program is waiting for that callback"
             )
@@ -242,7 +236,7 @@ class Loader:
         except IndexError:
             if (slot := next(self._new_slots)) < MAX_EXECUTABLES:
                 return slot
-        raise ResourceExhaustedError(
+        raise errors.ResourceExhaustedError(
             f"a client can have {MAX_EXECUTABLES:,} executables at once; drop some"
         )
 
@@ -251,21 +245,19 @@ class Loader:
         needs["scratch"] *= self._cluster.threads
         if sum(needs.values()) > self._cluster.capacity:
             parts = ", ".join(f"{size:,} for its {part}" for part, size in needs.items() if size)
-            raise ResourceExhaustedError(
+            raise errors.ResourceExhaustedError(
                 f"{program.name} needs {sum(needs.values()):,} bytes of memory on each replica "
                 f"({parts}), but each has {self._cluster.capacity:,}"
             )
 
-    def _on_callback(self, call: messages.Callback) -> None:
+    def _on_callback(self, call: Callback) -> None:
         # Looked up now: once its run is stopped, the slot may be given to another program.
         if program := self._loaded.get(call.slot):
             link = self._session.link
             self._session.callbacks.submit(lambda: link.send(self._call_back(program, call)))
 
     @running_user_code()
-    def _call_back(
-        self, program: LoadedExecutable, call: messages.Callback
-    ) -> messages.CallbackResult:
+    def _call_back(self, program: LoadedExecutable, call: Callback) -> CallbackResult:
         self._thread.calling_device = call.device
         try:
             site = program.code.sites[call.site]
@@ -273,18 +265,13 @@ class Loader:
             results = run_callback(site, operands, program.callbacks, exact_host_value)
         except BaseException as error:
             _log.debug("a callback raised", exc_info=True)
-            failure = ReplicaError(f"the callback raised {type(error).__name__}: {error}")
-            return messages.CallbackResult(call.device, call.number, failure=Failure.of(failure))
+            failure = errors.ReplicaError(f"the callback raised {type(error).__name__}: {error}")
+            return CallbackResult(call.device, call.number, failure=Failure.of(failure))
         finally:
             self._thread.calling_device = None
-        return messages.CallbackResult(call.device, call.number, results)
+        return CallbackResult(call.device, call.number, results)
 
 
 def _unload(link: Link, slot: int, free_slots: deque[int]) -> None:
     link.send(messages.Unload(slot))
     free_slots.append(slot)
-
-
-def _channels(program: Program, entry: Entry) -> tuple[int, ...]:
-    """The channels between devices that a program sends on, or receives from."""
-    return tuple({s.channel: 0 for s in program.sites if s.entry is entry and not s.with_host})

@@ -15,31 +15,23 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from compiler.errors import DeadlockError, ReplicaError
 from compiler.hlo.instruction import Computation
+from replica.client import session
 from replica.client.buffers.global_data import GlobalData, donate, download, pack_arguments, pin
 from replica.client.devices.cluster import Cluster, DeviceHandle
 from replica.client.devices.logical_device import Block, LogicalDevice, ValueLayout, claim_devices
 from replica.client.devices.stale_queues import ProgramQueues
 from replica.client.inspection.profile import StepProfile
 from replica.client.inspection.snapshot import Snapshot, replica_record
+from replica.client.running import preparation
 from replica.client.running.executable import Executable, LoadedExecutable, Loader, loaded_program
-from replica.client.running.preparation import (
-    ComputationInstance,
-    ExecutionOptions,
-    PreparedLaunch,
-    prepare_all,
-)
-from replica.client.session import (
-    DEADLOCK_ADVICE,
-    DEADLOCK_CHECK_SECONDS,
-    ClientDeadlockDetector,
-    Results,
-)
+from replica.client.running.preparation import ComputationInstance, ExecutionOptions, PreparedLaunch
+from replica.client.session import Results
 from replica.protocol import messages
 from replica.protocol.messages import Failure, Launch, RunTiming
 from replica.protocol.packing import EMPTY
@@ -50,9 +42,7 @@ T = TypeVar("T")
 _log = logging.getLogger("replica.client")
 
 DIRECT_SECONDS = 0.1
-_DEADLOCK = Failure.of(
-    DeadlockError(f"deadlock: the client waits for a run that cannot go on. {DEADLOCK_ADVICE}")
-)
+_DEADLOCK = f"deadlock: the client waits for a run that cannot go on. {session.DEADLOCK_ADVICE}"
 _COUNTER_BYTES = 16  # a step's cycles and calls
 
 
@@ -82,7 +72,7 @@ class Executor:
                 if result := self._run_direct(device, loaded, arguments, timeout):
                     return result
         instance = ComputationInstance(program, arguments, handle, options)
-        [launch] = prepare_all(cluster, self._loader, [instance], timeout)
+        [launch] = preparation.prepare_all(cluster, self._loader, [instance], timeout)
         loaded, signature, arguments, seed, layout, donated, elapsed = launch
         device = signature.epoch.device
         if not elapsed and (
@@ -98,7 +88,7 @@ class Executor:
         select: Callable[[list[GlobalData]], T],
     ) -> Future[T]:
         """Queues instances to start together. The future gives `select` of their results."""
-        launches = prepare_all(self._cluster, self._loader, instances, timeout)
+        launches = preparation.prepare_all(self._cluster, self._loader, instances, timeout)
         return self._submit(launches, timeout, select)
 
     def _run_direct(
@@ -224,7 +214,7 @@ def first_value(results: list[GlobalData]) -> GlobalData:
     return next((result for result in results if result.shape != EMPTY), results[0])
 
 
-class RunFuture(Future[T], Generic[T]):
+class RunFuture(Future[T]):
     """The future of a submitted run. `cancel` also stops a program that is running."""
 
     def __init__(self, devices: Sequence[LogicalDevice], request: int) -> None:
@@ -282,13 +272,13 @@ class RunFuture(Future[T], Generic[T]):
 
     def _wait_for_end(self) -> None:
         link, seconds = self._session.link, self._session.stall_seconds
-        deadlock = ClientDeadlockDetector(self._session)
+        deadlock = session.ClientDeadlockDetector(self._session)
         while not self.done():
             link.wait(self, seconds)
-            seconds = DEADLOCK_CHECK_SECONDS
+            seconds = session.DEADLOCK_CHECK_SECONDS
             with contextlib.suppress(ReplicaError):  # the link has broken, which ends the run too
                 if not self.done() and deadlock.is_proved():
-                    link.send(messages.Cancel(self._request, _DEADLOCK))
+                    link.send(messages.Cancel(self._request, Failure.of(DeadlockError(_DEADLOCK))))
 
     def _mark_raised(self) -> None:
         for device in self._devices:

@@ -8,17 +8,13 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from compiler.errors import (
-    DeadlineExceededError,
-    DeadlockError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    ReplicaError,
-)
+from compiler import errors
+from compiler.errors import DeadlineExceededError, InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
@@ -28,8 +24,9 @@ from replica.client.devices.logical_device import LogicalDevice
 from replica.client.devices.queues import QueueId
 from replica.client.running.preparation import checked_timeout
 from replica.client.session import DEADLOCK_ADVICE, DEADLOCK_CHECK_SECONDS, ClientDeadlockDetector
+from replica.device_access import Check
 from replica.protocol import packing
-from replica.protocol.messages import Failure, QueueName, Values
+from replica.protocol.messages import Dequeue, Enqueue, Failure, QueueName, Values
 
 _log = logging.getLogger("replica.queues")
 # A wait that begins after a run has failed gives the next run this long to be started.
@@ -38,6 +35,7 @@ _POLL_SECONDS = 0.1  # a shorter timeout is a poll, not worth asking the workers
 _IDLE_SECONDS = 0.005
 _BURST = 64  # values through one queue, before the others have their turn
 T = TypeVar("T")
+_Call = TypeVar("_Call", Enqueue, Dequeue)
 
 
 class HostQueue:
@@ -54,20 +52,16 @@ class HostQueue:
         device.session.check_open()
         device.gate.lease.preempt()  # or the values would mix with those of a `run_steps`
         self._epoch, self._seconds_left = device.epoch, self._timeout
-        if self._epoch is None:
-            self._await_workers()
+        if self._epoch is None:  # it stays None unless a lost worker is replaced in time
+            began = device.session.link.now()
+            with contextlib.suppress(DeadlineExceededError):
+                self._epoch = device.await_workers(self._timeout)
+            waited = device.session.link.now() - began
+            self._seconds_left = self._timeout and max(0.0, self._timeout - waited)
         self._failure_count = device.failures.count
         self._waiting_since: float | None = None
         self._deadlock: ClientDeadlockDetector | None = None  # once it has stalled
         self._deadlock_checked_at = -math.inf
-
-    def _await_workers(self) -> None:
-        """Waits for a lost worker's replacement, within the timeout. `_epoch` may stay None."""
-        now = self._device.session.link.now
-        began = now()
-        with contextlib.suppress(DeadlineExceededError):
-            self._epoch = self._device.await_workers(self._timeout)
-        self._seconds_left = self._timeout and max(0.0, self._timeout - (now() - began))
 
     def __str__(self) -> str:
         queue = f"channel {self._queue}" if isinstance(self._queue, int) else f"the {self._queue}"
@@ -113,37 +107,32 @@ class HostQueue:
         """Returns how many went in. Unlike `put`, it does not check for stale values."""
         if self._epoch is None:
             return 0
-        access = self._epoch.access(self._replica)
-        try:
-            count = access.enqueue(self._queue, values, self._seconds_left, self._check_wait)
-        except (InvalidArgumentError, FailedPreconditionError) as error:
-            raise self._name_replica(error) from None
+        call = Enqueue(next(self._device.session.numbers), self._queue, values, self._seconds_left)
+        count = self._call(self._epoch.access(self._replica).enqueue, call)
         _log.debug("%s: enqueued %d of %s", self, count, values.shape)
         return count
 
     def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
-        if not isinstance(shape, Shape | None):
+        if shape is not None and not isinstance(shape, Shape):
             raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
         if self._epoch is None:
             return None
-        access = self._epoch.access(self._replica)
-        try:
-            values = access.dequeue(
-                self._queue, shape, at_least, limit, self._seconds_left, self._check_wait
-            )
-        except (InvalidArgumentError, FailedPreconditionError) as error:
-            raise self._name_replica(error) from None
-        if values:
+        token = next(self._device.session.numbers)
+        call = Dequeue(token, self._queue, shape, at_least, limit, self._seconds_left)
+        if values := self._call(self._epoch.access(self._replica).dequeue, call):
             _log.debug("%s: dequeued %d of %s", self, values.count, values.shape)
         return values
 
-    def _name_replica(self, error: ReplicaError) -> ReplicaError:
+    def _call(self, method: Callable[[_Call, Check], T], call: _Call) -> T:
         """Adds the replica's number to an error of the queue, which does not know it."""
-        assert self._epoch
-        self._epoch.check()
-        if Failure.of(error) == self._device.failures.latest:
-            return error
-        return type(error)(f"replica {self._replica}: {error}")
+        try:
+            return method(call, self._check_wait)
+        except (InvalidArgumentError, errors.FailedPreconditionError) as error:
+            assert self._epoch
+            self._epoch.check()
+            if Failure.of(error) == self._device.failures.latest:
+                raise
+            raise type(error)(f"replica {self._replica}: {error}") from None
 
     def _timeout_error(self, what: str) -> DeadlineExceededError:
         assert self._timeout is not None
@@ -160,12 +149,11 @@ class HostQueue:
             _log.debug("%s: waiting", self)
         assert self._epoch
         self._epoch.check()
-        if (failure := device.failures.latest) and self._depends_on_failed_run(
-            now - self._waiting_since
-        ):
+        waited = now - self._waiting_since
+        if (failure := device.failures.latest) and self._depends_on_failed_run(waited):
             device.failures.mark_raised()
             raise failure.error()
-        if now - self._waiting_since >= device.session.stall_seconds:
+        if waited >= device.session.stall_seconds:
             self._check_stall(now)
 
     def _check_stall(self, now: float) -> None:
@@ -177,10 +165,8 @@ class HostQueue:
         if self._timeout is None and now - self._deadlock_checked_at >= DEADLOCK_CHECK_SECONDS:
             self._deadlock_checked_at = now
             if self._deadlock.is_proved():
-                activity = device.describe_activity()
-                raise DeadlockError(
-                    f"deadlock: the client waits for {self}. {DEADLOCK_ADVICE}{activity}"
-                )
+                advice = DEADLOCK_ADVICE + device.describe_activity()
+                raise errors.DeadlockError(f"deadlock: the client waits for {self}. {advice}")
 
     def _depends_on_failed_run(self, waited: float) -> bool:
         """Whether this wait is for the run that has failed, rather than for one still to come."""
@@ -198,23 +184,18 @@ def _stacked_in_layout(stacked: Array, leaf: Shape) -> Array:
     return packing.copy_in_layout(stacked, Shape(leaf.type, stacked.shape, layout))
 
 
+@dataclass
 class Producer:
-    """Puts values into one replica's queue as it finds room.
+    """Puts values into one replica's queue as it finds room."""
 
-    With `closes_infeed`, a run that reads past the last value fails rather than waits.
-    """
+    device: LogicalDevice
+    replica: int
+    queue: QueueName
+    values: Iterable[HostValue]
+    closes_infeed: bool = False  # so a run that reads past the last value fails rather than waits
 
-    def __init__(
-        self,
-        device: LogicalDevice,
-        replica: int,
-        queue: QueueName,
-        values: Iterable[HostValue],
-        *,
-        closes_infeed: bool = False,
-    ) -> None:
-        self.device, self.replica, self.queue = device, replica, queue
-        self._values, self._closes_infeed = iter(values), closes_infeed
+    def __post_init__(self) -> None:
+        self._values = iter(self.values)
         self._read_next()
 
     @property
@@ -228,27 +209,23 @@ class Producer:
 
     def _read_next(self) -> None:
         self._next = list(itertools.islice(self._values, 1))
-        if self.is_exhausted and self._closes_infeed:
+        if self.is_exhausted and self.closes_infeed:
             self.device.await_workers().access(self.replica).close_infeed()
 
 
+@dataclass
 class Consumer:
     """Takes the values of one replica's queue as they come, and hands each to `accept`."""
 
+    device: LogicalDevice
+    replica: int
+    queue: QueueName
+    accept: Callable[[HostValue], object] = lambda value: None
     is_exhausted = False
-
-    def __init__(
-        self,
-        device: LogicalDevice,
-        replica: int,
-        queue: QueueName,
-        accept: Callable[[HostValue], object] = lambda value: None,
-    ) -> None:
-        self._address, self._accept = (device, replica, queue), accept
 
     def move(self) -> None:
         """Passes one value, or raises `DeadlineExceededError` if the queue is empty."""
-        self._accept(HostQueue(*self._address, 0).get(None))
+        self.accept(HostQueue(self.device, self.replica, self.queue, 0).get(None))
 
 
 def pump(

@@ -19,24 +19,13 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, shape_of
 from compiler.options import CompileOptions
 from compiler.validation import check_index
-from replica.client.buffers.global_data import (
-    GlobalData,
-    check_live,
-    download,
-    fits,
-    layout_of,
-    upload,
-)
+from replica.client.buffers import global_data
+from replica.client.buffers.global_data import GlobalData, download, layout_of, upload
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.cluster import Cluster, DeviceHandle
 from replica.client.devices.logical_device import ValueLayout
-from replica.client.running.executable import (
-    Executable,
-    LaunchSignature,
-    LoadedExecutable,
-    Loader,
-    loaded_program,
-)
+from replica.client.running import executable
+from replica.client.running.executable import Executable, LaunchSignature, LoadedExecutable, Loader
 from replica.client.session import Session
 from replica.protocol.packing import EMPTY
 
@@ -181,10 +170,8 @@ def _prepare(
     if (epoch := device.epoch) is None:
         began = session.link.now()
         epoch, elapsed = device.await_workers(timeout), session.link.now() - began
-    given = [
-        arguments[check_index("an argument to donate", n, len(arguments))] for n in options.donate
-    ]
-    donated = [argument for argument in given if isinstance(argument, GlobalData)]
+    indices = [check_index("an argument to donate", n, len(arguments)) for n in options.donate]
+    donated = [given for n in indices if isinstance(given := arguments[n], GlobalData)]
     signature = program.signature(epoch)
     layout = signature.result if options.keep is None else _keep_on(signature.result, options.keep)
     placed = _place_arguments(signature, arguments)
@@ -201,7 +188,7 @@ def _load(
     if isinstance(program, Computation):
         shapes = [a.shape if isinstance(a, GlobalData) else shape_of(a) for a in arguments]
         return loader.compile(program, shapes, CompileOptions(result_layout=options.result_layout))
-    if (loaded := loaded_program(program)).loader is not loader:
+    if (loaded := executable.loaded_program(program)).loader is not loader:
         raise InvalidArgumentError(f"{program} belongs to another client")
     if options.result_layout is None:
         return loaded
@@ -276,7 +263,7 @@ def _check_argument(
 ) -> GlobalData | HostValue:
     expected = parameter.shape
     if isinstance(argument, GlobalData):
-        check_live(own_data(session, argument))
+        global_data.check_live(own_data(session, argument))
         shapes = layout_of(argument).shapes
     elif _is_array_of(argument, expected):
         return argument
@@ -305,11 +292,9 @@ def _host_value(value: object, shape: Shape, path: tuple[int, ...] = ()) -> Host
 
 
 def _is_array_of(value: object, shape: Shape) -> TypeGuard[Array]:
-    return (
-        type(value) is np.ndarray
-        and shape.is_array
-        and (value.dtype, value.shape) == (shape.dtype, shape.dims)
-    )
+    if type(value) is not np.ndarray or not shape.is_array:
+        return False
+    return (value.dtype, value.shape) == (shape.dtype, shape.dims)
 
 
 def _name(number: int, parameter: Instruction) -> str:
@@ -330,7 +315,7 @@ def _place_arguments(
                 f"argument {number} is on device handle {home.handle}, but the run is on device "
                 f"handle {epoch.device.handle}; transfer it there first"
             )
-        elif not fits(argument, layout):
+        elif not global_data.fits(argument, layout):
             argument = upload(epoch, [download(argument, r) for r in epoch.replicas], layout)
         placed.append(argument)
     return placed

@@ -16,15 +16,9 @@ from compiler.errors import DeadlineExceededError, FailedPreconditionError, Inva
 from replica.api import Client
 from replica.client.running.preparation import checked_timeout
 from replica.coordinator.settings import Timing, settings_in_environment
-from replica.launchers.remote.addresses import (
-    ADDRESS_VARIABLE,
-    KEYS_VARIABLE,
-    KeySource,
-    dialing_address,
-    load_keys,
-)
+from replica.launchers.remote import addresses
+from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE, KeySource
 from replica.protocol import codec, messages
-from replica.protocol.codec import Reassembly
 from replica.protocol.link import Link
 from replica.protocol.messages import Failure, Message, Shutdown, Welcome
 from replica.thread_queues import PollableQueue
@@ -59,8 +53,9 @@ def connect(
         )
     if keys is None:
         keys = os.environ.get(KEYS_VARIABLE) or None
-    loaded = None if keys is None else load_keys(keys)
-    dialer = Dialer(dialing_address(address), loaded, ack_timeout_seconds=timing.heartbeat_seconds)
+    loaded = None if keys is None else addresses.load_keys(keys)
+    address = addresses.dialing_address(address)
+    dialer = Dialer(address, loaded, ack_timeout_seconds=timing.heartbeat_seconds)
     try:
         welcome = _await_welcome(dialer, math.inf if seconds is None else seconds)
         dialer.send(codec.encode(messages.SetTiming(**settings_in_environment())))
@@ -131,7 +126,7 @@ class RemoteLink(Link):
         poller.register(self._outbox.fileno(), zmq.POLLIN)
         # Silence is counted in heartbeats, so time spent suspended is not held against the peer.
         sent_at, unanswered = time.monotonic(), 0
-        reassembly = Reassembly()
+        reassembly = codec.Reassembly()
         while self._flush():
             poller.poll(round(_HEARTBEAT_SECONDS * 1000))
             while message := _receive(self._dialer, 0):

@@ -9,8 +9,8 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from placer.placement import WorkerLocation, place
@@ -21,7 +21,7 @@ from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited
 from replica.coordinator.settings import checked_size, checked_threads
-from replica.launchers.local.processes import describe_exit, worker_environment
+from replica.launchers.local.cluster import describe_exit, worker_environment
 from replica.launchers.remote.addresses import peer_address
 from replica.launchers.remote.server import network_timing
 from replica.protocol.messages import Hello
@@ -154,8 +154,7 @@ class WorkerActor:
             return child.wait()
 
 
-@dataclass(frozen=True)
-class _ActorWorker:
+class _ActorWorker(NamedTuple):
     name: str
     actor: Any
 

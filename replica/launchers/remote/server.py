@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from compiler.errors import FailedPreconditionError
 from placer.placement import WorkerLocation, place
@@ -15,7 +15,6 @@ from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.settings import Timing
 from replica.protocol import codec, messages
-from replica.protocol.codec import fragment
 from replica.protocol.messages import Failure, Heartbeat, Hello, Message
 from transport.messages.sockets import Listener
 
@@ -75,11 +74,10 @@ class Admission(Launcher):
     def _place_first_workers(self) -> dict[str, int]:
         if len(self._waiting) < self.devices or len(names := sorted(self.waiting)) < self.devices:
             return {}
-        order = place(self._locate([self._waiting[name][0] for name in names]), self.replicas)
+        hosts = [self._waiting[name][0] for name in names]
+        locations = self._topology.locate(hosts) if self._topology else map(WorkerLocation, hosts)
+        order = place(list(locations), self.replicas)
         return {names[worker]: device for device, worker in enumerate(order[: self.devices])}
-
-    def _locate(self, hosts: list[str]) -> list[WorkerLocation]:
-        return self._topology.locate(hosts) if self._topology else list(map(WorkerLocation, hosts))
 
     def _vacancy_for(self, hello: Hello) -> dict[str, int]:
         """Prefers a device that the same host held before, so that neighbours stay together."""
@@ -107,12 +105,6 @@ def network_timing() -> Timing:
     return replace(timing, stop_seconds=max(timing.stop_seconds, timing.heartbeat_seconds))
 
 
-@dataclass
-class _RemoteClient:
-    peer: bytes
-    heard_at: float
-
-
 class CoordinatorServer(CoordinatorDriver):
     """The coordinator of `replica serve` and `replica launch`.
 
@@ -124,48 +116,49 @@ class CoordinatorServer(CoordinatorDriver):
         core = Coordinator(admission.replicas, admission.devices, timing, time.monotonic())
         super().__init__(core, listener, admission)
         self._admission, self._timing = admission, timing
-        self._client: _RemoteClient | None = None
+        self._client: bytes | None = None  # its peer
+        self._client_heard_at = 0.0
         self._disconnected: set[bytes] = set()  # peers whose connection was just found closed
 
     def on_unknown_peer(self, peer: bytes, message: Message) -> None:
         if isinstance(message, messages.Connect):
             self._on_connect(peer)
-        elif not self._client or self._client.peer != peer:
+        elif peer != self._client:
             if isinstance(message, Heartbeat):  # once a second, however much else it sends
                 self._send_to_peer(peer, DISMISSED)
         elif isinstance(message, messages.Shutdown):
             self._disconnect_client("has left")
         else:
-            self._client.heard_at = time.monotonic()
+            self._client_heard_at = time.monotonic()
             self._handle(events.FromClient(message))
 
     def _on_connect(self, peer: bytes) -> None:
         before = self._client
         self._send_to_peer(peer, messages.Welcome(self._accept_client(peer), self.shares_memory))
-        if self._client is not before and (hosts := ", ".join(self._admission.unlisted_hosts)):
+        if self._client != before and (hosts := ", ".join(self._admission.unlisted_hosts)):
             text = f"the topology does not list {hosts}; such a host counts as a rack of its own"
             self._perform(events.Log(logging.WARNING, text))
 
     def _accept_client(self, peer: bytes) -> str:
         """Makes a peer the client and returns "", or returns why it must wait."""
-        if (client := self._client) and client.peer != peer:
+        if (client := self._client) and client != peer:
             if self._is_still_connected(client):
                 return "is in use by another client"
-            self._send_to_peer(client.peer, DISMISSED)
+            self._send_to_peer(client, DISMISSED)
             self._disconnect_client("has disappeared")
         if not self._client:
             if shortage := self._admission.shortage():
                 return shortage
             self._log_info("a client has connected")
-            self._client = _RemoteClient(peer, time.monotonic())
+            self._client, self._client_heard_at = peer, time.monotonic()
         return ""
 
-    def _is_still_connected(self, client: _RemoteClient) -> bool:
+    def _is_still_connected(self, client: bytes) -> bool:
         """A silent client counts as gone, unless it could still write to the workers' memory."""
-        is_silent = time.monotonic() - client.heard_at > self._timing.heartbeat_seconds
+        is_silent = time.monotonic() - self._client_heard_at > self._timing.heartbeat_seconds
         if is_silent and not self.shares_memory:
             return False
-        return self._listener.send(client.peer, codec.encode(Heartbeat()))
+        return self._listener.send(client, codec.encode(Heartbeat()))
 
     def _disconnect_client(self, what_happened: str) -> None:
         self._client = None
@@ -175,9 +168,7 @@ class CoordinatorServer(CoordinatorDriver):
     def _admit(self, peer: bytes, hello: Hello) -> None:
         is_new = hello.name not in self._waiting_workers
         super()._admit(peer, hello)
-        if (
-            is_new and hello.name in self._waiting_workers
-        ):  # one that gets a device is logged with it
+        if is_new and hello.name in self._waiting_workers:  # the core logs one that has joined
             state = self._admission.shortage() or "is full, so it stands by"
             worker = f"pid {hello.worker.pid} on {hello.worker.host}"
             self._log_info(f"{worker} has come; the cluster {state}")
@@ -189,14 +180,12 @@ class CoordinatorServer(CoordinatorDriver):
         is_open = super()._poll_once()
         while self._disconnected:
             peer = self._disconnected.pop()
-            if self._client and self._client.peer == peer:
+            if peer == self._client:
                 self._disconnect_client("has disappeared")
             elif peer in self._devices:
                 self._handle(events.Exited(self._devices[peer], "is no longer connected"))
-        if self._waiting_workers:
-            self._waiting_workers = {
-                name: self._waiting_workers[name] for name in self._admission.waiting
-            }
+        if waiting := self._waiting_workers:
+            self._waiting_workers = {name: waiting[name] for name in self._admission.waiting}
         return is_open
 
     def _send_to_peer(self, peer: bytes, message: Message) -> None:
@@ -216,5 +205,5 @@ class CoordinatorServer(CoordinatorDriver):
 
     def _send_to_client(self, message: Message) -> None:
         client, send = self._client, self._listener.send
-        if client and not all(send(client.peer, part) for part in fragment(message)):
-            self._disconnected.add(client.peer)
+        if client and not all(send(client, part) for part in codec.fragment(message)):
+            self._disconnected.add(client)

@@ -19,9 +19,8 @@ from placer.assignment import assign_devices
 from placer.topology import Topology
 from replica.api import Client, core_of
 from replica.client.running.preparation import checked_timeout
-from replica.device_access import SharedAccess
 from replica.faults import Fault, check_seed, schedule_faults
-from replica.protocol.link import F, HeapAccess, Link
+from replica.protocol.link import F, Link
 from replica.protocol.messages import Failure, Message
 from replica.simulator.clock import Action
 from replica.simulator.cluster.simulation import Simulation
@@ -29,6 +28,7 @@ from replica.thread_queues import SerialExecutor
 from replica.topology_files import TopologySource, load_topology
 from transport import threads
 from transport.native.records import MAX_REPLICAS
+from transport.shm.device_memory import DeviceMemory
 
 _TAKEOVER_SECONDS = 0.002  # between a waiting thread's tries to become the one that simulates
 _WATCH_SECONDS = 0.05
@@ -60,8 +60,8 @@ class SimulatedLink(Link):
     def now(self) -> float:
         return self._simulation.clock.now
 
-    def heap_of(self, device: int) -> HeapAccess:
-        return SharedAccess(self._simulation.devices[device].memory)
+    def memory_of(self, device: int) -> DeviceMemory:
+        return self._simulation.devices[device].memory
 
     def first_seed(self) -> int:
         return random.Random(f"runs {self._seed}").getrandbits(56)

@@ -88,53 +88,6 @@ class VirtualCpu:
         then()
 
 
-class Hardware:
-    """One replica's processor and memory, and where it is on the network.
-
-    The memory is a real device's, with the same queues, on which nothing may block.
-
-    Attributes:
-        hosts: The host of each replica of its device handle.
-        senders: The devices that it receives from, by channel.
-    """
-
-    def __init__(
-        self, replica: int, hosts: Sequence[int], heap_bytes: int, network: SimulatedNetwork
-    ) -> None:
-        self.replica, self.hosts, self.host = replica, hosts, hosts[replica]
-        self.network, self.clock = network, network.clock
-        self.cpu = VirtualCpu(self.clock)
-        # With more address space than its heap needs, a queue can take any value that the heap can.
-        self.memory = DeviceMemory.create_private(2 * (heap_bytes + HUGE_PAGE_BYTES))
-        self.heap = bytes_at(self.memory.address + HEAP_OFFSET, heap_bytes)
-        self.senders: dict[int, Hardware] = {}
-        self._watchers: dict[Action, None] = {}  # an ordered set
-
-    def holder(self, site: Site) -> Hardware | None:
-        """The device with the queue that a site uses, unless that is a sender not yet known.
-
-        Values wait at their sender, but those from another host are first fetched to the receiver.
-        """
-        if site.entry is not Entry.RECEIVE or site.with_host:
-            return self
-        sender = self.senders.get(site.channel)
-        return self if sender and sender.host != self.host else sender
-
-    def queue(self, site: Site) -> Queue:
-        if site.entry in (Entry.INFEED, Entry.OUTFEED):
-            return self.memory.infeed if site.entry is Entry.INFEED else self.memory.outfeed
-        return self.memory.channel(site.channel)
-
-    def watch(self, action: Action) -> None:
-        """Schedules an action for the next change of this device's queues."""
-        self._watchers[action] = None
-
-    def notify(self) -> None:
-        for action in self._watchers:
-            self.clock.after(0, action)
-        self._watchers.clear()
-
-
 class SimulatedRun:
     """Alternates bursts of computing with waits at sites.
 
@@ -143,14 +96,14 @@ class SimulatedRun:
 
     def __init__(
         self,
-        hardware: Hardware,
+        device: SimulatedDevice,
         program: SharedProgram,
         fiber: Fiber,
         launch: Launch,
         calls: HostCalls,
         on_end: OnRunEnd,
     ) -> None:
-        self._hardware, self._clock, self._program = hardware, hardware.clock, program
+        self._device, self._clock, self._program = device, device.clock, program
         self.fiber, self._launch, self._calls, self._on_end = fiber, launch, calls, on_end
         self._sites = sites = program.program.sites
         self._state, self._code = ExecutorState.COMPUTING, Code.OK
@@ -166,10 +119,10 @@ class SimulatedRun:
         self._cost = 0  # in picoseconds, of the bursts so far
         step_calls, self._recorder = fiber.count_costs(program.picoseconds), None
         if launch.counters is not None or launch.events >= 0:
-            self._recorder = RunRecorder(program, launch, hardware.heap, step_calls)
+            self._recorder = RunRecorder(program, launch, device.heap, step_calls)
 
     def start(self) -> None:
-        launch, program, base = self._launch, self._program, self._hardware.heap.ctypes.data
+        launch, program, base = self._launch, self._program, self._device.heap.ctypes.data
         arguments = [base + offset for offset in memoryview(launch.arguments).cast("Q")]
         results = [base + launch.result + offset for offset in program.result_offsets]
         self.fiber.runtime.events = self._recorder.events_address if self._recorder else 0
@@ -179,14 +132,14 @@ class SimulatedRun:
             is_put = site.entry in (Entry.OUTFEED, Entry.SEND)
             port.move, port.format = address_of(rings.put if is_put else rings.take), format.address
             if number in program.fast_sites:
-                port.ring, port.is_fast = self._hardware.queue(site).address, True
+                port.ring, port.is_fast = self._device.queue(site).address, True
         self.fiber.use_ports(self._ports)
         self.resume()
 
     def stop(self) -> None:
         self._end(Code.ABORTED)
         if self._rendezvous:  # only now, so that later peers also find a mismatch
-            self._rendezvous.leave(self._hardware.replica)
+            self._rendezvous.leave(self._device.replica)
             self._rendezvous = None
 
     def status(self) -> ExecutorStatus:
@@ -212,9 +165,9 @@ class SimulatedRun:
         if (served := state.served) != self._served:
             self._progress += served - self._served
             self._served, self._site = served, state.served_site
-            self._hardware.notify()
+            self._device.notify()
         before, self._cost = self._cost, state.cost
-        self._hardware.cpu.spend((self._cost - before) / 1e12, self._end_burst)
+        self._device.cpu.spend((self._cost - before) / 1e12, self._end_burst)
 
     def _retry(self) -> None:
         """Looks again at the queue that it waits on, if it does."""
@@ -234,12 +187,12 @@ class SimulatedRun:
                 self._recorder.note_burst(self._resumed, now, is_whole=False)
             self._recorder.close(now, code is Code.OK)
         self._state, self._code = ExecutorState.IDLE, code
-        self._hardware.cpu.cancel()
+        self._device.cpu.cancel()
         nanoseconds = max(1, round((now - self._began) * 1e9))
         self._on_end(Outcome(code, nanoseconds, nanoseconds), raised)
 
     def _end_burst(self) -> None:
-        number, hardware = self._next, self._hardware
+        number, device = self._next, self._device
         if self._recorder:
             self._recorder.note_burst(self._resumed, self._clock.now)
         if number == ENDED:
@@ -251,9 +204,9 @@ class SimulatedRun:
         self._progress += 1
         site = self._sites[number]
         if site.entry is Entry.COLLECTIVE:
-            collective = self._program.collective_site(number, self._launch.handle, hardware.hosts)
-            self._rendezvous = collective.rendezvous[hardware.replica]
-            self._rendezvous.arrive(hardware.replica, self)
+            collective = self._program.collective_site(number, self._launch.handle, device.hosts)
+            self._rendezvous = collective.rendezvous[device.replica]
+            self._rendezvous.arrive(device.replica, self)
         elif site.entry is Entry.HOST_CALL:
             buffers = self.fiber.arrays(site)
             self._calls.start(self._program.load, number, site, buffers, self._end_host_call)
@@ -272,8 +225,8 @@ class SimulatedRun:
     def _use_queue(self, site: Site) -> None:
         if self._awaited and self._awaited[0].resets != self._awaited[1]:
             return self._end(Code.RESET)
-        if (holder := self._hardware.holder(site)) is None or self._is_fetching:
-            return self._hardware.watch(self._retry)
+        if (holder := self._device.holder(site)) is None or self._is_fetching:
+            return self._device.watch(self._retry)
         queue, port = holder.queue(site), self._ports[self._next]
         port.ring = queue.address
         if (code := self.fiber.move_value(port)) == Code.OK:
@@ -288,11 +241,11 @@ class SimulatedRun:
             self._awaited = queue, queue.resets
             holder.watch(self._retry)
             if site.entry is Entry.RECEIVE and not site.with_host:
-                self._hardware.watch(self._retry)  # for a new sender
-                if (sender := self._hardware.senders[site.channel]) is not holder:
+                self._device.watch(self._retry)  # for a new sender
+                if (sender := self._device.senders[site.channel]) is not holder:
                     self._fetch(sender, site)
 
-    def _fetch(self, sender: Hardware, site: Site) -> None:
+    def _fetch(self, sender: SimulatedDevice, site: Site) -> None:
         """Moves a reply's worth of values from a sender on another host, and spends their time."""
 
         def end_fetch() -> None:
@@ -302,10 +255,10 @@ class SimulatedRun:
         if not (values := take_ready_values(source := sender.queue(site))):
             return sender.watch(self._retry)
         for shape, leaves in values:
-            self._hardware.queue(site).put(shape, leaves, timeout=0)
+            self._device.queue(site).put(shape, leaves, timeout=0)
         source.release_taken()
         sender.notify()
-        network, hosts = self._hardware.network, (sender.host, self._hardware.host)
+        network, hosts = self._device.network, (sender.host, self._device.host)
         loads = fetch_loads(sum(shape.nbytes for shape, _ in values), *hosts, network.fabric)
         self._is_fetching = True
         network.carry(loads, hosts, end_fetch)
@@ -314,7 +267,10 @@ class SimulatedRun:
 class SimulatedDevice:
     """A `WorkerDevice` that runs programs on fibers, in virtual time.
 
+    Its memory is a real device's, with the same queues, on which nothing may block.
+
     Args:
+        hosts: The host of each replica of its device handle.
         devices: The latest device of each ordinal, which is also its `locator`.
         share: Gives the one copy of a program that all devices use.
     """
@@ -322,12 +278,20 @@ class SimulatedDevice:
     def __init__(
         self,
         info: WorkerInfo,
-        hardware: Hardware,
+        hosts: Sequence[int],
+        network: SimulatedNetwork,
         devices: Mapping[int, SimulatedDevice],
         share: Callable[[Load], SharedProgram],
     ) -> None:
-        self.info, self.hardware, self.ordinal = info, hardware, int(info.locator)
-        self.memory = hardware.memory
+        self.info, self.ordinal = info, int(info.locator)
+        self.replica = self.ordinal % len(hosts)
+        self.hosts, self.host = hosts, hosts[self.replica]
+        self.network, self.clock, self.cpu = network, network.clock, VirtualCpu(network.clock)
+        # With more address space than its heap needs, a queue can take any value that the heap can.
+        self.memory = DeviceMemory.create_private(2 * (info.heap_bytes + HUGE_PAGE_BYTES))
+        self.heap = bytes_at(self.memory.address + HEAP_OFFSET, info.heap_bytes)
+        self.senders: dict[int, SimulatedDevice] = {}  # by channel
+        self._watchers: dict[Action, None] = {}  # an ordered set
         self._devices, self._share = devices, share
         self._programs: dict[int, tuple[SharedProgram, HostCalls]] = {}  # by slot
         self._fiber: tuple[SharedProgram, Fiber] | None = None  # of the last program run
@@ -350,15 +314,15 @@ class SimulatedDevice:
         del self._programs[slot]
 
     def route(self, channel: int, sender: WorkerInfo) -> DeviceMemory:
-        source = self.hardware.senders[channel] = self._devices[int(sender.locator)].hardware
-        return source.memory if source.host == self.hardware.host else self.memory
+        source = self.senders[channel] = self._devices[int(sender.locator)]
+        return source.memory if source.host == self.host else self.memory
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
         self.memory.control.request.slot = launch.slot
         program, calls = self._programs[launch.slot]
         if not self._fiber or self._fiber[0] is not program:
-            self._fiber = program, program.new_fiber(self.hardware.replica)
-        self._run = SimulatedRun(self.hardware, *self._fiber, launch, calls, on_end)
+            self._fiber = program, program.new_fiber(self.replica)
+        self._run = SimulatedRun(self, *self._fiber, launch, calls, on_end)
         self._run.start()
 
     def stop(self, on_stopped: Callable[[], None]) -> None:
@@ -373,17 +337,43 @@ class SimulatedDevice:
         def poll() -> None:
             if call.poll():
                 call.queue.release_taken()
-                hardware.notify()
+                self.notify()
             if call.is_over:
-                hardware.clock.cancel(timer)
+                self.clock.cancel(timer)
             else:
-                hardware.watch(poll)
+                self.watch(poll)
 
-        hardware, seconds = self.hardware, call.operation.timeout
-        timer = None if seconds is None else hardware.clock.after(seconds, call.end, is_work=False)
+        seconds = call.operation.timeout
+        timer = None if seconds is None else self.clock.after(seconds, call.end, is_work=False)
         poll()
 
     def close(self) -> None:
         self.stop(self._programs.clear)
         self._run = self._fiber = None
-        self.hardware.senders.clear()
+        self.senders.clear()
+
+    # What its runs use.
+
+    def holder(self, site: Site) -> SimulatedDevice | None:
+        """The device with the queue that a site uses, unless that is a sender not yet known.
+
+        Values wait at their sender, but those from another host are first fetched to the receiver.
+        """
+        if site.entry is not Entry.RECEIVE or site.with_host:
+            return self
+        sender = self.senders.get(site.channel)
+        return self if sender and sender.host != self.host else sender
+
+    def queue(self, site: Site) -> Queue:
+        if site.entry in (Entry.INFEED, Entry.OUTFEED):
+            return self.memory.infeed if site.entry is Entry.INFEED else self.memory.outfeed
+        return self.memory.channel(site.channel)
+
+    def watch(self, action: Action) -> None:
+        """Schedules an action for the next change of this device's queues."""
+        self._watchers[action] = None
+
+    def notify(self) -> None:
+        for action in self._watchers:
+            self.clock.after(0, action)
+        self._watchers.clear()

@@ -23,7 +23,7 @@ from replica.machine import usable_memory_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Load, Message
 from replica.simulator.clock import Action, VirtualClock
-from replica.simulator.cluster.device import Hardware, SimulatedDevice
+from replica.simulator.cluster.device import SimulatedDevice
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.network.link_load import Fabric
 from replica.simulator.network.sharing import SimulatedNetwork
@@ -69,7 +69,7 @@ class Simulation:
 
     @property
     def _tick_at(self) -> float:
-        """Not asked after each event, as it takes a look at every worker."""
+        """The coordinator's deadline. Finding it takes a look at each handle and each vacancy."""
         if self._deadline is None:
             self._deadline = self._coordinator.next_deadline
         return self._deadline
@@ -116,7 +116,7 @@ class Simulation:
             return self._network.slow(target, fault.factor)
         device = self.devices[target]
         if not issubclass(fault.kind, Crash):
-            return device.hardware.cpu.slow(fault.factor)
+            return device.cpu.slow(fault.factor)
         if device in self._workers:
             self._kill(device)
             self._to_coordinator(device, events.Exited(target, "was killed by a simulated crash"))
@@ -147,7 +147,7 @@ class Simulation:
                 self._to_coordinator(device, events.Joined(ordinal, device.info))
 
         def send(message: Message) -> None:
-            device.hardware.cpu.when_unpaused(functools.partial(self._from_worker, device, message))
+            device.cpu.when_unpaused(functools.partial(self._from_worker, device, message))
 
         device = self.devices[ordinal] = self._new_device(ordinal)
         self.clock.after(seconds, start)
@@ -165,8 +165,7 @@ class Simulation:
             heap_bytes=self._heap_bytes,
             locator=str(ordinal),
         )
-        hardware = Hardware(replica, hosts, self._heap_bytes, self._network)
-        return SimulatedDevice(info, hardware, self.devices, self._share_program)
+        return SimulatedDevice(info, hosts, self._network, self.devices, self._share_program)
 
     def _share_program(self, load: Load) -> SharedProgram:
         program = self._programs.get(id(load.program)) or SharedProgram(load, self._network)
@@ -182,28 +181,26 @@ class Simulation:
             if worker := self._workers.get(device):
                 worker.handle(message)
                 if not isinstance(message, messages.ProbeWorker):
-                    device.hardware.notify()  # it may have reset, closed or rerouted a queue
+                    device.notify()  # it may have reset, closed or rerouted a queue
 
-        arrive = functools.partial(device.hardware.cpu.when_unpaused, handle)
+        arrive = functools.partial(device.cpu.when_unpaused, handle)
         self._carry(device, True, _payload_bytes(message), arrive)
 
     def _from_worker(self, device: SimulatedDevice, message: Message) -> None:
         if device in self._workers:
-            event = events.FromWorker(device.ordinal, message)
-            self._to_coordinator(device, event, _payload_bytes(message))
+            self._to_coordinator(device, events.FromWorker(device.ordinal, message))
 
-    def _to_coordinator(
-        self, device: SimulatedDevice, event: events.Event, nbytes: int = 0
-    ) -> None:
+    def _to_coordinator(self, device: SimulatedDevice, event: events.Event) -> None:
         def arrive() -> None:
             if self.devices[device.ordinal] is device:
                 self._handle(event)
 
+        nbytes = _payload_bytes(event.message) if isinstance(event, events.FromWorker) else 0
         self._carry(device, False, nbytes, arrive)
 
     def _carry(self, device: SimulatedDevice, to_worker: bool, nbytes: int, arrive: Action) -> None:
         """Delivers in order for each worker. Payloads take turns on the first host's link."""
-        network, host, sent = self._network, device.hardware.host, self.clock.now
+        network, host, sent = self._network, device.host, self.clock.now
         if nbytes and host:
             rate = min(network.bandwidth_between(0, host), self._topology.encryption)
             sent = max(sent, self._busy_until[to_worker]) + nbytes / rate

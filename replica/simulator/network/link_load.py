@@ -38,13 +38,10 @@ def replica_groups(site: Site, replicas: int) -> list[ReplicaGroup]:
     if site.collective is Collective.PERMUTE:
         found = _chains(site)
     else:
-        found = [
-            ReplicaGroup(replace(site, groups=(group,)), group) for group in site.groups if group
-        ]
+        groups = filter(None, site.groups)
+        found = [ReplicaGroup(replace(site, groups=(group,)), group) for group in groups]
     outsiders = set(range(replicas)).difference(*(group.members for group in found))
-    return found + [
-        ReplicaGroup(replace(site, groups=()), (replica,)) for replica in sorted(outsiders)
-    ]
+    return found + [ReplicaGroup(replace(site, groups=()), (r,)) for r in sorted(outsiders)]
 
 
 def _chains(site: Site) -> list[ReplicaGroup]:
@@ -154,9 +151,7 @@ class _LoadCounter:
         self._racks = fabric.racks[member_hosts]
         self._loads, self._flows = np.zeros((2, len(fabric.bandwidths)))
         self._handling, self._tails = np.zeros((2, len(member_hosts)))  # seconds
-        self._taken, self._neighbours = np.zeros(
-            (2, len(member_hosts))
-        )  # bytes, and their local sources
+        self._taken, self._neighbours = np.zeros((2, len(member_hosts)))  # bytes; local sources
         self._largest = np.zeros(len(member_hosts), np.int64)  # of the flows that each receives
         self._messages = 0
 
@@ -176,9 +171,8 @@ class _LoadCounter:
         self._neighbours += on_host
         if on_host[0] < count:
             nbytes = np.full(count, reads.nbytes)
-            self._send(
-                ends := _FlowEnds(np.arange(count), nbytes, count - on_host, count - in_rack)
-            )
+            ends = _FlowEnds(np.arange(count), nbytes, count - on_host, count - in_rack)
+            self._send(ends)
             self._receive(ends)
 
     def _send(self, ends: _FlowEnds) -> None:
@@ -221,11 +215,9 @@ class _LoadCounter:
         if self._messages:
             is_far, largest = bool(links[-1] >= 2 * self._fabric.hosts), int(self._largest.max())
             latency = self._topology.latency + is_far * self._topology.rack_latency
-            unoverlapped = float(
-                self._seconds_at_one_end(1, min(largest, CHUNK_BYTES)) + self._tails.max()
-            )
+            first_message = self._seconds_at_one_end(1, min(largest, CHUNK_BYTES))
+            unoverlapped = float(first_message + self._tails.max())
             credits = 2 * latency * (max(0, largest - 1) // WINDOW_BYTES)
-            device_bound = max(
-                float((self._handling + summing - last_stage).max()) - unoverlapped, credits
-            )
+            busiest = float((self._handling + summing - last_stage).max())
+            device_bound = max(busiest - unoverlapped, credits)
         return LinkLoad(links, loads, self._messages, latency, unoverlapped, device_bound, local)

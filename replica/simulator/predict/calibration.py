@@ -106,13 +106,12 @@ def _fit(
 
     # Start too high, where the unknowns bound the model, and so its slopes are not zero.
     small, large = samples
-    unknowns = _solve(
-        excess, np.array([small.seconds, large.seconds / large.site.operands[0].nbytes])
-    )
+    nbytes = large.site.operands[0].nbytes
+    unknowns = _solve(excess, np.array([small.seconds, large.seconds / nbytes]))
     if abs(excess(unknowns)[1]) > 0.05:
         other = next(name for name in _FIELDS if name != part)
         raise FailedPreconditionError(
-            f"an all-reduce of {large.site.operands[0].nbytes:,} bytes took {large.seconds:.3g} s, "
+            f"an all-reduce of {nbytes:,} bytes took {large.seconds:.3g} s, "
             f"less than the topology's {' and '.join(_FIELDS[other])} allow; correct those, or "
             f'calibrate part="{other}" first'
         )

@@ -11,13 +11,8 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site
 from placer.topology import Topology
 from replica.simulator.clock import VirtualClock
-from replica.simulator.network.link_load import (
-    Fabric,
-    LinkLoad,
-    ReplicaGroup,
-    collective_loads,
-    replica_groups,
-)
+from replica.simulator.network import link_load
+from replica.simulator.network.link_load import Fabric, LinkLoad, ReplicaGroup, collective_loads
 from replica.simulator.network.sharing import SimulatedNetwork
 from replica.simulator.predict.forecast import Prediction
 from replica.simulator.predict.measurement import Measurement
@@ -66,7 +61,7 @@ class CostModel:
     def _groups(self, site: Site) -> list[ReplicaGroup]:
         """The groups to model. Those on one host share no link, so one of each size is enough."""
         spread, local = [], {}
-        for group in replica_groups(site, len(self._hosts)):
+        for group in link_load.replica_groups(site, len(self._hosts)):
             if len({self._hosts[member] for member in group.members}) > 1:
                 spread.append(group)
             else:

@@ -91,9 +91,8 @@ class Forecast:
     def to_json(self) -> str:
         """Returns the JSON that `replica simulate --json` prints."""
         names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound"
-        return json.dumps(
-            [{name: getattr(each, name) for name in names} for each in self], indent=2
-        )
+        rows = [{name: getattr(each, name) for name in names} for each in self]
+        return json.dumps(rows, indent=2)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves a plot of step times and efficiency to `path`, in the format of its suffix."""
