@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeAlias, TypeVar
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.channel import ChannelHandle, ChannelKind
@@ -17,18 +17,19 @@ from compiler.hlo.values import flatten, shape_of, unflatten
 from compiler.options import CompileOptions
 from compiler.validation import check_count, check_index
 from placer.assignment import assign_devices
-from replica.client.buffers.global_data import GlobalData, replica_shape, unregister, upload
+from replica.client.buffers import global_data
+from replica.client.buffers.global_data import GlobalData
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import ClusterStatus, Device, DeviceHandle
 from replica.client.inspection.profile import ComputationStats, ExecutionProfile, describe_run
 from replica.client.inspection.snapshot import Snapshot, load_snapshot
 from replica.client.replay import Replayer
-from replica.client.running import preparation
-from replica.client.running.executable import Executable, HostFunction
+from replica.client.running.executable import Executable, HostFunction, computation_of
 from replica.client.running.execution import first_value
 from replica.client.running.host_queues import HostQueue
-from replica.client.running.preparation import ComputationInstance, ExecutionOptions, Runnable
+from replica.client.running.preparation import ComputationInstance, ExecutionOptions, expect
+from replica.coordinator.settings import checked_timeout
 from replica.protocol import packing
 from replica.protocol.link import Link
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Runnable: TypeAlias = Executable | Computation | Sequence[ComputationInstance]
 
 _PROGRAMS = (Executable, Computation)
 
@@ -131,9 +133,9 @@ class Client:
                 NumPy arrays, and run in this process.
         """
         self._session.check_open()
-        preparation.expect(Computation, "the computation", computation)
+        expect(Computation, "the computation", computation)
         if options is not None:
-            preparation.expect(CompileOptions, "options", options)
+            expect(CompileOptions, "options", options)
         if argument_shapes is not None and not _is_list_of(Shape, argument_shapes):
             raise InvalidArgumentError(
                 "argument_shapes must be a list or tuple with a Shape for each parameter, "
@@ -143,7 +145,7 @@ class Client:
             raise InvalidArgumentError(
                 f"callbacks must be a list of functions, got {reprlib.repr(callbacks)}"
             )
-        return self._core.compile(computation, argument_shapes, options, callbacks=callbacks)
+        return self._core.loader.compile(computation, argument_shapes, options, callbacks)
 
     def execute(
         self,
@@ -165,10 +167,10 @@ class Client:
                 is the first that is not an empty tuple, or the first if all are.
         """
         if timeout is not None:
-            timeout = preparation.checked_timeout(timeout)
+            timeout = checked_timeout(timeout)
         if instances is None and isinstance(program, _PROGRAMS):
             return self._executor.execute(program, arguments, device, options, timeout)
-        instances = preparation.as_instances(program, arguments, device, options, instances)
+        instances = _as_instances(program, arguments, device, options, instances)
         return self._executor.submit(instances, timeout, first_value).result()
 
     def execute_async(
@@ -182,8 +184,8 @@ class Client:
         instances: Sequence[ComputationInstance] | None = None,
     ) -> Future[GlobalData]:
         """As `execute`, but returns a future at once. Its `cancel` also stops a running program."""
-        timeout = preparation.checked_timeout(timeout)
-        instances = preparation.as_instances(program, arguments, device, options, instances)
+        timeout = checked_timeout(timeout)
+        instances = _as_instances(program, arguments, device, options, instances)
         return self._executor.submit(instances, timeout, first_value)
 
     def execute_and_transfer(
@@ -206,7 +208,7 @@ class Client:
         self, instances: Sequence[ComputationInstance], *, timeout: float | None = None
     ) -> list[GlobalData]:
         """Runs the instances together, and returns a result for each. Any failure fails all."""
-        return self._executor.submit(instances, preparation.checked_timeout(timeout), list).result()
+        return self._executor.submit(instances, checked_timeout(timeout), list).result()
 
     def run_steps(
         self,
@@ -285,7 +287,7 @@ class Client:
     def transfer_to_server(self, value: object, device: DeviceHandle | None = None) -> GlobalData:
         """Copies an array, or nested tuples of arrays, to every replica."""
         epoch = self._cluster.device(device).await_workers()
-        return upload(epoch, [exact_host_value(value)] * self.replicas)
+        return global_data.upload(epoch, [exact_host_value(value)] * self.replicas)
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
@@ -311,7 +313,7 @@ class Client:
 
     def get_shape(self, data: GlobalData, replica: int | None = None) -> Shape:
         """The shape, with its layout, of the value that `transfer` would give."""
-        return replica_shape(preparation.own_data(self._session, data), replica)
+        return global_data.replica_shape(global_data.own_data(self._session, data), replica)
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
         """A handle for each member of a tuple. They share its memory, and can be freed apart."""
@@ -319,7 +321,7 @@ class Client:
 
     def unregister(self, data: GlobalData) -> None:
         """Frees a handle now, rather than when it is dropped."""
-        unregister(preparation.own_data(self._session, data))
+        global_data.unregister(global_data.own_data(self._session, data))
 
     # Feeds and channels.
 
@@ -379,7 +381,7 @@ class Client:
     ) -> Any:
         """Takes up to `limit` values, stacked: `at_least` of them, unless the wait is cut short."""
         outfeed = HostQueue(self._cluster.device(device), replica, "outfeed", timeout)
-        shape, limit = preparation.expect(Shape, "the shape", shape), check_count("limit", limit)
+        shape, limit = expect(Shape, "the shape", shape), check_count("limit", limit)
         return outfeed.get_many(shape, check_index("at_least", at_least, limit + 1), limit)
 
     def create_channel_handle(self) -> ChannelHandle:
@@ -433,7 +435,7 @@ class Client:
         from compiler.evaluator import compute_constant  # on first use, to keep start-up short
 
         self._session.check_open()
-        root = source if isinstance(source, Instruction) else preparation.computation_of(source)
+        root = source if isinstance(source, Instruction) else computation_of(source)
         value = compute_constant(root)
         shape = packing.apply_layout(shape_of(value), layout)
         return unflatten(shape, map(packing.copy_in_layout, flatten(value), shape.leaves()))
@@ -441,13 +443,13 @@ class Client:
     def get_computation_shape(self, program: Computation | Executable) -> ProgramShape:
         """The shapes of a program's parameters and result."""
         self._session.check_open()
-        source = program if isinstance(program, Executable) else preparation.computation_of(program)
+        source = program if isinstance(program, Executable) else computation_of(program)
         return source.program_shape
 
     def get_computation_stats(self, program: Computation | Executable) -> ComputationStats:
         """The work in a computation as it was given, counted as XLA does."""
         self._session.check_open()
-        cost = computation_cost(preparation.computation_of(program))
+        cost = computation_cost(computation_of(program))
         return ComputationStats(cost.flop_count, cost.transcendental_count)
 
     def execution_stats_as_string(
@@ -455,12 +457,11 @@ class Client:
     ) -> str:
         """One line with the work in a program, and the rate at which a run did it."""
         if profile is not None:
-            preparation.expect(ExecutionProfile, "the profile", profile)
+            expect(ExecutionProfile, "the profile", profile)
         from compiler.ops.control import while_  # on first use, to keep start-up short
         from compiler.ops.scan import scan
 
-        stats = self.get_computation_stats(program)
-        nested = preparation.computation_of(program).walk()
+        stats, nested = self.get_computation_stats(program), computation_of(program).walk()
         has_loops = any(i.op in (while_, scan) for each in nested for i in each.instructions)
         return describe_run(stats, profile, has_loops)
 
@@ -475,7 +476,7 @@ class Client:
 
     def replay(self, snapshot: Snapshot, *, device: DeviceHandle | None = None) -> GlobalData:
         """Runs a snapshot again on its recorded inputs. What it outfeeds or sends is dropped."""
-        return self._replayer.replay(preparation.expect(Snapshot, "the snapshot", snapshot), device)
+        return self._replayer.replay(expect(Snapshot, "the snapshot", snapshot), device)
 
 
 def core_of(client: Client) -> ClientCore:
@@ -483,11 +484,31 @@ def core_of(client: Client) -> ClientCore:
     return client._core
 
 
+def _as_instances(
+    program: Any,
+    arguments: Sequence[Any],
+    device: DeviceHandle | None,
+    options: ExecutionOptions | None,
+    instances: Sequence[ComputationInstance] | None,
+) -> Sequence[ComputationInstance]:
+    """Turns the arguments of either form of `Client.execute` into instances."""
+    if instances is None:
+        if not isinstance(program, list | tuple):
+            return [ComputationInstance(program, arguments, device, options)]
+        program, instances = None, program
+    has_arguments = not isinstance(arguments, list | tuple) or len(arguments) > 0
+    if has_arguments or any(given is not None for given in (program, device, options)):
+        raise InvalidArgumentError(
+            "each instance has its own program, arguments, device and options; pass no others"
+        )
+    return instances
+
+
 def _is_list_of(kind: Any, values: object) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
 
 
 def _channel_number(channel: ChannelHandle, kind: ChannelKind) -> int:
-    if preparation.expect(ChannelHandle, "the channel", channel).kind is not kind:
+    if expect(ChannelHandle, "the channel", channel).kind is not kind:
         raise InvalidArgumentError(f"expected a {kind.value} channel, got {channel}")
     return channel.number

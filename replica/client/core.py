@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
-from compiler.options import CompileOptions
-from compiler.validation import check_index
 from replica.client.buffers import global_data
 from replica.client.buffers.global_data import GlobalData, TupleCompactor
 from replica.client.buffers.host_values import replica_values
 from replica.client.devices.cluster import Cluster, DeviceHandle
 from replica.client.inspection.timeline import Timeline
-from replica.client.running.executable import Executable, HostFunction, Loader
+from replica.client.running.executable import Loader
 from replica.client.running.execution import Executor
-from replica.client.running.preparation import own_data
 from replica.protocol.link import Link
 
 
@@ -24,7 +20,7 @@ class ClientCore:
     """A connection to a cluster, on which programs are compiled and run and data is kept.
 
     The layers below the public `Client` work with this. Its methods mean what the `Client`'s of
-    the same names do, and `executor` runs programs.
+    the same names do, `loader` compiles programs, and `executor` runs them.
     """
 
     def __init__(self, link: Link) -> None:
@@ -36,21 +32,6 @@ class ClientCore:
         self.loader = Loader(cluster, timeline)
         self.executor = Executor(cluster, self.loader)
         self._compactor = TupleCompactor(link.shares_memory)
-
-    def compile(
-        self,
-        computation: Computation,
-        argument_shapes: Sequence[Shape] | None = None,
-        options: CompileOptions | None = None,
-        *,
-        callbacks: Sequence[HostFunction] = (),
-    ) -> Executable:
-        self.session.check_open()
-        options = options or CompileOptions()
-        if options.device_ordinal is not None:
-            usable = len(self.cluster.handles) * self.replicas
-            check_index("the device ordinal", options.device_ordinal, usable)
-        return Executable(self.loader.compile(computation, argument_shapes, options, callbacks))
 
     def transfer_to_replicas(
         self, values: Sequence[object], device: DeviceHandle | None = None
@@ -64,10 +45,10 @@ class ClientCore:
         replica: int | None = None,
         layout: Shape | Sequence[int] | None = None,
     ) -> Any:
-        return global_data.download(own_data(self.session, data), replica, layout)
+        return global_data.download(global_data.own_data(self.session, data), replica, layout)
 
     def transfer_from_replicas(self, data: GlobalData) -> Any:
-        return global_data.download_stacked(own_data(self.session, data))
+        return global_data.download_stacked(global_data.own_data(self.session, data))
 
     def deconstruct_tuple(self, data: GlobalData) -> list[GlobalData]:
-        return self._compactor.deconstruct(own_data(self.session, data))
+        return self._compactor.deconstruct(global_data.own_data(self.session, data))

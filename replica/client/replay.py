@@ -85,7 +85,7 @@ class Replayer:
         channels = {queue: self._spare_channel() for queue in queues}
         rerouted = replace(program, sites=tuple(_reroute(s, channels) for s in program.sites))
         callbacks = _recorded_callbacks(self._loader, program, snapshot.records)
-        return Executable(self._loader.load(computation, rerouted, options, callbacks)), channels
+        return self._loader.load(computation, rerouted, options, callbacks), channels
 
     def _spare_channel(self) -> int:
         try:

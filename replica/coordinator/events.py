@@ -1,91 +1,79 @@
 """The events that go into the coordinator's core, and the actions that come out."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
-
 from replica.protocol.messages import Message, WorkerInfo
+from transport.messages.wire import TypedMessage
 
 
-@dataclass(frozen=True)
-class FromClient:
+class Event(TypedMessage):
+    """Something that the driver tells the core. Each subclass is a frozen dataclass."""
+
+
+class FromClient(Event):
     message: Message
 
 
-@dataclass(frozen=True)
-class ClientLeft:
+class ClientLeft(Event):
     """The client has gone. Its runs and programs go too, so that the next finds a clean cluster."""
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(Event):
     """A worker has taken a vacant device."""
 
     device: int
     worker: WorkerInfo
 
 
-@dataclass(frozen=True)
-class FromWorker:
+class FromWorker(Event):
     """A message from the device's current worker. The driver drops those of earlier ones."""
 
     device: int
     message: Message
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(Event):
     """The device's worker is gone, whether or not it had joined."""
 
     device: int
     reason: str  # completes a sentence about the worker: "was killed by SIGKILL"
 
 
-@dataclass(frozen=True)
-class Busy:
+class Busy(Event):
     """The worker uses the CPU or waits for it, so its silence is not held against it."""
 
     device: int
     cpu_seconds: float = 0.0  # that it has had in all
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Event):
     """Nothing happened, but `Coordinator.next_deadline` has come."""
 
 
-Event: TypeAlias = FromClient | ClientLeft | Joined | FromWorker | Exited | Busy | Tick
+class Action(TypedMessage):
+    """Something that the core tells the driver to do."""
 
 
-@dataclass(frozen=True)
-class ToClient:
+class ToClient(Action):
     message: Message
 
 
-@dataclass(frozen=True)
-class ToWorker:
+class ToWorker(Action):
     device: int
     message: Message
 
 
-@dataclass(frozen=True)
-class Kill:
+class Kill(Action):
     """End the worker, joined or not, before any later action, which assumes that it is gone."""
 
     device: int
 
 
-@dataclass(frozen=True)
-class Spawn:
+class Spawn(Action):
     """Start a worker for a vacant device."""
 
     device: int
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(Action):
     level: int
     text: str
     logger: str = "replica.coordinator"
-
-
-Action: TypeAlias = ToClient | ToWorker | Kill | Spawn | Log

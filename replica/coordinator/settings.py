@@ -1,8 +1,9 @@
-"""A cluster's settings: the coordinator's timeouts, and the limits on its size."""
+"""A cluster's settings: its timeouts, and the limits on its size."""
 
 from __future__ import annotations
 
 import math
+import numbers
 import os
 from dataclasses import dataclass, replace
 
@@ -57,6 +58,15 @@ def _seconds(variable: str, text: str) -> float:
     if not seconds > 0:
         raise InvalidArgumentError(f"{variable} must be a positive number of seconds, got {text!r}")
     return seconds
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    """Returns seconds, or None for no limit."""
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
+    return float(timeout)
 
 
 def checked_size(replicas: int, devices: int | None) -> tuple[int, int]:

@@ -161,7 +161,7 @@ class ClusterFunction(CompiledFunction[OutputsT]):
         super().__init__(lowered)
         self.client = client
         computation, callbacks = lowered.computation, lowered.callbacks
-        self.executable = client.compile(computation, None, options, callbacks=callbacks)
+        self.executable = client.loader.compile(computation, None, options, callbacks=callbacks)
         default = client.cluster.handles[loaded_program(self.executable).default_handle]
         self.device = device or default
         count = len(lowered.parameter_shardings) - len(lowered.constants)

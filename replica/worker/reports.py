@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from compiler import errors
-from compiler.errors import DeadlockError, FailedPreconditionError
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
@@ -70,13 +69,13 @@ def run_error(
     """
     site = _site(sites, status.site)
     if site is None:
-        return FailedPreconditionError(f"the program could not run ({status.code.name})")
+        return errors.FailedPreconditionError(f"the program could not run ({status.code.name})")
     place = f"{site.label}, step {status.visits}"
     is_feed = site.entry in (Entry.INFEED, Entry.OUTFEED)
     queue = f"the {site.entry.value} queue" if is_feed else f"channel {site.channel}"
     match status.code:
         case Code.MISMATCH:
-            return DeadlockError(
+            return errors.DeadlockError(
                 "deadlock: mismatched collectives: it is in "
                 f"{_distinct_label(sites, status.site, status.peer_site)}, step {status.visits}, "
                 f"while replica {status.peer} is in "
@@ -97,10 +96,10 @@ def run_error(
                 "there; run a program that takes it, or call reset_device()"
             )
         case Code.CLOSED:
-            return FailedPreconditionError(f"{place}: {queue} is closed and empty")
+            return errors.FailedPreconditionError(f"{place}: {queue} is closed and empty")
         case Code.RESET:
-            return FailedPreconditionError(f"{place}: {queue} was reset")
-    return FailedPreconditionError(f"{place}: the run failed ({status.code.name})")
+            return errors.FailedPreconditionError(f"{place}: {queue} was reset")
+    return errors.FailedPreconditionError(f"{place}: the run failed ({status.code.name})")
 
 
 def _distinct_label(sites: Sequence[Site], index: int | None, other_index: int | None) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import operator
+import reprlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from compiler.validation import check_index
 from replica.client.devices.logical_device import Block, DeviceEpoch, ValueLayout
 from replica.client.inspection.profile import ExecutionProfile, StepProfile
 from replica.client.inspection.snapshot import Snapshot
+from replica.client.session import Session
 from replica.protocol.packing import apply_layout, copy_in_layout
 
 ProfileFields: TypeAlias = tuple[int, int, tuple[StepProfile, ...]]  # of an `ExecutionProfile`
@@ -112,6 +114,16 @@ class GlobalData:
 
 def layout_of(data: GlobalData) -> ValueLayout:
     return data._layout
+
+
+def own_data(session: Session, data: object) -> GlobalData:
+    """Returns `data`, or raises unless it is a handle of this open client."""
+    session.check_open()
+    if not isinstance(data, GlobalData):
+        raise InvalidArgumentError(f"expected a GlobalData, got {reprlib.repr(data)}")
+    if data._layout.epoch.device.session is not session:
+        raise InvalidArgumentError(f"data handle {data.number} belongs to another client")
+    return data
 
 
 def replica_shape(data: GlobalData, replica: int | None) -> Shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import reprlib
 import threading
 import weakref
 from collections import deque
@@ -19,6 +20,7 @@ from compiler.options import CompileOptions
 from compiler.runtime.cache import Cache
 from compiler.runtime.host_calls import find_callback, run_callback
 from compiler.runtime.program import Program
+from compiler.validation import check_index
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.cluster import Cluster
 from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice, ValueLayout
@@ -108,6 +110,17 @@ def loaded_program(executable: Executable) -> LoadedExecutable:
     return executable._loaded
 
 
+def computation_of(program: object) -> Computation:
+    if isinstance(program, Executable):
+        return program.computation
+    if not isinstance(program, Computation):
+        raise errors.InvalidArgumentError(
+            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
+            f"got {reprlib.repr(program)}"
+        )
+    return program
+
+
 class LoadedExecutable:
     """Compiled code that every worker holds in `slot`, for as long as this object lives."""
 
@@ -129,7 +142,7 @@ class LoadedExecutable:
         has_channels = not all(use.with_host for use in self.queue_uses)
         self.can_run_direct = not (has_channels or options.profile or options.snapshot)
         self._signatures: dict[LogicalDevice, LaunchSignature] = {}
-        self._by_result_layout: dict[Shape, LoadedExecutable] = {}
+        self._by_result_layout: dict[Shape, Executable] = {}
 
     def __repr__(self) -> str:
         return f"<Executable {self.computation.name}: {self.shape}>"
@@ -155,7 +168,7 @@ class LoadedExecutable:
             self._by_result_layout[layout] = self.loader.compile(
                 self.computation, self.code.parameters, options, self.callbacks
             )
-        return self._by_result_layout[layout]
+        return self._by_result_layout[layout]._loaded
 
 
 class Loader:
@@ -172,10 +185,15 @@ class Loader:
     def compile(
         self,
         computation: Computation,
-        argument_shapes: Sequence[Shape] | None,
-        options: CompileOptions,
+        argument_shapes: Sequence[Shape] | None = None,
+        options: CompileOptions | None = None,
         callbacks: Sequence[HostFunction] = (),
-    ) -> LoadedExecutable:
+    ) -> Executable:
+        self._session.check_open()
+        options = options or CompileOptions()
+        if options.device_ordinal is not None:
+            usable = len(self._cluster.handles) * self._cluster.replicas
+            check_index("the device ordinal", options.device_ordinal, usable)
         code = self.generate(computation, argument_shapes, options, self._cluster.target)
         return self.load(computation, code, options, callbacks)
 
@@ -203,7 +221,7 @@ class Loader:
         code: Program,
         options: CompileOptions,
         callbacks: Sequence[HostFunction],
-    ) -> LoadedExecutable:
+    ) -> Executable:
         self._check_memory(code)
         for site in code.sites:
             if site.callback is not None:
@@ -216,7 +234,7 @@ class Loader:
         sends = tuple(use.name for use in loaded.queue_uses if not (use.with_host or use.reads))
         receives = tuple(use.name for use in loaded.queue_uses if use.reads and not use.with_host)
         self._session.call(messages.Load, slot, code.to_bytes(), sends, receives, options.snapshot)
-        return loaded
+        return Executable(loaded)
 
     @property
     def calling_device(self) -> int | None:

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from compiler import errors
-from compiler.errors import DeadlineExceededError, InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import HostValue, flatten, shape_of, unflatten
@@ -22,8 +21,8 @@ from compiler.validation import check_index
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.logical_device import LogicalDevice
 from replica.client.devices.queues import QueueId
-from replica.client.running.preparation import checked_timeout
 from replica.client.session import DEADLOCK_ADVICE, DEADLOCK_CHECK_SECONDS, ClientDeadlockDetector
+from replica.coordinator.settings import checked_timeout
 from replica.device_access import Check
 from replica.protocol import packing
 from replica.protocol.messages import Dequeue, Enqueue, Failure, QueueName, Values
@@ -54,7 +53,7 @@ class HostQueue:
         self._epoch, self._seconds_left = device.epoch, self._timeout
         if self._epoch is None:  # it stays None unless a lost worker is replaced in time
             began = device.session.link.now()
-            with contextlib.suppress(DeadlineExceededError):
+            with contextlib.suppress(errors.DeadlineExceededError):
                 self._epoch = device.await_workers(self._timeout)
             waited = device.session.link.now() - began
             self._seconds_left = self._timeout and max(0.0, self._timeout - waited)
@@ -78,7 +77,9 @@ class HostQueue:
         stacked = exact_host_value(values)
         leaves, whole = tuple(flatten(stacked)), shape_of(stacked)
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
-            raise InvalidArgumentError(f"expected arrays that share a leading axis, got {whole}")
+            raise errors.InvalidArgumentError(
+                f"expected arrays that share a leading axis, got {whole}"
+            )
         shape = whole.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[1:]))
         return self._feed(Values(shape, len(leaves[0]), leaves))
 
@@ -114,7 +115,7 @@ class HostQueue:
 
     def _dequeue(self, shape: Shape | None, at_least: int, limit: int) -> Values | None:
         if shape is not None and not isinstance(shape, Shape):
-            raise InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
+            raise errors.InvalidArgumentError(f"expected a Shape or None, got {shape!r}")
         if self._epoch is None:
             return None
         token = next(self._device.session.numbers)
@@ -127,19 +128,19 @@ class HostQueue:
         """Adds the replica's number to an error of the queue, which does not know it."""
         try:
             return method(call, self._check_wait)
-        except (InvalidArgumentError, errors.FailedPreconditionError) as error:
+        except (errors.InvalidArgumentError, errors.FailedPreconditionError) as error:
             assert self._epoch
             self._epoch.check()
             if Failure.of(error) == self._device.failures.latest:
                 raise
             raise type(error)(f"replica {self._replica}: {error}") from None
 
-    def _timeout_error(self, what: str) -> DeadlineExceededError:
+    def _timeout_error(self, what: str) -> errors.DeadlineExceededError:
         assert self._timeout is not None
         if self._epoch is None:
-            return DeadlineExceededError(f"{self} had no worker within {self._timeout:g} s")
+            return errors.DeadlineExceededError(f"{self} had no worker within {self._timeout:g} s")
         activity = self._device.describe_activity() if self._timeout >= _POLL_SECONDS else ""
-        return DeadlineExceededError(f"{what} within {self._timeout:g} s{activity}")
+        return errors.DeadlineExceededError(f"{what} within {self._timeout:g} s{activity}")
 
     def _check_wait(self) -> None:
         """Called now and then during a wait. It raises if the wait cannot end well."""
@@ -266,7 +267,7 @@ def _move_values(ends: Sequence[Producer | Consumer]) -> int:
     moved = 0
     for end in ends:
         limit = moved + _BURST
-        with contextlib.suppress(DeadlineExceededError):
+        with contextlib.suppress(errors.DeadlineExceededError):
             while moved < limit and not end.is_exhausted:
                 end.move()
                 moved += 1

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import operator
 import reprlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -20,7 +18,7 @@ from compiler.hlo.values import HostValue, shape_of
 from compiler.options import CompileOptions
 from compiler.validation import check_index
 from replica.client.buffers import global_data
-from replica.client.buffers.global_data import GlobalData, download, layout_of, upload
+from replica.client.buffers.global_data import GlobalData
 from replica.client.buffers.host_values import exact_host_value
 from replica.client.devices.cluster import Cluster, DeviceHandle
 from replica.client.devices.logical_device import ValueLayout
@@ -91,9 +89,6 @@ class ComputationInstance:
     options: ExecutionOptions | None = None
 
 
-Runnable: TypeAlias = Executable | Computation | Sequence[ComputationInstance]
-
-
 class PreparedLaunch(NamedTuple):
     """A launch that is ready to start, with its arguments on the device and in the right layout."""
 
@@ -104,26 +99,6 @@ class PreparedLaunch(NamedTuple):
     result_layout: ValueLayout  # has `()` on the replicas that do not keep the result
     donated: Sequence[GlobalData] = ()
     elapsed: float = 0.0  # the seconds of its timeout that are already spent
-
-
-def as_instances(
-    program: Any,
-    arguments: Sequence[Any],
-    device: DeviceHandle | None,
-    options: ExecutionOptions | None,
-    instances: Sequence[ComputationInstance] | None,
-) -> Sequence[ComputationInstance]:
-    """Turns the arguments of either form of `Client.execute` into instances."""
-    if instances is None:
-        if not isinstance(program, list | tuple):
-            return [ComputationInstance(program, arguments, device, options)]
-        program, instances = None, program
-    has_arguments = not isinstance(arguments, list | tuple) or len(arguments) > 0
-    if has_arguments or any(given is not None for given in (program, device, options)):
-        raise InvalidArgumentError(
-            "each instance has its own program, arguments, device and options; pass no others"
-        )
-    return instances
 
 
 def prepare_all(
@@ -161,7 +136,8 @@ def _prepare(
     session, device = cluster.session, cluster.device(instance.device)
     options = _DEFAULT_OPTIONS if instance.options is None else instance.options
     expect(ExecutionOptions, "options", options)
-    arguments = _check_arguments(session, computation_of(instance.program), instance.arguments)
+    computation = executable.computation_of(instance.program)
+    arguments = _check_arguments(session, computation, instance.arguments)
     program = _load(loader, instance.program, arguments, options)
     if instance.device is None:
         device = cluster.logical[program.default_handle]
@@ -187,7 +163,8 @@ def _load(
 ) -> LoadedExecutable:
     if isinstance(program, Computation):
         shapes = [a.shape if isinstance(a, GlobalData) else shape_of(a) for a in arguments]
-        return loader.compile(program, shapes, CompileOptions(result_layout=options.result_layout))
+        layout = CompileOptions(result_layout=options.result_layout)
+        return executable.loaded_program(loader.compile(program, shapes, layout))
     if (loaded := executable.loaded_program(program)).loader is not loader:
         raise InvalidArgumentError(f"{program} belongs to another client")
     if options.result_layout is None:
@@ -208,36 +185,6 @@ def expect(kind: type[T], what: str, value: object) -> T:
             f"expected {what} to be of type {kind.__name__}, got {reprlib.repr(value)}"
         )
     return value
-
-
-def checked_timeout(timeout: float | None) -> float | None:
-    """Returns seconds, or None for no limit."""
-    if timeout is None or timeout == math.inf:
-        return None
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
-        raise InvalidArgumentError(f"timeout must be None or seconds, at least 0; got {timeout!r}")
-    return float(timeout)
-
-
-def computation_of(program: object) -> Computation:
-    if isinstance(program, Executable):
-        return program.computation
-    if not isinstance(program, Computation):
-        raise InvalidArgumentError(
-            "expected an Executable, or a Computation from Builder.build or parse_hlo, "
-            f"got {reprlib.repr(program)}"
-        )
-    return program
-
-
-def own_data(session: Session, data: object) -> GlobalData:
-    """Returns `data`, or raises unless it is a handle of this open client."""
-    session.check_open()
-    if not isinstance(data, GlobalData):
-        raise InvalidArgumentError(f"expected a GlobalData, got {reprlib.repr(data)}")
-    if layout_of(data).epoch.device.session is not session:
-        raise InvalidArgumentError(f"data handle {data.number} belongs to another client")
-    return data
 
 
 def _check_arguments(
@@ -263,8 +210,8 @@ def _check_argument(
 ) -> GlobalData | HostValue:
     expected = parameter.shape
     if isinstance(argument, GlobalData):
-        global_data.check_live(own_data(session, argument))
-        shapes = layout_of(argument).shapes
+        global_data.check_live(global_data.own_data(session, argument))
+        shapes = global_data.layout_of(argument).shapes
     elif _is_array_of(argument, expected):
         return argument
     else:
@@ -309,13 +256,14 @@ def _place_arguments(
     placed, epoch = [], signature.epoch
     for number, (argument, layout) in enumerate(zip(arguments, signature.parameters)):
         if not isinstance(argument, GlobalData):
-            argument = upload(epoch, [argument for _ in epoch.replicas], layout)
-        elif (home := layout_of(argument).epoch.device) is not epoch.device:
+            argument = global_data.upload(epoch, [argument for _ in epoch.replicas], layout)
+        elif (home := global_data.layout_of(argument).epoch.device) is not epoch.device:
             raise InvalidArgumentError(
                 f"argument {number} is on device handle {home.handle}, but the run is on device "
                 f"handle {epoch.device.handle}; transfer it there first"
             )
         elif not global_data.fits(argument, layout):
-            argument = upload(epoch, [download(argument, r) for r in epoch.replicas], layout)
+            values = [global_data.download(argument, replica) for replica in epoch.replicas]
+            argument = global_data.upload(epoch, values, layout)
         placed.append(argument)
     return placed

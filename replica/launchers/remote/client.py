@@ -14,8 +14,7 @@ import zmq
 
 from compiler.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 from replica.api import Client
-from replica.client.running.preparation import checked_timeout
-from replica.coordinator.settings import Timing, settings_in_environment
+from replica.coordinator.settings import Timing, checked_timeout, settings_in_environment
 from replica.launchers.remote import addresses
 from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE, KeySource
 from replica.protocol import codec, messages

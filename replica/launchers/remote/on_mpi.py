@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -221,7 +220,6 @@ class RankDialer:
     def __init__(self, backend: NetBackend) -> None:
         self._backend = backend
         self._inbox: PollableQueue[Packet] = PollableQueue()
-        self._drained: deque[Packet] = deque()
         self._receiver = _ReceiverThread(backend, self._inbox.put)
         self.socket = self._inbox.fileno()
 
@@ -231,9 +229,7 @@ class RankDialer:
 
     def receive(self, timeout: float | None = None) -> Packet | None:
         """The next packet, without waiting. Call it until None before polling `socket` again."""
-        if not self._drained:
-            self._drained.extend(self._inbox.drain())
-        return self._drained.popleft() if self._drained else None
+        return next(self._inbox.drain(), None)
 
     def close(self) -> None:
         self._receiver.close()

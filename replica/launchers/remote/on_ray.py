@@ -16,11 +16,10 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Resou
 from placer.placement import WorkerLocation, place
 from replica import machine
 from replica.api import Client
-from replica.client.running.preparation import checked_timeout
 from replica.coordinator.core import Coordinator
 from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.events import Exited
-from replica.coordinator.settings import checked_size, checked_threads
+from replica.coordinator.settings import checked_size, checked_threads, checked_timeout
 from replica.launchers.local.cluster import describe_exit, worker_environment
 from replica.launchers.remote.addresses import peer_address
 from replica.launchers.remote.server import network_timing

@@ -18,7 +18,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError, Resou
 from placer.assignment import assign_devices
 from placer.topology import Topology
 from replica.api import Client, core_of
-from replica.client.running.preparation import checked_timeout
+from replica.coordinator.settings import checked_timeout
 from replica.faults import Fault, check_seed, schedule_faults
 from replica.protocol.link import F, Link
 from replica.protocol.messages import Failure, Message
