@@ -224,7 +224,8 @@ class Worker:
     def _peek(self, site: Site) -> Shape | None:
         if site.entry is Entry.INFEED:
             return self._memory.infeed.peek()
-        return self._sources.get(site.channel, self._memory).channel(site.channel).peek()
+        source = None if site.with_host else self._sources.get(site.channel)
+        return (source or self._memory).channel(site.channel).peek()
 
     def _end_run(self, outcome: Outcome, raised: BaseException | None) -> _Results | None:
         """The answer to a `StartRun`: none if the run was stopped, and an error if it failed."""

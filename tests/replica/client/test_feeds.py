@@ -183,6 +183,20 @@ def test_the_host_talks_to_each_replica_over_channels(client):
         client.receive_from_device(client.create_channel_handle())
 
 
+def test_a_wrong_shape_from_the_host_is_named_though_a_device_once_had_that_channel(client):
+    first, second = client.get_device_handles(2)
+    between = client.create_channel_handle()
+    sender = client.compile(built(lambda b: b.send(b.constant(ONES), between) and None))
+    receiver = client.compile(built(lambda b: b.recv(VECTOR, between)))
+    client.execute(sender, device=second)
+    client.execute(receiver, device=first)
+    kind = client.create_host_to_device_channel_handle().kind
+    down = replica.ChannelHandle(between.number, kind)  # as HLO text may number its channels
+    client.send_to_device(np.int32(1), down)
+    with pytest.raises(InvalidArgumentError, match=r"expected f32\[4\] from .*, got s32\[\]"):
+        client.execute(built(lambda b: b.recv(VECTOR, down)))
+
+
 def test_misuse_names_what_was_expected(client):
     take_many = client.transfer_many_from_outfeed
     misuses = {
