@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import SupportsIndex
+from typing import Any
 
 from compiler.errors import InvalidArgumentError
 
@@ -24,10 +24,10 @@ def check_index(what: str, value: object, count: int) -> int:
     return index
 
 
-def _as_integer(value: object) -> int | None:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+def _as_integer(value: Any) -> int | None:
+    if isinstance(value, bool):
         return None
     try:
         return operator.index(value)
-    except TypeError:  # an array has __index__, which refuses all but integer scalars
+    except TypeError:
         return None
