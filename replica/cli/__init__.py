@@ -62,7 +62,7 @@ class _Formatter(argparse.HelpFormatter):
         return text if text.startswith("example") else super()._fill_text(text, width, indent)
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(_MISUSED, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
@@ -71,8 +71,8 @@ class _Parser(argparse.ArgumentParser):
         self.epilog = "\n  ".join(["examples:" if examples[1:] else "example:", *examples])
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="replica", description=replica.__doc__)
+def _parser() -> _ArgumentParser:
+    parser = _ArgumentParser(prog="replica", description=replica.__doc__)
     parser.show_examples([COMMANDS["demo"][0], COMMANDS["run"][0], "replica run --help"])
     parser.add_argument("--version", action="version", version=f"replica {replica.__version__}")
     parser.add_argument(

@@ -70,7 +70,8 @@ class Columns:
         leaves, structure = tree_flatten(tree, is_leaf=is_list_of_numbers)
         if any(map(_has_columns, leaves)):
             try:
-                return Columns.of(structure.unflatten(map(_split_columns, leaves)), name)
+                parts = (frame_columns(x) if is_frame(x) else split_fields(x) for x in leaves)
+                return Columns.of(structure.unflatten(parts), name)
             except ValueError as error:
                 raise InvalidArgumentError(f"{name} {error}") from None
         if not leaves:
@@ -93,21 +94,15 @@ class Columns:
         return len(self.arrays[0])
 
 
-def _has_fields(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.dtype.names is not None
-
-
-def split_fields(leaf: Any) -> Tree:
+def split_fields(leaf: Any) -> Any:
     """An array of records as a dict with a view of each field; anything else as it is."""
-    return {k: split_fields(leaf[k]) for k in leaf.dtype.names} if _has_fields(leaf) else leaf
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.names is None:
+        return leaf
+    return {name: split_fields(leaf[name]) for name in leaf.dtype.names}
 
 
 def _has_columns(leaf: Any) -> bool:
-    return _has_fields(leaf) if isinstance(leaf, np.ndarray) else is_frame(leaf)
-
-
-def _split_columns(leaf: Any) -> Tree:
-    return frame_columns(leaf) if is_frame(leaf) else split_fields(leaf)
+    return leaf.dtype.names is not None if isinstance(leaf, np.ndarray) else is_frame(leaf)
 
 
 def _describe(leaf: Any) -> str:

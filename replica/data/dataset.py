@@ -15,7 +15,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import S32, Array
 from compiler.validation import check_count
 from replica.data.columns import Columns, Schema, is_frame, is_list_of_numbers
-from replica.data.files import ArrayFile, WorkerFiles
+from replica.data.files import ArrayFile, describe_columns
 from replica.data.mappings import OpenFile, as_column
 from replica.data.sources import BatchSource
 from replica.data.streams import Stream
@@ -86,17 +86,13 @@ class Dataset:
                 f"read_by_workers needs the paths of .npy or .npz files, got {reprlib.repr(other)}"
             )
         opened = {id(x): c for f in files for x, c in zip(tree_leaves(f.arrays), f.columns)}
+        columns = [
+            opened[id(x)] if id(x) in opened else as_column(x, self._mapped) for x in found.arrays
+        ]
+        schema = Schema(found.structure, found.rows, self.batch_size)
+        described = [x for f in files for x in describe_columns(f)] if self._read_by_workers else []
         return Table(
-            [
-                opened[id(x)] if id(x) in opened else as_column(x, self._mapped)
-                for x in found.arrays
-            ],
-            Schema(found.structure, found.rows, self.batch_size),
-            len(found),
-            self.epochs,
-            self.shuffle,
-            self.drop_remainder,
-            WorkerFiles(files) if self._read_by_workers else None,
+            columns, schema, len(found), self.epochs, self.shuffle, self.drop_remainder, described
         )
 
     def _refresh(self) -> BatchSource:

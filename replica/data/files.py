@@ -9,7 +9,6 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -100,19 +99,14 @@ def _read_members(file: IO[bytes]) -> dict[str, Array]:
                 file.seek(member.header_offset)
                 start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))) + file.tell()
                 arrays[name] = _map_array(file, start, member.file_size)
-                _check_crc(archive, member)
+                if member.file_size <= _MAX_VERIFIED_BYTES:
+                    with archive.open(member) as stored:
+                        while stored.read(1 << 20):  # at its end, `zipfile` checks its CRC
+                            pass
             else:
                 with archive.open(member) as compressed:
                     arrays[name] = npy.read_array(compressed, max_header_size=_MAX_HEADER_BYTES)
     return arrays
-
-
-def _check_crc(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    """Reads a member to its end, at which `zipfile` checks it. A large one is skipped."""
-    if member.file_size <= _MAX_VERIFIED_BYTES:
-        with archive.open(member) as stored:
-            while stored.read(1 << 20):
-                pass
 
 
 def _map_array(file: IO[bytes], start: int, nbytes: int) -> Array:
@@ -146,18 +140,10 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
     return npy.read_array_header_2_0(file, _MAX_HEADER_BYTES)
 
 
-class WorkerFiles:
-    """The files of a table, in the order of its columns, as the client has them."""
-
-    def __init__(self, files: Sequence[ArrayFile]) -> None:
-        self._files = [(file, _version(file), _checksum(file)) for file in files]
-
-    def describe(self, run_seconds: float) -> tuple[FileColumn, ...]:
-        return tuple(
-            FileColumn(str(file.path), number, version, checksum, run_seconds)
-            for file, version, checksum in self._files
-            for number in range(len(file.columns))
-        )
+def describe_columns(file: ArrayFile) -> list[FileColumn]:
+    """How a worker is to find each column of one of the client's files."""
+    path, version, checksum = str(file.path), _version(file), _checksum(file)
+    return [FileColumn(path, n, version, checksum, 0.0) for n in range(len(file.columns))]
 
 
 def read_rows(numbers: Values) -> Values:

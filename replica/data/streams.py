@@ -51,15 +51,6 @@ class Stream(BatchSource):
         except TypeError:
             return None
 
-    def start_epoch(self) -> Iterable[Any]:
-        source = self.batches
-        batches = source() if callable(source) and not isinstance(source, Iterable) else source
-        if not isinstance(batches, Iterable):
-            raise InvalidArgumentError(
-                f"the source must return an iterable of batches, got {reprlib.repr(batches)}"
-            )
-        return batches
-
     def reader(self) -> BatchReader:
         return _StreamReader(self)
 
@@ -87,9 +78,7 @@ class _StreamReader(BatchReader):
     def __init__(self, stream: Stream) -> None:
         self.source = stream
         self._unread = _Unread()  # of the iterator, if the next pass will go on with the same one
-        self._items = _items(
-            stream.epochs, self._start_only_epoch if stream.epochs == 1 else stream.start_epoch
-        )
+        self._items = self._read_epochs()
         self._held: _Item | None = None  # taken from the source, and in no chunk yet
         self._error: Exception | None = None  # with which the source ended
         self._fed_epoch = -1
@@ -103,8 +92,25 @@ class _StreamReader(BatchReader):
         self._least_rows = size if stream.drop_remainder else 1
         self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
-    def _start_only_epoch(self) -> Iterable[Any]:
-        if isinstance(batches := self.source.start_epoch(), Iterator):
+    def _read_epochs(self) -> Generator[_Item]:
+        epochs = self.source.epochs
+        for epoch in itertools.count() if epochs is None else range(epochs):
+            number = -1
+            for number, value in enumerate(self._start_epoch()):
+                yield _Item(epoch, number, value)
+            if number < 0 and epoch:
+                raise InvalidArgumentError(
+                    f"the source gave no batch in epoch {epoch}; it must start again each time"
+                )
+
+    def _start_epoch(self) -> Iterable[Any]:
+        source = self.source.batches
+        batches = source() if callable(source) and not isinstance(source, Iterable) else source
+        if not isinstance(batches, Iterable):
+            raise InvalidArgumentError(
+                f"the source must return an iterable of batches, got {reprlib.repr(batches)}"
+            )
+        if self.source.epochs == 1 and isinstance(batches, Iterator):
             self._unread = _unread_of(batches)
             return self._unread.followed_by(batches)
         return batches
@@ -253,17 +259,6 @@ class _StreamReader(BatchReader):
                 self._error = error
                 raise
         return self._held
-
-
-def _items(epochs: int | None, start_epoch: Callable[[], Iterable[Any]]) -> Generator[_Item]:
-    for epoch in itertools.count() if epochs is None else range(epochs):
-        number = -1
-        for number, value in enumerate(start_epoch()):
-            yield _Item(epoch, number, value)
-        if number < 0 and epoch:
-            raise InvalidArgumentError(
-                f"the source gave no batch in epoch {epoch}; it must start again each time"
-            )
 
 
 def _columns(item: _Item) -> Columns:

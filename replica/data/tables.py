@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
-from replica.data.columns import (
-    PADDING,
-    SAMPLED_BYTES,
-    BlockChecksums,
-    Column,
-    Schema,
-    crc32,
-    edit_error,
-    memory_checksum,
-    rows_per_block,
-    sampled_checksum,
-)
-from replica.data.files import WorkerFiles
+from replica.data import columns
+from replica.data.columns import PADDING, BlockChecksums, Column, Schema, edit_error
 from replica.data.mappings import MappedColumn
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
 from replica.protocol.messages import FileColumn
@@ -41,7 +30,7 @@ class Table(BatchSource):
     epochs: int | None
     seed: int | None
     drop_remainder: bool
-    worker_files: WorkerFiles | None = None
+    worker_files: Sequence[FileColumn] = ()  # one for each column, if the workers read them
 
     @property
     def steps_per_epoch(self) -> int:
@@ -69,7 +58,7 @@ class Table(BatchSource):
     def identity(self) -> dict[str, Any]:
         if not self.columns:  # a number of steps, which may be raised as epochs may
             return {}
-        checksums = [sampled_checksum(column) for column in self.columns]
+        checksums = [columns.sampled_checksum(column) for column in self.columns]
         return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
 
     def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
@@ -99,7 +88,7 @@ class _TableReader(BatchReader):
         self._permutation: tuple[int, Array] | None = None  # and its epoch
         self._files = {x.file for x in table.columns if isinstance(x, MappedColumn) and x.file}
         self._watched: dict[str, BlockChecksums] = {}  # of mapped columns, by name
-        self._large = [column for column in table.columns if column.nbytes >= SAMPLED_BYTES]
+        self._large = [x for x in table.columns if x.nbytes >= columns.SAMPLED_BYTES]
         self._consumed_rows, self._consumed = 0, [0] * len(self._large)
 
     def read(self, limit: int) -> BatchChunk | None:
@@ -135,7 +124,7 @@ class _TableReader(BatchReader):
                 start, self._consumed = 0, [0] * len(self._large)
             rows = self._row_numbers(0, start, end) if is_shuffled else np.arange(start, end)
             pairs = zip(self._large, self._consumed)
-            consumed = [crc32(_read_in_parts(column, rows), crc) for column, crc in pairs]
+            consumed = [_extend_checksum(crc, column, rows) for column, crc in pairs]
             self._check_blocks(rows)  # or a checkpoint would vouch for rows that it never saw
             self._consumed_rows, self._consumed = end, consumed
         return self._consumed
@@ -164,13 +153,13 @@ class _TableReader(BatchReader):
                     place = f" in {column.file.path}" if column.file else ""
                     self._watched[name + place] = BlockChecksums(column)
             elif calls_user and isinstance(column, np.ndarray):
-                in_memory.append((name, column, memory_checksum(column)))
+                in_memory.append((name, column, columns.memory_checksum(column)))
 
         def check() -> None:
             self._check_files()
             self._check_blocks(None)
             for name, array, checksum in in_memory:
-                if memory_checksum(array) != checksum:
+                if columns.memory_checksum(array) != checksum:
                     raise edit_error(name)
 
         return check
@@ -203,8 +192,8 @@ class _TableReader(BatchReader):
         )
 
     def _describe_files(self) -> tuple[FileColumn, ...]:
-        assert self.source.worker_files
-        return self.source.worker_files.describe(time.monotonic() - self._started_at)
+        seconds = time.monotonic() - self._started_at
+        return tuple(replace(column, run_seconds=seconds) for column in self.source.worker_files)
 
     def _row_numbers(self, epoch: int, start: int, stop: int) -> Array:
         if self.source.seed is None:
@@ -214,6 +203,7 @@ class _TableReader(BatchReader):
         return self._permutation[1][start:stop]
 
 
-def _read_in_parts(column: Column, rows: Array) -> Iterator[Array]:
-    count = 64 * rows_per_block(column)
-    return (column[rows[start : start + count]] for start in range(0, len(rows), count))
+def _extend_checksum(checksum: int, column: Column, rows: Array) -> int:
+    count = 64 * columns.rows_per_block(column)
+    parts = (column[rows[start : start + count]] for start in range(0, len(rows), count))
+    return columns.crc32(parts, checksum)

@@ -13,7 +13,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
@@ -38,9 +38,9 @@ _JOURNAL_BYTES = 256 << 20
 _SEARCH_PARTS = 32  # into which a failed segment is cut; failing costs far more than a segment
 
 
-@dataclass(frozen=True)
-class RunConfig:
-    """All that stays the same throughout a run.
+@dataclass(kw_only=True, eq=False)
+class TrainingDriver:
+    """Feeds a run's segments, delivers their outputs, saves checkpoints and recovers.
 
     Attributes:
         function: The compiled loop, from one state to a later one.
@@ -50,6 +50,8 @@ class RunConfig:
 
     function: ClusterFunction[None]
     loop: StepLoop
+    reader: BatchReader
+    start: InitVar[StartPoint]
     callback: Callable[[int, list[Array]], Any] | None
     is_in_lockstep: bool
     keeps_outputs: bool
@@ -58,22 +60,16 @@ class RunConfig:
     checkpoint_every: int | None
     max_failures: int | None
 
-    @property
-    def recovers(self) -> bool:
-        return self.max_failures is not None
-
-
-class TrainingDriver:
-    """Feeds a run's segments, delivers their outputs, saves checkpoints and recovers."""
-
-    def __init__(self, config: RunConfig, reader: BatchReader, start: StartPoint) -> None:
-        self._config, self._reader, self._outputs = config, reader, start.outputs
-        self._device = config.function.client.cluster.device(config.function.device)
-        link = config.function.client.session.link
-        self._feeder, self._now = BatchFeeder(config.loop, link.shares_memory), link.now
+    def __post_init__(self, start: StartPoint) -> None:
+        self._client, self._outputs = self.function.client, start.outputs
+        self._device = self._client.cluster.device(self.function.device)
+        link = self._client.session.link
+        self._feeder, self._now = BatchFeeder(self.loop, link.shares_memory), link.now
+        self._recovers = self.max_failures is not None
+        self._keeps_journal = bool(self.callback) or self._recovers
         self._position = start.position  # at which the current segment began
         # At that position, if the run recovers. The user's own arrays may change meanwhile.
-        self._state = start.state.copy() if config.recovers else start.state
+        self._state = start.state.copy() if self._recovers else start.state
         self._resident: Sequence[ShardedArray] | None = None  # the same, on the devices
         self._segment: Segment | None = None
         self._segment_steps = math.inf  # the most in a segment
@@ -84,13 +80,12 @@ class TrainingDriver:
         self._saved_step, self._saved_at = step, self._now()
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
-        calls_user = bool(config.callback or config.function.lowered.callbacks)
-        self._edits = PeriodicCheck(reader.watch_for_edits(calls_user=calls_user), 0.05)
+        calls_user = bool(self.callback or self.function.lowered.callbacks)
+        self._edits = PeriodicCheck(self.reader.watch_for_edits(calls_user=calls_user), 0.05)
 
     def run(self) -> TrainingState:
         """Runs all remaining steps, and returns the final state."""
-        config = self._config
-        config.function.client.loader.refuse_reentry(self._device)
+        self._client.loader.refuse_reentry(self._device)
         with self._device.gate.lease.hold(self._preempt):
             # Runs that are under way may yet empty the feeds, and a lost run's values are cleared.
             if not self._device.gate.claims and not self._device.failures.needs_reset:
@@ -106,9 +101,8 @@ class TrainingDriver:
                 with contextlib.suppress(ReplicaError):  # the first error says more
                     self._reset_if_dirty()
         self._edits.finish()
-        if config.checkpointer:
-            self._save(config.checkpointer)
-        if self._resident is None or config.recovers:
+        self._save()
+        if self._resident is None or self._recovers:
             return self._state
         return self._state.fetch(self._resident, exact=False)
 
@@ -120,10 +114,6 @@ class TrainingDriver:
             used -= len(chunk)
         return chunks
 
-    @property
-    def _keeps_journal(self) -> bool:
-        return bool(self._config.callback) or self._config.recovers
-
     def _run_with_recovery(self) -> None:
         failures, reached = 0, None
         while self._has_more():
@@ -134,17 +124,20 @@ class TrainingDriver:
             except InvalidArgumentError:
                 # A step has failed, but the callback may have wanted to stop before it.
                 steps = sum(map(len, self._journal))
-                if self._is_fatal or not self._config.callback or self._is_failing_step_next(steps):
+                if self._is_fatal or not self.callback or self._is_failing_step_next(steps):
                     raise
                 self._segment_steps = max(1, steps // _SEARCH_PARTS)
                 self._rewind()
             except ReplicaLostError as error:
-                if self._is_fatal or (limit := self._config.max_failures) is None:
+                if self._is_fatal or (limit := self.max_failures) is None:
                     raise
                 before, reached = reached, (self._position.step, self._delivered)
                 failures = failures + 1 if reached == before else 1
                 if failures > limit:
-                    raise self._give_up_error(error, failures) from None
+                    message = f"{error}; giving up after {failures} failure(s) without progress"
+                    if self.checkpointer:
+                        message += f", but the same call resumes from step {self._saved_step:,}"
+                    raise ReplicaLostError(message) from None
                 _log.warning("%s; going on from step %d", error, self._position.step)
                 self._resident = None
                 self._rewind()
@@ -154,14 +147,8 @@ class TrainingDriver:
         last = self._position.step + steps_fed - 1
         return steps_fed <= 1 or self._delivered >= last < self._end
 
-    def _give_up_error(self, error: ReplicaLostError, failures: int) -> ReplicaLostError:
-        message = f"{error}; giving up after {failures} failure(s) without progress"
-        if self._config.checkpointer:
-            message += f", but the same call resumes from step {self._saved_step:,}"
-        return ReplicaLostError(message)
-
     def _run_segment(self) -> None:
-        function, loop, first = self._config.function, self._config.loop, self._position.step
+        function, loop, first = self.function, self.loop, self._position.step
         self._is_dirty = True
         if self._resident is None:
             arrays = self._state.global_arrays(loop.replicas)
@@ -179,28 +166,24 @@ class TrainingDriver:
         self._is_dirty = False
 
     def _feed(self, segment: Segment) -> None:
-        every = self._config.checkpoint_every
+        every = self.checkpoint_every
         next_save = (segment.fed // every + 1) * every if every else math.inf
         boundary = min(next_save, segment.fed + self._segment_steps)
         room, then = _JOURNAL_BYTES, segment.started_at
-        deadline = then + self._segment_seconds()
+        seconds = _CHECKPOINT_SECONDS if self._recovers else math.inf
+        deadline = then + (_STOP_SECONDS if self.callback else seconds)
         while chunk := self._next_chunk(segment, boundary):
             if self._keeps_journal:
                 self._journal.append(chunk)
                 room -= chunk.held_bytes
             segment.feed(chunk, self._feeder)
-            if self._config.is_in_lockstep:
+            if self.is_in_lockstep:
                 segment.wait()
             steps, now = self._deliver(segment), self._now()
             if steps:
                 self._feeder.record_time(steps, now - then)
             if (then := now) > deadline or room < 0:
                 break
-
-    def _segment_seconds(self) -> float:
-        if self._config.callback:
-            return _STOP_SECONDS
-        return _CHECKPOINT_SECONDS if self._config.recovers else math.inf
 
     def _next_chunk(self, segment: Segment, boundary: float) -> BatchChunk | None:
         if (wanted := min(boundary, self._end) - segment.fed) <= 0:
@@ -222,16 +205,16 @@ class TrainingDriver:
         if self._position.step >= self._end:
             return False
         if not self._backlog:
-            is_users = self._reader.source.user_code is not None
-            steps = 1 if self._config.is_in_lockstep else self._feeder.chunk_steps
+            is_users = self.reader.source.user_code is not None
+            steps = 1 if self.is_in_lockstep else self._feeder.chunk_steps
             with self._user_code() if is_users else contextlib.nullcontext():
-                if chunk := self._reader.read(steps):
+                if chunk := self.reader.read(steps):
                     self._backlog.append(chunk)
         return bool(self._backlog)
 
     def _deliver(self, segment: Segment) -> int:
         """Delivers the outputs that the user has not had, and returns how many steps arrived."""
-        steps, loop = 0, self._config.loop
+        steps, loop = 0, self.loop
         while segment.arrived:
             first, leaves = segment.arrived.popleft()
             steps += len(leaves[0])
@@ -251,16 +234,16 @@ class TrainingDriver:
         self._call_back(range(start, last), [leaf[start - first :] for leaf in leaves[1:]])
         self._delivered = int(min(last, self._end))
         leaves = [leaf[start - first : self._delivered - first] for leaf in leaves]
-        if self._config.keeps_outputs:
+        if self.keeps_outputs:
             self._outputs.append(leaves)
-        self._config.report(self._delivered, leaves[1:])
+        self.report(self._delivered, leaves[1:])
 
     def _call_back(self, steps: range, leaves: list[Array]) -> None:
-        if (callback := self._config.callback) is None:
+        if (callback := self.callback) is None:
             return
-        if self._config.keeps_outputs:
+        if self.keeps_outputs:
             leaves = [leaf.copy() for leaf in leaves]  # the callback may change them
-        last = (self._reader.source.steps or 0) - 1
+        last = (self.reader.source.steps or 0) - 1
         with self._user_code():
             for step, *outputs in zip(steps, *leaves):
                 if step == last:
@@ -271,27 +254,22 @@ class TrainingDriver:
 
     def _advance(self, step: int, resident: Sequence[ShardedArray]) -> None:
         """Makes the end of a segment the point from which the run would be repeated."""
-        config = self._config
         if self._keeps_journal:  # any other run has one segment, and is about to be checked
             self._edits.run_if_due()
-        if config.recovers:
+        if self._recovers:
             self._state = self._state.fetch(resident, exact=True)
         checksums = self._journal[-1].checksums if self._journal else ()
         self._position = Position(step, checksums[-1] if checksums else self._position.checksum)
         self._resident, self._journal, self._segment = resident, [], None
-        if config.checkpointer and self._is_save_due():
-            self._save(config.checkpointer)
+        every, unsaved_seconds = self.checkpoint_every, self._now() - self._saved_at
+        if (step % every == 0) if every else (unsaved_seconds >= _CHECKPOINT_SECONDS):
+            self._save()
 
-    def _is_save_due(self) -> bool:
-        if every := self._config.checkpoint_every:
-            return self._position.step % every == 0
-        return self._now() - self._saved_at >= _CHECKPOINT_SECONDS
-
-    def _save(self, checkpointer: Checkpointer) -> None:
+    def _save(self) -> None:
+        step, is_stopped = self._position.step, self._position.step == self._end
         # While steps are being repeated, the outputs are ahead of the state.
-        if self._saved_step < (step := self._position.step) == self._delivered:
-            is_stopped = step == self._end
-            checkpointer.save(self._position, self._state, self._outputs, is_stopped=is_stopped)
+        if self.checkpointer and self._saved_step < step == self._delivered:
+            self.checkpointer.save(self._position, self._state, self._outputs, is_stopped)
             self._saved_step, self._saved_at = step, self._now()
 
     def _rewind(self) -> None:
@@ -306,7 +284,7 @@ class TrainingDriver:
     def _reset_if_dirty(self) -> None:
         segment, self._segment = self._segment, None
         if self._is_dirty and not (segment and segment.is_over):  # it cancels others' runs too
-            self._config.function.client.cluster.reset(self._config.function.device)
+            self._client.cluster.reset(self.function.device)
         self._is_dirty = False
 
     @contextlib.contextmanager

@@ -109,7 +109,8 @@ class StartPoint(NamedTuple):
 @contextlib.contextmanager
 def progress_bar(name: str, done: int, total: int | None, show: bool | None) -> Iterator[Report]:
     """Shows the steps done and the first scalar output's mean, by default only on a terminal."""
-    if not (_is_terminal() if show is None else show):
+    is_terminal = show is None and sys.stderr is not None and sys.stderr.isatty()
+    if not (show or is_terminal):
         yield lambda done, outputs: None
         return
     from rich import console, progress  # slow to import
@@ -129,10 +130,6 @@ def progress_bar(name: str, done: int, total: int | None, show: bool | None) -> 
     task = bar.add_task(name, total=total, completed=done, value="")
     with bar:
         yield lambda done, outputs: bar.update(task, completed=done, value=_first_scalar(outputs))
-
-
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _first_scalar(outputs: Sequence[Array]) -> str:

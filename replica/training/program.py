@@ -87,10 +87,10 @@ class StepProgram:
         self.options = _check_options(step, options)
         self._bound = self._bind(replicas)
         initial = TrainingState.of(self._bound.state, replicas)
-        self.loop = self._trace(self._bound, initial, replicas)
+        self.loop = _trace(self._bound, initial, schema, replicas)
         self.state = initial.with_types(self.loop.types)
         self.tracer = self._bound.tracer
-        self._unflatten = self.loop.output_structure.unflatten
+        self._unflatten = self.loop.step.structure.child(1).unflatten
 
     def compile(self, client: ClientCore, device: DeviceHandle | None) -> ClusterFunction[None]:
         """The loop as a function of the state, in which every leaf has a row for each replica."""
@@ -98,25 +98,16 @@ class StepProgram:
         lowered = Lowered.uniform(self.loop.computation(), rows, None, callbacks=callbacks)
         return ClusterFunction(lowered, client, self.options, device)
 
-    def loop_for(self, replicas: int) -> StepLoop:
-        """The step traced for any number of replicas."""
-        return self.loop if replicas == self.loop.replicas else self.retrace(replicas)
-
-    def retrace(self, replicas: int) -> StepLoop:
+    def retrace(self, replicas: int, schema: Schema | None = None) -> StepLoop:
         """Traces the step anew, with whatever it now closes over."""
         bound = self._bind(replicas)
-        return self._trace(bound, TrainingState.of(bound.state, self.loop.replicas), replicas)
+        state = TrainingState.of(bound.state, self.loop.replicas)
+        return _trace(bound, state, schema or self._schema, replicas)
 
-    def trace_doubled(self) -> StepLoop:
+    def trace_doubled(self) -> Computation:
         """Traces the step for batches of twice as many rows."""
-        replicas = self.loop.replicas
-        bound = self._bind(replicas)
-        schema = replace(self._schema, batch_size=2 * self.loop.width * replicas)
-        return StepLoop.of(bound.step, TrainingState.of(bound.state, replicas), schema, replicas)
-
-    def _trace(self, bound: BoundStep, state: TrainingState, replicas: int) -> StepLoop:
-        loop = StepLoop.of(bound.step, state, self._schema, replicas)
-        return replace(loop, names=bound.user_names(loop.names))
+        schema = replace(self._schema, batch_size=2 * self.loop.width * self.loop.replicas)
+        return self.retrace(self.loop.replicas, schema).step.computation
 
     def _bind(self, replicas: int) -> BoundStep:
         step: Any
@@ -125,7 +116,9 @@ class StepProgram:
         if isinstance(step, Executable):
             callbacks, step = loaded_program(step).callbacks, step.computation
         if isinstance(step, Computation):
-            return BoundStep(hlo_step(step, may_pad=self._may_pad(replicas)), state, callbacks)
+            is_even = self._source.is_always_full and self._schema.batch_size % replicas == 0
+            may_pad = bool(self._schema.rows) and not is_even
+            return BoundStep(hlo_step(step, may_pad=may_pad), state, callbacks)
         if isinstance(step, ExternalStep):
             return step.bind(state)
         if not callable(step):
@@ -134,11 +127,6 @@ class StepProgram:
                 f"got {reprlib.repr(step)}"
             )
         return BoundStep(step, state)
-
-    def _may_pad(self, replicas: int) -> bool:
-        """Whether some replica may get a batch with padding in it."""
-        is_even = self._source.is_always_full and self._schema.batch_size % replicas == 0
-        return bool(self._schema.rows) and not is_even
 
     def final_state(self, state: TrainingState) -> Any:
         return self._bound.restore_state(state.as_tree(self.loop.replicas))
@@ -150,6 +138,11 @@ class StepProgram:
         """The outputs of all steps, or a list of stretches if the replica count changed."""
         stretches = [s._replace(outputs=self.outputs(s.outputs)) for s in log.stretches()]
         return stretches[0].outputs if len(stretches) == 1 else stretches
+
+
+def _trace(bound: BoundStep, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
+    loop = StepLoop.of(bound.step, state, schema, replicas)
+    return replace(loop, names=bound.user_names(loop.names))
 
 
 def _check_options(step: Any, options: CompileOptions | None) -> CompileOptions:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +22,10 @@ from compiler.ops.random import SEED_STRIDE
 from replica.client.buffers.global_data import GlobalData
 from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice
 from replica.client.running.host_queues import HostQueue
-from replica.data.columns import Column, count_rows, gather_rows
+from replica.data.columns import Column, Schema, count_rows, gather_rows
 from replica.data.sources import BatchChunk
 from replica.dispatch.on_cluster import ClusterFunction
-from replica.protocol.messages import FileColumn, QueueName, Values
+from replica.protocol.messages import Values
 from replica.protocol.packing import packing_of
 from replica.training.step_loop import HEADER, StepLoop
 from transport.shm.value_format import GatheredRows, Leaf
@@ -37,9 +37,6 @@ _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
 _CHUNK_SECONDS = 0.2  # Python, with cold caches, takes a millisecond or two for each
 # A chunk lasts at least this long for each replica, since they are served in turn.
 _LOCAL_TURN_SECONDS, _REMOTE_TURN_SECONDS = 0.004, 0.02
-
-# Makes the values that stand for one replica's row numbers, which are indexed by step.
-_Encode: TypeAlias = Callable[[Array], Values]
 
 
 class BatchFeeder:
@@ -58,8 +55,16 @@ class BatchFeeder:
     def encode(self, chunk: BatchChunk, epoch: DeviceEpoch) -> list[Values]:
         """The infeed values of each replica."""
         loop = self._loop
-        encode = self._registered_table(chunk, epoch) or functools.partial(self._copy, chunk)
-        return [encode(chunk.row_numbers(replica, loop.width)) for replica in range(loop.replicas)]
+        numbers = [chunk.row_numbers(replica, loop.width) for replica in range(loop.replicas)]
+        if chunk.files and not self._shares_memory:
+            shape, files = Shape.tuple_of(Shape(int, [loop.width])), chunk.files()
+            return [Values(shape, len(chunk), (rows,), files) for rows in numbers]
+        table, batches = self._shared_table(chunk, epoch), []
+        for rows in numbers:
+            parts = table.gather(rows) if table else [self._gather(x, rows) for x in chunk.columns]
+            leaves: tuple[Any, ...] = count_rows(rows), *parts  # `GatheredRows` stay on this host
+            batches.append(Values(loop.infeed, len(chunk), leaves))
+        return batches
 
     def record_time(self, steps: int, seconds: float) -> None:
         """Adapts `chunk_steps` to how long some steps took."""
@@ -72,37 +77,30 @@ class BatchFeeder:
         fitting = _CHUNK_BYTES // max(numbers, infeed, _queued_bytes(loop.outfeed))
         self.chunk_steps = max(1, min(timely, fitting, 4 * self.chunk_steps))
 
-    def _registered_table(self, chunk: BatchChunk, epoch: DeviceEpoch) -> _Encode | None:
-        """The table in which the replicas can look up the chunk's rows, if there is one."""
-        if not self._shares_memory:
-            return functools.partial(_encode_for_files, chunk.files()) if chunk.files else None
-        if not chunk.is_reread or not 0 < sum(x.nbytes for x in chunk.columns) <= MAX_SHARED_BYTES:
+    def _shared_table(self, chunk: BatchChunk, epoch: DeviceEpoch) -> _SharedTable | None:
+        """The copy in which the replicas can look up the chunk's rows, if one repays its cost."""
+        fits = 0 < sum(column.nbytes for column in chunk.columns) <= MAX_SHARED_BYTES
+        if not (self._shares_memory and chunk.is_reread and fits):
             return None
         if self._shared is None or self._shared.epoch is not epoch:
-            self._shared = _SharedTable(chunk.columns, self._loop, epoch)
-        return self._shared.encode
+            self._shared = _SharedTable(chunk.columns, self._loop.schema, epoch)
+        return self._shared
 
-    def _copy(self, chunk: BatchChunk, rows: Array) -> Values:
-        """In shared memory, the queue's native code gathers each plain array's rows itself."""
-        leaves = [
-            GatheredRows(column, rows)
-            if self._shares_memory and isinstance(column, np.ndarray) and _is_plain(column)
-            else as_host_value(gather_rows(column, rows))
-            for column in chunk.columns
-        ]
-        return _batches(self._loop, rows, leaves)
+    def _gather(self, column: Column, rows: Array) -> Leaf:
+        """In shared memory, the queue's native code gathers a plain array's rows itself."""
+        if self._shares_memory and isinstance(column, np.ndarray) and _is_plain(column):
+            return GatheredRows(column, rows)
+        return as_host_value(gather_rows(column, rows))
 
 
 class _SharedTable:
     """A copy of the columns in replica 0's heap, from which every replica gathers its own rows."""
 
-    def __init__(self, columns: Sequence[Column], loop: StepLoop, epoch: DeviceEpoch) -> None:
-        self._loop, self.epoch = loop, epoch
-        shapes = (row.with_dims((len(columns[0]), *row.dims)) for row in loop.schema.rows)
+    def __init__(self, columns: Sequence[Column], schema: Schema, epoch: DeviceEpoch) -> None:
+        self.epoch = epoch
+        shapes = (row.with_dims((len(columns[0]), *row.dims)) for row in schema.rows)
         packing = packing_of(Shape.tuple_of(*shapes))
-        self._block = epoch.device.allocator.allocate(
-            packing.nbytes
-        )  # which is freed with this object
+        self._block = epoch.device.allocator.allocate(packing.nbytes)  # freed with this object
         self._offsets = [self._block.offset + offset for offset in packing.offsets]
         with epoch.access(0).writing(self._block.offset, packing.nbytes) as target:
             self._arrays = packing.views(target)
@@ -111,18 +109,8 @@ class _SharedTable:
                 for start in range(0, len(array), count):
                     array[start : start + count] = as_host_value(column[start : start + count])
 
-    def encode(self, rows: Array) -> Values:
-        leaves = [GatheredRows(x, rows, offset) for x, offset in zip(self._arrays, self._offsets)]
-        return _batches(self._loop, rows, leaves)
-
-
-def _encode_for_files(files: tuple[FileColumn, ...], rows: Array) -> Values:
-    return Values(Shape.tuple_of(Shape(int, rows.shape[1:])), len(rows), (rows,), files)
-
-
-def _batches(loop: StepLoop, rows: Array, columns: Sequence[Leaf]) -> Values:
-    leaves: tuple[Any, ...] = count_rows(rows), *columns  # a `GatheredRows` is never serialised
-    return Values(loop.infeed, len(rows), leaves)
+    def gather(self, rows: Array) -> list[Leaf]:
+        return [GatheredRows(x, rows, offset) for x, offset in zip(self._arrays, self._offsets)]
 
 
 def _is_plain(column: Array) -> bool:
@@ -137,7 +125,8 @@ class _ReplicaFeed:
     """One replica's infeed and outfeed. No call waits long, so that the others are served too."""
 
     def __init__(self, device: LogicalDevice, replica: int, loop: StepLoop, step: int) -> None:
-        self._device, self._replica, self._loop = device, replica, loop
+        self._open = functools.partial(HostQueue, device, replica, timeout=_POLL_SECONDS)
+        self._loop = loop
         self.received = step  # the first step whose outputs have not come
         self.unsent = deque[Values]()
         self._outputs: list[Sequence[Array]] = []
@@ -146,27 +135,20 @@ class _ReplicaFeed:
         """Queues the header that tells the loop how many steps follow. Zero ends it."""
         self.unsent.append(Values(HEADER, 1, (np.array([steps], np.int64),)))
 
-    def add(self, batches: Values) -> None:
-        self.announce(batches.count)
-        self.unsent.append(batches)
-
     def send(self) -> None:
         while self.unsent:
             values = self.unsent.popleft()
-            sent = self._queue("infeed").enqueue(values)
+            sent = self._open("infeed").enqueue(values)
             if sent < values.count:
                 rest = tuple(leaf[sent:] for leaf in values.leaves)
                 self.unsent.appendleft(replace(values, count=values.count - sent, leaves=rest))
                 return
 
-    def _queue(self, queue: QueueName) -> HostQueue:
-        return HostQueue(self._device, self._replica, queue, _POLL_SECONDS)
-
     def receive(self, needed: int, fed: int) -> None:
         """Waits for the outputs before step `needed`, and takes any later ones that are there."""
         if self.received < fed:
             at_least, limit = max(0, needed - self.received), fed - self.received
-            outputs = self._queue("outfeed").get_many(self._loop.outfeed, at_least, limit)
+            outputs = self._open("outfeed").get_many(self._loop.outfeed, at_least, limit)
             if count := len(outputs[0]):
                 self._outputs.append(outputs)
                 self.received += count
@@ -210,7 +192,8 @@ class Segment:
         """Sends a chunk, and waits for the outputs of the one before while the replicas work."""
         self._epoch.check()
         for feed, batches in zip(self._feeds, feeder.encode(chunk, self._epoch)):
-            feed.add(batches)
+            feed.announce(batches.count)
+            feed.unsent.append(batches)
             feed.send()
         self.fed += len(chunk)
         self._exchange(self.fed - len(chunk))

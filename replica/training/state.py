@@ -83,14 +83,6 @@ def strip_marks(tree: Tree) -> Any:
     return tree_map(lambda x: strip_marks(x.value) if isinstance(x, PerReplica) else x, tree)
 
 
-def _marks(tree: Tree) -> list[bool]:
-    """For each array of the tree, whether it is per replica."""
-    marks = []
-    for leaf in tree_leaves(tree):
-        marks += [is_marked(leaf)] * len(tree_leaves(strip_marks(leaf)))
-    return marks
-
-
 @dataclass(frozen=True)
 class TrainingState:
     """The state of a run as flat arrays, each shared by all replicas or with a row for each.
@@ -108,7 +100,8 @@ class TrainingState:
 
     @staticmethod
     def of(tree: Tree, replicas: int) -> TrainingState:
-        plain, marks = strip_marks(tree), _marks(tree)
+        plain = strip_marks(tree)
+        marks = [is_marked(x) for x in tree_leaves(tree) for _ in tree_leaves(strip_marks(x))]
         types, structure = types_of(plain, "state")
         stacks = host_arrays(tree_leaves(plain))
         for number, (shape, _) in enumerate(types):

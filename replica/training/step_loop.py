@@ -22,16 +22,10 @@ from compiler.ops.scan import lower_scans
 from compiler.ops.structure import members
 from replica.data.columns import Schema
 from replica.frontend.communication import infeed, outfeed
+from replica.frontend.tracer import tracing
 from replica.frontend.tracer.scope import current_scope
 from replica.frontend.tracer.storage import Tensor, is_weak
-from replica.frontend.tracer.tracing import (
-    ArrayType,
-    Trace,
-    call_computation,
-    instructions_of,
-    trace,
-    unpack_arrays,
-)
+from replica.frontend.tracer.tracing import ArrayType, Trace, instructions_of, unpack_arrays
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.loop_steps import split_step_result, trace_to_fixed_point
 from replica.training.analysis import divergence
@@ -76,7 +70,7 @@ class StepLoop:
             return strip_marks(carry), outputs
 
         def trace_step(carry: Tree) -> Trace:
-            return trace(paired, carry, batch, mask, replicas=replicas, name=name)
+            return tracing.trace(paired, carry, batch, mask, replicas=replicas, name=name)
 
         traced, types = trace_to_fixed_point(
             "run_steps", "state", state.structure, state.types, trace_step
@@ -104,10 +98,6 @@ class StepLoop:
     def outfeed(self) -> Shape:
         hashes = [Shape(U64, [len(self.unproven)])] if self.unproven else []
         return Shape.tuple_of(*self.recorded, *hashes)
-
-    @property
-    def output_structure(self) -> TreeDef:
-        return self.step.structure.child(1)
 
     def label(self, result: int, cause: Instruction | None = None) -> str:
         """The name of a leaf of the step's results, with the line of `cause` or else its own."""
@@ -154,7 +144,7 @@ class StepLoop:
 
         shapes = (type.shape for type in self.types)
         name = self.step.computation.name
-        return trace(steps, *shapes, replicas=self.replicas, name=name).computation
+        return tracing.trace(steps, *shapes, replicas=self.replicas, name=name).computation
 
     def _hashes(self, state: Sequence[Tensor]) -> list[Tensor]:
         if not self.unproven:
@@ -217,12 +207,11 @@ def parameter_order(batch: TreeDef) -> list[int]:
 def _call_checked(
     computation: Computation, takes: list[Shape], arguments: list[Tensor]
 ) -> list[Tensor]:
-    given = [
-        x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)
-    ] + arguments[len(takes) :]
+    typed = [x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)]
+    given = typed + arguments[len(takes) :]
     if (shapes := [Shape(x.dtype, x.shape) for x in given]) != takes:
         raise InvalidArgumentError(
             f"{computation.name} takes {Shape.tuple_of(*takes)}, but the state, one replica's rows "
             f"and any mask are {Shape.tuple_of(*shapes)}"
         )
-    return call_computation(computation, *given)
+    return tracing.call_computation(computation, *given)

@@ -18,7 +18,7 @@ from replica.client.devices.cluster import DeviceHandle
 from replica.data.dataset import Dataset, optional_count, source_of
 from replica.data.sources import BatchReader, BatchSource, Position
 from replica.training.analysis.padding import PaddingAnalysis
-from replica.training.driver import RunConfig, TrainingDriver
+from replica.training.driver import TrainingDriver
 from replica.training.outputs import OutputLog, StartPoint, progress_bar
 from replica.training.program import StepProgram
 from replica.training.step_loop import StepFunction, StepLoop
@@ -73,8 +73,7 @@ def run_steps(
                 folder, program, reader, callback, target=client.target, keeps_outputs=keeps_outputs
             )
             start = checkpointer.restore(takes_any_state=resume)
-        log = start.outputs
-        log.begin(loop)
+        start.outputs.begin(loop)
         function = program.compile(client, device)
         bar = progress_bar(loop.step.computation.name, start.position.step, source.steps, progress)
         guard = watch_step(step, program) if callback or source.user_code is not None else None
@@ -84,26 +83,27 @@ def run_steps(
             guard.run_if_due()
             return callback(number, program.outputs(leaves))
 
-        config = RunConfig(
-            function,
-            loop,
-            callback and call_back,
-            callback is not None and _needs_lockstep(loop, source, callback),
-            keeps_outputs,
-            stack.enter_context(bar),
-            checkpointer,
-            every,
-            max_failures,
+        driver = TrainingDriver(
+            function=function,
+            loop=loop,
+            reader=reader,
+            start=start,
+            callback=callback and call_back,
+            is_in_lockstep=callback is not None and _needs_lockstep(loop, source, callback),
+            keeps_outputs=keeps_outputs,
+            report=stack.enter_context(bar),
+            checkpointer=checkpointer,
+            checkpoint_every=every,
+            max_failures=max_failures,
         )
-        driver = TrainingDriver(config, reader, start)
         final = program.final_state(driver.run())
         if guard:
             guard.finish()
     if not keeps_outputs:
         return final, None
     if input_order:
-        return final, program.outputs(log.in_input_order(source))
-    return final, program.stacked_outputs(log)
+        return final, program.outputs(start.outputs.in_input_order(source))
+    return final, program.stacked_outputs(start.outputs)
 
 
 def _needs_lockstep(loop: StepLoop, source: BatchSource, callback: Callable[..., Any]) -> bool:
@@ -152,13 +152,8 @@ def _check_rows(program: StepProgram, reader: BatchReader, input_order: bool) ->
     loop = program.loop
     if not loop.schema.rows:
         return
-    analysis = PaddingAnalysis(
-        loop.step.computation,
-        len(loop.types),
-        loop.width,
-        loop.replicas,
-        lambda: program.trace_doubled().step.computation,
-    )
+    step, doubled = loop.step.computation, program.trace_doubled
+    analysis = PaddingAnalysis(step, len(loop.types), loop.width, loop.replicas, doubled)
 
     def check_padding(cause: str) -> None:
         if leak := analysis.leak:

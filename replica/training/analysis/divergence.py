@@ -19,13 +19,8 @@ from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import U64, Array, integer_type
 from compiler.ops import elementwise as ops
+from compiler.ops.communication import collectives
 from compiler.ops.communication.asynchronous import Start
-from compiler.ops.communication.collectives import (
-    CollectiveOp,
-    all_gather,
-    all_reduce,
-    collective_broadcast,
-)
 from compiler.ops.communication.replica_ids import ReplicaId
 from compiler.ops.communication.transfers import ChannelOp
 from compiler.ops.custom_calls.record import LAPACK_TARGETS, custom_call
@@ -61,11 +56,11 @@ class _SpreadAnalysis(Analysis[Spread]):
         self, instruction: Instruction, result: Shape, operands: Sequence[Spread]
     ) -> Spread:
         op = instruction.op
-        if op in (all_reduce, all_gather, collective_broadcast):
+        if op in (collectives.all_reduce, collectives.all_gather, collectives.collective_broadcast):
             groups = instruction["replica_groups"]
             if not groups or len(groups[0]) == self._replicas:
                 return Spread.EQUAL
-        if isinstance(op, CollectiveOp | Start | ChannelOp) or is_callback(instruction):
+        if isinstance(op, collectives.CollectiveOp | Start | ChannelOp) or is_callback(instruction):
             return Spread.UNKNOWN
         if _may_drop_local_part(instruction, operands):
             return Spread.UNKNOWN
@@ -156,10 +151,8 @@ class Difference(NamedTuple):
 
 def first_difference(hashes: Array) -> Difference | None:
     """Searches hashes that are indexed by step, replica and array."""
-    differs = hashes != hashes[:, :1]
-    if not differs.any():
-        return None
-    return Difference(*map(int, np.unravel_index(differs.argmax(), differs.shape)))
+    found = np.argwhere(hashes != hashes[:, :1])
+    return Difference(*found[0].tolist()) if len(found) else None
 
 
 def divergence_error(name: str, replica: int, when: str) -> InvalidArgumentError:

@@ -182,9 +182,8 @@ class CountAnalysis(Analysis[CountUse]):
         name, values = instruction.op.name, _without_indices(instruction, operands)
         if name in _HOMOGENEOUS or isinstance(instruction.op, Movement | CollectiveOp):
             common = functools.reduce(self.join, values, CountUse(None))
-            return (
-                replace(common, degree=_IRREGULAR) if _is_rounded(instruction, common) else common
-            )
+            is_rounded = common.degree and _converts_to_integer(instruction)
+            return replace(common, degree=_IRREGULAR) if is_rounded else common
         if not (cause := next((x.cause for x in values if x.degree), None)) or name in _BITWISE:
             return CountUse()
         degree = self._degree(instruction, values)
@@ -231,10 +230,8 @@ def _origin(x: Instruction) -> Instruction:
     return _origin(x.operands[0]) if is_copy else x
 
 
-def _is_rounded(instruction: Instruction, operand: CountUse) -> bool:
-    if instruction.op.name != "convert" or not operand.degree:
-        return False
-    return instruction.operands[0].shape.type.is_float and instruction.shape.type.is_integer
+def _converts_to_integer(x: Instruction) -> bool:
+    return x.op.name == "convert" and x.operands[0].shape.type.is_float and x.shape.type.is_integer
 
 
 def _constant_value(x: Instruction) -> float | None:

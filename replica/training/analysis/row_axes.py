@@ -205,10 +205,8 @@ class RowAnalysis(Analysis[RowUse]):
         self, instruction: Instruction, result: Shape, operands: Sequence[RowUse]
     ) -> bool:
         if instruction.op.name == "scatter":  # a histogram, or a sum for each class
-            indexed = (
-                *instruction["scatter_dims_to_operand_dims"],
-                *instruction["input_batching_dims"],
-            )
+            keys = "scatter_dims_to_operand_dims", "input_batching_dims"
+            indexed = [axis for key in keys for axis in instruction[key]]
             is_by_row = len(indexed) > 1 and self._width in (result.dims[n] for n in indexed)
             return operands[len(operands) // 2].has_rows and not is_by_row
         is_whole_sum = is_sum(instruction) and not result.dims

@@ -15,14 +15,10 @@ from compiler.errors import FailedPreconditionError, ReplicaError
 from compiler.hlo.shape import Shape
 from replica.data.sources import BatchReader, Position
 from replica.training.analysis.divergence import divergence_error
+from replica.training.checkpoints import stored_step
 from replica.training.checkpoints.callback_fingerprint import callback_fingerprint
 from replica.training.checkpoints.store import Checkpoint, CheckpointFolder
-from replica.training.checkpoints.stored_step import (
-    Arguments,
-    StoredStep,
-    find_difference,
-    fingerprint,
-)
+from replica.training.checkpoints.stored_step import Arguments, StoredStep
 from replica.training.outputs import OutputLog, StartPoint
 from replica.training.program import StepProgram
 from replica.training.state import TrainingState
@@ -60,7 +56,7 @@ class Checkpointer:
             "tracer": program.tracer,
             "replicas": loop.replicas,
             "target": target,
-            "program": fingerprint(loop.step.computation),
+            "program": stored_step.fingerprint(loop.step.computation),
             "flush_subnormals": program.options.flush_subnormals,
             "keep_outputs": keeps_outputs,
             "data": {
@@ -78,7 +74,7 @@ class Checkpointer:
         return StoredStep.of(self._program.loop.step.computation)
 
     def save(
-        self, position: Position, state: TrainingState, outputs: OutputLog, *, is_stopped: bool
+        self, position: Position, state: TrainingState, outputs: OutputLog, is_stopped: bool
     ) -> None:
         leaves = dict(zip(state.names(), state.stacks, strict=True))
         stacked = [name for name, stack in leaves.items() if len(stack) > 1]
@@ -106,18 +102,12 @@ class Checkpointer:
                 raise self._resume_error("is of another dataset: its contents differ")
             goes_on = self._check_call(saved, state, takes_any_state)
             is_stopped = not goes_on and self._first_callback in saved.run["stopped_by"]
-        if (target := saved.run["target"]) != self._run["target"]:
-            self._warn(
-                f"was computed with {target} code, and this cluster runs {self._run['target']}"
-            )
+        if (then := saved.run["target"]) != (now := self._run["target"]):
+            self._warn(f"was computed with {then} code, and this cluster runs {now}")
         path, step = self._folder.path, saved.position.step
         if is_stopped:
-            _log.warning(
-                "this callback stopped the run in %s after %d steps; to go on, pass the state that "
-                "is now returned",
-                path,
-                step,
-            )
+            news = f"this callback stopped the run in {path} after {step} steps"
+            _log.warning("%s; to go on, pass the state that is now returned", news)
         else:
             _log.info("resuming %s from step %d", path, step)
         return StartPoint(saved.position, state, saved.outputs, is_stopped)
@@ -154,9 +144,8 @@ class Checkpointer:
         for name, label, is_own in zip(now, labels, given.is_per_replica):
             for number, row in enumerate(() if is_own else stacks[name][1:], 1):
                 if not np.array_equal(row, stacks[name][0], equal_nan=True):
-                    raise divergence_error(
-                        label, number, f"in the checkpoint in {self._folder.path}"
-                    )
+                    where = f"in the checkpoint in {self._folder.path}"
+                    raise divergence_error(label, number, where)
         return replace(given, stacks=[stacks[name] for name in now])
 
     def _check_program(self, saved: Checkpoint, state: TrainingState) -> None:
@@ -166,7 +155,7 @@ class Checkpointer:
             then, now = (Shape.tuple_of(*shapes[1:]) for shapes in (span.shapes, loop.recorded))
             raise self._resume_error(f"is of another program: its outputs were {then}, not {now}")
         step = loop.step.computation
-        is_alike = fingerprint(step) == saved.run["program"]
+        is_alike = stored_step.fingerprint(step) == saved.run["program"]
         if is_alike and (saved.step is None or saved.step.confirms(step)):
             return
         release, tracer = saved.run["release"], saved.run.get("tracer")
@@ -182,8 +171,9 @@ class Checkpointer:
             self._warn(f"is from release {release} with {tracer}, which traced the step otherwise")
 
     def _loop_for(self, replicas: int) -> StepLoop:
+        loop = self._program.loop
         try:
-            return self._program.loop_for(replicas)
+            return loop if replicas == loop.replicas else self._program.retrace(replicas)
         except (ReplicaError, ValueError, TypeError) as error:
             raise self._resume_error(
                 f"is of another program: this step cannot run on its {replicas} replicas ({error})"
@@ -206,7 +196,7 @@ class Checkpointer:
             for shards in batches
         ]
         try:
-            return find_difference(stored, loop.step.computation, probes, loop.names)
+            return stored_step.find_difference(stored, loop.step.computation, probes, loop.names)
         except ReplicaError as error:
             raise self._resume_error(
                 f"is of a step that was traced otherwise, and the two cannot be compared ({error})"

@@ -78,8 +78,7 @@ class _CheckpointSlot:
     def foreign_file(self, *, was_unmarked: bool) -> Path | None:
         """A file that saving would overwrite, and that is not known to be a checkpoint's.
 
-        Args:
-            was_unmarked: Whether the folder was used in format version 1, which left no marker.
+        `was_unmarked` is whether the folder was used in format version 1, which left no marker.
         """
         if os.path.lexists(self.path) and not self.path.is_dir():
             return self.path
@@ -179,11 +178,8 @@ class _CheckpointSlot:
 
     def _extend_outputs(self, records: bytearray) -> None:
         path = self.path / _OUTPUTS
-        if (
-            not path.exists()
-            or path.stat().st_size < self._output_bytes
-            or path.stat().st_nlink > 1
-        ):
+        is_intact = path.exists() and path.stat().st_size >= self._output_bytes
+        if not is_intact or path.stat().st_nlink > 1:
             path.unlink(missing_ok=True)
             self._output_bytes = self._output_checksum = 0
         new = bytes(records[self._output_bytes :])
@@ -197,10 +193,7 @@ class CheckpointFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._slots = [
-            _CheckpointSlot(path / "a"),
-            _CheckpointSlot(path / "b"),
-        ]  # the next to be written is first
+        self._slots = [_CheckpointSlot(path / name) for name in "ab"]  # the first is written next
         self._refuse_foreign_files()
 
     def _refuse_foreign_files(self) -> None:
@@ -245,14 +238,6 @@ class CheckpointFolder:
                 f"{self.path}: {error.strerror}. The one before is whole; mend this and run again"
             ) from None
         self._slots.reverse()
-
-
-@contextlib.contextmanager
-def open_folder(name: str | os.PathLike[str]) -> Iterator[CheckpointFolder]:
-    """Makes the folder if need be, and keeps other runs out of it."""
-    path = Path(name).expanduser().absolute()
-    with _lock(path):
-        yield CheckpointFolder(path)
 
 
 @contextlib.contextmanager
@@ -331,8 +316,9 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    """Locks the folder, or refuses if another run has it."""
+def open_folder(name: str | os.PathLike[str]) -> Iterator[CheckpointFolder]:
+    """Makes the folder if need be, and locks it. It is refused if another run has it."""
+    folder = Path(name).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / "lock").open("ab", buffering=0)
@@ -352,7 +338,7 @@ def _lock(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:  # as on some cluster file systems
             _log.info("%s cannot be locked: %s", folder, error.strerror)
-        yield
+        yield CheckpointFolder(folder)
 
 
 def _unlock(file: IO[bytes]) -> None:

@@ -14,18 +14,9 @@ from compiler.hlo.rewrite import rewrite
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, element_type
 from compiler.lir.maths.floats import fraction_bits
+from compiler.ops import structure
 from compiler.ops.custom_calls.record import ASSERTION
 from compiler.ops.no_ops import stop_gradient
-from compiler.ops.structure import (
-    after_all,
-    broadcast,
-    constant,
-    full,
-    get_tuple_element,
-    literal,
-    scalar,
-    tuple_,
-)
 from compiler.passes.collectives import bind_replicas
 from compiler.text.parser import parse_printed
 from replica.training.analysis.dataflow import all_instructions, is_callback
@@ -51,10 +42,11 @@ class StoredStep:
         constants: dict[str, Array] = {}
 
         def set_aside(x: Instruction) -> Instruction | None:
-            if x.op is not constant or x.shape.size <= _MAX_PRINTED_ELEMENTS:
+            if x.op is not structure.constant or x.shape.size <= _MAX_PRINTED_ELEMENTS:
                 return None
             constants[name := str(len(constants))] = x["literal"].array
-            stand_in = broadcast(scalar(x.shape.type, 0), dimensions=(), shape=x.shape)
+            zero = structure.scalar(x.shape.type, 0)
+            stand_in = structure.broadcast(zero, dimensions=(), shape=x.shape)
             stand_in.annotations = {_REFERENCE: _reference_to(name)}
             return stand_in
 
@@ -65,7 +57,7 @@ class StoredStep:
 
         def put_back(x: Instruction) -> Instruction | None:
             array = arrays.get(x.annotations.get(_REFERENCE, ""))
-            return None if array is None else literal(array)
+            return None if array is None else structure.literal(array)
 
         return rewrite(parse_printed(self.text), put_back)
 
@@ -90,8 +82,8 @@ def _without_checks(step: Computation) -> Computation:
 
     def dropped(x: Instruction) -> Instruction | None:
         if x.op is stop_gradient:  # stored as this identity, which fingerprints depend on
-            return get_tuple_element(tuple_(*x.operands), index=0)
-        return tuple_() if x.attributes.get("custom_call_target") == ASSERTION else None
+            return structure.get_tuple_element(structure.tuple_(*x.operands), index=0)
+        return structure.tuple_() if x.attributes.get("custom_call_target") == ASSERTION else None
 
     return rewrite(step, dropped)
 
@@ -129,7 +121,7 @@ def find_difference(
 
 
 def _constants(step: Computation) -> Iterator[Instruction]:
-    return (x for x in all_instructions(step) if x.op is constant)
+    return (x for x in all_instructions(step) if x.op is structure.constant)
 
 
 def _without_callbacks(step: Computation) -> Computation:
@@ -138,16 +130,14 @@ def _without_callbacks(step: Computation) -> Computation:
 
 def _zeros(shape: Shape) -> Instruction:
     if shape.is_tuple:
-        return tuple_(*map(_zeros, shape.elements))
-    return after_all() if shape.is_token else full(shape, 0)
+        return structure.tuple_(*map(_zeros, shape.elements))
+    return structure.after_all() if shape.is_token else structure.full(shape, 0)
 
 
 def _evaluate(step: Computation, arguments: Arguments) -> list[Array]:
     """Runs a step in the evaluator, which needs no cluster of the size that the checkpoint had."""
-    return [
-        np.stack(leaf)
-        for leaf in zip(*run_replicas(bind_replicas(step, len(arguments)), arguments))
-    ]
+    results = run_replicas(bind_replicas(step, len(arguments)), arguments)
+    return [np.stack(leaf) for leaf in zip(*results)]
 
 
 def _perturb(arguments: Arguments, seed: int) -> Arguments:
