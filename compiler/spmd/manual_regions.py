@@ -5,12 +5,11 @@ and leaving it gathers the shards. Parameters and results that only pass into or
 stay sharded, so a plain pmap or shard_map dump moves no extra data.
 """
 
-from typing import Any
-
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.rewrite import with_callees
 from compiler.hlo.shape import Shape
 from compiler.ops import structure
 from compiler.ops.communication.collectives import all_gather
@@ -86,7 +85,8 @@ class RegionLowering:
 
     def _lower_callee(self, callee: Computation) -> Computation:
         if not any(
-            _target(i) in SHARD_BOUNDARIES | IDENTITIES or self._changed_callees(i)
+            _target(i) in SHARD_BOUNDARIES | IDENTITIES
+            or any(self._rewritten[x] is not x for x in i.called)
             for i in callee.instructions
         ):
             return callee
@@ -124,22 +124,12 @@ class RegionLowering:
             elif old.op is structure.get_tuple_element and operands[0].op is structure.tuple_:
                 new[old] = structure.member(operands[0], old["index"])
             else:
-                changes = self._changed_callees(old)
-                same = not changes and tuple(operands) == old.operands
-                new[old] = old if same else old.clone(operands, **changes)
+                attributes = with_callees(old, self._rewritten.__getitem__)
+                same = attributes is old.attributes and tuple(operands) == old.operands
+                new[old] = old if same else old.clone(operands, **attributes)
                 if new[old].has_effect:
                     effects.append(new[old])
         return effects
-
-    def _changed_callees(self, instruction: Instruction) -> dict[str, Any]:
-        changes = {}
-        for key in instruction.op.computation_attributes:
-            old = instruction[key]
-            renew = self._rewritten.get
-            new = tuple(map(renew, old)) if isinstance(old, tuple) else renew(old)
-            if new != old:
-                changes[key] = new
-        return changes
 
     def _crossings(self, boundary: Instruction) -> list[tuple[Instruction, Shape, Sharding]]:
         """Each operand of a boundary, with its shape on the other side and its sharding."""

@@ -44,10 +44,35 @@ class Partitioned:
         return "is_scheduled" in self.module.header
 
     @property
+    def is_pmap(self) -> bool:
+        """Whether the parameters carry the metadata that JAX gives those of every `pmap`."""
+        names = [p.source.op_name if p.source else "" for p in self.module.parameters]
+        return bool(names) and all(name.startswith("flat_args[") for name in names)
+
+    @property
     def argument_shapes(self) -> list[Shape]:
         """The global shapes where they are known, and else those of a shard."""
         pairs = zip(self.computation.program_shape.parameters, self.argument_shardings)
         return [sharding.global_shape(shard) if sharding else shard for shard, sharding in pairs]
+
+    def conventional_result_shardings(self) -> list[Sharding | None]:
+        """The sharding that each result has if JAX's defaults applied, where that can be told.
+
+        A `pmap` with `out_axes=None`, or a sharding constraint, can give the same instructions for
+        another shape. So the caller must make the assumption known, and compare the copies.
+        """
+        root, replicas = self.module.root, self.replicas
+        if self.is_pmap:
+            return [_pmap_result_sharding(shape, replicas) for shape in root.shape.leaves()]
+        # Where the user chose a result's sharding, even a total may be a shard of something larger.
+        propagates = self.module.header.get("allow_spmd_sharding_propagation_to_output", "false")
+        return [
+            Sharding.replicated(replicas)
+            if "false" not in propagates and _is_total(value, replicas)
+            else None
+            for value in (root.operands if root.op is structure.tuple_ else [root])
+            for _ in value.shape.leaves()
+        ]
 
 
 def partition(module: Computation, replicas: int | None = None) -> Partitioned:
@@ -145,32 +170,6 @@ def _sharded_members(shape: Shape) -> Iterator[Shape]:
         yield shape
     for element in shape.elements:
         yield from _sharded_members(element)
-
-
-def is_pmap(module: Computation) -> bool:
-    """Whether the parameters carry the metadata that JAX gives those of every `pmap`."""
-    names = [p.source.op_name if p.source else "" for p in module.parameters]
-    return bool(names) and all(name.startswith("flat_args[") for name in names)
-
-
-def conventional_result_shardings(module: Computation, replicas: int) -> list[Sharding | None]:
-    """The sharding that each result has if JAX's defaults applied, where that can be told.
-
-    A `pmap` with `out_axes=None`, or a sharding constraint, can give the same instructions for
-    another shape. So the caller must make the assumption known, and compare any copies it drops.
-    """
-    root = module.root
-    if is_pmap(module):
-        return [_pmap_result_sharding(shape, replicas) for shape in root.shape.leaves()]
-    # Where the user chose a result's sharding, even a total may be a shard of something larger.
-    propagates = module.header.get("allow_spmd_sharding_propagation_to_output", "false")
-    return [
-        Sharding.replicated(replicas)
-        if "false" not in propagates and _is_total(value, replicas)
-        else None
-        for value in (root.operands if root.op is structure.tuple_ else [root])
-        for _ in value.shape.leaves()
-    ]
 
 
 def _pmap_result_sharding(shard: Shape, replicas: int) -> Sharding | None:

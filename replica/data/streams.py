@@ -325,7 +325,10 @@ _lock = threading.Lock()
 def _unread_of(iterator: Iterator[Any]) -> _Unread:
     """The record that is kept for an iterator for as long as it lives."""
     with _lock:
-        _forget_unreachable()
+        unshared = {0: object()}  # with the reference count of an iterator that the user dropped
+        for key in list(_owned):
+            if sys.getrefcount(_owned[key]) == sys.getrefcount(unshared[0]):
+                del _owned[key], _unread[key]
         if (key := id(iterator)) not in _unread:
             _unread[key] = _Unread()
             try:
@@ -333,10 +336,3 @@ def _unread_of(iterator: Iterator[Any]) -> _Unread:
             except TypeError:
                 _owned[key] = iterator
         return _unread[key]
-
-
-def _forget_unreachable() -> None:
-    unshared = {0: object()}
-    for key in list(_owned):
-        if sys.getrefcount(_owned[key]) == sys.getrefcount(unshared[0]):
-            del _owned[key], _unread[key]

@@ -21,12 +21,8 @@ from compiler.hlo.types import Array
 from compiler.spmd.partition import partition, python_calls
 from compiler.spmd.sharding import Sharding
 from compiler.text.parser import parse_hlo
-from replica.dispatch.compiled_function import (
-    ArgumentKey,
-    ArgumentSelector,
-    Lowered,
-    replace_arguments,
-)
+from replica.dispatch import compiled_function
+from replica.dispatch.compiled_function import ArgumentKey, ArgumentSelector, Lowered
 from replica.jax import internals
 from replica.jax.internals import Aval
 
@@ -54,7 +50,7 @@ class CallSignature(NamedTuple):
         def of_leaves(*leaves: Any) -> Any:
             statics = {key: value for key, _, value in self.statics}
             args, kwargs = self.tree.unflatten(leaves)
-            args, kwargs = replace_arguments(args, kwargs, statics)
+            args, kwargs = compiled_function.replace_arguments(args, kwargs, statics)
             return function(*args, **kwargs)
 
         return of_leaves

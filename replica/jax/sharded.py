@@ -84,7 +84,7 @@ class ShardedArray(jax.Array):
         return getattr(self.__jax_array__(), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _identity, (self.__jax_array__(),)
+        return _same, (self.__jax_array__(),)
 
     def __repr__(self) -> str:
         if self.is_deleted():
@@ -103,7 +103,7 @@ def to_argument(
     return to_host(leaf, aval)
 
 
-def _identity(array: Any) -> Any:
+def _same(array: Any) -> Any:  # saved pickles name this function
     return array
 
 

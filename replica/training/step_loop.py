@@ -176,7 +176,15 @@ def hlo_step(computation: Computation, *, may_pad: bool) -> StepFunction:
         columns, container = tree_flatten(batch)
         arguments += [columns[number] for number in parameter_order(container)]
         has_mask = mask is not None and len(parameters) > len(arguments)
-        results = _call_checked(computation, parameters, arguments + [mask] * has_mask)
+        arguments += [mask] * has_mask
+        for number, (x, shape) in enumerate(zip(arguments, parameters)):
+            arguments[number] = x.astype(shape.dtype) if is_weak(x) else x
+        if (shapes := [Shape(x.dtype, x.shape) for x in arguments]) != parameters:
+            raise InvalidArgumentError(
+                f"{computation.name} takes {Shape.tuple_of(*parameters)}, but the state, one "
+                f"replica's rows and any mask are {Shape.tuple_of(*shapes)}"
+            )
+        results = tracing.call_computation(computation, *arguments)
         if may_pad and not has_mask:
             raise InvalidArgumentError(
                 f"some batches may need padding, but {computation.name} takes no mask; add a last "
@@ -202,16 +210,3 @@ def parameter_order(batch: TreeDef) -> list[int]:
     by_number = sorted(places, key=lambda n: (paths[n][0][:3], len(paths[n][0]), paths[n][0]))
     moved = dict(zip(places, by_number))
     return [moved.get(number, number) for number in range(len(paths))]
-
-
-def _call_checked(
-    computation: Computation, takes: list[Shape], arguments: list[Tensor]
-) -> list[Tensor]:
-    typed = [x.astype(shape.dtype) if is_weak(x) else x for x, shape in zip(arguments, takes)]
-    given = typed + arguments[len(takes) :]
-    if (shapes := [Shape(x.dtype, x.shape) for x in given]) != takes:
-        raise InvalidArgumentError(
-            f"{computation.name} takes {Shape.tuple_of(*takes)}, but the state, one replica's rows "
-            f"and any mask are {Shape.tuple_of(*shapes)}"
-        )
-    return tracing.call_computation(computation, *given)

@@ -24,13 +24,7 @@ from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import parameter
-from compiler.spmd.partition import (
-    Partitioned,
-    conventional_result_shardings,
-    is_pmap,
-    partition,
-    python_calls,
-)
+from compiler.spmd.partition import Partitioned, partition, python_calls
 from compiler.spmd.sharding import Sharding
 from compiler.text.decoding import decode
 from compiler.text.parser import parse_hlo
@@ -129,7 +123,7 @@ def _argument_sharding(program: Partitioned, number: int, given: Shape) -> Shard
     declared, replicas = program.computation.parameters[number], program.replicas
     shard, stated = declared.shape, program.argument_shardings[number]
     candidates = [stated or Sharding.replicated(replicas)]
-    if not stated and is_pmap(program.module):
+    if not stated and program.is_pmap:
         mapped = (axis for axis, size in enumerate(shard.dims) if size == 1)
         candidates += [Sharding.along(axis, replicas) for axis in mapped]
     shapes = {sharding.global_shape(shard): sharding for sharding in candidates}
@@ -158,7 +152,7 @@ def result_shardings(program: Partitioned, arguments: Sequence[Sharding]) -> lis
     """
     stacked, stated = Sharding.stacked(0, program.replicas), program.result_shardings
     unknown = [number for number, sharding in enumerate(stated) if sharding is None]
-    usual = conventional_result_shardings(program.module, program.replicas) if unknown else stated
+    usual = program.conventional_result_shardings() if unknown else stated
     shardings = [known or assumed or stacked for known, assumed in zip(stated, usual)]
     if is_per_replica(arguments) or (program.replicas > 1 and _may_diverge(program)):
         shardings = [stacked if s.is_replicated or len(s.groups) > 1 else s for s in shardings]

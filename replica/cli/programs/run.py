@@ -9,7 +9,6 @@ import operator
 import os
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -326,9 +325,7 @@ class _QueueServer:
             Consumer(self._device, replica, "outfeed", partial(self._record, replica))
             for replica in range(client.replicas)
         ]
-        self._received: dict[Shape, list[list[HostValue]]] = defaultdict(
-            lambda: [[] for _ in range(client.replicas)]
-        )
+        self._received: dict[Shape, list[list[HostValue]]] = {}  # by shape, then by replica
 
     def run(self, batches: Iterable[Batch], *, are_last: bool = True) -> list[Array]:
         """Runs the program once, for its results. It fails if it reads past the last batches."""
@@ -353,7 +350,8 @@ class _QueueServer:
             yield self.run(chunk, are_last=False)
 
     def _record(self, replica: int, value: HostValue) -> None:
-        self._received[shape_of(value)][replica].append(value)
+        by_replica = self._received.setdefault(shape_of(value), [[] for _ in self._consumers])
+        by_replica[replica].append(value)
 
     def has_leftovers(self) -> bool:
         """Whether any replica has left batches unread, after the last run."""

@@ -12,7 +12,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -41,12 +40,8 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
 # What these make of a count is a random number.
 _BITWISE = {"xor", "shift-left", "shift-right-logical", "bitcast-convert", "rng-bit-generator"}
 
-
-class PaddingLeak(NamedTuple):
-    """A result of the step that padding would change, and the instruction to blame if known."""
-
-    result: int
-    cause: Instruction | None
+# The number of a result that padding would change, and the instruction to blame if known.
+PaddingLeak = tuple[int, Instruction | None]
 
 
 @dataclass(frozen=True)
@@ -95,13 +90,13 @@ class PaddingAnalysis:
         is_mask_used = any(use.uses_mask for use in self._row_uses)
         for number, shape, use in self._results():
             if use.fault:
-                yield PaddingLeak(number, use.fault)
+                yield number, use.fault
             elif use.uses_batch and not use.uses_mask:
                 # The caller takes the padding out of outputs. A mask in the state may do so there.
                 may_keep_rows = number >= self.state_leaves or is_mask_used
                 keeps_rows = may_keep_rows and self._rows.can_hold_rows(shape.dims)
                 if use.mixer or (use.has_rows and (use.is_displaced or not keeps_rows)):
-                    yield PaddingLeak(number, use.mixer)
+                    yield number, use.mixer
 
     def _miscounted_results(self) -> Iterator[PaddingLeak]:
         """The results that depend on the number of rows, padding included."""
@@ -128,7 +123,7 @@ class PaddingAnalysis:
             for number, shape, use in self._results():
                 may_be_indices = shape.type.is_integer and 0 in use.axes
                 if counts[number].degree and applies_to(use) and not may_be_indices:
-                    yield PaddingLeak(number, counts[number].cause)
+                    yield number, counts[number].cause
 
 
 def _is_unmasked_total(use: RowUse) -> bool:

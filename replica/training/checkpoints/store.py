@@ -107,10 +107,10 @@ class _CheckpointSlot:
         return dict(document)
 
     def load(self, manifest: dict[str, Any]) -> Checkpoint:
-        state = self._arrays(_STATE, manifest, manifest["state"])
+        state = self._arrays(_STATE, manifest, "state")
         step = None
         if manifest["version"] > 1:
-            constants = self._arrays(_CONSTANTS, manifest, manifest["constants"])
+            constants = self._arrays(_CONSTANTS, manifest, "constants")
             step = StoredStep(self._read(_STEP, manifest).decode(), constants)
         spans = [
             OutputSpan(span["replicas"], tuple(map(_shape, span["shapes"])), span["steps"])
@@ -121,12 +121,10 @@ class _CheckpointSlot:
         position = Position(**manifest["position"])
         return Checkpoint(position, manifest["run"], state, manifest["stacked"], outputs, step)
 
-    def _arrays(
-        self, name: str, manifest: dict[str, Any], entries: Mapping[str, list[Any]]
-    ) -> dict[str, Array]:
+    def _arrays(self, name: str, manifest: dict[str, Any], section: str) -> dict[str, Array]:
         data = self._read(name, manifest)
         tensors = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
-        shapes = {key: _shape(entry) for key, entry in entries.items()}
+        shapes = {key: _shape(entry) for key, entry in manifest[section].items()}
         return {
             key: np.frombuffer(tensors[key]["data"], shape.dtype).reshape(shape.dims)
             for key, shape in shapes.items()
@@ -164,7 +162,19 @@ class _CheckpointSlot:
         files = {**self._step_files, **self._replace(_STATE, _serialize(checkpoint.state))}
         self._extend_outputs(checkpoint.outputs.records)
         files[_OUTPUTS] = [self._output_bytes, self._output_checksum]
-        document = {**_manifest(checkpoint), "files": files}
+        document = {
+            "version": FORMAT_VERSION,
+            "position": checkpoint.position._asdict(),
+            "run": checkpoint.run,
+            "state": _entries(checkpoint.state),
+            "constants": _entries(checkpoint.step.constants),
+            "stacked": checkpoint.stacked,
+            "outputs": [
+                {"replicas": s.replicas, "steps": s.steps, "shapes": list(map(_entry, s.shapes))}
+                for s in checkpoint.outputs.spans
+            ],
+            "files": files,
+        }
         text = json.dumps({**document, "checksum": _checksum_of(document)}, indent=1) + "\n"
         self._replace(_DRAFT, text.encode())
         (self.path / _DRAFT).replace(self.path / _MANIFEST)
@@ -246,21 +256,6 @@ def _record_damage(slot: _CheckpointSlot, damage: list[str]) -> Iterator[None]:
         yield
     except _DamagedError as error:
         damage.append(f"in {slot.path}, {error}")
-
-
-def _manifest(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {
-        "version": FORMAT_VERSION,
-        "position": checkpoint.position._asdict(),
-        "run": checkpoint.run,
-        "state": _entries(checkpoint.state),
-        "constants": _entries(checkpoint.step.constants if checkpoint.step else {}),
-        "stacked": checkpoint.stacked,
-        "outputs": [
-            {"replicas": s.replicas, "steps": s.steps, "shapes": list(map(_entry, s.shapes))}
-            for s in checkpoint.outputs.spans
-        ],
-    }
 
 
 def _entries(arrays: Mapping[str, Array]) -> dict[str, list[Any]]:

@@ -154,3 +154,8 @@ def test_axes_that_do_not_fit_are_named(client, options, arguments, message):
 def test_it_must_be_the_outermost_transformation(client):
     with pytest.raises(replica.UnimplementedError, match="applied last"):
         jax.grad(lambda x: pmap(jnp.sin, client=client)(x).sum())(X)
+
+
+def test_a_result_that_an_earlier_release_pickled_still_loads():
+    saved = b"creplica.jax.sharded\n_same\n(I7\ntR."  # as it wrapped the array, here around a 7
+    assert pickle.loads(saved) == 7
