@@ -370,6 +370,11 @@ def check_limits(computation: Computation) -> None:
         )
 
 
+def all_instructions(computation: Computation) -> Iterator[Instruction]:
+    """Yields the instructions of a computation and of all that it calls."""
+    return (x for callee in computation.walk() for x in callee.instructions)
+
+
 def post_order(
     roots: Iterable[Instruction], known: Container[Instruction] = ()
 ) -> list[Instruction]:

@@ -8,7 +8,7 @@ stay sharded, so a plain pmap or shard_map dump moves no extra data.
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.rewrite import with_callees
 from compiler.hlo.shape import Shape
 from compiler.ops import structure
@@ -26,8 +26,7 @@ Shardings = tuple[Sharding, ...]
 def manual_region_devices(module: Computation) -> int | None:
     """How many devices the module's manual regions are for, if it has any."""
     meshes = sharding_text.read_meshes(module.header)
-    instructions = (x for each in module.walk() for x in each.instructions)
-    for boundary in (x for x in instructions if _target(x) in SHARD_BOUNDARIES):
+    for boundary in (x for x in all_instructions(module) if _target(x) in SHARD_BOUNDARIES):
         if _target(boundary).startswith("xla.sdy"):
             counts = [s.replicas for s in _shardy_shardings(boundary, meshes)]
         else:
@@ -84,11 +83,9 @@ class RegionLowering:
         return local, tuple(shardings), tuple(results)
 
     def _lower_callee(self, callee: Computation) -> Computation:
-        if not any(
-            _target(i) in SHARD_BOUNDARIES | IDENTITIES
-            or any(self._rewritten[x] is not x for x in i.called)
-            for i in callee.instructions
-        ):
+        has_markers = any(_target(x) in SHARD_BOUNDARIES | IDENTITIES for x in callee.instructions)
+        called = (each for x in callee.instructions for each in x.called)
+        if not has_markers and all(self._rewritten[each] is each for each in called):
             return callee
         new = {p: p for p in callee.parameters}
         effects = self._rewrite(callee, new)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.attributes import AttrType
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.shape import Shape
 from compiler.ops import structure
 from compiler.ops.communication.collectives import all_reduce
@@ -104,11 +104,10 @@ def _header_count(module: Computation, key: str) -> int:
 def _replicas_in_groups(module: Computation) -> int:
     """The fewest replicas that hold every member of every replica group."""
     highest = 0
-    for computation in module.walk():
-        for instruction in computation.instructions:
-            for key, attribute in instruction.op.attributes.items():
-                if attribute.type is AttrType.GROUPS:
-                    highest = max([highest, *(m for group in instruction[key] for m in group)])
+    for instruction in all_instructions(module):
+        for key, attribute in instruction.op.attributes.items():
+            if attribute.type is AttrType.GROUPS:
+                highest = max([highest, *(m for group in instruction[key] for m in group)])
     return device_count((highest + 1,))
 
 
@@ -132,15 +131,14 @@ def flatten_signature(computation: Computation) -> Computation:
 def python_calls(module: Computation) -> dict[int, Instruction]:
     """A module's calls to Python, by the index of the callback that each calls."""
     calls = {}
-    for computation in module.walk():
-        for x in computation.instructions:
-            if x.op is custom_call and x["custom_call_target"] in PYTHON_CALLBACKS:
-                index = custom_call.expand(x)["index"]
-                if not 0 <= index < _MAX_CALLBACKS:
-                    raise InvalidArgumentError(
-                        f"{x.label}: expected an index below {_MAX_CALLBACKS}, got {index}"
-                    )
-                calls[index] = x
+    for x in all_instructions(module):
+        if x.op is custom_call and x["custom_call_target"] in PYTHON_CALLBACKS:
+            index = custom_call.expand(x)["index"]
+            if not 0 <= index < _MAX_CALLBACKS:
+                raise InvalidArgumentError(
+                    f"{x.label}: expected an index below {_MAX_CALLBACKS}, got {index}"
+                )
+            calls[index] = x
     return calls
 
 

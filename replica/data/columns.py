@@ -94,11 +94,10 @@ class Columns:
         return len(self.arrays[0])
 
 
-def split_fields(leaf: Any) -> Any:
+def split_fields(leaf: Any) -> Tree:
     """An array of records as a dict with a view of each field; anything else as it is."""
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.names is None:
-        return leaf
-    return {name: split_fields(leaf[name]) for name in leaf.dtype.names}
+    fields = leaf.dtype.names if isinstance(leaf, np.ndarray) else None
+    return leaf if fields is None else {name: split_fields(leaf[name]) for name in fields}
 
 
 def _has_columns(leaf: Any) -> bool:

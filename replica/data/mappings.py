@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import itertools
+import operator
 import os
 import time
 import weakref
@@ -25,6 +26,7 @@ _WRITEBACK_SECONDS = 60
 _SCRATCH_BYTES = 1 << 20  # small enough to stay in the cache
 _IOV_MAX = 1024
 
+_attributes = operator.attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
 _pwritev = ctypes.CDLL(None, use_errno=True).pwritev
 _pwritev.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 _pwritev.restype = ctypes.c_ssize_t
@@ -83,10 +85,6 @@ class OpenFile:
                 f"{self.path} was written to while a Dataset was using it; save new data under "
                 "another name, or open it again afterwards"
             )
-
-
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
 class MappedColumn:

@@ -132,11 +132,11 @@ class BatchReader(Protocol):
 
     # Checks, which are set up before any read.
 
-    def on_short_batch(self, check: Callable[[str], None]) -> None:
-        """Has `check` called with a description of a short batch, as soon as one is known."""
+    def check_batches(self, on_short: Callable[[str], None], *, refuses_gaps: bool) -> None:
+        """Has `on_short` called with a description of a short batch, as soon as one is known.
 
-    def refuse_gaps(self) -> None:
-        """Makes it an error to drop rows that others follow, as `input_order` needs."""
+        `refuses_gaps` makes it an error to drop rows that others follow, as `input_order` needs.
+        """
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         """Returns a check that the data has not changed, which may take as long as reading it.

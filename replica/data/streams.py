@@ -71,6 +71,12 @@ class _Item(NamedTuple):
     def __str__(self) -> str:
         return f"batch {self.number}" + (f" of epoch {self.epoch}" if self.epoch else "")
 
+    def columns(self) -> Columns:
+        try:
+            return Columns.of(self.value, "batch")
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self}: {error}") from None
+
 
 class _StreamReader(BatchReader):
     source: Stream
@@ -117,7 +123,7 @@ class _StreamReader(BatchReader):
 
     def _first_batch(self) -> Columns:
         while item := self._peek():
-            if batch := _columns(item):
+            if batch := item.columns():
                 return batch
             self._skip(item)
         raise InvalidArgumentError(
@@ -149,11 +155,8 @@ class _StreamReader(BatchReader):
     def samples(self) -> Sequence[BatchChunk]:
         return [self._sample] if self._sample else []
 
-    def on_short_batch(self, check: Callable[[str], None]) -> None:
-        self._check_short = check
-
-    def refuse_gaps(self) -> None:
-        self._refuses_gaps = True
+    def check_batches(self, on_short: Callable[[str], None], *, refuses_gaps: bool) -> None:
+        self._check_short, self._refuses_gaps = on_short, refuses_gaps
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         """Only a list is watched. Any other iterable is free to make what it likes."""
@@ -221,7 +224,7 @@ class _StreamReader(BatchReader):
     def _next_batch(self) -> Columns | None:
         """Peeks at the next batch to feed. It stays held, so its errors come at each call."""
         while item := self._peek():
-            batch = _columns(item)
+            batch = item.columns()
             if problem := _schema_mismatch(batch, self.schema):
                 raise InvalidArgumentError(f"{item}: {problem}")
             if len(batch) >= self._least_rows:
@@ -259,13 +262,6 @@ class _StreamReader(BatchReader):
                 self._error = error
                 raise
         return self._held
-
-
-def _columns(item: _Item) -> Columns:
-    try:
-        return Columns.of(item.value, "batch")
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{item}: {error}") from None
 
 
 def _schema_mismatch(batch: Columns, schema: Schema) -> str:

@@ -133,12 +133,10 @@ class _TableReader(BatchReader):
         last = self.source.steps_per_epoch - 1
         return [self._chunk(step, 1) for step in ([0, last] if self._remainder else [0])]
 
-    def on_short_batch(self, check: Callable[[str], None]) -> None:
+    def check_batches(self, on_short: Callable[[str], None], *, refuses_gaps: bool) -> None:
         if self._remainder and not self.source.drop_remainder:
-            check(f"{self.source.rows:,} rows do not fill batches of {self.schema.batch_size:,}")
-
-    def refuse_gaps(self) -> None:
-        if self._remainder and self.source.drop_remainder and self.source.seed is not None:
+            on_short(f"{self.source.rows:,} rows do not fill batches of {self.schema.batch_size:,}")
+        elif self._remainder and refuses_gaps and self.source.seed is not None:
             raise InvalidArgumentError(
                 f"input_order needs every row, but shuffle with drop_remainder leaves out "
                 f"{self._remainder:,} from anywhere in the data; do without one of the two"

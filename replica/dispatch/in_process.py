@@ -11,6 +11,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 
+from compiler.hlo.instruction import all_instructions
 from compiler.hlo.types import S32, Array
 from compiler.lir import llvm
 from compiler.lir.function import Module
@@ -45,10 +46,9 @@ class InProcessFunction(CompiledFunction[OutputsT]):
     def __init__(self, lowered: Lowered[OutputsT]) -> None:
         assert lowered.replicas == 1
         super().__init__(lowered)
-        computation = lowered.computation
-        program = LoadedProgram(compile_program(computation), lowered.callbacks)
+        program = LoadedProgram(compile_program(lowered.computation), lowered.callbacks)
         self._run: _Call = program.call_unchecked
-        instructions = [x for each in computation.walk() for x in each.instructions]
+        instructions = list(all_instructions(lowered.computation))
         if any(x.shape.is_array and x.shape.size >= _MIN_SHARED_ELEMENTS for x in instructions):
             self._run = functools.partial(_call_on_pool, self._run)
         if any(x.op in (while_, scan) for x in instructions):

@@ -63,7 +63,14 @@ def flatten_call(
     statics: tuple[tuple[ArgumentKey, type, Hashable], ...] = ()
     if not static.is_empty:
         values, args, kwargs = static.extract(args, kwargs)
-        statics = tuple([(key, type(x), _check_hashable(x, key)) for key, x in values.items()])
+        for key, value in values.items():
+            try:
+                hash(value)
+            except TypeError:
+                raise InvalidArgumentError(
+                    f"the static argument {key!r} must be hashable, got a {type(value).__name__}"
+                ) from None
+            statics += ((key, type(value), value),)
     leaves, tree = _flatten((args, kwargs))
     try:
         avals = tuple([getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves])
@@ -81,16 +88,6 @@ def refuse_non_arrays(arguments: Iterable[tuple[ArgumentKey, Any]]) -> None:
                     f"argument {key}{jax.tree_util.keystr(path)} is {reprlib.repr(leaf)}, which "
                     "is no array of numbers: pass one, or mark the argument as static"
                 ) from None
-
-
-def _check_hashable(value: Hashable, key: ArgumentKey) -> Hashable:
-    try:
-        hash(value)
-    except TypeError:
-        raise InvalidArgumentError(
-            f"the static argument {key!r} must be hashable, got a {type(value).__name__}"
-        ) from None
-    return value
 
 
 def usable_donations(

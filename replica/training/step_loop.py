@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED, S32, S64, U64
 from compiler.ops.communication import transfers
@@ -29,7 +29,7 @@ from replica.frontend.tracer.tracing import ArrayType, Trace, instructions_of, u
 from replica.frontend.transforms.control import while_loop
 from replica.frontend.transforms.loop_steps import split_step_result, trace_to_fixed_point
 from replica.training.analysis import divergence
-from replica.training.analysis.dataflow import all_instructions, is_callback
+from replica.training.analysis.dataflow import is_callback
 from replica.training.analysis.divergence import Spread
 from replica.training.state import TrainingState, strip_marks
 from replica.trees import Tree, TreeDef, tree_flatten
@@ -107,7 +107,10 @@ class StepLoop:
     def refuse_local_state(self) -> None:
         for number, spread in self.unproven.items():
             if spread is Spread.LOCAL:
-                raise divergence.local_state_error(self.label(number))
+                raise InvalidArgumentError(
+                    f"{self.label(number)} is shared, but each replica computes it from its own "
+                    f"data, so it would differ between replicas; {divergence.ADVICE}"
+                )
 
     @cached_property
     def has_outside_effects(self) -> bool:
@@ -132,7 +135,12 @@ class StepLoop:
             if draws:
                 current_scope().record([rng_next_seed()])
             state = [new.astype(old.dtype) for new, old in zip(results, state)]
-            outfeed((count, *results[len(state) :], *self._hashes(state)))
+            outputs = results[len(state) :]
+            if self.unproven:
+                hashes = divergence.hash_arrays(instructions_of([state[n] for n in self.unproven]))
+                current_scope().record([hashes])
+                outputs += unpack_arrays(hashes)
+            outfeed((count, *outputs))
             return left - 1, state
 
         def chunk(carry: Any) -> Any:
@@ -145,13 +153,6 @@ class StepLoop:
         shapes = (type.shape for type in self.types)
         name = self.step.computation.name
         return tracing.trace(steps, *shapes, replicas=self.replicas, name=name).computation
-
-    def _hashes(self, state: Sequence[Tensor]) -> list[Tensor]:
-        if not self.unproven:
-            return []
-        hashes = divergence.hash_arrays(instructions_of([state[n] for n in self.unproven]))
-        current_scope().record([hashes])
-        return unpack_arrays(hashes)
 
 
 def _has_steps(carry: tuple[Tensor, Tree]) -> Tensor:

@@ -166,10 +166,9 @@ def _check_rows(program: StepProgram, reader: BatchReader, input_order: bool) ->
 
     if input_order:
         _check_row_outputs(loop, analysis)
-        reader.refuse_gaps()
     if (size := loop.schema.batch_size) % loop.replicas and reader.source.steps != 0:
         check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
-    reader.on_short_batch(check_padding)
+    reader.check_batches(check_padding, refuses_gaps=input_order)
 
 
 def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis) -> None:

@@ -161,7 +161,7 @@ class LocalBuffer:
 
     def to_py(self) -> Any:
         """Copies the value back."""
-        return SERVICE.client().transfer(self._live(), replica=0)
+        return SERVICE.client().transfer(_data_of(self), replica=0)
 
     def delete(self) -> None:
         """Frees the value. Deleting twice is harmless."""
@@ -172,11 +172,6 @@ class LocalBuffer:
     def is_deleted(self) -> bool:
         """Whether `delete` was called."""
         return self._data is None
-
-    def _live(self) -> GlobalData:
-        if self._data is None:
-            raise ValueError("this LocalBuffer was deleted")
-        return self._data
 
 
 class LocalComputation:
@@ -270,7 +265,9 @@ def hlo_of(computation: LocalComputation) -> Computation:
 def _data_of(buffer: LocalBuffer) -> GlobalData:
     if not isinstance(buffer, LocalBuffer):
         raise TypeError(f"expected a LocalBuffer from from_py, got {reprlib.repr(buffer)}")
-    return buffer._live()
+    if buffer._data is None:
+        raise ValueError("this LocalBuffer was deleted")
+    return buffer._data
 
 
 def _on_first_replica(computation: Computation) -> Computation:

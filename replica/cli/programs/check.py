@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from compiler.errors import FailedPreconditionError, UnimplementedError
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.rewrite import rewrite
 from compiler.hlo.types import Array, element_type
 from compiler.hlo.values import shape_of
@@ -61,7 +61,7 @@ def check_file(options: argparse.Namespace) -> bool:
 
 
 def _refuse_host_traffic(program: Partitioned) -> None:
-    instructions = (i for each in program.computation.walk() for i in each.instructions)
+    instructions = all_instructions(program.computation)
     transfers = [i for i in instructions if isinstance(i.op, Transfer | ChannelOp)]
     if found := [*transfers, *python_calls(program.computation).values()]:
         raise UnimplementedError(
@@ -188,9 +188,8 @@ def _runs_as_written(program: Partitioned) -> bool:
 
 def _undo_optimisation(computation: Computation) -> Computation:
     plain = rewrite(computation, _make_portable)
-    for each in plain.walk():
-        for instruction in each.instructions:
-            instruction.annotations = {}
+    for instruction in all_instructions(plain):
+        instruction.annotations = {}
     return Computation(plain.name, plain.parameters, plain.root, plain.instructions)
 
 

@@ -19,7 +19,7 @@ from compiler.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from compiler.hlo.instruction import Computation, Instruction, Op
+from compiler.hlo.instruction import Computation, Instruction, Op, all_instructions
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
@@ -172,13 +172,12 @@ def _may_diverge(program: Partitioned) -> bool:
     """Whether equal arguments may give unequal results. A global program says that they don't."""
     return not program.is_global and any(
         instruction.op is not parameter and not instruction.op.constant_foldable
-        for computation in program.computation.walk()
-        for instruction in computation.instructions
+        for instruction in all_instructions(program.computation)
     )
 
 
 def find_instructions(module: Computation, *ops: Op) -> list[Instruction]:
-    return [i for each in module.walk() for i in each.instructions if i.op in ops]
+    return [i for i in all_instructions(module) if i.op in ops]
 
 
 def printing_callbacks(module: Computation) -> list[Callable[..., None]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from compiler.hlo.instruction import Computation, Instruction
@@ -96,11 +96,6 @@ class Analysis(abc.ABC, Generic[Fact]):
             state = either
         predicate, depend = self.call(loop["condition"], state), self.control_dependence
         return tree_map(lambda a, b: depend(depend(a, b), predicate), after, state)
-
-
-def all_instructions(computation: Computation) -> Iterator[Instruction]:
-    """The instructions of a computation and of all that it calls."""
-    return (x for callee in computation.walk() for x in callee.instructions)
 
 
 def is_callback(instruction: Instruction) -> bool:

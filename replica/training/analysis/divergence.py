@@ -32,7 +32,7 @@ from compiler.ops.structure import full_like, reshaped, summed
 from replica.training.analysis.dataflow import Analysis, is_callback
 
 _MIXERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's
-_CURE = (
+ADVICE = (
     "combine the replicas' parts with psum or pmean, or if each is to have its own, pass it in "
     "replica.PerReplica"
 )
@@ -156,11 +156,4 @@ def first_difference(hashes: Array) -> Difference | None:
 
 
 def divergence_error(name: str, replica: int, when: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name} differs between replicas 0 and {replica} {when}; {_CURE}")
-
-
-def local_state_error(name: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{name} is shared, but each replica computes it from its own data, so it would differ "
-        f"between replicas; {_CURE}"
-    )
+    return InvalidArgumentError(f"{name} differs between replicas 0 and {replica} {when}; {ADVICE}")

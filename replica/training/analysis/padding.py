@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import PRED
 from compiler.ops.communication.collectives import CollectiveOp
 from compiler.ops.structure import constant, uniform_value
 from compiler.ops.traits import Movement
-from replica.training.analysis.dataflow import Analysis, Facts, Use, all_instructions
+from replica.training.analysis.dataflow import Analysis, Facts, Use
 from replica.training.analysis.row_axes import RowAnalysis, RowUse, is_sum
 
 _TERMS = -1  # in place of a position: the number of terms in a sum, also a constant

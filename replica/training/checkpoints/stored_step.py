@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from compiler.evaluator import run_replicas
 from compiler.hlo import fingerprint as hashing
-from compiler.hlo.instruction import Computation, Instruction
+from compiler.hlo.instruction import Computation, Instruction, all_instructions
 from compiler.hlo.rewrite import rewrite
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array, element_type
@@ -19,7 +19,7 @@ from compiler.ops.custom_calls.record import ASSERTION
 from compiler.ops.no_ops import stop_gradient
 from compiler.passes.collectives import bind_replicas
 from compiler.text.parser import parse_printed
-from replica.training.analysis.dataflow import all_instructions, is_callback
+from replica.training.analysis.dataflow import is_callback
 
 Arguments = Sequence[Sequence[Array]]  # of one step, for each replica
 
@@ -104,7 +104,8 @@ def find_difference(
     if old.program_shape != new.program_shape:
         return f"it was {old.program_shape}, and is now {new.program_shape}"
     if fingerprint(old, with_constants=False) == fingerprint(new, with_constants=False):
-        for then, now in zip(_constants(old), _constants(new)):
+        pair = ([x for x in all_instructions(c) if x.op is structure.constant] for c in (old, new))
+        for then, now in zip(*pair):
             if not _is_close(now["literal"].array, then["literal"].array):
                 return f"the value of {now.label} has changed"
     old, new = _without_callbacks(old), _without_callbacks(new)
@@ -118,10 +119,6 @@ def find_difference(
             if not _is_close(actual, expected, _NOISE_FACTOR * noise):
                 return f"it gives another {name}"
     return None
-
-
-def _constants(step: Computation) -> Iterator[Instruction]:
-    return (x for x in all_instructions(step) if x.op is structure.constant)
 
 
 def _without_callbacks(step: Computation) -> Computation:
