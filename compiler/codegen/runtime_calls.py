@@ -119,7 +119,7 @@ def swap(f: Function, frame: Value, slots: Value, pairs: Value) -> None:
         _swap_pair(Pointer(frame, POINTER), Pointer(slots, S32), pair * 2)
 
 
-@shared_function("bring_home", [POINTER, POINTER, S64, S64, S64])
+@shared_function("restore_order", [POINTER, POINTER, S64, S64, S64])
 def restore_order(
     f: Function, frame: Value, table: Value, count: Value, nbytes: Value, trips: Value
 ) -> None:
