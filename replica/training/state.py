@@ -12,9 +12,10 @@ import optree
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
+from compiler.hlo.values import as_host_value
 from compiler.numpy_errors import IntegerOverflowError
 from replica.dispatch.on_cluster import ShardedArray
-from replica.frontend.tracer.tracing import ArrayType, host_arrays, types_of
+from replica.frontend.tracer.tracing import ArrayType, types_of
 from replica.trees import Tree, leaf_name, tree_leaves, tree_map
 
 _BLOCK_BYTES = 1 << 18
@@ -103,7 +104,7 @@ class TrainingState:
         plain = strip_marks(tree)
         marks = [is_marked(x) for x in tree_leaves(tree) for _ in tree_leaves(strip_marks(x))]
         types, structure = types_of(plain, "state")
-        stacks = host_arrays(tree_leaves(plain))
+        stacks = [as_host_value(leaf) for leaf in tree_leaves(plain)]
         for number, (shape, _) in enumerate(types):
             if not marks[number]:
                 stacks[number] = stacks[number][np.newaxis]

@@ -148,9 +148,10 @@ def _parse_path(instructions: Sequence[dis.Instruction], number: int) -> Path:
     end = number + 1
     while end + 1 < len(instructions) and not instructions[end].is_jump_target:
         x, following = instructions[end : end + 2]
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
         if x.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             path.append(x.argval)
-        elif x.opname in _CONSTANT_LOADS and _is_subscript(following):
+        elif x.opname in _CONSTANT_LOADS and is_subscript and not following.is_jump_target:
             path.append(Item(x.argval))
             end += 1
         else:
@@ -161,10 +162,6 @@ def _parse_path(instructions: Sequence[dis.Instruction], number: int) -> Path:
             break
         end += 1
     return tuple(path)
-
-
-def _is_subscript(x: dis.Instruction) -> bool:
-    return not x.is_jump_target and (x.opname == "BINARY_SUBSCR" or x.argrepr == "[]")
 
 
 def _follows_len(instructions: Sequence[dis.Instruction], number: int) -> bool:

@@ -62,10 +62,8 @@ def full_like(
     return full(a.shape if shape is None else shape, fill_value, dtype)
 
 
-def _fill_like(
-    value: int, a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None
-) -> Tensor:
-    return full_like(a, value, dtype, shape=shape)
+def _fill_like(value: int, a: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    return full_like(a, value, *arguments, **keywords)
 
 
 for _name, _value in {"np.zeros_like": 0, "np.empty_like": 0, "np.ones_like": 1}.items():
@@ -92,9 +90,7 @@ def linspace(
     if dtype is not None:
         points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
     points = np.moveaxis(points, 0, axis)
-    if retstep:
-        return points, step if intervals > 0 else np.nan
-    return points
+    return (points, step if intervals > 0 else np.nan) if retstep else points
 
 
 @implements("np.logspace")

@@ -98,7 +98,7 @@ def parse_masked_index(key: Any, rank: int) -> MaskedIndex | None:
         return None
     place = [*map(_is_traced_mask, key)].index(True)
     before, mask, after = key[:place], key[place], key[place + 1 :]
-    if not mask.ndim or any(_is_advanced(_parse_item(item)) for item in before + after):
+    if not mask.ndim or any(getattr(_parse_item(item), "ndim", 0) for item in before + after):
         return None
     skipped = rank - mask.ndim - sum(x is not None and x is not ... for x in before + after)
     axis = sum(skipped if x is ... else x is None or isinstance(x, slice) for x in before)
@@ -117,10 +117,6 @@ def _is_array(item: Any) -> bool:
     if isinstance(item, Traced):
         return not storage.is_scalar(item)
     return not (item is None or item is ... or isinstance(item, slice | int | np.integer))
-
-
-def _is_advanced(item: Any) -> bool:
-    return isinstance(item, np.ndarray | Traced) and item.ndim > 0
 
 
 def as_tuple(key: Any) -> tuple[Any, ...]:

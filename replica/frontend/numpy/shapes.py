@@ -119,11 +119,6 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     )
 
 
-@implements("np.matrix_transpose", "np.linalg.matrix_transpose", gives_views=True)
-def matrix_transpose(x: Tensor) -> Tensor:
-    return swapaxes(x, -1, -2)
-
-
 @implements("np.swapaxes", gives_views=True)
 def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
     [first], [second], order = axes_of(a, axis1), axes_of(a, axis2), list(range(a.ndim))
@@ -189,5 +184,7 @@ def ravel(a: Tensor, order: str = "C") -> Tensor:
     return reshape(a, -1, order, copy=strides_of(x) != storage.row_major(x.shape))
 
 
+for _name in "np.matrix_transpose", "np.linalg.matrix_transpose":
+    implements(_name, gives_views=True)(lambda x: swapaxes(x, -1, -2))
 implements("np.fliplr", gives_views=True)(lambda m: flip(m, 1))
 implements("np.flipud", gives_views=True)(lambda m: flip(m, 0))

@@ -396,9 +396,7 @@ def operate(ufunc: np.ufunc, *operands: Any) -> Any:
         require(operands[1] != 0, DomainError, problem)
     if are_integers and len(operands) == 2:
         _check_integers(ufunc, result, *operands)
-    if isinstance(result, tuple):
-        return tuple(map(as_weak, result))
-    return as_weak(result)
+    return tuple(map(as_weak, result)) if ufunc.nout > 1 else as_weak(result)
 
 
 def _as_number(x: Tensor | complex) -> Tensor | complex:

@@ -24,7 +24,7 @@ from compiler.hlo.instruction import Source
 from compiler.hlo.types import Array
 from replica.call_site import is_users_frame
 from replica.frontend.caching.bytecode import is_live
-from replica.frontend.caching.objects import Origin, origin_of
+from replica.frontend.caching.objects import Origin, origin_of, parts_of
 
 
 class HostArray:
@@ -51,6 +51,8 @@ class HostArray:
         """Stops watching an array that has missed a write, and refuses it if it could be read."""
         if self.array is None:
             return
+        if host_owner(self.array).base is not None:  # its memory is another library's or a file's
+            raise self._lost_write_error()
         bounds, self.array = byte_bounds(self.array), None
         if self.owner() is not None:
             others = (x.array for x in watched)
@@ -102,6 +104,9 @@ def _arrays_within(pending: list[Any]) -> Iterable[Array]:
         seen[id(value)] = value
         if isinstance(value, np.ndarray):
             yield value
+            pending += parts_of(value)
+        elif isinstance(value, np.flatiter):
+            yield value.base
         elif isinstance(value, FunctionType):
             pending += value.__closure__, value.__defaults__, value.__kwdefaults__
         elif origin_of(value) is not Origin.REPLICA:

@@ -23,7 +23,6 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.fingerprint import fingerprint
 from compiler.hlo.instruction import Computation, Instruction, Source
 from compiler.hlo.shape import Shape
-from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
 from compiler.ops.structure import flatten_tuple, members, unflatten_tuple
 from compiler.transforms.subgraphs import inline_function, placeholder
@@ -145,12 +144,14 @@ def trace_call(
 ) -> Trace:
     """Traces a program, and records how it changes the caller's arguments."""
 
-    def once(merges_repeats: bool = False) -> Trace:
-        record = functools.partial(MutationRecorder, arguments, merges_repeats=merges_repeats)
-        trace = _trace(function, arguments, None, replicas, None, record)
+    def once() -> Trace:
+        record = functools.partial(MutationRecorder, arguments)
+        first = _trace(function, arguments, None, replicas, None, record)
         arrays = [id(x) for x in tree_leaves(arguments) if isinstance(x, np.ndarray)]
-        must_merge = trace.has_assignments and len(set(arrays)) < len(arrays)
-        return once(merges_repeats=True) if must_merge and not merges_repeats else trace
+        if not first.has_assignments or len(set(arrays)) == len(arrays):
+            return first
+        merging = functools.partial(record, merges_repeats=True)
+        return _trace(function, arguments, None, replicas, None, merging)
 
     return _trace_without_randomness(reads, once)
 
@@ -246,11 +247,6 @@ def call_computation(computation: Computation, *arguments: Tree) -> list[Tensor]
 def unpack_arrays(x: Instruction) -> list[Tensor]:
     """Returns the arrays in an instruction's value, depth first."""
     return [Traced(leaf) for leaf in flatten_tuple(x)]
-
-
-def host_arrays(leaves: Iterable[Any]) -> list[Array]:
-    """Converts leaves that `types_of` has accepted to the arrays that a program takes."""
-    return [as_host_value(leaf) for leaf in leaves]
 
 
 def _trace_without_randomness(dependencies: Dependencies, trace: Callable[[], Trace]) -> Trace:

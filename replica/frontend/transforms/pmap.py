@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from compiler.hlo.values import as_host_value
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.frontend.tracer.overrides import Parameters, Result
 from replica.frontend.tracer.scope import active_scope, trace_error
-from replica.frontend.tracer.tracing import host_arrays, types_of
+from replica.frontend.tracer.tracing import types_of
 from replica.frontend.transforms.jit import READY_DTYPES, GuardedCache, bind_static
 from replica.trees import Tree, TreeDef, leaf_name, ordered_flatten, tree_leaves, tree_map
 
@@ -35,7 +36,7 @@ def pmap(
         is_plain = all(type(x) is np.ndarray and x.dtype in READY_DTYPES for x in given)
         if not is_plain:
             _check_rows(call, replicas)  # before a conversion can fail without naming the leaf
-        arrays = given if is_plain else host_arrays(given)
+        arrays = given if is_plain else [*map(as_host_value, given)]
         signature = ordered_flatten(call)[1], *[(x.shape, x.dtype) for x in arrays]
         if (version := versions.find(signature, given)) is None:
             _check_rows(call, replicas)

@@ -11,7 +11,7 @@ from compiler.errors import InvalidArgumentError, ReplicaError
 from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import shape_of
+from compiler.hlo.values import as_host_value, shape_of
 from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program
@@ -21,7 +21,7 @@ from compiler.validation import check_index
 from placer.topology import Topology
 from replica.dispatch.compiled_function import Lowered
 from replica.faults import check_seed
-from replica.frontend.tracer.tracing import host_arrays, trace
+from replica.frontend.tracer.tracing import trace
 from replica.simulator.cluster.client import check_replicas, max_replicas
 from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.forecast import Forecast
@@ -167,7 +167,7 @@ def _lower_numpy(
 
 
 def _flatten(tree: Any) -> list[Array]:
-    return host_arrays(tree_leaves(tree))
+    return [as_host_value(leaf) for leaf in tree_leaves(tree)]
 
 
 def module_workload(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> Workload:

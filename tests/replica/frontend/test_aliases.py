@@ -382,6 +382,10 @@ STALE_READS = """
     w = wrap(a); b = a[:2]; w += x; float(b[0])
     d = {"a": [a]}; wrap(a)[0] = x[0]; d.pop("a")[0].sum()
     wrap(a)[0] = x[0]; (lambda: a.sum())()
+    m = a.flat; wrap(a)[0] = x[0]; m[0]
+    m = memoryview(a); wrap(a)[0] = x[0]; m[0]
+    m = np.array([a, None], object); wrap(a)[0] = x[0]; m[0].sum()
+    m = bytearray(24); wrap(np.frombuffer(m))[0] = x[0]; np.frombuffer(m).sum()
     v, w = wrap(a), wrap(a); w[0] = x[0]; v
     for _ in range(2): s = a.sum(), wrap(a).fill(x[0]); s[0]
     r.scan(add_row, a, x); a.sum()
