@@ -95,8 +95,9 @@ def is_live(name: str, code: CodeType, offset: int) -> bool:
     instructions, starts = list(dis.get_instructions(code)), [offset + 1]
     for start in starts:
         for x in (x for x in instructions if x.offset >= start):
-            if "FAST" in x.opname and name in (x.argval if type(x.argval) is tuple else [x.argval]):
-                if "LOAD" in x.opname:
+            names = x.argval if type(x.argval) is tuple else [x.argval]  # as one op may be two
+            if "FAST" in x.opname and name in names:
+                if "LOAD" in x.opname.split("FAST")[names.index(name)]:
                     return True
                 break
             if x.opcode in dis.hasjrel and x.argval not in starts:
