@@ -196,7 +196,7 @@ class Coordinator:
         members.records[device] = WorkerRecord(
             worker, activity=IDLE, answered=True, stuck_since=now
         )
-        self._starter.note_joined(device)
+        self._scheduler.all_have_joined |= self._starter.note_joined(device)
         if members.handle_of(device) is None:  # a spare is never prepared
             self._starter.note_ready(device)
         members.send_to_workers([device], self._log_level)

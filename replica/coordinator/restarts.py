@@ -60,9 +60,11 @@ class WorkerStarter:
             vacancy.alive_at = now
             vacancy.awaited_until = max(vacancy.awaited_until, now + self._join_seconds)
 
-    def note_joined(self, device: int) -> None:
+    def note_joined(self, device: int) -> bool:
+        """Returns whether every device now has a worker."""
         self._vacancies.pop(device, None)
         self._hangs[device] = 0
+        return not self._vacancies
 
     def note_ready(self, device: int) -> None:
         self._failures.pop(device, None)

@@ -35,7 +35,7 @@ class Scheduler:
         self._ending: list[Job] = []  # failed, and waiting for their workers to stop
         self._deadlines = Deadlines()
         self._channels = ChannelRouter(members)
-        self._all_have_joined = False  # at some time, though not necessarily now
+        self.all_have_joined = False  # at some time, though not necessarily now
 
     @property
     def next_deadline(self) -> float:
@@ -93,7 +93,7 @@ class Scheduler:
         error = errors.ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
         handle, failure = self._members.handle_of(device), Failure.of(error)
         for group in self.groups:
-            if group.handle == handle or not self._all_have_joined:
+            if group.handle == handle or not self.all_have_joined:
                 group.given_up = failure
                 for job in list(group.queue):
                     self.fail(job, failure, now)
@@ -106,7 +106,7 @@ class Scheduler:
         group.given_up = None
         if group.phase is Phase.PREPARING:
             group.phase, group.request = Phase.STOPPED, 0
-        return group.devices if self._all_have_joined else range(len(self._members.records))
+        return group.devices if self.all_have_joined else range(len(self._members.records))
 
     def postpone(self, seconds: float) -> None:
         for group in self.groups:
@@ -171,8 +171,6 @@ class Scheduler:
         return late
 
     def advance(self) -> None:
-        if not self._all_have_joined:
-            self._all_have_joined = all(record.worker for record in self._members.records)
         for group in self.groups:
             self._end_if_finished(group)
             self._recover(group)
@@ -220,7 +218,7 @@ class Scheduler:
         stopping = (partner for partner in partners if partner.phase is Phase.STOPPING)
         if group.phase is Phase.STOPPING and not any(partner.awaited for partner in stopping):
             group.phase = Phase.STOPPED
-        if group.phase is Phase.STOPPED and self._all_have_joined and self._has_all_workers(group):
+        if group.phase is Phase.STOPPED and self.all_have_joined and self._has_all_workers(group):
             self._prepare(group)
 
     def _has_all_workers(self, group: DeviceGroup) -> bool:
