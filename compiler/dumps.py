@@ -96,7 +96,7 @@ class _StagePrinter:
                 self._buffers[buffer] = name = f"{buffer.kind.name.lower()}{number}"
                 line = f"{name}: {buffer.nbytes} bytes"
                 if buffers is memory.temporaries:
-                    base = self._buffers[buffer.lender] if buffer.lender else "arena"
+                    base = self._buffers[buffer.base] if buffer.base else "arena"
                     line += f" at {base} + {buffer.offset}, live {buffer.first} to {buffer.last}"
                 yield line
         yield from self._thunks("thunks", memory.thunks)

@@ -68,7 +68,7 @@ class Frame:
         """The slot of the base address to which a buffer's offset is added."""
         if buffer.kind is BufferKind.CONSTANT:
             return CONSTANTS_SLOT
-        return ARENA_SLOT if buffer.lender is None else self.slot(buffer.lender)
+        return ARENA_SLOT if buffer.base is None else self.slot(buffer.base)
 
 
 @shared_function("task", [POINTER, S64, S64, S64])

@@ -95,7 +95,7 @@ class Tuning(NamedTuple):
 
     # memory.
     max_copied_state_bytes: int = 256  # a larger member of a loop's state is double-buffered
-    min_borrowed_bytes: int = 4096  # of a result that holds temporaries: `abi.MIN_ALIGNED_BYTES`
+    min_bytes_in_result: int = 4096  # of a result that holds temporaries: `abi.MIN_ALIGNED_BYTES`
 
     # codegen/access_analysis, and the axes of codegen/vectorizer.
     max_unrolled_edge_trips: int = 4  # of an axis cut at every step, to resolve an irregular edge

@@ -12,7 +12,7 @@ from compiler.lir.tuning import Tuning
 from compiler.runtime.abi import align_up
 
 _TICKS_PER_BUCKET = 32
-_MAX_LENDERS = 32
+_MAX_REUSED_RESULTS = 32
 _MAX_SEARCHED_BUFFERS = 1000  # with more alive at once, looking for a gap takes quadratic time
 
 
@@ -33,7 +33,7 @@ class Buffer:
     first: int = 0
     last: int = 0
     merged_into: Buffer | None = None
-    lender: Buffer | None = None  # the result whose memory it borrows, in place of the arena's
+    base: Buffer | None = None  # the result in whose memory it lies, or None for the arena
 
     @property
     def root(self) -> Buffer:
@@ -51,20 +51,20 @@ def assign_offsets(buffers: Sequence[Buffer], results: Sequence[Buffer], tuning:
     A result that is not yet written is free memory too. It is lent to the largest buffers or to the
     latest, whichever leaves the smaller arena.
     """
-    large = [result for result in results if result.nbytes >= tuning.min_borrowed_bytes]
-    lenders = sorted(large, key=lambda result: result.nbytes)[-_MAX_LENDERS:]
+    large = [result for result in results if result.nbytes >= tuning.min_bytes_in_result]
+    reused = sorted(large, key=lambda result: result.nbytes)[-_MAX_REUSED_RESULTS:]
     order = sorted(buffers, key=lambda buffer: -buffer.nbytes)
-    if lenders:
+    if reused:
         latest_first = sorted(order, key=lambda buffer: -buffer.last)
-        order = min(order, latest_first, key=lambda each: _pack(each, lenders, tuning))
-    return _pack(order, lenders, tuning)
+        order = min(order, latest_first, key=lambda each: _pack(each, reused, tuning))
+    return _pack(order, reused, tuning)
 
 
 def _pack(buffers: Sequence[Buffer], results: Sequence[Buffer], tuning: Tuning) -> int:
     """Offers buffers to the results in this order, and puts the rest in the arena by size."""
-    arena, lenders = _Heap(None), [_Heap(result) for result in results]
-    least = tuning.min_borrowed_bytes
-    rest = (b for b in buffers if b.nbytes < least or not any(heap.allocate(b) for heap in lenders))
+    arena, reused = _Heap(None), [_Heap(result) for result in results]
+    least = tuning.min_bytes_in_result
+    rest = (b for b in buffers if b.nbytes < least or not any(heap.allocate(b) for heap in reused))
     for buffer in sorted(rest, key=lambda b: -b.nbytes):
         arena.allocate(buffer)
     return arena.nbytes
@@ -88,7 +88,7 @@ class _Heap:
         offset = self._lowest_offset(buffer, buckets)
         if result and offset + buffer.nbytes > result.nbytes:
             return False
-        buffer.lender, buffer.offset = result, offset
+        buffer.base, buffer.offset = result, offset
         self.nbytes = max(self.nbytes, offset + align_up(buffer.nbytes))
         self._starting[buckets[0]].append(buffer)
         for bucket in buckets:

@@ -18,7 +18,7 @@ from replica.jax.lowering import from_host_converter, to_host
 
 
 class ShardedArray(jax.Array):
-    """A `jax.Array` with one slice on each replica.
+    """The `jax.Array` that `pmap` returns, with one slice on each replica.
 
     Passing it to `pmap` again moves nothing. Any other use copies it to the host, once.
     """

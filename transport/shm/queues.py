@@ -27,7 +27,7 @@ from transport.native.routines import NativeRoutine
 from transport.native.waits import FOR_A_QUEUE, SLEEP_SECONDS, Check, HostWaiter, deadline_after
 from transport.shm import value_format
 from transport.shm.segments import MappedRange
-from transport.shm.value_format import Leaf, Transfer, ValueFormat, described_shape, format_of
+from transport.shm.value_format import Leaf, RingCall, ValueFormat, described_shape, format_of
 from transport.status import Code
 
 logger = logging.getLogger("replica.transport")
@@ -76,7 +76,7 @@ class _QueueEnd:
                 break
         return code
 
-    def move(self, wait: _WaitLimits, transfer: Transfer, rows: int) -> int:
+    def move(self, wait: _WaitLimits, transfer: RingCall, rows: int) -> int:
         self.waiter.record.moved = 0
         words = array.array("Q", transfer.words).tobytes()
         return self.call(transfer.routine, wait, transfer.format.address, words, rows)

@@ -96,7 +96,7 @@ class GatheredRows:
 Leaf: TypeAlias = Array | GatheredRows
 
 
-class Transfer(NamedTuple):
+class RingCall(NamedTuple):
     """Which routine of `rings` moves some values, and what to pass to it."""
 
     routine: NativeRoutine
@@ -105,7 +105,7 @@ class Transfer(NamedTuple):
     owners: Sequence[object]  # keep the addresses in `words` valid
 
 
-def put_transfer(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]) -> Transfer:
+def put_transfer(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, ...]) -> RingCall:
     """Checks leaves, whose leading axes are `batch`, as native code trusts what it is given."""
     dense = [_make_contiguous(leaf) for leaf in leaves]
     given = [(leaf.dtype, leaf.shape) for leaf in dense]
@@ -114,15 +114,15 @@ def put_transfer(format: ValueFormat, leaves: Sequence[Leaf], batch: tuple[int, 
         raise InvalidArgumentError(f"expected arrays of {expected}, got {given}")
     arrays = [leaf for leaf in dense if not isinstance(leaf, GatheredRows)]
     if len(arrays) == len(dense):
-        return Transfer(rings.put, format, _addresses(arrays), arrays)
+        return RingCall(rings.put, format, _addresses(arrays), arrays)
     tables = [_as_gathered(leaf, batch) for leaf in dense]
     if any(leaf.shared_offset != NOT_SHARED for leaf in tables):
         return _reference_transfer(format, tables, batch)
     return _gather_transfer(format, tables, batch)
 
 
-def take_transfer(format: ValueFormat, arrays: Sequence[Array]) -> Transfer:
-    return Transfer(rings.take, format, _addresses(arrays), arrays)
+def take_transfer(format: ValueFormat, arrays: Sequence[Array]) -> RingCall:
+    return RingCall(rings.take, format, _addresses(arrays), arrays)
 
 
 def _addresses(arrays: Sequence[Array]) -> list[int]:
@@ -156,14 +156,14 @@ def _row_geometry(leaf: GatheredRows, batch: tuple[int, ...]) -> tuple[int, int]
 
 def _gather_transfer(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> Transfer:
+) -> RingCall:
     words = [n for x in leaves for n in (*_addresses([x.table, x.rows]), *_row_geometry(x, batch))]
-    return Transfer(rings.put_gathered, format, words, leaves)
+    return RingCall(rings.put_gathered, format, words, leaves)
 
 
 def _reference_transfer(
     format: ValueFormat, leaves: Sequence[GatheredRows], batch: tuple[int, ...]
-) -> Transfer:
+) -> RingCall:
     """Each leaf becomes a `TableReference`, followed by its row numbers or else its bytes."""
     parts = []
     for leaf in leaves:

@@ -34,7 +34,7 @@ TINY_MACHINE = Tuning(
     max_nest_streams=3,
     block_bytes=256,
     max_copied_state_bytes=64,
-    min_borrowed_bytes=1,
+    min_bytes_in_result=1,
     min_transposed_copy_reads=2,
     min_streamed_cycles=1,
     jammed_rows=2,
@@ -65,5 +65,5 @@ def test_the_vectors_and_tiles_of_other_targets_work_on_this_one(name):
     assert sum(check(seed, target) for seed in range(100, 112)) > 50
 
 
-def test_no_target_borrows_a_result_that_may_be_misaligned():
-    assert all(target.tuning.min_borrowed_bytes >= abi.MIN_ALIGNED_BYTES for target in TARGETS)
+def test_no_target_puts_a_temporary_in_a_result_that_may_be_misaligned():
+    assert all(target.tuning.min_bytes_in_result >= abi.MIN_ALIGNED_BYTES for target in TARGETS)

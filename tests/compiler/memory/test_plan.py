@@ -168,14 +168,8 @@ def test_buffers_alive_together_never_overlap(temporaries, returned):
     total = assign_offsets(buffers, results, Tuning())
     for a in buffers:
         assert a.offset % 64 == 0
-        assert a.offset + a.nbytes <= (total if a.lender is None else a.lender.nbytes)
-        assert a.lender is None or a.last < a.lender.first
+        assert a.offset + a.nbytes <= (total if a.base is None else a.base.nbytes)
+        assert a.base is None or a.last < a.base.first
     for a, b in itertools.combinations(buffers, 2):
-        if (
-            a.lender is b.lender
-            and a.first <= b.last
-            and b.first <= a.last
-            and a.nbytes
-            and b.nbytes
-        ):
+        if a.base is b.base and a.first <= b.last and b.first <= a.last and a.nbytes and b.nbytes:
             assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
