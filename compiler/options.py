@@ -12,10 +12,10 @@ class CompileOptions:
     """The options of `Client.compile`: placement, result layout, profiling and dumps.
 
     Attributes:
-        device_ordinal: The device that the executable is meant for; checked against the cluster.
+        device_ordinal: A device on whose handle the executable runs, unless a call names another.
         result_layout: The result's shape, with the layouts that its arrays should have.
         profile: Count the cycles of every kernel, feed and collective.
-        trace: Record when they ran, for a timeline. Without `profile`, short kernels are grouped.
+        trace: Record a timeline for `write_timeline`. Without `profile`, short kernels are grouped.
         flush_subnormals: Treat subnormal floats as zero, as XLA:CPU does.
         dump_graph_to: A folder for the optimised computation as a DOT graph.
         dump_optimized_to: A folder for the optimised computation as text.

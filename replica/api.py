@@ -274,7 +274,7 @@ class Client:
         )
 
     def pmap(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        """`function` run on all replicas at once: replica r takes and gives row r of every array.
+        """Makes `function` run on all replicas: replica r takes and gives row r of every array.
 
         It is compiled, and writes into its arguments, as under `jit`.
         """

@@ -44,7 +44,7 @@ class MovementMethods(BuilderCore):
     def broadcast_in_dim(
         self, x: Instruction, dims: Sequence[int], dimensions: Sequence[int]
     ) -> Instruction:
-        """Broadcasts `x` to `dims`, with its dimension i at `dimensions[i]`. Ones may expand."""
+        """Broadcasts `x` to `dims`, with dimension i at `dimensions[i]`. Size 1 may expand."""
         check_axes(structure.broadcast, "dimensions", dimensions, x.shape.with_dims(dims))
         if len(dimensions) != x.shape.rank:
             raise structure.broadcast.error(f"{x.shape} cannot lie along dimensions {dimensions}")

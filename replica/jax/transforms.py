@@ -72,7 +72,7 @@ def jit(
         fun: The function. Without it, `jit` returns a decorator.
         static_argnums: The positions of arguments that are passed as they are, rather than traced.
         static_argnames: The same, by name.
-        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        donate_argnums: The positions of arguments to delete if a result has their shape and type.
         donate_argnames: The same, by name.
         in_shardings: Accepted and ignored, as are `out_shardings`, `keep_unused` and `inline`.
     """
@@ -171,7 +171,7 @@ def pmap(
             it: one for all, or a tree that is a prefix of the arguments.
         out_axes: Where each result gets the mapped axis, or None to take replica 0's.
         static_broadcasted_argnums: The positions of arguments that are passed as they are.
-        donate_argnums: The positions of arguments that are deleted if a result has their type.
+        donate_argnums: The positions of arguments to delete if a result has their shape and type.
         axis_size: The number of replicas, which is needed only if nothing else gives it.
     """
     static = ArgumentSelector(fun, static_broadcasted_argnums)

@@ -176,7 +176,7 @@ class ComputationBuilder(BuilderBase):
         return self._builder.concatenate(_widest(*operands), dimension)
 
     def ConvertElementType(self, operand: Handle, new_element_type: int) -> Handle:
-        """The nearest values of the type with this number."""
+        """Converts to the element type with this XLA type number, such as `xla_data_pb2.F32`."""
         if new_element_type not in XLA_ELEMENT_TYPE_TO_DTYPE:
             raise InvalidArgumentError(f"expected an XLA type number, got {new_element_type!r}")
         return self._builder.convert(operand, XLA_ELEMENT_TYPE_TO_DTYPE[new_element_type])
@@ -335,7 +335,7 @@ class ComputationBuilder(BuilderBase):
         dimensions: Integers,
         static_operands: Iterable[Handle] = (),
     ) -> Handle:
-        """Applies a scalar function to every element. Static operands follow, whole."""
+        """Applies a function to every element. Static operands are passed whole, after those."""
         function = hlo_of(computation_to_apply)
         dims = shape_of(operands[0]).dims if operands else ()
         if list(dimensions) != list(range(len(dims))):

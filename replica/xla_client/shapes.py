@@ -22,7 +22,7 @@ LayoutFunction: TypeAlias = "Callable[[Shape], Shape | None]"
 
 
 def dtype_to_etype(dtype: DTypeLike) -> int:
-    """The type number of a NumPy dtype."""
+    """The XLA type number of a NumPy dtype, such as `xla_data_pb2.F32`."""
     return DTYPE_TO_XLA_ELEMENT_TYPE[str(np.dtype(dtype))]
 
 

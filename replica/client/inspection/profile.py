@@ -56,7 +56,7 @@ class ComputationStats:
 
     Attributes:
         flop_count: Its floating-point operations, counted as XLA does.
-        transcendental_count: Its evaluations of functions such as `exp`, which count apart.
+        transcendental_count: Its evaluations of functions such as `exp`, which `flop_count` omits.
     """
 
     flop_count: int

@@ -40,8 +40,8 @@ class ReplicaRecord:
     Attributes:
         arguments: A value for each parameter.
         infeed: The values that the run took from its infeed, in order.
-        received: The values that it took from channels, in order, each after its channel's number.
-        returned: The arrays that each Python callback returned, after the callback's index.
+        received: A (channel number, value) pair for each value that it received, in order.
+        returned: A (callback index, returned arrays) pair for each call of a Python callback.
         result: Its result, or `()` if it did not keep one.
     """
 
@@ -68,7 +68,7 @@ class Snapshot:
         records: The inputs and the result of each replica.
         seed: The seed of its `rng` instructions.
         target: The CPU level that it ran on.
-        flush_subnormals: Whether it was compiled with that option.
+        flush_subnormals: Whether it was compiled to treat subnormal floats as zero.
     """
 
     computation: Computation

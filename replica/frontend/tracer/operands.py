@@ -25,7 +25,7 @@ from replica.frontend.tracer.storage import Tensor, element_type_of, instruction
 
 @api_call
 def asarray(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Converts a value to a traced array, which `np.asarray` has no hook to do.
+    """Converts a value to a traced array. Use it for `np.asarray` in a traced function.
 
     A wrapped NumPy array can take traced indices and assignments. Outside a traced function this
     is `np.asarray`.

@@ -41,7 +41,7 @@ def local_cluster(
     """Starts one worker process per device, and returns their client once all are ready.
 
     Args:
-        replicas: How many copies of each program run together; by default, the usable cores.
+        replicas: How many copies of each program run together; by default, usable cores / threads.
         devices: How many workers to start; by default `replicas`. More give more device handles.
         threads: How many threads each replica has.
     """

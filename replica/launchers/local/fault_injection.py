@@ -26,7 +26,7 @@ def inject_faults(client: Client, faults: Iterable[Fault], *, seed: int = 0) -> 
     Args:
         client: The client of a `local_cluster`.
         faults: Any of `Crash`, `Pause` and `SlowReplica`. Their times count from the block's start.
-        seed: Decides whatever the faults leave open.
+        seed: Picks the time of a fault that gives a range, and the replica of one that names none.
     """
     if not core_of(client).session.link.shares_memory:
         raise InvalidArgumentError(

@@ -202,7 +202,7 @@ def simulated_cluster(
     Args:
         topology: The path of a topology file, or a `Topology`.
         replicas: How many replicas each program has; by default, one on each device.
-        seed: Decides the jitter, whatever the faults leave open, and the runs' random numbers.
+        seed: Decides the jitter, the faults' random times and targets, and runs' random numbers.
         faults: The faults to inject. Their times count from when the cluster is ready.
         devices: How many of the topology's devices get a worker; by default, all.
     """
