@@ -34,6 +34,7 @@ class MatmulTiling:
 
 
 def choose_tiling(matmul: Instruction, target: Target) -> MatmulTiling:
+    """Picks the register tile, then the block that fits the caches, then the threads' shares."""
     (lhs, rhs), (batch, m, n), tuning = matmul.operands, matmul.shape.dims, target.tuning
     height = target.tile_rows if n > target.lanes(matmul.shape.type) else tuning.narrow_tile_rows
     width = tile_columns(matmul.shape.type, target)

@@ -50,8 +50,10 @@ def choose_algorithm(site: Site, group: Sequence[int], hosts: Sequence[Hashable]
         return direct  # shards would put as much on the link, in twice the rounds
     if host_count == 1:
         limit = MAX_DIRECT_BYTES
+    elif len(group) < MIN_SUMMED_ON_HOST * host_count:
+        limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS
     else:
-        limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS * (len(group) < MIN_SUMMED_ON_HOST * host_count)
+        limit = 0
     return reduce_scatter_all_gather if nbytes * (len(group) - 1) > limit else direct
 
 

@@ -32,7 +32,7 @@ from replica.frontend.transforms.loop_steps import NEVER, LoopStep, join_types
 from replica.trees import SupportsArray, Tree, TreeDef, TreeT, tree_leaves
 
 Predicate: TypeAlias = SupportsArray | complex  # one value, which is tested as Python would
-Operands = TypeVarTuple("Operands")
+BranchOperands = TypeVarTuple("Operands")
 
 
 @overload
@@ -169,9 +169,9 @@ def scan(
 
 def cond(
     predicate: Predicate,
-    if_true: Callable[[*Operands], TreeT],
-    if_false: Callable[[*Operands], TreeT],
-    *operands: *Operands,
+    if_true: Callable[[*BranchOperands], TreeT],
+    if_false: Callable[[*BranchOperands], TreeT],
+    *operands: *BranchOperands,
 ) -> TreeT:
     """Runs one of two functions in the program, and returns its result.
 
