@@ -23,7 +23,7 @@ from replica.client.buffers.global_data import GlobalData, upload
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import DeviceHandle
 from replica.client.inspection.snapshot import ReplicaRecord, Snapshot, difference
-from replica.client.running.executable import Executable, HostFunction, Loader, loaded_program
+from replica.client.running.executable import Executable, HostFunction, Loader, loaded_executable
 from replica.client.running.execution import first_value
 from replica.client.running.host_queues import Consumer, Producer, drain, pump
 from replica.client.running.preparation import ComputationInstance, ExecutionOptions
@@ -68,7 +68,7 @@ class Replayer:
         # A run on another target may have left values that it was given.
         drain([Consumer(device, each.replica, each.queue) for each in producers])
         self._spare_channels += channels.values()
-        if loaded_program(executable).code.target != snapshot.target:
+        if loaded_executable(executable).code.target != snapshot.target:
             _refuse_other_bits(client, snapshot, result)
         return result
 

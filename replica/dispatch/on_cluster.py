@@ -19,7 +19,7 @@ from compiler.spmd.sharding import Sharding
 from replica.client.buffers.global_data import GlobalData, layout_of
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import DeviceHandle
-from replica.client.running.executable import loaded_program
+from replica.client.running.executable import loaded_executable
 from replica.client.running.execution import first_value
 from replica.client.running.preparation import ComputationInstance, ExecutionOptions
 from replica.dispatch.compiled_function import CompiledFunction, Lowered, OutputsT
@@ -162,7 +162,7 @@ class ClusterFunction(CompiledFunction[OutputsT]):
         self.client = client
         computation, callbacks = lowered.computation, lowered.callbacks
         self.executable = client.loader.compile(computation, None, options, callbacks=callbacks)
-        default = client.cluster.handles[loaded_program(self.executable).default_handle]
+        default = client.cluster.handles[loaded_executable(self.executable).default_handle]
         self.device = device or default
         count = len(lowered.parameter_shardings) - len(lowered.constants)
         self._argument_shardings = lowered.parameter_shardings[:count]

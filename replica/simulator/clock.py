@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-Action: TypeAlias = Callable[[], object]
+DeferredCall: TypeAlias = Callable[[], object]
 ScheduledAction: TypeAlias = list[Any]  # its action or None, and whether it is work
 
 
@@ -24,7 +24,7 @@ class VirtualClock:
         self._instants: list[float] = []
         self._due: dict[float, deque[ScheduledAction]] = {}
 
-    def at(self, time: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
+    def at(self, time: float, action: DeferredCall, *, is_work: bool = True) -> ScheduledAction:
         if (due := self._due.get(time)) is None:
             due = self._due[time] = deque()
             heapq.heappush(self._instants, time)
@@ -32,7 +32,9 @@ class VirtualClock:
         self.work += is_work
         return scheduled
 
-    def after(self, seconds: float, action: Action, *, is_work: bool = True) -> ScheduledAction:
+    def after(
+        self, seconds: float, action: DeferredCall, *, is_work: bool = True
+    ) -> ScheduledAction:
         return self.at(self.now + seconds, action, is_work=is_work)
 
     def cancel(self, scheduled: ScheduledAction | None) -> None:

@@ -17,7 +17,7 @@ from compiler.options import CompileOptions
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
 from replica.client.devices.cluster import DeviceHandle
-from replica.client.running.executable import Executable, HostFunction, loaded_program
+from replica.client.running.executable import Executable, HostFunction, loaded_executable
 from replica.client.running.preparation import expect
 from replica.data.columns import Schema
 from replica.data.sources import BatchSource
@@ -114,7 +114,7 @@ class StepProgram:
         step, state = self._given
         callbacks: Sequence[HostFunction] = ()
         if isinstance(step, Executable):
-            callbacks, step = loaded_program(step).callbacks, step.computation
+            callbacks, step = loaded_executable(step).callbacks, step.computation
         if isinstance(step, Computation):
             is_even = self._source.is_always_full and self._schema.batch_size % replicas == 0
             may_pad = bool(self._schema.rows) and not is_even

@@ -23,13 +23,15 @@ from replica.protocol import messages
 from replica.protocol.messages import CallbackResult, Consumed, Dequeue, Enqueue, Message, Values
 from replica.protocol.packing import arrays_of
 
-Action: TypeAlias = Callable[[], object]
+DeferredCall: TypeAlias = Callable[[], object]
 
 
 class QueueCall:
     """One `Enqueue` or `Dequeue`. Its device calls `run` once, or `poll` until it is over."""
 
-    def __init__(self, operation: Enqueue | Dequeue, access: SharedAccess, on_end: Action) -> None:
+    def __init__(
+        self, operation: Enqueue | Dequeue, access: SharedAccess, on_end: DeferredCall
+    ) -> None:
         self.operation, self._access, self._on_end = operation, access, on_end
         self.queue = access.queue(operation.queue)
         self._resets = self.queue.resets
@@ -134,7 +136,7 @@ class HostCalls:
         index: int,
         site: Site,
         buffers: tuple[Sequence[Array], Sequence[Array]],
-        on_ready: Callable[[Action], object],
+        on_ready: Callable[[DeferredCall], object],
     ) -> None:
         """Starts the host call at site `index`, whose buffers are its operands and its results.
 

@@ -18,7 +18,7 @@ from replica import machine
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
 from replica.protocol.packing import Packing
 from replica.thread_queues import SerialExecutor
-from replica.worker.calls import Action, HostCalls, QueueCall
+from replica.worker.calls import DeferredCall, HostCalls, QueueCall
 from replica.worker.core import OnRunEnd
 from transport.device.bindings import StoppedError
 from transport.device.executor import DeviceExecutor
@@ -88,7 +88,7 @@ class NativeDevice:
 
     def load(self, load: Load, calls: HostCalls) -> Program:
         def host_call(site: Site, operands: list[Array], results: list[Array]) -> None:
-            ready = queue.SimpleQueue[Action]()
+            ready = queue.SimpleQueue[DeferredCall]()
             calls.start(load, program.sites.index(site), site, (operands, results), ready.put)
             self._awaits_client = site.callback is not None
             try:
@@ -104,7 +104,7 @@ class NativeDevice:
         self._executor.bind(load.slot, program, loaded, host_call, offsets, on_receive)
         return program
 
-    def _take_unless_aborted(self, ready: queue.SimpleQueue[Action]) -> Action:
+    def _take_unless_aborted(self, ready: queue.SimpleQueue[DeferredCall]) -> DeferredCall:
         while True:
             try:
                 return ready.get(timeout=_ABORT_POLL_SECONDS)

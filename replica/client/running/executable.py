@@ -105,7 +105,7 @@ class Executable:
         raise errors.InvalidArgumentError(f"{self} cannot be copied or pickled; compile it again")
 
 
-def loaded_program(executable: Executable) -> LoadedExecutable:
+def loaded_executable(executable: Executable) -> LoadedExecutable:
     """The inner object of an executable."""
     return executable._loaded
 

@@ -29,7 +29,12 @@ from replica.client.devices.stale_queues import ProgramQueues
 from replica.client.inspection.profile import StepProfile
 from replica.client.inspection.snapshot import Snapshot, replica_record
 from replica.client.running import preparation
-from replica.client.running.executable import Executable, LoadedExecutable, Loader, loaded_program
+from replica.client.running.executable import (
+    Executable,
+    LoadedExecutable,
+    Loader,
+    loaded_executable,
+)
 from replica.client.running.preparation import ComputationInstance, ExecutionOptions, PreparedLaunch
 from replica.client.session import Results
 from replica.protocol import messages
@@ -65,7 +70,7 @@ class Executor:
         """Runs and waits: directly if it can, and else through the coordinator."""
         cluster = self._cluster
         if type(program) is Executable and options is None and type(arguments) in (list, tuple):
-            loaded = loaded_program(program)  # a call like this may need no preparing
+            loaded = loaded_executable(program)  # a call like this may need no preparing
             if loaded.loader is self._loader and self._session.failure is None:
                 default = cluster.logical[loaded.default_handle]
                 device = default if handle is None else cluster.device(handle)

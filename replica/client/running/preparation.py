@@ -164,8 +164,8 @@ def _load(
     if isinstance(program, Computation):
         shapes = [a.shape if isinstance(a, GlobalData) else shape_of(a) for a in arguments]
         layout = CompileOptions(result_layout=options.result_layout)
-        return executable.loaded_program(loader.compile(program, shapes, layout))
-    if (loaded := executable.loaded_program(program)).loader is not loader:
+        return executable.loaded_executable(loader.compile(program, shapes, layout))
+    if (loaded := executable.loaded_executable(program)).loader is not loader:
         raise InvalidArgumentError(f"{program} belongs to another client")
     if options.result_layout is None:
         return loaded

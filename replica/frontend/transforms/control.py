@@ -32,7 +32,7 @@ from replica.frontend.transforms.loop_steps import NEVER, LoopStep, join_types
 from replica.trees import SupportsArray, Tree, TreeDef, TreeT, tree_leaves
 
 Predicate: TypeAlias = SupportsArray | complex  # one value, which is tested as Python would
-BranchOperands = TypeVarTuple("Operands")
+BranchOperands = TypeVarTuple("BranchOperands")
 
 
 @overload

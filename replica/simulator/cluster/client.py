@@ -22,7 +22,7 @@ from replica.coordinator.settings import checked_timeout
 from replica.faults import Fault, check_seed, schedule_faults
 from replica.protocol.link import F, Link
 from replica.protocol.messages import Failure, Message
-from replica.simulator.clock import Action
+from replica.simulator.clock import DeferredCall
 from replica.simulator.cluster.simulation import Simulation
 from replica.thread_queues import SerialExecutor
 from replica.topology_files import TopologySource, load_topology
@@ -42,7 +42,7 @@ class SimulatedLink(Link):
     def __init__(self, simulation: Simulation, seed: int) -> None:
         self._simulation, self._seed = simulation, seed
         self._runs = weakref.WeakKeyDictionary[Future[Any], Callable[[Any], bool]]()
-        self._posted = queue.SimpleQueue[Action]()  # to be done at the present instant
+        self._posted = queue.SimpleQueue[DeferredCall]()  # to be done at the present instant
         self._simulating = threading.RLock()  # a posted task may itself wait
         self._closed = threading.Event()
 
@@ -141,9 +141,9 @@ class SimulatedLink(Link):
 class _PostingExecutor(SerialExecutor):
     """Has the simulating thread do its tasks, so they take no virtual time and keep their order."""
 
-    def __init__(self, name: str, post: Callable[[Action], None]) -> None:
+    def __init__(self, name: str, post: Callable[[DeferredCall], None]) -> None:
         super().__init__(name)
-        self._post, self._pending = post, deque[Action]()
+        self._post, self._pending = post, deque[DeferredCall]()
         self._busy = threading.Lock()
 
     def submit(self, task: Callable[[], object]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Program, Site, bytes_at
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
-from replica.simulator.clock import Action, ScheduledAction, VirtualClock
+from replica.simulator.clock import DeferredCall, ScheduledAction, VirtualClock
 from replica.simulator.cluster.programs import RunRecorder, SharedProgram
 from replica.simulator.cluster.rendezvous import Rendezvous
 from replica.simulator.fibers import ENDED, PREEMPTED, Fiber, QueuePort
@@ -40,12 +40,12 @@ class VirtualCpu:
         self._clock = clock
         self._factors: list[float] = []
         self._slowdown = 1.0
-        self._then: Action | None = None
+        self._then: DeferredCall | None = None
         self._left = self._since = 0.0
         self._end: ScheduledAction | None = None
-        self._deferred: list[Action] = []
+        self._deferred: list[DeferredCall] = []
 
-    def spend(self, seconds: float, then: Action) -> None:
+    def spend(self, seconds: float, then: DeferredCall) -> None:
         """Starts the one piece of work that it can do at a time, and calls `then` at its end."""
         self._then, self._left, self._since = then, seconds, self._clock.now
         if self._slowdown < math.inf:
@@ -55,13 +55,13 @@ class VirtualCpu:
         self._clock.cancel(self._end)
         self._then = None
 
-    def when_unpaused(self, action: Action) -> None:
+    def when_unpaused(self, action: DeferredCall) -> None:
         if self._slowdown < math.inf:
             action()
         else:
             self._deferred.append(action)
 
-    def slow(self, factor: float) -> Action:
+    def slow(self, factor: float) -> DeferredCall:
         """Slows it by a factor, infinite for a pause. Returns the action that undoes this."""
 
         def undo() -> None:
@@ -213,7 +213,7 @@ class SimulatedRun:
         else:
             self._use_queue(site)
 
-    def _end_host_call(self, write_results: Action) -> None:
+    def _end_host_call(self, write_results: DeferredCall) -> None:
         if self._state is ExecutorState.WAITING:
             try:
                 write_results()
@@ -291,7 +291,7 @@ class SimulatedDevice:
         self.memory = DeviceMemory.create_private(2 * (info.heap_bytes + HUGE_PAGE_BYTES))
         self.heap = bytes_at(self.memory.address + HEAP_OFFSET, info.heap_bytes)
         self.senders: dict[int, SimulatedDevice] = {}  # by channel
-        self._watchers: dict[Action, None] = {}  # an ordered set
+        self._watchers: dict[DeferredCall, None] = {}  # an ordered set
         self._devices, self._share = devices, share
         self._programs: dict[int, tuple[SharedProgram, HostCalls]] = {}  # by slot
         self._fiber: tuple[SharedProgram, Fiber] | None = None  # of the last program run
@@ -369,7 +369,7 @@ class SimulatedDevice:
             return self.memory.infeed if site.entry is Entry.INFEED else self.memory.outfeed
         return self.memory.channel(site.channel)
 
-    def watch(self, action: Action) -> None:
+    def watch(self, action: DeferredCall) -> None:
         """Schedules an action for the next change of this device's queues."""
         self._watchers[action] = None
 

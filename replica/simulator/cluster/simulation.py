@@ -22,7 +22,7 @@ from replica.faults import Crash, Partition, ScheduledFault, SlowLink
 from replica.machine import usable_memory_bytes
 from replica.protocol import messages
 from replica.protocol.messages import Load, Message
-from replica.simulator.clock import Action, VirtualClock
+from replica.simulator.clock import DeferredCall, VirtualClock
 from replica.simulator.cluster.device import SimulatedDevice
 from replica.simulator.cluster.programs import SharedProgram
 from replica.simulator.network.link_load import Fabric
@@ -107,7 +107,7 @@ class Simulation:
         self.devices.clear()
         self.clock.clear()
 
-    def _apply(self, fault: ScheduledFault) -> Action | None:
+    def _apply(self, fault: ScheduledFault) -> DeferredCall | None:
         """Starts a fault. Returns the action that ends it, if there is one."""
         if issubclass(fault.kind, Partition):
             return self._network.partition(frozenset(fault.targets))
@@ -198,7 +198,9 @@ class Simulation:
         nbytes = _payload_bytes(event.message) if isinstance(event, events.FromWorker) else 0
         self._carry(device, False, nbytes, arrive)
 
-    def _carry(self, device: SimulatedDevice, to_worker: bool, nbytes: int, arrive: Action) -> None:
+    def _carry(
+        self, device: SimulatedDevice, to_worker: bool, nbytes: int, arrive: DeferredCall
+    ) -> None:
         """Delivers in order for each worker. Payloads take turns on the first host's link."""
         network, host, sent = self._network, device.host, self.clock.now
         if nbytes and host:

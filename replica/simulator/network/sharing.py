@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica.simulator.clock import Action, ScheduledAction, VirtualClock
+from replica.simulator.clock import DeferredCall, ScheduledAction, VirtualClock
 from replica.simulator.network.link_load import Fabric, LinkLoad
 
 _FINISHED = 1e-9  # of a transfer; what is left of those that end together is rounding error
@@ -21,7 +21,7 @@ class _Transfer:
 
     load: LinkLoad
     hosts: Collection[int]
-    then: Action
+    then: DeferredCall
     left: float = 1.0  # as a fraction
     rate: float = 0.0  # in fractions per second
 
@@ -36,9 +36,9 @@ class SimulatedNetwork:
         self._next_change: ScheduledAction | None = None
         self._slowdowns: list[tuple[int, float]] = []  # host and factor
         self._partitions: list[frozenset[int]] = []
-        self._held: list[tuple[Collection[int], Action]] = []
+        self._held: list[tuple[Collection[int], DeferredCall]] = []
 
-    def carry(self, rounds: Sequence[LinkLoad], hosts: Collection[int], then: Action) -> None:
+    def carry(self, rounds: Sequence[LinkLoad], hosts: Collection[int], then: DeferredCall) -> None:
         """Calls `then` once these hosts have been through all the rounds."""
         if not rounds:
             then()
@@ -55,7 +55,7 @@ class SimulatedNetwork:
         else:
             end_round()
 
-    def when_connected(self, hosts: Collection[int], action: Action) -> None:
+    def when_connected(self, hosts: Collection[int], action: DeferredCall) -> None:
         """Does an action now, or else in order once no partition divides the hosts."""
         if self._partitions and self._is_divided(hosts):
             self._held.append((hosts, action))
@@ -66,7 +66,7 @@ class SimulatedNetwork:
         slowest = max(self._slowdown(source), self._slowdown(target)) if self._slowdowns else 1
         return self.fabric.topology.bandwidth / slowest
 
-    def slow(self, host: int, factor: float) -> Action:
+    def slow(self, host: int, factor: float) -> DeferredCall:
         """Divides the bandwidth of a host's link. Returns the action that undoes this."""
 
         def undo() -> None:
@@ -77,7 +77,7 @@ class SimulatedNetwork:
         self._slowdowns.append((host, factor))
         return undo
 
-    def partition(self, hosts: frozenset[int]) -> Action:
+    def partition(self, hosts: frozenset[int]) -> DeferredCall:
         """Holds all messages between some hosts and the rest. Returns the action that ends this."""
 
         def undo() -> None:

@@ -15,7 +15,7 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from placer.topology import Topology
 from replica.api import Client
-from replica.client.running.executable import loaded_program
+from replica.client.running.executable import loaded_executable
 from replica.frontend.communication import pmax
 from replica.frontend.tracer.tracing import trace
 from replica.frontend.transforms.control import while_loop
@@ -83,7 +83,9 @@ def _time_all_reduce(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:
     x = np.zeros(nbytes // 4, np.float32)
     traced = trace(all_reduces, np.int32(0), x, replicas=client.replicas)
     program, data = client.compile(traced.computation), client.transfer_to_server(x)
-    [site] = (site for site in loaded_program(program).code.sites if site.entry is Entry.COLLECTIVE)
+    [site] = (
+        site for site in loaded_executable(program).code.sites if site.entry is Entry.COLLECTIVE
+    )
     seconds(1)  # which connects the peers
     first = min(seconds(1) for _ in range(2))  # includes the wait for the last replica to start
     trips = max(_MIN_TRIPS, round(_RUN_SECONDS / first))
