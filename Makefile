@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 PACKAGES := compiler transport placer replica
 export JAX_PLATFORMS := cpu
 
-.PHONY: demo test test-jax test-newest lint chaos bench
+.PHONY: demo test test-slow test-jax test-newest lint chaos bench
 
 demo: $(VENV)/installed
 	$(BIN)/replica demo
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest --numprocesses auto --dist loadfile
+	$(BIN)/pytest --numprocesses auto --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses auto --dist loadfile -m slow
 
 # What depends on the release of JAX or Python: the bridge, the text that JAX and XLA print, the
 # manual, and the reading of bytecode.

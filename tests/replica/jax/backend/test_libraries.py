@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parents[4] / "benchmarks" / "jax_scripts"
 # Scripts share a process, and so its imports. Diffrax's is last, as it turns on 64-bit types.
 GROUPS = {
