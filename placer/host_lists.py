@@ -11,24 +11,22 @@ from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 
 MAX_NAMES = 1 << 18
 
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![\d\s,-]{0,4096}+\])")
+_PATTERN = re.compile(r"(?:\[[^\[\]]*+\]|[^,\s])++")  # between commas or white space
 _BRACKETS = re.compile(r"\[([^\[\]]*+)\]")
-_RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
-_OTHER_NOTATION = re.compile(r"[\[\]{}*;\n]|\.\.")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")  # Slurm takes a space for a padding zero
+_OTHER_NOTATION = re.compile(r"[\[\]{}*;]|\.\.")
 
 
 def host_names(listed: Sequence[Any]) -> tuple[str, ...]:
     """The names in order, with every node list expanded."""
-    if not (listed and all(isinstance(entry, str) and entry.strip() for entry in listed)):
+    patterns = [_PATTERN.findall(entry) if isinstance(entry, str) else [] for entry in listed]
+    if not (patterns and all(patterns)):
         raise InvalidArgumentError(
             f'hosts must be a count, or names such as ["node1", "node2"]; got {listed!r:.80}'
         )
     names: list[str] = []
-    for entry in listed:
-        for pattern in _COMMA_OUTSIDE_BRACKETS.split(entry):
-            names += _expand(pattern.strip(), MAX_NAMES - len(names))
-    if len(names) == 1 and len(names[0].split()) > 1:
-        raise _unreadable(names[0])
+    for pattern in itertools.chain(*patterns):
+        names += _expand(pattern, MAX_NAMES - len(names))
     [(repeated, count)] = Counter(names).most_common(1)
     if count > 1:
         raise InvalidArgumentError(
@@ -40,13 +38,14 @@ def host_names(listed: Sequence[Any]) -> tuple[str, ...]:
 def _expand(pattern: str, room: int) -> list[str]:
     parts = _BRACKETS.split(pattern)
     texts, brackets = parts[::2], [_parse_ranges(part, pattern) for part in parts[1::2]]
-    outside = "_".join(texts)
-    if not pattern or _OTHER_NOTATION.search(outside) or (brackets and " " in outside):
+    if _OTHER_NOTATION.search("_".join(texts)):
         raise _unreadable(pattern)
     if math.prod(sum(len(numbers) for numbers, _ in each) for each in brackets) > room:
         raise ResourceExhaustedError(f"hosts lists over {MAX_NAMES:,} names; give their count")
     choices = [[f"{n:0{width}}" for numbers, width in each for n in numbers] for each in brackets]
-    return ["{}".join(texts).format(*numbers) for numbers in itertools.product(*choices)]
+    # In Slurm's order the last brackets vary fastest, and then the first, the second and so on.
+    template, numberings = "{}".join(texts), itertools.product(*choices[-2::-1], *choices[-1:])
+    return [template.format(*numbers[-2::-1], *numbers[-1:]) for numbers in numberings]
 
 
 def _parse_ranges(text: str, pattern: str) -> list[tuple[range, int]]:

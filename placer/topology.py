@@ -20,6 +20,7 @@ from placer.host_lists import host_names
 from placer.placement import WorkerLocation, natural_order, place
 
 MAX_TEXT_BYTES = 1 << 20
+_OPTIONAL = "host_memory", "hosts_per_rack"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,9 @@ class Topology:
         memory_bandwidth: The bytes that a device reads and writes in a second.
         encryption: The bytes that a device encrypts and decrypts in a second, or "none".
         message_time: The time that a device takes to send or receive one message.
+        host_memory: The bytes of memory in each host. `plan` checks that a job fits in them.
+        host_memory_bandwidth: The bytes that all of a host's devices read and write in a second.
+        disk_bandwidth: The rate at which a checkpoint is written.
         hosts_per_rack: The hosts that share an uplink. By default there is one rack.
         oversubscription: The bandwidth of a rack's hosts over that of its uplink.
         rack_latency: The latency that is added between racks.
@@ -53,6 +57,9 @@ class Topology:
     memory_bandwidth: float = 20e9
     encryption: float = 530e6
     message_time: float = 190e-6
+    host_memory: float | None = None
+    host_memory_bandwidth: float = 100e9
+    disk_bandwidth: float = 500e6
     hosts_per_rack: int | None = None
     oversubscription: float = 1.0
     rack_latency: float = 0.0
@@ -64,7 +71,7 @@ class Topology:
             object.__setattr__(self, "host_names", names)
             object.__setattr__(self, "hosts", len(names))
         for field in _FIELDS.values():
-            if (value := getattr(self, field.name)) is not None or field.name != "hosts_per_rack":
+            if (value := getattr(self, field.name)) is not None or field.name not in _OPTIONAL:
                 object.__setattr__(self, field.name, field.check(field.name, value))
         if self.host_names:
             object.__setattr__(self, "host_names", names := host_names(self.host_names))
@@ -97,8 +104,9 @@ class Topology:
         """The text of its topology file, with figures to six digits."""
         lines = []
         for key, field in _FIELDS.items():
-            if not key.startswith("rack.") or self.hosts_per_rack:
-                lines.append(f"{key} = {field.format(getattr(self, field.name))}\n")
+            value = getattr(self, field.name)
+            if value is not None and (not key.startswith("rack.") or self.hosts_per_rack):
+                lines.append(f"{key} = {field.format(value)}\n")
         if self.host_names:
             lines[0] = f"hosts = {json.dumps(self.host_names, ensure_ascii=False)}\n"
         return "".join(lines)
@@ -142,7 +150,7 @@ class Topology:
 
 def _host_list(hosts: object) -> tuple[str, ...]:
     """The names that a value of `hosts` gives; none if it is a count."""
-    if isinstance(hosts, str) and re.match(r"\s*[^\W\d].*[\[,]", hosts):
+    if isinstance(hosts, str) and re.search(r"\[|^\s*[^\W\d].*[\d,]", hosts):
         return host_names([hosts])
     return host_names(hosts) if isinstance(hosts, list | tuple) else ()
 
@@ -192,6 +200,8 @@ class _Field(NamedTuple):
             return f"{value:.6f}".rstrip("0").rstrip(".")
         if self.read is units.seconds:
             return f'"{value * 1e6:g}us"'
+        if self.read is units.size:
+            return f'"{value:.0f}B"'
         return '"none"' if value == math.inf else f'"{value / 1e6:g}MB/s"'
 
     def from_file(self, key: str, value: object) -> Any:
@@ -209,6 +219,9 @@ _FIELDS = {
     "device.memory_bandwidth": _Field("memory_bandwidth", units.bytes_per_second, '"20GB/s"'),
     "device.encryption": _Field("encryption", _encryption, '"530MB/s"'),
     "device.message_time": _Field("message_time", units.seconds, '"190us"'),
+    "host.memory": _Field("host_memory", units.size, '"64GiB"'),
+    "host.memory_bandwidth": _Field("host_memory_bandwidth", units.bytes_per_second, '"100GB/s"'),
+    "host.disk_bandwidth": _Field("disk_bandwidth", units.bytes_per_second, '"500MB/s"'),
     "rack.hosts": _Field("hosts_per_rack", _count, "16"),
     "rack.oversubscription": _Field("oversubscription", _ratio, "4"),
     "rack.latency": _Field("rack_latency", units.seconds, '"10us"'),

@@ -1,4 +1,4 @@
-"""Parses times and data rates with units, such as 50us and 10Gbit/s."""
+"""Parses times, sizes and data rates with units, such as 50us, 64GiB and 10Gbit/s."""
 
 import re
 import unicodedata
@@ -12,6 +12,7 @@ _RATE = re.compile(
     r"((?:\s*/|\s+per)\s*s(?:ec|econd)?|ps|e|)",
     re.IGNORECASE,
 )
+_SIZE = re.compile(r"((?i:[kmgt]i?|))B|((?i:[kmgt]i))")  # a bare 64G could be either
 _DECIMALS = {"": 0, "m": 3, "milli": 3, "u": 6, "μ": 6, "micro": 6, "n": 9, "nano": 9}
 _MULTIPLES = {"": 1} | {
     prefix + suffix: base**power
@@ -28,6 +29,13 @@ def seconds(field: str, value: object) -> float:
     if not (match := _TIME.fullmatch(unit)):
         raise _bad_unit(field, value, number, unit, examples, "ns, us, ms or s")
     return number / 10.0 ** _DECIMALS[match[1].lower()]
+
+
+def size(field: str, value: object) -> float:
+    number, unit = _split(field, value, "GiB")
+    if not (match := _SIZE.fullmatch(unit)):
+        raise _bad_unit(field, value, number, unit, ("GB", "GiB"), "bytes")
+    return number * _MULTIPLES[(match[1] or match[2] or "").lower()]
 
 
 def bytes_per_second(field: str, value: object) -> float:

@@ -56,6 +56,11 @@ def test_a_file_in_a_legacy_encoding_is_refused_by_line(text):
         ('"n[9-10,3],login"', "n9 n10 n3 login"),
         ('["r[1-2]n[1,2].lab", "x"]', "r1n1.lab r1n2.lab r2n1.lab r2n2.lab x"),
         ('["a, b"]', "a b"),
+        # As `scontrol show hostnames` prints them.
+        ('"a[1-2] b,,c\\nd,"', "a1 a2 b c d"),
+        ('"10.0.0.[8-010]"', "10.0.0.8 10.0.0.9 10.0.0.10"),
+        ('"node7"', "node7"),
+        ('"a[1-2]b[1-2]c[1-2]"', "a1b1c1 a1b1c2 a2b1c1 a2b1c2 a1b2c1 a1b2c2 a2b2c1 a2b2c2"),
     ],
 )
 def test_node_lists_are_expanded(hosts, names):
@@ -66,7 +71,7 @@ def test_node_lists_are_expanded(hosts, names):
 
 
 @pytest.mark.parametrize(
-    "entry", ["n[1-", "n[4-1]", "n[a-c]", "n[1-8:2]", "n{1..4}", "n*", "a b", "a[1-2] b", "a,,b"]
+    "entry", ["n[1-", "n[4-1]", "n[a-c]", "n[1-8:2]", "n{1..4}", "n*", "n[1, 2]", "a;b"]
 )
 def test_other_ways_to_write_several_hosts_are_refused(entry):
     with pytest.raises(InvalidArgumentError, match="neither one name nor a node list"):
@@ -154,3 +159,18 @@ def test_real_hosts_fill_racks_as_listed_or_else_by_name():
         seated('hosts = ["a", "b", "a"]', [])
     with pytest.raises(InvalidArgumentError, match="a count, or names"):
         seated("hosts = [1, 2]", [])
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"), [("64GiB", 64 << 30), ("1.5 TB", 15e11), ("8Gi", 8 << 30)]
+)
+def test_a_hosts_memory_is_read_and_written(text, nbytes):
+    topology = Topology.parse(f'{TEXT}[host]\nmemory = "{text}"\ndisk_bandwidth = "1GB/s"')
+    assert (topology.host_memory, topology.disk_bandwidth) == (nbytes, 1e9)
+    assert Topology.parse(topology.as_toml()) == topology
+
+
+@pytest.mark.parametrize("text", ["64", '"64G"', '"64Gb"', '"64GB/s"'])
+def test_a_size_that_is_not_plainly_bytes_is_refused(text):
+    with pytest.raises(InvalidArgumentError, match='"64GB" or "64GiB"'):
+        Topology.parse(f"{TEXT}[host]\nmemory = {text}")
