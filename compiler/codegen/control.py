@@ -125,7 +125,9 @@ class _ThunkEmitter:
         sites = self._control.sites
         for thunk in thunks:
             if (members := self._control.spans.opened_by(thunk)) is not None:
-                self._begin_step(members, len(sites) if isinstance(thunk, CallThunk) else -1)
+                site = len(sites) if isinstance(thunk, CallThunk) else -1
+                buffers = thunk.buffers.values() if isinstance(thunk, KernelThunk) else ()
+                self._begin_step(members, site, 0, sum(buffer.nbytes for buffer in buffers))
             match thunk:
                 case KernelThunk():
                     self._emit_kernel(thunk)
