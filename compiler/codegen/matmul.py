@@ -62,6 +62,7 @@ class _BlockedEmitter:
         self._lhs, self._rhs = (Operand(f, matmul, side, stored_at) for side in (0, 1))
         self._product, word = dot_product_of(matmul, f.target), self._lhs.type
         self.tiling = tiling = choose_tiling(matmul, f.target)
+        self._is_lower = matmul["lower"]
         self._k = matmul.operands[0].shape.dims[2] // self._lhs.terms
         self._panels = strip_mine(0, self._dims[2], tiling.width)
         self._ahead, self._lanes = f.target.tuning.prefetch_distance_rows, f.target.lanes(word)
@@ -90,6 +91,10 @@ class _BlockedEmitter:
             corner, first = divmod(number * together, parts)
             batch, block = divmod(corner, self.tiling.column_blocks)
             share = TripRange(*((first + n) * count_trips(row_strips) // parts for n in own))
+            if self._is_lower:
+                above = block * self.tiling.block_panels * self.tiling.width // row_strips[0].width
+                begin = self._f.value(share.begin).max(self._f.value(above))
+                share = share._replace(begin=Index.of(begin, 0, max(share.begin.high, above.high)))
             self._emit(batch, _ZERO, row_strips, share, block)
 
     def emit_block(self, start: Index, size: int) -> None:
@@ -130,7 +135,9 @@ class _BlockedEmitter:
             prefetched = f.variable(f.value(0))
             for top, height in loop_over(f, row_strips, share):
                 for row, rows, left in self._left_tiles(batch, first_row + top, height, k, depth):
-                    for column, columns in loop_over(f, self._panels, panels):
+                    for column, columns in loop_over(
+                        f, self._panels, self._needed(panels, row + rows)
+                    ):
                         right = self._panel(batch, k, column, panels)
                         result = self._result.address(linearise([batch, row, column], self._dims))
                         if tiling.prefetches_left:
@@ -144,6 +151,14 @@ class _BlockedEmitter:
                         )
                         addresses = left.address, *tables, right.address, result.address
                         f.call(tile, *addresses, *sizes, f.value(k) > 0)
+
+    def _needed(self, panels: TripRange, bottom: Index) -> TripRange:
+        """The panels of a block in which the rows above `bottom` have results."""
+        if not self._is_lower:
+            return panels
+        diagonal = self._f.value((bottom + self.tiling.width - 1) // self.tiling.width)
+        end = diagonal.min(self._f.value(panels.end))
+        return panels._replace(end=Index.of(end, 1, panels.end.high))
 
     # Prefetching.
 

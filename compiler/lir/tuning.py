@@ -84,9 +84,8 @@ class Tuning(NamedTuple):
     pack_streamed_cycles: int = 2  # more for either, from beyond the cache
     result_transpose_cycles: int = 12  # for each vector; it also keeps the epilogue from fusing
     far_transpose_cycles: int = 40  # more, if the result is beyond the cache
-    min_symmetric_side_elements: int = 96  # of half of `x @ x.T`, to repay mirroring a corner
-    min_symmetric_products: int = 1 << 28  # and to repay compiling three matmuls
-    symmetric_f64_weight: int = 8  # its products count as more, since NumPy halves them all
+    min_symmetric_product_vectors: int = 1 << 16  # of `x @ x.T`, to repay compiling a second kernel
+    mirror_cost: int = 6  # of copying an element across the diagonal, in multiply-adds of vectors
     max_prepacked_bytes: int = 32 << 20  # of a loop's invariant, of which a packed copy is kept
     min_aligned_features: int = 8  # of a convolution's result, to repay a copy of its input
 

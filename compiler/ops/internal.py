@@ -159,17 +159,19 @@ class Matmul(Op):
 
     With `right_type`, the factors have the narrow types of one of `lir.dot_products`, and the
     result is s32 or f32. The right one may then be in `words` already. `run` is the number of
-    terms that are summed apart, or 0 to leave that to the tiling.
+    terms that are summed apart, or 0 to leave that to the tiling. With `lower`, the elements above
+    the diagonal may be left unset.
     """
 
     name = "matmul"
     attributes = {
         "right_type": Attribute(AttrType.RESULT_TYPE, None),
         "run": Attribute(AttrType.INT, 0),
+        "lower": Attribute(AttrType.BOOL, False),
     }
     internal = True
 
-    def infer(self, lhs: Shape, rhs: Shape, *, right_type: ElementType | None, run: int) -> Shape:
+    def infer(self, lhs: Shape, rhs: Shape, *, right_type: ElementType | None, **_: int) -> Shape:
         type = lhs.type if right_type is None else F32 if right_type.is_float else S32
         return Shape(type, (*lhs.dims[:2], rhs.dims[2]))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from compiler import matmul_tiling
 from compiler.hlo.instruction import Instruction
-from compiler.hlo.types import F32, F64
+from compiler.hlo.types import F32
 from compiler.lir.index import Index
 from compiler.lir.target import Target
 from compiler.lir.tuning import Tuning
@@ -31,6 +31,7 @@ from compiler.ops.internal import (
     stored,
     view_chain,
 )
+from compiler.ops.linalg.mirror import mirror
 from compiler.ops.movement import concatenated, padded, sliced
 from compiler.ops.structure import reshaped, summed, transposed, view_base
 from compiler.ops.traits import Indexed, Pointwise
@@ -77,26 +78,25 @@ class MatmulPlanner:
     def gemm(self, lhs: Instruction, rhs_t: Instruction) -> Instruction:
         """A product of three rows or more."""
         (batch, m, k), n, tuning = lhs.shape.dims, rhs_t.shape.dims[1], self.tuning
-        is_large = min(m // 2, k) >= tuning.min_symmetric_side_elements
-        products = m * n * k * (tuning.symmetric_f64_weight if lhs.shape.type is F64 else 1)
-        if is_large and products >= tuning.min_symmetric_products and _is_same_view(lhs, rhs_t):
-            return self._symmetric(lhs)
         is_long = k >= max(tuning.min_split_k_elements, tuning.min_split_k_ratio * min(m, n))
         if batch == 1 and is_long and (parts := _split_k(tuning, self.terms, lhs, rhs_t)):
             return reshaped(summed(self.gemm(*parts), [0]), (batch, m, n))
         is_deep = k > tuning.max_matmul_depth_elements and lhs.shape.type.is_float
         if is_deep and (total := self._split_deep(lhs, rhs_t)):
             return total
-        return self._choose_packing(self.fused(lhs) if is_streamed(lhs, tuning) else lhs, rhs_t)
+        whole = self._choose_packing(self.fused(lhs) if is_streamed(lhs, tuning) else lhs, rhs_t)
+        if self._gains_by_symmetry(whole) and _is_same_view(lhs, rhs_t):
+            return mirror(whole.clone(whole.operands, lower=True))
+        return whole
 
-    def _symmetric(self, x: Instruction) -> Instruction:
-        """`x @ x.T`, of which one corner is the transpose of the other."""
-        rows, width = x.shape.dims[1], matmul_tiling.tile_columns(F32, self.target)
-        middle = rows // 2 + -(rows // 2) % width
-        upper, lower = sliced(x, 1, 0, middle), sliced(x, 1, middle, rows)
-        corner = self.gemm(lower, upper)
-        top = concatenated([self.gemm(upper, upper), transposed(corner, (0, 2, 1))], 2)
-        return concatenated([top, concatenated([corner, self.gemm(lower, lower)], 2)], 1)
+    def _gains_by_symmetry(self, whole: Instruction) -> bool:
+        """Whether the tiles above the diagonal take longer than copying them would."""
+        (_, n, k), tuning = whole.operands[0].shape.dims, self.tuning
+        width = matmul_tiling.tile_columns(whole.shape.type, self.target)
+        skipped = (n - width - self.target.tile_rows) * (k // self.terms)
+        vectors = whole.shape.size * k // self.target.lanes(whole.shape.type)
+        is_long = vectors >= tuning.min_symmetric_product_vectors
+        return is_long and skipped >= n * tuning.mirror_cost * self.target.lanes(whole.shape.type)
 
     def _choose_packing(self, lhs: Instruction, rhs_t: Instruction) -> Instruction:
         """The matmul of a right operand as it lies, widened as it is read, or packed beforehand."""

@@ -19,7 +19,6 @@ from compiler.matmul_tiling import is_contiguous
 from compiler.ops.control import while_
 from compiler.ops.dot import dot
 from compiler.ops.internal import matmul, stored
-from compiler.ops.structure import transposed
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 
@@ -46,29 +45,33 @@ def test_matrices_that_are_interleaved_along_their_batch():
     assert_exact(body, whole_numbers(17, 9, 32), whole_numbers(9, 19, 32))
 
 
-@pytest.mark.parametrize("rows", [193, 401])
-def test_a_matrix_times_its_transpose(rows):
+def gram(x, axis):
+    return dot(x, x, lhs_contracting_dims=(axis,), rhs_contracting_dims=(axis,))
+
+
+@pytest.mark.parametrize(
+    "dims, axis, dtype",
+    [((193, 297), 1, "f4"), ((601, 403), 0, "f4"), ((290, 257), 0, "f8"), ((70, 16384), 1, "f8")],
+)
+def test_a_symmetric_product_has_the_bits_of_the_whole_from_one_triangle(dims, axis, dtype):
+    x, target = np.random.default_rng(0).standard_normal(dims, dtype), native_target()
+    x[5, 7], x[60, 3] = np.inf, -0.0
+    computation = traced(lambda x: gram(x, axis), x)
+    assert all(each["lower"] for each in matmuls(optimised(computation)))
+    [got], _ = run_in_pieces(compile_program(computation), [x], threads=3)
+    never = replace(target, tuning=target.tuning._replace(mirror_cost=1 << 20))
+    [whole] = LoadedProgram(compile_program(computation, target=never)).call(x)
+    np.testing.assert_array_equal(got, whole)
+    np.testing.assert_allclose(got, np.tensordot(x, x, (axis, axis)), rtol=1e-4, atol=1e-3)
+
+
+def test_symmetric_products_in_a_batch_and_a_square_that_is_not_one():
     def body(x):
-        return matrix_product(x, transposed(x, (1, 0)))
+        axes = {"lhs_contracting_dims": (2,), "rhs_contracting_dims": (2,)}
+        return dot(x, x, lhs_batch_dims=(0,), rhs_batch_dims=(0,), **axes)
 
-    target = native_target()
-    eager = replace(target, tuning=target.tuning._replace(min_symmetric_products=1))
-    assert_exact(body, whole_numbers(rows, 97), target=eager)
-    assert_exact(lambda x: matrix_product(x, x), whole_numbers(rows, rows), target=eager)
-
-
-def test_a_symmetric_product_whose_sums_are_split():
-    target = native_target()
-    tuning = target.tuning._replace(min_symmetric_products=1, min_symmetric_side_elements=16)
-    x = whole_numbers(40, 2 * tuning.min_split_k_elements)
-    eager = replace(target, tuning=tuning)
-    assert_exact(lambda x: matrix_product(x, transposed(x, (1, 0))), x, target=eager)
-
-
-def test_a_large_symmetric_product_computes_one_corner():
-    x = np.zeros((1024, 256), np.float32)
-    products = matmuls(optimised(traced(lambda x: matrix_product(x, transposed(x, (1, 0))), x)))
-    assert sum(each.shape.size for each in products) == 1024 * 1024 * 3 // 4
+    assert_exact(body, whole_numbers(3, 101, 300))
+    assert_exact(lambda x: matrix_product(x, x), whole_numbers(201, 201))
 
 
 def test_a_loop_packs_its_large_weights_once():
