@@ -13,7 +13,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
-from compiler.hlo.values import shape_of
 from compiler.options import CompileOptions
 from compiler.runtime.loader import aligned_array
 from compiler.runtime.program import Program
@@ -144,25 +143,11 @@ def _fetch(
     """Copies one copy of each shard straight to its place in a new array of the global shape."""
     arrays = [aligned_array(shape.dims, shape.dtype) for shape in shapes]
     shards = list(map(Sharding.shards, shardings, arrays))
+    first_copies = [set(sharding.groups[0]) for sharding in shardings]
     for index, replica in enumerate(members):
-        read = [n for n, sharding in enumerate(shardings) if index in sharding.groups[0]]
+        read = [n for n, holders in enumerate(first_copies) if index in holders]
         download_into([handles[n] for n in read], replica, [[shards[n][index]] for n in read])
     return arrays
-
-
-def device_put(
-    client: ClientCore,
-    arrays: Sequence[Array],
-    shardings: Sequence[Sharding],
-    device: DeviceHandle | None = None,
-) -> list[ShardedArray]:
-    """Puts global arrays on the workers, in one transfer."""
-    members = client.cluster.everybody
-    handles = _place(client, arrays, shardings, device, members)
-    return [
-        ShardedArray(client, data, sharding, shape_of(array), members)
-        for data, sharding, array in zip(handles, shardings, arrays, strict=True)
-    ]
 
 
 def _place(

@@ -244,6 +244,16 @@ class Read(Message):
     ranges: tuple[HeapRange, ...]
 
 
+class Hash(Message):
+    """Hashes ranges of the heap, one after another. Answered with a `Digest`."""
+
+    ranges: bytes  # the offset and size of each, as u64s
+
+
+class Digest(Message):
+    digest: bytes
+
+
 class Release(Message):
     """Gives free pages of the heap back to the system."""
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
 from replica.data.sources import BatchChunk, BatchReader, Position
-from replica.dispatch.on_cluster import ClusterFunction, ShardedArray, device_put
+from replica.dispatch.on_cluster import ClusterFunction, ShardedArray
 from replica.training.analysis.divergence import divergence_error, first_difference
 from replica.training.outputs import Report, StartPoint
 from replica.training.segment import BatchFeeder, Segment
@@ -155,9 +155,7 @@ class TrainingDriver:
         function, loop, first = self.function, self.loop, self._position.step
         self._is_dirty = True
         if self._resident is None:
-            arrays = self._state.global_arrays(loop.replicas)
-            shardings = function.lowered.parameter_shardings
-            self._resident = device_put(function.client, arrays, shardings, function.device)
+            self._resident = self._state.place(function)
         segment = self._segment = Segment(function, loop, function.place(self._resident), first)
         self._feed(segment)
         result = segment.finish()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,8 +15,9 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from compiler.numpy_errors import IntegerOverflowError
 from compiler.runtime.loader import aligned_array
-from replica.client.buffers.global_data import download_into
-from replica.dispatch.on_cluster import ShardedArray
+from replica.client.buffers.digests import Digests
+from replica.dispatch.on_cluster import ClusterFunction, ShardedArray
+from replica.dispatch.replicated import fetch_distinct_rows, fetch_rows, put_rows
 from replica.frontend.tracer.tracing import ArrayType, types_of
 from replica.trees import Tree, leaf_name, tree_leaves, tree_map
 
@@ -137,9 +137,9 @@ class TrainingState:
                 )
         return replace(self, types=types, stacks=stacks)
 
-    def global_arrays(self, replicas: int) -> list[Array]:
-        """A view of each leaf with a row for every replica."""
-        return [np.broadcast_to(stack, (replicas, *stack.shape[1:])) for stack in self.stacks]
+    def place(self, function: ClusterFunction[None]) -> list[ShardedArray]:
+        """Puts the state on a function's workers. A large shared part is uploaded only once."""
+        return put_rows(function.client, self.stacks, function.device)
 
     def as_tree(self, replicas: int) -> Tree:
         """The arrays in the user's containers, for the user to keep."""
@@ -171,35 +171,21 @@ class TrainingState:
     def fetch(self, leaves: Sequence[ShardedArray], *, exact: bool) -> TrainingState:
         """A later state of the same run, copied from the workers.
 
-        A shared leaf is read from replica 0 alone, unless `exact` asks to keep rows that differ in
-        the bits of their NaNs or zeros.
+        A shared leaf is read from replica 0 alone. With `exact`, the workers compare their copies
+        by hash, and rows that differ in the bits of their NaNs or zeros are kept.
         """
-        own = list(itertools.compress(range(len(leaves)), self.is_per_replica))
-        stacks = [
-            aligned_array((x.shape[0] if is_own else 1, *x.shape[1:]), x.dtype)
-            for x, is_own in zip(leaves, self.is_per_replica)
-        ]
-        for replica in range(leaves[0].shape[0] if leaves else 0):
-            read = own if replica else range(len(leaves))
-            rows = [[stacks[n][replica, ...]] for n in read]
-            download_into([leaves[n].data for n in read], replica, rows)
-        if exact:
-            for n in own:
-                stacks[n] = stacks[n][:1].copy() if _has_equal_rows(stacks[n]) else stacks[n]
-            shared = {n: leaves[n] for n in set(range(len(leaves))).difference(own)}
-            if not _agree([*shared.values()], [stacks[n] for n in shared]):
-                for n, leaf in shared.items():
-                    stacks[n] = stacks[n] if _agree([leaf], [stacks[n]]) else leaf.fetch()
+        pairs = list(zip(leaves, self.is_per_replica))
+        shared = [x.data for x, is_own in pairs if exact and not is_own and len(x) > 1]
+        digests = Digests(shared) if shared else None
+        stacks = [aligned_array((len(x) if own else 1, *x.shape[1:]), x.dtype) for x, own in pairs]
+        fetch_rows(leaves, stacks)
+        all_agree = not digests or len(set(digests.result())) == 1
+        for n, (leaf, is_own) in enumerate(pairs if exact else ()):
+            if is_own and _has_equal_rows(stacks[n]):
+                stacks[n] = stacks[n][:1].copy()
+            elif not (is_own or all_agree):
+                stacks[n] = fetch_distinct_rows(leaf, stacks[n])
         return replace(self, stacks=stacks, is_borrowed=False)
-
-
-def _agree(leaves: Sequence[ShardedArray], stacks: Sequence[Array]) -> bool:
-    """Whether every replica but the first has the bits of each stack's only row."""
-    handles, rows = [leaf.data for leaf in leaves], [[stack[0, ...]] for stack in stacks]
-    agreements: list[bool] = []
-    for replica in range(1, leaves[0].shape[0] if leaves else 0):
-        download_into(handles, replica, rows, lambda *x: agreements.append(_have_the_same_bits(*x)))
-    return all(agreements)
 
 
 def _has_equal_rows(stack: Array) -> bool:

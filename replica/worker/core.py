@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import logging
 import weakref
 from collections.abc import Callable, Sequence
@@ -161,6 +162,11 @@ class Worker:
                 source = np.frombuffer(data, np.uint8)
                 for offset, size in ranges:
                     access.read(offset, size).data[:], source = source[:size].data, source[size:]
+            case messages.Hash(packed):
+                hashed, numbers = hashlib.sha256(), memoryview(packed).cast("Q")
+                for offset, size in zip(numbers[::2], numbers[1::2]):
+                    hashed.update(access.read(offset, size).data)
+                return (messages.Digest(hashed.digest()),)
             case messages.Release(offset, size) if offset >= 0:
                 access.release(offset, size)
             case messages.CloseInfeed():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from sys import getrefcount
 from typing import Any, NoReturn, TypeAlias
 
@@ -146,6 +146,13 @@ def pin(data: GlobalData) -> Storage:
     if (storage := data._storage) is None:
         raise _freed_error(data)
     return storage
+
+
+def block_of(array: GlobalData) -> Block:
+    """Pins an array that has a block to itself, as a function's arguments and results have."""
+    block = pin(array)
+    assert isinstance(block, Block) and block.extent.packed == array._offsets
+    return block
 
 
 def offsets_of(handles: Sequence[GlobalData]) -> bytes:
@@ -336,20 +343,12 @@ def download_stacked(data: GlobalData, replicas: Sequence[int] | None = None) ->
     return unflatten(shape, stacks)
 
 
-def _copy(target: Array, source: Array) -> None:
-    target[...] = source
-
-
 def download_into(
-    handles: Sequence[GlobalData],
-    replica: int,
-    targets: Sequence[Sequence[Array]],
-    take: Callable[[Array, Array], None] = _copy,
+    handles: Sequence[GlobalData], replica: int, targets: Sequence[Sequence[Array]]
 ) -> None:
     """Copies a replica's values to lists of arrays that are shaped as their leaves.
 
-    It is one transfer, which holds only a few megabytes at a time. It calls `take` with each part
-    of a target, and the same part of its leaf.
+    It is one transfer, which holds only a few megabytes at a time.
     """
     _pinned, placed = [], []
     for data, leaves in zip(handles, targets):
@@ -360,6 +359,6 @@ def download_into(
         placed += _placed(data, replica, leaves)
     if placed:
         for target, stored in (epoch := data._layout.epoch).access(replica).scan(placed):
-            take(target, stored)
+            target[...] = stored
         if epoch.failure:  # these bytes may have come from the lost worker's replacement
             raise _lost_error(data)

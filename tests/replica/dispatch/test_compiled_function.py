@@ -15,7 +15,7 @@ from replica.api import core_of
 from replica.device_access import SharedAccess
 from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.in_process import InProcessFunction
-from replica.dispatch.on_cluster import ClusterFunction, device_put
+from replica.dispatch.on_cluster import ClusterFunction
 
 ROWS, COLUMNS, COPIES = Sharding.along(0, 2), Sharding.along(1, 2), Sharding.replicated(2)
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -68,13 +68,6 @@ def test_arguments_go_in_one_transfer_and_results_come_back_in_none(client, uplo
     assert len(uploads) == 2 and (z.dtype, z.shape) == (np.float32, X.shape)
     np.testing.assert_array_equal(z, X * 4, strict=True)
     np.testing.assert_array_equal(client.transfer(z.data, 1), X[1:] * 4, strict=True)
-
-
-def test_an_array_that_was_put_on_the_workers_is_a_copy(client, uploads):
-    a, b = device_put(client, [x := X.copy(), X], [ROWS, ROWS])
-    x[...] = 0
-    np.testing.assert_array_equal(ClusterFunction(addition(ROWS), client).call([a, b]), [X * 2])
-    assert len(uploads) == 2
 
 
 def test_an_array_with_another_sharding_is_resharded(client):
