@@ -115,6 +115,12 @@ def parse_masked_index(key: Any, rank: int) -> MaskedIndex | None:
     return MaskedIndex(mask, others, axis, axis if adjacent else 0)
 
 
+def _leading_rows(key: Any) -> tuple[Any, ...]:
+    """The key's items if it begins as in `x[i[mask], j[mask]]`, and otherwise none."""
+    items = as_tuple(key)
+    return items if items and isinstance(items[0], MaskedRows) else ()
+
+
 def _is_traced_mask(item: Any) -> bool:
     return isinstance(item, Traced) and item.dtype == bool
 
@@ -278,6 +284,8 @@ def _varies(key: Any, shape: tuple[int, ...]) -> bool:
 def getitem(x: Tensor, key: Any) -> Any:
     if isinstance(key, VaryingArray):
         return key.take_from(x)
+    if picked := _leading_rows(key):
+        return picked[0].take_from(x, picked)
     if _varies(key, x.shape):
         return VaryingArray.view_of(x)[key]
     if masked := parse_masked_index(key, x.ndim):
@@ -331,6 +339,8 @@ def update(
         if given.kind not in "biu":
             problem = f"an array of {x.dtype} cannot be updated by {given} values"
             raise InvalidArgumentError(f"{problem}; convert one with astype")
+    if checked and (picked := _leading_rows(key)):
+        return update(x, *picked[0].scatter_arguments(x, picked, value), combine, checked=False)
     if masked := parse_masked_index(key, x.ndim):
         result = x.copy()
         part = _view_for_mask(result, masked)

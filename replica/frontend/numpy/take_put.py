@@ -19,6 +19,7 @@ from replica.frontend.numpy.creation import positions
 from replica.frontend.numpy.shapes import as_ints, resolve_axis
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require_fits, require_within
+from replica.frontend.tracer.masks import MaskedRows
 from replica.frontend.tracer.operands import apply, as_traced, contains_traced, expand
 from replica.frontend.tracer.overrides import implements
 from replica.frontend.tracer.promotion import result_type
@@ -109,8 +110,9 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: MaybeArray = None) -> None:
     if b is None:
         raise UnimplementedError("only ufuncs of two operands can be applied at indices")
     # NumPy narrows each result, but a scatter narrows the values before using them.
-    is_array = isinstance(b, Traced | np.ndarray | np.integer)
-    if is_array and ufunc not in _MODULAR and (values := as_traced(b)).dtype.kind in "iu":
+    given = b.all_rows() if isinstance(b, MaskedRows) else b
+    is_array = isinstance(given, Traced | np.ndarray | np.integer)
+    if is_array and ufunc not in _MODULAR and (values := as_traced(given)).dtype.kind in "iu":
         require_fits(values, a.dtype, "the value")
     assign(_require_traced(a), indexing.update(a, indices, b, ufunc))
 

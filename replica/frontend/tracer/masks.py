@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -18,6 +19,8 @@ from replica.call_site import user_source
 from replica.frontend.tracer.array import Traced
 from replica.frontend.tracer.checks import require
 from replica.frontend.tracer.known import restart_if_known
+from replica.frontend.tracer.overrides import call_ufunc
+from replica.frontend.tracer.scope import active_scope
 from replica.frontend.tracer.storage import Tensor, element_type_of, instruction_of, is_weak
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.nan_to_num}
@@ -33,7 +36,8 @@ def _method(function: Any) -> Callable[..., Any]:
 class MaskedRows(NDArrayOperatorsMixin):
     """The rows that a traced mask selects. Their number is known only when the program runs.
 
-    They can go through ufuncs and matrix products, be reduced, and be assigned under the same mask.
+    They can go through ufuncs and matrix products, be reduced, be assigned under the same mask,
+    and index other arrays.
     """
 
     has_priority_over_traced = True
@@ -49,6 +53,40 @@ class MaskedRows(NDArrayOperatorsMixin):
         if not self._has_same_mask(mask, row_rank):
             self._refuse(_OTHER_MASK)
         return self._rows.reshape(replace_dim(self._rows.shape, self._axis, *mask.shape))
+
+    def all_rows(self) -> Tensor:
+        """A row for each element of the mask, with ones in those that it leaves out."""
+        rows: Tensor = self._as_operand(self)
+        return rows
+
+    def take_from(self, x: Tensor, key: tuple[Any, ...]) -> MaskedRows:
+        """`x[key]`, where the key begins with these rows."""
+        rows = x[self._fill_key(key, lambda _: 0)]
+        return MaskedRows(self._mask, rows, rows.ndim - 1)
+
+    def scatter_arguments(
+        self, x: Tensor, key: tuple[Any, ...], value: Any
+    ) -> tuple[tuple[Any, ...], Tensor]:
+        """The key and value of `x[key] = value` for all rows. Those left out are out of bounds."""
+        row = self.take_from(x, key)._rows.shape[1:]  # this checks the indices that count
+        values = np.zeros_like(x, shape=(*self._mask.shape, *row))
+        values[self._mask] = value
+        return self._fill_key(key, lambda axis: x.shape[axis]), values.reshape(
+            self._mask.size, *row
+        )
+
+    def _fill_key(self, key: tuple[Any, ...], fill: Callable[[int], int]) -> tuple[Any, ...]:
+        """A key that begins with selected indices, with `fill(axis)` for those left out."""
+        indices = [*itertools.takewhile(lambda item: isinstance(item, MaskedRows), key)]
+        others = key[len(indices) :]
+        if self._axis or any(x.dtype.kind not in "iu" for x in indices) or not _are_basic(others):
+            self.refuse()
+        if not all(
+            x.ndim == self.ndim and x._has_same_mask(self._mask, self._row_rank) for x in indices
+        ):
+            self._refuse(_OTHER_MASK)
+        wide = (x._rows if x._rows.itemsize == 8 else x._rows.astype(np.int64) for x in indices)
+        return (*(np.where(self._row_mask(), x, fill(n)) for n, x in enumerate(wide)), *others)
 
     @property
     def _axis(self) -> int:
@@ -70,10 +108,12 @@ class MaskedRows(NDArrayOperatorsMixin):
         return self._with_rows(self._rows.astype(dtype))
 
     def __getitem__(self, key: Any) -> MaskedRows:
-        """Indexes the other axes: integers, slices and None may follow a `:` for the mask."""
+        """Picks again by a mask of these rows, or indexes the other axes after a `:`."""
+        if isinstance(key, MaskedRows) and key.dtype == bool and key.ndim == 1 and not self._axis:
+            both = self._mask & key.unmask(self._mask, 0)
+            return MaskedRows(both, self._rows.copy(), self._row_rank)
         items = key if isinstance(key, tuple) else (key,)
-        is_basic = all(x is None or isinstance(x, int | np.integer | slice) for x in items)
-        if not is_basic or items[: self._axis + 1] != (slice(None),) * (self._axis + 1):
+        if not _are_basic(items) or items[: self._axis + 1] != (slice(None),) * (self._axis + 1):
             self.refuse()
         rows = self._rows[key]
         return MaskedRows(self._mask, rows, rows.ndim - self._axis - 1)
@@ -84,6 +124,8 @@ class MaskedRows(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and not keywords:
             return self._multiply(*inputs)
+        if method == "at":
+            return call_ufunc(ufunc, method, inputs, keywords)
         out = keywords.pop("out", None)
         is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
         if not is_elementwise or "where" in keywords or (out and out[0] is not self):
@@ -162,17 +204,22 @@ class MaskedRows(NDArrayOperatorsMixin):
     __array__ = __bool__ = __iter__ = __setitem__ = refuse
 
     def __len__(self) -> NoReturn:
-        self._refuse("for len() write .shape[0]")
+        self._refuse("for len() write .shape[0], or drop a test that only skips an empty array")
 
     def _refuse(self, fix: str) -> NoReturn:
         restart_if_known(self._mask)
         problem = "with a traced mask, the shape of x[mask] depends on the values"
-        raise InvalidArgumentError(f"{self._source}: {problem}; {fix}")
+        is_in_call = (scope := active_scope()) and scope.call  # which names its own line
+        raise InvalidArgumentError(f"{'' if is_in_call else f'{self._source}: '}{problem}; {fix}")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"x[mask] has no attribute {name!r}")
         self.refuse()
+
+
+def _are_basic(items: tuple[Any, ...]) -> bool:
+    return all(x is None or isinstance(x, int | np.integer | slice) for x in items)
 
 
 def row_shape(shape: tuple[int, ...], mask: Tensor, axis: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import hypothesis.extra.numpy as numpy_strategies
 import numpy as np
+import pytest
 from evaluation import evaluate
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -79,7 +80,22 @@ test_traced_masks = agrees_with_numpy(
     a = m[i > -1]; a.T @ a, (a @ v[:5]) @ a, np.dot(a, m.T).max(0),
         np.dot(m, a.T).sum(1), a.T.dot(a[:, 0])
     a = x[m > 0]; a.shape, a.size, a.sum(0) / a.shape[0], np.linalg.norm(a, axis=1).max()
+    a, b = x[m > 0], m[m > 0]; a, b = a[b < 1], b[b < 1]; (a * b[:, None]).sum(0), a.shape
     (x[m > 0][:, :1] * x[m > 0]).sum(0), (x[:, v[:5] > 0, 0] * m[0, v[:5] > 0]).sum(1)
+    """,
+    **ARRAYS,
+)
+
+test_indices_that_a_mask_picks = agrees_with_numpy(
+    """
+    far = i * 3; v[far[far < 9]].sum(), x[i[i > -1], i[i > -1] - 1].max(0), m[u[u > 9], 1:].sum()
+    pairs = np.stack([i, -i], 1); x[pairs[i > -1], 2].sum((0, 1)), v[pairs[pairs > 0]].mean()
+    far = i * 9; v[far[far < 9]] = 5; m[u[u > 0], ::2] = v[:3]; v, m
+    keep = v[:4] > 0; m[i[keep], i[keep] + 1] = v[:4][keep]; x[i[keep]] *= 2; m, x
+    keep = i != 3; np.add.at(v, i[keep], m[keep, 0]); np.minimum.at(m, (i[keep], 2), -9); v, m
+    cell = (m * 9).astype(int); inside = abs(cell) < 9; np.add.at(v, cell[inside], m[inside]); v
+    np.add.at(v, v > 0, v[v > 0]); v[i[i < 1]] = np.arange(3); v
+    wide = np.repeat(v, 40); wide[u[u > 0]] = 9; wide
     """,
     **ARRAYS,
 )
@@ -103,6 +119,19 @@ def test_rows_that_a_mask_leaves_out_do_not_spoil_a_gradient():
     x = np.array([-1, 0, 6, np.nan, 18], np.float32)
     gradients = replica.jit(replica.grad(loss, (0, 1)))(x, np.float32(8))
     assert_same(gradients, (np.float32([0, 0, 2, 0, 1]), np.float32(6)))
+
+
+def test_picked_indices_are_checked_and_have_gradients():
+    def deposit(weights, grid, cells):
+        grid, inside = grid.copy(), cells < 9
+        np.add.at(grid, cells[inside], np.sqrt(weights[inside]))
+        return np.sum(grid[cells[inside]])
+
+    weights, cells = np.array([4, -1, 1, 16.0]), np.array([2, 99, 2, 1])
+    gradients = replica.jit(replica.grad(deposit, (0, 1)))(weights, np.zeros(3), cells)
+    assert_same(gradients, (np.array([0.5, 0, 1, 0.125]), np.array([0.0, 1, 2])))
+    with pytest.raises(IndexError, match="index 2 is outside axis 0 of length 2"):
+        replica.jit(lambda x, i: np.add.at(x, i[i < 9], 1))(np.zeros(2), cells)
 
 
 def test_a_product_of_picked_rows_has_the_gradient_of_those_rows_alone():
