@@ -340,7 +340,8 @@ def update(
             problem = f"an array of {x.dtype} cannot be updated by {given} values"
             raise InvalidArgumentError(f"{problem}; convert one with astype")
     if checked and (picked := _leading_rows(key)):
-        return update(x, *picked[0].scatter_arguments(x, picked, value), combine, checked=False)
+        key, value = picked[0].scatter_arguments(x, picked, value)
+        checked = False
     if masked := parse_masked_index(key, x.ndim):
         result = x.copy()
         part = _view_for_mask(result, masked)
