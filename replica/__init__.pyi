@@ -112,6 +112,7 @@ from .simulator.predict.forecast import Forecast as Forecast, Prediction as Pred
 from .simulator.predict.prediction import simulate as simulate
 from .training.outputs import Stretch as Stretch
 from .training.state import PerReplica as PerReplica
+from .training.user_code import Stop as Stop
 from .trees import tree_leaves as tree_leaves, tree_map as tree_map
 
 __version__: str

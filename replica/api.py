@@ -217,6 +217,7 @@ class Client:
         data: Dataset | int,
         *,
         callback: Callable[[int, Any], Any] | None = None,
+        on_epoch: Callable[[int, Any], Any] | None = None,
         keep_outputs: bool | None = None,
         input_order: bool = False,
         progress: bool | None = None,
@@ -240,6 +241,8 @@ class Client:
             data: A `Dataset`, or a number of steps, for which the batch and the mask are None.
             callback: Called on this thread with each step's number and its outputs, as
                 `[replica, ...]`. Returning a true boolean makes that step the last.
+            on_epoch: Called on this thread after each epoch, with its number and a copy of the
+                state. It returns None to go on, a state to go on from, or `Stop(state)`.
             keep_outputs: If false, None is returned for them. By default they are kept unless
                 there is a callback.
             input_order: Return outputs that have a row for each sample as `[row, ...]`, in the
@@ -262,6 +265,7 @@ class Client:
             state,
             data,
             callback=callback,
+            on_epoch=on_epoch,
             keep_outputs=keep_outputs,
             input_order=input_order,
             progress=progress,

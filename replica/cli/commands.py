@@ -301,6 +301,7 @@ def serve(options: Namespace) -> None:
         print(f"listening on {listener.address} for {devices} worker(s)", flush=True)
         if isinstance(failure := endings.get(), Failure):
             raise failure.error()
+        server.await_checkpoints()
     finally:
         server.close()
 

@@ -111,6 +111,15 @@ class BatchReader(Protocol):
         An error comes only after all the batches before it, and again at each later call.
         """
 
+    def read_in_epoch(self, limit: int, step: int, epoch: int) -> BatchChunk | None:
+        """As `read`, when `step` is the next, but it ends with that epoch."""
+        left = (epoch + 1) * (self.source.steps_per_epoch or 0) - step
+        return self.read(min(limit, left)) if left > 0 else None
+
+    def last_epoch(self, step: int) -> int:
+        """The epoch of the batch before `step`, or else 0, just after `seek` has gone there."""
+        return max(0, step - 1) // (self.source.steps_per_epoch or 1)
+
     def has_more(self) -> bool: ...
 
     def close(self, unused: Sequence[BatchChunk]) -> None:

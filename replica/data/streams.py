@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import reprlib
 import sys
 import threading
@@ -88,6 +89,7 @@ class _StreamReader(BatchReader):
         self._held: _Item | None = None  # taken from the source, and in no chunk yet
         self._error: Exception | None = None  # with which the source ended
         self._fed_epoch = -1
+        self._epoch_limit = math.inf  # the last epoch that may be begun for now
         self._dropped: _Item | None = None
         self._refuses_gaps = False
         self._check_short: Callable[[str], None] | None = None
@@ -98,9 +100,11 @@ class _StreamReader(BatchReader):
         self._least_rows = size if stream.drop_remainder else 1
         self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
-    def _read_epochs(self) -> Generator[_Item]:
+    def _read_epochs(self) -> Generator[_Item | None]:
         epochs = self.source.epochs
         for epoch in itertools.count() if epochs is None else range(epochs):
+            while epoch > self._epoch_limit:
+                yield None
             number = -1
             for number, value in enumerate(self._start_epoch()):
                 yield _Item(epoch, number, value)
@@ -132,6 +136,13 @@ class _StreamReader(BatchReader):
 
     def read(self, limit: int) -> BatchChunk | None:
         return self._make_chunk(self._take_batches(limit), limit)
+
+    def read_in_epoch(self, limit: int, step: int, epoch: int) -> BatchChunk | None:
+        self._epoch_limit = epoch
+        return self.read(limit)
+
+    def last_epoch(self, step: int) -> int:
+        return max(0, self._fed_epoch)
 
     def has_more(self) -> bool:
         return self._next_batch() is not None
@@ -261,7 +272,7 @@ class _StreamReader(BatchReader):
             except Exception as error:
                 self._error = error
                 raise
-        return self._held
+        return self._held if self._held and self._held.epoch <= self._epoch_limit else None
 
 
 def _schema_mismatch(batch: Columns, schema: Schema) -> str:

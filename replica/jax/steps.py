@@ -142,6 +142,14 @@ class BoundJaxStep(BoundStep):
         _returned.update({id(x): x for name, x in leaves.items() if is_marked(state[name])})
         return self._checked("state", self._tree.unflatten(leaves.values()))
 
+    def plain_state(self, state: Any) -> dict[str, Array]:
+        whole, _ = _strip_marks(state)
+        leaves, tree = jax.tree.flatten(whole)
+        if tree != self._tree:
+            raise ValueError(f"it was {self._tree}, and is now {tree}")
+        lowering.refuse_non_arrays([("state", whole)])
+        return {name: to_host(x, plain_aval(jax.typeof(x))) for name, x in zip(self._avals, leaves)}
+
     def restore_outputs(self, outputs: Sequence[Array]) -> Any:
         pairs = zip(outputs, self._output_avals, strict=True)
         leaves = (_to_jax(array, aval) for array, aval in pairs)

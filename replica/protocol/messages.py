@@ -307,6 +307,16 @@ class EmptyQueues(Message):
     queues: tuple[QueueName, ...]
 
 
+class DeferTermination(Message):
+    """Has a worker outlive SIGTERM until `AllowTermination`. Answered when either comes."""
+
+    token: int
+
+
+class AllowTermination(Message):
+    token: int
+
+
 class SetLogLevel(Message):
     level: int
 

@@ -3,7 +3,7 @@
 A plain run is one segment. With a callback or checkpoints there are more, and each keeps the state
 that it began with and a journal of the chunks that it was fed. Running those again gives the same
 bits, which serves to recover from a lost worker, to stop at a step that the replicas have passed,
-and to find the step at which they failed.
+and to find the step at which they failed. A segment also ends for `on_epoch`, and for SIGTERM.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from replica.data.sources import BatchChunk, BatchReader, Position
 from replica.dispatch.on_cluster import ClusterFunction, ShardedArray
 from replica.training.analysis.divergence import divergence_error, first_difference
 from replica.training.outputs import Report, StartPoint
+from replica.training.preemption import Terminated, TerminationWatch
 from replica.training.segment import BatchFeeder, Segment
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
@@ -46,6 +47,7 @@ class TrainingDriver:
 
     Attributes:
         function: The compiled loop, from one state to a later one.
+        on_epoch: Returns any state to go on from, and whether to stop.
         is_in_lockstep: Whether each batch is read only once the callback has had the step before.
         max_failures: None if a lost worker ends the run.
     """
@@ -55,6 +57,7 @@ class TrainingDriver:
     reader: BatchReader
     start: InitVar[StartPoint]
     callback: Callable[[int, list[Array]], Any] | None
+    on_epoch: Callable[[int, TrainingState], tuple[TrainingState | None, bool]] | None
     is_in_lockstep: bool
     keeps_outputs: bool
     report: Report
@@ -80,16 +83,29 @@ class TrainingDriver:
         self._journal: list[BatchChunk] = []  # fed to the current segment
         self._backlog = deque[BatchChunk]()  # read, and yet to be fed
         self._delivered = step = start.position.step  # the first step that the user has not had
-        self._end = step if start.is_stopped else math.inf  # where the callback has stopped the run
-        self._saved_step, self._saved_at = step, self._now()
+        self._read = self._state_step = step  # the reader's next, and the one that `_state` is at
+        self._epoch = start.epoch  # the next for `on_epoch`
+        self._end = step if start.is_stopped else math.inf  # where a callback has stopped the run
+        self._stopped_by: str | None = None
+        self._saved, self._saved_at = (step, self._epoch), self._now()
+        self._termination = TerminationWatch(self._device)
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
         self._is_fatal = False  # whether the error on its way up is one not to recover from
-        calls_user = bool(self.callback or self.function.lowered.callbacks)
+        calls_user = bool(self.callback or self.on_epoch or self.function.lowered.callbacks)
         self._edits = PeriodicCheck(self.reader.watch_for_edits(calls_user=calls_user), 0.05)
 
     def run(self) -> TrainingState:
         """Runs all remaining steps, and returns the final state."""
         self._client.loader.refuse_reentry(self._device)
+        with self._termination:
+            if self.checkpointer:
+                self._termination.start()
+            self._run_on_device()
+            self._edits.finish()
+            self._save()
+        return self._fetch_state(exact=False)
+
+    def _run_on_device(self) -> None:
         with self._device.gate.lease.hold(self._preempt):
             # Runs that are under way may yet empty the feeds, and a lost run's values are cleared.
             if not self._device.gate.claims and not self._device.failures.needs_reset:
@@ -102,13 +118,10 @@ class TrainingDriver:
                     self._is_dirty = False
                 raise
             finally:
+                if self._termination.is_ending:
+                    self._end_process()
                 with contextlib.suppress(ReplicaError):  # the first error says more
                     self._reset_if_dirty()
-        self._edits.finish()
-        self._save()
-        if self._resident is None or self._recovers:
-            return self._state
-        return self._state.fetch(self._resident, exact=False)
 
     def unused_chunks(self) -> list[BatchChunk]:
         """The batches that were read, and whose outputs the user has not had."""
@@ -120,8 +133,11 @@ class TrainingDriver:
 
     def _run_with_recovery(self) -> None:
         failures, reached = 0, None
-        while self._has_more():
+        while self._prepare_segment():
             try:
+                if self._device.epoch is None:
+                    with self._termination.interruptible():
+                        self._device.await_workers()
                 self._is_dirty |= self._device.failures.needs_reset
                 self._reset_if_dirty()
                 self._run_segment()
@@ -133,18 +149,60 @@ class TrainingDriver:
                 self._segment_steps = max(1, steps // _SEARCH_PARTS)
                 self._rewind()
             except ReplicaLostError as error:
-                if self._is_fatal or (limit := self.max_failures) is None:
+                limit = self.max_failures
+                if self._is_fatal or limit is None or self._termination.is_ending:
                     raise
                 before, reached = reached, (self._position.step, self._delivered)
                 failures = failures + 1 if reached == before else 1
                 if failures > limit:
                     message = f"{error}; giving up after {failures} failure(s) without progress"
                     if self.checkpointer:
-                        message += f", but the same call resumes from step {self._saved_step:,}"
+                        message += f", but the same call resumes from step {self._saved[0]:,}"
                     raise ReplicaLostError(message) from None
                 _log.warning("%s; going on from step %d", error, self._position.step)
                 self._resident = None
                 self._rewind()
+
+    def _prepare_segment(self) -> bool:
+        """Does what is due between segments, and returns whether another follows."""
+        while True:
+            if self._termination.is_requested and self._position.step == self._delivered:
+                self._end_process()
+            if self._has_more():
+                return True
+            if not self._end_epoch():
+                return False
+
+    def _end_process(self) -> None:
+        """Saves, and lets SIGTERM take effect. It returns unless that ends this process."""
+        self._save()
+        _log.warning("told to end by SIGTERM; the checkpoint is at step %d", self._saved[0])
+        self._termination.proceed()
+
+    def _end_epoch(self) -> bool:
+        """Calls `on_epoch` if an epoch has ended, and says whether it did."""
+        source, step = self.reader.source, self._position.step
+        epochs = source.epochs if source.epochs is not None else math.inf if step else 0
+        if not self.on_epoch or step >= self._end or self._epoch >= epochs:
+            return False
+        state = self._fetch_state(exact=True)
+        with self._user_code(), self._termination.interruptible():
+            replacement, stops = self.on_epoch(self._epoch, state)
+        self._edits.run_if_due()
+        if replacement:
+            self._state, self._resident = replacement, None
+        if stops:
+            self._end, self._stopped_by = step, "on_epoch"
+        self._epoch += 1
+        self._save()
+        return True
+
+    def _fetch_state(self, *, exact: bool) -> TrainingState:
+        """The state at the start of the current segment."""
+        if self._resident is not None and self._state_step != self._position.step:
+            self._state = self._state.fetch(self._resident, exact=exact)
+            self._state_step = self._position.step
+        return self._state
 
     def _is_failing_step_next(self, steps_fed: int) -> bool:
         """Whether the callback has had all steps of a segment before one that failed."""
@@ -154,6 +212,7 @@ class TrainingDriver:
     def _run_segment(self) -> None:
         function, loop, first = self.function, self.loop, self._position.step
         self._is_dirty = True
+        self._termination.cover(self._device.await_workers())
         if self._resident is None:
             self._resident = self._state.place(function)
         segment = self._segment = Segment(function, loop, function.place(self._resident), first)
@@ -184,7 +243,8 @@ class TrainingDriver:
             steps, now = self._deliver(segment), self._now()
             if steps:
                 self._feeder.record_time(steps, now - then)
-            if (then := now) > deadline or room < 0:
+            is_wanted = self._termination.is_requested and segment.fed >= self._delivered
+            if (then := now) > deadline or room < 0 or is_wanted:
                 break
 
     def _next_chunk(self, segment: Segment, boundary: float) -> BatchChunk | None:
@@ -192,7 +252,7 @@ class TrainingDriver:
             return None
         try:
             has_more = self._has_more()
-        except Exception:  # it comes again after this segment, unless the callback stops the run
+        except (Exception, Terminated):  # it comes again after this segment, unless the run stops
             self._is_fatal = False
             return None
         if not has_more or not segment.is_open:  # reading may preempt the segment
@@ -208,11 +268,20 @@ class TrainingDriver:
             return False
         if not self._backlog:
             is_users = self.reader.source.user_code is not None
-            steps = 1 if self.is_in_lockstep else self._feeder.chunk_steps
             with self._user_code() if is_users else contextlib.nullcontext():
-                if chunk := self.reader.read(steps):
-                    self._backlog.append(chunk)
+                self._read_chunk()
         return bool(self._backlog)
+
+    def _read_chunk(self) -> None:
+        steps = 1 if self.is_in_lockstep else self._feeder.chunk_steps
+        with self._termination.interruptible():
+            if self.on_epoch:
+                chunk = self.reader.read_in_epoch(steps, self._read, self._epoch)
+            else:
+                chunk = self.reader.read(steps)
+        if chunk:
+            self._backlog.append(chunk)
+            self._read += len(chunk)
 
     def _deliver(self, segment: Segment) -> int:
         """Delivers the outputs that the user has not had, and returns how many steps arrived."""
@@ -251,7 +320,7 @@ class TrainingDriver:
                 if step == last:
                     self._edits.finish()
                 if (answer := callback(step, outputs)) is not None and asks_to_stop(answer):
-                    self._end = step + 1
+                    self._end, self._stopped_by = step + 1, "callback"
                     return
 
     def _advance(self, step: int, resident: Sequence[ShardedArray]) -> None:
@@ -259,7 +328,7 @@ class TrainingDriver:
         if self._keeps_journal:  # any other run has one segment, and is about to be checked
             self._edits.run_if_due()
         if self._recovers:
-            self._state = self._state.fetch(resident, exact=True)
+            self._state, self._state_step = self._state.fetch(resident, exact=True), step
         checksums = self._journal[-1].checksums if self._journal else ()
         self._position = Position(step, checksums[-1] if checksums else self._position.checksum)
         self._resident, self._journal, self._segment = resident, [], None
@@ -268,11 +337,13 @@ class TrainingDriver:
             self._save()
 
     def _save(self) -> None:
-        step, is_stopped = self._position.step, self._position.step == self._end
+        step, epoch = self._position.step, self._epoch
         # While steps are being repeated, the outputs are ahead of the state.
-        if self.checkpointer and self._saved_step < step == self._delivered:
-            self.checkpointer.save(self._position, self._state, self._outputs, is_stopped)
-            self._saved_step, self._saved_at = step, self._now()
+        if self.checkpointer and self._saved < (step, epoch) and step == self._delivered:
+            self.checkpointer.save(
+                self._position, self._state, self._outputs, epoch, self._stopped_by
+            )
+            self._saved, self._saved_at = (step, epoch), self._now()
 
     def _rewind(self) -> None:
         """Queues the current segment's chunks to be fed again."""

@@ -183,7 +183,8 @@ class StartPoint(NamedTuple):
     position: Position
     state: TrainingState
     outputs: OutputLog
-    is_stopped: bool = False  # by this call's own callback, in an earlier call
+    is_stopped: bool = False  # by one of this call's own callbacks, in an earlier call
+    epoch: int = 0  # the next for `on_epoch`
 
 
 @contextlib.contextmanager

@@ -12,7 +12,9 @@ import numpy as np
 
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.instruction import Computation
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from compiler.hlo.values import as_host_value
 from compiler.options import CompileOptions
 from compiler.spmd.sharding import Sharding
 from replica.client.core import ClientCore
@@ -25,9 +27,9 @@ from replica.dispatch.compiled_function import Lowered
 from replica.dispatch.on_cluster import ClusterFunction
 from replica.frontend.tracer.scope import carrying_narrow_types
 from replica.training.outputs import OutputLog
-from replica.training.state import TrainingState
+from replica.training.state import TrainingState, strip_marks
 from replica.training.step_loop import StepFunction, StepLoop, hlo_step
-from replica.trees import Tree
+from replica.trees import Tree, flatten_up_to, format_structure
 
 
 @dataclass
@@ -46,6 +48,10 @@ class BoundStep:
 
     def restore_state(self, state: Any) -> Any:
         return state
+
+    def plain_state(self, state: Any) -> Any:
+        """The inverse of `restore_state`, with no marks. A misfit may raise ValueError."""
+        return strip_marks(state)
 
     def restore_outputs(self, outputs: Any) -> Any:
         return outputs
@@ -130,8 +136,26 @@ class StepProgram:
             )
         return BoundStep(step, state)
 
-    def final_state(self, state: TrainingState) -> Any:
+    def user_state(self, state: TrainingState) -> Any:
+        """The state as the user passed it. Its arrays are copies only if they are borrowed."""
         return self._bound.restore_state(state.as_tree(self.loop.replicas))
+
+    def replacement(self, tree: Any) -> TrainingState:
+        """A copy of a state that `on_epoch` returned, if the step can go on from it."""
+        state, loop = self.state, self.loop
+        try:
+            leaves = flatten_up_to(state.structure, self._bound.plain_state(tree))
+        except ValueError as error:
+            raise InvalidArgumentError(
+                f"on_epoch must return None, replica.Stop(state) or a state like its own, "
+                f"{format_structure(state.structure)}, got {reprlib.repr(tree)}: {error}"
+            ) from None
+        stacks = []
+        for leaf, name, type, is_own in zip(leaves, loop.names, loop.types, state.is_per_replica):
+            wanted = type.shape.with_dims((loop.replicas,) * is_own + type.shape.dims)
+            array = _checked_leaf(leaf, wanted, name)
+            stacks.append(array if is_own else array[np.newaxis])
+        return replace(state, stacks=stacks, is_borrowed=True).with_types(loop.types).owned()
 
     def outputs(self, leaves: list[Array]) -> Any:
         return self._bound.restore_outputs(self._unflatten(leaves))
@@ -146,6 +170,20 @@ def _trace(bound: BoundStep, state: TrainingState, schema: Schema, replicas: int
     with carrying_narrow_types(not bound.is_numpy):
         loop = StepLoop.of(bound.step, state, schema, replicas)
     return replace(loop, names=bound.user_names(loop.names))
+
+
+def _checked_leaf(leaf: Any, wanted: Shape, name: str) -> Array:
+    """A lone number, as a schedule gives, may have any type that loses only precision."""
+    try:
+        array = as_host_value(np.asarray(leaf))
+        found: object = Shape(array.dtype, array.shape)
+    except (InvalidArgumentError, ValueError):
+        found = reprlib.repr(leaf)
+    if isinstance(found, Shape):
+        kinds = "iuf" if wanted.type.is_float else "iu" if wanted.type.is_integer else ""
+        if found == wanted or (not found.dims and not wanted.dims and array.dtype.kind in kinds):
+            return array
+    raise InvalidArgumentError(f"on_epoch returned {found} for {name}, which must stay {wanted}")
 
 
 def _check_options(step: Any, options: CompileOptions | None) -> CompileOptions:

@@ -7,6 +7,7 @@ import inspect
 import os
 import reprlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from compiler.errors import InvalidArgumentError
@@ -21,8 +22,9 @@ from replica.training.analysis.padding import PaddingAnalysis
 from replica.training.driver import TrainingDriver
 from replica.training.outputs import OutputLog, StartPoint, progress_bar
 from replica.training.program import StepProgram
+from replica.training.state import TrainingState
 from replica.training.step_loop import StepFunction, StepLoop
-from replica.training.user_code import may_wait_for, watch_step
+from replica.training.user_code import Stop, may_wait_for, watch_step
 from replica.trees import Tree
 
 _MAX_FAILURES = 5  # with a checkpoint, unless another number is given
@@ -35,6 +37,7 @@ def run_steps(
     data: Dataset | int,
     *,
     callback: Callable[[int, Any], object] | None,
+    on_epoch: Callable[[int, Any], object] | None,
     keep_outputs: bool | None,
     input_order: bool,
     progress: bool | None,
@@ -52,7 +55,8 @@ def run_steps(
     max_failures = optional_count("max_failures", max_failures, 0)
     if max_failures is None and checkpoint is not None:
         max_failures = _MAX_FAILURES
-    _check_outputs(data, callback, keeps_outputs, input_order)
+    callbacks = _check_callbacks(callback=callback, on_epoch=on_epoch)
+    _check_outputs(data, keeps_outputs, input_order)
     _check_checkpoint(source, checkpoint, every, resume)
     client.cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
@@ -70,19 +74,31 @@ def run_steps(
         _check_rows(program, reader, input_order)
         if folder:
             checkpointer = resuming.Checkpointer(
-                folder, program, reader, callback, target=client.target, keeps_outputs=keeps_outputs
+                folder,
+                program,
+                reader,
+                callbacks,
+                target=client.target,
+                keeps_outputs=keeps_outputs,
             )
             start = checkpointer.restore(takes_any_state=resume)
         outputs = start.outputs
         outputs.begin(loop.replicas, loop.recorded)
         function = program.compile(client, device)
         bar = progress_bar(loop.step.computation.name, start.position.step, source.steps, progress)
-        guard = watch_step(step, program) if callback or source.user_code is not None else None
+        guard = watch_step(step, program) if callbacks or source.user_code is not None else None
 
         def call_back(number: int, leaves: list[Array]) -> Any:
             assert callback and guard
             guard.run_if_due()
             return callback(number, program.outputs(leaves))
+
+        def end_epoch(epoch: int, state: TrainingState) -> tuple[TrainingState | None, bool]:
+            assert on_epoch and guard
+            answer = on_epoch(epoch, program.user_state(replace(state, is_borrowed=True)))
+            tree = answer.state if isinstance(answer, Stop) else answer
+            guard.run()
+            return None if tree is None else program.replacement(tree), isinstance(answer, Stop)
 
         driver = TrainingDriver(
             function=function,
@@ -90,6 +106,7 @@ def run_steps(
             reader=reader,
             start=start,
             callback=callback and call_back,
+            on_epoch=on_epoch and end_epoch,
             is_in_lockstep=callback is not None and _needs_lockstep(loop, source, callback),
             keeps_outputs=keeps_outputs,
             report=stack.enter_context(bar),
@@ -98,7 +115,7 @@ def run_steps(
             max_failures=max_failures,
         )
         del start  # so that a checkpoint's state goes once the run has a later one
-        final = program.final_state(driver.run())
+        final = program.user_state(driver.run())
         if guard:
             guard.finish()
     if not keeps_outputs:
@@ -115,16 +132,21 @@ def _needs_lockstep(loop: StepLoop, source: BatchSource, callback: Callable[...,
     return source.user_code is not None and may_wait_for(source.user_code, callback)
 
 
-def _check_outputs(
-    data: Dataset | int, callback: object, keeps_outputs: bool, input_order: bool
-) -> None:
-    if callback is not None and not callable(callback):
-        raise InvalidArgumentError(f"callback must be a function, got {reprlib.repr(callback)}")
-    if inspect.iscoroutinefunction(callback) or inspect.isgeneratorfunction(callback):
-        raise InvalidArgumentError(
-            "callback must be a plain function, as the body of one with async or yield does not "
-            "run when it is called"
-        )
+def _check_callbacks(**options: Any) -> dict[str, Callable[..., Any]]:
+    """Returns those that were given."""
+    given = {name: function for name, function in options.items() if function is not None}
+    for name, function in given.items():
+        if not callable(function):
+            raise InvalidArgumentError(f"{name} must be a function, got {reprlib.repr(function)}")
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            raise InvalidArgumentError(
+                f"{name} must be a plain function, as the body of one with async or yield does not "
+                "run when it is called"
+            )
+    return given
+
+
+def _check_outputs(data: Dataset | int, keeps_outputs: bool, input_order: bool) -> None:
     if input_order and not keeps_outputs:
         raise InvalidArgumentError("input_order orders the kept outputs, but keep_outputs is False")
     if input_order and not isinstance(data, Dataset):

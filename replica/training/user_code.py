@@ -1,4 +1,4 @@
-"""What a run needs to know about the user's callback and source, which run beside the replicas."""
+"""What a run needs to know about the user's callbacks and source, which run beside the replicas."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import reprlib
 import time
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,17 @@ from replica.training.program import StepProgram
 
 _WAITABLE_PACKAGES = "threading", "queue", "_queue", "multiprocessing"
 _WAITABLE_NAMES = "Queue", "SimpleQueue", "Event", "Condition", "Semaphore", "Barrier"
+
+
+@dataclass(frozen=True, eq=False)
+class Stop:
+    """What `on_epoch` returns to end the run.
+
+    Attributes:
+        state: The run's final state, such as the best so far. None leaves the state as it is.
+    """
+
+    state: Any = None
 
 
 def asks_to_stop(answer: Any) -> bool:
@@ -53,6 +65,9 @@ class PeriodicCheck:
         if (start := time.monotonic()) >= self._due:
             self._check()
             self._due = start + (time.monotonic() - start) / self._share
+
+    def run(self) -> None:
+        self._check()
 
     def finish(self) -> None:
         """Checks for the last time."""

@@ -16,6 +16,7 @@ from replica.protocol.messages import Failure, Message
 from replica.thread_queues import PollableQueue
 from replica.worker.core import LOG, Worker
 from replica.worker.native import NativeDevice
+from replica.worker.termination import TerminationGuard
 from transport.messages import wire
 from transport.net.network import PeerNetwork
 
@@ -61,6 +62,7 @@ def serve(
     logging.getLogger("replica").addHandler(_LogForwarder(outbox.put))
     device = NativeDevice(threads, network)
     worker, poller = Worker(device, outbox.put), zmq.Poller()
+    termination = TerminationGuard(outbox.put)
     poller.register(connection.socket, zmq.POLLIN)
     poller.register(outbox.fileno(), zmq.POLLIN)
     # Unlike an answer to a probe, a heartbeat does not wait behind what this worker is being sent.
@@ -68,6 +70,7 @@ def serve(
     due = time.monotonic()
     try:
         while not should_end():
+            termination.poll()
             if (now := time.monotonic()) >= due:
                 outbox.put(heartbeat)
                 due = now + _HEARTBEAT_SECONDS
@@ -84,10 +87,13 @@ def serve(
                 case message:
                     heartbeat = messages.Heartbeat()
                     _configure_process(message, network)
-                    worker.handle(message)
+                    if not termination.handle(message):
+                        worker.handle(message)
     except BaseException:
         worker.close()  # or a thread that waits on a queue would keep the process from exiting
         raise
+    finally:
+        termination.close()
     return False
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from replica.coordinator.driver import CoordinatorDriver, Launcher
 from replica.coordinator.settings import Timing
 from replica.protocol import codec, messages
 from replica.protocol.messages import Failure, Heartbeat, Hello, Message
+from replica.termination import GRACE_SECONDS
 from transport.messages.sockets import Listener
 
 _FRESH_SECONDS = 3.0  # a worker without a device says Hello every second
@@ -119,6 +121,21 @@ class CoordinatorServer(CoordinatorDriver):
         self._client: bytes | None = None  # its peer
         self._client_heard_at = 0.0
         self._disconnected: set[bytes] = set()  # peers whose connection was just found closed
+        self._deferrals: dict[int, int] = {}  # by token, a request to defer a worker's termination
+        self._checkpointed: threading.Event | None = None
+
+    def await_checkpoints(self) -> None:
+        """Tells any run with checkpoints of SIGTERM, as a worker does, and waits for it."""
+        self._checkpointed = threading.Event()
+        if self._deferrals:
+            self._checkpointed.wait(GRACE_SECONDS)
+
+    def _note_deferral(self, message: Message) -> None:
+        match message:
+            case messages.DeviceRequest(request, _, messages.DeferTermination(token)):
+                self._deferrals[token] = request
+            case messages.DeviceRequest(_, _, messages.AllowTermination(token)):
+                self._deferrals.pop(token, None)
 
     def on_unknown_peer(self, peer: bytes, message: Message) -> None:
         if isinstance(message, messages.Connect):
@@ -130,6 +147,7 @@ class CoordinatorServer(CoordinatorDriver):
             self._disconnect_client("has left")
         else:
             self._client_heard_at = time.monotonic()
+            self._note_deferral(message)
             self._handle(events.FromClient(message))
 
     def _on_connect(self, peer: bytes) -> None:
@@ -161,7 +179,7 @@ class CoordinatorServer(CoordinatorDriver):
         return self._listener.send(client, codec.encode(Heartbeat()))
 
     def _disconnect_client(self, what_happened: str) -> None:
-        self._client = None
+        self._client, self._deferrals = None, {}
         self._log_info(f"the client {what_happened}; its runs and data go too")
         self._handle(events.ClientLeft())
 
@@ -186,6 +204,11 @@ class CoordinatorServer(CoordinatorDriver):
                 self._handle(events.Exited(self._devices[peer], "is no longer connected"))
         if waiting := self._waiting_workers:
             self._waiting_workers = {name: waiting[name] for name in self._admission.waiting}
+        if self._checkpointed:
+            for request in self._deferrals.values():
+                self._send_to_client(messages.Succeeded(request))  # only the first answer counts
+            if not self._deferrals:
+                self._checkpointed.set()
         return is_open
 
     def _send_to_peer(self, peer: bytes, message: Message) -> None:

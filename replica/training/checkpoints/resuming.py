@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,14 +38,15 @@ class Checkpointer:
         folder: CheckpointFolder,
         program: StepProgram,
         reader: BatchReader,
-        callback: Callable[..., Any] | None,
+        callbacks: Mapping[str, Callable[..., Any]],
         *,
         target: str,
         keeps_outputs: bool,
     ) -> None:
+        """`callbacks` are those that can stop the run, by the name of their option."""
         self._folder, self._program, self._reader = folder, program, reader
-        self._callback, source = callback, reader.source
-        self._first_callback = callback and callback_fingerprint(callback)
+        self._callbacks, source = callbacks, reader.source
+        self._fingerprints = {name: callback_fingerprint(f) for name, f in callbacks.items()}
         self._call: dict[str, Any] = {
             "length": [source.epochs, source.steps],
             "state": program.state.digests(),
@@ -67,6 +68,7 @@ class Checkpointer:
             },
             # The call that began the run, and the latest that went on from a checkpoint's state.
             "calls": [self._call],
+            "saves": 0,
         }
 
     @functools.cached_property
@@ -74,15 +76,25 @@ class Checkpointer:
         return StoredStep.of(self._program.loop.step.computation)
 
     def save(
-        self, position: Position, state: TrainingState, outputs: OutputLog, is_stopped: bool
+        self,
+        position: Position,
+        state: TrainingState,
+        outputs: OutputLog,
+        epoch: int,
+        stopped_by: str | None,
     ) -> None:
+        """`epoch` is the next for `on_epoch`, and `stopped_by` names one of the callbacks."""
+        self._run["saves"] += 1
         leaves = dict(zip(state.names(), state.stacks, strict=True))
         stacked = [name for name, stack in leaves.items() if len(stack) > 1]
         arrays = {name: x if len(x) > 1 else x[0, ...] for name, x in leaves.items()}
         consumed = self._reader.consumed_checksums(position.step)
         run = {**self._run, "consumed": consumed, "stopped_by": []}
-        if is_stopped and self._callback:  # one that counts, say, has other values by now
-            run["stopped_by"] = [self._first_callback, callback_fingerprint(self._callback)]
+        if "on_epoch" in self._callbacks:
+            run["epoch"] = epoch
+        if stopped_by:  # one that counts, say, has other values by now
+            now = callback_fingerprint(self._callbacks[stopped_by])
+            run["stopped_by"] = [self._fingerprints[stopped_by], now]
         self._folder.save(Checkpoint(position, run, arrays, stacked, outputs, self._step))
 
     def restore(self, *, takes_any_state: bool) -> StartPoint:
@@ -96,12 +108,17 @@ class Checkpointer:
         state = self._restore_state(saved)
         self._check_program(saved, state)
         self._reader.seek(saved.position)
+        epoch = saved.run.get("epoch", self._reader.last_epoch(saved.position.step))
+        self._run["saves"] = saved.run.get("saves", 0)
         is_stopped = False
         if saved.step:  # version 1 recorded none of this
             if saved.run["consumed"] != self._reader.consumed_checksums(saved.position.step):
                 raise self._resume_error("is of another dataset: its contents differ")
             goes_on = self._check_call(saved, state, takes_any_state)
-            is_stopped = not goes_on and self._first_callback in saved.run["stopped_by"]
+            is_stopped = not goes_on and any(
+                fingerprint in saved.run["stopped_by"]
+                for fingerprint in self._fingerprints.values()
+            )
         if (then := saved.run["target"]) != (now := self._run["target"]):
             self._warn(f"was computed with {then} code, and this cluster runs {now}")
         path, step = self._folder.path, saved.position.step
@@ -110,7 +127,7 @@ class Checkpointer:
             _log.warning("%s; to go on, pass the state that is now returned", news)
         else:
             _log.info("resuming %s from step %d", path, step)
-        return StartPoint(saved.position, state, saved.outputs, is_stopped)
+        return StartPoint(saved.position, state, saved.outputs, is_stopped, epoch)
 
     def _check_options(self, saved: Checkpoint) -> None:
         for key, now in self._run["data"].items():

@@ -220,7 +220,7 @@ class CheckpointFolder:
             with _record_damage(slot, damage):
                 if manifest := slot.manifest():
                     manifests[slot] = manifest
-        for slot in sorted(manifests, key=lambda s: manifests[s]["position"]["step"], reverse=True):
+        for slot in sorted(manifests, key=lambda s: _age(manifests[s]), reverse=True):
             with _record_damage(slot, damage):
                 checkpoint = slot.load(manifests[slot])
                 self._slots.sort(key=lambda other: other is slot)
@@ -254,6 +254,11 @@ def _record_damage(slot: _CheckpointSlot, damage: list[str]) -> Iterator[None]:
         yield
     except _DamagedError as error:
         damage.append(f"in {slot.path}, {error}")
+
+
+def _age(manifest: dict[str, Any]) -> tuple[int, int]:
+    """One step may be saved twice, as before and after `on_epoch`."""
+    return manifest["position"]["step"], manifest["run"].get("saves", 0)
 
 
 def _entries(arrays: Mapping[str, Array]) -> dict[str, list[Any]]:

@@ -1,0 +1,122 @@
+"""SIGTERM writes a checkpoint, whichever processes get it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from by_hand import Commands
+from clusters import eventually, is_running
+
+import replica
+
+SCRIPT = """
+import itertools, signal, sys, threading
+import numpy as np
+import replica
+
+folder, case, *cluster = sys.argv[1:]
+client = replica.connect(cluster[0], keys=cluster[1]) if cluster else replica.local_cluster(2)
+pids = [device.pid for device in client.devices]
+
+def announce():
+    print(*pids, flush=True)
+
+def block(*_):
+    announce()
+    threading.Event().wait()
+
+def batches():
+    yield from [np.ones(2, int)] * 7
+    if case != "on_epoch":
+        block()
+
+if case == "own handler":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+options = {"on_epoch": block} if case == "on_epoch" else {}
+data = replica.Dataset(batches, epochs=2)
+if case == "running":
+    data = replica.Dataset(np.ones(14, int), 2, epochs=None)
+    options = {"callback": lambda step, _: step == 7 and announce()}
+step = lambda n, rows, mask: (n + replica.psum(rows.sum()), None)
+client.run_steps(step, 0, data, checkpoint=folder, **options)
+"""
+
+
+def saved_steps(folder):
+    """Those of the latest checkpoint, whose state must be the one for that many."""
+    from safetensors.numpy import load_file
+
+    steps = {json.loads(x.read_text())["position"]["step"]: x for x in folder.glob("*/*.json")}
+    assert load_file(steps[max(steps)].with_name("state.safetensors"))["state"] == 2 * max(steps)
+    return max(steps)
+
+
+def terminated(folder, case, *cluster, with_workers=False, others=()):
+    command = [sys.executable, "-c", SCRIPT, folder, case, *cluster]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as script:
+        try:
+            workers = list(map(int, script.stdout.readline().split()))
+            for pid in *others, *workers * with_workers, script.pid:
+                os.kill(pid, signal.SIGTERM)
+            status = script.wait(60)
+        finally:
+            script.kill()
+    eventually(lambda: not any(map(is_running, workers)))
+    return status
+
+
+@pytest.mark.parametrize("with_workers", [False, True])
+def test_a_run_is_saved_and_the_process_ends_as_terminated(tmp_path, with_workers):
+    assert terminated(tmp_path, "running", with_workers=with_workers) == -signal.SIGTERM
+    assert saved_steps(tmp_path) > 7
+
+
+@pytest.mark.parametrize(
+    ("case", "status"),
+    [("source", -signal.SIGTERM), ("on_epoch", -signal.SIGTERM), ("own handler", 3)],
+)
+def test_the_users_code_is_not_waited_for(tmp_path, case, status):
+    assert terminated(tmp_path, case) == status
+    assert saved_steps(tmp_path) in ([7] if case == "on_epoch" else range(1, 8))  # of those sent
+
+
+@pytest.mark.slow
+def test_a_cluster_started_by_hand_outlives_the_checkpoint(tmp_path):
+    with Commands(tmp_path) as commands:
+        server = commands.serve("--replicas", 2)
+        workers = [commands.worker(host) for host in "ab"]
+        cluster, run = (commands.address, commands.keys), tmp_path / "run"
+        status = terminated(run, "running", *cluster, with_workers=True, others=[server.pid])
+        assert (status, server.wait(60)) == (-signal.SIGTERM, 0)
+        assert [worker.wait(60) for worker in workers] == [-signal.SIGTERM] * 2
+    assert saved_steps(run) > 7
+
+
+def test_a_run_goes_on_if_only_a_worker_ends_or_the_programs_handler_returns(tmp_path):
+    seen = []
+    with replica.local_cluster(2) as client:
+        worker = client.devices[1].pid
+
+        def callback(step, _):
+            if step == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
+            elif len(seen) == 1:
+                os.kill(worker, signal.SIGTERM)
+                seen.append(step)
+            return not is_running(worker)
+
+        def handler(*_):
+            seen.append(saved_steps(tmp_path))
+
+        previous = signal.signal(signal.SIGTERM, handler)
+        try:
+            data = replica.Dataset(np.ones(14, int), 2, epochs=None)
+            step = lambda n, rows, mask: (n + replica.psum(rows.sum()), None)  # noqa: E731
+            total, _ = client.run_steps(step, 0, data, callback=callback, checkpoint=tmp_path)
+        finally:
+            assert signal.signal(signal.SIGTERM, previous) is handler
+    assert 3 < seen[0] <= seen[1] < saved_steps(tmp_path) == total // 2
