@@ -52,6 +52,7 @@ from compiler.passes.sparsity.masked_dots import skip_masked_rows
 from compiler.passes.sparsity.partial_sorts import sort_partially
 from compiler.passes.sparsity.sliced_dots import slice_dot_operands
 from compiler.passes.sparsity.updates import add_in_place, all_reduce_sparsely, select_in_place
+from compiler.passes.sparsity.views import read_through_view, update_through_view
 from compiler.passes.sparsity.zero_sums import drop_zero_sum, guard_zero_sums
 from compiler.passes.tables import tabulate
 from compiler.passes.verifier import verify
@@ -70,6 +71,8 @@ _SPARSE_RULES = (
     forward_unchanged,
     return_updates,
     select_in_place,
+    read_through_view,
+    update_through_view,
     add_in_place,
     drop_zero_sum,
     guard_zero_sums,

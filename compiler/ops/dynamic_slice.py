@@ -252,13 +252,15 @@ def _index_vectors(
 ) -> tuple[tuple[int, ...], Instruction]:
     """Returns the dimensions along which a box can move, and each example's clamped starts."""
     axes = tuple(d for d, size in enumerate(box.dims) if size < whole.dims[d]) or (0,)
-    type, columns = S32 if max(whole.dims) <= S32.highest else S64, []
-    for d in axes:
-        start = starts[d]
-        last = min(whole.dims[d] - box.dims[d], start.shape.type.highest)
-        inside = minimum(maximum(start, full_like(start, 0)), full_like(start, last))
-        columns.append(reshaped(converted(inside, type), (start.shape.size, 1)))
-    return axes, concatenated(columns, 1)
+    type = S32 if max(whole.dims) <= S32.highest else S64
+    inside = (clamped_start(starts[d], whole.dims[d] - box.dims[d], type) for d in axes)
+    return axes, concatenated([reshaped(x, (x.shape.size, 1)) for x in inside], 1)
+
+
+def clamped_start(start: Instruction, last: int, type: ElementType) -> Instruction:
+    """Returns the start that a slice really has, from 0 to `last`, in another type."""
+    highest = full_like(start, min(last, start.shape.type.highest))
+    return converted(minimum(maximum(start, full_like(start, 0)), highest), type)
 
 
 def _ranges(corner: Sequence[int], box: Shape) -> tuple[Range, ...]:

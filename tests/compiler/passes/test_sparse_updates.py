@@ -91,6 +91,7 @@ SPARSE = {
     "gradient of two slices": gradient_of_reads(lambda x, at: x[at[0]] - x[at[1]]),
     "gradient of repeated rows": gradient_of_reads(lambda x, at: x[at] * at[:, None]),
     "gradient of both": gradient_of_reads(lambda x, at: x[at[:3], 1] + x[at[0]] - x[at[2:], 1]),
+    "through a transpose": each_trip(lambda x, at: x.T.at[at[2] % 3, at[0]].add(x.T[1, at[1]]).T),
     "sum from zero": add_terms(0.0, 0.0),
 }
 # These add a scalar to the whole table in a branch, in case it is no zero or meets a -0.
@@ -113,12 +114,15 @@ DENSE = {
 }
 
 
-def passes_over_the_table(thunks):
-    """The kernels and copies that write a whole table."""
+def written_sizes(thunks):
+    """The bytes of each whole array that a kernel or copy writes."""
     groups = [kernel.group for kernel in thunks_of(KernelThunk, thunks)]
     sizes = [x.shape.nbytes for group in groups for x in group.outputs if x not in group.updates]
-    sizes += [copy.source.nbytes for copy in thunks_of(CopyThunk, thunks)]
-    return sizes.count(TABLE.nbytes)
+    return sizes + [copy.source.nbytes for copy in thunks_of(CopyThunk, thunks)]
+
+
+def passes_over_the_table(thunks):
+    return written_sizes(thunks).count(TABLE.nbytes)
 
 
 def in_loops(plan):
@@ -136,6 +140,47 @@ def test_only_what_can_change_is_written_and_no_bit_differs(name):
     if name in GUARDED:
         guards = thunks_of(ConditionalThunk, thunks)
         assert passes_over_the_table(thunks) == passes_over_the_table(guards) == 1
+
+
+def bump_boxes(x, at):
+    """Two updates of a box, whose starts are clamped. The second reads what the first wrote."""
+    for first, second in [(0, 1), (1, 3)]:
+        sizes = [min(n, 1 + d) for d, n in enumerate(x.shape)]
+        box = lax.dynamic_slice(x, at[first : first + x.ndim], sizes)
+        x = lax.dynamic_update_slice(x, box + 1, jnp.roll(at, second)[: x.ndim])
+    return x
+
+
+def in_window(x, at, sizes, there=None):
+    part = bump_boxes(lax.dynamic_slice(x, at[:3], sizes), at[::-1])
+    return lax.dynamic_update_slice(x, part, at[:3] if there is None else there)
+
+
+THROUGH_VIEWS = {
+    "row": lambda x, at: x.at[at[0]].set(bump_boxes(x[at[0]], at)),
+    "fixed row": lambda x, at: x.at[1].set(bump_boxes(x[1], at)),
+    "column": lambda x, at: x.at[:, at[0]].set(bump_boxes(x[:, at[0]], at)),
+    "window": lambda x, at: in_window(x, at, (5, 1, 61)),
+    "unsigned window": lambda x, at: in_window(x, at.astype(np.uint32), (5, 7, 9)),
+    "rotation": lambda x, at: bump_boxes(x.transpose(1, 2, 0), at).transpose(2, 0, 1),
+}
+NOT_WRITTEN_BACK = {
+    "another window": lambda x, at: in_window(x, at, (5, 7, 9), at[1:4]),
+    "another row": lambda x, at: x.at[2].set(bump_boxes(x[1], at)),
+    "another order": lambda x, at: bump_boxes(x.transpose(1, 2, 0), at).transpose(0, 2, 1),
+    "other lengths": lambda x, at: x.at[1].set(bump_boxes(x[1].reshape(70, 9), at).reshape(9, 70)),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_VIEWS | NOT_WRITTEN_BACK)
+def test_a_view_that_is_written_back_is_updated_where_it_lies(name):
+    table = np.arange(9 * 9 * 70, dtype=np.float32).reshape(9, 9, 70)
+    function = jax.jit(each_trip((THROUGH_VIEWS | NOT_WRITTEN_BACK)[name]))
+    computation = parse_hlo(function.lower(table, ROWS).as_text("hlo"))
+    [got], _ = run_in_pieces(compile_program(computation), [table, ROWS], threads=2)
+    assert got.tobytes() == evaluate(computation, [table, ROWS]).tobytes()
+    sizes = written_sizes(in_loops(lowered_plan(computation)))
+    assert (max(sizes) < 1024) == (name in THROUGH_VIEWS)
 
 
 def test_a_sparse_gradient_is_summed_over_replicas_as_rows_with_the_same_bits():
