@@ -113,6 +113,10 @@ class _StagePrinter:
                 reads = self._list(buffers[x] for x in group.inputs if x in buffers)
                 writes = self._list(buffers[x] for x in group.outputs)
                 yield f"kernel {self._instructions(group.members)} ({reads}) -> {writes}"
+            case plan.StartThunk(x, used):
+                yield f"start {self._names[x]} ({self._list(used)})"
+            case plan.WaitThunk(x):
+                yield f"wait {self._names[x]} ({self._list(thunk.start.buffers)})"
             case plan.CallThunk(x, used) | plan.AssertThunk(plan.CallThunk(x, used)):
                 yield f"{x.op.name} {self._names[x]} ({self._list(used)})"
             case plan.CopyThunk(source, destination):

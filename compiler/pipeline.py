@@ -25,7 +25,8 @@ from compiler.hlo.rewrite import rewrite
 from compiler.hlo.shape import ProgramShape, Shape
 from compiler.lir.llvm import ObjectWriter
 from compiler.lir.target import Target, host_target
-from compiler.memory.plan import MemoryPlan, plan_memory
+from compiler.memory.buckets import plan_with_buckets
+from compiler.memory.plan import MemoryPlan
 from compiler.options import CompileOptions
 from compiler.passes.barriers import split_barriers
 from compiler.passes.collectives import bind_replicas, combine_collectives
@@ -128,7 +129,7 @@ def lower(
     hlo = stage("slp", _restructure(hlo, pack_functions, target))
     fused = stage("fusion", fuse(hlo, tuning, donated))
     fused = stage("schedule", schedule(alias(fused, shape, donated)))
-    return stage("memory-plan", plan_memory(fused, tuning))
+    return stage("memory-plan", plan_with_buckets(fused, tuning))
 
 
 def _restructure(

@@ -32,7 +32,9 @@ from compiler.memory.plan import (
     CopyThunk,
     KernelThunk,
     MemoryPlan,
+    StartThunk,
     Thunk,
+    WaitThunk,
     WhileThunk,
     walk_thunks,
     written_buffers,
@@ -45,6 +47,7 @@ from compiler.runtime.program import ProfiledStep, Site
 
 # The bits of the floating-point mode that make subnormal results and operands zero.
 _FLUSH_BITS = {"x86_64": 1 << 15 | 1 << 6, "aarch64": 1 << 24}
+_SUFFIXES: dict[type, str] = {StartThunk: "-start", WaitThunk: "-done"}  # of steps' names
 
 
 class ControlFunction:
@@ -53,6 +56,7 @@ class ControlFunction:
     def __init__(self, module: Module, plan: MemoryPlan, options: CompileOptions) -> None:
         self.frame = Frame(plan)
         self.sites: list[Site] = []
+        self.site_numbers: dict[int, int] = {}  # by the identity of a thunk
         self.profiled: list[ProfiledStep] = []
         self.kernels: dict[Hashable, KernelEmitter] = {}  # by `kernel_key`
         self.options = options
@@ -122,17 +126,16 @@ class _ThunkEmitter:
         self._is_profiled = control.options.profile
 
     def emit(self, thunks: Sequence[Thunk]) -> None:
-        sites = self._control.sites
         for thunk in thunks:
             if (members := self._control.spans.opened_by(thunk)) is not None:
-                site = len(sites) if isinstance(thunk, CallThunk) else -1
+                call = thunk if isinstance(thunk, CallThunk) else None
                 buffers = thunk.buffers.values() if isinstance(thunk, KernelThunk) else ()
-                self._begin_step(members, site, 0, sum(buffer.nbytes for buffer in buffers))
+                self._begin_step(members, call, 0, sum(buffer.nbytes for buffer in buffers))
             match thunk:
                 case KernelThunk():
                     self._emit_kernel(thunk)
                 case CallThunk():
-                    with self._profile([thunk.instruction], thunk.buffers, site=len(sites)):
+                    with self._profile([thunk.instruction], thunk.buffers, call=thunk):
                         self._emit_call(thunk)
                 case AssertThunk():
                     with self._f.when(~self._pointer(thunk.call.buffers[0], PRED)[0], rarely=True):
@@ -178,16 +181,26 @@ class _ThunkEmitter:
         f.call(runtime_calls.copy(f.module), self._frame.address, *numbers)
 
     def _emit_call(self, thunk: CallThunk) -> None:
-        f, sites, op = self._f, self._control.sites, thunk.instruction.op
-        assert isinstance(op, RuntimeOp)
-        reducers = op.reducers(thunk.instruction)
-        combiners = (f.module.shared(runtime_calls.define_combiner, each) for each in reducers)
-        site = replace(op.site(thunk.instruction), combiners=tuple(c.symbol for c in combiners))
+        f, sites, site = self._f, self._control.sites, self._site(thunk)
         with f.region():
             numbers = map(f.value, (len(thunk.buffers), abi.word(site.entry.value), len(sites)))
             slots = self._slot_table(thunk.buffers)
             self._call_checked(runtime_calls.enter(f.module), slots, *numbers)
+        self._control.site_numbers[id(thunk)] = len(sites)
         sites.append(site)
+
+    def _site(self, thunk: CallThunk) -> Site:
+        x, module = thunk.instruction, self._f.module
+        if isinstance(thunk, WaitThunk):
+            return Site(abi.Entry.WAIT, x.label, start=self._control.site_numbers[id(thunk.start)])
+        assert isinstance(x.op, RuntimeOp)
+        site, reducers = x.op.site(x), x.op.reducers(x)
+        if isinstance(thunk, StartThunk):
+            shapes = tuple(site.operands[n] for n in thunk.operands)
+            site = replace(site, entry=abi.Entry.START, operands=shapes, results=shapes)
+            reducers = [reducers[n] for n in thunk.operands]
+        combiners = (module.shared(runtime_calls.define_combiner, each).symbol for each in reducers)
+        return replace(site, combiners=tuple(combiners), is_bucketed=thunk.is_bucketed)
 
     @contextmanager
     def _profile(
@@ -195,24 +208,27 @@ class _ThunkEmitter:
         instructions: Sequence[Instruction],
         buffers: Iterable[Buffer],
         cycles: int = 0,
-        site: int = -1,
+        call: CallThunk | None = None,
     ) -> Iterator[None]:
         if not self._is_profiled:
             yield
             return
         f, nbytes = self._f, sum(buffer.nbytes for buffer in buffers)
-        number = self._begin_step(instructions, site, cycles, nbytes)
+        number = self._begin_step(instructions, call, cycles, nbytes)
         start = f.cycles()
         yield
         f.call(runtime_calls.record(f.module), self._runtime.address, number, start)
 
-    def _begin_step(self, instructions: Sequence[Instruction], site: int, *work: int) -> Value:
+    def _begin_step(
+        self, instructions: Sequence[Instruction], call: CallThunk | None, *work: int
+    ) -> Value:
         """Adds a step to the profile, marks its start in a traced run, and returns its index."""
         f, profiled = self._f, self._control.profiled
         names = tuple(dict.fromkeys(x.name or x.op.name for x in instructions))
         sources = dict.fromkeys(str(x.source) for x in instructions if x.source)
         kinds = "+".join(dict.fromkeys(x.op.name for x in instructions)) or "copy"
-        number = f.value(len(profiled))
+        kinds += _SUFFIXES.get(type(call), "")
+        number, site = f.value(len(profiled)), len(self._control.sites) if call else -1
         profiled.append(ProfiledStep(kinds, names, tuple(filter(None, sources)), site, *work))
         if self._control.options.trace:
             f.call(events.mark(f.module), self._runtime.address, number)

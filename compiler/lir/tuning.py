@@ -176,6 +176,12 @@ class Tuning(NamedTuple):
     max_copied_state_bytes: int = 256  # of a loop's state, or it rotates; covers any on the stack
     min_bytes_in_result: int = 4096  # of a result that holds temporaries: `abi.MIN_ALIGNED_BYTES`
 
+    # memory/buckets.
+    min_bucket_bytes: int = 256 << 10  # 2 ms at 1 Gbit/s, against the 0.3 ms that a bucket costs
+    min_bucket_bytes_per_member: int = 16 << 10  # or a large group's messages would be tiny
+    max_buckets: int = 16  # of one all-reduce, besides the first; each has a plan of its own
+    min_overlapped_cycles: int = 200_000  # less work does not repay a change of threads
+
     # codegen/access_analysis, and the axes of codegen/vectorizer.
     max_unrolled_edge_trips: int = 4  # of an axis cut at every step, to resolve an irregular edge
     min_type_share: float = 0.1  # of a body's values, for their type to decide its lanes

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from compiler.fusion.kernels import FusedComputation, FusionGroup
 from compiler.fusion.materialization import Leaf, Materialization
+from compiler.fusion.schedule import is_worth_buckets
 from compiler.hlo.instruction import Computation, Instruction
 from compiler.hlo.types import ElementType
 from compiler.hlo.values import Literal
@@ -41,6 +42,21 @@ class CallThunk:
 
     instruction: Instruction
     buffers: Sequence[Buffer]
+    is_bucketed: bool = False  # see `Site`
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartThunk(CallThunk):
+    """The start of a bucket: the operands of an all-reduce that have these numbers."""
+
+    operands: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitThunk(CallThunk):
+    """The wait for a bucket."""
+
+    start: StartThunk
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,9 @@ def plan_memory(fused: FusedComputation, tuning: Tuning) -> MemoryPlan:
         results[result].donor = arguments[argument]
     liveness = _Liveness(tuning)
     thunks = _Assigner(liveness, fused, arguments).finish_into(results)
+    for buffer in liveness.unshared:
+        if buffer.root.kind is BufferKind.TEMPORARY:
+            buffer.root.first, buffer.root.last = 0, liveness.now
     temporaries = [buffer for buffer in liveness.temporaries if buffer.merged_into is None]
     constants, data = list(liveness.constants.values()), bytes(liveness.constant_data)
     arena_bytes = assign_offsets(temporaries, results, tuning)
@@ -136,6 +155,7 @@ class _Liveness:
     def __init__(self, tuning: Tuning) -> None:
         self.tuning, self.now = tuning, 0
         self.temporaries: list[Buffer] = []
+        self.unshared: list[Buffer] = []  # small ones, which a bucket may use at any time
         self.constants: dict[Literal, Buffer] = {}
         self.constant_data = bytearray()
 
@@ -322,6 +342,9 @@ class _Assigner:
             operands = [leaf for x in instruction.operands for leaf in self._leaves(x)]
             call = CallThunk(instruction, [buffers[x] for x in [*operands, *group.outputs]])
             self._thunks.append(AssertThunk(call) if instruction.op is assertion else call)
+            if is_worth_buckets(instruction, tuning := self._liveness.tuning):
+                small = (x for x in call.buffers if x.nbytes < tuning.min_bytes_in_result)
+                self._liveness.unshared += small
         elif any(leaf.shape.size for leaf in group.outputs):
             self._thunks.append(KernelThunk(group, self._materialization, buffers))
         self._liveness.mark_live(*buffers.values())

@@ -36,6 +36,8 @@ class Entry(enum.Enum):
     INFEED = "infeed"
     OUTFEED = "outfeed"
     COLLECTIVE = "collective"
+    START = "collective_start"
+    WAIT = "collective_wait"
     SEND = "send"
     RECEIVE = "receive"
     HOST_CALL = "host_call"
@@ -49,6 +51,12 @@ RunFunction = ctypes.CFUNCTYPE(_I32, _POINTER, _POINTER, _POINTER, _POINTER, _PO
 # the site's operands and then its results. They never overlap, except that a result of an
 # all-reduce may be exactly its own operand. Once the entry point returns, the program may overwrite
 # any of them.
+#
+# An all-reduce that `is_bucketed` is offered twice. Each *bucket* of its operands is passed to a
+# `START` before the all-reduce's own site, and has a `WAIT` after it. For each replica group, the
+# runtime either reduces everything at that site and ignores the other calls, or does the opposite.
+# Then the program leaves a bucket's buffers alone from its start to its wait. Buckets are reduced
+# in the order in which they were started, and any other entry point first waits for them all.
 EntryPoint = ctypes.CFUNCTYPE(_I32, _POINTER, _I64, ctypes.POINTER(_POINTER))
 
 # task(closure, begin, end, thread) does trips [begin, end). `thread`, below `Runtime.threads`,
@@ -99,6 +107,9 @@ class EventRing(ctypes.Structure):
 
 # In place of a step, the events with which a caller closes a run.
 RUN_ENDED, RUN_STOPPED = -1, -2
+# Likewise, a wait adds `BUCKET_BEGAN - 2 * start site` and the number below it. They have the
+# cycles at which its bucket's reduction began and ended, and do not end the wait's own step.
+BUCKET_BEGAN = -3
 
 
 def word(field: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,10 +55,17 @@ class Site:
     groups: tuple[tuple[int, ...], ...] = ()
     reducer: str = ""  # its name, such as "add", for messages
     combiners: tuple[str, ...] = ()  # the exported `abi.Combine` for each operand
+    is_bucketed: bool = False  # an all-reduce whose operands are also given to `START` sites
+    start: int = -1  # of a `WAIT`: the number of its `START` site
     # Host calls: the function's name. `config` is its JSON options, or a feed's config string.
     target: str = ""
     config: str = ""
     callback: int | None = None  # in place of `target`: the index of one of the user's functions
+
+    def spans_hosts(self, replica: int, hosts: Sequence[Hashable]) -> bool:
+        """Whether a replica's group has a member on another host, and so reduces in buckets."""
+        group = next((group for group in self.groups if replica in group), ())
+        return any(hosts[member] != hosts[replica] for member in group)
 
     def arrays(self, buffers: Any) -> tuple[list[Array], list[Array]]:
         """Views of the operands and of the results, from an `abi.EntryPoint`'s `buffers`."""

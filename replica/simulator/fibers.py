@@ -147,6 +147,15 @@ def _move_value(f: Function, state: Record, port: Record, buffers: Value) -> Non
     f.return_(call(f, port.move, port.ring, state.waiter, ring_state, port.format, buffers, 1))
 
 
+@routine(_FiberState)
+def _suspend(f: Function, state: Record) -> None:
+    """Returns once the fiber is resumed. Until then it runs the collectives that it is given."""
+    with f.repeat():
+        call(f, "swapcontext", state.own, state.caller)
+        return_if(state.round.eq(0), abi.OK)
+        run_round(f, Record(DeviceRecord, state.device), Record(Round, state.round))
+
+
 @routine(_FiberState, int, int)
 def _enter_site(f: Function, state: Record, site: Value, buffers: Value) -> None:
     _update_totals(f, state)
@@ -157,12 +166,8 @@ def _enter_site(f: Function, state: Record, site: Value, buffers: Value) -> None
             state.cycles -= word(f, f.cycles())
             f.return_(abi.OK)
     state.site, state.buffers = site, buffers
-    with f.repeat():
-        call(f, "swapcontext", state.own, state.caller)
-        with f.when(state.round.eq(0)):
-            state.cycles -= word(f, f.cycles())
-        return_if(state.round.eq(0), abi.OK)
-        run_round(f, Record(DeviceRecord, state.device), Record(Round, state.round))
+    _suspend(f, state)
+    state.cycles -= word(f, f.cycles())
 
 
 @routine(_FiberState)
@@ -174,7 +179,7 @@ def _poll(f: Function, state: Record) -> None:
     _update_totals(f, state)
     with f.when(state.cost >= state.preemption_limit, rarely=True):
         state.site = PREEMPTED
-        call(f, "swapcontext", state.own, state.caller)
+        _suspend(f, state)
     state.cycles -= word(f, f.cycles())
 
 

@@ -16,6 +16,7 @@ _WAITS = {
     Entry.INFEED: Wait.INFEED,
     Entry.OUTFEED: Wait.OUTFEED,
     Entry.COLLECTIVE: Wait.COLLECTIVE,
+    Entry.START: Wait.COLLECTIVE,
     Entry.SEND: Wait.SEND,
     Entry.RECEIVE: Wait.RECEIVE,
     Entry.HOST_CALL: Wait.HOST,

@@ -18,6 +18,7 @@ from compiler.runtime.program import Program, Site, bytes_at
 from transport.collectives import schedule
 from transport.collectives.plans import aligned_offsets
 from transport.collectives.schedule import Extent, SendRecvRound, Stage, round_record
+from transport.device.progress_thread import ProgressThread
 from transport.device.thread_pool import ThreadPool
 from transport.native import waits
 from transport.native.collectives import run_round
@@ -27,6 +28,7 @@ from transport.native.records import (
     HUGE_PAGE_BYTES,
     AliasRecord,
     Binding,
+    BucketRecord,
     RouteRecord,
     SiteRecord,
     Tables,
@@ -122,6 +124,7 @@ class DeviceContext:
     hosts: Sequence[Hashable] = ()  # of each replica
     addresses: dict[int, str] = field(default_factory=dict)  # of the replicas on other hosts
     failure: BaseException | None = None  # what a callback last raised
+    progress_thread: ProgressThread | None = None
 
     def call_python(self, callback: Callable[..., Code], *arguments: object) -> Code:
         """Calls Python for native code. ctypes would print an exception and let the run go on."""
@@ -186,8 +189,10 @@ class BoundProgram:
 
     def bind_sites(self) -> None:
         """Builds each site's record. Call it again when replicas move between hosts."""
-        sites = self.program.sites
-        self._record.sites = self._tables.records(map(self._site_record, range(len(sites)), sites))
+        records: list[SiteRecord] = []
+        for site in self.program.sites:
+            records.append(self._site_record(site, records))
+        self._record.sites = self._tables.records(records)
         memory = self._device.memory
         if self.end_offset > memory.mapping.nbytes:
             raise ResourceExhaustedError(
@@ -195,9 +200,16 @@ class BoundProgram:
                 f"temporary memory on each device, and a device has {memory.heap_bytes:,}"
             )
 
-    def _site_record(self, number: int, site: Site) -> SiteRecord:
+    def _site_record(self, site: Site, earlier: Sequence[SiteRecord]) -> SiteRecord:
+        number = len(earlier)
         if site.entry is Entry.COLLECTIVE:
+            if site.is_bucketed and self._spans_hosts(site):
+                return SiteRecord()
             return SiteRecord(schedule=self._schedule(number, site))
+        if site.entry is Entry.START:
+            return self._start_record(number, site) if self._spans_hosts(site) else SiteRecord()
+        if site.entry is Entry.WAIT:
+            return SiteRecord(bucket=earlier[site.start].bucket)
         if site.entry is Entry.HOST_CALL:
             return SiteRecord(callback=self._callback)
         assert site.shape is not None
@@ -205,6 +217,15 @@ class BoundProgram:
         is_hooked = self._has_receive_hook and site.entry in (Entry.INFEED, Entry.RECEIVE)
         route = self._device.routes.address_for(site)
         return SiteRecord(route=route, format=format.address, callback=self._callback * is_hooked)
+
+    def _spans_hosts(self, site: Site) -> bool:
+        return site.spans_hosts(self._device.replica, self._device.hosts)
+
+    def _start_record(self, number: int, site: Site) -> SiteRecord:
+        device, tables, count = self._device, self._tables, 2 * len(site.operands)
+        device.progress_thread = device.progress_thread or ProgressThread(device.address)
+        bucket = BucketRecord(buffer_count=count, buffers=tables.words([0] * count))
+        return SiteRecord(schedule=self._schedule(number, site), bucket=tables.records([bucket]))
 
     def _schedule(self, number: int, site: Site) -> int:
         device = self._device

@@ -205,6 +205,8 @@ class DeviceExecutor:
             native(waits.wake)(ctypes.addressof(self.memory.control.posted))
             self._thread.join(0.005)
         self._context.pool.close()
+        if self._context.progress_thread:
+            self._context.progress_thread.close()
 
 
 def _cpu_mask(cores: Sequence[int], words: int) -> list[int]:

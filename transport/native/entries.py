@@ -3,24 +3,38 @@
 from __future__ import annotations
 
 from compiler.lir.function import Function
-from compiler.lir.value import Value
+from compiler.lir.value import POINTER, Value
+from compiler.runtime import events
 from compiler.runtime.abi import Entry
-from transport.native import records, rings
+from transport.native import buckets, records, rings
 from transport.native.collectives import run_schedule
 from transport.native.records import Binding
-from transport.native.routines import NativeRoutine, Record, call_for_code, check, element, routine
+from transport.native.routines import (
+    NativeRoutine,
+    Record,
+    call_for_code,
+    check,
+    element,
+    return_if,
+    routine,
+)
 from transport.native.waits import wait
+from transport.status import Code
+
+
+def _site(binding: Record, number: Value) -> Record:
+    return element(records.SiteRecord, binding.sites, number)
+
+
+def _bucket_queue(binding: Record) -> Record:
+    return Record(records.BucketQueue, Record(records.DeviceRecord, binding.device).buckets)
 
 
 def _enter(binding: Record, number: Value) -> tuple[Record, Record]:
-    """Records the visit, with plain stores to a cache line of its own. Returns device and site."""
-    device = Record(records.DeviceRecord, binding.device)
-    site = element(records.SiteRecord, binding.sites, number)
-    status = Record(records.ControlBlock, device.memory).part("status")
-    site.visits = site.run.eq(status.run).select(site.visits, 0) + 1
-    site.run = status.run
-    status.site, status.visits, status.peer = number, site.visits, -1
-    status.progress += 1
+    """Waits for the buckets that were started, and records the visit. Returns device and site."""
+    device, site = Record(records.DeviceRecord, binding.device), _site(binding, number)
+    check(buckets.await_all_buckets(number.f, device))
+    buckets.record_visit(device, site, number)
     return device, site
 
 
@@ -56,8 +70,28 @@ def send(f: Function, binding: Record, number: Value, buffers: Value) -> None:
 
 @routine(Binding, int, int)
 def collective(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    return_if(_site(binding, number).schedule.eq(0), Code.OK)  # its buckets do the work
     device, site = _enter(binding, number)
     f.return_(run_schedule(f, device, site.schedule, number, buffers))
+
+
+@routine(Binding, int, int)
+def collective_start(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    site = _site(binding, number)
+    return_if(site.bucket.eq(0), Code.OK)
+    f.return_(buckets.start_bucket(f, _bucket_queue(binding), site, number, buffers))
+
+
+@routine(Binding, int, int)
+def collective_wait(f: Function, binding: Record, number: Value, buffers: Value) -> None:
+    site = _site(binding, number)
+    return_if(site.bucket.eq(0), Code.OK)
+    bucket = Record(records.BucketRecord, site.bucket)
+    check(buckets.await_buckets(f, _bucket_queue(binding), bucket.ticket))
+    runtime = binding.runtime.bitcast(POINTER)
+    f.call(
+        events.mark_bucket(f.module), runtime, bucket.site, bucket.first_cycle, bucket.last_cycle
+    )
 
 
 @routine(Binding, int, int)
@@ -70,6 +104,8 @@ ENTRY_POINTS = {
     Entry.INFEED: receive,
     Entry.OUTFEED: send,
     Entry.COLLECTIVE: collective,
+    Entry.START: collective_start,
+    Entry.WAIT: collective_wait,
     Entry.SEND: send,
     Entry.RECEIVE: receive,
     Entry.HOST_CALL: host_call,

@@ -11,6 +11,7 @@ from compiler.lir.memory import Pointer
 from compiler.lir.value import POINTER, Value
 from compiler.runtime import abi, events
 from transport.native import records, routines
+from transport.native.buckets import await_all_buckets
 from transport.native.pages import use_huge_pages
 from transport.native.records import ControlBlock, DeviceRecord, LaunchGroup, LaunchRequest
 from transport.native.routines import Record, check, copy, count, return_if, routine, words
@@ -144,6 +145,8 @@ def _execute(f: Function, device: Record, request: Record) -> None:
     with f.when(runtime.events.ne(0), rarely=True):
         _open_ring(f, Record(abi.EventRing, runtime.events))
     code = routines.call_for_code(f, binding.function, *parameters)
+    with f.when(await_all_buckets(f, device).ne(Code.OK), rarely=True):  # if the run ended early
+        Record(records.BucketQueue, device.buckets).code = Code.OK
     with f.when(runtime.events.ne(0), rarely=True):
         closing = code.eq(Code.OK).select(routines.word(f, abi.RUN_ENDED), abi.RUN_STOPPED)
         f.call(events.mark(f.module), runtime.address.bitcast(POINTER), closing)

@@ -19,7 +19,16 @@ from compiler.lir import llvm
 from compiler.lir.function import Module
 from compiler.lir.target import Target, native_target
 from compiler.runtime.cache import Cache, source_digest
-from transport.native import collectives, entries, launches, pages, parallel_loops, rings, waits
+from transport.native import (
+    buckets,
+    collectives,
+    entries,
+    launches,
+    pages,
+    parallel_loops,
+    rings,
+    waits,
+)
 from transport.native.routines import NativeRoutine
 
 
@@ -86,7 +95,7 @@ def public_routines(*modules: ModuleType) -> list[NativeRoutine]:
 
 
 _TRANSPORT = NativeLibrary(
-    public_routines(collectives, entries, launches, pages, rings, parallel_loops, waits),
+    public_routines(buckets, collectives, entries, launches, pages, rings, parallel_loops, waits),
     [compiler, transport],
 )
 write_module, address_of = _TRANSPORT.write_module, _TRANSPORT.address_of

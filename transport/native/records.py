@@ -301,6 +301,34 @@ class SiteRecord(ctypes.Structure):
     format: int
     schedule: int
     callback: int  # an `abi.EntryPoint` in Python: the host call, or the `on_receive` hook
+    bucket: int  # of a start or a wait, or 0 if the all-reduce is done whole
+
+
+@record
+class BucketRecord(ctypes.Structure):
+    """The latest start of one bucket. It ends before the next, as the program waits in between."""
+
+    buffer_count: int
+    buffers: int
+    site: int  # the number of its start
+    ticket: int  # it has ended once so many have
+    float_mode: int
+    first_cycle: int
+    last_cycle: int
+
+
+MAX_STARTED_BUCKETS = 256  # a power of two
+
+
+@record
+class BucketQueue(ctypes.Structure):
+    """The buckets that a device has started. See `buckets`."""
+
+    started: Counter
+    ended: Counter
+    code: int  # of the first that failed in this run
+    sites: int  # the address of a ring of the addresses of their `SiteRecord`s
+    waiter: int  # the address of the one with which the device waits for them
 
 
 @record
@@ -353,6 +381,7 @@ class DeviceRecord(ctypes.Structure):
     peers: int
     bindings: int  # the address of a word for each slot
     idle_waiter: int  # the address of the waiter for use between runs
+    buckets: int  # the address of its `BucketQueue`, or 0 if it has no progress thread
     waiter: Waiter
 
 

@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -23,7 +23,7 @@ import numpy as np
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ReplicaError
 from compiler.hlo.types import Array
-from compiler.runtime.abi import RUN_STOPPED, Entry, EventRing
+from compiler.runtime.abi import BUCKET_BEGAN, RUN_STOPPED, Entry, EventRing
 from compiler.runtime.program import ProfiledStep, Program
 from replica.client.devices.logical_device import DeviceEpoch
 from replica.device_access import DeviceAccess, SharedAccess
@@ -35,12 +35,15 @@ MAX_EVENTS = 1 << 20  # in one timeline, which is then some 200 MB of text
 HEAD_BYTES, _EVENT_BYTES = ctypes.sizeof(EventRing), 16
 # Perfetto prints these after the names, where small ones would pass for replica numbers.
 _FIRST_TID, _FIRST_PID = 10_000, 20_000
+_BUCKET_TIDS = 1_000_000  # from a replica's thread to that of its buckets
 _CATEGORIES = {
     Entry.INFEED: "feed",
     Entry.OUTFEED: "feed",
     Entry.SEND: "channel",
     Entry.RECEIVE: "channel",
     Entry.COLLECTIVE: "collective",
+    Entry.START: "collective",
+    Entry.WAIT: "collective",
     Entry.HOST_CALL: "host call",
 }
 
@@ -50,6 +53,7 @@ class EventBatch(NamedTuple):
 
     steps: Array
     starts: Array
+    buckets: Array  # a row for each: its start's site, and when its reduction began and ended
     opened: int  # when its first run began
     overwritten: int  # events that came before these, and were never read
 
@@ -87,7 +91,11 @@ class EventReader:
         tick = (head.last_ns - head.first_ns) / (head.last_cycle - head.first_cycle)
         starts = head.first_ns + np.rint((rows[:, 1] - head.first_cycle) * tick).astype(np.int64)
         overwritten, self._taken = count - len(rows) - self._taken, count - int(rows[-1, 0] >= 0)
-        return EventBatch(rows[:, 0].astype(np.int32), starts, head.first_ns, overwritten)
+        steps = rows[:, 0].astype(np.int32)
+        if not (is_step := steps > BUCKET_BEGAN).any():
+            return None
+        buckets = _bucket_spans(steps, starts)
+        return EventBatch(steps[is_step], starts[is_step], buckets, head.first_ns, overwritten)
 
     def _head(self) -> EventRing:
         return EventRing.from_buffer_copy(self._heap.read(self._offset, HEAD_BYTES).data)
@@ -100,6 +108,12 @@ class EventReader:
         return np.concatenate(read).view(np.int64).reshape(-1, 2)
 
 
+def _bucket_spans(steps: Array, times: Array) -> Array:
+    sites, is_end = np.divmod(BUCKET_BEGAN - steps[:-1], 2)
+    at = np.flatnonzero((sites >= 0) & (is_end == 0))
+    return np.stack([sites[at], times[at], times[at + 1]], 1)
+
+
 @dataclass(frozen=True)
 class Track:
     """The steps of one program that one device ran, in order.
@@ -107,6 +121,7 @@ class Track:
     Attributes:
         steps: Indices into the program's steps. A negative one marks the end of a run.
         edges: Nanoseconds at which each step began, and one more at which the last one ended.
+        buckets: As in `EventBatch`.
     """
 
     program: Program
@@ -115,6 +130,7 @@ class Track:
     name: str
     steps: Array
     edges: Array
+    buckets: Array
 
 
 def write_trace(file: TextIO, tracks: Sequence[Track], dropped: int) -> None:
@@ -125,7 +141,7 @@ def write_trace(file: TextIO, tracks: Sequence[Track], dropped: int) -> None:
 
 def _lines(tracks: Sequence[Track]) -> Iterator[str]:
     """The trace's events as JSON. A host appears as a process, and a replica as a thread."""
-    threads = sorted({(_FIRST_TID + track.ordinal, track.host, track.name) for track in tracks})
+    threads = sorted({thread for track in tracks for thread in _threads(track)})
     hosts = dict.fromkeys(host for _, host, _ in threads)
     pids = {host: pid for pid, host in enumerate(hosts, _FIRST_PID)}
     for host, pid in pids.items():
@@ -133,12 +149,30 @@ def _lines(tracks: Sequence[Track]) -> Iterator[str]:
         yield _metadata("process_sort_index", pid, pid, sort_index=pid)
     for tid, host, name in threads:
         yield _metadata("thread_name", pids[host], tid, name=name)
-        yield _metadata("thread_sort_index", pids[host], tid, sort_index=tid)
+        yield _metadata("thread_sort_index", pids[host], tid, sort_index=tid % _BUCKET_TIDS)
     programs = {id(track.program): track.program for track in tracks}
     fields = {key: [_step_fields(p, step) for step in p.steps] for key, p in programs.items()}
     for track in tracks:
-        place = f'"pid":{pids[track.host]},"tid":{_FIRST_TID + track.ordinal}'
-        yield from _events(track, place, fields[id(track.program)])
+        places = [f'"pid":{pids[host]},"tid":{tid}' for tid, host, _ in _threads(track)]
+        yield from _events(track, places[0], fields[id(track.program)])
+        yield from _bucket_events(track, places[-1])
+
+
+def _threads(track: Track) -> Iterator[tuple[int, str, str]]:
+    yield _FIRST_TID + track.ordinal, track.host, track.name
+    if len(track.buckets):
+        yield _FIRST_TID + track.ordinal + _BUCKET_TIDS, track.host, f"{track.name}, buckets"
+
+
+def _span(place: str, start: int, end: int, fields: str) -> str:
+    return f'{{"ph":"X",{place},"ts":{start / 1e3:.3f},"dur":{(end - start) / 1e3:.3f},{fields}}}'
+
+
+def _bucket_events(track: Track, place: str) -> Iterator[str]:
+    program, sites = track.program, set(track.buckets[:, 0].tolist())
+    steps = (replace(step, name="all-reduce") for step in program.steps if step.site in sites)
+    fields = {step.site: _step_fields(program, step) for step in steps}
+    return (_span(place, start, end, fields[site]) for site, start, end in track.buckets.tolist())
 
 
 def _events(track: Track, place: str, fields: Sequence[str]) -> Iterator[str]:
@@ -148,8 +182,7 @@ def _events(track: Track, place: str, fields: Sequence[str]) -> Iterator[str]:
     edges = track.edges.tolist()
     for step, start, end in zip(track.steps.tolist(), edges, edges[1:]):
         if step >= 0:
-            times = f'"ts":{start / 1e3:.3f},"dur":{(end - start) / 1e3:.3f}'
-            yield f'{{"ph":"X",{place},{times},{fields[step]}}}'
+            yield _span(place, start, end, fields[step])
         elif step == RUN_STOPPED:
             yield instant("stopped", start)
     if track.steps[-1] >= 0:
@@ -259,7 +292,9 @@ class Timeline:
         for replica, batch in batches.items():
             thread = device.ordinals[replica], hosts[replica], f"replica {replica}{handle}"
             edges = np.append(starts[replica], end)
-            tracks.append(Track(recorder.program, *thread, batch.steps, edges))
+            shift = self._offsets[hosts[replica]] - self._origin
+            buckets = batch.buckets + np.array([0, shift, shift])
+            tracks.append(Track(recorder.program, *thread, batch.steps, edges, buckets))
         return tracks
 
     def _align(self, opened: dict[str, int], asked: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from compiler.runtime.abi import Entry
@@ -113,6 +114,9 @@ class SimulatedRun:
         self._visits, self._progress = [0] * len(sites), 0
         self._ports, self._served = (QueuePort * len(sites))(), 0
         self._rendezvous: Rendezvous | None = None
+        # The buckets that have not ended, with their buffers. The first is at the rendezvous.
+        self._buckets = deque[tuple[int, memoryview]]()
+        self._bucket_began = 0.0
         self._mismatch: tuple[int, int] | None = None  # a peer, and the other site that it is at
         self._awaited: tuple[Queue, int] | None = None  # and its resets as the wait began
         self._is_fetching = False
@@ -163,7 +167,7 @@ class SimulatedRun:
         if self._recorder and self._state is ExecutorState.WAITING:
             self._recorder.note_wait(self._next, now - self._arrived)
         self._state, self._resumed = ExecutorState.COMPUTING, now
-        self._rendezvous = self._awaited = None
+        self._awaited = None
         state.run_ahead_limit = self._cost + _RUN_AHEAD_PICOSECONDS
         state.preemption_limit = self._cost + _TIME_SLICE_PICOSECONDS
         self._next = self.fiber.resume()
@@ -178,6 +182,19 @@ class SimulatedRun:
         """Looks again at the queue that it waits on, if it does."""
         if self._state is ExecutorState.WAITING and self._next in self._program.formats:
             self._use_queue(self._sites[self._next])
+
+    def end_collective(self) -> None:
+        self._rendezvous = None
+        if self._state is ExecutorState.IDLE:
+            return
+        if not self._buckets:
+            return self.resume()
+        number, _ = self._buckets.popleft()
+        if self._recorder:
+            self._recorder.note_bucket(number, self._bucket_began, self._clock.now)
+        self._begin_bucket()
+        if self._state is ExecutorState.WAITING:
+            self._enter()
 
     def fail_on_mismatch(self, peer: int, peer_site: int) -> None:
         self._mismatch = self._mismatch or (peer, peer_site)
@@ -197,26 +214,67 @@ class SimulatedRun:
         self._on_end(Outcome(code, nanoseconds, nanoseconds), raised)
 
     def _end_burst(self) -> None:
-        number, device = self._next, self._device
+        number = self._next
         if self._recorder:
             self._recorder.note_burst(self._resumed, self._clock.now)
         if number == ENDED:
             return self._end(Code.OK)
         if number == PREEMPTED:
             return self.resume()
-        self._arrived, self._state, self._site = self._clock.now, ExecutorState.WAITING, number
-        self._visits[number] += 1
-        self._progress += 1
+        self._arrived, self._state = self._clock.now, ExecutorState.WAITING
+        self._enter()
+
+    def _enter(self) -> None:
+        """Serves the site at which the fiber is suspended, unless it must wait for a bucket."""
+        number, device = self._next, self._device
         site = self._sites[number]
+        if site.entry is Entry.START:
+            self._start_bucket(number, site)
+        elif site.entry is Entry.WAIT:
+            if all(started != site.start for started, _ in self._buckets):
+                self.resume()
+        elif site.is_bucketed and site.spans_hosts(device.replica, device.hosts):
+            self.resume()
+        elif not self._buckets:
+            self._serve(number, site)
+
+    def _serve(self, number: int, site: Site) -> None:
+        self._record_visit(number)
         if site.entry is Entry.COLLECTIVE:
-            collective = self._program.collective_site(number, self._launch.handle, device.hosts)
-            self._rendezvous = collective.rendezvous[device.replica]
-            self._rendezvous.arrive(device.replica, self)
+            self._arrive(number, self._buffers(site))
         elif site.entry is Entry.HOST_CALL:
             buffers = self.fiber.arrays(site)
             self._calls.start(self._program.load, number, site, buffers, self._end_host_call)
         else:
             self._use_queue(site)
+
+    def _record_visit(self, number: int) -> None:
+        self._site = number
+        self._visits[number] += 1
+        self._progress += 1
+
+    def _buffers(self, collective: Site) -> memoryview:
+        return self.fiber.addresses(2 * len(collective.operands))
+
+    def _start_bucket(self, number: int, site: Site) -> None:
+        was_idle = not self._buckets
+        if site.spans_hosts(self._device.replica, self._device.hosts):
+            self._buckets.append((number, memoryview(bytes(self._buffers(site))).cast("q")))
+        self.resume()
+        if was_idle:
+            self._begin_bucket()
+
+    def _begin_bucket(self) -> None:
+        if self._buckets:
+            self._bucket_began = self._clock.now
+            self._record_visit(self._buckets[0][0])
+            self._arrive(*self._buckets[0])
+
+    def _arrive(self, number: int, buffers: memoryview) -> None:
+        device = self._device
+        collective = self._program.collective_site(number, self._launch.handle, device.hosts)
+        self._rendezvous = collective.rendezvous[device.replica]
+        self._rendezvous.arrive(device.replica, self, buffers)
 
     def _end_host_call(self, write_results: DeferredCall) -> None:
         if self._state is ExecutorState.WAITING:

@@ -25,6 +25,8 @@ from transport.shm.value_format import format_of
 _HERTZ = 2.5e9
 _CALL_SECONDS = 20e-9
 
+_COLLECTIVE_ENTRIES = Entry.COLLECTIVE, Entry.START, Entry.WAIT
+
 
 class SharedProgram:
     """The one loaded copy of a program that all simulated devices run.
@@ -56,7 +58,7 @@ class SharedProgram:
 
     def _seconds(self, step: ProfiledStep, topology: Topology) -> float:
         """A step's time by a roofline model. The network model times collectives instead."""
-        if step.site >= 0 and self.program.sites[step.site].entry is Entry.COLLECTIVE:
+        if step.site >= 0 and self.program.sites[step.site].entry in _COLLECTIVE_ENTRIES:
             return 0.0
         work = max(step.estimated_cycles / _HERTZ, step.nbytes / topology.memory_bandwidth)
         return (_CALL_SECONDS + work) / topology.speed
@@ -87,6 +89,11 @@ class RunRecorder:
 
     def note_wait(self, site: int, seconds: float) -> None:
         self._seconds[self._program.step_of[site]] += seconds
+
+    def note_bucket(self, site: int, began: float, ended: float) -> None:
+        if self._ring:
+            first = abi.BUCKET_BEGAN - 2 * site
+            self._ring.add(np.array([first, first - 1]), np.array([began, ended]))
 
     def note_burst(self, began: float, ended: float, is_whole: bool = True) -> None:
         """Times the steps of the last burst. One that is not whole was cut short at `ended`."""

@@ -24,11 +24,11 @@ _TABLE_BYTES = 1 << 16
 
 
 class Participant(Protocol):
-    """A replica's run that is suspended at a collective."""
+    """A replica's run that is in a collective, or has started a bucket of one."""
 
     fiber: Fiber
 
-    def resume(self) -> None: ...
+    def end_collective(self) -> None: ...
 
     def fail_on_mismatch(self, peer: int, peer_site: int) -> None: ...
 
@@ -130,10 +130,11 @@ class Rendezvous:
             return None
         return next(member for member in self._members if member not in self._present)
 
-    def arrive(self, member: int, participant: Participant) -> None:
+    def arrive(self, member: int, participant: Participant, given: memoryview) -> None:
+        """`given` has the addresses of the member's operands and results."""
         row = self._rows[member]
         count = len(row) // 3
-        given, first = participant.fiber.addresses(2 * count), count * self._stages_operands
+        first = count * self._stages_operands
         row[first : 2 * count], row[2 * count + 1 :] = given[first:], given[:count]
         self._present[member] = participant
         self._site.count_waiting(1)
@@ -165,7 +166,7 @@ class Rendezvous:
             self._site.count_waiting(-len(present))
             present[self._members[0]].fiber.run_collective(self._site.device, self._moves)
             for member in self._members:
-                present[member].resume()
+                present[member].end_collective()
 
 
 def _split_copies(moves: Sequence[Move]) -> Iterator[Move]:
