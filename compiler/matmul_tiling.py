@@ -19,7 +19,6 @@ from compiler.lir.index import Index, Point
 from compiler.lir.target import Target
 from compiler.lir.tuning import Tuning
 from compiler.ops.internal import offset_through_views, separable_chain, symbolic_offset, view_chain
-from compiler.ops.movement import concatenate
 from compiler.ops.traits import Pointwise
 from compiler.ops.widening import load_offsets, widened
 
@@ -74,26 +73,19 @@ def choose_form(matmul: Instruction, target: Target) -> Form:
     lanes, terms = target.lanes(matmul.shape.type), _word_terms(rhs, matmul)
     is_ready = stays_in_cache(rhs, tuning) and terms == 1 and not is_widened(rhs)
     registers = target.tile_rows * target.tile_vectors
-    most = min(tuning.max_streamed_rows, registers if is_dequantized(rhs) else m)
+    most = min(tuning.max_streamed_rows, 2 * registers // 3 if is_dequantized(rhs) else m)
     if m > most or (is_ready and m >= tuning.min_matmul_side_elements):
         return Form.BLOCKED
     if n >= 2 * lanes and is_read_contiguously(rhs, 2, lanes, tuning):
         return Form.OUTER_PRODUCTS
     step = lanes * max(2 * terms, unpacking_period(rhs, 1, tuning))
-    is_free = tuning.reorders_few_rows or matmul.shape.type.is_integer
-    is_short = m <= registers // 2 if is_free else _sums_as_reduce(matmul, tuning)
+    is_free = tuning.reorders_few_rows or matmul.shape.type.is_integer or _is_narrow(rhs)
+    fitting = max(registers // 2, tuning.narrow_tile_rows)
+    is_short = m <= fitting if is_free else m < tuning.min_matmul_side_elements
     is_along = (is_read_contiguously(x, d, lanes, tuning) for x, d in ((lhs, 2), (rhs, 1)))
     if is_short and rhs.shape.dims[1] % step == 0 and all(is_along):
         return Form.INNER_PRODUCTS
     return Form.BLOCKED
-
-
-def _sums_as_reduce(matmul: Instruction, tuning: Tuning) -> bool:
-    """Whether inner products have the order of a reduce, which unpacks nibbles in another."""
-    rhs = matmul.operands[1]
-    inside = _widening(rhs)
-    is_unpacked = unpacking_period(rhs, 1, tuning) > 1 or any(x.op is concatenate for x in inside)
-    return matmul.shape.dims[1] < tuning.min_matmul_side_elements and not is_unpacked
 
 
 def summed_depth(matmul: Instruction, target: Target) -> int:
@@ -236,6 +228,11 @@ def is_read_contiguously(operand: Instruction, axis: int, lanes: int, tuning: Tu
 
 def is_widened(operand: Instruction) -> bool:
     return separable_chain(operand)[-1].op is widened
+
+
+def _is_narrow(operand: Instruction) -> bool:
+    """Whether an operand is widened from another type, rather than only sliced."""
+    return any(isinstance(x.op, Pointwise) for x in _widening(operand))
 
 
 def is_dequantized(operand: Instruction) -> bool:

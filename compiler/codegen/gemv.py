@@ -7,6 +7,7 @@ That operand is read once, and is widened in registers. Memory delivers the most
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,10 +44,11 @@ class _FewRowsEmitter:
         self._type, self._lanes = matmul.shape.type, f.target.lanes(matmul.shape.type)
         self._batch, self._m, self._n = matmul.shape.dims
         self._k = matmul.operands[0].shape.dims[2] // self._lhs.terms
-        self._registers = f.target.tile_rows * f.target.tile_vectors  # that can hold sums
+        registers = f.target.tile_rows * f.target.tile_vectors  # that can hold sums
         # Dequantizing a vector takes registers too, and hides the latency of the sums.
         self._is_dequantized = is_dequantized(matmul.operands[1])
-        self._vectors = self._registers // 3 if self._is_dequantized else self._registers
+        self._registers = 2 * registers // 3 if self._is_dequantized else registers
+        self._vectors = registers // 3 if self._is_dequantized else registers
 
     def _emit(self, batch: Index, group: int, rows: _Rows, tiles: TripRange) -> None:
         raise NotImplementedError
@@ -115,9 +117,8 @@ class OuterProductEmitter(_FewRowsEmitter):
     ) -> None:
         super().__init__(f, matmul, stored_at)
         tuning, rhs, period = self._tuning, self._rhs, self._rhs.free_period
-        # Two vectors share each load of the left operand, unless that would dequantize them twice.
-        least = max(period, 1 if self._is_dequantized else 2)
-        self._height = even_size(self._m, max(1, self._registers // least), 1)
+        # At least two vectors share each load of the left operand.
+        self._height = even_size(self._m, max(1, self._registers // max(period, 2)), 1)
         most = min(self._vectors, tuning.max_streamed_tile_vectors)
         vectors = min(self._registers // self._height, most)
         self._width = self._lanes * max(period, 1 << vectors.bit_length() - 1)
@@ -129,6 +130,8 @@ class OuterProductEmitter(_FewRowsEmitter):
         self._depth = summed_depth(matmul, f.target)
         is_light = self._has_long_rows and self._m == 1
         rows = tuning.memory_streams if is_light else tuning.band_rows
+        if self._is_dequantized or (self._m > 1 and rhs.distance(free=self._n) <= self._n):
+            rows = max(rows * rhs.depth_period, tuning.narrow_band_rows)
         self._band = min(self._depth, max(1, rows // rhs.terms))
         tile = self._group * self._m * self._width
         fitting = tuning.streamed_block_bytes // (tile * self._type.bytes)
@@ -230,16 +233,26 @@ class InnerProductEmitter(_FewRowsEmitter):
     A tile's columns lie far apart, so that each is part of a stream.
     """
 
-    def __init__(self, f: Function, matmul: Instruction, stored_at: StoredAt) -> None:
+    def __init__(
+        self, f: Function, matmul: Instruction, stored_at: StoredAt, scratch: Scratch
+    ) -> None:
         super().__init__(f, matmul, stored_at)
-        is_single = self._m < self._tuning.min_matmul_side_elements
-        vectors = max(1 + is_single, self._rhs.depth_period)
-        fitting = max(1, min(self._registers // self._m, self._vectors) // vectors)
-        self._step = vectors * self._lanes
-        self._width = min(fitting, self._tuning.memory_streams, self._n)
+        tuning, period = self._tuning, self._rhs.depth_period
+        self._sums = 1 + (self._m < tuning.min_matmul_side_elements)  # vectors for each result
+        self._phases = period if self._rhs.terms == 1 else 1
+        self._step = max(self._sums, period) * self._lanes
+        fitting = max(1, min(self._registers // self._m, self._vectors) // self._sums)
+        self._width = min(fitting, tuning.memory_streams, self._n)
         self._tiles = -(-self._n // self._width)
+        # The steps of a group of weights share its scale, and those of a cache line one prefetch.
+        vectors = self._width * self._step // self._lanes
+        most = max(1, tuning.dequantized_trip_vectors * self._is_dequantized // vectors // self._m)
+        self._unrolled = math.gcd(1 << most.bit_length() - 1, self._k // self._step)
+        self._left_phases = scratch(self._type, self._m * self._k * (self._phases > 1))
 
     def _emit(self, batch: Index, group: int, rows: _Rows, tiles: TripRange) -> None:
+        if self._phases > 1:
+            self._separate_left(batch, rows)
         apart = self._n // self._width
         for first, count in loop_over(self._f, strip_mine(0, self._n, self._width), tiles):
             if count == self._width:
@@ -247,43 +260,54 @@ class InnerProductEmitter(_FewRowsEmitter):
             else:
                 self._emit_tile(batch, rows, [first + n for n in range(count)])
 
-    def _emit_tile(self, batch: Index, own: _Rows, columns: Sequence[Index]) -> None:
-        f, trips = self._f, self._k // self._step
-        is_long = self._type.is_float and trips > MAX_PLAIN_TERMS
-        rows = [own.first + n for n in range(own.height)]
-        results = list(itertools.product(rows, columns))
-        phases = self._rhs.depth_period if self._rhs.terms == 1 else 1
-        sums = [self._zeros(self._step, phases) for _ in results]
-        totals = [self._zeros(self._step, phases) for _ in results] if is_long else sums
-        for start, length in strips(f, trips, RUN_TERMS if is_long else trips):
-            with f.loop(length) as trip:
-                self._add_step(batch, rows, columns, (start + trip) * self._step, sums)
+    def _separate_left(self, batch: Index, rows: _Rows) -> None:
+        """Copies the left operand, with each step in the phases in which the right one comes."""
+        f, step, lane = self._f, self._step, Index.lane(self._step)
+        order = sorted(range(step), key=lambda n: n % self._phases)
+        with f.loop(rows.height) as row, f.loop(0, self._k, step) as k:
+            left = self._lhs[Place(batch, rows.first + row, k + lane)].splat(step)
+            self._left_phases[row * self._k + k + lane] = left.shuffle(order)
+
+    def _emit_tile(self, batch: Index, rows: _Rows, columns: Sequence[Index]) -> None:
+        f, length = self._f, self._step * self._unrolled
+        trips, terms = self._k // length, length // self._lanes // self._sums
+        is_long = self._type.is_float and trips * terms > MAX_PLAIN_TERMS
+        results = list(itertools.product(range(rows.height), columns))
+        parts = self._sums if self._phases > 1 else 1
+        lanes = self._sums * self._lanes if self._phases > 1 else self._step
+        sums = [self._zeros(lanes, parts) for _ in results]
+        totals = [self._zeros(lanes, parts) for _ in results] if is_long else sums
+        for start, count in strips(f, trips, RUN_TERMS // terms if is_long else trips):
+            with f.loop(count) as trip:
+                k = (start + trip) * length
+                for column in columns:
+                    here = self._rhs.address(Place(batch, column, k))
+                    ahead = here + self._tuning.prefetch_distance_bytes
+                    self._prefetch(ahead, self._rhs.distance(depth=length))
+                for step in range(0, length, self._step):
+                    self._add_step(batch, rows, columns, k + step, sums)
             if is_long:
                 for total, run in zip(itertools.chain(*totals), itertools.chain(*sums)):
                     new, error = carry(total.get(), run.get())
                     total.set(new)
                     run.set(error)
         for (row, column), each in zip(results, totals):
-            self._result[linearise([batch, row, column], self._dims)] = _sum_lanes(each)
+            at = linearise([batch, rows.first + row, column], self._dims)
+            self._result[at] = _sum_lanes(each)
 
     def _add_step(
-        self,
-        batch: Index,
-        rows: Sequence[Index],
-        columns: Sequence[Index],
-        k: Index,
-        sums: Sequence[_Sum],
+        self, batch: Index, rows: _Rows, columns: Sequence[Index], k: Index, sums: Sequence[_Sum]
     ) -> None:
-        rhs, along = self._rhs, k + Index.lane(self._step)
-        for column in columns:
-            ahead = rhs.address(Place(batch, column, k)) + self._tuning.prefetch_distance_bytes
-            self._prefetch(ahead, rhs.distance(depth=self._step))
-        factors, count = [rhs.phases(Place(batch, x, along)) for x in columns], len(sums[0])
-        for number, row in enumerate(rows):
-            left = self._lhs[Place(batch, row, along)]
-            lefts = [left.shuffle(range(phase, self._step, count)) for phase in range(count)]
-            for totals, rights in zip(sums[number * len(columns) :], factors):
-                self._add(totals, lefts, rights)
+        along = k + Index.lane(self._step)
+        factors = [self._rhs.phases(Place(batch, column, along)) for column in columns]
+        for phase, row in itertools.product(range(self._phases), range(rows.height)):
+            if self._phases > 1:
+                first = row * self._k + k + phase * self._lanes
+                left = self._left_phases[first + Index.lane(self._lanes)]
+            else:
+                left = self._lhs[Place(batch, rows.first + row, along)]
+            for totals, rights in zip(sums[row * len(columns) :], factors):
+                self._add([totals[phase % len(totals)]], [left], [rights[phase]])
 
 
 def _hide_from_lsr(f: Function, counter: Index) -> Index:

@@ -48,7 +48,7 @@ def matmul_emitter(
         case Form.OUTER_PRODUCTS:
             return OuterProductEmitter(f, matmul, stored_at, scratch)
         case Form.INNER_PRODUCTS:
-            return InnerProductEmitter(f, matmul, stored_at)
+            return InnerProductEmitter(f, matmul, stored_at, scratch)
     return _BlockedEmitter(f, matmul, stored_at, scratch)
 
 

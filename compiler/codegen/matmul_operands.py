@@ -135,12 +135,13 @@ class Operand:
         """About how many bytes lie between words so far apart."""
         dims, zero = self._view.shape.dims, Index()
         extents = dims[self.free_axis], dims[self.depth_axis] // self.terms
-        origin, total = self.offset(Place(zero, zero, zero)), 0
+        origin, total = self.offset(Place(zero, zero, zero)), 0.0
         for axis, (wanted, extent) in enumerate(zip((free, depth), extents)):
-            if step := min(wanted, extent // 4 or extent - 1):
+            far = extent // 4 or extent - 1  # the nearest elements of a widened one may share bytes
+            if step := far if self.is_widened and wanted else min(wanted, far):
                 onward = Place(zero, Index(step * (1 - axis)), Index(step * axis))
-                total += (self.offset(onward) - origin).offset * wanted // step
-        return total
+                total += (self.offset(onward) - origin).offset * wanted / step
+        return round(total)
 
 
 def add_products(product: DotProduct | None, total: Value, left: Value, right: Value) -> Value:

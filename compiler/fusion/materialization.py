@@ -87,7 +87,8 @@ class Materialization:
 
     def is_inlined(self, instruction: Instruction) -> bool:
         if instruction.op is constant:
-            return instruction.shape.size == 1
+            is_within_widened = instruction not in self._leaves
+            return instruction.shape.size == 1 or is_within_widened
         return isinstance(instruction.op, Pointwise | Indexed) and instruction not in self._stored
 
     def updates(self, instruction: Instruction) -> dict[Leaf, Leaf]:

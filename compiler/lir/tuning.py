@@ -137,6 +137,8 @@ class Tuning(NamedTuple):
     memory_streams: int = 4  # runs of rising addresses that together get all of a core's bandwidth
     min_stream_bytes: int = 8 << 10  # of a row, for the hardware to prefetch it well
     max_streamed_tile_vectors: int = 8  # enough sums in flight for one row
+    dequantized_trip_vectors: int = 16  # multiplied in one trip, to share scales and addresses
+    narrow_band_rows: int = 16  # of bytes or nibbles, which share each load of sums and scales
     streamed_block_bytes: int = 128 << 10  # of the sums that a band adds to, to stay in L2
     prefetch_distance_bytes: int = 768  # along a stream
 

@@ -5,10 +5,12 @@ import numpy as np
 from compiled import traced
 
 from compiler.hlo.attributes import WindowDimension
-from compiler.hlo.types import BF16, F16, F32, S4, S8, S16, S32, S64, U4, U8, element_type
+from compiler.hlo.types import BF16, F16, F32, S4, S8, S16, S32, S64, U4, U8, U32, element_type
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.dot import dot
 from compiler.ops.elementwise import (
+    add,
+    and_,
     converted,
     reinterpreted,
     shift_left,
@@ -16,10 +18,17 @@ from compiler.ops.elementwise import (
     shift_right_logical,
 )
 from compiler.ops.movement import concatenated
-from compiler.ops.structure import broadcast_to, full_like, replace_dim, reshaped, transposed
+from compiler.ops.structure import (
+    broadcast_to,
+    full_like,
+    literal,
+    replace_dim,
+    reshaped,
+    transposed,
+)
 
 FLOATS = ml_dtypes.bfloat16, np.float16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float32
-WEIGHTS = "floats", "scaled", "grouped", "nibbles", "signed nibbles", "halves", "bitcast"
+WEIGHTS = "floats", "scaled", "grouped", "nibbles", "signed nibbles", "halves", "bitcast", "shifts"
 
 
 def _draw(rng, dims, dtype, most=3):
@@ -39,6 +48,12 @@ def _unpacked(packed, kind, axis):
         last = [d for d in (0, 1) if d != axis] + [axis]
         pairs = reinterpreted(transposed(packed, last), S4)
         return transposed(reshaped(pairs, (pairs.shape.dims[0], 2 * dims[axis])), last)
+    if kind == "shifts":
+        pairs = replace_dim(dims, axis, dims[axis], 2)
+        spread = broadcast_to(packed, pairs, [d for d in range(3) if d != axis + 1])
+        by = broadcast_to(literal(np.uint8([0, 4])), pairs, [axis + 1])
+        nibbles = shift_right_logical(spread, by) & 15
+        return reshaped(nibbles, replace_dim(dims, axis, 2 * dims[axis]))
     parts = [packed & 15, shift_right_logical(packed, four)]
     if kind == "signed nibbles":
         parts = [shift_right_arithmetic(x, four) for x in (shift_left(packed, four), packed)]
@@ -92,6 +107,23 @@ def float_product(rng):
         return _dot(x, make(*stored), x_axis, w_axis, result, is_swapped)
 
     return traced(body, x, *arrays), [x, *arrays]
+
+
+def unpacked_product(rng):
+    """One row of weights that a random chain of masks, shifts and conversions makes of integers."""
+    dtype, type = _pick(rng, S8, U8, U8, S4, S32, U32), _pick(rng, F32, F32, BF16)
+    w, x = _draw(rng, (32, 64), dtype, 1 << 32), np.eye(1, 32, rng.integers(32), type.dtype)
+    shifts = shift_left, shift_right_arithmetic, shift_right_logical
+    steps = [(_pick(rng, *shifts), int(rng.integers(dtype.bits))) for _ in range(rng.integers(3))]
+    steps += [(_pick(rng, and_, and_, add), _pick(rng, 3, 7, 6))] * rng.integers(2)
+    middle, zero_point = _pick(rng, dtype, dtype, S8, S4, U4, S32), _pick(rng, 0, 8, 0.5, -250)
+
+    def body(x, w):
+        for op, number in steps:
+            w = op(w, full_like(w, number))
+        return _dot(x, converted(converted(w, middle), type) - zero_point, 1, 0, F32, False)
+
+    return traced(body, x, w), [x, w]
 
 
 def integer_product(rng):

@@ -22,6 +22,8 @@ from compiler.ops.widening import widened
 
 _MAX_SEARCH_DEPTH = 16
 
+_Reads = dict[Instruction, int]  # arrays, and how many elements are read of each
+
 
 def under_views(x: Instruction, change: Callable[[Instruction], Instruction]) -> Instruction:
     """Changes the elements under any movements that repeat or reorder, which are free."""
@@ -144,9 +146,9 @@ class _Sources:
         self, operand: Instruction, invariants: Container[Instruction], tuning: Tuning
     ) -> None:
         self._operand, self._invariants, self._tuning = operand, invariants, tuning
-        self._known: dict[Instruction, frozenset[Instruction]] = {}
+        self._known: dict[Instruction, _Reads] = {}
 
-    def of(self, x: Instruction, depth: int = _MAX_SEARCH_DEPTH) -> frozenset[Instruction]:
+    def of(self, x: Instruction, depth: int = _MAX_SEARCH_DEPTH) -> _Reads:
         if x not in self._known:
             self._known[x] = self._find(x, depth)
         return self._known[x]
@@ -155,23 +157,30 @@ class _Sources:
         """Whether they are less to read than the operand, or spare a copy of it."""
         operand, sources = self._operand, self.of(self._operand)
         is_no_wider = operand.op is dynamic_slice or operand.shape.type.bytes == 1
-        is_saving = is_no_wider or self._bytes(sources) < operand.shape.nbytes
+        is_saving = is_no_wider or _bytes(sources) < operand.shape.nbytes
         return is_saving and any(map(self._is_large, sources))
 
     def _is_large(self, x: Instruction) -> bool:
         """Whether it may hold the operand's elements, rather than scales for groups of them."""
         return 2 * self._tuning.max_widening_period * x.shape.size > self._operand.shape.size
 
-    def _find(self, x: Instruction, depth: int) -> frozenset[Instruction]:
-        if (x.op is constant and x.shape.size == 1) or x.op is iota:
-            return frozenset()
+    def _find(self, x: Instruction, depth: int) -> _Reads:
+        is_short = x.shape.size <= self._tuning.max_widening_period
+        if (x.op is constant and is_short) or x.op is iota:
+            return {}
         # A late read of an array that is updated in place could force a copy of all of it.
         is_fixed = x.op is dynamic_slice and view_base(x.operands[0]) in self._invariants
-        is_free = isinstance(x.op, Movement) or is_fixed
-        if not is_free and not (depth > 0 and self._is_large(x) and self._is_light(x)):
-            return frozenset([x])
-        below = frozenset().union(*(self.of(y, depth - 1) for y in x.operands))
-        return below if is_free or 4 * self._bytes(below) <= 5 * x.shape.nbytes else frozenset([x])
+        is_free, itself = isinstance(x.op, Movement) or is_fixed, {x: x.shape.size}
+        if not is_free and not (
+            depth > 0 and (is_short or self._is_large(x)) and self._is_light(x)
+        ):
+            return itself
+        below: _Reads = {}
+        for source, count in (z for y in x.operands for z in self.of(y, depth - 1).items()):
+            below[source] = max(below.get(source, 0), min(count, x.shape.size))
+        if is_short and not is_free:  # a table of shifts is worth knowing, unlike a slice's start
+            return itself if below else {}
+        return below if is_free or 4 * _bytes(below) <= 5 * x.shape.nbytes else itself
 
     def _is_light(self, x: Instruction) -> bool:
         if x.op is concatenate:
@@ -180,7 +189,6 @@ class _Sources:
         is_real = not any(y.shape.type.is_complex for y in (x, *x.operands))
         return isinstance(x.op, Pointwise) and x.op is not stored and is_real
 
-    def _bytes(self, arrays: frozenset[Instruction]) -> int:
-        """Of an array that is larger than the operand, only a slice is read."""
-        most = self._operand.shape.size
-        return sum(min(x.shape.size, most) * x.shape.type.bytes for x in arrays)
+
+def _bytes(reads: _Reads) -> int:
+    return sum(count * x.shape.type.bytes for x, count in reads.items())

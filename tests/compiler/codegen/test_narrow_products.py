@@ -60,7 +60,11 @@ def product_as(type):
 @pytest.mark.parametrize("name", ["native", "x86-64-v4-bf16"])
 def test_weights_in_any_storage_give_the_product_of_their_values(name, monkeypatch):
     target = native_target() if name == "native" else emulated(name, monkeypatch)
-    check_random(narrow_products.float_product, target, range(len(name), 600, 30))
+    check_random(narrow_products.float_product, target, [*range(len(name), 600, 30), 254])
+
+
+def test_any_field_of_a_word_is_unpacked_exactly():
+    check_random(narrow_products.unpacked_product, native_target(), range(1, 80, 2))
 
 
 @pytest.mark.parametrize("name", ["native", *EMULATED])
@@ -157,6 +161,27 @@ def test_a_scan_reads_each_layer_where_it_lies(rows):
     np.testing.assert_array_equal(
         LoadedProgram(program).call(x, layers)[0], x @ layers[0] @ layers[1]
     )
+
+
+@pytest.mark.parametrize("kind", ["nibbles", "halves", "shifts"])
+def test_a_scan_unpacks_the_nibbles_of_each_layer_as_it_multiplies(kind):
+    rng, zero = np.random.default_rng(0), literal(np.int32(0))
+    arrays, make = narrow_products.weights(rng, kind, (512, 512), 1, F32)
+    x, stacks = whole_numbers(4, 512), [np.stack([y] * 3) for y in arrays]
+
+    def step(trip, total, x, *stacks):
+        sizes = [(1, *y.shape) for y in arrays]
+        layer = (
+            reshaped(dynamic_slice(y, trip, zero, zero, dynamic_slice_sizes=dims), dims[1:])
+            for y, dims in zip(stacks, sizes)
+        )
+        return total + matrix_product(x, transposed(make(*layer), (1, 0))), x, *stacks
+
+    computation = traced(lambda x, *stacks: repeated(3, step, x, x, *stacks)[0], x, *stacks)
+    program = compile_program(computation)
+    assert program.temporary_bytes < 512 * 512 // 4
+    [result] = LoadedProgram(program).call(x, *stacks)
+    np.testing.assert_array_equal(result, evaluate(computation, [x, *stacks]))
 
 
 def test_a_long_inner_product_with_narrow_weights_stays_accurate():
