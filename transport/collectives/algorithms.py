@@ -9,17 +9,21 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
 from compiler.runtime.program import Collective, Site
-from transport.collectives import direct, halving_doubling, reduce_scatter_all_gather
+from transport.collectives import (
+    direct,
+    direct_by_host,
+    halving_doubling,
+    reduce_scatter_all_gather,
+)
+from transport.collectives.placement import placement_of
 from transport.collectives.plans import CollectivePlan, Traffic
 
 # While a member reads no more than this from the others, reducing everything beats sharding.
 MAX_DIRECT_BYTES = 2 << 10
 MAX_DIRECT_BYTES_BETWEEN_HOSTS = 64 << 10
-# With so many members on each host, a message from each costs more than a round to sum them first.
-MIN_SUMMED_ON_HOST = 4
-# On more hosts, a message to every member costs more than halving and doubling's further rounds,
+# On more hosts, a message to every host costs more than halving and doubling's further rounds,
 MAX_HOSTS_ALL_TO_ALL = 8
-# unless each member's shard fills a message anyway.
+# unless each leader's shard fills a message anyway.
 MIN_FULL_SHARD_BYTES = 128 << 10
 
 
@@ -40,21 +44,23 @@ class Algorithm(Protocol):
 
 def choose_algorithm(site: Site, group: Sequence[int], hosts: Sequence[Hashable]) -> Algorithm:
     """Returns the algorithm for one replica group of a site. Every member chooses the same."""
-    if site.collective is not Collective.ALL_REDUCE:
+    if site.collective is Collective.PERMUTE or not group:
         return direct
-    nbytes = sum(shape.nbytes for shape in site.operands)
-    host_count = len({hosts[member] for member in group})
-    if host_count > MAX_HOSTS_ALL_TO_ALL and nbytes < MIN_FULL_SHARD_BYTES * len(group):
-        return halving_doubling
-    if len(group) == host_count == 2:
-        return direct  # shards would put as much on the link, in twice the rounds
+    placement, nbytes = placement_of(group, hosts), sum(shape.nbytes for shape in site.operands)
+    host_count, is_sum = len(placement.hosts), site.collective is Collective.ALL_REDUCE
     if host_count == 1:
-        limit = MAX_DIRECT_BYTES
-    elif len(group) < MIN_SUMMED_ON_HOST * host_count:
-        limit = MAX_DIRECT_BYTES_BETWEEN_HOSTS
-    else:
-        limit = 0
-    return reduce_scatter_all_gather if nbytes * (len(group) - 1) > limit else direct
+        is_large = is_sum and nbytes * (len(group) - 1) > MAX_DIRECT_BYTES
+        return reduce_scatter_all_gather if is_large else direct
+    one_round: Algorithm = direct_by_host if placement.shares_hosts else direct
+    if len(group) == 2 or not (is_sum or site.collective is Collective.BROADCAST):
+        return one_round  # shards would put as much on the links, in twice the rounds
+    has_full_shards = nbytes >= MIN_FULL_SHARD_BYTES * placement.lanes * host_count
+    if is_sum and host_count > MAX_HOSTS_ALL_TO_ALL and not has_full_shards:
+        return halving_doubling
+    is_small = nbytes * (host_count - 1) <= MAX_DIRECT_BYTES_BETWEEN_HOSTS
+    if is_small and (is_sum or not placement.shares_hosts):
+        return one_round
+    return reduce_scatter_all_gather
 
 
 def plan_collective(site: Site, replica: int, hosts: Sequence[Hashable]) -> CollectivePlan:

@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.runtime.program import Collective, Site
 from transport.collectives import plans
-from transport.collectives.plans import CollectivePlan, Location, Move, Traffic
+from transport.collectives.plans import CollectivePlan, Export, Location, Move, Traffic
 
 _SCATTERING = Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL
 
@@ -16,17 +16,33 @@ _SCATTERING = Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL
 def plan(
     site: Site, group: Sequence[int], hosts: Sequence[Hashable], replica: int
 ) -> CollectivePlan:
-    partners = group
+    partners = readers = group
     if site.collective is Collective.PERMUTE:
-        partners = sorted({member for pair in site.groups if replica in pair for member in pair})
-        moves = _copy(site, replica, next((s for s, t in site.groups if t == replica), None))
+        pairs = [pair for pair in site.groups if replica in pair]
+        partners = sorted({member for pair in pairs for member in pair})
+        readers = [target for source, target in pairs if source == replica]
+        moves = _copy(site, replica, next((s for s, t in pairs if t == replica), None))
     elif site.collective is Collective.BROADCAST:
         root = group[0] if group else None
-        partners, moves = group if replica == root else group[:1], _copy(site, replica, root)
+        partners, readers = (group, group) if replica == root else (group[:1], ())
+        moves = _copy(site, replica, root)
     else:
         moves = _read_from_all(site, replica, group)
     peers = tuple(member for member in partners if member != replica)
-    return CollectivePlan(peers, (tuple(move for move in moves if move.nbytes),))
+    rounds = (tuple(move for move in moves if move.nbytes),)
+    return CollectivePlan(peers, rounds, lambda: [_exports(site, replica, readers, hosts)])
+
+
+def _exports(
+    site: Site, replica: int, readers: Sequence[int], hosts: Sequence[Hashable]
+) -> Iterator[Export]:
+    scatters = site.collective in _SCATTERING
+    for operand, shape in enumerate(site.operands):
+        block = shape.nbytes // (len(readers) if scatters else 1)
+        for position, reader in enumerate(readers):
+            if hosts[reader] != hosts[replica]:
+                source = Location(replica, operand, block * position * scatters)
+                yield Export(reader, [source], block)
 
 
 def _copy(site: Site, replica: int, source: int | None) -> Iterator[Move]:

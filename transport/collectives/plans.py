@@ -7,15 +7,17 @@ puts a barrier before each round; a network turns each read from another host in
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT, align_up
+from compiler.runtime.program import Site
 
 
 class Location(NamedTuple):
@@ -29,8 +31,7 @@ class Location(NamedTuple):
         return Location(self.replica, self.buffer, self.offset + nbytes)
 
 
-@dataclass(frozen=True, slots=True)
-class ReductionNode:
+class ReductionNode(NamedTuple):
     """The site's reducer applied to two sources."""
 
     left: Source
@@ -43,8 +44,7 @@ class ReductionNode:
 Source: TypeAlias = Location | ReductionNode
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(NamedTuple):
     """One copy, clear or reduction of `nbytes`, into `target`."""
 
     target: Location
@@ -61,13 +61,48 @@ class Move:
         return Move(self.target.after(start), source, nbytes, self.operand, copies)
 
 
-class Shard(NamedTuple):
-    """The part of one operand that the member at `position` reduces for the whole group."""
+class Export(NamedTuple):
+    """What one move of a member on another host reads from this one, from left to right."""
 
-    position: int
+    reader: int
+    sources: Sequence[Location]
+    nbytes: int
+
+
+Step = TypeVar("Step", Move, Export)
+
+
+class Span(NamedTuple):
+    """A range of the bytes of one operand, or of its result."""
+
     operand: int
     offset: int
     nbytes: int
+
+
+class OperandLayout:
+    """A site's operands laid end to end, each from the start of a cache line."""
+
+    def __init__(self, site: Site) -> None:
+        self.sizes = [shape.nbytes for shape in site.operands]
+        *self.starts, self.nbytes = aligned_offsets(self.sizes)
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """The parts of operands that lie in a range."""
+        found, lowest = [], max(bisect.bisect(self.starts, start) - 1, 0)
+        for operand in range(lowest, bisect.bisect_left(self.starts, stop)):
+            base = self.starts[operand]
+            first, last = max(start - base, 0), min(stop - base, self.sizes[operand])
+            if first < last:
+                found.append(Span(operand, first, last - first))
+        return found
+
+    def bytes_between(self, starts: Array, stops: Array) -> Array:
+        """Counts the bytes in ranges, without padding."""
+        edges = [at + n for at, size in zip(self.starts, self.sizes) for n in (0, size)]
+        before = np.repeat(np.cumsum([0, *self.sizes]), 2)[1:-1]
+        nbytes: Array = np.interp(stops, edges, before) - np.interp(starts, edges, before)
+        return nbytes.round().astype(int)
 
 
 class StealableShards(NamedTuple):
@@ -76,15 +111,20 @@ class StealableShards(NamedTuple):
     members: Sequence[int]
     position: int  # of this member
     moves: Sequence[Move]  # one for the whole of each operand
-    shards: Sequence[Shard]
+    shards: Sequence[Sequence[Span]]  # of each member
 
 
 @dataclass(frozen=True)
 class CollectivePlan:
-    """One member's part in a collective. Peers list each other, and have equally many rounds."""
+    """One member's part in a collective. Peers list each other, and have equally many rounds.
+
+    `exports` lists, round by round and in their order, the reads that members on other hosts make
+    from this one. So a member knows what to send without making their plans.
+    """
 
     peers: tuple[int, ...]
     rounds: tuple[tuple[Move, ...], ...]
+    exports: Callable[[], Sequence[Iterable[Export]]]
     scratch_bytes: int = 0
     reads_only_operands: bool = True  # and writes only its own results; peers agree on this
     stealable: StealableShards | None = None  # is run in place of the rounds; peers agree on it too
@@ -117,6 +157,19 @@ def aligned_offsets(sizes: Iterable[int], start: int = 0, alignment: int = ALIGN
     return list(itertools.accumulate((align_up(n, alignment) for n in sizes), initial=start))
 
 
+def result_at(site: Site, replica: int, span: Span) -> Location:
+    return Location(replica, len(site.operands) + span.operand, span.offset)
+
+
+def move_to_results(
+    site: Site, replica: int, others: Iterable[int], span: Span, source: Source
+) -> Move:
+    """A move into a span of a member's result, and of the results of others on its host."""
+    _, buffer, offset = target = result_at(site, replica, span)
+    copies = tuple([Location(other, buffer, offset) for other in others])
+    return Move(target, source, span.nbytes, span.operand, copies)
+
+
 def locations(source: Source | None) -> Iterator[Location]:
     """The locations that a source reads, from left to right."""
     if isinstance(source, ReductionNode):
@@ -137,11 +190,3 @@ def reduction_tree(leaves: Sequence[Source]) -> Source:
 def left_count(count: int) -> int:
     """How many of `count` leaves are in the left subtree of `reduction_tree`."""
     return 1 << (count - 1).bit_length() - 1
-
-
-def bytes_between(sizes: Sequence[int], starts: Array, stops: Array) -> Array:
-    """Counts the bytes, without padding, in ranges of the operands laid end to end."""
-    edges = [at + n for at, size in zip(aligned_offsets(sizes), sizes) for n in (0, size)]
-    before = np.repeat(np.cumsum([0, *sizes]), 2)[1:-1]
-    nbytes: Array = np.interp(stops, edges, before) - np.interp(starts, edges, before)
-    return nbytes.round().astype(int)

@@ -7,7 +7,7 @@ records that `transport.native.collectives` runs.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,11 +15,19 @@ from compiler.runtime.abi import align_up
 from compiler.runtime.program import Site
 from transport.collectives import plans
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plans import CollectivePlan, Location, Move, ReductionNode, Source
+from transport.collectives.plans import (
+    CollectivePlan,
+    Export,
+    Location,
+    Move,
+    ReductionNode,
+    Source,
+)
 from transport.native import records
 from transport.native.records import MoveRecord, Round, ScheduleRecord, Tables, Term
 
 STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
+MAX_STAGES = 256  # for a site's bytes; beyond, stages grow instead, and planning takes no longer
 # Over all of a device's barrier slots. Beyond it, a second barrier is cheaper than the copies.
 MAX_EAGER_BYTES = 128 << 10
 
@@ -35,7 +43,10 @@ class Extent(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Moves that can be made once `due` bytes have come from each peer, while more travel."""
+    """Moves that can be made once `due` bytes have come from each peer, while more travel.
+
+    It follows the stage before, and names only the peers from which it needs more than that did.
+    """
 
     moves: tuple[Move, ...]
     due: dict[int, int]
@@ -62,60 +73,72 @@ def plan_on_host(
     if not remote:
         return plan, []
     scratch_end = Location(replica, 2 * len(site.operands), plan.scratch_bytes)
-    buffers = _ReceiveBuffers(scratch_end, set(remote))
+    nbytes = max(sum(shape.nbytes for shape in side) for side in (site.operands, site.results))
+    stage_bytes = STAGE_BYTES * max(1, nbytes // (STAGE_BYTES * MAX_STAGES))
+    buffers = _ReceiveBuffers(scratch_end, set(remote), stage_bytes)
     exchanges = [buffers.plan_round(moves) for moves in plan.rounds]
-    for peer in remote:
-        their_rounds = plan_collective(site, peer, hosts).rounds
-        for exchange, moves in zip(exchanges, their_rounds, strict=True):
-            if wanted := list(_read_from(replica, moves)):
-                exchange.sends[peer] = wanted
+    for exchange, exports in zip(exchanges, plan.exports(), strict=True):
+        for reader, extent in _sent_extents(exports, stage_bytes):
+            exchange.sends.setdefault(reader, []).append(extent)
     local = tuple(peer for peer in plan.peers if hosts[peer] == hosts[replica])
     rounds = ((),) * len(exchanges)
     return replace(plan, peers=local, rounds=rounds, scratch_bytes=buffers.free.offset), exchanges
 
 
-def _read_from(replica: int, moves: Sequence[Move]) -> Iterator[Extent]:
-    for move in _split_moves(moves):
-        for location in plans.locations(move.source):
-            if location.replica == replica:
-                yield Extent(location.buffer, location.offset, move.nbytes)
+def _sent_extents(exports: Iterable[Export], stage_bytes: int) -> Iterator[tuple[int, Extent]]:
+    """Readers and what they read, in the order in which their stages need it."""
+    for reader, sources, nbytes in exports:
+        for start, length in _parts(nbytes, stage_bytes):
+            for _, buffer, offset in sources:
+                yield reader, Extent(buffer, offset + start, length)
 
 
-def _split_moves(moves: Sequence[Move]) -> Iterator[Move]:
-    for move in moves:
-        for start in range(0, move.nbytes, STAGE_BYTES):
-            yield move.part(start, min(STAGE_BYTES, move.nbytes - start))
+def _parts(nbytes: int, length: int) -> list[tuple[int, int]]:
+    return [(start, min(length, nbytes - start)) for start in range(0, nbytes, length)]
 
 
 class _ReceiveBuffers:
     """Assigns a place to every remote read: a copy's own target, or else the scratch buffer."""
 
-    def __init__(self, free: Location, remote: set[int]) -> None:
-        self.free, self._remote = free, remote
+    def __init__(self, free: Location, remote: set[int], stage_bytes: int) -> None:
+        self.free, self._remote, self._stage_bytes = free, remote, stage_bytes
 
     def plan_round(self, moves: Sequence[Move]) -> SendRecvRound:
-        self._exchange, self._due = SendRecvRound(), Counter[int]()
+        self._exchange, self._received = SendRecvRound(), Counter[int]()
+        self._due: dict[int, int] = {}
         staged: list[Move] = []
         nbytes = 0
-        for move in _split_moves(moves):
-            staged += self._localise_move(move)
-            nbytes += move.nbytes
-            if staged and nbytes >= STAGE_BYTES:
-                self._exchange.stages.append(Stage(tuple(staged), dict(self._due)))
-                staged, nbytes = [], 0
+        for move, length in self._localise_moves(moves):
+            staged += [move] if move else []
+            nbytes += length
+            if staged and nbytes >= self._stage_bytes:
+                self._exchange.stages.append(Stage(tuple(staged), self._due))
+                staged, nbytes, self._due = [], 0, {}
         if staged:
-            self._exchange.stages.append(Stage(tuple(staged), dict(self._due)))
+            self._exchange.stages.append(Stage(tuple(staged), self._due))
         return self._exchange
 
-    def _localise_move(self, move: Move) -> list[Move]:
-        if isinstance(move.source, Location) and move.source.replica in self._remote:
-            self._expect(move.source.replica, move.target, move.nbytes)
-            return [Move(to, move.target, move.nbytes, move.operand) for to in move.copies]
-        return [replace(move, source=move.source and self._localise(move.source, move.nbytes))]
+    def _localise_moves(self, moves: Sequence[Move]) -> Iterator[tuple[Move | None, int]]:
+        """What is left to do of each part of the moves once it has come, and its length."""
+        for move in moves:
+            if any(source.replica in self._remote for source in plans.locations(move.source)):
+                for start, nbytes in _parts(move.nbytes, self._stage_bytes):
+                    yield self._localise_move(move.part(start, nbytes)), nbytes
+            else:
+                yield move, 0
+
+    def _localise_move(self, move: Move) -> Move | None:
+        target, source, nbytes, operand, copies = move
+        if isinstance(source, ReductionNode):
+            return Move(target, self._localise(source, nbytes), nbytes, operand, copies)
+        assert source
+        self._expect(source.replica, target, nbytes)
+        return Move(copies[0], target, nbytes, operand, copies[1:]) if copies else None
 
     def _localise(self, source: Source, nbytes: int) -> Source:
         if isinstance(source, ReductionNode):
-            return ReductionNode(*(self._localise(s, nbytes) for s in (source.left, source.right)))
+            left = self._localise(source.left, nbytes)
+            return ReductionNode(left, self._localise(source.right, nbytes))
         if source.replica not in self._remote:
             return source
         place, self.free = self.free, self.free.after(align_up(nbytes))
@@ -125,7 +148,7 @@ class _ReceiveBuffers:
     def _expect(self, peer: int, place: Location, nbytes: int) -> None:
         extent = Extent(place.buffer, place.offset, nbytes)
         self._exchange.receives.setdefault(peer, []).append(extent)
-        self._due[peer] += nbytes
+        self._due[peer] = self._received[peer] = self._received[peer] + nbytes
 
 
 def build_schedule(
@@ -169,12 +192,13 @@ def _shard_records(
 ) -> list[Round]:
     """One round for each member's shards. They share terms, so tables grow only as the group."""
     wholes = [move_record(site, move, combiners, tables) for move in stealable.moves]
-    by_member: list[list[MoveRecord]] = [[] for _ in stealable.members]
-    for shard in stealable.shards:
-        part = MoveRecord.from_buffer_copy(wholes[shard.operand])
-        part.start, part.nbytes = shard.offset, shard.nbytes
-        by_member[shard.position].append(part)
-    return [Round(len(parts), tables.records(parts)) for parts in by_member]
+
+    def part(span: plans.Span) -> MoveRecord:
+        record = MoveRecord.from_buffer_copy(wholes[span.operand])
+        record.start, record.nbytes = span.offset, span.nbytes
+        return record
+
+    return [Round(len(shard), tables.records(map(part, shard))) for shard in stealable.shards]
 
 
 def round_record(

@@ -115,6 +115,8 @@ def run_round(f: Function, device: Record, round: Record) -> None:
             words(target).cast(U8).clear(move.nbytes)
         with f.when(move.term_count.eq(1)):
             copy(target, _address(device, Record(Term, move.terms)), move.nbytes)
+            with routines.each(Term, move.copies, move.copy_count) as other:
+                copy(_address(device, other), target, move.nbytes)
         with f.when(move.term_count > 1):
             _reduce(f, device, move, target)
 

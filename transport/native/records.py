@@ -244,7 +244,7 @@ class MoveRecord(ctypes.Structure):
     """A `Move` of a collective's plan."""
 
     target: Term
-    copy_count: int  # only a reduction has copies
+    copy_count: int  # a clear has none
     copies: int
     start: int  # how far into all its locations a reduction begins
     nbytes: int

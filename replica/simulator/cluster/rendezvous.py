@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from replica.simulator.fibers import BYTES, Fiber, SlabAllocator
 from replica.simulator.network.link_load import ReplicaGroup, collective_loads, replica_groups
 from replica.simulator.network.sharing import SimulatedNetwork
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plans import Location, Move, ReductionNode, aligned_offsets
+from transport.collectives.plans import Location, Move, aligned_offsets
 from transport.collectives.schedule import move_record
 from transport.native.records import DeviceRecord, MoveRecord, Peer, Round, Tables
 
@@ -122,7 +122,7 @@ class Rendezvous:
         shared.buffers[member, : len(staged)] = staged
         return [
             [move_record(site, move, shared.combiners, shared.tables) for move in moves]
-            for moves in map(_split_copies, rounds)
+            for moves in rounds
         ]
 
     def first_absent(self) -> int | None:
@@ -167,13 +167,3 @@ class Rendezvous:
             present[self._members[0]].fiber.run_collective(self._site.device, self._moves)
             for member in self._members:
                 present[member].end_collective()
-
-
-def _split_copies(moves: Sequence[Move]) -> Iterator[Move]:
-    """Gives each copy a move of its own, as native code makes them only within a reduction."""
-    for move in moves:
-        if isinstance(move.source, ReductionNode) or not move.copies:
-            yield move
-        else:
-            for target in move.target, *move.copies:
-                yield Move(target, move.source, move.nbytes, move.operand)

@@ -11,7 +11,7 @@ from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
 from placer.topology import Topology
 from replica.simulator.network.link_load import Fabric, replica_groups, round_load
-from transport.collectives import algorithms, halving_doubling, reduce_scatter_all_gather
+from transport.collectives import algorithms, halving_doubling, placement
 from transport.collectives.algorithms import count_traffic
 from transport.collectives.plans import AllPairReads, PairReads, Traffic, locations
 
@@ -62,8 +62,8 @@ def random_groups(rng, kind, count):
 @pytest.mark.parametrize("kind", Collective)
 def test_counted_bytes_are_those_of_the_plans(kind, monkeypatch):
     rng = random.Random(0)
-    monkeypatch.setattr(reduce_scatter_all_gather, "_PAIRS_AT_ONCE", 200)
-    for _ in range(80 if kind is Collective.ALL_REDUCE else 8):
+    monkeypatch.setattr(placement, "_PAIRS_AT_ONCE", 200)
+    for _ in range(80 if kind is Collective.ALL_REDUCE else 12):
         monkeypatch.setattr(halving_doubling, "MAX_UNHALVED_BYTES", rng.choice([0, 128, 8192]))
         monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", rng.choice([1, 8, 20]))
         hosts = random_hosts(rng)

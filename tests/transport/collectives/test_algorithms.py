@@ -1,5 +1,7 @@
 """Plans as data, run by a few lines of NumPy: any placement gives the same bits."""
 
+import random
+
 import numpy as np
 import pytest
 from scripted_devices import (
@@ -12,8 +14,9 @@ from scripted_devices import (
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
+from transport.collectives import algorithms, halving_doubling, schedule
 from transport.collectives.algorithms import plan_collective
-from transport.collectives.plans import Location, ReductionNode, reduction_tree
+from transport.collectives.plans import Location, ReductionNode, locations, reduction_tree
 from transport.collectives.schedule import plan_on_host
 
 PLACEMENTS = ["a", "ab", "aab", "aabb", "abab", "aaabb", "aaabbb", "aaaabbc", "abbbbbbccd"]
@@ -58,6 +61,77 @@ def test_every_placement_gives_the_reference_bits(hosts):
         for replica, results in enumerate(interpret(site, hosts)):
             expected = expected_results(site, replica, 0)
             assert [r.tobytes() for r in results] == [e.tobytes() for e in expected]
+
+
+def uneven_hosts(chance):
+    """Runs of any length, some of which have moved to another host."""
+    count = chance.randint(2, 11)
+    hosts = [h for h in range(count) for _ in range(chance.choice([1, 2, 3, 4, 4]))]
+    return [chance.randrange(count) if chance.random() < 0.1 else host for host in hosts]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_uneven_placements_give_the_reference_bits(seed):
+    hosts = uneven_hosts(random.Random(seed))
+    for site in every_collective(len(hosts), [200], seed):
+        for replica, results in enumerate(interpret(site, hosts)):
+            expected = expected_results(site, replica, 0)
+            assert [r.tobytes() for r in results] == [e.tobytes() for e in expected]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_member_sends_what_its_peers_read_in_the_order_in_which_they_do(seed, monkeypatch):
+    chance = random.Random(seed)
+    monkeypatch.setattr(schedule, "STAGE_BYTES", 256)
+    monkeypatch.setattr(schedule, "MAX_STAGES", 1 << 20)
+    monkeypatch.setattr(halving_doubling, "MAX_UNHALVED_BYTES", 128)
+    monkeypatch.setattr(algorithms, "MAX_HOSTS_ALL_TO_ALL", chance.choice([2, 20]))
+    monkeypatch.setattr(algorithms, "MAX_DIRECT_BYTES_BETWEEN_HOSTS", chance.choice([0, 1 << 16]))
+    hosts = uneven_hosts(chance) if seed % 3 else sorted([*range(3 + seed)] * (1 + seed % 2))
+    for site in every_collective(len(hosts), [600], seed):
+        read, sent = {}, {}
+        for member, host in enumerate(hosts):
+            for number, moves in enumerate(plan_collective(site, member, hosts).rounds):
+                parts = [
+                    (at.after(start), min(256, move.nbytes - start))
+                    for move in moves
+                    for start in range(0, move.nbytes, 256)
+                    for at in locations(move.source)
+                    if hosts[at.replica] != host
+                ]
+                for (source, *place), nbytes in parts:
+                    read.setdefault((number, source, member), []).append((*place, nbytes))
+            for number, exchange in enumerate(plan_on_host(site, member, hosts)[1]):
+                sent |= {(number, member, to): extents for to, extents in exchange.sends.items()}
+        assert sent == read
+
+
+def network_work(kind, nbytes, hosts, member):
+    """The peers that a member sends to or receives from, and the extents that it lists for them."""
+    site = collective_site(kind, [range(len(hosts))], Shape(np.float32, (nbytes // 4,)))
+    lists = [each for e in plan_on_host(site, member, hosts)[1] for each in (e.sends, e.receives)]
+    return set().union(*lists), sum(len(extents) for each in lists for extents in each.values())
+
+
+@pytest.mark.parametrize("kind", sorted(set(Collective) - {Collective.PERMUTE}, key=str))
+@pytest.mark.parametrize("nbytes", [4, 100_000])
+def test_a_member_has_one_peer_on_each_host_however_many_members_that_has(kind, nbytes):
+    for others in (2, 7, 64):
+        hosts = [0, 0, *sorted([1, 2, 3] * others)]
+        for member in (0, 1, 2, len(hosts) - 1):
+            peers, _ = network_work(kind, nbytes, hosts, member)
+            assert len({hosts[peer] for peer in peers}) == len(peers) <= 3
+
+
+@pytest.mark.parametrize("kind", [Collective.ALL_REDUCE, Collective.ALL_GATHER])
+def test_a_plan_is_no_longer_for_more_members_on_other_hosts(kind):
+    few, many = ([0] * count + [1] * count + [2] for count in (2, 512))
+    assert network_work(kind, 400, few, 4)[1] == network_work(kind, 400, many, 1024)[1]
+
+
+def test_a_short_last_host_has_as_few_partners_as_any_in_halving_and_doubling():
+    hosts = [*sorted([*range(15)] * 32), 15]
+    assert len(network_work(Collective.ALL_REDUCE, 100_000, hosts, len(hosts) - 1)[0]) == 4
 
 
 def test_the_tree_splits_at_the_largest_power_of_two():

@@ -95,7 +95,7 @@ def test_messages_grow_as_the_logarithm(count, most):
 
 
 def test_eight_hosts_and_shards_that_fill_a_message_are_reduce_scattered_instead():
-    for hosts, nbytes in ((list(range(8)) * 4, 4096), (range(9), 9 << 17)):
+    for hosts, nbytes in ((list(range(8)) * 4, 40_960), (range(9), 9 << 17)):
         group = range(len(hosts))
         chosen = choose_algorithm(all_reduce(group, nbytes), group, hosts)
         assert chosen is reduce_scatter_all_gather

@@ -72,7 +72,7 @@ def until_stuck(memory):
     return memory.status()
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac"])
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "abaac", "aaabcc"])
 def test_hosts_give_the_same_bits_as_one(hosts):
     sizes = [0, 36, 40_000, CHUNK_BYTES, CHUNK_BYTES + 4]
     with across(hosts) as rig:
@@ -82,6 +82,7 @@ def test_hosts_give_the_same_bits_as_one(hosts):
 @pytest.mark.parametrize("hosts", ["ab", "aab", "abc"])
 def test_moves_made_while_later_bytes_travel_give_the_same_bits(hosts, monkeypatch):
     monkeypatch.setattr(schedule, "STAGE_BYTES", CHUNK_BYTES // 4)
+    monkeypatch.setattr(schedule, "MAX_STAGES", 12)  # so the widest sites take longer stages
     with across(hosts) as rig:
         rig.run(every_collective(len(hosts), [3 * CHUNK_BYTES + 4]), check_every_collective)
 
@@ -93,9 +94,12 @@ def test_halving_and_doubling_gives_the_same_bits(hosts, monkeypatch):
         rig.run([all_reduce(n, len(hosts)) for n in (0, 9, 70_001)], check_every_collective)
 
 
-def test_hosts_with_many_members_shard_even_a_scalar():
+def test_uneven_hosts_dial_only_the_leaders_of_their_lane():
+    sites = [s for s in every_collective(8, [4, 70_000])[::2] if len(s.groups) == 1]
+    in_order = [dataclasses.replace(site, groups=(tuple(range(8)),)) for site in sites]
     with across("aaaaabbb") as rig:
-        rig.run([all_reduce(1, 8), all_reduce(37, 8)], check_every_collective)
+        rig.run(in_order, check_every_collective)
+        assert [len(backend._dialers) for backend in rig.backends] == [1, 0, 1, 0, 1, 1, 1, 1]
 
 
 def test_bound_programs_follow_replicas_to_other_hosts():
