@@ -51,6 +51,7 @@ from .client.running.preparation import (
     ExecutionOptions as ExecutionOptions,
 )
 from .data.dataset import Dataset as Dataset
+from .data.ragged import Ragged as Ragged
 from .faults import (
     Crash as Crash,
     Fault as Fault,

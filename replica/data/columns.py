@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import abc
 import ctypes
+import math
 import numbers
 import reprlib
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +19,7 @@ from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
+from replica.data.ragged import Ragged
 from replica.trees import Tree, TreeDef, leaf_name, tree_flatten
 
 PADDING = -1  # in place of a row number
@@ -39,13 +42,67 @@ class Column(Protocol):
     def __getitem__(self, rows: slice | Array, /) -> Array: ...
 
 
+class LazyColumn(abc.ABC):
+    """A `Column` that makes its rows when they are asked for."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    @abc.abstractmethod
+    def take(self, rows: Array) -> Array:
+        """A copy of one or more rows, whose numbers are in a flat array."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        if (is_real := numbers != PADDING).all() and numbers.size:
+            return self.take(numbers.ravel()).reshape(*numbers.shape, *self.shape[1:])
+        taken = np.zeros((*numbers.shape, *self.shape[1:]), self.dtype)
+        if is_real.any():
+            taken[is_real] = self.take(numbers[is_real])
+        return taken
+
+
 @dataclass(frozen=True)
 class Schema:
-    """The type of a dataset's batches: their container, their rows' shapes and their size."""
+    """The type of a dataset's batches: their container, their rows' shapes and their size.
+
+    Attributes:
+        pad_to: The widths of ragged columns, in rising order. Sources pad to the last.
+    """
 
     structure: TreeDef
     rows: tuple[Shape, ...]  # of one row of each column
     batch_size: int
+    pad_to: tuple[int, ...] = ()
+
+    @property
+    def ragged(self) -> tuple[Ragged, ...]:
+        """For each column that `pad_to` pads, the numbers of its two leaves."""
+        numbers = self.structure.unflatten(range(len(self.rows))) if self.pad_to else None
+        nodes, _ = tree_flatten(numbers, is_leaf=lambda node: isinstance(node, Ragged))
+        return tuple(node for node in nodes if isinstance(node, Ragged))
+
+    def at_width(self, width: int) -> Schema:
+        """The type of a batch whose ragged columns are padded to this width."""
+        rows = list(self.rows)
+        for values, _ in self.ragged:
+            rows[values] = rows[values].with_dims((width, *rows[values].dims[1:]))
+        return replace(self, rows=tuple(rows), pad_to=(width,) if self.pad_to else ())
+
+    def trim(self, shards: list[tuple[list[Array], Array]]) -> list[tuple[list[Array], Array]]:
+        """Cuts each replica's arrays of a batch to the least width that holds the whole batch."""
+        if not (ragged := dict(self.ragged)):
+            return shards
+        longest = max(arrays[n].max() for arrays, _ in shards for n in ragged.values())
+        width = next(width for width in self.pad_to if width >= longest)
+        return [
+            ([x[:, :width] if n in ragged else x for n, x in enumerate(arrays)], mask)
+            for arrays, mask in shards
+        ]
 
     def width(self, replicas: int) -> int:
         """The rows that each replica gets in a step, padding included."""
@@ -166,17 +223,34 @@ def column_array(column: Any) -> Array:
         if hasattr(column, "mask"):
             raise TypeError("its mask would be lost; use .filled(), and pass the mask as a column")
         return np.asarray(column)
-    if (nulls := _nulls(column)) is not None and nulls.any():
-        raise ValueError(f"row {nulls.argmax():,} is null; fill the nulls, or drop their rows")
+    if isinstance(column, LazyColumn):
+        return column  # type: ignore[return-value]
+    nulls = refuse_nulls(column)
+    if (lists := arrow_lists(column)) is not None and len(lists):
+        return _stack_arrow_lists(lists)
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         column = column.array.__arrow_array__()
-    if hasattr(getattr(column, "type", None), "value_field") and len(column):
-        return _stack_arrow_lists(column)
     array = np.asarray(column)
     if nulls is not None and array.dtype.hasobject and len(array) and np.ndim(array[0]):
         _check_lengths(np.array([len(row) for row in array]))
         return np.stack(list(array))
     return array
+
+
+def arrow_lists(column: Any) -> Any | None:
+    """The column as one Arrow array, if it is of Arrow's lists."""
+    if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        column = column.array.__arrow_array__()
+    if not hasattr(getattr(column, "type", None), "value_field"):
+        return None
+    return column.combine_chunks() if hasattr(column, "combine_chunks") else column
+
+
+def refuse_nulls(column: Any) -> Array | None:
+    """Raises ValueError at a null. Returns None unless this is a frame's column."""
+    if (nulls := _nulls(column)) is not None and nulls.any():
+        raise ValueError(f"row {nulls.argmax():,} is null; fill the nulls, or drop their rows")
+    return nulls
 
 
 def _nulls(column: Any) -> Array | None:
@@ -189,9 +263,8 @@ def _nulls(column: Any) -> Array | None:
     return np.zeros(0, bool) if is_plain else np.asarray(column.isna(), bool)
 
 
-def _stack_arrow_lists(column: Any) -> Array:
+def _stack_arrow_lists(lists: Any) -> Array:
     """Stacks a column of lists. NumPy's own conversion gives floats if any list holds a null."""
-    lists = column.combine_chunks() if hasattr(column, "combine_chunks") else column
     _check_lengths(lengths := np.asarray(lists.value_lengths()))
     if (values := lists.flatten()).null_count:
         row = np.asarray(values.is_null()).argmax() // lengths[0]
@@ -204,7 +277,7 @@ def _check_lengths(lengths: Array) -> None:
     if (unequal := lengths != lengths[0]).any():
         row = unequal.argmax()
         raise ValueError(
-            f"row {row:,} has {lengths[row]:,} values, but row 0 has {lengths[0]:,}; pad them"
+            f"row {row:,} has {lengths[row]:,} values, but row 0 has {lengths[0]:,}; pass pad_to"
         )
 
 

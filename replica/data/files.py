@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import io
 import math
 import os
@@ -89,13 +91,26 @@ def _read_arrays(file: IO[bytes], nbytes: int) -> Tree:
     )
 
 
+def is_array_file(path: str | os.PathLike[str]) -> bool:
+    """Whether it is one local file that NumPy saved, or one that is named as if it were."""
+    if os.path.isfile(path := os.path.expanduser(path)):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if file.read(len(npy.MAGIC_PREFIX)).startswith((npy.MAGIC_PREFIX, _ZIP_MAGIC)):
+                return not path.endswith(".csv")  # whose first column may be named PK
+    elif os.path.isdir(path) or "://" in path or glob.has_magic(path):
+        return False
+    return path.endswith((".npy", ".npz"))
+
+
+def npz_members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    members = (x for x in archive.infolist() if not x.filename.startswith("__MACOSX/"))
+    return {x.filename.removesuffix(".npy"): x for x in members if x.filename.endswith(".npy")}
+
+
 def _read_members(file: IO[bytes]) -> dict[str, Array]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
-            name = member.filename.removesuffix(".npy")
-            if name == member.filename or name.startswith("__MACOSX/"):
-                continue
+        for name, member in npz_members(archive).items():
             if member.compress_type == zipfile.ZIP_STORED:
                 file.seek(member.header_offset)
                 start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))) + file.tell()
@@ -112,22 +127,26 @@ def _read_members(file: IO[bytes]) -> dict[str, Array]:
 
 def _map_array(file: IO[bytes], start: int, nbytes: int) -> Array:
     file.seek(start)
-    dims, is_column_major, dtype = _read_header(file)
+    dims, is_column_major, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError("it holds Python objects; save arrays of numbers")
-    offset = file.tell()
-    needed, present = dtype.itemsize * math.prod(dims), start + nbytes - offset
-    if present < needed:
-        raise ValueError(f"it is cut short, with {present:,} of its {needed:,} bytes of data")
-    file.seek(offset + needed)
-    if present > needed and file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
-        raise ValueError("it holds one array after another; join them, and save that")
+    offset, needed = file.tell(), dtype.itemsize * math.prod(dims)
+    check_extent(file, offset, needed, start + nbytes)
     if not needed:
         return np.empty(dims, dtype)
     return np.asarray(np.memmap(file, dtype, "r", offset, dims, "F" if is_column_major else "C"))
 
 
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def check_extent(file: IO[bytes], offset: int, needed: int, end: int) -> None:
+    """Checks that an array's data, from `offset` on, is whole, and that no other follows it."""
+    if (present := end - offset) < needed:
+        raise ValueError(f"it is cut short, with {present:,} of its {needed:,} bytes of data")
+    file.seek(offset + needed)
+    if present > needed and file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+        raise ValueError("it holds one array after another; join them, and save that")
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     version = npy.read_magic(file)
     if version == (1, 0):
         return npy.read_array_header_1_0(file, _MAX_HEADER_BYTES)

@@ -42,6 +42,15 @@ class BatchChunk:
     files: Callable[[], tuple[FileColumn, ...]] | None = None
     is_reread: bool = False
 
+    @staticmethod
+    def of_batches(
+        columns: Sequence[Array], counts: Sequence[int] | Array, size: int
+    ) -> BatchChunk:
+        """Batches that lie `size` rows apart in the columns, each with its count of real rows."""
+        rows = np.arange(len(counts) * size).reshape(-1, size)
+        rows[np.arange(size) >= np.asarray(counts)[:, np.newaxis]] = PADDING
+        return BatchChunk(columns, rows, rows.nbytes + sum(column.nbytes for column in columns))
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -76,6 +85,11 @@ class BatchSource(Protocol):
         """The number of batches in all epochs, if it is known. A stream's is an estimate."""
 
     @property
+    def steps_per_epoch(self) -> int | None:
+        """None for a stream."""
+        return None
+
+    @property
     def is_always_full(self) -> bool:
         """Whether it is certain that no batch is short."""
         return self.drop_remainder
@@ -94,6 +108,10 @@ class BatchSource(Protocol):
 
     def identity(self) -> dict[str, Any]:
         """JSON values, by the names that errors give them, which a checkpoint's must equal."""
+
+    def input_rows(self, step: int, count: int) -> Array:
+        """The number in input order of each row of some batches, by step and slot, or `PADDING`."""
+        raise TypeError("the rows of a stream have no numbers")
 
     def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
         """Reorders in place arrays that have a row for each sample of the first `steps` batches."""
@@ -121,6 +139,14 @@ class BatchReader(Protocol):
         return max(0, step - 1) // (self.source.steps_per_epoch or 1)
 
     def has_more(self) -> bool: ...
+
+    def leave_to_workers(self) -> bytes | None:
+        """Describes the data to `ShardReader`s, if workers can read it. It comes before any read.
+
+        From then on chunks have no columns, and stand only for their steps. The description may
+        hold credentials, so it must never be stored or logged.
+        """
+        return None
 
     def close(self, unused: Sequence[BatchChunk]) -> None:
         """Ends the pass. `unused` are the last chunks read, which a later pass must not lose."""

@@ -21,9 +21,18 @@ import numpy as np
 from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.data.columns import PADDING, Columns, Schema, crc32, edit_error, memory_checksum
+from replica.data.columns import (
+    PADDING,
+    Columns,
+    LazyColumn,
+    Schema,
+    crc32,
+    edit_error,
+    memory_checksum,
+)
+from replica.data.selection import RaggedPadding, select
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
-from replica.trees import leaf_name
+from replica.trees import leaf_name, tree_map
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
 
@@ -36,6 +45,8 @@ class Stream(BatchSource):
     batch_size: int | None
     epochs: int | None
     drop_remainder: bool
+    columns: tuple[str, ...] | None = None
+    pad_to: tuple[int, ...] = ()
 
     @property
     def can_rewind(self) -> bool:
@@ -86,6 +97,8 @@ class _StreamReader(BatchReader):
         self.source = stream
         self._unread = _Unread()  # of the iterator, if the next pass will go on with the same one
         self._items = self._read_epochs()
+        if stream.columns or stream.pad_to:
+            self._items = _arranged(self._items, stream)
         self._held: _Item | None = None  # taken from the source, and in no chunk yet
         self._error: Exception | None = None  # with which the source ended
         self._fed_epoch = -1
@@ -96,7 +109,7 @@ class _StreamReader(BatchReader):
         self._checksum: int | None = None
         first = self._first_batch()
         size = stream.batch_size or self._unread.batch_size or len(first)
-        self.schema = Schema(first.structure, first.rows, size)
+        self.schema = Schema(first.structure, first.rows, size, stream.pad_to)
         self._least_rows = size if stream.drop_remainder else 1
         self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
@@ -273,6 +286,24 @@ class _StreamReader(BatchReader):
                 self._error = error
                 raise
         return self._held if self._held and self._held.epoch <= self._epoch_limit else None
+
+
+def _arranged(items: Generator[_Item], stream: Stream) -> Generator[_Item]:
+    """The items with only the stream's `columns`, and with its ragged ones padded."""
+    padding = RaggedPadding(stream.pad_to[-1]) if stream.pad_to else None
+    with contextlib.closing(items):
+        for item in items:
+            try:
+                value = select(item.value, stream.columns, "batch")
+                if padding:
+                    value = tree_map(_whole, padding.apply(value, "batch"))
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{item}: {error}") from None
+            yield item._replace(value=value)
+
+
+def _whole(leaf: Any) -> Any:
+    return leaf[:] if isinstance(leaf, LazyColumn) else leaf
 
 
 def _schema_mismatch(batch: Columns, schema: Schema) -> str:

@@ -2,58 +2,48 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from compiler.errors import FailedPreconditionError, InvalidArgumentError
 from compiler.hlo.types import Array
 from replica.data import columns
-from replica.data.columns import PADDING, BlockChecksums, Column, Schema, edit_error
+from replica.data.columns import BlockChecksums, Column, Schema, edit_error
 from replica.data.files import with_min_copy_age
+from replica.data.indexed import IndexedReader, IndexedSource, Settings
 from replica.data.mappings import MappedColumn
-from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
+from replica.data.sources import BatchChunk, BatchReader
+from replica.data.stored_arrays import StoredArray, plan_reading
 from replica.protocol.messages import FileColumn
 
 _MIN_EPOCHS_TO_COPY = 3  # the first is fed as usual, and a copy costs about as much as another
-_UNSHUFFLED_PARTS = 8  # of each row, so that only so much of an epoch's outputs is ever held twice
 
 
-@dataclass(frozen=True)
-class Table(BatchSource):
-    """Columns of equal length. Batch k is a function of the seed and of k alone."""
+class Table(IndexedSource):
+    """Columns of equal length.
 
-    columns: Sequence[Column]
-    schema: Schema
-    rows: int
-    epochs: int | None
-    seed: int | None
-    drop_remainder: bool
-    worker_files: Sequence[FileColumn] = ()  # one for each column, if the workers read them
+    Attributes:
+        worker_files: One for each column, if the workers read them.
+    """
 
-    @property
-    def steps_per_epoch(self) -> int:
-        whole, rest = divmod(self.rows, self.schema.batch_size)
-        return whole + bool(rest and not self.drop_remainder)
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        schema: Schema,
+        rows: int,
+        settings: Settings,
+        worker_files: Sequence[FileColumn] = (),
+    ) -> None:
+        super().__init__(schema, rows, settings)
+        self.columns, self.worker_files = columns, worker_files
+        self._order = plan_reading(columns, settings)
 
-    @property
-    def steps(self) -> int | None:
-        if self.epochs is None and self.steps_per_epoch:
-            return None
-        return self.steps_per_epoch * (self.epochs or 0)
-
-    @property
-    def is_always_full(self) -> bool:
-        return self.drop_remainder or self.rows % self.schema.batch_size == 0
-
-    def permutation(self, epoch: int) -> Array:
-        """The shuffled row numbers. NumPy promises that these two classes never change them."""
-        random = np.random.RandomState(np.random.PCG64([self.seed or 0, epoch]))
-        return random.permutation(self.rows)
+    def epoch_rows(self, epoch: int, start: int, stop: int) -> Array:
+        if self._order:
+            return self._order.input_rows(epoch, start, stop)
+        return super().epoch_rows(epoch, start, stop)
 
     def reader(self) -> BatchReader:
         return _TableReader(self)
@@ -62,61 +52,30 @@ class Table(BatchSource):
         if not self.columns:  # a number of steps, which may be raised as epochs may
             return {}
         checksums = [columns.sampled_checksum(column) for column in self.columns]
-        return {"row count": self.rows, "shuffle": self.seed, "contents": checksums}
-
-    def unshuffle(self, outputs: Sequence[Array], steps: int) -> None:
-        if self.seed is None:
-            return
-        epochs, rest = divmod(steps, self.steps_per_epoch or 1)
-        if rest:
-            raise FailedPreconditionError(
-                f"input_order needs every row, but the callback stopped the run {rest:,} step(s) "
-                f"into shuffled epoch {epochs}; stop at the end of an epoch, or do not shuffle"
-            )
-        for epoch in range(epochs):
-            order = self.permutation(epoch)
-            for output in outputs:
-                rows = output[epoch * self.rows : (epoch + 1) * self.rows]
-                elements = rows.reshape(len(rows), math.prod(rows.shape[1:]))
-                for part in np.array_split(elements, _UNSHUFFLED_PARTS, axis=1):
-                    part[order] = part.copy()
+        window = {"shuffle_window": self._order.window_bytes} if self._order else {}
+        return {"row count": self.rows, "shuffle": self.seed, **window, "contents": checksums}
 
 
-class _TableReader(BatchReader):
+class _TableReader(IndexedReader):
     source: Table
 
     def __init__(self, table: Table) -> None:
-        self.source, self.schema = table, table.schema
-        self._step = self._first_step = 0
+        super().__init__(table)
         self._started_at = time.monotonic()
-        self._remainder = table.rows % table.schema.batch_size if table.steps != 0 else 0
-        self._permutation: tuple[int, Array] | None = None  # and its epoch
         self._files = {x.file for x in table.columns if isinstance(x, MappedColumn) and x.file}
         self._watched: dict[str, BlockChecksums] = {}  # of mapped columns, by name
         self._large = [x for x in table.columns if x.nbytes >= columns.SAMPLED_BYTES]
         self._consumed_rows, self._consumed = 0, [0] * len(self._large)
 
-    def read(self, limit: int) -> BatchChunk | None:
-        steps = self.source.steps
-        if not (count := limit if steps is None else min(limit, steps - self._step)):
-            return None
+    def chunk(self, step: int, count: int) -> BatchChunk:
         self._check_files()
-        chunk = self._chunk(self._step, count)
+        chunk = self._chunk(step, count)
         for blocks in self._watched.values():
             blocks.add(chunk.rows)
-        self._step += count
         return chunk
 
-    def has_more(self) -> bool:
-        return self._step != self.source.steps
-
-    def close(self, unused: Sequence[BatchChunk]) -> None:
-        """The next pass starts from the first row anyway."""
-
-    def seek(self, position: Position) -> None:
-        if (steps := self.source.steps) is not None and position.step > steps:
-            raise past_end_error(steps, position)
-        self._step = self._first_step = position.step
+    def sample(self, step: int) -> BatchChunk:
+        return self._chunk(step, 1)
 
     def consumed_checksums(self, steps: int) -> list[int]:
         """One for each column that `identity` only samples, over the rows of the first epoch."""
@@ -127,25 +86,12 @@ class _TableReader(BatchReader):
             is_shuffled = table.seed is not None and not is_whole
             if table.seed is not None and is_whole:  # again, in the order that a disk reads fastest
                 start, self._consumed = 0, [0] * len(self._large)
-            rows = self._row_numbers(0, start, end) if is_shuffled else np.arange(start, end)
+            rows = table.epoch_rows(0, start, end) if is_shuffled else np.arange(start, end)
             pairs = zip(self._large, self._consumed)
             consumed = [_extend_checksum(crc, column, rows) for column, crc in pairs]
             self._check_blocks(rows)  # or a checkpoint would vouch for rows that it never saw
             self._consumed_rows, self._consumed = end, consumed
         return self._consumed
-
-    def samples(self) -> Sequence[BatchChunk]:
-        last = self.source.steps_per_epoch - 1
-        return [self._chunk(step, 1) for step in ([0, last] if self._remainder else [0])]
-
-    def check_batches(self, on_short: Callable[[str], None], *, refuses_gaps: bool) -> None:
-        if self._remainder and not self.source.drop_remainder:
-            on_short(f"{self.source.rows:,} rows do not fill batches of {self.schema.batch_size:,}")
-        elif self._remainder and refuses_gaps and self.source.seed is not None:
-            raise InvalidArgumentError(
-                f"input_order needs every row, but shuffle with drop_remainder leaves out "
-                f"{self._remainder:,} from anywhere in the data; do without one of the two"
-            )
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         in_memory = []
@@ -155,11 +101,16 @@ class _TableReader(BatchReader):
                 if not (column.file and column.file.shows_every_write()):
                     place = f" in {column.file.path}" if column.file else ""
                     self._watched[name + place] = BlockChecksums(column)
+            elif calls_user and isinstance(column, StoredArray):
+                self._watched[name] = BlockChecksums(column)
             elif calls_user and isinstance(column, np.ndarray):
                 in_memory.append((name, column, columns.memory_checksum(column)))
 
         def check() -> None:
             self._check_files()
+            for column in self.source.columns if calls_user else ():
+                if isinstance(column, StoredArray):  # its cache would hide an edit
+                    column.set_cache(column.cached_blocks)
             self._check_blocks(None)
             for name, array, checksum in in_memory:
                 if columns.memory_checksum(array) != checksum:
@@ -177,18 +128,11 @@ class _TableReader(BatchReader):
                 raise edit_error(name)
 
     def _chunk(self, step: int, count: int) -> BatchChunk:
-        table, size = self.source, self.schema.batch_size
-        rows, done = np.full(count * size, PADDING), 0
-        while done < count:
-            epoch, first = divmod(step + done, table.steps_per_epoch)
-            last = min(first + count - done, table.steps_per_epoch)
-            numbers = self._row_numbers(epoch, first * size, min(last * size, table.rows))
-            rows[done * size :][: len(numbers)] = numbers
-            done += last - first
+        table, rows = self.source, self.source.input_rows(step, count)
         repeats = table.epochs is None or table.epochs >= _MIN_EPOCHS_TO_COPY
         return BatchChunk(
             table.columns,
-            rows.reshape(count, size),
+            rows,
             rows.nbytes,
             files=self._describe_files if table.worker_files else None,
             is_reread=repeats and step + count - self._first_step > table.steps_per_epoch,
@@ -197,13 +141,6 @@ class _TableReader(BatchReader):
     def _describe_files(self) -> tuple[FileColumn, ...]:
         seconds = time.monotonic() - self._started_at
         return tuple(with_min_copy_age(column, seconds) for column in self.source.worker_files)
-
-    def _row_numbers(self, epoch: int, start: int, stop: int) -> Array:
-        if self.source.seed is None:
-            return np.arange(start, stop)
-        if self._permutation is None or self._permutation[0] != epoch:
-            self._permutation = epoch, self.source.permutation(epoch)
-        return self._permutation[1][start:stop]
 
 
 def _extend_checksum(checksum: int, column: Column, rows: Array) -> int:

@@ -1,0 +1,229 @@
+"""`ShardReader`: one replica's rows of any step, decoded a window ahead."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import TypeAlias
+
+import numpy as np
+
+from compiler.errors import InvalidArgumentError
+from compiler.hlo.types import Array
+from replica import machine
+from replica.data.order import Extent
+from replica.data.ragged import RowError
+from replica.data.shards.conversion import to_leaves
+from replica.data.shards.description import Block, Description, Field, Shard
+from replica.data.shards.formats import DECODERS
+from replica.data.shards.formats.decoder import Decoder, Piece
+from replica.data.shards.storage import Storage, is_local, public_name
+
+_PIECE_BYTES = 4 << 20
+_KEPT_DECODERS = 64  # each holds what it has parsed of its file, such as a footer
+_MOST_THREADS = 8
+
+_WindowKey: TypeAlias = tuple[int, int]  # an epoch, and a window of it
+
+
+class ShardReader:
+    """Reads the rows that one replica has of each global batch. One thread at a time may call it.
+
+    Args:
+        description: From `BatchReader.leave_to_workers`.
+        threads: That decode. By default, a replica's share of this process's cores.
+    """
+
+    def __init__(
+        self, description: bytes | Description, replica: int, replicas: int, threads: int = 0
+    ) -> None:
+        data = Description.decode(description) if isinstance(description, bytes) else description
+        self._data, self._order = data, data.order()
+        width = -(-data.batch_size // replicas)
+        self._slots = range(replica * width, (replica + 1) * width)
+        whole, rest = divmod(self._order.rows, data.batch_size)
+        self._steps_per_epoch = whole + bool(rest and not data.drop_remainder)
+        is_away = machine.host_name() != data.host
+        self._storage = Storage(data.storage_options, data.listed_at if is_away else None)
+        counts = [len(shard.blocks) for shard in data.shards]
+        self._first_blocks = np.cumsum([0, *counts])
+        self._decoder = functools.lru_cache(_KEPT_DECODERS)(self._make_decoder)
+        self._cursors: dict[int, _Cursor] = {}  # by stratum
+        self._windows: dict[_WindowKey, tuple[Future[list[Array]], threading.Event]] = {}
+        if not all(is_local(shard.file.url) for shard in data.shards):
+            threads = _MOST_THREADS  # they mostly wait
+        threads = threads or max(1, min(machine.usable_cores() // replicas, _MOST_THREADS))
+        self._loader = ThreadPoolExecutor(1, "replica-shards")
+        self._threads = threads
+
+    def read(self, step: int, limit: int, *, reads_ahead: bool = True) -> tuple[Array, ...]:
+        """Returns from 1 to `limit` batches, from a step that is counted over all epochs.
+
+        First comes the number of real rows in each, and then each leaf, by step and row.
+        """
+        if not self._steps_per_epoch:
+            raise InvalidArgumentError(f"there is no step {step:,}, as the data has no batches")
+        epoch, step = divmod(step, self._steps_per_epoch)
+        window = self._order.window_of(step)
+        wanted = [(epoch, window)]
+        if reads_ahead and window + 1 < self._order.windows:
+            wanted.append((epoch, window + 1))
+        elif reads_ahead and epoch + 1 != self._data.epochs:
+            wanted.append((epoch + 1, 0))
+        self._want(wanted)
+        leaves, steps = self._windows[epoch, window][0].result(), self._order.steps_of(window)
+        stop = min(step + limit, steps.stop, self._steps_per_epoch)
+        size = self._data.batch_size
+        rows = np.minimum(self._order.rows - np.arange(step, stop) * size, size)
+        counts = np.clip(rows - self._slots.start, 0, len(self._slots)).astype(np.int32)
+        return counts, *(leaf[step - steps.start : stop - steps.start] for leaf in leaves)
+
+    def close(self) -> None:
+        """Stops reading ahead, and closes the files once the piece under way is decoded."""
+        self._want([])
+        self._loader.submit(self._cursors.clear)
+        self._loader.shutdown(wait=False)
+
+    def _want(self, keys: Sequence[_WindowKey]) -> None:
+        for key in self._windows.keys() - keys:
+            self._windows.pop(key)[1].set()
+        for key in keys:
+            if key not in self._windows:
+                cancelled = threading.Event()
+                self._windows[key] = self._loader.submit(self._load, *key, cancelled), cancelled
+
+    def _load(self, epoch: int, window: int, cancelled: threading.Event) -> list[Array]:
+        """A window's leaves, indexed by step and slot."""
+        part, width = self._order.part(epoch, window, self._slots), len(self._slots)
+        steps = len(self._order.steps_of(window))
+        # The row after the last takes those that are for other replicas.
+        leaves = [np.zeros((steps * width + 1, *x.dims), x.dtype) for x in self._data.leaves]
+        jobs, done = [], 0
+        for _, group in itertools.groupby(part.extents, lambda extent: extent.stratum):
+            extents = list(group)
+            rows = sum(extent.stop - extent.start for extent in extents)
+            jobs.append((extents, part.places[done : done + rows]))
+            done += rows
+        for stratum in self._cursors.keys() - {extent.stratum for extent in part.extents}:
+            del self._cursors[stratum]
+
+        def fill(job: tuple[list[Extent], Array]) -> None:
+            extents, places = job
+            for arrays in itertools.chain.from_iterable(map(self._decode, extents)):
+                if cancelled.is_set():
+                    raise CancelledError
+                own, places = np.split(places, [len(arrays[0])])
+                for leaf, array in zip(leaves, arrays):
+                    _scatter(leaf, own, array)
+
+        try:
+            if self._threads == 1:
+                list(map(fill, jobs))
+            else:
+                with ThreadPoolExecutor(self._threads, "replica-decode") as pool:
+                    list(pool.map(fill, jobs))
+        except BaseException:
+            self._cursors.clear()
+            raise
+        return [leaf[:-1].reshape(steps, width, *leaf.shape[1:]) for leaf in leaves]
+
+    def _decode(self, extent: Extent) -> Iterator[list[Array]]:
+        cursor = self._cursors.get(extent.stratum)
+        if cursor is None or not cursor.can_reach(extent.start):
+            cursor = self._cursors[extent.stratum] = self._open(extent.start)
+        yield from cursor.read(extent.start, extent.stop)
+        if not cursor.can_reach(extent.stop):
+            del self._cursors[extent.stratum]
+
+    def _open(self, row: int) -> _Cursor:
+        starts = self._order.block_starts
+        block = int(np.searchsorted(starts, row, "right")) - 1
+        number = int(np.searchsorted(self._first_blocks, block, "right")) - 1
+        shard, first = self._data.shards[number], int(self._first_blocks[number])
+        return _Cursor(
+            self._storage,
+            self._decoder(number),
+            shard,
+            shard.blocks[block - first],
+            self._data.fields,
+            start=int(starts[block]),
+            file_start=int(starts[first]),
+            piece_rows=max(1, _PIECE_BYTES // max(1, self._data.row_bytes)),
+        )
+
+    def _make_decoder(self, number: int) -> Decoder:
+        shard = self._data.shards[number]
+        return DECODERS[shard.format](self._storage, shard.file, shard.dialect)
+
+
+def _scatter(target: Array, places: Array, rows: Array) -> None:
+    """`target[places] = rows`, with each row moved as one element."""
+    if target.ndim > 1 and (nbytes := target[0].nbytes):
+        target = target.reshape(len(target), -1).view(f"V{nbytes}")[:, 0]
+        rows = np.ascontiguousarray(rows).reshape(len(rows), -1).view(f"V{nbytes}")[:, 0]
+    target[places] = rows
+
+
+class _Cursor:
+    """A block that is being decoded, and its latest piece. Rows are numbered over all shards."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        decoder: Decoder,
+        shard: Shard,
+        block: Block,
+        fields: Sequence[Field],
+        *,
+        start: int,
+        file_start: int,
+        piece_rows: int,
+    ) -> None:
+        self._storage, self._shard, self._fields = storage, shard, fields
+        self._file_start, self._end = file_start, start + block.rows
+        stored = [field for field, value in zip(fields, shard.partition) if value is None]
+        self._pieces = decoder.read(block, stored, piece_rows)
+        self._piece: Piece = ()
+        self._start = self._stop = start  # of the piece
+
+    def can_reach(self, row: int) -> bool:
+        return self._start <= row < self._end
+
+    def read(self, start: int, stop: int) -> Iterator[list[Array]]:
+        """Yields the leaves of a range of rows, in parts."""
+        while start < stop:
+            while self._stop <= start:
+                self._advance()
+            yield self._convert(start, min(stop, self._stop))
+            start = self._stop
+
+    def _advance(self) -> None:
+        first, last = self._stop - self._file_start, self._end - self._file_start - 1
+        with self._storage.reading(self._shard.file, f", rows {first:,} to {last:,},"):
+            self._piece = ()
+            if (piece := next(self._pieces, None)) is None:
+                raise ValueError("they are missing")
+            self._piece, self._start, self._stop = piece, self._stop, self._stop + len(piece[0])
+            if self._stop >= self._end:
+                self._pieces.close()
+            self._storage.check_unchanged(self._shard.file)
+
+    def _convert(self, start: int, stop: int) -> list[Array]:
+        leaves, columns = [], iter(self._piece)
+        for field, value in zip(self._fields, self._shard.partition):
+            if value is not None:
+                dtype = field.row.dtype
+                constant = value.lower() == "true" if dtype.kind == "b" else dtype.type(value)
+                leaves.append(np.full(stop - start, constant, dtype))
+                continue
+            try:
+                leaves += to_leaves(next(columns)[start - self._start : stop - self._start], field)
+            except RowError as error:
+                name, row = public_name(self._shard.file.url), start - self._file_start + error.row
+                raise InvalidArgumentError(
+                    f"{name}, column {field.name!r}, row {row:,} {error.problem}"
+                ) from None
+        return leaves
